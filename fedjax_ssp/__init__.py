@@ -1,0 +1,34 @@
+"""Federated learning on devices of unequal speed, where fast devices never wait.
+
+Importing this package does not start JAX's accelerators or change its settings.
+"""
+
+from fedjax_ssp.config import Config, load_config
+from fedjax_ssp.data.dataset import from_arrays
+from fedjax_ssp.data.sources import load_data
+from fedjax_ssp.errors import InputError, RunError
+from fedjax_ssp.kernels.aggregation import aggregate
+from fedjax_ssp.kernels.comparison import replace_if_better
+from fedjax_ssp.kernels.local import local_steps
+from fedjax_ssp.methods.method import Method
+from fedjax_ssp.runs.trained import TrainedModel, load_model
+from fedjax_ssp.runs.training import Result, train
+from fedjax_ssp.timing.pace import Pace
+
+__all__ = [
+    "Config",
+    "InputError",
+    "Method",
+    "Pace",
+    "Result",
+    "RunError",
+    "TrainedModel",
+    "aggregate",
+    "from_arrays",
+    "load_config",
+    "load_data",
+    "load_model",
+    "local_steps",
+    "replace_if_better",
+    "train",
+]

@@ -1,0 +1,3 @@
+from fedjax_ssp.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,39 @@
+"""The `fedjax-ssp` command."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedjax_ssp import plugins
+from fedjax_ssp.cli.arguments import parse
+from fedjax_ssp.cli.display import LogHandler
+from fedjax_ssp.errors import InputError, RunError
+from fedjax_ssp.runs.hosts import Interrupted
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    log = logging.getLogger("fedjax_ssp")
+    log.handlers, log.propagate = [LogHandler()], False
+    log.setLevel(logging.INFO)
+    plugins.search_folder(Path.cwd())
+    try:
+        options = parse(sys.argv[1:] if arguments is None else arguments)
+        options.command(options)
+        return 0
+    except InputError as error:
+        log.error("error: %s", error)
+        return 2
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (RunError, OSError) as error:
+        log.error("error: %s", error)
+        return 1
+    except Interrupted as interruption:
+        log.warning("Interrupted and saved. The same command with the same --out continues the run.")
+        return 128 + interruption.signal_number
+    except KeyboardInterrupt:
+        return 130

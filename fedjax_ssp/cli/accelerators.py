@@ -1,0 +1,40 @@
+"""JAX's settings for a command. They must be made before JAX starts, so the library leaves them alone."""
+
+import os
+
+import jax
+import platformdirs
+from jax._src import xla_bridge
+
+
+def set_up_jax(distributed: bool = False) -> None:
+    if xla_bridge.backends_are_initialized():
+        return
+    if "JAX_NUM_CPU_DEVICES" not in os.environ and "device_count" not in os.environ.get("XLA_FLAGS", ""):
+        jax.config.update("jax_num_cpu_devices", _cores())
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(platformdirs.user_cache_path("fedjax-ssp") / "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    _join_other_hosts(distributed)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _join_other_hosts(detect: bool) -> None:
+    """JAX's own detection asks a cloud's metadata server, so it runs only on request."""
+    environment = os.environ
+    if "JAX_COORDINATOR_ADDRESS" in environment and "JAX_NUM_PROCESSES" in environment:
+        address = environment["JAX_COORDINATOR_ADDRESS"]
+        jax.distributed.initialize(
+            address,
+            int(environment["JAX_NUM_PROCESSES"]),
+            int(environment.get("JAX_PROCESS_ID", 0)),
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=address,
+        )
+    elif int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        jax.distributed.initialize(cluster_detection_method="slurm")
+    elif detect:
+        jax.distributed.initialize()

@@ -1,0 +1,115 @@
+"""The commands' arguments. Every config key is a flag, made by pydantic-settings."""
+
+import argparse
+import tomllib
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from pydantic_settings import BaseSettings, CliSettingsSource, SettingsError
+
+from fedjax_ssp import plugins
+from fedjax_ssp.cli import commands
+from fedjax_ssp.config import Config, flatten, load_config
+from fedjax_ssp.errors import InputError, suggest
+
+
+class _Flags(BaseSettings, Config):  # type: ignore[misc]
+    pass
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """The result has the `command` to call and, where that takes one, its `config`."""
+    parser = argparse.ArgumentParser("fedjax-ssp", description="Federated learning on devices of unequal speed.")
+    parser.add_argument("--version", action="version", version=version("fedjax-ssp"))
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, command: Callable[[argparse.Namespace], None], configured: bool) -> argparse.ArgumentParser:
+        sub = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
+        sub.set_defaults(command=command, flags=None)
+        if configured:
+            sub.add_argument("config_file", nargs="?", type=Path, metavar="CONFIG.toml", help="flags win over it")
+            if name in arguments[:1]:
+                sub.set_defaults(flags=_add_config_flags(sub))
+        return sub
+
+    train = add("train", commands.train, configured=True)
+    train.add_argument("--out", type=Path, metavar="DIR", help="the run folder; default: a new one under runs/")
+    train.add_argument("--distributed", action="store_true", help="let JAX find the other hosts, as on a TPU pod")
+
+    plan = add("plan", commands.plan, configured=True)
+    plan.add_argument("--thresholds", nargs="+", type=int, metavar="N", help="default: 1 2 3 4 8 and the config's")
+
+    predict = add("predict", commands.predict, configured=False)
+    predict.add_argument("folder", type=Path, metavar="DIR")
+    predict.add_argument("file", type=Path, metavar="FILE", help="a .csv or an .npz")
+
+    add("measure", commands.measure, configured=True)
+
+    fedscale = add("fedscale", commands.fedscale, configured=False)
+    fedscale.add_argument("capacity", type=Path, help="the client_device_capacity file")
+    fedscale.add_argument("trace", type=Path, nargs="?", help="the client_behave_trace file")
+    fedscale.add_argument("--out", type=Path, required=True, metavar="DIR", help="for devices.csv and online.csv")
+    fedscale.add_argument("--batch-size", type=_positive(int), default=32, help="examples in a step; default: 32")
+    fedscale.add_argument("--days", type=_positive(float), default=7, help="how long the traces repeat; default: 7")
+    fedscale.add_argument("--devices", type=_positive(int), help="keep only the first so many")
+
+    options, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        raise InputError(f"{word}: unknown argument.{suggest(word, [f'--{key}' for key in flatten(Config())])}")
+    if options.flags:
+        if options.config_file:
+            plugins.search_folder(options.config_file.resolve().parent)
+        options.config = load_config(options.config_file, _given(options))
+    return options
+
+
+def _positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:
+    def positive_number(text: str) -> Any:
+        if not 0 < kind(text) < float("inf"):
+            raise ValueError
+        return kind(text)
+
+    return positive_number
+
+
+def _add_config_flags(parser: argparse.ArgumentParser) -> CliSettingsSource:
+    keys = flatten(Config())
+
+    def add_argument(target: Any, flag: str, **options: Any) -> None:
+        default = keys.get(flag.removeprefix("--"), ...)
+        if default is ...:  # a whole section as JSON
+            return
+        options["help"] = options["help"].replace("(default: null)", "")
+        options["metavar"] = options["metavar"].replace(",null}", "}")
+        if isinstance(default, list):
+            options |= {"action": "extend", "nargs": "+"}
+        if isinstance(default, bool):
+            options |= {"nargs": "?", "const": "true"}
+        target.add_argument(flag, **options)
+
+    return CliSettingsSource(_Flags, root_parser=parser, add_argument_method=add_argument, cli_hide_none_type=True)
+
+
+def _given(options: argparse.Namespace) -> dict[str, Any]:
+    keys, given = flatten(Config()), {}
+    for key, text in vars(options).items():
+        if key in keys:
+            try:
+                given |= flatten(options.flags(parsed_args={key: text})())
+            except SettingsError as error:
+                raise InputError(f"--{key}: cannot read {text!r}") from error
+    # The values in a table have no declared type, so `momentum=0.9` is read as in TOML.
+    return {key: _typed(value) if isinstance(value, dict) else value for key, value in given.items()}
+
+
+def _typed(table: dict[str, Any]) -> dict[str, Any]:
+    def typed(value: Any) -> Any:
+        try:
+            return tomllib.loads(f"value = {value}")["value"] if isinstance(value, str) else value
+        except tomllib.TOMLDecodeError:
+            return value
+
+    return {name: typed(value) for name, value in table.items()}

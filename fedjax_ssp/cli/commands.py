@@ -1,0 +1,70 @@
+"""What each command does. The docstrings are their help."""
+
+import itertools
+import sys
+import time
+from argparse import Namespace
+from pathlib import Path
+
+import jax
+
+from fedjax_ssp.cli import display
+from fedjax_ssp.cli.accelerators import set_up_jax
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.runs import planning, training
+from fedjax_ssp.runs.experiment import Own, prepare
+from fedjax_ssp.runs.formatting import summary_rows
+from fedjax_ssp.runs.hosts import is_first_host
+from fedjax_ssp.runs.measuring import measure_step_seconds
+from fedjax_ssp.runs.trained import load_model
+
+
+def train(options: Namespace) -> None:
+    """Train one model, or continue the run in --out."""
+    set_up_jax(options.distributed)
+    if options.out is None and jax.process_count() > 1:
+        raise InputError("--out: several hosts need the name of a folder that they share")
+    experiment = prepare(options.config, None, Own())
+    name = experiment.config.method.name
+    out = options.out or _new_folder()
+    with display.progress_bar(name, shown=is_first_host()) as progress:
+        result = training.run(experiment, out, progress)
+    if is_first_host():
+        display.print_table(None, summary_rows(result.summary))
+        print(f"Saved in {out}")
+
+
+def plan(options: Namespace) -> None:
+    """Show utilisation, waiting and traffic for each threshold, without training."""
+    set_up_jax()
+    display.print_plan(planning.plan(prepare(options.config, None, Own()), options.thresholds))
+
+
+def predict(options: Namespace) -> None:
+    """Print a trained model's predictions for a file, as CSV."""
+    from fedjax_ssp.runs.predicting import predict_file, write_predictions
+
+    write_predictions(predict_file(load_model(options.folder), options.file), sys.stdout)
+
+
+def measure(options: Namespace) -> None:
+    """Measure the real time of a local step on this machine."""
+    set_up_jax()
+    seconds = measure_step_seconds(prepare(options.config, None, Own()))
+    print(f"step_seconds = {seconds:.4g}")
+    print(f"# On one {jax.local_devices()[0].device_kind} accelerator. For a made fleet whose fastest device is this:")
+    print(f"# --fleet.slowest_step_seconds {seconds * options.config.fleet.spread:.4g}")
+
+
+def fedscale(options: Namespace) -> None:
+    """Turn FedScale's device tables into a fleet table and an availability table."""
+    from fedjax_ssp.timing.fedscale import convert
+
+    devices = convert(options.capacity, options.trace, options.out, options.batch_size, options.days, options.devices)
+    print(f"Wrote the tables of {devices:,} devices in {options.out}")
+
+
+def _new_folder() -> Path:
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    names = itertools.chain([stamp], (f"{stamp}-{number}" for number in itertools.count(2)))
+    return next(path for name in names if not (path := Path("runs") / name).exists())

@@ -1,0 +1,66 @@
+"""What the commands show. Users' text is never read as markup."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+
+from fedjax_ssp.runs.formatting import number, percent, size
+from fedjax_ssp.runs.training import Progress
+
+_messages = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+
+class LogHandler(logging.Handler):
+    """Prints above the progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        _messages.print(record.getMessage(), soft_wrap=True)
+
+
+@contextmanager
+def progress_bar(title: str, shown: bool = True) -> Iterator[Progress]:
+    text = progress.TextColumn("{task.description}", markup=False)
+    columns = (text, progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeElapsedColumn())
+    bar = progress.Progress(*columns, console=_messages, disable=not shown, refresh_per_second=4)
+    task = bar.add_task(title, total=None)
+
+    def update(fraction: float | None, row: dict[str, Any]) -> None:
+        # Started late, so that a refused run shows no bar.
+        bar.start()
+        score = f"accuracy {percent(row['accuracy'])}" if row.get("accuracy") else f"loss {number(row.get('loss'))}"
+        description = row.get("activity") or f"{title}, {score}"
+        bar.update(task, description=description, total=None if fraction is None else 1, completed=fraction)
+
+    try:
+        yield update
+        bar.update(task, total=1, completed=1)
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+
+
+def print_table(header: Sequence[str] | None, rows: Sequence[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_header=header is not None, pad_edge=False)
+    for place, title in enumerate(header or [""] * len(rows[0])):
+        table.add_column(title, justify="right" if place else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 200
+    console.print(table)
+
+
+def print_plan(rows: Sequence[Mapping[str, Any]]) -> None:
+    def cells(row: Mapping[str, Any]) -> list[str]:
+        counts = [str(row["threshold"] or "-"), number(row["time"]), f"{row['updates']:,}", f"{row['extra_steps']:,}"]
+        shares = [percent(row["utilisation"]), percent(row["waiting"])]
+        return [row["method"], *counts, *shares, size(row["bytes_up"]), size(row["bytes_down"])]
+
+    header = ["Method", "Threshold", "Time (s)", "Updates", "Extra steps", "Utilisation", "Waiting", "Up", "Down"]
+    print_table(header, [cells(row) for row in rows])

@@ -1,0 +1,31 @@
+"""The configuration: its keys, and its TOML form."""
+
+from fedjax_ssp.config.files import flatten, load_config, read_toml, to_toml, with_keys
+from fedjax_ssp.config.schema import (
+    MAX_DEVICES,
+    Config,
+    DataConfig,
+    FleetConfig,
+    LocalConfig,
+    MethodConfig,
+    ModelConfig,
+    Range,
+    StopConfig,
+)
+
+__all__ = [
+    "MAX_DEVICES",
+    "Config",
+    "DataConfig",
+    "FleetConfig",
+    "LocalConfig",
+    "MethodConfig",
+    "ModelConfig",
+    "Range",
+    "StopConfig",
+    "flatten",
+    "load_config",
+    "read_toml",
+    "to_toml",
+    "with_keys",
+]

@@ -1,0 +1,97 @@
+"""Reads, merges and writes configurations, and words their errors."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import ValidationError
+
+from fedjax_ssp.config.schema import Config, Section
+from fedjax_ssp.errors import InputError, suggest
+
+_NAMED_SOURCES = ("digits", "fashion_mnist", "shakespeare")
+_PATH_KEYS = ("data.source", "fleet.table", "fleet.availability", "model.start_from")
+_ALTERNATIVES = {"local.steps": "local.epochs", "local.epochs": "local.steps"}
+
+
+def flatten(config: Config | Mapping[str, Any]) -> dict[str, Any]:
+    """Return `{"method.threshold": 2, ...}`. Tables inside a section stay whole."""
+    flat: dict[str, Any] = {}
+    for name, value in (config.model_dump() if isinstance(config, Section) else config).items():
+        if isinstance(value, Mapping):
+            flat |= {f"{name}.{key}": item for key, item in value.items()}
+        else:
+            flat[name] = value
+    return flat
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """Return the file's keys, flat and with paths made absolute."""
+    try:
+        keys = flatten(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path}: not valid TOML: {error}") from error
+    return _anchor_paths(keys, path.parent)
+
+
+def load_config(path: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
+    """Read a TOML file. `overrides`, such as `{"method.threshold": 3}`, win over it."""
+    return _validate(_merge(read_toml(Path(path)) if path else {}, overrides or {}))
+
+
+def with_keys(config: Config, overrides: Mapping[str, Any]) -> Config:
+    """Return `config` with some keys changed."""
+    return _validate(_merge(_anchor_paths(flatten(config), Path()), overrides))
+
+
+def to_toml(config: Config) -> str:
+    return tomli_w.dumps(config.model_dump(exclude_none=True, exclude={"compare"}))
+
+
+def _merge(keys: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    changes = _anchor_paths(flatten(overrides), Path())
+    replaced = {_ALTERNATIVES.get(key) for key, value in changes.items() if value is not None}
+    merged = {key: value for key, value in keys.items() if key not in replaced}
+    for key, value in changes.items():
+        both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = merged[key] | value if both_tables else value
+    return merged
+
+
+def _anchor_paths(keys: dict[str, Any], folder: Path) -> dict[str, Any]:
+    def is_path(key: str, value: Any) -> bool:
+        if key not in _PATH_KEYS or not isinstance(value, str):
+            return False
+        return key != "data.source" or not (value in _NAMED_SOURCES or value.startswith("tfds:"))
+
+    return {
+        key: str((folder / Path(value).expanduser()).resolve()) if is_path(key, value) else value
+        for key, value in keys.items()
+    }
+
+
+def _validate(keys: Mapping[str, Any]) -> Config:
+    known = flatten(Config())
+    nested: dict[str, Any] = {}
+    for key, value in keys.items():
+        if key not in known:
+            same_name = [name for name in known if name.endswith("." + key.rpartition(".")[2])]
+            raise InputError(f"{key}: unknown key.{suggest(key, same_name) or suggest(key, known)}")
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = value
+    try:
+        return Config(**nested)
+    except ValidationError as error:
+        raise InputError("\n".join(_describe(problem) for problem in error.errors())) from None
+
+
+def _describe(problem: Mapping[str, Any]) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return f"{key}: {message}" + ("" if isinstance(problem["input"], dict) else f", but is {problem['input']!r}")

@@ -1,0 +1,271 @@
+"""Every key, with its type, limits and default. The docstrings are also the help of the flags."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+MAX_DEVICES = 1_000_000
+
+
+def _refuse_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+_Number = BeforeValidator(_refuse_boolean)
+Count = Annotated[int, Field(ge=1, le=10**9), _Number]
+Natural = Annotated[int, Field(ge=0, le=2**31 - 1), _Number]
+Devices = Annotated[int, Field(ge=1, le=MAX_DEVICES), _Number]
+Positive = Annotated[float, Field(gt=0), _Number]
+NonNegative = Annotated[float, Field(ge=0), _Number]
+Share = Annotated[float, Field(ge=0, lt=1), _Number]
+Seconds = Annotated[float, Field(ge=1e-9, le=1e12), _Number]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class DataConfig(Section):
+    """The examples, and how they are spread over the devices."""
+
+    source: str = "digits"
+    """digits, fashion_mnist, shakespeare, tfds:NAME, or the path of an .npz, a .csv or a LEAF file or folder."""
+    devices: Devices | None = None
+    """Number of devices. Default: what the data or the fleet table names, else 20."""
+    partition: Literal["iid", "dirichlet", "labels", "by_speed"] = "iid"
+    """How data that names no devices is split."""
+    alpha: Positive = 0.5
+    """Concentration of the dirichlet partition; lower is more skewed."""
+    labels_per_device: Count = 2
+    """Labels on each device under the labels partition."""
+    label_column: str = "label"
+    """The label's column in a .csv, or its feature in a TFDS set."""
+    device_column: str | None = None
+    """The device's column or TFDS feature. Default: a .csv column called device, if there is one."""
+    input_feature: str | None = None
+    """The input's feature in a TFDS set. Default: the set's own supervised input."""
+    task: Literal["auto", "classification", "regression"] = "auto"
+    """auto takes text and whole numbers as classes, and other numbers as regression targets."""
+    test_share: Annotated[Share, Field(gt=0)] = 0.2
+    """Share of each device's examples held out for testing, where the data has no test part."""
+    validation_share: Share | None = None
+    """Share of each device's training examples held out for validation. Default: 0.05 where needed, else 0."""
+    standardise: bool | None = None
+    """Give each feature or channel mean 0 and deviation 1. Default: for a .csv only."""
+    pool: Count = 1
+    """Average images over squares of this many pixels a side."""
+    augment: list[str] = []
+    """Applied in order to each training image: crop, flip, or package.module:function."""
+
+
+class ModelConfig(Section):
+    """The model and its loss."""
+
+    name: str = "mlp"
+    """linear, mlp, lenet, resnet, char_transformer, or package.module:factory."""
+    hidden: list[Count] = [200, 200]
+    """Hidden widths of the mlp."""
+    depth: Count | None = None
+    """Layers of the resnet (6n + 2, default 20) or blocks of the char_transformer (default 2)."""
+    width: Count | None = None
+    """First channels of the resnet (default 16) or width of the char_transformer (default 64)."""
+    norm: Literal["batch", "group"] = "group"
+    """Normalisation in the resnet."""
+    options: dict[str, Any] = {}
+    """Keyword arguments of your own factory."""
+    loss: str | None = None
+    """package.module:function of (outputs, labels). Default: cross-entropy, or squared error for regression."""
+    metrics: list[str] = []
+    """More package.module:function of (outputs, labels), each a column of metrics.csv."""
+    frozen: list[str] = []
+    """Patterns of parameter paths that are not trained, such as Dense_0/*."""
+    start_from: str | None = None
+    """A run folder whose final model gives the first parameters."""
+
+
+class FleetConfig(Section):
+    """The devices' speeds, links and hours."""
+
+    table: str | None = None
+    """CSV of measured devices. Without it the fleet is made from the keys below."""
+    availability: str | None = None
+    """CSV of the intervals in which devices are online."""
+    distribution: Literal["geometric", "lognormal", "two_tier"] = "geometric"
+    """How a made fleet's step times lie between the fastest and the slowest."""
+    spread: Annotated[float, Field(ge=1, le=1e6), _Number] = 20.0
+    """Slowest over fastest step time."""
+    slowest_step_seconds: Seconds = 0.2
+    """Step time of the slowest device."""
+    slow_share: Annotated[Share, Field(gt=0)] = 0.2
+    """Share of slow devices in a two_tier fleet."""
+    download_mbps: Positive | None = None
+    """Download speed of a made fleet, in 10^6 bit/s. Default: instant."""
+    upload_mbps: Positive | None = None
+    """Upload speed of a made fleet, in 10^6 bit/s. Default: instant."""
+    latency_seconds: NonNegative = 0.0
+    """Added to each transfer of a made fleet."""
+    jitter: Annotated[NonNegative, Field(le=5)] = 0.0
+    """Sigma of a log-normal factor on each job's step time."""
+    concurrency: Devices | None = None
+    """Devices at work at once. Default: all."""
+    turn: Count | None = None
+    """Iterations before a device gives up its place. Default: 10 for ssp and nowait_ssp, else 1."""
+
+
+class LocalConfig(Section):
+    """Training on a device."""
+
+    steps: Count | None = None
+    """Steps in a regular job. Default: 5."""
+    epochs: Count | None = None
+    """Passes over the device's examples in a regular job, in place of steps."""
+    batch_size: Annotated[Count, Field(le=2**20)] = 32
+    """Examples in a step. A device with fewer uses all of its own."""
+    optimizer: str = "sgd"
+    """Any optax optimiser by name."""
+    optimizer_options: dict[str, Any] = {}
+    """Its keyword arguments, such as momentum."""
+    learning_rate: Positive = 0.1
+    """The optimiser's rate, or the schedule's first or peak value."""
+    weight_decay: NonNegative = 0.0
+    """Adds this multiple of the parameters to each gradient."""
+    schedule: str | None = None
+    """Any optax schedule by name. It counts the updates that the server has applied."""
+    schedule_options: dict[str, Any] = {}
+    """Its keyword arguments, such as decay_steps."""
+
+    @model_validator(mode="after")
+    def _steps_or_epochs(self) -> Self:
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("give local.steps or local.epochs, not both")
+        return self
+
+
+class MethodConfig(Section):
+    """The federated method."""
+
+    name: str = "nowait_ssp"
+    """A built-in method or package.module:factory."""
+    threshold: Count = 2
+    """The lead at which a device is held at the gate; 1 is lockstep."""
+    server_learning_rate: NonNegative = 1.0
+    """Factor on what the server applies."""
+    extra_scale: NonNegative = 1.0
+    """Factor on the extra update."""
+    max_extra_steps: Natural = 200
+    """Most extra steps in one hold."""
+    judge: Literal["device", "server", "none"] = "device"
+    """Who compares the copy with the latest model."""
+    judge_examples: Annotated[Count, Field(le=2**20)] = 64
+    """Examples on which a device compares."""
+    extra_weight: Literal["share", "whole"] = "share"
+    """Whether the extra update is weighted by the device's share of the data."""
+    drift_correction: bool = False
+    """Steer local steps and comparisons towards the global loss. Doubles the bytes."""
+    buffer: Count = 10
+    """Arrivals in one server step of fedbuff and ca2fl."""
+    mixing: Annotated[Positive, Field(le=1)] = 0.3
+    """The alpha of fedasync."""
+    proximal: NonNegative = 0.01
+    """The mu of fedprox."""
+    fill_round: bool = False
+    """In fednova, each device does as many steps as fit in the slowest one's job."""
+    server_optimizer: str = "sgd"
+    """Any optax optimiser by name, for the methods that work in rounds."""
+    server_optimizer_options: dict[str, Any] = {}
+    """Its keyword arguments, such as momentum."""
+    over_selection: Annotated[NonNegative, Field(le=100)] = 0.0
+    """A round starts this share more devices than it waits for."""
+    deadline: Seconds | None = None
+    """A round closes this many virtual seconds after it opened."""
+    options: dict[str, Any] = {}
+    """Settings of your own method."""
+
+
+class StopConfig(Section):
+    """The first limit that is reached ends the run. With none given, 2,000 updates."""
+
+    time: Seconds | None = None
+    """Virtual seconds."""
+    updates: Count | None = None
+    """Regular updates applied by the server."""
+    accuracy: Annotated[Positive, Field(le=1)] | None = None
+    """Accuracy seen at an evaluation, from 0 to 1."""
+
+
+class EvalConfig(Section):
+    """Evaluation of the global model."""
+
+    every: Seconds | None = None
+    """Virtual seconds between evaluations. Default: the slowest device's job time."""
+    split: Literal["test", "validation"] = "test"
+    """The examples to evaluate on."""
+    tensorboard: bool = False
+    """Also write the metrics for TensorBoard."""
+
+
+class RuntimeConfig(Section):
+    """Where and how the work is computed."""
+
+    engine: Literal["simulator"] = "simulator"
+    """What runs the devices."""
+    executor: Literal["mesh", "serial"] = "mesh"
+    """mesh uses every accelerator; serial is the plain reference."""
+    block_width: Annotated[Count, Field(le=4096)] | None = None
+    """Jobs that one accelerator computes side by side. Default: 1 on a CPU, up to 16 elsewhere."""
+    data_memory_mb: Positive | None = None
+    """Training data kept on one accelerator; larger data is fed from the host. Default: half its memory."""
+
+
+class CheckpointConfig(Section):
+    """Saving."""
+
+    every: Positive = 60.0
+    """Wall-clock seconds between checkpoints."""
+
+
+class Range(Section):
+    """An interval to search on a logarithmic scale."""
+
+    low: Positive
+    high: Positive
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.low >= self.high:
+            raise ValueError("low must be below high")
+        return self
+
+
+class CompareConfig(Section):
+    """Read by the compare command alone."""
+
+    target: Annotated[Positive, Field(le=1)] | None = None
+    """The accuracy to reach. Default: stop.accuracy, else the highest that every run reached."""
+    trials: Count = 12
+    """Tuning trials for each method."""
+    tuning_seeds: list[Natural] = [1000]
+    """Seeds of each trial; none may be a reported seed."""
+    settings: dict[str, dict[str, Any]] = {}
+    """For each method, keys that differ from the rest of the file."""
+    search: dict[str, dict[str, Any]] = {}
+    """For each method, or for all, the values to try for a key: a list, or {low, high}."""
+
+
+class Config(Section):
+    """One run. Sections may be given as dicts: `Config(method={"name": "ssp"}, stop={"time": 60})`."""
+
+    seed: Natural = 0
+    """Decides everything that is random."""
+    data: DataConfig = DataConfig()
+    model: ModelConfig = ModelConfig()
+    fleet: FleetConfig = FleetConfig()
+    local: LocalConfig = LocalConfig()
+    method: MethodConfig = MethodConfig()
+    stop: StopConfig = StopConfig()
+    eval: EvalConfig = EvalConfig()
+    runtime: RuntimeConfig = RuntimeConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    compare: CompareConfig = CompareConfig()

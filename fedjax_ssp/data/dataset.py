@@ -1,0 +1,133 @@
+"""Checked examples, before they are spread over a fleet."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedjax_ssp.config import MAX_DEVICES
+from fedjax_ssp.errors import InputError
+
+
+class Examples(NamedTuple):
+    x: np.ndarray
+    y: np.ndarray
+    device: np.ndarray | None = None
+
+    def take(self, rows: np.ndarray) -> "Examples":
+        return Examples(self.x[rows], self.y[rows], None if self.device is None else self.device[rows])
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Examples with their labels and device ids as the user gave them. Made by `from_arrays` or `load_data`."""
+
+    train: Examples
+    test: Examples | None = None
+    origin: str = "the data"
+    columns: list[str] | None = None  # the features' names, in a table
+    alphabet: str | None = None  # for text; a character's code is its place here plus 1, and 0 is any other
+    # What a .csv needs beyond its cells: standardising by default, and labels that may be numbers.
+    label_numbers: dict[str, float] = field(default_factory=dict)
+
+    def device_names(self) -> list[str] | None:
+        if self.train.device is None:
+            return None
+        return natural_order(np.unique(self.train.device).tolist())
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for array in (*self.train, *(self.test or ())):
+            if array is not None:
+                digest.update(f"{array.dtype.str}{array.shape}".encode())
+                digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        return digest.hexdigest()
+
+
+def natural_order(names: Iterable[str]) -> list[str]:
+    """Sort so that `2` comes before `10`."""
+
+    def key(name: str) -> tuple[list[Any], str]:
+        parts = re.split(r"([0-9]{1,100})", name)
+        return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
+
+    return sorted(names, key=key)
+
+
+def from_arrays(x: Any, y: Any, *, device: Any = None, test: tuple[Any, Any] | None = None) -> Dataset:
+    """Make a data set from arrays with one entry an example.
+
+    Floats are used as given, and uint8 images are scaled to [0, 1]. `device` gives each example's
+    device id; without it `data.partition` decides. Without `test`, a share of each device's
+    examples is held out.
+    """
+    if test is not None and len(test) != 2:
+        raise InputError("from_arrays: test must be a pair (x_test, y_test)")
+    return checked(Dataset(Examples(x, y, device), None if test is None else Examples(*test), "from_arrays"))
+
+
+def checked(data: Dataset) -> Dataset:
+    """Refuse what cannot be trained on, naming the array and the row."""
+    train = _checked_part(data.origin, data.train, "")
+    test = None if data.test is None else _checked_part(data.origin, data.test, "_test")
+    if test is not None:
+        for name, ours, theirs in zip("xy", train, test, strict=False):
+            assert ours is not None and theirs is not None
+            if ours.shape[1:] != theirs.shape[1:]:
+                raise InputError(f"{data.origin}: {name} has shape {ours.shape}, but {name}_test {theirs.shape}")
+        if (train.x.dtype == np.uint8) != (test.x.dtype == np.uint8):
+            raise InputError(f"{data.origin}: x is {train.x.dtype}, but x_test is {test.x.dtype}")
+        if (train.y.dtype.kind == "U") != (test.y.dtype.kind == "U"):
+            raise InputError(f"{data.origin}: one of y and y_test holds text, and the other numbers")
+    if train.device is not None and len(np.unique(train.device)) > MAX_DEVICES:
+        raise InputError(f"{data.origin}: more devices than the limit of {MAX_DEVICES:,}")
+    return Dataset(train, test, data.origin, data.columns, data.alphabet, data.label_numbers)
+
+
+def checked_inputs(origin: str, name: str, values: Any) -> np.ndarray:
+    x = _as_array(origin, name, values)
+    if x.dtype.kind == "U":
+        raise InputError(f"{origin}: {name} must hold numbers, but holds text such as {str(x.flat[0])!r}")
+    return x[:, None] if x.ndim == 1 else x
+
+
+def _checked_part(origin: str, part: Examples, suffix: str) -> Examples:
+    x, y = checked_inputs(origin, f"x{suffix}", part.x), _as_array(origin, f"y{suffix}", part.y)
+    device = None if part.device is None else _as_array(origin, f"device{suffix}", part.device)
+    for name, array in ((f"y{suffix}", y), (f"device{suffix}", device)):
+        if array is not None and len(array) != len(x):
+            raise InputError(f"{origin}: x{suffix} has {len(x)} examples, but {name} has {len(array)}")
+    if device is not None:
+        if device.size != len(x):
+            raise InputError(f"{origin}: device must hold one id an example, but has shape {device.shape}")
+        whole = device.dtype.kind == "f" and (device == np.round(device)).all()
+        device = (device.astype(np.int64) if whole else device).astype(str).reshape(-1)
+    return Examples(x, y, device)
+
+
+def _as_array(origin: str, name: str, values: Any) -> np.ndarray:
+    try:
+        array = np.asarray(values)
+        if array.dtype.kind == "O":
+            missing = [row for row, value in enumerate(array) if value is None or np.any(value != value)]
+            if missing:
+                raise InputError(f"{origin}: {name}[{missing[0]}] is missing")
+            array = np.array(array.tolist())
+        if array.dtype.kind == "S":
+            array = np.char.decode(array, "utf-8")
+        if array.dtype.name == "bfloat16":
+            array = array.astype(np.float32)
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"{origin}: {name} is not an array whose rows have one shape: {error}") from error
+    if array.dtype.kind not in "biufU" or array.ndim == 0 or array.size == 0:
+        raise InputError(f"{origin}: {name} must be a non-empty array, but is {array.dtype} of shape {array.shape}")
+    largest = np.finfo(np.float32).max
+    if array.dtype.kind == "f" and not -largest <= float(array.min()) <= float(array.max()) <= largest:
+        row = np.argmin((np.abs(array.astype(float)) <= largest).reshape(len(array), -1).all(axis=1))
+        raise InputError(f"{origin}: {name}[{row}] holds NaN, infinity or a number too large for float32")
+    return array

@@ -1,0 +1,130 @@
+"""The way from the user's features and labels to the model's, and back."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fedjax_ssp.data.dataset import Dataset, natural_order
+from fedjax_ssp.errors import InputError
+
+_MAX_CLASSES = 100_000
+_MAX_UNMAPPED_LABEL = 1000
+_ROWS_AT_ONCE = 4096
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """Saved with the model, so that it takes raw features and answers with the user's labels."""
+
+    classes: list[Any] | None  # None for regression
+    input_shape: tuple[int, ...]  # of one raw example
+    label_shape: tuple[int, ...]
+    pixels: bool  # uint8 images, which are divided by 255
+    tokens: int | None = None  # the number of codes, where the inputs are whole numbers
+    pool: int = 1
+    mean: list[float] | None = None  # one a feature, or one a channel
+    deviation: list[float] | None = None
+    columns: list[str] | None = None
+    alphabet: str | None = None
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes) if self.classes else int(np.prod(self.label_shape, dtype=int))
+
+    def store(self, x: np.ndarray) -> np.ndarray:
+        """The inputs as an accelerator keeps them. Pixels stay bytes, at a quarter of the size."""
+        if self.pixels and self.pool == 1:
+            return x
+        if self.tokens is not None:
+            return x.astype(np.int32, copy=False)
+        if self.pool == 1 and self.mean is None:
+            return x.astype(np.float32, copy=False)
+        # In float64, so that a feature with a large offset keeps its digits.
+        return np.concatenate([self._standardise(self.scaled(part)).astype(np.float32) for part in in_parts(x)])
+
+    def finish(self, x: Any) -> Any:
+        """The model's inputs, from stored ones. Works on JAX arrays."""
+        return self._standardise(x.astype(np.float32) / 255) if self.pixels and self.pool == 1 else x
+
+    def scaled(self, x: np.ndarray) -> np.ndarray:
+        x = x.astype(float) / (255 if self.pixels else 1)
+        if self.pool == 1:
+            return x
+        height, width = (side // self.pool for side in x.shape[1:3])
+        x = x[:, : height * self.pool, : width * self.pool]
+        return x.reshape(len(x), height, self.pool, width, self.pool, *x.shape[3:]).mean(axis=(2, 4))
+
+    def _standardise(self, x: Any) -> Any:
+        return x if self.mean is None else (x - np.asarray(self.mean, x.dtype)) / np.asarray(self.deviation, x.dtype)
+
+    def encode_labels(self, y: np.ndarray, numbers: dict[str, float]) -> np.ndarray:
+        y = y.reshape(len(y), *self.label_shape)
+        if self.classes is None:
+            return np.array([numbers[label] for label in y] if numbers else y, np.float32)
+        code = {label: place for place, label in enumerate(self.classes)}
+        labels, places = np.unique(y, return_inverse=True)
+        return np.array([code[label] for label in labels.tolist()], np.int32)[places].reshape(y.shape)
+
+    def decode(self, outputs: np.ndarray) -> np.ndarray:
+        if self.classes is None:
+            return outputs.reshape(len(outputs), *self.label_shape) if outputs[0].size == self.outputs else outputs
+        if outputs.ndim == 1 or outputs.shape[-1] == 1:
+            return np.array(self.classes)[(outputs.reshape(len(outputs)) > 0) * (len(self.classes) - 1)]
+        return np.array(self.classes)[outputs[..., : len(self.classes)].argmax(axis=-1)]
+
+
+def in_parts(x: np.ndarray) -> list[np.ndarray]:
+    return [x[start : start + _ROWS_AT_ONCE] for start in range(0, len(x), _ROWS_AT_ONCE)]
+
+
+def moments(encoding: Encoding, x: np.ndarray) -> tuple[list[float], list[float]]:
+    """The mean and deviation of each feature or channel. A constant one gets the deviation 1."""
+    per_last_axis = x.ndim != 3 or not encoding.pixels
+    axes = tuple(range(x.ndim - per_last_axis))
+
+    def mean_of(function: Any) -> np.ndarray:
+        return sum(function(encoding.scaled(part)).mean(axis=axes) * len(part) for part in in_parts(x)) / len(x)
+
+    mean = np.atleast_1d(mean_of(lambda values: values))
+    deviation = np.atleast_1d(np.sqrt(mean_of(lambda values: (values - mean) ** 2)))
+    return mean.tolist(), np.where(deviation > 1e-14 * np.abs(mean), deviation, 1.0).tolist()
+
+
+def find_classes(data: Dataset, task: str, own_loss: bool) -> list[Any] | None:
+    """Return the labels in the order of the model's outputs, or None for regression."""
+    y = data.train.y if data.test is None else np.concatenate([data.train.y, data.test.y])
+    labels = np.unique(y)
+    if y.dtype.kind == "U" and not data.label_numbers:
+        if task == "regression":
+            raise InputError(f"data.task: regression needs numbers, but {data.origin} has labels that are text")
+        return _few_enough(natural_order(labels.tolist()), len(y), data.origin, task)
+    numbers = np.array([data.label_numbers[label] for label in labels]) if data.label_numbers else labels
+    whole = bool((numbers == np.round(numbers.astype(float))).all())
+    meant_as_floats = y.dtype.kind == "f" and (own_loss or y[0].size > 1)
+    if task == "regression" or (task == "auto" and (not whole or meant_as_floats)):
+        return None
+    if data.alphabet is not None and y.dtype.kind == "i" and y.ndim > 1:
+        return list(range(len(data.alphabet) + 1))
+    if y.dtype.kind in "iuf" and whole and labels[0] >= 0 and labels[-1] < max(_MAX_UNMAPPED_LABEL, 2 * len(labels)):
+        # Class indices are kept, so that they fit a model that was made for them.
+        labels = np.arange(int(labels[-1]) + 1).astype(y.dtype)
+        return labels.tolist()
+    return _few_enough(labels[np.argsort(numbers, kind="stable")].tolist(), len(y), data.origin, task)
+
+
+def _few_enough(classes: list[Any], examples: int, origin: str, task: str) -> list[Any]:
+    if len(classes) > _MAX_CLASSES or (task == "auto" and len(classes) > max(100, examples / 2)):
+        raise InputError(
+            f"{origin}: {len(classes):,} different labels among {examples:,} examples. "
+            f"Set data.task to regression or, for up to {_MAX_CLASSES:,} classes, to classification."
+        )
+    return classes
+
+
+def encode_text(texts: list[str], alphabet: str, length: int) -> np.ndarray:
+    """Return the codes of each text's last `length` characters, with zeros before a shorter one."""
+    padded = np.array([text[-length:].rjust(length, "\0") for text in texts], f"<U{length}")
+    points, known = padded.view(np.uint32).reshape(len(texts), length), np.array([*map(ord, alphabet)], np.uint32)
+    places = np.minimum(np.searchsorted(known, points), len(known) - 1)
+    return np.where(known[places] == points, places + 1, 0).astype(np.int32)

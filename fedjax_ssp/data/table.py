@@ -1,0 +1,34 @@
+"""Reads examples from a .csv."""
+
+from pathlib import Path
+
+import numpy as np
+
+from fedjax_ssp.config import DataConfig
+from fedjax_ssp.data.dataset import Dataset, Examples
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.tables import Table, column_name, read_table
+
+
+def read(path: Path, config: DataConfig) -> Dataset:
+    label, device = column_name(config.label_column), column_name(config.device_column or "device")
+    table = read_table(path, [label, device] if config.device_column else [label])
+    columns = [name for name in table.columns if name not in (label, device)]
+    if not columns:
+        raise InputError(f"{path}: no feature columns beside {label}")
+    x, y = features(table, columns), table.text(label)
+    devices = table.text(device) if device in table.columns else None
+
+    numbers = table.parse_numbers(label)
+    numeric = np.isfinite(numbers)
+    if config.task == "regression" or (config.task == "auto" and (numbers[numeric] % 1).any() and numeric.mean() > 0.5):
+        table.require(numeric, label, "must be a number, as a regression target")
+    label_numbers = dict(zip(y.tolist(), numbers.tolist(), strict=True)) if numeric.all() else {}
+
+    # One order, whatever the file's, so that sorting a sheet changes nothing.
+    order = np.lexsort((numbers if label_numbers else y, *x.T, *([] if devices is None else [devices])))
+    return Dataset(Examples(x, y, devices).take(order), None, str(path), columns, label_numbers=label_numbers)
+
+
+def features(table: Table, columns: list[str]) -> np.ndarray:
+    return np.stack([table.numbers(name) for name in columns], axis=1)

@@ -1,0 +1,77 @@
+"""The model with its loss and metrics, on batches of stored examples."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.kernels.trees import PyTree, widen
+from fedjax_ssp.models.network import Variables
+
+# (outputs, labels) -> one value an example, or their mean
+Measure = Callable[[jax.Array, jax.Array], jax.Array]
+# (key, one example) -> one example
+Augmentation = Callable[[jax.Array, jax.Array], jax.Array]
+
+
+class Batch(NamedTuple):
+    x: jax.Array
+    y: jax.Array
+    counts: jax.Array  # false for padding
+
+
+def cross_entropy(outputs: jax.Array, labels: jax.Array) -> jax.Array:
+    return optax.softmax_cross_entropy_with_integer_labels(widen(outputs), labels)
+
+
+def squared_error(outputs: jax.Array, labels: jax.Array) -> jax.Array:
+    return (widen(outputs).reshape(labels.shape) - labels) ** 2
+
+
+def accuracy(outputs: jax.Array, labels: jax.Array) -> jax.Array:
+    if outputs.size == labels.size:  # a single logit, under the user's own loss
+        return (outputs.reshape(labels.shape) > 0) == labels
+    return outputs.argmax(axis=-1) == labels
+
+
+def each_example(measure: Measure, outputs: PyTree, labels: jax.Array) -> jax.Array:
+    """A measure sees batches of one, so that padding can be left out even if it takes a mean."""
+    single = jax.tree.map(lambda leaf: leaf[:, None], (outputs, labels))
+    return jax.vmap(lambda *example: jnp.mean(widen(measure(*example))))(*single)
+
+
+@dataclass(frozen=True)
+class Objective:
+    apply: Callable[[Variables, jax.Array, jax.Array | None], tuple[Any, PyTree]]
+    encoding: Encoding
+    loss: Measure
+    metrics: Mapping[str, Measure]
+    augmentations: Sequence[Augmentation] = ()
+
+    def outputs(self, variables: Variables, x: jax.Array) -> Any:
+        return self.apply(variables, self.encoding.finish(x), None)[0]
+
+    def measure(self, variables: Variables, x: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
+        outputs = self.outputs(variables, x)
+        return {
+            name: each_example(measure, outputs, y) for name, measure in {"loss": self.loss, **self.metrics}.items()
+        }
+
+    def evaluation_loss(self, variables: Variables, batch: Batch) -> jax.Array:
+        return self._mean_loss(self.outputs(variables, batch.x), batch)
+
+    def training_loss(self, variables: Variables, batch: Batch, key: jax.Array) -> tuple[jax.Array, PyTree]:
+        """Return the loss and the model's new running statistics."""
+        x = self.encoding.finish(batch.x)
+        for number, augment in enumerate(self.augmentations):
+            x = jax.vmap(augment)(jax.random.split(jax.random.fold_in(key, number + 1), len(x)), x)
+        outputs, stats = self.apply(variables, x, jax.random.fold_in(key, 0))
+        stats = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), stats, variables.stats)
+        return self._mean_loss(outputs, batch), stats
+
+    def _mean_loss(self, outputs: Any, batch: Batch) -> jax.Array:
+        return jnp.mean(each_example(self.loss, outputs, batch.y), where=batch.counts)

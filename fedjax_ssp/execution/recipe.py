@@ -1,0 +1,82 @@
+"""All that decides a run's arithmetic."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from fedjax_ssp.config import Config
+from fedjax_ssp.execution.objective import Objective
+from fedjax_ssp.kernels.convolution import with_matrix_convolutions
+from fedjax_ssp.kernels.optimizers import make_optimizer, make_schedule
+from fedjax_ssp.kernels.trees import PyTree
+from fedjax_ssp.methods import MethodFactory
+from fedjax_ssp.methods.method import Method
+from fedjax_ssp.models.network import Variables
+from fedjax_ssp.timing.pace import Pace
+
+_METHOD_RATES = ("server_learning_rate", "extra_scale", "mixing", "proximal", "buffer")
+
+Optimizer = optax.GradientTransformation | Callable[[Any], optax.GradientTransformation]
+
+
+class Constants(NamedTuple):
+    """Arguments of the compiled programs and not part of them, so that other seeds and rates reuse the programs."""
+
+    seed: Any
+    learning_rate: Any
+    method_rates: Any
+    frozen: PyTree
+
+
+@dataclass(frozen=True)
+class Recipe:
+    config: Config
+    objective: Objective
+    start: Variables
+    make_method: MethodFactory
+    pace: Pace
+    own_optimizer: Optimizer | None = None
+
+    @property
+    def has_statistics(self) -> bool:
+        return bool(jax.tree.leaves(self.start.stats))
+
+    @property
+    def takes_extra_steps(self) -> bool:
+        return self.pace.max_extra_steps > 0
+
+    def constants(self) -> Constants:
+        rates = np.array([getattr(self.config.method, name) for name in _METHOD_RATES], np.float32)
+        return Constants(
+            np.uint32(self.config.seed), np.float32(self.config.local.learning_rate), rates, self.start.frozen
+        )
+
+    def method(self, constants: Constants) -> Method:
+        rates = dict(zip(_METHOD_RATES, constants.method_rates, strict=True))
+        return self.make_method(self.config.method.model_copy(update=rates))
+
+    def optimizer(self, constants: Constants, updates: Any) -> optax.GradientTransformation:
+        """The optimiser of a job that starts when the server has applied `updates`."""
+        local, rate = self.config.local, constants.learning_rate
+        if local.schedule:
+            rate = make_schedule("local.schedule", local.schedule, local.learning_rate, local.schedule_options)(updates)
+        if self.own_optimizer is None:
+            optimizer = make_optimizer("local.optimizer", local.optimizer, rate, local.optimizer_options)
+        else:
+            optimizer = self.own_optimizer(rate) if callable(self.own_optimizer) else self.own_optimizer
+        return (
+            optax.chain(optax.add_decayed_weights(local.weight_decay), optimizer) if local.weight_decay else optimizer
+        )
+
+    def batch_size(self, examples: int) -> int:
+        """A mask cannot hide padding from BatchNorm, so there a small device gets a batch of its own size."""
+        return min(examples, self.config.local.batch_size) if self.has_statistics else self.config.local.batch_size
+
+    def tuned_for(self, platform: str) -> "Recipe":
+        if platform != "cpu":
+            return self
+        return replace(self, objective=replace(self.objective, apply=with_matrix_convolutions(self.objective.apply)))

@@ -1,0 +1,1 @@
+"""The mathematics: pure functions on pytrees, with no clock, config or file."""

@@ -1,0 +1,44 @@
+"""Chooses batches without replacement from a device's examples, whose number is known only at run time."""
+
+import jax
+import jax.numpy as jnp
+
+_SHUFFLE_ROUNDS = 12
+
+
+def mix(*words: jax.Array | int) -> jax.Array:
+    """Hash 32-bit words into one. Unlike `jax.random`, this fuses into the code around it."""
+    state = jnp.uint32(0x9E3779B9)
+    for word in words:
+        state = (state ^ jnp.asarray(word).astype(jnp.uint32)) * jnp.uint32(0x7FEB352D)
+        state = (state ^ (state >> 15)) * jnp.uint32(0x846CA68B)
+        state = state ^ (state >> 16)
+    return state
+
+
+def shuffled(seed: jax.Array, positions: jax.Array, size: jax.Array) -> jax.Array:
+    """Return the entries at `positions` of a random permutation of `range(size)`, without building it.
+
+    This is the swap-or-not shuffle of Hoang, Morris and Rogaway (2012).
+    """
+
+    def swap_or_not(round_: jax.Array, positions: jax.Array) -> jax.Array:
+        round_seed = mix(seed, round_)
+        pivot = (round_seed % size.astype(jnp.uint32)).astype(jnp.int32)
+        partner = jnp.where(positions > pivot, pivot + size, pivot) - positions
+        return jnp.where(mix(round_seed, jnp.maximum(positions, partner)) >> 31, partner, positions)
+
+    return jax.lax.fori_loop(0, _SHUFFLE_ROUNDS, swap_or_not, positions)
+
+
+def batch_rows(
+    seed: jax.Array, step: jax.Array | int, size: jax.Array, batch_size: int, whole_passes: bool = False
+) -> tuple[jax.Array, jax.Array]:
+    """Return the examples of a step, and which of them count.
+
+    Steps walk through a shuffle that is renewed after each pass. A pass leaves out a short last
+    batch, unless `whole_passes`. Places that do not count hold real examples all the same.
+    """
+    batches = (size + batch_size - 1) // batch_size if whole_passes else jnp.maximum(size // batch_size, 1)
+    positions = step % batches * batch_size + jnp.arange(batch_size, dtype=jnp.int32)
+    return shuffled(mix(seed, step // batches), positions % size, size), positions < size

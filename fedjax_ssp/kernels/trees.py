@@ -1,0 +1,55 @@
+"""Arithmetic on pytrees. Sums and differences are taken in at least float32."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+PyTree = Any
+
+
+def is_float(leaf: Any) -> bool:
+    return bool(jnp.issubdtype(jnp.result_type(leaf), jnp.floating))
+
+
+def widen(leaf: jax.Array) -> jax.Array:
+    return jnp.asarray(leaf, jnp.promote_types(jnp.result_type(leaf), jnp.float32))
+
+
+def zeros(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jnp.zeros_like(widen(leaf)), tree)
+
+
+def scale(factor: Any, tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: factor * widen(leaf), tree)
+
+
+def subtract(tree: PyTree, other: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf, less: widen(leaf) - widen(less), tree, other)
+
+
+def add(tree: PyTree, other: PyTree, factor: Any = 1.0) -> PyTree:
+    """Return `tree + factor * other` in the types of `tree`. Integer and boolean leaves stay as they are."""
+
+    def add_leaf(leaf: jax.Array, more: jax.Array) -> jax.Array:
+        return (widen(leaf) + factor * widen(more)).astype(jnp.result_type(leaf)) if is_float(leaf) else leaf
+
+    return jax.tree.map(add_leaf, tree, other)
+
+
+def where(condition: Any, tree: PyTree, otherwise: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf, other: jnp.where(condition, leaf, other), tree, otherwise)
+
+
+def zero_unless(condition: Any, tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jnp.where(condition, leaf, jnp.zeros_like(leaf)), tree)
+
+
+def dot(tree: PyTree, other: PyTree) -> jax.Array:
+    pairs = zip(jax.tree.leaves(tree), jax.tree.leaves(other), strict=True)
+    return sum((jnp.vdot(widen(left), widen(right)) for left, right in pairs), jnp.zeros(()))
+
+
+def all_finite(tree: PyTree) -> jax.Array:
+    # Zero times a number is zero, and NaN for anything else. A float sum is much faster than `all` on a CPU.
+    return sum((jnp.sum(widen(leaf) * 0.0) for leaf in jax.tree.leaves(tree)), jnp.zeros(())) == 0

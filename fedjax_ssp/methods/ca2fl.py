@@ -1,0 +1,45 @@
+"""Cache-aided asynchronous federated learning (Wang et al., ICLR 2024)."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_ssp.config import MethodConfig
+from fedjax_ssp.kernels import trees
+from fedjax_ssp.kernels.trees import PyTree
+from fedjax_ssp.methods.method import Method, Receipt
+from fedjax_ssp.timing.pace import Pace
+
+
+class Cache(NamedTuple):
+    """A fast device can arrive twice in one buffer, and both times meets the same `h_i`."""
+
+    last: PyTree
+    before_buffer: PyTree
+    version: jax.Array
+
+
+def ca2fl(config: MethodConfig) -> Method:
+    """No gate. After `buffer` arrivals, `w += server_learning_rate * (sum p_i h_i + sum(delta_i - h_i) / buffer)`.
+
+    `h_i` is the device's last update before this buffer, and zero at first.
+    """
+
+    def receive(delta: PyTree, cache: Cache, receipt: Receipt) -> tuple[PyTree, Cache]:
+        before = trees.where(cache.version == receipt.version, cache.before_buffer, cache.last)
+        correction = trees.scale(1 / config.buffer, trees.subtract(delta, before))
+        refresh = trees.scale(receipt.population_share, trees.subtract(delta, cache.last))
+        return (correction, refresh), Cache(delta, before, receipt.version)
+
+    def apply(params: PyTree, cached: PyTree, total: PyTree) -> tuple[PyTree, PyTree]:
+        correction, refresh = total
+        return trees.add(params, trees.add(cached, correction), config.server_learning_rate), trees.add(cached, refresh)
+
+    return Method(
+        pace=Pace(buffer=config.buffer),
+        init_server=trees.zeros,
+        init_memory=lambda params: Cache(trees.zeros(params), trees.zeros(params), jnp.zeros((), jnp.int32)),
+        receive=receive,
+        apply=apply,
+    )

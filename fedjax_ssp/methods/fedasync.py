@@ -1,0 +1,22 @@
+"""FedAsync (Xie, Koyejo and Gupta, 2019)."""
+
+import jax.numpy as jnp
+
+from fedjax_ssp.config import MethodConfig
+from fedjax_ssp.kernels import trees
+from fedjax_ssp.kernels.trees import PyTree
+from fedjax_ssp.methods.method import Method, Receipt
+
+
+def fedasync(config: MethodConfig) -> Method:
+    """No gate. On each arrival, `w = (1 - a) w + a * end`, with `a = mixing / sqrt(1 + staleness)`."""
+
+    def receive(message: PyTree, memory: PyTree, receipt: Receipt) -> tuple[PyTree, PyTree]:
+        return trees.scale(config.mixing / jnp.sqrt(1 + receipt.staleness), message), memory
+
+    def apply(params: PyTree, state: PyTree, total: PyTree) -> tuple[PyTree, PyTree]:
+        weighted_end, weight = total
+        return trees.add(params, trees.add(weighted_end, params, -weight)), state
+
+    # The 1 becomes `a`, and is zeroed with the rest of a refused message.
+    return Method(send=lambda work, memory: (work.end, jnp.ones(())), receive=receive, apply=apply)

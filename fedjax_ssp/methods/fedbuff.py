@@ -1,0 +1,19 @@
+"""FedBuff (Nguyen et al., AISTATS 2022)."""
+
+import jax.numpy as jnp
+
+from fedjax_ssp.config import MethodConfig
+from fedjax_ssp.kernels import trees
+from fedjax_ssp.kernels.trees import PyTree
+from fedjax_ssp.methods.asp import asp
+from fedjax_ssp.methods.method import Method, Receipt
+from fedjax_ssp.timing.pace import Pace
+
+
+def fedbuff(config: MethodConfig) -> Method:
+    """No gate. After `buffer` arrivals, `w += server_learning_rate * sum(delta / sqrt(1 + staleness)) / buffer`."""
+
+    def receive(delta: PyTree, memory: PyTree, receipt: Receipt) -> tuple[PyTree, PyTree]:
+        return trees.scale(1 / (config.buffer * jnp.sqrt(1 + receipt.staleness)), delta), memory
+
+    return asp(config)._replace(pace=Pace(buffer=config.buffer), receive=receive)

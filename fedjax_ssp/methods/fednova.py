@@ -1,0 +1,27 @@
+"""FedNova (Wang et al., NeurIPS 2020)."""
+
+import jax.numpy as jnp
+
+from fedjax_ssp.config import MethodConfig
+from fedjax_ssp.kernels import trees
+from fedjax_ssp.kernels.trees import PyTree
+from fedjax_ssp.methods.fedavg import fedavg
+from fedjax_ssp.methods.method import Method, Work
+
+
+def fednova(config: MethodConfig) -> Method:
+    """As `fedavg`, on `(sum p_i t_i) * sum p_i delta_i / t_i`.
+
+    `t_i` is the paper's `|a_i|_1`: the device's steps, each counted as often as momentum repeats it.
+    """
+    rounds = fedavg(config)
+
+    def send(work: Work, memory: PyTree) -> PyTree:
+        return trees.scale(1 / work.effective_steps, work.delta), work.effective_steps, jnp.ones(())
+
+    def apply(params: PyTree, state: PyTree, total: PyTree) -> tuple[PyTree, PyTree]:
+        (direction, steps, finite_share), arrived = total
+        mean_steps = steps / jnp.maximum(finite_share, 1e-30)
+        return rounds.apply(params, state, (trees.scale(mean_steps, direction), arrived))
+
+    return rounds._replace(pace=rounds.pace._replace(fill_round=config.fill_round), send=send, apply=apply)

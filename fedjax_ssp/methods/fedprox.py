@@ -1,0 +1,19 @@
+"""FedProx (Li et al., MLSys 2020)."""
+
+import jax
+
+from fedjax_ssp.config import MethodConfig
+from fedjax_ssp.kernels import trees
+from fedjax_ssp.kernels.trees import PyTree
+from fedjax_ssp.methods.fedavg import fedavg
+from fedjax_ssp.methods.method import Method
+
+
+def fedprox(config: MethodConfig) -> Method:
+    """As `fedavg`, with `proximal / 2 * |w - latest|^2` added to the local loss."""
+
+    def penalty(params: PyTree, latest: PyTree) -> jax.Array:
+        distance = trees.subtract(params, latest)
+        return config.proximal / 2 * trees.dot(distance, distance)
+
+    return fedavg(config)._replace(penalty=penalty)

@@ -1,0 +1,78 @@
+"""What a method is: a pace and a record of pure functions. The defaults add up `share * delta`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from fedjax_ssp.kernels import trees
+from fedjax_ssp.kernels.trees import PyTree
+from fedjax_ssp.timing.pace import Pace
+
+
+class Work(NamedTuple):
+    """What a device did in a regular job."""
+
+    delta: PyTree  # end - latest
+    end: PyTree
+    share: jax.Array  # of the examples at work, at the download
+    steps: jax.Array
+    effective_steps: jax.Array  # as many plain steps as would go as far as these did with momentum
+    replacement: PyTree  # the extra update that was kept; None for a method without them
+    gradient: PyTree  # the mean raw gradient; None unless `needs_gradient`
+    gradient_variance: Any  # its sampling variance, summed over coordinates; -1 after a single step
+
+
+class Receipt(NamedTuple):
+    """What the server knows when a message arrives."""
+
+    share: jax.Array  # of the examples at work, at the download
+    population_share: jax.Array  # of all devices' examples
+    staleness: jax.Array
+    version: jax.Array
+    devices: jax.Array  # in the whole population
+
+
+def _nothing(*_: Any) -> None:
+    return None
+
+
+def _send_delta(work: Work, memory: PyTree) -> PyTree:
+    return work.delta
+
+
+def _weigh_by_share(message: PyTree, memory: PyTree, receipt: Receipt) -> tuple[PyTree, PyTree]:
+    return trees.scale(receipt.share, message), memory
+
+
+def _add_total(params: PyTree, state: PyTree, total: PyTree) -> tuple[PyTree, PyTree]:
+    return trees.add(params, total), state
+
+
+class Method(NamedTuple):
+    """A federated method. Its functions are traced by JAX.
+
+    The server keeps a `state`; each device may have a `memory`, which changes only when its
+    message arrives. A message with a non-finite value arrives as zeros, which must mean "no change".
+    """
+
+    pace: Pace = Pace()
+    # params -> state
+    init_server: Callable[[PyTree], PyTree] = _nothing
+    # params -> memory, which starts as zeros of this shape
+    init_memory: Callable[[PyTree], PyTree] = _nothing
+    # state -> shared, which is downloaded with the model
+    broadcast: Callable[[PyTree], PyTree] = _nothing
+    # (shared, memory) -> a pytree that is added to every local gradient
+    tilt: Callable[[PyTree, PyTree], PyTree] = _nothing
+    # (params, latest) -> a scalar that is added to the local loss
+    penalty: Callable[[PyTree, PyTree], Any] | None = None
+    # share -> the factor that turns extra work into an extra update
+    extra_weight: Callable[[jax.Array], Any] = _nothing
+    # (work, memory) -> message
+    send: Callable[[Work, PyTree], PyTree] = _send_delta
+    # (message, memory, receipt) -> (summand, memory)
+    receive: Callable[[PyTree, PyTree, Receipt], tuple[PyTree, PyTree]] = _weigh_by_share
+    # (params, state, the sum of the summands since the last time) -> (params, state)
+    apply: Callable[[PyTree, PyTree, PyTree], tuple[PyTree, PyTree]] = _add_total
+    needs_gradient: bool = False

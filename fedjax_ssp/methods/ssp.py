@@ -1,0 +1,11 @@
+"""Stale synchronous parallel training (Ho et al., NeurIPS 2013)."""
+
+from fedjax_ssp.config import MethodConfig
+from fedjax_ssp.methods.asp import asp
+from fedjax_ssp.methods.method import Method
+from fedjax_ssp.timing.pace import Pace
+
+
+def ssp(config: MethodConfig) -> Method:
+    """As `asp`, but a device waits while its lead is `threshold`. The paper's staleness bound is `threshold - 1`."""
+    return asp(config)._replace(pace=Pace(threshold=config.threshold, default_turn=10))

@@ -1,0 +1,1 @@
+"""Flax modules, and one way to call any of them."""

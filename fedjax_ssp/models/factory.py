@@ -1,0 +1,47 @@
+"""Builds the module that `[model]` names."""
+
+import inspect
+from typing import Any
+
+from flax import nnx
+
+from fedjax_ssp import plugins
+from fedjax_ssp.config import ModelConfig
+from fedjax_ssp.errors import InputError, suggest
+from fedjax_ssp.models import zoo
+
+_NAMES = ("linear", "mlp", "lenet", "resnet", "char_transformer")
+
+
+def build_module(
+    config: ModelConfig, input_shape: tuple[int, ...], outputs: int, tokens: int | None, sequence: bool, seed: int
+) -> Any:
+    size = {name: value for name in ("depth", "width") if (value := getattr(config, name))}
+    match config.name:
+        case "linear":
+            return zoo.Linear(outputs)
+        case "mlp":
+            return zoo.MLP(outputs, tuple(config.hidden))
+        case "lenet":
+            return zoo.LeNet(outputs)
+        case "resnet":
+            if config.depth and (config.depth < 8 or config.depth % 6 != 2):
+                raise InputError(f"model.depth: a resnet has 6n + 2 layers (8, 14, 20, ...), not {config.depth}")
+            return zoo.ResNet(outputs, norm=config.norm, **size)
+        case "char_transformer":
+            if tokens is None or len(input_shape) != 1:
+                raise InputError("model.name: char_transformer needs text, or rows of whole-number codes")
+            return zoo.CharTransformer(outputs, tokens, sequence, **size)
+    if ":" not in config.name:
+        hint = suggest(config.name, _NAMES)
+        raise InputError(f"model.name: {config.name!r} is not {', '.join(_NAMES)} or package.module:factory.{hint}")
+    factory = plugins.load(config.name, "model.name")
+    offered = {"num_classes": outputs, "outputs": outputs, "input_shape": input_shape, "rngs": nnx.Rngs(seed)}
+    try:
+        wanted = inspect.signature(factory.__init__ if inspect.isclass(factory) else factory).parameters
+        return factory(**{name: value for name, value in offered.items() if name in wanted} | config.options)
+    except TypeError as error:
+        raise InputError(
+            f"model.name: cannot call {config.name}: {error}. A factory may ask for {', '.join(offered)}, "
+            "and gets model.options."
+        ) from error

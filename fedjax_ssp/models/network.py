@@ -1,0 +1,148 @@
+"""One functional form for Flax NNX and Linen modules."""
+
+import fnmatch
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from fedjax_ssp.errors import InputError
+
+Tree = dict[str, Any]
+
+
+class Variables(NamedTuple):
+    """A model's arrays, by how training treats them."""
+
+    params: Tree  # trained
+    stats: Tree  # changed by the model itself, by collection, as BatchNorm's are
+    frozen: Tree  # parameters that are not trained
+
+    def collections(self) -> Tree:
+        """The usual Flax layout: `{"params": ..., "batch_stats": ...}`."""
+        return {"params": unflatten_dict(flatten_dict(self.params) | flatten_dict(self.frozen)), **self.stats}
+
+    def nbytes(self) -> int:
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+
+class Network(NamedTuple):
+    start: Variables
+    # (variables, inputs, a key in training or None in evaluation) -> (outputs, stats)
+    apply: Callable[[Variables, jax.Array, jax.Array | None], tuple[jax.Array, Tree]]
+    # variables -> a module of the user's kind that is ready to call
+    bind: Callable[[Variables], Any]
+
+
+def make_network(module: Any, sample: jax.Array, seed: int, frozen: Sequence[str] = ()) -> Network:
+    if isinstance(module, nnx.Module):
+        network = _from_nnx(module)
+    elif isinstance(module, nn.Module):
+        network = _from_linen(module, sample, seed)
+    else:
+        raise InputError(f"model: expected a Flax NNX or Linen module, but got {type(module).__name__}")
+    return network._replace(start=_freeze(network.start, frozen))
+
+
+def with_values(variables: Variables, given: Any, key: str) -> Variables:
+    """Put in the given parameters, or whole collections. Those not given stay as they are."""
+    given = nnx.to_pure_dict(given) if isinstance(given, nnx.State) else given
+    if not isinstance(given, Mapping):
+        raise InputError(f"{key}: expected a nested dict of arrays, but got {type(given).__name__}")
+    parts = [
+        flatten_dict(part) for part in ({"params": variables.params}, variables.stats, {"params": variables.frozen})
+    ]
+    for path, value in flatten_dict(given if "params" in given else {"params": given}).items():
+        path = tuple(map(str, path))
+        part = next((part for part in parts if path in part), None)
+        if part is None:
+            raise InputError(f"{key}: the model has no {'/'.join(path)}")
+        if np.shape(value) != part[path].shape:
+            raise InputError(f"{key}: {'/'.join(path)} has shape {np.shape(value)}, not {part[path].shape}")
+        part[path] = jnp.asarray(value, part[path].dtype)
+    params, stats, frozen = map(unflatten_dict, parts)
+    return Variables(params["params"], stats, frozen.get("params", {}))
+
+
+def _freeze(variables: Variables, patterns: Sequence[str]) -> Variables:
+    flat = flatten_dict(variables.params)
+    frozen = {path for path, leaf in flat.items() if not jnp.issubdtype(leaf.dtype, jnp.floating)}
+    for pattern in patterns:
+        matches = {path for path in flat if fnmatch.fnmatchcase("/".join(path) + "/", pattern.rstrip("/") + "/*")}
+        if not matches:
+            raise InputError(f"model.frozen: {pattern!r} matches none of {', '.join(map('/'.join, list(flat)[:20]))}")
+        frozen |= matches
+    if len(frozen) == len(flat):
+        raise InputError("model.frozen: the model has no parameter left to train")
+    trained = {path: leaf for path, leaf in flat.items() if path not in frozen}
+    return Variables(unflatten_dict(trained), variables.stats, unflatten_dict({path: flat[path] for path in frozen}))
+
+
+def _mode_arguments(module: Any, train: bool) -> dict[str, bool]:
+    """Modules spell their mode in several ways."""
+    spellings = dict.fromkeys(("train", "training", "is_training"), train)
+    spellings |= dict.fromkeys(("deterministic", "use_running_average"), not train)
+    accepted = inspect.signature(type(module).__call__).parameters
+    return {name: value for name, value in spellings.items() if name in accepted}
+
+
+def _from_linen(module: nn.Module, sample: jax.Array, seed: int) -> Network:
+    def init(key: jax.Array, x: jax.Array) -> Tree:
+        return dict(nn.unbox(module.init(key, x, **_mode_arguments(module, False))))
+
+    stats = jax.jit(init)(jax.random.key(seed), sample)
+    params = stats.pop("params", {})
+    stats.pop("intermediates", None)
+
+    def apply(variables: Variables, x: jax.Array, key: jax.Array | None) -> tuple[jax.Array, Tree]:
+        # Flax derives every stream that is not named, such as "dropout", from "params".
+        rngs = {"params": jax.random.key(0) if key is None else key}
+        mode = _mode_arguments(module, key is not None)
+        outputs, changed = module.apply(variables.collections(), x, rngs=rngs, mutable=list(stats), **mode)
+        return outputs, dict(changed)
+
+    return Network(Variables(params, stats, {}), apply, lambda variables: module.bind(variables.collections()))
+
+
+def _from_nnx(module: nnx.Module) -> Network:
+    graphs = {}
+    for train in (True, False):
+        clone = nnx.clone(module)
+        clone.train() if train else clone.eval()
+        graphs[train] = nnx.graphdef(clone)
+    template = list(nnx.to_flat_state(nnx.state(module)))
+
+    def place(path: tuple, variable: Any) -> tuple[str, ...]:
+        kind = "params" if isinstance(variable, nnx.Param) else "state"
+        return ("batch_stats" if isinstance(variable, nnx.BatchStat) else kind, *map(str, path))
+
+    def values(model: nnx.Module) -> Tree:
+        entries = nnx.to_flat_state(nnx.state(model, nnx.Not(nnx.RngState)))
+        return unflatten_dict({place(path, leaf): jnp.asarray(leaf[...]) for path, leaf in entries})
+
+    def build(variables: Variables, key: jax.Array | None) -> Any:
+        flat, entries = flatten_dict(variables.collections()), []
+        for number, (path, leaf) in enumerate(template):
+            value = flat.get(place(path, leaf), leaf[...])
+            if isinstance(leaf, nnx.RngKey) and key is not None:
+                value = jax.random.split(jax.random.fold_in(key, number), value.shape)
+            entries.append((path, leaf.replace(value) if isinstance(leaf, nnx.Variable) else value))
+        return nnx.merge(graphs[key is not None], nnx.from_flat_state(entries), copy=True)
+
+    def apply(variables: Variables, x: jax.Array, key: jax.Array | None) -> tuple[jax.Array, Tree]:
+        model = build(variables, key)
+        arguments: dict[str, Any] = _mode_arguments(module, key is not None)
+        if "rngs" in inspect.signature(type(module).__call__).parameters:
+            arguments["rngs"] = nnx.Rngs(0 if key is None else jax.random.fold_in(key, len(template)))
+        outputs = model(x, **arguments)
+        changed = flatten_dict(values(model))
+        return outputs, unflatten_dict({path: changed[path] for path in flatten_dict(variables.stats)})
+
+    stats = values(module)
+    return Network(Variables(stats.pop("params", {}), stats, {}), apply, lambda variables: build(variables, None))

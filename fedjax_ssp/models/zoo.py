@@ -1,0 +1,106 @@
+"""The built-in models."""
+
+from collections.abc import Sequence
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+# Uniform in +-1/sqrt(fan_in), as in PyTorch, on which most published federated results rest.
+_UNIFORM = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+
+
+def _flat(x: jax.Array) -> jax.Array:
+    return x.reshape(len(x), -1)
+
+
+def _images(x: jax.Array) -> jax.Array:
+    """Accept images without a channel axis, and square ones as flat rows, as LEAF's FEMNIST has them."""
+    side = round(x.shape[-1] ** 0.5)
+    if x.ndim == 2 and side * side == x.shape[1]:
+        x = x.reshape(len(x), side, side)
+    if x.ndim not in (3, 4):
+        raise ValueError("it needs images")
+    return x[..., None] if x.ndim == 3 else x
+
+
+class Linear(nn.Module):
+    outputs: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return nn.Dense(self.outputs, kernel_init=nn.initializers.zeros)(_flat(x))
+
+
+class MLP(nn.Module):
+    outputs: int
+    hidden: Sequence[int] = (200, 200)
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = _flat(x)
+        for width in self.hidden:
+            x = nn.relu(nn.Dense(width, kernel_init=_UNIFORM)(x))
+        return nn.Dense(self.outputs, kernel_init=_UNIFORM)(x)
+
+
+class LeNet(nn.Module):
+    """44,426 weights on Fashion-MNIST. Images under 16 pixels a side are padded."""
+
+    outputs: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = _images(x)
+        padding = "VALID" if min(x.shape[1:3]) >= 16 else "SAME"
+        for channels in (6, 16):
+            x = nn.Conv(channels, (5, 5), padding=padding, kernel_init=_UNIFORM)(x)
+            x = nn.relu(nn.max_pool(x, (2, 2), strides=(2, 2)))
+        return MLP(self.outputs, (120, 84))(x)
+
+
+class ResNet(nn.Module):
+    """The CIFAR network of He et al. (2016), with projections where the shape changes."""
+
+    outputs: int
+    depth: int = 20
+    width: int = 16
+    norm: str = "group"
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
+        def convolve(x: jax.Array, channels: int, side: int, stride: int = 1) -> jax.Array:
+            x = nn.Conv(channels, (side, side), stride, use_bias=False, kernel_init=nn.initializers.he_normal())(x)
+            if self.norm == "batch":
+                return nn.BatchNorm(use_running_average=not train, momentum=0.9)(x)
+            return nn.GroupNorm(num_groups=2 - channels % 2)(x)
+
+        x = nn.relu(convolve(_images(x), self.width, 3))
+        for stage in range(3):
+            channels = self.width * 2**stage
+            for block in range((self.depth - 2) // 6):
+                stride = 2 if stage and not block else 1
+                residual = convolve(nn.relu(convolve(x, channels, 3, stride)), channels, 3)
+                x = nn.relu(residual + (convolve(x, channels, 1, stride) if stride == 2 else x))
+        return nn.Dense(self.outputs)(x.mean(axis=(1, 2)))
+
+
+class CharTransformer(nn.Module):
+    """A causal transformer that gives a label for every position, or for the last one."""
+
+    outputs: int
+    tokens: int
+    every_position: bool
+    depth: int = 2
+    width: int = 64
+
+    @nn.compact
+    def __call__(self, codes: jax.Array) -> jax.Array:
+        positions = jnp.arange(codes.shape[1])
+        x = nn.Embed(self.tokens, self.width)(codes) + nn.Embed(len(positions), self.width)(positions)
+        mask = positions[:, None] >= positions
+        heads = self.width // 32 if self.width % 32 == 0 else 1
+        for _ in range(self.depth):
+            x += nn.MultiHeadAttention(heads)(nn.LayerNorm()(x), mask=mask)
+            x += nn.Dense(self.width)(nn.relu(nn.Dense(4 * self.width)(nn.LayerNorm()(x))))
+        return nn.Dense(self.outputs)(nn.LayerNorm()(x if self.every_position else x[:, -1]))

@@ -1,0 +1,1 @@
+"""Whole runs: setting one up, driving it, and the folder that it leaves."""

@@ -1,0 +1,152 @@
+"""Builds and checks everything that a run needs, before anything is trained or written."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fedjax_ssp import plugins
+from fedjax_ssp.config import Config, with_keys
+from fedjax_ssp.data.dataset import Dataset, Examples
+from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.data.sources import load_data
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.execution import objective as measures
+from fedjax_ssp.execution.objective import Augmentation, Measure, Objective
+from fedjax_ssp.execution.recipe import Optimizer, Recipe
+from fedjax_ssp.execution.server import Shapes, find_shapes
+from fedjax_ssp.kernels import augmentation
+from fedjax_ssp.methods import MethodFactory, find_method
+from fedjax_ssp.methods.method import Method
+from fedjax_ssp.models.network import Network, with_values
+from fedjax_ssp.runs.setting import Setting, make_setting
+from fedjax_ssp.runs.trained import build_network, read_model
+from fedjax_ssp.timing.events import NANOSECONDS
+from fedjax_ssp.timing.workload import Workload, make_workload
+
+FIXED_COLUMNS = ("time", "updates", "bytes_up", "bytes_down", "loss", "accuracy", "steps")
+_AUGMENTATIONS = {"crop": augmentation.crop, "flip": augmentation.flip}
+
+
+class Own(NamedTuple):
+    """What the user gave from Python in place of config keys."""
+
+    model: Any = None
+    loss: Measure | None = None
+    optimizer: Optimizer | None = None
+    metrics: Mapping[str, Measure] | None = None
+    params: Any = None
+    augment: Augmentation | None = None
+    method: MethodFactory | None = None
+
+
+@dataclass(frozen=True)
+class Experiment:
+    setting: Setting
+    dataset: Dataset
+    own: Own
+    network: Network
+    recipe: Recipe
+    workload: Workload
+    shapes: Shapes
+
+    @property
+    def config(self) -> Config:
+        return self.recipe.config
+
+    @property
+    def evaluated(self) -> Examples:
+        data = self.setting.data
+        return data.validation if data.validation and self.config.eval.split == "validation" else data.test
+
+
+def prepare(config: Config, dataset: Dataset | None, own: Own) -> Experiment:
+    if not isinstance(config, Config):
+        raise InputError(f"config: expected a fedjax_ssp.Config, but got {type(config).__name__}")
+    if dataset is not None and not isinstance(dataset, Dataset):
+        raise InputError(f"data: expected what from_arrays or load_data returns, but got {type(dataset).__name__}")
+    make_method = own.method or find_method(config.method.name)
+    method = make_method(config.method)
+    if not isinstance(method, Method):
+        raise InputError(f"method.name: {config.method.name} returns {type(method).__name__}, not a fedjax_ssp.Method")
+    loss = own.loss or (plugins.load(config.model.loss, "model.loss") if config.model.loss else None)
+    dataset = dataset or load_data(config)
+    setting = make_setting(config, dataset, method.pace, own_loss=loss is not None)
+    config, data = setting.config, setting.data
+
+    network = _started(build_network(config, data.encoding, own.model), config, own)
+    objective = _objective(config, data.encoding, network, loss, own)
+    _check_fit(objective, network, Examples(data.x[:2], data.y[:2]), built_in_loss=loss is None)
+    workload = make_workload(config, method.pace, setting.fleet, data.sizes.tolist(), network.start.nbytes())
+    if config.eval.every is None:
+        config = with_keys(config, {"eval.every": workload.slowest_job() / NANOSECONDS})
+    if config.stop.accuracy is not None and "accuracy" not in objective.metrics:
+        raise InputError("stop.accuracy: a regression has no accuracy")
+    recipe = Recipe(config, objective, network.start, make_method, method.pace, own.optimizer)
+    recipe.optimizer(recipe.constants(), 0)
+    with _blaming("model: a training step fails with this model, loss, optimiser and method"):
+        shapes = find_shapes(recipe, data.x, data.y)
+    return Experiment(replace(setting, config=config), dataset, own, network, recipe, workload, shapes)
+
+
+@contextmanager
+def _blaming(cause: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # the user's own code can raise anything
+        raise InputError(f"{cause}: {str(error).partition(chr(10))[0]}") from error
+
+
+def _started(network: Network, config: Config, own: Own) -> Network:
+    if own.params is not None:
+        return network._replace(start=with_values(network.start, own.params, "params"))
+    if config.model.start_from:
+        saved = read_model(Path(config.model.start_from))
+        return network._replace(start=with_values(network.start, saved, "model.start_from"))
+    return network
+
+
+def _objective(config: Config, encoding: Encoding, network: Network, loss: Measure | None, own: Own) -> Objective:
+    metrics = {name.rpartition(":")[2]: plugins.load(name, "model.metrics") for name in config.model.metrics}
+    metrics |= own.metrics or {}
+    if taken := set(metrics) & set(FIXED_COLUMNS) - {"accuracy"}:
+        raise InputError(f"model.metrics: the name {taken.pop()} is taken")
+    if encoding.classes:
+        metrics = {"accuracy": measures.accuracy} | metrics
+    augmentations = [_augmentation(name, encoding) for name in config.data.augment]
+    default_loss = measures.cross_entropy if encoding.classes else measures.squared_error
+    own_augmentations = [own.augment] if own.augment else []
+    return Objective(network.apply, encoding, loss or default_loss, metrics, augmentations + own_augmentations)
+
+
+def _augmentation(name: str, encoding: Encoding) -> Augmentation:
+    if ":" in name:
+        return plugins.load(name, "data.augment")
+    if name not in _AUGMENTATIONS:
+        raise InputError(f"data.augment: {name!r} is not crop, flip or package.module:function")
+    if len(encoding.input_shape) < 2:
+        raise InputError(f"data.augment: {name} needs images, but an example has shape {encoding.input_shape}")
+    return _AUGMENTATIONS[name]
+
+
+def _check_fit(objective: Objective, network: Network, sample: Examples, built_in_loss: bool) -> None:
+    encoding, labels = objective.encoding, sample.y.shape
+    with _blaming(f"model: does not take examples of shape {sample.x.shape[1:]}"):
+        outputs = jax.eval_shape(objective.outputs, network.start, sample.x)
+    if built_in_loss:
+        shape = getattr(outputs, "shape", None)
+        if shape is None:
+            raise InputError("model: must return one array, unless you give a loss of your own")
+        if encoding.classes and (shape[:-1] != labels or shape[-1] < len(encoding.classes)):
+            needed = (*labels[1:], len(encoding.classes))
+            raise InputError(f"model: an output has shape {shape[1:]}, but the data's classes need {needed}")
+        if not encoding.classes and np.prod(shape) != np.prod(labels):
+            raise InputError(f"model: an output has shape {shape[1:]}, but a regression target has {labels[1:]}")
+    with _blaming("model: the loss or a metric does not take the model's outputs and the labels"):
+        jax.eval_shape(objective.measure, network.start, sample.x, sample.y)

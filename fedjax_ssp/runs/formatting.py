@@ -1,0 +1,34 @@
+"""Figures as people read them, in the terminal and in reports."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def number(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
+
+
+def size(count: float) -> str:
+    unit, factor = next(pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if count >= pair[1] or pair[0] == "kB")
+    return f"{count / factor:,.1f} {unit}"
+
+
+def summary_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
+    kept, compared = summary["replacements"], summary["comparisons"]
+    rows = [
+        ("Method", summary["method"]),
+        ("Accuracy", percent(summary["accuracy"])),
+        ("Loss", number(summary["loss"])),
+        ("Virtual time", f"{number(summary['time'])} s"),
+        ("Updates", f"{summary['updates']:,}"),
+        ("Utilisation", percent(summary["utilisation"])),
+        ("Replacements kept", f"{kept:,} of {compared:,}" if compared else f"{kept:,}"),
+        ("Traffic up, down", f"{size(summary['bytes_up'])}, {size(summary['bytes_down'])}"),
+        ("Test examples", f"{summary['test_examples']:,}, {summary['test_data']}"),
+        ("Wall time", f"{summary['wall_seconds']:.1f} s"),
+    ]
+    return rows + ([("Refused updates", f"{summary['refused_updates']:,}")] if summary["refused_updates"] else [])

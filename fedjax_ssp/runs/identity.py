@@ -1,0 +1,103 @@
+"""What makes a run the same run, so that a changed one is refused by name."""
+
+import dataclasses
+import hashlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedjax_ssp.config import Config, flatten
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.execution.objective import each_example
+from fedjax_ssp.runs.experiment import Experiment
+from fedjax_ssp.runs.folder import FORMAT_VERSION, RunFolder
+
+# Files count by their content, so they may move.
+_BY_CONTENT = ("data.source", "fleet.table", "fleet.availability", "model.start_from")
+_FREE = ("stop.", "checkpoint.", "compare.", "eval.every", "eval.tensorboard", "runtime.data_memory_mb")
+
+
+def describe(experiment: Experiment) -> dict[str, Any]:
+    """The content of `run.json`."""
+    setting, own, start = experiment.setting, experiment.own, experiment.recipe.start
+    shapes = [
+        (jax.tree_util.keystr(path), leaf.shape, leaf.dtype.name) for path, leaf in jax.tree.leaves_with_path(start)
+    ]
+    given = own.params is not None or experiment.config.model.start_from
+    return {
+        "format_version": FORMAT_VERSION,
+        "own_model": own.model is not None,
+        "keys": {key: value for key, value in flatten(experiment.config).items() if _is_fixed(key)},
+        "contents": {
+            "data.source": experiment.dataset.digest(),
+            "fleet.table": setting.fleet.speeds_digest(),
+            "fleet.availability": setting.fleet.hours_digest(),
+            "model": _digest(repr(shapes).encode()),
+            "model.start_from (or params)": _digest(*map(np.asarray, jax.tree.leaves(start))) if given else None,
+            "model.metrics": list(experiment.recipe.objective.metrics),
+            "method": own.method and getattr(own.method, "__name__", "own"),
+            "augment": own.augment and getattr(own.augment, "__name__", "own"),
+        },
+        "behaviour": _behaviour(experiment),
+        "encoding": dataclasses.asdict(setting.data.encoding),
+        "devices": setting.names,
+        "step_seconds": setting.fleet.step_seconds.tolist(),
+    }
+
+
+def refuse_changes(folder: RunFolder, manifest: dict[str, Any]) -> None:
+    if not folder.manifest.exists():
+        folder.refuse_strangers()
+        return
+    saved = folder.read_manifest()
+    # A key that a later release added was at its default.
+    keys = flatten(Config()) | saved["keys"]
+    changes = [
+        f"{key} was {keys[key]!r} and is now {now!r}" for key, now in manifest["keys"].items() if keys[key] != now
+    ]
+    if not changes:
+        contents, behaviour = saved["contents"], saved["behaviour"]
+        changed = [key for key, was in contents.items() if manifest["contents"][key] != was]
+        changed += [key for key, was in behaviour.items() if not _alike(was, manifest["behaviour"][key])]
+        changes = [f"{key} differs from the run's" for key in changed]
+    if changes:
+        raise InputError(f"{folder.path} holds a run with other settings: {'; '.join(changes)}. Choose another --out.")
+
+
+def _is_fixed(key: str) -> bool:
+    return key not in _BY_CONTENT and not key.startswith(_FREE)
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(b"".join(part if isinstance(part, bytes) else part.tobytes() for part in parts)).hexdigest()
+
+
+def _alike(was: list[float] | None, now: list[float] | None) -> bool:
+    if was is None or now is None:
+        return was is now
+    return len(was) == len(now) and np.allclose(was, now, rtol=1e-3, atol=1e-9)
+
+
+def _behaviour(experiment: Experiment) -> dict[str, list[float] | None]:
+    """Code has no content to compare, so the user's own loss and optimiser are known by what they give."""
+    recipe, data, own = experiment.recipe, experiment.setting.data, experiment.own
+
+    def wave(like: Any) -> jax.Array:
+        return jnp.cos(jnp.arange(like.size) % 7).reshape(like.shape).astype(like.dtype)
+
+    def loss_values() -> jax.Array:
+        outputs = jax.eval_shape(recipe.objective.outputs, recipe.start, data.x[:4])
+        return each_example(recipe.objective.loss, jax.tree.map(wave, outputs), data.y[:4])
+
+    def step_sizes() -> jax.Array:
+        optimizer, params = recipe.optimizer(recipe.constants(), 0), jax.tree.map(wave, recipe.start.params)
+        state, sizes = optimizer.init(params), []
+        for factor in (1.0, -3.0, 0.5):
+            updates, state = optimizer.update(jax.tree.map(lambda p, f=factor: f * p + 1, params), state, params)
+            sizes.append(sum(jnp.abs(leaf).astype(float).mean() for leaf in jax.tree.leaves(updates)))
+        return jnp.array(sizes)
+
+    probes = {"loss": (own.loss or recipe.config.model.loss, loss_values), "optimizer": (own.optimizer, step_sizes)}
+    return {key: np.nan_to_num(jax.jit(probe)()).tolist() if given else None for key, (given, probe) in probes.items()}

@@ -1,0 +1,39 @@
+"""The global model's figures, from evaluations that are repeated only when it has changed."""
+
+from typing import Any
+
+import numpy as np
+
+from fedjax_ssp.execution.evaluation import Evaluator
+from fedjax_ssp.execution.executor import Executor
+from fedjax_ssp.runs.experiment import Experiment
+
+
+class Scorer:
+    def __init__(self, experiment: Experiment, executor: Executor) -> None:
+        objective = experiment.recipe.tuned_for(executor.accelerators[0].platform).objective
+        self._evaluate = Evaluator(objective, experiment.evaluated, executor.accelerators)
+        self._experiment, self._executor = experiment, executor
+        self._version: Any = None
+        self._values: dict[str, np.ndarray] = {}
+
+    def means(self, version: Any) -> dict[str, float | None]:
+        """`version` changes whenever the model does."""
+        if version != self._version:
+            self._version, self._values = version, self._evaluate(self._executor.model())
+        with np.errstate(invalid="ignore"):
+            return {"accuracy": None} | {name: float(values.mean()) for name, values in self._values.items()}
+
+    def slowest_quarter_accuracy(self) -> float | None:
+        """On those devices' held-out examples or, where the test set is common, on their mix of labels."""
+        setting, examples = self._experiment.setting, self._experiment.evaluated
+        order = np.argsort(setting.fleet.step_seconds, kind="stable")
+        slowest, classes = order[-max(1, len(order) // 4) :], setting.data.encoding.classes
+        if not classes or (examples.device is None and examples.y.ndim > 1):
+            return None
+        if examples.device is not None:
+            weights = np.isin(examples.device, slowest).astype(float)
+        else:
+            mix = np.bincount(setting.data.y[setting.data.rows_of(slowest)], minlength=len(classes))
+            weights = mix[examples.y] / np.bincount(examples.y)[examples.y]
+        return float(np.average(self._values["accuracy"], weights=weights)) if weights.any() else None

@@ -1,0 +1,76 @@
+"""Joins the data, the fleet and the method's pace, and fills in the keys that depend on them."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from fedjax_ssp.config import Config, flatten, with_keys
+from fedjax_ssp.data.dataset import Dataset
+from fedjax_ssp.data.federated import FederatedData, federate
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.timing.fleet import Fleet, make_fleet
+from fedjax_ssp.timing.fleet_tables import read_availability, read_fleet
+from fedjax_ssp.timing.pace import Pace
+
+DEFAULT_DEVICES = 20
+DEFAULT_STEPS = 5
+DEFAULT_UPDATES = 2000
+DEFAULT_VALIDATION_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Setting:
+    config: Config
+    names: list[str] | list[int]  # devices that nothing names go by their index
+    fleet: Fleet
+    data: FederatedData
+
+
+def make_setting(config: Config, dataset: Dataset, pace: Pace, own_loss: bool) -> Setting:
+    fleet, names = _fleet(config, dataset)
+    config = resolve(config, pace, len(fleet), standardise=dataset.columns is not None)
+    return Setting(config, names, fleet, federate(dataset, config.data, fleet.step_seconds, config.seed, own_loss))
+
+
+def needs_validation(config: Config, pace: Pace) -> bool:
+    return pace.judge == "server" or config.eval.split == "validation"
+
+
+def resolve(config: Config, pace: Pace, devices: int, standardise: bool) -> Config:
+    defaults: dict[str, Any] = {
+        "data.devices": devices,
+        "data.standardise": standardise,
+        "data.validation_share": DEFAULT_VALIDATION_SHARE if needs_validation(config, pace) else 0.0,
+        "fleet.concurrency": devices,
+        "fleet.turn": pace.default_turn,
+    }
+    if config.local.epochs is None:
+        defaults["local.steps"] = DEFAULT_STEPS
+    if not config.stop.model_dump(exclude_none=True):
+        defaults["stop.updates"] = DEFAULT_UPDATES
+    given = flatten(config)
+    config = with_keys(config, {key: value for key, value in defaults.items() if given[key] is None})
+
+    concurrency, turn = config.fleet.concurrency or devices, config.fleet.turn or 1
+    if concurrency > devices:
+        raise InputError(f"fleet.concurrency: {concurrency} places, but only {devices} devices")
+    if concurrency < devices and pace.threshold is not None and turn <= pace.threshold:
+        raise InputError(f"fleet.turn: a turn of {turn} would never meet the gate at method.threshold {pace.threshold}")
+    if needs_validation(config, pace) and not config.data.validation_share:
+        raise InputError("data.validation_share: must be above 0 to judge on the server or evaluate on validation data")
+    return config
+
+
+def _fleet(config: Config, dataset: Dataset) -> tuple[Fleet, list[str] | list[int]]:
+    names, wanted, origin = dataset.device_names(), config.data.devices, dataset.origin
+    if config.fleet.table:
+        fleet, names = read_fleet(Path(config.fleet.table), names)
+        origin = config.fleet.table
+    else:
+        fleet = make_fleet(config.fleet, len(names) if names else wanted or DEFAULT_DEVICES)
+    if wanted is not None and wanted != len(fleet):
+        raise InputError(f"data.devices: is {wanted}, but {origin} names {len(fleet)} devices")
+    if config.fleet.availability:
+        ids = names or [str(device) for device in range(len(fleet))]
+        fleet = replace(fleet, switches=read_availability(Path(config.fleet.availability), ids))
+    return fleet, names or list(range(len(fleet)))

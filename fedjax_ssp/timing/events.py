@@ -1,0 +1,125 @@
+"""What happens in a run. Times are whole nanoseconds; `device` is an index into the fleet."""
+
+from typing import NamedTuple
+
+NANOSECONDS = 10**9
+
+
+def nanoseconds(seconds: float) -> int:
+    return round(seconds * NANOSECONDS)
+
+
+class Join(NamedTuple):
+    """The device comes online."""
+
+    time: int
+    device: int
+
+
+class Leave(NamedTuple):
+    """The device goes offline."""
+
+    time: int
+    device: int
+
+
+class StartTurn(NamedTuple):
+    """The device takes one of the places."""
+
+    time: int
+    device: int
+    clock: int
+
+
+class EndTurn(NamedTuple):
+    """The device gives up its place, and with it any job and extra update."""
+
+    time: int
+    device: int
+
+
+class Download(NamedTuple):
+    """A regular job starts from the global model as it stands."""
+
+    time: int
+    device: int
+    iteration: int  # jobs that this device started before
+    lead: int
+    share: float
+    updates: int  # applied by the server so far
+    steps: int
+    extra_steps: int  # behind the extra update that the device holds
+
+
+class Offer(NamedTuple):
+    """The device starts to upload its extra update, for the server to judge."""
+
+    time: int
+    device: int
+    iteration: int
+    share: float
+    extra_steps: int
+
+
+class OfferArrival(NamedTuple):
+    """The server judges an extra update."""
+
+    time: int
+    device: int
+
+
+class Spans(NamedTuple):
+    """How long the first parts of a job take; the upload takes the rest."""
+
+    receiving: int
+    comparing: int
+    training: int
+
+
+class Arrival(NamedTuple):
+    """A regular update reaches the server."""
+
+    time: int
+    device: int
+    lead: int
+    share: float
+    staleness: int
+    applied: bool  # at once, and not by a later Commit
+    receiving: int
+    comparing: int
+    training: int
+
+
+class Commit(NamedTuple):
+    """The server applies a round or a buffer."""
+
+    time: int
+    device: None
+    updates: int
+
+
+class Drop(NamedTuple):
+    """The device's job is lost, after `computing` nanoseconds of work."""
+
+    time: int
+    device: int
+    computing: int
+
+
+class Hold(NamedTuple):
+    """The gate holds the device."""
+
+    time: int
+    device: int
+
+
+class Release(NamedTuple):
+    """The device's hold ends."""
+
+    time: int
+    device: int
+    extra_steps: int
+    computing: int
+
+
+Event = Join | Leave | StartTurn | EndTurn | Download | Offer | OfferArrival | Arrival | Commit | Drop | Hold | Release

@@ -1,0 +1,82 @@
+"""Reads the fleet table and the availability table."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fedjax_ssp.config import MAX_DEVICES
+from fedjax_ssp.errors import InputError, suggest
+from fedjax_ssp.tables import Table, read_table
+from fedjax_ssp.timing.events import nanoseconds
+from fedjax_ssp.timing.fleet import Fleet
+
+_LINK_COLUMNS = ("download_mbps", "upload_mbps", "latency_seconds")
+_MAX_SECONDS = 1e12
+
+
+def read_fleet(path: Path, data_names: Sequence[str] | None) -> tuple[Fleet, list[str]]:
+    """Return the fleet and its devices' names, in the order of `data_names` where the data has them."""
+    table = read_table(path, ["device", "step_seconds"])
+    if len(table.cells) > MAX_DEVICES:
+        raise InputError(f"{path}: {len(table.cells):,} devices, but the limit is {MAX_DEVICES:,}")
+    _refuse_misspelt_links(table)
+    names = table.text("device").tolist()
+    row_of: dict[str, int] = {}
+    for row, name in enumerate(names):
+        if row_of.setdefault(name, row) != row:
+            raise table.error(row, f"device {name!r} is already on line {table.cells.index[row_of[name]]}")
+
+    steps = table.numbers("step_seconds")
+    down, up = table.numbers("download_mbps", math.inf), table.numbers("upload_mbps", math.inf)
+    latency = table.numbers("latency_seconds", 0.0)
+    table.require((steps > 0) & (steps <= _MAX_SECONDS), "step_seconds", "must be above 0 and at most 1e12")
+    table.require(down >= 1e-9, "download_mbps", "must be above 0")
+    table.require(up >= 1e-9, "upload_mbps", "must be above 0")
+    table.require((latency >= 0) & (latency <= _MAX_SECONDS), "latency_seconds", "must be from 0 to 1e12")
+
+    if data_names is not None:
+        if missing := [name for name in data_names if name not in row_of]:
+            raise InputError(f"{path}: no row for the data's device {missing[0]!r} ({len(missing)} missing in all)")
+        if unknown := set(names).difference(data_names):
+            row = min(row_of[name] for name in unknown)
+            raise table.error(row, f"device {names[row]!r} has no examples in the data")
+        names = list(data_names)
+    order = [row_of[name] for name in names]
+    return Fleet(steps[order], down[order], up[order], latency[order]), names
+
+
+def _refuse_misspelt_links(table: Table) -> None:
+    """Other columns are the user's own, but a misspelt link would silently be instant."""
+    for link in _LINK_COLUMNS:
+        stem = link.partition("_")[0]
+        if link not in table.columns and (near := [name for name in table.columns if name.startswith(stem[:4])]):
+            raise InputError(f"{table.path}: unknown column {near[0]}. Did you mean {link}?")
+
+
+def read_availability(path: Path, names: Sequence[str]) -> dict[int, list[int]]:
+    """Return the times at which each device joins and leaves. Intervals that touch or overlap are one."""
+    table = read_table(path, ["device", "online_from", "online_until"])
+    starts, ends = table.numbers("online_from"), table.numbers("online_until", math.inf)
+    table.require((starts >= 0) & (starts <= _MAX_SECONDS), "online_from", "must be from 0 to 1e12")
+    table.require(ends >= starts, "online_until", "must not be before online_from")
+    index = {name: device for device, name in enumerate(names)}
+    intervals: defaultdict[int, list[tuple[int, float]]] = defaultdict(list)
+    for row, name in enumerate(table.text("device").tolist()):
+        if name not in index:
+            raise table.error(row, f"device {name!r} is not in the fleet.{suggest(name, names[:1000])}")
+        end = nanoseconds(ends[row]) if ends[row] <= _MAX_SECONDS else math.inf
+        intervals[index[name]].append((nanoseconds(starts[row]), end))
+    return {device: _switches(spans) for device, spans in intervals.items()}
+
+
+def _switches(intervals: list[tuple[int, float]]) -> list[int]:
+    times: list[float] = []
+    for start, end in sorted(intervals):
+        if times and start <= times[-1]:
+            times[-1] = max(times[-1], end)
+        elif end > start:
+            times += [start, end]
+    return [int(time) for time in times if np.isfinite(float(time))]

@@ -1,0 +1,43 @@
+"""What each device has to do in a job, and how long that takes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fedjax_ssp.config import Config
+from fedjax_ssp.timing.fleet import Fleet
+from fedjax_ssp.timing.pace import Pace
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One entry a device; times in nanoseconds."""
+
+    sizes: Sequence[int]
+    steps: Sequence[int]
+    step_time: Sequence[int]
+    download_time: Sequence[int]
+    upload_time: Sequence[int]
+    switches: dict[int, list[int]]
+    comparison_steps: float  # the cost of a comparison on a device
+    message_bytes: int
+    places: int
+
+    def slowest_job(self) -> int:
+        jobs = zip(self.download_time, self.steps, self.step_time, self.upload_time, strict=True)
+        return max(down + steps * step + up for down, steps, step, up in jobs)
+
+
+def make_workload(config: Config, pace: Pace, fleet: Fleet, sizes: Sequence[int], model_bytes: int) -> Workload:
+    local, devices = config.local, len(sizes)
+    message_bytes = model_bytes * pace.models_per_message
+    step_time, (down, up) = fleet.step_times(), fleet.transfer_times(message_bytes)
+    steps = [local.steps or (local.epochs or 1) * math.ceil(size / local.batch_size) for size in sizes]
+    # A forward pass costs a third of a step, and a comparison makes two.
+    comparison = 2 * config.method.judge_examples / (3 * local.batch_size) if pace.judge == "device" else 0.0
+    places = min(devices, math.ceil((config.fleet.concurrency or devices) * (1 + pace.over_selection) - 1e-9))
+    workload = Workload(sizes, steps, step_time, down, up, fleet.switches, comparison, message_bytes, places)
+    if pace.fill_round:
+        slowest = workload.slowest_job()
+        steps[:] = [(slowest - down[device] - up[device]) // step_time[device] for device in range(devices)]
+    return workload
