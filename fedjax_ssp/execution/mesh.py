@@ -13,21 +13,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_ssp.data.federated import FederatedData
+from fedjax_ssp.execution.agenda import Notes, as_tables
 from fedjax_ssp.execution.device import Job, Report
 from fedjax_ssp.execution.executor import find_arrays, name_arrays
 from fedjax_ssp.execution.layout import Feed, Layout
 from fedjax_ssp.execution.objective import Batch
 from fedjax_ssp.execution.placement import Placement
-from fedjax_ssp.execution.programs import COMMIT, PUBLISH, RECEIVE, SPECS, Programs, Stores
+from fedjax_ssp.execution.programs import SPECS, Programs, Stores
 from fedjax_ssp.execution.recipe import Recipe
 from fedjax_ssp.execution.server import Delivery, Server, Shapes
 from fedjax_ssp.models.network import Variables
 from fedjax_ssp.timing.workload import Workload
 
-_TABLE_LINES = 256
 _SNAPSHOTS = 32
 _BLOCKS_AHEAD = 2
-_NO_DELIVERY = Delivery(0, 0, 0, 0)
 
 
 class _Pending(NamedTuple):
@@ -58,8 +57,8 @@ class MeshExecutor:
 
         # With a width above 1, the lanes that a block leaves idle write to one slot more.
         slots = self._slots + (self._width > 1)
-        snapshots = 1 if recipe.pace.rounds else min(work.places, _SNAPSHOTS)
-        self._rows = Stores(None, 1, snapshots, self._layout.rows, slots, slots, slots)
+        self._snapshots = 1 if recipe.pace.rounds else min(work.places, _SNAPSHOTS)
+        self._rows = Stores(None, 1, self._snapshots + 1, self._layout.rows, slots, slots, slots)
         self._stores = self._allocate()
         self._copy = jax.jit(lambda stores: jax.tree.map(jnp.copy, stores))
 
@@ -68,8 +67,8 @@ class MeshExecutor:
         self._pending: list[dict[int, _Pending]] = [{} for _ in accelerators]
         self._snapshot_users: Counter[int] = Counter()
         self._current_snapshot: int | None = None
-        self._table: list[tuple] = []
-        self._unread: list[tuple[jax.Array, list[int]]] = []
+        self._notes = Notes(placement.count, spare_row=self._snapshots)
+        self._unread: list[tuple[jax.Array, int]] = []
         self._running: deque[jax.Array] = deque()
 
     def start(self, job: Job, due: int) -> None:
@@ -77,10 +76,10 @@ class MeshExecutor:
         if job.device not in self._slot_of:
             self._slot_of[job.device] = self._free_slots[owner].pop()
         if self._current_snapshot is None:
-            if len(self._snapshot_users) == self._rows.snapshot:
+            if len(self._snapshot_users) == self._snapshots:
                 self._run([sorted(pending.values()) for pending in self._pending])
-            self._current_snapshot = next(row for row in range(self._rows.snapshot) if row not in self._snapshot_users)
-            self._note(PUBLISH, 0, self._current_snapshot, 0, *_NO_DELIVERY)
+            self._current_snapshot = next(row for row in range(self._snapshots) if row not in self._snapshot_users)
+            self._notes.publish(self._current_snapshot)
         self._snapshot_users[self._current_snapshot] += 1
         self._pending[owner][job.device] = _Pending(due, job, self._current_snapshot)
 
@@ -96,41 +95,38 @@ class MeshExecutor:
 
     def receive(self, device: int, delivery: Delivery) -> None:
         self._compute(device)
-        self._note(RECEIVE, self._layout.owner[device], self._slot_of[device], self._layout.row[device], *delivery)
+        self._notes.receive(self._layout.owner[device], self._slot_of[device], self._layout.row[device], delivery)
+        if self._notes.full:
+            self._serve()
 
     def commit(self) -> None:
         self._current_snapshot = None
-        self._note(COMMIT, 0, 0, 0, *_NO_DELIVERY)
+        self._notes.commit()
+        if self._notes.full:
+            self._serve()
 
     def judge(self, device: int) -> None:
         self._compute(device)
         self._serve()
         place = np.int32(self._layout.owner[device]), np.int32(self._slot_of[device])
         self._stores, report = self._programs.judge(self._stores, self._constants, self._validation, *place)
-        self._unread.append((report, [0]))
+        self._unread.append((report, 1))
         self._current_snapshot = None
 
     def reports(self) -> list[Report]:
         self._serve()
         unread, self._unread = self._unread, []
-        return [Report(*values) for table, lines in unread for values in np.asarray(table)[lines].tolist()]
+        return [Report(*values) for table, count in unread for values in np.asarray(table)[:count].tolist()]
 
     def model(self) -> Variables:
         self._serve()
         return Variables(self._stores.server.params, self._stores.server.stats, self._constants.frozen)
 
-    def _note(self, *line: Any) -> None:
-        self._table.append(line)
-        if len(self._table) == _TABLE_LINES:
-            self._serve()
-
     def _serve(self) -> None:
-        if not self._table:
-            return
-        lines, self._table = self._table, []
-        table = _as_table(lines, _TABLE_LINES, floats=len(Delivery._fields))
-        self._stores, reports = self._programs.serve(self._stores, self._constants, table, np.int32(len(lines)))
-        self._unread.append((reports, [number for number, line in enumerate(lines) if line[0] == RECEIVE]))
+        if self._notes:
+            notes, self._notes = self._notes, Notes(self._placement.count, spare_row=self._snapshots)
+            self._stores, reports = self._programs.serve(self._stores, self._constants, notes.agenda())
+            self._unread.append((reports, notes.arrivals))
 
     def _compute(self, device: int) -> None:
         """Run the device's job, and the next due on every accelerator until one of them has none left."""
@@ -167,8 +163,8 @@ class MeshExecutor:
 
         idle = (self._slots, 0, 0, 0, 1, *Job(0, 0, 0, 0, 0, 0.0))
         length = -(-self._slots // self._width) * self._width
-        lines = [[*map(line, queue), *[idle] * (-len(queue) % self._width)] or [idle] for queue in queues]
-        tables = np.stack([_as_table(own, length, floats=1) for own in lines])
+        lines = [[*map(line, queue), *[idle] * (-len(queue) % self._width)] for queue in queues]
+        tables = as_tables(lines, (length, len(idle)), floats=1)
         counts = np.array([len(queue) for queue in queues], np.int32)
         # The host stays only a little ahead, so that an interruption takes effect soon.
         if len(self._running) == _BLOCKS_AHEAD:
@@ -231,7 +227,8 @@ class MeshExecutor:
             moved("memory", old_layout.row, layout.row, range(len(layout.row))),
             *(moved(name, old_slot_of, self._slot_of, list(old_slot_of)) for name in ("upload", "kept", "offer")),
         )
-        self._rows = self._rows._replace(snapshot=rows["snapshot"])
+        self._rows, self._snapshots = self._rows._replace(snapshot=rows["snapshot"]), rows["snapshot"] - 1
+        self._notes = Notes(self._placement.count, spare_row=self._snapshots)
         self._current_snapshot = document["current_snapshot"]
         for due, job, snapshot_row in document["pending"]:
             self._pending[layout.owner[job[0]]][job[0]] = _Pending(due, Job(*job), snapshot_row)
@@ -245,12 +242,3 @@ def _first_within(queue: list[_Pending], budget: float) -> list[_Pending]:
             return queue[:count]
         budget -= entry.cost
     return queue
-
-
-def _as_table(lines: Sequence[Sequence[float]], length: int, floats: int) -> np.ndarray:
-    """One int32 array is one transfer. The last `floats` columns hold the bits of float32 values."""
-    values = np.array(lines, float)
-    table = np.zeros((length, values.shape[1]), np.int32)
-    table[: len(lines), :-floats] = values[:, :-floats]
-    table[: len(lines), -floats:] = values[:, -floats:].astype(np.float32).view(np.int32)
-    return table

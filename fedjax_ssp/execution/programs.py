@@ -1,12 +1,12 @@
 """The mesh executor's compiled programs. Each runs a table of instructions, so their shapes never change."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from fedjax_ssp.execution.agenda import Agenda
 from fedjax_ssp.execution.device import Device, Job, Report, Shard
 from fedjax_ssp.execution.objective import Batch
 from fedjax_ssp.execution.placement import AXIS, EVERYWHERE, SPLIT, Placement
@@ -14,8 +14,6 @@ from fedjax_ssp.execution.recipe import Constants, Recipe
 from fedjax_ssp.execution.server import Delivery, Server, ServerState
 from fedjax_ssp.kernels import trees
 from fedjax_ssp.kernels.trees import PyTree
-
-RECEIVE, COMMIT, PUBLISH = range(3)
 
 
 class Stores(NamedTuple):
@@ -31,15 +29,6 @@ class Stores(NamedTuple):
 
 
 SPECS = Stores(EVERYWHERE, SPLIT, EVERYWHERE, SPLIT, SPLIT, SPLIT, SPLIT)
-
-
-class Instruction(NamedTuple):
-    """A line of the server's table; a `Delivery` goes with it."""
-
-    operation: Any
-    accelerator: Any
-    slot: Any  # or, to publish, the snapshot's row
-    memory_row: Any
 
 
 class Address(NamedTuple):
@@ -64,11 +53,6 @@ def _write(store: PyTree, row: Any, value: PyTree) -> PyTree:
     return jax.tree.map(write, store, value)
 
 
-def _when(condition: jax.Array, change: Callable[[Any], Any], value: Any) -> Any:
-    """A loop of no or one turn works in place, where `lax.cond` would copy its operands."""
-    return jax.lax.fori_loop(0, condition.astype(jnp.int32), lambda _, value: change(value), value)
-
-
 def _floats(bits: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(bits, jnp.float32)
 
@@ -76,42 +60,40 @@ def _floats(bits: jax.Array) -> jax.Array:
 class Programs:
     def __init__(self, recipe: Recipe, placement: Placement, width: int) -> None:
         self._recipe, self._placement, self._width = recipe, placement, width
-        self.serve = placement.program(
-            self._serve, (SPECS, EVERYWHERE, EVERYWHERE, EVERYWHERE), (SPECS, EVERYWHERE), [0]
-        )
+        self.serve = placement.program(self._serve, (SPECS, EVERYWHERE, EVERYWHERE), (SPECS, EVERYWHERE), [0])
         self.judge = placement.program(self._judge, (SPECS, *[EVERYWHERE] * 4), (SPECS, EVERYWHERE), [0])
         self.work = functools.cache(self._work_program)
 
-    def _serve(self, stores: Stores, constants: Constants, table: jax.Array, count: jax.Array) -> tuple[Stores, Any]:
+    def _serve(self, stores: Stores, constants: Constants, agenda: Agenda) -> tuple[Stores, jax.Array]:
         server, here = Server(self._recipe, constants), jax.lax.axis_index(AXIS)
+        arrivals = agenda.arrivals[here]
 
-        def follow(line: jax.Array, carry: tuple) -> tuple:
-            state, inbox, snapshots, memories, reports = carry
-            order, delivery = Instruction(*table[line, :4]), Delivery(*_floats(table[line, 4:]))
-
-            def receive(carry: tuple) -> tuple:
+        def receive_until(first: Any, last: Any, version: jax.Array, carry: tuple) -> tuple:
+            def receive(line: jax.Array, carry: tuple) -> tuple:
                 inbox, memories, reports = carry
-                upload = _read(stores.upload, order.slot)
-                summand, memory = server.receive(state.version, upload, _read(memories, order.memory_row), delivery)
-                memories = _write(memories, order.memory_row, memory)
-                return trees.add(inbox, summand), memories, _write(reports, line, upload.report)
+                slot, memory_row, number = arrivals[line, :3]
+                upload, delivery = _read(stores.upload, slot), Delivery(*_floats(arrivals[line, 3:]))
+                summand, memory = server.receive(version, upload, _read(memories, memory_row), delivery)
+                inbox = trees.add(inbox, jax.tree.map(lambda leaf: leaf[None], summand))
+                return inbox, _write(memories, memory_row, memory), _write(reports, number, upload.report)
 
-            def commit(carry: tuple) -> tuple:
-                state, inbox = carry
-                return server.commit(state, jax.lax.psum(inbox, AXIS)), jax.tree.map(jnp.zeros_like, inbox)
+            return jax.lax.fori_loop(first, last, receive, carry)
 
-            def publish(snapshots: PyTree) -> PyTree:
-                return _write(snapshots, order.slot, server.snapshot(state))
+        def commit(mark: jax.Array, carry: tuple) -> tuple:
+            state, snapshots, *received = carry
+            span = agenda.marks[mark - 1, 1 + here], agenda.marks[mark, 1 + here]
+            inbox, memories, reports = receive_until(*span, state.version, tuple(received))
+            state = server.commit(state, _read(jax.lax.psum(inbox, AXIS), 0))
+            snapshots = _write(snapshots, agenda.marks[mark, 0], server.snapshot(state))
+            return state, snapshots, jax.tree.map(jnp.zeros_like, inbox), memories, reports
 
-            mine = (order.operation == RECEIVE) & (order.accelerator == here)
-            inbox, memories, reports = _when(mine, receive, (inbox, memories, reports))
-            snapshots = _when(order.operation == PUBLISH, publish, snapshots)
-            return *_when(order.operation == COMMIT, commit, (state, inbox)), snapshots, memories, reports
-
-        reports = jnp.zeros((len(table), len(Report._fields)), jnp.float32)
-        start = (stores.server, _read(stores.inbox, 0), stores.snapshot, stores.memory, reports)
-        state, inbox, snapshots, memories, reports = jax.lax.fori_loop(0, count, follow, start)
-        inbox = jax.tree.map(lambda leaf: leaf[None], inbox)
+        commits = agenda.counts[0]
+        snapshots = _write(stores.snapshot, agenda.marks[0, 0], server.snapshot(stores.server))
+        reports = jnp.zeros((len(arrivals), len(Report._fields)), jnp.float32)
+        start = (stores.server, snapshots, stores.inbox, stores.memory, reports)
+        state, snapshots, *received = jax.lax.fori_loop(1, commits + 1, commit, start)
+        span = agenda.marks[commits, 1 + here], agenda.counts[1 + here]
+        inbox, memories, reports = receive_until(*span, state.version, tuple(received))
         stores = stores._replace(server=state, inbox=inbox, snapshot=snapshots, memory=memories)
         return stores, jax.lax.psum(reports, AXIS)
 
