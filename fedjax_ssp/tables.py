@@ -12,11 +12,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import webencodings
 
 from fedjax_ssp.errors import InputError, suggest
+from fedjax_ssp.text import number_or_nan, read_text
 
-MAX_TEXT_BYTES = 4 * 2**30
 _SEPARATORS = (",", ";", "\t", "|")
 _TITLE_LINES = 30
 _MAYBE_THOUSANDS = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
@@ -25,19 +24,6 @@ _MAYBE_THOUSANDS = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
 def column_name(header: str) -> str:
     """`Step Seconds`, `step-seconds` and `step_seconds` are one column."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", header).strip().lower())
-
-
-def read_text(path: Path) -> str:
-    try:
-        if path.stat().st_size > MAX_TEXT_BYTES:
-            raise InputError(f"{path}: larger than the limit of {MAX_TEXT_BYTES // 2**30} GiB for a text file")
-        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise InputError(f"{path}, line {line}: not UTF-8 text. Save it with the UTF-8 encoding.") from error
-    return text
 
 
 @dataclass(frozen=True)
@@ -89,7 +75,7 @@ class Table:
                 pass
         cells = cells.str.strip().str.replace("\N{MINUS SIGN}", "-")
         self._refuse_thousands(column, cells)
-        return np.array([_number(cell) for cell in cells.str.replace(",", ".")])
+        return np.array([number_or_nan(cell) for cell in cells.str.replace(",", ".")])
 
     def _refuse_thousands(self, column: str, cells: pd.Series) -> None:
         """`1,234` between commas and `1.234` between semicolons read two ways, unless the column settles it."""
@@ -97,13 +83,6 @@ class Table:
         doubtful = marked & cells.str.fullmatch(_MAYBE_THOUSANDS)
         if doubtful.any() and not (marked & ~doubtful).any():
             self.require(~doubtful.to_numpy(), column, "must not look as if it had a thousands separator")
-
-
-def _number(cell: str) -> float:
-    try:
-        return float(cell)
-    except ValueError:
-        return float("nan")
 
 
 def read_table(path: Path, required: Sequence[str]) -> Table:
@@ -161,9 +140,3 @@ def _find_header(path: Path, lines: io.StringIO, required: Sequence[str]) -> tup
         raise InputError(f"{path}: the file is empty")
     missing = next(name for name in required if name not in nearest)
     raise InputError(f"{path}: no column {missing} among {', '.join(nearest[:12])}.{suggest(missing, nearest)}")
-
-
-def as_spreadsheet_text(text: str) -> str:
-    """Keep a spreadsheet from running `text` as a formula."""
-    risky = text.startswith(("=", "+", "-", "@", "\t", "\r")) and not np.isfinite(_number(text))
-    return "'" + text if risky else text

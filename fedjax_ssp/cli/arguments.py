@@ -38,6 +38,14 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     train.add_argument("--out", type=Path, metavar="DIR", help="the run folder; default: a new one under runs/")
     train.add_argument("--distributed", action="store_true", help="let JAX find the other hosts, as on a TPU pod")
 
+    compare = add("compare", commands.compare, configured=True)
+    compare.add_argument("--methods", nargs="+", metavar="NAME", help="methods, or names from [compare.settings]")
+    compare.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], metavar="N", help="default: 0 1 2")
+    compare.add_argument("--out", type=Path, metavar="DIR", help="default: a new folder under runs/")
+
+    report = add("report", commands.report, configured=False)
+    report.add_argument("folder", type=Path, metavar="DIR")
+
     plan = add("plan", commands.plan, configured=True)
     plan.add_argument("--thresholds", nargs="+", type=int, metavar="N", help="default: 1 2 3 4 8 and the config's")
 

@@ -11,11 +11,13 @@ import jax
 from fedjax_ssp.cli import display
 from fedjax_ssp.cli.accelerators import set_up_jax
 from fedjax_ssp.errors import InputError
+from fedjax_ssp.report.formatting import summary_rows
 from fedjax_ssp.runs import planning, training
 from fedjax_ssp.runs.experiment import Own, prepare
-from fedjax_ssp.runs.formatting import summary_rows
+from fedjax_ssp.runs.folder import RunFolder
 from fedjax_ssp.runs.hosts import is_first_host
 from fedjax_ssp.runs.measuring import measure_step_seconds
+from fedjax_ssp.runs.reporting import write_run_report
 from fedjax_ssp.runs.trained import load_model
 
 
@@ -32,6 +34,30 @@ def train(options: Namespace) -> None:
     if is_first_host():
         display.print_table(None, summary_rows(result.summary))
         print(f"Saved in {out}")
+
+
+def compare(options: Namespace) -> None:
+    """Run several methods on the same fleet, data and seeds, after tuning them if there is a search space."""
+    from fedjax_ssp.comparing import comparison
+
+    set_up_jax()
+    out = options.out or _new_folder()
+    with display.progress_bar("compare") as progress:
+        standings = comparison.compare(options.config, options.methods, options.seeds, out, progress)
+    print(standings.caption())
+    display.print_table(*standings.table())
+    print(f"Saved in {out}")
+
+
+def report(options: Namespace) -> None:
+    """Write the report.html of a run or a comparison again."""
+    from fedjax_ssp.comparing import standings
+
+    if (options.folder / standings.MANIFEST).is_file():
+        standings.Standings.read(options.folder).write_report()
+    else:
+        write_run_report(RunFolder(options.folder))
+    print(f"Wrote {options.folder / 'report.html'}")
 
 
 def plan(options: Namespace) -> None:

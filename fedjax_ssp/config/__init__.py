@@ -3,6 +3,7 @@
 from fedjax_ssp.config.files import flatten, load_config, read_toml, to_toml, with_keys
 from fedjax_ssp.config.schema import (
     MAX_DEVICES,
+    CompareConfig,
     Config,
     DataConfig,
     FleetConfig,
@@ -15,6 +16,7 @@ from fedjax_ssp.config.schema import (
 
 __all__ = [
     "MAX_DEVICES",
+    "CompareConfig",
     "Config",
     "DataConfig",
     "FleetConfig",

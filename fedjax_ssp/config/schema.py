@@ -242,6 +242,8 @@ class Range(Section):
 class CompareConfig(Section):
     """Read by the compare command alone."""
 
+    methods: list[str] = ["nowait_ssp", "ssp", "fedavg", "fedbuff"]
+    """What to compare where --methods is not given."""
     target: Annotated[Positive, Field(le=1)] | None = None
     """The accuracy to reach. Default: stop.accuracy, else the highest that every run reached."""
     trials: Count = 12

@@ -32,9 +32,14 @@ class Encoding:
     def outputs(self) -> int:
         return len(self.classes) if self.classes else int(np.prod(self.label_shape, dtype=int))
 
+    @property
+    def finishes_pixels(self) -> bool:
+        """Pixels stay bytes on the accelerator, at a quarter of the size, until a batch is taken."""
+        return self.pixels and self.pool == 1
+
     def store(self, x: np.ndarray) -> np.ndarray:
-        """The inputs as an accelerator keeps them. Pixels stay bytes, at a quarter of the size."""
-        if self.pixels and self.pool == 1:
+        """The inputs as an accelerator keeps them."""
+        if self.finishes_pixels:
             return x
         if self.tokens is not None:
             return x.astype(np.int32, copy=False)
@@ -45,7 +50,7 @@ class Encoding:
 
     def finish(self, x: Any) -> Any:
         """The model's inputs, from stored ones. Works on JAX arrays."""
-        return self._standardise(x.astype(np.float32) / 255) if self.pixels and self.pool == 1 else x
+        return self._standardise(x.astype(np.float32) / 255) if self.finishes_pixels else x
 
     def scaled(self, x: np.ndarray) -> np.ndarray:
         x = x.astype(float) / (255 if self.pixels else 1)

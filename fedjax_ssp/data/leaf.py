@@ -10,7 +10,7 @@ import numpy as np
 from fedjax_ssp.data.dataset import Dataset, Examples, checked_inputs, natural_order
 from fedjax_ssp.data.encoding import encode_text
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.tables import read_text
+from fedjax_ssp.text import read_text
 
 # For each user, the file, the inputs and the labels of each of its entries.
 _Users = dict[str, list[tuple[Path, list, list]]]

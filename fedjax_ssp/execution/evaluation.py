@@ -6,16 +6,17 @@ import jax
 import numpy as np
 
 from fedjax_ssp.data.dataset import Examples
-from fedjax_ssp.execution.objective import Objective
 from fedjax_ssp.execution.placement import AXIS, EVERYWHERE, SPLIT, Placement, round_up
+from fedjax_ssp.execution.recipe import Recipe
 from fedjax_ssp.models.network import Variables
 
 _MAX_BATCH = 256
 
 
 class Evaluator:
-    def __init__(self, objective: Objective, examples: Examples, accelerators: Sequence[jax.Device]) -> None:
+    def __init__(self, recipe: Recipe, examples: Examples, accelerators: Sequence[jax.Device]) -> None:
         placement = Placement(accelerators)
+        objective = recipe.tuned_for(placement.platform).objective
         self._count = len(examples.x)
         each = round_up(-(-self._count // placement.count))
         batch = min(each, _MAX_BATCH)
@@ -30,7 +31,11 @@ class Evaluator:
             return jax.lax.all_gather(values, AXIS)
 
         self._examples = place(examples.x), place(examples.y)
-        self._measure = placement.program(measure, (EVERYWHERE, SPLIT, SPLIT), EVERYWHERE)
+        self._measure = recipe.compiled(
+            "measure",
+            (placement.mesh, batch),
+            lambda: placement.program(measure, (EVERYWHERE, SPLIT, SPLIT), EVERYWHERE),
+        )
 
     def __call__(self, variables: Variables) -> dict[str, np.ndarray]:
         """Return the loss and each metric of every example."""

@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from fedjax_ssp.data.federated import FederatedData
@@ -19,9 +18,9 @@ from fedjax_ssp.execution.executor import find_arrays, name_arrays
 from fedjax_ssp.execution.layout import Feed, Layout
 from fedjax_ssp.execution.objective import Batch
 from fedjax_ssp.execution.placement import Placement
-from fedjax_ssp.execution.programs import SPECS, Programs, Stores
+from fedjax_ssp.execution.programs import Programs, Stores
 from fedjax_ssp.execution.recipe import Recipe
-from fedjax_ssp.execution.server import Delivery, Server, Shapes
+from fedjax_ssp.execution.server import Delivery, Shapes
 from fedjax_ssp.models.network import Variables
 from fedjax_ssp.timing.workload import Workload
 
@@ -50,7 +49,11 @@ class MeshExecutor:
         self._feed = Feed(data, self._layout, placement, recipe.config.runtime.data_memory_mb)
         self._slots = min(work.places, self._layout.rows)
         self._width = min(self._slots, recipe.config.runtime.block_width or (1 if placement.platform == "cpu" else 16))
-        self._programs = Programs(recipe.tuned_for(placement.platform), placement, self._width)
+        self._programs = recipe.compiled(
+            "programs",
+            (placement.mesh, self._width),
+            lambda: Programs(recipe.tuned_for(placement.platform), placement, self._width),
+        )
         self._constants = placement.everywhere(recipe.constants())
         if shapes.offer is not None and (held := data.validation):
             self._validation = placement.everywhere(Batch(held.x, held.y, np.ones(len(held.x), bool)))
@@ -59,8 +62,8 @@ class MeshExecutor:
         slots = self._slots + (self._width > 1)
         self._snapshots = 1 if recipe.pace.rounds else min(work.places, _SNAPSHOTS)
         self._rows = Stores(None, 1, self._snapshots + 1, self._layout.rows, slots, slots, slots)
-        self._stores = self._allocate()
-        self._copy = jax.jit(lambda stores: jax.tree.map(jnp.copy, stores))
+        start = placement.everywhere(recipe.start[:2])
+        self._stores = self._programs.allocate(shapes, self._rows)(self._constants, *start)
 
         self._slot_of: dict[int, int] = {}
         self._free_slots = [list(range(self._slots)) for _ in accelerators]
@@ -172,22 +175,11 @@ class MeshExecutor:
         self._stores, done = program(self._stores, self._constants, examples, tables, counts)
         self._running.append(done)
 
-    def _allocate(self) -> Stores:
-        def allocate(constants: Any, params: Any, stats: Any) -> Stores:
-            def zeros(shapes: Any, rows: int) -> Any:
-                return jax.tree.map(lambda leaf: jnp.zeros((rows, *leaf.shape), leaf.dtype), shapes)
-
-            server = Server(self._recipe, constants).init(params, stats)
-            return Stores(server, *map(zeros, self._shapes[1:], self._rows[1:]))
-
-        start = self._placement.everywhere(self._recipe.start[:2])
-        return self._placement.program(allocate, SPECS.server, SPECS)(self._constants, *start)
-
     def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
         self._serve()
         arrays: dict[str, Any] = {}
         # A copy, since the next program overwrites the stores while the save goes on.
-        for name, store in self._copy(self._stores)._asdict().items():
+        for name, store in self._programs.copy(self._stores)._asdict().items():
             arrays |= name_arrays(name, store)
         return arrays, {
             "accelerators": self._placement.count,

@@ -11,7 +11,7 @@ from fedjax_ssp.execution.device import Device, Job, Report, Shard
 from fedjax_ssp.execution.objective import Batch
 from fedjax_ssp.execution.placement import AXIS, EVERYWHERE, SPLIT, Placement
 from fedjax_ssp.execution.recipe import Constants, Recipe
-from fedjax_ssp.execution.server import Delivery, Server, ServerState
+from fedjax_ssp.execution.server import Delivery, Server, ServerState, Shapes
 from fedjax_ssp.kernels import trees
 from fedjax_ssp.kernels.trees import PyTree
 
@@ -63,6 +63,17 @@ class Programs:
         self.serve = placement.program(self._serve, (SPECS, EVERYWHERE, EVERYWHERE), (SPECS, EVERYWHERE), [0])
         self.judge = placement.program(self._judge, (SPECS, *[EVERYWHERE] * 4), (SPECS, EVERYWHERE), [0])
         self.work = functools.cache(self._work_program)
+        self.copy = jax.jit(lambda stores: jax.tree.map(jnp.copy, stores))
+
+    def allocate(self, shapes: Shapes, rows: Stores) -> Any:
+        def allocate(constants: Constants, params: PyTree, stats: PyTree) -> Stores:
+            def zeros(store: PyTree, count: int) -> PyTree:
+                return jax.tree.map(lambda leaf: jnp.zeros((count, *leaf.shape), leaf.dtype), store)
+
+            return Stores(Server(self._recipe, constants).init(params, stats), *map(zeros, shapes[1:], rows[1:]))
+
+        key = (self._placement.mesh, rows)
+        return self._recipe.compiled("allocate", key, lambda: self._placement.program(allocate, EVERYWHERE, SPECS))
 
     def _serve(self, stores: Stores, constants: Constants, agenda: Agenda) -> tuple[Stores, jax.Array]:
         server, here = Server(self._recipe, constants), jax.lax.axis_index(AXIS)

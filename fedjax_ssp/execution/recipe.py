@@ -1,14 +1,14 @@
 """All that decides a run's arithmetic."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import optax
 
-from fedjax_ssp.config import Config
+from fedjax_ssp.config import Config, flatten
 from fedjax_ssp.execution.objective import Objective
 from fedjax_ssp.kernels.convolution import with_matrix_convolutions
 from fedjax_ssp.kernels.optimizers import make_optimizer, make_schedule
@@ -16,9 +16,11 @@ from fedjax_ssp.kernels.trees import PyTree
 from fedjax_ssp.methods import MethodFactory
 from fedjax_ssp.methods.method import Method
 from fedjax_ssp.models.network import Variables
+from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.timing.pace import Pace
 
 _METHOD_RATES = ("server_learning_rate", "extra_scale", "mixing", "proximal", "buffer")
+_NOT_COMPILED = ("fleet.", "stop.", "eval.", "checkpoint.", "compare.", "local.steps")
 
 Optimizer = optax.GradientTransformation | Callable[[Any], optax.GradientTransformation]
 
@@ -40,6 +42,7 @@ class Recipe:
     make_method: MethodFactory
     pace: Pace
     own_optimizer: Optimizer | None = None
+    compiled: Reuse = field(default_factory=Reuse)  # shared by recipes with one `program_key`
 
     @property
     def has_statistics(self) -> bool:
@@ -54,6 +57,17 @@ class Recipe:
         return Constants(
             np.uint32(self.config.seed), np.float32(self.config.local.learning_rate), rates, self.start.frozen
         )
+
+    def program_key(self) -> str:
+        """On one data set, recipes from configs with the same key compile to the same programs."""
+        config, encoding = self.config, self.objective.encoding
+        free = [*_NOT_COMPILED, *(f"method.{name}" for name in _METHOD_RATES)]
+        free += [] if config.local.schedule else ["local.learning_rate"]
+        # The user's own code may bake in anything that it is given.
+        free += [] if ":" in config.model.name else ["seed"]
+        free += [] if ":" in config.method.name else ["method.threshold", "method.max_extra_steps"]
+        keys = {key: value for key, value in flatten(config).items() if not key.startswith(tuple(free))}
+        return repr((keys, self.takes_extra_steps, encoding.finishes_pixels and encoding.mean))
 
     def method(self, constants: Constants) -> Method:
         rates = dict(zip(_METHOD_RATES, constants.method_rates, strict=True))

@@ -23,6 +23,7 @@ from fedjax_ssp.kernels import augmentation
 from fedjax_ssp.methods import MethodFactory, find_method
 from fedjax_ssp.methods.method import Method
 from fedjax_ssp.models.network import Network, with_values
+from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.runs.setting import Setting, make_setting
 from fedjax_ssp.runs.trained import build_network, read_model
 from fedjax_ssp.timing.events import NANOSECONDS
@@ -64,7 +65,9 @@ class Experiment:
         return data.validation if data.validation and self.config.eval.split == "validation" else data.test
 
 
-def prepare(config: Config, dataset: Dataset | None, own: Own) -> Experiment:
+def prepare(config: Config, dataset: Dataset | None, own: Own, reuse: Reuse | None = None) -> Experiment:
+    """Calls that share `reuse` must have the same `dataset` and `own`."""
+    reuse = reuse or Reuse()
     if not isinstance(config, Config):
         raise InputError(f"config: expected a fedjax_ssp.Config, but got {type(config).__name__}")
     if dataset is not None and not isinstance(dataset, Dataset):
@@ -75,21 +78,23 @@ def prepare(config: Config, dataset: Dataset | None, own: Own) -> Experiment:
         raise InputError(f"method.name: {config.method.name} returns {type(method).__name__}, not a fedjax_ssp.Method")
     loss = own.loss or (plugins.load(config.model.loss, "model.loss") if config.model.loss else None)
     dataset = dataset or load_data(config)
-    setting = make_setting(config, dataset, method.pace, own_loss=loss is not None)
+    setting = make_setting(config, dataset, method.pace, loss is not None, reuse)
     config, data = setting.config, setting.data
 
-    network = _started(build_network(config, data.encoding, own.model), config, own)
+    key = (config.model.model_dump_json(), config.data.model_dump_json(), config.seed)
+    network = reuse("network", key, lambda: _started(build_network(config, data.encoding, own.model), config, own))
     objective = _objective(config, data.encoding, network, loss, own)
-    _check_fit(objective, network, Examples(data.x[:2], data.y[:2]), built_in_loss=loss is None)
+    reuse("fit", key, lambda: _check_fit(objective, network, Examples(data.x[:2], data.y[:2]), loss is None))
     workload = make_workload(config, method.pace, setting.fleet, data.sizes.tolist(), network.start.nbytes())
     if config.eval.every is None:
         config = with_keys(config, {"eval.every": workload.slowest_job() / NANOSECONDS})
     if config.stop.accuracy is not None and "accuracy" not in objective.metrics:
         raise InputError("stop.accuracy: a regression has no accuracy")
     recipe = Recipe(config, objective, network.start, make_method, method.pace, own.optimizer)
+    recipe = replace(recipe, compiled=reuse("compiled", recipe.program_key(), Reuse))
     recipe.optimizer(recipe.constants(), 0)
     with _blaming("model: a training step fails with this model, loss, optimiser and method"):
-        shapes = find_shapes(recipe, data.x, data.y)
+        shapes = recipe.compiled("shapes", None, lambda: find_shapes(recipe, data.x, data.y))
     return Experiment(replace(setting, config=config), dataset, own, network, recipe, workload, shapes)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -48,10 +49,13 @@ def describe(experiment: Experiment) -> dict[str, Any]:
 
 
 def refuse_changes(folder: RunFolder, manifest: dict[str, Any]) -> None:
-    if not folder.manifest.exists():
+    if folder.manifest.exists():
+        refuse_differences(folder.read_manifest(), manifest, folder.path)
+    else:
         folder.refuse_strangers()
-        return
-    saved = folder.read_manifest()
+
+
+def refuse_differences(saved: dict[str, Any], manifest: dict[str, Any], path: Path) -> None:
     # A key that a later release added was at its default.
     keys = flatten(Config()) | saved["keys"]
     changes = [
@@ -63,7 +67,7 @@ def refuse_changes(folder: RunFolder, manifest: dict[str, Any]) -> None:
         changed += [key for key, was in behaviour.items() if not _alike(was, manifest["behaviour"][key])]
         changes = [f"{key} differs from the run's" for key in changed]
     if changes:
-        raise InputError(f"{folder.path} holds a run with other settings: {'; '.join(changes)}. Choose another --out.")
+        raise InputError(f"{path} holds a run with other settings: {'; '.join(changes)}. Choose another --out.")
 
 
 def _is_fixed(key: str) -> bool:

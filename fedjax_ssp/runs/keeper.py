@@ -14,6 +14,7 @@ from fedjax_ssp.runs.experiment import Experiment
 from fedjax_ssp.runs.folder import RunFolder, locked, write_atomically, write_json
 from fedjax_ssp.runs.hosts import highest_of_all_hosts, is_first_host
 from fedjax_ssp.runs.journal import check_lengths
+from fedjax_ssp.runs.reporting import write_run_report
 from fedjax_ssp.runs.simulation import Simulation
 from fedjax_ssp.runs.trained import TrainedModel, write_model
 from fedjax_ssp.timing.events import NANOSECONDS
@@ -46,6 +47,7 @@ class Keeper:
                     write_json(folder.manifest, manifest)
                 write_atomically(folder.config, to_toml(self._experiment.config))
                 folder.summary.unlink(missing_ok=True)
+                folder.report.unlink(missing_ok=True)
                 stack.callback(self._simulation.journal.close)
                 self._simulation.journal.open(folder, document and document["journal"])
                 if board:
@@ -94,12 +96,13 @@ class Keeper:
         document["wall_seconds"] = self.earlier_seconds + time.monotonic() - self._started
         return self._checkpoints.save(arrays, document) and (not wait or self._checkpoints.wait())
 
-    def write_results(self, model: TrainedModel, summary: dict[str, Any]) -> None:
-        """The summary comes last: a folder that has one is finished."""
+    def write_results(self, model: TrainedModel, summary: dict[str, Any], report: bool) -> None:
         self._simulation.journal.close()
         write_model(self._folder, model)
         if is_first_host():
             write_json(self._folder.summary, summary)
+            if report:
+                write_run_report(self._folder)
 
 
 def _tensorboard_writer() -> Any:

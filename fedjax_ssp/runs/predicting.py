@@ -11,7 +11,8 @@ from fedjax_ssp.data.dataset import checked_inputs
 from fedjax_ssp.data.sources import TABLE_SUFFIXES, read_arrays
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.runs.trained import TrainedModel
-from fedjax_ssp.tables import as_spreadsheet_text, read_table
+from fedjax_ssp.tables import read_table
+from fedjax_ssp.text import as_spreadsheet_text
 
 
 def predict_file(model: TrainedModel, path: Path) -> np.ndarray:

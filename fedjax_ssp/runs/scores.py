@@ -11,8 +11,7 @@ from fedjax_ssp.runs.experiment import Experiment
 
 class Scorer:
     def __init__(self, experiment: Experiment, executor: Executor) -> None:
-        objective = experiment.recipe.tuned_for(executor.accelerators[0].platform).objective
-        self._evaluate = Evaluator(objective, experiment.evaluated, executor.accelerators)
+        self._evaluate = Evaluator(experiment.recipe, experiment.evaluated, executor.accelerators)
         self._experiment, self._executor = experiment, executor
         self._version: Any = None
         self._values: dict[str, np.ndarray] = {}

@@ -8,8 +8,8 @@ from fedjax_ssp.config import Config, flatten, with_keys
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.federated import FederatedData, federate
 from fedjax_ssp.errors import InputError
+from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.timing.fleet import Fleet, make_fleet
-from fedjax_ssp.timing.fleet_tables import read_availability, read_fleet
 from fedjax_ssp.timing.pace import Pace
 
 DEFAULT_DEVICES = 20
@@ -26,10 +26,12 @@ class Setting:
     data: FederatedData
 
 
-def make_setting(config: Config, dataset: Dataset, pace: Pace, own_loss: bool) -> Setting:
+def make_setting(config: Config, dataset: Dataset, pace: Pace, own_loss: bool, reuse: Reuse) -> Setting:
     fleet, names = _fleet(config, dataset)
     config = resolve(config, pace, len(fleet), standardise=dataset.columns is not None)
-    return Setting(config, names, fleet, federate(dataset, config.data, fleet.step_seconds, config.seed, own_loss))
+    key = (config.data.model_dump_json(), config.seed, fleet.speeds_digest())
+    data = reuse("data", key, lambda: federate(dataset, config.data, fleet.step_seconds, config.seed, own_loss))
+    return Setting(config, names, fleet, data)
 
 
 def needs_validation(config: Config, pace: Pace) -> bool:
@@ -64,6 +66,8 @@ def resolve(config: Config, pace: Pace, devices: int, standardise: bool) -> Conf
 def _fleet(config: Config, dataset: Dataset) -> tuple[Fleet, list[str] | list[int]]:
     names, wanted, origin = dataset.device_names(), config.data.devices, dataset.origin
     if config.fleet.table:
+        from fedjax_ssp.timing.fleet_tables import read_fleet  # pandas is slow to import
+
         fleet, names = read_fleet(Path(config.fleet.table), names)
         origin = config.fleet.table
     else:
@@ -71,6 +75,8 @@ def _fleet(config: Config, dataset: Dataset) -> tuple[Fleet, list[str] | list[in
     if wanted is not None and wanted != len(fleet):
         raise InputError(f"data.devices: is {wanted}, but {origin} names {len(fleet)} devices")
     if config.fleet.availability:
+        from fedjax_ssp.timing.fleet_tables import read_availability
+
         ids = names or [str(device) for device in range(len(fleet))]
         fleet = replace(fleet, switches=read_availability(Path(config.fleet.availability), ids))
     return fleet, names or list(range(len(fleet)))

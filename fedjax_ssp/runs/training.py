@@ -79,7 +79,7 @@ def train(
     return run(prepare(Config() if config is None else config, data, own), None if out is None else Path(out))
 
 
-def run(experiment: Experiment, out: Path | None, progress: Progress | None = None) -> Result:
+def run(experiment: Experiment, out: Path | None, progress: Progress | None = None, report: bool = True) -> Result:
     started = time.monotonic()
     simulation = Simulation(experiment)
     with ExitStack() as stack:
@@ -88,7 +88,7 @@ def run(experiment: Experiment, out: Path | None, progress: Progress | None = No
         saved = keeper.save(wait=True) if keeper else True
         result = _finish(experiment, simulation, time.monotonic() - started + (keeper.earlier_seconds if keeper else 0))
         if keeper:
-            keeper.write_results(result.model, result.summary)
+            keeper.write_results(result.model, result.summary, report)
     if not saved:
         raise RunError(f"The last checkpoint could not be saved in {out}, though the model was.")
     _raise_if_stuck(simulation)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.tables import as_spreadsheet_text
+from fedjax_ssp.text import as_spreadsheet_text
 
 _MAX_BYTES = 2**30
 _MAX_INTERVALS = 50_000_000

@@ -1,0 +1,1 @@
+"""Several methods on one fleet, data set and evaluation grid."""

@@ -1,0 +1,135 @@
+"""Tunes one method with Optuna, on validation data and on seeds that are not reported."""
+
+import math
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+
+from fedjax_ssp.comparing.entrants import Entrant, bounds
+from fedjax_ssp.config import CompareConfig, Config, Range, flatten, with_keys
+from fedjax_ssp.errors import InputError, RunError
+from fedjax_ssp.runs.experiment import Experiment
+from fedjax_ssp.runs.folder import FORMAT_VERSION, read_json, write_json
+from fedjax_ssp.runs.identity import describe, refuse_differences
+from fedjax_ssp.runs.training import run
+
+# Scores are seconds to the target. A trial that misses it scores this much and more.
+_MISSED = 1e15
+# A trial is cut off when it has taken this many times as long as the best one.
+_PATIENCE = 2
+_EDGE = 0.05
+
+
+class Tuner:
+    """Each trial is written down when it ends, and depends only on those before it, so tuning can continue."""
+
+    def __init__(
+        self, entrant: Entrant, compare: CompareConfig, prepare: Callable[[Config], Experiment], path: Path
+    ) -> None:
+        self._entrant, self._compare, self._prepare, self._path = entrant, compare, prepare, path
+        self._target = compare.target or entrant.config.stop.accuracy
+        self._space = {key: self._distribution(key, values) for key, values in entrant.search.items()}
+        self._identity = describe(prepare(entrant.config))
+        self._identity["keys"] |= {
+            "compare.search": repr(entrant.search),
+            "compare.target": self._target,
+            "compare.tuning_seeds": compare.tuning_seeds,
+        }
+        self.trials: list[dict[str, Any]] = []
+        if path.exists():
+            saved = read_json(path)
+            refuse_differences(saved["identity"], self._identity, path.parent)
+            self.trials = saved["trials"]
+        if len(self.trials) > compare.trials:
+            raise InputError(f"compare.trials: {path.parent} has had {len(self.trials)} already. Choose another --out.")
+
+    def try_next(self) -> None:
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        sampler = optuna.samplers.TPESampler(seed=len(self.trials), n_startup_trials=max(4, self._compare.trials // 3))
+        study = optuna.create_study(sampler=sampler)
+        for past in self.trials:
+            study.add_trial(optuna.create_trial(params=past["point"], distributions=self._space, value=past["score"]))
+        point = study.ask(self._space).params
+        values = self._values(point)
+        same = next((past for past in self.trials if past["point"] == point), None)
+        self.trials.append(same or {"point": point, "values": values, "score": self._score(values)})
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(self._path, {"format_version": FORMAT_VERSION, "identity": self._identity, "trials": self.trials})
+
+    def best(self) -> dict[str, Any]:
+        return min(self.trials, key=lambda trial: trial["score"])["values"]
+
+    def warnings(self) -> list[str]:
+        label, found = self._entrant.label, []
+        if min(trial["score"] for trial in self.trials) >= _MISSED:
+            found.append(f"{label}: no tuning trial reached the target; the nearest was taken.")
+        for key, value in self.best().items():
+            if self._is_at_edge(key, value):
+                found.append(
+                    f"{label}: the best {key}, {value:g}, is at the edge of its range; a wider one may do better."
+                )
+        return found
+
+    def _is_at_edge(self, key: str, value: Any) -> bool:
+        values = self._entrant.search[key]
+        if isinstance(values, Range):
+            place = math.log(value / values.low) / math.log(values.high / values.low)
+            low, high = place <= _EDGE, place >= 1 - _EDGE
+        elif _is_ordered(values):
+            low, high = value == min(values), value == max(values)
+        else:
+            return False
+        return (low and value > 0 and self._allows(key, value, -1)) or (high and self._allows(key, value, 1))
+
+    def _allows(self, key: str, value: float, direction: int) -> bool:
+        """One step, for example, is as few as there can be."""
+        try:
+            self._entrant.configured({key: value + direction if isinstance(value, int) else value * 1.1**direction})
+        except InputError:
+            return False
+        return True
+
+    def _distribution(self, key: str, values: Range | list[Any]) -> BaseDistribution:
+        if isinstance(values, list):
+            places = range(len(values))
+            return IntDistribution(0, places[-1]) if _is_ordered(values) else CategoricalDistribution(places)
+        low, high = bounds(self._entrant, key, values)
+        return IntDistribution(low, int(high), log=True) if isinstance(low, int) else FloatDistribution(low, high, True)
+
+    def _values(self, point: dict[str, Any]) -> dict[str, Any]:
+        def value(values: Range | list[Any], at: Any) -> Any:
+            return values[at] if isinstance(values, list) else float(f"{at:.3g}") if isinstance(at, float) else at
+
+        return {key: value(self._entrant.search[key], at) for key, at in point.items()}
+
+    def _score(self, values: dict[str, Any]) -> float:
+        """The mean time to the target or, with no target, the mean final loss."""
+        seeds, scores = self._compare.tuning_seeds, list[float]()
+        config = self._entrant.configured(values)
+        keys: dict[str, Any] = {"eval.split": "validation", "eval.tensorboard": False}
+        best = min((trial["score"] for trial in self.trials), default=_MISSED)
+        if self._target is not None:
+            keys["stop.accuracy"] = self._target
+            if best < _MISSED:
+                keys["stop.time"] = min(max(_PATIENCE * best, 1e-9), flatten(config)["stop.time"] or math.inf)
+        for seed in seeds:
+            try:
+                result = run(self._prepare(with_keys(config, keys | {"seed": seed})), None)
+            except (RunError, InputError):  # diverged, or values that do not go together
+                return 4 * _MISSED
+            if self._target is None:
+                scores.append(result.summary["loss"])
+            elif (shortfall := self._target - max(row["accuracy"] for row in result.metrics)) > 0:
+                return _MISSED * (2 - len(scores) / len(seeds) + shortfall)
+            else:
+                scores.append(result.summary["time"])
+        mean = statistics.fmean(scores)
+        return mean if math.isfinite(mean) else 4 * _MISSED
+
+
+def _is_ordered(values: list[Any]) -> bool:
+    return all(type(value) in (int, float) for value in values) and len(values) > 1

@@ -1,0 +1,1 @@
+"""Figures and pages, drawn from the files of finished runs."""

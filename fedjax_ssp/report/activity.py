@@ -1,0 +1,99 @@
+"""What each device did and when, from `events.jsonl`."""
+
+import json
+from array import array
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+STATES = ("training", "extra steps", "comparing", "sending", "waiting", "no place", "offline")
+TRAINING, EXTRA, COMPARING, SENDING, WAITING, NO_PLACE, OFFLINE = range(len(STATES))
+_MAX_LANES = 40
+_LEAD_BINS = 400
+
+Name = str | int
+
+
+class Lane:
+    """One device's states, each lasting until the next begins."""
+
+    def __init__(self) -> None:
+        self.starts, self.states = array("d", [-1.0]), array("b", [OFFLINE])
+
+    def begin(self, time: float, state: int) -> None:
+        self.starts.append(max(time, self.starts[-1]))
+        self.states.append(state)
+
+    def at(self, times: np.ndarray) -> np.ndarray:
+        return np.array(self.states)[np.searchsorted(self.starts, times, "right") - 1]
+
+
+@dataclass
+class Activity:
+    end: float
+    step_seconds: dict[Name, float]  # of every device, the fastest first
+    lanes: dict[Name, Lane]  # of a few devices, evenly spread by speed
+    highest_leads: np.ndarray  # in equal parts of the run; NaN where nothing arrived
+    updates: Counter[Name] = field(default_factory=Counter)
+    kept: Counter[Name] = field(default_factory=Counter)
+    rejected: Counter[Name] = field(default_factory=Counter)
+    refused: Counter[Name] = field(default_factory=Counter)
+    slowest_job: float = 0.0
+
+    def record(self, event: dict[str, Any]) -> None:
+        time, device, kind = event["time"], event["device"], event["kind"]
+        if kind == "arrival":
+            self.updates[device] += 1
+            self.slowest_job = max(self.slowest_job, event["receiving"] + event["training"])
+            part = min(int(time / self.end * _LEAD_BINS), _LEAD_BINS - 1)
+            if not self.highest_leads[part] >= event["lead"]:
+                self.highest_leads[part] = event["lead"]
+        elif kind in ("comparison", "replacement"):
+            (self.kept if event["replaced"] else self.rejected)[device] += 1
+        elif kind == "refused":
+            self.refused[device] += 1
+        if device in self.lanes:
+            _mark(self.lanes[device], event)
+
+
+def _mark(lane: Lane, event: dict[str, Any]) -> None:
+    """How a job or a hold was spent is told by the event that ends it."""
+    time, since = event["time"], lane.starts[-1]
+    match event["kind"]:
+        case "join" | "end_turn":
+            lane.begin(time, NO_PLACE)
+        case "leave":
+            lane.begin(time, OFFLINE)
+        case "download" | "offer":
+            lane.begin(time, SENDING)
+        case "hold":
+            lane.begin(time, WAITING)
+        case "arrival":
+            compared = since + event["receiving"] + event["comparing"]
+            lane.begin(since + event["receiving"], COMPARING)
+            lane.begin(compared, TRAINING)
+            lane.begin(min(time, compared + event["training"]), SENDING)
+        case "drop" if event["computing"]:
+            lane.begin(time - event["computing"], TRAINING)
+        case "release":
+            lane.states[-1] = EXTRA
+            lane.begin(min(time, since + event["computing"]), WAITING)
+
+
+def read_activity(events: Path, manifest: Mapping[str, Any], end: float) -> Activity:
+    by_speed = dict(sorted(zip(manifest["devices"], manifest["step_seconds"], strict=True), key=lambda pair: pair[1]))
+    names = list(by_speed)
+    shown = np.unique(np.linspace(0, len(names) - 1, _MAX_LANES).round().astype(int))
+    activity = Activity(end or 1.0, by_speed, {names[at]: Lane() for at in shown}, np.full(_LEAD_BINS, np.nan))
+    with events.open(encoding="utf-8", newline="\n") as lines:
+        for line in lines:
+            activity.record(json.loads(line))
+    for lane in activity.lanes.values():
+        # The log does not say how the job or hold in progress at the stop was being spent.
+        if lane.states[-1] in (SENDING, WAITING):
+            lane.begin(lane.starts[-1], -1)
+    return activity

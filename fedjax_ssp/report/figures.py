@@ -1,0 +1,145 @@
+"""The figures, as SVG text."""
+
+import functools
+import io
+import itertools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ParamSpec
+
+import matplotlib
+import numpy as np
+from matplotlib.colors import ListedColormap
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from fedjax_ssp.report.activity import STATES, Activity
+
+Rows = Sequence[Mapping[str, Any]]
+P = ParamSpec("P")
+
+_STATE_COLOURS = ("#2166ac", "#35a77c", "#f0c808", "#8e6bbf", "#f4b6a6", "#e4e4e4", "#8c8c8c")
+_LINE_COLOURS = tuple(f"C{number}" for number in range(10))
+_WIDTH = 10
+_TIMELINE_COLUMNS = 1800
+_MAX_POINTS = 600
+_STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "fedjax-ssp",
+    "text.parse_math": False,  # a name such as $1$ stays as it is
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "figure.constrained_layout.use": True,
+    "legend.frameon": False,
+}
+
+
+def _as_svg(draw: Callable[P, Figure]) -> Callable[P, str]:
+    @functools.wraps(draw)
+    def svg(*arguments: P.args, **options: P.kwargs) -> str:
+        text = io.StringIO()
+        with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph")  # the browser's fonts draw the text
+            metadata = dict.fromkeys(("Date", "Creator", "Type", "Format"))
+            draw(*arguments, **options).savefig(text, format="svg", metadata=metadata)
+        return "<svg" + text.getvalue().partition("<svg")[2]
+
+    return svg
+
+
+def _label(name: Any) -> str:
+    text = "".join(letter if letter.isprintable() else " " for letter in str(name))
+    return text if len(text) <= 32 else text[:31] + "\N{HORIZONTAL ELLIPSIS}"
+
+
+@_as_svg
+def progress(runs: Mapping[str, Sequence[Rows]], target: float | None) -> Figure:
+    """Accuracy, or else loss, against time and against bytes. The first run of a method is drawn boldest."""
+    figure = Figure(figsize=(_WIDTH, 3.9))
+    by_time, by_bytes = figure.subplots(1, 2, sharey=True)
+    every_row = [row for seeds in runs.values() for rows in seeds for row in rows]
+    score, handles = "loss" if every_row[0]["accuracy"] is None else "accuracy", []
+    styles = itertools.cycle(itertools.product(("-", "--", ":"), _LINE_COLOURS))
+    for seeds, (dashes, colour) in zip(runs.values(), styles, strict=False):
+        for number, rows in enumerate(seeds):
+            rows = [*rows[: -1 : len(rows) // _MAX_POINTS + 1], rows[-1]]
+            values = [row[score] for row in rows]
+            look = {"color": colour, "ls": dashes, "lw": 0.6 if number else 1.5, "alpha": 0.35 if number else 1}
+            (line,) = by_time.plot([row["time"] for row in rows], values, **look)
+            by_bytes.plot([(row["bytes_up"] + row["bytes_down"]) / 1e6 for row in rows], values, **look)
+            handles += [] if number else [line]
+    by_time.set(xlabel="Time (s)", ylabel=score.capitalize())
+    by_bytes.set(xlabel="Traffic, up and down (MB)")
+    for axes in (by_time, by_bytes):
+        axes.grid(alpha=0.25)
+        if target is not None:
+            axes.axhline(target, color="black", lw=0.7, ls=":")
+    if score == "accuracy":
+        by_time.yaxis.set_major_formatter(PercentFormatter(1))
+        if target:  # the start would squeeze the part that tells the methods apart
+            best = max(target, *(row[score] for row in every_row))
+            by_time.set_ylim(0.75 * target, best + 0.02 * target)
+    if len(runs) > 1:
+        figure.legend(handles, [_label(name) for name in runs], loc="outside right upper")
+    return figure
+
+
+@_as_svg
+def timelines(activities: Mapping[str, Activity], end: float) -> Figure:
+    """A lane a device, the fastest on top, showing its state at evenly spread instants up to `end`."""
+    lanes = max(len(activity.lanes) for activity in activities.values())
+    figure = Figure(figsize=(_WIDTH, 0.5 + len(activities) * (0.7 + 0.135 * lanes)))
+    panels = figure.subplots(len(activities), sharex=True, squeeze=False)[:, 0]
+    # Uneven offsets keep the instants from falling in step with the rounds.
+    times = (np.arange(_TIMELINE_COLUMNS) + np.arange(_TIMELINE_COLUMNS) * 0.618 % 1) * end / _TIMELINE_COLUMNS
+    for axes, (title, activity) in zip(panels, activities.items(), strict=True):
+        states = np.array([lane.at(times) for lane in activity.lanes.values()])
+        shown = np.ma.masked_where((states < 0) | (times > activity.end), states)
+        scale = {"cmap": ListedColormap(_STATE_COLOURS), "vmin": -0.5, "vmax": len(STATES) - 0.5}
+        axes.imshow(shown, aspect="auto", interpolation="none", extent=(0, end, len(states), 0), **scale)
+        axes.hlines(np.arange(len(states) + 1), 0, end, color="white", lw=1.2)
+        axes.set_yticks(np.arange(len(states)) + 0.5, [_label(name) for name in activity.lanes], fontsize=7)
+        axes.tick_params(axis="y", length=0)
+        axes.set(title=_label(title), ylabel="Device")
+    panels[-1].set_xlabel("Time (s)")
+    legend = [Patch(color=colour, label=state) for state, colour in zip(STATES, _STATE_COLOURS, strict=True)]
+    figure.legend(handles=legend, loc="outside upper center", ncols=len(legend))
+    return figure
+
+
+@_as_svg
+def leads(activities: Mapping[str, Activity]) -> Figure:
+    figure = Figure(figsize=(_WIDTH, 2.2 if len(activities) == 1 else 3.9))
+    axes, handles = figure.subplots(), []
+    styles = itertools.cycle(itertools.product(("-", "--", ":"), _LINE_COLOURS))
+    for activity, (dashes, colour) in zip(activities.values(), styles, strict=False):
+        highest = activity.highest_leads
+        times, known = (np.arange(len(highest)) + 0.5) * activity.end / len(highest), ~np.isnan(highest)
+        handles += axes.plot(times[known], highest[known], color=colour, ls=dashes, lw=1, drawstyle="steps-mid")
+    axes.set(xlabel="Time (s)", ylabel="Highest lead at an arrival")
+    if len(activities) > 1:
+        axes.set_yscale("symlog", linthresh=10)
+        axes.yaxis.set_major_formatter("{x:g}")
+        figure.legend(handles, [_label(name) for name in activities], loc="outside right upper")
+    else:
+        axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set_ylim(bottom=0)
+    return figure
+
+
+@_as_svg
+def replacements(activity: Activity) -> Figure:
+    figure = Figure(figsize=(_WIDTH, 2.8))
+    axes, names = figure.subplots(), list(activity.lanes)
+    kept, rejected = ([counts[name] for name in names] for counts in (activity.kept, activity.rejected))
+    axes.bar(range(len(names)), kept, color=_STATE_COLOURS[1], label="kept")
+    axes.bar(range(len(names)), rejected, bottom=kept, color="#d6604d", label="rejected")
+    labels = [_label(name) for name in names]
+    axes.set_xticks(range(len(names)), labels, rotation=90 if max(map(len, labels)) > 3 else 0)
+    axes.set(xlabel="Device, the fastest first", ylabel="Replacements")
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    figure.legend(loc="outside right upper")
+    return figure
