@@ -12,8 +12,8 @@ T = TypeVar("T")
 class Reuse:
     """Keeps the last few things of each kind."""
 
-    def __init__(self) -> None:
-        self._kept: defaultdict[str, Any] = defaultdict(lambda: LRUCache(maxsize=4))
+    def __init__(self, size: int = 4) -> None:
+        self._kept: defaultdict[str, Any] = defaultdict(lambda: LRUCache(maxsize=size))
 
     def __call__(self, kind: str, key: Hashable, build: Callable[[], T]) -> T:
         kept = self._kept[kind]

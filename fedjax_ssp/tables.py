@@ -49,7 +49,9 @@ class Table:
             raise self.error(row, f"{column} {rule}, but is {repr(cell) if cell else 'empty'}")
 
     def text(self, column: str) -> np.ndarray:
-        values = self.cells[column].str.strip().str.normalize("NFC").to_numpy(dtype=str)
+        # The apostrophe is what `as_spreadsheet_text` puts before a would-be formula.
+        cells = self.cells[column].str.strip().str.replace(r"^'([=+@-])", r"\1", regex=True)
+        values = cells.str.normalize("NFC").to_numpy(dtype=str)
         self.require(values != "", column, "must be given")
         return values
 

@@ -12,7 +12,7 @@ def set_up_jax(distributed: bool = False) -> None:
         return
     if "JAX_NUM_CPU_DEVICES" not in os.environ and "device_count" not in os.environ.get("XLA_FLAGS", ""):
         jax.config.update("jax_num_cpu_devices", _cores())
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(platformdirs.user_cache_path("fedjax-ssp") / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     _join_other_hosts(distributed)

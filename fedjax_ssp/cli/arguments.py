@@ -63,6 +63,20 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     fedscale.add_argument("--days", type=_positive(float), default=7, help="how long the traces repeat; default: 7")
     fedscale.add_argument("--devices", type=_positive(int), help="keep only the first so many")
 
+    node = add("node", commands.node, configured=False)
+    node.add_argument("name", help="as in the fleet table's node column")
+    role = node.add_mutually_exclusive_group(required=True)
+    role.add_argument("--head", metavar="HOST:PORT", help="start a cluster at this machine's own address")
+    role.add_argument("--join", metavar="HOST:PORT", help="join the cluster whose head is there")
+
+    replay = add("replay", commands.replay, configured=False)
+    replay.add_argument("folder", type=Path, metavar="DIR")
+    replay.add_argument("--data", metavar="FILE", help="every device's rows, if they kept files of their own")
+
+    if arguments[:1] == ["node"]:
+        end = arguments.index("--") if "--" in arguments else len(arguments)
+        node.set_defaults(ray_options=arguments[end + 1 :])
+        arguments = arguments[:end]
     options, unknown = parser.parse_known_args(arguments)
     if unknown:
         word = unknown[0].partition("=")[0]
@@ -102,7 +116,7 @@ def _add_config_flags(parser: argparse.ArgumentParser) -> CliSettingsSource:
 
 
 def _given(options: argparse.Namespace) -> dict[str, Any]:
-    keys, given = flatten(Config()), {}
+    keys, given = flatten(Config()), dict[str, Any]()
     for key, text in vars(options).items():
         if key in keys:
             try:

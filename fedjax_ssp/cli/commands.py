@@ -17,8 +17,10 @@ from fedjax_ssp.runs.experiment import Own, prepare
 from fedjax_ssp.runs.folder import RunFolder
 from fedjax_ssp.runs.hosts import is_first_host
 from fedjax_ssp.runs.measuring import measure_step_seconds
+from fedjax_ssp.runs.replay import largest_difference
 from fedjax_ssp.runs.reporting import write_run_report
 from fedjax_ssp.runs.trained import load_model
+from fedjax_ssp.runtime import cluster
 
 
 def train(options: Namespace) -> None:
@@ -26,11 +28,9 @@ def train(options: Namespace) -> None:
     set_up_jax(options.distributed)
     if options.out is None and jax.process_count() > 1:
         raise InputError("--out: several hosts need the name of a folder that they share")
-    experiment = prepare(options.config, None, Own())
-    name = experiment.config.method.name
     out = options.out or _new_folder()
-    with display.progress_bar(name, shown=is_first_host()) as progress:
-        result = training.run(experiment, out, progress)
+    with display.progress_bar(options.config.method.name, shown=is_first_host()) as progress:
+        result = training.launch(options.config, None, Own(), out, progress)
     if is_first_host():
         display.print_table(None, summary_rows(result.summary))
         print(f"Saved in {out}")
@@ -88,6 +88,17 @@ def fedscale(options: Namespace) -> None:
 
     devices = convert(options.capacity, options.trace, options.out, options.batch_size, options.days, options.devices)
     print(f"Wrote the tables of {devices:,} devices in {options.out}")
+
+
+def replay(options: Namespace) -> None:
+    """Compute a run again in the simulator from its events.jsonl, and compare the result with its model."""
+    set_up_jax()
+    print(f"largest_difference = {largest_difference(RunFolder(options.folder), options.data):.3g}")
+
+
+def node(options: Namespace) -> None:
+    """Be a node of a Ray cluster until interrupted. Arguments after -- go to `ray start`."""
+    cluster.serve_node(options.name, options.head or options.join, bool(options.head), options.ray_options)
 
 
 def _new_folder() -> Path:

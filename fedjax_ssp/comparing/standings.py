@@ -107,7 +107,7 @@ class Standings:
             for method in self.manifest["methods"]
         }
         activities = {
-            label: read_activity(folder.events, folder.read_manifest(), read_json(folder.summary)["time"])
+            label: read_activity(folder.events, folder.read_manifest(), read_json(folder.summary))
             for label, folder in first_runs.items()
         }
         curves = {label: [run.metrics for run in self.outcomes if run.method == label] for label in self.labels}

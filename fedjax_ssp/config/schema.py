@@ -209,8 +209,12 @@ class EvalConfig(Section):
 class RuntimeConfig(Section):
     """Where and how the work is computed."""
 
-    engine: Literal["simulator"] = "simulator"
-    """What runs the devices."""
+    engine: Literal["simulator", "ray"] = "simulator"
+    """ray runs the devices as real processes on the real clock."""
+    address: str | None = None
+    """HOST:PORT of an existing Ray cluster. Without it, Ray starts on this machine."""
+    timeout: Positive = 60.0
+    """Seconds after which a real device that is overdue counts as gone."""
     executor: Literal["mesh", "serial"] = "mesh"
     """mesh uses every accelerator; serial is the plain reference."""
     block_width: Annotated[Count, Field(le=4096)] | None = None

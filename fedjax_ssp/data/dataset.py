@@ -32,6 +32,7 @@ class Dataset:
     alphabet: str | None = None  # for text; a character's code is its place here plus 1, and 0 is any other
     # What a .csv needs beyond its cells: standardising by default, and labels that may be numbers.
     label_numbers: dict[str, float] = field(default_factory=dict)
+    digests: list[str] = field(default_factory=list)  # of the devices' own files, if this only stands in for them
 
     def device_names(self) -> list[str] | None:
         if self.train.device is None:
@@ -39,7 +40,7 @@ class Dataset:
         return natural_order(np.unique(self.train.device).tolist())
 
     def digest(self) -> str:
-        digest = hashlib.sha256()
+        digest = hashlib.sha256("".join(self.digests).encode())
         for array in (*self.train, *(self.test or ())):
             if array is not None:
                 digest.update(f"{array.dtype.str}{array.shape}".encode())

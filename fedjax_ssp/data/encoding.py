@@ -1,6 +1,7 @@
 """The way from the user's features and labels to the model's, and back."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -53,12 +54,11 @@ class Encoding:
         return self._standardise(x.astype(np.float32) / 255) if self.finishes_pixels else x
 
     def scaled(self, x: np.ndarray) -> np.ndarray:
-        x = x.astype(float) / (255 if self.pixels else 1)
-        if self.pool == 1:
-            return x
-        height, width = (side // self.pool for side in x.shape[1:3])
-        x = x[:, : height * self.pool, : width * self.pool]
-        return x.reshape(len(x), height, self.pool, width, self.pool, *x.shape[3:]).mean(axis=(2, 4))
+        if self.pool > 1:
+            height, width = (side - side % self.pool for side in x.shape[1:3])
+            corners = itertools.product(range(self.pool), repeat=2)
+            x = sum((x[:, top : height : self.pool, left : width : self.pool] for top, left in corners), np.zeros(1))
+        return x.astype(float) / (self.pool**2 * (255 if self.pixels else 1))
 
     def _standardise(self, x: Any) -> Any:
         return x if self.mean is None else (x - np.asarray(self.mean, x.dtype)) / np.asarray(self.deviation, x.dtype)
@@ -83,17 +83,26 @@ def in_parts(x: np.ndarray) -> list[np.ndarray]:
     return [x[start : start + _ROWS_AT_ONCE] for start in range(0, len(x), _ROWS_AT_ONCE)]
 
 
-def moments(encoding: Encoding, x: np.ndarray) -> tuple[list[float], list[float]]:
-    """The mean and deviation of each feature or channel. A constant one gets the deviation 1."""
+def mean_and_variance(encoding: Encoding, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of each feature or channel."""
     per_last_axis = x.ndim != 3 or not encoding.pixels
     axes = tuple(range(x.ndim - per_last_axis))
+    sizes = [len(part) for part in in_parts(x)]
+    parts = ((values.mean(axes), values.var(axes)) for values in map(encoding.scaled, in_parts(x)))
+    return pooled(np.array(list(parts)).reshape(len(sizes), 2, -1), np.array(sizes))
 
-    def mean_of(function: Any) -> np.ndarray:
-        return sum(function(encoding.scaled(part)).mean(axis=axes) * len(part) for part in in_parts(x)) / len(x)
 
-    mean = np.atleast_1d(mean_of(lambda values: values))
-    deviation = np.atleast_1d(np.sqrt(mean_of(lambda values: (values - mean) ** 2)))
-    return mean.tolist(), np.where(deviation > 1e-14 * np.abs(mean), deviation, 1.0).tolist()
+def pooled(means_and_variances: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and variance of a whole, from those of its parts."""
+    means, variances = means_and_variances.swapaxes(0, 1)
+    mean = np.average(means, 0, sizes)
+    return mean, np.average(variances + (means - mean) ** 2, 0, sizes)
+
+
+def with_scaling(encoding: Encoding, mean: np.ndarray, variance: np.ndarray) -> Encoding:
+    """A constant feature gets the deviation 1."""
+    deviation = np.where(np.sqrt(variance) > 1e-14 * np.abs(mean), np.sqrt(variance), 1.0)
+    return replace(encoding, mean=mean.tolist(), deviation=deviation.tolist(), tokens=None)
 
 
 def find_classes(data: Dataset, task: str, own_loss: bool) -> list[Any] | None:

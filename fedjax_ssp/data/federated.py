@@ -1,12 +1,12 @@
 """A data set spread over a fleet, encoded for the model."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.dataset import Dataset, Examples
-from fedjax_ssp.data.encoding import Encoding, find_classes, moments
+from fedjax_ssp.data.encoding import Encoding, find_classes, mean_and_variance, with_scaling
 from fedjax_ssp.data.partition import hold_out, partition
 from fedjax_ssp.errors import InputError
 
@@ -23,14 +23,12 @@ class FederatedData:
     validation: Examples | None
     encoding: Encoding
     test_is_held_out: bool
+    examples: int  # training, validation and test together
+    test_examples: int
 
     @property
     def offsets(self) -> np.ndarray:
         return np.cumsum(self.sizes) - self.sizes
-
-    @property
-    def examples(self) -> int:
-        return len(self.x) + (0 if self.test_is_held_out else len(self.test.x))
 
     def rows_of(self, devices: np.ndarray) -> np.ndarray:
         sizes = self.sizes[devices]
@@ -38,35 +36,41 @@ class FederatedData:
 
 
 def federate(data: Dataset, config: DataConfig, step_seconds: np.ndarray, seed: int, own_loss: bool) -> FederatedData:
-    rng = np.random.default_rng([seed, 1])
-    encoding = _encoding(data, config, own_loss)
+    encoding = find_encoding(data, config, own_loss)
     y = encoding.encode_labels(data.train.y, data.label_numbers)
     index = {name: device for device, name in enumerate(data.device_names() or ())}
     owner = _owners(data.train, index)
     if owner is None:
-        owner = partition(config, y, step_seconds, rng)
+        owner = partition(config, y, step_seconds, np.random.default_rng([seed, 1]))
 
-    def split_off(rows: np.ndarray, share: float, key: str) -> tuple[np.ndarray, np.ndarray]:
-        held = hold_out(owner[rows], share, rng, key)
-        return rows[~held], rows[held]
-
-    rows = np.argsort(owner, kind="stable")
-    if data.test is None:
-        rows, test_rows = split_off(rows, config.test_share, "data.test_share")
-    if config.validation_share:
-        rows, validation_rows = split_off(rows, config.validation_share, "data.validation_share")
+    rows, test_rows, validation_rows = split_rows(owner, data, config, seed)
     if config.standardise:
-        mean, deviation = moments(encoding, data.train.x[rows])
-        encoding = replace(encoding, mean=mean, deviation=deviation, tokens=None)
+        encoding = with_scaling(encoding, *mean_and_variance(encoding, data.train.x[rows]))
 
     whole = Examples(encoding.store(data.train.x), y, owner)
     if data.test is None:
-        test = whole.take(test_rows)
+        test = whole.take(np.asarray(test_rows))
     else:
         test_y = encoding.encode_labels(data.test.y, data.label_numbers)
         test = Examples(encoding.store(data.test.x), test_y, _owners(data.test, index))
-    validation = whole.take(validation_rows) if config.validation_share else None
-    return FederatedData(whole.x, y, rows, np.bincount(owner[rows]), test, validation, encoding, data.test is None)
+    validation = None if validation_rows is None else whole.take(validation_rows)
+    counts = len(y) + (0 if data.test is None else len(test.x)), len(test.x)
+    sizes = np.bincount(owner[rows])
+    return FederatedData(whole.x, y, rows, sizes, test, validation, encoding, data.test is None, *counts)
+
+
+def split_rows(
+    owner: np.ndarray, data: Dataset, config: DataConfig, seed: int
+) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:
+    """Return the rows for training, by device, and those held out for testing and for validation."""
+    rows, test, validation = np.argsort(owner, kind="stable"), None, None
+    if data.test is None:
+        held = hold_out(owner[rows], config.test_share, 2 * seed, "data.test_share")
+        rows, test = rows[~held], rows[held]
+    if config.validation_share:
+        held = hold_out(owner[rows], config.validation_share, 2 * seed + 1, "data.validation_share")
+        rows, validation = rows[~held], rows[held]
+    return rows, test, validation
 
 
 def _owners(examples: Examples, index: dict[str, int]) -> np.ndarray | None:
@@ -76,7 +80,7 @@ def _owners(examples: Examples, index: dict[str, int]) -> np.ndarray | None:
     return np.array([index.get(name, -1) for name in names.tolist()])[places]
 
 
-def _encoding(data: Dataset, config: DataConfig, own_loss: bool) -> Encoding:
+def find_encoding(data: Dataset, config: DataConfig, own_loss: bool) -> Encoding:
     x, y = data.train.x, data.train.y
     if config.pool > 1 and (x.ndim < 3 or config.pool > min(x.shape[1:3])):
         raise InputError(f"data.pool: needs images of at least {config.pool} pixels a side, not {x.shape[1:]}")

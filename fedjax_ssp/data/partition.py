@@ -59,16 +59,29 @@ def _few_labels_each(counts: np.ndarray, devices: int, each: int, rng: np.random
     return np.concatenate(owners)
 
 
-def hold_out(owner: np.ndarray, share: float, rng: np.random.Generator, key: str) -> np.ndarray:
-    """Mark a share of each device's examples, always leaving it one."""
+def hold_out(owner: np.ndarray, share: float, seed: int, key: str) -> np.ndarray:
+    """Mark a share of each device's examples, always leaving it one. `owner` is sorted.
+
+    A device's choice does not depend on the others, so a real device makes the same one alone.
+    """
     sizes = np.bincount(owner)
     quota = np.minimum(np.floor(share * sizes + 0.5), sizes - 1)
     if not quota.any():
         if sizes.max() < 2:
             raise InputError(f"{key}: no device has an example to spare; give a test part, or use fewer devices")
         quota[sizes.argmax()] = 1
-    order = np.lexsort((rng.random(len(owner)), owner))
     rank = np.arange(len(owner)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    order = np.lexsort((_scrambled(seed, owner, rank), owner))
     held = np.empty(len(owner), bool)
     held[order] = rank < quota[owner[order]]
     return held
+
+
+def _scrambled(*parts: int | np.ndarray) -> np.ndarray:
+    """Hash whole numbers, with SplitMix64's finaliser."""
+    state = np.ones(1, np.uint64)
+    for part in parts:
+        state = state + np.asarray(part).astype(np.uint64)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+            state = (state ^ (state >> shift)) * np.uint64(factor)
+    return state

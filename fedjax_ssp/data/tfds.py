@@ -21,7 +21,7 @@ def read(config: DataConfig) -> Dataset:
     info = builder.info
     supervised = info.supervised_keys or (None, None)
     label = supervised[1] if config.label_column == "label" and supervised[1] else config.label_column
-    names = {"input_feature": config.input_feature or supervised[0], "label_column": label}
+    names: dict[str, Any] = {"input_feature": config.input_feature or supervised[0], "label_column": label}
     if config.device_column:
         names["device_column"] = config.device_column
     for key, name in names.items():

@@ -16,6 +16,7 @@ from fedjax_ssp.methods.method import Work
 from fedjax_ssp.models.network import Variables
 
 REGULAR, EXTRA, JUDGING = range(3)
+MALFORMED = -1
 
 
 class Job(NamedTuple):
@@ -59,7 +60,7 @@ class Trainee(NamedTuple):
 class Report(NamedTuple):
     """What the log is told about a message."""
 
-    finite: Any
+    finite: Any  # 1, 0 or MALFORMED
     loss_latest: Any
     loss_copy: Any
     replaced: Any
@@ -68,7 +69,7 @@ class Report(NamedTuple):
 class Upload(NamedTuple):
     message: PyTree
     stats: PyTree
-    report: jax.Array  # a Report, as floats
+    report: Any  # a Report, as floats
 
 
 def pack_report(finite: Any, comparison: Comparison) -> jax.Array:
@@ -106,7 +107,7 @@ class Device:
         fresh = Trainee(start, latest.stats, optimizer.init(start), tilt, job.updates)
         end, sums = self.train(job, REGULAR, fresh, 0, job.steps, track_gradient=method.needs_gradient)
         delta = trees.subtract(end.params, start)
-        gradient = _mean_and_variance(*sums, job.steps) if sums else (None, None)
+        gradient = _mean_and_variance(sums[0], sums[1], job.steps) if sums else (None, None)
         work = Work(delta, end.params, job.share, job.steps, self._effective_steps(job), replacement, *gradient)
         message = method.send(work, memory)
         upload = Upload(message, end.stats, pack_report(trees.all_finite((message, end.stats)), comparison))
@@ -120,9 +121,19 @@ class Device:
         return trees.scale(self._method.extra_weight(job.share), extra)
 
     def train(
-        self, job: Job, kind: int, start: Trainee, first: Any, last: Any, track_gradient: bool = False
+        self,
+        job: Job,
+        kind: int,
+        start: Trainee,
+        first: Any,
+        last: Any,
+        track_gradient: bool = False,
+        anchor: PyTree = None,
     ) -> tuple[Trainee, Any]:
-        """Take the steps from `first` up to `last`. Optionally sum the raw gradients and their squared norms."""
+        """Take the steps from `first` up to `last`. Optionally sum the raw gradients and their squared norms.
+
+        `anchor` is where step 0 began, if `first` is later.
+        """
         recipe, penalty = self._recipe, self._method.penalty
         optimizer = recipe.optimizer(self._constants, start.updates)
         seed = self._seed(job, kind)
@@ -145,7 +156,7 @@ class Device:
             if start.tilt is not None:
                 gradient = trees.add(gradient, start.tilt)
             if penalty is not None:
-                gradient = trees.add(gradient, jax.grad(penalty)(params, start.params))
+                gradient = trees.add(gradient, jax.grad(penalty)(params, start.params if anchor is None else anchor))
             params, opt_state = descend(optimizer, params, opt_state, gradient)
             return params, stats, opt_state, sums
 

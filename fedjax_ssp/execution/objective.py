@@ -19,9 +19,9 @@ Augmentation = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 class Batch(NamedTuple):
-    x: jax.Array
-    y: jax.Array
-    counts: jax.Array  # false for padding
+    x: Any
+    y: Any
+    counts: Any  # false for padding
 
 
 def cross_entropy(outputs: jax.Array, labels: jax.Array) -> jax.Array:

@@ -117,11 +117,11 @@ class Programs:
     def _work_program(self, regular: bool, batch_size: int) -> Any:
         def work(stores: Stores, constants: Constants, examples: Any, tables: Any, counts: Any) -> tuple[Stores, Any]:
             here = jax.lax.axis_index(AXIS)
-            table, width = tables[here], self._width
+            (x, y), table, width = examples, tables[here], self._width
 
             def compute(line: jax.Array, kept: PyTree) -> Any:
-                address, job = Address(*line[:5]), Job(*line[5:10], _floats(line[10]))
-                device = Device(self._recipe, constants, Shard(*examples, address.offset, address.size), batch_size)
+                address, job = Address(*line[:5]), Job._make([*line[5:10], _floats(line[10])])
+                device = Device(self._recipe, constants, Shard(x, y, address.offset, address.size), batch_size)
                 if not regular:
                     return device.extra_update(job, _read(kept, address.slot))
                 latest, memory = _read(stores.snapshot, address.snapshot_row), _read(stores.memory, address.memory_row)

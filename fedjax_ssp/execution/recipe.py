@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -22,7 +22,7 @@ from fedjax_ssp.timing.pace import Pace
 _METHOD_RATES = ("server_learning_rate", "extra_scale", "mixing", "proximal", "buffer")
 _NOT_COMPILED = ("fleet.", "stop.", "eval.", "checkpoint.", "compare.", "local.steps")
 
-Optimizer = optax.GradientTransformation | Callable[[Any], optax.GradientTransformation]
+Optimizer: TypeAlias = optax.GradientTransformation | Callable[[Any], optax.GradientTransformation]
 
 
 class Constants(NamedTuple):

@@ -84,7 +84,7 @@ def _freeze(variables: Variables, patterns: Sequence[str]) -> Variables:
     return Variables(unflatten_dict(trained), variables.stats, unflatten_dict({path: flat[path] for path in frozen}))
 
 
-def _mode_arguments(module: Any, train: bool) -> dict[str, bool]:
+def _mode_arguments(module: Any, train: bool) -> dict[str, Any]:
     """Modules spell their mode in several ways."""
     spellings = dict.fromkeys(("train", "training", "is_training"), train)
     spellings |= dict.fromkeys(("deterministic", "use_running_average"), not train)

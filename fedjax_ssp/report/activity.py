@@ -84,8 +84,9 @@ def _mark(lane: Lane, event: dict[str, Any]) -> None:
             lane.begin(min(time, since + event["computing"]), WAITING)
 
 
-def read_activity(events: Path, manifest: Mapping[str, Any], end: float) -> Activity:
-    by_speed = dict(sorted(zip(manifest["devices"], manifest["step_seconds"], strict=True), key=lambda pair: pair[1]))
+def read_activity(events: Path, manifest: Mapping[str, Any], summary: Mapping[str, Any]) -> Activity:
+    end, speeds = summary["time"], summary.get("step_seconds", manifest["step_seconds"])  # a real run measures them
+    by_speed = dict(sorted(zip(manifest["devices"], speeds, strict=True), key=lambda pair: pair[1]))
     names = list(by_speed)
     shown = np.unique(np.linspace(0, len(names) - 1, _MAX_LANES).round().astype(int))
     activity = Activity(end or 1.0, by_speed, {names[at]: Lane() for at in shown}, np.full(_LEAD_BINS, np.nan))

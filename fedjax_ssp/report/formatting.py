@@ -23,7 +23,7 @@ def summary_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         ("Method", summary["method"]),
         ("Accuracy", percent(summary["accuracy"])),
         ("Loss", number(summary["loss"])),
-        ("Virtual time", f"{number(summary['time'])} s"),
+        ("Real time" if "step_seconds" in summary else "Virtual time", f"{number(summary['time'])} s"),
         ("Updates", f"{summary['updates']:,}"),
         ("Utilisation", percent(summary["utilisation"])),
         ("Replacements kept", f"{kept:,} of {compared:,}" if compared else f"{kept:,}"),

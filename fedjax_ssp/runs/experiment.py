@@ -24,9 +24,10 @@ from fedjax_ssp.methods import MethodFactory, find_method
 from fedjax_ssp.methods.method import Method
 from fedjax_ssp.models.network import Network, with_values
 from fedjax_ssp.reuse import Reuse
-from fedjax_ssp.runs.setting import Setting, make_setting
+from fedjax_ssp.runs.setting import Setting, find_sites, make_setting
 from fedjax_ssp.runs.trained import build_network, read_model
 from fedjax_ssp.timing.events import NANOSECONDS
+from fedjax_ssp.timing.pace import Pace
 from fedjax_ssp.timing.workload import Workload, make_workload
 
 FIXED_COLUMNS = ("time", "updates", "bytes_up", "bytes_down", "loss", "accuracy", "steps")
@@ -67,30 +68,37 @@ class Experiment:
 
 def prepare(config: Config, dataset: Dataset | None, own: Own, reuse: Reuse | None = None) -> Experiment:
     """Calls that share `reuse` must have the same `dataset` and `own`."""
-    reuse = reuse or Reuse()
-    if not isinstance(config, Config):
-        raise InputError(f"config: expected a fedjax_ssp.Config, but got {type(config).__name__}")
     if dataset is not None and not isinstance(dataset, Dataset):
         raise InputError(f"data: expected what from_arrays or load_data returns, but got {type(dataset).__name__}")
-    make_method = own.method or find_method(config.method.name)
-    method = make_method(config.method)
+    if find_sites(config):
+        raise InputError("runtime.engine: only train reaches the devices' own files; simulate from measured_fleet.csv")
+    reuse, pace, dataset = reuse or Reuse(), find_pace(config, own), dataset or load_data(config)
+    return assemble(
+        make_setting(config, dataset, pace, bool(own.loss or config.model.loss), reuse), dataset, own, reuse
+    )
+
+
+def find_pace(config: Config, own: Own) -> Pace:
+    method = (own.method or find_method(config.method.name))(config.method)
     if not isinstance(method, Method):
         raise InputError(f"method.name: {config.method.name} returns {type(method).__name__}, not a fedjax_ssp.Method")
-    loss = own.loss or (plugins.load(config.model.loss, "model.loss") if config.model.loss else None)
-    dataset = dataset or load_data(config)
-    setting = make_setting(config, dataset, method.pace, loss is not None, reuse)
-    config, data = setting.config, setting.data
+    return method.pace
 
+
+def assemble(setting: Setting, dataset: Dataset, own: Own, reuse: Reuse | None = None) -> Experiment:
+    config, data, reuse = setting.config, setting.data, reuse or Reuse()
+    make_method, pace = own.method or find_method(config.method.name), find_pace(config, own)
+    loss = own.loss or (plugins.load(config.model.loss, "model.loss") if config.model.loss else None)
     key = (config.model.model_dump_json(), config.data.model_dump_json(), config.seed)
     network = reuse("network", key, lambda: _started(build_network(config, data.encoding, own.model), config, own))
     objective = _objective(config, data.encoding, network, loss, own)
     reuse("fit", key, lambda: _check_fit(objective, network, Examples(data.x[:2], data.y[:2]), loss is None))
-    workload = make_workload(config, method.pace, setting.fleet, data.sizes.tolist(), network.start.nbytes())
+    workload = make_workload(config, pace, setting.fleet, data.sizes.tolist(), network.start.nbytes())
     if config.eval.every is None:
         config = with_keys(config, {"eval.every": workload.slowest_job() / NANOSECONDS})
     if config.stop.accuracy is not None and "accuracy" not in objective.metrics:
         raise InputError("stop.accuracy: a regression has no accuracy")
-    recipe = Recipe(config, objective, network.start, make_method, method.pace, own.optimizer)
+    recipe = Recipe(config, objective, network.start, make_method, pace, own.optimizer)
     recipe = replace(recipe, compiled=reuse("compiled", recipe.program_key(), Reuse))
     recipe.optimizer(recipe.constants(), 0)
     with _blaming("model: a training step fails with this model, loss, optimiser and method"):

@@ -17,7 +17,16 @@ from fedjax_ssp.runs.folder import FORMAT_VERSION, RunFolder
 
 # Files count by their content, so they may move.
 _BY_CONTENT = ("data.source", "fleet.table", "fleet.availability", "model.start_from")
-_FREE = ("stop.", "checkpoint.", "compare.", "eval.every", "eval.tensorboard", "runtime.data_memory_mb")
+_FREE = (
+    "stop.",
+    "checkpoint.",
+    "compare.",
+    "eval.every",
+    "eval.tensorboard",
+    "runtime.data_memory_mb",
+    "runtime.address",
+    "runtime.timeout",
+)
 
 
 def describe(experiment: Experiment) -> dict[str, Any]:
@@ -38,8 +47,8 @@ def describe(experiment: Experiment) -> dict[str, Any]:
             "model": _digest(repr(shapes).encode()),
             "model.start_from (or params)": _digest(*map(np.asarray, jax.tree.leaves(start))) if given else None,
             "model.metrics": list(experiment.recipe.objective.metrics),
-            "method": own.method and getattr(own.method, "__name__", "own"),
-            "augment": own.augment and getattr(own.augment, "__name__", "own"),
+            "method": _name(own.method),
+            "augment": _name(own.augment),
         },
         "behaviour": _behaviour(experiment),
         "encoding": dataclasses.asdict(setting.data.encoding),
@@ -74,6 +83,10 @@ def _is_fixed(key: str) -> bool:
     return key not in _BY_CONTENT and not key.startswith(_FREE)
 
 
+def _name(function: Any) -> str | None:
+    return function and getattr(function, "__name__", "own")
+
+
 def _digest(*parts: Any) -> str:
     return hashlib.sha256(b"".join(part if isinstance(part, bytes) else part.tobytes() for part in parts)).hexdigest()
 
@@ -93,7 +106,7 @@ def _behaviour(experiment: Experiment) -> dict[str, list[float] | None]:
 
     def loss_values() -> jax.Array:
         outputs = jax.eval_shape(recipe.objective.outputs, recipe.start, data.x[:4])
-        return each_example(recipe.objective.loss, jax.tree.map(wave, outputs), data.y[:4])
+        return each_example(recipe.objective.loss, jax.tree.map(wave, outputs), jnp.asarray(data.y[:4]))
 
     def step_sizes() -> jax.Array:
         optimizer, params = recipe.optimizer(recipe.constants(), 0), jax.tree.map(wave, recipe.start.params)

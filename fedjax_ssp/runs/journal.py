@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedjax_ssp.execution.device import Report
+from fedjax_ssp.execution.device import MALFORMED, Report
 from fedjax_ssp.runs.folder import RunFolder, finite_or_none
 from fedjax_ssp.timing import events as ev
 
@@ -81,18 +81,19 @@ class Journal:
         if event.device in self._with_extra:
             self._with_extra.discard(event.device)
             self._comparison(event, report)
-        if report.finite:
+        if report.finite > 0:
             self._refused.clear()
             return
         self.counts["refused_updates"] += 1
         self._refused.add(event.device)
-        self._write_event(event, "refused", [("reason", "non-finite")])
+        reason = "wrong shape" if report.finite == MALFORMED else "non-finite"
+        self._write_event(event, "refused", [("reason", reason)])
         if event.device not in self._warned and len(self._warned) < _NAMED_REFUSALS:
             self._warned.add(event.device)
-            _log.warning("Device %r sent a non-finite update, which is kept out.", self._names[event.device])
+            _log.warning("An update of device %r is kept out: %s.", self._names[event.device], reason)
 
     def _comparison(self, event: ev.Event, report: Report) -> None:
-        replaced = bool(report.replaced and report.finite)
+        replaced = bool(report.replaced and report.finite > 0)
         self.counts["replacements"] += replaced
         if self._judge == "none":
             self._write_event(event, "replacement", [("replaced", replaced)])
@@ -132,6 +133,13 @@ class Journal:
 
 
 _encode = json.JSONEncoder(ensure_ascii=False).encode
+
+
+def read_event(line: dict[str, Any], index: dict[str | int, int]) -> ev.Event | None:
+    """Return None for the lines that tell of values, such as a comparison's."""
+    kind = next((kind for kind, name in KINDS.items() if name == line["kind"]), None)
+    line = line | {"device": None if line["device"] is None else index[line["device"]]}
+    return kind and kind(*(ev.nanoseconds(line[key]) if key in DURATIONS else line[key] for key in kind._fields))
 
 
 def check_lengths(folder: RunFolder, state: dict[str, Any]) -> None:

@@ -10,12 +10,11 @@ from fedjax_ssp.config import to_toml
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.runs import identity
 from fedjax_ssp.runs.checkpoints import Checkpoints
-from fedjax_ssp.runs.experiment import Experiment
+from fedjax_ssp.runs.course import Course
 from fedjax_ssp.runs.folder import RunFolder, locked, write_atomically, write_json
 from fedjax_ssp.runs.hosts import highest_of_all_hosts, is_first_host
 from fedjax_ssp.runs.journal import check_lengths
 from fedjax_ssp.runs.reporting import write_run_report
-from fedjax_ssp.runs.simulation import Simulation
 from fedjax_ssp.runs.trained import TrainedModel, write_model
 from fedjax_ssp.timing.events import NANOSECONDS
 
@@ -25,9 +24,9 @@ _log = logging.getLogger(__name__)
 class Keeper:
     """Entering continues from the newest checkpoint. Nothing is changed until every check has passed."""
 
-    def __init__(self, experiment: Experiment, simulation: Simulation, out: Path) -> None:
+    def __init__(self, course: Course, out: Path) -> None:
         self.earlier_seconds = 0.0
-        self._experiment, self._simulation, self._folder = experiment, simulation, RunFolder(out)
+        self._experiment, self._course, self._folder = course.experiment, course, RunFolder(out)
         self._checkpoints = Checkpoints(self._folder.checkpoints)
         self._started = time.monotonic()
         self._saved_time: int | None = None
@@ -48,10 +47,10 @@ class Keeper:
                 write_atomically(folder.config, to_toml(self._experiment.config))
                 folder.summary.unlink(missing_ok=True)
                 folder.report.unlink(missing_ok=True)
-                stack.callback(self._simulation.journal.close)
-                self._simulation.journal.open(folder, document and document["journal"])
+                stack.callback(self._course.journal.close)
+                self._course.journal.open(folder, document and document["journal"])
                 if board:
-                    first_new_step = self._simulation.ledger.updates + bool(document)
+                    first_new_step = self._course.ledger.updates + bool(document)
                     self._board = stack.enter_context(
                         board(str(folder.path / "tensorboard"), purge_step=first_new_step)
                     )
@@ -78,9 +77,9 @@ class Keeper:
         if found is None:
             return None
         arrays, document = found
-        self._simulation.restore(arrays, document)
-        self.earlier_seconds, self._saved_time = document["wall_seconds"], self._simulation.time
-        _log.info("Continuing from %g virtual seconds.", self._simulation.time / NANOSECONDS)
+        self._course.restore(arrays, document)
+        self.earlier_seconds, self._saved_time = document["wall_seconds"], self._course.time
+        _log.info("Continuing from %g seconds.", self._course.time / NANOSECONDS)
         return document
 
     def note(self, row: dict[str, Any]) -> None:
@@ -90,16 +89,18 @@ class Keeper:
                     self._board.add_scalar(name, value, row["updates"])
 
     def save(self, wait: bool) -> bool:
-        if self._saved_time == self._simulation.time:
+        if self._saved_time == self._course.time:
             return True
-        arrays, document = self._simulation.state()
+        arrays, document = self._course.state()
         document["wall_seconds"] = self.earlier_seconds + time.monotonic() - self._started
         return self._checkpoints.save(arrays, document) and (not wait or self._checkpoints.wait())
 
     def write_results(self, model: TrainedModel, summary: dict[str, Any], report: bool) -> None:
-        self._simulation.journal.close()
+        self._course.journal.close()
         write_model(self._folder, model)
         if is_first_host():
+            for name, text in self._course.extra_files().items():
+                write_atomically(self._folder.path / name, text)
             write_json(self._folder.summary, summary)
             if report:
                 write_run_report(self._folder)

@@ -20,7 +20,7 @@ def write_run_report(folder: RunFolder) -> None:
         raise InputError(f"{folder.path}: the run has not reached its stop; run its train command again")
     summary = read_json(folder.summary)
     try:
-        activity = read_activity(folder.events, manifest, summary["time"])
+        activity = read_activity(folder.events, manifest, summary)
         metrics, config = read_metrics(folder.metrics), folder.config.read_text(encoding="utf-8")
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{folder.path}: its logs are damaged: {error}") from error

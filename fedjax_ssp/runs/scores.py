@@ -1,6 +1,6 @@
 """The global model's figures, from evaluations that are repeated only when it has changed."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -9,7 +9,15 @@ from fedjax_ssp.execution.executor import Executor
 from fedjax_ssp.runs.experiment import Experiment
 
 
-class Scorer:
+class Scorer(Protocol):
+    def means(self, version: Any) -> dict[str, float | None]:
+        """The loss and each metric. `version` changes whenever the model does."""
+
+    def slowest_quarter_accuracy(self) -> float | None:
+        """At the last call of `means`."""
+
+
+class LocalScorer:
     def __init__(self, experiment: Experiment, executor: Executor) -> None:
         self._evaluate = Evaluator(experiment.recipe, experiment.evaluated, executor.accelerators)
         self._experiment, self._executor = experiment, executor
@@ -17,11 +25,10 @@ class Scorer:
         self._values: dict[str, np.ndarray] = {}
 
     def means(self, version: Any) -> dict[str, float | None]:
-        """`version` changes whenever the model does."""
-        if version != self._version:
+        if version != self._version or not self._values:
             self._version, self._values = version, self._evaluate(self._executor.model())
         with np.errstate(invalid="ignore"):
-            return {"accuracy": None} | {name: float(values.mean()) for name, values in self._values.items()}
+            return {name: float(values.mean()) for name, values in self._values.items()}
 
     def slowest_quarter_accuracy(self) -> float | None:
         """On those devices' held-out examples or, where the test set is common, on their mix of labels."""

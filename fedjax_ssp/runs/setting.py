@@ -1,16 +1,20 @@
 """Joins the data, the fleet and the method's pace, and fills in the keys that depend on them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedjax_ssp.config import Config, flatten, with_keys
-from fedjax_ssp.data.dataset import Dataset
+from fedjax_ssp.data.dataset import Dataset, natural_order
 from fedjax_ssp.data.federated import FederatedData, federate
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.timing.fleet import Fleet, make_fleet
 from fedjax_ssp.timing.pace import Pace
+
+if TYPE_CHECKING:
+    from fedjax_ssp.timing.fleet_tables import Site
 
 DEFAULT_DEVICES = 20
 DEFAULT_STEPS = 5
@@ -74,9 +78,26 @@ def _fleet(config: Config, dataset: Dataset) -> tuple[Fleet, list[str] | list[in
         fleet = make_fleet(config.fleet, len(names) if names else wanted or DEFAULT_DEVICES)
     if wanted is not None and wanted != len(fleet):
         raise InputError(f"data.devices: is {wanted}, but {origin} names {len(fleet)} devices")
-    if config.fleet.availability:
-        from fedjax_ssp.timing.fleet_tables import read_availability
+    ids: list[str] | list[int] = names if names else [*range(len(fleet))]
+    return with_hours(fleet, config, ids), ids
 
-        ids = names or [str(device) for device in range(len(fleet))]
-        fleet = replace(fleet, switches=read_availability(Path(config.fleet.availability), ids))
-    return fleet, names or list(range(len(fleet)))
+
+def with_hours(fleet: Fleet, config: Config, names: Sequence[str | int]) -> Fleet:
+    if not config.fleet.availability:
+        return fleet
+    from fedjax_ssp.timing.fleet_tables import read_availability
+
+    return replace(fleet, switches=read_availability(Path(config.fleet.availability), [str(name) for name in names]))
+
+
+def find_sites(config: Config) -> "dict[str, Site] | None":
+    """Where each device runs and keeps its file, if this is a real run of devices with files of their own."""
+    runtime = config.runtime
+    if runtime.engine != "ray" or not (config.fleet.table or runtime.address):
+        return None
+    if not config.fleet.table:
+        raise InputError("fleet.table: with runtime.address, a table must give each device's node and data")
+    from fedjax_ssp.timing.fleet_tables import read_sites
+
+    sites = read_sites(Path(config.fleet.table), on_cluster=bool(runtime.address))
+    return {name: sites[name] for name in natural_order(sites)} if sites else None

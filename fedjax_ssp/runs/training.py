@@ -11,16 +11,19 @@ import jax
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.dataset import Dataset
-from fedjax_ssp.errors import RunError
+from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.execution.objective import Augmentation, Measure
 from fedjax_ssp.execution.recipe import Optimizer
 from fedjax_ssp.methods import MethodFactory
+from fedjax_ssp.runs.course import Course
 from fedjax_ssp.runs.experiment import Experiment, Own, prepare
 from fedjax_ssp.runs.folder import FORMAT_VERSION
 from fedjax_ssp.runs.hosts import Alarm, Interrupted
 from fedjax_ssp.runs.keeper import Keeper
+from fedjax_ssp.runs.setting import find_sites
 from fedjax_ssp.runs.simulation import Simulation
 from fedjax_ssp.runs.trained import TrainedModel
+from fedjax_ssp.runtime import cluster
 from fedjax_ssp.timing.events import NANOSECONDS
 
 # (how much of the way to the stop is done, or None if that is unknown; the newest row of metrics)
@@ -57,7 +60,7 @@ def train(
     augment: Augmentation | None = None,
     method: MethodFactory | None = None,
 ) -> Result:
-    """Train a model over a fleet of virtual devices.
+    """Train a model over a fleet of devices, virtual or real.
 
     Args:
         model: A Flax NNX or Linen module, which is left unchanged. Default: what `config.model` names.
@@ -75,84 +78,113 @@ def train(
         InputError: Before any training, if the config, the data and the model are wrong or do not fit.
         RunError: If the run cannot go on. What it had is saved in `out`.
     """
+    if config is not None and not isinstance(config, Config):
+        raise InputError(f"config: expected a fedjax_ssp.Config, but got {type(config).__name__}")
     own = Own(model, loss, optimizer, metrics, params, augment, method)
-    return run(prepare(Config() if config is None else config, data, own), None if out is None else Path(out))
+    return launch(Config() if config is None else config, data, own, None if out is None else Path(out))
+
+
+def launch(
+    config: Config, data: Dataset | None, own: Own, out: Path | None, progress: Progress | None = None
+) -> Result:
+    sites = find_sites(config)
+    if sites is None:
+        return run(prepare(config, data, own), out, progress)
+    if data is not None:
+        raise InputError("data: the fleet table gives each device a file of its own, so pass no data")
+    with cluster.session(config.runtime.address):
+        from fedjax_ssp.runs.real import with_own_files  # needs Ray
+
+        with with_own_files(config, sites, own) as course:
+            return _drive(course, out, progress, report=True)
 
 
 def run(experiment: Experiment, out: Path | None, progress: Progress | None = None, report: bool = True) -> Result:
+    if experiment.config.runtime.engine == "simulator":
+        return _drive(Simulation(experiment), out, progress, report)
+    with cluster.session(None):
+        from fedjax_ssp.runs.real import with_imitated_devices  # needs Ray
+
+        with with_imitated_devices(experiment) as course:
+            return _drive(course, out, progress, report)
+
+
+def _drive(course: Course, out: Path | None, progress: Progress | None, report: bool) -> Result:
     started = time.monotonic()
-    simulation = Simulation(experiment)
     with ExitStack() as stack:
-        keeper = stack.enter_context(Keeper(experiment, simulation, out)) if out else None
-        _advance(simulation, keeper, progress)
+        keeper = stack.enter_context(Keeper(course, out)) if out else None
+        _advance(course, keeper, progress)
         saved = keeper.save(wait=True) if keeper else True
-        result = _finish(experiment, simulation, time.monotonic() - started + (keeper.earlier_seconds if keeper else 0))
+        result = _finish(course, time.monotonic() - started + (keeper.earlier_seconds if keeper else 0))
         if keeper:
             keeper.write_results(result.model, result.summary, report)
     if not saved:
         raise RunError(f"The last checkpoint could not be saved in {out}, though the model was.")
-    _raise_if_stuck(simulation)
+    _raise_if_stuck(course)
     return result
 
 
-def _advance(simulation: Simulation, keeper: Keeper | None, progress: Progress | None) -> None:
-    alarm, shown = Alarm(simulation.config.checkpoint.every), 0.0
+def _advance(course: Course, keeper: Keeper | None, progress: Progress | None) -> None:
+    alarm, shown = Alarm(course.config.checkpoint.every), 0.0
     with alarm.catching_signals() if keeper else ExitStack():
-        for row in simulation.advance():
+        for rows in course.advance():
             if progress and time.monotonic() - shown > _PROGRESS_SECONDS:
                 shown = time.monotonic()
-                progress(_fraction_done(simulation), simulation.journal.rows[-1] if simulation.journal.rows else {})
+                progress(_fraction_done(course), course.journal.rows[-1] if course.journal.rows else {})
             if keeper is None:
                 continue
-            if row:
+            for row in rows:
                 keeper.note(row)
             due, signal_number = alarm.check()
             if signal_number:
                 if not keeper.save(wait=True):
                     raise RunError("Interrupted, and the checkpoint could not be saved.")
                 raise Interrupted(signal_number)
-            if due and not simulation.stop:
+            if due and not course.stop:
                 keeper.save(wait=False)
                 alarm.saved()
 
 
-def _fraction_done(simulation: Simulation) -> float | None:
-    stop = simulation.config.stop
-    pairs = ((simulation.time / NANOSECONDS, stop.time), (simulation.ledger.updates, stop.updates))
+def _fraction_done(course: Course) -> float | None:
+    stop = course.config.stop
+    pairs = ((course.time / NANOSECONDS, stop.time), (course.ledger.updates, stop.updates))
     return max((done / limit for done, limit in pairs if limit), default=None)
 
 
-def _finish(experiment: Experiment, simulation: Simulation, wall_seconds: float) -> Result:
-    journal, data = simulation.journal, experiment.setting.data
-    journal.settle(simulation.executor.reports())
-    last = simulation.measure()
+def _finish(course: Course, wall_seconds: float) -> Result:
+    experiment = course.experiment
+    journal, data = course.journal, experiment.setting.data
+    journal.settle(course.executor.reports())
+    last = course.measure()
     if not journal.rows or journal.rows[-1]["time"] != last["time"]:
         journal.add_row(last)
     if journal.counts["refused_updates"] == journal.counts["arrivals"] > 0:
-        simulation.stop = "diverged"
+        course.stop = "diverged"
     summary = {
         "method": experiment.config.method.name,
-        "stopped_by": simulation.stop,
+        "stopped_by": course.stop,
         **last,
-        "slowest_quarter_accuracy": simulation.scorer.slowest_quarter_accuracy(),
-        **simulation.totals(),
+        "slowest_quarter_accuracy": course.scorer.slowest_quarter_accuracy(),
+        **course.totals(),
         **{key: journal.counts[key] for key in ("comparisons", "replacements", "refused_updates")},
         "devices": len(data.sizes),
         "examples": data.examples,
-        "test_examples": len(data.test.x),
+        "test_examples": data.test_examples,
         "test_data": "held out of each device's examples" if data.test_is_held_out else "given",
-        "accelerators": len(simulation.executor.accelerators),
+        "accelerators": len(course.executor.accelerators),
         "wall_seconds": wall_seconds,
         "format_version": FORMAT_VERSION,
     }
-    model = TrainedModel(experiment.network, jax.device_get(simulation.executor.model()), data.encoding)
+    model = TrainedModel(experiment.network, jax.device_get(course.executor.model()), data.encoding)
     return Result(model, journal.rows, summary, experiment.config)
 
 
-def _raise_if_stuck(simulation: Simulation) -> None:
-    when = f"Stopped at {simulation.time / NANOSECONDS:g} virtual seconds"
-    if simulation.stop == "deserted":
+def _raise_if_stuck(course: Course) -> None:
+    when = f"Stopped at {course.time / NANOSECONDS:g} seconds"
+    if course.stop == "deserted":
         raise RunError(f"{when}: no device will ever be online again.")
-    if simulation.stop == "diverged":
-        names = ", ".join(map(repr, simulation.journal.refused_names()[:5]))
-        raise RunError(f"{when}: every update is non-finite (devices {names}, ...). Try a lower local.learning_rate.")
+    if course.stop == "diverged":
+        names = ", ".join(map(repr, course.journal.refused_names()[:5]))
+        raise RunError(
+            f"{when}: every update is non-finite or malformed (devices {names}, ...). Try a lower local.learning_rate."
+        )

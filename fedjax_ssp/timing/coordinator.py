@@ -91,6 +91,11 @@ class Coordinator:
         self._devices.emit(event)
         return event
 
+    def take_back_job(self, device: int) -> None:
+        """The device's job, if it has one, will start again as the same iteration."""
+        if self._jobs.pop(device, None):
+            self._iterations[device] -= 1
+
     def arrive(self, device: int, spans: ev.Spans) -> None:
         share, version = self._jobs.pop(device)
         self.gate.tick(device)

@@ -1,9 +1,11 @@
 """Reads the fleet table and the availability table."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,17 +19,42 @@ _LINK_COLUMNS = ("download_mbps", "upload_mbps", "latency_seconds")
 _MAX_SECONDS = 1e12
 
 
+class Site(NamedTuple):
+    """Where a real device is."""
+
+    node: str
+    data: str
+    imitated: bool  # it runs on this machine, slowed to the table's speeds
+
+
+def read_sites(path: Path, on_cluster: bool) -> dict[str, Site] | None:
+    """On a cluster, a path is the node's own business. On this machine it starts from the table's folder."""
+    table = read_table(path, ["device", "node", "data"] if on_cluster else ["device"])
+    if "data" not in table.columns:
+        return None
+    names, files = list(_rows_by_device(table)), table.text("data").tolist()
+    if on_cluster:
+        return dict(zip(names, map(Site, table.text("node").tolist(), files, itertools.repeat(False)), strict=True))
+    files = [str((path.parent / Path(file).expanduser()).resolve()) for file in files]
+    return {name: Site("", file, "step_seconds" in table.columns) for name, file in zip(names, files, strict=True)}
+
+
+def _rows_by_device(table: Table) -> dict[str, int]:
+    if len(table.cells) > MAX_DEVICES:
+        raise InputError(f"{table.path}: {len(table.cells):,} devices, but the limit is {MAX_DEVICES:,}")
+    row_of: dict[str, int] = {}
+    for row, name in enumerate(table.text("device").tolist()):
+        if row_of.setdefault(name, row) != row:
+            raise table.error(row, f"device {name!r} is already on line {table.cells.index[row_of[name]]}")
+    return row_of
+
+
 def read_fleet(path: Path, data_names: Sequence[str] | None) -> tuple[Fleet, list[str]]:
     """Return the fleet and its devices' names, in the order of `data_names` where the data has them."""
     table = read_table(path, ["device", "step_seconds"])
-    if len(table.cells) > MAX_DEVICES:
-        raise InputError(f"{path}: {len(table.cells):,} devices, but the limit is {MAX_DEVICES:,}")
     _refuse_misspelt_links(table)
-    names = table.text("device").tolist()
-    row_of: dict[str, int] = {}
-    for row, name in enumerate(names):
-        if row_of.setdefault(name, row) != row:
-            raise table.error(row, f"device {name!r} is already on line {table.cells.index[row_of[name]]}")
+    row_of = _rows_by_device(table)
+    names = list(row_of)
 
     steps = table.numbers("step_seconds")
     down, up = table.numbers("download_mbps", math.inf), table.numbers("upload_mbps", math.inf)

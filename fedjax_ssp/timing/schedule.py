@@ -1,14 +1,12 @@
 """The virtual clock: an event queue that drives the coordinator."""
 
 import heapq
-import math
-from statistics import NormalDist
 from typing import Any, NamedTuple
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.timing import events as ev
 from fedjax_ssp.timing.coordinator import Coordinator
-from fedjax_ssp.timing.draws import uniform
+from fedjax_ssp.timing.draws import jittered
 from fedjax_ssp.timing.pace import Pace
 from fedjax_ssp.timing.workload import Workload
 
@@ -149,10 +147,7 @@ class Schedule:
         return ev.Drop(time, device, min(max(0, time - start - spans.receiving), spans.comparing + spans.training))
 
     def _step_time(self, device: int, iteration: int) -> int:
-        if not self._jitter:
-            return self._work.step_time[device]
-        normal = NormalDist().inv_cdf(uniform(self._seed, b"jitter", device, iteration))
-        return max(1, round(self._work.step_time[device] * math.exp(self._jitter * normal)))
+        return jittered(self._work.step_time[device], self._jitter, self._seed, device, iteration)
 
     def _queue_switch(self, device: int, index: int) -> None:
         switches = self._work.switches.get(device, (0,))

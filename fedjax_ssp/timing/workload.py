@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.timing.fleet import Fleet
@@ -27,6 +27,11 @@ class Workload:
         jobs = zip(self.download_time, self.steps, self.step_time, self.upload_time, strict=True)
         return max(down + steps * step + up for down, steps, step, up in jobs)
 
+    def with_filled_round(self) -> "Workload":
+        """Each device does as many steps as fit in the slowest one's job."""
+        slowest, times = self.slowest_job(), zip(self.download_time, self.step_time, self.upload_time, strict=True)
+        return replace(self, steps=[(slowest - down - up) // step for down, step, up in times])
+
 
 def make_workload(config: Config, pace: Pace, fleet: Fleet, sizes: Sequence[int], model_bytes: int) -> Workload:
     local, devices = config.local, len(sizes)
@@ -37,7 +42,4 @@ def make_workload(config: Config, pace: Pace, fleet: Fleet, sizes: Sequence[int]
     comparison = 2 * config.method.judge_examples / (3 * local.batch_size) if pace.judge == "device" else 0.0
     places = min(devices, math.ceil((config.fleet.concurrency or devices) * (1 + pace.over_selection) - 1e-9))
     workload = Workload(sizes, steps, step_time, down, up, fleet.switches, comparison, message_bytes, places)
-    if pace.fill_round:
-        slowest = workload.slowest_job()
-        steps[:] = [(slowest - down[device] - up[device]) // step_time[device] for device in range(devices)]
-    return workload
+    return workload.with_filled_round() if pace.fill_round else workload

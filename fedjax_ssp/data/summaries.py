@@ -1,0 +1,144 @@
+"""How devices with files of their own agree on columns, labels and scaling, without showing an example."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from fedjax_ssp.config import Config, DataConfig
+from fedjax_ssp.data.dataset import Dataset, Examples
+from fedjax_ssp.data.encoding import Encoding, mean_and_variance, pooled, with_scaling
+from fedjax_ssp.data.federated import FederatedData, find_encoding, split_rows
+from fedjax_ssp.data.sources import load_data
+from fedjax_ssp.errors import InputError
+
+# The mean and variance of fewer would come close to giving them away.
+_FEWEST_TO_SUMMARISE = 4
+
+
+class Summary(NamedTuple):
+    """All that leaves a device about its file."""
+
+    digest: str
+    examples: int
+    training_examples: int
+    evaluated_examples: int
+    test_is_held_out: bool
+    columns: list[str] | None
+    alphabet: str | None
+    input_shape: tuple[int, ...]
+    label_shape: tuple[int, ...]
+    pixels: bool
+    tokens: int | None
+    labels: np.ndarray | None  # each once, sorted; None for a regression
+    label_numbers: dict[str, float]
+    mean_and_variance: tuple[np.ndarray, np.ndarray] | None
+
+
+class OwnFile:
+    """Lives on the device."""
+
+    def __init__(self, config: Config, path: str, device: int, own_loss: bool) -> None:
+        self._config = keys = config.data.model_copy(update={"source": path})
+        self._data = data = load_data(config.model_copy(update={"data": keys}))
+        self._encoding = find_encoding(data, keys, own_loss)
+        try:
+            self._rows, test, validation = split_rows(np.full(len(data.train.x), device), data, keys, config.seed)
+        except InputError as error:
+            raise InputError(f"{path}: too few examples to hold some out ({error})") from error
+        held = validation if config.eval.split == "validation" else test
+        self._evaluated = data.test if held is None else data.train.take(held)
+        self._standardise = data.columns is not None if keys.standardise is None else keys.standardise
+        if self._standardise and len(self._rows) < _FEWEST_TO_SUMMARISE:
+            raise InputError(f"{path}: under {_FEWEST_TO_SUMMARISE} training examples; their mean would reveal them")
+
+    def summary(self) -> Summary:
+        data, encoding = self._data, self._encoding
+        assert self._evaluated is not None
+        every_label = np.concatenate([part.y for part in (data.train, data.test) if part])
+        return Summary(
+            digest=data.digest(),
+            examples=len(every_label),
+            training_examples=len(self._rows),
+            evaluated_examples=len(self._evaluated.x),
+            test_is_held_out=data.test is None,
+            columns=data.columns,
+            alphabet=data.alphabet,
+            input_shape=encoding.input_shape,
+            label_shape=encoding.label_shape,
+            pixels=encoding.pixels,
+            tokens=encoding.tokens,
+            labels=np.unique(every_label) if encoding.classes else None,
+            label_numbers=data.label_numbers if encoding.classes else {},
+            mean_and_variance=mean_and_variance(encoding, data.train.x[self._rows]) if self._standardise else None,
+        )
+
+    def encoded(self, agreed: Encoding) -> tuple[Examples, Examples]:
+        """The training examples, and those to evaluate on."""
+        data = self._data
+
+        def encode(part: Examples) -> Examples:
+            x = part.x[:, _positions(agreed.columns, data.columns)] if data.columns else part.x
+            if data.alphabet and agreed.alphabet:
+                x = np.array([0, *(agreed.alphabet.index(letter) + 1 for letter in data.alphabet)])[x]
+            return Examples(agreed.store(x), agreed.encode_labels(part.y, data.label_numbers))
+
+        assert self._evaluated is not None
+        return encode(data.train.take(self._rows)), encode(self._evaluated)
+
+
+def agree(summaries: Mapping[str, Summary], config: DataConfig) -> tuple[Dataset, FederatedData]:
+    """Return stand-ins with the devices' shapes, sizes and encoding. `summaries` is keyed by how to name each file."""
+    _refuse_misfits(summaries)
+    every = list(summaries.values())
+    first, is_regression = every[0], any(summary.labels is None for summary in every)
+    labels = np.zeros(1) if is_regression else np.unique(np.concatenate([np.asarray(one.labels) for one in every]))
+    y = np.resize(labels, (max(len(labels), 4), *first.label_shape))
+    tokens = [summary.tokens or 0 for summary in every]
+    value = np.uint8(0) if first.pixels else np.int32(max(tokens) - 1) if all(tokens) else np.float32(0)
+    numbers = {label: number for summary in every for label, number in summary.label_numbers.items()}
+    stand_in = Dataset(
+        Examples(np.full((len(y), *first.input_shape), value), y),
+        origin="the devices' files",
+        columns=first.columns,
+        alphabet=first.alphabet and "".join(sorted(set().union(*(summary.alphabet or "" for summary in every)))),
+        label_numbers=numbers if all(summary.label_numbers for summary in every) else {},
+        digests=[summary.digest for summary in every],
+    )
+    task = "regression" if is_regression else "classification"
+    encoding = find_encoding(stand_in, config.model_copy(update={"task": task}), own_loss=False)
+    sizes = np.array([summary.training_examples for summary in every])
+    if first.mean_and_variance is not None:
+        parts = [np.array(one.mean_and_variance)[:, _positions(first.columns, one.columns)] for one in every]
+        encoding = with_scaling(encoding, *pooled(np.array(parts), sizes))
+    blank = Examples(encoding.store(stand_in.train.x), encoding.encode_labels(y, {}))
+    counts = sum(summary.examples for summary in every), sum(summary.evaluated_examples for summary in every)
+    data = FederatedData(*blank[:2], np.arange(0), sizes, blank, None, encoding, first.test_is_held_out, *counts)
+    return stand_in, data
+
+
+def _positions(wanted: list[str] | None, columns: list[str] | None) -> list[int] | slice:
+    return [columns.index(name) for name in wanted] if wanted and columns else slice(None)
+
+
+def _refuse_misfits(summaries: Mapping[str, Summary]) -> None:
+    def traits(summary: Summary) -> dict[str, object]:
+        inputs = "text" if summary.alphabet else "uint8 pixels" if summary.pixels else "numbers"
+        labels = summary.labels
+        text_labels = labels is not None and labels.dtype.kind == "U"
+        return {
+            "columns": summary.columns and sorted(summary.columns),
+            "inputs": f"{inputs} of shape {summary.input_shape}",
+            "labels": "text" if text_labels and not summary.label_numbers else "numbers",
+            "label shapes": () if np.prod(summary.label_shape) == 1 else summary.label_shape,
+        }
+
+    found = {name: traits(summary) for name, summary in summaries.items()}
+    everyone = list(found.values())
+    usual = max(everyone, key=everyone.count)
+    problems = []
+    for name, own in found.items():
+        if trait := next((trait for trait in own if own[trait] != usual[trait]), None):
+            problems.append(f"{name}: its {trait} are {own[trait]}, but those of other files are {usual[trait]}")
+    if problems:
+        raise InputError("\n".join(problems))

@@ -1,0 +1,1 @@
+"""The same gate and methods on real processes and the real clock, with Ray."""

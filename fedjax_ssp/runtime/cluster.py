@@ -1,0 +1,111 @@
+"""Starts or joins Ray, without letting it contact any address outside the cluster."""
+
+import importlib.util
+import logging
+import os
+import socket
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import ModuleType
+from unittest import mock
+from urllib.parse import urlsplit
+
+from fedjax_ssp.errors import InputError
+
+_CONNECT_SECONDS = 10
+_SETTINGS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Devices keep sight of their machine's GPUs, and share them.
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    # Under `uv run`, Ray would otherwise upload the working folder, data included.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+
+
+@contextmanager
+def _quiet_ray(own_address: str | None) -> Iterator[ModuleType]:
+    """Ray's API server asks cloud metadata addresses, even with usage statistics and the dashboard off.
+
+    Ray also finds this machine's address by the route to a public one, unless it is given.
+    """
+    if importlib.util.find_spec("ray") is None:
+        raise InputError('runtime.engine: ray needs an extra: pip install ".[ray]" in the project folder')
+    with mock.patch.dict(os.environ, _SETTINGS | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}):
+        import ray
+        from ray._private import ray_constants
+        from ray._private.node import Node
+
+        with (
+            mock.patch.object(Node, "start_api_server"),
+            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", own_address is not None),
+        ):
+            yield ray
+
+
+@contextmanager
+def session(address: str | None) -> Iterator[None]:
+    """What was started here ends here. A connection that the user's program has made is used as it is."""
+    own_address = address and _address_towards(address, "runtime.address")
+    with _quiet_ray(own_address) as ray:
+        if ray.is_initialized():
+            yield
+            return
+        options = {"logging_level": logging.ERROR, "log_to_driver": False}
+        try:
+            if address:
+                ray.init(address, _node_ip_address=own_address, **options)
+            else:
+                ray.init("local", num_cpus=0, include_dashboard=False, object_store_memory=2**30, **options)
+        except Exception as error:  # refused tokens, certificates and versions each have a type of their own
+            ray.shutdown()
+            raise InputError(f"runtime.address: cannot use Ray at {address or 'this machine'}: {error}") from error
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+def _address_towards(address: str, key: str) -> str:
+    """This machine's address, as the head sees it. Ray itself would try a dead head for minutes."""
+    try:
+        parts = urlsplit(f"//{address}")
+        if not parts.hostname or not parts.port:
+            raise ValueError("expected HOST:PORT")
+        with socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS) as connection:
+            return connection.getsockname()[0]
+    except (OSError, ValueError) as error:
+        raise InputError(f"{key}: no Ray cluster answers at {address}: {error}") from error
+
+
+def find_node(name: str) -> str | None:
+    """The id of the live node that has this name, host name, address or custom resource."""
+    import ray
+
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    for key in ("NodeName", "NodeManagerAddress", "NodeManagerHostname", "Resources"):
+        for node in nodes:
+            if name in (node[key] if key == "Resources" else [node[key]]):
+                return node["NodeID"]
+    return None
+
+
+def node_names() -> list[str]:
+    import ray
+
+    return sorted(node["NodeName"] for node in ray.nodes() if node["Alive"])
+
+
+def serve_node(name: str, head: str, is_head: bool, ray_options: Sequence[str]) -> None:
+    """Be a node of the cluster whose head is at `head`, until interrupted."""
+    host, _, port = head.rpartition(":")
+    if not host or not port.isdigit():
+        raise InputError(f"{head}: expected HOST:PORT")
+    own_address = host.strip("[]") if is_head else _address_towards(head, "--join")
+    role = ["--head", "--port", port, "--include-dashboard=false"] if is_head else ["--address", head]
+    with _quiet_ray(own_address):
+        from ray.scripts.scripts import start
+
+        common = ["--block", "--disable-usage-stats", "--node-name", name, "--node-ip-address", own_address]
+        sys.exit(start.main([*role, *common, *ray_options], "fedjax-ssp node"))

@@ -1,0 +1,38 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+# Set before JAX starts, and inherited by the commands that tests run. Workers share the first process's folder.
+_OWNS_SCRATCH = "FEDJAX_SSP_TEST_SCRATCH" not in os.environ
+_SCRATCH = os.environ["FEDJAX_SSP_TEST_SCRATCH"] = os.environ.get("FEDJAX_SSP_TEST_SCRATCH") or tempfile.mkdtemp()
+os.environ |= {
+    "JAX_NUM_CPU_DEVICES": "4",
+    "JAX_COMPILATION_CACHE_DIR": f"{_SCRATCH}/compiled",
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    "JAX_DEFAULT_MATMUL_PRECISION": "highest",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    "XDG_CACHE_HOME": f"{_SCRATCH}/cache",
+    "TFDS_DATA_DIR": f"{_SCRATCH}/tfds",
+}
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+hypothesis.settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.helpers")
+
+
+def pytest_unconfigure():
+    if _OWNS_SCRATCH:
+        shutil.rmtree(_SCRATCH, ignore_errors=True)
+
+
+@pytest.fixture
+def field_data():
+    """Real files that are not part of the project."""
+    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the folder of real LEAF files and phone traces is absent")
+    return folder

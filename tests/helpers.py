@@ -1,0 +1,120 @@
+"""Small data, fleets and runs that many tests share."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+
+import fedjax_ssp as fs
+from fedjax_ssp.methods import METHODS
+from fedjax_ssp.reuse import Reuse
+from fedjax_ssp.runs import training
+from fedjax_ssp.runs.experiment import Own, prepare
+
+ROOT = Path(__file__).resolve().parents[1]
+SIZES = (7, 12, 3, 20, 9)
+FEATURES, CLASSES = 4, 3
+
+VARIANTS = {name: {"method.name": name} for name in METHODS} | {
+    "server_judge": {"method.judge": "server", "data.validation_share": 0.2},
+    "drift": {"method.drift_correction": True},
+    "fedadam": {"method.name": "fedavg", "method.server_optimizer": "adam", "method.server_learning_rate": 0.05},
+    "over_selection": {"method.name": "fedavg", "method.over_selection": 0.5, "method.deadline": 0.9},
+}
+
+
+def blobs(sizes=SIZES, seed=0):
+    """Noisy classes whose centres differ from device to device, so that some extra work is rejected."""
+    rng = np.random.default_rng(seed)
+    centres = rng.normal(size=(CLASSES, FEATURES))
+    device = np.repeat(np.arange(len(sizes)), sizes)
+    y = (device + (rng.random(len(device)) < 0.5) * rng.integers(CLASSES, size=len(device))) % CLASSES
+    x = centres[y] + rng.normal(size=(len(sizes), FEATURES))[device] + 1.5 * rng.normal(size=(len(y), FEATURES))
+    test_y = np.arange(60) % CLASSES
+    test_x = centres[test_y] + rng.normal(size=(60, FEATURES))
+    return {"x": x.astype("f4"), "y": y, "device": device, "x_test": test_x.astype("f4"), "y_test": test_y}
+
+
+def as_data(arrays):
+    return fs.from_arrays(arrays["x"], arrays["y"], device=arrays["device"], test=(arrays["x_test"], arrays["y_test"]))
+
+
+BLOBS = blobs()
+DATA = as_data(BLOBS)
+BASE = {
+    "model.name": "linear",
+    "local.steps": 3,
+    "local.batch_size": 4,
+    "method.buffer": 3,
+    "fleet.spread": 8,
+    "fleet.latency_seconds": 0.03,
+    "stop.time": 5.0,
+    "eval.every": 1.0,
+}
+_REUSE = Reuse(size=100)
+
+
+def configure(keys=()):
+    return fs.load_config(None, BASE | dict(keys))
+
+
+def experiment(keys=(), data=DATA, **own):
+    return prepare(configure(keys), data, Own(**own), _REUSE if data is DATA and not own else None)
+
+
+def train(keys=(), out=None, accelerators=2, data=DATA, **own):
+    with mock.patch("jax.devices", return_value=jax.devices()[:accelerators]):
+        return training.run(experiment(keys, data, **own), out, report=False)
+
+
+def flags(keys):
+    return [word for key, value in keys.items() if value is not None for word in (f"--{key}", str(value))]
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "fedjax_ssp", *map(str, arguments)]
+
+
+def run_command(*arguments, status=0, cwd=None, **environment):
+    done = subprocess.run(command(*arguments), capture_output=True, text=True, cwd=cwd, env=os.environ | environment)
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def write(path, text):
+    path.write_text(text, encoding="utf-8", newline="")
+    return str(path)
+
+
+def events(folder, *kinds):
+    lines = map(json.loads, (folder / "events.jsonl").read_bytes().splitlines())
+    return [line for line in lines if not kinds or line["kind"] in kinds]
+
+
+def contents(folder):
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("[!.]*") if path.is_file()}
+
+
+def assert_close(tree, other, tolerance=1e-5):
+    def check(leaf, expected):
+        np.testing.assert_allclose(np.asarray(leaf, float), np.asarray(expected, float), tolerance, tolerance)
+
+    jax.tree.map(check, tree, other)
+
+
+def assert_same_run(folder, other, module=None):
+    for name in ("metrics.csv", "events.jsonl"):
+        assert (folder / name).read_bytes() == (other / name).read_bytes()
+    summaries = [json.loads((path / "summary.json").read_text()) | {"wall_seconds": 0} for path in (folder, other)]
+    assert summaries[0] == summaries[1]
+    assert_close(fs.load_model(folder, module).variables, fs.load_model(other, module).variables, tolerance=0)
+
+
+def schedule_of(folder):
+    """The events without what depends on the values."""
+    return [line for line in events(folder) if line["kind"] != "comparison"]

@@ -1,0 +1,98 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax.sharding import Mesh, PartitionSpec
+
+import fedjax_ssp as fs
+from fedjax_ssp.kernels.augmentation import crop, flip
+from fedjax_ssp.kernels.convolution import with_matrix_convolutions
+from fedjax_ssp.kernels.sampling import batch_rows
+from tests.helpers import assert_close
+
+
+def half_square(w, target):
+    return jnp.sum((w - target) ** 2) / 2
+
+
+def test_local_steps_go_on_with_a_given_optimiser_state():
+    optimizer = optax.sgd(0.5, momentum=0.5)
+    first = fs.local_steps(half_square, optimizer, jnp.array(0.0), jnp.array([4.0, 4.0]))
+    extra = fs.local_steps(half_square, optimizer, first.params, jnp.array([4.0]), first.opt_state)
+    assert (first.params, first.losses.tolist(), extra.params) == (4, [8, 2], 5)
+
+
+def test_aggregate_keeps_types_and_leaves_out_a_non_finite_update():
+    params = {"w": jnp.ones(2, jnp.bfloat16), "count": jnp.array(3), "flag": jnp.array(True)}
+    updates = {"w": jnp.array([[4, 8], [1, np.inf], [-2, 0]]), "count": jnp.ones(3, int), "flag": jnp.ones(3, bool)}
+    new = fs.aggregate(params, updates, [0.25, 0.25, 0.5])
+    assert new["w"].tolist() == [1, 3] and new["count"] == 3
+    assert jax.tree.map(jnp.result_type, new) == jax.tree.map(jnp.result_type, params)
+
+
+@pytest.mark.parametrize(("extra", "replaced"), [(1.5, True), (2.0, False), (-1.0, False), (np.nan, False)])
+def test_only_a_strictly_lower_loss_replaces(extra, replaced):
+    model, comparison = fs.replace_if_better(half_square, jnp.array(1.0), jnp.array(extra), 2.0)
+    assert (model, comparison.replaced, comparison.loss_latest) == (1 + extra if replaced else 1, replaced, 0.5)
+
+
+@pytest.mark.parametrize("transform", ["vmap", "pmap", "shard_map"])
+def test_the_kernels_run_in_a_users_own_parallel_loop(transform):
+    count = jax.local_device_count()
+    targets, shares = jnp.arange(2.0 * count).reshape(count, 2) - 2, jnp.arange(1, count + 1) / 10
+
+    def iteration(w, own_targets, share):
+        start, _ = fs.replace_if_better(half_square, w, jnp.array(0.5), own_targets[0])
+        end = fs.local_steps(half_square, optax.sgd(0.5), start, own_targets).params
+        plain = fs.local_steps(half_square, optax.sgd(0.5), w, own_targets).params
+        return fs.aggregate(w, end + plain - 2 * w, share, axis_name="d")
+
+    if transform == "shard_map":
+        split, whole = PartitionSpec("d"), PartitionSpec()
+        placing = {"mesh": Mesh(np.array(jax.devices()), ("d",)), "in_specs": (whole, split, split), "out_specs": whole}
+        mapped = jax.jit(jax.shard_map(lambda w, t, s: iteration(w, t[0], s[0]), **placing))
+    else:
+        mapped = getattr(jax, transform)(iteration, axis_name="d", in_axes=(None, 0, 0))
+    starts = np.where(targets[:, 0] > 1.25, 1.5, 1)
+    changes = (starts + 1) / 4 + targets[:, 0] / 2 + targets[:, 1] - 2
+    assert_close(np.ravel(mapped(jnp.array(1.0), targets, shares))[0], 1 + shares @ changes)
+
+
+_rows_of_steps = jax.jit(jax.vmap(lambda seed, step, size: batch_rows(seed, step, size, 8, True), (None, 0, None)))
+
+
+@given(st.integers(0, 2**32 - 1), st.integers(1, 160))
+def test_a_pass_uses_each_example_once(seed, size):
+    rows, counts = (np.asarray(part)[: -(-size // 8)] for part in _rows_of_steps(np.uint32(seed), jnp.arange(20), size))
+    assert sorted(rows[counts]) == list(range(size)) and rows.max() < size
+
+
+def test_batches_favour_no_example():
+    rows = jax.vmap(lambda seed: batch_rows(seed, 0, jnp.array(50), 5)[0])(jnp.arange(10000, dtype=jnp.uint32))
+    assert np.abs(np.bincount(np.ravel(rows)) - 1000).max() < 130
+
+
+@pytest.mark.parametrize(
+    ("channels", "stride", "padding"), [(1, 1, "VALID"), (3, 2, "SAME"), (16, 1, "SAME"), (16, 2, "VALID")]
+)
+def test_convolutions_as_matrix_products_have_the_same_gradients(channels, stride, padding):
+    layer, x = nn.Conv(4, (3, 2), stride, padding), jax.random.normal(jax.random.key(0), (2, 11, 13, channels))
+    params = jax.jit(layer.init)(jax.random.key(1), x)
+
+    def loss(params, x):
+        return jnp.sum(jnp.sin(nn.max_pool(nn.relu(layer.apply(params, x)), (2, 2), (2, 2))))
+
+    rewritten = jax.value_and_grad(with_matrix_convolutions(loss), (0, 1))
+    assert "conv_general" not in str(jax.make_jaxpr(rewritten)(params, x))
+    assert_close(jax.jit(rewritten)(params, x), jax.jit(jax.value_and_grad(loss, (0, 1)))(params, x), 1e-4)
+
+
+def test_crop_and_flip_move_the_picture():
+    keys, image = jax.random.split(jax.random.key(0), 2000), jnp.zeros((9, 9, 1)).at[4, 4].set(1)
+    assert (jax.vmap(crop, (0, None))(keys, image).sum(axis=0) > 0).all()
+    flipped = jax.vmap(flip, (0, None))(keys, jnp.array([[1.0, 0.0], [2.0, 0.0]])).mean(axis=0)
+    assert_close(flipped, np.array([[0.5, 0.5], [1, 1]]), 0.05)

@@ -1,0 +1,53 @@
+"""What every method must pass."""
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from fedjax_ssp import RunError
+from tests.helpers import BLOBS, VARIANTS, as_data, assert_close, assert_same_run, events, schedule_of, train
+
+BUSY = {"fleet.jitter": 0.2, "fleet.concurrency": 4, "fleet.turn": 3, "stop.time": 8}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_resumed_run_equals_an_unbroken_one(variant, tmp_path):
+    keys = VARIANTS[variant] | BUSY
+    train(keys, tmp_path / "whole")
+    for stop in (2.77, 8):
+        train(keys | {"stop.time": stop}, tmp_path / "parts")
+    assert_same_run(tmp_path / "parts", tmp_path / "whole")
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_four_accelerators_agree_with_the_serial_executor(variant, tmp_path):
+    keys = VARIANTS[variant] | BUSY
+    serial = train(keys | {"runtime.executor": "serial"}, tmp_path / "serial")
+    mesh = train(keys, tmp_path / "mesh", accelerators=4)
+    assert schedule_of(tmp_path / "mesh") == schedule_of(tmp_path / "serial")
+    assert mesh.summary["replacements"] == serial.summary["replacements"]
+    assert_close(mesh.params, serial.params)
+
+
+def loss_that_fails_on_huge_outputs(outputs, labels):
+    factor = jnp.where(jnp.abs(outputs).max() > 1e4, jnp.nan, 1)
+    return factor * optax.softmax_cross_entropy_with_integer_labels(outputs, labels)
+
+
+@pytest.mark.parametrize("variant", ["nowait_ssp", "drift", "fedasync", "fednova", "scaffold"])
+def test_a_non_finite_update_is_kept_out_and_holds_nobody(variant, tmp_path, caplog):
+    poisoned = as_data(BLOBS | {"x": np.where(BLOBS["device"][:, None] == 4, np.float32(1e12), BLOBS["x"])})
+    result = train(VARIANTS[variant], tmp_path / "run", data=poisoned, loss=loss_that_fails_on_huge_outputs)
+    refused = events(tmp_path / "run", "refused")
+    assert {line["device"] for line in refused} == {"4"}
+    assert result.summary["refused_updates"] == len(refused) > 3
+    assert "'4'" in caplog.text
+    assert result.summary["updates"] == train(VARIANTS[variant]).summary["updates"]
+    assert np.abs(result.params["Dense_0"]["kernel"]).max() < 10
+
+
+def test_a_run_of_only_non_finite_updates_is_saved_and_says_why(tmp_path):
+    with pytest.raises(RunError, match="non-finite"):
+        train(out=tmp_path, loss=lambda outputs, labels: jnp.nan * outputs.sum())
+    assert (tmp_path / "summary.json").exists()

@@ -1,0 +1,144 @@
+"""Whole runs against the NumPy reference, and methods that must coincide."""
+
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+from tests import reference
+from tests.helpers import BLOBS, CLASSES, as_data, assert_close, blobs, events, experiment, train, write
+
+# Step seconds, Mbit/s down and up, latency. The model has 60 bytes, so 0.004 Mbit/s is 0.12 s.
+FLEET = [
+    ("0.03", "0.016", "0.008", "0.01"),
+    ("0.21", "0.004", "0.004", "0"),
+    ("0.06", "0.008", "0.002", "0.02"),
+    ("0.45", "0.016", "0.016", "0.05"),
+    ("0.015", "0.004", "0.016", "0"),
+]
+HOURS = {1: ["0", "3.1", "6.25"], 3: ["1.5", "8.2"], 4: ["0", "4.4", "7.7"]}
+EXACT = {
+    "local.batch_size": 32,
+    "local.learning_rate": 0.3,
+    "method.server_learning_rate": 0.8,
+    "method.extra_scale": 2.5,
+    "method.threshold": 2,
+    "method.max_extra_steps": 25,
+    "method.mixing": 0.6,
+    "method.proximal": 0.4,
+    "stop.time": 14,
+}
+MOMENTUM = {"local.optimizer_options": {"momentum": 0.5}}
+CASES = {
+    "nowait_ssp": {},
+    "lockstep": {"method.threshold": 1},
+    "momentum": MOMENTUM,
+    "no_judge": {"method.judge": "none"},
+    "server_judge": {"method.judge": "server"},
+    "literal": {"method.judge": "server", "method.extra_weight": "whole", "method.extra_scale": 1},
+    "drift": {"method.drift_correction": True},
+    "ssp": {"method.name": "ssp", "method.threshold": 3},
+    "fedavgm": {"method.name": "fedavg", "method.server_optimizer_options": {"momentum": 0.6}},
+    "fednova": {"method.name": "fednova", "method.fill_round": True, "local.learning_rate": 0.05} | MOMENTUM,
+} | {name: {"method.name": name} for name in ("asp", "fedavg", "fedprox", "scaffold", "fedasync", "fedbuff", "ca2fl")}
+
+
+def compare_with_reference(keys, folder, hours):
+    rows = "".join(f"{device},{','.join(row)}\n" for device, row in enumerate(FLEET))
+    header = "device,step_seconds,download_mbps,upload_mbps,latency_seconds\n"
+    keys = EXACT | keys | {"fleet.table": write(folder / "fleet.csv", header + rows)}
+    if hours:
+        spans = [
+            (device, *[*times, ""][at : at + 2]) for device, times in hours.items() for at in range(0, len(times), 2)
+        ]
+        rows = "".join(f"{device},{start},{end}\n" for device, start, end in spans)
+        keys["fleet.availability"] = write(folder / "online.csv", "device,online_from,online_until\n" + rows)
+    result, data = train(keys, folder / "run"), experiment(keys).setting.data
+    method = result.config.method
+    megabits = Fraction(60 * 8, 10**6) * (2 if method.drift_correction or method.name == "scaffold" else 1)
+    devices = []
+    for index, (step, down, up, latency) in enumerate(map(Fraction, row) for row in FLEET):
+        own, times = data.rows_of(np.array([index])), [Fraction(time) for time in hours.get(index, [0])]
+        links = latency + megabits / down, latency + megabits / up
+        devices.append(reference.Device(BLOBS["x"][own], BLOBS["y"][own], step, *links, times))
+    validation = data.validation and data.validation[:2]
+    expected = reference.Reference(devices, CLASSES, result.config.local, method, validation).run(14)
+
+    layer = result.params["Dense_0"]
+    assert [(line["time"], line["device"]) for line in events(folder / "run", "arrival")] == expected.arrivals
+    assert [line["replaced"] for line in events(folder / "run", "comparison")] == expected.verdicts
+    assert_close(np.vstack([layer["kernel"], layer["bias"]]), expected.w, 1e-4)
+    assert_close(result.summary["loss"], reference.loss(expected.w, BLOBS["x_test"], BLOBS["y_test"]), 1e-4)
+    assert result.summary["updates"] == expected.updates
+    return expected
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_whole_run_follows_the_rules(case, tmp_path):
+    expected = compare_with_reference(CASES[case], tmp_path, {})
+    if case in ("nowait_ssp", "server_judge", "literal", "drift"):
+        assert set(expected.verdicts) == {True, False}
+
+
+@pytest.mark.parametrize("case", ["nowait_ssp", "server_judge", "ssp", "asp", "fedavg", "fedbuff", "scaffold"])
+def test_the_rules_hold_as_devices_leave_and_return(case, tmp_path):
+    compare_with_reference(CASES[case], tmp_path, HOURS)
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        (
+            {"method.name": "ssp", "method.threshold": 1, "stop.updates": 20},
+            {"method.name": "fedavg", "stop.updates": 20},
+        ),
+        ({"method.max_extra_steps": 0}, {"method.name": "ssp"}),
+        ({"fleet.spread": 1}, {"method.name": "ssp", "fleet.spread": 1}),
+        ({"method.name": "ssp", "method.threshold": 10**6}, {"method.name": "asp"}),
+        ({"method.name": "fedprox", "method.proximal": 0}, {"method.name": "fedavg"}),
+        ({"method.name": "fednova"}, {"method.name": "fedavg"}),
+    ],
+)
+def test_methods_coincide(one, other):
+    first, second = train(one), train(other)
+    assert first.summary["updates"] == second.summary["updates"] >= 20
+    assert first.summary["time"] == second.summary["time"]
+    assert_close(first.params, second.params)
+
+
+def test_fedbuff_with_a_full_buffer_is_fedavg_on_equal_devices():
+    data, same = as_data(blobs([8] * 3)), {"fleet.spread": 1}
+    buffered = train(same | {"method.name": "fedbuff", "method.buffer": 3}, data=data)
+    assert_close(buffered.params, train(same | {"method.name": "fedavg"}, data=data).params)
+
+
+@pytest.mark.parametrize("examples", [1, 3, 4])
+def test_fedasync_on_one_small_device_is_plain_unpadded_training(examples):
+    arrays = blobs([examples])
+    result = train({"method.name": "fedasync", "method.mixing": 1, "stop.updates": 4}, data=as_data(arrays))
+    w = np.zeros((5, CLASSES))
+    for _ in range(12):
+        w -= 0.1 * reference.gradient(w, arrays["x"], arrays["y"])
+    assert_close(result.params["Dense_0"], {"kernel": w[:-1], "bias": w[-1]})
+
+
+@pytest.mark.parametrize(("keys", "second_step"), [({"local.steps": 1}, False), ({"local.epochs": 1}, True)])
+def test_a_device_with_a_batch_plus_one_trains_on_real_examples_alone(keys, second_step):
+    arrays = blobs([5])
+    result = train({"method.name": "fedavg", "local.steps": None, "stop.updates": 1} | keys, data=as_data(arrays))
+    found, distances = np.vstack([result.params["Dense_0"]["kernel"], result.params["Dense_0"]["bias"]]), []
+    for last in np.eye(5, dtype=bool):
+        w = -0.1 * reference.gradient(np.zeros((5, CLASSES)), arrays["x"][~last], arrays["y"][~last])
+        w -= second_step * 0.1 * reference.gradient(w, arrays["x"][last], arrays["y"][last])
+        distances.append(np.abs(found - w).max())
+    assert min(distances) < 1e-6
+
+
+def test_a_schedule_follows_the_updates_of_the_run_and_not_its_stop():
+    arrays = blobs([4])
+    schedule = {"local.schedule": "linear", "local.schedule_options": {"end_value": 0.0, "transition_steps": 5}}
+    result = train({"method.name": "fedavg", "stop.updates": 3} | schedule, data=as_data(arrays))
+    w = np.zeros((5, CLASSES))
+    for rate in np.repeat([0.1, 0.08, 0.06], 3):
+        w -= rate * reference.gradient(w, arrays["x"], arrays["y"])
+    assert_close(result.params["Dense_0"], {"kernel": w[:-1], "bias": w[-1]})

@@ -1,0 +1,174 @@
+"""The rules of docs/method.md in NumPy, for a linear model and whole batches. It shares no code with the package."""
+
+from dataclasses import dataclass, field
+from fractions import Fraction
+
+import numpy as np
+
+ROUNDS = ("fedavg", "fedprox", "scaffold", "fednova")
+
+
+def probabilities(w, x):
+    logits = x @ w[:-1] + w[-1]
+    exponentials = np.exp(logits - logits.max(axis=1, keepdims=True))
+    return exponentials / exponentials.sum(axis=1, keepdims=True)
+
+
+def loss(w, x, y):
+    return -np.log(probabilities(w, x)[np.arange(len(y)), y]).mean()
+
+
+def gradient(w, x, y):
+    errors = (probabilities(w, x) - np.eye(w.shape[1])[y]) / len(y)
+    return np.vstack([x.T @ errors, errors.sum(axis=0)])
+
+
+@dataclass
+class Device:
+    """Times are fractions of a second, so that ties are exact."""
+
+    x: np.ndarray
+    y: np.ndarray
+    step: Fraction
+    down: Fraction
+    up: Fraction
+    hours: list = field(default_factory=lambda: [0])  # joins, leaves, joins, ...
+    online: bool = False
+    clock: int = 0
+    held_since: Fraction | None = None
+    ready: bool = False
+    flight: dict | None = None
+    extra: np.ndarray | None = None
+    last: dict | None = None  # the job that arrived last
+
+
+class Reference:
+    def __init__(self, devices, classes, local, method, validation=None):
+        self.devices, self.local, self.method, self.validation = devices, local, method, validation
+        self.w = np.zeros((devices[0].x.shape[1] + 1, classes))
+        self.threshold = 1 if method.name in ROUNDS else method.threshold if "ssp" in method.name else np.inf
+        self.version = self.updates = self.lowest = 0
+        self.buffer, self.arrivals, self.verdicts = [], [], []
+        self.velocity = np.zeros_like(self.w)
+        self.reports = {}  # each device's last applied job
+
+    def run(self, until):
+        now = Fraction(0)
+        while now <= until:
+            for index, device in enumerate(self.devices):
+                if device.flight and device.flight["due"] == now:
+                    self.arrive(index, device, now)
+            for joining in (False, True):
+                for device in self.devices:
+                    if now in device.hours[not joining :: 2]:
+                        device.online = device.ready = joining
+                        device.clock, device.flight, device.extra, device.held_since = self.lowest, None, None, None
+                        self.check_gate(now)
+            for index, device in enumerate(self.devices):
+                if device.ready:
+                    self.download(index, device, now)
+            times = [device.flight["due"] for device in self.devices if device.flight]
+            now = min(time for time in times + [time for d in self.devices for time in d.hours] if time > now)
+        return self
+
+    def population_mean(self, key):
+        examples = sum(len(device.y) for device in self.devices)
+        return sum(len(self.devices[index].y) / examples * job[key] for index, job in self.reports.items())
+
+    def tilt(self, index):
+        if self.method.name == "scaffold":
+            return self.population_mean("gradient") - self.reports.get(index, {"gradient": 0})["gradient"]
+        if not self.method.drift_correction or len(self.reports) < len(self.devices):
+            return 0
+        mean = self.population_mean("gradient")
+        for job in self.reports.values():
+            job["distance"] = np.sum((job["gradient"] - mean) ** 2)
+        strength = max(0, 1 - 2 * self.population_mean("variance") / self.population_mean("distance"))
+        return strength * (mean - self.reports[index]["gradient"])
+
+    def descend(self, device, w, steps, tilt, momentum):
+        start, gradients = w, []
+        for _ in range(steps):
+            gradients.append(gradient(w, device.x, device.y))
+            pull = self.method.proximal * (w - start) if self.method.name == "fedprox" else 0
+            momentum = self.local.optimizer_options.get("momentum", 0) * momentum + gradients[-1] + tilt + pull
+            w = w - self.local.learning_rate * momentum
+        return w, momentum, np.array(gradients)
+
+    def download(self, index, device, now):
+        method, local = self.method, self.local
+        device.ready, extra, device.extra = False, device.extra, None
+        share = len(device.y) / sum(len(other.y) for other in self.devices if other.online)
+        latest, e, comparing, tilt, verdict = self.w, 0, 0, self.tilt(index), None
+        if extra is not None:
+            e = method.extra_scale * (share if method.extra_weight == "share" else 1) * extra
+            if method.judge == "server":
+                device.flight = {"due": now + device.up, "offer": e}
+                return
+            if method.judge == "device":
+                comparing = device.step * 2 * method.judge_examples / (3 * local.batch_size)
+                verdict = loss(latest + e, device.x, device.y) + np.sum(tilt * e) < loss(latest, device.x, device.y)
+                e = e * verdict
+        steps = local.steps
+        if method.fill_round:
+            slowest = max(other.down + steps * other.step + other.up for other in self.devices)
+            steps = (slowest - device.down - device.up) // device.step
+        end, momentum, gradients = self.descend(device, latest + e, steps, tilt, 0)
+        device.flight = {
+            "due": now + device.down + comparing + steps * device.step + device.up,
+            **{"index": index, "share": share, "version": self.version, "steps": steps, "verdict": verdict},
+            **{"e": e, "delta": end - latest - e, "end": end, "momentum": momentum, "tilt": tilt},
+            **{"gradient": gradients.mean(axis=0), "variance": gradients.var(axis=0, ddof=1).sum() / steps},
+        }
+
+    def arrive(self, index, device, now):
+        job, device.flight, method = device.flight, None, self.method
+        if "offer" in job:
+            self.verdicts.append(loss(self.w + job["offer"], *self.validation) < loss(self.w, *self.validation))
+            self.w, device.ready = self.w + self.verdicts[-1] * job["offer"], True
+            return
+        self.verdicts += [] if job["verdict"] is None else [job["verdict"]]
+        self.arrivals.append((float(now), str(index)))
+        job["damping"] = (1 + self.version - job["version"]) ** -0.5
+        self.buffer.append(job)
+        if method.name not in ROUNDS and len(self.buffer) == (
+            method.buffer if method.name in ("fedbuff", "ca2fl") else 1
+        ):
+            self.apply()
+        device.clock, device.held_since, device.last = device.clock + 1, now, job
+        self.check_gate(now)
+
+    def apply(self):
+        method, jobs, job = self.method, self.buffer, self.buffer[0]
+        if method.name == "fedbuff":
+            step = sum(job["damping"] * job["delta"] for job in jobs) / method.buffer
+        elif method.name == "ca2fl":
+            changes = (job["delta"] - self.reports.get(job["index"], {"delta": 0})["delta"] for job in jobs)
+            step = self.population_mean("delta") + sum(changes) / method.buffer
+        elif method.name == "fednova":
+            rho = self.local.optimizer_options.get("momentum", 0)
+            norms = [sum(rho**age for last in range(job["steps"]) for age in range(last + 1)) for job in jobs]
+            mean = np.average(norms, weights=[job["share"] for job in jobs])
+            step = sum(job["share"] * mean / norm * job["delta"] for job, norm in zip(jobs, norms, strict=True))
+        else:
+            step = sum(job["share"] * job["delta"] for job in jobs)
+        if method.name == "fedasync":
+            self.w = self.w + method.mixing * job["damping"] * (job["end"] - self.w)
+        else:
+            self.velocity = method.server_optimizer_options.get("momentum", 0) * self.velocity + step
+            self.w = self.w + job["e"] + method.server_learning_rate * self.velocity
+        self.reports |= {job["index"]: job for job in jobs}
+        self.version, self.updates, self.buffer = self.version + 1, self.updates + len(jobs), []
+
+    def check_gate(self, now):
+        online = [device for device in self.devices if device.online]
+        self.lowest = min((device.clock for device in online), default=self.lowest)
+        if self.method.name in ROUNDS and self.buffer and all(device.held_since is not None for device in online):
+            self.apply()
+        for device in online:
+            if device.held_since is not None and device.clock - self.lowest < self.threshold:
+                steps = min((now - device.held_since) // device.step, self.method.max_extra_steps)
+                if steps and self.method.name == "nowait_ssp":
+                    job = device.last
+                    device.extra = self.descend(device, job["end"], steps, job["tilt"], job["momentum"])[0] - job["end"]
+                device.held_since, device.ready = None, True

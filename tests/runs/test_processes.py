@@ -1,0 +1,140 @@
+"""Faults that need real processes."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+
+import numpy as np
+import pytest
+
+import fedjax_ssp as fs
+from tests.helpers import (
+    BASE,
+    BLOBS,
+    VARIANTS,
+    assert_close,
+    assert_same_run,
+    command,
+    flags,
+    run_command,
+    schedule_of,
+    train,
+)
+
+pytestmark = pytest.mark.slow
+LONG = BASE | {"stop.time": 900, "eval.every": 5, "fleet.jitter": 0.2, "checkpoint.every": 0.2}
+TWO = {"JAX_NUM_CPU_DEVICES": "2"}
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "blobs.npz"
+    np.savez(path, **BLOBS)
+    return ["--data.source", path]
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    train(LONG | {"checkpoint.every": 60}, folder)
+    return folder
+
+
+def start(*arguments, **environment):
+    return subprocess.Popen(
+        command("train", *arguments), env=os.environ | environment, stderr=subprocess.PIPE, text=True
+    )
+
+
+def wait_for(process, folder, pattern):
+    while not any(folder.glob(pattern)):
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.002)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_new_process_with_another_hash_seed_continues_exactly(variant, source, tmp_path):
+    keys = BASE | VARIANTS[variant]
+    train(keys, tmp_path / "whole")
+    train(keys | {"stop.time": 2.77}, tmp_path / "parts")
+    done = run_command("train", *source, *flags(keys), "--out", tmp_path / "parts", PYTHONHASHSEED="7", **TWO)
+    assert "Continuing from 2.77" in done.stderr
+    assert_same_run(tmp_path / "parts", tmp_path / "whole")
+
+
+def test_kill_9_at_any_stage_loses_nothing(source, unbroken, tmp_path):
+    arguments = [*source, *flags(LONG), "--out", tmp_path]
+    for stage in ("run.json", "checkpoints/1*", "checkpoints/2", "checkpoints/4*", "model*"):
+        process = start(*arguments, **TWO)
+        wait_for(process, tmp_path, stage)
+        process.kill()
+        process.communicate()
+    run_command("train", *arguments, **TWO)
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_signals_save_and_a_second_process_is_refused(source, unbroken, tmp_path):
+    arguments = [*source, *flags(LONG), "--out", tmp_path]
+    for stage, number in (("checkpoints/1", signal.SIGINT), ("checkpoints/[3-9]", signal.SIGTERM)):
+        process = start(*arguments, **TWO)
+        wait_for(process, tmp_path, stage)
+        process.send_signal(signal.SIGSTOP)
+        with pytest.raises(fs.InputError, match="in use by another process"):
+            train(LONG, tmp_path)
+        process.send_signal(number)
+        process.send_signal(signal.SIGCONT)
+        assert "Interrupted and saved" in process.communicate()[1] and process.returncode == 128 + number
+    train(LONG, tmp_path)
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_two_hosts_agree_with_one_and_hand_their_checkpoint_over(source, tmp_path):
+    def on_two_hosts(stop):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = f"127.0.0.1:{free.getsockname()[1]}"
+        cluster = {"JAX_COORDINATOR_ADDRESS": address, "JAX_NUM_PROCESSES": "2", "JAX_PLATFORMS": "cpu", **TWO}
+        arguments = [*source, *flags(keys | {"stop.time": stop}), "--out", tmp_path / "hosts"]
+        for host in [start(*arguments, **cluster, JAX_PROCESS_ID=str(number)) for number in range(2)]:
+            messages = host.communicate(timeout=300)[1]
+            assert host.returncode == 0, messages
+
+    keys = BASE | {"method.drift_correction": True, "checkpoint.every": 0.01, "stop.time": 20}
+    on_two_hosts(6.3)
+    assert json.loads((tmp_path / "hosts/summary.json").read_text())["accelerators"] == 4
+    train(keys | {"stop.time": 9.1}, tmp_path / "hosts")
+    on_two_hosts(20)
+    assert_close(fs.load_model(tmp_path / "hosts").params, train(keys, tmp_path / "one").params)
+    assert schedule_of(tmp_path / "hosts") == schedule_of(tmp_path / "one")
+
+
+def test_a_second_start_compiles_nothing(source, tmp_path):
+    cache, found = tmp_path / "compiled", []
+    for name in ("first", "second"):
+        run_command("train", *source, *flags(BASE), "--out", tmp_path / name, JAX_COMPILATION_CACHE_DIR=str(cache))
+        found.append(set(cache.glob("*-cache")))
+    assert found[0] == found[1] and any("work" in path.name for path in found[0])
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("name", ["synthetic_0_0", "synthetic_1_1"])
+def test_six_days_of_real_phones_resume_exactly(name, variant, field_data, tmp_path):
+    keys = {
+        "data.source": str(field_data / "leaf" / f"{name}.json"),
+        "fleet.table": str(field_data / "phones.csv"),
+        "fleet.availability": str(field_data / "phones_online.csv"),
+        "local.steps": 40,
+        "local.learning_rate": 0.003,
+        "stop.time": 6 * 86400,
+        "eval.every": 6 * 3600,
+    } | VARIANTS[variant]
+    if "method.deadline" in keys:
+        keys["method.deadline"] = 200
+    result = train(keys, tmp_path / "whole", accelerators=1, data=None)
+    for stop in (250_000, 6 * 86400):
+        train(keys | {"stop.time": stop}, tmp_path / "parts", accelerators=1, data=None)
+    assert_same_run(tmp_path / "parts", tmp_path / "whole")
+    assert result.summary["time"] == 6 * 86400 and result.summary["refused_updates"] == 0
+    assert max(row["accuracy"] for row in result.metrics[1:]) > result.metrics[0]["accuracy"]
