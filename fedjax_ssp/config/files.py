@@ -20,7 +20,7 @@ def flatten(config: Config | Mapping[str, Any]) -> dict[str, Any]:
     """Return `{"method.threshold": 2, ...}`. Tables inside a section stay whole."""
     flat: dict[str, Any] = {}
     for name, value in (config.model_dump() if isinstance(config, Section) else config).items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and "." not in name:
             flat |= {f"{name}.{key}": item for key, item in value.items()}
         else:
             flat[name] = value

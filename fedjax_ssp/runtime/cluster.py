@@ -5,20 +5,26 @@ import logging
 import os
 import socket
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 from unittest import mock
 from urllib.parse import urlsplit
 
+import jax
+
 from fedjax_ssp.errors import InputError
 
 _CONNECT_SECONDS = 10
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     # Devices keep sight of their machine's GPUs, and share them.
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    # Ray's default of 15 starves a device on a machine that has other work.
+    "RAY_worker_niceness": "0",
     # Under `uv run`, Ray would otherwise upload the working folder, data included.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
@@ -32,15 +38,19 @@ def _quiet_ray(own_address: str | None) -> Iterator[ModuleType]:
     """
     if importlib.util.find_spec("ray") is None:
         raise InputError('runtime.engine: ray needs an extra: pip install ".[ray]" in the project folder')
-    with mock.patch.dict(os.environ, _SETTINGS | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}):
+    cache = jax.config.values["jax_compilation_cache_dir"]
+    with mock.patch.dict(os.environ, _SETTINGS | ({"JAX_COMPILATION_CACHE_DIR": cache} if cache else {})):
         import ray
         from ray._private import ray_constants
         from ray._private.node import Node
 
         with (
+            warnings.catch_warnings(),
             mock.patch.object(Node, "start_api_server"),
             mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", own_address is not None),
         ):
+            # JAX warns of every fork, though Ray's go straight on to another program.
+            warnings.filterwarnings("ignore", "os.fork", RuntimeWarning)
             yield ray
 
 

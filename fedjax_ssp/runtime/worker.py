@@ -89,7 +89,8 @@ class Worker:
 
     def _rehearse(self, zeros: Shapes) -> int:
         job = Job(0, 0, _TIMED_STEPS, 0, 0, 1.0)
-        self._kept = self._after = jax.device_put(zeros.kept)
+        # The count of updates is a Python number in every job, and another type would compile again.
+        self._kept = self._after = zeros.kept and jax.device_put(zeros.kept._replace(updates=0))
         latest = zeros.snapshot._replace(params=self._recipe.start.params, stats=self._recipe.start.stats)
         for _ in range(2):
             started = time.monotonic_ns()

@@ -66,7 +66,7 @@ def test_flags_win_and_paths_start_from_the_files_folder(tmp_path):
         ("--local.schedule cosine", "local.schedule"),
         ("--local.steps 2 --local.epochs 2", "not both"),
         ("--model.name no.such:model", "model.name"),
-        ("--model.name resnet --data.source blobs.npz", "needs images"),
+        ("--model.name char_transformer --data.source blobs.npz", "needs text"),
         ("--data.devices 2000000", "data.devices"),
         ("--data.devices 7 --data.source blobs.npz", "names 5 devices"),
         ("--fleet.concurrency 5 --fleet.turn 2", "fleet.turn"),
