@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -94,6 +95,11 @@ def write(path, text):
 def events(folder, *kinds):
     lines = map(json.loads, (folder / "events.jsonl").read_bytes().splitlines())
     return [line for line in lines if not kinds or line["kind"] in kinds]
+
+
+def code_blocks(page):
+    """The language and the text of each example on a page of the docs."""
+    return re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
 
 
 def contents(folder):

@@ -1,0 +1,122 @@
+"""Runs fedjax-ssp and its peers in turn on one workload, each peer in an environment of its own."""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import venv
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import platformdirs
+from task import BATCH_SIZE, STEPS, Task, matrix_multiply_gflops
+
+import fedjax_ssp as fs
+from fedjax_ssp.cli.display import print_table
+
+REQUIREMENTS = {
+    "fedjax": ["fedjax==0.0.17", "tensorflow-cpu"],
+    "torch": ["torch==2.13.0", "numpy"],
+    "flgo": ["torch==2.13.0", "flgo==0.4.4"],
+}
+# Multiply-adds of one example's forward pass: in the first layer, which needs no gradient of its input, and in the rest.
+MULTIPLY_ADDS = {"mlp": (156_800, 42_000), "lenet": (86_400, 195_240)}
+LOSS_TOLERANCE = 0.1
+
+
+class Race(NamedTuple):
+    model: str
+    updates: int
+    ours: tuple[str, ...]  # the peers run the first
+    peers: tuple[str, ...] = ()
+
+
+CPU_RACES = {
+    "mlp": Race("mlp", 5000, ("fedavg",), ("fedjax", "torch")),
+    "lenet": Race("lenet", 600, ("fedavg",), ("fedjax", "torch")),
+    "fedbuff": Race("mlp", 2000, ("fedbuff_even",), ("flgo",)),
+    "uneven": Race("mlp", 4000, ("fedbuff",)),
+    "nowait": Race("mlp", 1200, ("nowait_ssp",)),
+}
+_LAYOUTS = ("fedavg", "fedavg_serial", *(f"fedavg_width_{width}" for width in (1, 4, 16, 50, 100)))
+GPU_RACES = {
+    f"gpu_{model}": Race(model, updates, _LAYOUTS, ("torch",))
+    for model, updates in (("mlp", 10000), ("lenet", 5000), ("resnet", 600))
+}
+
+
+def peer_python(name: str, folder: Path) -> str:
+    python, ready = str(folder / name / "bin/python"), folder / name / "ready"
+    if not ready.exists():
+        print(f"Installing {name} in {folder / name}", file=sys.stderr)
+        venv.create(folder / name, with_pip=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *REQUIREMENTS[name]], check=True)
+        ready.touch()
+    return python
+
+
+def contest(python: str, script: str, task: Task) -> dict[str, float]:
+    words = [python, str(Path(__file__).with_name(script)), json.dumps(task._asdict() | {"launched": time.time()})]
+    done = subprocess.run(words, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{script} failed:\n{done.stderr[-3000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def run_race(race: Race, data: str, options: argparse.Namespace) -> dict[str, dict[str, float]]:
+    """Return each contestant's medians. They take turns, so that a change in the machine's load hits all."""
+    entries = {f"fedjax-ssp {method}": (sys.executable, "ours.py", method) for method in race.ours}
+    entries |= {name: (peer_python(name, options.peers), f"peer_{name}.py", race.ours[0]) for name in race.peers}
+    results: dict[str, list[Any]] = {name: [] for name in entries}
+    for _ in range(options.repeats):
+        for name, (python, script, method) in entries.items():
+            results[name].append(contest(python, script, Task(race.model, method, race.updates, data, 0)))
+    return {name: {key: statistics.median(one[key] for one in runs) for key in runs[0]} for name, runs in results.items()}
+
+
+def rows(race: Race, medians: dict[str, dict[str, float]], gflops: float | None) -> list[list[str]]:
+    first, rest = MULTIPLY_ADDS.get(race.model, (0, 0))
+    job_gflop, ours = STEPS * BATCH_SIZE * (4 * first + 6 * rest) / 1e9, next(iter(medians.values()))
+    return [
+        [
+            f"{race.model}, {name}",
+            f"{one['rate']:,.0f}",
+            f"{ours['rate'] / one['rate']:.2f}",
+            f"{one['rate'] * job_gflop / gflops:.0%}" if gflops and job_gflop else "-",
+            f"{one['mib']:,.0f}",
+            f"{one['start']:.1f}",
+            f"{one['loss']:.3f}",
+        ]
+        for name, one in medians.items()
+    ]
+
+
+def main() -> None:
+    parser, races = argparse.ArgumentParser(description=__doc__), CPU_RACES | GPU_RACES
+    parser.add_argument("--races", nargs="+", choices=races, default=list(CPU_RACES))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--peers", type=Path, default=platformdirs.user_cache_path("fedjax-ssp") / "peers")
+    options = parser.parse_args()
+    gflops, dataset = matrix_multiply_gflops(), fs.load_data(fs.Config(data={"source": "fashion_mnist"}))
+    print(f"The CPU's matrix-multiply limit: {gflops:.0f} GFLOP/s")
+    assert dataset.test
+    table, disagreeing = [], []
+    with tempfile.TemporaryDirectory() as folder:
+        data = f"{folder}/fashion.npz"
+        np.savez(data, x=dataset.train.x, y=dataset.train.y, x_test=dataset.test.x, y_test=dataset.test.y)
+        for name in options.races:
+            medians = run_race(races[name], data, options)
+            table += rows(races[name], medians, gflops if name in CPU_RACES else None)
+            losses = [one["loss"] for one in medians.values()]
+            disagreeing += [] if max(losses) <= (1 + LOSS_TOLERANCE) * min(losses) else [name]
+    print_table(["", "Jobs/s", "Ours / this", "Of the limit", "Peak MiB", "First 100 updates (s)", "Loss"], table)
+    if disagreeing:
+        sys.exit(f"The losses differ by more than {LOSS_TOLERANCE:.0%} in: {', '.join(disagreeing)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""The benchmark's workload and how a contestant reports on it. Every contestant's environment can import this."""
+
+import json
+import resource
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+DEVICES, STEPS, BATCH_SIZE, LEARNING_RATE, BUFFER = 100, 5, 32, 0.05, 10
+
+
+class Task(NamedTuple):
+    """Fashion-MNIST over IID devices. The first `DEVICES` updates are a warm-up."""
+
+    model: str
+    method: str
+    updates: int
+    data: str  # an .npz of uint8 images
+    launched: float  # when the process was started, as time.time()
+
+    @classmethod
+    def given(cls) -> "Task":
+        return cls(**json.loads(sys.argv[1]))
+
+    def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Training images, their labels, and the same for testing. Pixels run from 0 to 1."""
+        with np.load(self.data) as file:
+            return file["x"] / np.float32(255), file["y"], file["x_test"] / np.float32(255), file["y_test"]
+
+    def report_rounds(self, warmed_up: float, ended: float, loss: float) -> None:
+        self.report((self.updates - DEVICES) / (ended - warmed_up), warmed_up, loss)
+
+    def report(self, rate: float, warmed_up: float, loss: float) -> None:
+        print(json.dumps({"rate": rate, "start": warmed_up - self.launched, "loss": loss, "mib": peak_mib()}))
+
+
+def peak_mib() -> float:
+    # Linux hands a parent's `ru_maxrss` down to its child.
+    if (status := Path("/proc/self/status")).exists():
+        return int(status.read_text().partition("VmHWM:")[2].split()[0]) / 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def matrix_multiply_gflops() -> float:
+    """The best of several large float32 products in NumPy, on every core."""
+    side, times = 2048, []
+    matrix = np.random.default_rng(0).random((side, side), np.float32)
+    for _ in range(15):
+        started = time.perf_counter()
+        matrix @ matrix
+        times.append(time.perf_counter() - started)
+    return 2 * side**3 / min(times) / 1e9

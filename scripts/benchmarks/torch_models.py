@@ -1,0 +1,42 @@
+"""The built-in models again, for the peers that use PyTorch."""
+
+import numpy as np
+import torch
+from torch import nn
+
+
+def as_tensors(x: np.ndarray, y: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+    return torch.from_numpy(x).reshape(-1, 1, 28, 28), torch.from_numpy(y)
+
+
+def build(name: str) -> nn.Module:
+    if name == "mlp":
+        return _dense(784, 200, 200)
+    if name == "lenet":
+        first, second = ([nn.Conv2d(*sizes, 5), nn.MaxPool2d(2), nn.ReLU()] for sizes in ((1, 6), (6, 16)))
+        return nn.Sequential(*first, *second, _dense(256, 120, 84))
+    widths = [16] * 4 + [32] * 3 + [64] * 3
+    blocks = map(_Block, widths, widths[1:])
+    return nn.Sequential(_normed(1, 16, 3), nn.ReLU(), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
+
+
+def _dense(inputs: int, first: int, second: int) -> nn.Module:
+    hidden = nn.Linear(inputs, first), nn.ReLU(), nn.Linear(first, second), nn.ReLU()
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(second, 10))
+
+
+def _normed(inputs: int, channels: int, side: int, stride: int = 1) -> nn.Module:
+    convolution = nn.Conv2d(inputs, channels, side, stride, side // 2, bias=False)
+    nn.init.kaiming_normal_(convolution.weight)
+    return nn.Sequential(convolution, nn.GroupNorm(2, channels))
+
+
+class _Block(nn.Module):
+    def __init__(self, inputs: int, channels: int) -> None:
+        super().__init__()
+        stride = channels // inputs
+        self.residual = nn.Sequential(_normed(inputs, channels, 3, stride), nn.ReLU(), _normed(channels, channels, 3))
+        self.shortcut = _normed(inputs, channels, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.relu(self.residual(x) + self.shortcut(x))

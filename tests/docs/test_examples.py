@@ -1,0 +1,54 @@
+"""The docs' examples, as a user would type them."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import fedjax_ssp as fs
+from fedjax_ssp.config import flatten
+from tests.helpers import ROOT, code_blocks
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def shell(script):
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    done = subprocess.run(["bash", "-ec", script], env=os.environ | {"PATH": path}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.slow
+def test_your_own_model_and_data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__"}
+    for language, text in code_blocks("docs/own-model-and-data.md"):
+        shell(text) if language == "bash" else exec(text, names)
+    assert names["result"].summary["accuracy"] > 0.9
+    assert names["alcohol"].summary["error"] < names["alcohol"].metrics[0]["error"]
+    predictions = (tmp_path / "predictions.csv").read_text().split()
+    assert predictions[:51] == ["prediction", *["setosa"] * 50] and len(predictions) == 151
+
+
+@pytest.mark.slow
+def test_adding_a_method(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (_, method), (_, command) = code_blocks("docs/new-method.md")
+    (tmp_path / "clipped.py").write_text(method)
+    shell(command)
+    summary = json.loads((tmp_path / "clipped/summary.json").read_text())
+    assert summary["accuracy"] > 0.85 and summary["max_lead"] == 2
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_keys_and_files_that_a_page_names_exist(page):
+    text, keys = page.read_text(encoding="utf-8"), flatten(fs.Config())
+    sections = "|".join({key.partition(".")[0] for key in keys if "." in key})
+    named = set(re.findall(rf"(?:`|--)((?:{sections})\.(?!csv|toml)[a-z_]+)", text))
+    assert named <= keys.keys()
+    assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
+    assert all((ROOT / path).exists() for path in re.findall(r"\b(?:configs|scripts)/[\w/]+\.\w+", text))
