@@ -1,3 +1,4 @@
+import logging
 import os
 import shutil
 import tempfile
@@ -19,7 +20,9 @@ os.environ |= {
     "TFDS_DATA_DIR": f"{_SCRATCH}/tfds",
 }
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=60, phases=[hypothesis.Phase.generate]
+)
 hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.helpers")
 
@@ -27,6 +30,12 @@ pytest.register_assert_rewrite("tests.helpers")
 def pytest_unconfigure():
     if _OWNS_SCRATCH:
         shutil.rmtree(_SCRATCH, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def _logs_reach_caplog(monkeypatch):
+    """The command takes the package's log for itself."""
+    monkeypatch.setattr(logging.getLogger("fedjax_ssp"), "propagate", True)
 
 
 @pytest.fixture

@@ -24,6 +24,7 @@ FEATURES, CLASSES = 4, 3
 VARIANTS = {name: {"method.name": name} for name in METHODS} | {
     "server_judge": {"method.judge": "server", "data.validation_share": 0.2},
     "drift": {"method.drift_correction": True},
+    "momentum": {"method.server_momentum": 0.5, "method.drift_correction": True},
     "fedadam": {"method.name": "fedavg", "method.server_optimizer": "adam", "method.server_learning_rate": 0.05},
     "over_selection": {"method.name": "fedavg", "method.over_selection": 0.5, "method.deadline": 0.9},
 }

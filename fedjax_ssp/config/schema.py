@@ -152,6 +152,8 @@ class MethodConfig(Section):
     """The lead at which a device is held at the gate; 1 is lockstep."""
     server_learning_rate: NonNegative = 1.0
     """Factor on what the server applies."""
+    server_momentum: Share | None = None
+    """Momentum on the server, over about a round, in nowait_ssp, ssp and asp. Try 0.8. Default: none."""
     extra_scale: NonNegative = 1.0
     """Factor on the extra update."""
     max_extra_steps: Natural = 200

@@ -19,7 +19,7 @@ from fedjax_ssp.models.network import Variables
 from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.timing.pace import Pace
 
-_METHOD_RATES = ("server_learning_rate", "extra_scale", "mixing", "proximal", "buffer")
+_METHOD_RATES = ("server_learning_rate", "server_momentum", "extra_scale", "mixing", "proximal", "buffer")
 _NOT_COMPILED = ("fleet.", "stop.", "eval.", "checkpoint.", "compare.", "local.steps")
 
 Optimizer: TypeAlias = optax.GradientTransformation | Callable[[Any], optax.GradientTransformation]
@@ -52,8 +52,11 @@ class Recipe:
     def takes_extra_steps(self) -> bool:
         return self.pace.max_extra_steps > 0
 
+    def _method_rates(self) -> dict[str, float]:
+        return self.config.method.model_dump(include=set(_METHOD_RATES), exclude_none=True)
+
     def constants(self) -> Constants:
-        rates = np.array([getattr(self.config.method, name) for name in _METHOD_RATES], np.float32)
+        rates = np.array(list(self._method_rates().values()), np.float32)
         return Constants(
             np.uint32(self.config.seed), np.float32(self.config.local.learning_rate), rates, self.start.frozen
         )
@@ -61,7 +64,7 @@ class Recipe:
     def program_key(self) -> str:
         """On one data set, recipes from configs with the same key compile to the same programs."""
         config, encoding = self.config, self.objective.encoding
-        free = [*_NOT_COMPILED, *(f"method.{name}" for name in _METHOD_RATES)]
+        free = [*_NOT_COMPILED, *(f"method.{name}" for name in self._method_rates())]
         free += [] if config.local.schedule else ["local.learning_rate"]
         # The user's own code may bake in anything that it is given.
         free += [] if ":" in config.model.name else ["seed"]
@@ -70,7 +73,7 @@ class Recipe:
         return repr((keys, self.takes_extra_steps, encoding.finishes_pixels and encoding.mean))
 
     def method(self, constants: Constants) -> Method:
-        rates = dict(zip(_METHOD_RATES, constants.method_rates, strict=True))
+        rates = dict(zip(self._method_rates(), constants.method_rates, strict=True))
         return self.make_method(self.config.method.model_copy(update=rates))
 
     def optimizer(self, constants: Constants, updates: Any) -> optax.GradientTransformation:

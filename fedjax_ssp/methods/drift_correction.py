@@ -42,7 +42,7 @@ def strength(total: Drift, devices: jax.Array) -> jax.Array:
 
 
 def with_drift_correction(method: Method) -> Method:
-    """Add the correction to a method that has no state or memory of its own."""
+    """Add the correction to a method whose devices have no memory and are sent nothing but the model."""
 
     def send(work: Work, memory: Drift) -> PyTree:
         norm, variance = trees.dot(work.gradient, work.gradient), work.gradient_variance
@@ -55,15 +55,16 @@ def with_drift_correction(method: Method) -> Method:
         weighted = weighted._replace(reported=change.reported, lacks_variance=change.lacks_variance)
         return (method.receive(update, None, receipt)[0], Totals(weighted, receipt.devices)), trees.add(memory, change)
 
-    def apply(params: PyTree, state: Totals, total: PyTree) -> tuple[PyTree, Totals]:
-        update, change = total
-        return method.apply(params, None, update)[0], Totals(trees.add(state.drift, change.drift), change.devices)
+    def apply(params: PyTree, state: PyTree, total: PyTree) -> tuple[PyTree, PyTree]:
+        (own_state, totals), (update, change) = state, total
+        params, own_state = method.apply(params, own_state, update)
+        return params, (own_state, Totals(trees.add(totals.drift, change.drift), change.devices))
 
     return method._replace(
         pace=method.pace._replace(models_per_message=2),
-        init_server=lambda params: Totals(_no_drift(params), jnp.zeros(())),
+        init_server=lambda params: (method.init_server(params), Totals(_no_drift(params), jnp.zeros(()))),
         init_memory=_no_drift,
-        broadcast=lambda state: (state.drift.gradient, strength(*state)),
+        broadcast=lambda state: (state[1].drift.gradient, strength(*state[1])),
         tilt=lambda shared, memory: trees.scale(shared[1], trees.subtract(shared[0], memory.gradient)),
         send=send,
         receive=receive,

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 from fedjax_ssp.config import MethodConfig
 from fedjax_ssp.kernels import trees
 from fedjax_ssp.kernels.trees import PyTree
-from fedjax_ssp.methods.asp import asp
 from fedjax_ssp.methods.method import Method, Receipt
 from fedjax_ssp.timing.pace import Pace
 
@@ -16,4 +15,7 @@ def fedbuff(config: MethodConfig) -> Method:
     def receive(delta: PyTree, memory: PyTree, receipt: Receipt) -> tuple[PyTree, PyTree]:
         return trees.scale(1 / (config.buffer * jnp.sqrt(1 + receipt.staleness)), delta), memory
 
-    return asp(config)._replace(pace=Pace(buffer=config.buffer), receive=receive)
+    def apply(params: PyTree, state: PyTree, total: PyTree) -> tuple[PyTree, PyTree]:
+        return trees.add(params, total, config.server_learning_rate), state
+
+    return Method(pace=Pace(buffer=config.buffer), receive=receive, apply=apply)

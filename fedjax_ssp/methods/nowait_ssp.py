@@ -9,6 +9,7 @@ from fedjax_ssp.kernels import trees
 from fedjax_ssp.kernels.trees import PyTree
 from fedjax_ssp.methods.drift_correction import with_drift_correction
 from fedjax_ssp.methods.method import Method, Work
+from fedjax_ssp.methods.server_momentum import adding_updates
 from fedjax_ssp.methods.ssp import ssp
 
 
@@ -32,4 +33,5 @@ def nowait_ssp(config: MethodConfig) -> Method:
         send=send,
         receive=lambda message, memory, receipt: (message, memory),
     )
+    method = adding_updates(method, 1.0, config.server_momentum)
     return with_drift_correction(method) if config.drift_correction else method

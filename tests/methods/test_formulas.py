@@ -33,6 +33,11 @@ def serve(keys, batches, replacement=None):
     [
         *(({"name": name}, [ARRIVALS], 2 + 0.5 * (1 - 1.5)) for name in ("fedavg", "fedprox", "scaffold")),
         *(({"name": name}, [ARRIVALS[:1], ARRIVALS[1:]], 2 + 0.5 - 0.75) for name in ("ssp", "asp", "nowait_ssp")),
+        # v is 0.5, then 0.5 * (1 - 0.6 * 0.75) - 0.75.
+        *(
+            ({"name": name, "server_momentum": 0.4}, [ARRIVALS[:1], ARRIVALS[1:]], 1.75 + 0.4 * (0.125 - 0.75 * 0.475))
+            for name in ("ssp", "asp", "nowait_ssp")
+        ),
         ({"name": "fednova"}, [ARRIVALS], 2 + 0.5 * 3.5 * (0.5 - 0.375)),
         ({"name": "fedasync"}, [ARRIVALS[:1], ARRIVALS[1:]], 2 + 0.6 * 4 - 0.3 * 2),
         ({"name": "fedbuff"}, [ARRIVALS], 2 + 0.5 * (4 - 1) / 2),

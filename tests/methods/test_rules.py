@@ -112,6 +112,12 @@ def test_fedbuff_with_a_full_buffer_is_fedavg_on_equal_devices():
     assert_close(buffered.params, train(same | {"method.name": "fedavg"}, data=data).params)
 
 
+def test_server_momentum_on_one_device_is_nesterovs():
+    data, nesterov = as_data(blobs([8])), {"method.server_optimizer_options": {"momentum": 0.6, "nesterov": True}}
+    expected = train({"method.name": "fedavg"} | nesterov, data=data)
+    assert_close(train({"method.server_momentum": 0.6}, data=data).params, expected.params)
+
+
 @pytest.mark.parametrize("examples", [1, 3, 4])
 def test_fedasync_on_one_small_device_is_plain_unpadded_training(examples):
     arrays = blobs([examples])

@@ -1,0 +1,26 @@
+"""Nesterov's momentum for a server that applies each update as it arrives.
+
+An arrival with the share `p` is that part of a round. With `u` what it would add to `w`:
+`v = (1 - (1 - momentum) p) v + u`, then `w += u + momentum * p * v`. For `p = 1` that is the usual rule.
+"""
+
+from fedjax_ssp.kernels import trees
+from fedjax_ssp.kernels.trees import PyTree
+from fedjax_ssp.methods.method import Method, Receipt
+
+
+def adding_updates(method: Method, rate: float, momentum: float | None) -> Method:
+    """The server adds `rate` times what `method.receive` returns, with momentum if there is any."""
+    if momentum is None:
+        return method._replace(apply=lambda params, state, total: (trees.add(params, total, rate), state))
+
+    def receive(message: PyTree, memory: PyTree, receipt: Receipt) -> tuple[PyTree, PyTree]:
+        update, memory = method.receive(message, memory, receipt)
+        return (update, receipt.share), memory
+
+    def apply(params: PyTree, velocity: PyTree, total: PyTree) -> tuple[PyTree, PyTree]:
+        update, share = trees.scale(rate, total[0]), total[1]
+        velocity = trees.add(update, velocity, 1 - (1 - momentum) * share)
+        return trees.add(params, trees.add(update, velocity, momentum * share)), velocity
+
+    return method._replace(init_server=trees.zeros, receive=receive, apply=apply)
