@@ -15,6 +15,7 @@ os.environ |= {
     "JAX_COMPILATION_CACHE_DIR": f"{_SCRATCH}/compiled",
     "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     "JAX_DEFAULT_MATMUL_PRECISION": "highest",
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # the models are tiny, so compiling takes most of the time
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     "XDG_CACHE_HOME": f"{_SCRATCH}/cache",
     "TFDS_DATA_DIR": f"{_SCRATCH}/tfds",

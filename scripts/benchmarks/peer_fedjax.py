@@ -38,7 +38,9 @@ def main(task: Task) -> None:
     for _ in range(task.updates // DEVICES):
         state = jax.block_until_ready(algorithm.apply(state, devices)[0])
         ends.append(time.time())
-    losses = [loss(state.params, {"x": test_x[at : at + 500], "y": test_y[at : at + 500]}) for at in range(0, 10000, 500)]
+    losses = [
+        loss(state.params, {"x": test_x[at : at + 500], "y": test_y[at : at + 500]}) for at in range(0, 10000, 500)
+    ]
     task.report_rounds(ends[0], ends[-1], float(np.mean(losses)))
 
 

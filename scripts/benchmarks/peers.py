@@ -23,7 +23,7 @@ REQUIREMENTS = {
     "torch": ["torch==2.13.0", "numpy"],
     "flgo": ["torch==2.13.0", "flgo==0.4.4"],
 }
-# Multiply-adds of one example's forward pass: in the first layer, which needs no gradient of its input, and in the rest.
+# Multiply-adds of one example's forward pass: in the first layer, whose input needs no gradient, and in the rest.
 MULTIPLY_ADDS = {"mlp": (156_800, 42_000), "lenet": (86_400, 195_240)}
 LOSS_TOLERANCE = 0.1
 
@@ -75,7 +75,9 @@ def run_race(race: Race, data: str, options: argparse.Namespace) -> dict[str, di
     for _ in range(options.repeats):
         for name, (python, script, method) in entries.items():
             results[name].append(contest(python, script, Task(race.model, method, race.updates, data, 0)))
-    return {name: {key: statistics.median(one[key] for one in runs) for key in runs[0]} for name, runs in results.items()}
+    return {
+        name: {key: statistics.median(one[key] for one in runs) for key in runs[0]} for name, runs in results.items()
+    }
 
 
 def rows(race: Race, medians: dict[str, dict[str, float]], gflops: float | None) -> list[list[str]]:

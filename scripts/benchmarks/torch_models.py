@@ -17,7 +17,9 @@ def build(name: str) -> nn.Module:
         return nn.Sequential(*first, *second, _dense(256, 120, 84))
     widths = [16] * 4 + [32] * 3 + [64] * 3
     blocks = map(_Block, widths, widths[1:])
-    return nn.Sequential(_normed(1, 16, 3), nn.ReLU(), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
+    return nn.Sequential(
+        _normed(1, 16, 3), nn.ReLU(), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)
+    )
 
 
 def _dense(inputs: int, first: int, second: int) -> nn.Module:

@@ -63,7 +63,9 @@ def test_lockstep_fedavg_gives_the_simulators_parameters(host, words, out):
     host.assert_empty()
 
 
-@pytest.mark.parametrize("keys", [{}, {"method.judge": "server", "data.validation_share": 0.2}], ids=["device", "server"])
+@pytest.mark.parametrize(
+    "keys", [{}, {"method.judge": "server", "data.validation_share": 0.2}], ids=["device", "server"]
+)
 def test_held_devices_train_and_the_log_replays_in_the_simulator(keys, host, words, out):
     host.run(*command(*words(keys)))
     assert summary(out)["extra_steps"] > 50 and summary(out)["replacements"] > 0 and summary(out)["max_lead"] == 2

@@ -77,7 +77,9 @@ def test_two_hosts_train_under_tls_and_a_token(new_host, tmp_path):
     assert fs.load_model(run).classes == ["healthy", "ill", "recovering_well"]
     assert len(cluster.wire()) > 10**6 and COLUMN.encode() not in cluster.wire()
 
-    rows = [f"{name},{a},{b},{label}\n" for name, (x, y) in cluster.rows.items() for (a, b), label in zip(x, y, strict=True)]
+    rows = [
+        f"{name},{a},{b},{label}\n" for name, (x, y) in cluster.rows.items() for (a, b), label in zip(x, y, strict=True)
+    ]
     everything = write(tmp_path / "all.csv", f"device,{COLUMN},pulse,label\n" + "".join(rows))
     assert largest_difference(RunFolder(run), everything) < 1e-4
 

@@ -37,17 +37,18 @@ def arrivals(events):
     return [(event.time / SECOND, event.device) for event in of_kind(events, ev.Arrival)]
 
 
+def paces_with(**fields):
+    return st.fixed_dictionaries(fields).map(lambda drawn: Pace(**drawn))
+
+
 paces = st.one_of(
-    st.builds(
-        Pace,
+    paces_with(
         threshold=st.integers(1, 4),
         max_extra_steps=st.sampled_from([0, 3, 200]),
         judge=st.sampled_from(["device", "server", "none"]),
     ),
-    st.builds(Pace, buffer=st.sampled_from([None, 2, 5])),
-    st.builds(
-        Pace, rounds=st.just(True), over_selection=st.sampled_from([0, 0.5]), deadline=st.sampled_from([None, 0.7])
-    ),
+    paces_with(buffer=st.sampled_from([None, 2, 5])),
+    paces_with(rounds=st.just(True), over_selection=st.sampled_from([0, 0.5]), deadline=st.sampled_from([None, 0.7])),
 )
 
 
