@@ -71,12 +71,7 @@ class Coordinator:
 
     def seat(self) -> None:
         """Give the free places to waiting devices, at random."""
-        chosen = []
-        for device in self._handing_over:
-            if self._waiting:
-                chosen.append(self._waiting.draw())
-            self._waiting.add(device)
-        self._handing_over = []
+        chosen, self._handing_over = self._waiting.swap(self._handing_over), []
         while self._waiting and len(self.gate.clocks) + len(chosen) < self.places:
             chosen.append(self._waiting.draw())
         for device in sorted(chosen):

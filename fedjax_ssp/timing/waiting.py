@@ -33,6 +33,16 @@ class Waiting:
         self.discard(device)
         return device
 
+    def swap(self, devices: list[int]) -> list[int]:
+        """Each device gives its place to a waiting one, and then waits. Return those that get the places."""
+        chosen = []
+        # In a fixed order, the first would be drawn again more often than the last.
+        for device in sorted(devices, key=lambda device: uniform(self._seed, b"swap", self._draws, device)):
+            if self:
+                chosen.append(self.draw())
+            self.add(device)
+        return chosen
+
     def state(self) -> dict[str, Any]:
         return {"draws": self._draws, "devices": list(self._devices)}
 

@@ -20,7 +20,7 @@ def serve(keys, batches, replacement=None):
         summands = []
         for device, share, staleness, delta, steps in batch:
             memory = memories.get(device, method.init_memory(w))
-            work = Work(jnp.array(delta), w + delta, share, steps, steps, replacement, jnp.array(-delta), 0.0)
+            work = Work(jnp.array(delta), w + delta, share, steps, steps, replacement, jnp.array(-delta), jnp.zeros(()))
             receipt = Receipt(share, share, staleness, version, 2)
             summand, memories[device] = method.receive(method.send(work, memory), memory, receipt)
             summands.append(summand)

@@ -30,7 +30,7 @@ EXACT = {
 }
 MOMENTUM = {"local.optimizer_options": {"momentum": 0.5}}
 CASES = {
-    "nowait_ssp": {},
+    "nowait_ssp": {"method.extra_scale": 20},  # so large that some copies overshoot
     "lockstep": {"method.threshold": 1},
     "momentum": MOMENTUM,
     "no_judge": {"method.judge": "none"},

@@ -40,7 +40,7 @@ def test_a_model_with_state_trains_resumes_and_keeps_its_types(make, tmp_path):
     variables = fs.load_model(tmp_path / "whole", make()).variables
     types = {leaf.dtype.name for leaf in jax.tree.leaves(variables)}
     assert types == {"float32", "bfloat16"} | ({"bool", "int32"} if "flags" in variables else set())
-    assert result.summary["loss"] < result.metrics[0]["loss"]
+    assert max(row["accuracy"] for row in result.metrics[1:]) > result.metrics[0]["accuracy"] + 0.1
 
 
 def test_statistics_are_a_weighted_mean_whatever_the_server_optimiser():

@@ -94,8 +94,12 @@ def test_a_damaged_checkpoint_gives_way_to_the_last_whole_one(whole, tmp_path, c
 
 
 def test_a_failed_background_save_is_reported(whole, tmp_path, monkeypatch, caplog):
-    def fail(*_, **__):
-        raise OSError("No space left on device")
+    finalize = ocp.StandardCheckpointHandler.finalize
+
+    def fail(handler, folder):
+        if "checkpoints" in folder.parts:
+            raise OSError("No space left on device")
+        finalize(handler, folder)
 
     train({"stop.time": 2}, tmp_path)
     with monkeypatch.context() as patch:

@@ -161,6 +161,12 @@ def test_turns_have_their_length_and_are_dealt_evenly():
     assert all(160 < count < 240 for count in turns.values()) and len(turns) == 6
 
 
+def test_rounds_sample_every_device_alike():
+    events = play(schedule(Pace(rounds=True), [1] * 6, concurrency=4), 1500)
+    rounds = Counter(event.device for event in of_kind(events, ev.Arrival))
+    assert [rounds[device] for device in range(6)] == pytest.approx([1000] * 6, rel=0.05)
+
+
 def test_jitter_is_log_normal():
     times = np.log(
         [event.training / SECOND for event in of_kind(play(schedule(Pace(), [1], jitter=0.3), 3000), ev.Arrival)]
