@@ -18,6 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log = logging.getLogger("fedjax_ssp")
     log.handlers, log.propagate = [LogHandler()], False
     log.setLevel(logging.INFO)
+    logging.getLogger("urllib3").setLevel(logging.ERROR)  # it would announce each retry of a download
     plugins.search_folder(Path.cwd())
     try:
         options = parse(sys.argv[1:] if arguments is None else arguments)

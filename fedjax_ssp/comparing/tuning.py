@@ -1,8 +1,10 @@
 """Tunes one method with Optuna, on validation data and on seeds that are not reported."""
 
+import logging
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from fedjax_ssp.comparing.entrants import Entrant, bounds
 from fedjax_ssp.config import CompareConfig, Config, Range, flatten, with_keys
 from fedjax_ssp.errors import InputError, RunError
+from fedjax_ssp.runs import journal
 from fedjax_ssp.runs.experiment import Experiment
 from fedjax_ssp.runs.folder import FORMAT_VERSION, read_json, write_json
 from fedjax_ssp.runs.identity import describe, refuse_differences
@@ -118,7 +121,8 @@ class Tuner:
                 keys["stop.time"] = min(max(_PATIENCE * best, 1e-9), flatten(config)["stop.time"] or math.inf)
         for seed in seeds:
             try:
-                result = run(self._prepare(with_keys(config, keys | {"seed": seed})), None)
+                with _no_word_of_refusals():
+                    result = run(self._prepare(with_keys(config, keys | {"seed": seed})), None)
             except (RunError, InputError):  # diverged, or values that do not go together
                 return 4 * _MISSED
             if self._target is None:
@@ -129,6 +133,17 @@ class Tuner:
                 scores.append(result.summary["time"])
         mean = statistics.fmean(scores)
         return mean if math.isfinite(mean) else 4 * _MISSED
+
+
+@contextmanager
+def _no_word_of_refusals() -> Iterator[None]:
+    """Some trials are bound to diverge."""
+    log = logging.getLogger(journal.__name__)
+    was, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = was
 
 
 def _is_ordered(values: list[Any]) -> bool:

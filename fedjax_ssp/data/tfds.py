@@ -5,6 +5,7 @@ import importlib.util
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import platformdirs
@@ -57,7 +58,9 @@ def _prepared(name: str) -> Any:
         raise _needs_tensorflow(name)
     try:
         builder = tfds.builder(name, file_format="array_record")
-        builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+        # TFDS's own ten tries at each file take minutes when there is no network.
+        with mock.patch("tensorflow_datasets.core.download.downloader.MAX_RETRIES", 3):
+            builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
     except Exception as error:  # each builder fails in a way of its own
         raise InputError(
             f"data.source: could not download and prepare tfds:{name} ({str(error)[:200]}). Check the network, "

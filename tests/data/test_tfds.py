@@ -41,7 +41,11 @@ class Stripes(tfds.core.GeneratorBasedBuilder):
             image[:, :, number % 2] = 255
             yield number, {"image": image, "label": number % 2, "writer": ["Zoë", "007", "c"][number % 3]}
 """
-NO_TENSORFLOW = "import sys; sys.modules['tensorflow'] = None"
+NO_TENSORFLOW = """
+from importlib.machinery import PathFinder
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *rest: None if name == "tensorflow" else find(name, *rest)
+"""
 
 
 def train(folder, preamble, *arguments, prefix=()):
