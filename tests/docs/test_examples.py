@@ -52,3 +52,13 @@ def test_the_keys_and_files_that_a_page_names_exist(page):
     assert named <= keys.keys()
     assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
     assert all((ROOT / path).exists() for path in re.findall(r"\b(?:configs|scripts)/[\w/]+\.\w+", text))
+
+
+@pytest.mark.slow
+def test_comparing_methods(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (_, first), (_, config), (_, tuned) = code_blocks("docs/compare.md")
+    (tmp_path / "tuned.toml").write_text(config)
+    shell(first + tuned)
+    tables = [(tmp_path / name / "comparison.csv").read_text() for name in ("first", "tuned")]
+    assert [len(table.splitlines()) for table in tables] == [10, 7] and "not reached" not in tables[0]
