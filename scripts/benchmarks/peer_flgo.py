@@ -5,6 +5,7 @@ import os
 import sys
 import tempfile
 import time
+from typing import Any
 
 import torch
 from task import BATCH_SIZE, BUFFER, DEVICES, LEARNING_RATE, STEPS, Task
@@ -22,8 +23,12 @@ def main() -> None:
     import flgo
     from flgo.algorithm import fedbuff
     from flgo.benchmark.partition import IIDPartitioner
+    from flgo.benchmark.toolkits.cv.classification import FromDatasetPipe
 
-    benchmark = importlib.import_module(flgo.gen_benchmark_from_file("fashion", __file__))
+    # PyTorch wants this of a subset that changes `__getitem__`; FLGo predates the rule.
+    FromDatasetPipe.TaskDataset.__getitems__ = lambda self, rows: [self[row] for row in rows]
+    benchmark: Any = importlib.import_module(flgo.gen_benchmark_from_file("fashion", __file__))
+    benchmark.visualize = lambda *_: None  # its picture of the partition takes minutes
     flgo.gen_task_by_(benchmark, IIDPartitioner(num_clients=DEVICES), "iid")
     local = {"num_steps": STEPS, "batch_size": BATCH_SIZE, "learning_rate": LEARNING_RATE, "train_holdout": 0}
     quiet = {"eval_interval": -1, "no_log_console": True, "no_tqdm": True, "torch_num_threads": os.cpu_count()}
