@@ -90,7 +90,7 @@ class _Comparison:
 
     def _refuse_changes(self, entrant: Entrant) -> None:
         tuner, folders = self._tuners.get(entrant.label), (self._out / entrant.folder_name).glob("seed-*")
-        if tuner and len(tuner.trials) < self._compare.trials:
+        if tuner and not tuner.finished:
             if any(folders):
                 raise InputError(f"compare.trials: {entrant.label} has its runs in {self._out}. Choose another --out.")
             return

@@ -12,7 +12,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
 from fedjax_ssp.comparing.entrants import Entrant, bounds
-from fedjax_ssp.config import CompareConfig, Config, Range, flatten, with_keys
+from fedjax_ssp.config import CompareConfig, Config, Range, with_keys
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.runs import journal
 from fedjax_ssp.runs.experiment import Experiment
@@ -25,6 +25,9 @@ _MISSED = 1e15
 # A trial is cut off when it has taken this many times as long as the best one.
 _PATIENCE = 2
 _EDGE = 0.05
+# A setting that only touches the target may never reach it on other data. So the best few race again, to a higher one.
+_FINALISTS = 4
+_FINAL_MARGIN = 0.01
 
 
 class Tuner:
@@ -43,10 +46,11 @@ class Tuner:
             "compare.tuning_seeds": compare.tuning_seeds,
         }
         self.trials: list[dict[str, Any]] = []
+        self._winner: dict[str, Any] | None = None
         if path.exists():
             saved = read_json(path)
             refuse_differences(saved["identity"], self._identity, path.parent)
-            self.trials = saved["trials"]
+            self.trials, self._winner = saved["trials"], saved["winner"]
         if len(self.trials) > compare.trials:
             raise InputError(f"compare.trials: {path.parent} has had {len(self.trials)} already. Choose another --out.")
 
@@ -59,12 +63,40 @@ class Tuner:
         point = study.ask(self._space).params
         values = self._values(point)
         same = next((past for past in self.trials if past["point"] == point), None)
-        self.trials.append(same or {"point": point, "values": values, "score": self._score(values)})
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        write_json(self._path, {"format_version": FORMAT_VERSION, "identity": self._identity, "trials": self.trials})
+        limit = _PATIENCE * min((trial["score"] for trial in self.trials), default=_MISSED)
+        self.trials.append(
+            same or {"point": point, "values": values, "score": self._score(values, self._target, limit)}
+        )
+        self._winner = None
+        self._save()
+
+    @property
+    def finished(self) -> bool:
+        return len(self.trials) == self._compare.trials and self._winner is not None
 
     def best(self) -> dict[str, Any]:
-        return min(self.trials, key=lambda trial: trial["score"])["values"]
+        if self._winner is None:
+            self._winner = self._run_final()
+            self._save()
+        return self._winner
+
+    def _run_final(self) -> dict[str, Any]:
+        ranked = sorted(self.trials, key=lambda trial: trial["score"])
+        reached = {repr(trial["values"]): trial["values"] for trial in ranked if trial["score"] < _MISSED}
+        finalists, scores = list(reached.values())[:_FINALISTS], list[float]()
+        if self._target is None or len(finalists) < 2:
+            return ranked[0]["values"]
+        higher = min(self._target + _FINAL_MARGIN, (self._target + 1) / 2)
+        for values in finalists:
+            # Past this, the mean over the seeds cannot win.
+            limit = min(scores, default=_MISSED) * len(self._compare.tuning_seeds)
+            scores.append(self._score(values, higher, limit))
+        return finalists[scores.index(min(scores))]
+
+    def _save(self) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        found = {"trials": self.trials, "winner": self._winner}
+        write_json(self._path, {"format_version": FORMAT_VERSION, "identity": self._identity, **found})
 
     def warnings(self) -> list[str]:
         label, found = self._entrant.label, []
@@ -109,25 +141,24 @@ class Tuner:
 
         return {key: value(self._entrant.search[key], at) for key, at in point.items()}
 
-    def _score(self, values: dict[str, Any]) -> float:
+    def _score(self, values: dict[str, Any], target: float | None, time_limit: float) -> float:
         """The mean time to the target or, with no target, the mean final loss."""
         seeds, scores = self._compare.tuning_seeds, list[float]()
         config = self._entrant.configured(values)
         keys: dict[str, Any] = {"eval.split": "validation", "eval.tensorboard": False}
-        best = min((trial["score"] for trial in self.trials), default=_MISSED)
-        if self._target is not None:
-            keys["stop.accuracy"] = self._target
-            if best < _MISSED:
-                keys["stop.time"] = min(max(_PATIENCE * best, 1e-9), flatten(config)["stop.time"] or math.inf)
+        if target is not None:
+            keys["stop.accuracy"] = target
+            if time_limit < _MISSED:
+                keys["stop.time"] = min(max(time_limit, 1e-9), config.stop.time or math.inf)
         for seed in seeds:
             try:
                 with _no_word_of_refusals():
                     result = run(self._prepare(with_keys(config, keys | {"seed": seed})), None)
             except (RunError, InputError):  # diverged, or values that do not go together
                 return 4 * _MISSED
-            if self._target is None:
+            if target is None:
                 scores.append(result.summary["loss"])
-            elif (shortfall := self._target - max(row["accuracy"] for row in result.metrics)) > 0:
+            elif (shortfall := target - max(row["accuracy"] for row in result.metrics)) > 0:
                 return _MISSED * (2 - len(scores) / len(seeds) + shortfall)
             else:
                 scores.append(result.summary["time"])

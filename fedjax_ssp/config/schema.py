@@ -187,7 +187,7 @@ class MethodConfig(Section):
 
 
 class StopConfig(Section):
-    """The first limit that is reached ends the run. With none given, 2,000 updates."""
+    """The first limit that is reached ends the run. With none given, 1,000 updates."""
 
     time: Seconds | None = None
     """Virtual seconds."""

@@ -44,6 +44,11 @@ class Activity:
     refused: Counter[Name] = field(default_factory=Counter)
     slowest_job: float = 0.0
 
+    def leads_by_round(self) -> np.ndarray:
+        """`highest_leads` in parts that each span the slowest job, so that the rhythm of the rounds does not show."""
+        width = int(min(_LEAD_BINS, self.slowest_job / self.end * _LEAD_BINS + 1))
+        return np.fmax.reduceat(self.highest_leads, np.arange(0, _LEAD_BINS - width + 1, width))
+
     def record(self, event: dict[str, Any]) -> None:
         time, device, kind = event["time"], event["device"], event["kind"]
         if kind == "arrival":

@@ -116,14 +116,15 @@ def leads(activities: Mapping[str, Activity]) -> Figure:
     axes, handles = figure.subplots(), []
     styles = itertools.cycle(itertools.product(("-", "--", ":"), _LINE_COLOURS))
     for activity, (dashes, colour) in zip(activities.values(), styles, strict=False):
-        highest = activity.highest_leads
+        highest = activity.leads_by_round()
         times, known = (np.arange(len(highest)) + 0.5) * activity.end / len(highest), ~np.isnan(highest)
         handles += axes.plot(times[known], highest[known], color=colour, ls=dashes, lw=1, drawstyle="steps-mid")
     axes.set(xlabel="Time (s)", ylabel="Highest lead at an arrival")
     if len(activities) > 1:
+        figure.legend(handles, [_label(name) for name in activities], loc="outside right upper")
+    if len(activities) > 1 and axes.get_ylim()[1] > 20:
         axes.set_yscale("symlog", linthresh=10)
         axes.yaxis.set_major_formatter("{x:g}")
-        figure.legend(handles, [_label(name) for name in activities], loc="outside right upper")
     else:
         axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set_ylim(bottom=0)

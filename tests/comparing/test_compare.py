@@ -1,6 +1,7 @@
 import csv
 import json
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -88,16 +89,27 @@ def test_tuning_is_equal_blind_to_the_test_data_and_continues_after_an_interrupt
         patch.setattr(tuning, "run", watched)
         assert (compare(SEARCH, words), compare(SEARCH, words)) == (130, 0)
     trials.remove(None)
-    assert [trial.config.method.name for trial in trials] == ["ssp"] * 4 + ["asp"] * 4
+    assert [trial.config.method.name for trial in trials if trial.config.stop.accuracy == 0.5] == ["ssp"] * 4 + [
+        "asp"
+    ] * 4
     assert all(trial.config.seed == 1000 and trial.evaluated is trial.setting.data.validation for trial in trials)
     assert "method.threshold" in capsys.readouterr().err
 
     assert compare(SEARCH, words, "unbroken") == 0 and rows(tmp_path / "out") == rows(tmp_path / "unbroken")
-    best = min(json.loads((tmp_path / "out/asp/tuning.json").read_text())["trials"], key=lambda trial: trial["score"])
-    assert (
-        f"learning_rate = {best['values']['local.learning_rate']}"
-        in (tmp_path / "out/asp/seed-0/config.toml").read_text()
-    )
+    best = json.loads((tmp_path / "out/asp/tuning.json").read_text())["winner"]
+    assert f"learning_rate = {best['local.learning_rate']}" in (tmp_path / "out/asp/seed-0/config.toml").read_text()
+
+
+def test_a_setting_that_only_touches_the_target_loses_the_final(compare, tmp_path, monkeypatch):
+    def scripted(experiment, out):
+        peak, time = {"sgd": (0.505, 1.0), "adam": (0.9, 1.5)}[experiment.config.local.optimizer]
+        return SimpleNamespace(metrics=[{"accuracy": peak}], summary={"time": time})
+
+    monkeypatch.setattr(tuning, "run", scripted)
+    text = '[compare]\ntrials = 8\ntarget = 0.5\nsearch.all.local.optimizer = ["sgd", "adam"]\n'
+    assert compare(text, "--methods asp --seeds 0") == 0
+    found = json.loads((tmp_path / "out/asp/tuning.json").read_text())
+    assert {trial["score"] for trial in found["trials"]} == {1, 1.5} and found["winner"] == {"local.optimizer": "adam"}
 
 
 @pytest.mark.parametrize(
