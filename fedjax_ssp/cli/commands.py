@@ -1,5 +1,6 @@
 """What each command does. The docstrings are their help."""
 
+import io
 import itertools
 import sys
 import time
@@ -70,6 +71,8 @@ def predict(options: Namespace) -> None:
     """Print a trained model's predictions for a file, as CSV."""
     from fedjax_ssp.runs.predicting import predict_file, write_predictions
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # like every table that we read, whatever the locale
     write_predictions(predict_file(load_model(options.folder), options.file), sys.stdout)
 
 

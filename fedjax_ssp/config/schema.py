@@ -44,6 +44,8 @@ class DataConfig(Section):
     """The label's column in a .csv, or its feature in a TFDS set."""
     device_column: str | None = None
     """The device's column or TFDS feature. Default: a .csv column called device, if there is one."""
+    ignore_columns: list[str] = []
+    """Columns of a .csv that are not features."""
     input_feature: str | None = None
     """The input's feature in a TFDS set. Default: the set's own supervised input."""
     task: Literal["auto", "classification", "regression"] = "auto"

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -105,7 +106,9 @@ def _checked_part(origin: str, part: Examples, suffix: str) -> Examples:
         if device.size != len(x):
             raise InputError(f"{origin}: device must hold one id an example, but has shape {device.shape}")
         whole = device.dtype.kind == "f" and (device == np.round(device)).all()
-        device = (device.astype(np.int64) if whole else device).astype(str).reshape(-1)
+        ids, places = np.unique(device.astype(np.int64) if whole else device, return_inverse=True)
+        # As in the tables, an accent is the same letter however it is composed.
+        device = np.array([unicodedata.normalize("NFC", name) for name in ids.astype(str)])[places.reshape(-1)]
     return Examples(x, y, device)
 
 
@@ -125,6 +128,8 @@ def _as_array(origin: str, name: str, values: Any) -> np.ndarray:
         raise
     except ValueError as error:
         raise InputError(f"{origin}: {name} is not an array whose rows have one shape: {error}") from error
+    if array.dtype.kind == "O" and (holes := np.argwhere(array == None)).size:  # noqa: E711
+        raise InputError(f"{origin}: {name}[{holes[0, 0]}] lacks a value")
     if array.dtype.kind not in "biufU" or array.ndim == 0 or array.size == 0:
         raise InputError(f"{origin}: {name} must be a non-empty array, but is {array.dtype} of shape {array.shape}")
     largest = np.finfo(np.float32).max

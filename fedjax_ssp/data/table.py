@@ -12,11 +12,16 @@ from fedjax_ssp.tables import Table, column_name, read_table
 
 def read(path: Path, config: DataConfig) -> Dataset:
     label, device = column_name(config.label_column), column_name(config.device_column or "device")
-    table = read_table(path, [label, device] if config.device_column else [label])
-    columns = [name for name in table.columns if name not in (label, device)]
+    ignored = [column_name(name) for name in config.ignore_columns]
+    table = read_table(path, [label, *([device] if config.device_column else []), *ignored])
+    columns = [name for name in table.columns if name not in (label, device, *ignored)]
     if not columns:
         raise InputError(f"{path}: no feature columns beside {label}")
-    x, y = features(table, columns), table.text(label)
+    try:
+        x = features(table, columns)
+    except InputError as error:
+        raise InputError(f"{error}. A column that is no feature goes in data.ignore_columns.") from error
+    y = table.text(label)
     devices = table.text(device) if device in table.columns else None
 
     numbers = table.parse_numbers(label)
@@ -25,8 +30,9 @@ def read(path: Path, config: DataConfig) -> Dataset:
         table.require(numeric, label, "must be a number, as a regression target")
     label_numbers = dict(zip(y.tolist(), numbers.tolist(), strict=True)) if numeric.all() else {}
 
-    # One order, whatever the file's, so that sorting a sheet changes nothing.
-    order = np.lexsort((numbers if label_numbers else y, *x.T, *([] if devices is None else [devices])))
+    # One order of rows, whatever the file's, so that sorting a sheet changes nothing.
+    by_name = [x[:, columns.index(name)] for name in sorted(columns)]
+    order = np.lexsort((numbers if label_numbers else y, *by_name, *([] if devices is None else [devices])))
     return Dataset(Examples(x, y, devices).take(order), None, str(path), columns, label_numbers=label_numbers)
 
 

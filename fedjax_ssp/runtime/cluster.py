@@ -41,13 +41,14 @@ def _quiet_ray(own_address: str | None) -> Iterator[ModuleType]:
     cache = jax.config.values["jax_compilation_cache_dir"]
     with mock.patch.dict(os.environ, _SETTINGS | ({"JAX_COMPILATION_CACHE_DIR": cache} if cache else {})):
         import ray
-        from ray._private import ray_constants
+        from ray._private import ray_constants, services
         from ray._private.node import Node
 
         with (
             warnings.catch_warnings(),
             mock.patch.object(Node, "start_api_server"),
             mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", own_address is not None),
+            mock.patch.object(services, "node_ip_address_from_perspective", return_value=own_address),
         ):
             # JAX warns of every fork, though Ray's go straight on to another program.
             warnings.filterwarnings("ignore", "os.fork", RuntimeWarning)

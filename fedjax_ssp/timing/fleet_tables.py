@@ -17,6 +17,7 @@ from fedjax_ssp.timing.fleet import Fleet
 
 _LINK_COLUMNS = ("download_mbps", "upload_mbps", "latency_seconds")
 _MAX_SECONDS = 1e12
+_SUMMARY_ROWS = ("total", "totals", "grand total", "sum", "average")
 
 
 class Site(NamedTuple):
@@ -46,6 +47,8 @@ def _rows_by_device(table: Table) -> dict[str, int]:
     for row, name in enumerate(table.text("device").tolist()):
         if row_of.setdefault(name, row) != row:
             raise table.error(row, f"device {name!r} is already on line {table.cells.index[row_of[name]]}")
+    if row and name.casefold() in _SUMMARY_ROWS:
+        raise table.error(row, f"{name!r} looks like a row of totals; delete it, or give the device another name")
     return row_of
 
 

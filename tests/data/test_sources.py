@@ -38,7 +38,7 @@ def test_a_csv_as_people_save_it_is_the_clean_one(text, tmp_path):
     saved, clean = load(write(tmp_path / "saved.csv", text)), load(write(tmp_path / "clean.csv", CLEAN))
     assert saved.digest() == clean.digest()
     assert (saved.device_names(), saved.columns) == (["007", "Zürich"], ["width", "mass"])
-    assert saved.train.x[0].tolist() == [2.25, 995.5]
+    assert saved.train.x[0].tolist() == [1, 1000.5]
 
 
 @pytest.mark.parametrize(
@@ -73,6 +73,29 @@ def test_bad_arrays_are_refused(change, message, tmp_path):
     np.savez(tmp_path / "a.npz", **BLOBS | change)
     with pytest.raises(fs.InputError, match=f"a.npz.*{message}"):
         load(tmp_path / "a.npz")
+
+
+def test_a_text_column_is_refused_until_it_is_ignored(tmp_path):
+    path = write(tmp_path / "a.csv", "Remarks,b,a,label\nchecked,1,4,x\n,2,3,y\n")
+    with pytest.raises(fs.InputError, match=r"line 2: remarks .* data\.ignore_columns"):
+        load(path)
+    data = fs.load_data(fs.Config(data={"source": path, "ignore_columns": ["Remarks"]}))
+    assert data.columns == ["b", "a"] and data.train.x.tolist() == [[1, 4], [2, 3]]
+
+
+def test_the_order_of_the_columns_does_not_reorder_the_rows(tmp_path):
+    texts = ("a,b,label\n1,4,x\n2,3,y\n", "b,a,label\n4,1,x\n3,2,y\n")
+    assert [load(write(tmp_path / "a.csv", text)).train.y.tolist() for text in texts] == [["y", "x"]] * 2
+
+
+def test_an_id_is_the_same_however_its_accent_is_composed():
+    ids = ["Zürich", "Zu\N{COMBINING DIAERESIS}rich"]
+    assert fs.from_arrays([1.0, 2.0], [0, 1], device=ids).device_names() == ["Zürich"]
+
+
+def test_a_missing_value_is_found():
+    with pytest.raises(fs.InputError, match=r"x\[1\] lacks a value"):
+        fs.from_arrays([[1, 2], [3, None]], [0, 1])
 
 
 def test_pixels_are_scaled_and_a_share_of_each_device_is_held_out():

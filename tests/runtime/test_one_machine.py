@@ -115,7 +115,7 @@ def test_a_killed_coordinator_resumes_from_its_checkpoint(host, words, out):
     wait_until(lambda: any(out.glob("checkpoints/[3-9]")), process)
     process.kill()
     process.wait()
-    host.assert_empty()
     stop = logged(out, "arrival") + 40
     assert "Continuing from" in host.run(*command(*words({"stop.time": None, "stop.updates": stop})))
     assert_replays(out)
+    host.assert_empty(seconds=150)  # Ray's agent tries the dead cluster for a minute before it exits

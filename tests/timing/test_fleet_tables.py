@@ -40,6 +40,7 @@ def test_a_table_as_people_save_it_reads_like_the_clean_one(text, tmp_path):
     ("text", "message"),
     [
         (CLEAN + "007,1,1\n", "line 5: device '007' is already on line 2"),
+        (CLEAN + "Total,3.75,31.5\n", "line 5: 'Total' looks like a row of totals"),
         (CLEAN.replace("2.25", "-2"), "line 3: step_seconds must be above 0"),
         (CLEAN.replace("2.25", "slow"), "line 3: step_seconds must be a finite number"),
         (CLEAN.replace("30", '"1,250"'), "line 4: .*thousands"),
