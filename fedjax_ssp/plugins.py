@@ -8,9 +8,9 @@ from typing import Any
 from fedjax_ssp.errors import InputError
 
 
-def search_folder(folder: Path) -> None:
+def search_folder(folder: Path | str | None) -> None:
     """Let `load` find modules in `folder`, after the installed ones."""
-    if str(folder) not in sys.path:
+    if folder and str(folder) not in sys.path:
         sys.path.append(str(folder))
 
 

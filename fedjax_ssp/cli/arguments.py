@@ -11,7 +11,7 @@ from pydantic_settings import BaseSettings, CliSettingsSource, SettingsError
 
 from fedjax_ssp import plugins
 from fedjax_ssp.cli import commands
-from fedjax_ssp.config import Config, flatten, load_config
+from fedjax_ssp.config import Config, flatten, load_config, with_keys
 from fedjax_ssp.errors import InputError, suggest
 
 
@@ -82,10 +82,19 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         word = unknown[0].partition("=")[0]
         raise InputError(f"{word}: unknown argument.{suggest(word, [f'--{key}' for key in flatten(Config())])}")
     if options.flags:
-        if options.config_file:
-            plugins.search_folder(options.config_file.resolve().parent)
-        options.config = load_config(options.config_file, _given(options))
+        plugins.search_folder(options.config_file and options.config_file.resolve().parent)
+        options.config = _with_module_folder(load_config(options.config_file, _given(options)), options.config_file)
+        plugins.search_folder(options.config.runtime.module_folder)
     return options
+
+
+def _with_module_folder(config: Config, file: Path | None) -> Config:
+    """The run's `config.toml` lies elsewhere, and must still find the user's own code."""
+    model = config.model
+    names = (model.name, model.loss or "", *model.metrics, *config.data.augment, config.method.name)
+    if config.runtime.module_folder or not any(":" in name for name in names):
+        return config
+    return with_keys(config, {"runtime.module_folder": str(file.parent if file else Path())})
 
 
 def _positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:

@@ -39,7 +39,7 @@ class Tuner:
         self._entrant, self._compare, self._prepare, self._path = entrant, compare, prepare, path
         self._target = compare.target or entrant.config.stop.accuracy
         self._space = {key: self._distribution(key, values) for key, values in entrant.search.items()}
-        self._identity = describe(prepare(entrant.config))
+        self._identity = describe(prepare(with_keys(entrant.config, {"seed": compare.tuning_seeds[0]})))
         self._identity["keys"] |= {
             "compare.search": repr(entrant.search),
             "compare.target": self._target,

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
-from pydantic import ValidationError
 
+from fedjax_ssp.config.problems import unknown_key
 from fedjax_ssp.config.schema import Config, Section
-from fedjax_ssp.errors import InputError, suggest
+from fedjax_ssp.errors import InputError
 
 _NAMED_SOURCES = ("digits", "fashion_mnist", "shakespeare")
-_PATH_KEYS = ("data.source", "fleet.table", "fleet.availability", "model.start_from")
+_PATH_KEYS = ("data.source", "fleet.table", "fleet.availability", "model.start_from", "runtime.module_folder")
 _ALTERNATIVES = {"local.steps": "local.epochs", "local.epochs": "local.steps"}
 
 
@@ -81,17 +81,7 @@ def _validate(keys: Mapping[str, Any]) -> Config:
     nested: dict[str, Any] = {}
     for key, value in keys.items():
         if key not in known:
-            same_name = [name for name in known if name.endswith("." + key.rpartition(".")[2])]
-            raise InputError(f"{key}: unknown key.{suggest(key, same_name) or suggest(key, known)}")
+            raise InputError(unknown_key(key, known))
         section, _, name = key.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[name] = value
-    try:
-        return Config(**nested)
-    except ValidationError as error:
-        raise InputError("\n".join(_describe(problem) for problem in error.errors())) from None
-
-
-def _describe(problem: Mapping[str, Any]) -> str:
-    key = ".".join(map(str, problem["loc"]))
-    message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    return f"{key}: {message}" + ("" if isinstance(problem["input"], dict) else f", but is {problem['input']!r}")
+    return Config(**nested)

@@ -2,7 +2,12 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+import tomli_w
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import to_jsonable_python
+
+from fedjax_ssp.config.problems import describe
+from fedjax_ssp.errors import InputError
 
 MAX_DEVICES = 1_000_000
 
@@ -13,6 +18,17 @@ def _refuse_boolean(value: Any) -> Any:
     return value
 
 
+def _as_in_a_file(table: Any) -> Any:
+    """So that `config.toml` repeats the run."""
+    try:
+        plain = to_jsonable_python(table, fallback=lambda array: array.tolist())
+        tomli_w.dumps({"table": plain})
+    except (AttributeError, TypeError, ValueError):
+        raise ValueError("should hold only numbers, text, booleans, lists and tables") from None
+    return plain
+
+
+Options = Annotated[dict[str, Any], BeforeValidator(_as_in_a_file)]
 _Number = BeforeValidator(_refuse_boolean)
 Count = Annotated[int, Field(ge=1, le=10**9), _Number]
 Natural = Annotated[int, Field(ge=0, le=2**31 - 1), _Number]
@@ -75,7 +91,7 @@ class ModelConfig(Section):
     """First channels of the resnet (default 16) or width of the char_transformer (default 64)."""
     norm: Literal["batch", "group"] = "group"
     """Normalisation in the resnet."""
-    options: dict[str, Any] = {}
+    options: Options = {}
     """Keyword arguments of your own factory."""
     loss: str | None = None
     """package.module:function of (outputs, labels). Default: cross-entropy, or squared error for regression."""
@@ -127,7 +143,7 @@ class LocalConfig(Section):
     """Examples in a step. A device with fewer uses all of its own."""
     optimizer: str = "sgd"
     """Any optax optimiser by name."""
-    optimizer_options: dict[str, Any] = {}
+    optimizer_options: Options = {}
     """Its keyword arguments, such as momentum."""
     learning_rate: Positive = 0.1
     """The optimiser's rate, or the schedule's first or peak value."""
@@ -135,7 +151,7 @@ class LocalConfig(Section):
     """Adds this multiple of the parameters to each gradient."""
     schedule: str | None = None
     """Any optax schedule by name. It counts the updates that the server has applied."""
-    schedule_options: dict[str, Any] = {}
+    schedule_options: Options = {}
     """Its keyword arguments, such as decay_steps."""
 
     @model_validator(mode="after")
@@ -178,13 +194,13 @@ class MethodConfig(Section):
     """In fednova, each device does as many steps as fit in the slowest one's job."""
     server_optimizer: str = "sgd"
     """Any optax optimiser by name, for the methods that work in rounds."""
-    server_optimizer_options: dict[str, Any] = {}
+    server_optimizer_options: Options = {}
     """Its keyword arguments, such as momentum."""
     over_selection: Annotated[NonNegative, Field(le=100)] = 0.0
     """A round starts this share more devices than it waits for."""
     deadline: Seconds | None = None
     """A round closes this many virtual seconds after it opened."""
-    options: dict[str, Any] = {}
+    options: Options = {}
     """Settings of your own method."""
 
 
@@ -219,6 +235,8 @@ class RuntimeConfig(Section):
     """HOST:PORT of an existing Ray cluster. Without it, Ray starts on this machine."""
     timeout: Positive = 60.0
     """Seconds after which a real device that is overdue counts as gone."""
+    module_folder: str | None = None
+    """Where to look for your own package.module too. Default: the config file's folder."""
     executor: Literal["mesh", "serial"] = "mesh"
     """mesh uses every accelerator; serial is the plain reference."""
     block_width: Annotated[Count, Field(le=4096)] | None = None
@@ -279,3 +297,13 @@ class Config(Section):
     runtime: RuntimeConfig = RuntimeConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     compare: CompareConfig = CompareConfig()
+
+    def __init__(self, **sections: Any) -> None:
+        try:
+            super().__init__(**sections)
+        except ValidationError as error:
+            tables = {
+                name: getattr(field.annotation, "model_fields", {}) for name, field in Config.model_fields.items()
+            }
+            known = [*tables, *(f"{name}.{key}" for name, keys in tables.items() for key in keys)]
+            raise InputError("\n".join(describe(problem, known) for problem in error.errors())) from None

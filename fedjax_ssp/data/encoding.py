@@ -42,7 +42,7 @@ class Encoding:
         """The inputs as an accelerator keeps them."""
         if self.finishes_pixels:
             return x
-        if self.tokens is not None:
+        if self.tokens is not None and (x.dtype.kind != "f" or not (x % 1).any()):
             return x.astype(np.int32, copy=False)
         if self.pool == 1 and self.mean is None:
             return x.astype(np.float32, copy=False)

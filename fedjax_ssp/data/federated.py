@@ -90,7 +90,7 @@ def find_encoding(data: Dataset, config: DataConfig, own_loss: bool) -> Encoding
         tokens = len(data.alphabet) + 1
     elif x.dtype.kind in "iu" and not pixels and config.pool == 1:
         parts = [x] if data.test is None else [x, data.test.x]
-        if all(part.min() >= 0 and part.max() < 2**31 - 1 for part in parts):
+        if all(part.dtype.kind in "iu" and part.min() >= 0 and part.max() < 2**31 - 1 for part in parts):
             tokens = max(int(part.max()) for part in parts) + 1
     label_shape = () if classes and y[0].size == 1 else y.shape[1:]
     return Encoding(

@@ -65,7 +65,9 @@ def hold_out(owner: np.ndarray, share: float, seed: int, key: str) -> np.ndarray
     A device's choice does not depend on the others, so a real device makes the same one alone.
     """
     sizes = np.bincount(owner)
-    quota = np.minimum(np.floor(share * sizes + 0.5), sizes - 1)
+    # A device that is due less than half an example gives one by lot, or small devices would give none at all.
+    lot = _scrambled(seed, np.arange(len(sizes))) / 2.0**64 < share * sizes
+    quota = np.minimum(np.maximum(np.floor(share * sizes + 0.5), lot), np.maximum(sizes - 1, 0))
     if not quota.any():
         if sizes.max() < 2:
             raise InputError(f"{key}: no device has an example to spare; give a test part, or use fewer devices")

@@ -39,7 +39,12 @@ def make_schedule(key: str, name: str, rate: Any, options: Mapping[str, Any]) ->
     parameters = inspect.signature(factory).parameters
     rates = {"init_value": 0.0 if "peak_value" in parameters else rate, "peak_value": rate, "value": rate}
     try:
-        schedule = factory(**{option: value for option, value in rates.items() if option in parameters} | dict(options))
+        # A table in a schedule is keyed by step, and TOML has only text for that.
+        given = {
+            option: {int(step): item for step, item in value.items()} if isinstance(value, dict) else value
+            for option, value in options.items()
+        }
+        schedule = factory(**{option: value for option, value in rates.items() if option in parameters} | given)
         schedule(0)
     except (TypeError, ValueError) as error:
         raise InputError(f"{key} = {name!r} with {key}_options = {dict(options)}: {error}") from error

@@ -10,7 +10,6 @@ from fedjax_ssp.runs.experiment import FIXED_COLUMNS, Experiment
 from fedjax_ssp.runs.journal import Journal
 from fedjax_ssp.runs.scores import Scorer
 from fedjax_ssp.simulate import Moment, limit_reached
-from fedjax_ssp.timing.coordinator import Coordinator
 from fedjax_ssp.timing.events import NANOSECONDS, Event
 from fedjax_ssp.timing.ledger import Ledger
 
@@ -21,8 +20,6 @@ _MAX_WAITING_EVENTS = 8192
 
 class Clockwork(Protocol):
     """What drives the coordinator: the schedule, or the dispatcher of a real run."""
-
-    coordinator: Coordinator
 
     def unfinished(self, time: int) -> Iterable[Event]: ...
 
@@ -76,7 +73,7 @@ class Course(ABC):
         if self._accuracy is not None:
             if self.config.stop.accuracy is not None and self._accuracy >= self.config.stop.accuracy:
                 reason = "accuracy"
-            elif self.journal.all_refused(len(self._clockwork.coordinator.gate.clocks)):
+            elif self.journal.all_refused(self.experiment.workload.remaining(self.time)):
                 reason = "diverged"
         self.stop = reason
         return reason is not None

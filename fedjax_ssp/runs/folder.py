@@ -9,6 +9,7 @@ from typing import Any
 
 import filelock
 
+from fedjax_ssp import plugins
 from fedjax_ssp.config import Config, load_config
 from fedjax_ssp.errors import InputError
 
@@ -78,7 +79,9 @@ class RunFolder:
         return read_json(self.manifest)
 
     def read_config(self) -> Config:
-        return load_config(self.config)
+        config = load_config(self.config)
+        plugins.search_folder(config.runtime.module_folder)
+        return config
 
     def refuse_strangers(self) -> None:
         """Before a first run, so that it overwrites nothing of the user's."""

@@ -25,6 +25,7 @@ _FREE = (
     "eval.tensorboard",
     "runtime.data_memory_mb",
     "runtime.address",
+    "runtime.module_folder",
     "runtime.timeout",
 )
 
@@ -73,7 +74,9 @@ def refuse_differences(saved: dict[str, Any], manifest: dict[str, Any], path: Pa
     if not changes:
         contents, behaviour = saved["contents"], saved["behaviour"]
         changed = [key for key, was in contents.items() if manifest["contents"][key] != was]
-        changed += [key for key, was in behaviour.items() if not _alike(was, manifest["behaviour"][key])]
+        changed += [key for key, was in behaviour.items() if not _alike(was, manifest["behaviour"][key], key)]
+        if not changed and saved["devices"] != manifest["devices"]:
+            changed = ["fleet.table"]
         changes = [f"{key} differs from the run's" for key in changed]
     if changes:
         raise InputError(f"{path} holds a run with other settings: {'; '.join(changes)}. Choose another --out.")
@@ -91,23 +94,31 @@ def _digest(*parts: Any) -> str:
     return hashlib.sha256(b"".join(part if isinstance(part, bytes) else part.tobytes() for part in parts)).hexdigest()
 
 
-def _alike(was: list[float] | None, now: list[float] | None) -> bool:
+def _alike(was: list[float] | None, now: list[float] | None, key: str) -> bool:
     if was is None or now is None:
         return was is now
-    return len(was) == len(now) and np.allclose(was, now, rtol=1e-3, atol=1e-9)
+    # A model may compute in bf16, which other accelerators round differently.
+    return len(was) == len(now) and np.allclose(was, now, rtol=0.02 if key == "model" else 1e-3, atol=1e-9)
 
 
 def _behaviour(experiment: Experiment) -> dict[str, list[float] | None]:
-    """Code has no content to compare, so the user's own loss and optimiser are known by what they give."""
+    """Code has no content to compare, so the user's own model, loss and optimiser are known by what they give."""
     recipe, data, own = experiment.recipe, experiment.setting.data, experiment.own
 
     def wave(like: Any) -> jax.Array:
         return jnp.cos(jnp.arange(like.size) % 7).reshape(like.shape).astype(like.dtype)
 
+    def first_outputs() -> np.ndarray:
+        outputs = jax.tree.leaves(jax.jit(recipe.objective.outputs)(recipe.start, data.x[:4]))
+        sizes = np.abs(np.concatenate([np.asarray(leaf, float).ravel() for leaf in outputs]))
+        return np.array([part.sum() for part in np.array_split(sizes, 4)])
+
+    @jax.jit
     def loss_values() -> jax.Array:
         outputs = jax.eval_shape(recipe.objective.outputs, recipe.start, data.x[:4])
         return each_example(recipe.objective.loss, jax.tree.map(wave, outputs), jnp.asarray(data.y[:4]))
 
+    @jax.jit
     def step_sizes() -> jax.Array:
         optimizer, params = recipe.optimizer(recipe.constants(), 0), jax.tree.map(wave, recipe.start.params)
         state, sizes = optimizer.init(params), []
@@ -116,5 +127,9 @@ def _behaviour(experiment: Experiment) -> dict[str, list[float] | None]:
             sizes.append(sum(jnp.abs(leaf).astype(float).mean() for leaf in jax.tree.leaves(updates)))
         return jnp.array(sizes)
 
-    probes = {"loss": (own.loss or recipe.config.model.loss, loss_values), "optimizer": (own.optimizer, step_sizes)}
-    return {key: np.nan_to_num(jax.jit(probe)()).tolist() if given else None for key, (given, probe) in probes.items()}
+    probes: dict[str, Any] = {
+        "model": (own.model is not None or ":" in recipe.config.model.name, first_outputs),
+        "loss": (own.loss or recipe.config.model.loss, loss_values),
+        "optimizer": (own.optimizer, step_sizes),
+    }
+    return {key: np.nan_to_num(probe()).tolist() if given else None for key, (given, probe) in probes.items()}

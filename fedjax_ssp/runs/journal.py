@@ -20,6 +20,7 @@ KINDS: dict[Any, str] = {
 }
 DURATIONS = frozenset(("time", "receiving", "comparing", "training", "computing"))
 _NAMED_REFUSALS = 10
+_HOPELESS_STREAK, _HOPELESS_DEVICES = 20, 200
 _log = logging.getLogger(__name__)
 
 
@@ -34,6 +35,7 @@ class Journal:
         self._files: dict[str, typing.BinaryIO] = {}
         self._with_extra: set[int] = set()
         self._refused: set[int] = set()  # since the last finite update
+        self._streak = 0
         self._warned: set[int] = set()
 
     def open(self, folder: RunFolder, state: dict[str, Any] | None) -> None:
@@ -51,8 +53,8 @@ class Journal:
             file.close()
 
     def all_refused(self, devices: int) -> bool:
-        """Whether that many devices have been refused since the last finite update."""
-        return len(self._refused) >= max(1, devices)
+        """Whether so many of these devices have been refused since the last finite update that there is no hope."""
+        return self._streak >= _HOPELESS_STREAK and len(self._refused) >= min(devices, _HOPELESS_DEVICES)
 
     def refused_names(self) -> list[str | int]:
         return [self._names[device] for device in sorted(self._refused)]
@@ -82,10 +84,11 @@ class Journal:
             self._with_extra.discard(event.device)
             self._comparison(event, report)
         if report.finite > 0:
-            self._refused.clear()
+            self._refused, self._streak = set(), 0
             return
         self.counts["refused_updates"] += 1
         self._refused.add(event.device)
+        self._streak += 1
         reason = "wrong shape" if report.finite == MALFORMED else "non-finite"
         self._write_event(event, "refused", [("reason", reason)])
         if event.device not in self._warned and len(self._warned) < _NAMED_REFUSALS:
@@ -126,10 +129,12 @@ class Journal:
             "counts": dict(self.counts),
             "with_extra": sorted(self._with_extra),
             "refused": sorted(self._refused),
+            "streak": self._streak,
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.counts, self._with_extra, self._refused = state["counts"], set(state["with_extra"]), set(state["refused"])
+        self._streak = state["streak"]
 
 
 _encode = json.JSONEncoder(ensure_ascii=False).encode

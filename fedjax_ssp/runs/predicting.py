@@ -12,7 +12,7 @@ from fedjax_ssp.data.sources import TABLE_SUFFIXES, read_arrays
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.runs.trained import TrainedModel
 from fedjax_ssp.tables import read_table
-from fedjax_ssp.text import as_spreadsheet_text
+from fedjax_ssp.text import as_spreadsheet_text, number_or_nan
 
 
 def predict_file(model: TrainedModel, path: Path) -> np.ndarray:
@@ -21,6 +21,9 @@ def predict_file(model: TrainedModel, path: Path) -> np.ndarray:
         x = x if x.dtype.kind == "U" else checked_inputs(str(path), "x", x)
     elif path.suffix.lower() in TABLE_SUFFIXES:
         rows = read_table(path, model.columns or [])
+        numbered = rows.columns == [str(place) for place in range(len(rows.columns))]  # as pandas does
+        if not model.columns and not numbered and all(map(_is_number, rows.columns)):
+            raise InputError(f"{path}: the first line holds numbers; put a header line above it")
         # Without names to go by, every column but the usual two is a feature, in order.
         x = table.features(rows, model.columns or [name for name in rows.columns if name not in ("label", "device")])
     else:
@@ -29,6 +32,10 @@ def predict_file(model: TrainedModel, path: Path) -> np.ndarray:
         return model.predict(x)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
+
+
+def _is_number(name: str) -> bool:
+    return not np.isnan(number_or_nan(name.replace("_", "-").replace(",", ".")))
 
 
 def write_predictions(predictions: np.ndarray, file: TextIO) -> None:

@@ -139,6 +139,9 @@ class Dispatcher:
         for entries in (self._ready, self._job_since, self._held_since, self._holds, self._kept):
             entries.pop(device, None)
 
+    def more_arrivals_now(self) -> bool:
+        return False
+
     def need_seating(self) -> None:
         self._seating_due = True
 

@@ -26,6 +26,9 @@ class Devices(Protocol):
     def interrupt(self, device: int) -> None:
         """The device's job or hold ends, and its work is lost."""
 
+    def more_arrivals_now(self) -> bool:
+        """Whether another upload ends in this very instant."""
+
     def need_seating(self) -> None:
         """Call `seat` once this instant's departures and joins are over."""
 
@@ -129,7 +132,9 @@ class Coordinator:
 
     def _round_is_over(self) -> bool:
         quorum = math.ceil(len(self.gate.clocks) / (1 + self.pace.over_selection) - 1e-9)
-        return self._overdue or not self._jobs or len(self.gate.held) >= quorum
+        over = self._overdue or not self._jobs or len(self.gate.held) >= quorum
+        # Otherwise a tie would always drop the devices with the highest indices.
+        return over and not self._devices.more_arrivals_now()
 
     def _close_round(self) -> None:
         for straggler in sorted(self._jobs):

@@ -95,6 +95,9 @@ class Schedule:
             self.emit(self._drop(device, self.now))
             del self._jobs[device]
 
+    def more_arrivals_now(self) -> bool:
+        return self.next_time() == self.now and self._queue[0][1] == _ARRIVAL
+
     def need_seating(self) -> None:
         if not self._seating_queued:
             self._seating_queued = True

@@ -27,6 +27,11 @@ class Workload:
         jobs = zip(self.download_time, self.steps, self.step_time, self.upload_time, strict=True)
         return max(down + steps * step + up for down, steps, step, up in jobs)
 
+    def remaining(self, time: int) -> int:
+        """How many devices have not left for good."""
+        gone = sum(len(times) % 2 == 0 and (not times or times[-1] <= time) for times in self.switches.values())
+        return len(self.sizes) - gone
+
     def with_filled_round(self) -> "Workload":
         """Each device does as many steps as fit in the slowest one's job."""
         slowest, times = self.slowest_job(), zip(self.download_time, self.step_time, self.upload_time, strict=True)

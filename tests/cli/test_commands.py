@@ -113,6 +113,24 @@ def test_predict_takes_raw_features_in_any_order_and_answers_with_the_users_labe
     assert main(["predict", "run", "blobs.npz"]) == 2 and "shape" in capsys.readouterr().err
 
 
+def test_a_module_beside_the_config_is_found_again_and_a_table_needs_its_header(tmp_path, monkeypatch, capsys):
+    (tmp_path / "trial").mkdir()
+    write(tmp_path / "trial/beside.py", "import flax.linen as nn\ndef make(outputs): return nn.Dense(outputs)")
+    write(tmp_path / "trial/a.toml", "")
+    path_before = list(sys.path)
+    assert main(["train", "trial/a.toml", *SMALL, "--model.name", "beside:make", "--out", "run"]) == 0
+    monkeypatch.setattr(sys, "path", path_before)
+    del sys.modules["beside"]
+    np.savetxt("rows.csv", BLOBS["x"], delimiter=",")
+    assert main(["predict", "run", "blobs.npz"]) == 0
+    assert main(["predict", "run", "rows.csv"]) == 2 and "put a header line" in capsys.readouterr().err
+
+
+def test_an_unknown_key_from_python_suggests_the_nearest():
+    with pytest.raises(fs.InputError, match=r"Did you mean method\.threshold"):
+        fs.Config(method={"treshold": 3})
+
+
 def test_measure_prints_a_step_time(capsys):
     assert main(["measure", *SMALL]) == 0
     assert float(capsys.readouterr().out.split()[2]) > 0

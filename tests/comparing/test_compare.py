@@ -96,6 +96,7 @@ def test_tuning_is_equal_blind_to_the_test_data_and_continues_after_an_interrupt
     assert "method.threshold" in capsys.readouterr().err
 
     assert compare(SEARCH, words, "unbroken") == 0 and rows(tmp_path / "out") == rows(tmp_path / "unbroken")
+    assert compare(SEARCH, "--methods ssp --seeds 1 0", "unbroken") == 0
     best = json.loads((tmp_path / "out/asp/tuning.json").read_text())["winner"]
     assert f"learning_rate = {best['local.learning_rate']}" in (tmp_path / "out/asp/seed-0/config.toml").read_text()
 

@@ -5,7 +5,7 @@ import pytest
 
 import fedjax_ssp as fs
 from fedjax_ssp.config import DataConfig
-from fedjax_ssp.data.partition import partition
+from fedjax_ssp.data.partition import hold_out, partition
 from tests.helpers import BLOBS, experiment, train, write
 
 HEADER = "width,mass,label,device\n"
@@ -103,6 +103,12 @@ def test_pixels_are_scaled_and_a_share_of_each_device_is_held_out():
     data = experiment(data=pixels).setting.data
     assert data.sizes.tolist() == [8, 16] and np.bincount(data.test.device).tolist() == [2, 4]
     assert data.encoding.finish(data.x) == pytest.approx(0.2)
+
+
+def test_small_devices_together_hold_out_their_share():
+    owner = np.repeat(np.arange(2000), 5)
+    held = hold_out(owner, 0.05, 0, "share")
+    assert held.mean() == pytest.approx(0.05, abs=0.006) and np.bincount(owner[held]).max() == 1
 
 
 def test_a_leaf_folder_of_strings_trains_a_transformer(tmp_path):

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 from fedjax_ssp import RunError
-from tests.helpers import BLOBS, VARIANTS, as_data, assert_close, assert_same_run, events, schedule_of, train
+from tests.helpers import BLOBS, VARIANTS, as_data, assert_close, assert_same_run, events, schedule_of, train, write
 
 BUSY = {"fleet.jitter": 0.2, "fleet.concurrency": 4, "fleet.turn": 3, "stop.time": 8}
 
@@ -47,7 +47,15 @@ def test_a_non_finite_update_is_kept_out_and_holds_nobody(variant, tmp_path, cap
     assert np.abs(result.params["Dense_0"]["kernel"]).max() < 10
 
 
+def test_a_bad_device_that_is_alone_for_a_while_does_not_end_the_run(tmp_path):
+    poisoned = as_data(BLOBS | {"x": np.where(BLOBS["device"][:, None] == 0, np.float32(1e12), BLOBS["x"])})
+    rows = "".join(f"{device},0,1.5\n{device},6,\n" for device in range(1, 5))
+    keys = {"fleet.availability": write(tmp_path / "online.csv", "device,online_from,online_until\n" + rows)}
+    result = train(keys | {"stop.time": 8}, data=poisoned, loss=loss_that_fails_on_huge_outputs)
+    assert result.summary["stopped_by"] == "time" and result.summary["refused_updates"] > 30
+
+
 def test_a_run_of_only_non_finite_updates_is_saved_and_says_why(tmp_path):
     with pytest.raises(RunError, match="non-finite"):
-        train(out=tmp_path, loss=lambda outputs, labels: jnp.nan * outputs.sum())
+        train({"stop.time": None, "stop.accuracy": 1}, tmp_path, loss=lambda outputs, labels: jnp.nan * outputs.sum())
     assert (tmp_path / "summary.json").exists()

@@ -40,7 +40,26 @@ def test_a_model_with_state_trains_resumes_and_keeps_its_types(make, tmp_path):
     variables = fs.load_model(tmp_path / "whole", make()).variables
     types = {leaf.dtype.name for leaf in jax.tree.leaves(variables)}
     assert types == {"float32", "bfloat16"} | ({"bool", "int32"} if "flags" in variables else set())
-    assert max(row["accuracy"] for row in result.metrics[1:]) > result.metrics[0]["accuracy"] + 0.1
+    assert (result.model.predict(BLOBS["x"]) == BLOBS["y"]).mean() > 0.5
+
+
+def test_a_module_with_other_weights_or_code_does_not_continue_a_run(tmp_path):
+    def linen(activation):
+        return nn.Sequential([nn.Dense(5), activation, nn.Dense(3)])
+
+    keys = {"method.name": "asp", "stop.time": 0.01}
+    pairs = [[nnx.Linear(4, 3, rngs=nnx.Rngs(seed)) for seed in (0, 1)], [linen(nn.relu), linen(nn.tanh)]]
+    for number, (first, other) in enumerate(pairs):
+        train(keys, tmp_path / str(number), model=first)
+        with pytest.raises(fs.InputError, match="model differs"):
+            train(keys, tmp_path / str(number), model=other)
+
+
+def test_a_model_trained_on_whole_numbers_takes_fractions():
+    x = np.arange(40) % 4
+    keys = {"data.devices": 2, "data.task": "regression", "stop.time": 30}
+    model = train(keys, data=fs.from_arrays(x, 1.5 * x)).model
+    assert model.predict([2.0, 2.5]) == pytest.approx([3, 3.75], abs=0.02)
 
 
 def test_statistics_are_a_weighted_mean_whatever_the_server_optimiser():

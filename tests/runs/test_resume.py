@@ -72,6 +72,20 @@ def test_a_changed_setting_is_refused_by_name_and_the_folder_is_untouched(keys, 
     assert contents(whole) == before
 
 
+def test_a_renamed_device_is_refused(tmp_path):
+    data, table = fs.from_arrays(BLOBS["x"], BLOBS["y"]), "device,step_seconds\na,1\nb,2\n"
+    train({"fleet.table": write(tmp_path / "fleet.csv", table)}, tmp_path / "run", data=data)
+    with pytest.raises(fs.InputError, match=r"fleet\.table"):
+        train({"fleet.table": write(tmp_path / "fleet.csv", table.replace("b", "c"))}, tmp_path / "run", data=data)
+
+
+def test_a_step_schedule_and_numpy_options_survive_the_runs_config_file(tmp_path):
+    keys = {"local.schedule": "piecewise_constant", "local.schedule_options": {"boundaries_and_scales": {9: 0.0}}}
+    result = train(keys | {"local.optimizer_options": {"momentum": np.float32(0.5)}}, tmp_path)
+    assert fs.load_config(tmp_path / "config.toml") == result.config
+    assert result.metrics[0]["loss"] > result.metrics[-2]["loss"] == result.metrics[-1]["loss"]
+
+
 def test_a_folder_in_use_is_refused(whole):
     with locked(whole), pytest.raises(fs.InputError, match="in use"):
         train(out=whole)

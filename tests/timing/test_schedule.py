@@ -154,6 +154,11 @@ def test_over_selection_and_deadlines_drop_the_stragglers():
     assert {event.device for event in of_kind(over + timed, ev.Drop)} == {2}
 
 
+def test_over_selection_drops_nobody_in_a_tie():
+    events = play(schedule(Pace(rounds=True, over_selection=0.5), [1, 1, 1], concurrency=2), 2)
+    assert arrivals(events) == [(time, device) for time in (1, 2) for device in range(3)]
+
+
 def test_turns_have_their_length_and_are_dealt_evenly():
     events = play(schedule(Pace(threshold=2), [1] * 6, concurrency=2, turn=4), 2400)
     turns = Counter(event.device for event in of_kind(events, ev.StartTurn))

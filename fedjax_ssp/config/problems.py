@@ -1,0 +1,20 @@
+"""Words what is wrong with a configuration."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from fedjax_ssp.errors import suggest
+
+
+def unknown_key(key: str, known: Collection[str]) -> str:
+    same_name = [name for name in known if name.endswith("." + key.rpartition(".")[2])]
+    return f"{key}: unknown key.{suggest(key, same_name) or suggest(key, known)}"
+
+
+def describe(problem: Mapping[str, Any], known: Collection[str]) -> str:
+    """`problem` is one of pydantic's errors."""
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        return unknown_key(key, known)
+    message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return f"{key}: {message}" + ("" if isinstance(problem["input"], dict) else f", but is {problem['input']!r}")
