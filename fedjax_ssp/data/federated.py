@@ -1,6 +1,6 @@
 """A data set spread over a fleet, encoded for the model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,6 +9,8 @@ from fedjax_ssp.data.dataset import Dataset, Examples
 from fedjax_ssp.data.encoding import Encoding, find_classes, mean_and_variance, with_scaling
 from fedjax_ssp.data.partition import hold_out, partition
 from fedjax_ssp.errors import InputError
+
+PROBE_EXAMPLES = 4
 
 
 @dataclass(frozen=True)
@@ -25,14 +27,27 @@ class FederatedData:
     test_is_held_out: bool
     examples: int  # training, validation and test together
     test_examples: int
+    all_labels: np.ndarray | None = None  # in the order of `rows`, if `y` holds only some devices'
 
     @property
     def offsets(self) -> np.ndarray:
         return np.cumsum(self.sizes) - self.sizes
 
     def rows_of(self, devices: np.ndarray) -> np.ndarray:
+        return self.rows[self._places(devices)]
+
+    def labels_of(self, devices: np.ndarray) -> np.ndarray:
+        return self.y[self.rows_of(devices)] if self.all_labels is None else self.all_labels[self._places(devices)]
+
+    def only(self, devices: np.ndarray) -> "FederatedData":
+        """Without the other devices' training inputs, but for the first few, on which models are probed."""
+        kept = np.union1d(self.rows_of(devices), np.arange(min(PROBE_EXAMPLES, len(self.x))))
+        rows = np.where(np.isin(self.rows, kept), np.searchsorted(kept, self.rows), len(kept))
+        return replace(self, x=self.x[kept], y=self.y[kept], rows=rows, all_labels=self.y[self.rows])
+
+    def _places(self, devices: np.ndarray) -> np.ndarray:
         sizes = self.sizes[devices]
-        return self.rows[np.repeat(self.offsets[devices] - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())]
+        return np.repeat(self.offsets[devices] - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
 
 
 def federate(data: Dataset, config: DataConfig, step_seconds: np.ndarray, seed: int, own_loss: bool) -> FederatedData:

@@ -23,6 +23,11 @@ class Layout:
         self.rows = int(lap.max()) + 1
 
 
+def devices_of_this_host(step_time: Sequence[int]) -> np.ndarray:
+    places = zip(Layout(step_time, jax.device_count()).members, jax.devices(), strict=True)
+    return np.concatenate([members for members, accelerator in places if accelerator in jax.local_devices()])
+
+
 class Feed:
     """Keeps the training examples on the accelerators or, if they do not fit, brings each block's from the host."""
 

@@ -1,8 +1,9 @@
 """Builds and checks everything that a run needs, before anything is trained or written."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.sources import load_data
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.execution import objective as measures
+from fedjax_ssp.execution.layout import devices_of_this_host
 from fedjax_ssp.execution.objective import Augmentation, Measure, Objective
 from fedjax_ssp.execution.recipe import Optimizer, Recipe
 from fedjax_ssp.execution.server import Shapes, find_shapes
@@ -49,7 +51,7 @@ class Own(NamedTuple):
 @dataclass(frozen=True)
 class Experiment:
     setting: Setting
-    dataset: Dataset
+    data_digest: Callable[[], str]
     own: Own
     network: Network
     recipe: Recipe
@@ -103,7 +105,11 @@ def assemble(setting: Setting, dataset: Dataset, own: Own, reuse: Reuse | None =
     recipe.optimizer(recipe.constants(), 0)
     with _blaming("model: a training step fails with this model, loss, optimiser and method"):
         shapes = recipe.compiled("shapes", None, lambda: find_shapes(recipe, data.x, data.y))
-    return Experiment(replace(setting, config=config), dataset, own, network, recipe, workload, shapes)
+    digest: Callable[[], str] = dataset.digest
+    if jax.process_count() > 1:
+        # Nothing may keep hold of the whole data set.
+        data, digest = data.only(devices_of_this_host(workload.step_time)), partial(str, digest())
+    return Experiment(replace(setting, config=config, data=data), digest, own, network, recipe, workload, shapes)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_ssp.config import Config, flatten
+from fedjax_ssp.data.federated import PROBE_EXAMPLES
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.execution.objective import each_example
 from fedjax_ssp.runs.experiment import Experiment
@@ -42,7 +43,7 @@ def describe(experiment: Experiment) -> dict[str, Any]:
         "own_model": own.model is not None,
         "keys": {key: value for key, value in flatten(experiment.config).items() if _is_fixed(key)},
         "contents": {
-            "data.source": experiment.dataset.digest(),
+            "data.source": experiment.data_digest(),
             "fleet.table": setting.fleet.speeds_digest(),
             "fleet.availability": setting.fleet.hours_digest(),
             "model": _digest(repr(shapes).encode()),
@@ -104,19 +105,20 @@ def _alike(was: list[float] | None, now: list[float] | None, key: str) -> bool:
 def _behaviour(experiment: Experiment) -> dict[str, list[float] | None]:
     """Code has no content to compare, so the user's own model, loss and optimiser are known by what they give."""
     recipe, data, own = experiment.recipe, experiment.setting.data, experiment.own
+    x, y = data.x[:PROBE_EXAMPLES], data.y[:PROBE_EXAMPLES]
 
     def wave(like: Any) -> jax.Array:
         return jnp.cos(jnp.arange(like.size) % 7).reshape(like.shape).astype(like.dtype)
 
     def first_outputs() -> np.ndarray:
-        outputs = jax.tree.leaves(jax.jit(recipe.objective.outputs)(recipe.start, data.x[:4]))
+        outputs = jax.tree.leaves(jax.jit(recipe.objective.outputs)(recipe.start, x))
         sizes = np.abs(np.concatenate([np.asarray(leaf, float).ravel() for leaf in outputs]))
         return np.array([part.sum() for part in np.array_split(sizes, 4)])
 
     @jax.jit
     def loss_values() -> jax.Array:
-        outputs = jax.eval_shape(recipe.objective.outputs, recipe.start, data.x[:4])
-        return each_example(recipe.objective.loss, jax.tree.map(wave, outputs), jnp.asarray(data.y[:4]))
+        outputs = jax.eval_shape(recipe.objective.outputs, recipe.start, x)
+        return each_example(recipe.objective.loss, jax.tree.map(wave, outputs), jnp.asarray(y))
 
     @jax.jit
     def step_sizes() -> jax.Array:

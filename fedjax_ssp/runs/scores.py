@@ -40,6 +40,6 @@ class LocalScorer:
         if examples.device is not None:
             weights = np.isin(examples.device, slowest).astype(float)
         else:
-            mix = np.bincount(setting.data.y[setting.data.rows_of(slowest)], minlength=len(classes))
+            mix = np.bincount(setting.data.labels_of(slowest), minlength=len(classes))
             weights = mix[examples.y] / np.bincount(examples.y)[examples.y]
         return float(np.average(self._values["accuracy"], weights=weights)) if weights.any() else None

@@ -1,4 +1,5 @@
 import gc
+import weakref
 
 import jax
 import numpy as np
@@ -24,6 +25,22 @@ def test_every_layout_agrees_with_the_serial_executor(keys, accelerators, tmp_pa
     assert mesh.summary["accelerators"] == min(accelerators, jax.device_count())
     assert schedule_of(tmp_path / "mesh") == schedule_of(tmp_path / "serial")
     assert_close(mesh.params, serial.params)
+
+
+def test_one_of_two_hosts_lets_go_of_the_other_ones_examples(monkeypatch):
+    arrays, accelerators = blobs([10, 20, 40, 80]), jax.devices()[:2]
+    if len(accelerators) < 2:
+        pytest.skip("needs two accelerators")
+    pretence = {"process_count": 2, "device_count": 2, "devices": accelerators, "local_devices": accelerators[1:]}
+    for name, value in pretence.items():
+        monkeypatch.setattr(jax, name, lambda value=value: value)
+    prepared = experiment(data=as_data(arrays))
+    data, own, whole = prepared.setting.data, arrays["x"][10:70].copy(), weakref.ref(arrays["x"])
+    assert len(data.x) == 4 + 60 and (data.x[data.rows_of(np.array([1, 2]))] == own).all()
+    assert (data.labels_of(np.array([3])) == arrays["y"][70:]).all()
+    del arrays
+    gc.collect()
+    assert whole() is None
 
 
 def test_more_jobs_in_flight_than_stored_versions():
