@@ -1,6 +1,7 @@
 """How the cost grows with the fleet and with the length of a run."""
 
 import multiprocessing
+import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 
@@ -42,7 +43,9 @@ def training(method: str, devices: int, updates: int) -> list[str]:
     y = x[:, :10].argmax(axis=1)
     data = fs.from_arrays(x[1000:], y[1000:], test=(x[:1000], y[:1000]))
     keys = {"data.devices": devices, "fleet.concurrency": 500, "model.hidden": [32], "eval.every": 1e9}
-    rate, _ = Timer(fs.load_config(None, keys | {"method.name": method}), data).rate(2000, updates)
+    timer = Timer(fs.load_config(None, keys | {"method.name": method}), data)
+    # A large fleet's start is long and uneven, which blurs the rate of a short run.
+    rate = statistics.median(timer.rate(2000, updates)[0] for _ in range(3 if updates < 100_000 else 1))
     return [method, f"{devices:,}", f"{updates:,}", f"{rate:,.0f}", f"{peak_mib():,.0f}"]
 
 
