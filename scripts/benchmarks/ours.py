@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import jax
 from task import BATCH_SIZE, BUFFER, DEVICES, LEARNING_RATE, STEPS, Task
 
 import fedjax_ssp as fs
@@ -26,12 +27,12 @@ METHODS: dict[str, dict[str, Any]] = {
 class Timer:
     """Times runs that share their data and programs."""
 
-    def __init__(self, config: fs.Config, data: Any = None) -> None:
-        self._config, self._data, self._reuse = config, data or fs.load_data(config), Reuse()
+    def __init__(self, config: fs.Config, data: Any, params: Any = None) -> None:
+        self._config, self._data, self._own, self._reuse = config, data, Own(params=params), Reuse()
 
     def run(self, updates: int, to_folder: bool = True) -> tuple[float, fs.Result]:
         config = self._config.model_copy(update={"stop": fs.Config(stop={"updates": updates}).stop})
-        experiment = prepare(config, self._data, Own(), self._reuse)
+        experiment = prepare(config, self._data, self._own, self._reuse)
         with tempfile.TemporaryDirectory() as folder:
             started = time.perf_counter()
             result = training.run(experiment, Path(folder) if to_folder else None, report=False)
@@ -53,7 +54,12 @@ def main(task: Task) -> None:
         "method.buffer": BUFFER,
         "eval.every": 1e9,
     }
-    timer = Timer(fs.load_config(None, keys | METHODS[task.method]))
+    config = fs.load_config(None, keys | METHODS[task.method])
+    data = fs.load_data(config)
+    drawn = prepare(config, data, Own()).network.start.params
+    timer = Timer(
+        config, data, jax.tree.map(lambda leaf: task.starting_kernel(leaf.shape) if leaf.ndim > 1 else leaf, drawn)
+    )
     timer.run(DEVICES, to_folder=False)
     warmed_up = time.time()
     # A short run of an asynchronous method has computed jobs that have not arrived, and so has a long one.

@@ -15,13 +15,15 @@ def main(task: Task) -> None:
     import optax
     from fedjax.algorithms.fed_avg import federated_averaging
 
+    def start(shape: tuple[int, ...], dtype: Any) -> jax.Array:
+        return jax.numpy.asarray(task.starting_kernel(shape), dtype)
+
     def forward(x: jax.Array) -> jax.Array:
-        uniform = hk.initializers.VarianceScaling(1 / 3, "fan_in", "uniform")
         for channels in (6, 16) if task.model == "lenet" else ():
-            x = hk.Conv2D(channels, 5, padding="VALID", w_init=uniform)(x)
+            x = hk.Conv2D(channels, 5, padding="VALID", w_init=start)(x)
             x = jax.nn.relu(hk.max_pool(x, (1, 2, 2, 1), (1, 2, 2, 1), "VALID"))
         widths = [120, 84, 10] if task.model == "lenet" else [200, 200, 10]
-        return hk.nets.MLP(widths, w_init=uniform)(x.reshape(len(x), -1))
+        return hk.nets.MLP(widths, w_init=start)(x.reshape(len(x), -1))
 
     def loss(params: Any, batch: Any, _: Any = None) -> jax.Array:
         return optax.softmax_cross_entropy_with_integer_labels(model.apply(params, batch["x"]), batch["y"]).mean()

@@ -16,7 +16,7 @@ TASK = Task.given()
 
 
 def get_model() -> torch.nn.Module:
-    return build(TASK.model)
+    return build(TASK)
 
 
 def main() -> None:

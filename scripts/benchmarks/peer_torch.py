@@ -13,7 +13,7 @@ def main(task: Task) -> None:
     torch.manual_seed(0)
     accelerator, arrays = "cuda" if torch.cuda.is_available() else "cpu", task.arrays()
     x, y, test_x, test_y = (part.to(accelerator) for part in (*as_tensors(*arrays[:2]), *as_tensors(*arrays[2:])))
-    shards, model = torch.randperm(len(x), device=accelerator).chunk(DEVICES), build(task.model).to(accelerator)
+    shards, model = torch.randperm(len(x), device=accelerator).chunk(DEVICES), build(task).to(accelerator)
     local = copy.deepcopy(model)
     optimizer, ends = torch.optim.SGD(local.parameters(), LEARNING_RATE), []
     for _ in range(task.updates // DEVICES):

@@ -25,7 +25,7 @@ REQUIREMENTS = {
 }
 # Multiply-adds of one example's forward pass: in the first layer, whose input needs no gradient, and in the rest.
 MULTIPLY_ADDS = {"mlp": (156_800, 42_000), "lenet": (86_400, 195_240)}
-LOSS_TOLERANCE = 0.1
+LOSS_TOLERANCE = 0.03
 
 
 class Race(NamedTuple):

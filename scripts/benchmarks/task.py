@@ -4,6 +4,7 @@ import json
 import resource
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +30,12 @@ class Task(NamedTuple):
         """Training images, their labels, and the same for testing. Pixels run from 0 to 1."""
         with np.load(self.data) as file:
             return file["x"] / np.float32(255), file["y"], file["x_test"] / np.float32(255), file["y_test"]
+
+    def starting_kernel(self, shape: Sequence[int]) -> np.ndarray:
+        """The same for every contestant, in Flax's layout. Biases start at zero."""
+        # At the MLP's scale, a deeper model learns nothing in a short race, and equal losses would prove nothing.
+        bound = np.sqrt((1 if self.model == "mlp" else 6) / np.prod(shape[:-1]))
+        return np.random.default_rng(list(shape)).uniform(-bound, bound, shape).astype(np.float32)
 
     def report_rounds(self, warmed_up: float, ended: float, loss: float) -> None:
         self.report((self.updates - DEVICES) / (ended - warmed_up), warmed_up, loss)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from task import Task
 from torch import nn
 
 
@@ -9,7 +10,21 @@ def as_tensors(x: np.ndarray, y: np.ndarray) -> tuple[torch.Tensor, torch.Tensor
     return torch.from_numpy(x).reshape(-1, 1, 28, 28), torch.from_numpy(y)
 
 
-def build(name: str) -> nn.Module:
+def build(task: Task) -> nn.Module:
+    model = _layers(task.model)
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            outputs, inputs, *window = layer.weight.shape
+            kernel = task.starting_kernel((*window, inputs, outputs))
+            if task.model == "lenet" and inputs == 256:  # PyTorch flattens with the channels first
+                kernel = kernel.reshape(16, 16, outputs).swapaxes(0, 1).reshape(kernel.shape)
+            layer.weight.data = torch.from_numpy(np.moveaxis(kernel, (-1, -2), (0, 1)).copy())
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+    return model
+
+
+def _layers(name: str) -> nn.Module:
     if name == "mlp":
         return _dense(784, 200, 200)
     if name == "lenet":
@@ -29,7 +44,6 @@ def _dense(inputs: int, first: int, second: int) -> nn.Module:
 
 def _normed(inputs: int, channels: int, side: int, stride: int = 1) -> nn.Module:
     convolution = nn.Conv2d(inputs, channels, side, stride, side // 2, bias=False)
-    nn.init.kaiming_normal_(convolution.weight)
     return nn.Sequential(convolution, nn.GroupNorm(2, channels))
 
 
