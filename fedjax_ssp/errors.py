@@ -12,7 +12,7 @@ class RunError(RuntimeError):
     """A run cannot go on. What it had is saved; the command exits with status 1."""
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
+def suggest(word: str, known: Iterable[str], cutoff: float = 0.5) -> str:
     """Return a sentence that offers the known word nearest to `word`, or nothing."""
-    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)
     return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -2,10 +2,9 @@
 
 import io
 import re
-import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,16 +13,11 @@ import numpy as np
 import pandas as pd
 
 from fedjax_ssp.errors import InputError, suggest
-from fedjax_ssp.text import number_or_nan, read_text
+from fedjax_ssp.text import column_name, number_or_nan, read_text
 
 _SEPARATORS = (",", ";", "\t", "|")
 _TITLE_LINES = 30
 _MAYBE_THOUSANDS = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
-
-
-def column_name(header: str) -> str:
-    """`Step Seconds`, `step-seconds` and `step_seconds` are one column."""
-    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", header).strip().lower())
 
 
 @dataclass(frozen=True)
@@ -87,10 +81,10 @@ class Table:
             self.require(~doubtful.to_numpy(), column, "must not look as if it had a thousands separator")
 
 
-def read_table(path: Path, required: Sequence[str]) -> Table:
+def read_table(path: Path, required: Sequence[str], hints: Mapping[str, str] | None = None) -> Table:
     """Read the table whose header is the first line that names every `required` column."""
     lines = io.StringIO(read_text(path), newline=None)
-    header_line, separator, names = _find_header(path, lines, required)
+    header_line, separator, names = _find_header(path, lines, required, hints or {})
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise InputError(f"{path}, line {header_line}: the column {repeated[0]} appears twice")
     try:
@@ -126,7 +120,9 @@ def _read_cells(lines: io.StringIO, separator: str, **options: Any) -> pd.DataFr
         )
 
 
-def _find_header(path: Path, lines: io.StringIO, required: Sequence[str]) -> tuple[int, str, list[str]]:
+def _find_header(
+    path: Path, lines: io.StringIO, required: Sequence[str], hints: Mapping[str, str]
+) -> tuple[int, str, list[str]]:
     nearest: list[str] = []
     for number in range(1, _TITLE_LINES + 1):
         line = lines.readline()
@@ -141,4 +137,5 @@ def _find_header(path: Path, lines: io.StringIO, required: Sequence[str]) -> tup
     if not nearest:
         raise InputError(f"{path}: the file is empty")
     missing = next(name for name in required if name not in nearest)
-    raise InputError(f"{path}: no column {missing} among {', '.join(nearest[:12])}.{suggest(missing, nearest)}")
+    advice = hints.get(missing) or suggest(missing, nearest)
+    raise InputError(f"{path}: no column {missing} among {', '.join(nearest[:12])}.{advice}")

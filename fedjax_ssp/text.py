@@ -1,6 +1,8 @@
 """Users' text on its way in from a file, and out to a spreadsheet."""
 
 import math
+import re
+import unicodedata
 from pathlib import Path
 
 import webencodings
@@ -34,3 +36,8 @@ def as_spreadsheet_text(text: str) -> str:
     """Keep a spreadsheet from running `text` as a formula."""
     risky = text.startswith(("=", "+", "-", "@", "\t", "\r")) and not math.isfinite(number_or_nan(text))
     return "'" + text if risky else text
+
+
+def column_name(header: str) -> str:
+    """`Step Seconds`, `step-seconds` and `step_seconds` are one column."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", header).strip().lower())

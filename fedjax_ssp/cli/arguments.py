@@ -12,7 +12,8 @@ from pydantic_settings import BaseSettings, CliSettingsSource, SettingsError
 from fedjax_ssp import plugins
 from fedjax_ssp.cli import commands
 from fedjax_ssp.config import Config, flatten, load_config, with_keys
-from fedjax_ssp.errors import InputError, suggest
+from fedjax_ssp.config.problems import nearest_key
+from fedjax_ssp.errors import InputError
 
 
 class _Flags(BaseSettings, Config):  # type: ignore[misc]
@@ -80,7 +81,10 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     options, unknown = parser.parse_known_args(arguments)
     if unknown:
         word = unknown[0].partition("=")[0]
-        raise InputError(f"{word}: unknown argument.{suggest(word, [f'--{key}' for key in flatten(Config())])}")
+        advice = nearest_key(word.lstrip("-"), flatten(Config())).replace("mean ", "mean --")
+        raise InputError(f"{word}: unknown argument.{advice}")
+    if options.command is commands.compare and "seed" in options:
+        raise InputError("--seed: compare runs each of --seeds")
     if options.flags:
         plugins.search_folder(options.config_file and options.config_file.resolve().parent)
         options.config = _with_module_folder(load_config(options.config_file, _given(options)), options.config_file)

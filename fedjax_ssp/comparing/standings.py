@@ -67,6 +67,9 @@ class Standings:
 
     def caption(self) -> str:
         seeds = f"Median and range over seeds {', '.join(map(str, self.manifest['seeds']))}."
+        for failure, reason in formatting.FAILURES.items():
+            if count := sum(outcome.summary["stopped_by"] == failure for outcome in self.outcomes):
+                seeds += f" {count} of {len(self.outcomes)} runs were stopped by {reason}."
         if self.target is None:
             return seeds
         chosen = "" if self.manifest["target"] else ", the highest that every run reached"

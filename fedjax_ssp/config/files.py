@@ -1,7 +1,8 @@
 """Reads, merges and writes configurations, and words their errors."""
 
+import logging
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from fedjax_ssp.errors import InputError
 _NAMED_SOURCES = ("digits", "fashion_mnist", "shakespeare")
 _PATH_KEYS = ("data.source", "fleet.table", "fleet.availability", "model.start_from", "runtime.module_folder")
 _ALTERNATIVES = {"local.steps": "local.epochs", "local.epochs": "local.steps"}
+_INCOMPLETE = "This file alone does not repeat its run, which was given these from Python: "
+_log = logging.getLogger(__name__)
 
 
 def flatten(config: Config | Mapping[str, Any]) -> dict[str, Any]:
@@ -27,16 +30,19 @@ def flatten(config: Config | Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path, warn: bool = True) -> dict[str, Any]:
     """Return the file's keys, flat and with paths made absolute."""
     try:
-        keys = flatten(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        text = path.read_text(encoding="utf-8-sig")
+        keys = flatten(tomllib.loads(text))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from error
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path}: not valid TOML: {error}") from error
+    if warn and text.startswith(f"# {_INCOMPLETE}"):
+        _log.warning("%s: %s", path, text.splitlines()[0].removeprefix("# "))
     return _anchor_paths(keys, path.parent)
 
 
@@ -50,8 +56,13 @@ def with_keys(config: Config, overrides: Mapping[str, Any]) -> Config:
     return _validate(_merge(_anchor_paths(flatten(config), Path()), overrides))
 
 
-def to_toml(config: Config) -> str:
-    return tomli_w.dumps(config.model_dump(exclude_none=True, exclude={"compare"}))
+def to_toml(config: Config, from_python: Sequence[str] = ()) -> str:
+    """`from_python` names what the run was given in place of keys."""
+    sections = config.model_dump(exclude_none=True, exclude={"compare"})
+    if config.fleet.concurrency == config.data.devices:
+        # It must still mean "all" when the file is used with another fleet.
+        sections["fleet"].pop("concurrency", None)
+    return (f"# {_INCOMPLETE}{', '.join(from_python)}.\n" if from_python else "") + tomli_w.dumps(sections)
 
 
 def _merge(keys: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

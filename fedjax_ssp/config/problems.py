@@ -7,8 +7,13 @@ from fedjax_ssp.errors import suggest
 
 
 def unknown_key(key: str, known: Collection[str]) -> str:
-    same_name = [name for name in known if name.endswith("." + key.rpartition(".")[2])]
-    return f"{key}: unknown key.{suggest(key, same_name) or suggest(key, known)}"
+    return f"{key}: unknown key.{nearest_key(key, known)}"
+
+
+def nearest_key(key: str, known: Collection[str]) -> str:
+    """A key in the wrong section is likelier than a misspelt one."""
+    same_name = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    return suggest(key, same_name, cutoff=0) or suggest(key, known)
 
 
 def describe(problem: Mapping[str, Any], known: Collection[str]) -> str:

@@ -36,6 +36,7 @@ Devices = Annotated[int, Field(ge=1, le=MAX_DEVICES), _Number]
 Positive = Annotated[float, Field(gt=0), _Number]
 NonNegative = Annotated[float, Field(ge=0), _Number]
 Share = Annotated[float, Field(ge=0, lt=1), _Number]
+Widths = Annotated[list[Count], BeforeValidator(lambda given: [given] if isinstance(given, int) else given)]
 Seconds = Annotated[float, Field(ge=1e-9, le=1e12), _Number]
 
 
@@ -71,7 +72,7 @@ class DataConfig(Section):
     validation_share: Share | None = None
     """Share of each device's training examples held out for validation. Default: 0.05 where needed, else 0."""
     standardise: bool | None = None
-    """Give each feature or channel mean 0 and deviation 1. Default: for a .csv only."""
+    """Give each feature or channel, and a regression's target, mean 0 and deviation 1. Default: for a .csv only."""
     pool: Count = 1
     """Average images over squares of this many pixels a side."""
     augment: list[str] = []
@@ -83,7 +84,7 @@ class ModelConfig(Section):
 
     name: str = "mlp"
     """linear, mlp, lenet, resnet, char_transformer, or package.module:factory."""
-    hidden: list[Count] = [200, 200]
+    hidden: Widths = [200, 200]
     """Hidden widths of the mlp."""
     depth: Count | None = None
     """Layers of the resnet (6n + 2, default 20) or blocks of the char_transformer (default 2)."""

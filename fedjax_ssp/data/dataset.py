@@ -11,6 +11,9 @@ import numpy as np
 
 from fedjax_ssp.config import MAX_DEVICES
 from fedjax_ssp.errors import InputError
+from fedjax_ssp.text import column_name
+
+FROM_ARRAYS = "from_arrays"
 
 
 class Examples(NamedTuple):
@@ -31,9 +34,12 @@ class Dataset:
     origin: str = "the data"
     columns: list[str] | None = None  # the features' names, in a table
     alphabet: str | None = None  # for text; a character's code is its place here plus 1, and 0 is any other
-    # What a .csv needs beyond its cells: standardising by default, and labels that may be numbers.
-    label_numbers: dict[str, float] = field(default_factory=dict)
+    label_numbers: dict[str, float] = field(default_factory=dict)  # in a .csv whose labels are all numbers
     digests: list[str] = field(default_factory=list)  # of the devices' own files, if this only stands in for them
+
+    @property
+    def is_csv(self) -> bool:
+        return self.columns is not None and self.origin != FROM_ARRAYS
 
     def device_names(self) -> list[str] | None:
         if self.train.device is None:
@@ -66,9 +72,27 @@ def from_arrays(x: Any, y: Any, *, device: Any = None, test: tuple[Any, Any] | N
     device id; without it `data.partition` decides. Without `test`, a share of each device's
     examples is held out.
     """
-    if test is not None and len(test) != 2:
-        raise InputError("from_arrays: test must be a pair (x_test, y_test)")
-    return checked(Dataset(Examples(x, y, device), None if test is None else Examples(*test), "from_arrays"))
+    if test is not None and not (isinstance(test, tuple | list) and len(test) == 2):
+        raise InputError("from_arrays: test must be a pair (x_test, y_test); a share goes in data.test_share")
+    columns = _frame_columns(x)
+    held = None if test is None else Examples(in_column_order("from_arrays: x_test", test[0], columns), test[1])
+    return checked(Dataset(Examples(x, y, device), held, FROM_ARRAYS, columns))
+
+
+def in_column_order(origin: str, x: Any, columns: list[str] | None) -> Any:
+    """A data frame is matched by its columns' names, as a .csv is. Anything else stays as it is."""
+    given = _frame_columns(x)
+    if given is None or columns is None:
+        return x
+    if missing := [name for name in columns if name not in given]:
+        raise InputError(f"{origin}: no column {missing[0]} among {', '.join(given[:12])}")
+    return x[[x.columns[given.index(name)] for name in columns]]
+
+
+def _frame_columns(x: Any) -> list[str] | None:
+    headers = list(getattr(x, "columns", ()))
+    names = [column_name(header) for header in headers if isinstance(header, str)]
+    return names if names and len(set(names)) == len(headers) else None
 
 
 def checked(data: Dataset) -> Dataset:

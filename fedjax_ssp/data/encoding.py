@@ -1,6 +1,7 @@
 """The way from the user's features and labels to the model's, and back."""
 
 import itertools
+import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from fedjax_ssp.errors import InputError
 _MAX_CLASSES = 100_000
 _MAX_UNMAPPED_LABEL = 1000
 _ROWS_AT_ONCE = 4096
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,9 @@ class Encoding:
     deviation: list[float] | None = None
     columns: list[str] | None = None
     alphabet: str | None = None
+    # A regression's model learns `(target - target_mean) / target_deviation`.
+    target_mean: float = 0.0
+    target_deviation: float = 1.0
 
     @property
     def outputs(self) -> int:
@@ -62,6 +67,14 @@ class Encoding:
 
     def _standardise(self, x: Any) -> Any:
         return x if self.mean is None else (x - np.asarray(self.mean, x.dtype)) / np.asarray(self.deviation, x.dtype)
+
+    @property
+    def scales_targets(self) -> bool:
+        return (self.target_mean, self.target_deviation) != (0, 1)
+
+    def in_label_units(self, outputs: Any) -> Any:
+        """Works on JAX arrays."""
+        return outputs.astype(np.float32) * self.target_deviation + self.target_mean if self.scales_targets else outputs
 
     def encode_labels(self, y: np.ndarray, numbers: dict[str, float]) -> np.ndarray:
         y = y.reshape(len(y), *self.label_shape)
@@ -100,9 +113,21 @@ def pooled(means_and_variances: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarr
 
 
 def with_scaling(encoding: Encoding, mean: np.ndarray, variance: np.ndarray) -> Encoding:
-    """A constant feature gets the deviation 1."""
-    deviation = np.where(np.sqrt(variance) > 1e-14 * np.abs(mean), np.sqrt(variance), 1.0)
-    return replace(encoding, mean=mean.tolist(), deviation=deviation.tolist(), tokens=None)
+    return replace(encoding, mean=mean.tolist(), deviation=_deviation(mean, variance).tolist(), tokens=None)
+
+
+def target_mean_and_variance(encoding: Encoding, y: np.ndarray, own_loss: bool) -> tuple[float, float] | None:
+    """None where targets are not to be scaled: the size of an own loss's gradients is the user's affair."""
+    return None if encoding.classes or own_loss else (float(y.mean(dtype=float)), float(y.var(dtype=float)))
+
+
+def with_target_scaling(encoding: Encoding, mean: Any, variance: Any) -> Encoding:
+    return replace(encoding, target_mean=float(mean), target_deviation=float(_deviation(mean, variance)))
+
+
+def _deviation(mean: Any, variance: Any) -> np.ndarray:
+    """What is constant gets the deviation 1."""
+    return np.where(np.sqrt(variance) > 1e-14 * np.abs(mean), np.sqrt(variance), 1.0)
 
 
 def find_classes(data: Dataset, task: str, own_loss: bool) -> list[Any] | None:
@@ -120,6 +145,9 @@ def find_classes(data: Dataset, task: str, own_loss: bool) -> list[Any] | None:
         return None
     if data.alphabet is not None and y.dtype.kind == "i" and y.ndim > 1:
         return list(range(len(data.alphabet) + 1))
+    if task == "auto" and len(labels) > max(20, y.size / 10):
+        hint = "If they are quantities, set data.task to regression."
+        _log.warning("%s: its %d different labels are taken as classes. %s", data.origin, len(labels), hint)
     if y.dtype.kind in "iuf" and whole and labels[0] >= 0 and labels[-1] < max(_MAX_UNMAPPED_LABEL, 2 * len(labels)):
         # Class indices are kept, so that they fit a model that was made for them.
         labels = np.arange(int(labels[-1]) + 1).astype(y.dtype)

@@ -6,7 +6,14 @@ import numpy as np
 
 from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.dataset import Dataset, Examples
-from fedjax_ssp.data.encoding import Encoding, find_classes, mean_and_variance, with_scaling
+from fedjax_ssp.data.encoding import (
+    Encoding,
+    find_classes,
+    mean_and_variance,
+    target_mean_and_variance,
+    with_scaling,
+    with_target_scaling,
+)
 from fedjax_ssp.data.partition import hold_out, partition
 from fedjax_ssp.errors import InputError
 
@@ -61,6 +68,8 @@ def federate(data: Dataset, config: DataConfig, step_seconds: np.ndarray, seed: 
     rows, test_rows, validation_rows = split_rows(owner, data, config, seed)
     if config.standardise:
         encoding = with_scaling(encoding, *mean_and_variance(encoding, data.train.x[rows]))
+        if targets := target_mean_and_variance(encoding, y[rows], own_loss):
+            encoding = with_target_scaling(encoding, *targets)
 
     whole = Examples(encoding.store(data.train.x), y, owner)
     if data.test is None:

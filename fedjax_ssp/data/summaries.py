@@ -7,7 +7,14 @@ import numpy as np
 
 from fedjax_ssp.config import Config, DataConfig
 from fedjax_ssp.data.dataset import Dataset, Examples
-from fedjax_ssp.data.encoding import Encoding, mean_and_variance, pooled, with_scaling
+from fedjax_ssp.data.encoding import (
+    Encoding,
+    mean_and_variance,
+    pooled,
+    target_mean_and_variance,
+    with_scaling,
+    with_target_scaling,
+)
 from fedjax_ssp.data.federated import FederatedData, find_encoding, split_rows
 from fedjax_ssp.data.sources import load_data
 from fedjax_ssp.errors import InputError
@@ -33,6 +40,7 @@ class Summary(NamedTuple):
     labels: np.ndarray | None  # each once, sorted; None for a regression
     label_numbers: dict[str, float]
     mean_and_variance: tuple[np.ndarray, np.ndarray] | None
+    target_mean_and_variance: tuple[float, float] | None
 
 
 class OwnFile:
@@ -48,9 +56,11 @@ class OwnFile:
             raise InputError(f"{path}: too few examples to hold some out ({error})") from error
         held = validation if config.eval.split == "validation" else test
         self._evaluated = data.test if held is None else data.train.take(held)
-        self._standardise = data.columns is not None if keys.standardise is None else keys.standardise
+        self._standardise = data.is_csv if keys.standardise is None else keys.standardise
         if self._standardise and len(self._rows) < _FEWEST_TO_SUMMARISE:
             raise InputError(f"{path}: under {_FEWEST_TO_SUMMARISE} training examples; their mean would reveal them")
+        y = self._encoding.encode_labels(data.train.y[self._rows], data.label_numbers)
+        self._targets = target_mean_and_variance(self._encoding, y, own_loss) if self._standardise else None
 
     def summary(self) -> Summary:
         data, encoding = self._data, self._encoding
@@ -71,6 +81,7 @@ class OwnFile:
             labels=np.unique(every_label) if encoding.classes else None,
             label_numbers=data.label_numbers if encoding.classes else {},
             mean_and_variance=mean_and_variance(encoding, data.train.x[self._rows]) if self._standardise else None,
+            target_mean_and_variance=self._targets,
         )
 
     def encoded(self, agreed: Encoding) -> tuple[Examples, Examples]:
@@ -111,6 +122,9 @@ def agree(summaries: Mapping[str, Summary], config: DataConfig) -> tuple[Dataset
     if first.mean_and_variance is not None:
         parts = [np.array(one.mean_and_variance)[:, _positions(first.columns, one.columns)] for one in every]
         encoding = with_scaling(encoding, *pooled(np.array(parts), sizes))
+    if scaled := [one for one in every if one.target_mean_and_variance]:
+        targets = np.array([one.target_mean_and_variance for one in scaled])
+        encoding = with_target_scaling(encoding, *pooled(targets, np.array([one.training_examples for one in scaled])))
     blank = Examples(encoding.store(stand_in.train.x), encoding.encode_labels(y, {}))
     counts = sum(summary.examples for summary in every), sum(summary.evaluated_examples for summary in every)
     data = FederatedData(*blank[:2], np.arange(0), sizes, blank, None, encoding, first.test_is_held_out, *counts)

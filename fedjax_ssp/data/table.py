@@ -7,13 +7,15 @@ import numpy as np
 from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.dataset import Dataset, Examples
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.tables import Table, column_name, read_table
+from fedjax_ssp.tables import Table, read_table
+from fedjax_ssp.text import column_name
 
 
 def read(path: Path, config: DataConfig) -> Dataset:
     label, device = column_name(config.label_column), column_name(config.device_column or "device")
     ignored = [column_name(name) for name in config.ignore_columns]
-    table = read_table(path, [label, *([device] if config.device_column else []), *ignored])
+    required = [label, *([device] if config.device_column else []), *ignored]
+    table = read_table(path, required, hints={label: " data.label_column names the label's column."})
     columns = [name for name in table.columns if name not in (label, device, *ignored)]
     if not columns:
         raise InputError(f"{path}: no feature columns beside {label}")

@@ -53,7 +53,7 @@ class Objective:
     augmentations: Sequence[Augmentation] = ()
 
     def outputs(self, variables: Variables, x: jax.Array) -> Any:
-        return self.apply(variables, self.encoding.finish(x), None)[0]
+        return self.encoding.in_label_units(self.apply(variables, self.encoding.finish(x), None)[0])
 
     def measure(self, variables: Variables, x: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
         outputs = self.outputs(variables, x)
@@ -71,7 +71,9 @@ class Objective:
             x = jax.vmap(augment)(jax.random.split(jax.random.fold_in(key, number + 1), len(x)), x)
         outputs, stats = self.apply(variables, x, jax.random.fold_in(key, 0))
         stats = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), stats, variables.stats)
-        return self._mean_loss(outputs, batch), stats
+        return self._mean_loss(self.encoding.in_label_units(outputs), batch), stats
 
     def _mean_loss(self, outputs: Any, batch: Batch) -> jax.Array:
-        return jnp.mean(each_example(self.loss, outputs, batch.y), where=batch.counts)
+        """In the model's units, so that one learning rate suits targets of any size."""
+        mean = jnp.mean(each_example(self.loss, outputs, batch.y), where=batch.counts)
+        return mean / self.encoding.target_deviation / self.encoding.target_deviation

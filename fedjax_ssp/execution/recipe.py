@@ -70,7 +70,8 @@ class Recipe:
         free += [] if ":" in config.model.name else ["seed"]
         free += [] if ":" in config.method.name else ["method.threshold", "method.max_extra_steps"]
         keys = {key: value for key, value in flatten(config).items() if not key.startswith(tuple(free))}
-        return repr((keys, self.takes_extra_steps, encoding.finishes_pixels and encoding.mean))
+        scaling = encoding.finishes_pixels and encoding.mean, encoding.target_mean, encoding.target_deviation
+        return repr((keys, self.takes_extra_steps, scaling))
 
     def method(self, constants: Constants) -> Method:
         rates = dict(zip(self._method_rates(), constants.method_rates, strict=True))

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+FAILURES = {"diverged": "every update being refused", "deserted": "every device leaving for good"}
+
 
 def number(value: float | None) -> str:
     return "-" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
@@ -17,10 +19,15 @@ def size(count: float) -> str:
     return f"{count / factor:,.1f} {unit}"
 
 
+def stop_reason(stopped_by: str) -> str:
+    return FAILURES.get(stopped_by, f"stop.{stopped_by}")
+
+
 def summary_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     kept, compared = summary["replacements"], summary["comparisons"]
     rows = [
         ("Method", summary["method"]),
+        ("Stopped by", stop_reason(summary["stopped_by"])),
         ("Accuracy", percent(summary["accuracy"])),
         ("Loss", number(summary["loss"])),
         ("Real time" if "step_seconds" in summary else "Virtual time", f"{number(summary['time'])} s"),

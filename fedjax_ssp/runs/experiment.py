@@ -62,6 +62,10 @@ class Experiment:
     def config(self) -> Config:
         return self.recipe.config
 
+    def from_python(self) -> list[str]:
+        given = [name for name, value in self.own._asdict().items() if value is not None]
+        return ["data", *given] if self.setting.from_arrays else given
+
     @property
     def evaluated(self) -> Examples:
         data = self.setting.data

@@ -10,7 +10,7 @@ from typing import Any
 import filelock
 
 from fedjax_ssp import plugins
-from fedjax_ssp.config import Config, load_config
+from fedjax_ssp.config import Config, load_config, read_toml
 from fedjax_ssp.errors import InputError
 
 FORMAT_VERSION = 1
@@ -79,7 +79,7 @@ class RunFolder:
         return read_json(self.manifest)
 
     def read_config(self) -> Config:
-        config = load_config(self.config)
+        config = load_config(None, read_toml(self.config, warn=False))
         plugins.search_folder(config.runtime.module_folder)
         return config
 

@@ -72,13 +72,16 @@ def refuse_differences(saved: dict[str, Any], manifest: dict[str, Any], path: Pa
     changes = [
         f"{key} was {keys[key]!r} and is now {now!r}" for key, now in manifest["keys"].items() if keys[key] != now
     ]
+    contents, behaviour = saved["contents"], saved["behaviour"]
+    if changes and manifest["contents"]["data.source"] != contents["data.source"]:
+        # Other data changes the keys whose defaults depend on it.
+        changes.insert(0, "data.source differs from the run's")
     if not changes:
-        contents, behaviour = saved["contents"], saved["behaviour"]
         changed = [key for key, was in contents.items() if manifest["contents"][key] != was]
         changed += [key for key, was in behaviour.items() if not _alike(was, manifest["behaviour"][key], key)]
         if not changed and saved["devices"] != manifest["devices"]:
             changed = ["fleet.table"]
-        changes = [f"{key} differs from the run's" for key in changed]
+        changes = [f"{key} differs from the run's" for key in dict.fromkeys(changed)]
     if changes:
         raise InputError(f"{path} holds a run with other settings: {'; '.join(changes)}. Choose another --out.")
 

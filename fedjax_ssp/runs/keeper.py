@@ -44,7 +44,7 @@ class Keeper:
             if is_first_host():
                 if not folder.manifest.exists():
                     write_json(folder.manifest, manifest)
-                write_atomically(folder.config, to_toml(self._experiment.config))
+                write_atomically(folder.config, to_toml(self._experiment.config, self._experiment.from_python()))
                 folder.summary.unlink(missing_ok=True)
                 folder.report.unlink(missing_ok=True)
                 stack.callback(self._course.journal.close)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedjax_ssp.config import Config, flatten, with_keys
-from fedjax_ssp.data.dataset import Dataset, natural_order
+from fedjax_ssp.data.dataset import FROM_ARRAYS, Dataset, natural_order
 from fedjax_ssp.data.federated import FederatedData, federate
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.reuse import Reuse
@@ -28,14 +28,16 @@ class Setting:
     names: list[str] | list[int]  # devices that nothing names go by their index
     fleet: Fleet
     data: FederatedData
+    from_arrays: bool = False
+    data_names_devices: bool = True
 
 
 def make_setting(config: Config, dataset: Dataset, pace: Pace, own_loss: bool, reuse: Reuse) -> Setting:
     fleet, names = _fleet(config, dataset)
-    config = resolve(config, pace, len(fleet), standardise=dataset.columns is not None)
+    config = resolve(config, pace, len(fleet), standardise=dataset.is_csv)
     key = (config.data.model_dump_json(), config.seed, fleet.speeds_digest())
     data = reuse("data", key, lambda: federate(dataset, config.data, fleet.step_seconds, config.seed, own_loss))
-    return Setting(config, names, fleet, data)
+    return Setting(config, names, fleet, data, dataset.origin == FROM_ARRAYS, dataset.train.device is not None)
 
 
 def needs_validation(config: Config, pace: Pace) -> bool:

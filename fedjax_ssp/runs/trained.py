@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.dataset import checked_inputs
+from fedjax_ssp.data.dataset import checked_inputs, in_column_order
 from fedjax_ssp.data.encoding import Encoding, encode_text
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.models.factory import build_module
@@ -63,15 +63,19 @@ class TrainedModel:
 
     @cached_property
     def _forward(self) -> Any:
-        return jax.jit(lambda variables, x: self._network.apply(variables, self._encoding.finish(x), None)[0])
+        apply, encoding = self._network.apply, self._encoding
+        return jax.jit(lambda variables, x: encoding.in_label_units(apply(variables, encoding.finish(x), None)[0]))
 
     def _checked(self, x: Any) -> np.ndarray:
         encoding, shape = self._encoding, self._encoding.input_shape
         if encoding.alphabet and np.asarray(x).dtype.kind == "U":
             return encode_text(np.ravel(x).tolist(), encoding.alphabet, shape[0])
+        given = x = in_column_order("predict", x, encoding.columns)
         x = checked_inputs("predict", "x", x)
         if x[0].size != np.prod(shape) or (x.ndim > 2 and len(shape) > 1 and x.shape[1:3] != shape[:2]):
-            raise InputError(f"predict: the model takes examples of shape {shape}, but x has shape {x.shape}")
+            raise InputError(
+                f"predict: the model takes rows of examples of shape {shape}, but x has shape {np.shape(given)}"
+            )
         if encoding.pixels and x.dtype.kind == "f" and x.max() <= 1:
             raise InputError("predict: the model was trained on uint8 pixels from 0 to 255; give it those, unscaled")
         if x.dtype == np.uint8 and not encoding.pixels and encoding.tokens is None and len(shape) > 1:
@@ -98,6 +102,8 @@ def write_model(folder: RunFolder, model: TrainedModel) -> None:
     tree, encoding = jax.tree.map(np.asarray, model.variables), model._encoding
     if encoding.mean is not None:
         tree["inputs"] = {"mean": np.array(encoding.mean), "deviation": np.array(encoding.deviation)}
+    if encoding.scales_targets:
+        tree["targets"] = {"mean": np.array(encoding.target_mean), "deviation": np.array(encoding.target_deviation)}
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(folder.model, tree, force=True)
 
@@ -114,8 +120,7 @@ def read_model(path: Path) -> dict[str, Any]:
             tree = checkpointer.restore(folder.model)
     except Exception as error:  # Orbax and TensorStore raise many kinds
         raise InputError(f"{folder.model}: damaged; run the train command again to rewrite it ({error})") from error
-    tree.pop("inputs", None)
-    return tree
+    return {name: part for name, part in tree.items() if name not in ("inputs", "targets")}
 
 
 def load_model(path: str | Path, model: Any = None) -> TrainedModel:

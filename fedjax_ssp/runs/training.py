@@ -19,6 +19,7 @@ from fedjax_ssp.runs.course import Course
 from fedjax_ssp.runs.experiment import Experiment, Own, prepare
 from fedjax_ssp.runs.folder import FORMAT_VERSION
 from fedjax_ssp.runs.hosts import Alarm, Interrupted
+from fedjax_ssp.runs.idle_keys import warn_of_idle_keys
 from fedjax_ssp.runs.keeper import Keeper
 from fedjax_ssp.runs.setting import find_sites
 from fedjax_ssp.runs.simulation import Simulation
@@ -89,7 +90,9 @@ def launch(
 ) -> Result:
     sites = find_sites(config)
     if sites is None:
-        return run(prepare(config, data, own), out, progress)
+        experiment = prepare(config, data, own)
+        warn_of_idle_keys(experiment)
+        return run(experiment, out, progress)
     if data is not None:
         raise InputError("data: the fleet table gives each device a file of its own, so pass no data")
     with cluster.session(config.runtime.address):

@@ -1,0 +1,84 @@
+"""Slips that would otherwise go unnoticed, or get misleading advice."""
+
+from pathlib import Path
+
+import flax.linen as nn
+import numpy as np
+import pytest
+
+import fedjax_ssp as fs
+from fedjax_ssp.cli import main
+from tests.helpers import BLOBS, DATA, write
+
+SMALL = ["--data.source", "blobs.npz", "--model.name", "linear", "--stop.time", "2"]
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_with_data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez("blobs.npz", **BLOBS)
+    write(tmp_path / "fleet.csv", "device,step_seconds\n" + "".join(f"{device},0.1\n" for device in range(5)))
+
+
+def test_keys_with_no_effect_are_named(capsys):
+    keys = "--method.name fedavg --method.server_momentum 0.9 --method.deadline 9 --data.partition labels"
+    assert main(["train", *SMALL, *keys.split(), "--fleet.table", "fleet.csv", "--fleet.upload_mbps", "1"]) == 0
+    named = [line.split()[0] for line in capsys.readouterr().err.splitlines() if "has no effect" in line]
+    assert named == ["method.server_momentum", "fleet.upload_mbps", "data.partition"]
+
+
+def test_the_config_of_a_run_from_python_says_what_it_lacks(capsys):
+    fs.train(nn.Dense(3), DATA, fs.Config(stop={"time": 1}), out="run")
+    assert main(["plan", "run/config.toml", *SMALL]) == 0
+    assert "given these from Python: data, model." in capsys.readouterr().err
+
+
+def test_a_saved_config_keeps_every_device_of_a_larger_fleet_at_work():
+    assert main(["train", *SMALL, "--out", "run"]) == 0
+    assert fs.load_config("run/config.toml", {"data.devices": 100}).fleet.concurrency is None
+
+
+def test_other_data_is_named_before_the_keys_that_follow_from_it(capsys):
+    assert main(["train", *SMALL, "--out", "run"]) == 0
+    assert main(["train", *SMALL[2:], "--out", "run"]) == 2
+    assert "other settings: data.source differs" in capsys.readouterr().err
+
+
+def test_reports_say_why_runs_stopped(capsys):
+    write(Path("online.csv"), "device,online_from,online_until\n" + "".join(f"{device},0,1.5\n" for device in range(5)))
+    leaving = [*SMALL, "--fleet.availability", "online.csv"]
+    assert main(["train", *leaving, "--out", "run"]) == 1
+    assert main(["compare", *leaving, "--methods", "asp", "--seeds", "0", "--out", "both"]) == 0
+    for folder in ("run", "both"):
+        assert "every device leaving for good" in Path(folder, "report.html").read_text(encoding="utf-8")
+
+
+def test_arrays_may_have_capitals_and_unused_ones_are_named(capsys):
+    np.savez("mine.npz", X=BLOBS["x"], Y=BLOBS["y"], X_test=BLOBS["x_test"], y_test=BLOBS["y_test"], devices=[1])
+    assert main(["plan", "--data.source", "mine.npz", "--stop.time", "1", "--model.name", "linear"]) == 0
+    assert "the array devices is not used. Did you mean device?" in capsys.readouterr().err
+    np.testing.assert_array_equal(fs.load_data(fs.Config(data={"source": "mine.npz"})).test.x, BLOBS["x_test"])
+
+
+def test_many_whole_numbers_as_labels_get_a_hint(capsys):
+    write(Path("ages.csv"), "height,label\n" + "".join(f"{row},{row % 60}\n" for row in range(200)))
+    assert main(["plan", "--data.source", "ages.csv", "--stop.time", "1", "--model.name", "linear"]) == 0
+    assert "60 different labels are taken as classes" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        ("compare --seed 7", "--seeds"),
+        ("train --steps 3", "Did you mean --local.steps?"),
+        ("train --local.seed 3", "Did you mean --seed?"),
+        ("train --data.source fleet.csv", "data.label_column"),
+    ],
+)
+def test_advice_points_the_right_way(arguments, advice, capsys):
+    assert main(arguments.split()) == 2
+    assert advice in capsys.readouterr().err
+
+
+def test_one_hidden_width_needs_no_list():
+    assert fs.Config(model={"hidden": 32}).model.hidden == [32]
