@@ -141,6 +141,8 @@ def find_classes(data: Dataset, task: str, own_loss: bool) -> list[Any] | None:
     numbers = np.array([data.label_numbers[label] for label in labels]) if data.label_numbers else labels
     whole = bool((numbers == np.round(numbers.astype(float))).all())
     meant_as_floats = y.dtype.kind == "f" and (own_loss or y[0].size > 1)
+    if task == "auto" and not own_loss and _is_one_hot(y):
+        _log.warning("%s: y looks one-hot. To learn classes, give each example's class, as y.argmax(1).", data.origin)
     if task == "regression" or (task == "auto" and (not whole or meant_as_floats)):
         return None
     if data.alphabet is not None and y.dtype.kind == "i" and y.ndim > 1:
@@ -153,6 +155,10 @@ def find_classes(data: Dataset, task: str, own_loss: bool) -> list[Any] | None:
         labels = np.arange(int(labels[-1]) + 1).astype(y.dtype)
         return labels.tolist()
     return _few_enough(labels[np.argsort(numbers, kind="stable")].tolist(), len(y), data.origin, task)
+
+
+def _is_one_hot(y: np.ndarray) -> bool:
+    return y.ndim == 2 and y.shape[1] > 1 and bool(np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all())
 
 
 def _few_enough(classes: list[Any], examples: int, origin: str, task: str) -> list[Any]:

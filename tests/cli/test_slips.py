@@ -66,6 +66,23 @@ def test_many_whole_numbers_as_labels_get_a_hint(capsys):
     assert "60 different labels are taken as classes" in capsys.readouterr().err
 
 
+def test_one_hot_labels_get_a_hint(capsys):
+    np.savez("blobs.npz", x=BLOBS["x"], y=np.eye(3)[BLOBS["y"]])
+    assert main(["plan", *SMALL]) == 0
+    assert "y looks one-hot" in capsys.readouterr().err
+
+
+def test_plan_says_where_it_does_not_follow_the_stop(capsys):
+    write(Path("online.csv"), "device,online_from,online_until\n" + "".join(f"{device},0,1.5\n" for device in range(5)))
+    assert main(["plan", *SMALL, "--thresholds", "2"]) == 0
+    assert not capsys.readouterr().err
+    assert (
+        main(["plan", *SMALL, "--thresholds", "2", "--fleet.availability", "online.csv", "--stop.accuracy", "1"]) == 0
+    )
+    said = capsys.readouterr().err
+    assert "ignore stop.accuracy" in said and "2 of the 2 rows end early" in said
+
+
 @pytest.mark.parametrize(
     ("arguments", "advice"),
     [

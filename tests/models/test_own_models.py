@@ -152,6 +152,7 @@ def test_orbax_alone_reads_the_model(tmp_path):
         ({"model": "mlp"}, "expected a Flax"),
         ({"params": {"Dense_0": {"bias": np.zeros(9)}}}, "Dense_0/bias has shape"),
         ({"loss": lambda outputs: outputs}, "the loss"),
+        ({"loss": optax.softmax_cross_entropy}, "class indices, not one-hot"),
     ],
 )
 def test_a_model_that_does_not_fit_is_refused(own, message):
