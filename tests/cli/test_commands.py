@@ -21,6 +21,7 @@ def _in_a_folder_with_data(tmp_path, monkeypatch):
 SMALL = ["--data.source", "blobs.npz", *flags(BASE)]
 
 
+@pytest.mark.slow
 def test_with_no_arguments_it_learns_the_digits(tmp_path, capsys):
     assert main(["train"]) == 0
     (folder,) = (tmp_path / "runs").iterdir()

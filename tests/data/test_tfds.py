@@ -56,6 +56,7 @@ def train(folder, preamble, *arguments, prefix=()):
     return subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True, timeout=150)
 
 
+@pytest.mark.slow
 def test_a_set_is_prepared_and_then_read_without_tensorflow(tmp_path):
     keys = ["--data.source", "tfds:stripes", "--data.device_column", "writer", "--stop.updates", "30"]
     done = train(tmp_path, BUILDER, *keys, "--out", "first")
@@ -78,6 +79,7 @@ def test_preparing_without_the_extra_says_what_to_install(tmp_path):
     assert done.returncode == 2 and ".[tfds]" in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_without_debians_files_or_a_network_fashion_mnist_says_what_to_do(tmp_path):
     offline = ["unshare", "--net"]
     if not shutil.which("unshare") or subprocess.run([*offline, "true"], capture_output=True).returncode:

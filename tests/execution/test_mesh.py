@@ -43,11 +43,13 @@ def test_one_of_two_hosts_lets_go_of_the_other_ones_examples(monkeypatch):
     assert whole() is None
 
 
+@pytest.mark.slow
 def test_more_jobs_in_flight_than_stored_versions():
     data, keys = as_data(blobs([3] * 90)), {"method.name": "asp", "fleet.jitter": 0.5, "stop.updates": 700}
     assert_close(train(keys, data=data).params, train(keys | {"runtime.executor": "serial"}, data=data).params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["nowait_ssp", "ca2fl"])
 def test_a_run_continues_on_another_number_of_accelerators(method, tmp_path):
     keys = {"method.name": method}
@@ -57,6 +59,7 @@ def test_a_run_continues_on_another_number_of_accelerators(method, tmp_path):
     assert schedule_of(tmp_path / "parts") == schedule_of(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_the_serial_executor_resumes(tmp_path):
     keys = {"runtime.executor": "serial", "method.drift_correction": True}
     train(keys, tmp_path / "whole")
@@ -72,6 +75,7 @@ def test_one_large_device_does_not_pad_the_others():
     assert 1000 <= len(x) <= 1125
 
 
+@pytest.mark.slow
 def test_memory_and_compilation_level_off_with_devices_of_many_sizes(caplog):
     keys = {"stop.time": None, "stop.updates": 3000, "fleet.jitter": 0.3, "fleet.concurrency": 20}
     simulation = Simulation(experiment(keys, as_data(blobs(np.arange(1, 61)))))

@@ -11,7 +11,12 @@ from tests.helpers import BLOBS, VARIANTS, as_data, assert_close, assert_same_ru
 BUSY = {"fleet.jitter": 0.2, "fleet.concurrency": 4, "fleet.turn": 3, "stop.time": 8}
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+def quick_for_ours(variants):
+    """Each variant compiles programs of its own, so the others wait for the slow tests."""
+    return [name if name == "nowait_ssp" else pytest.param(name, marks=pytest.mark.slow) for name in variants]
+
+
+@pytest.mark.parametrize("variant", quick_for_ours(VARIANTS))
 def test_a_resumed_run_equals_an_unbroken_one(variant, tmp_path):
     keys = VARIANTS[variant] | BUSY
     train(keys, tmp_path / "whole")
@@ -20,7 +25,7 @@ def test_a_resumed_run_equals_an_unbroken_one(variant, tmp_path):
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", quick_for_ours(VARIANTS))
 def test_four_accelerators_agree_with_the_serial_executor(variant, tmp_path):
     keys = VARIANTS[variant] | BUSY
     serial = train(keys | {"runtime.executor": "serial"}, tmp_path / "serial")
@@ -35,7 +40,7 @@ def loss_that_fails_on_huge_outputs(outputs, labels):
     return factor * optax.softmax_cross_entropy_with_integer_labels(outputs, labels)
 
 
-@pytest.mark.parametrize("variant", ["nowait_ssp", "drift", "fedasync", "fednova", "scaffold"])
+@pytest.mark.parametrize("variant", quick_for_ours(["nowait_ssp", "drift", "fedasync", "fednova", "scaffold"]))
 def test_a_non_finite_update_is_kept_out_and_holds_nobody(variant, tmp_path, caplog):
     poisoned = as_data(BLOBS | {"x": np.where(BLOBS["device"][:, None] == 4, np.float32(1e12), BLOBS["x"])})
     result = train(VARIANTS[variant], tmp_path / "run", data=poisoned, loss=loss_that_fails_on_huge_outputs)

@@ -80,6 +80,7 @@ def test_a_whole_run_follows_the_rules(case, tmp_path):
         assert set(expected.verdicts) == {True, False}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["nowait_ssp", "server_judge", "ssp", "asp", "fedavg", "fedbuff", "scaffold"])
 def test_the_rules_hold_as_devices_leave_and_return(case, tmp_path):
     compare_with_reference(CASES[case], tmp_path, HOURS)

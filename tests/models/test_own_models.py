@@ -30,6 +30,7 @@ class NnxNet(nnx.Module):
         return self.head(self.dropout(nnx.relu(self.inner(self.norm(x)))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [LinenNet, lambda: NnxNet(nnx.Rngs(0))], ids=["linen", "nnx"])
 def test_a_model_with_state_trains_resumes_and_keeps_its_types(make, tmp_path):
     result = train(out=tmp_path / "whole", model=make())
@@ -43,6 +44,7 @@ def test_a_model_with_state_trains_resumes_and_keeps_its_types(make, tmp_path):
     assert (result.model.predict(BLOBS["x"]) == BLOBS["y"]).mean() > 0.5
 
 
+@pytest.mark.slow
 def test_a_module_with_other_weights_or_code_does_not_continue_a_run(tmp_path):
     def linen(activation):
         return nn.Sequential([nn.Dense(5), activation, nn.Dense(3)])
@@ -62,6 +64,7 @@ def test_a_model_trained_on_whole_numbers_takes_fractions():
     assert model.predict([2.0, 2.5]) == pytest.approx([3, 3.75], abs=0.02)
 
 
+@pytest.mark.slow
 def test_statistics_are_a_weighted_mean_whatever_the_server_optimiser():
     arrays, keys = blobs([3, 5]), {"local.batch_size": 8, "local.steps": 1, "stop.updates": 2, "method.name": "fedavg"}
     keys |= {"method.server_optimizer": "adam", "method.server_learning_rate": 50}
@@ -71,6 +74,7 @@ def test_statistics_are_a_weighted_mean_whatever_the_server_optimiser():
     assert_close(stats, {"mean": 0.5 * arrays["x"].mean(axis=0), "var": variance})
 
 
+@pytest.mark.slow
 def test_losses_are_compared_in_evaluation_mode(tmp_path):
     train({"method.extra_scale": 0}, tmp_path, model=NnxNet(nnx.Rngs(0), rate=0.9))
     comparisons = events(tmp_path, "comparison")
@@ -94,6 +98,7 @@ class NnxMask(nnx.Module):
         return self.dropout(self.w[None] + 0 * x[:, :1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [LinenMask, NnxMask])
 def test_dropout_differs_by_device_iteration_and_step(make):
     keys = {
@@ -108,6 +113,7 @@ def test_dropout_differs_by_device_iteration_and_step(make):
     assert (result.params["w"].mean(), result.params["w"].var()) == pytest.approx((4, 2), abs=0.45)
 
 
+@pytest.mark.slow
 def test_given_parameters_are_the_start_and_frozen_ones_stay(tmp_path):
     keys = {"model.name": "mlp", "model.hidden": [5]}
     first = train(keys, tmp_path)
@@ -120,6 +126,7 @@ def test_given_parameters_are_the_start_and_frozen_ones_stay(tmp_path):
     assert not np.allclose(from_folder.params["Dense_1"]["bias"], first.params["Dense_1"]["bias"])
 
 
+@pytest.mark.slow
 def test_regression_with_a_loss_a_metric_and_an_optimiser_of_ones_own():
     data = fs.from_arrays(BLOBS["x"], BLOBS["x"] @ [1, -2, 0, 0.5] + 3)
     own = {
@@ -132,6 +139,7 @@ def test_regression_with_a_loss_a_metric_and_an_optimiser_of_ones_own():
     assert result.model.predict([[1, 1, 1, 2]]) == pytest.approx(3, abs=0.1)
 
 
+@pytest.mark.slow
 def test_augmentation_touches_training_alone():
     keys = {"method.name": "fedavg"}
     mirrored = train(keys, augment=lambda key, example: -example)
