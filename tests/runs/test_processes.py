@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import fedjax_ssp as fs
+from fedjax_ssp.methods import METHODS
 from tests.helpers import (
     BASE,
     BLOBS,
@@ -118,9 +119,9 @@ def test_a_second_start_compiles_nothing(source, tmp_path):
     assert found[0] == found[1] and any("work" in path.name for path in found[0])
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("name", ["synthetic_0_0", "synthetic_1_1"])
-def test_six_days_of_real_phones_resume_exactly(name, variant, field_data, tmp_path):
+def test_six_days_of_real_phones_resume_exactly(name, method, field_data, tmp_path):
     keys = {
         "data.source": str(field_data / "leaf" / f"{name}.json"),
         "fleet.table": str(field_data / "phones.csv"),
@@ -129,9 +130,8 @@ def test_six_days_of_real_phones_resume_exactly(name, variant, field_data, tmp_p
         "local.learning_rate": 0.003,
         "stop.time": 6 * 86400,
         "eval.every": 6 * 3600,
-    } | VARIANTS[variant]
-    if "method.deadline" in keys:
-        keys["method.deadline"] = 200
+        "method.name": method,
+    }
     result = train(keys, tmp_path / "whole", accelerators=1, data=None)
     for stop in (250_000, 6 * 86400):
         train(keys | {"stop.time": stop}, tmp_path / "parts", accelerators=1, data=None)
