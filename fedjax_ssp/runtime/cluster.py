@@ -25,8 +25,6 @@ _SETTINGS = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     # Ray's default of 15 starves a device on a machine that has other work.
     "RAY_worker_niceness": "0",
-    # Under `uv run`, Ray would otherwise upload the working folder, data included.
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
 
 
@@ -48,6 +46,9 @@ def _quiet_ray(own_address: str | None) -> Iterator[ModuleType]:
             warnings.catch_warnings(),
             mock.patch.object(Node, "start_api_server"),
             mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", own_address is not None),
+            # Under `uv run`, Ray would upload the working folder, data included. It reads the variable of
+            # this name when it is imported, which the user's program may have done already.
+            mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
             mock.patch.object(services, "node_ip_address_from_perspective", return_value=own_address),
         ):
             # JAX warns of every fork, though Ray's go straight on to another program.

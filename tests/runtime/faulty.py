@@ -1,4 +1,7 @@
-"""`python faulty.py FAULT ARGUMENTS...` is the command, with one fault built in."""
+"""`python faulty.py FAULT ARGUMENTS...` is the command, with one fault built in.
+
+Like many a user's program, it imports Ray before the package can set Ray's variables.
+"""
 
 import itertools
 import sys
