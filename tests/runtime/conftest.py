@@ -40,7 +40,8 @@ class Host:
         words = [sys.executable if word == "python" else str(word) for word in words]
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         return subprocess.Popen(
-            ["ip", "netns", "exec", self.name, *words],
+            # A shell's background job hands down an ignored SIGINT, which a terminal does not.
+            ["env", "--default-signal=INT", "ip", "netns", "exec", self.name, *words],
             env=os.environ | {"JAX_NUM_CPU_DEVICES": "1", "PATH": path} | self.environment | environment,
             cwd=cwd,
             stdout=subprocess.PIPE,
