@@ -59,8 +59,10 @@ class OwnFile:
         self._standardise = data.is_csv if keys.standardise is None else keys.standardise
         if self._standardise and len(self._rows) < _FEWEST_TO_SUMMARISE:
             raise InputError(f"{path}: under {_FEWEST_TO_SUMMARISE} training examples; their mean would reveal them")
-        y = self._encoding.encode_labels(data.train.y[self._rows], data.label_numbers)
-        self._targets = target_mean_and_variance(self._encoding, y, own_loss) if self._standardise else None
+        self._targets: tuple[float, float] | None = None
+        if self._standardise:
+            y = self._encoding.encode_labels(data.train.y[self._rows], data.label_numbers)
+            self._targets = target_mean_and_variance(self._encoding, y, own_loss)
 
     def summary(self) -> Summary:
         data, encoding = self._data, self._encoding

@@ -173,7 +173,7 @@ def _check_fit(objective: Objective, network: Network, sample: Examples, built_i
             raise InputError(f"model: an output has shape {shape[1:]}, but a regression target has {labels[1:]}")
     with _blaming("model: the loss or a metric does not take the model's outputs and the labels"):
         jax.eval_shape(objective.measure, network.start, sample.x, sample.y)
-    if encoding.classes and getattr(outputs, "shape", None) == (*labels, len(encoding.classes)):
+    if not built_in_loss and encoding.classes and getattr(outputs, "shape", None) == (*labels, len(encoding.classes)):
         # In a batch of one, a loss that expects one-hot labels would broadcast the class's index without a word.
         examples = len(encoding.classes) + 1
         batch = (jax.ShapeDtypeStruct((examples, *one.shape[1:]), one.dtype) for one in (outputs, sample.y))
