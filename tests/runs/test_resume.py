@@ -82,7 +82,8 @@ def test_a_renamed_device_is_refused(tmp_path):
 def test_a_step_schedule_and_numpy_options_survive_the_runs_config_file(tmp_path):
     keys = {"local.schedule": "piecewise_constant", "local.schedule_options": {"boundaries_and_scales": {9: 0.0}}}
     result = train(keys | {"local.optimizer_options": {"momentum": np.float32(0.5)}}, tmp_path)
-    assert fs.load_config(tmp_path / "config.toml").local == result.config.local
+    # The file leaves out a concurrency that means "all".
+    assert fs.load_config(tmp_path / "config.toml", {"fleet.concurrency": result.config.data.devices}) == result.config
     assert result.metrics[0]["loss"] > result.metrics[-2]["loss"] == result.metrics[-1]["loss"]
 
 
