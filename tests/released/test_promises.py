@@ -1,0 +1,74 @@
+"""Released programs keep working, and released run folders open and continue as their release would."""
+
+import csv
+import json
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fedjax_ssp as fs
+from fedjax_ssp.cli import main
+from tests.helpers import assert_close, events
+from tests.released import program, runs
+
+ARCHIVES = sorted(Path(__file__).parent.glob("format_*.tar.xz"))
+# What `python program.py FOLDER` prints under release 6129f5b.
+PROGRAM_FIGURES = [
+    *(0.239824, 2.244504, 19, 1216, 1280, 10, 175, 0.486908, 0.966667),
+    *(2.0, 1.28, 0.5832, 3.390408, 2.620462, 1.0, 1.1274, 1.6274),
+]
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda path: path.name.partition(".")[0])
+def _unpacked(request, tmp_path, monkeypatch):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+
+
+def assert_same_lines(lines, expected, tolerance):
+    """A later release may add keys."""
+    assert len(lines) == len(expected)
+    for line, old in zip(lines, expected, strict=True):
+        close = {key: pytest.approx(was, rel=tolerance) for key, was in old.items() if isinstance(was, float)}
+        assert {key: line[key] for key in old} == old | close
+
+
+def table(path):
+    def value(cell):
+        try:
+            return float(cell)
+        except ValueError:
+            return cell
+
+    with path.open(encoding="utf-8") as file:
+        return [{name: value(cell) for name, cell in row.items()} for row in csv.DictReader(file)]
+
+
+def test_a_program_that_uses_every_released_name_gives_the_same_figures(tmp_path):
+    assert program.main(tmp_path) == pytest.approx(PROGRAM_FIGURES, rel=1e-4)
+
+
+@pytest.mark.usefixtures("_unpacked")
+@pytest.mark.parametrize("name", runs.RUNS)
+def test_a_released_run_opens_and_continues_as_in_its_release(name):
+    folder, expected = Path("stopped", name), Path("continued", name)
+    assert fs.load_model(folder, runs.module(name)).classes == ["x", "y", "z"]
+    if name == "gated":
+        assert main(["report", str(folder)]) == main(["predict", str(folder), "rows.csv"]) == 0
+
+    result, tolerance = runs.train(name, runs.CONTINUED), 1e-2 if name.endswith("bf16") else 1e-4
+    assert_close(runs.flat_params(result.model), dict(np.load(expected / "params.npz")), tolerance)
+    assert_same_lines(events(folder), events(expected), tolerance)
+    assert_same_lines(table(folder / "metrics.csv"), table(expected / "metrics.csv"), tolerance)
+    summary = json.loads((expected / "summary.json").read_text())
+    volatile = ("wall_seconds", "accelerators", "format_version")
+    assert_same_lines([result.summary], [{key: summary[key] for key in summary if key not in volatile}], tolerance)
+
+
+@pytest.mark.usefixtures("_unpacked")
+def test_a_released_comparison_continues_as_in_its_release():
+    assert runs.compare(runs.CONTINUED) == 0
+    assert_same_lines(table(Path("stopped/both/comparison.csv")), table(Path("continued/comparison.csv")), 1e-4)
