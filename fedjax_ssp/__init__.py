@@ -3,6 +3,7 @@
 Importing this package does not start JAX's accelerators or change its settings.
 """
 
+from fedjax_ssp.api import Result, train
 from fedjax_ssp.config import Config, load_config
 from fedjax_ssp.data.dataset import from_arrays
 from fedjax_ssp.data.sources import load_data
@@ -11,8 +12,7 @@ from fedjax_ssp.kernels.aggregation import aggregate
 from fedjax_ssp.kernels.comparison import replace_if_better
 from fedjax_ssp.kernels.local import local_steps
 from fedjax_ssp.methods.method import Method
-from fedjax_ssp.runs.trained import TrainedModel, load_model
-from fedjax_ssp.runs.training import Result, train
+from fedjax_ssp.storage.saved_model import TrainedModel, load_model
 from fedjax_ssp.timing.pace import Pace
 
 __all__ = [

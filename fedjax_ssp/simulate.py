@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from fedjax_ssp.config import StopConfig
-from fedjax_ssp.execution.device import Job
-from fedjax_ssp.execution.executor import Executor
-from fedjax_ssp.execution.server import Delivery
+from fedjax_ssp.executors.device import Job
+from fedjax_ssp.executors.executor import Executor
+from fedjax_ssp.executors.server import Delivery
 from fedjax_ssp.timing import events as ev
 from fedjax_ssp.timing.schedule import Schedule
 

@@ -8,10 +8,10 @@ from typing import Any
 import fedjax_ssp as fs
 from fedjax_ssp.cli.accelerators import set_up_jax
 from fedjax_ssp.cli.display import progress_bar
-from fedjax_ssp.comparing.comparison import compare
-from fedjax_ssp.comparing.standings import MANIFEST, Standings, median_and_range
 from fedjax_ssp.config import read_toml
 from fedjax_ssp.report.formatting import number
+from fedjax_ssp.studies.comparison import compare
+from fedjax_ssp.studies.standings import MANIFEST, Standings, median_and_range
 
 CONFIGS = Path(__file__).parents[1] / "configs/study"
 SEEDS = (0, 1, 2, 3, 4)

@@ -12,10 +12,10 @@ import jax
 import numpy as np
 
 import fedjax_ssp as fs
+from fedjax_ssp import api
 from fedjax_ssp.methods import METHODS
 from fedjax_ssp.reuse import Reuse
-from fedjax_ssp.runs import training
-from fedjax_ssp.runs.experiment import Own, prepare
+from fedjax_ssp.setup.experiment import UserCode, prepare
 
 ROOT = Path(__file__).resolve().parents[1]
 SIZES = (7, 12, 3, 20, 9)
@@ -66,12 +66,12 @@ def configure(keys=()):
 
 
 def experiment(keys=(), data=DATA, **own):
-    return prepare(configure(keys), data, Own(**own), _REUSE if data is DATA and not own else None)
+    return prepare(configure(keys), data, UserCode(**own), _REUSE if data is DATA and not own else None)
 
 
 def train(keys=(), out=None, accelerators=2, data=DATA, **own):
     with mock.patch("jax.devices", return_value=jax.devices()[:accelerators]):
-        return training.run(experiment(keys, data, **own), out, report=False)
+        return api.run(experiment(keys, data, **own), out, report=False)
 
 
 def flags(keys):

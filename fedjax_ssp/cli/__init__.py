@@ -10,7 +10,7 @@ from fedjax_ssp import plugins
 from fedjax_ssp.cli.arguments import parse
 from fedjax_ssp.cli.display import LogHandler
 from fedjax_ssp.errors import InputError, RunError
-from fedjax_ssp.runs.hosts import Interrupted
+from fedjax_ssp.executors.hosts import Interrupted
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

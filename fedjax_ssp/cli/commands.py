@@ -9,19 +9,20 @@ from pathlib import Path
 
 import jax
 
+from fedjax_ssp import api
 from fedjax_ssp.cli import display
 from fedjax_ssp.cli.accelerators import set_up_jax
 from fedjax_ssp.errors import InputError
+from fedjax_ssp.executors.hosts import is_first_host
 from fedjax_ssp.report.formatting import summary_rows
-from fedjax_ssp.runs import planning, training
-from fedjax_ssp.runs.experiment import Own, prepare
-from fedjax_ssp.runs.folder import RunFolder
-from fedjax_ssp.runs.hosts import is_first_host
-from fedjax_ssp.runs.measuring import measure_step_seconds
-from fedjax_ssp.runs.replay import largest_difference
-from fedjax_ssp.runs.reporting import write_run_report
-from fedjax_ssp.runs.trained import load_model
-from fedjax_ssp.runtime import cluster
+from fedjax_ssp.report.writing import write_run_report
+from fedjax_ssp.setup.experiment import UserCode, prepare
+from fedjax_ssp.storage.folder import RunFolder
+from fedjax_ssp.storage.saved_model import load_model
+from fedjax_ssp.studies import planning
+from fedjax_ssp.studies.measuring import measure_step_seconds
+from fedjax_ssp.studies.replay import largest_difference
+from fedjax_ssp.transports import ray_cluster
 
 
 def train(options: Namespace) -> None:
@@ -31,7 +32,7 @@ def train(options: Namespace) -> None:
         raise InputError("--out: several hosts need the name of a folder that they share")
     out = options.out or _new_folder()
     with display.progress_bar(options.config.method.name, shown=is_first_host()) as progress:
-        result = training.launch(options.config, None, Own(), out, progress)
+        result = api.launch(options.config, None, UserCode(), out, progress)
     if is_first_host():
         display.print_table(None, summary_rows(result.summary))
         print(f"Saved in {out}")
@@ -39,7 +40,7 @@ def train(options: Namespace) -> None:
 
 def compare(options: Namespace) -> None:
     """Run several methods on the same fleet, data and seeds, after tuning them if there is a search space."""
-    from fedjax_ssp.comparing import comparison
+    from fedjax_ssp.studies import comparison
 
     set_up_jax()
     out = options.out or _new_folder()
@@ -52,7 +53,7 @@ def compare(options: Namespace) -> None:
 
 def report(options: Namespace) -> None:
     """Write the report.html of a run or a comparison again."""
-    from fedjax_ssp.comparing import standings
+    from fedjax_ssp.studies import standings
 
     if (options.folder / standings.MANIFEST).is_file():
         standings.Standings.read(options.folder).write_report()
@@ -64,12 +65,12 @@ def report(options: Namespace) -> None:
 def plan(options: Namespace) -> None:
     """Show utilisation, waiting and traffic for each threshold, without training."""
     set_up_jax()
-    display.print_plan(planning.plan(prepare(options.config, None, Own()), options.thresholds))
+    display.print_plan(planning.plan(prepare(options.config, None, UserCode()), options.thresholds))
 
 
 def predict(options: Namespace) -> None:
     """Print a trained model's predictions for a file, as CSV."""
-    from fedjax_ssp.runs.predicting import predict_file, write_predictions
+    from fedjax_ssp.cli.predictions import predict_file, write_predictions
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # like every table that we read, whatever the locale
@@ -79,15 +80,17 @@ def predict(options: Namespace) -> None:
 def measure(options: Namespace) -> None:
     """Measure the real time of a local step on this machine."""
     set_up_jax()
-    seconds = measure_step_seconds(prepare(options.config, None, Own()))
+    seconds = measure_step_seconds(prepare(options.config, None, UserCode()))
     print(f"step_seconds = {seconds:.4g}")
-    print(f"# On one {jax.local_devices()[0].device_kind} accelerator. For a made fleet whose fastest device is this:")
+    print(
+        f"# On one {jax.local_devices()[0].device_kind} accelerator. For a synthetic fleet whose fastest device is this:"
+    )
     print(f"# --fleet.slowest_step_seconds {seconds * options.config.fleet.spread:.4g}")
 
 
 def fedscale(options: Namespace) -> None:
     """Turn FedScale's device tables into a fleet table and an availability table."""
-    from fedjax_ssp.timing.fedscale import convert
+    from fedjax_ssp.fleet.fedscale import convert
 
     devices = convert(options.capacity, options.trace, options.out, options.batch_size, options.days, options.devices)
     print(f"Wrote the tables of {devices:,} devices in {options.out}")
@@ -101,7 +104,7 @@ def replay(options: Namespace) -> None:
 
 def node(options: Namespace) -> None:
     """Be a node of a Ray cluster until interrupted. Arguments after -- go to `ray start`."""
-    cluster.serve_node(options.name, options.head or options.join, bool(options.head), options.ray_options)
+    ray_cluster.serve_node(options.name, options.head or options.join, bool(options.head), options.ray_options)
 
 
 def _new_folder() -> Path:

@@ -9,8 +9,8 @@ from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 
+from fedjax_ssp.api import Progress
 from fedjax_ssp.report.formatting import number, percent, size
-from fedjax_ssp.runs.training import Progress
 
 _messages = Console(stderr=True, markup=False, highlight=False, emoji=False)
 

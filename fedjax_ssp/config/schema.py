@@ -112,7 +112,7 @@ class FleetConfig(Section):
     availability: str | None = None
     """CSV of the intervals in which devices are online."""
     distribution: Literal["geometric", "lognormal", "two_tier"] = "geometric"
-    """How a made fleet's step times lie between the fastest and the slowest."""
+    """How a synthetic fleet's step times lie between the fastest and the slowest."""
     spread: Annotated[float, Field(ge=1, le=1e6), _Number] = 20.0
     """Slowest over fastest step time."""
     slowest_step_seconds: Seconds = 0.2
@@ -120,11 +120,11 @@ class FleetConfig(Section):
     slow_share: Annotated[Share, Field(gt=0)] = 0.2
     """Share of slow devices in a two_tier fleet."""
     download_mbps: Positive | None = None
-    """Download speed of a made fleet, in 10^6 bit/s. Default: instant."""
+    """Download speed of a synthetic fleet, in 10^6 bit/s. Default: instant."""
     upload_mbps: Positive | None = None
-    """Upload speed of a made fleet, in 10^6 bit/s. Default: instant."""
+    """Upload speed of a synthetic fleet, in 10^6 bit/s. Default: instant."""
     latency_seconds: NonNegative = 0.0
-    """Added to each transfer of a made fleet."""
+    """Added to each transfer of a synthetic fleet."""
     jitter: Annotated[NonNegative, Field(le=5)] = 0.0
     """Sigma of a log-normal factor on each job's step time."""
     concurrency: Devices | None = None

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-STATES = ("training", "extra steps", "comparing", "sending", "waiting", "no place", "offline")
-TRAINING, EXTRA, COMPARING, SENDING, WAITING, NO_PLACE, OFFLINE = range(len(STATES))
+STATES = ("training", "extra steps", "comparing", "sending", "waiting", "no slot", "offline")
+TRAINING, EXTRA, COMPARING, SENDING, WAITING, NO_SLOT, OFFLINE = range(len(STATES))
 _MAX_LANES = 40
 _LEAD_BINS = 400
 
@@ -70,7 +70,7 @@ def _mark(lane: Lane, event: dict[str, Any]) -> None:
     time, since = event["time"], lane.starts[-1]
     match event["kind"]:
         case "join" | "end_turn":
-            lane.begin(time, NO_PLACE)
+            lane.begin(time, NO_SLOT)
         case "leave":
             lane.begin(time, OFFLINE)
         case "download" | "offer":

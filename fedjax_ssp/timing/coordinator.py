@@ -34,8 +34,8 @@ class Devices(Protocol):
 
 
 class Coordinator:
-    def __init__(self, devices: Devices, pace: Pace, sizes: Sequence[int], places: int, turn: int, seed: int) -> None:
-        self.pace, self.places = pace, places
+    def __init__(self, devices: Devices, pace: Pace, sizes: Sequence[int], slots: int, turn: int, seed: int) -> None:
+        self.pace, self.slots = pace, slots
         self._devices, self._sizes, self._turn = devices, sizes, turn
         self.gate = Gate(1 if pace.rounds else pace.threshold)
         self.updates = 0
@@ -73,9 +73,9 @@ class Coordinator:
             self._check_gate()
 
     def seat(self) -> None:
-        """Give the free places to waiting devices, at random."""
+        """Give the free slots to waiting devices, at random."""
         chosen, self._handing_over = self._waiting.swap(self._handing_over), []
-        while self._waiting and len(self.gate.clocks) + len(chosen) < self.places:
+        while self._waiting and len(self.gate.clocks) + len(chosen) < self.slots:
             chosen.append(self._waiting.draw())
         for device in sorted(chosen):
             self._start_turn(device)

@@ -24,7 +24,7 @@ class Leave(NamedTuple):
 
 
 class StartTurn(NamedTuple):
-    """The device takes one of the places."""
+    """The device takes one of the slots."""
 
     time: int
     device: int
@@ -32,7 +32,7 @@ class StartTurn(NamedTuple):
 
 
 class EndTurn(NamedTuple):
-    """The device gives up its place, and with it any job and extra update."""
+    """The device gives up its slot, and with it any job and extra update."""
 
     time: int
     device: int

@@ -26,7 +26,7 @@ class Schedule:
 
     def __init__(self, config: Config, pace: Pace, workload: Workload) -> None:
         turn = config.fleet.turn or pace.default_turn
-        self.coordinator = Coordinator(self, pace, workload.sizes, workload.places, turn, config.seed)
+        self.coordinator = Coordinator(self, pace, workload.sizes, workload.slots, turn, config.seed)
         self.now = 0
         self._pace, self._work, self._seed, self._jitter = pace, workload, config.seed, config.fleet.jitter
         self._events: list[ev.Event] = []

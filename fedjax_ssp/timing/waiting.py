@@ -1,4 +1,4 @@
-"""The online devices that have no place."""
+"""The online devices that have no slot."""
 
 from typing import Any
 
@@ -34,7 +34,7 @@ class Waiting:
         return device
 
     def swap(self, devices: list[int]) -> list[int]:
-        """Each device gives its place to a waiting one, and then waits. Return those that get the places."""
+        """Each device gives its slot to a waiting one, and then waits. Return those that get the slots."""
         chosen = []
         # In a fixed order, the first would be drawn again more often than the last.
         for device in sorted(devices, key=lambda device: uniform(self._seed, b"swap", self._draws, device)):

@@ -21,7 +21,7 @@ class Workload:
     switches: dict[int, list[int]]
     comparison_steps: float  # the cost of a comparison on a device
     message_bytes: int
-    places: int
+    slots: int
 
     def slowest_job(self) -> int:
         jobs = zip(self.download_time, self.steps, self.step_time, self.upload_time, strict=True)
@@ -45,6 +45,6 @@ def make_workload(config: Config, pace: Pace, fleet: Fleet, sizes: Sequence[int]
     steps = [local.steps or (local.epochs or 1) * math.ceil(size / local.batch_size) for size in sizes]
     # A forward pass costs a third of a step, and a comparison makes two.
     comparison = 2 * config.method.judge_examples / (3 * local.batch_size) if pace.judge == "device" else 0.0
-    places = min(devices, math.ceil((config.fleet.concurrency or devices) * (1 + pace.over_selection) - 1e-9))
-    workload = Workload(sizes, steps, step_time, down, up, fleet.switches, comparison, message_bytes, places)
+    slots = min(devices, math.ceil((config.fleet.concurrency or devices) * (1 + pace.over_selection) - 1e-9))
+    workload = Workload(sizes, steps, step_time, down, up, fleet.switches, comparison, message_bytes, slots)
     return workload.with_filled_round() if pace.fill_round else workload

@@ -9,10 +9,10 @@ import jax
 from task import BATCH_SIZE, BUFFER, DEVICES, LEARNING_RATE, STEPS, Task
 
 import fedjax_ssp as fs
+from fedjax_ssp import api
 from fedjax_ssp.cli.accelerators import set_up_jax
 from fedjax_ssp.reuse import Reuse
-from fedjax_ssp.runs import training
-from fedjax_ssp.runs.experiment import Own, prepare
+from fedjax_ssp.setup.experiment import UserCode, prepare
 
 METHODS: dict[str, dict[str, Any]] = {
     "fedavg": {"method.name": "fedavg"},
@@ -28,14 +28,14 @@ class Timer:
     """Times runs that share their data and programs."""
 
     def __init__(self, config: fs.Config, data: Any, params: Any = None) -> None:
-        self._config, self._data, self._own, self._reuse = config, data, Own(params=params), Reuse()
+        self._config, self._data, self._own, self._reuse = config, data, UserCode(params=params), Reuse()
 
     def run(self, updates: int, to_folder: bool = True) -> tuple[float, fs.Result]:
         config = self._config.model_copy(update={"stop": fs.Config(stop={"updates": updates}).stop})
         experiment = prepare(config, self._data, self._own, self._reuse)
         with tempfile.TemporaryDirectory() as folder:
             started = time.perf_counter()
-            result = training.run(experiment, Path(folder) if to_folder else None, report=False)
+            result = api.run(experiment, Path(folder) if to_folder else None, report=False)
             return time.perf_counter() - started, result
 
     def rate(self, few: int, many: int) -> tuple[float, fs.Result]:
@@ -56,7 +56,7 @@ def main(task: Task) -> None:
     }
     config = fs.load_config(None, keys | METHODS[task.method])
     data = fs.load_data(config)
-    drawn = prepare(config, data, Own()).network.start.params
+    drawn = prepare(config, data, UserCode()).network.start.params
     timer = Timer(
         config, data, jax.tree.map(lambda leaf: task.starting_kernel(leaf.shape) if leaf.ndim > 1 else leaf, drawn)
     )

@@ -12,9 +12,9 @@ from task import peak_mib
 import fedjax_ssp as fs
 from fedjax_ssp.cli.accelerators import set_up_jax
 from fedjax_ssp.cli.display import print_table
+from fedjax_ssp.fleet.synthetic import synthetic_fleet
 from fedjax_ssp.methods import find_method
 from fedjax_ssp.simulate import moments
-from fedjax_ssp.timing.fleet import make_fleet
 from fedjax_ssp.timing.ledger import Ledger
 from fedjax_ssp.timing.schedule import Schedule
 from fedjax_ssp.timing.workload import make_workload
@@ -26,7 +26,7 @@ def timing_alone(devices: int) -> list[str]:
     """What `plan` does for one threshold."""
     config = fs.Config(fleet={"jitter": 0.1}, local={"steps": 5})
     pace = find_method("nowait_ssp")(config.method).pace
-    work = make_workload(config, pace, make_fleet(config.fleet, devices), [32] * devices, 1000)
+    work = make_workload(config, pace, synthetic_fleet(config.fleet, devices), [32] * devices, 1000)
     schedule, ledger, events = Schedule(config, pace, work), Ledger(devices, work.message_bytes), 0
     started = time.perf_counter()
     for moment in moments(schedule, config.stop, every=None):

@@ -100,7 +100,7 @@ def test_a_missing_value_is_found():
 
 def test_pixels_are_scaled_and_a_share_of_each_device_is_held_out():
     pixels = fs.from_arrays(np.full((30, 2, 2), 51, np.uint8), np.arange(30) % 2, device=["a"] * 10 + ["b"] * 20)
-    data = experiment(data=pixels).setting.data
+    data = experiment(data=pixels).federation.data
     assert data.sizes.tolist() == [8, 16] and np.bincount(data.test.device).tolist() == [2, 4]
     assert data.encoding.finish(data.x) == pytest.approx(0.2)
 

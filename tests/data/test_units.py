@@ -21,7 +21,7 @@ def test_a_regression_on_large_targets_trains_at_the_default_rate(tmp_path):
     np.testing.assert_allclose(fs.load_model(tmp_path / "run").predict(HOUSES), PRICES, rtol=1e-3)
 
     # The linear model starts at zero, so at first it predicts the mean.
-    data = experiment(keys, data=None).setting.data
+    data = experiment(keys, data=None).federation.data
     assert result.metrics[0]["loss"] == pytest.approx(np.mean((data.test.y - data.y[data.rows].mean()) ** 2), rel=1e-4)
 
     tree = ocp.StandardCheckpointer().restore(tmp_path / "run/model")

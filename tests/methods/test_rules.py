@@ -53,7 +53,7 @@ def compare_with_reference(keys, folder, hours):
         ]
         rows = "".join(f"{device},{start},{end}\n" for device, start, end in spans)
         keys["fleet.availability"] = write(folder / "online.csv", "device,online_from,online_until\n" + rows)
-    result, data = train(keys, folder / "run"), experiment(keys).setting.data
+    result, data = train(keys, folder / "run"), experiment(keys).federation.data
     method = result.config.method
     megabits = Fraction(60 * 8, 10**6) * (2 if method.drift_correction or method.name == "scaffold" else 1)
     devices = []

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 from fedjax_ssp import Config, Pace
 from fedjax_ssp.config import StopConfig
+from fedjax_ssp.fleet.synthetic import synthetic_fleet
 from fedjax_ssp.simulate import moments
 from fedjax_ssp.timing import events as ev
-from fedjax_ssp.timing.fleet import Fleet, make_fleet
+from fedjax_ssp.timing.fleet import Fleet
 from fedjax_ssp.timing.ledger import Ledger
 from fedjax_ssp.timing.schedule import Schedule
 from fedjax_ssp.timing.workload import make_workload
@@ -89,7 +90,7 @@ def test_time_never_goes_back_and_the_lead_never_passes_the_threshold(world):
             case ev.Arrival() | ev.OfferArrival() | ev.Drop():
                 busy.remove(event.device)
                 clocks[event.device] += isinstance(event, ev.Arrival)
-        assert len(clocks) <= running.coordinator.places
+        assert len(clocks) <= running.coordinator.slots
         if pace.threshold and clocks:
             assert max(clocks.values()) - min(clocks.values()) <= pace.threshold
 
@@ -185,4 +186,4 @@ def test_jitter_is_log_normal():
 )
 def test_a_made_fleet_spans_its_spread(distribution, middle):
     config = Config(fleet={"distribution": distribution, "spread": 16, "slowest_step_seconds": 0.8}).fleet
-    assert make_fleet(config, 5).step_seconds == pytest.approx([0.05, *middle, 0.8], rel=1e-3)
+    assert synthetic_fleet(config, 5).step_seconds == pytest.approx([0.05, *middle, 0.8], rel=1e-3)

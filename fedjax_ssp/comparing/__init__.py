@@ -1,1 +1,0 @@
-"""Several methods on one fleet, data set and evaluation grid."""

@@ -1,0 +1,63 @@
+"""What the host loop asks of an executor."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+from fedjax_ssp.executors.device import Job, Report
+from fedjax_ssp.executors.server import Delivery
+from fedjax_ssp.kernels.trees import PyTree
+from fedjax_ssp.models.network import Variables
+
+
+class Executor(Protocol):
+    """Calls take effect in order, but the work may be done at any time before its result is needed."""
+
+    accelerators: list[jax.Device]
+
+    def start(self, job: Job, due: int) -> None:
+        """Begin a job from the global model as it stands. A job with no regular steps makes an offer."""
+
+    def cancel(self, device: int) -> None:
+        """The device's job is lost."""
+
+    def forget(self, device: int) -> None:
+        """The device has given up its slot."""
+
+    def receive(self, device: int, delivery: Delivery) -> None: ...
+
+    def commit(self) -> None: ...
+
+    def judge(self, device: int) -> None:
+        """Compare the device's offer with the global model."""
+
+    def reports(self) -> list[Report]:
+        """One for each `receive` and `judge` since the last call."""
+
+    def model(self) -> Variables:
+        """The global model, valid until the next call."""
+
+    def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Named arrays and a JSON document. Neither this nor `model` runs a job."""
+
+    def restore(self, arrays: Mapping[str, np.ndarray], document: dict[str, Any]) -> None: ...
+
+
+def _name(prefix: str, path: tuple) -> str:
+    return ":".join([prefix, *(jax.tree_util.keystr((part,), simple=True) for part in path)]).replace("/", "|")
+
+
+def name_arrays(prefix: str, tree: PyTree) -> dict[str, Any]:
+    """Orbax refuses empty arrays, and they hold nothing."""
+    return {_name(prefix, path): leaf for path, leaf in jax.tree.leaves_with_path(tree) if leaf.size}
+
+
+def find_arrays(prefix: str, shapes: PyTree, arrays: Mapping[str, np.ndarray], rows: tuple[int, ...] = ()) -> PyTree:
+    """Undo `name_arrays`. `rows` is the leading shape to give an empty array."""
+
+    def find(path: tuple, shape: Any) -> np.ndarray:
+        return arrays[_name(prefix, path)] if shape.size else np.zeros((*rows, *shape.shape), shape.dtype)
+
+    return jax.tree.map_with_path(find, shapes)

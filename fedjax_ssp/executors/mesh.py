@@ -1,0 +1,236 @@
+"""The default executor: it computes jobs late, in blocks, on every accelerator.
+
+The server's steps are noted in a table and run in one call. A job runs when its result is first
+needed, together with as many of the other started jobs as keep the accelerators equally busy.
+"""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fedjax_ssp.data.federated import FederatedData
+from fedjax_ssp.executors.device import Job, Report
+from fedjax_ssp.executors.executor import find_arrays, name_arrays
+from fedjax_ssp.executors.layout import Feed, Layout
+from fedjax_ssp.executors.objective import Batch
+from fedjax_ssp.executors.placement import Placement
+from fedjax_ssp.executors.programs import Programs, Stores
+from fedjax_ssp.executors.server import Delivery, Shapes
+from fedjax_ssp.executors.server_steps import StepQueue, as_tables
+from fedjax_ssp.executors.task import Task
+from fedjax_ssp.models.network import Variables
+from fedjax_ssp.timing.workload import Workload
+
+_SNAPSHOTS = 32
+_BLOCKS_AHEAD = 2
+
+
+class _Pending(NamedTuple):
+    due: int
+    job: Job
+    snapshot_row: int
+
+    @property
+    def cost(self) -> int:
+        return self.job.steps + self.job.extra_steps
+
+
+class MeshExecutor:
+    def __init__(
+        self, task: Task, data: FederatedData, shapes: Shapes, work: Workload, accelerators: Sequence[jax.Device]
+    ) -> None:
+        self.accelerators = list(accelerators)
+        self._placement = placement = Placement(accelerators)
+        self._task, self._shapes, self._step_time = task, shapes, work.step_time
+        self._layout = Layout(work.step_time, placement.count)
+        self._feed = Feed(data, self._layout, placement, task.config.runtime.data_memory_mb)
+        self._slots = min(work.slots, self._layout.rows)
+        self._width = min(self._slots, task.config.runtime.block_width or (1 if placement.platform == "cpu" else 16))
+        self._programs = task.compiled(
+            "programs",
+            (placement.mesh, self._width),
+            lambda: Programs(task.tuned_for(placement.platform), placement, self._width),
+        )
+        self._constants = placement.everywhere(task.constants())
+        if shapes.offer is not None and (held := data.validation):
+            self._validation = placement.everywhere(Batch(held.x, held.y, np.ones(len(held.x), bool)))
+
+        # With a width above 1, the lanes that a block leaves idle write to one slot more.
+        slots = self._slots + (self._width > 1)
+        self._snapshots = 1 if task.pace.rounds else min(work.slots, _SNAPSHOTS)
+        self._rows = Stores(None, 1, self._snapshots + 1, self._layout.rows, slots, slots, slots)
+        start = placement.everywhere(task.start[:2])
+        self._stores = self._programs.allocate(shapes, self._rows)(self._constants, *start)
+
+        self._slot_of: dict[int, int] = {}
+        self._free_slots = [list(range(self._slots)) for _ in accelerators]
+        self._pending: list[dict[int, _Pending]] = [{} for _ in accelerators]
+        self._snapshot_users: Counter[int] = Counter()
+        self._current_snapshot: int | None = None
+        self._queued = StepQueue(placement.count, spare_row=self._snapshots)
+        self._unread: list[tuple[jax.Array, int]] = []
+        self._running: deque[jax.Array] = deque()
+
+    def start(self, job: Job, due: int) -> None:
+        owner = self._layout.owner[job.device]
+        if job.device not in self._slot_of:
+            self._slot_of[job.device] = self._free_slots[owner].pop()
+        if self._current_snapshot is None:
+            if len(self._snapshot_users) == self._snapshots:
+                self._run([sorted(pending.values()) for pending in self._pending])
+            self._current_snapshot = next(row for row in range(self._snapshots) if row not in self._snapshot_users)
+            self._queued.publish(self._current_snapshot)
+        self._snapshot_users[self._current_snapshot] += 1
+        self._pending[owner][job.device] = _Pending(due, job, self._current_snapshot)
+
+    def cancel(self, device: int) -> None:
+        if pending := self._pending[self._layout.owner[device]].pop(device, None):
+            self._snapshot_users[pending.snapshot_row] -= 1
+            if not self._snapshot_users[pending.snapshot_row]:
+                del self._snapshot_users[pending.snapshot_row]
+
+    def forget(self, device: int) -> None:
+        if device in self._slot_of:
+            self._free_slots[self._layout.owner[device]].append(self._slot_of.pop(device))
+
+    def receive(self, device: int, delivery: Delivery) -> None:
+        self._compute(device)
+        self._queued.receive(self._layout.owner[device], self._slot_of[device], self._layout.row[device], delivery)
+        if self._queued.full:
+            self._serve()
+
+    def commit(self) -> None:
+        self._current_snapshot = None
+        self._queued.commit()
+        if self._queued.full:
+            self._serve()
+
+    def judge(self, device: int) -> None:
+        self._compute(device)
+        self._serve()
+        place = np.int32(self._layout.owner[device]), np.int32(self._slot_of[device])
+        self._stores, report = self._programs.judge(self._stores, self._constants, self._validation, *place)
+        self._unread.append((report, 1))
+        self._current_snapshot = None
+
+    def reports(self) -> list[Report]:
+        self._serve()
+        unread, self._unread = self._unread, []
+        return [Report(*values) for table, count in unread for values in np.asarray(table)[:count].tolist()]
+
+    def model(self) -> Variables:
+        self._serve()
+        return Variables(self._stores.server.params, self._stores.server.stats, self._constants.frozen)
+
+    def _serve(self) -> None:
+        if self._queued:
+            queued, self._queued = self._queued, StepQueue(self._placement.count, spare_row=self._snapshots)
+            self._stores, reports = self._programs.serve(self._stores, self._constants, queued.tables())
+            self._unread.append((reports, queued.arrivals))
+
+    def _compute(self, device: int) -> None:
+        """Run the device's job, and the next due on every accelerator until one of them has none left."""
+        needed = self._pending[self._layout.owner[device]].get(device)
+        if needed is None:
+            return
+        queues = [sorted(pending.values()) for pending in self._pending]
+        urgent = [sum(entry.cost for entry in queue if entry.due <= needed.due) for queue in queues]
+        budget = max(*urgent, min(sum(entry.cost for entry in queue) for queue in queues if queue))
+        self._run([_first_within(queue, budget) for queue in queues])
+
+    def _run(self, block: list[list[_Pending]]) -> None:
+        self._serve()
+        sizes = self._feed.sizes
+        by_program: defaultdict[tuple[bool, int], list[list[_Pending]]] = defaultdict(lambda: [[] for _ in block])
+        for owner, entries in enumerate(block):
+            # Jobs that run side by side last as long as the longest.
+            for entry in sorted(entries, key=lambda entry: entry.cost):
+                by_program[entry.job.steps > 0, self._task.batch_size(sizes[entry.job.device])][owner].append(entry)
+                self.cancel(entry.job.device)
+        for program, queues in by_program.items():
+            while any(queues):
+                fitting = [self._feed.fitting([entry.job.device for entry in queue]) for queue in queues]
+                self._dispatch(self._programs.work(*program), [q[:n] for q, n in zip(queues, fitting, strict=True)])
+                queues = [queue[count:] for queue, count in zip(queues, fitting, strict=True)]
+
+    def _dispatch(self, program: Any, queues: list[list[_Pending]]) -> None:
+        examples, offsets = self._feed.for_block([[entry.job.device for entry in queue] for queue in queues])
+
+        def line(entry: _Pending) -> tuple:
+            device = entry.job.device
+            address = self._slot_of[device], self._layout.row[device], entry.snapshot_row
+            return *address, offsets[device], self._feed.sizes[device], *entry.job
+
+        idle = (self._slots, 0, 0, 0, 1, *Job(0, 0, 0, 0, 0, 0.0))
+        length = -(-self._slots // self._width) * self._width
+        lines = [[*map(line, queue), *[idle] * (-len(queue) % self._width)] for queue in queues]
+        tables = as_tables(lines, (length, len(idle)), floats=1)
+        counts = np.array([len(queue) for queue in queues], np.int32)
+        # The host stays only a little ahead, so that an interruption takes effect soon.
+        if len(self._running) == _BLOCKS_AHEAD:
+            self._running.popleft().block_until_ready()
+        self._stores, done = program(self._stores, self._constants, examples, tables, counts)
+        self._running.append(done)
+
+    def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        self._serve()
+        arrays: dict[str, Any] = {}
+        # A copy, since the next program overwrites the stores while the save goes on.
+        for name, store in self._programs.copy(self._stores)._asdict().items():
+            arrays |= name_arrays(name, store)
+        return arrays, {
+            "accelerators": self._placement.count,
+            "rows": self._rows._asdict(),
+            "slots": list(self._slot_of.items()),
+            "pending": [entry for pending in self._pending for entry in pending.values()],
+            "current_snapshot": self._current_snapshot,
+        }
+
+    def restore(self, arrays: Mapping[str, np.ndarray], document: dict[str, Any]) -> None:
+        """The checkpoint may come from another number of accelerators."""
+        layout, count, rows = self._layout, document["accelerators"], document["rows"]
+        old_layout, old_slot_of = Layout(self._step_time, count), dict(document["slots"])
+        self._slot_of = {device: self._free_slots[layout.owner[device]].pop() for device in old_slot_of}
+
+        def saved(name: str) -> Any:
+            leading = () if name == "server" else (rows[name] * (1 if name == "snapshot" else count),)
+            return find_arrays(name, getattr(self._shapes, name), arrays, leading)
+
+        def moved(name: str, old_row: Any, new_row: Any, devices: Sequence[int]) -> Any:
+            length = getattr(self._rows, name)
+            source = np.zeros((self._placement.count, length), int)
+            for device in devices:
+                source[layout.owner[device], new_row[device]] = old_layout.owner[device] * rows[name] + old_row[device]
+            return jax.tree.map(
+                lambda leaf: self._placement.split(length, leaf, lambda n: leaf[source[n]]), saved(name)
+            )
+
+        def shared_out(partial_sums: np.ndarray) -> jax.Array:
+            every = self._placement.count
+            return self._placement.split(1, partial_sums, lambda n: partial_sums[n::every].sum(axis=0, keepdims=True))
+
+        self._stores = Stores(
+            self._placement.everywhere(saved("server")),
+            jax.tree.map(shared_out, saved("inbox")),
+            self._placement.everywhere(saved("snapshot")),
+            moved("memory", old_layout.row, layout.row, range(len(layout.row))),
+            *(moved(name, old_slot_of, self._slot_of, list(old_slot_of)) for name in ("upload", "kept", "offer")),
+        )
+        self._rows, self._snapshots = self._rows._replace(snapshot=rows["snapshot"]), rows["snapshot"] - 1
+        self._queued = StepQueue(self._placement.count, spare_row=self._snapshots)
+        self._current_snapshot = document["current_snapshot"]
+        for due, job, snapshot_row in document["pending"]:
+            self._pending[layout.owner[job[0]]][job[0]] = _Pending(due, Job(*job), snapshot_row)
+            self._snapshot_users[snapshot_row] += 1
+
+
+def _first_within(queue: list[_Pending], budget: float) -> list[_Pending]:
+    """The first jobs, as many as come nearest to the budget."""
+    for count, entry in enumerate(queue):
+        if budget < entry.cost / 2:
+            return queue[:count]
+        budget -= entry.cost
+    return queue

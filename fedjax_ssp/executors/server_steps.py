@@ -1,0 +1,60 @@
+"""The server's steps that are noted but not yet run, as tables for one compiled call."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedjax_ssp.executors.server import Delivery
+
+_LINES = 256
+
+
+class StepTables(NamedTuple):
+    arrivals: Any  # for each accelerator, lines of: slot, memory row, number among all arrivals, Delivery
+    marks: Any  # at the start and after each commit: the snapshot row to fill, and each accelerator's lines so far
+    counts: Any  # of commits, and of each accelerator's lines
+
+
+class StepQueue:
+    def __init__(self, accelerators: int, spare_row: int) -> None:
+        """Snapshots that no job wants go to `spare_row`, since a branch in the program would copy the model."""
+        self.arrivals = 0
+        self._spare_row = spare_row
+        self._lines: list[list[tuple]] = [[] for _ in range(accelerators)]
+        self._marks = [[spare_row] + [0] * accelerators]
+
+    def __bool__(self) -> bool:
+        return self.arrivals > 0 or len(self._marks) > 1 or self._marks[0][0] != self._spare_row
+
+    @property
+    def full(self) -> bool:
+        return max(self.arrivals, len(self._marks)) == _LINES
+
+    def receive(self, accelerator: int, slot: int, memory_row: int, delivery: Delivery) -> None:
+        self._lines[accelerator].append((slot, memory_row, self.arrivals, *delivery))
+        self.arrivals += 1
+
+    def commit(self) -> None:
+        self._marks.append([self._spare_row, *map(len, self._lines)])
+
+    def publish(self, row: int) -> None:
+        self._marks[-1][0] = row
+
+    def tables(self) -> StepTables:
+        floats = len(Delivery._fields)
+        marks = np.zeros((_LINES, len(self._marks[0])), np.int32)
+        marks[: len(self._marks)] = self._marks
+        counts = np.array([len(self._marks) - 1, *map(len, self._lines)], np.int32)
+        return StepTables(as_tables(self._lines, (_LINES, 3 + floats), floats), marks, counts)
+
+
+def as_tables(lines: Sequence[Sequence[Sequence[float]]], shape: tuple[int, int], floats: int) -> np.ndarray:
+    """One int32 array is one transfer. The last `floats` columns hold the bits of float32 values."""
+    tables = np.zeros((len(lines), *shape), np.int32)
+    for table, own in zip(tables, lines, strict=True):
+        if own:
+            values = np.array(own, float)
+            table[: len(own), :-floats] = values[:, :-floats]
+            table[: len(own), -floats:] = values[:, -floats:].astype(np.float32).view(np.int32)
+    return tables

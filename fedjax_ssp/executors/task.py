@@ -1,0 +1,100 @@
+"""All that decides a run's arithmetic."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+import optax
+
+from fedjax_ssp.config import Config, flatten
+from fedjax_ssp.executors.objective import Objective
+from fedjax_ssp.kernels.convolution import with_matrix_convolutions
+from fedjax_ssp.kernels.optimizers import make_optimizer, make_schedule
+from fedjax_ssp.kernels.trees import PyTree
+from fedjax_ssp.methods import MethodFactory
+from fedjax_ssp.methods.method import Method
+from fedjax_ssp.models.network import Variables
+from fedjax_ssp.reuse import Reuse
+from fedjax_ssp.timing.pace import Pace
+
+_METHOD_RATES = ("server_learning_rate", "server_momentum", "extra_scale", "mixing", "proximal", "buffer")
+_NOT_COMPILED = ("fleet.", "stop.", "eval.", "checkpoint.", "compare.", "local.steps")
+
+Optimizer: TypeAlias = optax.GradientTransformation | Callable[[Any], optax.GradientTransformation]
+
+
+class Constants(NamedTuple):
+    """Arguments of the compiled programs and not part of them, so that other seeds and rates reuse the programs."""
+
+    seed: Any
+    learning_rate: Any
+    method_rates: Any
+    frozen: PyTree
+
+
+@dataclass(frozen=True)
+class Task:
+    config: Config
+    objective: Objective
+    start: Variables
+    make_method: MethodFactory
+    pace: Pace
+    own_optimizer: Optimizer | None = None
+    compiled: Reuse = field(default_factory=Reuse)  # shared by recipes with one `program_key`
+
+    @property
+    def has_statistics(self) -> bool:
+        return bool(jax.tree.leaves(self.start.stats))
+
+    @property
+    def takes_extra_steps(self) -> bool:
+        return self.pace.max_extra_steps > 0
+
+    def _method_rates(self) -> dict[str, float]:
+        return self.config.method.model_dump(include=set(_METHOD_RATES), exclude_none=True)
+
+    def constants(self) -> Constants:
+        rates = np.array(list(self._method_rates().values()), np.float32)
+        return Constants(
+            np.uint32(self.config.seed), np.float32(self.config.local.learning_rate), rates, self.start.frozen
+        )
+
+    def program_key(self) -> str:
+        """On one data set, recipes from configs with the same key compile to the same programs."""
+        config, encoding = self.config, self.objective.encoding
+        free = [*_NOT_COMPILED, *(f"method.{name}" for name in self._method_rates())]
+        free += [] if config.local.schedule else ["local.learning_rate"]
+        # The user's own code may bake in anything that it is given.
+        free += [] if ":" in config.model.name else ["seed"]
+        free += [] if ":" in config.method.name else ["method.threshold", "method.max_extra_steps"]
+        keys = {key: value for key, value in flatten(config).items() if not key.startswith(tuple(free))}
+        scaling = encoding.finishes_pixels and encoding.mean, encoding.target_mean, encoding.target_deviation
+        return repr((keys, self.takes_extra_steps, scaling))
+
+    def method(self, constants: Constants) -> Method:
+        rates = dict(zip(self._method_rates(), constants.method_rates, strict=True))
+        return self.make_method(self.config.method.model_copy(update=rates))
+
+    def optimizer(self, constants: Constants, updates: Any) -> optax.GradientTransformation:
+        """The optimiser of a job that starts when the server has applied `updates`."""
+        local, rate = self.config.local, constants.learning_rate
+        if local.schedule:
+            rate = make_schedule("local.schedule", local.schedule, local.learning_rate, local.schedule_options)(updates)
+        if self.own_optimizer is None:
+            optimizer = make_optimizer("local.optimizer", local.optimizer, rate, local.optimizer_options)
+        else:
+            optimizer = self.own_optimizer(rate) if callable(self.own_optimizer) else self.own_optimizer
+        return (
+            optax.chain(optax.add_decayed_weights(local.weight_decay), optimizer) if local.weight_decay else optimizer
+        )
+
+    def batch_size(self, examples: int) -> int:
+        """A mask cannot hide padding from BatchNorm, so there a small device gets a batch of its own size."""
+        return min(examples, self.config.local.batch_size) if self.has_statistics else self.config.local.batch_size
+
+    def tuned_for(self, platform: str) -> "Task":
+        if platform != "cpu":
+            return self
+        return replace(self, objective=replace(self.objective, apply=with_matrix_convolutions(self.objective.apply)))

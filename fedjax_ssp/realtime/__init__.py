@@ -1,0 +1,1 @@
+"""The real clock: devices as threads or processes, reached through a transport."""

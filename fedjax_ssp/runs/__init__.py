@@ -1,1 +1,0 @@
-"""Whole runs: setting one up, driving it, and the folder that it leaves."""

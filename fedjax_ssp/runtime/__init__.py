@@ -1,1 +1,0 @@
-"""The same gate and methods on real processes and the real clock, with Ray."""

@@ -1,0 +1,1 @@
+"""From a config to all that a run needs, checked before anything is trained or written."""

@@ -1,0 +1,106 @@
+"""Joins the data, the fleet and the method's pace, and fills in the keys that depend on them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedjax_ssp.config import Config, flatten, with_keys
+from fedjax_ssp.data.dataset import FROM_ARRAYS, Dataset, natural_order
+from fedjax_ssp.data.federated import FederatedData, federate
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.fleet.synthetic import synthetic_fleet
+from fedjax_ssp.reuse import Reuse
+from fedjax_ssp.timing.fleet import Fleet
+from fedjax_ssp.timing.pace import Pace
+
+if TYPE_CHECKING:
+    from fedjax_ssp.fleet.tables import Site
+
+DEFAULT_DEVICES = 20
+DEFAULT_STEPS = 5
+DEFAULT_UPDATES = 1000
+DEFAULT_VALIDATION_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Federation:
+    config: Config
+    names: list[str] | list[int]  # devices that nothing names go by their index
+    fleet: Fleet
+    data: FederatedData
+    from_arrays: bool = False
+    data_names_devices: bool = True
+
+
+def make_federation(config: Config, dataset: Dataset, pace: Pace, own_loss: bool, reuse: Reuse) -> Federation:
+    fleet, names = _fleet(config, dataset)
+    config = resolve(config, pace, len(fleet), standardise=dataset.is_csv)
+    key = (config.data.model_dump_json(), config.seed, fleet.speeds_digest())
+    data = reuse("data", key, lambda: federate(dataset, config.data, fleet.step_seconds, config.seed, own_loss))
+    return Federation(config, names, fleet, data, dataset.origin == FROM_ARRAYS, dataset.train.device is not None)
+
+
+def needs_validation(config: Config, pace: Pace) -> bool:
+    return pace.judge == "server" or config.eval.split == "validation"
+
+
+def resolve(config: Config, pace: Pace, devices: int, standardise: bool) -> Config:
+    defaults: dict[str, Any] = {
+        "data.devices": devices,
+        "data.standardise": standardise,
+        "data.validation_share": DEFAULT_VALIDATION_SHARE if needs_validation(config, pace) else 0.0,
+        "fleet.concurrency": devices,
+        "fleet.turn": pace.default_turn,
+    }
+    if config.local.epochs is None:
+        defaults["local.steps"] = DEFAULT_STEPS
+    if not config.stop.model_dump(exclude_none=True):
+        defaults["stop.updates"] = DEFAULT_UPDATES
+    given = flatten(config)
+    config = with_keys(config, {key: value for key, value in defaults.items() if given[key] is None})
+
+    concurrency, turn = config.fleet.concurrency or devices, config.fleet.turn or 1
+    if concurrency > devices:
+        raise InputError(f"fleet.concurrency: {concurrency} places, but only {devices} devices")
+    if concurrency < devices and pace.threshold is not None and turn <= pace.threshold:
+        raise InputError(f"fleet.turn: a turn of {turn} would never meet the gate at method.threshold {pace.threshold}")
+    if needs_validation(config, pace) and not config.data.validation_share:
+        raise InputError("data.validation_share: must be above 0 to judge on the server or evaluate on validation data")
+    return config
+
+
+def _fleet(config: Config, dataset: Dataset) -> tuple[Fleet, list[str] | list[int]]:
+    names, wanted, origin = dataset.device_names(), config.data.devices, dataset.origin
+    if config.fleet.table:
+        from fedjax_ssp.fleet.tables import read_fleet  # pandas is slow to import
+
+        fleet, names = read_fleet(Path(config.fleet.table), names)
+        origin = config.fleet.table
+    else:
+        fleet = synthetic_fleet(config.fleet, len(names) if names else wanted or DEFAULT_DEVICES)
+    if wanted is not None and wanted != len(fleet):
+        raise InputError(f"data.devices: is {wanted}, but {origin} names {len(fleet)} devices")
+    ids: list[str] | list[int] = names if names else [*range(len(fleet))]
+    return with_hours(fleet, config, ids), ids
+
+
+def with_hours(fleet: Fleet, config: Config, names: Sequence[str | int]) -> Fleet:
+    if not config.fleet.availability:
+        return fleet
+    from fedjax_ssp.fleet.tables import read_availability
+
+    return replace(fleet, switches=read_availability(Path(config.fleet.availability), [str(name) for name in names]))
+
+
+def find_sites(config: Config) -> "dict[str, Site] | None":
+    """Where each device runs and keeps its file, if this is a real run of devices with files of their own."""
+    runtime = config.runtime
+    if runtime.engine != "ray" or not (config.fleet.table or runtime.address):
+        return None
+    if not config.fleet.table:
+        raise InputError("fleet.table: with runtime.address, a table must give each device's node and data")
+    from fedjax_ssp.fleet.tables import read_sites
+
+    sites = read_sites(Path(config.fleet.table), on_cluster=bool(runtime.address))
+    return {name: sites[name] for name in natural_order(sites)} if sites else None

@@ -1,0 +1,140 @@
+"""What makes a run the same run, so that a changed one is refused by name."""
+
+import dataclasses
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedjax_ssp.config import Config, flatten
+from fedjax_ssp.data.federated import PROBE_EXAMPLES
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.executors.objective import each_example
+from fedjax_ssp.setup.experiment import Experiment
+from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder
+
+# Files count by their content, so they may move.
+_BY_CONTENT = ("data.source", "fleet.table", "fleet.availability", "model.start_from")
+_FREE = (
+    "stop.",
+    "checkpoint.",
+    "compare.",
+    "eval.every",
+    "eval.tensorboard",
+    "runtime.data_memory_mb",
+    "runtime.address",
+    "runtime.module_folder",
+    "runtime.timeout",
+)
+
+
+def describe(experiment: Experiment) -> dict[str, Any]:
+    """The content of `run.json`."""
+    federation, own, start = experiment.federation, experiment.own, experiment.task.start
+    shapes = [
+        (jax.tree_util.keystr(path), leaf.shape, leaf.dtype.name) for path, leaf in jax.tree.leaves_with_path(start)
+    ]
+    given = own.params is not None or experiment.config.model.start_from
+    return {
+        "format_version": FORMAT_VERSION,
+        "own_model": own.model is not None,
+        "keys": {key: value for key, value in flatten(experiment.config).items() if _is_fixed(key)},
+        "contents": {
+            "data.source": experiment.data_digest(),
+            "fleet.table": federation.fleet.speeds_digest(),
+            "fleet.availability": federation.fleet.hours_digest(),
+            "model": _digest(repr(shapes).encode()),
+            "model.start_from (or params)": _digest(*map(np.asarray, jax.tree.leaves(start))) if given else None,
+            "model.metrics": list(experiment.task.objective.metrics),
+            "method": _name(own.method),
+            "augment": _name(own.augment),
+        },
+        "behaviour": _behaviour(experiment),
+        "encoding": dataclasses.asdict(federation.data.encoding),
+        "devices": federation.names,
+        "step_seconds": federation.fleet.step_seconds.tolist(),
+    }
+
+
+def refuse_changes(folder: RunFolder, manifest: dict[str, Any]) -> None:
+    if folder.manifest.exists():
+        refuse_differences(folder.read_manifest(), manifest, folder.path)
+    else:
+        folder.refuse_strangers()
+
+
+def refuse_differences(saved: dict[str, Any], manifest: dict[str, Any], path: Path) -> None:
+    # A key that a later release added was at its default.
+    keys = flatten(Config()) | saved["keys"]
+    changes = [
+        f"{key} was {keys[key]!r} and is now {now!r}" for key, now in manifest["keys"].items() if keys[key] != now
+    ]
+    contents, behaviour = saved["contents"], saved["behaviour"]
+    if changes and manifest["contents"]["data.source"] != contents["data.source"]:
+        # Other data changes the keys whose defaults depend on it.
+        changes.insert(0, "data.source differs from the run's")
+    if not changes:
+        changed = [key for key, was in contents.items() if manifest["contents"][key] != was]
+        changed += [key for key, was in behaviour.items() if not _alike(was, manifest["behaviour"][key], key)]
+        if not changed and saved["devices"] != manifest["devices"]:
+            changed = ["fleet.table"]
+        changes = [f"{key} differs from the run's" for key in dict.fromkeys(changed)]
+    if changes:
+        raise InputError(f"{path} holds a run with other settings: {'; '.join(changes)}. Choose another --out.")
+
+
+def _is_fixed(key: str) -> bool:
+    return key not in _BY_CONTENT and not key.startswith(_FREE)
+
+
+def _name(function: Any) -> str | None:
+    return function and getattr(function, "__name__", "own")
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(b"".join(part if isinstance(part, bytes) else part.tobytes() for part in parts)).hexdigest()
+
+
+def _alike(was: list[float] | None, now: list[float] | None, key: str) -> bool:
+    if was is None or now is None:
+        return was is now
+    # A model may compute in bf16, which other accelerators round differently.
+    return len(was) == len(now) and np.allclose(was, now, rtol=0.02 if key == "model" else 1e-3, atol=1e-9)
+
+
+def _behaviour(experiment: Experiment) -> dict[str, list[float] | None]:
+    """Code has no content to compare, so the user's own model, loss and optimiser are known by what they give."""
+    task, data, own = experiment.task, experiment.federation.data, experiment.own
+    x, y = data.x[:PROBE_EXAMPLES], data.y[:PROBE_EXAMPLES]
+
+    def wave(like: Any) -> jax.Array:
+        return jnp.cos(jnp.arange(like.size) % 7).reshape(like.shape).astype(like.dtype)
+
+    def first_outputs() -> np.ndarray:
+        outputs = jax.tree.leaves(jax.jit(task.objective.outputs)(task.start, x))
+        sizes = np.abs(np.concatenate([np.asarray(leaf, float).ravel() for leaf in outputs]))
+        return np.array([part.sum() for part in np.array_split(sizes, 4)])
+
+    @jax.jit
+    def loss_values() -> jax.Array:
+        outputs = jax.eval_shape(task.objective.outputs, task.start, x)
+        return each_example(task.objective.loss, jax.tree.map(wave, outputs), jnp.asarray(y))
+
+    @jax.jit
+    def step_sizes() -> jax.Array:
+        optimizer, params = task.optimizer(task.constants(), 0), jax.tree.map(wave, task.start.params)
+        state, sizes = optimizer.init(params), []
+        for factor in (1.0, -3.0, 0.5):
+            updates, state = optimizer.update(jax.tree.map(lambda p, f=factor: f * p + 1, params), state, params)
+            sizes.append(sum(jnp.abs(leaf).astype(float).mean() for leaf in jax.tree.leaves(updates)))
+        return jnp.array(sizes)
+
+    probes: dict[str, Any] = {
+        "model": (own.model is not None or ":" in task.config.model.name, first_outputs),
+        "loss": (own.loss or task.config.model.loss, loss_values),
+        "optimizer": (own.optimizer, step_sizes),
+    }
+    return {key: np.nan_to_num(probe()).tolist() if given else None for key, (given, probe) in probes.items()}

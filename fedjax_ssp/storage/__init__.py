@@ -1,0 +1,1 @@
+"""The run folder: its logs, its checkpoints and its model."""

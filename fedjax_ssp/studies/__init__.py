@@ -1,0 +1,1 @@
+"""Questions that take more than one run, or none: compare, tune, plan, measure and replay."""

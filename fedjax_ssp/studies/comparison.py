@@ -1,0 +1,152 @@
+"""Runs a comparison: checks everything, tunes each method, then trains it on each reported seed."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from fedjax_ssp.api import Progress, run
+from fedjax_ssp.config import Config, with_keys
+from fedjax_ssp.data.sources import load_data
+from fedjax_ssp.errors import InputError, RunError
+from fedjax_ssp.methods import find_method
+from fedjax_ssp.reuse import Reuse
+from fedjax_ssp.setup import identity
+from fedjax_ssp.setup.experiment import Experiment, UserCode, prepare
+from fedjax_ssp.setup.federation import DEFAULT_VALIDATION_SHARE
+from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, locked, write_json
+from fedjax_ssp.studies.entrants import Entrant, find_entrants
+from fedjax_ssp.studies.standings import MANIFEST, Standings
+from fedjax_ssp.studies.tuning import Tuner
+from fedjax_ssp.timing.events import NANOSECONDS
+
+_DEFAULT_SLOWEST_JOBS = 50
+_log = logging.getLogger(__name__)
+
+
+def compare(
+    config: Config, labels: Sequence[str] | None, seeds: Sequence[int], out: Path, progress: Progress | None = None
+) -> Standings:
+    return _Comparison(config, labels or config.compare.methods, seeds, out, progress).run()
+
+
+class _Comparison:
+    def __init__(
+        self, config: Config, labels: Sequence[str], seeds: Sequence[int], out: Path, progress: Progress | None
+    ) -> None:
+        self._compare, self._seeds, self._out, self._progress = config.compare, seeds, out, progress
+        entrants = find_entrants(config, labels)
+        _check(config, entrants, seeds, out)
+        self._dataset, self._reuse = load_data(config), Reuse()
+        self._entrants = find_entrants(self._on_equal_terms(config, entrants), labels)
+        self._tuners = {
+            entrant.label: Tuner(entrant, config.compare, self._prepare, out / entrant.folder_name / "tuning.json")
+            for entrant in self._entrants
+            if entrant.search
+        }
+        for entrant in self._entrants:
+            self._refuse_changes(entrant)
+        self._done, self._total = 0, len(self._tuners) * config.compare.trials + len(entrants) * len(seeds)
+
+    def run(self) -> Standings:
+        with locked(self._out):
+            methods = [self._run_entrant(entrant) for entrant in self._entrants]
+            manifest = {
+                "format_version": FORMAT_VERSION,
+                "target": self._compare.target or self._entrants[0].config.stop.accuracy,
+                "seeds": list(self._seeds),
+                "methods": methods,
+            }
+            write_json(self._out / MANIFEST, manifest)
+            standings = Standings.read(self._out)
+            standings.write_csv()
+            standings.write_report()
+        return standings
+
+    def _prepare(self, config: Config) -> Experiment:
+        return prepare(config, self._dataset, UserCode(), self._reuse)
+
+    def _on_equal_terms(self, config: Config, entrants: Sequence[Entrant]) -> Config:
+        """One validation set, one grid and one stop for all, where the defaults would depend on the method."""
+        keys: dict[str, Any] = {"seed": self._seeds[0]}
+        judges = [find_method(entrant.config.method.name)(entrant.config.method).pace.judge for entrant in entrants]
+        if "server" in judges or any(entrant.search for entrant in entrants):
+            if config.data.validation_share == 0:
+                raise InputError("data.validation_share: must be above 0 to tune, or to judge on the server")
+            keys["data.validation_share"] = config.data.validation_share or DEFAULT_VALIDATION_SHARE
+        plain = self._prepare(with_keys(config, keys | {"method.name": "asp"}))
+        if config.compare.target is not None and "accuracy" not in plain.task.objective.metrics:
+            raise InputError("compare.target: a regression has no accuracy")
+        keys["eval.every"] = plain.config.eval.every
+        if config.stop.time is None and config.stop.updates is None:
+            jobs = _DEFAULT_SLOWEST_JOBS * (1 if config.stop.accuracy is None else 20)
+            keys["stop.time"] = jobs * plain.workload.slowest_job() / NANOSECONDS
+        return with_keys(config, keys)
+
+    def _folder(self, entrant: Entrant, seed: int) -> Path:
+        return self._out / entrant.folder_name / f"seed-{seed}"
+
+    def _refuse_changes(self, entrant: Entrant) -> None:
+        tuner, folders = self._tuners.get(entrant.label), (self._out / entrant.folder_name).glob("seed-*")
+        if tuner and not tuner.finished:
+            if any(folders):
+                raise InputError(f"compare.trials: {entrant.label} has its runs in {self._out}. Choose another --out.")
+            return
+        config = entrant.configured(tuner.best() if tuner else {})
+        for seed in self._seeds:
+            folder = RunFolder(self._folder(entrant, seed))
+            if seed == self._seeds[0] or folder.path.exists():
+                identity.refuse_changes(folder, identity.describe(self._prepare(with_keys(config, {"seed": seed}))))
+
+    def _run_entrant(self, entrant: Entrant) -> dict[str, Any]:
+        tuned, warnings = {}, []
+        if tuner := self._tuners.get(entrant.label):
+            self._done += len(tuner.trials)
+            while len(tuner.trials) < self._compare.trials:
+                self._announce(f"{entrant.label}, trial {len(tuner.trials) + 1}")
+                tuner.try_next()
+            tuned, warnings = tuner.best(), tuner.warnings()
+        for warning in warnings:
+            _log.warning("%s", warning)
+        for seed in self._seeds:
+            self._announce(f"{entrant.label}, seed {seed}")
+            experiment, folder = (
+                self._prepare(with_keys(entrant.configured(tuned), {"seed": seed})),
+                self._folder(entrant, seed),
+            )
+            try:
+                run(experiment, folder, report=False)
+            except RunError as error:
+                # A run that diverged is a result; one that could not be saved is not.
+                if not RunFolder(folder).summary.exists():
+                    raise
+                _log.warning("%s, seed %d: %s", entrant.label, seed, error)
+        return {"label": entrant.label, "folder": entrant.folder_name, "tuned": tuned, "warnings": warnings}
+
+    def _announce(self, activity: str) -> None:
+        if self._progress:
+            self._progress(self._done / self._total, {"activity": activity})
+        self._done += 1
+
+
+def _check(config: Config, entrants: Sequence[Entrant], seeds: Sequence[int], out: Path) -> None:
+    if not entrants:
+        raise InputError("compare.methods: name at least one method")
+    if jax.process_count() > 1:
+        raise InputError("compare runs in one process; give each host a comparison of its own")
+    if len(set(seeds)) < len(seeds):
+        raise InputError("--seeds: a seed is given twice")
+    for seed in seeds:
+        with_keys(config, {"seed": seed})
+    if any(entrant.search for entrant in entrants):
+        if not config.compare.tuning_seeds:
+            raise InputError("compare.tuning_seeds: give at least one seed")
+        if both := set(seeds) & set(config.compare.tuning_seeds):
+            raise InputError(f"compare.tuning_seeds: {min(both)} is also a reported seed")
+    if RunFolder(out).manifest.exists():
+        raise InputError(f"{out}: holds a single run; choose another --out")
+    for name in ("comparison.csv", "report.html"):
+        if (out / name).exists() and not (out / MANIFEST).exists():
+            raise InputError(f"{out}: holds {name} but is not a comparison; choose another --out")

@@ -1,0 +1,34 @@
+"""Measures how long a local step really takes on this machine."""
+
+import statistics
+import time
+
+import jax
+
+from fedjax_ssp.executors.device import Job
+from fedjax_ssp.executors.mesh import MeshExecutor
+from fedjax_ssp.executors.server import Delivery
+from fedjax_ssp.setup.experiment import Experiment
+
+_SHORTEST_JOB_SECONDS = 0.3
+_REPEATS = 5
+
+
+def measure_step_seconds(experiment: Experiment) -> float:
+    """The median over long jobs on one accelerator, after compilation."""
+    data = experiment.federation.data
+    executor = MeshExecutor(experiment.task, data, experiment.shapes, experiment.workload, jax.local_devices()[:1])
+    device = int(data.sizes.argmax())
+
+    def seconds(steps: int) -> float:
+        started = time.perf_counter()
+        executor.start(Job(device, 0, steps, 0, 0, 1.0), due=0)
+        executor.receive(device, Delivery(1.0, 1.0, 0, 1))
+        executor.reports()
+        return time.perf_counter() - started
+
+    steps = 1
+    seconds(steps)
+    while seconds(steps) < _SHORTEST_JOB_SECONDS:
+        steps *= 2
+    return statistics.median(seconds(steps) for _ in range(_REPEATS)) / steps

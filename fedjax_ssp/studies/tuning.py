@@ -1,0 +1,181 @@
+"""Tunes one method with Optuna, on validation data and on seeds that are not reported."""
+
+import logging
+import math
+import statistics
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+
+from fedjax_ssp.api import run
+from fedjax_ssp.config import CompareConfig, Config, Range, with_keys
+from fedjax_ssp.errors import InputError, RunError
+from fedjax_ssp.setup.experiment import Experiment
+from fedjax_ssp.setup.identity import describe, refuse_differences
+from fedjax_ssp.storage import journal
+from fedjax_ssp.storage.folder import FORMAT_VERSION, read_json, write_json
+from fedjax_ssp.studies.entrants import Entrant, bounds
+
+# Scores are seconds to the target. A trial that misses it scores this much and more.
+_MISSED = 1e15
+# A trial is cut off when it has taken this many times as long as the best one.
+_PATIENCE = 2
+_EDGE = 0.05
+# A setting that only touches the target may never reach it on other data. So the best few race again, to a higher one.
+_FINALISTS = 4
+_FINAL_MARGIN = 0.01
+
+
+class Tuner:
+    """Each trial is written down when it ends, and depends only on those before it, so tuning can continue."""
+
+    def __init__(
+        self, entrant: Entrant, compare: CompareConfig, prepare: Callable[[Config], Experiment], path: Path
+    ) -> None:
+        self._entrant, self._compare, self._prepare, self._path = entrant, compare, prepare, path
+        self._target = compare.target or entrant.config.stop.accuracy
+        self._space = {key: self._distribution(key, values) for key, values in entrant.search.items()}
+        self._identity = describe(prepare(with_keys(entrant.config, {"seed": compare.tuning_seeds[0]})))
+        self._identity["keys"] |= {
+            "compare.search": repr(entrant.search),
+            "compare.target": self._target,
+            "compare.tuning_seeds": compare.tuning_seeds,
+        }
+        self.trials: list[dict[str, Any]] = []
+        self._winner: dict[str, Any] | None = None
+        if path.exists():
+            saved = read_json(path)
+            refuse_differences(saved["identity"], self._identity, path.parent)
+            self.trials, self._winner = saved["trials"], saved["winner"]
+        if len(self.trials) > compare.trials:
+            raise InputError(f"compare.trials: {path.parent} has had {len(self.trials)} already. Choose another --out.")
+
+    def try_next(self) -> None:
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        sampler = optuna.samplers.TPESampler(seed=len(self.trials), n_startup_trials=max(4, self._compare.trials // 3))
+        study = optuna.create_study(sampler=sampler)
+        for past in self.trials:
+            study.add_trial(optuna.create_trial(params=past["point"], distributions=self._space, value=past["score"]))
+        point = study.ask(self._space).params
+        values = self._values(point)
+        same = next((past for past in self.trials if past["point"] == point), None)
+        limit = _PATIENCE * min((trial["score"] for trial in self.trials), default=_MISSED)
+        self.trials.append(
+            same or {"point": point, "values": values, "score": self._score(values, self._target, limit)}
+        )
+        self._winner = None
+        self._save()
+
+    @property
+    def finished(self) -> bool:
+        return len(self.trials) == self._compare.trials and self._winner is not None
+
+    def best(self) -> dict[str, Any]:
+        if self._winner is None:
+            self._winner = self._run_final()
+            self._save()
+        return self._winner
+
+    def _run_final(self) -> dict[str, Any]:
+        ranked = sorted(self.trials, key=lambda trial: trial["score"])
+        reached = {repr(trial["values"]): trial["values"] for trial in ranked if trial["score"] < _MISSED}
+        finalists, scores = list(reached.values())[:_FINALISTS], list[float]()
+        if self._target is None or len(finalists) < 2:
+            return ranked[0]["values"]
+        higher = min(self._target + _FINAL_MARGIN, (self._target + 1) / 2)
+        for values in finalists:
+            # Past this, the mean over the seeds cannot win.
+            limit = min(scores, default=_MISSED) * len(self._compare.tuning_seeds)
+            scores.append(self._score(values, higher, limit))
+        return finalists[scores.index(min(scores))]
+
+    def _save(self) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        found = {"trials": self.trials, "winner": self._winner}
+        write_json(self._path, {"format_version": FORMAT_VERSION, "identity": self._identity, **found})
+
+    def warnings(self) -> list[str]:
+        label, found = self._entrant.label, []
+        if min(trial["score"] for trial in self.trials) >= _MISSED:
+            found.append(f"{label}: no tuning trial reached the target; the nearest was taken.")
+        for key, value in self.best().items():
+            if self._is_at_edge(key, value):
+                found.append(
+                    f"{label}: the best {key}, {value:g}, is at the edge of its range; a wider one may do better."
+                )
+        return found
+
+    def _is_at_edge(self, key: str, value: Any) -> bool:
+        values = self._entrant.search[key]
+        if isinstance(values, Range):
+            place = math.log(value / values.low) / math.log(values.high / values.low)
+            low, high = place <= _EDGE, place >= 1 - _EDGE
+        elif _is_ordered(values):
+            low, high = value == min(values), value == max(values)
+        else:
+            return False
+        return (low and value > 0 and self._allows(key, value, -1)) or (high and self._allows(key, value, 1))
+
+    def _allows(self, key: str, value: float, direction: int) -> bool:
+        """One step, for example, is as few as there can be."""
+        try:
+            self._entrant.configured({key: value + direction if isinstance(value, int) else value * 1.1**direction})
+        except InputError:
+            return False
+        return True
+
+    def _distribution(self, key: str, values: Range | list[Any]) -> BaseDistribution:
+        if isinstance(values, list):
+            places = range(len(values))
+            return IntDistribution(0, places[-1]) if _is_ordered(values) else CategoricalDistribution(places)
+        low, high = bounds(self._entrant, key, values)
+        return IntDistribution(low, int(high), log=True) if isinstance(low, int) else FloatDistribution(low, high, True)
+
+    def _values(self, point: dict[str, Any]) -> dict[str, Any]:
+        def value(values: Range | list[Any], at: Any) -> Any:
+            return values[at] if isinstance(values, list) else float(f"{at:.3g}") if isinstance(at, float) else at
+
+        return {key: value(self._entrant.search[key], at) for key, at in point.items()}
+
+    def _score(self, values: dict[str, Any], target: float | None, time_limit: float) -> float:
+        """The mean time to the target or, with no target, the mean final loss."""
+        seeds, scores = self._compare.tuning_seeds, list[float]()
+        config = self._entrant.configured(values)
+        keys: dict[str, Any] = {"eval.split": "validation", "eval.tensorboard": False}
+        if target is not None:
+            keys["stop.accuracy"] = target
+            if time_limit < _MISSED:
+                keys["stop.time"] = min(max(time_limit, 1e-9), config.stop.time or math.inf)
+        for seed in seeds:
+            try:
+                with _no_word_of_refusals():
+                    result = run(self._prepare(with_keys(config, keys | {"seed": seed})), None)
+            except (RunError, InputError):  # diverged, or values that do not go together
+                return 4 * _MISSED
+            if target is None:
+                scores.append(result.summary["loss"])
+            elif (shortfall := target - max(row["accuracy"] for row in result.metrics)) > 0:
+                return _MISSED * (2 - len(scores) / len(seeds) + shortfall)
+            else:
+                scores.append(result.summary["time"])
+        mean = statistics.fmean(scores)
+        return mean if math.isfinite(mean) else 4 * _MISSED
+
+
+@contextmanager
+def _no_word_of_refusals() -> Iterator[None]:
+    """Some trials are bound to diverge."""
+    log = logging.getLogger(journal.__name__)
+    was, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = was
+
+
+def _is_ordered(values: list[Any]) -> bool:
+    return all(type(value) in (int, float) for value in values) and len(values) > 1

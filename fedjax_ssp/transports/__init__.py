@@ -1,0 +1,1 @@
+"""How bytes reach real devices and come back."""

@@ -1,0 +1,105 @@
+import gc
+import weakref
+
+import jax
+import numpy as np
+import pytest
+
+from fedjax_ssp import InputError
+from fedjax_ssp.executors.layout import Feed, Layout
+from fedjax_ssp.executors.placement import Placement
+from fedjax_ssp.simulation import Simulation
+from tests.helpers import as_data, assert_close, assert_same_run, blobs, experiment, schedule_of, train
+
+MLP = {"model.name": "mlp", "model.hidden": [8], "local.optimizer": "adam", "local.learning_rate": 0.01}
+
+
+@pytest.mark.parametrize(
+    ("keys", "accelerators"),
+    [({}, 1), ({}, 4), ({"runtime.block_width": 2}, 2), ({"runtime.data_memory_mb": 0.0004}, 2)],
+    ids=["one", "four", "side by side", "fed from the host"],
+)
+def test_every_layout_agrees_with_the_serial_executor(keys, accelerators, tmp_path):
+    serial = train(MLP | {"runtime.executor": "serial"}, tmp_path / "serial")
+    mesh = train(MLP | keys, tmp_path / "mesh", accelerators)
+    assert mesh.summary["accelerators"] == min(accelerators, jax.device_count())
+    assert schedule_of(tmp_path / "mesh") == schedule_of(tmp_path / "serial")
+    assert_close(mesh.params, serial.params)
+
+
+def test_one_of_two_hosts_lets_go_of_the_other_ones_examples(monkeypatch):
+    arrays, accelerators = blobs([10, 20, 40, 80]), jax.devices()[:2]
+    if len(accelerators) < 2:
+        pytest.skip("needs two accelerators")
+    pretence = {"process_count": 2, "device_count": 2, "devices": accelerators, "local_devices": accelerators[1:]}
+    for name, value in pretence.items():
+        monkeypatch.setattr(jax, name, lambda value=value: value)
+    prepared = experiment(data=as_data(arrays))
+    data, own, whole = prepared.federation.data, arrays["x"][10:70].copy(), weakref.ref(arrays["x"])
+    assert len(data.x) == 4 + 60 and (data.x[data.rows_of(np.array([1, 2]))] == own).all()
+    assert (data.labels_of(np.array([3])) == arrays["y"][70:]).all()
+    del arrays
+    gc.collect()
+    assert whole() is None
+
+
+@pytest.mark.slow
+def test_more_jobs_in_flight_than_stored_versions():
+    data, keys = as_data(blobs([3] * 90)), {"method.name": "asp", "fleet.jitter": 0.5, "stop.updates": 700}
+    assert_close(train(keys, data=data).params, train(keys | {"runtime.executor": "serial"}, data=data).params)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["nowait_ssp", "ca2fl"])
+def test_a_run_continues_on_another_number_of_accelerators(method, tmp_path):
+    keys = {"method.name": method}
+    for stop, accelerators in ((1.7, 4), (3.3, 2), (5, 4)):
+        parts = train(keys | {"stop.time": stop}, tmp_path / "parts", accelerators)
+    assert_close(parts.params, train(keys, tmp_path / "whole").params)
+    assert schedule_of(tmp_path / "parts") == schedule_of(tmp_path / "whole")
+
+
+@pytest.mark.slow
+def test_the_serial_executor_resumes(tmp_path):
+    keys = {"runtime.executor": "serial", "method.drift_correction": True}
+    train(keys, tmp_path / "whole")
+    for stop in (2.3, 5):
+        train(keys | {"stop.time": stop}, tmp_path / "parts")
+    assert_same_run(tmp_path / "parts", tmp_path / "whole")
+
+
+def test_one_large_device_does_not_pad_the_others():
+    data = experiment(data=as_data(blobs([600] + [4] * 100))).federation.data
+    placement = Placement(jax.devices()[:1])
+    (x, _), _ = Feed(data, Layout([1] * 101, 1), placement, None).for_block([])
+    assert 1000 <= len(x) <= 1125
+
+
+@pytest.mark.slow
+def test_memory_and_compilation_level_off_with_devices_of_many_sizes(caplog):
+    keys = {"stop.time": None, "stop.updates": 3000, "fleet.jitter": 0.3, "fleet.concurrency": 20}
+    simulation = Simulation(experiment(keys, as_data(blobs(np.arange(1, 61)))))
+    moments = simulation.advance()
+
+    def live_bytes(updates):
+        while simulation.ledger.updates < updates:
+            next(moments)
+        simulation.journal.settle(simulation.executor.reports())
+        gc.collect()
+        return sum(array.nbytes for array in jax.live_arrays())
+
+    with jax.log_compiles():
+        early = live_bytes(300)
+        assert "Compiling" in caplog.text
+        caplog.clear()
+        assert live_bytes(3000) <= early
+        assert "Compiling" not in caplog.text
+
+
+def test_a_method_says_what_its_state_needs_before_it_starts(caplog, monkeypatch):
+    caplog.set_level("INFO", "fedjax_ssp")
+    Simulation(experiment({"method.name": "scaffold"}))
+    assert "scaffold keeps" in caplog.text
+    monkeypatch.setattr("fedjax_ssp.simulation._available_bytes", lambda: 200)
+    with pytest.raises(InputError, match="scaffold needs"):
+        Simulation(experiment({"method.name": "scaffold"}))
