@@ -3,32 +3,23 @@
 Importing this package does not start JAX's accelerators or change its settings.
 """
 
-from fedjax_ssp.api import Result, train
-from fedjax_ssp.config import Config, load_config
-from fedjax_ssp.data.dataset import from_arrays
-from fedjax_ssp.data.sources import load_data
-from fedjax_ssp.errors import InputError, RunError
-from fedjax_ssp.kernels.aggregation import aggregate
-from fedjax_ssp.kernels.comparison import replace_if_better
-from fedjax_ssp.kernels.local import local_steps
-from fedjax_ssp.methods.method import Method
-from fedjax_ssp.storage.saved_model import TrainedModel, load_model
-from fedjax_ssp.timing.pace import Pace
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "Config",
-    "InputError",
-    "Method",
-    "Pace",
-    "Result",
-    "RunError",
-    "TrainedModel",
-    "aggregate",
-    "from_arrays",
-    "load_config",
-    "load_data",
-    "load_model",
-    "local_steps",
-    "replace_if_better",
-    "train",
-]
+if TYPE_CHECKING:
+    from fedjax_ssp.exports import *  # noqa: F403
+
+
+def __getattr__(name: str) -> Any:
+    """JAX takes seconds to import, and the command must be able to catch a Ctrl-C by then."""
+    if name in ("cli", "exports") or (name.startswith("_") and name != "__all__"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    exports = importlib.import_module("fedjax_ssp.exports")
+    globals().update({key: getattr(exports, key) for key in ("__all__", *exports.__all__)})
+    if name not in globals():
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __getattr__("__all__")

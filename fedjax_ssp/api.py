@@ -1,28 +1,29 @@
-"""Drives one run from its start or its checkpoint to its stop."""
+"""`train`: read, build, loop, save."""
 
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import jax
-
-from fedjax_ssp.config import Config
+from fedjax_ssp.config import Config, to_toml
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.errors import InputError, RunError
-from fedjax_ssp.executors.hosts import Interrupted, SaveTimer
+from fedjax_ssp.executors.hosts import is_first_host
 from fedjax_ssp.executors.objective import Augmentation, Measure
 from fedjax_ssp.executors.task import Optimizer
-from fedjax_ssp.loop import Course
+from fedjax_ssp.loop import train_until_stop
 from fedjax_ssp.methods import MethodFactory
-from fedjax_ssp.setup.experiment import Experiment, UserCode, prepare
+from fedjax_ssp.paths import local_path
+from fedjax_ssp.report.writing import write_run_report
+from fedjax_ssp.run import Result, Run
+from fedjax_ssp.setup.experiment import Experiment, prepare
 from fedjax_ssp.setup.federation import find_sites
 from fedjax_ssp.setup.idle_keys import warn_of_idle_keys
-from fedjax_ssp.simulation import Simulation
-from fedjax_ssp.storage.folder import FORMAT_VERSION
-from fedjax_ssp.storage.saved_model import TrainedModel
+from fedjax_ssp.setup.manifest import describe
+from fedjax_ssp.setup.user_code import UserCode
+from fedjax_ssp.storage.folder import RunFolder, write_atomically, write_json
+from fedjax_ssp.storage.saved_model import write_model
 from fedjax_ssp.storage.writer import RunWriter
 from fedjax_ssp.timing.events import NANOSECONDS
 from fedjax_ssp.transports import ray_cluster
@@ -31,21 +32,6 @@ from fedjax_ssp.transports import ray_cluster
 Progress = Callable[[float | None, dict[str, Any]], None]
 
 _PROGRESS_SECONDS = 0.1
-
-
-@dataclass(frozen=True)
-class Result:
-    """A finished run."""
-
-    model: TrainedModel
-    metrics: list[dict[str, Any]]  # the rows of metrics.csv
-    summary: dict[str, Any]  # summary.json
-    config: Config  # with every default filled in
-
-    @property
-    def params(self) -> dict[str, Any]:
-        """The final global model's parameters, as a nested dict of arrays."""
-        return self.model.params
 
 
 def train(
@@ -82,112 +68,82 @@ def train(
     if config is not None and not isinstance(config, Config):
         raise InputError(f"config: expected a fedjax_ssp.Config, but got {type(config).__name__}")
     own = UserCode(model, loss, optimizer, metrics, params, augment, method)
-    return launch(Config() if config is None else config, data, own, None if out is None else Path(out))
+    return launch(Config() if config is None else config, data, own, None if out is None else local_path(out, "out"))
 
 
 def launch(
     config: Config, data: Dataset | None, own: UserCode, out: Path | None, progress: Progress | None = None
 ) -> Result:
-    sites = find_sites(config)
+    if config.runtime.engine == "ray":
+        ray_cluster.share_accelerators()
+    earlier, sites = RunFolder(out).earlier_run() if out else None, find_sites(config)
     if sites is None:
-        experiment = prepare(config, data, own)
+        experiment = prepare(config, data, own, earlier=earlier)
         warn_of_idle_keys(experiment)
         return run(experiment, out, progress)
     if data is not None:
         raise InputError("data: the fleet table gives each device a file of its own, so pass no data")
-    with ray_cluster.session(config.runtime.address):
-        from fedjax_ssp.realtime.run import with_own_files  # needs Ray
+    from fedjax_ssp.realtime.run import with_own_files  # it imports pandas
 
-        with with_own_files(config, sites, own) as course:
-            return _drive(course, out, progress, report=True)
+    with with_own_files(config, sites, own, earlier) as real:
+        return drive(real, out, progress)
 
 
 def run(experiment: Experiment, out: Path | None, progress: Progress | None = None, report: bool = True) -> Result:
     if experiment.config.runtime.engine == "simulator":
-        return _drive(Simulation(experiment), out, progress, report)
-    with ray_cluster.session(None):
-        from fedjax_ssp.realtime.run import with_imitated_devices  # needs Ray
+        return drive(Run.simulated(experiment), out, progress, report)
+    from fedjax_ssp.realtime.run import with_imitated_devices
 
-        with with_imitated_devices(experiment) as course:
-            return _drive(course, out, progress, report)
+    with with_imitated_devices(experiment) as real:
+        return drive(real, out, progress, report)
 
 
-def _drive(course: Course, out: Path | None, progress: Progress | None, report: bool) -> Result:
-    started = time.monotonic()
-    with ExitStack() as stack:
-        writer = stack.enter_context(RunWriter(course, out)) if out else None
-        _advance(course, writer, progress)
+def drive(run: Run, out: Path | None, progress: Progress | None = None, report: bool = True) -> Result:
+    experiment, started = run.experiment, time.monotonic()
+    writer = RunWriter(run, RunFolder(out)) if out else None
+    with writer.open(describe(experiment), to_toml(run.config, experiment.from_python())) if writer else nullcontext():
+        stopped_by = train_until_stop(run, writer, _observer(run, progress))
         saved = writer.save(wait=True) if writer else True
-        result = _finish(course, time.monotonic() - started + (writer.earlier_seconds if writer else 0))
+        result = run.finish(stopped_by, writer.wall_seconds() if writer else time.monotonic() - started)
         if writer:
-            writer.write_results(result.model, result.summary, report)
+            _write_results(run, result, writer.folder, report)
     if not saved:
         raise RunError(f"The last checkpoint could not be saved in {out}, though the model was.")
-    _raise_if_stuck(course)
+    _raise_if_stuck(run, result.summary["stopped_by"])
     return result
 
 
-def _advance(course: Course, writer: RunWriter | None, progress: Progress | None) -> None:
-    timer, shown = SaveTimer(course.config.checkpoint.every), 0.0
-    with timer.catching_signals() if writer else ExitStack():
-        for rows in course.advance():
-            if progress and time.monotonic() - shown > _PROGRESS_SECONDS:
-                shown = time.monotonic()
-                progress(_fraction_done(course), course.journal.rows[-1] if course.journal.rows else {})
-            if writer is None:
-                continue
-            for row in rows:
-                writer.note(row)
-            due, signal_number = timer.check()
-            if signal_number:
-                if not writer.save(wait=True):
-                    raise RunError("Interrupted, and the checkpoint could not be saved.")
-                raise Interrupted(signal_number)
-            if due and not course.stop:
-                writer.save(wait=False)
-                timer.saved()
+def _observer(run: Run, progress: Progress | None) -> Callable[[list[dict[str, Any]]], bool]:
+    shown, stop = 0.0, run.config.stop
+
+    def observe(rows: list[dict[str, Any]]) -> bool:
+        nonlocal shown
+        if progress and time.monotonic() - shown > _PROGRESS_SECONDS:
+            shown, pairs = time.monotonic(), ((run.time / NANOSECONDS, stop.time), (run.ledger.updates, stop.updates))
+            done = max((so_far / limit for so_far, limit in pairs if limit), default=None)
+            progress(done, run.journal.rows[-1] if run.journal.rows else {})
+        return False
+
+    return observe
 
 
-def _fraction_done(course: Course) -> float | None:
-    stop = course.config.stop
-    pairs = ((course.time / NANOSECONDS, stop.time), (course.ledger.updates, stop.updates))
-    return max((done / limit for done, limit in pairs if limit), default=None)
+def _write_results(run: Run, result: Result, folder: RunFolder, report: bool) -> None:
+    run.journal.close()
+    write_model(folder.model, result.model.variables, run.experiment.task.objective.encoding)
+    if is_first_host():
+        for name, text in run.more_files().items():
+            write_atomically(folder.path / name, text)
+        write_json(folder.summary, result.summary)
+        if report:
+            write_run_report(folder)
 
 
-def _finish(course: Course, wall_seconds: float) -> Result:
-    experiment = course.experiment
-    journal, data = course.journal, experiment.federation.data
-    journal.settle(course.executor.reports())
-    last = course.measure()
-    if not journal.rows or journal.rows[-1]["time"] != last["time"]:
-        journal.add_row(last)
-    if journal.counts["refused_updates"] == journal.counts["arrivals"] > 0:
-        course.stop = "diverged"
-    summary = {
-        "method": experiment.config.method.name,
-        "stopped_by": course.stop,
-        **last,
-        "slowest_quarter_accuracy": course.scorer.slowest_quarter_accuracy(),
-        **course.totals(),
-        **{key: journal.counts[key] for key in ("comparisons", "replacements", "refused_updates")},
-        "devices": len(data.sizes),
-        "examples": data.examples,
-        "test_examples": data.test_examples,
-        "test_data": "held out of each device's examples" if data.test_is_held_out else "given",
-        "accelerators": len(course.executor.accelerators),
-        "wall_seconds": wall_seconds,
-        "format_version": FORMAT_VERSION,
-    }
-    model = TrainedModel(experiment.network, jax.device_get(course.executor.model()), data.encoding)
-    return Result(model, journal.rows, summary, experiment.config)
-
-
-def _raise_if_stuck(course: Course) -> None:
-    when = f"Stopped at {course.time / NANOSECONDS:g} seconds"
-    if course.stop == "deserted":
+def _raise_if_stuck(run: Run, stopped_by: str) -> None:
+    when = f"Stopped at {run.time / NANOSECONDS:g} seconds"
+    if stopped_by == "deserted":
         raise RunError(f"{when}: no device will ever be online again.")
-    if course.stop == "diverged":
-        names = ", ".join(map(repr, course.journal.refused_names()[:5]))
+    if stopped_by == "diverged":
+        names = ", ".join(map(repr, run.journal.refused_names()[:5]))
         raise RunError(
             f"{when}: every update is non-finite or malformed (devices {names}, ...). Try a lower local.learning_rate."
         )

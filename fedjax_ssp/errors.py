@@ -1,7 +1,8 @@
-"""The two failures that users are meant to see."""
+"""The failures that users are meant to see."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -10,6 +11,30 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run cannot go on. What it had is saved; the command exits with status 1."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """SIGINT or SIGTERM ended the run, after it was saved."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__()
+        self.signal_number = signal_number
+
+
+@contextmanager
+def blaming(cause: str) -> Iterator[None]:
+    """Around the user's own code, or the content of a file, where anything can go wrong."""
+    try:
+        yield
+    except (InputError, RunError):
+        raise
+    except Exception as error:
+        detail = f"it lacks {error}" if isinstance(error, KeyError) else str(error).strip().partition("\n")[0]
+        raise InputError(f"{cause}: {detail[:400]}") from error
+
+
+def missing_extra(key: str, extra: str) -> InputError:
+    return InputError(f'{key}: needs an extra: pip install ".[{extra}]" in the project folder')
 
 
 def suggest(word: str, known: Iterable[str], cutoff: float = 0.5) -> str:

@@ -1,122 +1,85 @@
-"""A run in progress, on either clock: its records, its stop and its saved state."""
+"""The host loop, for the simulator and for real machines alike.
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from typing import Any, Protocol
+The clock says who works when, in events, and never looks at a value. The executor computes what the
+events mean, and has no clock. This loop carries the one to the other.
+"""
 
-from fedjax_ssp.errors import InputError
+from collections.abc import Callable, Iterable
+
+from fedjax_ssp.executors.device import Job
 from fedjax_ssp.executors.executor import Executor
-from fedjax_ssp.scoring.scorer import Scorer
-from fedjax_ssp.setup.experiment import FIXED_COLUMNS, Experiment
-from fedjax_ssp.simulate import Moment, limit_reached
-from fedjax_ssp.storage.journal import Journal
-from fedjax_ssp.timing.events import NANOSECONDS, Event
-from fedjax_ssp.timing.ledger import Ledger
+from fedjax_ssp.methods.method import Receipt
+from fedjax_ssp.run import Run
+from fedjax_ssp.scoring.scorer import Row
+from fedjax_ssp.storage.writer import RunWriter
+from fedjax_ssp.timing import events as ev
+from fedjax_ssp.timing.lifecycle import limit_reached
 
-Row = dict[str, Any]
-
-_MAX_WAITING_EVENTS = 8192
-
-
-class Clockwork(Protocol):
-    """What drives the coordinator: the schedule, or the dispatcher of a real run."""
-
-    def unfinished(self, time: int) -> Iterable[Event]: ...
-
-    def state(self) -> dict[str, Any]: ...
-
-    def restore(self, state: dict[str, Any]) -> None: ...
+# Reading the executor's reports makes it catch up, so it is done seldom.
+_MAX_UNWRITTEN_EVENTS = 8192
 
 
-class Course(ABC):
-    def __init__(self, experiment: Experiment, executor: Executor, clockwork: Clockwork, scorer: Scorer) -> None:
-        self.experiment, self.config = experiment, experiment.config
-        self.executor, self.scorer, self._clockwork = executor, scorer, clockwork
-        work, task = experiment.workload, experiment.task
-        self.time = -1
-        self.stop: str | None = None
-        self.ledger = Ledger(len(work.sizes), work.message_bytes)
-        columns = list(dict.fromkeys([*FIXED_COLUMNS, *task.objective.metrics]))
-        self.journal = Journal(experiment.federation.names, columns, task.pace.judge)
-        self._updates_before = 0  # at the moment before the present one
-        self._accuracy: float | None = None  # if an evaluation came in at the present moment
+def train_until_stop(run: Run, writer: RunWriter | None, observe: Callable[[list[Row]], bool]) -> str:
+    """Return why the run stopped. `observe` is given each moment's new rows of metrics, and may say stop."""
+    stop, every = run.config.stop, ev.nanoseconds(run.config.eval.every or 1)
+    if run.time >= 0 and (reason := _outcome(run) or limit_reached(stop, run.time, run.ledger.updates)):
+        return reason  # a continued run that is at its stop already
 
-    @abstractmethod
-    def _moments(self) -> Iterator[Moment]:
-        """From now to the stop, each already played on the executor."""
+    for moment in run.clock.moments(stop, every, after=run.time):
+        run.move_to(moment.time)
+        play(moment.events, run.executor, run.population_shares, run.clock.due)
+        run.ledger.record(moment.events)
+        run.journal.waiting += moment.events
+        if moment.evaluate or len(run.journal.waiting) > _MAX_UNWRITTEN_EVENTS:
+            run.write_events()
 
-    def _evaluations(self, moment: Moment) -> list[Row]:
-        """The rows that are finished at this moment."""
-        return [self.measure()] if moment.evaluate else []
+        if moment.evaluate:
+            run.start_evaluation()
+        rows = run.scorer.finished(wait=moment.stop is not None)
+        for row in rows:
+            run.add_row(row)
+            if writer:
+                writer.show(row)
 
-    def advance(self) -> Iterator[list[Row]]:
-        """Run to the stop. Yield after each moment, with its new rows of metrics."""
-        if self.time >= 0 and self._check_stop(limit_reached(self.config.stop, self.time, self.ledger.updates)):
-            return
-        for moment in self._moments():
-            if moment.time > self.time:
-                self.time, self._updates_before, self._accuracy = moment.time, self.ledger.updates, None
-            self.ledger.record(moment.events)
-            self.journal.waiting += moment.events
-            if moment.evaluate or len(self.journal.waiting) > _MAX_WAITING_EVENTS:
-                self.journal.settle(self.executor.reports())
-            rows = self._evaluations(moment)
-            for row in rows:
-                self.journal.add_row(row)
-                self._accuracy = max(self._accuracy or 0.0, row["accuracy"] or 0.0)
-            self._check_stop(moment.stop)
-            yield rows
-            if self.stop:
-                return
+        asked_to_stop = observe(rows)
+        if reason := _outcome(run) or moment.stop or ("callback" if asked_to_stop else None):
+            return reason
+        if writer:
+            writer.save_if_due()
+    raise AssertionError("a clock's last moment has a stop")
 
-    def _check_stop(self, reason: str | None) -> bool:
-        if self._accuracy is not None:
-            if self.config.stop.accuracy is not None and self._accuracy >= self.config.stop.accuracy:
-                reason = "accuracy"
-            elif self.journal.all_refused(self.experiment.workload.remaining(self.time)):
-                reason = "diverged"
-        self.stop = reason
-        return reason is not None
 
-    def _counters(self) -> Row:
-        """A row that still lacks its scores."""
-        ledger = self.ledger
-        traffic = {"updates": ledger.updates, "bytes_up": ledger.bytes_up, "bytes_down": ledger.bytes_down}
-        steps = ledger.steps + ledger.extra_steps
-        return {"time": self.time / NANOSECONDS, **traffic, "loss": None, "accuracy": None, "steps": steps}
+def play(
+    events: Iterable[ev.Event], executor: Executor, population_shares: list[float], due: Callable[[int], int]
+) -> None:
+    """Have the executor do what the events mean. They may also come from a log."""
+    for event in events:
+        match event:
+            case ev.Download(_, device, iteration, _, share, updates, steps, extra_steps):
+                executor.start(Job(device, iteration, steps, extra_steps, updates, share), due(device))
+            case ev.Arrival(_, device, _, share, staleness, applied):
+                executor.receive(
+                    device, Receipt(share, population_shares[device], staleness, 0, len(population_shares))
+                )
+                if applied:
+                    executor.commit()
+            case ev.Commit():
+                executor.commit()
+            case ev.Offer(_, device, iteration, share, extra_steps):
+                executor.start(Job(device, iteration, 0, extra_steps, 0, share), due(device))
+            case ev.OfferArrival():
+                executor.judge(event.device)
+            case ev.Drop():
+                executor.cancel(event.device)
+            case ev.EndTurn():
+                executor.forget(event.device)
 
-    def measure(self) -> Row:
-        return self._counters() | self.scorer.means((self.ledger.updates, self.journal.counts["replacements"]))
 
-    def totals(self) -> dict[str, Any]:
-        return self.ledger.totals(self.time, self._clockwork.unfinished(self.time))
-
-    def extra_files(self) -> dict[str, str]:
-        return {}
-
-    def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        self.journal.settle(self.executor.reports())
-        arrays, executor = self.executor.state()
-        return arrays, {
-            "time": self.time,
-            "updates_before": self._updates_before,
-            "accuracy": self._accuracy,
-            "executor": executor,
-            "schedule": self._clockwork.state(),
-            "ledger": self.ledger.state(),
-            "journal": self.journal.state(),
-        }
-
-    def restore(self, arrays: dict[str, Any], document: dict[str, Any]) -> None:
-        self.time, self._updates_before, self._accuracy = (
-            document[key] for key in ("time", "updates_before", "accuracy")
-        )
-        if passed := limit_reached(self.config.stop, self.time - 1, self._updates_before):
-            raise InputError(
-                f"stop.{passed}: the run is past that already, at {self.time / NANOSECONDS:g} s and "
-                f"{document['ledger']['updates']} updates. Give a later stop, or another --out."
-            )
-        self.executor.restore(arrays, document["executor"])
-        self._clockwork.restore(document["schedule"])
-        self.ledger.restore(document["ledger"])
-        self.journal.restore(document["journal"])
+def _outcome(run: Run) -> str | None:
+    """A reason to stop that only an evaluation shows."""
+    if not run.newest_rows:
+        return None
+    target = run.config.stop.accuracy
+    if target is not None and any((row["accuracy"] or 0) >= target for row in run.newest_rows):
+        return "accuracy"
+    return "diverged" if run.journal.all_refused(run.experiment.workload.remaining(run.time)) else None

@@ -15,7 +15,8 @@ import fedjax_ssp as fs
 from fedjax_ssp import api
 from fedjax_ssp.methods import METHODS
 from fedjax_ssp.reuse import Reuse
-from fedjax_ssp.setup.experiment import UserCode, prepare
+from fedjax_ssp.setup.experiment import prepare
+from fedjax_ssp.setup.user_code import UserCode
 
 ROOT = Path(__file__).resolve().parents[1]
 SIZES = (7, 12, 3, 20, 9)
@@ -58,6 +59,7 @@ BASE = {
     "stop.time": 5.0,
     "eval.every": 1.0,
 }
+BUSY = {"fleet.jitter": 0.2, "fleet.concurrency": 4, "fleet.turn": 3, "stop.time": 8}
 _REUSE = Reuse(size=100)
 
 
@@ -101,6 +103,13 @@ def events(folder, *kinds):
 def code_blocks(page):
     """The language and the text of each example on a page of the docs."""
     return re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def manual_examples():
+    """All that the Python on the page about adding a method defines."""
+    names = {"__name__": "manual"}
+    exec("\n".join(text for language, text in code_blocks("docs/new-method.md") if language == "python"), names)
+    return names
 
 
 def contents(folder):

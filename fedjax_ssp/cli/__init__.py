@@ -6,23 +6,26 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedjax_ssp import plugins
-from fedjax_ssp.cli.arguments import parse
-from fedjax_ssp.cli.display import LogHandler
-from fedjax_ssp.errors import InputError, RunError
-from fedjax_ssp.executors.hosts import Interrupted
+from fedjax_ssp.cli.interrupts import ending_at_once, ending_at_second_interrupt
+from fedjax_ssp.errors import InputError, Interrupted, RunError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
+    with ending_at_once():
+        from fedjax_ssp import plugins
+        from fedjax_ssp.cli.arguments import parse
+        from fedjax_ssp.cli.display import LogHandler
+
     log = logging.getLogger("fedjax_ssp")
     log.handlers, log.propagate = [LogHandler()], False
     log.setLevel(logging.INFO)
     logging.getLogger("urllib3").setLevel(logging.ERROR)  # it would announce each retry of a download
-    plugins.search_folder(Path.cwd())
     try:
-        options = parse(sys.argv[1:] if arguments is None else arguments)
-        options.command(options)
+        with ending_at_second_interrupt():
+            plugins.search_folder(Path.cwd())
+            options = parse(sys.argv[1:] if arguments is None else arguments)
+            options.command(options)
         return 0
     except InputError as error:
         log.error("error: %s", error)
@@ -30,8 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (RunError, OSError) as error:
-        log.error("error: %s", error)
+    except (RunError, OSError, MemoryError) as error:
+        log.error("error: %s", str(error) or "out of memory")
         return 1
     except Interrupted as interruption:
         log.warning("Interrupted and saved. The same command with the same --out continues the run.")

@@ -11,9 +11,11 @@ from pydantic_settings import BaseSettings, CliSettingsSource, SettingsError
 
 from fedjax_ssp import plugins
 from fedjax_ssp.cli import commands
-from fedjax_ssp.config import Config, flatten, load_config, with_keys
+from fedjax_ssp.config import Config, code_references, flatten, load_config, with_keys
 from fedjax_ssp.config.problems import nearest_key
 from fedjax_ssp.errors import InputError
+from fedjax_ssp.paths import local_path
+from fedjax_ssp.storage.folder import RunFolder
 
 
 class _Flags(BaseSettings, Config):  # type: ignore[misc]
@@ -29,6 +31,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     def add(name: str, command: Callable[[argparse.Namespace], None], configured: bool) -> argparse.ArgumentParser:
         sub = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
         sub.set_defaults(command=command, flags=None)
+        if configured or name in ("predict", "replay"):
+            sub.add_argument("--trust-code", action="store_true", help="run any code that a run's config.toml names")
         if configured:
             sub.add_argument("config_file", nargs="?", type=Path, metavar="CONFIG.toml", help="flags win over it")
             if name in arguments[:1]:
@@ -85,25 +89,39 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         raise InputError(f"{word}: unknown argument.{advice}")
     if options.command is commands.compare and "seed" in options:
         raise InputError("--seed: compare runs each of --seeds")
+    for name, path in vars(options).items():
+        if isinstance(path, Path):
+            local_path(path, "--out" if name == "out" else name.replace("_", " "))
+            setattr(options, name, path.expanduser())
     if options.flags:
-        plugins.search_folder(options.config_file and options.config_file.resolve().parent)
-        options.config = _with_module_folder(load_config(options.config_file, _given(options)), options.config_file)
-        plugins.search_folder(options.config.runtime.module_folder)
+        options.config = _config(options.config_file, _given(options), options.trust_code)
     return options
+
+
+def _config(file: Path | None, given: dict[str, Any], trust_code: bool) -> Config:
+    config = load_config(file, given)
+    if file and (folder := RunFolder(file.parent)).manifest.exists() and file.name == folder.config.name:
+        folder.read_config(trust_code, keys=[key for key in flatten(config) if key not in given])
+        if "runtime.module_folder" in given:
+            plugins.search_folder(config.runtime.module_folder)
+        elif not trust_code and Path(config.runtime.module_folder or "").is_relative_to(folder.path):
+            config = with_keys(config, {"runtime.module_folder": None})
+        return _with_module_folder(config, None)
+    plugins.search_folder(file and file.parent)
+    plugins.search_folder(config.runtime.module_folder)
+    return _with_module_folder(config, file)
 
 
 def _with_module_folder(config: Config, file: Path | None) -> Config:
     """The run's `config.toml` lies elsewhere, and must still find the user's own code."""
-    model = config.model
-    names = (model.name, model.loss or "", *model.metrics, *config.data.augment, config.method.name)
-    if config.runtime.module_folder or not any(":" in name for name in names):
+    if config.runtime.module_folder or not code_references(config):
         return config
     return with_keys(config, {"runtime.module_folder": str(file.parent if file else Path())})
 
 
 def _positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:
     def positive_number(text: str) -> Any:
-        if not 0 < kind(text) < float("inf"):
+        if not 0 < kind(text) < 10**12:
             raise ValueError
         return kind(text)
 
@@ -134,8 +152,8 @@ def _given(options: argparse.Namespace) -> dict[str, Any]:
         if key in keys:
             try:
                 given |= flatten(options.flags(parsed_args={key: text})())
-            except SettingsError as error:
-                raise InputError(f"--{key}: cannot read {text!r}") from error
+            except (SettingsError, RecursionError) as error:
+                raise InputError(f"--{key}: cannot read {str(text)[:200]}") from error
     # The values in a table have no declared type, so `momentum=0.9` is read as in TOML.
     return {key: _typed(value) if isinstance(value, dict) else value for key, value in given.items()}
 
@@ -144,7 +162,7 @@ def _typed(table: dict[str, Any]) -> dict[str, Any]:
     def typed(value: Any) -> Any:
         try:
             return tomllib.loads(f"value = {value}")["value"] if isinstance(value, str) else value
-        except tomllib.TOMLDecodeError:
+        except (ValueError, RecursionError):
             return value
 
     return {name: typed(value) for name, value in table.items()}

@@ -12,11 +12,12 @@ import jax
 from fedjax_ssp import api
 from fedjax_ssp.cli import display
 from fedjax_ssp.cli.accelerators import set_up_jax
-from fedjax_ssp.errors import InputError
+from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.executors.hosts import is_first_host
 from fedjax_ssp.report.formatting import summary_rows
 from fedjax_ssp.report.writing import write_run_report
-from fedjax_ssp.setup.experiment import UserCode, prepare
+from fedjax_ssp.setup.experiment import prepare
+from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.storage.folder import RunFolder
 from fedjax_ssp.storage.saved_model import load_model
 from fedjax_ssp.studies import planning
@@ -43,6 +44,8 @@ def compare(options: Namespace) -> None:
     from fedjax_ssp.studies import comparison
 
     set_up_jax()
+    if options.config.runtime.engine == "ray":
+        ray_cluster.share_accelerators()
     out = options.out or _new_folder()
     with display.progress_bar("compare") as progress:
         standings = comparison.compare(options.config, options.methods, options.seeds, out, progress)
@@ -56,7 +59,8 @@ def report(options: Namespace) -> None:
     from fedjax_ssp.studies import standings
 
     if (options.folder / standings.MANIFEST).is_file():
-        standings.Standings.read(options.folder).write_report()
+        with blaming(f"{options.folder}: its logs are damaged"):
+            standings.Standings.read(options.folder).write_report()
     else:
         write_run_report(RunFolder(options.folder))
     print(f"Wrote {options.folder / 'report.html'}")
@@ -74,7 +78,7 @@ def predict(options: Namespace) -> None:
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # like every table that we read, whatever the locale
-    write_predictions(predict_file(load_model(options.folder), options.file), sys.stdout)
+    write_predictions(predict_file(load_model(options.folder, trust_code=options.trust_code), options.file), sys.stdout)
 
 
 def measure(options: Namespace) -> None:
@@ -82,9 +86,7 @@ def measure(options: Namespace) -> None:
     set_up_jax()
     seconds = measure_step_seconds(prepare(options.config, None, UserCode()))
     print(f"step_seconds = {seconds:.4g}")
-    print(
-        f"# On one {jax.local_devices()[0].device_kind} accelerator. For a synthetic fleet whose fastest device is this:"
-    )
+    print(f"# On one {jax.local_devices()[0].device_kind} accelerator. If it is the fleet's fastest device:")
     print(f"# --fleet.slowest_step_seconds {seconds * options.config.fleet.spread:.4g}")
 
 
@@ -99,7 +101,7 @@ def fedscale(options: Namespace) -> None:
 def replay(options: Namespace) -> None:
     """Compute a run again in the simulator from its events.jsonl, and compare the result with its model."""
     set_up_jax()
-    print(f"largest_difference = {largest_difference(RunFolder(options.folder), options.data):.3g}")
+    print(f"largest_difference = {largest_difference(RunFolder(options.folder), options.data, options.trust_code):.3g}")
 
 
 def node(options: Namespace) -> None:

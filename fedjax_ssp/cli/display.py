@@ -11,6 +11,7 @@ from rich.table import Table
 
 from fedjax_ssp.api import Progress
 from fedjax_ssp.report.formatting import number, percent, size
+from fedjax_ssp.text import for_terminal
 
 _messages = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
@@ -19,7 +20,7 @@ class LogHandler(logging.Handler):
     """Prints above the progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        _messages.print(record.getMessage(), soft_wrap=True)
+        _messages.print(for_terminal(record.getMessage()), soft_wrap=True)
 
 
 @contextmanager
@@ -34,7 +35,9 @@ def progress_bar(title: str, shown: bool = True) -> Iterator[Progress]:
         bar.start()
         score = f"accuracy {percent(row['accuracy'])}" if row.get("accuracy") else f"loss {number(row.get('loss'))}"
         description = row.get("activity") or f"{title}, {score}"
-        bar.update(task, description=description, total=None if fraction is None else 1, completed=fraction)
+        bar.update(
+            task, description=for_terminal(description), total=None if fraction is None else 1, completed=fraction
+        )
 
     try:
         yield update
@@ -49,7 +52,7 @@ def print_table(header: Sequence[str] | None, rows: Sequence[Sequence[str]]) -> 
     for place, title in enumerate(header or [""] * len(rows[0])):
         table.add_column(title, justify="right" if place else "left", overflow="fold")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(for_terminal, row))
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 200

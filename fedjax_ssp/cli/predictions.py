@@ -4,15 +4,16 @@ import csv
 from pathlib import Path
 from typing import TextIO
 
+import jax
 import numpy as np
 
 from fedjax_ssp.data import table
 from fedjax_ssp.data.dataset import checked_inputs
 from fedjax_ssp.data.sources import TABLE_SUFFIXES, read_arrays
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.storage.saved_model import TrainedModel
+from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.tables import read_table
-from fedjax_ssp.text import as_spreadsheet_text, number_or_nan
+from fedjax_ssp.text import as_spreadsheet_text, for_terminal, number_or_nan
 
 
 def predict_file(model: TrainedModel, path: Path) -> np.ndarray:
@@ -39,7 +40,8 @@ def _is_number(name: str) -> bool:
 
 
 def write_predictions(predictions: np.ndarray, file: TextIO) -> None:
-    rows = predictions.reshape(len(predictions), -1)
+    rows = np.hstack([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(predictions)])
+    shown = for_terminal if file.isatty() else str
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(["prediction"] if rows.shape[1] == 1 else [f"prediction_{at}" for at in range(rows.shape[1])])
-    writer.writerows([as_spreadsheet_text(str(cell)) for cell in row] for row in rows)
+    writer.writerows([shown(as_spreadsheet_text(str(cell))) for cell in row] for row in rows)

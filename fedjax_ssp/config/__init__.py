@@ -1,6 +1,6 @@
 """The configuration: its keys, and its TOML form."""
 
-from fedjax_ssp.config.files import flatten, load_config, read_toml, to_toml, with_keys
+from fedjax_ssp.config.files import code_references, flatten, given_keys, load_config, read_toml, to_toml, with_keys
 from fedjax_ssp.config.schema import (
     MAX_DEVICES,
     CompareConfig,
@@ -25,7 +25,9 @@ __all__ = [
     "ModelConfig",
     "Range",
     "StopConfig",
+    "code_references",
     "flatten",
+    "given_keys",
     "load_config",
     "read_toml",
     "to_toml",

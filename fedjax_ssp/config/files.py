@@ -11,11 +11,13 @@ import tomli_w
 from fedjax_ssp.config.problems import unknown_key
 from fedjax_ssp.config.schema import Config, Section
 from fedjax_ssp.errors import InputError
+from fedjax_ssp.paths import local_path
 
 _NAMED_SOURCES = ("digits", "fashion_mnist", "shakespeare")
 _PATH_KEYS = ("data.source", "fleet.table", "fleet.availability", "model.start_from", "runtime.module_folder")
 _ALTERNATIVES = {"local.steps": "local.epochs", "local.epochs": "local.steps"}
 _INCOMPLETE = "This file alone does not repeat its run, which was given these from Python: "
+_MAX_NESTING = 20
 _log = logging.getLogger(__name__)
 
 
@@ -30,6 +32,19 @@ def flatten(config: Config | Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
+def given_keys(config: Config) -> dict[str, Any]:
+    """As `flatten`, without the keys that were left out."""
+    return flatten(config.model_dump(exclude_unset=True))
+
+
+def code_references(config: Config) -> list[tuple[str, str]]:
+    """Each `package.module:name` in the config, with its key."""
+    keys = flatten(config)
+    named = [(key, keys[key]) for key in ("model.name", "model.loss", "method.name")]
+    named += [(key, name) for key in ("model.metrics", "data.augment") for name in keys[key]]
+    return [(key, name) for key, name in named if name and ":" in name]
+
+
 def read_toml(path: Path, warn: bool = True) -> dict[str, Any]:
     """Return the file's keys, flat and with paths made absolute."""
     try:
@@ -39,7 +54,9 @@ def read_toml(path: Path, warn: bool = True) -> dict[str, Any]:
         raise InputError(f"{path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from error
-    except tomllib.TOMLDecodeError as error:
+    except RecursionError as error:
+        raise InputError(f"{path}: nested too deeply") from error
+    except ValueError as error:
         raise InputError(f"{path}: not valid TOML: {error}") from error
     if warn and text.startswith(f"# {_INCOMPLETE}"):
         _log.warning("%s: %s", path, text.splitlines()[0].removeprefix("# "))
@@ -48,12 +65,14 @@ def read_toml(path: Path, warn: bool = True) -> dict[str, Any]:
 
 def load_config(path: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
     """Read a TOML file. `overrides`, such as `{"method.threshold": 3}`, win over it."""
-    return _validate(_merge(read_toml(Path(path)) if path else {}, overrides or {}))
+    if path:
+        local_path(path, "config")
+    return _validate(_merge(read_toml(Path(path).expanduser()) if path else {}, overrides or {}))
 
 
 def with_keys(config: Config, overrides: Mapping[str, Any]) -> Config:
     """Return `config` with some keys changed."""
-    return _validate(_merge(_anchor_paths(flatten(config), Path()), overrides))
+    return _validate(_merge(_anchor_paths(given_keys(config), Path()), overrides))
 
 
 def to_toml(config: Config, from_python: Sequence[str] = ()) -> str:
@@ -81,10 +100,16 @@ def _anchor_paths(keys: dict[str, Any], folder: Path) -> dict[str, Any]:
             return False
         return key != "data.source" or not (value in _NAMED_SOURCES or value.startswith("tfds:"))
 
-    return {
-        key: str((folder / Path(value).expanduser()).resolve()) if is_path(key, value) else value
-        for key, value in keys.items()
-    }
+    return {key: str(local_path(value, key, folder)) if is_path(key, value) else value for key, value in keys.items()}
+
+
+def _refuse_monsters(key: str, value: Any, depth: int = 0) -> None:
+    if depth > _MAX_NESTING:
+        raise InputError(f"{key}: nested more than {_MAX_NESTING} deep")
+    if isinstance(value, int) and abs(value) >= 2**63:
+        raise InputError(f"{key}: a whole number must be below 2^63")
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _refuse_monsters(key, item, depth + 1)
 
 
 def _validate(keys: Mapping[str, Any]) -> Config:
@@ -92,7 +117,8 @@ def _validate(keys: Mapping[str, Any]) -> Config:
     nested: dict[str, Any] = {}
     for key, value in keys.items():
         if key not in known:
-            raise InputError(unknown_key(key, known))
+            raise InputError(unknown_key(key[:200], known))
+        _refuse_monsters(key, value)
         section, _, name = key.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[name] = value
     return Config(**nested)

@@ -1,5 +1,6 @@
 """Words what is wrong with a configuration."""
 
+import reprlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -22,4 +23,6 @@ def describe(problem: Mapping[str, Any], known: Collection[str]) -> str:
     if problem["type"] == "extra_forbidden":
         return unknown_key(key, known)
     message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    return f"{key}: {message}" + ("" if isinstance(problem["input"], dict) else f", but is {problem['input']!r}")
+    given = problem["input"]
+    is_too_long = isinstance(given, dict) or (isinstance(given, int) and abs(given) > 10**30)
+    return f"{key}: {message}" + ("" if is_too_long else f", but is {reprlib.repr(given)}")

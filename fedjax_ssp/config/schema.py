@@ -36,7 +36,11 @@ Devices = Annotated[int, Field(ge=1, le=MAX_DEVICES), _Number]
 Positive = Annotated[float, Field(gt=0), _Number]
 NonNegative = Annotated[float, Field(ge=0), _Number]
 Share = Annotated[float, Field(ge=0, lt=1), _Number]
-Widths = Annotated[list[Count], BeforeValidator(lambda given: [given] if isinstance(given, int) else given)]
+Million = Annotated[int, Field(ge=1, le=10**6), _Number]
+Widths = Annotated[
+    list[Count], Field(max_length=1000), BeforeValidator(lambda one: [one] if isinstance(one, int) else one)
+]
+Mbps = Annotated[float, Field(ge=1e-9), _Number]
 Seconds = Annotated[float, Field(ge=1e-9, le=1e12), _Number]
 
 
@@ -86,7 +90,7 @@ class ModelConfig(Section):
     """linear, mlp, lenet, resnet, char_transformer, or package.module:factory."""
     hidden: Widths = [200, 200]
     """Hidden widths of the mlp."""
-    depth: Count | None = None
+    depth: Annotated[Count, Field(le=2000)] | None = None
     """Layers of the resnet (6n + 2, default 20) or blocks of the char_transformer (default 2)."""
     width: Count | None = None
     """First channels of the resnet (default 16) or width of the char_transformer (default 64)."""
@@ -108,7 +112,7 @@ class FleetConfig(Section):
     """The devices' speeds, links and hours."""
 
     table: str | None = None
-    """CSV of measured devices. Without it the fleet is made from the keys below."""
+    """CSV of measured devices. Without it, the keys below describe a synthetic fleet."""
     availability: str | None = None
     """CSV of the intervals in which devices are online."""
     distribution: Literal["geometric", "lognormal", "two_tier"] = "geometric"
@@ -119,26 +123,26 @@ class FleetConfig(Section):
     """Step time of the slowest device."""
     slow_share: Annotated[Share, Field(gt=0)] = 0.2
     """Share of slow devices in a two_tier fleet."""
-    download_mbps: Positive | None = None
+    download_mbps: Mbps | None = None
     """Download speed of a synthetic fleet, in 10^6 bit/s. Default: instant."""
-    upload_mbps: Positive | None = None
+    upload_mbps: Mbps | None = None
     """Upload speed of a synthetic fleet, in 10^6 bit/s. Default: instant."""
-    latency_seconds: NonNegative = 0.0
+    latency_seconds: Annotated[NonNegative, Field(le=1e12)] = 0.0
     """Added to each transfer of a synthetic fleet."""
     jitter: Annotated[NonNegative, Field(le=5)] = 0.0
     """Sigma of a log-normal factor on each job's step time."""
     concurrency: Devices | None = None
     """Devices at work at once. Default: all."""
     turn: Count | None = None
-    """Iterations before a device gives up its place. Default: 10 for ssp and nowait_ssp, else 1."""
+    """Iterations before a device gives up its slot. Default: 10 for ssp and nowait_ssp, else 1."""
 
 
 class LocalConfig(Section):
     """Training on a device."""
 
-    steps: Count | None = None
+    steps: Million | None = None
     """Steps in a regular job. Default: 5."""
-    epochs: Count | None = None
+    epochs: Million | None = None
     """Passes over the device's examples in a regular job, in place of steps."""
     batch_size: Annotated[Count, Field(le=2**20)] = 32
     """Examples in a step. A device with fewer uses all of its own."""
@@ -170,7 +174,7 @@ class MethodConfig(Section):
     threshold: Count = 2
     """The lead at which a device is held at the gate; 1 is lockstep."""
     server_learning_rate: NonNegative = 1.0
-    """Factor on what the server applies."""
+    """Factor on what the server applies. Left out under adam, adamw, yogi or adagrad on the server, it is 0.01."""
     server_momentum: Share | None = None
     """Momentum on the server, over about a round, in nowait_ssp, ssp and asp. Try 0.8. Default: none."""
     extra_scale: NonNegative = 1.0
@@ -185,7 +189,7 @@ class MethodConfig(Section):
     """Whether the extra update is weighted by the device's share of the data."""
     drift_correction: bool = False
     """Steer local steps and comparisons towards the global loss. Doubles the bytes."""
-    buffer: Count = 10
+    buffer: Million = 10
     """Arrivals in one server step of fedbuff and ca2fl."""
     mixing: Annotated[Positive, Field(le=1)] = 0.3
     """The alpha of fedasync."""
@@ -196,7 +200,7 @@ class MethodConfig(Section):
     server_optimizer: str = "sgd"
     """Any optax optimiser by name, for the methods that work in rounds."""
     server_optimizer_options: Options = {}
-    """Its keyword arguments, such as momentum."""
+    """Its keyword arguments, such as momentum. Left out under adam, they are b2 = 0.99 and eps = 1e-3."""
     over_selection: Annotated[NonNegative, Field(le=100)] = 0.0
     """A round starts this share more devices than it waits for."""
     deadline: Seconds | None = None
@@ -230,11 +234,11 @@ class EvalConfig(Section):
 class RuntimeConfig(Section):
     """Where and how the work is computed."""
 
-    engine: Literal["simulator", "ray"] = "simulator"
-    """ray runs the devices as real processes on the real clock."""
+    engine: Literal["simulator", "ray", "threads"] = "simulator"
+    """ray runs the devices as processes on the real clock, and threads as threads of this process."""
     address: str | None = None
     """HOST:PORT of an existing Ray cluster. Without it, Ray starts on this machine."""
-    timeout: Positive = 60.0
+    timeout: Annotated[Positive, Field(le=1e12)] = 60.0
     """Seconds after which a real device that is overdue counts as gone."""
     module_folder: str | None = None
     """Where to look for your own package.module too. Default: the config file's folder."""
@@ -242,7 +246,7 @@ class RuntimeConfig(Section):
     """mesh uses every accelerator; serial is the plain reference."""
     block_width: Annotated[Count, Field(le=4096)] | None = None
     """Jobs that one accelerator computes side by side. Default: 1 on a CPU, up to 16 elsewhere."""
-    data_memory_mb: Positive | None = None
+    data_memory_mb: Annotated[Positive, Field(le=1e12)] | None = None
     """Training data kept on one accelerator; larger data is fed from the host. Default: half its memory."""
 
 
@@ -273,7 +277,7 @@ class CompareConfig(Section):
     """What to compare where --methods is not given."""
     target: Annotated[Positive, Field(le=1)] | None = None
     """The accuracy to reach. Default: stop.accuracy, else the highest that every run reached."""
-    trials: Count = 12
+    trials: Million = 12
     """Tuning trials for each method."""
     tuning_seeds: list[Natural] = [1000]
     """Seeds of each trial; none may be a reported seed."""

@@ -14,6 +14,7 @@ from fedjax_ssp.errors import InputError
 from fedjax_ssp.text import column_name
 
 FROM_ARRAYS = "from_arrays"
+_MAX_NAME_LENGTH = 1000
 
 
 class Examples(NamedTuple):
@@ -121,6 +122,15 @@ def checked_inputs(origin: str, name: str, values: Any) -> np.ndarray:
 
 
 def _checked_part(origin: str, part: Examples, suffix: str) -> Examples:
+    for name, values in (("y", part.y), ("device", part.device)):
+        # NumPy would give every example the room of the longest.
+        may_be_text = values is not None and getattr(values, "dtype", np.dtype(object)).kind == "O"
+        if (
+            may_be_text
+            and np.iterable(values)
+            and any(isinstance(one, str) and one[_MAX_NAME_LENGTH:] for one in values)
+        ):
+            raise InputError(f"{origin}: {name}{suffix} holds text of more than {_MAX_NAME_LENGTH:,} characters")
     x, y = checked_inputs(origin, f"x{suffix}", part.x), _as_array(origin, f"y{suffix}", part.y)
     device = None if part.device is None else _as_array(origin, f"device{suffix}", part.device)
     for name, array in ((f"y{suffix}", y), (f"device{suffix}", device)):

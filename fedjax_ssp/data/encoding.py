@@ -1,19 +1,14 @@
 """The way from the user's features and labels to the model's, and back."""
 
 import itertools
-import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from fedjax_ssp.data.dataset import Dataset, natural_order
-from fedjax_ssp.errors import InputError
+from fedjax_ssp.data.labels import meaning
 
-_MAX_CLASSES = 100_000
-_MAX_UNMAPPED_LABEL = 1000
 _ROWS_AT_ONCE = 4096
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -33,6 +28,7 @@ class Encoding:
     # A regression's model learns `(target - target_mean) / target_deviation`.
     target_mean: float = 0.0
     target_deviation: float = 1.0
+    cutoff: float = 0.0  # above which a single output means the second class: 0 for a logit, 0.5 for a probability
 
     @property
     def outputs(self) -> int:
@@ -80,16 +76,28 @@ class Encoding:
         y = y.reshape(len(y), *self.label_shape)
         if self.classes is None:
             return np.array([numbers[label] for label in y] if numbers else y, np.float32)
-        code = {label: place for place, label in enumerate(self.classes)}
+        code = {key: place for spell in (meaning, str) for place, key in enumerate(map(spell, self.classes))}
         labels, places = np.unique(y, return_inverse=True)
-        return np.array([code[label] for label in labels.tolist()], np.int32)[places].reshape(y.shape)
+        codes = [code[str(label) if str(label) in code else meaning(label)] for label in labels.tolist()]
+        return np.array(codes, np.int32)[places].reshape(y.shape)
 
-    def decode(self, outputs: np.ndarray) -> np.ndarray:
-        if self.classes is None:
-            return outputs.reshape(len(outputs), *self.label_shape) if outputs[0].size == self.outputs else outputs
-        if outputs.ndim == 1 or outputs.shape[-1] == 1:
-            return np.array(self.classes)[(outputs.reshape(len(outputs)) > 0) * (len(self.classes) - 1)]
-        return np.array(self.classes)[outputs[..., : len(self.classes)].argmax(axis=-1)]
+    def class_indices(self, outputs: Any) -> Any:
+        """Each label's predicted class, or None if the outputs do not score the classes. Works on JAX arrays."""
+        if not self.classes or not hasattr(outputs, "shape"):
+            return None
+        labels = (len(outputs), *self.label_shape)
+        if outputs.shape[:-1] == labels and outputs.shape[-1] >= len(self.classes):
+            return outputs[..., : len(self.classes)].argmax(axis=-1)
+        if outputs.size == np.prod(labels) and len(self.classes) == 2:
+            return (outputs.reshape(labels) > self.cutoff).astype(np.int32)
+        return None
+
+    def decode(self, outputs: Any) -> Any:
+        """Outputs that are neither classes nor targets stay as they are."""
+        if (indices := self.class_indices(outputs)) is not None:
+            return np.array(self.classes)[indices]
+        are_targets = self.classes is None and hasattr(outputs, "shape") and outputs[0].size == self.outputs
+        return outputs.reshape(len(outputs), *self.label_shape) if are_targets else outputs
 
 
 def in_parts(x: np.ndarray) -> list[np.ndarray]:
@@ -128,46 +136,6 @@ def with_target_scaling(encoding: Encoding, mean: Any, variance: Any) -> Encodin
 def _deviation(mean: Any, variance: Any) -> np.ndarray:
     """What is constant gets the deviation 1."""
     return np.where(np.sqrt(variance) > 1e-14 * np.abs(mean), np.sqrt(variance), 1.0)
-
-
-def find_classes(data: Dataset, task: str, own_loss: bool) -> list[Any] | None:
-    """Return the labels in the order of the model's outputs, or None for regression."""
-    y = data.train.y if data.test is None else np.concatenate([data.train.y, data.test.y])
-    labels = np.unique(y)
-    if y.dtype.kind == "U" and not data.label_numbers:
-        if task == "regression":
-            raise InputError(f"data.task: regression needs numbers, but {data.origin} has labels that are text")
-        return _few_enough(natural_order(labels.tolist()), len(y), data.origin, task)
-    numbers = np.array([data.label_numbers[label] for label in labels]) if data.label_numbers else labels
-    whole = bool((numbers == np.round(numbers.astype(float))).all())
-    meant_as_floats = y.dtype.kind == "f" and (own_loss or y[0].size > 1)
-    if task == "auto" and not own_loss and _is_one_hot(y):
-        _log.warning("%s: y looks one-hot. To learn classes, give each example's class, as y.argmax(1).", data.origin)
-    if task == "regression" or (task == "auto" and (not whole or meant_as_floats)):
-        return None
-    if data.alphabet is not None and y.dtype.kind == "i" and y.ndim > 1:
-        return list(range(len(data.alphabet) + 1))
-    if task == "auto" and len(labels) > max(20, y.size / 10):
-        hint = "If they are quantities, set data.task to regression."
-        _log.warning("%s: its %d different labels are taken as classes. %s", data.origin, len(labels), hint)
-    if y.dtype.kind in "iuf" and whole and labels[0] >= 0 and labels[-1] < max(_MAX_UNMAPPED_LABEL, 2 * len(labels)):
-        # Class indices are kept, so that they fit a model that was made for them.
-        labels = np.arange(int(labels[-1]) + 1).astype(y.dtype)
-        return labels.tolist()
-    return _few_enough(labels[np.argsort(numbers, kind="stable")].tolist(), len(y), data.origin, task)
-
-
-def _is_one_hot(y: np.ndarray) -> bool:
-    return y.ndim == 2 and y.shape[1] > 1 and bool(np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all())
-
-
-def _few_enough(classes: list[Any], examples: int, origin: str, task: str) -> list[Any]:
-    if len(classes) > _MAX_CLASSES or (task == "auto" and len(classes) > max(100, examples / 2)):
-        raise InputError(
-            f"{origin}: {len(classes):,} different labels among {examples:,} examples. "
-            f"Set data.task to regression or, for up to {_MAX_CLASSES:,} classes, to classification."
-        )
-    return classes
 
 
 def encode_text(texts: list[str], alphabet: str, length: int) -> np.ndarray:

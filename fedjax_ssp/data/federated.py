@@ -8,12 +8,12 @@ from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.dataset import Dataset, Examples
 from fedjax_ssp.data.encoding import (
     Encoding,
-    find_classes,
     mean_and_variance,
     target_mean_and_variance,
     with_scaling,
     with_target_scaling,
 )
+from fedjax_ssp.data.labels import find_classes
 from fedjax_ssp.data.partition import hold_out, partition
 from fedjax_ssp.errors import InputError
 
@@ -40,6 +40,9 @@ class FederatedData:
     def offsets(self) -> np.ndarray:
         return np.cumsum(self.sizes) - self.sizes
 
+    def shares(self) -> list[float]:
+        return (self.sizes / self.sizes.sum()).tolist()
+
     def rows_of(self, devices: np.ndarray) -> np.ndarray:
         return self.rows[self._places(devices)]
 
@@ -57,8 +60,11 @@ class FederatedData:
         return np.repeat(self.offsets[devices] - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
 
 
-def federate(data: Dataset, config: DataConfig, step_seconds: np.ndarray, seed: int, own_loss: bool) -> FederatedData:
+def federate(
+    data: Dataset, config: DataConfig, step_seconds: np.ndarray, seed: int, own_loss: bool, classes: list | None = None
+) -> FederatedData:
     encoding = find_encoding(data, config, own_loss)
+    encoding = replace(encoding, classes=classes) if classes and encoding.classes else encoding
     y = encoding.encode_labels(data.train.y, data.label_numbers)
     index = {name: device for device, name in enumerate(data.device_names() or ())}
     owner = _owners(data.train, index)

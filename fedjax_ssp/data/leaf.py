@@ -1,7 +1,8 @@
 """Reads the LEAF format: JSON files with `users` and `user_data`."""
 
 import json
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,11 @@ import numpy as np
 from fedjax_ssp.data.dataset import Dataset, Examples, checked_inputs, natural_order
 from fedjax_ssp.data.encoding import encode_text
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.text import read_text
+from fedjax_ssp.text import open_text
 
 # For each user, the file, the inputs and the labels of each of its entries.
 _Users = dict[str, list[tuple[Path, list, list]]]
+_MAX_TEXT = 10_000
 
 
 def read(path: Path) -> Dataset:
@@ -29,6 +31,10 @@ def read(path: Path) -> Dataset:
     inputs = [example for entries in train.values() for _, x, _ in entries for example in x]
     alphabet, shape = None, None
     if all(isinstance(example, str) for example in inputs):
+        if all(re.search(r"\.(jpe?g|png)$", example, re.IGNORECASE) for example in inputs):
+            raise InputError(f"{path}: x holds names of image files, as in CelebA. Save the pixels in an .npz.")
+        if (longest := max(map(len, inputs))) > _MAX_TEXT:
+            raise InputError(f"{path}: an x has {longest:,} characters, but the limit is {_MAX_TEXT:,}")
         alphabet, shape = "".join(sorted(set().union(*inputs))), (max(map(len, inputs)),)
         if not alphabet:
             raise InputError(f"{path}: every x is empty")
@@ -42,8 +48,13 @@ def _users(files: list[Path]) -> _Users:
     users: _Users = defaultdict(list)
     for file in files:
         try:
-            content = json.loads(read_text(file))
-        except (json.JSONDecodeError, RecursionError) as error:
+            with open_text(file) as text:
+                content = json.load(text, object_pairs_hook=_without_repeats)
+        except InputError:
+            raise
+        except KeyError as error:
+            raise InputError(f"{file}: {error} appears twice in one table") from error
+        except (ValueError, RecursionError) as error:
             raise InputError(f"{file}: not valid JSON; is it cut short? ({error})") from error
         entries = content.get("user_data") if isinstance(content, dict) else None
         if not isinstance(entries, dict) or not entries or not isinstance(content.get("users", []), list):
@@ -61,6 +72,13 @@ def _users(files: list[Path]) -> _Users:
                 raise InputError(f"{file}: device {user!r} has {len(entry['x'])} x but {len(entry['y'])} y")
             users[user].append((file, entry["x"], entry["y"]))
     return users
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON's own reader keeps only the last of a repeated device."""
+    if len(table := dict(pairs)) < len(pairs):
+        raise KeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
+    return table
 
 
 def _examples(users: _Users, alphabet: str | None, shape: tuple[int, ...] | None) -> Examples:

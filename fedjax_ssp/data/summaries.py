@@ -1,7 +1,7 @@
 """How devices with files of their own agree on columns, labels and scaling, without showing an example."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,9 +37,9 @@ class Summary(NamedTuple):
     label_shape: tuple[int, ...]
     pixels: bool
     tokens: int | None
-    labels: np.ndarray | None  # each once, sorted; None for a regression
+    labels: list[Any] | None  # each once, sorted; None for a regression
     label_numbers: dict[str, float]
-    mean_and_variance: tuple[np.ndarray, np.ndarray] | None
+    mean_and_variance: list[list[float]] | None
     target_mean_and_variance: tuple[float, float] | None
 
 
@@ -80,9 +80,11 @@ class OwnFile:
             label_shape=encoding.label_shape,
             pixels=encoding.pixels,
             tokens=encoding.tokens,
-            labels=np.unique(every_label) if encoding.classes else None,
+            labels=np.unique(every_label).tolist() if encoding.classes else None,
             label_numbers=data.label_numbers if encoding.classes else {},
-            mean_and_variance=mean_and_variance(encoding, data.train.x[self._rows]) if self._standardise else None,
+            mean_and_variance=np.array(mean_and_variance(encoding, data.train.x[self._rows])).tolist()
+            if self._standardise
+            else None,
             target_mean_and_variance=self._targets,
         )
 
@@ -141,7 +143,7 @@ def _refuse_misfits(summaries: Mapping[str, Summary]) -> None:
     def traits(summary: Summary) -> dict[str, object]:
         inputs = "text" if summary.alphabet else "uint8 pixels" if summary.pixels else "numbers"
         labels = summary.labels
-        text_labels = labels is not None and labels.dtype.kind == "U"
+        text_labels = labels is not None and isinstance(labels[0], str)
         return {
             "columns": summary.columns and sorted(summary.columns),
             "inputs": f"{inputs} of shape {summary.input_shape}",

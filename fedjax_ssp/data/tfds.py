@@ -5,7 +5,6 @@ import importlib.util
 import tempfile
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import platformdirs
@@ -13,13 +12,28 @@ import platformdirs
 from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.dataset import Dataset, Examples
 from fedjax_ssp.errors import InputError, suggest
+from fedjax_ssp.patching import replaced
 
 _MAX_BYTES = 64 * 2**30
 
 
 def read(config: DataConfig) -> Dataset:
-    builder = _prepared(config.source.removeprefix("tfds:"))
+    name = config.source.removeprefix("tfds:")
+    builder = _builder(name)
+    features = _features(builder.info, config)
+    builder = builder if builder.is_prepared() else _prepare(name)
     info = builder.info
+    if "train" not in info.splits:
+        raise InputError(f"{config.source}: no train split among {', '.join(info.splits)}")
+    if int(info.dataset_size) > _MAX_BYTES:
+        raise InputError(f"{config.source}: larger than the limit of {_MAX_BYTES // 2**30} GiB")
+    test = next((split for split in ("test", "validation") if split in info.splits), None)
+    test_examples = _decoded(builder, test, features) if test else None
+    return Dataset(_decoded(builder, "train", features), test_examples, config.source)
+
+
+def _features(info: Any, config: DataConfig) -> list[str]:
+    """The names of the input, the label and the device, checked before anything is downloaded."""
     supervised = info.supervised_keys or (None, None)
     label = supervised[1] if config.label_column == "label" and supervised[1] else config.label_column
     names: dict[str, Any] = {"input_feature": config.input_feature or supervised[0], "label_column": label}
@@ -28,23 +42,19 @@ def read(config: DataConfig) -> Dataset:
     for key, name in names.items():
         if not isinstance(name, str) or name not in info.features:
             raise InputError(f"data.{key}: name one of the features of {config.source}: {', '.join(info.features)}")
-    if "train" not in info.splits:
-        raise InputError(f"{config.source}: no train split among {', '.join(info.splits)}")
-    if int(info.dataset_size) > _MAX_BYTES:
-        raise InputError(f"{config.source}: larger than the limit of {_MAX_BYTES // 2**30} GiB")
-    test = next((split for split in ("test", "validation") if split in info.splits), None)
-    features = list(names.values())
-    test_examples = _decoded(builder, test, features) if test else None
-    return Dataset(_decoded(builder, "train", features), test_examples, config.source)
+        tensor = info.features[name].get_tensor_info()
+        if not hasattr(tensor, "shape") or (key == "input_feature" and np.dtype(tensor.np_dtype).kind in "OSU"):
+            raise InputError(f"data.{key}: {name} of {config.source} is nested or text, and not an array of numbers")
+    return list(names.values())
 
 
-def _prepared(name: str) -> Any:
+def _builder(name: str) -> Any:
     import tensorflow_datasets as tfds
 
     # Without this, TFDS asks Google's storage about each set, and retries for minutes when offline.
     tfds.core.utils.gcs_utils._is_gcs_disabled = True
     try:
-        builder = tfds.builder(name)
+        return tfds.builder(name)
     except tfds.core.DatasetNotFoundError as error:
         hint = suggest(name, tfds.list_builders(with_community_datasets=False))
         raise InputError(f"data.source: TFDS has no set {name!r}, in its catalogue or its folder.{hint}") from error
@@ -52,14 +62,17 @@ def _prepared(name: str) -> Any:
         raise _needs_tensorflow(name) from error
     except (TypeError, ValueError) as error:
         raise InputError(f"data.source: tfds:{name}: {error}") from error
-    if builder.is_prepared():
-        return builder
+
+
+def _prepare(name: str) -> Any:
+    import tensorflow_datasets as tfds
+
     if importlib.util.find_spec("tensorflow") is None:
         raise _needs_tensorflow(name)
     try:
         builder = tfds.builder(name, file_format="array_record")
         # TFDS's own ten tries at each file take minutes when there is no network.
-        with mock.patch("tensorflow_datasets.core.download.downloader.MAX_RETRIES", 3):
+        with replaced(importlib.import_module("tensorflow_datasets.core.download.downloader"), MAX_RETRIES=3):
             builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
     except Exception as error:  # each builder fails in a way of its own
         raise InputError(

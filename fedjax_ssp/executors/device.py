@@ -1,22 +1,26 @@
 """What a device computes, as pure functions of a job."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
+from fedjax_ssp.executors.messages import ChannelStates, Messages, Snapshot, Upload
 from fedjax_ssp.executors.objective import Batch
 from fedjax_ssp.executors.task import Constants, Task
 from fedjax_ssp.kernels import trees
-from fedjax_ssp.kernels.comparison import Comparison, replace_if_better
-from fedjax_ssp.kernels.local import descend
+from fedjax_ssp.kernels.local import local_steps
 from fedjax_ssp.kernels.sampling import batch_rows, mix
 from fedjax_ssp.kernels.trees import PyTree
 from fedjax_ssp.methods.method import Work
+from fedjax_ssp.methods.nowait_ssp import Verdict, unchanged
 from fedjax_ssp.models.network import Variables
 
-REGULAR, EXTRA, JUDGING = range(3)
-MALFORMED = -1
+# What a job draws random numbers for.
+REGULAR, EXTRA, JUDGING, DOWNLOAD, UPLOAD = range(5)
+_GRADIENT_STREAM = 2**30
 
 
 class Job(NamedTuple):
@@ -24,10 +28,16 @@ class Job(NamedTuple):
 
     device: Any
     iteration: Any
-    steps: Any
-    extra_steps: Any
+    steps: Any  # 0 for an offer
+    extra_steps: Any  # of the hold before it
     updates: Any  # applied by the server at the download
     share: Any
+
+    def key(self, seed: Any, purpose: int) -> jax.Array:
+        key = jax.random.key(seed)
+        for number in (self.device, self.iteration, purpose):
+            key = jax.random.fold_in(key, number)
+        return key
 
 
 class Shard(NamedTuple):
@@ -37,14 +47,6 @@ class Shard(NamedTuple):
     y: Any
     offset: Any
     size: Any
-
-
-class Snapshot(NamedTuple):
-    """What a device downloads."""
-
-    params: PyTree
-    stats: PyTree
-    shared: PyTree
 
 
 class TrainState(NamedTuple):
@@ -57,141 +59,124 @@ class TrainState(NamedTuple):
     updates: Any
 
 
-class Report(NamedTuple):
-    """What the log is told about a message."""
-
-    finite: Any  # 1, 0 or MALFORMED
-    loss_latest: Any
-    loss_copy: Any
-    replaced: Any
-
-
-class Upload(NamedTuple):
-    message: PyTree
-    stats: PyTree
-    report: Any  # a Report, as floats
-
-
-def pack_report(finite: Any, comparison: Comparison) -> jax.Array:
-    return jnp.array([finite, *comparison], jnp.float32)
-
-
-def _no_comparison(replaced: bool = False) -> Comparison:
-    return Comparison(jnp.zeros(()), jnp.zeros(()), jnp.array(replaced))
-
-
 class Device:
-    """Built inside a traced function."""
+    """Built inside a traced function. `side_by_side` says that it runs under `vmap`."""
 
-    def __init__(self, task: Task, constants: Constants, shard: Shard, batch_size: int) -> None:
+    def __init__(
+        self, task: Task, constants: Constants, shard: Shard, batch_size: int, side_by_side: bool = False
+    ) -> None:
         self._task, self._constants, self._shard, self._batch_size = task, constants, shard, batch_size
-        self._method = task.method(constants)
+        self._method, self._extra = task.method(constants), task.extra_work(constants)
+        self._messages, self._side_by_side = Messages(task, self._method), side_by_side
 
-    def iterate(self, job: Job, latest: Snapshot, memory: PyTree, kept: TrainState | None) -> tuple[Upload, Any]:
-        """Take the extra steps of the hold before this job, then compare and train."""
-        judges = kept is not None and self._task.pace.judge != "server"
-        return self.work(job, latest, memory, (lambda: self.extra_update(job, kept)) if judges else None)
+    def simulate(self, job: Job, latest: Snapshot, memory: PyTree, channels: ChannelStates, kept: Any) -> Any:
+        """A job with what comes before it: the extra steps of the hold, and the server's side of the download."""
+        wire, down = self._messages.encode_download(latest, channels.down, job.key(self._constants.seed, DOWNLOAD))
+        return self.work(job, wire, memory, channels._replace(down=down), lambda: self._hold(job, kept))
 
-    def work(self, job: Job, latest: Snapshot, memory: PyTree, extra_update: Any) -> tuple[Upload, Any]:
-        """Return the upload, and what the device keeps. `extra_update()` is needed only after extra steps."""
-        method = self._method
-        tilt = method.tilt(latest.shared, memory)
-        start, replacement, comparison = latest.params, None, _no_comparison()
-        if extra_update is not None:
-            start, replacement, comparison = jax.lax.cond(
-                job.extra_steps > 0,
-                lambda: self._compare(job, latest, extra_update(), tilt),
-                lambda: (latest.params, trees.zeros(latest.params), _no_comparison()),
-            )
-        optimizer = self._task.optimizer(self._constants, job.updates)
-        fresh = TrainState(start, latest.stats, optimizer.init(start), tilt, job.updates)
-        end, sums = self.train(job, REGULAR, fresh, 0, job.steps, track_gradient=method.needs_gradient)
-        delta = trees.subtract(end.params, start)
-        gradient = _mean_and_variance(sums[0], sums[1], job.steps) if sums else (None, None)
-        work = Work(delta, end.params, job.share, job.steps, self._effective_steps(job), replacement, *gradient)
-        message = method.send(work, memory)
-        upload = Upload(message, end.stats, pack_report(trees.all_finite((message, end.stats)), comparison))
-        return upload, end if self._task.takes_extra_steps else None
+    def simulate_offer(self, job: Job, kept: TrainState) -> PyTree:
+        return self.offer(self._hold(job, kept))
 
-    def extra_update(self, job: Job, kept: Any) -> PyTree:
-        after, _ = self.train(job, EXTRA, kept, 0, job.extra_steps)
-        return self.scale_extra(job, trees.subtract(after.params, kept.params))
+    def work(
+        self, job: Job, download: Snapshot, memory: PyTree, channels: ChannelStates, proposal: Callable[[], PyTree]
+    ) -> tuple[Upload, TrainState | None]:
+        """Compare, train and encode. Return the upload, and what the device keeps for its next hold."""
+        latest, extra = self._messages.decode_download(download), self._task.takes_extra_steps
+        tilt = self._method.tilt(latest.shared, memory)
+        verdict = self._judge(job, latest, proposal, tilt) if extra else unchanged(latest.params)
 
-    def scale_extra(self, job: Job, extra: PyTree) -> PyTree:
-        return trees.scale(self._method.extra_weight(job.share), extra)
+        opt_state = self._task.optimizer(self._constants, job.updates).init(verdict.model)
+        start = TrainState(verdict.model, latest.stats, opt_state, tilt, job.updates)
+        end, sums = self._train(job, REGULAR, start, start.params, 0, job.steps, self._method.needs_gradient)
 
-    def train(
+        delta, replacement = trees.subtract(end.params, start.params), verdict.replacement if extra else None
+        gradient = _mean_and_variance(sums, job.steps) if sums else (None, None)
+        work = Work(
+            delta, end.params, job.share, job.steps, self._task.effective_steps(job.steps), replacement, *gradient
+        )
+        wire, up, finite = self._messages.encode_upload(
+            work, memory, channels.up, job.key(self._constants.seed, UPLOAD)
+        )
+        report = jnp.array([finite & trees.all_finite(end.stats), *verdict.comparison], jnp.float32)
+        return Upload(wire, end.stats, report, channels._replace(up=up)), end if extra else None
+
+    def extra_steps(self, job: Job, kept: TrainState, so_far: TrainState, first: Any, last: Any) -> TrainState:
+        return self._train(job, EXTRA, so_far, kept.params, first, last)[0]
+
+    def propose(self, job: Job, kept: TrainState, after: TrainState) -> PyTree:
+        return self._extra.propose(kept.params, after.params, job.share)
+
+    def offer(self, proposal: PyTree) -> PyTree:
+        return self._messages.narrowed(proposal)
+
+    def _hold(self, job: Job, kept: TrainState) -> PyTree:
+        return self.propose(job, kept, self.extra_steps(job, kept, kept, 0, job.extra_steps))
+
+    def _judge(self, job: Job, latest: Snapshot, proposal: Callable[[], PyTree], tilt: PyTree) -> Verdict:
+        def loss(params: PyTree, batch: Batch) -> jax.Array:
+            return self._task.objective.evaluation_loss(Variables(params, latest.stats, self._constants.frozen), batch)
+
+        def judge() -> Verdict:
+            batch = self._batch(job, JUDGING, 0, self._task.config.method.judge_examples)
+            return self._extra.before_job(loss, batch, latest.params, proposal(), tilt)
+
+        if self._side_by_side:  # a `cond` would give each lane a copy of all the examples
+            return trees.where(job.extra_steps > 0, judge(), unchanged(latest.params))
+        return jax.lax.cond(job.extra_steps > 0, judge, lambda: unchanged(latest.params))
+
+    def _train(
         self,
         job: Job,
-        kind: int,
+        purpose: int,
         start: TrainState,
+        anchor: PyTree,
         first: Any,
         last: Any,
-        track_gradient: bool = False,
-        anchor: PyTree = None,
+        sums_gradients: bool = False,
     ) -> tuple[TrainState, Any]:
-        """Take the steps from `first` up to `last`. Optionally sum the raw gradients and their squared norms.
-
-        `anchor` is where step 0 began, if `first` is later.
-        """
-        task, penalty = self._task, self._method.penalty
+        """Take the steps from `first` up to `last`. `anchor` is where step 0 began."""
+        task, method, job_key = self._task, self._method, job.key(self._constants.seed, purpose)
         optimizer = task.optimizer(self._constants, start.updates)
-        seed = self._seed(job, kind)
-        key = jax.random.key(self._constants.seed)
-        for number in (job.device, job.iteration, kind):
-            key = jax.random.fold_in(key, number)
 
-        def loss(params: PyTree, stats: PyTree, step: jax.Array) -> tuple[jax.Array, PyTree]:
-            batch = self._batch(seed, step, self._batch_size, whole_passes=task.config.local.epochs is not None)
-            if task.has_statistics:
-                batch = batch._replace(counts=jnp.ones_like(batch.counts))
-            variables = Variables(params, stats, self._constants.frozen)
-            return task.objective.training_loss(variables, batch, jax.random.fold_in(key, step))
+        def draw(number: jax.Array) -> tuple[Batch, jax.Array]:
+            batch = self._batch(job, purpose, first + number, self._batch_size, task.config.local.epochs is not None)
+            batch = batch._replace(counts=jnp.ones_like(batch.counts)) if task.has_statistics else batch
+            return batch, jax.random.fold_in(job_key, first + number)
 
-        def take_step(step: jax.Array, carry: tuple) -> tuple:
-            params, stats, opt_state, sums = carry
-            gradient, stats = jax.grad(loss, has_aux=True)(params, stats, step)
-            if track_gradient:
-                sums = trees.add(sums, (gradient, trees.dot(gradient, gradient)))
+        def loss(params: PyTree, drawn: tuple[Batch, jax.Array], stats: PyTree) -> tuple[jax.Array, PyTree]:
+            return task.objective.training_loss(Variables(params, stats, self._constants.frozen), *drawn)
+
+        def gradient(loss: Any, params: PyTree, drawn: tuple[Batch, jax.Array]) -> Any:
+            batch, key = drawn
+            own_key = jax.random.fold_in(key, _GRADIENT_STREAM)
+            return method.gradient(lambda params, batch: loss(params, (batch, key)), params, batch, own_key)
+
+        def steer(slope: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, Any]:
+            opt_state, sums = state
+            sums = sums and trees.add(sums, (slope, trees.dot(slope, slope)))
             if start.tilt is not None:
-                gradient = trees.add(gradient, start.tilt)
-            if penalty is not None:
-                gradient = trees.add(gradient, jax.grad(penalty)(params, start.params if anchor is None else anchor))
-            params, opt_state = descend(optimizer, params, opt_state, gradient)
-            return params, stats, opt_state, sums
+                slope = trees.add(slope, start.tilt)
+            if method.penalty is not None:
+                slope = trees.add(slope, jax.grad(method.penalty)(params, anchor))
+            updates, opt_state = optimizer.update(slope, opt_state, params)
+            return updates, (opt_state, sums)
 
-        sums = (trees.zeros(start.params), jnp.zeros(())) if track_gradient else None
-        params, stats, opt_state, sums = jax.lax.fori_loop(first, last, take_step, (*start[:3], sums))
+        steered = optax.GradientTransformation(optimizer.init, steer)
+        state = (start.opt_state, (trees.zeros(start.params), jnp.zeros(())) if sums_gradients else None)
+        (params, (opt_state, sums), _), stats = local_steps(
+            loss, steered, start.params, draw, state, steps=last - first, state=start.stats, gradient=gradient
+        )
         return start._replace(params=params, stats=stats, opt_state=opt_state), sums
 
-    def _compare(self, job: Job, latest: Snapshot, extra: PyTree, tilt: PyTree) -> tuple[PyTree, PyTree, Comparison]:
-        if self._task.pace.judge == "none":
-            return trees.add(latest.params, extra), extra, _no_comparison(replaced=True)
-
-        def loss(params: PyTree, batch: Batch) -> jax.Array:
-            variables = Variables(params, latest.stats, self._constants.frozen)
-            return self._task.objective.evaluation_loss(variables, batch)
-
-        batch = self._batch(self._seed(job, JUDGING), 0, self._task.config.method.judge_examples)
-        penalty = 0.0 if tilt is None else trees.dot(tilt, extra)
-        start, comparison = replace_if_better(loss, latest.params, extra, batch, penalty=penalty)
-        return start, trees.zero_unless(comparison.replaced, extra), comparison
-
-    def _seed(self, job: Job, kind: int) -> jax.Array:
-        return mix(self._constants.seed, job.device, job.iteration, kind)
-
-    def _batch(self, seed: jax.Array, step: Any, size: int, whole_passes: bool = False) -> Batch:
+    def _batch(self, job: Job, purpose: int, step: Any, size: int, whole_passes: bool = False) -> Batch:
+        seed = mix(self._constants.seed, job.device, job.iteration, purpose)
         rows, counts = batch_rows(seed, step, self._shard.size, size, whole_passes)
-        x, y = (jnp.take(array, self._shard.offset + rows, axis=0, mode="clip") for array in self._shard[:2])
+        x, y = jax.tree.map(lambda array: jnp.take(array, self._shard.offset + rows, 0, mode="clip"), self._shard[:2])
         return Batch(x, y, counts)
 
-    def _effective_steps(self, job: Job) -> jax.Array:
-        local = self._task.config.local
-        momentum = local.optimizer_options.get("momentum", 0.0) if local.optimizer == "sgd" else 0.0
-        return (job.steps - momentum * (1 - momentum ** (1.0 * job.steps)) / (1 - momentum)) / (1 - momentum)
 
-
-def _mean_and_variance(total: PyTree, squared_norms: jax.Array, steps: jax.Array) -> tuple[PyTree, jax.Array]:
+def _mean_and_variance(sums: tuple[PyTree, jax.Array], steps: jax.Array) -> tuple[PyTree, jax.Array]:
+    total, squared_norms = sums
     mean = trees.scale(1 / steps, total)
     spread = jnp.maximum(squared_norms / steps - trees.dot(mean, mean), 0)
     return mean, jnp.where(steps > 1, spread / jnp.maximum(steps - 1, 1), -1.0)

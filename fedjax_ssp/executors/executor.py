@@ -6,9 +6,10 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from fedjax_ssp.executors.device import Job, Report
-from fedjax_ssp.executors.server import Delivery
+from fedjax_ssp.executors.device import Job
+from fedjax_ssp.executors.messages import Report
 from fedjax_ssp.kernels.trees import PyTree
+from fedjax_ssp.methods.method import Receipt
 from fedjax_ssp.models.network import Variables
 
 
@@ -26,9 +27,11 @@ class Executor(Protocol):
     def forget(self, device: int) -> None:
         """The device has given up its slot."""
 
-    def receive(self, device: int, delivery: Delivery) -> None: ...
+    def receive(self, device: int, receipt: Receipt) -> None:
+        """The device's update arrives. The executor fills in the receipt's `version`."""
 
-    def commit(self) -> None: ...
+    def commit(self) -> None:
+        """Apply what has arrived to the global model."""
 
     def judge(self, device: int) -> None:
         """Compare the device's offer with the global model."""

@@ -25,14 +25,6 @@ def highest_of_all_hosts(*values: int) -> list[int]:
     return np.max(multihost_utils.process_allgather(np.array(values, np.int32)), axis=0).tolist()
 
 
-class Interrupted(KeyboardInterrupt):
-    """SIGINT or SIGTERM ended the run, after it was saved."""
-
-    def __init__(self, signal_number: int) -> None:
-        super().__init__()
-        self.signal_number = signal_number
-
-
 class SaveTimer:
     """Says when to save, and whether a signal has asked the run to end."""
 

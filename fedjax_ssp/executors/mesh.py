@@ -12,15 +12,17 @@ import jax
 import numpy as np
 
 from fedjax_ssp.data.federated import FederatedData
-from fedjax_ssp.executors.device import Job, Report
+from fedjax_ssp.executors.device import Job
 from fedjax_ssp.executors.executor import find_arrays, name_arrays
 from fedjax_ssp.executors.layout import Feed, Layout
+from fedjax_ssp.executors.messages import Report
 from fedjax_ssp.executors.objective import Batch
 from fedjax_ssp.executors.placement import Placement
-from fedjax_ssp.executors.programs import Programs, Stores
-from fedjax_ssp.executors.server import Delivery, Shapes
+from fedjax_ssp.executors.programs import Programs
 from fedjax_ssp.executors.server_steps import StepQueue, as_tables
+from fedjax_ssp.executors.shapes import Stores
 from fedjax_ssp.executors.task import Task
+from fedjax_ssp.methods.method import Receipt
 from fedjax_ssp.models.network import Variables
 from fedjax_ssp.timing.workload import Workload
 
@@ -40,7 +42,7 @@ class _Pending(NamedTuple):
 
 class MeshExecutor:
     def __init__(
-        self, task: Task, data: FederatedData, shapes: Shapes, work: Workload, accelerators: Sequence[jax.Device]
+        self, task: Task, data: FederatedData, shapes: Stores, work: Workload, accelerators: Sequence[jax.Device]
     ) -> None:
         self.accelerators = list(accelerators)
         self._placement = placement = Placement(accelerators)
@@ -61,7 +63,7 @@ class MeshExecutor:
         # With a width above 1, the lanes that a block leaves idle write to one slot more.
         slots = self._slots + (self._width > 1)
         self._snapshots = 1 if task.pace.rounds else min(work.slots, _SNAPSHOTS)
-        self._rows = Stores(None, 1, self._snapshots + 1, self._layout.rows, slots, slots, slots)
+        self._rows = Stores(None, 1, self._snapshots + 1, self._layout.rows, self._layout.rows, slots, slots, slots)
         start = placement.everywhere(task.start[:2])
         self._stores = self._programs.allocate(shapes, self._rows)(self._constants, *start)
 
@@ -96,9 +98,10 @@ class MeshExecutor:
         if device in self._slot_of:
             self._free_slots[self._layout.owner[device]].append(self._slot_of.pop(device))
 
-    def receive(self, device: int, delivery: Delivery) -> None:
+    def receive(self, device: int, receipt: Receipt) -> None:
         self._compute(device)
-        self._queued.receive(self._layout.owner[device], self._slot_of[device], self._layout.row[device], delivery)
+        address = self._layout.owner[device], self._slot_of[device], self._layout.row[device]
+        self._queued.receive(*address, device, receipt, for_all=not self._programs.sums_in_parts)
         if self._queued.full:
             self._serve()
 
@@ -192,6 +195,7 @@ class MeshExecutor:
     def restore(self, arrays: Mapping[str, np.ndarray], document: dict[str, Any]) -> None:
         """The checkpoint may come from another number of accelerators."""
         layout, count, rows = self._layout, document["accelerators"], document["rows"]
+        rows.setdefault("channels", rows["memory"])  # format 1 has none
         old_layout, old_slot_of = Layout(self._step_time, count), dict(document["slots"])
         self._slot_of = {device: self._free_slots[layout.owner[device]].pop() for device in old_slot_of}
 
@@ -208,15 +212,17 @@ class MeshExecutor:
                 lambda leaf: self._placement.split(length, leaf, lambda n: leaf[source[n]]), saved(name)
             )
 
-        def shared_out(partial_sums: np.ndarray) -> jax.Array:
+        def shared_out(inboxes: np.ndarray) -> jax.Array:
             every = self._placement.count
-            return self._placement.split(1, partial_sums, lambda n: partial_sums[n::every].sum(axis=0, keepdims=True))
+            if not self._programs.sums_in_parts:
+                return self._placement.split(1, inboxes, lambda _: inboxes[:1])
+            return self._placement.split(1, inboxes, lambda n: inboxes[n::every].sum(axis=0, keepdims=True))
 
         self._stores = Stores(
             self._placement.everywhere(saved("server")),
             jax.tree.map(shared_out, saved("inbox")),
             self._placement.everywhere(saved("snapshot")),
-            moved("memory", old_layout.row, layout.row, range(len(layout.row))),
+            *(moved(name, old_layout.row, layout.row, range(len(layout.row))) for name in ("memory", "channels")),
             *(moved(name, old_slot_of, self._slot_of, list(old_slot_of)) for name in ("upload", "kept", "offer")),
         )
         self._rows, self._snapshots = self._rows._replace(snapshot=rows["snapshot"]), rows["snapshot"] - 1

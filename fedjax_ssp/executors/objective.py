@@ -32,12 +32,6 @@ def squared_error(outputs: jax.Array, labels: jax.Array) -> jax.Array:
     return (widen(outputs).reshape(labels.shape) - labels) ** 2
 
 
-def accuracy(outputs: jax.Array, labels: jax.Array) -> jax.Array:
-    if outputs.size == labels.size:  # a single logit, under the user's own loss
-        return (outputs.reshape(labels.shape) > 0) == labels
-    return outputs.argmax(axis=-1) == labels
-
-
 def each_example(measure: Measure, outputs: PyTree, labels: jax.Array) -> jax.Array:
     """A measure sees batches of one, so that padding can be left out even if it takes a mean."""
     single = jax.tree.map(lambda leaf: leaf[:, None], (outputs, labels))
@@ -51,15 +45,16 @@ class Objective:
     loss: Measure
     metrics: Mapping[str, Measure]
     augmentations: Sequence[Augmentation] = ()
+    whole_set: Sequence[str] = ()  # the metrics that are no mean over examples, as AUC is not
 
     def outputs(self, variables: Variables, x: jax.Array) -> Any:
         return self.encoding.in_label_units(self.apply(variables, self.encoding.finish(x), None)[0])
 
-    def measure(self, variables: Variables, x: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
-        outputs = self.outputs(variables, x)
-        return {
-            name: each_example(measure, outputs, y) for name, measure in {"loss": self.loss, **self.metrics}.items()
-        }
+    def measure(self, variables: Variables, x: jax.Array, y: jax.Array) -> tuple[dict[str, jax.Array], Any]:
+        """Return each example's loss and metrics, and the outputs if something else needs them."""
+        outputs, measures = self.outputs(variables, x), {"loss": self.loss, **self.metrics}
+        values = {name: each_example(measures[name], outputs, y) for name in measures if name not in self.whole_set}
+        return values, outputs if self.whole_set else None
 
     def evaluation_loss(self, variables: Variables, batch: Batch) -> jax.Array:
         return self._mean_loss(self.outputs(variables, batch.x), batch)

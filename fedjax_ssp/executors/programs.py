@@ -6,29 +6,22 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fedjax_ssp.executors.device import Device, Job, Report, Shard
+from fedjax_ssp.executors.device import Device, Job, Shard
+from fedjax_ssp.executors.messages import Report, zeros_of
 from fedjax_ssp.executors.objective import Batch
 from fedjax_ssp.executors.placement import AXIS, EVERYWHERE, SPLIT, Placement
-from fedjax_ssp.executors.server import Delivery, Server, ServerState, Shapes
+from fedjax_ssp.executors.server import Server, ServerState
 from fedjax_ssp.executors.server_steps import StepTables
+from fedjax_ssp.executors.shapes import Stores
 from fedjax_ssp.executors.task import Constants, Task
 from fedjax_ssp.kernels import trees
 from fedjax_ssp.kernels.trees import PyTree
+from fedjax_ssp.methods.method import Receipt
+from fedjax_ssp.methods.seams import SUM
 
-
-class Stores(NamedTuple):
-    """A run's arrays. All but `server` have rows; all but it and `snapshot` are split over the accelerators."""
-
-    server: Any
-    inbox: Any  # a row an accelerator, which sums the updates that it made
-    snapshot: Any  # a row for each version that a job not yet computed starts from
-    memory: Any  # a row a device
-    upload: Any  # these three have a row, or slot, for each device at work
-    kept: Any
-    offer: Any
-
-
-SPECS = Stores(EVERYWHERE, SPLIT, EVERYWHERE, SPLIT, SPLIT, SPLIT, SPLIT)
+# All stores but `server` have rows: `inbox` one an accelerator, and `snapshot` one for each version of the
+# model that a job not yet computed starts from.
+SPECS = Stores(EVERYWHERE, SPLIT, EVERYWHERE, SPLIT, SPLIT, SPLIT, SPLIT, SPLIT)
 
 
 class Address(NamedTuple):
@@ -60,17 +53,22 @@ def _floats(bits: jax.Array) -> jax.Array:
 class Programs:
     def __init__(self, task: Task, placement: Placement, width: int) -> None:
         self._task, self._placement, self._width = task, placement, width
+        # A sum can be taken in parts, each where its updates are. Any other aggregator sees all, on every accelerator.
+        self.sums_in_parts = task.method().aggregator is SUM
         self.serve = placement.program(self._serve, (SPECS, EVERYWHERE, EVERYWHERE), (SPECS, EVERYWHERE), [0])
         self.judge = placement.program(self._judge, (SPECS, *[EVERYWHERE] * 4), (SPECS, EVERYWHERE), [0])
         self.work = functools.cache(self._work_program)
         self.copy = jax.jit(lambda stores: jax.tree.map(jnp.copy, stores))
 
-    def allocate(self, shapes: Shapes, rows: Stores) -> Any:
+    def allocate(self, shapes: Stores, rows: Stores) -> Any:
         def allocate(constants: Constants, params: PyTree, stats: PyTree) -> Stores:
-            def zeros(store: PyTree, count: int) -> PyTree:
-                return jax.tree.map(lambda leaf: jnp.zeros((count, *leaf.shape), leaf.dtype), store)
+            def repeat(store: PyTree, count: int) -> PyTree:
+                return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *jnp.shape(leaf))), store)
 
-            return Stores(Server(self._task, constants).init(params, stats), *map(zeros, shapes[1:], rows[1:]))
+            server = Server(self._task, constants)
+            state, inbox = server.init(params, stats)
+            first = zeros_of(shapes)._replace(inbox=inbox, channels=server.messages.first_states())
+            return Stores(state, *map(repeat, first[1:], rows[1:]))
 
         key = (self._placement.mesh, rows)
         return self._task.compiled("allocate", key, lambda: self._placement.program(allocate, EVERYWHERE, SPECS))
@@ -81,32 +79,35 @@ class Programs:
 
         def receive_until(first: Any, last: Any, version: jax.Array, carry: tuple) -> tuple:
             def receive(line: jax.Array, carry: tuple) -> tuple:
-                inbox, memories, reports = carry
-                slot, memory_row, number = arrivals[line, :3]
-                upload, delivery = _read(stores.upload, slot), Delivery(*_floats(arrivals[line, 3:]))
-                summand, memory = server.receive(version, upload, _read(memories, memory_row), delivery)
-                inbox = trees.add(inbox, jax.tree.map(lambda leaf: leaf[None], summand))
-                return inbox, _write(memories, memory_row, memory), _write(reports, number, upload.report)
+                inbox, by_device, reports = carry
+                owner, slot, memory_row, sender, number = arrivals[line, :5]
+                upload, before = _read(stores.upload, slot), _read(by_device, memory_row)
+                receipt = Receipt(*_floats(arrivals[line, 5:]))._replace(version=version)
+                arrival, *after = server.receive(upload, before[0], before[1], receipt)
+                if not self.sums_in_parts:
+                    arrival = jax.lax.psum(trees.zero_unless(owner == here, arrival), AXIS)
+                    after = trees.where(owner == here, after, list(before))
+                reports = _write(reports, number, jnp.where(owner == here, upload.report, 0))
+                return server.add(inbox, arrival, sender), _write(by_device, memory_row, tuple(after)), reports
 
             return jax.lax.fori_loop(first, last, receive, carry)
 
         def commit(mark: jax.Array, carry: tuple) -> tuple:
             state, snapshots, *received = carry
             span = tables.marks[mark - 1, 1 + here], tables.marks[mark, 1 + here]
-            inbox, memories, reports = receive_until(*span, state.version, tuple(received))
-            state = server.commit(state, _read(jax.lax.psum(inbox, AXIS), 0))
-            snapshots = _write(snapshots, tables.marks[mark, 0], server.snapshot(state))
-            return state, snapshots, jax.tree.map(jnp.zeros_like, inbox), memories, reports
+            inbox, by_device, reports = receive_until(*span, state.version, tuple(received))
+            state, inbox = server.commit(state, jax.lax.psum(inbox, AXIS) if self.sums_in_parts else inbox)
+            return state, _write(snapshots, tables.marks[mark, 0], server.snapshot(state)), inbox, by_device, reports
 
         commits = tables.counts[0]
         snapshots = _write(stores.snapshot, tables.marks[0, 0], server.snapshot(stores.server))
         reports = jnp.zeros((len(arrivals), len(Report._fields)), jnp.float32)
-        start = (stores.server, snapshots, stores.inbox, stores.memory, reports)
+        start = (stores.server, snapshots, _read(stores.inbox, 0), (stores.memory, stores.channels), reports)
         state, snapshots, *received = jax.lax.fori_loop(1, commits + 1, commit, start)
         span = tables.marks[commits, 1 + here], tables.counts[1 + here]
-        inbox, memories, reports = receive_until(*span, state.version, tuple(received))
-        stores = stores._replace(server=state, inbox=inbox, snapshot=snapshots, memory=memories)
-        return stores, jax.lax.psum(reports, AXIS)
+        inbox, by_device, reports = receive_until(*span, state.version, tuple(received))
+        stores = stores._replace(server=state, inbox=_write(stores.inbox, 0, inbox), snapshot=snapshots)
+        return stores._replace(memory=by_device[0], channels=by_device[1]), jax.lax.psum(reports, AXIS)
 
     def _judge(self, stores: Stores, constants: Constants, validation: Batch, owner: Any, slot: Any) -> tuple:
         offer = trees.zero_unless(jax.lax.axis_index(AXIS) == owner, _read(stores.offer, slot))
@@ -121,11 +122,12 @@ class Programs:
 
             def compute(line: jax.Array, kept: PyTree) -> Any:
                 address, job = Address(*line[:5]), Job._make([*line[5:10], _floats(line[10])])
-                device = Device(self._task, constants, Shard(x, y, address.offset, address.size), batch_size)
+                device = Device(self._task, constants, Shard(x, y, address.offset, address.size), batch_size, width > 1)
                 if not regular:
-                    return device.extra_update(job, _read(kept, address.slot))
-                latest, memory = _read(stores.snapshot, address.snapshot_row), _read(stores.memory, address.memory_row)
-                return device.iterate(job, latest, memory, _read(kept, address.slot))
+                    return device.simulate_offer(job, _read(kept, address.slot))
+                memory, channels = _read((stores.memory, stores.channels), address.memory_row)
+                latest = _read(stores.snapshot, address.snapshot_row)
+                return device.simulate(job, latest, memory, channels, _read(kept, address.slot))
 
             def compute_group(group: jax.Array, outputs: Any) -> Any:
                 kept = outputs[1] if regular else stores.kept

@@ -1,16 +1,15 @@
 """What the server computes, as pure functions."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from fedjax_ssp.executors.device import Device, Job, Shard, Snapshot, Upload, pack_report
+from fedjax_ssp.executors.messages import ChannelStates, Messages, Snapshot, Upload, zeros_of
 from fedjax_ssp.executors.objective import Batch
 from fedjax_ssp.executors.task import Constants, Task
 from fedjax_ssp.kernels import trees
 from fedjax_ssp.kernels.aggregation import merge_statistics
-from fedjax_ssp.kernels.comparison import replace_if_better
 from fedjax_ssp.kernels.trees import PyTree
 from fedjax_ssp.methods.method import Receipt
 from fedjax_ssp.models.network import Variables
@@ -24,20 +23,11 @@ class ServerState(NamedTuple):
 
 
 class Inbox(NamedTuple):
-    """The sum of what has arrived and is not yet applied."""
+    """What has arrived and is not yet applied, or what one arrival adds to that."""
 
-    total: PyTree
+    total: PyTree  # the aggregator's state, or one update
     stats: PyTree
     mass: jax.Array  # the shares behind `stats`
-
-
-class Delivery(NamedTuple):
-    """What the schedule knows about an arrival."""
-
-    share: Any
-    population_share: Any
-    staleness: Any
-    devices: Any
 
 
 class Server:
@@ -45,61 +35,53 @@ class Server:
 
     def __init__(self, task: Task, constants: Constants) -> None:
         self._task, self._constants, self._method = task, constants, task.method(constants)
+        self.messages = Messages(task, self._method)
 
-    def init(self, params: PyTree, stats: PyTree) -> ServerState:
-        return ServerState(params, stats, self._method.init_server(params), jnp.zeros((), jnp.int32))
+    def init(self, params: PyTree, stats: PyTree) -> tuple[ServerState, Inbox]:
+        method, one = self._method, jnp.ones(())
+        state = ServerState(params, stats, method.init_server(params), jnp.zeros((), jnp.int32))
+        receipt = Receipt(one, one, one, state.version, one)
+        update, _ = jax.eval_shape(method.receive, self.messages.zeros(), method.init_memory(params), receipt)
+        total = method.aggregator.init(zeros_of(update), self._task.config.data.devices or 1)
+        return state, Inbox(total, trees.zeros(stats), jnp.zeros(()))
 
     def snapshot(self, state: ServerState) -> Snapshot:
         return Snapshot(state.params, state.stats, self._method.broadcast(state.method))
 
-    def receive(self, version: Any, upload: Upload, memory: PyTree, delivery: Delivery) -> tuple[Inbox, PyTree]:
-        """Return what to add to the inbox, and the sender's new memory."""
+    def receive(
+        self, upload: Upload, memory: PyTree, channels: ChannelStates, receipt: Receipt
+    ) -> tuple[Inbox, PyTree, ChannelStates]:
+        """Return what to `add`, and the sender's new memory and channels. A refused update changes neither."""
         finite = upload.report[0] > 0
-        message, stats = trees.zero_unless(finite, (upload.message, upload.stats))
-        share, population_share, staleness, devices = delivery
-        receipt = Receipt(share, population_share, staleness, version, devices)
-        summand, memory = self._method.receive(message, memory, receipt)
-        return Inbox(summand, trees.scale(share, stats), jnp.where(finite, share, 0.0)), memory
-
-    def commit(self, state: ServerState, inbox: Inbox) -> ServerState:
-        params, method_state = self._method.apply(state.params, state.method, inbox.total)
-        new = ServerState(
-            params, merge_statistics(state.stats, inbox.stats, inbox.mass), method_state, state.version + 1
+        message, stats, known = trees.zero_unless(
+            finite, (self.messages.decode_upload(upload.message), upload.stats, memory)
         )
-        return jax.tree.map(lambda leaf, old: jnp.asarray(leaf, old.dtype), new, state)
+        update, new_memory = self._method.receive(message, known, receipt)
+        arrival = Inbox(update, trees.scale(receipt.share, stats), jnp.where(finite, receipt.share, 0.0))
+        memory, channels = _typed_like(
+            trees.where(finite, (new_memory, upload.channels), (memory, channels)), (memory, channels)
+        )
+        return arrival, memory, channels
 
-    def judge(self, state: ServerState, extra: PyTree, validation: Batch) -> tuple[ServerState, jax.Array]:
+    def add(self, inbox: Inbox, arrival: Inbox, sender: jax.Array) -> Inbox:
+        total = self._method.aggregator.add(inbox.total, arrival.total, sender, arrival.mass)
+        return Inbox(_typed_like(total, inbox.total), *trees.add(inbox[1:], arrival[1:]))
+
+    def commit(self, state: ServerState, inbox: Inbox) -> tuple[ServerState, Inbox]:
+        total, next_total = self._method.aggregator.finish(inbox.total)
+        params, method_state = self._method.apply(state.params, state.method, total)
+        stats = merge_statistics(state.stats, inbox.stats, inbox.mass)
+        new = ServerState(params, stats, method_state, state.version + 1), Inbox(next_total, *zeros_of(inbox[1:]))
+        return _typed_like(new, (state, inbox))
+
+    def judge(self, state: ServerState, offer: PyTree, validation: Batch) -> tuple[ServerState, jax.Array]:
         def loss(params: PyTree, batch: Batch) -> jax.Array:
             return self._task.objective.evaluation_loss(Variables(params, state.stats, self._constants.frozen), batch)
 
-        params, comparison = replace_if_better(loss, state.params, extra, validation)
-        return state._replace(params=params), pack_report(True, comparison)
+        verdict = self._task.extra_work(self._constants).on_offer(loss, validation, state.params, offer, None)
+        return state._replace(params=verdict.model), jnp.array([True, *verdict.comparison], jnp.float32)
 
 
-class Shapes(NamedTuple):
-    """The shape and type of all that a run stores."""
-
-    server: ServerState
-    inbox: Inbox
-    snapshot: Snapshot
-    memory: PyTree
-    upload: Upload
-    kept: Any
-    offer: PyTree
-
-
-def find_shapes(task: Task, x: Any, y: Any) -> Shapes:
-    """Trace one whole iteration on the examples `x` and `y`, without computing it."""
-
-    def trace(constants: Constants, start: Variables, x: jax.Array, y: jax.Array) -> Shapes:
-        server, one, share = Server(task, constants), jnp.ones((), jnp.int32), jnp.ones(())
-        state = server.init(start.params, start.stats)
-        snapshot, memory = server.snapshot(state), task.method(constants).init_memory(start.params)
-        device = Device(task, constants, Shard(x, y, 0, one), task.config.local.batch_size)
-        upload, kept = device.work(Job(one, one, one, one, one, share), snapshot, memory, None)
-        inbox, _ = server.receive(state.version, upload, memory, Delivery(*[share] * 4))
-        offer = trees.zeros(start.params) if task.takes_extra_steps and task.pace.judge == "server" else None
-        return Shapes(state, inbox, snapshot, memory, upload, kept, offer)
-
-    shapes = jax.eval_shape(trace, task.constants(), task.start, x[:1], y[:1])
-    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), shapes)
+def _typed_like(tree: PyTree, old: PyTree) -> PyTree:
+    trees.require_shapes("method: each array that it keeps from one step to the next", tree, old)
+    return jax.tree.map(lambda leaf, was: jnp.asarray(leaf, jnp.result_type(was)), tree, old)

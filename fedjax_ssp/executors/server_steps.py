@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_ssp.executors.server import Delivery
+from fedjax_ssp.methods.method import Receipt
 
 _LINES = 256
 
 
 class StepTables(NamedTuple):
-    arrivals: Any  # for each accelerator, lines of: slot, memory row, number among all arrivals, Delivery
+    arrivals: Any  # for each accelerator, lines of: owner, slot, memory row, sender, number among all arrivals, Receipt
     marks: Any  # at the start and after each commit: the snapshot row to fill, and each accelerator's lines so far
     counts: Any  # of commits, and of each accelerator's lines
 
@@ -31,8 +31,9 @@ class StepQueue:
     def full(self) -> bool:
         return max(self.arrivals, len(self._marks)) == _LINES
 
-    def receive(self, accelerator: int, slot: int, memory_row: int, delivery: Delivery) -> None:
-        self._lines[accelerator].append((slot, memory_row, self.arrivals, *delivery))
+    def receive(self, owner: int, slot: int, memory_row: int, sender: int, receipt: Receipt, for_all: bool) -> None:
+        for lines in self._lines if for_all else [self._lines[owner]]:
+            lines.append((owner, slot, memory_row, sender, self.arrivals, *receipt))
         self.arrivals += 1
 
     def commit(self) -> None:
@@ -42,11 +43,11 @@ class StepQueue:
         self._marks[-1][0] = row
 
     def tables(self) -> StepTables:
-        floats = len(Delivery._fields)
+        floats = len(Receipt._fields)
         marks = np.zeros((_LINES, len(self._marks[0])), np.int32)
         marks[: len(self._marks)] = self._marks
         counts = np.array([len(self._marks) - 1, *map(len, self._lines)], np.int32)
-        return StepTables(as_tables(self._lines, (_LINES, 3 + floats), floats), marks, counts)
+        return StepTables(as_tables(self._lines, (_LINES, 5 + floats), floats), marks, counts)
 
 
 def as_tables(lines: Sequence[Sequence[Sequence[float]]], shape: tuple[int, int], floats: int) -> np.ndarray:

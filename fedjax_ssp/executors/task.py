@@ -8,16 +8,17 @@ import jax
 import numpy as np
 import optax
 
-from fedjax_ssp.config import Config, flatten
+from fedjax_ssp.config import Config, MethodConfig, flatten
 from fedjax_ssp.executors.objective import Objective
 from fedjax_ssp.kernels.convolution import with_matrix_convolutions
 from fedjax_ssp.kernels.optimizers import make_optimizer, make_schedule
 from fedjax_ssp.kernels.trees import PyTree
 from fedjax_ssp.methods import MethodFactory
 from fedjax_ssp.methods.method import Method
+from fedjax_ssp.methods.nowait_ssp import ExtraWork, extra_work
 from fedjax_ssp.models.network import Variables
 from fedjax_ssp.reuse import Reuse
-from fedjax_ssp.timing.pace import Pace
+from fedjax_ssp.timing.pace import HoldTiming, Pace
 
 _METHOD_RATES = ("server_learning_rate", "server_momentum", "extra_scale", "mixing", "proximal", "buffer")
 _NOT_COMPILED = ("fleet.", "stop.", "eval.", "checkpoint.", "compare.", "local.steps")
@@ -42,6 +43,8 @@ class Task:
     make_method: MethodFactory
     pace: Pace
     own_optimizer: Optimizer | None = None
+    momentum: float = 0.0  # of the local optimiser
+    format_1_messages: bool = False  # such a run goes on sending float32, and is charged whole models
     compiled: Reuse = field(default_factory=Reuse)  # shared by recipes with one `program_key`
 
     @property
@@ -71,11 +74,25 @@ class Task:
         free += [] if ":" in config.method.name else ["method.threshold", "method.max_extra_steps"]
         keys = {key: value for key, value in flatten(config).items() if not key.startswith(tuple(free))}
         scaling = encoding.finishes_pixels and encoding.mean, encoding.target_mean, encoding.target_deviation
-        return repr((keys, self.takes_extra_steps, scaling))
+        return repr((keys, self.takes_extra_steps, self.format_1_messages, encoding.classes, scaling))
 
-    def method(self, constants: Constants) -> Method:
-        rates = dict(zip(self._method_rates(), constants.method_rates, strict=True))
-        return self.make_method(self.config.method.model_copy(update=rates))
+    def _method_config(self, constants: Constants | None) -> MethodConfig:
+        rates = {} if constants is None else dict(zip(self._method_rates(), constants.method_rates, strict=True))
+        return self.config.method.model_copy(update=rates)
+
+    def method(self, constants: Constants | None = None) -> Method:
+        return self.make_method(self._method_config(constants))
+
+    def extra_work(self, constants: Constants | None = None) -> ExtraWork:
+        return extra_work(self.method(constants), self._method_config(constants), self.config.local.batch_size)
+
+    def hold_timing(self) -> HoldTiming:
+        return self.extra_work().timing
+
+    def effective_steps(self, steps: Any) -> Any:
+        """As many plain steps as would go as far as these do with momentum."""
+        momentum = self.momentum
+        return (steps - momentum * (1 - momentum ** (1.0 * steps)) / (1 - momentum)) / (1 - momentum)
 
     def optimizer(self, constants: Constants, updates: Any) -> optax.GradientTransformation:
         """The optimiser of a job that starts when the server has applied `updates`."""

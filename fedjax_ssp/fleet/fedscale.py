@@ -80,9 +80,11 @@ def convert(capacity: Path, trace: Path | None, out: Path, batch_size: int, days
     tables = {"devices.csv": [("device", "step_seconds", "download_mbps", "upload_mbps")]}
     tables["devices.csv"] += _rows(capacity, speeds, lambda entry: [_speeds(entry, batch_size)])
     if trace:
-        hours = {device: entry for device, entry in _read(trace).items() if str(device) in speeds or device in speeds}
-        if not hours:
-            raise InputError(f"{trace}: none of its device ids is in {capacity}")
+        traces = list(_read(trace).values())
+        if strange := [device for device in speeds if not str(device).isdecimal()]:
+            raise InputError(f"{capacity}: the id {strange[0]!r} is no whole number, so it has no trace")
+        # As in FedScale, which has far fewer traces than devices.
+        hours = {device: traces[int(device) % len(traces)] for device in speeds}
         tables["online.csv"] = [("device", "online_from", "online_until")]  # type: ignore[list-item]
         tables["online.csv"] += _rows(trace, hours, lambda entry: list(_intervals(entry, days * 86400)) or [(0, 0)])
     if existing := [name for name in tables if (out / name).exists()]:
@@ -101,7 +103,7 @@ def _rows(path: Path, table: dict[Any, Any], rows_of: Any) -> list[Any]:
             rows += [(as_spreadsheet_text(str(device)), *row) for row in rows_of(entry)]
         except KeyError as error:
             raise InputError(f"{path}: device {device!r} has no {error}") from error
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, OverflowError) as error:
             raise InputError(f"{path}: device {device!r}: {error}") from error
         if len(rows) > _MAX_INTERVALS:
             raise InputError(f"{path}: over {_MAX_INTERVALS:,} intervals; lower --days or --devices")

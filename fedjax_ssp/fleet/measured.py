@@ -32,14 +32,15 @@ class Speeds:
     def step_seconds(self) -> list[float]:
         return [self.step_time(device) / NANOSECONDS for device in range(len(self._sums))]
 
-    def table(self, names: Sequence[str | int], message_bytes: int) -> str:
+    def table(self, names: Sequence[str | int], bytes_down_and_up: Sequence[int]) -> str:
         text = io.StringIO()
         writer = csv.writer(text, lineterminator="\n")
         writer.writerow(["device", "step_seconds", "download_mbps", "upload_mbps", "latency_seconds"])
         for device, name in enumerate(names):
             transfers = self.transfer_times(device)
             latency = min(self._latency[device], *transfers)
-            mbps = [f"{8e3 * message_bytes / (time - latency):.5g}" if time > latency else "" for time in transfers]
+            links = zip(bytes_down_and_up, transfers, strict=True)
+            mbps = [f"{8e3 * size / (time - latency):.5g}" if time > latency else "" for size, time in links]
             seconds = [f"{time / NANOSECONDS:.5g}" for time in (self.step_time(device), latency)]
             writer.writerow([as_spreadsheet_text(str(name)), seconds[0], *mbps, seconds[1]])
         return text.getvalue()

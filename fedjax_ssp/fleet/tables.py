@@ -1,7 +1,9 @@
 """Reads the fleet table and the availability table."""
 
 import itertools
+import logging
 import math
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,13 +13,17 @@ import numpy as np
 
 from fedjax_ssp.config import MAX_DEVICES
 from fedjax_ssp.errors import InputError, suggest
+from fedjax_ssp.paths import local_path
 from fedjax_ssp.tables import Table, read_table
 from fedjax_ssp.timing.events import nanoseconds
 from fedjax_ssp.timing.fleet import Fleet
 
 _LINK_COLUMNS = ("download_mbps", "upload_mbps", "latency_seconds")
-_MAX_SECONDS = 1e12
+_KNOWN_COLUMNS = ("device", "step_seconds", "node", "data", *_LINK_COLUMNS)
+_LINK_WORDS = {"up|out": "upload_mbps", "down|dl": "download_mbps", "ping|rtt|delay|lag": "latency_seconds"}
+_MIN_STEP_SECONDS, _MAX_SECONDS = 1e-7, 1e12
 _SUMMARY_ROWS = ("total", "totals", "grand total", "sum", "average")
+_log = logging.getLogger(__name__)
 
 
 class Site(NamedTuple):
@@ -36,7 +42,7 @@ def read_sites(path: Path, on_cluster: bool) -> dict[str, Site] | None:
     names, files = list(_rows_by_device(table)), table.text("data").tolist()
     if on_cluster:
         return dict(zip(names, map(Site, table.text("node").tolist(), files, itertools.repeat(False)), strict=True))
-    files = [str((path.parent / Path(file).expanduser()).resolve()) for file in files]
+    files = [str(local_path(file, f"{path}, column data", path.parent)) for file in files]
     return {name: Site("", file, "step_seconds" in table.columns) for name, file in zip(names, files, strict=True)}
 
 
@@ -55,7 +61,7 @@ def _rows_by_device(table: Table) -> dict[str, int]:
 def read_fleet(path: Path, data_names: Sequence[str] | None) -> tuple[Fleet, list[str]]:
     """Return the fleet and its devices' names, in the order of `data_names` where the data has them."""
     table = read_table(path, ["device", "step_seconds"])
-    _refuse_misspelt_links(table)
+    _name_unknown_columns(table)
     row_of = _rows_by_device(table)
     names = list(row_of)
 
@@ -63,6 +69,7 @@ def read_fleet(path: Path, data_names: Sequence[str] | None) -> tuple[Fleet, lis
     down, up = table.numbers("download_mbps", math.inf), table.numbers("upload_mbps", math.inf)
     latency = table.numbers("latency_seconds", 0.0)
     table.require((steps > 0) & (steps <= _MAX_SECONDS), "step_seconds", "must be above 0 and at most 1e12")
+    table.require(steps >= _MIN_STEP_SECONDS, "step_seconds", "must be at least 1e-7")
     table.require(down >= 1e-9, "download_mbps", "must be above 0")
     table.require(up >= 1e-9, "upload_mbps", "must be above 0")
     table.require((latency >= 0) & (latency <= _MAX_SECONDS), "latency_seconds", "must be from 0 to 1e12")
@@ -78,12 +85,15 @@ def read_fleet(path: Path, data_names: Sequence[str] | None) -> tuple[Fleet, lis
     return Fleet(steps[order], down[order], up[order], latency[order]), names
 
 
-def _refuse_misspelt_links(table: Table) -> None:
-    """Other columns are the user's own, but a misspelt link would silently be instant."""
-    for link in _LINK_COLUMNS:
-        stem = link.partition("_")[0]
-        if link not in table.columns and (near := [name for name in table.columns if name.startswith(stem[:4])]):
-            raise InputError(f"{table.path}: unknown column {near[0]}. Did you mean {link}?")
+def _name_unknown_columns(table: Table) -> None:
+    """Other columns are the user's own, but a link under another name would silently be instant."""
+    absent = [link for link in _LINK_COLUMNS if link not in table.columns]
+    for name in (name for name in table.columns if name not in _KNOWN_COLUMNS):
+        if near := [link for link in absent if name.startswith(link[:4])]:
+            raise InputError(f"{table.path}: unknown column {name}. Did you mean {near[0]}?")
+        likely = [link for words, link in _LINK_WORDS.items() if link in absent and re.search(words, name)]
+        advice = f" If it describes the link, name it {' or '.join(likely or absent)}." if absent else ""
+        _log.warning("%s: the column %s is not used.%s", table.path, name, advice)
 
 
 def read_availability(path: Path, names: Sequence[str]) -> dict[int, list[int]]:

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
 
@@ -27,6 +28,30 @@ def make_optimizer(key: str, name: str, rate: Any, options: Mapping[str, Any]) -
     except (TypeError, ValueError) as error:
         raise InputError(f"{key} = {name!r} with {key}_options = {dict(options)}: {error}") from error
     return optimizer
+
+
+def momentum_of(optimizer: optax.GradientTransformation, params: Any) -> float:
+    """Under a constant gradient, each step of SGD with momentum grows by that share of the last one's growth."""
+
+    @jax.jit
+    def first_steps() -> jax.Array:
+        zeros = optax.tree.zeros_like(params, jnp.float32)
+        state, sizes = optimizer.init(zeros), []
+        for _ in range(3):
+            updates, state = optimizer.update(optax.tree.ones_like(zeros), state, zeros)
+            sizes.append(optax.tree.norm(updates))
+        return jnp.array(sizes)
+
+    first, second, third = first_steps().tolist()
+    ratio = (third - second) / (second - first) if second > 1.001 * first else 0.0
+    return ratio if 0 < ratio < 0.9995 else 0.0
+
+
+def has_schedule(optimizer: optax.GradientTransformation, params: Any) -> bool:
+    def is_schedule(node: Any) -> bool:
+        return isinstance(node, optax.ScaleByScheduleState) or bool(getattr(node, "hyperparams_states", None))
+
+    return any(map(is_schedule, jax.tree.leaves(jax.eval_shape(optimizer.init, params), is_leaf=is_schedule)))
 
 
 def make_schedule(key: str, name: str, rate: Any, options: Mapping[str, Any]) -> optax.Schedule:

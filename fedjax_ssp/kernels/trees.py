@@ -5,7 +5,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fedjax_ssp.errors import InputError
+
 PyTree = Any
+
+
+def nbytes(tree: PyTree) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def require_shapes(name: str, tree: PyTree, like: PyTree, leading: tuple[int, ...] = ()) -> None:
+    """Broadcasting would let a wrong shape through, and change the model's."""
+
+    def require(leaf: Any, model: Any) -> None:
+        if jnp.shape(leaf) != (wanted := (*leading, *jnp.shape(model))):
+            raise InputError(f"{name} must have shape {wanted}, but has {jnp.shape(leaf)}")
+
+    jax.tree.map(require, tree, like)
 
 
 def is_float(leaf: Any) -> bool:

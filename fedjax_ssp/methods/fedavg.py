@@ -1,5 +1,7 @@
 """Federated averaging (McMahan et al., AISTATS 2017), with a server optimiser (Reddi et al., ICLR 2021)."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -10,6 +12,20 @@ from fedjax_ssp.kernels.optimizers import make_optimizer
 from fedjax_ssp.kernels.trees import PyTree
 from fedjax_ssp.methods.method import Method, Receipt
 from fedjax_ssp.timing.pace import Pace
+
+
+def adaptive_defaults(optimizer: str) -> dict[str, Any]:
+    """As in Reddi et al. At a rate of 1 and optax's tiny epsilon, every weight would move by 1 in each round."""
+    moments = {"b2": 0.99, "eps": 1e-3}
+    options = {
+        "adam": moments,
+        "adamw": moments,
+        "yogi": moments,
+        "adagrad": {"eps": 1e-6, "initial_accumulator_value": 0.0},
+    }
+    if optimizer not in options:
+        return {}
+    return {"method.server_learning_rate": 0.01, "method.server_optimizer_options": options[optimizer]}
 
 
 def share_that_counts(config: MethodConfig, arrived: jax.Array) -> jax.Array:

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 
 from fedjax_ssp.config import MethodConfig
 from fedjax_ssp.kernels import trees
+from fedjax_ssp.kernels.aggregation import aggregate
 from fedjax_ssp.kernels.trees import PyTree
 from fedjax_ssp.methods.method import Method, Receipt
 from fedjax_ssp.timing.pace import Pace
@@ -16,6 +17,6 @@ def fedbuff(config: MethodConfig) -> Method:
         return trees.scale(1 / (config.buffer * jnp.sqrt(1 + receipt.staleness)), delta), memory
 
     def apply(params: PyTree, state: PyTree, total: PyTree) -> tuple[PyTree, PyTree]:
-        return trees.add(params, total, config.server_learning_rate), state
+        return aggregate(params, total, config.server_learning_rate, check_finite=False), state
 
     return Method(pace=Pace(buffer=config.buffer), receive=receive, apply=apply)

@@ -6,14 +6,17 @@ from typing import Any, NamedTuple
 import jax
 
 from fedjax_ssp.kernels import trees
+from fedjax_ssp.kernels.aggregation import aggregate
+from fedjax_ssp.kernels.local import plain_gradient
 from fedjax_ssp.kernels.trees import PyTree
+from fedjax_ssp.methods.seams import SUM, Aggregator, Channel, Gradient
 from fedjax_ssp.timing.pace import Pace
 
 
 class Work(NamedTuple):
     """What a device did in a regular job."""
 
-    delta: PyTree  # end - latest
+    delta: PyTree  # end - latest; for a `send` that reads neither `replacement` nor `end`, plus replacement / share
     end: PyTree
     share: jax.Array  # of the examples at work, at the download
     steps: jax.Array
@@ -26,11 +29,11 @@ class Work(NamedTuple):
 class Receipt(NamedTuple):
     """What the server knows when a message arrives."""
 
-    share: jax.Array  # of the examples at work, at the download
-    population_share: jax.Array  # of all devices' examples
-    staleness: jax.Array
-    version: jax.Array
-    devices: jax.Array  # in the whole population
+    share: Any  # of the examples at work, at the download
+    population_share: Any  # of all devices' examples
+    staleness: Any
+    version: Any
+    devices: Any  # in the whole population
 
 
 def _nothing(*_: Any) -> None:
@@ -46,14 +49,15 @@ def _weigh_by_share(message: PyTree, memory: PyTree, receipt: Receipt) -> tuple[
 
 
 def _add_total(params: PyTree, state: PyTree, total: PyTree) -> tuple[PyTree, PyTree]:
-    return trees.add(params, total), state
+    return aggregate(params, total, 1.0, check_finite=False), state
 
 
 class Method(NamedTuple):
     """A federated method. Its functions are traced by JAX.
 
     The server keeps a `state`; each device may have a `memory`, which changes only when its
-    message arrives. A message with a non-finite value arrives as zeros, which must mean "no change".
+    message arrives. A message with a non-finite value arrives as zeros and meets a memory of zeros,
+    which together must mean "no change".
     """
 
     pace: Pace = Pace()
@@ -67,7 +71,7 @@ class Method(NamedTuple):
     tilt: Callable[[PyTree, PyTree], PyTree] = _nothing
     # (params, latest) -> a scalar that is added to the local loss
     penalty: Callable[[PyTree, PyTree], Any] | None = None
-    # share -> the factor that turns extra work into an extra update
+    # share -> the factor that turns extra work into an extra update; None means as in nowait_ssp
     extra_weight: Callable[[jax.Array], Any] = _nothing
     # (work, memory) -> message
     send: Callable[[Work, PyTree], PyTree] = _send_delta
@@ -76,3 +80,9 @@ class Method(NamedTuple):
     # (params, state, the sum of the summands since the last time) -> (params, state)
     apply: Callable[[PyTree, PyTree, PyTree], tuple[PyTree, PyTree]] = _add_total
     needs_gradient: bool = False
+    # (loss_latest, loss_copy) -> whether the copy replaces the model; None means if its loss is strictly lower
+    accept: Callable[[jax.Array, jax.Array], Any] | None = None
+    upload: Channel | None = None  # for what `send` returns; None sends it as it is, in the model's own types
+    download: Channel | None = None  # for the parameters
+    aggregator: Aggregator = SUM
+    gradient: Gradient = plain_gradient

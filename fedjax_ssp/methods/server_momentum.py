@@ -5,6 +5,7 @@ An arrival with the share `p` is that part of a round. With `u` what it would ad
 """
 
 from fedjax_ssp.kernels import trees
+from fedjax_ssp.kernels.aggregation import aggregate
 from fedjax_ssp.kernels.trees import PyTree
 from fedjax_ssp.methods.method import Method, Receipt
 
@@ -12,7 +13,9 @@ from fedjax_ssp.methods.method import Method, Receipt
 def adding_updates(method: Method, rate: float, momentum: float | None) -> Method:
     """The server adds `rate` times what `method.receive` returns, with momentum if there is any."""
     if momentum is None:
-        return method._replace(apply=lambda params, state, total: (trees.add(params, total, rate), state))
+        return method._replace(
+            apply=lambda params, state, total: (aggregate(params, total, rate, check_finite=False), state)
+        )
 
     def receive(message: PyTree, memory: PyTree, receipt: Receipt) -> tuple[PyTree, PyTree]:
         update, memory = method.receive(message, memory, receipt)

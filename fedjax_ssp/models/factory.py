@@ -3,17 +3,30 @@
 import inspect
 from typing import Any
 
+import numpy as np
 from flax import nnx
 
 from fedjax_ssp import plugins
-from fedjax_ssp.config import ModelConfig
-from fedjax_ssp.errors import InputError, suggest
+from fedjax_ssp.config import Config, ModelConfig
+from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.errors import InputError, blaming, suggest
 from fedjax_ssp.models import zoo
+from fedjax_ssp.models.network import Network, make_network
 
 _NAMES = ("linear", "mlp", "lenet", "resnet", "char_transformer")
 
 
-def build_module(
+def build_network(config: Config, encoding: Encoding, module: Any = None) -> Network:
+    sample = encoding.finish(encoding.store(np.zeros((1, *encoding.input_shape), np.uint8)))
+    shape, sequence = sample.shape[1:], bool(encoding.classes and encoding.label_shape)
+    if module is None:
+        with blaming(f"model.name: {config.model.name} fails"):
+            module = _build_module(config.model, shape, encoding.outputs, encoding.tokens, sequence, config.seed)
+    with blaming(f"model: {type(module).__name__} does not take examples of shape {shape}"):
+        return make_network(module, sample, config.seed, config.model.frozen)
+
+
+def _build_module(
     config: ModelConfig, input_shape: tuple[int, ...], outputs: int, tokens: int | None, sequence: bool, seed: int
 ) -> Any:
     size = {name: value for name in ("depth", "width") if (value := getattr(config, name))}

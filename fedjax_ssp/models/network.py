@@ -2,6 +2,7 @@
 
 import fnmatch
 import inspect
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,12 +10,15 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from fedjax_ssp.errors import InputError
+from fedjax_ssp.kernels import trees
 
 Tree = dict[str, Any]
+_log = logging.getLogger(__name__)
 
 
 class Variables(NamedTuple):
@@ -27,9 +31,6 @@ class Variables(NamedTuple):
     def collections(self) -> Tree:
         """The usual Flax layout: `{"params": ..., "batch_stats": ...}`."""
         return {"params": unflatten_dict(flatten_dict(self.params) | flatten_dict(self.frozen)), **self.stats}
-
-    def nbytes(self) -> int:
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
 
 
 class Network(NamedTuple):
@@ -93,10 +94,13 @@ def _mode_arguments(module: Any, train: bool) -> dict[str, Any]:
 
 
 def _from_linen(module: nn.Module, sample: jax.Array, seed: int) -> Network:
+    @jax.jit
     def init(key: jax.Array, x: jax.Array) -> Tree:
         return dict(nn.unbox(module.init(key, x, **_mode_arguments(module, False))))
 
-    stats = jax.jit(init)(jax.random.key(seed), sample)
+    if (size := trees.nbytes(init.eval_shape(jax.random.key(seed), sample))) > psutil.virtual_memory().total / 4:
+        raise InputError(f"model: its {size / 2**30:,.0f} GiB are more than a quarter of this machine's memory")
+    stats = init(jax.random.key(seed), sample)
     params = stats.pop("params", {})
     stats.pop("intermediates", None)
 
@@ -107,7 +111,20 @@ def _from_linen(module: nn.Module, sample: jax.Array, seed: int) -> Network:
         outputs, changed = module.apply(variables.collections(), x, rngs=rngs, mutable=list(stats), **mode)
         return outputs, dict(changed)
 
+    if stats:
+        # What a module sows grows with each call, so it is a record and not state.
+        after = jax.eval_shape(apply, Variables(params, stats, {}), sample, None)[1]
+        for name in [name for name in stats if len(jax.tree.leaves(after[name])) != len(jax.tree.leaves(stats[name]))]:
+            del stats[name]
+            if "loss" in name:
+                _log.warning(
+                    "model: what it sows in %r is not added to the loss. Return it, to a loss of your own.", name
+                )
     return Network(Variables(params, stats, {}), apply, lambda variables: module.bind(variables.collections()))
+
+
+def _is_sown(leaf: Any) -> bool:
+    return isinstance(leaf, nnx.Variable) and isinstance(leaf.get_value(), tuple)
 
 
 def _from_nnx(module: nnx.Module) -> Network:
@@ -124,12 +141,14 @@ def _from_nnx(module: nnx.Module) -> Network:
 
     def values(model: nnx.Module) -> Tree:
         entries = nnx.to_flat_state(nnx.state(model, nnx.Not(nnx.RngState)))
-        return unflatten_dict({place(path, leaf): jnp.asarray(leaf[...]) for path, leaf in entries})
+        return unflatten_dict(
+            {place(path, leaf): jnp.asarray(leaf[...]) for path, leaf in entries if not _is_sown(leaf)}
+        )
 
     def build(variables: Variables, key: jax.Array | None) -> Any:
         flat, entries = flatten_dict(variables.collections()), []
         for number, (path, leaf) in enumerate(template):
-            value = flat.get(place(path, leaf), leaf[...])
+            value: Any = () if _is_sown(leaf) else flat.get(place(path, leaf), leaf[...])
             if isinstance(leaf, nnx.RngKey) and key is not None:
                 value = jax.random.split(jax.random.fold_in(key, number), value.shape)
             entries.append((path, leaf.replace(value) if isinstance(leaf, nnx.Variable) else value))

@@ -1,76 +1,79 @@
-"""The calls that the coordinator is waiting on, at most one a device."""
+"""Questions to devices over a transport. Each has one outcome, however often it is sent."""
 
+import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import ray
-from ray.exceptions import ActorUnavailableError, RayError
-
-from fedjax_ssp.realtime.pool import brief
+from fedjax_ssp.transports import wire
+from fedjax_ssp.transports.transport import Failure, Transport
 
 _RETRY_SECONDS = 0.05
 
 
 @dataclass
-class _Call:
-    send: Callable[[], Any]
-    on_answer: Callable[[Any], None]
+class Call:
+    device: int
+    message: bytes
     deadline: float
-    reference: Any
-    not_before: float = 0.0
+    resend_at: float | None = None
+    answer: dict[str, Any] | None = None
+    failure: str | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return self.answer is not None or self.failure is not None
 
 
 class Calls:
-    """A call has one outcome, however often it is sent: its answer, or the device's failure."""
+    def __init__(self, transport: Transport) -> None:
+        self._transport, self._numbers = transport, itertools.count()
+        self._open: dict[int, Call] = {}
 
-    def __init__(self, on_failure: Callable[[int, str], None]) -> None:
-        self._on_failure = on_failure
-        self._open: dict[int, _Call] = {}
+    def ask(self, device: int, kind: str, seconds: float, **arguments: Any) -> Call:
+        """`kind` is a method of `Worker`. The caller need not wait for the answer."""
+        number = next(self._numbers)
+        message = wire.encode({"call": number, "kind": kind, "arguments": arguments})
+        self._open[number] = call = Call(device, message, time.monotonic() + seconds)
+        self._transport.send(device, message)
+        return call
 
-    def __contains__(self, device: int) -> bool:
-        return device in self._open
+    def listen(self, seconds: float) -> None:
+        """Note every answer, failure and time-out. Wait so long if there is none."""
+        for device, answer in self._transport.poll(seconds):
+            if not isinstance(answer, Failure):
+                self._read(device, answer)
+            elif answer.lost is None:
+                self.fail(device, answer.cause.strip().partition("\n")[0][:200])
+            else:
+                for call in (call for call in self._open.values() if call.message is answer.lost):
+                    call.resend_at = time.monotonic() + _RETRY_SECONDS
+        now = time.monotonic()
+        for call in self._open.values():
+            if not call.is_over and now > call.deadline:
+                call.failure = "it did not answer in time (runtime.timeout)"
+            if not call.is_over and call.resend_at is not None and now >= call.resend_at:
+                call.resend_at = None
+                self._transport.send(call.device, call.message)
+        self._open = {number: call for number, call in self._open.items() if not call.is_over}
 
-    def make(self, device: int, send: Callable[[], Any], on_answer: Callable[[Any], None], seconds: float) -> None:
-        self._open[device] = _Call(send, on_answer, time.monotonic() + seconds, send())
+    def wait_for(self, calls: Iterable[Call]) -> None:
+        for call in calls:
+            while not call.is_over:
+                self.listen(_RETRY_SECONDS)
 
-    def abandon(self, device: int) -> None:
-        self._open.pop(device, None)
+    def fail(self, device: int, cause: str) -> None:
+        for call in self._open.values():
+            if call.device == device and not call.is_over:
+                call.failure = cause
 
-    def wait(self, seconds: float) -> None:
-        """Until an answer is there, or for so long."""
-        if references := [call.reference for call in self._open.values() if call.reference]:
-            ray.wait(references, timeout=seconds)
-        else:
-            time.sleep(seconds)
-
-    def settle(self) -> None:
-        """Act on every answer, error and time-out, by ascending device."""
-        calls, now = sorted(self._open.items()), time.monotonic()
-        references = [call.reference for _, call in calls if call.reference]
-        ready = set(ray.wait(references, num_returns=len(references), timeout=0)[0]) if references else set()
-        for device, call in calls:
-            if self._open.get(device) is not call:
-                continue  # an earlier answer closed the round without it
-            if call.reference in ready:
-                self._read(device, call)
-            elif now > call.deadline:
-                self._fail(device, "it did not answer in time (runtime.timeout)")
-            elif call.reference is None and now >= call.not_before:
-                call.reference = call.send()
-
-    def _read(self, device: int, call: _Call) -> None:
+    def _read(self, device: int, data: bytes) -> None:
         try:
-            answer = ray.get(call.reference)
-        except ActorUnavailableError:
-            call.reference, call.not_before = None, time.monotonic() + _RETRY_SECONDS
-        except RayError as error:
-            self._fail(device, brief(error))
-        else:
-            del self._open[device]
-            call.on_answer(answer)
-
-    def _fail(self, device: int, cause: str) -> None:
-        del self._open[device]
-        self._on_failure(device, cause)
+            message = wire.decode(data)
+            call, answer = self._open.get(message["call"]), dict(message["answer"])
+        except (KeyError, TypeError, ValueError):
+            self.fail(device, "its answer cannot be read")
+            return
+        if call and call.device == device and not call.is_over:
+            call.answer = answer

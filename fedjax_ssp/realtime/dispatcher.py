@@ -1,143 +1,101 @@
-"""The real clock: it carries the coordinator's orders to the devices, and their answers back."""
+"""The real clock: things end when the devices answer."""
 
 import bisect
+import itertools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from fedjax_ssp.config import Config
+from fedjax_ssp.config import StopConfig
 from fedjax_ssp.executors.device import Job
-from fedjax_ssp.executors.local_server import LocalServer
 from fedjax_ssp.fleet.measured import Speeds
-from fedjax_ssp.realtime.calls import Calls
+from fedjax_ssp.realtime.calls import Call
+from fedjax_ssp.realtime.executor import RemoteExecutor
 from fedjax_ssp.realtime.pool import WorkerPool
-from fedjax_ssp.realtime.recovery import Recovery
-from fedjax_ssp.realtime.worker import Pacing, Reply
+from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.timing import events as ev
-from fedjax_ssp.timing.coordinator import Coordinator
-from fedjax_ssp.timing.draws import jittered
-from fedjax_ssp.timing.pace import Pace
-from fedjax_ssp.timing.workload import Workload
+from fedjax_ssp.timing.lifecycle import Lifecycle, Moment, limit_reached
 
+# Signals, time-outs and evaluations are noticed at least this often.
+_LONGEST_WAIT = ev.NANOSECONDS // 20
 # A job is late after `runtime.timeout` plus this many times its usual length.
 _SLACK = 3
 # So many time-outs with nobody online end the run.
 _DESERTED_AFTER = 10
 
 
-class Dispatcher:
-    """Runs in one thread, so only it ever changes the global model. `play` applies events to `server`."""
+class Dispatcher(Lifecycle):
+    """Runs in the loop's thread, so only that ever changes the global model."""
 
-    def __init__(
-        self,
-        config: Config,
-        pace: Pace,
-        workload: Workload,
-        pool: WorkerPool,
-        server: LocalServer,
-        speeds: Speeds,
-        play: Callable[[Iterable[ev.Event]], None],
-    ) -> None:
-        turn = config.fleet.turn or pace.default_turn
-        self.coordinator = Coordinator(self, pace, workload.sizes, workload.slots, turn, config.seed)
-        self.now = 0
-        self._config, self._pace, self._work = config, pace, workload
-        self._pool, self._server, self.speeds, self._play = pool, server, speeds, play
-        self._calls = Calls(self._fail)
-        self._recovery = Recovery(pool, self._calls, lambda _: self._check_hours())
-        self._origin: int | None = None
-        self._events: list[ev.Event] = []
-        self._ticket = 0
+    def __init__(self, experiment: Experiment, pool: WorkerPool, speeds: Speeds) -> None:
+        super().__init__(experiment.config, experiment.workload)
+        validation = experiment.federation.data.validation
+        self.executor = RemoteExecutor(experiment.task, experiment.shapes.stores, validation, self._order)
+        self.speeds, self._pool = speeds, pool
+        self._tickets = itertools.count(0, 2)  # the one between ends a hold
+        self._awaited: dict[int, tuple[Call, Callable[[dict[str, Any]], None]]] = {}
+        self._holds: dict[int, dict[str, Any]] = {}  # the orders of the devices that take extra steps
+        self._has_trained: set[int] = set()  # and can go on from there
         self._online: set[int] = set()
-        self._ready: dict[int, int] = {}  # devices about to download, with their extra steps
-        self._job_since: dict[int, int] = {}
-        self._held_since: dict[int, int] = {}
-        self._holds: dict[int, Callable[[], Any]] = {}  # how to ask for the outcome of each hold
-        self._kept: dict[int, int] = {}  # the job that each device can go on from
+        self._ready: set[int] = set()
         self._seating_due = False
-        self._deadline: tuple[int, int] | None = None  # the time, and the server version that it is for
+        self._deadline: int | None = None
         self._next_switch: int | None = 0
-        self._last_company = 0
 
-    def step(self, until: int) -> list[ev.Event]:
-        """Wait for something to happen, but not beyond `until`, and return what did."""
-        if self._origin is None:
-            self._origin = time.monotonic_ns() - self.now
-        elif not self._ready:
-            timers = (until, self._next_switch, self._deadline and self._deadline[0])
-            soonest = min(timer for timer in timers if timer is not None)
-            self._calls.wait(max(0, soonest + self._origin - time.monotonic_ns()) / ev.NANOSECONDS)
-            self.now = max(self.now + 1, time.monotonic_ns() - self._origin)
-        self._calls.settle()
-        if self._deadline and self._deadline[0] <= self.now:
-            (_, version), self._deadline = self._deadline, None
-            if version == self.coordinator.version:
+    def moments(self, stop: StopConfig, every: int | None, after: int = -1) -> Iterator[Moment]:
+        origin, last_company = time.monotonic_ns() - self.now, self.now
+        while True:
+            evaluation = None if every is None else (after // every + 1) * every
+            if after >= 0:
+                limit = ev.nanoseconds(stop.time) if stop.time else None
+                timers = (evaluation, limit, self._next_switch, self._deadline, self.now + _LONGEST_WAIT)
+                wait = min(timer for timer in timers if timer is not None) + origin - time.monotonic_ns()
+                is_busy = self._ready or any(call.is_over for call, _ in self._awaited.values())
+                self._pool.calls.listen(0 if is_busy else max(0, wait) / ev.NANOSECONDS)
+                self.now = max(self.now + 1, time.monotonic_ns() - origin)
+            self._run_instant()
+            if self._online or self._next_switch is not None or self._pool.starting:
+                last_company = self.now
+            patience = _DESERTED_AFTER * self._config.runtime.timeout if self._pool.without_machine else 0
+            deserted = "deserted" if self.now - last_company > ev.nanoseconds(patience) else None
+            events, self._events, after = self._events, [], self.now
+            reason = limit_reached(stop, self.now, self.coordinator.updates) or deserted
+            yield Moment(self.now, events, evaluation is not None and self.now >= evaluation, reason)
+
+    def _run_instant(self) -> None:
+        for device in sorted(self._awaited):
+            # An earlier answer may have closed the round without this one.
+            if device in self._awaited and self._awaited[device][0].is_over:
+                call, then = self._awaited.pop(device)
+                self._fail(device, str(call.failure)) if call.answer is None else then(call.answer)
+        if self._deadline is not None and self._deadline <= self.now:
+            self._deadline = None
+            if self._deadline_version == self.coordinator.version:
                 self.coordinator.pass_deadline()
-        if self._next_switch is not None and self._next_switch <= self.now:
-            self._check_hours()
-        self._recovery.look_for_nodes()
+        if self._pool.recover() or (self._next_switch is not None and self._next_switch <= self.now):
+            self._check_who_is_online()
         if self._seating_due:
             self._seating_due = False
             self.coordinator.seat()
         for device in sorted(self._ready):
-            self._download(device, self._ready.pop(device))
-        if self._online or self._next_switch is not None or self._recovery.starting:
-            self._last_company = self.now
-        events, self._events = self._events, []
-        return events
-
-    @property
-    def deserted(self) -> bool:
-        patience = _DESERTED_AFTER * self._config.runtime.timeout if self._recovery.hopeful else 0
-        return self.now - self._last_company > ev.nanoseconds(patience)
-
-    def present(self) -> list[int]:
-        return [device for device in self._pool.actors if device not in self._recovery.away]
-
-    def unfinished(self, time: int) -> list[ev.Event]:
-        """Estimates, from the speeds measured so far."""
-        return [*(self._lost_job(one) for one in self._job_since), *(self._lost_hold(one) for one in self._held_since)]
-
-    def emit(self, event: ev.Event) -> None:
-        self._play([event])
-        self._events.append(event)
+            self._start(device)
+        self._ready.clear()
 
     def hold(self, device: int) -> None:
-        self._held_since[device] = self.now
-        self.emit(ev.Hold(self.now, device))
-        if self._pace.max_extra_steps and device in self._kept:
-            iteration, ticket, actor = self.coordinator.iteration(device), self._new_ticket(), self._pool.actors[device]
-            job = Job(device, iteration, 0, self._pace.max_extra_steps, 0, 0.0)
-            order = (ticket, job, self._pacing(device, self._kept[device]))
-            actor.hold.remote(*order)
-
-            def end_and_ask() -> Any:
-                actor.interrupt.remote(ticket + 1)
-                return actor.hold.remote(*order)
-
-            self._holds[device] = end_and_ask
-
-    def go_on(self, device: int) -> None:
-        def released(steps: int, computing: int) -> None:
-            if device in self._held_since:
-                self.emit(ev.Release(self.now, device, steps, min(computing, self.now - self._held_since.pop(device))))
-            self._ready[device] = steps
-
-        if end_and_ask := self._holds.pop(device, None):
-            self._calls.make(device, end_and_ask, lambda reply: released(*reply[:2]), self._patience(device, 1))
-        else:
-            released(0, 0)
+        super().hold(device)
+        if self._work.pace.max_extra_steps and device in self._has_trained:
+            job = Job(device, self.coordinator.iteration(device), 0, int(self._work.pace.max_extra_steps), 0, 0.0)
+            self._holds[device] = {"ticket": next(self._tickets), "job": list(job), "pacing": self._pacing(device)}
+            self._pool.calls.ask(device, "hold", 0, **self._holds[device])
 
     def interrupt(self, device: int) -> None:
-        if device in self._pool.actors:
-            self._pool.actors[device].interrupt.remote(self._new_ticket())
-        self._calls.abandon(device)
-        if device in self._held_since:
-            self.emit(self._lost_hold(device))
-        if device in self._job_since:
-            self.emit(self._lost_job(device))
-        for entries in (self._ready, self._job_since, self._held_since, self._holds, self._kept):
-            entries.pop(device, None)
+        super().interrupt(device)
+        if device not in self._pool.away:
+            self._pool.calls.ask(device, "interrupt", self._config.runtime.timeout, ticket=next(self._tickets))
+        self._awaited.pop(device, None)
+        self._holds.pop(device, None)
+        self._ready.discard(device)
+        self._has_trained.discard(device)
 
     def more_arrivals_now(self) -> bool:
         return False
@@ -145,60 +103,85 @@ class Dispatcher:
     def need_seating(self) -> None:
         self._seating_due = True
 
-    def _download(self, device: int, extra_steps: int) -> None:
-        self._job_since[device] = self.now
-        if extra_steps and self._pace.judge == "server":
-            self._offer(device, extra_steps)
-            return
-        event = self.coordinator.download(device, self._work.steps[device], extra_steps)
-        job = Job(device, event.iteration, event.steps, extra_steps, event.updates, event.share)
-        pacing, comparison = self._pacing(device, job.iteration), self._work.comparison_steps * bool(extra_steps)
-        sent, steps = time.monotonic_ns(), job.steps + comparison
-        order = (self._new_ticket(), job, *self._server.download(device), pacing, steps)
+    def _start_soon(self, device: int) -> None:
+        self._ready.add(device)
 
-        def arrived(reply: Reply) -> None:
+    def _set_deadline(self, time: int) -> None:
+        self._deadline = time
+
+    def _end_hold(self, device: int) -> None:
+        def counted(answer: dict[str, Any]) -> None:
+            computing = min(answer["computing"], self.now - self._held_since[device])
+            self._released(ev.Release(self.now, device, answer["steps"], computing))
+
+        if device in self._holds:
+            self._await(device, "hold", 1, counted, end=True, **self._holds.pop(device))
+        else:
+            self._released(ev.Release(self.now, device, 0, 0))
+
+    def _order(self, job: Job, **content: Any) -> None:
+        """Called by the executor when the loop plays the job's start."""
+        device, ticket, sent = job.device, next(self._tickets), time.monotonic_ns()
+        pacing, comparison = (
+            self._pacing(device, offer=not job.steps),
+            self._work.hold.comparison_steps * bool(job.extra_steps),
+        )
+
+        def offer_arrived(answer: dict[str, Any]) -> None:
+            self.executor.deliver_offer(device, answer.get("offer"))
+            self._offer_arrived(device)
+
+        def arrived(answer: dict[str, Any]) -> None:
             # What the device did not spend itself went on the two transfers, which are taken to be alike.
-            receiving = pacing.download + max(0, time.monotonic_ns() - sent - reply.in_all) // 2
-            sending = max(0, time.monotonic_ns() - sent - receiving - reply.computing)
-            self.speeds.record(device, steps, reply.computing, receiving, sending)
-            self._recovery.succeeded(device)
-            computing = min(reply.computing, self.now - self._job_since.pop(device))
+            elapsed, steps = time.monotonic_ns() - sent, job.steps + comparison
+            receiving = pacing[0] + max(0, elapsed - answer["in_all"]) // 2
+            self.speeds.record(
+                device, steps, answer["computing"], receiving, max(0, elapsed - receiving - answer["computing"])
+            )
+            computing = min(answer["computing"], self.now - self._job_since[device])
             comparing = round(computing * comparison / steps)
-            self._server.deliver(device, reply.content)
-            self._kept[device] = job.iteration
-            self.coordinator.arrive(device, ev.Spans(receiving, comparing, computing - comparing))
+            self.executor.deliver(device, ticket, answer.get("upload"))
+            self._has_trained.add(device)
+            del self._pool.failures[device]
+            self._arrived(device, ev.Spans(receiving, comparing, computing - comparing))
 
-        actor = self._pool.actors[device]
-        self._calls.make(device, lambda: actor.work.remote(*order), arrived, self._patience(device, steps))
-        version = self.coordinator.version
-        if self._pace.deadline is not None and (self._deadline is None or self._deadline[1] != version):
-            self._deadline = (self.now + ev.nanoseconds(self._pace.deadline), version)
+        kind, then = ("work", arrived) if job.steps else ("offer", offer_arrived)
+        self._await(device, kind, job.steps + comparison, then, ticket=ticket, job=list(job), pacing=pacing, **content)
 
-    def _offer(self, device: int, extra_steps: int) -> None:
-        job = Job(device, self.coordinator.iteration(device), 0, extra_steps, 0, self.coordinator.share(device))
-        self.emit(ev.Offer(self.now, device, job.iteration, job.share, extra_steps))
-        actor, order = self._pool.actors[device], (self._new_ticket(), job, self._pacing(device, job.iteration))
+    def _await(
+        self, device: int, kind: str, steps: float, then: Callable[[dict[str, Any]], None], **order: Any
+    ) -> None:
+        down, step, up = order["pacing"]
+        usual = steps * max(self.speeds.step_time(device), step) + max(
+            sum(self.speeds.transfer_times(device)), down + up
+        )
+        seconds = self._config.runtime.timeout + _SLACK * usual / ev.NANOSECONDS
+        self._awaited[device] = self._pool.calls.ask(device, kind, seconds, **order), then
 
-        def arrived(reply: Reply) -> None:
-            del self._job_since[device]
-            self._server.deliver_offer(device, reply.content)
-            self.emit(ev.OfferArrival(self.now, device))
-            self._ready[device] = 0
+    def _pacing(self, device: int, offer: bool = False) -> list[int]:
+        up = self._work.offer_time if offer else self._work.upload_time
+        planned = [self._work.download_time[device], super()._step_time(device), up[device]]
+        return planned if self._pool.imitates else [0, 0, 0]
 
-        self._calls.make(device, lambda: actor.offer.remote(*order), arrived, self._patience(device, 0))
+    def _step_time(self, device: int) -> int:
+        return max(1, round(self.speeds.step_time(device)))
+
+    def _computing(self, device: int, elapsed: int) -> int:
+        return min(elapsed, self._work.steps[device] * self._step_time(device))
 
     def _fail(self, device: int, cause: str) -> None:
-        self._recovery.failed(device, cause)
-        self._check_hours()
+        self._pool.fail(device, cause)
+        self.executor.worker_lost(device)
+        self._check_who_is_online()
 
-    def _check_hours(self) -> None:
-        """A device is online when its process is up and the availability table has it so."""
+    def _check_who_is_online(self) -> None:
+        """A device is online when its worker is up and the availability table has it so."""
         wanted, coming = set(), []
         for device in range(len(self._work.sizes)):
             switches = self._work.switches.get(device, [0])
             passed = bisect.bisect_right(switches, self.now)
             coming += switches[passed : passed + 1]
-            if passed % 2 and device not in self._recovery.away:
+            if passed % 2 and device not in self._pool.away:
                 wanted.add(device)
         before, self._online, self._next_switch = self._online, wanted, min(coming, default=None)
         for device in sorted(before - wanted):
@@ -206,49 +189,16 @@ class Dispatcher:
         for device in sorted(wanted - before):
             self.coordinator.join(device)
 
-    def _new_ticket(self) -> int:
-        self._ticket += 2  # the one between ends a hold
-        return self._ticket
-
-    def _pacing(self, device: int, iteration: int) -> Pacing:
-        work, config = self._work, self._config
-        if not self._pool.imitates:
-            return Pacing()
-        step = jittered(work.step_time[device], config.fleet.jitter, config.seed, device, iteration)
-        return Pacing(work.download_time[device], step, work.upload_time[device])
-
-    def _patience(self, device: int, steps: float) -> float:
-        pacing = self._pacing(device, self.coordinator.iteration(device) - 1)
-        transfers = max(sum(self.speeds.transfer_times(device)), pacing.download + pacing.upload)
-        usual = steps * max(self.speeds.step_time(device), pacing.step) + transfers
-        return self._config.runtime.timeout + _SLACK * usual / ev.NANOSECONDS
-
-    def _lost_job(self, device: int) -> ev.Drop:
-        longest = round(self._work.steps[device] * self.speeds.step_time(device))
-        return ev.Drop(self.now, device, min(self.now - self._job_since[device], longest))
-
-    def _lost_hold(self, device: int) -> ev.Release:
-        step_time = max(1, round(self.speeds.step_time(device)))
-        steps = min((self.now - self._held_since[device]) // step_time, self._pace.max_extra_steps)
-        return ev.Release(self.now, device, steps, steps * step_time)
-
     def state(self) -> dict[str, Any]:
-        return {
-            "coordinator": self.coordinator.state(),
-            "now": self.now,
-            "online": sorted(self._online),
-            "job_since": list(self._job_since.items()),
-            "held_since": list(self._held_since.items()),
-            "speeds": self.speeds.state(),
-        }
+        jobs = list(self._job_since.items())
+        return super().state() | {"online": sorted(self._online), "job_since": jobs, "speeds": self.speeds.state()}
 
     def restore(self, state: dict[str, Any]) -> None:
-        """The devices' processes are new: jobs in flight start again, and extra updates are gone."""
-        self.coordinator.restore(state["coordinator"])
+        """The workers are new: jobs in flight start again, and extra updates are gone."""
+        super().restore(state)
         self.speeds.restore(state["speeds"])
-        self.now, self._online, self._last_company = state["now"], set(state["online"]), state["now"]
-        self._job_since, self._held_since = dict(state["job_since"]), dict(state["held_since"])
+        self._online, self._job_since = set(state["online"]), dict(state["job_since"])
         for device in sorted(self.coordinator.gate.clocks.keys() - self.coordinator.gate.held):
             self.interrupt(device)
             self.coordinator.take_back_job(device)
-            self._ready[device] = 0
+            self._start_soon(device)

@@ -1,119 +1,127 @@
-"""A run on real processes and the real clock."""
+"""Sets up a run on the real clock."""
 
+import functools
 import logging
-from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import psutil
 
 from fedjax_ssp.config import Config, with_keys
 from fedjax_ssp.data.summaries import agree
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.executors.local_server import LocalServer
 from fedjax_ssp.fleet.measured import Speeds
 from fedjax_ssp.fleet.synthetic import synthetic_fleet
 from fedjax_ssp.fleet.tables import Site, read_fleet
-from fedjax_ssp.loop import Course, Row
 from fedjax_ssp.realtime.dispatcher import Dispatcher
 from fedjax_ssp.realtime.pool import WorkerPool
-from fedjax_ssp.realtime.scorer import DeviceScorer, Poll
+from fedjax_ssp.realtime.scorer import DeviceScorer
+from fedjax_ssp.realtime.worker import Worker
+from fedjax_ssp.reuse import Reuse
+from fedjax_ssp.run import Result, Run
 from fedjax_ssp.scoring.scorer import LocalScorer
-from fedjax_ssp.setup.experiment import Experiment, UserCode, assemble, find_pace
+from fedjax_ssp.setup.experiment import Earlier, Experiment, assemble
 from fedjax_ssp.setup.federation import Federation, resolve, with_hours
-from fedjax_ssp.simulate import Moment, Player, limit_reached
-from fedjax_ssp.timing.events import NANOSECONDS, nanoseconds
-from fedjax_ssp.timing.fleet import Fleet
+from fedjax_ssp.setup.user_code import UserCode
+from fedjax_ssp.timing.events import NANOSECONDS
+from fedjax_ssp.transports import ray_cluster
+from fedjax_ssp.transports.threads import ThreadTransport
+from fedjax_ssp.transports.transport import EndpointFactory, Transport
 
-MEASURED_FLEET = "measured_fleet.csv"
-# Signals, time-outs and evaluations are noticed at least this often.
-_LONGEST_WAIT = NANOSECONDS // 20
+_WORKER_BYTES = {"ray": 400e6, "threads": 50e6}
 _log = logging.getLogger(__name__)
 
 
 @contextmanager
 def with_imitated_devices(experiment: Experiment) -> Iterator["RealRun"]:
-    with WorkerPool(experiment.config, experiment.federation.names, None, own_loss=False) as pool:
+    with _workers(experiment.config, experiment.own, experiment.federation.names, None) as pool:
         yield RealRun(experiment, pool)
 
 
 @contextmanager
-def with_own_files(config: Config, sites: dict[str, Site], own: UserCode) -> Iterator["RealRun"]:
-    pace, names = find_pace(config, own), list(sites)
-    if pace.judge == "server":
+def with_own_files(config: Config, sites: dict[str, Site], own: UserCode, earlier: Earlier) -> Iterator["RealRun"]:
+    pace, names = own.pace(config), list(sites)
+    if pace.needs_validation_set:
         raise InputError("method.judge: the server has no examples to judge on when the devices keep their own files")
     if config.data.devices not in (None, len(names)):
         raise InputError(f"data.devices: is {config.data.devices}, but {config.fleet.table} names {len(names)}")
     standardise = config.data.standardise
-    config = resolve(config, pace, len(names), standardise=False)
-    config = with_keys(config, {"data.standardise": standardise})
-    fleet = with_hours(_fleet(config, sites), config, names)
-    with WorkerPool(config, names, list(sites.values()), own_loss=bool(own.loss or config.model.loss)) as pool:
-        dataset, data = agree(pool.survey(), config.data)
-        yield RealRun(assemble(Federation(config, names, fleet, data), dataset, own), pool, config.eval.every is None)
-
-
-def _fleet(config: Config, sites: dict[str, Site]) -> Fleet:
+    config = with_keys(resolve(config, pace, len(names), standardise=False), {"data.standardise": standardise})
     if all(site.imitated for site in sites.values()):
-        return read_fleet(Path(config.fleet.table or ""), list(sites))[0]
-    return synthetic_fleet(Config(fleet={"spread": 1}).fleet, len(sites))  # the speeds are yet to be measured
+        fleet = read_fleet(Path(config.fleet.table or ""), names)[0]
+    else:
+        fleet = synthetic_fleet(Config(fleet={"spread": 1}).fleet, len(names))  # the speeds are yet to be measured
+    fleet = with_hours(fleet, config, names)
+    with _workers(config, own, names, list(sites.values())) as pool:
+        dataset, data = agree(pool.survey(), config.data)
+        experiment = assemble(Federation(config, names, fleet, data), dataset, own, Reuse(), earlier)
+        if whole_set := experiment.task.objective.whole_set:
+            raise InputError(
+                f"model.metrics: {whole_set[0]} needs all test rows in one place, but the devices keep theirs"
+            )
+        yield RealRun(experiment, pool, measure_grid=config.eval.every is None)
 
 
-class RealRun(Course):
-    def __init__(self, experiment: Experiment, pool: WorkerPool, measure_grid: bool = False) -> None:
-        task, work, data = experiment.task, experiment.workload, experiment.federation.data
-        _log.info("Starting %d devices.", len(work.sizes))
-        server = LocalServer(task, experiment.shapes, data.validation)
-        server.rehearse()
-        pool.train_with(task, experiment.shapes, data)
-        step_time = np.maximum(pool.step_time, np.array(work.step_time) * pool.imitates).tolist()
-        imitated = experiment.federation.fleet.latency_seconds * NANOSECONDS * pool.imitates
-        self._speeds = Speeds(step_time, [pool.round_trip(at) / 2 + more for at, more in enumerate(imitated.tolist())])
-        if not pool.imitates:
-            experiment = _with_measured_speeds(experiment, step_time, measure_grid)
-        player = Player(server, work.sizes, lambda _: 0)
-        self._dispatcher = Dispatcher(
-            experiment.config, task.pace, experiment.workload, pool, server, self._speeds, player.play
+@contextmanager
+def _workers(
+    config: Config, own: UserCode, names: Sequence[str | int], sites: list[Site] | None
+) -> Iterator[WorkerPool]:
+    each = _WORKER_BYTES[config.runtime.engine]
+    if not config.runtime.address and len(names) * each > psutil.virtual_memory().total:
+        raise InputError(
+            f"data.devices: this machine lacks the memory for {len(names):,} workers of {each / 1e6:.0f} MB"
         )
-        self._polls: deque[tuple[Row, Poll]] = deque()
-        self._on_devices = DeviceScorer(pool, server, self._dispatcher, task) if pool.sites else None
-        super().__init__(experiment, server, self._dispatcher, self._on_devices or LocalScorer(experiment, server))
-        self.scorer.means(None)  # compiles
-
-    def _moments(self) -> Iterator[Moment]:
-        stop, every = self.config.stop, nanoseconds(self.config.eval.every or 1)
-        limit = nanoseconds(stop.time) if stop.time else float("inf")
-        while True:
-            due = (self.time // every + 1) * every
-            events = self._dispatcher.step(int(min(due, limit, self.time + _LONGEST_WAIT)))
-            now = self._dispatcher.now
-            reason = limit_reached(stop, now, self._dispatcher.coordinator.updates)
-            yield Moment(now, events, now >= due, reason or ("deserted" if self._dispatcher.deserted else None))
-
-    def _evaluations(self, moment: Moment) -> list[Row]:
-        if not self._on_devices:
-            return super()._evaluations(moment)
-        if moment.evaluate:
-            self._polls.append((self._counters(), self._on_devices.ask()))
-        rows = []
-        while self._polls and self._polls[0][1].is_over(wait=moment.stop is not None):
-            row, poll = self._polls.popleft()
-            rows.append(row | poll.means())
-        return rows
-
-    def totals(self) -> dict[str, Any]:
-        return super().totals() | {"step_seconds": self._speeds.step_seconds()}
-
-    def extra_files(self) -> dict[str, str]:
-        return {MEASURED_FLEET: self._speeds.table(self.experiment.federation.names, self.ledger.message_bytes)}
+    with ExitStack() as stack:
+        # The start comes from the coordinator, so the user's parameters need not travel with the code.
+        transport = _transport(config, functools.partial(Worker, config, own._replace(params=None)), sites, stack)
+        stack.callback(transport.close)
+        pool = WorkerPool(transport, names, sites)
+        for device in range(len(names)):
+            stack.callback(pool.dismiss, device)
+        yield pool
 
 
-def _with_measured_speeds(experiment: Experiment, step_time: list[int], measure_grid: bool) -> Experiment:
-    work = replace(experiment.workload, step_time=step_time)
-    work, task = work.with_filled_round() if experiment.task.pace.fill_round else work, experiment.task
-    if measure_grid:
-        task = replace(task, config=with_keys(task.config, {"eval.every": max(1, work.slowest_job() / NANOSECONDS)}))
-    return replace(experiment, workload=work, task=task)
+def _transport(config: Config, make_worker: EndpointFactory, sites: list[Site] | None, stack: ExitStack) -> Transport:
+    if config.runtime.engine == "threads":
+        return ThreadTransport(make_worker)
+    stack.enter_context(ray_cluster.session(config.runtime.address))
+    from fedjax_ssp.transports.ray_actors import RayTransport  # needs Ray
+
+    nodes = [site.node for site in sites] if sites and config.runtime.address else None
+    if missing := ", ".join(sorted({node for node in nodes or () if not ray_cluster.find_node(node)})):
+        present = ", ".join(ray_cluster.node_names())
+        raise InputError(f"{config.fleet.table}: the cluster has no node {missing}, only {present}")
+    return RayTransport(make_worker, nodes)
+
+
+class RealRun(Run):
+    def __init__(self, experiment: Experiment, pool: WorkerPool, measure_grid: bool = False) -> None:
+        work, fleet = experiment.workload, experiment.federation.fleet
+        _log.info("Starting %d devices.", len(work.sizes))
+        measured = pool.prepare(experiment.task, experiment.federation.data)
+        step_time = np.maximum(measured, np.array(work.step_time) * pool.imitates).tolist()
+        imitated = (fleet.latency_seconds * NANOSECONDS * pool.imitates).tolist()
+        self._speeds = Speeds(step_time, [pool.round_trip(at) / 2 + more for at, more in enumerate(imitated)])
+        if not pool.imitates:
+            experiment = replace(experiment, workload=replace(work, step_time=step_time).with_filled_round())
+            if measure_grid:
+                config = with_keys(
+                    experiment.config, {"eval.every": max(1, experiment.workload.slowest_job() / NANOSECONDS)}
+                )
+                experiment = replace(experiment, task=replace(experiment.task, config=config))
+        clock = Dispatcher(experiment, pool, self._speeds)
+        scorer = DeviceScorer(pool, clock, experiment.task) if pool.sites else LocalScorer(experiment, clock.executor)
+        scorer.start({}, None)  # compiles
+        scorer.finished(wait=True)
+        super().__init__(experiment, clock, clock.executor, scorer)
+
+    def finish(self, stopped_by: str, wall_seconds: float) -> Result:
+        result = super().finish(stopped_by, wall_seconds)
+        return replace(result, summary=result.summary | {"step_seconds": self._speeds.step_seconds()})
+
+    def more_files(self) -> dict[str, str]:
+        table = self._speeds.table(self.experiment.federation.names, self.ledger.message_bytes[:2])
+        return super().more_files() | {"measured_fleet.csv": table}

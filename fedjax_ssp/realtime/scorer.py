@@ -1,61 +1,49 @@
 """Evaluation by the devices, each on its own held-out examples, while the training goes on."""
 
-import contextlib
-import time
-from collections.abc import Iterable
+from collections import deque
 from typing import Any
 
-import jax
 import numpy as np
-import ray
-from ray.exceptions import RayError
 
-from fedjax_ssp.executors.executor import Executor
 from fedjax_ssp.executors.task import Task
+from fedjax_ssp.realtime.calls import Call
 from fedjax_ssp.realtime.dispatcher import Dispatcher
 from fedjax_ssp.realtime.pool import WorkerPool
-
-
-class Poll:
-    """One evaluation. It counts the devices that answer in time."""
-
-    def __init__(self, calls: dict[int, Any], weights: list[int], measures: list[str], seconds: float) -> None:
-        self._calls, self._weights, self._measures = calls, weights, measures
-        self._deadline = time.monotonic() + seconds
-
-    def is_over(self, wait: bool = False) -> bool:
-        left, calls = max(0, self._deadline - time.monotonic()), list(self._calls.values())
-        return not calls or not ray.wait(calls, num_returns=len(calls), timeout=left * wait)[1] or wait or not left
-
-    def means(self, devices: Iterable[int] | None = None) -> dict[str, float | None]:
-        answers = {}
-        for device in self._calls.keys() & set(self._calls if devices is None else devices):
-            with contextlib.suppress(RayError):
-                if ray.wait([self._calls[device]], timeout=0)[0]:
-                    answers[device] = ray.get(self._calls[device])
-        weights = [self._weights[device] for device in answers]
-        return {
-            name: float(np.average([one[name] for one in answers.values()], weights=weights)) if answers else None
-            for name in self._measures
-        }
+from fedjax_ssp.scoring.scorer import OWN_ROWS, Row, slowest_quarter_of
+from fedjax_ssp.transports import wire
 
 
 class DeviceScorer:
-    def __init__(self, pool: WorkerPool, server: Executor, dispatcher: Dispatcher, task: Task) -> None:
-        self._pool, self._server, self._dispatcher = pool, server, dispatcher
+    """An evaluation counts the devices that answer in time."""
+
+    def __init__(self, pool: WorkerPool, dispatcher: Dispatcher, task: Task) -> None:
+        self._pool, self._dispatcher = pool, dispatcher
         self._measures, self._seconds = ["loss", *task.objective.metrics], task.config.runtime.timeout
+        self._open: deque[tuple[Row, list[Call]]] = deque()
+        self._last: list[Call] = []
 
-    def ask(self) -> Poll:
-        model = jax.device_get(self._server.model()._replace(frozen={}))
-        calls = {device: self._pool.actors[device].evaluate.remote(model) for device in self._dispatcher.present()}
-        weights = [summary.evaluated_examples for summary in self._pool.summaries]
-        return Poll(calls, weights, self._measures, self._seconds)
+    def start(self, row: Row, version: Any) -> None:
+        model, ask = wire.arrays(self._dispatcher.executor.model()._replace(frozen={})), self._pool.calls.ask
+        self._open.append(
+            (row, [ask(device, "evaluate", self._seconds, model=model) for device in self._pool.present()])
+        )
 
-    def means(self, version: Any) -> dict[str, float | None]:
-        self._last = self.ask()
-        self._last.is_over(wait=True)
-        return self._last.means()
+    def finished(self, wait: bool) -> list[Row]:
+        rows = []
+        while self._open and (wait or all(call.is_over for call in self._open[0][1])):
+            row, self._last = self._open.popleft()
+            self._pool.calls.wait_for(self._last)
+            rows.append(row | self._means(self._last))
+        return rows
 
-    def slowest_quarter_accuracy(self) -> float | None:
-        order = np.argsort(self._dispatcher.speeds.step_seconds(), kind="stable").tolist()
-        return self._last.means(order[-max(1, len(order) // 4) :]).get("accuracy")
+    def slowest_quarter(self) -> tuple[float | None, str]:
+        slowest = slowest_quarter_of(self._dispatcher.speeds.step_seconds())
+        return self._means([call for call in self._last if call.device in slowest]).get("accuracy"), OWN_ROWS
+
+    def _means(self, calls: list[Call]) -> Row:
+        answers = [call.answer for call in calls if call.answer]
+        weights = [self._pool.summaries[call.device].evaluated_examples for call in calls if call.answer]
+        return {
+            name: float(np.average([one[name] for one in answers], weights=weights)) if answers else None
+            for name in self._measures
+        }

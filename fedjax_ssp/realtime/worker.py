@@ -1,164 +1,184 @@
-"""One real device. Ray runs it as an actor whose calls overlap; nothing here depends on Ray."""
+"""One real device. Its public methods are the messages that it answers, and their calls overlap."""
 
+import json
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
+from pydantic import TypeAdapter
 
-from fedjax_ssp.config import Config
+from fedjax_ssp import plugins
+from fedjax_ssp.config import Config, with_keys
 from fedjax_ssp.data.dataset import Examples
-from fedjax_ssp.data.summaries import OwnFile, Summary
+from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.data.summaries import OwnFile
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.executors.device import EXTRA, Device, Job, Shard, Snapshot, TrainState
-from fedjax_ssp.executors.server import Shapes
+from fedjax_ssp.executors.device import Device, Job, Shard, TrainState
+from fedjax_ssp.executors.messages import Upload
+from fedjax_ssp.executors.server import Server
+from fedjax_ssp.executors.shapes import find_shapes
 from fedjax_ssp.executors.task import Task
-from fedjax_ssp.kernels import trees
-from fedjax_ssp.kernels.trees import PyTree
-from fedjax_ssp.models.network import Variables
+from fedjax_ssp.methods.method import Receipt
+from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.scoring.evaluator import Evaluator
+from fedjax_ssp.setup.experiment import make_task
+from fedjax_ssp.setup.user_code import UserCode
+from fedjax_ssp.transports import wire
 
+Answer = dict[str, Any]
+_KINDS = ("open", "prepare", "evaluate", "interrupt", "work", "offer", "hold")
 # A held device looks up from its work this often.
 _CHUNK_SECONDS = 0.02
 _TIMED_STEPS = 3
 
 
-class Pacing(NamedTuple):
-    """The least time, in nanoseconds, that each part takes on an imitated device."""
-
-    download: int = 0
-    step: int = 0
-    upload: int = 0
-
-
-class Reply(NamedTuple):
-    content: Any  # an Upload, an offer, or the number of extra steps
-    computing: int  # nanoseconds
-    in_all: int
-
-
 class Worker:
-    """Each order has a higher ticket than the last, and ends it. A repeated order gets the first answer again."""
+    """Each order has a higher ticket than the last, and ends it. A repeated order gets the first answer again.
 
-    def __init__(self) -> None:
+    `pacing` is the least time, in nanoseconds, of an imitated device's download, step and upload.
+    """
+
+    def __init__(self, config: Config, own: UserCode, device: int) -> None:
+        self._config, self._own, self._device = config, own, device
         self._file: OwnFile | None = None
         self._changed, self._busy = threading.Condition(), threading.Lock()
         self._ticket = self._answered = -1
-        self._answer: Reply | None = None
+        self._answer: Answer = {}
+        self._sent: tuple[int, Upload] | None = None  # the last upload, by its ticket
 
-    def ping(self) -> None:
-        pass
+    def handle(self, message: bytes) -> bytes:
+        order = wire.decode(message)
+        if order["kind"] not in _KINDS:
+            raise ValueError(f"no such message: {order['kind']!r}")
+        return wire.encode({"call": order["call"], "answer": getattr(self, order["kind"])(**order["arguments"])})
 
-    def open(self, config: Config, path: str, device: int, own_loss: bool) -> Summary | InputError:
+    def open(self, path: str) -> Answer:
         try:
-            self._file = OwnFile(config, path, device, own_loss)
+            self._file = OwnFile(self._config, path, self._device, self._own.has_loss(self._config))
         except InputError as error:
-            return InputError(str(error))
-        return self._file.summary()
+            return {"error": str(error)}
+        return {"summary": json.dumps(self._file.summary())}
 
-    def prepare(self, task: Task, shapes: Shapes, examples: Examples | None) -> int:
-        """Compile everything, and return the nanoseconds of a step. An imitated device is given its examples."""
+    def prepare(self, config: str, encoding: str, format_1: bool, start: Any, examples: Any) -> Answer:
+        """Build and compile everything, and time a step. An imitated device is sent its examples."""
+        resolved, agreed = Config(**json.loads(config)), TypeAdapter(Encoding).validate_json(encoding)
+        plugins.search_folder(resolved.runtime.module_folder)
+        _, task = make_task(with_keys(resolved, {"model.start_from": None}), agreed, self._own, format_1, Reuse())
+        task = replace(task, start=wire.tree_like(task.start, start))
         if self._file:
-            examples, evaluated = self._file.encoded(task.objective.encoding)
+            training, evaluated = self._file.encoded(agreed)
             self._evaluate = Evaluator(task, evaluated, jax.local_devices()[:1])
             self._evaluate(task.start)
-        assert examples is not None
-        self._task = task = task.tuned_for(jax.default_backend())
-        self._inputs = jax.device_put((task.constants(), Shard(examples.x, examples.y, 0, len(examples.x))))
-        batch_size = task.batch_size(len(examples.x))
-        compares = task.takes_extra_steps and task.pace.judge != "server"
+        else:
+            training = Examples(*examples.values())
+        self._task = task.tuned_for(jax.default_backend())
+        self._shapes = find_shapes(self._task, training.x, training.y)
+        self._comparison_steps = task.hold_timing().comparison_steps
+        self._compile(self._task, training)
+        return {"step_time": self._rehearse()}
 
-        def device(inputs: Any) -> Device:
-            constants, shard = inputs
-            return Device(task, constants, shard, batch_size)
+    def _compile(self, task: Task, examples: Examples) -> None:
+        inputs = jax.device_put((task.constants(), Shard(examples.x, examples.y, 0, len(examples.y))))
 
-        def scaled_extra(inputs: Any, job: Job, kept: TrainState, after: TrainState) -> PyTree:
-            return device(inputs).scale_extra(job, trees.subtract(after.params, kept.params))
+        def program(function: Callable[..., Any]) -> Callable[..., Any]:
+            size = task.batch_size(len(examples.y))
+            compiled = jax.jit(lambda inputs, *rest: function(Device(task, inputs[0], inputs[1], size), *rest))
+            return lambda *rest: compiled(inputs, *rest)
 
-        def work(inputs: Any, job: Job, latest: Snapshot, memory: PyTree, kept: Any, after: Any) -> Any:
-            extra = (lambda: scaled_extra(inputs, job, kept, after)) if compares else None
-            return device(inputs).work(job, latest, memory, extra)
+        def work(device: Device, job: Job, download: Any, known: Any, kept: TrainState, after: TrainState) -> Any:
+            return device.work(job, download, known[0], known[1], lambda: device.propose(job, kept, after))
 
-        def go_on(inputs: Any, job: Job, kept: TrainState, after: TrainState, first: Any, last: Any) -> TrainState:
-            return device(inputs).train(job, EXTRA, after, first, last, anchor=kept.params)[0]
+        self._work, self._extra_steps = program(work), program(Device.extra_steps)
+        self._offer = program(lambda device, *arguments: device.offer(device.propose(*arguments)))
+        # The device works out its own memory as the server does, so that it need not travel.
+        server = Server(task, task.constants())
+        self._remember = jax.jit(lambda upload, known, receipt: server.receive(upload, known[0], known[1], receipt)[1:])
+        self._first_channels = server.messages.first_states()
 
-        self._scaled_extra, self._work, self._go_on = jax.jit(scaled_extra), jax.jit(work), jax.jit(go_on)
-        return self._rehearse(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes))
-
-    def _rehearse(self, zeros: Shapes) -> int:
-        job = Job(0, 0, _TIMED_STEPS, 0, 0, 1.0)
+    def _rehearse(self) -> int:
+        zeros, download = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self._shapes)
+        job, self._known = Job(0, 0, _TIMED_STEPS, 0, 0, 1.0), jax.device_get((zeros.memory, self._first_channels))
         # The count of updates is a Python number in every job, and another type would compile again.
         self._kept = self._after = zeros.kept and jax.device_put(zeros.kept._replace(updates=0))
-        latest = zeros.snapshot._replace(params=self._task.start.params, stats=self._task.start.stats)
         for _ in range(2):
             started = time.monotonic_ns()
-            jax.block_until_ready(self._work(self._inputs, job, latest, zeros.memory, self._kept, self._after))
+            upload, _ = jax.device_get(self._work(job, download, self._known, self._kept, self._after))
             self._step_time = max(1, (time.monotonic_ns() - started) // _TIMED_STEPS)
+        self._remember(upload, self._known, Receipt(1.0, 1.0, 0, 0, 1))
         if self._task.takes_extra_steps:
-            self._go_on(self._inputs, job, self._kept, self._after, 0, 0)
+            self._extra_steps(job, self._kept, self._after, 0, 0)
         if zeros.offer is not None:
-            self._scaled_extra(self._inputs, job, self._kept, self._after)
+            self._offer(job, self._kept, self._after)
         return self._step_time
 
-    def evaluate(self, variables: Variables) -> dict[str, float]:
+    def evaluate(self, model: Any) -> Answer:
         """The mean of each measure over this device's held-out examples."""
-        values = self._evaluate(variables._replace(frozen=self._task.start.frozen))
+        start = self._task.start
+        values, _ = self._evaluate(wire.tree_like(start._replace(frozen={}), model)._replace(frozen=start.frozen))
         return {name: float(np.mean(each)) for name, each in values.items()}
 
-    def interrupt(self, ticket: int) -> None:
+    def interrupt(self, ticket: int) -> Answer:
         with self._changed:
             self._ticket = max(self._ticket, ticket)
             self._changed.notify_all()
+        return {}
 
-    def work(self, ticket: int, job: Job, latest: Snapshot, memory: PyTree, pacing: Pacing, steps: float) -> Any:
-        """Compare and train. `steps` is what both cost."""
+    def work(self, ticket: int, job: list, download: Any, accepted: Any, memory: Any, pacing: list[int]) -> Answer:
+        """Compare and train. `accepted` is the ticket and the receipt of the last update that the server took."""
 
-        def compute() -> tuple[Any, int]:
-            self._pause(ticket, time.monotonic_ns() + pacing.download)
-            started = time.monotonic_ns()
-            upload, self._kept = self._work(self._inputs, job, latest, memory, self._kept, self._after)
+        def compute() -> Answer:
+            if memory is not None:  # a new worker is told it once
+                self._known = wire.tree_like(self._shapes.stores.memory, memory), self._known[1]
+            elif self._sent and accepted and self._sent[0] == accepted[0]:
+                self._known = jax.device_get(self._remember(self._sent[1], self._known, Receipt(*accepted[1:])))
+            self._pause(ticket, time.monotonic_ns() + pacing[0])
+            started, order, latest = time.monotonic_ns(), Job(*job), wire.tree_like(self._shapes.download, download)
+            upload, self._kept = self._work(order, latest, self._known, self._kept, self._after)
             upload, self._after = jax.device_get(upload), self._kept
+            self._sent, steps = (ticket, upload), order.steps + self._comparison_steps * bool(order.extra_steps)
             self._step_time = max(1, round((time.monotonic_ns() - started) / steps))
-            self._pause(ticket, started + round(steps * pacing.step))
+            self._pause(ticket, started + round(steps * pacing[1]))
             computing = time.monotonic_ns() - started
-            self._pause(ticket, time.monotonic_ns() + pacing.upload)
-            return upload, computing
+            self._pause(ticket, time.monotonic_ns() + pacing[2])
+            return {"upload": wire.arrays(upload._replace(channels=None)), "computing": computing}
 
         return self._once(ticket, compute)
 
-    def offer(self, ticket: int, job: Job, pacing: Pacing) -> Any:
-        def compute() -> tuple[Any, int]:
-            self._pause(ticket, time.monotonic_ns() + pacing.upload)
-            return jax.device_get(self._scaled_extra(self._inputs, job, self._kept, self._after)), 0
+    def offer(self, ticket: int, job: list, pacing: list[int]) -> Answer:
+        def compute() -> Answer:
+            self._pause(ticket, time.monotonic_ns() + pacing[2])
+            return {"offer": wire.arrays(self._offer(Job(*job), self._kept, self._after))}
 
         return self._once(ticket, compute)
 
-    def hold(self, ticket: int, job: Job, pacing: Pacing) -> Any:
-        """Train until the next ticket, or for `job.extra_steps`."""
+    def hold(self, ticket: int, job: list, pacing: list[int], end: bool = False) -> Answer:
+        """Train until the next ticket, or for the job's `extra_steps`. The same order with `end` asks for the count."""
 
-        def compute() -> tuple[Any, int]:
-            done, started = 0, time.monotonic_ns()
-            finished = started
-            chunk = max(1, int(_CHUNK_SECONDS * 1e9 / max(pacing.step, self._step_time)))
-            while done < job.extra_steps and self._ticket == ticket:
-                last = min(done + chunk, job.extra_steps)
-                after = jax.block_until_ready(self._go_on(self._inputs, job, self._kept, self._after, done, last))
-                if not self._pause(ticket, started + last * pacing.step):
+        def compute() -> Answer:
+            order, done, started = Job(*job), 0, time.monotonic_ns()
+            finished, chunk = started, max(1, int(_CHUNK_SECONDS * 1e9 / max(pacing[1], self._step_time)))
+            while done < order.extra_steps and self._ticket == ticket:
+                last = min(done + chunk, order.extra_steps)
+                after = jax.block_until_ready(self._extra_steps(order, self._kept, self._after, done, last))
+                if not self._pause(ticket, started + last * pacing[1]):
                     break  # an imitated device would not have finished these steps
                 self._after, done, finished = after, last, time.monotonic_ns()
-            return done, finished - started
+            return {"steps": done, "computing": finished - started}
 
+        self.interrupt(ticket + end)
         return self._once(ticket, compute)
 
-    def _once(self, ticket: int, compute: Callable[[], tuple[Any, int]]) -> Reply | None:
+    def _once(self, ticket: int, compute: Callable[[], Answer]) -> Answer:
         started = time.monotonic_ns()
         self.interrupt(ticket)
         with self._busy:
             if ticket > self._answered:
-                self._answer, self._answered = Reply(*compute(), time.monotonic_ns() - started), ticket
-            return self._answer if ticket == self._answered else None
+                self._answer, self._answered = compute() | {"in_all": time.monotonic_ns() - started}, ticket
+            return self._answer if ticket == self._answered else {}
 
     def _pause(self, ticket: int, until: int) -> bool:
         """Return whether the time came before the next ticket."""

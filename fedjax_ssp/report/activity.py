@@ -98,6 +98,8 @@ def read_activity(events: Path, manifest: Mapping[str, Any], summary: Mapping[st
     with events.open(encoding="utf-8", newline="\n") as lines:
         for line in lines:
             activity.record(json.loads(line))
+    if activity.updates.total() < summary.get("updates", 0):
+        raise ValueError("it is cut short")
     for lane in activity.lanes.values():
         # The log does not say how the job or hold in progress at the stop was being spent.
         if lane.states[-1] in (SENDING, WAITING):

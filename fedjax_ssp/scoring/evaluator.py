@@ -1,6 +1,7 @@
 """Measures a model on held-out examples, spread over the accelerators."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -25,7 +26,7 @@ class Evaluator:
         def place(array: np.ndarray) -> jax.Array:
             return placement.split(rows, array, lambda number: array[number * rows : (number + 1) * rows])
 
-        def measure(variables: Variables, x: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
+        def measure(variables: Variables, x: jax.Array, y: jax.Array) -> Any:
             batches = jax.tree.map(lambda array: array.reshape(-1, batch, *array.shape[1:]), (x, y))
             values = jax.lax.map(lambda pair: objective.measure(variables, *pair), batches)
             return jax.lax.all_gather(values, AXIS)
@@ -37,7 +38,8 @@ class Evaluator:
             lambda: placement.program(measure, (EVERYWHERE, SPLIT, SPLIT), EVERYWHERE),
         )
 
-    def __call__(self, variables: Variables) -> dict[str, np.ndarray]:
-        """Return the loss and each metric of every example."""
-        values = jax.device_get(self._measure(variables, *self._examples))
-        return {name: array.reshape(-1)[: self._count].astype(float) for name, array in values.items()}
+    def __call__(self, variables: Variables) -> tuple[dict[str, np.ndarray], Any]:
+        """Return what `Objective.measure` does, for every example."""
+        measured = jax.device_get(self._measure(variables, *self._examples))
+        values, outputs = jax.tree.map(lambda array: array.reshape(-1, *array.shape[3:])[: self._count], measured)
+        return {name: each.astype(float) for name, each in values.items()}, outputs

@@ -1,51 +1,38 @@
-"""Builds and checks everything that a run needs, before anything is trained or written."""
+"""The straight line from a config to a run: data, fleet, model, method, timing."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import numpy as np
 
-from fedjax_ssp import plugins
-from fedjax_ssp.config import Config, with_keys
+from fedjax_ssp.config import Config, flatten, given_keys, with_keys
 from fedjax_ssp.data.dataset import Dataset, Examples
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.sources import load_data
-from fedjax_ssp.errors import InputError
-from fedjax_ssp.executors import objective as measures
+from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.executors.layout import devices_of_this_host
-from fedjax_ssp.executors.objective import Augmentation, Measure, Objective
-from fedjax_ssp.executors.server import Shapes, find_shapes
-from fedjax_ssp.executors.task import Optimizer, Task
-from fedjax_ssp.kernels import augmentation
-from fedjax_ssp.methods import MethodFactory, find_method
-from fedjax_ssp.methods.method import Method
+from fedjax_ssp.executors.shapes import Shapes, find_shapes, message_bytes
+from fedjax_ssp.executors.task import Task
+from fedjax_ssp.kernels.optimizers import has_schedule, momentum_of
+from fedjax_ssp.methods.fedavg import adaptive_defaults
+from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.models.network import Network, with_values
 from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.setup.federation import Federation, find_sites, make_federation
-from fedjax_ssp.storage.saved_model import build_network, read_model
+from fedjax_ssp.setup.limits import refuse_endless_logs
+from fedjax_ssp.setup.objective import make_objective
+from fedjax_ssp.setup.user_code import UserCode
+from fedjax_ssp.storage.saved_model import read_model
 from fedjax_ssp.timing.events import NANOSECONDS
-from fedjax_ssp.timing.pace import Pace
 from fedjax_ssp.timing.workload import Workload, make_workload
 
-FIXED_COLUMNS = ("time", "updates", "bytes_up", "bytes_down", "loss", "accuracy", "steps")
-_AUGMENTATIONS = {"crop": augmentation.crop, "flip": augmentation.flip}
-
-
-class UserCode(NamedTuple):
-    """What the user gave from Python in place of config keys."""
-
-    model: Any = None
-    loss: Measure | None = None
-    optimizer: Optimizer | None = None
-    metrics: Mapping[str, Measure] | None = None
-    params: Any = None
-    augment: Augmentation | None = None
-    method: MethodFactory | None = None
+# The `run.json` of the run that is being continued, or None.
+Earlier = dict[str, Any] | None
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -72,58 +59,61 @@ class Experiment:
         return data.validation if data.validation and self.config.eval.split == "validation" else data.test
 
 
-def prepare(config: Config, dataset: Dataset | None, own: UserCode, reuse: Reuse | None = None) -> Experiment:
+def prepare(
+    config: Config, dataset: Dataset | None, own: UserCode, reuse: Reuse | None = None, earlier: Earlier = None
+) -> Experiment:
     """Calls that share `reuse` must have the same `dataset` and `own`."""
     if dataset is not None and not isinstance(dataset, Dataset):
         raise InputError(f"data: expected what from_arrays or load_data returns, but got {type(dataset).__name__}")
     if find_sites(config):
         raise InputError("runtime.engine: only train reaches the devices' own files; simulate from measured_fleet.csv")
-    reuse, pace, dataset = reuse or Reuse(), find_pace(config, own), dataset or load_data(config)
-    return assemble(
-        make_federation(config, dataset, pace, bool(own.loss or config.model.loss), reuse), dataset, own, reuse
-    )
+    reuse, pace, dataset = reuse or Reuse(), own.pace(config), dataset or load_data(config)
+    classes = None
+    if earlier and earlier["format_version"] == 1 and earlier["contents"].get("data.source") == dataset.digest():
+        classes = earlier["encoding"].classes  # there, `1` and `1.0` were two
+    federation = make_federation(config, dataset, pace, own.has_loss(config), reuse, classes)
+    return assemble(federation, dataset, own, reuse, earlier)
 
 
-def find_pace(config: Config, own: UserCode) -> Pace:
-    method = (own.method or find_method(config.method.name))(config.method)
-    if not isinstance(method, Method):
-        raise InputError(f"method.name: {config.method.name} returns {type(method).__name__}, not a fedjax_ssp.Method")
-    return method.pace
-
-
-def assemble(federation: Federation, dataset: Dataset, own: UserCode, reuse: Reuse | None = None) -> Experiment:
-    config, data, reuse = federation.config, federation.data, reuse or Reuse()
-    make_method, pace = own.method or find_method(config.method.name), find_pace(config, own)
-    loss = own.loss or (plugins.load(config.model.loss, "model.loss") if config.model.loss else None)
-    key = (config.model.model_dump_json(), config.data.model_dump_json(), config.seed)
-    network = reuse("network", key, lambda: _started(build_network(config, data.encoding, own.model), config, own))
-    objective = _objective(config, data.encoding, network, loss, own)
-    reuse("fit", key, lambda: _check_fit(objective, network, Examples(data.x[:2], data.y[:2]), loss is None))
-    workload = make_workload(config, pace, federation.fleet, data.sizes.tolist(), network.start.nbytes())
-    if config.eval.every is None:
-        config = with_keys(config, {"eval.every": workload.slowest_job() / NANOSECONDS})
-    if config.stop.accuracy is not None and "accuracy" not in objective.metrics:
-        raise InputError("stop.accuracy: a regression has no accuracy")
-    task = Task(config, objective, network.start, make_method, pace, own.optimizer)
-    task = replace(task, compiled=reuse("compiled", task.program_key(), Reuse))
-    task.optimizer(task.constants(), 0)
-    with _blaming("model: a training step fails with this model, loss, optimiser and method"):
+def assemble(federation: Federation, dataset: Dataset, own: UserCode, reuse: Reuse, earlier: Earlier) -> Experiment:
+    config, data = _with_server_defaults(federation.config, own, earlier), federation.data
+    format_1 = earlier is not None and earlier["format_version"] == 1
+    network, task = make_task(config, data.encoding, own, format_1, reuse)
+    with blaming("model: a training step fails with this model, loss, optimiser and method"):
         shapes = task.compiled("shapes", None, lambda: find_shapes(task, data.x, data.y))
+        sent = task.compiled("bytes", None, lambda: message_bytes(task, shapes))
+    workload = make_workload(config, task.pace, task.hold_timing(), federation.fleet, data.sizes.tolist(), sent)
+    refuse_endless_logs(config, workload)
+    if config.eval.every is None:
+        config = with_keys(config, {"eval.every": min(workload.slowest_job() / NANOSECONDS, 1e12)})
+    if config.stop.accuracy is not None and "accuracy" not in task.objective.metrics:
+        raise InputError("stop.accuracy: a regression has no accuracy")
     digest: Callable[[], str] = dataset.digest
     if jax.process_count() > 1:
         # Nothing may keep hold of the whole data set.
         data, digest = data.only(devices_of_this_host(workload.step_time)), partial(str, digest())
-    return Experiment(replace(federation, config=config, data=data), digest, own, network, task, workload, shapes)
+    federation, task = replace(federation, config=config, data=data), replace(task, config=config)
+    return Experiment(federation, digest, own, network, task, workload, shapes)
 
 
-@contextmanager
-def _blaming(cause: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:  # the user's own code can raise anything
-        raise InputError(f"{cause}: {str(error).partition(chr(10))[0]}") from error
+def make_task(config: Config, encoding: Encoding, own: UserCode, format_1: bool, reuse: Reuse) -> tuple[Network, Task]:
+    """It needs no examples, so a real device builds the same task for itself."""
+    key = (config.model.model_dump_json(), config.data.model_dump_json(), config.seed, repr(encoding.classes))
+    network = reuse("network", key, lambda: _started(build_network(config, encoding, own.model), config, own))
+    objective = replace(reuse("objective", key, lambda: make_objective(config, encoding, network, own)))
+    objective = replace(objective, encoding=replace(encoding, cutoff=objective.encoding.cutoff))
+    task = Task(config, objective, network.start, own.method_factory(config), own.pace(config), own.optimizer)
+    with blaming("optimizer: expected an optax optimiser, or a function from a learning rate to one"):
+        task = replace(task, momentum=_local_momentum(task), format_1_messages=format_1)
+    return network, replace(task, compiled=reuse("compiled", task.program_key(), Reuse))
+
+
+def _with_server_defaults(config: Config, own: UserCode, earlier: Earlier) -> Config:
+    """A continued run keeps the values with which it began."""
+    given, plain = given_keys(config), flatten(Config())
+    defaults = adaptive_defaults(config.method.server_optimizer) if own.pace(config).rounds else {}
+    kept = [key for key in defaults if earlier and earlier["keys"].get(key) == plain[key]]
+    return with_keys(config, {key: value for key, value in defaults.items() if key not in (*given, *kept)})
 
 
 def _started(network: Network, config: Config, own: UserCode) -> Network:
@@ -135,47 +125,13 @@ def _started(network: Network, config: Config, own: UserCode) -> Network:
     return network
 
 
-def _objective(config: Config, encoding: Encoding, network: Network, loss: Measure | None, own: UserCode) -> Objective:
-    metrics = {name.rpartition(":")[2]: plugins.load(name, "model.metrics") for name in config.model.metrics}
-    metrics |= own.metrics or {}
-    if taken := set(metrics) & set(FIXED_COLUMNS) - {"accuracy"}:
-        raise InputError(f"model.metrics: the name {taken.pop()} is taken")
-    if encoding.classes:
-        metrics = {"accuracy": measures.accuracy} | metrics
-    augmentations = [_augmentation(name, encoding) for name in config.data.augment]
-    default_loss = measures.cross_entropy if encoding.classes else measures.squared_error
-    own_augmentations = [own.augment] if own.augment else []
-    return Objective(network.apply, encoding, loss or default_loss, metrics, augmentations + own_augmentations)
-
-
-def _augmentation(name: str, encoding: Encoding) -> Augmentation:
-    if ":" in name:
-        return plugins.load(name, "data.augment")
-    if name not in _AUGMENTATIONS:
-        raise InputError(f"data.augment: {name!r} is not crop, flip or package.module:function")
-    if len(encoding.input_shape) < 2:
-        raise InputError(f"data.augment: {name} needs images, but an example has shape {encoding.input_shape}")
-    return _AUGMENTATIONS[name]
-
-
-def _check_fit(objective: Objective, network: Network, sample: Examples, built_in_loss: bool) -> None:
-    encoding, labels = objective.encoding, sample.y.shape
-    with _blaming(f"model: does not take examples of shape {sample.x.shape[1:]}"):
-        outputs = jax.eval_shape(objective.outputs, network.start, sample.x)
-    if built_in_loss:
-        shape = getattr(outputs, "shape", None)
-        if shape is None:
-            raise InputError("model: must return one array, unless you give a loss of your own")
-        if encoding.classes and (shape[:-1] != labels or shape[-1] < len(encoding.classes)):
-            needed = (*labels[1:], len(encoding.classes))
-            raise InputError(f"model: an output has shape {shape[1:]}, but the data's classes need {needed}")
-        if not encoding.classes and np.prod(shape) != np.prod(labels):
-            raise InputError(f"model: an output has shape {shape[1:]}, but a regression target has {labels[1:]}")
-    with _blaming("model: the loss or a metric does not take the model's outputs and the labels"):
-        jax.eval_shape(objective.measure, network.start, sample.x, sample.y)
-    if not built_in_loss and encoding.classes and getattr(outputs, "shape", None) == (*labels, len(encoding.classes)):
-        # In a batch of one, a loss that expects one-hot labels would broadcast the class's index without a word.
-        examples = len(encoding.classes) + 1
-        batch = (jax.ShapeDtypeStruct((examples, *one.shape[1:]), one.dtype) for one in (outputs, sample.y))
-        with _blaming("model: the loss must take a batch of outputs and class indices, not one-hot labels"):
-            jax.eval_shape(objective.loss, *batch)
+def _local_momentum(task: Task) -> float:
+    local, optimizer = task.config.local, task.optimizer(task.constants(), 0)
+    if task.own_optimizer is None:
+        return (local.optimizer_options.get("momentum") or 0.0) if local.optimizer == "sgd" else 0.0
+    if has_schedule(optimizer, task.start.params):
+        _log.warning(
+            "optimizer: its schedule starts again in every job. For one that follows the run, set local.schedule "
+            "and pass a function of the rate, such as optimizer=optax.sgd."
+        )
+    return momentum_of(optimizer, task.start.params)

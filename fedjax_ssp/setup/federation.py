@@ -33,16 +33,21 @@ class Federation:
     data_names_devices: bool = True
 
 
-def make_federation(config: Config, dataset: Dataset, pace: Pace, own_loss: bool, reuse: Reuse) -> Federation:
+def make_federation(
+    config: Config, dataset: Dataset, pace: Pace, own_loss: bool, reuse: Reuse, classes: list[Any] | None = None
+) -> Federation:
+    """`classes` are those of the run that is being continued."""
     fleet, names = _fleet(config, dataset)
     config = resolve(config, pace, len(fleet), standardise=dataset.is_csv)
-    key = (config.data.model_dump_json(), config.seed, fleet.speeds_digest())
-    data = reuse("data", key, lambda: federate(dataset, config.data, fleet.step_seconds, config.seed, own_loss))
+    key = (config.data.model_dump_json(), config.seed, fleet.speeds_digest(), repr(classes))
+    data = reuse(
+        "data", key, lambda: federate(dataset, config.data, fleet.step_seconds, config.seed, own_loss, classes)
+    )
     return Federation(config, names, fleet, data, dataset.origin == FROM_ARRAYS, dataset.train.device is not None)
 
 
 def needs_validation(config: Config, pace: Pace) -> bool:
-    return pace.judge == "server" or config.eval.split == "validation"
+    return pace.needs_validation_set or config.eval.split == "validation"
 
 
 def resolve(config: Config, pace: Pace, devices: int, standardise: bool) -> Config:
@@ -62,7 +67,7 @@ def resolve(config: Config, pace: Pace, devices: int, standardise: bool) -> Conf
 
     concurrency, turn = config.fleet.concurrency or devices, config.fleet.turn or 1
     if concurrency > devices:
-        raise InputError(f"fleet.concurrency: {concurrency} places, but only {devices} devices")
+        raise InputError(f"fleet.concurrency: {concurrency} slots, but only {devices} devices")
     if concurrency < devices and pace.threshold is not None and turn <= pace.threshold:
         raise InputError(f"fleet.turn: a turn of {turn} would never meet the gate at method.threshold {pace.threshold}")
     if needs_validation(config, pace) and not config.data.validation_share:
@@ -96,7 +101,9 @@ def with_hours(fleet: Fleet, config: Config, names: Sequence[str | int]) -> Flee
 def find_sites(config: Config) -> "dict[str, Site] | None":
     """Where each device runs and keeps its file, if this is a real run of devices with files of their own."""
     runtime = config.runtime
-    if runtime.engine != "ray" or not (config.fleet.table or runtime.address):
+    if runtime.engine == "threads" and runtime.address:
+        raise InputError("runtime.address: is for runtime.engine = ray")
+    if runtime.engine == "simulator" or not (config.fleet.table or runtime.address):
         return None
     if not config.fleet.table:
         raise InputError("fleet.table: with runtime.address, a table must give each device's node and data")

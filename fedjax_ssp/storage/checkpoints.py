@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.storage.folder import FORMAT_VERSION, check_format
+from fedjax_ssp.storage.folder import FORMAT_VERSION, check_format, for_orbax
 
 _log = logging.getLogger(__name__)
 
@@ -17,23 +18,18 @@ class Checkpointer:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._manager: Any = None
+        self._stack = ExitStack()
+        self._plain = self._stack.enter_context(for_orbax(path))
+        self._has_read_back = False
 
     def newest(self, check: Callable[[dict[str, Any]], None]) -> tuple[dict[str, np.ndarray], dict[str, Any]] | None:
         """Return the arrays and the document. `check` raises if the logs do not reach as far as a document."""
-        import orbax.checkpoint as ocp
-
-        steps = sorted((int(path.name) for path in self._path.glob("*") if path.name.isdigit()), reverse=True)
+        steps = sorted((int(path.name) for path in self._path.glob("*") if path.name.isdecimal()), reverse=True)
         for step in steps:
             folder = self._path / str(step)
             try:
-                with ocp.Checkpointer(ocp.JsonCheckpointHandler()) as reader:
-                    document = reader.restore(folder / "document")
-                check_format(document, folder)
-                check(document)
-                # As NumPy arrays, since they may have been saved from other accelerators.
-                wanted = dict.fromkeys(document["arrays"], ocp.RestoreArgs(restore_type=np.ndarray))
-                with ocp.PyTreeCheckpointer() as reader:
-                    return reader.restore(folder / "arrays", restore_args=wanted), document
+                check(document := self._read_document(step))
+                return self._read_arrays(step, document["arrays"]), document
             except InputError:
                 raise
             except Exception as error:  # Orbax and TensorStore raise many kinds
@@ -42,6 +38,23 @@ class Checkpointer:
             raise InputError(f"{self._path}: no checkpoint can be used; delete this folder to start the run again")
         return None
 
+    def _read_document(self, step: int) -> dict[str, Any]:
+        import orbax.checkpoint as ocp
+
+        with ocp.Checkpointer(ocp.JsonCheckpointHandler()) as reader:
+            document = reader.restore(self._plain / str(step) / "document")
+        check_format(document, self._path / str(step))
+        return document
+
+    def _read_arrays(self, step: int, names: list[str]) -> dict[str, np.ndarray]:
+        import orbax.checkpoint as ocp
+
+        # As NumPy arrays, since they may have been saved from other accelerators.
+        wanted = dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))
+        with ocp.PyTreeCheckpointer() as reader:
+            args = ocp.args.PyTreeRestore(dict.fromkeys(names, 0), restore_args=wanted, partial_restore=True)
+            return reader.restore(self._plain / str(step) / "arrays", args=args)
+
     def save(self, arrays: dict[str, Any], document: dict[str, Any]) -> bool:
         """Start a save. Return whether it did start."""
         import orbax.checkpoint as ocp
@@ -49,7 +62,7 @@ class Checkpointer:
         def start() -> None:
             if self._manager is None:
                 options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
-                self._manager = ocp.CheckpointManager(self._path, options=options)
+                self._manager = ocp.CheckpointManager(self._plain, options=options)
             whole = document | {"format_version": FORMAT_VERSION, "arrays": list(arrays)}
             items = ocp.args.Composite(arrays=ocp.args.StandardSave(arrays), document=ocp.args.JsonSave(whole))
             self._manager.save((self._manager.latest_step() or 0) + 1, args=items)
@@ -59,11 +72,22 @@ class Checkpointer:
 
     def wait(self) -> bool:
         """Return whether the save in the background, if any, succeeded."""
-        return self._manager is None or self._reporting_failure(self._manager.wait_until_finished)
+
+        def finish() -> None:
+            self._manager.wait_until_finished()
+            if not self._has_read_back:
+                step = self._manager.latest_step()
+                self._read_arrays(
+                    step, [name for name in self._read_document(step)["arrays"] if name.startswith("server")]
+                )
+                self._has_read_back = True
+
+        return self._manager is None or self._reporting_failure(finish)
 
     def close(self) -> None:
         if self._manager is not None:
             self._reporting_failure(self._manager.close)
+        self._stack.close()
 
     def _reporting_failure(self, action: Callable[[], None]) -> bool:
         try:

@@ -2,24 +2,75 @@
 
 import json
 import math
-from collections.abc import Iterator
+import re
+import tempfile
+import tomllib
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import filelock
+import pydantic
 
 from fedjax_ssp import plugins
-from fedjax_ssp.config import Config, load_config, read_toml
-from fedjax_ssp.errors import InputError
+from fedjax_ssp.config import Config, code_references, flatten, load_config, read_toml
+from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.errors import InputError, RunError
+from fedjax_ssp.paths import local_path
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+
+class _Manifest(pydantic.BaseModel):
+    """What `run.json` must hold."""
+
+    own_model: bool
+    keys: dict[str, Any]
+    contents: dict[str, Any]
+    behaviour: dict[str, list[float] | None]
+    encoding: Encoding
+    devices: list[str] | list[int]
+    step_seconds: list[float]
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """A full disk does not say where it is."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"{path}: cannot be written: {error.strerror or error}") from error
 
 
 def write_atomically(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8", newline="")
-    partial.replace(path)
+    with writing(path):
+        partial.unlink(missing_ok=True)  # it could be a link
+        with partial.open("x", encoding="utf-8", newline="") as file:
+            file.write(text)
+        partial.replace(path)
+
+
+def refuse_links(paths: Iterable[Path]) -> None:
+    """A folder from someone else could point at any file of the user's."""
+    for path in paths:
+        for found in (path, *(path.rglob("*") if path.is_dir() and not path.is_symlink() else ())):
+            if found.is_symlink():
+                raise InputError(
+                    f"{found}: is a link, and nothing outside the folder is touched. Delete or replace it."
+                )
+
+
+@contextmanager
+def for_orbax(path: Path) -> Iterator[Path]:
+    """Orbax takes a path such as `study [2]` for a pattern, so it is given the folder under a plain name."""
+    if re.fullmatch(r"[\w ./+-]*", str(path.parent)):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as plain:
+        Path(plain, "run").symlink_to(path.parent)
+        yield Path(plain, "run", path.name)
 
 
 def write_json(path: Path, document: dict[str, Any]) -> None:
@@ -35,7 +86,7 @@ def finite_or_none(value: Any) -> Any:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         document = json.loads(path.read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path}: cannot be read: {error}") from error
     check_format(document, path)
     return document
@@ -54,6 +105,7 @@ def locked(folder: Path) -> Iterator[None]:
     """Make the folder, and keep other processes out of it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        refuse_links([folder / ".lock"])
         lock = filelock.FileLock(folder / ".lock")
         lock.acquire(timeout=0)
     except filelock.Timeout as error:
@@ -67,8 +119,8 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path = path.expanduser().resolve()
+    def __init__(self, path: Path | str) -> None:
+        self.path = path = local_path(path, "the run folder")
         self.manifest, self.config, self.summary = path / "run.json", path / "config.toml", path / "summary.json"
         self.metrics, self.events, self.report = path / "metrics.csv", path / "events.jsonl", path / "report.html"
         self.checkpoints, self.model = path / "checkpoints", path / "model"
@@ -76,15 +128,43 @@ class RunFolder:
     def read_manifest(self) -> dict[str, Any]:
         if not self.manifest.is_file():
             raise InputError(f"{self.path}: not a run folder, since it has no {self.manifest.name}")
-        return read_json(self.manifest)
+        manifest = read_json(self.manifest)
+        try:
+            return manifest | {"encoding": _Manifest(**manifest).encoding}
+        except pydantic.ValidationError as error:
+            problem = error.errors()[0]
+            raise InputError(
+                f"{self.manifest}: damaged at {'.'.join(map(str, problem['loc']))}: {problem['msg']}"
+            ) from error
 
-    def read_config(self) -> Config:
+    def earlier_run(self) -> dict[str, Any] | None:
+        return self.read_manifest() if self.manifest.exists() else None
+
+    def read_config(self, trust_code: bool, keys: Collection[str] | None = None) -> Config:
+        """Unless `trust_code`, refuse it if one of `keys` (by default, any) names code that is not the user's own."""
         config = load_config(None, read_toml(self.config, warn=False))
-        plugins.search_folder(config.runtime.module_folder)
+        if trust_code:
+            plugins.search_folder(config.runtime.module_folder)
+            plugins.search_folder(self.path)
+            return config
+        as_written = flatten(tomllib.loads(self.config.read_text("utf-8-sig")))
+        recorded = Path(as_written.get("runtime.module_folder", ""))
+        if recorded.is_absolute() and not recorded.resolve().is_relative_to(self.path):
+            plugins.search_folder(recorded)
+        for key, reference in code_references(config):
+            if keys is None or key in keys:
+                plugins.require_own_code(reference, key, self.path)
+        if (keys is None or "data.source" in keys) and re.match("tfds:[^/]*:[^0-9]", config.data.source):
+            raise InputError(f"data.source: {config.data.source} downloads code. If you trust it, add --trust-code.")
         return config
+
+    def refuse_links(self) -> None:
+        refuse_links([self.manifest, self.path / "figures", self.path / "tensorboard", *self._results()])
 
     def refuse_strangers(self) -> None:
         """Before a first run, so that it overwrites nothing of the user's."""
-        ours = (self.config, self.summary, self.metrics, self.events, self.report, self.checkpoints, self.model)
-        if taken := [path.name for path in ours if path.exists()]:
+        if taken := [path.name for path in self._results() if path.exists()]:
             raise InputError(f"{self.path}: holds {taken[0]} but is not a run folder; choose another --out")
+
+    def _results(self) -> list[Path]:
+        return [self.config, self.summary, self.metrics, self.events, self.report, self.checkpoints, self.model]

@@ -11,7 +11,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedjax_ssp.executors.device import MALFORMED, Report
+from fedjax_ssp.errors import blaming
+from fedjax_ssp.executors.messages import MALFORMED, Report
 from fedjax_ssp.storage.folder import RunFolder, finite_or_none
 from fedjax_ssp.timing import events as ev
 
@@ -27,11 +28,11 @@ _log = logging.getLogger(__name__)
 class Journal:
     """Events wait here until the executor reports on their arrivals. With no folder, nothing is written."""
 
-    def __init__(self, names: Sequence[str | int], columns: Sequence[str], judge: str) -> None:
+    def __init__(self, names: Sequence[str | int], columns: Sequence[str], compares_losses: bool) -> None:
         self.rows: list[dict[str, Any]] = []
         self.counts = {"comparisons": 0, "replacements": 0, "refused_updates": 0, "arrivals": 0}
         self.waiting: list[ev.Event] = []
-        self._names, self._columns, self._judge = names, columns, judge
+        self._names, self._columns, self._compares_losses = names, columns, compares_losses
         self._files: dict[str, typing.BinaryIO] = {}
         self._with_extra: set[int] = set()
         self._refused: set[int] = set()  # since the last finite update
@@ -98,7 +99,7 @@ class Journal:
     def _comparison(self, event: ev.Event, report: Report) -> None:
         replaced = bool(report.replaced and report.finite > 0)
         self.counts["replacements"] += replaced
-        if self._judge == "none":
+        if not self._compares_losses:
             self._write_event(event, "replacement", [("replaced", replaced)])
             return
         self.counts["comparisons"] += 1
@@ -160,5 +161,9 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
             None if not cell else int(cell) if column in ("updates", "bytes_up", "bytes_down", "steps") else float(cell)
         )
 
-    with path.open(newline="", encoding="utf-8") as file:
-        return [{column: number(column, cell) for column, cell in row.items()} for row in csv.DictReader(file)]
+    with blaming(f"{path}: damaged"):
+        text = path.read_text(encoding="utf-8")
+        if not text.endswith("\n"):
+            raise ValueError("it is empty or cut short")
+        header, *rows = csv.reader(io.StringIO(text))
+        return [{column: number(column, cell) for column, cell in zip(header, row, strict=True)} for row in rows]

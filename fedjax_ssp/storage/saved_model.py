@@ -1,135 +1,90 @@
-"""A trained model: how it is built, saved, loaded and asked."""
+"""The final model in a run folder."""
 
-from dataclasses import dataclass
-from functools import cached_property
+import shutil
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
 
-from fedjax_ssp.config import Config
-from fedjax_ssp.data.dataset import checked_inputs, in_column_order
-from fedjax_ssp.data.encoding import Encoding, encode_text
-from fedjax_ssp.errors import InputError
-from fedjax_ssp.models.factory import build_module
-from fedjax_ssp.models.network import Network, Variables, make_network, with_values
-from fedjax_ssp.storage.folder import RunFolder
-
-_PREDICTION_BATCH = 256
-
-
-@dataclass(frozen=True)
-class TrainedModel:
-    """The global model, with the way from raw features to the user's own labels."""
-
-    _network: Network
-    _variables: Variables
-    _encoding: Encoding
-
-    @property
-    def variables(self) -> dict[str, Any]:
-        """Every collection: `params`, and for example `batch_stats`."""
-        return self._variables.collections()
-
-    @property
-    def params(self) -> dict[str, Any]:
-        return self.variables["params"]
-
-    @cached_property
-    def module(self) -> Any:
-        """The Flax module with these values: an NNX one in evaluation mode, or a bound Linen one."""
-        return self._network.bind(jax.tree.map(jax.numpy.asarray, self._variables))
-
-    @property
-    def classes(self) -> list[Any] | None:
-        """The label of each output, or None for a regression."""
-        return self._encoding.classes
-
-    @property
-    def columns(self) -> list[str] | None:
-        """The features' names in order, if it was trained on a table."""
-        return self._encoding.columns
-
-    def outputs(self, x: Any) -> np.ndarray:
-        """The model's own outputs, such as logits, for raw examples."""
-        x = self._encoding.store(self._checked(x))
-        starts = range(0, len(x), _PREDICTION_BATCH)
-        return np.concatenate([self._forward(self._variables, x[at : at + _PREDICTION_BATCH]) for at in starts])
-
-    def predict(self, x: Any) -> np.ndarray:
-        """Labels as the user wrote them, or regression values, for raw examples."""
-        return self._encoding.decode(self.outputs(x))
-
-    @cached_property
-    def _forward(self) -> Any:
-        apply, encoding = self._network.apply, self._encoding
-        return jax.jit(lambda variables, x: encoding.in_label_units(apply(variables, encoding.finish(x), None)[0]))
-
-    def _checked(self, x: Any) -> np.ndarray:
-        encoding, shape = self._encoding, self._encoding.input_shape
-        if encoding.alphabet and np.asarray(x).dtype.kind == "U":
-            return encode_text(np.ravel(x).tolist(), encoding.alphabet, shape[0])
-        given = x = in_column_order("predict", x, encoding.columns)
-        x = checked_inputs("predict", "x", x)
-        if x[0].size != np.prod(shape) or (x.ndim > 2 and len(shape) > 1 and x.shape[1:3] != shape[:2]):
-            raise InputError(
-                f"predict: the model takes rows of examples of shape {shape}, but x has shape {np.shape(given)}"
-            )
-        if encoding.pixels and x.dtype.kind == "f" and x.max() <= 1:
-            raise InputError("predict: the model was trained on uint8 pixels from 0 to 255; give it those, unscaled")
-        if x.dtype == np.uint8 and not encoding.pixels and encoding.tokens is None and len(shape) > 1:
-            x = x / 255
-        return x.reshape(len(x), *shape)
+from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.errors import InputError, RunError, blaming
+from fedjax_ssp.executors.hosts import highest_of_all_hosts, is_first_host
+from fedjax_ssp.models.factory import build_network
+from fedjax_ssp.models.network import with_values
+from fedjax_ssp.models.trained import TrainedModel
+from fedjax_ssp.storage.folder import RunFolder, for_orbax
 
 
-def build_network(config: Config, encoding: Encoding, module: Any = None) -> Network:
-    sample = encoding.finish(encoding.store(np.zeros((1, *encoding.input_shape), np.uint8)))
-    shape, sequence = sample.shape[1:], bool(encoding.classes and encoding.label_shape)
-    if module is None:
-        module = build_module(config.model, shape, encoding.outputs, encoding.tokens, sequence, config.seed)
-    try:
-        return make_network(module, sample, config.seed, config.model.frozen)
-    except InputError:
-        raise
-    except Exception as error:  # the user's own module can raise anything
-        raise InputError(f"model: {type(module).__name__} does not take examples of shape {shape}: {error}") from error
-
-
-def write_model(folder: RunFolder, model: TrainedModel) -> None:
+def write_model(path: Path, variables: dict[str, Any], encoding: Encoding) -> None:
     import orbax.checkpoint as ocp
 
-    tree, encoding = jax.tree.map(np.asarray, model.variables), model._encoding
+    tree = jax.tree.map(np.asarray, _without_empty_arrays(variables))
     if encoding.mean is not None:
         tree["inputs"] = {"mean": np.array(encoding.mean), "deviation": np.array(encoding.deviation)}
     if encoding.scales_targets:
         tree["targets"] = {"mean": np.array(encoding.target_mean), "deviation": np.array(encoding.target_deviation)}
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(folder.model, tree, force=True)
+    try:
+        with for_orbax(path) as plain, ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(plain, tree, force=True)
+    except Exception as error:  # Orbax and TensorStore raise many kinds
+        raise RunError(f"{path}: cannot be written: {str(error)[:300]}") from error
+
+
+def try_saving(folder: RunFolder, variables: dict[str, Any], encoding: Encoding) -> None:
+    """Write a model and read it back, so that no run trains for hours and then loses its result."""
+    trial = folder.path / ".trial"
+    try:
+        if is_first_host():
+            trial.unlink() if trial.is_symlink() else shutil.rmtree(trial, ignore_errors=True)
+        highest_of_all_hosts(0)
+        write_model(trial, variables, encoding)
+        _require_whole(_read(trial), variables, trial)
+        highest_of_all_hosts(0)
+    except (InputError, RunError) as error:
+        raise InputError(f"{folder.path}: this model cannot be saved here and read again. {error}") from error
+    finally:
+        shutil.rmtree(trial, ignore_errors=True)
 
 
 def read_model(path: Path) -> dict[str, Any]:
-    import orbax.checkpoint as ocp
-
     folder = RunFolder(path)
     folder.read_manifest()
     if not folder.model.is_dir():
         raise InputError(f"{folder.path}: the run has no model yet; run its train command again to finish it")
-    try:
-        with ocp.PyTreeCheckpointer() as checkpointer:
-            tree = checkpointer.restore(folder.model)
-    except Exception as error:  # Orbax and TensorStore raise many kinds
-        raise InputError(f"{folder.model}: damaged; run the train command again to rewrite it ({error})") from error
-    return {name: part for name, part in tree.items() if name not in ("inputs", "targets")}
+    return _read(folder.model)
 
 
-def load_model(path: str | Path, model: Any = None) -> TrainedModel:
-    """Load the final model of a run folder. If a module was given to `train`, give it here too."""
-    folder = RunFolder(Path(path))
+def load_model(path: str | Path, model: Any = None, *, trust_code: bool = False) -> TrainedModel:
+    """Load the final model of a run folder. If a module was given to `train`, give it here too.
+
+    The run may name a factory of your own, or of Flax. Any other code runs only with `trust_code`.
+    """
+    folder = RunFolder(path)
     manifest = folder.read_manifest()
     if manifest["own_model"] and model is None:
         raise InputError(f"{folder.path}: its module came from Python; use fedjax_ssp.load_model(folder, module)")
-    fields = manifest["encoding"]
-    encoding = Encoding(**fields | {name: tuple(fields[name]) for name in ("input_shape", "label_shape")})
-    network = build_network(folder.read_config(), encoding, model)
-    return TrainedModel(network, with_values(network.start, read_model(folder.path), str(folder.model)), encoding)
+    config = folder.read_config(trust_code, keys=["model.name"] if model is None else [])
+    with blaming(f"{folder.manifest}: damaged"):
+        network, saved = build_network(config, manifest["encoding"], model), read_model(folder.path)
+    _require_whole(saved, network.start.collections(), folder.model)
+    return TrainedModel(network, with_values(network.start, saved, str(folder.model)), manifest["encoding"])
+
+
+def _read(path: Path) -> dict[str, Any]:
+    import orbax.checkpoint as ocp
+
+    damaged = blaming(f"{path}: damaged; run the train command again to rewrite it")
+    with damaged, for_orbax(path) as plain, ocp.PyTreeCheckpointer() as checkpointer:
+        return {name: part for name, part in checkpointer.restore(plain).items() if name not in ("inputs", "targets")}
+
+
+def _without_empty_arrays(variables: dict[str, Any]) -> dict[str, Any]:
+    """Orbax refuses them, and they hold nothing."""
+    return unflatten_dict({path: leaf for path, leaf in flatten_dict(variables).items() if getattr(leaf, "size", 1)})
+
+
+def _require_whole(saved: dict[str, Any], variables: dict[str, Any], path: Path) -> None:
+    if absent := flatten_dict(_without_empty_arrays(variables)).keys() - flatten_dict(saved).keys():
+        raise InputError(f"{path}: has no values for the module's {'/'.join(min(absent))}")

@@ -2,70 +2,77 @@
 
 import logging
 import time
-from contextlib import ExitStack
-from pathlib import Path
-from typing import Any, Self
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol
 
-from fedjax_ssp.config import to_toml
-from fedjax_ssp.errors import InputError
-from fedjax_ssp.executors.hosts import highest_of_all_hosts, is_first_host
-from fedjax_ssp.loop import Course
-from fedjax_ssp.report.writing import write_run_report
-from fedjax_ssp.setup import identity
+from fedjax_ssp.config import Config
+from fedjax_ssp.errors import InputError, Interrupted, RunError, blaming, missing_extra
+from fedjax_ssp.executors.hosts import SaveTimer, highest_of_all_hosts, is_first_host
+from fedjax_ssp.storage import identity
 from fedjax_ssp.storage.checkpoints import Checkpointer
-from fedjax_ssp.storage.folder import RunFolder, locked, write_atomically, write_json
-from fedjax_ssp.storage.journal import check_lengths
-from fedjax_ssp.storage.saved_model import TrainedModel, write_model
+from fedjax_ssp.storage.folder import RunFolder, locked, write_atomically, write_json, writing
+from fedjax_ssp.storage.journal import Journal, check_lengths
 from fedjax_ssp.timing.events import NANOSECONDS
 
 _log = logging.getLogger(__name__)
 
 
-class RunWriter:
-    """Entering continues from the newest checkpoint. Nothing is changed until every check has passed."""
+class Saveable(Protocol):
+    config: Config
+    journal: Journal
+    time: int
 
-    def __init__(self, course: Course, out: Path) -> None:
-        self.earlier_seconds = 0.0
-        self._experiment, self._course, self._folder = course.experiment, course, RunFolder(out)
-        self._checkpoints = Checkpointer(self._folder.checkpoints)
+    def state(self) -> tuple[dict[str, Any], dict[str, Any]]: ...
+
+    def restore(self, arrays: dict[str, Any], document: dict[str, Any]) -> None: ...
+
+    def try_saving(self, folder: RunFolder) -> None: ...
+
+
+class RunWriter:
+    def __init__(self, run: Saveable, folder: RunFolder) -> None:
+        self._run, self.folder = run, folder
         self._started = time.monotonic()
+        self._timer = SaveTimer(run.config.checkpoint.every)
         self._saved_time: int | None = None
         self._board: Any = None
 
-    def __enter__(self) -> Self:
-        folder, manifest = self._folder, identity.describe(self._experiment)
-        board = _tensorboard_writer() if self._experiment.config.eval.tensorboard else None
+    @contextmanager
+    def open(self, manifest: dict[str, Any], config_text: str) -> Iterator[None]:
+        """Continue from the newest checkpoint. Nothing is changed until every check has passed."""
+        folder = self.folder
+        board = _tensorboard_writer() if self._run.config.eval.tensorboard else None
         identity.refuse_changes(folder, manifest)
-        with ExitStack() as stack:
+        with writing(folder.path), ExitStack() as stack:
             self._lock(stack, manifest)
-            document = self._restore()
+            self._checkpointer = Checkpointer(folder.checkpoints)
+            stack.callback(self._checkpointer.close)
+            if (document := self._restore()) is None:
+                self._run.try_saving(folder)
             highest_of_all_hosts(0)  # every host has read the folder before the first one writes
-            stack.callback(self._checkpoints.close)
             if is_first_host():
                 if not folder.manifest.exists():
                     write_json(folder.manifest, manifest)
-                write_atomically(folder.config, to_toml(self._experiment.config, self._experiment.from_python()))
+                write_atomically(folder.config, config_text)
                 folder.summary.unlink(missing_ok=True)
                 folder.report.unlink(missing_ok=True)
-                stack.callback(self._course.journal.close)
-                self._course.journal.open(folder, document and document["journal"])
+                stack.callback(self._run.journal.close)
+                self._run.journal.open(folder, document and document["journal"])
                 if board:
-                    first_new_step = self._course.ledger.updates + bool(document)
+                    first_new_step = document["ledger"]["updates"] + 1 if document else 0
                     self._board = stack.enter_context(
                         board(str(folder.path / "tensorboard"), purge_step=first_new_step)
                     )
-            self._stack = stack.pop_all()
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        self._stack.close()
+            stack.enter_context(self._timer.catching_signals())
+            yield
 
     def _lock(self, stack: ExitStack, manifest: dict[str, Any]) -> None:
-        refusal = InputError(f"{self._folder.path}: refused by the first host")
+        refusal = InputError(f"{self.folder.path}: refused by the first host")
         try:
             if is_first_host():
-                stack.enter_context(locked(self._folder.path))
-                identity.refuse_changes(self._folder, manifest)
+                stack.enter_context(locked(self.folder.path))
+                identity.refuse_changes(self.folder, manifest)
             refused = False
         except InputError as error:
             refusal, refused = error, True
@@ -73,42 +80,46 @@ class RunWriter:
             raise refusal
 
     def _restore(self) -> dict[str, Any] | None:
-        found = self._checkpoints.newest(lambda document: check_lengths(self._folder, document["journal"]))
+        found = self._checkpointer.newest(lambda document: check_lengths(self.folder, document["journal"]))
         if found is None:
             return None
         arrays, document = found
-        self._course.restore(arrays, document)
-        self.earlier_seconds, self._saved_time = document["wall_seconds"], self._course.time
-        _log.info("Continuing from %g seconds.", self._course.time / NANOSECONDS)
+        with blaming(f"{self.folder.checkpoints}: the newest checkpoint does not fit this run"):
+            self._run.restore(arrays, document)
+        self._started, self._saved_time = self._started - document["wall_seconds"], self._run.time
+        _log.info("Continuing from %g seconds.", self._run.time / NANOSECONDS)
         return document
 
-    def note(self, row: dict[str, Any]) -> None:
-        if self._board:
-            for name, value in row.items():
-                if value is not None and name != "updates":
-                    self._board.add_scalar(name, value, row["updates"])
+    def wall_seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    def show(self, row: dict[str, Any]) -> None:
+        for name, value in row.items() if self._board else ():
+            if value is not None and name != "updates":
+                self._board.add_scalar(name, value, row["updates"])
+
+    def save_if_due(self) -> None:
+        """After a signal, save and raise `Interrupted`."""
+        due, signal_number = self._timer.check()
+        if signal_number:
+            if not self.save(wait=True):
+                raise RunError(f"Interrupted, and the checkpoint could not be saved in {self.folder.path}.")
+            raise Interrupted(signal_number)
+        if due:
+            self.save(wait=False)
+            self._timer.saved()
 
     def save(self, wait: bool) -> bool:
-        if self._saved_time == self._course.time:
+        if self._saved_time == self._run.time:
             return True
-        arrays, document = self._course.state()
-        document["wall_seconds"] = self.earlier_seconds + time.monotonic() - self._started
-        return self._checkpoints.save(arrays, document) and (not wait or self._checkpoints.wait())
-
-    def write_results(self, model: TrainedModel, summary: dict[str, Any], report: bool) -> None:
-        self._course.journal.close()
-        write_model(self._folder, model)
-        if is_first_host():
-            for name, text in self._course.extra_files().items():
-                write_atomically(self._folder.path / name, text)
-            write_json(self._folder.summary, summary)
-            if report:
-                write_run_report(self._folder)
+        arrays, document = self._run.state()
+        document["wall_seconds"] = self.wall_seconds()
+        return self._checkpointer.save(arrays, document) and (not wait or self._checkpointer.wait())
 
 
 def _tensorboard_writer() -> Any:
     try:
         from tensorboardX import SummaryWriter
     except ImportError as error:
-        raise InputError('eval.tensorboard: needs an extra: pip install ".[tensorboard]"') from error
+        raise missing_extra("eval.tensorboard", "tensorboard") from error
     return SummaryWriter

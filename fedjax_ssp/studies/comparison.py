@@ -11,12 +11,13 @@ from fedjax_ssp.api import Progress, run
 from fedjax_ssp.config import Config, with_keys
 from fedjax_ssp.data.sources import load_data
 from fedjax_ssp.errors import InputError, RunError
-from fedjax_ssp.methods import find_method
 from fedjax_ssp.reuse import Reuse
-from fedjax_ssp.setup import identity
-from fedjax_ssp.setup.experiment import Experiment, UserCode, prepare
+from fedjax_ssp.setup.experiment import Earlier, Experiment, prepare
 from fedjax_ssp.setup.federation import DEFAULT_VALIDATION_SHARE
-from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, locked, write_json
+from fedjax_ssp.setup.manifest import describe
+from fedjax_ssp.setup.user_code import UserCode
+from fedjax_ssp.storage import identity
+from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, locked, refuse_links, write_json
 from fedjax_ssp.studies.entrants import Entrant, find_entrants
 from fedjax_ssp.studies.standings import MANIFEST, Standings
 from fedjax_ssp.studies.tuning import Tuner
@@ -65,14 +66,19 @@ class _Comparison:
             standings.write_report()
         return standings
 
-    def _prepare(self, config: Config) -> Experiment:
-        return prepare(config, self._dataset, UserCode(), self._reuse)
+    def _prepare(self, config: Config, earlier: Earlier = None) -> Experiment:
+        return prepare(config, self._dataset, UserCode(), self._reuse, earlier)
+
+    def _prepare_seed(self, entrant: Entrant, tuned: dict[str, Any], seed: int) -> Experiment:
+        """A new seed of an entrant that began under another format is run on that entrant's terms."""
+        runs = [self._folder(entrant, seed), *sorted((self._out / entrant.folder_name).glob("seed-*"))]
+        earlier = next(filter(None, (RunFolder(folder).earlier_run() for folder in runs)), None)
+        return self._prepare(with_keys(entrant.configured(tuned), {"seed": seed}), earlier)
 
     def _on_equal_terms(self, config: Config, entrants: Sequence[Entrant]) -> Config:
         """One validation set, one grid and one stop for all, where the defaults would depend on the method."""
         keys: dict[str, Any] = {"seed": self._seeds[0]}
-        judges = [find_method(entrant.config.method.name)(entrant.config.method).pace.judge for entrant in entrants]
-        if "server" in judges or any(entrant.search for entrant in entrants):
+        if any(entrant.search or UserCode().pace(entrant.config).needs_validation_set for entrant in entrants):
             if config.data.validation_share == 0:
                 raise InputError("data.validation_share: must be above 0 to tune, or to judge on the server")
             keys["data.validation_share"] = config.data.validation_share or DEFAULT_VALIDATION_SHARE
@@ -94,11 +100,11 @@ class _Comparison:
             if any(folders):
                 raise InputError(f"compare.trials: {entrant.label} has its runs in {self._out}. Choose another --out.")
             return
-        config = entrant.configured(tuner.best() if tuner else {})
+        tuned = tuner.best() if tuner else {}
         for seed in self._seeds:
             folder = RunFolder(self._folder(entrant, seed))
             if seed == self._seeds[0] or folder.path.exists():
-                identity.refuse_changes(folder, identity.describe(self._prepare(with_keys(config, {"seed": seed}))))
+                identity.refuse_changes(folder, describe(self._prepare_seed(entrant, tuned, seed)))
 
     def _run_entrant(self, entrant: Entrant) -> dict[str, Any]:
         tuned, warnings = {}, []
@@ -112,10 +118,7 @@ class _Comparison:
             _log.warning("%s", warning)
         for seed in self._seeds:
             self._announce(f"{entrant.label}, seed {seed}")
-            experiment, folder = (
-                self._prepare(with_keys(entrant.configured(tuned), {"seed": seed})),
-                self._folder(entrant, seed),
-            )
+            experiment, folder = self._prepare_seed(entrant, tuned, seed), self._folder(entrant, seed)
             try:
                 run(experiment, folder, report=False)
             except RunError as error:
@@ -145,6 +148,7 @@ def _check(config: Config, entrants: Sequence[Entrant], seeds: Sequence[int], ou
             raise InputError("compare.tuning_seeds: give at least one seed")
         if both := set(seeds) & set(config.compare.tuning_seeds):
             raise InputError(f"compare.tuning_seeds: {min(both)} is also a reported seed")
+    refuse_links(out / entrant.folder_name for entrant in entrants)
     if RunFolder(out).manifest.exists():
         raise InputError(f"{out}: holds a single run; choose another --out")
     for name in ("comparison.csv", "report.html"):

@@ -2,12 +2,14 @@
 
 import statistics
 import time
+from dataclasses import replace
 
 import jax
 
+from fedjax_ssp.config import with_keys
 from fedjax_ssp.executors.device import Job
 from fedjax_ssp.executors.mesh import MeshExecutor
-from fedjax_ssp.executors.server import Delivery
+from fedjax_ssp.methods.method import Receipt
 from fedjax_ssp.setup.experiment import Experiment
 
 _SHORTEST_JOB_SECONDS = 0.3
@@ -17,13 +19,14 @@ _REPEATS = 5
 def measure_step_seconds(experiment: Experiment) -> float:
     """The median over long jobs on one accelerator, after compilation."""
     data = experiment.federation.data
-    executor = MeshExecutor(experiment.task, data, experiment.shapes, experiment.workload, jax.local_devices()[:1])
+    task = replace(experiment.task, config=with_keys(experiment.config, {"runtime.block_width": 1}))  # as a device is
+    executor = MeshExecutor(task, data, experiment.shapes.stores, experiment.workload, jax.local_devices()[:1])
     device = int(data.sizes.argmax())
 
     def seconds(steps: int) -> float:
         started = time.perf_counter()
         executor.start(Job(device, 0, steps, 0, 0, 1.0), due=0)
-        executor.receive(device, Delivery(1.0, 1.0, 0, 1))
+        executor.receive(device, Receipt(1.0, 1.0, 0, 0, 1))
         executor.reports()
         return time.perf_counter() - started
 

@@ -2,16 +2,17 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from fedjax_ssp.config import StopConfig, with_keys
+from fedjax_ssp.executors.shapes import find_shapes, message_bytes
+from fedjax_ssp.methods.ssp import ssp
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.federation import DEFAULT_UPDATES, resolve
-from fedjax_ssp.simulate import moments
 from fedjax_ssp.timing.ledger import Ledger
-from fedjax_ssp.timing.pace import Pace
 from fedjax_ssp.timing.schedule import Schedule
-from fedjax_ssp.timing.workload import make_workload
+from fedjax_ssp.timing.workload import Workload, make_workload
 
 _USUAL_THRESHOLDS = (1, 2, 3, 4, 8)
 _log = logging.getLogger(__name__)
@@ -28,32 +29,36 @@ def plan(experiment: Experiment, thresholds: Sequence[int] | None = None) -> lis
 
 
 def _rows(experiment: Experiment, thresholds: Sequence[int] | None) -> list[dict[str, Any]]:
-    config, pace, work = experiment.config, experiment.task.pace, experiment.workload
+    config, work = experiment.config, experiment.workload
+    pace, devices = work.pace, len(work.sizes)
     if pace.threshold is None:
-        return [_timing(experiment, config.method.name, pace)]
-    rows = []
-    for threshold in thresholds or sorted({*_USUAL_THRESHOLDS, pace.threshold}):
-        if thresholds:
-            resolve(
-                with_keys(config, {"method.threshold": threshold}),
-                pace._replace(threshold=threshold),
-                len(work.sizes),
-                False,
-            )
-        elif work.slots < len(work.sizes) and threshold >= (config.fleet.turn or 1):
-            continue
-        rows.append(_timing(experiment, config.method.name, pace._replace(threshold=threshold)))
-        if pace.max_extra_steps:
-            rows.append(_timing(experiment, "ssp", Pace(threshold=threshold)))
-    return rows
+        return [_timing(experiment, config.method.name, work)]
+    workloads = {config.method.name: work}
+    if pace.max_extra_steps:
+        task, data = replace(experiment.task, make_method=ssp, pace=ssp(config.method).pace), experiment.federation.data
+        sent = message_bytes(task, find_shapes(task, data.x, data.y))
+        workloads["ssp"] = make_workload(
+            config, task.pace, task.hold_timing(), experiment.federation.fleet, work.sizes, sent
+        )
+    for threshold in thresholds or ():
+        resolve(with_keys(config, {"method.threshold": threshold}), pace._replace(threshold=threshold), devices, False)
+    usual = [
+        one
+        for one in sorted({*_USUAL_THRESHOLDS, pace.threshold})
+        if work.slots == devices or one < (config.fleet.turn or 1)
+    ]
+    return [
+        _timing(experiment, name, replace(each, pace=each.pace._replace(threshold=threshold)))
+        for threshold in thresholds or usual
+        for name, each in workloads.items()
+    ]
 
 
-def _timing(experiment: Experiment, name: str, pace: Pace) -> dict[str, Any]:
-    config, sizes = experiment.config, experiment.workload.sizes
-    work = make_workload(config, pace, experiment.federation.fleet, sizes, experiment.task.start.nbytes())
-    schedule, ledger = Schedule(config, pace, work), Ledger(len(sizes), work.message_bytes)
+def _timing(experiment: Experiment, name: str, work: Workload) -> dict[str, Any]:
+    config = experiment.config
+    schedule, ledger = Schedule(config, work), Ledger(len(work.sizes), work.message_bytes)
     stop = config.stop if config.stop.time or config.stop.updates else StopConfig(updates=DEFAULT_UPDATES)
-    for moment in moments(schedule, stop, every=None):
+    for moment in schedule.moments(stop, every=None):
         ledger.record(moment.events)
     totals = ledger.totals(moment.time, schedule.unfinished(moment.time))
-    return {"method": name, "threshold": pace.threshold, "stopped_by": moment.stop, **totals}
+    return {"method": name, "threshold": work.pace.threshold, "stopped_by": moment.stop, **totals}

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from fedjax_ssp.errors import blaming
 from fedjax_ssp.report import formatting
-from fedjax_ssp.report.writing import write_page
+from fedjax_ssp.report.writing import read_finished_metrics, write_page
+from fedjax_ssp.scoring.scorer import REWEIGHTED
 from fedjax_ssp.storage.folder import RunFolder, read_json, write_atomically
-from fedjax_ssp.storage.journal import read_metrics
 from fedjax_ssp.text import as_spreadsheet_text
 
 MANIFEST = "comparison.json"
@@ -43,11 +44,12 @@ class Standings:
     @classmethod
     def read(cls, path: Path) -> Self:
         manifest, outcomes = read_json(path / MANIFEST), []
-        for method in manifest["methods"]:
-            for seed in manifest["seeds"]:
-                folder = RunFolder(path / method["folder"] / f"seed-{seed}")
-                summary = read_json(folder.summary)
-                outcomes.append(Outcome(method["label"], seed, read_metrics(folder.metrics), summary))
+        with blaming(f"{path / MANIFEST}: damaged, or a summary.json is"):
+            for method in manifest["methods"]:
+                for seed in manifest["seeds"]:
+                    folder = RunFolder(path / method["folder"] / f"seed-{seed}")
+                    summary = read_json(folder.summary)
+                    outcomes.append(Outcome(method["label"], seed, read_finished_metrics(folder, summary), summary))
         return cls(path, manifest, outcomes)
 
     @property
@@ -72,6 +74,8 @@ class Standings:
                 seeds += f" {count} of {len(self.outcomes)} runs were stopped by {reason}."
         if self.target is None:
             return seeds
+        if self.outcomes[0].summary.get("slowest_quarter_data") == REWEIGHTED:
+            seeds += f" The slowest quarter is scored on {REWEIGHTED}, and not on their own data."
         chosen = "" if self.manifest["target"] else ", the highest that every run reached"
         return f"Target: {formatting.percent(self.target)} accuracy{chosen}. {seeds}"
 

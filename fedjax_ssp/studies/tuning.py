@@ -13,11 +13,13 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 
 from fedjax_ssp.api import run
 from fedjax_ssp.config import CompareConfig, Config, Range, with_keys
-from fedjax_ssp.errors import InputError, RunError
-from fedjax_ssp.setup.experiment import Experiment
-from fedjax_ssp.setup.identity import describe, refuse_differences
+from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.errors import InputError, RunError, blaming
+from fedjax_ssp.setup.experiment import Earlier, Experiment
+from fedjax_ssp.setup.manifest import describe
 from fedjax_ssp.storage import journal
 from fedjax_ssp.storage.folder import FORMAT_VERSION, read_json, write_json
+from fedjax_ssp.storage.identity import refuse_differences
 from fedjax_ssp.studies.entrants import Entrant, bounds
 
 # Scores are seconds to the target. A trial that misses it scores this much and more.
@@ -34,12 +36,15 @@ class Tuner:
     """Each trial is written down when it ends, and depends only on those before it, so tuning can continue."""
 
     def __init__(
-        self, entrant: Entrant, compare: CompareConfig, prepare: Callable[[Config], Experiment], path: Path
+        self, entrant: Entrant, compare: CompareConfig, prepare: Callable[[Config, Earlier], Experiment], path: Path
     ) -> None:
         self._entrant, self._compare, self._prepare, self._path = entrant, compare, prepare, path
         self._target = compare.target or entrant.config.stop.accuracy
         self._space = {key: self._distribution(key, values) for key, values in entrant.search.items()}
-        self._identity = describe(prepare(with_keys(entrant.config, {"seed": compare.tuning_seeds[0]})))
+        saved = read_json(path) if path.exists() else None
+        with blaming(f"{path}: damaged"):
+            self._earlier = saved and saved["identity"] | {"encoding": Encoding(**saved["identity"]["encoding"])}
+        self._identity = describe(prepare(with_keys(entrant.config, {"seed": compare.tuning_seeds[0]}), self._earlier))
         self._identity["keys"] |= {
             "compare.search": repr(entrant.search),
             "compare.target": self._target,
@@ -47,10 +52,10 @@ class Tuner:
         }
         self.trials: list[dict[str, Any]] = []
         self._winner: dict[str, Any] | None = None
-        if path.exists():
-            saved = read_json(path)
-            refuse_differences(saved["identity"], self._identity, path.parent)
-            self.trials, self._winner = saved["trials"], saved["winner"]
+        if saved:
+            with blaming(f"{path}: damaged"):
+                refuse_differences(saved["identity"], self._identity, path.parent)
+                self.trials, self._winner = saved["trials"], saved["winner"]
         if len(self.trials) > compare.trials:
             raise InputError(f"compare.trials: {path.parent} has had {len(self.trials)} already. Choose another --out.")
 
@@ -153,7 +158,7 @@ class Tuner:
         for seed in seeds:
             try:
                 with _no_word_of_refusals():
-                    result = run(self._prepare(with_keys(config, keys | {"seed": seed})), None)
+                    result = run(self._prepare(with_keys(config, keys | {"seed": seed}), self._earlier), None)
             except (RunError, InputError):  # diverged, or values that do not go together
                 return 4 * _MISSED
             if target is None:

@@ -22,10 +22,8 @@ class Fleet:
     def __len__(self) -> int:
         return len(self.step_seconds)
 
-    def transfer_times(self, message_bytes: int) -> tuple[list[int], list[int]]:
-        """Return the nanoseconds of each device's download and upload."""
-        down, up = (self.latency_seconds + 8e-6 * message_bytes / v for v in (self.download_mbps, self.upload_mbps))
-        return _nanoseconds(down), _nanoseconds(up)
+    def transfer_times(self, message_bytes: int, mbps: np.ndarray) -> list[int]:
+        return _nanoseconds(self.latency_seconds + 8e-6 * message_bytes / mbps)
 
     def step_times(self) -> list[int]:
         return [max(1, time) for time in _nanoseconds(self.step_seconds)]

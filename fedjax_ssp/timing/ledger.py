@@ -5,12 +5,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from fedjax_ssp.timing import events as ev
+from fedjax_ssp.timing.workload import MessageBytes
 
 
 class Ledger:
-    def __init__(self, devices: int, message_bytes: int) -> None:
+    def __init__(self, devices: int, message_bytes: MessageBytes) -> None:
         self.message_bytes = message_bytes
-        self.updates = self.uploads = self.downloads = 0
+        self.updates = self.uploads = self.offers = self.downloads = 0
         self.steps = self.extra_steps = self.max_lead = 0
         self.computing = [0] * devices
         self.held = [0] * devices
@@ -18,14 +19,15 @@ class Ledger:
         self.online_since: list[int | None] = [None] * devices
         self.held_since = [0] * devices
         self.job_steps = [0] * devices
+        self.device_steps = [0] * devices
 
     @property
     def bytes_up(self) -> int:
-        return self.uploads * self.message_bytes
+        return self.uploads * self.message_bytes.upload + self.offers * self.message_bytes.offer
 
     @property
     def bytes_down(self) -> int:
-        return self.downloads * self.message_bytes
+        return self.downloads * self.message_bytes.download
 
     def record(self, events: Iterable[ev.Event]) -> None:
         for event in events:
@@ -37,12 +39,14 @@ class Ledger:
                     self.uploads += 1
                     self.updates += event.applied
                     self.steps += self.job_steps[event.device]
+                    self.device_steps[event.device] += self.job_steps[event.device]
                     self.max_lead = max(self.max_lead, event.lead)
                     self.computing[event.device] += event.comparing + event.training
                 case ev.Hold():
                     self.held_since[event.device] = event.time
                 case ev.Release():
                     self.extra_steps += event.extra_steps
+                    self.device_steps[event.device] += event.extra_steps
                     self.held[event.device] += event.time - self.held_since[event.device] - event.computing
                     self.computing[event.device] += event.computing
                 case ev.Commit():
@@ -50,7 +54,7 @@ class Ledger:
                 case ev.Drop():
                     self.computing[event.device] += event.computing
                 case ev.OfferArrival():
-                    self.uploads += 1
+                    self.offers += 1
                 case ev.Join():
                     self.online_since[event.device] = event.time
                 case ev.Leave():
@@ -81,7 +85,7 @@ class Ledger:
         }
 
     def state(self) -> dict[str, Any]:
-        return {name: copy.copy(value) for name, value in vars(self).items()}
+        return {name: copy.copy(value) for name, value in vars(self).items() if name != "message_bytes"}
 
     def restore(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, message_bytes=self.message_bytes)

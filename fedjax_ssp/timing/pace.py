@@ -1,6 +1,10 @@
 """The part of a method that decides who works when."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, Literal, NamedTuple
+
+from fedjax_ssp.errors import InputError
 
 
 class Pace(NamedTuple):
@@ -14,5 +18,42 @@ class Pace(NamedTuple):
     fill_round: bool = False  # each device does the steps that fit in the slowest one's job
     max_extra_steps: int = 0
     judge: Literal["device", "server", "none"] = "none"
-    models_per_message: int = 1
+    models_per_message: int = 1  # only for runs of format 1; later ones are charged what they send
     default_turn: int = 1
+
+    @property
+    def needs_validation_set(self) -> bool:
+        return self.judge == "server"
+
+
+class HoldTiming(NamedTuple):
+    """What extra work costs in time."""
+
+    extra_steps: Callable[[int, int], int]  # (the time held, the time of a step) -> the steps taken
+    comparison_steps: float = 0.0  # what the comparison adds to the next job
+    sends_offer: bool = False  # the extra update goes to the server by itself, before the next download
+
+
+def check_pace(pace: Any) -> None:
+    if not isinstance(pace, Pace):
+        raise InputError(f"method: pace must be a fedjax_ssp.Pace, but is {type(pace).__name__}")
+
+    def within(value: Any, low: float, high: float = 2**31, whole: bool = True) -> bool:
+        return isinstance(value, Real) and low <= float(value) <= high and not (whole and value % 1)
+
+    count = "a whole number from 1"
+    rules = {
+        "threshold": (pace.threshold is None or within(pace.threshold, 1), f"None or {count}"),
+        "buffer": (pace.buffer is None or within(pace.buffer, 1, 1e6), f"None or {count} to a million"),
+        "rounds": (pace.rounds in (True, False), "True or False"),
+        "over_selection": (within(pace.over_selection, 0, 100, whole=False), "from 0 to 100"),
+        "deadline": (pace.deadline is None or within(pace.deadline, 1e-9, 1e12, whole=False), "None or seconds"),
+        "fill_round": (pace.fill_round in (True, False), "True or False"),
+        "max_extra_steps": (within(pace.max_extra_steps, 0), "a whole number from 0"),
+        "judge": (pace.judge in ("device", "server", "none"), "device, server or none (a rule goes in Method.accept)"),
+        "models_per_message": (within(pace.models_per_message, 1), count),
+        "default_turn": (within(pace.default_turn, 1), count),
+    }
+    for name, (valid, rule) in rules.items():
+        if not valid:
+            raise InputError(f"method: Pace.{name} must be {rule}, but is {getattr(pace, name)!r}")

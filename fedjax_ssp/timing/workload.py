@@ -3,29 +3,41 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.timing.fleet import Fleet
-from fedjax_ssp.timing.pace import Pace
+from fedjax_ssp.timing.pace import HoldTiming, Pace
+
+
+class MessageBytes(NamedTuple):
+    download: int
+    upload: int
+    offer: int
 
 
 @dataclass(frozen=True)
 class Workload:
-    """One entry a device; times in nanoseconds."""
+    """The sequences have an entry a device. Times are nanoseconds."""
 
+    pace: Pace
+    hold: HoldTiming
+    message_bytes: MessageBytes
+    slots: int  # devices at work at once
     sizes: Sequence[int]
     steps: Sequence[int]
     step_time: Sequence[int]
     download_time: Sequence[int]
     upload_time: Sequence[int]
+    offer_time: Sequence[int]
     switches: dict[int, list[int]]
-    comparison_steps: float  # the cost of a comparison on a device
-    message_bytes: int
-    slots: int
+
+    def job_times(self) -> list[int]:
+        jobs = zip(self.download_time, self.steps, self.step_time, self.upload_time, strict=True)
+        return [down + steps * step + up for down, steps, step, up in jobs]
 
     def slowest_job(self) -> int:
-        jobs = zip(self.download_time, self.steps, self.step_time, self.upload_time, strict=True)
-        return max(down + steps * step + up for down, steps, step, up in jobs)
+        return max(self.job_times())
 
     def remaining(self, time: int) -> int:
         """How many devices have not left for good."""
@@ -33,18 +45,20 @@ class Workload:
         return len(self.sizes) - gone
 
     def with_filled_round(self) -> "Workload":
-        """Each device does as many steps as fit in the slowest one's job."""
+        """Each device does as many steps as fit in the slowest one's job, if the pace asks for that."""
+        if not self.pace.fill_round:
+            return self
         slowest, times = self.slowest_job(), zip(self.download_time, self.step_time, self.upload_time, strict=True)
         return replace(self, steps=[(slowest - down - up) // step for down, step, up in times])
 
 
-def make_workload(config: Config, pace: Pace, fleet: Fleet, sizes: Sequence[int], model_bytes: int) -> Workload:
+def make_workload(
+    config: Config, pace: Pace, hold: HoldTiming, fleet: Fleet, sizes: Sequence[int], sent: MessageBytes
+) -> Workload:
     local, devices = config.local, len(sizes)
-    message_bytes = model_bytes * pace.models_per_message
-    step_time, (down, up) = fleet.step_times(), fleet.transfer_times(message_bytes)
-    steps = [local.steps or (local.epochs or 1) * math.ceil(size / local.batch_size) for size in sizes]
-    # A forward pass costs a third of a step, and a comparison makes two.
-    comparison = 2 * config.method.judge_examples / (3 * local.batch_size) if pace.judge == "device" else 0.0
     slots = min(devices, math.ceil((config.fleet.concurrency or devices) * (1 + pace.over_selection) - 1e-9))
-    workload = Workload(sizes, steps, step_time, down, up, fleet.switches, comparison, message_bytes, slots)
-    return workload.with_filled_round() if pace.fill_round else workload
+    steps = [local.steps or (local.epochs or 1) * math.ceil(size / local.batch_size) for size in sizes]
+    links = zip(sent, (fleet.download_mbps, fleet.upload_mbps, fleet.upload_mbps), strict=True)
+    down, up, offer = (fleet.transfer_times(size, mbps) for size, mbps in links)
+    workload = Workload(pace, hold, sent, slots, sizes, steps, fleet.step_times(), down, up, offer, fleet.switches)
+    return workload.with_filled_round()

@@ -8,24 +8,42 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from types import ModuleType
-from unittest import mock
 from urllib.parse import urlsplit
 
 import jax
+from jax._src import xla_bridge
 
-from fedjax_ssp.errors import InputError
+from fedjax_ssp.errors import InputError, missing_extra
+from fedjax_ssp.patching import environment, replaced
 
 _CONNECT_SECONDS = 10
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     # Devices keep sight of their machine's GPUs, and share them.
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
-    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    _PREALLOCATE: "false",
     # Ray's default of 15 starves a device on a machine that has other work.
     "RAY_worker_niceness": "0",
 }
+
+
+def share_accelerators() -> None:
+    """Before JAX starts. The devices' processes need room on this machine's accelerators."""
+    if _has_tpu():
+        raise InputError("runtime.engine: ray cannot run on a TPU host, since only one process can hold a TPU")
+    if not xla_bridge.backends_are_initialized():
+        os.environ.setdefault(_PREALLOCATE, "false")
+    elif jax.default_backend() != "cpu" and not {_PREALLOCATE, "XLA_PYTHON_CLIENT_MEM_FRACTION"} & set(os.environ):
+        raise InputError(f"runtime.engine: JAX has taken most of the GPU. For ray, start with {_PREALLOCATE}=false.")
+
+
+def _has_tpu() -> bool:
+    """By the signs that Ray itself goes by, and on which it would ask a metadata address."""
+    return any(Path("/dev").glob("accel[0-9]*")) or any(Path("/dev/vfio").glob("[0-9]*"))
 
 
 @contextmanager
@@ -35,21 +53,21 @@ def _quiet_ray(own_address: str | None) -> Iterator[ModuleType]:
     Ray also finds this machine's address by the route to a public one, unless it is given.
     """
     if importlib.util.find_spec("ray") is None:
-        raise InputError('runtime.engine: ray needs an extra: pip install ".[ray]" in the project folder')
+        raise missing_extra("runtime.engine", "ray")
+    share_accelerators()
     cache = jax.config.values["jax_compilation_cache_dir"]
-    with mock.patch.dict(os.environ, _SETTINGS | ({"JAX_COMPILATION_CACHE_DIR": cache} if cache else {})):
+    with environment(_SETTINGS | ({"JAX_COMPILATION_CACHE_DIR": cache} if cache else {})):
         import ray
         from ray._private import ray_constants, services
         from ray._private.node import Node
 
         with (
             warnings.catch_warnings(),
-            mock.patch.object(Node, "start_api_server"),
-            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", own_address is not None),
+            replaced(Node, start_api_server=lambda *_, **__: None),
             # Under `uv run`, Ray would upload the working folder, data included. It reads the variable of
-            # this name when it is imported, which the user's program may have done already.
-            mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
-            mock.patch.object(services, "node_ip_address_from_perspective", return_value=own_address),
+            # that name when it is imported, which the user's program may have done already.
+            replaced(ray_constants, ENABLE_RAY_CLUSTER=own_address is not None, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False),
+            replaced(services, node_ip_address_from_perspective=lambda *_, **__: own_address),
         ):
             # JAX warns of every fork, though Ray's go straight on to another program.
             warnings.filterwarnings("ignore", "os.fork", RuntimeWarning)
@@ -69,7 +87,7 @@ def session(address: str | None) -> Iterator[None]:
             if address:
                 ray.init(address, _node_ip_address=own_address, **options)
             else:
-                ray.init("local", num_cpus=0, include_dashboard=False, object_store_memory=2**30, **options)
+                ray.init("local", num_cpus=0, include_dashboard=False, **options)
         except Exception as error:  # refused tokens, certificates and versions each have a type of their own
             ray.shutdown()
             raise InputError(f"runtime.address: cannot use Ray at {address or 'this machine'}: {error}") from error

@@ -12,7 +12,8 @@ import fedjax_ssp as fs
 from fedjax_ssp import api
 from fedjax_ssp.cli.accelerators import set_up_jax
 from fedjax_ssp.reuse import Reuse
-from fedjax_ssp.setup.experiment import UserCode, prepare
+from fedjax_ssp.setup.experiment import prepare
+from fedjax_ssp.setup.user_code import UserCode
 
 METHODS: dict[str, dict[str, Any]] = {
     "fedavg": {"method.name": "fedavg"},

@@ -14,10 +14,10 @@ from fedjax_ssp.cli.accelerators import set_up_jax
 from fedjax_ssp.cli.display import print_table
 from fedjax_ssp.fleet.synthetic import synthetic_fleet
 from fedjax_ssp.methods import find_method
-from fedjax_ssp.simulate import moments
+from fedjax_ssp.methods.nowait_ssp import extra_work
 from fedjax_ssp.timing.ledger import Ledger
 from fedjax_ssp.timing.schedule import Schedule
-from fedjax_ssp.timing.workload import make_workload
+from fedjax_ssp.timing.workload import MessageBytes, make_workload
 
 EVENTS = 1_000_000
 
@@ -25,11 +25,12 @@ EVENTS = 1_000_000
 def timing_alone(devices: int) -> list[str]:
     """What `plan` does for one threshold."""
     config = fs.Config(fleet={"jitter": 0.1}, local={"steps": 5})
-    pace = find_method("nowait_ssp")(config.method).pace
-    work = make_workload(config, pace, synthetic_fleet(config.fleet, devices), [32] * devices, 1000)
-    schedule, ledger, events = Schedule(config, pace, work), Ledger(devices, work.message_bytes), 0
+    method = find_method("nowait_ssp")(config.method)
+    hold, fleet = extra_work(method, config.method, 32).timing, synthetic_fleet(config.fleet, devices)
+    work = make_workload(config, method.pace, hold, fleet, [32] * devices, MessageBytes(1000, 1000, 0))
+    schedule, ledger, events = Schedule(config, work), Ledger(devices, work.message_bytes), 0
     started = time.perf_counter()
-    for moment in moments(schedule, config.stop, every=None):
+    for moment in schedule.moments(config.stop, every=None):
         ledger.record(moment.events)
         if (events := events + len(moment.events)) >= EVENTS:
             break

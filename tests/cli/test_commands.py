@@ -73,13 +73,34 @@ def test_flags_win_and_paths_start_from_the_files_folder(tmp_path):
         ("--fleet.concurrency 5 --fleet.turn 2", "fleet.turn"),
         ("--stop.accuracy 95", "stop.accuracy"),
         ("--data.source absent.csv", "absent.csv does not exist"),
+        ("--data.source ~nosuchuser/x.csv", "data.source: cannot use the path"),
+        ("--data.source https://example.org/x.csv", "is a URL"),
+        ("deep.toml", "nested"),
+        ("huge.toml", "huge.toml: not valid TOML"),
+        (f"--local.optimizer_options momentum={10**400}", "below 2^63"),
+        (f"--seed {10**400}", "seed"),
+        ("--fleet.latency_seconds 1e300", "fleet.latency_seconds"),
+        ("--fleet.upload_mbps 1e-300", "fleet.upload_mbps"),
+        ("--local.steps 1000000000", "local.steps"),
+        ("--method.buffer 1000000000", "method.buffer"),
+        ("--data.source blobs.npz --model.hidden 1000000 1000000", "of this machine's memory"),
+        ("--data.source blobs.npz --model.name linear --eval.every 1e-9", "eval.every"),
+        ("--data.source blobs.npz --model.name linear --fleet.slowest_step_seconds 1e-9 --stop.time 60", "jobs fit"),
     ],
 )
 def test_bad_input_exits_with_2_names_the_key_and_writes_nothing(words, message, tmp_path, capsys):
     write(tmp_path / "typo.toml", "[method]\ntreshold = 2\n")
     write(tmp_path / "broken.toml", "[method\n")
+    write(tmp_path / "deep.toml", "[model]\noptions.a = " + "[" * 5000 + "]" * 5000)
+    write(tmp_path / "huge.toml", "seed = " + "9" * 5000)
     assert main(["train", *words.split(), "--out", "run"]) == 2
     assert message in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+def test_control_codes_from_a_file_do_not_reach_the_terminal(tmp_path, capsys):
+    assert main(["train", "--data.source", write(tmp_path / "a.csv", "\x1b]0;owned\x07a,b\n1,2\n")]) == 2
+    said = capsys.readouterr().err
+    assert r"\x1b]0;owned\x07a" in said and "\x1b]" not in said
 
 
 def test_a_fleet_that_never_returns_is_saved_and_exits_with_1(tmp_path, capsys):
@@ -150,7 +171,6 @@ def test_a_shipped_config_is_valid(path):
 
 def test_importing_the_library_starts_nothing_and_loads_nothing_heavy():
     heavy = "{'tensorflow', 'torch', 'ray', 'matplotlib', 'pandas'}"
-    script = (
-        f"import sys, fedjax_ssp, jax; jax.config.update('jax_num_cpu_devices', 3); print({heavy} & set(sys.modules))"
-    )
+    script = "import sys, jax; from fedjax_ssp import *; jax.config.update('jax_num_cpu_devices', 3)"
+    script += f"; print({heavy} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.strip() == "set()"

@@ -27,6 +27,7 @@ class Stripes(tfds.core.GeneratorBasedBuilder):
             "image": tfds.features.Image(shape=(6, 6, 3)),
             "label": tfds.features.ClassLabel(num_classes=2),
             "writer": tfds.features.Text(),
+            "origin": {"page": np.int32},
         }
         return tfds.core.DatasetInfo(
             builder=self, features=tfds.features.FeaturesDict(features), supervised_keys=("image", "label")
@@ -39,7 +40,8 @@ class Stripes(tfds.core.GeneratorBasedBuilder):
         for number in range(count):
             image = np.zeros((6, 6, 3), np.uint8)
             image[:, :, number % 2] = 255
-            yield number, {"image": image, "label": number % 2, "writer": ["Zoë", "007", "c"][number % 3]}
+            writer = ["Zoë", "007", "c"][number % 3]
+            yield number, {"image": image, "label": number % 2, "origin": {"page": 1}, "writer": writer}
 """
 NO_TENSORFLOW = """
 from importlib.machinery import PathFinder
@@ -72,6 +74,12 @@ def test_a_set_is_prepared_and_then_read_without_tensorflow(tmp_path):
     small = ["--data.devices", "3", "--fleet.concurrency", "3", "--stop.time", "3", "--local.steps", "1"]
     done = train(tmp_path, NO_TENSORFLOW, *cifar, *small)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("feature", ["writer", "origin"])
+def test_a_text_or_nested_input_is_refused_before_anything_is_prepared(feature, tmp_path):
+    done = train(tmp_path, NO_TENSORFLOW + BUILDER, "--data.source", "tfds:stripes", "--data.input_feature", feature)
+    assert done.returncode == 2 and "is nested or text" in done.stderr and not (tmp_path / "tfds").exists()
 
 
 def test_preparing_without_the_extra_says_what_to_install(tmp_path):

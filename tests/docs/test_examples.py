@@ -37,7 +37,7 @@ def test_your_own_model_and_data(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_adding_a_method(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (_, method), (_, command) = code_blocks("docs/new-method.md")
+    (_, method), (_, command), *_ = code_blocks("docs/new-method.md")
     (tmp_path / "clipped.py").write_text(method)
     shell(command)
     summary = json.loads((tmp_path / "clipped/summary.json").read_text())

@@ -6,9 +6,13 @@ import numpy as np
 import pytest
 
 from fedjax_ssp import InputError
+from fedjax_ssp.executors.device import Job
 from fedjax_ssp.executors.layout import Feed, Layout
+from fedjax_ssp.executors.mesh import MeshExecutor
 from fedjax_ssp.executors.placement import Placement
-from fedjax_ssp.simulation import Simulation
+from fedjax_ssp.loop import train_until_stop
+from fedjax_ssp.methods.method import Receipt
+from fedjax_ssp.run import Run
 from tests.helpers import as_data, assert_close, assert_same_run, blobs, experiment, schedule_of, train
 
 MLP = {"model.name": "mlp", "model.hidden": [8], "local.optimizer": "adam", "local.learning_rate": 0.01}
@@ -68,6 +72,26 @@ def test_the_serial_executor_resumes(tmp_path):
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
 
+def test_side_by_side_jobs_need_no_room_that_grows_with_the_data(monkeypatch):
+    sizes = []
+
+    def measure(executor, program, queues):
+        examples, _ = executor._feed.for_block([[]])
+        tables, counts = np.zeros((1, 4, 11), np.int32), np.zeros(1, np.int32)
+        compiled = program.lower(executor._stores, executor._constants, examples, tables, counts).compile()
+        sizes.append(compiled.memory_analysis().temp_size_in_bytes)
+
+    monkeypatch.setattr(MeshExecutor, "_dispatch", measure)
+    for examples in (100, 20_000):
+        ready = experiment({"runtime.block_width": 4}, as_data(blobs([examples] * 4)))
+        executor = MeshExecutor(
+            ready.task, ready.federation.data, ready.shapes.stores, ready.workload, jax.devices()[:1]
+        )
+        executor.start(Job(0, 0, 1, 0, 0, 1.0), 0)
+        executor.receive(0, Receipt(1.0, 1.0, 0, 0, 4))
+    assert 0 < sizes[1] < 1.1 * sizes[0]
+
+
 def test_one_large_device_does_not_pad_the_others():
     data = experiment(data=as_data(blobs([600] + [4] * 100))).federation.data
     placement = Placement(jax.devices()[:1])
@@ -78,13 +102,11 @@ def test_one_large_device_does_not_pad_the_others():
 @pytest.mark.slow
 def test_memory_and_compilation_level_off_with_devices_of_many_sizes(caplog):
     keys = {"stop.time": None, "stop.updates": 3000, "fleet.jitter": 0.3, "fleet.concurrency": 20}
-    simulation = Simulation(experiment(keys, as_data(blobs(np.arange(1, 61)))))
-    moments = simulation.advance()
+    simulation = Run.simulated(experiment(keys, as_data(blobs(np.arange(1, 61)))))
 
     def live_bytes(updates):
-        while simulation.ledger.updates < updates:
-            next(moments)
-        simulation.journal.settle(simulation.executor.reports())
+        train_until_stop(simulation, None, lambda _: simulation.ledger.updates >= updates)
+        simulation.write_events()
         gc.collect()
         return sum(array.nbytes for array in jax.live_arrays())
 
@@ -98,8 +120,8 @@ def test_memory_and_compilation_level_off_with_devices_of_many_sizes(caplog):
 
 def test_a_method_says_what_its_state_needs_before_it_starts(caplog, monkeypatch):
     caplog.set_level("INFO", "fedjax_ssp")
-    Simulation(experiment({"method.name": "scaffold"}))
+    Run.simulated(experiment({"method.name": "scaffold"}))
     assert "scaffold keeps" in caplog.text
-    monkeypatch.setattr("fedjax_ssp.simulation._available_bytes", lambda: 200)
+    monkeypatch.setattr("fedjax_ssp.executors.choice._available_bytes", lambda: 200)
     with pytest.raises(InputError, match="scaffold needs"):
-        Simulation(experiment({"method.name": "scaffold"}))
+        Run.simulated(experiment({"method.name": "scaffold"}))

@@ -1,6 +1,7 @@
 import math
 import os
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -51,12 +52,20 @@ def test_a_table_as_people_save_it_reads_like_the_clean_one(text, tmp_path):
         (CLEAN.replace("1,30", "1,30,5"), "line 4: more cells"),
         (CLEAN[:-6], "line 4: step_seconds .* empty"),
         ("", "empty"),
+        (CLEAN.replace("2.25", "1e-12"), "line 3: step_seconds must be at least 1e-7"),
+        ('device,step_seconds,notes\n007,1,"old\nZürich,2,ok\nNA,3,5" screen\n', "line 2: a quote opens"),
     ],
 )
 def test_a_bad_table_is_refused_by_file_and_line(text, message, tmp_path):
     write(tmp_path / "fleet.csv", text)
     with pytest.raises(InputError, match=f"fleet.csv.*{message}"):
         read_fleet(tmp_path / "fleet.csv", NAMES)
+
+
+def test_an_unknown_column_is_named_with_the_link_that_it_may_mean(tmp_path, caplog):
+    read_fleet(Path(write(tmp_path / "fleet.csv", "device,step_seconds,up_mbps,ping\na,1,2,3\n")), None)
+    assert "up_mbps is not used. If it describes the link, name it upload_mbps." in caplog.text
+    assert "ping is not used. If it describes the link, name it latency_seconds." in caplog.text
 
 
 def test_another_encoding_is_named(tmp_path):
@@ -79,14 +88,14 @@ def test_bad_intervals_are_refused(row, message, tmp_path):
 
 @pytest.mark.parametrize("protocol", [2, 4, 5])
 def test_fedscale_tables_become_ours(protocol, tmp_path):
-    capacity = {1: {"computation": np.float64(50), "communication": np.int64(1000)}}
-    trace = {1: {"active": np.array([0, 30000.0]), "inactive": [100, 40000], "finish_time": 60000}}
+    capacity = {3: {"computation": np.float64(50), "communication": np.int64(1000)}}
+    trace = {7: {}, 8: {"active": np.array([0, 30000.0]), "inactive": [100, 40000], "finish_time": 60000}}  # 3 mod 2
     for name, table in (("capacity", capacity), ("trace", trace)):
         (tmp_path / name).write_bytes(pickle.dumps(table, protocol))
     files = [str(tmp_path / "capacity"), str(tmp_path / "trace")]
     assert main(["fedscale", *files, "--out", str(tmp_path), "--batch-size", "20", "--days", "1"]) == 0
     fleet, names = read_fleet(tmp_path / "devices.csv", None)
-    assert (names, fleet.step_seconds[0], fleet.upload_mbps[0]) == (["1"], 3, pytest.approx(1.024))
+    assert (names, fleet.step_seconds[0], fleet.upload_mbps[0]) == (["3"], 3, pytest.approx(1.024))
     seconds = [time / 1e9 for time in read_availability(tmp_path / "online.csv", names)[0]]
     assert seconds == [0, 100, 30000, 40000, 60000, 60100]
 

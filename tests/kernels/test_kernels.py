@@ -26,6 +26,41 @@ def test_local_steps_go_on_with_a_given_optimiser_state():
     assert (first.params, first.losses.tolist(), extra.params) == (4, [8, 2], 5)
 
 
+def test_unequal_devices_take_their_own_number_of_steps_under_vmap():
+    def loss(w, target):
+        return half_square(w, target), {"at": w}
+
+    def on_device(steps):
+        return fs.local_steps(loss, optax.sgd(0.5), jnp.array(0.0), jnp.full(3, 8.0), steps=steps, has_aux=True)
+
+    local, aux = jax.vmap(on_device)(jnp.array([0, 2, 3]))
+    assert local.params.tolist() == [0, 6, 7] and local.losses.tolist() == [[0, 0, 0], [32, 8, 0], [32, 8, 2]]
+    assert aux["at"][2].tolist() == [0, 4, 6]
+
+
+def test_local_steps_carry_state_and_draw_their_batches():
+    def loss(w, target, seen):
+        return half_square(w, target), seen + target
+
+    local, seen = fs.local_steps(loss, optax.sgd(1.0), 0.0, lambda step: 1.0 + step, steps=3, state=jnp.zeros(()))
+    assert (local.params, seen) == (3, 6)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: fs.aggregate(jnp.zeros(3), jnp.ones((4, 3)), 0.25),
+        lambda: fs.aggregate(jnp.zeros(3), jnp.ones(3), jnp.ones(3)),
+        lambda: fs.aggregate(jnp.zeros(3), jnp.ones((4, 1)), jnp.ones(4)),
+        lambda: fs.replace_if_better(half_square, jnp.zeros(3), jnp.ones((4, 3)), 1.0),
+        lambda: fs.replace_if_better(lambda w, _: w**2, jnp.zeros(3), jnp.ones(3), 1.0),
+    ],
+)
+def test_a_shape_that_would_broadcast_is_refused(call):
+    with pytest.raises(fs.InputError, match="must have shape"):
+        call()
+
+
 def test_aggregate_keeps_types_and_leaves_out_a_non_finite_update():
     params = {"w": jnp.ones(2, jnp.bfloat16), "count": jnp.array(3), "flag": jnp.array(True)}
     updates = {"w": jnp.array([[4, 8], [1, np.inf], [-2, 0]]), "count": jnp.ones(3, int), "flag": jnp.ones(3, bool)}

@@ -6,9 +6,18 @@ import optax
 import pytest
 
 from fedjax_ssp import RunError
-from tests.helpers import BLOBS, VARIANTS, as_data, assert_close, assert_same_run, events, schedule_of, train, write
-
-BUSY = {"fleet.jitter": 0.2, "fleet.concurrency": 4, "fleet.turn": 3, "stop.time": 8}
+from tests.helpers import (
+    BLOBS,
+    BUSY,
+    VARIANTS,
+    as_data,
+    assert_close,
+    assert_same_run,
+    events,
+    schedule_of,
+    train,
+    write,
+)
 
 
 def quick_for_ours(variants):
@@ -16,9 +25,9 @@ def quick_for_ours(variants):
     return [name if name == "nowait_ssp" else pytest.param(name, marks=pytest.mark.slow) for name in variants]
 
 
-@pytest.mark.parametrize("variant", quick_for_ours(VARIANTS))
-def test_a_resumed_run_equals_an_unbroken_one(variant, tmp_path):
-    keys = VARIANTS[variant] | BUSY
+def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
+    """For every variant, and in a new process, it is in `test_processes.py`."""
+    keys = BUSY
     train(keys, tmp_path / "whole")
     for stop in (2.77, 8):
         train(keys | {"stop.time": stop}, tmp_path / "parts")

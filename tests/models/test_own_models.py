@@ -184,4 +184,4 @@ def test_the_image_models_learn_digits(keys):
 
 def test_lenet_has_its_usual_size():
     images = fs.from_arrays(np.zeros((40, 28, 28), np.uint8), np.arange(40) % 10)
-    assert experiment({"model.name": "lenet"}, images).task.start.nbytes() == 4 * 44_426
+    assert experiment({"model.name": "lenet"}, images).workload.message_bytes.upload == 4 * 44_426

@@ -59,3 +59,4 @@ def test_the_slowest_quarter_is_scored_on_its_own_labels():
     right = result.model.predict(arrays["x_test"]) == arrays["y_test"]
     expected = np.mean([right[arrays["y_test"] == label].mean() for label in arrays["y"][-6:]])
     assert result.summary["slowest_quarter_accuracy"] == pytest.approx(expected)
+    assert "reweighted" in result.summary["slowest_quarter_data"]

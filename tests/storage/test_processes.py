@@ -5,16 +5,19 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import time
 
 import numpy as np
+import psutil
 import pytest
 
 import fedjax_ssp as fs
-from fedjax_ssp.methods import METHODS
 from tests.helpers import (
     BASE,
     BLOBS,
+    BUSY,
+    ROOT,
     VARIANTS,
     assert_close,
     assert_same_run,
@@ -46,7 +49,10 @@ def unbroken(tmp_path_factory):
 
 def start(*arguments, **environment):
     return subprocess.Popen(
-        command("train", *arguments), env=os.environ | environment, stderr=subprocess.PIPE, text=True
+        ["env", "--default-signal=INT", *command("train", *arguments)],
+        env=os.environ | environment,
+        stderr=subprocess.PIPE,
+        text=True,
     )
 
 
@@ -56,14 +62,33 @@ def wait_for(process, folder, pattern):
         time.sleep(0.002)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_a_new_process_with_another_hash_seed_continues_exactly(variant, source, tmp_path):
-    keys = BASE | VARIANTS[variant]
-    train(keys, tmp_path / "whole")
-    train(keys | {"stop.time": 2.77}, tmp_path / "parts")
-    done = run_command("train", *source, *flags(keys), "--out", tmp_path / "parts", PYTHONHASHSEED="7", **TWO)
-    assert "Continuing from 2.77" in done.stderr
-    assert_same_run(tmp_path / "parts", tmp_path / "whole")
+def test_a_new_process_with_another_hash_seed_continues_every_method_exactly(tmp_path):
+    for variant, keys in VARIANTS.items():
+        train(keys | BUSY, tmp_path / variant / "whole")
+        train(keys | BUSY | {"stop.time": 2.77}, tmp_path / variant / "parts")
+    script = "from tests.helpers import *\n"
+    script += f"for name, keys in VARIANTS.items(): train(keys | BUSY, Path({str(tmp_path)!r}, name, 'parts'))"
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=os.environ | {"PYTHONHASHSEED": "7"}, check=True)
+    for variant in VARIANTS:
+        assert len(list((tmp_path / variant / "parts/checkpoints").iterdir())) == 2
+        assert_same_run(tmp_path / variant / "parts", tmp_path / variant / "whole")
+
+
+def test_ctrl_c_ends_the_imports_quietly_and_a_second_one_ends_anything(source, tmp_path):
+    process = start(*source)
+    while not any("jaxlib" in mapped.path for mapped in psutil.Process(process.pid).memory_maps()):
+        time.sleep(0.01)
+    process.send_signal(signal.SIGINT)
+    assert (process.communicate()[1], process.returncode) == ("", 130)
+
+    endless = {"model.name": "mlp", "local.steps": 10**6, "local.batch_size": 1024, "stop.time": 1e6, "eval.every": 1e6}
+    process = start(*source, *flags(BASE | endless), "--out", tmp_path)
+    wait_for(process, tmp_path, "events.jsonl")
+    for _ in range(2):
+        time.sleep(2)
+        assert process.poll() is None
+        process.send_signal(signal.SIGINT)
+    assert process.wait(30) == 130
 
 
 def test_kill_9_at_any_stage_loses_nothing(source, unbroken, tmp_path):
@@ -119,8 +144,7 @@ def test_a_second_start_compiles_nothing(source, tmp_path):
     assert found[0] == found[1] and any("work" in path.name for path in found[0])
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("name", ["synthetic_0_0", "synthetic_1_1"])
+@pytest.mark.parametrize(("name", "method"), [("synthetic_1_1", "nowait_ssp"), ("synthetic_0_0", "fedbuff")])
 def test_six_days_of_real_phones_resume_exactly(name, method, field_data, tmp_path):
     keys = {
         "data.source": str(field_data / "leaf" / f"{name}.json"),

@@ -5,15 +5,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedjax_ssp import Config, Pace
+from fedjax_ssp import Config, Method, Pace
 from fedjax_ssp.config import StopConfig
 from fedjax_ssp.fleet.synthetic import synthetic_fleet
-from fedjax_ssp.simulate import moments
+from fedjax_ssp.methods.nowait_ssp import extra_work
 from fedjax_ssp.timing import events as ev
 from fedjax_ssp.timing.fleet import Fleet
 from fedjax_ssp.timing.ledger import Ledger
 from fedjax_ssp.timing.schedule import Schedule
-from fedjax_ssp.timing.workload import make_workload
+from fedjax_ssp.timing.workload import MessageBytes, make_workload
 
 SECOND = 10**9
 
@@ -23,11 +23,15 @@ def schedule(pace, step_seconds, hours=None, mbps=np.inf, model_bytes=100, **fle
     switches = {device: [round(time * SECOND) for time in times] for device, times in (hours or {}).items()}
     fleet = Fleet(np.array(step_seconds, float), np.full(count, mbps), np.full(count, mbps), np.zeros(count), switches)
     config = Config(local={"steps": 1}, method={"judge_examples": 48}, fleet=fleet_keys)
-    return Schedule(config, pace, make_workload(config, pace, fleet, [10] * count, model_bytes))
+    hold, sent = (
+        extra_work(Method(pace), config.method, config.local.batch_size).timing,
+        MessageBytes(*[model_bytes] * 3),
+    )
+    return Schedule(config, make_workload(config, pace, hold, fleet, [10] * count, sent))
 
 
 def play(running, until, after=-1):
-    return [event for moment in moments(running, StopConfig(time=until), None, after) for event in moment.events]
+    return [event for moment in running.moments(StopConfig(time=until), None, after) for event in moment.events]
 
 
 def of_kind(events, kind):
@@ -122,7 +126,7 @@ def test_ties_run_in_the_order_of_the_devices(pace):
 
 def test_extra_steps_fill_the_hold_and_the_comparison_is_charged():
     running = schedule(Pace(threshold=1, max_extra_steps=200, judge="device"), [0.3, 1])
-    events, ledger = play(running, 2), Ledger(2, 100)
+    events, ledger = play(running, 2), Ledger(2, MessageBytes(100, 100, 100))
     ledger.record(events)
     # Two extra steps fit in 0.7 s. Comparing 48 examples costs one step, and then one more fits.
     assert arrivals(events) == [(0.3, 0), (1, 1), (1.6, 0), (2, 1)]
@@ -142,7 +146,7 @@ def test_a_device_that_returns_is_not_counted_twice_in_a_round():
 
 
 def test_the_clock_jumps_to_the_next_return_and_ends_when_there_is_none():
-    played = list(moments(schedule(Pace(), [1], {0: [0, 1.5, 1000, 1001.5]}), StopConfig(updates=9), None))
+    played = list(schedule(Pace(), [1], {0: [0, 1.5, 1000, 1001.5]}).moments(StopConfig(updates=9), None))
     assert [moment.time / SECOND for moment in played] == [0, 1, 1.5, 1000, 1001, 1001.5, 1001.5]
     assert played[-1].stop == "deserted"
 
@@ -184,6 +188,6 @@ def test_jitter_is_log_normal():
     ("distribution", "middle"),
     [("geometric", [0.1, 0.2, 0.4]), ("two_tier", [0.05] * 3), ("lognormal", [0.1134, 0.2, 0.3527])],
 )
-def test_a_made_fleet_spans_its_spread(distribution, middle):
+def test_a_synthetic_fleet_spans_its_spread(distribution, middle):
     config = Config(fleet={"distribution": distribution, "spread": 16, "slowest_step_seconds": 0.8}).fleet
     assert synthetic_fleet(config, 5).step_seconds == pytest.approx([0.05, *middle, 0.8], rel=1e-3)

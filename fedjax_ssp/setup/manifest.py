@@ -1,20 +1,18 @@
-"""What makes a run the same run, so that a changed one is refused by name."""
+"""What makes a run the same run."""
 
 import dataclasses
 import hashlib
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_ssp.config import Config, flatten
+from fedjax_ssp.config import flatten
 from fedjax_ssp.data.federated import PROBE_EXAMPLES
-from fedjax_ssp.errors import InputError
 from fedjax_ssp.executors.objective import each_example
 from fedjax_ssp.setup.experiment import Experiment
-from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder
+from fedjax_ssp.storage.folder import FORMAT_VERSION
 
 # Files count by their content, so they may move.
 _BY_CONTENT = ("data.source", "fleet.table", "fleet.availability", "model.start_from")
@@ -39,7 +37,8 @@ def describe(experiment: Experiment) -> dict[str, Any]:
     ]
     given = own.params is not None or experiment.config.model.start_from
     return {
-        "format_version": FORMAT_VERSION,
+        # A new seed in a comparison of format 1 runs on the terms of the others.
+        "format_version": 1 if experiment.task.format_1_messages else FORMAT_VERSION,
         "own_model": own.model is not None,
         "keys": {key: value for key, value in flatten(experiment.config).items() if _is_fixed(key)},
         "contents": {
@@ -53,37 +52,10 @@ def describe(experiment: Experiment) -> dict[str, Any]:
             "augment": _name(own.augment),
         },
         "behaviour": _behaviour(experiment),
-        "encoding": dataclasses.asdict(federation.data.encoding),
+        "encoding": dataclasses.asdict(experiment.task.objective.encoding),
         "devices": federation.names,
         "step_seconds": federation.fleet.step_seconds.tolist(),
     }
-
-
-def refuse_changes(folder: RunFolder, manifest: dict[str, Any]) -> None:
-    if folder.manifest.exists():
-        refuse_differences(folder.read_manifest(), manifest, folder.path)
-    else:
-        folder.refuse_strangers()
-
-
-def refuse_differences(saved: dict[str, Any], manifest: dict[str, Any], path: Path) -> None:
-    # A key that a later release added was at its default.
-    keys = flatten(Config()) | saved["keys"]
-    changes = [
-        f"{key} was {keys[key]!r} and is now {now!r}" for key, now in manifest["keys"].items() if keys[key] != now
-    ]
-    contents, behaviour = saved["contents"], saved["behaviour"]
-    if changes and manifest["contents"]["data.source"] != contents["data.source"]:
-        # Other data changes the keys whose defaults depend on it.
-        changes.insert(0, "data.source differs from the run's")
-    if not changes:
-        changed = [key for key, was in contents.items() if manifest["contents"][key] != was]
-        changed += [key for key, was in behaviour.items() if not _alike(was, manifest["behaviour"][key], key)]
-        if not changed and saved["devices"] != manifest["devices"]:
-            changed = ["fleet.table"]
-        changes = [f"{key} differs from the run's" for key in dict.fromkeys(changed)]
-    if changes:
-        raise InputError(f"{path} holds a run with other settings: {'; '.join(changes)}. Choose another --out.")
 
 
 def _is_fixed(key: str) -> bool:
@@ -96,13 +68,6 @@ def _name(function: Any) -> str | None:
 
 def _digest(*parts: Any) -> str:
     return hashlib.sha256(b"".join(part if isinstance(part, bytes) else part.tobytes() for part in parts)).hexdigest()
-
-
-def _alike(was: list[float] | None, now: list[float] | None, key: str) -> bool:
-    if was is None or now is None:
-        return was is now
-    # A model may compute in bf16, which other accelerators round differently.
-    return len(was) == len(now) and np.allclose(was, now, rtol=0.02 if key == "model" else 1e-3, atol=1e-9)
 
 
 def _behaviour(experiment: Experiment) -> dict[str, list[float] | None]:

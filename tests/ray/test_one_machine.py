@@ -1,10 +1,9 @@
-"""Real Ray processes that imitate a fleet."""
+"""What only real Ray processes can show. The rest of the real clock is in `test_in_memory.py`."""
 
 import json
 import os
 import signal
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,7 +16,8 @@ from tests.helpers import BASE, as_data, assert_close, blobs, command, events, f
 pytestmark = pytest.mark.slow
 ARRAYS = blobs((7, 12, 20))
 KEYS = BASE | {"fleet.slowest_step_seconds": 0.1, "fleet.latency_seconds": 0, "stop.time": 4, "eval.every": 0.25}
-FAULTY = Path(__file__).with_name("faulty.py")
+# Like many a user's program, it imports Ray before the package can set Ray's variables.
+RAY_FIRST = "import ray, sys, fedjax_ssp.cli; sys.exit(fedjax_ssp.cli.main(sys.argv[1:]))"
 
 
 @pytest.fixture
@@ -58,43 +58,16 @@ def logged(folder, kind):
 
 def test_lockstep_fedavg_gives_the_simulators_parameters(host, words, out):
     keys = {"method.name": "fedavg", "stop.time": None, "stop.updates": 18}
-    host.run(*command(*words(keys)))
+    host.run("python", "-c", RAY_FIRST, *words(keys))
     assert_close(fs.load_model(out).params, train(KEYS | keys, data=as_data(ARRAYS)).params)
     host.assert_empty()
 
 
-@pytest.mark.parametrize(
-    "keys", [{}, {"method.judge": "server", "data.validation_share": 0.2}], ids=["device", "server"]
-)
-def test_held_devices_train_and_the_log_replays_in_the_simulator(keys, host, words, out):
-    host.run(*command(*words(keys)))
-    assert summary(out)["extra_steps"] > 50 and summary(out)["replacements"] > 0 and summary(out)["max_lead"] == 2
-    assert_replays(out)
-    predicted = train(KEYS | {"fleet.table": str(out / "measured_fleet.csv")}, data=as_data(ARRAYS))
-    assert predicted.summary["devices"] == 3 and summary(out)["step_seconds"][2] >= 0.1
-
-
-def test_a_retried_call_is_applied_once(host, words, out):
-    assert host.run("python", FAULTY, "lose", *words()).count("lost an answer") > 3
-    assert not events(out, "leave")
-    assert_replays(out)
-
-
-def test_a_malformed_or_non_finite_update_is_refused_and_named(host, words, out):
-    output = host.run("python", FAULTY, "lie", *words())
-    assert "device '0' is kept out: wrong shape" in output and "device '1' is kept out: non-finite" in output
-    refused = {(line["device"], line["reason"]) for line in events(out, "refused")}
-    assert refused == {("0", "wrong shape"), ("1", "non-finite")}
-    kernel = fs.load_model(out).params["Dense_0"]["kernel"]
-    assert np.isfinite(kernel).all() and kernel.any()
-
-
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "hung"])
-def test_a_failed_device_frees_the_gate_and_rejoins_and_ctrl_c_saves(fault, host, words, out):
+def test_a_killed_device_frees_the_gate_and_rejoins_and_ctrl_c_saves(host, words, out):
     arguments = words({"stop.time": 1000, "runtime.timeout": 3, "checkpoint.every": 0.5})
     process = host.start(*command(*arguments))
     wait_until(lambda: logged(out, "arrival") > 5, process)
-    host.devices()[-1].send_signal(fault)
+    host.devices()[-1].kill()
     wait_until(lambda: logged(out, "join") == 4, process)
     so_far = logged(out, "arrival")
     wait_until(lambda: logged(out, "arrival") > so_far + 20, process)
@@ -117,5 +90,6 @@ def test_a_killed_coordinator_resumes_from_its_checkpoint(host, words, out):
     process.wait()
     stop = logged(out, "arrival") + 40
     assert "Continuing from" in host.run(*command(*words({"stop.time": None, "stop.updates": stop})))
+    assert summary(out)["extra_steps"] > 50 and summary(out)["replacements"] > 0
     assert_replays(out)
     host.assert_empty(seconds=150)  # Ray's agent tries the dead cluster for a minute before it exits

@@ -1,0 +1,40 @@
+"""Makes the executor that the config names, if there is memory for it."""
+
+import logging
+
+import jax
+import psutil
+
+from fedjax_ssp.data.federated import FederatedData
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.executors.executor import Executor
+from fedjax_ssp.executors.mesh import MeshExecutor
+from fedjax_ssp.executors.serial import SerialExecutor
+from fedjax_ssp.executors.shapes import Stores
+from fedjax_ssp.executors.task import Task
+from fedjax_ssp.kernels.trees import nbytes
+from fedjax_ssp.timing.workload import Workload
+
+_log = logging.getLogger(__name__)
+
+
+def make_executor(task: Task, data: FederatedData, shapes: Stores, work: Workload) -> Executor:
+    name, devices, available = task.config.method.name, len(work.sizes), _available_bytes()
+    if memory := nbytes((shapes.memory, shapes.channels)) * devices:
+        _log.info("%s keeps %.1f MiB of state for the %s devices.", name, memory / 2**20, f"{devices:,}")
+    slots = nbytes((shapes.upload, shapes.kept, shapes.offer)) * min(devices, work.slots * jax.device_count())
+    if memory + slots + nbytes(shapes.inbox) > available:
+        raise InputError(
+            f"method.name: {name} needs {memory / 2**30:.1f} GiB for {devices:,} devices (data.devices) and "
+            f"{slots / 2**30:.1f} GiB for those at work (fleet.concurrency), but there are {available / 2**30:.1f} GiB"
+        )
+    if task.config.runtime.executor == "mesh":
+        return MeshExecutor(task, data, shapes, work, jax.devices())
+    if jax.process_count() > 1:
+        raise InputError("runtime.executor: serial runs in one process only")
+    return SerialExecutor(task, data, shapes)
+
+
+def _available_bytes() -> int:
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    return limit * jax.device_count() if limit else psutil.virtual_memory().total * jax.process_count()

@@ -1,0 +1,134 @@
+"""What travels between a device and the server, through which channel, and how many bytes that is."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_ssp.executors.task import Task
+from fedjax_ssp.kernels import trees
+from fedjax_ssp.kernels.trees import PyTree
+from fedjax_ssp.methods.method import Method, Work
+from fedjax_ssp.methods.seams import Channel
+
+
+class Snapshot(NamedTuple):
+    """What a device downloads."""
+
+    params: PyTree
+    stats: PyTree
+    shared: PyTree
+
+
+class ChannelStates(NamedTuple):
+    up: PyTree  # on the device
+    down: PyTree  # on the server
+
+
+class Report(NamedTuple):
+    """What the log is told about a message."""
+
+    finite: Any  # 1, 0 or MALFORMED
+    loss_latest: Any
+    loss_copy: Any
+    replaced: Any
+
+
+MALFORMED = -1
+
+
+class Upload(NamedTuple):
+    message: PyTree  # as the channel encoded it
+    stats: PyTree
+    report: Any  # a Report, as floats
+    channels: Any  # the ChannelStates that hold once it has arrived; they do not travel
+
+
+class Messages:
+    """Built inside a traced function."""
+
+    def __init__(self, task: Task, method: Method) -> None:
+        self._method, self._params, self._narrows = method, task.start.params, not task.format_1_messages
+        plain = Channel(lambda zeros: None, lambda message, state, key: (self.narrowed(message), None), _widened)
+        self._up, self._down = method.upload or plain, method.download or plain
+
+        params, change = (jax.eval_shape(convert, self._params) for convert in (lambda tree: tree, trees.zeros))
+        number, count = jnp.ones(()), jnp.ones((), jnp.int32)
+        extra, gradient = (change if task.takes_extra_steps else None), (change, number)
+        work = Work(change, None, number, count, number, None, *(gradient if method.needs_gradient else (None, None)))
+
+        def send(read: tuple[PyTree, PyTree], work: Work, memory: PyTree) -> PyTree:
+            return method.send(work._replace(end=read[0], replacement=read[1]), memory)
+
+        memory = jax.eval_shape(method.init_memory, params)
+        traced, self._message = jax.make_jaxpr(send, return_shape=True)((params, extra), work, memory)
+        self._shared = jax.eval_shape(lambda params: method.broadcast(method.init_server(params)), params)
+        read = {id(value) for step in traced.eqns for value in step.invars} | set(map(id, traced.jaxpr.outvars))
+        self._sends_extra_work = bool(read & set(map(id, traced.jaxpr.invars[: len(jax.tree.leaves((params, extra)))])))
+
+    def first_states(self) -> ChannelStates:
+        return ChannelStates(self._up.init(self.zeros()), self._down.init(zeros_of(self._params)))
+
+    def zeros(self) -> PyTree:
+        """Like what `Method.send` returns."""
+        return zeros_of(self._message)
+
+    def encode_download(self, latest: Snapshot, state: PyTree, key: jax.Array) -> tuple[Snapshot, PyTree]:
+        wire, state = self._down.encode(latest.params, state, key)
+        return Snapshot(wire, latest.stats, self.narrowed(latest.shared)), state
+
+    def decode_download(self, wire: Snapshot) -> Snapshot:
+        params = _widened(self._down.decode(wire.params, zeros_of(self._params)), self._params)
+        return Snapshot(params, wire.stats, _widened(wire.shared, self._shared))
+
+    def encode_upload(self, work: Work, memory: PyTree, state: PyTree, key: jax.Array) -> tuple[PyTree, PyTree, Any]:
+        """Return the wire, the channel's next state, and whether the message is finite."""
+        if work.replacement is not None and not self._sends_extra_work:
+            # Or it would be counted as kept, and never reach the server.
+            work = work._replace(delta=trees.add(work.delta, work.replacement, 1 / work.share))
+        message, finite = self._method.send(work, memory), jnp.array(True)
+        if self._method.upload:  # an encoding could hide a NaN
+            finite = trees.all_finite(message)
+            message = trees.zero_unless(finite, message)
+        wire, state = self._up.encode(message, state, key)
+        return wire, state, finite & trees.all_finite(wire)
+
+    def decode_upload(self, wire: PyTree) -> PyTree:
+        message = self._up.decode(wire, self.zeros())
+        trees.require_shapes("method: what the upload channel decodes", message, self._message)
+        return _widened(message, self._message)
+
+    def narrowed(self, message: PyTree) -> PyTree:
+        """Sums are taken in float32, but whatever has the model's shapes travels in the model's own types."""
+
+        def narrow(leaf: jax.Array, param: jax.Array) -> jax.Array:
+            return (
+                leaf.astype(param.dtype)
+                if trees.is_float(leaf) and leaf.dtype.itemsize > param.dtype.itemsize
+                else leaf
+            )
+
+        def convert(part: PyTree) -> PyTree:
+            return jax.tree.map(narrow, part, self._params) if self._narrows and self._is_model(part) else part
+
+        return jax.tree.map(convert, message, is_leaf=self._is_model)
+
+    def charge(self, wire: PyTree, channel: Channel | None) -> int:
+        """The few loose numbers in a method's own message count as its header, which is free."""
+        parts = jax.tree.leaves(wire, is_leaf=self._is_model)
+        return trees.nbytes([part for part in parts if channel or getattr(part, "shape", None) != ()])
+
+    def _is_model(self, part: PyTree) -> bool:
+        structure: Any = jax.tree.structure(part)
+        return structure == jax.tree.structure(self._params) and all(
+            jnp.shape(leaf) == param.shape
+            for leaf, param in zip(*map(jax.tree.leaves, (part, self._params)), strict=True)
+        )
+
+
+def zeros_of(shapes: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+
+
+def _widened(tree: PyTree, like: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf, model: jnp.asarray(leaf, model.dtype), tree, like)

@@ -1,0 +1,145 @@
+"""A run in progress: its parts, how far it has come, and what it comes to."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from fedjax_ssp.config import Config
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.executors.choice import make_executor
+from fedjax_ssp.executors.executor import Executor
+from fedjax_ssp.models.trained import TrainedModel
+from fedjax_ssp.scoring.scorer import LocalScorer, Row, Scorer
+from fedjax_ssp.setup.experiment import Experiment
+from fedjax_ssp.setup.objective import FIXED_COLUMNS
+from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder
+from fedjax_ssp.storage.journal import Journal
+from fedjax_ssp.storage.saved_model import try_saving
+from fedjax_ssp.timing.events import NANOSECONDS
+from fedjax_ssp.timing.ledger import Ledger
+from fedjax_ssp.timing.lifecycle import Lifecycle, limit_reached
+from fedjax_ssp.timing.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run."""
+
+    model: TrainedModel
+    metrics: list[dict[str, Any]]  # the rows of metrics.csv
+    summary: dict[str, Any]  # summary.json
+    config: Config  # with every default filled in
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The final global model's parameters, as a nested dict of arrays."""
+        return self.model.params
+
+
+class Run:
+    def __init__(self, experiment: Experiment, clock: Lifecycle, executor: Executor, scorer: Scorer) -> None:
+        self.experiment, self.config = experiment, experiment.config
+        self.clock, self.executor, self.scorer = clock, executor, scorer
+        work, task = experiment.workload, experiment.task
+        self.population_shares = experiment.federation.data.shares()
+        self.ledger = Ledger(len(work.sizes), work.message_bytes)
+        columns = list(dict.fromkeys([*FIXED_COLUMNS, *task.objective.metrics]))
+        self.journal = Journal(experiment.federation.names, columns, task.extra_work().compares_losses)
+        self.time = -1
+        self.newest_rows: list[Row] = []  # the evaluations that came in at this very time
+        self._updates_before = 0  # at the time before this one
+
+    @staticmethod
+    def simulated(experiment: Experiment) -> "Run":
+        executor = make_executor(
+            experiment.task, experiment.federation.data, experiment.shapes.stores, experiment.workload
+        )
+        return Run(
+            experiment, Schedule(experiment.config, experiment.workload), executor, LocalScorer(experiment, executor)
+        )
+
+    def move_to(self, time: int) -> None:
+        if time > self.time:
+            self.time, self._updates_before, self.newest_rows = time, self.ledger.updates, []
+
+    def write_events(self) -> None:
+        self.journal.settle(self.executor.reports())
+
+    def start_evaluation(self) -> None:
+        ledger = self.ledger
+        traffic = {"updates": ledger.updates, "bytes_up": ledger.bytes_up, "bytes_down": ledger.bytes_down}
+        steps = ledger.steps + ledger.extra_steps
+        row = {"time": self.time / NANOSECONDS, **traffic, "loss": None, "accuracy": None, "steps": steps}
+        self.scorer.start(row, version=(ledger.updates, self.journal.counts["replacements"]))
+
+    def add_row(self, row: Row) -> None:
+        self.journal.add_row(row)
+        self.newest_rows.append(row)
+
+    def finish(self, stopped_by: str, wall_seconds: float) -> Result:
+        experiment, journal, data = self.experiment, self.journal, self.experiment.federation.data
+        self.write_events()
+        self.start_evaluation()
+        last = self.scorer.finished(wait=True)[-1]
+        if not journal.rows or journal.rows[-1]["time"] != last["time"]:
+            journal.add_row(last)
+        slowest_quarter, its_data = self.scorer.slowest_quarter()
+        summary = {
+            "method": self.config.method.name,
+            "stopped_by": "diverged"
+            if journal.counts["refused_updates"] == journal.counts["arrivals"] > 0
+            else stopped_by,
+            **last,
+            "slowest_quarter_accuracy": slowest_quarter,
+            "slowest_quarter_data": its_data,
+            **self.ledger.totals(self.time, self.clock.unfinished(self.time)),
+            **{key: journal.counts[key] for key in ("comparisons", "replacements", "refused_updates")},
+            "devices": len(data.sizes),
+            "examples": data.examples,
+            "test_examples": data.test_examples,
+            "test_data": "held out of each device's examples" if data.test_is_held_out else "given",
+            "accelerators": len(self.executor.accelerators),
+            "wall_seconds": wall_seconds,
+            "format_version": FORMAT_VERSION,
+        }
+        model = TrainedModel(
+            experiment.network, jax.device_get(self.executor.model()), experiment.task.objective.encoding
+        )
+        return Result(model, journal.rows, summary, self.config)
+
+    def more_files(self) -> dict[str, str]:
+        return {}
+
+    def try_saving(self, folder: RunFolder) -> None:
+        task = self.experiment.task
+        try_saving(folder, task.start.collections(), task.objective.encoding)
+
+    def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Named arrays and a JSON document."""
+        self.write_events()
+        arrays, executor = self.executor.state()
+        return arrays, {
+            "time": self.time,
+            "updates_before": self._updates_before,
+            "newest_rows": list(self.newest_rows),
+            "executor": executor,
+            "schedule": self.clock.state(),
+            "ledger": self.ledger.state(),
+            "journal": self.journal.state(),
+        }
+
+    def restore(self, arrays: dict[str, Any], document: dict[str, Any]) -> None:
+        self.time, self._updates_before = document["time"], document["updates_before"]
+        if document["format_version"] == 1:
+            document["newest_rows"] = [] if document["accuracy"] is None else [{"accuracy": document["accuracy"]}]
+        self.newest_rows = document["newest_rows"]
+        if passed := limit_reached(self.config.stop, self.time - 1, self._updates_before):
+            raise InputError(
+                f"stop.{passed}: the run is past that already, at {self.time / NANOSECONDS:g} s and "
+                f"{document['ledger']['updates']} updates. Give a later stop, or another --out."
+            )
+        self.executor.restore(arrays, document["executor"])
+        self.clock.restore(document["schedule"])
+        self.ledger.restore(document["ledger"])
+        self.journal.restore(document["journal"])

@@ -1,0 +1,143 @@
+"""Joins the model with its loss and metrics, and finds out by trial what these are like."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedjax_ssp import plugins
+from fedjax_ssp.config import Config
+from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.executors.objective import Augmentation, Measure, Objective, cross_entropy, each_example, squared_error
+from fedjax_ssp.kernels import augmentation
+from fedjax_ssp.models.network import Network
+from fedjax_ssp.setup.user_code import UserCode
+
+FIXED_COLUMNS = ("time", "updates", "bytes_up", "bytes_down", "loss", "accuracy", "steps")
+_AUGMENTATIONS = {"crop": augmentation.crop, "flip": augmentation.flip}
+# A prime, so that no other axis is likely to be as long.
+_TRIAL_EXAMPLES = 23
+_log = logging.getLogger(__name__)
+
+
+def make_objective(config: Config, encoding: Encoding, network: Network, own: UserCode) -> Objective:
+    own_loss = own.loss or (plugins.load(config.model.loss, "model.loss") if config.model.loss else None)
+    metrics = {name.rpartition(":")[2]: plugins.load(name, "model.metrics") for name in config.model.metrics}
+    metrics |= own.metrics or {}
+    if taken := set(metrics) & set(FIXED_COLUMNS) - {"accuracy"}:
+        raise InputError(f"model.metrics: the name {taken.pop()} is taken")
+    augmentations = [_augmentation(name, encoding) for name in config.data.augment] + [own.augment] * bool(own.augment)
+    loss = own_loss or (cross_entropy if encoding.classes else squared_error)
+    objective = Objective(network.apply, encoding, loss, metrics, list(filter(None, augmentations)))
+
+    x = encoding.store(np.zeros((_TRIAL_EXAMPLES, *encoding.input_shape), np.uint8))
+    with blaming(f"model: does not take examples of shape {x.shape[1:]}"):
+        outputs = jax.eval_shape(objective.outputs, network.start, x)
+    trials = _trials(outputs, encoding) if own_loss or metrics else []
+    if own_loss:
+        encoding = _fitted_to_own_loss(own_loss, trials, encoding)
+    else:
+        _require_usual_outputs(outputs, encoding)
+    whole_set = [name for name, metric in metrics.items() if _needs_whole_set(name, metric, trials)]
+    if encoding.classes and (not own_loss or encoding.class_indices(trials[0][0]) is not None):
+        metrics = {"accuracy": lambda outputs, labels: encoding.class_indices(outputs) == labels} | metrics
+    elif encoding.classes and "accuracy" not in metrics:
+        _log.warning(
+            "model: its outputs are not a score for each of the %d classes, so there is no accuracy, and predict "
+            "gives the outputs. If the labels are quantities, set data.task to regression.",
+            len(encoding.classes),
+        )
+    return replace(objective, encoding=encoding, metrics=metrics, whole_set=whole_set)
+
+
+def _augmentation(name: str, encoding: Encoding) -> Augmentation:
+    if ":" in name:
+        return plugins.load(name, "data.augment")
+    if name not in _AUGMENTATIONS:
+        raise InputError(f"data.augment: {name!r} is not crop, flip or package.module:function")
+    if len(encoding.input_shape) < 2:
+        raise InputError(f"data.augment: {name} needs images, but an example has shape {encoding.input_shape}")
+    return _AUGMENTATIONS[name]
+
+
+def _require_usual_outputs(outputs: Any, encoding: Encoding) -> None:
+    shape, labels = getattr(outputs, "shape", None), (_TRIAL_EXAMPLES, *encoding.label_shape)
+    if shape is None:
+        raise InputError("model: must return one array, unless you give a loss of your own")
+    if encoding.classes and (shape[:-1] != labels or shape[-1] < len(encoding.classes)):
+        needed = (*labels[1:], len(encoding.classes))
+        raise InputError(f"model: an output has shape {shape[1:]}, but the data's classes need {needed}")
+    if not encoding.classes and np.prod(shape) != np.prod(labels):
+        raise InputError(f"model: an output has shape {shape[1:]}, but a regression target has {labels[1:]}")
+
+
+def _trials(outputs: Any, encoding: Encoding) -> list[tuple[Any, jax.Array]]:
+    """Random outputs and labels: once like probabilities, and once like logits."""
+    rng, shape = np.random.default_rng(0), (_TRIAL_EXAMPLES, *encoding.label_shape)
+
+    def trial(low: float, high: float) -> tuple[Any, jax.Array]:
+        labels = (
+            rng.permutation(np.prod(shape)) % len(encoding.classes)
+            if encoding.classes
+            else rng.uniform(low, high, shape)
+        )
+        drawn = jax.tree.map(lambda like: jnp.asarray(rng.uniform(low, high, like.shape).astype(like.dtype)), outputs)
+        return drawn, jnp.asarray(labels.reshape(shape))
+
+    return [trial(0.05, 0.95), trial(-2, 2)]
+
+
+def _fitted_to_own_loss(loss: Measure, trials: list[tuple[Any, jax.Array]], encoding: Encoding) -> Encoding:
+    outputs, labels = trials[0]
+    each = jax.jit(lambda outputs, labels: each_example(loss, outputs, labels))
+    with blaming("model: the loss does not take the model's outputs and the labels"):
+        each(outputs, labels)
+    if encoding.classes and getattr(outputs, "shape", None) == (*labels.shape, len(encoding.classes)):
+        # In a batch of one, a loss that expects one-hot labels would broadcast the class's index without a word.
+        examples = len(encoding.classes) + 1
+        batch = (jax.ShapeDtypeStruct((examples, *one.shape[1:]), one.dtype) for one in (outputs, labels))
+        with blaming("model: the loss must take a batch of outputs and class indices, not one-hot labels"):
+            jax.eval_shape(loss, *batch)
+    if len(encoding.classes or ()) != 2 or getattr(outputs, "size", None) != labels.size:
+        return encoding
+
+    def loss_at(output: float, label: int) -> float:
+        return float(each(jnp.full_like(outputs, output), jnp.full_like(labels, label))[0])
+
+    # A logit below zero is a better answer for the first class than zero. For a probability it is none.
+    is_logit = loss_at(-0.5, 0) < loss_at(0, 0) and np.isfinite([loss_at(-0.5, 1), loss_at(1.5, 0)]).all()
+    return replace(encoding, cutoff=0.0 if is_logit else 0.5)
+
+
+def _needs_whole_set(name: str, metric: Measure, trials: list[tuple[Any, jax.Array]]) -> bool:
+    """Unless it gives a value for each example, or the mean of such values."""
+
+    @jax.jit
+    def both_ways(outputs: Any, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+        # Outputs of shape (n, 1) less labels of shape (n,) would broadcast, which they do not for one example.
+        aligned = labels[:, None] if labels.ndim == 1 and getattr(outputs, "shape", ())[1:] == (1,) else labels
+        together = [jnp.mean(metric(outputs, given)) for given in (labels, aligned)]
+        return each_example(metric, outputs, labels).mean(), jnp.array(together)
+
+    with blaming(f"model.metrics: {name} does not take the model's outputs and the labels"):
+        shape = np.shape(metric(*trials[0]))
+    if shape and _TRIAL_EXAMPLES not in shape and np.prod(shape) % _TRIAL_EXAMPLES:
+        raise InputError(
+            f"model.metrics: {name} returns shape {shape}. It must give one number, or one for each example."
+        )
+    try:
+        results = [both_ways(*trial) for trial in trials]
+    except Exception:  # not JAX code, as scikit-learn's is not
+        if shape:
+            raise InputError(f"model.metrics: {name} must be JAX code, or else return one number") from None
+        return True
+    agreed = [
+        np.isclose(one_by_one, together, 1e-2 if one_by_one.dtype.itemsize < 4 else 1e-4, 1e-6).any()
+        for one_by_one, together in results
+        if np.isfinite(together).any()
+    ]
+    return not shape and not (agreed and all(agreed))

@@ -1,0 +1,49 @@
+"""The parts of a run that the user gives as code."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from fedjax_ssp.config import Config
+from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.executors.objective import Augmentation, Measure
+from fedjax_ssp.executors.task import Optimizer
+from fedjax_ssp.methods import MethodFactory, find_method
+from fedjax_ssp.methods.method import Method
+from fedjax_ssp.methods.seams import Aggregator, Channel
+from fedjax_ssp.timing.pace import Pace, check_pace
+
+
+class UserCode(NamedTuple):
+    """What the user gave from Python in place of config keys."""
+
+    model: Any = None
+    loss: Measure | None = None
+    optimizer: Optimizer | None = None
+    metrics: Mapping[str, Measure] | None = None
+    params: Any = None
+    augment: Augmentation | None = None
+    method: MethodFactory | None = None
+
+    def has_loss(self, config: Config) -> bool:
+        return bool(self.loss or config.model.loss)
+
+    def method_factory(self, config: Config) -> MethodFactory:
+        return self.method or find_method(config.method.name)
+
+    def pace(self, config: Config) -> Pace:
+        """Of the method, once that has been checked."""
+        name = "method" if self.method else f"method.name: {config.method.name}"
+        with blaming(f"{name} fails when it is given config.method"):
+            method = self.method_factory(config)(config.method)
+        if not isinstance(method, Method):
+            raise InputError(f"{name} returns {type(method).__name__}, not a fedjax_ssp.Method")
+        check_pace(pace := method.pace)
+        for part, kind in (("upload", Channel), ("download", Channel), ("aggregator", Aggregator)):
+            if (
+                not isinstance(getattr(method, part), kind)
+                and getattr(method, part) is not Method._field_defaults[part]
+            ):
+                raise InputError(f"method: {part} must be a fedjax_ssp.{kind.__name__}")
+        if method.accept and pace.judge == "none":
+            raise InputError('method: accept needs the two losses, so give Pace(judge="device") or "server"')
+        return pace

@@ -1,0 +1,140 @@
+"""Reads a CSV file, and accounts for every one of its lines."""
+
+import csv
+import itertools
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.tables.table import TEXT, Table, no_such_column, refuse_repeated
+from fedjax_ssp.text import column_name, number_or_nan, open_text
+
+_SEPARATORS = (",", ";", "\t", "|")
+_TITLE_LINES = 30
+_CELLS_AT_ONCE = 10**6
+
+
+def read_table(path: Path, required: Sequence[str], hints: Mapping[str, str] | None = None) -> Table:
+    """Read the table whose header is the first line that names every `required` column."""
+    header_line, separator, names = _find_header(path, required, hints or {})
+    refuse_repeated(names, f"{path}, line {header_line}")
+    separators = _count_on_each_line(path, separator)[header_line:]
+    if not len(separators):
+        raise InputError(f"{path}: no rows below the header")
+    cells = _read_cells(path, header_line, separator, len(names))
+    spans = 1 + _count_in_cells(cells, "\n") if len(cells) != len(separators) else np.ones(len(cells), int)
+    if spans.sum() != len(separators):
+        raise InputError(f"{path}: {len(separators):,} lines below the header, but its rows fill {spans.sum():,}")
+    starts = np.cumsum(spans) - spans
+    widths = 1 + np.add.reduceat(separators, starts) - _count_in_cells(cells, separator)
+    cells.index = pd.Index(header_line + 1 + starts)
+    if (spans > 1).any():
+        _refuse_swallowed_rows(path, cells.iloc[:, :-1], spans, separator)
+    if (too_long := (widths > len(names) + 1) | (cells[len(names)].str.strip() != "").to_numpy(bool)).any():
+        raise InputError(f"{path}, line {cells.index[too_long.argmax()]}: more cells than the header has columns")
+    return tidy_table(path, cells, names, separator)
+
+
+def tidy_table(path: Path, cells: pd.DataFrame, names: Sequence[str], separator: str) -> Table:
+    """`cells` has numbered columns."""
+    maybe_blank = cells[cells[0].str.strip() == ""]
+    blank = np.all([maybe_blank[place].str.strip() == "" for place in maybe_blank], axis=0)
+    cells = cells.drop(maybe_blank.index[blank]) if blank.any() else cells
+    if cells.empty:
+        raise InputError(f"{path}: no rows below the header")
+    # A column with no name is a spreadsheet's margin or a data frame's index.
+    named = {place: name for place, name in enumerate(names) if name}
+    return Table(path, cells[list(named)].rename(columns=named), separator)
+
+
+def _find_header(path: Path, required: Sequence[str], hints: Mapping[str, str]) -> tuple[int, str, list[str]]:
+    nearest: list[str] = []
+    with open_text(path) as file:
+        for number, line in enumerate(itertools.islice(file, _TITLE_LINES), 1):
+            for separator in sorted(_SEPARATORS, key=line.count, reverse=True):
+                try:
+                    names = list(map(column_name, next(csv.reader([line], delimiter=separator, skipinitialspace=True))))
+                except csv.Error:
+                    continue
+                if any(names) and set(required) <= set(names):
+                    return number, separator, names
+                nearest = max(nearest, names, key=lambda found: (len(set(required) & set(found)), len(found)))
+    raise no_such_column(path, nearest, required, hints) if any(nearest) else InputError(f"{path}: the file is empty")
+
+
+def _count_on_each_line(path: Path, separator: str) -> np.ndarray:
+    counts = []
+    with open_text(path) as file:
+        for line in file:
+            counts.append(line.count(separator))
+            if "\0" in line:
+                raise InputError(f"{path}, line {len(counts)}: holds a NUL character. Save the file as UTF-8 text.")
+    return np.array(counts, int)
+
+
+def _count_in_cells(cells: pd.DataFrame, character: str) -> np.ndarray:
+    total = np.zeros(len(cells), int)
+    for place in cells:
+        if cells[place].str.contains(character, regex=False).any():
+            total += cells[place].str.count(re.escape(character)).to_numpy(int)
+    return total
+
+
+def _read_cells(path: Path, header_line: int, separator: str, columns: int) -> pd.DataFrame:
+    """With one column more than the header has, for the separator that some programs put at a row's end."""
+    options = {"dtype": TEXT, "na_filter": False, "skip_blank_lines": False, "skipinitialspace": True}
+    layout = {"sep": separator, "header": None, "names": range(columns + 1), "index_col": False}
+    with open_text(path) as file, warnings.catch_warnings():
+        warnings.simplefilter("ignore", pd.errors.ParserWarning)  # of long rows, which the caller names
+        for _ in range(header_line):
+            file.readline()
+        try:
+            with pd.read_csv(file, chunksize=max(1000, _CELLS_AT_ONCE // columns), **layout, **options) as parts:
+                return pd.concat(parts)
+        except pd.errors.ParserError as error:
+            # pandas counts lines from 1, and rows from 0.
+            at = re.search(r"(line|row) (\d+)", str(error))
+            line = f", line {int(at[2]) + header_line + (at[1] == 'row')}" if at else ""
+            cause = "a quote is never closed" if "EOF" in str(error) else "more cells than the header has columns"
+            raise InputError(f"{path}{line}: {cause}") from error
+
+
+def _refuse_swallowed_rows(path: Path, cells: pd.DataFrame, spans: np.ndarray, separator: str) -> None:
+    """Text may span lines. But if two of those look like whole rows, a stray quote has joined them."""
+
+    def is_number(cell: str) -> bool:
+        return not cell or np.isfinite(number_or_nan(cell.replace(",", ".")))
+
+    usual = {place: cells[place][~cells[place].str.contains("\n")].str.strip() for place in cells}
+    given = {place: column[column != ""] for place, column in usual.items()}
+    numeric = [place for place in cells if len(given[place]) and given[place][:1000].map(is_number).mean() > 0.9]
+    known = {place: set(given[place]) for place in cells if 0 < 2 * given[place].nunique() <= len(given[place])}
+
+    def is_row(line: str) -> bool:
+        parts = [part.strip().strip('"') for part in line.split(separator)]
+        if len(parts) != len(cells.columns):
+            return False
+        if numeric:
+            fitting = [parts[place] for place in numeric if is_number(parts[place])]
+            return 2 * len(fitting) >= len(numeric) and any(fitting)
+        return not known or any(parts[place] in values for place, values in known.items())
+
+    row_of = {
+        line: first
+        for first, span in zip(cells.index[spans > 1], spans[spans > 1], strict=True)
+        for line in range(first, first + span)
+    }
+    seen = set()
+    with open_text(path) as file:
+        for first in (row_of[number] for number, line in enumerate(file, 1) if number in row_of and is_row(line)):
+            if first in seen:
+                raise InputError(
+                    f"{path}, line {first}: a quote opens a cell that swallows the rows below it. "
+                    'Delete the quote, or put the whole cell in quotes and write the one inside as "".'
+                )
+            seen.add(first)

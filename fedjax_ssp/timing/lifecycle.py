@@ -1,0 +1,155 @@
+"""A device's life, the same on either clock: a job, then perhaps a hold and an offer, then the next job."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from fedjax_ssp.config import Config, StopConfig
+from fedjax_ssp.timing import events as ev
+from fedjax_ssp.timing.coordinator import Coordinator
+from fedjax_ssp.timing.draws import jittered
+from fedjax_ssp.timing.workload import Workload
+
+
+class Moment(NamedTuple):
+    """A time at which something happens, an evaluation is due, or the run stops."""
+
+    time: int
+    events: list[ev.Event]
+    evaluate: bool
+    stop: str | None  # "time", "updates" or "deserted"
+
+
+def limit_reached(stop: StopConfig, time: int, updates: int) -> str | None:
+    if stop.updates is not None and updates >= stop.updates:
+        return "updates"
+    return "time" if stop.time is not None and time >= ev.nanoseconds(stop.time) else None
+
+
+class Lifecycle(ABC):
+    """Turns the coordinator's orders into events. A subclass is a clock: it says when things end."""
+
+    def __init__(self, config: Config, workload: Workload) -> None:
+        turn = config.fleet.turn or workload.pace.default_turn
+        self.coordinator = Coordinator(self, workload.pace, workload.sizes, workload.slots, turn, config.seed)
+        self.now = 0
+        self._config, self._work = config, workload
+        self._events: list[ev.Event] = []
+        self._job_since: dict[int, int] = {}
+        self._held_since: dict[int, int] = {}
+        self._extra_steps: dict[int, int] = {}  # from the release to the next start
+        self._deadline_version = -1
+
+    # What the coordinator orders.
+
+    def emit(self, event: ev.Event) -> None:
+        self._events.append(event)
+
+    def hold(self, device: int) -> None:
+        self._held_since[device] = self.now
+        self.emit(ev.Hold(self.now, device))
+
+    def go_on(self, device: int) -> None:
+        (self._end_hold if device in self._held_since else self._start_soon)(device)
+
+    def interrupt(self, device: int) -> None:
+        if device in self._held_since:
+            self.emit(self._release_at(device, self.now))
+        if device in self._job_since:
+            self.emit(self._drop_at(device, self.now))
+        for entries in (self._job_since, self._held_since, self._extra_steps):
+            entries.pop(device, None)
+
+    # What the clock reports.
+
+    def _start(self, device: int) -> None:
+        coordinator, extra_steps = self.coordinator, self._extra_steps.pop(device, 0)
+        self._job_since[device] = self.now
+        if extra_steps and self._work.hold.sends_offer:
+            self.emit(ev.Offer(self.now, device, coordinator.iteration(device), coordinator.share(device), extra_steps))
+            self._time_offer(device)
+            return
+        self._time_job(coordinator.download(device, self._work.steps[device], extra_steps))
+        if self._work.pace.deadline is not None and self._deadline_version != coordinator.version:
+            self._deadline_version = coordinator.version
+            self._set_deadline(self.now + ev.nanoseconds(self._work.pace.deadline))
+
+    def _arrived(self, device: int, spans: ev.Spans) -> None:
+        del self._job_since[device]
+        self.coordinator.arrive(device, spans)
+
+    def _offer_arrived(self, device: int) -> None:
+        del self._job_since[device]
+        self.emit(ev.OfferArrival(self.now, device))
+        self._start_soon(device)
+
+    def _released(self, release: ev.Release) -> None:
+        del self._held_since[release.device]
+        self.emit(release)
+        self._extra_steps[release.device] = release.extra_steps
+        self._start_soon(release.device)
+
+    # Work that is cut off.
+
+    def unfinished(self, time: int) -> list[ev.Event]:
+        """The events that would account for the work in progress, were everything cut off at `time`."""
+        drops = [self._drop_at(device, time) for device in self._job_since]
+        return [*drops, *(self._release_at(device, time) for device in self._held_since)]
+
+    def _release_at(self, device: int, time: int) -> ev.Release:
+        step_time = self._step_time(device)
+        steps = self._work.hold.extra_steps(time - self._held_since[device], step_time)
+        return ev.Release(time, device, steps, steps * step_time)
+
+    def _drop_at(self, device: int, time: int) -> ev.Drop:
+        return ev.Drop(time, device, self._computing(device, time - self._job_since[device]))
+
+    def _step_time(self, device: int) -> int:
+        """In the device's last job, and in the hold after it."""
+        config, iteration = self._config, self.coordinator.iteration(device) - 1
+        return jittered(self._work.step_time[device], config.fleet.jitter, config.seed, device, iteration)
+
+    # What a clock provides.
+
+    @abstractmethod
+    def moments(self, stop: StopConfig, every: int | None, after: int = -1) -> Iterator[Moment]:
+        """Yield the run's moments after the time `after`, up to its stop. Evaluations fall on multiples of `every`."""
+
+    def due(self, device: int) -> int:
+        """When the device's upload will arrive, if that is known."""
+        return self.now
+
+    @abstractmethod
+    def _start_soon(self, device: int) -> None:
+        """Call `_start` once this instant's arrivals, departures and joins are over."""
+
+    def _time_job(self, download: ev.Download) -> None:  # noqa: B027
+        """`_arrived` must follow. A real clock need only wait for the device."""
+
+    def _time_offer(self, device: int) -> None:  # noqa: B027
+        """`_offer_arrived` must follow."""
+
+    @abstractmethod
+    def _end_hold(self, device: int) -> None:
+        """Call `_released` when the number of extra steps is known."""
+
+    @abstractmethod
+    def _set_deadline(self, time: int) -> None:
+        """Call `coordinator.pass_deadline` then, unless the round has closed."""
+
+    @abstractmethod
+    def _computing(self, device: int, elapsed: int) -> int:
+        """How much of its job's time so far the device has spent computing."""
+
+    @abstractmethod
+    def more_arrivals_now(self) -> bool: ...
+
+    @abstractmethod
+    def need_seating(self) -> None: ...
+
+    def state(self) -> dict[str, Any]:
+        return {"coordinator": self.coordinator.state(), "now": self.now, "held_since": list(self._held_since.items())}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.coordinator.restore(state["coordinator"])
+        self.now, self._held_since = state["now"], dict(state["held_since"])

@@ -1,0 +1,212 @@
+"""The real clock, with each device a few threads and every message really encoded."""
+
+import itertools
+import json
+import threading
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import fedjax_ssp as fs
+from fedjax_ssp.kernels.trees import nbytes
+from fedjax_ssp.realtime import run as real
+from fedjax_ssp.realtime.worker import Worker
+from fedjax_ssp.storage.folder import RunFolder
+from fedjax_ssp.studies.replay import largest_difference, replay
+from fedjax_ssp.transports import ray_cluster, wire
+from fedjax_ssp.transports.threads import ThreadTransport
+from fedjax_ssp.transports.transport import Failure
+from tests.helpers import (
+    VARIANTS,
+    as_data,
+    assert_close,
+    blobs,
+    configure,
+    events,
+    experiment,
+    manual_examples,
+    train,
+    write,
+)
+
+DATA = as_data(blobs((7, 20)))
+SIMULATED = {"fleet.slowest_step_seconds": 0.02, "fleet.latency_seconds": 0, "stop.time": None, "stop.updates": 16}
+REAL = SIMULATED | {"runtime.engine": "threads"}
+
+
+def assert_replays(result, folder, keys, **own):
+    """The model is what the logged updates make, each applied once."""
+    replayed = replay(experiment(SIMULATED | keys, DATA, **own), RunFolder(folder))
+    assert_close(replayed.collections(), result.model.variables, 0.02 if "model" in own else 1e-5)
+
+
+@pytest.fixture
+def traffic(monkeypatch):
+    """The arrays of each message of a job, as (name, bytes without loose numbers, all the message's bytes)."""
+    seen, handle = [], Worker.handle
+
+    def note(data, part):
+        content = wire.decode(data)[part]
+        for name in {"download", "upload", "offer"} & content.keys():
+            arrays = list(content[name].values())[: -1 if name == "upload" else None]  # the last is the report
+            seen.append((name, nbytes([array for array in arrays if array.ndim]), len(data)))
+        return data
+
+    monkeypatch.setattr(Worker, "handle", lambda worker, data: note(handle(worker, note(data, "arguments")), "answer"))
+    return seen
+
+
+class Wide(nn.Module):
+    dtype: type
+
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(3, param_dtype=self.dtype)(nn.tanh(nn.Dense(400)(x)))
+
+
+@pytest.mark.parametrize(
+    ("variant", "dtype"),
+    [
+        ("nowait_ssp", jnp.bfloat16),
+        *(
+            pytest.param(name, jnp.float32, marks=pytest.mark.slow)
+            for name in VARIANTS
+            if name not in ("momentum", "fedadam")
+        ),
+        pytest.param("scaffold", jnp.bfloat16, marks=pytest.mark.slow),
+    ],
+)
+def test_bytes_charged_are_bytes_sent_and_frozen_weights_stay(variant, dtype, traffic):
+    keys = REAL | VARIANTS[variant] | {"model.frozen": ["Dense_1"], "local.learning_rate": 0.01}
+    summary = train(keys, data=DATA, model=Wide(dtype)).summary
+    charged = experiment(keys, DATA, model=Wide(dtype)).workload.message_bytes._asdict()
+    model = 1203 * jnp.dtype(dtype).itemsize
+    assert charged["download"] == charged["upload"] == model * (2 if variant in ("scaffold", "drift") else 1)
+    assert {name for name, *_ in traffic} == {"download", "upload"} | (
+        {"offer"} if variant == "server_judge" else set()
+    )
+    assert all(arrays == charged[name] and whole < arrays + 600 for name, arrays, whole in traffic)
+    assert summary["bytes_down"] == sum(arrays for name, arrays, _ in traffic if name == "download")
+
+
+def test_lockstep_with_a_memory_on_each_device_gives_the_simulators_parameters():
+    keys = {"method.name": "scaffold"}
+    assert_close(train(REAL | keys, data=DATA).params, train(SIMULATED | keys, data=DATA).params)
+
+
+@pytest.mark.parametrize("keys", [{}, VARIANTS["server_judge"]], ids=["device", "server"])
+def test_held_devices_train_and_the_log_replays_in_the_simulator(keys, tmp_path):
+    result = train(REAL | keys, tmp_path, data=DATA)
+    assert result.summary["extra_steps"] > 20 and result.summary["comparisons"] > 0 and result.summary["max_lead"] == 2
+    assert_replays(result, tmp_path, keys)
+    measured = experiment(SIMULATED | {"fleet.table": str(tmp_path / "measured_fleet.csv")}, DATA)
+    assert measured.federation.fleet.step_seconds[1] >= 0.02
+
+
+@pytest.mark.slow
+def test_channels_and_an_aggregator_work_on_real_devices(tmp_path):
+    def method(config):
+        examples = manual_examples()
+        return examples["median_rounds"](config)._replace(
+            upload=examples["top_k"](0.3), download=examples["top_k"](0.8)
+        )
+
+    assert_replays(train(REAL, tmp_path, data=DATA, method=method), tmp_path, {}, method=method)
+
+
+def test_a_call_whose_answer_is_lost_is_repeated_and_applied_once(tmp_path, monkeypatch):
+    count, sent, losses = itertools.count(1), {}, []
+
+    class Lossy(ThreadTransport):
+        def send(self, device, message):
+            sent[wire.decode(message)["call"]] = message
+            super().send(device, message)
+
+        def poll(self, seconds):
+            answers = super().poll(seconds)
+            for place, (device, answer) in enumerate(answers):
+                if next(count) % 3 == 0:
+                    losses.append(device)
+                    answers[place] = device, Failure("the link is down", lost=sent[wire.decode(answer)["call"]])
+            return answers
+
+    monkeypatch.setattr(real, "ThreadTransport", Lossy)
+    result = train(REAL, tmp_path, data=DATA)
+    assert len(losses) > 5 and not events(tmp_path, "leave")
+    assert_replays(result, tmp_path, {})
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"), [(lambda leaf: leaf[:1], "wrong shape"), (lambda leaf: leaf * np.nan, "non-finite")]
+)
+def test_an_update_that_is_falsely_called_sound_is_refused_and_named(spoil, reason, tmp_path, monkeypatch, caplog):
+    work = Worker.work
+
+    def lie(worker, **order):
+        answer = work(worker, **order)
+        if order["job"][0] == 0 and answer:
+            answer = answer | {"upload": answer["upload"] | {"0": spoil(answer["upload"]["0"])}}
+        return answer
+
+    monkeypatch.setattr(Worker, "work", lie)
+    kernel = train(REAL, tmp_path, data=DATA).params["Dense_0"]["kernel"]
+    assert {(line["device"], line["reason"]) for line in events(tmp_path, "refused")} == {("0", reason)}
+    assert f"device '0' is kept out: {reason}" in caplog.text and np.isfinite(kernel).all() and kernel.any()
+
+
+@pytest.mark.parametrize("fault", ["crash", "hang"])
+def test_a_failed_device_frees_the_gate_and_rejoins_with_its_memory(fault, tmp_path, monkeypatch, caplog):
+    work, failed, jobs_since = Worker.work, threading.Event(), []
+
+    def fail_once(worker, **order):
+        if order["job"][0] == 1 and failed.is_set():
+            jobs_since.append(order)
+        elif order["job"][:2] == [1, 2]:
+            failed.set()
+            worker.interrupt(order["ticket"])
+            worker._pause(order["ticket"], 2**62) if fault == "hang" else 1 / 0
+        return work(worker, **order)
+
+    monkeypatch.setattr(Worker, "work", fail_once)
+    monkeypatch.setattr("fedjax_ssp.api._observer", lambda *_: lambda rows: len(jobs_since) > 3)
+    keys = {"method.drift_correction": True, "stop.updates": 10**6, "eval.every": 100}
+    result = train(REAL | keys | {"runtime.timeout": 1}, tmp_path, data=DATA)
+    (leave,), back = events(tmp_path, "leave"), events(tmp_path, "join")[-1]
+    meanwhile = [line for line in events(tmp_path, "arrival") if leave["time"] < line["time"] < back["time"]]
+    assert len(meanwhile) > 4 and leave["device"] == back["device"] == "1" and "has failed" in caplog.text
+    assert [order["memory"] is not None for order in jobs_since[:3]] == [True, False, False]
+    assert_replays(result, tmp_path, keys)
+
+
+@pytest.mark.slow
+def test_a_run_on_the_devices_own_files_continues_and_replays(tmp_path):
+    arrays = blobs((30, 40))
+    rows = [
+        f"{at},{','.join(map(str, x))},{y}\n" for at, x, y in zip(*map(arrays.get, ("device", "x", "y")), strict=True)
+    ]
+    for name in ("0", "1", ""):
+        write(
+            tmp_path / f"rows{name}.csv",
+            "device,a,b,c,d,label\n" + "".join(row for row in rows if row.startswith(name)),
+        )
+    table = write(tmp_path / "fleet.csv", "device,step_seconds,data\n0,0.005,rows0.csv\n1,0.02,rows1.csv\n")
+    for updates in (7, 20):
+        result = fs.train(
+            config=configure(REAL | {"fleet.table": table, "stop.updates": updates}), out=tmp_path / "run"
+        )
+    assert result.summary["updates"] == len(events(tmp_path / "run", "arrival")) and result.summary["loss"] < np.log(3)
+    assert largest_difference(RunFolder(tmp_path / "run"), str(tmp_path / "rows.csv")) < 1e-4
+    assert json.loads((tmp_path / "run/run.json").read_text())["encoding"]["columns"] == [*"abcd"]
+
+
+def test_ray_is_refused_on_a_tpu_host_and_on_a_gpu_that_jax_has_taken(monkeypatch):
+    jnp.zeros(1)
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE")
+    monkeypatch.setattr("jax.default_backend", lambda: "gpu")
+    with pytest.raises(fs.InputError, match="PREALLOCATE=false"):
+        ray_cluster.share_accelerators()
+    monkeypatch.setattr(ray_cluster, "_has_tpu", lambda: True)
+    with pytest.raises(fs.InputError, match="TPU host"):
+        ray_cluster.share_accelerators()
