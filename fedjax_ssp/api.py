@@ -3,18 +3,21 @@
 import time
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedjax_ssp.config import Config, to_toml
 from fedjax_ssp.data.dataset import Dataset
+from fedjax_ssp.data.frames import Frames
 from fedjax_ssp.errors import InputError, RunError
-from fedjax_ssp.executors.hosts import is_first_host
+from fedjax_ssp.executors.hosts import highest_of_all_hosts, is_first_host
 from fedjax_ssp.executors.objective import Augmentation, Measure
 from fedjax_ssp.executors.task import Optimizer
 from fedjax_ssp.loop import train_until_stop
 from fedjax_ssp.methods import MethodFactory
 from fedjax_ssp.paths import local_path
+from fedjax_ssp.report.columns import log_columns
 from fedjax_ssp.report.writing import write_run_report
 from fedjax_ssp.run import Result, Run
 from fedjax_ssp.setup.experiment import Experiment, prepare
@@ -22,7 +25,7 @@ from fedjax_ssp.setup.federation import find_sites
 from fedjax_ssp.setup.idle_keys import warn_of_idle_keys
 from fedjax_ssp.setup.manifest import describe
 from fedjax_ssp.setup.user_code import UserCode
-from fedjax_ssp.storage.folder import RunFolder, write_atomically, write_json
+from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, write_atomically, write_csv, write_json
 from fedjax_ssp.storage.saved_model import write_model
 from fedjax_ssp.storage.writer import RunWriter
 from fedjax_ssp.timing.events import NANOSECONDS
@@ -30,13 +33,20 @@ from fedjax_ssp.transports import ray_cluster
 
 # (how much of the way to the stop is done, or None if that is unknown; the newest row of metrics)
 Progress = Callable[[float | None, dict[str, Any]], None]
+# a row of metrics -> whether to stop
+Callback = Callable[[dict[str, Any]], Any]
 
 _PROGRESS_SECONDS = 0.1
 
 
+class Watchers(NamedTuple):
+    progress: Progress | None = None
+    callback: Callback | None = None
+
+
 def train(
     model: Any = None,
-    data: Dataset | None = None,
+    data: Dataset | Frames | None = None,
     config: Config | None = None,
     *,
     out: str | Path | None = None,
@@ -46,12 +56,13 @@ def train(
     params: Any = None,
     augment: Augmentation | None = None,
     method: MethodFactory | None = None,
+    callback: Callback | None = None,
 ) -> Result:
     """Train a model over a fleet of devices, virtual or real.
 
     Args:
         model: A Flax NNX or Linen module, which is left unchanged. Default: what `config.model` names.
-        data: From `from_arrays` or `load_data`. Default: what `config.data.source` names.
+        data: From `from_arrays`, `from_frame` or `load_data`. Default: what `config.data.source` names.
         config: Default: `Config()`.
         out: A run folder to write, or to continue. Without it, nothing is written.
         loss: `loss(outputs, labels)`, for each example or as their mean.
@@ -60,61 +71,70 @@ def train(
         params: Parameters, or a dict of Flax collections, to start from.
         augment: `augment(key, example)`, applied to each training example.
         method: A function from `config.method` to a `Method`, in place of `method.name`.
+        callback: Given each new row of the metrics. If it returns True, the run stops and is saved.
 
     Raises:
         InputError: Before any training, if the config, the data and the model are wrong or do not fit.
         RunError: If the run cannot go on. What it had is saved in `out`.
     """
+    if callback is not None and not callable(callback):
+        raise InputError(f"callback: expected a function, but got {type(callback).__name__}")
+    own, folder = UserCode(model, loss, optimizer, metrics, params, augment, method), out and local_path(out, "out")
+    return launch(checked_config(config), data, own, folder or None, Watchers(callback=callback))
+
+
+def checked_config(config: Config | None) -> Config:
     if config is not None and not isinstance(config, Config):
         raise InputError(f"config: expected a fedjax_ssp.Config, but got {type(config).__name__}")
-    own = UserCode(model, loss, optimizer, metrics, params, augment, method)
-    return launch(Config() if config is None else config, data, own, None if out is None else local_path(out, "out"))
+    return Config() if config is None else config
 
 
 def launch(
-    config: Config, data: Dataset | None, own: UserCode, out: Path | None, progress: Progress | None = None
+    config: Config, data: Dataset | Frames | None, own: UserCode, out: Path | None, watchers: Watchers
 ) -> Result:
     if config.runtime.engine == "ray":
         ray_cluster.share_accelerators()
     earlier, sites = RunFolder(out).earlier_run() if out else None, find_sites(config)
     if sites is None:
         experiment = prepare(config, data, own, earlier=earlier)
+        log_columns(experiment.task.objective.encoding)
         warn_of_idle_keys(experiment)
-        return run(experiment, out, progress)
+        return run(experiment, out, watchers)
     if data is not None:
         raise InputError("data: the fleet table gives each device a file of its own, so pass no data")
     from fedjax_ssp.realtime.run import with_own_files  # it imports pandas
 
     with with_own_files(config, sites, own, earlier) as real:
-        return drive(real, out, progress)
+        return drive(real, out, watchers)
 
 
-def run(experiment: Experiment, out: Path | None, progress: Progress | None = None, report: bool = True) -> Result:
+def run(experiment: Experiment, out: Path | None, watchers: Watchers | None = None, report: bool = True) -> Result:
     if experiment.config.runtime.engine == "simulator":
-        return drive(Run.simulated(experiment), out, progress, report)
+        return drive(Run.simulated(experiment), out, watchers, report)
     from fedjax_ssp.realtime.run import with_imitated_devices
 
     with with_imitated_devices(experiment) as real:
-        return drive(real, out, progress, report)
+        return drive(real, out, watchers, report)
 
 
-def drive(run: Run, out: Path | None, progress: Progress | None = None, report: bool = True) -> Result:
-    experiment, started = run.experiment, time.monotonic()
+def drive(run: Run, out: Path | None, watchers: Watchers | None = None, report: bool = True) -> Result:
+    experiment, started, observe = run.experiment, time.monotonic(), _observer(run, watchers or Watchers())
     writer = RunWriter(run, RunFolder(out)) if out else None
     with writer.open(describe(experiment), to_toml(run.config, experiment.from_python())) if writer else nullcontext():
-        stopped_by = train_until_stop(run, writer, _observer(run, progress))
-        saved = writer.save(wait=True) if writer else True
+        stopped_by = train_until_stop(run, writer, observe)
+        saved, rows = writer.save(wait=True) if writer else True, len(run.journal.rows)
         result = run.finish(stopped_by, writer.wall_seconds() if writer else time.monotonic() - started)
         if writer:
             _write_results(run, result, writer.folder, report)
+    observe(result.metrics[rows:])  # a stop between two evaluations has a row too
     if not saved:
         raise RunError(f"The last checkpoint could not be saved in {out}, though the model was.")
     _raise_if_stuck(run, result.summary["stopped_by"])
-    return result
+    return replace(result, _folder=out)
 
 
-def _observer(run: Run, progress: Progress | None) -> Callable[[list[dict[str, Any]]], bool]:
-    shown, stop = 0.0, run.config.stop
+def _observer(run: Run, watchers: Watchers) -> Callable[[list[dict[str, Any]]], bool]:
+    shown, stop, (progress, callback) = 0.0, run.config.stop, watchers
 
     def observe(rows: list[dict[str, Any]]) -> bool:
         nonlocal shown
@@ -122,7 +142,10 @@ def _observer(run: Run, progress: Progress | None) -> Callable[[list[dict[str, A
             shown, pairs = time.monotonic(), ((run.time / NANOSECONDS, stop.time), (run.ledger.updates, stop.updates))
             done = max((so_far / limit for so_far, limit in pairs if limit), default=None)
             progress(done, run.journal.rows[-1] if run.journal.rows else {})
-        return False
+        if not (callback and rows):
+            return False
+        answers = [bool(callback(dict(row))) for row in rows]
+        return bool(highest_of_all_hosts(any(answers))[0])
 
     return observe
 
@@ -133,6 +156,8 @@ def _write_results(run: Run, result: Result, folder: RunFolder, report: bool) ->
     if is_first_host():
         for name, text in run.more_files().items():
             write_atomically(folder.path / name, text)
+        write_csv(folder.by_device, result.by_device)
+        write_json(folder.curves, {"format_version": FORMAT_VERSION, **result._curves})
         write_json(folder.summary, result.summary)
         if report:
             write_run_report(folder)

@@ -3,6 +3,7 @@
 from fedjax_ssp.api import train
 from fedjax_ssp.config import Config, load_config
 from fedjax_ssp.data.dataset import from_arrays
+from fedjax_ssp.data.frames import from_frame
 from fedjax_ssp.data.sources import load_data
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.kernels.aggregation import aggregate
@@ -13,6 +14,7 @@ from fedjax_ssp.methods.seams import Aggregator, Channel
 from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.run import Result
 from fedjax_ssp.storage.saved_model import load_model
+from fedjax_ssp.studies.api import compare, figures, plan
 from fedjax_ssp.timing.pace import Pace
 
 __all__ = [
@@ -26,11 +28,15 @@ __all__ = [
     "RunError",
     "TrainedModel",
     "aggregate",
+    "compare",
+    "figures",
     "from_arrays",
+    "from_frame",
     "load_config",
     "load_data",
     "load_model",
     "local_steps",
+    "plan",
     "replace_if_better",
     "train",
 ]

@@ -10,7 +10,7 @@ from fedjax_ssp.executors.device import Job
 from fedjax_ssp.executors.executor import Executor
 from fedjax_ssp.methods.method import Receipt
 from fedjax_ssp.run import Run
-from fedjax_ssp.scoring.scorer import Row
+from fedjax_ssp.scoring.tally import Row
 from fedjax_ssp.storage.writer import RunWriter
 from fedjax_ssp.timing import events as ev
 from fedjax_ssp.timing.lifecycle import limit_reached
@@ -79,7 +79,7 @@ def _outcome(run: Run) -> str | None:
     """A reason to stop that only an evaluation shows."""
     if not run.newest_rows:
         return None
-    target = run.config.stop.accuracy
-    if target is not None and any((row["accuracy"] or 0) >= target for row in run.newest_rows):
-        return "accuracy"
+    for goal in run.config.stop.goals():
+        if any(map(goal.is_met, run.newest_rows)):
+            return goal.score
     return "diverged" if run.journal.all_refused(run.experiment.workload.remaining(run.time)) else None

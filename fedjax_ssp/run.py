@@ -1,6 +1,7 @@
 """A run in progress: its parts, how far it has come, and what it comes to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,7 +11,8 @@ from fedjax_ssp.errors import InputError
 from fedjax_ssp.executors.choice import make_executor
 from fedjax_ssp.executors.executor import Executor
 from fedjax_ssp.models.trained import TrainedModel
-from fedjax_ssp.scoring.scorer import LocalScorer, Row, Scorer
+from fedjax_ssp.scoring.scorer import LocalScorer, Scorer
+from fedjax_ssp.scoring.tally import Row, curves
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.objective import FIXED_COLUMNS
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder
@@ -30,11 +32,24 @@ class Result:
     metrics: list[dict[str, Any]]  # the rows of metrics.csv
     summary: dict[str, Any]  # summary.json
     config: Config  # with every default filled in
+    by_device: list[dict[str, Any]] = field(default_factory=list)  # the rows of by_device.csv
+    _curves: dict[str, Any] = field(default_factory=dict, repr=False)  # for `figures`, as is the folder
+    _folder: Path | None = field(default=None, repr=False)
 
     @property
     def params(self) -> dict[str, Any]:
         """The final global model's parameters, as a nested dict of arrays."""
         return self.model.params
+
+
+def device_rows(experiment: Experiment, steps: list[Any], figures: dict[int, Row]) -> list[Row]:
+    """The rows of `by_device.csv`. A device with no test rows of its own has no figures."""
+    federation, columns = experiment.federation, dict.fromkeys(["loss", "accuracy", *experiment.task.objective.columns])
+    devices = zip(federation.names, federation.data.sizes.tolist(), steps, strict=True)
+    return [
+        {"device": name, "examples": examples, "steps": own_steps} | columns | figures.get(device, {})
+        for device, (name, examples, own_steps) in enumerate(devices)
+    ]
 
 
 class Run:
@@ -44,7 +59,7 @@ class Run:
         work, task = experiment.workload, experiment.task
         self.population_shares = experiment.federation.data.shares()
         self.ledger = Ledger(len(work.sizes), work.message_bytes)
-        columns = list(dict.fromkeys([*FIXED_COLUMNS, *task.objective.metrics]))
+        columns = list(dict.fromkeys([*FIXED_COLUMNS, *task.objective.columns]))
         self.journal = Journal(experiment.federation.names, columns, task.extra_work().compares_losses)
         self.time = -1
         self.newest_rows: list[Row] = []  # the evaluations that came in at this very time
@@ -79,6 +94,7 @@ class Run:
 
     def finish(self, stopped_by: str, wall_seconds: float) -> Result:
         experiment, journal, data = self.experiment, self.journal, self.experiment.federation.data
+        objective = experiment.task.objective
         self.write_events()
         self.start_evaluation()
         last = self.scorer.finished(wait=True)[-1]
@@ -90,6 +106,8 @@ class Run:
             "stopped_by": "diverged"
             if journal.counts["refused_updates"] == journal.counts["arrivals"] > 0
             else stopped_by,
+            "trainable_parameters": sum(leaf.size for leaf in jax.tree.leaves(experiment.task.start.params)),
+            "scores": list(objective.scores),
             **last,
             "slowest_quarter_accuracy": slowest_quarter,
             "slowest_quarter_data": its_data,
@@ -103,10 +121,14 @@ class Run:
             "wall_seconds": wall_seconds,
             "format_version": FORMAT_VERSION,
         }
+        trained = jax.device_get(self.executor.model()._replace(frozen={}))
         model = TrainedModel(
-            experiment.network, jax.device_get(self.executor.model()), experiment.task.objective.encoding
+            experiment.network, trained._replace(frozen=experiment.task.start.frozen), objective.encoding
         )
-        return Result(model, journal.rows, summary, self.config)
+        by_device = device_rows(experiment, self.ledger.steps_by_device(), self.scorer.by_device())
+        tally = self.scorer.tally()
+        drawn = curves(tally, objective.encoding.classes) if tally else {}
+        return Result(model, journal.rows, summary, self.config, by_device, drawn)
 
     def more_files(self) -> dict[str, str]:
         return {}

@@ -46,6 +46,10 @@ def as_spreadsheet_text(text: str) -> str:
     return "'" + text if risky else text
 
 
+def from_spreadsheet_text(cell: str) -> str:
+    return cell[1:] if as_spreadsheet_text(cell[1:]) == cell else cell
+
+
 def for_terminal(text: str) -> str:
     """Spell out the control codes with which a file could command a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda code: repr(code[0])[1:-1], text)

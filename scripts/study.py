@@ -10,6 +10,7 @@ from fedjax_ssp.cli.accelerators import set_up_jax
 from fedjax_ssp.cli.display import progress_bar
 from fedjax_ssp.config import read_toml
 from fedjax_ssp.report.formatting import number
+from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.studies.comparison import compare
 from fedjax_ssp.studies.standings import MANIFEST, Standings, median_and_range
 
@@ -51,7 +52,7 @@ def main() -> None:
     set_up_jax()
     for name in options.scenarios:
         with progress_bar(name) as progress:
-            compare(configs[name], None, SEEDS, options.out / name, progress)
+            compare(configs[name], None, UserCode(), None, SEEDS, options.out / name, progress)
     results = {name: Standings.read(options.out / name) for name in configs if (options.out / name / MANIFEST).exists()}
     if results:
         print_markdown(results, "time_to_target", number)

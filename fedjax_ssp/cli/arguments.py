@@ -44,7 +44,9 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     train.add_argument("--distributed", action="store_true", help="let JAX find the other hosts, as on a TPU pod")
 
     compare = add("compare", commands.compare, configured=True)
-    compare.add_argument("--methods", nargs="+", metavar="NAME", help="methods, or names from [compare.settings]")
+    compare.add_argument(
+        "--methods", nargs="+", metavar="NAME", help="methods, pooled, alone, or names from [compare.settings]"
+    )
     compare.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], metavar="N", help="default: 0 1 2")
     compare.add_argument("--out", type=Path, metavar="DIR", help="default: a new folder under runs/")
 
@@ -56,7 +58,13 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
     predict = add("predict", commands.predict, configured=False)
     predict.add_argument("folder", type=Path, metavar="DIR")
-    predict.add_argument("file", type=Path, metavar="FILE", help="a .csv or an .npz")
+    predict.add_argument("file", type=Path, metavar="FILE", help="a table or an .npz")
+    predict.add_argument("--probabilities", action="store_true", help="add a column p_LABEL for each class")
+    predict.add_argument("--keep", action="extend", nargs="+", default=[], metavar="COLUMN", help="copy these columns")
+
+    export = add("export", commands.export, configured=False)
+    export.add_argument("folder", type=Path, metavar="DIR")
+    export.add_argument("--out", type=Path, required=True, metavar="DIR", help="the adapter's folder")
 
     add("measure", commands.measure, configured=True)
 

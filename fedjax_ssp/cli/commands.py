@@ -25,6 +25,8 @@ from fedjax_ssp.studies.measuring import measure_step_seconds
 from fedjax_ssp.studies.replay import largest_difference
 from fedjax_ssp.transports import ray_cluster
 
+_MAX_SITES_SHOWN = 40
+
 
 def train(options: Namespace) -> None:
     """Train one model, or continue the run in --out."""
@@ -33,7 +35,7 @@ def train(options: Namespace) -> None:
         raise InputError("--out: several hosts need the name of a folder that they share")
     out = options.out or _new_folder()
     with display.progress_bar(options.config.method.name, shown=is_first_host()) as progress:
-        result = api.launch(options.config, None, UserCode(), out, progress)
+        result = api.launch(options.config, None, UserCode(), out, api.Watchers(progress))
     if is_first_host():
         display.print_table(None, summary_rows(result.summary))
         print(f"Saved in {out}")
@@ -44,13 +46,14 @@ def compare(options: Namespace) -> None:
     from fedjax_ssp.studies import comparison
 
     set_up_jax()
-    if options.config.runtime.engine == "ray":
-        ray_cluster.share_accelerators()
     out = options.out or _new_folder()
     with display.progress_bar("compare") as progress:
-        standings = comparison.compare(options.config, options.methods, options.seeds, out, progress)
+        standings = comparison.compare(options.config, None, UserCode(), options.methods, options.seeds, out, progress)
     print(standings.caption())
     display.print_table(*standings.table())
+    if sites := standings.site_table():
+        print(standings.site_caption())
+        display.print_table(sites[0], sites[1][:_MAX_SITES_SHOWN])
     print(f"Saved in {out}")
 
 
@@ -78,7 +81,17 @@ def predict(options: Namespace) -> None:
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # like every table that we read, whatever the locale
-    write_predictions(predict_file(load_model(options.folder, trust_code=options.trust_code), options.file), sys.stdout)
+    model, folder = load_model(options.folder, trust_code=options.trust_code), RunFolder(options.folder)
+    encoding, keys = folder.read_manifest()["encoding"], folder.read_config(False, keys=[]).data
+    write_predictions(
+        predict_file(model, encoding, keys, options.file, options.probabilities, options.keep), sys.stdout
+    )
+
+
+def export(options: Namespace) -> None:
+    """Write the adapters of a run with model.pretrained as PEFT loads them, and its head."""
+    load_model(options.folder).export_adapter(options.out)
+    print(f"Wrote {options.out}")
 
 
 def measure(options: Namespace) -> None:

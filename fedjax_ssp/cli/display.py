@@ -34,6 +34,7 @@ def progress_bar(title: str, shown: bool = True) -> Iterator[Progress]:
         # Started late, so that a refused run shows no bar.
         bar.start()
         score = f"accuracy {percent(row['accuracy'])}" if row.get("accuracy") else f"loss {number(row.get('loss'))}"
+        score = f"AUC {number(row['auc'])}" if row.get("auc") else score
         description = row.get("activity") or f"{title}, {score}"
         bar.update(
             task, description=for_terminal(description), total=None if fraction is None else 1, completed=fraction

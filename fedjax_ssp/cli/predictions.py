@@ -1,47 +1,80 @@
 """A trained model's predictions for a file."""
 
 import csv
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import jax
 import numpy as np
 
-from fedjax_ssp.data import table
+from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.dataset import checked_inputs
+from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.sources import TABLE_SUFFIXES, read_arrays
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.models.trained import TrainedModel
-from fedjax_ssp.tables import read_table
-from fedjax_ssp.text import as_spreadsheet_text, for_terminal, number_or_nan
+from fedjax_ssp.tables import Table, read_table
+from fedjax_ssp.text import as_spreadsheet_text, column_name, for_terminal, number_or_nan
+
+# A header, and the column's cells.
+Column = tuple[str, Any]
 
 
-def predict_file(model: TrainedModel, path: Path) -> np.ndarray:
+def predict_file(
+    model: TrainedModel, encoding: Encoding, keys: DataConfig, path: Path, probabilities: bool, keep: Sequence[str]
+) -> list[Column]:
+    x: Any
     if path.suffix.lower() == ".npz":
-        x = read_arrays(path, ["x"])["x"]
-        x = x if x.dtype.kind == "U" else checked_inputs(str(path), "x", x)
-    elif path.suffix.lower() in TABLE_SUFFIXES:
-        rows = read_table(path, model.columns or [])
-        numbered = rows.columns == [str(place) for place in range(len(rows.columns))]  # as pandas does
-        if not model.columns and not numbered and all(map(_is_number, rows.columns)):
-            raise InputError(f"{path}: the first line holds numbers; put a header line above it")
-        # Without names to go by, every column but the usual two is a feature, in order.
-        x = table.features(rows, model.columns or [name for name in rows.columns if name not in ("label", "device")])
+        if keep:
+            raise InputError(f"--keep: needs a table, and {path} is none")
+        x, kept = read_arrays(path, ["x"])["x"], []
+        x = x if x.dtype.kind == "U" or encoding.table else checked_inputs(str(path), "x", x)
+    elif path.suffix.lower() in (*TABLE_SUFFIXES, ".test"):
+        rows = _read_rows(path, encoding, keys, keep)
+        x = rows if encoding.table or encoding.text_column else _numbers(rows, encoding.columns)
+        kept = [(name, rows.cells[column_name(name)].tolist()) for name in keep]
     else:
-        raise InputError(f"{path}: expected a .csv or an .npz")
+        raise InputError(f"{path}: expected a table ({', '.join(TABLE_SUFFIXES)}) or an .npz")
     try:
-        return model.predict(x)
+        outputs = model.outputs(x)
     except InputError as error:
-        raise InputError(f"{path}: {error}") from error
+        raise error if str(error).startswith(str(path)) else InputError(f"{path}: {error}") from None
+    cells = np.hstack([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(encoding.decode(outputs))]).T
+    columns = kept + [("prediction" if len(cells) == 1 else f"prediction_{at}", one) for at, one in enumerate(cells)]
+    if probabilities:
+        if (chances := encoding.probabilities(outputs)) is None or chances.ndim != 2:
+            raise InputError("--probabilities: needs a model that gives each example one class")
+        columns += [(f"p_{label}", one) for label, one in zip(encoding.classes or (), chances.T, strict=True)]
+    return columns
+
+
+def _read_rows(path: Path, encoding: Encoding, keys: DataConfig, keep: Sequence[str]) -> Table:
+    """A file with no header has the columns of the training data, with or without the label."""
+    features = encoding.columns or ([encoding.text_column] if encoding.text_column else [])
+    header = encoding.header or []
+    headers = [header, [name for name in header if name != column_name(keys.label_column)]] if header else []
+    rows = read_table(path, [*features, *map(column_name, keep)], headers=headers)
+    if absent := [name for name in keep if column_name(name) not in rows.columns]:
+        raise InputError(f"--keep: {path} has no column {absent[0]}")
+    return rows
+
+
+def _numbers(rows: Table, names: list[str] | None) -> np.ndarray:
+    numbered = rows.columns == [str(place) for place in range(len(rows.columns))]  # as pandas does
+    if not names and not numbered and all(map(_is_number, rows.columns)):
+        raise InputError(f"{rows.path}: the first line holds numbers; put a header line above it")
+    # Without names to go by, every column but the usual two is a feature, in order.
+    names = names or [name for name in rows.columns if name not in ("label", "device")]
+    return np.stack([rows.numbers(name) for name in names], axis=1)
 
 
 def _is_number(name: str) -> bool:
     return not np.isnan(number_or_nan(name.replace("_", "-").replace(",", ".")))
 
 
-def write_predictions(predictions: np.ndarray, file: TextIO) -> None:
-    rows = np.hstack([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(predictions)])
+def write_predictions(columns: Sequence[Column], file: TextIO) -> None:
     shown = for_terminal if file.isatty() else str
-    writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(["prediction"] if rows.shape[1] == 1 else [f"prediction_{at}" for at in range(rows.shape[1])])
-    writer.writerows([shown(as_spreadsheet_text(str(cell))) for cell in row] for row in rows)
+    headers, cells = zip(*columns, strict=True)
+    for row in [headers, *zip(*cells, strict=True)]:
+        csv.writer(file, lineterminator="\n").writerow([shown(as_spreadsheet_text(str(cell))) for cell in row])

@@ -14,7 +14,14 @@ from fedjax_ssp.errors import InputError
 from fedjax_ssp.paths import local_path
 
 _NAMED_SOURCES = ("digits", "fashion_mnist", "shakespeare")
-_PATH_KEYS = ("data.source", "fleet.table", "fleet.availability", "model.start_from", "runtime.module_folder")
+_PATH_KEYS = (
+    "data.source",
+    "data.test",
+    "fleet.table",
+    "fleet.availability",
+    "model.start_from",
+    "runtime.module_folder",
+)
 _ALTERNATIVES = {"local.steps": "local.epochs", "local.epochs": "local.steps"}
 _INCOMPLETE = "This file alone does not repeat its run, which was given these from Python: "
 _MAX_NESTING = 20
@@ -96,6 +103,8 @@ def _merge(keys: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]
 
 def _anchor_paths(keys: dict[str, Any], folder: Path) -> dict[str, Any]:
     def is_path(key: str, value: Any) -> bool:
+        if key == "model.pretrained" and isinstance(value, str):
+            return value.startswith((".", "~", "/")) or local_path(value, key, folder).is_dir()
         if key not in _PATH_KEYS or not isinstance(value, str):
             return False
         return key != "data.source" or not (value in _NAMED_SOURCES or value.startswith("tfds:"))

@@ -1,6 +1,7 @@
 """Every key, with its type, limits and default. The docstrings are also the help of the flags."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import tomli_w
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -28,6 +29,22 @@ def _as_in_a_file(table: Any) -> Any:
     return plain
 
 
+def _as_texts(given: Any) -> Any:
+    """`positive = 1` and `positive = [1]` mean `["1"]`."""
+    several = given if isinstance(given, list | tuple | set | range) or getattr(given, "ndim", 0) > 0 else [given]
+    return [str(one) if isinstance(one, int | float) or hasattr(one, "dtype") else one for one in several]
+
+
+def _joined(names: Any) -> Any:
+    return ",".join(map(str, names)) if isinstance(names, list | tuple) else names
+
+
+def _with_text_keys(table: Any) -> Any:
+    return {str(key): value for key, value in table.items()} if isinstance(table, dict) else table
+
+
+Score = Literal["auc", "f1", "precision", "recall", "balanced_accuracy", "r2"]
+Texts = Annotated[list[str], BeforeValidator(_as_texts)]
 Options = Annotated[dict[str, Any], BeforeValidator(_as_in_a_file)]
 _Number = BeforeValidator(_refuse_boolean)
 Count = Annotated[int, Field(ge=1, le=10**9), _Number]
@@ -36,6 +53,7 @@ Devices = Annotated[int, Field(ge=1, le=MAX_DEVICES), _Number]
 Positive = Annotated[float, Field(gt=0), _Number]
 NonNegative = Annotated[float, Field(ge=0), _Number]
 Share = Annotated[float, Field(ge=0, lt=1), _Number]
+UpToOne = Annotated[Positive, Field(le=1)]
 Million = Annotated[int, Field(ge=1, le=10**6), _Number]
 Widths = Annotated[
     list[Count], Field(max_length=1000), BeforeValidator(lambda one: [one] if isinstance(one, int) else one)
@@ -52,7 +70,9 @@ class DataConfig(Section):
     """The examples, and how they are spread over the devices."""
 
     source: str = "digits"
-    """digits, fashion_mnist, shakespeare, tfds:NAME, or the path of an .npz, a .csv or a LEAF file or folder."""
+    """digits, fashion_mnist, shakespeare, tfds:NAME, a table, a folder with a table a device, an .npz, or LEAF data."""
+    test: str | None = None
+    """Test examples of their own, in the form of data.source. Default: its test part, else data.test_share."""
     devices: Devices | None = None
     """Number of devices. Default: what the data or the fleet table names, else 20."""
     partition: Literal["iid", "dirichlet", "labels", "by_speed"] = "iid"
@@ -62,21 +82,33 @@ class DataConfig(Section):
     labels_per_device: Count = 2
     """Labels on each device under the labels partition."""
     label_column: str = "label"
-    """The label's column in a .csv, or its feature in a TFDS set."""
+    """The label's column in a table, or its feature in a TFDS set."""
     device_column: str | None = None
-    """The device's column or TFDS feature. Default: a .csv column called device, if there is one."""
+    """The device's column or TFDS feature. Default: a table's column called device, if there is one."""
     ignore_columns: list[str] = []
-    """Columns of a .csv that are not features."""
-    input_feature: str | None = None
-    """The input's feature in a TFDS set. Default: the set's own supervised input."""
-    task: Literal["auto", "classification", "regression"] = "auto"
-    """auto takes text and whole numbers as classes, and other numbers as regression targets."""
+    """Columns of a table that are not features."""
+    columns: Texts = []
+    """The names of all the columns, in order, for tables with no header."""
+    categories: Texts = []
+    """Columns that are categories though they hold numbers, or look like ids."""
+    text_column: str | None = None
+    """The column that model.pretrained reads."""
+    max_tokens: Annotated[Count, Field(ge=3, le=2**16)] = 64
+    """Each text is cut or padded to this many tokens."""
+    input_feature: Annotated[str | None, BeforeValidator(_joined)] = None
+    """The input's features in a TFDS set, as a,b. Default: its supervised input, else all the others."""
+    task: Literal["auto", "classification", "regression", "next_token"] = "auto"
+    """auto takes text and whole numbers as classes, and other numbers as targets. next_token is for GPT-2."""
+    positive: Texts = []
+    """These labels are the positive class, and all others the negative."""
+    class_weights: Annotated[Literal["balanced"] | dict[str, Positive] | None, BeforeValidator(_with_text_keys)] = None
+    """balanced, or the weights of some labels in the training loss, as ill=5."""
     test_share: Annotated[Share, Field(gt=0)] = 0.2
     """Share of each device's examples held out for testing, where the data has no test part."""
     validation_share: Share | None = None
     """Share of each device's training examples held out for validation. Default: 0.05 where needed, else 0."""
     standardise: bool | None = None
-    """Give each feature or channel, and a regression's target, mean 0 and deviation 1. Default: for a .csv only."""
+    """Give each feature or channel, and a regression's target, mean 0 and deviation 1. Default: for tables only."""
     pool: Count = 1
     """Average images over squares of this many pixels a side."""
     augment: list[str] = []
@@ -104,6 +136,12 @@ class ModelConfig(Section):
     """More package.module:function of (outputs, labels), each a column of metrics.csv."""
     frozen: list[str] = []
     """Patterns of parameter paths that are not trained, such as Dense_0/*."""
+    trainable: list[str] = []
+    """Patterns of the only parameter paths that are trained, such as *lora*. model.frozen wins."""
+    pretrained: str | None = None
+    """A BERT or GPT-2 model, by its hub name or folder, in place of model.name. It stays frozen."""
+    lora_rank: Annotated[Natural, Field(le=1024)] = 4
+    """Rank of the adapters on the pretrained model's attention; 0 trains the head alone."""
     start_from: str | None = None
     """A run folder whose final model gives the first parameters."""
 
@@ -209,6 +247,22 @@ class MethodConfig(Section):
     """Settings of your own method."""
 
 
+class Goal(NamedTuple):
+    """A value for a column of the metrics to reach. Only the loss is better when lower."""
+
+    score: str
+    value: float
+
+    def shortfall(self, row: Mapping[str, Any]) -> float:
+        now = row.get(self.score)
+        if now is None or now != now:
+            return float("inf")
+        return now - self.value if self.score == "loss" else self.value - now
+
+    def is_met(self, row: Mapping[str, Any]) -> bool:
+        return self.shortfall(row) <= 0
+
+
 class StopConfig(Section):
     """The first limit that is reached ends the run. With none given, 1,000 updates."""
 
@@ -216,8 +270,25 @@ class StopConfig(Section):
     """Virtual seconds."""
     updates: Count | None = None
     """Regular updates applied by the server."""
-    accuracy: Annotated[Positive, Field(le=1)] | None = None
+    accuracy: UpToOne | None = None
     """Accuracy seen at an evaluation, from 0 to 1."""
+    auc: UpToOne | None = None
+    """Area under the ROC curve."""
+    f1: UpToOne | None = None
+    """F1 score."""
+    precision: UpToOne | None = None
+    """Precision."""
+    recall: UpToOne | None = None
+    """Recall."""
+    balanced_accuracy: UpToOne | None = None
+    """The mean of the classes' recalls."""
+    r2: UpToOne | None = None
+    """Share of a regression target's variance that is explained."""
+    loss: Annotated[float, _Number] | None = None
+    """A loss as low as this."""
+
+    def goals(self) -> list[Goal]:
+        return [Goal(*pair) for pair in self.model_dump(exclude={"time", "updates"}, exclude_none=True).items()]
 
 
 class EvalConfig(Section):
@@ -227,6 +298,8 @@ class EvalConfig(Section):
     """Virtual seconds between evaluations. Default: the slowest device's job time."""
     split: Literal["test", "validation"] = "test"
     """The examples to evaluate on."""
+    scores: Annotated[list[Score], BeforeValidator(_as_texts)] = []
+    """More columns of metrics.csv, each over the whole test set. A table with two classes has auc anyway."""
     tensorboard: bool = False
     """Also write the metrics for TensorBoard."""
 
@@ -274,9 +347,11 @@ class CompareConfig(Section):
     """Read by the compare command alone."""
 
     methods: list[str] = ["nowait_ssp", "ssp", "fedavg", "fedbuff"]
-    """What to compare where --methods is not given."""
-    target: Annotated[Positive, Field(le=1)] | None = None
-    """The accuracy to reach. Default: stop.accuracy, else the highest that every run reached."""
+    """What to compare where --methods is not given; also pooled and alone."""
+    score: Literal["accuracy", "loss", Score] | None = None
+    """What the methods race on. Default: the score in [stop], else accuracy."""
+    target: Positive | None = None
+    """The score to reach. Default: that in [stop], else the best that every run reached."""
     trials: Million = 12
     """Tuning trials for each method."""
     tuning_seeds: list[Natural] = [1000]
@@ -285,6 +360,12 @@ class CompareConfig(Section):
     """For each method, keys that differ from the rest of the file."""
     search: dict[str, dict[str, Any]] = {}
     """For each method, or for all, the values to try for a key: a list, or {low, high}."""
+
+    @model_validator(mode="after")
+    def _target_fits_score(self) -> Self:
+        if self.target and self.target > 1 and self.score != "loss":
+            raise ValueError("compare.target must be at most 1, unless compare.score is loss")
+        return self
 
 
 class Config(Section):
@@ -302,6 +383,15 @@ class Config(Section):
     runtime: RuntimeConfig = RuntimeConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     compare: CompareConfig = CompareConfig()
+
+    def replace(self, **sections: Any) -> "Config":
+        """A copy with some keys changed and the others kept: `config.replace(seed=1, local={"steps": 10})`."""
+        from fedjax_ssp.config.files import with_keys
+
+        dumped = {
+            name: keys.model_dump(exclude_unset=True) for name, keys in sections.items() if isinstance(keys, Section)
+        }
+        return with_keys(self, sections | dumped)
 
     def __init__(self, **sections: Any) -> None:
         try:

@@ -4,16 +4,18 @@ import hashlib
 import re
 import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedjax_ssp.config import MAX_DEVICES
+from fedjax_ssp.data.packing import Layout, describe, is_tree, pack
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.text import column_name
 
-FROM_ARRAYS = "from_arrays"
+FROM_ARRAYS, FROM_FRAME = "from_arrays", "from_frame"
 _MAX_NAME_LENGTH = 1000
 
 
@@ -35,11 +37,20 @@ class Dataset:
     origin: str = "the data"
     columns: list[str] | None = None  # the features' names, in a table
     alphabet: str | None = None  # for text; a character's code is its place here plus 1, and 0 is any other
-    label_numbers: dict[str, float] = field(default_factory=dict)  # in a .csv whose labels are all numbers
+    label_numbers: dict[str, float] = field(default_factory=dict)  # in a table whose labels are all numbers
     digests: list[str] = field(default_factory=list)  # of the devices' own files, if this only stands in for them
+    # In a table's `x`, a category is its place in these lists, and a gap is NaN.
+    categories: dict[str, list[str]] = field(default_factory=dict)
+    left_out: dict[str, str] = field(default_factory=dict)  # columns, with the reason
+    header: list[str] | None = None  # of a table that has none itself
+    typed_labels: dict[str, Any] = field(default_factory=dict)  # a data frame's labels, by their text
+    text_column: str | None = None
+    vocabulary: int | None = None  # of the pretrained model, whose token ids `x` then holds
+    x_layout: Layout | None = None  # where pytrees are packed
+    y_layout: Layout | None = None
 
     @property
-    def is_csv(self) -> bool:
+    def is_table(self) -> bool:
         return self.columns is not None and self.origin != FROM_ARRAYS
 
     def device_names(self) -> list[str] | None:
@@ -49,6 +60,8 @@ class Dataset:
 
     def digest(self) -> str:
         digest = hashlib.sha256("".join(self.digests).encode())
+        if self.categories or self.x_layout or self.y_layout:
+            digest.update(repr((self.categories, self.x_layout, self.y_layout)).encode())
         for array in (*self.train, *(self.test or ())):
             if array is not None:
                 digest.update(f"{array.dtype.str}{array.shape}".encode())
@@ -67,7 +80,7 @@ def natural_order(names: Iterable[str]) -> list[str]:
 
 
 def from_arrays(x: Any, y: Any, *, device: Any = None, test: tuple[Any, Any] | None = None) -> Dataset:
-    """Make a data set from arrays with one entry an example.
+    """Make a data set from arrays with one entry an example. `x` and `y` may be pytrees of such arrays.
 
     Floats are used as given, and uint8 images are scaled to [0, 1]. `device` gives each example's
     device id; without it `data.partition` decides. Without `test`, a share of each device's
@@ -98,8 +111,9 @@ def _frame_columns(x: Any) -> list[str] | None:
 
 def checked(data: Dataset) -> Dataset:
     """Refuse what cannot be trained on, naming the array and the row."""
-    train = _checked_part(data.origin, data.train, "")
-    test = None if data.test is None else _checked_part(data.origin, data.test, "_test")
+    data = _packed(data)
+    train = _checked_part(data, data.train, "")
+    test = None if data.test is None else _checked_part(data, data.test, "_test")
     if test is not None:
         for name, ours, theirs in zip("xy", train, test, strict=False):
             assert ours is not None and theirs is not None
@@ -111,7 +125,25 @@ def checked(data: Dataset) -> Dataset:
             raise InputError(f"{data.origin}: one of y and y_test holds text, and the other numbers")
     if train.device is not None and len(np.unique(train.device)) > MAX_DEVICES:
         raise InputError(f"{data.origin}: more devices than the limit of {MAX_DEVICES:,}")
-    return Dataset(train, test, data.origin, data.columns, data.alphabet, data.label_numbers)
+    return replace(data, train=train, test=test)
+
+
+def _packed(data: Dataset) -> Dataset:
+    train, test, layouts = data.train._asdict(), data.test and data.test._asdict(), {}
+    for name, other in ("xy", "yx"):
+        if is_tree(getattr(data.train, name), getattr(data.train, other)):
+            train[name], layouts[name] = pack(data.origin, name, train[name], partial(_as_array, data.origin))
+            if test:
+                test[name] = packed_like(data.origin, f"{name}_test", test[name], layouts[name])
+    packed = {f"{name}_layout": layout for name, layout in layouts.items()}
+    return replace(data, train=Examples(**train), test=Examples(**test) if test else None, **packed)  # type: ignore[arg-type]
+
+
+def packed_like(origin: str, name: str, tree: Any, layout: Layout) -> np.ndarray:
+    rows, own = pack(origin, name, tree, partial(_as_array, origin))
+    if describe(own) != describe(layout):
+        raise InputError(f"{origin}: an example of {name} is {describe(own)}, but must be {describe(layout)}")
+    return rows
 
 
 def checked_inputs(origin: str, name: str, values: Any) -> np.ndarray:
@@ -121,7 +153,8 @@ def checked_inputs(origin: str, name: str, values: Any) -> np.ndarray:
     return x[:, None] if x.ndim == 1 else x
 
 
-def _checked_part(origin: str, part: Examples, suffix: str) -> Examples:
+def _checked_part(data: Dataset, part: Examples, suffix: str) -> Examples:
+    origin = data.origin
     for name, values in (("y", part.y), ("device", part.device)):
         # NumPy would give every example the room of the longest.
         may_be_text = values is not None and getattr(values, "dtype", np.dtype(object)).kind == "O"
@@ -131,7 +164,11 @@ def _checked_part(origin: str, part: Examples, suffix: str) -> Examples:
             and any(isinstance(one, str) and one[_MAX_NAME_LENGTH:] for one in values)
         ):
             raise InputError(f"{origin}: {name}{suffix} holds text of more than {_MAX_NAME_LENGTH:,} characters")
-    x, y = checked_inputs(origin, f"x{suffix}", part.x), _as_array(origin, f"y{suffix}", part.y)
+    try:
+        x = part.x if data.is_table else checked_inputs(origin, f"x{suffix}", part.x)
+    except InputError as error:
+        raise InputError(f"{error}. from_frame takes text and gaps.") if data.columns else error from None
+    y = _as_array(origin, f"y{suffix}", part.y)
     device = None if part.device is None else _as_array(origin, f"device{suffix}", part.device)
     for name, array in ((f"y{suffix}", y), (f"device{suffix}", device)):
         if array is not None and len(array) != len(x):

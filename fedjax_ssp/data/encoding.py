@@ -1,12 +1,14 @@
 """The way from the user's features and labels to the model's, and back."""
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from fedjax_ssp.data.labels import meaning
+from fedjax_ssp.data.columns import Agreement, Column, expanded
+from fedjax_ssp.data.labels import IGNORED, is_among, meaning
+from fedjax_ssp.data.packing import Layout, unpack
 
 _ROWS_AT_ONCE = 4096
 
@@ -29,6 +31,15 @@ class Encoding:
     target_mean: float = 0.0
     target_deviation: float = 1.0
     cutoff: float = 0.0  # above which a single output means the second class: 0 for a logit, 0.5 for a probability
+    table: list[Column] | None = None  # how each of `columns` becomes features
+    left_out: dict[str, str] = field(default_factory=dict)  # columns, with the reason
+    header: list[str] | None = None  # of tables that have none themselves
+    text_column: str | None = None
+    positive: list[str] | None = None  # the labels of the second of two classes
+    class_weights: list[float] | None = None
+    ignores_labels: bool = False  # those of some tokens are `IGNORED`
+    x_layout: Layout | None = None  # where pytrees are packed
+    y_layout: Layout | None = None
 
     @property
     def outputs(self) -> int:
@@ -41,20 +52,28 @@ class Encoding:
 
     def store(self, x: np.ndarray) -> np.ndarray:
         """The inputs as an accelerator keeps them."""
-        if self.finishes_pixels:
+        if self.finishes_pixels or self.x_layout:
             return x
         if self.tokens is not None and (x.dtype.kind != "f" or not (x % 1).any()):
             return x.astype(np.int32, copy=False)
-        if self.pool == 1 and self.mean is None:
+        if self.pool == 1 and self.mean is None and not self.table:
             return x.astype(np.float32, copy=False)
-        # In float64, so that a feature with a large offset keeps its digits.
-        return np.concatenate([self._standardise(self.scaled(part)).astype(np.float32) for part in in_parts(x)])
+        # In float64, so that a feature with a large offset keeps its digits. A gap becomes 0, which is the mean.
+        parts = (self._standardise(self.scaled(part)).astype(np.float32) for part in in_parts(x))
+        return np.concatenate([np.nan_to_num(part, copy=False) for part in parts])
 
     def finish(self, x: Any) -> Any:
         """The model's inputs, from stored ones. Works on JAX arrays."""
+        if self.x_layout:
+            return unpack(self.x_layout, x, scale_images=True)
         return self._standardise(x.astype(np.float32) / 255) if self.finishes_pixels else x
 
+    def finish_labels(self, y: Any) -> Any:
+        return unpack(self.y_layout, y) if self.y_layout else y
+
     def scaled(self, x: np.ndarray) -> np.ndarray:
+        if self.table:
+            return expanded(self.table, x.astype(float))
         if self.pool > 1:
             height, width = (side - side % self.pool for side in x.shape[1:3])
             corners = itertools.product(range(self.pool), repeat=2)
@@ -74,12 +93,21 @@ class Encoding:
 
     def encode_labels(self, y: np.ndarray, numbers: dict[str, float]) -> np.ndarray:
         y = y.reshape(len(y), *self.label_shape)
+        if self.y_layout:
+            return y
         if self.classes is None:
             return np.array([numbers[label] for label in y] if numbers else y, np.float32)
         code = {key: place for spell in (meaning, str) for place, key in enumerate(map(spell, self.classes))}
         labels, places = np.unique(y, return_inverse=True)
-        codes = [code[str(label) if str(label) in code else meaning(label)] for label in labels.tolist()]
-        return np.array(codes, np.int32)[places].reshape(y.shape)
+
+        def code_of(label: Any) -> int:
+            if self.ignores_labels and label == IGNORED:
+                return IGNORED
+            if self.positive:
+                return is_among(label, self.positive)
+            return code[str(label) if str(label) in code else meaning(label)]
+
+        return np.array([code_of(label) for label in labels.tolist()], np.int32)[places].reshape(y.shape)
 
     def class_indices(self, outputs: Any) -> Any:
         """Each label's predicted class, or None if the outputs do not score the classes. Works on JAX arrays."""
@@ -92,12 +120,30 @@ class Encoding:
             return (outputs.reshape(labels) > self.cutoff).astype(np.int32)
         return None
 
+    def probabilities(self, outputs: np.ndarray) -> np.ndarray | None:
+        """With the classes on the last axis, or None if the outputs do not score them."""
+        if not self.classes or (indices := self.class_indices(outputs)) is None:
+            return None
+        logits = outputs.astype(float)
+        if outputs.size == indices.size and len(self.classes) == 2:
+            second = logits.reshape(*indices.shape, 1)
+            if self.cutoff:
+                return np.concatenate([1 - second, second], axis=-1).clip(0, 1)
+            logits = np.concatenate([np.zeros_like(second), second], axis=-1)
+        logits = logits[..., : len(self.classes)]
+        odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
+        return odds / odds.sum(axis=-1, keepdims=True)
+
+    def are_targets(self, outputs: Any) -> bool:
+        """Whether the outputs predict a regression's labels."""
+        has_their_shape = hasattr(outputs, "shape") and np.prod(outputs.shape[1:]) == self.outputs
+        return bool(self.classes is None and not self.y_layout and has_their_shape)
+
     def decode(self, outputs: Any) -> Any:
         """Outputs that are neither classes nor targets stay as they are."""
         if (indices := self.class_indices(outputs)) is not None:
             return np.array(self.classes)[indices]
-        are_targets = self.classes is None and hasattr(outputs, "shape") and outputs[0].size == self.outputs
-        return outputs.reshape(len(outputs), *self.label_shape) if are_targets else outputs
+        return outputs.reshape(len(outputs), *self.label_shape) if self.are_targets(outputs) else outputs
 
 
 def in_parts(x: np.ndarray) -> list[np.ndarray]:
@@ -122,6 +168,12 @@ def pooled(means_and_variances: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarr
 
 def with_scaling(encoding: Encoding, mean: np.ndarray, variance: np.ndarray) -> Encoding:
     return replace(encoding, mean=mean.tolist(), deviation=_deviation(mean, variance).tolist(), tokens=None)
+
+
+def with_columns(encoding: Encoding, agreed: Agreement) -> Encoding:
+    names = [column.name for column in agreed.table]
+    encoding = replace(encoding, table=agreed.table, left_out=agreed.left_out, columns=names, input_shape=(len(names),))
+    return with_scaling(encoding, *agreed.mean_and_variance) if agreed.mean_and_variance else encoding
 
 
 def target_mean_and_variance(encoding: Encoding, y: np.ndarray, own_loss: bool) -> tuple[float, float] | None:

@@ -1,23 +1,30 @@
 """A data set spread over a fleet, encoded for the model."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+import psutil
 
 from fedjax_ssp.config import DataConfig
+from fedjax_ssp.data.columns import agree_on_columns, recoded, summarise
 from fedjax_ssp.data.dataset import Dataset, Examples
 from fedjax_ssp.data.encoding import (
     Encoding,
     mean_and_variance,
     target_mean_and_variance,
+    with_columns,
     with_scaling,
     with_target_scaling,
 )
-from fedjax_ssp.data.labels import find_classes
+from fedjax_ssp.data.labels import class_weights, find_classes, has_ignored_labels
 from fedjax_ssp.data.partition import hold_out, partition
 from fedjax_ssp.errors import InputError
 
 PROBE_EXAMPLES = 4
+# A summary of summaries is the same however the rows are grouped, so very many small devices may share one.
+_MAX_SUMMARIES = 64
 
 
 @dataclass(frozen=True)
@@ -61,10 +68,10 @@ class FederatedData:
 
 
 def federate(
-    data: Dataset, config: DataConfig, step_seconds: np.ndarray, seed: int, own_loss: bool, classes: list | None = None
+    data: Dataset, config: DataConfig, step_seconds: np.ndarray, seed: int, own_loss: bool, kept: Mapping[str, Any]
 ) -> FederatedData:
-    encoding = find_encoding(data, config, own_loss)
-    encoding = replace(encoding, classes=classes) if classes and encoding.classes else encoding
+    """`kept` are fields of the encoding that an earlier run has settled."""
+    encoding = replace(find_encoding(data, config, own_loss), **kept)
     y = encoding.encode_labels(data.train.y, data.label_numbers)
     index = {name: device for device, name in enumerate(data.device_names() or ())}
     owner = _owners(data.train, index)
@@ -72,21 +79,51 @@ def federate(
         owner = partition(config, y, step_seconds, np.random.default_rng([seed, 1]))
 
     rows, test_rows, validation_rows = split_rows(owner, data, config, seed)
-    if config.standardise:
+    sizes = np.bincount(owner[rows])
+    if data.is_table:
+        encoding = encoding if encoding.table else _with_columns(encoding, data, config, rows, sizes)
+    elif config.standardise:
         encoding = with_scaling(encoding, *mean_and_variance(encoding, data.train.x[rows]))
-        if targets := target_mean_and_variance(encoding, y[rows], own_loss):
-            encoding = with_target_scaling(encoding, *targets)
+    if config.standardise and (targets := target_mean_and_variance(encoding, y[rows], own_loss)):
+        encoding = with_target_scaling(encoding, *targets)
+    if config.class_weights:
+        of_class = np.bincount(y[rows], minlength=encoding.outputs)
+        encoding = replace(encoding, class_weights=class_weights(config.class_weights, encoding.classes, of_class))
 
-    whole = Examples(encoding.store(data.train.x), y, owner)
+    whole = Examples(stored(data, data.train.x, encoding), y, owner)
     if data.test is None:
         test = whole.take(np.asarray(test_rows))
     else:
         test_y = encoding.encode_labels(data.test.y, data.label_numbers)
-        test = Examples(encoding.store(data.test.x), test_y, _owners(data.test, index))
+        test = Examples(stored(data, data.test.x, encoding), test_y, _owners(data.test, index))
     validation = None if validation_rows is None else whole.take(validation_rows)
     counts = len(y) + (0 if data.test is None else len(test.x)), len(test.x)
-    sizes = np.bincount(owner[rows])
     return FederatedData(whole.x, y, rows, sizes, test, validation, encoding, data.test is None, *counts)
+
+
+def stored(data: Dataset, x: np.ndarray, encoding: Encoding) -> np.ndarray:
+    """Some of the data's inputs, as an accelerator keeps them."""
+    if encoding.table and data.columns:
+        if 8 * len(x) * sum(column.width for column in encoding.table) > psutil.virtual_memory().total:
+            widest = max(encoding.table, key=lambda column: column.width)
+            raise InputError(
+                f"{data.origin}: a feature for each category does not fit in memory; {widest.name} alone makes "
+                f"{widest.width:,}. Put it in data.ignore_columns."
+            )
+        x = recoded(x, data.columns, data.categories, encoding.table)
+    return encoding.store(x)
+
+
+def _with_columns(
+    encoding: Encoding, data: Dataset, config: DataConfig, rows: np.ndarray, sizes: np.ndarray
+) -> Encoding:
+    fewest, step = 1 if config.standardise else None, -(-len(sizes) // _MAX_SUMMARIES)
+    summaries = {
+        str(number): summarise(data.train.x[own], data.columns or [], data.categories, data.left_out, fewest)
+        for number, own in enumerate(np.split(rows, np.cumsum(sizes)[step - 1 : -1 : step]))
+    }
+    # The reader has judged the columns already, on more rows.
+    return with_columns(encoding, agree_on_columns(summaries, declared=list(data.categories)))
 
 
 def split_rows(
@@ -114,15 +151,33 @@ def find_encoding(data: Dataset, config: DataConfig, own_loss: bool) -> Encoding
     x, y = data.train.x, data.train.y
     if config.pool > 1 and (x.ndim < 3 or config.pool > min(x.shape[1:3])):
         raise InputError(f"data.pool: needs images of at least {config.pool} pixels a side, not {x.shape[1:]}")
-    classes = find_classes(data, config.task, own_loss)
-    pixels, tokens = x.dtype == np.uint8, None
+    if (data.x_layout or data.vocabulary) and (config.standardise or config.pool > 1):
+        raise InputError("data.standardise, data.pool: need inputs that are one array of numbers")
+    classes = find_classes(data, config, own_loss)
+    pixels, tokens = x.dtype == np.uint8 and not data.x_layout, data.vocabulary
     if data.alphabet is not None:
         tokens = len(data.alphabet) + 1
-    elif x.dtype.kind in "iu" and not pixels and config.pool == 1:
+    elif x.dtype.kind in "iu" and x.dtype != np.uint8 and config.pool == 1 and not tokens:
         parts = [x] if data.test is None else [x, data.test.x]
         if all(part.dtype.kind in "iu" and part.min() >= 0 and part.max() < 2**31 - 1 for part in parts):
             tokens = max(int(part.max()) for part in parts) + 1
     label_shape = () if classes and y[0].size == 1 else y.shape[1:]
+    if config.class_weights and (not classes or label_shape):
+        raise InputError("data.class_weights: needs one class label an example")
     return Encoding(
-        classes, x.shape[1:], label_shape, pixels, tokens, config.pool, columns=data.columns, alphabet=data.alphabet
+        classes,
+        x.shape[1:],
+        label_shape,
+        pixels,
+        tokens,
+        config.pool,
+        positive=config.positive or None,
+        ignores_labels=bool(classes)
+        and (
+            config.task == "next_token" or any(has_ignored_labels(part.y) for part in (data.train, data.test) if part)
+        ),
+        **{
+            name: getattr(data, name)
+            for name in ("columns", "alphabet", "header", "text_column", "x_layout", "y_layout")
+        },
     )

@@ -18,13 +18,15 @@ _Users = dict[str, list[tuple[Path, list, list]]]
 _MAX_TEXT = 10_000
 
 
-def read(path: Path) -> Dataset:
+def read(path: Path, test_path: Path | None = None) -> Dataset:
     if path.is_dir():
         train, test = _users(sorted(path.glob("train/*.json"))), _users(sorted(path.glob("test/*.json")))
         if not train:
             raise InputError(f"{path}: a LEAF folder needs examples in train/*.json")
     else:
         train, test = _users([path]), {}
+    if test_path:
+        test = _users(sorted(test_path.glob("test/*.json")) if test_path.is_dir() else [test_path])
     for user, entries in train.items():
         if not any(x for _, x, _ in entries):
             raise InputError(f"{entries[0][0]}: device {user!r} has no examples")

@@ -3,45 +3,96 @@
 import logging
 import zipfile
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from fedjax_ssp.config import Config, DataConfig
+from fedjax_ssp import hub
+from fedjax_ssp.config import Config
 from fedjax_ssp.data import builtin, leaf, tfds
 from fedjax_ssp.data.dataset import Dataset, Examples, checked
+from fedjax_ssp.data.frames import Frames
+from fedjax_ssp.data.packing import unpack
+from fedjax_ssp.data.tokens import token_rows
 from fedjax_ssp.errors import InputError, suggest
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".parquet", ".xlsx")
 _BUILT_IN = {"digits": builtin.digits, "fashion_mnist": builtin.fashion_mnist, "shakespeare": builtin.shakespeare}
 _MAX_ARRAY_BYTES = 64 * 2**30
 _NPZ_ARRAYS = ("x", "y", "device", "x_test", "y_test")
+# As Keras and MedMNIST write them.
+_NPZ_ALIASES = {"x_train": "x", "y_train": "y", "train_images": "x", "train_labels": "y"}
+_NPZ_ALIASES |= {"test_images": "x_test", "test_labels": "y_test"}
 _log = logging.getLogger(__name__)
 
 
 def load_data(config: Config) -> Dataset:
     """Read the data that `config.data.source` names."""
-    return checked(_read(config.data))
+    return _for_model(checked(_read(config)), config)
 
 
-def _read(config: DataConfig) -> Dataset:
-    if config.source in _BUILT_IN:
-        return _BUILT_IN[config.source]()
-    if config.source.startswith("tfds:"):
-        return tfds.read(config)
-    path = Path(config.source)
+def find_data(given: Dataset | Frames | None, config: Config) -> Dataset:
+    """The data that was given from Python, or else what the config names."""
+    if given is None:
+        return load_data(config)
+    if not isinstance(given, Dataset | Frames):
+        expected = "what from_arrays, from_frame or load_data returns"
+        raise InputError(f"data: expected {expected}, but got {type(given).__name__}")
+    if config.data.test and given.test is None:
+        raise InputError("data.test: is for data.source. From Python, give test= to from_arrays or from_frame.")
+    return _for_model(checked(given.read(config)) if isinstance(given, Frames) else given, config)
+
+
+def _for_model(data: Dataset, config: Config) -> Dataset:
+    if not config.model.pretrained or data.vocabulary:
+        return data
+    vocabulary = hub.model_config(config.model.pretrained)["vocab_size"]
+
+    def as_rows(part: Examples) -> Examples:
+        x = unpack(data.x_layout, part.x) if data.x_layout else part.x
+        return part._replace(x=token_rows(data.origin, None if data.alphabet else x, vocabulary))
+
+    train, test = as_rows(data.train), data.test and as_rows(data.test)
+    return replace(data, train=train, test=test, vocabulary=vocabulary, x_layout=None)
+
+
+def _read(config: Config) -> Dataset:
+    keys = config.data
+    if keys.source in _BUILT_IN or keys.source.startswith("tfds:"):
+        if keys.test:
+            raise InputError(f"data.test: is for data in files, and not for {keys.source}")
+        return _BUILT_IN[keys.source]() if keys.source in _BUILT_IN else tfds.read(config)
+    path, test = Path(keys.source), Path(keys.test) if keys.test else None
+    kind = _kind(path, "data.source")
+    if test and _kind(test, "data.test", kind) != kind:
+        raise InputError(f"data.test: {test} must be {kind}, as data.source is")
+    if test and test.samefile(path):
+        raise InputError("data.test: is data.source itself. Leave it out, to hold out data.test_share.")
+    if kind == "LEAF data":
+        return leaf.read(path, test)
+    if kind == "an .npz":
+        return _read_npz(path, test)
+    from fedjax_ssp.data import table  # pandas is slow to import
+
+    files, test_files = table.table_files(path, TABLE_SUFFIXES), table.table_files(test, TABLE_SUFFIXES) if test else {}
+    if both := {*files.values()} & {*test_files.values()}:
+        raise InputError(f"data.test: {min(both)} lies among the devices' tables. Move it out of that folder.")
+    return table.read(files, test_files, config)
+
+
+def _kind(path: Path, key: str, expected: str | None = None) -> str:
     if not path.exists():
-        raise InputError(f"data.source: {path} does not exist.{suggest(path.name, _BUILT_IN)}")
+        raise InputError(f"{key}: {path} does not exist.{suggest(path.name, _BUILT_IN)}")
     suffix = path.suffix.lower()
-    if path.is_dir() or suffix == ".json":
-        return leaf.read(path)
+    if suffix == ".json" or any(path.glob("train/*.json")):
+        return "LEAF data"
+    # UCI calls the test part of NAME.data NAME.test.
+    if path.is_dir() or suffix in TABLE_SUFFIXES or (suffix == ".test" and expected):
+        return "a table"
     if suffix == ".npz":
-        return _read_npz(path)
-    if suffix in TABLE_SUFFIXES:
-        from fedjax_ssp.data import table
-
-        return table.read(path, config)
-    raise InputError(f"data.source: {path} is not an .npz, a .csv, or a LEAF .json or folder")
+        return "an .npz"
+    raise InputError(f"{key}: {path} is not a table ({', '.join(TABLE_SUFFIXES)}), an .npz, or LEAF's .json")
 
 
 def read_arrays(path: Path, required: list[str]) -> dict[str, np.ndarray]:
@@ -58,16 +109,23 @@ def read_arrays(path: Path, required: list[str]) -> dict[str, np.ndarray]:
                 f"{path}: holds Python objects, and nothing is unpickled. Save text as .astype(str)."
             ) from error
         raise InputError(f"{path}: cannot be read as an .npz; is it cut short? ({error})") from error
+    found = {name if _NPZ_ALIASES.get(name) in found else _NPZ_ALIASES.get(name, name): found[name] for name in found}
     if missing := [name for name in required if name not in found]:
         raise InputError(f"{path}: no array {missing[0]} among {', '.join(found)}")
     return found
 
 
-def _read_npz(path: Path) -> Dataset:
+def _read_npz(path: Path, test_path: Path | None) -> Dataset:
     arrays = read_arrays(path, ["x", "y"])
     for name in sorted(set(arrays) - set(_NPZ_ARRAYS)):
         _log.warning("%s: the array %s is not used.%s", path, name, suggest(name, set(_NPZ_ARRAYS) - set(arrays)))
     if ("x_test" in arrays) != ("y_test" in arrays):
         raise InputError(f"{path}: x_test and y_test must come together")
     test = Examples(arrays["x_test"], arrays["y_test"]) if "x_test" in arrays else None
+    if test_path:
+        own = read_arrays(test_path, [])
+        x, y = ("x_test", "y_test") if "x_test" in own else ("x", "y")
+        if x not in own or y not in own:
+            raise InputError(f"{test_path}: needs the arrays x and y, or x_test and y_test")
+        test = Examples(own[x], own[y], own.get("device") if x == "x" and "device" in arrays else None)
     return Dataset(Examples(arrays["x"], arrays["y"], arrays.get("device")), test, str(path))

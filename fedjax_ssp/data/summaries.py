@@ -1,23 +1,28 @@
 """How devices with files of their own agree on columns, labels and scaling, without showing an example."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedjax_ssp.config import Config, DataConfig
+from fedjax_ssp.data.columns import TableSummary, agree_on_columns, summarise
 from fedjax_ssp.data.dataset import Dataset, Examples
 from fedjax_ssp.data.encoding import (
     Encoding,
     mean_and_variance,
     pooled,
     target_mean_and_variance,
+    with_columns,
     with_scaling,
     with_target_scaling,
 )
-from fedjax_ssp.data.federated import FederatedData, find_encoding, split_rows
+from fedjax_ssp.data.federated import FederatedData, find_encoding, split_rows, stored
+from fedjax_ssp.data.labels import IGNORED, class_weights
 from fedjax_ssp.data.sources import load_data
 from fedjax_ssp.errors import InputError
+from fedjax_ssp.text import column_name
 
 # The mean and variance of fewer would come close to giving them away.
 _FEWEST_TO_SUMMARISE = 4
@@ -41,6 +46,10 @@ class Summary(NamedTuple):
     label_numbers: dict[str, float]
     mean_and_variance: list[list[float]] | None
     target_mean_and_variance: tuple[float, float] | None
+    table: TableSummary | None
+    label_counts: list[int] | None  # of `labels` in training, for balanced class weights alone
+    text_column: str | None
+    vocabulary: int | None
 
 
 class OwnFile:
@@ -49,14 +58,17 @@ class OwnFile:
     def __init__(self, config: Config, path: str, device: int, own_loss: bool) -> None:
         self._config = keys = config.data.model_copy(update={"source": path})
         self._data = data = load_data(config.model_copy(update={"data": keys}))
-        self._encoding = find_encoding(data, keys, own_loss)
+        # One device may lack a class, so those that the keys name are checked when all are known.
+        task = "classification" if keys.task == "auto" and (keys.positive or keys.class_weights) else keys.task
+        alone: dict[str, Any] = {"positive": [], "class_weights": None, "task": task}
+        self._encoding = find_encoding(data, keys.model_copy(update=alone), own_loss)
         try:
             self._rows, test, validation = split_rows(np.full(len(data.train.x), device), data, keys, config.seed)
         except InputError as error:
             raise InputError(f"{path}: too few examples to hold some out ({error})") from error
         held = validation if config.eval.split == "validation" else test
         self._evaluated = data.test if held is None else data.train.take(held)
-        self._standardise = data.is_csv if keys.standardise is None else keys.standardise
+        self._standardise = data.is_table if keys.standardise is None else keys.standardise
         if self._standardise and len(self._rows) < _FEWEST_TO_SUMMARISE:
             raise InputError(f"{path}: under {_FEWEST_TO_SUMMARISE} training examples; their mean would reveal them")
         self._targets: tuple[float, float] | None = None
@@ -68,6 +80,10 @@ class OwnFile:
         data, encoding = self._data, self._encoding
         assert self._evaluated is not None
         every_label = np.concatenate([part.y for part in (data.train, data.test) if part])
+        x, y, _ = data.train.take(self._rows)
+        labels = np.unique(every_label) if encoding.classes else None
+        fewest = _FEWEST_TO_SUMMARISE if self._standardise else None
+        is_balanced = labels is not None and self._config.class_weights == "balanced"
         return Summary(
             digest=data.digest(),
             examples=len(every_label),
@@ -80,12 +96,17 @@ class OwnFile:
             label_shape=encoding.label_shape,
             pixels=encoding.pixels,
             tokens=encoding.tokens,
-            labels=np.unique(every_label).tolist() if encoding.classes else None,
+            # The tokens of a device's texts are no labels to tell.
+            labels=[0, IGNORED] if self._config.task == "next_token" else None if labels is None else labels.tolist(),
             label_numbers=data.label_numbers if encoding.classes else {},
-            mean_and_variance=np.array(mean_and_variance(encoding, data.train.x[self._rows])).tolist()
-            if self._standardise
+            mean_and_variance=np.array(mean_and_variance(encoding, x)).tolist()
+            if self._standardise and not data.is_table
             else None,
             target_mean_and_variance=self._targets,
+            table=summarise(x, data.columns, data.categories, data.left_out, fewest) if data.columns else None,
+            label_counts=[int((y == label).sum()) for label in np.unique(every_label)] if is_balanced else None,
+            text_column=data.text_column,
+            vocabulary=data.vocabulary,
         )
 
     def encoded(self, agreed: Encoding) -> tuple[Examples, Examples]:
@@ -93,10 +114,10 @@ class OwnFile:
         data = self._data
 
         def encode(part: Examples) -> Examples:
-            x = part.x[:, _positions(agreed.columns, data.columns)] if data.columns else part.x
+            x = part.x
             if data.alphabet and agreed.alphabet:
                 x = np.array([0, *(agreed.alphabet.index(letter) + 1 for letter in data.alphabet)])[x]
-            return Examples(agreed.store(x), agreed.encode_labels(part.y, data.label_numbers))
+            return Examples(stored(data, x, agreed), agreed.encode_labels(part.y, data.label_numbers))
 
         assert self._evaluated is not None
         return encode(data.train.take(self._rows)), encode(self._evaluated)
@@ -119,24 +140,29 @@ def agree(summaries: Mapping[str, Summary], config: DataConfig) -> tuple[Dataset
         alphabet=first.alphabet and "".join(sorted(set().union(*(summary.alphabet or "" for summary in every)))),
         label_numbers=numbers if all(summary.label_numbers for summary in every) else {},
         digests=[summary.digest for summary in every],
+        header=[column_name(name) for name in config.columns] or None,
+        text_column=first.text_column,
+        vocabulary=first.vocabulary,
     )
-    task = "regression" if is_regression else "classification"
+    task = "regression" if is_regression else "next_token" if config.task == "next_token" else "classification"
     encoding = find_encoding(stand_in, config.model_copy(update={"task": task}), own_loss=False)
     sizes = np.array([summary.training_examples for summary in every])
-    if first.mean_and_variance is not None:
-        parts = [np.array(one.mean_and_variance)[:, _positions(first.columns, one.columns)] for one in every]
-        encoding = with_scaling(encoding, *pooled(np.array(parts), sizes))
+    if tables := {name: summary.table for name, summary in summaries.items() if summary.table}:
+        encoding = with_columns(encoding, agree_on_columns(tables, [column_name(name) for name in config.categories]))
+    elif first.mean_and_variance is not None:
+        encoding = with_scaling(encoding, *pooled(np.array([one.mean_and_variance for one in every]), sizes))
+    if config.class_weights:
+        examples = np.zeros(encoding.outputs)
+        for one in every:
+            np.add.at(examples, encoding.encode_labels(np.asarray(one.labels), {}), one.label_counts or 0)
+        encoding = replace(encoding, class_weights=class_weights(config.class_weights, encoding.classes, examples))
     if scaled := [one for one in every if one.target_mean_and_variance]:
         targets = np.array([one.target_mean_and_variance for one in scaled])
         encoding = with_target_scaling(encoding, *pooled(targets, np.array([one.training_examples for one in scaled])))
-    blank = Examples(encoding.store(stand_in.train.x), encoding.encode_labels(y, {}))
+    blank = Examples(encoding.store(np.full((len(y), *encoding.input_shape), value)), encoding.encode_labels(y, {}))
     counts = sum(summary.examples for summary in every), sum(summary.evaluated_examples for summary in every)
     data = FederatedData(*blank[:2], np.arange(0), sizes, blank, None, encoding, first.test_is_held_out, *counts)
     return stand_in, data
-
-
-def _positions(wanted: list[str] | None, columns: list[str] | None) -> list[int] | slice:
-    return [columns.index(name) for name in wanted] if wanted and columns else slice(None)
 
 
 def _refuse_misfits(summaries: Mapping[str, Summary]) -> None:
@@ -145,8 +171,8 @@ def _refuse_misfits(summaries: Mapping[str, Summary]) -> None:
         labels = summary.labels
         text_labels = labels is not None and isinstance(labels[0], str)
         return {
-            "columns": summary.columns and sorted(summary.columns),
-            "inputs": f"{inputs} of shape {summary.input_shape}",
+            "columns": summary.table and sorted([*summary.table.columns, *summary.table.left_out]),
+            "inputs": "a table" if summary.table else f"{inputs} of shape {summary.input_shape}",
             "labels": "text" if text_labels and not summary.label_numbers else "numbers",
             "label shapes": () if np.prod(summary.label_shape) == 1 else summary.label_shape,
         }

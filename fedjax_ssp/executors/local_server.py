@@ -1,5 +1,6 @@
 """The server on one accelerator, one call an arrival. A subclass says where the jobs run."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,7 +39,10 @@ class LocalServer:
             arrival, memory, channels = server.receive(*arguments)
             return server.add(inbox, arrival, sender), memory, channels
 
-        self._receive, self._commit, self._judge = jax.jit(receive), jax.jit(server.commit), jax.jit(server.judge)
+        self._receive, self._commit = jax.jit(receive), jax.jit(server.commit)
+        # As an argument, the frozen weights are not copied into the program.
+        judge = jax.jit(lambda constants, *arguments: Server(task, constants).judge(*arguments))
+        self._judge = functools.partial(judge, self._constants)
         self._snapshot = jax.jit(server.snapshot)
 
     def _stored(self, name: str, device: int) -> PyTree:
@@ -74,7 +78,7 @@ class LocalServer:
         return [Report(*report.tolist()) for report in jax.device_get(reports)]
 
     def model(self) -> Variables:
-        return Variables(self._state.params, self._state.stats, self._task.start.frozen)
+        return Variables(self._state.params, self._state.stats, self._constants.frozen)
 
     def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
         arrays = name_arrays("server", self._state) | name_arrays("inbox", self._inbox)

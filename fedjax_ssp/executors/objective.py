@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.data.labels import IGNORED
 from fedjax_ssp.kernels.trees import PyTree, widen
 from fedjax_ssp.models.network import Variables
 
@@ -24,18 +26,40 @@ class Batch(NamedTuple):
     counts: Any  # false for padding
 
 
+class Measured(NamedTuple):
+    """What an evaluation keeps of each example. All but `values` may be None."""
+
+    values: dict[str, Any]  # the loss and the metrics
+    guesses: Any  # the predicted classes or targets
+    outputs: Any
+
+
 def cross_entropy(outputs: jax.Array, labels: jax.Array) -> jax.Array:
-    return optax.softmax_cross_entropy_with_integer_labels(widen(outputs), labels)
+    return optax.softmax_cross_entropy_with_integer_labels(widen(outputs), jnp.maximum(labels, 0))
 
 
 def squared_error(outputs: jax.Array, labels: jax.Array) -> jax.Array:
     return (widen(outputs).reshape(labels.shape) - labels) ** 2
 
 
-def each_example(measure: Measure, outputs: PyTree, labels: jax.Array) -> jax.Array:
+def each_example(measure: Measure, outputs: PyTree, labels: PyTree, skips_ignored: bool = False) -> jax.Array:
     """A measure sees batches of one, so that padding can be left out even if it takes a mean."""
-    single = jax.tree.map(lambda leaf: leaf[:, None], (outputs, labels))
-    return jax.vmap(lambda *example: jnp.mean(widen(measure(*example))))(*single)
+
+    def mean(outputs: PyTree, labels: PyTree) -> jax.Array:
+        values = widen(measure(outputs, labels))
+        if not skips_ignored:
+            return jnp.mean(values)
+        counted = labels != IGNORED
+        if values.shape == labels.shape:
+            return jnp.sum(values, where=counted) / jnp.maximum(counted.sum(), 1)
+        return jnp.where(counted.any(), jnp.mean(values), 0)
+
+    return jax.vmap(mean)(*jax.tree.map(lambda leaf: leaf[:, None], (outputs, labels)))
+
+
+def counted_labels(encoding: Encoding, y: Any) -> Any:
+    """How much each example counts in a mean. Works on JAX arrays."""
+    return (y != IGNORED).reshape(len(y), -1).sum(axis=1) if encoding.ignores_labels else np.ones(len(y), int)
 
 
 @dataclass(frozen=True)
@@ -46,15 +70,23 @@ class Objective:
     metrics: Mapping[str, Measure]
     augmentations: Sequence[Augmentation] = ()
     whole_set: Sequence[str] = ()  # the metrics that are no mean over examples, as AUC is not
+    scores: Sequence[str] = ()  # built-in figures of the whole test set
+    can_score: Sequence[str] = ()  # those that suit the labels and the outputs
+    evaluation_batch: int = 256
+
+    @property
+    def columns(self) -> list[str]:
+        return ["loss", *self.metrics, *self.scores]
 
     def outputs(self, variables: Variables, x: jax.Array) -> Any:
         return self.encoding.in_label_units(self.apply(variables, self.encoding.finish(x), None)[0])
 
-    def measure(self, variables: Variables, x: jax.Array, y: jax.Array) -> tuple[dict[str, jax.Array], Any]:
-        """Return each example's loss and metrics, and the outputs if something else needs them."""
-        outputs, measures = self.outputs(variables, x), {"loss": self.loss, **self.metrics}
-        values = {name: each_example(measures[name], outputs, y) for name in measures if name not in self.whole_set}
-        return values, outputs if self.whole_set else None
+    def measure(self, variables: Variables, x: jax.Array, y: jax.Array) -> Measured:
+        outputs, measures, encoding = self.outputs(variables, x), {"loss": self.loss, **self.metrics}, self.encoding
+        values = {name: self._each(measures[name], outputs, y) for name in measures if name not in self.whole_set}
+        guesses = outputs if "r2" in self.scores else encoding.class_indices(outputs)
+        has_curve = guesses is not None and len(encoding.classes or ()) == 2 and not encoding.label_shape
+        return Measured(values, guesses, outputs if self.whole_set or has_curve or "auc" in self.scores else None)
 
     def evaluation_loss(self, variables: Variables, batch: Batch) -> jax.Array:
         return self._mean_loss(self.outputs(variables, batch.x), batch)
@@ -68,7 +100,15 @@ class Objective:
         stats = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), stats, variables.stats)
         return self._mean_loss(self.encoding.in_label_units(outputs), batch), stats
 
+    def _each(self, measure: Measure, outputs: Any, y: jax.Array) -> jax.Array:
+        return each_example(measure, outputs, self.encoding.finish_labels(y), self.encoding.ignores_labels)
+
     def _mean_loss(self, outputs: Any, batch: Batch) -> jax.Array:
         """In the model's units, so that one learning rate suits targets of any size."""
-        mean = jnp.mean(each_example(self.loss, outputs, batch.y), where=batch.counts)
-        return mean / self.encoding.target_deviation / self.encoding.target_deviation
+        losses, encoding = self._each(self.loss, outputs, batch.y), self.encoding
+        if encoding.class_weights:
+            losses *= jnp.asarray(encoding.class_weights)[batch.y]
+        if encoding.ignores_labels:
+            tokens = counted_labels(encoding, batch.y) * batch.counts
+            return (losses * tokens).sum() / jnp.maximum(tokens.sum(), 1)
+        return jnp.mean(losses, where=batch.counts) / encoding.target_deviation / encoding.target_deviation

@@ -74,7 +74,9 @@ class Task:
         free += [] if ":" in config.method.name else ["method.threshold", "method.max_extra_steps"]
         keys = {key: value for key, value in flatten(config).items() if not key.startswith(tuple(free))}
         scaling = encoding.finishes_pixels and encoding.mean, encoding.target_mean, encoding.target_deviation
-        return repr((keys, self.takes_extra_steps, self.format_1_messages, encoding.classes, scaling))
+        # Another seed holds out other rows, and may so meet other categories and counts.
+        from_rows = [column.width for column in encoding.table or ()], encoding.class_weights
+        return repr((keys, self.takes_extra_steps, self.format_1_messages, encoding.classes, scaling, from_rows))
 
     def _method_config(self, constants: Constants | None) -> MethodConfig:
         rates = {} if constants is None else dict(zip(self._method_rates(), constants.method_rates, strict=True))

@@ -25,6 +25,8 @@ METHODS: dict[str, MethodFactory] = {
 
 
 def find_method(name: str) -> MethodFactory:
+    if name in ("pooled", "alone"):
+        raise InputError(f"method.name: {name} is no federated method; give it to compare --methods")
     if ":" in name:
         return plugins.load(name, "method.name")
     if name not in METHODS:

@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+import jax
 import numpy as np
 from flax import nnx
 
@@ -11,19 +12,29 @@ from fedjax_ssp.config import Config, ModelConfig
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.errors import InputError, blaming, suggest
 from fedjax_ssp.models import zoo
-from fedjax_ssp.models.network import Network, make_network
+from fedjax_ssp.models.network import Network, freeze, make_network
+from fedjax_ssp.models.pretrained import pretrained_network
 
 _NAMES = ("linear", "mlp", "lenet", "resnet", "char_transformer")
 
 
 def build_network(config: Config, encoding: Encoding, module: Any = None) -> Network:
+    if config.model.pretrained and module is not None:
+        raise InputError("model.pretrained: is the model, so pass no module")
+    network = (
+        pretrained_network(config, encoding) if config.model.pretrained else _from_module(config, encoding, module)
+    )
+    return network._replace(start=freeze(network.start, config.model.frozen, config.model.trainable))
+
+
+def _from_module(config: Config, encoding: Encoding, module: Any) -> Network:
     sample = encoding.finish(encoding.store(np.zeros((1, *encoding.input_shape), np.uint8)))
-    shape, sequence = sample.shape[1:], bool(encoding.classes and encoding.label_shape)
+    shape, sequence = jax.tree.map(lambda leaf: leaf.shape[1:], sample), bool(encoding.classes and encoding.label_shape)
     if module is None:
         with blaming(f"model.name: {config.model.name} fails"):
             module = _build_module(config.model, shape, encoding.outputs, encoding.tokens, sequence, config.seed)
     with blaming(f"model: {type(module).__name__} does not take examples of shape {shape}"):
-        return make_network(module, sample, config.seed, config.model.frozen)
+        return make_network(module, sample, config.seed)
 
 
 def _build_module(

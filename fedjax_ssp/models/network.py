@@ -18,6 +18,8 @@ from fedjax_ssp.errors import InputError
 from fedjax_ssp.kernels import trees
 
 Tree = dict[str, Any]
+# The key of a pretrained model's weights among the frozen ones. They are never saved or sent.
+BASE = "<pretrained>"
 _log = logging.getLogger(__name__)
 
 
@@ -28,9 +30,18 @@ class Variables(NamedTuple):
     stats: Tree  # changed by the model itself, by collection, as BatchNorm's are
     frozen: Tree  # parameters that are not trained
 
+    def without_base(self) -> "Variables":
+        return self._replace(frozen={name: part for name, part in self.frozen.items() if name != BASE})
+
     def collections(self) -> Tree:
         """The usual Flax layout: `{"params": ..., "batch_stats": ...}`."""
-        return {"params": unflatten_dict(flatten_dict(self.params) | flatten_dict(self.frozen)), **self.stats}
+        params = flatten_dict(self.params) | flatten_dict(self.without_base().frozen)
+        return {"params": unflatten_dict(params), **self.stats}
+
+
+class Pretrained(NamedTuple):
+    name: str
+    digest: str  # of its weights
 
 
 class Network(NamedTuple):
@@ -39,16 +50,15 @@ class Network(NamedTuple):
     apply: Callable[[Variables, jax.Array, jax.Array | None], tuple[jax.Array, Tree]]
     # variables -> a module of the user's kind that is ready to call
     bind: Callable[[Variables], Any]
+    pretrained: Pretrained | None = None
 
 
-def make_network(module: Any, sample: jax.Array, seed: int, frozen: Sequence[str] = ()) -> Network:
+def make_network(module: Any, sample: Any, seed: int) -> Network:
     if isinstance(module, nnx.Module):
-        network = _from_nnx(module)
-    elif isinstance(module, nn.Module):
-        network = _from_linen(module, sample, seed)
-    else:
-        raise InputError(f"model: expected a Flax NNX or Linen module, but got {type(module).__name__}")
-    return network._replace(start=_freeze(network.start, frozen))
+        return _from_nnx(module)
+    if isinstance(module, nn.Module):
+        return _from_linen(module, sample, seed)
+    raise InputError(f"model: expected a Flax NNX or Linen module, but got {type(module).__name__}")
 
 
 def with_values(variables: Variables, given: Any, key: str) -> Variables:
@@ -71,18 +81,23 @@ def with_values(variables: Variables, given: Any, key: str) -> Variables:
     return Variables(params["params"], stats, frozen.get("params", {}))
 
 
-def _freeze(variables: Variables, patterns: Sequence[str]) -> Variables:
+def freeze(variables: Variables, frozen: Sequence[str], trainable: Sequence[str]) -> Variables:
+    """Move the parameters that the two lists of patterns leave untrained."""
     flat = flatten_dict(variables.params)
-    frozen = {path for path, leaf in flat.items() if not jnp.issubdtype(leaf.dtype, jnp.floating)}
-    for pattern in patterns:
+
+    def matching(key: str, pattern: str) -> set[tuple[str, ...]]:
         matches = {path for path in flat if fnmatch.fnmatchcase("/".join(path) + "/", pattern.rstrip("/") + "/*")}
         if not matches:
-            raise InputError(f"model.frozen: {pattern!r} matches none of {', '.join(map('/'.join, list(flat)[:20]))}")
-        frozen |= matches
-    if len(frozen) == len(flat):
+            raise InputError(f"model.{key}: {pattern!r} matches none of {', '.join(map('/'.join, list(flat)[:20]))}")
+        return matches
+
+    trained = set().union(*(matching("trainable", one) for one in trainable)) if trainable else set(flat)
+    trained = trained.difference(*(matching("frozen", one) for one in frozen))
+    trained = {path for path in trained if jnp.issubdtype(flat[path].dtype, jnp.floating)}
+    if not trained:
         raise InputError("model.frozen: the model has no parameter left to train")
-    trained = {path: leaf for path, leaf in flat.items() if path not in frozen}
-    return Variables(unflatten_dict(trained), variables.stats, unflatten_dict({path: flat[path] for path in frozen}))
+    params, rest = ({path: flat[path] for path in flat if (path in trained) == side} for side in (True, False))
+    return Variables(unflatten_dict(params), variables.stats, variables.frozen | unflatten_dict(rest))
 
 
 def _mode_arguments(module: Any, train: bool) -> dict[str, Any]:

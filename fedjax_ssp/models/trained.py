@@ -1,18 +1,23 @@
 """A trained model, as users ask it."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from fedjax_ssp.data.dataset import checked_inputs, in_column_order
+from fedjax_ssp.data.dataset import checked_inputs, in_column_order, packed_like
 from fedjax_ssp.data.encoding import Encoding, encode_text
+from fedjax_ssp.data.packing import is_record
+from fedjax_ssp.data.tokens import token_rows, tokenise
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.models.network import Network, Variables
+from fedjax_ssp.models.pretrained import export_adapter
+from fedjax_ssp.paths import local_path
 
-_PREDICTION_BATCH = 256
+_PREDICTION_BATCH, _PRETRAINED_BATCH = 256, 32
 
 
 @dataclass(frozen=True)
@@ -49,20 +54,72 @@ class TrainedModel:
 
     def outputs(self, x: Any) -> Any:
         """The model's own outputs, such as logits, for raw examples. A model with several gives them all."""
-        x = self._encoding.store(self._checked(x))
-        parts = [
-            self._forward(self._variables, x[at : at + _PREDICTION_BATCH]) for at in range(0, len(x), _PREDICTION_BATCH)
-        ]
+        x, size = (
+            self._encoding.store(self._raw(x)),
+            _PRETRAINED_BATCH if self._network.pretrained else _PREDICTION_BATCH,
+        )
+        parts = [jax.device_get(self._forward(x[at : at + size])) for at in range(0, len(x), size)]
         return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 
     def predict(self, x: Any) -> Any:
         """Labels as the user wrote them, or regression values, for raw examples."""
         return self._encoding.decode(self.outputs(x))
 
+    def probabilities(self, x: Any) -> np.ndarray:
+        """For raw examples, the probability of each of `classes`."""
+        if (probabilities := self._encoding.probabilities(self.outputs(x))) is None:
+            raise InputError("probabilities: the model's outputs do not score classes")
+        return probabilities
+
+    def export_adapter(self, folder: str | Path) -> None:
+        """Write a pretrained model's adapters for PEFT, and its head."""
+        if self._network.pretrained is None:
+            raise InputError("export: the run has no model.pretrained, and so no adapter")
+        params, encoding = self.params, self._encoding
+        if encoding.scales_targets:
+            kernel, bias = params["head"]["kernel"], params["head"]["bias"]
+            params |= {"head": {"kernel": kernel * encoding.target_deviation, "bias": encoding.in_label_units(bias)}}
+        export_adapter(self._network.pretrained.name, params, self.classes, local_path(folder, "export"))
+
     @cached_property
     def _forward(self) -> Any:
         apply, encoding = self._network.apply, self._encoding
-        return jax.jit(lambda variables, x: encoding.in_label_units(apply(variables, encoding.finish(x), None)[0]))
+        forward = jax.jit(lambda variables, x: encoding.in_label_units(apply(variables, encoding.finish(x), None)[0]))
+        return partial(forward, jax.device_put(self._variables))
+
+    def _raw(self, x: Any) -> np.ndarray:
+        """The examples as the data's reader would have given them."""
+        encoding, pretrained = self._encoding, self._network.pretrained
+        if (encoding.table or encoding.text_column) and (table := self._as_table(x)):
+            from fedjax_ssp.data.cells import raw_rows, texts_in
+
+            if encoding.table:
+                return raw_rows(table, encoding.table)
+            x = texts_in(table, encoding.text_column or "")
+        if pretrained and not is_record(x) and np.asarray(x, object).ndim <= 1:
+            texts = [x] if isinstance(x, str) else list(x)
+            if all(isinstance(text, str) for text in texts):
+                return tokenise(pretrained.name, texts, encoding.input_shape[0])
+        if pretrained:
+            return token_rows("predict", x, encoding.tokens or 0)
+        return packed_like("predict", "x", x, encoding.x_layout) if encoding.x_layout else self._checked(x)
+
+    def _as_table(self, x: Any) -> Any:
+        """Rows with names, or with text or gaps in them. None for any others."""
+        import pandas as pd
+
+        from fedjax_ssp.tables.table import Table, Wanted
+        from fedjax_ssp.tables.typed import frame_table
+
+        names = self._encoding.columns or [self._encoding.text_column or ""]
+        if isinstance(x, Table):
+            return x
+        if not isinstance(x, pd.DataFrame):
+            if not self._encoding.table or np.shape(rows := np.asarray(x, object))[1:] != (len(names),):
+                return None
+            x = pd.DataFrame(rows).infer_objects()
+        has_names = all(isinstance(name, str) for name in x.columns)
+        return frame_table("predict", x, Wanted(names, {}, [] if has_names else [names]))
 
     def _checked(self, x: Any) -> np.ndarray:
         encoding, shape = self._encoding, self._encoding.input_shape
@@ -74,6 +131,8 @@ class TrainedModel:
             raise InputError(
                 f"predict: the model takes rows of examples of shape {shape}, but x has shape {np.shape(given)}"
             )
+        if any(column.categories for column in encoding.table or ()):
+            raise InputError(f"predict: give a data frame, or rows with a cell for each of {encoding.columns}")
         if encoding.pixels and x.dtype.kind == "f" and x.max() <= 1:
             raise InputError("predict: the model was trained on uint8 pixels from 0 to 255; give it those, unscaled")
         if x.dtype == np.uint8 and not encoding.pixels and encoding.tokens is None and len(shape) > 1:

@@ -1,6 +1,7 @@
 """The built-in models."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -10,8 +11,9 @@ import jax.numpy as jnp
 _UNIFORM = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 
 
-def _flat(x: jax.Array) -> jax.Array:
-    return x.reshape(len(x), -1)
+def _flat(x: Any) -> jax.Array:
+    """The arrays of a pytree go side by side."""
+    return jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(x)], axis=1)
 
 
 def _images(x: jax.Array) -> jax.Array:

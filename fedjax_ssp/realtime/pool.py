@@ -57,9 +57,12 @@ class WorkerPool:
         self.summaries = [_summary(answer) for answer in answers]
         return {f"{self.describe(at)}, {self.sites[at].data}": summary for at, summary in enumerate(self.summaries)}
 
-    def prepare(self, task: Task, data: FederatedData) -> list[int]:
-        """Wait until every device has built and compiled the task. Return the nanoseconds of their steps."""
-        self._task, self._data = task, data
+    def prepare(self, task: Task, data: FederatedData, base: str | None) -> list[int]:
+        """Wait until every device has built and compiled the task. Return the nanoseconds of their steps.
+
+        `base` is the digest of the pretrained model, which each device loads for itself.
+        """
+        self._task, self._data, self._base = task, data, base
         return [answer["step_time"] for answer in self._gather([self._prepare(device) for device in self.present()])]
 
     def round_trip(self, device: int) -> int:
@@ -126,7 +129,8 @@ class WorkerPool:
             "config": task.config.model_dump_json(),
             "encoding": json.dumps(dataclasses.asdict(task.objective.encoding)),
         }
-        rest = {"format_1": task.format_1_messages, "start": wire.arrays(task.start), "examples": examples}
+        start = wire.arrays(task.start.without_base())
+        rest = {"format_1": task.format_1_messages, "start": start, "base": self._base, "examples": examples}
         return self.calls.ask(device, "prepare", _START_SECONDS, **texts, **rest)
 
     def _gather(self, calls: list[Call]) -> list[dict[str, Any]]:

@@ -20,6 +20,7 @@ from fedjax_ssp.realtime.dispatcher import Dispatcher
 from fedjax_ssp.realtime.pool import WorkerPool
 from fedjax_ssp.realtime.scorer import DeviceScorer
 from fedjax_ssp.realtime.worker import Worker
+from fedjax_ssp.report.columns import log_columns
 from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.run import Result, Run
 from fedjax_ssp.scoring.scorer import LocalScorer
@@ -46,6 +47,8 @@ def with_own_files(config: Config, sites: dict[str, Site], own: UserCode, earlie
     pace, names = own.pace(config), list(sites)
     if pace.needs_validation_set:
         raise InputError("method.judge: the server has no examples to judge on when the devices keep their own files")
+    if config.data.test:
+        raise InputError("data.test: devices that keep their own files are scored on rows that they hold out")
     if config.data.devices not in (None, len(names)):
         raise InputError(f"data.devices: is {config.data.devices}, but {config.fleet.table} names {len(names)}")
     standardise = config.data.standardise
@@ -62,6 +65,7 @@ def with_own_files(config: Config, sites: dict[str, Site], own: UserCode, earlie
             raise InputError(
                 f"model.metrics: {whole_set[0]} needs all test rows in one place, but the devices keep theirs"
             )
+        log_columns(data.encoding)
         yield RealRun(experiment, pool, measure_grid=config.eval.every is None)
 
 
@@ -101,7 +105,8 @@ class RealRun(Run):
     def __init__(self, experiment: Experiment, pool: WorkerPool, measure_grid: bool = False) -> None:
         work, fleet = experiment.workload, experiment.federation.fleet
         _log.info("Starting %d devices.", len(work.sizes))
-        measured = pool.prepare(experiment.task, experiment.federation.data)
+        pretrained = experiment.network.pretrained
+        measured = pool.prepare(experiment.task, experiment.federation.data, pretrained and pretrained.digest)
         step_time = np.maximum(measured, np.array(work.step_time) * pool.imitates).tolist()
         imitated = (fleet.latency_seconds * NANOSECONDS * pool.imitates).tolist()
         self._speeds = Speeds(step_time, [pool.round_trip(at) / 2 + more for at, more in enumerate(imitated)])

@@ -25,6 +25,7 @@ from fedjax_ssp.executors.task import Task
 from fedjax_ssp.methods.method import Receipt
 from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.scoring.evaluator import Evaluator
+from fedjax_ssp.scoring.tally import tally_of
 from fedjax_ssp.setup.experiment import make_task
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.transports import wire
@@ -63,15 +64,20 @@ class Worker:
             return {"error": str(error)}
         return {"summary": json.dumps(self._file.summary())}
 
-    def prepare(self, config: str, encoding: str, format_1: bool, start: Any, examples: Any) -> Answer:
+    def prepare(
+        self, config: str, encoding: str, format_1: bool, start: Any, base: str | None, examples: Any
+    ) -> Answer:
         """Build and compile everything, and time a step. An imitated device is sent its examples."""
         resolved, agreed = Config(**json.loads(config)), TypeAdapter(Encoding).validate_json(encoding)
         plugins.search_folder(resolved.runtime.module_folder)
-        _, task = make_task(with_keys(resolved, {"model.start_from": None}), agreed, self._own, format_1, Reuse())
-        task = replace(task, start=wire.tree_like(task.start, start))
+        network, task = make_task(with_keys(resolved, {"model.start_from": None}), agreed, self._own, format_1, Reuse())
+        if base != (network.pretrained and network.pretrained.digest):
+            raise InputError(f"model.pretrained: its copy of {resolved.model.pretrained} is not the coordinator's")
+        sent = wire.tree_like(task.start.without_base(), start)
+        task = replace(task, start=sent._replace(frozen=task.start.frozen | sent.frozen))
         if self._file:
             training, evaluated = self._file.encoded(agreed)
-            self._evaluate = Evaluator(task, evaluated, jax.local_devices()[:1])
+            self._evaluate, self._labels = Evaluator(task, evaluated, jax.local_devices()[:1]), evaluated.y
             self._evaluate(task.start)
         else:
             training = Examples(*examples.values())
@@ -116,10 +122,10 @@ class Worker:
         return self._step_time
 
     def evaluate(self, model: Any) -> Answer:
-        """The mean of each measure over this device's held-out examples."""
+        """The tally of this device's held-out examples."""
         start = self._task.start
-        values, _ = self._evaluate(wire.tree_like(start._replace(frozen={}), model)._replace(frozen=start.frozen))
-        return {name: float(np.mean(each)) for name, each in values.items()}
+        measured = self._evaluate(wire.tree_like(start._replace(frozen={}), model)._replace(frozen=start.frozen))
+        return tally_of(self._task.objective, measured, self._labels)._asdict()
 
     def interrupt(self, ticket: int) -> Answer:
         with self._changed:

@@ -1,4 +1,4 @@
-"""The figures, as SVG text."""
+"""The figures."""
 
 import functools
 import io
@@ -15,6 +15,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from fedjax_ssp.report.activity import STATES, Activity
+from fedjax_ssp.report.formatting import percent, score_title, shown
 
 Rows = Sequence[Mapping[str, Any]]
 P = ParamSpec("P")
@@ -37,17 +38,21 @@ _STYLE: dict[Any, Any] = {
 }
 
 
-def _as_svg(draw: Callable[P, Figure]) -> Callable[P, str]:
+def _styled(draw: Callable[P, Figure]) -> Callable[P, Figure]:
     @functools.wraps(draw)
-    def svg(*arguments: P.args, **options: P.kwargs) -> str:
-        text = io.StringIO()
-        with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph")  # the browser's fonts draw the text
-            metadata = dict.fromkeys(("Date", "Creator", "Type", "Format"))
-            draw(*arguments, **options).savefig(text, format="svg", metadata=metadata)
-        return "<svg" + text.getvalue().partition("<svg")[2]
+    def styled(*arguments: P.args, **options: P.kwargs) -> Figure:
+        with matplotlib.rc_context(_STYLE):
+            return draw(*arguments, **options)
 
-    return svg
+    return styled
+
+
+def as_svg(figure: Figure) -> str:
+    text = io.StringIO()
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser's fonts draw the text
+        figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Type", "Format")))
+    return "<svg" + text.getvalue().partition("<svg")[2]
 
 
 def _label(name: Any) -> str:
@@ -55,13 +60,12 @@ def _label(name: Any) -> str:
     return text if len(text) <= 32 else text[:31] + "\N{HORIZONTAL ELLIPSIS}"
 
 
-@_as_svg
-def progress(runs: Mapping[str, Sequence[Rows]], target: float | None) -> Figure:
-    """Accuracy, or else loss, against time and against bytes. The first run of a method is drawn boldest."""
+@_styled
+def progress(runs: Mapping[str, Sequence[Rows]], score: str, target: float | None) -> Figure:
+    """A score against time and against bytes. The first run of a method is drawn boldest."""
     figure = Figure(figsize=(_WIDTH, 3.9))
     by_time, by_bytes = figure.subplots(1, 2, sharey=True)
-    every_row = [row for seeds in runs.values() for rows in seeds for row in rows]
-    score, handles = "loss" if every_row[0]["accuracy"] is None else "accuracy", []
+    handles = []
     styles = itertools.cycle(itertools.product(("-", "--", ":"), _LINE_COLOURS))
     for seeds, (dashes, colour) in zip(runs.values(), styles, strict=False):
         for number, rows in enumerate(seeds):
@@ -69,25 +73,26 @@ def progress(runs: Mapping[str, Sequence[Rows]], target: float | None) -> Figure
             values = [row[score] for row in rows]
             look = {"color": colour, "ls": dashes, "lw": 0.6 if number else 1.5, "alpha": 0.35 if number else 1}
             (line,) = by_time.plot([row["time"] for row in rows], values, **look)
-            by_bytes.plot([(row["bytes_up"] + row["bytes_down"]) / 1e6 for row in rows], values, **look)
+            if rows[-1]["bytes_down"]:  # nothing travels for a site alone, or for pooled data
+                by_bytes.plot([(row["bytes_up"] + row["bytes_down"]) / 1e6 for row in rows], values, **look)
             handles += [] if number else [line]
-    by_time.set(xlabel="Time (s)", ylabel=score.capitalize())
+    by_time.set(xlabel="Time (s)", ylabel=score_title(score))
     by_bytes.set(xlabel="Traffic, up and down (MB)")
     for axes in (by_time, by_bytes):
         axes.grid(alpha=0.25)
         if target is not None:
             axes.axhline(target, color="black", lw=0.7, ls=":")
-    if score == "accuracy":
+    if shown(score) is percent:
         by_time.yaxis.set_major_formatter(PercentFormatter(1))
-        if target:  # the start would squeeze the part that tells the methods apart
-            best = max(target, *(row[score] for row in every_row))
-            by_time.set_ylim(0.75 * target, best + 0.02 * target)
+    if score != "loss" and target and target > 0:  # the start would squeeze the part that tells the methods apart
+        best = max(target, *(row[score] or 0 for seeds in runs.values() for rows in seeds for row in rows))
+        by_time.set_ylim(0.75 * target, best + 0.02 * target)
     if len(runs) > 1:
         figure.legend(handles, [_label(name) for name in runs], loc="outside right upper")
     return figure
 
 
-@_as_svg
+@_styled
 def timelines(activities: Mapping[str, Activity], end: float) -> Figure:
     """A lane a device, the fastest on top, showing its state at evenly spread instants up to `end`."""
     lanes = max(len(activity.lanes) for activity in activities.values())
@@ -110,7 +115,7 @@ def timelines(activities: Mapping[str, Activity], end: float) -> Figure:
     return figure
 
 
-@_as_svg
+@_styled
 def leads(activities: Mapping[str, Activity]) -> Figure:
     figure = Figure(figsize=(_WIDTH, 2.2 if len(activities) == 1 else 3.9))
     axes, handles = figure.subplots(), []
@@ -131,7 +136,7 @@ def leads(activities: Mapping[str, Activity]) -> Figure:
     return figure
 
 
-@_as_svg
+@_styled
 def replacements(activity: Activity) -> Figure:
     figure = Figure(figsize=(_WIDTH, 2.8))
     axes, names = figure.subplots(), list(activity.lanes)
@@ -143,4 +148,32 @@ def replacements(activity: Activity) -> Figure:
     axes.set(xlabel="Device, the fastest first", ylabel="Replacements")
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     figure.legend(loc="outside right upper")
+    return figure
+
+
+@_styled
+def roc(positive: Any, auc: float, false_positive_rate: list[float], true_positive_rate: list[float]) -> Figure:
+    figure = Figure(figsize=(_WIDTH, 3.6))
+    axes = figure.subplots()
+    axes.plot(false_positive_rate, true_positive_rate, lw=1.5, clip_on=False)
+    axes.plot([0, 1], [0, 1], color="black", lw=0.7, ls=":")
+    axes.set(xlabel="False positive rate", ylabel="True positive rate", xlim=(0, 1), ylim=(0, 1), aspect="equal")
+    axes.set(title=f"Positive class: {_label(positive)}. AUC {auc:.3f}", anchor="W")
+    return figure
+
+
+@_styled
+def confusion(classes: list[Any], counts: list[list[int]]) -> Figure:
+    """Shaded by the share of each true class, so that a rare one shows."""
+    matrix, names, few = np.array(counts), [_label(name) for name in classes], len(classes) <= 20
+    figure = Figure(figsize=(_WIDTH, min(_WIDTH, 1.8 + 0.3 * len(names))))
+    axes, shares = figure.subplots(), matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="none")
+    size, is_long = 9 if few else 5, max(map(len, names)) > 3
+    axes.set_xticks(range(len(names)), names, rotation=90 * is_long, fontsize=size)
+    axes.set_yticks(range(len(names)), names, fontsize=size)
+    axes.set(xlabel="Predicted", ylabel="True", anchor="W")
+    for row, column in np.argwhere(matrix) if few else ():
+        colour = "white" if shares[row, column] > 0.5 else "black"
+        axes.text(column, row, f"{matrix[row, column]:,}", ha="center", va="center", color=colour, fontsize=8)
     return figure

@@ -1,6 +1,6 @@
 """Figures as people read them, in the terminal and in reports."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 FAILURES = {"diverged": "every update being refused", "deserted": "every device leaving for good"}
@@ -14,13 +14,27 @@ def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.1%}"
 
 
+def score_name(score: str) -> str:
+    return {"auc": "AUC", "f1": "F1", "r2": "R\N{SUPERSCRIPT TWO}"}.get(score, score.replace("_", " "))
+
+
+def score_title(score: str) -> str:
+    return score_name(score)[0].upper() + score_name(score)[1:]
+
+
+def shown(score: str) -> Callable[[float | None], str]:
+    if score in ("auc", "f1", "r2"):
+        return lambda value: "-" if value is None else f"{value:.3f}"
+    return percent if score in ("accuracy", "balanced_accuracy", "precision", "recall") else number
+
+
 def size(count: float) -> str:
     unit, factor = next(pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if count >= pair[1] or pair[0] == "kB")
     return f"{count / factor:,.1f} {unit}"
 
 
 def stop_reason(stopped_by: str) -> str:
-    return FAILURES.get(stopped_by, f"stop.{stopped_by}")
+    return "the callback" if stopped_by == "callback" else FAILURES.get(stopped_by, f"stop.{stopped_by}")
 
 
 def summary_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
@@ -29,6 +43,7 @@ def summary_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         ("Method", summary["method"]),
         ("Stopped by", stop_reason(summary["stopped_by"])),
         ("Accuracy", percent(summary["accuracy"])),
+        *((score_title(score), shown(score)(summary[score])) for score in summary.get("scores", ())),
         ("Loss", number(summary["loss"])),
         ("Real time" if "step_seconds" in summary else "Virtual time", f"{number(summary['time'])} s"),
         ("Updates", f"{summary['updates']:,}"),

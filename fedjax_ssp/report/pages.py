@@ -5,37 +5,77 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jinja2
+from matplotlib.figure import Figure
 
+from fedjax_ssp.config import Goal
+from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.report import figures, formatting
 from fedjax_ssp.report.activity import Activity
+from fedjax_ssp.report.columns import column_rows
 
 _OPENING_JOBS = 8
-_MAX_DEVICE_ROWS = 1000
+_MAX_DEVICE_ROWS, _MAX_UNFOLDED_ROWS = 1000, 12
 _TIMELINE_NOTE = "The fastest device is on top; of more than 40, an even sample is shown. Sending includes receiving."
 
 Table = tuple[Sequence[str], Sequence[Sequence[Any]]]
-
-
-class Page(NamedTuple):
-    html: str
-    figures: dict[str, str]
 
 
 class Section(NamedTuple):
     title: str = ""
     note: str = ""
     table: Table | None = None
-    figure: tuple[str, str] | None = None  # a file name, and SVG
+    figure: tuple[str, Figure] | None = None  # with the name of its file
     text: str = ""
     folded: bool = False
 
 
-def run_page(name: str, summary: Mapping[str, Any], metrics: figures.Rows, activity: Activity, config: str) -> Page:
-    method = summary["method"]
-    alone, opening = {method: activity}, _opening([activity])
+class Page(NamedTuple):
+    title: str
+    sections: Sequence[Section]
+
+    @property
+    def figures(self) -> dict[str, Figure]:
+        return dict(section.figure for section in self.sections if section.figure)
+
+    def render(self) -> tuple[str, dict[str, str]]:
+        """Return the HTML, and each figure as SVG."""
+        drawings = {name: figures.as_svg(figure) for name, figure in self.figures.items()}
+        templates = jinja2.Environment(loader=jinja2.PackageLoader("fedjax_ssp.report", "."), autoescape=True)
+        return templates.get_template("page.html.jinja").render(**self._asdict(), drawings=drawings), drawings
+
+
+class RunLogs(NamedTuple):
+    summary: Mapping[str, Any]
+    metrics: figures.Rows
+    activity: Activity
+    by_device: figures.Rows
+    curves: Mapping[str, Any]
+
+
+def score_sections(summary: Mapping[str, Any], metrics: figures.Rows, curves: Mapping[str, Any]) -> list[Section]:
+    drawable = [
+        name
+        for name in (summary["stopped_by"], *summary.get("scores", ()), "accuracy")
+        if name not in ("time", "updates")
+    ]
+    score = next((name for name in drawable if metrics[-1].get(name) is not None), "loss")
+    sections = [Section("Progress", figure=("progress", figures.progress({summary["method"]: [metrics]}, score, None)))]
+    if "roc" in curves:
+        sections.append(Section("ROC curve", figure=("roc", figures.roc(**curves["roc"]))))
+    if "confusion" in curves:
+        sections.append(Section("Confusion matrix", figure=("confusion", figures.confusion(**curves["confusion"]))))
+    return sections
+
+
+def run_page(name: str, logs: RunLogs, encoding: Encoding, config: str) -> Page:
+    summary, activity = logs.summary, logs.activity
+    alone, opening = {summary["method"]: activity}, _opening([activity])
+    progress, *curves = score_sections(summary, logs.metrics, logs.curves)
     sections = [
         Section(table=([], formatting.summary_rows(summary))),
-        Section("Progress", figure=("progress", figures.progress({method: [metrics]}, None))),
+        progress,
+        *_sites(logs.by_device),
+        *curves,
         Section("Timeline", _TIMELINE_NOTE, figure=("timeline", figures.timelines(alone, opening))),
     ]
     if opening < activity.end:
@@ -43,27 +83,42 @@ def run_page(name: str, summary: Mapping[str, Any], metrics: figures.Rows, activ
     sections.append(Section("Lead", figure=("lead", figures.leads(alone))))
     if activity.kept or activity.rejected:
         sections.append(Section("Replacements", figure=("replacements", figures.replacements(activity))))
+    if columns := column_rows(encoding) + [(name, f"left out: {why}") for name, why in encoding.left_out.items()]:
+        sections.append(Section("How the columns were read", text="\n".join(map(": ".join, columns))))
     sections += [_devices("Each device", activity), Section("Configuration", text=config, folded=True)]
-    return _render(f"Run {name}", sections)
+    return Page(f"Run {name}", sections)
+
+
+def _sites(by_device: figures.Rows) -> list[Section]:
+    if all(row["loss"] is None for row in by_device):
+        return []
+    scores = [name for name in list(by_device[0])[3:] if any(row[name] is not None for row in by_device)]
+    rows = [
+        [row["device"], *(formatting.number(row[name]) for name in ("examples", "steps"))]
+        + [formatting.shown(name)(row[name]) for name in scores]
+        for row in by_device[:_MAX_DEVICE_ROWS]
+    ]
+    table = ["Device", "Examples", "Steps", *map(formatting.score_title, scores)], rows
+    note = "The final model on each device's own test rows, as in by_device.csv. A few rows give a rough score."
+    return [Section("Scores on each device", note, table, folded=len(rows) > _MAX_UNFOLDED_ROWS)]
 
 
 def comparison_page(
-    caption: str,
-    table: Table,
+    tables: Sequence[Section],
     manifest: Mapping[str, Any],
     curves: Mapping[str, Sequence[figures.Rows]],
-    target: float | None,
+    goal: Goal | None,
     activities: Mapping[str, Activity],
 ) -> Page:
     methods, first = manifest["methods"], f"Seed {manifest['seeds'][0]}."
-    sections = [
-        Section(note=caption, table=table),
-        Section("Progress", "Thin lines are the other seeds.", figure=("progress", figures.progress(curves, target))),
-    ]
+    progress = figures.progress(curves, *goal) if goal else figures.progress(curves, "loss", None)
+    sections = [*tables, Section("Progress", "Thin lines are the other seeds.", figure=("progress", progress))]
     if tuned := [method for method in methods if method["tuned"]]:
         rows = [(one["label"], ", ".join(f"{key} = {value}" for key, value in one["tuned"].items())) for one in tuned]
         warnings = "\n".join(warning for method in tuned for warning in method["warnings"])
         sections.append(Section("Tuned values", table=([], rows), text=warnings))
+    if not activities:
+        return Page("Comparison", sections)
     timelines = figures.timelines(activities, _opening(list(activities.values())))
     sections += [
         Section("Timelines", f"{first} {_TIMELINE_NOTE}", figure=("timeline", timelines)),
@@ -72,7 +127,7 @@ def comparison_page(
     for label, activity in activities.items():
         if activity.kept or activity.rejected:
             sections.append(_devices(f"Each device's replacements under {label}", activity))
-    return _render("Comparison", sections)
+    return Page("Comparison", sections)
 
 
 def _opening(activities: Sequence[Activity]) -> float:
@@ -89,9 +144,3 @@ def _devices(title: str, activity: Activity) -> Section:
     note = f"The fastest {_MAX_DEVICE_ROWS:,} devices." if len(activity.step_seconds) > _MAX_DEVICE_ROWS else ""
     header = ["Device", "Step (s)", "Updates", "Kept", "Rejected", "Refused"]
     return Section(title, note, table=(header, rows), folded=True)
-
-
-def _render(title: str, sections: Sequence[Section]) -> Page:
-    templates = jinja2.Environment(loader=jinja2.PackageLoader("fedjax_ssp.report", "."), autoescape=True)
-    html = templates.get_template("page.html.jinja").render(title=title, sections=sections)
-    return Page(html, dict(section.figure for section in sections if section.figure))

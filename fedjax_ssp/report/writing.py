@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.report.activity import read_activity
-from fedjax_ssp.storage.folder import RunFolder, read_json, refuse_links, write_atomically, writing
+from fedjax_ssp.storage.folder import RunFolder, read_by_device, read_json, refuse_links, write_atomically, writing
 from fedjax_ssp.storage.journal import read_metrics
 
 if TYPE_CHECKING:
@@ -13,7 +13,11 @@ if TYPE_CHECKING:
 
 
 def write_run_report(folder: RunFolder) -> None:
-    from fedjax_ssp.report.pages import run_page  # Matplotlib is slow to import
+    write_page(folder.path, read_run_page(folder))
+
+
+def read_run_page(folder: RunFolder) -> "Page":
+    from fedjax_ssp.report.pages import RunLogs, run_page  # Matplotlib is slow to import
 
     manifest = folder.read_manifest()
     if not folder.summary.exists():
@@ -22,9 +26,10 @@ def write_run_report(folder: RunFolder) -> None:
     folder.refuse_links()
     with blaming(f"{folder.events}: damaged, or its summary.json is"):
         activity, metrics = read_activity(folder.events, manifest, summary), read_finished_metrics(folder, summary)
+    curves = read_json(folder.curves) if folder.curves.exists() else {}
     with blaming(f"{folder.path}: its logs are damaged"):
-        page = run_page(folder.path.name, summary, metrics, activity, folder.config.read_text(encoding="utf-8"))
-    write_page(folder.path, page)
+        logs = RunLogs(summary, metrics, activity, read_by_device(folder), curves)
+        return run_page(folder.path.name, logs, manifest["encoding"], folder.config.read_text(encoding="utf-8"))
 
 
 def read_finished_metrics(folder: RunFolder, summary: dict[str, Any]) -> list[dict[str, Any]]:
@@ -38,6 +43,8 @@ def write_page(folder: Path, page: "Page") -> None:
     refuse_links([folder / "figures"])
     with writing(folder):
         (folder / "figures").mkdir(exist_ok=True)
-    for name, svg in page.figures.items():
+    with blaming(f"{folder}: its logs are damaged"):
+        html, drawings = page.render()
+    for name, svg in drawings.items():
         write_atomically(folder / "figures" / f"{name}.svg", svg)
-    write_atomically(folder / "report.html", page.html)
+    write_atomically(folder / "report.html", html)

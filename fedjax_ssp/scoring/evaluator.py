@@ -7,11 +7,10 @@ import jax
 import numpy as np
 
 from fedjax_ssp.data.dataset import Examples
+from fedjax_ssp.executors.objective import Measured
 from fedjax_ssp.executors.placement import AXIS, EVERYWHERE, SPLIT, Placement, round_up
 from fedjax_ssp.executors.task import Task
 from fedjax_ssp.models.network import Variables
-
-_MAX_BATCH = 256
 
 
 class Evaluator:
@@ -20,7 +19,7 @@ class Evaluator:
         objective = task.tuned_for(placement.platform).objective
         self._count = len(examples.x)
         each = round_up(-(-self._count // placement.count))
-        batch = min(each, _MAX_BATCH)
+        batch = min(each, objective.evaluation_batch)
         rows = -(-each // batch) * batch
 
         def place(array: np.ndarray) -> jax.Array:
@@ -34,12 +33,10 @@ class Evaluator:
         self._examples = place(examples.x), place(examples.y)
         self._measure = task.compiled(
             "measure",
-            (placement.mesh, batch),
+            (placement.mesh, batch, tuple(objective.scores)),
             lambda: placement.program(measure, (EVERYWHERE, SPLIT, SPLIT), EVERYWHERE),
         )
 
-    def __call__(self, variables: Variables) -> tuple[dict[str, np.ndarray], Any]:
-        """Return what `Objective.measure` does, for every example."""
+    def __call__(self, variables: Variables) -> Measured:
         measured = jax.device_get(self._measure(variables, *self._examples))
-        values, outputs = jax.tree.map(lambda array: array.reshape(-1, *array.shape[3:])[: self._count], measured)
-        return {name: each.astype(float) for name, each in values.items()}, outputs
+        return jax.tree.map(lambda array: array.reshape(-1, *array.shape[3:])[: self._count], measured)

@@ -1,5 +1,7 @@
 """The global model's figures."""
 
+import contextlib
+import warnings
 from typing import Any, Protocol
 
 import jax
@@ -7,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_ssp.executors.executor import Executor
+from fedjax_ssp.executors.objective import Measured, counted_labels
 from fedjax_ssp.scoring.evaluator import Evaluator
+from fedjax_ssp.scoring.tally import Row, Tally, figures, figures_by_device, tally_of
 from fedjax_ssp.setup.experiment import Experiment
 
-Row = dict[str, Any]
 OWN_ROWS, REWEIGHTED = "their own held-out examples", "the common test set, reweighted to their mix of labels"
+_MAX_CALLS_OF_OWN_METRICS = 200
 
 
 class Scorer(Protocol):
@@ -23,6 +27,12 @@ class Scorer(Protocol):
 
     def slowest_quarter(self) -> tuple[float | None, str]:
         """The accuracy for the slowest devices at the last evaluation, and on what."""
+
+    def tally(self) -> Tally | None:
+        """Of the last evaluation."""
+
+    def by_device(self) -> dict[int, Row]:
+        """The last evaluation's figures for each device that has test rows of its own."""
 
 
 def slowest_quarter_of(step_seconds: Any) -> np.ndarray:
@@ -36,19 +46,38 @@ class LocalScorer:
         self._evaluate = Evaluator(experiment.task, experiment.evaluated, executor.accelerators)
         self._experiment, self._executor = experiment, executor
         self._version: Any = None
-        self._values: dict[str, np.ndarray] = {}
+        self._objective, self._examples = experiment.task.objective, experiment.evaluated
+        self._measured = Measured({}, None, None)
         self._figures: Row = {}
         self._rows: list[Row] = []
 
     def start(self, row: Row, version: Any) -> None:
-        if version != self._version or not self._values:
-            self._version, (self._values, outputs) = version, self._evaluate(self._executor.model())
-            objective, y = self._experiment.task.objective, self._experiment.evaluated.y
-            with np.errstate(invalid="ignore"):
-                self._figures = {name: float(values.mean()) for name, values in self._values.items()}
-            for name in objective.whole_set:
-                self._figures[name] = float(objective.metrics[name](*jax.tree.map(jnp.asarray, (outputs, y))))
+        if version != self._version or not self._figures:
+            self._version, self._measured = version, self._evaluate(self._executor.model())
+            tally = tally_of(self._objective, self._measured, self._examples.y)
+            self._figures = figures(self._objective, tally) | self._own_figures(slice(None))
         self._rows.append(row | self._figures)
+
+    def _own_figures(self, rows: Any) -> Row:
+        """Of the user's metrics that need all the rows at once."""
+        objective = self._objective
+        if not objective.whole_set:
+            return {}
+        outputs, y = jax.tree.map(lambda leaf: jnp.asarray(leaf[rows]), (self._measured.outputs, self._examples.y))
+        labels = objective.encoding.finish_labels(y)
+        return {name: float(objective.metrics[name](outputs, labels)) for name in objective.whole_set}
+
+    def tally(self) -> Tally:
+        return tally_of(self._objective, self._measured, self._examples.y, curves=True)
+
+    def by_device(self) -> dict[int, Row]:
+        _, y, owners = self._examples
+        found = {} if owners is None else figures_by_device(self._objective, self._measured, y, owners)
+        for device in list(found)[:_MAX_CALLS_OF_OWN_METRICS] if self._objective.whole_set else ():
+            # A metric that suits the whole set may fail on a few rows, as an AUC does on one class.
+            with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+                found[device] |= self._own_figures(owners == device)
+        return found
 
     def finished(self, wait: bool) -> list[Row]:
         rows, self._rows = self._rows, []
@@ -57,11 +86,15 @@ class LocalScorer:
     def slowest_quarter(self) -> tuple[float | None, str]:
         federation, examples = self._experiment.federation, self._experiment.evaluated
         slowest, classes = slowest_quarter_of(federation.fleet.step_seconds), federation.data.encoding.classes
-        if not classes or "accuracy" not in self._values or (examples.device is None and examples.y.ndim > 1):
+        accuracy = self._measured.values.get("accuracy")
+        if not classes or accuracy is None or (examples.device is None and examples.y.ndim > 1):
             return None, OWN_ROWS
         if examples.device is not None:
-            weights, basis = np.isin(examples.device, slowest).astype(float), OWN_ROWS
+            weights, basis = (
+                np.isin(examples.device, slowest) * counted_labels(federation.data.encoding, examples.y),
+                OWN_ROWS,
+            )
         else:
             mix = np.bincount(federation.data.labels_of(slowest), minlength=len(classes))
             weights, basis = mix[examples.y] / np.bincount(examples.y)[examples.y], REWEIGHTED
-        return float(np.average(self._values["accuracy"], weights=weights)) if weights.any() else None, basis
+        return float(np.average(accuracy.astype(float), weights=weights)) if weights.any() else None, basis

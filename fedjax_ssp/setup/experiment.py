@@ -12,7 +12,8 @@ import jax
 from fedjax_ssp.config import Config, flatten, given_keys, with_keys
 from fedjax_ssp.data.dataset import Dataset, Examples
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.data.sources import load_data
+from fedjax_ssp.data.frames import Frames
+from fedjax_ssp.data.sources import find_data
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.executors.layout import devices_of_this_host
 from fedjax_ssp.executors.shapes import Shapes, find_shapes, message_bytes
@@ -24,7 +25,7 @@ from fedjax_ssp.models.network import Network, with_values
 from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.setup.federation import Federation, find_sites, make_federation
 from fedjax_ssp.setup.limits import refuse_endless_logs
-from fedjax_ssp.setup.objective import make_objective
+from fedjax_ssp.setup.objective import make_objective, with_scores
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.storage.saved_model import read_model
 from fedjax_ssp.timing.events import NANOSECONDS
@@ -60,18 +61,22 @@ class Experiment:
 
 
 def prepare(
-    config: Config, dataset: Dataset | None, own: UserCode, reuse: Reuse | None = None, earlier: Earlier = None
+    config: Config,
+    given: Dataset | Frames | None,
+    own: UserCode,
+    reuse: Reuse | None = None,
+    earlier: Earlier = None,
+    kept: dict[str, Any] | None = None,
 ) -> Experiment:
-    """Calls that share `reuse` must have the same `dataset` and `own`."""
-    if dataset is not None and not isinstance(dataset, Dataset):
-        raise InputError(f"data: expected what from_arrays or load_data returns, but got {type(dataset).__name__}")
+    """Calls that share `reuse` must have the same data and `own`. `kept` are fields that the encoding must have."""
     if find_sites(config):
         raise InputError("runtime.engine: only train reaches the devices' own files; simulate from measured_fleet.csv")
-    reuse, pace, dataset = reuse or Reuse(), own.pace(config), dataset or load_data(config)
-    classes = None
-    if earlier and earlier["format_version"] == 1 and earlier["contents"].get("data.source") == dataset.digest():
-        classes = earlier["encoding"].classes  # there, `1` and `1.0` were two
-    federation = make_federation(config, dataset, pace, own.has_loss(config), reuse, classes)
+    reuse, pace, dataset, kept = reuse or Reuse(), own.pace(config), find_data(given, config), kept or {}
+    was_format_1 = earlier and earlier["format_version"] == 1
+    if earlier and was_format_1 and earlier["contents"].get("data.source") == dataset.digest():
+        # There, `1` and `1.0` were two classes, and -100 was one.
+        kept = kept | {"classes": earlier["encoding"].classes, "ignores_labels": False}
+    federation = make_federation(config, dataset, pace, own.has_loss(config), reuse, kept)
     return assemble(federation, dataset, own, reuse, earlier)
 
 
@@ -86,8 +91,6 @@ def assemble(federation: Federation, dataset: Dataset, own: UserCode, reuse: Reu
     refuse_endless_logs(config, workload)
     if config.eval.every is None:
         config = with_keys(config, {"eval.every": min(workload.slowest_job() / NANOSECONDS, 1e12)})
-    if config.stop.accuracy is not None and "accuracy" not in task.objective.metrics:
-        raise InputError("stop.accuracy: a regression has no accuracy")
     digest: Callable[[], str] = dataset.digest
     if jax.process_count() > 1:
         # Nothing may keep hold of the whole data set.
@@ -98,9 +101,9 @@ def assemble(federation: Federation, dataset: Dataset, own: UserCode, reuse: Reu
 
 def make_task(config: Config, encoding: Encoding, own: UserCode, format_1: bool, reuse: Reuse) -> tuple[Network, Task]:
     """It needs no examples, so a real device builds the same task for itself."""
-    key = (config.model.model_dump_json(), config.data.model_dump_json(), config.seed, repr(encoding.classes))
+    key = (config.model.model_dump_json(), config.data.model_dump_json(), config.seed, repr(encoding))
     network = reuse("network", key, lambda: _started(build_network(config, encoding, own.model), config, own))
-    objective = replace(reuse("objective", key, lambda: make_objective(config, encoding, network, own)))
+    objective = with_scores(reuse("objective", key, lambda: make_objective(config, encoding, network, own)), config)
     objective = replace(objective, encoding=replace(encoding, cutoff=objective.encoding.cutoff))
     task = Task(config, objective, network.start, own.method_factory(config), own.pace(config), own.optimizer)
     with blaming("optimizer: expected an optax optimiser, or a function from a learning rate to one"):

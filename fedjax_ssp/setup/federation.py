@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedjax_ssp.config import Config, flatten, with_keys
-from fedjax_ssp.data.dataset import FROM_ARRAYS, Dataset, natural_order
+from fedjax_ssp.data.dataset import FROM_ARRAYS, FROM_FRAME, Dataset, natural_order
 from fedjax_ssp.data.federated import FederatedData, federate
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.fleet.synthetic import synthetic_fleet
@@ -34,16 +34,15 @@ class Federation:
 
 
 def make_federation(
-    config: Config, dataset: Dataset, pace: Pace, own_loss: bool, reuse: Reuse, classes: list[Any] | None = None
+    config: Config, dataset: Dataset, pace: Pace, own_loss: bool, reuse: Reuse, kept: dict[str, Any]
 ) -> Federation:
-    """`classes` are those of the run that is being continued."""
     fleet, names = _fleet(config, dataset)
-    config = resolve(config, pace, len(fleet), standardise=dataset.is_csv)
-    key = (config.data.model_dump_json(), config.seed, fleet.speeds_digest(), repr(classes))
-    data = reuse(
-        "data", key, lambda: federate(dataset, config.data, fleet.step_seconds, config.seed, own_loss, classes)
+    config = resolve(config, pace, len(fleet), standardise=dataset.is_table)
+    key = (config.data.model_dump_json(), config.seed, fleet.speeds_digest(), repr(kept))
+    data = reuse("data", key, lambda: federate(dataset, config.data, fleet.step_seconds, config.seed, own_loss, kept))
+    return Federation(
+        config, names, fleet, data, dataset.origin in (FROM_ARRAYS, FROM_FRAME), dataset.train.device is not None
     )
-    return Federation(config, names, fleet, data, dataset.origin == FROM_ARRAYS, dataset.train.device is not None)
 
 
 def needs_validation(config: Config, pace: Pace) -> bool:

@@ -34,6 +34,16 @@ def warn_of_idle_keys(experiment: Experiment) -> None:
         reasons["data.partition"] = "the data names its devices"
     elif config.data.partition != "dirichlet":
         reasons["data.alpha"] = "it is for the dirichlet partition"
+    encoding = experiment.task.objective.encoding
+    if not encoding.table:
+        reasons["data.categories"] = "it is for a table's features"
+    if not encoding.text_column:
+        reasons["data.text_column"] = "it is for tables"
+        reasons["data.max_tokens"] = "it is for data.text_column"
+    if config.model.pretrained:
+        reasons["model.name"] = "model.pretrained is the model"
+    else:
+        reasons["model.lora_rank"] = "it is for model.pretrained"
     given, defaults = flatten(config), flatten(Config())
     for key, reason in reasons.items():
         if given[key] != defaults[key]:

@@ -15,7 +15,7 @@ from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.storage.folder import FORMAT_VERSION
 
 # Files count by their content, so they may move.
-_BY_CONTENT = ("data.source", "fleet.table", "fleet.availability", "model.start_from")
+_BY_CONTENT = ("data.source", "data.test", "model.pretrained", "fleet.table", "fleet.availability", "model.start_from")
 _FREE = (
     "stop.",
     "checkpoint.",
@@ -31,7 +31,8 @@ _FREE = (
 
 def describe(experiment: Experiment) -> dict[str, Any]:
     """The content of `run.json`."""
-    federation, own, start = experiment.federation, experiment.own, experiment.task.start
+    federation, own, start = experiment.federation, experiment.own, experiment.task.start.without_base()
+    pretrained = experiment.network.pretrained
     shapes = [
         (jax.tree_util.keystr(path), leaf.shape, leaf.dtype.name) for path, leaf in jax.tree.leaves_with_path(start)
     ]
@@ -45,6 +46,7 @@ def describe(experiment: Experiment) -> dict[str, Any]:
             "data.source": experiment.data_digest(),
             "fleet.table": federation.fleet.speeds_digest(),
             "fleet.availability": federation.fleet.hours_digest(),
+            "model.pretrained": pretrained and pretrained.digest,
             "model": _digest(repr(shapes).encode()),
             "model.start_from (or params)": _digest(*map(np.asarray, jax.tree.leaves(start))) if given else None,
             "model.metrics": list(experiment.task.objective.metrics),
@@ -86,7 +88,9 @@ def _behaviour(experiment: Experiment) -> dict[str, list[float] | None]:
     @jax.jit
     def loss_values() -> jax.Array:
         outputs = jax.eval_shape(task.objective.outputs, task.start, x)
-        return each_example(task.objective.loss, jax.tree.map(wave, outputs), jnp.asarray(y))
+        encoding = task.objective.encoding
+        labels = encoding.finish_labels(jnp.asarray(y))
+        return each_example(task.objective.loss, jax.tree.map(wave, outputs), labels, encoding.ignores_labels)
 
     @jax.jit
     def step_sizes() -> jax.Array:

@@ -13,7 +13,7 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.executors.objective import Augmentation, Measure, Objective, cross_entropy, each_example, squared_error
-from fedjax_ssp.kernels import augmentation
+from fedjax_ssp.kernels import augmentation, trees
 from fedjax_ssp.models.network import Network
 from fedjax_ssp.setup.user_code import UserCode
 
@@ -21,6 +21,8 @@ FIXED_COLUMNS = ("time", "updates", "bytes_up", "bytes_down", "loss", "accuracy"
 _AUGMENTATIONS = {"crop": augmentation.crop, "flip": augmentation.flip}
 # A prime, so that no other axis is likely to be as long.
 _TRIAL_EXAMPLES = 23
+_OUTPUTS_AT_ONCE = 2**24
+_MAX_RANKED = 10_000
 _log = logging.getLogger(__name__)
 
 
@@ -51,7 +53,44 @@ def make_objective(config: Config, encoding: Encoding, network: Network, own: Us
             "gives the outputs. If the labels are quantities, set data.task to regression.",
             len(encoding.classes),
         )
-    return replace(objective, encoding=encoding, metrics=metrics, whole_set=whole_set)
+    # A pretrained model's activations are large, and so are the scores of every word at every token.
+    largest = 32 if network.pretrained else objective.evaluation_batch
+    batch = int(np.clip(4 * _OUTPUTS_AT_ONCE * _TRIAL_EXAMPLES // max(trees.nbytes(outputs), 1), 1, largest))
+    objective = replace(objective, encoding=encoding, metrics=metrics, whole_set=whole_set, evaluation_batch=batch)
+    return replace(objective, can_score=_possible_scores(encoding, outputs))
+
+
+def _possible_scores(encoding: Encoding, outputs: Any) -> tuple[str, ...]:
+    if encoding.are_targets(outputs):
+        return ("r2",)
+    if jax.eval_shape(encoding.class_indices, outputs) is None:
+        return ()
+    is_too_many = len(encoding.classes or ()) * np.prod(encoding.label_shape) > _MAX_RANKED
+    return ("f1", "precision", "recall", "balanced_accuracy", *["auc"] * (not is_too_many))
+
+
+def with_scores(objective: Objective, config: Config) -> Objective:
+    """Those that the config asks for or stops at. A metric of the user's own wins a clash of names."""
+    encoding, goals = objective.encoding, [goal.score for goal in config.stop.goals()]
+    wanted = {name: f"stop.{name}" for name in goals} | dict.fromkeys(config.eval.scores, "eval.scores")
+    for name, key in wanted.items():
+        require_score(objective, name, key)
+    is_two_class_table = (encoding.table or encoding.text_column) and len(encoding.classes or ()) == 2
+    names = [*["auc"] * bool(is_two_class_table), *config.eval.scores, *goals]
+    scores = [name for name in dict.fromkeys(names) if name in objective.can_score and name not in objective.metrics]
+    return replace(objective, scores=scores)
+
+
+def require_score(objective: Objective, name: str, key: str) -> None:
+    if name in ("loss", *objective.metrics, *objective.can_score):
+        return
+    if not objective.can_score:
+        raise InputError(f"{key}: the model's outputs are neither scores of classes nor targets, so there is no {name}")
+    if objective.encoding.classes is None:
+        raise InputError(f"{key}: a regression has no {name}")
+    if name == "r2":
+        raise InputError(f"{key}: r2 is for a regression, but the labels are classes. See data.task.")
+    raise InputError(f"{key}: auc ranks at most {_MAX_RANKED:,} scores an example")
 
 
 def _augmentation(name: str, encoding: Encoding) -> Augmentation:
@@ -79,14 +118,18 @@ def _trials(outputs: Any, encoding: Encoding) -> list[tuple[Any, jax.Array]]:
     """Random outputs and labels: once like probabilities, and once like logits."""
     rng, shape = np.random.default_rng(0), (_TRIAL_EXAMPLES, *encoding.label_shape)
 
-    def trial(low: float, high: float) -> tuple[Any, jax.Array]:
+    def trial(low: float, high: float) -> tuple[Any, Any]:
+        def draw(like: Any) -> jax.Array:
+            return jnp.asarray(rng.uniform(low, high, like.shape).astype(like.dtype))
+
+        if encoding.y_layout:
+            return jax.tree.map(draw, (outputs, encoding.finish_labels(np.zeros(shape, np.uint8))))
         labels = (
             rng.permutation(np.prod(shape)) % len(encoding.classes)
             if encoding.classes
             else rng.uniform(low, high, shape)
         )
-        drawn = jax.tree.map(lambda like: jnp.asarray(rng.uniform(low, high, like.shape).astype(like.dtype)), outputs)
-        return drawn, jnp.asarray(labels.reshape(shape))
+        return jax.tree.map(draw, outputs), jnp.asarray(labels.reshape(shape))
 
     return [trial(0.05, 0.95), trial(-2, 2)]
 
@@ -119,7 +162,8 @@ def _needs_whole_set(name: str, metric: Measure, trials: list[tuple[Any, jax.Arr
     @jax.jit
     def both_ways(outputs: Any, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
         # Outputs of shape (n, 1) less labels of shape (n,) would broadcast, which they do not for one example.
-        aligned = labels[:, None] if labels.ndim == 1 and getattr(outputs, "shape", ())[1:] == (1,) else labels
+        is_column = getattr(labels, "ndim", None) == 1 and getattr(outputs, "shape", ())[1:] == (1,)
+        aligned = labels[:, None] if is_column else labels
         together = [jnp.mean(metric(outputs, given)) for given in (labels, aligned)]
         return each_example(metric, outputs, labels).mean(), jnp.array(together)
 

@@ -1,11 +1,13 @@
 """The files of a run folder."""
 
+import csv
+import io
 import json
 import math
 import re
 import tempfile
 import tomllib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,8 +18,9 @@ import pydantic
 from fedjax_ssp import plugins
 from fedjax_ssp.config import Config, code_references, flatten, load_config, read_toml
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.errors import InputError, RunError
+from fedjax_ssp.errors import InputError, RunError, blaming
 from fedjax_ssp.paths import local_path
+from fedjax_ssp.text import as_spreadsheet_text, from_spreadsheet_text
 
 FORMAT_VERSION = 2
 
@@ -79,6 +82,29 @@ def write_json(path: Path, document: dict[str, Any]) -> None:
     write_atomically(path, json.dumps(plain, indent=2, ensure_ascii=False) + "\n")
 
 
+def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    text = io.StringIO()
+    header: list[Any] = list(rows[0])
+    for cells in [header, *([row.get(name) for name in header] for row in rows)]:
+        plain = [as_spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in cells]
+        csv.writer(text, lineterminator="\n").writerow(plain)
+    write_atomically(path, text.getvalue())
+
+
+def read_by_device(folder: "RunFolder") -> list[dict[str, Any]]:
+    """Nothing for a run of format 1."""
+    if not folder.by_device.exists():
+        return []
+    with blaming(f"{folder.by_device}: damaged"), folder.by_device.open(encoding="utf-8", newline="") as file:
+        return [
+            {
+                name: from_spreadsheet_text(cell) if name == "device" else float(cell) if cell else None
+                for name, cell in row.items()
+            }
+            for row in csv.DictReader(file)
+        ]
+
+
 def finite_or_none(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
@@ -124,6 +150,7 @@ class RunFolder:
         self.manifest, self.config, self.summary = path / "run.json", path / "config.toml", path / "summary.json"
         self.metrics, self.events, self.report = path / "metrics.csv", path / "events.jsonl", path / "report.html"
         self.checkpoints, self.model = path / "checkpoints", path / "model"
+        self.by_device, self.curves = path / "by_device.csv", path / "curves.json"
 
     def read_manifest(self) -> dict[str, Any]:
         if not self.manifest.is_file():
@@ -167,4 +194,5 @@ class RunFolder:
             raise InputError(f"{self.path}: holds {taken[0]} but is not a run folder; choose another --out")
 
     def _results(self) -> list[Path]:
-        return [self.config, self.summary, self.metrics, self.events, self.report, self.checkpoints, self.model]
+        logs = [self.summary, self.metrics, self.events, self.by_device, self.curves]
+        return [self.config, *logs, self.report, self.checkpoints, self.model]

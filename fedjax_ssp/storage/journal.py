@@ -46,6 +46,8 @@ class Journal:
             file.truncate(state["lengths"][name] if state else 0)
         if state:
             self.rows = read_metrics(folder.metrics)
+            with folder.metrics.open(encoding="utf-8", newline="") as text:
+                self._columns = next(csv.reader(text))  # a continued run keeps them
         else:
             self._write_csv(self._columns)
 
@@ -61,8 +63,8 @@ class Journal:
         return [self._names[device] for device in sorted(self._refused)]
 
     def add_row(self, row: dict[str, Any]) -> None:
-        self.rows.append(row)
-        self._write_csv([row[column] for column in self._columns])
+        self.rows.append({column: row.get(column) for column in self._columns})
+        self._write_csv(list(self.rows[-1].values()))
 
     def settle(self, reports: Iterable[Report]) -> None:
         """Write the waiting events; there is a report for each arrival among them."""

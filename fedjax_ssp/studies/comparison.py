@@ -9,41 +9,58 @@ import jax
 
 from fedjax_ssp.api import Progress, run
 from fedjax_ssp.config import Config, with_keys
-from fedjax_ssp.data.sources import load_data
+from fedjax_ssp.data.dataset import Dataset
+from fedjax_ssp.data.frames import Frames
+from fedjax_ssp.data.sources import find_data
 from fedjax_ssp.errors import InputError, RunError
+from fedjax_ssp.report.columns import log_columns
 from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.setup.experiment import Earlier, Experiment, prepare
 from fedjax_ssp.setup.federation import DEFAULT_VALIDATION_SHARE
 from fedjax_ssp.setup.manifest import describe
+from fedjax_ssp.setup.objective import require_score
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.storage import identity
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, locked, refuse_links, write_json
-from fedjax_ssp.studies.entrants import Entrant, find_entrants
+from fedjax_ssp.studies import references
+from fedjax_ssp.studies.entrants import Entrant, find_entrants, race_goal, race_score
 from fedjax_ssp.studies.standings import MANIFEST, Standings
 from fedjax_ssp.studies.tuning import Tuner
 from fedjax_ssp.timing.events import NANOSECONDS
+from fedjax_ssp.transports import ray_cluster
 
 _DEFAULT_SLOWEST_JOBS = 50
 _log = logging.getLogger(__name__)
 
 
 def compare(
-    config: Config, labels: Sequence[str] | None, seeds: Sequence[int], out: Path, progress: Progress | None = None
+    config: Config,
+    data: Dataset | Frames | None,
+    own: UserCode,
+    labels: Sequence[str] | None,
+    seeds: Sequence[int],
+    out: Path,
+    progress: Progress | None = None,
 ) -> Standings:
-    return _Comparison(config, labels or config.compare.methods, seeds, out, progress).run()
+    if config.runtime.engine == "ray":
+        ray_cluster.share_accelerators()
+    return _Comparison(config, data, own, labels or config.compare.methods, seeds, out).run(progress)
 
 
 class _Comparison:
     def __init__(
-        self, config: Config, labels: Sequence[str], seeds: Sequence[int], out: Path, progress: Progress | None
+        self, config: Config, data: Any, own: UserCode, labels: Sequence[str], seeds: Sequence[int], out: Path
     ) -> None:
-        self._compare, self._seeds, self._out, self._progress = config.compare, seeds, out, progress
+        self._compare, self._own, self._seeds, self._out = config.compare, own, seeds, out
+        self._score, self._goal = race_score(config), race_goal(config)
         entrants = find_entrants(config, labels)
         _check(config, entrants, seeds, out)
-        self._dataset, self._reuse = load_data(config), Reuse()
+        self._dataset, self._reuse = find_data(data, config), Reuse()
         self._entrants = find_entrants(self._on_equal_terms(config, entrants), labels)
         self._tuners = {
-            entrant.label: Tuner(entrant, config.compare, self._prepare, out / entrant.folder_name / "tuning.json")
+            entrant.label: Tuner(
+                entrant, config.compare, self._goal, self._prepare, out / entrant.folder_name / "tuning.json"
+            )
             for entrant in self._entrants
             if entrant.search
         }
@@ -51,12 +68,14 @@ class _Comparison:
             self._refuse_changes(entrant)
         self._done, self._total = 0, len(self._tuners) * config.compare.trials + len(entrants) * len(seeds)
 
-    def run(self) -> Standings:
+    def run(self, progress: Progress | None) -> Standings:
+        self._progress = progress
         with locked(self._out):
             methods = [self._run_entrant(entrant) for entrant in self._entrants]
             manifest = {
                 "format_version": FORMAT_VERSION,
-                "target": self._compare.target or self._entrants[0].config.stop.accuracy,
+                "score": self._score,
+                "target": self._goal and self._goal.value,
                 "seeds": list(self._seeds),
                 "methods": methods,
             }
@@ -67,7 +86,7 @@ class _Comparison:
         return standings
 
     def _prepare(self, config: Config, earlier: Earlier = None) -> Experiment:
-        return prepare(config, self._dataset, UserCode(), self._reuse, earlier)
+        return prepare(config, self._dataset, self._own, self._reuse, earlier)
 
     def _prepare_seed(self, entrant: Entrant, tuned: dict[str, Any], seed: int) -> Experiment:
         """A new seed of an entrant that began under another format is run on that entrant's terms."""
@@ -83,11 +102,15 @@ class _Comparison:
                 raise InputError("data.validation_share: must be above 0 to tune, or to judge on the server")
             keys["data.validation_share"] = config.data.validation_share or DEFAULT_VALIDATION_SHARE
         plain = self._prepare(with_keys(config, keys | {"method.name": "asp"}))
-        if config.compare.target is not None and "accuracy" not in plain.task.objective.metrics:
-            raise InputError("compare.target: a regression has no accuracy")
+        objective = plain.task.objective
+        log_columns(objective.encoding)
+        if config.compare.target or config.compare.score:
+            require_score(objective, self._score, "compare.score" if config.compare.score else "compare.target")
+            if self._score not in objective.columns:
+                keys["eval.scores"] = [*config.eval.scores, self._score]
         keys["eval.every"] = plain.config.eval.every
         if config.stop.time is None and config.stop.updates is None:
-            jobs = _DEFAULT_SLOWEST_JOBS * (1 if config.stop.accuracy is None else 20)
+            jobs = _DEFAULT_SLOWEST_JOBS * (20 if config.stop.goals() else 1)
             keys["stop.time"] = jobs * plain.workload.slowest_job() / NANOSECONDS
         return with_keys(config, keys)
 
@@ -104,7 +127,11 @@ class _Comparison:
         for seed in self._seeds:
             folder = RunFolder(self._folder(entrant, seed))
             if seed == self._seeds[0] or folder.path.exists():
-                identity.refuse_changes(folder, describe(self._prepare_seed(entrant, tuned, seed)))
+                experiment = self._prepare_seed(entrant, tuned, seed)
+                if entrant.reference:
+                    references.check(entrant.reference, experiment, folder)
+                else:
+                    identity.refuse_changes(folder, describe(experiment))
 
     def _run_entrant(self, entrant: Entrant) -> dict[str, Any]:
         tuned, warnings = {}, []
@@ -120,13 +147,17 @@ class _Comparison:
             self._announce(f"{entrant.label}, seed {seed}")
             experiment, folder = self._prepare_seed(entrant, tuned, seed), self._folder(entrant, seed)
             try:
-                run(experiment, folder, report=False)
+                if entrant.reference:
+                    references.train_and_save(entrant.reference, experiment, RunFolder(folder))
+                else:
+                    run(experiment, folder, report=False)
             except RunError as error:
                 # A run that diverged is a result; one that could not be saved is not.
                 if not RunFolder(folder).summary.exists():
                     raise
                 _log.warning("%s, seed %d: %s", entrant.label, seed, error)
-        return {"label": entrant.label, "folder": entrant.folder_name, "tuned": tuned, "warnings": warnings}
+        names = {"label": entrant.label, "folder": entrant.folder_name, "reference": entrant.reference}
+        return names | {"tuned": tuned, "warnings": warnings}
 
     def _announce(self, activity: str) -> None:
         if self._progress:
@@ -139,6 +170,8 @@ def _check(config: Config, entrants: Sequence[Entrant], seeds: Sequence[int], ou
         raise InputError("compare.methods: name at least one method")
     if jax.process_count() > 1:
         raise InputError("compare runs in one process; give each host a comparison of its own")
+    if not seeds:
+        raise InputError("seeds: give at least one")
     if len(set(seeds)) < len(seeds):
         raise InputError("--seeds: a seed is given twice")
     for seed in seeds:
@@ -151,6 +184,6 @@ def _check(config: Config, entrants: Sequence[Entrant], seeds: Sequence[int], ou
     refuse_links(out / entrant.folder_name for entrant in entrants)
     if RunFolder(out).manifest.exists():
         raise InputError(f"{out}: holds a single run; choose another --out")
-    for name in ("comparison.csv", "report.html"):
+    for name in ("comparison.csv", "by_device.csv", "report.html"):
         if (out / name).exists() and not (out / MANIFEST).exists():
             raise InputError(f"{out}: holds {name} but is not a comparison; choose another --out")

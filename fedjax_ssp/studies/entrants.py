@@ -7,12 +7,15 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from fedjax_ssp.config import CompareConfig, Config, Range, flatten, with_keys
+from fedjax_ssp.config import CompareConfig, Config, Goal, Range, flatten, with_keys
 from fedjax_ssp.errors import InputError, suggest
 from fedjax_ssp.methods import METHODS, find_method
 
 # Anything else would give a method another fleet, data set, model or grid.
 _OWN_KEYS = ("method.", "local.", "fleet.turn")
+REFERENCES = ("pooled", "alone")
+# On one device, this is plain local training.
+_PLAIN = {"method.name": "asp", "method.server_learning_rate": 1.0, "method.server_momentum": None}
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,7 @@ class Entrant:
     label: str
     config: Config
     search: dict[str, Range | list[Any]]
+    reference: str | None = None  # one of `REFERENCES`
 
     @property
     def folder_name(self) -> str:
@@ -32,12 +36,12 @@ class Entrant:
 
 def find_entrants(config: Config, labels: Sequence[str]) -> list[Entrant]:
     compare = config.compare
-    known = [*METHODS, *compare.settings, *labels]
+    known = [*METHODS, *REFERENCES, *compare.settings, *labels]
     for label in compare.search:
         if label not in ("all", *known) and ":" not in label:
             raise InputError(f"compare.search.{label}: no such method.{suggest(label, known)}")
     for label, keys in compare.settings.items():
-        if label not in METHODS and ":" not in label and "method.name" not in _leaves(keys):
+        if label not in (*METHODS, *REFERENCES) and ":" not in label and "method.name" not in _leaves(keys):
             raise InputError(
                 f"compare.settings.{label}: not a method, and gives no method.name.{suggest(label, METHODS)}"
             )
@@ -52,21 +56,33 @@ def _entrant(config: Config, label: str) -> Entrant:
     compare = config.compare
     own = _own_keys(compare.settings.get(label, {}), f"compare.settings.{label}")
     name = own.get("method.name", label)
-    find_method(name)
+    reference = name if name in REFERENCES else None
+    if not reference:
+        find_method(name)
     shared = _own_keys(compare.settings.get(name, {}), f"compare.settings.{name}")
-    settings = shared | own | {"method.name": name}
+    settings = shared | own | (_PLAIN if reference else {"method.name": name})
     search: dict[str, Range | list[Any]] = {}
     for scope in ("all", name, label):
         where = f"compare.search.{scope}"
         for key, values in _own_keys(compare.search.get(scope, {}), where).items():
-            if key not in settings or scope == label:
+            if (key not in settings or scope == label) and (not reference or key.startswith("local.")):
                 search[key] = _values(values, f"{where}.{key}")
     base = with_keys(config.model_copy(update={"compare": CompareConfig()}), _with_tables(settings))
-    entrant = Entrant(label, base, search)
+    entrant = Entrant(label, base, search, reference)
     for key, values in search.items():
         for value in values if isinstance(values, list) else bounds(entrant, key, values):
             entrant.configured({key: value})
     return entrant
+
+
+def race_score(config: Config) -> str:
+    return config.compare.score or next((goal.score for goal in config.stop.goals()), "accuracy")
+
+
+def race_goal(config: Config) -> Goal | None:
+    score = race_score(config)
+    value = config.compare.target or getattr(config.stop, score)
+    return None if value is None else Goal(score, value)
 
 
 def bounds(entrant: Entrant, key: str, values: Range) -> tuple[float, float]:

@@ -21,8 +21,8 @@ _log = logging.getLogger(__name__)
 def plan(experiment: Experiment, thresholds: Sequence[int] | None = None) -> list[dict[str, Any]]:
     """Return a row for each threshold; under a method with extra steps, also one in which held devices wait."""
     rows = _rows(experiment, thresholds)
-    if experiment.config.stop.accuracy is not None:
-        _log.warning("Nothing is trained, so these figures ignore stop.accuracy.")
+    for goal in experiment.config.stop.goals():
+        _log.warning("Nothing is trained, so these figures ignore stop.%s.", goal.score)
     if deserted := sum(row["stopped_by"] == "deserted" for row in rows):
         _log.warning("%d of the %d rows end early, when the last device leaves for good.", deserted, len(rows))
     return rows

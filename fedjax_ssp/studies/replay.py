@@ -33,7 +33,11 @@ def largest_difference(folder: RunFolder, source: str | None, trust_code: bool =
     elif source is None:
         raise InputError("--data: the devices kept their own files; give one file with all their rows and device ids")
     config = with_keys(config, keys | {"data.source": source or config.data.source})
-    replayed = replay(prepare(config, None, UserCode(), earlier=folder.read_manifest()), folder).collections()
+    # Real devices keep back the mean of a column with very few numbers, so the scaling is taken as they agreed it.
+    encoding = (manifest := folder.read_manifest())["encoding"]
+    kept = {name: getattr(encoding, name) for name in ("table", "mean", "deviation")} if encoding.table else {}
+    kept |= {"input_shape": encoding.input_shape} if kept else {}
+    replayed = replay(prepare(config, None, UserCode(), earlier=manifest, kept=kept), folder).collections()
     flat = flatten_dict(replayed)
     differences = [np.abs(flat[path].astype(float) - leaf).max() for path, leaf in flatten_dict(saved).items()]
     return float(np.max(jax.tree.leaves(differences)))

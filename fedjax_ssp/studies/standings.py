@@ -1,22 +1,25 @@
 """A finished comparison, read back from its folder: the table, `comparison.csv` and the page."""
 
-import csv
-import io
 import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from fedjax_ssp.errors import blaming
+from fedjax_ssp.config import Goal
+from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.report import formatting
 from fedjax_ssp.report.writing import read_finished_metrics, write_page
 from fedjax_ssp.scoring.scorer import REWEIGHTED
-from fedjax_ssp.storage.folder import RunFolder, read_json, write_atomically
-from fedjax_ssp.text import as_spreadsheet_text
+from fedjax_ssp.storage.folder import RunFolder, read_by_device, read_json, write_csv
+
+if TYPE_CHECKING:
+    from fedjax_ssp.report.pages import Page
 
 MANIFEST = "comparison.json"
+_MAX_SITES = 1000
 NOT_REACHED = "not reached"
 _TO_TARGET = ("time_to_target", "bytes_to_target", "steps_to_target")
 _FINAL = ("accuracy", "slowest_quarter_accuracy", "loss", "time", "updates", "bytes_up", "bytes_down", "utilisation")
@@ -27,12 +30,23 @@ class Outcome(NamedTuple):
     seed: int
     metrics: list[dict[str, Any]]
     summary: dict[str, Any]
+    by_device: list[dict[str, Any]]
 
-    def figures(self, target: float | None) -> dict[str, Any]:
+    def figures(self, goal: Goal | None) -> dict[str, Any]:
         """What it took to reach the target is infinite if it was not reached."""
-        row = next((row for row in self.metrics if target is not None and row["accuracy"] >= target), None)
-        costs = (row["time"], row["bytes_up"] + row["bytes_down"], row["steps"]) if row else (math.inf,) * 3
-        return dict(zip(_TO_TARGET, costs, strict=True)) | {key: self.summary[key] for key in (*_FINAL, "stopped_by")}
+        row = next(filter(goal.is_met, self.metrics), None) if goal else None
+        costs = (
+            (row["time"], row["bytes_up"] + row["bytes_down"], row["steps"])
+            if row
+            else (math.inf if goal else None,) * 3
+        )
+        finals = (*_FINAL, "stopped_by", *self.summary.get("scores", ()), *([goal.score] if goal else []))
+        return dict(zip(_TO_TARGET, costs, strict=True)) | {key: self.summary[key] for key in finals}
+
+    def on_site(self, device: int, score: str) -> float | None:
+        """On the site's own test rows or, where no site has any, on the common ones."""
+        has_own = any(row["loss"] is not None for row in self.by_device)
+        return (self.by_device[device] if has_own else self.summary).get(score)
 
 
 @dataclass(frozen=True)
@@ -49,7 +63,12 @@ class Standings:
                 for seed in manifest["seeds"]:
                     folder = RunFolder(path / method["folder"] / f"seed-{seed}")
                     summary = read_json(folder.summary)
-                    outcomes.append(Outcome(method["label"], seed, read_finished_metrics(folder, summary), summary))
+                    metrics = read_finished_metrics(folder, summary)
+                    if manifest.setdefault("score", "accuracy") not in metrics[0]:
+                        raise InputError(
+                            f"compare.score: {folder.metrics} has no {manifest['score']}. Choose another --out."
+                        )
+                    outcomes.append(Outcome(method["label"], seed, metrics, summary, read_by_device(folder)))
         return cls(path, manifest, outcomes)
 
     @property
@@ -57,74 +76,146 @@ class Standings:
         return [method["label"] for method in self.manifest["methods"]]
 
     @property
+    def references(self) -> dict[str, str]:
+        """The kind of each entrant that is pooled or alone, by its label."""
+        return {one["label"]: one["reference"] for one in self.manifest["methods"] if one.get("reference")}
+
+    @cached_property
+    def goal(self) -> Goal | None:
+        score, target = self.manifest["score"], self.manifest["target"]
+        if target is not None:
+            return Goal(score, target)
+        federated = [outcome for outcome in self.outcomes if outcome.method not in self.references] or self.outcomes
+        sound = [outcome for outcome in federated if outcome.summary["stopped_by"] != "diverged"] or federated
+        best, worst = (min, max) if score == "loss" else (max, min)
+        reached = [[row[score] for row in outcome.metrics if _is_known(row[score])] for outcome in sound]
+        return Goal(score, worst(map(best, reached))) if all(reached) else None
+
+    @property
     def target(self) -> float | None:
-        if self.manifest["target"] is not None or self.outcomes[0].summary["accuracy"] is None:
-            return self.manifest["target"]
-        sound = [outcome for outcome in self.outcomes if outcome.summary["stopped_by"] != "diverged"] or self.outcomes
-        return min(max(row["accuracy"] for row in outcome.metrics) for outcome in sound)
+        return self.goal and self.goal.value
 
     def values(self, label: str, figure: str) -> list[Any]:
-        target = self.target
-        return [outcome.figures(target)[figure] for outcome in self.outcomes if outcome.method == label]
+        return [outcome.figures(self.goal)[figure] for outcome in self.outcomes if outcome.method == label]
 
     def caption(self) -> str:
         seeds = f"Median and range over seeds {', '.join(map(str, self.manifest['seeds']))}."
         for failure, reason in formatting.FAILURES.items():
             if count := sum(outcome.summary["stopped_by"] == failure for outcome in self.outcomes):
                 seeds += f" {count} of {len(self.outcomes)} runs were stopped by {reason}."
-        if self.target is None:
+        if self.goal is None:
             return seeds
         if self.outcomes[0].summary.get("slowest_quarter_data") == REWEIGHTED:
             seeds += f" The slowest quarter is scored on {REWEIGHTED}, and not on their own data."
-        chosen = "" if self.manifest["target"] else ", the highest that every run reached"
-        return f"Target: {formatting.percent(self.target)} accuracy{chosen}. {seeds}"
+        score, target = self.goal
+        chosen = (
+            ""
+            if self.manifest["target"]
+            else f", the {'lowest' if score == 'loss' else 'highest'} that every run reached"
+        )
+        chosen = chosen.replace("every run", "every federated run") if self.references else chosen
+        return f"Target: {formatting.shown(score)(target)} {formatting.score_name(score)}{chosen}. {seeds}"
 
     def table(self) -> tuple[list[str], list[list[str]]]:
-        columns: dict[str, tuple[str, Callable[[float], str]]] = {
-            "Seconds to target": ("time_to_target", formatting.number),
-            "MB to target": ("bytes_to_target", lambda count: formatting.number(count / 1e6)),
-            "Steps to target": ("steps_to_target", lambda count: f"{count:,.0f}"),
-            "Final accuracy": ("accuracy", formatting.percent),
-            "Slowest quarter": ("slowest_quarter_accuracy", formatting.percent),
-        }
-        if self.target is None:
-            columns = {"Final loss": ("loss", formatting.number)}
+        columns: dict[str, tuple[str, Callable[[float], str]]] = {}
+        summary, finals = self.outcomes[0].summary, ["loss"]
+        if self.goal:
+            columns = {
+                "Seconds to target": ("time_to_target", formatting.number),
+                "MB to target": ("bytes_to_target", lambda count: formatting.number(count / 1e6)),
+                "Steps to target": ("steps_to_target", lambda count: f"{count:,.0f}"),
+            }
+            finals = [self.goal.score, *["accuracy"] * (summary["accuracy"] is not None)]
+        for score in (*finals, *summary.get("scores", ())):
+            columns[f"Final {formatting.score_name(score)}"] = score, formatting.shown(score)
+        if "accuracy" in finals:
+            columns["Slowest quarter"] = "slowest_quarter_accuracy", formatting.percent
         rows = [
             [label, *(median_and_range(self.values(label, figure), show) for figure, show in columns.values())]
             for label in self.labels
         ]
         return ["Method", *columns], rows
 
+    @property
+    def _site_score(self) -> str:
+        return self.goal.score if self.goal else "loss"
+
+    def site_caption(self) -> str:
+        federated = [outcome for outcome in self.outcomes if self.references.get(outcome.method) != "alone"]
+        is_common = federated and all(row["loss"] is None for row in federated[0].by_device)
+        rows = "the common test set" if is_common else "its own test rows"
+        return f"Is it worth joining? Each site's final {formatting.score_name(self._site_score)} on {rows}."
+
+    def site_table(self) -> tuple[list[str], list[list[str]]] | None:
+        """With pooled or alone: what each site gets by itself, from each method, and from pooling."""
+        if not self.references:
+            return None
+        order = {"alone": -1, "pooled": 1}
+        labels = sorted(self.labels, key=lambda label: order.get(self.references.get(label, ""), 0))
+        runs = [[outcome for outcome in self.outcomes if outcome.method == label] for label in labels]
+        score = self._site_score
+
+        def cell(device: int, seeds: list[Outcome]) -> str:
+            return median_and_range([outcome.on_site(device, score) for outcome in seeds], formatting.shown(score))
+
+        rows = [
+            [site["device"], f"{site['examples']:,.0f}", *(cell(device, seeds) for seeds in runs)]
+            for device, site in enumerate(self.outcomes[0].by_device[:_MAX_SITES])
+        ]
+        return ["Site", "Examples", *labels], rows
+
+    def rows(self) -> list[dict[str, Any]]:
+        """A row a run."""
+        return [
+            {"method": outcome.method, "seed": outcome.seed, "target": self.target, **outcome.figures(self.goal)}
+            for outcome in self.outcomes
+        ]
+
+    def device_rows(self) -> list[dict[str, Any]]:
+        """A row for each device in each run."""
+        counts = ("examples", "steps")
+        return [
+            {"method": outcome.method, "seed": outcome.seed}
+            | {name: int(cell) if name in counts and cell is not None else cell for name, cell in row.items()}
+            for outcome in self.outcomes
+            for row in outcome.by_device
+        ]
+
     def write_csv(self) -> None:
-        text, target = io.StringIO(), self.target
-        writer = csv.writer(text, lineterminator="\n")
-        writer.writerow(["method", "seed", "target", *self.outcomes[0].figures(target)])
-        for outcome in self.outcomes:
-            cells = [NOT_REACHED if value == math.inf else value for value in outcome.figures(target).values()]
-            cells = cells if target is not None else [None] * len(_TO_TARGET) + cells[len(_TO_TARGET) :]
-            writer.writerow([as_spreadsheet_text(outcome.method), outcome.seed, target, *cells])
-        write_atomically(self.path / "comparison.csv", text.getvalue())
+        missed = [{name: NOT_REACHED for name in _TO_TARGET if row[name] == math.inf} for row in self.rows()]
+        write_csv(self.path / "comparison.csv", [row | words for row, words in zip(self.rows(), missed, strict=True)])
+        if self.references:
+            write_csv(self.path / "by_device.csv", self.device_rows())
 
     def write_report(self) -> None:
+        write_page(self.path, self.page())
+
+    def page(self) -> "Page":
         from fedjax_ssp.report import pages
         from fedjax_ssp.report.activity import read_activity
 
         first_runs = {
             method["label"]: RunFolder(self.path / method["folder"] / f"seed-{self.manifest['seeds'][0]}")
             for method in self.manifest["methods"]
+            if method["label"] not in self.references
         }
         activities = {
             label: read_activity(folder.events, folder.read_manifest(), read_json(folder.summary))
             for label, folder in first_runs.items()
         }
         curves = {label: [run.metrics for run in self.outcomes if run.method == label] for label in self.labels}
-        page = pages.comparison_page(self.caption(), self.table(), self.manifest, curves, self.target, activities)
-        write_page(self.path, page)
+        tables = [pages.Section(note=self.caption(), table=self.table())]
+        tables += [pages.Section("Each site", self.site_caption(), sites)] if (sites := self.site_table()) else []
+        return pages.comparison_page(tables, self.manifest, curves, self.goal, activities)
+
+
+def _is_known(value: float | None) -> bool:
+    return value is not None and not math.isnan(value)
 
 
 def median_and_range(values: Sequence[float | None], show: Callable[[float], str]) -> str:
     """Runs that missed the target count, as infinitely late."""
-    known = sorted(value for value in values if value is not None)
+    known = sorted(value for value in values if value is not None and _is_known(value))
     if not known:
         return "-"
 

@@ -12,7 +12,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
 from fedjax_ssp.api import run
-from fedjax_ssp.config import CompareConfig, Config, Range, with_keys
+from fedjax_ssp.config import CompareConfig, Config, Goal, Range, with_keys
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.errors import InputError, RunError, blaming
 from fedjax_ssp.setup.experiment import Earlier, Experiment
@@ -20,6 +20,7 @@ from fedjax_ssp.setup.manifest import describe
 from fedjax_ssp.storage import journal
 from fedjax_ssp.storage.folder import FORMAT_VERSION, read_json, write_json
 from fedjax_ssp.storage.identity import refuse_differences
+from fedjax_ssp.studies import references
 from fedjax_ssp.studies.entrants import Entrant, bounds
 
 # Scores are seconds to the target. A trial that misses it scores this much and more.
@@ -36,10 +37,15 @@ class Tuner:
     """Each trial is written down when it ends, and depends only on those before it, so tuning can continue."""
 
     def __init__(
-        self, entrant: Entrant, compare: CompareConfig, prepare: Callable[[Config, Earlier], Experiment], path: Path
+        self,
+        entrant: Entrant,
+        compare: CompareConfig,
+        goal: Goal | None,
+        prepare: Callable[[Config, Earlier], Experiment],
+        path: Path,
     ) -> None:
         self._entrant, self._compare, self._prepare, self._path = entrant, compare, prepare, path
-        self._target = compare.target or entrant.config.stop.accuracy
+        self._target = goal
         self._space = {key: self._distribution(key, values) for key, values in entrant.search.items()}
         saved = read_json(path) if path.exists() else None
         with blaming(f"{path}: damaged"):
@@ -47,7 +53,8 @@ class Tuner:
         self._identity = describe(prepare(with_keys(entrant.config, {"seed": compare.tuning_seeds[0]}), self._earlier))
         self._identity["keys"] |= {
             "compare.search": repr(entrant.search),
-            "compare.target": self._target,
+            "compare.target": goal and goal.value,
+            "compare.score": goal.score if goal and goal.score != "accuracy" else None,
             "compare.tuning_seeds": compare.tuning_seeds,
         }
         self.trials: list[dict[str, Any]] = []
@@ -91,11 +98,12 @@ class Tuner:
         finalists, scores = list(reached.values())[:_FINALISTS], list[float]()
         if self._target is None or len(finalists) < 2:
             return ranked[0]["values"]
-        higher = min(self._target + _FINAL_MARGIN, (self._target + 1) / 2)
+        score, value = self._target
+        harder = value - _FINAL_MARGIN * abs(value) if score == "loss" else min(value + _FINAL_MARGIN, (value + 1) / 2)
         for values in finalists:
             # Past this, the mean over the seeds cannot win.
             limit = min(scores, default=_MISSED) * len(self._compare.tuning_seeds)
-            scores.append(self._score(values, higher, limit))
+            scores.append(self._score(values, Goal(score, harder), limit))
         return finalists[scores.index(min(scores))]
 
     def _save(self) -> None:
@@ -146,27 +154,32 @@ class Tuner:
 
         return {key: value(self._entrant.search[key], at) for key, at in point.items()}
 
-    def _score(self, values: dict[str, Any], target: float | None, time_limit: float) -> float:
+    def _score(self, values: dict[str, Any], target: Goal | None, time_limit: float) -> float:
         """The mean time to the target or, with no target, the mean final loss."""
         seeds, scores = self._compare.tuning_seeds, list[float]()
         config = self._entrant.configured(values)
         keys: dict[str, Any] = {"eval.split": "validation", "eval.tensorboard": False}
         if target is not None:
-            keys["stop.accuracy"] = target
+            keys |= {f"stop.{goal.score}": None for goal in config.stop.goals()} | {
+                f"stop.{target.score}": target.value
+            }
             if time_limit < _MISSED:
                 keys["stop.time"] = min(max(time_limit, 1e-9), config.stop.time or math.inf)
         for seed in seeds:
             try:
                 with _no_word_of_refusals():
-                    result = run(self._prepare(with_keys(config, keys | {"seed": seed}), self._earlier), None)
+                    experiment = self._prepare(with_keys(config, keys | {"seed": seed}), self._earlier)
+                    kind = self._entrant.reference
+                    result = references.train(kind, experiment) if kind else run(experiment, None)
             except (RunError, InputError):  # diverged, or values that do not go together
                 return 4 * _MISSED
             if target is None:
                 scores.append(result.summary["loss"])
-            elif (shortfall := target - max(row["accuracy"] for row in result.metrics)) > 0:
-                return _MISSED * (2 - len(scores) / len(seeds) + shortfall)
+            elif (shortfall := min(map(target.shortfall, result.metrics))) > 0:
+                # A loss or an r2 can fall short by any amount.
+                return _MISSED * (2 - len(scores) / len(seeds) + (shortfall if shortfall <= 1 else 2 - 1 / shortfall))
             else:
-                scores.append(result.summary["time"])
+                scores.append(next(row["time"] for row in result.metrics if target.is_met(row)))
         mean = statistics.fmean(scores)
         return mean if math.isfinite(mean) else 4 * _MISSED
 

@@ -1,6 +1,21 @@
 """The one reader of tables, for data, fleets and availability alike."""
 
-from fedjax_ssp.tables.delimited import read_table
-from fedjax_ssp.tables.table import Table
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from fedjax_ssp.tables.delimited import read_delimited
+from fedjax_ssp.tables.table import Table, Wanted
+from fedjax_ssp.tables.typed import read_excel, read_parquet
 
 __all__ = ["Table", "read_table"]
+
+
+def read_table(
+    path: Path, required: Sequence[str], hints: Mapping[str, str] | None = None, headers: Sequence[Sequence[str]] = ()
+) -> Table:
+    """Read the table whose header is the first line that names every `required` column.
+
+    A file with no such line takes the first of `headers` that is as wide as its rows.
+    """
+    read = {".parquet": read_parquet, ".xlsx": read_excel}.get(path.suffix.lower(), read_delimited)
+    return read(path, Wanted(required, hints or {}, headers))

@@ -4,24 +4,22 @@ import csv
 import itertools
 import re
 import warnings
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.tables.table import TEXT, Table, no_such_column, refuse_repeated
-from fedjax_ssp.text import column_name, number_or_nan, open_text
+from fedjax_ssp.tables.table import TEXT, TITLE_LINES, Table, Wanted, refuse_repeated, tidy_table
+from fedjax_ssp.text import number_or_nan, open_text
 
 _SEPARATORS = (",", ";", "\t", "|")
-_TITLE_LINES = 30
+_SPACES = r"\s+"  # between the cells of many files that have no header
 _CELLS_AT_ONCE = 10**6
 
 
-def read_table(path: Path, required: Sequence[str], hints: Mapping[str, str] | None = None) -> Table:
-    """Read the table whose header is the first line that names every `required` column."""
-    header_line, separator, names = _find_header(path, required, hints or {})
+def read_delimited(path: Path, wanted: Wanted) -> Table:
+    header_line, separator, names = _find_header(path, wanted)
     refuse_repeated(names, f"{path}, line {header_line}")
     separators = _count_on_each_line(path, separator)[header_line:]
     if not len(separators):
@@ -37,41 +35,43 @@ def read_table(path: Path, required: Sequence[str], hints: Mapping[str, str] | N
         _refuse_swallowed_rows(path, cells.iloc[:, :-1], spans, separator)
     if (too_long := (widths > len(names) + 1) | (cells[len(names)].str.strip() != "").to_numpy(bool)).any():
         raise InputError(f"{path}, line {cells.index[too_long.argmax()]}: more cells than the header has columns")
-    return tidy_table(path, cells, names, separator)
+    return tidy_table(path, cells, names, separator, widths)
 
 
-def tidy_table(path: Path, cells: pd.DataFrame, names: Sequence[str], separator: str) -> Table:
-    """`cells` has numbered columns."""
-    maybe_blank = cells[cells[0].str.strip() == ""]
-    blank = np.all([maybe_blank[place].str.strip() == "" for place in maybe_blank], axis=0)
-    cells = cells.drop(maybe_blank.index[blank]) if blank.any() else cells
-    if cells.empty:
-        raise InputError(f"{path}: no rows below the header")
-    # A column with no name is a spreadsheet's margin or a data frame's index.
-    named = {place: name for place, name in enumerate(names) if name}
-    return Table(path, cells[list(named)].rename(columns=named), separator)
-
-
-def _find_header(path: Path, required: Sequence[str], hints: Mapping[str, str]) -> tuple[int, str, list[str]]:
-    nearest: list[str] = []
+def _find_header(path: Path, wanted: Wanted) -> tuple[int, str, list[str]]:
+    """Return how many lines come before the rows, the separator and the columns' names."""
     with open_text(path) as file:
-        for number, line in enumerate(itertools.islice(file, _TITLE_LINES), 1):
-            for separator in sorted(_SEPARATORS, key=line.count, reverse=True):
-                try:
-                    names = list(map(column_name, next(csv.reader([line], delimiter=separator, skipinitialspace=True))))
-                except csv.Error:
-                    continue
-                if any(names) and set(required) <= set(names):
-                    return number, separator, names
-                nearest = max(nearest, names, key=lambda found: (len(set(required) & set(found)), len(found)))
-    raise no_such_column(path, nearest, required, hints) if any(nearest) else InputError(f"{path}: the file is empty")
+        lines = list(itertools.islice(file, TITLE_LINES))
+    readings = [
+        (number, separator, _split(line, separator))
+        for number, line in enumerate(lines, 1)
+        for separator in sorted(_SEPARATORS, key=line.count, reverse=True)
+    ]
+    first = next((number for number, line in enumerate(lines, 1) if line.strip()), 0)
+    if first and wanted.headers:
+        readings.append((first, _SPACES, _split(re.sub(_SPACES, " ", lines[first - 1].strip()), " ")))
+    for number, separator, cells in readings:
+        if names := wanted.header_in(cells):
+            return number, separator, names
+    for number, separator, cells in readings:
+        width = len(cells) - (cells[-1:] == [""] and not wanted.given_header(len(cells)))
+        if number == first and (names := wanted.given_header(width)):
+            return number - 1, separator, names
+    raise wanted.not_found(path, [cells for _, _, cells in readings])
+
+
+def _split(line: str, separator: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    except csv.Error:
+        return []
 
 
 def _count_on_each_line(path: Path, separator: str) -> np.ndarray:
     counts = []
     with open_text(path) as file:
         for line in file:
-            counts.append(line.count(separator))
+            counts.append(len(line.split()) - 1 if separator == _SPACES else line.count(separator))
             if "\0" in line:
                 raise InputError(f"{path}, line {len(counts)}: holds a NUL character. Save the file as UTF-8 text.")
     return np.array(counts, int)
@@ -80,8 +80,8 @@ def _count_on_each_line(path: Path, separator: str) -> np.ndarray:
 def _count_in_cells(cells: pd.DataFrame, character: str) -> np.ndarray:
     total = np.zeros(len(cells), int)
     for place in cells:
-        if cells[place].str.contains(character, regex=False).any():
-            total += cells[place].str.count(re.escape(character)).to_numpy(int)
+        if character == _SPACES or cells[place].str.contains(character, regex=False).any():
+            total += cells[place].str.count(_SPACES if character == _SPACES else re.escape(character)).to_numpy(int)
     return total
 
 

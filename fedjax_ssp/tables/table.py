@@ -5,33 +5,42 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from fedjax_ssp.errors import InputError, suggest
-from fedjax_ssp.text import number_or_nan
+from fedjax_ssp.text import column_name, number_or_nan
 
 MAX_NAME_LENGTH = 1000
+TITLE_LINES = 30
 TEXT = pd.StringDtype("pyarrow")
 _MAYBE_THOUSANDS = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
+_PLAIN_NUMBER = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
 
 
 @dataclass(frozen=True)
 class Table:
     """Cells as written, indexed by their line in the file."""
 
-    path: Path
+    path: Path | str
     cells: pd.DataFrame
-    separator: str
+    separator: str = ""  # none in a workbook, a Parquet file or a data frame
+    cut_short: Mapping[str, int] | None = None  # for a column, the first line that ends before it
 
     @property
     def columns(self) -> list[str]:
         return list(self.cells.columns)
 
     def error(self, row: int, message: str) -> InputError:
-        return InputError(f"{self.path}, line {self.cells.index[row]}: {message}")
+        return InputError(f"{self.path}, {'line' if self.separator else 'row'} {self.cells.index[row]}: {message}")
+
+    def require_cells(self, column: str) -> None:
+        """An empty cell is a gap, but a row that ends early may have lost any of its cells."""
+        if line := (self.cut_short or {}).get(column):
+            raise InputError(f"{self.path}, line {line}: the row ends before the column {column}. Is it cut short?")
 
     def require(self, valid: np.ndarray, column: str, rule: str, advice: str = "") -> None:
         """Refuse the first row that is not `valid`."""
@@ -79,17 +88,61 @@ class Table:
         doubtful = marked & tidy.str.fullmatch(_MAYBE_THOUSANDS).to_numpy(bool)
         if (marked == doubtful).all():
             self.require(~doubtful[places], column, "must not look as if it had a thousands separator")
-        return np.array([number_or_nan(cell) for cell in tidy.str.replace(",", ".").tolist()])[places]
+        tidy = tidy.str.replace(",", ".")
+        plain = tidy.str.fullmatch(_PLAIN_NUMBER).to_numpy(bool)
+        values = np.array(pa.array(tidy.where(plain)).cast(pa.float64()))
+        values[~plain] = [number_or_nan(cell) for cell in tidy[~plain].tolist()]
+        return values[places]
 
 
-def refuse_repeated(names: Sequence[str], where: str) -> None:
+class Wanted(NamedTuple):
+    """How a table's header is known."""
+
+    required: Sequence[str]
+    hints: Mapping[str, str]  # what to advise if a column is absent
+    headers: Sequence[Sequence[str]] = ()  # for a file that has none
+
+    def header_in(self, cells: Sequence[str]) -> list[str] | None:
+        names = [column_name(cell) for cell in cells]
+        return names if any(names) and set(self.required) <= set(names) else None
+
+    def given_header(self, width: int) -> list[str] | None:
+        return next((list(header) for header in self.headers if len(header) == width), None)
+
+    def not_found(self, path: Path | str, rows: Sequence[Sequence[str]]) -> InputError:
+        """`rows` are the first few, in every reading."""
+        if not any(map(any, rows)):
+            return InputError(f"{path}: the file is empty")
+        read = [[column_name(cell) for cell in row] for row in rows]
+        names = max(read, key=lambda found: (len(set(self.required) & set(found)), len(found)))
+        if self.headers and not set(self.required) & set(names):
+            return InputError(
+                f"{path}: data.columns names {len(self.headers[0])} columns, but the first row has another number "
+                f"of cells, and the widest near it has {len(names)}"
+            )
+        missing = next(name for name in self.required if name not in names)
+        shown = ", ".join(name[:40] for name in names[:12]) + (", ..." if len(names) > 12 else "")
+        advice = self.hints.get(missing, "") + suggest(missing, names, 0.8 if missing in self.hints else 0.5)
+        return InputError(f"{path}: no column {missing} among {shown}.{advice}")
+
+
+def tidy_table(
+    path: Path | str, cells: pd.DataFrame, names: Sequence[str], separator: str = "", widths: np.ndarray | None = None
+) -> Table:
+    """`cells` has numbered columns, and `widths` says how many cells each row was written with."""
+    blank = (cells[0].str.strip() == "").to_numpy(bool, copy=True)
+    maybe_blank = cells[blank]
+    blank[blank] = np.all([maybe_blank[place].str.strip() == "" for place in maybe_blank], axis=0)
+    if blank.all():
+        raise InputError(f"{path}: no rows below the header")
+    # A column with no name is a spreadsheet's margin or a data frame's index.
+    named = {place: name for place, name in enumerate(names) if name}
+    widths = np.where(blank, len(names), len(names) if widths is None else widths)
+    cut_short = {name: cells.index[(widths <= at).argmax()] for at, name in named.items() if at >= widths.min()}
+    cells = cells[~blank] if blank.any() else cells
+    return Table(path, cells[list(named)].rename(columns=named), separator, cut_short)
+
+
+def refuse_repeated(names: Sequence[str], where: Path | str) -> None:
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise InputError(f"{where}: the column {repeated[0]} appears twice")
-
-
-def no_such_column(
-    path: Path | str, names: Sequence[str], required: Sequence[str], hints: Mapping[str, str]
-) -> InputError:
-    missing = next(name for name in required if name not in names)
-    shown = ", ".join(name[:40] for name in names[:12]) + (", ..." if len(names) > 12 else "")
-    return InputError(f"{path}: no column {missing} among {shown}.{hints.get(missing) or suggest(missing, names)}")

@@ -84,6 +84,11 @@ class Ledger:
             "extra_steps": self.extra_steps,
         }
 
+    def steps_by_device(self) -> list[Any]:
+        """Unknown in a run that began under format 1, which did not count them."""
+        is_known = sum(self.device_steps) == self.steps + self.extra_steps
+        return [steps if is_known else None for steps in self.device_steps]
+
     def state(self) -> dict[str, Any]:
         return {name: copy.copy(value) for name, value in vars(self).items() if name != "message_bytes"}
 

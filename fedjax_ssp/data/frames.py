@@ -1,0 +1,63 @@
+"""Data frames as data."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fedjax_ssp.config import Config
+from fedjax_ssp.data.dataset import FROM_FRAME, Dataset
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.text import column_name
+
+
+@dataclass(frozen=True)
+class Frames:
+    """What `from_frame` returns. How its columns are read depends on the config, as for a file."""
+
+    train: Any  # these two are tables
+    test: Any
+    label: str | None
+    device: str | None
+    categories: list[str]
+    typed_labels: dict[str, Any]
+
+    def read(self, config: Config, origin: str = FROM_FRAME) -> Dataset:
+        from fedjax_ssp.data.table import from_tables
+
+        keys, text = config.data, config.data.text_column and column_name(config.data.text_column)
+        if (self.label is None) != (keys.task == "next_token"):
+            raise InputError(f"{FROM_FRAME}: give label=None if data.task is next_token, and only then")
+        for table in filter(None, (self.train, self.test)):
+            if text and text not in table.columns:
+                raise InputError(f"data.text_column: {table.path} has no column {text}")
+        own = {"label_column": self.label or "", "device_column": self.device}
+        keys = keys.model_copy(update=own | {"categories": keys.categories + self.categories})
+        test: dict[str | None, Any] = {None: self.test} if self.test else {}
+        data = from_tables(origin, {None: self.train}, test, config.model_copy(update={"data": keys}))
+        return replace(data, typed_labels=self.typed_labels)
+
+
+def from_frame(frame: Any, label: str | None = "label", device: str | None = None, *, test: Any = None) -> Frames:
+    """Make a data set from a pandas DataFrame, which is read as its CSV would be: text, gaps and all.
+
+    `device` names the column of each row's device; without one, `data.partition` decides. `test` is a frame of
+    test rows. `data.categories`, `data.ignore_columns` and `data.text_column` apply.
+    """
+    import pandas as pd
+
+    from fedjax_ssp.tables.table import Wanted
+    from fedjax_ssp.tables.typed import frame_table
+
+    frames = {FROM_FRAME: frame} | ({} if test is None else {f"{FROM_FRAME}: test": test})
+    label, device = (None if name is None else column_name(str(name)) for name in (label, device))
+    tables, typed = list[Any](), dict[str, Any]()
+    for origin, given in frames.items():
+        if not isinstance(given, pd.DataFrame):
+            raise InputError(f"{origin}: expected a pandas DataFrame, but got {type(given).__name__}")
+        required = [name for name in (label, None if tables else device) if name]
+        tables.append(frame_table(origin, given, Wanted(required, {})))
+        if label:
+            labels = given.iloc[:, [column_name(str(name)) for name in given.columns].index(label)].tolist()
+            typed |= dict(zip(tables[-1].text(label).tolist(), labels, strict=True))
+    categories = [str(name) for name, kind in frame.dtypes.items() if isinstance(kind, pd.CategoricalDtype)]
+    are_plain = all(isinstance(one, int | float) for one in typed.values())
+    return Frames(tables[0], None if test is None else tables[1], label, device, categories, typed if are_plain else {})

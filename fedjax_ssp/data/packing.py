@@ -1,0 +1,116 @@
+"""A pytree of arrays as one row of bytes an example, so that the engine moves it as it does any array.
+
+A layout says how to undo that. It is plain JSON, to be saved with the model.
+"""
+
+import dataclasses
+import functools
+import math
+from collections import namedtuple
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fedjax_ssp.errors import InputError
+
+Layout = dict[str, Any]
+
+
+def is_record(value: Any) -> bool:
+    return isinstance(value, Mapping) or hasattr(value, "_fields") or dataclasses.is_dataclass(value)
+
+
+def is_tree(value: Any, other: Any) -> bool:
+    """A list of arrays is a list of examples, unless `other`, the inputs or labels beside it, says otherwise."""
+    if is_record(value):
+        return True
+    if not (isinstance(value, list | tuple) and value and all(is_record(one) or _has_rows(one) for one in value)):
+        return False
+    if isinstance(value, tuple) and len(value) <= 3:
+        return True
+    examples = _examples(other) if is_record(other) else len(other) if hasattr(other, "__len__") else None
+    return len(value) != examples == _examples(value)
+
+
+def _has_rows(value: Any) -> bool:
+    return getattr(value, "ndim", 0) > 0
+
+
+def _examples(tree: Any) -> int | None:
+    if branches := _branches(tree):
+        return _examples(branches[1][0][1]) if branches[1] else None
+    return len(tree) if hasattr(tree, "__len__") else None
+
+
+def _branches(tree: Any) -> tuple[str, list[tuple[Any, Any]]] | None:
+    if isinstance(tree, Mapping):
+        return "dict", sorted(tree.items(), key=lambda pair: str(pair[0]))
+    if is_record(tree):
+        names = getattr(tree, "_fields", None) or [field.name for field in dataclasses.fields(tree)]
+        return "fields", [(name, getattr(tree, name)) for name in names]
+    if tree is None:
+        return "none", []
+    if isinstance(tree, list | tuple) and tree and all(is_record(one) or _has_rows(one) for one in tree):
+        return "list" if isinstance(tree, list) else "tuple", list(enumerate(tree))
+    return None
+
+
+def pack(origin: str, name: str, tree: Any, checked: Callable[[str, Any], np.ndarray]) -> tuple[np.ndarray, Layout]:
+    """`checked(name, leaf)` makes an array of a leaf."""
+    leaves: dict[str, np.ndarray] = {}
+
+    def visit(path: str, node: Any) -> Layout:
+        if branches := _branches(node):
+            return {"kind": branches[0], "parts": [[key, visit(f"{path}[{key!r}]", one)] for key, one in branches[1]]}
+        leaves[path] = leaf = _narrowed(f"{origin}: {path}", checked(path, node))
+        return {"kind": leaf.dtype.name, "shape": list(leaf.shape[1:])}
+
+    layout = visit(name, tree)
+    if len({len(leaf) for leaf in leaves.values()}) != 1:
+        lengths = ", ".join(f"{path} has {len(leaf)}" for path, leaf in list(leaves.items())[:8])
+        raise InputError(f"{origin}: every array in {name} needs one entry an example, but {lengths or 'it has none'}")
+    rows = [np.ascontiguousarray(leaf).reshape(len(leaf), -1).view(np.uint8) for leaf in leaves.values()]
+    return np.concatenate(rows, axis=1), layout
+
+
+def _narrowed(where: str, leaf: np.ndarray) -> np.ndarray:
+    if leaf.dtype.kind == "U":
+        raise InputError(f"{where} must hold numbers, but holds text")
+    if leaf.dtype.kind == "b" or leaf.dtype == np.uint8:
+        return leaf
+    if leaf.dtype.kind != "f" and not -(2**31) <= int(leaf.min()) <= int(leaf.max()) < 2**31:
+        raise InputError(f"{where} holds a whole number too large for int32")
+    return leaf.astype(np.float32 if leaf.dtype.kind == "f" else np.int32, copy=False)
+
+
+def unpack(layout: Layout, rows: Any, scale_images: bool = False) -> Any:
+    """Works on JAX arrays."""
+    end = 0
+
+    def build(node: Layout) -> Any:
+        nonlocal end
+        if "parts" in node:
+            parts = {key: build(part) for key, part in node["parts"]}
+            if node["kind"] == "fields":
+                return _record_type(tuple(parts))(*parts.values())
+            return {"dict": parts, "list": list(parts.values()), "tuple": tuple(parts.values())}.get(node["kind"])
+        dtype, shape = np.dtype(node["kind"]), node["shape"]
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        leaf = (rows[:, start:end] > 0 if dtype.kind == "b" else rows[:, start:end].view(dtype)).reshape(-1, *shape)
+        return leaf.astype(np.float32) / 255 if scale_images and dtype == np.uint8 and len(shape) > 1 else leaf
+
+    return build(layout)
+
+
+@functools.cache
+def _record_type(names: tuple[str, ...]) -> Any:
+    return namedtuple("Record", names)
+
+
+def describe(layout: Layout | None) -> str:
+    if layout is None:
+        return "one array"
+    if "parts" in layout:
+        return "{" + ", ".join(f"{key}: {describe(part)}" for key, part in layout["parts"]) + "}"
+    return f"{layout['kind']}{layout['shape']}"

@@ -1,0 +1,54 @@
+"""The input of a pretrained model: a row of token ids an example, with -1 for padding."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedjax_ssp import hub
+from fedjax_ssp.data.labels import IGNORED
+from fedjax_ssp.errors import InputError, blaming
+
+PADDING = -1
+_TEXTS_AT_ONCE = 10_000
+_log = logging.getLogger(__name__)
+
+
+def tokenise(model: str, texts: Sequence[str], length: int) -> np.ndarray:
+    tokenizers, path = hub.extra_module("tokenizers"), hub.model_file(model, "tokenizer.json")
+    with blaming(f"{path}: damaged"):
+        tokenizer = tokenizers.Tokenizer.from_file(str(path)).compile()
+    rows = np.full((len(texts), length), PADDING, np.int32)
+    for start in range(0, len(texts), _TEXTS_AT_ONCE):
+        some = list(texts[start : start + _TEXTS_AT_ONCE])
+        encoded = tokenizer.encode_batch(some, padding=None, truncation=tokenizers.Truncation(length))
+        for row, one in enumerate(encoded, start):
+            rows[row, : len(one.ids)] = one.ids
+    if full := int((rows[:, -1] != PADDING).sum()):
+        _log.info("%s of %s texts reach data.max_tokens, where they are cut.", f"{full:,}", f"{len(texts):,}")
+    return rows
+
+
+def next_tokens(rows: np.ndarray) -> np.ndarray:
+    following = np.pad(rows[:, 1:], [(0, 0), (0, 1)], constant_values=PADDING)
+    return np.where(following == PADDING, IGNORED, following)
+
+
+def token_rows(origin: str, x: Any, vocabulary: int) -> np.ndarray:
+    """From the user's own ids, or from a dict of ids and a mask."""
+    mask = None
+    if isinstance(x, Mapping):
+        parts = {name.removeprefix("input_").removeprefix("attention_"): np.asarray(one) for name, one in x.items()}
+        if "ids" not in parts or any(parts[name].any() for name in parts.keys() - {"ids", "mask"}):
+            raise InputError(f"{origin}: model.pretrained takes ids and a mask, but x holds {', '.join(x)}")
+        x, mask = parts["ids"], parts.get("mask")
+    ids = np.asarray(x)
+    if ids.dtype.kind not in "iu" or ids.ndim != 2 or (mask is not None and mask.shape != ids.shape):
+        raise InputError(
+            f"{origin}: model.pretrained takes a table's data.text_column, or a row of token ids an example"
+        )
+    ids = ids.astype(np.int64) if mask is None else np.where(mask, ids.astype(np.int64), PADDING)
+    if (wrong := (ids < PADDING) | (ids >= vocabulary)).any():
+        raise InputError(f"{origin}: x[{wrong.any(axis=1).argmax()}] holds an id outside the model's {vocabulary:,}")
+    return ids.astype(np.int32)

@@ -1,0 +1,115 @@
+"""The BERT and GPT-2 families as pure functions of their published weights, with low-rank adapters."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu_new": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+    "relu": jax.nn.relu,
+}
+# A block's query, key, value, attention output and its norm, then its two dense layers and their norm.
+_BERT_BLOCK = (
+    *("attention.self.query", "attention.self.key", "attention.self.value"),
+    *("attention.output.dense", "attention.output.LayerNorm", "intermediate.dense", "output.dense", "output.LayerNorm"),
+)
+_DISTILBERT_BLOCK = (
+    *("attention.q_lin", "attention.k_lin", "attention.v_lin"),
+    *("attention.out_lin", "sa_layer_norm", "ffn.lin1", "ffn.lin2", "output_layer_norm"),
+)
+
+
+@dataclass(frozen=True)
+class Transformer:
+    family: str
+    layers: int
+    heads: int
+    epsilon: float
+    activation: Callable[[jax.Array], jax.Array]
+    first_position: int
+    max_tokens: int
+
+    @staticmethod
+    def from_config(config: Mapping[str, Any]) -> "Transformer":
+        def either(*spellings: str) -> Any:
+            return config[next((name for name in spellings if name in config), spellings[0])]
+
+        usual = {"position_embedding_type": "absolute", "scale_attn_by_inverse_layer_idx": False}
+        for name, value in (usual | {"scale_attn_weights": True, "is_decoder": False}).items():
+            if config.get(name, value) != value and (name, config["model_type"]) != ("is_decoder", "gpt2"):
+                raise ValueError(f"{name} must be {value}")
+        activation = either("hidden_act", "activation", "activation_function")
+        if activation not in _ACTIVATIONS:
+            raise ValueError(f"its activation {activation} is not {', '.join(_ACTIVATIONS)}")
+        first_position = config["pad_token_id"] + 1 if "roberta" in config["model_type"] else 0
+        return Transformer(
+            config["model_type"],
+            either("num_hidden_layers", "n_layers", "n_layer"),
+            either("num_attention_heads", "n_heads", "n_head"),
+            config.get("layer_norm_eps", config.get("layer_norm_epsilon", 1e-12)),
+            _ACTIVATIONS[activation],
+            first_position,
+            either("max_position_embeddings", "n_positions") - first_position,
+        )
+
+    def adapted_layers(self) -> list[str]:
+        """Those that PEFT adapts by default."""
+        if self.family == "gpt2":
+            return [f"h.{number}.attn.c_attn" for number in range(self.layers)]
+        return [self._block(number)[place] for number in range(self.layers) for place in (0, 2)]
+
+    def hidden_states(self, base: Mapping[str, jax.Array], adapters: Mapping[str, Any], ids: jax.Array) -> jax.Array:
+        """`base` has each dense layer's weight as (inputs, outputs). Padding has the id -1."""
+
+        def dense(name: str, x: jax.Array) -> jax.Array:
+            y = x @ base[f"{name}.weight"] + base[f"{name}.bias"]
+            return y + x @ adapters[name]["a"] @ adapters[name]["b"] if name in adapters else y
+
+        def norm(name: str, x: jax.Array) -> jax.Array:
+            return standardised(x, self.epsilon) * base[f"{name}.weight"] + base[f"{name}.bias"]
+
+        is_real = ids >= 0
+        ids, positions = jnp.maximum(ids, 0), jnp.maximum(is_real.cumsum(axis=1) - 1, 0) + self.first_position
+        if self.family == "gpt2":
+            x = jnp.take(base["wte.weight"], ids, 0) + jnp.take(base["wpe.weight"], positions, 0)
+            for block in (f"h.{number}" for number in range(self.layers)):
+                qkv = jnp.split(dense(f"{block}.attn.c_attn", norm(f"{block}.ln_1", x)), 3, axis=-1)
+                x += dense(f"{block}.attn.c_proj", self._attend(qkv, is_real, causal=True))
+                x += dense(f"{block}.mlp.c_proj", self.activation(dense(f"{block}.mlp.c_fc", norm(f"{block}.ln_2", x))))
+            return norm("ln_f", x)
+
+        x = jnp.take(base["embeddings.word_embeddings.weight"], ids, 0)
+        x += jnp.take(base["embeddings.position_embeddings.weight"], positions, 0)
+        if self.family != "distilbert":
+            x += base["embeddings.token_type_embeddings.weight"][0]
+        x = norm("embeddings.LayerNorm", x)
+        for *projections, mix, first_norm, widen, narrow, second_norm in map(self._block, range(self.layers)):
+            attended = self._attend([dense(name, x) for name in projections], is_real, causal=False)
+            x = norm(first_norm, x + dense(mix, attended))
+            x = norm(second_norm, x + dense(narrow, self.activation(dense(widen, x))))
+        return x
+
+    def _block(self, number: int) -> list[str]:
+        if self.family == "distilbert":
+            return [f"transformer.layer.{number}.{name}" for name in _DISTILBERT_BLOCK]
+        return [f"encoder.layer.{number}.{name}" for name in _BERT_BLOCK]
+
+    def _attend(self, qkv: list[jax.Array], is_real: jax.Array, causal: bool) -> jax.Array:
+        query, key, value = (part.reshape(*part.shape[:2], self.heads, -1) for part in qkv)
+        attended = jax.nn.dot_product_attention(query, key, value, mask=is_real[:, None, None], is_causal=causal)
+        return attended.reshape(qkv[0].shape)
+
+
+def standardised(x: jax.Array, epsilon: float) -> jax.Array:
+    return (x - x.mean(axis=-1, keepdims=True)) * jax.lax.rsqrt(x.var(axis=-1, keepdims=True) + epsilon)
+
+
+def mean_of_tokens(states: jax.Array, ids: jax.Array) -> jax.Array:
+    is_real = ids[..., None] >= 0
+    return states.sum(axis=1, where=is_real) / jnp.maximum(is_real.sum(axis=1), 1)

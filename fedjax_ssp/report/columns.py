@@ -1,0 +1,43 @@
+"""Says how each column of a table was read."""
+
+import logging
+
+from fedjax_ssp.data.encoding import Encoding
+
+_SHOWN = 8
+_MAX_NAMED = 60
+_log = logging.getLogger(__name__)
+
+
+def column_rows(encoding: Encoding) -> list[tuple[str, str]]:
+    """Columns, and how they were read."""
+    table = encoding.table or []
+    rows = [(encoding.text_column, "text")] if encoding.text_column else []
+    for has_gaps, how in ((False, "numbers"), (True, "numbers, with gaps")):
+        if names := [column.name for column in table if not column.categories and column.has_gaps == has_gaps]:
+            rows.append((_some(names, _MAX_NAMED), how))
+    for column in table:
+        if column.categories:
+            how = f"{len(column.categories)} categories" + ", with gaps" * column.has_gaps
+            rows.append((column.name, f"{how}: {_some(column.categories)}"))
+    if rows and encoding.positive:
+        rows.append(("the label", f"positive if {_some(encoding.positive)}"))
+    elif rows and encoding.classes and not encoding.label_shape:
+        positive = f"; {encoding.classes[1]} is the positive one" if len(encoding.classes) == 2 else ""
+        rows.append(("the label", f"{len(encoding.classes)} classes: {_some(encoding.classes)}{positive}"))
+    elif rows and not encoding.classes:
+        rows.append(("the label", "a quantity"))
+    return rows
+
+
+def log_columns(encoding: Encoding) -> None:
+    if rows := column_rows(encoding):
+        _log.info("How the columns were read:\n%s", "\n".join(f"  {names}: {how}" for names, how in rows))
+    for name, reason in encoding.left_out.items():
+        advice = "data.ignore_columns settles it" + ", and data.categories keeps it" * ("empty" not in reason)
+        _log.warning("The column %s is left out: %s. %s.", name, reason, advice)
+
+
+def _some(names: list, most: int = _SHOWN) -> str:
+    shown = ", ".join(str(name)[:40] for name in names[:most])
+    return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -1,0 +1,138 @@
+"""Scores over a whole test set, from tallies of its parts. They equal scikit-learn's."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fedjax_ssp.data.encoding import pooled
+from fedjax_ssp.executors.objective import Measured, Objective, counted_labels
+
+Row = dict[str, Any]
+FROM_CONFUSION = ("f1", "precision", "recall", "balanced_accuracy")
+_CURVE_POINTS = 200
+_MAX_DRAWN_CLASSES = 100
+
+
+class Tally(NamedTuple):
+    """Tallies are merged by joining their arrays. One that no score needs has no rows."""
+
+    sums: np.ndarray  # the labels that count, then the total of the loss and of each metric
+    confusion: np.ndarray  # a class, a guess, and how often they met
+    ranked: np.ndarray  # a class, then a probability for each class; each column is sorted within a class
+    moments: np.ndarray  # for each target: the examples, their mean and variance, and the mean squared error
+
+
+def tally_of(objective: Objective, measured: Measured, y: np.ndarray, curves: bool = False) -> Tally:
+    encoding, scores, weights = objective.encoding, set(objective.scores), counted_labels(objective.encoding, y)
+    with np.errstate(invalid="ignore"):
+        sums = [weights.sum(), *((measured.values[name].astype(float) * weights).sum() for name in _means(objective))]
+    tally = Tally(np.array([sums], float), np.zeros((0, 3), int), np.zeros((0, 0)), np.zeros((0, 4, 0)))
+    if measured.guesses is None:
+        return tally
+    if encoding.classes is None:
+        targets, guesses = (array.reshape(len(y), -1).astype(float) for array in (y, measured.guesses))
+        errors = ((guesses - targets) ** 2).mean(axis=0)
+        return tally._replace(moments=np.array([[0 * errors + len(y), targets.mean(0), targets.var(0), errors]]))
+    counted, classes = y >= 0, len(encoding.classes)
+    labels = y[counted].astype(np.int64)
+    if curves or scores.intersection(FROM_CONFUSION):
+        pairs, counts = np.unique(labels * classes + measured.guesses[counted], return_counts=True)
+        tally = tally._replace(confusion=np.stack([*np.divmod(pairs, classes), counts], axis=1))
+    if measured.outputs is not None and ("auc" in scores or (curves and classes == 2)):
+        chances = encoding.probabilities(measured.outputs)
+        assert chances is not None
+        ranked = np.column_stack([labels, chances[counted]])[np.argsort(labels, kind="stable")]
+        for of_one_class in np.split(ranked, np.flatnonzero(np.diff(ranked[:, 0])) + 1):
+            of_one_class.sort(axis=0)  # so that no row is an example's
+        tally = tally._replace(ranked=ranked)
+    return tally
+
+
+def merged(tallies: Sequence[Tally]) -> Tally:
+    return Tally(*(np.concatenate([one for one in parts if len(one)] or parts) for parts in zip(*tallies, strict=True)))
+
+
+def figures(objective: Objective, tally: Tally) -> Row:
+    """The loss, the metrics that are means, and the scores. One that is not defined is None."""
+    count, *totals = tally.sums.sum(axis=0).tolist()
+    if not count:
+        return dict.fromkeys([*_means(objective), *objective.scores])
+    row: Row = {name: total / count for name, total in zip(_means(objective), totals, strict=True)}
+    scores = _from_confusion(tally.confusion, objective.encoding.outputs) if len(tally.confusion) else {}
+    scores |= {"auc": _auc(tally.ranked)} if "auc" in objective.scores else {}
+    scores |= {"r2": _r2(tally.moments)} if "r2" in objective.scores else {}
+    return row | {name: scores[name] for name in objective.scores}
+
+
+def figures_by_device(objective: Objective, measured: Measured, y: np.ndarray, owners: np.ndarray) -> dict[int, Row]:
+    order = np.argsort(owners, kind="stable")
+    devices, starts = np.unique(owners[order], return_index=True)
+    needed = measured if objective.scores else Measured(measured.values, None, None)
+
+    def of_rows(rows: np.ndarray) -> Row:
+        return figures(objective, tally_of(objective, jax.tree.map(lambda leaf: leaf[rows], needed), y[rows]))
+
+    own_rows = zip(devices.tolist(), np.split(order, starts[1:]), strict=True)
+    return {device: of_rows(rows) for device, rows in own_rows if device >= 0}
+
+
+def curves(tally: Tally, classes: list[Any] | None) -> dict[str, Any]:
+    """What the report draws: the confusion matrix and, for two classes, the ROC curve."""
+    found: dict[str, Any] = {}
+    if classes and len(tally.confusion) and len(classes) <= _MAX_DRAWN_CLASSES:
+        matrix = np.zeros((len(classes), len(classes)), int)
+        np.add.at(matrix, tuple(tally.confusion[:, :2].T), tally.confusion[:, 2])
+        found["confusion"] = {"classes": classes, "counts": matrix.tolist()}
+    if classes and len(classes) == 2 and len(tally.ranked) and (auc := _auc(tally.ranked)) is not None:
+        chances = np.unique(tally.ranked[:, 2])
+        cuts = [np.inf, *chances[np.unique(np.linspace(0, len(chances) - 1, _CURVE_POINTS).astype(int))][::-1]]
+        sides = (np.sort(tally.ranked[tally.ranked[:, 0] == label, 2]) for label in (0, 1))
+        false, true = ((1 - np.searchsorted(side, cuts) / len(side)).tolist() for side in sides)
+        found["roc"] = {"positive": classes[1], "auc": auc, "false_positive_rate": false, "true_positive_rate": true}
+    return found
+
+
+def _means(objective: Objective) -> list[str]:
+    return [name for name in ("loss", *objective.metrics) if name not in objective.whole_set]
+
+
+def _from_confusion(confusion: np.ndarray, classes: int) -> Row:
+    """Of the second of two classes, or else the mean over those that occur as a label or a guess."""
+    labels, guesses, counts = confusion.T
+    actual, guessed = (np.bincount(side, counts, classes) for side in (labels, guesses))
+    hits = np.bincount(labels, counts * (labels == guesses), classes)
+    chosen = np.arange(2) == 1 if classes == 2 else actual + guessed > 0
+
+    def mean(wholes: np.ndarray, chosen: np.ndarray) -> float:
+        return float(np.divide(hits, wholes, out=np.zeros(classes), where=wholes > 0)[chosen].mean())
+
+    return {
+        "precision": mean(guessed, chosen),
+        "recall": mean(actual, chosen),
+        "f1": mean((actual + guessed) / 2, chosen),
+        "balanced_accuracy": mean(actual, actual > 0),
+    }
+
+
+def _auc(ranked: np.ndarray) -> float | None:
+    """With more than two classes, the mean of each against the rest."""
+    present = np.unique(ranked[:, 0]).astype(int)
+    if len(present) < 2 or np.isnan(ranked).any():
+        return None
+
+    def against_the_rest(label: int) -> float:
+        chances, is_it = ranked[:, 1 + label], ranked[:, 0] == label
+        rest = np.sort(chances[~is_it])
+        beaten = np.searchsorted(rest, chances[is_it], "left") + np.searchsorted(rest, chances[is_it], "right")
+        return beaten.mean() / 2 / len(rest)
+
+    return float(np.mean([against_the_rest(label) for label in ([1] if ranked.shape[1] == 3 else present)]))
+
+
+def _r2(moments: np.ndarray) -> float | None:
+    sizes = moments[:, 0, 0]
+    variance, error = pooled(moments[:, 1:3], sizes)[1], np.average(moments[:, 3], 0, sizes)
+    explained = 1 - np.divide(error, variance, out=1.0 * (error != 0), where=variance > 0)
+    return float(explained.mean()) if sizes.sum() > 1 else None

@@ -1,0 +1,97 @@
+"""`compare`, `plan` and `figures` for Python programs."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedjax_ssp.api import checked_config
+from fedjax_ssp.config import Config
+from fedjax_ssp.data.dataset import Dataset
+from fedjax_ssp.data.frames import Frames
+from fedjax_ssp.executors.objective import Augmentation, Measure
+from fedjax_ssp.executors.task import Optimizer
+from fedjax_ssp.methods import MethodFactory
+from fedjax_ssp.paths import local_path
+from fedjax_ssp.report.writing import read_run_page
+from fedjax_ssp.run import Result
+from fedjax_ssp.setup.experiment import prepare
+from fedjax_ssp.setup.user_code import UserCode
+from fedjax_ssp.storage.folder import RunFolder
+from fedjax_ssp.studies import planning
+from fedjax_ssp.studies.standings import MANIFEST, Standings
+
+if TYPE_CHECKING:  # these are slow to import
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+
+def compare(
+    model: Any = None,
+    data: Dataset | Frames | None = None,
+    config: Config | None = None,
+    *,
+    methods: Sequence[str] | None = None,
+    seeds: Sequence[int] = (0, 1, 2),
+    out: str | Path | None = None,
+    loss: Measure | None = None,
+    optimizer: Optimizer | None = None,
+    metrics: Mapping[str, Measure] | None = None,
+    params: Any = None,
+    augment: Augmentation | None = None,
+) -> "pd.DataFrame":
+    """Run several methods on equal terms, and return a row for each method and seed.
+
+    `methods` may also name `pooled`, `alone` and entries of `compare.settings`. A target that was not reached
+    costs infinity. `attrs["by_device"]` has a record for each device in each run. The rest is as in `train`.
+    """
+    import pandas as pd
+
+    from fedjax_ssp.studies import comparison
+
+    own, labels = (
+        UserCode(model, loss, optimizer, metrics, params, augment),
+        [methods] if isinstance(methods, str) else methods,
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = local_path(scratch if out is None else out, "out")
+        standings = comparison.compare(checked_config(config), data, own, labels, [*map(int, seeds)], folder)
+    table = pd.DataFrame(standings.rows())
+    table.attrs["by_device"] = _Records(standings.device_rows())
+    return table
+
+
+class _Records(list):
+    def __deepcopy__(self, _: Any) -> "_Records":
+        """pandas copies `attrs` in every operation, and there may be a million devices."""
+        return self
+
+
+def plan(
+    model: Any = None,
+    data: Dataset | Frames | None = None,
+    config: Config | None = None,
+    *,
+    thresholds: Sequence[int] | None = None,
+    loss: Measure | None = None,
+    method: MethodFactory | None = None,
+) -> "pd.DataFrame":
+    """Return the utilisation, waiting and traffic for each threshold, without training. The rest is as in `train`."""
+    import pandas as pd
+
+    experiment = prepare(checked_config(config), data, UserCode(model, loss, method=method))
+    return pd.DataFrame(planning.plan(experiment, None if thresholds is None else [*map(int, thresholds)]))
+
+
+def figures(run: Result | str | Path) -> dict[str, "Figure"]:
+    """Return the report's figures by name, for a result or for the folder of a run or a comparison.
+
+    The timelines need the log of events, so a result has them only if it was given `out`.
+    """
+    from fedjax_ssp.report import pages
+
+    if isinstance(run, Result) and run._folder is None:
+        return pages.Page("", pages.score_sections(run.summary, run.metrics, run._curves)).figures
+    folder = RunFolder(str(run._folder) if isinstance(run, Result) else run)
+    is_comparison = (folder.path / MANIFEST).is_file()
+    return (Standings.read(folder.path).page() if is_comparison else read_run_page(folder)).figures

@@ -1,0 +1,139 @@
+"""What joining is measured against: training on all the data in one place, and each site on its own."""
+
+import bisect
+import statistics
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedjax_ssp.config import FleetConfig, to_toml
+from fedjax_ssp.data.dataset import Examples
+from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.fleet.synthetic import synthetic_fleet
+from fedjax_ssp.loop import train_until_stop
+from fedjax_ssp.run import Run, device_rows
+from fedjax_ssp.scoring.tally import Row, Tally, figures, merged
+from fedjax_ssp.setup.experiment import Experiment
+from fedjax_ssp.setup.manifest import describe
+from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, read_json, write_csv, write_json
+from fedjax_ssp.storage.identity import refuse_differences
+from fedjax_ssp.timing.workload import MessageBytes, make_workload
+
+_MAX_SITES_ALONE = 200
+_IDENTITY = "reference.json"
+
+
+class Reference(NamedTuple):
+    metrics: list[Row]
+    summary: Row
+    by_device: list[Row]
+
+
+class _Solo(NamedTuple):
+    """A run of one device."""
+
+    rows: list[Row]
+    tallies: list[Tally]  # one a row, if they were kept
+    summary: Row
+    by_device: dict[int, Row]
+
+
+def check(kind: str, experiment: Experiment, folder: RunFolder) -> None:
+    if kind == "alone" and len(experiment.federation.names) > _MAX_SITES_ALONE:
+        raise InputError(f"--methods: alone trains a model for each device, and takes at most {_MAX_SITES_ALONE}")
+    if (saved := folder.path / _IDENTITY).exists():
+        with blaming(f"{saved}: damaged"):
+            refuse_differences(read_json(saved), describe(experiment), folder.path)
+    else:
+        folder.refuse_strangers()
+
+
+def train_and_save(kind: str, experiment: Experiment, folder: RunFolder) -> None:
+    """One that has its results under this very config is not trained again."""
+    saved, config = folder.path / _IDENTITY, to_toml(experiment.config)
+    if saved.exists() and folder.summary.exists() and read_json(saved).get("config") == config:
+        return
+    reference = train(kind, experiment)
+    folder.path.mkdir(parents=True, exist_ok=True)
+    folder.summary.unlink(missing_ok=True)
+    write_json(saved, describe(experiment) | {"config": config})
+    write_csv(folder.metrics, reference.metrics)
+    write_csv(folder.by_device, reference.by_device)
+    write_json(folder.summary, reference.summary)
+
+
+def train(kind: str, experiment: Experiment) -> Reference:
+    """`experiment` is the federated one, under a method that adds each update to the model."""
+    reference = _pooled(experiment) if kind == "pooled" else _alone(experiment)
+    devices, data = len(experiment.federation.names), experiment.federation.data
+    own = {"method": kind, "devices": devices, "slowest_quarter_accuracy": None, "test_examples": data.test_examples}
+    return reference._replace(summary=reference.summary | own | {"format_version": FORMAT_VERSION})
+
+
+def _pooled(experiment: Experiment) -> Reference:
+    """On one device whose speed is the mean of the fleet's, weighted by their data."""
+    data, step_seconds = experiment.federation.data, experiment.federation.fleet.step_seconds
+    speed = np.average(1 / step_seconds, weights=data.sizes)
+    solo = _solo(experiment, np.arange(len(data.sizes)), 1 / speed, experiment.evaluated, keep_tallies=False)
+    return Reference(solo.rows, solo.summary, device_rows(experiment, [None] * len(data.sizes), solo.by_device))
+
+
+def _alone(experiment: Experiment) -> Reference:
+    """Each site's model is scored on its own test rows or, where the sites have none, on the common ones."""
+    federation, examples, objective = experiment.federation, experiment.evaluated, experiment.task.objective
+    owners, solos = examples.device, dict[int, _Solo]()
+    for device, step_seconds in enumerate(federation.fleet.step_seconds):
+        own = examples if owners is None or owners.max() < 0 else examples.take(np.flatnonzero(owners == device))
+        if len(own.y):
+            solos[device] = _solo(experiment, np.array([device]), step_seconds, own, keep_tallies=True)
+    times = {device: [row["time"] for row in solo.rows] for device, solo in solos.items()}
+
+    def together(time: float) -> Row:
+        """A site that has stopped stays as it was."""
+        latest = [(solo, max(0, bisect.bisect(times[device], time) - 1)) for device, solo in solos.items()]
+        rows = [solo.rows[at] for solo, at in latest]
+        totals = {name: sum(row[name] for row in rows) for name in ("updates", "steps")}
+        means = {name: statistics.fmean(row[name] for row in rows) for name in objective.whole_set}
+        return (
+            rows[0]
+            | {"time": time}
+            | totals
+            | means
+            | figures(objective, merged([one.tallies[at] for one, at in latest]))
+        )
+
+    metrics = [together(time) for time in sorted(set().union(*times.values()))]
+    longest = max(solos.values(), key=lambda solo: solo.summary["time"])
+    steps = [solos[device].summary["steps"] if device in solos else 0 for device in range(len(federation.names))]
+    finals = {device: {name: solo.rows[-1][name] for name in objective.columns} for device, solo in solos.items()}
+    return Reference(metrics, longest.summary | metrics[-1], device_rows(experiment, steps, finals))
+
+
+def _solo(
+    experiment: Experiment, devices: np.ndarray, step_seconds: float, evaluated: Examples, keep_tallies: bool
+) -> _Solo:
+    """Train on these devices' rows in one place, where nothing travels."""
+    data, task, config = experiment.federation.data, experiment.task, experiment.config
+    rows = data.rows_of(devices)
+    data = replace(data, rows=rows, sizes=np.array([len(rows)]), test=evaluated, validation=None)
+    keys = FleetConfig(slowest_step_seconds=step_seconds, spread=1, concurrency=1, turn=1)
+    config, fleet = config.model_copy(update={"fleet": keys}), synthetic_fleet(keys, 1)
+    run = Run.simulated(
+        replace(
+            experiment,
+            federation=replace(experiment.federation, config=config, names=[0], fleet=fleet, data=data),
+            task=replace(task, config=config),
+            workload=make_workload(config, task.pace, task.hold_timing(), fleet, [len(rows)], MessageBytes(0, 0, 0)),
+        )
+    )
+    tallies: list[Any] = []
+
+    def observe(new_rows: list[Row]) -> bool:
+        tallies.extend(run.scorer.tally() for _ in new_rows if keep_tallies)
+        return False
+
+    result = run.finish(train_until_stop(run, None, observe), wall_seconds=0.0)
+    observe(result.metrics[len(tallies) :])
+    summary = {key: value for key, value in result.summary.items() if key != "wall_seconds"}
+    return _Solo(result.metrics, tallies, summary, run.scorer.by_device())
