@@ -77,7 +77,9 @@ def _locate(module: str) -> list[Path]:
     """The files that importing `module` would run, found without running any."""
     top, *parts = module.split(".")
     try:
-        spec = find_spec(top) or PathFinder.find_spec(top, list(map(str, _folders)))
+        spec = find_spec(top)
+        if spec is None or spec.origin is None:  # a namespace package gains every folder of its name
+            spec = PathFinder.find_spec(top, [*sys.path, *map(str, _folders)]) or spec
     except (ImportError, ValueError):
         return []
     files = []

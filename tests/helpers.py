@@ -10,6 +10,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+import pandas as pd
 
 import fedjax_ssp as fs
 from fedjax_ssp import api
@@ -134,3 +135,28 @@ def assert_same_run(folder, other, module=None):
 def schedule_of(folder):
     """The events without what depends on the values."""
     return [line for line in events(folder) if line["kind"] != "comparison"]
+
+
+def patients(rows=120, seed=0):
+    """Three hospitals' table, with text, booleans and gaps. Smokers and the old are more often ill."""
+    rng = np.random.default_rng(seed)
+    age, smokes = rng.integers(20, 90, rows).astype(float), rng.random(rows) < 0.4
+    ward = rng.choice(["heart", "lung", "skin"], rows)
+    ill = (age - 55) / 15 + 2 * smokes + (ward == "heart") + rng.normal(size=rows) > 1.5
+    frame = pd.DataFrame({"age": age, "smokes": smokes, "ward": ward, "ill": np.where(ill, "yes", "no")})
+    frame.loc[::7, "age"], frame.loc[::11, "ward"] = np.nan, None
+    return frame.assign(hospital=rng.choice(["north", "south", "west"], rows))
+
+
+def write_sites(folder, frame):
+    """A file for each hospital, each of another kind and with its columns in another order."""
+    folder.mkdir()
+    north, south, west = (rows.drop(columns="hospital") for _, rows in frame.groupby("hospital"))
+    north.to_csv(folder / "north.csv", index=False, na_rep="?")
+    south.iloc[:, ::-1].to_parquet(folder / "south.parquet")
+    west[sorted(west)].to_excel(folder / "west.xlsx", index=False)
+    return str(folder)
+
+
+PATIENTS = patients()
+WARDS = {"data.label_column": "ill", "model.name": "linear", "stop.time": 4, "fleet.spread": 3}

@@ -166,7 +166,7 @@ def agree(summaries: Mapping[str, Summary], config: DataConfig) -> tuple[Dataset
 
 
 def _refuse_misfits(summaries: Mapping[str, Summary]) -> None:
-    def traits(summary: Summary) -> dict[str, object]:
+    def traits(summary: Summary) -> dict[str, Any]:
         inputs = "text" if summary.alphabet else "uint8 pixels" if summary.pixels else "numbers"
         labels = summary.labels
         text_labels = labels is not None and isinstance(labels[0], str)
@@ -182,7 +182,16 @@ def _refuse_misfits(summaries: Mapping[str, Summary]) -> None:
     usual = max(everyone, key=everyone.count)
     problems = []
     for name, own in found.items():
-        if trait := next((trait for trait in own if own[trait] != usual[trait]), None):
+        ours, theirs = (set(one["columns"] or ()) for one in (own, usual))
+        if ours and theirs and ours != theirs:
+            lacks = theirs - ours
+            problem = (
+                f"no column {min(lacks)}, which other files have"
+                if lacks
+                else f"other files lack its column {min(ours - theirs)}"
+            )
+            problems.append(f"{name}: {problem}. Give every table the same columns, or see data.ignore_columns.")
+        elif trait := next((trait for trait in own if own[trait] != usual[trait]), None):
             problems.append(f"{name}: its {trait} are {own[trait]}, but those of other files are {usual[trait]}")
     if problems:
         raise InputError("\n".join(problems))

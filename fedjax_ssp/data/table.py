@@ -149,7 +149,12 @@ def _labels(tables: list[Table], label: str, keys: DataConfig) -> tuple[np.ndarr
         may_be_quantities and (numbers[numeric] % 1).any() and numeric.mean() > 0.5
     )
     only_gaps_are_text = numeric.any() and all(text.casefold() in GAPS for text in np.unique(y[~numeric]).tolist())
-    for table, own in zip(tables, parsed, strict=True):
+    for table, own, written in zip(tables, parsed, texts, strict=True):
+        for row in np.flatnonzero(np.isin(written, [one for one in np.unique(written) if column_name(one) == label]))[
+            :9
+        ]:
+            if list(map(column_name, table.cells.iloc[row])) == table.columns:
+                raise table.error(row, "repeats the header. Delete it, or give each table a file of its own.")
         if is_target or only_gaps_are_text:
             table.require(
                 np.isfinite(own), label, "must be a number, as a regression target" if is_target else "must be given"

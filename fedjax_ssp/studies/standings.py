@@ -138,6 +138,10 @@ class Standings:
 
     @property
     def _site_score(self) -> str:
+        """Unless the race is on a score of the user's choice, the AUC where there is one."""
+        is_default = self.manifest["score"] == "accuracy" and self.manifest["target"] is None
+        if is_default and "auc" in self.outcomes[0].summary.get("scores", ()):
+            return "auc"
         return self.goal.score if self.goal else "loss"
 
     def site_caption(self) -> str:

@@ -52,7 +52,7 @@ def training(method: str, devices: int, updates: int) -> list[str]:
 
 def main() -> None:
     print_table(["Devices", "Seconds for a million events"], [timing_alone(10**power) for power in (2, 3, 4, 5)])
-    sizes = ((10_000, 20_000), (100_000, 20_000), (100_000, 200_000))
+    sizes = ((10_000, 20_000), (100_000, 200_000))
     cases = [(method, *size) for method in ("fedbuff", "nowait_ssp") for size in sizes]
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as fresh:
         rows = [fresh.submit(training, *case).result() for case in cases]

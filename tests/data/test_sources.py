@@ -44,7 +44,7 @@ def test_a_csv_as_people_save_it_is_the_clean_one(text, tmp_path):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("a.csv", CLEAN.replace("1.25", "NaN"), "line 3: width"),
+        ("a.csv", CLEAN.replace("1.25", "1.2S"), "line 3: width"),
         ("a.csv", CLEAN[:-15], "line 13"),
         ("a.csv", CLEAN.replace("label", "class"), "no column label"),
         ("a.json", leaf({"a": ([[1]], [0])})[:-9], "cut short"),
@@ -75,10 +75,9 @@ def test_bad_arrays_are_refused(change, message, tmp_path):
         load(tmp_path / "a.npz")
 
 
-def test_a_text_column_is_refused_until_it_is_ignored(tmp_path):
+def test_an_ignored_column_is_no_feature(tmp_path):
     path = write(tmp_path / "a.csv", "Remarks,b,a,label\nchecked,1,4,x\n,2,3,y\n")
-    with pytest.raises(fs.InputError, match=r"line 2: remarks .* data\.ignore_columns"):
-        load(path)
+    assert load(path).columns == ["remarks", "b", "a"]
     data = fs.load_data(fs.Config(data={"source": path, "ignore_columns": ["Remarks"]}))
     assert data.columns == ["b", "a"] and data.train.x.tolist() == [[1, 4], [2, 3]]
 

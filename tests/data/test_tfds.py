@@ -27,7 +27,8 @@ class Stripes(tfds.core.GeneratorBasedBuilder):
             "image": tfds.features.Image(shape=(6, 6, 3)),
             "label": tfds.features.ClassLabel(num_classes=2),
             "writer": tfds.features.Text(),
-            "origin": {"page": np.int32},
+            "origin": {"page": np.int32, "ink": tfds.features.ClassLabel(num_classes=3)},
+            "marks": tfds.features.Sequence({"at": np.int32}),
         }
         return tfds.core.DatasetInfo(
             builder=self, features=tfds.features.FeaturesDict(features), supervised_keys=("image", "label")
@@ -41,7 +42,10 @@ class Stripes(tfds.core.GeneratorBasedBuilder):
             image = np.zeros((6, 6, 3), np.uint8)
             image[:, :, number % 2] = 255
             writer = ["Zoë", "007", "c"][number % 3]
-            yield number, {"image": image, "label": number % 2, "origin": {"page": 1}, "writer": writer}
+            yield number, {
+                "image": image, "label": number % 2, "writer": writer, "marks": [{"at": 1}],
+                "origin": {"page": number, "ink": number % 2 * 2},
+            }
 """
 NO_TENSORFLOW = """
 from importlib.machinery import PathFinder
@@ -70,16 +74,21 @@ def test_a_set_is_prepared_and_then_read_without_tensorflow(tmp_path):
     assert (summary["devices"], summary["examples"], summary["accuracy"]) == (3, 72, 1)
     assert (tmp_path / "first/metrics.csv").read_text() == (tmp_path / "second/metrics.csv").read_text()
 
+    for features, read in (("origin,writer", "origin/ink: 2 categories: 0, 2"), ("image,origin/ink", "")):
+        several = ["--data.source", "tfds:stripes", "--data.input_feature", features, "--data.devices", "2"]
+        done = train(tmp_path, NO_TENSORFLOW, *several, "--model.name", "linear", "--stop.updates", "30")
+        assert done.returncode == 0 and read in done.stderr and "100.0%" in done.stdout, done.stderr
+
     cifar = [str(ROOT / "configs/cifar10.toml"), "--data.source", "tfds:stripes", "--model.depth", "8"]
     small = ["--data.devices", "3", "--fleet.concurrency", "3", "--stop.time", "3", "--local.steps", "1"]
     done = train(tmp_path, NO_TENSORFLOW, *cifar, *small)
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("feature", ["writer", "origin"])
-def test_a_text_or_nested_input_is_refused_before_anything_is_prepared(feature, tmp_path):
+@pytest.mark.parametrize(("feature", "message"), [("writer", "is text"), ("marks", "is a list of records")])
+def test_text_or_a_list_of_records_is_refused_before_anything_is_prepared(feature, message, tmp_path):
     done = train(tmp_path, NO_TENSORFLOW + BUILDER, "--data.source", "tfds:stripes", "--data.input_feature", feature)
-    assert done.returncode == 2 and "is nested or text" in done.stderr and not (tmp_path / "tfds").exists()
+    assert done.returncode == 2 and message in done.stderr and not (tmp_path / "tfds").exists()
 
 
 def test_preparing_without_the_extra_says_what_to_install(tmp_path):

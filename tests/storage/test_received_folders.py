@@ -60,6 +60,8 @@ def rewrite(run, **sections):
 def test_code_that_is_not_the_users_own_is_refused_before_it_runs(name, module_folder, where, run, capsys):
     write(run / "theirs.py", LEAVES_A_MARK)
     write(Path("mine.py"), "from os import system")
+    Path("../other/run").mkdir(parents=True)  # Python would join it with the run folder, as one package
+    sys.path.append(str(Path("../other").resolve()))
     runtime = {"module_folder": module_folder.replace("ABSOLUTE", str(run.resolve()))} if module_folder else {}
     rewrite(run, model={"name": name, "options": {"command": "touch mark"}}, runtime=runtime)
     for words in ("predict run blobs.npz", "replay run", "train run/config.toml"):

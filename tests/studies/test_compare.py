@@ -104,7 +104,7 @@ def test_tuning_is_equal_blind_to_the_test_data_and_continues_after_an_interrupt
 def test_a_setting_that_only_touches_the_target_loses_the_final(compare, tmp_path, monkeypatch):
     def scripted(experiment, out):
         peak, time = {"sgd": (0.505, 1.0), "adam": (0.9, 1.5)}[experiment.config.local.optimizer]
-        return SimpleNamespace(metrics=[{"accuracy": peak}], summary={"time": time})
+        return SimpleNamespace(metrics=[{"accuracy": peak, "time": time}], summary={"time": time})
 
     monkeypatch.setattr(tuning, "run", scripted)
     text = '[compare]\ntrials = 8\ntarget = 0.5\nsearch.all.local.optimizer = ["sgd", "adam"]\n'

@@ -1,0 +1,172 @@
+"""Tables as they come: what is read, and what is refused."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import fedjax_ssp as fs
+from fedjax_ssp.data.federated import federate
+from fedjax_ssp.data.sources import find_data
+from tests.helpers import PATIENTS, write, write_sites
+
+NAMES = ["age", "smokes", "ward", "ill", "hospital"]
+KEYS = {"label_column": "ill", "device_column": "hospital"}
+
+
+def load(source, **keys):
+    return fs.load_data(fs.Config(data={"source": str(source), **keys}))
+
+
+def federated(source, **keys):
+    config = fs.Config(data={"source": str(source), "standardise": True, **keys})
+    return federate(fs.load_data(config), config.data, np.ones(1), 0, False, {})
+
+
+def text(frame=PATIENTS, **options):
+    return frame.to_csv(index=False, **options)
+
+
+@pytest.fixture
+def clean(tmp_path):
+    return load(write(tmp_path / "clean.csv", text()), **KEYS)
+
+
+@pytest.mark.parametrize(
+    ("name", "save", "keys"),
+    [
+        ("a.tsv", lambda path: write(path, text(sep="\t", na_rep="NA")), {}),
+        (
+            "a.csv",
+            lambda path: write(path, text(sep=";", decimal=",").replace("True", "YES").replace("False", "0")),
+            {},
+        ),
+        ("a.csv", lambda path: write(path, text().replace("lung", " Lung ")), {}),
+        ("a.data", lambda path: write(path, "\n" + text(header=False, na_rep="?")), {"columns": NAMES}),
+        ("a.data", lambda path: write(path, text()), {"columns": NAMES}),
+        ("a.txt", lambda path: write(path, text(header=False, na_rep="?").replace(",", "  ")), {"columns": NAMES}),
+        ("a.parquet", lambda path: PATIENTS.sample(frac=1, random_state=0).to_parquet(path), {}),
+        ("a.xlsx", lambda path: PATIENTS.to_excel(path, startrow=3, startcol=1), {}),
+        ("a.xlsx", lambda path: PATIENTS.to_excel(path, header=False, index=False), {"columns": NAMES}),
+    ],
+)
+def test_every_form_of_a_table_is_the_clean_one(name, save, keys, clean, tmp_path):
+    save(tmp_path / name)
+    data = load(tmp_path / name, **KEYS, **keys)
+    assert data.digest() == clean.digest() and data.categories == {"ward": ["heart", "lung", "skin"]}
+
+
+def test_a_folder_of_sites_and_a_data_frame_are_the_clean_table(clean, tmp_path, caplog):
+    folder = write_sites(tmp_path / "sites", PATIENTS)
+    for stray in (".DS_Store", "~$west.xlsx", "notes.pdf"):
+        write(tmp_path / "sites" / stray, "no table")
+    assert load(folder, label_column="ill").digest() == clean.digest()
+    assert caplog.text.count("is not read") == 1 and "notes.pdf" in caplog.text
+    assert find_data(fs.from_frame(PATIENTS, label="ill", device="hospital"), fs.Config()).digest() == clean.digest()
+
+
+def test_features_are_those_worked_out_by_hand(tmp_path):
+    train = "size,colour,zip,label,device\n1,red,10,a,p\n,blue,10.0,b,p\n5,,20,a,q\n3,Red,20,b,q\n"
+    test = write(tmp_path / "test.csv", "label,zip,colour,size\na,30,green,\nb,10,blue,7\n")
+    data = federated(write(tmp_path / "a.csv", train), test=test, categories=["zip"])
+    z = 2 / np.sqrt(8 / 3)  # the sizes have mean 3 and variance 8/3
+    # size, no size, blue, red, no colour, zip 10, zip 20
+    expected = [[-z, 0, 0, 1, 0, 1, 0], [0, 1, 1, 0, 0, 1, 0], [0, 0, 0, 1, 0, 0, 1], [z, 0, 0, 0, 1, 0, 1]]
+    np.testing.assert_allclose(sorted(data.x.tolist()), sorted(expected), atol=1e-6)
+    np.testing.assert_allclose(data.test.x, [[2 * z, 0, 1, 0, 0, 1, 0], [0, 1, 0, 0, 0, 0, 0]], atol=1e-6)
+    assert data.test.y.tolist() == [1, 0] and not data.test_is_held_out
+
+
+def test_ids_free_text_and_empty_columns_are_left_out_unless_declared(tmp_path):
+    frame = PATIENTS.assign(name=[f"P-{number}" for number in range(len(PATIENTS))], unused=None)
+    path = write(tmp_path / "a.csv", text(frame))
+    encoding = federated(path, **KEYS).encoding
+    assert encoding.columns == ["age", "smokes", "ward"]
+    assert "id or free text" in encoding.left_out["name"] and "empty" in encoding.left_out["unused"]
+    assert "name" in federated(path, **KEYS, categories=["name"]).encoding.columns
+
+
+def test_a_word_that_many_rows_share_makes_numbers_categories(tmp_path):
+    path = write(tmp_path / "a.csv", "doors,label\n" + "2,a\n3,b\n4,a\n5more,b\n" * 5)
+    assert load(path).categories == {"doors": ["2", "3", "4", "5more"]}
+
+
+@pytest.mark.parametrize(
+    ("labels", "positive", "classes", "codes"),
+    [("0 1 2.0 3", [2, 3], [0, 1], [0, 0, 1, 1]), ("Ill well Ill well", ["ill"], ["well", "Ill"], [1, 0, 1, 0])],
+)
+def test_positive_labels_are_the_second_class(labels, positive, classes, codes, tmp_path):
+    path = write(tmp_path / "a.csv", "a,label\n" + "".join(f"{at},{one}\n" for at, one in enumerate(labels.split())))
+    data = federated(path, positive=positive)
+    assert data.encoding.classes == classes and data.y.tolist() == codes
+
+
+def test_a_frames_labels_keep_their_type_and_its_categories_are_kept():
+    frame = pd.DataFrame({"zip": pd.Categorical([10, 20] * 4), "Grade": [1, 2] * 4})
+    config = fs.Config(data={"standardise": True})
+    data = federate(find_data(fs.from_frame(frame, "Grade"), config), config.data, np.ones(1), 0, False, {})
+    assert data.encoding.classes == [1, 2] and data.encoding.table[0].categories == ["10", "20"]
+    with pytest.raises(fs.InputError, match="no column grades"):
+        fs.from_frame(frame, "grades")
+
+
+ROWS = "".join(f"{number},{number % 3},{'ab'[number % 2]}\n" for number in range(30))
+
+
+@pytest.mark.parametrize(
+    ("files", "keys", "message"),
+    [
+        ({"p.csv": "a,b,label\n" + ROWS, "q.csv": "a,label\n1,a\n"}, {}, r"q\.csv: no column b, which .*p\.csv has"),
+        ({"p.csv": "a,label\n1,a\n", "q.csv": "a,b,label\n" + ROWS}, {}, r"p\.csv: no column b"),
+        ({"p.csv": "a,b,label\n" + ROWS, "q.csv": "a,b,label\n1,m,a\n"}, {}, r"q\.csv: the column b holds text"),
+        ({"p.csv": "a,b,label\n" + ROWS, "p.tsv": "a,b,label\n" + ROWS}, {}, "already has the table"),
+        ({"p.csv": "a,b,label\n" + ROWS + "<5,1,a\n"}, {}, r"line 32: a must be .*'<5'.* data\.categories"),
+        ({"p.csv": "a,b,label\n" + ROWS + "inf,1,a\n"}, {}, "line 32: a must be"),
+        ({"p.csv": "a,b,label\n" + ROWS + "a,b,label\n" + ROWS}, {}, "line 32"),
+        ({"p.csv": "a,b,label\n" + "x,y,z\nv,w,u\na,b,label\n"}, {}, "line 4: repeats the header"),
+        ({"p.csv": "label,a,b\na,1,2\nb,1\n"}, {}, "line 3: the row ends before the column b"),
+        ({"p.data": ROWS}, {}, r"no column label.* data\.columns"),
+        ({"p.data": ROWS}, {"columns": ["a", "label"]}, r"data\.columns names 2 columns"),
+        ({"p.data": ROWS}, {"columns": ["a", "b", "c"]}, r"data\.label_column"),
+        ({"p.csv": "a,b,label\n" + ROWS}, {"categories": ["c"]}, r"data\.categories: .* no column c"),
+        ({"p.csv": "a,b,label\n" + ROWS}, {"positive": ["c"]}, r"data\.positive: .*'a', 'b'"),
+        ({"p.csv": "a,b,label\n" + ROWS}, {"class_weights": {"c": 2}}, r"data\.class_weights: no class 'c'"),
+        ({"p.csv": "a,b,label\n" + ROWS}, {"text_column": "a"}, r"needs model\.pretrained"),
+        ({"p.csv": "a,label\n" + "".join(f"note {n},a\n" for n in range(30))}, {}, r"a is left out.*data\.text_column"),
+        ({"p.parquet": "PAR1"}, {}, "cannot be read as Parquet"),
+        ({"p.xlsx": "PK"}, {}, "cannot be read as a workbook"),
+        ({"p.pdf": ""}, {}, "holds neither tables"),
+    ],
+)
+def test_what_cannot_be_understood_is_refused_with_its_place_and_key(files, keys, message, tmp_path):
+    for name, content in files.items():
+        write(tmp_path / name, content)
+    with pytest.raises(fs.InputError, match=message):
+        federated(tmp_path, **keys)
+
+
+def test_of_a_workbooks_sheets_exactly_one_must_hold_the_table(clean, tmp_path):
+    def save(**sheets):
+        with pd.ExcelWriter(tmp_path / "a.xlsx") as book:
+            for title, frame in sheets.items():
+                frame.to_excel(book, sheet_name=title, index=False)
+        return load(tmp_path / "a.xlsx", **KEYS)
+
+    assert save(about=pd.DataFrame({"note": ["see over"]}), rows=PATIENTS).digest() == clean.digest()
+    with pytest.raises(fs.InputError, match="the sheets may, june each"):
+        save(may=PATIENTS, june=PATIENTS)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("x_train", "y_train", "x_test", "y_test"), ("train_images", "train_labels", "test_images", "test_labels")],
+)
+def test_arrays_as_keras_and_medmnist_name_them(names, tmp_path):
+    arrays = (
+        np.ones((6, 4, 4), np.uint8),
+        np.arange(6)[:, None] % 2,
+        np.zeros((2, 4, 4), np.uint8),
+        np.ones((2, 1), int),
+    )
+    np.savez(tmp_path / "a.npz", **dict(zip(names, arrays, strict=True)))
+    data = federated(tmp_path / "a.npz")
+    assert data.y.tolist() == [0, 1] * 3 and data.test.y.tolist() == [1, 1] and data.encoding.pixels
