@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -30,8 +31,19 @@ def test_your_own_model_and_data(tmp_path, monkeypatch):
         shell(text) if language == "bash" else exec(text, names)
     assert names["result"].summary["accuracy"] > 0.9
     assert names["alcohol"].summary["error"] < names["alcohol"].metrics[0]["error"]
+    assert names["good"].summary["stopped_by"] == "callback" and names["tagged"].summary["f1"] == 1
     predictions = (tmp_path / "predictions.csv").read_text().split()
     assert predictions[:51] == ["prediction", *["setosa"] * 50] and len(predictions) == 151
+
+
+@pytest.mark.slow
+def test_the_four_hospitals_come_near_pooled_logistic_regression(field_data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("hospitals").symlink_to(field_data / "heart/sites"), Path("configs").symlink_to(ROOT / "configs")
+    shell(code_blocks("docs/tables.md")[1][1])
+    federated, pooled = runpy.run_path(ROOT / "scripts/benchmarks/heart.py")["federated_and_pooled_auc"]("hospitals", 0)
+    assert json.loads(Path("heart/summary.json").read_text())["auc"] == pytest.approx(federated, abs=1e-3)
+    assert federated > pooled - 0.02 and len(Path("risks.csv").read_text().splitlines()) == 201
 
 
 @pytest.mark.slow
@@ -48,7 +60,7 @@ def test_adding_a_method(tmp_path, monkeypatch):
 def test_the_keys_and_files_that_a_page_names_exist(page):
     text, keys = page.read_text(encoding="utf-8"), flatten(fs.Config())
     sections = "|".join({key.partition(".")[0] for key in keys if "." in key})
-    named = set(re.findall(rf"(?:`|--)((?:{sections})\.(?!csv|toml)[a-z_]+)", text))
+    named = set(re.findall(rf"(?:`|--)((?:{sections})\.(?!csv|toml|safetensors)[a-z_0-9]+)", text))
     assert named <= keys.keys()
     assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
     assert all((ROOT / path).exists() for path in re.findall(r"\b(?:configs|scripts)/[\w/]+\.\w+", text))

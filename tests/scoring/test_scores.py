@@ -157,7 +157,7 @@ def test_devices_with_their_own_files_agree_on_the_simulators_encoding_and_score
     simulated = fs.train(config=fs.load_config(None, keys | {"data.source": folder}))
     np.testing.assert_allclose(real.model.probabilities(frame), simulated.model.probabilities(frame), atol=1e-5)
     assert [real.summary[name] for name in SCORES] == pytest.approx([simulated.summary[name] for name in SCORES])
-    assert real.by_device == [pytest.approx(row, rel=1e-4) for row in simulated.by_device]
+    pd.testing.assert_frame_equal(pd.DataFrame(real.by_device), pd.DataFrame(simulated.by_device), rtol=1e-4)
     assert "P-1" not in (tmp_path / "real/run.json").read_text()
     assert main(["replay", str(tmp_path / "real"), "--data", folder]) == 0
     assert float(capsys.readouterr().out.split()[-1]) < 1e-5
