@@ -121,10 +121,8 @@ class Run:
             "wall_seconds": wall_seconds,
             "format_version": FORMAT_VERSION,
         }
-        trained = jax.device_get(self.executor.model()._replace(frozen={}))
-        model = TrainedModel(
-            experiment.network, trained._replace(frozen=experiment.task.start.frozen), objective.encoding
-        )
+        final = jax.device_get(self.executor.model()._replace(frozen=experiment.task.start.frozen))
+        model = TrainedModel(experiment.network, final, objective.encoding)
         by_device = device_rows(experiment, self.ledger.steps_by_device(), self.scorer.by_device())
         tally = self.scorer.tally()
         drawn = curves(tally, objective.encoding.classes) if tally else {}

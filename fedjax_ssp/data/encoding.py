@@ -1,6 +1,7 @@
 """The way from the user's features and labels to the model's, and back."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -59,8 +60,7 @@ class Encoding:
         if self.pool == 1 and self.mean is None and not self.table:
             return x.astype(np.float32, copy=False)
         # In float64, so that a feature with a large offset keeps its digits. A gap becomes 0, which is the mean.
-        parts = (self._standardise(self.scaled(part)).astype(np.float32) for part in in_parts(x))
-        return np.concatenate([np.nan_to_num(part, copy=False) for part in parts])
+        return by_parts(lambda part: np.nan_to_num(self._standardise(self.scaled(part)).astype(np.float32), False), x)
 
     def finish(self, x: Any) -> Any:
         """The model's inputs, from stored ones. Works on JAX arrays."""
@@ -97,7 +97,8 @@ class Encoding:
             return y
         if self.classes is None:
             return np.array([numbers[label] for label in y] if numbers else y, np.float32)
-        code = {key: place for spell in (meaning, str) for place, key in enumerate(map(spell, self.classes))}
+        spellings = (lambda label: meaning(str(label)), meaning, str)
+        code = {spell(label): place for spell in spellings for place, label in enumerate(self.classes)}
         labels, places = np.unique(y, return_inverse=True)
 
         def code_of(label: Any) -> int:
@@ -148,6 +149,16 @@ class Encoding:
 
 def in_parts(x: np.ndarray) -> list[np.ndarray]:
     return [x[start : start + _ROWS_AT_ONCE] for start in range(0, len(x), _ROWS_AT_ONCE)]
+
+
+def by_parts(convert: Callable[[np.ndarray], np.ndarray], x: np.ndarray) -> np.ndarray:
+    """`convert(x)`, without a second array of that size."""
+    first, *rest = in_parts(x)
+    start = convert(first)
+    whole = np.empty((len(x), *start.shape[1:]), start.dtype)
+    for place, part in zip(in_parts(whole), itertools.chain([start], map(convert, rest)), strict=True):
+        place[:] = part
+    return whole
 
 
 def mean_and_variance(encoding: Encoding, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -12,6 +12,7 @@ from fedjax_ssp.data.columns import agree_on_columns, recoded, summarise
 from fedjax_ssp.data.dataset import Dataset, Examples
 from fedjax_ssp.data.encoding import (
     Encoding,
+    by_parts,
     mean_and_variance,
     target_mean_and_variance,
     with_columns,
@@ -103,15 +104,16 @@ def federate(
 
 def stored(data: Dataset, x: np.ndarray, encoding: Encoding) -> np.ndarray:
     """Some of the data's inputs, as an accelerator keeps them."""
-    if encoding.table and data.columns:
-        if 8 * len(x) * sum(column.width for column in encoding.table) > psutil.virtual_memory().total:
-            widest = max(encoding.table, key=lambda column: column.width)
-            raise InputError(
-                f"{data.origin}: a feature for each category does not fit in memory; {widest.name} alone makes "
-                f"{widest.width:,}. Put it in data.ignore_columns."
-            )
-        x = recoded(x, data.columns, data.categories, encoding.table)
-    return encoding.store(x)
+    table, columns = encoding.table, data.columns
+    if not (table and columns):
+        return encoding.store(x)
+    if 8 * len(x) * sum(column.width for column in table) > psutil.virtual_memory().total:
+        widest = max(table, key=lambda column: column.width)
+        raise InputError(
+            f"{data.origin}: a feature for each category does not fit in memory; {widest.name} alone makes "
+            f"{widest.width:,}. Put it in data.ignore_columns."
+        )
+    return by_parts(lambda part: encoding.store(recoded(part, columns, data.categories, table)), x)
 
 
 def _with_columns(

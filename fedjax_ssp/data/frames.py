@@ -57,7 +57,8 @@ def from_frame(frame: Any, label: str | None = "label", device: str | None = Non
         tables.append(frame_table(origin, given, Wanted(required, {})))
         if label:
             labels = given.iloc[:, [column_name(str(name)) for name in given.columns].index(label)].tolist()
-            typed |= dict(zip(tables[-1].text(label).tolist(), labels, strict=True))
+            written = zip(tables[-1].text(label).tolist(), labels, strict=True)
+            typed |= {text: float(text) if isinstance(one, float) else one for text, one in written}
     categories = [str(name) for name, kind in frame.dtypes.items() if isinstance(kind, pd.CategoricalDtype)]
     are_plain = all(isinstance(one, int | float) for one in typed.values())
     return Frames(tables[0], None if test is None else tables[1], label, device, categories, typed if are_plain else {})

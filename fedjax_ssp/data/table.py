@@ -42,8 +42,8 @@ def read(files: dict[str | None, Path], test_files: dict[str | None, Path], conf
             name: read_table(path, required + more, hints, [header] if header else []) for name, path in paths.items()
         }
 
-    train = tables(files, _names([keys.device_column]))
-    data = from_tables(keys.source, train, tables(test_files, []), config)
+    data = from_tables(keys.source, tables(files, _names([keys.device_column])), tables(test_files, []), config)
+    pa.default_memory_pool().release_unused()  # the cells took more room than the numbers do
     return replace(data, header=header or None)
 
 
@@ -89,6 +89,10 @@ def table_files(path: Path, suffixes: Sequence[str]) -> dict[str | None, Path]:
             _log.warning("%s is not read: only the folder's %s files are devices.", file, ", ".join(suffixes))
         elif (other := found.setdefault(unicodedata.normalize("NFC", file.stem), file)) != file:
             raise InputError(f"{file}: its device already has the table {other.name}")
+    if {"train", "test"} <= {name.lower() for name in found}:
+        raise InputError(
+            f"{path}: each table in a folder is a device. Give train as data.source, and test as data.test."
+        )
     if not found:
         raise InputError(f"{path}: holds neither tables ({', '.join(suffixes)}) nor LEAF's train/*.json")
     return {name: found[name] for name in natural_order(found)}

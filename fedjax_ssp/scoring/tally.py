@@ -56,10 +56,9 @@ def merged(tallies: Sequence[Tally]) -> Tally:
 
 def figures(objective: Objective, tally: Tally) -> Row:
     """The loss, the metrics that are means, and the scores. One that is not defined is None."""
-    count, *totals = tally.sums.sum(axis=0).tolist()
-    if not count:
-        return dict.fromkeys([*_means(objective), *objective.scores])
-    row: Row = {name: total / count for name, total in zip(_means(objective), totals, strict=True)}
+    row = _mean_figures(objective, tally.sums.sum(axis=0).tolist())
+    if row["loss"] is None:
+        return row | dict.fromkeys(objective.scores)
     scores = _from_confusion(tally.confusion, objective.encoding.outputs) if len(tally.confusion) else {}
     scores |= {"auc": _auc(tally.ranked)} if "auc" in objective.scores else {}
     scores |= {"r2": _r2(tally.moments)} if "r2" in objective.scores else {}
@@ -69,10 +68,14 @@ def figures(objective: Objective, tally: Tally) -> Row:
 def figures_by_device(objective: Objective, measured: Measured, y: np.ndarray, owners: np.ndarray) -> dict[int, Row]:
     order = np.argsort(owners, kind="stable")
     devices, starts = np.unique(owners[order], return_index=True)
-    needed = measured if objective.scores else Measured(measured.values, None, None)
+    if not objective.scores:  # means alone are quick to take, even for a million devices
+        weights = counted_labels(objective.encoding, y)[order]
+        terms = np.column_stack([weights, *(measured.values[name][order] * weights for name in _means(objective))])
+        sums = zip(devices.tolist(), np.add.reduceat(terms, starts).tolist(), strict=True)
+        return {device: _mean_figures(objective, own) for device, own in sums if device >= 0}
 
     def of_rows(rows: np.ndarray) -> Row:
-        return figures(objective, tally_of(objective, jax.tree.map(lambda leaf: leaf[rows], needed), y[rows]))
+        return figures(objective, tally_of(objective, jax.tree.map(lambda leaf: leaf[rows], measured), y[rows]))
 
     own_rows = zip(devices.tolist(), np.split(order, starts[1:]), strict=True)
     return {device: of_rows(rows) for device, rows in own_rows if device >= 0}
@@ -96,6 +99,11 @@ def curves(tally: Tally, classes: list[Any] | None) -> dict[str, Any]:
 
 def _means(objective: Objective) -> list[str]:
     return [name for name in ("loss", *objective.metrics) if name not in objective.whole_set]
+
+
+def _mean_figures(objective: Objective, sums: list[float]) -> Row:
+    count, *totals = sums
+    return {name: total / count if count else None for name, total in zip(_means(objective), totals, strict=True)}
 
 
 def _from_confusion(confusion: np.ndarray, classes: int) -> Row:

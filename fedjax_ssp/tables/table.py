@@ -18,6 +18,7 @@ MAX_NAME_LENGTH = 1000
 TITLE_LINES = 30
 TEXT = pd.StringDtype("pyarrow")
 _MAYBE_THOUSANDS = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
+_USUAL_GAPS = ("", "?", "NA", "N/A", "NULL", "null", "None")  # which need not send a column down the slow path
 _PLAIN_NUMBER = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
 
 
@@ -80,7 +81,7 @@ class Table:
         cells = self.cells[column]
         if self.separator != ";":
             with contextlib.suppress(pa.ArrowInvalid):
-                return np.array(pa.array(cells.mask(cells == "")).cast(pa.float64()))
+                return np.array(pa.array(cells.mask(cells.isin(_USUAL_GAPS))).cast(pa.float64()))
         places, distinct = cells.factorize()
         tidy = pd.Series(distinct).str.strip().str.replace("\N{MINUS SIGN}", "-")
         # `1,234` between commas and `1.234` between semicolons read two ways, unless the column settles it.

@@ -134,6 +134,7 @@ ROWS = "".join(f"{number},{number % 3},{'ab'[number % 2]}\n" for number in range
         ({"p.csv": "a,label\n" + "".join(f"note {n},a\n" for n in range(30))}, {}, r"a is left out.*data\.text_column"),
         ({"p.parquet": "PAR1"}, {}, "cannot be read as Parquet"),
         ({"p.xlsx": "PK"}, {}, "cannot be read as a workbook"),
+        ({"train.csv": "", "test.csv": ""}, {}, r"test as data\.test"),
         ({"p.pdf": ""}, {}, "holds neither tables"),
     ],
 )
