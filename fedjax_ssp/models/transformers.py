@@ -72,7 +72,11 @@ class Transformer:
             return y + x @ adapters[name]["a"] @ adapters[name]["b"] if name in adapters else y
 
         def norm(name: str, x: jax.Array) -> jax.Array:
-            return standardised(x, self.epsilon) * base[f"{name}.weight"] + base[f"{name}.bias"]
+            return standardise(x) * base[f"{name}.weight"] + base[f"{name}.bias"]
+
+        # These are cheap to compute again for the gradient, and what they would keep for it is large.
+        activation = jax.checkpoint(self.activation)
+        standardise = jax.checkpoint(partial(standardised, epsilon=self.epsilon))
 
         is_real = ids >= 0
         ids, positions = jnp.maximum(ids, 0), jnp.maximum(is_real.cumsum(axis=1) - 1, 0) + self.first_position
@@ -81,7 +85,7 @@ class Transformer:
             for block in (f"h.{number}" for number in range(self.layers)):
                 qkv = jnp.split(dense(f"{block}.attn.c_attn", norm(f"{block}.ln_1", x)), 3, axis=-1)
                 x += dense(f"{block}.attn.c_proj", self._attend(qkv, is_real, causal=True))
-                x += dense(f"{block}.mlp.c_proj", self.activation(dense(f"{block}.mlp.c_fc", norm(f"{block}.ln_2", x))))
+                x += dense(f"{block}.mlp.c_proj", activation(dense(f"{block}.mlp.c_fc", norm(f"{block}.ln_2", x))))
             return norm("ln_f", x)
 
         x = jnp.take(base["embeddings.word_embeddings.weight"], ids, 0)
@@ -92,7 +96,7 @@ class Transformer:
         for *projections, mix, first_norm, widen, narrow, second_norm in map(self._block, range(self.layers)):
             attended = self._attend([dense(name, x) for name in projections], is_real, causal=False)
             x = norm(first_norm, x + dense(mix, attended))
-            x = norm(second_norm, x + dense(narrow, self.activation(dense(widen, x))))
+            x = norm(second_norm, x + dense(narrow, activation(dense(widen, x))))
         return x
 
     def _block(self, number: int) -> list[str]:
