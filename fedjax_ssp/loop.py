@@ -52,20 +52,25 @@ def train_until_stop(run: Run, writer: RunWriter | None, observe: Callable[[list
 def play(
     events: Iterable[ev.Event], executor: Executor, population_shares: list[float], due: Callable[[int], int]
 ) -> None:
-    """Have the executor do what the events mean. They may also come from a log."""
+    """Have the executor do what the events mean. They may also come from a log.
+
+    The gate (`timing/gate.py`) is the clock's affair. A hold shows here as the `extra_steps` of the job after it.
+    """
     for event in events:
         match event:
             case ev.Download(_, device, iteration, _, share, updates, steps, extra_steps):
                 executor.start(Job(device, iteration, steps, extra_steps, updates, share), due(device))
             case ev.Arrival(_, device, _, share, staleness, applied):
-                executor.receive(
-                    device, Receipt(share, population_shares[device], staleness, 0, len(population_shares))
+                # The executor counts the server's versions, and fills that field in.
+                receipt = Receipt(
+                    share, population_shares[device], staleness, version=0, devices=len(population_shares)
                 )
+                executor.receive(device, receipt)
                 if applied:
                     executor.commit()
             case ev.Commit():
                 executor.commit()
-            case ev.Offer(_, device, iteration, share, extra_steps):
+            case ev.Offer(_, device, iteration, share, extra_steps):  # extra work alone, for the server to judge
                 executor.start(Job(device, iteration, 0, extra_steps, 0, share), due(device))
             case ev.OfferArrival():
                 executor.judge(event.device)

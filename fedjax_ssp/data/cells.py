@@ -15,7 +15,7 @@ from fedjax_ssp.data.columns import (
     reason_to_leave_out,
     refuse_two_kinds,
 )
-from fedjax_ssp.data.labels import GAPS, meaning
+from fedjax_ssp.data.labels import GAPS, meaning, warn_of_merged
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.tables import Table
 from fedjax_ssp.tables.table import MAX_NAME_LENGTH
@@ -96,13 +96,16 @@ def _refuse_stray_text(
             name, {str(one.path): bool(text.any()) for one, plain, text in pure if plain.any() != text.any()}
         )
     count, texts = sum(marks.sum() for marks in numbers), sum(marks.sum() for marks in is_text)
-    if count < texts:
+    different = len(np.unique(np.concatenate(values)))
+    if count < texts and different <= 20:
         return
     words = np.concatenate(
         [one.cells[name][marks].to_numpy(object) for one, marks in zip(tables, is_text, strict=True)]
     )
-    is_rare = count > 9 * texts or np.unique(words, return_counts=True)[1].min() == 1
-    if is_rare or len(np.unique(np.concatenate(values))) > 20:
+    repeats = np.unique(words, return_counts=True)[1]
+    if count < texts and different < len(repeats):
+        return  # codes, of which some are all digits
+    if count > 9 * texts or repeats.min() == 1 or different > 20:
         for table, marks in zip(tables, is_text, strict=True):
             table.require(~marks, name, "must be a finite number or empty", _ADVICE)
 
@@ -113,7 +116,10 @@ def _categories(table: Table, name: str) -> tuple[list[str], np.ndarray]:
     words = cells.str.slice(0, MAX_NAME_LENGTH).str.replace(r"\s+", " ", regex=True).str.lower()
     is_given = ~words.isin(_GAPS_IN_TEXT).to_numpy(bool)
     codes = np.where(is_given, np.cumsum(is_given) - 1, np.nan)
-    return [_one_spelling(word) for word in words[is_given].tolist()], codes[places]
+    given = words[is_given].tolist()
+    categories = [_one_spelling(word) for word in given]
+    warn_of_merged(zip(categories, given, strict=True), f"{table.path}: in the column {name}")
+    return categories, codes[places]
 
 
 def _one_spelling(word: str) -> str:

@@ -29,7 +29,9 @@ class Frames:
         for table in filter(None, (self.train, self.test)):
             if text and text not in table.columns:
                 raise InputError(f"data.text_column: {table.path} has no column {text}")
-        own = {"label_column": self.label or "", "device_column": self.device}
+        if not self.device and keys.device_column and column_name(keys.device_column) not in self.train.columns:
+            raise InputError(f"data.device_column: {self.train.path} has no column {keys.device_column}")
+        own = {"label_column": self.label or "", "device_column": self.device or keys.device_column}
         keys = keys.model_copy(update=own | {"categories": keys.categories + self.categories})
         test: dict[str | None, Any] = {None: self.test} if self.test else {}
         data = from_tables(origin, {None: self.train}, test, config.model_copy(update={"data": keys}))
@@ -39,8 +41,9 @@ class Frames:
 def from_frame(frame: Any, label: str | None = "label", device: str | None = None, *, test: Any = None) -> Frames:
     """Make a data set from a pandas DataFrame, which is read as its CSV would be: text, gaps and all.
 
-    `device` names the column of each row's device; without one, `data.partition` decides. `test` is a frame of
-    test rows. `data.categories`, `data.ignore_columns` and `data.text_column` apply.
+    `device` names the column of each row's device, as `data.device_column` does; with no such column,
+    `data.partition` decides. `test` is a frame of test rows. `data.categories`, `data.ignore_columns` and
+    `data.text_column` apply.
     """
     import pandas as pd
 

@@ -34,6 +34,8 @@ def find_classes(data: Dataset, config: DataConfig, own_loss: bool) -> list[Any]
     if config.positive and config.task == "regression":
         raise InputError("data.positive: a regression has no classes")
     classes = _classes(data, y, "classification" if config.positive else config.task, own_loss)
+    if classes and y.dtype.kind == "U":
+        warn_of_merged(((meaning(label), label) for label in np.unique(y).tolist()), f"{data.origin}: as labels")
     if classes and config.positive:
         classes = _negative_and_positive(_each_once(_labels_in(y).tolist()), config.positive, data.origin)
     return classes and [data.typed_labels.get(label, label) for label in classes]
@@ -112,6 +114,16 @@ def meaning(label: Any) -> Any:
     except InvalidOperation:
         return label
     return number if number is not None and number.is_finite() else label
+
+
+def warn_of_merged(meanings_and_spellings: Iterable[tuple[Any, str]], where: str) -> None:
+    """`1.0` is surely `1`, but `1.10` and `007` may be codes of their own."""
+    seen: dict[Any, str] = {}
+    for meant, spelling in meanings_and_spellings:
+        twin = seen.setdefault(meant, spelling)
+        if twin != spelling and len({one.replace(",", ".").removesuffix(".0") for one in (twin, spelling)}) > 1:
+            _log.warning("%s, %r and %r count as one. If they differ, put a letter before each.", where, twin, spelling)
+            return
 
 
 def _each_once(labels: list[Any]) -> list[Any]:

@@ -156,13 +156,20 @@ def agree(summaries: Mapping[str, Summary], config: DataConfig) -> tuple[Dataset
         for one in every:
             np.add.at(examples, encoding.encode_labels(np.asarray(one.labels), {}), one.label_counts or 0)
         encoding = replace(encoding, class_weights=class_weights(config.class_weights, encoding.classes, examples))
-    if scaled := [one for one in every if one.target_mean_and_variance]:
-        targets = np.array([one.target_mean_and_variance for one in scaled])
-        encoding = with_target_scaling(encoding, *pooled(targets, np.array([one.training_examples for one in scaled])))
+    if any(one.target_mean_and_variance for one in every):
+        encoding = with_target_scaling(encoding, *pooled(np.array([_target_moments(one) for one in every]), sizes))
     blank = Examples(encoding.store(np.full((len(y), *encoding.input_shape), value)), encoding.encode_labels(y, {}))
     counts = sum(summary.examples for summary in every), sum(summary.evaluated_examples for summary in every)
     data = FederatedData(*blank[:2], np.arange(0), sizes, blank, None, encoding, first.test_is_held_out, *counts)
     return stand_in, data
+
+
+def _target_moments(summary: Summary) -> tuple[float, float]:
+    """A device whose targets are all whole numbers took them for classes, and told those instead."""
+    if summary.target_mean_and_variance:
+        return summary.target_mean_and_variance
+    targets = np.array([summary.label_numbers.get(label, label) for label in summary.labels or ()], float)
+    return targets.mean(), targets.var()
 
 
 def _refuse_misfits(summaries: Mapping[str, Summary]) -> None:

@@ -173,6 +173,9 @@ def _of_each_label(y: np.ndarray, numbers: np.ndarray) -> dict[str, float]:
 def _devices(tables: Tables, column: str, is_named: bool) -> np.ndarray | None:
     """A file's name is its device's, unless `data.device_column` says otherwise."""
     if None not in tables and not is_named:
+        if mixed := [one.path for one in tables.values() if column in one.cells and one.cells[column].nunique() > 1]:
+            advice = "Rename it if it is a feature, or set data.device_column if it names the devices."
+            _log.warning("%s: the column %s is not read. %s", mixed[0], column, advice)
         return np.repeat(np.array(list(tables), str), [len(table.cells) for table in tables.values()])
     if not all(column in table.cells for table in tables.values()):
         return None

@@ -16,7 +16,9 @@ from fedjax_ssp.timing.pace import Pace
 class Work(NamedTuple):
     """What a device did in a regular job."""
 
-    delta: PyTree  # end - latest; for a `send` that reads neither `replacement` nor `end`, plus replacement / share
+    # end - start, where the start is `latest` or the copy that replaced it. A `send` that reads neither
+    # `replacement` nor `end` would lose the kept extra update, so its `delta` has `replacement / share` added.
+    delta: PyTree
     end: PyTree
     share: jax.Array  # of the examples at work, at the download
     steps: jax.Array

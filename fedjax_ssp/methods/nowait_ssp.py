@@ -8,7 +8,10 @@ A device that leads the slowest one by `threshold` updates is held at the gate, 
 4. If the copy's loss is lower, the copy replaces `latest`. Otherwise `e = 0`.
 5. It trains from there by `delta`, and on arrival `w += e + server_learning_rate * p_i * delta`.
 
-`extra_work` is steps 1 to 4, for any method whose pace has extra steps. `nowait_ssp` is the gate and step 5.
+With `judge = "server"`, the device sends `e` ahead as an offer, and the server does steps 3 and 4.
+
+`nowait_ssp` takes the gate from `ssp` and adds step 5. `extra_work` gives the rules of steps 1 to 4 to any method
+whose pace has extra steps, and `executors/device.py` follows them.
 """
 
 from collections.abc import Callable
@@ -33,6 +36,7 @@ def nowait_ssp(config: MethodConfig) -> Method:
         return regular if work.replacement is None else trees.add(regular, work.replacement)
 
     pace = ssp(config).pace._replace(max_extra_steps=config.max_extra_steps, judge=config.judge)
+    # `send` has done step 5's weighting, so the server only adds.
     method = Method(pace, send=send, receive=lambda message, memory, receipt: (message, memory))
     method = adding_updates(method, 1.0, config.server_momentum)
     return with_drift_correction(method) if config.drift_correction else method

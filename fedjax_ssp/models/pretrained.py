@@ -39,6 +39,8 @@ def pretrained_network(config: Config, encoding: Encoding) -> Network:
 
     def apply(variables: Variables, x: jax.Array, key: jax.Array | None) -> tuple[jax.Array, Tree]:
         base, params, ids = variables.frozen[BASE], variables.collections()["params"], x.astype(jnp.int32)
+        if ids.shape[1] > model.max_tokens:
+            raise InputError(f"x: {name} takes {model.max_tokens} tokens, not {ids.shape[1]}")
         states = model.hidden_states(base, params.get("lora", {}), ids)
         if predicts_tokens:
             return states @ base["wte.weight"].T, {}

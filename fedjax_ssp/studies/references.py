@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_ssp.config import FleetConfig, to_toml
+from fedjax_ssp.config import FleetConfig, StopConfig, to_toml
 from fedjax_ssp.data.dataset import Examples
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.fleet.synthetic import synthetic_fleet
@@ -75,23 +75,23 @@ def _pooled(experiment: Experiment) -> Reference:
     """On one device whose speed is the mean of the fleet's, weighted by their data."""
     data, step_seconds = experiment.federation.data, experiment.federation.fleet.step_seconds
     speed = np.average(1 / step_seconds, weights=data.sizes)
-    solo = _solo(experiment, np.arange(len(data.sizes)), 1 / speed, experiment.evaluated, keep_tallies=False)
+    everyone, stop = np.arange(len(data.sizes)), experiment.config.stop
+    solo = _solo(experiment, everyone, 1 / speed, experiment.evaluated, stop, keep_tallies=False)
     return Reference(solo.rows, solo.summary, device_rows(experiment, [None] * len(data.sizes), solo.by_device))
 
 
 def _alone(experiment: Experiment) -> Reference:
     """Each site's model is scored on its own test rows or, where the sites have none, on the common ones."""
-    federation, examples, objective = experiment.federation, experiment.evaluated, experiment.task.objective
-    owners, solos = examples.device, dict[int, _Solo]()
-    for device, step_seconds in enumerate(federation.fleet.step_seconds):
-        own = examples if owners is None or owners.max() < 0 else examples.take(np.flatnonzero(owners == device))
-        if len(own.y):
-            solos[device] = _solo(experiment, np.array([device]), step_seconds, own, keep_tallies=True)
+    federation, objective, stop = experiment.federation, experiment.task.objective, experiment.config.stop
+    solos = _each_alone(experiment)
     times = {device: [row["time"] for row in solo.rows] for device, solo in solos.items()}
 
-    def together(time: float) -> Row:
+    def place(device: int, time: float) -> int:
         """A site that has stopped stays as it was."""
-        latest = [(solo, max(0, bisect.bisect(times[device], time) - 1)) for device, solo in solos.items()]
+        return max(0, bisect.bisect(times[device], time) - 1)
+
+    def together(time: float) -> Row:
+        latest = [(solo, place(device, time)) for device, solo in solos.items()]
         rows = [solo.rows[at] for solo, at in latest]
         totals = {name: sum(row[name] for row in rows) for name in ("updates", "steps")}
         means = {name: statistics.fmean(row[name] for row in rows) for name in objective.whole_set}
@@ -103,22 +103,51 @@ def _alone(experiment: Experiment) -> Reference:
             | figures(objective, merged([one.tallies[at] for one, at in latest]))
         )
 
-    metrics = [together(time) for time in sorted(set().union(*times.values()))]
-    longest = max(solos.values(), key=lambda solo: solo.summary["time"])
-    steps = [solos[device].summary["steps"] if device in solos else 0 for device in range(len(federation.names))]
-    finals = {device: {name: solo.rows[-1][name] for name in objective.columns} for device, solo in solos.items()}
-    return Reference(metrics, longest.summary | metrics[-1], device_rows(experiment, steps, finals))
+    metrics, summary = [], max(solos.values(), key=lambda solo: solo.summary["time"]).summary
+    for time in sorted(set().union(*times.values())):
+        metrics.append(together(time))
+        if met := [goal.score for goal in stop.goals() if goal.is_met(metrics[-1])]:
+            summary = summary | {"stopped_by": met[0]}
+            break
+    last = {device: solo.rows[place(device, metrics[-1]["time"])] for device, solo in solos.items()}
+    steps = [last[device]["steps"] if device in last else 0 for device in range(len(federation.names))]
+    finals = {device: {name: row[name] for name in objective.columns} for device, row in last.items()}
+    return Reference(metrics, summary | metrics[-1], device_rows(experiment, steps, finals))
+
+
+def _each_alone(experiment: Experiment) -> dict[int, _Solo]:
+    """A target is for all the sites together, so one that meets it early trains on for as long as the last one."""
+    examples, stop, speeds = experiment.evaluated, experiment.config.stop, experiment.federation.fleet.step_seconds
+
+    def own_rows(device: int) -> Examples:
+        owners = examples.device
+        return examples if owners is None or owners.max() < 0 else examples.take(np.flatnonzero(owners == device))
+
+    def solo(device: int, stop: StopConfig) -> _Solo:
+        return _solo(experiment, np.array([device]), speeds[device], own_rows(device), stop, keep_tallies=True)
+
+    solos = {device: solo(device, stop) for device in range(len(speeds)) if len(own_rows(device).y)}
+    end = max(one.summary["time"] for one in solos.values())
+    for device, one in solos.items():
+        if one.summary["time"] < end and any(goal.is_met(row) for goal in stop.goals() for row in one.rows):
+            solos[device] = solo(device, StopConfig(time=end, updates=stop.updates))
+    return solos
 
 
 def _solo(
-    experiment: Experiment, devices: np.ndarray, step_seconds: float, evaluated: Examples, keep_tallies: bool
+    experiment: Experiment,
+    devices: np.ndarray,
+    step_seconds: float,
+    evaluated: Examples,
+    stop: StopConfig,
+    keep_tallies: bool,
 ) -> _Solo:
     """Train on these devices' rows in one place, where nothing travels."""
     data, task, config = experiment.federation.data, experiment.task, experiment.config
     rows = data.rows_of(devices)
     data = replace(data, rows=rows, sizes=np.array([len(rows)]), test=evaluated, validation=None)
     keys = FleetConfig(slowest_step_seconds=step_seconds, spread=1, concurrency=1, turn=1)
-    config, fleet = config.model_copy(update={"fleet": keys}), synthetic_fleet(keys, 1)
+    config, fleet = config.model_copy(update={"fleet": keys, "stop": stop}), synthetic_fleet(keys, 1)
     run = Run.simulated(
         replace(
             experiment,

@@ -53,11 +53,25 @@ def _find_header(path: Path, wanted: Wanted) -> tuple[int, str, list[str]]:
     for number, separator, cells in readings:
         if names := wanted.header_in(cells):
             return number, separator, names
-    for number, separator, cells in readings:
-        width = len(cells) - (cells[-1:] == [""] and not wanted.given_header(len(cells)))
-        if number == first and (names := wanted.given_header(width)):
+    # `6,5;1,8;0` has three cells either way, and the right reading has the most numbers.
+    for number, separator, cells in sorted(readings, key=lambda reading: -sum(map(_is_number, reading[2]))):
+        if number != first:
+            continue
+        whole = wanted.given_header(len(cells))
+        shorter = wanted.given_header(len(cells) - 1) if cells[-1:] == [""] else None
+        always_ends_empty = all(_split(line, separator)[-1:] == [""] for line in lines if line.strip())
+        if whole and shorter and whole[:-1] != shorter and always_ends_empty:
+            raise InputError(
+                f"{path}, line {number}: ends in an empty cell, so it may or may not have the column "
+                f"{min(set(whole) - set(shorter))}. Put a header line above it."
+            )
+        if names := whole or shorter:
             return number - 1, separator, names
     raise wanted.not_found(path, [cells for _, _, cells in readings])
+
+
+def _is_number(cell: str) -> bool:
+    return not cell or bool(np.isfinite(number_or_nan(cell.replace(",", "."))))
 
 
 def _split(line: str, separator: str) -> list[str]:
@@ -106,13 +120,9 @@ def _read_cells(path: Path, header_line: int, separator: str, columns: int) -> p
 
 def _refuse_swallowed_rows(path: Path, cells: pd.DataFrame, spans: np.ndarray, separator: str) -> None:
     """Text may span lines. But if two of those look like whole rows, a stray quote has joined them."""
-
-    def is_number(cell: str) -> bool:
-        return not cell or np.isfinite(number_or_nan(cell.replace(",", ".")))
-
     usual = {place: cells[place][~cells[place].str.contains("\n")].str.strip() for place in cells}
     given = {place: column[column != ""] for place, column in usual.items()}
-    numeric = [place for place in cells if len(given[place]) and given[place][:1000].map(is_number).mean() > 0.9]
+    numeric = [place for place in cells if len(given[place]) and given[place][:1000].map(_is_number).mean() > 0.9]
     known = {place: set(given[place]) for place in cells if 0 < 2 * given[place].nunique() <= len(given[place])}
 
     def is_row(line: str) -> bool:
@@ -120,7 +130,7 @@ def _refuse_swallowed_rows(path: Path, cells: pd.DataFrame, spans: np.ndarray, s
         if len(parts) != len(cells.columns):
             return False
         if numeric:
-            fitting = [parts[place] for place in numeric if is_number(parts[place])]
+            fitting = [parts[place] for place in numeric if _is_number(parts[place])]
             return 2 * len(fitting) >= len(numeric) and any(fitting)
         return not known or any(parts[place] in values for place, values in known.items())
 

@@ -1,6 +1,7 @@
 """A table's cells, and how they become numbers and names."""
 
 import contextlib
+import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ TEXT = pd.StringDtype("pyarrow")
 _MAYBE_THOUSANDS = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
 _USUAL_GAPS = ("", "?", "NA", "N/A", "NULL", "null", "None")  # which need not send a column down the slow path
 _PLAIN_NUMBER = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -84,9 +86,11 @@ class Table:
                 return np.array(pa.array(cells.mask(cells.isin(_USUAL_GAPS))).cast(pa.float64()))
         places, distinct = cells.factorize()
         tidy = pd.Series(distinct).str.strip().str.replace("\N{MINUS SIGN}", "-")
-        # `1,234` between commas and `1.234` between semicolons read two ways, unless the column settles it.
-        marked = tidy.str.contains("." if self.separator == ";" else ",", regex=False).to_numpy(bool)
-        doubtful = marked & tidy.str.fullmatch(_MAYBE_THOUSANDS).to_numpy(bool)
+        # `1,234` reads two ways, and so does `1.234` among decimal commas, unless the column settles it.
+        two_ways = tidy.str.fullmatch(_MAYBE_THOUSANDS).to_numpy(bool)
+        has_decimal_commas = self.separator == ";" or tidy[~two_ways].str.fullmatch(r"[+-]?\d+,\d+").any()
+        marked = tidy.str.contains("." if has_decimal_commas else ",", regex=False).to_numpy(bool)
+        doubtful = marked & two_ways
         if (marked == doubtful).all():
             self.require(~doubtful[places], column, "must not look as if it had a thousands separator")
         tidy = tidy.str.replace(",", ".")
@@ -105,7 +109,10 @@ class Wanted(NamedTuple):
 
     def header_in(self, cells: Sequence[str]) -> list[str] | None:
         names = [column_name(cell) for cell in cells]
-        return names if any(names) and set(self.required) <= set(names) else None
+        found = set(names) - {""}
+        # In a file with no header, a cell may hold its column's name, as `ill` does in a column of ill and well.
+        is_data = bool(self.headers) and len(found & set(self.headers[0])) < min(3, len(found))
+        return names if found and set(self.required) <= found and not is_data else None
 
     def given_header(self, width: int) -> list[str] | None:
         return next((list(header) for header in self.headers if len(header) == width), None)
@@ -116,7 +123,7 @@ class Wanted(NamedTuple):
             return InputError(f"{path}: the file is empty")
         read = [[column_name(cell) for cell in row] for row in rows]
         names = max(read, key=lambda found: (len(set(self.required) & set(found)), len(found)))
-        if self.headers and not set(self.required) & set(names):
+        if self.headers and set(self.required) & set(names) in (set(), set(self.required)):
             return InputError(
                 f"{path}: data.columns names {len(self.headers[0])} columns, but the first row has another number "
                 f"of cells, and the widest near it has {len(names)}"
@@ -136,7 +143,10 @@ def tidy_table(
     blank[blank] = np.all([maybe_blank[place].str.strip() == "" for place in maybe_blank], axis=0)
     if blank.all():
         raise InputError(f"{path}: no rows below the header")
-    # A column with no name is a spreadsheet's margin or a data frame's index.
+    # A column with no name is a spreadsheet's margin or, in the first place, a data frame's index.
+    for place in range(1, len(names)):
+        if not names[place] and any(names[:place]) and (cells[place].str.strip() != "").any():
+            _log.warning("%s: column %d has no name in the header, and is not read.", path, place + 1)
     named = {place: name for place, name in enumerate(names) if name}
     widths = np.where(blank, len(names), len(names) if widths is None else widths)
     cut_short = {name: cells.index[(widths <= at).argmax()] for at, name in named.items() if at >= widths.min()}

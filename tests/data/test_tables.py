@@ -7,6 +7,7 @@ import pytest
 import fedjax_ssp as fs
 from fedjax_ssp.data.federated import federate
 from fedjax_ssp.data.sources import find_data
+from fedjax_ssp.tables import read_table
 from tests.helpers import PATIENTS, write, write_sites
 
 NAMES = ["age", "smokes", "ward", "ill", "hospital"]
@@ -171,3 +172,57 @@ def test_arrays_as_keras_and_medmnist_name_them(names, tmp_path):
     np.savez(tmp_path / "a.npz", **dict(zip(names, arrays, strict=True)))
     data = federated(tmp_path / "a.npz")
     assert data.y.tolist() == [0, 1] * 3 and data.test.y.tolist() == [1, 1] and data.encoding.pixels
+
+
+@pytest.mark.parametrize("separator", [";", "\t", " "])
+def test_decimal_commas_do_not_split_a_file_with_no_header(separator, tmp_path):
+    rows = "".join(separator.join([f"{n},5", f"{n % 7},25", str(n % 2)]) + "\n" for n in range(40))
+    data = load(write(tmp_path / "a.csv", rows), columns=["a", "b", "label"])
+    assert data.train.x.tolist() == [[n + 0.5, n % 7 + 0.25] for n in range(40)]
+
+
+def test_a_cell_that_holds_its_columns_name_makes_no_header(tmp_path):
+    rows = "".join(f"{n},{'smoker' if n % 3 else 'no'},{'ill' if n % 2 else 'well'}\n" for n in range(40))
+    data = load(write(tmp_path / "a.csv", rows), columns=["age", "smoker", "ill"], label_column="ill")
+    assert data.columns == ["age", "smoker"] and data.train.x[:, 0].tolist() == list(range(40))
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        ([str(n) for n in range(30)] + [">60"] * 70, "line 32: a must be a finite number or empty, but is '>60'"),
+        (["987,5", "1.234", "12.500"], "line 3: a must not look as if it had a thousands separator"),
+    ],
+)
+def test_numbers_that_read_two_ways_are_refused(cells, message, tmp_path):
+    rows = "".join(f"{cell}\t{n % 2}\n" for n, cell in enumerate(cells))
+    with pytest.raises(fs.InputError, match=message):
+        load(write(tmp_path / "a.tsv", "a\tlabel\n" + rows))
+
+
+@pytest.mark.parametrize(
+    ("content", "keys", "said"),
+    [
+        ("a,label\n007,0\n7,1\n", {"categories": ["a"]}, "'007' and '7' count as one"),
+        ("a,label\n1,1.1\n2,1.10\n3,2\n", {"task": "classification"}, "'1.1' and '1.10' count as one"),
+        ("a,,label\n1,5,0\n2,6,1\n", {}, "column 2 has no name"),
+        ("a,device,label\n1,stent,0\n2,valve,1\n", {}, "the column device is not read"),
+    ],
+)
+def test_what_is_merged_or_not_read_is_said(content, keys, said, tmp_path, caplog):
+    write(tmp_path / "site.csv", content)
+    federated(tmp_path, test=str(tmp_path / "site.csv"), **keys)
+    assert said in caplog.text
+
+
+def test_a_data_frame_takes_its_devices_from_the_config():
+    data = find_data(fs.from_frame(PATIENTS, "ill"), fs.Config(data=KEYS))
+    assert data.device_names() == sorted(set(PATIENTS.hospital)) and "hospital" not in data.columns
+
+
+def test_an_empty_last_cell_does_not_shift_a_row_that_may_lack_its_label(tmp_path):
+    headers = [["label", "age", "bp"], ["age", "bp"]]
+    with pytest.raises(fs.InputError, match="may or may not have the column label"):
+        read_table(write(tmp_path / "a.csv", "63,145,\n50,120,\n"), headers[1], headers=headers)
+    rows = read_table(write(tmp_path / "b.csv", "1,63,\n0,50,120\n"), headers[1], headers=headers)
+    assert rows.numbers("age").tolist() == [63, 50]

@@ -75,6 +75,9 @@ def test_only_adapters_and_the_head_train_travel_and_are_saved(tiny, capsys):
     padded = {"input_ids": [[3, 3, 6, 5], [6, 5, 1, 2]], "attention_mask": [[0, 0, 1, 1], [1, 1, 0, 0]]}
     assert_close(model.outputs(padded), model.outputs(["my fee"] * 2))
 
+    with pytest.raises(fs.InputError, match="tokens, not 600"):
+        model.predict(np.ones((1, 600), int))
+
     assert main(["export", "run", "--out", "adapter"]) == 0 and main(["export", "run", "--out", "adapter"]) == 2
     exported, name = safetensors.load_file("adapter/adapter_model.safetensors"), "encoder.layer.0.attention.self.value"
     a, b = (exported[f"base_model.model.{name}.lora_{side}.weight"] for side in "AB")

@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 
 import fedjax_ssp as fs
 from fedjax_ssp.cli import main
-from tests.helpers import DATA, PATIENTS, WARDS, assert_same_run, configure, contents, flags, write_sites
+from fedjax_ssp.studies import references
+from tests.helpers import DATA, PATIENTS, WARDS, assert_same_run, configure, contents, experiment, flags, write_sites
 
 
 def test_alone_and_pooled_are_what_training_on_those_rows_gives():
@@ -33,6 +34,16 @@ def test_alone_and_pooled_are_what_training_on_those_rows_gives():
     for row in table.attrs["by_device"]:
         assert row["loss"] == pytest.approx(expected[row["method"]][site == row["device"]].mean(), rel=1e-4)
     assert table.r2.tolist() == pytest.approx([1 - one.mean() / y.var() for one in expected.values()], rel=1e-4)
+
+
+def test_a_site_alone_trains_on_until_all_the_sites_together_meet_the_target():
+    x = np.random.default_rng(0).normal(size=40)
+    frame = pd.DataFrame({"x": x, "y": np.where(np.arange(40) < 20, 3 * x, x[::-1]), "site": [*"a" * 20, *"b" * 20]})
+    data = fs.from_frame(frame, "y", "site", test=frame)
+    keys = {"model.name": "linear", "local.learning_rate": 0.01, "stop.time": 30, "eval.every": 1}
+    unstopped = references.train("alone", experiment(keys, data)).metrics
+    stopped = references.train("alone", experiment(keys | {"stop.loss": unstopped[5]["loss"]}, data))
+    assert stopped.metrics == unstopped[:6] and stopped.summary["stopped_by"] == "loss"
 
 
 def test_the_command_shows_each_site_its_three_scores(tmp_path, capsys):
