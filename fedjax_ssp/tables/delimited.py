@@ -59,7 +59,7 @@ def _find_header(path: Path, wanted: Wanted) -> tuple[int, str, list[str]]:
             continue
         whole = wanted.given_header(len(cells))
         shorter = wanted.given_header(len(cells) - 1) if cells[-1:] == [""] else None
-        always_ends_empty = all(_split(line, separator)[-1:] == [""] for line in lines if line.strip())
+        always_ends_empty = all(line.rstrip(" \r\n").endswith(separator) for line in lines if line.strip())
         if whole and shorter and whole[:-1] != shorter and always_ends_empty:
             raise InputError(
                 f"{path}, line {number}: ends in an empty cell, so it may or may not have the column "

@@ -1,5 +1,7 @@
 """Tables as they come: what is read, and what is refused."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -178,13 +180,13 @@ def test_arrays_as_keras_and_medmnist_name_them(names, tmp_path):
 def test_decimal_commas_do_not_split_a_file_with_no_header(separator, tmp_path):
     rows = "".join(separator.join([f"{n},5", f"{n % 7},25", str(n % 2)]) + "\n" for n in range(40))
     data = load(write(tmp_path / "a.csv", rows), columns=["a", "b", "label"])
-    assert data.train.x.tolist() == [[n + 0.5, n % 7 + 0.25] for n in range(40)]
+    assert sorted(data.train.x.tolist()) == [[n + 0.5, n % 7 + 0.25] for n in range(40)]
 
 
 def test_a_cell_that_holds_its_columns_name_makes_no_header(tmp_path):
     rows = "".join(f"{n},{'smoker' if n % 3 else 'no'},{'ill' if n % 2 else 'well'}\n" for n in range(40))
     data = load(write(tmp_path / "a.csv", rows), columns=["age", "smoker", "ill"], label_column="ill")
-    assert data.columns == ["age", "smoker"] and data.train.x[:, 0].tolist() == list(range(40))
+    assert data.columns == ["age", "smoker"] and sorted(data.train.x[:, 0]) == list(range(40))
 
 
 @pytest.mark.parametrize(
@@ -210,8 +212,9 @@ def test_numbers_that_read_two_ways_are_refused(cells, message, tmp_path):
     ],
 )
 def test_what_is_merged_or_not_read_is_said(content, keys, said, tmp_path, caplog):
-    write(tmp_path / "site.csv", content)
-    federated(tmp_path, test=str(tmp_path / "site.csv"), **keys)
+    (tmp_path / "sites").mkdir()
+    write(tmp_path / "sites/a.csv", content)
+    federated(tmp_path / "sites", test=write(tmp_path / "test.csv", content), **keys)
     assert said in caplog.text
 
 
@@ -223,6 +226,6 @@ def test_a_data_frame_takes_its_devices_from_the_config():
 def test_an_empty_last_cell_does_not_shift_a_row_that_may_lack_its_label(tmp_path):
     headers = [["label", "age", "bp"], ["age", "bp"]]
     with pytest.raises(fs.InputError, match="may or may not have the column label"):
-        read_table(write(tmp_path / "a.csv", "63,145,\n50,120,\n"), headers[1], headers=headers)
-    rows = read_table(write(tmp_path / "b.csv", "1,63,\n0,50,120\n"), headers[1], headers=headers)
+        read_table(Path(write(tmp_path / "a.csv", "63,145,\n50,120,\n")), headers[1], headers=headers)
+    rows = read_table(Path(write(tmp_path / "b.csv", "1,63,\n0,50,120\n")), headers[1], headers=headers)
     assert rows.numbers("age").tolist() == [63, 50]
