@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
 
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.tables.table import TEXT, TITLE_LINES, Table, Wanted, refuse_repeated, tidy_table
@@ -21,9 +23,11 @@ _CELLS_AT_ONCE = 10**6
 def read_delimited(path: Path, wanted: Wanted) -> Table:
     header_line, separator, names = _find_header(path, wanted)
     refuse_repeated(names, f"{path}, line {header_line}")
-    separators = _count_on_each_line(path, separator)[header_line:]
+    separators, is_tight = _count_on_each_line(path, separator, header_line)
     if not len(separators):
         raise InputError(f"{path}: no rows below the header")
+    if is_tight and (cells := _read_grid(path, header_line, separator, len(names), separators)) is not None:
+        return tidy_table(path, cells, names, separator)
     cells = _read_cells(path, header_line, separator, len(names))
     spans = 1 + _count_in_cells(cells, "\n") if len(cells) != len(separators) else np.ones(len(cells), int)
     if spans.sum() != len(separators):
@@ -74,21 +78,50 @@ def _is_number(cell: str) -> bool:
     return not cell or bool(np.isfinite(number_or_nan(cell.replace(",", "."))))
 
 
-def _split(line: str, separator: str) -> list[str]:
+def _split(line: str, separator: str, strict: bool = False) -> list[str]:
     try:
-        return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        return next(csv.reader([line], delimiter=separator, skipinitialspace=True, strict=strict))
     except csv.Error:
         return []
 
 
-def _count_on_each_line(path: Path, separator: str) -> np.ndarray:
-    counts = []
+def _count_on_each_line(path: Path, separator: str, header_line: int) -> tuple[np.ndarray, bool]:
+    """Return the separators on each line below the header, and whether the file is tight.
+
+    A tight file is UTF-8, and none of its cells starts with a space or is left open at the end.
+    """
+    counts, line, spaced = [], "", separator + " "
     with open_text(path) as file:
+        is_tight = separator != _SPACES and file.encoding != "utf-16"
         for line in file:
             counts.append(len(line.split()) - 1 if separator == _SPACES else line.count(separator))
             if "\0" in line:
                 raise InputError(f"{path}, line {len(counts)}: holds a NUL character. Save the file as UTF-8 text.")
-    return np.array(counts, int)
+            if len(counts) > header_line and (spaced in line or line[0] in " \N{BYTE ORDER MARK}"):
+                is_tight = False
+    return np.array(counts[header_line:], int), is_tight and bool(_split(line, separator, strict=True))
+
+
+def _read_grid(
+    path: Path, header_line: int, separator: str, columns: int, separators: np.ndarray
+) -> pd.DataFrame | None:
+    """Programs write one whole row on each line. Arrow reads such a file, and no other, four times as fast."""
+    if (separators != columns - 1).any():
+        return None
+    names = [str(place) for place in range(columns)]
+    try:
+        grid = pyarrow.csv.read_csv(
+            path,
+            pyarrow.csv.ReadOptions(column_names=names, skip_rows=header_line),
+            pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True, ignore_empty_lines=False),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
+        )
+    except pa.ArrowInvalid:
+        return None
+    if len(grid) != len(separators):
+        return None
+    cells = grid.to_pandas(types_mapper=lambda _: TEXT).set_axis(range(columns), axis=1)
+    return cells.set_axis(header_line + 1 + np.arange(len(cells)))
 
 
 def _count_in_cells(cells: pd.DataFrame, character: str) -> np.ndarray:

@@ -95,7 +95,7 @@ def test_what_does_not_fit_is_named_and_no_example_crosses_the_wire(new_host, tm
     assert "no node west" in cluster.train("--fleet.table west.csv", status=2)
     write(cluster.south_folder / "other.csv", "weight,label\n" + "1,ill\n2,healthy\n" * 9)
     write(cluster.folder / "other.csv", TABLE.replace("south,patients", "south,other"))
-    assert "'practice' on node south, other.csv: its columns" in cluster.train("--fleet.table other.csv", status=2)
+    assert "'practice' on node south, other.csv: no column pulse" in cluster.train("--fleet.table other.csv", status=2)
 
     cluster.train()
     wire, encoding = cluster.wire(), json.loads((cluster.folder / "run/run.json").read_text())["encoding"]

@@ -1,0 +1,43 @@
+"""The quick reader of regular CSV files agrees with the careful one."""
+
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.tables import delimited
+from fedjax_ssp.tables.table import Wanted
+
+CELLS = st.sampled_from(
+    ["1", "007", "", "NA", "é", "a b", "a ", '"a"', '" a"', '"a""b"', '"a"b', '5"', '""'] * 4 + ['"a', " a", '"a,b"']
+)
+
+
+def reading(path):
+    try:
+        return delimited.read_delimited(path, Wanted(["a"], {})).cells.to_dict("split")
+    except InputError as error:
+        return str(error)
+
+
+def test_both_readers_give_the_same_cells_or_the_same_message(tmp_path, monkeypatch):
+    path, read_grid, grids = tmp_path / "table.csv", delimited._read_grid, []
+
+    @settings(max_examples=120)
+    @example([("1", "1"), ('5"', '"a')], "", "\n", "", "utf-8")
+    @example([("1", '"a'), ("1", '5"'), ("1", "1")], "", "\n", "\n", "utf-8")
+    @given(
+        st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=4),
+        st.sampled_from(["", "Ward 3\n\n", '"Ward 3\n']),
+        st.sampled_from(["\n", "\r\n", "\r"]),
+        st.sampled_from(["\n", ""]),
+        st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    )
+    def check(rows, title, newline, end, encoding):
+        path.write_text(title + "a,b\n" + "\n".join(map(",".join, rows)) + end, encoding, newline=newline)
+        monkeypatch.setattr(delimited, "_read_grid", lambda *given: grids.append(read_grid(*given)) or grids[-1])
+        quick = reading(path)
+        monkeypatch.setattr(delimited, "_read_grid", lambda *given: None)
+        assert quick == reading(path)
+
+    check()
+    assert sum(grid is not None for grid in grids) > 30
