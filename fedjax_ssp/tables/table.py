@@ -83,7 +83,9 @@ class Table:
         cells = self.cells[column]
         if self.separator != ";":
             with contextlib.suppress(pa.ArrowInvalid):
-                return np.array(pa.array(cells.mask(cells.isin(_USUAL_GAPS))).cast(pa.float64()))
+                given = pa.array(cells.mask(cells.isin(_USUAL_GAPS)))
+                given[:100].cast(pa.float64())  # Arrow is slow to refuse a long column of text
+                return np.array(given.cast(pa.float64()))
         places, distinct = cells.factorize()
         tidy = pd.Series(distinct).str.strip().str.replace("\N{MINUS SIGN}", "-")
         # `1,234` reads two ways, and so does `1.234` among decimal commas, unless the column settles it.

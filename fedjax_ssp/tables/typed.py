@@ -1,6 +1,7 @@
 """Tables whose cells have types: Parquet files, workbooks and data frames. They are read as their CSV would be."""
 
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pandas as pd
@@ -62,10 +63,12 @@ def _as_text(frame: pd.DataFrame) -> pd.DataFrame:
     """With numbered columns, and empty cells for the gaps."""
 
     def text(column: pd.Series) -> pd.Series:
-        if column.dtype.kind in "iuf":  # Arrow writes numbers far faster than Python does
+        if column.dtype.kind in "iufU":  # Arrow writes numbers far faster than Python does
             column = pd.Series(pd.array(pa.array(column, from_pandas=True).cast(pa.string()), TEXT))
         elif column.dtype != TEXT:
             column = column.astype(object).map(str, na_action="ignore").astype(TEXT)
         return column.fillna("").reset_index(drop=True)
 
-    return pd.DataFrame({place: text(frame.iloc[:, place]) for place in range(frame.shape[1])}).set_axis(frame.index)
+    with ThreadPoolExecutor(pa.cpu_count()) as pool:
+        columns = pool.map(text, [column for _, column in frame.items()])
+    return pd.DataFrame(dict(enumerate(columns))).set_axis(frame.index)
