@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from decimal import Decimal, InvalidOperation
 from typing import Any
@@ -135,7 +136,8 @@ def _warn_of_slips(labels: list[str], origin: str) -> None:
     seen: dict[str, str] = {}
     notes = [f"{label!r} looks like a missing label" for label in labels if label.strip().casefold() in GAPS]
     for label in labels:
-        twin = seen.setdefault(re.sub(r"[\s_]+|[.,;:!?'\"]+$", "", label.casefold()) or label, label)
+        folded = unicodedata.normalize("NFKC", label).casefold()
+        twin = seen.setdefault(re.sub(r"[\s_]+|[.,;:!?'\"]+$", "", folded) or label, label)
         notes += [f"{twin!r} and {label!r} look alike"] if meaning(twin) != meaning(label) else []
     if notes:
         _log.warning("%s: each label is a class of its own, but %s.", origin, "; ".join(notes[:5]))

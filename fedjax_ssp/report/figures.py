@@ -138,13 +138,16 @@ def leads(activities: Mapping[str, Activity]) -> Figure:
 
 @_styled
 def replacements(activity: Activity) -> Figure:
-    figure = Figure(figsize=(_WIDTH, 2.8))
-    axes, names = figure.subplots(), list(activity.lanes)
+    names = list(activity.lanes)
+    labels = [_label(name) for name in names]
+    longest = max(map(len, labels))
+    upright = longest > 3 and longest * len(labels) > 90  # too many letters for one line
+    figure = Figure(figsize=(_WIDTH, 2.8 + 0.075 * longest * upright))
+    axes = figure.subplots()
     kept, rejected = ([counts[name] for name in names] for counts in (activity.kept, activity.rejected))
     axes.bar(range(len(names)), kept, color=_STATE_COLOURS[1], label="kept")
     axes.bar(range(len(names)), rejected, bottom=kept, color="#d6604d", label="rejected")
-    labels = [_label(name) for name in names]
-    axes.set_xticks(range(len(names)), labels, rotation=90 if max(map(len, labels)) > 3 else 0)
+    axes.set_xticks(range(len(names)), labels, rotation=90 * upright)
     axes.set(xlabel="Device, the fastest first", ylabel="Replacements")
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     figure.legend(loc="outside right upper")

@@ -19,6 +19,8 @@ MAX_NAME_LENGTH = 1000
 TITLE_LINES = 30
 TEXT = pd.StringDtype("pyarrow")
 _MAYBE_THOUSANDS = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
+_GROUP_SPACE = "[ \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]"
+_IN_GROUPS = rf"[+-]?[1-9]\d{{0,2}}({_GROUP_SPACE}\d{{3}})+([.,]\d+)?"
 _USUAL_GAPS = ("", "?", "NA", "N/A", "NULL", "null", "None")  # which need not send a column down the slow path
 _PLAIN_NUMBER = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
 _log = logging.getLogger(__name__)
@@ -88,6 +90,7 @@ class Table:
                 return np.array(given.cast(pa.float64()))
         places, distinct = cells.factorize()
         tidy = pd.Series(distinct).str.strip().str.replace("\N{MINUS SIGN}", "-")
+        tidy = tidy.mask(tidy.str.fullmatch(_IN_GROUPS), tidy.str.replace(_GROUP_SPACE, "", regex=True))
         # `1,234` reads two ways, and so does `1.234` among decimal commas, unless the column settles it.
         two_ways = tidy.str.fullmatch(_MAYBE_THOUSANDS).to_numpy(bool)
         has_decimal_commas = self.separator == ";" or tidy[~two_ways].str.fullmatch(r"[+-]?\d+,\d+").any()

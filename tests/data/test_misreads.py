@@ -49,7 +49,12 @@ def test_equal_numbers_are_one_class(tmp_path):
 
 @pytest.mark.parametrize(
     ("odd", "message"),
-    [("NA", "'NA' looks like a missing label"), ("X", "'X' and 'x' look alike"), ("y.", "'y' and 'y.' look alike")],
+    [
+        ("NA", "'NA' looks like a missing label"),
+        ("X", "'X' and 'x' look alike"),
+        ("y.", "'y' and 'y.' look alike"),
+        ("\uff59", "'y' and '\uff59' look alike"),
+    ],
 )
 def test_missing_labels_and_near_twins_get_a_message(odd, message, tmp_path, caplog):
     prepared(tmp_path, "a,label\n" + "".join(ROWS) + f"1,{odd}\n")

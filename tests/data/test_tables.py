@@ -229,3 +229,9 @@ def test_an_empty_last_cell_does_not_shift_a_row_that_may_lack_its_label(tmp_pat
         read_table(Path(write(tmp_path / "a.csv", "63,145,\n50,120,\n")), headers[1], headers=headers)
     rows = read_table(Path(write(tmp_path / "b.csv", "1,63,\n0,50,120\n")), headers[1], headers=headers)
     assert rows.numbers("age").tolist() == [63, 50]
+
+
+@pytest.mark.parametrize("space", [" ", "\N{NO-BREAK SPACE}", "\N{NARROW NO-BREAK SPACE}"])
+def test_spaces_between_thousands_are_read(space, tmp_path):
+    rows = "income;label\n950;0\n38 643,5;1\n-1 200 000;2\n".replace(" ", space)
+    assert load(write(tmp_path / "table.csv", rows)).train.x[:, 0].tolist() == [-1200000, 950, 38643.5]
