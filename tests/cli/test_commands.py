@@ -33,6 +33,7 @@ def test_with_no_arguments_it_learns_the_digits(tmp_path, capsys):
     }
 
 
+@pytest.mark.slow
 def test_the_saved_config_repeats_the_run(tmp_path):
     assert main(["train", *SMALL, "--out", "first"]) == main(["train", "first/config.toml", "--out", "second"]) == 0
     assert_same_run(tmp_path / "first", tmp_path / "second")
@@ -153,6 +154,7 @@ def test_an_unknown_key_from_python_suggests_the_nearest():
         fs.Config(method={"treshold": 3})
 
 
+@pytest.mark.slow
 def test_measure_prints_a_step_time(capsys):
     assert main(["measure", *SMALL]) == 0
     assert float(capsys.readouterr().out.split()[2]) > 0

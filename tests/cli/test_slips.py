@@ -44,6 +44,7 @@ def test_other_data_is_named_before_the_keys_that_follow_from_it(capsys):
     assert "other settings: data.source differs" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_reports_say_why_runs_stopped(capsys):
     write(Path("online.csv"), "device,online_from,online_until\n" + "".join(f"{device},0,1.5\n" for device in range(5)))
     leaving = [*SMALL, "--fleet.availability", "online.csv"]

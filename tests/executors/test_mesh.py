@@ -72,6 +72,7 @@ def test_the_serial_executor_resumes(tmp_path):
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_side_by_side_jobs_need_no_room_that_grows_with_the_data(monkeypatch):
     sizes = []
 

@@ -97,6 +97,7 @@ class NnxSows(nnx.Module):
         return self.layer(x)
 
 
+@pytest.mark.slow
 def test_modules_that_sow_train(caplog):
     used_before = NnxSows()
     used_before(X[:2])

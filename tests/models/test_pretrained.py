@@ -59,6 +59,7 @@ def tiny(tmp_path, monkeypatch):
     return KEYS | {"model.pretrained": "tiny", "model.lora_rank": 2, "data.source": "texts.csv", "stop.time": 4}
 
 
+@pytest.mark.slow
 def test_only_adapters_and_the_head_train_travel_and_are_saved(tiny, capsys):
     assert main(["train", *flags(tiny), "--out", "run"]) == 0
     summary, model = json.loads(Path("run/summary.json").read_text()), fs.load_model("run")

@@ -74,6 +74,7 @@ class Tagger(nn.Module):
         return nn.Embed(6, 3)(x["ids"]) * x["mask"][..., None]
 
 
+@pytest.mark.slow
 def test_only_the_tokens_that_count_are_trained_on_and_scored(tmp_path):
     x = {"ids": IDS, "mask": MASK}
     keys = {"data.devices": 1, "method.name": "asp", "local.steps": 1, "local.batch_size": 48, "stop.updates": 1}

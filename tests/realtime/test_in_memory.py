@@ -91,6 +91,7 @@ def test_bytes_charged_are_bytes_sent_and_frozen_weights_stay(variant, dtype, tr
     assert summary["bytes_down"] == sum(arrays for name, arrays, _ in traffic if name == "download")
 
 
+@pytest.mark.slow
 def test_lockstep_with_a_memory_on_each_device_gives_the_simulators_parameters():
     keys = {"method.name": "scaffold"}
     assert_close(train(REAL | keys, data=DATA).params, train(SIMULATED | keys, data=DATA).params)
@@ -157,6 +158,7 @@ def test_an_update_that_is_falsely_called_sound_is_refused_and_named(spoil, reas
 
 
 @pytest.mark.parametrize("fault", ["crash", "hang"])
+@pytest.mark.slow
 def test_a_failed_device_frees_the_gate_and_rejoins_with_its_memory(fault, tmp_path, monkeypatch, caplog):
     work, failed, jobs_since = Worker.work, threading.Event(), []
 

@@ -21,7 +21,10 @@ PROGRAM_FIGURES = [
 ]
 
 
-@pytest.fixture(params=ARCHIVES, ids=lambda path: path.name.partition(".")[0])
+@pytest.fixture(
+    params=[ARCHIVES[0], *(pytest.param(path, marks=pytest.mark.slow) for path in ARCHIVES[1:])],
+    ids=lambda path: path.name.partition(".")[0],
+)
 def _unpacked(request, tmp_path, monkeypatch):
     with tarfile.open(request.param) as archive:
         archive.extractall(tmp_path, filter="data")
@@ -69,6 +72,7 @@ def test_a_released_run_opens_and_continues_as_in_its_release(name):
 
 
 @pytest.mark.usefixtures("_unpacked")
+@pytest.mark.slow
 def test_a_released_comparison_continues_as_in_its_release():
     assert runs.compare(runs.CONTINUED) == 0
     assert_same_lines(table(Path("stopped/both/comparison.csv")), table(Path("continued/comparison.csv")), 1e-4)

@@ -48,6 +48,7 @@ class Adapted(nnx.Module):
         return self.base(x) + x @ self.down[...] @ self.up[...]
 
 
+@pytest.mark.slow
 def test_empty_parameters_are_saved_and_absent_ones_are_named(tmp_path):
     for stop in (1, 2):
         result = train({"method.name": "asp", "stop.time": stop}, tmp_path, model=Adapted(0))

@@ -72,6 +72,7 @@ def test_methods_share_a_grid_and_a_miss_is_said(compare, tmp_path, capsys):
     assert "local.steps" in capsys.readouterr().err and contents(tmp_path / "out") == before
 
 
+@pytest.mark.slow
 def test_tuning_is_equal_blind_to_the_test_data_and_continues_after_an_interruption(
     compare, tmp_path, monkeypatch, capsys
 ):

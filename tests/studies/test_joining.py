@@ -36,6 +36,7 @@ def test_alone_and_pooled_are_what_training_on_those_rows_gives():
     assert table.r2.tolist() == pytest.approx([1 - one.mean() / y.var() for one in expected.values()], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_site_alone_trains_on_until_all_the_sites_together_meet_the_target():
     x = np.random.default_rng(0).normal(size=40)
     frame = pd.DataFrame({"x": x, "y": np.where(np.arange(40) < 20, 3 * x, x[::-1]), "site": [*"a" * 20, *"b" * 20]})
@@ -46,6 +47,7 @@ def test_a_site_alone_trains_on_until_all_the_sites_together_meet_the_target():
     assert stopped.metrics == unstopped[:6] and stopped.summary["stopped_by"] == "loss"
 
 
+@pytest.mark.slow
 def test_the_command_shows_each_site_its_three_scores(tmp_path, capsys):
     keys = flags(WARDS | {"data.source": write_sites(tmp_path / "sites", PATIENTS)})
     words = ["compare", *keys, "--methods", "pooled", "ssp", "alone", "--seeds", "0", "--out", str(tmp_path / "out")]
@@ -90,6 +92,7 @@ def test_a_plan_is_the_timing_of_the_run():
     assert all(table[name][0] == summary[name] for name in ("updates", "utilisation", "bytes_up"))
 
 
+@pytest.mark.slow
 def test_a_callback_sees_every_row_and_its_stop_can_be_continued(tmp_path):
     seen, config = [], configure({"stop.time": 4.5})
     whole = fs.train(None, DATA, config, callback=seen.append, out=tmp_path / "whole")
