@@ -145,20 +145,20 @@ def test_a_second_start_compiles_nothing(source, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "method"), [("synthetic_1_1", "nowait_ssp"), ("synthetic_0_0", "fedbuff")])
-def test_two_days_of_real_phones_resume_exactly(name, method, field_data, tmp_path):
+def test_six_days_of_real_phones_resume_exactly(name, method, field_data, tmp_path):
     keys = {
         "data.source": str(field_data / "leaf" / f"{name}.json"),
         "fleet.table": str(field_data / "phones.csv"),
         "fleet.availability": str(field_data / "phones_online.csv"),
         "local.steps": 40,
         "local.learning_rate": 0.003,
-        "stop.time": 2 * 86400,
+        "stop.time": 6 * 86400,
         "eval.every": 6 * 3600,
         "method.name": method,
     }
     result = train(keys, tmp_path / "whole", accelerators=1, data=None)
-    for stop in (100_000, 2 * 86400):
+    for stop in (250_000, 6 * 86400):
         train(keys | {"stop.time": stop}, tmp_path / "parts", accelerators=1, data=None)
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
-    assert result.summary["time"] == 2 * 86400 and result.summary["refused_updates"] == 0
+    assert result.summary["time"] == 6 * 86400 and result.summary["refused_updates"] == 0
     assert max(row["accuracy"] for row in result.metrics[1:]) > result.metrics[0]["accuracy"]
