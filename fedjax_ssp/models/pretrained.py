@@ -34,7 +34,7 @@ def pretrained_network(config: Config, encoding: Encoding) -> Network:
     if predicts_tokens and (model.family != "gpt2" or not rank):
         raise InputError("data.task: next_token needs a model of the GPT-2 family, and a model.lora_rank above 0")
     path = hub.model_file(name, "model.safetensors")
-    base, digest = read_weights(path, path.stat().st_mtime_ns, model.family)
+    base, digest = read_weights(path, model.family)
     for_each_token = bool(encoding.classes and encoding.label_shape)
 
     def apply(variables: Variables, x: jax.Array, key: jax.Array | None) -> tuple[jax.Array, Tree]:
@@ -62,9 +62,13 @@ def pretrained_network(config: Config, encoding: Encoding) -> Network:
     return Network(start, apply, lambda variables: lambda x: apply(variables, x, None)[0], Pretrained(name, digest))
 
 
-@functools.lru_cache(maxsize=1)
-def read_weights(path: Path, modified: int, family: str) -> tuple[dict[str, np.ndarray], str]:
+def read_weights(path: Path, family: str) -> tuple[dict[str, np.ndarray], str]:
     """The encoder's weights without the prefix of the task that they were saved for, and the file's digest."""
+    return _weights(path, path.stat().st_mtime_ns, family)
+
+
+@functools.lru_cache(maxsize=1)
+def _weights(path: Path, modified: int, family: str) -> tuple[dict[str, np.ndarray], str]:
     safetensors, weights = hub.extra_module("safetensors"), {}
     with blaming(f"{path}: damaged; is it cut short?"), safetensors.safe_open(path, "numpy") as file:
         for saved in file.keys():  # noqa: SIM118

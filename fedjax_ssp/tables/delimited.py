@@ -23,10 +23,10 @@ _CELLS_AT_ONCE = 10**6
 def read_delimited(path: Path, wanted: Wanted) -> Table:
     header_line, separator, names = _find_header(path, wanted)
     refuse_repeated(names, f"{path}, line {header_line}")
-    separators, is_tight = _count_on_each_line(path, separator, header_line)
+    separators, is_regular = _scan_lines(path, separator, header_line, len(names))
     if not len(separators):
         raise InputError(f"{path}: no rows below the header")
-    if is_tight and (cells := _read_grid(path, header_line, separator, len(names), separators)) is not None:
+    if is_regular and (cells := _read_grid(path, header_line, separator, len(names), len(separators))) is not None:
         return tidy_table(path, cells, names, separator)
     cells = _read_cells(path, header_line, separator, len(names))
     spans = 1 + _count_in_cells(cells, "\n") if len(cells) != len(separators) else np.ones(len(cells), int)
@@ -85,29 +85,26 @@ def _split(line: str, separator: str, strict: bool = False) -> list[str]:
         return []
 
 
-def _count_on_each_line(path: Path, separator: str, header_line: int) -> tuple[np.ndarray, bool]:
-    """Return the separators on each line below the header, and whether the file is tight.
+def _scan_lines(path: Path, separator: str, header_line: int, columns: int) -> tuple[np.ndarray, bool]:
+    """Return the separators on each line below the header, and whether the file is regular.
 
-    A tight file is UTF-8, and none of its cells starts with a space or is left open at the end.
+    A regular file is UTF-8, has the header's separators on every line, and no cell that starts with a space or is left
+    open at the end.
     """
     counts, line, spaced = [], "", separator + " "
     with open_text(path) as file:
-        is_tight = separator != _SPACES and file.encoding != "utf-16"
+        is_regular = separator != _SPACES and file.encoding != "utf-16"
         for line in file:
             counts.append(len(line.split()) - 1 if separator == _SPACES else line.count(separator))
             if "\0" in line:
                 raise InputError(f"{path}, line {len(counts)}: holds a NUL character. Save the file as UTF-8 text.")
-            if len(counts) > header_line and (spaced in line or line[0] in " \N{BYTE ORDER MARK}"):
-                is_tight = False
-    return np.array(counts[header_line:], int), is_tight and bool(_split(line, separator, strict=True))
+            if is_regular and len(counts) > header_line:
+                is_regular = counts[-1] == columns - 1 and spaced not in line and line[0] not in " \N{BYTE ORDER MARK}"
+    return np.array(counts[header_line:], int), is_regular and bool(_split(line, separator, strict=True))
 
 
-def _read_grid(
-    path: Path, header_line: int, separator: str, columns: int, separators: np.ndarray
-) -> pd.DataFrame | None:
-    """Programs write one whole row on each line. Arrow reads such a file, and no other, four times as fast."""
-    if (separators != columns - 1).any():
-        return None
+def _read_grid(path: Path, header_line: int, separator: str, columns: int, lines: int) -> pd.DataFrame | None:
+    """Arrow reads a regular file far faster than pandas does. Return None unless each line was one whole row."""
     names = [str(place) for place in range(columns)]
     try:
         grid = pyarrow.csv.read_csv(
@@ -118,7 +115,7 @@ def _read_grid(
         )
     except pa.ArrowInvalid:
         return None
-    if len(grid) != len(separators):
+    if len(grid) != lines:
         return None
     cells = grid.to_pandas(types_mapper=lambda _: TEXT).set_axis(range(columns), axis=1)
     return cells.set_axis(header_line + 1 + np.arange(len(cells)))

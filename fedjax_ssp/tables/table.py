@@ -90,7 +90,8 @@ class Table:
                 return np.array(given.cast(pa.float64()))
         places, distinct = cells.factorize()
         tidy = pd.Series(distinct).str.strip().str.replace("\N{MINUS SIGN}", "-")
-        tidy = tidy.mask(tidy.str.fullmatch(_IN_GROUPS), tidy.str.replace(_GROUP_SPACE, "", regex=True))
+        grouped = tidy.str.fullmatch(_IN_GROUPS).to_numpy(bool)
+        tidy[grouped] = tidy[grouped].str.replace(_GROUP_SPACE, "", regex=True)
         # `1,234` reads two ways, and so does `1.234` among decimal commas, unless the column settles it.
         two_ways = tidy.str.fullmatch(_MAYBE_THOUSANDS).to_numpy(bool)
         has_decimal_commas = self.separator == ";" or tidy[~two_ways].str.fullmatch(r"[+-]?\d+,\d+").any()

@@ -63,7 +63,7 @@ def _as_text(frame: pd.DataFrame) -> pd.DataFrame:
     """With numbered columns, and empty cells for the gaps."""
 
     def text(column: pd.Series) -> pd.Series:
-        if column.dtype.kind in "iufU":  # Arrow writes numbers far faster than Python does
+        if column.dtype.kind in "iufU":  # Arrow converts numbers and its own text far faster than Python does
             column = pd.Series(pd.array(pa.array(column, from_pandas=True).cast(pa.string()), TEXT))
         elif column.dtype != TEXT:
             column = column.astype(object).map(str, na_action="ignore").astype(TEXT)

@@ -22,11 +22,9 @@ NAME, TOKENS, BATCH = "sentence-transformers/all-MiniLM-L6-v2", 32, 128
 
 def embeddings(texts: list[str]) -> np.ndarray:
     model = Transformer.from_config(hub.model_config(NAME))
-    base = jax.device_put(read_weights(hub.model_file(NAME, "model.safetensors"), 0, model.family)[0])
-    embed, ids = (
-        jax.jit(lambda base, ids: mean_of_tokens(model.hidden_states(base, {}, ids), ids)),
-        tokenise(NAME, texts, TOKENS),
-    )
+    base = jax.device_put(read_weights(hub.model_file(NAME, "model.safetensors"), model.family)[0])
+    embed = jax.jit(lambda base, ids: mean_of_tokens(model.hidden_states(base, {}, ids), ids))
+    ids = tokenise(NAME, texts, TOKENS)
     return normalize(np.concatenate([embed(base, ids[at : at + BATCH]) for at in range(0, len(ids), BATCH)]))
 
 
