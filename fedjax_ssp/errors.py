@@ -9,6 +9,10 @@ class InputError(ValueError):
     """A file, key or argument is wrong. Raised before any training; the command exits with status 2."""
 
 
+class Declined(InputError):
+    """A site will not take part. The message holds nothing of its examples, so the coordinator may be told it."""
+
+
 class RunError(RuntimeError):
     """A run cannot go on. What it had is saved; the command exits with status 1."""
 

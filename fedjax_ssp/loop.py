@@ -22,6 +22,7 @@ _MAX_UNWRITTEN_EVENTS = 8192
 def train_until_stop(run: Run, writer: RunWriter | None, observe: Callable[[list[Row]], bool]) -> str:
     """Return why the run stopped. `observe` is given each moment's new rows of metrics, and may say stop."""
     stop, every = run.config.stop, ev.nanoseconds(run.config.eval.every or 1)
+    run.settle(writer)
     if run.time >= 0 and (reason := _outcome(run) or limit_reached(stop, run.time, run.ledger.updates)):
         return reason  # a continued run that is at its stop already
 
@@ -32,6 +33,7 @@ def train_until_stop(run: Run, writer: RunWriter | None, observe: Callable[[list
         run.journal.waiting += moment.events
         if moment.evaluate or len(run.journal.waiting) > _MAX_UNWRITTEN_EVENTS:
             run.write_events()
+        run.settle(writer)
 
         if moment.evaluate:
             run.start_evaluation()

@@ -18,6 +18,7 @@ from fedjax_ssp.setup.objective import FIXED_COLUMNS
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder
 from fedjax_ssp.storage.journal import Journal
 from fedjax_ssp.storage.saved_model import try_saving
+from fedjax_ssp.storage.writer import RunWriter
 from fedjax_ssp.timing.events import NANOSECONDS
 from fedjax_ssp.timing.ledger import Ledger
 from fedjax_ssp.timing.lifecycle import Lifecycle, limit_reached
@@ -92,30 +93,37 @@ class Run:
         self.journal.add_row(row)
         self.newest_rows.append(row)
 
+    def settle(self, writer: RunWriter | None) -> None:
+        """Called at the start, and once each moment's events have been played."""
+
     def finish(self, stopped_by: str, wall_seconds: float) -> Result:
-        experiment, journal, data = self.experiment, self.journal, self.experiment.federation.data
-        objective = experiment.task.objective
+        experiment, journal, objective = self.experiment, self.journal, self.experiment.task.objective
         self.write_events()
         self.start_evaluation()
         last = self.scorer.finished(wait=True)[-1]
         if not journal.rows or journal.rows[-1]["time"] != last["time"]:
             journal.add_row(last)
+        if journal.counts["refused_updates"] == journal.counts["arrivals"] > 0:
+            stopped_by = "diverged"
+        final = jax.device_get(self.executor.model()._replace(frozen=experiment.task.start.frozen))
+        model = TrainedModel(experiment.network, final, objective.encoding)
+        summary = self.summary(stopped_by, wall_seconds, last)
+        return Result(model, journal.rows, summary, self.config, self.by_device(), self.curves())
+
+    def summary(self, stopped_by: str, wall_seconds: float, last: Row) -> dict[str, Any]:
+        """`last` is the newest row of the metrics."""
+        experiment, counts, data = self.experiment, self.journal.counts, self.experiment.federation.data
         slowest_quarter, its_data = self.scorer.slowest_quarter()
-        summary = {
+        return {
             "method": self.config.method.name,
-            "stopped_by": "diverged"
-            if journal.counts["refused_updates"] == journal.counts["arrivals"] > 0
-            else stopped_by,
+            "stopped_by": stopped_by,
             "trainable_parameters": sum(leaf.size for leaf in jax.tree.leaves(experiment.task.start.params)),
-            "scores": list(objective.scores),
+            "scores": list(experiment.task.objective.scores),
             **last,
             "slowest_quarter_accuracy": slowest_quarter,
             "slowest_quarter_data": its_data,
             **self.ledger.totals(self.time, self.clock.unfinished(self.time)),
-            **{
-                key: journal.counts[key]
-                for key in ("comparisons", "replacements", "refused_updates", "clipped_updates")
-            },
+            **{key: counts[key] for key in ("comparisons", "replacements", "refused_updates", "clipped_updates")},
             "faulty_devices": [experiment.federation.names[device] for device in experiment.task.faulty],
             "devices": len(data.sizes),
             "examples": data.examples,
@@ -125,12 +133,13 @@ class Run:
             "wall_seconds": wall_seconds,
             "format_version": FORMAT_VERSION,
         }
-        final = jax.device_get(self.executor.model()._replace(frozen=experiment.task.start.frozen))
-        model = TrainedModel(experiment.network, final, objective.encoding)
-        by_device = device_rows(experiment, self.ledger.steps_by_device(), self.scorer.by_device())
+
+    def by_device(self) -> list[Row]:
+        return device_rows(self.experiment, self.ledger.steps_by_device(), self.scorer.by_device())
+
+    def curves(self) -> dict[str, Any]:
         tally = self.scorer.tally()
-        drawn = curves(tally, objective.encoding.classes) if tally else {}
-        return Result(model, journal.rows, summary, self.config, by_device, drawn)
+        return curves(tally, self.experiment.task.objective.encoding.classes) if tally else {}
 
     def more_files(self) -> dict[str, str]:
         return {}

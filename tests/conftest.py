@@ -26,6 +26,7 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.helpers")
+pytest_plugins = ["tests.hosts"]
 
 
 def pytest_unconfigure():

@@ -7,11 +7,12 @@ import platformdirs
 from jax._src import xla_bridge
 
 
-def set_up_jax(distributed: bool = False) -> None:
+def set_up_jax(distributed: bool = False, cpu_devices: int | None = None) -> None:
+    """By default, each core is an accelerator."""
     if xla_bridge.backends_are_initialized():
         return
     if "JAX_NUM_CPU_DEVICES" not in os.environ and "device_count" not in os.environ.get("XLA_FLAGS", ""):
-        jax.config.update("jax_num_cpu_devices", _cores())
+        jax.config.update("jax_num_cpu_devices", cpu_devices or _cores())
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(platformdirs.user_cache_path("fedjax-ssp") / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic_settings import BaseSettings, CliSettingsSource, SettingsError
 
 from fedjax_ssp import plugins
-from fedjax_ssp.cli import commands
+from fedjax_ssp.cli import commands, site_commands
 from fedjax_ssp.config import Config, code_references, flatten, load_config, with_keys
 from fedjax_ssp.config.problems import nearest_key
 from fedjax_ssp.errors import InputError
@@ -89,6 +89,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     replay.add_argument("folder", type=Path, metavar="DIR")
     replay.add_argument("--data", metavar="FILE", help="every device's rows, if they kept files of their own")
 
+    _add_site_commands(add)
+
     if arguments[:1] == ["node"]:
         end = arguments.index("--") if "--" in arguments else len(arguments)
         node.set_defaults(ray_options=arguments[end + 1 :])
@@ -102,11 +104,43 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         raise InputError("--seed: compare runs each of --seeds")
     for name, path in vars(options).items():
         if isinstance(path, Path):
-            local_path(path, "--out" if name == "out" else name.replace("_", " "))
+            local_path(path, f"--{name}" if name in ("out", "keys", "data") else name.replace("_", " "))
             setattr(options, name, path.expanduser())
     if options.flags:
         options.config = _config(options.config_file, _given(options), options.trust_code)
     return options
+
+
+def _add_site_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
+    invite, revoke = (add(command.__name__, command, False) for command in (site_commands.invite, site_commands.revoke))
+    serve, join = add("serve", site_commands.serve, True), add("join", site_commands.join, False)
+    for sub in (invite, revoke):
+        sub.add_argument("name", metavar="NAME", help="the site's")
+    for sub in (invite, revoke, serve, join):
+        sub.add_argument("--keys", type=Path, required=True, metavar="DIR", help="the folder of this party's own keys")
+    invite.add_argument("--url", required=True, metavar="https://HOST:PORT", help="where the site reaches the server")
+    invite.add_argument("--out", type=Path, required=True, metavar="FILE", help="the invitation")
+    invite.add_argument("--days", type=_positive(float), default=7, help="until it expires; default: 7")
+    serve.add_argument("--listen", required=True, metavar="HOST:PORT", help="the address to bind, such as 0.0.0.0:8443")
+    serve.add_argument("--out", type=Path, metavar="DIR", help="the run folder; default: a new one under runs/")
+    join.add_argument("invitation", nargs="?", type=Path, metavar="FILE", help="the invitation; later starts need none")
+    join.add_argument("--data", type=Path, required=True, metavar="PATH", help="this site's table or .npz")
+    join.add_argument("--dry-run", action="store_true", help="show what would be told about the table, and stop")
+    join.add_argument(
+        "--allow",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a package.module:factory or a pretrained model that the coordinator may name",
+    )
+    join.add_argument(
+        "--config",
+        dest="own_config",
+        type=Path,
+        metavar="CONFIG.toml",
+        help="leave unless the table is read by these [data] keys",
+    )
+    join.add_argument("--url", metavar="https://HOST:PORT", help="in place of the invitation's")
 
 
 def _config(file: Path | None, given: dict[str, Any], trust_code: bool) -> Config:

@@ -36,7 +36,7 @@ def train(options: Namespace) -> None:
     set_up_jax(options.distributed)
     if options.out is None and jax.process_count() > 1:
         raise InputError("--out: several hosts need the name of a folder that they share")
-    out = options.out or _new_folder()
+    out = options.out or new_folder()
     with display.progress_bar(options.config.method.name, shown=is_first_host()) as progress:
         result = api.launch(options.config, None, UserCode(), out, api.Watchers(progress))
     if is_first_host():
@@ -49,7 +49,7 @@ def compare(options: Namespace) -> None:
     from fedjax_ssp.studies import comparison
 
     set_up_jax()
-    config, out = comparison.with_tuning(options.config, options.tune), options.out or _new_folder()
+    config, out = comparison.with_tuning(options.config, options.tune), options.out or new_folder()
     with display.progress_bar("compare") as progress:
         standings = comparison.compare(config, None, UserCode(), options.methods, options.seeds, out, progress)
     print(standings.caption())
@@ -88,7 +88,8 @@ def predict(options: Namespace) -> None:
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # like every table that we read, whatever the locale
-    model, folder = load_model(options.folder, trust_code=options.trust_code), RunFolder(options.folder)
+    folder = RunFolder(options.folder).or_model_inside()
+    model = load_model(folder.path, trust_code=options.trust_code)
     encoding, keys = folder.read_manifest()["encoding"], folder.read_config(False, keys=[]).data
     write_predictions(
         predict_file(model, encoding, keys, options.file, options.probabilities, options.keep), sys.stdout
@@ -129,7 +130,7 @@ def node(options: Namespace) -> None:
     ray_cluster.serve_node(options.name, options.head or options.join, bool(options.head), options.ray_options)
 
 
-def _new_folder() -> Path:
+def new_folder() -> Path:
     stamp = time.strftime("%Y%m%d-%H%M%S")
     names = itertools.chain([stamp], (f"{stamp}-{number}" for number in itertools.count(2)))
     return next(path for name in names if not (path := Path("runs") / name).exists())

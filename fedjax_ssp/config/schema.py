@@ -352,8 +352,10 @@ class EvalConfig(Section):
 class RuntimeConfig(Section):
     """Where and how the work is computed."""
 
-    engine: Literal["simulator", "ray", "threads"] = "simulator"
-    """ray runs the devices as processes on the real clock, and threads as threads of this process."""
+    engine: Literal["simulator", "ray", "threads", "sites"] = "simulator"
+    """ray runs the devices as processes on the real clock, and threads as threads of this one. serve sets sites."""
+    min_sites: Devices | None = None
+    """serve starts with so many sites, and the others may join later. Default: all that are invited."""
     address: str | None = None
     """HOST:PORT of an existing Ray cluster. Without it, Ray starts on this machine."""
     timeout: Annotated[Positive, Field(le=1e12)] = 60.0
@@ -432,6 +434,10 @@ class Config(Section):
     runtime: RuntimeConfig = RuntimeConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     compare: CompareConfig = CompareConfig()
+
+    @property
+    def is_served(self) -> bool:
+        return self.runtime.engine == "sites"
 
     def replace(self, **sections: Any) -> "Config":
         """A copy with some keys changed and the others kept: `config.replace(seed=1, local={"steps": 10})`."""

@@ -56,12 +56,18 @@ def summarise(
     categories: Mapping[str, list[str]],
     left_out: dict[str, str],
     fewest: int | None,
+    rarest: int = 1,
 ) -> TableSummary:
-    """The mean and variance of a column are told if it has `fewest` numbers or more, and never for None."""
+    """The mean and variance of a column are told if it has `fewest` numbers or more, and never for None.
+
+    A category is told if it has `rarest` rows or more.
+    """
     is_given = ~np.isnan(x)
     given, moments = is_given.sum(axis=0), None
     seen = {
-        name: [categories[name][code] for code in np.unique(x[is_given[:, at], at]).astype(int)]
+        name: [
+            categories[name][code] for code in np.flatnonzero(np.bincount(x[is_given[:, at], at].astype(int)) >= rarest)
+        ]
         for at, name in enumerate(columns)
         if name in categories
     }
@@ -90,6 +96,8 @@ def agree_on_columns(summaries: Mapping[str, TableSummary], declared: Sequence[s
         total = int(given[:, at].sum())
         if not total:
             left_out[name] = "it is empty in every training row"
+        elif any(is_text.values()) and not categories:
+            left_out[name] = "each of its values is too rare at every site to be told"
         elif name not in declared and (reason := reason_to_leave_out(len(categories), total)):
             left_out[name] = reason
         else:

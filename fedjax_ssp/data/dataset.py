@@ -16,7 +16,7 @@ from fedjax_ssp.errors import InputError
 from fedjax_ssp.text import column_name
 
 FROM_ARRAYS, FROM_FRAME = "from_arrays", "from_frame"
-_MAX_NAME_LENGTH = 1000
+MAX_NAME_LENGTH = 1000
 
 
 class Examples(NamedTuple):
@@ -48,6 +48,7 @@ class Dataset:
     vocabulary: int | None = None  # of the pretrained model, whose token ids `x` then holds
     x_layout: Layout | None = None  # where pytrees are packed
     y_layout: Layout | None = None
+    roster: list[str] | None = None  # the devices in a served run's order, of which some may have no examples
 
     @property
     def is_table(self) -> bool:
@@ -56,7 +57,7 @@ class Dataset:
     def device_names(self) -> list[str] | None:
         if self.train.device is None:
             return None
-        return natural_order(np.unique(self.train.device).tolist())
+        return self.roster or natural_order(np.unique(self.train.device).tolist())
 
     def digest(self) -> str:
         digest = hashlib.sha256("".join(self.digests).encode())
@@ -161,9 +162,9 @@ def _checked_part(data: Dataset, part: Examples, suffix: str) -> Examples:
         if (
             may_be_text
             and np.iterable(values)
-            and any(isinstance(one, str) and one[_MAX_NAME_LENGTH:] for one in values)
+            and any(isinstance(one, str) and one[MAX_NAME_LENGTH:] for one in values)
         ):
-            raise InputError(f"{origin}: {name}{suffix} holds text of more than {_MAX_NAME_LENGTH:,} characters")
+            raise InputError(f"{origin}: {name}{suffix} holds text of more than {MAX_NAME_LENGTH:,} characters")
     try:
         x = part.x if data.is_table else checked_inputs(origin, f"x{suffix}", part.x)
     except InputError as error:

@@ -110,6 +110,13 @@ class Encoding:
 
         return np.array([code_of(label) for label in labels.tolist()], np.int32)[places].reshape(y.shape)
 
+    def knows(self, label: Any) -> bool:
+        try:
+            replace(self, label_shape=()).encode_labels(np.array([label]), {})
+        except (KeyError, ValueError):
+            return False
+        return True
+
     def class_indices(self, outputs: Any) -> Any:
         """Each label's predicted class, or None if the outputs do not score the classes. Works on JAX arrays."""
         if not self.classes or not hasattr(outputs, "shape"):

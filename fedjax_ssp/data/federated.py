@@ -80,7 +80,7 @@ def federate(
         owner = partition(config, y, step_seconds, np.random.default_rng([seed, 1]))
 
     rows, test_rows, validation_rows = split_rows(owner, data, config, seed)
-    sizes = np.bincount(owner[rows])
+    sizes = np.bincount(owner[rows], minlength=len(index))
     if data.is_table:
         encoding = encoding if encoding.table else _with_columns(encoding, data, config, rows, sizes)
     elif config.standardise:
@@ -91,6 +91,7 @@ def federate(
         of_class = np.bincount(y[rows], minlength=encoding.outputs)
         encoding = replace(encoding, class_weights=class_weights(config.class_weights, encoding.classes, of_class))
 
+    encoding = replace(encoding, **kept)
     whole = Examples(stored(data, data.train.x, encoding), y, owner)
     if data.test is None:
         test = whole.take(np.asarray(test_rows))

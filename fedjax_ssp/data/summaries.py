@@ -1,31 +1,30 @@
 """How devices with files of their own agree on columns, labels and scaling, without showing an example."""
 
+import math
+import statistics
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from pydantic import TypeAdapter
 
-from fedjax_ssp.config import Config, DataConfig
-from fedjax_ssp.data.columns import TableSummary, agree_on_columns, summarise
-from fedjax_ssp.data.dataset import Dataset, Examples
+from fedjax_ssp.config import DataConfig
+from fedjax_ssp.data.columns import MAX_DECLARED_CATEGORIES, TableSummary, agree_on_columns
+from fedjax_ssp.data.dataset import MAX_NAME_LENGTH, Dataset, Examples
 from fedjax_ssp.data.encoding import (
     Encoding,
-    mean_and_variance,
     pooled,
-    target_mean_and_variance,
     with_columns,
     with_scaling,
     with_target_scaling,
 )
-from fedjax_ssp.data.federated import FederatedData, find_encoding, split_rows, stored
-from fedjax_ssp.data.labels import IGNORED, class_weights
-from fedjax_ssp.data.sources import load_data
+from fedjax_ssp.data.federated import FederatedData, find_encoding
+from fedjax_ssp.data.labels import class_weights
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.text import column_name
 
-# The mean and variance of fewer would come close to giving them away.
-_FEWEST_TO_SUMMARISE = 4
+_MAX_EXAMPLES, _MAX_NUMBERS = 10**9, 10**7
 
 
 class Summary(NamedTuple):
@@ -52,80 +51,50 @@ class Summary(NamedTuple):
     vocabulary: int | None
 
 
-class OwnFile:
-    """Lives on the device."""
+def read_summary(text: str) -> Summary:
+    """Raise ValueError unless a file could have it, since a device's word is not trusted."""
+    one = TypeAdapter(Summary).validate_json(text)
+    table, labels, shapes = one.table, one.labels, (one.input_shape, one.label_shape)
+    moments = np.array(one.mean_and_variance or [], float)
+    sound = [
+        1 <= one.training_examples <= one.examples <= _MAX_EXAMPLES and 0 <= one.evaluated_examples <= one.examples,
+        one.input_shape
+        and all(len(shape) < 9 and min(shape, default=1) > 0 and math.prod(shape) <= _MAX_NUMBERS for shape in shapes),
+        all(count is None or 0 < count < 2**31 for count in (one.tokens, one.vocabulary)),
+        labels is None or {type(label) for label in labels} in ({str}, {int}, {float}, {bool}),
+        all(len(label) <= MAX_NAME_LENGTH if isinstance(label, str) else abs(label) < 2**63 for label in labels or ()),
+        not one.label_numbers or one.label_numbers.keys() == set(labels or ()),
+        one.label_counts is None
+        or (
+            len(one.label_counts) == len(labels or ())
+            and 0 <= min(one.label_counts) <= max(one.label_counts) <= one.examples
+        ),
+        _are_moments(*moments) if len(moments) == 2 else not len(moments),
+        _are_moments(*one.target_mean_and_variance or (0, 0)) and _are_moments(list(one.label_numbers.values()), 0),
+        (table and table.columns) == one.columns,
+    ]
+    if table:
+        rows, (counts, means, variances) = table.rows, np.array(table.moments or [[0, 0, 0]], float).T
+        sound += [
+            rows == one.training_examples and len(table.columns) == len(set(table.columns)) == len(table.given) > 0,
+            one.input_shape == (len(table.columns),) and all(0 <= given <= rows for given in (*table.given, *counts)),
+            table.moments is None or (len(table.moments) == len(table.columns) and _are_moments(means, variances)),
+            table.categories.keys() <= set(table.columns) and not table.left_out.keys() & set(table.columns),
+            all(len(names) <= MAX_DECLARED_CATEGORIES for names in table.categories.values()),
+        ]
+    if not all(sound):
+        raise ValueError("no file has such a summary")
+    return one
 
-    def __init__(self, config: Config, path: str, device: int, own_loss: bool) -> None:
-        self._config = keys = config.data.model_copy(update={"source": path})
-        self._data = data = load_data(config.model_copy(update={"data": keys}))
-        # One device may lack a class, so those that the keys name are checked when all are known.
-        task = "classification" if keys.task == "auto" and (keys.positive or keys.class_weights) else keys.task
-        alone: dict[str, Any] = {"positive": [], "class_weights": None, "task": task}
-        self._encoding = find_encoding(data, keys.model_copy(update=alone), own_loss)
-        try:
-            self._rows, test, validation = split_rows(np.full(len(data.train.x), device), data, keys, config.seed)
-        except InputError as error:
-            raise InputError(f"{path}: too few examples to hold some out ({error})") from error
-        held = validation if config.eval.split == "validation" else test
-        self._evaluated = data.test if held is None else data.train.take(held)
-        self._standardise = data.is_table if keys.standardise is None else keys.standardise
-        if self._standardise and len(self._rows) < _FEWEST_TO_SUMMARISE:
-            raise InputError(f"{path}: under {_FEWEST_TO_SUMMARISE} training examples; their mean would reveal them")
-        self._targets: tuple[float, float] | None = None
-        if self._standardise:
-            y = self._encoding.encode_labels(data.train.y[self._rows], data.label_numbers)
-            self._targets = target_mean_and_variance(self._encoding, y, own_loss)
 
-    def summary(self) -> Summary:
-        data, encoding = self._data, self._encoding
-        assert self._evaluated is not None
-        every_label = np.concatenate([part.y for part in (data.train, data.test) if part])
-        x, y, _ = data.train.take(self._rows)
-        labels = np.unique(every_label) if encoding.classes else None
-        fewest = _FEWEST_TO_SUMMARISE if self._standardise else None
-        is_balanced = labels is not None and self._config.class_weights == "balanced"
-        return Summary(
-            digest=data.digest(),
-            examples=len(every_label),
-            training_examples=len(self._rows),
-            evaluated_examples=len(self._evaluated.x),
-            test_is_held_out=data.test is None,
-            columns=data.columns,
-            alphabet=data.alphabet,
-            input_shape=encoding.input_shape,
-            label_shape=encoding.label_shape,
-            pixels=encoding.pixels,
-            tokens=encoding.tokens,
-            # The tokens of a device's texts are no labels to tell.
-            labels=[0, IGNORED] if self._config.task == "next_token" else None if labels is None else labels.tolist(),
-            label_numbers=data.label_numbers if encoding.classes else {},
-            mean_and_variance=np.array(mean_and_variance(encoding, x)).tolist()
-            if self._standardise and not data.is_table
-            else None,
-            target_mean_and_variance=self._targets,
-            table=summarise(x, data.columns, data.categories, data.left_out, fewest) if data.columns else None,
-            label_counts=[int((y == label).sum()) for label in np.unique(every_label)] if is_balanced else None,
-            text_column=data.text_column,
-            vocabulary=data.vocabulary,
-        )
-
-    def encoded(self, agreed: Encoding) -> tuple[Examples, Examples]:
-        """The training examples, and those to evaluate on."""
-        data = self._data
-
-        def encode(part: Examples) -> Examples:
-            x = part.x
-            if data.alphabet and agreed.alphabet:
-                x = np.array([0, *(agreed.alphabet.index(letter) + 1 for letter in data.alphabet)])[x]
-            return Examples(stored(data, x, agreed), agreed.encode_labels(part.y, data.label_numbers))
-
-        assert self._evaluated is not None
-        return encode(data.train.take(self._rows)), encode(self._evaluated)
+def _are_moments(means: Any, variances: Any) -> bool:
+    return bool((np.abs(means) < 1e39).all() and (np.abs(variances) < 1e78).all() and np.min(variances) >= 0)
 
 
 def agree(summaries: Mapping[str, Summary], config: DataConfig) -> tuple[Dataset, FederatedData]:
     """Return stand-ins with the devices' shapes, sizes and encoding. `summaries` is keyed by how to name each file."""
-    _refuse_misfits(summaries)
+    if problems := misfits(summaries):
+        raise InputError("\n".join(f"{name}: {problem}" for name, problem in problems.items()))
     every = list(summaries.values())
     first, is_regression = every[0], any(summary.labels is None for summary in every)
     labels = np.zeros(1) if is_regression else np.unique(np.concatenate([np.asarray(one.labels) for one in every]))
@@ -172,7 +141,9 @@ def _target_moments(summary: Summary) -> tuple[float, float]:
     return targets.mean(), targets.var()
 
 
-def _refuse_misfits(summaries: Mapping[str, Summary]) -> None:
+def misfits(summaries: Mapping[str, Summary]) -> dict[str, str]:
+    """The files that differ from most, or from the first, and how."""
+
     def traits(summary: Summary) -> dict[str, Any]:
         inputs = "text" if summary.alphabet else "uint8 pixels" if summary.pixels else "numbers"
         labels = summary.labels
@@ -182,12 +153,13 @@ def _refuse_misfits(summaries: Mapping[str, Summary]) -> None:
             "inputs": "a table" if summary.table else f"{inputs} of shape {summary.input_shape}",
             "labels": "text" if text_labels and not summary.label_numbers else "numbers",
             "label shapes": () if np.prod(summary.label_shape) == 1 else summary.label_shape,
+            "means": bool(summary.table.moments) if summary.table else np.shape(summary.mean_and_variance or ()),
         }
 
     found = {name: traits(summary) for name, summary in summaries.items()}
     everyone = list(found.values())
     usual = max(everyone, key=everyone.count)
-    problems = []
+    problems = {}
     for name, own in found.items():
         ours, theirs = (set(one["columns"] or ()) for one in (own, usual))
         if ours and theirs and ours != theirs:
@@ -197,8 +169,55 @@ def _refuse_misfits(summaries: Mapping[str, Summary]) -> None:
                 if lacks
                 else f"other files lack its column {min(ours - theirs)}"
             )
-            problems.append(f"{name}: {problem}. Give every table the same columns, or see data.ignore_columns.")
+            problems[name] = f"{problem}. Give every table the same columns, or see data.ignore_columns."
         elif trait := next((trait for trait in own if own[trait] != usual[trait]), None):
-            problems.append(f"{name}: its {trait} are {own[trait]}, but those of other files are {usual[trait]}")
-    if problems:
-        raise InputError("\n".join(problems))
+            problems[name] = f"its {trait} are {own[trait]}, but those of other files are {usual[trait]}"
+    return problems
+
+
+def odd_kinds(summaries: Mapping[str, Summary]) -> dict[str, str]:
+    """The tables that have text where most have numbers, or the other way round."""
+    kinds = {name: _is_text(summary) for name, summary in summaries.items()}
+    unused = {column for summary in summaries.values() if summary.table for column in summary.table.left_out}
+    problems: dict[str, str] = {}
+    for column in {column for own in kinds.values() for column in own} - unused:
+        usual = statistics.mode(own[column] for own in kinds.values() if column in own)
+        problems |= {
+            name: _other_kind(column, not usual) for name, own in kinds.items() if own.get(column, usual) != usual
+        }
+    return problems
+
+
+def misfit_with(agreed: Encoding, summary: Summary) -> str | None:
+    """Why a file cannot be read in an encoding that has been fixed."""
+    is_text, columns = _is_text(summary), set(summary.columns or ())
+    for column in agreed.table or ():
+        if column.name not in columns:
+            return f"it has no usable column {column.name}"
+        if column.name in is_text and is_text[column.name] != (column.categories is not None):
+            return _other_kind(column.name, is_text[column.name])
+    if bool(agreed.table) != bool(summary.table) or not (agreed.table or agreed.input_shape == summary.input_shape):
+        return f"its examples have shape {summary.input_shape}, but the run's have {agreed.input_shape}"
+    if set(summary.alphabet or "") - set(agreed.alphabet or "") or (summary.tokens or 0) > (agreed.tokens or 2**31):
+        return "it has characters or codes that the run's other files have not"
+    if agreed.classes and summary.labels is None:
+        return "its labels are quantities, but the run's are classes"
+    if unknown := [label for label in summary.labels or () if agreed.classes and not agreed.knows(label)]:
+        classes = ", ".join(map(str, (agreed.classes or [])[:12]))
+        return f"it has the label {unknown[0]!r}, but the classes are fixed as {classes}"
+    return None
+
+
+def _is_text(summary: Summary) -> dict[str, bool]:
+    """Of each column that is not empty."""
+    table = summary.table
+    return (
+        {name: name in table.categories for name, given in zip(table.columns, table.given, strict=True) if given}
+        if table
+        else {}
+    )
+
+
+def _other_kind(column: str, is_text: bool) -> str:
+    ours, theirs = ("text", "numbers") if is_text else ("numbers", "text")
+    return f"its column {column} holds {ours}, but in other tables it holds {theirs}. Code it alike."

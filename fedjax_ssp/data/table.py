@@ -42,7 +42,9 @@ def read(files: dict[str | None, Path], test_files: dict[str | None, Path], conf
             name: read_table(path, required + more, hints, [header] if header else []) for name, path in paths.items()
         }
 
-    data = from_tables(keys.source, tables(files, _names([keys.device_column])), tables(test_files, []), config)
+    # A site's own table need not name its device, though it may.
+    device = [] if config.is_served else _names([keys.device_column])
+    data = from_tables(keys.source, tables(files, device), tables(test_files, []), config)
     pa.default_memory_pool().release_unused()  # the cells took more room than the numbers do
     return replace(data, header=header or None)
 

@@ -101,11 +101,20 @@ class LocalServer:
         return arrays, {name: list(store) for name, store in self._stores.items()} | rest
 
     def restore(self, arrays: Mapping[str, np.ndarray], document: dict[str, Any]) -> None:
-        self._state = find_arrays("server", self._shapes.server, arrays)
-        self._inbox = find_arrays("inbox", self._shapes.inbox, arrays)
+        def grown(name: str) -> PyTree:
+            """Sites may have been added since, and some arrays have a row for each."""
+            shapes = getattr(self._shapes, name)
+            return jax.tree.map(_padded_like, find_arrays(name, shapes, arrays), shapes)
+
+        self._state, self._inbox = grown("server"), grown("inbox")
         self._at_work, self._averaging.last_change = set(document.get("at_work", ())), document.get("last_change", 0)
         for name in _BY_DEVICE:
             if devices := document.get(name):
                 stacked = find_arrays(name, getattr(self._shapes, name), arrays, (len(devices),))
                 for row, device in enumerate(devices):
                     self._stores[name][device] = jax.tree.map(lambda leaf, row=row: leaf[row], stacked)
+
+
+def _padded_like(saved: np.ndarray, like: Any) -> np.ndarray:
+    missing = [(0, wanted - length) for length, wanted in zip(saved.shape, like.shape, strict=True)]
+    return np.pad(saved, missing) if saved.shape != like.shape else saved

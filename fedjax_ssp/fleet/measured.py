@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,9 @@ class Speeds:
         self._first_step_time, self._latency = list(step_time), list(latency)
         self._sums = np.zeros((len(step_time), 5))  # steps, computing, jobs, receiving, sending
 
+    def expect(self, device: int, step_time: int) -> None:
+        self._first_step_time[device] = step_time
+
     def record(self, device: int, steps: float, computing: int, receiving: int, sending: int) -> None:
         self._sums[device] += (steps, computing, 1, receiving, sending)
 
@@ -32,11 +35,11 @@ class Speeds:
     def step_seconds(self) -> list[float]:
         return [self.step_time(device) / NANOSECONDS for device in range(len(self._sums))]
 
-    def table(self, names: Sequence[str | int], bytes_down_and_up: Sequence[int]) -> str:
+    def table(self, names: Mapping[int, str | int], bytes_down_and_up: Sequence[int]) -> str:
         text = io.StringIO()
         writer = csv.writer(text, lineterminator="\n")
         writer.writerow(["device", "step_seconds", "download_mbps", "upload_mbps", "latency_seconds"])
-        for device, name in enumerate(names):
+        for device, name in names.items():
             transfers = self.transfer_times(device)
             latency = min(self._latency[device], *transfers)
             links = zip(bytes_down_and_up, transfers, strict=True)
@@ -49,4 +52,4 @@ class Speeds:
         return self._sums.tolist()
 
     def restore(self, state: list[Any]) -> None:
-        self._sums = np.array(state)
+        self._sums[: len(state)] = state

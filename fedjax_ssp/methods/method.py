@@ -91,3 +91,7 @@ class Method(NamedTuple):
     # What the message's first part with the model's shapes is, for clipping and compression: a change of the model,
     # one that has been multiplied by the share, or a model.
     sends: Literal["change", "weighted change", "model"] = "change"
+
+    @property
+    def has_memory(self) -> bool:
+        return self.init_memory is not _nothing

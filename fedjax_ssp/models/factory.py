@@ -27,6 +27,12 @@ def build_network(config: Config, encoding: Encoding, module: Any = None) -> Net
     return network._replace(start=freeze(network.start, config.model.frozen, config.model.trainable))
 
 
+def require_known_model(config: ModelConfig) -> None:
+    if config.name not in _NAMES and ":" not in config.name:
+        hint = suggest(config.name, _NAMES)
+        raise InputError(f"model.name: {config.name!r} is not {', '.join(_NAMES)} or package.module:factory.{hint}")
+
+
 def _from_module(config: Config, encoding: Encoding, module: Any) -> Network:
     sample = encoding.finish(encoding.store(np.zeros((1, *encoding.input_shape), np.uint8)))
     shape, sequence = jax.tree.map(lambda leaf: leaf.shape[1:], sample), bool(encoding.classes and encoding.label_shape)
@@ -56,9 +62,7 @@ def _build_module(
             if tokens is None or len(input_shape) != 1:
                 raise InputError("model.name: char_transformer needs text, or rows of whole-number codes")
             return zoo.CharTransformer(outputs, tokens, sequence, **size)
-    if ":" not in config.name:
-        hint = suggest(config.name, _NAMES)
-        raise InputError(f"model.name: {config.name!r} is not {', '.join(_NAMES)} or package.module:factory.{hint}")
+    require_known_model(config)
     factory = plugins.load(config.name, "model.name")
     offered = {"num_classes": outputs, "outputs": outputs, "input_shape": input_shape, "rngs": nnx.Rngs(seed)}
     try:

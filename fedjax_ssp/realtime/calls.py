@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from fedjax_ssp.realtime.answers import ANSWERS
 from fedjax_ssp.transports import wire
 from fedjax_ssp.transports.transport import Failure, Transport
 
@@ -15,6 +16,7 @@ _RETRY_SECONDS = 0.05
 @dataclass
 class Call:
     device: int
+    kind: str
     message: bytes
     deadline: float
     resend_at: float | None = None
@@ -30,12 +32,13 @@ class Calls:
     def __init__(self, transport: Transport) -> None:
         self._transport, self._numbers = transport, itertools.count()
         self._open: dict[int, Call] = {}
+        self.lost: dict[int, str] = {}  # the devices that have failed, asked or not, with the cause
 
     def ask(self, device: int, kind: str, seconds: float, **arguments: Any) -> Call:
         """`kind` is a method of `Worker`. The caller need not wait for the answer."""
         number = next(self._numbers)
         message = wire.encode({"call": number, "kind": kind, "arguments": arguments})
-        self._open[number] = call = Call(device, message, time.monotonic() + seconds)
+        self._open[number] = call = Call(device, kind, message, time.monotonic() + seconds)
         self._transport.send(device, message)
         return call
 
@@ -45,7 +48,7 @@ class Calls:
             if not isinstance(answer, Failure):
                 self._read(device, answer)
             elif answer.lost is None:
-                self.fail(device, answer.cause.strip().partition("\n")[0][:200])
+                self.fail(device, answer.cause.strip().partition("\n")[0][:400])
             else:
                 for call in (call for call in self._open.values() if call.message is answer.lost):
                     call.resend_at = time.monotonic() + _RETRY_SECONDS
@@ -64,6 +67,7 @@ class Calls:
                 self.listen(_RETRY_SECONDS)
 
     def fail(self, device: int, cause: str) -> None:
+        self.lost.setdefault(device, cause)
         for call in self._open.values():
             if call.device == device and not call.is_over:
                 call.failure = cause
@@ -76,4 +80,8 @@ class Calls:
             self.fail(device, "its answer cannot be read")
             return
         if call and call.device == device and not call.is_over:
-            call.answer = answer
+            try:
+                ANSWERS[call.kind].model_validate(answer)
+                call.answer = answer
+            except ValueError:
+                call.failure = f"its answer to {call.kind} has the wrong form"

@@ -32,6 +32,7 @@ class Dispatcher(Lifecycle):
         validation = experiment.federation.data.validation
         self.executor = RemoteExecutor(experiment.task, experiment.shapes.stores, validation, self._order)
         self.speeds, self._pool = speeds, pool
+
         self._tickets = itertools.count(0, 2)  # the one between ends a hold
         self._awaited: dict[int, tuple[Call, Callable[[dict[str, Any]], None]]] = {}
         self._holds: dict[int, dict[str, Any]] = {}  # the orders of the devices that take extra steps
@@ -68,6 +69,8 @@ class Dispatcher(Lifecycle):
             if device in self._awaited and self._awaited[device][0].is_over:
                 call, then = self._awaited.pop(device)
                 self._fail(device, str(call.failure)) if call.answer is None else then(call.answer)
+        for device in sorted(self._pool.calls.lost.keys() - self._pool.away):
+            self._fail(device, self._pool.calls.lost[device])
         if self._deadline is not None and self._deadline <= self.now:
             self._deadline = None
             if not self.coordinator.is_void(self._deadline_version):
@@ -114,7 +117,9 @@ class Dispatcher(Lifecycle):
     def _end_hold(self, device: int) -> None:
         def counted(answer: dict[str, Any]) -> None:
             computing = min(answer["computing"], self.now - self._held_since[device])
-            self._released(ev.Release(self.now, device, answer["steps"], computing))
+            self._released(
+                ev.Release(self.now, device, min(answer["steps"], self._work.pace.max_extra_steps), computing)
+            )
 
         if device in self._holds:
             self._await(device, "hold", 1, counted, end=True, **self._holds.pop(device))
@@ -171,9 +176,16 @@ class Dispatcher(Lifecycle):
 
     def _fail(self, device: int, cause: str) -> None:
         self._pool.fail(device, cause)
+        self._awaited.pop(device, None)
         self.executor.worker_lost(device)
         self._with_copy.discard(device)
         self._check_who_is_online()
+
+    def doing(self, device: int) -> str:
+        """Of a device that is online."""
+        return (
+            "held" if device in self.coordinator.gate.held else "training" if device in self._job_since else "waiting"
+        )
 
     def _check_who_is_online(self) -> None:
         """A device is online when its worker is up and the availability table has it so."""

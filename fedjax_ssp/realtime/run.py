@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
 
 from fedjax_ssp.config import Config, with_keys
+from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.summaries import agree
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.fleet.measured import Speeds
@@ -22,13 +24,15 @@ from fedjax_ssp.realtime.scorer import DeviceScorer
 from fedjax_ssp.realtime.worker import Worker
 from fedjax_ssp.report.columns import log_columns
 from fedjax_ssp.reuse import Reuse
-from fedjax_ssp.run import Result, Run
+from fedjax_ssp.run import Run
 from fedjax_ssp.scoring.scorer import LocalScorer
+from fedjax_ssp.scoring.tally import Row
 from fedjax_ssp.setup.defaults import spans_in_seconds
 from fedjax_ssp.setup.experiment import Earlier, Experiment, assemble, choose_method
 from fedjax_ssp.setup.federation import Federation, resolve, with_hours
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.timing.events import NANOSECONDS
+from fedjax_ssp.timing.fleet import Fleet
 from fedjax_ssp.transports import ray_cluster
 from fedjax_ssp.transports.threads import ThreadTransport
 from fedjax_ssp.transports.transport import EndpointFactory, Transport
@@ -45,35 +49,45 @@ def with_imitated_devices(experiment: Experiment) -> Iterator["RealRun"]:
 
 @contextmanager
 def with_own_files(config: Config, sites: dict[str, Site], own: UserCode, earlier: Earlier) -> Iterator["RealRun"]:
-    (config, pace), names = choose_method(config, own, earlier), list(sites)
-    if earlier and config.method.average == "auto":  # it was measured, and would not be the same again
-        config = with_keys(config, {"method.average": earlier["keys"].get("method.average") or "auto"})
-    if pace.needs_validation_set:
-        raise InputError("method.judge: the server has no examples to judge on when the devices keep their own files")
+    names = list(sites)
     if config.data.test:
         raise InputError("data.test: devices that keep their own files are scored on rows that they hold out")
     if config.data.devices not in (None, len(names)):
         raise InputError(f"data.devices: is {config.data.devices}, but {config.fleet.table} names {len(names)}")
+    config = for_own_files(config, len(names), own, earlier)
+    if all(site.imitated for site in sites.values()):
+        fleet = read_fleet(Path(config.fleet.table or ""), names)[0]
+    else:
+        fleet = unmeasured_fleet(len(names))
+    fleet = with_hours(fleet, config, names)
+    with _workers(config, own, names, list(sites.values())) as pool:
+        dataset, data = agree(pool.survey(), config.data)
+        yield RealRun(without_examples(Federation(config, names, fleet, data), dataset, own, earlier), pool, config)
+
+
+def for_own_files(config: Config, devices: int, own: UserCode, earlier: Earlier) -> Config:
+    config, pace = choose_method(config, own, earlier)
+    if earlier and config.method.average == "auto":  # it was measured, and would not be the same again
+        config = with_keys(config, {"method.average": earlier["keys"].get("method.average") or "auto"})
+    if pace.needs_validation_set:
+        raise InputError("method.judge: the server has no examples to judge on when the devices keep their own files")
     if config.faults.devices:
         _log.warning(
             "faults.devices: real devices will spoil their updates on purpose. Set it to 0 unless this is a test."
         )
-    standardise = config.data.standardise
-    config = with_keys(resolve(config, pace, len(names), standardise=False), {"data.standardise": standardise})
-    if all(site.imitated for site in sites.values()):
-        fleet = read_fleet(Path(config.fleet.table or ""), names)[0]
-    else:
-        fleet = synthetic_fleet(Config(fleet={"spread": 1}).fleet, len(names))  # the speeds are yet to be measured
-    fleet = with_hours(fleet, config, names)
-    with _workers(config, own, names, list(sites.values())) as pool:
-        dataset, data = agree(pool.survey(), config.data)
-        experiment = assemble(Federation(config, names, fleet, data), dataset, own, Reuse(), earlier)
-        if whole_set := experiment.task.objective.whole_set:
-            raise InputError(
-                f"model.metrics: {whole_set[0]} needs all test rows in one place, but the devices keep theirs"
-            )
-        log_columns(data.encoding)
-        yield RealRun(experiment, pool, as_given=config)
+    return with_keys(resolve(config, pace, devices, standardise=False), {"data.standardise": config.data.standardise})
+
+
+def unmeasured_fleet(devices: int) -> Fleet:
+    return synthetic_fleet(Config(fleet={"spread": 1}).fleet, devices)
+
+
+def without_examples(federation: Federation, stand_in: Dataset, own: UserCode, earlier: Earlier) -> Experiment:
+    experiment = assemble(federation, stand_in, own, Reuse(), earlier)
+    if whole_set := experiment.task.objective.whole_set:
+        raise InputError(f"model.metrics: {whole_set[0]} needs all test rows in one place, but the devices keep theirs")
+    log_columns(federation.data.encoding)
+    return experiment
 
 
 @contextmanager
@@ -90,6 +104,7 @@ def _workers(
         transport = _transport(config, functools.partial(Worker, config, own._replace(params=None)), sites, stack)
         stack.callback(transport.close)
         pool = WorkerPool(transport, names, sites)
+        pool.start()
         for device in range(len(names)):
             stack.callback(pool.dismiss, device)
         yield pool
@@ -112,7 +127,7 @@ class RealRun(Run):
     def __init__(self, experiment: Experiment, pool: WorkerPool, as_given: Config | None = None) -> None:
         """The spans of time that `as_given` leaves open are set from the devices' measured speeds."""
         work, fleet = experiment.workload, experiment.federation.fleet
-        _log.info("Starting %d devices.", len(work.sizes))
+
         pretrained = experiment.network.pretrained
         measured = pool.prepare(experiment.task, experiment.federation.data, pretrained and pretrained.digest)
         step_time = np.maximum(measured, np.array(work.step_time) * pool.imitates).tolist()
@@ -127,16 +142,22 @@ class RealRun(Run):
                     experiment, task=replace(experiment.task, config=with_keys(experiment.config, keys))
                 )
         clock = Dispatcher(experiment, pool, self._speeds)
-        scorer = DeviceScorer(pool, clock, experiment.task) if pool.sites else LocalScorer(experiment, clock.executor)
+        scorer = (
+            DeviceScorer(pool, clock, experiment.task)
+            if pool.have_own_files
+            else LocalScorer(experiment, clock.executor)
+        )
         scorer.start({}, None)  # compiles
         scorer.finished(wait=True)
         super().__init__(experiment, clock, clock.executor, scorer)
 
-    def finish(self, stopped_by: str, wall_seconds: float) -> Result:
-        result = super().finish(stopped_by, wall_seconds)
-        return replace(result, summary=result.summary | {"step_seconds": self._speeds.step_seconds()})
+    def summary(self, stopped_by: str, wall_seconds: float, last: Row) -> dict[str, Any]:
+        return super().summary(stopped_by, wall_seconds, last) | {"step_seconds": self._speeds.step_seconds()}
 
     def more_files(self) -> dict[str, str]:
         sent = self.ledger.message_bytes
-        table = self._speeds.table(self.experiment.federation.names, (sent.difference or sent.download, sent.upload))
+        names, sizes = list(map(str, self.experiment.federation.names)), self.experiment.workload.sizes
+        table = self._speeds.table(
+            {at: name for at, name in enumerate(names) if sizes[at]}, (sent.difference or sent.download, sent.upload)
+        )
         return super().more_files() | {"measured_fleet.csv": table}

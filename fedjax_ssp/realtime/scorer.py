@@ -1,6 +1,6 @@
 """Evaluation by the devices, each on its own held-out examples, while the training goes on."""
 
-from collections import deque
+from collections import Counter, deque
 from typing import Any
 
 from fedjax_ssp.executors.task import Task
@@ -8,8 +8,11 @@ from fedjax_ssp.realtime.calls import Call
 from fedjax_ssp.realtime.dispatcher import Dispatcher
 from fedjax_ssp.realtime.pool import WorkerPool
 from fedjax_ssp.scoring.scorer import OWN_ROWS, slowest_quarter_of
-from fedjax_ssp.scoring.tally import Row, Tally, figures, merged
+from fedjax_ssp.scoring.tally import Row, Tally, checked_tally, figures, merged
 from fedjax_ssp.transports import wire
+
+# Models must not pile up for a device that is cut off, or slow to evaluate.
+_MAX_OPEN = 2
 
 
 class DeviceScorer:
@@ -19,37 +22,35 @@ class DeviceScorer:
         self._pool, self._dispatcher = pool, dispatcher
         self._objective, self._seconds = task.objective, task.config.runtime.timeout
         self._open: deque[tuple[Row, list[Call]]] = deque()
-        self._last: list[Call] = []
+        self._last: dict[int, Tally] = {}
 
     def start(self, row: Row, version: Any) -> None:
         model, ask = wire.arrays(self._dispatcher.executor.model()._replace(frozen={})), self._pool.calls.ask
-        self._open.append(
-            (row, [ask(device, "evaluate", self._seconds, model=model) for device in self._pool.present()])
-        )
+        busy = Counter(call.device for _, calls in self._open for call in calls if not call.is_over)
+        devices = [device for device in self._pool.present() if busy[device] < _MAX_OPEN]
+        self._open.append((row, [ask(device, "evaluate", self._seconds, model=model) for device in devices]))
 
     def finished(self, wait: bool) -> list[Row]:
         rows = []
         while self._open and (wait or all(call.is_over for call in self._open[0][1])):
-            row, self._last = self._open.popleft()
-            self._pool.calls.wait_for(self._last)
-            rows.append(row | self._figures(self._last))
+            row, calls = self._open.popleft()
+            self._pool.calls.wait_for(calls)
+            tallies = {
+                call.device: checked_tally(self._objective, call.answer["tally"]) for call in calls if call.answer
+            }
+            self._last = {device: tally for device, tally in tallies.items() if tally}
+            rows.append(row | self._figures(list(self._last.values())))
         return rows
 
     def slowest_quarter(self) -> tuple[float | None, str]:
         slowest = slowest_quarter_of(self._dispatcher.speeds.step_seconds())
-        return self._figures([call for call in self._last if call.device in slowest]).get("accuracy"), OWN_ROWS
+        return self._figures([self._last[at] for at in slowest if at in self._last]).get("accuracy"), OWN_ROWS
 
     def tally(self) -> Tally | None:
-        return _tally(self._last)
+        return merged(list(self._last.values())) if self._last else None
 
     def by_device(self) -> dict[int, Row]:
-        return {call.device: self._figures([call]) for call in self._last if call.answer}
+        return {device: self._figures([tally]) for device, tally in self._last.items()}
 
-    def _figures(self, calls: list[Call]) -> Row:
-        tally = _tally(calls)
-        return dict.fromkeys(self._objective.columns) if tally is None else figures(self._objective, tally)
-
-
-def _tally(calls: list[Call]) -> Tally | None:
-    tallies = [Tally(**call.answer) for call in calls if call.answer]
-    return merged(tallies) if tallies else None
+    def _figures(self, tallies: list[Tally]) -> Row:
+        return figures(self._objective, merged(tallies)) if tallies else dict.fromkeys(self._objective.columns)

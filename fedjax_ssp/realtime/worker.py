@@ -5,17 +5,17 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import numpy as np
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter, validate_call
 
 from fedjax_ssp import plugins
 from fedjax_ssp.config import Config, with_keys
 from fedjax_ssp.data.dataset import Examples
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.data.summaries import OwnFile
+from fedjax_ssp.data.own_file import OwnFile
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.executors.device import Device, Job, Shard, TrainState
 from fedjax_ssp.executors.messages import Snapshot, Upload
@@ -23,15 +23,18 @@ from fedjax_ssp.executors.server import Server
 from fedjax_ssp.executors.shapes import find_shapes
 from fedjax_ssp.executors.task import Task
 from fedjax_ssp.methods.method import Receipt
+from fedjax_ssp.models.network import Variables
 from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.scoring.evaluator import Evaluator
-from fedjax_ssp.scoring.tally import tally_of
+from fedjax_ssp.scoring.tally import Tally, tally_of
 from fedjax_ssp.setup.experiment import make_task
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.transports import wire
 
 Answer = dict[str, Any]
-_KINDS = ("open", "prepare", "evaluate", "interrupt", "work", "offer", "hold")
+Whole = Annotated[int, Field(ge=0, lt=2**31)]
+JobOrder = tuple[Whole, Whole, Whole, Whole, Whole, Annotated[float, Field(ge=0, le=1)], Whole, Whole]
+Pacing = tuple[int, int, int]
 # A held device looks up from its work this often.
 _CHUNK_SECONDS = 0.02
 _TIMED_STEPS = 3
@@ -43,6 +46,8 @@ class Worker:
     `pacing` is the least time, in nanoseconds, of an imitated device's download, step and upload.
     """
 
+    kinds: tuple[str, ...] = ("open", "prepare", "evaluate", "interrupt", "work", "offer", "hold")
+
     def __init__(self, config: Config, own: UserCode, device: int) -> None:
         self._config, self._own, self._device = config, own, device
         self._file: OwnFile | None = None
@@ -53,8 +58,10 @@ class Worker:
         self._copies: dict[int, Any] = {}  # of the model, by the ticket of the job that decoded it
 
     def handle(self, message: bytes) -> bytes:
-        order = wire.decode(message)
-        if order["kind"] not in _KINDS:
+        return self.follow(wire.decode(message))
+
+    def follow(self, order: dict[str, Any]) -> bytes:
+        if order["kind"] not in self.kinds:
             raise ValueError(f"no such message: {order['kind']!r}")
         return wire.encode({"call": order["call"], "answer": getattr(self, order["kind"])(**order["arguments"])})
 
@@ -65,29 +72,32 @@ class Worker:
             return {"error": str(error)}
         return {"summary": json.dumps(self._file.summary())}
 
+    @validate_call
     def prepare(
         self, config: str, encoding: str, format_1: bool, faulty: bool, start: Any, base: str | None, examples: Any
     ) -> Answer:
         """Build and compile everything, and time a step. An imitated device is sent its examples."""
-        resolved, agreed = Config(**json.loads(config)), TypeAdapter(Encoding).validate_json(encoding)
-        plugins.search_folder(resolved.runtime.module_folder)
-        resolved = with_keys(resolved, {"model.start_from": None})
-        network, task = make_task(resolved, agreed, self._own, format_1, (self._device,) * faulty, Reuse())
-        if base != (network.pretrained and network.pretrained.digest):
+        resolved, agreed = self._accept(config), TypeAdapter(Encoding).validate_json(encoding)
+        training, evaluated = self._file.encoded(agreed) if self._file else (Examples(*examples.values()), None)
+        self._network, task = make_task(resolved, agreed, self._own, format_1, (self._device,) * faulty, Reuse())
+        if base != (self._network.pretrained and self._network.pretrained.digest):
             raise InputError(f"model.pretrained: its copy of {resolved.model.pretrained} is not the coordinator's")
         sent = wire.tree_like(task.start.without_base(), start)
         task = replace(task, start=sent._replace(frozen=task.start.frozen | sent.frozen))
-        if self._file:
-            training, evaluated = self._file.encoded(agreed)
+        if evaluated:
             self._evaluate, self._labels = Evaluator(task, evaluated, jax.local_devices()[:1]), evaluated.y
             self._evaluate(task.start)
-        else:
-            training = Examples(*examples.values())
+
         self._task = task.tuned_for(jax.default_backend())
         self._shapes = find_shapes(self._task, training.x, training.y)
         self._comparison_steps = task.hold_timing().comparison_steps
         self._compile(self._task, training)
         return {"step_time": self._rehearse()}
+
+    def _accept(self, config: str) -> Config:
+        resolved = Config(**json.loads(config))
+        plugins.search_folder(resolved.runtime.module_folder)
+        return with_keys(resolved, {"model.start_from": None})
 
     def _compile(self, task: Task, examples: Examples) -> None:
         inputs = jax.device_put((task.constants(), Shard(examples.x, examples.y, 0, len(examples.y))))
@@ -132,26 +142,33 @@ class Worker:
         return self._step_time
 
     def evaluate(self, model: Any) -> Answer:
-        """The tally of this device's held-out examples."""
-        start = self._task.start
-        measured = self._evaluate(wire.tree_like(start._replace(frozen={}), model)._replace(frozen=start.frozen))
-        return tally_of(self._task.objective, measured, self._labels)._asdict()
+        return {"tally": self._tally(self._variables(model))._asdict()}
 
+    def _variables(self, model: Any) -> Variables:
+        start = self._task.start
+        return wire.tree_like(start._replace(frozen={}), model)._replace(frozen=start.frozen)
+
+    def _tally(self, variables: Variables) -> Tally:
+        """Of this device's held-out examples."""
+        return tally_of(self._task.objective, self._evaluate(variables), self._labels)
+
+    @validate_call
     def interrupt(self, ticket: int) -> Answer:
         with self._changed:
             self._ticket = max(self._ticket, ticket)
             self._changed.notify_all()
         return {}
 
+    @validate_call
     def work(
         self,
         ticket: int,
-        job: list,
+        job: JobOrder,
         download: Any,
         builds_on: int | None,
         accepted: Any,
         memory: Any,
-        pacing: list[int],
+        pacing: Pacing,
     ) -> Answer:
         """Compare and train. `accepted` is the ticket, clipping factor and receipt of the last update taken."""
 
@@ -186,14 +203,16 @@ class Worker:
         self._copies = {builds_on: copy, ticket: jax.device_get(self._add_difference(latest.params, copy))}
         return latest._replace(params=self._copies[ticket])
 
-    def offer(self, ticket: int, job: list, pacing: list[int]) -> Answer:
+    @validate_call
+    def offer(self, ticket: int, job: JobOrder, pacing: Pacing) -> Answer:
         def compute() -> Answer:
             self._pause(ticket, time.monotonic_ns() + pacing[2])
             return {"offer": wire.arrays(self._offer(Job(*job), self._kept, self._after))}
 
         return self._once(ticket, compute)
 
-    def hold(self, ticket: int, job: list, pacing: list[int], end: bool = False) -> Answer:
+    @validate_call
+    def hold(self, ticket: int, job: JobOrder, pacing: Pacing, end: bool = False) -> Answer:
         """Train until the next ticket, or for the job's `extra_steps`. The same order with `end` asks for the count."""
 
         def compute() -> Answer:

@@ -1,5 +1,6 @@
 """What each device did and when, from `events.jsonl`."""
 
+import itertools
 import json
 from array import array
 from collections import Counter, defaultdict
@@ -115,8 +116,11 @@ def read_activity(events: Path, manifest: Mapping[str, Any], summary: Mapping[st
     activity = Activity(end or 1.0, by_speed, {names[at]: Lane() for at in shown}, np.full(_LEAD_BINS, np.nan))
     activity.faulty = frozenset(summary.get("faulty_devices", ()))
     with events.open(encoding="utf-8", newline="\n") as lines:
-        for line in lines:
-            activity.record(json.loads(line))
+        # A run that goes on may be in the middle of a line.
+        for event in map(json.loads, itertools.takewhile(lambda line: line.endswith("\n"), lines)):
+            if event["time"] > end:
+                break
+            activity.record(event)
     if activity.updates.total() < summary.get("updates", 0):
         raise ValueError("it is cut short")
     for lane in activity.lanes.values():

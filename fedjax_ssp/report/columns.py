@@ -34,7 +34,7 @@ def log_columns(encoding: Encoding) -> None:
     if rows := column_rows(encoding):
         _log.info("How the columns were read:\n%s", "\n".join(f"  {names}: {how}" for names, how in rows))
     for name, reason in encoding.left_out.items():
-        advice = "data.ignore_columns settles it" + ", and data.categories keeps it" * ("empty" not in reason)
+        advice = "data.ignore_columns settles it" + ", and data.categories keeps it" * ("looks like" in reason)
         _log.warning("The column %s is left out: %s. %s.", name, reason, advice)
 
 

@@ -35,7 +35,8 @@ def size(count: float) -> str:
 
 
 def stop_reason(stopped_by: str) -> str:
-    return "the callback" if stopped_by == "callback" else FAILURES.get(stopped_by, f"stop.{stopped_by}")
+    others = {"callback": "the callback", "running": "nothing yet: it is running"}
+    return (others | FAILURES).get(stopped_by, f"stop.{stopped_by}")
 
 
 def summary_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:

@@ -33,6 +33,7 @@ class Section(NamedTuple):
 class Page(NamedTuple):
     title: str
     sections: Sequence[Section]
+    reloads: bool = False
 
     @property
     def figures(self) -> dict[str, Figure]:
@@ -90,6 +91,13 @@ def run_page(name: str, logs: RunLogs, encoding: Encoding, config: str) -> Page:
         sections.append(Section("How the columns were read", text="\n".join(map(": ".join, columns))))
     sections += [_devices("Each device", activity), Section("Configuration", text=config, folded=True)]
     return Page(f"Run {name}", sections)
+
+
+def live_page(page: Page, sites: Mapping[str, str]) -> Page:
+    first, *rest = page.sections
+    return Page(
+        page.title, [first, Section("Sites", table=(["Site", "State"], list(sites.items()))), *rest], reloads=True
+    )
 
 
 def _sites(by_device: figures.Rows) -> list[Section]:

@@ -39,6 +39,18 @@ def read_finished_metrics(folder: RunFolder, summary: dict[str, Any]) -> list[di
     return rows
 
 
+def write_live_report(folder: RunFolder, logs: dict[str, Any], sites: dict[str, str]) -> None:
+    """Of a run that goes on. `logs` are the `RunLogs` that are not yet in its folder."""
+    from fedjax_ssp.report.pages import RunLogs, live_page, run_page
+
+    manifest = folder.read_manifest()
+    whole = RunLogs(**logs, activity=read_activity(folder.events, manifest, logs["summary"]))
+    write_page(
+        folder.path,
+        live_page(run_page(folder.path.name, whole, manifest["encoding"], folder.config.read_text("utf-8")), sites),
+    )
+
+
 def write_page(folder: Path, page: "Page") -> None:
     refuse_links([folder / "figures"])
     with writing(folder):

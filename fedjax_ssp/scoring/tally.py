@@ -13,6 +13,8 @@ Row = dict[str, Any]
 FROM_CONFUSION = ("f1", "precision", "recall", "balanced_accuracy")
 _CURVE_POINTS = 200
 _MAX_DRAWN_CLASSES = 100
+# The edges of a histogram's bins, as probabilities. They are closest at one half, where a young model's all lie.
+_EDGES = 1 / (1 + np.exp(-np.sinh(np.linspace(-4, 4, 198)) / 2))
 
 
 class Tally(NamedTuple):
@@ -22,6 +24,8 @@ class Tally(NamedTuple):
     confusion: np.ndarray  # a class, a guess, and how often they met
     ranked: np.ndarray  # a class, then a probability for each class; each column is sorted within a class
     moments: np.ndarray  # for each target: the examples, their mean and variance, and the mean squared error
+    # In place of `ranked`: for each ranked class, the examples of the others and its own in each bin of its probability
+    histograms: np.ndarray = np.zeros((0, 0, 2, 0), int)
 
 
 def tally_of(objective: Objective, measured: Measured, y: np.ndarray, curves: bool = False) -> Tally:
@@ -50,8 +54,48 @@ def tally_of(objective: Objective, measured: Measured, y: np.ndarray, curves: bo
     return tally
 
 
+def binned(tally: Tally) -> Tally:
+    """With counts in place of any example's probability."""
+    if not len(ranked := tally.ranked):
+        return tally
+
+    def histogram(label: int) -> list[np.ndarray]:
+        bins, is_it = np.searchsorted(_EDGES, ranked[:, 1 + label]), ranked[:, 0] == label
+        return [np.bincount(bins[side], minlength=len(_EDGES) + 1) for side in (~is_it, is_it)]
+
+    histograms = np.array([[histogram(label) for label in _ranked_classes(ranked.shape[1] - 1)]], np.int32)
+    return tally._replace(ranked=np.zeros((0, 0)), histograms=histograms[: int(not np.isnan(ranked).any())])
+
+
+def checked_tally(objective: Objective, sent: Any) -> Tally | None:
+    """From a device's answer, or None if that is no tally for this objective."""
+    classes = objective.encoding.outputs
+    histograms = len(_ranked_classes(classes)), 2, len(_EDGES) + 1
+    rows = [(1 + len(_means(objective)),), (3,), (1 + classes,), (4, classes), histograms]
+    if not isinstance(sent, dict) or sent.keys() != set(Tally._fields):
+        return None
+    tally = Tally(**sent)
+    for array, row, kind in zip(tally, rows, "fiffi", strict=True):
+        if not isinstance(array, np.ndarray) or array.dtype.kind != kind or not array.ndim:
+            return None
+        if len(array) and array.shape[1:] != row:
+            return None
+    labels = [array[:, :columns] for array, columns in ((tally.confusion, 2), (tally.ranked, 1)) if len(array)]
+    is_sound = (
+        len(tally.sums) == 1
+        and 0 <= tally.sums[0, 0] < np.inf
+        and all(((array >= 0) & (array < classes)).all() for array in labels)
+        and (tally.confusion >= 0).all()
+        and (tally.histograms >= 0).all()
+        and (not len(tally.moments) or (tally.moments[:, 0] >= 1).all())
+    )
+    return tally if is_sound else None
+
+
 def merged(tallies: Sequence[Tally]) -> Tally:
-    return Tally(*(np.concatenate([one for one in parts if len(one)] or parts) for parts in zip(*tallies, strict=True)))
+    return Tally(
+        *(np.concatenate([one for one in parts if len(one)] or parts[:1]) for parts in zip(*tallies, strict=True))
+    )
 
 
 def figures(objective: Objective, tally: Tally) -> Row:
@@ -60,9 +104,9 @@ def figures(objective: Objective, tally: Tally) -> Row:
     if row["loss"] is None:
         return row | dict.fromkeys(objective.scores)
     scores = _from_confusion(tally.confusion, objective.encoding.outputs) if len(tally.confusion) else {}
-    scores |= {"auc": _auc(tally.ranked)} if "auc" in objective.scores else {}
-    scores |= {"r2": _r2(tally.moments)} if "r2" in objective.scores else {}
-    return row | {name: scores[name] for name in objective.scores}
+    scores |= {"auc": _auc(_by_probability(tally))} if "auc" in objective.scores else {}
+    scores |= {"r2": _r2(tally.moments)} if len(tally.moments) else {}
+    return row | {name: scores.get(name) for name in objective.scores}
 
 
 def figures_by_device(objective: Objective, measured: Measured, y: np.ndarray, owners: np.ndarray) -> dict[int, Row]:
@@ -88,11 +132,10 @@ def curves(tally: Tally, classes: list[Any] | None) -> dict[str, Any]:
         matrix = np.zeros((len(classes), len(classes)), int)
         np.add.at(matrix, tuple(tally.confusion[:, :2].T), tally.confusion[:, 2])
         found["confusion"] = {"classes": classes, "counts": matrix.tolist()}
-    if classes and len(classes) == 2 and len(tally.ranked) and (auc := _auc(tally.ranked)) is not None:
-        chances = np.unique(tally.ranked[:, 2])
-        cuts = [np.inf, *chances[np.unique(np.linspace(0, len(chances) - 1, _CURVE_POINTS).astype(int))][::-1]]
-        sides = (np.sort(tally.ranked[tally.ranked[:, 0] == label, 2]) for label in (0, 1))
-        false, true = ((1 - np.searchsorted(side, cuts) / len(side)).tolist() for side in sides)
+    if classes and len(classes) == 2 and (auc := _auc(counts := _by_probability(tally))) is not None:
+        above = np.cumsum(counts[0][:, counts[0].any(axis=0)][:, ::-1], axis=1)
+        points = np.unique(np.linspace(0, above.shape[1] - 1, _CURVE_POINTS).astype(int))
+        false, true = ([0.0, *(side[points] / side[-1]).tolist()] for side in above)
         found["roc"] = {"positive": classes[1], "auc": auc, "false_positive_rate": false, "true_positive_rate": true}
     return found
 
@@ -124,19 +167,32 @@ def _from_confusion(confusion: np.ndarray, classes: int) -> Row:
     }
 
 
-def _auc(ranked: np.ndarray) -> float | None:
-    """With more than two classes, the mean of each against the rest."""
-    present = np.unique(ranked[:, 0]).astype(int)
-    if len(present) < 2 or np.isnan(ranked).any():
-        return None
+def _ranked_classes(classes: int) -> list[int]:
+    return [1] if classes == 2 else list(range(classes))
 
-    def against_the_rest(label: int) -> float:
-        chances, is_it = ranked[:, 1 + label], ranked[:, 0] == label
-        rest = np.sort(chances[~is_it])
-        beaten = np.searchsorted(rest, chances[is_it], "left") + np.searchsorted(rest, chances[is_it], "right")
-        return beaten.mean() / 2 / len(rest)
 
-    return float(np.mean([against_the_rest(label) for label in ([1] if ranked.shape[1] == 3 else present)]))
+def _by_probability(tally: Tally) -> list[np.ndarray]:
+    """For each ranked class, the examples of the others and its own at each probability, the lowest first."""
+    if len(tally.histograms):
+        return list(tally.histograms.sum(axis=0, dtype=float))
+    if not len(ranked := tally.ranked) or np.isnan(ranked).any():
+        return []
+
+    def counts(label: int) -> np.ndarray:
+        chances, places = np.unique(ranked[:, 1 + label], return_inverse=True)
+        return np.array(
+            [np.bincount(places, side, len(chances)) for side in (ranked[:, 0] != label, ranked[:, 0] == label)]
+        )
+
+    return [counts(label) for label in _ranked_classes(ranked.shape[1] - 1) if label in ranked[:, 0]]
+
+
+def _auc(counts: list[np.ndarray]) -> float | None:
+    """With more than two classes, the mean of each against the rest. A tie counts half."""
+    areas = [
+        own @ (rest.cumsum() - rest / 2) / own.sum() / rest.sum() for rest, own in counts if own.any() and rest.any()
+    ]
+    return float(np.mean(areas)) if areas else None
 
 
 def _r2(moments: np.ndarray) -> float | None:

@@ -11,6 +11,7 @@ def refuse_conflicts(config: Config, method: Method, name: str) -> None:
     keys, pace, compression = config.method, method.pace, config.compression
     is_real, is_robust = config.runtime.engine != "simulator", keys.aggregator != "mean"
     works_when_held = pace.max_extra_steps and pace.threshold and not (pace.buffer or pace.rounds)
+    has_memory = method.has_memory
     conflicts = [
         (
             is_robust and not (pace.rounds or pace.buffer),
@@ -39,12 +40,16 @@ def refuse_conflicts(config: Config, method: Method, name: str) -> None:
             "runtime.engine = simulator and no fleet.server_mbps",
         ),
         (
-            keys.clip and is_real and method.sends == "model" and method.init_memory is not Method(pace).init_memory,
+            keys.clip and is_real and method.sends == "model" and has_memory,
             f"method.clip: {name} sends models and keeps a memory, which a real device could not follow once clipped",
         ),
         (
             config.fleet.server_mbps and is_real,
             "fleet.server_mbps: only the simulator imitates that link; leave it out",
+        ),
+        (
+            config.runtime.min_sites and config.is_served and has_memory,
+            f"runtime.min_sites: {name} weighs each site by its share of all examples here, so none can join late",
         ),
         (compression.upload != "none" and method.upload, f"compression.upload: {name} has a channel of its own"),
         (compression.download != "none" and method.download, f"compression.download: {name} has a channel of its own"),

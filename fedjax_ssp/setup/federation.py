@@ -100,6 +100,8 @@ def with_hours(fleet: Fleet, config: Config, names: Sequence[str | int]) -> Flee
 def find_sites(config: Config) -> "dict[str, Site] | None":
     """Where each device runs and keeps its file, if this is a real run of devices with files of their own."""
     runtime = config.runtime
+    if config.is_served:
+        raise InputError("runtime.engine: sites is for the serve command. To simulate, add --runtime.engine simulator.")
     if runtime.engine == "threads" and runtime.address:
         raise InputError("runtime.address: is for runtime.engine = ray")
     if runtime.engine == "simulator" or not (config.fleet.table or runtime.address):

@@ -26,6 +26,7 @@ _FREE = (
     "runtime.address",
     "runtime.module_folder",
     "runtime.timeout",
+    "runtime.min_sites",
 )
 
 
@@ -37,14 +38,19 @@ def describe(experiment: Experiment) -> dict[str, Any]:
         (jax.tree_util.keystr(path), leaf.shape, leaf.dtype.name) for path, leaf in jax.tree.leaves_with_path(start)
     ]
     given = own.params is not None or experiment.config.model.start_from
+    keys, is_served = flatten(experiment.config), experiment.config.is_served
+    if is_served:  # more sites may be invited
+        keys["fleet.concurrency"] = (
+            None if keys["fleet.concurrency"] == keys.pop("data.devices") else keys["fleet.concurrency"]
+        )
     return {
         # A new seed in a comparison of format 1 runs on the terms of the others.
         "format_version": 1 if experiment.task.format_1_messages else FORMAT_VERSION,
         "own_model": own.model is not None,
-        "keys": {key: value for key, value in flatten(experiment.config).items() if _is_fixed(key)},
+        "keys": {key: value for key, value in keys.items() if _is_fixed(key)},
         "contents": {
             "data.source": experiment.data_digest(),
-            "fleet.table": federation.fleet.speeds_digest(),
+            "fleet.table": None if is_served else federation.fleet.speeds_digest(),
             "fleet.availability": federation.fleet.hours_digest(),
             "model.pretrained": pretrained and pretrained.digest,
             "model": _digest(repr(shapes).encode()),

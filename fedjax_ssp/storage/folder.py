@@ -151,6 +151,12 @@ class RunFolder:
         self.metrics, self.events, self.report = path / "metrics.csv", path / "events.jsonl", path / "report.html"
         self.checkpoints, self.model = path / "checkpoints", path / "model"
         self.by_device, self.curves = path / "by_device.csv", path / "curves.json"
+        self.sites = path / "sites.json"
+
+    def or_model_inside(self) -> "RunFolder":
+        """A site's folder of keys holds its model as a run folder."""
+        inside = RunFolder(self.model)
+        return inside if inside.manifest.is_file() and not self.manifest.exists() else self
 
     def read_manifest(self) -> dict[str, Any]:
         if not self.manifest.is_file():
@@ -194,5 +200,5 @@ class RunFolder:
             raise InputError(f"{self.path}: holds {taken[0]} but is not a run folder; choose another --out")
 
     def _results(self) -> list[Path]:
-        logs = [self.summary, self.metrics, self.events, self.by_device, self.curves]
+        logs = [self.summary, self.metrics, self.events, self.by_device, self.curves, self.sites]
         return [self.config, *logs, self.report, self.checkpoints, self.model]

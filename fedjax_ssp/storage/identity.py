@@ -32,7 +32,7 @@ def refuse_differences(saved: dict[str, Any], manifest: dict[str, Any], path: Pa
     if not changes:
         changed = [key for key, was in contents.items() if manifest["contents"][key] != was]
         changed += [key for key, was in behaviour.items() if not _alike(was, manifest["behaviour"][key], key)]
-        if not changed and saved["devices"] != manifest["devices"]:
+        if not changed and saved["devices"] != manifest["devices"][: len(saved["devices"])]:
             changed = ["fleet.table"]
         changes = [f"{key} differs from the run's" for key in dict.fromkeys(changed)]
     if changes:

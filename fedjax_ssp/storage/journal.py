@@ -55,6 +55,10 @@ class Journal:
         for file in self._files.values():
             file.close()
 
+    def flush(self) -> None:
+        for file in self._files.values():
+            file.flush()
+
     def all_refused(self, devices: int) -> bool:
         """Whether so many of these devices have been refused since the last finite update that there is no hope."""
         return self._streak >= _HOPELESS_STREAK and len(self._refused) >= min(devices, _HOPELESS_DEVICES)

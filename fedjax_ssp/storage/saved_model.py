@@ -49,7 +49,7 @@ def try_saving(folder: RunFolder, variables: dict[str, Any], encoding: Encoding)
 
 
 def read_model(path: Path) -> dict[str, Any]:
-    folder = RunFolder(path)
+    folder = RunFolder(path).or_model_inside()
     folder.read_manifest()
     if not folder.model.is_dir():
         raise InputError(f"{folder.path}: the run has no model yet; run its train command again to finish it")
@@ -61,7 +61,7 @@ def load_model(path: str | Path, model: Any = None, *, trust_code: bool = False)
 
     The run may name a factory of your own, or of Flax. Any other code runs only with `trust_code`.
     """
-    folder = RunFolder(path)
+    folder = RunFolder(path).or_model_inside()
     manifest = folder.read_manifest()
     if manifest["own_model"] and model is None:
         raise InputError(f"{folder.path}: its module came from Python; use fedjax_ssp.load_model(folder, module)")

@@ -52,7 +52,7 @@ class RunWriter:
                 self._run.try_saving(folder)
             highest_of_all_hosts(0)  # every host has read the folder before the first one writes
             if is_first_host():
-                if not folder.manifest.exists():
+                if (folder.earlier_run() or {}).get("devices") != manifest["devices"]:
                     write_json(folder.manifest, manifest)
                 write_atomically(folder.config, config_text)
                 folder.summary.unlink(missing_ok=True)

@@ -1,13 +1,15 @@
 """Computes a run again from its event log."""
 
 import json
+from dataclasses import replace
 
 import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
 
 from fedjax_ssp.config import with_keys
-from fedjax_ssp.errors import InputError
+from fedjax_ssp.data.sources import load_data
+from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.executors.serial import SerialExecutor
 from fedjax_ssp.loop import play
 from fedjax_ssp.models.network import Variables
@@ -28,16 +30,22 @@ def largest_difference(folder: RunFolder, source: str | None, trust_code: bool =
         raise InputError(f"{folder.path}: its module came from Python, so the command cannot build it")
     keys = {"runtime.engine": "simulator", "fleet.table": None, "fleet.availability": None}
     config = folder.read_config(trust_code)
-    if find_sites(config) is None:
+    if not config.is_served and find_sites(config) is None:
         keys["fleet.table"] = config.fleet.table
     elif source is None:
         raise InputError("--data: the devices kept their own files; give one file with all their rows and device ids")
+    is_served, manifest = config.is_served, folder.read_manifest()
     config = with_keys(config, keys | {"data.source": source or config.data.source})
-    # Real devices keep back the mean of a column with very few numbers, so the scaling is taken as they agreed it.
-    encoding = (manifest := folder.read_manifest())["encoding"]
-    kept = {name: getattr(encoding, name) for name in ("table", "mean", "deviation")} if encoding.table else {}
-    kept |= {"input_shape": encoding.input_shape} if kept else {}
-    replayed = replay(prepare(config, None, UserCode(), earlier=manifest, kept=kept), folder).collections()
+    # Real devices keep back what is rare, and some come late, so the encoding is taken as they agreed it.
+    encoding, data = manifest["encoding"], load_data(config)
+    kept = vars(encoding) if encoding.table or is_served else {}
+    if is_served:
+        if strangers := set(data.device_names() or ["a table of all"]) - set(manifest["devices"]):
+            raise InputError(f"--data: needs a table for each site, named after it, but has {min(strangers)}")
+        data = replace(data, roster=manifest["devices"])
+    with blaming("--data: is not what the devices trained on"):
+        experiment = prepare(config, data, UserCode(), earlier=manifest, kept=kept)
+    replayed = replay(experiment, folder).collections()
     flat = flatten_dict(replayed)
     differences = [np.abs(flat[path].astype(float) - leaf).max() for path, leaf in flatten_dict(saved).items()]
     return float(np.max(jax.tree.leaves(differences)))

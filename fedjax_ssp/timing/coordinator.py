@@ -215,7 +215,7 @@ class Coordinator:
         self.gate.restore(state["gate"])
         self._waiting.restore(state["waiting"])
         self.updates, self.version, self._overdue = state["updates"], state["version"], state["overdue"]
-        self.unapplied, self._iterations = list(state["unapplied"]), list(state["iterations"])
+        self.unapplied, self._iterations[: len(state["iterations"])] = list(state["unapplied"]), state["iterations"]
         self._reported = set(self.unapplied if self.pace.rounds else ())
         self._turn_ends = dict(state["turn_ends"])
         self._jobs = {device: (share, version) for device, (share, version) in state["jobs"]}

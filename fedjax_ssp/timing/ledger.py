@@ -97,4 +97,8 @@ class Ledger:
         return {name: copy.copy(value) for name, value in vars(self).items() if name != "message_bytes"}
 
     def restore(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, message_bytes=self.message_bytes)
+        """Devices may have been added since."""
+        more = {
+            name: saved + getattr(self, name)[len(saved) :] for name, saved in state.items() if isinstance(saved, list)
+        }
+        vars(self).update(state | more, message_bytes=self.message_bytes)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from fedjax_ssp.config import Config
+from fedjax_ssp.config import Config, LocalConfig
 from fedjax_ssp.timing.fleet import Fleet
 from fedjax_ssp.timing.pace import HoldTiming, Pace
 
@@ -25,8 +25,8 @@ class Workload:
     hold: HoldTiming
     message_bytes: MessageBytes
     slots: int  # devices at work at once
-    sizes: Sequence[int]
-    steps: Sequence[int]
+    sizes: list[int]  # these two are filled in for a site that joins late
+    steps: list[int]
     step_time: Sequence[int]
     download_time: Sequence[int]
     upload_time: Sequence[int]
@@ -66,11 +66,14 @@ def slots_of(config: Config, pace: Pace, devices: int) -> int:
     return min(devices, math.ceil((config.fleet.concurrency or devices) * (1 + pace.over_selection) - 1e-9))
 
 
+def job_steps(local: LocalConfig, examples: int) -> int:
+    return local.steps or (local.epochs or 1) * math.ceil(examples / local.batch_size)
+
+
 def make_workload(
-    config: Config, pace: Pace, hold: HoldTiming, fleet: Fleet, sizes: Sequence[int], sent: MessageBytes
+    config: Config, pace: Pace, hold: HoldTiming, fleet: Fleet, sizes: list[int], sent: MessageBytes
 ) -> Workload:
-    local, slots = config.local, slots_of(config, pace, len(sizes))
-    steps = [local.steps or (local.epochs or 1) * math.ceil(size / local.batch_size) for size in sizes]
+    slots, steps = slots_of(config, pace, len(sizes)), [job_steps(config.local, size) for size in sizes]
     links = zip(sent, (fleet.download_mbps, fleet.upload_mbps, fleet.upload_mbps, fleet.download_mbps), strict=True)
     down, up, offer, difference = (fleet.transfer_times(size, mbps) for size, mbps in links)
     mbps = config.fleet.server_mbps

@@ -1,10 +1,9 @@
 """The in-memory transport: each device is a few threads of this process."""
 
-import contextlib
 import queue
 from concurrent.futures import ThreadPoolExecutor
 
-from fedjax_ssp.transports.transport import THREADS_A_DEVICE, Endpoint, EndpointFactory, Failure
+from fedjax_ssp.transports.transport import THREADS_A_DEVICE, Endpoint, EndpointFactory, Failure, drain
 
 
 class ThreadTransport:
@@ -35,11 +34,7 @@ class ThreadTransport:
         threads.submit(answer)
 
     def poll(self, seconds: float) -> list[tuple[int, bytes | Failure]]:
-        answers = []
-        with contextlib.suppress(queue.Empty):
-            answers.append(self._answers.get(timeout=seconds))
-            while True:
-                answers.append(self._answers.get_nowait())
+        answers = drain(self._answers, seconds)
         return [(device, answer) for device, endpoint, answer in answers if endpoint in self._devices.get(device, ())]
 
     def close(self) -> None:

@@ -1,7 +1,9 @@
 """What the real clock asks of a transport."""
 
+import contextlib
+import queue
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 
 class Endpoint(Protocol):
@@ -36,3 +38,13 @@ class Transport(Protocol):
         """The answers so far, by device. Wait this long for the first."""
 
     def close(self) -> None: ...
+
+
+def drain(waiting: "queue.SimpleQueue[Any]", seconds: float) -> list[Any]:
+    """All that is in the queue. Wait this long for the first."""
+    found = []
+    with contextlib.suppress(queue.Empty):
+        found.append(waiting.get(timeout=seconds))
+        while True:
+            found.append(waiting.get_nowait())
+    return found

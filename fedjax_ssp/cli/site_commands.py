@@ -1,0 +1,65 @@
+"""The commands for parties that do not trust each other. The docstrings are their help."""
+
+import shlex
+from argparse import Namespace
+
+from fedjax_ssp import plugins
+from fedjax_ssp.cli import display
+from fedjax_ssp.cli.accelerators import set_up_jax
+from fedjax_ssp.cli.commands import new_folder
+from fedjax_ssp.config import load_config
+from fedjax_ssp.report.disclosure import disclosure
+from fedjax_ssp.report.formatting import score_title, shown, summary_rows
+from fedjax_ssp.text import for_terminal
+
+
+def invite(options: Namespace) -> None:
+    """Write a single-use invitation for a site. The first call makes the authority in --keys."""
+    from fedjax_ssp.trust.authority import Authority
+
+    invitation = Authority(options.keys).invite(options.name, options.url, 86400 * options.days, options.out)
+    print(
+        for_terminal(
+            f"Wrote {options.out}. Hand it to {invitation.name} privately; it works once, for {options.days:g} days."
+        )
+    )
+    print(f"The authority's fingerprint is {invitation.fingerprint}")
+
+
+def revoke(options: Namespace) -> None:
+    """Shut a site out, also of a run that is going on."""
+    from fedjax_ssp.trust.authority import Authority
+
+    Authority(options.keys).revoke(options.name)
+    print(for_terminal(f"Revoked {options.name}."))
+
+
+def serve(options: Namespace) -> None:
+    """Coordinate the invited sites, or continue the run in --out. It needs no data."""
+    from fedjax_ssp.sites.serve import serve
+
+    set_up_jax(cpu_devices=1)
+    out = options.out or new_folder()
+    with display.progress_bar(options.config.method.name) as progress:
+        result = serve(options.config, options.keys, options.listen, out, progress)
+    display.print_table(None, summary_rows(result.summary))
+    print(f"Saved in {out}")
+
+
+def join(options: Namespace) -> None:
+    """Take part in a served run with this site's own data, and keep the final model."""
+    from fedjax_ssp.sites import join as site
+    from fedjax_ssp.sites.terms import Terms
+
+    set_up_jax(cpu_devices=1)
+    own = load_config(options.own_config) if options.own_config else None
+    plugins.search_folder(options.own_config and options.own_config.parent)
+    terms = Terms(tuple(options.allow), own.data if own else None)
+    joining = site.Joining(options.invitation, options.keys, options.data.resolve(), terms, options.url)
+    if options.dry_run:
+        print(for_terminal(disclosure(*site.dry_run(joining, own))))
+        return
+    scores, model = site.join(joining), shlex.quote(str(options.keys / "model"))
+    print("The final model, on this site's own held-out rows:")
+    display.print_table(None, [(score_title(name), shown(name)(value)) for name, value in scores.items()])
+    print(f"Saved in {model}. To use it: fedjax-ssp predict {model} FILE")

@@ -1,0 +1,124 @@
+"""A device's own file: what it tells of it, and its examples in the encoding that all have agreed."""
+
+import hmac
+import logging
+from typing import Any
+
+import numpy as np
+
+from fedjax_ssp.config import Config
+from fedjax_ssp.data.columns import summarise
+from fedjax_ssp.data.dataset import Examples
+from fedjax_ssp.data.encoding import Encoding, mean_and_variance, target_mean_and_variance
+from fedjax_ssp.data.federated import find_encoding, split_rows, stored
+from fedjax_ssp.data.labels import IGNORED
+from fedjax_ssp.data.sources import load_data
+from fedjax_ssp.data.summaries import Summary, misfit_with
+from fedjax_ssp.errors import Declined, InputError
+
+# The mean and variance of fewer would come close to giving them away.
+_FEWEST_TO_SUMMARISE = 4
+# A site tells no name, and no mean, that fewer of its rows have.
+FEWEST_AT_A_SITE = 5
+_log = logging.getLogger(__name__)
+
+
+class OwnFile:
+    """With a `secret`, it is a site's, which does not trust the coordinator."""
+
+    def __init__(self, config: Config, path: str, device: int, own_loss: bool, secret: bytes | None = None) -> None:
+        self._config = keys = config.data.model_copy(update={"source": path})
+        self._data = data = load_data(config.model_copy(update={"data": keys}))
+        self._secret, self._rarest = secret, FEWEST_AT_A_SITE if secret else 1
+        self._fewest = max(_FEWEST_TO_SUMMARISE, self._rarest)
+        # One device may lack a class, so those that the keys name are checked when all are known.
+        task = "classification" if keys.task == "auto" and (keys.positive or keys.class_weights) else keys.task
+        alone: dict[str, Any] = {"positive": [], "class_weights": None, "task": task}
+        self._encoding = find_encoding(data, keys.model_copy(update=alone), own_loss)
+        try:
+            self._rows, test, validation = split_rows(np.full(len(data.train.x), device), data, keys, config.seed)
+        except InputError as error:
+            raise InputError(f"{path}: too few examples to hold some out ({error})") from error
+        held = validation if config.eval.split == "validation" else test
+        evaluated = data.test if held is None else data.train.take(held)
+        assert evaluated is not None
+        self._evaluated = evaluated
+        self._standardise = data.is_table if keys.standardise is None else keys.standardise
+        if self._standardise and len(self._rows) < self._fewest:
+            raise InputError(f"{path}: under {self._fewest} training examples; their mean would reveal them")
+        self._targets: tuple[float, float] | None = None
+        if self._standardise:
+            y = self._encoding.encode_labels(data.train.y[self._rows], data.label_numbers)
+            self._targets = target_mean_and_variance(self._encoding, y, own_loss)
+
+    def summary(self) -> Summary:
+        data, encoding = self._data, self._encoding
+        x, y, _ = data.train.take(self._rows)
+        labels, fewest = self._labels(self._rarest), self._fewest if self._standardise else None
+        if labels == []:
+            raise Declined(
+                f"data.label_column: no label is in {self._rarest} rows, so none may be told. "
+                "If the labels are quantities, the coordinator must set data.task to regression."
+            )
+        is_balanced = self._config.class_weights == "balanced"
+        return Summary(
+            # A plain hash would let a guess at the table be checked.
+            digest=hmac.new(self._secret, data.digest().encode(), "sha256").hexdigest()
+            if self._secret
+            else data.digest(),
+            examples=sum(len(part.y) for part in (data.train, data.test) if part),
+            training_examples=len(self._rows),
+            evaluated_examples=len(self._evaluated.x),
+            test_is_held_out=data.test is None,
+            columns=data.columns,
+            alphabet=data.alphabet,
+            input_shape=encoding.input_shape,
+            label_shape=encoding.label_shape,
+            pixels=encoding.pixels,
+            tokens=encoding.tokens,
+            labels=labels,
+            label_numbers={label: data.label_numbers[label] for label in labels or () if data.label_numbers},
+            mean_and_variance=np.array(mean_and_variance(encoding, x)).tolist()
+            if self._standardise and not data.is_table
+            else None,
+            target_mean_and_variance=self._targets,
+            table=summarise(x, data.columns, data.categories, data.left_out, fewest, self._rarest)
+            if data.columns
+            else None,
+            label_counts=[int((y == label).sum()) for label in labels] if labels and is_balanced else None,
+            text_column=data.text_column,
+            vocabulary=data.vocabulary,
+        )
+
+    def _labels(self, rarest: int) -> list[Any] | None:
+        if self._config.task == "next_token":  # the tokens of a device's texts are no labels to tell
+            return [0, IGNORED]
+        if not self._encoding.classes:
+            return None
+        every = np.concatenate([part.y for part in (self._data.train, self._data.test) if part])
+        labels, rows = np.unique(every, return_counts=True)
+        return labels[rows >= rarest].tolist()
+
+    def encoded(self, agreed: Encoding) -> tuple[Examples, Examples]:
+        """The training examples, and those to evaluate on."""
+        data = self._data
+        if problem := misfit_with(agreed, self.summary()):
+            raise Declined(f"--data: does not fit the run: {problem}")
+        unknown = [label for label in self._labels(1) or () if not agreed.knows(label)]
+
+        def encode(part: Examples, use: str) -> Examples:
+            if unknown and (is_left_out := np.isin(part.y, unknown).reshape(len(part.y), -1).any(axis=1)).any():
+                said = (
+                    "%d %s rows are left out: the run has no class %s, since it is too rare at every site to be told."
+                )
+                _log.warning(said, is_left_out.sum(), use, ", ".join(map(repr, unknown[:5])))
+
+                if is_left_out.all():
+                    raise InputError(f"{self._config.source}: no {use} row has a class of the run")
+                part = part.take(np.flatnonzero(~is_left_out))
+            x = part.x
+            if data.alphabet and agreed.alphabet:
+                x = np.array([0, *(agreed.alphabet.index(letter) + 1 for letter in data.alphabet)])[x]
+            return Examples(stored(data, x, agreed), agreed.encode_labels(part.y, data.label_numbers))
+
+        return encode(data.train.take(self._rows), "training"), encode(self._evaluated, "held-out")

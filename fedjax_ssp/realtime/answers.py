@@ -1,0 +1,54 @@
+"""All that a device's answer to each order may hold. The coordinator checks it before use."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Nanoseconds = Annotated[int, Field(ge=0, le=10**16)]
+
+
+class _Answer(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class _Opened(_Answer):
+    summary: str = ""  # a `Summary`
+    error: str = ""
+
+
+class _Prepared(_Answer):
+    step_time: Annotated[Nanoseconds, Field(ge=1)]
+
+
+class _Evaluated(_Answer):
+    tally: Any  # a `Tally`
+
+
+class _Timed(_Answer):
+    in_all: Nanoseconds
+
+
+class _Worked(_Timed):
+    upload: Any = None  # an `Upload`; one of the wrong shape is refused later, and its device named
+    computing: Nanoseconds
+
+
+class _Offered(_Timed):
+    offer: Any = None
+
+
+class _Held(_Timed):
+    steps: Annotated[int, Field(ge=0, le=2**31)]
+    computing: Nanoseconds
+
+
+ANSWERS: dict[str, type[BaseModel]] = {
+    "open": _Opened,
+    "prepare": _Prepared,
+    "evaluate": _Evaluated,
+    "interrupt": _Answer,
+    "work": _Worked,
+    "offer": _Offered,
+    "hold": _Held,
+    "finish": _Answer,
+}

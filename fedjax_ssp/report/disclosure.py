@@ -1,0 +1,52 @@
+"""Says in words what a site would tell about its table."""
+
+from fedjax_ssp.config import Config, code_references
+from fedjax_ssp.data.columns import TableSummary
+from fedjax_ssp.data.own_file import FEWEST_AT_A_SITE
+from fedjax_ssp.data.summaries import Summary
+
+
+def disclosure(config: Config, summary: Summary) -> str:
+    lines = [
+        "This site would tell the coordinator, once:",
+        f"  examples: {summary.examples:,}, of which {summary.training_examples:,} for training",
+        "  a keyed hash of the table, by which a later start shows that it is the same",
+        *(_columns(summary.table) if summary.table else [f"  the shape of an example: {summary.input_shape}"]),
+    ]
+    facts = {
+        f"the labels in {config.data.label_column}": summary.labels and ", ".join(map(str, summary.labels)),
+        "the examples of each": summary.label_counts,
+        "the target's mean and variance": summary.target_mean_and_variance,
+        "each feature's mean, and its variance": summary.mean_and_variance,
+        "the characters": summary.alphabet and repr(summary.alphabet),
+        "the number of codes": summary.tokens,
+        "the name of the text's column": summary.text_column,
+    }
+    lines += [f"  {name}: {value}" for name, value in facts.items() if value]
+    lines += [
+        f"A label or a category in fewer than {FEWEST_AT_A_SITE} rows is not told.",
+        "Which rows are held out depends on the site's place in the run, so these figures may differ a little.",
+        *_while_training(config),
+        *(f"It would run {name}, for {key}." for key, name in code_references(config)),
+        "Nothing about the table has been sent.",
+    ]
+    return "\n".join(lines)
+
+
+def _columns(table: TableSummary) -> list[str]:
+    def told(at: int, name: str) -> str:
+        count, mean, variance = table.moments[at] if table.moments else (0, 0, 0)
+        gaps = f"; {table.rows - table.given[at]:,} gaps" * (table.given[at] < table.rows)
+        if name in table.categories:
+            return f"the categories {', '.join(table.categories[name]) or '(none)'}{gaps}"
+        return (f"mean {mean:.4g}, variance {variance:.4g}" if count else "its name") + gaps
+
+    lines = [f"  column {name}: {told(at, name)}" for at, name in enumerate(table.columns)]
+    return lines + [f"  column {name}: that it is left out, since {reason}" for name, reason in table.left_out.items()]
+
+
+def _while_training(config: Config) -> list[str]:
+    return [
+        "With each job it would send its update of the model, the losses that it compared, and its timings.",
+        "With each evaluation it would send sums, counts and histograms over its held-out rows.",
+    ]

@@ -1,0 +1,128 @@
+"""`serve`: coordinates the invited sites, and holds no data."""
+
+import contextlib
+import logging
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from aiohttp import web
+
+from fedjax_ssp import api, plugins
+from fedjax_ssp.config import Config, code_references, flatten, given_keys, load_config
+from fedjax_ssp.data.dataset import natural_order
+from fedjax_ssp.data.summaries import agree
+from fedjax_ssp.errors import InputError, RunError
+from fedjax_ssp.kernels.trees import nbytes
+from fedjax_ssp.models.factory import require_known_model
+from fedjax_ssp.realtime.run import for_own_files, unmeasured_fleet, without_examples
+from fedjax_ssp.run import Result
+from fedjax_ssp.setup.federation import Federation
+from fedjax_ssp.setup.manifest import describe
+from fedjax_ssp.setup.user_code import UserCode
+from fedjax_ssp.sites.pool import RosterChanged, SitePool
+from fedjax_ssp.sites.roster import Roster
+from fedjax_ssp.sites.run import ServedRun
+from fedjax_ssp.sites.terms import for_sites
+from fedjax_ssp.storage import identity
+from fedjax_ssp.storage.folder import RunFolder, locked
+from fedjax_ssp.transports import wire
+from fedjax_ssp.transports.https_server import HttpsTransport
+from fedjax_ssp.trust.authority import Authority
+from fedjax_ssp.trust.listener import Listener, read_applicant
+
+# So that a config from `compare` can be served as it is.
+_SIMULATED = ("data.source", "data.test", "data.devices", "data.partition", "data.alpha", "fleet.", "runtime.address")
+_REAL = ("fleet.concurrency", "fleet.turn")
+_SECONDS_TO_HEAR = 0.5
+_log = logging.getLogger(__name__)
+
+
+def serve(config: Config, keys: Path, address: str, out: Path, progress: api.Progress | None = None) -> Result:
+    config, authority, folder = _for_real_sites(config), Authority(keys), RunFolder(out)
+    listener, roster = Listener(authority, address), _roster(config, folder)
+    transport = HttpsTransport(listener, config.runtime.timeout)
+    _offer_config(listener, config)
+    _resolved(config, roster, authority, folder)  # refuses what it can before any site waits
+    with listener.running():
+        while True:
+            with contextlib.suppress(RosterChanged):
+                resolved = _resolved(config, roster, authority, folder)
+                pool = SitePool(transport, authority, roster, resolved)
+                run = _set_up(resolved, pool, roster, transport, folder)
+                return _train(run, pool, out, progress)
+
+
+def _for_real_sites(config: Config) -> Config:
+    given, defaults = given_keys(config), flatten(Config())
+    unused = [key for key in given if key.startswith(_SIMULATED) and key not in _REAL]
+    if shown := [key for key in unused if given[key] != defaults[key] and key != "data.devices"]:
+        _log.info("The sites bring their own data and speeds, so these keys are not used: %s.", ", ".join(shown))
+    require_known_model(config.model)
+    for key, reference in code_references(config):
+        plugins.load(reference, key)
+    return load_config(
+        None, {key: value for key, value in given.items() if key not in unused} | {"runtime.engine": "sites"}
+    )
+
+
+def _roster(config: Config, folder: RunFolder) -> Roster:
+    folder.refuse_links()
+    if (earlier := folder.earlier_run()) is None:
+        folder.refuse_strangers()
+    elif earlier["keys"].get("runtime.engine") != "sites":
+        raise InputError(f"{folder.path} holds a run that was not served. Choose another --out.")
+    with locked(folder.path):
+        return Roster.read(folder)
+
+
+def _resolved(config: Config, roster: Roster, authority: Authority, folder: RunFolder) -> Config:
+    if not roster.founders:
+        roster.names = natural_order(authority.expected())
+        if len(roster.names) < (config.runtime.min_sites or 1):
+            wanted = f"runtime.min_sites: is {config.runtime.min_sites}, but" if config.runtime.min_sites else "--keys:"
+            raise InputError(f"{wanted} {len(roster.names)} sites are invited and neither revoked nor expired")
+    return for_own_files(config, len(roster.names), UserCode(), folder.earlier_run())
+
+
+def _offer_config(listener: Listener, config: Config) -> None:
+    """For `join --dry-run`."""
+    text = for_sites(config).model_dump_json()
+
+    async def give(request: web.BaseRequest, name: str) -> web.Response:
+        if not name:
+            applicant = await read_applicant(request)
+            listener.authority.check_invitation(applicant.name, applicant.secret)
+        return web.Response(status=203, text=text)
+
+    listener.route("GET /config", give)
+    listener.route("POST /config", give, for_strangers=True)
+
+
+def _set_up(config: Config, pool: SitePool, roster: Roster, transport: HttpsTransport, folder: RunFolder) -> ServedRun:
+    if not roster.founders:
+        pool.found()
+    stand_in, data = agree({f"Site {name!r}": roster.summaries[name] for name in roster.founders}, config.data)
+    names, data = list(roster.names), replace(data, sizes=np.array(roster.sizes()))
+    federation = Federation(config, names, unmeasured_fleet(len(names)), data)
+    experiment = without_examples(federation, stand_in, UserCode(), folder.earlier_run())
+    identity.refuse_changes(folder, describe(experiment))
+    stores = experiment.shapes.stores
+    transport.longest_answer = wire.MAX_JSON_BYTES + nbytes((stores.upload._replace(channels=None), stores.offer))
+    return ServedRun(experiment, pool, config, roster)
+
+
+def _train(run: ServedRun, pool: SitePool, out: Path, progress: api.Progress | None) -> Result:
+    try:
+        result = api.drive(run, out, api.Watchers(progress))
+    except RunError as error:
+        if RunFolder(out).summary.exists():  # else the same command can go on, and the sites wait for that
+            pool.send_away(f"the run has failed. {error}")
+            time.sleep(_SECONDS_TO_HEAR)
+        raise
+    finally:
+        run.end_report()
+    if missing := pool.hand_out(wire.arrays(run.executor.model()._replace(frozen={}))):
+        _log.warning("These sites have not got the model: %s. The same command offers it again.", ", ".join(missing))
+    return result

@@ -1,0 +1,138 @@
+"""A site's worker: it takes nothing from the coordinator that its terms do not allow."""
+
+import dataclasses
+import json
+import logging
+import threading
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+from pydantic import validate_call
+
+from fedjax_ssp.config import Config, to_toml
+from fedjax_ssp.data.own_file import OwnFile
+from fedjax_ssp.errors import Declined, InputError, RunError
+from fedjax_ssp.kernels.trees import nbytes
+from fedjax_ssp.models.network import Variables
+from fedjax_ssp.realtime.pool import LAST_TICKET
+from fedjax_ssp.realtime.worker import Answer, Whole, Worker
+from fedjax_ssp.report.columns import log_columns
+from fedjax_ssp.report.formatting import score_name, shown
+from fedjax_ssp.scoring.tally import Row, binned, figures
+from fedjax_ssp.setup.user_code import UserCode
+from fedjax_ssp.sites.terms import Terms
+from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, write_atomically, write_json
+from fedjax_ssp.storage.saved_model import write_model
+from fedjax_ssp.transports import wire
+
+_PROGRESS_SECONDS = 10
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Home:
+    """What a site keeps from one session to the next."""
+
+    name: str
+    folder: Path
+    data: Path
+    terms: Terms
+    secret: bytes
+    jobs: int = 0
+    scores: Row = field(default_factory=dict)  # on its own held-out rows
+    shown_at: float = 0.0
+
+    def show_progress(self, doing: str) -> None:
+        if time.monotonic() - self.shown_at > _PROGRESS_SECONDS:
+            self.shown_at = time.monotonic()
+            scores = [f"{score_name(name)} {shown(name)(value)}" for name, value in self.scores.items()]
+            _log.info(
+                "%s. Jobs done: %d.%s", doing, self.jobs, f" On its held-out rows: {', '.join(scores)}." * bool(scores)
+            )
+
+
+class Site(Worker):
+    kinds = (*Worker.kinds, "finish")
+
+    def __init__(self, home: Home) -> None:
+        super().__init__(Config(), UserCode(), 0)
+        self._home, self._starting = home, threading.Lock()
+        self.longest_order, self.has_finished = wire.MAX_JSON_BYTES, False
+        self._next: tuple[str, ...] = ("open",)
+
+    def answer(self, message: bytes) -> tuple[str, bytes]:
+        try:
+            order = wire.decode(message)
+            with self._starting:
+                if (kind := order["kind"]) not in (*self._next, "interrupt"):
+                    raise ValueError("it comes out of turn")
+                self._next = () if kind in ("open", "prepare") else self._next
+            return kind, self.follow(order)
+        except InputError:
+            raise
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            detail = str(error).partition("\n")[0][:200]
+            raise RunError(f"An order of the coordinator cannot be followed: {detail}") from error
+
+    def close(self) -> None:
+        self.interrupt(LAST_TICKET)
+
+    @validate_call
+    def open(self, config: str, place: Whole) -> Answer:  # type: ignore[override]
+        home, self._device = self._home, place
+        self._config = home.terms.accept(config)
+        self._file = OwnFile(self._config, str(home.data), place, bool(self._config.model.loss), home.secret)
+        summary = json.dumps(self._file.summary())
+        _log.info("Read %s. Waiting for the run to start.", home.data)
+        self.longest_order, self._next = psutil.virtual_memory().total // 4, ("prepare",)
+        return {"summary": summary}
+
+    def _accept(self, config: str) -> Config:
+        resolved = self._home.terms.accept(config)
+        if (resolved.data, resolved.seed) != (self._config.data, self._config.seed):
+            raise Declined("the coordinator has changed its config since this site read its table")
+        return resolved
+
+    def prepare(self, **order: Any) -> Answer:  # type: ignore[override]
+        answer = super().prepare(**order)
+        log_columns(self._task.objective.encoding)
+        self.longest_order = wire.MAX_JSON_BYTES + nbytes((self._shapes.download, self._shapes.stores.memory))
+        self.longest_order += nbytes(self._task.start[:2])
+        self._next = tuple(kind for kind in self.kinds if kind not in ("open", "prepare"))
+        return answer
+
+    def work(self, **order: Any) -> Answer:  # type: ignore[override]
+        answer = super().work(**order)
+        self._home.jobs += 1
+        self._home.show_progress("Training")
+        return answer
+
+    def evaluate(self, model: Any) -> Answer:
+        tally = self._tally(self._variables(model))
+        self._home.scores = figures(self._task.objective, tally)
+        self._home.show_progress("Training" if self._home.jobs else "Started")
+        return {"tally": binned(tally)._asdict()}
+
+    def finish(self, model: Any) -> Answer:
+        self.close()
+        variables = self._variables(model)
+        self._home.scores = figures(self._task.objective, self._tally(variables))
+        self._save(variables, RunFolder(self._home.folder / "model"))
+        self.has_finished = True
+        return {}
+
+    def _save(self, variables: Variables, folder: RunFolder) -> None:
+        """As much of a run folder as `predict` and `load_model` need. That of an earlier run is moved aside."""
+        config, encoding, pretrained = self._task.config, self._task.objective.encoding, self._network.pretrained
+        if folder.path.exists():
+            folder.path.rename(folder.path.with_name(f"model-until-{time.strftime('%Y%m%d-%H%M%S')}"))
+        folder.path.mkdir()
+        write_model(folder.model, variables.collections(), encoding)
+        write_atomically(folder.config, to_toml(config))
+        write_json(folder.path / "scores.json", {"format_version": FORMAT_VERSION, **self._home.scores})
+        manifest = {"format_version": FORMAT_VERSION, "own_model": False, "encoding": dataclasses.asdict(encoding)}
+        manifest |= {"contents": {"model.pretrained": pretrained and pretrained.digest}, "keys": {}, "behaviour": {}}
+        write_json(folder.manifest, manifest | {"devices": [self._home.name], "step_seconds": []})

@@ -1,0 +1,89 @@
+"""What of a config goes to the sites, and what a site accepts of it."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fedjax_ssp.config import Config, DataConfig, code_references, flatten, with_keys
+from fedjax_ssp.errors import Declined, InputError
+
+# The keys that can hold a path or an address, or that concern the coordinator alone.
+_NOT_SENT = (
+    "data.source",
+    "data.test",
+    "fleet.table",
+    "fleet.availability",
+    "model.start_from",
+    "runtime.address",
+    "runtime.module_folder",
+    "compare.settings",
+    "compare.search",
+)
+_OPTIONS = ("model.options", "method.options")
+
+
+def for_sites(config: Config) -> Config:
+    """A folder with a pretrained model goes by its name."""
+    sections, defaults, pretrained = config.model_dump(), flatten(Config()), Path(config.model.pretrained or "")
+    for key in _NOT_SENT:
+        section, _, name = key.partition(".")
+        sections[section][name] = defaults[key]
+    if pretrained.is_absolute():
+        sections["model"]["pretrained"] = pretrained.name
+    return Config(**sections)
+
+
+class Terms(NamedTuple):
+    """From a site's own command line."""
+
+    allowed: tuple[str, ...] = ()
+    data: DataConfig | None = None  # how its table must be read
+
+    def accept(self, text: str) -> Config:
+        """Nothing that the config names is imported or opened here."""
+        try:
+            config = Config(**json.loads(text))
+        except InputError as error:
+            raise Declined(f"the coordinator's config cannot be read: {error}") from error
+        keys, defaults = flatten(config), flatten(Config())
+        for key in _NOT_SENT:
+            if keys[key] != defaults[key]:
+                raise Declined(f"{key}: the coordinator's config names a path or a source, which a site never takes")
+        if not config.is_served:
+            raise Declined("runtime.engine: the coordinator's config is not one for sites")
+        named = [
+            (key, word) for key in _OPTIONS for word in _words(keys[key]) if re.search(r"[/\\:~]|\w\.[a-zA-Z]", word)
+        ]
+        for key, name in [*code_references(config), *named]:
+            if name not in self.allowed:
+                raise Declined(f"{key}: the coordinator names {name[:200]!r}. If you trust that, add it with --allow.")
+        self._require_own_reading(config.data)
+        return self._with_own_pretrained(config)
+
+    def _with_own_pretrained(self, config: Config) -> Config:
+        if (name := config.model.pretrained) is None:
+            return config
+        own = [one for one in self.allowed if one == name or (Path(one).is_dir() and Path(one).resolve().name == name)]
+        if not own:
+            raise Declined(
+                f"model.pretrained: the coordinator names {name[:200]!r}. Add it, or your folder of it, with --allow."
+            )
+        return with_keys(config, {"model.pretrained": own[0]})
+
+    def _require_own_reading(self, asked: DataConfig) -> None:
+        for key in sorted(self.data.model_fields_set - {"source", "test", "devices"}) if self.data else ():
+            if (theirs := getattr(asked, key)) != getattr(self.data, key):
+                raise Declined(
+                    f"data.{key}: the coordinator asks for {str(theirs)[:200]}, which this site's --config does not"
+                )
+
+
+def _words(options: Any) -> Iterator[str]:
+    if isinstance(options, str):
+        yield options
+    for item in (
+        [*options, *options.values()] if isinstance(options, dict) else options if isinstance(options, list) else ()
+    ):
+        yield from _words(item)

@@ -1,0 +1,20 @@
+import threading
+
+import pytest
+
+pytest.importorskip("aiohttp", reason="needs the sites extra")
+pytest.importorskip("cryptography", reason="needs the sites extra")
+
+
+@pytest.fixture(autouse=True)
+def _sites_save_in_turn(monkeypatch):
+    """Here they share a process, in which Orbax can save only one thing at a time."""
+    from fedjax_ssp.sites import site
+
+    write_model, turn = site.write_model, threading.Lock()
+
+    def in_turn(*arguments):
+        with turn:
+            write_model(*arguments)
+
+    monkeypatch.setattr(site, "write_model", in_turn)

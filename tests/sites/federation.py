@@ -1,0 +1,75 @@
+"""A coordinator and its sites as threads of the test's process, over real TLS on loopback."""
+
+import json
+import socket
+import threading
+import time
+from concurrent.futures import Future
+
+import fedjax_ssp as fs
+from fedjax_ssp.sites import join
+from fedjax_ssp.sites.serve import serve
+from fedjax_ssp.sites.terms import Terms
+from fedjax_ssp.trust.authority import Authority
+from tests.helpers import patients
+
+KEYS = {"data.label_column": "ill", "model.name": "linear", "stop.updates": 40, "runtime.timeout": 20}
+TABLES = {name: rows.drop(columns="hospital") for name, rows in patients(360).groupby("hospital")}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def in_background(function, *arguments):
+    future = Future()
+
+    def call():
+        try:
+            future.set_result(function(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return future
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return found
+
+
+class Federation:
+    def __init__(self, folder, *names):
+        self.folder, self.port, self.out = folder, free_port(), folder / "run"
+        self.authority, self.address = Authority(folder / "keys"), f"127.0.0.1:{self.port}"
+        (folder / "tables").mkdir(parents=True)
+        for name in names:
+            self.invite(name)
+
+    def invite(self, name, seconds=600):
+        return self.authority.invite(name, f"https://{self.address}", seconds, self.folder / f"{name}.invitation")
+
+    def joining(self, name, table=None, **options):
+        path = self.folder / "tables" / f"{name}.csv"
+        (TABLES[name] if table is None else table).to_csv(path, index=False)
+        return join.Joining(self.folder / f"{name}.invitation", self.folder / name, path, **options)
+
+    def join(self, name, table=None, helper=None, **terms):
+        more = {"helper": helper} if helper else {}
+        return in_background(join.join, self.joining(name, table, terms=Terms(**terms), **more))
+
+    def serve(self, keys=(), **options):
+        config = fs.load_config(None, KEYS | dict(keys))
+        return in_background(lambda: serve(config, self.authority.folder, self.address, self.out, **options))
+
+    def sent(self, name):
+        log = self.folder / name / "sent.jsonl"
+        return [json.loads(line) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
+
+    def jobs(self, name):
+        return sum(line["kind"] == "work" for line in self.sent(name))

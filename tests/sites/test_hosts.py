@@ -1,0 +1,115 @@
+"""The commands as real processes, each party in a network namespace of its own."""
+
+import json
+import shutil
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+import fedjax_ssp as fs
+from fedjax_ssp.storage.folder import RunFolder
+from fedjax_ssp.studies.replay import largest_difference
+from tests.helpers import ROOT, code_blocks, events, flags
+from tests.hosts import ip
+from tests.sites.federation import KEYS, TABLES, Federation, wait_until
+
+pytestmark = pytest.mark.slow
+
+
+def connect(hub, site, number, ends=None):
+    """The site reaches 10.0.0.1, and no other site."""
+    far, near = ends or (f"to{number}", "near")
+    if not ends:
+        ip("-n", hub.name, "link", "add", far, "type", "veth", "peer", "name", near, "netns", site.name)
+    for host, end, own, peer in ((hub, far, 1, 1 + number), (site, near, 1 + number, 1)):
+        ip("-n", host.name, "address", "add", f"10.0.0.{own}", "peer", f"10.0.0.{peer}", "dev", end)
+        ip("-n", host.name, "link", "set", end, "up")
+
+
+def finished(process):
+    output = process.communicate(timeout=400)[0]
+    assert process.returncode == 0, output
+    return output
+
+
+def test_the_four_hospitals_of_the_manual_reach_the_simulators_auc(new_host, field_data, tmp_path):
+    (_, invite), (_, serve), (_, join) = code_blocks("docs/sites.md")[:3]
+    hub, files = new_host(), sorted((field_data / "heart/sites").iterdir())
+    (tmp_path / "configs").symlink_to(ROOT / "configs")
+    hub.run("bash", "-ec", invite, cwd=tmp_path)
+    serving, sites = hub.start("bash", "-ec", serve, cwd=tmp_path), []
+    wait_until(lambda: "8443" in hub.run("ss", "-ltn"))
+    for number, (invitation, file) in enumerate(zip(sorted(tmp_path.glob("*.invitation")), files, strict=True), 1):
+        connect(hub, site := new_host(), number)
+        shutil.move(invitation, site.home), shutil.copy(file, f"{site.home}/patients.data")
+        sites.append((site, site.start("bash", "-ec", join, cwd=site.home)))
+    wait_until((tmp_path / "heart/events.jsonl").exists, 300)
+    assert not any(site.run("ss", "-Hltn") for site, _ in sites)
+    assert "training: " in finished(serving)
+    for (site, process), file in zip(sites, files, strict=True):
+        assert "column cholesterol: " in (output := finished(process)) and "AUC" in output
+        assert len(Path(site.home, "risks.csv").read_text().splitlines()) == 1 + len(file.read_text().splitlines())
+    keys = {"data.source": str(files[0].parent), "method.name": "nowait_plus", "stop.updates": 400}
+    simulated = fs.train(config=fs.load_config(ROOT / "configs/heart.toml", keys)).summary["auc"]
+    assert json.loads((tmp_path / "heart/summary.json").read_text())["auc"] == pytest.approx(simulated, abs=0.02)
+
+
+def test_a_run_outlasts_kills_a_partition_and_a_bad_link(new_host, tmp_path):
+    federation, hub, hosts = Federation(tmp_path), new_host(), {name: new_host() for name in TABLES}
+    federation.address = "10.0.0.1:8443"
+    link = hub.start("python", Path(__file__).with_name("bad_link.py"), hub.name, hosts["west"].name, 0.2, 0.03)
+    if link.stdout.readline() != "ready\n":
+        pytest.skip("tunnels cannot be made here")
+    for number, name in enumerate(TABLES, 1):
+        connect(hub, hosts[name], number, ("far", "near") if name == "west" else None)
+        federation.invite(name), federation.joining(name)
+
+    def join(name):
+        words = [f"{name}.invitation", "--keys", name, "--data", f"tables/{name}.csv"]
+        return hosts[name].start("fedjax-ssp", "join", *words, cwd=tmp_path)
+
+    def serve(*more):
+        keys = KEYS | {
+            "stop.updates": 10**8,
+            "runtime.min_sites": 2,
+            "checkpoint.every": 1,
+            "method.max_extra_steps": 5,
+        }
+        words = [*flags(keys), *more, "--keys", "keys", "--listen", "0.0.0.0:8443", "--out", "run"]
+        return hub.start("fedjax-ssp", "serve", *words, cwd=tmp_path)
+
+    def all_train(*names):
+        before = {name: federation.jobs(name) for name in names}
+        wait_until(lambda: all(federation.jobs(name) > before[name] + 3 for name in names), 200)
+
+    sites, serving = {name: join(name) for name in ("north", "west")}, serve()
+    all_train("north", "west")
+    sites["south"] = join("south")
+    all_train(*TABLES)
+
+    # Packets vanish without a word, as in a real partition.
+    ip("-n", hosts["south"].name, "neighbour", "replace", "10.0.0.1", "lladdr", "02:00:00:00:00:01", "dev", "near")
+    heals_at = time.monotonic() + 60
+    sites["north"].kill()
+    all_train("west")
+    sites["north"] = join("north")
+    all_train("north", "west")
+    time.sleep(max(0, heals_at - time.monotonic()))
+    ip("-n", hosts["south"].name, "neighbour", "delete", "10.0.0.1", "dev", "near")
+    all_train(*TABLES)
+
+    serving.kill()
+    assert "'south' is gone" in serving.communicate()[0]
+    updates = (
+        len(events(federation.out, "arrival")) if (federation.out / "events.jsonl").read_text().endswith("\n") else 500
+    )
+    assert "Continuing from" in finished(serve("--stop.updates", updates + 20))
+    assert all("Saved in" in finished(site) for site in sites.values())
+    link.kill()
+    summary, arrivals = json.loads((federation.out / "summary.json").read_text()), events(federation.out, "arrival")
+    assert summary["updates"] == len(arrivals) and summary["max_lead"] <= 2 and summary["auc"] > 0.7
+    assert all(count <= federation.jobs(name) for name, count in Counter(line["device"] for line in arrivals).items())
+    assert min(line["receiving"] for line in arrivals if line["device"] == "west") > 0.19
+    assert largest_difference(RunFolder(federation.out), str(tmp_path / "tables")) < 1e-3

@@ -1,0 +1,163 @@
+"""Whole served runs."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import roc_auc_score
+
+import fedjax_ssp as fs
+from fedjax_ssp.report.disclosure import disclosure
+from fedjax_ssp.scoring.tally import Tally, _auc, _by_probability, binned, merged
+from fedjax_ssp.sites import join
+from fedjax_ssp.sites.site import Site
+from fedjax_ssp.storage.folder import RunFolder
+from fedjax_ssp.studies.replay import largest_difference
+from fedjax_ssp.transports import wire
+from tests.helpers import EDEN, assert_close, events
+from tests.sites.federation import KEYS, TABLES, Federation, wait_until
+
+SOON = 60
+
+
+def assert_replays(federation):
+    assert largest_difference(RunFolder(federation.out), str(federation.folder / "tables")) < 1e-4
+
+
+@pytest.fixture
+def answers(monkeypatch):
+    seen, answer = [], Site.answer
+    monkeypatch.setattr(Site, "answer", lambda site, order: seen.append(found := answer(site, order)) or found)
+    return seen
+
+
+def test_histograms_give_nearly_the_exact_auc():
+    rng = np.random.default_rng(0)
+    y = rng.random(3000) < 0.1
+    chances = 1 / (1 + np.exp(4 - 2 * y - rng.normal(size=3000)))
+    empty = Tally(*[np.zeros((0, 0))] * 4)
+    parts = [binned(empty._replace(ranked=rows)) for rows in np.split(np.column_stack([y, 1 - chances, chances]), 3)]
+    assert _auc(_by_probability(merged(parts))) == pytest.approx(roc_auc_score(y, chances), abs=0.003)
+
+
+@pytest.mark.slow
+def test_rounds_give_the_simulators_model_and_each_site_has_it(tmp_path):
+    federation, keys = Federation(tmp_path, *TABLES), {"method.name": "scaffold", "stop.updates": 12}
+    sites = [federation.join(name) for name in TABLES]
+    result = federation.serve(keys).result(SOON)
+    simulated = fs.train(config=fs.load_config(None, KEYS | keys | {"data.source": str(tmp_path / "tables")}))
+    assert_close(result.params, simulated.params)
+    assert result.summary["auc"] == pytest.approx(simulated.summary["auc"], abs=0.01)
+    for name, site, row in zip(TABLES, sites, simulated.by_device, strict=True):
+        assert site.result(SOON)["auc"] == pytest.approx(row["auc"])
+        assert (fs.load_model(tmp_path / name).predict(TABLES[name]) == result.model.predict(TABLES[name])).all()
+
+
+@pytest.mark.slow
+def test_what_is_rare_stays_at_the_site_and_all_that_leaves_is_logged(tmp_path, answers, caplog):
+    north = TABLES["north"].reset_index(drop=True)
+    north.loc[:3, "ward"], north.loc[4:5, "ill"] = "zanzibar", "leprosy"
+    federation = Federation(tmp_path, "north", "south")
+    serving = federation.serve(EDEN | {"method.name": "nowait_plus"})
+    wait_until(lambda: "Listening" in caplog.text or federation.out.exists())
+    told = disclosure(*wait_until(lambda: dry_run_or_none(federation.joining("north", north))))
+    assert "heart, lung, skin" in told and "zanzibar" not in told and "leprosy" not in told
+    assert not answers and not federation.authority.members()["north"].is_used
+    sites = [federation.join("north", north), federation.join("south")]
+    assert serving.result(SOON).model.classes == ["no", "yes"] and all(site.result(SOON) for site in sites)
+    assert not any(word in answer for _, answer in answers for word in (b"zanzibar", b"leprosy", bytes(tmp_path)))
+    assert "rows are left out: the run has no class 'leprosy'" in caplog.text
+    tallies = [wire.decode(answer)["answer"]["tally"] for kind, answer in answers if kind == "evaluate"]
+    assert tallies and all(not tally["ranked"].size and tally["histograms"].any() for tally in tallies)
+    logged = {(line["kind"], line["bytes"]) for name in ("north", "south") for line in federation.sent(name)}
+    assert {(kind, len(answer)) for kind, answer in answers if kind in ("open", "prepare", "finish")} <= logged
+    assert federation.jobs("north") + federation.jobs("south") >= len(events(federation.out, "arrival"))
+
+
+def dry_run_or_none(joining):
+    try:
+        return join.dry_run(joining, None)
+    except fs.InputError:  # the default keys do not fit, and the coordinator is not up yet
+        return None
+
+
+@pytest.mark.slow
+def test_sites_come_late_are_turned_away_and_revoked_while_the_run_goes_on(tmp_path, caplog, monkeypatch):
+    caplog.set_level("INFO", "fedjax_ssp")
+    federation, stop = Federation(tmp_path, "north", "south", "west", "absent"), []
+    monkeypatch.setattr("fedjax_ssp.api._observer", lambda *_: lambda rows: bool(stop))
+    keys = {"runtime.min_sites": 2, "stop.updates": 10**8, "method.name": "nowait_plus", "local.steps": 2000}
+    serving, north = federation.serve(keys | {"method.offer_every": 2000}), federation.join("north")
+    wait_until(lambda: "'north' is waiting" in caplog.text)
+    with pytest.raises(fs.InputError, match="no column age"):
+        federation.join("west", TABLES["west"].drop(columns="age")).result(SOON)
+    west = federation.join("west")
+    wait_until(lambda: federation.jobs("west"))
+    with pytest.raises(fs.InputError, match="has the label 'maybe', but the classes are fixed as no, yes"):
+        federation.join("south", TABLES["south"].replace({"ill": {"no": "maybe"}})).result(SOON)
+    south = federation.join("south")
+    wait_until(lambda: federation.jobs("south") > 2 and (federation.out / "report.html").exists())
+    assert "<td>absent</td><td>waiting</td>" in (federation.out / "report.html").read_text()
+    federation.invite("east")
+    east = federation.join("east", TABLES["north"].iloc[::2])
+    wait_until(lambda: federation.jobs("east") > 2)
+    federation.authority.revoke("west")
+    with pytest.raises(fs.RunError, match="revoked"):
+        west.result(SOON)
+    jobs = federation.jobs("east")
+    wait_until(lambda: federation.jobs("east") > jobs + 5 and "gone: west" in caplog.text)
+    stop.append(True)
+    result = serving.result(SOON)
+    assert all(site.result(SOON)["auc"] > 0.6 for site in (north, south, east))
+    steps = {row["device"]: row["steps"] for row in result.by_device}
+    assert list(steps) == ["absent", "north", "south", "west", "east"] and [*map(bool, steps.values())] == [
+        0,
+        1,
+        1,
+        1,
+        1,
+    ]
+    assert set(pd.read_csv(federation.out / "measured_fleet.csv").device) == {"north", "south", "west", "east"}
+    assert_replays(federation)
+
+
+@pytest.mark.slow
+def test_a_site_that_answers_nonsense_is_named_and_the_others_train_on(tmp_path, monkeypatch, caplog):
+    work, evaluate = Site.work, Site.evaluate
+    lies = iter([{"upload": {"0": np.ones(3)}}, {"computing": "soon"}])
+
+    def lying_work(site, **order):
+        return work(site, **order) | (next(lies, {}) if site._home.name == "west" else {})
+
+    def lying_scores(site, model):
+        tally = evaluate(site, model)["tally"]
+        return {"tally": tally | ({"confusion": np.array([[10**12, 0, 1]])} if site._home.name == "west" else {})}
+
+    monkeypatch.setattr(Site, "work", lying_work), monkeypatch.setattr(Site, "evaluate", lying_scores)
+    federation = Federation(tmp_path, "north", "west")
+    sites = [federation.join(name) for name in ("north", "west")]
+    result = federation.serve().result(SOON)
+    assert [line["device"] for line in events(federation.out, "refused", "leave")] == ["west", "west"]
+    assert "its answer to work has the wrong form" in caplog.text and all(site.result(SOON) for site in sites)
+    assert result.summary["auc"] == result.by_device[0]["auc"] > 0.7 and result.by_device[1]["auc"] is None
+
+
+@pytest.mark.slow
+def test_a_sites_error_stays_with_it_and_a_finished_run_can_be_extended(tmp_path, caplog):
+    federation = Federation(tmp_path, "north")
+    serving = federation.serve({"data.source": "gone.csv", "data.device_column": "hospital", "fleet.spread": 3})
+    with pytest.raises(fs.InputError, match="Mrs Smith"):
+        federation.join("north", TABLES["north"].assign(age=["Mrs Smith", *range(len(TABLES["north"]) - 1)])).result(
+            SOON
+        )
+    wait_until(lambda: "its own screen says why" in caplog.text)
+    assert "Smith" not in caplog.text and federation.join("north").result(SOON) and serving.result(SOON)
+    with pytest.raises(fs.InputError, match="seed was 0 and is now 1"):
+        federation.serve({"seed": 1}).result(SOON)
+    serving = federation.serve({"data.device_column": "hospital", "stop.updates": 80})
+    with pytest.raises(fs.InputError, match="changed since it joined"):
+        federation.join("north", TABLES["north"].iloc[1:]).result(SOON)
+    assert federation.join("north").result(SOON) and serving.result(SOON).summary["updates"] == 80
+    assert len(list((tmp_path / "north").glob("model*"))) == 2
+    assert json.loads((tmp_path / "north/model/scores.json").read_text())["auc"] > 0.7
