@@ -22,7 +22,10 @@ REQUIREMENTS = {
     "fedjax": ["fedjax==0.0.17", "tensorflow-cpu"],
     "torch": ["torch==2.13.0", "numpy"],
     "flgo": ["torch==2.13.0", "flgo==0.4.4"],
+    "flower": ["flwr==1.42.0", "numpy"],
+    "opacus": ["torch==2.13.0", "opacus"],
 }
+PEERS = platformdirs.user_cache_path("fedjax-ssp") / "peers"
 # Multiply-adds of one example's forward pass: in the first layer, whose input needs no gradient, and in the rest.
 MULTIPLY_ADDS = {"mlp": (156_800, 42_000), "lenet": (86_400, 195_240)}
 LOSS_TOLERANCE = 0.03
@@ -101,7 +104,7 @@ def main() -> None:
     parser, races = argparse.ArgumentParser(description=__doc__), CPU_RACES | GPU_RACES
     parser.add_argument("--races", nargs="+", choices=races, default=list(CPU_RACES))
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--peers", type=Path, default=platformdirs.user_cache_path("fedjax-ssp") / "peers")
+    parser.add_argument("--peers", type=Path, default=PEERS)
     options = parser.parse_args()
     gflops, dataset = matrix_multiply_gflops(), fs.load_data(fs.Config(data={"source": "fashion_mnist"}))
     print(f"The CPU's matrix-multiply limit: {gflops:.0f} GFLOP/s")
