@@ -1,5 +1,6 @@
 """`train`: read, build, loop, save."""
 
+import logging
 import time
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -37,6 +38,7 @@ Progress = Callable[[float | None, dict[str, Any]], None]
 Callback = Callable[[dict[str, Any]], Any]
 
 _PROGRESS_SECONDS = 0.1
+_log = logging.getLogger(__name__)
 
 
 class Watchers(NamedTuple):
@@ -167,6 +169,16 @@ def _raise_if_stuck(run: Run, stopped_by: str) -> None:
     when = f"Stopped at {run.time / NANOSECONDS:g} seconds"
     if stopped_by == "deserted":
         raise RunError(f"{when}: no device will ever be online again.")
+    privacy, unapplied = run.config.privacy, len(run.clock.coordinator.unapplied)
+    if stopped_by == "too_few":
+        key = "privacy.secure_sum" if len({*run.clock.coordinator.unapplied}) < privacy.secure_sum else "method.buffer"
+        raise RunError(
+            f"{when}: too few devices are left for {key}, so the open group of {unapplied} updates is dropped."
+        )
+    if stopped_by == "privacy" and unapplied:
+        _log.warning(
+            "Too few devices have budget left to close the last sum, so its %d updates are dropped.", unapplied
+        )
     if stopped_by == "diverged":
         names = ", ".join(map(repr, run.journal.refused_names()[:5]))
         raise RunError(

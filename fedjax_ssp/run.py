@@ -1,5 +1,6 @@
 """A run in progress: its parts, how far it has come, and what it comes to."""
 
+import functools
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from fedjax_ssp.errors import InputError
 from fedjax_ssp.executors.choice import make_executor
 from fedjax_ssp.executors.executor import Executor
 from fedjax_ssp.models.trained import TrainedModel
+from fedjax_ssp.privacy.accounting import epsilon_of
+from fedjax_ssp.privacy.fixed_point import integer_sum_in
 from fedjax_ssp.scoring.scorer import LocalScorer, Scorer
 from fedjax_ssp.scoring.tally import Row, curves
 from fedjax_ssp.setup.experiment import Experiment
@@ -124,6 +127,7 @@ class Run:
             "slowest_quarter_data": its_data,
             **self.ledger.totals(self.time, self.clock.unfinished(self.time)),
             **{key: counts[key] for key in ("comparisons", "replacements", "refused_updates", "clipped_updates")},
+            **self._privacy_summary(),
             "faulty_devices": [experiment.federation.names[device] for device in experiment.task.faulty],
             "devices": len(data.sizes),
             "examples": data.examples,
@@ -135,7 +139,23 @@ class Run:
         }
 
     def by_device(self) -> list[Row]:
-        return device_rows(self.experiment, self.ledger.steps_by_device(), self.scorer.by_device())
+        rows = device_rows(self.experiment, self.ledger.steps_by_device(), self.scorer.by_device())
+        if self.config.privacy.level is None:
+            return rows
+        return [row | {"epsilon": epsilon} for row, epsilon in zip(rows, self.epsilons(), strict=True)]
+
+    def epsilons(self) -> list[float]:
+        cost = functools.cache(lambda mechanism, steps: epsilon_of({mechanism: steps}, self.config.privacy.delta))
+        return [*map(cost, self.experiment.task.mechanisms, self.clock.spent_by(self.time))]
+
+    def _privacy_summary(self) -> dict[str, Any]:
+        privacy, found = self.config.privacy, dict[str, Any]()
+        if privacy.level:
+            found |= {"privacy_level": privacy.level, "epsilon": max(self.epsilons()), "delta": privacy.delta}
+        if privacy.secure_sum:
+            cut = integer_sum_in(self.executor.aggregator_state()).values_cut
+            found |= {"secure_sum": privacy.secure_sum, "values_cut": int(cut.max())}
+        return found
 
     def curves(self) -> dict[str, Any]:
         tally = self.scorer.tally()

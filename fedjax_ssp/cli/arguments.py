@@ -114,14 +114,18 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 def _add_site_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
     invite, revoke = (add(command.__name__, command, False) for command in (site_commands.invite, site_commands.revoke))
     serve, join = add("serve", site_commands.serve, True), add("join", site_commands.join, False)
+    helper = add("helper", site_commands.helper, False)
     for sub in (invite, revoke):
         sub.add_argument("name", metavar="NAME", help="the site's")
-    for sub in (invite, revoke, serve, join):
+    for sub in (invite, revoke, serve, join, helper):
         sub.add_argument("--keys", type=Path, required=True, metavar="DIR", help="the folder of this party's own keys")
     invite.add_argument("--url", required=True, metavar="https://HOST:PORT", help="where the site reaches the server")
     invite.add_argument("--out", type=Path, required=True, metavar="FILE", help="the invitation")
     invite.add_argument("--days", type=_positive(float), default=7, help="until it expires; default: 7")
-    serve.add_argument("--listen", required=True, metavar="HOST:PORT", help="the address to bind, such as 0.0.0.0:8443")
+    for sub in (serve, helper):
+        sub.add_argument("--listen", required=True, metavar="HOST:PORT", help="the address to bind, as 0.0.0.0:8443")
+    for sub in (serve, join):
+        sub.add_argument("--helper", type=Path, metavar="FILE", help="the helper's invitation, for secure sums")
     serve.add_argument("--out", type=Path, metavar="DIR", help="the run folder; default: a new one under runs/")
     join.add_argument("invitation", nargs="?", type=Path, metavar="FILE", help="the invitation; later starts need none")
     join.add_argument("--data", type=Path, required=True, metavar="PATH", help="this site's table or .npz")
@@ -140,6 +144,12 @@ def _add_site_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
         metavar="CONFIG.toml",
         help="leave unless the table is read by these [data] keys",
     )
+    join.add_argument("--max-epsilon", type=_positive(float), metavar="E", help="leave unless each row is protected so")
+    join.add_argument("--max-delta", type=_positive(float), default=1e-5, metavar="D", help="with it; default: 1e-5")
+    join.add_argument(
+        "--secure-sum", type=_positive(int), default=0, metavar="K", help="leave unless sums hide K sites"
+    )
+    join.add_argument("--account", type=Path, metavar="FILE", help="of privacy spent; default: privacy.json in --keys")
     join.add_argument("--url", metavar="https://HOST:PORT", help="in place of the invitation's")
 
 

@@ -79,7 +79,10 @@ def report(options: Namespace) -> None:
 def plan(options: Namespace) -> None:
     """Show utilisation, waiting and traffic for each threshold, without training."""
     set_up_jax()
-    display.print_plan(planning.plan(prepare(options.config, None, UserCode()), options.thresholds))
+    experiment = prepare(options.config, None, UserCode())
+    if budgets := planning.budgets(experiment):
+        display.print_budgets(budgets, options.config.privacy)
+    display.print_plan(planning.plan(experiment, options.thresholds))
 
 
 def predict(options: Namespace) -> None:

@@ -10,9 +10,11 @@ from rich.console import Console
 from rich.table import Table
 
 from fedjax_ssp.api import Progress
+from fedjax_ssp.config import PrivacyConfig
 from fedjax_ssp.report.formatting import number, percent, size
 from fedjax_ssp.text import for_terminal
 
+_MAX_BUDGETS = 100
 _messages = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 
@@ -68,3 +70,15 @@ def print_plan(rows: Sequence[Mapping[str, Any]]) -> None:
 
     header = ["Method", "Threshold", "Time (s)", "Updates", "Extra steps", "Utilisation", "Waiting", "Up", "Down"]
     print_table(header, [cells(row) for row in rows])
+
+
+def print_budgets(budgets: Sequence[Mapping[str, Any]], privacy: PrivacyConfig) -> None:
+    """Of very many devices, an even sample from the poorest to the richest."""
+    shown = budgets
+    if len(budgets) > _MAX_BUDGETS:
+        ordered = sorted(budgets, key=lambda row: (row["steps"], row["examples"]))
+        shown = [ordered[place * (len(ordered) - 1) // (_MAX_BUDGETS - 1)] for place in range(_MAX_BUDGETS)]
+    which = "each device" if shown is budgets else f"{len(shown)} of the {len(budgets):,} devices"
+    print(f"What {which} can afford at epsilon {privacy.epsilon:g} and delta {privacy.delta:g}:")
+    rows = [[str(row["device"]), f"{row['examples']:,}", number(row["noise"]), f"{row['steps']:,}"] for row in shown]
+    print_table(["Device", "Examples", "Noise", "Steps" if privacy.level == "example" else "Updates"], rows)

@@ -1,6 +1,7 @@
 """The commands for parties that do not trust each other. The docstrings are their help."""
 
 import shlex
+import threading
 from argparse import Namespace
 
 from fedjax_ssp import plugins
@@ -41,9 +42,16 @@ def serve(options: Namespace) -> None:
     set_up_jax(cpu_devices=1)
     out = options.out or new_folder()
     with display.progress_bar(options.config.method.name) as progress:
-        result = serve(options.config, options.keys, options.listen, out, progress)
+        result = serve(options.config, options.keys, options.listen, out, progress, options.helper)
     display.print_table(None, summary_rows(result.summary))
     print(f"Saved in {out}")
+
+
+def helper(options: Namespace) -> None:
+    """Be the second party of secure sums, until interrupted. It needs an authority of its own in --keys."""
+    from fedjax_ssp.sites.helper import run_helper
+
+    run_helper(options.keys, options.listen, threading.Event())
 
 
 def join(options: Namespace) -> None:
@@ -54,8 +62,12 @@ def join(options: Namespace) -> None:
     set_up_jax(cpu_devices=1)
     own = load_config(options.own_config) if options.own_config else None
     plugins.search_folder(options.own_config and options.own_config.parent)
-    terms = Terms(tuple(options.allow), own.data if own else None)
-    joining = site.Joining(options.invitation, options.keys, options.data.resolve(), terms, options.url)
+    terms = Terms(
+        tuple(options.allow), own.data if own else None, options.max_epsilon, options.max_delta, options.secure_sum
+    )
+    joining = site.Joining(
+        options.invitation, options.keys, options.data.resolve(), terms, options.url, options.helper, options.account
+    )
     if options.dry_run:
         print(for_terminal(disclosure(*site.dry_run(joining, own))))
         return

@@ -13,6 +13,7 @@ from fedjax_ssp.config.schema import (
     LocalConfig,
     MethodConfig,
     ModelConfig,
+    PrivacyConfig,
     Range,
     StopConfig,
 )
@@ -29,6 +30,7 @@ __all__ = [
     "LocalConfig",
     "MethodConfig",
     "ModelConfig",
+    "PrivacyConfig",
     "Range",
     "StopConfig",
     "code_references",

@@ -292,6 +292,45 @@ class FaultsConfig(Section):
     """labels moves each label to the next class; flip sends -4 times the update; noise sends noise 10 times as long."""
 
 
+class PrivacyConfig(Section):
+    """Differential privacy and secure sums."""
+
+    level: Literal["example", "device"] | None = None
+    """example protects one record against everybody; device protects one device's updates, and trusts the server."""
+    epsilon: Annotated[Positive, Field(le=1e9)] | None = None
+    """Each device's budget. It leaves when that is spent."""
+    delta: Annotated[Share, Field(ge=1e-300)] = 1e-5
+    """The chance that the bound may fail."""
+    noise: Annotated[float, Field(ge=1e-3, le=1e6), _Number] | None = None
+    """The noise's deviation, as a multiple of privacy.clip."""
+    steps: Count | None = None
+    """In place of noise: the steps (at level device, the updates) that the budget must last. Default: 1,000 (100)."""
+    clip: Annotated[Positive, Field(le=1e12)] = 1.0
+    """The greatest length of one example's gradient, or of one device's update."""
+    loss_clip: Annotated[Positive, Field(le=1e12)] = 0.05
+    """The most that one example's difference of losses counts in a private comparison."""
+    public: Annotated[
+        dict[str, Annotated[list[Any], Field(min_length=1, max_length=10_000)]], BeforeValidator(_as_in_a_file)
+    ] = {}
+    """Columns' ranges and categories that are known without the data, as age = [0, 110] or sex = ["f", "m"]."""
+    secure_sum: Annotated[Natural, Field(le=MAX_DEVICES)] = 0
+    """The fewest devices in a sum that the server may see. 0 is off."""
+    secure_range: Annotated[Positive, Field(ge=1e-9, le=1e6)] = 8.0
+    """In a secure sum, each value of a weighted update is cut to this, either way."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.level is None and (self.epsilon or self.noise or self.steps):
+            raise ValueError("nothing is protected unless privacy.level is example or device")
+        if self.level and self.epsilon is None:
+            raise ValueError("privacy.level needs a budget, in privacy.epsilon")
+        if self.noise and self.steps:
+            raise ValueError("give privacy.noise or privacy.steps, not both")
+        if self.secure_sum == 1:
+            raise ValueError("privacy.secure_sum must be 2 or more, since the sum of one update is that update")
+        return self
+
+
 class Goal(NamedTuple):
     """A value for a column of the metrics to reach. Only the loss is better when lower."""
 
@@ -429,6 +468,7 @@ class Config(Section):
     method: MethodConfig = MethodConfig()
     compression: CompressionConfig = CompressionConfig()
     faults: FaultsConfig = FaultsConfig()
+    privacy: PrivacyConfig = PrivacyConfig()
     stop: StopConfig = StopConfig()
     eval: EvalConfig = EvalConfig()
     runtime: RuntimeConfig = RuntimeConfig()

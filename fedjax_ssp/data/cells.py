@@ -1,6 +1,7 @@
 """Reads a column's cells as numbers or as categories."""
 
 import logging
+import unicodedata
 from collections.abc import Sequence
 from decimal import Decimal
 from typing import NamedTuple
@@ -120,6 +121,11 @@ def _categories(table: Table, name: str) -> tuple[list[str], np.ndarray]:
     categories = [_one_spelling(word) for word in given]
     warn_of_merged(zip(categories, given, strict=True), f"{table.path}: in the column {name}")
     return categories, codes[places]
+
+
+def category_name(text: str) -> str:
+    """As a cell with this text is read."""
+    return _one_spelling(" ".join(unicodedata.normalize("NFC", text)[:MAX_NAME_LENGTH].split()).lower())
 
 
 def _one_spelling(word: str) -> str:

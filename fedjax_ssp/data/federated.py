@@ -10,6 +10,7 @@ import psutil
 from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.columns import agree_on_columns, recoded, summarise
 from fedjax_ssp.data.dataset import Dataset, Examples
+from fedjax_ssp.data.declared import Declared
 from fedjax_ssp.data.encoding import (
     Encoding,
     by_parts,
@@ -21,7 +22,7 @@ from fedjax_ssp.data.encoding import (
 )
 from fedjax_ssp.data.labels import class_weights, find_classes, has_ignored_labels
 from fedjax_ssp.data.partition import hold_out, partition
-from fedjax_ssp.errors import InputError
+from fedjax_ssp.errors import Declined, InputError
 
 PROBE_EXAMPLES = 4
 # A summary of summaries is the same however the rows are grouped, so very many small devices may share one.
@@ -69,7 +70,13 @@ class FederatedData:
 
 
 def federate(
-    data: Dataset, config: DataConfig, step_seconds: np.ndarray, seed: int, own_loss: bool, kept: Mapping[str, Any]
+    data: Dataset,
+    config: DataConfig,
+    step_seconds: np.ndarray,
+    seed: int,
+    own_loss: bool,
+    kept: Mapping[str, Any],
+    declared: Declared | None = None,
 ) -> FederatedData:
     """`kept` are fields of the encoding that an earlier run has settled."""
     encoding = replace(find_encoding(data, config, own_loss), **kept)
@@ -81,12 +88,16 @@ def federate(
 
     rows, test_rows, validation_rows = split_rows(owner, data, config, seed)
     sizes = np.bincount(owner[rows], minlength=len(index))
-    if data.is_table:
+    if declared:
+        require_declared(data, declared, bool(config.standardise))
+        if data.is_table:
+            encoding = with_columns(encoding, declared.agreement(data.columns or [], bool(config.standardise)))
+    elif data.is_table:
         encoding = encoding if encoding.table else _with_columns(encoding, data, config, rows, sizes)
     elif config.standardise:
         encoding = with_scaling(encoding, *mean_and_variance(encoding, data.train.x[rows]))
     if config.standardise and (targets := target_mean_and_variance(encoding, y[rows], own_loss)):
-        encoding = with_target_scaling(encoding, *targets)
+        encoding = with_target_scaling(encoding, *(declared.target_moments() if declared else targets))
     if config.class_weights:
         of_class = np.bincount(y[rows], minlength=encoding.outputs)
         encoding = replace(encoding, class_weights=class_weights(config.class_weights, encoding.classes, of_class))
@@ -101,6 +112,12 @@ def federate(
     validation = None if validation_rows is None else whole.take(validation_rows)
     counts = len(y) + (0 if data.test is None else len(test.x)), len(test.x)
     return FederatedData(whole.x, y, rows, sizes, test, validation, encoding, data.test is None, *counts)
+
+
+def require_declared(data: Dataset, declared: Declared, standardise: bool) -> None:
+    if standardise and not data.is_table:
+        raise Declined("data.standardise: under privacy.level = example, the examples' means are secret")
+    declared.require_for(data.columns or () if data.is_table else (), [*data.categories, *data.left_out])
 
 
 def stored(data: Dataset, x: np.ndarray, encoding: Encoding) -> np.ndarray:

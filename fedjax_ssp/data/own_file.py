@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.columns import summarise
+from fedjax_ssp.data.columns import TableSummary, summarise
 from fedjax_ssp.data.dataset import Examples
+from fedjax_ssp.data.declared import declared_in
 from fedjax_ssp.data.encoding import Encoding, mean_and_variance, target_mean_and_variance
-from fedjax_ssp.data.federated import find_encoding, split_rows, stored
-from fedjax_ssp.data.labels import IGNORED
+from fedjax_ssp.data.federated import find_encoding, require_declared, split_rows, stored
+from fedjax_ssp.data.labels import IGNORED, is_among
 from fedjax_ssp.data.sources import load_data
 from fedjax_ssp.data.summaries import Summary, misfit_with
 from fedjax_ssp.errors import Declined, InputError
@@ -35,8 +36,12 @@ class OwnFile:
         task = "classification" if keys.task == "auto" and (keys.positive or keys.class_weights) else keys.task
         alone: dict[str, Any] = {"positive": [], "class_weights": None, "task": task}
         self._encoding = find_encoding(data, keys.model_copy(update=alone), own_loss)
+        self._declared = declared_in(config)
         try:
-            self._rows, test, validation = split_rows(np.full(len(data.train.x), device), data, keys, config.seed)
+            owner = np.full(len(data.train.x), device)
+            self._rows, test, validation = (
+                self._split_by_lot() if self._declared else split_rows(owner, data, keys, config.seed)
+            )
         except InputError as error:
             raise InputError(f"{path}: too few examples to hold some out ({error})") from error
         held = validation if config.eval.split == "validation" else test
@@ -50,11 +55,30 @@ class OwnFile:
         if self._standardise:
             y = self._encoding.encode_labels(data.train.y[self._rows], data.label_numbers)
             self._targets = target_mean_and_variance(self._encoding, y, own_loss)
+        if self._declared:
+            require_declared(data, self._declared, self._standardise)
+            if self._encoding.tokens and not data.vocabulary:
+                raise Declined(
+                    "privacy.level: the codes or characters in these examples would have to be read from them"
+                )
+            self._targets = self._targets and self._declared.target_moments()
+
+    def _split_by_lot(self) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:
+        """Each row by itself, in secret. Under a rule that looks at the order, one more row would move many."""
+        keys, data = self._config, self._data
+        lots = np.random.default_rng([*hmac.digest(self._secret or b"", b"held out", "sha256")]).random(
+            len(data.train.x)
+        )
+        test_share = keys.test_share if data.test is None else 0
+        parts = np.digitize(lots, [test_share, test_share + (1 - test_share) * (keys.validation_share or 0)])
+        test, validation, rows = (np.flatnonzero(parts == part) for part in range(3))
+        if not len(rows) or (test_share and not len(test)) or (keys.validation_share and not len(validation)):
+            raise InputError("the lots left a part empty")
+        return rows, test if test_share else None, validation if keys.validation_share else None
 
     def summary(self) -> Summary:
         data, encoding = self._data, self._encoding
-        x, y, _ = data.train.take(self._rows)
-        labels, fewest = self._labels(self._rarest), self._fewest if self._standardise else None
+        (x, y, _), labels = data.train.take(self._rows), self._labels(self._rarest)
         if labels == []:
             raise Declined(
                 f"data.label_column: no label is in {self._rarest} rows, so none may be told. "
@@ -82,13 +106,17 @@ class OwnFile:
             if self._standardise and not data.is_table
             else None,
             target_mean_and_variance=self._targets,
-            table=summarise(x, data.columns, data.categories, data.left_out, fewest, self._rarest)
-            if data.columns
-            else None,
+            table=self._table(x) if data.is_table else None,
             label_counts=[int((y == label).sum()) for label in labels] if labels and is_balanced else None,
             text_column=data.text_column,
             vocabulary=data.vocabulary,
         )
+
+    def _table(self, x: np.ndarray) -> TableSummary:
+        data, columns, fewest = self._data, self._data.columns or [], self._fewest if self._standardise else None
+        if self._declared:
+            return TableSummary(columns, len(x), [len(x)] * len(columns), self._declared.categories, None, {})
+        return summarise(x, columns, data.categories, data.left_out, fewest, self._rarest)
 
     def _labels(self, rarest: int) -> list[Any] | None:
         if self._config.task == "next_token":  # the tokens of a device's texts are no labels to tell
@@ -97,7 +125,12 @@ class OwnFile:
             return None
         every = np.concatenate([part.y for part in (self._data.train, self._data.test) if part])
         labels, rows = np.unique(every, return_counts=True)
-        return labels[rows >= rarest].tolist()
+        public = [*map(str, self._declared.labels)] if self._declared else []
+        return [
+            label
+            for label, count in zip(labels.tolist(), rows, strict=True)
+            if count >= rarest or is_among(label, public)
+        ]
 
     def encoded(self, agreed: Encoding) -> tuple[Examples, Examples]:
         """The training examples, and those to evaluate on."""

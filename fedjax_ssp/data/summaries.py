@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.columns import MAX_DECLARED_CATEGORIES, TableSummary, agree_on_columns
 from fedjax_ssp.data.dataset import MAX_NAME_LENGTH, Dataset, Examples
+from fedjax_ssp.data.declared import Declared
 from fedjax_ssp.data.encoding import (
     Encoding,
     pooled,
@@ -91,7 +92,9 @@ def _are_moments(means: Any, variances: Any) -> bool:
     return bool((np.abs(means) < 1e39).all() and (np.abs(variances) < 1e78).all() and np.min(variances) >= 0)
 
 
-def agree(summaries: Mapping[str, Summary], config: DataConfig) -> tuple[Dataset, FederatedData]:
+def agree(
+    summaries: Mapping[str, Summary], config: DataConfig, declared: Declared | None = None
+) -> tuple[Dataset, FederatedData]:
     """Return stand-ins with the devices' shapes, sizes and encoding. `summaries` is keyed by how to name each file."""
     if problems := misfits(summaries):
         raise InputError("\n".join(f"{name}: {problem}" for name, problem in problems.items()))
@@ -116,7 +119,9 @@ def agree(summaries: Mapping[str, Summary], config: DataConfig) -> tuple[Dataset
     task = "regression" if is_regression else "next_token" if config.task == "next_token" else "classification"
     encoding = find_encoding(stand_in, config.model_copy(update={"task": task}), own_loss=False)
     sizes = np.array([summary.training_examples for summary in every])
-    if tables := {name: summary.table for name, summary in summaries.items() if summary.table}:
+    if declared and first.table:
+        encoding = with_columns(encoding, declared.agreement(first.table.columns, config.standardise is not False))
+    elif tables := {name: summary.table for name, summary in summaries.items() if summary.table}:
         encoding = with_columns(encoding, agree_on_columns(tables, [column_name(name) for name in config.categories]))
     elif first.mean_and_variance is not None:
         encoding = with_scaling(encoding, *pooled(np.array([one.mean_and_variance for one in every]), sizes))
@@ -125,7 +130,9 @@ def agree(summaries: Mapping[str, Summary], config: DataConfig) -> tuple[Dataset
         for one in every:
             np.add.at(examples, encoding.encode_labels(np.asarray(one.labels), {}), one.label_counts or 0)
         encoding = replace(encoding, class_weights=class_weights(config.class_weights, encoding.classes, examples))
-    if any(one.target_mean_and_variance for one in every):
+    if any(one.target_mean_and_variance for one in every) and declared:
+        encoding = with_target_scaling(encoding, *declared.target_moments())
+    elif any(one.target_mean_and_variance for one in every):
         encoding = with_target_scaling(encoding, *pooled(np.array([_target_moments(one) for one in every]), sizes))
     blank = Examples(encoding.store(np.full((len(y), *encoding.input_shape), value)), encoding.encode_labels(y, {}))
     counts = sum(summary.examples for summary in every), sum(summary.evaluated_examples for summary in every)

@@ -16,6 +16,7 @@ from fedjax_ssp.config import Config, DataConfig
 from fedjax_ssp.data.cells import read_column, texts_in
 from fedjax_ssp.data.columns import no_features
 from fedjax_ssp.data.dataset import Dataset, Examples, natural_order
+from fedjax_ssp.data.declared import declared_in
 from fedjax_ssp.data.labels import GAPS
 from fedjax_ssp.data.tokens import next_tokens, tokenise
 from fedjax_ssp.errors import InputError, suggest
@@ -56,6 +57,8 @@ def from_tables(origin: str, train: Tables, test: Tables, config: Config) -> Dat
         present = {name for table in train.values() for name in table.columns}
         if absent := [name for name in _names(getattr(keys, key)) if name not in present]:
             raise InputError(f"data.{key}: {origin} has no column {absent[0]}.{suggest(absent[0], present)}")
+    if declared := declared_in(config):
+        keys = keys.model_copy(update={"categories": [*keys.categories, *declared.categories]})
     if keys.text_column:
         x, data = _texts(origin, every, config)
     else:

@@ -18,6 +18,7 @@ from fedjax_ssp.kernels.trees import PyTree
 from fedjax_ssp.methods.method import Work
 from fedjax_ssp.methods.nowait_ssp import Verdict, unchanged
 from fedjax_ssp.models.network import Variables
+from fedjax_ssp.privacy.example_level import PrivateExamples
 
 # What a job draws random numbers for.
 REGULAR, EXTRA, JUDGING, DOWNLOAD, UPLOAD, FAULT, OFFER = range(7)
@@ -137,7 +138,16 @@ class Device:
         def loss(params: PyTree, batch: Batch) -> jax.Array:
             return self._task.objective.evaluation_loss(Variables(params, latest.stats, self._constants.frozen), batch)
 
+        def private_loss(params: PyTree, examples: PrivateExamples) -> jax.Array:
+            """Only the difference is known, so the latest model's loss is given as zero."""
+            if params is latest.params:
+                return jnp.zeros(())
+            clip, key = self._task.config.privacy.loss_clip, job.key(self._constants.seed, JUDGING)
+            return examples.difference(loss, params, latest.params, clip, key)
+
         def judge() -> Verdict:
+            if private := self._private_examples(job):
+                return self._extra.on_device(private_loss, private, latest.params, proposal(), tilt)
             batch = self._batch(job, JUDGING, 0, self._task.config.method.judge_examples)
             return self._extra.on_device(loss, batch, latest.params, proposal(), tilt)
 
@@ -159,7 +169,11 @@ class Device:
         task, method, job_key = self._task, self._method, job.key(self._constants.seed, purpose)
         optimizer = task.optimizer(self._constants, start.updates)
 
-        def draw(number: jax.Array) -> tuple[Batch, jax.Array]:
+        private = self._private_examples(job)
+
+        def draw(number: jax.Array) -> tuple[Batch | None, jax.Array]:
+            if private:  # its gradient draws the sample
+                return None, jax.random.fold_in(job_key, first + number)
             batch = self._batch(job, purpose, first + number, self._batch_size, task.config.local.epochs is not None)
             batch = batch._replace(counts=jnp.ones_like(batch.counts)) if task.has_statistics else batch
             return batch, jax.random.fold_in(job_key, first + number)
@@ -170,6 +184,11 @@ class Device:
         def gradient(loss: Any, params: PyTree, drawn: tuple[Batch, jax.Array]) -> Any:
             batch, key = drawn
             own_key = jax.random.fold_in(key, _GRADIENT_STREAM)
+            if private:
+                slope = private.gradient(
+                    lambda params, *one: loss(params, one)[0], params, task.config.privacy.clip, own_key
+                )
+                return (jnp.zeros(()), start.stats), slope
             return method.gradient(lambda params, batch: loss(params, (batch, key)), params, batch, own_key)
 
         def steer(slope: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, Any]:
@@ -191,7 +210,21 @@ class Device:
 
     def _batch(self, job: Job, purpose: int, step: Any, size: int, whole_passes: bool = False) -> Batch:
         seed = mix(self._constants.seed, job.device, job.iteration, purpose)
-        rows, counts = batch_rows(seed, step, self._shard.size, size, whole_passes)
+        return self._take(job, *batch_rows(seed, step, self._shard.size, size, whole_passes))
+
+    def _private_examples(self, job: Job) -> PrivateExamples | None:
+        if self._task.config.privacy.level != "example":
+            return None
+        noise = jnp.take(self._constants.noise, job.device, mode="clip")
+        return PrivateExamples(
+            lambda rows: self._take(job, rows, jnp.ones(len(rows), bool)),
+            self._shard.size,
+            self._batch_size,
+            noise,
+            self._task.bits,
+        )
+
+    def _take(self, job: Job, rows: jax.Array, counts: jax.Array) -> Batch:
         x, y = jax.tree.map(lambda array: jnp.take(array, self._shard.offset + rows, 0, mode="clip"), self._shard[:2])
         if self._constants.faulty is not None and self._task.config.faults.kind == "labels":
             classes = len(self._task.objective.encoding.classes or ())

@@ -44,6 +44,9 @@ class Executor(Protocol):
     def model(self) -> Variables:
         """The global model or its moving average, valid until the next call."""
 
+    def aggregator_state(self) -> PyTree:
+        """Of an aggregator other than the plain sum. Its arrays may have a leading axis of copies."""
+
     def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Named arrays and a JSON document. Neither this nor `model` runs a job."""
 

@@ -92,6 +92,9 @@ class LocalServer:
         params, stats = self._state.model()
         return Variables(params, stats, self._constants.frozen)
 
+    def aggregator_state(self) -> PyTree:
+        return self._inbox.total
+
     def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
         arrays = name_arrays("server", self._state) | name_arrays("inbox", self._inbox)
         for name, store in self._stores.items():

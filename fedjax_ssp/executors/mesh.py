@@ -138,6 +138,10 @@ class MeshExecutor:
         params, stats = self._stores.server.model()
         return Variables(params, stats, self._constants.frozen)
 
+    def aggregator_state(self) -> Any:
+        self._serve()
+        return jax.tree.map(lambda leaf: leaf.addressable_data(0), self._stores.inbox.total)
+
     def _serve(self) -> None:
         if self._queued:
             queued, self._queued = self._queued, StepQueue(self._placement.count, spare_row=self._snapshots)

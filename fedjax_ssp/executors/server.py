@@ -91,7 +91,9 @@ class Server:
         finite = upload.report[0] > 0
         stats, known = trees.zero_unless(finite, (upload.stats, memory))
         update, new_memory = self._method.receive(message, known, receipt)
-        arrival = Inbox(update, trees.scale(receipt.share, stats), jnp.where(finite, receipt.share, 0.0))
+        # Where a device is protected, the noise must not show whether its update was refused.
+        mass = jnp.where(finite | (self._task.config.privacy.level == "device"), receipt.share, 0.0)
+        arrival = Inbox(update, trees.scale(receipt.share, stats), mass)
         before = memory, channels._replace(copy=upload.channels.copy)
         memory, channels = _typed_like(trees.where(finite, (new_memory, upload.channels), before), before)
         return arrival, memory, channels

@@ -12,6 +12,7 @@ from fedjax_ssp.executors.task import Constants, Task
 from fedjax_ssp.kernels import trees
 from fedjax_ssp.methods.method import Receipt
 from fedjax_ssp.models.network import Variables
+from fedjax_ssp.privacy.fixed_point import integer_sum_in
 from fedjax_ssp.timing.workload import MessageBytes
 
 
@@ -67,9 +68,10 @@ def message_bytes(task: Task, shapes: Shapes) -> MessageBytes:
     method, download, upload = task.method(), shapes.download, shapes.stores.upload
     charge = Messages(task, method).charge
     beside_model = trees.nbytes(download.stats) + charge(download.shared, None)
+    sent = charge(upload.message, method.upload) + trees.nbytes(upload.stats)
     return MessageBytes(
         download=trees.nbytes(download.params) + beside_model,
-        upload=charge(upload.message, method.upload) + trees.nbytes(upload.stats),
+        upload=trees.nbytes(integer_sum_in(shapes.stores.inbox.total).integers) if task.fixed_point() else sent,
         offer=trees.nbytes(shapes.stores.offer),
         difference=0 if shapes.difference is None else trees.nbytes(shapes.difference) + beside_model,
     )

@@ -1,6 +1,6 @@
 """All that decides a run's arithmetic."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -20,12 +20,27 @@ from fedjax_ssp.methods import MethodFactory
 from fedjax_ssp.methods.method import Method
 from fedjax_ssp.methods.nowait_ssp import ExtraWork, extra_work
 from fedjax_ssp.models.network import Variables
+from fedjax_ssp.privacy.accounting import Mechanism
+from fedjax_ssp.privacy.device_level import with_device_privacy
+from fedjax_ssp.privacy.fixed_point import FixedPoint
+from fedjax_ssp.privacy.randomness import Bits, secret_bits, seeded_bits
 from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.timing.pace import HoldTiming, Pace
-from fedjax_ssp.timing.workload import slots_of
+from fedjax_ssp.timing.workload import slots_of, sum_rule
 
 _METHOD_RATES = ("server_learning_rate", "server_momentum", "extra_scale", "mixing", "proximal", "buffer", "clip")
-_NOT_COMPILED = ("fleet.", "stop.", "eval.", "checkpoint.", "compare.", "local.steps", "faults.devices")
+_NOT_COMPILED: tuple[str, ...] = (
+    "fleet.",
+    "stop.",
+    "eval.",
+    "checkpoint.",
+    "compare.",
+    "local.steps",
+    "faults.devices",
+)
+_NOT_COMPILED += ("privacy.epsilon", "privacy.delta", "privacy.noise", "privacy.steps")
+# Streams of the seed that no device's jobs use.
+_ROUNDING, _NOISE = 2**31 - 1, 2**31 - 2
 _ONLY_ON_OR_OFF = ("clip", "average", "offer_every")
 
 Optimizer: TypeAlias = optax.GradientTransformation | Callable[[Any], optax.GradientTransformation]
@@ -39,6 +54,7 @@ class Constants(NamedTuple):
     method_rates: Any
     frozen: PyTree
     faulty: Any = None  # for each device, if any is
+    noise: Any = None  # for each device, under differential privacy
 
 
 @dataclass(frozen=True)
@@ -52,6 +68,7 @@ class Task:
     momentum: float = 0.0  # of the local optimiser
     format_1_messages: bool = False  # such a run goes on sending float32, and is charged whole models
     faulty: tuple[int, ...] = ()
+    mechanisms: Sequence[Mechanism] = ()  # of each device's privacy; a site knows only its own
     compiled: Reuse = field(default_factory=Reuse)  # shared by recipes with one `program_key`
 
     @property
@@ -73,7 +90,23 @@ class Task:
         rates = np.array(list(self._method_rates().values()), np.float32)
         faulty = np.isin(np.arange(self.config.data.devices or 1), self.faulty) if self.faulty else None
         seed, rate = np.uint32(self.config.seed), np.float32(self.config.local.learning_rate)
-        return Constants(seed, rate, rates, self.start.frozen, faulty)
+        # Until the noise is known, a step that would lack it is NaN.
+        noise = (
+            np.array([one.noise for one in self.mechanisms] or [np.nan], np.float32)
+            if self.config.privacy.level
+            else None
+        )
+        return Constants(seed, rate, rates, self.start.frozen, faulty, noise)
+
+    @property
+    def bits(self) -> Bits:
+        return secret_bits if self.config.is_served else seeded_bits
+
+    def fixed_point(self) -> FixedPoint | None:
+        privacy, rule = self.config.privacy, sum_rule(self.config, self.pace, self.config.data.devices or 1)
+        return (
+            FixedPoint(self.start.params, privacy.secure_range, rule.largest) if rule and privacy.secure_sum else None
+        )
 
     def averaging(self) -> Averaging:
         return Averaging(float(self.config.method.average))
@@ -92,7 +125,7 @@ class Task:
         # Another seed holds out other rows, and may so meet other categories and counts.
         from_rows = [column.width for column in encoding.table or ()], encoding.class_weights
         switches = [bool(getattr(config.method, name)) for name in _ONLY_ON_OR_OFF], bool(self.faulty), self._votes()
-        kinds = self.takes_extra_steps, self.format_1_messages
+        kinds = self.takes_extra_steps, self.format_1_messages, (fixed := self.fixed_point()) and fixed.largest_group
         return repr((keys, kinds, switches, encoding.classes, scaling, from_rows))
 
     def _votes(self) -> int | None:
@@ -112,13 +145,29 @@ class Task:
         if votes := self._votes():
             trim = keys.trim if keys.aggregator == "trimmed_mean" else None
             method = method._replace(aggregator=robust_aggregator(model, trim, votes, by_share=self.pace.rounds))
-        return method._replace(upload=upload_channel(self.config.compression, model) or method.upload)
+        method = method._replace(upload=upload_channel(self.config.compression, model) or method.upload)
+        return self._with_private_sums(method, constants)
+
+    def _with_private_sums(self, method: Method, constants: Constants | None) -> Method:
+        privacy, fixed = self.config.privacy, self.fixed_point()
+        if not (fixed or privacy.level == "device"):
+            return method
+        constants = constants or self.constants()
+        rounding, noise = (jax.random.fold_in(jax.random.key(constants.seed), stream) for stream in (_ROUNDING, _NOISE))
+        if fixed:
+            method = method._replace(aggregator=fixed.aggregator(rounding))
+        if privacy.level == "device":
+            method = with_device_privacy(method, self.start.params, privacy.clip, constants.noise[0], self.bits, noise)
+        return method
 
     def clip(self, constants: Constants) -> Any:
         return self._method_config(constants).clip
 
     def extra_work(self, constants: Constants | None = None) -> ExtraWork:
-        return extra_work(self.method(constants), self._method_config(constants), self.config.local.batch_size)
+        keys, batch_size = self._method_config(constants), self.config.local.batch_size
+        if self.config.privacy.level == "example":  # a comparison draws its sample as a step does
+            keys = keys.model_copy(update={"judge_examples": batch_size})
+        return extra_work(self.method(constants), keys, batch_size)
 
     def hold_timing(self) -> HoldTiming:
         return self.extra_work().timing

@@ -4,6 +4,8 @@ An arrival with the share `p` is that part of a round. With `u` what it would ad
 `v = (1 - (1 - momentum) p) v + u`, then `w += u + momentum * p * v`. For `p = 1` that is the usual rule.
 """
 
+import jax.numpy as jnp
+
 from fedjax_ssp.kernels import trees
 from fedjax_ssp.kernels.aggregation import aggregate
 from fedjax_ssp.kernels.trees import PyTree
@@ -22,7 +24,8 @@ def adding_updates(method: Method, rate: float, momentum: float | None) -> Metho
         return (update, receipt.share), memory
 
     def apply(params: PyTree, velocity: PyTree, total: PyTree) -> tuple[PyTree, PyTree]:
-        update, share = trees.scale(rate, total[0]), total[1]
+        # A secure sum may hold several rounds' worth, which must not turn the velocity round.
+        update, share = trees.scale(rate, total[0]), jnp.minimum(total[1], 1 / (1 - momentum))
         velocity = trees.add(update, velocity, 1 - (1 - momentum) * share)
         return trees.add(params, trees.add(update, velocity, momentum * share)), velocity
 

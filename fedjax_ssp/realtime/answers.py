@@ -10,6 +10,8 @@ Nanoseconds = Annotated[int, Field(ge=0, le=10**16)]
 class _Answer(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
+    epsilon: Annotated[float, Field(ge=0)] = 0.0  # that a site's own account has spent
+
 
 class _Opened(_Answer):
     summary: str = ""  # a `Summary`
@@ -17,6 +19,7 @@ class _Opened(_Answer):
 
 
 class _Prepared(_Answer):
+    steps_left: Annotated[int, Field(ge=0, le=2**31)] = 0
     step_time: Annotated[Nanoseconds, Field(ge=1)]
 
 
@@ -31,6 +34,12 @@ class _Timed(_Answer):
 class _Worked(_Timed):
     upload: Any = None  # an `Upload`; one of the wrong shape is refused later, and its device named
     computing: Nanoseconds
+
+
+class _Masked(_Timed):
+    masked: Any = None
+    seal: str = ""  # a `Seal`
+    report: Any = None
 
 
 class _Offered(_Timed):
@@ -48,6 +57,7 @@ ANSWERS: dict[str, type[BaseModel]] = {
     "evaluate": _Evaluated,
     "interrupt": _Answer,
     "work": _Worked,
+    "mask": _Masked,
     "offer": _Offered,
     "hold": _Held,
     "finish": _Answer,

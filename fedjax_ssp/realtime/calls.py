@@ -33,6 +33,7 @@ class Calls:
         self._transport, self._numbers = transport, itertools.count()
         self._open: dict[int, Call] = {}
         self.lost: dict[int, str] = {}  # the devices that have failed, asked or not, with the cause
+        self.epsilons: dict[int, float] = {}  # the most that each device has said it has spent
 
     def ask(self, device: int, kind: str, seconds: float, **arguments: Any) -> Call:
         """`kind` is a method of `Worker`. The caller need not wait for the answer."""
@@ -83,5 +84,6 @@ class Calls:
             try:
                 ANSWERS[call.kind].model_validate(answer)
                 call.answer = answer
+                self.epsilons[device] = max(self.epsilons.get(device, 0.0), answer.get("epsilon", 0.0))
             except ValueError:
                 call.failure = f"its answer to {call.kind} has the wrong form"

@@ -1,6 +1,7 @@
 """The real clock: things end when the devices answer."""
 
 import bisect
+import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator
@@ -29,8 +30,7 @@ class Dispatcher(Lifecycle):
 
     def __init__(self, experiment: Experiment, pool: WorkerPool, speeds: Speeds) -> None:
         super().__init__(experiment.config, experiment.workload)
-        validation = experiment.federation.data.validation
-        self.executor = RemoteExecutor(experiment.task, experiment.shapes.stores, validation, self._order)
+        self.executor = self._make_executor(experiment)
         self.speeds, self._pool = speeds, pool
 
         self._tickets = itertools.count(0, 2)  # the one between ends a hold
@@ -43,6 +43,11 @@ class Dispatcher(Lifecycle):
         self._deadline: int | None = None
         self._next_switch: int | None = 0
 
+    def _make_executor(self, experiment: Experiment) -> RemoteExecutor:
+        return RemoteExecutor(
+            experiment.task, experiment.shapes.stores, experiment.federation.data.validation, self._order
+        )
+
     def moments(self, stop: StopConfig, every: int | None, after: int = -1) -> Iterator[Moment]:
         origin, last_company = time.monotonic_ns() - self.now, self.now
         while True:
@@ -51,20 +56,29 @@ class Dispatcher(Lifecycle):
                 limit = ev.nanoseconds(stop.time) if stop.time else None
                 timers = (evaluation, limit, self._next_switch, self._deadline, self.now + _LONGEST_WAIT)
                 wait = min(timer for timer in timers if timer is not None) + origin - time.monotonic_ns()
-                is_busy = self._ready or any(call.is_over for call, _ in self._awaited.values())
+                is_busy = self._ready or self._seating_due or any(call.is_over for call, _ in self._awaited.values())
                 self._pool.calls.listen(0 if is_busy else max(0, wait) / ev.NANOSECONDS)
                 self.now = max(self.now + 1, time.monotonic_ns() - origin)
             self._run_instant()
-            if self._online or self._next_switch is not None or self._pool.starting:
+            if (
+                self._job_since
+                or self._awaited
+                or self._ready
+                or self._seating_due
+                or self._next_switch is not None
+                or self._pool.starting
+            ):
                 last_company = self.now
-            patience = _DESERTED_AFTER * self._config.runtime.timeout if self._pool.without_machine else 0
-            deserted = "deserted" if self.now - last_company > ev.nanoseconds(patience) else None
+            patience = _DESERTED_AFTER * self._config.runtime.timeout if self._pool.may_return() - self._retired else 0
+            deserted = self._why_nothing_happens() if self.now - last_company > ev.nanoseconds(patience) else None
             events, self._events, after = self._events, [], self.now
             reason = limit_reached(stop, self.now, self.coordinator.updates) or deserted
             yield Moment(self.now, events, evaluation is not None and self.now >= evaluation, reason)
 
     def _run_instant(self) -> None:
         for device in sorted(self._awaited):
+            if self._must_pause():
+                return
             # An earlier answer may have closed the round without this one.
             if device in self._awaited and self._awaited[device][0].is_over:
                 call, then = self._awaited.pop(device)
@@ -82,14 +96,22 @@ class Dispatcher(Lifecycle):
         if self._seating_due:
             self._seating_due = False
             self.coordinator.seat()
-        for device in sorted(self._ready):
+        while self._ready and not self._must_pause():
+            self._ready.remove(device := min(self._ready))
             self._start(device)
-        self._ready.clear()
+
+    def _must_pause(self) -> bool:
+        """Whether no update may be taken, and no job started, before this instant's events have been played."""
+        return False
+
+    def _retire(self, device: int) -> None:
+        self._online.discard(device)
+        super()._retire(device)
 
     def hold(self, device: int) -> None:
         super().hold(device)
         if self._work.pace.max_extra_steps and device in self._has_trained and device in self._held_since:
-            job = Job(device, self.coordinator.iteration(device), 0, int(self._work.pace.max_extra_steps), 0, 0.0)
+            job = Job(device, self.coordinator.iteration(device), 0, self._most_extra_steps(device), 0, 0.0)
             self._holds[device] = {"ticket": next(self._tickets), "job": list(job), "pacing": self._pacing(device)}
             self._pool.calls.ask(device, "hold", 0, **self._holds[device])
 
@@ -118,7 +140,7 @@ class Dispatcher(Lifecycle):
         def counted(answer: dict[str, Any]) -> None:
             computing = min(answer["computing"], self.now - self._held_since[device])
             self._released(
-                ev.Release(self.now, device, min(answer["steps"], self._work.pace.max_extra_steps), computing)
+                ev.Release(self.now, device, min(answer["steps"], self._most_extra_steps(device)), computing)
             )
 
         if device in self._holds:
@@ -150,8 +172,11 @@ class Dispatcher(Lifecycle):
             del self._pool.failures[device]
             self._arrived(device, ev.Spans(receiving, comparing, computing - comparing))
 
-        kind, then = ("work", arrived) if job.steps else ("offer", offer_arrived)
+        kind, then = ("work", functools.partial(self._worked, job, arrived)) if job.steps else ("offer", offer_arrived)
         self._await(device, kind, job.steps + comparison, then, ticket=ticket, job=list(job), pacing=pacing, **content)
+
+    def _worked(self, job: Job, arrived: Callable[[dict[str, Any]], None], answer: dict[str, Any]) -> None:
+        arrived(answer)
 
     def _await(
         self, device: int, kind: str, steps: float, then: Callable[[dict[str, Any]], None], **order: Any
@@ -183,9 +208,9 @@ class Dispatcher(Lifecycle):
 
     def doing(self, device: int) -> str:
         """Of a device that is online."""
-        return (
-            "held" if device in self.coordinator.gate.held else "training" if device in self._job_since else "waiting"
-        )
+        if device in self.coordinator.gate.held or device in self._idle_since:
+            return "held"
+        return "training" if device in self._job_since else "waiting"
 
     def _check_who_is_online(self) -> None:
         """A device is online when its worker is up and the availability table has it so."""
@@ -194,7 +219,7 @@ class Dispatcher(Lifecycle):
             switches = self._work.switches.get(device, [0])
             passed = bisect.bisect_right(switches, self.now)
             coming += switches[passed : passed + 1]
-            if passed % 2 and device not in self._pool.away:
+            if passed % 2 and device not in self._pool.away and device not in self._retired:
                 wanted.add(device)
         before, self._online, self._next_switch = self._online, wanted, min(coming, default=None)
         for device in sorted(before - wanted):

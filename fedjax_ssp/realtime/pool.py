@@ -52,6 +52,9 @@ class WorkerPool:
     def present(self) -> list[int]:
         return [device for device in range(len(self.names)) if device not in self.away]
 
+    def may_return(self) -> set[int]:
+        return self.without_machine
+
     def survey(self) -> dict[str, Summary]:
         """Have each device read its file. Return the summaries by a name fit for messages."""
         assert self.sites

@@ -54,6 +54,9 @@ def with_own_files(config: Config, sites: dict[str, Site], own: UserCode, earlie
         raise InputError("data.test: devices that keep their own files are scored on rows that they hold out")
     if config.data.devices not in (None, len(names)):
         raise InputError(f"data.devices: is {config.data.devices}, but {config.fleet.table} names {len(names)}")
+    if config.privacy.level or config.privacy.secure_sum:
+        key = "privacy.level" if config.privacy.level else "privacy.secure_sum"
+        raise InputError(f"{key}: these devices keep no account and no mask. Use serve and join, or the simulator.")
     config = for_own_files(config, len(names), own, earlier)
     if all(site.imitated for site in sites.values()):
         fleet = read_fleet(Path(config.fleet.table or ""), names)[0]
@@ -141,7 +144,7 @@ class RealRun(Run):
                 experiment = replace(
                     experiment, task=replace(experiment.task, config=with_keys(experiment.config, keys))
                 )
-        clock = Dispatcher(experiment, pool, self._speeds)
+        clock = self._make_clock(experiment, pool)
         scorer = (
             DeviceScorer(pool, clock, experiment.task)
             if pool.have_own_files
@@ -150,6 +153,9 @@ class RealRun(Run):
         scorer.start({}, None)  # compiles
         scorer.finished(wait=True)
         super().__init__(experiment, clock, clock.executor, scorer)
+
+    def _make_clock(self, experiment: Experiment, pool: WorkerPool) -> Dispatcher:
+        return Dispatcher(experiment, pool, self._speeds)
 
     def summary(self, stopped_by: str, wall_seconds: float, last: Row) -> dict[str, Any]:
         return super().summary(stopped_by, wall_seconds, last) | {"step_seconds": self._speeds.step_seconds()}

@@ -24,6 +24,7 @@ from fedjax_ssp.executors.shapes import find_shapes
 from fedjax_ssp.executors.task import Task
 from fedjax_ssp.methods.method import Receipt
 from fedjax_ssp.models.network import Variables
+from fedjax_ssp.privacy.accounting import mechanism_for
 from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.scoring.evaluator import Evaluator
 from fedjax_ssp.scoring.tally import Tally, tally_of
@@ -58,12 +59,13 @@ class Worker:
         self._copies: dict[int, Any] = {}  # of the model, by the ticket of the job that decoded it
 
     def handle(self, message: bytes) -> bytes:
-        return self.follow(wire.decode(message))
+        order = wire.decode(message)
+        return wire.encode({"call": order["call"], "answer": self.follow(order)})
 
-    def follow(self, order: dict[str, Any]) -> bytes:
+    def follow(self, order: dict[str, Any]) -> Answer:
         if order["kind"] not in self.kinds:
             raise ValueError(f"no such message: {order['kind']!r}")
-        return wire.encode({"call": order["call"], "answer": getattr(self, order["kind"])(**order["arguments"])})
+        return getattr(self, order["kind"])(**order["arguments"])
 
     def open(self, path: str) -> Answer:
         try:
@@ -84,6 +86,10 @@ class Worker:
             raise InputError(f"model.pretrained: its copy of {resolved.model.pretrained} is not the coordinator's")
         sent = wire.tree_like(task.start.without_base(), start)
         task = replace(task, start=sent._replace(frozen=task.start.frozen | sent.frozen))
+        if resolved.privacy.level == "example":
+            task = replace(
+                task, mechanisms=[mechanism_for(resolved.privacy, resolved.local.batch_size, len(training.y))]
+            )
         if evaluated:
             self._evaluate, self._labels = Evaluator(task, evaluated, jax.local_devices()[:1]), evaluated.y
             self._evaluate(task.start)
@@ -179,18 +185,27 @@ class Worker:
                 factor, *receipt = accepted[1:]
                 self._known = jax.device_get(self._remember(self._sent[1], self._known, factor, Receipt(*receipt)))
             self._pause(ticket, time.monotonic_ns() + pacing[0])
-            started, order, latest = time.monotonic_ns(), Job(*job), self._downloaded(ticket, download, builds_on)
+            order = Job(*job)
+            compares = bool(order.extra_steps or order.extra)
+            self._spend(order.steps + (compares and self._task.pace.judge == "device"))
+            started, latest = time.monotonic_ns(), self._downloaded(ticket, download, builds_on)
             upload, self._kept = self._work(order, latest, self._known, self._kept, self._after)
             upload, self._after = jax.device_get(upload), self._kept
             self._sent = ticket, upload
-            steps = order.steps + self._comparison_steps * bool(order.extra_steps or order.extra)
+            steps = order.steps + self._comparison_steps * compares
             self._step_time = max(1, round((time.monotonic_ns() - started) / steps))
             self._pause(ticket, started + round(steps * pacing[1]))
             computing = time.monotonic_ns() - started
             self._pause(ticket, time.monotonic_ns() + pacing[2])
-            return {"upload": wire.arrays(upload._replace(channels=None)), "computing": computing}
+            return {"upload": self._to_send(upload), "computing": computing}
 
         return self._once(ticket, compute)
+
+    def _spend(self, steps: int) -> None:
+        """Called before any step is taken."""
+
+    def _to_send(self, upload: Upload) -> Any:
+        return wire.arrays(upload._replace(channels=None))
 
     def _downloaded(self, ticket: int, sent: Any, builds_on: int | None) -> Snapshot:
         """The copy that it builds on is kept too, since this job may never arrive."""
@@ -220,6 +235,7 @@ class Worker:
             finished, chunk = started, max(1, int(_CHUNK_SECONDS * 1e9 / max(pacing[1], self._step_time)))
             while done < order.extra_steps and self._ticket == ticket:
                 last = min(done + chunk, order.extra_steps)
+                self._spend(last - done)
                 after = jax.block_until_ready(self._extra_steps(order, self._kept, self._after, done, last))
                 if not self._pause(ticket, started + last * pacing[1]):
                     break  # an imitated device would not have finished these steps

@@ -46,7 +46,16 @@ def _columns(table: TableSummary) -> list[str]:
 
 
 def _while_training(config: Config) -> list[str]:
+    privacy, update = config.privacy, "its update of the model"
+    if privacy.secure_sum:
+        update += f", masked so that only a sum over {privacy.secure_sum} sites or more can be read"
+    if privacy.level == "example":
+        return [
+            f"With each job it would send {update}; a noisy difference of two losses; and its timings.",
+            f"Each row would be protected at epsilon {privacy.epsilon:g} and delta {privacy.delta:g}.",
+            "No score would be sent.",
+        ]
     return [
-        "With each job it would send its update of the model, the losses that it compared, and its timings.",
+        f"With each job it would send {update}; the losses that it compared; and its timings.",
         "With each evaluation it would send sums, counts and histograms over its held-out rows.",
     ]

@@ -5,6 +5,7 @@ from typing import Any
 
 _MAX_NAMES = 10
 FAILURES = {"diverged": "every update being refused", "deserted": "every device leaving for good"}
+FAILURES |= {"too_few": "too few devices being left for a sum"}
 
 
 def number(value: float | None) -> str:
@@ -35,7 +36,7 @@ def size(count: float) -> str:
 
 
 def stop_reason(stopped_by: str) -> str:
-    others = {"callback": "the callback", "running": "nothing yet: it is running"}
+    others = {"callback": "the callback", "running": "nothing yet: it is running", "privacy": "the privacy budget"}
     return (others | FAILURES).get(stopped_by, f"stop.{stopped_by}")
 
 
@@ -55,6 +56,17 @@ def summary_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         ("Test examples", f"{summary['test_examples']:,}, {summary['test_data']}"),
         ("Wall time", f"{summary['wall_seconds']:.1f} s"),
     ]
+    if "epsilon" in summary:
+        rows.append(
+            (
+                "Epsilon spent",
+                f"{summary['epsilon']:.4g} at delta {summary['delta']:g}, for each {summary['privacy_level']}",
+            )
+        )
+    if "secure_sum" in summary:
+        rows.append(
+            ("Secure sums", f"of {summary['secure_sum']} devices or more; {summary['values_cut']:,} values cut")
+        )
     counts = {"Clipped updates": summary.get("clipped_updates"), "Refused updates": summary["refused_updates"]}
     rows += [(title, f"{count:,}") for title, count in counts.items() if count]
     if faulty := summary.get("faulty_devices"):

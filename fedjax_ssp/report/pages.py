@@ -61,6 +61,8 @@ def score_sections(summary: Mapping[str, Any], metrics: figures.Rows, curves: Ma
         if name not in ("time", "updates")
     ]
     score = next((name for name in drawable if metrics[-1].get(name) is not None), "loss")
+    if "epsilon" in summary and all(row["loss"] is None for row in metrics):
+        return [Section("Progress", "The sites keep their scores, since those would cost privacy.")]
     sections = [Section("Progress", figure=("progress", figures.progress({summary["method"]: [metrics]}, score, None)))]
     if "roc" in curves:
         sections.append(Section("ROC curve", figure=("roc", figures.roc(**curves["roc"]))))
@@ -101,7 +103,7 @@ def live_page(page: Page, sites: Mapping[str, str]) -> Page:
 
 
 def _sites(by_device: figures.Rows) -> list[Section]:
-    if all(row["loss"] is None for row in by_device):
+    if all(row["loss"] is None and "epsilon" not in row for row in by_device):
         return []
     scores = [name for name in list(by_device[0])[3:] if any(row[name] is not None for row in by_device)]
     rows = [
@@ -111,6 +113,8 @@ def _sites(by_device: figures.Rows) -> list[Section]:
     ]
     table = ["Device", "Examples", "Steps", *map(formatting.score_title, scores)], rows
     note = "The final model on each device's own test rows, as in by_device.csv. A few rows give a rough score."
+    if by_device[0]["loss"] is None and scores == ["epsilon"]:
+        return [Section("Privacy spent on each device", table=table, folded=len(rows) > _MAX_UNFOLDED_ROWS)]
     return [Section("Scores on each device", note, table, folded=len(rows) > _MAX_UNFOLDED_ROWS)]
 
 

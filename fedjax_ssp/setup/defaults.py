@@ -12,7 +12,10 @@ from fedjax_ssp.timing.events import NANOSECONDS
 
 def method_defaults(config: Config, own: UserCode) -> dict[str, Any]:
     if own.method is None and config.method.name in DEFAULTS:
-        return DEFAULTS[config.method.name](config.method)
+        ruled_out = ["method.clip"] * bool(config.privacy.secure_sum)
+        return {
+            key: value for key, value in DEFAULTS[config.method.name](config.method).items() if key not in ruled_out
+        }
     return adaptive_defaults(config.method.server_optimizer) if own.pace(config).rounds else {}
 
 

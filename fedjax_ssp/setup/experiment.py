@@ -22,11 +22,13 @@ from fedjax_ssp.executors.task import Task
 from fedjax_ssp.kernels.optimizers import has_schedule, momentum_of
 from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.models.network import Network, with_values
+from fedjax_ssp.privacy.conflicts import refuse_for_fleet_and_model
 from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.setup.defaults import spans_in_seconds, with_method_defaults
 from fedjax_ssp.setup.federation import Federation, find_sites, make_federation
 from fedjax_ssp.setup.limits import refuse_endless_logs
 from fedjax_ssp.setup.objective import make_objective, with_scores
+from fedjax_ssp.setup.privacy import budgets
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.storage.saved_model import read_model
 from fedjax_ssp.timing.pace import Pace
@@ -96,10 +98,13 @@ def assemble(federation: Federation, dataset: Dataset, own: UserCode, reuse: Reu
         raise InputError("faults.kind: labels moves each label to the next class, but this data has no classes")
     format_1 = earlier is not None and earlier["format_version"] == 1
     network, task = make_task(config, data.encoding, own, format_1, faulty, reuse)
+    mechanisms, caps = budgets(config, data.sizes.tolist())
+    task = replace(task, mechanisms=mechanisms)
     with blaming("model: a training step fails with this model, loss, optimiser and method"):
         shapes = task.compiled("shapes", None, lambda: find_shapes(task, data.x, data.y))
         sent = task.compiled("bytes", None, lambda: message_bytes(task, shapes))
     workload = make_workload(config, task.pace, task.hold_timing(), federation.fleet, data.sizes.tolist(), sent)
+    workload = replace(workload, caps=caps)
     refuse_endless_logs(config, workload)
     config = with_keys(config, spans_in_seconds(config, workload.slowest_job()))
     digest: Callable[[], str] = dataset.digest
@@ -119,6 +124,7 @@ def make_task(
     objective = with_scores(reuse("objective", key, lambda: make_objective(config, encoding, network, own)), config)
     objective = replace(objective, encoding=replace(encoding, cutoff=objective.encoding.cutoff))
     task = Task(config, objective, network.start, own.method_factory(config), own.pace(config), own.optimizer)
+    refuse_for_fleet_and_model(config, task.make_method(config.method), task.has_statistics)
     with blaming("optimizer: expected an optax optimiser, or a function from a learning rate to one"):
         task = replace(task, momentum=_local_momentum(task), format_1_messages=format_1, faulty=faulty)
     return network, replace(task, compiled=reuse("compiled", task.program_key(), Reuse))

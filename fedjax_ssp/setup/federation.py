@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedjax_ssp.config import Config, flatten, with_keys
 from fedjax_ssp.data.dataset import FROM_ARRAYS, FROM_FRAME, Dataset, natural_order
+from fedjax_ssp.data.declared import declared_in
 from fedjax_ssp.data.federated import FederatedData, federate
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.fleet.synthetic import synthetic_fleet
@@ -38,8 +39,9 @@ def make_federation(
 ) -> Federation:
     fleet, names = _fleet(config, dataset)
     config = resolve(config, pace, len(fleet), standardise=dataset.is_table)
-    key = (config.data.model_dump_json(), config.seed, fleet.speeds_digest(), repr(kept))
-    data = reuse("data", key, lambda: federate(dataset, config.data, fleet.step_seconds, config.seed, own_loss, kept))
+    declared, speeds = declared_in(config), fleet.step_seconds
+    key = (config.data.model_dump_json(), config.seed, fleet.speeds_digest(), repr((kept, declared)))
+    data = reuse("data", key, lambda: federate(dataset, config.data, speeds, config.seed, own_loss, kept, declared))
     return Federation(
         config, names, fleet, data, dataset.origin in (FROM_ARRAYS, FROM_FRAME), dataset.train.device is not None
     )

@@ -10,6 +10,7 @@ from fedjax_ssp.executors.task import Optimizer
 from fedjax_ssp.methods import MethodFactory, find_method
 from fedjax_ssp.methods.method import Method
 from fedjax_ssp.methods.seams import Aggregator, Channel
+from fedjax_ssp.privacy.conflicts import refuse_privacy_conflicts
 from fedjax_ssp.setup.conflicts import refuse_conflicts
 from fedjax_ssp.timing.pace import Pace, check_pace
 
@@ -33,7 +34,9 @@ class UserCode(NamedTuple):
 
     def refuse_conflicts(self, config: Config) -> None:
         name = "your method" if self.method else config.method.name
-        refuse_conflicts(config, self.method_factory(config)(config.method), name)
+        method = self.method_factory(config)(config.method)
+        refuse_privacy_conflicts(config, method, name)
+        refuse_conflicts(config, method, name)
 
     def pace(self, config: Config) -> Pace:
         """Of the method, once that has been checked."""

@@ -14,6 +14,8 @@ from fedjax_ssp.data.own_file import OwnFile
 from fedjax_ssp.data.summaries import Summary
 from fedjax_ssp.errors import Declined, InputError, RunError
 from fedjax_ssp.scoring.tally import Row
+from fedjax_ssp.sites.account import Account
+from fedjax_ssp.sites.helper_client import HelperClient
 from fedjax_ssp.sites.site import Home, Site
 from fedjax_ssp.sites.terms import Terms
 from fedjax_ssp.storage.folder import locked, writing
@@ -32,6 +34,8 @@ class Joining(NamedTuple):
     data: Path
     terms: Terms = Terms()
     url: str | None = None
+    helper: Path | None = None  # its invitation
+    account: Path | None = None
 
     def client(self) -> Client:
         if not self.data.exists():
@@ -50,13 +54,22 @@ def join(joining: Joining) -> Row:
     client = joining.client()
     client.key()
     secret = hashlib.sha256(b"table" + read_private(joining.keys / "site.key")).digest()
-    home = Home(client.invitation.name, joining.keys, joining.data, joining.terms, secret)
+    account, helper = (
+        joining.account or joining.keys / "privacy.json",
+        HelperClient.find(joining.keys, joining.helper, joining.log_sent),
+    )
+    if joining.terms.secure_sum and not helper:
+        raise InputError("--secure-sum: needs an invitation from the helper, as --helper FILE")
+    if helper and helper.invitation.fingerprint == client.invitation.fingerprint:
+        raise InputError("--helper: is an invitation of the coordinator itself. The helper must be another party.")
 
     async def take_part() -> None:
         await client.enrol()
         await Poller(client, functools.partial(Site, home)).run(_parting_words)
 
-    with locked(joining.keys):
+    with locked(joining.keys), locked(account.parent, f".{account.name}.lock"):
+        masker = helper.introduce() if helper else None
+        home = Home(client.invitation.name, joining.keys, joining.data, joining.terms, secret, Account(account), masker)
         try:
             asyncio.run(take_part())
         except Refusal as refusal:

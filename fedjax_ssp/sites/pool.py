@@ -40,7 +40,7 @@ class SitePool(WorkerPool):
         self.on_arrival: Callable[[int, dict[str, Any]], None] = lambda device, prepared: None
         self._authority, self._roster, self._config = authority, roster, config
         self._encoding: Encoding | None = None
-        self._prepared: dict[int, dict[str, Any]] = {}
+        self.prepared: dict[int, dict[str, Any]] = {}
         self._not_before: dict[int, float] = {}
         self._said, self._said_at = "", 0.0
 
@@ -74,10 +74,10 @@ class SitePool(WorkerPool):
         while (
             not self.present() or self.starting or (self.awaited() - {*self.present()} and time.monotonic() < patience)
         ):
-            self._wait_a_little("Waiting for", self._prepared.keys() | self.starting.keys() | self._never_came())
+            self._wait_a_little("Waiting for", self.prepared.keys() | self.starting.keys() | self._never_came())
             if len(self._roster.names) > len(data.sizes):
                 raise RosterChanged
-        step_times = {device: prepared["step_time"] for device, prepared in self._prepared.items()}
+        step_times = {device: prepared["step_time"] for device, prepared in self.prepared.items()}
         return [step_times.get(device, min(step_times.values())) for device in range(len(data.sizes))]
 
     def round_trip(self, device: int) -> int:
@@ -120,6 +120,11 @@ class SitePool(WorkerPool):
         known = set(range(len(self._roster.names))) - self._never_came()
         return {device for device in known if not self.is_revoked(device)}
 
+    def may_return(self) -> set[int]:
+        """A run whose sites have spent their budgets does not wait for one that has never come."""
+        invited = {device for device in range(len(self._roster.names)) if not self.is_revoked(device)}
+        return self.away & (self.awaited() if self._config.privacy.level else invited)
+
     def _never_came(self) -> set[int]:
         return {device for device, size in enumerate(self._roster.sizes()) if not size}
 
@@ -143,8 +148,8 @@ class SitePool(WorkerPool):
     def fail(self, device: int, cause: str) -> None:
         """A site that fails again and again waits ever longer, so that it cannot keep the others at the gate."""
         self.dismiss(device)
-        self.failures[device] += device in self._prepared
-        self._prepared.pop(device, None)
+        self.failures[device] += device in self.prepared
+        self.prepared.pop(device, None)
         pause = (
             min(5 * 2 ** (self.failures[device] - ATTEMPTS), _LONGEST_BAN_SECONDS)
             if self.failures[device] > ATTEMPTS
@@ -167,9 +172,8 @@ class SitePool(WorkerPool):
         self.without_machine.add(device)
 
     def _open(self, device: int) -> Call:
-        return self.calls.ask(
-            device, "open", START_SECONDS, config=for_sites(self._config).model_dump_json(), place=device
-        )
+        config = for_sites(self._config).model_dump_json()
+        return self.calls.ask(device, "open", START_SECONDS, config=config, place=device, run=self._roster.run_id)
 
     def _config_to_send(self) -> Config:
         return for_sites(self._task.config)
@@ -211,7 +215,7 @@ class SitePool(WorkerPool):
     def _back(self, device: int, prepared: dict[str, Any]) -> None:
         del self.starting[device]
         self.away.remove(device)
-        self._prepared[device] = prepared
+        self.prepared[device] = prepared
         self.on_arrival(device, prepared)
         _log.info("%s is ready.", self.describe(device))
 

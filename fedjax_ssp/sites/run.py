@@ -6,21 +6,29 @@ import threading
 import time
 from typing import Any
 
+import numpy as np
+
 from fedjax_ssp.config import Config
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.realtime.dispatcher import Dispatcher
+from fedjax_ssp.realtime.pool import WorkerPool
 from fedjax_ssp.realtime.run import RealRun
 from fedjax_ssp.report.writing import write_live_report
 from fedjax_ssp.run import Result
 from fedjax_ssp.scoring.tally import Row
 from fedjax_ssp.setup.experiment import Experiment
+from fedjax_ssp.sites.helper_client import HelperClient
 from fedjax_ssp.sites.pool import RosterChanged, SitePool
+from fedjax_ssp.sites.private_sums import MaskedDispatcher, MaskedExecutor, PrivateDispatcher
 from fedjax_ssp.sites.roster import Roster
 from fedjax_ssp.storage.writer import RunWriter
 from fedjax_ssp.timing.events import NANOSECONDS
 from fedjax_ssp.timing.workload import job_steps
+from fedjax_ssp.trust.client import Unreachable
+from fedjax_ssp.trust.protocol import Refusal
 
-_STATES = ("training", "held", "waiting", "gone")
+_STATES = ("training", "held", "waiting", "out of budget", "gone")
+_HELPER_TIMEOUTS, _HELPER_PAUSE_SECONDS = 10, 0.5
 _STATUS_SECONDS, _FIRST_REPORT_SECONDS, _REPORT_SECONDS = 5, 3, 10
 _MAX_SHARE_FOR_REPORTS = 0.1  # of the time
 _MAX_NAMES = 12
@@ -30,19 +38,28 @@ _log = logging.getLogger(__name__)
 class ServedRun(RealRun):
     clock: Dispatcher
 
-    def __init__(self, experiment: Experiment, pool: SitePool, as_given: Config, roster: Roster) -> None:
+    def __init__(
+        self, experiment: Experiment, pool: SitePool, as_given: Config, roster: Roster, helper: HelperClient | None
+    ) -> None:
         super().__init__(experiment, pool, as_given)
-        self._pool, self._roster, pool.on_arrival = pool, roster, self._admit
-        for device in pool.present():
-            self._make_room(device)
+        self._pool, self._roster, self._helper, pool.on_arrival = pool, roster, helper, self._admit
+        self._saved_version = 0
+        self._admit_those_present()
         self._status_due, self._report_due = 0.0, time.monotonic() + _FIRST_REPORT_SECONDS
         self._reporter: threading.Thread | None = None
 
+    def _make_clock(self, experiment: Experiment, pool: WorkerPool) -> Dispatcher:
+        clock = MaskedDispatcher if experiment.config.privacy.secure_sum else PrivateDispatcher
+        return clock(experiment, pool, self._speeds)
+
+    def _admit_those_present(self) -> None:
+        for device in self._pool.present():
+            self._admit(device, self._pool.prepared[device])
+
     def _admit(self, device: int, prepared: dict[str, Any]) -> None:
         self._speeds.expect(device, prepared["step_time"])
-        self._make_room(device)
-
-    def _make_room(self, device: int) -> None:
+        if self.config.privacy.level == "example":
+            self.clock.budget.caps[device] = self.clock.budget.spent[device] + prepared.get("steps_left", 0)
         work, data = self.experiment.workload, self.experiment.federation.data
         if not work.sizes[device]:
             work.sizes[device] = data.sizes[device] = self._roster.sizes()[device]
@@ -52,6 +69,12 @@ class ServedRun(RealRun):
     def settle(self, writer: RunWriter | None) -> None:
         assert writer
         self._roster.save(writer.folder)
+        if isinstance(self.executor, MaskedExecutor) and self.executor.closed_at is not None:
+            self._save(writer)  # so that a restart asks for this very set, which the helper answers again
+            self.executor.unmask(self._masks(self.executor, writer))
+        if self.config.privacy.level == "device" and self.clock.coordinator.version != self._saved_version:
+            self._save(writer)  # or a restart would release these updates again, with other noise
+            self._saved_version = self.clock.coordinator.version
         if len(self._roster.names) > len(self.experiment.federation.names):
             self._save(writer)
             self.end_report()
@@ -63,11 +86,47 @@ class ServedRun(RealRun):
             self._start_report(writer)
 
     def _save(self, writer: RunWriter) -> None:
-        if not writer.save(wait=True):
+        if not writer.save(wait=True, again=True):
             raise RunError(f"The run cannot go on without a checkpoint in {writer.folder.path}.")
+
+    def _masks(self, group: MaskedExecutor, writer: RunWriter) -> np.ndarray | None:
+        assert self._helper
+        patience = time.monotonic() + _HELPER_TIMEOUTS * self.config.runtime.timeout
+        while True:
+            try:
+                return self._helper.sum_of_masks(group.seals, group.length)
+            except Refusal as refusal:
+                if refusal.status != 422:
+                    raise RunError(f"No sum can be opened: {refusal}") from refusal
+                _log.warning("A group of %d updates is dropped, since %s", len(group.seals), refusal)
+                return None
+            except Unreachable as trouble:
+                if time.monotonic() > patience:
+                    raise RunError(
+                        f"The helper cannot be reached: {trouble}. The same command continues the run."
+                    ) from trouble
+                self._helper.complain(trouble)
+            writer.save_if_due()  # which also heeds Ctrl-C
+            time.sleep(_HELPER_PAUSE_SECONDS)
+
+    def epsilons(self) -> list[float]:
+        if self.config.privacy.level != "example":
+            return super().epsilons()
+        return [self._pool.calls.epsilons.get(device, 0.0) for device in range(len(self.experiment.federation.names))]
+
+    def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        arrays, document = super().state()
+        return arrays, document | {"epsilons": list(self._pool.calls.epsilons.items())}
+
+    def restore(self, arrays: dict[str, Any], document: dict[str, Any]) -> None:
+        super().restore(arrays, document)
+        self._pool.calls.epsilons = dict(document["epsilons"]) | self._pool.calls.epsilons
+        self._admit_those_present()
 
     def states(self) -> dict[str, str]:
         def state(device: int) -> str:
+            if self.clock.budget.is_spent(device) and device not in self._pool.away:
+                return "out of budget"
             if device not in self._pool.away:
                 return self.clock.doing(device)
             has_come = self.experiment.workload.sizes[device] or self._pool.is_revoked(device)
@@ -114,4 +173,5 @@ class ServedRun(RealRun):
             "examples": sum(one.examples for one in told),
             "test_examples": sum(one.evaluated_examples for one in told),
         }
+        counts |= {"dropped_groups": self.executor.dropped_groups} if isinstance(self.executor, MaskedExecutor) else {}
         return super().summary(stopped_by, wall_seconds, last) | counts

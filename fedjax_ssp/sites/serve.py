@@ -12,15 +12,21 @@ from aiohttp import web
 from fedjax_ssp import api, plugins
 from fedjax_ssp.config import Config, code_references, flatten, given_keys, load_config
 from fedjax_ssp.data.dataset import natural_order
+from fedjax_ssp.data.declared import declared_in
 from fedjax_ssp.data.summaries import agree
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.kernels.trees import nbytes
+from fedjax_ssp.methods import find_method
 from fedjax_ssp.models.factory import require_known_model
+from fedjax_ssp.privacy.accounting import require_library
+from fedjax_ssp.privacy.conflicts import refuse_for_fleet_and_model
 from fedjax_ssp.realtime.run import for_own_files, unmeasured_fleet, without_examples
 from fedjax_ssp.run import Result
+from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.federation import Federation
 from fedjax_ssp.setup.manifest import describe
 from fedjax_ssp.setup.user_code import UserCode
+from fedjax_ssp.sites.helper_client import HelperClient
 from fedjax_ssp.sites.pool import RosterChanged, SitePool
 from fedjax_ssp.sites.roster import Roster
 from fedjax_ssp.sites.run import ServedRun
@@ -39,19 +45,38 @@ _SECONDS_TO_HEAR = 0.5
 _log = logging.getLogger(__name__)
 
 
-def serve(config: Config, keys: Path, address: str, out: Path, progress: api.Progress | None = None) -> Result:
+def serve(
+    config: Config,
+    keys: Path,
+    address: str,
+    out: Path,
+    progress: api.Progress | None = None,
+    helper: Path | None = None,
+) -> Result:
     config, authority, folder = _for_real_sites(config), Authority(keys), RunFolder(out)
     listener, roster = Listener(authority, address), _roster(config, folder)
     transport = HttpsTransport(listener, config.runtime.timeout)
     _offer_config(listener, config)
     _resolved(config, roster, authority, folder)  # refuses what it can before any site waits
+    helper_client = _helper_client(config, keys, helper)
     with listener.running():
         while True:
             with contextlib.suppress(RosterChanged):
                 resolved = _resolved(config, roster, authority, folder)
                 pool = SitePool(transport, authority, roster, resolved)
-                run = _set_up(resolved, pool, roster, transport, folder)
-                return _train(run, pool, out, progress)
+                experiment = _set_up(resolved, pool, roster, transport, folder)
+                return _train(ServedRun(experiment, pool, resolved, roster, helper_client), pool, out, progress)
+
+
+def _helper_client(config: Config, keys: Path, invitation: Path | None) -> HelperClient | None:
+    if not config.privacy.secure_sum:
+        if invitation:
+            raise InputError("--helper: nothing is masked unless privacy.secure_sum is set")
+        return None
+    if (client := HelperClient.find(keys, invitation)) is None:
+        raise InputError("privacy.secure_sum: needs an invitation from a helper, as --helper FILE")
+    client.introduce()
+    return client
 
 
 def _for_real_sites(config: Config) -> Config:
@@ -83,7 +108,11 @@ def _resolved(config: Config, roster: Roster, authority: Authority, folder: RunF
         if len(roster.names) < (config.runtime.min_sites or 1):
             wanted = f"runtime.min_sites: is {config.runtime.min_sites}, but" if config.runtime.min_sites else "--keys:"
             raise InputError(f"{wanted} {len(roster.names)} sites are invited and neither revoked nor expired")
-    return for_own_files(config, len(roster.names), UserCode(), folder.earlier_run())
+    config = for_own_files(config, len(roster.names), UserCode(), folder.earlier_run())
+    refuse_for_fleet_and_model(config, find_method(config.method.name)(config.method), has_statistics=False)
+    if config.privacy.level:
+        require_library()
+    return config
 
 
 def _offer_config(listener: Listener, config: Config) -> None:
@@ -100,17 +129,19 @@ def _offer_config(listener: Listener, config: Config) -> None:
     listener.route("POST /config", give, for_strangers=True)
 
 
-def _set_up(config: Config, pool: SitePool, roster: Roster, transport: HttpsTransport, folder: RunFolder) -> ServedRun:
+def _set_up(config: Config, pool: SitePool, roster: Roster, transport: HttpsTransport, folder: RunFolder) -> Experiment:
     if not roster.founders:
         pool.found()
-    stand_in, data = agree({f"Site {name!r}": roster.summaries[name] for name in roster.founders}, config.data)
+    stand_in, data = agree(
+        {f"Site {name!r}": roster.summaries[name] for name in roster.founders}, config.data, declared_in(config)
+    )
     names, data = list(roster.names), replace(data, sizes=np.array(roster.sizes()))
     federation = Federation(config, names, unmeasured_fleet(len(names)), data)
     experiment = without_examples(federation, stand_in, UserCode(), folder.earlier_run())
     identity.refuse_changes(folder, describe(experiment))
-    stores = experiment.shapes.stores
-    transport.longest_answer = wire.MAX_JSON_BYTES + nbytes((stores.upload._replace(channels=None), stores.offer))
-    return ServedRun(experiment, pool, config, roster)
+    upload = nbytes(experiment.shapes.stores.upload._replace(channels=None))
+    transport.longest_answer = wire.MAX_JSON_BYTES + max(upload, experiment.workload.message_bytes.upload)
+    return experiment
 
 
 def _train(run: ServedRun, pool: SitePool, out: Path, progress: api.Progress | None) -> Result:

@@ -3,31 +3,41 @@
 import dataclasses
 import json
 import logging
+import secrets
 import threading
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import psutil
-from pydantic import validate_call
+from pydantic import Field, validate_call
 
 from fedjax_ssp.config import Config, to_toml
 from fedjax_ssp.data.own_file import OwnFile
 from fedjax_ssp.errors import Declined, InputError, RunError
+from fedjax_ssp.executors.messages import Upload
+from fedjax_ssp.executors.server import Server
 from fedjax_ssp.kernels.trees import nbytes
+from fedjax_ssp.methods.method import Receipt
 from fedjax_ssp.models.network import Variables
 from fedjax_ssp.realtime.pool import LAST_TICKET
-from fedjax_ssp.realtime.worker import Answer, Whole, Worker
+from fedjax_ssp.realtime.worker import Answer, Pacing, Whole, Worker
 from fedjax_ssp.report.columns import log_columns
 from fedjax_ssp.report.formatting import score_name, shown
 from fedjax_ssp.scoring.tally import Row, binned, figures
 from fedjax_ssp.setup.user_code import UserCode
+from fedjax_ssp.sites.account import Account
+from fedjax_ssp.sites.masks import Masker
 from fedjax_ssp.sites.terms import Terms
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, write_atomically, write_json
 from fedjax_ssp.storage.saved_model import write_model
 from fedjax_ssp.transports import wire
 
+Share = Annotated[float, Field(ge=0, le=1)]
 _PROGRESS_SECONDS = 10
 _log = logging.getLogger(__name__)
 
@@ -41,6 +51,8 @@ class Home:
     data: Path
     terms: Terms
     secret: bytes
+    account: Account
+    masker: Masker | None = None
     jobs: int = 0
     scores: Row = field(default_factory=dict)  # on its own held-out rows
     shown_at: float = 0.0
@@ -55,13 +67,15 @@ class Home:
 
 
 class Site(Worker):
-    kinds = (*Worker.kinds, "finish")
+    # No `offer`: only a judging server asks for one, and it would not be masked.
+    kinds = ("open", "prepare", "evaluate", "interrupt", "work", "mask", "hold", "finish")
 
     def __init__(self, home: Home) -> None:
         super().__init__(Config(), UserCode(), 0)
         self._home, self._starting = home, threading.Lock()
         self.longest_order, self.has_finished = wire.MAX_JSON_BYTES, False
         self._next: tuple[str, ...] = ("open",)
+        self._unmasked: Upload | None = None
 
     def answer(self, message: bytes) -> tuple[str, bytes]:
         try:
@@ -70,7 +84,11 @@ class Site(Worker):
                 if (kind := order["kind"]) not in (*self._next, "interrupt"):
                     raise ValueError("it comes out of turn")
                 self._next = () if kind in ("open", "prepare") else self._next
-            return kind, self.follow(order)
+            answer = self.follow(order)
+            if account := self._account():
+                account.save()
+                answer = answer | {"epsilon": account.epsilon(self._config.privacy.delta)}
+            return kind, wire.encode({"call": order["call"], "answer": answer})
         except InputError:
             raise
         except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -80,10 +98,15 @@ class Site(Worker):
     def close(self) -> None:
         self.interrupt(LAST_TICKET)
 
+    def _account(self) -> Account | None:
+        return self._home.account if self._config.privacy.level == "example" else None
+
     @validate_call
-    def open(self, config: str, place: Whole) -> Answer:  # type: ignore[override]
-        home, self._device = self._home, place
+    def open(self, config: str, place: Whole, run: str) -> Answer:  # type: ignore[override]
+        home, self._device, self._run = self._home, place, run
         self._config = home.terms.accept(config)
+        if self._config.privacy.secure_sum and not home.masker:
+            raise Declined("privacy.secure_sum: needs an invitation from the helper, as --helper FILE")
         self._file = OwnFile(self._config, str(home.data), place, bool(self._config.model.loss), home.secret)
         summary = json.dumps(self._file.summary())
         _log.info("Read %s. Waiting for the run to start.", home.data)
@@ -92,8 +115,11 @@ class Site(Worker):
 
     def _accept(self, config: str) -> Config:
         resolved = self._home.terms.accept(config)
-        if (resolved.data, resolved.seed) != (self._config.data, self._config.seed):
+        if any(getattr(resolved, part) != getattr(self._config, part) for part in ("data", "seed", "privacy")):
             raise Declined("the coordinator has changed its config since this site read its table")
+        plain = UserCode()
+        plain.pace(resolved)
+        plain.refuse_conflicts(resolved)
         return resolved
 
     def prepare(self, **order: Any) -> Answer:  # type: ignore[override]
@@ -102,7 +128,46 @@ class Site(Worker):
         self.longest_order = wire.MAX_JSON_BYTES + nbytes((self._shapes.download, self._shapes.stores.memory))
         self.longest_order += nbytes(self._task.start[:2])
         self._next = tuple(kind for kind in self.kinds if kind not in ("open", "prepare"))
+        if self._task.fixed_point():
+            self._integers = jax.jit(self._weighed_and_rounded)
+        if account := self._account():
+            privacy, (mechanism,) = self._config.privacy, self._task.mechanisms
+            answer["steps_left"] = left = account.steps_left(mechanism, privacy)
+            said = "Epsilon %.4g of %g is spent. The rest pays for %s steps, at noise %.4g."
+            _log.info(said, account.epsilon(privacy.delta), privacy.epsilon, f"{left:,}", mechanism.noise)
         return answer
+
+    def _spend(self, steps: int) -> None:
+        if account := self._account():
+            account.spend(self._task.mechanisms[0], steps, self._config.privacy)
+
+    def _to_send(self, upload: Upload) -> Any:
+        if not self._config.privacy.secure_sum:
+            return super()._to_send(upload)
+        self._unmasked = upload
+        return None
+
+    @validate_call
+    def mask(self, ticket: int, receipt: tuple[Share, Share, Whole, Whole, Whole], pacing: Pacing) -> Answer:
+        """Weigh, round and mask the last update, once."""
+
+        def compute() -> Answer:
+            upload, self._unmasked, masker = self._unmasked, None, self._home.masker
+            if upload is None or masker is None:
+                raise ValueError("there is no update to mask")
+            integers = np.asarray(self._integers(upload, Receipt(*receipt), secrets.randbits(31)))
+            masked, seal = masker.mask(integers, self._run, self._config.privacy.secure_sum)
+            return {"masked": masked, "seal": seal.model_dump_json(), "report": upload.report}
+
+        return self._once(ticket, compute)
+
+    def _weighed_and_rounded(self, upload: Upload, receipt: Receipt, seed: Any) -> jax.Array:
+        server, fixed = Server(self._task, self._task.constants()), self._task.fixed_point()
+        assert fixed
+        arrival, *_ = server.receive(upload, server.open(upload), None, upload.channels, receipt)
+        return jnp.concatenate(
+            [leaf.ravel() for leaf in jax.tree.leaves(fixed.encode(arrival.total, jax.random.key(seed)))]
+        )
 
     def work(self, **order: Any) -> Answer:  # type: ignore[override]
         answer = super().work(**order)
@@ -114,12 +179,14 @@ class Site(Worker):
         tally = self._tally(self._variables(model))
         self._home.scores = figures(self._task.objective, tally)
         self._home.show_progress("Training" if self._home.jobs else "Started")
-        return {"tally": binned(tally)._asdict()}
+        return {"tally": None if self._config.privacy.level == "example" else binned(tally)._asdict()}
 
     def finish(self, model: Any) -> Answer:
         self.close()
         variables = self._variables(model)
         self._home.scores = figures(self._task.objective, self._tally(variables))
+        if account := self._account():
+            self._home.scores["epsilon"] = account.epsilon(self._config.privacy.delta)
         self._save(variables, RunFolder(self._home.folder / "model"))
         self.has_finished = True
         return {}

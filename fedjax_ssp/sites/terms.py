@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fedjax_ssp.config import Config, DataConfig, code_references, flatten, with_keys
+from fedjax_ssp.config import Config, DataConfig, PrivacyConfig, code_references, flatten, with_keys
 from fedjax_ssp.errors import Declined, InputError
 
 # The keys that can hold a path or an address, or that concern the coordinator alone.
@@ -40,6 +40,9 @@ class Terms(NamedTuple):
 
     allowed: tuple[str, ...] = ()
     data: DataConfig | None = None  # how its table must be read
+    max_epsilon: float | None = None
+    max_delta: float = 1e-5
+    secure_sum: int = 0
 
     def accept(self, text: str) -> Config:
         """Nothing that the config names is imported or opened here."""
@@ -60,6 +63,7 @@ class Terms(NamedTuple):
             if name not in self.allowed:
                 raise Declined(f"{key}: the coordinator names {name[:200]!r}. If you trust that, add it with --allow.")
         self._require_own_reading(config.data)
+        self._require_privacy(config.privacy)
         return self._with_own_pretrained(config)
 
     def _with_own_pretrained(self, config: Config) -> Config:
@@ -71,6 +75,17 @@ class Terms(NamedTuple):
                 f"model.pretrained: the coordinator names {name[:200]!r}. Add it, or your folder of it, with --allow."
             )
         return with_keys(config, {"model.pretrained": own[0]})
+
+    def _require_privacy(self, offered: PrivacyConfig) -> None:
+        if self.max_epsilon is not None:
+            if offered.level != "example":
+                raise Declined("--max-epsilon: needs privacy.level = example, since any other trusts the coordinator")
+            if (offered.epsilon or 0) > self.max_epsilon:
+                raise Declined(f"--max-epsilon: is {self.max_epsilon:g}, but privacy.epsilon is {offered.epsilon:g}")
+            if offered.delta > self.max_delta:
+                raise Declined(f"--max-delta: is {self.max_delta:g}, but privacy.delta is {offered.delta:g}")
+        if offered.secure_sum < self.secure_sum:
+            raise Declined(f"--secure-sum: is {self.secure_sum}, but privacy.secure_sum is {offered.secure_sum}")
 
     def _require_own_reading(self, asked: DataConfig) -> None:
         for key in sorted(self.data.model_fields_set - {"source", "test", "devices"}) if self.data else ():

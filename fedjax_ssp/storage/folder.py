@@ -127,12 +127,12 @@ def check_format(document: Any, path: Path) -> None:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, name: str = ".lock") -> Iterator[None]:
     """Make the folder, and keep other processes out of it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        refuse_links([folder / ".lock"])
-        lock = filelock.FileLock(folder / ".lock")
+        refuse_links([folder / name])
+        lock = filelock.FileLock(folder / name)
         lock.acquire(timeout=0)
     except filelock.Timeout as error:
         raise InputError(f"{folder}: in use by another process") from error

@@ -109,8 +109,9 @@ class RunWriter:
             self.save(wait=False)
             self._timer.saved()
 
-    def save(self, wait: bool) -> bool:
-        if self._saved_time == self._run.time:
+    def save(self, wait: bool, again: bool = False) -> bool:
+        """With `again`, even if the run has not moved on since it was restored."""
+        if self._saved_time == self._run.time and not again:
             return True
         arrays, document = self._run.state()
         document["wall_seconds"] = self.wall_seconds()

@@ -86,11 +86,17 @@ def plan(
     loss: Measure | None = None,
     method: MethodFactory | None = None,
 ) -> "pd.DataFrame":
-    """Return the utilisation, waiting and traffic for each threshold, without training. The rest is as in `train`."""
+    """Return the utilisation, waiting and traffic for each threshold, without training. The rest is as in `train`.
+
+    Under differential privacy, `attrs["budgets"]` lists the steps that each device can afford.
+    """
     import pandas as pd
 
     experiment = prepare(checked_config(config), data, UserCode(model, loss, method=method))
-    return pd.DataFrame(planning.plan(experiment, None if thresholds is None else [*map(int, thresholds)]))
+    table = pd.DataFrame(planning.plan(experiment, None if thresholds is None else [*map(int, thresholds)]))
+    if budgets := planning.budgets(experiment):
+        table.attrs["budgets"] = budgets
+    return table
 
 
 def figures(run: Result | str | Path) -> dict[str, "Figure"]:

@@ -26,6 +26,9 @@ _PLAIN = ANY_METHOD | {
     "compression.upload": "none",
     "compression.download": "none",
     "faults.devices": 0,
+    # Nothing leaves the one device, so there is nothing to protect.
+    **dict.fromkeys(("privacy.level", "privacy.epsilon", "privacy.noise", "privacy.steps")),
+    "privacy.secure_sum": 0,
 }
 
 

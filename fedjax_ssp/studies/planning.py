@@ -28,6 +28,13 @@ def plan(experiment: Experiment, thresholds: Sequence[int] | None = None) -> lis
     return rows
 
 
+def budgets(experiment: Experiment) -> list[dict[str, Any]]:
+    """What each device can afford under differential privacy."""
+    work = experiment.workload
+    devices = zip(experiment.federation.names, work.sizes, experiment.task.mechanisms, work.caps or (), strict=False)
+    return [{"device": name, "examples": size, "noise": one.noise, "steps": cap} for name, size, one, cap in devices]
+
+
 def _rows(experiment: Experiment, thresholds: Sequence[int] | None) -> list[dict[str, Any]]:
     config, work = experiment.config, experiment.workload
     pace, devices = work.pace, len(work.sizes)
@@ -38,9 +45,8 @@ def _rows(experiment: Experiment, thresholds: Sequence[int] | None) -> list[dict
         waiting, data = with_keys(config, {"method.offer_every": 0}), experiment.federation.data
         task = replace(experiment.task, config=waiting, make_method=ssp, pace=ssp(config.method).pace)
         sent = message_bytes(task, find_shapes(task, data.x, data.y))
-        workloads["ssp"] = make_workload(
-            config, task.pace, task.hold_timing(), experiment.federation.fleet, work.sizes, sent
-        )
+        plain = make_workload(config, task.pace, task.hold_timing(), experiment.federation.fleet, work.sizes, sent)
+        workloads["ssp"] = replace(plain, caps=work.caps)
     for threshold in thresholds or ():
         resolve(with_keys(config, {"method.threshold": threshold}), pace._replace(threshold=threshold), devices, False)
     usual = [

@@ -30,6 +30,8 @@ def largest_difference(folder: RunFolder, source: str | None, trust_code: bool =
         raise InputError(f"{folder.path}: its module came from Python, so the command cannot build it")
     keys = {"runtime.engine": "simulator", "fleet.table": None, "fleet.availability": None}
     config = folder.read_config(trust_code)
+    if config.is_served and config.privacy.level:
+        raise InputError(f"{folder.path}: its noise came from the operating system, and cannot be drawn again")
     if not config.is_served and find_sites(config) is None:
         keys["fleet.table"] = config.fleet.table
     elif source is None:

@@ -82,7 +82,11 @@ def _choices(config: Config) -> Space:
         space["method.aggregator"] = ["mean", "trimmed_mean", "median"]
     if fleet.table or fleet.server_mbps or fleet.upload_mbps or fleet.download_mbps:
         space |= {f"compression.{way}": ["none", "eden"] for way in ("upload", "download") if not getattr(method, way)}
-    return space
+    ruled_out = ["method.clip", "method.aggregator"] * bool(
+        config.privacy.secure_sum or config.privacy.level == "device"
+    )
+    ruled_out += ["compression.upload"] * bool(config.privacy.secure_sum)
+    return {key: values for key, values in space.items() if key not in ruled_out}
 
 
 def _holding(values: Range | list[Any], value: Any) -> Range | list[Any]:

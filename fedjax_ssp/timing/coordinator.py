@@ -26,6 +26,9 @@ class Devices(Protocol):
     def interrupt(self, device: int) -> None:
         """The device's job or hold ends, and its work is lost."""
 
+    def sum_closed(self) -> None:
+        """Devices for which `has_room` was false may ask again."""
+
     def set_deadline(self, time: int) -> None:
         """Call `pass_deadline` then, unless it has become void."""
 
@@ -52,6 +55,7 @@ class Coordinator:
         self._turn_ends: dict[int, int] = {}  # the iteration with which a device's turn ends
         self._jobs: dict[int, tuple[float, int]] = {}  # share and server version at the download
         self._overdue = False
+        self._applies_at_once = not pace.rounds and pace.buffer is None
 
     def share(self, device: int) -> float:
         return self._sizes[device] / self._examples_at_work
@@ -87,6 +91,17 @@ class Coordinator:
         """Of the regular job that the device is about to start."""
         return usual
 
+    def has_room(self, device: int, is_extra: bool) -> bool:
+        """Whether the open sum would take the device's next update."""
+        return True
+
+    def weigh(self, device: int) -> int:
+        """Return the staleness of the device's update, which is about to be masked. It counts from now on."""
+        raise NotImplementedError
+
+    def _staleness(self, device: int, version: int) -> int:
+        return self.version - version
+
     def download(self, device: int, steps: int, extra_steps: int, difference: bool, extra: bool) -> ev.Download:
         share, iteration = self.share(device), self._iterations[device]
         self._iterations[device] += 1
@@ -104,8 +119,7 @@ class Coordinator:
     def arrive(self, device: int, spans: ev.Spans) -> None:
         share, version = self._jobs.pop(device)
         self.gate.tick(device)
-        at_once = not self.pace.rounds and self.pace.buffer is None
-        lead, staleness = self.gate.lead(device), self.version - version
+        lead, staleness, at_once = self.gate.lead(device), self._staleness(device, version), self._applies_at_once
         self._devices.emit(ev.Arrival(self._devices.now, device, lead, share, staleness, at_once, *spans))
         if at_once:
             self.updates += 1
@@ -114,7 +128,7 @@ class Coordinator:
             self.unapplied.append(device)
             if self.pace.rounds:
                 self._reported.add(device)
-            elif len(self.unapplied) == self.pace.buffer:
+            elif self._is_full():
                 self._commit()
         held = self.gate.must_hold(device)
         if held:
@@ -123,9 +137,12 @@ class Coordinator:
 
     def arrive_extra(self, device: int, spans: ev.Spans) -> None:
         share, version = self._jobs.pop(device)
-        arrival = self.gate.lead(device), share, self.version - version, True, *spans
+        arrival = self.gate.lead(device), share, self._staleness(device, version), self._applies_at_once, *spans
         self._devices.emit(ev.Arrival(self._devices.now, device, *arrival, extra=True))
-        self.version += 1
+        self.version += self._applies_at_once
+
+    def _is_full(self) -> bool:
+        return len(self.unapplied) == self.pace.buffer
 
     def is_void(self, deadline_version: int) -> bool:
         """Whether a deadline that was set at this version no longer matters."""
@@ -159,9 +176,12 @@ class Coordinator:
         # Otherwise a tie would always drop the devices with the highest indices.
         return over and not self._devices.more_arrivals_now()
 
+    def _stragglers(self) -> list[int]:
+        return sorted(self._jobs)
+
     def _close_round(self) -> None:
-        for straggler in sorted(self._jobs):
-            del self._jobs[straggler]
+        for straggler in self._stragglers():
+            self._jobs.pop(straggler, None)
             self._devices.interrupt(straggler)
             self.gate.tick(straggler)
             self.gate.held.add(straggler)

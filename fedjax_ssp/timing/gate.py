@@ -35,6 +35,14 @@ class Gate:
         self._devices_at[clock + 1] += 1
         self._vacate(clock)
 
+    def pin(self) -> None:
+        """Keep the lowest clock where it is, as a device there would."""
+        self._devices_at[self.lowest] += 1
+
+    def move_pin(self) -> None:
+        self._devices_at[self.lowest + 1] += 1
+        self._vacate(self.lowest)
+
     def must_hold(self, device: int) -> bool:
         return self.threshold is not None and self.lead(device) >= self.threshold
 

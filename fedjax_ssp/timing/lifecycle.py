@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 from fedjax_ssp.config import Config, StopConfig
 from fedjax_ssp.timing import events as ev
+from fedjax_ssp.timing.budget import Budget
 from fedjax_ssp.timing.coordinator import Coordinator
 from fedjax_ssp.timing.draws import jittered
 from fedjax_ssp.timing.groups import GroupCoordinator
-from fedjax_ssp.timing.workload import Workload
+from fedjax_ssp.timing.sums import SumCoordinator
+from fedjax_ssp.timing.workload import Workload, sum_rule
 
 
 class Moment(NamedTuple):
@@ -18,7 +20,7 @@ class Moment(NamedTuple):
     time: int
     events: list[ev.Event]
     evaluate: bool
-    stop: str | None  # "time", "updates" or "deserted"
+    stop: str | None  # "time", "updates", or why nothing more can happen
 
 
 def limit_reached(stop: StopConfig, time: int, updates: int) -> str | None:
@@ -34,6 +36,11 @@ class Lifecycle(ABC):
         turn = config.fleet.turn or workload.pace.default_turn
         rules = self, workload.pace, workload.sizes, workload.slots, turn, config.seed
         self.coordinator = GroupCoordinator(workload.steps, *rules) if workload.pace.step_range else Coordinator(*rules)
+        if rule := sum_rule(config, workload.pace, len(workload.sizes)):
+            self.coordinator = SumCoordinator(rule, *rules)
+        self.budget = Budget(workload.caps, config.privacy.level == "example", workload.pace.judge == "device")
+        self._retired = {device for device, cap in enumerate(workload.caps or ()) if not cap}
+        self._idle_since: dict[int, int] = {}  # the devices that the open sum or their budget keeps from a job
         self.now = 0
         self._config, self._work = config, workload
         self._events: list[ev.Event] = []
@@ -48,6 +55,8 @@ class Lifecycle(ABC):
 
     def emit(self, event: ev.Event) -> None:
         self._events.append(event)
+        if self.budget.caps:
+            self.budget.record(event)
 
     def hold(self, device: int) -> None:
         if self._work.hold.offer_every:
@@ -62,7 +71,12 @@ class Lifecycle(ABC):
         elif device not in self._job_since:  # an extra job is finished first
             self._start_soon(device)
 
+    def sum_closed(self) -> None:
+        for device in sorted(self._idle_since):
+            self._start_soon(device)
+
     def interrupt(self, device: int) -> None:
+        self._end_idling(device)
         if device in self._held_since:
             self.emit(self._release_at(device, self.now))
         if device in self._job_since:
@@ -74,6 +88,8 @@ class Lifecycle(ABC):
     # What the clock reports.
 
     def _start(self, device: int) -> None:
+        if not self._may_start(device):
+            return
         coordinator, extra_steps = self.coordinator, self._extra_steps.pop(device, 0)
         self._job_since[device] = self.now
         if extra_steps and self._work.hold.sends_offer:
@@ -87,7 +103,37 @@ class Lifecycle(ABC):
         if is_extra := device in coordinator.gate.held:
             self._extra_jobs.add(device)
         steps = self._work.hold.offer_every if is_extra else self._regular_steps(device)
+        steps = min(steps, self.budget.steps_left(device, compares=is_extra or extra_steps > 0))
         self._time_job(coordinator.download(device, steps, extra_steps, device in self._with_copy, is_extra))
+
+    def _may_start(self, device: int) -> bool:
+        if self.budget.is_spent(device):
+            self._retire(device)
+            return False
+        is_extra = device in self.coordinator.gate.held
+        if self.coordinator.has_room(device, is_extra) and self.budget.steps_left(device, compares=is_extra):
+            self._end_idling(device)
+            return True
+        if device not in self._idle_since:
+            self._idle_since[device] = self.now
+            self.emit(ev.Hold(self.now, device))
+        return False
+
+    def _end_idling(self, device: int) -> None:
+        if self._idle_since.pop(device, None) is not None:
+            self.emit(ev.Release(self.now, device, 0, 0))
+
+    def _retire(self, device: int) -> None:
+        self._retired.add(device)
+        self.coordinator.leave(device)
+
+    def _most_extra_steps(self, device: int) -> int:
+        """The budget must still pay for the job that sends them."""
+        spare = self.budget.steps_left(device, compares=True) - self._work.steps[device]
+        return max(0, min(int(self._work.pace.max_extra_steps), spare))
+
+    def _why_nothing_happens(self) -> str:
+        return "privacy" if self._retired else "too_few" if self.coordinator.gate.clocks else "deserted"
 
     def _regular_steps(self, device: int) -> int:
         work, steps = self._work, self.coordinator.steps(device, self._work.steps[device])
@@ -109,6 +155,8 @@ class Lifecycle(ABC):
             self._start_soon(device)
         else:
             self.coordinator.arrive(device, spans)
+        if self.budget.is_spent(device):
+            self._retire(device)
 
     def _offer_arrived(self, device: int) -> None:
         del self._job_since[device]
@@ -126,12 +174,19 @@ class Lifecycle(ABC):
     def unfinished(self, time: int) -> list[ev.Event]:
         """The events that would account for the work in progress, were everything cut off at `time`."""
         drops = [self._drop_at(device, time) for device in self._job_since]
-        return [*drops, *(self._release_at(device, time) for device in self._held_since)]
+        idle = [ev.Release(time, device, 0, 0) for device in self._idle_since]
+        return [*drops, *idle, *(self._release_at(device, time) for device in self._held_since)]
 
     def _release_at(self, device: int, time: int) -> ev.Release:
         step_time = self._step_time(device)
         steps = self._work.hold.extra_steps(time - self._held_since[device], step_time)
+        steps = min(steps, self._most_extra_steps(device))
         return ev.Release(time, device, steps, steps * step_time)
+
+    def spent_by(self, time: int) -> list[int]:
+        """Of each device's privacy budget, with the extra steps of the holds in progress."""
+        holds = {device: self._release_at(device, time).extra_steps for device in self._held_since}
+        return [spent + holds.get(device, 0) for device, spent in enumerate(self.budget.spent)]
 
     def _drop_at(self, device: int, time: int) -> ev.Drop:
         return ev.Drop(time, device, self._computing(device, time - self._job_since[device]))
@@ -186,10 +241,18 @@ class Lifecycle(ABC):
             "extra_jobs": sorted(self._extra_jobs),
             "with_copy": sorted(self._with_copy),
             "round_ends": self._round_ends,
-        }
+            "idle_since": [
+                (device, since, self._extra_steps.get(device, 0)) for device, since in self._idle_since.items()
+            ],
+            "retired": sorted(self._retired),
+        } | self.budget.state()
 
     def restore(self, state: dict[str, Any]) -> None:
         self.coordinator.restore(state["coordinator"])
         self.now, self._held_since = state["now"], dict(state["held_since"])
         self._extra_jobs, self._with_copy = set(state.get("extra_jobs", ())), set(state.get("with_copy", ()))
         self._round_ends = state.get("round_ends", 0)
+        for device, since, extra_steps in state.get("idle_since", ()):
+            self._idle_since[device], self._extra_steps[device] = since, extra_steps
+        self._retired = set(state.get("retired", ()))
+        self.budget.restore(state)

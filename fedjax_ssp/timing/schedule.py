@@ -11,8 +11,10 @@ from fedjax_ssp.timing.lifecycle import Lifecycle, Moment, limit_reached
 from fedjax_ssp.timing.server_link import ServerLink
 from fedjax_ssp.timing.workload import Workload
 
-# The order within one instant. The first three occur only where the server has a link of its own.
-_CARRIED_DOWN, _CARRIED_UP, _UPLOAD, _ARRIVAL, _DEADLINE, _DEPARTURE, _JOIN, _SEATING, _DOWNLOAD = range(-3, 6)
+# The order within one instant. The first is for secure sums, and the next three for a server with a link of its own.
+_MASKING, _CARRIED_DOWN, _CARRIED_UP, _UPLOAD, _ARRIVAL, _DEADLINE, _DEPARTURE, _JOIN, _SEATING, _DOWNLOAD = range(
+    -4, 6
+)
 _SERVER = -1
 
 
@@ -44,7 +46,7 @@ class Schedule(Lifecycle):
             yield Moment(time, events, time == next_evaluation, reason)
             if reason:
                 return
-        yield Moment(time, [], False, "deserted")
+        yield Moment(time, [], False, self._why_nothing_happens())
 
     def _next_time(self) -> int | None:
         """When something next happens, or None if nothing ever will."""
@@ -59,6 +61,8 @@ class Schedule(Lifecycle):
             if order == _DOWNLOAD:
                 if device not in self._jobs:  # a held device may be let go in the instant of its next extra job
                     self._start(device)
+            elif order == _MASKING:
+                self.coordinator.weigh(device)
             elif order < _ARRIVAL:
                 self._pass_server_link(order, device)
             elif order == _ARRIVAL:
@@ -107,6 +111,12 @@ class Schedule(Lifecycle):
             self._down.add(device, server.difference if download.difference else server.download, self.now)
         else:
             self._push(_ARRIVAL, device, self.due(device))
+            self._time_masking(device)
+
+    def _time_masking(self, device: int) -> None:
+        """With an instant upload, the staleness is that at the arrival anyway."""
+        if self._config.privacy.secure_sum and (upload := self._work.upload_time[device]):
+            self._push(_MASKING, device, self.due(device) - upload)
 
     def _time_offer(self, device: int) -> None:
         self._jobs[device] = _Job(self.now, ev.Spans(0, 0, 0), self.now + self._work.offer_time[device])
@@ -123,6 +133,7 @@ class Schedule(Lifecycle):
             delay = max(0, self.now - start - spans.receiving)
             self._jobs[device] = _Job(start, spans._replace(receiving=spans.receiving + delay), due + delay)
             self._push(_UPLOAD, device, start + delay + sum(spans))
+            self._time_masking(device)
         elif order == _UPLOAD:
             assert self._work.server_time
             self._up.add(device, self._work.server_time.upload, self.now)
@@ -151,6 +162,8 @@ class Schedule(Lifecycle):
         _, order, device, ticket = entry
         if order <= _ARRIVAL or order == _DOWNLOAD:
             return ticket != self._tickets[device]
+        if order in (_DEPARTURE, _JOIN):
+            return device in self._retired
         return order == _DEADLINE and self.coordinator.is_void(ticket)
 
     def state(self) -> dict[str, Any]:

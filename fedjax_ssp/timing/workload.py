@@ -17,6 +17,22 @@ class MessageBytes(NamedTuple):
     difference: int = 0  # a download for a device that has a copy of the model; 0 if it gets the whole one too
 
 
+class SumRule(NamedTuple):
+    """What privacy asks of each sum."""
+
+    devices: int  # at least
+    messages: int  # of one device, at most
+    largest: int  # messages in all
+
+
+def sum_rule(config: Config, pace: Pace, devices: int) -> SumRule | None:
+    privacy = config.privacy
+    if not (privacy.secure_sum or (privacy.level == "device" and pace.buffer)):
+        return None
+    # Under four regular messages of each of the fewest devices, and four extra ones for each slot.
+    return SumRule(privacy.secure_sum, 1 if privacy.level == "device" else 4, 8 * slots_of(config, pace, devices))
+
+
 @dataclass(frozen=True)
 class Workload:
     """The sequences have an entry a device. Times are nanoseconds."""
@@ -34,6 +50,7 @@ class Workload:
     difference_time: Sequence[int]
     switches: dict[int, list[int]]
     server_time: MessageBytes | None = None  # of each kind of message on the server's link
+    caps: Sequence[int] | None = None  # of each device's privacy budget
 
     @property
     def usual_download_time(self) -> Sequence[int]:

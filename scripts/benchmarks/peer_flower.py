@@ -25,7 +25,8 @@ publisher = "benchmark"
 serverapp = "peer_flower:server"
 clientapp = "peer_flower:client"
 """
-server, client = ServerApp(), ClientApp()
+server = ServerApp()
+client = ClientApp()
 
 
 @client.train()

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+import logging
 import socket
 import subprocess
 import sys
@@ -57,6 +58,7 @@ class Parties:
         return json.loads((self.folder / "run/summary.json").read_text()) | {"computing": computing}
 
     async def _light_sites(self) -> None:
+        logging.disable(logging.WARNING)  # each would say that it waits for the coordinator
         summary = json.dumps(OwnFile(fs.Config(), str(self.folder / "0.npz"), 0, False, b"secret").summary())
 
         async def site(name: str) -> None:

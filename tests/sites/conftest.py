@@ -18,3 +18,13 @@ def _sites_save_in_turn(monkeypatch):
             write_model(*arguments)
 
     monkeypatch.setattr(site, "write_model", in_turn)
+
+
+@pytest.fixture
+def answers(monkeypatch):
+    """All that the sites send, as (kind, bytes)."""
+    from fedjax_ssp.sites.site import Site
+
+    seen, answer = [], Site.answer
+    monkeypatch.setattr(Site, "answer", lambda site, order: seen.append(found := answer(site, order)) or found)
+    return seen

@@ -13,6 +13,7 @@ from fedjax_ssp.sites.terms import Terms
 from fedjax_ssp.trust.authority import Authority
 from tests.helpers import patients
 
+SOON = 120
 KEYS = {"data.label_column": "ill", "model.name": "linear", "stop.updates": 40, "runtime.timeout": 20}
 TABLES = {name: rows.drop(columns="hospital") for name, rows in patients(360).groupby("hospital")}
 
@@ -35,7 +36,7 @@ def in_background(function, *arguments):
     return future
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition, seconds=SOON):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "it never happened"

@@ -20,6 +20,7 @@ from fedjax_ssp.data.own_file import OwnFile
 from fedjax_ssp.data.summaries import agree, read_summary
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.realtime.calls import Calls
+from fedjax_ssp.sites.account import Account
 from fedjax_ssp.sites.site import Home, Site
 from fedjax_ssp.sites.terms import Terms, for_sites
 from fedjax_ssp.transports import wire
@@ -239,7 +240,7 @@ def test_a_site_accepts_what_it_has_allowed_and_no_path_is_sent(tmp_path):
 
 @pytest.mark.parametrize("kind", ["work", "finish", "_save", "__init__", None])
 def test_a_site_follows_no_order_out_of_turn(kind, tmp_path):
-    site = Site(Home("north", tmp_path, tmp_path / "none.csv", Terms(), b"secret"))
+    site = Site(Home("north", tmp_path, tmp_path / "none.csv", Terms(), b"secret", Account(tmp_path / "privacy.json")))
     with pytest.raises(fs.RunError, match="out of turn"):
         site.answer(wire.encode({"call": 0, "kind": kind, "arguments": {}}))
 

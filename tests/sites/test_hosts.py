@@ -2,10 +2,13 @@
 
 import json
 import shutil
+import sqlite3
 import time
 from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import fedjax_ssp as fs
@@ -113,3 +116,40 @@ def test_a_run_outlasts_kills_a_partition_and_a_bad_link(new_host, tmp_path):
     assert all(count <= federation.jobs(name) for name, count in Counter(line["device"] for line in arrivals).items())
     assert min(line["receiving"] for line in arrivals if line["device"] == "west") > 0.19
     assert largest_difference(RunFolder(federation.out), str(tmp_path / "tables")) < 1e-3
+
+
+def test_killing_any_party_of_a_secure_sum_loses_at_most_the_open_group_and_no_budget_comes_back(new_host, tmp_path):
+    pytest.importorskip("dp_accounting")
+    host, names = new_host(), ["north", "south"]
+    federation, helper = Federation(tmp_path, *names), Federation(tmp_path / "helper", "server", *names)
+    privacy = {"privacy.level": "example", "privacy.epsilon": 50, "privacy.noise": 5, "privacy.secure_sum": 2}
+    keys = KEYS | privacy | {"data.ignore_columns": "ward", "method.name": "nowait_plus", "stop.updates": 120}
+    commands = {
+        "helper": ["helper", "--keys", "helper/keys", "--listen", helper.address],
+        "server": ["serve", *flags(keys), "--keys", "keys", "--listen", federation.address, "--out", "run"],
+    }
+    for name in names:
+        commands[name] = ["join", f"{name}.invitation", "--keys", name, "--data", federation.joining(name).data]
+        commands[name] += ["--max-epsilon", 50, "--secure-sum", 2]
+
+    def start(name):
+        invitation = [] if name == "helper" else ["--helper", f"helper/{name}.invitation"]
+        return host.start("fedjax-ssp", *commands[name], *invitation, cwd=tmp_path)
+
+    def opened():
+        with closing(sqlite3.connect(tmp_path / "helper/keys/seeds.sqlite")) as used:
+            return used.execute("select count(distinct sum) from used").fetchone()[0]
+
+    parties = {name: start(name) for name in commands}
+    wait_until(lambda: federation.jobs("north"), 200)
+    for name in ("helper", "north", "server"):
+        wait_until(lambda before=opened(): opened() > before + 2, 200)  # noqa: B008
+        parties[name].kill()
+        parties[name].wait()
+        parties[name] = start(name)
+    assert all(finished(parties[name]) for name in ("server", *names))
+    summary = json.loads((federation.out / "summary.json").read_text())
+    assert len(events(federation.out, "commit")) == opened() and summary["dropped_groups"] == 0
+    for row in pd.read_csv(federation.out / "by_device.csv").itertuples():
+        (entry,) = json.loads((tmp_path / row.device / "privacy.json").read_text())["spent"]
+        assert entry["steps"] >= max(row.steps, 5 * federation.jobs(row.device)) and 0 < row.epsilon <= 50

@@ -16,20 +16,11 @@ from fedjax_ssp.storage.folder import RunFolder
 from fedjax_ssp.studies.replay import largest_difference
 from fedjax_ssp.transports import wire
 from tests.helpers import EDEN, assert_close, events
-from tests.sites.federation import KEYS, TABLES, Federation, wait_until
-
-SOON = 60
+from tests.sites.federation import KEYS, SOON, TABLES, Federation, wait_until
 
 
 def assert_replays(federation):
     assert largest_difference(RunFolder(federation.out), str(federation.folder / "tables")) < 1e-4
-
-
-@pytest.fixture
-def answers(monkeypatch):
-    seen, answer = [], Site.answer
-    monkeypatch.setattr(Site, "answer", lambda site, order: seen.append(found := answer(site, order)) or found)
-    return seen
 
 
 def test_histograms_give_nearly_the_exact_auc():

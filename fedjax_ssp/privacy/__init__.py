@@ -1,0 +1,1 @@
+"""Differential privacy, and the arithmetic of secure sums. docs/privacy.md states what each guarantees."""
