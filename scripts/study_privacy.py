@@ -23,6 +23,7 @@ TARGETS = {1: 0.75, 3: 0.78, 8: 0.80}  # for each epsilon
 RATES, STEPS = (0.25, 0.5, 1, 2, 4, 8), (150, 500)
 TUNING_SEED, SEEDS = 1000, (0, 1, 2)
 COMMON = {"privacy.level": "example", "local.batch_size": 64, "stop.time": 1e4, "stop.accuracy": None}
+COMMON |= {"data.standardise": False}  # the means are secret
 
 
 def main() -> None:

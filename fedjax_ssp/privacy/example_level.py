@@ -65,9 +65,11 @@ class PrivateExamples(NamedTuple):
             rows = last + jnp.cumsum(self._gaps(sample_key, chunk))
             return rows[-1], trees.add(so_far, total(rows % self.size, rows < self.size, own_key))
 
-        start = jnp.int32(-1), trees.scale(self.noise * clip, normal_like(like, self.bits, noise_key))
+        _, whole = jax.lax.while_loop(
+            lambda carry: carry[0] < self.size - 1, add_chunk, (jnp.int32(-1), trees.zeros(like))
+        )
         return trees.scale(
-            1 / self.batch_size, jax.lax.while_loop(lambda carry: carry[0] < self.size - 1, add_chunk, start)[1]
+            1 / self.batch_size, trees.add(whole, normal_like(like, self.bits, noise_key), self.noise * clip)
         )
 
     def _gaps(self, key: jax.Array, count: int) -> jax.Array:

@@ -18,7 +18,7 @@ Bits = Callable[[jax.Array, tuple[int, ...]], jax.Array]
 
 def seeded_bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """A hash of a counter, which protects nobody. On a CPU, `jax.random` would take longer than the gradient."""
-    first, second = jax.random.bits(key, (2,), jnp.uint32)
+    first, second, *_ = jax.random.key_data(key)
     return mix(first, jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape), second)
 
 
@@ -35,9 +35,20 @@ def uniform(bits: jax.Array) -> jax.Array:
 
 
 def normal_like(tree: PyTree, bits: Bits, key: jax.Array) -> PyTree:
-    def normal(like: jax.Array, key: jax.Array) -> jax.Array:
-        odd = jax.lax.bitcast_convert_type(bits(key, jnp.shape(like)), jnp.int32) >> 7 | 1
-        return math.sqrt(2) * jax.lax.erf_inv(odd.astype(jnp.float32) / 2**24)
-
+    """By Box and Muller's transform."""
     leaves, structure = jax.tree.flatten(tree)
-    return jax.tree.unflatten(structure, map(normal, leaves, jax.random.split(key, len(leaves))))
+    keys = iter(jax.random.split(key, 2 * len(leaves)))
+
+    def normal(like: jax.Array) -> jax.Array:
+        radius, angle = (uniform(bits(next(keys), jnp.shape(like))) for _ in range(2))
+        return jnp.sqrt(-2 * jnp.log(1 - radius)) * _sine(math.pi * (angle - 0.5))
+
+    return jax.tree.unflatten(structure, map(normal, leaves))
+
+
+def _sine(angle: jax.Array) -> jax.Array:
+    """Its series, which is exact in float32 within a right angle. On a CPU, XLA's own takes ten times as long."""
+    square, series = angle * angle, jnp.zeros(())
+    for power in (11, 9, 7, 5, 3, 1):
+        series = 1 / math.factorial(power) - series * square
+    return angle * series

@@ -24,7 +24,7 @@ from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.storage import identity
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, locked, refuse_links, write_atomically, write_json
 from fedjax_ssp.studies import references, spaces
-from fedjax_ssp.studies.entrants import ANY_METHOD, Entrant, find_entrants, race_goal, race_score
+from fedjax_ssp.studies.entrants import ANY_METHOD, NO_LEVEL, Entrant, find_entrants, race_goal, race_score
 from fedjax_ssp.studies.standings import MANIFEST, Standings
 from fedjax_ssp.studies.tuning import Tuner
 from fedjax_ssp.studies.verdict import ranking
@@ -122,7 +122,9 @@ class _Comparison:
             if config.data.validation_share == 0:
                 raise InputError("data.validation_share: must be above 0 to tune, or to judge on the server")
             keys["data.validation_share"] = config.data.validation_share or DEFAULT_VALIDATION_SHARE
-        plain = self._prepare(with_keys(config, keys | ANY_METHOD))
+        plain = self._prepare(
+            with_keys(config, keys | ANY_METHOD | (NO_LEVEL if config.privacy.level == "device" else {}))
+        )
         self._from_python = plain.from_python()
         objective = plain.task.objective
         log_columns(objective.encoding)

@@ -18,6 +18,7 @@ _OWN_KEYS = ("method.", "local.", "compression.", "fleet.turn")
 REFERENCES = ("pooled", "alone")
 # A method that any config can be run with.
 ANY_METHOD = {"method.name": "asp", "method.aggregator": "mean", "method.offer_every": 0, "method.partial_work": False}
+NO_LEVEL = dict.fromkeys(("privacy.level", "privacy.epsilon", "privacy.noise", "privacy.steps"))
 # On one device, this is plain local training.
 _PLAIN = ANY_METHOD | {
     "method.server_learning_rate": 1.0,
@@ -26,8 +27,7 @@ _PLAIN = ANY_METHOD | {
     "compression.upload": "none",
     "compression.download": "none",
     "faults.devices": 0,
-    # Nothing leaves the one device, so there is nothing to protect.
-    **dict.fromkeys(("privacy.level", "privacy.epsilon", "privacy.noise", "privacy.steps")),
+    **NO_LEVEL,  # nothing leaves the one device
     "privacy.secure_sum": 0,
 }
 
