@@ -102,6 +102,7 @@ class Run:
     def finish(self, stopped_by: str, wall_seconds: float) -> Result:
         experiment, journal, objective = self.experiment, self.journal, self.experiment.task.objective
         self.write_events()
+        self.scorer.finished(wait=True)
         self.start_evaluation()
         last = self.scorer.finished(wait=True)[-1]
         if not journal.rows or journal.rows[-1]["time"] != last["time"]:

@@ -59,6 +59,7 @@ Million = Annotated[int, Field(ge=1, le=10**6), _Number]
 Widths = Annotated[
     list[Count], Field(max_length=1000), BeforeValidator(lambda one: [one] if isinstance(one, int) else one)
 ]
+PrivateClip = Annotated[float, Field(ge=1e-6, le=1e9), _Number]  # far from where float32 loses a square
 Mbps = Annotated[float, Field(ge=1e-9), _Number]
 Seconds = Annotated[float, Field(ge=1e-9, le=1e12), _Number]
 
@@ -305,9 +306,9 @@ class PrivacyConfig(Section):
     """The noise's deviation, as a multiple of privacy.clip."""
     steps: Count | None = None
     """In place of noise: the steps (at level device, the updates) that the budget must last. Default: 1,000 (100)."""
-    clip: Annotated[Positive, Field(le=1e12)] = 1.0
+    clip: PrivateClip = 1.0
     """The greatest length of one example's gradient, or of one device's update."""
-    loss_clip: Annotated[Positive, Field(le=1e12)] = 0.05
+    loss_clip: PrivateClip = 0.05
     """The most that one example's difference of losses counts in a private comparison."""
     public: Annotated[
         dict[str, Annotated[list[Any], Field(min_length=1, max_length=10_000)]], BeforeValidator(_as_in_a_file)

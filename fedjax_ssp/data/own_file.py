@@ -2,6 +2,7 @@
 
 import hmac
 import logging
+import math
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,11 @@ from fedjax_ssp.data.dataset import Examples
 from fedjax_ssp.data.declared import declared_in
 from fedjax_ssp.data.encoding import Encoding, mean_and_variance, target_mean_and_variance
 from fedjax_ssp.data.federated import find_encoding, require_declared, split_rows, stored
-from fedjax_ssp.data.labels import IGNORED, is_among
+from fedjax_ssp.data.labels import IGNORED
 from fedjax_ssp.data.sources import load_data
 from fedjax_ssp.data.summaries import Summary, misfit_with
 from fedjax_ssp.errors import Declined, InputError
+from fedjax_ssp.text import column_name, number_or_nan
 
 # The mean and variance of fewer would come close to giving them away.
 _FEWEST_TO_SUMMARISE = 4
@@ -27,9 +29,19 @@ _log = logging.getLogger(__name__)
 class OwnFile:
     """With a `secret`, it is a site's, which does not trust the coordinator."""
 
-    def __init__(self, config: Config, path: str, device: int, own_loss: bool, secret: bytes | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        path: str,
+        device: int,
+        own_loss: bool,
+        secret: bytes | None = None,
+        is_pinned: bool = False,
+    ) -> None:
+        """`is_pinned` says that the site has named the label's column itself."""
         self._config = keys = config.data.model_copy(update={"source": path})
         self._data = data = load_data(config.model_copy(update={"data": keys}))
+
         self._secret, self._rarest = secret, FEWEST_AT_A_SITE if secret else 1
         self._fewest = max(_FEWEST_TO_SUMMARISE, self._rarest)
         # One device may lack a class, so those that the keys name are checked when all are known.
@@ -55,6 +67,8 @@ class OwnFile:
         if self._standardise:
             y = self._encoding.encode_labels(data.train.y[self._rows], data.label_numbers)
             self._targets = target_mean_and_variance(self._encoding, y, own_loss)
+        if secret and not is_pinned:
+            self._refuse_row_as_header()
         if self._declared:
             require_declared(data, self._declared, self._standardise)
             if self._encoding.tokens and not data.vocabulary:
@@ -62,6 +76,19 @@ class OwnFile:
                     "privacy.level: the codes or characters in these examples would have to be read from them"
                 )
             self._targets = self._targets and self._declared.target_moments()
+
+    def _refuse_row_as_header(self) -> None:
+        """The header is the line that names the label. A coordinator who names a cell would be told its whole row."""
+        data, label = self._data, column_name(self._config.label_column)
+        if not data.is_table or label == "label" or label in (data.header or ()):
+            return
+        values = data.categories | {label: np.unique(data.train.y).tolist()}
+        for name in (*(data.columns or ()), label):
+            if math.isfinite(number_or_nan(name)) or name in map(column_name, values.get(name, ())):
+                raise InputError(
+                    f"{data.origin}: the line that names the label {label} looks like a row, with the cell {name!r}. "
+                    "If it is the header, say so with a --config that sets data.label_column."
+                )
 
     def _split_by_lot(self) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:
         """Each row by itself, in secret. Under a rule that looks at the order, one more row would move many."""
@@ -78,7 +105,7 @@ class OwnFile:
 
     def summary(self) -> Summary:
         data, encoding = self._data, self._encoding
-        (x, y, _), labels = data.train.take(self._rows), self._labels(self._rarest)
+        (x, y, _), labels = data.train.take(self._rows), self._declared_labels() or self._labels(self._rarest)
         if labels == []:
             raise Declined(
                 f"data.label_column: no label is in {self._rarest} rows, so none may be told. "
@@ -101,7 +128,7 @@ class OwnFile:
             pixels=encoding.pixels,
             tokens=encoding.tokens,
             labels=labels,
-            label_numbers={label: data.label_numbers[label] for label in labels or () if data.label_numbers},
+            label_numbers=self._numbers_of(labels or []),
             mean_and_variance=np.array(mean_and_variance(encoding, x)).tolist()
             if self._standardise and not data.is_table
             else None,
@@ -125,12 +152,24 @@ class OwnFile:
             return None
         every = np.concatenate([part.y for part in (self._data.train, self._data.test) if part])
         labels, rows = np.unique(every, return_counts=True)
-        public = [*map(str, self._declared.labels)] if self._declared else []
-        return [
-            label
-            for label, count in zip(labels.tolist(), rows, strict=True)
-            if count >= rarest or is_among(label, public)
-        ]
+        return labels[rows >= rarest].tolist()
+
+    def _declared_labels(self) -> list[Any] | None:
+        """All of them, whether this site has them or not."""
+        if (
+            not (self._declared and self._declared.labels and self._encoding.classes)
+            or self._config.task == "next_token"
+        ):
+            return None
+        return sorted(
+            {*map(str, self._declared.labels)} if self._data.train.y.dtype.kind == "U" else {*self._declared.labels}
+        )
+
+    def _numbers_of(self, labels: list[Any]) -> dict[str, float]:
+        if not self._declared_labels():
+            return {label: self._data.label_numbers[label] for label in labels if self._data.label_numbers}
+        numbers = {label: number_or_nan(label) for label in labels if isinstance(label, str)}
+        return numbers if all(map(math.isfinite, numbers.values())) else {}
 
     def encoded(self, agreed: Encoding) -> tuple[Examples, Examples]:
         """The training examples, and those to evaluate on."""
@@ -140,18 +179,25 @@ class OwnFile:
         unknown = [label for label in self._labels(1) or () if not agreed.knows(label)]
 
         def encode(part: Examples, use: str) -> Examples:
-            if unknown and (is_left_out := np.isin(part.y, unknown).reshape(len(part.y), -1).any(axis=1)).any():
-                said = (
-                    "%d %s rows are left out: the run has no class %s, since it is too rare at every site to be told."
-                )
-                _log.warning(said, is_left_out.sum(), use, ", ".join(map(repr, unknown[:5])))
-
-                if is_left_out.all():
-                    raise InputError(f"{self._config.source}: no {use} row has a class of the run")
-                part = part.take(np.flatnonzero(~is_left_out))
+            part = self._with_known_labels(part, unknown, agreed, use) if unknown else part
             x = part.x
             if data.alphabet and agreed.alphabet:
                 x = np.array([0, *(agreed.alphabet.index(letter) + 1 for letter in data.alphabet)])[x]
             return Examples(stored(data, x, agreed), agreed.encode_labels(part.y, data.label_numbers))
 
         return encode(data.train.take(self._rows), "training"), encode(self._evaluated, "held-out")
+
+    def _with_known_labels(self, part: Examples, unknown: list[Any], agreed: Encoding, use: str) -> Examples:
+        is_unknown, shown = np.isin(part.y, unknown), ", ".join(map(repr, unknown[:5]))
+        if not (rows := is_unknown.reshape(len(part.y), -1).any(axis=1)).any():
+            return part
+        if rows.mean() > 0.5:
+            raise InputError(
+                f"{self._config.source}: most {use} rows have labels that the run has not, such as {shown}"
+            )
+        why = f"the run has no class {shown}, since no site may tell it"
+        if self._declared:  # with fewer rows, the account would show how many they are
+            _log.warning("%d %s rows count as %r: %s.", rows.sum(), use, first := (agreed.classes or [])[0], why)
+            return part._replace(y=np.where(is_unknown, str(first) if part.y.dtype.kind == "U" else first, part.y))
+        _log.warning("%d %s rows are left out: %s.", rows.sum(), use, why)
+        return part.take(np.flatnonzero(~rows))

@@ -57,12 +57,16 @@ def read_summary(text: str) -> Summary:
     one = TypeAdapter(Summary).validate_json(text)
     table, labels, shapes = one.table, one.labels, (one.input_shape, one.label_shape)
     moments = np.array(one.mean_and_variance or [], float)
+    if labels is not None and {type(label) for label in labels} not in ({str}, {int}, {float}, {bool}):
+        raise ValueError("no file has such a summary")
+    longest_label = max((len(str(label)) for label in labels or ()), default=1)
     sound = [
+        len(labels or ()) * max(longest_label, math.prod(one.label_shape), math.prod(one.input_shape) // 10)
+        <= 10 * _MAX_NUMBERS,
         1 <= one.training_examples <= one.examples <= _MAX_EXAMPLES and 0 <= one.evaluated_examples <= one.examples,
         one.input_shape
         and all(len(shape) < 9 and min(shape, default=1) > 0 and math.prod(shape) <= _MAX_NUMBERS for shape in shapes),
-        all(count is None or 0 < count < 2**31 for count in (one.tokens, one.vocabulary)),
-        labels is None or {type(label) for label in labels} in ({str}, {int}, {float}, {bool}),
+        0 <= (one.tokens or 0) < 2**31 and 0 <= (one.vocabulary or 0) <= _MAX_NUMBERS,
         all(len(label) <= MAX_NAME_LENGTH if isinstance(label, str) else abs(label) < 2**63 for label in labels or ()),
         not one.label_numbers or one.label_numbers.keys() == set(labels or ()),
         one.label_counts is None

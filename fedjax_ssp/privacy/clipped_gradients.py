@@ -44,7 +44,7 @@ class ClippedGradients:
             trees.widen(one).reshape(len(one), -1) for one in jax.vmap(self._factors)(*jax.tree.leaves(examples))
         )
         factors = [[next(computed) for _ in leaf.factors] for leaf in self._leaves]
-        lengths = jnp.sqrt(sum(math.prod(jnp.sum(one * one, axis=1) for one in own) for own in factors))
+        lengths = jnp.sqrt(sum(math.prod(map(_squared_lengths, own)) for own in factors))
         counts = (counts & jnp.isfinite(lengths))[:, None]
         weights = jnp.where(counts, clip / jnp.maximum(lengths, clip)[:, None], 0)
 
@@ -54,6 +54,11 @@ class ClippedGradients:
             return whole.reshape(leaf.shape).transpose(leaf.axes)
 
         return jax.tree.unflatten(self._structure, map(total, self._leaves, factors))
+
+
+def _squared_lengths(rows: jax.Array) -> jax.Array:
+    """Never too low: a square that underflows may belong to a factor whose partner is huge."""
+    return jnp.sum(rows * rows, axis=1) + rows.shape[1] * jnp.finfo(rows.dtype).tiny
 
 
 def _factored(variable: Any, made_by: dict[Any, Any]) -> _Leaf:

@@ -18,6 +18,7 @@ class Call:
     device: int
     kind: str
     message: bytes
+    asked_at: float
     deadline: float
     resend_at: float | None = None
     answer: dict[str, Any] | None = None
@@ -39,7 +40,7 @@ class Calls:
         """`kind` is a method of `Worker`. The caller need not wait for the answer."""
         number = next(self._numbers)
         message = wire.encode({"call": number, "kind": kind, "arguments": arguments})
-        self._open[number] = call = Call(device, kind, message, time.monotonic() + seconds)
+        self._open[number] = call = Call(device, kind, message, now := time.monotonic(), now + seconds)
         self._transport.send(device, message)
         return call
 
@@ -83,7 +84,14 @@ class Calls:
         if call and call.device == device and not call.is_over:
             try:
                 ANSWERS[call.kind].model_validate(answer)
-                call.answer = answer
+                call.answer = answer | _no_longer_than_seen(call, answer)
                 self.epsilons[device] = max(self.epsilons.get(device, 0.0), answer.get("epsilon", 0.0))
             except ValueError:
                 call.failure = f"its answer to {call.kind} has the wrong form"
+
+
+def _no_longer_than_seen(call: Call, answer: dict[str, Any]) -> dict[str, int]:
+    """Later deadlines follow from these times, and a device must not set its own. A hold began before its last call."""
+    elapsed = max(1, round((time.monotonic() - call.asked_at) * 1e9))
+    told = [name for name in ("step_time", "computing", "in_all") if name in answer and call.kind != "hold"]
+    return {name: min(answer[name], elapsed) for name in told}

@@ -104,6 +104,11 @@ class Dispatcher(Lifecycle):
         """Whether no update may be taken, and no job started, before this instant's events have been played."""
         return False
 
+    def _why_nothing_happens(self) -> str:
+        if self._pool.may_return() - self._retired:  # they have budget left
+            return "too_few" if self.coordinator.gate.clocks else "deserted"
+        return super()._why_nothing_happens()
+
     def _retire(self, device: int) -> None:
         self._online.discard(device)
         super()._retire(device)

@@ -1,6 +1,6 @@
 """Evaluation by the devices, each on its own held-out examples, while the training goes on."""
 
-from collections import Counter, deque
+from collections import deque
 from typing import Any
 
 from fedjax_ssp.executors.task import Task
@@ -11,7 +11,7 @@ from fedjax_ssp.scoring.scorer import OWN_ROWS, slowest_quarter_of
 from fedjax_ssp.scoring.tally import Row, Tally, checked_tally, figures, merged
 from fedjax_ssp.transports import wire
 
-# Models must not pile up for a device that is cut off, or slow to evaluate.
+# Models must not pile up for a site that is cut off, or slow to evaluate. Further evaluations are left out.
 _MAX_OPEN = 2
 
 
@@ -23,12 +23,15 @@ class DeviceScorer:
         self._objective, self._seconds = task.objective, task.config.runtime.timeout
         self._open: deque[tuple[Row, list[Call]]] = deque()
         self._last: dict[int, Tally] = {}
+        self._is_served = task.config.is_served
 
     def start(self, row: Row, version: Any) -> None:
+        if self._is_served and len(self._open) >= _MAX_OPEN:
+            return
         model, ask = wire.arrays(self._dispatcher.executor.model()._replace(frozen={})), self._pool.calls.ask
-        busy = Counter(call.device for _, calls in self._open for call in calls if not call.is_over)
-        devices = [device for device in self._pool.present() if busy[device] < _MAX_OPEN]
-        self._open.append((row, [ask(device, "evaluate", self._seconds, model=model) for device in devices]))
+        self._open.append(
+            (row, [ask(device, "evaluate", self._seconds, model=model) for device in self._pool.present()])
+        )
 
     def finished(self, wait: bool) -> list[Row]:
         rows = []

@@ -40,9 +40,7 @@ def describe(experiment: Experiment) -> dict[str, Any]:
     given = own.params is not None or experiment.config.model.start_from
     keys, is_served = flatten(experiment.config), experiment.config.is_served
     if is_served:  # more sites may be invited
-        keys["fleet.concurrency"] = (
-            None if keys["fleet.concurrency"] == keys.pop("data.devices") else keys["fleet.concurrency"]
-        )
+        del keys["data.devices"], keys["fleet.concurrency"]
     return {
         # A new seed in a comparison of format 1 runs on the terms of the others.
         "format_version": 1 if experiment.task.format_1_messages else FORMAT_VERSION,

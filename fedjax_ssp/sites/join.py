@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedjax_ssp.config import Config, with_keys
-from fedjax_ssp.data.own_file import OwnFile
 from fedjax_ssp.data.summaries import Summary
 from fedjax_ssp.errors import Declined, InputError, RunError
 from fedjax_ssp.scoring.tally import Row
@@ -92,7 +91,7 @@ def dry_run(joining: Joining, own_config: Config | None) -> tuple[Config, Summar
         source = "--config" if own_config else "the default keys; --config gives others"
         _log.warning("Cannot ask the coordinator how to read the table: %s. Using %s.", trouble, source)
         config = with_keys(own_config or Config(), {"runtime.engine": "sites", "data.test": None})
-    return config, OwnFile(config, str(joining.data), 0, bool(config.model.loss), secret=b"a dry run").summary()
+    return config, joining.terms.own_file(config, joining.data, 0, b"a dry run").summary()
 
 
 async def _fetch_config(client: Client) -> str:

@@ -14,6 +14,7 @@ from fedjax_ssp.realtime.calls import Call
 from fedjax_ssp.realtime.pool import ATTEMPTS, START_SECONDS, WorkerPool
 from fedjax_ssp.sites.roster import Roster
 from fedjax_ssp.sites.terms import for_sites
+from fedjax_ssp.storage.folder import RunFolder
 from fedjax_ssp.transports.https_server import HttpsTransport
 from fedjax_ssp.trust.authority import Authority
 
@@ -42,7 +43,7 @@ class SitePool(WorkerPool):
         self._encoding: Encoding | None = None
         self.prepared: dict[int, dict[str, Any]] = {}
         self._not_before: dict[int, float] = {}
-        self._said, self._said_at = "", 0.0
+        self._said, self._said_at, self._is_over = "", 0.0, False
 
     def describe(self, device: int) -> str:
         return f"Site {self.names[device]!r}"
@@ -67,7 +68,7 @@ class SitePool(WorkerPool):
 
     def prepare(self, task: Task, data: FederatedData, base: str | None) -> list[int]:
         """Wait for the sites that have taken part. After `runtime.timeout`, go on with those that are there."""
-        self._task, self._data, self._base, self._encoding = task, data, base, data.encoding
+        self.set_task(task, data, base)
         for device in self.summaries:
             self.starting[device] = self._prepare(device), self._back
         patience = time.monotonic() + self._config.runtime.timeout
@@ -79,6 +80,9 @@ class SitePool(WorkerPool):
                 raise RosterChanged
         step_times = {device: prepared["step_time"] for device, prepared in self.prepared.items()}
         return [step_times.get(device, min(step_times.values())) for device in range(len(data.sizes))]
+
+    def set_task(self, task: Task, data: FederatedData, base: str | None) -> None:
+        self._task, self._data, self._base, self._encoding = task, data, base, data.encoding
 
     def round_trip(self, device: int) -> int:
         times: list[int] = []
@@ -206,6 +210,8 @@ class SitePool(WorkerPool):
         if name in roster.summaries:
             has_changed = summary.digest != roster.summaries[name].digest
             return "its table or its keys have changed since it joined this run" if has_changed else None
+        if self._is_over and name not in roster.names:
+            return "the run is over"
         if self._task.method().has_memory:
             return f"{self._config.method.name} weighs each site by its share of all examples, so none can join late"
         problem = misfits({"": roster.summaries[roster.founders[0]], name: summary}).get(name)
@@ -221,10 +227,14 @@ class SitePool(WorkerPool):
 
     # After the run.
 
-    def hand_out(self, model: Any) -> list[str]:
+    def hand_out(self, model: Any, folder: RunFolder) -> list[str]:
         """Stay until each site has the model, or has been away for `runtime.timeout`. Return those that have not."""
         calls: dict[int, Call] = {}
-        served, patience = set[int](), time.monotonic() + self._config.runtime.timeout
+        served, patience = (
+            {*map(self._names.index, self._roster.with_model)},
+            time.monotonic() + self._config.runtime.timeout,
+        )
+        self._is_over = True
         while calls or (self.awaited() - served and time.monotonic() < patience) or self._is_coming(patience):
             for device in set(self.present()) - calls.keys():
                 calls[device] = self.calls.ask(device, "finish", START_SECONDS, model=model)
@@ -234,6 +244,8 @@ class SitePool(WorkerPool):
             for device in [device for device, call in calls.items() if call.is_over]:
                 if calls.pop(device).answer is not None:
                     served.add(device)
+                    self._roster.note_model([self._names[one] for one in sorted(served)])
+                    self._roster.save(folder)
                     self.dismiss(device)
         return [self._names[device] for device in sorted(self.awaited() - served)]
 

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from fedjax_ssp.executors.device import Job
-from fedjax_ssp.executors.messages import MALFORMED
 from fedjax_ssp.methods.method import Receipt
 from fedjax_ssp.privacy.fixed_point import integer_sum_in, with_integers
 from fedjax_ssp.realtime.dispatcher import Dispatcher
@@ -51,7 +50,11 @@ class MaskedDispatcher(PrivateDispatcher):
         """The update stays at the site until that is told its weight."""
 
         def masked(sent: dict[str, Any]) -> None:
-            arrived(answer | {"upload": sent, "in_all": answer["in_all"] + sent["in_all"]})
+            try:
+                upload = self.executor.checked(sent)
+            except ValueError:  # it would count towards a group that it then spoils
+                return self._fail(job.device, "its masked update is not one for this run")
+            arrived(answer | {"upload": upload, "in_all": answer["in_all"] + sent["in_all"]})
 
         sizes, staleness = self._work.sizes, self.coordinator.weigh(job.device)
         receipt = Receipt(job.share, sizes[job.device] / sum(sizes), staleness, self.coordinator.version, len(sizes))
@@ -68,30 +71,31 @@ class MaskedExecutor(RemoteExecutor):
         self._delivered: dict[int, tuple[np.ndarray, Seal]] = {}
         self.seals: list[Seal] = []
         self.closed_at: int | None = None
-        self.dropped_groups = 0
+        self.dropped_groups, self.dropped_in_a_row, self.run_id = 0, 0, ""
 
     @property
     def length(self) -> int:
         return len(self._total)
 
+    def checked(self, sent: dict[str, Any]) -> tuple[np.ndarray, Seal, np.ndarray]:
+        parts = {"0": sent.get("masked"), "1": sent.get("report")}
+        masked, report = wire.tree_like((self._total, self._shapes.upload.report), parts)
+        seal = Seal.model_validate_json(sent.get("seal", ""))
+        if (seal.run, seal.length, seal.fewest) != (self.run_id, self.length, self._task.config.privacy.secure_sum):
+            raise ValueError("not for this run")
+        return masked, seal, report
+
     def deliver(self, device: int, ticket: int, sent: Any) -> None:
-        try:
-            parts = wire.arrays((sent.get("masked"), sent.get("report")))
-            masked, report = wire.tree_like((self._total, self._shapes.upload.report), parts)
-            seal = Seal.model_validate_json(sent.get("seal", ""))
-            if (seal.length, seal.fewest) != (self.length, self._task.config.privacy.secure_sum):
-                raise ValueError("it is not for this run")
-            self._delivered[device] = masked, seal
-        except ValueError:
-            report = np.array([MALFORMED, 0, 0, 0], np.float32)
+        masked, seal, report = sent
+        self._delivered[device] = masked, seal
         self._stores["upload"][device] = self._blank.upload._replace(report=report, channels=self._channels.pop(device))
         self._tickets[device] = ticket
 
     def receive(self, device: int, receipt: Receipt) -> None:
         super().receive(device, receipt)
-        if found := self._delivered.pop(device, None):
-            self._total = self._total + found[0]
-            self.seals.append(found[1])
+        masked, seal = self._delivered.pop(device)
+        self._total = self._total + masked
+        self.seals.append(seal)
 
     def commit(self, time: int) -> None:
         self.closed_at = time
@@ -105,6 +109,7 @@ class MaskedExecutor(RemoteExecutor):
             structure, [part.reshape(like.shape) for part, like in zip(parts, shapes, strict=True)]
         )
         self._inbox = self._inbox._replace(total=with_integers(self._inbox.total, integers))
+        self.dropped_in_a_row = self.dropped_in_a_row + 1 if masks is None else 0
         if masks is None:
             self.dropped_groups += 1
         else:

@@ -15,7 +15,11 @@ class Roster:
     summaries: dict[str, Summary] = field(default_factory=dict)
     founders: list[str] = field(default_factory=list)  # whose tables fixed the classes and columns
     run_id: str = field(default_factory=lambda: secrets.token_hex(16))
+    with_model: list[str] = field(default_factory=list)  # that have the final one
     is_saved: bool = False
+
+    def note_model(self, names: list[str]) -> None:
+        self.is_saved, self.with_model = self.is_saved and names == self.with_model, names
 
     def sizes(self) -> list[int]:
         """0 for a site that has not come yet."""
@@ -23,7 +27,7 @@ class Roster:
 
     def save(self, folder: RunFolder) -> None:
         if not self.is_saved:
-            kept = {key: getattr(self, key) for key in ("run_id", "names", "founders", "summaries")}
+            kept = {key: getattr(self, key) for key in ("run_id", "names", "founders", "with_model", "summaries")}
             write_json(folder.sites, {"format_version": FORMAT_VERSION, **kept})
             self.is_saved = True
 
@@ -36,4 +40,6 @@ class Roster:
             summaries = {name: read_summary(json.dumps(one)) for name, one in saved["summaries"].items()}
             if not set(saved["founders"]) <= summaries.keys() <= set(saved["names"]):
                 raise ValueError("its lists do not match")
-            return Roster(saved["names"], summaries, saved["founders"], saved["run_id"], is_saved=True)
+            return Roster(
+                saved["names"], summaries, saved["founders"], saved["run_id"], saved["with_model"], is_saved=True
+            )

@@ -31,7 +31,7 @@ _STATES = ("training", "held", "waiting", "out of budget", "gone")
 _HELPER_TIMEOUTS, _HELPER_PAUSE_SECONDS = 10, 0.5
 _STATUS_SECONDS, _FIRST_REPORT_SECONDS, _REPORT_SECONDS = 5, 3, 10
 _MAX_SHARE_FOR_REPORTS = 0.1  # of the time
-_MAX_NAMES = 12
+_MAX_NAMES, _MAX_DROPPED = 12, 10
 _log = logging.getLogger(__name__)
 
 
@@ -44,6 +44,8 @@ class ServedRun(RealRun):
         super().__init__(experiment, pool, as_given)
         self._pool, self._roster, self._helper, pool.on_arrival = pool, roster, helper, self._admit
         self._saved_version = 0
+        if isinstance(self.executor, MaskedExecutor):
+            self.executor.run_id = roster.run_id
         self._admit_those_present()
         self._status_due, self._report_due = 0.0, time.monotonic() + _FIRST_REPORT_SECONDS
         self._reporter: threading.Thread | None = None
@@ -68,10 +70,14 @@ class ServedRun(RealRun):
 
     def settle(self, writer: RunWriter | None) -> None:
         assert writer
+        self._roster.note_model([])
         self._roster.save(writer.folder)
         if isinstance(self.executor, MaskedExecutor) and self.executor.closed_at is not None:
             self._save(writer)  # so that a restart asks for this very set, which the helper answers again
             self.executor.unmask(self._masks(self.executor, writer))
+            if self.executor.dropped_in_a_row >= _MAX_DROPPED:
+                self._save(writer)
+                raise RunError(f"The helper has refused {_MAX_DROPPED} groups in a row. Revoke the site that it names.")
         if self.config.privacy.level == "device" and self.clock.coordinator.version != self._saved_version:
             self._save(writer)  # or a restart would release these updates again, with other noise
             self._saved_version = self.clock.coordinator.version

@@ -18,9 +18,12 @@ from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.kernels.trees import nbytes
 from fedjax_ssp.methods import find_method
 from fedjax_ssp.models.factory import require_known_model
+from fedjax_ssp.models.network import with_values
+from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.privacy.accounting import require_library
 from fedjax_ssp.privacy.conflicts import refuse_for_fleet_and_model
 from fedjax_ssp.realtime.run import for_own_files, unmeasured_fleet, without_examples
+from fedjax_ssp.report.formatting import FAILURES
 from fedjax_ssp.run import Result
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.federation import Federation
@@ -32,7 +35,9 @@ from fedjax_ssp.sites.roster import Roster
 from fedjax_ssp.sites.run import ServedRun
 from fedjax_ssp.sites.terms import for_sites
 from fedjax_ssp.storage import identity
-from fedjax_ssp.storage.folder import RunFolder, locked
+from fedjax_ssp.storage.folder import RunFolder, locked, read_by_device, read_json
+from fedjax_ssp.storage.journal import read_metrics
+from fedjax_ssp.storage.saved_model import read_model
 from fedjax_ssp.transports import wire
 from fedjax_ssp.transports.https_server import HttpsTransport
 from fedjax_ssp.trust.authority import Authority
@@ -65,7 +70,12 @@ def serve(
                 resolved = _resolved(config, roster, authority, folder)
                 pool = SitePool(transport, authority, roster, resolved)
                 experiment = _set_up(resolved, pool, roster, transport, folder)
-                return _train(ServedRun(experiment, pool, resolved, roster, helper_client), pool, out, progress)
+                if _has_finished(resolved, folder):
+                    result = _earlier_result(experiment, pool, folder)
+                else:
+                    result = _train(ServedRun(experiment, pool, resolved, roster, helper_client), pool, out, progress)
+                _hand_out(result, pool, folder)
+                return result
 
 
 def _helper_client(config: Config, keys: Path, invitation: Path | None) -> HelperClient | None:
@@ -154,6 +164,25 @@ def _train(run: ServedRun, pool: SitePool, out: Path, progress: api.Progress | N
         raise
     finally:
         run.end_report()
-    if missing := pool.hand_out(wire.arrays(run.executor.model()._replace(frozen={}))):
-        _log.warning("These sites have not got the model: %s. The same command offers it again.", ", ".join(missing))
     return result
+
+
+def _has_finished(config: Config, folder: RunFolder) -> bool:
+    """Its scores must not be replaced by those of whichever sites come back for the model."""
+    if not folder.summary.exists() or read_json(folder.summary).get("stopped_by") in (*FAILURES, "callback"):
+        return False
+    return folder.read_config(False, keys=[]).stop == config.stop
+
+
+def _earlier_result(experiment: Experiment, pool: SitePool, folder: RunFolder) -> Result:
+    network, task = experiment.network, experiment.task
+    pool.set_task(task, experiment.federation.data, network.pretrained and network.pretrained.digest)
+    model = TrainedModel(
+        network, with_values(task.start, read_model(folder.path), str(folder.model)), task.objective.encoding
+    )
+    return Result(model, read_metrics(folder.metrics), read_json(folder.summary), task.config, read_by_device(folder))
+
+
+def _hand_out(result: Result, pool: SitePool, folder: RunFolder) -> None:
+    if missing := pool.hand_out(wire.arrays(result.model._variables._replace(frozen={})), folder):
+        _log.warning("These sites have not got the model: %s. The same command offers it again.", ", ".join(missing))

@@ -17,7 +17,6 @@ import psutil
 from pydantic import Field, validate_call
 
 from fedjax_ssp.config import Config, to_toml
-from fedjax_ssp.data.own_file import OwnFile
 from fedjax_ssp.errors import Declined, InputError, RunError
 from fedjax_ssp.executors.messages import Upload
 from fedjax_ssp.executors.server import Server
@@ -91,7 +90,7 @@ class Site(Worker):
             return kind, wire.encode({"call": order["call"], "answer": answer})
         except InputError:
             raise
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
+        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             detail = str(error).partition("\n")[0][:200]
             raise RunError(f"An order of the coordinator cannot be followed: {detail}") from error
 
@@ -107,7 +106,7 @@ class Site(Worker):
         self._config = home.terms.accept(config)
         if self._config.privacy.secure_sum and not home.masker:
             raise Declined("privacy.secure_sum: needs an invitation from the helper, as --helper FILE")
-        self._file = OwnFile(self._config, str(home.data), place, bool(self._config.model.loss), home.secret)
+        self._file = home.terms.own_file(self._config, home.data, place, home.secret)
         summary = json.dumps(self._file.summary())
         _log.info("Read %s. Waiting for the run to start.", home.data)
         self.longest_order, self._next = psutil.virtual_memory().total // 4, ("prepare",)

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedjax_ssp.config import Config, DataConfig, PrivacyConfig, code_references, flatten, with_keys
-from fedjax_ssp.errors import Declined, InputError
+from fedjax_ssp.data.own_file import OwnFile
+from fedjax_ssp.errors import Declined
 
 # The keys that can hold a path or an address, or that concern the coordinator alone.
 _NOT_SENT = (
@@ -44,11 +45,15 @@ class Terms(NamedTuple):
     max_delta: float = 1e-5
     secure_sum: int = 0
 
+    def own_file(self, config: Config, path: Path, place: int, secret: bytes) -> OwnFile:
+        is_pinned = self.data is not None and "label_column" in self.data.model_fields_set
+        return OwnFile(config, str(path), place, bool(config.model.loss), secret, is_pinned)
+
     def accept(self, text: str) -> Config:
         """Nothing that the config names is imported or opened here."""
         try:
             config = Config(**json.loads(text))
-        except InputError as error:
+        except (ValueError, TypeError, RecursionError) as error:
             raise Declined(f"the coordinator's config cannot be read: {error}") from error
         keys, defaults = flatten(config), flatten(Config())
         for key in _NOT_SENT:

@@ -41,7 +41,7 @@ class Authority:
     def __init__(self, folder: Path) -> None:
         self.folder, self._file = folder, folder / "invited.json"
         self._certificate, self._server = folder / "authority.crt", folder / "server.crt"
-        self._read: tuple[tuple[int, int], _Register] | None = None
+        self._read: tuple[tuple[int, ...], _Register] | None = None
 
     def require(self) -> None:
         if not self._file.exists():
@@ -50,10 +50,11 @@ class Authority:
 
     def members(self) -> dict[str, Member]:
         with blaming(f"{self._file}: damaged"):
-            status = self._file.stat()
-            if not self._read or self._read[0] != (status.st_mtime_ns, status.st_ino):
-                self._read = (status.st_mtime_ns, status.st_ino), _Register.model_validate_json(self._file.read_bytes())
-        return self._read[1].members
+            status, read = self._file.stat(), self._read  # another thread may drop it
+            version = status.st_mtime_ns, status.st_ino, status.st_size
+            if not read or read[0] != version:
+                self._read = read = version, _Register.model_validate_json(self._file.read_bytes())
+        return read[1].members
 
     def expected(self) -> list[str]:
         """Those who can come: not revoked, and enrolled or with an invitation that still works."""

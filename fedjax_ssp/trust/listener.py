@@ -22,7 +22,7 @@ Handler = Callable[[web.BaseRequest, str], Awaitable[web.StreamResponse]]
 
 # Of one member, or of the strangers at one address. A request is fruitless unless it is answered with 200.
 MAX_OPEN_REQUESTS, MAX_FRUITLESS_A_SECOND = 16, 50
-_MAX_STRANGERS, _IDLE_SECONDS, _TICK_SECONDS = 1000, 30, 0.25
+_MAX_STRANGERS, _IDLE_SECONDS, _TICK_SECONDS = 500, 30, 0.25
 _log = logging.getLogger(__name__)
 # aiohttp would print a traceback for each malformed request.
 _silent = logging.Logger("aiohttp", logging.CRITICAL)
@@ -48,6 +48,7 @@ class Listener:
         self._fruitless: TTLCache[tuple[Any, ...], int] = TTLCache(10_000, 1)
         self._said: TTLCache[str, bool] = TTLCache(20, 60)
         self._strangers: dict[Any, float] = {}  # connections that have shown no member's certificate, the oldest first
+        self._members: set[Any] = set()
         self.loop = asyncio.new_event_loop()
         self.on_tick: Callable[[], None] = lambda: None
 
@@ -82,7 +83,7 @@ class Listener:
 
         def accept() -> asyncio.Protocol:
             if len(self._strangers) >= _MAX_STRANGERS:
-                self._hang_up(next(iter(self._strangers)))
+                del self._strangers[next(iter(self._strangers))]
             self._strangers[connection := server()] = time.monotonic()
             return connection
 
@@ -94,9 +95,7 @@ class Listener:
     async def _serve(self, server: web.Server, listening: asyncio.Server, stop: threading.Event) -> None:
         while not stop.is_set():
             await asyncio.sleep(_TICK_SECONDS)
-            for connection, since in list(self._strangers.items()):
-                if time.monotonic() - since > STALL_SECONDS:
-                    self._hang_up(connection)
+            self._hang_up_on_strangers(set(server.connections))
             try:
                 if (hosts := self.authority.hosts()) != self._hosts:  # an invitation has named another host
                     self.authority.present(self._context)
@@ -108,9 +107,13 @@ class Listener:
         server.pre_shutdown()
         await server.shutdown(_TICK_SECONDS)
 
-    def _hang_up(self, stranger: Any) -> None:
-        del self._strangers[stranger]
-        stranger.force_close()
+    def _hang_up_on_strangers(self, connections: set[Any]) -> None:
+        self._strangers = {
+            one: since for one, since in self._strangers.items() if time.monotonic() - since < STALL_SECONDS
+        }
+        self._members &= connections
+        for connection in connections - self._members - self._strangers.keys():
+            connection.force_close()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         certificate = request.get_extra_info("ssl_object").getpeercert(binary_form=True)
@@ -129,6 +132,7 @@ class Listener:
                     raise Refusal(401, "a certificate is needed")
                 name = self.authority.identify(certificate)
                 self._strangers.pop(request.protocol, None)
+                self._members.add(request.protocol)
             if (theirs := request.headers.get(VERSION_HEADER, "none")[:40]) != VERSION:
                 raise Refusal(426, f"the server's version is {VERSION}, and the site's {theirs}. Install the same one.")
             if route not in self._routes:

@@ -306,3 +306,9 @@ SECURE = {"privacy.secure_sum": 3}
 def test_what_would_void_a_guarantee_is_refused_with_the_reason(keys, cause):
     with pytest.raises(fs.InputError, match=cause):
         fs.train(None, DATA, configure(keys))
+
+
+def test_a_tiny_factor_beside_a_huge_one_is_clipped_too():
+    x = np.full((1, 1, 2), 1e-20, "f4")
+    gradients = ClippedGradients(lambda kernel, row: 1e19 * (row @ kernel).sum(), jnp.zeros((2, 2)), x[0])
+    assert 0 <= np.linalg.norm(gradients.sum(x, np.ones(1, bool), 1e-3)) <= 1e-3

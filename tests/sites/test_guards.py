@@ -7,6 +7,7 @@ import socket
 import ssl
 import time
 import tracemalloc
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +18,7 @@ from hypothesis import strategies as st
 import fedjax_ssp as fs
 from fedjax_ssp.config import flatten
 from fedjax_ssp.data.own_file import OwnFile
-from fedjax_ssp.data.summaries import agree, read_summary
+from fedjax_ssp.data.summaries import Summary, agree, read_summary
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.realtime.calls import Calls
 from fedjax_ssp.sites.account import Account
@@ -303,3 +304,28 @@ def test_a_summary_is_refused_or_does_no_harm(summary, data):
         assert isinstance(error, fs.InputError) or "summary" in str(error).lower() or "validation" in str(error)
     else:
         assert np.isfinite([*encoding.mean, *encoding.deviation]).all()
+
+
+def test_a_coordinator_cannot_have_a_row_told_as_the_header(tmp_path):
+    rows = "".join(f"patient {at},{40 + at}.5,{'ab'[at % 2]}\n" for at in range(30))
+    path, config = (
+        Path(write(tmp_path / "rows.csv", "name,age,ward\n" + rows)),
+        SERVED.replace(data={"label_column": "patient 3"}),
+    )
+    with pytest.raises(fs.InputError, match="looks like a row") as caught:
+        Terms().own_file(config, path, 0, b"secret")
+    assert not isinstance(caught.value, Declined)
+
+
+def test_a_site_cannot_claim_to_have_worked_longer_than_it_was_given():
+    calls = Calls(Echo(wire.encode({"call": 0, "answer": {"step_time": 10**16}})))
+    call = calls.ask(0, "prepare", 10)
+    calls.listen(0)
+    assert call.answer["step_time"] < 10**11
+
+
+@pytest.mark.parametrize("labels", [[None], [[1]], [], ["a", 1]])
+def test_labels_of_no_one_kind_are_refused(summary, labels):
+    fields = Summary(*json.loads(summary))._replace(labels=labels)
+    with pytest.raises(ValueError, match="no file has"):
+        read_summary(json.dumps(fields))

@@ -10,8 +10,9 @@ import pytest
 
 import fedjax_ssp as fs
 from fedjax_ssp.data.columns import TableSummary
+from fedjax_ssp.data.declared import declared_in
 from fedjax_ssp.data.own_file import OwnFile
-from fedjax_ssp.data.summaries import Summary
+from fedjax_ssp.data.summaries import Summary, agree
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.executors.messages import Report, Upload
 from fedjax_ssp.privacy.accounting import Mechanism, epsilon_of
@@ -52,12 +53,18 @@ def test_the_manual_lists_every_field_that_can_leave_a_site():
 
 
 def test_two_tables_with_the_same_public_facts_have_the_same_summary(tmp_path):
-    config, rows = fs.load_config(None, KEYS | EXAMPLE | {"runtime.engine": "sites"}), TABLES["north"]
-    other = rows.assign(age=1.0, ward="zanzibar", ill=["yes"] * 5 + ["no"] * (len(rows) - 5))
+    keys = {"runtime.engine": "sites", "privacy.public": PUBLIC | {"ill": ["no", "yes", "rare"]}}
+    config, rows = fs.load_config(None, KEYS | EXAMPLE | keys), TABLES["north"]
+    other = rows.assign(age=1.0, ward="zanzibar", ill=["rare", "undeclared"] + ["no"] * (len(rows) - 2))
     files = [
         OwnFile(config, write(tmp_path / "a.csv", one.to_csv(index=False)), 0, False, b"k") for one in (rows, other)
     ]
     assert files[0].summary()._replace(digest="") == files[1].summary()._replace(digest="")
+    agreed = agree({"site": files[1].summary()}, config.data, declared_in(config))[1].encoding
+    assert (
+        agreed.classes == ["no", "rare", "yes"]
+        and len(files[1].encoded(agreed)[0].y) == files[1].summary().training_examples
+    )
 
 
 @pytest.mark.parametrize(

@@ -152,3 +152,17 @@ def test_a_sites_error_stays_with_it_and_a_finished_run_can_be_extended(tmp_path
     assert federation.join("north").result(SOON) and serving.result(SOON).summary["updates"] == 80
     assert len(list((tmp_path / "north").glob("model*"))) == 2
     assert json.loads((tmp_path / "north/model/scores.json").read_text())["auc"] > 0.7
+
+
+@pytest.mark.slow
+def test_a_site_that_missed_the_end_gets_the_model_later_and_the_results_stay(tmp_path, monkeypatch, caplog):
+    federation, finish = Federation(tmp_path, "north", "south"), Site.finish
+    with monkeypatch.context() as patch:
+        patch.setattr(Site, "finish", lambda site, model: finish(site, model) if site._home.name == "north" else 1 / 0)
+        sites = [federation.join(name) for name in ("north", "south")]
+        first = federation.serve({"runtime.timeout": 3}).result(SOON)
+    assert sites[1].exception(SOON) and "have not got the model: south" in caplog.text
+    summary, south = (federation.out / "summary.json").read_bytes(), federation.join("south")
+    federation.serve().result(SOON)
+    assert south.result(SOON) and (federation.out / "summary.json").read_bytes() == summary
+    assert_close(fs.load_model(tmp_path / "south").params, first.params, 0)
