@@ -1,5 +1,6 @@
 """Paths as users give them."""
 
+import hashlib
 import re
 from pathlib import Path
 
@@ -17,3 +18,8 @@ def local_path(given: str | Path, key: str, folder: Path = Path()) -> Path:
     except (OSError, RuntimeError, ValueError) as error:
         raise InputError(f"{key}: cannot use the path {str(given)[:200]!r}: {str(error)[:200]}") from error
     return path
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -196,6 +196,8 @@ class LocalConfig(Section):
     """The optimiser's rate, or the schedule's first or peak value."""
     weight_decay: NonNegative = 0.0
     """Adds this multiple of the parameters to each gradient."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """Of a step's matrix products and convolutions. Weights, sums, comparisons and scores stay as they are."""
     schedule: str | None = None
     """Any optax schedule by name. It counts the updates that the server has applied."""
     schedule_options: Options = {}
@@ -405,7 +407,7 @@ class RuntimeConfig(Section):
     executor: Literal["mesh", "serial"] = "mesh"
     """mesh uses every accelerator; serial is the plain reference."""
     block_width: Annotated[Count, Field(le=4096)] | None = None
-    """Jobs that one accelerator computes side by side. Default: 1 on a CPU, up to 16 elsewhere."""
+    """Jobs that one accelerator computes side by side. Default: 1 on a CPU, and elsewhere 16 if they fit."""
     data_memory_mb: Annotated[Positive, Field(le=1e12)] | None = None
     """Training data kept on one accelerator; larger data is fed from the host. Default: half its memory."""
 

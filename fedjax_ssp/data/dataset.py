@@ -48,6 +48,7 @@ class Dataset:
     vocabulary: int | None = None  # of the pretrained model, whose token ids `x` then holds
     x_layout: Layout | None = None  # where pytrees are packed
     y_layout: Layout | None = None
+    file_digests: list[str] = field(default_factory=list)  # of the bytes of a folder's tables
     roster: list[str] | None = None  # the devices in a served run's order, of which some may have no examples
 
     @property

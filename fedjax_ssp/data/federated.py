@@ -147,12 +147,12 @@ def _with_columns(
 
 
 def split_rows(
-    owner: np.ndarray, data: Dataset, config: DataConfig, seed: int
+    owner: np.ndarray, data: Dataset, config: DataConfig, seed: int, may_be_none: bool = False
 ) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:
     """Return the rows for training, by device, and those held out for testing and for validation."""
     rows, test, validation = np.argsort(owner, kind="stable"), None, None
     if data.test is None:
-        held = hold_out(owner[rows], config.test_share, 2 * seed, "data.test_share")
+        held = hold_out(owner[rows], config.test_share, 2 * seed, None if may_be_none else "data.test_share")
         rows, test = rows[~held], rows[held]
     if config.validation_share:
         held = hold_out(owner[rows], config.validation_share, 2 * seed + 1, "data.validation_share")

@@ -37,13 +37,14 @@ class OwnFile:
         own_loss: bool,
         secret: bytes | None = None,
         is_pinned: bool = False,
+        tells_all: bool = False,
     ) -> None:
-        """`is_pinned` says that the site has named the label's column itself."""
+        """`is_pinned` says that the site has named the label's column itself. A host of a simulation `tells_all`."""
         self._config = keys = config.data.model_copy(update={"source": path})
         self._data = data = load_data(config.model_copy(update={"data": keys}))
 
         self._secret, self._rarest = secret, FEWEST_AT_A_SITE if secret else 1
-        self._fewest = max(_FEWEST_TO_SUMMARISE, self._rarest)
+        self._fewest = 1 if tells_all else max(_FEWEST_TO_SUMMARISE, self._rarest)
         # One device may lack a class, so those that the keys name are checked when all are known.
         task = "classification" if keys.task == "auto" and (keys.positive or keys.class_weights) else keys.task
         alone: dict[str, Any] = {"positive": [], "class_weights": None, "task": task}
@@ -52,7 +53,9 @@ class OwnFile:
         try:
             owner = np.full(len(data.train.x), device)
             self._rows, test, validation = (
-                self._split_by_lot() if self._declared else split_rows(owner, data, keys, config.seed)
+                self._split_by_lot()
+                if self._declared
+                else split_rows(owner, data, keys, config.seed, may_be_none=tells_all)
             )
         except InputError as error:
             raise InputError(f"{path}: too few examples to hold some out ({error})") from error
@@ -173,19 +176,23 @@ class OwnFile:
 
     def encoded(self, agreed: Encoding) -> tuple[Examples, Examples]:
         """The training examples, and those to evaluate on."""
-        data = self._data
         if problem := misfit_with(agreed, self.summary()):
             raise Declined(f"--data: does not fit the run: {problem}")
-        unknown = [label for label in self._labels(1) or () if not agreed.knows(label)]
+        parts = {"training": self._data.train.take(self._rows), "held-out": self._evaluated}
+        if unknown := [label for label in self._labels(1) or () if not agreed.knows(label)]:
+            parts = {use: self._with_known_labels(part, unknown, agreed, use) for use, part in parts.items()}
+        return self._encode(parts["training"], agreed), self._encode(parts["held-out"], agreed)
 
-        def encode(part: Examples, use: str) -> Examples:
-            part = self._with_known_labels(part, unknown, agreed, use) if unknown else part
-            x = part.x
-            if data.alphabet and agreed.alphabet:
-                x = np.array([0, *(agreed.alphabet.index(letter) + 1 for letter in data.alphabet)])[x]
-            return Examples(stored(data, x, agreed), agreed.encode_labels(part.y, data.label_numbers))
+    def first_rows(self, agreed: Encoding, count: int) -> Examples:
+        return self._encode(self._data.train.take(np.arange(len(self._data.train.y))[:count]), agreed)
 
-        return encode(data.train.take(self._rows), "training"), encode(self._evaluated, "held-out")
+    def _encode(self, part: Examples, agreed: Encoding) -> Examples:
+        data, x = self._data, part.x
+        if not len(x):
+            return Examples(*(array[:0] for array in self.first_rows(agreed, 1)[:2]))
+        if data.alphabet and agreed.alphabet:
+            x = np.array([0, *(agreed.alphabet.index(letter) + 1 for letter in data.alphabet)])[x]
+        return Examples(stored(data, x, agreed), agreed.encode_labels(part.y, data.label_numbers))
 
     def _with_known_labels(self, part: Examples, unknown: list[Any], agreed: Encoding, use: str) -> Examples:
         is_unknown, shown = np.isin(part.y, unknown), ", ".join(map(repr, unknown[:5]))

@@ -59,16 +59,17 @@ def _few_labels_each(counts: np.ndarray, devices: int, each: int, rng: np.random
     return np.concatenate(owners)
 
 
-def hold_out(owner: np.ndarray, share: float, seed: int, key: str) -> np.ndarray:
+def hold_out(owner: np.ndarray, share: float, seed: int, key: str | None) -> np.ndarray:
     """Mark a share of each device's examples, always leaving it one. `owner` is sorted.
 
-    A device's choice does not depend on the others, so a real device makes the same one alone.
+    A device's choice does not depend on the others, so a real device makes the same one alone. With a `key`
+    to blame, at least one example in all is marked.
     """
     sizes = np.bincount(owner)
     # A device that is due less than half an example gives one by lot, or small devices would give none at all.
     lot = _scrambled(seed, np.arange(len(sizes))) / 2.0**64 < share * sizes
     quota = np.minimum(np.maximum(np.floor(share * sizes + 0.5), lot), np.maximum(sizes - 1, 0))
-    if not quota.any():
+    if key and not quota.any():
         if sizes.max() < 2:
             raise InputError(f"{key}: no device has an example to spare; give a test part, or use fewer devices")
         quota[sizes.argmax()] = 1

@@ -44,6 +44,15 @@ def find_data(given: Dataset | Frames | None, config: Config) -> Dataset:
     return _for_model(checked(given.read(config)) if isinstance(given, Frames) else given, config)
 
 
+def device_tables(source: str) -> dict[str, Path]:
+    """If the source is a folder with a table for each device, those by their names."""
+    if not Path(source).is_absolute() or not Path(source).is_dir() or _kind(Path(source), "data.source") != "a table":
+        return {}
+    from fedjax_ssp.data.table import table_files  # pandas is slow to import
+
+    return {str(name): file for name, file in table_files(Path(source), TABLE_SUFFIXES).items()}
+
+
 def _for_model(data: Dataset, config: Config) -> Dataset:
     if not config.model.pretrained or data.vocabulary:
         return data

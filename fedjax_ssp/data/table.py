@@ -20,6 +20,7 @@ from fedjax_ssp.data.declared import declared_in
 from fedjax_ssp.data.labels import GAPS
 from fedjax_ssp.data.tokens import next_tokens, tokenise
 from fedjax_ssp.errors import InputError, suggest
+from fedjax_ssp.paths import file_digest
 from fedjax_ssp.tables import Table, read_table
 from fedjax_ssp.tables.table import refuse_repeated
 from fedjax_ssp.text import column_name
@@ -47,7 +48,9 @@ def read(files: dict[str | None, Path], test_files: dict[str | None, Path], conf
     device = [] if config.is_served else _names([keys.device_column])
     data = from_tables(keys.source, tables(files, device), tables(test_files, []), config)
     pa.default_memory_pool().release_unused()  # the cells took more room than the numbers do
-    return replace(data, header=header or None)
+    return replace(
+        data, header=header or None, file_digests=[] if None in files else [*map(file_digest, files.values())]
+    )
 
 
 def from_tables(origin: str, train: Tables, test: Tables, config: Config) -> Dataset:

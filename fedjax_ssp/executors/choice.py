@@ -1,13 +1,15 @@
 """Makes the executor that the config names, if there is memory for it."""
 
 import logging
+from collections.abc import Sequence
 
 import jax
 import psutil
 
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.executors.executor import Executor
+from fedjax_ssp.executors.executor import Accelerator, Executor
+from fedjax_ssp.executors.lanes import LaneExecutor
 from fedjax_ssp.executors.mesh import MeshExecutor
 from fedjax_ssp.executors.serial import SerialExecutor
 from fedjax_ssp.executors.shapes import Stores
@@ -15,6 +17,7 @@ from fedjax_ssp.executors.task import Task
 from fedjax_ssp.kernels.trees import nbytes
 from fedjax_ssp.timing.workload import Workload
 
+_USUAL_WIDTH, _MODELS_A_LANE = 16, 20
 _log = logging.getLogger(__name__)
 
 
@@ -29,10 +32,21 @@ def make_executor(task: Task, data: FederatedData, shapes: Stores, work: Workloa
             f"{slots / 2**30:.1f} GiB for those at work (fleet.concurrency), but there are {available / 2**30:.1f} GiB"
         )
     if task.config.runtime.executor == "mesh":
-        return MeshExecutor(task, data, shapes, work, jax.devices())
+        return mesh_executor(task, data, shapes, work, jax.devices())
     if jax.process_count() > 1:
         raise InputError("runtime.executor: serial runs in one process only")
     return SerialExecutor(task, data, shapes)
+
+
+def mesh_executor(
+    task: Task, data: FederatedData, shapes: Stores, work: Workload, accelerators: Sequence[Accelerator]
+) -> MeshExecutor:
+    width, is_cpu = task.config.runtime.block_width, accelerators[0].platform == "cpu"
+    if is_cpu and (width or 1) == 1:
+        return MeshExecutor(task, data, shapes, work, accelerators)
+    # A lane's activations are unknown here, so it is given the room of many models, the frozen weights counted.
+    room = _available_bytes() // len(accelerators) // (_MODELS_A_LANE * nbytes(task.start))
+    return LaneExecutor(task, data, shapes, work, accelerators, width or max(1, min(_USUAL_WIDTH, room)))
 
 
 def _available_bytes() -> int:

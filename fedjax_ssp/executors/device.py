@@ -64,27 +64,29 @@ class TrainState(NamedTuple):
 
 
 class Device:
-    """Built inside a traced function. `side_by_side` says that it runs under `vmap`."""
+    """Built inside a traced function. With `most_steps`, it runs under `vmap`, and its loops have that length."""
 
     def __init__(
-        self, task: Task, constants: Constants, shard: Shard, batch_size: int, side_by_side: bool = False
+        self, task: Task, constants: Constants, shard: Shard, batch_size: int, most_steps: int | None = None
     ) -> None:
         self._task, self._constants, self._shard, self._batch_size = task, constants, shard, batch_size
         self._method, self._extra = task.method(constants), task.extra_work(constants)
-        self._messages, self._side_by_side = Messages(task, self._method), side_by_side
+        self._messages, self._most_steps = Messages(task, self._method), most_steps
 
-    def simulate(self, job: Job, latest: Snapshot, memory: PyTree, channels: ChannelStates, kept: Any) -> Any:
-        """A job with what comes before it: the extra steps of the hold, and the server's side of the download."""
+    def simulate(
+        self, job: Job, latest: Snapshot, memory: PyTree, channels: ChannelStates, kept: Any, after: Any = None
+    ) -> Any:
+        """A job with what comes before it: the server's side of the download and, unless given, the hold's steps."""
         messages, key = self._messages, job.key(self._constants.seed, DOWNLOAD)
         wire, down = messages.encode_download(latest, channels.down, key)
         if self._task.config.compression.download != "none":
             difference = messages.encode_difference(latest.params, channels.copy, key)
             params = trees.where(job.difference, messages.decode_difference(difference, channels.copy), wire.params)
             wire = wire._replace(params=params)
-        return self.work(job, wire, memory, channels._replace(down=down), lambda: self._hold(job, kept))
+        return self.work(job, wire, memory, channels._replace(down=down), lambda: self._hold(job, kept, after))
 
-    def simulate_offer(self, job: Job, kept: TrainState) -> PyTree:
-        return self.offer(job, self._hold(job, kept))
+    def simulate_offer(self, job: Job, kept: TrainState, after: TrainState | None = None) -> PyTree:
+        return self.offer(job, self._hold(job, kept, after))
 
     def work(
         self, job: Job, download: Snapshot, memory: PyTree, channels: ChannelStates, proposal: Callable[[], PyTree]
@@ -131,8 +133,8 @@ class Device:
         update, key = self._messages.update_in(message), job.key(self._constants.seed, FAULT)
         return self._messages.with_update(message, faults.spoiled(update, kind, key, faulty[job.device]))
 
-    def _hold(self, job: Job, kept: TrainState) -> PyTree:
-        return self.propose(job, kept, self.extra_steps(job, kept, kept, 0, job.extra_steps))
+    def _hold(self, job: Job, kept: TrainState, after: TrainState | None) -> PyTree:
+        return self.propose(job, kept, after or self.extra_steps(job, kept, kept, 0, job.extra_steps))
 
     def _judge(self, job: Job, is_due: Any, latest: Snapshot, proposal: Callable[[], PyTree], tilt: PyTree) -> Verdict:
         def loss(params: PyTree, batch: Batch) -> jax.Array:
@@ -151,7 +153,7 @@ class Device:
             batch = self._batch(job, JUDGING, 0, self._task.config.method.judge_examples)
             return self._extra.on_device(loss, batch, latest.params, proposal(), tilt)
 
-        if self._side_by_side:  # a `cond` would give each lane a copy of all the examples
+        if self._most_steps is not None:  # a `cond` would give each lane a copy of all the examples
             return trees.where(is_due, judge(), unchanged(latest.params))
         return jax.lax.cond(is_due, judge, lambda: unchanged(latest.params))
 
@@ -204,7 +206,15 @@ class Device:
         steered = optax.GradientTransformation(optimizer.init, steer)
         state = (start.opt_state, (trees.zeros(start.params), jnp.zeros(())) if sums_gradients else None)
         (params, (opt_state, sums), _), stats = local_steps(
-            loss, steered, start.params, draw, state, steps=last - first, state=start.stats, gradient=gradient
+            loss,
+            steered,
+            start.params,
+            draw,
+            state,
+            steps=last - first,
+            at_most=self._most_steps,
+            state=start.stats,
+            gradient=gradient,
         )
         return start._replace(params=params, stats=stats, opt_state=opt_state), sums
 

@@ -71,6 +71,10 @@ def find_arrays(prefix: str, shapes: PyTree, arrays: Mapping[str, np.ndarray], r
     """Undo `name_arrays`. `rows` is the leading shape to give an empty array."""
 
     def find(path: tuple, shape: Any) -> np.ndarray:
-        return arrays[_name(prefix, path)] if shape.size else np.zeros((*rows, *shape.shape), shape.dtype)
+        return (
+            arrays[_name(prefix, path)]
+            if shape.size and 0 not in rows
+            else np.zeros((*rows, *shape.shape), shape.dtype)
+        )
 
     return jax.tree.map_with_path(find, shapes)

@@ -25,6 +25,12 @@ def highest_of_all_hosts(*values: int) -> list[int]:
     return np.max(multihost_utils.process_allgather(np.array(values, np.int32)), axis=0).tolist()
 
 
+def from_all_hosts(own: bytes) -> list[bytes]:
+    lengths = multihost_utils.process_allgather(np.int32(len(own))).ravel()
+    rows = multihost_utils.process_allgather(np.frombuffer(own.ljust(lengths.max()), np.uint8))
+    return [row[:length].tobytes() for row, length in zip(rows, lengths, strict=True)]
+
+
 class SaveTimer:
     """Says when to save, and whether a signal has asked the run to end."""
 

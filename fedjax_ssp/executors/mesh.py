@@ -1,11 +1,12 @@
-"""The default executor: it computes jobs late, in blocks, on every accelerator.
+"""The executor for CPUs: it computes jobs late, in blocks, on every accelerator.
 
 The server's steps are noted in a table and run in one call. A job runs when its result is first
 needed, together with as many of the other started jobs as keep the accelerators equally busy.
 """
 
+import operator
 from collections import Counter, defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +19,7 @@ from fedjax_ssp.executors.layout import Feed, Layout
 from fedjax_ssp.executors.messages import Report
 from fedjax_ssp.executors.objective import Batch
 from fedjax_ssp.executors.placement import Placement
-from fedjax_ssp.executors.programs import Programs
+from fedjax_ssp.executors.programs import Address, Programs
 from fedjax_ssp.executors.server_steps import StepQueue, as_tables
 from fedjax_ssp.executors.shapes import Stores
 from fedjax_ssp.executors.task import Task
@@ -30,7 +31,7 @@ _SNAPSHOTS = 32
 _BLOCKS_AHEAD = 2
 
 
-class _Pending(NamedTuple):
+class Pending(NamedTuple):
     due: int
     job: Job
     snapshot_row: int
@@ -41,6 +42,9 @@ class _Pending(NamedTuple):
 
 
 class MeshExecutor:
+    _program_class: type[Programs] = Programs
+    _spare_slots = 0
+
     def __init__(
         self, task: Task, data: FederatedData, shapes: Stores, work: Workload, accelerators: Sequence[Accelerator]
     ) -> None:
@@ -50,18 +54,16 @@ class MeshExecutor:
         self._layout = Layout(work.step_time, placement.count)
         self._feed = Feed(data, self._layout, placement, task.config.runtime.data_memory_mb)
         self._slots = min(work.slots, self._layout.rows)
-        self._width = min(self._slots, task.config.runtime.block_width or (1 if placement.platform == "cpu" else 16))
         self._programs = task.compiled(
-            "programs",
-            (placement.mesh, self._width),
-            lambda: Programs(task.tuned_for(placement.platform), placement, self._width),
+            self._program_class.__name__,
+            placement.mesh,
+            lambda: self._program_class(task.tuned_for(placement.platform), placement),
         )
         self._constants = placement.everywhere(task.constants())
         if shapes.offer is not None and (held := data.validation):
             self._validation = placement.everywhere(Batch(held.x, held.y, np.ones(len(held.x), bool)))
 
-        # With a width above 1, the lanes that a block leaves idle write to one slot more.
-        slots = self._slots + (self._width > 1)
+        slots = self._slots + self._spare_slots
         self._snapshots = 1 if task.pace.rounds else min(work.slots, _SNAPSHOTS)
         self._rows = Stores(None, 1, self._snapshots + 1, self._layout.rows, self._layout.rows, slots, slots, slots)
         start = placement.everywhere(task.start[:2])
@@ -70,7 +72,8 @@ class MeshExecutor:
         self._averaging, self._most_at_work = task.averaging(), work.slots
         self._slot_of: dict[int, int] = {}
         self._free_slots = [list(range(self._slots)) for _ in accelerators]
-        self._pending: list[dict[int, _Pending]] = [{} for _ in accelerators]
+        self._pending: list[dict[int, Pending]] = [{} for _ in accelerators]
+        self._computed: set[int] = set()  # the devices whose upload or offer waits in their slot
         self._snapshot_users: Counter[int] = Counter()
         self._current_snapshot: int | None = None
         self._queued = StepQueue(placement.count, spare_row=self._snapshots)
@@ -84,13 +87,21 @@ class MeshExecutor:
             self._slot_of[job.device] = self._free_slots[owner].pop()
         if self._current_snapshot is None:
             if len(self._snapshot_users) == self._snapshots:
-                self._run([sorted(pending.values()) for pending in self._pending])
+                self._free_a_snapshot()
             self._current_snapshot = next(row for row in range(self._snapshots) if row not in self._snapshot_users)
             self._queued.publish(self._current_snapshot)
         self._snapshot_users[self._current_snapshot] += 1
-        self._pending[owner][job.device] = _Pending(due, job, self._current_snapshot)
+        self._pending[owner][job.device] = Pending(due, job, self._current_snapshot)
+
+    def _free_a_snapshot(self) -> None:
+        self._run([sorted(pending.values()) for pending in self._pending])
+
+    def _mark_computed(self, device: int) -> None:
+        self.cancel(device)
+        self._computed.add(device)
 
     def cancel(self, device: int) -> None:
+        self._computed.discard(device)
         if pending := self._pending[self._layout.owner[device]].pop(device, None):
             self._snapshot_users[pending.snapshot_row] -= 1
             if not self._snapshot_users[pending.snapshot_row]:
@@ -99,6 +110,7 @@ class MeshExecutor:
     def forget(self, device: int) -> None:
         if device in self._slot_of:
             self._before_turnover()
+            self._computed.discard(device)
             self._free_slots[self._layout.owner[device]].append(self._slot_of.pop(device))
 
     def _before_turnover(self) -> None:
@@ -108,6 +120,7 @@ class MeshExecutor:
 
     def receive(self, device: int, receipt: Receipt) -> None:
         self._compute(device)
+        self._computed.discard(device)
         address = self._layout.owner[device], self._slot_of[device], self._layout.row[device]
         self._queued.receive(*address, device, receipt, for_all=self._programs.all_see_arrivals)
         if self._queued.full:
@@ -121,6 +134,7 @@ class MeshExecutor:
 
     def judge(self, device: int, time: int) -> None:
         self._compute(device)
+        self._computed.discard(device)
         self._serve()
         place = np.int32(self._layout.owner[device]), np.int32(self._slot_of[device])
         weight = np.float32(self._averaging.weight(time))
@@ -131,7 +145,7 @@ class MeshExecutor:
     def reports(self) -> list[Report]:
         self._serve()
         unread, self._unread = self._unread, []
-        return [Report(*values) for table, count in unread for values in np.asarray(table)[:count].tolist()]
+        return [Report(*values) for table, count in jax.device_get(unread) for values in table[:count].tolist()]
 
     def model(self) -> Variables:
         self._serve()
@@ -145,9 +159,13 @@ class MeshExecutor:
     def _serve(self) -> None:
         if self._queued:
             queued, self._queued = self._queued, StepQueue(self._placement.count, spare_row=self._snapshots)
-            at_work = padded(self._slot_of, self._most_at_work) if self._task.config.method.clip else None
-            self._stores, reports = self._programs.serve(self._stores, self._constants, queued.tables(at_work))
-            self._unread.append((reports, queued.arrivals))
+            self._run_steps(
+                queued, padded(self._slot_of, self._most_at_work) if self._task.config.method.clip else None
+            )
+
+    def _run_steps(self, queued: StepQueue, at_work: np.ndarray | None) -> None:
+        self._stores, reports = self._programs.serve(self._stores, self._constants, queued.tables(at_work))
+        self._unread.append((reports, queued.arrivals))
 
     def _compute(self, device: int) -> None:
         """Run the device's job, and the next due on every accelerator until one of them has none left."""
@@ -159,47 +177,77 @@ class MeshExecutor:
         budget = max(*urgent, min(sum(entry.cost for entry in queue) for queue in queues if queue))
         self._run([_first_within(queue, budget) for queue in queues])
 
-    def _run(self, block: list[list[_Pending]]) -> None:
+    def _run(self, block: list[list[Pending]]) -> None:
         self._serve()
         sizes = self._feed.sizes
-        by_program: defaultdict[tuple[bool, int], list[list[_Pending]]] = defaultdict(lambda: [[] for _ in block])
+        by_program: defaultdict[tuple[bool, int], list[list[Pending]]] = defaultdict(lambda: [[] for _ in block])
         for owner, entries in enumerate(block):
-            # Jobs that run side by side last as long as the longest.
-            for entry in sorted(entries, key=lambda entry: entry.cost):
+            for entry in entries:
                 by_program[entry.job.steps > 0, self._task.batch_size(sizes[entry.job.device])][owner].append(entry)
-                self.cancel(entry.job.device)
+                self._mark_computed(entry.job.device)
         for program, queues in by_program.items():
             while any(queues):
                 fitting = [self._feed.fitting([entry.job.device for entry in queue]) for queue in queues]
                 self._dispatch(self._programs.work(*program), [q[:n] for q, n in zip(queues, fitting, strict=True)])
                 queues = [queue[count:] for queue, count in zip(queues, fitting, strict=True)]
 
-    def _dispatch(self, program: Any, queues: list[list[_Pending]]) -> None:
+    def _dispatch(self, program: Any, queues: list[list[Pending]]) -> None:
+        examples, lines = self._lines(queues)
+        tables = as_tables(lines, (self._slots, len(Address._fields) + len(Job._fields)), floats=3)
+        self._keep_close_behind()
+        self._stores, done = program(
+            self._stores, self._constants, examples, tables, np.array([*map(len, queues)], np.int32)
+        )
+        self._running.append(done)
+
+    def _lines(self, queues: list[list[Pending]]) -> tuple[Any, list[list[tuple]]]:
+        """Return the examples, and for each job its `Address` and itself."""
         examples, offsets = self._feed.for_block([[entry.job.device for entry in queue] for queue in queues])
 
-        def line(entry: _Pending) -> tuple:
+        def line(entry: Pending) -> tuple:
             device = entry.job.device
             address = self._slot_of[device], self._layout.row[device], entry.snapshot_row
             return *address, offsets[device], self._feed.sizes[device], *entry.job
 
-        idle = (self._slots, 0, 0, 0, 1, *Job(0, 0, 0, 0, 0, 0.0))
-        length = -(-self._slots // self._width) * self._width
-        lines = [[*map(line, queue), *[idle] * (-len(queue) % self._width)] for queue in queues]
-        tables = as_tables(lines, (length, len(idle)), floats=3)
-        counts = np.array([len(queue) for queue in queues], np.int32)
-        # The host stays only a little ahead, so that an interruption takes effect soon.
+        return examples, [[*map(line, queue)] for queue in queues]
+
+    def _keep_close_behind(self) -> None:
+        """The host stays only a little ahead, so that an interruption takes effect soon. This is a block's one wait."""
         if len(self._running) == _BLOCKS_AHEAD:
             self._running.popleft().block_until_ready()
-        self._stores, done = program(self._stores, self._constants, examples, tables, counts)
-        self._running.append(done)
+
+    def _rows_in_use(self) -> dict[str, list[int]]:
+        """Of the snapshots, and by device of the slots. A job with no hold before it never reads what was kept."""
+        jobs = {device: entry.job for pending in self._pending for device, entry in pending.items()}
+        kept = [device for device in self._slot_of if device not in jobs or jobs[device].extra_steps]
+        snapshots = sorted(row for row in {*self._snapshot_users, self._current_snapshot} if row is not None)
+        return {"snapshot": snapshots, "upload": sorted(self._computed), "offer": sorted(self._computed), "kept": kept}
+
+    def _copy_rows(self, name: str, wanted: list[int]) -> Any:
+        """One at a time, since a copy of the whole store would double the run's memory."""
+        store = getattr(self._stores, name)
+        rows = jax.tree.map(lambda like: np.empty((len(wanted), *like.shape), like.dtype), getattr(self._shapes, name))
+        for number, one in enumerate(wanted if jax.tree.leaves(store) else ()):
+            if name == "snapshot":
+                values = jax.device_get(self._programs.snapshot(store, one))
+            else:
+                of_each_accelerator = jax.device_get(self._programs.rows(store, np.int32(self._slot_of[one])))
+                values = jax.tree.map(operator.itemgetter(self._layout.owner[one]), of_each_accelerator)
+            for leaf, value in zip(*map(jax.tree.leaves, (rows, values)), strict=True):
+                leaf[number] = value
+        return rows
 
     def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
         self._serve()
-        arrays: dict[str, Any] = {}
+        arrays, in_use = dict[str, Any](), self._rows_in_use()
         # A copy, since the next program overwrites the stores while the save goes on.
-        for name, store in self._programs.copy(self._stores)._asdict().items():
+        whole = self._programs.copy(
+            {name: store for name, store in self._stores._asdict().items() if name not in in_use}
+        )
+        for name, store in (whole | {name: self._copy_rows(name, wanted) for name, wanted in in_use.items()}).items():
             arrays |= name_arrays(name, store)
         return arrays, {
+            "saved_rows": in_use,
             "accelerators": self._placement.count,
             "rows": self._rows._asdict(),
             "slots": list(self._slot_of.items()),
@@ -215,17 +263,32 @@ class MeshExecutor:
         old_layout, old_slot_of = Layout(self._step_time, count), dict(document["slots"])
         self._slot_of = {device: self._free_slots[layout.owner[device]].pop() for device in old_slot_of}
 
-        def saved(name: str) -> Any:
-            leading = () if name == "server" else (rows[name] * (1 if name == "snapshot" else count),)
-            return find_arrays(name, getattr(self._shapes, name), arrays, leading)
+        def whole_store(name: str, row: Any, devices: Iterable[int]) -> dict[int, int]:
+            return {device: old_layout.owner[device] * rows[name] + row[device] for device in devices}
 
-        def moved(name: str, old_row: Any, new_row: Any, devices: Sequence[int]) -> Any:
-            length = getattr(self._rows, name)
-            source = np.zeros((self._placement.count, length), int)
-            for device in devices:
-                source[layout.owner[device], new_row[device]] = old_layout.owner[device] * rows[name] + old_row[device]
+        # Where each device's row, or each snapshot, lies in the saved arrays. Format 1 saved the unused rows too.
+        places = {name: whole_store(name, old_layout.row, range(len(layout.row))) for name in ("memory", "channels")}
+        places |= {name: whole_store(name, old_slot_of, old_slot_of) for name in ("upload", "kept", "offer")}
+        places |= {"snapshot": {row: row for row in range(rows["snapshot"])}}
+        lengths = {name: number * (1 if name == "snapshot" else count) for name, number in rows.items() if number}
+        for name, wanted in document.get("saved_rows", {}).items():
+            places[name], lengths[name] = {one: place for place, one in enumerate(wanted)}, len(wanted)
+
+        def saved(name: str) -> Any:
+            return find_arrays(name, getattr(self._shapes, name), arrays, () if name == "server" else (lengths[name],))
+
+        def filled(leaf: np.ndarray, length: int, source_of: dict[int, int]) -> np.ndarray:
+            values = np.zeros((length, *leaf.shape[1:]), leaf.dtype)
+            values[list(source_of)] = leaf[list(source_of.values())]
+            return values
+
+        def moved(name: str, new_row: Any) -> Any:
+            length, sources = getattr(self._rows, name), [dict[int, int]() for _ in self.accelerators]
+            for device, place in places[name].items():
+                sources[layout.owner[device]][new_row[device]] = place
             return jax.tree.map(
-                lambda leaf: self._placement.split(length, leaf, lambda n: leaf[source[n]]), saved(name)
+                lambda leaf: self._placement.split(length, leaf, lambda n: filled(leaf, length, sources[n])),
+                saved(name),
             )
 
         def shared_out(inboxes: np.ndarray) -> jax.Array:
@@ -237,20 +300,23 @@ class MeshExecutor:
         self._stores = Stores(
             self._placement.everywhere(saved("server")),
             jax.tree.map(shared_out, saved("inbox")),
-            self._placement.everywhere(saved("snapshot")),
-            *(moved(name, old_layout.row, layout.row, range(len(layout.row))) for name in ("memory", "channels")),
-            *(moved(name, old_slot_of, self._slot_of, list(old_slot_of)) for name in ("upload", "kept", "offer")),
+            self._placement.everywhere(
+                jax.tree.map(lambda leaf: filled(leaf, rows["snapshot"], places["snapshot"]), saved("snapshot"))
+            ),
+            *(moved(name, layout.row) for name in ("memory", "channels")),
+            *(moved(name, self._slot_of) for name in ("upload", "kept", "offer")),
         )
+        self._computed = set(places["upload"])
         self._rows, self._snapshots = self._rows._replace(snapshot=rows["snapshot"]), rows["snapshot"] - 1
         self._queued = StepQueue(self._placement.count, spare_row=self._snapshots)
         self._current_snapshot = document["current_snapshot"]
         self._averaging.last_change = document.get("last_change", 0)
         for due, job, snapshot_row in document["pending"]:
-            self._pending[layout.owner[job[0]]][job[0]] = _Pending(due, Job(*job), snapshot_row)
+            self._pending[layout.owner[job[0]]][job[0]] = Pending(due, Job(*job), snapshot_row)
             self._snapshot_users[snapshot_row] += 1
 
 
-def _first_within(queue: list[_Pending], budget: float) -> list[_Pending]:
+def _first_within(queue: list[Pending], budget: float) -> list[Pending]:
     """The first jobs, as many as come nearest to the budget."""
     for count, entry in enumerate(queue):
         if budget < entry.cost / 2:

@@ -11,6 +11,7 @@ import optax
 
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.labels import IGNORED
+from fedjax_ssp.kernels.precision import with_bfloat16_products
 from fedjax_ssp.kernels.trees import PyTree, widen
 from fedjax_ssp.models.network import Variables
 
@@ -73,6 +74,7 @@ class Objective:
     scores: Sequence[str] = ()  # built-in figures of the whole test set
     can_score: Sequence[str] = ()  # those that suit the labels and the outputs
     evaluation_batch: int = 256
+    trains_in_bfloat16: bool = False
 
     @property
     def columns(self) -> list[str]:
@@ -89,14 +91,17 @@ class Objective:
         return Measured(values, guesses, outputs if self.whole_set or has_curve or "auc" in self.scores else None)
 
     def evaluation_loss(self, variables: Variables, batch: Batch) -> jax.Array:
-        return self._mean_loss(self.outputs(variables, batch.x), batch)
+        # Two losses are compared by margins that TF32 and bf16, the accelerators' defaults, would round away.
+        with jax.default_matmul_precision("highest"):
+            return self._mean_loss(self.outputs(variables, batch.x), batch)
 
     def training_loss(self, variables: Variables, batch: Batch, key: jax.Array) -> tuple[jax.Array, PyTree]:
         """Return the loss and the model's new running statistics."""
         x = self.encoding.finish(batch.x)
         for number, augment in enumerate(self.augmentations):
             x = jax.vmap(augment)(jax.random.split(jax.random.fold_in(key, number + 1), len(x)), x)
-        outputs, stats = self.apply(variables, x, jax.random.fold_in(key, 0))
+        apply = with_bfloat16_products(self.apply) if self.trains_in_bfloat16 else self.apply
+        outputs, stats = apply(variables, x, jax.random.fold_in(key, 0))
         stats = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), stats, variables.stats)
         return self._mean_loss(self.encoding.in_label_units(outputs), batch), stats
 

@@ -10,7 +10,7 @@ from fedjax_ssp.executors.device import Device, Job, Shard
 from fedjax_ssp.executors.messages import Report, zeros_of
 from fedjax_ssp.executors.objective import Batch
 from fedjax_ssp.executors.placement import AXIS, EVERYWHERE, SPLIT, Placement
-from fedjax_ssp.executors.server import Server, ServerState
+from fedjax_ssp.executors.server import Inbox, Server, ServerState
 from fedjax_ssp.executors.server_steps import StepTables
 from fedjax_ssp.executors.shapes import Stores
 from fedjax_ssp.executors.task import Constants, Task
@@ -34,16 +34,25 @@ class Address(NamedTuple):
     size: Any
 
 
-def _read(store: PyTree, row: Any) -> PyTree:
+class Received(NamedTuple):
+    """What an arrival changes."""
+
+    sizes: Any
+    inbox: Inbox
+    by_device: tuple[PyTree, PyTree]  # the stores of memories and channels
+    reports: jax.Array
+
+
+def read(store: PyTree, row: Any) -> PyTree:
     return jax.tree.map(lambda leaf: jax.lax.dynamic_index_in_dim(leaf, row, keepdims=False), store)
 
 
-def _write(store: PyTree, row: Any, value: PyTree) -> PyTree:
-    def write(leaf: jax.Array, new: jax.Array) -> jax.Array:
+def write(store: PyTree, row: Any, value: PyTree) -> PyTree:
+    def write_leaf(leaf: jax.Array, new: jax.Array) -> jax.Array:
         new = jnp.asarray(new, leaf.dtype)
         return leaf.at[row].set(new) if jnp.ndim(row) else jax.lax.dynamic_update_index_in_dim(leaf, new, row, 0)
 
-    return jax.tree.map(write, store, value)
+    return jax.tree.map(write_leaf, store, value)
 
 
 def _floats(bits: jax.Array) -> jax.Array:
@@ -51,8 +60,8 @@ def _floats(bits: jax.Array) -> jax.Array:
 
 
 class Programs:
-    def __init__(self, task: Task, placement: Placement, width: int) -> None:
-        self._task, self._placement, self._width = task, placement, width
+    def __init__(self, task: Task, placement: Placement) -> None:
+        self._task, self._placement = task, placement
         # A sum can be taken in parts, each where its updates are. Any other aggregator sees all, on every accelerator.
         self.sums_in_parts = task.method().aggregator is SUM
         # Every accelerator keeps the sizes for clipping, so it must hear of each arrival too.
@@ -61,6 +70,10 @@ class Programs:
         self.judge = placement.program(self._judge, (SPECS, *[EVERYWHERE] * 5), (SPECS, EVERYWHERE), [0])
         self.work = functools.cache(self._work_program)
         self.copy = jax.jit(lambda stores: jax.tree.map(jnp.copy, stores))
+        self.rows = placement.program(
+            lambda store, row: jax.lax.all_gather(read(store, row), AXIS), (SPLIT, EVERYWHERE), EVERYWHERE
+        )
+        self.snapshot = jax.jit(read)
 
     def allocate(self, shapes: Stores, rows: Stores) -> Any:
         def allocate(constants: Constants, params: PyTree, stats: PyTree) -> Stores:
@@ -79,49 +92,71 @@ class Programs:
         server, here = Server(self._task, constants), jax.lax.axis_index(AXIS)
         arrivals = tables.arrivals[here]
 
-        def receive_until(first: Any, last: Any, state: ServerState, received: tuple) -> tuple:
-            def receive(line: jax.Array, carry: tuple) -> tuple:
-                sizes, inbox, by_device, reports = carry
-                owner, slot, memory_row, sender, number = arrivals[line, :5]
-                upload, before = _read(stores.upload, slot), _read(by_device, memory_row)
-                receipt = Receipt(*_floats(arrivals[line, 5:]))._replace(version=state.version)
-                message, factor, is_own = server.open(upload), jnp.ones(()), owner == here
-                if sizes is not None:
-                    size = jax.lax.psum(jnp.where(is_own, server.size(state.params, upload, message, receipt), 0), AXIS)
-                    factor, sizes = server.clip(sizes, size, sender, tables.at_work)
-                    message = server.scaled(message, factor, state.params)
-                arrival, *after = server.receive(upload, message, before[0], before[1], receipt)
-                if self.all_see_arrivals:
-                    arrival, after = trees.zero_unless(is_own, arrival), trees.where(is_own, after, list(before))
-                arrival = arrival if self.sums_in_parts else jax.lax.psum(arrival, AXIS)
-                reports = _write(reports, number, jnp.where(is_own, jnp.append(upload.report, factor), 0))
-                return sizes, server.add(inbox, arrival, sender), _write(by_device, memory_row, tuple(after)), reports
+        def receive_until(first: Any, last: Any, state: ServerState, received: Received) -> Received:
+            def receive(line: jax.Array, received: Received) -> Received:
+                return self._receive(server, stores.upload, state, received, arrivals[line], tables.at_work)
 
-            sizes, *after = jax.lax.fori_loop(first, last, receive, (state.sizes, *received))
-            return state._replace(sizes=sizes), *after
+            return jax.lax.fori_loop(first, last, receive, received)
 
         def commit(mark: jax.Array, carry: tuple) -> tuple:
-            state, snapshots, *received = carry
-            span = tables.marks[mark - 1, 1 + here], tables.marks[mark, 1 + here]
-            state, inbox, by_device, reports = receive_until(*span, state, tuple(received))
-            inbox = jax.lax.psum(inbox, AXIS) if self.sums_in_parts else inbox
-            state, inbox = server.commit(state, inbox, tables.weights[mark])
-            return state, _write(snapshots, tables.marks[mark, 0], server.snapshot(state)), inbox, by_device, reports
+            state, snapshots, received = carry
+            received = receive_until(tables.marks[mark - 1, 1 + here], tables.marks[mark, 1 + here], state, received)
+            state, received = self._commit(server, state, received, tables.weights[mark])
+            return state, write(snapshots, tables.marks[mark, 0], server.snapshot(state)), received
 
         commits = tables.counts[0]
-        snapshots = _write(stores.snapshot, tables.marks[0, 0], server.snapshot(stores.server))
-        reports = jnp.zeros((len(arrivals), len(Report._fields)), jnp.float32)
-        start = (stores.server, snapshots, _read(stores.inbox, 0), (stores.memory, stores.channels), reports)
-        state, snapshots, *received = jax.lax.fori_loop(1, commits + 1, commit, start)
-        span = tables.marks[commits, 1 + here], tables.counts[1 + here]
-        state, inbox, by_device, reports = receive_until(*span, state, tuple(received))
-        stores = stores._replace(server=state, inbox=_write(stores.inbox, 0, inbox), snapshot=snapshots)
-        return stores._replace(memory=by_device[0], channels=by_device[1]), jax.lax.psum(reports, AXIS)
+        snapshots = write(stores.snapshot, tables.marks[0, 0], server.snapshot(stores.server))
+        start = (stores.server, snapshots, self._nothing_received(stores, len(arrivals)))
+        state, snapshots, received = jax.lax.fori_loop(1, commits + 1, commit, start)
+        received = receive_until(tables.marks[commits, 1 + here], tables.counts[1 + here], state, received)
+        return self._stored(stores, state, snapshots, received)
+
+    def _nothing_received(self, stores: Stores, lines: int) -> Received:
+        reports = jnp.zeros((lines, len(Report._fields)), jnp.float32)
+        return Received(stores.server.sizes, read(stores.inbox, 0), (stores.memory, stores.channels), reports)
+
+    def _receive(
+        self, server: Server, uploads: PyTree, state: ServerState, so_far: Received, line: jax.Array, at_work: Any
+    ) -> Received:
+        owner, slot, memory_row, sender, number = line[:5]
+        upload, before, sizes = read(uploads, slot), read(so_far.by_device, memory_row), so_far.sizes
+        receipt = Receipt(*_floats(line[5:]))._replace(version=state.version)
+        message, factor, is_own = server.open(upload), jnp.ones(()), owner == jax.lax.axis_index(AXIS)
+        if sizes is not None:
+            size = jax.lax.psum(jnp.where(is_own, server.size(state.params, upload, message, receipt), 0), AXIS)
+            factor, sizes = server.clip(sizes, size, sender, at_work)
+            message = server.scaled(message, factor, state.params)
+        arrival, *after = server.receive(upload, message, before[0], before[1], receipt)
+        if self.all_see_arrivals:
+            arrival, after = trees.zero_unless(is_own, arrival), trees.where(is_own, after, list(before))
+        arrival = arrival if self.sums_in_parts else jax.lax.psum(arrival, AXIS)
+        reports = write(so_far.reports, number, jnp.where(is_own, jnp.append(upload.report, factor), 0))
+        return Received(
+            sizes, server.add(so_far.inbox, arrival, sender), write(so_far.by_device, memory_row, tuple(after)), reports
+        )
+
+    def _commit(
+        self, server: Server, state: ServerState, received: Received, weight: Any
+    ) -> tuple[ServerState, Received]:
+        inbox = jax.lax.psum(received.inbox, AXIS) if self.sums_in_parts else received.inbox
+        state, inbox = server.commit(state, inbox, weight)
+        return state, received._replace(inbox=inbox)
+
+    def _stored(
+        self, stores: Stores, state: ServerState, snapshots: PyTree, received: Received
+    ) -> tuple[Stores, jax.Array]:
+        stores = stores._replace(
+            server=state._replace(sizes=received.sizes), inbox=write(stores.inbox, 0, received.inbox)
+        )
+        memory, channels = received.by_device
+        return stores._replace(snapshot=snapshots, memory=memory, channels=channels), jax.lax.psum(
+            received.reports, AXIS
+        )
 
     def _judge(
         self, stores: Stores, constants: Constants, validation: Batch, owner: Any, slot: Any, weight: Any
     ) -> tuple:
-        offer = trees.zero_unless(jax.lax.axis_index(AXIS) == owner, _read(stores.offer, slot))
+        offer = trees.zero_unless(jax.lax.axis_index(AXIS) == owner, read(stores.offer, slot))
         state: ServerState = stores.server
         state, report = Server(self._task, constants).judge(state, jax.lax.psum(offer, AXIS), validation, weight)
         return stores._replace(server=state), report[None]
@@ -129,29 +164,41 @@ class Programs:
     def _work_program(self, regular: bool, batch_size: int) -> Any:
         def work(stores: Stores, constants: Constants, examples: Any, tables: Any, counts: Any) -> tuple[Stores, Any]:
             here = jax.lax.axis_index(AXIS)
-            (x, y), table, width = examples, tables[here], self._width
 
-            def compute(line: jax.Array, kept: PyTree) -> Any:
-                address, job = Address(*line[:5]), Job._make([*line[5:10], *_floats(line[10:])])
-                device = Device(self._task, constants, Shard(x, y, address.offset, address.size), batch_size, width > 1)
-                if not regular:
-                    return device.simulate_offer(job, _read(kept, address.slot))
-                memory, channels = _read((stores.memory, stores.channels), address.memory_row)
-                latest = _read(stores.snapshot, address.snapshot_row)
-                return device.simulate(job, latest, memory, channels, _read(kept, address.slot))
+            def compute(number: jax.Array, outputs: Any) -> Any:
+                address, job, device = self._read_line(tables[here, number], constants, examples, batch_size)
+                return write(
+                    outputs,
+                    address.slot,
+                    self._simulate(device, job, address, with_outputs(stores, regular, outputs), regular),
+                )
 
-            def compute_group(group: jax.Array, outputs: Any) -> Any:
-                kept = outputs[1] if regular else stores.kept
-                if width == 1:
-                    return _write(outputs, table[group, 0], compute(table[group], kept))
-                lines = jax.lax.dynamic_slice_in_dim(table, group * width, width)
-                return _write(outputs, lines[:, 0], jax.vmap(compute, (0, None))(lines, kept))
-
-            groups = (counts[here] + width - 1) // width
-            outputs = jax.lax.fori_loop(
-                0, groups, compute_group, (stores.upload, stores.kept) if regular else stores.offer
-            )
-            stores = stores._replace(upload=outputs[0], kept=outputs[1]) if regular else stores._replace(offer=outputs)
-            return stores, groups[None]
+            outputs = jax.lax.fori_loop(0, counts[here], compute, outputs_in(stores, regular))
+            return with_outputs(stores, regular, outputs), counts[here][None]
 
         return self._placement.program(work, (SPECS, EVERYWHERE, SPLIT, EVERYWHERE, EVERYWHERE), (SPECS, SPLIT), [0])
+
+    def _read_line(
+        self, line: jax.Array, constants: Constants, examples: Any, batch_size: int, most_steps: int | None = None
+    ) -> tuple[Address, Job, Device]:
+        address, job = Address(*line[:5]), Job._make([*line[5:10], *_floats(line[10:])])
+        shard = Shard(examples[0], examples[1], address.offset, address.size)
+        return address, job, Device(self._task, constants, shard, batch_size, most_steps)
+
+    def _simulate(
+        self, device: Device, job: Job, address: Address, stores: Stores, regular: bool, after: Any = None
+    ) -> Any:
+        kept = read(stores.kept, address.slot)
+        if not regular:
+            return device.simulate_offer(job, kept, after)
+        memory, channels = read((stores.memory, stores.channels), address.memory_row)
+        return device.simulate(job, read(stores.snapshot, address.snapshot_row), memory, channels, kept, after)
+
+
+def outputs_in(stores: Stores, regular: bool) -> Any:
+    """The stores that a job, or else an offer, writes to."""
+    return (stores.upload, stores.kept) if regular else stores.offer
+
+
+def with_outputs(stores: Stores, regular: bool, outputs: Any) -> Stores:
+    return stores._replace(upload=outputs[0], kept=outputs[1]) if regular else stores._replace(offer=outputs)

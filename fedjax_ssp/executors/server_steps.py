@@ -1,13 +1,13 @@
 """The server's steps that are noted but not yet run, as tables for one compiled call."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedjax_ssp.methods.method import Receipt
 
-_LINES = 256
+_LINES, _LARGEST_PIECE = 256, 16
 
 
 class StepTables(NamedTuple):
@@ -52,6 +52,23 @@ class StepQueue:
         marks[: len(self._marks)] = self._marks
         counts = np.array([len(self._marks) - 1, *map(len, self._lines)], np.int32)
         return StepTables(as_tables(self._lines, (_LINES, 5 + floats), floats), marks, counts, self._weights, at_work)
+
+    def pieces(self) -> Iterator[tuple[np.ndarray, float | None, int]]:
+        """The same steps in a few fixed sizes: some arrivals, the weight of a commit if any, and a snapshot row."""
+        lines, floats = self._lines[0], len(Receipt._fields)
+        table = as_tables([lines], (len(lines), 5 + floats), floats)[0]
+        if self._marks[0][0] != self._spare_row:
+            yield table[:0], None, self._marks[0][0]
+        start = 0
+        for mark, (row, end, *_) in enumerate([*self._marks[1:], [self._spare_row, len(lines)]], 1):
+            commits = mark < len(self._marks)
+            while start < end or commits:
+                piece = table[start : start + min(_LARGEST_PIECE, (1 << (end - start).bit_length()) // 2)]
+                piece[:, 4], start = np.arange(len(piece)), start + len(piece)
+                if start == end and commits:
+                    yield piece, self._weights[mark], row
+                    break
+                yield piece, None, self._spare_row
 
 
 def as_tables(lines: Sequence[Sequence[Sequence[float]]], shape: tuple[int, int], floats: int) -> np.ndarray:

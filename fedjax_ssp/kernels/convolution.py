@@ -6,13 +6,14 @@ product. Here a convolution becomes one matrix product, so its gradients are two
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
+
+from fedjax_ssp.kernels.rewriting import rewritten
 
 # Up to this many values in an image row, a banded matrix beats patches though it multiplies zeros.
 _MAX_BANDED_ROW = 128
@@ -20,26 +21,7 @@ _MAX_BANDED_ROW = 128
 
 def with_matrix_convolutions(function: Callable[..., Any]) -> Callable[..., Any]:
     """Return a function with the same values and gradients, within rounding."""
-
-    def rewritten(*arguments: Any) -> Any:
-        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-        outputs = core.jaxpr_as_fun(_rewrite(closed))(*jax.tree.leaves(arguments))
-        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
-
-    return rewritten
-
-
-def _rewrite(closed: Any) -> Any:
-    equations = []
-    for equation in closed.jaxpr.eqns:
-        if faster := _faster_form(equation):
-            inputs = [jax.ShapeDtypeStruct(variable.aval.shape, variable.aval.dtype) for variable in equation.invars]
-            (call,) = jax.make_jaxpr(jax.jit(faster))(*inputs).eqns
-            equation = call.replace(invars=equation.invars, outvars=equation.outvars)
-        elif equation.primitive.name == "jit":
-            equation = equation.replace(params=equation.params | {"jaxpr": _rewrite(equation.params["jaxpr"])})
-        equations.append(equation)
-    return core.ClosedJaxpr(closed.jaxpr.replace(eqns=equations), closed.consts)
+    return rewritten(function, _faster_form)
 
 
 def _faster_form(equation: Any) -> Callable[..., jax.Array] | None:
@@ -51,10 +33,17 @@ def _faster_form(equation: Any) -> Callable[..., jax.Array] | None:
         if as_in_flax and plain and np.min(options["padding"]) >= 0 and options["preferred_element_type"] is None:
             return functools.partial(_convolve, strides=options["window_strides"], padding=options["padding"])
     if name == "reduce_window_max":
-        window = options["window_dimensions"]
+        window, strides = options["window_dimensions"], options["window_strides"]
         plain = {*options["base_dilation"], *options["window_dilation"]} == {1} and not np.any(options["padding"])
-        if plain and window == options["window_strides"] and len(window) == 4 and window[0] == window[3] == 1:
-            return functools.partial(_max_pool, window=window[1:3]) if np.prod(window) <= 16 else None
+        if (
+            plain
+            and len(window) == 4
+            and window[0] == window[3] == strides[0] == strides[3] == 1
+            and np.prod(window) <= 16
+        ):
+            if window == strides:
+                return functools.partial(_max_pool, window=window[1:3])
+            return functools.partial(_overlapping_max_pool, window=window, strides=strides)
     return None
 
 
@@ -86,11 +75,16 @@ def _max_pool(x: jax.Array, window: tuple[int, int]) -> jax.Array:
     batch, height, width, channels = x.shape
     rows, columns = height // window[0], width // window[1]
     x = x[:, : rows * window[0], : columns * window[1]].reshape(batch, rows, window[0], columns, window[1], channels)
-    return _first_maximum(_first_maximum(x, 4), 2)
+    return _first_maximum(jnp.unstack(_first_maximum(jnp.unstack(x, axis=4)), axis=2))
 
 
-def _first_maximum(x: jax.Array, axis: int) -> jax.Array:
+def _overlapping_max_pool(x: jax.Array, window: tuple[int, ...], strides: tuple[int, ...]) -> jax.Array:
+    for axis in (2, 1):
+        span = x.shape[axis] - window[axis] + 1
+        x = _first_maximum([jax.lax.slice_in_dim(x, at, at + span, strides[axis], axis) for at in range(window[axis])])
+    return x
+
+
+def _first_maximum(candidates: Sequence[jax.Array]) -> jax.Array:
     """Of equal values the first gets the gradient, as in XLA's own pooling."""
-    return functools.reduce(
-        lambda best, other: jnp.where((other > best) | jnp.isnan(other), other, best), jnp.unstack(x, axis=axis)
-    )
+    return functools.reduce(lambda best, other: jnp.where((other > best) | jnp.isnan(other), other, best), candidates)

@@ -42,6 +42,7 @@ def local_steps(
     opt_state: PyTree = None,
     *,
     steps: Any = None,
+    at_most: int | None = None,
     has_aux: bool = False,
     state: PyTree = None,
     gradient: Callable[..., tuple[Any, PyTree]] = plain_gradient,
@@ -54,6 +55,8 @@ def local_steps(
         opt_state: Where the optimiser goes on from, as it does for extra steps. Default: afresh.
         steps: Take only this many. It may be traced, so under `vmap` each device has its own number.
             A step that is not taken has zeros for its loss and its `aux`.
+        at_most: With a function of batches, a bound on `steps`. The loop then has this fixed length, which a GPU
+            runs without asking the host at each turn.
         has_aux: `loss` returns `value, aux`, and the result is `LocalState, aux of each step`.
         state: Carried from step to step, as running statistics are. `loss(params, batch, state)` returns
             `value, state`, and the result is `LocalState, the last state`.
@@ -83,7 +86,10 @@ def local_steps(
     start = (params, optimizer.init(params) if opt_state is None else opt_state, state)
     if callable(batches):
         start, losses, aux = _vary_like(start, (batches(jnp.int32(0)), steps)), None, None
-        end = jax.lax.fori_loop(0, steps, lambda number, carry: step(carry, batches(number))[0], start)
+        if at_most is None:
+            end = jax.lax.fori_loop(0, steps, lambda number, carry: step(carry, batches(number))[0], start)
+        else:
+            end = jax.lax.fori_loop(0, at_most, lambda at, carry: step_if_due(carry, (at, batches(at)))[0], start)
     else:
         numbers = jnp.arange(len(jax.tree.leaves(batches)[0]))
         end, (losses, aux) = jax.lax.scan(step_if_due, _vary_like(start, (batches, steps)), (numbers, batches))

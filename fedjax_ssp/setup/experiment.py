@@ -28,6 +28,7 @@ from fedjax_ssp.setup.defaults import spans_in_seconds, with_method_defaults
 from fedjax_ssp.setup.federation import Federation, find_sites, make_federation
 from fedjax_ssp.setup.limits import refuse_endless_logs
 from fedjax_ssp.setup.objective import make_objective, with_scores
+from fedjax_ssp.setup.own_share import share_out, tables_to_share
 from fedjax_ssp.setup.privacy import budgets
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.storage.saved_model import read_model
@@ -42,12 +43,13 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Experiment:
     federation: Federation
-    data_digest: Callable[[], str]
+    data_digest: Callable[[], str | None]  # None if this host has not read it all
     own: UserCode
     network: Network
     task: Task
     workload: Workload
     shapes: Shapes
+    file_digests: list[str]
 
     @property
     def config(self) -> Config:
@@ -75,6 +77,9 @@ def prepare(
     if find_sites(config):
         raise InputError("runtime.engine: only train reaches the devices' own files; simulate from measured_fleet.csv")
     config, pace = choose_method(config, own, earlier)
+    if given is None and (files := tables_to_share(config, pace)):
+        federation, stand_in = share_out(config, files, pace, own.has_loss(config))
+        return assemble(federation, stand_in, own, reuse or Reuse(), earlier)
     reuse, dataset, kept = reuse or Reuse(), find_data(given, config), kept or {}
     was_format_1 = earlier and earlier["format_version"] == 1
     if earlier and was_format_1 and earlier["contents"].get("data.source") == dataset.digest():
@@ -107,12 +112,14 @@ def assemble(federation: Federation, dataset: Dataset, own: UserCode, reuse: Reu
     workload = replace(workload, caps=caps)
     refuse_endless_logs(config, workload)
     config = with_keys(config, spans_in_seconds(config, workload.slowest_job()))
-    digest: Callable[[], str] = dataset.digest
-    if jax.process_count() > 1:
+    digest: Callable[[], str | None] = dataset.digest
+    if jax.process_count() > 1 and dataset.digests:  # it only stands in for the hosts' files
+        digest = type(None)
+    elif jax.process_count() > 1:
         # Nothing may keep hold of the whole data set.
         data, digest = data.only(devices_of_this_host(workload.step_time)), partial(str, digest())
     federation, task = replace(federation, config=config, data=data), replace(task, config=config)
-    return Experiment(federation, digest, own, network, task, workload, shapes)
+    return Experiment(federation, digest, own, network, task, workload, shapes, dataset.file_digests)
 
 
 def make_task(
@@ -123,6 +130,7 @@ def make_task(
     network = reuse("network", key, lambda: _started(build_network(config, encoding, own.model), config, own))
     objective = with_scores(reuse("objective", key, lambda: make_objective(config, encoding, network, own)), config)
     objective = replace(objective, encoding=replace(encoding, cutoff=objective.encoding.cutoff))
+    objective = replace(objective, trains_in_bfloat16=config.local.precision == "bfloat16")
     task = Task(config, objective, network.start, own.method_factory(config), own.pace(config), own.optimizer)
     refuse_for_fleet_and_model(config, task.make_method(config.method), task.has_statistics)
     with blaming("optimizer: expected an optax optimiser, or a function from a learning rate to one"):

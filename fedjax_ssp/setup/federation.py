@@ -37,7 +37,7 @@ class Federation:
 def make_federation(
     config: Config, dataset: Dataset, pace: Pace, own_loss: bool, reuse: Reuse, kept: dict[str, Any]
 ) -> Federation:
-    fleet, names = _fleet(config, dataset)
+    fleet, names = make_fleet(config, dataset.device_names(), dataset.origin)
     config = resolve(config, pace, len(fleet), standardise=dataset.is_table)
     declared, speeds = declared_in(config), fleet.step_seconds
     key = (config.data.model_dump_json(), config.seed, fleet.speeds_digest(), repr((kept, declared)))
@@ -76,8 +76,9 @@ def resolve(config: Config, pace: Pace, devices: int, standardise: bool) -> Conf
     return config
 
 
-def _fleet(config: Config, dataset: Dataset) -> tuple[Fleet, list[str] | list[int]]:
-    names, wanted, origin = dataset.device_names(), config.data.devices, dataset.origin
+def make_fleet(config: Config, names: list[str] | None, origin: str) -> tuple[Fleet, list[str] | list[int]]:
+    """`names` are the devices that the data at `origin` has, if any."""
+    wanted = config.data.devices
     if config.fleet.table:
         from fedjax_ssp.fleet.tables import read_fleet  # pandas is slow to import
 

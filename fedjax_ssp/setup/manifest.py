@@ -27,6 +27,7 @@ _FREE = (
     "runtime.module_folder",
     "runtime.timeout",
     "runtime.min_sites",
+    "runtime.block_width",
 )
 
 
@@ -57,6 +58,7 @@ def describe(experiment: Experiment) -> dict[str, Any]:
             "method": _name(own.method),
             "augment": _name(own.augment),
         },
+        "files": _digest("".join(experiment.file_digests).encode()),
         "behaviour": _behaviour(experiment),
         "encoding": dataclasses.asdict(experiment.task.objective.encoding),
         "devices": federation.names,

@@ -26,6 +26,10 @@ def refuse_differences(saved: dict[str, Any], manifest: dict[str, Any], path: Pa
         f"{key} was {keys[key]!r} and is now {now!r}" for key, now in manifest["keys"].items() if keys[key] != now
     ]
     contents, behaviour = saved["contents"], saved["behaviour"]
+    if None in (contents["data.source"], manifest["contents"]["data.source"]):
+        # Hosts that share out a folder know it only by its files' bytes.
+        is_same = saved.get("files") == manifest["files"]
+        contents = contents | {"data.source": manifest["contents"]["data.source"] if is_same else "other files"}
     if changes and manifest["contents"]["data.source"] != contents["data.source"]:
         # Other data changes the keys whose defaults depend on it.
         changes.insert(0, "data.source differs from the run's")

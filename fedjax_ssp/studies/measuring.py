@@ -7,8 +7,8 @@ from dataclasses import replace
 import jax
 
 from fedjax_ssp.config import with_keys
+from fedjax_ssp.executors.choice import mesh_executor
 from fedjax_ssp.executors.device import Job
-from fedjax_ssp.executors.mesh import MeshExecutor
 from fedjax_ssp.methods.method import Receipt
 from fedjax_ssp.setup.experiment import Experiment
 
@@ -20,7 +20,7 @@ def measure_step_seconds(experiment: Experiment) -> float:
     """The median over long jobs on one accelerator, after compilation."""
     data = experiment.federation.data
     task = replace(experiment.task, config=with_keys(experiment.config, {"runtime.block_width": 1}))  # as a device is
-    executor = MeshExecutor(task, data, experiment.shapes.stores, experiment.workload, jax.local_devices()[:1])
+    executor = mesh_executor(task, data, experiment.shapes.stores, experiment.workload, jax.local_devices()[:1])
     device = int(data.sizes.argmax())
 
     def seconds(steps: int) -> float:
@@ -31,7 +31,6 @@ def measure_step_seconds(experiment: Experiment) -> float:
         return time.perf_counter() - started
 
     steps = 1
-    seconds(steps)
-    while seconds(steps) < _SHORTEST_JOB_SECONDS:
+    while min(seconds(steps), seconds(steps)) < _SHORTEST_JOB_SECONDS:  # the first may compile
         steps *= 2
     return statistics.median(seconds(steps) for _ in range(_REPEATS)) / steps

@@ -6,14 +6,21 @@ import numpy as np
 import pytest
 
 from fedjax_ssp import InputError
-from fedjax_ssp.executors.device import Job
 from fedjax_ssp.executors.layout import Feed, Layout
-from fedjax_ssp.executors.mesh import MeshExecutor
 from fedjax_ssp.executors.placement import Placement
 from fedjax_ssp.loop import train_until_stop
-from fedjax_ssp.methods.method import Receipt
 from fedjax_ssp.run import Run
-from tests.helpers import as_data, assert_close, assert_same_run, blobs, experiment, schedule_of, train
+from tests.helpers import (
+    CLASSES,
+    FEATURES,
+    as_data,
+    assert_close,
+    assert_same_run,
+    blobs,
+    experiment,
+    schedule_of,
+    train,
+)
 
 MLP = {"model.name": "mlp", "model.hidden": [8], "local.optimizer": "adam", "local.learning_rate": 0.01}
 
@@ -72,25 +79,14 @@ def test_the_serial_executor_resumes(tmp_path):
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
 
+@pytest.mark.parametrize(("method", "most"), [("nowait_ssp", 24), ("fedbuff", 22), ("fedavg", 5)])
 @pytest.mark.slow
-def test_side_by_side_jobs_need_no_room_that_grows_with_the_data(monkeypatch):
-    sizes = []
-
-    def measure(executor, program, queues):
-        examples, _ = executor._feed.for_block([[]])
-        tables, counts = np.zeros((1, 4, 5 + len(Job._fields)), np.int32), np.zeros(1, np.int32)
-        compiled = program.lower(executor._stores, executor._constants, examples, tables, counts).compile()
-        sizes.append(compiled.memory_analysis().temp_size_in_bytes)
-
-    monkeypatch.setattr(MeshExecutor, "_dispatch", measure)
-    for examples in (100, 20_000):
-        ready = experiment({"runtime.block_width": 4}, as_data(blobs([examples] * 4)))
-        executor = MeshExecutor(
-            ready.task, ready.federation.data, ready.shapes.stores, ready.workload, jax.devices()[:1]
-        )
-        executor.start(Job(0, 0, 1, 0, 0, 1.0), 0)
-        executor.receive(0, Receipt(1.0, 1.0, 0, 0, 4))
-    assert 0 < sizes[1] < 1.1 * sizes[0]
+def test_a_checkpoint_holds_little_more_than_a_model_for_each_device_with_work_to_lose(method, most):
+    keys = {"method.name": method, "method.buffer": 10, "fleet.spread": 20, "stop.time": None, "stop.updates": 100}
+    simulation = Run.simulated(experiment(keys, as_data(blobs([6] * 20))))
+    train_until_stop(simulation, None, lambda _: False)
+    kernels = [array for name, array in simulation.state()[0].items() if "kernel" in name]
+    assert sum(array.size for array in kernels) / (FEATURES * CLASSES) <= most
 
 
 def test_one_large_device_does_not_pad_the_others():

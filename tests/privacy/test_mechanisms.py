@@ -167,7 +167,7 @@ def test_an_audit_with_a_planted_example_stays_under_epsilon_only_with_the_noise
 
     @jax.jit
     def evidence(x, iterations):
-        server, device = Server(task, constants), Device(task, constants, Shard(x, y, 0, jnp.int32(12)), 4, True)
+        server, device = Server(task, constants), Device(task, constants, Shard(x, y, 0, jnp.int32(12)), 4, steps)
         known = server.snapshot(server.init(*task.start[:2])[0]), None, server.messages.first_states(), None
         update = jax.vmap(lambda iteration: device.simulate(Job(0, iteration, steps, 0, 0, 1.0), *known)[0].message)
         return update(iterations)["Dense_0"]["kernel"][:, 0] @ jnp.array([1, -1])

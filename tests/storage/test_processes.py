@@ -2,11 +2,13 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -17,8 +19,10 @@ from tests.helpers import (
     BASE,
     BLOBS,
     BUSY,
+    PATIENTS,
     ROOT,
     VARIANTS,
+    WARDS,
     assert_close,
     assert_same_run,
     command,
@@ -26,6 +30,7 @@ from tests.helpers import (
     run_command,
     schedule_of,
     train,
+    write_sites,
 )
 
 pytestmark = pytest.mark.slow
@@ -134,6 +139,29 @@ def test_two_hosts_agree_with_one_and_hand_their_checkpoint_over(source, tmp_pat
     on_two_hosts(20)
     assert_close(fs.load_model(tmp_path / "hosts").params, train(keys, tmp_path / "one").params)
     assert schedule_of(tmp_path / "hosts") == schedule_of(tmp_path / "one")
+
+
+def test_each_of_two_hosts_reads_only_its_own_devices_tables(tmp_path):
+    """In each host's view of the folder, the other one's files are rubbish."""
+    whole, keys = Path(write_sites(tmp_path / "whole", PATIENTS)), WARDS | {"eval.every": 1}
+    for host, foreign in (("0", ["south.parquet", "west.xlsx"]), ("1", ["north.csv"])):
+        shutil.copytree(whole, tmp_path / host)
+        for name in foreign:
+            (tmp_path / host / name).write_bytes(b"\0")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        cluster = {"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{free.getsockname()[1]}", "JAX_NUM_PROCESSES": "2"}
+    cluster |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
+    arguments = [*flags(keys | {"stop.time": 2}), "--out", tmp_path / "hosts"]
+    for host in [start("--data.source", tmp_path / at, *arguments, **cluster, JAX_PROCESS_ID=at) for at in "01"]:
+        messages = host.communicate(timeout=300)[1]
+        assert host.returncode == 0, messages
+    config = fs.load_config(None, keys | {"data.source": str(whole)})
+    continued, alone = (fs.train(config=config, out=tmp_path / out) for out in ("hosts", "one"))
+    assert_close(continued.params, alone.params)
+    assert [row["auc"] for row in continued.metrics] == pytest.approx([row["auc"] for row in alone.metrics])
+    (whole / "north.csv").write_text((whole / "north.csv").read_text().replace("heart", "lung", 1))
+    with pytest.raises(fs.InputError, match=r"data\.source differs"):
+        fs.train(config=config, out=tmp_path / "hosts")
 
 
 def test_a_second_start_compiles_nothing(source, tmp_path):

@@ -1,0 +1,34 @@
+"""Replaces some operations of a function that is not ours to edit."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend import core
+
+# an equation of the traced function -> a function of its inputs to take its place, or None
+Rule = Callable[[Any], Callable[..., jax.Array] | None]
+
+
+def rewritten(function: Callable[..., Any], rule: Rule) -> Callable[..., Any]:
+    """The rule reaches into jitted functions, but not into loops."""
+
+    def with_rule(*arguments: Any) -> Any:
+        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        outputs = core.jaxpr_as_fun(_rewrite(closed, rule))(*jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+    return with_rule
+
+
+def _rewrite(closed: Any, rule: Rule) -> Any:
+    equations = []
+    for equation in closed.jaxpr.eqns:
+        if other := rule(equation):
+            inputs = [jax.ShapeDtypeStruct(variable.aval.shape, variable.aval.dtype) for variable in equation.invars]
+            (call,) = jax.make_jaxpr(jax.jit(other))(*inputs).eqns
+            equation = call.replace(invars=equation.invars, outvars=equation.outvars)
+        elif equation.primitive.name == "jit":
+            equation = equation.replace(params=equation.params | {"jaxpr": _rewrite(equation.params["jaxpr"], rule)})
+        equations.append(equation)
+    return core.ClosedJaxpr(closed.jaxpr.replace(eqns=equations), closed.consts)

@@ -1,0 +1,78 @@
+"""On several hosts, a folder of tables is shared out, and each host reads only its own devices' files.
+
+They agree on the encoding as real devices do. Only the held-out rows go round, since every accelerator evaluates.
+"""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import serialization
+
+from fedjax_ssp.config import Config
+from fedjax_ssp.data.dataset import Dataset, Examples
+from fedjax_ssp.data.federated import PROBE_EXAMPLES, FederatedData
+from fedjax_ssp.data.own_file import OwnFile
+from fedjax_ssp.data.sources import device_tables
+from fedjax_ssp.data.summaries import agree, read_summary
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.executors.hosts import from_all_hosts
+from fedjax_ssp.executors.layout import devices_of_this_host
+from fedjax_ssp.paths import file_digest
+from fedjax_ssp.setup.federation import Federation, make_fleet, needs_validation, resolve
+from fedjax_ssp.timing.pace import Pace
+
+
+def tables_to_share(config: Config, pace: Pace) -> dict[str, Path]:
+    """None where a host needs more than its own devices' rows."""
+    keys = config.data
+    needs_all = keys.test or keys.device_column or keys.validation_share or needs_validation(config, pace)
+    return (
+        {} if jax.process_count() == 1 or needs_all or config.privacy.level == "example" else device_tables(keys.source)
+    )
+
+
+def share_out(config: Config, files: dict[str, Path], pace: Pace, own_loss: bool) -> tuple[Federation, Dataset]:
+    """The data set only stands in for the files."""
+    names = list(files)
+    fleet, _ = make_fleet(config, names, config.data.source)
+    config = resolve(config, pace, len(names), standardise=True)
+    own, told = dict[int, OwnFile](), dict[str, Any]()
+    for device in sorted(devices_of_this_host(fleet.step_times()).tolist()):
+        try:
+            own[device] = OwnFile(config, str(files[names[device]]), device, own_loss, tells_all=True)
+            told[names[device]] = json.dumps(own[device].summary()._replace(digest=file_digest(files[names[device]])))
+        except InputError as error:
+            told[names[device]] = {"error": str(error)}
+    told = _joined(told)
+    if errors := [told[name]["error"] for name in names if isinstance(told[name], dict)]:
+        raise InputError(errors[0])
+    stand_in, blank = agree({str(files[name]): read_summary(told[name]) for name in names}, config.data)
+    return Federation(config, names, fleet, _with_examples(blank, own, names)), replace(
+        stand_in, file_digests=stand_in.digests
+    )
+
+
+def _with_examples(blank: FederatedData, own: dict[int, OwnFile], names: list[str]) -> FederatedData:
+    parts = {device: file.encoded(blank.encoding) for device, file in own.items()}
+    shared = {names[device]: list(held[:2]) for device, (_, held) in parts.items()}
+    if (first := names.index(min(names))) in own:  # the rows on which one host would probe a model
+        shared[""] = list(own[first].first_rows(blank.encoding, PROBE_EXAMPLES)[:2])
+    shared = _joined(shared)
+    test_x, test_y = (np.concatenate([shared[name][part] for name in names]) for part in (0, 1))
+    if not len(test_y):
+        raise InputError("data.test_share: no device has an example to spare")
+    test = Examples(test_x, test_y, np.repeat(np.arange(len(names)), [len(shared[name][1]) for name in names]))
+    x, y = (np.concatenate([shared[""][part], *(training[part] for training, _ in parts.values())]) for part in (0, 1))
+    is_own = np.repeat(np.isin(np.arange(len(names)), list(own)), blank.sizes)
+    return replace(
+        blank, x=x, y=y, rows=np.where(is_own, len(shared[""][1]) + np.cumsum(is_own) - 1, len(x)), test=test
+    )
+
+
+def _joined(own: dict[str, Any]) -> dict[str, Any]:
+    messages = from_all_hosts(serialization.msgpack_serialize(own))
+    return {name: value for message in messages for name, value in serialization.msgpack_restore(message).items()}
