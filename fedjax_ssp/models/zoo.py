@@ -68,6 +68,7 @@ class ResNet(nn.Module):
     depth: int = 20
     width: int = 16
     norm: str = "group"
+    stages: int = 3
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
@@ -78,9 +79,9 @@ class ResNet(nn.Module):
             return nn.GroupNorm(num_groups=2 - channels % 2)(x)
 
         x = nn.relu(convolve(_images(x), self.width, 3))
-        for stage in range(3):
+        for stage in range(self.stages):
             channels = self.width * 2**stage
-            for block in range((self.depth - 2) // 6):
+            for block in range((self.depth - 2) // (2 * self.stages)):
                 stride = 2 if stage and not block else 1
                 residual = convolve(nn.relu(convolve(x, channels, 3, stride)), channels, 3)
                 x = nn.relu(residual + (convolve(x, channels, 1, stride) if stride == 2 else x))

@@ -6,19 +6,19 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from task import BATCH_SIZE, BUFFER, DEVICES, LEARNING_RATE, STEPS, Task
+from task import BATCH_SIZE, BUFFER, LORA_RANK, STEPS, Task
 
 import fedjax_ssp as fs
 from fedjax_ssp import api
 from fedjax_ssp.cli.accelerators import set_up_jax
+from fedjax_ssp.models.zoo import ResNet
 from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.setup.experiment import prepare
 from fedjax_ssp.setup.user_code import UserCode
 
 METHODS: dict[str, dict[str, Any]] = {
     "fedavg": {"method.name": "fedavg"},
-    "fedavg_serial": {"method.name": "fedavg", "runtime.executor": "serial"},
-    **{f"fedavg_width_{n}": {"method.name": "fedavg", "runtime.block_width": n} for n in (1, 4, 16, 50, 100)},
+    **{f"fedavg_width_{n}": {"method.name": "fedavg", "runtime.block_width": n} for n in (4, 100)},
     "fedbuff_even": {"method.name": "fedbuff", "fleet.spread": 1, "fleet.concurrency": BUFFER},
     "fedbuff": {"method.name": "fedbuff"},
     "nowait_ssp": {"method.name": "nowait_ssp"},
@@ -28,8 +28,8 @@ METHODS: dict[str, dict[str, Any]] = {
 class Timer:
     """Times runs that share their data and programs."""
 
-    def __init__(self, config: fs.Config, data: Any, params: Any = None) -> None:
-        self._config, self._data, self._own, self._reuse = config, data, UserCode(params=params), Reuse()
+    def __init__(self, config: fs.Config, data: Any, own: UserCode | None = None) -> None:
+        self._config, self._data, self._own, self._reuse = config, data, own or UserCode(), Reuse()
 
     def run(self, updates: int, to_folder: bool = True) -> tuple[float, fs.Result]:
         config = self._config.model_copy(update={"stop": fs.Config(stop={"updates": updates}).stop})
@@ -48,23 +48,24 @@ class Timer:
 
 def main(task: Task) -> None:
     set_up_jax()
+    encoder = {"pretrained": str(Path(task.data).parent), "lora_rank": LORA_RANK}
+    module = ResNet(10, depth=18, width=64, stages=4) if task.model == "resnet18" else None
     keys = {
-        "data": {"source": task.data, "devices": DEVICES},
-        "model.name": task.model,
-        "local": {"steps": STEPS, "batch_size": BATCH_SIZE, "learning_rate": LEARNING_RATE},
+        "data": {"source": task.data, "devices": task.devices},
+        "model": encoder if task.model == "minilm" else {} if module else {"name": task.model},
+        "local": {"steps": STEPS, "batch_size": BATCH_SIZE, "learning_rate": task.learning_rate},
         "method.buffer": BUFFER,
         "eval.every": 1e9,
     }
     config = fs.load_config(None, keys | METHODS[task.method])
     data = fs.load_data(config)
-    drawn = prepare(config, data, UserCode()).network.start.params
-    timer = Timer(
-        config, data, jax.tree.map(lambda leaf: task.starting_kernel(leaf.shape) if leaf.ndim > 1 else leaf, drawn)
-    )
-    timer.run(DEVICES, to_folder=False)
+    drawn = prepare(config, data, UserCode(module)).network.start.params
+    params = jax.tree.map(lambda leaf: task.starting_kernel(leaf.shape) if leaf.ndim > 1 else leaf, drawn)
+    timer = Timer(config, data, UserCode(module, params=params))
+    timer.run(task.devices, to_folder=False)
     warmed_up = time.time()
     # A short run of an asynchronous method has computed jobs that have not arrived, and so has a long one.
-    rate, result = timer.rate(DEVICES if task.method.startswith("fedavg") else task.updates // 4, task.updates)
+    rate, result = timer.rate(task.devices if task.method.startswith("fedavg") else task.updates // 4, task.updates)
     task.report(rate, warmed_up, result.summary["loss"])
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from task import BATCH_SIZE, DEVICES, LEARNING_RATE, STEPS, Task
+from task import BATCH_SIZE, DEVICES, STEPS, Task
 
 
 def main(task: Task) -> None:
@@ -34,7 +34,7 @@ def main(task: Task) -> None:
     datasets = [fedjax.ClientDataset({"x": x[rows], "y": y[rows]}) for rows in shards]
     batches = fedjax.ShuffleRepeatBatchHParams(batch_size=BATCH_SIZE, num_epochs=None, num_steps=STEPS)
     sgd = fedjax.optimizers.sgd
-    algorithm = federated_averaging(jax.jit(jax.grad(loss)), sgd(LEARNING_RATE), sgd(1.0), batches)
+    algorithm = federated_averaging(jax.jit(jax.grad(loss)), sgd(task.learning_rate), sgd(1.0), batches)
     state, ends = algorithm.init(model.init(key, x[:1])), []
     devices = [(str(number).encode(), dataset, key) for number, dataset in enumerate(datasets)]
     for _ in range(task.updates // DEVICES):

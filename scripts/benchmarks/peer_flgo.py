@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 import torch
-from task import BATCH_SIZE, BUFFER, DEVICES, LEARNING_RATE, STEPS, Task
+from task import BATCH_SIZE, BUFFER, DEVICES, STEPS, Task
 from torch.utils.data import TensorDataset
 from torch_models import as_tensors, build
 
@@ -30,7 +30,7 @@ def main() -> None:
     benchmark: Any = importlib.import_module(flgo.gen_benchmark_from_file("fashion", __file__))
     benchmark.visualize = lambda *_: None  # its picture of the partition takes minutes
     flgo.gen_task_by_(benchmark, IIDPartitioner(num_clients=DEVICES), "iid")
-    local = {"num_steps": STEPS, "batch_size": BATCH_SIZE, "learning_rate": LEARNING_RATE, "train_holdout": 0}
+    local = {"num_steps": STEPS, "batch_size": BATCH_SIZE, "learning_rate": TASK.learning_rate, "train_holdout": 0}
     quiet = {"eval_interval": -1, "no_log_console": True, "no_tqdm": True, "torch_num_threads": os.cpu_count()}
     pace = {"proportion": BUFFER / DEVICES, "algo_para": [BUFFER / DEVICES, 1.0], "num_rounds": TASK.updates // BUFFER}
     server, ends = flgo.init("iid", fedbuff, local | quiet | pace), []

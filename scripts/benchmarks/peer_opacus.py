@@ -6,14 +6,14 @@ import warnings
 
 import torch
 from opacus import PrivacyEngine
-from task import BATCH_SIZE, LEARNING_RATE, Task
+from task import BATCH_SIZE, Task
 from torch.utils.data import DataLoader, TensorDataset
 from torch_models import build
 
 
 def step_milliseconds(mode: str | None) -> float:
     model, loss = build(Task("mlp", "", 0, "", 0)), torch.nn.CrossEntropyLoss()
-    optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
     loader = DataLoader(TensorDataset(torch.rand(6400, 784), torch.arange(6400) % 10), BATCH_SIZE)
     if mode:
         parts = {"module": model, "optimizer": optimizer, "data_loader": loader, "criterion": loss}

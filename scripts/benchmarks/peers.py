@@ -11,23 +11,23 @@ import venv
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import platformdirs
-from task import BATCH_SIZE, STEPS, Task, matrix_multiply_gflops
+import race_data
+from task import BATCH_SIZE, DEVICES, STEPS, Task, matrix_multiply_gflops
 
-import fedjax_ssp as fs
 from fedjax_ssp.cli.display import print_table
 
 REQUIREMENTS = {
     "fedjax": ["fedjax==0.0.17", "tensorflow-cpu"],
     "torch": ["torch==2.13.0", "numpy"],
+    "peft": ["torch==2.13.0", "peft", "transformers"],
     "flgo": ["torch==2.13.0", "flgo==0.4.4"],
     "flower": ["flwr==1.42.0", "numpy"],
     "opacus": ["torch==2.13.0", "opacus"],
 }
 PEERS = platformdirs.user_cache_path("fedjax-ssp") / "peers"
 # Multiply-adds of one example's forward pass: in the first layer, whose input needs no gradient, and in the rest.
-MULTIPLY_ADDS = {"mlp": (156_800, 42_000), "lenet": (86_400, 195_240)}
+MULTIPLY_ADDS = {"mlp": (156_800, 42_000), "lenet": (86_400, 195_240), "resnet": (112_896, 30_909_056)}
 LOSS_TOLERANCE = 0.03
 
 
@@ -36,19 +36,24 @@ class Race(NamedTuple):
     updates: int
     ours: tuple[str, ...]  # the peers run the first
     peers: tuple[str, ...] = ()
+    devices: int = DEVICES
 
 
 CPU_RACES = {
     "mlp": Race("mlp", 5000, ("fedavg",), ("fedjax", "torch")),
     "lenet": Race("lenet", 600, ("fedavg",), ("fedjax", "torch")),
+    "resnet": Race("resnet", 40, ("fedavg",), ("torch",), devices=8),
+    "minilm": Race("minilm", 10, ("fedavg",), ("peft",), devices=2),
     "fedbuff": Race("mlp", 2000, ("fedbuff_even",), ("flgo",)),
     "uneven": Race("mlp", 4000, ("fedbuff",)),
     "nowait": Race("mlp", 1200, ("nowait_ssp",)),
 }
-_LAYOUTS = ("fedavg", "fedavg_serial", *(f"fedavg_width_{width}" for width in (1, 4, 16, 50, 100)))
+_WIDTHS = ("fedavg", "fedavg_width_4", "fedavg_width_100")
 GPU_RACES = {
-    f"gpu_{model}": Race(model, updates, _LAYOUTS, ("torch",))
-    for model, updates in (("mlp", 10000), ("lenet", 5000), ("resnet", 600))
+    "gpu_mlp": Race("mlp", 3000, _WIDTHS, ("torch",)),
+    "gpu_lenet": Race("lenet", 2000, _WIDTHS, ("torch",)),
+    "gpu_resnet18": Race("resnet18", 128, _WIDTHS[:2], ("torch",), devices=32),
+    "gpu_minilm": Race("minilm", 128, _WIDTHS[:2], ("peft",), devices=32),
 }
 
 
@@ -77,7 +82,7 @@ def run_race(race: Race, data: str, options: argparse.Namespace) -> dict[str, di
     results: dict[str, list[Any]] = {name: [] for name in entries}
     for _ in range(options.repeats):
         for name, (python, script, method) in entries.items():
-            results[name].append(contest(python, script, Task(race.model, method, race.updates, data, 0)))
+            results[name].append(contest(python, script, Task(race.model, method, race.updates, data, 0, race.devices)))
     return {
         name: {key: statistics.median(one[key] for one in runs) for key in runs[0]} for name, runs in results.items()
     }
@@ -106,19 +111,17 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--peers", type=Path, default=PEERS)
     options = parser.parse_args()
-    gflops, dataset = matrix_multiply_gflops(), fs.load_data(fs.Config(data={"source": "fashion_mnist"}))
+    gflops = matrix_multiply_gflops()
     print(f"The CPU's matrix-multiply limit: {gflops:.0f} GFLOP/s")
-    assert dataset.test
     table, disagreeing = [], []
     with tempfile.TemporaryDirectory() as folder:
-        data = f"{folder}/fashion.npz"
-        np.savez(data, x=dataset.train.x, y=dataset.train.y, x_test=dataset.test.x, y_test=dataset.test.y)
         for name in options.races:
+            data = race_data.write(races[name].model, Path(folder), generated=name in GPU_RACES)
             medians = run_race(races[name], data, options)
             table += rows(races[name], medians, gflops if name in CPU_RACES else None)
             losses = [one["loss"] for one in medians.values()]
             disagreeing += [] if max(losses) <= (1 + LOSS_TOLERANCE) * min(losses) else [name]
-    print_table(["", "Jobs/s", "Ours / this", "Of the limit", "Peak MiB", "First 100 updates (s)", "Loss"], table)
+    print_table(["", "Jobs/s", "Ours / this", "Of the limit", "Peak MiB", "First round (s)", "Loss"], table)
     if disagreeing:
         sys.exit(f"The losses differ by more than {LOSS_TOLERANCE:.0%} in: {', '.join(disagreeing)}")
 

@@ -10,17 +10,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-DEVICES, STEPS, BATCH_SIZE, LEARNING_RATE, BUFFER = 100, 5, 32, 0.05, 10
+DEVICES, STEPS, BATCH_SIZE, BUFFER, LORA_RANK = 100, 5, 32, 10, 4
 
 
 class Task(NamedTuple):
-    """Fashion-MNIST over IID devices. The first `DEVICES` updates are a warm-up."""
+    """Ten classes over IID devices. The first update of each is a warm-up."""
 
     model: str
     method: str
     updates: int
-    data: str  # an .npz of uint8 images
+    data: str  # an .npz of uint8 images, or of token ids with the encoder's files beside it
     launched: float  # when the process was started, as time.time()
+    devices: int = DEVICES
+
+    @property
+    def learning_rate(self) -> float:
+        return 0.05 if self.model in ("mlp", "lenet") else 0.002
 
     @classmethod
     def given(cls) -> "Task":
@@ -34,11 +39,11 @@ class Task(NamedTuple):
     def starting_kernel(self, shape: Sequence[int]) -> np.ndarray:
         """The same for every contestant, in Flax's layout. Biases start at zero."""
         # At the MLP's scale, a deeper model learns nothing in a short race, and equal losses would prove nothing.
-        bound = np.sqrt((1 if self.model == "mlp" else 6) / np.prod(shape[:-1]))
+        bound = np.sqrt((1 if self.model in ("mlp", "minilm") else 6) / np.prod(shape[:-1]))
         return np.random.default_rng(list(shape)).uniform(-bound, bound, shape).astype(np.float32)
 
     def report_rounds(self, warmed_up: float, ended: float, loss: float) -> None:
-        self.report((self.updates - DEVICES) / (ended - warmed_up), warmed_up, loss)
+        self.report((self.updates - self.devices) / (ended - warmed_up), warmed_up, loss)
 
     def report(self, rate: float, warmed_up: float, loss: float) -> None:
         print(json.dumps({"rate": rate, "start": warmed_up - self.launched, "loss": loss, "mib": peak_mib()}))

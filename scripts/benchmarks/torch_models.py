@@ -30,11 +30,9 @@ def _layers(name: str) -> nn.Module:
     if name == "lenet":
         first, second = ([nn.Conv2d(*sizes, 5), nn.MaxPool2d(2), nn.ReLU()] for sizes in ((1, 6), (6, 16)))
         return nn.Sequential(*first, *second, _dense(256, 120, 84))
-    widths = [16] * 4 + [32] * 3 + [64] * 3
-    blocks = map(_Block, widths, widths[1:])
-    return nn.Sequential(
-        _normed(1, 16, 3), nn.ReLU(), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)
-    )
+    widths = [16] * 4 + [32] * 3 + [64] * 3 if name == "resnet" else [64, 64, 64, 128, 128, 256, 256, 512, 512]
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 10)
+    return nn.Sequential(_normed(1, widths[0], 3), nn.ReLU(), *map(_Block, widths, widths[1:]), *head)
 
 
 def _dense(inputs: int, first: int, second: int) -> nn.Module:

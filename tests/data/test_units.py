@@ -6,7 +6,8 @@ import pandas as pd
 import pytest
 
 import fedjax_ssp as fs
-from fedjax_ssp.data.summaries import OwnFile, agree
+from fedjax_ssp.data.own_file import OwnFile
+from fedjax_ssp.data.summaries import agree
 from tests.helpers import BLOBS, configure, experiment, train
 
 RNG = np.random.default_rng(0)

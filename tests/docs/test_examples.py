@@ -60,7 +60,7 @@ def test_adding_a_method(tmp_path, monkeypatch):
 def test_the_keys_and_files_that_a_page_names_exist(page):
     text, keys = page.read_text(encoding="utf-8"), flatten(fs.Config())
     sections = "|".join({key.partition(".")[0] for key in keys if "." in key})
-    named = set(re.findall(rf"(?:`|--)((?:{sections})\.(?!csv|toml|safetensors)[a-z_0-9]+)", text))
+    named = set(re.findall(rf"(?:`|--)((?:{sections})\.(?!csv|toml|json|safetensors)[a-z_0-9]+)", text))
     assert named <= keys.keys()
     assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
     assert all((ROOT / path).exists() for path in re.findall(r"\b(?:configs|scripts)/[\w/]+\.\w+", text))
