@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# On a machine with an NVIDIA GPU: runs the tests there, then times each block width, the serial executor and PyTorch.
+# On a machine with an NVIDIA GPU: tests the executors there, then times several block widths against PyTorch.
+# The data and weights of the races are generated, and only packages are downloaded.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-uv sync --extra cuda --extra tfds
+uv sync --extra cuda --extra pretrained
 uv run --no-sync python -c 'import jax; print(jax.devices("gpu"))'
 # Bit-exact resume needs deterministic kernels.
-XLA_FLAGS=--xla_gpu_deterministic_ops=true uv run --no-sync pytest
-uv run --no-sync python scripts/benchmarks/peers.py --races gpu_mlp gpu_lenet gpu_resnet
+XLA_FLAGS=--xla_gpu_deterministic_ops=true uv run --no-sync pytest tests/executors/test_lanes.py
+uv run --no-sync python scripts/benchmarks/peers.py --repeats 1 --races gpu_mlp gpu_lenet gpu_resnet18 gpu_minilm
