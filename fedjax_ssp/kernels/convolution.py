@@ -1,12 +1,12 @@
 """Rewrites a model's convolutions and max-pooling into forms that are fast on a CPU.
 
 Inside a loop, XLA's CPU back end runs a convolution's gradients many times slower than a matrix
-product. Here a convolution becomes one matrix product, so its gradients are two more.
+product. Here a convolution becomes one matrix product, so its gradients are two more. What then
+takes the time is copying, and each form below is the one that copies least for its shapes.
 """
 
 import functools
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,8 +15,8 @@ import numpy as np
 
 from fedjax_ssp.kernels.rewriting import rewritten
 
-# Up to this many values in an image row, a banded matrix beats patches though it multiplies zeros.
-_MAX_BANDED_ROW = 128
+# Up to this many channels fill vectors poorly, so the examples are laid side by side instead.
+_FEW_CHANNELS = 16
 
 
 def with_matrix_convolutions(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -41,50 +41,74 @@ def _faster_form(equation: Any) -> Callable[..., jax.Array] | None:
             and window[0] == window[3] == strides[0] == strides[3] == 1
             and np.prod(window) <= 16
         ):
-            if window == strides:
-                return functools.partial(_max_pool, window=window[1:3])
-            return functools.partial(_overlapping_max_pool, window=window, strides=strides)
+            return functools.partial(_max_pool, window=window[1:3], strides=strides[1:3])
     return None
 
 
 def _convolve(x: jax.Array, kernel: jax.Array, strides: tuple[int, int], padding: Any) -> jax.Array:
+    rows, columns, channels, features = kernel.shape
+    is_thin = channels < _FEW_CHANNELS
+    if is_thin and features <= _FEW_CHANNELS:
+        return _convolve_across_examples(x, kernel, strides, padding)
+    if not is_thin and strides[1] == 1:
+        return _convolve_by_columns(x, kernel, strides[0], padding)
     x = jnp.pad(x, [(0, 0), *padding, (0, 0)])
-    batch, height, width, channels = x.shape
+    taps = [tap for line in _taps(x, 1, rows, strides[0]) for tap in _taps(line, 2, columns, strides[1])]
+    return _product(jnp.concatenate(taps, axis=-1), kernel.reshape(-1, features))
+
+
+def _convolve_across_examples(x: jax.Array, kernel: jax.Array, strides: tuple[int, int], padding: Any) -> jax.Array:
+    """XLA cancels the transposes between this and a pooling after it."""
     rows, columns, _, features = kernel.shape
-    out_height, out_width = (height - rows) // strides[0] + 1, (width - columns) // strides[1] + 1
-
-    def shifted(x: jax.Array, axis: int, offset: int, count: int) -> jax.Array:
-        stride = strides[axis - 1]
-        return jax.lax.slice_in_dim(x, offset, offset + (count - 1) * stride + 1, stride, axis)
-
-    if width * channels <= _MAX_BANDED_ROW:
-        lines = x.reshape(batch, height, width * channels)
-        patches = jnp.concatenate([shifted(lines, 1, row, out_height) for row in range(rows)], axis=-1)
-        source, target, tap = jnp.ogrid[:width, :out_width, :columns]
-        band = (source == target * strides[1] + tap).astype(kernel.dtype)
-        matrix = jnp.einsum("stk,rkcf->rsctf", band, kernel)
-    else:
-        taps = itertools.product(range(rows), range(columns))
-        patches = jnp.concatenate([shifted(shifted(x, 1, i, out_height), 2, j, out_width) for i, j in taps], axis=-1)
-        matrix = kernel
-    depth = patches.shape[-1]
-    return (patches.reshape(-1, depth) @ matrix.reshape(depth, -1)).reshape(batch, out_height, out_width, features)
+    x = jnp.pad(x, [(0, 0), *padding, (0, 0)]).transpose(3, 1, 2, 0)
+    patches = jnp.stack(_taps(jnp.stack(_taps(x, 2, columns, strides[1])), 2, rows, strides[0]))
+    matrix = kernel.reshape(-1, features).T
+    return (matrix @ patches.reshape(matrix.shape[1], -1)).reshape(features, *patches.shape[3:]).transpose(3, 1, 2, 0)
 
 
-def _max_pool(x: jax.Array, window: tuple[int, int]) -> jax.Array:
-    batch, height, width, channels = x.shape
-    rows, columns = height // window[0], width // window[1]
-    x = x[:, : rows * window[0], : columns * window[1]].reshape(batch, rows, window[0], columns, window[1], channels)
-    return _first_maximum(jnp.unstack(_first_maximum(jnp.unstack(x, axis=4)), axis=2))
+def _convolve_by_columns(x: jax.Array, kernel: jax.Array, stride: int, padding: Any) -> jax.Array:
+    """Each column of the kernel gives an image, and these are shifted and added: 3 + 3 copies in place of 3 * 3."""
+    (rows, columns, channels, _), (left, right) = kernel.shape, padding[1]
+    patches = jnp.concatenate(_taps(jnp.pad(x, [(0, 0), padding[0], (0, 0), (0, 0)]), 1, rows, stride), axis=-1)
+    images = jnp.split(_product(patches, kernel.swapaxes(1, 2).reshape(rows * channels, -1)), columns, axis=-1)
+    zero, whole = jnp.zeros((), x.dtype), (0, 0, 0)
+    shifted = [
+        jax.lax.pad(image, zero, [whole, whole, (left - column, right + column + 1 - columns, 0), whole])
+        for column, image in enumerate(images)
+    ]
+    return functools.reduce(jnp.add, shifted)
 
 
-def _overlapping_max_pool(x: jax.Array, window: tuple[int, ...], strides: tuple[int, ...]) -> jax.Array:
+def _product(patches: jax.Array, matrix: jax.Array) -> jax.Array:
+    return (patches.reshape(-1, len(matrix)) @ matrix).reshape(*patches.shape[:-1], -1)
+
+
+def _taps(x: jax.Array, axis: int, window: int, stride: int) -> list[jax.Array]:
+    """What each place in a window sees, as the window moves along an axis."""
+    span = max(0, x.shape[axis] - window + 1)
+    return [jax.lax.slice_in_dim(x, at, at + span, stride, axis) for at in range(window)]
+
+
+def _max_pool(x: jax.Array, window: tuple[int, int], strides: tuple[int, int]) -> jax.Array:
+    order = (3, 1, 2, 0) if x.shape[-1] <= _FEW_CHANNELS else (0, 1, 2, 3)
+    x = x.transpose(order)
     for axis in (2, 1):
-        span = x.shape[axis] - window[axis] + 1
-        x = _first_maximum([jax.lax.slice_in_dim(x, at, at + span, strides[axis], axis) for at in range(window[axis])])
-    return x
+        side, stride = window[axis - 1], strides[axis - 1]
+        if side == stride:  # the gradient of a reshape is cheaper than that of strided slices
+            x = jax.lax.slice_in_dim(x, 0, x.shape[axis] // side * side, axis=axis)
+            taps = list(jnp.unstack(x.reshape(*x.shape[:axis], -1, side, *x.shape[axis + 1 :]), axis=axis + 1))
+        else:
+            taps = _taps(x, axis, side, stride)
+        x = functools.reduce(_maximum, taps)
+    return x.transpose(order)
 
 
-def _first_maximum(candidates: Sequence[jax.Array]) -> jax.Array:
+@jax.custom_jvp
+def _maximum(first: jax.Array, second: jax.Array) -> jax.Array:
     """Of equal values the first gets the gradient, as in XLA's own pooling."""
-    return functools.reduce(lambda best, other: jnp.where((other > best) | jnp.isnan(other), other, best), candidates)
+    return jnp.maximum(first, second)
+
+
+@_maximum.defjvp
+def _maximum_slope(values: tuple, slopes: tuple) -> tuple[jax.Array, jax.Array]:
+    return _maximum(*values), jnp.where(values[1] > values[0], slopes[1], slopes[0])

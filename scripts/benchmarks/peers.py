@@ -94,7 +94,7 @@ def rows(race: Race, medians: dict[str, dict[str, float]], gflops: float | None)
     return [
         [
             f"{race.model}, {name}",
-            f"{one['rate']:,.0f}",
+            f"{one['rate']:,.{0 if one['rate'] >= 50 else 2}f}",
             f"{ours['rate'] / one['rate']:.2f}",
             f"{one['rate'] * job_gflop / gflops:.0%}" if gflops and job_gflop else "-",
             f"{one['mib']:,.0f}",

@@ -114,7 +114,7 @@ def test_three_quarters_of_the_lanes_are_in_use_and_the_host_waits_once_a_block(
         BUSY | VARIANTS["server_judge"],
         WITH_ADD_ONS["eden"],
         WITH_ADD_ONS["server_link"],
-        {"method.name": "scaffold", "local.epochs": 2, "runtime.data_memory_mb": 0.0004},
+        {"method.name": "scaffold", "local.steps": None, "local.epochs": 2, "runtime.data_memory_mb": 0.0004},
     ],
     ids=["offers", "extra jobs", "groups", "epochs from the host"],
 )

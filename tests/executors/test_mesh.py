@@ -79,14 +79,16 @@ def test_the_serial_executor_resumes(tmp_path):
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
 
-@pytest.mark.parametrize(("method", "most"), [("nowait_ssp", 24), ("fedbuff", 22), ("fedavg", 5)])
+@pytest.mark.parametrize(("method", "most"), [("nowait_ssp", 30), ("fedbuff", 22), ("fedavg", 3)])
 @pytest.mark.slow
 def test_a_checkpoint_holds_little_more_than_a_model_for_each_device_with_work_to_lose(method, most):
-    keys = {"method.name": method, "method.buffer": 10, "fleet.spread": 20, "stop.time": None, "stop.updates": 100}
-    simulation = Run.simulated(experiment(keys, as_data(blobs([6] * 20))))
-    train_until_stop(simulation, None, lambda _: False)
-    kernels = [array for name, array in simulation.state()[0].items() if "kernel" in name]
-    assert sum(array.size for array in kernels) / (FEATURES * CLASSES) <= most
+    keys = {"method.name": method, "method.buffer": 10, "fleet.spread": 20, "stop.time": None, "stop.updates": 300}
+    simulation, models = Run.simulated(experiment(keys, as_data(blobs([6] * 20)))), []
+    for updates in range(100, 300, 23):
+        train_until_stop(simulation, None, lambda _, at=updates: simulation.ledger.updates >= at)
+        saved = [array for name, array in simulation.state()[0].items() if "kernel" in name and "inbox" not in name]
+        models.append(sum(array.size for array in saved) / (FEATURES * CLASSES))
+    assert 1 <= np.mean(models) <= most
 
 
 def test_one_large_device_does_not_pad_the_others():

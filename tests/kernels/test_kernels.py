@@ -1,3 +1,5 @@
+import re
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -112,17 +114,26 @@ def test_batches_favour_no_example():
 
 
 @pytest.mark.parametrize(
-    ("channels", "stride", "padding"), [(1, 1, "VALID"), (3, 2, "SAME"), (16, 1, "SAME"), (16, 2, "VALID")]
+    ("channels", "features", "stride", "padding", "window"),
+    [
+        (1, 4, 1, "VALID", 2),
+        (3, 4, 2, "SAME", 3),
+        (3, 20, 1, "SAME", 2),
+        (16, 20, (2, 1), ((0, 3), (2, 1)), 3),
+        (16, 4, 1, "VALID", 2),
+        (16, 4, 2, "VALID", 2),
+    ],
 )
-def test_convolutions_as_matrix_products_have_the_same_gradients(channels, stride, padding):
-    layer, x = nn.Conv(4, (3, 2), stride, padding), jax.random.normal(jax.random.key(0), (2, 11, 13, channels))
+def test_convolutions_as_matrix_products_have_the_same_gradients(channels, features, stride, padding, window):
+    layer = nn.Conv(features, (3, 2), stride, padding)
+    x = jax.random.normal(jax.random.key(0), (2, 11, 13, channels)).at[:, :7, :6].set(0)  # a blank corner gives ties
     params = jax.jit(layer.init)(jax.random.key(1), x)
 
     def loss(params, x):
-        return jnp.sum(jnp.sin(nn.max_pool(nn.relu(layer.apply(params, x)), (2, 2), (2, 2))))
+        return jnp.sum(jnp.sin(nn.max_pool(layer.apply(params, x), (window, window), (2, 2))))
 
     rewritten = jax.value_and_grad(with_matrix_convolutions(loss), (0, 1))
-    assert "conv_general" not in str(jax.make_jaxpr(rewritten)(params, x))
+    assert not re.search("conv_general|reduce_window", str(jax.make_jaxpr(rewritten)(params, x)))
     assert_close(jax.jit(rewritten)(params, x), jax.jit(jax.value_and_grad(loss, (0, 1)))(params, x), 1e-4)
 
 

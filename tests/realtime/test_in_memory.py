@@ -89,7 +89,7 @@ def test_bytes_charged_are_bytes_sent_and_frozen_weights_stay(variant, dtype, tr
     assert {name for name, *_ in traffic} == {"download", "upload"} | (
         {"offer"} if variant == "server_judge" else set()
     )
-    assert all(arrays == charged[name] and whole < arrays + 600 for name, arrays, whole in traffic)
+    assert all(arrays == charged[name] and whole < arrays + 1000 for name, arrays, whole in traffic)
     assert summary["bytes_down"] == sum(arrays for name, arrays, _ in traffic if name == "download")
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+import time
 
 import numpy as np
 import pandas as pd
@@ -17,6 +18,7 @@ from fedjax_ssp.errors import Declined
 from fedjax_ssp.executors.messages import Report, Upload
 from fedjax_ssp.privacy.accounting import Mechanism, epsilon_of
 from fedjax_ssp.realtime.answers import ANSWERS
+from fedjax_ssp.realtime.worker import Worker
 from fedjax_ssp.scoring.tally import Tally
 from fedjax_ssp.sites import helper
 from fedjax_ssp.sites.account import Account
@@ -106,7 +108,10 @@ def test_an_account_outlasts_its_process_and_refuses_to_overspend(tmp_path):
 
 
 @pytest.mark.slow
-def test_sites_train_until_their_budgets_are_spent_and_a_new_run_gets_none_back(tmp_path, answers):
+def test_sites_train_until_their_budgets_are_spent_and_a_new_run_gets_none_back(tmp_path, answers, monkeypatch):
+    # One site is slow, so that the other is held and compares.
+    work = Worker.work
+    monkeypatch.setattr(Worker, "work", lambda site, **job: time.sleep(0.4 * site._device) or work(site, **job))
     federation, keys = Federation(tmp_path, "north", "south"), EXAMPLE | {"stop.updates": 10**6}
     sites = [federation.join(name, max_epsilon=3) for name in ("north", "south")]
     result = federation.serve(keys).result(SOON)
