@@ -235,6 +235,8 @@ class MeshExecutor:
                 values = jax.tree.map(operator.itemgetter(self._layout.owner[one]), of_each_accelerator)
             for leaf, value in zip(*map(jax.tree.leaves, (rows, values)), strict=True):
                 leaf[number] = value
+        for leaf in jax.tree.leaves(rows):
+            leaf.setflags(write=False)
         return rows
 
     def state(self) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu": lambda x: x / 2 * (1 + jax.lax.erf(x / 2**0.5)),  # JAX's own takes erfc, which is slower
     "gelu_new": jax.nn.gelu,
     "gelu_pytorch_tanh": jax.nn.gelu,
     "relu": jax.nn.relu,
@@ -111,7 +111,10 @@ class Transformer:
 
 
 def standardised(x: jax.Array, epsilon: float) -> jax.Array:
-    return (x - x.mean(axis=-1, keepdims=True)) * jax.lax.rsqrt(x.var(axis=-1, keepdims=True) + epsilon)
+    centred = x - x.mean(axis=-1, keepdims=True)
+    deviation = jnp.sqrt(jnp.mean(centred * centred, axis=-1, keepdims=True) + epsilon)
+    # XLA keeps the result of a full-sized division. Otherwise each layer's gradient would compute all later ones again.
+    return centred / (deviation + 0 * jax.lax.stop_gradient(centred))
 
 
 def mean_of_tokens(states: jax.Array, ids: jax.Array) -> jax.Array:

@@ -6,12 +6,14 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.storage.folder import FORMAT_VERSION, check_format, for_orbax
 
 _log = logging.getLogger(__name__)
+_CHUNK_BYTES = 2**22
 
 
 class Checkpointer:
@@ -56,15 +58,18 @@ class Checkpointer:
             return reader.restore(self._plain / str(step) / "arrays", args=args)
 
     def save(self, arrays: dict[str, Any], document: dict[str, Any]) -> bool:
-        """Start a save. Return whether it did start."""
+        """Start a save. Return whether it did start. A read-only array is not copied first."""
         import orbax.checkpoint as ocp
 
         def start() -> None:
             if self._manager is None:
                 options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
-                self._manager = ocp.CheckpointManager(self._plain, options=options)
+                handlers = {"arrays": _writer(), "document": ocp.JsonCheckpointHandler()}
+                self._manager = ocp.CheckpointManager(self._plain, options=options, item_handlers=handlers)
             whole = document | {"format_version": FORMAT_VERSION, "arrays": list(arrays)}
-            items = ocp.args.Composite(arrays=ocp.args.StandardSave(arrays), document=ocp.args.JsonSave(whole))
+            in_chunks = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
+            values = ocp.args.PyTreeSave(jax.tree.map(_unchanging, arrays), in_chunks)
+            items = ocp.args.Composite(arrays=values, document=ocp.args.JsonSave(whole))
             self._manager.save((self._manager.latest_step() or 0) + 1, args=items)
 
         self.wait()
@@ -93,7 +98,29 @@ class Checkpointer:
         try:
             action()
         except Exception as error:  # a failed save should not end the training
-            _log.warning("A checkpoint in %s could not be saved; the last whole one stands: %s", self._path, error)
+            _log.warning("A checkpoint in %s could not be saved; the last whole one stands: %.400s", self._path, error)
             self._manager = None
             return False
         return True
+
+
+def _unchanging(array: Any) -> Any:
+    if isinstance(array, jax.Array) or (isinstance(array, np.ndarray) and not array.flags.writeable):
+        return array
+    return np.array(array)
+
+
+def _writer() -> Any:
+    """Orbax's default holds two more copies of all that it saves: one of its own, and one compressed."""
+    import orbax.checkpoint as ocp
+
+    logging.getLogger("absl").addFilter(_is_news)
+    kinds = ocp.type_handlers
+    handlers = (np.ndarray, kinds.NumpyHandler(deepcopy_host_arrays=False)), (jax.Array, kinds.ArrayHandler())
+    registry = kinds.create_type_handler_registry(*handlers)
+    return ocp.PyTreeCheckpointHandler(type_handler_registry=registry, use_ocdbt=False)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Orbax warns at each save that it found no OCDBT files, even where none were asked for."""
+    return "Skipping merge of OCDBT" not in str(record.msg)

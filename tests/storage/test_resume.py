@@ -10,6 +10,7 @@ import pytest
 
 import fedjax_ssp as fs
 from fedjax_ssp.cli import main
+from fedjax_ssp.storage.checkpoints import Checkpointer
 from fedjax_ssp.storage.folder import locked
 from tests.helpers import BLOBS, as_data, assert_close, assert_same_run, contents, events, train, write
 
@@ -109,7 +110,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_last_whole_one(whole, tmp_path, c
 
 
 def test_a_failed_background_save_is_reported(whole, tmp_path, monkeypatch, caplog):
-    finalize = ocp.StandardCheckpointHandler.finalize
+    finalize = ocp.PyTreeCheckpointHandler.finalize
 
     def fail(handler, folder):
         if "checkpoints" in folder.parts:
@@ -118,7 +119,7 @@ def test_a_failed_background_save_is_reported(whole, tmp_path, monkeypatch, capl
 
     train({"stop.time": 2}, tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(ocp.StandardCheckpointHandler, "finalize", fail)
+        patch.setattr(ocp.PyTreeCheckpointHandler, "finalize", fail)
         with pytest.raises(fs.RunError, match="could not be saved"):
             train({"stop.time": 3.5}, tmp_path)
     assert "No space left" in caplog.text
@@ -139,3 +140,12 @@ def test_a_newer_format_asks_for_an_upgrade(whole, tmp_path):
     write(tmp_path / "run.json", json.dumps(json.loads((whole / "run.json").read_text()) | {"format_version": 99}))
     with pytest.raises(fs.InputError, match="upgrade"):
         train(out=tmp_path)
+
+
+def test_a_save_is_quiet_and_keeps_arrays_as_they_were_when_it_began(tmp_path, caplog):
+    changing, checkpointer = np.ones(2**21), Checkpointer(tmp_path / "checkpoints")
+    assert checkpointer.save({"server": changing}, {})
+    changing[:] = 0
+    assert checkpointer.wait()
+    assert checkpointer.newest(lambda _: None)[0]["server"].all() and not caplog.text
+    checkpointer.close()
