@@ -11,9 +11,11 @@ from task import BATCH_SIZE, BUFFER, LORA_RANK, STEPS, Task
 import fedjax_ssp as fs
 from fedjax_ssp import api
 from fedjax_ssp.cli.accelerators import set_up_jax
+from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.models.zoo import ResNet
 from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.setup.experiment import prepare
+from fedjax_ssp.setup.federation import make_federation
 from fedjax_ssp.setup.user_code import UserCode
 
 METHODS: dict[str, dict[str, Any]] = {
@@ -59,7 +61,8 @@ def main(task: Task) -> None:
     }
     config = fs.load_config(None, keys | METHODS[task.method])
     data = fs.load_data(config)
-    drawn = prepare(config, data, UserCode(module)).network.start.params
+    federation = make_federation(config, data, UserCode().pace(config), False, Reuse(), {})
+    drawn = build_network(config, federation.data.encoding, module).start.params
     params = jax.tree.map(lambda leaf: task.starting_kernel(leaf.shape) if leaf.ndim > 1 else leaf, drawn)
     timer = Timer(config, data, UserCode(module, params=params))
     timer.run(task.devices, to_folder=False)
