@@ -1,11 +1,13 @@
 """What the host loop asks of an executor."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any, Protocol, TypeAlias
 
 import jax
 import numpy as np
 
+from fedjax_ssp.errors import InputError
 from fedjax_ssp.executors.device import Job
 from fedjax_ssp.executors.messages import Report
 from fedjax_ssp.kernels.trees import PyTree
@@ -64,7 +66,10 @@ def _name(prefix: str, path: tuple) -> str:
 
 def name_arrays(prefix: str, tree: PyTree) -> dict[str, Any]:
     """Orbax refuses empty arrays, and they hold nothing."""
-    return {_name(prefix, path): leaf for path, leaf in jax.tree.leaves_with_path(tree) if leaf.size}
+    named = [(_name(prefix, path), leaf) for path, leaf in jax.tree.leaves_with_path(tree) if leaf.size]
+    if twice := [name for name, count in Counter(name for name, _ in named).items() if count > 1]:
+        raise InputError(f"model: two arrays would be saved as {twice[0]}; leave ':' and '|' out of their names")
+    return dict(named)
 
 
 def find_arrays(prefix: str, shapes: PyTree, arrays: Mapping[str, np.ndarray], rows: tuple[int, ...] = ()) -> PyTree:

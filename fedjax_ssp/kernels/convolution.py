@@ -26,6 +26,10 @@ def with_matrix_convolutions(function: Callable[..., Any]) -> Callable[..., Any]
 
 def _faster_form(equation: Any) -> Callable[..., jax.Array] | None:
     name, options = equation.primitive.name, equation.params
+    if name not in ("conv_general_dilated", "reduce_window_max") or not all(
+        one.aval.size for one in (*equation.invars, *equation.outvars)
+    ):
+        return None
     if name == "conv_general_dilated":
         as_in_flax = tuple(options["dimension_numbers"]) == ((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
         factors = (*options["lhs_dilation"], *options["rhs_dilation"])
@@ -85,7 +89,7 @@ def _product(patches: jax.Array, matrix: jax.Array) -> jax.Array:
 
 def _taps(x: jax.Array, axis: int, window: int, stride: int) -> list[jax.Array]:
     """What each place in a window sees, as the window moves along an axis."""
-    span = max(0, x.shape[axis] - window + 1)
+    span = x.shape[axis] - window + 1
     return [jax.lax.slice_in_dim(x, at, at + span, stride, axis) for at in range(window)]
 
 

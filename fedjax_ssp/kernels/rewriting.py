@@ -11,7 +11,7 @@ Rule = Callable[[Any], Callable[..., jax.Array] | None]
 
 
 def rewritten(function: Callable[..., Any], rule: Rule) -> Callable[..., Any]:
-    """The rule reaches into jitted functions, but not into loops."""
+    """The rule reaches into jitted and rematerialised functions and scans, but not into custom gradients."""
 
     def with_rule(*arguments: Any) -> Any:
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
@@ -28,7 +28,10 @@ def _rewrite(closed: Any, rule: Rule) -> Any:
             inputs = [jax.ShapeDtypeStruct(variable.aval.shape, variable.aval.dtype) for variable in equation.invars]
             (call,) = jax.make_jaxpr(jax.jit(other))(*inputs).eqns
             equation = call.replace(invars=equation.invars, outvars=equation.outvars)
-        elif equation.primitive.name == "jit":
+        elif equation.primitive.name in ("jit", "scan"):
             equation = equation.replace(params=equation.params | {"jaxpr": _rewrite(equation.params["jaxpr"], rule)})
+        elif equation.primitive.name in ("checkpoint", "remat2"):
+            inner = _rewrite(core.ClosedJaxpr(equation.params["jaxpr"], ()), rule)
+            equation = equation.replace(params=equation.params | {"jaxpr": inner.jaxpr})
         equations.append(equation)
     return core.ClosedJaxpr(closed.jaxpr.replace(eqns=equations), closed.consts)

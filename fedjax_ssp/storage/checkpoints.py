@@ -12,8 +12,9 @@ import numpy as np
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.storage.folder import FORMAT_VERSION, check_format, for_orbax
 
+# Whether each is compressed. That removes a store's zeros, but takes the memory of another copy.
+_ITEMS = {"arrays": True, "copied_rows": False}
 _log = logging.getLogger(__name__)
-_CHUNK_BYTES = 2**22
 
 
 class Checkpointer:
@@ -31,7 +32,8 @@ class Checkpointer:
             folder = self._path / str(step)
             try:
                 check(document := self._read_document(step))
-                return self._read_arrays(step, document["arrays"]), document
+                parts = [self._read_arrays(step, item, document[item]) for item in _ITEMS if item in document]
+                return {name: array for part in parts for name, array in part.items()}, document
             except InputError:
                 raise
             except Exception as error:  # Orbax and TensorStore raise many kinds
@@ -48,28 +50,29 @@ class Checkpointer:
         check_format(document, self._path / str(step))
         return document
 
-    def _read_arrays(self, step: int, names: list[str]) -> dict[str, np.ndarray]:
+    def _read_arrays(self, step: int, item: str, names: list[str]) -> dict[str, np.ndarray]:
         import orbax.checkpoint as ocp
 
         # As NumPy arrays, since they may have been saved from other accelerators.
         wanted = dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))
         with ocp.PyTreeCheckpointer() as reader:
             args = ocp.args.PyTreeRestore(dict.fromkeys(names, 0), restore_args=wanted, partial_restore=True)
-            return reader.restore(self._plain / str(step) / "arrays", args=args)
+            return reader.restore(self._plain / str(step) / item, args=args)
 
     def save(self, arrays: dict[str, Any], document: dict[str, Any]) -> bool:
-        """Start a save. Return whether it did start. A read-only array is not copied first."""
+        """Start a save. Return whether it did start. Read-only NumPy arrays are written as they are, with no copy."""
         import orbax.checkpoint as ocp
 
         def start() -> None:
             if self._manager is None:
                 options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
-                handlers = {"arrays": _writer(), "document": ocp.JsonCheckpointHandler()}
+                handlers = {item: _writer(compresses) for item, compresses in _ITEMS.items()}
+                handlers["document"] = ocp.JsonCheckpointHandler()
                 self._manager = ocp.CheckpointManager(self._plain, options=options, item_handlers=handlers)
-            whole = document | {"format_version": FORMAT_VERSION, "arrays": list(arrays)}
-            in_chunks = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
-            values = ocp.args.PyTreeSave(jax.tree.map(_unchanging, arrays), in_chunks)
-            items = ocp.args.Composite(arrays=values, document=ocp.args.JsonSave(whole))
+            parts = _by_item(arrays)
+            whole = document | {"format_version": FORMAT_VERSION} | {item: list(part) for item, part in parts.items()}
+            values = {item: ocp.args.PyTreeSave(part) for item, part in parts.items()}
+            items = ocp.args.Composite(**values, document=ocp.args.JsonSave(whole))
             self._manager.save((self._manager.latest_step() or 0) + 1, args=items)
 
         self.wait()
@@ -82,9 +85,10 @@ class Checkpointer:
             self._manager.wait_until_finished()
             if not self._has_read_back:
                 step = self._manager.latest_step()
-                self._read_arrays(
-                    step, [name for name in self._read_document(step)["arrays"] if name.startswith("server")]
-                )
+                document = self._read_document(step)
+                for item in _ITEMS:
+                    if names := [name for name in document.get(item, ()) if name.startswith("server")]:
+                        self._read_arrays(step, item, names)
                 self._has_read_back = True
 
         return self._manager is None or self._reporting_failure(finish)
@@ -104,23 +108,20 @@ class Checkpointer:
         return True
 
 
-def _unchanging(array: Any) -> Any:
-    if isinstance(array, jax.Array) or (isinstance(array, np.ndarray) and not array.flags.writeable):
-        return array
-    return np.array(array)
+def _by_item(arrays: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    parts: dict[str, dict[str, Any]] = {}
+    for name, array in arrays.items():
+        if isinstance(array, np.ndarray) and array.flags.owndata and not array.flags.writeable:
+            parts.setdefault("copied_rows", {})[name] = array
+        else:
+            parts.setdefault("arrays", {})[name] = array if isinstance(array, jax.Array) else np.array(array)
+    return parts
 
 
-def _writer() -> Any:
-    """Orbax's default holds two more copies of all that it saves: one of its own, and one compressed."""
+def _writer(compresses: bool) -> Any:
     import orbax.checkpoint as ocp
 
-    logging.getLogger("absl").addFilter(_is_news)
     kinds = ocp.type_handlers
     handlers = (np.ndarray, kinds.NumpyHandler(deepcopy_host_arrays=False)), (jax.Array, kinds.ArrayHandler())
     registry = kinds.create_type_handler_registry(*handlers)
-    return ocp.PyTreeCheckpointHandler(type_handler_registry=registry, use_ocdbt=False)
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    """Orbax warns at each save that it found no OCDBT files, even where none were asked for."""
-    return "Skipping merge of OCDBT" not in str(record.msg)
+    return ocp.PyTreeCheckpointHandler(type_handler_registry=registry, use_compression=compresses)

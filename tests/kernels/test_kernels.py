@@ -13,6 +13,7 @@ from jax.sharding import Mesh, PartitionSpec
 import fedjax_ssp as fs
 from fedjax_ssp.kernels.augmentation import crop, flip
 from fedjax_ssp.kernels.convolution import with_matrix_convolutions
+from fedjax_ssp.kernels.precision import with_bfloat16_products
 from fedjax_ssp.kernels.sampling import batch_rows
 from tests.helpers import assert_close
 
@@ -142,3 +143,21 @@ def test_crop_and_flip_move_the_picture():
     assert (jax.vmap(crop, (0, None))(keys, image).sum(axis=0) > 0).all()
     flipped = jax.vmap(flip, (0, None))(keys, jnp.array([[1.0, 0.0], [2.0, 0.0]])).mean(axis=0)
     assert_close(flipped, np.array([[0.5, 0.5], [1, 1]]), 0.05)
+
+
+def test_empty_images_keep_their_own_convolution_and_pooling():
+    def layers(x):
+        return nn.Conv(4, (3, 3), padding="VALID").init_with_output(jax.random.key(0), x)[0], nn.max_pool(x, (2, 2))
+
+    convolved, pooled = with_matrix_convolutions(layers)(jnp.ones((2, 5, 1, 16)))
+    assert (convolved.shape, pooled.shape) == ((2, 3, 0, 4), (2, 4, 0, 16))
+
+
+@pytest.mark.parametrize(
+    "wrap", [jax.jit, jax.checkpoint, lambda f: lambda x: jax.lax.scan(lambda x, _: (f(x), None), x, length=1)[0]]
+)
+def test_mixed_precision_rounds_sums_of_products_wherever_they_are_but_no_outer_product(wrap):
+    x = jnp.full((2, 2), 257.0)  # 256 in bfloat16
+    product = with_bfloat16_products(wrap(lambda x: x @ jnp.eye(2)))
+    assert (product(x) == 256).all() and (jax.grad(lambda x: product(x).sum())(x) == 1).all()
+    assert (with_bfloat16_products(wrap(lambda x: x[:, :1] @ jnp.ones((1, 2))))(x) == 257).all()

@@ -10,6 +10,7 @@ import pytest
 
 import fedjax_ssp as fs
 from fedjax_ssp.cli import main
+from fedjax_ssp.executors.executor import name_arrays
 from fedjax_ssp.storage.checkpoints import Checkpointer
 from fedjax_ssp.storage.folder import locked
 from tests.helpers import BLOBS, as_data, assert_close, assert_same_run, contents, events, train, write
@@ -149,3 +150,20 @@ def test_a_save_is_quiet_and_keeps_arrays_as_they_were_when_it_began(tmp_path, c
     assert checkpointer.wait()
     assert checkpointer.newest(lambda _: None)[0]["server"].all() and not caplog.text
     checkpointer.close()
+
+
+def test_large_arrays_of_any_shape_and_name_come_back_from_a_few_files(tmp_path):
+    arrays = {
+        name: np.full((10007, 128), 1.0 + at, "f4") for at, name in enumerate(["server:a\\b", "kept:" + "x" * 300])
+    }
+    arrays["kept:" + "x" * 300].setflags(write=False)
+    checkpointer = Checkpointer(tmp_path / "checkpoints")
+    assert checkpointer.save(arrays, {}) and checkpointer.wait()
+    np.testing.assert_equal(checkpointer.newest(lambda _: None)[0], arrays)
+    assert len(list(tmp_path.rglob("*"))) < 100
+    checkpointer.close()
+
+
+def test_arrays_that_would_share_a_saved_name_are_refused():
+    with pytest.raises(fs.InputError, match="saved as server:c:d"):
+        name_arrays("server", {"c:d": np.ones(1), "c": {"d": np.zeros(1)}})
