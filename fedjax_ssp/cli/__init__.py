@@ -1,5 +1,6 @@
 """The `fedjax-ssp` command."""
 
+import io
 import logging
 import os
 import sys
@@ -17,6 +18,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         from fedjax_ssp.cli.arguments import parse
         from fedjax_ssp.cli.display import LogHandler
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a user's text may not fit the terminal's encoding
     log = logging.getLogger("fedjax_ssp")
     log.handlers, log.propagate = [LogHandler()], False
     log.setLevel(logging.INFO)

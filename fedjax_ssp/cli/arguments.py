@@ -210,7 +210,7 @@ def _given(options: argparse.Namespace) -> dict[str, Any]:
             try:
                 given |= flatten(options.flags(parsed_args={key: text})())
             except (SettingsError, RecursionError) as error:
-                hint = "; give NAME=VALUE pairs, or JSON" if isinstance(keys[key], dict) else ""
+                hint = "; give JSON, or NAME=VALUE for a single value" if isinstance(keys[key], dict) else ""
                 raise InputError(f"--{key}: cannot read {str(text)[:200]}{hint}") from error
     # The values in a table have no declared type, so `momentum=0.9` is read as in TOML.
     return {key: _typed(value) if isinstance(value, dict) else value for key, value in given.items()}

@@ -15,7 +15,7 @@ from fedjax_ssp.sites.site import Site
 from fedjax_ssp.storage.folder import RunFolder
 from fedjax_ssp.studies.replay import largest_difference
 from fedjax_ssp.transports import wire
-from tests.helpers import EDEN, assert_close, events
+from tests.helpers import EDEN, assert_close, events, run_command
 from tests.sites.federation import KEYS, SOON, TABLES, Federation, wait_until
 
 
@@ -166,3 +166,12 @@ def test_a_site_that_missed_the_end_gets_the_model_later_and_the_results_stay(tm
     federation.serve().result(SOON)
     assert south.result(SOON) and (federation.out / "summary.json").read_bytes() == summary
     assert_close(fs.load_model(tmp_path / "south").params, first.params, 0)
+
+
+@pytest.mark.slow
+def test_a_dry_run_needs_no_coordinator_and_shows_any_text_on_any_terminal(tmp_path):
+    joining = Federation(tmp_path, "north").joining("north", TABLES["north"].replace("skin", "öga"))
+    (config := tmp_path / "own.toml").write_text('data.label_column = "ill"')
+    flags = ["--keys", tmp_path / "north", "--data", joining.data, "--config", config, "--dry-run"]
+    done = run_command("join", tmp_path / "north.invitation", *flags, PYTHONIOENCODING="ascii")
+    assert r"heart, lung, \xf6ga" in done.stdout
