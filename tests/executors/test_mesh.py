@@ -27,7 +27,12 @@ MLP = {"model.name": "mlp", "model.hidden": [8], "local.optimizer": "adam", "loc
 
 @pytest.mark.parametrize(
     ("keys", "accelerators"),
-    [({}, 1), ({}, 4), ({"runtime.block_width": 2}, 2), ({"runtime.data_memory_mb": 0.0004}, 2)],
+    [
+        pytest.param({}, 1, marks=pytest.mark.slow),
+        ({}, 4),
+        pytest.param({"runtime.block_width": 2}, 2, marks=pytest.mark.slow),
+        pytest.param({"runtime.data_memory_mb": 0.0004}, 2, marks=pytest.mark.slow),
+    ],
     ids=["one", "four", "side by side", "fed from the host"],
 )
 def test_every_layout_agrees_with_the_serial_executor(keys, accelerators, tmp_path):

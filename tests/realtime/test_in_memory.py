@@ -114,7 +114,9 @@ def test_lockstep_with_a_memory_on_each_device_gives_the_simulators_parameters()
     assert_close(train(REAL | keys, data=DATA).params, train(SIMULATED | keys, data=DATA).params)
 
 
-@pytest.mark.parametrize("keys", [{}, VARIANTS["server_judge"]], ids=["device", "server"])
+@pytest.mark.parametrize(
+    "keys", [{}, pytest.param(VARIANTS["server_judge"], marks=pytest.mark.slow)], ids=["device", "server"]
+)
 def test_held_devices_train_and_the_log_replays_in_the_simulator(keys, tmp_path):
     result = train(REAL | keys, tmp_path, data=DATA)
     assert result.summary["extra_steps"] > 20 and result.summary["comparisons"] > 0 and result.summary["max_lead"] == 2

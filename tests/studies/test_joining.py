@@ -13,6 +13,7 @@ from fedjax_ssp.studies import references
 from tests.helpers import DATA, PATIENTS, WARDS, assert_same_run, configure, contents, experiment, flags, write_sites
 
 
+@pytest.mark.slow
 def test_alone_and_pooled_are_what_training_on_those_rows_gives():
     """With whole batches and unscaled inputs, plain gradient descent is the independent answer."""
     rng = np.random.default_rng(0)
