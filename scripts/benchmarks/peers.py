@@ -45,9 +45,9 @@ CPU_RACES = {
     "resnet": Race("resnet", 40, ("fedavg",), ("torch",), devices=8),
     "minilm": Race("minilm", 10, ("fedavg",), ("peft",), devices=2),
     "fedbuff": Race("mlp", 2000, ("fedbuff_even",), ("flgo",)),
-    "uneven": Race("mlp", 4000, ("fedbuff",)),
-    "nowait": Race("mlp", 1200, ("nowait_ssp",)),
+    "methods": Race("mlp", 2000, ("fedavg", "fedbuff_even", "fedbuff", "nowait_ssp")),
 }
+SINGLE_RACES = {"uneven": Race("mlp", 4000, ("fedbuff",)), "nowait": Race("mlp", 1200, ("nowait_ssp",))}
 _WIDTHS = ("fedavg", "fedavg_width_4", "fedavg_width_100")
 GPU_RACES = {
     "gpu_mlp": Race("mlp", 3000, _WIDTHS, ("torch",)),
@@ -106,7 +106,7 @@ def rows(race: Race, medians: dict[str, dict[str, float]], gflops: float | None)
 
 
 def main() -> None:
-    parser, races = argparse.ArgumentParser(description=__doc__), CPU_RACES | GPU_RACES
+    parser, races = argparse.ArgumentParser(description=__doc__), CPU_RACES | SINGLE_RACES | GPU_RACES
     parser.add_argument("--races", nargs="+", choices=races, default=list(CPU_RACES))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--peers", type=Path, default=PEERS)
@@ -118,9 +118,10 @@ def main() -> None:
         for name in options.races:
             data = race_data.write(races[name].model, Path(folder), generated=name in GPU_RACES)
             medians = run_race(races[name], data, options)
-            table += rows(races[name], medians, gflops if name in CPU_RACES else None)
+            table += rows(races[name], medians, None if name in GPU_RACES else gflops)
             losses = [one["loss"] for one in medians.values()]
-            disagreeing += [] if max(losses) <= (1 + LOSS_TOLERANCE) * min(losses) else [name]
+            if races[name].peers and max(losses) > (1 + LOSS_TOLERANCE) * min(losses):
+                disagreeing.append(name)
     print_table(["", "Jobs/s", "Ours / this", "Of the limit", "Peak MiB", "First round (s)", "Loss"], table)
     if disagreeing:
         sys.exit(f"The losses differ by more than {LOSS_TOLERANCE:.0%} in: {', '.join(disagreeing)}")
