@@ -236,7 +236,7 @@ class MeshExecutor:
             for leaf, value in zip(*map(jax.tree.leaves, (rows, values)), strict=True):
                 leaf[number] = value
         for leaf in jax.tree.leaves(rows):
-            leaf.setflags(write=False)
+            leaf.setflags(write=False)  # so that the checkpointer makes no second copy
         return rows
 
     def state(self) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -25,27 +25,28 @@ def with_matrix_convolutions(function: Callable[..., Any]) -> Callable[..., Any]
 
 
 def _faster_form(equation: Any) -> Callable[..., jax.Array] | None:
-    name, options = equation.primitive.name, equation.params
-    if name not in ("conv_general_dilated", "reduce_window_max") or not all(
-        one.aval.size for one in (*equation.invars, *equation.outvars)
-    ):
-        return None
-    if name == "conv_general_dilated":
-        as_in_flax = tuple(options["dimension_numbers"]) == ((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
-        factors = (*options["lhs_dilation"], *options["rhs_dilation"])
-        plain = {*factors, options["feature_group_count"], options["batch_group_count"]} == {1}
-        if as_in_flax and plain and np.min(options["padding"]) >= 0 and options["preferred_element_type"] is None:
-            return functools.partial(_convolve, strides=options["window_strides"], padding=options["padding"])
-    if name == "reduce_window_max":
-        window, strides = options["window_dimensions"], options["window_strides"]
-        plain = {*options["base_dilation"], *options["window_dilation"]} == {1} and not np.any(options["padding"])
-        if (
-            plain
-            and len(window) == 4
-            and window[0] == window[3] == strides[0] == strides[3] == 1
-            and np.prod(window) <= 16
-        ):
-            return functools.partial(_max_pool, window=window[1:3], strides=strides[1:3])
+    choose = {"conv_general_dilated": _convolution_form, "reduce_window_max": _pooling_form}.get(
+        equation.primitive.name
+    )
+    if choose and all(one.aval.size for one in (*equation.invars, *equation.outvars)):
+        return choose(equation.params)
+    return None
+
+
+def _convolution_form(options: dict[str, Any]) -> Callable[..., jax.Array] | None:
+    as_in_flax = tuple(options["dimension_numbers"]) == ((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
+    factors = (*options["lhs_dilation"], *options["rhs_dilation"])
+    plain = {*factors, options["feature_group_count"], options["batch_group_count"]} == {1}
+    if as_in_flax and plain and np.min(options["padding"]) >= 0 and options["preferred_element_type"] is None:
+        return functools.partial(_convolve, strides=options["window_strides"], padding=options["padding"])
+    return None
+
+
+def _pooling_form(options: dict[str, Any]) -> Callable[..., jax.Array] | None:
+    window, strides = options["window_dimensions"], options["window_strides"]
+    plain = {*options["base_dilation"], *options["window_dilation"]} == {1} and not np.any(options["padding"])
+    if plain and len(window) == 4 and window[0] == window[3] == strides[0] == strides[3] == 1 and np.prod(window) <= 16:
+        return functools.partial(_max_pool, window=window[1:3], strides=strides[1:3])
     return None
 
 

@@ -1,13 +1,12 @@
 """Mixed precision for any model."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from fedjax_ssp.kernels.rewriting import rewritten
+from fedjax_ssp.kernels.rewriting import rewritten, sums_nothing
 
 
 def with_bfloat16_products(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -19,10 +18,8 @@ def _narrower_form(equation: Any) -> Callable[..., jax.Array] | None:
     is_product = equation.primitive.name in ("dot_general", "conv_general_dilated")
     if not is_product or any(one.aval.dtype != jnp.float32 for one in (*equation.invars, *equation.outvars)):
         return None
-    if equation.primitive.name == "dot_general":
-        (summed, _), _ = equation.params["dimension_numbers"]
-        if math.prod(equation.invars[0].aval.shape[axis] for axis in summed) == 1:
-            return None  # an outer product gains nothing, and often makes position codes, which need their digits
+    if equation.primitive.name == "dot_general" and sums_nothing(equation):
+        return None  # an outer product gains nothing, and often makes position codes, which need their digits
     options = equation.params | {"precision": None, "preferred_element_type": None}
 
     def product(*factors: jax.Array) -> jax.Array:

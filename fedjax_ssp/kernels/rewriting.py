@@ -21,6 +21,12 @@ def rewritten(function: Callable[..., Any], rule: Rule) -> Callable[..., Any]:
     return with_rule
 
 
+def sums_nothing(product: Any) -> bool:
+    """Whether each value of a `dot_general` equation is a single product, as in an outer one."""
+    (summed, _), _ = product.params["dimension_numbers"]
+    return all(product.invars[0].aval.shape[axis] == 1 for axis in summed)
+
+
 def _rewrite(closed: Any, rule: Rule) -> Any:
     equations = []
     for equation in closed.jaxpr.eqns:

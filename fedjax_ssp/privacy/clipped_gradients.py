@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from fedjax_ssp.kernels import trees
+from fedjax_ssp.kernels.rewriting import sums_nothing
 from fedjax_ssp.kernels.trees import PyTree
 
 
@@ -70,7 +71,7 @@ def _factored(variable: Any, made_by: dict[Any, Any]) -> _Leaf:
     if transpose := maker(variable, "transpose"):
         variable, axes = transpose.invars[0], transpose.params["permutation"]
     if product := maker(variable, "dot_general"):
-        (summed, _), (batched, _) = product.params["dimension_numbers"]
-        if not batched and all(product.invars[0].aval.shape[axis] == 1 for axis in summed):
+        _, (batched, _) = product.params["dimension_numbers"]
+        if not batched and sums_nothing(product):
             return _Leaf(list(product.invars), variable.aval.shape, axes)
     return _Leaf([variable], variable.aval.shape, axes)
