@@ -81,8 +81,11 @@ def train(
     """
     if callback is not None and not callable(callback):
         raise InputError(f"callback: expected a function, but got {type(callback).__name__}")
-    own, folder = UserCode(model, loss, optimizer, metrics, params, augment, method), out and local_path(out, "out")
-    return launch(checked_config(config), data, own, folder or None, Watchers(callback=callback))
+    own, folder = (
+        UserCode(model, loss, optimizer, metrics, params, augment, method),
+        None if out in (None, "") else local_path(out, "out"),
+    )
+    return launch(checked_config(config), data, own, folder, Watchers(callback=callback))
 
 
 def checked_config(config: Config | None) -> Config:
@@ -178,6 +181,11 @@ def _raise_if_stuck(run: Run, stopped_by: str) -> None:
     if stopped_by == "privacy" and unapplied:
         _log.warning(
             "Too few devices have budget left to close the last sum, so its %d updates are dropped.", unapplied
+        )
+    if stopped_by == "secure_range":
+        raise RunError(
+            f"{when}: updates have values beyond privacy.secure_range, {privacy.secure_range:g}, and cutting them has "
+            "spoilt the model. Raise that key, set data.standardise, or lower local.learning_rate."
         )
     if stopped_by == "diverged":
         names = ", ".join(map(repr, run.journal.refused_names()[:5]))

@@ -41,7 +41,7 @@ def missing_extra(key: str, extra: str) -> InputError:
     return InputError(f'{key}: needs an extra: pip install ".[{extra}]" in the project folder')
 
 
-def suggest(word: str, known: Iterable[str], cutoff: float = 0.5) -> str:
+def suggest(word: str, known: Iterable[str], cutoff: float = 0.7) -> str:
     """Return a sentence that offers the known word nearest to `word`, or nothing."""
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)
     return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -1,8 +1,10 @@
 """Finds the user's own code from a `package.module:name` string, and refuses code that a stranger's run names."""
 
 import functools
+import hashlib
 import importlib
 import importlib.metadata
+import inspect
 import re
 import sys
 import sysconfig
@@ -33,6 +35,18 @@ def load(reference: str, key: str) -> Any:
         return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError, SyntaxError, TypeError, ValueError) as error:
         raise InputError(f"{key}: cannot load {reference!r}: {error}") from error
+
+
+def source_digest(reference: str, key: str) -> str:
+    """Of the module that defines what `reference` names. Empty for a library's, and where there is no source."""
+    found = load(reference, key)
+    module = inspect.getmodule(getattr(found, "func", found))
+    if module is None or _LIBRARIES.match(module.__name__):
+        return ""
+    try:
+        return hashlib.sha256(inspect.getsource(module).strip().encode()).hexdigest()
+    except (OSError, TypeError):
+        return ""
 
 
 def require_own_code(reference: str, key: str, run_folder: Path) -> None:

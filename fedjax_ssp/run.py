@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from fedjax_ssp.config import Config
+from fedjax_ssp.config import Config, PrivacyConfig
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.executors.choice import make_executor
 from fedjax_ssp.executors.executor import Executor
@@ -49,7 +49,7 @@ class Result:
 def device_rows(experiment: Experiment, steps: list[Any], figures: dict[int, Row]) -> list[Row]:
     """The rows of `by_device.csv`. A device with no test rows of its own has no figures."""
     federation, columns = experiment.federation, dict.fromkeys(["loss", "accuracy", *experiment.task.objective.columns])
-    devices = zip(federation.names, federation.data.sizes.tolist(), steps, strict=True)
+    devices = zip(federation.names, federation.data.public_sizes.tolist(), steps, strict=True)
     return [
         {"device": name, "examples": examples, "steps": own_steps} | columns | figures.get(device, {})
         for device, (name, examples, own_steps) in enumerate(devices)
@@ -109,6 +109,8 @@ class Run:
             journal.add_row(last)
         if journal.counts["refused_updates"] == journal.counts["arrivals"] > 0:
             stopped_by = "diverged"
+        if self.has_outgrown_range():
+            stopped_by = "secure_range"
         final = jax.device_get(self.executor.model()._replace(frozen=experiment.task.start.frozen))
         model = TrainedModel(experiment.network, final, objective.encoding)
         summary = self.summary(stopped_by, wall_seconds, last)
@@ -133,6 +135,9 @@ class Run:
             "devices": len(data.sizes),
             "examples": data.examples,
             "test_examples": data.test_examples,
+            "unlabelled_rows": data.unlabelled,
+            "group_column": data.encoding.group_column,
+            "positive_class": data.encoding.positive_class,
             "test_data": "held out of each device's examples" if data.test_is_held_out else "given",
             "accelerators": len(self.executor.accelerators),
             "wall_seconds": wall_seconds,
@@ -146,7 +151,8 @@ class Run:
         return [row | {"epsilon": epsilon} for row, epsilon in zip(rows, self.epsilons(), strict=True)]
 
     def epsilons(self) -> list[float]:
-        cost = functools.cache(lambda mechanism, steps: epsilon_of({mechanism: steps}, self.config.privacy.delta))
+        spent, delta = self.experiment.task.spent_at_start, self.config.privacy.delta
+        cost = functools.cache(lambda mechanism, steps: epsilon_of({**spent, mechanism: steps}, delta))
         return [*map(cost, self.experiment.task.mechanisms, self.clock.spent_by(self.time))]
 
     def _privacy_summary(self) -> dict[str, Any]:
@@ -154,9 +160,16 @@ class Run:
         if privacy.level:
             found |= {"privacy_level": privacy.level, "epsilon": max(self.epsilons()), "delta": privacy.delta}
         if privacy.secure_sum:
-            cut = integer_sum_in(self.executor.aggregator_state()).values_cut
-            found |= {"secure_sum": privacy.secure_sum, "values_cut": int(cut.max())}
+            found |= {"secure_sum": privacy.secure_sum, "values_cut": self._values_cut()}
         return found
+
+    def _values_cut(self) -> int:
+        return int(integer_sum_in(self.executor.aggregator_state()).values_cut.max())
+
+    def has_outgrown_range(self) -> bool:
+        """Whether secure sums have cut values. A range below the default asks for that."""
+        privacy = self.config.privacy
+        return bool(privacy.secure_sum and privacy.secure_range >= PrivacyConfig().secure_range and self._values_cut())
 
     def curves(self) -> dict[str, Any]:
         tally = self.scorer.tally()

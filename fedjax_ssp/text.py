@@ -1,36 +1,42 @@
 """Users' text on its way in from a file, and out to a spreadsheet."""
 
-import math
+import gzip
 import re
 import unicodedata
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TextIO
 
 import webencodings
 
 from fedjax_ssp.errors import InputError
 
 MAX_TEXT_BYTES = 4 * 2**30
+_SIGNED_NUMBER = re.compile(r"[+-][$€£]?[.,]?\d[\d.,\s']*([eE][+-]?\d+)?[%€]?")
+_NEEDS_QUOTES = re.compile('[,;"\t\r\n]')
 
 
-@contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """UTF-8, or what a byte-order mark says."""
+def read_text(path: Path) -> str:
+    return read_utf8(path).decode()
+
+
+def read_utf8(path: Path) -> bytes:
+    """A file in UTF-8, or in what its byte-order mark says, with plain newlines. A `.gz` file is unpacked."""
     try:
-        if path.stat().st_size > MAX_TEXT_BYTES:
-            raise InputError(f"{path}: larger than the limit of {MAX_TEXT_BYTES // 2**30} GiB for a text file")
-        with path.open("rb") as raw:
-            encoding = webencodings.iter_decode([raw.read(3)], "utf-8")[1].name
-        with path.open(encoding="utf-8-sig" if encoding == "utf-8" else "utf-16") as file:
-            yield file
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            is_too_long = file.seek(MAX_TEXT_BYTES) and file.read(1)
+            file.seek(0)
+            raw = b"" if is_too_long else file.read()
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
+    if is_too_long:
+        raise InputError(f"{path}: larger than the limit of {MAX_TEXT_BYTES // 2**30} GiB for a text file")
+    try:
+        text = raw if raw.isascii() else webencodings.decode(raw, "utf-8", "strict")[0].encode()
     except UnicodeError as error:
-        text = webencodings.decode(path.read_bytes(), "utf-8")[0]
-        line = text.partition("\N{REPLACEMENT CHARACTER}")[0].count("\n") + 1
+        line = webencodings.decode(raw, "utf-8")[0].partition("\N{REPLACEMENT CHARACTER}")[0].count("\n") + 1
         raise InputError(f"{path}, line {line}: not UTF-8 text. Save it with the UTF-8 encoding.") from error
+    return text.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in text else text
 
 
 def number_or_nan(cell: str) -> float:
@@ -42,8 +48,20 @@ def number_or_nan(cell: str) -> float:
 
 def as_spreadsheet_text(text: str) -> str:
     """Keep a spreadsheet from running `text` as a formula."""
-    risky = text.startswith(("=", "+", "-", "@", "\t", "\r")) and not math.isfinite(number_or_nan(text))
+    risky = text.startswith(("=", "+", "-", "@", "\t", "\r")) and not _SIGNED_NUMBER.fullmatch(text)
     return "'" + text if risky else text
+
+
+def csv_line(cells: Iterable[object]) -> str:
+    """Text stays text, also in a spreadsheet that splits at semicolons or tabs."""
+
+    def written(cell: object) -> str:
+        if not isinstance(cell, str):
+            return "" if cell is None else str(cell)
+        cell = as_spreadsheet_text(cell)
+        return '"' + cell.replace('"', '""') + '"' if _NEEDS_QUOTES.search(cell) else cell
+
+    return (",".join(map(written, cells)) or '""') + "\n"
 
 
 def from_spreadsheet_text(cell: str) -> str:
@@ -58,3 +76,7 @@ def for_terminal(text: str) -> str:
 def column_name(header: str) -> str:
     """`Step Seconds`, `step-seconds` and `step_seconds` are one column."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", header).strip().lower())
+
+
+def column_names(headers: Iterable[str | None]) -> list[str]:
+    return [column_name(header) for header in headers if header]

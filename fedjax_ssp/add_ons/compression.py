@@ -13,22 +13,26 @@ from fedjax_ssp.kernels.trees import PyTree
 from fedjax_ssp.methods.seams import Channel
 
 
-def upload_channel(config: CompressionConfig, model: PyTree) -> Channel | None:
+def upload_channel(
+    config: CompressionConfig, model: PyTree, rotations: int = eden.UNBIASED_ROTATIONS
+) -> Channel | None:
     if config.upload == "none":
         return None
-    return _by_parts(top_k(config.keep) if config.upload == "topk" else eden_channel(config.bits), model)
+    return _by_parts(
+        top_k(config.keep) if config.upload == "topk" else eden_channel(config.bits, True, rotations), model
+    )
 
 
 def difference_channel(config: CompressionConfig, model: PyTree) -> Channel | None:
     """For a download's difference from the device's copy. What is lost is part of the next difference."""
-    return None if config.download == "none" else _by_parts(eden_channel(config.bits, unbiased=False), model)
+    return None if config.download == "none" else _by_parts(eden_channel(config.bits, False, 1), model)
 
 
-def eden_channel(bits: int, unbiased: bool = True) -> Channel:
+def eden_channel(bits: int, unbiased: bool = True, rotations: int = eden.UNBIASED_ROTATIONS) -> Channel:
     def encode(vector: jax.Array, state: None, key: jax.Array) -> tuple[eden.Encoded, None]:
-        return eden.encode(vector, bits, jax.random.bits(key, dtype=jnp.uint32), unbiased), None
+        return eden.encode(vector, bits, jax.random.bits(key, dtype=jnp.uint32), unbiased, rotations), None
 
-    return Channel(lambda zeros: None, encode, lambda wire, zeros: eden.decode(wire, len(zeros)))
+    return Channel(lambda zeros: None, encode, lambda wire, zeros: eden.decode(wire, len(zeros), rotations))
 
 
 def top_k(keep: float) -> Channel:

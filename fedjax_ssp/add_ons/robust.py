@@ -22,9 +22,10 @@ class Votes(NamedTuple):
 
 
 def middle_mean(rows: jax.Array, count: jax.Array, trim: float | None) -> jax.Array:
-    """Of the first `count` rows, without the share `trim` at each end. With None, all but the middle one or two go."""
+    """Of the first `count` rows, without the share `trim`, or one, at each end. None leaves the middle one or two."""
     rank = jnp.arange(len(rows)).reshape(-1, *[1] * (rows.ndim - 1))
-    cut = (count - 1) // 2 if trim is None else jnp.floor(trim * count + 1e-4)
+    most = (count - 1) // 2
+    cut = most if trim is None else jnp.minimum(jnp.maximum(jnp.floor(trim * count + 1e-4), 1), most)
     ordered = jnp.sort(jnp.where(rank < count, rows, jnp.inf), axis=0, stable=False)
     return jnp.sum(ordered, axis=0, where=(rank >= cut) & (rank < count - cut)) / jnp.maximum(count - 2 * cut, 1)
 

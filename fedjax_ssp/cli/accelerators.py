@@ -7,10 +7,12 @@ import platformdirs
 from jax._src import xla_bridge
 
 
-def set_up_jax(distributed: bool = False, cpu_devices: int | None = None) -> None:
+def set_up_jax(distributed: bool = False, cpu_devices: int | None = None, shares_host: bool = False) -> None:
     """By default, each core is an accelerator."""
     if xla_bridge.backends_are_initialized():
         return
+    if shares_host:  # or the first party would take most of a GPU's memory
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if "JAX_NUM_CPU_DEVICES" not in os.environ and "device_count" not in os.environ.get("XLA_FLAGS", ""):
         jax.config.update("jax_num_cpu_devices", cpu_devices or _cores())
     if jax.config.values["jax_compilation_cache_dir"] is None:

@@ -144,11 +144,16 @@ def _add_site_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
         metavar="CONFIG.toml",
         help="leave unless the table is read by these [data] keys",
     )
-    join.add_argument("--max-epsilon", type=_positive(float), metavar="E", help="leave unless each row is protected so")
-    join.add_argument("--max-delta", type=_positive(float), default=1e-5, metavar="D", help="with it; default: 1e-5")
     join.add_argument(
-        "--secure-sum", type=_positive(int), default=0, metavar="K", help="leave unless sums hide K sites"
+        "--allow-column", action="append", metavar="NAME", help="its values may leave, though they could name people"
     )
+    join.add_argument("--group-column", metavar="NAME", help="whose equal values are one person, or none")
+    join.add_argument("--classes", nargs="+", metavar="LABEL", help="these may be told, however rare")
+    join.add_argument(
+        "--max-epsilon", type=_positive(float), metavar="E", help="leave unless each person is protected so"
+    )
+    join.add_argument("--max-delta", type=_positive(float), metavar="D", help="with it; default: 1e-5")
+    join.add_argument("--secure-sum", type=_positive(int), metavar="K", help="leave unless sums hide K sites")
     join.add_argument("--account", type=Path, metavar="FILE", help="of privacy spent; default: privacy.json in --keys")
     join.add_argument("--url", metavar="https://HOST:PORT", help="in place of the invitation's")
 
@@ -192,9 +197,9 @@ def _add_config_flags(parser: argparse.ArgumentParser) -> CliSettingsSource:
             return
         options["help"] = options["help"].replace("(default: null)", "")
         options["metavar"] = options["metavar"].replace(",null}", "}")
-        if isinstance(default, list):
+        if isinstance(default, list) or flag == "--data.missing":
             options |= {"action": "extend", "nargs": "+"}
-        if isinstance(default, bool):
+        if isinstance(default, bool) or flag == "--data.pixels":
             options |= {"nargs": "?", "const": "true"}
         target.add_argument(flag, **options)
 

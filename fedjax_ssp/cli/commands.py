@@ -6,6 +6,8 @@ import shlex
 import sys
 import time
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import jax
@@ -36,8 +38,10 @@ def train(options: Namespace) -> None:
     set_up_jax(options.distributed)
     if options.out is None and jax.process_count() > 1:
         raise InputError("--out: several hosts need the name of a folder that they share")
-    out = options.out or new_folder()
-    with display.progress_bar(options.config.method.name, shown=is_first_host()) as progress:
+    with (
+        run_folder(options.out) as out,
+        display.progress_bar(options.config.method.name, shown=is_first_host()) as progress,
+    ):
         result = api.launch(options.config, None, UserCode(), out, api.Watchers(progress))
     if is_first_host():
         display.print_table(None, summary_rows(result.summary))
@@ -49,8 +53,8 @@ def compare(options: Namespace) -> None:
     from fedjax_ssp.studies import comparison
 
     set_up_jax()
-    config, out = comparison.with_tuning(options.config, options.tune), options.out or new_folder()
-    with display.progress_bar("compare") as progress:
+    config = comparison.with_tuning(options.config, options.tune)
+    with run_folder(options.out) as out, display.progress_bar("compare") as progress:
         standings = comparison.compare(config, None, UserCode(), options.methods, options.seeds, out, progress)
     print(standings.caption())
     display.print_table(*standings.table())
@@ -133,7 +137,20 @@ def node(options: Namespace) -> None:
     ray_cluster.serve_node(options.name, options.head or options.join, bool(options.head), options.ray_options)
 
 
-def new_folder() -> Path:
+@contextmanager
+def run_folder(given: Path | None) -> Iterator[Path]:
+    """A new one is made at once, so that no run which begins in the same second takes it too."""
+    if given:
+        yield given
+        return
     stamp = time.strftime("%Y%m%d-%H%M%S")
-    names = itertools.chain([stamp], (f"{stamp}-{number}" for number in itertools.count(2)))
-    return next(path for name in names if not (path := Path("runs") / name).exists())
+    for name in itertools.chain([stamp], (f"{stamp}-{number}" for number in itertools.count(2))):
+        with blaming("--out: no folder can be made under runs/"), suppress(FileExistsError):
+            (path := Path("runs") / name).mkdir(parents=True)
+            break
+    try:
+        yield path
+    finally:
+        with suppress(OSError):  # a refused run leaves nothing
+            path.rmdir()
+            path.parent.rmdir()

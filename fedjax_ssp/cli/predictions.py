@@ -1,6 +1,6 @@
 """A trained model's predictions for a file."""
 
-import csv
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TextIO
@@ -11,11 +11,12 @@ import numpy as np
 from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.dataset import checked_inputs
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.data.sources import TABLE_SUFFIXES, read_arrays
+from fedjax_ssp.data.sources import read_arrays
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.models.trained import TrainedModel
+from fedjax_ssp.paths import TABLE_SUFFIXES, suffix_of
 from fedjax_ssp.tables import Table, read_table
-from fedjax_ssp.text import as_spreadsheet_text, column_name, for_terminal, number_or_nan
+from fedjax_ssp.text import column_name, csv_line, for_terminal, number_or_nan
 
 # A header, and the column's cells.
 Column = tuple[str, Any]
@@ -30,7 +31,7 @@ def predict_file(
             raise InputError(f"--keep: needs a table, and {path} is none")
         x, kept = read_arrays(path, ["x"])["x"], []
         x = x if x.dtype.kind == "U" or encoding.table else checked_inputs(str(path), "x", x)
-    elif path.suffix.lower() in (*TABLE_SUFFIXES, ".test"):
+    elif suffix_of(path) in (*TABLE_SUFFIXES, ".test"):
         rows = _read_rows(path, encoding, keys, keep)
         x = rows if encoding.table or encoding.text_column else _numbers(rows, encoding.columns)
         kept = [(name, rows.cells[column_name(name)].tolist()) for name in keep]
@@ -54,7 +55,7 @@ def _read_rows(path: Path, encoding: Encoding, keys: DataConfig, keep: Sequence[
     features = encoding.columns or ([encoding.text_column] if encoding.text_column else [])
     header = encoding.header or []
     headers = [header, [name for name in header if name != column_name(keys.label_column)]] if header else []
-    rows = read_table(path, [*features, *map(column_name, keep)], headers=headers)
+    rows = read_table(path, [*features, *map(column_name, keep)], headers=headers, keeps_empty_rows=True)
     if absent := [name for name in keep if column_name(name) not in rows.columns]:
         raise InputError(f"--keep: {path} has no column {absent[0]}")
     return rows
@@ -76,5 +77,4 @@ def _is_number(name: str) -> bool:
 def write_predictions(columns: Sequence[Column], file: TextIO) -> None:
     shown = for_terminal if file.isatty() else str
     headers, cells = zip(*columns, strict=True)
-    for row in [headers, *zip(*cells, strict=True)]:
-        csv.writer(file, lineterminator="\n").writerow([shown(as_spreadsheet_text(str(cell))) for cell in row])
+    file.writelines(shown(csv_line(row)) for row in itertools.chain([headers], zip(*cells, strict=True)))

@@ -7,7 +7,7 @@ from argparse import Namespace
 from fedjax_ssp import plugins
 from fedjax_ssp.cli import display
 from fedjax_ssp.cli.accelerators import set_up_jax
-from fedjax_ssp.cli.commands import new_folder
+from fedjax_ssp.cli.commands import run_folder
 from fedjax_ssp.config import load_config
 from fedjax_ssp.report.disclosure import disclosure
 from fedjax_ssp.report.formatting import score_title, shown, summary_rows
@@ -39,9 +39,8 @@ def serve(options: Namespace) -> None:
     """Coordinate the invited sites, or continue the run in --out. It needs no data."""
     from fedjax_ssp.sites.serve import serve
 
-    set_up_jax(cpu_devices=1)
-    out = options.out or new_folder()
-    with display.progress_bar(options.config.method.name) as progress:
+    set_up_jax(cpu_devices=1, shares_host=True)
+    with run_folder(options.out) as out, display.progress_bar(options.config.method.name) as progress:
         result = serve(options.config, options.keys, options.listen, out, progress, options.helper)
     display.print_table(None, summary_rows(result.summary))
     print(f"Saved in {out}")
@@ -55,19 +54,24 @@ def helper(options: Namespace) -> None:
 
 
 def join(options: Namespace) -> None:
-    """Take part in a served run with this site's own data, and keep the final model."""
+    """Take part in a served run with this site's own data, and keep the final model. Its terms are kept in --keys."""
     from fedjax_ssp.sites import join as site
+    from fedjax_ssp.sites.policy import entries_in
     from fedjax_ssp.sites.terms import Terms
 
-    set_up_jax(cpu_devices=1)
+    set_up_jax(cpu_devices=1, shares_host=True)
     own = load_config(options.own_config) if options.own_config else None
     plugins.search_folder(options.own_config and options.own_config.parent)
-    terms = Terms(
-        tuple(options.allow), own.data if own else None, options.max_epsilon, options.max_delta, options.secure_sum
-    )
-    joining = site.Joining(
-        options.invitation, options.keys, options.data.resolve(), terms, options.url, options.helper, options.account
-    )
+    flags = {
+        "allowed": options.allow,
+        "allowed_columns": options.allow_column,
+        "account": options.account and str(options.account.resolve()),
+    }
+    flags |= {
+        name: getattr(options, name) for name in ("group_column", "classes", "max_epsilon", "max_delta", "secure_sum")
+    }
+    terms = Terms(**(entries_in(own) if own else {}) | {name: value for name, value in flags.items() if value})
+    joining = site.Joining(options.invitation, options.keys, options.data.resolve(), terms, options.url, options.helper)
     if options.dry_run:
         print(for_terminal(disclosure(*site.dry_run(joining, own))))
         return

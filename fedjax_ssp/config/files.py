@@ -72,8 +72,12 @@ def read_toml(path: Path, warn: bool = True) -> dict[str, Any]:
 
 def load_config(path: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
     """Read a TOML file. `overrides`, such as `{"method.threshold": 3}`, win over it."""
-    if path:
+    if path is not None and path != "":
         local_path(path, "config")
+    if overrides is not None and not (
+        isinstance(overrides, Mapping) and all(isinstance(key, str) for key in overrides)
+    ):
+        raise InputError(f"overrides: expected a dict by key, but got {type(overrides).__name__}")
     return _validate(_merge(read_toml(Path(path).expanduser()) if path else {}, overrides or {}))
 
 

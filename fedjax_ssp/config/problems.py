@@ -14,7 +14,11 @@ def unknown_key(key: str, known: Collection[str]) -> str:
 def nearest_key(key: str, known: Collection[str]) -> str:
     """A key in the wrong section is likelier than a misspelt one."""
     same_name = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
-    return suggest(key, same_name, cutoff=0) or suggest(key, known)
+    section, _, name = key.rpartition(".")
+    # By the name alone, since any two keys of one section look alike.
+    near = [one for one in known if suggest(name, [one.rpartition(".")[2]])]
+    in_section = [one for one in near if one.startswith(f"{section}.")]
+    return suggest(key, same_name or in_section, cutoff=0) or suggest(key, known, 0.9) or suggest(key, near, 0.6)
 
 
 def describe(problem: Mapping[str, Any], known: Collection[str]) -> str:

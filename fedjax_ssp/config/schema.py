@@ -76,7 +76,7 @@ class DataConfig(Section):
     test: str | None = None
     """Test examples of their own, in the form of data.source. Default: its test part, else data.test_share."""
     devices: Devices | None = None
-    """Number of devices. Default: what the data or the fleet table names, else 20."""
+    """Number of devices. Default: what the data or the fleet table names, else 20, or fewer for under 100 people."""
     partition: Literal["iid", "dirichlet", "labels", "by_speed"] = "iid"
     """How data that names no devices is split."""
     alpha: Positive = 0.5
@@ -87,6 +87,12 @@ class DataConfig(Section):
     """The label's column in a table, or its feature in a TFDS set."""
     device_column: str | None = None
     """The device's column or TFDS feature. Default: a table's column called device, if there is one."""
+    group_column: str | None = None
+    """The column whose equal values are one person, or none if rows are independent. Default: an id with repeats."""
+    missing: Texts | None = None
+    """Codes that mean a missing value, as 999. [] says that a column's extreme values are real."""
+    accept_differences: Texts = []
+    """Columns in which sites may differ widely."""
     ignore_columns: list[str] = []
     """Columns of a table that are not features."""
     columns: Texts = []
@@ -111,6 +117,8 @@ class DataConfig(Section):
     """Share of each device's training examples held out for validation. Default: 0.05 where needed, else 0."""
     standardise: bool | None = None
     """Give each feature or channel, and a regression's target, mean 0 and deviation 1. Default: for tables only."""
+    pixels: bool | None = None
+    """Whether inputs are pixels, which are divided by 255. Default: if their shape and range are those of images."""
     pool: Count = 1
     """Average images over squares of this many pixels a side."""
     augment: list[str] = []
@@ -195,7 +203,7 @@ class LocalConfig(Section):
     learning_rate: Positive = 0.1
     """The optimiser's rate, or the schedule's first or peak value."""
     weight_decay: NonNegative = 0.0
-    """Adds this multiple of the parameters to each gradient."""
+    """The optimiser's own, where it has one, as adamw does. Else this multiple of the weights joins each gradient."""
     precision: Literal["float32", "bfloat16"] = "float32"
     """Of a step's matrix products and convolutions. Weights, sums, comparisons and scores stay as they are."""
     schedule: str | None = None
@@ -228,7 +236,7 @@ class MethodConfig(Section):
     aggregator: Literal["mean", "median", "trimmed_mean"] = "mean"
     """How a round or a buffer is combined, coordinate by coordinate."""
     trim: Annotated[Share, Field(lt=0.5)] = 0.2
-    """Share of the updates that the trimmed mean drops at each end."""
+    """Share of the updates that the trimmed mean drops at each end, and at least one."""
     offer_every: Annotated[Natural, Field(le=10**6)] = 0
     """A held device sends its extra work after each so many steps. With 0, it saves it up for its next job."""
     extra_scale: NonNegative = 1.0
@@ -315,7 +323,7 @@ class PrivacyConfig(Section):
     public: Annotated[
         dict[str, Annotated[list[Any], Field(min_length=1, max_length=10_000)]], BeforeValidator(_as_in_a_file)
     ] = {}
-    """Columns' ranges and categories that are known without the data, as age = [0, 110] or sex = ["f", "m"]."""
+    """Ranges, categories and classes that are known without the data, as age = [0, 110] or sex = ["f", "m"]."""
     secure_sum: Annotated[Natural, Field(le=MAX_DEVICES)] = 0
     """The fewest devices in a sum that the server may see. 0 is off."""
     secure_range: Annotated[Positive, Field(ge=1e-9, le=1e6)] = 8.0

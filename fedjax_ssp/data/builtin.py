@@ -10,7 +10,7 @@ import numpy as np
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.data import tfds
-from fedjax_ssp.data.dataset import Dataset, Examples
+from fedjax_ssp.data.dataset import Dataset, Examples, Reading
 from fedjax_ssp.data.encoding import encode_text
 from fedjax_ssp.errors import InputError
 
@@ -30,7 +30,7 @@ def digits() -> Dataset:
 def fashion_mnist() -> Dataset:
     """Zalando's Fashion-MNIST, from Debian's package where it is installed, else through TFDS."""
     if not DEBIAN_FASHION_MNIST.is_dir():
-        return tfds.read(Config(data={"source": "tfds:fashion_mnist"}))
+        return tfds.read(Config(data={"source": "tfds:fashion_mnist"}), Reading())
 
     def idx(name: str, header: int) -> np.ndarray:
         return np.frombuffer(gzip.decompress((DEBIAN_FASHION_MNIST / name).read_bytes()), np.uint8, offset=header)

@@ -1,74 +1,102 @@
 """Reads a column's cells as numbers or as categories."""
 
+import itertools
 import logging
-import unicodedata
+from collections import Counter
 from collections.abc import Sequence
-from decimal import Decimal
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from fedjax_ssp.data.columns import (
-    MAX_DECLARED_CATEGORIES,
-    UNSEEN,
-    Column,
-    codes_in,
-    reason_to_leave_out,
-    refuse_two_kinds,
-)
-from fedjax_ssp.data.labels import GAPS, meaning, warn_of_merged
+from fedjax_ssp.data.columns import MAX_DECLARED_CATEGORIES, UNSEEN, Column, codes_in, refuse_two_kinds
+from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.data.spelling import GAPS, GAPS_IN_TEXT, category_names, slips_of_case, tidied
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.tables import Table
+from fedjax_ssp.tables.numbers import as_arrow, share_of_numbers, starts_with
 from fedjax_ssp.tables.table import MAX_NAME_LENGTH
+from fedjax_ssp.text import number_or_nan
 
-_BOOLEANS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-# Among categories, these may well be an answer.
-_GAPS_IN_TEXT = GAPS - {"none", "-", "."}
-_ADVICE = ". If it holds categories, put it in data.categories; if it is no feature, in data.ignore_columns."
+BOOLEANS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_RULE = "must be a finite number or empty"
+_ADVICE = (
+    ". If that means a missing value, put it in data.missing. If the column holds categories, put it in "
+    "data.categories; if it is no feature, in data.ignore_columns."
+)
+_FEW = 20  # so many different values may be categories
+_UNLIKELY = 1e-3
+_LARGEST = float(np.finfo(np.float32).max)
+_GAP, _TEXT = -1, -2
 _log = logging.getLogger(__name__)
 
 
 class Read(NamedTuple):
-    values: list[np.ndarray]  # for each table: numbers, or places in `categories`; NaN for a gap
+    """Text with more values than any column of categories may have has no `values`."""
+
+    values: np.ndarray | None  # of all the tables: numbers, or places in `categories`; NaN for a gap
     categories: list[str] | None = None
-    left_out: str | None = None  # why
+    spellings: list[str] | None = None  # of each category, as typed
+    unit: str = ""
 
 
-def read_column(tables: Sequence[Table], name: str, declared: bool, kinds_must_agree: bool) -> Read:
-    for table in tables:
-        table.require_cells(name)
-    if not declared:
-        values, is_text = zip(*(_numbers(table, name) for table in tables), strict=True)
-        if not any(marks.any() for marks in is_text):
-            return Read(list(values))
-        _refuse_stray_text(tables, name, values, is_text, kinds_must_agree)
-    own = [_categories(table, name) for table in tables]
-    categories = sorted({one for known, _ in own for one in known})
-    if declared and len(categories) > MAX_DECLARED_CATEGORIES:
-        raise InputError(f"data.categories: {name} has more values than the limit of {MAX_DECLARED_CATEGORIES:,}")
-    given = sum(int(np.isfinite(codes).sum()) for _, codes in own)
-    if not declared and (reason := reason_to_leave_out(len(categories), given)):
-        return Read([], left_out=reason)
-    return Read([codes_in(categories, *one) for one in own], categories)
+class _Numbers(NamedTuple):
+    values: np.ndarray
+    is_number: np.ndarray  # and not a word such as yes
+    is_text: np.ndarray  # neither a number nor a gap
+    units: dict[str, int]
 
 
-def raw_rows(table: Table, columns: Sequence[Column]) -> np.ndarray:
+def read_column(tables: Sequence[Table], name: str, missing: Sequence[str]) -> Read:
+    """As what its cells show it to be."""
+    if _holds_codes(tables, name):
+        return read_categories(tables, name, missing)
+    if all(_is_long_text(table, name) for table in tables):
+        return Read(None)
+    found = [_numbers(table, name, missing) for table in tables]
+    has_text, units = any(one.is_text.any() for one in found), {unit for one in found for unit in one.units}
+    if len(units) > 1 and not _are_amounts(found):
+        return read_categories(tables, name, missing)
+    if has_text:
+        _refuse_stray_text(tables, name, found)
+        return read_categories(tables, name, missing)
+    return Read(_joined([one.values for one in found]), unit=_shared_unit(tables, name, found))
+
+
+def read_numbers(tables: Sequence[Table], name: str, missing: Sequence[str]) -> Read:
+    found = [_numbers(table, name, missing) for table in tables]
+    for table, one in zip(tables, found, strict=True):
+        table.require(~one.is_text, name, _RULE)
+    return Read(_joined([one.values for one in found]), unit=_shared_unit(tables, name, found))
+
+
+def read_categories(tables: Sequence[Table], name: str, missing: Sequence[str], mends_case: bool = True) -> Read:
+    if any(_has_too_many(table, name) for table in tables):
+        return Read(None)
+    own = [_spellings(table, name, missing, mends_case) for table in tables]
+    named = category_names([spellings for spellings, _ in own])
+    typed = dict(sorted((category, spelling) for spelling, category in named.items()))
+    categories = list(typed)
+    values = [codes_in(categories, [named[one] for one in spellings], codes) for spellings, codes in own]
+    return Read(_joined(values), categories, list(typed.values()))
+
+
+def raw_rows(table: Table, encoding: Encoding) -> np.ndarray:
     """New rows, read as the training rows were."""
-
-    def values(column: Column) -> np.ndarray:
+    columns = encoding.table or []
+    not_numbers = set(table.columns) - {column.name for column in columns if column.categories is None}
+    expects_commas = table.expects_commas or (encoding.has_decimal_commas and bool(table.separator))
+    table = replace(table, unmarked=table.unmarked | not_numbers, expects_commas=expects_commas)
+    x = np.empty((len(table.cells), len(columns)), order="F")
+    for at, column in enumerate(columns):
         table.require_cells(column.name)
-        if column.categories is None:
-            numbers, is_text = _numbers(table, column.name)
-            table.require(~is_text, column.name, "must be a finite number or empty")
-            return numbers
-        codes = codes_in(column.categories, *_categories(table, column.name))
-        if (unseen := codes == UNSEEN).any():
-            first = table.cells[column.name].iloc[unseen.argmax()][:80]
-            said = "%s: in %d rows, %s is a category that training did not see, such as %r. It counts as none of them."
-            _log.warning(said, table.path, unseen.sum(), column.name, first)
-        return codes
-
-    return np.stack([values(column) for column in columns], axis=1)
+        x[:, at] = _new_values(table, column, encoding.missing)
+        if np.isnan(x[:, at]).all() and column.gap_share ** len(x) < _UNLIKELY:
+            raise InputError(f"{table.path}: the column {column.name} is empty in every row, but the model needs it")
+    return x
 
 
 def texts_in(table: Table, name: str) -> list[str]:
@@ -76,59 +104,130 @@ def texts_in(table: Table, name: str) -> list[str]:
     return table.cells[name].str.strip().str.normalize("NFC").tolist()
 
 
-def _numbers(table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:
-    """Return the numbers, and which cells are neither a number nor a gap."""
-    values = table.parse_numbers(name)
-    is_text = np.isnan(values)
-    places, words = table.cells[name][is_text].str.strip().str.lower().factorize()
-    values[is_text] = np.array([_BOOLEANS.get(word, np.nan) for word in words.tolist()])[places]
-    is_text[is_text] = ~words.isin([*GAPS, *_BOOLEANS])[places]
-    return values, is_text | (np.abs(values) > np.finfo(np.float32).max)
+def warn_of_unseen(table: Table, name: str, codes: np.ndarray) -> None:
+    if (unseen := codes == UNSEEN).any():
+        said = "%s: in %d rows, %s is a category that training did not see, such as %r. It counts as none of them."
+        _log.warning(said, table.path, unseen.sum(), name, table.cells[name].iloc[unseen.argmax()][:80])
 
 
-def _refuse_stray_text(
-    tables: Sequence[Table], name: str, values: Sequence[np.ndarray], is_text: Sequence[np.ndarray], each_file: bool
-) -> None:
-    """Among numbers, text that is rare is a slip, and text such as `5 or more` in many rows is a category."""
-    numbers = [np.isfinite(table.parse_numbers(name)) & ~marks for table, marks in zip(tables, is_text, strict=True)]
-    if each_file:
-        pure = zip(tables, numbers, is_text, strict=True)
-        refuse_two_kinds(
-            name, {str(one.path): bool(text.any()) for one, plain, text in pure if plain.any() != text.any()}
+def is_missing(cells: pd.Series, missing: Sequence[str]) -> np.ndarray:
+    """Whether each is one of the codes in `data.missing`, as text."""
+    if not missing:
+        return np.zeros(len(cells), bool)
+    words = cells.str.lower().str.replace(r"^(-?[0-9]+)[.,]0*$", r"\1", regex=True)
+    return words.isin([tidied(code).lower() for code in missing]).to_numpy(bool)
+
+
+def _new_values(table: Table, column: Column, missing: Sequence[str]) -> np.ndarray:
+    name = column.name
+    if column.categories is not None:
+        codes = codes_in(column.categories, *_spellings(table, name, missing, mends_case=False))
+        warn_of_unseen(table, name, codes)
+        return codes
+    found = _numbers(table, name, missing)
+    table.require(~found.is_text, name, _RULE)
+    for row in (row for unit, row in found.units.items() if unit not in ("", column.unit)):
+        table.refuse(row, name, f"must be in {column.unit}, as in training" if column.unit else _RULE)
+    return found.values
+
+
+def _numbers(table: Table, name: str, missing: Sequence[str]) -> _Numbers:
+    values, units, only_numbers_and_gaps = table.parse_numbers(name)
+    is_number, is_text = np.isfinite(values), np.zeros(len(values), bool)
+    if not only_numbers_and_gaps:
+        places, cells = table.distinct(name)
+        kinds = _kinds_of_word(cells, missing)[places]
+        is_text = ~is_number & (kinds == _TEXT)
+        values = np.where(kinds >= 0, kinds, values) if kinds.max() >= 0 else values
+    if missing:
+        values[np.isin(values, [*map(number_or_nan, missing)])] = np.nan
+        units = {unit: row for unit, row in units.items() if unit or len(units) == 1 or not np.isnan(values[row])}
+    is_huge = (values > _LARGEST) | (values < -_LARGEST)
+    return _Numbers(values, is_number & ~is_huge, is_text | is_huge, units)
+
+
+def _kinds_of_word(cells: pd.Series, missing: Sequence[str]) -> np.ndarray:
+    """For each cell, the number for which it stands if it is a word such as yes, or else `_GAP` or `_TEXT`."""
+    known = dict.fromkeys(GAPS, _GAP) | BOOLEANS
+    places = pc.index_in(pc.utf8_lower(as_arrow(cells)), pa.array(list(known), pa.large_string())).fill_null(-1)
+    return np.where(is_missing(cells, missing), _GAP, np.array([*known.values(), _TEXT], np.int8)[places.to_numpy()])
+
+
+def _has_too_many(table: Table, name: str) -> bool:
+    return len(table.distinct(name)[1]) > MAX_DECLARED_CATEGORIES
+
+
+def _is_long_text(table: Table, name: str) -> bool:
+    is_long = len(table.cells) > MAX_DECLARED_CATEGORIES
+    return is_long and share_of_numbers(table.bytes_in(name)) == 0 and _has_too_many(table, name)
+
+
+def _joined(parts: list[np.ndarray]) -> np.ndarray:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _holds_codes(tables: Sequence[Table], name: str) -> bool:
+    """Whether it has numbers with leading zeros."""
+    marks = [starts_with(table.bytes_in(name), "0", b"0123456789") for table in tables]
+    if not (rows := sum(one.sum() for one in marks)):
+        return False
+    cells = pd.concat([table.distinct(name)[1] for table in tables])
+    lengths = cells[cells.str.fullmatch(r"[\d.,]+")].str.len()
+    if 100 * rows < sum(map(len, marks)) and len(lengths) > max(_FEW, 0.9 * len(cells)) and lengths.nunique() > 1:
+        for table, is_code in zip(tables, marks, strict=True):
+            advice = ". Delete the zero or, if the column holds codes, put it in data.categories."
+            table.require(~is_code, name, "must have no leading zero, as its other numbers have none", advice)
+    return True
+
+
+def _are_amounts(found: Sequence[_Numbers]) -> bool:
+    """Numbers in several units, and not categories such as `2a`, `2b` and `3`, or codes such as `1402XK`."""
+    values = np.concatenate([one.values[one.is_number] for one in found])
+    is_mostly_numbers = len(values) > sum(one.is_text.sum() for one in found)
+    differ_by_file = all(len(one.units) <= 1 for one in found)
+    has_few_units = len({unit for one in found for unit in one.units}) <= 5
+    return differ_by_file or (is_mostly_numbers and has_few_units and len(np.unique(values)) > _FEW)
+
+
+def _shared_unit(tables: Sequence[Table], name: str, found: Sequence[_Numbers]) -> str:
+    places = [(unit, table, row) for table, one in zip(tables, found, strict=True) for unit, row in one.units.items()]
+    usual, first_table, first_row = places[0] if places else ("", tables[0], 0)
+    for table, row in ((table, row) for unit, table, row in places if unit != usual):
+        other = (
+            f"{first_table.cells[name].iloc[first_row][:80]!r} in {first_table.path}, {first_table.place(first_row)}"
         )
-    count, texts = sum(marks.sum() for marks in numbers), sum(marks.sum() for marks in is_text)
-    different = len(np.unique(np.concatenate(values)))
-    if count < texts and different <= 20:
+        table.refuse(row, name, f"must have one unit throughout, that of {other}", _ADVICE)
+    return usual
+
+
+def _refuse_stray_text(tables: Sequence[Table], name: str, found: Sequence[_Numbers]) -> None:
+    """Among numbers, text that is rare is a slip, and text such as `5 or more` in many rows is a category."""
+    pure = [(table, one) for table, one in zip(tables, found, strict=True) if one.is_number.any() != one.is_text.any()]
+    refuse_two_kinds(name, {str(table.path): bool(one.is_text.any()) for table, one in pure})
+    count, texts = sum(one.is_number.sum() for one in found), sum(one.is_text.sum() for one in found)
+    different = len(np.unique(np.concatenate([one.values[one.is_number] for one in found])))
+    if count < texts and different < _FEW:
         return
-    words = np.concatenate(
-        [one.cells[name][marks].to_numpy(object) for one, marks in zip(tables, is_text, strict=True)]
-    )
-    repeats = np.unique(words, return_counts=True)[1]
+    repeats = pd.concat(
+        [table.cells[name][one.is_text] for table, one in zip(tables, found, strict=True)]
+    ).value_counts()
     if count < texts and different < len(repeats):
         return  # codes, of which some are all digits
-    if count > 9 * texts or repeats.min() == 1 or different > 20:
-        for table, marks in zip(tables, is_text, strict=True):
-            table.require(~marks, name, "must be a finite number or empty", _ADVICE)
+    if count > 9 * texts or repeats.min() == 1 or different >= _FEW:
+        for table, one in zip(tables, found, strict=True):
+            table.require(~one.is_text, name, _RULE, _ADVICE)
 
 
-def _categories(table: Table, name: str) -> tuple[list[str], np.ndarray]:
-    """Return the categories, of which some may be there twice, and each row's place among them."""
+def _spellings(table: Table, name: str, missing: Sequence[str], mends_case: bool) -> tuple[list[str], np.ndarray]:
+    """Return the spellings, of which some may be there twice, and each row's place among them."""
     places, cells = table.distinct(name)
-    words = cells.str.slice(0, MAX_NAME_LENGTH).str.replace(r"\s+", " ", regex=True).str.lower()
-    is_given = ~words.isin(_GAPS_IN_TEXT).to_numpy(bool)
-    codes = np.where(is_given, np.cumsum(is_given) - 1, np.nan)
-    given = words[is_given].tolist()
-    categories = [_one_spelling(word) for word in given]
-    warn_of_merged(zip(categories, given, strict=True), f"{table.path}: in the column {name}")
-    return categories, codes[places]
-
-
-def category_name(text: str) -> str:
-    """As a cell with this text is read."""
-    return _one_spelling(" ".join(unicodedata.normalize("NFC", text)[:MAX_NAME_LENGTH].split()).lower())
-
-
-def _one_spelling(word: str) -> str:
-    """One site writes `3.0` where another writes `3`."""
-    number = meaning(word) if word[0] in "0123456789+-." and len(word) < 25 and "e" not in word else word
-    return format(number.normalize(), "f") if isinstance(number, Decimal) else word
+    typed = cells.tolist()
+    is_given = np.array([cell.lower() not in GAPS_IN_TEXT for cell in typed], bool) & ~is_missing(cells, missing)
+    spellings = [tidied(cell[:MAX_NAME_LENGTH]) for cell in itertools.compress(typed, is_given)]
+    if mends_case:
+        rows: Counter[str] = Counter()
+        for spelling, count in zip(spellings, np.bincount(places)[is_given].tolist(), strict=True):
+            rows[spelling] += count
+        slips = slips_of_case(rows)
+        spellings = [slips.get(spelling, spelling) for spelling in spellings]
+    return spellings, np.where(is_given, np.cumsum(is_given) - 1, np.nan)[places]

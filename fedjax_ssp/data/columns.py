@@ -1,15 +1,18 @@
 """How a table's columns become features. It is settled from the devices' summaries, and never from their rows."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.errors import InputError
 
 MAX_CATEGORIES, MAX_DECLARED_CATEGORIES = 1000, 10_000
 UNSEEN = -1
+FREE_TEXT = "it looks like free text, with too many different values"
 _FEW_CATEGORIES = 20
 
 
@@ -20,6 +23,8 @@ class Column:
     name: str
     categories: list[str] | None = None  # None for numbers
     has_gaps: bool = False  # in training; a feature then says where
+    unit: str = ""  # or currency, with which all its numbers were written
+    gap_share: float = 0.5  # the highest on any device, rounded up to a tenth
 
     @property
     def width(self) -> int:
@@ -35,80 +40,111 @@ class TableSummary(NamedTuple):
     categories: dict[str, list[str]]
     moments: list[list[float]] | None  # for each column: of how many numbers, their mean and their variance
     left_out: dict[str, str]  # with the reason
+    non_zero: list[int] | None = None  # how many of those numbers are
+    units: dict[str, str] | None = None
 
 
 class Agreement(NamedTuple):
     table: list[Column]
     left_out: dict[str, str]
     mean_and_variance: tuple[np.ndarray, np.ndarray] | None  # of each feature
+    constants: Sequence[tuple[int, float]] = ()  # the place and the value of each column that never varies
 
 
-def reason_to_leave_out(different: int, given: int) -> str | None:
-    """Of a column of text."""
-    if different > min(MAX_CATEGORIES, max(_FEW_CATEGORIES, given / 2)) or different == given >= 10:
-        return f"it looks like an id or free text, with {different:,} different values in {given:,} rows"
-    return None
+def is_free_text(different: int, given: int) -> bool:
+    return different > min(MAX_CATEGORIES, max(_FEW_CATEGORIES, given / 2))
 
 
-def summarise(
-    x: np.ndarray,
-    columns: list[str],
-    categories: Mapping[str, list[str]],
-    left_out: dict[str, str],
-    fewest: int | None,
-    rarest: int = 1,
-) -> TableSummary:
-    """The mean and variance of a column are told if it has `fewest` numbers or more, and never for None.
+def is_constant(mean: Any, variance: Any) -> np.ndarray:
+    return np.sqrt(variance) <= 1e-14 * np.abs(mean)
 
-    A category is told if it has `rarest` rows or more.
+
+def summarise(data: Dataset, rows: np.ndarray, fewest: int | None, rarest: int = 1) -> TableSummary:
+    """The mean and variance of a column are told if `fewest` people have a number in it, and never for None.
+
+    A category is told if `rarest` people have it.
     """
-    is_given = ~np.isnan(x)
-    given, moments = is_given.sum(axis=0), None
-    seen = {
-        name: [
-            categories[name][code] for code in np.flatnonzero(np.bincount(x[is_given[:, at], at].astype(int)) >= rarest)
-        ]
-        for at, name in enumerate(columns)
-        if name in categories
-    }
-    if fewest is not None:
-        mean = np.nansum(x, axis=0) / np.maximum(given, 1)
-        variance = np.nansum((x - mean) ** 2, axis=0) / np.maximum(given, 1)
-        told = (given >= fewest) & [name not in categories for name in columns]
-        moments = (np.stack([given, mean, variance]) * told).T.tolist()
-    return TableSummary(columns, len(x), given.tolist(), seen, moments, left_out)
+    people = None if data.train.group is None or max(fewest or 1, rarest) == 1 else data.train.group[rows]
+
+    def count_people(among: np.ndarray) -> int:
+        return int(np.count_nonzero(among)) if people is None else len(np.unique(people[among]))
+
+    columns, given, moments, non_zero, seen, units = data.columns or [], [], [], [], {}, {}
+    for name, column in zip(columns, data.train.x.T, strict=True):
+        values = column[rows]
+        is_given = ~np.isnan(values)
+        numbers, is_told = values[is_given], False
+        if name in data.categories:
+            counts = people_with_each(numbers.astype(int), None if people is None else people[is_given])
+            seen[name] = [data.categories[name][code] for code in np.flatnonzero(counts >= rarest)]
+        elif fewest is not None:
+            is_told = count_people(is_given) >= fewest
+        given.append(len(numbers))
+        moments.append([float(len(numbers)), *_mean_and_variance(numbers)] if is_told else [0.0] * 3)
+        is_non_zero = is_given & (values != 0)
+        non_zero.append(int(is_non_zero.sum()) if is_told and count_people(is_non_zero) >= (fewest or 1) else 0)
+        if name in data.units and count_people(is_given) >= rarest:
+            units[name] = data.units[name]
+    told = fewest is not None
+    return TableSummary(
+        columns, len(rows), given, seen, moments if told else None, data.left_out, non_zero if told else None, units
+    )
 
 
-def agree_on_columns(summaries: Mapping[str, TableSummary], declared: Sequence[str]) -> Agreement:
-    """`summaries` is keyed by how to name each device, and `declared` are the columns in `data.categories`."""
+def people_with_each(codes: np.ndarray, people: np.ndarray | None) -> np.ndarray:
+    """How many have each code. With no `people`, each row is someone else's."""
+    if people is None:
+        return np.bincount(codes)
+    pairs = np.unique(codes * len(codes) + np.unique(people, return_inverse=True)[1])
+    return np.bincount(pairs // max(len(codes), 1))
+
+
+def _mean_and_variance(numbers: np.ndarray) -> list[float]:
+    """Of a constant, exactly that and zero."""
+    return [float(numbers[0]), 0.0] if (numbers == numbers[0]).all() else [float(numbers.mean()), float(numbers.var())]
+
+
+def agree_on_columns(summaries: Mapping[str, TableSummary], declared: Collection[str]) -> Agreement:
+    """`summaries` is keyed by how to name each device, and `declared` are the columns in `data.categories`.
+
+    A column that a device leaves out stays for the others, if they have most of the rows.
+    """
     every = list(summaries.values())
-    left_out = {name: reason for summary in every for name, reason in summary.left_out.items()}
-    names = [name for name in every[0].columns if name not in left_out]
-    places = [[{name: at for at, name in enumerate(one.columns)}[name] for name in names] for one in every]
-    given = np.array([np.array(one.given, int)[at] for one, at in zip(every, places, strict=True)])
-    rows, table, kept = sum(summary.rows for summary in every), [], []
-    for at, name in enumerate(names):
-        is_text = {
-            who: name in one.categories for (who, one), n in zip(summaries.items(), given[:, at], strict=True) if n
-        }
+    places = [{name: at for at, name in enumerate(one.columns)} for one in every]
+    rows = sum(one.rows for one in every)
+    left_out = {name: reason for one in every for name, reason in one.left_out.items()}
+    table, moments = [], []
+    for name in dict.fromkeys(name for one in every for name in one.columns):
+        own = {who: (one, at[name]) for (who, one), at in zip(summaries.items(), places, strict=True) if name in at}
+        if 2 * sum(one.rows for one, _ in own.values()) <= rows:
+            continue
+        is_text = {who: name in one.categories for who, (one, at) in own.items() if one.given[at]}
         refuse_two_kinds(name, is_text)
-        categories = sorted({one for summary in every for one in summary.categories.get(name, ())})
-        total = int(given[:, at].sum())
+        categories = sorted({category for one, _ in own.values() for category in one.categories.get(name, ())})
+        total = sum(one.given[at] for one, at in own.values())
+        own_moments = np.array([one.moments[at] if one.moments else [1, 0, 0] for one, at in own.values()], float)
         if not total:
             left_out[name] = "it is empty in every training row"
-        elif any(is_text.values()) and not categories:
+        elif not (categories or (own_moments[:, 0].any() and not any(is_text.values()))):
             left_out[name] = "each of its values is too rare at every site to be told"
-        elif name not in declared and (reason := reason_to_leave_out(len(categories), total)):
-            left_out[name] = reason
+        elif name not in declared and is_free_text(len(categories), total):
+            left_out[name] = FREE_TEXT
         else:
-            table.append(Column(name, categories or None, total < rows))
-            kept.append(at)
+            left_out.pop(name, None)
+            gaps = max(1 - one.given[at] / one.rows for one, at in own.values()) if len(own) == len(every) else 1
+            unit = next((one.units[name] for one in every if one.units and name in one.units), "")
+            table.append(Column(name, categories or None, total < rows, unit, math.ceil(10 * gaps) / 10))
+            moments.append(_pooled(*own_moments.T))
     if not table:
         raise no_features("data.source", left_out)
-    if every[0].moments is None:
-        return Agreement(table, left_out, None)
-    moments = np.array([np.array(one.moments)[at][kept] for one, at in zip(every, places, strict=True)])
-    return Agreement(table, left_out, _of_each_feature(table, *moments.transpose(2, 0, 1)))
+
+    has_moments = every[0].moments is not None
+    constants = [
+        (at, mean)
+        for at, (column, (mean, variance)) in enumerate(zip(table, moments, strict=True))
+        if (column.width == 1 if column.categories else has_moments and is_constant(mean, variance))
+    ]
+    return Agreement(table, left_out, _of_each_feature(table, moments) if has_moments else None, constants)
 
 
 def refuse_two_kinds(name: str, is_text: Mapping[str, bool]) -> None:
@@ -126,47 +162,68 @@ def no_features(origin: str, left_out: Mapping[str, str]) -> InputError:
     return InputError(f"{origin}: no feature columns beside the label.{reasons}{advice}")
 
 
-def _of_each_feature(
-    table: Sequence[Column], counts: np.ndarray, means: np.ndarray, variances: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+def _pooled(counts: np.ndarray, means: np.ndarray, variances: np.ndarray) -> tuple[float, float]:
+    shares = counts / max(counts.sum(), 1)
+    anchor = means[counts.argmax()]  # one device's, so that a constant column comes out exactly constant
+    mean = anchor + shares @ (means - anchor)
+    return float(mean), float(shares @ (variances + (means - mean) ** 2))
+
+
+def _of_each_feature(table: Sequence[Column], moments: list[tuple[float, float]]) -> tuple[np.ndarray, np.ndarray]:
     """A feature that is 0 or 1 stays so: scaled, a rare one would be huge."""
-    shares = counts / np.maximum(counts.sum(axis=0), 1)
-    # Taken from one device's, so that a constant column comes out exactly constant.
-    anchor = np.take_along_axis(means, counts.argmax(axis=0)[None], 0)[0]
-    mean = anchor + (shares * (means - anchor)).sum(axis=0)
-    variance = (shares * (variances + (means - mean) ** 2)).sum(axis=0)
     widths = np.array([column.width for column in table])
     features = np.zeros((2, widths.sum()))
-    features[:, np.cumsum(widths) - widths] = mean, variance
+    features[:, np.cumsum(widths) - widths] = np.transpose(moments)
     return features[0], features[1]
 
 
-def recoded(
-    x: np.ndarray, columns: list[str], categories: Mapping[str, list[str]], table: Sequence[Column]
-) -> np.ndarray:
-    """Raw rows with one reader's columns and codes, in those that were agreed."""
-    if not categories and columns == [column.name for column in table]:
-        return x
+def recoding(
+    columns: list[str], categories: Mapping[str, list[str]], table: Sequence[Column]
+) -> Callable[[np.ndarray], np.ndarray]:
+    """Turns raw rows with one reader's columns and codes into those that were agreed. An absent column is gaps."""
     place = {name: at for at, name in enumerate(columns)}
-    x = x[:, [place[column.name] for column in table]]
-    for at, column in enumerate(table):
-        if column.name in categories:
-            x[:, at] = codes_in(column.categories or [], categories[column.name], x[:, at])
-    return x
+    sources = [place.get(column.name, 0) for column in table]
+    absent = [at for at, column in enumerate(table) if column.name not in place]
+    codes = {
+        at: _new_codes(column.categories or [], categories[column.name])
+        for at, column in enumerate(table)
+        if column.name in categories
+    }
+
+    def recoded(x: np.ndarray) -> np.ndarray:
+        x = x[:, sources]
+        x[:, absent] = np.nan
+        for at, new in codes.items():
+            x[:, at] = new[np.fmax(x[:, at], -1).astype(int)]
+        return x
+
+    return recoded
 
 
 def codes_in(wanted: Sequence[str], known: Sequence[str], codes: np.ndarray) -> np.ndarray:
+    return _new_codes(wanted, known)[np.fmax(codes, -1).astype(int)]
+
+
+def _new_codes(wanted: Sequence[str], known: Sequence[str]) -> np.ndarray:
+    """For each known category, and then for a gap. Case counts only where `wanted` tells spellings apart."""
     place = {category: at for at, category in enumerate(wanted)}
-    new = np.array([*(place.get(category, UNSEEN) for category in known), np.nan])
-    return new[np.nan_to_num(codes, nan=-1).astype(int)]
+    told_apart = {category.lower() for category in wanted if category != category.lower()}
+    names = (one if one.lower() in told_apart else one.lower() for one in known)
+    return np.array([*(place.get(name, UNSEEN) for name in names), np.nan])
 
 
 def expanded(table: Sequence[Column], x: np.ndarray) -> np.ndarray:
     """A feature for each number, category and kind of gap. A missing number is still NaN."""
     if not any(column.categories or column.has_gaps for column in table):
         return x
-    parts = []
-    for column, values in zip(table, x.T[:, :, None], strict=True):
-        parts.append(values if column.categories is None else values == np.arange(len(column.categories)))
-        parts += [np.isnan(values)] * column.has_gaps
-    return np.concatenate(parts, axis=1, dtype=float)
+    features, start = np.zeros((len(x), sum(column.width for column in table)), order="F"), 0
+    for column, values in zip(table, x.T, strict=True):
+        if column.categories is None:
+            features[:, start] = values
+        else:
+            rows = np.flatnonzero(values >= 0)
+            features[rows, start + values[rows].astype(int)] = 1
+        start += column.width
+        if column.has_gaps:
+            features[:, start - 1] = np.isnan(values)
+    return features

@@ -1,9 +1,10 @@
 """Checked examples, before they are spread over a fleet."""
 
 import hashlib
+import logging
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,21 +12,34 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedjax_ssp.config import MAX_DEVICES
+from fedjax_ssp.data.consent import Consent
+from fedjax_ssp.data.hashing import value_hashes
 from fedjax_ssp.data.packing import Layout, describe, is_tree, pack
+from fedjax_ssp.data.pixels import are_fractions, are_pixels
+from fedjax_ssp.data.spelling import GAPS_IN_TEXT
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.text import column_name
 
 FROM_ARRAYS, FROM_FRAME = "from_arrays", "from_frame"
 MAX_NAME_LENGTH = 1000
+_log = logging.getLogger(__name__)
 
 
 class Examples(NamedTuple):
     x: np.ndarray
     y: np.ndarray
     device: np.ndarray | None = None
+    group: np.ndarray | None = None  # a hash of each example's person
 
     def take(self, rows: np.ndarray) -> "Examples":
-        return Examples(self.x[rows], self.y[rows], None if self.device is None else self.device[rows])
+        return Examples._make(None if array is None else array[rows] for array in self)
+
+
+class Reading(NamedTuple):
+    """What decides how data is read, beside the config."""
+
+    consent: Consent | None = None  # at a site
+    is_format_2: bool = False  # for a run that began under that format, or an earlier one
 
 
 @dataclass(frozen=True)
@@ -50,6 +64,22 @@ class Dataset:
     y_layout: Layout | None = None
     file_digests: list[str] = field(default_factory=list)  # of the bytes of a folder's tables
     roster: list[str] | None = None  # the devices in a served run's order, of which some may have no examples
+    spellings: dict[str, list[str]] = field(default_factory=dict)  # of `categories`, as typed
+    units: dict[str, str] = field(default_factory=dict)  # with which a column's numbers were written
+    has_decimal_commas: bool = False
+    group_column: str | None = None
+    unlabelled: int = 0  # the rows that were left out for that
+    label_rows: dict[str, int] = field(default_factory=dict)  # if this only stands in for the devices' files
+    # For a run that began under format 1 or 2, the fields of its encoding.
+    settled: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_format_2(self) -> bool:
+        return bool(self.settled)
+
+    @property
+    def is_read_from_tables(self) -> bool:
+        return (self.is_table or bool(self.text_column)) and not self.digests
 
     @property
     def is_table(self) -> bool:
@@ -81,18 +111,36 @@ def natural_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=key)
 
 
-def from_arrays(x: Any, y: Any, *, device: Any = None, test: tuple[Any, Any] | None = None) -> Dataset:
+def from_arrays(
+    x: Any, y: Any, *, device: Any = None, group: Any = None, test: tuple[Any, Any] | None = None
+) -> Dataset:
     """Make a data set from arrays with one entry an example. `x` and `y` may be pytrees of such arrays.
 
-    Floats are used as given, and uint8 images are scaled to [0, 1]. `device` gives each example's
-    device id; without it `data.partition` decides. Without `test`, a share of each device's
-    examples is held out.
+    Numbers are used as given, but images with pixels from 0 to 255 are scaled to [0, 1]. `device` gives each
+    example's device id; without it `data.partition` decides. `group` gives each example's person, whose examples
+    stay together. Without `test`, a share of each device's examples is held out. An example whose label is masked is
+    left out.
     """
     if test is not None and not (isinstance(test, tuple | list) and len(test) == 2):
         raise InputError("from_arrays: test must be a pair (x_test, y_test); a share goes in data.test_share")
-    columns = _frame_columns(x)
-    held = None if test is None else Examples(in_column_order("from_arrays: x_test", test[0], columns), test[1])
-    return checked(Dataset(Examples(x, y, device), held, FROM_ARRAYS, columns))
+    _require_one_index(x=x, y=y, device=device, group=group)
+    columns, held = _frame_columns(x), None
+    if test is not None:
+        _require_one_index(x_test=test[0], y_test=test[1])
+        held = Examples(in_column_order("from_arrays: x_test", test[0], columns), test[1])
+    return checked(Dataset(Examples(x, y, device, group), held, FROM_ARRAYS, columns))
+
+
+def _require_one_index(**given: Any) -> None:
+    """Arrays are paired by position, but pandas has taught its users that the index does the pairing."""
+    parts = {name: list(one.values()) if isinstance(one, Mapping) else [one] for name, one in given.items()}
+    indices = [(name, one.index) for name, own in parts.items() for one in own if hasattr(one, "iloc")]
+    for name, index in indices[1:]:
+        if len(index) == len(indices[0][1]) and not index.equals(indices[0][1]):
+            raise InputError(
+                f"from_arrays: {indices[0][0]} and {name} have different indices. Align them, as with "
+                f"{name}.loc[{indices[0][0]}.index], or pair them by position with {name}.to_numpy()."
+            )
 
 
 def in_column_order(origin: str, x: Any, columns: list[str] | None) -> Any:
@@ -114,20 +162,21 @@ def _frame_columns(x: Any) -> list[str] | None:
 def checked(data: Dataset) -> Dataset:
     """Refuse what cannot be trained on, naming the array and the row."""
     data = _packed(data)
-    train = _checked_part(data, data.train, "")
-    test = None if data.test is None else _checked_part(data, data.test, "_test")
+    train, unlabelled = _checked_part(data, data.train, "")
+    test, more = (None, 0) if data.test is None else _checked_part(data, data.test, "_test")
     if test is not None:
         for name, ours, theirs in zip("xy", train, test, strict=False):
             assert ours is not None and theirs is not None
             if ours.shape[1:] != theirs.shape[1:]:
                 raise InputError(f"{data.origin}: {name} has shape {ours.shape}, but {name}_test {theirs.shape}")
-        if (train.x.dtype == np.uint8) != (test.x.dtype == np.uint8):
-            raise InputError(f"{data.origin}: x is {train.x.dtype}, but x_test is {test.x.dtype}")
+        for pixels, other in ((train.x, test.x), (test.x, train.x)) if not (data.is_table or data.x_layout) else ():
+            if are_fractions(other) and are_pixels(pixels):
+                raise InputError(f"{data.origin}: one of x and x_test has pixels up to 255, and the other up to 1")
         if (train.y.dtype.kind == "U") != (test.y.dtype.kind == "U"):
             raise InputError(f"{data.origin}: one of y and y_test holds text, and the other numbers")
     if train.device is not None and len(np.unique(train.device)) > MAX_DEVICES:
         raise InputError(f"{data.origin}: more devices than the limit of {MAX_DEVICES:,}")
-    return replace(data, train=train, test=test)
+    return replace(data, train=train, test=test, unlabelled=data.unlabelled + unlabelled + more)
 
 
 def _packed(data: Dataset) -> Dataset:
@@ -142,7 +191,7 @@ def _packed(data: Dataset) -> Dataset:
 
 
 def packed_like(origin: str, name: str, tree: Any, layout: Layout) -> np.ndarray:
-    rows, own = pack(origin, name, tree, partial(_as_array, origin))
+    rows, own = pack(origin, name, tree, partial(_as_array, origin), like=layout)
     if describe(own) != describe(layout):
         raise InputError(f"{origin}: an example of {name} is {describe(own)}, but must be {describe(layout)}")
     return rows
@@ -155,9 +204,10 @@ def checked_inputs(origin: str, name: str, values: Any) -> np.ndarray:
     return x[:, None] if x.ndim == 1 else x
 
 
-def _checked_part(data: Dataset, part: Examples, suffix: str) -> Examples:
+def _checked_part(data: Dataset, part: Examples, suffix: str) -> tuple[Examples, int]:
+    """Also return how many examples have no label, and are left out."""
     origin = data.origin
-    for name, values in (("y", part.y), ("device", part.device)):
+    for name, values in (("y", part.y), ("device", part.device), ("group", part.group)):
         # NumPy would give every example the room of the longest.
         may_be_text = values is not None and getattr(values, "dtype", np.dtype(object)).kind == "O"
         if (
@@ -170,22 +220,44 @@ def _checked_part(data: Dataset, part: Examples, suffix: str) -> Examples:
         x = part.x if data.is_table else checked_inputs(origin, f"x{suffix}", part.x)
     except InputError as error:
         raise InputError(f"{error}. from_frame takes text and gaps.") if data.columns else error from None
-    y = _as_array(origin, f"y{suffix}", part.y)
-    device = None if part.device is None else _as_array(origin, f"device{suffix}", part.device)
-    for name, array in ((f"y{suffix}", y), (f"device{suffix}", device)):
-        if array is not None and len(array) != len(x):
-            raise InputError(f"{origin}: x{suffix} has {len(x)} examples, but {name} has {len(array)}")
-    if device is not None:
-        if device.size != len(x):
-            raise InputError(f"{origin}: device must hold one id an example, but has shape {device.shape}")
-        whole = device.dtype.kind == "f" and (device == np.round(device)).all()
-        ids, places = np.unique(device.astype(np.int64) if whole else device, return_inverse=True)
-        # As in the tables, an accent is the same letter however it is composed.
-        device = np.array([unicodedata.normalize("NFC", name) for name in ids.astype(str)])[places.reshape(-1)]
-    return Examples(x, y, device)
+    is_masked = np.ma.is_masked(part.y) and part.y.size == len(part.y)
+    y = _as_array(origin, f"y{suffix}", np.ma.filled(part.y, 0) if is_masked else part.y)
+    if len(y) != len(x):
+        raise InputError(f"{origin}: x{suffix} has {len(x)} examples, but y{suffix} has {len(y)}")
+    if data.is_read_from_tables:
+        return part._replace(x=x, y=y), 0
+    device, group = (_ids(origin, name, suffix, ids, len(x)) for name, ids in (("device", part[2]), ("group", part[3])))
+    examples = Examples(x, y, device, None if group is None else value_hashes(group))
+
+    lacks_label = np.ma.getmaskarray(part.y).ravel() if is_masked else np.zeros(len(y), bool)
+    if y.dtype.kind == "U" and y.size == len(y) and data.alphabet is None:
+        lacks_label = lacks_label | np.isin(np.char.lower(np.char.strip(y.ravel())), list(GAPS_IN_TEXT))
+    if not lacks_label.any():
+        return examples, 0
+    if lacks_label.all():
+        raise InputError(f"{origin}: every label in y{suffix} is missing")
+    _log.warning("%s: %s examples have no label in y%s, and are left out.", origin, f"{lacks_label.sum():,}", suffix)
+    return examples.take(~lacks_label), int(lacks_label.sum())
+
+
+def _ids(origin: str, name: str, suffix: str, given: Any, examples: int) -> np.ndarray | None:
+    if given is None:
+        return None
+    ids = _as_array(origin, name + suffix, given)
+    if len(ids) != examples:
+        raise InputError(f"{origin}: x{suffix} has {examples} examples, but {name}{suffix} has {len(ids)}")
+    if ids.size != examples:
+        raise InputError(f"{origin}: {name} must hold one id an example, but has shape {ids.shape}")
+    whole = ids.dtype.kind == "f" and (ids == np.round(ids)).all()
+    different, places = np.unique(ids.astype(np.int64) if whole else ids, return_inverse=True)
+    # As in the tables, an accent is the same letter however it is composed.
+    return np.array([unicodedata.normalize("NFC", one) for one in different.astype(str)])[places.reshape(-1)]
 
 
 def _as_array(origin: str, name: str, values: Any) -> np.ndarray:
+    if np.ma.is_masked(values):
+        row = np.ma.getmaskarray(values).reshape(len(values), -1).any(axis=1).argmax()
+        raise InputError(f"{origin}: {name}[{row}] is masked, and so missing. from_frame takes gaps.")
     try:
         array = np.asarray(values)
         if array.dtype.kind == "O":
@@ -199,7 +271,7 @@ def _as_array(origin: str, name: str, values: Any) -> np.ndarray:
             array = array.astype(np.float32)
     except InputError:
         raise
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         raise InputError(f"{origin}: {name} is not an array whose rows have one shape: {error}") from error
     if array.dtype.kind == "O" and (holes := np.argwhere(array == None)).size:  # noqa: E711
         raise InputError(f"{origin}: {name}[{holes[0, 0]}] lacks a value")

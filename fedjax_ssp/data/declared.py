@@ -9,8 +9,9 @@ import numpy as np
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.columns import Agreement, Column
+from fedjax_ssp.data.spelling import category_names, tidied
 from fedjax_ssp.errors import Declined, InputError, suggest
-from fedjax_ssp.text import column_name
+from fedjax_ssp.text import column_name, column_names
 
 _log = logging.getLogger(__name__)
 
@@ -20,50 +21,59 @@ class Declared(NamedTuple):
     categories: dict[str, list[str]]
     labels: list[Any]  # the classes, or the target's range
 
-    def require_for(self, columns: Collection[str], with_text: Collection[str]) -> None:
-        if unknown := [name for name in (*self.ranges, *self.categories) if name not in [*columns, *with_text]]:
+    def require_for(self, columns: Collection[str], left_out: Collection[str]) -> None:
+        if unknown := [name for name in (*self.ranges, *self.categories) if name not in [*columns, *left_out]]:
             raise Declined(f"privacy.public: there is no feature column {unknown[0]}.{suggest(unknown[0], columns)}")
-        if secret := [name for name in with_text if name not in self.categories]:
-            raise Declined(
-                f"privacy.public: the categories of {', '.join(secret[:12])} would have to be read from the rows. "
-                "List them there, or put the columns in data.ignore_columns."
-            )
 
-    def agreement(self, columns: list[str], standardise: bool) -> Agreement:
+    @property
+    def has_quantities(self) -> bool:
+        """Whether the label's entry can only be a range."""
+        return _is_range(self.labels) and any(value % 1 for value in self.labels)
+
+    def agreement(self, columns: list[str], left_out: dict[str, str], standardise: bool) -> Agreement:
         """No feature marks gaps, since one row decides whether there are any."""
         table = [Column(name, self.categories.get(name)) for name in columns]
         if not standardise:
-            return Agreement(table, {}, None)
+            return Agreement(table, left_out, None)
         if unscaled := [name for name in columns if name not in self.ranges and name not in self.categories]:
             _log.warning("privacy.public gives no range for %s, so they are not scaled.", ", ".join(unscaled[:12]))
         moments = [_moments(self.ranges.get(column.name)) for column in table for _ in range(column.width)]
-        return Agreement(table, {}, (np.array(moments)[:, 0], np.array(moments)[:, 1]))
+        return Agreement(table, left_out, (np.array(moments)[:, 0], np.array(moments)[:, 1]))
 
     def target_moments(self) -> tuple[float, float]:
         return _moments((self.labels[0], self.labels[1]) if _is_range(self.labels) else None)
 
 
+def listed_in(config: Config) -> dict[str, list[str]]:
+    """The categories and classes in `privacy.public`, at any level. Two numbers are a feature's range."""
+    keys = config.data
+    coded = column_names([*keys.categories, None if keys.task == "regression" else keys.label_column])
+    listed = {}
+    for name, values in _public(config).items():
+        if any(isinstance(one, list | dict) or not str(one).strip() for one in values):
+            raise InputError(f"privacy.public: each category of {name} must be a number or some text")
+        if name in coded or not _is_range(values):
+            listed[name] = list(dict.fromkeys(tidied(str(value)) for value in values))
+    return listed
+
+
 def declared_in(config: Config) -> Declared | None:
-    """Two numbers are a range, unless `data.categories` names their column."""
     if config.privacy.level != "example":
         return None
-    from fedjax_ssp.data.cells import category_name  # pandas is slow to import
-
-    public = {column_name(name): values for name, values in config.privacy.public.items()}
-    labels, coded = public.pop(column_name(config.data.label_column), []), set(map(column_name, config.data.categories))
-    for name in map(column_name, config.data.ignore_columns):
-        public.pop(name, None)
-    ranges = {
-        name: (values[0], values[1]) for name, values in public.items() if _is_range(values) and name not in coded
-    }
+    public, listed, label = _public(config), listed_in(config), column_name(config.data.label_column)
+    ranges = {name: (values[0], values[1]) for name, values in public.items() if name not in (*listed, label)}
     if wrong := [name for name, (low, high) in ranges.items() if not -1e38 < low < high < 1e38]:
         raise InputError(f"privacy.public: the range of {wrong[0]} must go from a lower number to a higher one")
-    texts = {name: [str(value).strip() for value in values] for name, values in public.items() if name not in ranges}
-    if wrong := [
-        name for name in texts if not all(texts[name]) or any(isinstance(one, list | dict) for one in public[name])
-    ]:
-        raise InputError(f"privacy.public: each category of {wrong[0]} must be a number or some text")
-    return Declared(ranges, {name: sorted(set(map(category_name, values))) for name, values in texts.items()}, labels)
+    categories = {
+        name: sorted({*category_names([values]).values()}) for name, values in listed.items() if name != label
+    }
+    return Declared(ranges, categories, public.get(label, []))
+
+
+def _public(config: Config) -> dict[str, list[Any]]:
+    ignored = column_names(config.data.ignore_columns)
+    public = {column_name(name): values for name, values in config.privacy.public.items()}
+    return {name: values for name, values in public.items() if name not in ignored}
 
 
 def _is_range(values: list[Any]) -> bool:

@@ -1,15 +1,18 @@
 """The way from the user's features and labels to the model's, and back."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from pydantic import TypeAdapter
 
-from fedjax_ssp.data.columns import Agreement, Column, expanded
-from fedjax_ssp.data.labels import IGNORED, is_among, meaning
+from fedjax_ssp.data.columns import Agreement, Column, expanded, is_constant
+from fedjax_ssp.data.labels import IGNORED
 from fedjax_ssp.data.packing import Layout, unpack
+from fedjax_ssp.data.pixels import are_bytes
+from fedjax_ssp.data.spelling import is_among, meaning
 
 _ROWS_AT_ONCE = 4096
 
@@ -21,16 +24,16 @@ class Encoding:
     classes: list[Any] | None  # None for regression
     input_shape: tuple[int, ...]  # of one raw example
     label_shape: tuple[int, ...]
-    pixels: bool  # uint8 images, which are divided by 255
+    pixels: bool  # from 0 to 255, which are divided by 255
     tokens: int | None = None  # the number of codes, where the inputs are whole numbers
     pool: int = 1
     mean: list[float] | None = None  # one a feature, or one a channel
     deviation: list[float] | None = None
     columns: list[str] | None = None
     alphabet: str | None = None
-    # A regression's model learns `(target - target_mean) / target_deviation`.
-    target_mean: float = 0.0
-    target_deviation: float = 1.0
+    # A regression's model learns `(target - target_mean) / target_deviation`. Several targets have one each.
+    target_mean: float | list[float] = 0.0
+    target_deviation: float | list[float] = 1.0
     cutoff: float = 0.0  # above which a single output means the second class: 0 for a logit, 0.5 for a probability
     table: list[Column] | None = None  # how each of `columns` becomes features
     left_out: dict[str, str] = field(default_factory=dict)  # columns, with the reason
@@ -41,10 +44,24 @@ class Encoding:
     ignores_labels: bool = False  # those of some tokens are `IGNORED`
     x_layout: Layout | None = None  # where pytrees are packed
     y_layout: Layout | None = None
+    # The place and the value of each column that never varied in training. Any other value is read as that one.
+    constants: list[tuple[int, float]] = field(default_factory=list)
+    fractions: bool = False  # whether the inputs were images scaled to [0, 1]
+    missing: list[str] = field(default_factory=list)  # codes for a gap
+    has_decimal_commas: bool = False
+    group_column: str | None = None
+    is_format_2: bool = False  # of a run that began under that format or an earlier one, and keeps its rules
 
     @property
     def outputs(self) -> int:
         return len(self.classes) if self.classes else int(np.prod(self.label_shape, dtype=int))
+
+    @property
+    def positive_class(self) -> Any:
+        """The label whose recall, precision and F1 are reported. None unless there are two classes."""
+        if len(self.classes or ()) != 2:
+            return None
+        return ", ".join(self.positive) if len(self.positive or ()) > 1 and self.positive else (self.classes or [])[1]
 
     @property
     def finishes_pixels(self) -> bool:
@@ -53,14 +70,28 @@ class Encoding:
 
     def store(self, x: np.ndarray) -> np.ndarray:
         """The inputs as an accelerator keeps them."""
-        if self.finishes_pixels or self.x_layout:
+        if self.x_layout:
             return x
+        if self.finishes_pixels:
+            return x.astype(np.uint8, copy=False) if are_bytes(x) else x
+        x = self._with_constants(x)
         if self.tokens is not None and (x.dtype.kind != "f" or not (x % 1).any()):
             return x.astype(np.int32, copy=False)
         if self.pool == 1 and self.mean is None and not self.table:
             return x.astype(np.float32, copy=False)
         # In float64, so that a feature with a large offset keeps its digits. A gap becomes 0, which is the mean.
-        return by_parts(lambda part: np.nan_to_num(self._standardise(self.scaled(part)).astype(np.float32), False), x)
+        return by_parts(lambda part: _without_gaps(self._standardise(self.scaled(part)).astype(np.float32)), x)
+
+    def _with_constants(self, x: np.ndarray) -> np.ndarray:
+        if not self.constants or x.ndim != 2 or x.shape[1:] != self.input_shape:
+            return x
+        places, values = np.array([at for at, _ in self.constants]), np.array([value for _, value in self.constants])
+        if (x[:, places] == values).all():
+            return x
+        has_marker = np.array([bool(self.table and self.table[at].has_gaps) for at in places])
+        x = x.astype(float)
+        x[:, places] = np.where(np.isnan(x[:, places]) & has_marker, np.nan, values)
+        return x
 
     def finish(self, x: Any) -> Any:
         """The model's inputs, from stored ones. Works on JAX arrays."""
@@ -73,7 +104,7 @@ class Encoding:
 
     def scaled(self, x: np.ndarray) -> np.ndarray:
         if self.table:
-            return expanded(self.table, x.astype(float))
+            return expanded(self.table, x.astype(float, copy=False))
         if self.pool > 1:
             height, width = (side - side % self.pool for side in x.shape[1:3])
             corners = itertools.product(range(self.pool), repeat=2)
@@ -89,7 +120,10 @@ class Encoding:
 
     def in_label_units(self, outputs: Any) -> Any:
         """Works on JAX arrays."""
-        return outputs.astype(np.float32) * self.target_deviation + self.target_mean if self.scales_targets else outputs
+        if not self.scales_targets:
+            return outputs
+        mean, deviation = (np.asarray(one, np.float32) for one in (self.target_mean, self.target_deviation))
+        return (outputs.astype(np.float32).reshape(-1, mean.size) * deviation + mean).reshape(outputs.shape)
 
     def encode_labels(self, y: np.ndarray, numbers: dict[str, float]) -> np.ndarray:
         y = y.reshape(len(y), *self.label_shape)
@@ -122,13 +156,17 @@ class Encoding:
         if not self.classes or not hasattr(outputs, "shape"):
             return None
         labels = (len(outputs), *self.label_shape)
-        if outputs.shape[:-1] == labels and outputs.shape[-1] >= len(self.classes):
+        # A sequence may be of another length than those in training.
+        is_sequence = (
+            bool(self.label_shape) and self.label_shape == self.input_shape and outputs.ndim == len(labels) + 1
+        )
+        if (is_sequence or outputs.shape[:-1] == labels) and outputs.shape[-1] >= len(self.classes):
             return outputs[..., : len(self.classes)].argmax(axis=-1)
         if outputs.size == np.prod(labels) and len(self.classes) == 2:
             return (outputs.reshape(labels) > self.cutoff).astype(np.int32)
         return None
 
-    def probabilities(self, outputs: np.ndarray) -> np.ndarray | None:
+    def logits(self, outputs: np.ndarray) -> np.ndarray | None:
         """With the classes on the last axis, or None if the outputs do not score them."""
         if not self.classes or (indices := self.class_indices(outputs)) is None:
             return None
@@ -136,9 +174,16 @@ class Encoding:
         if outputs.size == indices.size and len(self.classes) == 2:
             second = logits.reshape(*indices.shape, 1)
             if self.cutoff:
-                return np.concatenate([1 - second, second], axis=-1).clip(0, 1)
+                return np.log(np.concatenate([1 - second, second], axis=-1).clip(1e-300, 1))
             logits = np.concatenate([np.zeros_like(second), second], axis=-1)
-        logits = logits[..., : len(self.classes)]
+        return logits[..., : len(self.classes)]
+
+    def probabilities(self, outputs: np.ndarray) -> np.ndarray | None:
+        """Of the data as it is. Class weights have multiplied each class's odds, so they are divided out."""
+        if (logits := self.logits(outputs)) is None:
+            return None
+        if self.class_weights and not self.is_format_2:
+            logits = logits - np.log(self.class_weights)
         odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
         return odds / odds.sum(axis=-1, keepdims=True)
 
@@ -152,6 +197,11 @@ class Encoding:
         if (indices := self.class_indices(outputs)) is not None:
             return np.array(self.classes)[indices]
         return outputs.reshape(len(outputs), *self.label_shape) if self.are_targets(outputs) else outputs
+
+
+def _without_gaps(x: np.ndarray) -> np.ndarray:
+    x[np.isnan(x)] = 0
+    return x.clip(-np.finfo(x.dtype).max, np.finfo(x.dtype).max, out=x)
 
 
 def in_parts(x: np.ndarray) -> list[np.ndarray]:
@@ -191,21 +241,32 @@ def with_scaling(encoding: Encoding, mean: np.ndarray, variance: np.ndarray) -> 
 def with_columns(encoding: Encoding, agreed: Agreement) -> Encoding:
     names = [column.name for column in agreed.table]
     encoding = replace(encoding, table=agreed.table, left_out=agreed.left_out, columns=names, input_shape=(len(names),))
+    encoding = replace(encoding, constants=list(agreed.constants))
     return with_scaling(encoding, *agreed.mean_and_variance) if agreed.mean_and_variance else encoding
 
 
-def target_mean_and_variance(encoding: Encoding, y: np.ndarray, own_loss: bool) -> tuple[float, float] | None:
-    """None where targets are not to be scaled: the size of an own loss's gradients is the user's affair."""
-    return None if encoding.classes or own_loss else (float(y.mean(dtype=float)), float(y.var(dtype=float)))
+def target_mean_and_variance(encoding: Encoding, y: np.ndarray, own_loss: bool) -> tuple[Any, Any] | None:
+    """Of each target, or None if they are not to be scaled: an own loss's gradients are the user's affair."""
+    if encoding.classes or own_loss:
+        return None
+    targets = y.ravel() if y[0].size == 1 else y.reshape(len(y), -1)
+    return targets.mean(axis=0, dtype=float).tolist(), targets.var(axis=0, dtype=float).tolist()
 
 
 def with_target_scaling(encoding: Encoding, mean: Any, variance: Any) -> Encoding:
-    return replace(encoding, target_mean=float(mean), target_deviation=float(_deviation(mean, variance)))
+    return replace(
+        encoding, target_mean=np.asarray(mean).tolist(), target_deviation=_deviation(mean, variance).tolist()
+    )
 
 
 def _deviation(mean: Any, variance: Any) -> np.ndarray:
     """What is constant gets the deviation 1."""
-    return np.where(np.sqrt(variance) > 1e-14 * np.abs(mean), np.sqrt(variance), 1.0)
+    return np.where(is_constant(mean, variance), 1.0, np.sqrt(variance))
+
+
+def read_encoding(saved: Mapping[str, Any]) -> Encoding:
+    """Formats 1 and 2 did not say which they were."""
+    return TypeAdapter(Encoding).validate_python({"is_format_2": True, **saved})
 
 
 def encode_text(texts: list[str], alphabet: str, length: int) -> np.ndarray:

@@ -8,9 +8,10 @@ import numpy as np
 import psutil
 
 from fedjax_ssp.config import DataConfig
-from fedjax_ssp.data.columns import agree_on_columns, recoded, summarise
+from fedjax_ssp.data.columns import TableSummary, agree_on_columns, people_with_each, recoding, summarise
 from fedjax_ssp.data.dataset import Dataset, Examples
 from fedjax_ssp.data.declared import Declared
+from fedjax_ssp.data.differences import differences
 from fedjax_ssp.data.encoding import (
     Encoding,
     by_parts,
@@ -21,12 +22,17 @@ from fedjax_ssp.data.encoding import (
     with_target_scaling,
 )
 from fedjax_ssp.data.labels import class_weights, find_classes, has_ignored_labels
-from fedjax_ssp.data.partition import hold_out, partition
+from fedjax_ssp.data.partition import partition
+from fedjax_ssp.data.pixels import are_bytes, are_fractions, are_pixels
+from fedjax_ssp.data.splits import split_rows
 from fedjax_ssp.errors import Declined, InputError
 
 PROBE_EXAMPLES = 4
-# A summary of summaries is the same however the rows are grouped, so very many small devices may share one.
-_MAX_SUMMARIES = 64
+# More devices than this are no sites but users, whose values may well differ widely.
+_MAX_SITES = 64
+_FEWEST_TO_SCORE, _PROBED_ROWS = 10, 1000
+_SHARED_FIELDS: tuple[str, ...] = ("columns", "alphabet", "header", "text_column", "x_layout", "y_layout")
+_SHARED_FIELDS += ("group_column", "has_decimal_commas")
 
 
 @dataclass(frozen=True)
@@ -44,13 +50,28 @@ class FederatedData:
     examples: int  # training, validation and test together
     test_examples: int
     all_labels: np.ndarray | None = None  # in the order of `rows`, if `y` holds only some devices'
+    people: np.ndarray | None = None  # in the order of `rows`: a hash of each one's person
+    headcounts: np.ndarray | None = None  # of each device: its people, held out or not
+    told_sizes: np.ndarray | None = (
+        None  # under example-level privacy, the noised counts that take the place of `sizes`
+    )
+    unlabelled: int = 0
 
     @property
     def offsets(self) -> np.ndarray:
         return np.cumsum(self.sizes) - self.sizes
 
+    @property
+    def public_sizes(self) -> np.ndarray:
+        return self.sizes if self.told_sizes is None else self.told_sizes
+
     def shares(self) -> list[float]:
-        return (self.sizes / self.sizes.sum()).tolist()
+        return (self.public_sizes / self.public_sizes.sum()).tolist()
+
+    def examples_of(self, device: int) -> Examples:
+        places = self._places(np.array([device]))
+        rows = self.rows[places]
+        return Examples(self.x[rows], self.y[rows], group=None if self.people is None else self.people[places])
 
     def rows_of(self, devices: np.ndarray) -> np.ndarray:
         return self.rows[self._places(devices)]
@@ -79,45 +100,55 @@ def federate(
     declared: Declared | None = None,
 ) -> FederatedData:
     """`kept` are fields of the encoding that an earlier run has settled."""
-    encoding = replace(find_encoding(data, config, own_loss), **kept)
+    encoding = encoding_for(data, config, own_loss, kept)
     y = encoding.encode_labels(data.train.y, data.label_numbers)
     index = {name: device for device, name in enumerate(data.device_names() or ())}
-    owner = _owners(data.train, index)
+    owner, group = _owners(data.train, index), data.train.group
     if owner is None:
-        owner = partition(config, y, step_seconds, np.random.default_rng([seed, 1]))
-
-    rows, test_rows, validation_rows = split_rows(owner, data, config, seed)
+        owner = _dealt_out(config, y, group, step_seconds, seed)
+    rows, test_rows, validation_rows = split_rows(owner, data, config, seed, bool(encoding.classes))
+    if declared and group is not None:  # a private step finds a person's rows side by side
+        rows = rows[np.lexsort((group[rows], owner[rows]))]
     sizes = np.bincount(owner[rows], minlength=len(index))
-    if declared:
-        require_declared(data, declared, bool(config.standardise))
-        if data.is_table:
-            encoding = with_columns(encoding, declared.agreement(data.columns or [], bool(config.standardise)))
-    elif data.is_table:
-        encoding = encoding if encoding.table else _with_columns(encoding, data, config, rows, sizes)
-    elif config.standardise:
-        encoding = with_scaling(encoding, *mean_and_variance(encoding, data.train.x[rows]))
+    if data.is_read_from_tables and not data.is_format_2:
+        _require_two_classes(data, encoding, y, test_rows)
+
+    if "mean" not in kept:
+        encoding = _with_inputs(encoding, data, config, rows, sizes, declared)
     if config.standardise and (targets := target_mean_and_variance(encoding, y[rows], own_loss)):
         encoding = with_target_scaling(encoding, *(declared.target_moments() if declared else targets))
     if config.class_weights:
         of_class = np.bincount(y[rows], minlength=encoding.outputs)
         encoding = replace(encoding, class_weights=class_weights(config.class_weights, encoding.classes, of_class))
-
     encoding = replace(encoding, **kept)
+
     whole = Examples(stored(data, data.train.x, encoding), y, owner)
     if data.test is None:
         test = whole.take(np.asarray(test_rows))
     else:
         test_y = encoding.encode_labels(data.test.y, data.label_numbers)
         test = Examples(stored(data, data.test.x, encoding), test_y, _owners(data.test, index))
-    validation = None if validation_rows is None else whole.take(validation_rows)
-    counts = len(y) + (0 if data.test is None else len(test.x)), len(test.x)
-    return FederatedData(whole.x, y, rows, sizes, test, validation, encoding, data.test is None, *counts)
+    return FederatedData(
+        whole.x,
+        y,
+        rows,
+        sizes,
+        test,
+        None if validation_rows is None else whole.take(validation_rows),
+        encoding,
+        test_is_held_out=data.test is None,
+        examples=len(y) + (0 if data.test is None else len(test.x)),
+        test_examples=len(test.x),
+        people=group[rows] if declared and group is not None else None,
+        headcounts=people_with_each(owner, group) if declared else None,
+        unlabelled=data.unlabelled,
+    )
 
 
 def require_declared(data: Dataset, declared: Declared, standardise: bool) -> None:
     if standardise and not data.is_table:
         raise Declined("data.standardise: under privacy.level = example, the examples' means are secret")
-    declared.require_for(data.columns or () if data.is_table else (), [*data.categories, *data.left_out])
+    declared.require_for(data.columns or () if data.is_table else (), data.left_out)
 
 
 def stored(data: Dataset, x: np.ndarray, encoding: Encoding) -> np.ndarray:
@@ -131,33 +162,77 @@ def stored(data: Dataset, x: np.ndarray, encoding: Encoding) -> np.ndarray:
             f"{data.origin}: a feature for each category does not fit in memory; {widest.name} alone makes "
             f"{widest.width:,}. Put it in data.ignore_columns."
         )
-    return by_parts(lambda part: encoding.store(recoded(part, columns, data.categories, table)), x)
+    recoded = recoding(columns, data.spellings, table)
+    return by_parts(lambda part: encoding.store(recoded(part)), x)
 
 
-def _with_columns(
-    encoding: Encoding, data: Dataset, config: DataConfig, rows: np.ndarray, sizes: np.ndarray
+def _dealt_out(
+    config: DataConfig, y: np.ndarray, group: np.ndarray | None, step_seconds: np.ndarray, seed: int
+) -> np.ndarray:
+    """Each example's device. A person's examples are on one."""
+    rng = np.random.default_rng([seed, 1])
+    if group is None:
+        return partition(config, y, step_seconds, rng)
+    _, firsts, places = np.unique(group, return_index=True, return_inverse=True)
+    return partition(config, y[firsts], step_seconds, rng)[places]
+
+
+def _require_two_classes(data: Dataset, encoding: Encoding, y: np.ndarray, test_rows: np.ndarray | None) -> None:
+    if not encoding.classes or y.ndim > 1:
+        return
+    if len(encoding.classes) == 1:
+        raise InputError(
+            f"{data.origin}: every row has the label {encoding.classes[0]!r}, so there is nothing to learn"
+        )
+    held = y[:0] if test_rows is None else y[test_rows]
+    if len(encoding.classes) == 2 and len(held) >= _FEWEST_TO_SCORE and held.min() == held.max():
+        raise InputError(
+            f"{data.origin}: too few people have the label {encoding.classes[1 - held[0]]!r} both to train and to test "
+            "on it, and scores without it would mislead. Give data.test, or more rows."
+        )
+
+
+def _with_inputs(
+    encoding: Encoding,
+    data: Dataset,
+    config: DataConfig,
+    rows: np.ndarray,
+    sizes: np.ndarray,
+    declared: Declared | None,
 ) -> Encoding:
-    fewest, step = 1 if config.standardise else None, -(-len(sizes) // _MAX_SUMMARIES)
-    summaries = {
-        str(number): summarise(data.train.x[own], data.columns or [], data.categories, data.left_out, fewest)
-        for number, own in enumerate(np.split(rows, np.cumsum(sizes)[step - 1 : -1 : step]))
-    }
-    # The reader has judged the columns already, on more rows.
-    return with_columns(encoding, agree_on_columns(summaries, declared=list(data.categories)))
+    """With the columns and the scaling that the training rows call for."""
+    standardise = bool(config.standardise)
+    if declared:
+        require_declared(data, declared, standardise)
+        agreed = declared.agreement(data.columns or [], data.left_out, standardise) if data.is_table else None
+        return with_columns(encoding, agreed) if agreed else encoding
+    if data.is_table:
+        # The reader has judged the columns already, on more rows.
+        agreed = agree_on_columns(_summaries(data, config, encoding, rows, sizes), declared=data.categories)
+        return with_columns(encoding, agreed if standardise else agreed._replace(mean_and_variance=None))
+    x = data.train.x
+    are_tokens = data.alphabet or data.vocabulary or (encoding.classes and encoding.label_shape)
+    if x.ndim == 2 and not (encoding.pixels or data.x_layout or are_tokens):
+        likely = np.flatnonzero((x[rows[:_PROBED_ROWS]] == x[rows[0]]).all(axis=0))
+        constant = likely[(x[np.ix_(rows, likely)] == x[rows[0], likely]).all(axis=0)]
+        encoding = replace(encoding, constants=[(at, float(x[rows[0], at])) for at in constant.tolist()])
+    return with_scaling(encoding, *mean_and_variance(encoding, x[rows])) if standardise else encoding
 
 
-def split_rows(
-    owner: np.ndarray, data: Dataset, config: DataConfig, seed: int, may_be_none: bool = False
-) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:
-    """Return the rows for training, by device, and those held out for testing and for validation."""
-    rows, test, validation = np.argsort(owner, kind="stable"), None, None
-    if data.test is None:
-        held = hold_out(owner[rows], config.test_share, 2 * seed, None if may_be_none else "data.test_share")
-        rows, test = rows[~held], rows[held]
-    if config.validation_share:
-        held = hold_out(owner[rows], config.validation_share, 2 * seed + 1, "data.validation_share")
-        rows, validation = rows[~held], rows[held]
-    return rows, test, validation
+def _summaries(
+    data: Dataset, config: DataConfig, encoding: Encoding, rows: np.ndarray, sizes: np.ndarray
+) -> dict[str, TableSummary]:
+    """Devices that the data names are checked as sites are. Otherwise one summary does for all."""
+    names = data.device_names()
+    if not names or len(names) > _MAX_SITES:
+        return {"all": summarise(data, np.sort(rows), 1)}
+    sites = {name: part for name, part in zip(names, np.split(rows, np.cumsum(sizes)[:-1]), strict=True) if len(part)}
+    summaries = {name: summarise(data, part, 1) for name, part in sites.items()}
+    numbers = data.label_numbers if encoding.classes else {}
+    labels = {name: [numbers[one] for one in np.unique(data.train.y[sites[name]])] for name in sites if numbers}
+    if found := differences(summaries, labels, config):
+        raise InputError("\n".join(f"{data.origin}: the site {site!r} differs: {how}" for site, how in found.items()))
+    return summaries
 
 
 def _owners(examples: Examples, index: dict[str, int]) -> np.ndarray | None:
@@ -167,6 +242,11 @@ def _owners(examples: Examples, index: dict[str, int]) -> np.ndarray | None:
     return np.array([index.get(name, -1) for name in names.tolist()])[places]
 
 
+def encoding_for(data: Dataset, config: DataConfig, own_loss: bool, kept: Mapping[str, Any]) -> Encoding:
+    """A run of format 1 or 2 keeps its whole encoding, and is spared today's refusals."""
+    return Encoding(**kept) if kept.get("is_format_2") else replace(find_encoding(data, config, own_loss), **kept)
+
+
 def find_encoding(data: Dataset, config: DataConfig, own_loss: bool) -> Encoding:
     x, y = data.train.x, data.train.y
     if config.pool > 1 and (x.ndim < 3 or config.pool > min(x.shape[1:3])):
@@ -174,10 +254,14 @@ def find_encoding(data: Dataset, config: DataConfig, own_loss: bool) -> Encoding
     if (data.x_layout or data.vocabulary) and (config.standardise or config.pool > 1):
         raise InputError("data.standardise, data.pool: need inputs that are one array of numbers")
     classes = find_classes(data, config, own_loss)
-    pixels, tokens = x.dtype == np.uint8 and not data.x_layout, data.vocabulary
+    are_numbers = not (data.is_table or data.x_layout or data.alphabet or data.vocabulary)
+    if config.pixels and not (are_numbers and are_bytes(x)):
+        raise InputError("data.pixels: needs inputs that are one array of whole numbers from 0 to 255")
+    pixels = are_numbers and are_pixels(x, may_be_flat=y[0].size == 1) if config.pixels is None else config.pixels
+    tokens = data.vocabulary
     if data.alphabet is not None:
         tokens = len(data.alphabet) + 1
-    elif x.dtype.kind in "iu" and x.dtype != np.uint8 and config.pool == 1 and not tokens:
+    elif x.dtype.kind in "iu" and not (pixels or data.x_layout) and config.pool == 1 and not tokens:
         parts = [x] if data.test is None else [x, data.test.x]
         if all(part.dtype.kind in "iu" and part.min() >= 0 and part.max() < 2**31 - 1 for part in parts):
             tokens = max(int(part.max()) for part in parts) + 1
@@ -188,16 +272,15 @@ def find_encoding(data: Dataset, config: DataConfig, own_loss: bool) -> Encoding
         classes,
         x.shape[1:],
         label_shape,
-        pixels,
+        bool(pixels),
         tokens,
         config.pool,
         positive=config.positive or None,
+        fractions=are_numbers and x.ndim > 2 and bool(are_fractions(x)),
+        missing=config.missing or [],
         ignores_labels=bool(classes)
         and (
             config.task == "next_token" or any(has_ignored_labels(part.y) for part in (data.train, data.test) if part)
         ),
-        **{
-            name: getattr(data, name)
-            for name in ("columns", "alphabet", "header", "text_column", "x_layout", "y_layout")
-        },
+        **{name: getattr(data, name) for name in _SHARED_FIELDS},
     )

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.dataset import FROM_FRAME, Dataset
+from fedjax_ssp.data.dataset import FROM_FRAME, Dataset, Reading
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.text import column_name
 
@@ -17,10 +19,12 @@ class Frames:
     test: Any
     label: str | None
     device: str | None
+    group: str | None
     categories: list[str]
     typed_labels: dict[str, Any]
 
-    def read(self, config: Config, origin: str = FROM_FRAME) -> Dataset:
+    def read(self, config: Config, how: Reading, origin: str = FROM_FRAME) -> Dataset:
+        from fedjax_ssp.data.features import reason_to_hold_back
         from fedjax_ssp.data.table import from_tables
 
         keys, text = config.data, config.data.text_column and column_name(config.data.text_column)
@@ -32,18 +36,23 @@ class Frames:
         if not self.device and keys.device_column and column_name(keys.device_column) not in self.train.columns:
             raise InputError(f"data.device_column: {self.train.path} has no column {keys.device_column}")
         own = {"label_column": self.label or "", "device_column": self.device or keys.device_column}
-        keys = keys.model_copy(update=own | {"categories": keys.categories + self.categories})
+        group = self.group or keys.group_column
+        # A data frame often stores its ids as categories, which is no request to learn from them.
+        coded = [name for name in self.categories if how.is_format_2 or not reason_to_hold_back([self.train], name)]
+        keys = keys.model_copy(update=own | {"group_column": group, "categories": keys.categories + coded})
         test: dict[str | None, Any] = {None: self.test} if self.test else {}
-        data = from_tables(origin, {None: self.train}, test, config.model_copy(update={"data": keys}))
+        data = from_tables(origin, {None: self.train}, test, config.model_copy(update={"data": keys}), how)
         return replace(data, typed_labels=self.typed_labels)
 
 
-def from_frame(frame: Any, label: str | None = "label", device: str | None = None, *, test: Any = None) -> Frames:
+def from_frame(
+    frame: Any, label: str | None = "label", device: str | None = None, *, group: str | None = None, test: Any = None
+) -> Frames:
     """Make a data set from a pandas DataFrame, which is read as its CSV would be: text, gaps and all.
 
     `device` names the column of each row's device, as `data.device_column` does; with no such column,
-    `data.partition` decides. `test` is a frame of test rows. `data.categories`, `data.ignore_columns` and
-    `data.text_column` apply.
+    `data.partition` decides. `group` names the column whose equal values are one person, as `data.group_column` does.
+    `test` is a frame of test rows. The other keys for tables, such as `data.categories`, apply.
     """
     import pandas as pd
 
@@ -51,7 +60,10 @@ def from_frame(frame: Any, label: str | None = "label", device: str | None = Non
     from fedjax_ssp.tables.typed import frame_table
 
     frames = {FROM_FRAME: frame} | ({} if test is None else {f"{FROM_FRAME}: test": test})
-    label, device = (None if name is None else column_name(str(name)) for name in (label, device))
+    for key, name in (("label", label), ("device", device), ("group", group)):
+        if not isinstance(name, str | int | None):
+            raise InputError(f"{FROM_FRAME}: {key} must be a column's name, but is {type(name).__name__}")
+    label, device, group = (None if name is None else column_name(str(name)) for name in (label, device, group))
     tables, typed = list[Any](), dict[str, Any]()
     for origin, given in frames.items():
         if not isinstance(given, pd.DataFrame):
@@ -59,9 +71,12 @@ def from_frame(frame: Any, label: str | None = "label", device: str | None = Non
         required = [name for name in (label, None if tables else device) if name]
         tables.append(frame_table(origin, given, Wanted(required, {})))
         if label:
-            labels = given.iloc[:, [column_name(str(name)) for name in given.columns].index(label)].tolist()
-            written = zip(tables[-1].text(label).tolist(), labels, strict=True)
-            typed |= {text: float(text) if isinstance(one, float) else one for text, one in written}
-    categories = [str(name) for name, kind in frame.dtypes.items() if isinstance(kind, pd.CategoricalDtype)]
+            places, texts = tables[-1].distinct(label)
+            firsts = np.unique(places, return_index=True)[1]
+            labels = given.iloc[firsts, [column_name(str(name)) for name in given.columns].index(label)].tolist()
+            written = zip(texts.tolist(), labels, strict=True)
+            typed |= {text: float(text) if isinstance(one, float) else one for text, one in written if text}
+    coded = [column_name(str(name)) for name, kind in frame.dtypes.items() if isinstance(kind, pd.CategoricalDtype)]
     are_plain = all(isinstance(one, int | float) for one in typed.values())
-    return Frames(tables[0], None if test is None else tables[1], label, device, categories, typed if are_plain else {})
+    held = None if test is None else tables[1]
+    return Frames(tables[0], held, label, device, group, coded, typed if are_plain else {})

@@ -1,24 +1,24 @@
-"""Which labels are classes, and which of them look like slips."""
+"""Which labels are classes, which of two is the positive one, and which labels look like slips."""
 
-import logging
+import difflib
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
-from decimal import Decimal, InvalidOperation
+from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
 from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.dataset import Dataset, natural_order
+from fedjax_ssp.data.spelling import YES_OR_NO, is_among, meaning, slips_of_case, tidied
 from fedjax_ssp.errors import InputError
 
-GAPS = frozenset(("", "?", "-", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "."))
 # A token with this label counts for nothing, as in PyTorch.
 IGNORED = -100
 _MAX_CLASSES = 100_000
 _MAX_UNMAPPED_LABEL = 1000
-_log = logging.getLogger(__name__)
+_FEW_CLASSES, _COMMON = 20, 10
 
 
 def find_classes(data: Dataset, config: DataConfig, own_loss: bool) -> list[Any] | None:
@@ -32,44 +32,33 @@ def find_classes(data: Dataset, config: DataConfig, own_loss: bool) -> list[Any]
         if y.shape[1:] != data.train.x.shape[1:] or y.dtype.kind not in "iu" or y.max() >= (data.vocabulary or 0):
             raise InputError("data.task: next_token needs model.pretrained and, as y, the id that follows each token")
         return list(range(data.vocabulary or 0))
-    if config.positive and config.task == "regression":
-        raise InputError("data.positive: a regression has no classes")
-    classes = _classes(data, y, "classification" if config.positive else config.task, own_loss)
-    if classes and y.dtype.kind == "U":
-        warn_of_merged(((meaning(label), label) for label in np.unique(y).tolist()), f"{data.origin}: as labels")
+    if config.task == "regression":
+        if config.positive:
+            raise InputError("data.positive: a regression has no classes")
+        if y.dtype.kind == "U" and not data.label_numbers:
+            raise InputError(f"data.task: regression needs numbers, but {data.origin} has labels that are text")
+        return None
+    labels, counts = np.unique(y[y != IGNORED] if has_ignored_labels(y) else y, return_counts=True)
+    if not len(labels):
+        raise InputError(f"y: every label is {IGNORED}, and so ignored")
+    task = "classification" if config.positive else config.task
+    if y.dtype.kind == "U" and not data.label_numbers:
+        rows = data.label_rows or dict(zip(labels.tolist(), counts.tolist(), strict=True))
+        classes: list[Any] | None = _text_classes(data, rows, config)
+    else:
+        classes = _numeric_classes(data, y, labels, task, own_loss)
     if classes and config.positive:
-        classes = _negative_and_positive(_each_once(_labels_in(y).tolist()), config.positive, data.origin)
-    return classes and [data.typed_labels.get(label, label) for label in classes]
+        classes = _negative_and_positive(_each_once(labels.tolist()), config.positive, data.origin)
+    return classes and [data.typed_labels.get(label, label) for label in _few_enough(classes, y, data, task)]
 
 
 def has_ignored_labels(y: np.ndarray) -> bool:
     return y.dtype.kind == "i" and y[0].size > 1 and bool((y == IGNORED).any())
 
 
-def _labels_in(y: np.ndarray) -> np.ndarray:
-    labels = np.unique(y[y != IGNORED] if has_ignored_labels(y) else y)
-    if not len(labels):
-        raise InputError(f"y: every label is {IGNORED}, and so ignored")
-    return labels
-
-
-def is_among(label: Any, named: Iterable[str]) -> bool:
-    """Whether a label is one of those that a key names."""
-    return meaning(str(label).casefold()) in {meaning(name.strip().casefold()) for name in named}
-
-
-def _negative_and_positive(labels: list[Any], positive: list[str], origin: str) -> list[Any]:
-    """Two labels keep their names. More become 0 and 1."""
-    absent = [name for name in positive if not any(is_among(label, [name]) for label in labels)]
-    negative = [label for label in labels if not is_among(label, positive)]
-    shown = ", ".join(repr(label) for label in labels[:12])
-    if len(negative) in (0, len(labels)):
-        raise InputError(f"data.positive: must name some labels of {origin} but not all. They are {shown}.")
-    if absent:
-        _log.warning("data.positive: %s has no label %r, only %s.", origin, absent[0], shown)
-    if gap := next((label for label in negative if str(label).casefold() in GAPS), None):
-        _log.warning("data.positive: the label %r looks like a missing one, and counts as negative.", gap)
-    return sorted(labels, key=lambda label: label not in negative) if len(labels) == 2 else [0, 1]
+def has_an_order(labels: list[Any]) -> bool:
+    """Whether these show by themselves which is positive, as numbers do, and yes and no."""
+    return all(not isinstance(meaning(label), str) or label.lower() in YES_OR_NO for label in labels)
 
 
 def class_weights(wanted: str | Mapping[str, float], classes: list[Any] | None, counts: np.ndarray) -> list[float]:
@@ -82,49 +71,92 @@ def class_weights(wanted: str | Mapping[str, float], classes: list[Any] | None, 
     return [next((wanted[name] for name in wanted if is_among(label, [name])), 1.0) for label in classes]
 
 
-def _classes(data: Dataset, y: np.ndarray, task: str, own_loss: bool) -> list[Any] | None:
-    labels = _labels_in(y)
-    if y.dtype.kind == "U" and not data.label_numbers:
-        if task == "regression":
-            raise InputError(f"data.task: regression needs numbers, but {data.origin} has labels that are text")
-        if data.alphabet is None:
-            _warn_of_slips(labels.tolist(), data.origin)
-        return _few_enough(_each_once(natural_order(labels.tolist())), len(y), data.origin, task)
+def find_slip(rows: Mapping[str, int], config: DataConfig) -> tuple[str, str] | None:
+    """Given each label's rows, return one that looks like a slip, and a sentence that says why."""
+    for label, meant in _look_alikes(rows).items():
+        if not config.positive or is_among(label, config.positive) != is_among(meant, config.positive):
+            advice = "Write them alike or, if there are two classes, name each spelling of one in data.positive."
+            return label, f"the labels {label!r} and {meant!r} look alike. {advice}"
+    common = [label for label in rows if rows[label] >= _COMMON]
+    if config.task != "auto" or not 2 <= len(common) <= _FEW_CLASSES or len(rows) > len(common) + 3:
+        return None
+    usual = sum(rows[label] for label in common)
+    for label in (label for label in rows if rows[label] <= min(_COMMON - 1, max(1, usual // 200))):
+        if _is_out_of_place(label, common):
+            advice = "Mend it, or put it in data.missing. If it is a class, set data.task to classification."
+            return label, f"the label {label!r} looks like a slip, beside {', '.join(sorted(common)[:8])}. {advice}"
+    return None
+
+
+def _look_alikes(rows: Mapping[str, int]) -> dict[str, str]:
+    """Each with the commoner label that it resembles."""
+    found, first = slips_of_case(rows), dict[Any, str]()
+    has_words = any(label.lower() in ("yes", "no", "true", "false") for label in rows)
+    are_answers = all(label.lower() in YES_OR_NO or meaning(label) in (0, 1) for label in rows)
+    for label in sorted(rows, key=lambda label: (-rows[label], label)):
+        plain = re.sub(r"[\s_]+|[.,;:!?'\"]+$", "", unicodedata.normalize("NFKC", label)) or label
+        alike = meaning(plain.lower() if len(plain) > 4 else plain)
+        if has_words or are_answers:
+            alike = YES_OR_NO.get(plain.lower(), alike)
+        usual = first.setdefault(alike, label)
+        if tidied(usual) != tidied(label):
+            found[label] = usual
+    return found
+
+
+def _is_out_of_place(label: str, common: list[str]) -> bool:
+    number, numbers = meaning(label), [meaning(one) for one in common]
+    if all(isinstance(one, Decimal) for one in numbers):
+        return not isinstance(number, Decimal) or number > 2 * max(numbers) + 1 or number < min(numbers) - 1
+    words = [one.lower() for one in common if not re.search(r"\d", one + label)]  # `grade 4` is no slip for `grade 3`
+    is_shuffled = any(sorted(label.lower()) == sorted(word) for word in words)
+    return len(label) > 2 and (is_shuffled or bool(difflib.get_close_matches(label.lower(), words, cutoff=0.85)))
+
+
+def _negative_and_positive(labels: list[Any], positive: list[str], origin: str) -> list[Any]:
+    """Two labels keep their names. More become 0 and 1."""
+    negative = [label for label in labels if not is_among(label, positive)]
+    shown = ", ".join(repr(label) for label in labels[:12])
+    if len(negative) in (0, len(labels)):
+        raise InputError(f"data.positive: must name some labels of {origin} but not all. They are {shown}.")
+    for name in (name for name in positive if not any(is_among(label, [name]) for label in labels)):
+        words = [str(label) for label in negative if not re.search(r"\d", f"{label}{name}")]
+        if near := difflib.get_close_matches(name, words, cutoff=0.8):
+            raise InputError(f"data.positive: {origin} has no label {name!r}. Did you mean {near[0]!r}?")
+    return sorted(labels, key=lambda label: label not in negative) if len(labels) == 2 else [0, 1]
+
+
+def _text_classes(data: Dataset, rows: Mapping[str, int], config: DataConfig) -> list[Any]:
+    if data.alphabet is None and not data.is_read_from_tables and (slip := find_slip(rows, config)):
+        raise InputError(f"{data.origin}: {slip[1]}")
+    classes = _each_once(natural_order(rows))
+    if len(classes) != 2:
+        return classes
+    if has_an_order(classes):
+        return sorted(classes, key=lambda label: YES_OR_NO.get(label.lower(), meaning(label)))
+    return sorted(classes, key=lambda label: -rows[label])
+
+
+def _numeric_classes(data: Dataset, y: np.ndarray, labels: np.ndarray, task: str, own_loss: bool) -> list[Any] | None:
     numbers = np.array([data.label_numbers[label] for label in labels]) if data.label_numbers else labels
     whole = bool((numbers == np.round(numbers.astype(float))).all())
-    meant_as_floats = y.dtype.kind == "f" and (own_loss or y[0].size > 1)
     if task == "auto" and not own_loss and _is_one_hot(y):
-        _log.warning("%s: y looks one-hot. To learn classes, give each example's class, as y.argmax(1).", data.origin)
-    if task == "regression" or (task == "auto" and (not whole or meant_as_floats)):
+        raise InputError(
+            f"{data.origin}: y looks one-hot. Give each example's class, as y.argmax(1), or else set data.task."
+        )
+    if task == "auto" and (not whole or (y.dtype.kind == "f" and (own_loss or y[0].size > 1))):
         return None
     if data.alphabet is not None and y.dtype.kind == "i" and y.ndim > 1:
         return list(range(len(data.alphabet) + 1))
-    if task == "auto" and len(labels) > max(20, y.size / 10):
-        hint = "If they are quantities, set data.task to regression."
-        _log.warning("%s: its %d different labels are taken as classes. %s", data.origin, len(labels), hint)
-    if y.dtype.kind in "iuf" and whole and labels[0] >= 0 and labels[-1] < max(_MAX_UNMAPPED_LABEL, 2 * len(labels)):
-        # Class indices are kept, so that they fit a model that was made for them.
+    if task == "auto" and y[0].size == 1 and len(labels) > max(_FEW_CLASSES, len(y) / 10):
+        raise _too_many(len(labels), len(y), data.origin)
+    are_indices = y[0].size > 1 or len(labels) == 1 or (labels[0] == 0 and len(labels) > 2)
+    is_dense = (
+        y.dtype.kind in "iuf" and whole and 0 <= labels[0] <= labels[-1] < max(_MAX_UNMAPPED_LABEL, 2 * len(labels))
+    )
+    if is_dense and are_indices:  # then one that is absent is a class all the same
         return np.arange(int(labels[-1]) + 1).astype(y.dtype).tolist()
-    return _few_enough(_each_once(labels[np.argsort(numbers, kind="stable")].tolist()), len(y), data.origin, task)
-
-
-def meaning(label: Any) -> Any:
-    """`1`, `1.0` and `01` mean the same."""
-    try:
-        number = Decimal(label.replace(",", ".")) if isinstance(label, str) else None
-    except InvalidOperation:
-        return label
-    return number if number is not None and number.is_finite() else label
-
-
-def warn_of_merged(meanings_and_spellings: Iterable[tuple[Any, str]], where: str) -> None:
-    """`1.0` is surely `1`, but `1.10` and `007` may be codes of their own."""
-    seen: dict[Any, str] = {}
-    for meant, spelling in meanings_and_spellings:
-        twin = seen.setdefault(meant, spelling)
-        if twin != spelling and len({one.replace(",", ".").removesuffix(".0") for one in (twin, spelling)}) > 1:
-            _log.warning("%s, %r and %r count as one. If they differ, put a letter before each.", where, twin, spelling)
-            return
+    return _each_once(labels[np.argsort(numbers, kind="stable")].tolist())
 
 
 def _each_once(labels: list[Any]) -> list[Any]:
@@ -132,25 +164,19 @@ def _each_once(labels: list[Any]) -> list[Any]:
     return [label for label in labels if shortest[meaning(label)] == label]
 
 
-def _warn_of_slips(labels: list[str], origin: str) -> None:
-    seen: dict[str, str] = {}
-    notes = [f"{label!r} looks like a missing label" for label in labels if label.strip().casefold() in GAPS]
-    for label in labels:
-        folded = unicodedata.normalize("NFKC", label).casefold()
-        twin = seen.setdefault(re.sub(r"[\s_]+|[.,;:!?'\"]+$", "", folded) or label, label)
-        notes += [f"{twin!r} and {label!r} look alike"] if meaning(twin) != meaning(label) else []
-    if notes:
-        _log.warning("%s: each label is a class of its own, but %s.", origin, "; ".join(notes[:5]))
-
-
 def _is_one_hot(y: np.ndarray) -> bool:
     return y.ndim == 2 and y.shape[1] > 1 and bool(np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all())
 
 
-def _few_enough(classes: list[Any], examples: int, origin: str, task: str) -> list[Any]:
-    if len(classes) > _MAX_CLASSES or (task == "auto" and len(classes) > max(100, examples / 2)):
-        raise InputError(
-            f"{origin}: {len(classes):,} different labels among {examples:,} examples. "
-            f"Set data.task to regression or, for up to {_MAX_CLASSES:,} classes, to classification."
-        )
+def _few_enough(classes: list[Any], y: np.ndarray, data: Dataset, task: str) -> list[Any]:
+    is_text = y.dtype.kind == "U" and not data.label_numbers
+    if len(classes) > _MAX_CLASSES or (task == "auto" and is_text and len(classes) > max(100, len(y) / 2)):
+        raise _too_many(len(classes), len(y), data.origin)
     return classes
+
+
+def _too_many(labels: int, examples: int, origin: str) -> InputError:
+    return InputError(
+        f"{origin}: {labels:,} different labels among {examples:,} examples. "
+        f"Set data.task to regression or, for up to {_MAX_CLASSES:,} classes, to classification."
+    )

@@ -11,7 +11,7 @@ import numpy as np
 from fedjax_ssp.data.dataset import Dataset, Examples, checked_inputs, natural_order
 from fedjax_ssp.data.encoding import encode_text
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.text import open_text
+from fedjax_ssp.text import read_text
 
 # For each user, the file, the inputs and the labels of each of its entries.
 _Users = dict[str, list[tuple[Path, list, list]]]
@@ -50,8 +50,7 @@ def _users(files: list[Path]) -> _Users:
     users: _Users = defaultdict(list)
     for file in files:
         try:
-            with open_text(file) as text:
-                content = json.load(text, object_pairs_hook=_without_repeats)
+            content = json.loads(read_text(file), object_pairs_hook=_without_repeats)
         except InputError:
             raise
         except KeyError as error:

@@ -7,11 +7,12 @@ import dataclasses
 import functools
 import math
 from collections import namedtuple
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from fedjax_ssp.data.pixels import are_pixels
 from fedjax_ssp.errors import InputError
 
 Layout = dict[str, Any]
@@ -56,14 +57,17 @@ def _branches(tree: Any) -> tuple[str, list[tuple[Any, Any]]] | None:
     return None
 
 
-def pack(origin: str, name: str, tree: Any, checked: Callable[[str, Any], np.ndarray]) -> tuple[np.ndarray, Layout]:
-    """`checked(name, leaf)` makes an array of a leaf."""
+def pack(
+    origin: str, name: str, tree: Any, checked: Callable[[str, Any], np.ndarray], like: Layout | None = None
+) -> tuple[np.ndarray, Layout]:
+    """`checked(name, leaf)` makes an array of a leaf. Each takes its type in `like`, if its numbers fit that."""
     leaves: dict[str, np.ndarray] = {}
+    kinds = _kinds(like) if like else iter(())
 
     def visit(path: str, node: Any) -> Layout:
         if branches := _branches(node):
             return {"kind": branches[0], "parts": [[key, visit(f"{path}[{key!r}]", one)] for key, one in branches[1]]}
-        leaves[path] = leaf = _narrowed(f"{origin}: {path}", checked(path, node))
+        leaves[path] = leaf = _narrowed(f"{origin}: {path}", checked(path, node), next(kinds, None), name == "x")
         return {"kind": leaf.dtype.name, "shape": list(leaf.shape[1:])}
 
     layout = visit(name, tree)
@@ -74,10 +78,23 @@ def pack(origin: str, name: str, tree: Any, checked: Callable[[str, Any], np.nda
     return np.concatenate(rows, axis=1), layout
 
 
-def _narrowed(where: str, leaf: np.ndarray) -> np.ndarray:
+def _kinds(layout: Layout) -> Iterator[str]:
+    if "parts" not in layout:
+        yield layout["kind"]
+    for _, part in layout.get("parts", ()):
+        yield from _kinds(part)
+
+
+def _narrowed(where: str, leaf: np.ndarray, wanted: str | None, is_input: bool) -> np.ndarray:
+    """Among the inputs, uint8 with several axes marks pixels."""
     if leaf.dtype.kind == "U":
         raise InputError(f"{where} must hold numbers, but holds text")
-    if leaf.dtype.kind == "b" or leaf.dtype == np.uint8:
+    if wanted and (wanted == "float32" or (leaf.astype(wanted) == leaf).all()):
+        return leaf.astype(wanted, copy=False)
+    if is_input and leaf.ndim > 2 and leaf.dtype.kind != "b":
+        if are_pixels(leaf):
+            return leaf.astype(np.uint8, copy=False)
+    elif leaf.dtype.kind == "b" or leaf.dtype == np.uint8:
         return leaf
     if leaf.dtype.kind != "f" and not -(2**31) <= int(leaf.min()) <= int(leaf.max()) < 2**31:
         raise InputError(f"{where} holds a whole number too large for int32")

@@ -10,7 +10,7 @@ def partition(config: DataConfig, labels: np.ndarray, step_seconds: np.ndarray, 
     """Return each example's device."""
     examples, devices = len(labels), len(step_seconds)
     if devices > examples:
-        raise InputError(f"data.devices: {devices:,} devices, but only {examples:,} examples")
+        raise InputError(f"data.devices: {devices:,} devices, but only {examples:,} examples or people")
     order = rng.permutation(examples)
     owner = np.empty(examples, np.int64)
     in_equal_parts = np.arange(examples) * devices // examples
@@ -57,34 +57,3 @@ def _few_labels_each(counts: np.ndarray, devices: int, each: int, rng: np.random
             raise InputError(f"data.labels_per_device: a label with {count} examples is due on {len(holders)} devices")
         owners.append(holders[np.arange(count) % len(holders)])
     return np.concatenate(owners)
-
-
-def hold_out(owner: np.ndarray, share: float, seed: int, key: str | None) -> np.ndarray:
-    """Mark a share of each device's examples, always leaving it one. `owner` is sorted.
-
-    A device's choice does not depend on the others, so a real device makes the same one alone. With a `key`
-    to blame, at least one example in all is marked.
-    """
-    sizes = np.bincount(owner)
-    # A device that is due less than half an example gives one by lot, or small devices would give none at all.
-    lot = _scrambled(seed, np.arange(len(sizes))) / 2.0**64 < share * sizes
-    quota = np.minimum(np.maximum(np.floor(share * sizes + 0.5), lot), np.maximum(sizes - 1, 0))
-    if key and not quota.any():
-        if sizes.max() < 2:
-            raise InputError(f"{key}: no device has an example to spare; give a test part, or use fewer devices")
-        quota[sizes.argmax()] = 1
-    rank = np.arange(len(owner)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    order = np.lexsort((_scrambled(seed, owner, rank), owner))
-    held = np.empty(len(owner), bool)
-    held[order] = rank < quota[owner[order]]
-    return held
-
-
-def _scrambled(*parts: int | np.ndarray) -> np.ndarray:
-    """Hash whole numbers, with SplitMix64's finaliser."""
-    state = np.ones(1, np.uint64)
-    for part in parts:
-        state = state + np.asarray(part).astype(np.uint64)
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-            state = (state ^ (state >> shift)) * np.uint64(factor)
-    return state

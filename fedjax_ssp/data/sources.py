@@ -11,16 +11,20 @@ import numpy as np
 from fedjax_ssp import hub
 from fedjax_ssp.config import Config
 from fedjax_ssp.data import builtin, leaf, tfds
-from fedjax_ssp.data.dataset import Dataset, Examples, checked
+from fedjax_ssp.data.consent import Consent
+from fedjax_ssp.data.copies import refuse_copied_files
+from fedjax_ssp.data.dataset import Dataset, Examples, Reading, checked
+from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.frames import Frames
+from fedjax_ssp.data.hashing import row_hashes
 from fedjax_ssp.data.packing import unpack
 from fedjax_ssp.data.tokens import token_rows
 from fedjax_ssp.errors import InputError, suggest
+from fedjax_ssp.paths import TABLE_SUFFIXES, suffix_of
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".parquet", ".xlsx")
 _BUILT_IN = {"digits": builtin.digits, "fashion_mnist": builtin.fashion_mnist, "shakespeare": builtin.shakespeare}
 _MAX_ARRAY_BYTES = 64 * 2**30
-_NPZ_ARRAYS = ("x", "y", "device", "x_test", "y_test")
+_NPZ_ARRAYS = ("x", "y", "device", "group", "x_test", "y_test")
 # As Keras and MedMNIST write them.
 _NPZ_ALIASES = {"x_train": "x", "y_train": "y", "train_images": "x", "train_labels": "y"}
 _NPZ_ALIASES |= {"test_images": "x_test", "test_labels": "y_test"}
@@ -29,28 +33,37 @@ _log = logging.getLogger(__name__)
 
 def load_data(config: Config) -> Dataset:
     """Read the data that `config.data.source` names."""
-    return _for_model(checked(_read(config)), config)
+    if not isinstance(config, Config):
+        raise InputError(f"load_data: expected a fedjax_ssp.Config, but got {type(config).__name__}")
+    return find_data(None, config)
 
 
-def find_data(given: Dataset | Frames | None, config: Config) -> Dataset:
-    """The data that was given from Python, or else what the config names."""
+def find_data(
+    given: Dataset | Frames | None, config: Config, earlier: Encoding | None = None, consent: Consent | None = None
+) -> Dataset:
+    """The data that was given from Python, or else what the config names. `earlier` is of the run to continue."""
+    how = Reading(consent, is_format_2=bool(earlier and earlier.is_format_2))
     if given is None:
-        return load_data(config)
-    if not isinstance(given, Dataset | Frames):
+        data = checked(_read(config, how))
+    elif not isinstance(given, Dataset | Frames):
         expected = "what from_arrays, from_frame or load_data returns"
         raise InputError(f"data: expected {expected}, but got {type(given).__name__}")
-    if config.data.test and given.test is None:
+    elif config.data.test and given.test is None:
         raise InputError("data.test: is for data.source. From Python, give test= to from_arrays or from_frame.")
-    return _for_model(checked(given.read(config)) if isinstance(given, Frames) else given, config)
+    else:
+        data = checked(given.read(config, how)) if isinstance(given, Frames) else given
+    if config.data.group_column not in (None, "none") and not data.is_read_from_tables and data.train.group is None:
+        raise InputError("data.group_column: is for tables. Give group= to from_arrays, or an .npz an array group.")
+    return _for_model(replace(data, settled=vars(earlier)) if how.is_format_2 else data, config)
 
 
 def device_tables(source: str) -> dict[str, Path]:
     """If the source is a folder with a table for each device, those by their names."""
     if not Path(source).is_absolute() or not Path(source).is_dir() or _kind(Path(source), "data.source") != "a table":
         return {}
-    from fedjax_ssp.data.table import table_files  # pandas is slow to import
+    from fedjax_ssp.data.table_files import table_files  # pandas is slow to import
 
-    return {str(name): file for name, file in table_files(Path(source), TABLE_SUFFIXES).items()}
+    return {str(name): file for name, file in table_files(Path(source)).items()}
 
 
 def _for_model(data: Dataset, config: Config) -> Dataset:
@@ -66,12 +79,12 @@ def _for_model(data: Dataset, config: Config) -> Dataset:
     return replace(data, train=train, test=test, vocabulary=vocabulary, x_layout=None)
 
 
-def _read(config: Config) -> Dataset:
+def _read(config: Config, how: Reading) -> Dataset:
     keys = config.data
     if keys.source in _BUILT_IN or keys.source.startswith("tfds:"):
         if keys.test:
             raise InputError(f"data.test: is for data in files, and not for {keys.source}")
-        return _BUILT_IN[keys.source]() if keys.source in _BUILT_IN else tfds.read(config)
+        return _BUILT_IN[keys.source]() if keys.source in _BUILT_IN else tfds.read(config, how)
     path, test = Path(keys.source), Path(keys.test) if keys.test else None
     kind = _kind(path, "data.source")
     if test and _kind(test, "data.test", kind) != kind:
@@ -81,19 +94,19 @@ def _read(config: Config) -> Dataset:
     if kind == "LEAF data":
         return leaf.read(path, test)
     if kind == "an .npz":
-        return _read_npz(path, test)
-    from fedjax_ssp.data import table  # pandas is slow to import
+        return _read_npz(path, test, how, keys.group_column)
+    from fedjax_ssp.data.table_files import read, table_files  # pandas is slow to import
 
-    files, test_files = table.table_files(path, TABLE_SUFFIXES), table.table_files(test, TABLE_SUFFIXES) if test else {}
+    files, test_files = table_files(path), table_files(test) if test else {}
     if both := {*files.values()} & {*test_files.values()}:
         raise InputError(f"data.test: {min(both)} lies among the devices' tables. Move it out of that folder.")
-    return table.read(files, test_files, config)
+    return read(files, test_files, config, how)
 
 
 def _kind(path: Path, key: str, expected: str | None = None) -> str:
     if not path.exists():
         raise InputError(f"{key}: {path} does not exist.{suggest(path.name, _BUILT_IN)}")
-    suffix = path.suffix.lower()
+    suffix = suffix_of(path)
     if suffix == ".json" or any(path.glob("train/*.json")):
         return "LEAF data"
     # UCI calls the test part of NAME.data NAME.test.
@@ -124,10 +137,12 @@ def read_arrays(path: Path, required: list[str]) -> dict[str, np.ndarray]:
     return found
 
 
-def _read_npz(path: Path, test_path: Path | None) -> Dataset:
+def _read_npz(path: Path, test_path: Path | None, how: Reading, group_column: str | None) -> Dataset:
     arrays = read_arrays(path, ["x", "y"])
     for name in sorted(set(arrays) - set(_NPZ_ARRAYS)):
-        _log.warning("%s: the array %s is not used.%s", path, name, suggest(name, set(_NPZ_ARRAYS) - set(arrays)))
+        if not how.is_format_2 and (advice := suggest(name, set(_NPZ_ARRAYS) - set(arrays), cutoff=0.8)):
+            raise InputError(f"{path}: unknown array {name}.{advice}")
+        _log.warning("%s: the array %s is not used.", path, name)
     if ("x_test" in arrays) != ("y_test" in arrays):
         raise InputError(f"{path}: x_test and y_test must come together")
     test = Examples(arrays["x_test"], arrays["y_test"]) if "x_test" in arrays else None
@@ -137,4 +152,7 @@ def _read_npz(path: Path, test_path: Path | None) -> Dataset:
         if x not in own or y not in own:
             raise InputError(f"{test_path}: needs the arrays x and y, or x_test and y_test")
         test = Examples(own[x], own[y], own.get("device") if x == "x" and "device" in arrays else None)
-    return Dataset(Examples(arrays["x"], arrays["y"], arrays.get("device")), test, str(path))
+        if group_column != "none" and not how.is_format_2 and test.x.ndim and arrays["x"].ndim:
+            refuse_copied_files([path, test_path], [row_hashes(x, None, {}) for x in (arrays["x"], test.x)])
+    group = None if how.is_format_2 else arrays.get("group")
+    return Dataset(Examples(arrays["x"], arrays["y"], arrays.get("device"), group), test, str(path))

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,9 +11,10 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from fedjax_ssp.config import DataConfig
-from fedjax_ssp.data.columns import MAX_DECLARED_CATEGORIES, TableSummary, agree_on_columns
+from fedjax_ssp.data.columns import MAX_DECLARED_CATEGORIES, TableSummary, agree_on_columns, is_constant
 from fedjax_ssp.data.dataset import MAX_NAME_LENGTH, Dataset, Examples
 from fedjax_ssp.data.declared import Declared
+from fedjax_ssp.data.differences import differences
 from fedjax_ssp.data.encoding import (
     Encoding,
     pooled,
@@ -22,8 +24,9 @@ from fedjax_ssp.data.encoding import (
 )
 from fedjax_ssp.data.federated import FederatedData, find_encoding
 from fedjax_ssp.data.labels import class_weights
+from fedjax_ssp.data.spelling import category_names
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.text import column_name
+from fedjax_ssp.text import column_names
 
 _MAX_EXAMPLES, _MAX_NUMBERS = 10**9, 10**7
 
@@ -42,14 +45,15 @@ class Summary(NamedTuple):
     label_shape: tuple[int, ...]
     pixels: bool
     tokens: int | None
-    labels: list[Any] | None  # each once, sorted; None for a regression
+    labels: list[Any] | None  # each once; None for a regression
     label_numbers: dict[str, float]
     mean_and_variance: list[list[float]] | None
-    target_mean_and_variance: tuple[float, float] | None
+    target_mean_and_variance: tuple[float, float] | tuple[list[float], list[float]] | None
     table: TableSummary | None
-    label_counts: list[int] | None  # of `labels` in training, for balanced class weights alone
+    label_counts: list[int] | None  # of `labels` in training, for balanced weights or to find the rarer of two
     text_column: str | None
     vocabulary: int | None
+    group_column: str | None = None
 
 
 def read_summary(text: str) -> Summary:
@@ -76,6 +80,7 @@ def read_summary(text: str) -> Summary:
         ),
         _are_moments(*moments) if len(moments) == 2 else not len(moments),
         _are_moments(*one.target_mean_and_variance or (0, 0)) and _are_moments(list(one.label_numbers.values()), 0),
+        np.shape(one.target_mean_and_variance or (0, 0)) in ((2,), (2, math.prod(one.label_shape))),
         (table and table.columns) == one.columns,
     ]
     if table:
@@ -85,6 +90,7 @@ def read_summary(text: str) -> Summary:
             one.input_shape == (len(table.columns),) and all(0 <= given <= rows for given in (*table.given, *counts)),
             table.moments is None or (len(table.moments) == len(table.columns) and _are_moments(means, variances)),
             table.categories.keys() <= set(table.columns) and not table.left_out.keys() & set(table.columns),
+            table.non_zero is None or (len(table.non_zero) == len(counts) and (table.non_zero <= counts).all()),
             all(len(names) <= MAX_DECLARED_CATEGORIES for names in table.categories.values()),
         ]
     if not all(sound):
@@ -97,73 +103,146 @@ def _are_moments(means: Any, variances: Any) -> bool:
 
 
 def agree(
-    summaries: Mapping[str, Summary], config: DataConfig, declared: Declared | None = None
+    summaries: Mapping[str, Summary],
+    config: DataConfig,
+    declared: Declared | None = None,
+    kept: Mapping[str, Any] | None = None,
 ) -> tuple[Dataset, FederatedData]:
-    """Return stand-ins with the devices' shapes, sizes and encoding. `summaries` is keyed by how to name each file."""
-    if problems := misfits(summaries):
+    """Return stand-ins with the devices' shapes, sizes and encoding.
+
+    `summaries` is keyed by how to name each file, and `kept` are fields that the encoding must have.
+    """
+    kept, every = kept or {}, list(summaries.values())
+    stand_in, sizes = _stand_in(every, config), np.array([one.training_examples for one in every])
+    if kept.get("is_format_2"):
+        encoding = Encoding(**kept)
+    elif problems := misfits(summaries) or odd_kinds(summaries) or odd_values(summaries, config):
         raise InputError("\n".join(f"{name}: {problem}" for name, problem in problems.items()))
-    every = list(summaries.values())
+    else:
+        encoding = replace(_encoding(summaries, stand_in, config, declared, kept), **kept)
+    x, y = np.resize(stand_in.train.x, (len(stand_in.train.y), *encoding.input_shape)), stand_in.train.y
+    blank = Examples(encoding.store(x), encoding.encode_labels(y, {}))
+    counts = sum(summary.examples for summary in every), sum(summary.evaluated_examples for summary in every)
+    is_held_out = every[0].test_is_held_out
+    return stand_in, FederatedData(*blank[:2], np.arange(0), sizes, blank, None, encoding, is_held_out, *counts)
+
+
+def _stand_in(every: list[Summary], config: DataConfig) -> Dataset:
+    """A few blank examples, with each label."""
     first, is_regression = every[0], any(summary.labels is None for summary in every)
     labels = np.zeros(1) if is_regression else np.unique(np.concatenate([np.asarray(one.labels) for one in every]))
     y = np.resize(labels, (max(len(labels), 4), *first.label_shape))
     tokens = [summary.tokens or 0 for summary in every]
     value = np.uint8(0) if first.pixels else np.int32(max(tokens) - 1) if all(tokens) else np.float32(0)
     numbers = {label: number for summary in every for label, number in summary.label_numbers.items()}
-    stand_in = Dataset(
+    label_rows = Counter[Any]()
+    for one in every:
+        # Declared classes have no counts, and the later one is positive.
+        label_rows.update(dict(zip(one.labels or (), one.label_counts or range(len(labels), 0, -1), strict=False)))
+    return Dataset(
         Examples(np.full((len(y), *first.input_shape), value), y),
         origin="the devices' files",
         columns=first.columns,
         alphabet=first.alphabet and "".join(sorted(set().union(*(summary.alphabet or "" for summary in every)))),
         label_numbers=numbers if all(summary.label_numbers for summary in every) else {},
         digests=[summary.digest for summary in every],
-        header=[column_name(name) for name in config.columns] or None,
+        header=column_names(config.columns) or None,
         text_column=first.text_column,
         vocabulary=first.vocabulary,
+        group_column=", ".join(sorted({one.group_column for one in every if one.group_column})) or None,
+        label_rows=dict(label_rows),
     )
-    task = "regression" if is_regression else "next_token" if config.task == "next_token" else "classification"
-    encoding = find_encoding(stand_in, config.model_copy(update={"task": task}), own_loss=False)
-    sizes = np.array([summary.training_examples for summary in every])
+
+
+def _encoding(
+    summaries: Mapping[str, Summary],
+    stand_in: Dataset,
+    config: DataConfig,
+    declared: Declared | None,
+    kept: Mapping[str, Any],
+) -> Encoding:
+    every = list(summaries.values())
+    first, sizes = every[0], np.array([summary.training_examples for summary in every])
+    task = "next_token" if config.task == "next_token" else "classification"
+    task = "regression" if any(one.labels is None for one in every) else task
+    encoding = find_encoding(stand_in, config.model_copy(update={"task": task, "pixels": first.pixels}), own_loss=False)
+    if task == "classification" and len(labels := np.unique(stand_in.train.y).tolist()) == 1:
+        raise InputError(f"{stand_in.origin}: every row has the label {labels[0]!r}, so there is nothing to learn")
+    encoding = replace(encoding, classes=kept.get("classes", encoding.classes))
+
+    tables = {name: summary.table for name, summary in summaries.items() if summary.table}
     if declared and first.table:
-        encoding = with_columns(encoding, declared.agreement(first.table.columns, config.standardise is not False))
-    elif tables := {name: summary.table for name, summary in summaries.items() if summary.table}:
-        encoding = with_columns(encoding, agree_on_columns(tables, [column_name(name) for name in config.categories]))
+        left_out = {name: reason for table in tables.values() for name, reason in table.left_out.items()}
+        encoding = with_columns(
+            encoding, declared.agreement(first.table.columns, left_out, config.standardise is not False)
+        )
+    elif tables:
+        encoding = with_columns(encoding, agree_on_columns(_in_one_spelling(tables), column_names(config.categories)))
     elif first.mean_and_variance is not None:
-        encoding = with_scaling(encoding, *pooled(np.array([one.mean_and_variance for one in every]), sizes))
+        mean, variance = pooled(np.array([one.mean_and_variance for one in every]), sizes)
+        is_flat = len(first.input_shape) == 1 and not first.pixels
+        constants = [(at, float(mean[at])) for at in np.flatnonzero(is_constant(mean, variance) & is_flat).tolist()]
+        encoding = replace(with_scaling(encoding, mean, variance), constants=constants)
     if config.class_weights:
         examples = np.zeros(encoding.outputs)
         for one in every:
             np.add.at(examples, encoding.encode_labels(np.asarray(one.labels), {}), one.label_counts or 0)
         encoding = replace(encoding, class_weights=class_weights(config.class_weights, encoding.classes, examples))
-    if any(one.target_mean_and_variance for one in every) and declared:
-        encoding = with_target_scaling(encoding, *declared.target_moments())
-    elif any(one.target_mean_and_variance for one in every):
-        encoding = with_target_scaling(encoding, *pooled(np.array([_target_moments(one) for one in every]), sizes))
-    blank = Examples(encoding.store(np.full((len(y), *encoding.input_shape), value)), encoding.encode_labels(y, {}))
-    counts = sum(summary.examples for summary in every), sum(summary.evaluated_examples for summary in every)
-    data = FederatedData(*blank[:2], np.arange(0), sizes, blank, None, encoding, first.test_is_held_out, *counts)
-    return stand_in, data
+    if not any(one.target_mean_and_variance for one in every):
+        return encoding
+    if declared:
+        return with_target_scaling(encoding, *declared.target_moments())
+    moments = np.broadcast_arrays(*(np.transpose(_target_moments(one)) for one in every))
+    return with_target_scaling(encoding, *pooled(np.array([one.T for one in moments]), sizes))
 
 
-def _target_moments(summary: Summary) -> tuple[float, float]:
+def _in_one_spelling(tables: Mapping[str, TableSummary]) -> dict[str, TableSummary]:
+    columns = {column for table in tables.values() for column in table.categories}
+    names = {column: category_names([one.categories.get(column, ()) for one in tables.values()]) for column in columns}
+    return {
+        who: one._replace(
+            categories={column: [*map(names[column].__getitem__, own)] for column, own in one.categories.items()}
+        )
+        for who, one in tables.items()
+    }
+
+
+def _target_moments(summary: Summary) -> tuple[Any, Any]:
     """A device whose targets are all whole numbers took them for classes, and told those instead."""
     if summary.target_mean_and_variance:
         return summary.target_mean_and_variance
-    targets = np.array([summary.label_numbers.get(label, label) for label in summary.labels or ()], float)
+    targets = np.array([summary.label_numbers.get(label, label) for label in summary.labels or [0]], float)
     return targets.mean(), targets.var()
+
+
+def odd_values(summaries: Mapping[str, Summary], config: DataConfig) -> dict[str, str]:
+    """The tables that record a column in another unit than most, or code the label otherwise."""
+    tables = {name: one.table for name, one in summaries.items() if one.table}
+    found = differences(tables, {name: summaries[name].label_numbers.values() for name in tables}, config)
+    for column in {column for table in tables.values() for column in table.units or ()}:
+        units = {name: table.units[column] for name, table in tables.items() if table.units and column in table.units}
+        usual = statistics.mode(units.values())
+        said = f"its column {column} has another unit than {usual}, which other sites write. Record it alike."
+        found |= {name: said for name, unit in units.items() if unit != usual}
+    return found
 
 
 def misfits(summaries: Mapping[str, Summary]) -> dict[str, str]:
     """The files that differ from most, or from the first, and how."""
 
+    # A column that is a feature nowhere, such as an id, need not be in every file.
+    features = {name for summary in summaries.values() if summary.table for name in summary.table.columns}
+
     def traits(summary: Summary) -> dict[str, Any]:
-        inputs = "text" if summary.alphabet else "uint8 pixels" if summary.pixels else "numbers"
+        inputs = "text" if summary.alphabet else "pixels" if summary.pixels else "numbers"
         labels = summary.labels
         text_labels = labels is not None and isinstance(labels[0], str)
         return {
-            "columns": summary.table and sorted([*summary.table.columns, *summary.table.left_out]),
+            "columns": summary.table and sorted(features & {*summary.table.columns, *summary.table.left_out}),
             "inputs": "a table" if summary.table else f"{inputs} of shape {summary.input_shape}",
             "labels": "text" if text_labels and not summary.label_numbers else "numbers",
             "label shapes": () if np.prod(summary.label_shape) == 1 else summary.label_shape,
+            "tokens": (summary.text_column, summary.vocabulary),
             "means": bool(summary.table.moments) if summary.table else np.shape(summary.mean_and_variance or ()),
         }
 
@@ -189,28 +268,37 @@ def misfits(summaries: Mapping[str, Summary]) -> dict[str, str]:
 def odd_kinds(summaries: Mapping[str, Summary]) -> dict[str, str]:
     """The tables that have text where most have numbers, or the other way round."""
     kinds = {name: _is_text(summary) for name, summary in summaries.items()}
-    unused = {column for summary in summaries.values() if summary.table for column in summary.table.left_out}
     problems: dict[str, str] = {}
-    for column in {column for own in kinds.values() for column in own} - unused:
-        usual = statistics.mode(own[column] for own in kinds.values() if column in own)
-        problems |= {
-            name: _other_kind(column, not usual) for name, own in kinds.items() if own.get(column, usual) != usual
-        }
+    for column in {column for own in kinds.values() for column in own}:
+        is_text = {name: own[column] for name, own in kinds.items() if column in own}
+        is_text |= {name: True for name, one in summaries.items() if one.table and column in one.table.left_out}
+        usual = statistics.mode(is_text.values())
+        problems |= {name: _other_kind(column, not usual) for name, own in is_text.items() if own != usual}
+    with_quantities = [name for name, one in summaries.items() if one.labels is None]
+    if 2 * len(with_quantities) < sum(len(one.labels or ()) == 2 for one in summaries.values()) + len(with_quantities):
+        problems |= dict.fromkeys(
+            with_quantities, "its labels are quantities, but those of other files are two classes"
+        )
     return problems
 
 
 def misfit_with(agreed: Encoding, summary: Summary) -> str | None:
     """Why a file cannot be read in an encoding that has been fixed."""
     is_text, columns = _is_text(summary), set(summary.columns or ())
+    left_out = summary.table.left_out if summary.table else {}
     for column in agreed.table or ():
-        if column.name not in columns:
+        if column.name in left_out and (agreed.is_format_2 or column.categories is None):
+            return f"it holds back the column {column.name}, since {left_out[column.name]}. See --allow-column."
+        if column.name not in (*columns, *left_out):
             return f"it has no usable column {column.name}"
-        if column.name in is_text and is_text[column.name] != (column.categories is not None):
+        if not agreed.is_format_2 and is_text.get(column.name) == (column.categories is None):
             return _other_kind(column.name, is_text[column.name])
     if bool(agreed.table) != bool(summary.table) or not (agreed.table or agreed.input_shape == summary.input_shape):
         return f"its examples have shape {summary.input_shape}, but the run's have {agreed.input_shape}"
     if set(summary.alphabet or "") - set(agreed.alphabet or "") or (summary.tokens or 0) > (agreed.tokens or 2**31):
         return "it has characters or codes that the run's other files have not"
+    if agreed.pixels != summary.pixels and not agreed.is_format_2:
+        return "one of it and the run has pixels up to 255, and the other has not. See data.pixels."
     if agreed.classes and summary.labels is None:
         return "its labels are quantities, but the run's are classes"
     if unknown := [label for label in summary.labels or () if agreed.classes and not agreed.knows(label)]:

@@ -1,190 +1,310 @@
-"""Reads examples from tables: one, or a folder with one for each device."""
+"""From the cells of some tables to examples: labels, features, people and devices."""
 
-import logging
-import re
-import unicodedata
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedjax_ssp.config import Config, DataConfig
-from fedjax_ssp.data.cells import read_column, texts_in
-from fedjax_ssp.data.columns import no_features
-from fedjax_ssp.data.dataset import Dataset, Examples, natural_order
-from fedjax_ssp.data.declared import declared_in
-from fedjax_ssp.data.labels import GAPS
-from fedjax_ssp.data.tokens import next_tokens, tokenise
+from fedjax_ssp.config import Config
+from fedjax_ssp.data import features, format_2, held_back, label_column, people, slips
+from fedjax_ssp.data.cells import texts_in
+from fedjax_ssp.data.columns import FREE_TEXT, no_features
+from fedjax_ssp.data.copies import has_copies, refuse_copied_files
+from fedjax_ssp.data.dataset import Dataset, Examples, Reading
+from fedjax_ssp.data.declared import declared_in, listed_in
+from fedjax_ssp.data.features import Feature
+from fedjax_ssp.data.hashing import row_hashes, scrambled, value_hashes
+from fedjax_ssp.data.tokens import next_tokens, tokenise, with_next_tokens
 from fedjax_ssp.errors import InputError, suggest
-from fedjax_ssp.paths import file_digest
-from fedjax_ssp.tables import Table, read_table
-from fedjax_ssp.tables.table import refuse_repeated
-from fedjax_ssp.text import column_name
+from fedjax_ssp.tables import Table
+from fedjax_ssp.text import column_name, column_names
 
 # Tables by the device that each belongs to. The one table of all devices is under None.
 Tables = dict[str | None, Table]
-_log = logging.getLogger(__name__)
+COPIES = "equal rows"  # in place of a group column's name
+_GROUP_ADVICE = (
+    'Name the column whose equal values are one person in data.group_column, or set that to "none" if the rows are '
+    "independent. A column that is a feature goes in data.categories."
+)
+_SITES_GROUP_ADVICE = (
+    "At a site, data.group_column and data.categories are settled by its own flags: --group-column NAME names the "
+    "column whose equal values are one person, --group-column none says that the rows are independent, and "
+    "--allow-column NAME makes a column a feature."
+)
 
 
-def read(files: dict[str | None, Path], test_files: dict[str | None, Path], config: Config) -> Dataset:
-    keys, header = config.data, _names(config.data.columns)
-    refuse_repeated(header, "data.columns")
-    label = [] if keys.task == "next_token" else [column_name(keys.label_column)]
-    required = label + _names([keys.text_column])
-    hints = dict.fromkeys(label, " data.label_column names the label's column, and data.columns all, if no line does.")
-    if header and (absent := [name for name in required if name not in header]):
-        raise InputError(f"data.columns: has no {absent[0]}. data.label_column names the label's column.")
-
-    def tables(paths: dict[str | None, Path], more: list[str]) -> Tables:
-        return {
-            name: read_table(path, required + more, hints, [header] if header else []) for name, path in paths.items()
-        }
-
-    # A site's own table need not name its device, though it may.
-    device = [] if config.is_served else _names([keys.device_column])
-    data = from_tables(keys.source, tables(files, device), tables(test_files, []), config)
-    pa.default_memory_pool().release_unused()  # the cells took more room than the numbers do
-    return replace(
-        data, header=header or None, file_digests=[] if None in files else [*map(file_digest, files.values())]
-    )
+def from_tables(origin: str, train: Tables, test: Tables, config: Config, how: Reading) -> Dataset:
+    return _Reader(origin, train, test, config, how).dataset()
 
 
-def from_tables(origin: str, train: Tables, test: Tables, config: Config) -> Dataset:
-    keys, every = config.data, [*train.values(), *test.values()]
-    label, device = column_name(keys.label_column), column_name(keys.device_column or "device")
-    for key in ("ignore_columns", "categories"):
-        present = {name for table in train.values() for name in table.columns}
-        if absent := [name for name in _names(getattr(keys, key)) if name not in present]:
-            raise InputError(f"data.{key}: {origin} has no column {absent[0]}.{suggest(absent[0], present)}")
-    if declared := declared_in(config):
-        keys = keys.model_copy(update={"categories": [*keys.categories, *declared.categories]})
-    if keys.text_column:
-        x, data = _texts(origin, every, config)
-    else:
-        x, data = _features(origin, list(train.values()), list(test.values()), keys, [label, device])
-    ends = np.cumsum([len(table.cells) for table in every])
-    y, numbers = (next_tokens(x), None) if keys.task == "next_token" else _labels(every, label, keys)
-    by_name = [data.columns.index(name) for name in sorted(data.columns)] if data.columns else range(x.shape[1])
+class _Reader:
+    def __init__(self, origin: str, train: Tables, test: Tables, config: Config, how: Reading) -> None:
+        self._origin, self._config, self._keys, self._consent = origin, config, config.data, how.consent
+        self._is_format_2, self._declared = how.is_format_2, declared_in(config)
+        self._detects = not (self._declared or self._is_format_2)
+        keys = config.data
+        self._label = None if keys.task == "next_token" else column_name(keys.label_column)
+        self._text = keys.text_column and column_name(keys.text_column)
+        self._device = column_name(keys.device_column or "device")
+        self._ignored = column_names(keys.ignore_columns)
+        self._categories = [*column_names(keys.categories), *(self._declared.categories if self._declared else ())]
+        self._names = dict.fromkeys(name for table in train.values() for name in table.columns).keys()
+        self._require_named_columns()
 
-    def examples(tables: Tables, rows: slice) -> Examples:
-        """In one order of rows, whatever the file's, so that sorting a sheet changes nothing."""
-        part = Examples(x[rows], y[rows], _devices(tables, device, bool(keys.device_column)))
-        labels = [] if y.ndim > 1 else [part.y if numbers is None else numbers[rows]]
-        least_first = [*labels, *(part.x[:, at] for at in by_name), *([] if part.device is None else [part.device])]
-        columns = pa.table({str(number): column for number, column in enumerate(reversed(least_first))})
-        return part.take(pc.sort_indices(columns, [(name, "ascending") for name in columns.column_names]).to_numpy())
-
-    split = ends[len(train) - 1]
-    return replace(
-        data,
-        train=examples(train, slice(split)),
-        test=examples(test, slice(split, None)) if test else None,
-        label_numbers={} if numbers is None else _of_each_label(y, numbers),
-    )
-
-
-def table_files(path: Path, suffixes: Sequence[str]) -> dict[str | None, Path]:
-    """A folder's tables by their devices' names."""
-    if not path.is_dir():
-        return {None: path}
-    found: dict[str, Path] = {}
-    for file in sorted(file for file in path.iterdir() if not file.name.startswith((".", "~$"))):
-        if file.suffix.lower() not in suffixes or file.is_dir() or file.stem.lower() in ("readme", "license"):
-            _log.warning("%s is not read: only the folder's %s files are devices.", file, ", ".join(suffixes))
-        elif (other := found.setdefault(unicodedata.normalize("NFC", file.stem), file)) != file:
-            raise InputError(f"{file}: its device already has the table {other.name}")
-    if {"train", "test"} <= {name.lower() for name in found}:
-        raise InputError(
-            f"{path}: each table in a folder is a device. Give train as data.source, and test as data.test."
+        every = [self._prepared(table) for table in (*train.values(), *test.values())]
+        self._unlabelled = sum(len(table.cells) for table in (*train.values(), *test.values()))
+        self._unlabelled -= sum(len(table.cells) for table in every)
+        self._train, self._test = (
+            dict(zip(train, every, strict=False)),
+            dict(zip(test, every[len(train) :], strict=True)),
         )
-    if not found:
-        raise InputError(f"{path}: holds neither tables ({', '.join(suffixes)}) nor LEAF's train/*.json")
-    return {name: found[name] for name in natural_order(found)}
+        self._every, self._ends = every, np.cumsum([len(table.cells) for table in every])
+        self._split = int(self._ends[len(train) - 1])
+
+    def dataset(self) -> Dataset:
+        devices = self._devices(self._train), self._devices(self._test) if self._test else None
+        found = self._columns()
+        group = None if self._is_format_2 else self._group(found, devices[0])
+        if self._label and self._detects:
+            self._refuse_totals(found)
+        y, numbers = self._labels(self._label) if self._label else (np.zeros(0), np.array([np.nan]))
+        if self._consent and not self._is_format_2:
+            self._require_consent(found, y, group)
+        if self._text:
+            x, following, data = self._texts()
+            y = y if self._label else following
+        else:
+            x, data = self._raw_rows(found, group)
+        ids, group = self._people(x, y, data, group)
+
+        def examples(rows: slice, device: np.ndarray | None) -> Examples:
+            part = Examples(x[rows], y[rows], device, None if ids is None else ids[rows])
+            return _in_one_order(part, numbers[rows] if np.isfinite(numbers).all() else part.y, data.columns)
+
+        return replace(
+            data,
+            train=examples(slice(self._split), devices[0]),
+            test=examples(slice(self._split, None), devices[1]) if self._test else None,
+            label_numbers=_of_each_label(y, numbers),
+            group_column=group,
+            unlabelled=self._unlabelled,
+            has_decimal_commas=self._detects and any(table.decimal_marks == {","} for table in self._every),
+        )
+
+    def _require_named_columns(self) -> None:
+        keys = self._keys
+        group = [keys.group_column] if keys.group_column not in (None, "none") else []
+        named = {"data.ignore_columns": keys.ignore_columns, "data.categories": keys.categories}
+        named |= {"data.group_column": group, "data.accept_differences": keys.accept_differences}
+        if self._consent and self._consent.group_column:
+            named["--group-column"] = [self._consent.group_column] * (self._consent.group_column != "none")
+            del named["data.group_column"]
+        for key, names in named.items():
+            if absent := [name for name in column_names(names) if name not in self._names]:
+                raise InputError(f"{key}: {self._origin} has no column {absent[0]}.{suggest(absent[0], self._names)}")
+        if column_names(group) == [self._label]:
+            raise InputError("data.group_column: is the label's column")
+
+    def _prepared(self, table: Table) -> Table:
+        if self._is_format_2:
+            return table
+        no_numbers = {*self._ignored, *self._categories, self._device, *filter(held_back.reason_by_name, self._names)}
+        if self._text:
+            no_numbers = set(table.columns) - {self._label}
+        table = replace(table, unmarked=table.unmarked | no_numbers)
+        if self._label is None:
+            return table
+        label_column.refuse_repeated_header(table, self._label)
+        return label_column.labelled_rows(table, self._label, self._keys)
+
+    def _columns(self) -> dict[str, Feature]:
+        """The features, and any other columns that are held back."""
+        others = [self._label, self._text, self._device, *self._ignored, *column_names([self._named_group()])]
+        names = [] if self._text else [name for name in self._names if name not in others]
+        self._require_in_every_table(names)
+        self._x, found = features.each_column(names, self._ends[-1], self._feature)
+        # What the coordinator calls the device's column may be a site's patients.
+        exempt = (self._label, self._text, None if self._consent else self._device)
+        for name in (
+            name for name in self._names if name not in found and name not in exempt and not self._is_format_2
+        ):
+            if reason := self._reason_to_hold_back(name):
+                found[name] = Feature(left_out=reason)
+        return found
+
+    def _named_group(self) -> str | None:
+        named = (self._consent and self._consent.group_column) or self._keys.group_column
+        return None if named == "none" else named
+
+    def _require_in_every_table(self, names: list[str]) -> None:
+        needed = [name for name in names if self._is_format_2 or not held_back.reason_by_name(name)]
+        if lacking := [(table, name) for table in self._every for name in needed if name not in table.cells]:
+            has = {name: next(table.path for table in self._every if name in table.cells) for _, name in lacking}
+            lines = [f"{table.path}: no column {name}, which {has[name]} has." for table, name in lacking]
+            advice = "Give every table the same columns, or put that one in data.ignore_columns."
+            raise InputError("\n".join([*lines[:10], advice]))
+        for table in (table for table in self._every if table.cut_short):
+            for name in names:
+                table.require_cells(name)
+
+    def _feature(self, name: str) -> Feature:
+        tables, missing, consent = self._every, self._keys.missing or (), self._consent
+        is_declared = name in self._categories
+        if self._is_format_2:
+            read = format_2.read_column(tables, name, is_declared)
+            return Feature(read, FREE_TEXT if read.values is None else None)
+        if is_declared and consent:
+            key = "data.categories" if name in column_names(self._keys.categories) else "privacy.public"
+            consent.require_released(name, key, self._reason_to_hold_back(name))
+        if is_declared and any(name not in table.cells for table in tables):
+            raise InputError(f"data.categories: some tables have no column {name}")
+        if self._declared:
+            return features.as_declared(tables, name, missing, self._categories)
+        if is_declared:
+            return features.as_categories(tables, name, missing)
+        feature = features.detected(tables, name, missing)
+        if feature.left_out and consent and name in consent.columns:
+            return features.as_categories(tables, name, missing)
+        if feature.read.values is not None and feature.read.categories is None and self._keys.missing != []:
+            slips.refuse_missing_codes(tables, name, feature.read.values)
+        return feature
+
+    def _reason_to_hold_back(self, name: str) -> str | None:
+        if self._declared:
+            return held_back.reason_by_name(name)
+        return features.reason_to_hold_back([table for table in self._every if name in table.cells], name)
+
+    def _group(self, found: dict[str, Feature], devices: np.ndarray | None) -> str | None:
+        """Only a site's own settings can overrule what its table shows."""
+        consent, named = self._consent, next(iter(column_names([self._named_group()])), None)
+        self._has_own_group = bool(consent and consent.group_column and named)
+        if (consent.group_column if consent else self._keys.group_column) is not None:
+            return named
+        owners = np.zeros(self._ends[-1], int)
+        owners[self._split :] = -1
+        if devices is not None and not consent:
+            owners[: self._split] = pd.factorize(devices)[0]
+        reasons = {name: one.left_out or "" for name, one in found.items() if one.is_held_back}
+        ignored, advice = (consent.ignored, _SITES_GROUP_ADVICE) if consent else (self._ignored, _GROUP_ADVICE)
+        search = people.Search(self._every, reasons, ignored, owners, advice)
+        group = search.by_names(named) if self._declared else search.by_values(named)
+        self._has_own_group = group is not None
+        return group or named
+
+    def _raw_rows(self, found: dict[str, Feature], group: str | None) -> tuple[np.ndarray, Dataset]:
+        """Return those of all the tables, and a data set that lacks only its examples."""
+        reads = {name: one.read for name, one in found.items() if not one.left_out and name != group}
+        unsaid = (self._device, *self._ignored)
+        left_out = {name: one.left_out for name, one in found.items() if one.left_out and name not in unsaid}
+        if not reads:
+            raise no_features(self._origin, left_out)
+        x = self._x[:, : len(reads)]
+        for at, read in enumerate(reads.values()):  # they close ranks
+            x[:, at] = read.values
+        return x, Dataset(
+            Examples(x[:0], x[:0]),
+            origin=self._origin,
+            columns=list(reads),
+            categories={name: read.categories for name, read in reads.items() if read.categories is not None},
+            spellings={name: read.spellings for name, read in reads.items() if read.spellings is not None},
+            units={name: read.unit for name, read in reads.items() if read.unit},
+            left_out=left_out,
+        )
+
+    def _texts(self) -> tuple[np.ndarray, np.ndarray, Dataset]:
+        """Return the tokens, those that follow them, and a data set that lacks only its examples."""
+        model, length = self._config.model.pretrained, self._keys.max_tokens
+        if not model:
+            raise InputError("data.text_column: needs model.pretrained, to read the text")
+        texts = [text for table in self._every for text in texts_in(table, self._text or "")]
+        if self._label or self._is_format_2:
+            x = tokenise(model, texts, length)
+            y = next_tokens(x)
+        else:
+            x, y = with_next_tokens(model, texts, length)
+        return x, y, Dataset(Examples(x[:0], x[:0]), origin=self._origin, text_column=self._text)
+
+    def _refuse_totals(self, found: dict[str, Feature]) -> None:
+        reads = {name: one.read for name, one in found.items() if one.read.categories is None}
+        for table, end in zip(self._every, self._ends, strict=True):
+            rows = slice(end - len(table.cells), end)
+            numbers = {name: read.values[rows] for name, read in reads.items() if read.values is not None}
+            slips.refuse_totals(table, numbers | {"": table.parse_numbers(self._label or "").values})
+
+    def _labels(self, label: str) -> tuple[np.ndarray, np.ndarray]:
+        if self._is_format_2:
+            numbers = [format_2.parse_numbers(table, label) for table in self._every]
+            return np.concatenate([table.text(label) for table in self._every]), np.concatenate(numbers)
+        is_declared = bool(self._declared and self._consent)
+        return label_column.read_labels(self._every, label, self._keys, detects=not is_declared)
+
+    def _require_consent(self, found: dict[str, Feature], y: np.ndarray, group: str | None) -> None:
+        assert self._consent
+        consent, label = self._consent, self._label
+        for key, name in (("data.label_column", label), ("data.text_column", self._text)):
+            if name and name != "label":
+                reason = "it names the site's people" if name == group else self._reason_to_hold_back(name)
+                consent.require_released(name, key, reason)
+        if self._declared or self._has_own_group:
+            return
+        listed = listed_in(self._config)
+        for name, (read, _) in found.items():
+            if read.values is not None and read.categories is not None and name not in listed:
+                consent.require_few_values(self._origin, name, read.values)
+        if y.dtype.kind == "U" and label and label not in ("label", *listed) and not consent.classes:
+            consent.require_few_values(self._origin, label, pd.factorize(y)[0].astype(float))
+
+    def _people(
+        self, x: np.ndarray, y: np.ndarray, data: Dataset, group: str | None
+    ) -> tuple[np.ndarray | None, str | None]:
+        """Each row's person, and what shows that."""
+        are_independent = (self._consent.group_column if self._consent else self._keys.group_column) == "none"
+        if self._is_format_2 or are_independent or (self._declared and not group):
+            return None, None
+        inputs = row_hashes(x, data.columns, data.categories)
+        if len(self._every) > 1:
+            rows = inputs if y.ndim > 1 else scrambled(inputs, value_hashes(y))
+            refuse_copied_files([table.path for table in self._every], np.split(rows, self._ends[:-1]))
+        if group:
+            ids = people.person_ids(self._every, group)
+            if self._test:
+                people.refuse_people_in_both(self._every, group, ids, self._split)
+            return np.where(ids == people.NOBODY, inputs, ids), group
+        if data.columns and has_copies(x[: self._split], inputs[: self._split]):
+            return inputs, COPIES
+        return None, None
+
+    def _devices(self, tables: Tables) -> np.ndarray | None:
+        """A file's name is its device's, unless `data.device_column` says otherwise."""
+        column = self._device
+        if None in tables or self._keys.device_column:
+            has_all = all(column in table.cells for table in tables.values())
+            return np.concatenate([table.text(column) for table in tables.values()]) if has_all else None
+        for table in tables.values() if not self._is_format_2 and column not in self._ignored else ():
+            if column in table.cells and table.cells[column].nunique() > 1:
+                raise InputError(
+                    f"{table.path}: its column {column} has several values, but the file is one device. Rename it if "
+                    "it is a feature, set data.device_column if it names the devices, or put it in data.ignore_columns."
+                )
+        return np.repeat(np.array(list(tables), str), [len(table.cells) for table in tables.values()])
 
 
-def _names(headers: Sequence[str | None]) -> list[str]:
-    return [column_name(header) for header in headers if header]
-
-
-def _features(
-    origin: str, train: list[Table], test: list[Table], keys: DataConfig, others: list[str]
-) -> tuple[np.ndarray, Dataset]:
-    """Return the raw rows of all the tables, and a data set that lacks only its examples."""
-    others, declared = others + _names(keys.ignore_columns), _names(keys.categories)
-    counts = Counter(name for table in train for name in table.columns if name not in others)
-    every = train + test
-    if lacking := [(table, name) for table in every for name in counts if name not in table.cells]:
-        has = {name: next(table.path for table in train if name in table.cells) for _, name in lacking}
-        lines = [f"{table.path}: no column {name}, which {has[name]} has." for table, name in lacking]
-        advice = "Give every table the same columns, or put that one in data.ignore_columns."
-        raise InputError("\n".join([*lines[:10], advice]))
-    x = np.empty((sum(len(table.cells) for table in every), len(counts)), order="F")
-    columns, categories, left_out = list[str](), {}, {}
-    for name in counts:
-        column = read_column(every, name, name in declared, kinds_must_agree=len(every) > 1)
-        if column.left_out:
-            left_out[name] = column.left_out
-            continue
-        x[:, len(columns)] = np.concatenate(column.values)
-        columns.append(name)
-        if column.categories is not None:
-            categories[name] = column.categories
-        elif re.search(r"^(unnamed:_\d+|index)$|(^|_)id$", name):
-            advice = "If it is none, put it in data.ignore_columns, or in data.device_column if it names the device."
-            _log.warning("%s: the column %s looks like an id, and is used as a feature. %s", origin, name, advice)
-    if not columns:
-        raise no_features(origin, left_out)
-    empty = Examples(x[:0], x[:0])
-    return x[:, : len(columns)], Dataset(empty, None, origin, columns, categories=categories, left_out=left_out)
-
-
-def _texts(origin: str, tables: list[Table], config: Config) -> tuple[np.ndarray, Dataset]:
-    name = column_name(config.data.text_column or "")
-    if not config.model.pretrained:
-        raise InputError("data.text_column: needs model.pretrained, to read the text")
-    texts = [text for table in tables for text in texts_in(table, name)]
-    x = tokenise(config.model.pretrained, texts, config.data.max_tokens)
-    return x, Dataset(Examples(x[:0], x[:0]), None, origin, text_column=name)
-
-
-def _labels(tables: list[Table], label: str, keys: DataConfig) -> tuple[np.ndarray, np.ndarray | None]:
-    """Return the labels as written and, if they are all numbers, those."""
-    texts = [table.text(label) for table in tables]
-    parsed = [table.parse_numbers(label) for table in tables]
-    y, numbers = np.concatenate(texts), np.concatenate(parsed)
-    numeric, may_be_quantities = np.isfinite(numbers), keys.task == "auto" and not keys.positive
-    is_target = keys.task == "regression" or (
-        may_be_quantities and (numbers[numeric] % 1).any() and numeric.mean() > 0.5
-    )
-    only_gaps_are_text = numeric.any() and all(text.casefold() in GAPS for text in np.unique(y[~numeric]).tolist())
-    for table, own, written in zip(tables, parsed, texts, strict=True):
-        for row in np.flatnonzero(np.isin(written, [one for one in np.unique(written) if column_name(one) == label]))[
-            :9
-        ]:
-            if list(map(column_name, table.cells.iloc[row])) == table.columns:
-                raise table.error(row, "repeats the header. Delete it, or give each table a file of its own.")
-        if is_target or only_gaps_are_text:
-            table.require(
-                np.isfinite(own), label, "must be a number, as a regression target" if is_target else "must be given"
-            )
-    return y, numbers if numeric.all() else None
+def _in_one_order(part: Examples, labels: np.ndarray, columns: list[str] | None) -> Examples:
+    """Whatever the file's order, so that sorting a sheet changes nothing."""
+    places = sorted(range(part.x.shape[1]), key=columns.__getitem__ if columns else int)
+    least_first = [part.group, labels if labels.ndim == 1 else None, *(part.x[:, at] for at in places), part.device]
+    keys = pa.table({str(number): key for number, key in enumerate(reversed(least_first)) if key is not None})
+    order = pc.sort_indices(keys, [(name, "ascending") for name in keys.column_names]).to_numpy().astype(np.intp)
+    for column in part.x.T:  # in place, since a second copy would be the largest thing in memory
+        column[:] = column.take(order)
+    return part._replace(x=part.y).take(order)._replace(x=part.x)
 
 
 def _of_each_label(y: np.ndarray, numbers: np.ndarray) -> dict[str, float]:
-    return dict(zip(y.tolist(), numbers.tolist(), strict=True))
-
-
-def _devices(tables: Tables, column: str, is_named: bool) -> np.ndarray | None:
-    """A file's name is its device's, unless `data.device_column` says otherwise."""
-    if None not in tables and not is_named:
-        if mixed := [one.path for one in tables.values() if column in one.cells and one.cells[column].nunique() > 1]:
-            advice = "Rename it if it is a feature, or set data.device_column if it names the devices."
-            _log.warning("%s: the column %s is not read. %s", mixed[0], column, advice)
-        return np.repeat(np.array(list(tables), str), [len(table.cells) for table in tables.values()])
-    if not all(column in table.cells for table in tables.values()):
-        return None
-    return np.concatenate([table.text(column) for table in tables.values()])
+    """For labels that are written as text, and all are numbers."""
+    if y.dtype.kind != "U" or not np.isfinite(numbers).all():
+        return {}
+    labels, firsts = np.unique(y, return_index=True)
+    return dict(zip(labels.tolist(), numbers[firsts].tolist(), strict=True))

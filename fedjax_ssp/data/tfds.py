@@ -11,7 +11,7 @@ import numpy as np
 import platformdirs
 
 from fedjax_ssp.config import Config, DataConfig
-from fedjax_ssp.data.dataset import Dataset, Examples
+from fedjax_ssp.data.dataset import Dataset, Examples, Reading
 from fedjax_ssp.data.frames import from_frame
 from fedjax_ssp.errors import InputError, blaming, suggest
 from fedjax_ssp.patching import replaced
@@ -19,7 +19,7 @@ from fedjax_ssp.patching import replaced
 _MAX_BYTES = 64 * 2**30
 
 
-def read(config: Config) -> Dataset:
+def read(config: Config, how: Reading) -> Dataset:
     """Several single values make a table, and several arrays a dict of them."""
     keys, name = config.data, config.data.source.removeprefix("tfds:")
     builder = _builder(name)
@@ -44,7 +44,7 @@ def read(config: Config) -> Dataset:
         coded = {one: "category" for one in inputs if hasattr(features[one], "num_classes")}
         train, *test = (pd.DataFrame(part).astype(coded) for part in parts)
         frames = from_frame(train, *others, test=test[0] if test else None)
-        return frames.read(config, keys.source)
+        return frames.read(config, how, keys.source)
     xs: list[Any] = [part[inputs[0]] if len(inputs) == 1 else {one: part[one] for one in inputs} for part in parts]
     train, *test = (Examples(x, *(part[one] for one in others)) for x, part in zip(xs, parts, strict=True))
     return Dataset(train, test[0] if test else None, keys.source)

@@ -35,6 +35,16 @@ def next_tokens(rows: np.ndarray) -> np.ndarray:
     return np.where(following == PADDING, IGNORED, following)
 
 
+def with_next_tokens(model: str, texts: Sequence[str], length: int) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens, and the one that follows each. The model's end-of-text follows the last."""
+    rows = tokenise(model, texts, length + 1)
+    x, y = rows[:, :-1], next_tokens(rows)[:, :-1]
+    end = hub.model_config(model).get("eos_token_id")
+    if isinstance(end, int) and 0 <= end < hub.model_config(model)["vocab_size"]:
+        y = np.where((y == IGNORED) & (x != PADDING) & (x != end), end, y)
+    return x, y.astype(np.int32)
+
+
 def token_rows(origin: str, x: Any, vocabulary: int) -> np.ndarray:
     """From the user's own ids, or from a dict of ids and a mask."""
     mask = None

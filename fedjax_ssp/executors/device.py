@@ -232,7 +232,7 @@ class Device:
             self._batch_size,
             noise,
             self._task.bits,
-        )
+        ).sampled(self._constants.sampling, job.device)
 
     def _take(self, job: Job, rows: jax.Array, counts: jax.Array) -> Batch:
         x, y = jax.tree.map(lambda array: jnp.take(array, self._shard.offset + rows, 0, mode="clip"), self._shard[:2])

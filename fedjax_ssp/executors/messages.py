@@ -63,18 +63,14 @@ class Messages:
         params, change = (jax.eval_shape(convert, self._params) for convert in (lambda tree: tree, trees.zeros))
         number, count = jnp.ones(()), jnp.ones((), jnp.int32)
         extra, gradient = (change if task.takes_extra_steps else None), (change, number)
-        work = Work(change, None, number, count, number, None, *(gradient if method.needs_gradient else (None, None)))
-
-        def send(read: tuple[PyTree, PyTree], work: Work, memory: PyTree) -> PyTree:
-            return method.send(work._replace(end=read[0], replacement=read[1]), memory)
-
-        memory = jax.eval_shape(method.init_memory, params)
-        traced, self._message = jax.make_jaxpr(send, return_shape=True)((params, extra), work, memory)
+        work = Work(
+            change, params, number, count, number, extra, *(gradient if method.needs_gradient else (None, None))
+        )
+        self._message = jax.eval_shape(method.send, work, jax.eval_shape(method.init_memory, params))
         if self._compresses_uploads:
             self.update_in(self._message)
         self._shared = jax.eval_shape(lambda params: method.broadcast(method.init_server(params)), params)
-        read = {id(value) for step in traced.eqns for value in step.invars} | set(map(id, traced.jaxpr.outvars))
-        self._sends_extra_work = bool(read & set(map(id, traced.jaxpr.invars[: len(jax.tree.leaves((params, extra)))])))
+        self._sends_extra_work = task.sends_extra_work
 
     def first_states(self) -> ChannelStates:
         model = zeros_of(self._params)

@@ -110,10 +110,15 @@ class Objective:
 
     def _mean_loss(self, outputs: Any, batch: Batch) -> jax.Array:
         """In the model's units, so that one learning rate suits targets of any size."""
-        losses, encoding = self._each(self.loss, outputs, batch.y), self.encoding
+        encoding = self.encoding
+        deviation = np.asarray(encoding.target_deviation, np.float32)
+        if deviation.ndim:  # several targets, under the squared error
+            errors = (outputs.reshape(len(outputs), -1) - batch.y.reshape(len(outputs), -1)) / deviation
+            return jnp.mean(jnp.mean(errors**2, axis=1), where=batch.counts)
+        losses = self._each(self.loss, outputs, batch.y)
         if encoding.class_weights:
             losses *= jnp.asarray(encoding.class_weights)[batch.y]
         if encoding.ignores_labels:
             tokens = counted_labels(encoding, batch.y) * batch.counts
             return (losses * tokens).sum() / jnp.maximum(tokens.sum(), 1)
-        return jnp.mean(losses, where=batch.counts) / encoding.target_deviation / encoding.target_deviation
+        return jnp.mean(losses, where=batch.counts) / deviation / deviation

@@ -1,5 +1,6 @@
 """All that decides a run's arithmetic."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
@@ -14,14 +15,16 @@ from fedjax_ssp.add_ons.robust import robust_aggregator
 from fedjax_ssp.config import Config, MethodConfig, flatten
 from fedjax_ssp.executors.objective import Objective
 from fedjax_ssp.kernels.convolution import with_matrix_convolutions
-from fedjax_ssp.kernels.optimizers import make_optimizer, make_schedule
+from fedjax_ssp.kernels.eden import UNBIASED_ROTATIONS
+from fedjax_ssp.kernels.optimizers import find_optimizer, make_optimizer, make_schedule
 from fedjax_ssp.kernels.trees import PyTree
 from fedjax_ssp.methods import MethodFactory
 from fedjax_ssp.methods.method import Method
 from fedjax_ssp.methods.nowait_ssp import ExtraWork, extra_work
 from fedjax_ssp.models.network import Variables
-from fedjax_ssp.privacy.accounting import Mechanism
+from fedjax_ssp.privacy.accounting import Mechanism, Spending
 from fedjax_ssp.privacy.device_level import with_device_privacy
+from fedjax_ssp.privacy.example_level import Sampling
 from fedjax_ssp.privacy.fixed_point import FixedPoint
 from fedjax_ssp.privacy.randomness import Bits, secret_bits, seeded_bits
 from fedjax_ssp.reuse import Reuse
@@ -55,6 +58,7 @@ class Constants(NamedTuple):
     frozen: PyTree
     faulty: Any = None  # for each device, if any is
     noise: Any = None  # for each device, under differential privacy
+    sampling: Sampling | None = None
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,9 @@ class Task:
     format_1_messages: bool = False  # such a run goes on sending float32, and is charged whole models
     faulty: tuple[int, ...] = ()
     mechanisms: Sequence[Mechanism] = ()  # of each device's privacy; a site knows only its own
+    spent_at_start: Spending = field(default_factory=dict)
+    sampling: Sampling | None = None
+    sends_extra_work: bool = True  # whether the method's `send` does that itself
     compiled: Reuse = field(default_factory=Reuse)  # shared by recipes with one `program_key`
 
     @property
@@ -96,7 +103,7 @@ class Task:
             if self.config.privacy.level
             else None
         )
-        return Constants(seed, rate, rates, self.start.frozen, faulty, noise)
+        return Constants(seed, rate, rates, self.start.frozen, faulty, noise, self.sampling)
 
     @property
     def bits(self) -> Bits:
@@ -104,9 +111,12 @@ class Task:
 
     def fixed_point(self) -> FixedPoint | None:
         privacy, rule = self.config.privacy, sum_rule(self.config, self.pace, self.config.data.devices or 1)
-        return (
-            FixedPoint(self.start.params, privacy.secure_range, rule.largest) if rule and privacy.secure_sum else None
-        )
+        if not (rule and privacy.secure_sum):
+            return None
+        # No value of a clipped update is above the clip, and a narrower range leaves less to round.
+        is_clipped = privacy.level == "device" and not self.objective.encoding.is_format_2
+        limit = min(privacy.secure_range, privacy.clip) if is_clipped else privacy.secure_range
+        return FixedPoint(self.start.params, limit, rule.largest)
 
     def averaging(self) -> Averaging:
         return Averaging(float(self.config.method.average))
@@ -126,7 +136,7 @@ class Task:
         from_rows = [column.width for column in encoding.table or ()], encoding.class_weights
         switches = [bool(getattr(config.method, name)) for name in _ONLY_ON_OR_OFF], bool(self.faulty), self._votes()
         kinds = self.takes_extra_steps, self.format_1_messages, (fixed := self.fixed_point()) and fixed.largest_group
-        return repr((keys, kinds, switches, encoding.classes, scaling, from_rows))
+        return repr((keys, kinds, switches, encoding.classes, encoding.is_format_2, scaling, from_rows))
 
     def _votes(self) -> int | None:
         """The updates that a median has room for. Where devices come and go, a round may have more than its slots."""
@@ -145,7 +155,8 @@ class Task:
         if votes := self._votes():
             trim = keys.trim if keys.aggregator == "trimmed_mean" else None
             method = method._replace(aggregator=robust_aggregator(model, trim, votes, by_share=self.pace.rounds))
-        method = method._replace(upload=upload_channel(self.config.compression, model) or method.upload)
+        rotations = 1 if self.objective.encoding.is_format_2 else UNBIASED_ROTATIONS
+        method = method._replace(upload=upload_channel(self.config.compression, model, rotations) or method.upload)
         return self._with_private_sums(method, constants)
 
     def _with_private_sums(self, method: Method, constants: Constants | None) -> Method:
@@ -157,7 +168,8 @@ class Task:
         if fixed:
             method = method._replace(aggregator=fixed.aggregator(rounding))
         if privacy.level == "device":
-            method = with_device_privacy(method, self.start.params, privacy.clip, constants.noise[0], self.bits, noise)
+            room, model = fixed.rounding_error() if fixed else 0.0, self.start.params
+            method = with_device_privacy(method, model, privacy.clip, room, constants.noise[0], self.bits, noise)
         return method
 
     def clip(self, constants: Constants) -> Any:
@@ -182,13 +194,22 @@ class Task:
         local, rate = self.config.local, constants.learning_rate
         if local.schedule:
             rate = make_schedule("local.schedule", local.schedule, local.learning_rate, local.schedule_options)(updates)
-        if self.own_optimizer is None:
-            optimizer = make_optimizer("local.optimizer", local.optimizer, rate, local.optimizer_options)
-        else:
-            optimizer = self.own_optimizer(rate) if callable(self.own_optimizer) else self.own_optimizer
-        return (
-            optax.chain(optax.add_decayed_weights(local.weight_decay), optimizer) if local.weight_decay else optimizer
-        )
+        if not local.weight_decay:
+            return self.plain_optimizer(rate)
+        if self.optimizer_takes_decay:  # a chain either way, since a checkpoint names the state by its place
+            return optax.chain(optax.identity(), self.plain_optimizer(rate, weight_decay=local.weight_decay))
+        return optax.chain(optax.add_decayed_weights(local.weight_decay), self.plain_optimizer(rate))
+
+    def plain_optimizer(self, rate: Any, **options: Any) -> optax.GradientTransformation:
+        local, own = self.config.local, self.own_optimizer
+        if own is None:
+            return make_optimizer("local.optimizer", local.optimizer, rate, local.optimizer_options | options)
+        return own(rate, **options) if callable(own) else own
+
+    @property
+    def optimizer_takes_decay(self) -> bool:
+        factory = self.own_optimizer or find_optimizer("local.optimizer", self.config.local.optimizer)
+        return callable(factory) and "weight_decay" in inspect.signature(factory).parameters
 
     def batch_size(self, examples: int) -> int:
         """A mask cannot hide padding from BatchNorm, so there a small device gets a batch of its own size."""

@@ -1,6 +1,6 @@
 """EDEN (Vargaftik et al., ICML 2022): a few bits a number, with an error that does not depend on the vector.
 
-Random signs and a Hadamard rotation turn each block `x` into `y`, whose entries are nearly normal. Each is rounded to
+Random signs and Hadamard rotations turn each block `x` into `y`, whose entries are nearly normal. Each is rounded to
 the nearest Lloyd-Max level, which gives `q`. The receiver rotates `scale * q` back.
 """
 
@@ -15,6 +15,8 @@ import numpy as np
 
 from fedjax_ssp.kernels.sampling import mix
 
+# After one rotation a sparse block is far from normal, and its decoding is biased. The first makes it dense.
+UNBIASED_ROTATIONS = 2
 _BYTE = 8  # packing is unrolled, so longer words would compile slowly
 _SMALLEST_BLOCK, _BLOCK = 32, 256  # a block's scale adds an eighth of a bit to each number
 
@@ -36,13 +38,17 @@ def levels(bits: int) -> np.ndarray:
     return found.astype(np.float32)
 
 
-def encode(vector: jax.Array, bits: int, seed: jax.Array, unbiased: bool = True) -> Encoded:
+def encode(
+    vector: jax.Array, bits: int, seed: jax.Array, unbiased: bool = True, rotations: int = UNBIASED_ROTATIONS
+) -> Encoded:
     """The unbiased scale is `|x|^2 / <q, y>`. The other, `<q, y> / |q|^2`, shrinks, and has the least error."""
     # A block is a column, so that every step below works on many blocks at once.
     block = min(_BLOCK, max(_SMALLEST_BLOCK, 1 << (len(vector) - 1).bit_length()))
     # `jnp.pad`, or these steps without their barriers, would be fused into loops that XLA cannot vectorise.
     padded = jax.lax.dynamic_update_slice(jnp.zeros(math.ceil(len(vector) / block) * block, vector.dtype), vector, [0])
-    y = _rotated(_with_signs(padded, seed).reshape(block, -1))
+    y = padded
+    for turn in range(rotations):
+        y = _rotated(_with_signs(jax.lax.optimization_barrier(y).ravel(), seed + turn).reshape(block, -1))
     squared_norm = (y * y).sum(axis=0)
     spread, table = jax.lax.optimization_barrier(jnp.sqrt(squared_norm / block)), levels(bits)
     numbers = sum((y > edge * spread).astype(jnp.uint8) for edge in (table[1:] + table[:-1]) / 2)
@@ -55,8 +61,11 @@ def encode(vector: jax.Array, bits: int, seed: jax.Array, unbiased: bool = True)
     return Encoded(planes, jnp.where(squared_norm > 0, scales, 0), seed)
 
 
-def decode(encoded: Encoded, size: int) -> jax.Array:
+def decode(encoded: Encoded, size: int, rotations: int = UNBIASED_ROTATIONS) -> jax.Array:
     blocks = _rotated(_levels_in(encoded.planes)) * encoded.scales
+    for turn in range(rotations - 1, 0, -1):
+        signed = _with_signs(jax.lax.optimization_barrier(blocks).ravel(), encoded.seed + turn)
+        blocks = _rotated(signed.reshape(blocks.shape))
     return _with_signs(jax.lax.optimization_barrier(blocks).ravel()[:size], encoded.seed)
 
 

@@ -1,7 +1,7 @@
 """Finds optax's optimisers and schedules by name."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -16,18 +16,51 @@ def _names_taking(module: Any, *parameters: str) -> list[str]:
     return [name for name, function in functions if set(parameters) & set(inspect.signature(function).parameters)]
 
 
-def make_optimizer(key: str, name: str, rate: Any, options: Mapping[str, Any]) -> optax.GradientTransformation:
+def find_optimizer(key: str, name: str) -> Callable[..., optax.GradientTransformation]:
     """`key` is the config key to blame."""
-    known = [found for found in _names_taking(optax, "learning_rate") if not found.startswith("scale_by")]
+    names = {found: module for module in (optax.contrib, optax) for found in _names_taking(module, "learning_rate")}
+    known = [found for found in names if not found.startswith("scale_by")]
     if name not in known:
         raise InputError(f"{key}: optax has no optimiser {name!r}.{suggest(name, known)}")
+    return getattr(names[name], name)
+
+
+def make_optimizer(key: str, name: str, rate: Any, options: Mapping[str, Any]) -> optax.GradientTransformation:
+    factory = find_optimizer(key, name)
     try:
-        optimizer = getattr(optax, name)(learning_rate=rate, **options)
+        optimizer = factory(learning_rate=rate, **options)
         probe = jnp.ones(2)
         optimizer.update(probe, optimizer.init(probe), probe)
     except (TypeError, ValueError) as error:
         raise InputError(f"{key} = {name!r} with {key}_options = {dict(options)}: {error}") from error
     return optimizer
+
+
+def first_step(optimizer: optax.GradientTransformation, params: Any) -> float:
+    """Under a gradient of ones. For SGD and Adam alike, that is the learning rate."""
+    zeros = optax.tree.zeros_like(params)
+    updates, _ = optimizer.update(optax.tree.ones_like(params), optimizer.init(zeros), zeros)
+    return float(optax.tree.norm(updates, ord="inf"))
+
+
+def updates_within(optimizer: optax.GradientTransformation, params: Any, steps: int) -> bool:
+    """Whether it moves the weights within so many steps."""
+    ones = optax.tree.ones_like(params)
+
+    def step(carry: tuple) -> tuple:
+        updates, state = optimizer.update(ones, carry[1], ones)
+        return carry[0] + 1, optax.tree.cast_like(state, carry[1]), optax.tree.norm(updates) != 0
+
+    def has_moved() -> jax.Array:
+        start: tuple = 0, optimizer.init(ones), False
+        return jax.lax.while_loop(lambda carry: (carry[0] < steps) & ~carry[2], step, start)[2]
+
+    return bool(jax.jit(has_moved)())
+
+
+def decays_weights(optimizer: optax.GradientTransformation, params: Any) -> bool:
+    ones = optax.tree.ones_like(params)
+    return bool(optax.tree.norm(optimizer.update(optax.tree.zeros_like(params), optimizer.init(ones), ones)[0]))
 
 
 def momentum_of(optimizer: optax.GradientTransformation, params: Any) -> float:

@@ -64,7 +64,7 @@ def zero_unless(condition: Any, tree: PyTree) -> PyTree:
 
 def dot(tree: PyTree, other: PyTree) -> jax.Array:
     pairs = zip(jax.tree.leaves(tree), jax.tree.leaves(other), strict=True)
-    return sum((jnp.vdot(widen(left), widen(right)) for left, right in pairs), jnp.zeros(()))
+    return sum((jnp.vdot(widen(left), widen(right), precision="highest") for left, right in pairs), jnp.zeros(()))
 
 
 def all_finite(tree: PyTree) -> jax.Array:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from fedjax_ssp.kernels import trees
 from fedjax_ssp.kernels.aggregation import aggregate
@@ -16,7 +17,7 @@ from fedjax_ssp.timing.pace import Pace
 class Work(NamedTuple):
     """What a device did in a regular job."""
 
-    # end - start, where the start is `latest` or the copy that replaced it. A `send` that reads neither
+    # end - start, where the start is `latest` or the copy that replaced it. A `send` whose message depends on neither
     # `replacement` nor `end` would lose the kept extra update, so its `delta` has `replacement / share` added.
     delta: PyTree
     end: PyTree
@@ -95,3 +96,22 @@ class Method(NamedTuple):
     @property
     def has_memory(self) -> bool:
         return self.init_memory is not _nothing
+
+
+def sends_extra_work(method: Method, params: PyTree) -> bool:
+    """Whether its message changes when a device has kept extra work, all else being equal."""
+
+    @jax.jit
+    def message(params: PyTree, size: jax.Array) -> PyTree:
+        def wave(phase: int) -> PyTree:
+            return jax.tree.map(lambda leaf: jnp.cos(phase * jnp.arange(1, leaf.size + 1)).reshape(leaf.shape), params)
+
+        delta, kept, one = wave(1), trees.scale(size, wave(2)), jnp.ones(())
+        gradient = (wave(3), one) if method.needs_gradient else (None, None)
+        end = trees.add(trees.add(params, kept), delta)
+        return method.send(
+            Work(delta, end, one / 2, jnp.int32(5), 5 * one, kept, *gradient), method.init_memory(params)
+        )
+
+    without, with_it = (jax.tree.leaves(message(params, size)) for size in (0.0, 3.0))
+    return not all(jnp.array_equal(*pair, equal_nan=True) for pair in zip(without, with_it, strict=True))

@@ -12,7 +12,7 @@ from fedjax_ssp.config import Config, ModelConfig
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.errors import InputError, blaming, suggest
 from fedjax_ssp.models import zoo
-from fedjax_ssp.models.network import Network, freeze, make_network
+from fedjax_ssp.models.network import Network, freeze, make_network, with_still_statistics
 from fedjax_ssp.models.pretrained import pretrained_network
 
 _NAMES = ("linear", "mlp", "lenet", "resnet", "char_transformer")
@@ -24,7 +24,8 @@ def build_network(config: Config, encoding: Encoding, module: Any = None) -> Net
     network = (
         pretrained_network(config, encoding) if config.model.pretrained else _from_module(config, encoding, module)
     )
-    return network._replace(start=freeze(network.start, config.model.frozen, config.model.trainable))
+    start = freeze(network.start, config.model.frozen, config.model.trainable)
+    return network._replace(start=start if encoding.is_format_2 else with_still_statistics(start))
 
 
 def require_known_model(config: ModelConfig) -> None:

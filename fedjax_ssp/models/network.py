@@ -1,8 +1,8 @@
 """One functional form for Flax NNX and Linen modules."""
 
+import contextlib
 import fnmatch
 import inspect
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +20,8 @@ from fedjax_ssp.kernels import trees
 Tree = dict[str, Any]
 # The key of a pretrained model's weights among the frozen ones. They are never saved or sent.
 BASE = "<pretrained>"
-_log = logging.getLogger(__name__)
+# That of the running statistics of frozen layers, by collection.
+STILL = "<statistics>"
 
 
 class Variables(NamedTuple):
@@ -35,13 +36,19 @@ class Variables(NamedTuple):
 
     def collections(self) -> Tree:
         """The usual Flax layout: `{"params": ..., "batch_stats": ...}`."""
-        params = flatten_dict(self.params) | flatten_dict(self.without_base().frozen)
-        return {"params": unflatten_dict(params), **self.stats}
+        frozen = {name: part for name, part in self.frozen.items() if name not in (BASE, STILL)}
+        params = unflatten_dict(flatten_dict(self.params) | flatten_dict(frozen))
+        if STILL not in self.frozen:
+            return {"params": params, **self.stats}
+        return {"params": params, **unflatten_dict(flatten_dict(self.stats) | flatten_dict(self.frozen[STILL]))}
+
+    def still_layers(self) -> set[tuple[str, ...]]:
+        return {path[1:-1] for path in flatten_dict(self.frozen.get(STILL, {}))}
 
 
 class Pretrained(NamedTuple):
     name: str
-    digest: str  # of its weights
+    digest: str  # of its weights, its config and, if the run reads text, its tokenizer
 
 
 class Network(NamedTuple):
@@ -51,6 +58,7 @@ class Network(NamedTuple):
     # variables -> a module of the user's kind that is ready to call
     bind: Callable[[Variables], Any]
     pretrained: Pretrained | None = None
+    sown_losses: Sequence[str] = ()  # the collections of these, which no loss is given
 
 
 def make_network(module: Any, sample: Any, seed: int) -> Network:
@@ -66,9 +74,9 @@ def with_values(variables: Variables, given: Any, key: str) -> Variables:
     given = nnx.to_pure_dict(given) if isinstance(given, nnx.State) else given
     if not isinstance(given, Mapping):
         raise InputError(f"{key}: expected a nested dict of arrays, but got {type(given).__name__}")
-    parts = [
-        flatten_dict(part) for part in ({"params": variables.params}, variables.stats, {"params": variables.frozen})
-    ]
+    frozen = {"params": {name: part for name, part in variables.frozen.items() if name != STILL}}
+    kinds = {"params": variables.params}, variables.stats, frozen, variables.frozen.get(STILL, {})
+    parts = [flatten_dict(part) for part in kinds]
     for path, value in flatten_dict(given if "params" in given else {"params": given}).items():
         path = tuple(map(str, path))
         part = next((part for part in parts if path in part), None)
@@ -77,8 +85,8 @@ def with_values(variables: Variables, given: Any, key: str) -> Variables:
         if np.shape(value) != part[path].shape:
             raise InputError(f"{key}: {'/'.join(path)} has shape {np.shape(value)}, not {part[path].shape}")
         part[path] = jnp.asarray(value, part[path].dtype)
-    params, stats, frozen = map(unflatten_dict, parts)
-    return Variables(params["params"], stats, frozen.get("params", {}))
+    params, stats, frozen, still = map(unflatten_dict, parts)
+    return Variables(params["params"], stats, frozen.get("params", {}) | ({STILL: still} if still else {}))
 
 
 def freeze(variables: Variables, frozen: Sequence[str], trainable: Sequence[str]) -> Variables:
@@ -98,6 +106,41 @@ def freeze(variables: Variables, frozen: Sequence[str], trainable: Sequence[str]
         raise InputError("model.frozen: the model has no parameter left to train")
     params, rest = ({path: flat[path] for path in flat if (path in trained) == side} for side in (True, False))
     return Variables(unflatten_dict(params), variables.stats, variables.frozen | unflatten_dict(rest))
+
+
+def with_still_statistics(variables: Variables) -> Variables:
+    """Those of a layer are frozen too, if its parameters are or, where it has none, those of the module around it."""
+    trained, frozen = list(flatten_dict(variables.params)), list(flatten_dict(variables.without_base().frozen))
+
+    def is_frozen(module: tuple[str, ...]) -> bool:
+        if any(path[: len(module)] == module for path in trained):
+            return False
+        return any(path[: len(module)] == module for path in frozen) or is_frozen(module[:-1])
+
+    flat = flatten_dict(variables.stats)
+    still = {path: leaf for path, leaf in flat.items() if path[0] == "batch_stats" and is_frozen(path[1:-1])}
+    if not still:
+        return variables
+    stats = unflatten_dict({path: leaf for path, leaf in flat.items() if path not in still})
+    return Variables(variables.params, stats, variables.frozen | {STILL: unflatten_dict(still)})
+
+
+class _StillBatchNorm(nnx.BatchNorm):
+    def __call__(self, x: jax.Array, use_running_average: bool | None = None, **options: Any) -> jax.Array:
+        return super().__call__(x, True, **options)
+
+
+def _normalising_as_in_evaluation(layers: set[tuple[str, ...]]) -> Any:
+    """For Linen. A frozen layer must give in training what it will give afterwards."""
+
+    def intercept(call: Callable[..., Any], arguments: Any, options: Any, context: Any) -> Any:
+        module = context.module
+        if isinstance(module, nn.BatchNorm) and context.method_name == "__call__" and module.path in layers:
+            object.__setattr__(module, "use_running_average", True)
+            return call(*arguments[:1], **options | {"use_running_average": None})
+        return call(*arguments, **options)
+
+    return nn.intercept_methods(intercept) if layers else contextlib.nullcontext()
 
 
 def _mode_arguments(module: Any, train: bool) -> dict[str, Any]:
@@ -123,19 +166,22 @@ def _from_linen(module: nn.Module, sample: jax.Array, seed: int) -> Network:
         # Flax derives every stream that is not named, such as "dropout", from "params".
         rngs = {"params": jax.random.key(0) if key is None else key}
         mode = _mode_arguments(module, key is not None)
-        outputs, changed = module.apply(variables.collections(), x, rngs=rngs, mutable=list(stats), **mode)
+        with _normalising_as_in_evaluation(variables.still_layers()):
+            outputs, changed = module.apply(variables.collections(), x, rngs=rngs, mutable=list(stats), **mode)
+        still = flatten_dict(variables.frozen.get(STILL, {}))
+        if still:
+            changed = unflatten_dict({path: leaf for path, leaf in flatten_dict(changed).items() if path not in still})
         return outputs, dict(changed)
 
+    sown = []
     if stats:
         # What a module sows grows with each call, so it is a record and not state.
         after = jax.eval_shape(apply, Variables(params, stats, {}), sample, None)[1]
-        for name in [name for name in stats if len(jax.tree.leaves(after[name])) != len(jax.tree.leaves(stats[name]))]:
+        sown = [name for name in stats if len(jax.tree.leaves(after[name])) != len(jax.tree.leaves(stats[name]))]
+        for name in sown:
             del stats[name]
-            if "loss" in name:
-                _log.warning(
-                    "model: what it sows in %r is not added to the loss. Return it, to a loss of your own.", name
-                )
-    return Network(Variables(params, stats, {}), apply, lambda variables: module.bind(variables.collections()))
+    start, losses = Variables(params, stats, {}), [name for name in sown if "loss" in name]
+    return Network(start, apply, lambda variables: module.bind(variables.collections()), sown_losses=losses)
 
 
 def _is_sown(leaf: Any) -> bool:
@@ -170,7 +216,10 @@ def _from_nnx(module: nnx.Module) -> Network:
         return nnx.merge(graphs[key is not None], nnx.from_flat_state(entries), copy=True)
 
     def apply(variables: Variables, x: jax.Array, key: jax.Array | None) -> tuple[jax.Array, Tree]:
-        model = build(variables, key)
+        model, still = build(variables, key), variables.still_layers()
+        for path, layer in nnx.iter_modules(model) if still else ():
+            if type(layer) is nnx.BatchNorm and tuple(map(str, path)) in still:
+                object.__setattr__(layer, "__class__", _StillBatchNorm)
         arguments: dict[str, Any] = _mode_arguments(module, key is not None)
         if "rngs" in inspect.signature(type(module).__call__).parameters:
             arguments["rngs"] = nnx.Rngs(0 if key is None else jax.random.fold_in(key, len(template)))

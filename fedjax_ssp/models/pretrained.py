@@ -17,8 +17,10 @@ from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.models.network import BASE, Network, Pretrained, Tree, Variables
 from fedjax_ssp.models.transformers import Transformer, mean_of_tokens, standardised
+from fedjax_ssp.paths import file_digest
 
 _HEAD_EPSILON = 1e-5
+_HEAD = "lm_head.weight"  # of a GPT-2 model
 
 
 def pretrained_network(config: Config, encoding: Encoding) -> Network:
@@ -35,6 +37,14 @@ def pretrained_network(config: Config, encoding: Encoding) -> Network:
         raise InputError("data.task: next_token needs a model of the GPT-2 family, and a model.lora_rank above 0")
     path = hub.model_file(name, "model.safetensors")
     base, digest = read_weights(path, model.family)
+    is_tied = encoding.is_format_2 or not predicts_tokens or hub.model_config(name).get("tie_word_embeddings", True)
+    if not is_tied and _HEAD not in base:
+        raise InputError(f"{path}: has no {_HEAD}, though its config.json says that the head is not tied")
+    base = {key: array for key, array in base.items() if key != _HEAD or not is_tied}
+    if not encoding.is_format_2:
+        files = ["config.json", *["tokenizer.json"] * bool(encoding.text_column)]
+        digests = [digest, *(file_digest(hub.model_file(name, file)) for file in files)]
+        digest = hashlib.sha256("".join(digests).encode()).hexdigest()
     for_each_token = bool(encoding.classes and encoding.label_shape)
 
     def apply(variables: Variables, x: jax.Array, key: jax.Array | None) -> tuple[jax.Array, Tree]:
@@ -43,7 +53,7 @@ def pretrained_network(config: Config, encoding: Encoding) -> Network:
             raise InputError(f"x: {name} takes {model.max_tokens} tokens, not {ids.shape[1]}")
         states = model.hidden_states(base, params.get("lora", {}), ids)
         if predicts_tokens:
-            return states @ base["wte.weight"].T, {}
+            return states @ base["wte.weight" if is_tied else _HEAD].T, {}
         # Models differ a hundredfold in the size of their states, and one learning rate should suit them all.
         features = standardised(states if for_each_token else mean_of_tokens(states, ids), _HEAD_EPSILON)
         return features @ params["head"]["kernel"] + params["head"]["bias"], {}
@@ -75,12 +85,12 @@ def _weights(path: Path, modified: int, family: str) -> tuple[dict[str, np.ndarr
             name = re.sub(r"^transformer\." if family == "gpt2" else r"^(bert|distilbert|roberta)\.", "", saved)
             name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
             is_buffer = name.endswith((".attn.bias", ".attn.masked_bias", "_ids"))
-            if re.match(r"(embeddings|encoder|transformer|wte|wpe|h|ln_f)\.", name) and not is_buffer:
+            is_needed = re.match(r"(embeddings|encoder|transformer|wte|wpe|h|ln_f)\.", name) and not is_buffer
+            if is_needed or (family, name) == ("gpt2", _HEAD):
                 array = file.get_tensor(saved).astype(np.float32, copy=False)
                 is_transposed = family != "gpt2" and not name.startswith("embeddings.")
                 weights[name] = np.ascontiguousarray(array.T) if is_transposed else array
-    with path.open("rb") as raw:
-        return weights, hashlib.file_digest(raw, "sha256").hexdigest()
+    return weights, file_digest(path)
 
 
 def export_adapter(name: str, params: Tree, classes: list[Any] | None, folder: Path) -> None:

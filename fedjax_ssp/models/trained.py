@@ -11,13 +11,14 @@ import numpy as np
 from fedjax_ssp.data.dataset import checked_inputs, in_column_order, packed_like
 from fedjax_ssp.data.encoding import Encoding, encode_text
 from fedjax_ssp.data.packing import is_record
+from fedjax_ssp.data.pixels import are_fractions, are_pixels
 from fedjax_ssp.data.tokens import token_rows, tokenise
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.models.network import Network, Variables
 from fedjax_ssp.models.pretrained import export_adapter
 from fedjax_ssp.paths import local_path
 
-_PREDICTION_BATCH, _PRETRAINED_BATCH = 256, 32
+_TABLE_BATCH, _PREDICTION_BATCH, _PRETRAINED_BATCH = 4096, 256, 32
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class TrainedModel:
             self._encoding.store(self._raw(x)),
             _PRETRAINED_BATCH if self._network.pretrained else _PREDICTION_BATCH,
         )
+        size = _TABLE_BATCH if self._encoding.table else size
         parts = [jax.device_get(self._forward(x[at : at + size])) for at in range(0, len(x), size)]
         return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 
@@ -78,7 +80,12 @@ class TrainedModel:
         params, encoding = self.params, self._encoding
         if encoding.scales_targets:
             kernel, bias = params["head"]["kernel"], params["head"]["bias"]
-            params |= {"head": {"kernel": kernel * encoding.target_deviation, "bias": encoding.in_label_units(bias)}}
+            params |= {
+                "head": {
+                    "kernel": kernel * np.asarray(encoding.target_deviation, np.float32),
+                    "bias": encoding.in_label_units(bias),
+                }
+            }
         export_adapter(self._network.pretrained.name, params, self.classes, local_path(folder, "export"))
 
     @cached_property
@@ -91,10 +98,11 @@ class TrainedModel:
         """The examples as the data's reader would have given them."""
         encoding, pretrained = self._encoding, self._network.pretrained
         if (encoding.table or encoding.text_column) and (table := self._as_table(x)):
+            from fedjax_ssp.data import format_2
             from fedjax_ssp.data.cells import raw_rows, texts_in
 
             if encoding.table:
-                return raw_rows(table, encoding.table)
+                return format_2.raw_rows(table, encoding.table) if encoding.is_format_2 else raw_rows(table, encoding)
             x = texts_in(table, encoding.text_column or "")
         if pretrained and not is_record(x) and np.asarray(x, object).ndim <= 1:
             texts = [x] if isinstance(x, str) else list(x)
@@ -115,7 +123,8 @@ class TrainedModel:
         if isinstance(x, Table):
             return x
         if not isinstance(x, pd.DataFrame):
-            if not self._encoding.table or np.shape(rows := np.asarray(x, object))[1:] != (len(names),):
+            rows: np.ndarray = np.ma.filled(np.ma.asarray(x, object), np.nan)
+            if not self._encoding.table or rows.shape[1:] != (len(names),):
                 return None
             x = pd.DataFrame(rows).infer_objects()
         has_names = all(isinstance(name, str) for name in x.columns)
@@ -133,8 +142,11 @@ class TrainedModel:
             )
         if any(column.categories for column in encoding.table or ()):
             raise InputError(f"predict: give a data frame, or rows with a cell for each of {encoding.columns}")
-        if encoding.pixels and x.dtype.kind == "f" and x.max() <= 1:
-            raise InputError("predict: the model was trained on uint8 pixels from 0 to 255; give it those, unscaled")
-        if x.dtype == np.uint8 and not encoding.pixels and encoding.tokens is None and len(shape) > 1:
+        if encoding.pixels and are_fractions(x):
+            raise InputError("predict: the model was trained on pixels from 0 to 255; give it those, unscaled")
+        if encoding.fractions and are_pixels(x):
+            raise InputError("predict: the model was trained on pixels from 0 to 1; divide these by 255")
+        was_scaled = x.dtype == np.uint8 and not encoding.pixels and encoding.tokens is None and len(shape) > 1
+        if was_scaled and encoding.is_format_2:
             x = x / 255
         return x.reshape(len(x), *shape)

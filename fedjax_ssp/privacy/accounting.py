@@ -4,6 +4,7 @@ import bisect
 import functools
 import logging
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ _LEAST_NOISE, _MOST_NOISE = 1e-3, 1e6
 _SEARCH_ORDERS = (1.1, 1.5, 2.5, 3.5, 4.5, 5.5, *range(2, 64), 128, 256, 512, 1024)
 # With more sizes of device than this, each counts as a somewhat smaller one.
 _MAX_SIZES = 64
+# The count alone would cost this share of epsilon. Costs add up about as squares do, so the steps lose little.
+_COUNTS_SHARE = 1 / 6
 
 
 class Mechanism(NamedTuple):
@@ -71,17 +74,23 @@ def affordable_steps(mechanism: Mechanism, privacy: PrivacyConfig, spent: Spendi
     return bisect.bisect_right(range(1, most + 1), privacy.epsilon or 0, key=epsilon_after)
 
 
-def mechanism_for(privacy: PrivacyConfig, batch_size: int, examples: int) -> Mechanism:
+def counting(privacy: PrivacyConfig) -> Mechanism:
+    """The noise on a device's number of people, which adding or removing one changes by 1."""
+    return Mechanism(1.0, _calibrated(1.0, 1, (privacy.epsilon or 0) * _COUNTS_SHARE, privacy.delta, ()))
+
+
+def mechanism_for(privacy: PrivacyConfig, batch_size: int, examples: int, spent: Spending) -> Mechanism:
     """Devices do not arrive at random, so at their level no sampling is claimed."""
     rate = min(1.0, batch_size / examples) if privacy.level == "example" else 1.0
-    return Mechanism(rate, privacy.noise or _calibrated(rate, _wanted_steps(privacy), privacy.epsilon, privacy.delta))
+    budget = privacy.epsilon, privacy.delta, tuple(spent.items())
+    return Mechanism(rate, privacy.noise or _calibrated(rate, _wanted_steps(privacy), *budget))
 
 
-def mechanisms_for(privacy: PrivacyConfig, batch_size: int, sizes: Sequence[int]) -> list[Mechanism]:
+def mechanisms_for(privacy: PrivacyConfig, batch_size: int, sizes: Sequence[int], spent: Spending) -> list[Mechanism]:
     known = sorted({max(1, size) for size in sizes})
     if len(known) > _MAX_SIZES:
         known = sorted({known[0], *np.geomspace(known[0], known[-1], _MAX_SIZES).astype(int).tolist()[1:]})
-    mechanisms = [mechanism_for(privacy, batch_size, size) for size in known]
+    mechanisms = [mechanism_for(privacy, batch_size, size, spent) for size in known]
     return [mechanisms[bisect.bisect_right(known, max(1, size)) - 1] for size in sizes]
 
 
@@ -90,11 +99,13 @@ def _wanted_steps(privacy: PrivacyConfig) -> int:
 
 
 @functools.lru_cache(1024)
-def _calibrated(rate: float, steps: int, epsilon: float, delta: float) -> float:
+def _calibrated(rate: float, steps: int, epsilon: float, delta: float, before: tuple) -> float:
     from scipy.optimize import brentq
 
     def excess(log_noise: float) -> float:
-        spent = epsilon_of({Mechanism(rate, math.exp(log_noise)): steps}, delta, _SEARCH_ORDERS)
+        spent = epsilon_of(
+            Counter(dict(before)) + Counter({Mechanism(rate, math.exp(log_noise)): steps}), delta, _SEARCH_ORDERS
+        )
         return math.log(min(max(spent, 1e-30), 1e30) / epsilon)
 
     low, high, tolerance = 0.0, 0.0, 1e-4

@@ -51,7 +51,9 @@ class ClippedGradients:
 
         def total(leaf: _Leaf, own: list[jax.Array]) -> jax.Array:
             first, *second = (jnp.where(counts, one, 0) for one in own)
-            whole = (weights * first).T @ second[0] if second else (weights * first).sum(axis=0)
+            # At an accelerator's default precision, rounding could take a gradient past its clip.
+            clipped = weights * first
+            whole = jnp.matmul(clipped.T, second[0], precision="highest") if second else clipped.sum(axis=0)
             return whole.reshape(leaf.shape).transpose(leaf.axes)
 
         return jax.tree.unflatten(self._structure, map(total, self._leaves, factors))

@@ -25,13 +25,18 @@ class Noisy(NamedTuple):
     sums: jax.Array  # so far
 
 
-def with_device_privacy(method: Method, model: PyTree, clip: float, noise: Any, bits: Bits, key: jax.Array) -> Method:
+def with_device_privacy(
+    method: Method, model: PyTree, clip: float, room: float, noise: Any, bits: Bits, key: jax.Array
+) -> Method:
+    """`room` is the length that rounding may add to a weighted update."""
     inner = method.aggregator
 
     def receive(message: PyTree, memory: PyTree, receipt: Receipt) -> tuple[PyTree, PyTree]:
         update = trees.parts_like(message, model)[0][0]
         length = jnp.sqrt(trees.dot(update, update))
-        clipped = trees.zero_unless(jnp.isfinite(length), trees.scale(clip / jnp.maximum(length, clip), update))
+        limit = clip - room / (receipt.share if method.pace.buffer is None else 1 / method.pace.buffer)
+        factor = limit / jnp.maximum(length, limit)
+        clipped = trees.zero_unless(jnp.isfinite(length) & (limit > 0), trees.scale(factor, update))
         # The rest of a message is a 1 for "not refused", which would show through the noise.
         with_update = trees.parts_like(jax.tree.map(jnp.ones_like, message), model)[1]
         return method.receive(with_update([clipped]), memory, receipt)

@@ -31,6 +31,10 @@ class FixedPoint(NamedTuple):
     def scale(self, limit: float) -> float:
         return 2.0 ** math.floor(math.log2((self.room - 1) / limit))
 
+    def rounding_error(self) -> float:
+        """The greatest length that rounding can add to an update."""
+        return math.sqrt(sum(leaf.size for leaf in jax.tree.leaves(self.model))) / self.scale(self.limit)
+
     def encode(self, summand: PyTree, key: jax.Array) -> PyTree:
         """Return the integers, and how many values were cut.
 

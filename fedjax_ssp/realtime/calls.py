@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from fedjax_ssp.realtime.answers import ANSWERS
 from fedjax_ssp.transports import wire
 from fedjax_ssp.transports.transport import Failure, Transport
 
-_RETRY_SECONDS = 0.05
+_RETRY_SECONDS, _GRACE_SECONDS = 0.05, 2
 
 
 @dataclass
@@ -34,6 +34,7 @@ class Calls:
         self._transport, self._numbers = transport, itertools.count()
         self._open: dict[int, Call] = {}
         self.lost: dict[int, str] = {}  # the devices that have failed, asked or not, with the cause
+        self.is_moving: Callable[[int], bool] = lambda device: False  # whether a long message is on its way
         self.epsilons: dict[int, float] = {}  # the most that each device has said it has spent
 
     def ask(self, device: int, kind: str, seconds: float, **arguments: Any) -> Call:
@@ -56,6 +57,8 @@ class Calls:
                     call.resend_at = time.monotonic() + _RETRY_SECONDS
         now = time.monotonic()
         for call in self._open.values():
+            if call.deadline > call.asked_at and now + _GRACE_SECONDS > call.deadline and self.is_moving(call.device):
+                call.deadline = now + _GRACE_SECONDS
             if not call.is_over and now > call.deadline:
                 call.failure = "it did not answer in time (runtime.timeout)"
             if not call.is_over and call.resend_at is not None and now >= call.resend_at:

@@ -8,10 +8,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from fedjax_ssp.config import Config
-from fedjax_ssp.data.dataset import Examples
+from fedjax_ssp import plugins
+from fedjax_ssp.config import Config, code_references
+from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.summaries import Summary, read_summary
 from fedjax_ssp.errors import InputError, RunError
@@ -39,6 +38,7 @@ class WorkerPool:
         self.starting: dict[int, tuple[Call, Callable[[int, dict[str, Any]], None]]] = {}
         self.without_machine: set[int] = set()
         self.failures: Counter[int] = Counter()  # since each device's last update
+        self.earlier: Encoding | None = None  # of a run that began under format 1 or 2
         self._transport, self._next_look = transport, 0.0
 
     def start(self) -> None:
@@ -132,22 +132,27 @@ class WorkerPool:
 
     def _open(self, device: int) -> Call:
         assert self.sites
-        return self.calls.ask(device, "open", START_SECONDS, path=self.sites[device].data)
+        return self.calls.ask(
+            device, "open", START_SECONDS, path=self.sites[device].data, earlier=as_json(self.earlier)
+        )
 
     def _prepare(self, device: int) -> Call:
         task, data = self._task, self._data
-        own_rows = None if self.have_own_files else data.rows_of(np.array([device]))
+        examples = None if self.have_own_files else data.examples_of(device)._asdict()
+        named = code_references(task.config) if task.config.is_served else []
         return self.calls.ask(
             device,
             "prepare",
             START_SECONDS,
             config=self._config_to_send().model_dump_json(),
-            encoding=json.dumps(dataclasses.asdict(task.objective.encoding)),
+            encoding=as_json(task.objective.encoding),
             format_1=task.format_1_messages,
             faulty=device in task.faulty,
             start=wire.arrays(task.start.without_base()),
             base=self._base,
-            examples=None if own_rows is None else wire.arrays(Examples(data.x, data.y).take(own_rows)),
+            examples=examples,
+            told_size=None if self.have_own_files else int(data.public_sizes[device]),
+            code={name: plugins.source_digest(name, key) for key, name in named},
         )
 
     def _config_to_send(self) -> Config:
@@ -158,3 +163,7 @@ class WorkerPool:
         if failed := next((call for call in calls if call.answer is None), None):
             raise RunError(f"{self.describe(failed.device)} could not start: {failed.failure}")
         return [call.answer or {} for call in calls]
+
+
+def as_json(encoding: Encoding | None) -> str | None:
+    return json.dumps(dataclasses.asdict(encoding)) if encoding else None

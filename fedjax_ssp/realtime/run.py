@@ -28,8 +28,9 @@ from fedjax_ssp.run import Run
 from fedjax_ssp.scoring.scorer import LocalScorer
 from fedjax_ssp.scoring.tally import Row
 from fedjax_ssp.setup.defaults import spans_in_seconds
-from fedjax_ssp.setup.experiment import Earlier, Experiment, assemble, choose_method
+from fedjax_ssp.setup.experiment import Experiment, assemble, choose_method
 from fedjax_ssp.setup.federation import Federation, resolve, with_hours
+from fedjax_ssp.setup.fitting import Earlier, fitted, format_2_encoding
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.timing.events import NANOSECONDS
 from fedjax_ssp.timing.fleet import Fleet
@@ -64,7 +65,10 @@ def with_own_files(config: Config, sites: dict[str, Site], own: UserCode, earlie
         fleet = unmeasured_fleet(len(names))
     fleet = with_hours(fleet, config, names)
     with _workers(config, own, names, list(sites.values())) as pool:
-        dataset, data = agree(pool.survey(), config.data)
+        pool.earlier = saved = format_2_encoding(earlier)
+        agreeing = functools.partial(agree, pool.survey(), config.data, None)
+        dataset, data = fitted(agreeing, config, own, vars(saved) if saved else {})
+        log_columns(data.encoding)
         yield RealRun(without_examples(Federation(config, names, fleet, data), dataset, own, earlier), pool, config)
 
 
@@ -89,7 +93,6 @@ def without_examples(federation: Federation, stand_in: Dataset, own: UserCode, e
     experiment = assemble(federation, stand_in, own, Reuse(), earlier)
     if whole_set := experiment.task.objective.whole_set:
         raise InputError(f"model.metrics: {whole_set[0]} needs all test rows in one place, but the devices keep theirs")
-    log_columns(federation.data.encoding)
     return experiment
 
 

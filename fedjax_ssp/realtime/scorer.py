@@ -1,5 +1,6 @@
 """Evaluation by the devices, each on its own held-out examples, while the training goes on."""
 
+import logging
 from collections import deque
 from typing import Any
 
@@ -13,6 +14,7 @@ from fedjax_ssp.transports import wire
 
 # Models must not pile up for a site that is cut off, or slow to evaluate. Further evaluations are left out.
 _MAX_OPEN = 2
+_log = logging.getLogger(__name__)
 
 
 class DeviceScorer:
@@ -24,6 +26,8 @@ class DeviceScorer:
         self._open: deque[tuple[Row, list[Call]]] = deque()
         self._last: dict[int, Tally] = {}
         self._is_served = task.config.is_served
+        self._tells_scores = task.config.privacy.level != "example"
+        self._named: set[int | None] = set()  # in a warning
 
     def start(self, row: Row, version: Any) -> None:
         if self._is_served and len(self._open) >= _MAX_OPEN:
@@ -42,8 +46,22 @@ class DeviceScorer:
                 call.device: checked_tally(self._objective, call.answer["tally"]) for call in calls if call.answer
             }
             self._last = {device: tally for device, tally in tallies.items() if tally}
-            rows.append(row | self._figures(list(self._last.values())))
+            for device in sorted(tallies.keys() - self._last.keys() - self._named) if self._tells_scores else ():
+                self._named.add(device)
+                _log.warning(
+                    "%s is left out of the scores: its own are not finite, or malformed.", self._pool.describe(device)
+                )
+            rows.append(row | self._whole_figures())
         return rows
+
+    def _whole_figures(self) -> Row:
+        found, tally = self._figures(list(self._last.values())), self.tally()
+        if not (tally and self._objective.encoding.outputs == 2 and len({*tally.confusion[:, 0]}) == 1):
+            return found
+        if None not in self._named:
+            self._named.add(None)
+            _log.warning("The held-out rows have one class alone, so there is no score but the loss.")
+        return dict.fromkeys(found) | {"loss": found["loss"]}
 
     def slowest_quarter(self) -> tuple[float | None, str]:
         slowest = slowest_quarter_of(self._dispatcher.speeds.step_seconds())

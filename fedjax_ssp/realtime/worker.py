@@ -12,11 +12,11 @@ import numpy as np
 from pydantic import Field, TypeAdapter, validate_call
 
 from fedjax_ssp import plugins
-from fedjax_ssp.config import Config, with_keys
+from fedjax_ssp.config import Config, code_references, with_keys
 from fedjax_ssp.data.dataset import Examples
-from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.data.encoding import Encoding, read_encoding
 from fedjax_ssp.data.own_file import OwnFile
-from fedjax_ssp.errors import InputError
+from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.executors.device import Device, Job, Shard, TrainState
 from fedjax_ssp.executors.messages import Snapshot, Upload
 from fedjax_ssp.executors.server import Server
@@ -25,10 +25,12 @@ from fedjax_ssp.executors.task import Task
 from fedjax_ssp.methods.method import Receipt
 from fedjax_ssp.models.network import Variables
 from fedjax_ssp.privacy.accounting import mechanism_for
+from fedjax_ssp.privacy.example_level import sampling_of
 from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.scoring.evaluator import Evaluator
 from fedjax_ssp.scoring.tally import Tally, tally_of
 from fedjax_ssp.setup.experiment import make_task
+from fedjax_ssp.setup.privacy import spent_at_start
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.transports import wire
 
@@ -67,29 +69,43 @@ class Worker:
             raise ValueError(f"no such message: {order['kind']!r}")
         return getattr(self, order["kind"])(**order["arguments"])
 
-    def open(self, path: str) -> Answer:
+    def open(self, path: str, earlier: str | None) -> Answer:
+        """`earlier` is the encoding of a run that began under format 1 or 2."""
+        saved = read_encoding(json.loads(earlier)) if earlier else None
         try:
-            self._file = OwnFile(self._config, path, self._device, self._own.has_loss(self._config))
+            self._file = OwnFile(self._config, path, self._device, self._own.has_loss(self._config), saved)
+            return {"summary": json.dumps(self._file.summary())}
         except InputError as error:
             return {"error": str(error)}
-        return {"summary": json.dumps(self._file.summary())}
 
     @validate_call
     def prepare(
-        self, config: str, encoding: str, format_1: bool, faulty: bool, start: Any, base: str | None, examples: Any
+        self,
+        config: str,
+        encoding: str,
+        format_1: bool,
+        faulty: bool,
+        start: Any,
+        base: str | None,
+        examples: Any,
+        told_size: int | None,
+        code: dict[str, str],
     ) -> Answer:
-        """Build and compile everything, and time a step. An imitated device is sent its examples."""
+        """Build and compile everything, and time a step. An imitated device is sent its examples and their count."""
         resolved, agreed = self._accept(config), TypeAdapter(Encoding).validate_json(encoding)
-        training, evaluated = self._file.encoded(agreed) if self._file else (Examples(*examples.values()), None)
+        self._require_same_code(resolved, code)
+        training, evaluated = self._file.encoded(agreed) if self._file else (Examples(**examples), None)
         self._network, task = make_task(resolved, agreed, self._own, format_1, (self._device,) * faulty, Reuse())
         if base != (self._network.pretrained and self._network.pretrained.digest):
             raise InputError(f"model.pretrained: its copy of {resolved.model.pretrained} is not the coordinator's")
         sent = wire.tree_like(task.start.without_base(), start)
         task = replace(task, start=sent._replace(frozen=task.start.frozen | sent.frozen))
         if resolved.privacy.level == "example":
-            task = replace(
-                task, mechanisms=[mechanism_for(resolved.privacy, resolved.local.batch_size, len(training.y))]
-            )
+            told = self._file.summary().training_examples if self._file else told_size or len(training.y)
+            spent = spent_at_start(resolved, agreed.is_format_2 and not self._file)
+            mechanism = mechanism_for(resolved.privacy, resolved.local.batch_size, told, spent)
+            sampling = sampling_of(np.array([len(training.y)]), np.array([told]), training.group)
+            task = replace(task, mechanisms=[mechanism], sampling=sampling)
         if evaluated:
             self._evaluate, self._labels = Evaluator(task, evaluated, jax.local_devices()[:1]), evaluated.y
             self._evaluate(task.start)
@@ -99,6 +115,11 @@ class Worker:
         self._comparison_steps = task.hold_timing().comparison_steps
         self._compile(self._task, training)
         return {"step_time": self._rehearse()}
+
+    def _require_same_code(self, config: Config, digests: dict[str, str]) -> None:
+        for key, name in code_references(config):
+            if name in digests and digests[name] != plugins.source_digest(name, key):
+                raise Declined(f"{key}: this machine's code for {name} is not the coordinator's")
 
     def _accept(self, config: str) -> Config:
         resolved = Config(**json.loads(config))
@@ -156,7 +177,7 @@ class Worker:
 
     def _tally(self, variables: Variables) -> Tally:
         """Of this device's held-out examples."""
-        return tally_of(self._task.objective, self._evaluate(variables), self._labels)
+        return tally_of(self._task.objective, self._evaluate(variables), self._labels, curves=True)
 
     @validate_call
     def interrupt(self, ticket: int) -> Answer:

@@ -1,6 +1,7 @@
 """Says how each column of a table was read."""
 
 import logging
+import re
 
 from fedjax_ssp.data.encoding import Encoding
 
@@ -20,6 +21,12 @@ def column_rows(encoding: Encoding) -> list[tuple[str, str]]:
         if column.categories:
             how = f"{len(column.categories)} categories" + ", with gaps" * column.has_gaps
             rows.append((column.name, f"{how}: {_some(column.categories)}"))
+    if encoding.constants and table:
+        rows.append((_some([table[at].name for at, _ in encoding.constants]), "constant in training, so of no effect"))
+    if encoding.group_column:
+        rows.append(
+            (encoding.group_column, "the group column: rows that are equal in it stay together, as one person's")
+        )
     if rows and encoding.positive:
         rows.append(("the label", f"positive if {_some(encoding.positive)}"))
     elif rows and encoding.classes and not encoding.label_shape:
@@ -34,8 +41,9 @@ def log_columns(encoding: Encoding) -> None:
     if rows := column_rows(encoding):
         _log.info("How the columns were read:\n%s", "\n".join(f"  {names}: {how}" for names, how in rows))
     for name, reason in encoding.left_out.items():
-        advice = "data.ignore_columns settles it" + ", and data.categories keeps it" * ("looks like" in reason)
-        _log.warning("The column %s is left out: %s. %s.", name, reason, advice)
+        if name != encoding.group_column:
+            advice = ", and data.categories keeps it" * bool(re.search("named like|looks like|dates", reason))
+            _log.warning("The column %s is left out: %s. data.ignore_columns settles it%s.", name, reason, advice)
 
 
 def _some(names: list, most: int = _SHOWN) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 _MAX_NAMES = 10
 FAILURES = {"diverged": "every update being refused", "deserted": "every device leaving for good"}
-FAILURES |= {"too_few": "too few devices being left for a sum"}
+FAILURES |= {"too_few": "too few devices being left for a sum", "secure_range": "values beyond privacy.secure_range"}
 
 
 def number(value: float | None) -> str:
@@ -67,7 +67,11 @@ def summary_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         rows.append(
             ("Secure sums", f"of {summary['secure_sum']} devices or more; {summary['values_cut']:,} values cut")
         )
-    counts = {"Clipped updates": summary.get("clipped_updates"), "Refused updates": summary["refused_updates"]}
+    named = {"Positive class": summary.get("positive_class"), "People": summary.get("group_column")}
+    named |= {"Sites that took no part": ", ".join(summary.get("absent_sites", ())[:_MAX_NAMES]) or None}
+    rows += [(title, str(name)) for title, name in named.items() if name is not None]
+    counts = {"Rows with no label": summary.get("unlabelled_rows")}
+    counts |= {"Clipped updates": summary.get("clipped_updates"), "Refused updates": summary["refused_updates"]}
     rows += [(title, f"{count:,}") for title, count in counts.items() if count]
     if faulty := summary.get("faulty_devices"):
         more = f" and {len(faulty) - _MAX_NAMES:,} more" if len(faulty) > _MAX_NAMES else ""

@@ -71,7 +71,7 @@ class LocalScorer:
         return tally_of(self._objective, self._measured, self._examples.y, curves=True)
 
     def by_device(self) -> dict[int, Row]:
-        _, y, owners = self._examples
+        y, owners = self._examples.y, self._examples.device
         found = {} if owners is None else figures_by_device(self._objective, self._measured, y, owners)
         for device in list(found)[:_MAX_CALLS_OF_OWN_METRICS] if self._objective.whole_set else ():
             # A metric that suits the whole set may fail on a few rows, as an AUC does on one class.

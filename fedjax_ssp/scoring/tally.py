@@ -13,8 +13,8 @@ Row = dict[str, Any]
 FROM_CONFUSION = ("f1", "precision", "recall", "balanced_accuracy")
 _CURVE_POINTS = 200
 _MAX_DRAWN_CLASSES = 100
-# The edges of a histogram's bins, as probabilities. They are closest at one half, where a young model's all lie.
-_EDGES = 1 / (1 + np.exp(-np.sinh(np.linspace(-4, 4, 198)) / 2))
+# The edges of a histogram's bins, as log-odds. They are closest at zero, where a young model's all lie.
+_EDGES = np.sinh(np.linspace(-10, 10, 498)) / 2
 
 
 class Tally(NamedTuple):
@@ -22,9 +22,9 @@ class Tally(NamedTuple):
 
     sums: np.ndarray  # the labels that count, then the total of the loss and of each metric
     confusion: np.ndarray  # a class, a guess, and how often they met
-    ranked: np.ndarray  # a class, then a probability for each class; each column is sorted within a class
+    ranked: np.ndarray  # a class, then the log-odds of each class; each column is sorted within a class
     moments: np.ndarray  # for each target: the examples, their mean and variance, and the mean squared error
-    # In place of `ranked`: for each ranked class, the examples of the others and its own in each bin of its probability
+    # In place of `ranked`: for each ranked class, the examples of the others and its own in each bin of its log-odds
     histograms: np.ndarray = np.zeros((0, 0, 2, 0), int)
 
 
@@ -45,17 +45,26 @@ def tally_of(objective: Objective, measured: Measured, y: np.ndarray, curves: bo
         pairs, counts = np.unique(labels * classes + measured.guesses[counted], return_counts=True)
         tally = tally._replace(confusion=np.stack([*np.divmod(pairs, classes), counts], axis=1))
     if measured.outputs is not None and ("auc" in scores or (curves and classes == 2)):
-        chances = encoding.probabilities(measured.outputs)
-        assert chances is not None
-        ranked = np.column_stack([labels, chances[counted]])[np.argsort(labels, kind="stable")]
+        logits = encoding.logits(measured.outputs)
+        assert logits is not None
+        ranked = np.column_stack([labels, _log_odds(logits[counted])])[np.argsort(labels, kind="stable")]
         for of_one_class in np.split(ranked, np.flatnonzero(np.diff(ranked[:, 0])) + 1):
             of_one_class.sort(axis=0)  # so that no row is an example's
         tally = tally._replace(ranked=ranked)
     return tally
 
 
+def _log_odds(logits: np.ndarray) -> np.ndarray:
+    """Of each class against the rest. They rank as probabilities do, but never saturate into ties."""
+    edge = np.full((len(logits), 1), -np.inf)
+    with np.errstate(invalid="ignore"):
+        before = np.logaddexp.accumulate(np.hstack([edge, logits[:, :-1]]), axis=1)
+        after = np.logaddexp.accumulate(np.hstack([edge, logits[:, :0:-1]]), axis=1)[:, ::-1]
+        return logits - np.logaddexp(before, after)
+
+
 def binned(tally: Tally) -> Tally:
-    """With counts in place of any example's probability."""
+    """With counts in place of any example's log-odds."""
     if not len(ranked := tally.ranked):
         return tally
 
@@ -83,7 +92,9 @@ def checked_tally(objective: Objective, sent: Any) -> Tally | None:
     labels = [array[:, :columns] for array, columns in ((tally.confusion, 2), (tally.ranked, 1)) if len(array)]
     is_sound = (
         len(tally.sums) == 1
-        and 0 <= tally.sums[0, 0] < np.inf
+        and tally.sums[0, 0] >= 0
+        and all(np.isfinite(array).all() for array in (tally.sums[:, :2], tally.moments))
+        and not np.isnan(tally.ranked).any()
         and all(((array >= 0) & (array < classes)).all() for array in labels)
         and (tally.confusion >= 0).all()
         and (tally.histograms >= 0).all()
@@ -172,7 +183,7 @@ def _ranked_classes(classes: int) -> list[int]:
 
 
 def _by_probability(tally: Tally) -> list[np.ndarray]:
-    """For each ranked class, the examples of the others and its own at each probability, the lowest first."""
+    """For each ranked class, the examples of the others and its own at each value of its log-odds, the lowest first."""
     if len(tally.histograms):
         return list(tally.histograms.sum(axis=0, dtype=float))
     if not len(ranked := tally.ranked) or np.isnan(ranked).any():

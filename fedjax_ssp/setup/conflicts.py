@@ -5,6 +5,8 @@ from fedjax_ssp.errors import InputError
 from fedjax_ssp.methods.method import Method
 from fedjax_ssp.methods.seams import SUM
 
+_FEWEST_VOTES = 3
+
 
 def refuse_conflicts(config: Config, method: Method, name: str) -> None:
     """`method` is as its factory made it."""
@@ -51,8 +53,22 @@ def refuse_conflicts(config: Config, method: Method, name: str) -> None:
             config.runtime.min_sites and config.is_served and has_memory,
             f"runtime.min_sites: {name} weighs each site by its share of all examples here, so none can join late",
         ),
+        (
+            config.local.weight_decay and "weight_decay" in config.local.optimizer_options,
+            "local.weight_decay: is also in local.optimizer_options; give it once",
+        ),
         (compression.upload != "none" and method.upload, f"compression.upload: {name} has a channel of its own"),
         (compression.download != "none" and method.download, f"compression.download: {name} has a channel of its own"),
     ]
     if message := next((message for applies, message in conflicts if applies), None):
         raise InputError(message)
+
+
+def refuse_idle_guards(config: Config, method: Method) -> None:
+    """Once the fleet is known."""
+    votes = method.pace.buffer or config.fleet.concurrency or _FEWEST_VOTES
+    if config.method.aggregator != "mean" and votes < _FEWEST_VOTES:
+        raise InputError(
+            f"method.aggregator: {config.method.aggregator} of {votes} updates is their mean, and guards against "
+            f"nothing. It needs {_FEWEST_VOTES} in a round or a buffer."
+        )

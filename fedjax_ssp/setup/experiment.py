@@ -1,7 +1,7 @@
 """The straight line from a config to a run: data, fleet, model, method, timing."""
 
-import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,31 +13,33 @@ from fedjax_ssp.add_ons.faults import choose_faulty
 from fedjax_ssp.config import Config, with_keys
 from fedjax_ssp.data.dataset import Dataset, Examples
 from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.frames import Frames
 from fedjax_ssp.data.sources import find_data
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.executors.layout import devices_of_this_host
 from fedjax_ssp.executors.shapes import Shapes, find_shapes, message_bytes
 from fedjax_ssp.executors.task import Task
-from fedjax_ssp.kernels.optimizers import has_schedule, momentum_of
+from fedjax_ssp.methods import METHODS
+from fedjax_ssp.methods.method import sends_extra_work
 from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.models.network import Network, with_values
 from fedjax_ssp.privacy.conflicts import refuse_for_fleet_and_model
+from fedjax_ssp.privacy.example_level import sampling_of
 from fedjax_ssp.reuse import Reuse
+from fedjax_ssp.setup.conflicts import refuse_idle_guards
 from fedjax_ssp.setup.defaults import spans_in_seconds, with_method_defaults
 from fedjax_ssp.setup.federation import Federation, find_sites, make_federation
+from fedjax_ssp.setup.fitting import Earlier, fitted, format_2_encoding
 from fedjax_ssp.setup.limits import refuse_endless_logs
 from fedjax_ssp.setup.objective import make_objective, with_scores
+from fedjax_ssp.setup.optimizer import local_momentum, refuse_idle_optimizer
 from fedjax_ssp.setup.own_share import share_out, tables_to_share
-from fedjax_ssp.setup.privacy import budgets
+from fedjax_ssp.setup.privacy import budgets, refuse_coarse_rounding, spent_at_start, with_noised_counts
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.storage.saved_model import read_model
 from fedjax_ssp.timing.pace import Pace
 from fedjax_ssp.timing.workload import Workload, make_workload
-
-# The `run.json` of the run that is being continued, or None.
-Earlier = dict[str, Any] | None
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -77,40 +79,48 @@ def prepare(
     if find_sites(config):
         raise InputError("runtime.engine: only train reaches the devices' own files; simulate from measured_fleet.csv")
     config, pace = choose_method(config, own, earlier)
+    saved, reuse = format_2_encoding(earlier), reuse or Reuse()
     if given is None and (files := tables_to_share(config, pace)):
-        federation, stand_in = share_out(config, files, pace, own.has_loss(config))
-        return assemble(federation, stand_in, own, reuse or Reuse(), earlier)
-    reuse, dataset, kept = reuse or Reuse(), find_data(given, config), kept or {}
-    was_format_1 = earlier and earlier["format_version"] == 1
-    if earlier and was_format_1 and earlier["contents"].get("data.source") == dataset.digest():
-        # There, `1` and `1.0` were two classes, and -100 was one.
-        kept = kept | {"classes": earlier["encoding"].classes, "ignores_labels": False}
-    federation = make_federation(config, dataset, pace, own.has_loss(config), reuse, kept)
+        federation, stand_in = share_out(config, files, pace, own, saved)
+        return assemble(federation, stand_in, own, reuse, earlier)
+    dataset = find_data(given, config, saved)
+
+    def build(fields: dict[str, Any]) -> tuple[Federation, FederatedData]:
+        federation = make_federation(config, dataset, pace, own.has_loss(config), reuse, fields)
+        return federation, federation.data
+
+    with blaming("data.source: differs from the run's") if dataset.is_format_2 else nullcontext():
+        federation, _ = fitted(build, config, own, kept or dataset.settled)
     return assemble(federation, dataset, own, reuse, earlier)
 
 
 def choose_method(config: Config, own: UserCode, earlier: Earlier) -> tuple[Config, Pace]:
+    own.refuse_wrong_types()
     config = with_method_defaults(config, own, earlier)
     pace = own.pace(config)
     own.refuse_conflicts(config)
-    return config, pace
+    return with_keys(config, {"method.name": own.method_name()}) if own.method else config, pace
 
 
 def assemble(federation: Federation, dataset: Dataset, own: UserCode, reuse: Reuse, earlier: Earlier) -> Experiment:
-    config, data = federation.config, federation.data
+    config, data = federation.config, with_noised_counts(federation.config, federation.data)
     faulty = choose_faulty(config.faults, federation.names, config.seed)
     if faulty and config.faults.kind == "labels" and not data.encoding.classes:
         raise InputError("faults.kind: labels moves each label to the next class, but this data has no classes")
     format_1 = earlier is not None and earlier["format_version"] == 1
     network, task = make_task(config, data.encoding, own, format_1, faulty, reuse)
-    mechanisms, caps = budgets(config, data.sizes.tolist())
-    task = replace(task, mechanisms=mechanisms)
+    sizes, spent = data.public_sizes.tolist(), spent_at_start(config, data.encoding.is_format_2)
+    mechanisms, caps = budgets(config, sizes, spent)
+    sampling = None if data.told_sizes is None else sampling_of(data.sizes, data.told_sizes, data.people)
+    task = replace(task, mechanisms=mechanisms, spent_at_start=spent, sampling=sampling)
     with blaming("model: a training step fails with this model, loss, optimiser and method"):
         shapes = task.compiled("shapes", None, lambda: find_shapes(task, data.x, data.y))
         sent = task.compiled("bytes", None, lambda: message_bytes(task, shapes))
-    workload = make_workload(config, task.pace, task.hold_timing(), federation.fleet, data.sizes.tolist(), sent)
+    workload = make_workload(config, task.pace, task.hold_timing(), federation.fleet, sizes, sent)
     workload = replace(workload, caps=caps)
     refuse_endless_logs(config, workload)
+    refuse_coarse_rounding(task)
+    refuse_idle_optimizer(task, min(filter(None, workload.steps), default=1))
     config = with_keys(config, spans_in_seconds(config, workload.slowest_job()))
     digest: Callable[[], str | None] = dataset.digest
     if jax.process_count() > 1 and dataset.digests:  # it only stands in for the hosts' files
@@ -133,8 +143,12 @@ def make_task(
     objective = replace(objective, trains_in_bfloat16=config.local.precision == "bfloat16")
     task = Task(config, objective, network.start, own.method_factory(config), own.pace(config), own.optimizer)
     refuse_for_fleet_and_model(config, task.make_method(config.method), task.has_statistics)
+    refuse_idle_guards(config, task.make_method(config.method))
     with blaming("optimizer: expected an optax optimiser, or a function from a learning rate to one"):
-        task = replace(task, momentum=_local_momentum(task), format_1_messages=format_1, faulty=faulty)
+        task = replace(task, momentum=local_momentum(task), format_1_messages=format_1, faulty=faulty)
+    if task.takes_extra_steps and config.method.name not in METHODS:
+        with blaming("method: its send fails"):
+            task = replace(task, sends_extra_work=sends_extra_work(task.method(), network.start.params))
     return network, replace(task, compiled=reuse("compiled", task.program_key(), Reuse))
 
 
@@ -145,15 +159,3 @@ def _started(network: Network, config: Config, own: UserCode) -> Network:
         saved = read_model(Path(config.model.start_from))
         return network._replace(start=with_values(network.start, saved, "model.start_from"))
     return network
-
-
-def _local_momentum(task: Task) -> float:
-    local, optimizer = task.config.local, task.optimizer(task.constants(), 0)
-    if task.own_optimizer is None:
-        return (local.optimizer_options.get("momentum") or 0.0) if local.optimizer == "sgd" else 0.0
-    if has_schedule(optimizer, task.start.params):
-        _log.warning(
-            "optimizer: its schedule starts again in every job. For one that follows the run, set local.schedule "
-            "and pass a function of the rate, such as optimizer=optax.sgd."
-        )
-    return momentum_of(optimizer, task.start.params)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from fedjax_ssp.config import Config, flatten, with_keys
 from fedjax_ssp.data.dataset import FROM_ARRAYS, FROM_FRAME, Dataset, natural_order
 from fedjax_ssp.data.declared import declared_in
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from fedjax_ssp.fleet.tables import Site
 
 DEFAULT_DEVICES = 20
+_PEOPLE_A_DEVICE = 5  # so that each can hold one out
 DEFAULT_STEPS = 5
 DEFAULT_UPDATES = 1000
 DEFAULT_VALIDATION_SHARE = 0.05
@@ -37,7 +40,9 @@ class Federation:
 def make_federation(
     config: Config, dataset: Dataset, pace: Pace, own_loss: bool, reuse: Reuse, kept: dict[str, Any]
 ) -> Federation:
-    fleet, names = make_fleet(config, dataset.device_names(), dataset.origin)
+    group = dataset.train.group
+    usual = DEFAULT_DEVICES if group is None else min(DEFAULT_DEVICES, len(np.unique(group)) // _PEOPLE_A_DEVICE or 1)
+    fleet, names = make_fleet(config, dataset.device_names(), dataset.origin, usual)
     config = resolve(config, pace, len(fleet), standardise=dataset.is_table)
     declared, speeds = declared_in(config), fleet.step_seconds
     key = (config.data.model_dump_json(), config.seed, fleet.speeds_digest(), repr((kept, declared)))
@@ -76,7 +81,9 @@ def resolve(config: Config, pace: Pace, devices: int, standardise: bool) -> Conf
     return config
 
 
-def make_fleet(config: Config, names: list[str] | None, origin: str) -> tuple[Fleet, list[str] | list[int]]:
+def make_fleet(
+    config: Config, names: list[str] | None, origin: str, usual: int = DEFAULT_DEVICES
+) -> tuple[Fleet, list[str] | list[int]]:
     """`names` are the devices that the data at `origin` has, if any."""
     wanted = config.data.devices
     if config.fleet.table:
@@ -85,7 +92,7 @@ def make_fleet(config: Config, names: list[str] | None, origin: str) -> tuple[Fl
         fleet, names = read_fleet(Path(config.fleet.table), names)
         origin = config.fleet.table
     else:
-        fleet = synthetic_fleet(config.fleet, len(names) if names else wanted or DEFAULT_DEVICES)
+        fleet = synthetic_fleet(config.fleet, len(names) if names else wanted or usual)
     if wanted is not None and wanted != len(fleet):
         raise InputError(f"data.devices: is {wanted}, but {origin} names {len(fleet)} devices")
     ids: list[str] | list[int] = names if names else [*range(len(fleet))]

@@ -20,6 +20,7 @@ _FREE = (
     "stop.",
     "checkpoint.",
     "compare.",
+    "data.accept_differences",
     "eval.every",
     "eval.tensorboard",
     "runtime.data_memory_mb",
@@ -42,6 +43,8 @@ def describe(experiment: Experiment) -> dict[str, Any]:
     keys, is_served = flatten(experiment.config), experiment.config.is_served
     if is_served:  # more sites may be invited
         del keys["data.devices"], keys["fleet.concurrency"]
+    if own.method:  # which `contents` names
+        del keys["method.name"]
     return {
         # A new seed in a comparison of format 1 runs on the terms of the others.
         "format_version": 1 if experiment.task.format_1_messages else FORMAT_VERSION,

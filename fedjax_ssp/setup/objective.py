@@ -28,6 +28,11 @@ _log = logging.getLogger(__name__)
 
 def make_objective(config: Config, encoding: Encoding, network: Network, own: UserCode) -> Objective:
     own_loss = own.loss or (plugins.load(config.model.loss, "model.loss") if config.model.loss else None)
+    if network.sown_losses and not (own_loss or encoding.is_format_2):
+        raise InputError(
+            f"model: what it sows in {network.sown_losses[0]!r} would not be added to the loss. "
+            "Return it among the outputs, to a loss of your own."
+        )
     metrics = {name.rpartition(":")[2]: plugins.load(name, "model.metrics") for name in config.model.metrics}
     metrics |= own.metrics or {}
     if taken := set(metrics) & set(FIXED_COLUMNS) - {"accuracy"}:

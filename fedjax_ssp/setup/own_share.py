@@ -5,6 +5,7 @@ They agree on the encoding as real devices do. Only the held-out rows go round, 
 
 import json
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from flax import serialization
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.dataset import Dataset, Examples
+from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.federated import PROBE_EXAMPLES, FederatedData
 from fedjax_ssp.data.own_file import OwnFile
 from fedjax_ssp.data.sources import device_tables
@@ -23,6 +25,8 @@ from fedjax_ssp.executors.hosts import from_all_hosts
 from fedjax_ssp.executors.layout import devices_of_this_host
 from fedjax_ssp.paths import file_digest
 from fedjax_ssp.setup.federation import Federation, make_fleet, needs_validation, resolve
+from fedjax_ssp.setup.fitting import fitted
+from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.timing.pace import Pace
 
 
@@ -35,7 +39,9 @@ def tables_to_share(config: Config, pace: Pace) -> dict[str, Path]:
     )
 
 
-def share_out(config: Config, files: dict[str, Path], pace: Pace, own_loss: bool) -> tuple[Federation, Dataset]:
+def share_out(
+    config: Config, files: dict[str, Path], pace: Pace, code: UserCode, saved: Encoding | None
+) -> tuple[Federation, Dataset]:
     """The data set only stands in for the files."""
     names = list(files)
     fleet, _ = make_fleet(config, names, config.data.source)
@@ -43,14 +49,15 @@ def share_out(config: Config, files: dict[str, Path], pace: Pace, own_loss: bool
     own, told = dict[int, OwnFile](), dict[str, Any]()
     for device in sorted(devices_of_this_host(fleet.step_times()).tolist()):
         try:
-            own[device] = OwnFile(config, str(files[names[device]]), device, own_loss, tells_all=True)
+            own[device] = OwnFile(config, str(files[names[device]]), device, code.has_loss(config), saved, fewest=1)
             told[names[device]] = json.dumps(own[device].summary()._replace(digest=file_digest(files[names[device]])))
         except InputError as error:
             told[names[device]] = {"error": str(error)}
     told = _joined(told)
     if errors := [told[name]["error"] for name in names if isinstance(told[name], dict)]:
         raise InputError(errors[0])
-    stand_in, blank = agree({str(files[name]): read_summary(told[name]) for name in names}, config.data)
+    summaries = {str(files[name]): read_summary(told[name]) for name in names}
+    stand_in, blank = fitted(partial(agree, summaries, config.data, None), config, code, vars(saved) if saved else {})
     return Federation(config, names, fleet, _with_examples(blank, own, names)), replace(
         stand_in, file_digests=stand_in.digests
     )

@@ -32,6 +32,23 @@ class UserCode(NamedTuple):
     def method_factory(self, config: Config) -> MethodFactory:
         return self.method or find_method(config.method.name)
 
+    def method_name(self) -> str:
+        """For the record of a run with `method`."""
+        function = getattr(self.method, "func", self.method)
+        return f"{function.__module__}:{getattr(function, '__name__', type(function).__name__)}"
+
+    def refuse_wrong_types(self) -> None:
+        if self.metrics is not None and not isinstance(self.metrics, Mapping):
+            raise InputError(f"metrics: expected a dict of functions by name, but got {type(self.metrics).__name__}")
+        functions = {"loss": self.loss, "augment": self.augment, "method": self.method}
+        for name, function in (
+            functions | {f"metrics[{key!r}]": one for key, one in (self.metrics or {}).items()}
+        ).items():
+            if function is not None and not callable(function):
+                raise InputError(f"{name}: expected a function, but got {type(function).__name__}")
+        if not all(isinstance(name, str) for name in self.metrics or ()):
+            raise InputError("metrics: each must have a name that is text")
+
     def refuse_conflicts(self, config: Config) -> None:
         name = "your method" if self.method else config.method.name
         method = self.method_factory(config)(config.method)

@@ -31,15 +31,17 @@ class Joining(NamedTuple):
     invitation: Path | None
     keys: Path
     data: Path
-    terms: Terms = Terms()
+    terms: Terms = Terms()  # those that this start gives
     url: str | None = None
     helper: Path | None = None  # its invitation
-    account: Path | None = None
 
     def client(self) -> Client:
         if not self.data.exists():
             raise InputError(f"--data: {self.data} does not exist")
         return Client(self.keys, self.invitation, "the coordinator", self.url, self.log_sent)
+
+    def all_terms(self) -> Terms:
+        return Terms.read(self.keys).updated(self.terms)
 
     def log_sent(self, kind: str, size: int) -> None:
         line = {"time": datetime.datetime.now(datetime.UTC).isoformat(), "kind": kind, "bytes": size}
@@ -53,11 +55,9 @@ def join(joining: Joining) -> Row:
     client = joining.client()
     client.key()
     secret = hashlib.sha256(b"table" + read_private(joining.keys / "site.key")).digest()
-    account, helper = (
-        joining.account or joining.keys / "privacy.json",
-        HelperClient.find(joining.keys, joining.helper, joining.log_sent),
-    )
-    if joining.terms.secure_sum and not helper:
+    terms, helper = joining.all_terms(), HelperClient.find(joining.keys, joining.helper, joining.log_sent)
+    account = joining.keys / (terms.account or "privacy.json")
+    if terms.secure_sum and not helper:
         raise InputError("--secure-sum: needs an invitation from the helper, as --helper FILE")
     if helper and helper.invitation.fingerprint == client.invitation.fingerprint:
         raise InputError("--helper: is an invitation of the coordinator itself. The helper must be another party.")
@@ -67,8 +67,10 @@ def join(joining: Joining) -> Row:
         await Poller(client, functools.partial(Site, home)).run(_parting_words)
 
     with locked(joining.keys), locked(account.parent, f".{account.name}.lock"):
+        if terms != Terms.read(joining.keys):
+            terms.write(joining.keys)
         masker = helper.introduce() if helper else None
-        home = Home(client.invitation.name, joining.keys, joining.data, joining.terms, secret, Account(account), masker)
+        home = Home(client.invitation.name, joining.keys, joining.data, terms, secret, Account(account), masker)
         try:
             asyncio.run(take_part())
         except Refusal as refusal:
@@ -83,15 +85,16 @@ def _parting_words(error: Exception) -> str:
 
 def dry_run(joining: Joining, own_config: Config | None) -> tuple[Config, Summary]:
     """What the site would tell about its table. It asks for the config, but uses up no invitation."""
+    terms = joining.all_terms()
     try:
-        config = joining.terms.accept(asyncio.run(_fetch_config(joining.client())))
+        config = terms.accept(asyncio.run(_fetch_config(joining.client())))
     except Refusal as refusal:
         raise InputError(str(refusal)) from refusal
     except Unreachable as trouble:
         source = "--config" if own_config else "the default keys; --config gives others"
         _log.warning("Cannot ask the coordinator how to read the table: %s. Using %s.", trouble, source)
         config = with_keys(own_config or Config(), {"runtime.engine": "sites", "data.test": None})
-    return config, joining.terms.own_file(config, joining.data, 0, b"a dry run").summary()
+    return config, terms.own_file(config, joining.data, 0, b"a dry run", noised=lambda people: people).summary()
 
 
 async def _fetch_config(client: Client) -> str:

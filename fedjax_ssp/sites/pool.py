@@ -1,23 +1,27 @@
 """The sites of a served run: who has come, whose table fits, and who is awaited."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.federated import FederatedData
-from fedjax_ssp.data.summaries import Summary, misfit_with, misfits, odd_kinds, read_summary
+from fedjax_ssp.data.summaries import Summary, misfit_with, misfits, odd_kinds, odd_values, read_summary
+from fedjax_ssp.errors import InputError
 from fedjax_ssp.executors.task import Task
 from fedjax_ssp.realtime.calls import Call
-from fedjax_ssp.realtime.pool import ATTEMPTS, START_SECONDS, WorkerPool
+from fedjax_ssp.realtime.pool import ATTEMPTS, START_SECONDS, WorkerPool, as_json
+from fedjax_ssp.sites.account import OUT_OF_BUDGET
 from fedjax_ssp.sites.roster import Roster
 from fedjax_ssp.sites.terms import for_sites
 from fedjax_ssp.storage.folder import RunFolder
 from fedjax_ssp.transports.https_server import HttpsTransport
 from fedjax_ssp.trust.authority import Authority
 
+T = TypeVar("T")
 _LISTEN_SECONDS, _REMINDER_SECONDS, _LONGEST_BAN_SECONDS = 0.05, 60, 600
 _log = logging.getLogger(__name__)
 
@@ -42,6 +46,9 @@ class SitePool(WorkerPool):
         self._authority, self._roster, self._config = authority, roster, config
         self._encoding: Encoding | None = None
         self.prepared: dict[int, dict[str, Any]] = {}
+        self._left_out: dict[int, str] = {}  # the sites that the start does not wait for, and why
+        self._too_few = 0  # so many sites have not been enough to start with
+        self.calls.is_moving = transport.is_moving
         self._not_before: dict[int, float] = {}
         self._said, self._said_at, self._is_over = "", 0.0, False
 
@@ -50,21 +57,52 @@ class SitePool(WorkerPool):
 
     # Before the run.
 
-    def found(self) -> None:
-        """Wait for enough sites whose tables fit each other."""
-        wanted = self._config.runtime.min_sites or len(self.names)
+    def found(self, set_up: Callable[[dict[str, Summary]], T]) -> T:
+        """Wait for enough sites whose tables fit each other, and return what `set_up` makes of them."""
+        fewest = self._config.runtime.min_sites or 1
         while True:
-            self._wait_a_little(f"Waiting for {wanted - len(self.summaries)} of", self.summaries.keys())
+            possible = len(self.names) - len(self._left_out)
+            if possible < fewest:
+                raise InputError("\n".join(f"{self.describe(at)}: {why}" for at, why in self._left_out.items()))
+            wanted = min(possible, max(fewest, self._too_few + 1)) if self._config.runtime.min_sites else possible
+            self._wait_a_little(f"Waiting for {wanted - len(self.summaries)} of", {*self.summaries, *self._left_out})
             if set(self._authority.expected()) != set(self._roster.names):
                 raise RosterChanged
             if len(self.summaries) < wanted or self.starting:
                 continue
             tables = {self._names[device]: self.summaries[device] for device in sorted(self.summaries)}
-            if not (problems := misfits(tables) or odd_kinds(tables)):
-                self._roster.summaries, self._roster.founders = tables, list(tables)
-                return
+            problems = misfits(tables) or odd_kinds(tables) or odd_values(tables, self._config.data)
             for name, problem in problems.items():
                 self._turn_away(self._names.index(name), f"its table does not fit the others: {problem}")
+            if problems:
+                continue
+            try:
+                made = set_up(tables)
+            except InputError as error:
+                self._find_the_cause(error, tables, set_up, more_may_come=len(tables) < possible)
+                continue
+            self._roster.summaries, self._roster.founders = tables, list(tables)
+            return made
+
+    def _find_the_cause(
+        self,
+        error: InputError,
+        tables: dict[str, Summary],
+        set_up: Callable[[dict[str, Summary]], Any],
+        more_may_come: bool,
+    ) -> None:
+        """If the run can be set up without some site, that one goes. Only then is the config to blame."""
+        for name in reversed(tables) if len(tables) > 1 else ():
+            with contextlib.suppress(InputError):
+                set_up({other: tables[other] for other in tables if other != name})
+                self._turn_away(device := self._names.index(name), f"the run cannot be set up with its table: {error}")
+                if 2 * (len(self.names) - len(self._left_out) - 1) > len(self.names):  # most are still there
+                    self._left_out[device] = str(error)
+                return
+        if not more_may_come:
+            raise error
+        _log.warning("The run cannot start with %s alone: %s", ", ".join(tables), error)
+        self._too_few = len(tables)
 
     def prepare(self, task: Task, data: FederatedData, base: str | None) -> list[int]:
         """Wait for the sites that have taken part. After `runtime.timeout`, go on with those that are there."""
@@ -152,6 +190,8 @@ class SitePool(WorkerPool):
     def fail(self, device: int, cause: str) -> None:
         """A site that fails again and again waits ever longer, so that it cannot keep the others at the gate."""
         self.dismiss(device)
+        if OUT_OF_BUDGET in cause:
+            self._left_out[device] = cause
         self.failures[device] += device in self.prepared
         self.prepared.pop(device, None)
         pause = (
@@ -177,7 +217,8 @@ class SitePool(WorkerPool):
 
     def _open(self, device: int) -> Call:
         config = for_sites(self._config).model_dump_json()
-        return self.calls.ask(device, "open", START_SECONDS, config=config, place=device, run=self._roster.run_id)
+        run, earlier = self._roster.run_id, as_json(self.earlier)
+        return self.calls.ask(device, "open", START_SECONDS, config=config, place=device, run=run, earlier=earlier)
 
     def _config_to_send(self) -> Config:
         return for_sites(self._task.config)
@@ -192,6 +233,7 @@ class SitePool(WorkerPool):
         if problem := self._objection(name, summary):
             return self._turn_away(device, problem)
         self.summaries[device] = summary
+        self._left_out.pop(device, None)
         if name not in roster.names:
             roster.names.append(name)
             roster.is_saved = False
@@ -208,14 +250,17 @@ class SitePool(WorkerPool):
         if self._encoding is None:
             return None
         if name in roster.summaries:
-            has_changed = summary.digest != roster.summaries[name].digest
+            has_changed = self._config.privacy.level != "example" and summary.digest != roster.summaries[name].digest
             return "its table or its keys have changed since it joined this run" if has_changed else None
         if self._is_over and name not in roster.names:
             return "the run is over"
         if self._task.method().has_memory:
             return f"{self._config.method.name} weighs each site by its share of all examples, so none can join late"
+        tables = {founder: roster.summaries[founder] for founder in roster.founders} | {name: summary}
         problem = misfits({"": roster.summaries[roster.founders[0]], name: summary}).get(name)
         problem = problem or misfit_with(self._encoding, summary)
+        if not problem and (odd := odd_values(tables, self._config.data)):  # of two, either may be called odd
+            problem = odd.get(name) or (next(iter(odd.values())) if len(tables) == 2 else None)
         return problem and f"its table does not fit the run, whose columns and classes are fixed: {problem}"
 
     def _back(self, device: int, prepared: dict[str, Any]) -> None:

@@ -175,7 +175,8 @@ class ServedRun(RealRun):
 
     def summary(self, stopped_by: str, wall_seconds: float, last: Row) -> dict[str, Any]:
         told = self._roster.summaries.values()
-        counts = {
+        counts: dict[str, Any] = {
+            "absent_sites": [name for name in self._roster.names if name not in self._roster.summaries],
             "examples": sum(one.examples for one in told),
             "test_examples": sum(one.evaluated_examples for one in told),
         }

@@ -1,6 +1,7 @@
 """`serve`: coordinates the invited sites, and holds no data."""
 
 import contextlib
+import functools
 import logging
 import time
 from dataclasses import replace
@@ -13,7 +14,7 @@ from fedjax_ssp import api, plugins
 from fedjax_ssp.config import Config, code_references, flatten, given_keys, load_config
 from fedjax_ssp.data.dataset import natural_order
 from fedjax_ssp.data.declared import declared_in
-from fedjax_ssp.data.summaries import agree
+from fedjax_ssp.data.summaries import Summary, agree
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.kernels.trees import nbytes
 from fedjax_ssp.methods import find_method
@@ -23,10 +24,12 @@ from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.privacy.accounting import require_library
 from fedjax_ssp.privacy.conflicts import refuse_for_fleet_and_model
 from fedjax_ssp.realtime.run import for_own_files, unmeasured_fleet, without_examples
+from fedjax_ssp.report.columns import log_columns
 from fedjax_ssp.report.formatting import FAILURES
 from fedjax_ssp.run import Result
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.federation import Federation
+from fedjax_ssp.setup.fitting import fitted, format_2_encoding
 from fedjax_ssp.setup.manifest import describe
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.sites.helper_client import HelperClient
@@ -140,14 +143,27 @@ def _offer_config(listener: Listener, config: Config) -> None:
 
 
 def _set_up(config: Config, pool: SitePool, roster: Roster, transport: HttpsTransport, folder: RunFolder) -> Experiment:
-    if not roster.founders:
-        pool.found()
-    stand_in, data = agree(
-        {f"Site {name!r}": roster.summaries[name] for name in roster.founders}, config.data, declared_in(config)
-    )
-    names, data = list(roster.names), replace(data, sizes=np.array(roster.sizes()))
-    federation = Federation(config, names, unmeasured_fleet(len(names)), data)
-    experiment = without_examples(federation, stand_in, UserCode(), folder.earlier_run())
+    earlier, names = folder.earlier_run(), list(roster.names)
+    pool.earlier = saved = format_2_encoding(earlier)
+
+    def set_up(founders: dict[str, Summary]) -> Experiment:
+        tables = {f"Site {name!r}": summary for name, summary in founders.items()}
+        agreeing = functools.partial(agree, tables, config.data, declared_in(config))
+        stand_in, data = fitted(agreeing, config, UserCode(), vars(saved) if saved else {})
+        data = replace(data, sizes=np.array(replace(roster, summaries=roster.summaries | founders).sizes()))
+        return without_examples(
+            Federation(config, names, unmeasured_fleet(len(names)), data), stand_in, UserCode(), earlier
+        )
+
+    if roster.founders:
+        experiment = set_up({name: roster.summaries[name] for name in roster.founders})
+    else:
+        try:
+            experiment = pool.found(set_up)
+        except InputError as error:
+            _send_away(pool, f"the run cannot start. {error}")
+            raise
+    log_columns(experiment.task.objective.encoding)
     identity.refuse_changes(folder, describe(experiment))
     upload = nbytes(experiment.shapes.stores.upload._replace(channels=None))
     transport.longest_answer = wire.MAX_JSON_BYTES + max(upload, experiment.workload.message_bytes.upload)
@@ -159,12 +175,16 @@ def _train(run: ServedRun, pool: SitePool, out: Path, progress: api.Progress | N
         result = api.drive(run, out, api.Watchers(progress))
     except RunError as error:
         if RunFolder(out).summary.exists():  # else the same command can go on, and the sites wait for that
-            pool.send_away(f"the run has failed. {error}")
-            time.sleep(_SECONDS_TO_HEAR)
+            _send_away(pool, f"the run has failed. {error}")
         raise
     finally:
         run.end_report()
     return result
+
+
+def _send_away(pool: SitePool, reason: str) -> None:
+    pool.send_away(reason)
+    time.sleep(_SECONDS_TO_HEAR)
 
 
 def _has_finished(config: Config, folder: RunFolder) -> bool:

@@ -1,9 +1,12 @@
 """A site's worker: it takes nothing from the coordinator that its terms do not allow."""
 
 import dataclasses
+import hashlib
+import itertools
 import json
 import logging
 import secrets
+import shutil
 import threading
 import time
 from dataclasses import dataclass, field
@@ -17,23 +20,28 @@ import psutil
 from pydantic import Field, validate_call
 
 from fedjax_ssp.config import Config, to_toml
+from fedjax_ssp.data.encoding import read_encoding
 from fedjax_ssp.errors import Declined, InputError, RunError
 from fedjax_ssp.executors.messages import Upload
 from fedjax_ssp.executors.server import Server
 from fedjax_ssp.kernels.trees import nbytes
 from fedjax_ssp.methods.method import Receipt
 from fedjax_ssp.models.network import Variables
+from fedjax_ssp.paths import file_digest
+from fedjax_ssp.privacy.accounting import mechanism_for
 from fedjax_ssp.realtime.pool import LAST_TICKET
 from fedjax_ssp.realtime.worker import Answer, Pacing, Whole, Worker
 from fedjax_ssp.report.columns import log_columns
 from fedjax_ssp.report.formatting import score_name, shown
 from fedjax_ssp.scoring.tally import Row, binned, figures
+from fedjax_ssp.setup.privacy import spent_at_start
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.sites.account import Account
 from fedjax_ssp.sites.masks import Masker
-from fedjax_ssp.sites.terms import Terms
-from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, write_atomically, write_json
+from fedjax_ssp.sites.terms import Terms, study_of
+from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, write_atomically, write_json, writing
 from fedjax_ssp.storage.saved_model import write_model
+from fedjax_ssp.timing.workload import job_steps
 from fedjax_ssp.transports import wire
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -52,6 +60,7 @@ class Home:
     secret: bytes
     account: Account
     masker: Masker | None = None
+    study: str | None = None  # the first that this process has met
     jobs: int = 0
     scores: Row = field(default_factory=dict)  # on its own held-out rows
     shown_at: float = 0.0
@@ -101,16 +110,31 @@ class Site(Worker):
         return self._home.account if self._config.privacy.level == "example" else None
 
     @validate_call
-    def open(self, config: str, place: Whole, run: str) -> Answer:  # type: ignore[override]
+    def open(self, config: str, place: Whole, run: Annotated[str, Field(max_length=64)], earlier: str | None) -> Answer:  # type: ignore[override]
         home, self._device, self._run = self._home, place, run
-        self._config = home.terms.accept(config)
-        if self._config.privacy.secure_sum and not home.masker:
+        self._config = accepted = home.terms.accept(config)
+        privacy, study = accepted.privacy, study_of(accepted)
+        if home.study not in (None, study):  # or the coordinator could ask about the table in ever new ways
+            raise Declined("the coordinator has changed the study. To take part in the new one, run join again.")
+        home.study = study
+        if privacy.secure_sum and not home.masker:
             raise Declined("privacy.secure_sum: needs an invitation from the helper, as --helper FILE")
-        self._file = home.terms.own_file(self._config, home.data, place, home.secret)
-        summary = json.dumps(self._file.summary())
+
+        def noised(people: int) -> int:
+            files = sorted(path for path in (home.data, *home.data.glob("**/*")) if path.is_file())
+            subject = "".join([study, str(home.terms.consent()), *map(file_digest, files)])
+            return home.account.noised_count(hashlib.sha256(subject.encode()).hexdigest(), privacy, people)
+
+        saved = read_encoding(json.loads(earlier)) if earlier else None
+        self._file = home.terms.own_file(accepted, home.data, place, home.secret, noised, saved)
+        summary = self._file.summary()
+        if account := self._account():
+            local, size = accepted.local, summary.training_examples
+            mechanism = mechanism_for(privacy, local.batch_size, size, spent_at_start(accepted, is_format_2=False))
+            account.join(run, mechanism, privacy, job_steps(local, size))
         _log.info("Read %s. Waiting for the run to start.", home.data)
         self.longest_order, self._next = psutil.virtual_memory().total // 4, ("prepare",)
-        return {"summary": summary}
+        return {"summary": json.dumps(summary)}
 
     def _accept(self, config: str) -> Config:
         resolved = self._home.terms.accept(config)
@@ -186,15 +210,25 @@ class Site(Worker):
         self._home.scores = figures(self._task.objective, self._tally(variables))
         if account := self._account():
             self._home.scores["epsilon"] = account.epsilon(self._config.privacy.delta)
-        self._save(variables, RunFolder(self._home.folder / "model"))
+        self._keep(variables, self._home.folder / "model")
         self.has_finished = True
         return {}
 
+    def _keep(self, variables: Variables, path: Path) -> None:
+        """An earlier study's model is moved aside, and only once the new one is whole."""
+        partial = path.with_name(f".{path.name}.partial")
+        with writing(path):
+            shutil.rmtree(partial, ignore_errors=True)
+            self._save(variables, RunFolder(partial))
+            if path.exists():
+                stamp = f"{path.name}-until-{time.strftime('%Y%m%d-%H%M%S')}"
+                names = itertools.chain([stamp], (f"{stamp}-{number}" for number in itertools.count(2)))
+                path.rename(next(one for one in map(path.with_name, names) if not one.exists()))
+            partial.rename(path)
+
     def _save(self, variables: Variables, folder: RunFolder) -> None:
-        """As much of a run folder as `predict` and `load_model` need. That of an earlier run is moved aside."""
+        """As much of a run folder as `predict` and `load_model` need."""
         config, encoding, pretrained = self._task.config, self._task.objective.encoding, self._network.pretrained
-        if folder.path.exists():
-            folder.path.rename(folder.path.with_name(f"model-until-{time.strftime('%Y%m%d-%H%M%S')}"))
         folder.path.mkdir()
         write_model(folder.model, variables.collections(), encoding)
         write_atomically(folder.config, to_toml(config))

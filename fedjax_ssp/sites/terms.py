@@ -1,14 +1,17 @@
 """What of a config goes to the sites, and what a site accepts of it."""
 
+import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from fedjax_ssp.config import Config, DataConfig, PrivacyConfig, code_references, flatten, with_keys
-from fedjax_ssp.data.own_file import OwnFile
+from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.data.site_file import PrivateSiteFile, SiteFile
 from fedjax_ssp.errors import Declined
+from fedjax_ssp.sites.policy import FILE, Policy
 
 # The keys that can hold a path or an address, or that concern the coordinator alone.
 _NOT_SENT = (
@@ -36,18 +39,30 @@ def for_sites(config: Config) -> Config:
     return Config(**sections)
 
 
-class Terms(NamedTuple):
-    """From a site's own command line."""
+def study_of(config: Config) -> str:
+    """A hash of all that decides what a site tells about its table."""
+    keys = config.model_dump_json(
+        include={"data", "seed", "privacy"}, exclude={"data": {"devices", "accept_differences"}}
+    )
+    return hashlib.sha256(keys.encode()).hexdigest()
 
-    allowed: tuple[str, ...] = ()
-    data: DataConfig | None = None  # how its table must be read
-    max_epsilon: float | None = None
-    max_delta: float = 1e-5
-    secure_sum: int = 0
 
-    def own_file(self, config: Config, path: Path, place: int, secret: bytes) -> OwnFile:
-        is_pinned = self.data is not None and "label_column" in self.data.model_fields_set
-        return OwnFile(config, str(path), place, bool(config.model.loss), secret, is_pinned)
+class Terms(Policy):
+    """A site's policy, as it is held against a coordinator's config."""
+
+    def own_file(
+        self,
+        config: Config,
+        path: Path,
+        place: int,
+        secret: bytes,
+        noised: Callable[[int], int],
+        earlier: Encoding | None = None,
+    ) -> SiteFile:
+        """`noised` gives the number of people that may be told under example-level privacy."""
+        if config.privacy.level == "example":
+            return PrivateSiteFile(config, str(path), secret, self.consent(), noised)
+        return SiteFile(config, str(path), place, secret, self.consent(), earlier)
 
     def accept(self, text: str) -> Config:
         """Nothing that the config names is imported or opened here."""
@@ -69,6 +84,8 @@ class Terms(NamedTuple):
                 raise Declined(f"{key}: the coordinator names {name[:200]!r}. If you trust that, add it with --allow.")
         self._require_own_reading(config.data)
         self._require_privacy(config.privacy)
+        if self.data and self.data.categories:
+            config = with_keys(config, {"data.categories": self.data.categories})
         return self._with_own_pretrained(config)
 
     def _with_own_pretrained(self, config: Config) -> Config:
@@ -93,10 +110,15 @@ class Terms(NamedTuple):
             raise Declined(f"--secure-sum: is {self.secure_sum}, but privacy.secure_sum is {offered.secure_sum}")
 
     def _require_own_reading(self, asked: DataConfig) -> None:
-        for key in sorted(self.data.model_fields_set - {"source", "test", "devices"}) if self.data else ():
-            if (theirs := getattr(asked, key)) != getattr(self.data, key):
+        """The site's own group column stands whatever is asked, and so do its own further categories."""
+        for key in (
+            sorted(self.data.model_fields_set - {"source", "test", "devices", "group_column"}) if self.data else ()
+        ):
+            theirs, ours = getattr(asked, key), getattr(self.data, key)
+            if not (set(theirs) <= set(ours) if key == "categories" else theirs == ours):
                 raise Declined(
-                    f"data.{key}: the coordinator asks for {str(theirs)[:200]}, which this site's --config does not"
+                    f"data.{key}: the coordinator asks for {str(theirs)[:200]}, which this site's --config does not. "
+                    f"That is kept in its {FILE}."
                 )
 
 

@@ -1,7 +1,6 @@
 """The files of a run folder."""
 
 import csv
-import io
 import json
 import math
 import re
@@ -17,12 +16,12 @@ import pydantic
 
 from fedjax_ssp import plugins
 from fedjax_ssp.config import Config, code_references, flatten, load_config, read_toml
-from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.data.encoding import read_encoding
 from fedjax_ssp.errors import InputError, RunError, blaming
 from fedjax_ssp.paths import local_path
-from fedjax_ssp.text import as_spreadsheet_text, from_spreadsheet_text
+from fedjax_ssp.text import csv_line, from_spreadsheet_text
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class _Manifest(pydantic.BaseModel):
@@ -32,7 +31,7 @@ class _Manifest(pydantic.BaseModel):
     keys: dict[str, Any]
     contents: dict[str, Any]
     behaviour: dict[str, list[float] | None]
-    encoding: Encoding
+    encoding: dict[str, Any]
     devices: list[str] | list[int]
     step_seconds: list[float]
 
@@ -83,12 +82,8 @@ def write_json(path: Path, document: dict[str, Any]) -> None:
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
-    text = io.StringIO()
-    header: list[Any] = list(rows[0])
-    for cells in [header, *([row.get(name) for name in header] for row in rows)]:
-        plain = [as_spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in cells]
-        csv.writer(text, lineterminator="\n").writerow(plain)
-    write_atomically(path, text.getvalue())
+    header = list(rows[0])
+    write_atomically(path, csv_line(header) + "".join(csv_line(map(row.get, header)) for row in rows))
 
 
 def read_by_device(folder: "RunFolder") -> list[dict[str, Any]]:
@@ -163,7 +158,7 @@ class RunFolder:
             raise InputError(f"{self.path}: not a run folder, since it has no {self.manifest.name}")
         manifest = read_json(self.manifest)
         try:
-            return manifest | {"encoding": _Manifest(**manifest).encoding}
+            return manifest | {"encoding": read_encoding(_Manifest(**manifest).encoding)}
         except pydantic.ValidationError as error:
             problem = error.errors()[0]
             raise InputError(

@@ -69,7 +69,7 @@ def load_model(path: str | Path, model: Any = None, *, trust_code: bool = False)
     with blaming(f"{folder.manifest}: damaged"):
         network, saved = build_network(config, manifest["encoding"], model), read_model(folder.path)
     if network.pretrained and network.pretrained.digest != manifest["contents"].get("model.pretrained"):
-        raise InputError(f"model.pretrained: the weights of {network.pretrained.name} are not those of {folder.path}")
+        raise InputError(f"model.pretrained: the files of {network.pretrained.name} are not those of {folder.path}")
     _require_whole(saved, network.start.collections(), folder.model)
     return TrainedModel(network, with_values(network.start, saved, str(folder.model)), manifest["encoding"])
 

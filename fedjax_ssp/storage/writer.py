@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.errors import InputError, Interrupted, RunError, blaming, missing_extra
+from fedjax_ssp.errors import InputError, Interrupted, RunError, blaming
 from fedjax_ssp.executors.hosts import SaveTimer, highest_of_all_hosts, is_first_host
-from fedjax_ssp.storage import identity
+from fedjax_ssp.storage import board, identity
 from fedjax_ssp.storage.checkpoints import Checkpointer
 from fedjax_ssp.storage.folder import RunFolder, locked, write_atomically, write_json, writing
 from fedjax_ssp.storage.journal import Journal, check_lengths
@@ -36,13 +36,14 @@ class RunWriter:
         self._started = time.monotonic()
         self._timer = SaveTimer(run.config.checkpoint.every)
         self._saved_time: int | None = None
-        self._board: Any = None
+        self._board: board.Board | None = None
 
     @contextmanager
     def open(self, manifest: dict[str, Any], config_text: str) -> Iterator[None]:
         """Continue from the newest checkpoint. Nothing is changed until every check has passed."""
         folder = self.folder
-        board = _tensorboard_writer() if self._run.config.eval.tensorboard else None
+        if self._run.config.eval.tensorboard:
+            board.require_library()
         identity.refuse_changes(folder, manifest)
         with writing(folder.path), ExitStack() as stack:
             self._lock(stack, manifest)
@@ -59,11 +60,10 @@ class RunWriter:
                 folder.report.unlink(missing_ok=True)
                 stack.callback(self._run.journal.close)
                 self._run.journal.open(folder, document and document["journal"])
-                if board:
+                if self._run.config.eval.tensorboard:
                     first_new_step = document["ledger"]["updates"] + 1 if document else 0
-                    self._board = stack.enter_context(
-                        board(str(folder.path / "tensorboard"), purge_step=first_new_step)
-                    )
+                    self._board = board.Board(folder.path / "tensorboard", first_new_step)
+                    stack.callback(self._board.close)
             stack.enter_context(self._timer.catching_signals())
             yield
 
@@ -94,9 +94,8 @@ class RunWriter:
         return time.monotonic() - self._started
 
     def show(self, row: dict[str, Any]) -> None:
-        for name, value in row.items() if self._board else ():
-            if value is not None and name != "updates":
-                self._board.add_scalar(name, value, row["updates"])
+        if self._board:
+            self._board.show(row)
 
     def save_if_due(self) -> None:
         """After a signal, save and raise `Interrupted`."""
@@ -116,11 +115,3 @@ class RunWriter:
         arrays, document = self._run.state()
         document["wall_seconds"] = self.wall_seconds()
         return self._checkpointer.save(arrays, document) and (not wait or self._checkpointer.wait())
-
-
-def _tensorboard_writer() -> Any:
-    try:
-        from tensorboardX import SummaryWriter
-    except ImportError as error:
-        raise missing_extra("eval.tensorboard", "tensorboard") from error
-    return SummaryWriter

@@ -10,14 +10,16 @@ import jax
 from fedjax_ssp.api import Progress, run
 from fedjax_ssp.config import Config, given_keys, to_toml, with_keys
 from fedjax_ssp.data.dataset import Dataset
+from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.frames import Frames
 from fedjax_ssp.data.sources import find_data
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.report.columns import log_columns
 from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.setup.defaults import with_method_defaults
-from fedjax_ssp.setup.experiment import Earlier, Experiment, prepare
+from fedjax_ssp.setup.experiment import Experiment, prepare
 from fedjax_ssp.setup.federation import DEFAULT_VALIDATION_SHARE
+from fedjax_ssp.setup.fitting import Earlier
 from fedjax_ssp.setup.manifest import describe
 from fedjax_ssp.setup.objective import require_score
 from fedjax_ssp.setup.user_code import UserCode
@@ -64,8 +66,10 @@ class _Comparison:
         self._score, self._goal = race_score(config), race_goal(config)
         entrants = find_entrants(config, labels)
         _check(config, entrants, seeds, out)
-        self._dataset, self._reuse = find_data(data, config), Reuse()
+        self._dataset, self._reuse = find_data(data, config, _first_encoding(out)), Reuse()
         self._entrants = find_entrants(self._on_equal_terms(config, entrants), labels)
+        if own.optimizer is not None and not callable(own.optimizer):  # it has its own rate
+            self._entrants = [entrant.without_built_in("local.learning_rate") for entrant in self._entrants]
         self._tuners = {
             entrant.label: Tuner(
                 entrant, config.compare, self._goal, self._prepare, out / entrant.folder_name / "tuning.json"
@@ -211,3 +215,9 @@ def _check(config: Config, entrants: Sequence[Entrant], seeds: Sequence[int], ou
     for name in ("comparison.csv", "by_device.csv", "report.html", BEST):
         if (out / name).exists() and not (out / MANIFEST).exists():
             raise InputError(f"{out}: holds {name} but is not a comparison; choose another --out")
+
+
+def _first_encoding(out: Path) -> Encoding | None:
+    """Of a comparison that is being continued, so that all its runs read the data by one format's rules."""
+    runs = (RunFolder(folder).earlier_run() for folder in sorted(out.glob("*/seed-*")))
+    return next((run["encoding"] for run in runs if run), None)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import ValidationError
@@ -43,6 +43,16 @@ class Entrant:
     @property
     def folder_name(self) -> str:
         return re.sub(r"[^\w+-]", "_", self.label)
+
+    def without_built_in(self, key: str) -> "Entrant":
+        """If its search is the built-in one, without that key."""
+
+        def without(keys: dict[str, Any]) -> dict[str, Any]:
+            return {name: value for name, value in keys.items() if name != key}
+
+        starts = [*map(without, self.starts)]
+        different = [start for place, start in enumerate(starts) if start not in starts[:place]]
+        return replace(self, search=without(self.search), starts=different) if starts else self
 
     def configured(self, values: Mapping[str, Any]) -> Config:
         """Keys may reach into a table, as `local.optimizer_options.momentum` does."""

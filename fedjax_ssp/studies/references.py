@@ -145,7 +145,7 @@ def _solo(
     """Train on these devices' rows in one place, where nothing travels."""
     data, task, config = experiment.federation.data, experiment.task, experiment.config
     rows = data.rows_of(devices)
-    data = replace(data, rows=rows, sizes=np.array([len(rows)]), test=evaluated, validation=None)
+    data = replace(data, rows=rows, sizes=np.array([len(rows)]), told_sizes=None, test=evaluated, validation=None)
     keys = FleetConfig(slowest_step_seconds=step_seconds, spread=1, concurrency=1, turn=1)
     config, fleet = config.model_copy(update={"fleet": keys, "stop": stop}), synthetic_fleet(keys, 1)
     run = Run.simulated(

@@ -8,7 +8,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from fedjax_ssp.config import with_keys
-from fedjax_ssp.data.sources import load_data
+from fedjax_ssp.data.sources import find_data
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.executors.serial import SerialExecutor
 from fedjax_ssp.loop import play
@@ -39,7 +39,7 @@ def largest_difference(folder: RunFolder, source: str | None, trust_code: bool =
     is_served, manifest = config.is_served, folder.read_manifest()
     config = with_keys(config, keys | {"data.source": source or config.data.source})
     # Real devices keep back what is rare, and some come late, so the encoding is taken as they agreed it.
-    encoding, data = manifest["encoding"], load_data(config)
+    encoding, data = manifest["encoding"], find_data(None, config, manifest["encoding"])
     kept = vars(encoding) if encoding.table or is_served else {}
     if is_served:
         if strangers := set(data.device_names() or ["a table of all"]) - set(manifest["devices"]):

@@ -14,9 +14,10 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 
 from fedjax_ssp.api import run
 from fedjax_ssp.config import CompareConfig, Config, Goal, Range, with_keys
-from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.data.encoding import read_encoding
 from fedjax_ssp.errors import InputError, RunError, blaming
-from fedjax_ssp.setup.experiment import Earlier, Experiment
+from fedjax_ssp.setup.experiment import Experiment
+from fedjax_ssp.setup.fitting import Earlier
 from fedjax_ssp.setup.manifest import describe
 from fedjax_ssp.storage import journal
 from fedjax_ssp.storage.folder import FORMAT_VERSION, read_json, write_json
@@ -51,7 +52,7 @@ class Tuner:
         self._space = {key: self._distribution(key, values) for key, values in entrant.search.items()}
         saved = read_json(path) if path.exists() else None
         with blaming(f"{path}: damaged"):
-            self._earlier = saved and saved["identity"] | {"encoding": Encoding(**saved["identity"]["encoding"])}
+            self._earlier = saved and saved["identity"] | {"encoding": read_encoding(saved["identity"]["encoding"])}
         self._identity = describe(prepare(with_keys(entrant.config, {"seed": compare.tuning_seeds[0]}), self._earlier))
         self._identity["keys"] |= {
             "compare.search": repr(entrant.search),

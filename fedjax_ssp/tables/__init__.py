@@ -3,19 +3,28 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from fedjax_ssp.paths import suffix_of
 from fedjax_ssp.tables.delimited import read_delimited
+from fedjax_ssp.tables.statistical import read_statistical
 from fedjax_ssp.tables.table import Table, Wanted
-from fedjax_ssp.tables.typed import read_excel, read_parquet
+from fedjax_ssp.tables.typed import read_excel, read_json_lines, read_parquet
 
 __all__ = ["Table", "read_table"]
 
+_READERS = {".parquet": read_parquet, ".xlsx": read_excel, ".jsonl": read_json_lines}
+_READERS |= dict.fromkeys((".dta", ".sav", ".zsav", ".sas7bdat", ".xpt"), read_statistical)
+
 
 def read_table(
-    path: Path, required: Sequence[str], hints: Mapping[str, str] | None = None, headers: Sequence[Sequence[str]] = ()
+    path: Path,
+    required: Sequence[str],
+    hints: Mapping[str, str] | None = None,
+    headers: Sequence[Sequence[str]] = (),
+    keeps_empty_rows: bool = False,
 ) -> Table:
     """Read the table whose header is the first line that names every `required` column.
 
     A file with no such line takes the first of `headers` that is as wide as its rows.
     """
-    read = {".parquet": read_parquet, ".xlsx": read_excel}.get(path.suffix.lower(), read_delimited)
-    return read(path, Wanted(required, hints or {}, headers))
+    read = _READERS.get(suffix_of(path), read_delimited)
+    return read(path, Wanted(required, hints or {}, headers, keeps_empty_rows))

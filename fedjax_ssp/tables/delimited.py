@@ -1,34 +1,48 @@
 """Reads a CSV file, and accounts for every one of its lines."""
 
+import codecs
 import csv
+import io
 import itertools
 import re
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from fedjax_ssp.errors import InputError
+from fedjax_ssp.tables.numbers import starts_with
 from fedjax_ssp.tables.table import TEXT, TITLE_LINES, Table, Wanted, refuse_repeated, tidy_table
-from fedjax_ssp.text import number_or_nan, open_text
+from fedjax_ssp.text import number_or_nan, read_utf8
 
 _SEPARATORS = (",", ";", "\t", "|")
 _SPACES = r"\s+"  # between the cells of many files that have no header
 _CELLS_AT_ONCE = 10**6
+_BLOCK_BYTES, _BYTES_A_COLUMN = 2**22, 2**13
 
 
 def read_delimited(path: Path, wanted: Wanted) -> Table:
-    header_line, separator, names = _find_header(path, wanted)
+    text = read_utf8(path)
+    top = list(itertools.islice(io.BytesIO(text), TITLE_LINES))
+    header_line, separator, names = _find_header(path, [line.decode() for line in top], wanted)
     refuse_repeated(names, f"{path}, line {header_line}")
-    separators, is_regular = _scan_lines(path, separator, header_line, len(names))
-    if not len(separators):
+    if (nul := text.find(b"\0")) >= 0:
+        line = text.count(b"\n", 0, nul) + 1
+        raise InputError(f"{path}, line {line}: holds a NUL character. Save the file as UTF-8 text.")
+    if (start := sum(map(len, top[:header_line]))) == len(text):
         raise InputError(f"{path}: no rows below the header")
-    if is_regular and (cells := _read_grid(path, header_line, separator, len(names), len(separators))) is not None:
-        return tidy_table(path, cells, names, separator)
-    cells = _read_cells(path, header_line, separator, len(names))
+    if (cells := _read_grid(text, start, header_line, separator, len(names))) is not None:
+        return tidy_table(path, cells, names, wanted, separator)
+
+    body = text[start:]
+    lines = body.decode().removesuffix("\n").split("\n")
+    separators = np.array([len(line.split()) - 1 if separator == _SPACES else line.count(separator) for line in lines])
+    cells = _read_cells(path, body, header_line, separator, len(names))
     spans = 1 + _count_in_cells(cells, "\n") if len(cells) != len(separators) else np.ones(len(cells), int)
     if spans.sum() != len(separators):
         raise InputError(f"{path}: {len(separators):,} lines below the header, but its rows fill {spans.sum():,}")
@@ -36,16 +50,14 @@ def read_delimited(path: Path, wanted: Wanted) -> Table:
     widths = 1 + np.add.reduceat(separators, starts) - _count_in_cells(cells, separator)
     cells.index = pd.Index(header_line + 1 + starts)
     if (spans > 1).any():
-        _refuse_swallowed_rows(path, cells.iloc[:, :-1], spans, separator)
+        _refuse_swallowed_rows(path, enumerate(lines, header_line + 1), cells.iloc[:, :-1], spans, separator)
     if (too_long := (widths > len(names) + 1) | (cells[len(names)].str.strip() != "").to_numpy(bool)).any():
         raise InputError(f"{path}, line {cells.index[too_long.argmax()]}: more cells than the header has columns")
-    return tidy_table(path, cells, names, separator, widths)
+    return tidy_table(path, cells, names, wanted, separator, widths)
 
 
-def _find_header(path: Path, wanted: Wanted) -> tuple[int, str, list[str]]:
+def _find_header(path: Path, lines: list[str], wanted: Wanted) -> tuple[int, str, list[str]]:
     """Return how many lines come before the rows, the separator and the columns' names."""
-    with open_text(path) as file:
-        lines = list(itertools.islice(file, TITLE_LINES))
     readings = [
         (number, separator, _split(line, separator))
         for number, line in enumerate(lines, 1)
@@ -85,40 +97,35 @@ def _split(line: str, separator: str, strict: bool = False) -> list[str]:
         return []
 
 
-def _scan_lines(path: Path, separator: str, header_line: int, columns: int) -> tuple[np.ndarray, bool]:
-    """Return the separators on each line below the header, and whether the file is regular.
-
-    A regular file is UTF-8, has the header's separators on every line, and no cell that starts with a space or is left
-    open at the end.
-    """
-    counts, line, spaced = [], "", separator + " "
-    with open_text(path) as file:
-        is_regular = separator != _SPACES and file.encoding != "utf-16"
-        for line in file:
-            counts.append(len(line.split()) - 1 if separator == _SPACES else line.count(separator))
-            if "\0" in line:
-                raise InputError(f"{path}, line {len(counts)}: holds a NUL character. Save the file as UTF-8 text.")
-            if is_regular and len(counts) > header_line:
-                is_regular = counts[-1] == columns - 1 and spaced not in line and line[0] not in " \N{BYTE ORDER MARK}"
-    return np.array(counts[header_line:], int), is_regular and bool(_split(line, separator, strict=True))
-
-
-def _read_grid(path: Path, header_line: int, separator: str, columns: int, lines: int) -> pd.DataFrame | None:
-    """Arrow reads a regular file far faster than pandas does. Return None unless each line was one whole row."""
+def _read_grid(text: bytes, start: int, header_line: int, separator: str, columns: int) -> pd.DataFrame | None:
+    """Arrow reads a regular file far faster than pandas does. Return None unless each line is one whole row."""
+    if separator == _SPACES or text.startswith(codecs.BOM_UTF8, start):
+        return None
+    end = len(text)
+    while text.endswith(b"\n", start, end):
+        end -= 1
+    if not _split(text[text.rfind(b"\n", 0, end) + 1 : end].decode(), separator, strict=True):
+        return None
     names = [str(place) for place in range(columns)]
     try:
         grid = pyarrow.csv.read_csv(
-            path,
-            pyarrow.csv.ReadOptions(column_names=names, skip_rows=header_line),
-            pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True, ignore_empty_lines=False),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
+            pa.BufferReader(pa.py_buffer(text)[start:end]),
+            pyarrow.csv.ReadOptions(column_names=names, block_size=max(_BLOCK_BYTES, _BYTES_A_COLUMN * columns)),
+            pyarrow.csv.ParseOptions(delimiter=separator),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string()), check_utf8=False),
         )
     except pa.ArrowInvalid:
         return None
-    if len(grid) != lines:
+    if len(grid) != text.count(b"\n", start, end) + 1:
         return None
-    cells = grid.to_pandas(types_mapper=lambda _: TEXT).set_axis(range(columns), axis=1)
-    return cells.set_axis(header_line + 1 + np.arange(len(cells)))
+    cells = {}
+    for place, column in enumerate(grid.columns):
+        if (is_spaced := starts_with(column, " ")).any():
+            column = pc.ascii_ltrim(column, " ")
+            if (is_spaced & starts_with(column, '"')).any():  # Arrow has taken that quote for text
+                return None
+        cells[place] = pd.array(column, TEXT)
+    return pd.DataFrame(cells, header_line + 1 + np.arange(len(grid)))
 
 
 def _count_in_cells(cells: pd.DataFrame, character: str) -> np.ndarray:
@@ -129,17 +136,15 @@ def _count_in_cells(cells: pd.DataFrame, character: str) -> np.ndarray:
     return total
 
 
-def _read_cells(path: Path, header_line: int, separator: str, columns: int) -> pd.DataFrame:
+def _read_cells(path: Path, body: bytes, header_line: int, separator: str, columns: int) -> pd.DataFrame:
     """With one column more than the header has, for the separator that some programs put at a row's end."""
     options = {"dtype": TEXT, "na_filter": False, "skip_blank_lines": False, "skipinitialspace": True}
     layout = {"sep": separator, "header": None, "names": range(columns + 1), "index_col": False}
-    with open_text(path) as file, warnings.catch_warnings():
+    with io.BytesIO(body) as file, warnings.catch_warnings():
         warnings.simplefilter("ignore", pd.errors.ParserWarning)  # of long rows, which the caller names
-        for _ in range(header_line):
-            file.readline()
         try:
             with pd.read_csv(file, chunksize=max(1000, _CELLS_AT_ONCE // columns), **layout, **options) as parts:
-                return pd.concat(parts)
+                return pd.concat(parts).apply(lambda cells: cells.str.lstrip(" "))
         except pd.errors.ParserError as error:
             # pandas counts lines from 1, and rows from 0.
             at = re.search(r"(line|row) (\d+)", str(error))
@@ -148,7 +153,9 @@ def _read_cells(path: Path, header_line: int, separator: str, columns: int) -> p
             raise InputError(f"{path}{line}: {cause}") from error
 
 
-def _refuse_swallowed_rows(path: Path, cells: pd.DataFrame, spans: np.ndarray, separator: str) -> None:
+def _refuse_swallowed_rows(
+    path: Path, lines: Iterable[tuple[int, str]], cells: pd.DataFrame, spans: np.ndarray, separator: str
+) -> None:
     """Text may span lines. But if two of those look like whole rows, a stray quote has joined them."""
     usual = {place: cells[place][~cells[place].str.contains("\n")].str.strip() for place in cells}
     given = {place: column[column != ""] for place, column in usual.items()}
@@ -170,11 +177,10 @@ def _refuse_swallowed_rows(path: Path, cells: pd.DataFrame, spans: np.ndarray, s
         for line in range(first, first + span)
     }
     seen = set()
-    with open_text(path) as file:
-        for first in (row_of[number] for number, line in enumerate(file, 1) if number in row_of and is_row(line)):
-            if first in seen:
-                raise InputError(
-                    f"{path}, line {first}: a quote opens a cell that swallows the rows below it. "
-                    'Delete the quote, or put the whole cell in quotes and write the one inside as "".'
-                )
-            seen.add(first)
+    for first in (row_of[number] for number, line in lines if number in row_of and is_row(line)):
+        if first in seen:
+            raise InputError(
+                f"{path}, line {first}: a quote opens a cell that swallows the rows below it. "
+                'Delete the quote, or put the whole cell in quotes and write the one inside as "".'
+            )
+        seen.add(first)

@@ -1,29 +1,41 @@
 """A table's cells, and how they become numbers and names."""
 
-import contextlib
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fedjax_ssp.errors import InputError, suggest
-from fedjax_ssp.text import column_name, number_or_nan
+from fedjax_ssp.tables.numbers import (
+    amounts,
+    as_arrow,
+    holds,
+    may_hold_numbers,
+    plain_numbers,
+    share_of_numbers,
+    shows_groups,
+    shows_mark,
+)
+from fedjax_ssp.text import column_name
 
 MAX_NAME_LENGTH = 1000
 TITLE_LINES = 30
 TEXT = pd.StringDtype("pyarrow")
-_MAYBE_THOUSANDS = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
-_GROUP_SPACE = "[ \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]"
-_IN_GROUPS = rf"[+-]?[1-9]\d{{0,2}}({_GROUP_SPACE}\d{{3}})+([.,]\d+)?"
-_USUAL_GAPS = ("", "?", "NA", "N/A", "NULL", "null", "None")  # which need not send a column down the slow path
-_PLAIN_NUMBER = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
 _log = logging.getLogger(__name__)
+
+
+class Numbers(NamedTuple):
+    values: np.ndarray  # NaN for a cell that holds none
+    units: dict[str, int]  # each currency or unit, with the first row that has it; the empty one is none
+    is_plain: bool = False  # whether all the other cells are known to be gaps
 
 
 @dataclass(frozen=True)
@@ -34,13 +46,31 @@ class Table:
     cells: pd.DataFrame
     separator: str = ""  # none in a workbook, a Parquet file or a data frame
     cut_short: Mapping[str, int] | None = None  # for a column, the first line that ends before it
+    # The columns that say nothing of the file's decimal mark: those of text, and those that were stored as numbers.
+    unmarked: frozenset[str] = frozenset()
+    expects_commas: bool = False  # as the decimal mark, so that `1.234` needs some proof
+    _distinct: dict[str, tuple[np.ndarray, pd.Series]] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def columns(self) -> list[str]:
         return list(self.cells.columns)
 
+    def bytes_in(self, column: str) -> pa.ChunkedArray:
+        """The cells as Arrow holds them, which spares a wide table much of pandas' overhead."""
+        return self._arrays[column]
+
+    @cached_property
+    def _arrays(self) -> dict[str, pa.ChunkedArray]:
+        return {str(name): as_arrow(cells) for name, cells in self.cells.items()}
+
+    def take(self, rows: np.ndarray) -> "Table":
+        return replace(self, cells=self.cells[rows])
+
+    def place(self, row: int) -> str:
+        return f"{'line' if self.separator else 'row'} {self.cells.index[row]}"
+
     def error(self, row: int, message: str) -> InputError:
-        return InputError(f"{self.path}, {'line' if self.separator else 'row'} {self.cells.index[row]}: {message}")
+        return InputError(f"{self.path}, {self.place(row)}: {message}")
 
     def require_cells(self, column: str) -> None:
         """An empty cell is a gap, but a row that ends early may have lost any of its cells."""
@@ -50,9 +80,11 @@ class Table:
     def require(self, valid: np.ndarray, column: str, rule: str, advice: str = "") -> None:
         """Refuse the first row that is not `valid`."""
         if not valid.all():
-            row = int(np.argmin(valid))
-            cell = self.cells[column].iloc[row].strip()
-            raise self.error(row, f"{column} {rule}, but is {repr(cell[:80]) if cell else 'empty'}{advice}")
+            self.refuse(int(np.argmin(valid)), column, rule, advice)
+
+    def refuse(self, row: int, column: str, rule: str, advice: str = "") -> NoReturn:
+        cell = self.cells[column].iloc[row].strip()
+        raise self.error(row, f"{column} {rule}, but is {repr(cell[:80]) if cell else 'empty'}{advice}")
 
     def text(self, column: str) -> np.ndarray:
         """Names, such as labels and ids."""
@@ -60,19 +92,27 @@ class Table:
         lengths = names.str.len().to_numpy(int)[places]
         self.require(lengths > 0, column, "must be given")
         self.require(lengths <= MAX_NAME_LENGTH, column, f"may have {MAX_NAME_LENGTH:,} characters")
-        return np.array(names.tolist(), str)[places]
+        return np.array(names.tolist(), str).take(places)
 
     def distinct(self, column: str) -> tuple[np.ndarray, pd.Series]:
         """Return each row's place among the column's different cells, and those cells, tidied."""
-        places, cells = self.cells[column].factorize()
-        # The apostrophe is what `as_spreadsheet_text` puts before a would-be formula.
-        return places, pd.Series(cells).str.strip().str.replace(r"^'([=+@-])", r"\1", regex=True).str.normalize("NFC")
+        if column not in self._distinct:
+            coded = self.bytes_in(column).dictionary_encode().combine_chunks()
+            cells = pc.utf8_trim_whitespace(coded.dictionary)
+            if holds(pa.chunked_array([cells]), "'"):  # which `as_spreadsheet_text` puts before a would-be formula
+                cells = pc.replace_substring_regex(cells, r"^'([=+@-])", r"\1")
+            tidy = pd.Series(pd.array(cells, TEXT))
+            is_ascii = pc.all(pc.string_is_ascii(cells)).as_py()
+            self._distinct[column] = coded.indices.to_numpy(), tidy if is_ascii else tidy.str.normalize("NFC")
+        return self._distinct[column]
 
     def numbers(self, column: str, empty: float | None = None) -> np.ndarray:
         """Return finite numbers. Empty cells and an absent column are `empty`, where that is given."""
         if column not in self.cells and empty is not None:
             return np.full(len(self.cells), empty)
-        values = self.parse_numbers(column)
+        values, units, _ = self.parse_numbers(column)
+        for row in (row for unit, row in units.items() if unit):
+            self.refuse(row, column, "must be a finite number, with no unit")
         if empty is None:
             self.require(np.isfinite(values), column, "must be a finite number")
             return values
@@ -80,30 +120,36 @@ class Table:
         self.require(np.isfinite(values) | blank, column, "must be a finite number or empty")
         return np.where(blank, empty, values)
 
-    def parse_numbers(self, column: str) -> np.ndarray:
-        """Return the column's numbers, with NaN for a cell that holds none."""
-        cells = self.cells[column]
-        if self.separator != ";":
-            with contextlib.suppress(pa.ArrowInvalid):
-                given = pa.array(cells.mask(cells.isin(_USUAL_GAPS)))
-                given[:100].cast(pa.float64())  # Arrow is slow to refuse a long column of text
-                return np.array(given.cast(pa.float64()))
-        places, distinct = cells.factorize()
-        tidy = pd.Series(distinct).str.strip().str.replace("\N{MINUS SIGN}", "-")
-        grouped = tidy.str.fullmatch(_IN_GROUPS).to_numpy(bool)
-        tidy[grouped] = tidy[grouped].str.replace(_GROUP_SPACE, "", regex=True)
-        # `1,234` reads two ways, and so does `1.234` among decimal commas, unless the column settles it.
-        two_ways = tidy.str.fullmatch(_MAYBE_THOUSANDS).to_numpy(bool)
-        has_decimal_commas = self.separator == ";" or tidy[~two_ways].str.fullmatch(r"[+-]?\d+,\d+").any()
-        marked = tidy.str.contains("." if has_decimal_commas else ",", regex=False).to_numpy(bool)
-        doubtful = marked & two_ways
-        if (marked == doubtful).all():
-            self.require(~doubtful[places], column, "must not look as if it had a thousands separator")
-        tidy = tidy.str.replace(",", ".")
-        plain = tidy.str.fullmatch(_PLAIN_NUMBER).to_numpy(bool)
-        values = np.array(pa.array(tidy.where(plain)).cast(pa.float64()))
-        values[~plain] = [number_or_nan(cell) for cell in tidy[~plain].tolist()]
-        return values[places]
+    def parse_numbers(self, column: str) -> Numbers:
+        cells, marks = self.bytes_in(column), set() if column in self.unmarked else self.decimal_marks
+        mark = "," if marks == {","} else "."
+        if len(marks) < 2 and (values := plain_numbers(cells, mark)) is not None:
+            return Numbers(values, {"": int(np.argmin(np.isnan(values)))} if np.isfinite(values).any() else {}, True)
+
+        places, distinct = self.distinct(column)
+        if not may_hold_numbers(cells := as_arrow(distinct)):
+            return Numbers(np.full(len(places), np.nan), {})
+        own_marks = {one for one in ".," if shows_mark(cells, one)}
+        marks = own_marks or marks or {"."}
+        found = amounts(distinct, "," if marks == {","} else ".")
+        # `1.234` reads two ways, unless that is the one decimal mark, or the column has a number like `1.234,5`.
+        doubted = [".", ","] if len(marks) == 2 else [] if shows_groups(cells) else [*{".", ","} - marks]
+        advice = ". Save the numbers without one, or with another count of decimals."
+        is_clear = ~np.isin(found.two_ways, doubted)[places]
+        self.require(is_clear, column, "must not look as if it had a thousands separator", advice)
+        firsts = found.units[np.isfinite(found.values)].drop_duplicates()[:10]
+        return Numbers(found.values[places], {unit: int(np.argmax(places == at)) for at, unit in firsts.items()})
+
+    @cached_property
+    def decimal_marks(self) -> set[str]:
+        """Those that the file's numbers show, or else the one to expect. None where there is no sign of commas."""
+        columns = [cells for name, cells in self._arrays.items() if name not in self.unmarked]
+        marked = [cells for cells in columns if holds(cells, ",") and share_of_numbers(cells) > 0.5]
+        if not (marked or self.expects_commas):
+            return set()
+        marked += [cells for cells in columns if holds(cells, ".") and share_of_numbers(cells) > 0.5]
+        shown = {mark for mark in ".," if any(shows_mark(cells, mark) for cells in marked)}
+        return shown or ({","} if self.expects_commas else set())
 
 
 class Wanted(NamedTuple):
@@ -112,6 +158,7 @@ class Wanted(NamedTuple):
     required: Sequence[str]
     hints: Mapping[str, str]  # what to advise if a column is absent
     headers: Sequence[Sequence[str]] = ()  # for a file that has none
+    keeps_empty_rows: bool = False  # where each row is due an answer
 
     def header_in(self, cells: Sequence[str]) -> list[str] | None:
         names = [column_name(cell) for cell in cells]
@@ -136,28 +183,44 @@ class Wanted(NamedTuple):
             )
         missing = next(name for name in self.required if name not in names)
         shown = ", ".join(name[:40] for name in names[:12]) + (", ..." if len(names) > 12 else "")
-        advice = self.hints.get(missing, "") + suggest(missing, names, 0.8 if missing in self.hints else 0.5)
+        advice = self.hints.get(missing, "") + suggest(missing, names)
         return InputError(f"{path}: no column {missing} among {shown}.{advice}")
 
 
 def tidy_table(
-    path: Path | str, cells: pd.DataFrame, names: Sequence[str], separator: str = "", widths: np.ndarray | None = None
+    path: Path | str,
+    cells: pd.DataFrame,
+    names: Sequence[str],
+    wanted: Wanted,
+    separator: str = "",
+    widths: np.ndarray | None = None,
 ) -> Table:
     """`cells` has numbered columns, and `widths` says how many cells each row was written with."""
     blank = (cells[0].str.strip() == "").to_numpy(bool, copy=True)
-    maybe_blank = cells[blank]
-    blank[blank] = np.all([maybe_blank[place].str.strip() == "" for place in maybe_blank], axis=0)
+    if blank.any():
+        maybe_blank = cells[blank]
+        blank[blank] = np.all([maybe_blank[place].str.strip() == "" for place in maybe_blank], axis=0)
     if blank.all():
         raise InputError(f"{path}: no rows below the header")
+    if wanted.keeps_empty_rows:
+        # An empty line is a row only in a table of one column, and only above the last one that is filled.
+        is_above_last = np.arange(len(blank)) < len(blank) - blank[::-1].argmin()
+        blank &= False if widths is None else ~is_above_last if len(names) == 1 else widths < len(names)
     # A column with no name is a spreadsheet's margin or, in the first place, a data frame's index.
-    for place in range(1, len(names)):
-        if not names[place] and any(names[:place]) and (cells[place].str.strip() != "").any():
+    for place in (place for place, name in enumerate(names) if not name and any(names[:place])):
+        if (filled := (cells[place][~blank].str.strip() != "").mean()) > 0.5:
+            raise InputError(f"{path}: column {place + 1} has no name in the header. Name it, or delete it.")
+        if filled:
             _log.warning("%s: column %d has no name in the header, and is not read.", path, place + 1)
     named = {place: name for place, name in enumerate(names) if name}
     widths = np.where(blank, len(names), len(names) if widths is None else widths)
-    cut_short = {name: cells.index[(widths <= at).argmax()] for at, name in named.items() if at >= widths.min()}
+    narrowest = widths.min()
+    cut_short = {name: cells.index[(widths <= at).argmax()] for at, name in named.items() if at >= narrowest}
     cells = cells[~blank] if blank.any() else cells
-    return Table(path, cells[list(named)].rename(columns=named), separator, cut_short)
+    cells = cells if len(named) == cells.shape[1] else cells[list(named)]
+    return Table(
+        path, cells.set_axis(list(named.values()), axis=1), separator, cut_short, expects_commas=separator == ";"
+    )
 
 
 def refuse_repeated(names: Sequence[str], where: Path | str) -> None:

@@ -38,8 +38,17 @@ class _Mailbox:
     unanswered: set[int] = field(default_factory=set)
     poll: asyncio.Event | None = None  # wakes the one that is open
     requests: int = 0
+    transfers: int = 0  # of bodies, either way
     gone_at: float = 0.0  # unless a request comes first
     was_cut_off: bool = False
+
+    @contextlib.contextmanager
+    def transferring(self) -> Iterator[None]:
+        self.transfers += 1
+        try:
+            yield
+        finally:
+            self.transfers -= 1
 
 
 class HttpsTransport:
@@ -61,6 +70,11 @@ class HttpsTransport:
         """The sites that are asking for orders."""
         with self._lock:
             return [name for name, box in self._boxes.items() if box.poll and not box.turned_away]
+
+    def is_moving(self, device: int) -> bool:
+        """A body that comes too slowly is refused, so this cannot last for ever."""
+        with self._lock:
+            return self._boxes[self.names[device]].transfers > 0
 
     def connect(self, device: int) -> bool:
         with self._lock:
@@ -170,7 +184,8 @@ class HttpsTransport:
                     number, order = next(iter(box.orders.items()))
                     headers, is_new = {"Session": box.session, "Order": str(number)}, number > box.fetched
                     box.fetched = number
-                return await respond(request, order, headers, 200 if is_new else 203)
+                with box.transferring():
+                    return await respond(request, order, headers, 200 if is_new else 203)
             finally:
                 box.poll = None if box.poll is mine else box.poll
 
@@ -186,7 +201,8 @@ class HttpsTransport:
         with self._visit(name) as box:
             if session != box.session or number not in box.unanswered:
                 return web.Response(status=208)
-            body = await read_body(request.content, request.content_length, self.longest_answer)
+            with box.transferring():
+                body = await read_body(request.content, request.content_length, self.longest_answer)
             with self._lock:
                 if session != box.session or number not in box.unanswered:
                     return web.Response(status=208)

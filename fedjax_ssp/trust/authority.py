@@ -70,7 +70,7 @@ class Authority:
             _refuse_to_overwrite(out, name)
         certificates.private_folder(self.folder)
         with self._changing() as members:
-            authority = self._certify_host(URL(url).raw_host or "")
+            authority = self._certify_host((URL(url).raw_host or "").rstrip("."))  # TLS names have no final dot
             invitation = Invitation(
                 name, url, secret, certificates.fingerprint(authority), authority.public_bytes(PEM).decode()
             )

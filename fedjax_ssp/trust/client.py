@@ -1,11 +1,13 @@
 """A member's side: its own keys, and requests that are repeated until they get through, saying why."""
 
 import asyncio
+import datetime
 import json
 import logging
 import os
 import ssl
 import time
+import urllib.request
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -13,17 +15,18 @@ from typing import Any, NamedTuple
 
 import aiohttp
 from cryptography import x509
+from yarl import URL
 
-from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.errors import InputError, RunError, blaming
 from fedjax_ssp.trust import certificates
 from fedjax_ssp.trust.invitation import Invitation, checked_url
-from fedjax_ssp.trust.protocol import SMALL_BODY, VERSION, VERSION_HEADER, Refusal, chunks, read_body
+from fedjax_ssp.trust.protocol import SMALL_BODY, VERSION, VERSION_HEADER, Refusal, chunks, longest_transfer, read_body
 
 # Longer than a server holds a poll.
 _SILENCE_SECONDS, _CONNECT_SECONDS = 25, 10
 _LONGEST_PAUSE, _REMINDER_SECONDS, _UPLOAD_CHUNK = 2.0, 60, 2**16
 _PASSING = (408, 429)
-_HOST_MISMATCH, _OUT_OF_DATE = (62, 64), (9, 10)  # OpenSSL's codes
+_HOST_MISMATCH, _OUT_OF_DATE = (62, 64), {9: "is not valid yet", 10: "has expired"}  # OpenSSL's codes
 _log = logging.getLogger(__name__)
 
 
@@ -62,6 +65,7 @@ class Client:
         self.invitation = invitation._replace(url=checked_url(url, "--url")) if url else invitation
         self.is_enrolled = earlier is not None and earlier.secret == invitation.secret
         self._trouble, self._said_at = "", 0.0
+        self._uploads: set[asyncio.Timeout] = set()  # the silence that each may still bear
 
     def key(self) -> certificates.ec.EllipticCurvePrivateKey:
         certificates.private_folder(self.folder)
@@ -96,6 +100,7 @@ class Client:
             connector=aiohttp.TCPConnector(ssl=context),
             headers={VERSION_HEADER: VERSION},
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
+            proxy=self._proxy(),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
         ) as self._session:
@@ -132,7 +137,7 @@ class Client:
         except aiohttp.ClientConnectorCertificateError as error:
             raise Refusal(495, self._distrust(error.certificate_error)) from error
         except (aiohttp.ClientError, OSError) as error:
-            raise Unreachable(_cause(error)) from error
+            raise Unreachable(self._cause(error)) from error
         except Refusal as refusal:
             if refusal.status in (400, *_PASSING):
                 raise Unreachable(str(refusal)) from refusal
@@ -151,17 +156,58 @@ class Client:
         self, method: str, path: str, body: bytes, kind: str, limit: Callable[[], int], query: dict[str, str | int]
     ) -> Reply:
         async def progressing() -> AsyncIterator[memoryview]:
-            self._on_send(kind, len(body))
+            try:
+                self._on_send(kind, len(body))
+            except RunError as error:  # aiohttp would pass it off as a closed connection
+                own_errors.append(error)
+                raise
             async for chunk in chunks(body, _UPLOAD_CHUNK):
                 yield chunk
-                silence.reschedule(asyncio.get_running_loop().time() + _SILENCE_SECONDS)
+                self._note_life()
 
+        own_errors: list[RunError] = []
         sent: dict[str, Any] = {"data": progressing(), "headers": {"Content-Length": str(len(body))}} if body else {}
-        async with asyncio.timeout(_SILENCE_SECONDS) as silence:
-            response = await self._session.request(method, path, params=query, allow_redirects=False, **sent)
+        # Buffers on the way hide how far an upload has come. So it may go on while the server answers other requests.
+        async with (
+            asyncio.timeout(_SILENCE_SECONDS + longest_transfer(len(body))),
+            asyncio.timeout(_SILENCE_SECONDS) as silence,
+        ):
+            self._uploads |= {silence} if body else set()
+            try:
+                response = await self._session.request(method, path, params=query, allow_redirects=False, **sent)
+            except aiohttp.ClientError as error:
+                raise own_errors[0] if own_errors else error from None
+            finally:
+                self._uploads.discard(silence)
+        self._note_life()
         async with response:
             length = 0 if response.status == 204 else response.content_length
             return Reply(response.status, response.headers, await read_body(response.content, length, limit()))
+
+    def _note_life(self) -> None:
+        for silence in (silence for silence in self._uploads if not silence.expired()):
+            silence.reschedule(asyncio.get_running_loop().time() + _SILENCE_SECONDS)
+
+    def _proxy(self) -> str | None:
+        """As `HTTPS_PROXY` and `NO_PROXY` say. aiohttp's own switch would also send the passwords in `.netrc`."""
+        proxy = urllib.request.getproxies().get("https")
+        if not proxy or urllib.request.proxy_bypass(URL(self.invitation.url).host_port_subcomponent or ""):
+            return None
+        return proxy if "://" in proxy else f"http://{proxy}"
+
+    def _cause(self, error: Exception) -> str:
+        if isinstance(error, aiohttp.ClientHttpProxyError):
+            return f"the proxy in HTTPS_PROXY answers {error.status} {error.message[:80]}"
+        if isinstance(error, aiohttp.ClientProxyConnectionError) or (
+            self._proxy() and isinstance(error, aiohttp.ClientConnectorDNSError)
+        ):
+            return "the proxy in HTTPS_PROXY cannot be reached"
+        own = certificates.read_certificate(self._certificate) if self.is_enrolled else None
+        if own and own.not_valid_before_utc > (now := datetime.datetime.now(datetime.UTC)):
+            return f"this site's certificate is not valid yet, until {own.not_valid_before_utc:%F}; check the clocks"
+        if own and own.not_valid_after_utc < now:
+            return "this site's certificate has expired; check the clocks, or ask for a new invitation"
+        return _cause(error)
 
     def _distrust(self, error: Exception) -> str:
         url, code = self.invitation.url, getattr(error, "verify_code", None)
@@ -171,7 +217,7 @@ class Client:
                 "or ask for an invitation whose --url is this one."
             )
         if code in _OUT_OF_DATE:
-            return f"the certificate at {url} has expired or is not valid yet. Check this machine's clock."
+            return f"the certificate at {url} {_OUT_OF_DATE[code]}. Check the clocks of both machines."
         return f"the server at {url} is not {self.role} of the invitation: its certificate is from another authority"
 
 

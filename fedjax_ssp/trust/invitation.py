@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from yarl import URL
 
 from fedjax_ssp.errors import InputError, blaming
-from fedjax_ssp.text import open_text
+from fedjax_ssp.text import read_text
 from fedjax_ssp.trust.certificates import fingerprint, write_private
 
 _MAX_NAME_BYTES, _MAX_FILE_LENGTH = 64, 2**16
@@ -35,8 +35,7 @@ class Invitation(NamedTuple):
 
     @staticmethod
     def read(path: Path) -> "Invitation":
-        with open_text(path) as file:
-            text = file.read(_MAX_FILE_LENGTH)
+        text = read_text(path)[:_MAX_FILE_LENGTH]
         with blaming(f"{path}: not a whole invitation; ask for the file again"):
             keys = tomllib.loads(text)
             found = TypeAdapter(Invitation).validate_python([keys[name] for name in Invitation._fields])

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import socket
 import threading
 import time
 from collections import Counter
@@ -15,7 +16,16 @@ from pydantic import BaseModel
 
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.trust.authority import Authority
-from fedjax_ssp.trust.protocol import SMALL_BODY, STALL_SECONDS, VERSION, VERSION_HEADER, Refusal, chunks, read_body
+from fedjax_ssp.trust.protocol import (
+    SMALL_BODY,
+    STALL_SECONDS,
+    VERSION,
+    VERSION_HEADER,
+    Refusal,
+    chunks,
+    longest_transfer,
+    read_body,
+)
 
 # (the request, the name in its certificate or "") -> the response
 Handler = Callable[[web.BaseRequest, str], Awaitable[web.StreamResponse]]
@@ -88,9 +98,10 @@ class Listener:
             return connection
 
         timeouts: dict[str, Any] = {"ssl_handshake_timeout": STALL_SECONDS, "ssl_shutdown_timeout": 1}
-        return server, await self.loop.create_server(
-            accept, *self._address, ssl=self._context, backlog=1024, **timeouts
-        )
+        where: dict[str, Any] = {"host": self._address[0], "port": self._address[1]}
+        if self._address[0] == "::" and socket.has_dualstack_ipv6():  # asyncio's own socket would take IPv6 alone
+            where = {"sock": socket.create_server(self._address, family=socket.AF_INET6, dualstack_ipv6=True)}
+        return server, await self.loop.create_server(accept, **where, ssl=self._context, backlog=1024, **timeouts)
 
     async def _serve(self, server: web.Server, listening: asyncio.Server, stop: threading.Event) -> None:
         while not stop.is_set():
@@ -134,7 +145,10 @@ class Listener:
                 self._strangers.pop(request.protocol, None)
                 self._members.add(request.protocol)
             if (theirs := request.headers.get(VERSION_HEADER, "none")[:40]) != VERSION:
-                raise Refusal(426, f"the server's version is {VERSION}, and the site's {theirs}. Install the same one.")
+                raise Refusal(
+                    426,
+                    f"the server's protocol version is {VERSION}, and the site's {theirs}. Upgrade the older.",
+                )
             if route not in self._routes:
                 raise Refusal(
                     404, "there is no such service here. Are the coordinator's and the helper's invitations swapped?"
@@ -180,6 +194,7 @@ async def respond(
     response.content_length = len(body)
     await response.prepare(request)
     async for chunk in chunks(body):
-        await response.write(chunk)
+        async with asyncio.timeout(longest_transfer(len(chunk))):
+            await response.write(chunk)
     await response.write_eof()
     return response

@@ -2,12 +2,11 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from importlib.metadata import version
 
 import aiohttp
 
-# Raise the first number with any change of the messages.
-VERSION, VERSION_HEADER = f"1/{version('fedjax-ssp')}", "Fedjax-Ssp-Version"
+# Raise it with any change of the messages, or of what the two sides compute from them.
+VERSION, VERSION_HEADER = "2", "Fedjax-Ssp-Version"
 SMALL_BODY = 2**14
 # A body must keep coming, at some hundreds of times less than the slowest real link.
 STALL_SECONDS, _SLOWEST_BYTES_A_SECOND = 10, 2000
@@ -20,6 +19,11 @@ class Refusal(Exception):
     def __init__(self, status: int, reason: str) -> None:
         super().__init__(reason)
         self.status = status
+
+
+def longest_transfer(length: int) -> float:
+    """The seconds that a body may take."""
+    return STALL_SECONDS + length / _SLOWEST_BYTES_A_SECOND
 
 
 async def read_body(content: aiohttp.StreamReader, length: int | None, limit: int) -> bytes:

@@ -1,57 +1,66 @@
-"""How long a table of a million rows and 50 columns takes to load, and how much memory."""
+"""How long large CSV files take from the disk to encoded examples, beside `pandas.read_csv` alone."""
 
+import argparse
 import multiprocessing
+import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from task import peak_mib
 
 import fedjax_ssp as fs
 from fedjax_ssp.cli.display import print_table
-from fedjax_ssp.setup.experiment import prepare
-from fedjax_ssp.setup.user_code import UserCode
+from fedjax_ssp.data.federated import federate
 
-ROWS = 1_000_000
-
-
-def write_tables(folder: Path) -> None:
-    """40 columns of numbers with six decimals, 8 of five categories, a tenth of them gaps; the label and the device."""
-    import pyarrow as pa
-    import pyarrow.csv
-    import pyarrow.parquet
-
-    rng, words = np.random.default_rng(0), np.array(["red", "green", "blue", "black", "white"])
-    columns = {f"number_{at}": rng.normal(size=ROWS).round(6) for at in range(40)}
-    columns |= {f"word_{at}": words[rng.integers(5, size=ROWS)] for at in range(8)}
-    gapped = {name: pa.array(values, mask=rng.random(ROWS) < 0.1) for name, values in columns.items()}
-    table = pa.table(gapped | {"label": rng.integers(2, size=ROWS), "device": rng.integers(20, size=ROWS)})
-    pyarrow.csv.write_csv(table, folder / "table.csv")
-    pyarrow.parquet.write_table(table, folder / "table.parquet")
-    text = (folder / "table.csv").read_bytes().replace(b",,", b",NA,").replace(b",,", b",NA,")
-    (folder / "with_na.csv").write_bytes(text)
+SHAPES = [(250_000, 30), (1_000_000, 30), (2_000, 1_000), (2_000, 4_000)]
 
 
-def load(path: Path) -> list[str]:
-    """From the file to the encoded examples on their devices."""
+def write_table(path: Path, rows: int, columns: int) -> None:
+    """An id, a date and the label. Of the rest, half are measurements, a quarter counts, and a quarter words."""
+    rng, words = np.random.default_rng(0), np.array(["red", "green", "blue", "black", "white", "dark, mixed"])
+
+    def column(number: int) -> pd.Series:
+        if number % 4 == 2:
+            return pd.Series(rng.poisson(40, rows))
+        values = words[rng.integers(6, size=rows)] if number % 4 == 3 else rng.normal(100, 15, rows).round(3)
+        return pd.Series(values).mask(rng.random(rows) < 0.05)
+
+    frame = pd.DataFrame({f"x{number}": column(number) for number in range(columns - 3)})
+    days = np.datetime64("2020-01-01") + rng.integers(2000, size=rows)
+    label = np.where(frame.x0 + rng.normal(0, 15, rows) > 115, "ill", "well")
+    more = {"patient_id": [f"P{number:07}" for number in range(rows)], "admitted": days, "label": label}
+    pd.concat([frame, pd.DataFrame(more)], axis=1).to_csv(path, index=False)
+
+
+def by_pandas(path: Path) -> tuple[float, float]:
     started = time.perf_counter()
-    prepare(fs.Config(data={"source": str(path)}, model={"name": "linear"}), None, UserCode())
-    return [
-        path.name,
-        f"{path.stat().st_size / 1e6:,.0f}",
-        f"{time.perf_counter() - started:.1f}",
-        f"{peak_mib():,.0f}",
-    ]
+    pd.read_csv(path)
+    return time.perf_counter() - started, peak_mib()
+
+
+def by_us(path: Path) -> tuple[float, float]:
+    config = fs.Config(data={"source": str(path), "standardise": True})
+    started = time.perf_counter()
+    federate(fs.load_data(config), config.data, np.ones(20), 0, False, {})
+    return time.perf_counter() - started, peak_mib()
 
 
 def main() -> None:
-    spawn = multiprocessing.get_context("spawn")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3)
+    repeats, lines, spawn = parser.parse_args().repeats, [], multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as fresh:
-        fresh.submit(write_tables, Path(folder)).result()
-        rows = [fresh.submit(load, path).result() for path in sorted(Path(folder).iterdir())]
-    print_table(["File", "MB", "Seconds", "Peak MiB"], rows)
+        for rows, columns in SHAPES:
+            fresh.submit(write_table, path := Path(folder, "table.csv"), rows, columns).result()
+            turns = [[fresh.submit(read, path).result() for read in (by_pandas, by_us)] for _ in range(repeats)]
+            theirs, ours = (statistics.median(turn[side][0] for turn in turns) for side in (0, 1))
+            figures = [f"{theirs:.2f}", f"{ours:.2f}", f"{ours / theirs:.1f}", f"{ours / rows / columns * 1e9:.0f}"]
+            lines.append([f"{rows:,} x {columns:,}", *figures, f"{turns[-1][1][1]:,.0f}"])
+    print_table(["Rows x columns", "pandas (s)", "Ours (s)", "Ratio", "ns a cell", "Peak MiB"], lines)
 
 
 if __name__ == "__main__":

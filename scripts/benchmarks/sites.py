@@ -59,7 +59,7 @@ class Parties:
 
     async def _light_sites(self) -> None:
         logging.disable(logging.WARNING)  # each would say that it waits for the coordinator
-        summary = json.dumps(OwnFile(fs.Config(), str(self.folder / "0.npz"), 0, False, b"secret").summary())
+        summary = json.dumps(OwnFile(fs.Config(), str(self.folder / "0.npz"), 0, False).summary())
 
         async def site(name: str) -> None:
             await (client := Client(self.folder / name, self.folder / f"{name}.invitation", "the coordinator")).enrol()

@@ -30,7 +30,9 @@ def test_the_average_spans_a_quarter_of_a_young_run():
     assert weights == pytest.approx([1 - math.exp(-4), 1 - math.exp(-2 / 1.5), 0, 1 - math.exp(-4)])
 
 
-@pytest.mark.parametrize(("count", "trim", "expected"), [(5, None, 3), (4, None, 5), (5, 0.2, 4), (4, 0.2, 27.75)])
+@pytest.mark.parametrize(
+    ("count", "trim", "expected"), [(5, None, 3), (4, None, 5), (5, 0.2, 4), (4, 0.2, 5), (3, 0.2, 7)]
+)
 def test_the_median_and_the_trimmed_mean(count, trim, expected):
     assert middle_mean(jnp.array([100.0, 1, 7, 3, 2, -50]), jnp.array(count), trim) == expected
 

@@ -55,21 +55,24 @@ def test_reports_say_why_runs_stopped(capsys):
 
 
 def test_arrays_may_have_capitals_and_unused_ones_are_named(capsys):
-    np.savez("mine.npz", X=BLOBS["x"], Y=BLOBS["y"], X_test=BLOBS["x_test"], y_test=BLOBS["y_test"], devices=[1])
+    arrays = {"X": BLOBS["x"], "Y": BLOBS["y"], "X_test": BLOBS["x_test"], "y_test": BLOBS["y_test"]}
+    np.savez("mine.npz", **arrays, notes=[1])
     assert main(["plan", "--data.source", "mine.npz", "--stop.time", "1", "--model.name", "linear"]) == 0
-    assert "the array devices is not used. Did you mean device?" in capsys.readouterr().err
+    assert "the array notes is not used" in capsys.readouterr().err
     np.testing.assert_array_equal(fs.load_data(fs.Config(data={"source": "mine.npz"})).test.x, BLOBS["x_test"])
+    np.savez("mine.npz", **arrays, devices=BLOBS["device"])
+    assert main(["plan", "--data.source", "mine.npz"]) == 2 and "Did you mean device?" in capsys.readouterr().err
 
 
-def test_many_whole_numbers_as_labels_get_a_hint(capsys):
+def test_many_whole_numbers_as_labels_need_a_task(capsys):
     write(Path("ages.csv"), "height,label\n" + "".join(f"{row},{row % 60}\n" for row in range(200)))
-    assert main(["plan", "--data.source", "ages.csv", "--stop.time", "1", "--model.name", "linear"]) == 0
-    assert "60 different labels are taken as classes" in capsys.readouterr().err
+    assert main(["plan", "--data.source", "ages.csv"]) == 2
+    assert "60 different labels among 200 examples. Set data.task" in capsys.readouterr().err
 
 
-def test_one_hot_labels_get_a_hint(capsys):
+def test_one_hot_labels_are_refused(capsys):
     np.savez("blobs.npz", x=BLOBS["x"], y=np.eye(3)[BLOBS["y"]])
-    assert main(["plan", *SMALL]) == 0
+    assert main(["plan", *SMALL]) == 2
     assert "y looks one-hot" in capsys.readouterr().err
 
 

@@ -24,8 +24,8 @@ def prepared(tmp_path, text, name="a.csv", **keys):
         ("a,label\n" + "".join([*ROWS[:5], "5\0009,x\n"]), "line 7: holds a NUL"),
         ("a,label\n" + "".join([*ROWS[:5], "5,x,,7\n"]), "line 7: more cells"),
         ("a,label\n5,x,,7\n" + "".join(ROWS), "line 2: more cells"),
-        ('a,label\n1,"two\nlines"\n2,\n', "line 4: label must be given"),
-        ("a,label\n1,0\n2,1\n3,NA\n4,0\n", "line 4: label must be given, but is 'NA'"),
+        ('a,label\n1,"two\nlines"\n2,x\n?!,x\n', "line 5: a must be a finite number"),
+        ("a,label\n1,0\n2,1\n3\n4,0\n", "line 4: the row ends before the column label"),
         ("a,label\n" + "".join(ROWS) + f"1,{'z' * 100_000}\n", "line 42: label may have 1,000 characters"),
     ],
     ids=range(9),
@@ -45,28 +45,6 @@ def test_equal_numbers_are_one_class(tmp_path):
     assert data.encoding.classes == ["0", "1"] and data.y.sum() == 20
     spelt = fs.from_arrays(range(8), ["1", "1.0", "no", "2"] * 2)
     assert experiment({"data.devices": 2}, spelt).federation.data.encoding.classes == ["1", "2", "no"]
-
-
-@pytest.mark.parametrize(
-    ("odd", "message"),
-    [
-        ("NA", "'NA' looks like a missing label"),
-        ("X", "'X' and 'x' look alike"),
-        ("y.", "'y' and 'y.' look alike"),
-        ("\uff59", "'y' and '\uff59' look alike"),
-    ],
-)
-def test_missing_labels_and_near_twins_get_a_message(odd, message, tmp_path, caplog):
-    prepared(tmp_path, "a,label\n" + "".join(ROWS) + f"1,{odd}\n")
-    assert message in caplog.text
-
-
-def test_columns_that_look_like_ids_are_named_with_the_key_that_settles_it(tmp_path, caplog):
-    prepared(
-        tmp_path, "Unnamed: 0,patient_id,lipid,label\n" + "".join(f"{at},{at + 9},{row}" for at, row in enumerate(ROWS))
-    )
-    named = [record.args[1] for record in caplog.records if "data.ignore_columns" in record.getMessage()]
-    assert named == ["unnamed:_0", "patient_id"]
 
 
 @pytest.mark.parametrize(

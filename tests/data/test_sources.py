@@ -5,7 +5,8 @@ import pytest
 
 import fedjax_ssp as fs
 from fedjax_ssp.config import DataConfig
-from fedjax_ssp.data.partition import hold_out, partition
+from fedjax_ssp.data.partition import partition
+from fedjax_ssp.data.splits import hold_out
 from tests.helpers import BLOBS, experiment, train, write
 
 HEADER = "width,mass,label,device\n"
@@ -98,10 +99,10 @@ def test_a_missing_value_is_found():
 
 
 def test_pixels_are_scaled_and_a_share_of_each_device_is_held_out():
-    pixels = fs.from_arrays(np.full((30, 2, 2), 51, np.uint8), np.arange(30) % 2, device=["a"] * 10 + ["b"] * 20)
+    pixels = fs.from_arrays(np.full((30, 2, 2), 102, np.uint8), np.arange(30) % 2, device=["a"] * 10 + ["b"] * 20)
     data = experiment(data=pixels).federation.data
     assert data.sizes.tolist() == [8, 16] and np.bincount(data.test.device).tolist() == [2, 4]
-    assert data.encoding.finish(data.x) == pytest.approx(0.2)
+    assert data.encoding.finish(data.x) == pytest.approx(0.4)
 
 
 def test_small_devices_together_hold_out_their_share():

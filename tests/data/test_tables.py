@@ -80,12 +80,12 @@ def test_features_are_those_worked_out_by_hand(tmp_path):
 
 
 def test_ids_free_text_and_empty_columns_are_left_out_unless_declared(tmp_path):
-    frame = PATIENTS.assign(name=[f"P-{number}" for number in range(len(PATIENTS))], unused=None)
+    frame = PATIENTS.assign(tag=[f"P-{number}" for number in range(len(PATIENTS))], unused=None)
     path = write(tmp_path / "a.csv", text(frame))
     encoding = federated(path, **KEYS).encoding
     assert encoding.columns == ["age", "smokes", "ward"]
-    assert "id or free text" in encoding.left_out["name"] and "empty" in encoding.left_out["unused"]
-    assert "name" in federated(path, **KEYS, categories=["name"]).encoding.columns
+    assert "id or free text" in encoding.left_out["tag"] and "empty" in encoding.left_out["unused"]
+    assert "tag" in federated(path, **KEYS, categories=["tag"]).encoding.columns
 
 
 def test_a_word_that_many_rows_share_makes_numbers_categories(tmp_path):
@@ -166,7 +166,7 @@ def test_of_a_workbooks_sheets_exactly_one_must_hold_the_table(clean, tmp_path):
 )
 def test_arrays_as_keras_and_medmnist_name_them(names, tmp_path):
     arrays = (
-        np.ones((6, 4, 4), np.uint8),
+        np.full((6, 4, 4), 200, np.uint8),
         np.arange(6)[:, None] % 2,
         np.zeros((2, 4, 4), np.uint8),
         np.ones((2, 1), int),
@@ -205,17 +205,15 @@ def test_numbers_that_read_two_ways_are_refused(cells, message, tmp_path):
 @pytest.mark.parametrize(
     ("content", "keys", "said"),
     [
-        ("a,label\n007,0\n7,1\n", {"categories": ["a"]}, "'007' and '7' count as one"),
-        ("a,label\n1,1.1\n2,1.10\n3,2\n", {"task": "classification"}, "'1.1' and '1.10' count as one"),
+        ("a,label\n1,1.1\n2,1.10\n3,2\n", {"task": "classification"}, "line 3: the labels '1.10' and '1.1' look alike"),
         ("a,,label\n1,5,0\n2,6,1\n", {}, "column 2 has no name"),
-        ("a,device,label\n1,stent,0\n2,valve,1\n", {}, "the column device is not read"),
+        ("a,device,label\n1,stent,0\n2,valve,1\n", {}, "its column device has several values"),
     ],
 )
-def test_what_is_merged_or_not_read_is_said(content, keys, said, tmp_path, caplog):
-    (tmp_path / "sites").mkdir()
-    write(tmp_path / "sites/a.csv", content)
-    federated(tmp_path / "sites", test=write(tmp_path / "test.csv", content), **keys)
-    assert said in caplog.text
+def test_what_would_be_merged_or_not_read_is_refused(content, keys, said, tmp_path):
+    write(tmp_path / "a.csv", content)
+    with pytest.raises(fs.InputError, match=said):
+        federated(tmp_path, **keys)
 
 
 def test_a_data_frame_takes_its_devices_from_the_config():

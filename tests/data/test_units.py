@@ -47,10 +47,10 @@ def test_devices_with_own_files_agree_on_the_scale_of_their_targets(tmp_path):
 def test_a_device_whose_targets_are_whole_numbers_counts_in_their_scale(tmp_path):
     config, summaries = configure(), {}
     for number, first in enumerate((1.5, 1000)):
-        pd.DataFrame({"a": range(20), "label": first + np.arange(20)}).to_csv(tmp_path / "a.csv", index=False)
+        pd.DataFrame({"a": range(20), "label": first + np.arange(20) % 10}).to_csv(tmp_path / "a.csv", index=False)
         summaries[str(number)] = OwnFile(config, str(tmp_path / "a.csv"), number, own_loss=False).summary()
     encoding = agree(summaries, config.data)[1].encoding
-    assert (encoding.target_mean, encoding.target_deviation) == pytest.approx((510, 499), rel=0.01)
+    assert (encoding.target_mean, encoding.target_deviation) == pytest.approx((505, 499), rel=0.01)
 
 
 def test_a_data_frame_is_matched_by_its_column_names():

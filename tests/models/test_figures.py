@@ -105,10 +105,3 @@ def test_modules_that_sow_train(caplog):
         assert train(KEYS, data=BINARY, model=module).summary["accuracy"] > 0.9
     assert experiment(KEYS, BINARY, model=NnxSows()).task.start.stats == {}
     assert "'losses' is not added to the loss" in caplog.text
-
-
-def test_a_schedule_inside_an_optimiser_gets_a_warning(caplog):
-    experiment(optimizer=optax.adam(0.1))
-    assert not caplog.text
-    experiment(optimizer=optax.sgd(optax.cosine_decay_schedule(0.1, 100)))
-    assert "starts again in every job" in caplog.text

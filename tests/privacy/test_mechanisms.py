@@ -51,13 +51,13 @@ def test_known_epsilons_and_the_caps_that_they_give(rate, noise, steps, renyi, t
 @pytest.mark.parametrize("epsilon", [0.5, 8])
 def test_calibrated_noise_makes_the_budget_last_and_little_longer(epsilon):
     privacy = fs.Config(privacy={"level": "example", "epsilon": epsilon, "steps": 2000}).privacy
-    for one in mechanisms_for(privacy, 32, [20, 5000]):
+    for one in mechanisms_for(privacy, 32, [20, 5000], {}):
         assert 0.98 * epsilon < library_epsilon(*one, 2000) <= epsilon and affordable_steps(one, privacy, {}) == 2000
 
 
 def test_among_very_many_sizes_no_device_is_charged_too_little():
     privacy, sizes = fs.Config(privacy={"level": "example", "epsilon": 1, "noise": 2}).privacy, range(40, 4000)
-    rates = np.array([one.rate for one in mechanisms_for(privacy, 32, sizes)]) * sizes / 32
+    rates = np.array([one.rate for one in mechanisms_for(privacy, 32, sizes, {})]) * sizes / 32
     assert rates.min() >= 1 - 1e-12 and rates.max() < 1.1
 
 

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -132,7 +133,8 @@ def test_class_weights_move_the_optimum_and_leave_the_reported_loss_plain(weight
     x, y = np.zeros((8, 1), "f4"), np.array([*"aaabaaab"])
     keys = {"data.devices": 1, "data.class_weights": weights, "local.learning_rate": 0.3, "stop.time": 30}
     result = fs.train(None, fs.from_arrays(x, y, test=(x, y)), fs.load_config(None, WARDS | keys))
-    assert result.model.probabilities(x[:1])[0, 1] == pytest.approx(chance, abs=1e-4)
+    assert jax.nn.softmax(result.model.outputs(x[:1]))[0, 1] == pytest.approx(chance, abs=1e-4)
+    assert result.model.probabilities(x[:1])[0, 1] == pytest.approx(0.25, abs=1e-4)  # the true rate, under any weights
     assert result.summary["loss"] == pytest.approx(-0.25 * np.log(chance) - 0.75 * np.log(1 - chance), abs=1e-3)
 
 

@@ -17,7 +17,6 @@ from hypothesis import strategies as st
 
 import fedjax_ssp as fs
 from fedjax_ssp.config import flatten
-from fedjax_ssp.data.own_file import OwnFile
 from fedjax_ssp.data.summaries import Summary, agree, read_summary
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.realtime.calls import Calls
@@ -233,7 +232,7 @@ def test_a_site_accepts_what_it_has_allowed_and_no_path_is_sent(tmp_path):
     )
     sent = for_sites(config)
     assert not any("/" in str(value) for value in flatten(sent).values())
-    accepted = Terms(("mine:loss", str(tmp_path / "here/bert"))).accept(sent.model_dump_json())
+    accepted = Terms(allowed=("mine:loss", str(tmp_path / "here/bert"))).accept(sent.model_dump_json())
     assert accepted.model.pretrained == str(tmp_path / "here/bert")
     with pytest.raises(Declined, match=r"data\.label_column"):
         Terms(data=fs.Config(data={"label_column": "ward"}).data).accept(for_sites(SERVED).model_dump_json())
@@ -284,7 +283,7 @@ def test_no_bytes_make_the_parser_crash(data):
 @pytest.fixture(scope="module")
 def summary(tmp_path_factory):
     path = write(tmp_path_factory.mktemp("site") / "north.csv", TABLES["north"].to_csv(index=False))
-    return json.dumps(OwnFile(SERVED, path, 0, False, b"secret").summary())
+    return json.dumps(Terms().own_file(SERVED, path, 0, b"secret", int).summary())
 
 
 @given(st.data())
@@ -313,7 +312,7 @@ def test_a_coordinator_cannot_have_a_row_told_as_the_header(tmp_path):
         SERVED.replace(data={"label_column": "patient 3"}),
     )
     with pytest.raises(fs.InputError, match="looks like a row") as caught:
-        Terms().own_file(config, path, 0, b"secret")
+        Terms().own_file(config, path, 0, b"secret", int)
     assert not isinstance(caught.value, Declined)
 
 

@@ -26,10 +26,10 @@ def assert_replays(federation):
 def test_histograms_give_nearly_the_exact_auc():
     rng = np.random.default_rng(0)
     y = rng.random(3000) < 0.1
-    chances = 1 / (1 + np.exp(4 - 2 * y - rng.normal(size=3000)))
+    odds = 2 * y + rng.normal(size=3000) - 4
     empty = Tally(*[np.zeros((0, 0))] * 4)
-    parts = [binned(empty._replace(ranked=rows)) for rows in np.split(np.column_stack([y, 1 - chances, chances]), 3)]
-    assert _auc(_by_probability(merged(parts))) == pytest.approx(roc_auc_score(y, chances), abs=0.003)
+    parts = [binned(empty._replace(ranked=rows)) for rows in np.split(np.column_stack([y, -odds, odds]), 3)]
+    assert _auc(_by_probability(merged(parts))) == pytest.approx(roc_auc_score(y, odds), abs=0.003)
 
 
 @pytest.mark.slow

@@ -1,0 +1,39 @@
+"""What a site's own settings release of its table. Nothing from the coordinator widens that."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+
+from fedjax_ssp.errors import Declined, InputError
+
+# A site tells no name, and no mean, that fewer of its people have.
+FEWEST_PEOPLE = 5
+# With no group, a column with more values could hold the ids of a small site's patients.
+_MAX_VALUES = 10
+
+
+class Consent(NamedTuple):
+    columns: Collection[str] = ()  # whose values may leave, whatever they look like
+    group_column: str | None = None
+    classes: Collection[str] = ()  # that may be told, however rare
+    ignored: Collection[str] = ()
+
+    def require_released(self, name: str, key: str, reason: str | None) -> None:
+        """`reason` is why the site would hold back a column that the coordinator's `key` asks for."""
+        if reason and name not in self.columns:
+            raise Declined(
+                f"{key}: the coordinator asks for the column {name}, which this site holds back since {reason}. "
+                f"If its values may leave, add --allow-column {name}."
+            )
+
+    def require_few_values(self, origin: str, name: str, codes: np.ndarray) -> None:
+        """For a site with no group. `codes` has each row's place among the column's values, or NaN."""
+        rows = np.unique(codes[~np.isnan(codes)], return_counts=True)[1]
+        could_be_people = len(rows) > _MAX_VALUES and (rows.max() >= FEWEST_PEOPLE or np.median(rows) > 1)
+        if could_be_people and name not in self.columns:
+            raise InputError(
+                f"{origin}: the column {name} has {len(rows)} different values, which could be people's ids. If they "
+                f"are, add --group-column {name}. If they may leave this site, add --allow-column {name}, or have the "
+                "coordinator list them in privacy.public. Nothing about the table has been sent."
+            )

@@ -1,0 +1,42 @@
+"""Rows that are there more than once, which would be both trained and tested on."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedjax_ssp.errors import InputError
+
+_SAMPLE, _FEWEST_ORIGINALS, _MOST_COPIES_EACH = 10_000, 20, 50
+
+
+def has_copies(x: np.ndarray, hashes: np.ndarray) -> bool:
+    """Whether many of a table's rows repeat others, in so many details that it is no chance."""
+    ordered = np.sort(hashes)
+    if np.count_nonzero(ordered[1:] == ordered[:-1]) < 0.05 * len(ordered):
+        return False
+    _, firsts, rows = np.unique(hashes, return_index=True, return_counts=True)
+    if len(firsts) < _FEWEST_ORIGINALS or np.median(rows) > _MOST_COPIES_EACH:
+        return False
+    shares = (np.unique(column, return_counts=True)[1] / len(column) for column in x[firsts[:_SAMPLE]].T)
+    chance_of_a_match = np.prod([share @ share for share in shares])
+    return bool(chance_of_a_match * len(firsts) < 0.1)
+
+
+def refuse_copied_files(names: Sequence[object], hashes: Sequence[np.ndarray]) -> None:
+    """`hashes` are those of each file's rows."""
+    files = np.repeat(np.arange(len(names)), [*map(len, hashes)])
+    _, firsts, places = np.unique(np.concatenate(hashes), return_index=True, return_inverse=True)
+    earliest = files[firsts][places]
+    pairs, shared = np.unique((earliest * len(names) + files)[earliest != files], return_counts=True)
+    for pair, rows in zip(pairs.tolist(), shared.tolist(), strict=True):
+        first, later = divmod(pair, len(names))
+        if 2 * rows <= min(len(hashes[first]), len(hashes[later])):
+            continue
+        for one, other in ((later, first), (first, later)):
+            # Where there are few different rows, any two files have them all.
+            are_distinct = all(2 * len(np.unique(hashes[at])) > len(hashes[at]) for at in (one, other))
+            if are_distinct and (share := np.isin(hashes[one], hashes[other]).mean()) > 0.5:
+                raise InputError(
+                    f"{names[one]}: {share:.0%} of its rows are also in {names[other]}. Leave out the copy or, "
+                    'if the rows are equal by chance, set data.group_column to "none".'
+                )

@@ -1,0 +1,94 @@
+"""Reads the columns beside a table's label, and sets aside those that are no features."""
+
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from fedjax_ssp.data import held_back
+from fedjax_ssp.data.cells import Read, read_categories, read_column, read_numbers
+from fedjax_ssp.data.columns import FREE_TEXT, MAX_DECLARED_CATEGORIES, is_free_text
+from fedjax_ssp.errors import Declined, InputError
+from fedjax_ssp.tables import Table
+from fedjax_ssp.tables.numbers import share_of_numbers
+
+_ROWS_FOR_THREADS = 10_000
+
+
+class Feature(NamedTuple):
+    read: Read = Read(None)
+    left_out: str | None = None  # why
+
+    @property
+    def is_held_back(self) -> bool:
+        return self.left_out not in (None, FREE_TEXT)
+
+
+def detected(tables: Sequence[Table], name: str, missing: Sequence[str]) -> Feature:
+    """By its name and its values."""
+    if reason := held_back.reason_by_name(name):
+        return Feature(left_out=reason)
+    if held_back.holds_dates(tables, name):
+        return Feature(left_out=held_back.DATES)
+    read = read_column(tables, name, missing)
+    if read.values is None:
+        largest = max(tables, key=lambda table: len(table.cells))
+        is_diverse = held_back.has_many_values(np.where(largest.cells[name] == "", np.nan, largest.distinct(name)[0]))
+        return Feature(left_out=held_back.MANY_VALUES if is_diverse else FREE_TEXT)
+    if read.categories is None:
+        return Feature(read)
+    if held_back.has_many_values(read.values):
+        return Feature(left_out=held_back.MANY_VALUES)
+    is_free = is_free_text(len(read.categories), int(np.isfinite(read.values).sum()))
+    return Feature(left_out=FREE_TEXT) if is_free else Feature(read)
+
+
+def reason_to_hold_back(tables: Sequence[Table], name: str) -> str | None:
+    """Of a column that is not read as a feature, so that a slip in it does no harm."""
+    try:
+        feature = detected(tables, name, ())
+    except InputError:
+        return None
+    return feature.left_out if feature.is_held_back else None
+
+
+def as_categories(tables: Sequence[Table], name: str, missing: Sequence[str], mends_case: bool = True) -> Feature:
+    if (read := read_categories(tables, name, missing, mends_case)).values is None:
+        raise InputError(f"data.categories: {name} has more values than the limit of {MAX_DECLARED_CATEGORIES:,}")
+    return Feature(read)
+
+
+def as_declared(tables: Sequence[Table], name: str, missing: Sequence[str], categories: Collection[str]) -> Feature:
+    """By its name and by `privacy.public`, where nothing may be detected from the values."""
+    if name in categories:
+        return as_categories(tables, name, missing, mends_case=False)
+    if reason := held_back.reason_by_name(name):
+        return Feature(left_out=reason)
+    try:
+        return Feature(read_numbers(tables, name, missing))
+    except InputError:
+        if any(share_of_numbers(table.bytes_in(name)) > 0.5 for table in tables):
+            raise
+    raise Declined(
+        f"privacy.public: the categories of {name} would have to be read from the rows. "
+        "List them there, or put the column in data.ignore_columns."
+    )
+
+
+def each_column(
+    names: Sequence[str], rows: int, read: Callable[[str], Feature]
+) -> tuple[np.ndarray, dict[str, Feature]]:
+    """Also return an array with a column for each name, of which the features' values are views."""
+    x = np.empty((rows, len(names)), order="F")
+
+    def read_into_place(at: int) -> Feature:
+        feature = read(names[at])
+        if feature.read.values is None:
+            return feature
+        x[:, at] = feature.read.values
+        return feature._replace(read=feature.read._replace(values=x[:, at]))
+
+    with ThreadPoolExecutor(pa.cpu_count() if rows > _ROWS_FOR_THREADS else 1) as pool:  # Arrow lets others run
+        return x, dict(zip(names, pool.map(read_into_place, range(len(names))), strict=True))

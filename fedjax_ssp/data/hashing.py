@@ -1,0 +1,41 @@
+"""Hashes that are the same in every process, and for a row whatever the other rows are."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+
+def scrambled(*parts: int | np.ndarray) -> np.ndarray:
+    """Hash whole numbers, with SplitMix64's finaliser."""
+    state = np.ones(1, np.uint64)
+    for part in parts:
+        state = state + np.asarray(part).astype(np.uint64)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+            state = (state ^ (state >> shift)) * np.uint64(factor)
+    return state
+
+
+def hashes_of(items: Iterable[bytes], key: bytes = b"") -> np.ndarray:
+    return np.frombuffer(b"".join(hashlib.blake2b(one, digest_size=8, key=key).digest() for one in items), "<u8")
+
+
+def value_hashes(values: np.ndarray) -> np.ndarray:
+    different, places = np.unique(values, return_inverse=True)
+    return hashes_of(str(one).encode() for one in different.tolist())[places]
+
+
+def row_hashes(x: np.ndarray, columns: Sequence[str] | None, categories: Mapping[str, list[str]]) -> np.ndarray:
+    """Of a table's raw rows or, with no `columns`, of any examples."""
+    if columns is None:
+        return hashes_of(row.tobytes() for row in x)
+    state = np.zeros(len(x), np.uint64)
+    for name, values in sorted(zip(columns, x.T, strict=True), key=lambda pair: pair[0]):
+        if name in categories:
+            words = hashes_of(one.lower().encode() for one in (*categories[name], ""))
+            state += words[np.where(np.isnan(values), -1, values).astype(int)]
+        else:
+            state += np.where(np.isnan(values), np.inf, values + 0.0).view(np.uint64)
+        state ^= state >> 31
+        state *= np.uint64(0xBF58476D1CE4E5B9)
+    return state

@@ -1,0 +1,80 @@
+"""The columns that could name people. They are no features, and none of their values leaves a site."""
+
+import itertools
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedjax_ssp.tables import Table
+from fedjax_ssp.tables.numbers import sample_of
+
+NAMED_LIKE_AN_ID = "it is named like an id or a name"
+NAMED_LIKE_A_ROW_NUMBER = "it is named like a row number"
+DATES = "it holds dates or times"
+MANY_VALUES = "it looks like an id or free text, with over 20 values and none in a twentieth of the rows"
+
+_PERSON = "(patient|subject|person|participant|customer|client|user)"
+_SOMEONE = f"({_PERSON}|pat|subj|usubj|member|employee|student|borrower|applicant|respondent|donor|cust)"
+_VISIT = "(visit|encounter|admission|hadm|stay|episode|sample|specimen|record|order|transaction|loan|claim)"
+_THING = f"({_SOMEONE}|{_VISIT}|case|chart|account|card|policy|nhs|hospital|site|study|medical_?record|serial|phone)"
+_NUMBER = "(no|nr|num|number|#|code|key|ref)"
+_PERSONS_ID = re.compile(
+    rf"{_PERSON}|id|[pe]id|seqn|(.*_)?({_SOMEONE}_?(id|identifier|{_NUMBER})|mrn|ssn|nhs_?{_NUMBER})"
+)
+_NAME = re.compile(rf"(.*_)?((first|last|given|family|full|sur|fore|{_PERSON})?name|initials|e_?mail)")
+_ID = re.compile(rf"(.*_)?(id|identifier|[ug]uid|iban)(_\d+)?|id_.*|(.*_)?{_THING}_?(id|{_NUMBER})")
+_ROW_NUMBER = re.compile(rf"unnamed_\d+|index|idx|level_0|(row|line)_?(id|index|{_NUMBER})|row|row_?names?|obs|nr|#")
+_DATE_NAME = re.compile(r"(.*_)?(date|dob|birthday|birthdate|timestamp|datetime)|(date|dob|timestamp)_.*")
+_TIME_NAME = re.compile(r".*(time|_at|_on|_ts|ed|epoch)|ts")
+
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_TIME = r"([01]?\d|2[0-4]):[0-5]\d(:[0-6]\d([.,]\d+)?)? ?([ap]m)? ?(z|utc|[+-]\d\d:?\d\d)?"
+_DAYS = [
+    r"\d{4}[-/.]\d\d?[-/.]\d\d?",
+    r"[0-3]?\d[-/.] ?[0-3]?\d[-/.] ?(\d\d|\d{4})",
+    r"(19|20)\d\d[-/](0[1-9]|1[0-2])",
+    r"(0?[1-9]|1[0-2])/(19|20)\d\d",
+    r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(t?\d{4}|t?\d{6})?",
+    rf"(\w+,? )?\d\d?\.?[- ]?{_MONTH}\.?[-, ]*\d{{2,4}}",
+    rf"(\w+,? )?{_MONTH}\.?[- ](\d\d?,? )?\d{{2,4}}",
+]
+_DATE = re.compile(rf"({'|'.join(_DAYS)})([t, ]+{_TIME})?|{_TIME}", re.IGNORECASE)
+_DATE_OR_UNIX_TIME = re.compile(rf"{_DATE.pattern}|1\d{{9}}(\d{{3}})?(\.\d+)?", re.IGNORECASE)
+_DIGIT = re.compile(r"\d")
+_MAX_VALUES = 20
+
+
+def reason_by_name(name: str) -> str | None:
+    words = _words(name)
+    if _ROW_NUMBER.fullmatch(words):
+        return NAMED_LIKE_A_ROW_NUMBER
+    if any(pattern.fullmatch(words) for pattern in (_PERSONS_ID, _NAME, _ID)):
+        return NAMED_LIKE_AN_ID
+    return DATES if _DATE_NAME.fullmatch(words) else None
+
+
+def names_a_person(name: str) -> bool:
+    return bool(_PERSONS_ID.fullmatch(_words(name)))
+
+
+def names_a_visit(name: str) -> bool:
+    return bool(re.match(f"(.*_)?{_VISIT}", _words(name))) and not names_a_person(name)
+
+
+def holds_dates(tables: Sequence[Table], name: str) -> bool:
+    """A word such as `alive` among them makes no difference."""
+    cells = [cell for table in tables for cell in sample_of(table.bytes_in(name)) if _DIGIT.search(cell)]
+    pattern = _DATE_OR_UNIX_TIME if _TIME_NAME.fullmatch(_words(name)) else _DATE
+    others = (cell for cell in cells if not pattern.fullmatch(cell))
+    return bool(cells) and len(list(itertools.islice(others, most := len(cells) // 5 + 1))) < most
+
+
+def has_many_values(codes: np.ndarray) -> bool:
+    """Of text, given each row's place among its values, or NaN for a gap."""
+    rows = np.bincount(codes[~np.isnan(codes)].astype(int))
+    return bool(np.count_nonzero(rows) > _MAX_VALUES and _MAX_VALUES * rows.max() < len(codes))
+
+
+def _words(name: str) -> str:
+    return re.sub(r"[^\w#]+|_+", "_", name).replace("__", "_").strip("_")

@@ -1,0 +1,100 @@
+"""Reads a table's labels, and refuses those that look like slips."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedjax_ssp.config import DataConfig
+from fedjax_ssp.data.cells import is_missing, read_numbers
+from fedjax_ssp.data.labels import find_slip
+from fedjax_ssp.data.slips import refuse_missing_codes
+from fedjax_ssp.data.spelling import GAPS, GAPS_IN_TEXT, is_among
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.tables import Table
+from fedjax_ssp.text import column_name
+
+_FEW = 20  # so many different numbers may be classes
+_log = logging.getLogger(__name__)
+
+
+def labelled_rows(table: Table, label: str, keys: DataConfig) -> Table:
+    table.require_cells(label)
+    places, cells = table.distinct(label)
+    words = cells.str.lower()
+    is_gap = words.isin(GAPS_IN_TEXT).to_numpy(bool) | is_missing(cells, keys.missing or ())
+    if not (words == "+").any():
+        is_gap = is_gap | words.isin(["-", "."]).to_numpy(bool)
+    if words[~words.isin(GAPS)].str.fullmatch(r"[-+.,\d]+").all():  # among words, `none` may well be a class
+        is_gap = is_gap | words.isin(GAPS).to_numpy(bool)
+    for at in np.flatnonzero(is_gap):
+        is_gap[at] = not is_among(cells[at], keys.positive)
+    if not is_gap.any():
+        return table
+    if is_gap.all():
+        raise InputError(f"{table.path}: the column {label} is empty in every row")
+    rows = is_gap[places]
+    said = "%s: %s rows have no %s, and are left out. The first is %s."
+    _log.warning(said, table.path, f"{rows.sum():,}", label, table.place(int(rows.argmax())))
+    return table.take(~rows)
+
+
+def refuse_repeated_header(table: Table, label: str) -> None:
+    places, cells = table.distinct(label)
+    likely = cells[cells.str.lower().str.startswith(label[:1])]
+    for row in np.flatnonzero(np.isin(places, [at for at, cell in likely.items() if column_name(cell) == label]))[:9]:
+        if list(map(column_name, table.cells.iloc[row])) == table.columns:
+            raise table.error(row, "repeats the header. Delete it, or give each table a file of its own.")
+
+
+def read_labels(tables: Sequence[Table], label: str, keys: DataConfig, detects: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Return the classes as written, or else the quantities; and the number in each, or NaN.
+
+    Unless it `detects`, no row has a say in how another is read.
+    """
+    parsed = [table.parse_numbers(label) for table in tables]
+    numbers = np.concatenate([one.values for one in parsed])
+    is_target = keys.task == "regression"
+    if keys.task == "auto" and detects:
+        has_units = any(unit for one in parsed for unit in one.units)
+        is_target = _are_quantities(tables, label, numbers, has_units) and not keys.positive
+    if is_target:
+        for table, one in zip(tables, parsed, strict=True):
+            table.require(np.isfinite(one.values), label, "must be a number, as a regression target")
+        numbers = read_numbers(tables, label, ()).values  # type: ignore[assignment]
+        if detects and keys.missing != []:
+            refuse_missing_codes(tables, label, numbers)
+        return numbers, numbers
+    y = np.concatenate([table.text(label) for table in tables])
+    if detects:
+        _refuse_slip(tables, label, keys)
+    return y, np.where(any(unit for one in parsed for unit in one.units), np.nan, numbers)
+
+
+def _are_quantities(tables: Sequence[Table], label: str, numbers: np.ndarray, has_units: bool) -> bool:
+    is_number = np.isfinite(numbers)
+    if is_number.mean() <= 0.5:
+        return False
+    if has_units:
+        return len(np.unique(numbers)) > _FEW
+    is_fraction = is_number & (numbers != np.round(numbers))
+    is_rare = 0 < is_fraction.sum() <= max(1, len(numbers) // 50) and len(numbers) >= _FEW
+    if is_rare and len(np.unique(numbers[~is_fraction])) <= min(_FEW, len(numbers) / 4):
+        advice = ". Mend it, or set data.task to regression or classification."
+        for table, own in zip(
+            tables, np.split(is_fraction, np.cumsum([len(one.cells) for one in tables])), strict=False
+        ):
+            table.require(~own, label, "is a whole number in other rows", advice)
+    return bool(is_fraction.any())
+
+
+def _refuse_slip(tables: Sequence[Table], label: str, keys: DataConfig) -> None:
+    rows: dict[str, int] = {}
+    for places, cells in (table.distinct(label) for table in tables):
+        for cell, count in zip(cells.tolist(), np.bincount(places).tolist(), strict=True):
+            rows[cell] = rows.get(cell, 0) + count
+    if slip := find_slip(rows, keys):
+        for table in tables:
+            places, cells = table.distinct(label)
+            if (is_it := (cells == slip[0]).to_numpy(bool)[places]).any():
+                raise table.error(int(is_it.argmax()), slip[1])

@@ -1,0 +1,66 @@
+"""Finds and opens the tables that a source names: one, or a folder with one for each device."""
+
+import logging
+import unicodedata
+from dataclasses import replace
+from pathlib import Path
+
+import pyarrow as pa
+
+from fedjax_ssp.config import Config
+from fedjax_ssp.data.dataset import Dataset, Reading, natural_order
+from fedjax_ssp.data.table import Tables, from_tables
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.paths import TABLE_SUFFIXES, file_digest, suffix_of
+from fedjax_ssp.tables import read_table
+from fedjax_ssp.tables.table import refuse_repeated
+from fedjax_ssp.text import column_name, column_names
+
+# Such a file is surely some device's data, which must not be left out.
+_OTHER_DATA = (".xls", ".xlsm", ".xlsb", ".ods", ".numbers", ".tab", ".dat", ".feather", ".rds", ".rdata", ".npz")
+_log = logging.getLogger(__name__)
+
+
+def read(files: dict[str | None, Path], test_files: dict[str | None, Path], config: Config, how: Reading) -> Dataset:
+    keys, header = config.data, column_names(config.data.columns)
+    refuse_repeated(header, "data.columns")
+    label = [] if keys.task == "next_token" else [column_name(keys.label_column)]
+    required = label + column_names([keys.text_column])
+    hints = dict.fromkeys(label, " data.label_column names the label's column, and data.columns all, if no line does.")
+    if header and (absent := [name for name in required if name not in header]):
+        raise InputError(f"data.columns: has no {absent[0]}. data.label_column names the label's column.")
+
+    def tables(paths: dict[str | None, Path], more: list[str]) -> Tables:
+        return {
+            name: read_table(path, required + more, hints, [header] if header else []) for name, path in paths.items()
+        }
+
+    # A site's own table need not name its device, though it may.
+    device = [] if config.is_served else column_names([keys.device_column])
+    data = from_tables(keys.source, tables(files, device), tables(test_files, []), config, how)
+    pa.default_memory_pool().release_unused()  # the cells took more room than the numbers do
+    digests = [] if None in files else [*map(file_digest, files.values())]
+    return replace(data, header=header or None, file_digests=digests)
+
+
+def table_files(path: Path) -> dict[str | None, Path]:
+    """A folder's tables by their devices' names."""
+    if not path.is_dir():
+        return {None: path}
+    found: dict[str, Path] = {}
+    suffixes = ", ".join(TABLE_SUFFIXES)
+    for file in sorted(file for file in path.iterdir() if not file.name.startswith((".", "~$"))):
+        name = unicodedata.normalize("NFC", Path(file.stem).stem if file.suffix.lower() == ".gz" else file.stem)
+        if suffix_of(file) in _OTHER_DATA:
+            raise InputError(f"{file}: cannot be read as a device's table. Save it as one of {suffixes}, or move it.")
+        if suffix_of(file) not in TABLE_SUFFIXES or file.is_dir() or name.lower() in ("readme", "license"):
+            _log.warning("%s is not read: only the folder's %s files are devices.", file, suffixes)
+        elif (other := found.setdefault(name, file)) != file:
+            raise InputError(f"{file}: its device already has the table {other.name}")
+    if {"train", "test"} <= {name.lower() for name in found}:
+        raise InputError(
+            f"{path}: each table in a folder is a device. Give train as data.source, and test as data.test."
+        )
+    if not found:
+        raise InputError(f"{path}: holds neither tables ({suffixes}) nor LEAF's train/*.json")
+    return {name: found[name] for name in natural_order(found)}

@@ -1,0 +1,111 @@
+"""Fits the data's encoding to a model that exists already: a saved one to start from, or the user's own module."""
+
+from collections.abc import Callable
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from fedjax_ssp.config import Config
+from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.data.federated import FederatedData
+from fedjax_ssp.data.spelling import is_among, meaning
+from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.models.factory import build_network
+from fedjax_ssp.setup.user_code import UserCode
+from fedjax_ssp.storage.folder import RunFolder
+
+T = TypeVar("T")
+# The `run.json` of the run that is being continued, or None.
+Earlier = dict[str, Any] | None
+_MAX_INDEX = 10**6
+_INHERITED = ("classes", "table", "columns", "input_shape", "mean", "deviation", "target_mean", "target_deviation")
+
+
+def format_2_encoding(earlier: Earlier) -> Encoding | None:
+    """That of a run which began under format 1 or 2, and goes on by its rules."""
+    return earlier["encoding"] if earlier and earlier["encoding"].is_format_2 else None
+
+
+def fitted(
+    build: Callable[[dict[str, Any]], tuple[T, FederatedData]], config: Config, own: UserCode, kept: dict[str, Any]
+) -> tuple[T, FederatedData]:
+    """`build` is given fields that the encoding must have. Those that are `kept` leave nothing to fit."""
+    built = build(kept)
+    if kept:
+        return built
+    encoding = built[1].encoding
+    if config.model.start_from and own.params is None:
+        saved = RunFolder(Path(config.model.start_from)).or_model_inside().read_manifest()["encoding"]
+        return build(_inherited(saved, encoding))
+    fields = _labels_as_indices(config, encoding, own)
+    return build(fields) if fields else built
+
+
+def _inherited(saved: Encoding, new: Encoding) -> dict[str, Any]:
+    """The saved weights mean something only with their own columns, classes and scaling."""
+    if problem := _misfit(saved, new):
+        raise InputError(f"model.start_from: {problem}. To take its weights all the same, pass them as params=.")
+    fields = {name: getattr(saved, name) for name in (*_INHERITED, "pixels", "tokens")}
+    if not saved.table:  # a convolution takes images of any size
+        fields |= {"input_shape": new.input_shape, "table": new.table, "columns": new.columns}
+    names = saved.columns or range(10**9)
+    still_constant = {(new.columns or names)[at] for at, _ in new.constants}
+    return fields | {"constants": [(at, value) for at, value in saved.constants if names[at] in still_constant]}
+
+
+def _misfit(saved: Encoding, new: Encoding) -> str | None:
+    if bool(saved.classes) != bool(new.classes):
+        return "one of its model and this data has classes, and the other quantities"
+    if unknown := [label for label in new.classes or () if not (saved.knows(label) and _is_class(label, saved))]:
+        return f"its model has no class {unknown[0]!r}, only {', '.join(map(str, (saved.classes or [])[:12]))}"
+    if new.positive and (saved.classes or [])[:2] != [0, 1] and not is_among((saved.classes or [])[-1], new.positive):
+        return f"its model's positive class is {(saved.classes or [])[-1]!r}, which data.positive does not name"
+    if different := [name for name in ("alphabet", "pool", "x_layout") if getattr(saved, name) != getattr(new, name)]:
+        return f"its inputs differ from this data's in their {different[0].removeprefix('x_')}"
+    if (saved.pixels and new.fractions) or (saved.fractions and new.pixels):
+        return "one of its model and this data has pixels up to 255, and the other up to 1"
+    if not saved.table:
+        is_reordered = saved.columns and new.columns and saved.columns != new.columns
+        return (
+            f"its model takes the columns {', '.join((saved.columns or [])[:12])}, in that order"
+            if is_reordered
+            else None
+        )
+    ours = {column.name: column for column in new.table or ()}
+    for column in saved.table:
+        if (own := ours.pop(column.name, None)) is None:
+            return f"its model needs the column {column.name}, which is no feature of this data"
+        if (own.categories is None) != (column.categories is None) or own.unit not in ("", column.unit or own.unit):
+            return f"its model reads the column {column.name} as another kind, or in another unit. See data.categories"
+    return f"its model has no place for the column {min(ours)}. Put that in data.ignore_columns" if ours else None
+
+
+def _is_class(label: Any, encoding: Encoding) -> bool:
+    return is_among(label, map(str, encoding.classes or ()))
+
+
+def _labels_as_indices(config: Config, encoding: Encoding, own: UserCode) -> dict[str, Any]:
+    """Whole numbers are renumbered only for a module that has no room for them as they are."""
+    classes = encoding.classes or []
+    if (own.model is None and ":" not in config.model.name) or config.model.pretrained or encoding.positive:
+        return {}
+    numbers = [meaning(label) for label in classes]
+    if not all(isinstance(one, int | float | Decimal) and one == int(one) for one in numbers):
+        return {}
+    if (indices := [*map(int, numbers)]) == [*range(len(classes))]:
+        return {}
+
+    network, x = build_network(config, encoding, own.model), np.zeros((1, *encoding.input_shape), np.uint8)
+    with blaming(f"model: does not take examples of shape {encoding.input_shape}"):
+        outputs = jax.eval_shape(lambda: network.apply(network.start, encoding.finish(encoding.store(x)), None)[0])
+    scores_classes = jax.eval_shape(encoding.class_indices, outputs) is not None
+    are_indices = 0 <= min(indices) <= max(indices) < _MAX_INDEX
+    if scores_classes and not (are_indices and max(indices) < outputs.shape[-1] and outputs.ndim > 1):
+        return {}
+    if not are_indices:  # and a loss of the user's own reads them
+        return {"classes": None}
+    kind, written = type(classes[0]), dict(zip(indices, classes, strict=True))
+    return {"classes": [written.get(index, kind(index)) for index in range(max(indices) + 1)]}

@@ -1,0 +1,165 @@
+"""Numbers as people type them: with either decimal mark, with thousands separators, with a currency or a unit."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+SAMPLE = 200
+_USUAL_GAPS = ("", "?", "NA", "N/A", "NULL", "null", "None")  # these need not cost a column the quick path
+_GAP_CELLS, _NO_CELL = pa.array(_USUAL_GAPS, pa.large_string()), pa.scalar(None, pa.large_string())
+_SPACES = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
+_GROUP_MARKS = _SPACES + "'\N{RIGHT SINGLE QUOTATION MARK}"
+_SIGN = "[+\N{MINUS SIGN}-]?"
+_MONEY, _LETTERS = "$¢£¥₠-₿", "A-Za-zµÀ-ÖØ-öø-ž\N{GREEK CAPITAL LETTER ALPHA}-\N{GREEK SMALL LETTER OMEGA}"
+_CURRENCY = f"(?:(?:US|[ACR])?[{_MONEY}]|USD|EUR|GBP|CHF)"
+_UNIT = f"[{_LETTERS}{_MONEY}%‰°][{_LETTERS}%/²³.]{{0,11}}"
+_EXPONENT = r"(?:[eE][+-]?\d+)?"
+_TWO_WAYS = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
+
+
+def _with_affixes(digits: str) -> str:
+    before = rf"(?P<sign>{_SIGN})(?P<currency>{_CURRENCY}?)[{_SPACES}]?(?P<late_sign>{_SIGN})"
+    return rf"^\s*{before}(?P<digits>{digits})[{_SPACES}]?(?P<unit>(?:{_UNIT})?)\s*$"
+
+
+_AMOUNT = _with_affixes(rf"[.,]?\d(?:[\d.,{_GROUP_MARKS}]*\d)?\.?{_EXPONENT}")
+
+
+def _in_groups(mark: str) -> str:
+    other = "," if mark == "." else "."
+    return rf"[1-9]\d{{0,2}}(?:[{other}{_GROUP_MARKS}]\d{{3}})+"
+
+
+def _grammar(mark: str) -> str:
+    return rf"[+-]?(?:{_in_groups(mark)}(?:[{mark}]\d+)?|(?:\d+[{mark}]?\d*|[{mark}]\d+){_EXPONENT})"
+
+
+def _with_decimals(mark: str) -> str:
+    """Numbers in which this mark cannot separate thousands."""
+    return rf"\d*[{mark}](?:\d{{1,2}}|\d{{4,}}){_EXPONENT}|(?:0?|\d{{4,}})[{mark}]\d{{3}}"
+
+
+def _with_groups(mark: str) -> str:
+    """Numbers whose groups of thousands show that this is the decimal mark."""
+    other = "," if mark == "." else "."
+    return rf"{_in_groups(mark)}[{mark}]\d+|[1-9]\d{{0,2}}(?:[{other}]\d{{3}}){{2,}}"
+
+
+class Amounts(NamedTuple):
+    """What some cells hold."""
+
+    values: np.ndarray  # NaN where there is no number
+    units: pd.Series  # the currency or unit of each number; empty for none
+    two_ways: np.ndarray  # the mark of a number like `1.234`, which may be a decimal one or separate thousands
+
+
+def plain_numbers(cells: pa.ChunkedArray, mark: str = ".") -> np.ndarray | None:
+    """The quick way, for a column of nothing but bare numbers and usual gaps. None for any other."""
+
+    def cast(given: pa.ChunkedArray) -> np.ndarray:
+        given = pc.replace_substring(given, ",", ".") if mark == "," else given
+        is_gap = pc.is_in(given, _GAP_CELLS)
+        given = pc.if_else(is_gap, _NO_CELL, given) if pc.any(is_gap).as_py() else given
+        return np.require(given.cast(pa.float64()).to_numpy(), requirements="W")  # Arrow's own memory is read-only
+
+    if mark == "," and holds(cells, "."):
+        return None
+    try:
+        if len(cells) > 100 * SAMPLE:  # Arrow is slow to refuse a long column of text
+            cast(cells[:SAMPLE])
+        return cast(cells)
+    except pa.ArrowInvalid:
+        return None
+
+
+def amounts(cells: pd.Series, mark: str) -> Amounts:
+    """`mark` settles the numbers that read two ways."""
+    parts = pc.extract_regex(pa.array(cells), _AMOUNT)
+
+    def part(name: str) -> pd.Series:
+        return pd.Series(pd.array(pc.struct_field(parts, name).fill_null(""), cells.dtype))
+
+    text = (part("sign") + part("late_sign")).str.replace("\N{MINUS SIGN}", "-") + part("digits")
+    fits = {one: _matches(text, f"^{_grammar(one)}$") for one in ".,"}
+    two_ways = _matches(text, f"^{_TWO_WAYS}$")
+    has_comma = fits[","] & (~fits["."] | (two_ways & (mark == ",")))
+    bare = text.str.replace(f"[,{_GROUP_MARKS}]", "", regex=True)
+    bare[has_comma] = text[has_comma].str.replace(f"[.{_GROUP_MARKS}]", "", regex=True).str.replace(",", ".")
+    is_number = fits["."] | fits[","]
+    values = pa.array(bare.where(is_number)).cast(pa.float64()).to_numpy(zero_copy_only=False).copy()
+    marks = np.where(two_ways, np.where(_matches(text, ","), ",", "."), "")
+    return Amounts(values, (part("currency") + part("unit")).where(is_number, ""), marks)
+
+
+def as_arrow(cells: pd.Series) -> pa.ChunkedArray:
+    array = pa.array(cells.array)
+    return (array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])).cast(pa.large_string())
+
+
+def holds(cells: pa.ChunkedArray, character: str) -> bool:
+    """By the column's bytes, which is far quicker than cell by cell."""
+    return any((data[ends[0] : ends[-1]] == ord(character)).any() for ends, data in map(_bytes_of, cells.chunks))
+
+
+def starts_with(cells: pa.ChunkedArray, first: str, second: bytes | None = None) -> np.ndarray:
+    """Whether each cell begins with this character and, if some are given, goes on with one of those."""
+
+    def of_chunk(chunk: pa.Array) -> np.ndarray:
+        ends, data = _bytes_of(chunk)
+        if not len(data):
+            return np.zeros(len(chunk), bool)
+        found = data.take(ends[:-1], mode="clip") == ord(first)
+        rows = np.flatnonzero(found)
+        found[rows] = ends[rows + 1] - ends[rows] > (second is not None)
+        if second:
+            found[rows] &= np.isin(data.take(ends[rows] + 1, mode="clip"), list(second))
+        return found
+
+    return np.concatenate([np.zeros(0, bool), *map(of_chunk, cells.chunks)])
+
+
+def sample_of(cells: pa.ChunkedArray) -> list[str]:
+    """The different cells among some from all over the column, without the usual gaps."""
+    step = max(1, len(cells) // SAMPLE)
+    some = (cell for chunk in cells.chunks for cell in chunk.take(np.arange(0, len(chunk), step)).to_pylist())
+    return [cell for cell in dict.fromkeys(map(str.strip, some)) if cell not in _USUAL_GAPS]
+
+
+def share_of_numbers(cells: pa.ChunkedArray) -> float:
+    some = sample_of(cells)
+    return float(np.mean([bool(re.match(_AMOUNT, cell)) for cell in some])) if some else 1.0
+
+
+def shows_mark(cells: pa.ChunkedArray, mark: str) -> bool:
+    """Whether some number can only be read with this decimal mark."""
+    if not (holds(cells, ".") or holds(cells, ",")):
+        return False
+    pattern = _with_affixes(f"{_with_decimals(mark)}|{_with_groups(mark)}")
+    return any(_matches(some, pattern).any() for some in (cells[:SAMPLE], cells[SAMPLE:]))
+
+
+def shows_groups(cells: pa.ChunkedArray) -> bool:
+    return bool(_matches(cells, _with_affixes(f"{_with_groups('.')}|{_with_groups(',')}")).any())
+
+
+def may_hold_numbers(cells: pa.ChunkedArray) -> bool:
+    return bool(_matches(cells, _AMOUNT).any())
+
+
+def _matches(cells: pa.ChunkedArray | pd.Series, pattern: str) -> np.ndarray:
+    cells = as_arrow(cells) if isinstance(cells, pd.Series) else cells
+    if len(cells) <= SAMPLE:  # Arrow would compile the pattern at each call
+        return np.array([bool(re.search(pattern, cell, re.ASCII)) for cell in cells.to_pylist()], bool)
+    return pc.match_substring_regex(cells, pattern).to_numpy().astype(bool)
+
+
+def _bytes_of(chunk: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Where each cell starts, and where the last ends; and the bytes."""
+    _, ends, data = chunk.buffers()
+    if not len(chunk):
+        return np.zeros(1, int), np.zeros(0, np.uint8)
+    return np.frombuffer(ends, np.int64, len(chunk) + 1, 8 * chunk.offset), np.frombuffer(data or b"", np.uint8)
