@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from fedjax_ssp.config import Config, to_toml
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.frames import Frames
-from fedjax_ssp.errors import InputError, RunError
+from fedjax_ssp.errors import InputError, RunError, naming_lack_of_memory
 from fedjax_ssp.executors.hosts import highest_of_all_hosts, is_first_host
 from fedjax_ssp.executors.objective import Augmentation, Measure
 from fedjax_ssp.executors.task import Optimizer
@@ -122,6 +122,7 @@ def run(experiment: Experiment, out: Path | None, watchers: Watchers | None = No
         return drive(real, out, watchers, report)
 
 
+@naming_lack_of_memory()
 def drive(run: Run, out: Path | None, watchers: Watchers | None = None, report: bool = True) -> Result:
     experiment, started, observe = run.experiment, time.monotonic(), _observer(run, watchers or Watchers())
     writer = RunWriter(run, RunFolder(out)) if out else None

@@ -37,6 +37,19 @@ def blaming(cause: str) -> Iterator[None]:
         raise InputError(f"{cause}: {detail[:400]}") from error
 
 
+@contextmanager
+def naming_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:  # XLA raises either
+        if "RESOURCE_EXHAUSTED" not in str(error) or isinstance(error, InputError | RunError):
+            raise
+        raise RunError(
+            "The accelerator is out of memory. Lower local.batch_size, runtime.block_width, runtime.data_memory_mb "
+            "or fleet.concurrency."
+        ) from error
+
+
 def missing_extra(key: str, extra: str) -> InputError:
     return InputError(f'{key}: needs an extra: pip install ".[{extra}]" in the project folder')
 

@@ -7,36 +7,43 @@ import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
 import webencodings
 
 from fedjax_ssp.errors import InputError
 
 MAX_TEXT_BYTES = 4 * 2**30
+_PIECE = 2**16
 _SIGNED_NUMBER = re.compile(r"[+-][$€£]?[.,]?\d[\d.,\s']*([eE][+-]?\d+)?[%€]?")
 _NEEDS_QUOTES = re.compile('[,;"\t\r\n]')
 
 
 def read_text(path: Path) -> str:
-    return read_utf8(path).decode()
+    return read_utf8(path).tobytes().decode()
 
 
-def read_utf8(path: Path) -> bytes:
-    """A file in UTF-8, or in what its byte-order mark says, with plain newlines. A `.gz` file is unpacked."""
+def read_utf8(path: Path) -> np.ndarray:
+    """The bytes of a file in UTF-8, or in what its byte-order mark says, with plain newlines. A `.gz` is unpacked."""
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            is_too_long = file.seek(MAX_TEXT_BYTES) and file.read(1)
+            if file.seek(MAX_TEXT_BYTES) and file.read(1):
+                raise InputError(f"{path}: larger than the limit of {MAX_TEXT_BYTES // 2**30} GiB for a text file")
+            is_large = not isinstance(file, gzip.GzipFile) and path.stat().st_size > _PIECE
             file.seek(0)
-            raw = b"" if is_too_long else file.read()
+            raw = np.asarray(np.memmap(path, np.uint8, "r")) if is_large else np.frombuffer(file.read(), np.uint8)
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
-    if is_too_long:
-        raise InputError(f"{path}: larger than the limit of {MAX_TEXT_BYTES // 2**30} GiB for a text file")
+    if raw.max(initial=0) < 128 and not any(
+        b"\r" in raw[at : at + _PIECE].tobytes() for at in range(0, len(raw), _PIECE)
+    ):
+        return raw
     try:
-        text = raw if raw.isascii() else webencodings.decode(raw, "utf-8", "strict")[0].encode()
+        text = webencodings.decode(raw.tobytes(), "utf-8", "strict")[0]
     except UnicodeError as error:
-        line = webencodings.decode(raw, "utf-8")[0].partition("\N{REPLACEMENT CHARACTER}")[0].count("\n") + 1
+        text = webencodings.decode(raw.tobytes(), "utf-8")[0]
+        line = text.partition("\N{REPLACEMENT CHARACTER}")[0].count("\n") + 1
         raise InputError(f"{path}, line {line}: not UTF-8 text. Save it with the UTF-8 encoding.") from error
-    return text.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in text else text
+    return np.frombuffer(text.encode().replace(b"\r\n", b"\n").replace(b"\r", b"\n"), np.uint8)
 
 
 def number_or_nan(cell: str) -> float:

@@ -14,6 +14,7 @@ import pandas as pd
 
 import fedjax_ssp as fs
 from fedjax_ssp import api
+from fedjax_ssp.data.federated import federate
 from fedjax_ssp.methods import METHODS
 from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.setup.experiment import prepare
@@ -170,3 +171,31 @@ def write_sites(folder, frame):
 
 PATIENTS = patients()
 WARDS = {"data.label_column": "ill", "model.name": "linear", "stop.time": 4, "fleet.spread": 3}
+
+
+def visits(people=60, each=6, seed=0, first=0):
+    """Several visits a patient, whose label is a coin flip. Weight and height nearly name the patient."""
+    rng = np.random.default_rng(seed)
+    frame = pd.DataFrame(
+        {
+            "patient": [f"P-{first + number:04}" for number in range(people)],
+            "admitted": (pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(9000, size=people), "h")).astype(
+                str
+            ),
+            "weight": rng.normal(75, 12, people).round(1),
+            "height": rng.normal(172, 9, people).round(1),
+            "label": rng.permutation(people) % 2,
+        }
+    )
+    frame = frame.loc[frame.index.repeat(each)].reset_index(drop=True)
+    return frame.assign(weight=(frame.weight + rng.normal(0, 0.1, len(frame))).round(1))
+
+
+def prepared(folder, tables, **keys):
+    """The data of a run on one data frame or text, or on a folder of them by name."""
+    folder.mkdir(exist_ok=True)
+    for name, table in tables.items() if isinstance(tables, dict) else [("rows", tables)]:
+        write(folder / f"{name}.csv", table if isinstance(table, str) else table.to_csv(index=False))
+    source = folder if isinstance(tables, dict) else folder / "rows.csv"
+    config = fs.Config(seed=keys.pop("seed", 0), data={"source": str(source), "standardise": True} | keys)
+    return federate(fs.load_data(config), config.data, np.ones(keys.get("devices", 1)), config.seed, False, {})

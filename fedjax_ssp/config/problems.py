@@ -16,7 +16,7 @@ def nearest_key(key: str, known: Collection[str]) -> str:
     same_name = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
     section, _, name = key.rpartition(".")
     # By the name alone, since any two keys of one section look alike.
-    near = [one for one in known if suggest(name, [one.rpartition(".")[2]])]
+    near = [one for one in known if suggest(name, [one.rpartition(".")[2], *one.rpartition(".")[2].split("_")[:1]])]
     in_section = [one for one in near if one.startswith(f"{section}.")]
     return suggest(key, same_name or in_section, cutoff=0) or suggest(key, known, 0.9) or suggest(key, near, 0.6)
 

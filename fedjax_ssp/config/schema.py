@@ -499,7 +499,9 @@ class Config(Section):
         }
         return with_keys(self, sections | dumped)
 
-    def __init__(self, **sections: Any) -> None:
+    def __init__(self, *unnamed: Any, **sections: Any) -> None:
+        if unnamed:
+            raise InputError("Config: takes its sections by name, as Config(stop={...}). load_config reads a file.")
         try:
             super().__init__(**sections)
         except ValidationError as error:

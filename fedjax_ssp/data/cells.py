@@ -17,7 +17,7 @@ from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.spelling import GAPS, GAPS_IN_TEXT, category_names, slips_of_case, tidied
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.tables import Table
-from fedjax_ssp.tables.numbers import as_arrow, share_of_numbers, starts_with
+from fedjax_ssp.tables.numbers import DIGITS, as_arrow, may_hold_numbers, share_of_numbers, starts_with
 from fedjax_ssp.tables.table import MAX_NAME_LENGTH
 from fedjax_ssp.text import number_or_nan
 
@@ -56,10 +56,12 @@ def read_column(tables: Sequence[Table], name: str, missing: Sequence[str]) -> R
         return read_categories(tables, name, missing)
     if all(_is_long_text(table, name) for table in tables):
         return Read(None)
+    if not missing and all(_has_no_numbers(table, name) for table in tables):
+        return read_categories(tables, name, missing)
     found = [_numbers(table, name, missing) for table in tables]
     has_text, units = any(one.is_text.any() for one in found), {unit for one in found for unit in one.units}
     if len(units) > 1 and not _are_amounts(found):
-        return read_categories(tables, name, missing)
+        found, has_text = [_units_as_text(table, name, one) for table, one in zip(tables, found, strict=True)], True
     if has_text:
         _refuse_stray_text(tables, name, found)
         return read_categories(tables, name, missing)
@@ -107,7 +109,7 @@ def texts_in(table: Table, name: str) -> list[str]:
 def warn_of_unseen(table: Table, name: str, codes: np.ndarray) -> None:
     if (unseen := codes == UNSEEN).any():
         said = "%s: in %d rows, %s is a category that training did not see, such as %r. It counts as none of them."
-        _log.warning(said, table.path, unseen.sum(), name, table.cells[name].iloc[unseen.argmax()][:80])
+        _log.warning(said, table.path, unseen.sum(), name, table.cell(int(unseen.argmax()), name)[:80])
 
 
 def is_missing(cells: pd.Series, missing: Sequence[str]) -> np.ndarray:
@@ -158,8 +160,16 @@ def _has_too_many(table: Table, name: str) -> bool:
 
 
 def _is_long_text(table: Table, name: str) -> bool:
-    is_long = len(table.cells) > MAX_DECLARED_CATEGORIES
+    is_long = len(table.cells) > MAX_DECLARED_CATEGORIES and table.is_text(name)
     return is_long and share_of_numbers(table.bytes_in(name)) == 0 and _has_too_many(table, name)
+
+
+def _has_no_numbers(table: Table, name: str) -> bool:
+    """Plain words, which need no closer look."""
+    if not table.is_text(name) or share_of_numbers(table.bytes_in(name)):
+        return False
+    cells = table.distinct(name)[1]
+    return not may_hold_numbers(as_arrow(cells)) and bool((_kinds_of_word(cells, ()) == _TEXT).any())
 
 
 def _joined(parts: list[np.ndarray]) -> np.ndarray:
@@ -168,7 +178,7 @@ def _joined(parts: list[np.ndarray]) -> np.ndarray:
 
 def _holds_codes(tables: Sequence[Table], name: str) -> bool:
     """Whether it has numbers with leading zeros."""
-    marks = [starts_with(table.bytes_in(name), "0", b"0123456789") for table in tables]
+    marks = [starts_with(table.bytes_in(name), "0", DIGITS) for table in tables]
     if not (rows := sum(one.sum() for one in marks)):
         return False
     cells = pd.concat([table.distinct(name)[1] for table in tables])
@@ -189,13 +199,17 @@ def _are_amounts(found: Sequence[_Numbers]) -> bool:
     return differ_by_file or (is_mostly_numbers and has_few_units and len(np.unique(values)) > _FEW)
 
 
+def _units_as_text(table: Table, name: str, found: _Numbers) -> _Numbers:
+    places, cells = table.distinct(name)
+    has_unit = found.is_number & ~cells.str.fullmatch(r"[-+.,\d ]+([eE][-+]?\d+)?").to_numpy(bool)[places]
+    return found._replace(is_number=found.is_number & ~has_unit, is_text=found.is_text | has_unit)
+
+
 def _shared_unit(tables: Sequence[Table], name: str, found: Sequence[_Numbers]) -> str:
     places = [(unit, table, row) for table, one in zip(tables, found, strict=True) for unit, row in one.units.items()]
     usual, first_table, first_row = places[0] if places else ("", tables[0], 0)
     for table, row in ((table, row) for unit, table, row in places if unit != usual):
-        other = (
-            f"{first_table.cells[name].iloc[first_row][:80]!r} in {first_table.path}, {first_table.place(first_row)}"
-        )
+        other = f"{first_table.cell(first_row, name)[:80]!r} in {first_table.path}, {first_table.place(first_row)}"
         table.refuse(row, name, f"must have one unit throughout, that of {other}", _ADVICE)
     return usual
 
@@ -209,7 +223,7 @@ def _refuse_stray_text(tables: Sequence[Table], name: str, found: Sequence[_Numb
     if count < texts and different < _FEW:
         return
     repeats = pd.concat(
-        [table.cells[name][one.is_text] for table, one in zip(tables, found, strict=True)]
+        [table.cells[name][one.is_text] for table, one in zip(tables, found, strict=True) if one.is_text.any()]
     ).value_counts()
     if count < texts and different < len(repeats):
         return  # codes, of which some are all digits

@@ -9,11 +9,13 @@ import numpy as np
 
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.errors import InputError
+from fedjax_ssp.threads import in_threads
 
 MAX_CATEGORIES, MAX_DECLARED_CATEGORIES = 1000, 10_000
 UNSEEN = -1
 FREE_TEXT = "it looks like free text, with too many different values"
 _FEW_CATEGORIES = 20
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,16 @@ class TableSummary(NamedTuple):
     units: dict[str, str] | None = None
 
 
+class _Told(NamedTuple):
+    """Of one column."""
+
+    given: int
+    categories: list[str] | None = None
+    moments: tuple[float, ...] = (0, 0, 0)
+    non_zero: int = 0
+    unit: str | None = None
+
+
 class Agreement(NamedTuple):
     table: list[Column]
     left_out: dict[str, str]
@@ -69,25 +81,31 @@ def summarise(data: Dataset, rows: np.ndarray, fewest: int | None, rarest: int =
     def count_people(among: np.ndarray) -> int:
         return int(np.count_nonzero(among)) if people is None else len(np.unique(people[among]))
 
-    columns, given, moments, non_zero, seen, units = data.columns or [], [], [], [], {}, {}
-    for name, column in zip(columns, data.train.x.T, strict=True):
-        values = column[rows]
+    def of_column(at: int) -> _Told:
+        name, values = columns[at], data.train.x[:, at].take(rows, mode="clip")
         is_given = ~np.isnan(values)
-        numbers, is_told = values[is_given], False
+        numbers = values if is_given.all() else values[is_given]
+        unit = data.units.get(name) if count_people(is_given) >= rarest else None
         if name in data.categories:
             counts = people_with_each(numbers.astype(int), None if people is None else people[is_given])
-            seen[name] = [data.categories[name][code] for code in np.flatnonzero(counts >= rarest)]
-        elif fewest is not None:
-            is_told = count_people(is_given) >= fewest
-        given.append(len(numbers))
-        moments.append([float(len(numbers)), *_mean_and_variance(numbers)] if is_told else [0.0] * 3)
+            return _Told(len(numbers), [data.categories[name][code] for code in np.flatnonzero(counts >= rarest)])
+        if fewest is None or count_people(is_given) < fewest:
+            return _Told(len(numbers), unit=unit)
         is_non_zero = is_given & (values != 0)
-        non_zero.append(int(is_non_zero.sum()) if is_told and count_people(is_non_zero) >= (fewest or 1) else 0)
-        if name in data.units and count_people(is_given) >= rarest:
-            units[name] = data.units[name]
-    told = fewest is not None
+        non_zero = int(np.count_nonzero(is_non_zero)) if count_people(is_non_zero) >= fewest else 0
+        return _Told(len(numbers), None, (len(numbers), *_mean_and_variance(numbers)), non_zero, unit)
+
+    columns = data.columns or []
+    told = dict(zip(columns, in_threads(of_column, range(len(columns)), len(rows)), strict=True))
     return TableSummary(
-        columns, len(rows), given, seen, moments if told else None, data.left_out, non_zero if told else None, units
+        columns,
+        len(rows),
+        given=[one.given for one in told.values()],
+        categories={name: one.categories for name, one in told.items() if one.categories is not None},
+        moments=None if fewest is None else [[*map(float, one.moments)] for one in told.values()],
+        left_out=data.left_out,
+        non_zero=None if fewest is None else [one.non_zero for one in told.values()],
+        units={name: one.unit for name, one in told.items() if one.unit},
     )
 
 
@@ -212,18 +230,20 @@ def _new_codes(wanted: Sequence[str], known: Sequence[str]) -> np.ndarray:
     return np.array([*(place.get(name, UNSEEN) for name in names), np.nan])
 
 
-def expanded(table: Sequence[Column], x: np.ndarray) -> np.ndarray:
-    """A feature for each number, category and kind of gap. A missing number is still NaN."""
-    if not any(column.categories or column.has_gaps for column in table):
-        return x
-    features, start = np.zeros((len(x), sum(column.width for column in table)), order="F"), 0
-    for column, values in zip(table, x.T, strict=True):
+def features_of(table: Sequence[Column], x: np.ndarray, scaling: Sequence[tuple[float, float]]) -> np.ndarray:
+    """One for each number, category and kind of gap. A missing number becomes 0, which is the mean.
+
+    `scaling` has each column's mean and deviation. They are applied in float64, so a large offset costs no digits.
+    """
+    features, start = np.empty((sum(column.width for column in table), len(x)), np.float32), 0
+    for column, values, (mean, deviation) in zip(table, x.T, scaling, strict=True):
+        own, is_gap = features[start : start + column.width], np.isnan(values)
         if column.categories is None:
-            features[:, start] = values
+            own[0] = ((values - mean) / deviation).clip(-_LARGEST, _LARGEST)
+            own[0][is_gap] = 0
         else:
-            rows = np.flatnonzero(values >= 0)
-            features[rows, start + values[rows].astype(int)] = 1
-        start += column.width
+            own[: len(column.categories)] = values == np.arange(len(column.categories), dtype=float)[:, None]
         if column.has_gaps:
-            features[:, start - 1] = np.isnan(values)
-    return features
+            own[-1] = is_gap
+        start += column.width
+    return features.T

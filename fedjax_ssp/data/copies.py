@@ -4,15 +4,25 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fedjax_ssp.data.dataset import Dataset
+from fedjax_ssp.data.hashing import row_hashes
 from fedjax_ssp.errors import InputError
 
 _SAMPLE, _FEWEST_ORIGINALS, _MOST_COPIES_EACH = 10_000, 20, 50
+_MANY = 0.05  # of the rows
+_GLANCE = 5
+
+
+def may_have_copies(x: np.ndarray, data: Dataset) -> bool:
+    """A quick look at a few columns."""
+    ordered = np.sort(row_hashes(x[:, :_GLANCE], (data.columns or [])[:_GLANCE], data.categories))
+    return bool(np.count_nonzero(ordered[1:] == ordered[:-1]) >= _MANY * len(ordered))
 
 
 def has_copies(x: np.ndarray, hashes: np.ndarray) -> bool:
     """Whether many of a table's rows repeat others, in so many details that it is no chance."""
     ordered = np.sort(hashes)
-    if np.count_nonzero(ordered[1:] == ordered[:-1]) < 0.05 * len(ordered):
+    if np.count_nonzero(ordered[1:] == ordered[:-1]) < _MANY * len(ordered):
         return False
     _, firsts, rows = np.unique(hashes, return_index=True, return_counts=True)
     if len(firsts) < _FEWEST_ORIGINALS or np.median(rows) > _MOST_COPIES_EACH:

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter
 
-from fedjax_ssp.data.columns import Agreement, Column, expanded, is_constant
+from fedjax_ssp.data.columns import Agreement, Column, features_of, is_constant
+from fedjax_ssp.data.hashing import distinct
 from fedjax_ssp.data.labels import IGNORED
 from fedjax_ssp.data.packing import Layout, unpack
 from fedjax_ssp.data.pixels import are_bytes
 from fedjax_ssp.data.spelling import is_among, meaning
+from fedjax_ssp.threads import in_threads
 
 _ROWS_AT_ONCE = 4096
 
@@ -79,8 +81,15 @@ class Encoding:
             return x.astype(np.int32, copy=False)
         if self.pool == 1 and self.mean is None and not self.table:
             return x.astype(np.float32, copy=False)
-        # In float64, so that a feature with a large offset keeps its digits. A gap becomes 0, which is the mean.
-        return by_parts(lambda part: _without_gaps(self._standardise(self.scaled(part)).astype(np.float32)), x)
+        if self.table:
+            return features_of(self.table, x, self._scaling_of_columns)
+        # In float64, so that a feature with a large offset keeps its digits.
+        return by_parts(lambda part: np.nan_to_num(self._standardise(self.scaled(part)).astype(np.float32), False), x)
+
+    @property
+    def _scaling_of_columns(self) -> list[tuple[float, float]]:
+        starts = np.cumsum([0, *(column.width for column in self.table or ())])[:-1]
+        return [(self.mean[at], self.deviation[at]) if self.mean and self.deviation else (0, 1) for at in starts]
 
     def _with_constants(self, x: np.ndarray) -> np.ndarray:
         if not self.constants or x.ndim != 2 or x.shape[1:] != self.input_shape:
@@ -103,8 +112,6 @@ class Encoding:
         return unpack(self.y_layout, y) if self.y_layout else y
 
     def scaled(self, x: np.ndarray) -> np.ndarray:
-        if self.table:
-            return expanded(self.table, x.astype(float, copy=False))
         if self.pool > 1:
             height, width = (side - side % self.pool for side in x.shape[1:3])
             corners = itertools.product(range(self.pool), repeat=2)
@@ -133,7 +140,7 @@ class Encoding:
             return np.array([numbers[label] for label in y] if numbers else y, np.float32)
         spellings = (lambda label: meaning(str(label)), meaning, str)
         code = {spell(label): place for spell in spellings for place, label in enumerate(self.classes)}
-        labels, places = np.unique(y, return_inverse=True)
+        labels, places, _ = distinct(y.ravel())
 
         def code_of(label: Any) -> int:
             if self.ignores_labels and label == IGNORED:
@@ -199,22 +206,19 @@ class Encoding:
         return outputs.reshape(len(outputs), *self.label_shape) if self.are_targets(outputs) else outputs
 
 
-def _without_gaps(x: np.ndarray) -> np.ndarray:
-    x[np.isnan(x)] = 0
-    return x.clip(-np.finfo(x.dtype).max, np.finfo(x.dtype).max, out=x)
+def in_parts(x: np.ndarray, rows: int = _ROWS_AT_ONCE) -> list[np.ndarray]:
+    return [x[start : start + rows] for start in range(0, len(x), rows)]
 
 
-def in_parts(x: np.ndarray) -> list[np.ndarray]:
-    return [x[start : start + _ROWS_AT_ONCE] for start in range(0, len(x), _ROWS_AT_ONCE)]
-
-
-def by_parts(convert: Callable[[np.ndarray], np.ndarray], x: np.ndarray) -> np.ndarray:
+def by_parts(convert: Callable[[np.ndarray], np.ndarray], x: np.ndarray, rows: int = _ROWS_AT_ONCE) -> np.ndarray:
     """`convert(x)`, without a second array of that size."""
-    first, *rest = in_parts(x)
+    first, *rest = in_parts(x, rows)
     start = convert(first)
     whole = np.empty((len(x), *start.shape[1:]), start.dtype)
-    for place, part in zip(in_parts(whole), itertools.chain([start], map(convert, rest)), strict=True):
-        place[:] = part
+    whole[: len(first)] = start
+    in_threads(
+        lambda pair: np.copyto(pair[0], convert(pair[1])), [*zip(in_parts(whole, rows)[1:], rest, strict=True)], len(x)
+    )
     return whole
 
 

@@ -1,11 +1,9 @@
 """Reads the columns beside a table's label, and sets aside those that are no features."""
 
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from fedjax_ssp.data import held_back
 from fedjax_ssp.data.cells import Read, read_categories, read_column, read_numbers
@@ -13,8 +11,7 @@ from fedjax_ssp.data.columns import FREE_TEXT, MAX_DECLARED_CATEGORIES, is_free_
 from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.tables import Table
 from fedjax_ssp.tables.numbers import share_of_numbers
-
-_ROWS_FOR_THREADS = 10_000
+from fedjax_ssp.threads import in_threads
 
 
 class Feature(NamedTuple):
@@ -29,6 +26,8 @@ class Feature(NamedTuple):
 def detected(tables: Sequence[Table], name: str, missing: Sequence[str]) -> Feature:
     """By its name and its values."""
     if reason := held_back.reason_by_name(name):
+        for table in (table for table in tables if name in table.cells and reason != held_back.DATES):
+            table.distinct(name)  # the search for people needs it, and here other columns are read meanwhile
         return Feature(left_out=reason)
     if held_back.holds_dates(tables, name):
         return Feature(left_out=held_back.DATES)
@@ -90,5 +89,4 @@ def each_column(
         x[:, at] = feature.read.values
         return feature._replace(read=feature.read._replace(values=x[:, at]))
 
-    with ThreadPoolExecutor(pa.cpu_count() if rows > _ROWS_FOR_THREADS else 1) as pool:  # Arrow lets others run
-        return x, dict(zip(names, pool.map(read_into_place, range(len(names))), strict=True))
+    return x, dict(zip(names, in_threads(read_into_place, range(len(names)), rows), strict=True))

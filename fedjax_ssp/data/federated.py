@@ -30,7 +30,7 @@ from fedjax_ssp.errors import Declined, InputError
 PROBE_EXAMPLES = 4
 # More devices than this are no sites but users, whose values may well differ widely.
 _MAX_SITES = 64
-_FEWEST_TO_SCORE, _PROBED_ROWS = 10, 1000
+_FEWEST_TO_SCORE, _PROBED_ROWS, _TABLE_ROWS_AT_ONCE = 10, 1000, 2**14
 _SHARED_FIELDS: tuple[str, ...] = ("columns", "alphabet", "header", "text_column", "x_layout", "y_layout")
 _SHARED_FIELDS += ("group_column", "has_decimal_commas")
 
@@ -163,7 +163,7 @@ def stored(data: Dataset, x: np.ndarray, encoding: Encoding) -> np.ndarray:
             f"{widest.width:,}. Put it in data.ignore_columns."
         )
     recoded = recoding(columns, data.spellings, table)
-    return by_parts(lambda part: encoding.store(recoded(part)), x)
+    return by_parts(lambda part: encoding.store(recoded(part)), x, _TABLE_ROWS_AT_ONCE)
 
 
 def _dealt_out(

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+_SAMPLE = 1000
+
 
 def scrambled(*parts: int | np.ndarray) -> np.ndarray:
     """Hash whole numbers, with SplitMix64's finaliser."""
@@ -20,8 +22,18 @@ def hashes_of(items: Iterable[bytes], key: bytes = b"") -> np.ndarray:
     return np.frombuffer(b"".join(hashlib.blake2b(one, digest_size=8, key=key).digest() for one in items), "<u8")
 
 
+def distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The different values in order, each one's place among them, and their counts. Quick where they are few."""
+    different = np.unique(values[:: max(1, len(values) // _SAMPLE)])
+    places = np.searchsorted(different, values).clip(max=len(different) - 1)
+    if (is_missed := different[places] != values).any():
+        different = np.union1d(different, values[is_missed])
+        places = np.searchsorted(different, values)
+    return different, places, np.bincount(places)
+
+
 def value_hashes(values: np.ndarray) -> np.ndarray:
-    different, places = np.unique(values, return_inverse=True)
+    different, places, _ = distinct(values)
     return hashes_of(str(one).encode() for one in different.tolist())[places]
 
 

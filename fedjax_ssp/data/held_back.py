@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 
 import numpy as np
+import pyarrow.compute as pc
 
 from fedjax_ssp.tables import Table
 from fedjax_ssp.tables.numbers import sample_of
@@ -42,6 +43,7 @@ _DAYS = [
 _DATE = re.compile(rf"({'|'.join(_DAYS)})([t, ]+{_TIME})?|{_TIME}", re.IGNORECASE)
 _DATE_OR_UNIX_TIME = re.compile(rf"{_DATE.pattern}|1\d{{9}}(\d{{3}})?(\.\d+)?", re.IGNORECASE)
 _DIGIT = re.compile(r"\d")
+_FIRST_DATE = 19000101
 _MAX_VALUES = 20
 
 
@@ -64,6 +66,8 @@ def names_a_visit(name: str) -> bool:
 
 def holds_dates(tables: Sequence[Table], name: str) -> bool:
     """A word such as `alive` among them makes no difference."""
+    if not any(table.is_text(name) or (pc.max(table.bytes_in(name)).as_py() or 0) >= _FIRST_DATE for table in tables):
+        return False
     cells = [cell for table in tables for cell in sample_of(table.bytes_in(name)) if _DIGIT.search(cell)]
     pattern = _DATE_OR_UNIX_TIME if _TIME_NAME.fullmatch(_words(name)) else _DATE
     others = (cell for cell in cells if not pattern.fullmatch(cell))

@@ -43,7 +43,7 @@ def refuse_repeated_header(table: Table, label: str) -> None:
     places, cells = table.distinct(label)
     likely = cells[cells.str.lower().str.startswith(label[:1])]
     for row in np.flatnonzero(np.isin(places, [at for at, cell in likely.items() if column_name(cell) == label]))[:9]:
-        if list(map(column_name, table.cells.iloc[row])) == table.columns:
+        if [column_name(table.cell(row, name)) for name in table.columns] == table.columns:
             raise table.error(row, "repeats the header. Delete it, or give each table a file of its own.")
 
 

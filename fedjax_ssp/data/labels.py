@@ -11,6 +11,7 @@ import numpy as np
 
 from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.dataset import Dataset, natural_order
+from fedjax_ssp.data.hashing import distinct
 from fedjax_ssp.data.spelling import YES_OR_NO, is_among, meaning, slips_of_case, tidied
 from fedjax_ssp.errors import InputError
 
@@ -38,7 +39,7 @@ def find_classes(data: Dataset, config: DataConfig, own_loss: bool) -> list[Any]
         if y.dtype.kind == "U" and not data.label_numbers:
             raise InputError(f"data.task: regression needs numbers, but {data.origin} has labels that are text")
         return None
-    labels, counts = np.unique(y[y != IGNORED] if has_ignored_labels(y) else y, return_counts=True)
+    labels, counts = _labels_in(y)
     if not len(labels):
         raise InputError(f"y: every label is {IGNORED}, and so ignored")
     task = "classification" if config.positive else config.task
@@ -50,6 +51,11 @@ def find_classes(data: Dataset, config: DataConfig, own_loss: bool) -> list[Any]
     if classes and config.positive:
         classes = _negative_and_positive(_each_once(labels.tolist()), config.positive, data.origin)
     return classes and [data.typed_labels.get(label, label) for label in _few_enough(classes, y, data, task)]
+
+
+def _labels_in(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    counted = y[y != IGNORED] if has_ignored_labels(y) else y.ravel()
+    return distinct(counted)[::2] if y.dtype.kind == "U" else np.unique(counted, return_counts=True)
 
 
 def has_ignored_labels(y: np.ndarray) -> bool:

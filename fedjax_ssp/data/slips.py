@@ -1,5 +1,6 @@
 """What a spreadsheet leaves among a table's numbers: a row of totals, and codes for missing values."""
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 
@@ -13,24 +14,25 @@ _TOTAL = r"\s*((grand|sub) ?)?(totals?|sum|summe|gesamt|average|mean):?\s*"
 
 def refuse_totals(table: Table, numbers: Mapping[str, np.ndarray]) -> None:
     """`numbers` are the table's numeric columns."""
+    first = table.columns[0]
     for row in (len(table.cells) - 1, 0) if len(table.cells) > 4 else ():
-        is_sum = [_is_sum_of_the_rest(values, row) for values in numbers.values() if np.isfinite(values[row])]
-        first = table.cells.iloc[:, 0]
-        is_titled = re.fullmatch(_TOTAL, first.iloc[row].lower()) and (first == first.iloc[row]).sum() == 1
-        if is_titled or sum(is_sum) >= max(2, len(is_sum) / 2):
+        given = [values for values in numbers.values() if np.isfinite(values[row])]
+        is_titled = re.fullmatch(_TOTAL, title := table.cell(row, first), re.IGNORECASE)
+        if is_titled and (table.cells[first].str.strip() == title).sum() == 1:
+            raise table.error(row, "looks like a row of totals. Delete it.")
+        misses = (values for values in given if not _is_sum_of_the_rest(values, row))
+        most = len(given) - max(2, -(-len(given) // 2))
+        if most >= 0 and len(list(itertools.islice(misses, most + 1))) <= most:
             raise table.error(row, "looks like a row of totals. Delete it.")
 
 
 def refuse_missing_codes(tables: Sequence[Table], name: str, values: np.ndarray) -> None:
     """A repeated extreme, far beyond all other values, would swamp its column."""
-    sizes = np.abs(values)
-    largest = np.fmax.reduce(sizes, initial=0)
-    is_extreme = sizes > largest / _EXTREME
-    # As in 9999997 for refused, 9999998 for unknown and 9999999 for not asked.
-    if len(np.unique(sizes[:_GLANCE][is_extreme[:_GLANCE]])) > _MAX_CODES:
+    largest, some = max(np.fmax.reduce(values, initial=0), -np.fmin.reduce(values, initial=0)), np.abs(values[:_GLANCE])
+    if len(np.unique(some[some > largest / _EXTREME])) > _MAX_CODES:
         return
-    smaller = sizes
-    for _ in range(_MAX_CODES):
+    sizes = smaller = np.abs(values)
+    for _ in range(_MAX_CODES):  # as in 9999997 for refused, 9999998 for unknown and 9999999 for not asked
         extreme = np.fmax.reduce(smaller, initial=0)
         smaller = np.where(smaller < extreme, smaller, 0)
         if 0 < _EXTREME * smaller.max(initial=0) < extreme:
@@ -49,6 +51,9 @@ def refuse_missing_codes(tables: Sequence[Table], name: str, values: np.ndarray)
 
 
 def _is_sum_of_the_rest(values: np.ndarray, row: int) -> bool:
-    rest = values.sum(where=~np.isnan(values)) - values[row]
+    some = values[1:_GLANCE]
+    if len(values) > _GLANCE and (np.nan_to_num(some) >= 0).all() and np.nansum(some) > 2 * abs(values[row]):
+        return False  # some of the rest are more already
+    rest = np.nansum(values) - values[row]
     is_close = abs(values[row] - rest) <= 1e-3 * abs(rest)
     return bool(rest and is_close and np.count_nonzero(np.nan_to_num(values)) > 3)

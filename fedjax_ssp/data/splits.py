@@ -6,11 +6,11 @@ import numpy as np
 
 from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.dataset import Dataset
-from fedjax_ssp.data.hashing import hashes_of, row_hashes, scrambled, value_hashes
-from fedjax_ssp.data.spelling import is_among
+from fedjax_ssp.data.hashing import distinct, hashes_of, row_hashes, scrambled
+from fedjax_ssp.data.spelling import is_among, tidied
 from fedjax_ssp.errors import InputError
 
-_MAX_WATCHED_CLASSES, _COMMON = 20, 30
+_MAX_WATCHED_CLASSES, _COMMON, _LOT_BITS = 20, 30, 36
 
 
 class Split(NamedTuple):
@@ -26,7 +26,7 @@ def split_rows(
 ) -> Split:
     """Each device holds out its share of each class."""
     group, classes = data.train.group, _strata(data, config) if has_classes and not data.is_format_2 else None
-    rows = np.argsort(owner, kind="stable")
+    rows = np.argsort(owner.astype(np.min_scalar_type(owner.max())), kind="stable")  # a narrow type sorts far sooner
     held: list[np.ndarray | None] = []
     shares = {"test": config.test_share if data.test is None else 0, "validation": config.validation_share}
     for stream, (use, share) in enumerate(shares.items()):
@@ -46,7 +46,7 @@ def split_by_lot(data: Dataset, config: DataConfig, secret: bytes) -> Split:
     train = data.train
     ids = train.group
     if ids is None:
-        labels = value_hashes(train.y) if train.y.ndim == 1 else row_hashes(train.y, None, {})
+        labels = _label_hashes(train.y) if train.y.ndim == 1 else row_hashes(train.y, None, {})
         ids = scrambled(row_hashes(train.x, data.columns if data.is_table else None, data.categories), labels)
         ids = scrambled(ids, _earlier_equals(ids))
     lots = hashes_of((one.tobytes() for one in ids), key=secret) / 2.0**64
@@ -86,12 +86,12 @@ def hold_out(
         return held
 
     # Each device lines up its classes, the rarest first, and takes examples at even distances.
-    _, places, counts = np.unique(owner * (strata.max() + 1) + strata, return_inverse=True, return_counts=True)
+    cells, places, counts = distinct(owner * (strata.max() + 1) + strata)
+    lined_up = np.argsort(np.lexsort((counts, cells // (strata.max() + 1)))).astype(np.uint64)
+    order = np.argsort(lined_up[places] << _LOT_BITS | scrambled(seed, owner, rank) >> 64 - _LOT_BITS)
     class_size, size, wanted = counts[places], sizes[owner], quota[owner]
-    order = np.argsort(scrambled(seed, owner, rank))
-    order = order[np.lexsort((strata[order], class_size[order], owner[order]))]
-    by_lot = (scrambled(seed, owner, size) % size.astype(np.uint64)).astype(int)
-    is_due_one = 2 * class_size[order][starts[owner]] * wanted >= size
+    by_lot = (scrambled(seed, np.arange(len(sizes)), sizes) % np.maximum(sizes, 1).astype(np.uint64)).astype(int)[owner]
+    is_due_one = 2 * class_size[order[starts[owner]]] * wanted >= size
     offset = np.where(is_due_one, (size + 1) // 2 % size, by_lot)
     held[order] = ((rank + 1) * wanted + offset) // size > (rank * wanted + offset) // size
     return held
@@ -101,7 +101,7 @@ def _strata(data: Dataset, config: DataConfig) -> np.ndarray | None:
     """From the labels as written, which a device orders alike whether or not it knows the others'."""
     if data.train.y[0].size > 1:
         return None
-    labels, places, rows = np.unique(data.train.y.ravel(), return_inverse=True, return_counts=True)
+    labels, places, rows = distinct(data.train.y.ravel())
     is_even = rows.min() >= max(_COMMON, 0.75 * rows.mean())
     if is_even and data.train.device is None and not data.is_read_from_tables:
         return None  # such arrays gain nothing, and released programs keep their figures
@@ -141,13 +141,20 @@ def _put_each_class_on_both_sides(
     held: np.ndarray, devices: np.ndarray, person: np.ndarray, classes: np.ndarray, seed: int
 ) -> None:
     """Where each device has too few of a class to be due one, all may have missed it."""
+    has_room = classes.max() < max(2, held.sum())
     for label in range(classes.max() + 1) if classes.max() < _MAX_WATCHED_CLASSES else ():
         members = np.flatnonzero(np.bincount(person[classes == label], minlength=len(held)))
         if len(members) and held[members].all():
             held[members[scrambled(seed, members).argmin()]] = False
-        elif len(members) > 1 and not held[members].any():
+        elif len(members) > 1 and not held[members].any() and has_room:
             spare = members[np.bincount(devices, ~held)[devices[members]] > 1]
             held[spare[np.argsort(scrambled(seed, spare))[:1]]] = True
+
+
+def _label_hashes(y: np.ndarray) -> np.ndarray:
+    """One gap in a column makes many programs write all its `1` as `1.0`."""
+    labels, places, _ = distinct(y)
+    return hashes_of(tidied(str(label)).encode() for label in labels.tolist())[places]
 
 
 def _earlier_equals(values: np.ndarray) -> np.ndarray:

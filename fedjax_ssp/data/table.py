@@ -11,7 +11,7 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.data import features, format_2, held_back, label_column, people, slips
 from fedjax_ssp.data.cells import texts_in
 from fedjax_ssp.data.columns import FREE_TEXT, no_features
-from fedjax_ssp.data.copies import has_copies, refuse_copied_files
+from fedjax_ssp.data.copies import has_copies, may_have_copies, refuse_copied_files
 from fedjax_ssp.data.dataset import Dataset, Examples, Reading
 from fedjax_ssp.data.declared import declared_in, listed_in
 from fedjax_ssp.data.features import Feature
@@ -20,6 +20,7 @@ from fedjax_ssp.data.tokens import next_tokens, tokenise, with_next_tokens
 from fedjax_ssp.errors import InputError, suggest
 from fedjax_ssp.tables import Table
 from fedjax_ssp.text import column_name, column_names
+from fedjax_ssp.threads import in_threads
 
 # Tables by the device that each belongs to. The one table of all devices is under None.
 Tables = dict[str | None, Table]
@@ -263,6 +264,8 @@ class _Reader:
         are_independent = (self._consent.group_column if self._consent else self._keys.group_column) == "none"
         if self._is_format_2 or are_independent or (self._declared and not group):
             return None, None
+        if len(self._every) == 1 and not group and not (data.columns and may_have_copies(x, data)):
+            return None, None
         inputs = row_hashes(x, data.columns, data.categories)
         if len(self._every) > 1:
             rows = inputs if y.ndim > 1 else scrambled(inputs, value_hashes(y))
@@ -297,8 +300,8 @@ def _in_one_order(part: Examples, labels: np.ndarray, columns: list[str] | None)
     least_first = [part.group, labels if labels.ndim == 1 else None, *(part.x[:, at] for at in places), part.device]
     keys = pa.table({str(number): key for number, key in enumerate(reversed(least_first)) if key is not None})
     order = pc.sort_indices(keys, [(name, "ascending") for name in keys.column_names]).to_numpy().astype(np.intp)
-    for column in part.x.T:  # in place, since a second copy would be the largest thing in memory
-        column[:] = column.take(order)
+    # In place, since a second copy would be the largest thing in memory.
+    in_threads(lambda column: np.copyto(column, column.take(order, mode="clip")), list(part.x.T), len(order))
     return part._replace(x=part.y).take(order)._replace(x=part.x)
 
 

@@ -9,6 +9,8 @@ import pyarrow as pa
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.dataset import Dataset, Reading, natural_order
+from fedjax_ssp.data.declared import listed_in
+from fedjax_ssp.data.held_back import reason_by_name
 from fedjax_ssp.data.table import Tables, from_tables
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.paths import TABLE_SUFFIXES, file_digest, suffix_of
@@ -30,9 +32,17 @@ def read(files: dict[str | None, Path], test_files: dict[str | None, Path], conf
     if header and (absent := [name for name in required if name not in header]):
         raise InputError(f"data.columns: has no {absent[0]}. data.label_column names the label's column.")
 
+    as_written = {"device", *required, *column_names([keys.device_column, keys.group_column, *keys.categories])}
+    as_written |= {*listed_in(config), *column_names([how.consent and how.consent.group_column])}
+
+    def may_be_numbers(name: str) -> bool:
+        return not (how.is_format_2 or name in as_written or reason_by_name(name))
+
     def tables(paths: dict[str | None, Path], more: list[str]) -> Tables:
+        headers = [header] if header else []
         return {
-            name: read_table(path, required + more, hints, [header] if header else []) for name, path in paths.items()
+            name: read_table(path, required + more, hints, headers, may_be_numbers=may_be_numbers)
+            for name, path in paths.items()
         }
 
     # A site's own table need not name its device, though it may.

@@ -155,7 +155,8 @@ class Device:
 
         if self._most_steps is not None:  # a `cond` would give each lane a copy of all the examples
             return trees.where(is_due, judge(), unchanged(latest.params))
-        return jax.lax.cond(is_due, judge, lambda: unchanged(latest.params))
+        skipped = unchanged(latest.params)
+        return jax.lax.cond(is_due, lambda: optax.tree.cast_like(judge(), skipped), lambda: skipped)
 
     def _train(
         self,

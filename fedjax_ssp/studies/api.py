@@ -9,6 +9,7 @@ from fedjax_ssp.api import checked_config
 from fedjax_ssp.config import Config, load_config, read_toml
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.frames import Frames
+from fedjax_ssp.errors import blaming
 from fedjax_ssp.executors.objective import Augmentation, Measure
 from fedjax_ssp.executors.task import Optimizer
 from fedjax_ssp.methods import MethodFactory
@@ -53,14 +54,12 @@ def compare(
 
     from fedjax_ssp.studies import comparison
 
-    own, labels = (
-        UserCode(model, loss, optimizer, metrics, params, augment),
-        [methods] if isinstance(methods, str) else methods,
-    )
+    own = UserCode(model, loss, optimizer, metrics, params, augment)
+    labels = None if methods is None else _list_of(str, [methods] if isinstance(methods, str) else methods, "methods")
     with tempfile.TemporaryDirectory() as scratch:
         folder = local_path(scratch if out is None else out, "out")
         config = comparison.with_tuning(checked_config(config), tune)
-        standings = comparison.compare(config, data, own, labels, [*map(int, seeds)], folder)
+        standings = comparison.compare(config, data, own, labels, _list_of(int, seeds, "seeds"), folder)
         best = load_config(None, read_toml(path, warn=False)) if (path := folder / comparison.BEST).exists() else None
     table = pd.DataFrame(standings.rows())
     table.attrs = {
@@ -69,6 +68,11 @@ def compare(
         "by_device": _Records(standings.device_rows()),
     }
     return table
+
+
+def _list_of(kind: type, given: Any, name: str) -> list[Any]:
+    with blaming(f"{name}: expected a list of {kind.__name__}"):
+        return [*map(kind, given)]
 
 
 class _Records(list):
@@ -93,7 +97,9 @@ def plan(
     import pandas as pd
 
     experiment = prepare(checked_config(config), data, UserCode(model, loss, method=method))
-    table = pd.DataFrame(planning.plan(experiment, None if thresholds is None else [*map(int, thresholds)]))
+    table = pd.DataFrame(
+        planning.plan(experiment, None if thresholds is None else _list_of(int, thresholds, "thresholds"))
+    )
     if budgets := planning.budgets(experiment):
         table.attrs["budgets"] = budgets
     return table

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from fedjax_ssp.paths import suffix_of
 from fedjax_ssp.tables.delimited import read_delimited
@@ -20,11 +21,11 @@ def read_table(
     required: Sequence[str],
     hints: Mapping[str, str] | None = None,
     headers: Sequence[Sequence[str]] = (),
-    keeps_empty_rows: bool = False,
+    **options: Any,
 ) -> Table:
     """Read the table whose header is the first line that names every `required` column.
 
-    A file with no such line takes the first of `headers` that is as wide as its rows.
+    A file with no such line takes the first of `headers` that is as wide as its rows. `options` are `Wanted`'s.
     """
     read = _READERS.get(suffix_of(path), read_delimited)
-    return read(path, Wanted(required, hints or {}, headers, keeps_empty_rows))
+    return read(path, Wanted(required, hints or {}, headers, **options))

@@ -1,6 +1,5 @@
 """Reads a CSV file, and accounts for every one of its lines."""
 
-import codecs
 import csv
 import io
 import itertools
@@ -11,36 +10,37 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.csv
 
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.tables.numbers import starts_with
+from fedjax_ssp.tables.grid import read_grid
 from fedjax_ssp.tables.table import TEXT, TITLE_LINES, Table, Wanted, refuse_repeated, tidy_table
 from fedjax_ssp.text import number_or_nan, read_utf8
 
 _SEPARATORS = (",", ";", "\t", "|")
 _SPACES = r"\s+"  # between the cells of many files that have no header
 _CELLS_AT_ONCE = 10**6
-_BLOCK_BYTES, _BYTES_A_COLUMN = 2**22, 2**13
 
 
 def read_delimited(path: Path, wanted: Wanted) -> Table:
     text = read_utf8(path)
-    top = list(itertools.islice(io.BytesIO(text), TITLE_LINES))
+    top = [line[0] for line in itertools.islice(re.finditer(b".*\n|.+", text.data), TITLE_LINES)]
     header_line, separator, names = _find_header(path, [line.decode() for line in top], wanted)
     refuse_repeated(names, f"{path}, line {header_line}")
-    if (nul := text.find(b"\0")) >= 0:
-        line = text.count(b"\n", 0, nul) + 1
+    if text.min() == 0:
+        line = np.count_nonzero(text[: text.argmin()] == ord("\n")) + 1
         raise InputError(f"{path}, line {line}: holds a NUL character. Save the file as UTF-8 text.")
-    if (start := sum(map(len, top[:header_line]))) == len(text):
+    if not len(body := text[sum(map(len, top[:header_line])) :]):
         raise InputError(f"{path}: no rows below the header")
-    if (cells := _read_grid(text, start, header_line, separator, len(names))) is not None:
-        return tidy_table(path, cells, names, wanted, separator)
 
-    body = text[start:]
-    lines = body.decode().removesuffix("\n").split("\n")
+    numeric = [place for place, name in enumerate(names) if name and separator != ";" and wanted.may_be_numbers(name)]
+    for may_be_numbers in (numeric, []) if separator != _SPACES else ():
+        if (cells := read_grid(body, separator, len(names), may_be_numbers)) is None:
+            break
+        table = tidy_table(path, cells.set_axis(cells.index + header_line + 1), names, wanted, separator)
+        if not (may_be_numbers and table.decimal_marks):  # beside decimal commas, `1.200` must be seen as written
+            return table
+
+    lines = body.tobytes().decode().removesuffix("\n").split("\n")
     separators = np.array([len(line.split()) - 1 if separator == _SPACES else line.count(separator) for line in lines])
     cells = _read_cells(path, body, header_line, separator, len(names))
     spans = 1 + _count_in_cells(cells, "\n") if len(cells) != len(separators) else np.ones(len(cells), int)
@@ -90,42 +90,11 @@ def _is_number(cell: str) -> bool:
     return not cell or bool(np.isfinite(number_or_nan(cell.replace(",", "."))))
 
 
-def _split(line: str, separator: str, strict: bool = False) -> list[str]:
+def _split(line: str, separator: str) -> list[str]:
     try:
-        return next(csv.reader([line], delimiter=separator, skipinitialspace=True, strict=strict))
+        return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
     except csv.Error:
         return []
-
-
-def _read_grid(text: bytes, start: int, header_line: int, separator: str, columns: int) -> pd.DataFrame | None:
-    """Arrow reads a regular file far faster than pandas does. Return None unless each line is one whole row."""
-    if separator == _SPACES or text.startswith(codecs.BOM_UTF8, start):
-        return None
-    end = len(text)
-    while text.endswith(b"\n", start, end):
-        end -= 1
-    if not _split(text[text.rfind(b"\n", 0, end) + 1 : end].decode(), separator, strict=True):
-        return None
-    names = [str(place) for place in range(columns)]
-    try:
-        grid = pyarrow.csv.read_csv(
-            pa.BufferReader(pa.py_buffer(text)[start:end]),
-            pyarrow.csv.ReadOptions(column_names=names, block_size=max(_BLOCK_BYTES, _BYTES_A_COLUMN * columns)),
-            pyarrow.csv.ParseOptions(delimiter=separator),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string()), check_utf8=False),
-        )
-    except pa.ArrowInvalid:
-        return None
-    if len(grid) != text.count(b"\n", start, end) + 1:
-        return None
-    cells = {}
-    for place, column in enumerate(grid.columns):
-        if (is_spaced := starts_with(column, " ")).any():
-            column = pc.ascii_ltrim(column, " ")
-            if (is_spaced & starts_with(column, '"')).any():  # Arrow has taken that quote for text
-                return None
-        cells[place] = pd.array(column, TEXT)
-    return pd.DataFrame(cells, header_line + 1 + np.arange(len(grid)))
 
 
 def _count_in_cells(cells: pd.DataFrame, character: str) -> np.ndarray:
@@ -136,11 +105,11 @@ def _count_in_cells(cells: pd.DataFrame, character: str) -> np.ndarray:
     return total
 
 
-def _read_cells(path: Path, body: bytes, header_line: int, separator: str, columns: int) -> pd.DataFrame:
+def _read_cells(path: Path, body: np.ndarray, header_line: int, separator: str, columns: int) -> pd.DataFrame:
     """With one column more than the header has, for the separator that some programs put at a row's end."""
     options = {"dtype": TEXT, "na_filter": False, "skip_blank_lines": False, "skipinitialspace": True}
     layout = {"sep": separator, "header": None, "names": range(columns + 1), "index_col": False}
-    with io.BytesIO(body) as file, warnings.catch_warnings():
+    with io.BytesIO(body.data) as file, warnings.catch_warnings():
         warnings.simplefilter("ignore", pd.errors.ParserWarning)  # of long rows, which the caller names
         try:
             with pd.read_csv(file, chunksize=max(1000, _CELLS_AT_ONCE // columns), **layout, **options) as parts:

@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 SAMPLE = 200
-_USUAL_GAPS = ("", "?", "NA", "N/A", "NULL", "null", "None")  # these need not cost a column the quick path
-_GAP_CELLS, _NO_CELL = pa.array(_USUAL_GAPS, pa.large_string()), pa.scalar(None, pa.large_string())
+DIGITS = b"0123456789"
+USUAL_GAPS = ("", "?", "NA", "N/A", "NULL", "null", "None")  # these need not cost a column the quick path
+_GAP_CELLS, _NO_CELL = pa.array(USUAL_GAPS, pa.large_string()), pa.scalar(None, pa.large_string())
 _SPACES = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
 _GROUP_MARKS = _SPACES + "'\N{RIGHT SINGLE QUOTATION MARK}"
 _SIGN = "[+\N{MINUS SIGN}-]?"
@@ -66,6 +67,8 @@ def plain_numbers(cells: pa.ChunkedArray, mark: str = ".") -> np.ndarray | None:
         given = pc.if_else(is_gap, _NO_CELL, given) if pc.any(is_gap).as_py() else given
         return np.require(given.cast(pa.float64()).to_numpy(), requirements="W")  # Arrow's own memory is read-only
 
+    if cells.type == pa.float64():
+        return np.require(cells.to_numpy(), requirements="W")
     if mark == "," and holds(cells, "."):
         return None
     try:
@@ -97,11 +100,17 @@ def amounts(cells: pd.Series, mark: str) -> Amounts:
 
 def as_arrow(cells: pd.Series) -> pa.ChunkedArray:
     array = pa.array(cells.array)
-    return (array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])).cast(pa.large_string())
+    return array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
+
+
+def as_text(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    return cells if cells.type == pa.large_string() else cells.cast(pa.large_string()).fill_null("")
 
 
 def holds(cells: pa.ChunkedArray, character: str) -> bool:
     """By the column's bytes, which is far quicker than cell by cell."""
+    if cells.type != pa.large_string():
+        return False
     return any((data[ends[0] : ends[-1]] == ord(character)).any() for ends, data in map(_bytes_of, cells.chunks))
 
 
@@ -119,14 +128,17 @@ def starts_with(cells: pa.ChunkedArray, first: str, second: bytes | None = None)
             found[rows] &= np.isin(data.take(ends[rows] + 1, mode="clip"), list(second))
         return found
 
+    if cells.type != pa.large_string():
+        return np.zeros(len(cells), bool)
     return np.concatenate([np.zeros(0, bool), *map(of_chunk, cells.chunks)])
 
 
 def sample_of(cells: pa.ChunkedArray) -> list[str]:
     """The different cells among some from all over the column, without the usual gaps."""
     step = max(1, len(cells) // SAMPLE)
-    some = (cell for chunk in cells.chunks for cell in chunk.take(np.arange(0, len(chunk), step)).to_pylist())
-    return [cell for cell in dict.fromkeys(map(str.strip, some)) if cell not in _USUAL_GAPS]
+    parts = pa.chunked_array([chunk.take(np.arange(0, len(chunk), step)) for chunk in cells.chunks], cells.type)
+    some = as_text(parts).unique().to_pylist()
+    return [cell for cell in dict.fromkeys(map(str.strip, some)) if cell not in USUAL_GAPS]
 
 
 def share_of_numbers(cells: pa.ChunkedArray) -> float:

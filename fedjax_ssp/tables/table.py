@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +17,7 @@ from fedjax_ssp.errors import InputError, suggest
 from fedjax_ssp.tables.numbers import (
     amounts,
     as_arrow,
+    as_text,
     holds,
     may_hold_numbers,
     plain_numbers,
@@ -40,7 +41,7 @@ class Numbers(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    """Cells as written, indexed by their line in the file."""
+    """Cells as written, indexed by their line in the file. A column that `Wanted.may_be_numbers` may hold floats."""
 
     path: Path | str
     cells: pd.DataFrame
@@ -66,6 +67,12 @@ class Table:
     def take(self, rows: np.ndarray) -> "Table":
         return replace(self, cells=self.cells[rows])
 
+    def is_text(self, column: str) -> bool:
+        return self.bytes_in(column).type == pa.large_string()
+
+    def cell(self, row: int, column: str) -> str:
+        return as_text(self.bytes_in(column)[row : row + 1])[0].as_py().strip()
+
     def place(self, row: int) -> str:
         return f"{'line' if self.separator else 'row'} {self.cells.index[row]}"
 
@@ -83,7 +90,7 @@ class Table:
             self.refuse(int(np.argmin(valid)), column, rule, advice)
 
     def refuse(self, row: int, column: str, rule: str, advice: str = "") -> NoReturn:
-        cell = self.cells[column].iloc[row].strip()
+        cell = self.cell(row, column)
         raise self.error(row, f"{column} {rule}, but is {repr(cell[:80]) if cell else 'empty'}{advice}")
 
     def text(self, column: str) -> np.ndarray:
@@ -97,7 +104,7 @@ class Table:
     def distinct(self, column: str) -> tuple[np.ndarray, pd.Series]:
         """Return each row's place among the column's different cells, and those cells, tidied."""
         if column not in self._distinct:
-            coded = self.bytes_in(column).dictionary_encode().combine_chunks()
+            coded = as_text(self.bytes_in(column)).dictionary_encode().combine_chunks()
             cells = pc.utf8_trim_whitespace(coded.dictionary)
             if holds(pa.chunked_array([cells]), "'"):  # which `as_spreadsheet_text` puts before a would-be formula
                 cells = pc.replace_substring_regex(cells, r"^'([=+@-])", r"\1")
@@ -159,6 +166,8 @@ class Wanted(NamedTuple):
     hints: Mapping[str, str]  # what to advise if a column is absent
     headers: Sequence[Sequence[str]] = ()  # for a file that has none
     keeps_empty_rows: bool = False  # where each row is due an answer
+    # Whether only the values matter of a column of bare numbers, and not how they are written.
+    may_be_numbers: Callable[[str], bool] = lambda name: False
 
     def header_in(self, cells: Sequence[str]) -> list[str] | None:
         names = [column_name(cell) for cell in cells]
@@ -196,10 +205,11 @@ def tidy_table(
     widths: np.ndarray | None = None,
 ) -> Table:
     """`cells` has numbered columns, and `widths` says how many cells each row was written with."""
-    blank = (cells[0].str.strip() == "").to_numpy(bool, copy=True)
-    if blank.any():
-        maybe_blank = cells[blank]
-        blank[blank] = np.all([maybe_blank[place].str.strip() == "" for place in maybe_blank], axis=0)
+    blank = np.ones(len(cells), bool)
+    for place in cells:
+        if not blank.any():
+            break
+        blank[blank] = _is_blank(cells[place] if blank.all() else cells[place][blank])
     if blank.all():
         raise InputError(f"{path}: no rows below the header")
     if wanted.keeps_empty_rows:
@@ -208,7 +218,7 @@ def tidy_table(
         blank &= False if widths is None else ~is_above_last if len(names) == 1 else widths < len(names)
     # A column with no name is a spreadsheet's margin or, in the first place, a data frame's index.
     for place in (place for place, name in enumerate(names) if not name and any(names[:place])):
-        if (filled := (cells[place][~blank].str.strip() != "").mean()) > 0.5:
+        if (filled := 1 - _is_blank(cells[place][~blank]).mean()) > 0.5:
             raise InputError(f"{path}: column {place + 1} has no name in the header. Name it, or delete it.")
         if filled:
             _log.warning("%s: column %d has no name in the header, and is not read.", path, place + 1)
@@ -221,6 +231,10 @@ def tidy_table(
     return Table(
         path, cells.set_axis(list(named.values()), axis=1), separator, cut_short, expects_commas=separator == ";"
     )
+
+
+def _is_blank(cells: pd.Series) -> np.ndarray:
+    return (cells.str.strip() == "" if cells.dtype == TEXT else cells.isna()).to_numpy(bool)
 
 
 def refuse_repeated(names: Sequence[str], where: Path | str) -> None:

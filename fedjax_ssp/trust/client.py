@@ -166,6 +166,7 @@ class Client:
                 self._note_life()
 
         own_errors: list[RunError] = []
+        host = (URL(self.invitation.url).raw_host or "").rstrip(".")  # no certificate has a final dot
         sent: dict[str, Any] = {"data": progressing(), "headers": {"Content-Length": str(len(body))}} if body else {}
         # Buffers on the way hide how far an upload has come. So it may go on while the server answers other requests.
         async with (
@@ -174,7 +175,9 @@ class Client:
         ):
             self._uploads |= {silence} if body else set()
             try:
-                response = await self._session.request(method, path, params=query, allow_redirects=False, **sent)
+                response = await self._session.request(
+                    method, path, params=query, allow_redirects=False, server_hostname=host, **sent
+                )
             except aiohttp.ClientError as error:
                 raise own_errors[0] if own_errors else error from None
             finally:

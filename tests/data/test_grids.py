@@ -20,7 +20,7 @@ def reading(path):
 
 
 def test_both_readers_give_the_same_cells_or_the_same_message(tmp_path, monkeypatch):
-    path, read_grid, grids = tmp_path / "table.csv", delimited._read_grid, []
+    path, read_grid, grids = tmp_path / "table.csv", delimited.read_grid, []
 
     @settings(max_examples=120)
     @example([("1", "1"), ('5"', '"a')], "", "\n", "", "utf-8")
@@ -34,9 +34,9 @@ def test_both_readers_give_the_same_cells_or_the_same_message(tmp_path, monkeypa
     )
     def check(rows, title, newline, end, encoding):
         path.write_text(title + "a,b\n" + "\n".join(map(",".join, rows)) + end, encoding, newline=newline)
-        monkeypatch.setattr(delimited, "_read_grid", lambda *given: grids.append(read_grid(*given)) or grids[-1])
+        monkeypatch.setattr(delimited, "read_grid", lambda *given: grids.append(read_grid(*given)) or grids[-1])
         quick = reading(path)
-        monkeypatch.setattr(delimited, "_read_grid", lambda *given: None)
+        monkeypatch.setattr(delimited, "read_grid", lambda *given: None)
         assert quick == reading(path)
 
     check()

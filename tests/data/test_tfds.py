@@ -44,7 +44,7 @@ class Stripes(tfds.core.GeneratorBasedBuilder):
             writer = ["Zoë", "007", "c"][number % 3]
             yield number, {
                 "image": image, "label": number % 2, "writer": writer, "marks": [{"at": 1}],
-                "origin": {"page": number, "ink": number % 2 * 2},
+                "origin": {"page": 2 * number + (count == 12), "ink": number % 2 * 2},
             }
 """
 NO_TENSORFLOW = """

@@ -84,16 +84,21 @@ def test_the_serial_executor_resumes(tmp_path):
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
 
-@pytest.mark.parametrize(("method", "most"), [("nowait_ssp", 30), ("fedbuff", 22), ("fedavg", 3)])
+@pytest.mark.parametrize(("method", "each"), [("nowait_ssp", 2), ("fedbuff", 1), ("fedavg", 0)])
 @pytest.mark.slow
-def test_a_checkpoint_holds_little_more_than_a_model_for_each_device_with_work_to_lose(method, most):
+def test_a_checkpoint_holds_only_the_models_that_a_resume_needs(method, each):
+    """A job in flight needs its update, or else its download. Under extra work a device needs its last model too,
+    since a hold may follow. So 20 devices can need 40 models, and no bound below that holds at every stop.
+    """
     keys = {"method.name": method, "method.buffer": 10, "fleet.spread": 20, "stop.time": None, "stop.updates": 300}
     simulation, models = Run.simulated(experiment(keys, as_data(blobs([6] * 20)))), []
     for updates in range(100, 300, 23):
         train_until_stop(simulation, None, lambda _, at=updates: simulation.ledger.updates >= at)
-        saved = [array for name, array in simulation.state()[0].items() if "kernel" in name and "inbox" not in name]
+        saved = [array for name, array in simulation.state()[0].items() if "kernel" in name]
         models.append(sum(array.size for array in saved) / (FEATURES * CLASSES))
-    assert 1 <= np.mean(models) <= most
+    on_the_server = 2 + len(simulation.executor.accelerators)  # the model, its snapshot, and a sum on each
+    assert 1 <= max(models) <= 20 * each + on_the_server
+    assert np.mean(models) - len(simulation.executor.accelerators) <= 30
 
 
 def test_one_large_device_does_not_pad_the_others():

@@ -12,7 +12,7 @@ from scipy import stats
 import fedjax_ssp as fs
 from fedjax_ssp.executors.device import Device, Job, Shard
 from fedjax_ssp.executors.server import Server
-from fedjax_ssp.privacy.accounting import Mechanism, affordable_steps, epsilon_of, mechanisms_for
+from fedjax_ssp.privacy.accounting import Mechanism, affordable_steps, counting, epsilon_of, mechanisms_for
 from fedjax_ssp.privacy.clipped_gradients import ClippedGradients
 from fedjax_ssp.privacy.example_level import PrivateExamples
 from fedjax_ssp.privacy.randomness import secret_bits, seeded_bits
@@ -31,9 +31,10 @@ BLANK = fs.from_arrays(
 )
 
 
-def library_epsilon(rate, noise, steps, accountant=dp_accounting.rdp.RdpAccountant):
+def library_epsilon(rate, noise, steps, accountant=dp_accounting.rdp.RdpAccountant, count_noise=None):
     step = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(noise))
-    return accountant().compose(step, steps).get_epsilon(1e-5)
+    count = dp_accounting.GaussianDpEvent(count_noise) if count_noise else dp_accounting.NoOpDpEvent()
+    return accountant().compose(count).compose(step, steps).get_epsilon(1e-5)
 
 
 @pytest.mark.parametrize(
@@ -210,8 +211,9 @@ def test_every_step_and_comparison_is_charged_and_a_resume_wins_nothing_back(key
         jobs = [line for line in own if line["kind"] == "download"]
         spent = sum(job["steps"] + bool(job["extra_steps"] or job.get("extra")) for job in jobs)
         assert spent + sum(line["extra_steps"] for line in own if line["kind"] == "release") == cap
-        rate = min(1, 4 / row["examples"])
-        assert row["epsilon"] == pytest.approx(library_epsilon(rate, 3, cap)) and library_epsilon(rate, 3, cap + 1) > 8
+        rate, count_noise = min(1, 4 / row["examples"]), counting(result.config.privacy).noise
+        at_cap, beyond = (library_epsilon(rate, 3, steps, count_noise=count_noise) for steps in (cap, cap + 1))
+        assert row["epsilon"] == pytest.approx(at_cap) and beyond > 8
     if "scaffold" not in keys.values():
         assert 0 < result.summary["replacements"] < result.summary["comparisons"]
     train(keys | {"stop.time": None, "stop.updates": 7}, tmp_path / "parts")

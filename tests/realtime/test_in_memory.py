@@ -46,14 +46,17 @@ def assert_replays(result, folder, keys, **own):
 
 @pytest.fixture
 def traffic(monkeypatch):
-    """The arrays of each message of a job, as (name, bytes without loose numbers, all the message's bytes)."""
+    """The arrays of each message of a job, as (name, bytes without loose numbers, all its bytes but the index)."""
     seen, handle = [], Worker.handle
 
     def note(data, part):
         content = wire.decode(data)[part]
         for name in {"download", "upload", "offer"} & content.keys():
             arrays = list(content[name].values())[: -1 if name == "upload" else None]  # the last is the report
-            seen.append((name, nbytes([array for array in arrays if array.ndim]), len(data)))
+            # safetensors begins with an index of some 65 bytes an array; scaffold sends twice the arrays.
+            index = int.from_bytes(data[:8], "little")
+            assert index < 80 * (len(content[name]) + 1)
+            seen.append((name, nbytes([array for array in arrays if array.ndim]), len(data) - index))
         return data
 
     monkeypatch.setattr(Worker, "handle", lambda worker, data: note(handle(worker, note(data, "arguments")), "answer"))
@@ -75,7 +78,7 @@ class Wide(nn.Module):
         *(
             pytest.param(name, jnp.float32, marks=pytest.mark.slow)
             for name in VARIANTS
-            if name not in ("momentum", "fedadam", "nowait_plus", "fedcompass")
+            if name not in ("momentum", "fedadam", "nowait_plus")
         ),
         pytest.param("scaffold", jnp.bfloat16, marks=pytest.mark.slow),
     ],
@@ -89,12 +92,12 @@ def test_bytes_charged_are_bytes_sent_and_frozen_weights_stay(variant, dtype, tr
     assert {name for name, *_ in traffic} == {"download", "upload"} | (
         {"offer"} if variant == "server_judge" else set()
     )
-    assert all(arrays == charged[name] and whole < arrays + 1000 for name, arrays, whole in traffic)
+    assert all(arrays == charged[name] and whole < arrays + 600 for name, arrays, whole in traffic)
     assert summary["bytes_down"] == sum(arrays for name, arrays, _ in traffic if name == "download")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", ["eden", "eden_models", "top_k", "server_link"])
+@pytest.mark.parametrize("variant", ["eden", "eden_offers", "eden_models", "top_k", "server_link"])
 def test_add_ons_work_on_real_devices_and_the_short_messages_are_really_sent(variant, traffic, tmp_path):
     keys = WITH_ADD_ONS[variant] | {"fleet.server_mbps": None, "model.name": "mlp", "model.hidden": [100]}
     result = train(REAL | keys, tmp_path, data=DATA)

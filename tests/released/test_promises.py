@@ -2,6 +2,7 @@
 
 import csv
 import json
+import socket
 import tarfile
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pytest
 import fedjax_ssp as fs
 from fedjax_ssp.cli import main
 from tests.helpers import assert_close, events
-from tests.released import program, runs
+from tests.released import changed_rules, program, runs
 
 ARCHIVES = sorted(Path(__file__).parent.glob("format_*.tar.xz"))
 # What `python program.py FOLDER` prints under release 6129f5b.
@@ -76,3 +77,40 @@ def test_a_released_run_opens_and_continues_as_in_its_release(name):
 def test_a_released_comparison_continues_as_in_its_release():
     assert runs.compare(runs.CONTINUED) == 0
     assert_same_lines(table(Path("stopped/both/comparison.csv")), table(Path("continued/comparison.csv")), 1e-4)
+
+
+@pytest.fixture
+def _changed_rules(tmp_path, monkeypatch):
+    with tarfile.open(Path(__file__).with_name("changed_rules.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.usefixtures("_changed_rules")
+@pytest.mark.parametrize(
+    "name", [name if name == "as_typed" else pytest.param(name, marks=pytest.mark.slow) for name in changed_rules.RUNS]
+)
+def test_a_run_of_format_2_predicts_and_continues_by_its_own_rules(name):
+    assert_close(changed_rules.answers(name), np.load("answers.npz")[name], 1e-4)
+    for stop in (4, changed_rules.CONTINUED):
+        model = changed_rules.train(name, stop).model
+    assert_close(changed_rules.flat_params(model), dict(np.load(f"{name}.continued.npz")), 1e-3)
+
+
+@pytest.mark.usefixtures("_changed_rules")
+@pytest.mark.slow
+def test_released_keys_accounts_and_served_runs_go_on():
+    pytest.importorskip("cryptography", reason="needs the sites extra")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    assert fs.load_model("east").classes == ["a", "b"]
+    assert not any(changed_rules.serve(port, "served", changed_rules.SITES, "--stop.updates", "8"))
+    assert_close(changed_rules.flat_params(fs.load_model("east")), dict(np.load("served.continued.npz")), 1e-4)
+
+    (before,) = json.loads(Path("east/privacy.json").read_text())["spent"]
+    for name in changed_rules.SITES:
+        Path(name, "policy.toml").write_text('classes = ["a", "b"]')
+    private = ["--privacy.level", "example", "--privacy.epsilon", "8", "--data.ignore_columns", "ward"]
+    assert not any(changed_rules.serve(port, "private", changed_rules.SITES, *private, "--stop.updates", "8"))
+    after = json.loads(Path("east/privacy.json").read_text())["spent"]
+    assert after[0] == before and sum(entry["steps"] for entry in after) == 2 * before["steps"] + 1

@@ -112,7 +112,7 @@ def test_a_run_stops_at_the_first_row_that_meets_a_score(score, value):
 
 def test_r2_is_in_the_targets_units_and_suits_only_a_regression():
     frame = PATIENTS.assign(cost=1e4 + 300.5 * PATIENTS.smokes + np.arange(len(PATIENTS)))
-    data, config = fs.from_frame(frame, "cost", "hospital", test=frame[:40]), fs.load_config(None, WARDS)
+    data, config = fs.from_frame(frame[40:], "cost", "hospital", test=frame[:40]), fs.load_config(None, WARDS)
     result = fs.train(None, data, config.replace(eval={"scores": ["r2"]}))
     assert result.summary["r2"] == pytest.approx(
         sk.r2_score(frame.cost[:40], result.model.predict(frame[:40])), rel=1e-4

@@ -11,9 +11,7 @@ import pytest
 
 import fedjax_ssp as fs
 from fedjax_ssp.data.columns import TableSummary
-from fedjax_ssp.data.declared import declared_in
-from fedjax_ssp.data.own_file import OwnFile
-from fedjax_ssp.data.summaries import Summary, agree
+from fedjax_ssp.data.summaries import Summary
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.executors.messages import Report, Upload
 from fedjax_ssp.privacy.accounting import Mechanism, epsilon_of
@@ -31,11 +29,11 @@ from fedjax_ssp.studies.replay import largest_difference
 from fedjax_ssp.transports import wire
 from fedjax_ssp.trust.authority import Authority
 from fedjax_ssp.trust.protocol import Refusal
-from tests.helpers import ROOT, events, write
-from tests.sites.federation import KEYS, SOON, TABLES, Federation, in_background
+from tests.helpers import ROOT, assert_close, events
+from tests.sites.federation import SOON, TABLES, Federation, in_background
 
 pytest.importorskip("dp_accounting", reason="needs the privacy extra")
-PUBLIC = {"age": [20, 90], "smokes": [0, 1], "ward": ["heart", "lung", "skin"]}
+PUBLIC = {"age": [20, 90], "smokes": [0, 1], "ward": ["heart", "lung", "skin"], "ill": ["no", "yes"]}
 EXAMPLE = {"privacy.level": "example", "privacy.epsilon": 3, "privacy.noise": 5, "privacy.public": PUBLIC}
 
 
@@ -52,21 +50,6 @@ def test_the_manual_lists_every_field_that_can_leave_a_site():
     fields |= {name for record in (Summary, TableSummary, Tally, Upload, Report) for name in record._fields}
     assert listed == fields - {"summary", "table", "tally", "upload", "report", "seal"}  # these hold the others
     assert all(re.match(" (Noised and counted|Public|Not sent)", row[3]) for row in rows)
-
-
-def test_two_tables_with_the_same_public_facts_have_the_same_summary(tmp_path):
-    keys = {"runtime.engine": "sites", "privacy.public": PUBLIC | {"ill": ["no", "yes", "rare"]}}
-    config, rows = fs.load_config(None, KEYS | EXAMPLE | keys), TABLES["north"]
-    other = rows.assign(age=1.0, ward="zanzibar", ill=["rare", "undeclared"] + ["no"] * (len(rows) - 2))
-    files = [
-        OwnFile(config, write(tmp_path / "a.csv", one.to_csv(index=False)), 0, False, b"k") for one in (rows, other)
-    ]
-    assert files[0].summary()._replace(digest="") == files[1].summary()._replace(digest="")
-    agreed = agree({"site": files[1].summary()}, config.data, declared_in(config))[1].encoding
-    assert (
-        agreed.classes == ["no", "rare", "yes"]
-        and len(files[1].encoded(agreed)[0].y) == files[1].summary().training_examples
-    )
 
 
 @pytest.mark.parametrize(
@@ -117,19 +100,25 @@ def test_sites_train_until_their_budgets_are_spent_and_a_new_run_gets_none_back(
     result = federation.serve(keys).result(SOON)
     assert result.summary["stopped_by"] == "privacy" and result.summary["loss"] is None
     for site, row in zip(sites, result.by_device, strict=True):
-        (entry,) = json.loads((tmp_path / row["device"] / "privacy.json").read_text())["spent"]
+        count, entry = json.loads((tmp_path / row["device"] / "privacy.json").read_text())["spent"]
         compared = sum(line["device"] == row["device"] for line in events(federation.out, "comparison"))
         assert entry == {"rate": 32 / row["examples"], "noise": 5, "steps": row["steps"] + compared}
-        spent = epsilon_of({Mechanism(entry["rate"], 5): entry["steps"]}, 1e-5)
+        assert (count["rate"], count["steps"]) == (1, 1)
+        spent = epsilon_of({Mechanism(1, count["noise"]): 1, Mechanism(entry["rate"], 5): entry["steps"]}, 1e-5)
         assert 2.95 < site.result(SOON)["epsilon"] == row["epsilon"] == spent <= 3
     assert {line["loss_latest"] for line in events(federation.out, "comparison")} == {0}
     assert not any(wire.decode(answer)["answer"].get("tally") for _, answer in answers)
     assert "Privacy spent on each device" in (federation.out / "report.html").read_text()
     federation.out = tmp_path / "second"
     sites = [federation.join(name) for name in ("north", "south")]
-    second = federation.serve(keys).result(SOON)
-    assert (second.summary["steps"], second.summary["epsilon"]) == (0, result.summary["epsilon"])
-    assert all(site.result(SOON) for site in sites)
+    with pytest.raises(fs.InputError, match="no budget left"):
+        federation.serve(keys).result(SOON)
+    assert (
+        all("no budget left" in str(site.exception(SOON)) for site in sites)
+        and not federation.out.joinpath("model").exists()
+    )
+    assert [path.name for path in (tmp_path / "north").glob("model*")] == ["model"]
+    assert_close(fs.load_model(tmp_path / "north").params, result.params, 0)
 
 
 @pytest.mark.slow
@@ -140,6 +129,7 @@ def test_real_noise_has_the_stated_spread_and_does_not_come_from_the_seed(level,
         "privacy.level": level,
         "privacy.epsilon": 8,
         "privacy.noise": 5,
+        "privacy.public": {"ill": ["no", "yes"]},
         "method.name": "fedavg",
         "stop.updates": 2,
     }

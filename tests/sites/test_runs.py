@@ -48,17 +48,17 @@ def test_rounds_give_the_simulators_model_and_each_site_has_it(tmp_path):
 @pytest.mark.slow
 def test_what_is_rare_stays_at_the_site_and_all_that_leaves_is_logged(tmp_path, answers, caplog):
     north = TABLES["north"].reset_index(drop=True)
-    north.loc[:3, "ward"], north.loc[4:5, "ill"] = "zanzibar", "leprosy"
+    north.loc[:3, "ward"] = "zanzibar"
     federation = Federation(tmp_path, "north", "south")
     serving = federation.serve(EDEN | {"method.name": "nowait_plus"})
     wait_until(lambda: "Listening" in caplog.text or federation.out.exists())
     told = disclosure(*wait_until(lambda: dry_run_or_none(federation.joining("north", north))))
-    assert "heart, lung, skin" in told and "zanzibar" not in told and "leprosy" not in told
+    assert "heart, lung, skin" in told and "zanzibar" not in told
     assert not answers and not federation.authority.members()["north"].is_used
     sites = [federation.join("north", north), federation.join("south")]
     assert serving.result(SOON).model.classes == ["no", "yes"] and all(site.result(SOON) for site in sites)
-    assert not any(word in answer for _, answer in answers for word in (b"zanzibar", b"leprosy", bytes(tmp_path)))
-    assert "rows are left out: the run has no class 'leprosy'" in caplog.text
+    assert not any(word in answer for _, answer in answers for word in (b"zanzibar", bytes(tmp_path)))
+    assert "confusion" in json.loads((federation.out / "curves.json").read_text())
     tallies = [wire.decode(answer)["answer"]["tally"] for kind, answer in answers if kind == "evaluate"]
     assert tallies and all(not tally["ranked"].size and tally["histograms"].any() for tally in tallies)
     logged = {(line["kind"], line["bytes"]) for name in ("north", "south") for line in federation.sent(name)}

@@ -1,0 +1,17 @@
+"""Work on the parts of a large table side by side. NumPy and Arrow let other threads run meanwhile."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+Part = TypeVar("Part")
+Result = TypeVar("Result")
+_FEWEST_ROWS, _MOST_THREADS = 10_000, 8
+
+
+def in_threads(function: Callable[[Part], Result], parts: Sequence[Part], rows: int) -> list[Result]:
+    if rows < _FEWEST_ROWS:
+        return [*map(function, parts)]
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        return list(pool.map(function, parts))
