@@ -38,7 +38,6 @@ class SiteFile(OwnFile):
         super().__init__(config, path, place, bool(config.model.loss), earlier, FEWEST_PEOPLE, consent)
         # A run of format 2 goes on reading by its own rules, but what is told follows today's.
         self._today = SiteFile(config, path, place, secret, consent) if self._data.is_format_2 else None
-        self._refuse_row_as_header()
 
     def summary(self) -> Summary:
         return self._today.summary()._replace(digest=self.digest()) if self._today else super().summary()
@@ -46,21 +45,6 @@ class SiteFile(OwnFile):
     def digest(self) -> str:
         """A plain hash would let a guess at the table be checked."""
         return hmac.new(self._secret, super().digest().encode(), "sha256").hexdigest()
-
-    def _refuse_row_as_header(self) -> None:
-        """The header is the line that names the label. A coordinator who names a cell would be told its whole row."""
-        data, label = self._data, column_name(self._keys.label_column)
-        if not data.is_read_from_tables or label in ("label", *self._consent.columns, *(data.header or ())):
-            return
-        values: dict[str, list[str]] = data.categories | {
-            label: np.unique(data.train.y).tolist() if data.train.y.dtype.kind == "U" else []
-        }
-        for name in (*(data.columns or ()), *data.left_out, label):
-            if math.isfinite(number_or_nan(name)) or name in map(column_name, values.get(name, ())):
-                raise InputError(
-                    f"{data.origin}: the line that names the label {label} looks like a row, with the cell {name!r}. "
-                    "If it is the header, say so with a --config that sets data.label_column."
-                )
 
     def _table(self) -> TableSummary:
         table, listed = super()._table(), listed_in(self._config)

@@ -52,6 +52,9 @@ class _Reader:
         self._ignored = column_names(keys.ignore_columns)
         self._categories = [*column_names(keys.categories), *(self._declared.categories if self._declared else ())]
         self._names = dict.fromkeys(name for table in train.values() for name in table.columns).keys()
+        if self._consent and self._label not in (None, "label", *self._consent.columns) and not keys.columns:
+            for table in train.values():
+                label_column.refuse_row_as_header(table, self._label or "", self._ignored)
         self._require_named_columns()
 
         every = [self._prepared(table) for table in (*train.values(), *test.values())]

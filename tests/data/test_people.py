@@ -57,9 +57,9 @@ def test_as_independent_rows_the_same_table_is_memorised(tmp_path):
 
 @pytest.mark.slow
 def test_a_default_run_names_its_group_and_scores_near_chance():
-    results = [fs.train(None, fs.from_frame(visits(seed=seed)), fs.Config(seed=seed)).summary for seed in range(10)]
-    assert np.mean([one["auc"] for one in results]) == pytest.approx(0.5, abs=0.13)
-    assert results[0]["group_column"] == "patient" and results[0]["test_examples"] == 72
+    summary = fs.train(None, fs.from_frame(visits(400)), fs.Config()).summary
+    assert summary["auc"] == pytest.approx(0.5, abs=0.18)  # three standard errors, for 80 people
+    assert summary["group_column"] == "patient" and summary["test_examples"] == 480
 
 
 def test_a_person_is_on_one_device_and_in_one_part(tmp_path):

@@ -117,6 +117,35 @@ def test_what_does_not_fit_is_refused(keys, message, tiny):
         prepare(fs.load_config(None, tiny | keys), None, UserCode())
 
 
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json"])
+def test_the_config_and_the_tokenizer_are_part_of_the_model(name, tiny):
+    def digest():
+        return prepare(fs.load_config(None, tiny), None, UserCode()).network.pretrained.digest
+
+    before, path = digest(), Path("tiny", name)
+    path.write_text(path.read_text().replace('"gelu"', '"relu"').replace("stolen", "taken"))
+    assert digest() != before
+
+
+def test_an_untied_head_is_used_and_the_end_of_a_text_is_a_target(tiny):
+    shapes = {"wte.weight": (8, 8), "wpe.weight": (8, 8), "ln_f.weight": (8,)}
+    widths = {"attn.c_attn": 24, "attn.c_proj": 8, "mlp.c_fc": 8, "mlp.c_proj": 8}
+    for name, width in widths.items():
+        shapes |= {f"h.0.{name}.weight": (8, width), f"h.0.{name}.bias": (width,)}
+    shapes |= {f"h.0.{name}.{part}": (8,) for name in ("ln_1", "ln_2") for part in ("weight", "bias")}
+    weights = {name: np.zeros(shape, "f4") for name, shape in shapes.items()}
+    # Every state is the last norm's bias, so every token gets the logits 0, 1, ..., 7.
+    weights |= {"ln_f.bias": np.arange(8, dtype="f4"), "lm_head.weight": np.eye(8, dtype="f4")}
+    safetensors.save_file(weights, "tiny/model.safetensors")
+    sizes = {"vocab_size": 8, "n_layer": 1, "n_head": 2, "n_positions": 8, "eos_token_id": 7}
+    model = {"model_type": "gpt2", "activation_function": "gelu_new", "tie_word_embeddings": False, **sizes}
+    Path("tiny/config.json").write_text(json.dumps(model))
+    frame = pd.DataFrame({"text": ["card lost stolen"] * 2})
+    keys = KEYS | {"model.pretrained": "tiny", "data.task": "next_token", "data.devices": 1, "stop.time": 0.001}
+    result = fs.train(None, fs.from_frame(frame, None, test=frame), fs.load_config(None, keys))
+    assert result.metrics[0]["loss"] == pytest.approx(np.log(np.exp(range(8)).sum()) - (2 + 3 + 7) / 3)
+
+
 def test_pickled_weights_and_a_missing_extra_are_refused(tiny, monkeypatch):
     shutil.move("tiny/model.safetensors", "tiny/pytorch_model.bin")
     with pytest.raises(fs.InputError, match=r"has no model\.safetensors"):
@@ -143,7 +172,7 @@ def test_minilm_gives_its_published_embedding():
 @pytest.mark.slow
 def test_distilgpt2_starts_at_its_known_loss_and_learns():
     frame = pd.DataFrame({"text": ["The quick brown fox jumps over the lazy dog."] * 2})
-    keys = {"model.pretrained": GPT2, "data.task": "next_token", "data.max_tokens": 12, "data.devices": 1}
+    keys = {"model.pretrained": GPT2, "data.task": "next_token", "data.max_tokens": 9, "data.devices": 1}
     keys |= {
         "method.name": "asp",
         "stop.updates": 1,
