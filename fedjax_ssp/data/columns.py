@@ -81,6 +81,10 @@ def summarise(data: Dataset, rows: np.ndarray, fewest: int | None, rarest: int =
     def count_people(among: np.ndarray) -> int:
         return int(np.count_nonzero(among)) if people is None else len(np.unique(people[among]))
 
+    def reveals_a_few(values: np.ndarray, is_given: np.ndarray) -> bool:
+        """Where all others have one value, the mean and variance give theirs away."""
+        return rarest > 1 and 0 < count_people(is_given & (values != np.median(values[is_given]))) < rarest
+
     def of_column(at: int) -> _Told:
         name, values = columns[at], data.train.x[:, at].take(rows, mode="clip")
         is_given = ~np.isnan(values)
@@ -89,7 +93,7 @@ def summarise(data: Dataset, rows: np.ndarray, fewest: int | None, rarest: int =
         if name in data.categories:
             counts = people_with_each(numbers.astype(int), None if people is None else people[is_given])
             return _Told(len(numbers), [data.categories[name][code] for code in np.flatnonzero(counts >= rarest)])
-        if fewest is None or count_people(is_given) < fewest:
+        if fewest is None or count_people(is_given) < fewest or reveals_a_few(values, is_given):
             return _Told(len(numbers), unit=unit)
         is_non_zero = is_given & (values != 0)
         non_zero = int(np.count_nonzero(is_non_zero)) if count_people(is_non_zero) >= fewest else 0

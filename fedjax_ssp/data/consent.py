@@ -18,6 +18,7 @@ class Consent(NamedTuple):
     group_column: str | None = None
     classes: Collection[str] = ()  # that may be told, however rare
     ignored: Collection[str] = ()
+    names_columns: bool = False  # whether `data.columns` is the site's own, and not the coordinator's
 
     def require_released(self, name: str, key: str, reason: str | None) -> None:
         """`reason` is why the site would hold back a column that the coordinator's `key` asks for."""

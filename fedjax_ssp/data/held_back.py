@@ -16,21 +16,25 @@ DATES = "it holds dates or times"
 MANY_VALUES = "it looks like an id or free text, with over 20 values and none in a twentieth of the rows"
 
 _PERSON = "(patient|subject|person|participant|customer|client|user)"
-_SOMEONE = f"({_PERSON}|pat|subj|usubj|member|employee|student|borrower|applicant|respondent|donor|cust)"
+_SOMEONE = f"({_PERSON}|pat|pt|subj|usubj|member|employee|student|borrower|applicant|respondent|donor|cust)"
 _VISIT = "(visit|encounter|admission|hadm|stay|episode|sample|specimen|record|order|transaction|loan|claim)"
-_THING = f"({_SOMEONE}|{_VISIT}|case|chart|account|card|policy|nhs|hospital|site|study|medical_?record|serial|phone)"
-_NUMBER = "(no|nr|num|number|#|code|key|ref)"
+_THING = (
+    f"({_SOMEONE}|{_VISIT}|case|chart|account|acct|card|policy|nhs|hospital|site|study|medical_?record|serial|phone)"
+)
+_NUMBER = "(no|nr|nbr|num|number|#|code|key|ref)"
 _PERSONS_ID = re.compile(
-    rf"{_PERSON}|id|[pe]id|seqn|(.*_)?({_SOMEONE}_?(id|identifier|{_NUMBER})|mrn|ssn|nhs_?{_NUMBER})"
+    rf"{_PERSON}|id|(unique_?)?[pe]id|seqn|(.*_)?({_SOMEONE}_?(id|identifier|{_NUMBER})|mrn|ssn|nhs_?{_NUMBER})"
 )
 _NAME = re.compile(rf"(.*_)?((first|last|given|family|full|sur|fore|{_PERSON})?name|initials|e_?mail)")
-_ID = re.compile(rf"(.*_)?(id|identifier|[ug]uid|iban)(_\d+)?|id_.*|(.*_)?{_THING}_?(id|{_NUMBER})")
+_ID = re.compile(rf"(.*_)?(id|identifier|[ug]uid|iban)(_\d+)?|id_.*|(.*_)?{_THING}_?(id|{_NUMBER})|.*{_THING}id")
 _ROW_NUMBER = re.compile(rf"unnamed_\d+|index|idx|level_0|(row|line)_?(id|index|{_NUMBER})|row|row_?names?|obs|nr|#")
-_DATE_NAME = re.compile(r"(.*_)?(date|dob|birthday|birthdate|timestamp|datetime)|(date|dob|timestamp)_.*")
-_TIME_NAME = re.compile(r".*(time|_at|_on|_ts|ed|epoch)|ts")
+_DATE_NAME = re.compile(
+    r"(?!.*(?<![a-z])to_date$)(.*_)?(date|dob|birthday|birthdate|timestamp|datetime)|(date|dob|timestamp)_.*"
+)
+_TIME_NAME = re.compile(r".*(time|_at|_on|_ts|epoch|created|updated|modified|mitted|discharged|started)|ts")
 
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_TIME = r"([01]?\d|2[0-4]):[0-5]\d(:[0-6]\d([.,]\d+)?)? ?([ap]m)? ?(z|utc|[+-]\d\d:?\d\d)?"
+_TIME = r"([01]?\d|2[0-4]):[0-5]\d(:[0-6]\d([.,]\d+)?)? ?([ap]m)? ?(z|[a-z]{3,4}|[+-]\d\d(:?\d\d)?)?"
 _DAYS = [
     r"\d{4}[-/.]\d\d?[-/.]\d\d?",
     r"[0-3]?\d[-/.] ?[0-3]?\d[-/.] ?(\d\d|\d{4})",
@@ -39,8 +43,9 @@ _DAYS = [
     r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(t?\d{4}|t?\d{6})?",
     rf"(\w+,? )?\d\d?\.?[- ]?{_MONTH}\.?[-, ]*\d{{2,4}}",
     rf"(\w+,? )?{_MONTH}\.?[- ](\d\d?,? )?\d{{2,4}}",
+    r"[0-3]?\d\.? (de )?[^\W\d]{3,10}\.? (de )?(19|20)\d\d",  # a month in any language
 ]
-_DATE = re.compile(rf"({'|'.join(_DAYS)})([t, ]+{_TIME})?|{_TIME}", re.IGNORECASE)
+_DATE = re.compile(rf"({'|'.join(_DAYS)})([t, :]+{_TIME.replace(':', '[:.]')})?|{_TIME}", re.IGNORECASE)
 _DATE_OR_UNIX_TIME = re.compile(rf"{_DATE.pattern}|1\d{{9}}(\d{{3}})?(\.\d+)?", re.IGNORECASE)
 _DIGIT = re.compile(r"\d")
 _FIRST_DATE = 19000101
@@ -61,7 +66,7 @@ def names_a_person(name: str) -> bool:
 
 
 def names_a_visit(name: str) -> bool:
-    return bool(re.match(f"(.*_)?{_VISIT}", _words(name))) and not names_a_person(name)
+    return bool(re.match(f"(.*_)?{_VISIT}|.*{_VISIT}id", _words(name))) and not names_a_person(name)
 
 
 def holds_dates(tables: Sequence[Table], name: str) -> bool:
@@ -69,9 +74,11 @@ def holds_dates(tables: Sequence[Table], name: str) -> bool:
     if not any(table.is_text(name) or (pc.max(table.bytes_in(name)).as_py() or 0) >= _FIRST_DATE for table in tables):
         return False
     cells = [cell for table in tables for cell in sample_of(table.bytes_in(name)) if _DIGIT.search(cell)]
+    if all(cell.startswith("1:") for cell in cells):  # titres, such as 1:16
+        return False
     pattern = _DATE_OR_UNIX_TIME if _TIME_NAME.fullmatch(_words(name)) else _DATE
     others = (cell for cell in cells if not pattern.fullmatch(cell))
-    return bool(cells) and len(list(itertools.islice(others, most := len(cells) // 5 + 1))) < most
+    return len(list(itertools.islice(others, most := len(cells) // 5 + 1))) < most
 
 
 def has_many_values(codes: np.ndarray) -> bool:

@@ -1,8 +1,7 @@
 """Reads a table's labels, and refuses those that look like slips."""
 
 import logging
-import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,10 +12,9 @@ from fedjax_ssp.data.slips import refuse_missing_codes
 from fedjax_ssp.data.spelling import GAPS, GAPS_IN_TEXT, is_among
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.tables import Table
-from fedjax_ssp.text import column_name, number_or_nan
+from fedjax_ssp.text import column_name
 
 _FEW = 20  # so many different numbers may be classes
-_GLANCE = 10_000
 _log = logging.getLogger(__name__)
 
 
@@ -47,17 +45,6 @@ def refuse_repeated_header(table: Table, label: str) -> None:
     for row in np.flatnonzero(np.isin(places, [at for at, cell in likely.items() if column_name(cell) == label]))[:9]:
         if [column_name(table.cell(row, name)) for name in table.columns] == table.columns:
             raise table.error(row, "repeats the header. Delete it, or give each table a file of its own.")
-
-
-def refuse_row_as_header(table: Table, label: str, ignored: Collection[str]) -> None:
-    """The header is the line that names the label. A coordinator who names a cell would be told its whole row."""
-    for name in (name for name in table.columns if name not in ignored):
-        cells = table.distinct(name)[1][:_GLANCE].tolist() if table.is_text(name) else []
-        if math.isfinite(number_or_nan(name)) or name in map(column_name, cells):
-            raise InputError(
-                f"{table.path}: the line that names the label {label} looks like a row, with the cell {name!r}. "
-                "If it is the header, say so with a --config that sets data.label_column."
-            )
 
 
 def read_labels(tables: Sequence[Table], label: str, keys: DataConfig, detects: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -116,11 +116,13 @@ class OwnFile:
 
     def _label_counts(self, labels: list[Any], training: Examples) -> list[int] | None:
         """For balanced weights, and to find the rarer of two classes."""
-        counts = [int((training.y == label).sum()) for label in labels]
-        if self._keys.class_weights == "balanced":
-            return counts
         is_needed = len(labels) <= 2 and not (has_an_order(labels) or self._keys.positive)
-        return [count * (count >= self._rarest) for count in counts] if is_needed else None
+        if not (is_needed or self._keys.class_weights == "balanced"):
+            return None
+        counts = np.array([(training.y == label).sum() for label in labels])
+        told = np.where(counts < self._rarest, self._rarest // 2, counts)
+        told[counts.argmax()] += counts.sum() - told.sum()  # or a small count would follow by subtraction
+        return told.clip(min=0).tolist()
 
     def encoded(self, agreed: Encoding) -> tuple[Examples, Examples]:
         """The training examples, and those to evaluate on."""

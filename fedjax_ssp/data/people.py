@@ -13,6 +13,7 @@ from fedjax_ssp.tables import Table
 
 NOBODY = 0  # in place of an id's hash, for an empty cell
 _FEWEST_PEOPLE, _MOST_ROWS_EACH = 20, 50
+_VAGUE = ("id", "pid", "eid")  # these may number rows
 
 
 class Search(NamedTuple):
@@ -38,6 +39,8 @@ class Search(NamedTuple):
                     f"the column {name} has repeats, and is no feature since {self.held_back[name]}. "
                     "It has too few values, or too many rows for each, to be taken for people"
                 )
+            if held_back.names_a_person(name) and name not in fit and _lies_within(repeated[group], ids):
+                raise self._refusal(f"the column {name} seems to name people, but has too few values to be sure")
             if not (_lies_within(repeated[group], ids) or _lies_within(ids, repeated[group])):
                 raise self._refusal(f"either of the columns {group} and {name} could name people, and they cross")
         if group and proposed and _lies_within(repeated[group], person_ids(self.tables, proposed)):
@@ -47,10 +50,9 @@ class Search(NamedTuple):
     def by_names(self, proposed: str | None = None) -> str | None:
         """For where nothing may be read from the values."""
         ids = [name for name, reason in self.held_back.items() if reason == held_back.NAMED_LIKE_AN_ID]
-        people = [name for name in ids if held_back.names_a_person(name)]
-        people = [name for name in people if name != "id"] or people
-        unsure = people or [name for name in ids if name not in self.ignored]
-        if len(people) == 1 or unsure in ([], [proposed]):
+        people = [name for name in ids if held_back.names_a_person(name) and name != "id"]
+        unsure = people or [name for name in ids if name == "id" or name not in self.ignored]
+        if len(people) == 1 or unsure in ([], ["id"]) or unsure == [proposed]:
             return next(iter(unsure), None)
         raise self._refusal(f"under privacy.level = example, only names can show whether {unsure[0]} names people")
 
@@ -62,6 +64,9 @@ class Search(NamedTuple):
             ids = person_ids(self.tables, name)
             if pd.Series(ids[ids != NOBODY]).duplicated().any() and not self._is_constant(ids):
                 repeated[name] = ids
+        named = (name for name in self.held_back if held_back.names_a_person(name) and name not in _VAGUE)
+        if any(name not in repeated and self._has_no_repeats(name) for name in named):  # each row is someone else's
+            return {name: ids for name, ids in repeated.items() if self.held_back[name] != held_back.MANY_VALUES}
         return repeated
 
     def _has_no_repeats(self, name: str) -> bool:
@@ -80,9 +85,8 @@ class Search(NamedTuple):
 
     def _rank(self, name: str, repeated: Mapping[str, np.ndarray]) -> tuple[bool, bool, int, str]:
         """The finest wins, but a patient's visits do not make several people."""
-        is_finer_than_a_person = held_back.names_a_visit(name) and any(map(held_back.names_a_person, repeated))
         is_row_number = self.held_back[name] == held_back.NAMED_LIKE_A_ROW_NUMBER
-        return not is_row_number, not is_finer_than_a_person, len(pd.unique(repeated[name])), name
+        return not is_row_number, not held_back.names_a_visit(name), len(pd.unique(repeated[name])), name
 
     def _refusal(self, problem: str) -> InputError:
         return InputError(f"{self.tables[0].path}: {problem}. {self.advice}")

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.data import features, format_2, held_back, label_column, people, slips
+from fedjax_ssp.data import features, format_2, held_back, label_column, people, site_header, slips
 from fedjax_ssp.data.cells import texts_in
 from fedjax_ssp.data.columns import FREE_TEXT, no_features
 from fedjax_ssp.data.copies import has_copies, may_have_copies, refuse_copied_files
@@ -52,9 +52,9 @@ class _Reader:
         self._ignored = column_names(keys.ignore_columns)
         self._categories = [*column_names(keys.categories), *(self._declared.categories if self._declared else ())]
         self._names = dict.fromkeys(name for table in train.values() for name in table.columns).keys()
-        if self._consent and self._label not in (None, "label", *self._consent.columns) and not keys.columns:
-            for table in train.values():
-                label_column.refuse_row_as_header(table, self._label or "", self._ignored)
+        self._has_foreign_names = bool(self._consent and keys.columns and not self._consent.names_columns)
+        for table in train.values() if self._consent else ():
+            self._check_header(table)
         self._require_named_columns()
 
         every = [self._prepared(table) for table in (*train.values(), *test.values())]
@@ -96,6 +96,14 @@ class _Reader:
             unlabelled=self._unlabelled,
             has_decimal_commas=self._detects and any(table.decimal_marks == {","} for table in self._every),
         )
+
+    def _check_header(self, table: Table) -> None:
+        """A site's rules go by the columns' names, so the coordinator may not choose those freely."""
+        assert self._consent
+        if self._has_foreign_names:
+            site_header.refuse_renaming(table, self._consent)
+        elif self._label and self._label not in ("label", *self._consent.columns) and not self._keys.columns:
+            site_header.refuse_row_as_header(table, self._label, self._ignored)
 
     def _require_named_columns(self) -> None:
         keys = self._keys
@@ -194,7 +202,7 @@ class _Reader:
         ignored, advice = (consent.ignored, _SITES_GROUP_ADVICE) if consent else (self._ignored, _GROUP_ADVICE)
         search = people.Search(self._every, reasons, ignored, owners, advice)
         group = search.by_names(named) if self._declared else search.by_values(named)
-        self._has_own_group = group is not None
+        self._has_own_group = group is not None and not (self._has_foreign_names or held_back.names_a_visit(group))
         return group or named
 
     def _raw_rows(self, found: dict[str, Feature], group: str | None) -> tuple[np.ndarray, Dataset]:
@@ -247,8 +255,9 @@ class _Reader:
     def _require_consent(self, found: dict[str, Feature], y: np.ndarray, group: str | None) -> None:
         assert self._consent
         consent, label = self._consent, self._label
+        plain = [] if self._has_foreign_names else ["label"]  # which the site itself has called so
         for key, name in (("data.label_column", label), ("data.text_column", self._text)):
-            if name and name != "label":
+            if name and name not in plain:
                 reason = "it names the site's people" if name == group else self._reason_to_hold_back(name)
                 consent.require_released(name, key, reason)
         if self._declared or self._has_own_group:
@@ -257,7 +266,7 @@ class _Reader:
         for name, (read, _) in found.items():
             if read.values is not None and read.categories is not None and name not in listed:
                 consent.require_few_values(self._origin, name, read.values)
-        if y.dtype.kind == "U" and label and label not in ("label", *listed) and not consent.classes:
+        if y.dtype.kind == "U" and label and label not in (*plain, *listed) and not consent.classes:
             consent.require_few_values(self._origin, label, pd.factorize(y)[0].astype(float))
 
     def _people(

@@ -63,7 +63,8 @@ class Policy(BaseModel):
         own = self.data or DataConfig()
         named = [own.label_column] * ("label_column" in own.model_fields_set) + [own.text_column]
         columns = column_names([*self.allowed_columns, *own.categories, *named])
-        return Consent(columns, self.group_column or own.group_column, self.classes, column_names(own.ignore_columns))
+        group, ignored = self.group_column or own.group_column, column_names(own.ignore_columns)
+        return Consent(columns, group, self.classes, ignored, bool(own.columns))
 
 
 def entries_in(own: Config) -> dict[str, Any]:

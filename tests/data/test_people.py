@@ -75,6 +75,7 @@ def test_a_person_is_on_one_device_and_in_one_part(tmp_path):
     [
         *("id", "patient_id", "patientid", "mrn", "subject", "usubjid", "first_name", "surname", "record_no", "id_2"),
         *("unnamed:_0", "index", "rownames", "row_number", "dob", "admission_date", "nhs_number", "customer.id"),
+        *("patient_nbr", "ptid", "patientunitstayid", "uniquepid", "acct_no"),
     ],
 )
 def test_names_that_are_held_back(name):
@@ -83,14 +84,41 @@ def test_names_that_are_held_back(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["lipid", "paid", "body_mass_index", "time", "site", "education_num", "visit", "pt", "update", "patient_age", "no"],
+    [
+        "lipid",
+        "paid",
+        "body_mass_index",
+        "time",
+        "site",
+        "education_num",
+        "visit",
+        "pt",
+        "update",
+        "patient_age",
+        "no",
+        "balance_to_date",
+        "uric_acid",
+    ],
 )
 def test_names_that_are_not(name):
     assert not reason_by_name(name)
 
 
 @pytest.mark.parametrize(
-    "form", ["%Y-%m-%d", "%d.%m.%Y", "%m/%d/%y %I:%M %p", "%d%b%Y", "%B %d, %Y", "%Y%m%d", "%H:%M"]
+    "form",
+    [
+        "%Y-%m-%d",
+        "%d.%m.%Y",
+        "%m/%d/%y %I:%M %p",
+        "%d%b%Y",
+        "%B %d, %Y",
+        "%Y%m%d",
+        "%H:%M",
+        "%Y-%m-%d %H:%M:%S+01",
+        "%d%b%Y:%H:%M:%S",
+        "%d-%b-%y %I.%M.%S %p",
+        "%d. März %Y",
+    ],
 )
 def test_a_few_dates_in_any_form_are_held_back_and_make_no_group(form, tmp_path):
     days = pd.to_datetime(VISITS.admitted[::72]).dt.strftime(form).tolist()
@@ -119,13 +147,24 @@ def test_the_patient_wins_over_other_ids(more, tmp_path):
 
 @pytest.mark.parametrize(
     "rows",
-    [VISITS.assign(doctor_id=np.arange(360) % 25), VISITS[:72], VISITS.assign(patient=PERSON // 30)],
-    ids=["crossing", "few", "large"],
+    [
+        VISITS.assign(doctor_id=np.arange(360) % 25),
+        VISITS[:72],
+        VISITS.assign(patient=PERSON // 30),
+        VISITS.assign(patient=PERSON // 4, visit_id=PERSON),
+    ],
+    ids=["crossing", "few", "large", "few with visits"],
 )
 def test_an_unclear_group_is_refused_until_a_key_settles_it(rows, tmp_path):
     with pytest.raises(fs.InputError, match=r"data\.group_column.*data\.categories"):
         prepared(tmp_path, rows)
     assert prepared(tmp_path, rows, group_column="Patient").encoding.group_column == "patient"
+
+
+def test_measurements_are_neither_dates_nor_people(tmp_path):
+    rows = visits(300, each=1).assign(titre=["1:16", "1:32"] * 150, approved=np.arange(300) * 1e6 + 1e9)
+    encoding = prepared(tmp_path, rows.assign(diagnosis=[f"I{at % 30}.x" for at in range(300)])).encoding
+    assert encoding.group_column is None and encoding.columns == ["weight", "height", "titre", "approved"]
 
 
 def test_files_that_number_their_own_rows_have_no_group(tmp_path):

@@ -104,6 +104,37 @@ def test_a_small_sites_patients_are_not_taken_for_categories(tmp_path):
     assert len(told(tmp_path, rows, terms=Terms(allowed_columns=["code"])).table.categories["code"]) > 5
 
 
+def test_a_group_of_visits_does_not_make_a_small_sites_patients_categories(tmp_path):
+    rows = visits(15, each=30).rename(columns={"patient": "who"}).assign(visit_id=np.arange(450) // 5)
+    with pytest.raises(fs.InputError, match="--group-column who"):
+        told(tmp_path, rows)
+
+
+def test_the_coordinator_cannot_rename_a_sites_columns(tmp_path):
+    rows = visits(40, each=8).drop(columns="admitted").assign(pulse=range(320))
+    keys = {"data.columns": ["label", "b", "c", "d", "e"], "data.missing": ["patient"]}
+    with pytest.raises(fs.InputError, match="line 1: looks like a header"):
+        told(tmp_path, rows, keys)
+    no_header = rows[1:].set_axis(rows.iloc[0], axis=1)
+    with pytest.raises(Declined, match="asks for the column label"):
+        told(tmp_path, no_header, keys)
+    keys = {"data.columns": ["a", "b", "patient", "label", "e"]}
+    with pytest.raises(fs.InputError, match="terms name columns"):
+        told(tmp_path, no_header, keys, Terms(group_column="patient"))
+    own = {"columns": list(rows.columns)}
+    summary = told(tmp_path, no_header, {"data.columns": own["columns"]}, Terms(group_column="patient", data=own))
+    assert summary.group_column == "patient"
+
+
+def test_neither_a_small_count_nor_a_lone_value_follows_from_a_summary(tmp_path):
+    def summary(cases):
+        rows = visits(60, each=1).assign(label=(np.arange(60) < cases) * 1, dose=(np.arange(60) >= 57) * 777.5)
+        return told(tmp_path, rows, {"data.class_weights": "balanced"}, Terms(classes=[1]))
+
+    one, other = summary(2), summary(4)
+    assert one.label_counts == other.label_counts == [46, 2] and one.table.moments[-1] == [0, 0, 0]
+
+
 def test_a_rare_outcome_is_listed_or_refused_and_never_dropped(tmp_path):
     rows = visits(60, each=1).assign(label=(np.arange(60) < 3) * 1)
     with pytest.raises(fs.InputError, match=r"privacy\.public.*--classes") as caught:
@@ -154,6 +185,15 @@ def test_tables_that_differ_in_one_person_send_the_same_unnoised_fields(neighbou
         sides.append(set(site._file._evaluated.x[:, -1]) - {0.5})  # the costs name the others who are held out
     assert summaries[0] == summaries[1] and (summaries[0].examples, summaries[0].training_examples) == (44, 35)
     assert counted[0] == 40 and counted[1] in (39, 40) and sides[0] == sides[1] != set()
+
+
+def test_a_rows_id_is_not_taken_for_a_person_where_only_names_may_be_read(tmp_path):
+    with pytest.raises(fs.InputError, match="--group-column"):
+        told(
+            tmp_path,
+            PEOPLE.drop(columns="surname").rename(columns={"patient": "account_id"}).assign(id=range(240)),
+            PRIVATE,
+        )
 
 
 def test_the_count_is_noised_and_paid_for_once(tmp_path):
