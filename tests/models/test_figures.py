@@ -84,7 +84,7 @@ def test_several_outputs_keep_their_axes_and_give_no_accuracy(caplog):
 class LinenSows(nn.Module):
     @nn.compact
     def __call__(self, x):
-        self.sow("losses", "activity", jnp.mean(x**2))
+        self.sow("records", "activity", jnp.mean(x**2))
         return nn.Dense(2)(x)
 
 
@@ -98,10 +98,9 @@ class NnxSows(nnx.Module):
 
 
 @pytest.mark.slow
-def test_modules_that_sow_train(caplog):
+def test_modules_that_sow_train():
     used_before = NnxSows()
     used_before(X[:2])
     for module in (LinenSows(), used_before):
         assert train(KEYS, data=BINARY, model=module).summary["accuracy"] > 0.9
     assert experiment(KEYS, BINARY, model=NnxSows()).task.start.stats == {}
-    assert "'losses' is not added to the loss" in caplog.text

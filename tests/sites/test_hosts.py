@@ -123,6 +123,7 @@ def test_killing_any_party_of_a_secure_sum_loses_at_most_the_open_group_and_no_b
     host, names = new_host(), ["north", "south"]
     federation, helper = Federation(tmp_path, *names), Federation(tmp_path / "helper", "server", *names)
     privacy = {"privacy.level": "example", "privacy.epsilon": 50, "privacy.noise": 5, "privacy.secure_sum": 2}
+    privacy |= {"privacy.public": json.dumps({"ill": ["no", "yes"]})}
     keys = KEYS | privacy | {"data.ignore_columns": "ward", "method.name": "nowait_plus", "stop.updates": 120}
     commands = {
         "helper": ["helper", "--keys", "helper/keys", "--listen", helper.address],
@@ -151,5 +152,5 @@ def test_killing_any_party_of_a_secure_sum_loses_at_most_the_open_group_and_no_b
     summary = json.loads((federation.out / "summary.json").read_text())
     assert len(events(federation.out, "commit")) == opened() and summary["dropped_groups"] == 0
     for row in pd.read_csv(federation.out / "by_device.csv").itertuples():
-        (entry,) = json.loads((tmp_path / row.device / "privacy.json").read_text())["spent"]
+        _, entry = json.loads((tmp_path / row.device / "privacy.json").read_text())["spent"]
         assert entry["steps"] >= max(row.steps, 5 * federation.jobs(row.device)) and 0 < row.epsilon <= 50

@@ -91,7 +91,7 @@ def test_sites_come_late_are_turned_away_and_revoked_while_the_run_goes_on(tmp_p
     wait_until(lambda: federation.jobs("south") > 2 and (federation.out / "report.html").exists())
     assert "<td>absent</td><td>waiting</td>" in (federation.out / "report.html").read_text()
     federation.invite("east")
-    east = federation.join("east", TABLES["north"].iloc[::2])
+    east = federation.join("east", TABLES["north"].iloc[::2].assign(age=lambda rows: rows.age + 0.5))
     wait_until(lambda: federation.jobs("east") > 2)
     federation.authority.revoke("west")
     with pytest.raises(fs.RunError, match="revoked"):

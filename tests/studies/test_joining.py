@@ -20,7 +20,7 @@ def test_alone_and_pooled_are_what_training_on_those_rows_gives():
     x, site = rng.normal(size=(30, 2)).astype("f4"), np.repeat(["a", "b", "c"], [6, 10, 14])
     frame = pd.DataFrame({"p": x[:, 0], "q": x[:, 1], "y": x @ [1.5, -1] + 3 * (site == "b"), "site": site})
     keys = {"data.standardise": False, "model.name": "linear", "stop.updates": 3, "compare.score": "r2"}
-    data = fs.from_frame(frame, "y", "site", test=frame)
+    data = fs.from_frame(frame, "y", "site", group="none", test=frame)
     table = fs.compare(None, data, fs.load_config(None, keys), methods=["alone", "pooled"], seeds=[0])
     rows, y = np.column_stack([x, np.ones(30)]), frame.y.to_numpy()
 
@@ -41,7 +41,7 @@ def test_alone_and_pooled_are_what_training_on_those_rows_gives():
 def test_a_site_alone_trains_on_until_all_the_sites_together_meet_the_target():
     x = np.random.default_rng(0).normal(size=40)
     frame = pd.DataFrame({"x": x, "y": np.where(np.arange(40) < 20, 3 * x, x[::-1]), "site": [*"a" * 20, *"b" * 20]})
-    data = fs.from_frame(frame, "y", "site", test=frame)
+    data = fs.from_frame(frame, "y", "site", group="none", test=frame)
     keys = {"model.name": "linear", "local.learning_rate": 0.01, "stop.time": 30, "eval.every": 1}
     unstopped = references.train("alone", experiment(keys, data)).metrics
     stopped = references.train("alone", experiment(keys | {"stop.loss": unstopped[5]["loss"]}, data))
