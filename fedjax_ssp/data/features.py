@@ -89,4 +89,6 @@ def each_column(
         x[:, at] = feature.read.values
         return feature._replace(read=feature.read._replace(values=x[:, at]))
 
-    return x, dict(zip(names, in_threads(read_into_place, range(len(names)), rows), strict=True))
+    order = sorted(range(len(names)), key=lambda at: not held_back.reason_by_name(names[at]))  # ids take longest
+    found = dict(zip(order, in_threads(read_into_place, order, rows), strict=True))
+    return x, {name: found[at] for at, name in enumerate(names)}

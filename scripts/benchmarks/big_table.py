@@ -42,6 +42,11 @@ def by_pandas(path: Path) -> tuple[float, float]:
     return time.perf_counter() - started, peak_mib()
 
 
+def by_pandas_on_one_thread(path: Path) -> tuple[float, float]:
+    pd.set_option("mode.max_threads", 1)
+    return by_pandas(path)
+
+
 def by_us(path: Path) -> tuple[float, float]:
     config = fs.Config(data={"source": str(path), "standardise": True})
     started = time.perf_counter()
@@ -51,16 +56,22 @@ def by_us(path: Path) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     repeats, lines, spawn = parser.parse_args().repeats, [], multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as fresh:
         for rows, columns in SHAPES:
             fresh.submit(write_table, path := Path(folder, "table.csv"), rows, columns).result()
-            turns = [[fresh.submit(read, path).result() for read in (by_pandas, by_us)] for _ in range(repeats)]
-            theirs, ours = (statistics.median(turn[side][0] for turn in turns) for side in (0, 1))
-            figures = [f"{theirs:.2f}", f"{ours:.2f}", f"{ours / theirs:.1f}", f"{ours / rows / columns * 1e9:.0f}"]
-            lines.append([f"{rows:,} x {columns:,}", *figures, f"{turns[-1][1][1]:,.0f}"])
-    print_table(["Rows x columns", "pandas (s)", "Ours (s)", "Ratio", "ns a cell", "Peak MiB"], lines)
+            readers = by_pandas, by_pandas_on_one_thread, by_us
+            turns = [[fresh.submit(read, path).result() for read in readers] for _ in range(repeats)]
+            theirs, single, ours = (statistics.median(turn[side][0] for turn in turns) for side in range(3))
+            figures = [
+                f"{ours:.2f}",
+                f"{ours / theirs:.1f}",
+                f"{ours / single:.1f}",
+                f"{ours / rows / columns * 1e9:.0f}",
+            ]
+            lines.append([f"{rows:,} x {columns:,}", *figures, f"{turns[-1][2][1]:,.0f}"])
+    print_table(["Rows x columns", "Seconds", "Times pandas", "On one thread", "ns a cell", "Peak MiB"], lines)
 
 
 if __name__ == "__main__":
