@@ -69,6 +69,7 @@ def reading(path):
 @pytest.mark.parametrize("rows", [60, pytest.param(80_000, marks=pytest.mark.slow)])
 def test_every_format_holds_the_tables_values(suffix, rows, tmp_path):
     """The larger one is past Arrow's block, Parquet's row group, pandas' chunk and our own threshold for threads."""
+    rows = min(rows, 15_000) if suffix == "xlsx" else rows  # openpyxl reads cell by cell, so only our threshold counts
     frame, path = table(rows), tmp_path / f"rows.{suffix}"
     WRITERS[suffix](frame, path)
     x, y, _, categories, group = reading(path)
