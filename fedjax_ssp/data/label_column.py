@@ -12,6 +12,7 @@ from fedjax_ssp.data.slips import refuse_missing_codes
 from fedjax_ssp.data.spelling import GAPS, GAPS_IN_TEXT, is_among
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.tables import Table
+from fedjax_ssp.tables.table import require_in_all
 from fedjax_ssp.text import column_name
 
 _FEW = 20  # so many different numbers may be classes
@@ -81,10 +82,7 @@ def _are_quantities(tables: Sequence[Table], label: str, numbers: np.ndarray, ha
     is_rare = 0 < is_fraction.sum() <= max(1, len(numbers) // 50) and len(numbers) >= _FEW
     if is_rare and len(np.unique(numbers[~is_fraction])) <= min(_FEW, len(numbers) / 4):
         advice = ". Mend it, or set data.task to regression or classification."
-        for table, own in zip(
-            tables, np.split(is_fraction, np.cumsum([len(one.cells) for one in tables])), strict=False
-        ):
-            table.require(~own, label, "is a whole number in other rows", advice)
+        require_in_all(tables, ~is_fraction, label, "is a whole number in other rows", advice)
     return bool(is_fraction.any())
 
 

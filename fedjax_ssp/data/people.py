@@ -10,6 +10,7 @@ from fedjax_ssp.data import held_back
 from fedjax_ssp.data.spelling import GAPS
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.tables import Table
+from fedjax_ssp.tables.table import require_in_all
 
 NOBODY = 0  # in place of an id's hash, for an empty cell
 _FEWEST_PEOPLE, _MOST_ROWS_EACH = 20, 50
@@ -112,8 +113,7 @@ def refuse_people_in_both(tables: Sequence[Table], name: str, ids: np.ndarray, t
         ". Keep each person's rows in one of the two. If equal ids are different people there, number them apart, "
         'or set data.group_column to "none".'
     )
-    for table, own in zip(tables, np.split(is_shared, np.cumsum([len(one.cells) for one in tables])), strict=False):
-        table.require(~own, name, "must name nobody who is in the training data", advice)
+    require_in_all(tables, ~is_shared, name, "must name nobody who is in the training data", advice)
 
 
 def _may_be_people(ids: np.ndarray) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from fedjax_ssp.tables import Table
+from fedjax_ssp.tables.table import require_in_all
 
 _EXTREME, _MAX_CODES, _GLANCE = 1000, 3, 100
 _TOTAL = r"\s*((grand|sub) ?)?(totals?|sum|summe|gesamt|average|mean):?\s*"
@@ -46,8 +47,7 @@ def refuse_missing_codes(tables: Sequence[Table], name: str, values: np.ndarray)
         f". If that means a missing value, set data.missing = [{values[is_code.argmax()]:.15g}]. "
         "If it is real, set data.missing = []."
     )
-    for table, own in zip(tables, np.split(is_code, np.cumsum([len(one.cells) for one in tables])), strict=False):
-        table.require(~own, name, f"is at most {smaller.max():g} in other rows", advice)
+    require_in_all(tables, ~is_code, name, f"is at most {smaller.max():g} in other rows", advice)
 
 
 def _is_sum_of_the_rest(values: np.ndarray, row: int) -> bool:

@@ -240,3 +240,10 @@ def _is_blank(cells: pd.Series) -> np.ndarray:
 def refuse_repeated(names: Sequence[str], where: Path | str) -> None:
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise InputError(f"{where}: the column {repeated[0]} appears twice")
+
+
+def require_in_all(tables: Sequence[Table], valid: np.ndarray, column: str, rule: str, advice: str) -> None:
+    """`valid` has the rows of each table in turn."""
+    ends = np.cumsum([len(table.cells) for table in tables])
+    for table, own in zip(tables, np.split(valid, ends[:-1]), strict=True):
+        table.require(own, column, rule, advice)
