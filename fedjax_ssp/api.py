@@ -9,28 +9,28 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedjax_ssp.config import Config, to_toml
+from fedjax_ssp.core.task import Optimizer
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.frames import Frames
 from fedjax_ssp.errors import InputError, RunError, naming_lack_of_memory
-from fedjax_ssp.executors.hosts import highest_of_all_hosts, is_first_host
-from fedjax_ssp.executors.objective import Augmentation, Measure
-from fedjax_ssp.executors.task import Optimizer
 from fedjax_ssp.loop import train_until_stop
 from fedjax_ssp.methods import MethodFactory
+from fedjax_ssp.models.objective import Augmentation, Measure
+from fedjax_ssp.net import ray_cluster
 from fedjax_ssp.paths import local_path
 from fedjax_ssp.report.columns import log_columns
 from fedjax_ssp.report.writing import write_run_report
 from fedjax_ssp.run import Result, Run
+from fedjax_ssp.schedule.events import NANOSECONDS
 from fedjax_ssp.setup.experiment import Experiment, prepare
 from fedjax_ssp.setup.federation import find_sites
 from fedjax_ssp.setup.idle_keys import warn_of_idle_keys
 from fedjax_ssp.setup.manifest import describe
 from fedjax_ssp.setup.user_code import UserCode
+from fedjax_ssp.simulate.hosts import highest_of_all_hosts, is_first_host
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, write_atomically, write_csv, write_json
 from fedjax_ssp.storage.saved_model import write_model
 from fedjax_ssp.storage.writer import RunWriter
-from fedjax_ssp.timing.events import NANOSECONDS
-from fedjax_ssp.transports import ray_cluster
 
 # (how much of the way to the stop is done, or None if that is unknown; the newest row of metrics)
 Progress = Callable[[float | None, dict[str, Any]], None]
@@ -107,7 +107,7 @@ def launch(
         return run(experiment, out, watchers)
     if data is not None:
         raise InputError("data: the fleet table gives each device a file of its own, so pass no data")
-    from fedjax_ssp.realtime.run import with_own_files  # it imports pandas
+    from fedjax_ssp.deploy.coordinator import with_own_files  # it imports pandas
 
     with with_own_files(config, sites, own, earlier) as real:
         return drive(real, out, watchers)
@@ -116,7 +116,7 @@ def launch(
 def run(experiment: Experiment, out: Path | None, watchers: Watchers | None = None, report: bool = True) -> Result:
     if experiment.config.runtime.engine == "simulator":
         return drive(Run.simulated(experiment), out, watchers, report)
-    from fedjax_ssp.realtime.run import with_imitated_devices
+    from fedjax_ssp.deploy.coordinator import with_imitated_devices
 
     with with_imitated_devices(experiment) as real:
         return drive(real, out, watchers, report)

@@ -2,20 +2,20 @@
 
 from fedjax_ssp.api import train
 from fedjax_ssp.config import Config, load_config
+from fedjax_ssp.core.aggregation import aggregate
+from fedjax_ssp.core.comparison import replace_if_better
+from fedjax_ssp.core.local import local_steps
+from fedjax_ssp.core.method import Method
+from fedjax_ssp.core.seams import Aggregator, Channel
 from fedjax_ssp.data.dataset import from_arrays
 from fedjax_ssp.data.frames import from_frame
 from fedjax_ssp.data.sources import load_data
 from fedjax_ssp.errors import InputError, RunError
-from fedjax_ssp.kernels.aggregation import aggregate
-from fedjax_ssp.kernels.comparison import replace_if_better
-from fedjax_ssp.kernels.local import local_steps
-from fedjax_ssp.methods.method import Method
-from fedjax_ssp.methods.seams import Aggregator, Channel
 from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.run import Result
+from fedjax_ssp.schedule.pace import Pace
 from fedjax_ssp.storage.saved_model import load_model
 from fedjax_ssp.studies.api import compare, figures, plan
-from fedjax_ssp.timing.pace import Pace
 
 __all__ = [
     "Aggregator",

@@ -6,14 +6,14 @@ events mean, and has no clock. This loop carries the one to the other.
 
 from collections.abc import Callable, Iterable
 
-from fedjax_ssp.executors.device import Job
-from fedjax_ssp.executors.executor import Executor
-from fedjax_ssp.methods.method import Receipt
+from fedjax_ssp.core.device import Job
+from fedjax_ssp.core.method import Receipt
 from fedjax_ssp.run import Run
+from fedjax_ssp.schedule import events as ev
+from fedjax_ssp.schedule.lifecycle import limit_reached
 from fedjax_ssp.scoring.tally import Row
+from fedjax_ssp.simulate.executor import Executor
 from fedjax_ssp.storage.writer import RunWriter
-from fedjax_ssp.timing import events as ev
-from fedjax_ssp.timing.lifecycle import limit_reached
 
 # Reading the executor's reports makes it catch up, so it is done seldom.
 _MAX_UNWRITTEN_EVENTS = 8192
@@ -56,7 +56,7 @@ def play(
 ) -> None:
     """Have the executor do what the events mean. They may also come from a log.
 
-    The gate (`timing/gate.py`) is the clock's affair. A hold shows here as the `extra_steps` of the job after it.
+    The gate (`schedule/gate.py`) is the clock's affair. A hold shows here as the `extra_steps` of the job after it.
     """
     for event in events:
         match event:

@@ -9,23 +9,23 @@ import jax
 
 from fedjax_ssp.config import Config, PrivacyConfig
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.executors.choice import make_executor
-from fedjax_ssp.executors.executor import Executor
 from fedjax_ssp.models.trained import TrainedModel
-from fedjax_ssp.privacy.accounting import epsilon_of
-from fedjax_ssp.privacy.fixed_point import integer_sum_in
+from fedjax_ssp.schedule.events import NANOSECONDS
+from fedjax_ssp.schedule.ledger import Ledger
+from fedjax_ssp.schedule.lifecycle import Lifecycle, limit_reached
+from fedjax_ssp.schedule.virtual_clock import Schedule
 from fedjax_ssp.scoring.scorer import LocalScorer, Scorer
 from fedjax_ssp.scoring.tally import Row, curves
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.objective import FIXED_COLUMNS
+from fedjax_ssp.simulate.choice import make_executor
+from fedjax_ssp.simulate.executor import Executor
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder
 from fedjax_ssp.storage.journal import Journal
 from fedjax_ssp.storage.saved_model import try_saving
 from fedjax_ssp.storage.writer import RunWriter
-from fedjax_ssp.timing.events import NANOSECONDS
-from fedjax_ssp.timing.ledger import Ledger
-from fedjax_ssp.timing.lifecycle import Lifecycle, limit_reached
-from fedjax_ssp.timing.schedule import Schedule
+from fedjax_ssp.transforms.privacy.accounting import epsilon_of
+from fedjax_ssp.transforms.secure_aggregation import integer_sum_in
 
 
 @dataclass(frozen=True)

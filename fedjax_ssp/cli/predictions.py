@@ -12,10 +12,10 @@ from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.dataset import checked_inputs
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.sources import read_arrays
+from fedjax_ssp.data.tables import Table, read_table
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.paths import TABLE_SUFFIXES, suffix_of
-from fedjax_ssp.tables import Table, read_table
 from fedjax_ssp.text import column_name, csv_line, for_terminal, number_or_nan
 
 # A header, and the column's cells.

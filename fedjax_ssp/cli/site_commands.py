@@ -16,7 +16,7 @@ from fedjax_ssp.text import for_terminal
 
 def invite(options: Namespace) -> None:
     """Write a single-use invitation for a site. The first call makes the authority in --keys."""
-    from fedjax_ssp.trust.authority import Authority
+    from fedjax_ssp.net.trust.authority import Authority
 
     invitation = Authority(options.keys).invite(options.name, options.url, 86400 * options.days, options.out)
     print(
@@ -29,7 +29,7 @@ def invite(options: Namespace) -> None:
 
 def revoke(options: Namespace) -> None:
     """Shut a site out, also of a run that is going on."""
-    from fedjax_ssp.trust.authority import Authority
+    from fedjax_ssp.net.trust.authority import Authority
 
     Authority(options.keys).revoke(options.name)
     print(for_terminal(f"Revoked {options.name}."))
@@ -37,7 +37,7 @@ def revoke(options: Namespace) -> None:
 
 def serve(options: Namespace) -> None:
     """Coordinate the invited sites, or continue the run in --out. It needs no data."""
-    from fedjax_ssp.sites.serve import serve
+    from fedjax_ssp.deploy.sites.serve import serve
 
     set_up_jax(cpu_devices=1, shares_host=True)
     with run_folder(options.out) as out, display.progress_bar(options.config.method.name) as progress:
@@ -48,16 +48,16 @@ def serve(options: Namespace) -> None:
 
 def helper(options: Namespace) -> None:
     """Be the second party of secure sums, until interrupted. It needs an authority of its own in --keys."""
-    from fedjax_ssp.sites.helper import run_helper
+    from fedjax_ssp.deploy.masking.helper import run_helper
 
     run_helper(options.keys, options.listen, threading.Event())
 
 
 def join(options: Namespace) -> None:
     """Take part in a served run with this site's own data, and keep the final model. Its terms are kept in --keys."""
-    from fedjax_ssp.sites import join as site
-    from fedjax_ssp.sites.policy import entries_in
-    from fedjax_ssp.sites.terms import Terms
+    from fedjax_ssp.deploy.sites import join as site
+    from fedjax_ssp.deploy.sites.policy import entries_in
+    from fedjax_ssp.deploy.sites.terms import Terms
 
     set_up_jax(cpu_devices=1, shares_host=True)
     own = load_config(options.own_config) if options.own_config else None

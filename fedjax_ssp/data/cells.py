@@ -15,10 +15,10 @@ import pyarrow.compute as pc
 from fedjax_ssp.data.columns import MAX_DECLARED_CATEGORIES, UNSEEN, Column, codes_in, refuse_two_kinds
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.spelling import GAPS, GAPS_IN_TEXT, category_names, slips_of_case, tidied
+from fedjax_ssp.data.tables import Table
+from fedjax_ssp.data.tables.numbers import DIGITS, as_arrow, may_hold_numbers, share_of_numbers, starts_with
+from fedjax_ssp.data.tables.table import MAX_NAME_LENGTH
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.tables import Table
-from fedjax_ssp.tables.numbers import DIGITS, as_arrow, may_hold_numbers, share_of_numbers, starts_with
-from fedjax_ssp.tables.table import MAX_NAME_LENGTH
 from fedjax_ssp.text import number_or_nan
 
 BOOLEANS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}

@@ -8,9 +8,9 @@ import numpy as np
 from fedjax_ssp.data import held_back
 from fedjax_ssp.data.cells import Read, read_categories, read_column, read_numbers
 from fedjax_ssp.data.columns import FREE_TEXT, MAX_DECLARED_CATEGORIES, is_free_text
+from fedjax_ssp.data.tables import Table
+from fedjax_ssp.data.tables.numbers import share_of_numbers
 from fedjax_ssp.errors import Declined, InputError
-from fedjax_ssp.tables import Table
-from fedjax_ssp.tables.numbers import share_of_numbers
 from fedjax_ssp.threads import in_threads
 
 

@@ -9,9 +9,9 @@ import numpy as np
 from fedjax_ssp.data.cells import BOOLEANS, Read, warn_of_unseen
 from fedjax_ssp.data.columns import Column, codes_in, is_free_text
 from fedjax_ssp.data.spelling import GAPS, GAPS_IN_TEXT
-from fedjax_ssp.tables import Table
-from fedjax_ssp.tables.numbers import plain_numbers
-from fedjax_ssp.tables.table import MAX_NAME_LENGTH
+from fedjax_ssp.data.tables import Table
+from fedjax_ssp.data.tables.numbers import plain_numbers
+from fedjax_ssp.data.tables.table import MAX_NAME_LENGTH
 from fedjax_ssp.text import number_or_nan
 
 _SPACE = "[ \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]"

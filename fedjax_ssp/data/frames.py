@@ -56,8 +56,8 @@ def from_frame(
     """
     import pandas as pd
 
-    from fedjax_ssp.tables.table import Wanted
-    from fedjax_ssp.tables.typed import frame_table
+    from fedjax_ssp.data.tables.table import Wanted
+    from fedjax_ssp.data.tables.typed import frame_table
 
     frames = {FROM_FRAME: frame} | ({} if test is None else {f"{FROM_FRAME}: test": test})
     for key, name in (("label", label), ("device", device), ("group", group)):

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow.compute as pc
 
-from fedjax_ssp.tables import Table
-from fedjax_ssp.tables.numbers import sample_of
+from fedjax_ssp.data.tables import Table
+from fedjax_ssp.data.tables.numbers import sample_of
 
 NAMED_LIKE_AN_ID = "it is named like an id or a name"
 NAMED_LIKE_A_ROW_NUMBER = "it is named like a row number"

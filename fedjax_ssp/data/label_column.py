@@ -10,9 +10,9 @@ from fedjax_ssp.data.cells import is_missing, read_numbers
 from fedjax_ssp.data.labels import find_slip
 from fedjax_ssp.data.slips import refuse_missing_codes
 from fedjax_ssp.data.spelling import GAPS, GAPS_IN_TEXT, is_among
+from fedjax_ssp.data.tables import Table
+from fedjax_ssp.data.tables.table import require_in_all
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.tables import Table
-from fedjax_ssp.tables.table import require_in_all
 from fedjax_ssp.text import column_name
 
 _FEW = 20  # so many different numbers may be classes

@@ -8,9 +8,9 @@ import pandas as pd
 
 from fedjax_ssp.data import held_back
 from fedjax_ssp.data.spelling import GAPS
+from fedjax_ssp.data.tables import Table
+from fedjax_ssp.data.tables.table import require_in_all
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.tables import Table
-from fedjax_ssp.tables.table import require_in_all
 
 NOBODY = 0  # in place of an id's hash, for an empty cell
 _FEWEST_PEOPLE, _MOST_ROWS_EACH = 20, 50

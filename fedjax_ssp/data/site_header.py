@@ -6,10 +6,10 @@ from collections.abc import Collection
 from fedjax_ssp.data.consent import Consent
 from fedjax_ssp.data.held_back import reason_by_name
 from fedjax_ssp.data.spelling import GAPS
+from fedjax_ssp.data.tables import Table
+from fedjax_ssp.data.tables.numbers import share_of_numbers
+from fedjax_ssp.data.tables.table import TITLE_LINES
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.tables import Table
-from fedjax_ssp.tables.numbers import share_of_numbers
-from fedjax_ssp.tables.table import TITLE_LINES
 from fedjax_ssp.text import column_name, number_or_nan
 
 _GLANCE = 10_000

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fedjax_ssp.tables import Table
-from fedjax_ssp.tables.table import require_in_all
+from fedjax_ssp.data.tables import Table
+from fedjax_ssp.data.tables.table import require_in_all
 
 _EXTREME, _MAX_CODES, _GLANCE = 1000, 3, 100
 _TOTAL = r"\s*((grand|sub) ?)?(totals?|sum|summe|gesamt|average|mean):?\s*"

@@ -16,9 +16,9 @@ from fedjax_ssp.data.dataset import Dataset, Examples, Reading
 from fedjax_ssp.data.declared import declared_in, listed_in
 from fedjax_ssp.data.features import Feature
 from fedjax_ssp.data.hashing import row_hashes, scrambled, value_hashes
+from fedjax_ssp.data.tables import Table
 from fedjax_ssp.data.tokens import next_tokens, tokenise, with_next_tokens
 from fedjax_ssp.errors import InputError, suggest
-from fedjax_ssp.tables import Table
 from fedjax_ssp.text import column_name, column_names
 from fedjax_ssp.threads import in_threads
 

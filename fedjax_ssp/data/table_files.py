@@ -12,10 +12,10 @@ from fedjax_ssp.data.dataset import Dataset, Reading, natural_order
 from fedjax_ssp.data.declared import listed_in
 from fedjax_ssp.data.held_back import reason_by_name
 from fedjax_ssp.data.table import Tables, from_tables
+from fedjax_ssp.data.tables import read_table
+from fedjax_ssp.data.tables.table import refuse_repeated
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.paths import TABLE_SUFFIXES, file_digest, suffix_of
-from fedjax_ssp.tables import read_table
-from fedjax_ssp.tables.table import refuse_repeated
 from fedjax_ssp.text import column_name, column_names
 
 # Such a file is surely some device's data, which must not be left out.

@@ -5,6 +5,7 @@ from typing import Any
 
 from fedjax_ssp import plugins
 from fedjax_ssp.config import MethodConfig
+from fedjax_ssp.core.method import Method
 from fedjax_ssp.errors import InputError, suggest
 from fedjax_ssp.methods import (
     asp,
@@ -21,7 +22,6 @@ from fedjax_ssp.methods import (
     scaffold,
     ssp,
 )
-from fedjax_ssp.methods.method import Method
 
 MethodFactory = Callable[[MethodConfig], Method]
 

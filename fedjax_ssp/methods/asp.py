@@ -1,8 +1,8 @@
 """Asynchronous parallel training."""
 
 from fedjax_ssp.config import MethodConfig
-from fedjax_ssp.methods.method import Method
-from fedjax_ssp.methods.server_momentum import adding_updates
+from fedjax_ssp.core.method import Method
+from fedjax_ssp.transforms.momentum import adding_updates
 
 
 def asp(config: MethodConfig) -> Method:

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_ssp.config import MethodConfig
-from fedjax_ssp.kernels import trees
-from fedjax_ssp.kernels.trees import PyTree
-from fedjax_ssp.methods.method import Method, Receipt
-from fedjax_ssp.timing.pace import Pace
+from fedjax_ssp.core import trees
+from fedjax_ssp.core.method import Method, Receipt
+from fedjax_ssp.core.trees import PyTree
+from fedjax_ssp.schedule.pace import Pace
 
 _B1, _B2, _EPSILON = 0.9, 0.99, 1e-8
 # Summands are only ever added, so a buffer's highest staleness is read from a count of each. More counts as the last.

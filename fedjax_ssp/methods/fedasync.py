@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 
 from fedjax_ssp.config import MethodConfig
-from fedjax_ssp.kernels import trees
-from fedjax_ssp.kernels.trees import PyTree
-from fedjax_ssp.methods.method import Method, Receipt
+from fedjax_ssp.core import trees
+from fedjax_ssp.core.method import Method, Receipt
+from fedjax_ssp.core.trees import PyTree
 
 
 def fedasync(config: MethodConfig) -> Method:

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_ssp.config import MethodConfig
-from fedjax_ssp.kernels import trees
-from fedjax_ssp.kernels.local import descend
-from fedjax_ssp.kernels.optimizers import make_optimizer
-from fedjax_ssp.kernels.trees import PyTree
-from fedjax_ssp.methods.method import Method, Receipt
-from fedjax_ssp.timing.pace import Pace
+from fedjax_ssp.core import trees
+from fedjax_ssp.core.local import descend
+from fedjax_ssp.core.method import Method, Receipt
+from fedjax_ssp.core.optimizers import make_optimizer
+from fedjax_ssp.core.trees import PyTree
+from fedjax_ssp.schedule.pace import Pace
 
 
 def adaptive_defaults(optimizer: str) -> dict[str, Any]:

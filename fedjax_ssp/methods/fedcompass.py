@@ -1,15 +1,15 @@
-"""FedCompass (Li et al., ICLR 2024), with the constants of its authors' code. `timing/groups.py` is its scheduler."""
+"""FedCompass (Li et al., ICLR 2024), with the constants of its authors' code. Its scheduler is in `schedule/`."""
 
 from typing import Any
 
 import jax.numpy as jnp
 
 from fedjax_ssp.config import MethodConfig
-from fedjax_ssp.kernels import trees
-from fedjax_ssp.kernels.trees import PyTree
-from fedjax_ssp.methods.method import Method, Receipt
-from fedjax_ssp.methods.server_momentum import adding_updates
-from fedjax_ssp.timing.pace import Pace
+from fedjax_ssp.core import trees
+from fedjax_ssp.core.method import Method, Receipt
+from fedjax_ssp.core.trees import PyTree
+from fedjax_ssp.schedule.pace import Pace
+from fedjax_ssp.transforms.momentum import adding_updates
 
 
 def fedcompass(config: MethodConfig) -> Method:

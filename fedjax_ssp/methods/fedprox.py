@@ -3,10 +3,10 @@
 import jax
 
 from fedjax_ssp.config import MethodConfig
-from fedjax_ssp.kernels import trees
-from fedjax_ssp.kernels.trees import PyTree
+from fedjax_ssp.core import trees
+from fedjax_ssp.core.method import Method
+from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.methods.fedavg import fedavg
-from fedjax_ssp.methods.method import Method
 
 
 def fedprox(config: MethodConfig) -> Method:

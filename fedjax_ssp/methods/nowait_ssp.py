@@ -12,7 +12,7 @@ With `judge = "server"`, the device sends `e` ahead as an offer, and the server 
 `offer_every = k`, a held device saves nothing up: it downloads, takes `k` steps, compares and uploads, again and again.
 
 `nowait_ssp` takes the gate from `ssp` and adds step 5. `extra_work` gives the rules of steps 1 to 4 to any method
-whose pace has extra steps, and `executors/device.py` follows them.
+whose pace has extra steps, and `core/device.py` follows them.
 """
 
 from collections.abc import Callable
@@ -21,14 +21,14 @@ from typing import Any, NamedTuple
 import jax
 
 from fedjax_ssp.config import MethodConfig
-from fedjax_ssp.kernels import trees
-from fedjax_ssp.kernels.comparison import Comparison, is_lower, replace_if_better
-from fedjax_ssp.kernels.trees import PyTree
-from fedjax_ssp.methods.drift_correction import with_drift_correction
-from fedjax_ssp.methods.method import Method, Work
-from fedjax_ssp.methods.server_momentum import adding_updates
+from fedjax_ssp.core import trees
+from fedjax_ssp.core.comparison import Comparison, is_lower, replace_if_better
+from fedjax_ssp.core.method import Method, Work
+from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.methods.ssp import ssp
-from fedjax_ssp.timing.pace import HoldTiming
+from fedjax_ssp.schedule.pace import HoldTiming
+from fedjax_ssp.transforms.drift_correction import with_drift_correction
+from fedjax_ssp.transforms.momentum import adding_updates
 
 
 def nowait_ssp(config: MethodConfig) -> Method:

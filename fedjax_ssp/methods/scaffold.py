@@ -1,10 +1,10 @@
 """SCAFFOLD (Karimireddy et al., ICML 2020)."""
 
 from fedjax_ssp.config import MethodConfig
-from fedjax_ssp.kernels import trees
-from fedjax_ssp.kernels.trees import PyTree
+from fedjax_ssp.core import trees
+from fedjax_ssp.core.method import Method, Receipt
+from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.methods.fedavg import fedavg
-from fedjax_ssp.methods.method import Method, Receipt
 
 
 def scaffold(config: MethodConfig) -> Method:

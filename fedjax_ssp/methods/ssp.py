@@ -1,9 +1,9 @@
 """Stale synchronous parallel training (Ho et al., NeurIPS 2013)."""
 
 from fedjax_ssp.config import MethodConfig
+from fedjax_ssp.core.method import Method
 from fedjax_ssp.methods.asp import asp
-from fedjax_ssp.methods.method import Method
-from fedjax_ssp.timing.pace import Pace
+from fedjax_ssp.schedule.pace import Pace
 
 
 def ssp(config: MethodConfig) -> Method:

@@ -14,8 +14,8 @@ import psutil
 from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from fedjax_ssp.core import trees
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.kernels import trees
 
 Tree = dict[str, Any]
 # The key of a pretrained model's weights among the frozen ones. They are never saved or sent.

@@ -116,8 +116,8 @@ class TrainedModel:
         """Rows with names, or with text or gaps in them. None for any others."""
         import pandas as pd
 
-        from fedjax_ssp.tables.table import Table, Wanted
-        from fedjax_ssp.tables.typed import frame_table
+        from fedjax_ssp.data.tables.table import Table, Wanted
+        from fedjax_ssp.data.tables.typed import frame_table
 
         names = self._encoding.columns or [self._encoding.text_column or ""]
         if isinstance(x, Table):

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from fedjax_ssp.core.task import Task
 from fedjax_ssp.data.dataset import Examples
-from fedjax_ssp.executors.executor import Accelerator
-from fedjax_ssp.executors.objective import Measured
-from fedjax_ssp.executors.placement import AXIS, EVERYWHERE, SPLIT, Placement, round_up
-from fedjax_ssp.executors.task import Task
 from fedjax_ssp.models.network import Variables
+from fedjax_ssp.models.objective import Measured
+from fedjax_ssp.simulate.executor import Accelerator
+from fedjax_ssp.simulate.placement import AXIS, EVERYWHERE, SPLIT, Placement, round_up
 
 
 class Evaluator:

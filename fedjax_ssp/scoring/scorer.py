@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_ssp.executors.executor import Executor
-from fedjax_ssp.executors.objective import Measured, counted_labels
+from fedjax_ssp.models.objective import Measured, counted_labels
 from fedjax_ssp.scoring.evaluator import Evaluator
 from fedjax_ssp.scoring.tally import Row, Tally, figures, figures_by_device, tally_of
 from fedjax_ssp.setup.experiment import Experiment
+from fedjax_ssp.simulate.executor import Executor
 
 OWN_ROWS, REWEIGHTED = "their own held-out examples", "the common test set, reweighted to their mix of labels"
 _MAX_CALLS_OF_OWN_METRICS = 200

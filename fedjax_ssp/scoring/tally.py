@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from fedjax_ssp.data.encoding import pooled
-from fedjax_ssp.executors.objective import Measured, Objective, counted_labels
+from fedjax_ssp.models.objective import Measured, Objective, counted_labels
 
 Row = dict[str, Any]
 FROM_CONFUSION = ("f1", "precision", "recall", "balanced_accuracy")

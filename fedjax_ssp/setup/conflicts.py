@@ -1,9 +1,9 @@
 """Refuses, by name, keys that make no sense together."""
 
 from fedjax_ssp.config import Config
+from fedjax_ssp.core.method import Method
+from fedjax_ssp.core.seams import SUM
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.methods.method import Method
-from fedjax_ssp.methods.seams import SUM
 
 _FEWEST_VOTES = 3
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from fedjax_ssp.add_ons.averaging import SLOWEST_JOBS
 from fedjax_ssp.config import Config, flatten, given_keys, with_keys
 from fedjax_ssp.methods import DEFAULTS
 from fedjax_ssp.methods.fedavg import adaptive_defaults
+from fedjax_ssp.schedule.events import NANOSECONDS
 from fedjax_ssp.setup.user_code import UserCode
-from fedjax_ssp.timing.events import NANOSECONDS
+from fedjax_ssp.transforms.averaging import SLOWEST_JOBS
 
 
 def method_defaults(config: Config, own: UserCode) -> dict[str, Any]:

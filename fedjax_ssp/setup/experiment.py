@@ -9,24 +9,22 @@ from typing import Any
 
 import jax
 
-from fedjax_ssp.add_ons.faults import choose_faulty
 from fedjax_ssp.config import Config, with_keys
+from fedjax_ssp.core.method import sends_extra_work
+from fedjax_ssp.core.shapes import Shapes, find_shapes, message_bytes
+from fedjax_ssp.core.task import Task
 from fedjax_ssp.data.dataset import Dataset, Examples
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.frames import Frames
 from fedjax_ssp.data.sources import find_data
 from fedjax_ssp.errors import InputError, blaming
-from fedjax_ssp.executors.layout import devices_of_this_host
-from fedjax_ssp.executors.shapes import Shapes, find_shapes, message_bytes
-from fedjax_ssp.executors.task import Task
 from fedjax_ssp.methods import METHODS
-from fedjax_ssp.methods.method import sends_extra_work
 from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.models.network import Network, with_values
-from fedjax_ssp.privacy.conflicts import refuse_for_fleet_and_model
-from fedjax_ssp.privacy.example_level import sampling_of
 from fedjax_ssp.reuse import Reuse
+from fedjax_ssp.schedule.pace import Pace
+from fedjax_ssp.schedule.workload import Workload, make_workload
 from fedjax_ssp.setup.conflicts import refuse_idle_guards
 from fedjax_ssp.setup.defaults import spans_in_seconds, with_method_defaults
 from fedjax_ssp.setup.federation import Federation, find_sites, make_federation
@@ -36,10 +34,12 @@ from fedjax_ssp.setup.objective import make_objective, with_scores
 from fedjax_ssp.setup.optimizer import local_momentum, refuse_idle_optimizer
 from fedjax_ssp.setup.own_share import share_out, tables_to_share
 from fedjax_ssp.setup.privacy import budgets, refuse_coarse_rounding, spent_at_start, with_noised_counts
+from fedjax_ssp.setup.privacy_conflicts import refuse_for_fleet_and_model
 from fedjax_ssp.setup.user_code import UserCode
+from fedjax_ssp.simulate.layout import devices_of_this_host
 from fedjax_ssp.storage.saved_model import read_model
-from fedjax_ssp.timing.pace import Pace
-from fedjax_ssp.timing.workload import Workload, make_workload
+from fedjax_ssp.transforms.faults import choose_faulty
+from fedjax_ssp.transforms.privacy.dp_sgd import sampling_of
 
 
 @dataclass(frozen=True)

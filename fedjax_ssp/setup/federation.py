@@ -11,14 +11,14 @@ from fedjax_ssp.config import Config, flatten, with_keys
 from fedjax_ssp.data.dataset import FROM_ARRAYS, FROM_FRAME, Dataset, natural_order
 from fedjax_ssp.data.declared import declared_in
 from fedjax_ssp.data.federated import FederatedData, federate
+from fedjax_ssp.data.fleet.synthetic import synthetic_fleet
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.fleet.synthetic import synthetic_fleet
 from fedjax_ssp.reuse import Reuse
-from fedjax_ssp.timing.fleet import Fleet
-from fedjax_ssp.timing.pace import Pace
+from fedjax_ssp.schedule.fleet import Fleet
+from fedjax_ssp.schedule.pace import Pace
 
 if TYPE_CHECKING:
-    from fedjax_ssp.fleet.tables import Site
+    from fedjax_ssp.data.fleet.tables import Site
 
 DEFAULT_DEVICES = 20
 _PEOPLE_A_DEVICE = 5  # so that each can hold one out
@@ -87,7 +87,7 @@ def make_fleet(
     """`names` are the devices that the data at `origin` has, if any."""
     wanted = config.data.devices
     if config.fleet.table:
-        from fedjax_ssp.fleet.tables import read_fleet  # pandas is slow to import
+        from fedjax_ssp.data.fleet.tables import read_fleet  # pandas is slow to import
 
         fleet, names = read_fleet(Path(config.fleet.table), names)
         origin = config.fleet.table
@@ -102,7 +102,7 @@ def make_fleet(
 def with_hours(fleet: Fleet, config: Config, names: Sequence[str | int]) -> Fleet:
     if not config.fleet.availability:
         return fleet
-    from fedjax_ssp.fleet.tables import read_availability
+    from fedjax_ssp.data.fleet.tables import read_availability
 
     return replace(fleet, switches=read_availability(Path(config.fleet.availability), [str(name) for name in names]))
 
@@ -118,7 +118,7 @@ def find_sites(config: Config) -> "dict[str, Site] | None":
         return None
     if not config.fleet.table:
         raise InputError("fleet.table: with runtime.address, a table must give each device's node and data")
-    from fedjax_ssp.fleet.tables import read_sites
+    from fedjax_ssp.data.fleet.tables import read_sites
 
     sites = read_sites(Path(config.fleet.table), on_cluster=bool(runtime.address))
     return {name: sites[name] for name in natural_order(sites)} if sites else None

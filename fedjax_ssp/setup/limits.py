@@ -2,8 +2,8 @@
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.timing.events import NANOSECONDS
-from fedjax_ssp.timing.workload import Workload
+from fedjax_ssp.schedule.events import NANOSECONDS
+from fedjax_ssp.schedule.workload import Workload
 
 _MAX_STEPS_IN_A_JOB, _MAX_EVALUATIONS, _MAX_JOBS = 10**7, 10**7, 10**9
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedjax_ssp.config import flatten
 from fedjax_ssp.data.federated import PROBE_EXAMPLES
-from fedjax_ssp.executors.objective import each_example
+from fedjax_ssp.models.objective import each_example
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.storage.folder import FORMAT_VERSION
 

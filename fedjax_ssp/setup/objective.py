@@ -10,11 +10,11 @@ import numpy as np
 
 from fedjax_ssp import plugins
 from fedjax_ssp.config import Config
+from fedjax_ssp.core import augmentation, trees
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.errors import InputError, blaming
-from fedjax_ssp.executors.objective import Augmentation, Measure, Objective, cross_entropy, each_example, squared_error
-from fedjax_ssp.kernels import augmentation, trees
 from fedjax_ssp.models.network import Network
+from fedjax_ssp.models.objective import Augmentation, Measure, Objective, cross_entropy, each_example, squared_error
 from fedjax_ssp.setup.user_code import UserCode
 
 FIXED_COLUMNS = ("time", "updates", "bytes_up", "bytes_down", "loss", "accuracy", "steps")

@@ -3,9 +3,9 @@
 import math
 
 from fedjax_ssp.config import LocalConfig
+from fedjax_ssp.core.optimizers import decays_weights, first_step, has_schedule, momentum_of, updates_within
+from fedjax_ssp.core.task import Task
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.executors.task import Task
-from fedjax_ssp.kernels.optimizers import decays_weights, first_step, has_schedule, momentum_of, updates_within
 
 
 def local_momentum(task: Task) -> float:

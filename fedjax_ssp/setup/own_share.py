@@ -21,13 +21,13 @@ from fedjax_ssp.data.own_file import OwnFile
 from fedjax_ssp.data.sources import device_tables
 from fedjax_ssp.data.summaries import agree, read_summary
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.executors.hosts import from_all_hosts
-from fedjax_ssp.executors.layout import devices_of_this_host
 from fedjax_ssp.paths import file_digest
+from fedjax_ssp.schedule.pace import Pace
 from fedjax_ssp.setup.federation import Federation, make_fleet, needs_validation, resolve
 from fedjax_ssp.setup.fitting import fitted
 from fedjax_ssp.setup.user_code import UserCode
-from fedjax_ssp.timing.pace import Pace
+from fedjax_ssp.simulate.hosts import from_all_hosts
+from fedjax_ssp.simulate.layout import devices_of_this_host
 
 
 def tables_to_share(config: Config, pace: Pace) -> dict[str, Path]:

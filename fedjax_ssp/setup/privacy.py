@@ -8,11 +8,18 @@ from dataclasses import replace
 import numpy as np
 
 from fedjax_ssp.config import Config
+from fedjax_ssp.core.task import Task
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.splits import training_share
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.executors.task import Task
-from fedjax_ssp.privacy.accounting import Mechanism, Spending, affordable_steps, counting, epsilon_of, mechanisms_for
+from fedjax_ssp.transforms.privacy.accounting import (
+    Mechanism,
+    Spending,
+    affordable_steps,
+    counting,
+    epsilon_of,
+    mechanisms_for,
+)
 
 _COUNT_STREAM = 3
 _log = logging.getLogger(__name__)

@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from fedjax_ssp.config import Config
+from fedjax_ssp.core.method import Method
+from fedjax_ssp.core.seams import Aggregator, Channel
+from fedjax_ssp.core.task import Optimizer
 from fedjax_ssp.errors import InputError, blaming
-from fedjax_ssp.executors.objective import Augmentation, Measure
-from fedjax_ssp.executors.task import Optimizer
 from fedjax_ssp.methods import MethodFactory, find_method
-from fedjax_ssp.methods.method import Method
-from fedjax_ssp.methods.seams import Aggregator, Channel
-from fedjax_ssp.privacy.conflicts import refuse_privacy_conflicts
+from fedjax_ssp.models.objective import Augmentation, Measure
+from fedjax_ssp.schedule.pace import Pace, check_pace
 from fedjax_ssp.setup.conflicts import refuse_conflicts
-from fedjax_ssp.timing.pace import Pace, check_pace
+from fedjax_ssp.setup.privacy_conflicts import refuse_privacy_conflicts
 
 
 class UserCode(NamedTuple):

@@ -11,10 +11,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from fedjax_ssp.core.messages import MALFORMED, Report
 from fedjax_ssp.errors import blaming
-from fedjax_ssp.executors.messages import MALFORMED, Report
+from fedjax_ssp.schedule import events as ev
 from fedjax_ssp.storage.folder import RunFolder, finite_or_none
-from fedjax_ssp.timing import events as ev
 
 KINDS: dict[Any, str] = {
     kind: re.sub("(?<=.)([A-Z])", r"_\1", kind.__name__).lower() for kind in typing.get_args(ev.Event)

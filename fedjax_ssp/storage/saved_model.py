@@ -10,10 +10,10 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.errors import InputError, RunError, blaming
-from fedjax_ssp.executors.hosts import highest_of_all_hosts, is_first_host
 from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.models.network import with_values
 from fedjax_ssp.models.trained import TrainedModel
+from fedjax_ssp.simulate.hosts import highest_of_all_hosts, is_first_host
 from fedjax_ssp.storage.folder import RunFolder, for_orbax
 
 

@@ -8,12 +8,12 @@ from typing import Any, Protocol
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.errors import InputError, Interrupted, RunError, blaming
-from fedjax_ssp.executors.hosts import SaveTimer, highest_of_all_hosts, is_first_host
+from fedjax_ssp.schedule.events import NANOSECONDS
+from fedjax_ssp.simulate.hosts import SaveTimer, highest_of_all_hosts, is_first_host
 from fedjax_ssp.storage import board, identity
 from fedjax_ssp.storage.checkpoints import Checkpointer
 from fedjax_ssp.storage.folder import RunFolder, locked, write_atomically, write_json, writing
 from fedjax_ssp.storage.journal import Journal, check_lengths
-from fedjax_ssp.timing.events import NANOSECONDS
 
 _log = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from fedjax_ssp.api import checked_config
 from fedjax_ssp.config import Config, load_config, read_toml
+from fedjax_ssp.core.task import Optimizer
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.frames import Frames
 from fedjax_ssp.errors import blaming
-from fedjax_ssp.executors.objective import Augmentation, Measure
-from fedjax_ssp.executors.task import Optimizer
 from fedjax_ssp.methods import MethodFactory
+from fedjax_ssp.models.objective import Augmentation, Measure
 from fedjax_ssp.paths import local_path
 from fedjax_ssp.report.writing import read_run_page
 from fedjax_ssp.run import Result

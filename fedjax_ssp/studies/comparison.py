@@ -14,8 +14,10 @@ from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.frames import Frames
 from fedjax_ssp.data.sources import find_data
 from fedjax_ssp.errors import InputError, RunError
+from fedjax_ssp.net import ray_cluster
 from fedjax_ssp.report.columns import log_columns
 from fedjax_ssp.reuse import Reuse
+from fedjax_ssp.schedule.events import NANOSECONDS
 from fedjax_ssp.setup.defaults import with_method_defaults
 from fedjax_ssp.setup.experiment import Experiment, prepare
 from fedjax_ssp.setup.federation import DEFAULT_VALIDATION_SHARE
@@ -30,8 +32,6 @@ from fedjax_ssp.studies.entrants import ANY_METHOD, NO_LEVEL, Entrant, find_entr
 from fedjax_ssp.studies.standings import MANIFEST, Standings
 from fedjax_ssp.studies.tuning import Tuner
 from fedjax_ssp.studies.verdict import ranking
-from fedjax_ssp.timing.events import NANOSECONDS
-from fedjax_ssp.transports import ray_cluster
 
 BEST = "best.toml"
 _DEFAULT_SLOWEST_JOBS = 50

@@ -7,10 +7,10 @@ from dataclasses import replace
 import jax
 
 from fedjax_ssp.config import with_keys
-from fedjax_ssp.executors.choice import mesh_executor
-from fedjax_ssp.executors.device import Job
-from fedjax_ssp.methods.method import Receipt
+from fedjax_ssp.core.device import Job
+from fedjax_ssp.core.method import Receipt
 from fedjax_ssp.setup.experiment import Experiment
+from fedjax_ssp.simulate.choice import mesh_executor
 
 _SHORTEST_JOB_SECONDS = 0.3
 _REPEATS = 5

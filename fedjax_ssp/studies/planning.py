@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from fedjax_ssp.config import StopConfig, with_keys
-from fedjax_ssp.executors.shapes import find_shapes, message_bytes
+from fedjax_ssp.core.shapes import find_shapes, message_bytes
 from fedjax_ssp.methods.ssp import ssp
+from fedjax_ssp.schedule.ledger import Ledger
+from fedjax_ssp.schedule.virtual_clock import Schedule
+from fedjax_ssp.schedule.workload import Workload, make_workload
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.federation import DEFAULT_UPDATES, resolve
-from fedjax_ssp.timing.ledger import Ledger
-from fedjax_ssp.timing.schedule import Schedule
-from fedjax_ssp.timing.workload import Workload, make_workload
 
 _USUAL_THRESHOLDS = (1, 2, 3, 4, 8)
 _log = logging.getLogger(__name__)

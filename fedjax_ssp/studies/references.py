@@ -9,16 +9,16 @@ import numpy as np
 
 from fedjax_ssp.config import FleetConfig, StopConfig, to_toml
 from fedjax_ssp.data.dataset import Examples
+from fedjax_ssp.data.fleet.synthetic import synthetic_fleet
 from fedjax_ssp.errors import InputError, blaming
-from fedjax_ssp.fleet.synthetic import synthetic_fleet
 from fedjax_ssp.loop import train_until_stop
 from fedjax_ssp.run import Run, device_rows
+from fedjax_ssp.schedule.workload import MessageBytes, make_workload
 from fedjax_ssp.scoring.tally import Row, Tally, figures, merged
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.manifest import describe
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, read_json, write_csv, write_json
 from fedjax_ssp.storage.identity import refuse_differences
-from fedjax_ssp.timing.workload import MessageBytes, make_workload
 
 _MAX_SITES_ALONE = 200
 _IDENTITY = "reference.json"

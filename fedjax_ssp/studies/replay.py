@@ -10,12 +10,12 @@ from flax.traverse_util import flatten_dict
 from fedjax_ssp.config import with_keys
 from fedjax_ssp.data.sources import find_data
 from fedjax_ssp.errors import InputError, blaming
-from fedjax_ssp.executors.serial import SerialExecutor
 from fedjax_ssp.loop import play
 from fedjax_ssp.models.network import Variables
 from fedjax_ssp.setup.experiment import Experiment, prepare
 from fedjax_ssp.setup.federation import find_sites
 from fedjax_ssp.setup.user_code import UserCode
+from fedjax_ssp.simulate.serial import SerialExecutor
 from fedjax_ssp.storage.folder import RunFolder
 from fedjax_ssp.storage.journal import read_event
 from fedjax_ssp.storage.saved_model import read_model

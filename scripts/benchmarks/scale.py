@@ -12,12 +12,12 @@ from task import peak_mib
 import fedjax_ssp as fs
 from fedjax_ssp.cli.accelerators import set_up_jax
 from fedjax_ssp.cli.display import print_table
-from fedjax_ssp.fleet.synthetic import synthetic_fleet
+from fedjax_ssp.data.fleet.synthetic import synthetic_fleet
 from fedjax_ssp.methods import find_method
 from fedjax_ssp.methods.nowait_ssp import extra_work
-from fedjax_ssp.timing.ledger import Ledger
-from fedjax_ssp.timing.schedule import Schedule
-from fedjax_ssp.timing.workload import MessageBytes, make_workload
+from fedjax_ssp.schedule.ledger import Ledger
+from fedjax_ssp.schedule.virtual_clock import Schedule
+from fedjax_ssp.schedule.workload import MessageBytes, make_workload
 
 EVENTS = 1_000_000
 

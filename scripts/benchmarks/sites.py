@@ -16,10 +16,10 @@ from peers import PEERS, peer_python
 
 import fedjax_ssp as fs
 from fedjax_ssp.data.own_file import OwnFile
-from fedjax_ssp.transports import wire
-from fedjax_ssp.transports.https_client import Poller
-from fedjax_ssp.trust.authority import Authority
-from fedjax_ssp.trust.client import Client
+from fedjax_ssp.net import wire
+from fedjax_ssp.net.https_client import Poller
+from fedjax_ssp.net.trust.authority import Authority
+from fedjax_ssp.net.trust.client import Client
 
 ONE_MB = {"model.hidden": "[300,50]"}  # on 784 pixels: 251,060 weights
 

@@ -3,10 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fedjax_ssp.add_ons.compression import top_k, upload_channel
 from fedjax_ssp.config import CompressionConfig
-from fedjax_ssp.kernels import eden
-from fedjax_ssp.kernels.trees import nbytes
+from fedjax_ssp.core.trees import nbytes
+from fedjax_ssp.transforms import eden
+from fedjax_ssp.transforms.compression import top_k, upload_channel
 from tests.helpers import EDEN, experiment, train
 
 # Max (1960), table I: the mean squared error of the best quantiser of a standard normal value.

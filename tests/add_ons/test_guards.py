@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import fedjax_ssp as fs
-from fedjax_ssp.add_ons import clipping, faults
-from fedjax_ssp.add_ons.averaging import Averaging
-from fedjax_ssp.add_ons.robust import middle_mean
 from fedjax_ssp.cli.arguments import parse
 from fedjax_ssp.report.activity import read_activity
 from fedjax_ssp.storage.folder import RunFolder
+from fedjax_ssp.transforms import clipping, faults
+from fedjax_ssp.transforms.averaging import Averaging
+from fedjax_ssp.transforms.robust import middle_mean
 from tests.helpers import DATA, configure, experiment, manual_examples
 
 

@@ -3,9 +3,9 @@
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from fedjax_ssp.data.tables import delimited
+from fedjax_ssp.data.tables.table import Wanted
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.tables import delimited
-from fedjax_ssp.tables.table import Wanted
 
 CELLS = st.sampled_from(
     ["1", "007", "", "NA", "é", "a b", "a ", '"a"', '" a"', '"a""b"', '"a"b', '5"', '""'] * 4 + ['"a', " a", '"a,b"']

@@ -9,7 +9,7 @@ import pytest
 import fedjax_ssp as fs
 from fedjax_ssp.data.federated import federate
 from fedjax_ssp.data.sources import find_data
-from fedjax_ssp.tables import read_table
+from fedjax_ssp.data.tables import read_table
 from tests.helpers import PATIENTS, write, write_sites
 
 NAMES = ["age", "smokes", "ward", "ill", "hospital"]

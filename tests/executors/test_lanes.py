@@ -6,11 +6,11 @@ import pytest
 from jax.extend import core
 
 import fedjax_ssp as fs
-from fedjax_ssp.executors.lanes import LaneExecutor
-from fedjax_ssp.executors.placement import Placement
-from fedjax_ssp.executors.task import Task
+from fedjax_ssp.core.task import Task
 from fedjax_ssp.loop import train_until_stop
 from fedjax_ssp.run import Run
+from fedjax_ssp.simulate.lanes import LaneExecutor
+from fedjax_ssp.simulate.placement import Placement
 from tests.helpers import (
     BUSY,
     DATA,

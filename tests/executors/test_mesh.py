@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from fedjax_ssp import InputError
-from fedjax_ssp.executors.layout import Feed, Layout
-from fedjax_ssp.executors.placement import Placement
 from fedjax_ssp.loop import train_until_stop
 from fedjax_ssp.run import Run
+from fedjax_ssp.simulate.layout import Feed, Layout
+from fedjax_ssp.simulate.placement import Placement
 from tests.helpers import (
     CLASSES,
     FEATURES,
@@ -131,6 +131,6 @@ def test_a_method_says_what_its_state_needs_before_it_starts(caplog, monkeypatch
     caplog.set_level("INFO", "fedjax_ssp")
     Run.simulated(experiment({"method.name": "scaffold"}))
     assert "scaffold keeps" in caplog.text
-    monkeypatch.setattr("fedjax_ssp.executors.choice._available_bytes", lambda: 200)
+    monkeypatch.setattr("fedjax_ssp.simulate.choice._available_bytes", lambda: 200)
     with pytest.raises(InputError, match="scaffold needs"):
         Run.simulated(experiment({"method.name": "scaffold"}))

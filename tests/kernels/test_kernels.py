@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from jax.sharding import Mesh, PartitionSpec
 
 import fedjax_ssp as fs
-from fedjax_ssp.kernels.augmentation import crop, flip
-from fedjax_ssp.kernels.convolution import with_matrix_convolutions
-from fedjax_ssp.kernels.precision import with_bfloat16_products
-from fedjax_ssp.kernels.sampling import batch_rows
+from fedjax_ssp.core.augmentation import crop, flip
+from fedjax_ssp.core.convolution import with_matrix_convolutions
+from fedjax_ssp.core.precision import with_bfloat16_products
+from fedjax_ssp.core.sampling import batch_rows
 from tests.helpers import assert_close
 
 

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import pytest
 
 from fedjax_ssp.config import MethodConfig
+from fedjax_ssp.core.method import Receipt, Work
 from fedjax_ssp.methods import METHODS
-from fedjax_ssp.methods.method import Receipt, Work
 
 # Device, share, staleness, delta, steps. The model starts at 2.
 ARRIVALS = [(0, 0.25, 0, 4.0, 2), (1, 0.75, 3, -2.0, 4)]

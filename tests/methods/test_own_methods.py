@@ -7,10 +7,10 @@ import optax
 import pytest
 
 import fedjax_ssp as fs
-from fedjax_ssp.executors.messages import Upload
-from fedjax_ssp.executors.server import Server
+from fedjax_ssp.core.messages import Upload
+from fedjax_ssp.core.method import Receipt
+from fedjax_ssp.core.server import Server
 from fedjax_ssp.methods import METHODS
-from fedjax_ssp.methods.method import Receipt
 from tests import reference
 from tests.helpers import (
     BLOBS,

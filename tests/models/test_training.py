@@ -10,7 +10,7 @@ from flax import nnx
 
 import fedjax_ssp as fs
 from fedjax_ssp.cli import commands, main
-from fedjax_ssp.kernels import eden
+from fedjax_ssp.transforms import eden
 from tests.helpers import BLOBS, DATA, assert_close, configure, experiment, run_command, train
 
 

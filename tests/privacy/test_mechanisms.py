@@ -10,12 +10,12 @@ import pytest
 from scipy import stats
 
 import fedjax_ssp as fs
-from fedjax_ssp.executors.device import Device, Job, Shard
-from fedjax_ssp.executors.server import Server
-from fedjax_ssp.privacy.accounting import Mechanism, affordable_steps, counting, epsilon_of, mechanisms_for
-from fedjax_ssp.privacy.clipped_gradients import ClippedGradients
-from fedjax_ssp.privacy.example_level import PrivateExamples
-from fedjax_ssp.privacy.randomness import secret_bits, seeded_bits
+from fedjax_ssp.core.device import Device, Job, Shard
+from fedjax_ssp.core.randomness import secret_bits, seeded_bits
+from fedjax_ssp.core.server import Server
+from fedjax_ssp.transforms.privacy.accounting import Mechanism, affordable_steps, counting, epsilon_of, mechanisms_for
+from fedjax_ssp.transforms.privacy.clipped_gradients import ClippedGradients
+from fedjax_ssp.transforms.privacy.dp_sgd import PrivateExamples
 from tests.helpers import DATA, PATIENTS, WARDS, assert_close, assert_same_run, configure, events, experiment, train
 
 dp_accounting = pytest.importorskip("dp_accounting", reason="needs the privacy extra")

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import fedjax_ssp as fs
-from fedjax_ssp.methods.method import Receipt
-from fedjax_ssp.privacy.example_level import PrivateExamples, sampling_of
-from fedjax_ssp.privacy.randomness import seeded_bits
+from fedjax_ssp.core.method import Receipt
+from fedjax_ssp.core.randomness import seeded_bits
+from fedjax_ssp.transforms.privacy.dp_sgd import PrivateExamples, sampling_of
 from tests.helpers import BLOBS, experiment, train
 
 pytest.importorskip("dp_accounting", reason="needs the privacy extra")

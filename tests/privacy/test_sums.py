@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedjax_ssp as fs
-from fedjax_ssp.privacy.fixed_point import FixedPoint
-from fedjax_ssp.timing import events as ev
-from fedjax_ssp.timing.fleet import Fleet
-from fedjax_ssp.timing.pace import HoldTiming, Pace
-from fedjax_ssp.timing.schedule import Schedule
-from fedjax_ssp.timing.workload import MessageBytes, make_workload
+from fedjax_ssp.schedule import events as ev
+from fedjax_ssp.schedule.fleet import Fleet
+from fedjax_ssp.schedule.pace import HoldTiming, Pace
+from fedjax_ssp.schedule.virtual_clock import Schedule
+from fedjax_ssp.schedule.workload import MessageBytes, make_workload
+from fedjax_ssp.transforms.secure_aggregation import FixedPoint
 from tests.helpers import assert_close, assert_same_run, events, train, write
 
 SECURE = {"privacy.secure_sum": 3}

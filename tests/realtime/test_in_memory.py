@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 
 import fedjax_ssp as fs
-from fedjax_ssp.kernels.trees import nbytes
-from fedjax_ssp.realtime import run as real
-from fedjax_ssp.realtime.worker import Worker
+from fedjax_ssp.core.trees import nbytes
+from fedjax_ssp.deploy import coordinator as real
+from fedjax_ssp.deploy.worker import Worker
+from fedjax_ssp.net import ray_cluster, wire
+from fedjax_ssp.net.threads import ThreadTransport
+from fedjax_ssp.net.transport import Failure
 from fedjax_ssp.storage.folder import RunFolder
 from fedjax_ssp.studies.replay import largest_difference, replay
-from fedjax_ssp.transports import ray_cluster, wire
-from fedjax_ssp.transports.threads import ThreadTransport
-from fedjax_ssp.transports.transport import Failure
 from tests.helpers import (
     EDEN,
     VARIANTS,

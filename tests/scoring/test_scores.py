@@ -17,7 +17,7 @@ from sklearn import metrics as sk
 import fedjax_ssp as fs
 from fedjax_ssp.cli import main
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.executors.objective import Measured, Objective
+from fedjax_ssp.models.objective import Measured, Objective
 from fedjax_ssp.scoring.tally import curves, figures, merged, tally_of
 from tests.helpers import PATIENTS, WARDS, flags, patients, write, write_sites
 

@@ -9,7 +9,7 @@ pytest.importorskip("cryptography", reason="needs the sites extra")
 @pytest.fixture(autouse=True)
 def _sites_save_in_turn(monkeypatch):
     """Here they share a process, in which Orbax can save only one thing at a time."""
-    from fedjax_ssp.sites import site
+    from fedjax_ssp.deploy.sites import site
 
     write_model, turn = site.write_model, threading.Lock()
 
@@ -23,7 +23,7 @@ def _sites_save_in_turn(monkeypatch):
 @pytest.fixture
 def answers(monkeypatch):
     """All that the sites send, as (kind, bytes)."""
-    from fedjax_ssp.sites.site import Site
+    from fedjax_ssp.deploy.sites.site import Site
 
     seen, answer = [], Site.answer
     monkeypatch.setattr(Site, "answer", lambda site, order: seen.append(found := answer(site, order)) or found)

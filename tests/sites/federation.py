@@ -7,10 +7,10 @@ import time
 from concurrent.futures import Future
 
 import fedjax_ssp as fs
-from fedjax_ssp.sites import join
-from fedjax_ssp.sites.serve import serve
-from fedjax_ssp.sites.terms import Terms
-from fedjax_ssp.trust.authority import Authority
+from fedjax_ssp.deploy.sites import join
+from fedjax_ssp.deploy.sites.serve import serve
+from fedjax_ssp.deploy.sites.terms import Terms
+from fedjax_ssp.net.trust.authority import Authority
 from tests.helpers import patients
 
 SOON = 120

@@ -18,17 +18,17 @@ from hypothesis import strategies as st
 import fedjax_ssp as fs
 from fedjax_ssp.config import flatten
 from fedjax_ssp.data.summaries import Summary, agree, read_summary
+from fedjax_ssp.deploy.calls import Calls
+from fedjax_ssp.deploy.sites.account import Account
+from fedjax_ssp.deploy.sites.site import Home, Site
+from fedjax_ssp.deploy.sites.terms import Terms, for_sites
 from fedjax_ssp.errors import Declined
-from fedjax_ssp.realtime.calls import Calls
-from fedjax_ssp.sites.account import Account
-from fedjax_ssp.sites.site import Home, Site
-from fedjax_ssp.sites.terms import Terms, for_sites
-from fedjax_ssp.transports import wire
-from fedjax_ssp.transports.https_server import HttpsTransport
-from fedjax_ssp.trust import certificates, listener, protocol
-from fedjax_ssp.trust.client import Client, Unreachable
-from fedjax_ssp.trust.invitation import Invitation
-from fedjax_ssp.trust.protocol import Refusal
+from fedjax_ssp.net import wire
+from fedjax_ssp.net.https_server import HttpsTransport
+from fedjax_ssp.net.trust import certificates, listener, protocol
+from fedjax_ssp.net.trust.client import Client, Unreachable
+from fedjax_ssp.net.trust.invitation import Invitation
+from fedjax_ssp.net.trust.protocol import Refusal
 from tests.helpers import write
 from tests.sites.federation import KEYS, TABLES, Federation, in_background, wait_until
 
@@ -158,7 +158,7 @@ def test_each_fault_of_an_invitation_has_its_own_message(server, tmp_path, monke
     server.invite("west")
     assert "does not name the host" in refusal(server.client("west", url=f"https://localhost:{server.port}"))
     with monkeypatch.context() as patch:
-        patch.setattr("fedjax_ssp.trust.client.VERSION", "0/0.0.1")
+        patch.setattr("fedjax_ssp.net.trust.client.VERSION", "0/0.0.1")
         assert "and the site's 0/0.0.1" in refusal(server.client("west"))
     elsewhere = Server(tmp_path / "elsewhere", "west")
     assert "another authority" in refusal(elsewhere.client("west", url=f"https://{server.address}"))

@@ -7,11 +7,11 @@ import pytest
 
 import fedjax_ssp as fs
 from fedjax_ssp.data.summaries import agree
+from fedjax_ssp.deploy.sites.account import Account
+from fedjax_ssp.deploy.sites.site import Home, Site
+from fedjax_ssp.deploy.sites.terms import Terms, for_sites
 from fedjax_ssp.errors import Declined
-from fedjax_ssp.sites.account import Account
-from fedjax_ssp.sites.site import Home, Site
-from fedjax_ssp.sites.terms import Terms, for_sites
-from fedjax_ssp.trust.client import Client
+from fedjax_ssp.net.trust.client import Client
 from tests.helpers import visits, write
 from tests.sites.federation import SOON, Federation, wait_until
 

@@ -11,10 +11,10 @@ import pytest
 from aiohttp import web
 
 import fedjax_ssp as fs
-from fedjax_ssp.realtime.calls import Calls
-from fedjax_ssp.trust import certificates, client, listener
-from fedjax_ssp.trust.client import Client, Unreachable
-from fedjax_ssp.trust.protocol import Refusal, read_body
+from fedjax_ssp.deploy.calls import Calls
+from fedjax_ssp.net.trust import certificates, client, listener
+from fedjax_ssp.net.trust.client import Client, Unreachable
+from fedjax_ssp.net.trust.protocol import Refusal, read_body
 from tests.sites.federation import Federation, in_background
 
 

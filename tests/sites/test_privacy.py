@@ -10,25 +10,25 @@ import pandas as pd
 import pytest
 
 import fedjax_ssp as fs
+from fedjax_ssp.core.messages import Report, Upload
 from fedjax_ssp.data.columns import TableSummary
 from fedjax_ssp.data.summaries import Summary
+from fedjax_ssp.deploy.answers import ANSWERS
+from fedjax_ssp.deploy.masking import helper
+from fedjax_ssp.deploy.masking.helper_client import HelperClient
+from fedjax_ssp.deploy.masking.masks import Masker, Seal, mask_of
+from fedjax_ssp.deploy.masking.sums import MaskedExecutor
+from fedjax_ssp.deploy.sites.account import Account
+from fedjax_ssp.deploy.sites.terms import Terms, for_sites
+from fedjax_ssp.deploy.worker import Worker
 from fedjax_ssp.errors import Declined
-from fedjax_ssp.executors.messages import Report, Upload
-from fedjax_ssp.privacy.accounting import Mechanism, epsilon_of
-from fedjax_ssp.realtime.answers import ANSWERS
-from fedjax_ssp.realtime.worker import Worker
+from fedjax_ssp.net import wire
+from fedjax_ssp.net.trust.authority import Authority
+from fedjax_ssp.net.trust.protocol import Refusal
 from fedjax_ssp.scoring.tally import Tally
-from fedjax_ssp.sites import helper
-from fedjax_ssp.sites.account import Account
-from fedjax_ssp.sites.helper_client import HelperClient
-from fedjax_ssp.sites.masks import Masker, Seal, mask_of
-from fedjax_ssp.sites.private_sums import MaskedExecutor
-from fedjax_ssp.sites.terms import Terms, for_sites
 from fedjax_ssp.storage.folder import RunFolder
 from fedjax_ssp.studies.replay import largest_difference
-from fedjax_ssp.transports import wire
-from fedjax_ssp.trust.authority import Authority
-from fedjax_ssp.trust.protocol import Refusal
+from fedjax_ssp.transforms.privacy.accounting import Mechanism, epsilon_of
 from tests.helpers import ROOT, assert_close, events
 from tests.sites.federation import SOON, TABLES, Federation, in_background
 

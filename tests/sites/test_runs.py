@@ -8,13 +8,13 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import fedjax_ssp as fs
+from fedjax_ssp.deploy.sites import join
+from fedjax_ssp.deploy.sites.site import Site
+from fedjax_ssp.net import wire
 from fedjax_ssp.report.disclosure import disclosure
 from fedjax_ssp.scoring.tally import Tally, _auc, _by_probability, binned, merged
-from fedjax_ssp.sites import join
-from fedjax_ssp.sites.site import Site
 from fedjax_ssp.storage.folder import RunFolder
 from fedjax_ssp.studies.replay import largest_difference
-from fedjax_ssp.transports import wire
 from tests.helpers import EDEN, assert_close, events, run_command
 from tests.sites.federation import KEYS, SOON, TABLES, Federation, wait_until
 

@@ -10,7 +10,7 @@ import pytest
 
 import fedjax_ssp as fs
 from fedjax_ssp.cli import main
-from fedjax_ssp.executors.executor import name_arrays
+from fedjax_ssp.simulate.executor import name_arrays
 from fedjax_ssp.storage.checkpoints import Checkpointer
 from fedjax_ssp.storage.folder import locked
 from tests.helpers import BLOBS, as_data, assert_close, assert_same_run, contents, events, train, write

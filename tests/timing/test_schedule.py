@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 
 from fedjax_ssp import Config, Method, Pace
 from fedjax_ssp.config import StopConfig
-from fedjax_ssp.fleet.synthetic import synthetic_fleet
+from fedjax_ssp.data.fleet.synthetic import synthetic_fleet
 from fedjax_ssp.methods.nowait_ssp import extra_work
-from fedjax_ssp.timing import events as ev
-from fedjax_ssp.timing.fleet import Fleet
-from fedjax_ssp.timing.ledger import Ledger
-from fedjax_ssp.timing.schedule import Schedule
-from fedjax_ssp.timing.workload import MessageBytes, make_workload
+from fedjax_ssp.schedule import events as ev
+from fedjax_ssp.schedule.fleet import Fleet
+from fedjax_ssp.schedule.ledger import Ledger
+from fedjax_ssp.schedule.virtual_clock import Schedule
+from fedjax_ssp.schedule.workload import MessageBytes, make_workload
 
 SECOND = 10**9
 

@@ -1,0 +1,109 @@
+"""Training on one device."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fedjax_ssp.core import trees
+from fedjax_ssp.core.trees import PyTree
+from fedjax_ssp.errors import InputError
+
+
+class LocalState(NamedTuple):
+    """Where local training ended."""
+
+    params: PyTree
+    opt_state: PyTree
+    losses: Any
+
+
+def plain_gradient(loss: Callable[..., Any], params: PyTree, batch: Any, key: Any = None) -> tuple[Any, PyTree]:
+    """Return `(value, aux), gradient` of a `loss(params, batch)` that returns `value, aux`."""
+    return jax.value_and_grad(loss, has_aux=True)(params, batch)
+
+
+def descend(
+    optimizer: optax.GradientTransformation, params: PyTree, opt_state: PyTree, gradient: PyTree
+) -> tuple[PyTree, PyTree]:
+    """Take one step. Every leaf keeps its type."""
+    updates, new_state = optimizer.update(gradient, opt_state, params)
+    new_state = jax.tree.map(lambda new, old: jnp.asarray(new, jnp.result_type(old)), new_state, opt_state)
+    return trees.add(params, updates), new_state
+
+
+def local_steps(
+    loss: Callable[..., Any],
+    optimizer: optax.GradientTransformation,
+    params: PyTree,
+    batches: PyTree | Callable[[jax.Array], Any],
+    opt_state: PyTree = None,
+    *,
+    steps: Any = None,
+    at_most: int | None = None,
+    has_aux: bool = False,
+    state: PyTree = None,
+    gradient: Callable[..., tuple[Any, PyTree]] = plain_gradient,
+) -> Any:
+    """Take one optimiser step on `loss(params, batch)` for each batch, and return a `LocalState`.
+
+    Args:
+        batches: A pytree whose leaves have the steps on their first axis. `losses` then holds the loss
+            before each step. Or a function from a step's number to its batch; `losses` is then None.
+        opt_state: Where the optimiser goes on from, as it does for extra steps. Default: afresh.
+        steps: Take only this many. It may be traced, so under `vmap` each device has its own number.
+            A step that is not taken has zeros for its loss and its `aux`.
+        at_most: With a function of batches, a bound on `steps`. The loop then has this fixed length, which a GPU
+            runs without asking the host at each turn.
+        has_aux: `loss` returns `value, aux`, and the result is `LocalState, aux of each step`.
+        state: Carried from step to step, as running statistics are. `loss(params, batch, state)` returns
+            `value, state`, and the result is `LocalState, the last state`.
+        gradient: A function like `plain_gradient`.
+    """
+    if has_aux and (state is not None or callable(batches)):
+        raise InputError("local_steps: has_aux needs an array of batches, and does not go with state")
+    if callable(batches) and steps is None:
+        raise InputError("local_steps: a function of batches needs steps")
+
+    def step(carry: tuple, batch: Any) -> tuple[tuple, Any]:
+        params, opt_state, now = carry
+
+        def loss_and_aux(params: PyTree, batch: Any) -> tuple[jax.Array, Any]:
+            value = loss(params, batch) if state is None else loss(params, batch, now)
+            return value if has_aux or state is not None else (value, None)
+
+        (value, aux), slope = gradient(loss_and_aux, params, batch)
+        return (*descend(optimizer, params, opt_state, slope), None if state is None else aux), (value, aux)
+
+    def step_if_due(carry: tuple, numbered: tuple[jax.Array, Any]) -> tuple[tuple, Any]:
+        number, batch = numbered
+        after, outputs = step(carry, batch)
+        due = True if steps is None else number < steps
+        return trees.where(due, after, carry), trees.zero_unless(due, outputs)
+
+    start = (params, optimizer.init(params) if opt_state is None else opt_state, state)
+    if callable(batches):
+        start, losses, aux = _vary_like(start, (batches(jnp.int32(0)), steps)), None, None
+        if at_most is None:
+            end = jax.lax.fori_loop(0, steps, lambda number, carry: step(carry, batches(number))[0], start)
+        else:
+            end = jax.lax.fori_loop(0, at_most, lambda at, carry: step_if_due(carry, (at, batches(at)))[0], start)
+    else:
+        numbers = jnp.arange(len(jax.tree.leaves(batches)[0]))
+        end, (losses, aux) = jax.lax.scan(step_if_due, _vary_like(start, (batches, steps)), (numbers, batches))
+    local = LocalState(end[0], end[1], losses)
+    return (local, aux) if has_aux else local if state is None else (local, end[2])
+
+
+def _vary_like(tree: PyTree, other: PyTree) -> PyTree:
+    """Under `shard_map`, the gradient of a replicated parameter would be summed over the accelerators."""
+
+    def varying(leaf: Any) -> frozenset[str]:
+        return frozenset(jax.typeof(leaf).manual_axis_type.varying)
+
+    axes = frozenset().union(*map(varying, jax.tree.leaves((tree, other))))
+    if not axes:
+        return tree
+    return jax.tree.map(lambda leaf: jax.lax.pcast(leaf, tuple(sorted(axes - varying(leaf))), to="varying"), tree)

@@ -1,0 +1,124 @@
+"""The model with its loss and metrics, on batches of stored examples."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from fedjax_ssp.core.precision import with_bfloat16_products
+from fedjax_ssp.core.trees import PyTree, widen
+from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.data.labels import IGNORED
+from fedjax_ssp.models.network import Variables
+
+# (outputs, labels) -> one value an example, or their mean
+Measure = Callable[[jax.Array, jax.Array], jax.Array]
+# (key, one example) -> one example
+Augmentation = Callable[[jax.Array, jax.Array], jax.Array]
+
+
+class Batch(NamedTuple):
+    x: Any
+    y: Any
+    counts: Any  # false for padding
+
+
+class Measured(NamedTuple):
+    """What an evaluation keeps of each example. All but `values` may be None."""
+
+    values: dict[str, Any]  # the loss and the metrics
+    guesses: Any  # the predicted classes or targets
+    outputs: Any
+
+
+def cross_entropy(outputs: jax.Array, labels: jax.Array) -> jax.Array:
+    return optax.softmax_cross_entropy_with_integer_labels(widen(outputs), jnp.maximum(labels, 0))
+
+
+def squared_error(outputs: jax.Array, labels: jax.Array) -> jax.Array:
+    return (widen(outputs).reshape(labels.shape) - labels) ** 2
+
+
+def each_example(measure: Measure, outputs: PyTree, labels: PyTree, skips_ignored: bool = False) -> jax.Array:
+    """A measure sees batches of one, so that padding can be left out even if it takes a mean."""
+
+    def mean(outputs: PyTree, labels: PyTree) -> jax.Array:
+        values = widen(measure(outputs, labels))
+        if not skips_ignored:
+            return jnp.mean(values)
+        counted = labels != IGNORED
+        if values.shape == labels.shape:
+            return jnp.sum(values, where=counted) / jnp.maximum(counted.sum(), 1)
+        return jnp.where(counted.any(), jnp.mean(values), 0)
+
+    return jax.vmap(mean)(*jax.tree.map(lambda leaf: leaf[:, None], (outputs, labels)))
+
+
+def counted_labels(encoding: Encoding, y: Any) -> Any:
+    """How much each example counts in a mean. Works on JAX arrays."""
+    return (y != IGNORED).reshape(len(y), -1).sum(axis=1) if encoding.ignores_labels else np.ones(len(y), int)
+
+
+@dataclass(frozen=True)
+class Objective:
+    apply: Callable[[Variables, jax.Array, jax.Array | None], tuple[Any, PyTree]]
+    encoding: Encoding
+    loss: Measure
+    metrics: Mapping[str, Measure]
+    augmentations: Sequence[Augmentation] = ()
+    whole_set: Sequence[str] = ()  # the metrics that are no mean over examples, as AUC is not
+    scores: Sequence[str] = ()  # built-in figures of the whole test set
+    can_score: Sequence[str] = ()  # those that suit the labels and the outputs
+    evaluation_batch: int = 256
+    trains_in_bfloat16: bool = False
+
+    @property
+    def columns(self) -> list[str]:
+        return ["loss", *self.metrics, *self.scores]
+
+    def outputs(self, variables: Variables, x: jax.Array) -> Any:
+        return self.encoding.in_label_units(self.apply(variables, self.encoding.finish(x), None)[0])
+
+    def measure(self, variables: Variables, x: jax.Array, y: jax.Array) -> Measured:
+        outputs, measures, encoding = self.outputs(variables, x), {"loss": self.loss, **self.metrics}, self.encoding
+        values = {name: self._each(measures[name], outputs, y) for name in measures if name not in self.whole_set}
+        guesses = outputs if "r2" in self.scores else encoding.class_indices(outputs)
+        has_curve = guesses is not None and len(encoding.classes or ()) == 2 and not encoding.label_shape
+        return Measured(values, guesses, outputs if self.whole_set or has_curve or "auc" in self.scores else None)
+
+    def evaluation_loss(self, variables: Variables, batch: Batch) -> jax.Array:
+        # Two losses are compared by margins that TF32 and bf16, the accelerators' defaults, would round away.
+        with jax.default_matmul_precision("highest"):
+            return self._mean_loss(self.outputs(variables, batch.x), batch)
+
+    def training_loss(self, variables: Variables, batch: Batch, key: jax.Array) -> tuple[jax.Array, PyTree]:
+        """Return the loss and the model's new running statistics."""
+        x = self.encoding.finish(batch.x)
+        for number, augment in enumerate(self.augmentations):
+            x = jax.vmap(augment)(jax.random.split(jax.random.fold_in(key, number + 1), len(x)), x)
+        apply = with_bfloat16_products(self.apply) if self.trains_in_bfloat16 else self.apply
+        outputs, stats = apply(variables, x, jax.random.fold_in(key, 0))
+        stats = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), stats, variables.stats)
+        return self._mean_loss(self.encoding.in_label_units(outputs), batch), stats
+
+    def _each(self, measure: Measure, outputs: Any, y: jax.Array) -> jax.Array:
+        return each_example(measure, outputs, self.encoding.finish_labels(y), self.encoding.ignores_labels)
+
+    def _mean_loss(self, outputs: Any, batch: Batch) -> jax.Array:
+        """In the model's units, so that one learning rate suits targets of any size."""
+        encoding = self.encoding
+        deviation = np.asarray(encoding.target_deviation, np.float32)
+        if deviation.ndim:  # several targets, under the squared error
+            errors = (outputs.reshape(len(outputs), -1) - batch.y.reshape(len(outputs), -1)) / deviation
+            return jnp.mean(jnp.mean(errors**2, axis=1), where=batch.counts)
+        losses = self._each(self.loss, outputs, batch.y)
+        if encoding.class_weights:
+            losses *= jnp.asarray(encoding.class_weights)[batch.y]
+        if encoding.ignores_labels:
+            tokens = counted_labels(encoding, batch.y) * batch.counts
+            return (losses * tokens).sum() / jnp.maximum(tokens.sum(), 1)
+        return jnp.mean(losses, where=batch.counts) / deviation / deviation

@@ -1,0 +1,219 @@
+"""The HTTPS transport, on the coordinator. Sites dial out: they poll for numbered orders, and post the answers.
+
+A *session* is the life of one endpoint at a site. It ends when either side starts again or gives the other up, and
+nothing of an earlier session is taken. Within one, an answer is taken once, however often it is posted.
+"""
+
+import asyncio
+import contextlib
+import queue
+import secrets
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from aiohttp import web
+
+from fedjax_ssp.net.transport import Failure, drain
+from fedjax_ssp.net.trust.listener import Listener, respond
+from fedjax_ssp.net.trust.protocol import SMALL_BODY, Refusal, read_body
+from fedjax_ssp.net.wire import MAX_JSON_BYTES
+
+_POLL_SECONDS = 10
+# A site whose connection is closed polls again at once, if it is alive.
+_SECONDS_TO_RECONNECT = 3
+
+
+@dataclass
+class _Mailbox:
+    process: str = ""  # the site's, by a random id
+    earlier_process: str = ""
+    turned_away: str | None = None  # why that process must leave
+    session: str = ""
+    sent: int = 0
+    fetched: int = 0
+    orders: dict[int, bytes] = field(default_factory=dict)  # until the site says that it has them
+    unanswered: set[int] = field(default_factory=set)
+    poll: asyncio.Event | None = None  # wakes the one that is open
+    requests: int = 0
+    transfers: int = 0  # of bodies, either way
+    gone_at: float = 0.0  # unless a request comes first
+    was_cut_off: bool = False
+
+    @contextlib.contextmanager
+    def transferring(self) -> Iterator[None]:
+        self.transfers += 1
+        try:
+            yield
+        finally:
+            self.transfers -= 1
+
+
+class HttpsTransport:
+    def __init__(self, listener: Listener, timeout: float) -> None:
+        self.names: Sequence[str] = []  # of the devices
+        self.longest_answer = MAX_JSON_BYTES
+        self._listener, self._silence = listener, max(timeout, _POLL_SECONDS)
+        self._boxes: defaultdict[str, _Mailbox] = defaultdict(_Mailbox)
+        self._lock = threading.RLock()
+        self._answers: queue.SimpleQueue[tuple[int, str, bytes | Failure]] = queue.SimpleQueue()
+        listener.route("GET /orders", self._give_order)
+        listener.route("POST /answers", self._take_answer)
+        listener.route("POST /leave", self._take_leave)
+        listener.on_tick = self._look_for_gone
+
+    # In the loop's thread.
+
+    def callers(self) -> list[str]:
+        """The sites that are asking for orders."""
+        with self._lock:
+            return [name for name, box in self._boxes.items() if box.poll and not box.turned_away]
+
+    def is_moving(self, device: int) -> bool:
+        """A body that comes too slowly is refused, so this cannot last for ever."""
+        with self._lock:
+            return self._boxes[self.names[device]].transfers > 0
+
+    def connect(self, device: int) -> bool:
+        with self._lock:
+            box = self._boxes[self.names[device]]
+            if box.poll is None or box.turned_away:
+                return False
+            self._begin(box, secrets.token_hex(8))
+            return True
+
+    def disconnect(self, device: int) -> None:
+        with self._lock:
+            self._begin(self._boxes[self.names[device]], "")
+
+    def turn_away(self, name: str, reason: str) -> None:
+        """The site's process is told why, and ends. A new one may try again."""
+        with self._lock:
+            self._boxes[name].turned_away = reason
+            self._wake(self._boxes[name])
+
+    def send(self, device: int, message: bytes) -> None:
+        with self._lock:
+            if (box := self._boxes[self.names[device]]).session:
+                box.sent += 1
+                box.orders[box.sent] = message
+                box.unanswered.add(box.sent)
+                self._wake(box)
+
+    def poll(self, seconds: float) -> list[tuple[int, bytes | Failure]]:
+        answers = drain(self._answers, seconds)
+        with self._lock:
+            current = {box.session for box in self._boxes.values()} if answers else set()
+        return [(device, answer) for device, session, answer in answers if session in current]
+
+    def close(self) -> None:
+        for device in range(len(self.names)):
+            self.disconnect(device)
+
+    def _begin(self, box: _Mailbox, session: str) -> None:
+        box.session, box.sent, box.fetched, box.orders, box.unanswered = session, 0, 0, {}, set()
+        self._wake(box)
+
+    def _wake(self, box: _Mailbox) -> None:
+        if box.poll:
+            self._listener.loop.call_soon_threadsafe(box.poll.set)
+
+    # In the listener's thread.
+
+    def _report(self, name: str, box: _Mailbox, answer: bytes | Failure) -> None:
+        if box.session:
+            self._answers.put((self.names.index(name), box.session, answer))
+        if isinstance(answer, Failure):
+            box.orders, box.unanswered = {}, set()
+
+    @contextlib.contextmanager
+    def _visit(self, name: str) -> Iterator[_Mailbox]:
+        with self._lock:
+            box = self._boxes[name]
+        box.requests, box.was_cut_off = box.requests + 1, False
+        try:
+            yield box
+        except (asyncio.CancelledError, ConnectionError):
+            box.was_cut_off = True
+            raise
+        finally:
+            box.requests -= 1
+            box.gone_at = time.monotonic() + (_SECONDS_TO_RECONNECT if box.was_cut_off else self._silence)
+
+    def _look_for_gone(self) -> None:
+        members = self._listener.authority.members()
+        with self._lock:
+            for name, box in self._boxes.items():
+                if name in members and members[name].is_revoked:
+                    self._report(name, box, Failure("it has been revoked"))
+                    self._wake(box)
+                elif not box.requests and time.monotonic() > box.gone_at:
+                    cause = "its connection was closed" if box.was_cut_off else "it has been silent for runtime.timeout"
+                    self._report(name, box, Failure(cause))
+
+    async def _give_order(self, request: web.BaseRequest, name: str) -> web.StreamResponse:
+        process, session, has = (
+            request.query.get("process", "")[:32],
+            request.query.get("session"),
+            int(request.query.get("has", 0)),
+        )
+        with self._visit(name) as box:
+            with self._lock:
+                self._note_process(name, box, process)
+                if session == box.session:
+                    box.orders = {number: order for number, order in box.orders.items() if number > has}
+                self._wake(box)
+                box.poll = mine = asyncio.Event()
+            try:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_POLL_SECONDS):
+                        while box.poll is mine and not (box.orders or box.turned_away) and session == box.session:
+                            await mine.wait()
+                            mine.clear()
+                            if self._listener.authority.members()[name].is_revoked:
+                                raise Refusal(403, f"{name!r} has been revoked")
+                with self._lock:
+                    if box.turned_away:
+                        raise Refusal(409, box.turned_away)
+                    if box.poll is not mine or not box.orders:
+                        return web.Response(
+                            status=204, headers={"Session": box.session if box.poll is mine else session or ""}
+                        )
+                    number, order = next(iter(box.orders.items()))
+                    headers, is_new = {"Session": box.session, "Order": str(number)}, number > box.fetched
+                    box.fetched = number
+                with box.transferring():
+                    return await respond(request, order, headers, 200 if is_new else 203)
+            finally:
+                box.poll = None if box.poll is mine else box.poll
+
+    def _note_process(self, name: str, box: _Mailbox, process: str) -> None:
+        if process == box.earlier_process:
+            raise Refusal(409, f"another process has joined as {name!r}")
+        if process != box.process:
+            box.earlier_process, box.process, box.turned_away = box.process, process, None
+            self._report(name, box, Failure("it has been started again"))
+
+    async def _take_answer(self, request: web.BaseRequest, name: str) -> web.Response:
+        session, number = request.query.get("session"), int(request.query.get("order", 0))
+        with self._visit(name) as box:
+            if session != box.session or number not in box.unanswered:
+                return web.Response(status=208)
+            with box.transferring():
+                body = await read_body(request.content, request.content_length, self.longest_answer)
+            with self._lock:
+                if session != box.session or number not in box.unanswered:
+                    return web.Response(status=208)
+                box.unanswered.remove(number)
+                self._report(name, box, body)
+            return web.Response()
+
+    async def _take_leave(self, request: web.BaseRequest, name: str) -> web.Response:
+        with self._visit(name) as box:
+            reason = (await read_body(request.content, request.content_length, SMALL_BODY)).decode()
+            with self._lock:
+                box.turned_away = "this process has left"
+                self._report(name, box, Failure(f"it has left, saying: {reason}"))
+            return web.Response(status=202)

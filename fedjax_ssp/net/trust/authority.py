@@ -1,0 +1,182 @@
+"""A server's folder of keys: its certificate authority, and who has been invited."""
+
+import hashlib
+import hmac
+import secrets
+import ssl
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+import filelock
+from cryptography import x509
+from pydantic import BaseModel
+from yarl import URL
+
+from fedjax_ssp.errors import InputError, blaming, suggest
+from fedjax_ssp.net.trust import certificates
+from fedjax_ssp.net.trust.certificates import PEM, key_in, read_certificate, write_private
+from fedjax_ssp.net.trust.invitation import Invitation, checked_name, checked_url
+from fedjax_ssp.net.trust.protocol import Refusal
+
+
+class Member(BaseModel):
+    secret_sha256: str
+    expires: float
+    is_used: bool = False
+    certificate: str | None = None  # the only one that counts
+    is_revoked: bool = False
+
+
+class _Register(BaseModel):
+    format_version: Literal[1] = 1
+    members: dict[str, Member] = {}
+
+
+class Authority:
+    """`invite` and `revoke` may run beside a server, which sees their changes at once."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._file = folder, folder / "invited.json"
+        self._certificate, self._server = folder / "authority.crt", folder / "server.crt"
+        self._read: tuple[tuple[int, ...], _Register] | None = None
+
+    def require(self) -> None:
+        if not self._file.exists():
+            raise InputError(f"--keys: {self.folder} has no authority. Run fedjax-ssp invite with that folder first.")
+        self.members(), self._key()
+
+    def members(self) -> dict[str, Member]:
+        with blaming(f"{self._file}: damaged"):
+            status, read = self._file.stat(), self._read  # another thread may drop it
+            version = status.st_mtime_ns, status.st_ino, status.st_size
+            if not read or read[0] != version:
+                self._read = read = version, _Register.model_validate_json(self._file.read_bytes())
+        return read[1].members
+
+    def expected(self) -> list[str]:
+        """Those who can come: not revoked, and enrolled or with an invitation that still works."""
+        members = self.members().items()
+        return [name for name, one in members if not one.is_revoked and (one.certificate or one.expires > time.time())]
+
+    def invite(self, name: str, url: str, seconds: float, out: Path) -> Invitation:
+        """A second invitation for a name voids the first, and the name's certificate once it is used."""
+        name, url, secret = checked_name(name), checked_url(url, "--url"), secrets.token_hex(24)
+        if (self.folder / "site.key").exists():
+            raise InputError(f"--keys: {self.folder} holds a site's keys. The authority needs a folder of its own.")
+        if out.exists():
+            _refuse_to_overwrite(out, name)
+        certificates.private_folder(self.folder)
+        with self._changing() as members:
+            authority = self._certify_host((URL(url).raw_host or "").rstrip("."))  # TLS names have no final dot
+            invitation = Invitation(
+                name, url, secret, certificates.fingerprint(authority), authority.public_bytes(PEM).decode()
+            )
+            invitation.write(out)
+            still_valid = members[name].certificate if name in members and not members[name].is_revoked else None
+            members[name] = Member(
+                secret_sha256=_hashed(secret), expires=time.time() + seconds, certificate=still_valid
+            )
+        return invitation
+
+    def revoke(self, name: str) -> None:
+        self.require()
+        with self._changing() as members:
+            if (name := checked_name(name)) not in members:
+                raise InputError(f"NAME: {name!r} was never invited.{suggest(name, members)}")
+            members[name].is_revoked = True
+
+    def check_invitation(self, name: str, secret: str, may_be_used: bool = False) -> Member:
+        member = self.members().get(name)
+        if member is None or not hmac.compare_digest(member.secret_sha256, _hashed(secret)):
+            raise Refusal(403, "this invitation is unknown, or a newer one has replaced it. Ask for a new one.")
+        if member.is_revoked:
+            raise Refusal(403, f"{name!r} has been revoked")
+        if member.is_used and not may_be_used:
+            raise Refusal(403, _USED)
+        if not member.is_used and member.expires < time.time():
+            raise Refusal(
+                403, f"this invitation expired on {time.asctime(time.gmtime(member.expires))} UTC. Ask for a new one."
+            )
+        return member
+
+    def enrol(self, name: str, secret: str, request: str) -> str:
+        """Return the certificate. The same key may ask again, since an answer can be lost."""
+        member, key = self.check_invitation(name, secret, may_be_used=True), certificates.requested_key(request)
+        if member.is_used:
+            if x509.load_pem_x509_certificate((member.certificate or "").encode()).public_key() != key:
+                raise Refusal(403, _USED)
+            return member.certificate or ""
+        with self._changing() as members:
+            self.check_invitation(name, secret)
+            issued = certificates.member_certificate(name, key, self._key()).public_bytes(PEM).decode()
+            members[name].is_used, members[name].certificate = True, issued
+        return issued
+
+    def identify(self, certificate: bytes) -> str:
+        """The name of whoever presents this certificate, which TLS has checked."""
+        presented = x509.load_der_x509_certificate(certificate)
+        member = self.members().get(name := certificates.name_in(presented))
+        if member and member.is_revoked:
+            raise Refusal(403, f"{name!r} has been revoked")
+        if not member or member.certificate != presented.public_bytes(PEM).decode():
+            raise Refusal(403, f"a newer invitation for {name!r} has replaced this certificate")
+        return name
+
+    def server_context(self) -> ssl.SSLContext:
+        """A client with no certificate gets through the handshake, since that is how a site enrols."""
+        authority = read_certificate(self._certificate).public_bytes(PEM).decode()
+        context = certificates.tls_context(ssl.PROTOCOL_TLS_SERVER, authority)
+        context.verify_mode = ssl.CERT_OPTIONAL
+        self.present(context)
+        return context
+
+    def present(self, context: ssl.SSLContext) -> None:
+        key_in(self.folder / "server.key")
+        with blaming(f"{self._server}: damaged"):
+            context.load_cert_chain(self._server, self.folder / "server.key")
+
+    def hosts(self) -> list[str]:
+        return certificates.hosts_in(read_certificate(self._server)) if self._server.exists() else []
+
+    def _key(self) -> certificates.ec.EllipticCurvePrivateKey:
+        if self._certificate.exists() and not (self.folder / "authority.key").exists():
+            raise InputError(f"--keys: {self.folder} has lost its authority.key")
+        return key_in(self.folder / "authority.key")
+
+    def _certify_host(self, host: str) -> x509.Certificate:
+        """Return the authority's certificate."""
+        key, hosts = self._key(), self.hosts()
+        if not self._certificate.exists():
+            write_private(self._certificate, certificates.authority_certificate(key).public_bytes(PEM))
+        if host not in hosts:
+            server = key_in(self.folder / "server.key").public_key()
+            write_private(self._server, certificates.server_certificate(server, [*hosts, host], key).public_bytes(PEM))
+        return read_certificate(self._certificate)
+
+    @contextmanager
+    def _changing(self) -> Iterator[dict[str, Member]]:
+        with filelock.FileLock(self.folder / ".invited.lock", mode=0o600):
+            self._read = None
+            register = _Register(members=self.members() if self._file.exists() else {}).model_copy(deep=True)
+            yield register.members
+            write_private(self._file, register.model_dump_json(indent=2).encode())
+            self._read = None
+
+
+_USED = "this invitation has been used already. If that was not you, tell the coordinator; else ask for a new one."
+
+
+def _hashed(secret: str) -> str:
+    return hashlib.sha256(secret.encode()).hexdigest()
+
+
+def _refuse_to_overwrite(out: Path, name: str) -> None:
+    try:
+        holder = Invitation.read(out).name
+    except InputError:
+        holder = None
+    if holder != name and (out.is_dir() or out.stat().st_size):
+        raise InputError(f"--out: {out} exists, and is no earlier invitation for {name!r}")

@@ -1,0 +1,200 @@
+"""An HTTPS server, in a thread of its own, that enrols the invited and guards against everybody."""
+
+import asyncio
+import logging
+import socket
+import threading
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from aiohttp import web
+from cachetools import TTLCache
+from pydantic import BaseModel
+
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.net.trust.authority import Authority
+from fedjax_ssp.net.trust.protocol import (
+    SMALL_BODY,
+    STALL_SECONDS,
+    VERSION,
+    VERSION_HEADER,
+    Refusal,
+    chunks,
+    longest_transfer,
+    read_body,
+)
+
+# (the request, the name in its certificate or "") -> the response
+Handler = Callable[[web.BaseRequest, str], Awaitable[web.StreamResponse]]
+
+# Of one member, or of the strangers at one address. A request is fruitless unless it is answered with 200.
+MAX_OPEN_REQUESTS, MAX_FRUITLESS_A_SECOND = 16, 50
+_MAX_STRANGERS, _IDLE_SECONDS, _TICK_SECONDS = 500, 30, 0.25
+_log = logging.getLogger(__name__)
+# aiohttp would print a traceback for each malformed request.
+_silent = logging.Logger("aiohttp", logging.CRITICAL)
+
+
+class Applicant(BaseModel):
+    name: str
+    secret: str
+    request: str = ""
+
+
+class Listener:
+    def __init__(self, authority: Authority, address: str) -> None:
+        authority.require()
+        host, _, port = address.rpartition(":")
+        if not (host and port.isdecimal() and 0 < int(port[:9]) < 2**16) or "/" in host:
+            raise InputError(f"--listen: must be HOST:PORT, such as 0.0.0.0:8443, but is {address[:200]!r}")
+        self.authority, self._address = authority, (host.strip("[]"), int(port))
+        self._context, self._hosts = authority.server_context(), authority.hosts()
+        self._routes: dict[str, Handler] = {"POST /enrol": self._enrol}
+        self._for_strangers = {"POST /enrol"}
+        self._open: Counter[tuple[str, str]] = Counter()
+        self._fruitless: TTLCache[tuple[Any, ...], int] = TTLCache(10_000, 1)
+        self._said: TTLCache[str, bool] = TTLCache(20, 60)
+        self._strangers: dict[Any, float] = {}  # connections that have shown no member's certificate, the oldest first
+        self._members: set[Any] = set()
+        self.loop = asyncio.new_event_loop()
+        self.on_tick: Callable[[], None] = lambda: None
+
+    def route(self, request: str, handler: Handler, for_strangers: bool = False) -> None:
+        self._routes[request] = handler
+        if for_strangers:
+            self._for_strangers.add(request)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            server, listening = self.loop.run_until_complete(self._bind())
+        except OSError as error:
+            self.loop.close()
+            raise InputError(f"--listen: cannot use {self._address[0]}:{self._address[1]}: {error.strerror}") from error
+        _log.info("Listening on %s:%d. The certificate is for %s.", *self._address, ", ".join(self._hosts))
+        stop = threading.Event()
+        thread = threading.Thread(
+            target=self.loop.run_until_complete, args=[self._serve(server, listening, stop)], daemon=True
+        )
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
+            self.loop.close()
+
+    async def _bind(self) -> tuple[web.Server, asyncio.Server]:
+        limits = {"keepalive_timeout": _IDLE_SECONDS, "lingering_time": 1, "max_headers": 32, "auto_decompress": False}
+        server = web.Server(self._handle, handler_cancellation=True, logger=_silent, access_log=None, **limits)  # type: ignore[arg-type]
+
+        def accept() -> asyncio.Protocol:
+            if len(self._strangers) >= _MAX_STRANGERS:
+                del self._strangers[next(iter(self._strangers))]
+            self._strangers[connection := server()] = time.monotonic()
+            return connection
+
+        timeouts: dict[str, Any] = {"ssl_handshake_timeout": STALL_SECONDS, "ssl_shutdown_timeout": 1}
+        where: dict[str, Any] = {"host": self._address[0], "port": self._address[1]}
+        if self._address[0] == "::" and socket.has_dualstack_ipv6():  # asyncio's own socket would take IPv6 alone
+            where = {"sock": socket.create_server(self._address, family=socket.AF_INET6, dualstack_ipv6=True)}
+        return server, await self.loop.create_server(accept, **where, ssl=self._context, backlog=1024, **timeouts)
+
+    async def _serve(self, server: web.Server, listening: asyncio.Server, stop: threading.Event) -> None:
+        while not stop.is_set():
+            await asyncio.sleep(_TICK_SECONDS)
+            self._hang_up_on_strangers(set(server.connections))
+            try:
+                if (hosts := self.authority.hosts()) != self._hosts:  # an invitation has named another host
+                    self.authority.present(self._context)
+                    self._hosts = hosts
+                self.on_tick()
+            except InputError as error:
+                self._say(str(error))
+        listening.close()
+        server.pre_shutdown()
+        await server.shutdown(_TICK_SECONDS)
+
+    def _hang_up_on_strangers(self, connections: set[Any]) -> None:
+        self._strangers = {
+            one: since for one, since in self._strangers.items() if time.monotonic() - since < STALL_SECONDS
+        }
+        self._members &= connections
+        for connection in connections - self._members - self._strangers.keys():
+            connection.force_close()
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        certificate = request.get_extra_info("ssl_object").getpeercert(binary_form=True)
+        party, route, name = (
+            (certificate, "" if certificate else request.remote or ""),
+            f"{request.method} {request.path}",
+            "",
+        )
+        second, status = (*party, int(time.monotonic())), 0
+        self._open[party] += 1
+        try:
+            if self._open[party] > MAX_OPEN_REQUESTS or self._fruitless.get(second, 0) >= MAX_FRUITLESS_A_SECOND:
+                raise Refusal(429, "too many requests")
+            if route not in self._for_strangers:
+                if not certificate:
+                    raise Refusal(401, "a certificate is needed")
+                name = self.authority.identify(certificate)
+                self._strangers.pop(request.protocol, None)
+                self._members.add(request.protocol)
+            if (theirs := request.headers.get(VERSION_HEADER, "none")[:40]) != VERSION:
+                raise Refusal(
+                    426,
+                    f"the server's protocol version is {VERSION}, and the site's {theirs}. Upgrade the older.",
+                )
+            if route not in self._routes:
+                raise Refusal(
+                    404, "there is no such service here. Are the coordinator's and the helper's invitations swapped?"
+                )
+            response = await self._routes[route](request, name)
+            status = response.status
+            return response
+        except Refusal as refusal:
+            return self._refuse(request, name, refusal.status, str(refusal))
+        except InputError as error:
+            self._say(str(error))
+            return self._refuse(request, name, 503, "the server cannot read its own keys")
+        except (ValueError, web.RequestPayloadError):
+            return self._refuse(request, name, 400, "the request cannot be read")
+        finally:
+            self._open -= Counter([party])
+            self._fruitless[second] = self._fruitless.get(second, 0) + (status != 200)
+
+    def _refuse(self, request: web.BaseRequest, name: str, status: int, reason: str) -> web.Response:
+        if status != 409:  # the service has said why
+            self._say(f"Refused {repr(name) if name else request.remote}: {reason}")
+        return web.Response(status=status, text=reason)
+
+    def _say(self, text: str) -> None:
+        """Nobody can flood the log."""
+        if text not in self._said and len(self._said) < self._said.maxsize:
+            self._said[text] = True
+            _log.warning("%s", text)
+
+    async def _enrol(self, request: web.BaseRequest, _: str) -> web.Response:
+        applicant = await read_applicant(request)
+        return web.Response(text=self.authority.enrol(applicant.name, applicant.secret, applicant.request))
+
+
+async def read_applicant(request: web.BaseRequest) -> Applicant:
+    return Applicant.model_validate_json(await read_body(request.content, request.content_length, SMALL_BODY))
+
+
+async def respond(
+    request: web.BaseRequest, body: bytes, headers: dict[str, str], status: int = 200
+) -> web.StreamResponse:
+    response = web.StreamResponse(status=status, headers=headers)
+    response.content_length = len(body)
+    await response.prepare(request)
+    async for chunk in chunks(body):
+        async with asyncio.timeout(longest_transfer(len(chunk))):
+            await response.write(chunk)
+    await response.write_eof()
+    return response

@@ -1,0 +1,140 @@
+"""FedCompass's scheduler: each device gets as many steps as make it arrive together with others.
+
+A device's *pace* is the time of its jobs, transfers included, over their steps. Its first job has the most steps and is
+applied by itself. Each later one belongs to a group, whose members wait for each other until the group's latest time.
+An update that comes after that is applied with whatever the server applies next.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from fedjax_ssp.schedule import events as ev
+from fedjax_ssp.schedule.coordinator import Coordinator
+
+_NEWEST_JOB_WEIGHT, _LATEST = 0.9, 1.5
+
+
+@dataclass
+class Group:
+    expected: int
+    latest: int
+    fastest: float  # of its members' paces
+    coming: int = 1
+    arrived: list[Any] = field(default_factory=list)  # device, share and the server's version at the download
+
+
+class GroupCoordinator(Coordinator):
+    def __init__(self, fewest_steps: Sequence[int], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._fewest = fewest_steps
+        self._paces: dict[int, float] = {}
+        self._orders: dict[int, tuple[int | None, int, int]] = {}  # a device's group, steps and start
+        self._groups: dict[int, Group] = {}
+        self._groups_made = 0
+
+    def steps(self, device: int, usual: int) -> int:
+        return self._orders[device][1]
+
+    def arrive(self, device: int, spans: ev.Spans) -> None:
+        now, (share, version), (number, steps, start) = self._devices.now, self._jobs.pop(device), self._orders[device]
+        pace = (now - start) / steps
+        self._paces[device] = _NEWEST_JOB_WEIGHT * pace + (1 - _NEWEST_JOB_WEIGHT) * self._paces.get(device, pace)
+        self.gate.tick(device)
+        group = None if number is None else self._groups.get(number)
+        arrival = self.gate.lead(device), share, self.version - version, False, *spans
+        self._devices.emit(ev.Arrival(now, device, *arrival, deferred=group is not None))
+        if group:
+            group.coming -= 1
+            group.arrived.append([device, share, version])
+            self._hold(device)
+            self._check_gate()
+            return
+        self.unapplied.append(device)
+        if number is None:
+            self._commit()
+        self._let_through(device)
+
+    def is_void(self, deadline_version: int) -> bool:
+        return False
+
+    def pass_deadline(self) -> None:
+        self._check_gate()
+
+    def _check_gate(self, passing: int | None = None) -> None:
+        for number, group in list(self._groups.items()):
+            is_overdue = group.latest <= self._devices.now and not self._devices.more_arrivals_now()
+            if not group.coming or is_overdue:
+                self._close(self._groups.pop(number))
+
+    def _close(self, group: Group) -> None:
+        if not group.arrived:
+            return
+        for entry in group.arrived:
+            self._admit(*entry)
+        self._commit()
+        for device in sorted((entry[0] for entry in group.arrived), key=self._paces.__getitem__):
+            self.gate.held.remove(device)
+            self._let_through(device)
+
+    def _admit(self, device: int, share: float, version: int) -> None:
+        self._devices.emit(ev.Admit(self._devices.now, device, share, self.version - version))
+        self.unapplied.append(device)
+
+    def _go_on(self, device: int) -> None:
+        known = device in self._paces
+        order = (self._join_group(device) or self._new_group(device)) if known else (None, self._most(device))
+        self._orders[device] = order[0], order[1], self._devices.now
+        super()._go_on(device)
+
+    def _most(self, device: int) -> int:
+        return round(self._fewest[device] * (self.pace.step_range or 1))
+
+    def _steps_until(self, device: int, time: float) -> int:
+        # Whole nanoseconds must not cost a step.
+        return math.floor((time + 1 - self._devices.now) / self._paces[device])
+
+    def _join_group(self, device: int) -> tuple[int, int] | None:
+        """The one that lets it take the most steps."""
+        options = [(self._steps_until(device, group.expected), number) for number, group in self._groups.items()]
+        if not (options := [one for one in options if self._fewest[device] <= one[0] <= self._most(device)]):
+            return None
+        steps, number = max(options)
+        group = self._groups[number]
+        group.coming, group.fastest = group.coming + 1, min(group.fastest, self._paces[device])
+        return number, steps
+
+    def _new_group(self, device: int) -> tuple[int, int]:
+        """Timed so that the fastest member of another group can join it after its own."""
+        now, pace, most = self._devices.now, self._paces[device], self._most(device)
+        ends = (group.latest + most * group.fastest for group in self._groups.values() if now < group.latest)
+        fitting = [steps for end in ends if (steps := self._steps_until(device, end)) <= most]
+        steps, number = max(self._fewest[device], *fitting) if fitting else most, self._groups_made
+        self._groups[number] = Group(now + round(steps * pace), now + round(_LATEST * steps * pace), pace)
+        self._groups_made += 1
+        self._devices.set_deadline(self._groups[number].latest)
+        return number, steps
+
+    def _end_turn(self, device: int) -> None:
+        number = self._orders.pop(device)[0]
+        if number is not None and (group := self._groups.get(number)):
+            if device in self.gate.held:  # its update has arrived, and is not lost
+                self._admit(*next(entry for entry in group.arrived if entry[0] == device))
+                group.arrived = [entry for entry in group.arrived if entry[0] != device]
+            else:
+                group.coming -= 1
+        super()._end_turn(device)
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {
+            "paces": list(self._paces.items()),
+            "orders": list(self._orders.items()),
+            "groups": [(number, asdict(group)) for number, group in self._groups.items()],
+            "groups_made": self._groups_made,
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        self._paces, self._orders, self._groups_made = dict(state["paces"]), dict(state["orders"]), state["groups_made"]
+        self._groups = {number: Group(**group) for number, group in state["groups"]}

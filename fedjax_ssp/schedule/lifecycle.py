@@ -1,0 +1,258 @@
+"""A device's life, the same on either clock: a job, then perhaps a hold and an offer, then the next job."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from fedjax_ssp.config import Config, StopConfig
+from fedjax_ssp.schedule import events as ev
+from fedjax_ssp.schedule.budget import Budget
+from fedjax_ssp.schedule.coordinator import Coordinator
+from fedjax_ssp.schedule.draws import jittered
+from fedjax_ssp.schedule.fedcompass import GroupCoordinator
+from fedjax_ssp.schedule.sums import SumCoordinator
+from fedjax_ssp.schedule.workload import Workload, sum_rule
+
+
+class Moment(NamedTuple):
+    """A time at which something happens, an evaluation is due, or the run stops."""
+
+    time: int
+    events: list[ev.Event]
+    evaluate: bool
+    stop: str | None  # "time", "updates", or why nothing more can happen
+
+
+def limit_reached(stop: StopConfig, time: int, updates: int) -> str | None:
+    if stop.updates is not None and updates >= stop.updates:
+        return "updates"
+    return "time" if stop.time is not None and time >= ev.nanoseconds(stop.time) else None
+
+
+class Lifecycle(ABC):
+    """Turns the coordinator's orders into events. A subclass is a clock: it says when things end."""
+
+    def __init__(self, config: Config, workload: Workload) -> None:
+        turn = config.fleet.turn or workload.pace.default_turn
+        rules = self, workload.pace, workload.sizes, workload.slots, turn, config.seed
+        self.coordinator = GroupCoordinator(workload.steps, *rules) if workload.pace.step_range else Coordinator(*rules)
+        if rule := sum_rule(config, workload.pace, len(workload.sizes)):
+            self.coordinator = SumCoordinator(rule, *rules)
+        self.budget = Budget(workload.caps, config.privacy.level == "example", workload.pace.judge == "device")
+        self._retired = {device for device, cap in enumerate(workload.caps or ()) if not cap}
+        self._idle_since: dict[int, int] = {}  # the devices that the open sum or their budget keeps from a job
+        self.now = 0
+        self._config, self._work = config, workload
+        self._events: list[ev.Event] = []
+        self._job_since: dict[int, int] = {}
+        self._held_since: dict[int, int] = {}
+        self._extra_steps: dict[int, int] = {}  # from the release to the next start
+        self._extra_jobs: set[int] = set()  # the devices whose job is one
+        self._with_copy: set[int] = set()  # the devices that are known to have the model of their last arrival
+        self._deadline_version, self._round_ends = -1, 0
+
+    # What the coordinator orders.
+
+    def emit(self, event: ev.Event) -> None:
+        self._events.append(event)
+        if self.budget.caps:
+            self.budget.record(event)
+
+    def hold(self, device: int) -> None:
+        if self._work.hold.offer_every:
+            self._start_soon(device)
+        else:
+            self._held_since[device] = self.now
+            self.emit(ev.Hold(self.now, device))
+
+    def go_on(self, device: int) -> None:
+        if device in self._held_since:
+            self._end_hold(device)
+        elif device not in self._job_since:  # an extra job is finished first
+            self._start_soon(device)
+
+    def sum_closed(self) -> None:
+        for device in sorted(self._idle_since):
+            self._start_soon(device)
+
+    def interrupt(self, device: int) -> None:
+        self._end_idling(device)
+        if device in self._held_since:
+            self.emit(self._release_at(device, self.now))
+        if device in self._job_since:
+            self.emit(self._drop_at(device, self.now))
+        for entries in (self._job_since, self._held_since, self._extra_steps):
+            entries.pop(device, None)
+        self._extra_jobs.discard(device)
+
+    # What the clock reports.
+
+    def _start(self, device: int) -> None:
+        if not self._may_start(device):
+            return
+        coordinator, extra_steps = self.coordinator, self._extra_steps.pop(device, 0)
+        self._job_since[device] = self.now
+        if extra_steps and self._work.hold.sends_offer:
+            self.emit(ev.Offer(self.now, device, coordinator.iteration(device), coordinator.share(device), extra_steps))
+            self._time_offer(device)
+            return
+        if self._work.pace.deadline is not None and self._deadline_version != coordinator.version:
+            self._deadline_version = coordinator.version
+            self._round_ends = self.now + ev.nanoseconds(self._work.pace.deadline)
+            self.set_deadline(self._round_ends)
+        if is_extra := device in coordinator.gate.held:
+            self._extra_jobs.add(device)
+        steps = self._work.hold.offer_every if is_extra else self._regular_steps(device)
+        steps = min(steps, self.budget.steps_left(device, compares=is_extra or extra_steps > 0))
+        self._time_job(coordinator.download(device, steps, extra_steps, device in self._with_copy, is_extra))
+
+    def _may_start(self, device: int) -> bool:
+        if self.budget.is_spent(device):
+            self._retire(device)
+            return False
+        is_extra = device in self.coordinator.gate.held
+        if self.coordinator.has_room(device, is_extra) and self.budget.steps_left(device, compares=is_extra):
+            self._end_idling(device)
+            return True
+        if device not in self._idle_since:
+            self._idle_since[device] = self.now
+            self.emit(ev.Hold(self.now, device))
+        return False
+
+    def _end_idling(self, device: int) -> None:
+        if self._idle_since.pop(device, None) is not None:
+            self.emit(ev.Release(self.now, device, 0, 0))
+
+    def _retire(self, device: int) -> None:
+        self._retired.add(device)
+        self.coordinator.leave(device)
+
+    def _most_extra_steps(self, device: int) -> int:
+        """The budget must still pay for the job that sends them."""
+        spare = self.budget.steps_left(device, compares=True) - self._work.steps[device]
+        return max(0, min(int(self._work.pace.max_extra_steps), spare))
+
+    def _why_nothing_happens(self) -> str:
+        return "privacy" if self._retired else "too_few" if self.coordinator.gate.clocks else "deserted"
+
+    def _regular_steps(self, device: int) -> int:
+        work, steps = self._work, self.coordinator.steps(device, self._work.steps[device])
+        if not self._config.method.partial_work:
+            return steps
+        left = self._round_ends - self.now - self._download_time(device) - work.upload_time[device]
+        return max(1, min(steps, left // self._step_time(device, ahead=1)))
+
+    def _download_time(self, device: int) -> int:
+        return (self._work.difference_time if device in self._with_copy else self._work.download_time)[device]
+
+    def _arrived(self, device: int, spans: ev.Spans) -> None:
+        del self._job_since[device]
+        if self._work.message_bytes.difference:
+            self._with_copy.add(device)
+        if device in self._extra_jobs:
+            self._extra_jobs.remove(device)
+            self.coordinator.arrive_extra(device, spans)
+            self._start_soon(device)
+        else:
+            self.coordinator.arrive(device, spans)
+        if self.budget.is_spent(device):
+            self._retire(device)
+
+    def _offer_arrived(self, device: int) -> None:
+        del self._job_since[device]
+        self.emit(ev.OfferArrival(self.now, device))
+        self._start_soon(device)
+
+    def _released(self, release: ev.Release) -> None:
+        del self._held_since[release.device]
+        self.emit(release)
+        self._extra_steps[release.device] = release.extra_steps
+        self._start_soon(release.device)
+
+    # Work that is cut off.
+
+    def unfinished(self, time: int) -> list[ev.Event]:
+        """The events that would account for the work in progress, were everything cut off at `time`."""
+        drops = [self._drop_at(device, time) for device in self._job_since]
+        idle = [ev.Release(time, device, 0, 0) for device in self._idle_since]
+        return [*drops, *idle, *(self._release_at(device, time) for device in self._held_since)]
+
+    def _release_at(self, device: int, time: int) -> ev.Release:
+        step_time = self._step_time(device)
+        steps = self._work.hold.extra_steps(time - self._held_since[device], step_time)
+        steps = min(steps, self._most_extra_steps(device))
+        return ev.Release(time, device, steps, steps * step_time)
+
+    def spent_by(self, time: int) -> list[int]:
+        """Of each device's privacy budget, with the extra steps of the holds in progress."""
+        holds = {device: self._release_at(device, time).extra_steps for device in self._held_since}
+        return [spent + holds.get(device, 0) for device, spent in enumerate(self.budget.spent)]
+
+    def _drop_at(self, device: int, time: int) -> ev.Drop:
+        return ev.Drop(time, device, self._computing(device, time - self._job_since[device]))
+
+    def _step_time(self, device: int, ahead: int = 0) -> int:
+        """In the device's last job and the hold after it, or in a later one."""
+        config, iteration = self._config, self.coordinator.iteration(device) - 1 + ahead
+        return jittered(self._work.step_time[device], config.fleet.jitter, config.seed, device, iteration)
+
+    # What a clock provides.
+
+    @abstractmethod
+    def moments(self, stop: StopConfig, every: int | None, after: int = -1) -> Iterator[Moment]:
+        """Yield the run's moments after the time `after`, up to its stop. Evaluations fall on multiples of `every`."""
+
+    def due(self, device: int) -> int:
+        """When the device's upload will arrive, if that is known."""
+        return self.now
+
+    @abstractmethod
+    def _start_soon(self, device: int) -> None:
+        """Call `_start` once this instant's arrivals, departures and joins are over."""
+
+    def _time_job(self, download: ev.Download) -> None:  # noqa: B027
+        """`_arrived` must follow. A real clock need only wait for the device."""
+
+    def _time_offer(self, device: int) -> None:  # noqa: B027
+        """`_offer_arrived` must follow."""
+
+    @abstractmethod
+    def _end_hold(self, device: int) -> None:
+        """Call `_released` when the number of extra steps is known."""
+
+    @abstractmethod
+    def set_deadline(self, time: int) -> None: ...
+
+    @abstractmethod
+    def _computing(self, device: int, elapsed: int) -> int:
+        """How much of its job's time so far the device has spent computing."""
+
+    @abstractmethod
+    def more_arrivals_now(self) -> bool: ...
+
+    @abstractmethod
+    def need_seating(self) -> None: ...
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "coordinator": self.coordinator.state(),
+            "now": self.now,
+            "held_since": list(self._held_since.items()),
+            "extra_jobs": sorted(self._extra_jobs),
+            "with_copy": sorted(self._with_copy),
+            "round_ends": self._round_ends,
+            "idle_since": [
+                (device, since, self._extra_steps.get(device, 0)) for device, since in self._idle_since.items()
+            ],
+            "retired": sorted(self._retired),
+        } | self.budget.state()
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.coordinator.restore(state["coordinator"])
+        self.now, self._held_since = state["now"], dict(state["held_since"])
+        self._extra_jobs, self._with_copy = set(state.get("extra_jobs", ())), set(state.get("with_copy", ()))
+        self._round_ends = state.get("round_ends", 0)
+        for device, since, extra_steps in state.get("idle_since", ()):
+            self._idle_since[device], self._extra_steps[device] = since, extra_steps
+        self._retired = set(state.get("retired", ()))
+        self.budget.restore(state)

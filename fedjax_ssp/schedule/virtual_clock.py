@@ -1,0 +1,181 @@
+"""The virtual clock: an event queue, in which everything takes the time that the fleet says."""
+
+import functools
+import heapq
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from fedjax_ssp.config import Config, StopConfig
+from fedjax_ssp.schedule import events as ev
+from fedjax_ssp.schedule.lifecycle import Lifecycle, Moment, limit_reached
+from fedjax_ssp.schedule.server_link import ServerLink
+from fedjax_ssp.schedule.workload import Workload
+
+# The order within one instant. The first is for secure sums, and the next three for a server with a link of its own.
+_MASKING, _CARRIED_DOWN, _CARRIED_UP, _UPLOAD, _ARRIVAL, _DEADLINE, _DEPARTURE, _JOIN, _SEATING, _DOWNLOAD = range(
+    -4, 6
+)
+_SERVER = -1
+
+
+class _Job(NamedTuple):
+    start: int
+    spans: ev.Spans  # zeros for an offer
+    due: int  # at the earliest, until the server's link has carried it
+
+
+class Schedule(Lifecycle):
+    def __init__(self, config: Config, workload: Workload) -> None:
+        super().__init__(config, workload)
+        # Entries are (time, order, device, ticket). An interruption raises the device's ticket, voiding its entry.
+        self._queue: list[tuple[int, int, int, int]] = []
+        self._tickets = [0] * len(workload.sizes)
+        self._jobs: dict[int, _Job] = {}
+        self._seating_queued = False
+        self._down, self._up = (ServerLink(functools.partial(self._push, at)) for at in (_CARRIED_DOWN, _CARRIED_UP))
+        for device in range(len(workload.sizes)):
+            self._queue_switch(device, 0)
+
+    def moments(self, stop: StopConfig, every: int | None, after: int = -1) -> Iterator[Moment]:
+        time, limit = after, None if stop.time is None else ev.nanoseconds(stop.time)
+        while (next_event := self._next_time()) is not None or time < 0:
+            next_evaluation = None if every is None else (time // every + 1) * every
+            time = min((option for option in (next_event, next_evaluation, limit) if option is not None), default=0)
+            events = self._run_instant() if time == next_event else []
+            reason = limit_reached(stop, time, self.coordinator.updates)
+            yield Moment(time, events, time == next_evaluation, reason)
+            if reason:
+                return
+        yield Moment(time, [], False, self._why_nothing_happens())
+
+    def _next_time(self) -> int | None:
+        """When something next happens, or None if nothing ever will."""
+        while self._queue and self._is_void(self._queue[0]):
+            heapq.heappop(self._queue)
+        return self._queue[0][0] if self._queue else None
+
+    def _run_instant(self) -> list[ev.Event]:
+        self.now, self._events = self._queue[0][0], []
+        while self._next_time() == self.now:
+            _, order, device, ticket = heapq.heappop(self._queue)
+            if order == _DOWNLOAD:
+                if device not in self._jobs:  # a held device may be let go in the instant of its next extra job
+                    self._start(device)
+            elif order == _MASKING:
+                self.coordinator.weigh(device)
+            elif order < _ARRIVAL:
+                self._pass_server_link(order, device)
+            elif order == _ARRIVAL:
+                spans = self._jobs.pop(device).spans
+                self._arrived(device, spans) if spans.training else self._offer_arrived(device)
+            elif order == _SEATING:
+                self._seating_queued = False
+                self.coordinator.seat()
+            elif order == _DEADLINE:
+                self.coordinator.pass_deadline()
+            else:
+                (self.coordinator.join if order == _JOIN else self.coordinator.leave)(device)
+                self._queue_switch(device, ticket + 1)
+        return self._events
+
+    def due(self, device: int) -> int:
+        return self._jobs[device].due if device in self._jobs else self.now
+
+    def interrupt(self, device: int) -> None:
+        super().interrupt(device)
+        self._tickets[device] += 1
+        self._jobs.pop(device, None)
+        self._down.remove(device, self.now)
+        self._up.remove(device, self.now)
+
+    def more_arrivals_now(self) -> bool:
+        return self._next_time() == self.now and self._queue[0][1] == _ARRIVAL
+
+    def need_seating(self) -> None:
+        if not self._seating_queued:
+            self._seating_queued = True
+            heapq.heappush(self._queue, (self.now, _SEATING, _SERVER, 0))
+
+    def _start_soon(self, device: int) -> None:
+        self._push(_DOWNLOAD, device, self.now)
+
+    def _push(self, order: int, device: int, time: int) -> None:
+        heapq.heappush(self._queue, (time, order, device, self._tickets[device]))
+
+    def _time_job(self, download: ev.Download) -> None:
+        work, device, step_time = self._work, download.device, self._step_time(download.device)
+        comparing = round(step_time * work.hold.comparison_steps) if download.compares else 0
+        spans = ev.Spans(self._download_time(device), comparing, download.steps * step_time)
+        self._jobs[device] = _Job(self.now, spans, self.now + sum(spans) + work.upload_time[device])
+        if server := work.server_time:
+            self._down.add(device, server.difference if download.difference else server.download, self.now)
+        else:
+            self._push(_ARRIVAL, device, self.due(device))
+            self._time_masking(device)
+
+    def _time_masking(self, device: int) -> None:
+        """With an instant upload, the staleness is that at the arrival anyway."""
+        if self._config.privacy.secure_sum and (upload := self._work.upload_time[device]):
+            self._push(_MASKING, device, self.due(device) - upload)
+
+    def _time_offer(self, device: int) -> None:
+        self._jobs[device] = _Job(self.now, ev.Spans(0, 0, 0), self.now + self._work.offer_time[device])
+        if server := self._work.server_time:
+            self._up.add(device, server.offer, self.now)
+        else:
+            self._push(_ARRIVAL, device, self.due(device))
+
+    def _pass_server_link(self, order: int, device: int) -> None:
+        """A transfer ends when both the server's link and the device's have carried it."""
+        start, spans, due = self._jobs[device]
+        if order == _CARRIED_DOWN:
+            self._down.remove(device, self.now)
+            delay = max(0, self.now - start - spans.receiving)
+            self._jobs[device] = _Job(start, spans._replace(receiving=spans.receiving + delay), due + delay)
+            self._push(_UPLOAD, device, start + delay + sum(spans))
+            self._time_masking(device)
+        elif order == _UPLOAD:
+            assert self._work.server_time
+            self._up.add(device, self._work.server_time.upload, self.now)
+        else:
+            self._up.remove(device, self.now)
+            self._push(_ARRIVAL, device, max(self.now, due))
+
+    def _end_hold(self, device: int) -> None:
+        self._released(self._release_at(device, self.now))
+
+    def set_deadline(self, time: int) -> None:
+        heapq.heappush(self._queue, (time, _DEADLINE, _SERVER, self._deadline_version))
+
+    def _computing(self, device: int, elapsed: int) -> int:
+        spans = self._jobs[device].spans
+        if device in self._down.queue:
+            return 0
+        return min(max(0, elapsed - spans.receiving), spans.comparing + spans.training)
+
+    def _queue_switch(self, device: int, index: int) -> None:
+        switches = self._work.switches.get(device, (0,))
+        if index < len(switches):
+            heapq.heappush(self._queue, (switches[index], _DEPARTURE if index % 2 else _JOIN, device, index))
+
+    def _is_void(self, entry: tuple[int, int, int, int]) -> bool:
+        _, order, device, ticket = entry
+        if order <= _ARRIVAL or order == _DOWNLOAD:
+            return ticket != self._tickets[device]
+        if order in (_DEPARTURE, _JOIN):
+            return device in self._retired
+        return order == _DEADLINE and self.coordinator.is_void(ticket)
+
+    def state(self) -> dict[str, Any]:
+        """Valid between instants."""
+        queue = {"queue": list(self._queue), "tickets": list(self._tickets), "jobs": list(self._jobs.items())}
+        links = [list(link.queue.items()) for link in (self._down, self._up)]
+        return super().state() | queue | {"deadline_version": self._deadline_version, "server_links": links}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        self._queue, self._tickets = [tuple(entry) for entry in state["queue"]], list(state["tickets"])
+        self._jobs = {device: _Job(start, ev.Spans(*spans), due) for device, (start, spans, due) in state["jobs"]}
+        self._job_since = {device: job.start for device, job in self._jobs.items()}
+        self._deadline_version = state["deadline_version"]
+        self._down.queue, self._up.queue = map(dict, state.get("server_links", ((), ())))

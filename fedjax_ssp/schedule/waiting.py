@@ -1,0 +1,51 @@
+"""The online devices that have no slot."""
+
+from typing import Any
+
+from fedjax_ssp.schedule.draws import uniform
+
+
+class Waiting:
+    """A set with constant-time insertion, removal and random choice."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._draws = 0
+        self._devices: list[int] = []
+        self._position: dict[int, int] = {}
+
+    def __len__(self) -> int:
+        return len(self._devices)
+
+    def add(self, device: int) -> None:
+        self._position[device] = len(self._devices)
+        self._devices.append(device)
+
+    def discard(self, device: int) -> None:
+        position = self._position.pop(device, None)
+        if position is not None and (last := self._devices.pop()) != device:
+            self._devices[position] = last
+            self._position[last] = position
+
+    def draw(self) -> int:
+        self._draws += 1
+        device = self._devices[int(uniform(self._seed, b"turn", self._draws) * len(self._devices))]
+        self.discard(device)
+        return device
+
+    def swap(self, devices: list[int]) -> list[int]:
+        """Each device gives its slot to a waiting one, and then waits. Return those that get the slots."""
+        chosen = []
+        # In a fixed order, the first would be drawn again more often than the last.
+        for device in sorted(devices, key=lambda device: uniform(self._seed, b"swap", self._draws, device)):
+            if self:
+                chosen.append(self.draw())
+            self.add(device)
+        return chosen
+
+    def state(self) -> dict[str, Any]:
+        return {"draws": self._draws, "devices": list(self._devices)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._draws, self._devices = state["draws"], list(state["devices"])
+        self._position = {device: position for position, device in enumerate(self._devices)}

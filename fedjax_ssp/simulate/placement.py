@@ -1,0 +1,52 @@
+"""Puts arrays on a mesh of accelerators, which may span several hosts."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from fedjax_ssp.core.trees import PyTree
+from fedjax_ssp.simulate.executor import Accelerator
+
+AXIS = "accelerators"
+SPLIT, EVERYWHERE = PartitionSpec(AXIS), PartitionSpec()
+
+
+class Placement:
+    def __init__(self, accelerators: Sequence[Accelerator]) -> None:
+        self.mesh = Mesh(np.array(accelerators), (AXIS,))
+        self.count = len(accelerators)
+        self.platform = accelerators[0].platform
+
+    def sharding(self, spec: PartitionSpec) -> NamedSharding:
+        return NamedSharding(self.mesh, spec)
+
+    def everywhere(self, tree: PyTree) -> PyTree:
+        def place(leaf: Any) -> jax.Array:
+            values = np.asarray(leaf)
+            # Each gets a copy, since a CPU accelerator may share a host array's memory and then write to it.
+            return jax.make_array_from_callback(values.shape, self.sharding(EVERYWHERE), lambda _: values.copy())
+
+        return jax.tree.map(place, tree)
+
+    def split(self, rows: int, like: Any, part: Callable[[int], np.ndarray]) -> jax.Array:
+        """Give each accelerator `part(its number)`, padded to `rows`. A host makes only its own parts."""
+
+        def padded(index: Any) -> np.ndarray:
+            values = part((index[0].start or 0) // rows)
+            return np.pad(values, [(0, rows - len(values))] + [(0, 0)] * (values.ndim - 1))
+
+        return jax.make_array_from_callback((self.count * rows, *like.shape[1:]), self.sharding(SPLIT), padded)
+
+    def program(self, function: Callable[..., Any], inputs: Any, outputs: Any, donate: Sequence[int] = ()) -> Any:
+        # With the check on, the gradient of a replicated parameter would be summed over the accelerators.
+        mapped = jax.shard_map(function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+        return jax.jit(mapped, donate_argnums=tuple(donate))
+
+
+def round_up(rows: int) -> int:
+    """Round up by at most an eighth, so that similar runs share compiled programs."""
+    unit = 1 << max(0, rows.bit_length() - 4)
+    return max(1, -(-rows // unit) * unit)
