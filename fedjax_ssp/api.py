@@ -1,6 +1,5 @@
 """`train`: read, build, loop, save."""
 
-import logging
 import time
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -9,12 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedjax_ssp.config import Config, to_toml
-from fedjax_ssp.core.task import Optimizer
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.frames import Frames
 from fedjax_ssp.errors import InputError, RunError, naming_lack_of_memory
 from fedjax_ssp.loop import train_until_stop
-from fedjax_ssp.methods import MethodFactory
 from fedjax_ssp.models.objective import Augmentation, Measure
 from fedjax_ssp.net import ray_cluster
 from fedjax_ssp.paths import local_path
@@ -26,10 +23,12 @@ from fedjax_ssp.setup.experiment import Experiment, prepare
 from fedjax_ssp.setup.federation import find_sites
 from fedjax_ssp.setup.idle_keys import warn_of_idle_keys
 from fedjax_ssp.setup.manifest import describe
+from fedjax_ssp.setup.methods import MethodFactory
+from fedjax_ssp.setup.optimizer import Optimizer
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.simulate.hosts import highest_of_all_hosts, is_first_host
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, write_atomically, write_csv, write_json
-from fedjax_ssp.storage.saved_model import write_model
+from fedjax_ssp.storage.saved_model import write_model, write_personal
 from fedjax_ssp.storage.writer import RunWriter
 
 # (how much of the way to the stop is done, or None if that is unknown; the newest row of metrics)
@@ -38,7 +37,6 @@ Progress = Callable[[float | None, dict[str, Any]], None]
 Callback = Callable[[dict[str, Any]], Any]
 
 _PROGRESS_SECONDS = 0.1
-_log = logging.getLogger(__name__)
 
 
 class Watchers(NamedTuple):
@@ -118,7 +116,7 @@ def run(experiment: Experiment, out: Path | None, watchers: Watchers | None = No
         return drive(Run.simulated(experiment), out, watchers, report)
     from fedjax_ssp.deploy.coordinator import with_imitated_devices
 
-    with with_imitated_devices(experiment) as real:
+    with with_imitated_devices(experiment, out) as real:
         return drive(real, out, watchers, report)
 
 
@@ -159,9 +157,11 @@ def _observer(run: Run, watchers: Watchers) -> Callable[[list[dict[str, Any]]], 
 def _write_results(run: Run, result: Result, folder: RunFolder, report: bool) -> None:
     run.journal.close()
     write_model(folder.model, result.model.variables, run.experiment.task.objective.encoding)
+    write_personal(folder, result.model)
     if is_first_host():
-        for name, text in run.more_files().items():
-            write_atomically(folder.path / name, text)
+        for part in run.parts:
+            for name, text in part.files().items():
+                write_atomically(folder.path / name, text)
         write_csv(folder.by_device, result.by_device)
         write_json(folder.curves, {"format_version": FORMAT_VERSION, **result._curves})
         write_json(folder.summary, result.summary)
@@ -173,21 +173,11 @@ def _raise_if_stuck(run: Run, stopped_by: str) -> None:
     when = f"Stopped at {run.time / NANOSECONDS:g} seconds"
     if stopped_by == "deserted":
         raise RunError(f"{when}: no device will ever be online again.")
-    privacy, unapplied = run.config.privacy, len(run.clock.coordinator.unapplied)
+    for part in run.parts:
+        part.explain(stopped_by, when)
     if stopped_by == "too_few":
-        key = "privacy.secure_sum" if len({*run.clock.coordinator.unapplied}) < privacy.secure_sum else "method.buffer"
-        raise RunError(
-            f"{when}: too few devices are left for {key}, so the open group of {unapplied} updates is dropped."
-        )
-    if stopped_by == "privacy" and unapplied:
-        _log.warning(
-            "Too few devices have budget left to close the last sum, so its %d updates are dropped.", unapplied
-        )
-    if stopped_by == "secure_range":
-        raise RunError(
-            f"{when}: updates have values beyond privacy.secure_range, {privacy.secure_range:g}, and cutting them has "
-            "spoilt the model. Raise that key, set data.standardise, or lower local.learning_rate."
-        )
+        dropped = f"so the open group of {len(run.clock.coordinator.unapplied)} updates is dropped"
+        raise RunError(f"{when}: too few devices are left for method.buffer, {dropped}.")
     if stopped_by == "diverged":
         names = ", ".join(map(repr, run.journal.refused_names()[:5]))
         raise RunError(

@@ -5,7 +5,7 @@ from fedjax_ssp.config import Config, load_config
 from fedjax_ssp.core.aggregation import aggregate
 from fedjax_ssp.core.comparison import replace_if_better
 from fedjax_ssp.core.local import local_steps
-from fedjax_ssp.core.method import Method
+from fedjax_ssp.core.method import Method, Transform, chain
 from fedjax_ssp.core.seams import Aggregator, Channel
 from fedjax_ssp.data.dataset import from_arrays
 from fedjax_ssp.data.frames import from_frame
@@ -14,6 +14,7 @@ from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.run import Result
 from fedjax_ssp.schedule.pace import Pace
+from fedjax_ssp.setup.methods import get_method
 from fedjax_ssp.storage.saved_model import load_model
 from fedjax_ssp.studies.api import compare, figures, plan
 
@@ -27,11 +28,14 @@ __all__ = [
     "Result",
     "RunError",
     "TrainedModel",
+    "Transform",
     "aggregate",
+    "chain",
     "compare",
     "figures",
     "from_arrays",
     "from_frame",
+    "get_method",
     "load_config",
     "load_data",
     "load_model",

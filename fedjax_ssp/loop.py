@@ -85,8 +85,8 @@ def _outcome(run: Run) -> str | None:
     """A reason to stop that only an evaluation shows."""
     if not run.newest_rows:
         return None
-    if run.has_outgrown_range():
-        return "secure_range"
+    if failure := run.failure():
+        return failure
     for goal in run.config.stop.goals():
         if any(map(goal.is_met, run.newest_rows)):
             return goal.score

@@ -18,6 +18,7 @@ os.environ |= {
     "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # the models are tiny, so compiling takes most of the time
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     "XDG_CACHE_HOME": f"{_SCRATCH}/cache",
+    "XDG_STATE_HOME": f"{_SCRATCH}/state",
     "TFDS_DATA_DIR": f"{_SCRATCH}/tfds",
 }
 

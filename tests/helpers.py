@@ -32,6 +32,7 @@ VARIANTS = {name: {"method.name": name} for name in METHODS} | {
     "fedadam": {"method.name": "fedavg", "method.server_optimizer": "adam", "method.server_learning_rate": 0.05},
     "over_selection": {"method.name": "fedavg", "method.over_selection": 0.5, "method.deadline": 0.9},
 }
+LASTING = {"local.optimizer": "adam", "local.keep_state": True, "local.clip": 1, "model.personal": ["Dense_0/bias"]}
 WITH_ADD_ONS = {
     "eden": EDEN | {"method.offer_every": 4, "method.clip": 1, "method.average": 1, "faults.devices": 1},
     "eden_offers": EDEN | VARIANTS["server_judge"] | {"faults.devices": 1, "faults.kind": "noise"},
@@ -39,6 +40,7 @@ WITH_ADD_ONS = {
     "top_k": {"method.name": "scaffold", "compression.upload": "topk", "compression.keep": 0.3, "method.clip": 1},
     "median": {"method.name": "ca2fl", "method.aggregator": "median", "faults.devices": 2, "faults.kind": "labels"},
     "server_link": {"method.name": "fedcompass", "fleet.server_mbps": 0.005, "method.clip": 1},
+    "device_state": LASTING | {"method.clip": 1},
     "partial_work": {"method.name": "fedprox", "method.deadline": 0.4, "method.partial_work": True},
 }
 
@@ -118,7 +120,7 @@ def code_blocks(page):
 
 
 def manual_examples():
-    """All that the Python on the page about adding a method defines."""
+    """All that the Python on the page about adding a method or a transform defines."""
     names = {"__name__": "manual"}
     exec("\n".join(text for language, text in code_blocks("docs/new-method.md") if language == "python"), names)
     return names

@@ -44,10 +44,12 @@ class Device:
     factor: float = 1  # on all that it sends
     size: float = 0  # of its last update, for clipping
     unsent: np.ndarray | float = 0
+    state: tuple = (0, 0)  # the momentum and the personal weights, which last
+    state_after_hold: tuple = (0, 0)
 
 
 class Reference:
-    def __init__(self, devices, classes, local, method, validation=None, keep=None):
+    def __init__(self, devices, classes, local, method, validation=None, keep=None, personal_bias=False):
         self.devices, self.local, self.method, self.validation = devices, local, method, validation
         self.w = np.zeros((devices[0].x.shape[1] + 1, classes))
         self.threshold = 1 if method.name in ROUNDS else method.threshold if method.name in GATED else np.inf
@@ -55,6 +57,8 @@ class Reference:
         self.version = self.updates = self.lowest = 0
         self.buffer, self.arrivals, self.verdicts = [], [], []
         self.velocity = np.zeros_like(self.w)
+        self.shared, self.train_losses = np.ones_like(self.w), []
+        self.shared[-1] = not personal_bias
         self.reports = {}  # each device's last applied job
 
     def run(self, until):
@@ -92,27 +96,41 @@ class Reference:
         strength = max(0, 1 - 2 * self.population_mean("variance") / self.population_mean("distance"))
         return strength * (mean - self.reports[index]["gradient"])
 
-    def descend(self, device, w, steps, tilt, momentum):
-        start, gradients = w, []
+    def descend(self, device, w, steps, tilt, state):
+        """Return the shared weights, the state, the gradients and the mean loss."""
+        momentum, personal = state
+        w, gradients, losses = w + personal, [], []
+        start = w
         for _ in range(steps):
-            gradients.append(gradient(w, device.x, device.y))
+            gradients.append(gradient(w, device.x, device.y)), losses.append(loss(w, device.x, device.y))
             pull = self.method.proximal * (w - start) if self.method.name == "fedprox" else 0
-            momentum = self.local.optimizer_options.get("momentum", 0) * momentum + gradients[-1] + tilt + pull
+            slope = gradients[-1] + (tilt + pull) * self.shared
+            slope = slope * min(1, (self.local.clip or np.inf) / np.linalg.norm(slope))
+            momentum = self.local.optimizer_options.get("momentum", 0) * momentum + slope
             w = w - self.local.learning_rate * momentum
-        return w, momentum, np.array(gradients)
+        return w * self.shared, (momentum, w * (1 - self.shared)), np.array(gradients) * self.shared, np.mean(losses)
+
+    def at_start(self, state):
+        return state[0] * self.local.keep_state, state[1]
 
     def download(self, index, device, now):
         method, local = self.method, self.local
         device.ready, extra, device.extra = False, device.extra, None
         share = len(device.y) / sum(len(other.y) for other in self.devices if other.online)
         latest, e, comparing, tilt, verdict = self.w, 0, 0, self.tilt(index), None
+        state = device.state
+
+        def own_loss(w):
+            return loss(w + device.state[1], device.x, device.y)
+
         if device.held_since is not None:
-            after = self.descend(device, latest, method.offer_every, tilt, 0)[0]
+            after, moved, *_ = self.descend(device, latest, method.offer_every, tilt, self.at_start(state))
             e = method.extra_scale * share * (after - latest)
-            verdict = loss(latest + e, device.x, device.y) < loss(latest, device.x, device.y)
+            verdict = own_loss(latest + e) < own_loss(latest)
             steps = method.offer_every + Fraction(2 * method.judge_examples, 3 * local.batch_size)
             device.flight = {"due": now + device.down + steps * device.step + device.up, "extra": True}
             device.flight |= {"index": index, "share": share, "e": e * verdict, "delta": 0 * e, "verdict": verdict}
+            device.flight["state"] = moved if verdict else state
             return
         if extra is not None:
             e = method.extra_scale * (share if method.extra_weight == "share" else 1) * extra
@@ -121,17 +139,18 @@ class Reference:
                 return
             if method.judge == "device":
                 comparing = device.step * 2 * method.judge_examples / (3 * local.batch_size)
-                verdict = loss(latest + e, device.x, device.y) + np.sum(tilt * e) < loss(latest, device.x, device.y)
+                verdict = own_loss(latest + e) + np.sum(tilt * e) < own_loss(latest)
                 e = e * verdict
+            state = state if verdict is not None and not verdict else device.state_after_hold
         steps = local.steps
         if method.fill_round:
             slowest = max(other.down + steps * other.step + other.up for other in self.devices)
             steps = (slowest - device.down - device.up) // device.step
-        end, momentum, gradients = self.descend(device, latest + e, steps, tilt, 0)
+        end, state, gradients, mean = self.descend(device, latest + e, steps, tilt, self.at_start(state))
         device.flight = {
             "due": now + device.down + comparing + steps * device.step + device.up,
             **{"index": index, "share": share, "version": self.version, "steps": steps, "verdict": verdict},
-            **{"e": e, "delta": end - latest - e, "end": end, "momentum": momentum, "tilt": tilt},
+            **{"e": e, "delta": end - latest - e, "end": end, "state": state, "loss": mean, "tilt": tilt},
             **{"gradient": gradients.mean(axis=0), "variance": gradients.var(axis=0, ddof=1).sum() / steps},
         }
 
@@ -145,10 +164,12 @@ class Reference:
         self.verdicts += [] if job["verdict"] is None else [job["verdict"]]
         self.arrivals.append((float(now), str(index)))
         self.take_in(device, job)
+        device.state = job["state"]
         if "extra" in job:
             self.add(job["e"], job["share"])
             self.move_average(now)
             return
+        self.train_losses.append((float(now), job["share"], job["loss"]))
         job["damping"] = (1 + self.version - job["version"]) ** -0.5
         self.buffer.append(job)
         if method.name not in ROUNDS and len(self.buffer) == (
@@ -230,5 +251,8 @@ class Reference:
                 steps = min((now - device.held_since) // device.step, self.method.max_extra_steps)
                 if steps and "nowait" in self.method.name and not self.method.offer_every:
                     job = device.last
-                    device.extra = self.descend(device, job["end"], steps, job["tilt"], job["momentum"])[0] - job["end"]
+                    after, device.state_after_hold, *_ = self.descend(
+                        device, job["end"], steps, job["tilt"], job["state"]
+                    )
+                    device.extra = after - job["end"]
                 device.held_since, device.ready = None, True

@@ -69,6 +69,9 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     export.add_argument("folder", type=Path, metavar="DIR")
     export.add_argument("--out", type=Path, required=True, metavar="DIR", help="the adapter's folder")
 
+    for sub in (predict, export):
+        sub.add_argument("--device", metavar="NAME", help="whose personal weights to use, under model.personal")
+
     add("measure", commands.measure, configured=True)
 
     fedscale = add("fedscale", commands.fedscale, configured=False)

@@ -96,7 +96,7 @@ def predict(options: Namespace) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # like every table that we read, whatever the locale
     folder = RunFolder(options.folder).or_model_inside()
-    model = load_model(folder.path, trust_code=options.trust_code)
+    model = load_model(folder.path, trust_code=options.trust_code, device=options.device)
     encoding, keys = folder.read_manifest()["encoding"], folder.read_config(False, keys=[]).data
     write_predictions(
         predict_file(model, encoding, keys, options.file, options.probabilities, options.keep), sys.stdout
@@ -105,7 +105,7 @@ def predict(options: Namespace) -> None:
 
 def export(options: Namespace) -> None:
     """Write the adapters of a run with model.pretrained as PEFT loads them, and its head."""
-    load_model(options.folder).export_adapter(options.out)
+    load_model(options.folder, device=options.device).export_adapter(options.out)
     print(f"Wrote {options.out}")
 
 

@@ -15,6 +15,7 @@ from fedjax_ssp.config.schema import (
     ModelConfig,
     PrivacyConfig,
     Range,
+    RuntimeConfig,
     StopConfig,
 )
 
@@ -32,6 +33,7 @@ __all__ = [
     "ModelConfig",
     "PrivacyConfig",
     "Range",
+    "RuntimeConfig",
     "StopConfig",
     "code_references",
     "flatten",

@@ -148,6 +148,8 @@ class ModelConfig(Section):
     """Patterns of parameter paths that are not trained, such as Dense_0/*."""
     trainable: list[str] = []
     """Patterns of the only parameter paths that are trained, such as *lora*. model.frozen wins."""
+    personal: list[str] = []
+    """Patterns of parameter paths that each device trains for itself, and never sends, such as head/*."""
     pretrained: str | None = None
     """A BERT or GPT-2 model, by its hub name or folder, in place of model.name. It stays frozen."""
     lora_rank: Annotated[Natural, Field(le=1024)] = 4
@@ -204,10 +206,14 @@ class LocalConfig(Section):
     """The optimiser's rate, or the schedule's first or peak value."""
     weight_decay: NonNegative = 0.0
     """The optimiser's own, where it has one, as adamw does. Else this multiple of the weights joins each gradient."""
+    clip: NonNegative = 0.0
+    """Each step's gradient is scaled down to this norm. 0 is off."""
+    keep_state: bool = False
+    """The optimiser's state lasts from job to job, on each device."""
     precision: Literal["float32", "bfloat16"] = "float32"
     """Of a step's matrix products and convolutions. Weights, sums, comparisons and scores stay as they are."""
     schedule: str | None = None
-    """Any optax schedule by name. It counts the updates that the server has applied."""
+    """Any optax schedule by name. It counts the server's updates, and moves towards the next at every step."""
     schedule_options: Options = {}
     """Its keyword arguments, such as decay_steps."""
 
@@ -295,7 +301,7 @@ def _count_or_ids(given: Any) -> Any:
 
 
 class FaultsConfig(Section):
-    """Devices that misbehave on purpose, to test a method's guards."""
+    """Byzantine devices, which misbehave on purpose, to test a method's guards."""
 
     devices: Annotated[Natural | list[str], BeforeValidator(_count_or_ids)] = 0
     """How many, drawn by the seed, or a list of their ids, as [0,3]."""
@@ -304,16 +310,16 @@ class FaultsConfig(Section):
 
 
 class PrivacyConfig(Section):
-    """Differential privacy and secure sums."""
+    """Differential privacy and secure aggregation."""
 
     level: Literal["example", "device"] | None = None
-    """example protects one record against everybody; device protects one device's updates, and trusts the server."""
+    """example (DP-SGD) protects a person against everybody; device protects a device, and trusts the server."""
     epsilon: Annotated[Positive, Field(le=1e9)] | None = None
     """Each device's budget. It leaves when that is spent."""
     delta: Annotated[Share, Field(ge=1e-300)] = 1e-5
     """The chance that the bound may fail."""
     noise: Annotated[float, Field(ge=1e-3, le=1e6), _Number] | None = None
-    """The noise's deviation, as a multiple of privacy.clip."""
+    """The noise multiplier: the noise's deviation, as a multiple of privacy.clip."""
     steps: Count | None = None
     """In place of noise: the steps (at level device, the updates) that the budget must last. Default: 1,000 (100)."""
     clip: PrivateClip = 1.0
@@ -325,7 +331,7 @@ class PrivacyConfig(Section):
     ] = {}
     """Ranges, categories and classes that are known without the data, as age = [0, 110] or sex = ["f", "m"]."""
     secure_sum: Annotated[Natural, Field(le=MAX_DEVICES)] = 0
-    """The fewest devices in a sum that the server may see. 0 is off."""
+    """Secure aggregation: the fewest devices in a sum that the server may see. 0 is off."""
     secure_range: Annotated[Positive, Field(ge=1e-9, le=1e6)] = 8.0
     """In a secure sum, each value of a weighted update is cut to this, either way."""
 

@@ -1,1 +1,1 @@
-"""The mathematics: pure functions on pytrees, with no clock, config or file."""
+"""Pure JAX, with no config: local steps, aggregation, the comparison, and the programs of a device and the server."""

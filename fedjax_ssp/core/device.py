@@ -1,4 +1,4 @@
-"""What a device computes, as pure functions of a job."""
+"""The device's program: what it computes, as pure functions of a job and of its state."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,20 +9,16 @@ import optax
 
 from fedjax_ssp.core import trees
 from fedjax_ssp.core.local import local_steps
-from fedjax_ssp.core.messages import ChannelStates, Messages, Snapshot, Upload
-from fedjax_ssp.core.method import Work
-from fedjax_ssp.core.sampling import batch_rows, mix
+from fedjax_ssp.core.messages import DeviceState, Messages, Report, Snapshot, Upload, typed_like
+from fedjax_ssp.core.method import Sending, Work
+from fedjax_ssp.core.sampling import mix, shuffling_sampler
+from fedjax_ssp.core.seams import OwnExamples, Verdict
 from fedjax_ssp.core.task import Constants, Task
 from fedjax_ssp.core.trees import PyTree
-from fedjax_ssp.methods.nowait_ssp import Verdict, unchanged
-from fedjax_ssp.models.network import Variables
-from fedjax_ssp.models.objective import Batch
-from fedjax_ssp.transforms import faults
-from fedjax_ssp.transforms.privacy.dp_sgd import PrivateExamples
+from fedjax_ssp.core.variables import Batch, Variables, joined, parted
 
 # What a job draws random numbers for.
-REGULAR, EXTRA, JUDGING, DOWNLOAD, UPLOAD, FAULT, OFFER = range(7)
-_GRADIENT_STREAM = 2**30
+REGULAR, EXTRA, JUDGING, DOWNLOAD, UPLOAD, SENDING, OFFER = range(7)
 
 
 class Job(NamedTuple):
@@ -59,188 +55,221 @@ class TrainState(NamedTuple):
     params: PyTree
     stats: PyTree
     opt_state: PyTree
-    tilt: PyTree
+    correction: PyTree  # added to every gradient
     updates: Any
+    personal: PyTree = None
 
 
-class Device:
+class _Trained(NamedTuple):
+    end: TrainState
+    loss: jax.Array  # this and the next are sums over the steps
+    gradients: tuple[PyTree, jax.Array] | None  # with their squared norms
+
+
+def first_state(task: Task, constants: Constants, start: Variables) -> DeviceState:
+    """Every device begins with it."""
+    method = task.make_method(constants)
+    optimizer = task.local.optimizer(constants.numbers, 0, 0)
+    return (
+        Messages(task, method)
+        .first_state()
+        ._replace(
+            optimizer=optimizer.init(joined(start.params, start.personal)) if task.local.keeps_optimizer else None,
+            personal=start.personal,
+            transforms={one.name: one.init_device(start.params) for one in method.transforms},
+        )
+    )
+
+
+class DeviceProgram:
     """Built inside a traced function. With `most_steps`, it runs under `vmap`, and its loops have that length."""
 
     def __init__(
         self, task: Task, constants: Constants, shard: Shard, batch_size: int, most_steps: int | None = None
     ) -> None:
-        self._task, self._constants, self._shard, self._batch_size = task, constants, shard, batch_size
-        self._method, self._extra = task.method(constants), task.extra_work(constants)
-        self._messages, self._most_steps = Messages(task, self._method), most_steps
-
-    def simulate(
-        self, job: Job, latest: Snapshot, memory: PyTree, channels: ChannelStates, kept: Any, after: Any = None
-    ) -> Any:
-        """A job with what comes before it: the server's side of the download and, unless given, the hold's steps."""
-        messages, key = self._messages, job.key(self._constants.seed, DOWNLOAD)
-        wire, down = messages.encode_download(latest, channels.down, key)
-        if self._task.config.compression.download != "none":
-            difference = messages.encode_difference(latest.params, channels.copy, key)
-            params = trees.where(job.difference, messages.decode_difference(difference, channels.copy), wire.params)
-            wire = wire._replace(params=params)
-        return self.work(job, wire, memory, channels._replace(down=down), lambda: self._hold(job, kept, after))
-
-    def simulate_offer(self, job: Job, kept: TrainState, after: TrainState | None = None) -> PyTree:
-        return self.offer(job, self._hold(job, kept, after))
+        self._task = task
+        self._constants = constants
+        self._shard = shard
+        self._batch_size = batch_size
+        self._most_steps = most_steps
+        self._method = method = task.make_method(constants)
+        self._messages = Messages(task, method)
+        assert method.extra_work
+        self._extra = method.extra_work
+        self._sampler = method.sampler or shuffling_sampler(
+            method.gradient, self._extra.examples, task.local.whole_passes, counts_padding=task.has_statistics
+        )
 
     def work(
-        self, job: Job, download: Snapshot, memory: PyTree, channels: ChannelStates, proposal: Callable[[], PyTree]
+        self, job: Job, download: Snapshot, memory: PyTree, state: DeviceState, kept: Any, after: Any = None
     ) -> tuple[Upload, TrainState | None]:
-        """Compare, train and encode. Return the upload, and what the device keeps for its next hold."""
-        task, latest = self._task, self._messages.decode_download(download)
-        tilt, verdict = self._method.tilt(latest.shared, memory), unchanged(latest.params)
-        if task.saves_up_extra_work:
-            verdict = self._judge(job, job.extra_steps > 0, latest, proposal, tilt)
+        """One job: compare, train and encode. Return the upload, and what the device keeps for its next hold.
 
-        opt_state = task.optimizer(self._constants, job.updates).init(verdict.model)
-        start = TrainState(verdict.model, latest.stats, opt_state, tilt, job.updates)
-        end, sums = self._train(job, REGULAR, start, start.params, 0, job.steps, self._method.needs_gradient)
+        The hold before it began at `kept`, and ended at `after`. If that is not given, its steps are taken here.
+        """
+        task = self._task
+        latest = self._messages.decode_download(download)
+        correction = self._method.tilt(latest.shared, memory)
+        verdict = Verdict.unchanged(latest.params)
+        if task.saves_up_extra_work:
+            verdict, state = self._judge(
+                job, job.extra_steps > 0, latest, correction, state, lambda: (kept, self._after_hold(job, kept, after))
+            )
+
+        opt_state = state.optimizer
+        if not task.local.keeps_optimizer:
+            opt_state = self._optimizer(job.updates, 0).init(joined(verdict.model, state.personal))
+        start = TrainState(verdict.model, latest.stats, opt_state, correction, job.updates, state.personal)
+        end, loss, gradients = self._train(job, REGULAR, start, start.params, 0, job.steps)
         reached, delta, stats = end.params, trees.subtract(end.params, start.params), end.stats
 
-        if task.config.method.offer_every:  # all the steps of an extra job are extra work
-            verdict = self._judge(job, job.extra > 0, latest, lambda: self.propose(job, start, end), tilt)
-            reached, delta = trees.where(job.extra, verdict.model, reached), trees.zero_unless(job.extra == 0, delta)
+        if self._extra.timing.extra_job_steps:  # all the steps of an extra job are extra work
+            verdict, judged = self._judge(job, job.extra > 0, latest, correction, state, lambda: (start, end))
+            reached = trees.where(job.extra, verdict.model, reached)
+            delta = trees.zero_unless(job.extra == 0, delta)
             stats = trees.where((job.extra == 0) | verdict.comparison.replaced, stats, latest.stats)
+            state = self._moved_on(judged, end, job.extra == 0)
+        else:
+            state = self._moved_on(state, end)
 
         replacement = verdict.replacement if task.takes_extra_steps else None
-        gradient = _mean_and_variance(sums, job.steps) if sums else (None, None)
-        work = Work(delta, reached, job.share, job.steps, task.effective_steps(job.steps), replacement, *gradient)
-        channels = channels._replace(copy=None if channels.copy is None else latest.params)
-        wire, up, finite = self._messages.encode_upload(
-            self._as_sent(job, self._messages.compose(work, memory)), channels, job.key(self._constants.seed, UPLOAD)
-        )
-        report = jnp.array([finite & trees.all_finite(stats), *verdict.comparison], jnp.float32)
-        return Upload(wire, stats, report, channels._replace(up=up)), end if task.saves_up_extra_work else None
+        gradient = _mean_and_variance(gradients, job.steps) if gradients else (None, None)
+        work = Work(delta, reached, job.share, job.steps, task.local.effective_steps(job.steps), replacement, *gradient)
+        message, state = self._transformed(job, self._messages.compose(work, memory), state)
+
+        state = state._replace(copy=None if state.copy is None else latest.params)
+        wire, up, finite = self._messages.encode_upload(message, state, self._key(job, UPLOAD))
+        finite &= trees.all_finite((stats, state.personal))
+        report = Report(finite, *verdict.comparison, train_loss=loss / job.steps)
+        return Upload(wire, stats, report.as_sent(), state._replace(up=up)), end if task.saves_up_extra_work else None
 
     def extra_steps(self, job: Job, kept: TrainState, so_far: TrainState, first: Any, last: Any) -> TrainState:
-        return self._train(job, EXTRA, so_far, kept.params, first, last)[0]
+        """Those from `first` up to `last`, of a hold that began at `kept`."""
+        return self._train(job, EXTRA, so_far, kept.params, first, last).end
 
-    def propose(self, job: Job, kept: TrainState, after: TrainState) -> PyTree:
-        return self._extra.propose(kept.params, after.params, job.share)
+    def offer(self, job: Job, state: DeviceState, kept: TrainState, after: TrainState | None = None) -> PyTree:
+        """A hold's extra update, for the server to judge. No state moves on, since it may be rejected."""
+        proposal = self._extra.propose(kept.params, self._after_hold(job, kept, after).params, job.share)
+        return self._messages.encode_offer(self._transformed(job, proposal, state)[0], self._key(job, OFFER))
 
-    def offer(self, job: Job, proposal: PyTree) -> PyTree:
-        return self._messages.encode_offer(self._as_sent(job, proposal), job.key(self._constants.seed, OFFER))
+    def simulate(
+        self, job: Job, latest: Snapshot, memory: PyTree, state: DeviceState, kept: Any, after: Any = None
+    ) -> tuple[Upload, TrainState | None]:
+        """`work`, after the server's side of the download."""
+        messages, key = self._messages, self._key(job, DOWNLOAD)
+        wire, down = messages.encode_download(latest, state.down, key)
+        if messages.downloads_differences:
+            decoded = messages.decode_difference(messages.encode_difference(latest.params, state.copy, key), state.copy)
+            wire = wire._replace(params=trees.where(job.difference, decoded, wire.params))
+        return self.work(job, wire, memory, state._replace(down=down), kept, after)
 
-    def _as_sent(self, job: Job, message: PyTree) -> PyTree:
-        faulty, kind = self._constants.faulty, self._task.config.faults.kind
-        if faulty is None or kind == "labels":
-            return message
-        update, key = self._messages.update_in(message), job.key(self._constants.seed, FAULT)
-        return self._messages.with_update(message, faults.spoiled(update, kind, key, faulty[job.device]))
+    def _after_hold(self, job: Job, kept: TrainState, after: TrainState | None) -> TrainState:
+        return after or self.extra_steps(job, kept, kept, 0, job.extra_steps)
 
-    def _hold(self, job: Job, kept: TrainState, after: TrainState | None) -> PyTree:
-        return self.propose(job, kept, after or self.extra_steps(job, kept, kept, 0, job.extra_steps))
-
-    def _judge(self, job: Job, is_due: Any, latest: Snapshot, proposal: Callable[[], PyTree], tilt: PyTree) -> Verdict:
-        def loss(params: PyTree, batch: Batch) -> jax.Array:
-            return self._task.objective.evaluation_loss(Variables(params, latest.stats, self._constants.frozen), batch)
-
-        def private_loss(params: PyTree, examples: PrivateExamples) -> jax.Array:
-            """Only the difference is known, so the latest model's loss is given as zero."""
-            if params is latest.params:
-                return jnp.zeros(())
-            clip, key = self._task.config.privacy.loss_clip, job.key(self._constants.seed, JUDGING)
-            return examples.difference(loss, params, latest.params, clip, key)
-
-        def judge() -> Verdict:
-            if private := self._private_examples(job):
-                return self._extra.on_device(private_loss, private, latest.params, proposal(), tilt)
-            batch = self._batch(job, JUDGING, 0, self._task.config.method.judge_examples)
-            return self._extra.on_device(loss, batch, latest.params, proposal(), tilt)
-
-        if self._most_steps is not None:  # a `cond` would give each lane a copy of all the examples
-            return trees.where(is_due, judge(), unchanged(latest.params))
-        skipped = unchanged(latest.params)
-        return jax.lax.cond(is_due, lambda: optax.tree.cast_like(judge(), skipped), lambda: skipped)
-
-    def _train(
+    def _judge(
         self,
         job: Job,
-        purpose: int,
-        start: TrainState,
-        anchor: PyTree,
-        first: Any,
-        last: Any,
-        sums_gradients: bool = False,
-    ) -> tuple[TrainState, Any]:
+        is_due: Any,
+        latest: Snapshot,
+        correction: PyTree,
+        state: DeviceState,
+        extra_work: Callable[[], tuple[TrainState, TrainState]],
+    ) -> tuple[Verdict, DeviceState]:
+        """`extra_work` gives its start and its end. The state after it is kept only if its update is."""
+
+        def loss(params: PyTree, batch: Batch) -> jax.Array:
+            variables = Variables(params, latest.stats, self._constants.frozen, state.personal)
+            return self._task.objective.evaluation_loss(variables, batch)
+
+        trained = DeviceState(optimizer=state.optimizer, personal=state.personal)
+        skipped = Verdict.unchanged(latest.params), trained
+
+        def judge() -> tuple[Verdict, DeviceState]:
+            start, end = extra_work()
+            proposal = self._extra.propose(start.params, end.params, job.share)
+            compared = self._sampler.comparison(self._examples(job, JUDGING), loss, latest.params)
+            verdict = self._extra.on_device(*compared, latest.params, proposal, correction)
+            return optax.tree.cast_like((verdict, self._moved_on(trained, end, verdict.comparison.replaced)), skipped)
+
+        if self._most_steps is None:
+            verdict, trained = jax.lax.cond(is_due, judge, lambda: skipped)
+        else:  # a `cond` would give each lane a copy of all the examples
+            verdict, trained = trees.where(is_due, judge(), skipped)
+        return verdict, state._replace(optimizer=trained.optimizer, personal=trained.personal)
+
+    def _moved_on(self, state: DeviceState, end: TrainState, is_kept: Any = True) -> DeviceState:
+        new = end.opt_state if self._task.local.keeps_optimizer else None, end.personal
+        optimizer, personal = trees.where(is_kept, new, (state.optimizer, state.personal))
+        return state._replace(optimizer=optimizer, personal=personal)
+
+    def _transformed(self, job: Job, message: PyTree, state: DeviceState) -> tuple[PyTree, DeviceState]:
+        states, key = dict(state.transforms), self._key(job, SENDING)
+        for one in self._method.transforms:
+            if one.on_send:
+                update = self._messages.update_in(message)
+                sent = one.on_send(update, states[one.name], Sending(job.device, job.share, key))
+                update, states[one.name] = typed_like(sent, (update, states[one.name]))
+                message = self._messages.with_update(message, update)
+                key = jax.random.fold_in(key, 1)
+        return message, state._replace(transforms=states)
+
+    def _train(self, job: Job, purpose: int, start: TrainState, anchor: PyTree, first: Any, last: Any) -> _Trained:
         """Take the steps from `first` up to `last`. `anchor` is where step 0 began."""
-        task, method, job_key = self._task, self._method, job.key(self._constants.seed, purpose)
-        optimizer = task.optimizer(self._constants, start.updates)
+        method, examples = self._method, self._examples(job, purpose)
 
-        private = self._private_examples(job)
+        def loss(whole: PyTree, drawn: tuple[Batch, jax.Array], carried: PyTree) -> tuple[jax.Array, PyTree]:
+            stats, total = carried
+            value, stats = self._task.objective.training_loss(Variables(whole, stats, self._constants.frozen), *drawn)
+            return value, (stats, total + jnp.asarray(value, total.dtype))
 
-        def draw(number: jax.Array) -> tuple[Batch | None, jax.Array]:
-            if private:  # its gradient draws the sample
-                return None, jax.random.fold_in(job_key, first + number)
-            batch = self._batch(job, purpose, first + number, self._batch_size, task.config.local.epochs is not None)
-            batch = batch._replace(counts=jnp.ones_like(batch.counts)) if task.has_statistics else batch
-            return batch, jax.random.fold_in(job_key, first + number)
+        def gradient(loss: Any, whole: PyTree, step: jax.Array) -> Any:
+            carried, slope = self._sampler.gradient(examples, lambda whole, *drawn: loss(whole, drawn), whole, step)
+            return (jnp.zeros(()), carried or (start.stats, jnp.full((), jnp.nan))), slope
 
-        def loss(params: PyTree, drawn: tuple[Batch, jax.Array], stats: PyTree) -> tuple[jax.Array, PyTree]:
-            return task.objective.training_loss(Variables(params, stats, self._constants.frozen), *drawn)
-
-        def gradient(loss: Any, params: PyTree, drawn: tuple[Batch, jax.Array]) -> Any:
-            batch, key = drawn
-            own_key = jax.random.fold_in(key, _GRADIENT_STREAM)
-            if private:
-                slope = private.gradient(
-                    lambda params, *one: loss(params, one)[0], params, task.config.privacy.clip, own_key
-                )
-                return (jnp.zeros(()), start.stats), slope
-            return method.gradient(lambda params, batch: loss(params, (batch, key)), params, batch, own_key)
-
-        def steer(slope: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, Any]:
-            opt_state, sums = state
-            sums = sums and trees.add(sums, (slope, trees.dot(slope, slope)))
-            if start.tilt is not None:
-                slope = trees.add(slope, start.tilt)
+        def steer(slope: PyTree, state: Any, whole: PyTree = None) -> tuple[PyTree, Any]:
+            opt_state, sums, step = state
+            shared, personal = parted(slope, start.personal)
+            sums = sums and trees.add(sums, (shared, trees.dot(shared, shared)))
+            if start.correction is not None:
+                shared = trees.add(shared, start.correction)
             if method.penalty is not None:
-                slope = trees.add(slope, jax.grad(method.penalty)(params, anchor))
-            updates, opt_state = optimizer.update(slope, opt_state, params)
-            return updates, (opt_state, sums)
+                shared = trees.add(shared, jax.grad(method.penalty)(parted(whole, start.personal)[0], anchor))
+            # The run moves on during a regular job. A held device is already ahead of it.
+            done = jnp.where(job.extra, 0, step / last) if purpose == REGULAR else 1
+            updates, opt_state = self._optimizer(start.updates, done).update(joined(shared, personal), opt_state, whole)
+            return updates, (opt_state, sums, step + 1)
 
-        steered = optax.GradientTransformation(optimizer.init, steer)
-        state = (start.opt_state, (trees.zeros(start.params), jnp.zeros(())) if sums_gradients else None)
-        (params, (opt_state, sums), _), stats = local_steps(
+        sums = (trees.zeros(start.params), jnp.zeros(())) if method.needs_gradient and purpose == REGULAR else None
+        (whole, (opt_state, sums, _), _), (stats, total) = local_steps(
             loss,
-            steered,
-            start.params,
-            draw,
-            state,
+            optax.GradientTransformation(optax.init_empty_state, steer),
+            joined(start.params, start.personal),
+            lambda number: first + number,
+            (start.opt_state, sums, jnp.zeros(())),
             steps=last - first,
             at_most=self._most_steps,
-            state=start.stats,
+            state=(start.stats, jnp.zeros(())),
             gradient=gradient,
         )
-        return start._replace(params=params, stats=stats, opt_state=opt_state), sums
+        params, personal = parted(whole, start.personal)
+        return _Trained(start._replace(params=params, stats=stats, opt_state=opt_state, personal=personal), total, sums)
 
-    def _batch(self, job: Job, purpose: int, step: Any, size: int, whole_passes: bool = False) -> Batch:
-        seed = mix(self._constants.seed, job.device, job.iteration, purpose)
-        return self._take(job, *batch_rows(seed, step, self._shard.size, size, whole_passes))
+    def _optimizer(self, updates: Any, done: Any) -> optax.GradientTransformation:
+        return self._task.local.optimizer(self._constants.numbers, updates, done)
 
-    def _private_examples(self, job: Job) -> PrivateExamples | None:
-        if self._task.config.privacy.level != "example":
-            return None
-        noise = jnp.take(self._constants.noise, job.device, mode="clip")
-        return PrivateExamples(
-            lambda rows: self._take(job, rows, jnp.ones(len(rows), bool)),
-            self._shard.size,
-            self._batch_size,
-            noise,
-            self._task.bits,
-        ).sampled(self._constants.sampling, job.device)
+    def _examples(self, job: Job, purpose: int) -> OwnExamples:
+        def take(rows: jax.Array, counts: jax.Array) -> Batch:
+            x, y = jax.tree.map(lambda array: jnp.take(array, shard.offset + rows, 0, mode="clip"), shard[:2])
+            for one in self._method.transforms:
+                if one.on_example:  # one at a time, so that no example can leak into another's gradient
+                    x, y = jax.vmap(one.on_example, (0, 0, None))(x, y, job.device)
+            return Batch(x, y, counts)
 
-    def _take(self, job: Job, rows: jax.Array, counts: jax.Array) -> Batch:
-        x, y = jax.tree.map(lambda array: jnp.take(array, self._shard.offset + rows, 0, mode="clip"), self._shard[:2])
-        if self._constants.faulty is not None and self._task.config.faults.kind == "labels":
-            classes = len(self._task.objective.encoding.classes or ())
-            y = faults.wrong_labels(y, classes, self._constants.faulty[job.device])
-        return Batch(x, y, counts)
+        shard, seed = self._shard, mix(self._constants.seed, job.device, job.iteration, purpose)
+        return OwnExamples(take, shard.size, self._batch_size, job.device, seed, self._key(job, purpose))
+
+    def _key(self, job: Job, purpose: int) -> jax.Array:
+        return job.key(self._constants.seed, purpose)
 
 
 def _mean_and_variance(sums: tuple[PyTree, jax.Array], steps: jax.Array) -> tuple[PyTree, jax.Array]:

@@ -1,5 +1,6 @@
 """What travels between a device and the server, through which channel, and how many bytes that is."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -7,11 +8,10 @@ import jax.numpy as jnp
 
 from fedjax_ssp.core import trees
 from fedjax_ssp.core.method import Method, Work
-from fedjax_ssp.core.seams import Channel
+from fedjax_ssp.core.seams import ChangeChannel, Channel
 from fedjax_ssp.core.task import Task
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.transforms.compression import difference_channel
 
 
 class Snapshot(NamedTuple):
@@ -22,20 +22,37 @@ class Snapshot(NamedTuple):
     shared: PyTree
 
 
-class ChannelStates(NamedTuple):
-    up: PyTree  # on the device
-    down: PyTree  # on the server
+class DeviceState(NamedTuple):
+    """What lasts from one of a device's jobs to the next. It moves on when the update arrives, and never travels."""
+
+    up: PyTree = None  # of the upload's channel
+    optimizer: PyTree = None
+    personal: PyTree = None
+    transforms: PyTree = None  # by name
+    down: PyTree = None  # of the download's channel, on the server
     copy: PyTree = None  # on both sides: the model as the device last decoded it, if messages build on it
+
+    def on_device(self) -> "DeviceState":
+        """What the device alone knows."""
+        return self._replace(down=None, copy=None)
+
+    def on_server(self) -> "DeviceState":
+        return DeviceState(down=self.down, copy=self.copy)
 
 
 class Report(NamedTuple):
     """What the log is told about a message."""
 
     finite: Any  # 1, 0 or MALFORMED
-    loss_latest: Any
-    loss_copy: Any
-    replaced: Any
-    factor: Any = 1.0  # by which the server clipped it; the device reports only the rest
+    loss_latest: Any = 0.0
+    loss_copy: Any = 0.0
+    replaced: Any = 0.0
+    train_loss: Any = math.nan  # the mean over the job's steps, if the sampler lets it be known
+    factor: Any = 1.0  # by which the server scaled it
+
+    def as_sent(self) -> jax.Array:
+        """A device reports all but the factor."""
+        return jnp.array(self[:-1], jnp.float32)
 
 
 MALFORMED = -1
@@ -45,20 +62,21 @@ class Upload(NamedTuple):
     message: PyTree  # as the channel encoded it
     stats: PyTree
     report: Any  # a Report, as floats
-    channels: Any  # the ChannelStates that hold once it has arrived; they do not travel
+    state: Any  # the DeviceState that holds once it has arrived
 
 
 class Messages:
     """Built inside a traced function."""
 
     def __init__(self, task: Task, method: Method) -> None:
-        self._method, self._params, self._narrows = method, task.start.params, not task.format_1_messages
+        self._method = method
+        self._params = task.start.params
         plain = Channel(lambda zeros: None, lambda message, state, key: (self.narrowed(message), None), _widened)
-        self._up, self._down = method.upload or plain, method.download or plain
-        self._difference = difference_channel(task.config.compression, self._params)
-        self._compresses_uploads = task.config.compression.upload != "none"
-        # A whole model would not survive compression, so only its change from the download is encoded.
-        self._relative = method.sends == "model" and self._compresses_uploads
+        self._difference = method.download if isinstance(method.download, ChangeChannel) else None
+        self._down = plain if self._difference else method.download or plain
+        self._up = method.upload or plain
+        self._uploads_changes = isinstance(method.upload, ChangeChannel)
+        self._relative = method.sends == "model" and self._uploads_changes
 
         params, change = (jax.eval_shape(convert, self._params) for convert in (lambda tree: tree, trees.zeros))
         number, count = jnp.ones(()), jnp.ones((), jnp.int32)
@@ -67,15 +85,20 @@ class Messages:
             change, params, number, count, number, extra, *(gradient if method.needs_gradient else (None, None))
         )
         self._message = jax.eval_shape(method.send, work, jax.eval_shape(method.init_memory, params))
-        if self._compresses_uploads:
+        if self._uploads_changes:
             self.update_in(self._message)
         self._shared = jax.eval_shape(lambda params: method.broadcast(method.init_server(params)), params)
         self._sends_extra_work = task.sends_extra_work
 
-    def first_states(self) -> ChannelStates:
+    @property
+    def downloads_differences(self) -> bool:
+        return self._difference is not None
+
+    def first_state(self) -> DeviceState:
+        """Of the channels."""
         model = zeros_of(self._params)
         copy = model if self._difference or self._relative else None
-        return ChannelStates(self._up.init(self.zeros()), self._down.init(model), copy)
+        return DeviceState(up=self._up.init(self.zeros()), down=self._down.init(model), copy=copy)
 
     def zeros(self) -> PyTree:
         """Like what `Method.send` returns."""
@@ -105,22 +128,22 @@ class Messages:
 
     def update_in(self, message: PyTree) -> PyTree:
         if not (parts := trees.parts_like(message, self._params)[0]):
-            raise InputError("method: clipping, compression and faults need a message that holds a model's shapes")
+            raise InputError("method: its transforms need a message that holds a model's shapes")
         return parts[0]
 
     def with_update(self, message: PyTree, update: PyTree) -> PyTree:
         return _widened(trees.parts_like(message, self._params)[1]([update]), message)
 
-    def encode_upload(self, message: PyTree, channels: ChannelStates, key: jax.Array) -> tuple[PyTree, PyTree, Any]:
+    def encode_upload(self, message: PyTree, state: DeviceState, key: jax.Array) -> tuple[PyTree, PyTree, Any]:
         """Return the wire, the upload channel's next state, and whether the message is finite."""
         finite = jnp.array(True)
         if self._relative:
-            message = self.with_update(message, trees.subtract(self.update_in(message), channels.copy))
+            message = self.with_update(message, trees.subtract(self.update_in(message), state.copy))
         if self._method.upload:  # an encoding could hide a NaN
             finite = trees.all_finite(message)
             message = trees.zero_unless(finite, message)
-        wire, state = self._up.encode(message, channels.up, key)
-        return wire, state, finite & trees.all_finite(wire)
+        wire, up = self._up.encode(message, state.up, key)
+        return wire, up, finite & trees.all_finite(wire)
 
     def decode_upload(self, wire: PyTree, copy: PyTree) -> PyTree:
         message = self._up.decode(wire, self.zeros())
@@ -130,15 +153,14 @@ class Messages:
         return _widened(message, self._message)
 
     def encode_offer(self, offer: PyTree, key: jax.Array) -> PyTree:
-        """What compression loses of it is not kept for later, since the server may reject the whole."""
-        if not self._compresses_uploads:
+        """What the channel loses of it is not kept for later, since the server may reject the whole."""
+        if not self._uploads_changes:
             return self.narrowed(offer)
-        return self._up.encode(trees.zero_unless(trees.all_finite(offer), offer), self._up.init(zeros_of(offer)), key)[
-            0
-        ]
+        sound = trees.zero_unless(trees.all_finite(offer), offer)
+        return self._up.encode(sound, self._up.init(zeros_of(offer)), key)[0]
 
     def decode_offer(self, wire: PyTree) -> PyTree:
-        return self._up.decode(wire, trees.zeros(self._params)) if self._compresses_uploads else wire
+        return self._up.decode(wire, trees.zeros(self._params)) if self._uploads_changes else wire
 
     def narrowed(self, message: PyTree) -> PyTree:
         """Sums are taken in float32, but whatever has the model's shapes travels in the model's own types."""
@@ -151,7 +173,7 @@ class Messages:
             )
 
         def convert(part: PyTree) -> PyTree:
-            return jax.tree.map(narrow, part, self._params) if self._narrows and self._is_model(part) else part
+            return jax.tree.map(narrow, part, self._params) if self._is_model(part) else part
 
         return jax.tree.map(convert, message, is_leaf=self._is_model)
 
@@ -166,6 +188,11 @@ class Messages:
 
 def zeros_of(shapes: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+
+
+def typed_like(tree: PyTree, old: PyTree) -> PyTree:
+    trees.require_shapes("method: each array that it keeps from one step to the next", tree, old)
+    return jax.tree.map(lambda leaf, was: jnp.asarray(leaf, jnp.result_type(was)), tree, old)
 
 
 def _widened(tree: PyTree, like: PyTree) -> PyTree:

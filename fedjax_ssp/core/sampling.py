@@ -1,9 +1,16 @@
 """Chooses batches without replacement from a device's examples, whose number is known only at run time."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
+from fedjax_ssp.core.seams import Gradient, OwnExamples, Sampler
+from fedjax_ssp.core.trees import PyTree
+
 _SHUFFLE_ROUNDS = 12
+_GRADIENT_STREAM = 2**30
 
 
 def mix(*words: jax.Array | int) -> jax.Array:
@@ -42,3 +49,27 @@ def batch_rows(
     batches = (size + batch_size - 1) // batch_size if whole_passes else jnp.maximum(size // batch_size, 1)
     positions = step % batches * batch_size + jnp.arange(batch_size, dtype=jnp.int32)
     return shuffled(mix(seed, step // batches), positions % size, size), positions < size
+
+
+def step_keys(examples: OwnExamples, step: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """One for the loss, and one for whatever takes its gradient."""
+    key = jax.random.fold_in(examples.key, step)
+    return key, jax.random.fold_in(key, _GRADIENT_STREAM)
+
+
+def shuffling_sampler(differentiate: Gradient, compared: int, whole_passes: bool, counts_padding: bool) -> Sampler:
+    """The usual one. `compared` is the number of examples in a comparison."""
+
+    def gradient(
+        examples: OwnExamples, loss: Callable[..., Any], params: PyTree, step: jax.Array
+    ) -> tuple[Any, PyTree]:
+        rows, counts = batch_rows(examples.seed, step, examples.size, examples.batch_size, whole_passes)
+        batch = examples.take(rows, jnp.ones_like(counts) if counts_padding else counts)
+        key, own_key = step_keys(examples, step)
+        (_, aux), slope = differentiate(lambda params, batch: loss(params, batch, key), params, batch, own_key)
+        return aux, slope
+
+    def comparison(examples: OwnExamples, loss: Callable[..., Any], latest: PyTree) -> tuple[Callable[..., Any], Any]:
+        return loss, examples.take(*batch_rows(examples.seed, 0, examples.size, compared))
+
+    return Sampler(gradient, comparison)

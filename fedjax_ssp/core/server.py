@@ -1,5 +1,6 @@
-"""What the server computes, as pure functions."""
+"""The server's program: what it computes, as pure functions of its state."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -7,13 +8,11 @@ import jax.numpy as jnp
 
 from fedjax_ssp.core import trees
 from fedjax_ssp.core.aggregation import merge_statistics
-from fedjax_ssp.core.messages import ChannelStates, Messages, Snapshot, Upload, zeros_of
-from fedjax_ssp.core.method import Receipt
+from fedjax_ssp.core.messages import DeviceState, Messages, Report, Snapshot, Upload, typed_like, zeros_of
+from fedjax_ssp.core.method import Arriving, Change, Receipt
 from fedjax_ssp.core.task import Constants, Task
 from fedjax_ssp.core.trees import PyTree
-from fedjax_ssp.models.network import Variables
-from fedjax_ssp.models.objective import Batch
-from fedjax_ssp.transforms import clipping
+from fedjax_ssp.core.variables import Batch, Variables
 
 
 class ServerState(NamedTuple):
@@ -21,17 +20,7 @@ class ServerState(NamedTuple):
     stats: PyTree
     method: PyTree
     version: jax.Array
-    sizes: Any = None  # of each device's last update, for clipping
-    average: PyTree = None  # of the parameters and the running statistics
-
-    def model(self) -> tuple[PyTree, PyTree]:
-        """The one that is evaluated and saved."""
-        latest = self.params, self.stats
-        if self.average is None:
-            return latest
-        return jax.tree.map(
-            lambda mean, now: mean.astype(now.dtype) if trees.is_float(now) else now, self.average, latest
-        )
+    transforms: dict[str, PyTree]  # by name
 
 
 class Inbox(NamedTuple):
@@ -42,41 +31,62 @@ class Inbox(NamedTuple):
     mass: jax.Array  # the shares behind `stats`
 
 
-class Server:
-    """Built inside a traced function."""
+class ServerProgram:
+    """Built inside a traced function. An update goes through `open`, `weigh`, `receive`, `add` and `commit`."""
 
     def __init__(self, task: Task, constants: Constants) -> None:
-        self._task, self._constants, self._method = task, constants, task.method(constants)
+        self._task = task
+        self._constants = constants
+        self._method = task.make_method(constants)
         self.messages = Messages(task, self._method)
 
     def init(self, params: PyTree, stats: PyTree) -> tuple[ServerState, Inbox]:
-        method, one = self._method, jnp.ones(())
-        config, devices = self._task.config.method, self._task.config.data.devices or 1
-        sizes = clipping.no_sizes(devices) if config.clip else None
-        average = jax.tree.map(trees.widen, (params, stats)) if config.average else None
-        state = ServerState(params, stats, method.init_server(params), jnp.zeros((), jnp.int32), sizes, average)
+        method, devices, one = self._method, self._task.devices, jnp.ones(())
+        states = {each.name: each.init_server((params, stats), devices) for each in method.transforms}
+        state = ServerState(params, stats, method.init_server(params), jnp.zeros((), jnp.int32), states)
         receipt = Receipt(one, one, one, state.version, one)
         update, _ = jax.eval_shape(method.receive, self.messages.zeros(), method.init_memory(params), receipt)
-        total = method.aggregator.init(zeros_of(update), devices)
-        return state, Inbox(total, trees.zeros(stats), jnp.zeros(()))
+        return state, Inbox(method.aggregator.init(zeros_of(update), devices), trees.zeros(stats), jnp.zeros(()))
 
     def snapshot(self, state: ServerState) -> Snapshot:
         return Snapshot(state.params, state.stats, self._method.broadcast(state.method))
 
     def open(self, upload: Upload) -> PyTree:
         """The message in it, or zeros if it is refused."""
-        return trees.zero_unless(
-            upload.report[0] > 0, self.messages.decode_upload(upload.message, upload.channels.copy)
-        )
+        return trees.zero_unless(upload.report[0] > 0, self.messages.decode_upload(upload.message, upload.state.copy))
 
-    def size(self, params: PyTree, upload: Upload, message: PyTree, receipt: Receipt) -> jax.Array:
-        """The length of the change that it asks for, without its weight."""
+    def weighing_states(self, state: ServerState) -> dict[str, PyTree]:
+        """Those that an arrival changes."""
+        return {one.name: state.transforms[one.name] for one in self._method.transforms if one.weigh}
+
+    def weigh(
+        self,
+        states: dict[str, PyTree],
+        params: PyTree,
+        upload: Upload,
+        message: PyTree,
+        receipt: Receipt,
+        arriving: Arriving,
+        share_out: Callable[[PyTree], PyTree] = lambda numbers: numbers,
+    ) -> tuple[PyTree, jax.Array, dict[str, PyTree]]:
+        """Return the message as the transforms have scaled it, their factor, and their states.
+
+        `share_out` makes known to all accelerators what the one with the update has measured.
+        """
+        states, whole = dict(states), jnp.ones(())
+        for one in self._method.transforms:
+            if one.weigh:
+                change = trees.zero_unless(upload.report[0] > 0, self._change_in(message, params, receipt))
+                factor, state = one.weigh(states[one.name], share_out(one.measure(change)), arriving)
+                states[one.name] = typed_like(state, states[one.name])
+                message, whole = self.scaled(message, factor, params), whole * factor
+        return message, whole, states
+
+    def _change_in(self, message: PyTree, params: PyTree, receipt: Receipt) -> PyTree:
         update, sends = self.messages.update_in(message), self._method.sends
-        size = clipping.size_of(trees.subtract(update, params) if sends == "model" else update)
-        return jnp.where(upload.report[0] > 0, size / receipt.share if sends == "weighted change" else size, 0)
-
-    def clip(self, sizes: jax.Array, size: jax.Array, sender: Any, at_work: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return clipping.clip(sizes, size, sender, at_work, self._task.clip(self._constants))
+        if sends == "model":
+            return trees.subtract(update, params)
+        return trees.scale(1 / receipt.share, update) if sends == "weighted change" else update
 
     def scaled(self, message: PyTree, factor: Any, params: PyTree) -> PyTree:
         update = trees.scale(factor, self.messages.update_in(message))
@@ -85,49 +95,55 @@ class Server:
         return self.messages.with_update(message, update)
 
     def receive(
-        self, upload: Upload, message: PyTree, memory: PyTree, channels: ChannelStates, receipt: Receipt
-    ) -> tuple[Inbox, PyTree, ChannelStates]:
-        """Return what to `add`, and the sender's new memory and channels. A refused update changes only its copy."""
+        self, upload: Upload, message: PyTree, memory: PyTree, state: DeviceState, receipt: Receipt
+    ) -> tuple[Inbox, PyTree, DeviceState]:
+        """Return what to `add`, and the sender's new memory and state. A refused update changes only its copy."""
         finite = upload.report[0] > 0
         stats, known = trees.zero_unless(finite, (upload.stats, memory))
         update, new_memory = self._method.receive(message, known, receipt)
-        # Where a device is protected, the noise must not show whether its update was refused.
-        mass = jnp.where(finite | (self._task.config.privacy.level == "device"), receipt.share, 0.0)
-        arrival = Inbox(update, trees.scale(receipt.share, stats), mass)
-        before = memory, channels._replace(copy=upload.channels.copy)
-        memory, channels = _typed_like(trees.where(finite, (new_memory, upload.channels), before), before)
-        return arrival, memory, channels
+        mass = jnp.where(finite | self._method.weighs_refused, receipt.share, 0.0)
+        before = memory, state._replace(copy=upload.state.copy)
+        memory, state = typed_like(trees.where(finite, (new_memory, upload.state), before), before)
+        return Inbox(update, trees.scale(receipt.share, stats), mass), memory, state
 
     def add(self, inbox: Inbox, arrival: Inbox, sender: jax.Array) -> Inbox:
         total = self._method.aggregator.add(inbox.total, arrival.total, sender, arrival.mass)
-        return Inbox(_typed_like(total, inbox.total), *trees.add(inbox[1:], arrival[1:]))
+        return Inbox(typed_like(total, inbox.total), *trees.add(inbox[1:], arrival[1:]))
 
-    def commit(self, state: ServerState, inbox: Inbox, weight: Any) -> tuple[ServerState, Inbox]:
-        """`weight` is how far the average moves."""
+    def commit(self, state: ServerState, inbox: Inbox, change: Change) -> tuple[ServerState, Inbox]:
         total, next_total = self._method.aggregator.finish(inbox.total)
         params, method_state = self._method.apply(state.params, state.method, total)
         stats = merge_statistics(state.stats, inbox.stats, inbox.mass)
         new = state._replace(params=params, stats=stats, method=method_state, version=state.version + 1)
-        new, inbox = _typed_like((new, Inbox(next_total, *zeros_of(inbox[1:]))), (state, inbox))
-        return _averaged(new, weight), inbox
+        new, inbox = typed_like((new, Inbox(next_total, *zeros_of(inbox[1:]))), (state, inbox))
+        return self._changed(new, change), inbox
 
-    def judge(self, state: ServerState, offer: PyTree, validation: Batch, weight: Any) -> tuple[ServerState, jax.Array]:
+    def judge(
+        self, state: ServerState, offer: PyTree, validation: Batch, change: Change
+    ) -> tuple[ServerState, jax.Array]:
+        """Return a `Report` too."""
+
         def loss(params: PyTree, batch: Batch) -> jax.Array:
             return self._task.objective.evaluation_loss(Variables(params, state.stats, self._constants.frozen), batch)
 
+        assert self._method.extra_work
         extra = self.messages.decode_offer(offer)
-        verdict = self._task.extra_work(self._constants).on_offer(loss, validation, state.params, extra, None)
-        report = jnp.array([True, *verdict.comparison, 1], jnp.float32)
-        return _averaged(state._replace(params=verdict.model), weight), report
+        verdict = self._method.extra_work.on_server(loss, validation, state.params, extra, None)
+        report = jnp.array(Report(True, *verdict.comparison), jnp.float32)
+        return self._changed(state._replace(params=verdict.model), change), report
+
+    def _changed(self, state: ServerState, change: Change) -> ServerState:
+        states, model = dict(state.transforms), (state.params, state.stats)
+        for one in self._method.transforms:
+            if one.on_change:
+                states[one.name] = typed_like(one.on_change(states[one.name], model, change), states[one.name])
+        return state._replace(transforms=states)
 
 
-def _averaged(state: ServerState, weight: Any) -> ServerState:
-    if state.average is None:
-        return state
-    gap = trees.subtract((state.params, state.stats), state.average)
-    return state._replace(average=trees.add(state.average, gap, weight))
-
-
-def _typed_like(tree: PyTree, old: PyTree) -> PyTree:
-    trees.require_shapes("method: each array that it keeps from one step to the next", tree, old)
-    return jax.tree.map(lambda leaf, was: jnp.asarray(leaf, jnp.result_type(was)), tree, old)
+def evaluated_model(task: Task, state: ServerState, frozen: PyTree) -> Variables:
+    """The one that is scored and saved."""
+    model = state.params, state.stats
+    for one in task.method.transforms:
+        if one.evaluated:
+            model = one.evaluated(state.transforms[one.name], model)
+    return Variables(*model, frozen)

@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 
 from fedjax_ssp.config import DataConfig
-from fedjax_ssp.data.columns import TableSummary, agree_on_columns, people_with_each, recoding, summarise
+from fedjax_ssp.data.columns import TableSummary, people_with_each, recoding
 from fedjax_ssp.data.dataset import Dataset, Examples
 from fedjax_ssp.data.declared import Declared
 from fedjax_ssp.data.differences import differences
@@ -25,7 +25,9 @@ from fedjax_ssp.data.labels import class_weights, find_classes, has_ignored_labe
 from fedjax_ssp.data.partition import partition
 from fedjax_ssp.data.pixels import are_bytes, are_fractions, are_pixels
 from fedjax_ssp.data.splits import split_rows
+from fedjax_ssp.data.table_question import COLUMNS, OwnRows
 from fedjax_ssp.errors import Declined, InputError
+from fedjax_ssp.question import Holder
 
 PROBE_EXAMPLES = 4
 # More devices than this are no sites but users, whose values may well differ widely.
@@ -37,7 +39,7 @@ _SHARED_FIELDS += ("group_column", "has_decimal_commas")
 
 @dataclass(frozen=True)
 class FederatedData:
-    """In `test` and `validation`, `device` is an index into the fleet, -1 for a stranger, or None."""
+    """In `test` and `validation`, `device` is an index into the fleet, -1 for one outside it, or None."""
 
     x: np.ndarray
     y: np.ndarray
@@ -208,7 +210,7 @@ def _with_inputs(
         return with_columns(encoding, agreed) if agreed else encoding
     if data.is_table:
         # The reader has judged the columns already, on more rows.
-        agreed = agree_on_columns(_summaries(data, config, encoding, rows, sizes), declared=data.categories)
+        agreed = COLUMNS.combine(_summaries(data, config, encoding, rows, sizes), data.spellings)
         return with_columns(encoding, agreed if standardise else agreed._replace(mean_and_variance=None))
     x = data.train.x
     are_tokens = data.alphabet or data.vocabulary or (encoding.classes and encoding.label_shape)
@@ -225,9 +227,9 @@ def _summaries(
     """Devices that the data names are checked as sites are. Otherwise one summary does for all."""
     names = data.device_names()
     if not names or len(names) > _MAX_SITES:
-        return {"all": summarise(data, np.sort(rows), 1)}
+        return {"all": COLUMNS.ask(Holder(OwnRows(data, np.sort(rows))), None)}
     sites = {name: part for name, part in zip(names, np.split(rows, np.cumsum(sizes)[:-1]), strict=True) if len(part)}
-    summaries = {name: summarise(data, part, 1) for name, part in sites.items()}
+    summaries = {name: COLUMNS.ask(Holder(OwnRows(data, part)), None) for name, part in sites.items()}
     numbers = data.label_numbers if encoding.classes else {}
     labels = {name: [numbers[one] for one in np.unique(data.train.y[sites[name]])] for name in sites if numbers}
     if found := differences(summaries, labels, config):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.columns import TableSummary, summarise
+from fedjax_ssp.data.columns import TableSummary
 from fedjax_ssp.data.consent import Consent
 from fedjax_ssp.data.dataset import Examples
 from fedjax_ssp.data.encoding import Encoding, mean_and_variance, target_mean_and_variance
@@ -14,7 +14,9 @@ from fedjax_ssp.data.labels import IGNORED, has_an_order
 from fedjax_ssp.data.sources import find_data
 from fedjax_ssp.data.splits import Split, split_rows
 from fedjax_ssp.data.summaries import Summary, misfit_with
+from fedjax_ssp.data.table_question import COLUMNS, OwnRows
 from fedjax_ssp.errors import Declined, InputError
+from fedjax_ssp.question import Holder
 
 # The mean and variance of fewer would come close to giving them away.
 FEWEST_TO_SUMMARISE = 4
@@ -98,14 +100,11 @@ class OwnFile:
     def digest(self) -> str:
         return self._data.digest()
 
+    def own_rows(self) -> OwnRows:
+        return OwnRows(self._data, self._rows, self._fewest if self._standardise else None, self._rarest)
+
     def _table(self) -> TableSummary:
-        table = summarise(self._data, self._rows, self._fewest if self._standardise else None, self._rarest)
-        typed = {
-            name: dict(zip(self._data.categories[name], own, strict=True)) for name, own in self._data.spellings.items()
-        }
-        return table._replace(
-            categories={name: [typed[name][one] for one in own] for name, own in table.categories.items()}
-        )
+        return COLUMNS.ask(Holder(training=self.own_rows()), None)
 
     def _labels(self) -> list[Any] | None:
         if self._keys.task == "next_token":  # the tokens of a device's texts are no labels to tell

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from fedjax_ssp.config import DataConfig
-from fedjax_ssp.data.columns import MAX_DECLARED_CATEGORIES, TableSummary, agree_on_columns, is_constant
+from fedjax_ssp.data.columns import MAX_DECLARED_CATEGORIES, TableSummary, is_constant
 from fedjax_ssp.data.dataset import MAX_NAME_LENGTH, Dataset, Examples
 from fedjax_ssp.data.declared import Declared
 from fedjax_ssp.data.differences import differences
@@ -24,7 +24,7 @@ from fedjax_ssp.data.encoding import (
 )
 from fedjax_ssp.data.federated import FederatedData, find_encoding
 from fedjax_ssp.data.labels import class_weights
-from fedjax_ssp.data.spelling import category_names
+from fedjax_ssp.data.table_question import COLUMNS
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.text import column_names
 
@@ -177,7 +177,7 @@ def _encoding(
             encoding, declared.agreement(first.table.columns, left_out, config.standardise is not False)
         )
     elif tables:
-        encoding = with_columns(encoding, agree_on_columns(_in_one_spelling(tables), column_names(config.categories)))
+        encoding = with_columns(encoding, COLUMNS.combine(tables, dict.fromkeys(column_names(config.categories), ())))
     elif first.mean_and_variance is not None:
         mean, variance = pooled(np.array([one.mean_and_variance for one in every]), sizes)
         is_flat = len(first.input_shape) == 1 and not first.pixels
@@ -194,17 +194,6 @@ def _encoding(
         return with_target_scaling(encoding, *declared.target_moments())
     moments = np.broadcast_arrays(*(np.transpose(_target_moments(one)) for one in every))
     return with_target_scaling(encoding, *pooled(np.array([one.T for one in moments]), sizes))
-
-
-def _in_one_spelling(tables: Mapping[str, TableSummary]) -> dict[str, TableSummary]:
-    columns = {column for table in tables.values() for column in table.categories}
-    names = {column: category_names([one.categories.get(column, ()) for one in tables.values()]) for column in columns}
-    return {
-        who: one._replace(
-            categories={column: [*map(names[column].__getitem__, own)] for column, own in one.categories.items()}
-        )
-        for who, one in tables.items()
-    }
 
 
 def _target_moments(summary: Summary) -> tuple[Any, Any]:

@@ -1,1 +1,1 @@
-"""The real clock: devices as threads or processes, reached through a transport."""
+"""The real clock: one coordinator and one worker, for threads, Ray and sites."""

@@ -4,6 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from fedjax_ssp.deploy.worker import QUESTIONS
+
 Nanoseconds = Annotated[int, Field(ge=0, le=10**16)]
 
 
@@ -23,8 +25,12 @@ class _Prepared(_Answer):
     step_time: Annotated[Nanoseconds, Field(ge=1)]
 
 
-class _Evaluated(_Answer):
-    tally: Any  # a `Tally`
+class _Asked(_Answer):
+    answer: Any  # which its `Question` reads
+
+
+class _Finished(_Answer):
+    path: str = ""  # of the model that a trusting device has kept
 
 
 class _Timed(_Answer):
@@ -54,11 +60,11 @@ class _Held(_Timed):
 ANSWERS: dict[str, type[BaseModel]] = {
     "open": _Opened,
     "prepare": _Prepared,
-    "evaluate": _Evaluated,
+    **dict.fromkeys(QUESTIONS, _Asked),
     "interrupt": _Answer,
     "work": _Worked,
     "mask": _Masked,
     "offer": _Offered,
     "hold": _Held,
-    "finish": _Answer,
+    "finish": _Finished,
 }

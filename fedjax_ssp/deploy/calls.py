@@ -35,7 +35,7 @@ class Calls:
         self._open: dict[int, Call] = {}
         self.lost: dict[int, str] = {}  # the devices that have failed, asked or not, with the cause
         self.is_moving: Callable[[int], bool] = lambda device: False  # whether a long message is on its way
-        self.epsilons: dict[int, float] = {}  # the most that each device has said it has spent
+        self.on_answer: Callable[[int, dict[str, Any]], None] = lambda device, answer: None
 
     def ask(self, device: int, kind: str, seconds: float, **arguments: Any) -> Call:
         """`kind` is a method of `Worker`. The caller need not wait for the answer."""
@@ -88,7 +88,7 @@ class Calls:
             try:
                 ANSWERS[call.kind].model_validate(answer)
                 call.answer = answer | _no_longer_than_seen(call, answer)
-                self.epsilons[device] = max(self.epsilons.get(device, 0.0), answer.get("epsilon", 0.0))
+                self.on_answer(device, answer)
             except ValueError:
                 call.failure = f"its answer to {call.kind} has the wrong form"
 

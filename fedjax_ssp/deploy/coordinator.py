@@ -1,7 +1,8 @@
-"""Sets up a run on the real clock."""
+"""The coordinator of a run on the real clock. It is given a pool of workers, and a way to take their updates in."""
 
 import functools
 import logging
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -12,72 +13,81 @@ import numpy as np
 import psutil
 
 from fedjax_ssp.config import Config, with_keys
+from fedjax_ssp.core.conflicts import Claim
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.fleet.measured import Speeds
 from fedjax_ssp.data.fleet.synthetic import synthetic_fleet
 from fedjax_ssp.data.fleet.tables import Site, read_fleet
 from fedjax_ssp.data.summaries import agree
 from fedjax_ssp.deploy.dispatcher import Dispatcher
-from fedjax_ssp.deploy.pool import WorkerPool
+from fedjax_ssp.deploy.intake import Intake
+from fedjax_ssp.deploy.pool import START_SECONDS, WorkerPool
 from fedjax_ssp.deploy.scorer import DeviceScorer
-from fedjax_ssp.deploy.worker import Worker
+from fedjax_ssp.deploy.worker import Parts, Worker
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.net import ray_cluster
+from fedjax_ssp.net import ray_cluster, wire
 from fedjax_ssp.net.threads import ThreadTransport
 from fedjax_ssp.net.transport import EndpointFactory, Transport
 from fedjax_ssp.report.columns import log_columns
 from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.run import Run
+from fedjax_ssp.run_part import RunPart
 from fedjax_ssp.schedule.events import NANOSECONDS
 from fedjax_ssp.schedule.fleet import Fleet
 from fedjax_ssp.scoring.scorer import LocalScorer
-from fedjax_ssp.scoring.tally import Row
 from fedjax_ssp.setup.defaults import spans_in_seconds
 from fedjax_ssp.setup.experiment import Experiment, assemble, choose_method
 from fedjax_ssp.setup.federation import Federation, resolve, with_hours
 from fedjax_ssp.setup.fitting import Earlier, fitted, format_2_encoding
 from fedjax_ssp.setup.user_code import UserCode
+from fedjax_ssp.storage.folder import RunFolder
 
 _WORKER_BYTES = {"ray": 400e6, "threads": 50e6}
+_OWN_FILES = Claim(
+    "fleet.table",
+    "a file for each device",
+    rules_out={
+        "accounts": "these keep none. Use serve and join, or the simulator",
+        "server examples": "the devices keep their own files",
+    },
+)
 _log = logging.getLogger(__name__)
 
 
 @contextmanager
-def with_imitated_devices(experiment: Experiment) -> Iterator["RealRun"]:
-    with _workers(experiment.config, experiment.own, experiment.federation.names, None) as pool:
-        yield RealRun(experiment, pool)
+def with_imitated_devices(experiment: Experiment, out: Path | None) -> Iterator[Run]:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = RunFolder(out).device_state if out else Path(scratch)
+        with _workers(experiment.config, experiment.own, Parts(folder), experiment.federation.names, None) as pool:
+            yield coordinate(experiment, pool, Intake(), folder=folder)
 
 
 @contextmanager
-def with_own_files(config: Config, sites: dict[str, Site], own: UserCode, earlier: Earlier) -> Iterator["RealRun"]:
+def with_own_files(config: Config, sites: dict[str, Site], own: UserCode, earlier: Earlier) -> Iterator[Run]:
     names = list(sites)
     if config.data.test:
         raise InputError("data.test: devices that keep their own files are scored on rows that they hold out")
     if config.data.devices not in (None, len(names)):
         raise InputError(f"data.devices: is {config.data.devices}, but {config.fleet.table} names {len(names)}")
-    if config.privacy.level or config.privacy.secure_sum:
-        key = "privacy.level" if config.privacy.level else "privacy.secure_sum"
-        raise InputError(f"{key}: these devices keep no account and no mask. Use serve and join, or the simulator.")
     config = for_own_files(config, len(names), own, earlier)
+    own.refuse_conflicts(config, _OWN_FILES)
     if all(site.imitated for site in sites.values()):
         fleet = read_fleet(Path(config.fleet.table or ""), names)[0]
     else:
         fleet = unmeasured_fleet(len(names))
     fleet = with_hours(fleet, config, names)
-    with _workers(config, own, names, list(sites.values())) as pool:
+    with _workers(config, own, Parts(), names, list(sites.values())) as pool:
         pool.earlier = saved = format_2_encoding(earlier)
         agreeing = functools.partial(agree, pool.survey(), config.data, None)
         dataset, data = fitted(agreeing, config, own, vars(saved) if saved else {})
         log_columns(data.encoding)
-        yield RealRun(without_examples(Federation(config, names, fleet, data), dataset, own, earlier), pool, config)
+        yield coordinate(without_examples(Federation(config, names, fleet, data), dataset, own), pool, Intake(), config)
 
 
 def for_own_files(config: Config, devices: int, own: UserCode, earlier: Earlier) -> Config:
     config, pace = choose_method(config, own, earlier)
     if earlier and config.method.average == "auto":  # it was measured, and would not be the same again
         config = with_keys(config, {"method.average": earlier["keys"].get("method.average") or "auto"})
-    if pace.needs_validation_set:
-        raise InputError("method.judge: the server has no examples to judge on when the devices keep their own files")
     if config.faults.devices:
         _log.warning(
             "faults.devices: real devices will spoil their updates on purpose. Set it to 0 unless this is a test."
@@ -89,8 +99,8 @@ def unmeasured_fleet(devices: int) -> Fleet:
     return synthetic_fleet(Config(fleet={"spread": 1}).fleet, devices)
 
 
-def without_examples(federation: Federation, stand_in: Dataset, own: UserCode, earlier: Earlier) -> Experiment:
-    experiment = assemble(federation, stand_in, own, Reuse(), earlier)
+def without_examples(federation: Federation, stand_in: Dataset, own: UserCode) -> Experiment:
+    experiment = assemble(federation, stand_in, own, Reuse())
     if whole_set := experiment.task.objective.whole_set:
         raise InputError(f"model.metrics: {whole_set[0]} needs all test rows in one place, but the devices keep theirs")
     return experiment
@@ -98,7 +108,7 @@ def without_examples(federation: Federation, stand_in: Dataset, own: UserCode, e
 
 @contextmanager
 def _workers(
-    config: Config, own: UserCode, names: Sequence[str | int], sites: list[Site] | None
+    config: Config, own: UserCode, parts: Parts, names: Sequence[str | int], sites: list[Site] | None
 ) -> Iterator[WorkerPool]:
     each = _WORKER_BYTES[config.runtime.engine]
     if not config.runtime.address and len(names) * each > psutil.virtual_memory().total:
@@ -107,7 +117,9 @@ def _workers(
         )
     with ExitStack() as stack:
         # The start comes from the coordinator, so the user's parameters need not travel with the code.
-        transport = _transport(config, functools.partial(Worker, config, own._replace(params=None)), sites, stack)
+        transport = _transport(
+            config, functools.partial(Worker, config, own._replace(params=None), parts), sites, stack
+        )
         stack.callback(transport.close)
         pool = WorkerPool(transport, names, sites)
         pool.start()
@@ -129,44 +141,64 @@ def _transport(config: Config, make_worker: EndpointFactory, sites: list[Site] |
     return RayTransport(make_worker, nodes)
 
 
-class RealRun(Run):
-    def __init__(self, experiment: Experiment, pool: WorkerPool, as_given: Config | None = None) -> None:
-        """The spans of time that `as_given` leaves open are set from the devices' measured speeds."""
-        work, fleet = experiment.workload, experiment.federation.fleet
+def coordinate(
+    experiment: Experiment, pool: WorkerPool, intake: Intake, as_given: Config | None = None, folder: Path | None = None
+) -> Run[Dispatcher]:
+    """Start the devices. The spans of time that `as_given` leaves open are set from their measured speeds."""
+    work, fleet = experiment.workload, experiment.federation.fleet
+    step_time = np.maximum(pool.prepare(experiment), np.array(work.step_time) * pool.imitates).tolist()
+    imitated = (fleet.latency_seconds * NANOSECONDS * pool.imitates).tolist()
+    speeds = Speeds(step_time, [pool.round_trip(at) / 2 + more for at, more in enumerate(imitated)])
+    if not pool.imitates:
+        experiment = replace(experiment, workload=replace(work, step_time=step_time).with_filled_round())
+        if as_given:
+            keys = spans_in_seconds(as_given, experiment.workload.slowest_job())
+            keys |= {"eval.every": max(1, keys["eval.every"])} if as_given.eval.every is None else {}
+            experiment = experiment.with_config(with_keys(experiment.config, keys))
 
-        pretrained = experiment.network.pretrained
-        measured = pool.prepare(experiment.task, experiment.federation.data, pretrained and pretrained.digest)
-        step_time = np.maximum(measured, np.array(work.step_time) * pool.imitates).tolist()
-        imitated = (fleet.latency_seconds * NANOSECONDS * pool.imitates).tolist()
-        self._speeds = Speeds(step_time, [pool.round_trip(at) / 2 + more for at, more in enumerate(imitated)])
-        if not pool.imitates:
-            experiment = replace(experiment, workload=replace(work, step_time=step_time).with_filled_round())
-            if as_given:
-                keys = spans_in_seconds(as_given, experiment.workload.slowest_job())
-                keys |= {"eval.every": max(1, keys["eval.every"])} if as_given.eval.every is None else {}
-                experiment = replace(
-                    experiment, task=replace(experiment.task, config=with_keys(experiment.config, keys))
-                )
-        clock = self._make_clock(experiment, pool)
-        scorer = (
-            DeviceScorer(pool, clock, experiment.task)
-            if pool.have_own_files
-            else LocalScorer(experiment, clock.executor)
-        )
-        scorer.start({}, None)  # compiles
-        scorer.finished(wait=True)
-        super().__init__(experiment, clock, clock.executor, scorer)
+    clock = Dispatcher(experiment, pool, speeds, intake, folder)
+    scorer = DeviceScorer(pool, clock, experiment) if pool.have_own_files else LocalScorer(experiment, clock.executor)
+    scorer.start({}, None)  # compiles
+    scorer.finished(wait=True)
+    run = Run(experiment, clock, clock.executor, scorer)
+    run.parts.append(_Measured(experiment, speeds))
+    if pool.sites and experiment.task.start.personal:
+        run.parts.append(_OwnModels(pool, clock))
+    return run
 
-    def _make_clock(self, experiment: Experiment, pool: WorkerPool) -> Dispatcher:
-        return Dispatcher(experiment, pool, self._speeds)
 
-    def summary(self, stopped_by: str, wall_seconds: float, last: Row) -> dict[str, Any]:
-        return super().summary(stopped_by, wall_seconds, last) | {"step_seconds": self._speeds.step_seconds()}
+class _Measured(RunPart):
+    def __init__(self, experiment: Experiment, speeds: Speeds) -> None:
+        self._experiment, self._speeds = experiment, speeds
 
-    def more_files(self) -> dict[str, str]:
-        sent = self.ledger.message_bytes
-        names, sizes = list(map(str, self.experiment.federation.names)), self.experiment.workload.sizes
-        table = self._speeds.table(
-            {at: name for at, name in enumerate(names) if sizes[at]}, (sent.difference or sent.download, sent.upload)
-        )
-        return super().more_files() | {"measured_fleet.csv": table}
+    def summary(self, time: int) -> dict[str, Any]:
+        return {"step_seconds": self._speeds.step_seconds()}
+
+    def files(self) -> dict[str, str]:
+        work, sent = self._experiment.workload, self._experiment.workload.message_bytes
+        names = {at: str(name) for at, name in enumerate(self._experiment.federation.names) if work.sizes[at]}
+        return {"measured_fleet.csv": self._speeds.table(names, (sent.difference or sent.download, sent.upload))}
+
+
+class _OwnModels(RunPart):
+    """Personal weights never leave a device with a file of its own, so each keeps a whole model."""
+
+    def __init__(self, pool: WorkerPool, clock: Dispatcher) -> None:
+        self._pool, self._executor = pool, clock.executor
+        self._paths: dict[str, str] = {}
+
+    def finish(self) -> None:
+        pool, model = self._pool, wire.arrays(self._executor.model().changing())
+        for device in pool.present():
+            name, standing = str(pool.names[device]), self._executor.standing(device)
+            pool.calls.wait_for(
+                [call := pool.calls.ask(device, "finish", START_SECONDS, model=model, standing=standing, name=name)]
+            )
+            if call.answer:
+                self._paths[name] = call.answer["path"]
+                _log.info("%s keeps its own model in %s.", pool.describe(device), self._paths[name])
+            else:
+                _log.warning("%s could not keep its own model: %s", pool.describe(device), call.failure)
+
+    def summary(self, time: int) -> dict[str, Any]:
+        return {"own_models": self._paths}

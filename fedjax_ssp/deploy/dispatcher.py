@@ -5,16 +5,18 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
-from fedjax_ssp.config import StopConfig
 from fedjax_ssp.core.device import Job
+from fedjax_ssp.core.method import Receipt
 from fedjax_ssp.data.fleet.measured import Speeds
 from fedjax_ssp.deploy.calls import Call
 from fedjax_ssp.deploy.executor import RemoteExecutor
+from fedjax_ssp.deploy.intake import FollowUp, Intake
 from fedjax_ssp.deploy.pool import WorkerPool
 from fedjax_ssp.schedule import events as ev
-from fedjax_ssp.schedule.lifecycle import Lifecycle, Moment, limit_reached
+from fedjax_ssp.schedule.lifecycle import Lifecycle, Moment, Stop, limit_reached
 from fedjax_ssp.setup.experiment import Experiment
 
 # Signals, time-outs and evaluations are noticed at least this often.
@@ -28,10 +30,15 @@ _DESERTED_AFTER = 10
 class Dispatcher(Lifecycle):
     """Runs in the loop's thread, so only that ever changes the global model."""
 
-    def __init__(self, experiment: Experiment, pool: WorkerPool, speeds: Speeds) -> None:
-        super().__init__(experiment.config, experiment.workload)
-        self.executor = self._make_executor(experiment)
-        self.speeds, self._pool = speeds, pool
+    def __init__(
+        self, experiment: Experiment, pool: WorkerPool, speeds: Speeds, intake: Intake, folder: Path | None = None
+    ) -> None:
+        """Imitated devices keep their states in `folder`."""
+        super().__init__(experiment.workload)
+        self.executor = RemoteExecutor(experiment, intake, self._order, folder)
+        self.speeds, self._pool, self._intake = speeds, pool, intake
+        self._timeout = experiment.config.runtime.timeout
+        self.pauses_after_commits = False  # so that the run can save a sum before anything of it is sent
 
         self._tickets = itertools.count(0, 2)  # the one between ends a hold
         self._awaited: dict[int, tuple[Call, Callable[[dict[str, Any]], None]]] = {}
@@ -43,12 +50,7 @@ class Dispatcher(Lifecycle):
         self._deadline: int | None = None
         self._next_switch: int | None = 0
 
-    def _make_executor(self, experiment: Experiment) -> RemoteExecutor:
-        return RemoteExecutor(
-            experiment.task, experiment.shapes.stores, experiment.federation.data.validation, self._order
-        )
-
-    def moments(self, stop: StopConfig, every: int | None, after: int = -1) -> Iterator[Moment]:
+    def moments(self, stop: Stop, every: int | None, after: int = -1) -> Iterator[Moment]:
         origin, last_company = time.monotonic_ns() - self.now, self.now
         while True:
             evaluation = None if every is None else (after // every + 1) * every
@@ -69,7 +71,7 @@ class Dispatcher(Lifecycle):
                 or self._pool.starting
             ):
                 last_company = self.now
-            patience = _DESERTED_AFTER * self._config.runtime.timeout if self._pool.may_return() - self._retired else 0
+            patience = _DESERTED_AFTER * self._timeout if self._pool.may_return() - self._retired else 0
             deserted = self._why_nothing_happens() if self.now - last_company > ev.nanoseconds(patience) else None
             events, self._events, after = self._events, [], self.now
             reason = limit_reached(stop, self.now, self.coordinator.updates) or deserted
@@ -102,7 +104,7 @@ class Dispatcher(Lifecycle):
 
     def _must_pause(self) -> bool:
         """Whether no update may be taken, and no job started, before this instant's events have been played."""
-        return False
+        return self.pauses_after_commits and any(isinstance(event, ev.Commit) for event in self._events)
 
     def _why_nothing_happens(self) -> str:
         if self._pool.may_return() - self._retired:  # they have budget left
@@ -121,9 +123,11 @@ class Dispatcher(Lifecycle):
             self._pool.calls.ask(device, "hold", 0, **self._holds[device])
 
     def interrupt(self, device: int) -> None:
-        super().interrupt(device)
+        unheard = self._most_extra_steps(device) if device in self._holds else 0
+        with self.budget.forfeiting(device, unheard):  # nobody will hear how far a hold got
+            super().interrupt(device)
         if device not in self._pool.away:
-            self._pool.calls.ask(device, "interrupt", self._config.runtime.timeout, ticket=next(self._tickets))
+            self._pool.calls.ask(device, "interrupt", self._timeout, ticket=next(self._tickets))
         self._awaited.pop(device, None)
         self._holds.pop(device, None)
         self._ready.discard(device)
@@ -177,11 +181,18 @@ class Dispatcher(Lifecycle):
             del self._pool.failures[device]
             self._arrived(device, ev.Spans(receiving, comparing, computing - comparing))
 
-        kind, then = ("work", functools.partial(self._worked, job, arrived)) if job.steps else ("offer", offer_arrived)
-        self._await(device, kind, job.steps + comparison, then, ticket=ticket, job=list(job), pacing=pacing, **content)
+        def worked(answer: dict[str, Any]) -> None:
+            self._intake.fetch(job, answer, FollowUp(arrived, functools.partial(self._fail, device), ask, weigh))
 
-    def _worked(self, job: Job, arrived: Callable[[dict[str, Any]], None], answer: dict[str, Any]) -> None:
-        arrived(answer)
+        def ask(kind: str, then: Callable[[dict[str, Any]], None], **order: Any) -> None:
+            self._await(device, kind, 0, then, ticket=next(self._tickets), pacing=[0, 0, 0], **order)
+
+        def weigh() -> Receipt:
+            sizes, staleness = self._work.sizes, self.coordinator.weigh(device)
+            return Receipt(job.share, sizes[device] / sum(sizes), staleness, self.coordinator.version, len(sizes))
+
+        kind, then = ("work", worked) if job.steps else ("offer", offer_arrived)
+        self._await(device, kind, job.steps + comparison, then, ticket=ticket, job=list(job), pacing=pacing, **content)
 
     def _await(
         self, device: int, kind: str, steps: float, then: Callable[[dict[str, Any]], None], **order: Any
@@ -190,7 +201,7 @@ class Dispatcher(Lifecycle):
         usual = steps * max(self.speeds.step_time(device), step) + max(
             sum(self.speeds.transfer_times(device)), down + up
         )
-        seconds = self._config.runtime.timeout + _SLACK * usual / ev.NANOSECONDS
+        seconds = self._timeout + _SLACK * usual / ev.NANOSECONDS
         self._awaited[device] = self._pool.calls.ask(device, kind, seconds, **order), then
 
     def _pacing(self, device: int, offer: bool = False) -> list[int]:

@@ -10,15 +10,14 @@ from typing import Any
 
 from fedjax_ssp import plugins
 from fedjax_ssp.config import Config, code_references
-from fedjax_ssp.core.task import Task
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.fleet.tables import Site
 from fedjax_ssp.data.summaries import Summary, read_summary
 from fedjax_ssp.deploy.calls import Call, Calls
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.transport import Transport
+from fedjax_ssp.setup.experiment import Experiment
 
 START_SECONDS, ATTEMPTS = 600, 3
 LAST_TICKET = 2**62  # it ends whatever a worker is doing
@@ -38,7 +37,7 @@ class WorkerPool:
         self.starting: dict[int, tuple[Call, Callable[[int, dict[str, Any]], None]]] = {}
         self.without_machine: set[int] = set()
         self.failures: Counter[int] = Counter()  # since each device's last update
-        self.earlier: Encoding | None = None  # of a run that began under format 1 or 2
+        self.earlier: Encoding | None = None  # of a run that is continued by the rules with which it began
         self._transport, self._next_look = transport, 0.0
 
     def start(self) -> None:
@@ -64,12 +63,9 @@ class WorkerPool:
         self.summaries = dict(enumerate(read_summary(answer["summary"]) for answer in answers))
         return {f"{self.describe(at)}, {self.sites[at].data}": summary for at, summary in self.summaries.items()}
 
-    def prepare(self, task: Task, data: FederatedData, base: str | None) -> list[int]:
-        """Wait until every device has built and compiled the task. Return the nanoseconds of their steps.
-
-        `base` is the digest of the pretrained model, which each device loads for itself.
-        """
-        self._task, self._data, self._base = task, data, base
+    def prepare(self, experiment: Experiment) -> list[int]:
+        """Wait until every device has built and compiled the task. Return the nanoseconds of their steps."""
+        self._experiment = experiment
         _log.info("Starting %d devices.", len(self.names))
         return [answer["step_time"] for answer in self._gather([self._prepare(device) for device in self.present()])]
 
@@ -137,26 +133,26 @@ class WorkerPool:
         )
 
     def _prepare(self, device: int) -> Call:
-        task, data = self._task, self._data
+        experiment = self._experiment
+        task, data, pretrained = experiment.task, experiment.federation.data, experiment.network.pretrained
         examples = None if self.have_own_files else data.examples_of(device)._asdict()
-        named = code_references(task.config) if task.config.is_served else []
+        named = code_references(experiment.config) if experiment.config.is_served else []
         return self.calls.ask(
             device,
             "prepare",
             START_SECONDS,
             config=self._config_to_send().model_dump_json(),
             encoding=as_json(task.objective.encoding),
-            format_1=task.format_1_messages,
-            faulty=device in task.faulty,
+            faulty=device in self._experiment.faulty,
             start=wire.arrays(task.start.without_base()),
-            base=self._base,
+            base=pretrained and pretrained.digest,
             examples=examples,
             told_size=None if self.have_own_files else int(data.public_sizes[device]),
             code={name: plugins.source_digest(name, key) for key, name in named},
         )
 
     def _config_to_send(self) -> Config:
-        return self._task.config
+        return self._experiment.config
 
     def _gather(self, calls: list[Call]) -> list[dict[str, Any]]:
         self.calls.wait_for(calls)

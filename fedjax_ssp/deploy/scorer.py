@@ -2,15 +2,17 @@
 
 import logging
 from collections import deque
+from functools import partial
 from typing import Any
 
-from fedjax_ssp.core.task import Task
 from fedjax_ssp.deploy.calls import Call
 from fedjax_ssp.deploy.dispatcher import Dispatcher
 from fedjax_ssp.deploy.pool import WorkerPool
 from fedjax_ssp.net import wire
+from fedjax_ssp.scoring.question import SCORES
 from fedjax_ssp.scoring.scorer import OWN_ROWS, slowest_quarter_of
-from fedjax_ssp.scoring.tally import Row, Tally, checked_tally, figures, merged
+from fedjax_ssp.scoring.tally import Row, Tally, merged
+from fedjax_ssp.setup.experiment import Experiment
 
 # Models must not pile up for a site that is cut off, or slow to evaluate. Further evaluations are left out.
 _MAX_OPEN = 2
@@ -20,33 +22,36 @@ _log = logging.getLogger(__name__)
 class DeviceScorer:
     """An evaluation counts the devices that answer in time."""
 
-    def __init__(self, pool: WorkerPool, dispatcher: Dispatcher, task: Task) -> None:
+    def __init__(self, pool: WorkerPool, dispatcher: Dispatcher, experiment: Experiment) -> None:
         self._pool, self._dispatcher = pool, dispatcher
-        self._objective, self._seconds = task.objective, task.config.runtime.timeout
+        self._objective, self._seconds = experiment.task.objective, experiment.config.runtime.timeout
         self._open: deque[tuple[Row, list[Call]]] = deque()
         self._last: dict[int, Tally] = {}
-        self._is_served = task.config.is_served
-        self._tells_scores = task.config.privacy.level != "example"
-        self._named: set[int | None] = set()  # in a warning
+        self._is_served = experiment.config.is_served
+        self._named: set[int] = set()  # in a warning
+        self._has_warned_of_one_class = False
 
     def start(self, row: Row, version: Any) -> None:
         if self._is_served and len(self._open) >= _MAX_OPEN:
             return
-        model, ask = wire.arrays(self._dispatcher.executor.model()._replace(frozen={})), self._pool.calls.ask
-        self._open.append(
-            (row, [ask(device, "evaluate", self._seconds, model=model) for device in self._pool.present()])
+        executor = self._dispatcher.executor
+        ask = partial(
+            self._pool.calls.ask,
+            kind=SCORES.name,
+            seconds=self._seconds,
+            model=wire.arrays(executor.model().changing()),
         )
+        self._open.append((row, [ask(device, standing=executor.standing(device)) for device in self._pool.present()]))
 
     def finished(self, wait: bool) -> list[Row]:
         rows = []
         while self._open and (wait or all(call.is_over for call in self._open[0][1])):
             row, calls = self._open.popleft()
             self._pool.calls.wait_for(calls)
-            tallies = {
-                call.device: checked_tally(self._objective, call.answer["tally"]) for call in calls if call.answer
-            }
+            sent = {call.device: call.answer["answer"] for call in calls if call.answer}
+            tallies = {device: SCORES.read(one, self._objective) for device, one in sent.items() if one is not None}
             self._last = {device: tally for device, tally in tallies.items() if tally}
-            for device in sorted(tallies.keys() - self._last.keys() - self._named) if self._tells_scores else ():
+            for device in sorted(tallies.keys() - self._last.keys() - self._named):
                 self._named.add(device)
                 _log.warning(
                     "%s is left out of the scores: its own are not finite, or malformed.", self._pool.describe(device)
@@ -58,8 +63,8 @@ class DeviceScorer:
         found, tally = self._figures(list(self._last.values())), self.tally()
         if not (tally and self._objective.encoding.outputs == 2 and len({*tally.confusion[:, 0]}) == 1):
             return found
-        if None not in self._named:
-            self._named.add(None)
+        if not self._has_warned_of_one_class:
+            self._has_warned_of_one_class = True
             _log.warning("The held-out rows have one class alone, so there is no score but the loss.")
         return dict.fromkeys(found) | {"loss": found["loss"]}
 
@@ -74,4 +79,4 @@ class DeviceScorer:
         return {device: self._figures([tally]) for device, tally in self._last.items()}
 
     def _figures(self, tallies: list[Tally]) -> Row:
-        return figures(self._objective, merged(tallies)) if tallies else dict.fromkeys(self._objective.columns)
+        return SCORES.combine(dict(enumerate(tallies)), self._objective)

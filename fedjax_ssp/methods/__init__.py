@@ -1,12 +1,9 @@
 """The federated methods, one file each."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from fedjax_ssp import plugins
-from fedjax_ssp.config import MethodConfig
-from fedjax_ssp.core.method import Method
-from fedjax_ssp.errors import InputError, suggest
+from fedjax_ssp.core.method import Method, Transform
 from fedjax_ssp.methods import (
     asp,
     ca2fl,
@@ -22,37 +19,32 @@ from fedjax_ssp.methods import (
     scaffold,
     ssp,
 )
+from fedjax_ssp.transforms.drift_correction import correcting_drift
+from fedjax_ssp.transforms.momentum import momentum
 
-MethodFactory = Callable[[MethodConfig], Method]
 
-METHODS: dict[str, MethodFactory] = {
-    "nowait_plus": nowait_ssp.nowait_ssp,
-    "nowait_ssp": nowait_ssp.nowait_ssp,
-    "ssp": ssp.ssp,
-    "asp": asp.asp,
-    "fedavg": fedavg.fedavg,
-    "fedprox": fedprox.fedprox,
-    "scaffold": scaffold.scaffold,
-    "fednova": fednova.fednova,
-    "fedasync": fedasync.fedasync,
-    "fedbuff": fedbuff.fedbuff,
-    "ca2fl": ca2fl.ca2fl,
-    "fadas": fadas.fadas,
-    "fedcompass": fedcompass.fedcompass,
+class BuiltIn(NamedTuple):
+    """The parameters of its functions are the keys of `[method]` that it reads."""
+
+    base: Callable[..., Method]
+    variant: Callable[..., Method] | None = None  # given the base first
+    transforms: Sequence[Callable[..., Transform | None]] = ()
+    defaults: Mapping[str, Any] = {}  # each gives way to a key of the user's that rules it out
+
+
+_NO_WAIT = BuiltIn(nowait_ssp.nowait_ssp, transforms=(momentum, correcting_drift))
+METHODS = {
+    "nowait_plus": _NO_WAIT._replace(defaults=nowait_plus.DEFAULTS),
+    "nowait_ssp": _NO_WAIT,
+    "ssp": BuiltIn(ssp.ssp, transforms=(momentum,)),
+    "asp": BuiltIn(asp.asp, transforms=(momentum,)),
+    "fedavg": BuiltIn(fedavg.fedavg),
+    "fedprox": BuiltIn(fedavg.fedavg, fedprox.fedprox),
+    "scaffold": BuiltIn(fedavg.fedavg, scaffold.scaffold),
+    "fednova": BuiltIn(fedavg.fedavg, fednova.fednova),
+    "fedasync": BuiltIn(fedasync.fedasync),
+    "fedbuff": BuiltIn(fedbuff.fedbuff),
+    "ca2fl": BuiltIn(ca2fl.ca2fl),
+    "fadas": BuiltIn(fadas.fadas, defaults=fadas.DEFAULTS),
+    "fedcompass": BuiltIn(fedcompass.fedcompass, transforms=(momentum,), defaults=fedcompass.DEFAULTS),
 }
-# For keys that were left out. A default gives way to a key of the user's that rules it out.
-DEFAULTS: dict[str, Callable[[MethodConfig], dict[str, Any]]] = {
-    "nowait_plus": nowait_plus.defaults,
-    "fadas": fadas.defaults,
-    "fedcompass": fedcompass.defaults,
-}
-
-
-def find_method(name: str) -> MethodFactory:
-    if name in ("pooled", "alone"):
-        raise InputError(f"method.name: {name} is no federated method; give it to compare --methods")
-    if ":" in name:
-        return plugins.load(name, "method.name")
-    if name not in METHODS:
-        raise InputError(f"method.name: no method {name!r} among {', '.join(METHODS)}.{suggest(name, METHODS)}")
-    return METHODS[name]

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fedjax_ssp.config import MethodConfig
 from fedjax_ssp.core import trees
 from fedjax_ssp.core.method import Method, Receipt
 from fedjax_ssp.core.trees import PyTree
@@ -20,7 +19,7 @@ class Cache(NamedTuple):
     version: jax.Array
 
 
-def ca2fl(config: MethodConfig) -> Method:
+def ca2fl(buffer: int, server_learning_rate: float) -> Method:
     """No gate. After `buffer` arrivals, `w += server_learning_rate * (sum p_i h_i + sum(delta_i - h_i) / buffer)`.
 
     `h_i` is the device's last update before this buffer, and zero at first.
@@ -28,16 +27,16 @@ def ca2fl(config: MethodConfig) -> Method:
 
     def receive(delta: PyTree, cache: Cache, receipt: Receipt) -> tuple[PyTree, Cache]:
         before = trees.where(cache.version == receipt.version, cache.before_buffer, cache.last)
-        correction = trees.scale(1 / config.buffer, trees.subtract(delta, before))
+        correction = trees.scale(1 / buffer, trees.subtract(delta, before))
         refresh = trees.scale(receipt.population_share, trees.subtract(delta, cache.last))
         return (correction, refresh), Cache(delta, before, receipt.version)
 
     def apply(params: PyTree, cached: PyTree, total: PyTree) -> tuple[PyTree, PyTree]:
         correction, refresh = total
-        return trees.add(params, trees.add(cached, correction), config.server_learning_rate), trees.add(cached, refresh)
+        return trees.add(params, trees.add(cached, correction), server_learning_rate), trees.add(cached, refresh)
 
     return Method(
-        pace=Pace(buffer=config.buffer),
+        pace=Pace(buffer=buffer),
         init_server=trees.zeros,
         init_memory=lambda params: Cache(trees.zeros(params), trees.zeros(params), jnp.zeros((), jnp.int32)),
         receive=receive,

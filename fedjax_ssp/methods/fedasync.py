@@ -2,17 +2,16 @@
 
 import jax.numpy as jnp
 
-from fedjax_ssp.config import MethodConfig
 from fedjax_ssp.core import trees
 from fedjax_ssp.core.method import Method, Receipt
 from fedjax_ssp.core.trees import PyTree
 
 
-def fedasync(config: MethodConfig) -> Method:
+def fedasync(mixing: float) -> Method:
     """No gate. On each arrival, `w = (1 - a) w + a * end`, with `a = mixing / sqrt(1 + staleness)`."""
 
     def receive(message: PyTree, memory: PyTree, receipt: Receipt) -> tuple[PyTree, PyTree]:
-        return trees.scale(config.mixing / jnp.sqrt(1 + receipt.staleness), message), memory
+        return trees.scale(mixing / jnp.sqrt(1 + receipt.staleness), message), memory
 
     def apply(params: PyTree, state: PyTree, total: PyTree) -> tuple[PyTree, PyTree]:
         weighted_end, weight = total

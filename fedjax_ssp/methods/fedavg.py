@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fedjax_ssp.config import MethodConfig
 from fedjax_ssp.core import trees
 from fedjax_ssp.core.local import descend
 from fedjax_ssp.core.method import Method, Receipt
@@ -28,26 +27,29 @@ def adaptive_defaults(optimizer: str) -> dict[str, Any]:
     return {"method.server_learning_rate": 0.01, "method.server_optimizer_options": options[optimizer]}
 
 
-def share_that_counts(config: MethodConfig, arrived: jax.Array) -> jax.Array:
-    """A round that drops its stragglers on purpose is a mean over the devices that made it."""
-    drops_stragglers = config.over_selection > 0 or config.deadline is not None
-    return jnp.where(drops_stragglers, arrived, 1.0)
-
-
-def fedavg(config: MethodConfig) -> Method:
+def fedavg(
+    server_learning_rate: float,
+    server_optimizer: str,
+    server_optimizer_options: dict[str, Any],
+    over_selection: float,
+    deadline: float | None,
+) -> Method:
     """When a round is whole, the server optimiser takes `-sum p_i delta_i` as its gradient."""
-    rate, options = config.server_learning_rate, config.server_optimizer_options
-    optimizer = make_optimizer("method.server_optimizer", config.server_optimizer, rate, options)
+    optimizer = make_optimizer(
+        "method.server_optimizer", server_optimizer, server_learning_rate, server_optimizer_options
+    )
+    # A round that drops its stragglers on purpose is a mean over the devices that made it.
+    drops_stragglers = over_selection > 0 or deadline is not None
 
     def receive(delta: PyTree, memory: PyTree, receipt: Receipt) -> tuple[PyTree, PyTree]:
         return (trees.scale(receipt.share, delta), receipt.share), memory
 
     def apply(params: PyTree, state: PyTree, total: PyTree) -> tuple[PyTree, PyTree]:
         delta, arrived = total
-        return descend(optimizer, params, state, trees.scale(-1 / share_that_counts(config, arrived), delta))
+        return descend(optimizer, params, state, trees.scale(-1 / jnp.where(drops_stragglers, arrived, 1.0), delta))
 
     return Method(
-        pace=Pace(rounds=True, over_selection=config.over_selection, deadline=config.deadline),
+        pace=Pace(rounds=True, over_selection=over_selection, deadline=deadline),
         init_server=lambda params: optimizer.init(jax.tree.map(trees.widen, params)),
         receive=receive,
         apply=apply,

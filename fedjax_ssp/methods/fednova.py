@@ -2,19 +2,16 @@
 
 import jax.numpy as jnp
 
-from fedjax_ssp.config import MethodConfig
 from fedjax_ssp.core import trees
 from fedjax_ssp.core.method import Method, Work
 from fedjax_ssp.core.trees import PyTree
-from fedjax_ssp.methods.fedavg import fedavg
 
 
-def fednova(config: MethodConfig) -> Method:
+def fednova(rounds: Method, fill_round: bool) -> Method:
     """As `fedavg`, on `(sum p_i t_i) * sum p_i delta_i / t_i`.
 
     `t_i` is the paper's `|a_i|_1`: the device's steps, each counted as often as momentum repeats it.
     """
-    rounds = fedavg(config)
 
     def send(work: Work, memory: PyTree) -> PyTree:
         return trees.scale(1 / work.effective_steps, work.delta), work.effective_steps, jnp.ones(())
@@ -24,4 +21,4 @@ def fednova(config: MethodConfig) -> Method:
         mean_steps = steps / jnp.maximum(finite_share, 1e-30)
         return rounds.apply(params, state, (trees.scale(mean_steps, direction), arrived))
 
-    return rounds._replace(pace=rounds.pace._replace(fill_round=config.fill_round), send=send, apply=apply)
+    return rounds._replace(pace=rounds.pace._replace(fill_round=fill_round), send=send, apply=apply)

@@ -15,86 +15,68 @@ With `judge = "server"`, the device sends `e` ahead as an offer, and the server 
 whose pace has extra steps, and `core/device.py` follows them.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import jax
 
-from fedjax_ssp.config import MethodConfig
 from fedjax_ssp.core import trees
 from fedjax_ssp.core.comparison import Comparison, is_lower, replace_if_better
-from fedjax_ssp.core.method import Method, Work
+from fedjax_ssp.core.method import Method, Transform, Work
+from fedjax_ssp.core.seams import ExtraWork, Verdict
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.methods.ssp import ssp
 from fedjax_ssp.schedule.pace import HoldTiming
-from fedjax_ssp.transforms.drift_correction import with_drift_correction
-from fedjax_ssp.transforms.momentum import adding_updates
 
 
-def nowait_ssp(config: MethodConfig) -> Method:
+def nowait_ssp(
+    threshold: int, server_learning_rate: float, max_extra_steps: int, judge: Literal["device", "server", "none"]
+) -> Method:
     def send(work: Work, memory: PyTree) -> PyTree:
-        regular = trees.scale(config.server_learning_rate * work.share, work.delta)
+        regular = trees.scale(server_learning_rate * work.share, work.delta)
         return regular if work.replacement is None else trees.add(regular, work.replacement)
 
-    pace = ssp(config).pace._replace(max_extra_steps=config.max_extra_steps, judge=config.judge)
+    pace = ssp(threshold, server_learning_rate).pace._replace(max_extra_steps=max_extra_steps, judge=judge)
     # `send` has done step 5's weighting, so the server only adds.
-    method = Method(
-        pace, send=send, receive=lambda message, memory, receipt: (message, memory), sends="weighted change"
-    )
-    method = adding_updates(method, 1.0, config.server_momentum)
-    return with_drift_correction(method) if config.drift_correction else method
+    return Method(pace, send=send, receive=lambda message, memory, receipt: (message, memory), sends="weighted change")
 
 
-class Verdict(NamedTuple):
-    model: PyTree  # the copy or `latest`
-    replacement: PyTree  # `e` or zeros
-    comparison: Comparison
+def extra_work(
+    extra_scale: float, extra_weight: str, judge_examples: int, offer_every: int, batch_size: int
+) -> Transform:
+    def wrap(method: Method) -> Method:
+        rules = _rules(method, extra_scale, extra_weight == "share", judge_examples, offer_every, batch_size)
+        return method._replace(extra_work=rules)
+
+    needs = ("extra steps", "device judge", "free jobs") if offer_every else ()
+    return Transform("extra work in jobs of its own", wrap, needs=needs, key="method.offer_every")
 
 
-# (loss(params, examples), examples, latest, e, what the method adds to each gradient or None) -> Verdict
-Judge = Callable[[Callable[[PyTree, Any], jax.Array], Any, PyTree, PyTree, PyTree], Verdict]
-
-
-class ExtraWork(NamedTuple):
-    """All that the engine knows of extra work."""
-
-    propose: Callable[[PyTree, PyTree, jax.Array], PyTree]
-    on_device: Judge  # with some of its own examples
-    on_offer: Judge  # on the server, with its validation examples, if `timing` has `e` sent ahead
-    timing: HoldTiming
-    compares_losses: bool = True
-
-
-def extra_work(method: Method, config: MethodConfig, batch_size: int) -> ExtraWork:
+def _rules(method: Method, scale: float, by_share: bool, examples: int, job_steps: int, batch_size: int) -> ExtraWork:
     def extra_steps(held: int, step_time: int) -> int:
         return min(held // step_time, method.pace.max_extra_steps)
 
     def propose(end: PyTree, after: PyTree, share: jax.Array) -> PyTree:
         # The gate lets many devices go at once, and their whole updates together would overshoot.
-        usual = config.extra_scale * (share if config.extra_weight == "share" else 1.0)
+        usual = scale * (share if by_share else 1.0)
         own = method.extra_weight(share)
         return trees.scale(usual if own is None else own, trees.subtract(after, end))
 
-    def compare(loss: Any, examples: Any, latest: PyTree, e: PyTree, tilt: PyTree) -> Verdict:
-        penalty = 0.0 if tilt is None else trees.dot(tilt, e)
+    def compare(loss: Any, batch: Any, latest: PyTree, e: PyTree, correction: PyTree) -> Verdict:
+        penalty = 0.0 if correction is None else trees.dot(correction, e)
         accept = method.accept or is_lower
-        model, comparison = replace_if_better(loss, latest, e, examples, penalty=penalty, accept=accept)
+        model, comparison = replace_if_better(loss, latest, e, batch, penalty=penalty, accept=accept)
         return Verdict(model, trees.zero_unless(comparison.replaced, e), comparison)
 
-    def always(loss: Any, examples: Any, latest: PyTree, e: PyTree, tilt: PyTree) -> Verdict:
+    def always(loss: Any, batch: Any, latest: PyTree, e: PyTree, correction: PyTree) -> Verdict:
         return Verdict(trees.add(latest, e), e, Comparison.skipped(replaced=True))
 
-    def never(loss: Any, examples: Any, latest: PyTree, e: PyTree, tilt: PyTree) -> Verdict:
-        return unchanged(latest)
+    def never(loss: Any, batch: Any, latest: PyTree, e: PyTree, correction: PyTree) -> Verdict:
+        return Verdict.unchanged(latest)
 
-    two_forward_passes = 2 * config.judge_examples / (3 * batch_size)  # in steps, of which a pass is a third
-    timing = HoldTiming(extra_steps, offer_every=config.offer_every)
+    two_forward_passes = 2 * examples / (3 * batch_size)  # in steps, of which a pass is a third
+    timing = HoldTiming(extra_steps, extra_job_steps=job_steps)
     return {
-        "device": ExtraWork(propose, compare, never, timing._replace(comparison_steps=two_forward_passes)),
-        "server": ExtraWork(propose, never, compare, timing._replace(sends_offer=True)),
-        "none": ExtraWork(propose, always, never, timing, compares_losses=False),
+        "device": ExtraWork(propose, compare, never, examples, timing._replace(comparison_steps=two_forward_passes)),
+        "server": ExtraWork(propose, never, compare, examples, timing._replace(sends_offer=True)),
+        "none": ExtraWork(propose, always, never, examples, timing, compares_losses=False),
     }[method.pace.judge]
-
-
-def unchanged(latest: PyTree) -> Verdict:
-    return Verdict(latest, trees.zeros(latest), Comparison.skipped(replaced=False))

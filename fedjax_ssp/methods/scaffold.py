@@ -1,18 +1,15 @@
 """SCAFFOLD (Karimireddy et al., ICML 2020)."""
 
-from fedjax_ssp.config import MethodConfig
 from fedjax_ssp.core import trees
 from fedjax_ssp.core.method import Method, Receipt
 from fedjax_ssp.core.trees import PyTree
-from fedjax_ssp.methods.fedavg import fedavg
 
 
-def scaffold(config: MethodConfig) -> Method:
+def scaffold(rounds: Method) -> Method:
     """As `fedavg`, with `c - c_i` added to each local gradient, where `c = sum p_i c_i`.
 
     `c_i` is the device's mean raw gradient in its last job, which under SGD is the paper's option II.
     """
-    rounds = fedavg(config)
 
     def receive(message: PyTree, control: PyTree, receipt: Receipt) -> tuple[PyTree, PyTree]:
         delta, change = message
@@ -24,7 +21,7 @@ def scaffold(config: MethodConfig) -> Method:
         return params, {"optimizer": optimizer_state, "control": trees.add(state["control"], total[1])}
 
     return Method(
-        pace=rounds.pace._replace(models_per_message=2),
+        pace=rounds.pace,
         init_server=lambda params: {"optimizer": rounds.init_server(params), "control": trees.zeros(params)},
         init_memory=trees.zeros,
         broadcast=lambda state: state["control"],

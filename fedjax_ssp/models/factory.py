@@ -12,7 +12,7 @@ from fedjax_ssp.config import Config, ModelConfig
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.errors import InputError, blaming, suggest
 from fedjax_ssp.models import zoo
-from fedjax_ssp.models.network import Network, freeze, make_network, with_still_statistics
+from fedjax_ssp.models.network import Network, freeze, make_network, with_personal, with_still_statistics
 from fedjax_ssp.models.pretrained import pretrained_network
 
 _NAMES = ("linear", "mlp", "lenet", "resnet", "char_transformer")
@@ -25,7 +25,8 @@ def build_network(config: Config, encoding: Encoding, module: Any = None) -> Net
         pretrained_network(config, encoding) if config.model.pretrained else _from_module(config, encoding, module)
     )
     start = freeze(network.start, config.model.frozen, config.model.trainable)
-    return network._replace(start=start if encoding.is_format_2 else with_still_statistics(start))
+    start = start if encoding.is_format_2 else with_still_statistics(start)
+    return network._replace(start=with_personal(start, config.model.personal))
 
 
 def require_known_model(config: ModelConfig) -> None:

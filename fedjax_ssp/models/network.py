@@ -2,6 +2,7 @@
 
 import contextlib
 import fnmatch
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,35 +16,8 @@ from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from fedjax_ssp.core import trees
+from fedjax_ssp.core.variables import STILL, Tree, Variables, parted
 from fedjax_ssp.errors import InputError
-
-Tree = dict[str, Any]
-# The key of a pretrained model's weights among the frozen ones. They are never saved or sent.
-BASE = "<pretrained>"
-# That of the running statistics of frozen layers, by collection.
-STILL = "<statistics>"
-
-
-class Variables(NamedTuple):
-    """A model's arrays, by how training treats them."""
-
-    params: Tree  # trained
-    stats: Tree  # changed by the model itself, by collection, as BatchNorm's are
-    frozen: Tree  # parameters that are not trained
-
-    def without_base(self) -> "Variables":
-        return self._replace(frozen={name: part for name, part in self.frozen.items() if name != BASE})
-
-    def collections(self) -> Tree:
-        """The usual Flax layout: `{"params": ..., "batch_stats": ...}`."""
-        frozen = {name: part for name, part in self.frozen.items() if name not in (BASE, STILL)}
-        params = unflatten_dict(flatten_dict(self.params) | flatten_dict(frozen))
-        if STILL not in self.frozen:
-            return {"params": params, **self.stats}
-        return {"params": params, **unflatten_dict(flatten_dict(self.stats) | flatten_dict(self.frozen[STILL]))}
-
-    def still_layers(self) -> set[tuple[str, ...]]:
-        return {path[1:-1] for path in flatten_dict(self.frozen.get(STILL, {}))}
 
 
 class Pretrained(NamedTuple):
@@ -76,7 +50,7 @@ def with_values(variables: Variables, given: Any, key: str) -> Variables:
         raise InputError(f"{key}: expected a nested dict of arrays, but got {type(given).__name__}")
     frozen = {"params": {name: part for name, part in variables.frozen.items() if name != STILL}}
     kinds = {"params": variables.params}, variables.stats, frozen, variables.frozen.get(STILL, {})
-    parts = [flatten_dict(part) for part in kinds]
+    parts = [flatten_dict(part) for part in (*kinds, {"params": variables.personal or {}})]
     for path, value in flatten_dict(given if "params" in given else {"params": given}).items():
         path = tuple(map(str, path))
         part = next((part for part in parts if path in part), None)
@@ -85,20 +59,34 @@ def with_values(variables: Variables, given: Any, key: str) -> Variables:
         if np.shape(value) != part[path].shape:
             raise InputError(f"{key}: {'/'.join(path)} has shape {np.shape(value)}, not {part[path].shape}")
         part[path] = jnp.asarray(value, part[path].dtype)
-    params, stats, frozen, still = map(unflatten_dict, parts)
-    return Variables(params["params"], stats, frozen.get("params", {}) | ({STILL: still} if still else {}))
+    params, stats, frozen, still, personal = map(unflatten_dict, parts)
+    frozen = frozen.get("params", {}) | ({STILL: still} if still else {})
+    return Variables(params["params"], stats, frozen, personal.get("params"))
+
+
+def _matching(params: Tree, key: str, pattern: str) -> set[tuple[str, ...]]:
+    paths = list(flatten_dict(params))
+    matches = {path for path in paths if fnmatch.fnmatchcase("/".join(path) + "/", pattern.rstrip("/") + "/*")}
+    if not matches:
+        raise InputError(f"model.{key}: {pattern!r} matches none of {', '.join(map('/'.join, paths[:20]))}")
+    return matches
+
+
+def with_personal(variables: Variables, patterns: Sequence[str]) -> Variables:
+    """Move the trained parameters that the patterns name."""
+    if not patterns:
+        return variables
+    paths = set().union(*(_matching(variables.params, "personal", one) for one in patterns))
+    params, personal = parted(variables.params, unflatten_dict(dict.fromkeys(sorted(paths), 0)))
+    if not params:
+        raise InputError("model.personal: leaves no weight for the devices to share. See compare --methods alone.")
+    return variables._replace(params=params, personal=personal)
 
 
 def freeze(variables: Variables, frozen: Sequence[str], trainable: Sequence[str]) -> Variables:
     """Move the parameters that the two lists of patterns leave untrained."""
     flat = flatten_dict(variables.params)
-
-    def matching(key: str, pattern: str) -> set[tuple[str, ...]]:
-        matches = {path for path in flat if fnmatch.fnmatchcase("/".join(path) + "/", pattern.rstrip("/") + "/*")}
-        if not matches:
-            raise InputError(f"model.{key}: {pattern!r} matches none of {', '.join(map('/'.join, list(flat)[:20]))}")
-        return matches
-
+    matching = functools.partial(_matching, variables.params)
     trained = set().union(*(matching("trainable", one) for one in trainable)) if trainable else set(flat)
     trained = trained.difference(*(matching("frozen", one) for one in frozen))
     trained = {path for path in trained if jnp.issubdtype(flat[path].dtype, jnp.floating)}

@@ -1,7 +1,7 @@
 """The model with its loss and metrics, on batches of stored examples."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -9,22 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from fedjax_ssp.core.convolution import with_matrix_convolutions
 from fedjax_ssp.core.precision import with_bfloat16_products
 from fedjax_ssp.core.trees import PyTree, widen
+from fedjax_ssp.core.variables import Batch, Variables
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.labels import IGNORED
-from fedjax_ssp.models.network import Variables
 
 # (outputs, labels) -> one value an example, or their mean
 Measure = Callable[[jax.Array, jax.Array], jax.Array]
 # (key, one example) -> one example
 Augmentation = Callable[[jax.Array, jax.Array], jax.Array]
-
-
-class Batch(NamedTuple):
-    x: Any
-    y: Any
-    counts: Any  # false for padding
 
 
 class Measured(NamedTuple):
@@ -79,6 +74,15 @@ class Objective:
     @property
     def columns(self) -> list[str]:
         return ["loss", *self.metrics, *self.scores]
+
+    @property
+    def training_loss_unit(self) -> float:
+        """A single target's training loss, times this, is in the label's own units."""
+        deviation = np.asarray(self.encoding.target_deviation, float)
+        return 1.0 if deviation.ndim else float(deviation**2)
+
+    def tuned_for(self, platform: str) -> "Objective":
+        return replace(self, apply=with_matrix_convolutions(self.apply)) if platform == "cpu" else self
 
     def outputs(self, variables: Variables, x: jax.Array) -> Any:
         return self.encoding.in_label_units(self.apply(variables, self.encoding.finish(x), None)[0])

@@ -13,9 +13,10 @@ import numpy as np
 
 from fedjax_ssp import hub
 from fedjax_ssp.config import Config
+from fedjax_ssp.core.variables import BASE, Tree, Variables
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.errors import InputError, blaming
-from fedjax_ssp.models.network import BASE, Network, Pretrained, Tree, Variables
+from fedjax_ssp.models.network import Network, Pretrained
 from fedjax_ssp.models.transformers import Transformer, mean_of_tokens, standardised
 from fedjax_ssp.paths import file_digest
 

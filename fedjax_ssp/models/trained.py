@@ -1,33 +1,69 @@
 """A trained model, as users ask it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from fedjax_ssp.core.variables import Tree, Variables
 from fedjax_ssp.data.dataset import checked_inputs, in_column_order, packed_like
 from fedjax_ssp.data.encoding import Encoding, encode_text
 from fedjax_ssp.data.packing import is_record
 from fedjax_ssp.data.pixels import are_fractions, are_pixels
 from fedjax_ssp.data.tokens import token_rows, tokenise
-from fedjax_ssp.errors import InputError
-from fedjax_ssp.models.network import Network, Variables
+from fedjax_ssp.errors import InputError, suggest
+from fedjax_ssp.models.network import Network
 from fedjax_ssp.models.pretrained import export_adapter
 from fedjax_ssp.paths import local_path
 
 _TABLE_BATCH, _PREDICTION_BATCH, _PRETRAINED_BATCH = 4096, 256, 32
+_NEVER_LEFT = "model.personal: these weights have never left the devices. Use the model that each has kept for itself."
+
+
+class Personal(NamedTuple):
+    names: list[str]
+    rows: Tree | None  # the weights, with a row for each name; None if they have never left the devices
 
 
 @dataclass(frozen=True)
 class TrainedModel:
-    """The global model, with the way from raw features to the user's own labels."""
+    """The global model, with the way from raw features to the user's own labels. `train` and `load_model` make one.
+
+    Example:
+        >>> model = fs.train(data=fs.from_arrays(x, y), config=config).model
+        >>> model.classes, model.predict(x[:3]).shape, model.probabilities(x[:3]).shape
+        (['no', 'yes'], (3,), (3, 2))
+    """
 
     _network: Network
     _variables: Variables
     _encoding: Encoding
+    _personal: Personal | None = None  # until a device is chosen
+
+    def for_device(self, device: str | int) -> "TrainedModel":
+        """The model with this device's personal weights (`model.personal`)."""
+        if self._personal is None:
+            raise InputError("--device: this model has no personal weights to choose among")
+        names, rows = self._personal
+        if (name := str(device)) not in names:
+            raise InputError(f"--device: the run has no device {name!r}.{suggest(name, names)}")
+        if rows is None:
+            raise InputError(_NEVER_LEFT)
+        own = jax.tree.map(lambda leaf: leaf[names.index(name)], rows)
+        return replace(self, _variables=self._variables._replace(personal=own), _personal=None)
+
+    def _require_whole(self) -> None:
+        """Without a device's personal weights, it would answer with untrained ones."""
+        if self._personal and self._personal.rows is None:
+            raise InputError(_NEVER_LEFT)
+        if self._personal:
+            raise InputError(
+                f"model.personal: each device has weights of its own. Name one, such as {self._personal.names[0]!r}, "
+                "with --device (from Python, model.for_device)."
+            )
 
     @property
     def variables(self) -> dict[str, Any]:
@@ -41,6 +77,7 @@ class TrainedModel:
     @cached_property
     def module(self) -> Any:
         """The Flax module with these values: an NNX one in evaluation mode, or a bound Linen one."""
+        self._require_whole()
         return self._network.bind(jax.tree.map(jax.numpy.asarray, self._variables))
 
     @property
@@ -55,6 +92,7 @@ class TrainedModel:
 
     def outputs(self, x: Any) -> Any:
         """The model's own outputs, such as logits, for raw examples. A model with several gives them all."""
+        self._require_whole()
         x, size = (
             self._encoding.store(self._raw(x)),
             _PRETRAINED_BATCH if self._network.pretrained else _PREDICTION_BATCH,
@@ -75,6 +113,7 @@ class TrainedModel:
 
     def export_adapter(self, folder: str | Path) -> None:
         """Write a pretrained model's adapters for PEFT, and its head."""
+        self._require_whole()
         if self._network.pretrained is None:
             raise InputError("export: the run has no model.pretrained, and so no adapter")
         params, encoding = self.params, self._encoding

@@ -1,6 +1,7 @@
 """What each device may still spend under differential privacy: steps or, at the level of devices, updates."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from fedjax_ssp.schedule import events as ev
@@ -32,6 +33,14 @@ class Budget:
         if not (self.caps and self._counts_steps):
             return _NO_LIMIT
         return max(0, self.caps[device] - self.spent[device] - self._comparison * compares)
+
+    @contextmanager
+    def forfeiting(self, device: int, steps: int) -> Iterator[None]:
+        """Whatever is recorded meanwhile, so many steps fewer are left afterwards."""
+        left = self.steps_left(device, compares=False)
+        yield
+        if steps and self.caps and self._counts_steps:
+            self.caps[device] = self.spent[device] + left - steps
 
     def state(self) -> dict[str, Any]:
         return {"spent": list(self.spent)} if self.caps else {}

@@ -96,7 +96,7 @@ class Coordinator:
         return True
 
     def weigh(self, device: int) -> int:
-        """Return the staleness of the device's update, which is about to be masked. It counts from now on."""
+        """Return the staleness of the device's update before its upload. It stands from now on."""
         raise NotImplementedError
 
     def _staleness(self, device: int, version: int) -> int:

@@ -89,7 +89,7 @@ class Ledger:
         }
 
     def steps_by_device(self) -> list[Any]:
-        """Unknown in a run that began under format 1, which did not count them."""
+        """Unknown unless they have been counted from the start."""
         is_known = sum(self.device_steps) == self.steps + self.extra_steps
         return [steps if is_known else None for steps in self.device_steps]
 

@@ -2,16 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from fedjax_ssp.config import Config, StopConfig
 from fedjax_ssp.schedule import events as ev
 from fedjax_ssp.schedule.budget import Budget
 from fedjax_ssp.schedule.coordinator import Coordinator
 from fedjax_ssp.schedule.draws import jittered
 from fedjax_ssp.schedule.fedcompass import GroupCoordinator
 from fedjax_ssp.schedule.sums import SumCoordinator
-from fedjax_ssp.schedule.workload import Workload, sum_rule
+from fedjax_ssp.schedule.workload import Workload
 
 
 class Moment(NamedTuple):
@@ -23,7 +22,14 @@ class Moment(NamedTuple):
     stop: str | None  # "time", "updates", or why nothing more can happen
 
 
-def limit_reached(stop: StopConfig, time: int, updates: int) -> str | None:
+class Stop(Protocol):
+    @property
+    def time(self) -> float | None: ...
+    @property
+    def updates(self) -> int | None: ...
+
+
+def limit_reached(stop: Stop, time: int, updates: int) -> str | None:
     if stop.updates is not None and updates >= stop.updates:
         return "updates"
     return "time" if stop.time is not None and time >= ev.nanoseconds(stop.time) else None
@@ -32,17 +38,16 @@ def limit_reached(stop: StopConfig, time: int, updates: int) -> str | None:
 class Lifecycle(ABC):
     """Turns the coordinator's orders into events. A subclass is a clock: it says when things end."""
 
-    def __init__(self, config: Config, workload: Workload) -> None:
-        turn = config.fleet.turn or workload.pace.default_turn
-        rules = self, workload.pace, workload.sizes, workload.slots, turn, config.seed
+    def __init__(self, workload: Workload) -> None:
+        rules = self, workload.pace, workload.sizes, workload.slots, workload.turn, workload.seed
         self.coordinator = GroupCoordinator(workload.steps, *rules) if workload.pace.step_range else Coordinator(*rules)
-        if rule := sum_rule(config, workload.pace, len(workload.sizes)):
-            self.coordinator = SumCoordinator(rule, *rules)
-        self.budget = Budget(workload.caps, config.privacy.level == "example", workload.pace.judge == "device")
+        if workload.sum_rule:
+            self.coordinator = SumCoordinator(workload.sum_rule, *rules)
+        self.budget = Budget(workload.caps, workload.caps_count_steps, workload.pace.judge == "device")
         self._retired = {device for device, cap in enumerate(workload.caps or ()) if not cap}
         self._idle_since: dict[int, int] = {}  # the devices that the open sum or their budget keeps from a job
         self.now = 0
-        self._config, self._work = config, workload
+        self._work = workload
         self._events: list[ev.Event] = []
         self._job_since: dict[int, int] = {}
         self._held_since: dict[int, int] = {}
@@ -59,7 +64,7 @@ class Lifecycle(ABC):
             self.budget.record(event)
 
     def hold(self, device: int) -> None:
-        if self._work.hold.offer_every:
+        if self._work.hold.extra_job_steps:
             self._start_soon(device)
         else:
             self._held_since[device] = self.now
@@ -102,7 +107,7 @@ class Lifecycle(ABC):
             self.set_deadline(self._round_ends)
         if is_extra := device in coordinator.gate.held:
             self._extra_jobs.add(device)
-        steps = self._work.hold.offer_every if is_extra else self._regular_steps(device)
+        steps = self._work.hold.extra_job_steps if is_extra else self._regular_steps(device)
         steps = min(steps, self.budget.steps_left(device, compares=is_extra or extra_steps > 0))
         self._time_job(coordinator.download(device, steps, extra_steps, device in self._with_copy, is_extra))
 
@@ -137,7 +142,7 @@ class Lifecycle(ABC):
 
     def _regular_steps(self, device: int) -> int:
         work, steps = self._work, self.coordinator.steps(device, self._work.steps[device])
-        if not self._config.method.partial_work:
+        if not work.partial_work:
             return steps
         left = self._round_ends - self.now - self._download_time(device) - work.upload_time[device]
         return max(1, min(steps, left // self._step_time(device, ahead=1)))
@@ -184,7 +189,7 @@ class Lifecycle(ABC):
         return ev.Release(time, device, steps, steps * step_time)
 
     def spent_by(self, time: int) -> list[int]:
-        """Of each device's privacy budget, with the extra steps of the holds in progress."""
+        """Of each device's budget, with the extra steps of the holds in progress."""
         holds = {device: self._release_at(device, time).extra_steps for device in self._held_since}
         return [spent + holds.get(device, 0) for device, spent in enumerate(self.budget.spent)]
 
@@ -193,13 +198,13 @@ class Lifecycle(ABC):
 
     def _step_time(self, device: int, ahead: int = 0) -> int:
         """In the device's last job and the hold after it, or in a later one."""
-        config, iteration = self._config, self.coordinator.iteration(device) - 1 + ahead
-        return jittered(self._work.step_time[device], config.fleet.jitter, config.seed, device, iteration)
+        work, iteration = self._work, self.coordinator.iteration(device) - 1 + ahead
+        return jittered(work.step_time[device], work.jitter, work.seed, device, iteration)
 
     # What a clock provides.
 
     @abstractmethod
-    def moments(self, stop: StopConfig, every: int | None, after: int = -1) -> Iterator[Moment]:
+    def moments(self, stop: Stop, every: int | None, after: int = -1) -> Iterator[Moment]:
         """Yield the run's moments after the time `after`, up to its stop. Evaluations fall on multiples of `every`."""
 
     def due(self, device: int) -> int:
@@ -250,9 +255,9 @@ class Lifecycle(ABC):
     def restore(self, state: dict[str, Any]) -> None:
         self.coordinator.restore(state["coordinator"])
         self.now, self._held_since = state["now"], dict(state["held_since"])
-        self._extra_jobs, self._with_copy = set(state.get("extra_jobs", ())), set(state.get("with_copy", ()))
-        self._round_ends = state.get("round_ends", 0)
-        for device, since, extra_steps in state.get("idle_since", ()):
+        self._extra_jobs, self._with_copy = set(state["extra_jobs"]), set(state["with_copy"])
+        self._round_ends = state["round_ends"]
+        for device, since, extra_steps in state["idle_since"]:
             self._idle_since[device], self._extra_steps[device] = since, extra_steps
-        self._retired = set(state.get("retired", ()))
+        self._retired = set(state["retired"])
         self.budget.restore(state)

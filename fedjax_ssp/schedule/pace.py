@@ -8,19 +8,35 @@ from fedjax_ssp.errors import InputError
 
 
 class Pace(NamedTuple):
-    """The default is fully asynchronous: no gate, and each update applied as it arrives."""
+    """Who works when. The default is fully asynchronous: no gate, and each update applied as it arrives.
+
+    Args:
+        threshold: The lead at which a device is held at the gate.
+        buffer: The arrivals that the server applies together.
+        rounds: Lockstep, applied when the round is whole.
+        over_selection: A round starts this share more devices than it waits for.
+        deadline: A round closes so many seconds after it opened.
+        fill_round: Each device takes the steps that fit in the slowest one's job.
+        max_extra_steps: The most that a held device takes.
+        judge: Who compares the losses: `"device"`, `"server"` or `"none"`.
+        default_turn: Iterations before a device gives up its slot, unless `fleet.turn` is set.
+        step_range: Jobs get up to this many times their steps, so that they arrive in groups.
+
+    Example:
+        >>> fs.Method(fs.Pace(threshold=2, max_extra_steps=200, judge="device")).pace.threshold
+        2
+    """
 
     threshold: int | None = None
-    buffer: int | None = None  # arrivals that the server applies together
-    rounds: bool = False  # lockstep, applied when the round is whole
+    buffer: int | None = None
+    rounds: bool = False
     over_selection: float = 0.0
     deadline: float | None = None
-    fill_round: bool = False  # each device does the steps that fit in the slowest one's job
+    fill_round: bool = False
     max_extra_steps: int = 0
     judge: Literal["device", "server", "none"] = "none"
-    models_per_message: int = 1  # only for runs of format 1; later ones are charged what they send
     default_turn: int = 1
-    step_range: float | None = None  # jobs get up to this many times their steps, so that they arrive in groups
+    step_range: float | None = None
 
     @property
     def needs_validation_set(self) -> bool:
@@ -33,7 +49,7 @@ class HoldTiming(NamedTuple):
     extra_steps: Callable[[int, int], int]  # (the time held, the time of a step) -> the steps taken
     comparison_steps: float = 0.0  # what the comparison adds to the next job
     sends_offer: bool = False  # the extra update goes to the server by itself, before the next download
-    offer_every: int = 0  # the steps of the extra jobs that take the place of a hold
+    extra_job_steps: int = 0  # of the jobs that take the place of a hold
 
 
 def check_pace(pace: Any) -> None:
@@ -53,7 +69,6 @@ def check_pace(pace: Any) -> None:
         "fill_round": (pace.fill_round in (True, False), "True or False"),
         "max_extra_steps": (within(pace.max_extra_steps, 0), "a whole number from 0"),
         "judge": (pace.judge in ("device", "server", "none"), "device, server or none (a rule goes in Method.accept)"),
-        "models_per_message": (within(pace.models_per_message, 1), count),
         "default_turn": (within(pace.default_turn, 1), count),
         "step_range": (
             pace.step_range is None

@@ -5,14 +5,13 @@ import heapq
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from fedjax_ssp.config import Config, StopConfig
 from fedjax_ssp.schedule import events as ev
-from fedjax_ssp.schedule.lifecycle import Lifecycle, Moment, limit_reached
+from fedjax_ssp.schedule.lifecycle import Lifecycle, Moment, Stop, limit_reached
 from fedjax_ssp.schedule.server_link import ServerLink
 from fedjax_ssp.schedule.workload import Workload
 
-# The order within one instant. The first is for secure sums, and the next three for a server with a link of its own.
-_MASKING, _CARRIED_DOWN, _CARRIED_UP, _UPLOAD, _ARRIVAL, _DEADLINE, _DEPARTURE, _JOIN, _SEATING, _DOWNLOAD = range(
+# The order within one instant. The first is for a `SumRule`, and the next three for a server with a link of its own.
+_WEIGHING, _CARRIED_DOWN, _CARRIED_UP, _UPLOAD, _ARRIVAL, _DEADLINE, _DEPARTURE, _JOIN, _SEATING, _DOWNLOAD = range(
     -4, 6
 )
 _SERVER = -1
@@ -24,9 +23,9 @@ class _Job(NamedTuple):
     due: int  # at the earliest, until the server's link has carried it
 
 
-class Schedule(Lifecycle):
-    def __init__(self, config: Config, workload: Workload) -> None:
-        super().__init__(config, workload)
+class VirtualClock(Lifecycle):
+    def __init__(self, workload: Workload) -> None:
+        super().__init__(workload)
         # Entries are (time, order, device, ticket). An interruption raises the device's ticket, voiding its entry.
         self._queue: list[tuple[int, int, int, int]] = []
         self._tickets = [0] * len(workload.sizes)
@@ -36,7 +35,7 @@ class Schedule(Lifecycle):
         for device in range(len(workload.sizes)):
             self._queue_switch(device, 0)
 
-    def moments(self, stop: StopConfig, every: int | None, after: int = -1) -> Iterator[Moment]:
+    def moments(self, stop: Stop, every: int | None, after: int = -1) -> Iterator[Moment]:
         time, limit = after, None if stop.time is None else ev.nanoseconds(stop.time)
         while (next_event := self._next_time()) is not None or time < 0:
             next_evaluation = None if every is None else (time // every + 1) * every
@@ -61,7 +60,7 @@ class Schedule(Lifecycle):
             if order == _DOWNLOAD:
                 if device not in self._jobs:  # a held device may be let go in the instant of its next extra job
                     self._start(device)
-            elif order == _MASKING:
+            elif order == _WEIGHING:
                 self.coordinator.weigh(device)
             elif order < _ARRIVAL:
                 self._pass_server_link(order, device)
@@ -111,12 +110,13 @@ class Schedule(Lifecycle):
             self._down.add(device, server.difference if download.difference else server.download, self.now)
         else:
             self._push(_ARRIVAL, device, self.due(device))
-            self._time_masking(device)
+            self._time_weighing(device)
 
-    def _time_masking(self, device: int) -> None:
+    def _time_weighing(self, device: int) -> None:
         """With an instant upload, the staleness is that at the arrival anyway."""
-        if self._config.privacy.secure_sum and (upload := self._work.upload_time[device]):
-            self._push(_MASKING, device, self.due(device) - upload)
+        rule = self._work.sum_rule
+        if rule and rule.weighs_early and (upload := self._work.upload_time[device]):
+            self._push(_WEIGHING, device, self.due(device) - upload)
 
     def _time_offer(self, device: int) -> None:
         self._jobs[device] = _Job(self.now, ev.Spans(0, 0, 0), self.now + self._work.offer_time[device])
@@ -133,7 +133,7 @@ class Schedule(Lifecycle):
             delay = max(0, self.now - start - spans.receiving)
             self._jobs[device] = _Job(start, spans._replace(receiving=spans.receiving + delay), due + delay)
             self._push(_UPLOAD, device, start + delay + sum(spans))
-            self._time_masking(device)
+            self._time_weighing(device)
         elif order == _UPLOAD:
             assert self._work.server_time
             self._up.add(device, self._work.server_time.upload, self.now)
@@ -178,4 +178,4 @@ class Schedule(Lifecycle):
         self._jobs = {device: _Job(start, ev.Spans(*spans), due) for device, (start, spans, due) in state["jobs"]}
         self._job_since = {device: job.start for device, job in self._jobs.items()}
         self._deadline_version = state["deadline_version"]
-        self._down.queue, self._up.queue = map(dict, state.get("server_links", ((), ())))
+        self._down.queue, self._up.queue = map(dict, state["server_links"])

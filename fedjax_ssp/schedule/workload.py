@@ -1,12 +1,9 @@
 """What each device has to do in a job, and how long that takes."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from fedjax_ssp.config import Config, LocalConfig
-from fedjax_ssp.schedule.fleet import Fleet
 from fedjax_ssp.schedule.pace import HoldTiming, Pace
 
 
@@ -18,19 +15,12 @@ class MessageBytes(NamedTuple):
 
 
 class SumRule(NamedTuple):
-    """What privacy asks of each sum."""
+    """What each sum that the server applies must be like."""
 
     devices: int  # at least
     messages: int  # of one device, at most
     largest: int  # messages in all
-
-
-def sum_rule(config: Config, pace: Pace, devices: int) -> SumRule | None:
-    privacy = config.privacy
-    if not (privacy.secure_sum or (privacy.level == "device" and pace.buffer)):
-        return None
-    # Under four regular messages of each of the fewest devices, and four extra ones for each slot.
-    return SumRule(privacy.secure_sum, 1 if privacy.level == "device" else 4, 8 * slots_of(config, pace, devices))
+    weighs_early: bool = False  # an update's staleness is fixed before its upload
 
 
 @dataclass(frozen=True)
@@ -50,7 +40,13 @@ class Workload:
     difference_time: Sequence[int]
     switches: dict[int, list[int]]
     server_time: MessageBytes | None = None  # of each kind of message on the server's link
-    caps: Sequence[int] | None = None  # of each device's privacy budget
+    seed: int = 0
+    turn: int = 1
+    jitter: float = 0.0
+    partial_work: bool = False
+    sum_rule: SumRule | None = None
+    caps: Sequence[int] | None = None  # of each device's budget
+    caps_count_steps: bool = False  # or else updates
 
     @property
     def usual_download_time(self) -> Sequence[int]:
@@ -77,23 +73,3 @@ class Workload:
         slowest = max(self.job_times())
         times = zip(self.usual_download_time, self.step_time, self.upload_time, strict=True)
         return replace(self, steps=[(slowest - down - up) // step for down, step, up in times])
-
-
-def slots_of(config: Config, pace: Pace, devices: int) -> int:
-    return min(devices, math.ceil((config.fleet.concurrency or devices) * (1 + pace.over_selection) - 1e-9))
-
-
-def job_steps(local: LocalConfig, examples: int) -> int:
-    return local.steps or (local.epochs or 1) * math.ceil(examples / local.batch_size)
-
-
-def make_workload(
-    config: Config, pace: Pace, hold: HoldTiming, fleet: Fleet, sizes: list[int], sent: MessageBytes
-) -> Workload:
-    slots, steps = slots_of(config, pace, len(sizes)), [job_steps(config.local, size) for size in sizes]
-    links = zip(sent, (fleet.download_mbps, fleet.upload_mbps, fleet.upload_mbps, fleet.download_mbps), strict=True)
-    down, up, offer, difference = (fleet.transfer_times(size, mbps) for size, mbps in links)
-    mbps = config.fleet.server_mbps
-    server = MessageBytes(*(math.ceil(round(8e3 * size / mbps, 3)) for size in sent)) if mbps else None
-    times = fleet.step_times(), down, up, offer, difference
-    return Workload(pace, hold, sent, slots, sizes, steps, *times, fleet.switches, server).with_filled_round()

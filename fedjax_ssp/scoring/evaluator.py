@@ -7,37 +7,60 @@ import jax
 import numpy as np
 
 from fedjax_ssp.core.task import Task
+from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.data.dataset import Examples
-from fedjax_ssp.models.network import Variables
 from fedjax_ssp.models.objective import Measured
 from fedjax_ssp.simulate.executor import Accelerator
 from fedjax_ssp.simulate.placement import AXIS, EVERYWHERE, SPLIT, Placement, round_up
 
 
 class Evaluator:
-    def __init__(self, task: Task, examples: Examples, accelerators: Sequence[Accelerator]) -> None:
+    def __init__(
+        self, task: Task, examples: Examples, accelerators: Sequence[Accelerator], owners: np.ndarray | None = None
+    ) -> None:
+        """With `owners`, the personal weights have a row for each device, and an example meets its owner's."""
         placement = Placement(accelerators)
         objective = task.tuned_for(placement.platform).objective
-        self._count = len(examples.x)
-        each = round_up(-(-self._count // placement.count))
-        batch = min(each, objective.evaluation_batch)
-        rows = -(-each // batch) * batch
+        count, groups = len(examples.x), placement.count if owners is None else len(np.unique(owners))
+        batch = min(round_up(-(-count // groups)), objective.evaluation_batch)
+        arrays: tuple = examples.x, examples.y
+        self._places: Any = slice(count)
+        if owners is not None:
+            self._places, sources = _batched_by_owner(owners, batch)
+            arrays = tuple(array[sources] for array in (*arrays, owners))
+        rows = -(-round_up(-(-len(arrays[0]) // placement.count)) // batch) * batch
 
         def place(array: np.ndarray) -> jax.Array:
             return placement.split(rows, array, lambda number: array[number * rows : (number + 1) * rows])
 
-        def measure(variables: Variables, x: jax.Array, y: jax.Array) -> Any:
-            batches = jax.tree.map(lambda array: array.reshape(-1, batch, *array.shape[1:]), (x, y))
-            values = jax.lax.map(lambda pair: objective.measure(variables, *pair), batches)
-            return jax.lax.all_gather(values, AXIS)
+        def measure_batch(variables: Variables, x: jax.Array, y: jax.Array, owner: Any = None) -> Measured:
+            if owner is not None:
+                variables = variables._replace(personal=jax.tree.map(lambda leaf: leaf[owner[0]], variables.personal))
+            return objective.measure(variables, x, y)
 
-        self._examples = place(examples.x), place(examples.y)
+        def measure(variables: Variables, arrays: tuple) -> Any:
+            batches = jax.tree.map(lambda array: array.reshape(-1, batch, *array.shape[1:]), arrays)
+            return jax.lax.all_gather(jax.lax.map(lambda one: measure_batch(variables, *one), batches), AXIS)
+
+        self._arrays = tuple(map(place, arrays))
         self._measure = task.compiled(
             "measure",
             (placement.mesh, batch, tuple(objective.scores)),
-            lambda: placement.program(measure, (EVERYWHERE, SPLIT, SPLIT), EVERYWHERE),
+            lambda: placement.program(measure, (EVERYWHERE, SPLIT), EVERYWHERE),
         )
 
     def __call__(self, variables: Variables) -> Measured:
-        measured = jax.device_get(self._measure(variables, *self._examples))
-        return jax.tree.map(lambda array: array.reshape(-1, *array.shape[3:])[: self._count], measured)
+        measured = jax.device_get(self._measure(variables, self._arrays))
+        return jax.tree.map(lambda array: array.reshape(-1, *array.shape[3:])[self._places], measured)
+
+
+def _batched_by_owner(owners: np.ndarray, batch: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return each example's place, and the example in each place. A batch begins with one of its only owner's."""
+    order = np.argsort(owners, kind="stable")
+    counts = np.unique(owners, return_counts=True)[1]
+    padding = -counts % batch
+    places = np.empty(len(owners), int)
+    places[order] = np.arange(len(owners)) + np.repeat(np.cumsum(padding) - padding, counts)
+    sources = np.zeros(len(owners) + padding.sum(), int)
+    sources[places] = np.arange(len(owners))
+    return places, sources

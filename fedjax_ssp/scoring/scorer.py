@@ -9,8 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_ssp.models.objective import Measured, counted_labels
+from fedjax_ssp.question import Holder
+from fedjax_ssp.scoring.dealing import dealt_out
 from fedjax_ssp.scoring.evaluator import Evaluator
-from fedjax_ssp.scoring.tally import Row, Tally, figures, figures_by_device, tally_of
+from fedjax_ssp.scoring.question import SCORES, HeldOut
+from fedjax_ssp.scoring.tally import Row, Tally, figures_by_device, tally_of
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.simulate.executor import Executor
 
@@ -43,19 +46,32 @@ class LocalScorer:
     """Evaluates at once, on examples that the server holds."""
 
     def __init__(self, experiment: Experiment, executor: Executor) -> None:
-        self._evaluate = Evaluator(experiment.task, experiment.evaluated, executor.accelerators)
         self._experiment, self._executor = experiment, executor
-        self._version: Any = None
         self._objective, self._examples = experiment.task.objective, experiment.evaluated
-        self._measured = Measured({}, None, None)
+        self._is_personal = experiment.task.start.personal is not None
+        data, owners = experiment.federation.data, None
+        if self._is_personal:
+            owners = dealt_out(self._examples, data, experiment.config.seed)
+            self._examples = self._examples._replace(device=owners)
+            owners = np.minimum(owners, len(data.sizes) - 1)  # a pooled run has one device for all
+        evaluate = Evaluator(experiment.task, self._examples, executor.accelerators, owners)
+        self._held_out = HeldOut(self._objective, evaluate, self._examples.y, curves=False)
+        self._version: Any = None
         self._figures: Row = {}
         self._rows: list[Row] = []
 
+    @property
+    def _measured(self) -> Measured:
+        return self._held_out.measured
+
     def start(self, row: Row, version: Any) -> None:
-        if version != self._version or not self._figures:
-            self._version, self._measured = version, self._evaluate(self._executor.model())
-            tally = tally_of(self._objective, self._measured, self._examples.y)
-            self._figures = figures(self._objective, tally) | self._own_figures(slice(None))
+        if version != self._version or self._is_personal or not self._figures:
+            self._version, model = version, self._executor.model()
+            if self._is_personal:
+                model = model._replace(personal=self._executor.personal())
+            # One holder stands for all the devices, so that their examples go through the model together.
+            self._figures = SCORES.put({"all": Holder(held_out=self._held_out)}, model, self._objective)
+            self._figures |= self._own_figures(slice(None))
         self._rows.append(row | self._figures)
 
     def _own_figures(self, rows: Any) -> Row:
@@ -84,7 +100,7 @@ class LocalScorer:
         return rows
 
     def slowest_quarter(self) -> tuple[float | None, str]:
-        federation, examples = self._experiment.federation, self._experiment.evaluated
+        federation, examples = self._experiment.federation, self._examples
         slowest, classes = slowest_quarter_of(federation.fleet.step_seconds), federation.data.encoding.classes
         accuracy = self._measured.values.get("accuracy")
         if not classes or accuracy is None or (examples.device is None and examples.y.ndim > 1):

@@ -1,74 +1,75 @@
-"""Refuses, by name, keys that make no sense together."""
+"""Gathers what each part of a run needs and rules out, and refuses a conflict by name."""
+
+from collections.abc import Iterator
 
 from fedjax_ssp.config import Config
+from fedjax_ssp.core.conflicts import Claim, find_conflict
+from fedjax_ssp.core.local import plain_gradient
 from fedjax_ssp.core.method import Method
 from fedjax_ssp.core.seams import SUM
 from fedjax_ssp.errors import InputError
+from fedjax_ssp.setup.transforms import Setting, transforms_of
+from fedjax_ssp.transforms.privacy.device_level import METHODS as WITHOUT_INFLUENCE
 
-_FEWEST_VOTES = 3
 
-
-def refuse_conflicts(config: Config, method: Method, name: str) -> None:
+def conflict_in(config: Config, method: Method, name: str, *more: Claim) -> str | None:
     """`method` is as its factory made it."""
-    keys, pace, compression = config.method, method.pace, config.compression
-    is_real, is_robust = config.runtime.engine != "simulator", keys.aggregator != "mean"
-    works_when_held = pace.max_extra_steps and pace.threshold and not (pace.buffer or pace.rounds)
-    has_memory = method.has_memory
-    conflicts = [
-        (
-            is_robust and not (pace.rounds or pace.buffer),
-            f"method.aggregator: {keys.aggregator} needs rounds or a buffer, which {name} has not. Try method.clip.",
-        ),
-        (is_robust and method.aggregator is not SUM, f"method.aggregator: {name} has an aggregator of its own"),
-        (
-            keys.offer_every and not works_when_held,
-            f"method.offer_every: needs a gate with extra steps (method.max_extra_steps), which {name} has not here",
-        ),
-        (
-            keys.offer_every and pace.judge == "server",
-            "method.offer_every: the device compares what it sends, so method.judge cannot be server",
-        ),
-        (
-            keys.offer_every and method.needs_gradient,
-            "method.offer_every: a held device's jobs would overwrite the gradient that method.drift_correction keeps",
-        ),
-        (
-            keys.partial_work and not (pace.rounds and pace.deadline),
-            "method.partial_work: needs a method with rounds, such as fedprox, and a method.deadline",
-        ),
-        (
-            keys.partial_work and (is_real or config.fleet.server_mbps),
-            "method.partial_work: a device must know when its upload would arrive, so it needs "
-            "runtime.engine = simulator and no fleet.server_mbps",
-        ),
-        (
-            keys.clip and is_real and method.sends == "model" and has_memory,
-            f"method.clip: {name} sends models and keeps a memory, which a real device could not follow once clipped",
-        ),
-        (
-            config.fleet.server_mbps and is_real,
-            "fleet.server_mbps: only the simulator imitates that link; leave it out",
-        ),
-        (
-            config.runtime.min_sites and config.is_served and has_memory,
-            f"runtime.min_sites: {name} weighs each site by its share of all examples here, so none can join late",
-        ),
-        (
-            config.local.weight_decay and "weight_decay" in config.local.optimizer_options,
-            "local.weight_decay: is also in local.optimizer_options; give it once",
-        ),
-        (compression.upload != "none" and method.upload, f"compression.upload: {name} has a channel of its own"),
-        (compression.download != "none" and method.download, f"compression.download: {name} has a channel of its own"),
-    ]
-    if message := next((message for applies, message in conflicts if applies), None):
+    transforms = [*method.transforms, *transforms_of(config, method.pace, Setting(config.method))]
+    claims = [*(one.claim() for one in transforms), *_of_method(config, method, name), *_of_keys(config), *more]
+    return find_conflict(claims)
+
+
+def refuse_conflicts(config: Config, method: Method, name: str, *more: Claim) -> None:
+    if message := conflict_in(config, method, name, *more):
         raise InputError(message)
 
 
-def refuse_idle_guards(config: Config, method: Method) -> None:
-    """Once the fleet is known."""
-    votes = method.pace.buffer or config.fleet.concurrency or _FEWEST_VOTES
-    if config.method.aggregator != "mean" and votes < _FEWEST_VOTES:
-        raise InputError(
-            f"method.aggregator: {config.method.aggregator} of {votes} updates is their mean, and guards against "
-            f"nothing. It needs {_FEWEST_VOTES} in a round or a buffer."
+def _of_method(config: Config, method: Method, name: str) -> Iterator[Claim]:
+    """A method declares nothing, since all this shows in its parts."""
+    pace = method.pace
+    is_grouped, is_real = pace.rounds or pace.buffer, config.runtime.engine != "simulator"
+    needs = {
+        "single updates": method.has_memory or method.sends == "model",
+        "any groups": pace.step_range,
+        "influence": name not in WITHOUT_INFLUENCE,
+    }
+    rules_out = {
+        "groups": (not is_grouped, f"{name} has neither"),
+        "deadline": (not (pace.rounds and pace.deadline), f"{name} has none here"),
+        "extra steps": (is_grouped or not (pace.max_extra_steps and pace.threshold), f"{name} has none here"),
+        "free jobs": (method.needs_gradient, f"they would overwrite the gradient that {name} keeps"),
+        "late joins": (method.has_memory, f"{name} weighs each site by its share of all examples"),
+        "scaling": (is_real and method.has_memory and method.sends == "model", f"{name} remembers whole models"),
+        "aggregator": (method.aggregator is not SUM, f"{name} has an aggregator of its own"),
+        "gradient": (method.gradient is not plain_gradient or method.sampler, f"{name} takes its own"),
+        "upload": (method.upload, f"{name} has a channel of its own"),
+        "download": (method.download, f"{name} has a channel of its own"),
+    }
+    reasons = {need: reason for need, (holds, reason) in rules_out.items() if holds}
+    yield Claim("method.name", name, [need for need, holds in needs.items() if holds], reasons)
+    if pace.judge == "server":
+        wanted = ("server examples", "single updates")
+        yield Claim("method.judge", "a judging server", wanted, {"device judge": "method.judge is server"})
+
+
+def _of_keys(config: Config) -> Iterator[Claim]:
+    """Of those that make no transform."""
+    if (engine := config.runtime.engine) != "simulator":
+        yield Claim(
+            "runtime.engine", engine, (), dict.fromkeys(("simulator", "known times"), f"the engine is {engine}")
         )
+    if config.is_served:
+        yield Claim("runtime.engine", engine, (), {"server examples": "the sites keep their own files"})
+        yield from (Claim(f"stop.{goal.score}", "this stop", ["scores"]) for goal in config.stop.goals())
+    if config.is_served and config.runtime.min_sites:
+        yield Claim("runtime.min_sites", "a site that joins late", ["late joins"])
+    if config.fleet.server_mbps:
+        yield Claim("fleet.server_mbps", "that link", ["simulator"], {"known times": "fleet.server_mbps queues them"})
+    if config.method.partial_work:
+        yield Claim("method.partial_work", "partial work", ["deadline", "known times"])
+    if config.data.class_weights == "balanced":
+        yield Claim("data.class_weights", "balanced", ["exact counts"])
+    if config.local.keep_state:
+        yield Claim("local.keep_state", "an optimiser state that lasts", ["device judge"])
+    if config.model.personal:
+        yield Claim("model.personal", "a model with personal weights", ["device judge"])

@@ -6,23 +6,11 @@ from fedjax_ssp.config import Config, flatten
 from fedjax_ssp.methods import METHODS
 from fedjax_ssp.setup.defaults import method_defaults
 from fedjax_ssp.setup.experiment import Experiment
+from fedjax_ssp.setup.methods import keys_read_by
 
-_ROUNDS = ("fedavg", "fedprox", "scaffold", "fednova")
-_NO_WAIT = ("nowait_plus", "nowait_ssp")
+_READ = {name: keys_read_by(recipe) for name, recipe in METHODS.items()}
 # The built-in methods that read each key of `[method]` which not all do.
-READERS = {
-    **dict.fromkeys(("extra_scale", "max_extra_steps", "judge", "judge_examples", "extra_weight"), _NO_WAIT),
-    **dict.fromkeys(("server_optimizer", "server_optimizer_options", "over_selection", "deadline"), _ROUNDS),
-    "drift_correction": _NO_WAIT,
-    "threshold": (*_NO_WAIT, "ssp"),
-    "server_momentum": (*_NO_WAIT, "ssp", "asp", "fedcompass"),
-    "buffer": ("fedbuff", "ca2fl", "fadas"),
-    "max_delay": ("fadas",),
-    "step_range": ("fedcompass",),
-    "mixing": ("fedasync",),
-    "proximal": ("fedprox",),
-    "fill_round": ("fednova",),
-}
+READERS = {key: [name for name in _READ if key in _READ[name]] for key in sorted(set().union(*_READ.values()))}
 _SYNTHETIC_FLEET = ("distribution", "spread", "slowest_step_seconds", "download_mbps", "upload_mbps", "latency_seconds")
 _log = logging.getLogger(__name__)
 

@@ -1,11 +1,22 @@
-"""Refuses a run whose logs would fill any disk."""
+"""Refuses a run whose logs would fill any disk, or whose groups are too small to guard anything."""
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.schedule.events import NANOSECONDS
+from fedjax_ssp.schedule.pace import Pace
 from fedjax_ssp.schedule.workload import Workload
 
 _MAX_STEPS_IN_A_JOB, _MAX_EVALUATIONS, _MAX_JOBS = 10**7, 10**7, 10**9
+_FEWEST_VOTES = 3
+
+
+def refuse_idle_guards(config: Config, pace: Pace) -> None:
+    votes = pace.buffer or config.fleet.concurrency or _FEWEST_VOTES
+    if config.method.aggregator != "mean" and votes < _FEWEST_VOTES:
+        raise InputError(
+            f"method.aggregator: {config.method.aggregator} of {votes} updates is their mean, and guards against "
+            f"nothing. It needs {_FEWEST_VOTES} in a round or a buffer."
+        )
 
 
 def refuse_endless_logs(config: Config, work: Workload) -> None:
@@ -18,7 +29,7 @@ def refuse_endless_logs(config: Config, work: Workload) -> None:
         )
     jobs, stop, pace = [time / NANOSECONDS for time in work.job_times()], config.stop, work.pace
     slowest = work.slowest_job() / NANOSECONDS
-    is_gated = pace.rounds or ((pace.threshold or 10**9) < 1000 and not work.hold.offer_every)
+    is_gated = pace.rounds or ((pace.threshold or 10**9) < 1000 and not work.hold.extra_job_steps)
     rate = work.slots / slowest if is_gated or work.slots < len(jobs) else sum(1 / job for job in jobs)
     nobody_before = min(work.switches.get(device, [0])[:1] or [0] for device in range(len(jobs)))[0] / NANOSECONDS
     # A far stop may only mean "until Ctrl-C", so no more than the opening of a run is counted.

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_ssp.config import flatten
+from fedjax_ssp.core.variables import joined
 from fedjax_ssp.data.federated import PROBE_EXAMPLES
 from fedjax_ssp.models.objective import each_example
 from fedjax_ssp.setup.experiment import Experiment
@@ -46,8 +47,7 @@ def describe(experiment: Experiment) -> dict[str, Any]:
     if own.method:  # which `contents` names
         del keys["method.name"]
     return {
-        # A new seed in a comparison of format 1 runs on the terms of the others.
-        "format_version": 1 if experiment.task.format_1_messages else FORMAT_VERSION,
+        "format_version": FORMAT_VERSION,
         "own_model": own.model is not None,
         "keys": {key: value for key, value in keys.items() if _is_fixed(key)},
         "contents": {
@@ -103,7 +103,8 @@ def _behaviour(experiment: Experiment) -> dict[str, list[float] | None]:
 
     @jax.jit
     def step_sizes() -> jax.Array:
-        optimizer, params = task.optimizer(task.constants(), 0), jax.tree.map(wave, task.start.params)
+        optimizer = task.local.optimizer(task.numbers, 0, 0)
+        params = jax.tree.map(wave, joined(task.start.params, task.start.personal))
         state, sizes = optimizer.init(params), []
         for factor in (1.0, -3.0, 0.5):
             updates, state = optimizer.update(jax.tree.map(lambda p, f=factor: f * p + 1, params), state, params)
@@ -111,8 +112,8 @@ def _behaviour(experiment: Experiment) -> dict[str, list[float] | None]:
         return jnp.array(sizes)
 
     probes: dict[str, Any] = {
-        "model": (own.model is not None or ":" in task.config.model.name, first_outputs),
-        "loss": (own.loss or task.config.model.loss, loss_values),
+        "model": (own.model is not None or ":" in experiment.config.model.name, first_outputs),
+        "loss": (own.loss or experiment.config.model.loss, loss_values),
         "optimizer": (own.optimizer, step_sizes),
     }
     return {key: np.nan_to_num(probe()).tolist() if given else None for key, (given, probe) in probes.items()}

@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from fedjax_ssp.config import Config
+from fedjax_ssp.core.conflicts import Claim
 from fedjax_ssp.core.method import Method
 from fedjax_ssp.core.seams import Aggregator, Channel
-from fedjax_ssp.core.task import Optimizer
 from fedjax_ssp.errors import InputError, blaming
-from fedjax_ssp.methods import MethodFactory, find_method
 from fedjax_ssp.models.objective import Augmentation, Measure
 from fedjax_ssp.schedule.pace import Pace, check_pace
 from fedjax_ssp.setup.conflicts import refuse_conflicts
-from fedjax_ssp.setup.privacy_conflicts import refuse_privacy_conflicts
+from fedjax_ssp.setup.methods import MethodFactory, find_method
+from fedjax_ssp.setup.optimizer import Optimizer
 
 
 class UserCode(NamedTuple):
@@ -49,11 +49,9 @@ class UserCode(NamedTuple):
         if not all(isinstance(name, str) for name in self.metrics or ()):
             raise InputError("metrics: each must have a name that is text")
 
-    def refuse_conflicts(self, config: Config) -> None:
+    def refuse_conflicts(self, config: Config, *more: Claim) -> None:
         name = "your method" if self.method else config.method.name
-        method = self.method_factory(config)(config.method)
-        refuse_privacy_conflicts(config, method, name)
-        refuse_conflicts(config, method, name)
+        refuse_conflicts(config, self.method_factory(config)(config.method), name, *more)
 
     def pace(self, config: Config) -> Pace:
         """Of the method, once that has been checked."""

@@ -1,1 +1,1 @@
-"""Turns jobs into results: the pure programs of a device and of the server, and the executors that run them."""
+"""The executors: they run the two programs, in any order and place that gives the same result."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import jax
 import psutil
 
+from fedjax_ssp.config import Config, RuntimeConfig
 from fedjax_ssp.core.shapes import Stores
 from fedjax_ssp.core.task import Task
 from fedjax_ssp.core.trees import nbytes
@@ -21,9 +22,9 @@ _USUAL_WIDTH, _MODELS_A_LANE = 16, 20
 _log = logging.getLogger(__name__)
 
 
-def make_executor(task: Task, data: FederatedData, shapes: Stores, work: Workload) -> Executor:
-    name, devices, available = task.config.method.name, len(work.sizes), _available_bytes()
-    if memory := nbytes((shapes.memory, shapes.channels)) * devices:
+def make_executor(config: Config, task: Task, data: FederatedData, shapes: Stores, work: Workload) -> Executor:
+    name, devices, available = config.method.name, len(work.sizes), _available_bytes()
+    if memory := nbytes((shapes.memory, shapes.state)) * devices:
         _log.info("%s keeps %.1f MiB of state for the %s devices.", name, memory / 2**20, f"{devices:,}")
     slots = nbytes((shapes.upload, shapes.kept, shapes.offer)) * min(devices, work.slots * jax.device_count())
     if memory + slots + nbytes(shapes.inbox) > available:
@@ -31,22 +32,29 @@ def make_executor(task: Task, data: FederatedData, shapes: Stores, work: Workloa
             f"method.name: {name} needs {memory / 2**30:.1f} GiB for {devices:,} devices (data.devices) and "
             f"{slots / 2**30:.1f} GiB for those at work (fleet.concurrency), but there are {available / 2**30:.1f} GiB"
         )
-    if task.config.runtime.executor == "mesh":
-        return mesh_executor(task, data, shapes, work, jax.devices())
+    if config.runtime.executor == "mesh":
+        return mesh_executor(config.runtime, task, data, shapes, work, jax.devices())
     if jax.process_count() > 1:
         raise InputError("runtime.executor: serial runs in one process only")
     return SerialExecutor(task, data, shapes)
 
 
 def mesh_executor(
-    task: Task, data: FederatedData, shapes: Stores, work: Workload, accelerators: Sequence[Accelerator]
+    runtime: RuntimeConfig,
+    task: Task,
+    data: FederatedData,
+    shapes: Stores,
+    work: Workload,
+    accelerators: Sequence[Accelerator],
 ) -> MeshExecutor:
-    width, is_cpu = task.config.runtime.block_width, accelerators[0].platform == "cpu"
+    width, is_cpu = runtime.block_width, accelerators[0].platform == "cpu"
     if is_cpu and (width or 1) == 1:
-        return MeshExecutor(task, data, shapes, work, accelerators)
+        return MeshExecutor(task, data, shapes, work, accelerators, runtime.data_memory_mb)
     # A lane's activations are unknown here, so it is given the room of many models, the frozen weights counted.
     room = _available_bytes() // len(accelerators) // (_MODELS_A_LANE * nbytes(task.start))
-    return LaneExecutor(task, data, shapes, work, accelerators, width or max(1, min(_USUAL_WIDTH, room)))
+    return LaneExecutor(
+        task, data, shapes, work, accelerators, runtime.data_memory_mb, width or max(1, min(_USUAL_WIDTH, room))
+    )
 
 
 def _available_bytes() -> int:

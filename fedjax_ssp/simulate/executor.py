@@ -9,10 +9,11 @@ import numpy as np
 
 from fedjax_ssp.core.device import Job
 from fedjax_ssp.core.messages import Report
-from fedjax_ssp.core.method import Receipt
+from fedjax_ssp.core.method import Change, Receipt
 from fedjax_ssp.core.trees import PyTree
+from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.models.network import Variables
+from fedjax_ssp.schedule.events import NANOSECONDS
 
 Accelerator: TypeAlias = Any  # a `jax.Device`, which mypy sees as a type only in some orders of reading
 
@@ -44,7 +45,10 @@ class Executor(Protocol):
         """One for each `receive` and `judge` since the last call."""
 
     def model(self) -> Variables:
-        """The global model or its moving average, valid until the next call."""
+        """The global model as it is scored and saved, valid until the next call."""
+
+    def personal(self) -> PyTree:
+        """The personal weights, with a row for each device."""
 
     def aggregator_state(self) -> PyTree:
         """Of an aggregator other than the plain sum. Its arrays may have a leading axis of copies."""
@@ -53,6 +57,17 @@ class Executor(Protocol):
         """Named arrays and a JSON document. Neither this nor `model` runs a job."""
 
     def restore(self, arrays: Mapping[str, np.ndarray], document: dict[str, Any]) -> None: ...
+
+
+class Changes:
+    """Times each change of the global model. float32 could not tell the times of a long run apart."""
+
+    def __init__(self) -> None:
+        self.last = 0
+
+    def at(self, time: int) -> Change:
+        since_last, self.last = time - self.last, time
+        return Change(time / NANOSECONDS, since_last / NANOSECONDS)
 
 
 def padded(devices: Collection[int], length: int) -> np.ndarray:
@@ -77,7 +92,7 @@ def find_arrays(prefix: str, shapes: PyTree, arrays: Mapping[str, np.ndarray], r
 
     def find(path: tuple, shape: Any) -> np.ndarray:
         return (
-            arrays[_name(prefix, path)]
+            arrays[_name(prefix, path)].astype(shape.dtype, copy=False)
             if shape.size and 0 not in rows
             else np.zeros((*rows, *shape.shape), shape.dtype)
         )

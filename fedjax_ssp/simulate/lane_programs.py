@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_ssp.core import trees
-from fedjax_ssp.core.server import Server
+from fedjax_ssp.core.method import Change
+from fedjax_ssp.core.server import ServerProgram
 from fedjax_ssp.core.shapes import Stores
 from fedjax_ssp.core.task import Constants, Task
 from fedjax_ssp.simulate.placement import EVERYWHERE, SPLIT, Placement
@@ -55,12 +56,9 @@ class LanePrograms(Programs):
     def _step_program(self, commits: bool) -> Any:
         """Take these arrivals, perhaps commit, and keep a snapshot. Each number of arrivals is compiled anew."""
 
-        def step(stores: Stores, constants: Constants, arrivals: Any, weight: Any, row: Any, at_work: Any) -> Any:
-            server, state, received = (
-                Server(self._task, constants),
-                stores.server,
-                self._nothing_received(stores, len(arrivals)),
-            )
+        def step(stores: Stores, constants: Constants, arrivals: Any, change: Any, row: Any, at_work: Any) -> Any:
+            server, state = ServerProgram(self._task, constants), stores.server
+            received = self._nothing_received(server, stores, len(arrivals))
             if len(arrivals):
                 received, _ = jax.lax.scan(
                     lambda so_far, line: (
@@ -71,7 +69,7 @@ class LanePrograms(Programs):
                     arrivals,
                 )
             if commits:
-                state, received = self._commit(server, state, received, weight)
+                state, received = self._commit(server, state, received, Change(*change))
             return self._stored(stores, state, write(stores.snapshot, row, server.snapshot(state)), received)
 
         return self._placement.program(step, (SPECS, *[EVERYWHERE] * 5), (SPECS, EVERYWHERE), [0])

@@ -36,11 +36,12 @@ class LaneExecutor(MeshExecutor):
         shapes: Stores,
         work: Workload,
         accelerators: Sequence[Accelerator],
+        data_memory_mb: float | None,
         width: int,
     ) -> None:
-        super().__init__(task, data, shapes, work, accelerators)
-        self._width, lengths = min(self._slots, width), {*work.steps, task.config.method.offer_every}
-        self._lengths = lengths if len(lengths) <= _MAX_LENGTHS else {task.config.method.offer_every}
+        super().__init__(task, data, shapes, work, accelerators, data_memory_mb)
+        self._width, lengths = min(self._slots, width), {*work.steps, work.hold.extra_job_steps}
+        self._lengths = lengths if len(lengths) <= _MAX_LENGTHS else {work.hold.extra_job_steps}
         # The holds in progress are not saved, since a job is a value.
         self._holds = jax.tree.map(jnp.zeros_like, self._stores.kept)
         self._extra_steps_done: dict[int, int] = {}
@@ -126,7 +127,7 @@ class LaneExecutor(MeshExecutor):
         )
 
     def _run_steps(self, queued: StepQueue, at_work: np.ndarray | None) -> None:
-        for arrivals, weight, row in queued.pieces():
-            inputs = arrivals, np.float32(weight or 0), np.int32(row), at_work
-            self._stores, reports = self._programs.step(weight is not None)(self._stores, self._constants, *inputs)
+        for arrivals, change, row in queued.pieces():
+            inputs = arrivals, np.zeros(2, np.float32) if change is None else change, np.int32(row), at_work
+            self._stores, reports = self._programs.step(change is not None)(self._stores, self._constants, *inputs)
             self._unread.append((reports, len(arrivals)))

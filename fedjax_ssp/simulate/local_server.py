@@ -8,18 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fedjax_ssp.core.device import first_state
 from fedjax_ssp.core.messages import Report, Upload
-from fedjax_ssp.core.method import Receipt
-from fedjax_ssp.core.server import Inbox, Server, ServerState
+from fedjax_ssp.core.method import Arriving, Receipt
+from fedjax_ssp.core.server import Inbox, ServerProgram, ServerState, evaluated_model
 from fedjax_ssp.core.shapes import Stores
 from fedjax_ssp.core.task import Task
 from fedjax_ssp.core.trees import PyTree
+from fedjax_ssp.core.variables import Batch, Variables
 from fedjax_ssp.data.dataset import Examples
-from fedjax_ssp.models.network import Variables
-from fedjax_ssp.models.objective import Batch
-from fedjax_ssp.simulate.executor import find_arrays, name_arrays, padded
+from fedjax_ssp.simulate.executor import Changes, find_arrays, name_arrays, padded
 
-_BY_DEVICE = ("memory", "channels", "upload", "kept", "offer")
+_BY_DEVICE = ("memory", "state", "upload", "kept", "offer")
 
 
 class LocalServer:
@@ -28,36 +28,34 @@ class LocalServer:
         self._task, self._shapes = task, shapes
         self._validation = validation and Batch(validation.x, validation.y, np.ones(len(validation.x), bool))
         self._constants = jax.tree.map(jnp.asarray, task.constants())
-        self._server = server = Server(task, self._constants)
+        self._server = server = ServerProgram(task, self._constants)
         self._state, self._inbox = jax.jit(server.init)(task.start.params, task.start.stats)
         zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
-        self._blank = zeros._replace(channels=jax.jit(server.messages.first_states)())
+        first = jax.jit(functools.partial(first_state, task))(self._constants, task.start._replace(frozen={}))
+        self._blank = zeros._replace(state=first)
         self._stores: dict[str, dict[int, PyTree]] = {name: {} for name in _BY_DEVICE}
         self._reports: list[jax.Array] = []
-        self._averaging, self._at_work = task.averaging(), set[int]()
+        self._changes, self._at_work = Changes(), set[int]()
 
         def receive(
-            state: ServerState, inbox: Inbox, sender: Any, at_work: Any, upload: Upload, known: Any, receipt: Receipt
+            state: ServerState, inbox: Inbox, arriving: Arriving, upload: Upload, known: Any, receipt: Receipt
         ) -> Any:
-            message, factor, sizes = server.open(upload), jnp.ones(()), state.sizes
-            if sizes is not None:
-                factor, sizes = server.clip(sizes, server.size(state.params, upload, message, receipt), sender, at_work)
-                message = server.scaled(message, factor, state.params)
+            weighing, message = server.weighing_states(state), server.open(upload)
+            message, factor, weighing = server.weigh(weighing, state.params, upload, message, receipt, arriving)
             arrival, *after = server.receive(upload, message, known[0], known[1], receipt)
-            return sizes, server.add(inbox, arrival, sender), after, jnp.append(upload.report, factor)
+            return weighing, server.add(inbox, arrival, arriving.sender), after, jnp.append(upload.report, factor)
 
         self._receive, self._commit = jax.jit(receive), jax.jit(server.commit)
         # As an argument, the frozen weights are not copied into the program.
-        judge = jax.jit(lambda constants, *arguments: Server(task, constants).judge(*arguments))
+        judge = jax.jit(lambda constants, *arguments: ServerProgram(task, constants).judge(*arguments))
         self._judge = functools.partial(judge, self._constants)
         self._snapshot = jax.jit(server.snapshot)
 
     def _stored(self, name: str, device: int) -> PyTree:
         return self._stores[name].get(device, getattr(self._blank, name))
 
-    def _devices_at_work(self) -> np.ndarray | None:
-        config = self._task.config
-        return padded(self._at_work, config.data.devices or 1) if config.method.clip else None
+    def _arriving(self, device: int) -> Arriving:
+        return Arriving(device, padded(self._at_work, self._task.devices) if self._task.weighs_arrivals else None)
 
     def cancel(self, device: int) -> None:
         self._stores["upload"].pop(device, None)
@@ -69,19 +67,19 @@ class LocalServer:
 
     def receive(self, device: int, receipt: Receipt) -> None:
         stores, receipt = self._stores, receipt._replace(version=self._state.version)
-        upload, known = stores["upload"].pop(device), (self._stored("memory", device), self._stored("channels", device))
-        sizes, self._inbox, (stores["memory"][device], stores["channels"][device]), report = self._receive(
-            self._state, self._inbox, device, self._devices_at_work(), upload, known, receipt
+        upload, known = stores["upload"].pop(device), (self._stored("memory", device), self._stored("state", device))
+        weighing, self._inbox, (stores["memory"][device], stores["state"][device]), report = self._receive(
+            self._state, self._inbox, self._arriving(device), upload, known, receipt
         )
-        self._state = self._state._replace(sizes=sizes)
+        self._state = self._state._replace(transforms=self._state.transforms | weighing)
         self._reports.append(report)
 
     def commit(self, time: int) -> None:
-        self._state, self._inbox = self._commit(self._state, self._inbox, self._averaging.weight(time))
+        self._state, self._inbox = self._commit(self._state, self._inbox, self._changes.at(time))
 
     def judge(self, device: int, time: int) -> None:
-        offer, weight = self._stores["offer"].pop(device), self._averaging.weight(time)
-        self._state, report = self._judge(self._state, offer, self._validation, weight)
+        offer, change = self._stores["offer"].pop(device), self._changes.at(time)
+        self._state, report = self._judge(self._state, offer, self._validation, change)
         self._reports.append(report)
 
     def reports(self) -> list[Report]:
@@ -89,8 +87,11 @@ class LocalServer:
         return [Report(*report.tolist()) for report in jax.device_get(reports)]
 
     def model(self) -> Variables:
-        params, stats = self._state.model()
-        return Variables(params, stats, self._constants.frozen)
+        return evaluated_model(self._task, self._state, self._constants.frozen)
+
+    def personal(self) -> PyTree:
+        rows = [self._stored("state", device).personal for device in range(self._task.devices)]
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *rows)
 
     def aggregator_state(self) -> PyTree:
         return self._inbox.total
@@ -100,7 +101,7 @@ class LocalServer:
         for name, store in self._stores.items():
             if store:
                 arrays |= name_arrays(name, jax.tree.map(lambda *rows: np.stack(rows), *store.values()))
-        rest = {"at_work": sorted(self._at_work), "last_change": self._averaging.last_change}
+        rest = {"at_work": sorted(self._at_work), "last_change": self._changes.last}
         return arrays, {name: list(store) for name, store in self._stores.items()} | rest
 
     def restore(self, arrays: Mapping[str, np.ndarray], document: dict[str, Any]) -> None:
@@ -110,9 +111,9 @@ class LocalServer:
             return jax.tree.map(_padded_like, find_arrays(name, shapes, arrays), shapes)
 
         self._state, self._inbox = grown("server"), grown("inbox")
-        self._at_work, self._averaging.last_change = set(document.get("at_work", ())), document.get("last_change", 0)
+        self._at_work, self._changes.last = set(document["at_work"]), document["last_change"]
         for name in _BY_DEVICE:
-            if devices := document.get(name):
+            if devices := document[name]:
                 stacked = find_arrays(name, getattr(self._shapes, name), arrays, (len(devices),))
                 for row, device in enumerate(devices):
                     self._stores[name][device] = jax.tree.map(lambda leaf, row=row: leaf[row], stacked)

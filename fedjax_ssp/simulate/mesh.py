@@ -15,13 +15,13 @@ import numpy as np
 from fedjax_ssp.core.device import Job
 from fedjax_ssp.core.messages import Report
 from fedjax_ssp.core.method import Receipt
+from fedjax_ssp.core.server import evaluated_model
 from fedjax_ssp.core.shapes import Stores
 from fedjax_ssp.core.task import Task
+from fedjax_ssp.core.variables import Batch, Variables
 from fedjax_ssp.data.federated import FederatedData
-from fedjax_ssp.models.network import Variables
-from fedjax_ssp.models.objective import Batch
 from fedjax_ssp.schedule.workload import Workload
-from fedjax_ssp.simulate.executor import Accelerator, find_arrays, name_arrays, padded
+from fedjax_ssp.simulate.executor import Accelerator, Changes, find_arrays, name_arrays, padded
 from fedjax_ssp.simulate.layout import Feed, Layout
 from fedjax_ssp.simulate.placement import Placement
 from fedjax_ssp.simulate.programs import Address, Programs
@@ -46,13 +46,19 @@ class MeshExecutor:
     _spare_slots = 0
 
     def __init__(
-        self, task: Task, data: FederatedData, shapes: Stores, work: Workload, accelerators: Sequence[Accelerator]
+        self,
+        task: Task,
+        data: FederatedData,
+        shapes: Stores,
+        work: Workload,
+        accelerators: Sequence[Accelerator],
+        data_memory_mb: float | None,
     ) -> None:
         self.accelerators = list(accelerators)
         self._placement = placement = Placement(accelerators)
         self._task, self._shapes, self._step_time = task, shapes, work.step_time
         self._layout = Layout(work.step_time, placement.count)
-        self._feed = Feed(data, self._layout, placement, task.config.runtime.data_memory_mb)
+        self._feed = Feed(data, self._layout, placement, data_memory_mb)
         self._slots = min(work.slots, self._layout.rows)
         self._programs = task.compiled(
             self._program_class.__name__,
@@ -66,10 +72,11 @@ class MeshExecutor:
         slots = self._slots + self._spare_slots
         self._snapshots = 1 if task.pace.rounds else min(work.slots, _SNAPSHOTS)
         self._rows = Stores(None, 1, self._snapshots + 1, self._layout.rows, self._layout.rows, slots, slots, slots)
-        start = placement.everywhere(task.start[:2])
-        self._stores = self._programs.allocate(shapes, self._rows)(self._constants, *start)
+        start = placement.everywhere(task.start._replace(frozen={}))
+        self._stores = self._programs.allocate(shapes, self._rows)(self._constants, start)
 
-        self._averaging, self._most_at_work = task.averaging(), work.slots
+        self._changes = Changes()
+        self._most_at_work, self._weighs_arrivals = work.slots, task.weighs_arrivals
         self._slot_of: dict[int, int] = {}
         self._free_slots = [list(range(self._slots)) for _ in accelerators]
         self._pending: list[dict[int, Pending]] = [{} for _ in accelerators]
@@ -114,8 +121,8 @@ class MeshExecutor:
             self._free_slots[self._layout.owner[device]].append(self._slot_of.pop(device))
 
     def _before_turnover(self) -> None:
-        """An update is clipped by the devices that were at work when it arrived."""
-        if self._task.config.method.clip and self._queued.arrivals:
+        """An update is weighed by the devices that were at work when it arrived."""
+        if self._weighs_arrivals and self._queued.arrivals:
             self._serve()
 
     def receive(self, device: int, receipt: Receipt) -> None:
@@ -128,7 +135,7 @@ class MeshExecutor:
 
     def commit(self, time: int) -> None:
         self._current_snapshot = None
-        self._queued.commit(self._averaging.weight(time))
+        self._queued.commit(self._changes.at(time))
         if self._queued.full:
             self._serve()
 
@@ -137,8 +144,8 @@ class MeshExecutor:
         self._computed.discard(device)
         self._serve()
         place = np.int32(self._layout.owner[device]), np.int32(self._slot_of[device])
-        weight = np.float32(self._averaging.weight(time))
-        self._stores, report = self._programs.judge(self._stores, self._constants, self._validation, *place, weight)
+        change = self._changes.at(time)
+        self._stores, report = self._programs.judge(self._stores, self._constants, self._validation, *place, change)
         self._unread.append((report, 1))
         self._current_snapshot = None
 
@@ -149,8 +156,12 @@ class MeshExecutor:
 
     def model(self) -> Variables:
         self._serve()
-        params, stats = self._stores.server.model()
-        return Variables(params, stats, self._constants.frozen)
+        return evaluated_model(self._task, self._stores.server, self._constants.frozen)
+
+    def personal(self) -> Any:
+        self._serve()
+        whole = jax.device_get(self._programs.whole(self._stores.state.personal))
+        return jax.tree.map(lambda leaf: leaf[self._layout.owner, self._layout.row], whole)
 
     def aggregator_state(self) -> Any:
         self._serve()
@@ -159,9 +170,7 @@ class MeshExecutor:
     def _serve(self) -> None:
         if self._queued:
             queued, self._queued = self._queued, StepQueue(self._placement.count, spare_row=self._snapshots)
-            self._run_steps(
-                queued, padded(self._slot_of, self._most_at_work) if self._task.config.method.clip else None
-            )
+            self._run_steps(queued, padded(self._slot_of, self._most_at_work) if self._weighs_arrivals else None)
 
     def _run_steps(self, queued: StepQueue, at_work: np.ndarray | None) -> None:
         self._stores, reports = self._programs.serve(self._stores, self._constants, queued.tables(at_work))
@@ -255,25 +264,24 @@ class MeshExecutor:
             "slots": list(self._slot_of.items()),
             "pending": [entry for pending in self._pending for entry in pending.values()],
             "current_snapshot": self._current_snapshot,
-            "last_change": self._averaging.last_change,
+            "last_change": self._changes.last,
         }
 
     def restore(self, arrays: Mapping[str, np.ndarray], document: dict[str, Any]) -> None:
         """The checkpoint may come from another number of accelerators."""
         layout, count, rows = self._layout, document["accelerators"], document["rows"]
-        rows.setdefault("channels", rows["memory"])  # format 1 has none
         old_layout, old_slot_of = Layout(self._step_time, count), dict(document["slots"])
         self._slot_of = {device: self._free_slots[layout.owner[device]].pop() for device in old_slot_of}
 
         def whole_store(name: str, row: Any, devices: Iterable[int]) -> dict[int, int]:
             return {device: old_layout.owner[device] * rows[name] + row[device] for device in devices}
 
-        # Where each device's row, or each snapshot, lies in the saved arrays. Format 1 saved the unused rows too.
-        places = {name: whole_store(name, old_layout.row, range(len(layout.row))) for name in ("memory", "channels")}
+        # Where each device's row, or each snapshot, lies in the saved arrays. A store may have been saved whole.
+        places = {name: whole_store(name, old_layout.row, range(len(layout.row))) for name in ("memory", "state")}
         places |= {name: whole_store(name, old_slot_of, old_slot_of) for name in ("upload", "kept", "offer")}
         places |= {"snapshot": {row: row for row in range(rows["snapshot"])}}
         lengths = {name: number * (1 if name == "snapshot" else count) for name, number in rows.items() if number}
-        for name, wanted in document.get("saved_rows", {}).items():
+        for name, wanted in document["saved_rows"].items():
             places[name], lengths[name] = {one: place for place, one in enumerate(wanted)}, len(wanted)
 
         def saved(name: str) -> Any:
@@ -305,14 +313,14 @@ class MeshExecutor:
             self._placement.everywhere(
                 jax.tree.map(lambda leaf: filled(leaf, rows["snapshot"], places["snapshot"]), saved("snapshot"))
             ),
-            *(moved(name, layout.row) for name in ("memory", "channels")),
+            *(moved(name, layout.row) for name in ("memory", "state")),
             *(moved(name, self._slot_of) for name in ("upload", "kept", "offer")),
         )
         self._computed = set(places["upload"])
         self._rows, self._snapshots = self._rows._replace(snapshot=rows["snapshot"]), rows["snapshot"] - 1
         self._queued = StepQueue(self._placement.count, spare_row=self._snapshots)
         self._current_snapshot = document["current_snapshot"]
-        self._averaging.last_change = document.get("last_change", 0)
+        self._changes.last = document["last_change"]
         for due, job, snapshot_row in document["pending"]:
             self._pending[layout.owner[job[0]]][job[0]] = Pending(due, Job(*job), snapshot_row)
             self._snapshot_users[snapshot_row] += 1

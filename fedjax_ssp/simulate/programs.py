@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_ssp.core import trees
-from fedjax_ssp.core.device import Device, Job, Shard
+from fedjax_ssp.core.device import DeviceProgram, Job, Shard, first_state
 from fedjax_ssp.core.messages import Report, zeros_of
-from fedjax_ssp.core.method import Receipt
+from fedjax_ssp.core.method import Arriving, Change, Receipt
 from fedjax_ssp.core.seams import SUM
-from fedjax_ssp.core.server import Inbox, Server, ServerState
+from fedjax_ssp.core.server import Inbox, ServerProgram, ServerState
 from fedjax_ssp.core.shapes import Stores
 from fedjax_ssp.core.task import Constants, Task
 from fedjax_ssp.core.trees import PyTree
-from fedjax_ssp.models.objective import Batch
+from fedjax_ssp.core.variables import Batch, Variables
 from fedjax_ssp.simulate.placement import AXIS, EVERYWHERE, SPLIT, Placement
 from fedjax_ssp.simulate.server_steps import StepTables
 
@@ -37,9 +37,9 @@ class Address(NamedTuple):
 class Received(NamedTuple):
     """What an arrival changes."""
 
-    sizes: Any
+    weighing: dict[str, PyTree]  # the states of the transforms that weigh it
     inbox: Inbox
-    by_device: tuple[PyTree, PyTree]  # the stores of memories and channels
+    by_device: tuple[PyTree, PyTree]  # the stores of memories and states
     reports: jax.Array
 
 
@@ -63,9 +63,9 @@ class Programs:
     def __init__(self, task: Task, placement: Placement) -> None:
         self._task, self._placement = task, placement
         # A sum can be taken in parts, each where its updates are. Any other aggregator sees all, on every accelerator.
-        self.sums_in_parts = task.method().aggregator is SUM
-        # Every accelerator keeps the sizes for clipping, so it must hear of each arrival too.
-        self.all_see_arrivals = not self.sums_in_parts or bool(task.config.method.clip)
+        self.sums_in_parts = task.method.aggregator is SUM
+        # Every accelerator keeps the states that weigh an update, so it must hear of each arrival too.
+        self.all_see_arrivals = not self.sums_in_parts or task.weighs_arrivals
         self.serve = placement.program(self._serve, (SPECS, EVERYWHERE, EVERYWHERE), (SPECS, EVERYWHERE), [0])
         self.judge = placement.program(self._judge, (SPECS, *[EVERYWHERE] * 5), (SPECS, EVERYWHERE), [0])
         self.work = functools.cache(self._work_program)
@@ -73,23 +73,24 @@ class Programs:
         self.rows = placement.program(
             lambda store, row: jax.lax.all_gather(read(store, row), AXIS), (SPLIT, EVERYWHERE), EVERYWHERE
         )
+        self.whole = placement.program(lambda store: jax.lax.all_gather(store, AXIS), SPLIT, EVERYWHERE)
         self.snapshot = jax.jit(read)
 
     def allocate(self, shapes: Stores, rows: Stores) -> Any:
-        def allocate(constants: Constants, params: PyTree, stats: PyTree) -> Stores:
+        def allocate(constants: Constants, start: Variables) -> Stores:
             def repeat(store: PyTree, count: int) -> PyTree:
                 return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *jnp.shape(leaf))), store)
 
-            server = Server(self._task, constants)
-            state, inbox = server.init(params, stats)
-            first = zeros_of(shapes)._replace(inbox=inbox, channels=server.messages.first_states())
+            server = ServerProgram(self._task, constants)
+            state, inbox = server.init(start.params, start.stats)
+            first = zeros_of(shapes)._replace(inbox=inbox, state=first_state(self._task, constants, start))
             return Stores(state, *map(repeat, first[1:], rows[1:]))
 
         key = (self._placement.mesh, rows)
         return self._task.compiled("allocate", key, lambda: self._placement.program(allocate, EVERYWHERE, SPECS))
 
     def _serve(self, stores: Stores, constants: Constants, tables: StepTables) -> tuple[Stores, jax.Array]:
-        server, here = Server(self._task, constants), jax.lax.axis_index(AXIS)
+        server, here = ServerProgram(self._task, constants), jax.lax.axis_index(AXIS)
         arrivals = tables.arrivals[here]
 
         def receive_until(first: Any, last: Any, state: ServerState, received: Received) -> Received:
@@ -101,64 +102,81 @@ class Programs:
         def commit(mark: jax.Array, carry: tuple) -> tuple:
             state, snapshots, received = carry
             received = receive_until(tables.marks[mark - 1, 1 + here], tables.marks[mark, 1 + here], state, received)
-            state, received = self._commit(server, state, received, tables.weights[mark])
+            state, received = self._commit(server, state, received, Change(*tables.changes[mark]))
             return state, write(snapshots, tables.marks[mark, 0], server.snapshot(state)), received
 
         commits = tables.counts[0]
         snapshots = write(stores.snapshot, tables.marks[0, 0], server.snapshot(stores.server))
-        start = (stores.server, snapshots, self._nothing_received(stores, len(arrivals)))
+        start = (stores.server, snapshots, self._nothing_received(server, stores, len(arrivals)))
         state, snapshots, received = jax.lax.fori_loop(1, commits + 1, commit, start)
         received = receive_until(tables.marks[commits, 1 + here], tables.counts[1 + here], state, received)
         return self._stored(stores, state, snapshots, received)
 
-    def _nothing_received(self, stores: Stores, lines: int) -> Received:
+    def _nothing_received(self, server: ServerProgram, stores: Stores, lines: int) -> Received:
         reports = jnp.zeros((lines, len(Report._fields)), jnp.float32)
-        return Received(stores.server.sizes, read(stores.inbox, 0), (stores.memory, stores.channels), reports)
+        return Received(
+            server.weighing_states(stores.server), read(stores.inbox, 0), (stores.memory, stores.state), reports
+        )
 
     def _receive(
-        self, server: Server, uploads: PyTree, state: ServerState, so_far: Received, line: jax.Array, at_work: Any
+        self,
+        server: ServerProgram,
+        uploads: PyTree,
+        state: ServerState,
+        so_far: Received,
+        line: jax.Array,
+        at_work: Any,
     ) -> Received:
         owner, slot, memory_row, sender, number = line[:5]
-        upload, before, sizes = read(uploads, slot), read(so_far.by_device, memory_row), so_far.sizes
+        upload, before = read(uploads, slot), read(so_far.by_device, memory_row)
         receipt = Receipt(*_floats(line[5:]))._replace(version=state.version)
-        message, factor, is_own = server.open(upload), jnp.ones(()), owner == jax.lax.axis_index(AXIS)
-        if sizes is not None:
-            size = jax.lax.psum(jnp.where(is_own, server.size(state.params, upload, message, receipt), 0), AXIS)
-            factor, sizes = server.clip(sizes, size, sender, at_work)
-            message = server.scaled(message, factor, state.params)
+        is_own = owner == jax.lax.axis_index(AXIS)
+        message, factor, weighing = server.weigh(
+            so_far.weighing,
+            state.params,
+            upload,
+            server.open(upload),
+            receipt,
+            Arriving(sender, at_work),
+            share_out=lambda numbers: jax.lax.psum(trees.zero_unless(is_own, numbers), AXIS),
+        )
         arrival, *after = server.receive(upload, message, before[0], before[1], receipt)
         if self.all_see_arrivals:
             arrival, after = trees.zero_unless(is_own, arrival), trees.where(is_own, after, list(before))
         arrival = arrival if self.sums_in_parts else jax.lax.psum(arrival, AXIS)
         reports = write(so_far.reports, number, jnp.where(is_own, jnp.append(upload.report, factor), 0))
         return Received(
-            sizes, server.add(so_far.inbox, arrival, sender), write(so_far.by_device, memory_row, tuple(after)), reports
+            weighing,
+            server.add(so_far.inbox, arrival, sender),
+            write(so_far.by_device, memory_row, tuple(after)),
+            reports,
         )
 
     def _commit(
-        self, server: Server, state: ServerState, received: Received, weight: Any
+        self, server: ServerProgram, state: ServerState, received: Received, change: Change
     ) -> tuple[ServerState, Received]:
         inbox = jax.lax.psum(received.inbox, AXIS) if self.sums_in_parts else received.inbox
-        state, inbox = server.commit(state, inbox, weight)
-        return state, received._replace(inbox=inbox)
+        state, inbox = server.commit(state._replace(transforms=state.transforms | received.weighing), inbox, change)
+        return state, received._replace(weighing=server.weighing_states(state), inbox=inbox)
 
     def _stored(
         self, stores: Stores, state: ServerState, snapshots: PyTree, received: Received
     ) -> tuple[Stores, jax.Array]:
         stores = stores._replace(
-            server=state._replace(sizes=received.sizes), inbox=write(stores.inbox, 0, received.inbox)
+            server=state._replace(transforms=state.transforms | received.weighing),
+            inbox=write(stores.inbox, 0, received.inbox),
+            snapshot=snapshots,
+            memory=received.by_device[0],
+            state=received.by_device[1],
         )
-        memory, channels = received.by_device
-        return stores._replace(snapshot=snapshots, memory=memory, channels=channels), jax.lax.psum(
-            received.reports, AXIS
-        )
+        return stores, jax.lax.psum(received.reports, AXIS)
 
     def _judge(
-        self, stores: Stores, constants: Constants, validation: Batch, owner: Any, slot: Any, weight: Any
+        self, stores: Stores, constants: Constants, validation: Batch, owner: Any, slot: Any, change: Change
     ) -> tuple:
         offer = trees.zero_unless(jax.lax.axis_index(AXIS) == owner, read(stores.offer, slot))
         state: ServerState = stores.server
-        state, report = Server(self._task, constants).judge(state, jax.lax.psum(offer, AXIS), validation, weight)
+        state, report = ServerProgram(self._task, constants).judge(state, jax.lax.psum(offer, AXIS), validation, change)
         return stores._replace(server=state), report[None]
 
     def _work_program(self, regular: bool, batch_size: int) -> Any:
@@ -180,19 +198,19 @@ class Programs:
 
     def _read_line(
         self, line: jax.Array, constants: Constants, examples: Any, batch_size: int, most_steps: int | None = None
-    ) -> tuple[Address, Job, Device]:
+    ) -> tuple[Address, Job, DeviceProgram]:
         address, job = Address(*line[:5]), Job._make([*line[5:10], *_floats(line[10:])])
         shard = Shard(examples[0], examples[1], address.offset, address.size)
-        return address, job, Device(self._task, constants, shard, batch_size, most_steps)
+        return address, job, DeviceProgram(self._task, constants, shard, batch_size, most_steps)
 
     def _simulate(
-        self, device: Device, job: Job, address: Address, stores: Stores, regular: bool, after: Any = None
+        self, device: DeviceProgram, job: Job, address: Address, stores: Stores, regular: bool, after: Any = None
     ) -> Any:
         kept = read(stores.kept, address.slot)
+        memory, state = read((stores.memory, stores.state), address.memory_row)
         if not regular:
-            return device.simulate_offer(job, kept, after)
-        memory, channels = read((stores.memory, stores.channels), address.memory_row)
-        return device.simulate(job, read(stores.snapshot, address.snapshot_row), memory, channels, kept, after)
+            return device.offer(job, state, kept, after)
+        return device.simulate(job, read(stores.snapshot, address.snapshot_row), memory, state, kept, after)
 
 
 def outputs_in(stores: Stores, regular: bool) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fedjax_ssp.core.device import Device, Job, Shard
+from fedjax_ssp.core.device import DeviceProgram, Job, Shard
 from fedjax_ssp.core.shapes import Stores
 from fedjax_ssp.core.task import Constants, Task
 from fedjax_ssp.data.federated import FederatedData
@@ -19,7 +19,7 @@ class SerialExecutor(LocalServer):
         self._offsets, self._sizes = data.offsets.tolist(), data.sizes.tolist()
 
         def compute(program: Any, batch_size: int, constants: Constants, shard: Shard, *arguments: Any) -> Any:
-            return program(Device(task, constants, shard, batch_size), *arguments)
+            return program(DeviceProgram(task, constants, shard, batch_size), *arguments)
 
         self._compute = task.compiled("serial", None, lambda: jax.jit(compute, static_argnums=(0, 1)))
 
@@ -28,8 +28,9 @@ class SerialExecutor(LocalServer):
         self._at_work.add(device)
         shard = Shard(self._x, self._y, self._offsets[device], self._sizes[device])
         inputs, kept = (self._task.batch_size(shard.size), self._constants, shard, job), self._stored("kept", device)
+        state = self._stored("state", device)
         if job.steps:
-            known = self._snapshot(self._state), self._stored("memory", device), self._stored("channels", device)
-            stores["upload"][device], stores["kept"][device] = self._compute(Device.simulate, *inputs, *known, kept)
+            known = self._snapshot(self._state), self._stored("memory", device), state, kept
+            stores["upload"][device], stores["kept"][device] = self._compute(DeviceProgram.simulate, *inputs, *known)
         else:
-            stores["offer"][device] = self._compute(Device.simulate_offer, *inputs, kept)
+            stores["offer"][device] = self._compute(DeviceProgram.offer, *inputs, state, kept)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_ssp.core.method import Receipt
+from fedjax_ssp.core.method import Change, Receipt
 
 _LINES, _LARGEST_PIECE = 256, 16
 
@@ -14,8 +14,8 @@ class StepTables(NamedTuple):
     arrivals: Any  # for each accelerator, lines of: owner, slot, memory row, sender, number among all arrivals, Receipt
     marks: Any  # at the start and after each commit: the snapshot row to fill, and each accelerator's lines so far
     counts: Any  # of commits, and of each accelerator's lines
-    weights: Any  # by which each commit moves the average
-    at_work: Any  # the devices at work, for clipping
+    changes: Any  # the `Change` of each commit
+    at_work: Any  # the devices at work, if a transform weighs the arrivals
 
 
 class StepQueue:
@@ -25,7 +25,7 @@ class StepQueue:
         self._spare_row = spare_row
         self._lines: list[list[tuple]] = [[] for _ in range(accelerators)]
         self._marks = [[spare_row] + [0] * accelerators]
-        self._weights = np.zeros(_LINES, np.float32)
+        self._changes = np.zeros((_LINES, len(Change._fields)), np.float32)
 
     def __bool__(self) -> bool:
         return self.arrivals > 0 or len(self._marks) > 1 or self._marks[0][0] != self._spare_row
@@ -39,8 +39,8 @@ class StepQueue:
             lines.append((owner, slot, memory_row, sender, self.arrivals, *receipt))
         self.arrivals += 1
 
-    def commit(self, weight: float) -> None:
-        self._weights[len(self._marks)] = weight
+    def commit(self, change: Change) -> None:
+        self._changes[len(self._marks)] = change
         self._marks.append([self._spare_row, *map(len, self._lines)])
 
     def publish(self, row: int) -> None:
@@ -51,10 +51,10 @@ class StepQueue:
         marks = np.zeros((_LINES, len(self._marks[0])), np.int32)
         marks[: len(self._marks)] = self._marks
         counts = np.array([len(self._marks) - 1, *map(len, self._lines)], np.int32)
-        return StepTables(as_tables(self._lines, (_LINES, 5 + floats), floats), marks, counts, self._weights, at_work)
+        return StepTables(as_tables(self._lines, (_LINES, 5 + floats), floats), marks, counts, self._changes, at_work)
 
-    def pieces(self) -> Iterator[tuple[np.ndarray, float | None, int]]:
-        """The same steps in a few fixed sizes: some arrivals, the weight of a commit if any, and a snapshot row."""
+    def pieces(self) -> Iterator[tuple[np.ndarray, np.ndarray | None, int]]:
+        """The same steps in a few fixed sizes: some arrivals, the `Change` of a commit if any, and a snapshot row."""
         lines, floats = self._lines[0], len(Receipt._fields)
         table = as_tables([lines], (len(lines), 5 + floats), floats)[0]
         if self._marks[0][0] != self._spare_row:
@@ -66,7 +66,7 @@ class StepQueue:
                 piece = table[start : start + min(_LARGEST_PIECE, (1 << (end - start).bit_length()) // 2)]
                 piece[:, 4], start = np.arange(len(piece)), start + len(piece)
                 if start == end and commits:
-                    yield piece, self._weights[mark], row
+                    yield piece, self._changes[mark], row
                     break
                 yield piece, None, self._spare_row
 

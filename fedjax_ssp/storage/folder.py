@@ -19,6 +19,7 @@ from fedjax_ssp.config import Config, code_references, flatten, load_config, rea
 from fedjax_ssp.data.encoding import read_encoding
 from fedjax_ssp.errors import InputError, RunError, blaming
 from fedjax_ssp.paths import local_path
+from fedjax_ssp.storage import migrations
 from fedjax_ssp.text import csv_line, from_spreadsheet_text
 
 FORMAT_VERSION = 3
@@ -87,7 +88,6 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
 
 
 def read_by_device(folder: "RunFolder") -> list[dict[str, Any]]:
-    """Nothing for a run of format 1."""
     if not folder.by_device.exists():
         return []
     with blaming(f"{folder.by_device}: damaged"), folder.by_device.open(encoding="utf-8", newline="") as file:
@@ -111,6 +111,12 @@ def read_json(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: cannot be read: {error}") from error
     check_format(document, path)
     return document
+
+
+def read_identity(manifest: dict[str, Any]) -> dict[str, Any]:
+    """A run's manifest of any format, with its `Encoding`."""
+    manifest = migrations.manifest(manifest)
+    return manifest | {"encoding": read_encoding(manifest["encoding"])}
 
 
 def check_format(document: Any, path: Path) -> None:
@@ -147,6 +153,7 @@ class RunFolder:
         self.checkpoints, self.model = path / "checkpoints", path / "model"
         self.by_device, self.curves = path / "by_device.csv", path / "curves.json"
         self.sites = path / "sites.json"
+        self.personal, self.device_state = path / "personal_weights", path / "device_state"
 
     def or_model_inside(self) -> "RunFolder":
         """A site's folder of keys holds its model as a run folder."""
@@ -158,7 +165,8 @@ class RunFolder:
             raise InputError(f"{self.path}: not a run folder, since it has no {self.manifest.name}")
         manifest = read_json(self.manifest)
         try:
-            return manifest | {"encoding": read_encoding(_Manifest(**manifest).encoding)}
+            _Manifest(**manifest)
+            return read_identity(manifest)
         except pydantic.ValidationError as error:
             problem = error.errors()[0]
             raise InputError(
@@ -189,11 +197,11 @@ class RunFolder:
     def refuse_links(self) -> None:
         refuse_links([self.manifest, self.path / "figures", self.path / "tensorboard", *self._results()])
 
-    def refuse_strangers(self) -> None:
+    def refuse_other_files(self) -> None:
         """Before a first run, so that it overwrites nothing of the user's."""
         if taken := [path.name for path in self._results() if path.exists()]:
             raise InputError(f"{self.path}: holds {taken[0]} but is not a run folder; choose another --out")
 
     def _results(self) -> list[Path]:
         logs = [self.summary, self.metrics, self.events, self.by_device, self.curves, self.sites]
-        return [self.config, *logs, self.report, self.checkpoints, self.model]
+        return [self.config, *logs, self.report, self.checkpoints, self.model, self.personal, self.device_state]

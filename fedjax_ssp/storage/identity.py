@@ -16,7 +16,7 @@ def refuse_changes(folder: RunFolder, manifest: dict[str, Any]) -> None:
         with blaming(f"{folder.manifest}: damaged"):
             refuse_differences(folder.read_manifest(), manifest, folder.path)
     else:
-        folder.refuse_strangers()
+        folder.refuse_other_files()
 
 
 def refuse_differences(saved: dict[str, Any], manifest: dict[str, Any], path: Path) -> None:

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import logging
+import math
 import os
 import re
 import typing
@@ -38,6 +39,8 @@ class Journal:
         self._refused: set[int] = set()  # since the last finite update
         self._streak = 0
         self._warned: set[int] = set()
+        self._training = [0.0, 0.0]  # since the last row: the sums of share times loss, and of the shares
+        self._train_loss: float | None = None
 
     def open(self, folder: RunFolder, state: dict[str, Any] | None) -> None:
         """Cut the files back to the checkpoint, or start them anew."""
@@ -65,6 +68,13 @@ class Journal:
 
     def refused_names(self) -> list[str | int]:
         return [self._names[device] for device in sorted(self._refused)]
+
+    def train_loss(self) -> float | None:
+        """Over the regular updates since the last call or, if there are none, as it was then."""
+        (total, shares), self._training = self._training, [0.0, 0.0]
+        if shares:
+            self._train_loss = total / shares
+        return self._train_loss
 
     def add_row(self, row: dict[str, Any]) -> None:
         self.rows.append({column: row.get(column) for column in self._columns})
@@ -98,6 +108,8 @@ class Journal:
             self._write_event(event, "clipped", [("factor", report.factor)])
         if report.finite > 0:
             self._refused, self._streak = set(), 0
+            if math.isfinite(report.train_loss) and not (isinstance(event, ev.Arrival) and event.extra):
+                self._training = [self._training[0] + event.share * report.train_loss, self._training[1] + event.share]
             return
         self.counts["refused_updates"] += 1
         self._refused.add(event.device)
@@ -143,11 +155,14 @@ class Journal:
             "with_extra": sorted(self._with_extra),
             "refused": sorted(self._refused),
             "streak": self._streak,
+            "training": self._training,
+            "train_loss": self._train_loss,
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.counts |= state["counts"]
         self._with_extra, self._refused, self._streak = set(state["with_extra"]), set(state["refused"]), state["streak"]
+        self._training, self._train_loss = state["training"], state["train_loss"]
 
 
 _encode = json.JSONEncoder(ensure_ascii=False).encode

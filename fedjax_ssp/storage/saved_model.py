@@ -8,23 +8,33 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from fedjax_ssp.core.trees import require_shapes
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.errors import InputError, RunError, blaming
 from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.models.network import with_values
-from fedjax_ssp.models.trained import TrainedModel
+from fedjax_ssp.models.trained import Personal, TrainedModel
 from fedjax_ssp.simulate.hosts import highest_of_all_hosts, is_first_host
 from fedjax_ssp.storage.folder import RunFolder, for_orbax
 
 
 def write_model(path: Path, variables: dict[str, Any], encoding: Encoding) -> None:
-    import orbax.checkpoint as ocp
-
     tree = jax.tree.map(np.asarray, _without_empty_arrays(variables))
     if encoding.mean is not None:
         tree["inputs"] = {"mean": np.array(encoding.mean), "deviation": np.array(encoding.deviation)}
     if encoding.scales_targets:
         tree["targets"] = {"mean": np.array(encoding.target_mean), "deviation": np.array(encoding.target_deviation)}
+    _write(path, tree)
+
+
+def write_personal(folder: RunFolder, model: TrainedModel) -> None:
+    if model._personal and model._personal.rows:
+        _write(folder.personal, {"params": model._personal.rows})
+
+
+def _write(path: Path, tree: dict[str, Any]) -> None:
+    import orbax.checkpoint as ocp
+
     try:
         with for_orbax(path) as plain, ocp.StandardCheckpointer() as checkpointer:
             checkpointer.save(plain, tree, force=True)
@@ -56,10 +66,21 @@ def read_model(path: Path) -> dict[str, Any]:
     return _read(folder.model)
 
 
-def load_model(path: str | Path, model: Any = None, *, trust_code: bool = False) -> TrainedModel:
-    """Load the final model of a run folder. If a module was given to `train`, give it here too.
+def load_model(
+    path: str | Path, model: Any = None, *, trust_code: bool = False, device: str | int | None = None
+) -> TrainedModel:
+    """Load the final model of a run folder, or of a site's folder of keys.
 
-    The run may name a factory of your own, or of Flax. Any other code runs only with `trust_code`.
+    Args:
+        path: The folder.
+        model: The module that was given to `train`, if one was.
+        trust_code: The run may name a factory of your own, or of Flax. Any other code runs only with this.
+        device: Whose personal weights to use, if the run has `model.personal`.
+
+    Example:
+        >>> _ = fs.train(data=fs.from_arrays(x, y), config=config, out="kept")
+        >>> fs.load_model("kept").classes
+        ['no', 'yes']
     """
     folder = RunFolder(path).or_model_inside()
     manifest = folder.read_manifest()
@@ -71,7 +92,17 @@ def load_model(path: str | Path, model: Any = None, *, trust_code: bool = False)
     if network.pretrained and network.pretrained.digest != manifest["contents"].get("model.pretrained"):
         raise InputError(f"model.pretrained: the files of {network.pretrained.name} are not those of {folder.path}")
     _require_whole(saved, network.start.collections(), folder.model)
-    return TrainedModel(network, with_values(network.start, saved, str(folder.model)), manifest["encoding"])
+    variables, names = with_values(network.start, saved, str(folder.model)), [*map(str, manifest["devices"])]
+    if variables.personal is None or manifest.get("has_own_personal"):
+        whole = TrainedModel(network, variables, manifest["encoding"])
+        return whole if device is None or (variables.personal and [str(device)] == names) else whole.for_device(device)
+    rows = None
+    if folder.personal.exists():
+        with blaming(f"{folder.personal}: damaged"):
+            rows = _read(folder.personal)["params"]
+            require_shapes(f"{folder.personal}: each array", rows, variables.personal, leading=(len(names),))
+    shared = TrainedModel(network, variables, manifest["encoding"], Personal(names, rows))
+    return shared if device is None else shared.for_device(device)
 
 
 def _read(path: Path) -> dict[str, Any]:

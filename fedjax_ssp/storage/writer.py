@@ -10,7 +10,7 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.errors import InputError, Interrupted, RunError, blaming
 from fedjax_ssp.schedule.events import NANOSECONDS
 from fedjax_ssp.simulate.hosts import SaveTimer, highest_of_all_hosts, is_first_host
-from fedjax_ssp.storage import board, identity
+from fedjax_ssp.storage import board, identity, migrations
 from fedjax_ssp.storage.checkpoints import Checkpointer
 from fedjax_ssp.storage.folder import RunFolder, locked, write_atomically, write_json, writing
 from fedjax_ssp.storage.journal import Journal, check_lengths
@@ -83,8 +83,8 @@ class RunWriter:
         found = self._checkpointer.newest(lambda document: check_lengths(self.folder, document["journal"]))
         if found is None:
             return None
-        arrays, document = found
         with blaming(f"{self.folder.checkpoints}: the newest checkpoint does not fit this run"):
+            arrays, document = migrations.checkpoint(*found)
             self._run.restore(arrays, document)
         self._started, self._saved_time = self._started - document["wall_seconds"], self._run.time
         _log.info("Continuing from %g seconds.", self._run.time / NANOSECONDS)
@@ -107,6 +107,10 @@ class RunWriter:
         if due:
             self.save(wait=False)
             self._timer.saved()
+
+    def save_or_stop(self) -> None:
+        if not self.save(wait=True, again=True):
+            raise RunError(f"The run cannot go on without a checkpoint in {self.folder.path}.")
 
     def save(self, wait: bool, again: bool = False) -> bool:
         """With `again`, even if the run has not moved on since it was restored."""

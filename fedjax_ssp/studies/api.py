@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 from fedjax_ssp.api import checked_config
 from fedjax_ssp.config import Config, load_config, read_toml
-from fedjax_ssp.core.task import Optimizer
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.frames import Frames
 from fedjax_ssp.errors import blaming
-from fedjax_ssp.methods import MethodFactory
 from fedjax_ssp.models.objective import Augmentation, Measure
 from fedjax_ssp.paths import local_path
 from fedjax_ssp.report.writing import read_run_page
 from fedjax_ssp.run import Result
 from fedjax_ssp.setup.experiment import prepare
+from fedjax_ssp.setup.methods import MethodFactory
+from fedjax_ssp.setup.optimizer import Optimizer
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.storage.folder import RunFolder
 from fedjax_ssp.studies import planning

@@ -9,7 +9,8 @@ from pydantic import ValidationError
 
 from fedjax_ssp.config import CompareConfig, Config, Goal, Range, flatten, with_keys
 from fedjax_ssp.errors import InputError, suggest
-from fedjax_ssp.methods import METHODS, find_method
+from fedjax_ssp.methods import METHODS
+from fedjax_ssp.setup.methods import find_method
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.studies.spaces import built_in_search
 

@@ -2,11 +2,9 @@
 
 import statistics
 import time
-from dataclasses import replace
 
 import jax
 
-from fedjax_ssp.config import with_keys
 from fedjax_ssp.core.device import Job
 from fedjax_ssp.core.method import Receipt
 from fedjax_ssp.setup.experiment import Experiment
@@ -19,8 +17,9 @@ _REPEATS = 5
 def measure_step_seconds(experiment: Experiment) -> float:
     """The median over long jobs on one accelerator, after compilation."""
     data = experiment.federation.data
-    task = replace(experiment.task, config=with_keys(experiment.config, {"runtime.block_width": 1}))  # as a device is
-    executor = mesh_executor(task, data, experiment.shapes.stores, experiment.workload, jax.local_devices()[:1])
+    runtime = experiment.config.runtime.model_copy(update={"block_width": 1})  # as a device is
+    stores, work = experiment.shapes.stores, experiment.workload
+    executor = mesh_executor(runtime, experiment.task, data, stores, work, jax.local_devices()[:1])
     device = int(data.sizes.argmax())
 
     def seconds(steps: int) -> float:

@@ -6,13 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from fedjax_ssp.config import StopConfig, with_keys
-from fedjax_ssp.core.shapes import find_shapes, message_bytes
-from fedjax_ssp.methods.ssp import ssp
+from fedjax_ssp.core.shapes import find_shapes
 from fedjax_ssp.schedule.ledger import Ledger
-from fedjax_ssp.schedule.virtual_clock import Schedule
-from fedjax_ssp.schedule.workload import Workload, make_workload
+from fedjax_ssp.schedule.virtual_clock import VirtualClock
+from fedjax_ssp.schedule.workload import Workload
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.federation import DEFAULT_UPDATES, resolve
+from fedjax_ssp.setup.task import sent_bytes, task_for
+from fedjax_ssp.setup.workload import make_workload
 
 _USUAL_THRESHOLDS = (1, 2, 3, 4, 8)
 _log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ def plan(experiment: Experiment, thresholds: Sequence[int] | None = None) -> lis
 def budgets(experiment: Experiment) -> list[dict[str, Any]]:
     """What each device can afford under differential privacy."""
     work = experiment.workload
-    devices = zip(experiment.federation.names, work.sizes, experiment.task.mechanisms, work.caps or (), strict=False)
+    devices = zip(experiment.federation.names, work.sizes, experiment.budgets.mechanisms, work.caps or (), strict=False)
     return [{"device": name, "examples": size, "noise": one.noise, "steps": cap} for name, size, one, cap in devices]
 
 
@@ -42,10 +43,11 @@ def _rows(experiment: Experiment, thresholds: Sequence[int] | None) -> list[dict
         return [_timing(experiment, config.method.name, work)]
     workloads = {config.method.name: work}
     if pace.max_extra_steps:
-        waiting, data = with_keys(config, {"method.offer_every": 0}), experiment.federation.data
-        task = replace(experiment.task, config=waiting, make_method=ssp, pace=ssp(config.method).pace)
-        sent = message_bytes(task, find_shapes(task, data.x, data.y))
-        plain = make_workload(config, task.pace, task.hold_timing(), experiment.federation.fleet, work.sizes, sent)
+        waiting = with_keys(config, {"method.name": "ssp", "method.offer_every": 0})
+        own, given, data = experiment.own._replace(method=None), experiment.task, experiment.federation.data
+        task = task_for(waiting, given.objective, given.start, own, given.numbers.by_device)
+        sent = sent_bytes(waiting, task, find_shapes(task, data.x, data.y))
+        plain = make_workload(config, task.pace, task.extra_work.timing, experiment.federation.fleet, work.sizes, sent)
         workloads["ssp"] = replace(plain, caps=work.caps)
     for threshold in thresholds or ():
         resolve(with_keys(config, {"method.threshold": threshold}), pace._replace(threshold=threshold), devices, False)
@@ -63,7 +65,7 @@ def _rows(experiment: Experiment, thresholds: Sequence[int] | None) -> list[dict
 
 def _timing(experiment: Experiment, name: str, work: Workload) -> dict[str, Any]:
     config = experiment.config
-    schedule, ledger = Schedule(config, work), Ledger(len(work.sizes), work.message_bytes)
+    schedule, ledger = VirtualClock(work), Ledger(len(work.sizes), work.message_bytes)
     stop = config.stop if config.stop.time or config.stop.updates else StopConfig(updates=DEFAULT_UPDATES)
     for moment in schedule.moments(stop, every=None):
         ledger.record(moment.events)

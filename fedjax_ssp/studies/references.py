@@ -13,10 +13,11 @@ from fedjax_ssp.data.fleet.synthetic import synthetic_fleet
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.loop import train_until_stop
 from fedjax_ssp.run import Run, device_rows
-from fedjax_ssp.schedule.workload import MessageBytes, make_workload
+from fedjax_ssp.schedule.workload import MessageBytes
 from fedjax_ssp.scoring.tally import Row, Tally, figures, merged
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.manifest import describe
+from fedjax_ssp.setup.workload import make_workload
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, read_json, write_csv, write_json
 from fedjax_ssp.storage.identity import refuse_differences
 
@@ -46,7 +47,7 @@ def check(kind: str, experiment: Experiment, folder: RunFolder) -> None:
         with blaming(f"{saved}: damaged"):
             refuse_differences(read_json(saved), describe(experiment), folder.path)
     else:
-        folder.refuse_strangers()
+        folder.refuse_other_files()
 
 
 def train_and_save(kind: str, experiment: Experiment, folder: RunFolder) -> None:
@@ -95,8 +96,10 @@ def _alone(experiment: Experiment) -> Reference:
         rows = [solo.rows[at] for solo, at in latest]
         totals = {name: sum(row[name] for row in rows) for name in ("updates", "steps")}
         means = {name: statistics.fmean(row[name] for row in rows) for name in objective.whole_set}
+        losses = [row["train_loss"] for row in rows if row["train_loss"] is not None]
         return (
             rows[0]
+            | {"train_loss": statistics.fmean(losses) if losses else None}
             | {"time": time}
             | totals
             | means
@@ -150,10 +153,11 @@ def _solo(
     config, fleet = config.model_copy(update={"fleet": keys, "stop": stop}), synthetic_fleet(keys, 1)
     run = Run.simulated(
         replace(
-            experiment,
+            experiment.with_config(config),
             federation=replace(experiment.federation, config=config, names=[0], fleet=fleet, data=data),
-            task=replace(task, config=config),
-            workload=make_workload(config, task.pace, task.hold_timing(), fleet, [len(rows)], MessageBytes(0, 0, 0)),
+            workload=make_workload(
+                config, task.pace, task.extra_work.timing, fleet, [len(rows)], MessageBytes(0, 0, 0)
+            ),
         )
     )
     tallies: list[Any] = []

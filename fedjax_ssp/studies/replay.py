@@ -8,10 +8,10 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from fedjax_ssp.config import with_keys
+from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.data.sources import find_data
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.loop import play
-from fedjax_ssp.models.network import Variables
 from fedjax_ssp.setup.experiment import Experiment, prepare
 from fedjax_ssp.setup.federation import find_sites
 from fedjax_ssp.setup.user_code import UserCode
@@ -42,8 +42,8 @@ def largest_difference(folder: RunFolder, source: str | None, trust_code: bool =
     encoding, data = manifest["encoding"], find_data(None, config, manifest["encoding"])
     kept = vars(encoding) if encoding.table or is_served else {}
     if is_served:
-        if strangers := set(data.device_names() or ["a table of all"]) - set(manifest["devices"]):
-            raise InputError(f"--data: needs a table for each site, named after it, but has {min(strangers)}")
+        if unknown := set(data.device_names() or ["a table of all"]) - set(manifest["devices"]):
+            raise InputError(f"--data: needs a table for each site, named after it, but has {min(unknown)}")
         data = replace(data, roster=manifest["devices"])
     with blaming("--data: is not what the devices trained on"):
         experiment = prepare(config, data, UserCode(), earlier=manifest, kept=kept)
@@ -73,4 +73,4 @@ def replay(experiment: Experiment, folder: RunFolder) -> Variables:
                 raise InputError(f"{folder.events}, line {number}: a malformed update cannot be computed again")
             if number % _READ_REPORTS_EVERY == 0:
                 executor.reports()
-    return jax.device_get(executor.model())
+    return jax.device_get(executor.model()._replace(personal=experiment.task.start.personal))

@@ -3,11 +3,10 @@
 from typing import Any, NamedTuple
 
 from fedjax_ssp.config import Config, Range, flatten, given_keys
-from fedjax_ssp.methods import find_method
-from fedjax_ssp.methods.nowait_plus import needs_saving_up
-from fedjax_ssp.setup.defaults import with_method_defaults
+from fedjax_ssp.setup.defaults import is_ruled_out, with_method_defaults
 from fedjax_ssp.setup.federation import DEFAULT_STEPS
 from fedjax_ssp.setup.idle_keys import READERS
+from fedjax_ssp.setup.methods import find_method
 from fedjax_ssp.setup.user_code import UserCode
 
 Space = dict[str, Range | list[Any]]
@@ -24,6 +23,8 @@ _OWN_KEYS: Space = {
     "mixing": [0.05, 0.1, 0.3, 0.6, 1.0],
     "proximal": [0.001, 0.01, 0.1, 1.0],
 }
+# The keys that others can rule out, each with a value to try that by.
+_RULED = {"method.clip": 1.0, "method.aggregator": "median", "method.offer_every": 10, "compression.upload": "eden"}
 _ADD_ONS_ON = {
     "method.clip": 1.0,
     "method.average": "auto",
@@ -76,17 +77,15 @@ def _choices(config: Config) -> Space:
         space["method.average"] = [0.0, "auto", 86_400.0]
     if keys.name in READERS["server_optimizer"] and keys.server_optimizer == "sgd":
         space[_ROUND_MOMENTUM] = _MOMENTA
-    if keys.name in READERS["extra_scale"] and not needs_saving_up(keys):
+    if keys.name in READERS["extra_scale"]:
         space["method.offer_every"] = [0, 5, 10, 20]
     if config.faults.devices and (pace.rounds or pace.buffer):
         space["method.aggregator"] = ["mean", "trimmed_mean", "median"]
     if fleet.table or fleet.server_mbps or fleet.upload_mbps or fleet.download_mbps:
         space |= {f"compression.{way}": ["none", "eden"] for way in ("upload", "download") if not getattr(method, way)}
-    ruled_out = ["method.clip", "method.aggregator"] * bool(
-        config.privacy.secure_sum or config.privacy.level == "device"
-    )
-    ruled_out += ["compression.upload"] * bool(config.privacy.secure_sum)
-    return {key: values for key, values in space.items() if key not in ruled_out}
+    return {
+        key: values for key, values in space.items() if key not in _RULED or not is_ruled_out(config, key, _RULED[key])
+    }
 
 
 def _holding(values: Range | list[Any], value: Any) -> Range | list[Any]:

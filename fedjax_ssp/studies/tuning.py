@@ -14,13 +14,12 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 
 from fedjax_ssp.api import run
 from fedjax_ssp.config import CompareConfig, Config, Goal, Range, with_keys
-from fedjax_ssp.data.encoding import read_encoding
 from fedjax_ssp.errors import InputError, RunError, blaming
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.fitting import Earlier
 from fedjax_ssp.setup.manifest import describe
 from fedjax_ssp.storage import journal
-from fedjax_ssp.storage.folder import FORMAT_VERSION, read_json, write_json
+from fedjax_ssp.storage.folder import FORMAT_VERSION, read_identity, read_json, write_json
 from fedjax_ssp.storage.identity import refuse_differences
 from fedjax_ssp.studies import references
 from fedjax_ssp.studies.entrants import Entrant, bounds
@@ -52,7 +51,7 @@ class Tuner:
         self._space = {key: self._distribution(key, values) for key, values in entrant.search.items()}
         saved = read_json(path) if path.exists() else None
         with blaming(f"{path}: damaged"):
-            self._earlier = saved and saved["identity"] | {"encoding": read_encoding(saved["identity"]["encoding"])}
+            self._earlier = saved and read_identity(saved["identity"])
         self._identity = describe(prepare(with_keys(entrant.config, {"seed": compare.tuning_seeds[0]}), self._earlier))
         self._identity["keys"] |= {
             "compare.search": repr(entrant.search),

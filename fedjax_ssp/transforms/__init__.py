@@ -1,1 +1,1 @@
-"""What can be added to any method, one file each. A message's *update* is its first part with the model's shapes."""
+"""What can be chained to any method, one file each. `setup/transforms.py` turns the keys into a chain."""

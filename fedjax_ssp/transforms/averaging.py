@@ -1,20 +1,28 @@
 """The moving average of the global model, which is evaluated and saved in its place. Training does not see it."""
 
-import math
+from typing import Any
 
-from fedjax_ssp.schedule.events import NANOSECONDS
+import jax
+import jax.numpy as jnp
 
-SLOWEST_JOBS = 2  # the span under `method.average = "auto"`
+from fedjax_ssp.core import trees
+from fedjax_ssp.core.method import Change, Transform
+from fedjax_ssp.core.trees import PyTree
 
 
-class Averaging:
-    """The host works out the weights, since float32 cannot tell the times of a long run apart."""
+def moving_average(seconds: Any) -> Transform:
+    def on_change(average: PyTree, model: PyTree, change: Change) -> PyTree:
+        span = jnp.minimum(seconds, change.time / 4)  # a young run forgets its start quickly
+        weight = jnp.where(span > 0, -jnp.expm1(-change.since_last / span), 1.0)
+        return trees.add(average, trees.subtract(model, average), weight)
 
-    def __init__(self, seconds: float) -> None:
-        self.seconds, self.last_change = seconds, 0
+    def evaluated(average: PyTree, model: PyTree) -> PyTree:
+        return jax.tree.map(lambda mean, now: mean.astype(now.dtype) if trees.is_float(now) else now, average, model)
 
-    def weight(self, time: int) -> float:
-        """How far the average moves towards a model that changes now. A young run forgets its start quickly."""
-        elapsed, self.last_change = time - self.last_change, time
-        span = min(self.seconds * NANOSECONDS, time / 4)
-        return -math.expm1(-elapsed / span) if span else 1.0
+    return Transform(
+        "averaging",
+        init_server=lambda model, devices: jax.tree.map(trees.widen, model),
+        on_change=on_change,
+        evaluated=evaluated,
+        key="method.average",
+    )

@@ -10,22 +10,27 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_ssp.core import trees
+from fedjax_ssp.core.method import Arriving, Transform
 from fedjax_ssp.core.trees import PyTree
 
 _LARGEST = 1e30  # a length that overflows must not make the median NaN
 
 
-def no_sizes(devices: int) -> jax.Array:
-    return jnp.zeros(devices)
+def clip_to_median(times: Any) -> Transform:
+    def size_of(change: PyTree) -> jax.Array:
+        return jnp.minimum(jnp.sqrt(trees.dot(change, change)), _LARGEST)
 
+    def weigh(sizes: jax.Array, size: jax.Array, arriving: Arriving) -> tuple[jax.Array, jax.Array]:
+        sender, at_work = arriving
+        sizes = sizes.at[sender].set(jnp.where(size > 0, size, sizes[sender]))
+        known = jnp.where((at_work >= 0) & (sizes[at_work] > 0), sizes[at_work], jnp.nan)
+        limit = times * jnp.nanmedian(known)
+        return jnp.where(size > limit, limit / size, 1.0), sizes
 
-def size_of(change: PyTree) -> jax.Array:
-    return jnp.minimum(jnp.sqrt(trees.dot(change, change)), _LARGEST)
-
-
-def clip(sizes: jax.Array, size: jax.Array, sender: Any, at_work: jax.Array, times: Any) -> tuple[jax.Array, jax.Array]:
-    """Return the factor for the sender's update, and the new sizes. `at_work` lists devices, padded with -1."""
-    sizes = sizes.at[sender].set(jnp.where(size > 0, size, sizes[sender]))
-    known = jnp.where((at_work >= 0) & (sizes[at_work] > 0), sizes[at_work], jnp.nan)
-    limit = times * jnp.nanmedian(known)
-    return jnp.where(size > limit, limit / size, 1.0), sizes
+    return Transform(
+        "clipping",
+        init_server=lambda model, devices: jnp.zeros(devices),
+        measure=size_of,
+        weigh=weigh,
+        key="method.clip",
+    )

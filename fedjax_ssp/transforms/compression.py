@@ -7,26 +7,30 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from fedjax_ssp.config import CompressionConfig
 from fedjax_ssp.core import trees
-from fedjax_ssp.core.seams import Channel
+from fedjax_ssp.core.method import Transform
+from fedjax_ssp.core.seams import ChangeChannel, Channel
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.transforms import eden
 
 
-def upload_channel(
-    config: CompressionConfig, model: PyTree, rotations: int = eden.UNBIASED_ROTATIONS
-) -> Channel | None:
-    if config.upload == "none":
-        return None
-    return _by_parts(
-        top_k(config.keep) if config.upload == "topk" else eden_channel(config.bits, True, rotations), model
+def compressed_uploads(channel: Channel, model: PyTree) -> Transform:
+    return Transform(
+        "upload compression",
+        lambda method: method._replace(upload=_by_parts(channel, model)),
+        needs=("upload", "single updates"),
+        key="compression.upload",
     )
 
 
-def difference_channel(config: CompressionConfig, model: PyTree) -> Channel | None:
-    """For a download's difference from the device's copy. What is lost is part of the next difference."""
-    return None if config.download == "none" else _by_parts(eden_channel(config.bits, False, 1), model)
+def compressed_downloads(bits: int, model: PyTree) -> Transform:
+    """What is lost of a download is part of its next difference from the device's copy."""
+    return Transform(
+        "download compression",
+        lambda method: method._replace(download=_by_parts(eden_channel(bits, unbiased=False, rotations=1), model)),
+        needs=("download",),
+        key="compression.download",
+    )
 
 
 def eden_channel(bits: int, unbiased: bool = True, rotations: int = eden.UNBIASED_ROTATIONS) -> Channel:
@@ -70,7 +74,7 @@ def _by_parts(channel: Channel, model: PyTree) -> Channel:
         decoded, rest = iter(parts), iter(wire[1])
         return jax.tree.unflatten(structure, [next(decoded if trees.is_like(leaf, model) else rest) for leaf in leaves])
 
-    return Channel(lambda zeros: [channel.init(vector) for vector, _ in vectors(zeros)[:1]], encode, decode)
+    return ChangeChannel(lambda zeros: [channel.init(vector) for vector, _ in vectors(zeros)[:1]], encode, decode)
 
 
 def _as_vector(part: PyTree) -> tuple[jax.Array, Callable[[jax.Array], PyTree]]:

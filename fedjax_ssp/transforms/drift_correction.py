@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_ssp.core import trees
-from fedjax_ssp.core.method import Method, Receipt, Work
+from fedjax_ssp.core.method import Method, Receipt, Transform, Work
 from fedjax_ssp.core.trees import PyTree
 
 
@@ -41,9 +41,20 @@ def strength(total: Drift, devices: jax.Array) -> jax.Array:
     return jnp.where(known, jnp.clip(1 - 2 * total.variance / spread, 0, 1), 0.0)
 
 
-def with_drift_correction(method: Method) -> Method:
-    """Add the correction to a method whose devices have no memory and are sent nothing but the model."""
+def correcting_drift(drift_correction: bool) -> Transform | None:
+    """For a method whose devices have no memory and are sent nothing but the model."""
+    if not drift_correction:
+        return None
+    return Transform(
+        "drift correction",
+        _corrected,
+        needs=("single updates",),
+        rules_out={"free jobs": "they would overwrite the gradient that method.drift_correction keeps"},
+        key="method.drift_correction",
+    )
 
+
+def _corrected(method: Method) -> Method:
     def send(work: Work, memory: Drift) -> PyTree:
         norm, variance = trees.dot(work.gradient, work.gradient), work.gradient_variance
         report = Drift(work.gradient, norm, jnp.maximum(variance, 0), jnp.ones(()), (variance < 0).astype(float))
@@ -61,7 +72,6 @@ def with_drift_correction(method: Method) -> Method:
         return params, (own_state, Totals(trees.add(totals.drift, change.drift), change.devices))
 
     return method._replace(
-        pace=method.pace._replace(models_per_message=2),
         init_server=lambda params: (method.init_server(params), Totals(_no_drift(params), jnp.zeros(()))),
         init_memory=_no_drift,
         broadcast=lambda state: (state[1].drift.gradient, strength(*state[1])),

@@ -1,4 +1,4 @@
-"""Devices that misbehave on purpose."""
+"""Byzantine devices, which misbehave on purpose, to test a method's guards."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,37 +8,47 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from fedjax_ssp.config import FaultsConfig
 from fedjax_ssp.core import trees
+from fedjax_ssp.core.method import Sending, Transform
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.errors import InputError, suggest
 
 FLIP, NOISE = -4, 10
 
 
-def choose_faulty(config: FaultsConfig, names: Sequence[str | int], seed: int) -> tuple[int, ...]:
-    if isinstance(config.devices, int):
-        if config.devices > len(names):
-            raise InputError(f"faults.devices: is {config.devices}, but there are only {len(names)} devices")
-        return tuple(sorted(np.random.default_rng([seed, 2]).permutation(len(names))[: config.devices].tolist()))
+def choose_faulty(devices: int | Sequence[str], names: Sequence[str | int], seed: int) -> tuple[int, ...]:
+    """`devices` is how many to draw, or their names."""
+    if isinstance(devices, int):
+        if devices > len(names):
+            raise InputError(f"faults.devices: is {devices}, but there are only {len(names)} devices")
+        return tuple(sorted(np.random.default_rng([seed, 2]).permutation(len(names))[:devices].tolist()))
     index = {str(name): device for device, name in enumerate(names)}
-    if strangers := [name for name in config.devices if name not in index]:
-        raise InputError(f"faults.devices: there is no device {strangers[0]!r}.{suggest(strangers[0], index)}")
-    return tuple(sorted({index[name] for name in config.devices}))
+    if unknown := [name for name in devices if name not in index]:
+        raise InputError(f"faults.devices: there is no device {unknown[0]!r}.{suggest(unknown[0], index)}")
+    return tuple(sorted({index[name] for name in devices}))
 
 
-def wrong_labels(y: jax.Array, classes: int, is_faulty: Any) -> jax.Array:
-    """Each becomes the next class. Those that are ignored stay so."""
-    return jnp.where(is_faulty & (y >= 0), (y + 1) % classes, y).astype(y.dtype)
+def byzantine(kind: str, is_faulty: jax.Array, classes: int) -> Transform:
+    """`is_faulty` has an entry for each device."""
 
+    def next_class(x: Any, y: jax.Array, device: Any) -> tuple[Any, jax.Array]:
+        is_spoilt = is_faulty[device] & (y >= 0)  # a label that is ignored stays so
+        return x, jnp.where(is_spoilt, (y + 1) % classes, y).astype(y.dtype)
 
-def spoiled(update: PyTree, kind: str, key: jax.Array, is_faulty: Any) -> PyTree:
-    if kind == "flip":
-        return trees.scale(jnp.where(is_faulty, FLIP, 1.0), update)
-    vector, unravel = ravel_pytree(jax.tree.map(trees.widen, update))
+    def flip(update: PyTree, state: None, sending: Sending) -> tuple[PyTree, None]:
+        return trees.scale(jnp.where(is_faulty[sending.device], FLIP, 1.0), update), state
 
-    def noise() -> jax.Array:
-        draws = jax.random.normal(key, vector.shape, vector.dtype)
-        return NOISE * jnp.linalg.norm(vector) / jnp.linalg.norm(draws) * draws
+    def noise(update: PyTree, state: None, sending: Sending) -> tuple[PyTree, None]:
+        vector, unravel = ravel_pytree(jax.tree.map(trees.widen, update))
 
-    return unravel(jax.lax.cond(is_faulty, noise, lambda: vector))
+        def drawn() -> jax.Array:
+            draws = jax.random.normal(sending.key, vector.shape, vector.dtype)
+            return NOISE * jnp.linalg.norm(vector) / jnp.linalg.norm(draws) * draws
+
+        return unravel(jax.lax.cond(is_faulty[sending.device], drawn, lambda: vector)), state
+
+    if kind != "labels":
+        return Transform("faults", on_send=flip if kind == "flip" else noise, key="faults.kind")
+    if not classes:
+        raise InputError("faults.kind: labels moves each label to the next class, but this data has no classes")
+    return Transform("faults", on_example=next_class, key="faults.kind")

@@ -1,4 +1,4 @@
-"""The median and the trimmed mean of a round or a buffer, coordinate by coordinate.
+"""Byzantine-robust aggregation: the median and the trimmed mean of a round or a buffer, coordinate by coordinate.
 
 Each device has one vote, whatever its share. The result is given the weight of all the updates together, so it takes
 the place of their weighted sum. The other parts of the messages are summed.
@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_ssp.core import trees
+from fedjax_ssp.core.method import Method, Transform
 from fedjax_ssp.core.seams import Aggregator
 from fedjax_ssp.core.trees import PyTree
 
@@ -30,7 +31,17 @@ def middle_mean(rows: jax.Array, count: jax.Array, trim: float | None) -> jax.Ar
     return jnp.sum(ordered, axis=0, where=(rank >= cut) & (rank < count - cut)) / jnp.maximum(count - 2 * cut, 1)
 
 
-def robust_aggregator(model: PyTree, trim: float | None, capacity: int, by_share: bool) -> Aggregator:
+def robust_mean(model: PyTree, trim: float | None, capacity: int) -> Transform:
+    """With no `trim`, the median."""
+
+    def wrap(method: Method) -> Method:
+        return method._replace(aggregator=_aggregator(model, trim, capacity, by_share=method.pace.rounds))
+
+    needs = ("aggregator", "groups", "single updates", "influence")
+    return Transform("median" if trim is None else "trimmed_mean", wrap, needs=needs, key="method.aggregator")
+
+
+def _aggregator(model: PyTree, trim: float | None, capacity: int, by_share: bool) -> Aggregator:
     """`by_share` says that the method has weighted each update by its share. Past `capacity`, the oldest votes go."""
 
     def init(zeros: PyTree, devices: int) -> Votes:

@@ -1,4 +1,4 @@
-"""Sums in 32-bit integers, to which masks can be added and taken off again exactly."""
+"""Secure aggregation: sums in 32-bit integers, to which masks can be added and taken off again exactly."""
 
 import math
 from typing import Any, NamedTuple
@@ -7,9 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_ssp.core import trees
+from fedjax_ssp.core.method import Transform
 from fedjax_ssp.core.randomness import seeded_bits, uniform
 from fedjax_ssp.core.seams import Aggregator
 from fedjax_ssp.core.trees import PyTree
+
+_ROUNDING = 2**31 - 1  # a stream of the seed that no device uses
 
 
 class IntegerSum(NamedTuple):
@@ -85,6 +88,22 @@ class FixedPoint(NamedTuple):
             )
 
         return Aggregator(init, add, finish)
+
+
+def secure_aggregation(fixed: FixedPoint, seed: Any) -> Transform:
+    return Transform(
+        "secure aggregation",
+        lambda method: method._replace(
+            aggregator=fixed.aggregator(jax.random.fold_in(jax.random.key(seed), _ROUNDING))
+        ),
+        needs=("aggregator", "upload", "accounts"),
+        rules_out={
+            "single updates": "privacy.secure_sum hides it",
+            "any groups": "privacy.secure_sum sets the smallest",
+            "statistics": "privacy.secure_sum would not hide them. Use GroupNorm or LayerNorm",
+        },
+        key="privacy.secure_sum",
+    )
 
 
 def integer_sum_in(state: PyTree) -> IntegerSum:

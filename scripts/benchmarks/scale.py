@@ -13,11 +13,12 @@ import fedjax_ssp as fs
 from fedjax_ssp.cli.accelerators import set_up_jax
 from fedjax_ssp.cli.display import print_table
 from fedjax_ssp.data.fleet.synthetic import synthetic_fleet
-from fedjax_ssp.methods import find_method
 from fedjax_ssp.methods.nowait_ssp import extra_work
 from fedjax_ssp.schedule.ledger import Ledger
-from fedjax_ssp.schedule.virtual_clock import Schedule
-from fedjax_ssp.schedule.workload import MessageBytes, make_workload
+from fedjax_ssp.schedule.virtual_clock import VirtualClock
+from fedjax_ssp.schedule.workload import MessageBytes
+from fedjax_ssp.setup.methods import find_method
+from fedjax_ssp.setup.workload import make_workload
 
 EVENTS = 1_000_000
 
@@ -26,9 +27,11 @@ def timing_alone(devices: int) -> list[str]:
     """What `plan` does for one threshold."""
     config = fs.Config(fleet={"jitter": 0.1}, local={"steps": 5})
     method = find_method("nowait_ssp")(config.method)
-    hold, fleet = extra_work(method, config.method, 32).timing, synthetic_fleet(config.fleet, devices)
+    rules = fs.chain(method, extra_work(1.0, "share", 64, 0, 32)).extra_work
+    assert rules
+    hold, fleet = rules.timing, synthetic_fleet(config.fleet, devices)
     work = make_workload(config, method.pace, hold, fleet, [32] * devices, MessageBytes(1000, 1000, 0))
-    schedule, ledger, events = Schedule(config, work), Ledger(devices, work.message_bytes), 0
+    schedule, ledger, events = VirtualClock(work), Ledger(devices, work.message_bytes), 0
     started = time.perf_counter()
     for moment in schedule.moments(config.stop, every=None):
         ledger.record(moment.events)

@@ -74,13 +74,16 @@ class LightSite:
     longest_order, has_finished = 2**24, False
 
     def __init__(self, summary: str) -> None:
-        self._answers = {"open": {"summary": summary}, "prepare": {"step_time": 1}, "evaluate": {"tally": None}}
+        self._answers = {"open": {"summary": summary}, "prepare": {"step_time": 1}, "evaluate": {"answer": None}}
 
     def answer(self, message: bytes) -> tuple[str, bytes]:
         order = wire.decode(message)
         answer: Any = self._answers.get(kind := order["kind"], {})
         if kind == "work":
-            update = [*map(np.zeros_like, order["arguments"]["download"].values()), np.array([1, 0, 0, 0], np.float32)]
+            update = [
+                *map(np.zeros_like, order["arguments"]["download"].values()),
+                np.array([1, 0, 0, 0, 0], np.float32),
+            ]
             answer = {"upload": wire.arrays(update), "computing": 1, "in_all": 1}
         self.has_finished |= kind == "finish"
         return kind, wire.encode({"call": order["call"], "answer": answer})

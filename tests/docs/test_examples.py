@@ -49,9 +49,10 @@ def test_the_four_hospitals_come_near_pooled_logistic_regression(field_data, tmp
 @pytest.mark.slow
 def test_adding_a_method(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (_, method), (_, command), *_ = code_blocks("docs/new-method.md")
-    (tmp_path / "clipped.py").write_text(method)
-    shell(command)
+    (_, method), (_, command), (_, transform), (_, second), *_ = code_blocks("docs/new-method.md")
+    (tmp_path / "clipped.py").write_text(method), (tmp_path / "smoothing.py").write_text(transform)
+    shell(command + second)
+    assert json.loads((tmp_path / "smoothed/summary.json").read_text())["accuracy"] > 0.85
     summary = json.loads((tmp_path / "clipped/summary.json").read_text())
     assert summary["accuracy"] > 0.85 and summary["max_lead"] == 2
 

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from fedjax_ssp import get_method
 from fedjax_ssp.config import MethodConfig
 from fedjax_ssp.core.method import Receipt, Work
 from fedjax_ssp.methods import METHODS
@@ -13,7 +14,7 @@ ARRIVALS = [(0, 0.25, 0, 4.0, 2), (1, 0.75, 3, -2.0, 4)]
 
 
 def serve(keys, batches, replacement=None):
-    method = METHODS[keys["name"]](MethodConfig(**{"server_learning_rate": 0.5, "buffer": 2, "mixing": 0.6} | keys))
+    method = get_method(keys["name"], MethodConfig(**{"server_learning_rate": 0.5, "buffer": 2, "mixing": 0.6} | keys))
     w = jnp.array(2.0)
     state, memories = method.init_server(w), {}
     for version, batch in enumerate(batches):

@@ -9,8 +9,7 @@ import pytest
 import fedjax_ssp as fs
 from fedjax_ssp.core.messages import Upload
 from fedjax_ssp.core.method import Receipt
-from fedjax_ssp.core.server import Server
-from fedjax_ssp.methods import METHODS
+from fedjax_ssp.core.server import ServerProgram
 from tests import reference
 from tests.helpers import (
     BLOBS,
@@ -50,7 +49,6 @@ def test_accept_changes_the_rule(judge, tmp_path):
     ("method", "message"),
     [
         (fs.Method(fs.Pace(judge=min)), r"Pace\.judge .* Method\.accept"),
-        (fs.Method(fs.Pace(models_per_message=0.1)), r"Pace\.models_per_message"),
         (fs.Method(fs.Pace(threshold=0)), r"Pace\.threshold"),
         (fs.Method(fs.Pace(buffer=2.5)), r"Pace\.buffer"),
         (fs.Method(fs.Pace(max_extra_steps=9), accept=min), "accept needs the two losses"),
@@ -65,10 +63,10 @@ def test_a_bad_part_is_refused_by_name(method, message):
 
 def test_a_refused_update_changes_nothing_in_ca2fl():
     task = experiment({"method.name": "ca2fl"}).task
-    server, ones = Server(task, task.constants()), jax.tree.map(jnp.ones_like, task.start.params)
-    memory, channels = task.method().init_memory(ones)._replace(last=ones), server.messages.first_states()
-    refused = Upload(optax.tree.scale(np.nan, ones), {}, np.zeros(4), channels)
-    arrival, after, _ = server.receive(refused, server.open(refused), memory, channels, Receipt(0.5, 0.5, 0, 3, 5))
+    server, ones = ServerProgram(task, task.constants()), jax.tree.map(jnp.ones_like, task.start.params)
+    memory, state = task.method.init_memory(ones)._replace(last=ones), server.messages.first_state()
+    refused = Upload(optax.tree.scale(np.nan, ones), {}, np.zeros(4), state)
+    arrival, after, _ = server.receive(refused, server.open(refused), memory, state, Receipt(0.5, 0.5, 0, 3, 5))
     assert optax.tree.norm(arrival.total) == 0
     assert_close(after, memory, 0)
 
@@ -77,7 +75,7 @@ def test_fednova_counts_the_momentum_of_a_given_optimiser():
     keys = {"method.name": "fednova", "method.fill_round": True, "local.learning_rate": 0.02}
     named = train(keys | {"local.optimizer_options": {"momentum": 0.6}})
     assert_close(train(keys, optimizer=optax.sgd(0.02, 0.6)).params, named.params, 1e-4)
-    assert experiment(keys, optimizer=optax.adam(0.02)).task.momentum == 0
+    assert experiment(keys, optimizer=optax.adam(0.02)).task.local.momentum == 0
 
 
 def test_fedadam_has_the_papers_defaults_for_the_keys_left_out():
@@ -92,7 +90,7 @@ def test_a_gradient_of_ones_own_is_used_for_every_step():
         value, gradient = jax.value_and_grad(loss, has_aux=True)(params, batch)
         return value, optax.tree.scale(2, gradient)
 
-    result = train(method=lambda config: METHODS["nowait_ssp"](config)._replace(gradient=doubled))
+    result = train(method=lambda config: fs.get_method("nowait_ssp", config)._replace(gradient=doubled))
     assert_close(result.params, train({"local.learning_rate": 0.2}).params)
 
 

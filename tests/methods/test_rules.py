@@ -1,5 +1,6 @@
 """Whole runs against the NumPy reference, and methods that must coincide."""
 
+import itertools
 from fractions import Fraction
 
 import numpy as np
@@ -55,6 +56,14 @@ ADD_ONS = {
     "top_k": {"method.name": "ssp", "compression.upload": "topk", "compression.keep": 0.2},
 }
 
+LASTING = MOMENTUM | {"local.keep_state": True, "model.personal": ["Dense_0/bias"], "local.clip": 0.7}
+WITH_STATE = {
+    "saved_up": LASTING | {"method.extra_scale": 30},
+    "extra_jobs": LASTING | {"method.offer_every": 7, "method.extra_scale": 12},
+    "optimiser_alone": MOMENTUM | {"local.keep_state": True, "method.name": "fedbuff"},
+    "scaffold": LASTING | {"method.name": "scaffold", "local.keep_state": False},
+}
+
 
 def compare_with_reference(keys, folder, hours):
     rows = "".join(f"{device},{','.join(row)}\n" for device, row in enumerate(FLEET))
@@ -68,7 +77,10 @@ def compare_with_reference(keys, folder, hours):
         keys["fleet.availability"] = write(folder / "online.csv", "device,online_from,online_until\n" + rows)
     result, data = train(keys, folder / "run"), experiment(keys).federation.data
     method = result.config.method
-    megabits = Fraction(60 * 8, 10**6) * (2 if method.drift_correction or method.name == "scaffold" else 1)
+    is_personal = bool(result.config.model.personal)
+    megabits = Fraction((48 if is_personal else 60) * 8, 10**6) * (
+        2 if method.drift_correction or method.name == "scaffold" else 1
+    )
     keep, faults, devices = keys.get("compression.keep"), result.config.faults, []
     for index, (step, down, up, latency) in enumerate(map(Fraction, row) for row in FLEET):
         own, times = data.rows_of(np.array([index])), [Fraction(time) for time in hours.get(index, [0])]
@@ -80,14 +92,23 @@ def compare_with_reference(keys, folder, hours):
             reference.Device(BLOBS["x"][own], labels, step, *links, times, factor=-4 if fault == "flip" else 1)
         )
     validation = data.validation and data.validation[:2]
-    expected = reference.Reference(devices, CLASSES, result.config.local, method, validation, keep).run(14)
+    expected = reference.Reference(devices, CLASSES, result.config.local, method, validation, keep, is_personal).run(14)
 
     layer = result.params["Dense_0"]
     assert [(line["time"], line["device"]) for line in events(folder / "run", "arrival")] == expected.arrivals
     assert [line["replaced"] for line in events(folder / "run", "comparison")] == expected.verdicts
     assert_close(np.vstack([layer["kernel"], layer["bias"]]), expected.average, 1e-4)
     assert [line["factor"] for line in events(folder / "run", "clipped")] == pytest.approx(expected.clipped, abs=1e-3)
-    assert_close(result.summary["loss"], reference.loss(expected.average, BLOBS["x_test"], BLOBS["y_test"]), 1e-4)
+    if is_personal:
+        biases = [result.model.for_device(index).params["Dense_0"]["bias"] for index in range(5)]
+        assert_close(biases, [device.state[1][-1] for device in devices], 1e-4)
+    else:
+        assert_close(result.summary["loss"], reference.loss(expected.average, BLOBS["x_test"], BLOBS["y_test"]), 1e-4)
+    times, shares, losses = np.array(expected.train_losses).T
+    for before, row in itertools.pairwise(result.metrics):
+        since = (before["time"] < times) & (times <= row["time"])
+        mean = np.average(losses[since], weights=shares[since]) if since.any() else before["train_loss"]
+        assert row["train_loss"] == (mean and pytest.approx(mean, rel=1e-3))
     assert result.summary["updates"] == expected.updates
     return expected
 
@@ -112,6 +133,14 @@ def test_the_add_ons_follow_the_rules(case, tmp_path):
     expected = compare_with_reference(ADD_ONS[case], tmp_path, {} if case == "trimmed" else HOURS)
     assert bool(expected.clipped) == ("method.clip" in ADD_ONS[case])
     assert case != "offers" or set(expected.verdicts) == {True, False}
+
+
+@pytest.mark.parametrize(
+    "case", [name if name == "saved_up" else pytest.param(name, marks=pytest.mark.slow) for name in WITH_STATE]
+)
+def test_a_devices_state_lasts_by_the_rules_as_jobs_are_lost_and_extra_work_rejected(case, tmp_path):
+    expected = compare_with_reference(WITH_STATE[case], tmp_path, HOURS)
+    assert "method.name" in WITH_STATE[case] or set(expected.verdicts) == {True, False}
 
 
 @pytest.mark.parametrize(
@@ -169,11 +198,14 @@ def test_a_device_with_a_batch_plus_one_trains_on_real_examples_alone(keys, seco
     assert min(distances) < 1e-6
 
 
-def test_a_schedule_follows_the_updates_of_the_run_and_not_its_stop():
-    arrays = blobs([4])
-    schedule = {"local.schedule": "linear", "local.schedule_options": {"end_value": 0.0, "transition_steps": 5}}
-    result = train({"method.name": "fedavg", "stop.updates": 3} | schedule, data=as_data(arrays))
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_schedule_moves_at_every_step_by_the_updates_of_the_run_and_not_its_stop(devices):
+    arrays, options = blobs([4]), {"end_value": 0.0, "transition_steps": 5 * devices}
+    twins = {name: np.concatenate([arrays[name]] * devices) for name in ("x", "y")}
+    data = as_data(arrays | twins | {"device": np.repeat(range(devices), 4)})
+    keys = {"method.name": "fedavg", "stop.updates": 3 * devices, "local.schedule": "linear"}
+    result = train(keys | {"local.schedule_options": options}, data=data)
     w = np.zeros((5, CLASSES))
-    for rate in np.repeat([0.1, 0.08, 0.06], 3):
+    for rate in 0.1 * (1 - np.arange(9) / 15):
         w -= rate * reference.gradient(w, arrays["x"], arrays["y"])
     assert_close(result.params["Dense_0"], {"kernel": w[:-1], "bias": w[-1]})

@@ -42,7 +42,7 @@ def test_an_optimiser_that_would_be_misused_is_refused(keys, optimizer, cause):
 def test_weight_decay_is_the_optimisers_own(keys, own, expected):
     task = experiment(keys | {"local.weight_decay": 0.3}, optimizer=own).task
     params, gradient = {"w": jnp.array([[1.0, -2], [3, 4]])}, {"w": jnp.array([[0.5, 0.1], [-1, 2]])}
-    ours = task.optimizer(task.constants(), 0)
+    ours = task.local.optimizer(task.numbers, 0, 0)
     assert_close(*(one.update(gradient, one.init(params), params)[0] for one in (ours, expected)))
 
 

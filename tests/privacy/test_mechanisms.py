@@ -10,9 +10,9 @@ import pytest
 from scipy import stats
 
 import fedjax_ssp as fs
-from fedjax_ssp.core.device import Device, Job, Shard
+from fedjax_ssp.core.device import DeviceProgram, Job, Shard, first_state
 from fedjax_ssp.core.randomness import secret_bits, seeded_bits
-from fedjax_ssp.core.server import Server
+from fedjax_ssp.core.server import ServerProgram
 from fedjax_ssp.transforms.privacy.accounting import Mechanism, affordable_steps, counting, epsilon_of, mechanisms_for
 from fedjax_ssp.transforms.privacy.clipped_gradients import ClippedGradients
 from fedjax_ssp.transforms.privacy.dp_sgd import PrivateExamples
@@ -164,12 +164,16 @@ def test_an_audit_with_a_planted_example_stays_under_epsilon_only_with_the_noise
     x, y, steps, trials = np.zeros((12, 2), "f4"), np.arange(12, dtype="i4") % 2, 3, 20_000
     keys = EXAMPLE | {"method.name": "asp", "privacy.noise": 1.5, "local.learning_rate": 1e-6}
     task = experiment(keys, fs.from_arrays(x, y, device=0 * y, test=(x, y))).task
-    constants = task.constants()._replace(noise=task.constants().noise * has_noise)
+    constants = task.constants()
+    constants.numbers.by_device["noise"] *= has_noise
 
     @jax.jit
     def evidence(x, iterations):
-        server, device = Server(task, constants), Device(task, constants, Shard(x, y, 0, jnp.int32(12)), 4, steps)
-        known = server.snapshot(server.init(*task.start[:2])[0]), None, server.messages.first_states(), None
+        server, device = (
+            ServerProgram(task, constants),
+            DeviceProgram(task, constants, Shard(x, y, 0, jnp.int32(12)), 4, steps),
+        )
+        known = server.snapshot(server.init(*task.start[:2])[0]), None, first_state(task, constants, task.start), None
         update = jax.vmap(lambda iteration: device.simulate(Job(0, iteration, steps, 0, 0, 1.0), *known)[0].message)
         return update(iterations)["Dense_0"]["kernel"][:, 0] @ jnp.array([1, -1])
 

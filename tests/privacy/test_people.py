@@ -8,6 +8,7 @@ import pytest
 import fedjax_ssp as fs
 from fedjax_ssp.core.method import Receipt
 from fedjax_ssp.core.randomness import seeded_bits
+from fedjax_ssp.setup.secure_aggregation import fixed_point
 from fedjax_ssp.transforms.privacy.dp_sgd import PrivateExamples, sampling_of
 from tests.helpers import BLOBS, experiment, train
 
@@ -58,10 +59,14 @@ def test_shares_follow_the_noised_counts():
 @pytest.mark.parametrize("clip", [1e-6, 1.0])
 def test_a_rounded_update_stays_within_its_clip(clip):
     keys = {"privacy.level": "device", "privacy.epsilon": 8, "privacy.secure_sum": 2, "privacy.clip": clip}
-    task = experiment(keys | {"method.name": "fedavg", "model.name": "mlp"}).task
-    update, fixed = jax.tree.map(jnp.ones_like, task.start.params), task.fixed_point()
+    ready = experiment(keys | {"method.name": "fedavg", "model.name": "mlp"})
+    task = ready.task
+    update, fixed = (
+        jax.tree.map(jnp.ones_like, task.start.params),
+        fixed_point(ready.config, task.pace, task.start.params, False),
+    )
     for share in (0.5, 1e-3, 1e-6):
-        summand, _ = task.method().receive(update, None, Receipt(jnp.float32(share), share, 0, 0, 5))
+        summand, _ = task.method.receive(update, None, Receipt(jnp.float32(share), share, 0, 0, 5))
         summed, _ = fixed.decode(fixed.encode(summand, jax.random.key(0)))
         length = np.linalg.norm(np.concatenate([*map(np.ravel, jax.tree.leaves(summed))]).astype(float))
         assert length <= share * clip and (share < 0.1 or length > 0.999 * share * clip)

@@ -13,8 +13,9 @@ import fedjax_ssp as fs
 from fedjax_ssp.schedule import events as ev
 from fedjax_ssp.schedule.fleet import Fleet
 from fedjax_ssp.schedule.pace import HoldTiming, Pace
-from fedjax_ssp.schedule.virtual_clock import Schedule
-from fedjax_ssp.schedule.workload import MessageBytes, make_workload
+from fedjax_ssp.schedule.virtual_clock import VirtualClock
+from fedjax_ssp.schedule.workload import MessageBytes
+from fedjax_ssp.setup.workload import make_workload
 from fedjax_ssp.transforms.secure_aggregation import FixedPoint
 from tests.helpers import assert_close, assert_same_run, events, train, write
 
@@ -52,11 +53,11 @@ def test_every_group_has_enough_devices_and_few_messages_of_each_and_the_run_nev
     )
     switches = {device: sorted(rng.integers(0, 3 * 10**9, 5).tolist()) for device in range(5)} if away else {}
     fleet = Fleet(10 ** rng.uniform(-3, -1, 5), *np.full((2, 5), np.inf), rng.uniform(0, 0.01, 5), switches)
-    hold = HoldTiming(lambda held, step: min(held // step, 9), 0.5, offer_every=every)
+    hold = HoldTiming(lambda held, step: min(held // step, 9), 0.5, extra_job_steps=every)
     work = make_workload(config, pace, hold, fleet, [10] * 5, MessageBytes(1, 1, 1))
     caps = rng.integers(0, 90, 5).tolist()
     object.__setattr__(work, "caps", caps if capped else None)
-    schedule, messages, regular = Schedule(config, work), Counter(), set()
+    schedule, messages, regular = VirtualClock(work), Counter(), set()
     for moment in schedule.moments(config.stop, None):
         for event in moment.events:
             if isinstance(event, ev.Arrival):

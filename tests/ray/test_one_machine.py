@@ -11,7 +11,7 @@ import pytest
 import fedjax_ssp as fs
 from fedjax_ssp.storage.folder import RunFolder
 from fedjax_ssp.studies.replay import largest_difference
-from tests.helpers import BASE, as_data, assert_close, blobs, command, events, flags, train
+from tests.helpers import BASE, LASTING, as_data, assert_close, blobs, command, events, flags, train
 
 pytestmark = pytest.mark.slow
 ARRAYS = blobs((7, 12, 20))
@@ -57,9 +57,10 @@ def logged(folder, kind):
 
 
 def test_lockstep_fedavg_gives_the_simulators_parameters(host, words, out):
-    keys = {"method.name": "fedavg", "stop.time": None, "stop.updates": 18}
+    keys = LASTING | {"method.name": "fedavg", "stop.time": None, "stop.updates": 18, "model.personal": "Dense_0/bias"}
     host.run("python", "-c", RAY_FIRST, *words(keys))
-    assert_close(fs.load_model(out).params, train(KEYS | keys, data=as_data(ARRAYS)).params)
+    simulated = train(KEYS | keys | LASTING, data=as_data(ARRAYS)).model.for_device(2)
+    assert_close(fs.load_model(out, device=2).params, simulated.params, 1e-4)
     host.assert_empty()
 
 

@@ -1,4 +1,7 @@
-"""A program written against release 6129f5b. It uses every name that the release exports, and must never be edited."""
+"""A program written against release 6129f5b. It uses every name that the release exports.
+
+It is edited only by an upgrade step from the changelog.
+"""
 
 import sys
 from pathlib import Path
@@ -30,7 +33,7 @@ def averaged_with_memory(config):
         return optax.tree.add_scale(params, config.server_learning_rate, total[0]), optax.tree.add(state, total[1])
 
     return fs.Method(
-        pace=fs.Pace(config.threshold, max_extra_steps=20, judge="device", models_per_message=2, default_turn=10),
+        pace=fs.Pace(config.threshold, max_extra_steps=20, judge="device", default_turn=10),
         init_server=optax.tree.zeros_like,
         init_memory=optax.tree.zeros_like,
         broadcast=lambda state: state,

@@ -39,6 +39,17 @@ RUNS = {
     "server_judge": {"method.judge": "server", "data.validation_share": 0.2, "method.drift_correction": True},
     "serial_bf16": {"method.name": "fedasync", "runtime.executor": "serial"},
 }
+# Release 846cdc4 wrote these, by `python runs.py ARCHIVE transforms`. Their checkpoints' arrays have been renamed since.
+TRANSFORMS = {
+    "plus": {"method.name": "nowait_plus", "method.clip": 1, "compression.download": "eden"},
+    "top_k": {
+        "method.name": "fedbuff",
+        "compression.upload": "topk",
+        "compression.keep": 0.3,
+        "runtime.executor": "serial",
+    },
+    "secure": {"privacy.secure_sum": 3},
+}
 COMPARISON = """
 [compare]
 methods = ["ssp", "fedadam"]
@@ -55,7 +66,7 @@ def module(name):
 
 def train(name, stop):
     """In the working folder, which holds `rows.csv`."""
-    config = fs.load_config(None, KEYS | RUNS[name] | {"stop.time": stop})
+    config = fs.load_config(None, KEYS | (RUNS | TRANSFORMS)[name] | {"stop.time": stop})
     return fs.train(module(name), config=config, out=f"stopped/{name}")
 
 
@@ -77,19 +88,20 @@ def write_inputs():
     Path("compare.toml").write_text(COMPARISON)
 
 
-def write_archive(archive):
+def write_archive(archive, names):
     write_inputs()
-    for name in RUNS:
+    for name in names:
         train(name, STOPPED)
-    assert compare(STOPPED) == 0
+    assert names is TRANSFORMS or compare(STOPPED) == 0
     shutil.copytree("stopped", "kept", ignore=shutil.ignore_patterns("figures", "report.html", ".lock"))
-    for name in RUNS:
+    for name in names:
         model = train(name, CONTINUED).model
         logs = shutil.ignore_patterns("figures", "report.html", ".lock", "checkpoints", "model", "config.toml")
         shutil.copytree(f"stopped/{name}", f"continued/{name}", ignore=logs)
         np.savez(f"continued/{name}/params.npz", **flat_params(model))
-    assert compare(CONTINUED) == 0
-    shutil.copy("stopped/both/comparison.csv", "continued")
+    if names is RUNS:
+        assert compare(CONTINUED) == 0
+        shutil.copy("stopped/both/comparison.csv", "continued")
     for config in Path("kept").rglob("config.toml"):
         config.write_text(config.read_text().replace(str(Path.cwd()), os.path.relpath(".", config.parent)))
     with tarfile.open(archive, "w:xz") as file:
@@ -100,4 +112,4 @@ def write_archive(archive):
 if __name__ == "__main__":
     target = Path(sys.argv[1]).resolve()
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        write_archive(target)
+        write_archive(target, TRANSFORMS if sys.argv[2:] else RUNS)

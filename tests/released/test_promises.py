@@ -11,10 +11,13 @@ import pytest
 
 import fedjax_ssp as fs
 from fedjax_ssp.cli import main
+from fedjax_ssp.core.trees import nbytes
+from fedjax_ssp.schedule.workload import MessageBytes
 from tests.helpers import assert_close, events
 from tests.released import changed_rules, program, runs
 
 ARCHIVES = sorted(Path(__file__).parent.glob("format_*.tar.xz"))
+FORMAT_1_MODELS = {"gated": 1, "server_judge": 2}
 # What `python program.py FOLDER` prints under release 6129f5b.
 PROGRAM_FIGURES = [
     *(0.239824, 2.244504, 19, 1216, 1280, 10, 175, 0.486908, 0.966667),
@@ -57,12 +60,31 @@ def test_a_program_that_uses_every_released_name_gives_the_same_figures(tmp_path
 
 @pytest.mark.usefixtures("_unpacked")
 @pytest.mark.parametrize("name", runs.RUNS)
-def test_a_released_run_opens_and_continues_as_in_its_release(name):
-    folder, expected = Path("stopped", name), Path("continued", name)
+def test_a_released_run_opens_and_continues_as_in_its_release(name, monkeypatch):
+    folder = Path("stopped", name)
+    if json.loads((folder / "run.json").read_text())["format_version"] == 1 and name in FORMAT_1_MODELS:
+        # Its release charged each message these whole models, and that alone may differ.
+        monkeypatch.setattr(
+            "fedjax_ssp.setup.experiment.sent_bytes",
+            lambda config, task, shapes: MessageBytes(*[FORMAT_1_MODELS[name] * nbytes(task.start)] * 3),
+        )
     assert fs.load_model(folder, runs.module(name)).classes == ["x", "y", "z"]
     if name == "gated":
         assert main(["report", str(folder)]) == main(["predict", str(folder), "rows.csv"]) == 0
+    assert_continues_as_released(name)
 
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", runs.TRANSFORMS)
+def test_the_states_of_released_transforms_are_migrated(name, tmp_path, monkeypatch):
+    with tarfile.open(Path(__file__).with_name("transforms.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    assert_continues_as_released(name)
+
+
+def assert_continues_as_released(name):
+    folder, expected = Path("stopped", name), Path("continued", name)
     result, tolerance = runs.train(name, runs.CONTINUED), 1e-2 if name.endswith("bf16") else 1e-4
     assert_close(runs.flat_params(result.model), dict(np.load(expected / "params.npz")), tolerance)
     assert_same_lines(events(folder), events(expected), tolerance)
@@ -70,6 +92,13 @@ def test_a_released_run_opens_and_continues_as_in_its_release(name):
     summary = json.loads((expected / "summary.json").read_text())
     volatile = ("wall_seconds", "accelerators", "format_version")
     assert_same_lines([result.summary], [{key: summary[key] for key in summary if key not in volatile}], tolerance)
+
+
+@pytest.mark.usefixtures("_unpacked")
+def test_a_continued_run_is_not_charged_its_frozen_weights():
+    before = events(Path("stopped/gated"))
+    summary, after = runs.train("gated", runs.CONTINUED).summary, events(Path("stopped/gated"))
+    assert after[: len(before)] == before and summary["bytes_up"] == summary["updates"] * 4 * (4 * 3 + 3)
 
 
 @pytest.mark.usefixtures("_unpacked")

@@ -142,7 +142,7 @@ def test_a_continued_run_keeps_its_columns(tmp_path):
     train(out=tmp_path)
     result = train({"stop.time": 8, "stop.f1": 1.0}, out=tmp_path)
     with (tmp_path / "metrics.csv").open() as file:
-        assert {len(row) for row in csv.reader(file)} == {8} and result.summary["f1"] > 0.5
+        assert {len(row) for row in csv.reader(file)} == {9} and result.summary["f1"] > 0.5
 
 
 @pytest.mark.slow

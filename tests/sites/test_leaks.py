@@ -44,7 +44,7 @@ def told(folder, rows, keys=(), terms=None, site=None):
     site = site or Site(Home("north", folder, path, terms or Terms(), b"secret", Account(folder / "privacy.json")))
     config = for_sites(fs.load_config(None, SERVED | dict(keys))).model_dump_json()
     site.open(config=config, place=0, run="run", earlier=None)
-    return site._file.summary()
+    return site.worker.file.summary()
 
 
 @pytest.mark.slow
@@ -182,7 +182,7 @@ def test_tables_that_differ_in_one_person_send_the_same_unnoised_fields(neighbou
         rows = rows if has_group else rows[rows.index % 6 == 0].drop(columns=["patient", "surname"])
         site = Site(Home("north", tmp_path, tmp_path / "rows.csv", Terms(), b"k", Account(tmp_path / "privacy.json")))
         summaries.append(told(tmp_path, rows, PRIVATE, site=site))
-        sides.append(set(site._file._evaluated.x[:, -1]) - {0.5})  # the costs name the others who are held out
+        sides.append(set(site.worker.file._evaluated.x[:, -1]) - {0.5})  # the costs name the others who are held out
     assert summaries[0] == summaries[1] and (summaries[0].examples, summaries[0].training_examples) == (44, 35)
     assert counted[0] == 40 and counted[1] in (39, 40) and sides[0] == sides[1] != set()
 
@@ -259,17 +259,17 @@ def test_a_site_that_differs_is_turned_away_and_one_that_spoils_the_start_is_lef
 
 @pytest.mark.slow
 def test_one_sites_scores_and_code_spoil_nobody_elses(tmp_path, monkeypatch, caplog):
-    evaluate, prepare = Site.evaluate, Site.prepare
+    evaluate, prepare = Site._tell, Site.prepare
 
-    def spoilt(site, model):
-        tally = evaluate(site, model)["tally"]
-        return {"tally": tally | ({"sums": tally["sums"] * [1, np.nan, 1]} if site._home.name == "west" else {})}
+    def spoilt(site, *asked):
+        tally = evaluate(site, *asked)
+        return tally._replace(sums=tally.sums * [1, np.nan, 1]) if site.home.name == "west" else tally
 
     def with_other_code(site, **order):
-        other = dict.fromkeys(order["code"], "other") if site._home.name == "south" else order["code"]
+        other = dict.fromkeys(order["code"], "other") if site.home.name == "south" else order["code"]
         return prepare(site, **order | {"code": other})
 
-    monkeypatch.setattr(Site, "evaluate", spoilt), monkeypatch.setattr(Site, "prepare", with_other_code)
+    monkeypatch.setattr(Site, "_tell", spoilt), monkeypatch.setattr(Site, "prepare", with_other_code)
     write(
         tmp_path / "own_loss.py", "import optax\nloss = lambda *a: optax.softmax_cross_entropy_with_integer_labels(*a)"
     )

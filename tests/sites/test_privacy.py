@@ -17,7 +17,7 @@ from fedjax_ssp.deploy.answers import ANSWERS
 from fedjax_ssp.deploy.masking import helper
 from fedjax_ssp.deploy.masking.helper_client import HelperClient
 from fedjax_ssp.deploy.masking.masks import Masker, Seal, mask_of
-from fedjax_ssp.deploy.masking.sums import MaskedExecutor
+from fedjax_ssp.deploy.masking.sums import MaskedIntake
 from fedjax_ssp.deploy.sites.account import Account
 from fedjax_ssp.deploy.sites.terms import Terms, for_sites
 from fedjax_ssp.deploy.worker import Worker
@@ -48,7 +48,7 @@ def test_the_manual_lists_every_field_that_can_leave_a_site():
     listed = {name for row in rows for name in re.findall(r"`(\w+)`", row[1])}
     fields = {name for model in (*ANSWERS.values(), Seal) for name in model.model_fields}
     fields |= {name for record in (Summary, TableSummary, Tally, Upload, Report) for name in record._fields}
-    assert listed == fields - {"summary", "table", "tally", "upload", "report", "seal"}  # these hold the others
+    assert listed == fields - {"summary", "table", "answer", "upload", "report", "seal"}  # these hold the others
     assert all(re.match(" (Noised and counted|Public|Not sent)", row[3]) for row in rows)
 
 
@@ -94,7 +94,7 @@ def test_an_account_outlasts_its_process_and_refuses_to_overspend(tmp_path):
 def test_sites_train_until_their_budgets_are_spent_and_a_new_run_gets_none_back(tmp_path, answers, monkeypatch):
     # One site is slow, so that the other is held and compares.
     work = Worker.work
-    monkeypatch.setattr(Worker, "work", lambda site, **job: time.sleep(0.4 * site._device) or work(site, **job))
+    monkeypatch.setattr(Worker, "work", lambda site, **job: time.sleep(0.4 * site.device) or work(site, **job))
     federation, keys = Federation(tmp_path, "north", "south"), EXAMPLE | {"stop.updates": 10**6}
     sites = [federation.join(name, max_epsilon=3) for name in ("north", "south")]
     result = federation.serve(keys).result(SOON)
@@ -107,7 +107,7 @@ def test_sites_train_until_their_budgets_are_spent_and_a_new_run_gets_none_back(
         spent = epsilon_of({Mechanism(1, count["noise"]): 1, Mechanism(entry["rate"], 5): entry["steps"]}, 1e-5)
         assert 2.95 < site.result(SOON)["epsilon"] == row["epsilon"] == spent <= 3
     assert {line["loss_latest"] for line in events(federation.out, "comparison")} == {0}
-    assert not any(wire.decode(answer)["answer"].get("tally") for _, answer in answers)
+    assert not any(wire.decode(answer)["answer"].get("answer") for _, answer in answers)
     assert "Privacy spent on each device" in (federation.out / "report.html").read_text()
     federation.out = tmp_path / "second"
     sites = [federation.join(name) for name in ("north", "south")]
@@ -191,18 +191,18 @@ def test_a_mask_is_the_key_stream_of_aes_256():
 @pytest.mark.slow
 @pytest.mark.parametrize("keys", [{"method.name": "nowait_plus"}, {"method.name": "fedbuff", "method.buffer": 3}])
 def test_the_server_gets_no_single_update_and_its_sums_are_exact(keys, helping, tmp_path, answers, monkeypatch):
-    plain, opened, mask, unmask = {}, [], Masker.mask, MaskedExecutor.unmask
+    plain, opened, mask, unmask = {}, [], Masker.mask, MaskedIntake.unmask
 
     def noting_mask(masker, integers, *rest):
         masked, seal = mask(masker, integers, *rest)
         plain[seal.signature] = integers
         return masked, seal
 
-    def noting_unmask(group, masks):
-        opened.append(((group._total - masks).view(np.int32), list(group.seals)))
-        unmask(group, masks)
+    def noting_unmask(group, masks, executor):
+        opened.append(((group.total - masks).view(np.int32), list(group.seals)))
+        unmask(group, masks, executor)
 
-    monkeypatch.setattr(Masker, "mask", noting_mask), monkeypatch.setattr(MaskedExecutor, "unmask", noting_unmask)
+    monkeypatch.setattr(Masker, "mask", noting_mask), monkeypatch.setattr(MaskedIntake, "unmask", noting_unmask)
     federation = Federation(tmp_path, *TABLES)
     sites = [federation.join(name, helper=helping.folder / f"{name}.invitation", secure_sum=2) for name in TABLES]
     keys = keys | {"privacy.secure_sum": 2, "stop.updates": 20}

@@ -59,7 +59,7 @@ def test_what_is_rare_stays_at_the_site_and_all_that_leaves_is_logged(tmp_path, 
     assert serving.result(SOON).model.classes == ["no", "yes"] and all(site.result(SOON) for site in sites)
     assert not any(word in answer for _, answer in answers for word in (b"zanzibar", bytes(tmp_path)))
     assert "confusion" in json.loads((federation.out / "curves.json").read_text())
-    tallies = [wire.decode(answer)["answer"]["tally"] for kind, answer in answers if kind == "evaluate"]
+    tallies = [wire.decode(answer)["answer"]["answer"] for kind, answer in answers if kind == "evaluate"]
     assert tallies and all(not tally["ranked"].size and tally["histograms"].any() for tally in tallies)
     logged = {(line["kind"], line["bytes"]) for name in ("north", "south") for line in federation.sent(name)}
     assert {(kind, len(answer)) for kind, answer in answers if kind in ("open", "prepare", "finish")} <= logged
@@ -115,17 +115,17 @@ def test_sites_come_late_are_turned_away_and_revoked_while_the_run_goes_on(tmp_p
 
 @pytest.mark.slow
 def test_a_site_that_answers_nonsense_is_named_and_the_others_train_on(tmp_path, monkeypatch, caplog):
-    work, evaluate = Site.work, Site.evaluate
+    work, evaluate = Site.work, Site._tell
     lies = iter([{"upload": {"0": np.ones(3)}}, {"computing": "soon"}])
 
     def lying_work(site, **order):
-        return work(site, **order) | (next(lies, {}) if site._home.name == "west" else {})
+        return work(site, **order) | (next(lies, {}) if site.home.name == "west" else {})
 
-    def lying_scores(site, model):
-        tally = evaluate(site, model)["tally"]
-        return {"tally": tally | ({"confusion": np.array([[10**12, 0, 1]])} if site._home.name == "west" else {})}
+    def lying_scores(site, *asked):
+        tally = evaluate(site, *asked)
+        return tally._replace(confusion=np.array([[10**12, 0, 1]])) if site.home.name == "west" else tally
 
-    monkeypatch.setattr(Site, "work", lying_work), monkeypatch.setattr(Site, "evaluate", lying_scores)
+    monkeypatch.setattr(Site, "work", lying_work), monkeypatch.setattr(Site, "_tell", lying_scores)
     federation = Federation(tmp_path, "north", "west")
     sites = [federation.join(name) for name in ("north", "west")]
     result = federation.serve().result(SOON)
@@ -158,7 +158,9 @@ def test_a_sites_error_stays_with_it_and_a_finished_run_can_be_extended(tmp_path
 def test_a_site_that_missed_the_end_gets_the_model_later_and_the_results_stay(tmp_path, monkeypatch, caplog):
     federation, finish = Federation(tmp_path, "north", "south"), Site.finish
     with monkeypatch.context() as patch:
-        patch.setattr(Site, "finish", lambda site, model: finish(site, model) if site._home.name == "north" else 1 / 0)
+        patch.setattr(
+            Site, "finish", lambda site, **order: finish(site, **order) if site.home.name == "north" else 1 / 0
+        )
         sites = [federation.join(name) for name in ("north", "south")]
         first = federation.serve({"runtime.timeout": 3}).result(SOON)
     assert sites[1].exception(SOON) and "have not got the model: south" in caplog.text

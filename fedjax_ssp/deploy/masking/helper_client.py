@@ -8,6 +8,7 @@ import numpy as np
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from fedjax_ssp.config import Config
 from fedjax_ssp.deploy.masking.helper import SEALS
 from fedjax_ssp.deploy.masking.masks import Masker, Seal
 from fedjax_ssp.errors import InputError, blaming
@@ -26,6 +27,17 @@ class HelperClient(Client):
         if invitation is None and not (keys / "helper/server.toml").exists():
             return None
         return HelperClient(keys / "helper", invitation, "the helper", on_send=on_send)
+
+    @staticmethod
+    def of_coordinator(config: Config, keys: Path, invitation: Path | None) -> "HelperClient | None":
+        if not config.privacy.secure_sum:
+            if invitation:
+                raise InputError("--helper: nothing is masked unless privacy.secure_sum is set")
+            return None
+        if (client := HelperClient.find(keys, invitation)) is None:
+            raise InputError("privacy.secure_sum: needs an invitation from a helper, as --helper FILE")
+        client.introduce()
+        return client
 
     def introduce(self) -> Masker:
         """Enrol and fetch the helper's key, unless that has been done."""

@@ -1,138 +1,145 @@
-"""The coordinator's side of sums that must be released once only: those that are masked, and those that get noise."""
+"""The coordinator's side: it adds up masked integers, and has the helper open each group."""
 
 import logging
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from fedjax_ssp.core.device import Job
-from fedjax_ssp.core.method import Receipt
-from fedjax_ssp.deploy.dispatcher import Dispatcher
+from fedjax_ssp.core.messages import Upload
 from fedjax_ssp.deploy.executor import RemoteExecutor
+from fedjax_ssp.deploy.intake import Answer, FollowUp, Intake
+from fedjax_ssp.deploy.masking.helper_client import HelperClient
 from fedjax_ssp.deploy.masking.masks import Seal
+from fedjax_ssp.errors import RunError
 from fedjax_ssp.net import wire
-from fedjax_ssp.schedule import events as ev
+from fedjax_ssp.net.trust.client import Unreachable
+from fedjax_ssp.net.trust.protocol import Refusal
+from fedjax_ssp.run_part import RunPart
 from fedjax_ssp.setup.experiment import Experiment
+from fedjax_ssp.setup.secure_aggregation import fixed_point
+from fedjax_ssp.storage.writer import RunWriter
 from fedjax_ssp.transforms.secure_aggregation import integer_sum_in, with_integers
 
+_HELPER_TIMEOUTS, _HELPER_PAUSE_SECONDS, _MAX_DROPPED = 10, 0.5, 10
 _log = logging.getLogger(__name__)
 
 
-class PrivateDispatcher(Dispatcher):
-    """It sends nothing after a private sum until the run has had the chance to save it."""
+class MaskedIntake(Intake):
+    """A commit only closes the group, which `Unmasking` then applies."""
 
-    def _must_pause(self) -> bool:
-        privacy = self._config.privacy
-        is_guarded = privacy.secure_sum or privacy.level == "device"
-        return bool(is_guarded) and any(isinstance(event, ev.Commit) for event in self._events)
-
-    def interrupt(self, device: int) -> None:
-        """Nobody will hear how far a hold got, so all its steps count. The site's own account has the truth."""
-        spare = (
-            self.budget.steps_left(device, compares=False) - self._most_extra_steps(device)
-            if device in self._holds
-            else None
-        )
-        super().interrupt(device)
-        if spare is not None and self._config.privacy.level == "example":
-            self.budget.caps[device] = self.budget.spent[device] + spare
-
-
-class MaskedDispatcher(PrivateDispatcher):
-    executor: "MaskedExecutor"
-
-    def _make_executor(self, experiment: Experiment) -> "MaskedExecutor":
-        return MaskedExecutor(experiment.task, experiment.shapes.stores, None, self._order)
-
-    def _worked(self, job: Job, arrived: Callable[[dict[str, Any]], None], answer: dict[str, Any]) -> None:
-        """The update stays at the site until that is told its weight."""
-
-        def masked(sent: dict[str, Any]) -> None:
-            try:
-                upload = self.executor.checked(sent)
-            except ValueError:  # it would count towards a group that it then spoils
-                return self._fail(job.device, "its masked update is not one for this run")
-            arrived(answer | {"upload": upload, "in_all": answer["in_all"] + sent["in_all"]})
-
-        sizes, staleness = self._work.sizes, self.coordinator.weigh(job.device)
-        receipt = Receipt(job.share, sizes[job.device] / sum(sizes), staleness, self.coordinator.version, len(sizes))
-        self._await(job.device, "mask", 0, masked, ticket=next(self._tickets), receipt=list(receipt), pacing=[0, 0, 0])
-
-
-class MaskedExecutor(RemoteExecutor):
-    """It adds up masked integers. A commit only closes the group, which `unmask` then applies."""
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._integers = integer_sum_in(self._shapes.inbox.total).integers
-        self._total = np.zeros(sum(leaf.size for leaf in jax.tree.leaves(self._integers)), np.uint32)
+    def __init__(self, experiment: Experiment, run_id: str) -> None:
+        config, task, shapes = experiment.config, experiment.task, experiment.shapes.stores
+        fixed = fixed_point(config, task.pace, task.start.params, task.objective.encoding.is_format_2)
+        assert fixed
+        self._scale = fixed.scale(fixed.limit)
+        self._integers, self._report = integer_sum_in(shapes.inbox.total).integers, shapes.upload.report
+        self.total = np.zeros(sum(leaf.size for leaf in jax.tree.leaves(self._integers)), np.uint32)
+        self._expected = run_id, len(self.total), config.privacy.secure_sum
         self._delivered: dict[int, tuple[np.ndarray, Seal]] = {}
         self.seals: list[Seal] = []
         self.closed_at: int | None = None
-        self.dropped_groups, self.dropped_in_a_row, self.run_id = 0, 0, ""
+        self.dropped_groups = 0
 
-    @property
-    def length(self) -> int:
-        return len(self._total)
+    def fetch(self, job: Job, answer: Answer, follow_up: FollowUp) -> None:
+        """The update stays at the site until that is told its weight."""
 
-    def checked(self, sent: dict[str, Any]) -> tuple[np.ndarray, Seal, np.ndarray]:
-        parts = {"0": sent.get("masked"), "1": sent.get("report")}
-        masked, report = wire.tree_like((self._total, self._shapes.upload.report), parts)
+        def masked(sent: Answer) -> None:
+            try:
+                upload = self._checked(sent)
+            except ValueError:  # it would count towards a group that it then spoils
+                return follow_up.fail("its masked update is not one for this run")
+            follow_up.arrived(answer | {"upload": upload, "in_all": answer["in_all"] + sent["in_all"]})
+
+        follow_up.ask("mask", masked, receipt=list(follow_up.weigh()))
+
+    def _checked(self, sent: Answer) -> tuple[np.ndarray, Seal, np.ndarray]:
+        masked, report = wire.tree_like((self.total, self._report), {"0": sent.get("masked"), "1": sent.get("report")})
         seal = Seal.model_validate_json(sent.get("seal", ""))
-        if (seal.run, seal.length, seal.fewest) != (self.run_id, self.length, self._task.config.privacy.secure_sum):
+        if (seal.run, seal.length, seal.fewest) != self._expected:
             raise ValueError("not for this run")
         return masked, seal, report
 
-    def deliver(self, device: int, ticket: int, sent: Any) -> None:
+    def upload(self, device: int, sent: Any, blank: Upload) -> Upload:
         masked, seal, report = sent
         self._delivered[device] = masked, seal
-        self._stores["upload"][device] = self._blank.upload._replace(report=report, channels=self._channels.pop(device))
-        self._tickets[device] = ticket
+        return blank._replace(report=report)
 
-    def receive(self, device: int, receipt: Receipt) -> None:
-        super().receive(device, receipt)
+    def received(self, device: int) -> None:
         masked, seal = self._delivered.pop(device)
-        self._total = self._total + masked
+        self.total = self.total + masked
         self.seals.append(seal)
 
-    def commit(self, time: int) -> None:
+    def defers(self, time: int) -> bool:
         self.closed_at = time
+        return True
 
-    def unmask(self, masks: np.ndarray | None) -> None:
+    def unmask(self, masks: np.ndarray | None, executor: RemoteExecutor) -> None:
         """With no masks, the group is dropped."""
         shapes, structure = jax.tree.flatten(self._integers)
-        whole = (self._total - (self._total if masks is None else masks)).view(np.int32)
+        whole = (self.total - (self.total if masks is None else masks)).view(np.int32)
         parts = np.split(whole, np.cumsum([shape.size for shape in shapes])[:-1])
         integers = jax.tree.unflatten(
             structure, [part.reshape(like.shape) for part, like in zip(parts, shapes, strict=True)]
         )
-        self._inbox = self._inbox._replace(total=with_integers(self._inbox.total, integers))
-        self.dropped_in_a_row = self.dropped_in_a_row + 1 if masks is None else 0
-        if masks is None:
-            self.dropped_groups += 1
-        else:
-            super().commit(self.closed_at or 0)
-        self._total, self.seals, self.closed_at = np.zeros_like(self._total), [], None
-
-    def _scale(self) -> float:
-        fixed = self._task.fixed_point()
-        assert fixed
-        return fixed.scale(fixed.limit)
+        total = with_integers(executor.aggregator_state(), integers)
+        executor.commit_deferred(total, None if masks is None else self.closed_at)
+        self.dropped_groups += masks is None
+        self.total, self.seals, self.closed_at = np.zeros_like(self.total), [], None
 
     def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        arrays, document = super().state()
-        group = {"seals": [seal.model_dump_json() for seal in self.seals], "closed_at": self.closed_at}
-        return arrays | {"masked": self._total}, document | group | {
-            "scale": self._scale(),
+        return {"masked": self.total}, {
+            "seals": [seal.model_dump_json() for seal in self.seals],
+            "closed_at": self.closed_at,
+            "scale": self._scale,
             "dropped": self.dropped_groups,
         }
 
     def restore(self, arrays: Mapping[str, np.ndarray], document: dict[str, Any]) -> None:
-        super().restore(arrays, document)
-        self._total, self.seals = arrays["masked"], [*map(Seal.model_validate_json, document["seals"])]
+        self.total, self.seals = arrays["masked"], [*map(Seal.model_validate_json, document["seals"])]
         self.closed_at, self.dropped_groups = document["closed_at"], document["dropped"]
-        if self.seals and document["scale"] != self._scale():
+        if self.seals and document["scale"] != self._scale:
             _log.warning("With more sites, updates are rounded differently, so the open group is dropped.")
-            self._total, self.seals = np.zeros_like(self._total), []
+            self.total, self.seals = np.zeros_like(self.total), []
+
+
+class Unmasking(RunPart):
+    def __init__(self, group: MaskedIntake, executor: RemoteExecutor, helper: HelperClient, timeout: float) -> None:
+        self._group, self._executor, self._helper, self._timeout = group, executor, helper, timeout
+        self._dropped_in_a_row = 0
+
+    def settle(self, writer: RunWriter | None) -> None:
+        if self._group.closed_at is None:
+            return
+        assert writer
+        writer.save_or_stop()  # so that a restart asks for this very set, which the helper answers again
+        masks = self._masks(writer)
+        self._group.unmask(masks, self._executor)
+        self._dropped_in_a_row = self._dropped_in_a_row + 1 if masks is None else 0
+        if self._dropped_in_a_row >= _MAX_DROPPED:
+            writer.save_or_stop()
+            raise RunError(f"The helper has refused {_MAX_DROPPED} groups in a row. Revoke the site that it names.")
+
+    def _masks(self, writer: RunWriter) -> np.ndarray | None:
+        group, patience = self._group, time.monotonic() + _HELPER_TIMEOUTS * self._timeout
+        while True:
+            try:
+                return self._helper.sum_of_masks(group.seals, len(group.total))
+            except Refusal as refusal:
+                if refusal.status != 422:
+                    raise RunError(f"No sum can be opened: {refusal}") from refusal
+                _log.warning("A group of %d updates is dropped, since %s", len(group.seals), refusal)
+                return None
+            except Unreachable as trouble:
+                if time.monotonic() > patience:
+                    message = f"The helper cannot be reached: {trouble}. The same command continues the run."
+                    raise RunError(message) from trouble
+                self._helper.complain(trouble)
+            writer.save_if_due()  # which also heeds Ctrl-C
+            time.sleep(_HELPER_PAUSE_SECONDS)
+
+    def summary(self, time: int) -> dict[str, Any]:
+        return {"dropped_groups": self._group.dropped_groups}

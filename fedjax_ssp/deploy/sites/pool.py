@@ -7,11 +7,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.core.task import Task
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.summaries import Summary, misfit_with, misfits, odd_kinds, odd_values, read_summary
 from fedjax_ssp.deploy.calls import Call
+from fedjax_ssp.deploy.device_state import Standing
 from fedjax_ssp.deploy.pool import ATTEMPTS, START_SECONDS, WorkerPool, as_json
 from fedjax_ssp.deploy.sites.account import OUT_OF_BUDGET
 from fedjax_ssp.deploy.sites.roster import Roster
@@ -19,6 +18,7 @@ from fedjax_ssp.deploy.sites.terms import for_sites
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.net.https_server import HttpsTransport
 from fedjax_ssp.net.trust.authority import Authority
+from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.storage.folder import RunFolder
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class SitePool(WorkerPool):
         super().__init__(transport, self._names, None)
         self.imitates, self.have_own_files = False, True
         self.away, self.without_machine = set(range(len(self.names))), set(range(len(self.names)))
-        self.on_arrival: Callable[[int, dict[str, Any]], None] = lambda device, prepared: None
+        self._watchers: list[Callable[[int, dict[str, Any]], None]] = []
         self._authority, self._roster, self._config = authority, roster, config
         self._encoding: Encoding | None = None
         self.prepared: dict[int, dict[str, Any]] = {}
@@ -104,9 +104,10 @@ class SitePool(WorkerPool):
         _log.warning("The run cannot start with %s alone: %s", ", ".join(tables), error)
         self._too_few = len(tables)
 
-    def prepare(self, task: Task, data: FederatedData, base: str | None) -> list[int]:
+    def prepare(self, experiment: Experiment) -> list[int]:
         """Wait for the sites that have taken part. After `runtime.timeout`, go on with those that are there."""
-        self.set_task(task, data, base)
+        self.set_experiment(experiment)
+        data = experiment.federation.data
         for device in self.summaries:
             self.starting[device] = self._prepare(device), self._back
         patience = time.monotonic() + self._config.runtime.timeout
@@ -119,8 +120,8 @@ class SitePool(WorkerPool):
         step_times = {device: prepared["step_time"] for device, prepared in self.prepared.items()}
         return [step_times.get(device, min(step_times.values())) for device in range(len(data.sizes))]
 
-    def set_task(self, task: Task, data: FederatedData, base: str | None) -> None:
-        self._task, self._data, self._base, self._encoding = task, data, base, data.encoding
+    def set_experiment(self, experiment: Experiment) -> None:
+        self._experiment, self._encoding = experiment, experiment.federation.data.encoding
 
     def round_trip(self, device: int) -> int:
         times: list[int] = []
@@ -152,6 +153,12 @@ class SitePool(WorkerPool):
         self.recover()
 
     # Comings and goings.
+
+    def watch_arrivals(self, watcher: Callable[[int, dict[str, Any]], None]) -> None:
+        """It is given each site that is ready, now or later, with its answer to `prepare`."""
+        self._watchers.append(watcher)
+        for device in self.present():
+            watcher(device, self.prepared[device])
 
     def is_revoked(self, device: int) -> bool:
         member = self._authority.members().get(self._names[device])
@@ -221,7 +228,7 @@ class SitePool(WorkerPool):
         return self.calls.ask(device, "open", START_SECONDS, config=config, place=device, run=run, earlier=earlier)
 
     def _config_to_send(self) -> Config:
-        return for_sites(self._task.config)
+        return for_sites(self._experiment.config)
 
     def _opened(self, device: int, answer: dict[str, Any]) -> None:
         del self.starting[device]
@@ -254,7 +261,7 @@ class SitePool(WorkerPool):
             return "its table or its keys have changed since it joined this run" if has_changed else None
         if self._is_over and name not in roster.names:
             return "the run is over"
-        if self._task.method().has_memory:
+        if self._experiment.task.method.has_memory:
             return f"{self._config.method.name} weighs each site by its share of all examples, so none can join late"
         tables = {founder: roster.summaries[founder] for founder in roster.founders} | {name: summary}
         problem = misfits({"": roster.summaries[roster.founders[0]], name: summary}).get(name)
@@ -267,12 +274,13 @@ class SitePool(WorkerPool):
         del self.starting[device]
         self.away.remove(device)
         self.prepared[device] = prepared
-        self.on_arrival(device, prepared)
+        for watcher in self._watchers:
+            watcher(device, prepared)
         _log.info("%s is ready.", self.describe(device))
 
     # After the run.
 
-    def hand_out(self, model: Any, folder: RunFolder) -> list[str]:
+    def hand_out(self, model: Any, standing: Callable[[int], Standing], folder: RunFolder) -> list[str]:
         """Stay until each site has the model, or has been away for `runtime.timeout`. Return those that have not."""
         calls: dict[int, Call] = {}
         served, patience = (
@@ -282,7 +290,7 @@ class SitePool(WorkerPool):
         self._is_over = True
         while calls or (self.awaited() - served and time.monotonic() < patience) or self._is_coming(patience):
             for device in set(self.present()) - calls.keys():
-                calls[device] = self.calls.ask(device, "finish", START_SECONDS, model=model)
+                calls[device] = self.calls.ask(device, "finish", START_SECONDS, model=model, standing=standing(device))
             self._wait_a_little(
                 "The run is over. Waiting to hand its model to", served | calls.keys() | self._never_came()
             )

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,31 +17,37 @@ from fedjax_ssp.core.trees import nbytes
 from fedjax_ssp.data.dataset import natural_order
 from fedjax_ssp.data.declared import declared_in
 from fedjax_ssp.data.summaries import Summary, agree
-from fedjax_ssp.deploy.coordinator import for_own_files, unmeasured_fleet, without_examples
+from fedjax_ssp.deploy.coordinator import coordinate, for_own_files, unmeasured_fleet, without_examples
+from fedjax_ssp.deploy.device_state import Standing
+from fedjax_ssp.deploy.dispatcher import Dispatcher
+from fedjax_ssp.deploy.executor import saved_standing
+from fedjax_ssp.deploy.intake import Intake
 from fedjax_ssp.deploy.masking.helper_client import HelperClient
+from fedjax_ssp.deploy.masking.sums import MaskedIntake, Unmasking
+from fedjax_ssp.deploy.sites import privacy
 from fedjax_ssp.deploy.sites.pool import RosterChanged, SitePool
+from fedjax_ssp.deploy.sites.progress import Progress
 from fedjax_ssp.deploy.sites.roster import Roster
-from fedjax_ssp.deploy.sites.run import ServedRun
 from fedjax_ssp.deploy.sites.terms import for_sites
 from fedjax_ssp.errors import InputError, RunError
-from fedjax_ssp.methods import find_method
 from fedjax_ssp.models.factory import require_known_model
 from fedjax_ssp.models.network import with_values
-from fedjax_ssp.models.trained import TrainedModel
+from fedjax_ssp.models.trained import Personal, TrainedModel
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.https_server import HttpsTransport
 from fedjax_ssp.net.trust.authority import Authority
 from fedjax_ssp.net.trust.listener import Listener, read_applicant
 from fedjax_ssp.report.columns import log_columns
 from fedjax_ssp.report.formatting import FAILURES
-from fedjax_ssp.run import Result
+from fedjax_ssp.run import Result, Run
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.federation import Federation
 from fedjax_ssp.setup.fitting import fitted, format_2_encoding
 from fedjax_ssp.setup.manifest import describe
-from fedjax_ssp.setup.privacy_conflicts import refuse_for_fleet_and_model
+from fedjax_ssp.setup.secure_aggregation import refuse_sums_that_cannot_close
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.storage import identity
+from fedjax_ssp.storage.checkpoints import Checkpointer
 from fedjax_ssp.storage.folder import RunFolder, locked, read_by_device, read_json
 from fedjax_ssp.storage.journal import read_metrics
 from fedjax_ssp.storage.saved_model import read_model
@@ -66,30 +73,38 @@ def serve(
     transport = HttpsTransport(listener, config.runtime.timeout)
     _offer_config(listener, config)
     _resolved(config, roster, authority, folder)  # refuses what it can before any site waits
-    helper_client = _helper_client(config, keys, helper)
+    helper_client = HelperClient.of_coordinator(config, keys, helper)
     with listener.running():
         while True:
             with contextlib.suppress(RosterChanged):
                 resolved = _resolved(config, roster, authority, folder)
                 pool = SitePool(transport, authority, roster, resolved)
+                told = privacy.Told(pool)
                 experiment = _set_up(resolved, pool, roster, transport, folder)
                 if _has_finished(resolved, folder):
-                    result = _earlier_result(experiment, pool, folder)
+                    result, standing = _earlier_result(experiment, pool, folder)
                 else:
-                    result = _train(ServedRun(experiment, pool, resolved, roster, helper_client), pool, out, progress)
-                _hand_out(result, pool, folder)
+                    run = _coordinate(experiment, pool, resolved, roster, helper_client, told)
+                    result, standing = _train(run, pool, roster, out, progress), run.clock.executor.standing
+                _hand_out(result, standing, pool, folder)
                 return result
 
 
-def _helper_client(config: Config, keys: Path, invitation: Path | None) -> HelperClient | None:
-    if not config.privacy.secure_sum:
-        if invitation:
-            raise InputError("--helper: nothing is masked unless privacy.secure_sum is set")
-        return None
-    if (client := HelperClient.find(keys, invitation)) is None:
-        raise InputError("privacy.secure_sum: needs an invitation from a helper, as --helper FILE")
-    client.introduce()
-    return client
+def _coordinate(
+    experiment: Experiment,
+    pool: SitePool,
+    as_given: Config,
+    roster: Roster,
+    helper: HelperClient | None,
+    told: privacy.Told,
+) -> Run[Dispatcher]:
+    masked = helper and MaskedIntake(experiment, roster.run_id)
+    run = coordinate(experiment, pool, masked or Intake(), as_given)
+    if helper and masked:
+        run.clock.pauses_after_commits = True
+        run.parts.append(Unmasking(masked, run.clock.executor, helper, as_given.runtime.timeout))
+    run.parts += privacy.run_parts(as_given, run.clock, pool, told)
+    return run
 
 
 def _for_real_sites(config: Config) -> Config:
@@ -108,7 +123,7 @@ def _for_real_sites(config: Config) -> Config:
 def _roster(config: Config, folder: RunFolder) -> Roster:
     folder.refuse_links()
     if (earlier := folder.earlier_run()) is None:
-        folder.refuse_strangers()
+        folder.refuse_other_files()
     elif earlier["keys"].get("runtime.engine") != "sites":
         raise InputError(f"{folder.path} holds a run that was not served. Choose another --out.")
     with locked(folder.path):
@@ -122,7 +137,7 @@ def _resolved(config: Config, roster: Roster, authority: Authority, folder: RunF
             wanted = f"runtime.min_sites: is {config.runtime.min_sites}, but" if config.runtime.min_sites else "--keys:"
             raise InputError(f"{wanted} {len(roster.names)} sites are invited and neither revoked nor expired")
     config = for_own_files(config, len(roster.names), UserCode(), folder.earlier_run())
-    refuse_for_fleet_and_model(config, find_method(config.method.name)(config.method), has_statistics=False)
+    refuse_sums_that_cannot_close(config, UserCode().pace(config))
     if config.privacy.level:
         require_library()
     return config
@@ -151,9 +166,7 @@ def _set_up(config: Config, pool: SitePool, roster: Roster, transport: HttpsTran
         agreeing = functools.partial(agree, tables, config.data, declared_in(config))
         stand_in, data = fitted(agreeing, config, UserCode(), vars(saved) if saved else {})
         data = replace(data, sizes=np.array(replace(roster, summaries=roster.summaries | founders).sizes()))
-        return without_examples(
-            Federation(config, names, unmeasured_fleet(len(names)), data), stand_in, UserCode(), earlier
-        )
+        return without_examples(Federation(config, names, unmeasured_fleet(len(names)), data), stand_in, UserCode())
 
     if roster.founders:
         experiment = set_up({name: roster.summaries[name] for name in roster.founders})
@@ -165,12 +178,13 @@ def _set_up(config: Config, pool: SitePool, roster: Roster, transport: HttpsTran
             raise
     log_columns(experiment.task.objective.encoding)
     identity.refuse_changes(folder, describe(experiment))
-    upload = nbytes(experiment.shapes.stores.upload._replace(channels=None))
+    upload = nbytes(experiment.shapes.stores.upload._replace(state=None))
     transport.longest_answer = wire.MAX_JSON_BYTES + max(upload, experiment.workload.message_bytes.upload)
     return experiment
 
 
-def _train(run: ServedRun, pool: SitePool, out: Path, progress: api.Progress | None) -> Result:
+def _train(run: Run[Dispatcher], pool: SitePool, roster: Roster, out: Path, progress: api.Progress | None) -> Result:
+    run.parts.append(watching := Progress(run, pool, roster))
     try:
         result = api.drive(run, out, api.Watchers(progress))
     except RunError as error:
@@ -178,7 +192,7 @@ def _train(run: ServedRun, pool: SitePool, out: Path, progress: api.Progress | N
             _send_away(pool, f"the run has failed. {error}")
         raise
     finally:
-        run.end_report()
+        watching.finish()
     return result
 
 
@@ -194,15 +208,26 @@ def _has_finished(config: Config, folder: RunFolder) -> bool:
     return folder.read_config(False, keys=[]).stop == config.stop
 
 
-def _earlier_result(experiment: Experiment, pool: SitePool, folder: RunFolder) -> Result:
-    network, task = experiment.network, experiment.task
-    pool.set_task(task, experiment.federation.data, network.pretrained and network.pretrained.digest)
+def _earlier_result(
+    experiment: Experiment, pool: SitePool, folder: RunFolder
+) -> tuple[Result, Callable[[int], Standing]]:
+    pool.set_experiment(experiment)
+    task, names = experiment.task, [*map(str, experiment.federation.names)]
+    variables = with_values(task.start, read_model(folder.path), str(folder.model))
     model = TrainedModel(
-        network, with_values(task.start, read_model(folder.path), str(folder.model)), task.objective.encoding
+        experiment.network, variables, task.objective.encoding, Personal(names, None) if task.start.personal else None
     )
-    return Result(model, read_metrics(folder.metrics), read_json(folder.summary), task.config, read_by_device(folder))
+    result = Result(
+        model, read_metrics(folder.metrics), read_json(folder.summary), experiment.config, read_by_device(folder)
+    )
+    if not task.start.personal:
+        return result, lambda device: Standing("0" * 32, None)
+    with contextlib.closing(Checkpointer(folder.checkpoints)) as checkpointer:
+        if not (found := checkpointer.newest(lambda document: None)):
+            raise InputError(f"{folder.checkpoints}: without it, the sites cannot find their personal weights")
+    return result, functools.partial(saved_standing, found[1]["executor"])
 
 
-def _hand_out(result: Result, pool: SitePool, folder: RunFolder) -> None:
-    if missing := pool.hand_out(wire.arrays(result.model._variables._replace(frozen={})), folder):
+def _hand_out(result: Result, standing: Callable[[int], Standing], pool: SitePool, folder: RunFolder) -> None:
+    if missing := pool.hand_out(wire.arrays(result.model._variables.changing()), standing, folder):
         _log.warning("These sites have not got the model: %s. The same command offers it again.", ", ".join(missing))

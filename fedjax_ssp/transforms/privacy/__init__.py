@@ -1,1 +1,1 @@
-"""Differential privacy, and the arithmetic of secure sums. docs/privacy.md states what each guarantees."""
+"""Differential privacy: DP-SGD, noisy sums of devices, and the accountant. docs/privacy.md states the guarantees."""

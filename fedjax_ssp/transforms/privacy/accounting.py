@@ -6,11 +6,10 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from fedjax_ssp.config import PrivacyConfig
 from fedjax_ssp.errors import InputError, missing_extra
 
 _DEFAULT_STEPS, _MAX_STEPS = {"example": 1000, "device": 100}, 10**9
@@ -23,11 +22,26 @@ _MAX_SIZES = 64
 _COUNTS_SHARE = 1 / 6
 
 
+class Limits(Protocol):
+    """A budget, and either a noise multiplier or the steps for which it must last."""
+
+    @property
+    def level(self) -> str | None: ...
+    @property
+    def epsilon(self) -> float | None: ...
+    @property
+    def delta(self) -> float: ...
+    @property
+    def noise(self) -> float | None: ...
+    @property
+    def steps(self) -> int | None: ...
+
+
 class Mechanism(NamedTuple):
     """Gaussian noise on a clipped sum over a Poisson sample."""
 
     rate: float
-    noise: float
+    noise: float  # the noise multiplier
 
 
 # How often each mechanism has been used.
@@ -63,7 +77,7 @@ def epsilon_of(spending: Spending, delta: float, orders: tuple[float, ...] | Non
     return float(require_library().rdp.compute_epsilon(used[0][0], total, delta)[0])
 
 
-def affordable_steps(mechanism: Mechanism, privacy: PrivacyConfig, spent: Spending) -> int:
+def affordable_steps(mechanism: Mechanism, privacy: Limits, spent: Spending) -> int:
     """How many more keep the whole account within the budget."""
     before = spent.get(mechanism, 0)
 
@@ -74,19 +88,19 @@ def affordable_steps(mechanism: Mechanism, privacy: PrivacyConfig, spent: Spendi
     return bisect.bisect_right(range(1, most + 1), privacy.epsilon or 0, key=epsilon_after)
 
 
-def counting(privacy: PrivacyConfig) -> Mechanism:
+def counting(privacy: Limits) -> Mechanism:
     """The noise on a device's number of people, which adding or removing one changes by 1."""
     return Mechanism(1.0, _calibrated(1.0, 1, (privacy.epsilon or 0) * _COUNTS_SHARE, privacy.delta, ()))
 
 
-def mechanism_for(privacy: PrivacyConfig, batch_size: int, examples: int, spent: Spending) -> Mechanism:
+def mechanism_for(privacy: Limits, batch_size: int, examples: int, spent: Spending) -> Mechanism:
     """Devices do not arrive at random, so at their level no sampling is claimed."""
     rate = min(1.0, batch_size / examples) if privacy.level == "example" else 1.0
     budget = privacy.epsilon, privacy.delta, tuple(spent.items())
     return Mechanism(rate, privacy.noise or _calibrated(rate, _wanted_steps(privacy), *budget))
 
 
-def mechanisms_for(privacy: PrivacyConfig, batch_size: int, sizes: Sequence[int], spent: Spending) -> list[Mechanism]:
+def mechanisms_for(privacy: Limits, batch_size: int, sizes: Sequence[int], spent: Spending) -> list[Mechanism]:
     known = sorted({max(1, size) for size in sizes})
     if len(known) > _MAX_SIZES:
         known = sorted({known[0], *np.geomspace(known[0], known[-1], _MAX_SIZES).astype(int).tolist()[1:]})
@@ -94,7 +108,7 @@ def mechanisms_for(privacy: PrivacyConfig, batch_size: int, sizes: Sequence[int]
     return [mechanisms[bisect.bisect_right(known, max(1, size)) - 1] for size in sizes]
 
 
-def _wanted_steps(privacy: PrivacyConfig) -> int:
+def _wanted_steps(privacy: Limits) -> int:
     return privacy.steps or _DEFAULT_STEPS[privacy.level or "example"]
 
 

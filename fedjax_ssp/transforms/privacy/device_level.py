@@ -1,22 +1,24 @@
-"""Each update is clipped, and each round or buffer gets noise (after McMahan et al., ICLR 2018).
+"""DP-FedAvg: each update is clipped, and each round or buffer gets noise (after McMahan et al., ICLR 2018).
 
 With its weights divided by the largest, a sum is `sum of w_i * clip(delta_i) + N(0, (noise * clip)^2)`, where each
 `w_i` is public and at most 1.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from fedjax_ssp.core import trees
-from fedjax_ssp.core.method import Method, Receipt
+from fedjax_ssp.core.method import Method, Receipt, Transform
 from fedjax_ssp.core.randomness import Bits, normal_like
 from fedjax_ssp.core.seams import Aggregator
 from fedjax_ssp.core.trees import PyTree
 
 # Those whose weight for an update is known: its share in a round, and at most `1 / buffer` in a buffer.
 METHODS = ("fedavg", "fedprox", "fedbuff", "fadas")
+_NOISE = 2**31 - 2  # a stream of the seed that no device uses
 
 
 class Noisy(NamedTuple):
@@ -25,11 +27,25 @@ class Noisy(NamedTuple):
     sums: jax.Array  # so far
 
 
-def with_device_privacy(
-    method: Method, model: PyTree, clip: float, room: float, noise: Any, bits: Bits, key: jax.Array
-) -> Method:
-    """`room` is the length that rounding may add to a weighted update."""
-    inner = method.aggregator
+def device_privacy(
+    model: PyTree, clip: float, room: Callable[[], float], noise: Any, bits: Bits, seed: Any
+) -> Transform:
+    """`noise` is the noise multiplier, and `room` gives the length that rounding may add to a weighted update."""
+    under = "privacy.level = device forbids that"
+    return Transform(
+        "device-level privacy",
+        lambda method: _noisy(method, model, clip, room(), noise, bits, seed),
+        needs=("groups", "accounts"),
+        rules_out={
+            "influence": f"{under}. It works with {', '.join(METHODS)}, and privacy.clip does the clipping",
+            "statistics": f"{under}. Use GroupNorm or LayerNorm",
+        },
+        key="privacy.level",
+    )
+
+
+def _noisy(method: Method, model: PyTree, clip: float, room: float, noise: Any, bits: Bits, seed: Any) -> Method:
+    inner, key = method.aggregator, jax.random.fold_in(jax.random.key(seed), _NOISE)
 
     def receive(message: PyTree, memory: PyTree, receipt: Receipt) -> tuple[PyTree, PyTree]:
         update = trees.parts_like(message, model)[0][0]
@@ -56,4 +72,5 @@ def with_device_privacy(
     def init(zeros: PyTree, devices: int) -> Noisy:
         return Noisy(inner.init(zeros, devices), jnp.zeros(()), jnp.zeros((), jnp.int32))
 
-    return method._replace(receive=receive, aggregator=Aggregator(init, add, finish))
+    # The noise must not show whether an update was refused.
+    return method._replace(receive=receive, aggregator=Aggregator(init, add, finish), weighs_refused=True)

@@ -1,4 +1,4 @@
-"""A device's private step, `(sum of clip(g) + N(0, (noise * clip)^2)) / batch_size`, over a Poisson sample.
+"""DP-SGD: a step is `(sum of clip(g) + N(0, (noise * clip)^2)) / batch_size`, over a Poisson sample.
 
 After Abadi et al. (CCS 2016). The private comparison is the same mechanism, on differences of losses.
 """
@@ -12,7 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_ssp.core import trees
+from fedjax_ssp.core.method import Transform
 from fedjax_ssp.core.randomness import Bits, normal_like, uniform
+from fedjax_ssp.core.sampling import step_keys
+from fedjax_ssp.core.seams import OwnExamples, Sampler
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.transforms.privacy.clipped_gradients import ClippedGradients
 
@@ -41,9 +44,42 @@ def sampling_of(sizes: np.ndarray, told_sizes: np.ndarray, people: np.ndarray | 
     return Sampling(*(array.astype(np.int32) for array in (told_sizes, devices, rows)))
 
 
-class PrivateExamples(NamedTuple):
-    """The only way from a device's examples to anything that leaves it."""
+def dp_sgd(clip: float, loss_clip: float, noise: Any, sampling: Sampling | None, bits: Bits) -> Transform:
+    """`noise` holds each device's noise multiplier. The training loss has no noise, and so stays unknown."""
 
+    def private(own: OwnExamples) -> PrivateExamples:
+        multiplier = jnp.take(noise, own.device, mode="clip")
+        examples = PrivateExamples(
+            lambda rows: own.take(rows, jnp.ones(len(rows), bool)), own.size, own.batch_size, multiplier, bits
+        )
+        return examples.sampled(sampling, own.device)
+
+    def gradient(own: OwnExamples, loss: Callable[..., Any], params: PyTree, step: jax.Array) -> tuple[None, PyTree]:
+        return None, private(own).gradient(lambda *one: loss(*one)[0], params, clip, step_keys(own, step)[1])
+
+    def comparison(own: OwnExamples, loss: Callable[..., Any], latest: PyTree) -> tuple[Callable[..., Any], Any]:
+        def above_latest(params: PyTree, examples: PrivateExamples) -> jax.Array:
+            """Only the difference is known, so the latest model's loss is given as zero."""
+            return jnp.zeros(()) if params is latest else examples.difference(loss, params, latest, loss_clip, own.key)
+
+        return above_latest, private(own)
+
+    under = "under privacy.level = example"
+    return Transform(
+        "DP-SGD",
+        lambda method: method._replace(sampler=Sampler(gradient, comparison)),
+        needs=("gradient", "accounts"),
+        rules_out={
+            "server examples": f"{under}, none may leave its device",
+            "exact counts": f"{under}, they are secret. Give the weights",
+            "scores": f"{under}, the sites send none",
+            "statistics": f"{under}, they would leave a device unprotected. Use GroupNorm or LayerNorm",
+        },
+        key="privacy.level",
+    )
+
+
+class PrivateExamples(NamedTuple):
     take: Callable[[jax.Array], Any]  # rows -> examples
     size: Any  # in people
     batch_size: int
@@ -84,8 +120,8 @@ class PrivateExamples(NamedTuple):
         """By how much the loss of `params` is above that of `other`."""
 
         def total(rows: jax.Array, counts: jax.Array, key: jax.Array) -> jax.Array:
-            gaps = jax.vmap(lambda one: loss(params, one) - loss(other, one))(_singly(self.take(rows)))
-            return jnp.sum(jnp.nan_to_num(gaps, nan=clip).clip(-clip, clip), where=counts)
+            differences = jax.vmap(lambda one: loss(params, one) - loss(other, one))(_singly(self.take(rows)))
+            return jnp.sum(jnp.nan_to_num(differences, nan=clip).clip(-clip, clip), where=counts)
 
         return self._noisy_mean(total, jnp.zeros(()), clip, key, _MAX_CHUNK)
 
@@ -97,7 +133,7 @@ class PrivateExamples(NamedTuple):
         def add_chunk(carry: tuple[jax.Array, PyTree]) -> tuple[jax.Array, PyTree]:
             last, so_far = carry
             sample_key, own_key = jax.random.split(jax.random.fold_in(key, last + 1))
-            drawn = last + jnp.cumsum(self._gaps(sample_key, chunk))
+            drawn = last + jnp.cumsum(self._strides(sample_key, chunk))
             rows = self._one_row_each(drawn % self.size, jax.random.fold_in(sample_key, 1))
             return drawn[-1], trees.add(so_far, total(rows, drawn < self.size, own_key))
 
@@ -114,8 +150,8 @@ class PrivateExamples(NamedTuple):
         first, rows = self.rows_of(people).T
         return first + (self.bits(key, people.shape) % rows.astype(jnp.uint32)).astype(jnp.int32)
 
-    def _gaps(self, key: jax.Array, count: int) -> jax.Array:
-        """If each person is drawn by itself, the gaps between the drawn ones are geometric."""
+    def _strides(self, key: jax.Array, count: int) -> jax.Array:
+        """If each person is drawn by itself, the strides between the drawn ones are geometric."""
         rate = jnp.minimum(1, self.batch_size / (self.size if self.told_size is None else self.told_size))
         skipped = jnp.floor(jnp.log1p(-uniform(self.bits(key, (count,)))) / jnp.log1p(-rate))
         return 1 + jnp.minimum(skipped, self.size).astype(jnp.int32)

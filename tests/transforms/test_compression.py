@@ -3,10 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fedjax_ssp.config import CompressionConfig
+import fedjax_ssp as fs
 from fedjax_ssp.core.trees import nbytes
 from fedjax_ssp.transforms import eden
-from fedjax_ssp.transforms.compression import top_k, upload_channel
+from fedjax_ssp.transforms.compression import compressed_uploads, top_k
 from tests.helpers import EDEN, experiment, train
 
 # Max (1960), table I: the mean squared error of the best quantiser of a standard normal value.
@@ -53,7 +53,7 @@ def test_top_k_sends_the_rest_later():
 def test_top_k_does_not_overshoot_a_part_that_makes_up_for_its_own_errors():
     """As SCAFFOLD's control, of which the message has the gap to the gradient."""
     zeros, gradient = {"w": jnp.zeros(4)}, jnp.array([4.0, 3, 2, 1])
-    channel, control = upload_channel(CompressionConfig(upload="topk", keep=0.25), zeros), jnp.zeros(4)
+    channel, control = fs.chain(fs.Method(), compressed_uploads(top_k(0.25), zeros)).upload, jnp.zeros(4)
     state = channel.init((zeros, zeros))
     for _ in range(4):
         wire, state = channel.encode((zeros, {"w": gradient - control}), state, jax.random.key(0))

@@ -5,15 +5,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedjax_ssp import Config, Method, Pace
+from fedjax_ssp import Config, Method, Pace, chain
 from fedjax_ssp.config import StopConfig
 from fedjax_ssp.data.fleet.synthetic import synthetic_fleet
 from fedjax_ssp.methods.nowait_ssp import extra_work
 from fedjax_ssp.schedule import events as ev
 from fedjax_ssp.schedule.fleet import Fleet
 from fedjax_ssp.schedule.ledger import Ledger
-from fedjax_ssp.schedule.virtual_clock import Schedule
-from fedjax_ssp.schedule.workload import MessageBytes, make_workload
+from fedjax_ssp.schedule.virtual_clock import VirtualClock
+from fedjax_ssp.schedule.workload import MessageBytes
+from fedjax_ssp.setup.workload import make_workload
 
 SECOND = 10**9
 
@@ -24,10 +25,10 @@ def schedule(pace, step_seconds, hours=None, mbps=np.inf, model_bytes=100, steps
     fleet = Fleet(np.array(step_seconds, float), np.full(count, mbps), np.full(count, mbps), np.zeros(count), switches)
     config = Config(local={"steps": steps}, method={"judge_examples": 48, **dict(method)}, fleet=fleet_keys)
     hold, sent = (
-        extra_work(Method(pace), config.method, config.local.batch_size).timing,
+        chain(Method(pace), extra_work(1, "share", 48, config.method.offer_every, 32)).extra_work.timing,
         MessageBytes(*[model_bytes] * 3),
     )
-    return Schedule(config, make_workload(config, pace, hold, fleet, [10] * count, sent))
+    return VirtualClock(make_workload(config, pace, hold, fleet, [10] * count, sent))
 
 
 def play(running, until, after=-1):

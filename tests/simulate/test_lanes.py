@@ -64,7 +64,7 @@ def operations(jaxpr):
             IMAGES,
         ),
         ({"model.name": "char_transformer", "model.depth": 1, "data.devices": 4, "method.name": "fedbuff"}, TEXTS),
-        *((WITH_ADD_ONS[name], DATA) for name in ("eden_offers", "top_k", "median")),
+        *((WITH_ADD_ONS[name], DATA) for name in ("eden_offers", "top_k", "median", "device_state")),
         ({"method.name": "nowait_plus", "privacy.secure_sum": 2}, DATA),
         ({"method.name": "fedavg", "privacy.level": "example", "privacy.epsilon": 9, "privacy.noise": 2}, DATA),
     ],
@@ -95,7 +95,7 @@ def test_three_quarters_of_the_lanes_are_in_use_and_the_host_waits_once_a_block(
     }
     ready = experiment(keys | {"stop.time": 10, "eval.every": 100}, as_data(blobs([6] * 100)))
     executor = LaneExecutor(
-        ready.task, ready.federation.data, ready.shapes.stores, ready.workload, jax.devices()[:1], 16
+        ready.task, ready.federation.data, ready.shapes.stores, ready.workload, jax.devices()[:1], None, 16
     )
     simulation, calls = Run.simulated(ready), []
     simulation.executor, finish, array = executor, executor._finish, type(jax.numpy.zeros(1))
@@ -114,9 +114,10 @@ def test_three_quarters_of_the_lanes_are_in_use_and_the_host_waits_once_a_block(
         BUSY | VARIANTS["server_judge"],
         WITH_ADD_ONS["eden"],
         WITH_ADD_ONS["server_link"],
+        BUSY | WITH_ADD_ONS["device_state"],
         {"method.name": "scaffold", "local.steps": None, "local.epochs": 2, "runtime.data_memory_mb": 0.0004},
     ],
-    ids=["offers", "extra jobs", "groups", "epochs from the host"],
+    ids=["offers", "extra jobs", "groups", "device state", "epochs from the host"],
 )
 def test_lanes_agree_with_the_serial_executor(keys, tmp_path):
     serial = train(keys | {"runtime.executor": "serial"}, tmp_path / "serial")

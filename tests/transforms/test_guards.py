@@ -9,24 +9,27 @@ import pytest
 
 import fedjax_ssp as fs
 from fedjax_ssp.cli.arguments import parse
+from fedjax_ssp.core.method import Arriving, Sending
 from fedjax_ssp.report.activity import read_activity
+from fedjax_ssp.simulate.executor import Changes
 from fedjax_ssp.storage.folder import RunFolder
 from fedjax_ssp.transforms import clipping, faults
-from fedjax_ssp.transforms.averaging import Averaging
+from fedjax_ssp.transforms.averaging import moving_average
 from fedjax_ssp.transforms.robust import middle_mean
 from tests.helpers import DATA, configure, experiment, manual_examples
 
 
 def test_the_median_is_over_the_devices_at_work_and_counts_this_update():
     sizes, at_work = jnp.array([1.0, 0, 3, 100, 2]), jnp.array([0, 1, 2, 4, -1])
-    factor, kept = clipping.clip(sizes, jnp.array(12.0), 4, at_work, 2)
+    factor, kept = clipping.clip_to_median(2).weigh(sizes, jnp.array(12.0), Arriving(4, at_work))
     assert factor == 2 * 3 / 12 and kept.tolist() == [1, 0, 3, 100, 12]
-    factor, kept = clipping.clip(sizes, jnp.array(0.0), 4, at_work, 2)
+    factor, kept = clipping.clip_to_median(2).weigh(sizes, jnp.array(0.0), Arriving(4, at_work))
     assert factor == 1 and kept.tolist() == sizes.tolist()
 
 
 def test_the_average_spans_a_quarter_of_a_young_run():
-    weights = [*map(Averaging(3).weight, (4 * 10**9, 6 * 10**9, 6 * 10**9, 18 * 10**9))]
+    changes = map(Changes().at, (4 * 10**9, 6 * 10**9, 6 * 10**9, 18 * 10**9))
+    weights = [float(moving_average(3).on_change(0.0, 1.0, change)) for change in changes]
     assert weights == pytest.approx([1 - math.exp(-4), 1 - math.exp(-2 / 1.5), 0, 1 - math.exp(-4)])
 
 
@@ -39,7 +42,8 @@ def test_the_median_and_the_trimmed_mean(count, trim, expected):
 
 def test_noise_is_ten_times_as_long_and_points_elsewhere():
     update = {"a": jnp.ones(1600), "b": jnp.ones((30, 30))}
-    noise = np.concatenate([*map(np.ravel, faults.spoiled(update, "noise", jax.random.key(0), True).values())])
+    sent, _ = faults.byzantine("noise", jnp.array([True]), 2).on_send(update, None, Sending(0, 1, jax.random.key(0)))
+    noise = np.concatenate([*map(np.ravel, sent.values())])
     assert np.linalg.norm(noise) == pytest.approx(500, rel=1e-4) and abs(noise.mean()) < 0.6
 
 

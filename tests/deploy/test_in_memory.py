@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 
 import fedjax_ssp as fs
+from fedjax_ssp.core.messages import DeviceState
 from fedjax_ssp.core.trees import nbytes
 from fedjax_ssp.deploy import coordinator as real
+from fedjax_ssp.deploy.device_state import Standing, StateFolder
 from fedjax_ssp.deploy.worker import Worker
 from fedjax_ssp.net import ray_cluster, wire
 from fedjax_ssp.net.threads import ThreadTransport
@@ -20,6 +22,7 @@ from fedjax_ssp.storage.folder import RunFolder
 from fedjax_ssp.studies.replay import largest_difference, replay
 from tests.helpers import (
     EDEN,
+    LASTING,
     VARIANTS,
     WITH_ADD_ONS,
     as_data,
@@ -118,7 +121,9 @@ def test_lockstep_with_a_memory_on_each_device_gives_the_simulators_parameters()
 
 
 @pytest.mark.parametrize(
-    "keys", [{}, pytest.param(VARIANTS["server_judge"], marks=pytest.mark.slow)], ids=["device", "server"]
+    "keys",
+    [{}, *(pytest.param(keys, marks=pytest.mark.slow) for keys in (VARIANTS["server_judge"], LASTING))],
+    ids=["device", "server", "device state"],
 )
 def test_held_devices_train_and_the_log_replays_in_the_simulator(keys, tmp_path):
     result = train(REAL | keys, tmp_path, data=DATA)
@@ -137,6 +142,31 @@ def test_channels_and_an_aggregator_work_on_real_devices(tmp_path):
         )
 
     assert_replays(train(REAL, tmp_path, data=DATA, method=method), tmp_path, {}, method=method)
+
+
+def test_a_devices_state_counts_only_once_its_update_has_arrived(tmp_path):
+    def restarted():
+        return StateFolder(tmp_path, 0, DeviceState(personal=np.float32(-1)))
+
+    def job(iteration, arrived):
+        standing = Standing("a" * 32, arrived)
+        found = restarted().begin_job(standing).personal
+        restarted().end_job(standing, iteration, DeviceState(personal=iteration))
+        return found
+
+    # Jobs 0 and 2 are lost. At last the coordinator goes back to a checkpoint from before job 3.
+    assert [*map(job, range(5), (None, None, 1, 1, 3)), job(2, 1)] == [-1, -1, 1, 1, 3, 3]
+    assert len(list(tmp_path.glob("*/0/*"))) == 2
+
+
+@pytest.mark.slow
+def test_imitated_devices_keep_their_state_over_a_restart(tmp_path):
+    keys = LASTING | {"method.name": "fedavg", "compression.upload": "topk", "compression.keep": 0.5}
+    for updates in (6, 16):
+        result = train(REAL | keys | {"stop.updates": updates}, tmp_path, data=DATA)
+    simulated = train(SIMULATED | keys, data=DATA)
+    assert_close(fs.load_model(tmp_path, device=1).params, simulated.model.for_device(1).params, 1e-4)
+    assert result.summary["loss"] == pytest.approx(simulated.summary["loss"], rel=1e-4)
 
 
 def test_a_call_whose_answer_is_lost_is_repeated_and_applied_once(tmp_path, monkeypatch):
@@ -218,12 +248,14 @@ def test_a_run_on_the_devices_own_files_continues_and_replays(tmp_path):
         )
     table = write(tmp_path / "fleet.csv", "device,step_seconds,data\n0,0.005,rows0.csv\n1,0.02,rows1.csv\n")
     keys = REAL | EDEN | {"fleet.table": table, "method.name": "nowait_plus", "method.offer_every": 3}
+    keys["model.personal"] = ["Dense_0/bias"]
     for updates in (7, 20):
         result = fs.train(config=configure(keys | {"stop.updates": updates}), out=tmp_path / "run")
     regular = [line for line in events(tmp_path / "run", "arrival") if "extra" not in line]
     assert result.summary["updates"] == len(regular) and result.summary["loss"] < np.log(3)
     assert largest_difference(RunFolder(tmp_path / "run"), str(tmp_path / "rows.csv")) < 1e-4
     assert json.loads((tmp_path / "run/run.json").read_text())["encoding"]["columns"] == [*"abcd"]
+    assert fs.load_model(result.summary["own_models"]["1"]).params["Dense_0"]["bias"].any()
 
 
 def test_ray_is_refused_on_a_tpu_host_and_on_a_gpu_that_jax_has_taken(monkeypatch):

@@ -1,0 +1,68 @@
+"""A real device's state, on its own disk."""
+
+import os
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import jax
+import numpy as np
+from pydantic import Field
+
+from fedjax_ssp.core.messages import DeviceState
+from fedjax_ssp.errors import RunError
+from fedjax_ssp.net import wire
+from fedjax_ssp.storage.folder import writing
+
+
+class Standing(NamedTuple):
+    """What the coordinator tells a device with each order."""
+
+    run: Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+    arrived: Annotated[int, Field(ge=0)] | None  # the iteration of the last job that it has taken from the device
+
+
+class StateFolder:
+    """A job's state is written before its update leaves, and counts once the coordinator says that it has arrived.
+
+    A coordinator that goes back to a checkpoint finds the device with its newest state that had counted.
+    """
+
+    def __init__(self, root: Path, device: int, first: DeviceState) -> None:
+        self._root, self._device = root, device
+        self._first = jax.device_get(first.on_device())
+        self._is_empty = not jax.tree.leaves(self._first)
+
+    def path(self, standing: Standing) -> Path:
+        return self._root / standing.run / str(self._device)
+
+    def read(self, standing: Standing) -> DeviceState:
+        """Safe while a job is going on."""
+        folder = self.path(standing)
+        for path in () if self._is_empty else (folder / f"pending-{standing.arrived}", folder / "settled"):
+            try:
+                return wire.tree_like(self._first, wire.decode(path.read_bytes())["state"])
+            except FileNotFoundError:
+                continue
+            except (OSError, ValueError, KeyError) as error:
+                raise RunError(f"{path}: damaged. Delete it, and the device starts its own state afresh.") from error
+        return self._first
+
+    def begin_job(self, standing: Standing) -> DeviceState:
+        folder = self.path(standing)
+        for path in () if self._is_empty else list(folder.glob("pending-*")):
+            with writing(path):
+                path.replace(folder / "settled") if path.name == f"pending-{standing.arrived}" else path.unlink()
+        return self.read(standing)
+
+    def end_job(self, standing: Standing, iteration: int, state: DeviceState) -> None:
+        if self._is_empty:
+            return
+        typed = jax.tree.map(lambda leaf, like: np.asarray(leaf, like.dtype), state.on_device(), self._first)
+        path = self.path(standing) / f"pending-{iteration}"
+        with writing(path):
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            with (partial := path.with_suffix(".partial")).open("wb") as file:
+                file.write(wire.encode({"state": wire.arrays(typed)}))
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)

@@ -1,0 +1,53 @@
+"""The final model, as a device keeps it: as much of a run folder as `predict` and `load_model` need."""
+
+import dataclasses
+import itertools
+import shutil
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fedjax_ssp.config import Config, to_toml
+from fedjax_ssp.core.variables import Variables
+from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, write_atomically, write_json, writing
+from fedjax_ssp.storage.saved_model import write_model
+
+
+class OwnModel(NamedTuple):
+    variables: Variables  # with the device's personal weights
+    config: Config
+    encoding: Encoding
+    base: str | None  # the digest of the pretrained model
+    is_from_python: bool
+    scores: dict[str, Any]
+
+    def keep(self, path: Path, device: str) -> None:
+        """An earlier model is moved aside, and only once the new one is whole."""
+        partial = path.with_name(f".{path.name}.partial")
+        with writing(path):
+            shutil.rmtree(partial, ignore_errors=True)
+            self._save(RunFolder(partial), device)
+            if path.exists():
+                stamp = f"{path.name}-until-{time.strftime('%Y%m%d-%H%M%S')}"
+                names = itertools.chain([stamp], (f"{stamp}-{number}" for number in itertools.count(2)))
+                path.rename(next(one for one in map(path.with_name, names) if not one.exists()))
+            partial.rename(path)
+
+    def _save(self, folder: RunFolder, device: str) -> None:
+        folder.path.mkdir(parents=True)
+        write_model(folder.model, self.variables.collections(), self.encoding)
+        write_atomically(folder.config, to_toml(self.config))
+        write_json(folder.path / "scores.json", {"format_version": FORMAT_VERSION, **self.scores})
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "own_model": self.is_from_python,
+            "has_own_personal": True,
+            "encoding": dataclasses.asdict(self.encoding),
+            "contents": {"model.pretrained": self.base},
+            "keys": {},
+            "behaviour": {},
+            "devices": [device],
+            "step_seconds": [],
+        }
+        write_json(folder.manifest, manifest)

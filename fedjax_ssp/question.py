@@ -1,0 +1,31 @@
+"""One-shot questions: each device answers from what it holds, and the answers are combined.
+
+A simulation calls `put`. On the real clock, `deploy/worker.py` calls `ask` and the coordinator `read` and `combine`.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+
+class Holder(NamedTuple):
+    """What a device can answer from."""
+
+    training: Any = None  # its `OwnRows`, as they were read
+    held_out: Any = None  # its `HeldOut` examples, encoded for the model
+
+
+class Question(NamedTuple):
+    """An answer is a named tuple of arrays and of what JSON can hold. `context` is what the asker knows."""
+
+    name: str
+    # (holder, what comes with the question) -> answer
+    ask: Callable[[Holder, Any], Any]
+    # (the answers by device, context) -> result
+    combine: Callable[[Mapping[Any, Any], Any], Any]
+    # (the fields that a real device sent, context) -> answer, or None if it is none
+    read: Callable[[Any, Any], Any] = lambda sent, context: None
+    # answer -> as much of it as a site lets out. Under DP-SGD, a site answers nothing.
+    for_sites: Callable[[Any], Any] = lambda answer: None
+
+    def put(self, holders: Mapping[Any, Holder], given: Any, context: Any) -> Any:
+        return self.combine({name: self.ask(holder, given) for name, holder in holders.items()}, context)

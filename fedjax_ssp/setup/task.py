@@ -1,0 +1,106 @@
+"""From a config to a task: the model, its losses, the method with its transforms, and the local optimiser."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fedjax_ssp.config import Config, flatten
+from fedjax_ssp.core.conflicts import Claim
+from fedjax_ssp.core.method import Method, chain, sends_extra_work
+from fedjax_ssp.core.shapes import Shapes, message_bytes
+from fedjax_ssp.core.task import Constants, Task
+from fedjax_ssp.core.variables import Variables, joined
+from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.errors import blaming
+from fedjax_ssp.methods import METHODS
+from fedjax_ssp.models.factory import build_network
+from fedjax_ssp.models.network import Network, with_values
+from fedjax_ssp.models.objective import Objective
+from fedjax_ssp.reuse import Reuse
+from fedjax_ssp.schedule.workload import MessageBytes
+from fedjax_ssp.setup import secure_aggregation
+from fedjax_ssp.setup.limits import refuse_idle_guards
+from fedjax_ssp.setup.numbers import numbers_of, rates_of, traced_keys
+from fedjax_ssp.setup.objective import make_objective, with_scores
+from fedjax_ssp.setup.optimizer import LocalOptimizer
+from fedjax_ssp.setup.privacy import Budgets
+from fedjax_ssp.setup.transforms import Setting, transforms_of, votes
+from fedjax_ssp.setup.user_code import UserCode
+from fedjax_ssp.setup.workload import sum_rule
+from fedjax_ssp.storage.saved_model import read_model
+
+# The keys that no compiled program holds.
+_FREE = ("fleet.", "stop.", "eval.", "checkpoint.", "compare.", "local.steps", "faults.devices")
+_FREE_NUMBERS = ("privacy.epsilon", "privacy.delta", "privacy.noise", "privacy.steps")
+_ONLY_ON_OR_OFF = ("clip", "average", "offer_every")
+
+
+def make_task(
+    config: Config, encoding: Encoding, own: UserCode, faulty: tuple[int, ...], budgets: Budgets, reuse: Reuse
+) -> tuple[Network, Task[Objective]]:
+    """It needs no examples, so a real device builds the same task for itself."""
+    key = (config.model.model_dump_json(), config.data.model_dump_json(), config.seed, repr(encoding))
+    network = reuse("network", key, lambda: _started(build_network(config, encoding, own.model), config, own))
+    objective = with_scores(reuse("objective", key, lambda: make_objective(config, encoding, network, own)), config)
+    objective = replace(objective, encoding=replace(encoding, cutoff=objective.encoding.cutoff))
+    objective = replace(objective, trains_in_bfloat16=config.local.precision == "bfloat16")
+
+    by_device = budgets.by_device(config)
+    if faulty:
+        by_device["faulty"] = np.isin(np.arange(config.data.devices or 1), faulty)
+    task = task_for(config, objective, network.start, own, by_device)
+    if task.has_statistics:
+        own.refuse_conflicts(config, Claim("model", "a model with BatchNorm or the like", ["statistics"]))
+    secure_aggregation.refuse_sums_that_cannot_close(config, task.pace)
+    secure_aggregation.refuse_coarse_rounding(config, task.pace, task.start.params, encoding.is_format_2)
+    refuse_idle_guards(config, task.pace)
+    if task.takes_extra_steps and config.method.name not in METHODS:
+        with blaming("method: its send fails"):
+            task = replace(task, sends_extra_work=sends_extra_work(task.method, network.start.params))
+    return network, replace(task, compiled=reuse("compiled", _program_key(config, task), Reuse))
+
+
+def task_for(config: Config, objective: Objective, start: Variables, own: UserCode, by_device: dict) -> Task[Objective]:
+    factory, pace, encoding = own.method_factory(config), own.pace(config), objective.encoding
+
+    def make_method(constants: Constants) -> Method:
+        keys, tables = traced_keys(config.method, constants.numbers), constants.numbers.by_device
+        setting = Setting(keys, start.params, constants.seed, tables, len(encoding.classes or ()), encoding.is_format_2)
+        return chain(factory(keys), *transforms_of(config, pace, setting))
+
+    numbers = numbers_of(config, by_device)
+    with blaming("optimizer: expected an optax optimiser, or a function from a learning rate to one"):
+        local = LocalOptimizer(config.local, own.optimizer).local(numbers, joined(start.params, start.personal))
+    return Task(objective, start, make_method, pace, local, config.data.devices or 1, config.seed, numbers)
+
+
+def sent_bytes(config: Config, task: Task, shapes: Shapes) -> MessageBytes:
+    return secure_aggregation.with_integer_uploads(config, message_bytes(task, shapes), shapes)
+
+
+def _program_key(config: Config, task: Task[Objective]) -> str:
+    """On one data set, tasks with the same key compile to the same programs."""
+    encoding = task.objective.encoding
+    free = [*_FREE, *_FREE_NUMBERS, *(f"method.{name}" for name in rates_of(config.method))]
+    free += [] if config.local.schedule else ["local.learning_rate"]
+    # The user's own code may bake in anything that it is given.
+    free += [] if ":" in config.model.name else ["seed"]
+    if ":" not in config.method.name:
+        free += [f"method.{name}" for name in ("threshold", "max_extra_steps", "step_range", *_ONLY_ON_OR_OFF)]
+    keys = {key: value for key, value in flatten(config).items() if not key.startswith(tuple(free))}
+    scaling = encoding.finishes_pixels and encoding.mean, encoding.target_mean, encoding.target_deviation
+    # Another seed holds out other rows, and may so meet other categories and counts.
+    from_rows = [column.width for column in encoding.table or ()], encoding.class_weights
+    switches = [bool(getattr(config.method, name)) for name in _ONLY_ON_OR_OFF], list(task.numbers.by_device)
+    kinds = task.takes_extra_steps, votes(config, task.pace), sum_rule(config, task.pace, task.devices)
+    return repr((keys, kinds, switches, encoding.classes, encoding.is_format_2, scaling, from_rows))
+
+
+def _started(network: Network, config: Config, own: UserCode) -> Network:
+    if own.params is not None:
+        return network._replace(start=with_values(network.start, own.params, "params"))
+    if config.model.start_from:
+        saved = read_model(Path(config.model.start_from))
+        return network._replace(start=with_values(network.start, saved, "model.start_from"))
+    return network

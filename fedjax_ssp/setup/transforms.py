@@ -1,0 +1,63 @@
+"""Turns the config's keys into transforms. This is where a new one is registered."""
+
+from typing import Any, NamedTuple
+
+from fedjax_ssp.config import Config, MethodConfig
+from fedjax_ssp.core.method import Transform
+from fedjax_ssp.core.trees import PyTree
+from fedjax_ssp.methods.nowait_ssp import extra_work
+from fedjax_ssp.schedule.pace import Pace
+from fedjax_ssp.setup import privacy, secure_aggregation
+from fedjax_ssp.setup.workload import slots_of
+from fedjax_ssp.transforms import averaging, clipping, compression, faults, robust
+from fedjax_ssp.transforms.eden import UNBIASED_ROTATIONS
+
+
+class Setting(NamedTuple):
+    """What the transforms are made for. Conflicts are found before the model is known, when only `keys` is given."""
+
+    keys: MethodConfig  # whose rates may be traced
+    model: PyTree = None
+    seed: Any = 0
+    by_device: dict[str, Any] = {}  # noqa: RUF012
+    classes: int = 0
+    is_format_2: bool = False
+
+
+def transforms_of(config: Config, pace: Pace, setting: Setting) -> list[Transform]:
+    """In the order in which they are chained."""
+    given, (keys, model, seed, by_device, classes, is_format_2) = config.method, setting
+    fixed = secure_aggregation.fixed_point(config, pace, model, is_format_2)
+    compared = privacy.compared_examples(config)
+    found = [
+        extra_work(keys.extra_scale, keys.extra_weight, compared, keys.offer_every, config.local.batch_size),
+        robust.robust_mean(model, given.trim if given.aggregator == "trimmed_mean" else None, room)
+        if (room := votes(config, pace))
+        else None,
+        *_compression(config, model, rotations=1 if is_format_2 else UNBIASED_ROTATIONS),
+        secure_aggregation.transform(fixed, seed),
+        privacy.transform(config, model, seed, by_device, room=fixed.rounding_error if fixed else float),
+        faults.byzantine(config.faults.kind, by_device["faulty"], classes) if "faulty" in by_device else None,
+        clipping.clip_to_median(keys.clip) if given.clip else None,
+        averaging.moving_average(keys.average) if given.average else None,
+    ]
+    return [transform for transform in found if transform]
+
+
+def votes(config: Config, pace: Pace) -> int | None:
+    """The updates that a median has room for. Where devices come and go, a round may have more than its slots."""
+    if config.method.aggregator == "mean":
+        return None
+    devices = config.data.devices or 1
+    return pace.buffer or min(devices, 2 * slots_of(config, pace, devices))
+
+
+def _compression(config: Config, model: PyTree, rotations: int) -> list[Transform]:
+    keys, found = config.compression, []
+    if keys.upload != "none":
+        is_sparse = keys.upload == "topk"
+        channel = compression.top_k(keys.keep) if is_sparse else compression.eden_channel(keys.bits, True, rotations)
+        found.append(compression.compressed_uploads(channel, model))
+    if keys.download != "none":
+        found.append(compression.compressed_downloads(keys.bits, model))
+    return found

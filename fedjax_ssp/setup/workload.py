@@ -1,0 +1,52 @@
+"""From the config, the fleet and the messages' sizes to what the clock needs."""
+
+import math
+
+from fedjax_ssp.config import Config, LocalConfig
+from fedjax_ssp.schedule.fleet import Fleet
+from fedjax_ssp.schedule.pace import HoldTiming, Pace
+from fedjax_ssp.schedule.workload import MessageBytes, SumRule, Workload
+
+
+def slots_of(config: Config, pace: Pace, devices: int) -> int:
+    return min(devices, math.ceil((config.fleet.concurrency or devices) * (1 + pace.over_selection) - 1e-9))
+
+
+def sum_rule(config: Config, pace: Pace, devices: int) -> SumRule | None:
+    fewest, is_noisy = config.privacy.secure_sum, config.privacy.level == "device"
+    if not (fewest or (is_noisy and pace.buffer)):
+        return None
+    # Under four regular messages of each of the fewest devices, and four extra ones for each slot.
+    return SumRule(fewest, 1 if is_noisy else 4, 8 * slots_of(config, pace, devices), weighs_early=bool(fewest))
+
+
+def job_steps(local: LocalConfig, examples: int) -> int:
+    return local.steps or (local.epochs or 1) * math.ceil(examples / local.batch_size)
+
+
+def make_workload(
+    config: Config, pace: Pace, hold: HoldTiming, fleet: Fleet, sizes: list[int], sent: MessageBytes
+) -> Workload:
+    slots, steps = slots_of(config, pace, len(sizes)), [job_steps(config.local, size) for size in sizes]
+    links = zip(sent, (fleet.download_mbps, fleet.upload_mbps, fleet.upload_mbps, fleet.download_mbps), strict=True)
+    down, up, offer, difference = (fleet.transfer_times(size, mbps) for size, mbps in links)
+    mbps = config.fleet.server_mbps
+    server = MessageBytes(*(math.ceil(round(8e3 * size / mbps, 3)) for size in sent)) if mbps else None
+    times = fleet.step_times(), down, up, offer, difference
+    return Workload(
+        pace,
+        hold,
+        sent,
+        slots,
+        sizes,
+        steps,
+        *times,
+        fleet.switches,
+        server,
+        seed=config.seed,
+        turn=config.fleet.turn or pace.default_turn,
+        jitter=config.fleet.jitter,
+        partial_work=config.method.partial_work,
+        sum_rule=sum_rule(config, pace, len(sizes)),
+        caps_count_steps=config.privacy.level == "example",
+    ).with_filled_round()

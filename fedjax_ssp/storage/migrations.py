@@ -1,0 +1,62 @@
+"""Brings what an earlier release wrote to today's format, as it is read. No file is changed."""
+
+import re
+import secrets
+from typing import Any
+
+import numpy as np
+
+Document = dict[str, Any]
+Arrays = dict[str, np.ndarray]
+
+# The beginnings of arrays' names up to format 2, and since.
+_RENAMED = {
+    "channels": "state",
+    "upload:channels": "upload:state",
+    "kept:tilt": "kept:correction",
+    "server:sizes": "server:transforms:clipping",
+    "server:average": "server:transforms:averaging",
+}
+
+
+def manifest(saved: Document) -> Document:
+    """Of `run.json`. A model's weights mean something only under the rules by which it read its data."""
+    if saved["format_version"] <= 2:
+        return saved | {"encoding": saved["encoding"] | {"is_format_2": True}}
+    return saved
+
+
+def checkpoint(arrays: Arrays, document: Document) -> tuple[Arrays, Document]:
+    if document["format_version"] > 2:
+        return arrays, document
+    if document["format_version"] == 1:
+        accuracy = document["accuracy"]
+        document = document | {"newest_rows": [] if accuracy is None else [{"accuracy": accuracy}]}
+    return _with_device_state(arrays, _filled_in(document))
+
+
+def _filled_in(document: Document) -> Document:
+    """Up to format 2, a checkpoint may lack the keys of features that it did not use."""
+    executor = {"last_change": 0, "at_work": [], "channels": [], "saved_rows": {}} | document["executor"]
+    if "rows" in executor:
+        executor["rows"] = {"channels": executor["rows"]["memory"]} | executor["rows"]
+    nothing: Document = {name: [] for name in ("extra_jobs", "with_copy", "idle_since", "retired")}
+    schedule = nothing | {"round_ends": 0, "server_links": [[], []]} | document["schedule"]
+    return document | {"executor": executor, "schedule": schedule}
+
+
+def _with_device_state(arrays: Arrays, document: Document) -> tuple[Arrays, Document]:
+    def renamed(name: str) -> str:
+        return re.sub(f"^({'|'.join(_RENAMED)})(?=:|$)", lambda found: _RENAMED[found[1]], name)
+
+    def with_new_names(table: Document) -> Document:
+        return {renamed(name): value for name, value in table.items()}
+
+    arrays, executor = with_new_names(arrays), with_new_names(document["executor"])
+    if "upload:report" in arrays:  # the training loss of a job in flight is unknown
+        arrays["upload:report"] = np.pad(arrays["upload:report"], [(0, 0), (0, 1)], constant_values=np.nan)
+    if "rows" in executor:
+        executor["rows"] = with_new_names(executor["rows"])
+    executor |= {"run": secrets.token_hex(16), "delivered": [], "arrived": []}
+    journal = document["journal"] | {"training": [0.0, 0.0], "train_loss": None}
+    return arrays, document | {"executor": executor, "journal": journal}
