@@ -1,8 +1,8 @@
 """What the host loop asks of an executor."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 import numpy as np
@@ -16,6 +16,14 @@ from fedjax_ssp.errors import InputError
 from fedjax_ssp.schedule.events import NANOSECONDS
 
 Accelerator: TypeAlias = Any  # a `jax.Device`, which mypy sees as a type only in some orders of reading
+
+
+class Rows(NamedTuple):
+    """Named arrays with a leading axis of this length, which are fetched a row at a time."""
+
+    like: dict[str, Any]  # the shape and type of one row of each
+    length: int
+    rows: Iterator[dict[str, np.ndarray]]
 
 
 class Executor(Protocol):
@@ -54,7 +62,7 @@ class Executor(Protocol):
         """Of an aggregator other than the plain sum. Its arrays may have a leading axis of copies."""
 
     def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Named arrays and a JSON document. Neither this nor `model` runs a job."""
+        """Named arrays or `Rows`, valid until the next call, and a JSON document. It runs no job."""
 
     def restore(self, arrays: Mapping[str, np.ndarray], document: dict[str, Any]) -> None: ...
 

@@ -21,7 +21,7 @@ from fedjax_ssp.core.task import Task
 from fedjax_ssp.core.variables import Batch, Variables
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.schedule.workload import Workload
-from fedjax_ssp.simulate.executor import Accelerator, Changes, find_arrays, name_arrays, padded
+from fedjax_ssp.simulate.executor import Accelerator, Changes, Rows, find_arrays, name_arrays, padded
 from fedjax_ssp.simulate.layout import Feed, Layout
 from fedjax_ssp.simulate.placement import Placement
 from fedjax_ssp.simulate.programs import Address, Programs
@@ -232,30 +232,26 @@ class MeshExecutor:
         snapshots = sorted(row for row in {*self._snapshot_users, self._current_snapshot} if row is not None)
         return {"snapshot": snapshots, "upload": sorted(self._computed), "offer": sorted(self._computed), "kept": kept}
 
-    def _copy_rows(self, name: str, wanted: list[int]) -> Any:
-        """One at a time, since a copy of the whole store would double the run's memory."""
-        store = getattr(self._stores, name)
-        rows = jax.tree.map(lambda like: np.empty((len(wanted), *like.shape), like.dtype), getattr(self._shapes, name))
-        for number, one in enumerate(wanted if jax.tree.leaves(store) else ()):
+    def _rows_of(self, name: str, wanted: list[int]) -> Rows:
+        store, like = getattr(self._stores, name), name_arrays(name, getattr(self._shapes, name))
+
+        def row(one: int) -> dict[str, np.ndarray]:
             if name == "snapshot":
-                values = jax.device_get(self._programs.snapshot(store, one))
-            else:
-                of_each_accelerator = jax.device_get(self._programs.rows(store, np.int32(self._slot_of[one])))
-                values = jax.tree.map(operator.itemgetter(self._layout.owner[one]), of_each_accelerator)
-            for leaf, value in zip(*map(jax.tree.leaves, (rows, values)), strict=True):
-                leaf[number] = value
-        for leaf in jax.tree.leaves(rows):
-            leaf.setflags(write=False)  # so that the checkpointer makes no second copy
-        return rows
+                return name_arrays(name, jax.device_get(self._programs.snapshot(store, one)))
+            of_each_accelerator = jax.device_get(self._programs.rows(store, np.int32(self._slot_of[one])))
+            return name_arrays(name, jax.tree.map(operator.itemgetter(self._layout.owner[one]), of_each_accelerator))
+
+        return Rows(like, len(wanted), map(row, wanted if like else ()))
 
     def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
         self._serve()
-        arrays, in_use = dict[str, Any](), self._rows_in_use()
+        in_use = self._rows_in_use()
+        arrays: dict[str, Any] = {name: self._rows_of(name, wanted) for name, wanted in in_use.items()}
         # A copy, since the next program overwrites the stores while the save goes on.
         whole = self._programs.copy(
             {name: store for name, store in self._stores._asdict().items() if name not in in_use}
         )
-        for name, store in (whole | {name: self._copy_rows(name, wanted) for name, wanted in in_use.items()}).items():
+        for name, store in whole.items():
             arrays |= name_arrays(name, store)
         return arrays, {
             "saved_rows": in_use,

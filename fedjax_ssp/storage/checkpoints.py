@@ -1,7 +1,9 @@
 """Saves a run's state in the background with Orbax, and finds the newest whole one."""
 
 import logging
+import shutil
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -10,10 +12,12 @@ import jax
 import numpy as np
 
 from fedjax_ssp.errors import InputError
+from fedjax_ssp.simulate.executor import Rows
+from fedjax_ssp.simulate.hosts import highest_of_all_hosts, is_first_host
+from fedjax_ssp.storage import migrations
 from fedjax_ssp.storage.folder import FORMAT_VERSION, check_format, for_orbax
+from fedjax_ssp.storage.rows import read_rows, sync_rows, write_rows
 
-# Whether each is compressed. That removes a store's zeros, but takes the memory of another copy.
-_ITEMS = {"arrays": True, "copied_rows": False}
 _log = logging.getLogger(__name__)
 
 
@@ -24,6 +28,8 @@ class Checkpointer:
         self._stack = ExitStack()
         self._plain = self._stack.enter_context(for_orbax(path))
         self._has_read_back = False
+        self._thread = self._stack.enter_context(ThreadPoolExecutor(1))
+        self._syncing: Future[None] | None = None
 
     def newest(self, check: Callable[[dict[str, Any]], None]) -> tuple[dict[str, np.ndarray], dict[str, Any]] | None:
         """Return the arrays and the document. `check` raises if the logs do not reach as far as a document."""
@@ -32,7 +38,8 @@ class Checkpointer:
             folder = self._path / str(step)
             try:
                 check(document := self._read_document(step))
-                parts = [self._read_arrays(step, item, document[item]) for item in _ITEMS if item in document]
+                parts = [self._read_arrays(step, item, document[item]) for item in migrations.items_in(document)]
+                parts.append(read_rows(self._rows_folder(step), document.get("rows", [])))
                 return {name: array for part in parts for name, array in part.items()}, document
             except InputError:
                 raise
@@ -41,6 +48,9 @@ class Checkpointer:
         if steps:
             raise InputError(f"{self._path}: no checkpoint can be used; delete this folder to start the run again")
         return None
+
+    def _rows_folder(self, step: int) -> Path:
+        return self._path / "rows" / str(step)
 
     def _read_document(self, step: int) -> dict[str, Any]:
         import orbax.checkpoint as ocp
@@ -60,35 +70,54 @@ class Checkpointer:
             return reader.restore(self._plain / str(step) / item, args=args)
 
     def save(self, arrays: dict[str, Any], document: dict[str, Any]) -> bool:
-        """Start a save. Return whether it did start. Read-only NumPy arrays are written as they are, with no copy."""
+        """Start a save, and return whether it did start. By then it no longer needs what it was given."""
         import orbax.checkpoint as ocp
 
         def start() -> None:
             if self._manager is None:
                 options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
-                handlers = {item: _writer(compresses) for item, compresses in _ITEMS.items()}
-                handlers["document"] = ocp.JsonCheckpointHandler()
+                handlers = {"arrays": _writer(), "document": ocp.JsonCheckpointHandler()}
                 self._manager = ocp.CheckpointManager(self._plain, options=options, item_handlers=handlers)
-            parts = _by_item(arrays)
-            whole = document | {"format_version": FORMAT_VERSION} | {item: list(part) for item, part in parts.items()}
-            values = {item: ocp.args.PyTreeSave(part) for item, part in parts.items()}
-            items = ocp.args.Composite(**values, document=ocp.args.JsonSave(whole))
-            self._manager.save((self._manager.latest_step() or 0) + 1, args=items)
+            step = (self._manager.latest_step() or 0) + 1
+            index = self._write_rows(step, {name: one for name, one in arrays.items() if isinstance(one, Rows)})
+            whole = {
+                name: one if isinstance(one, jax.Array) else np.array(one)
+                for name, one in arrays.items()
+                if not isinstance(one, Rows)
+            }
+            listed = document | {"format_version": FORMAT_VERSION, "arrays": list(whole), "rows": index}
+            items = ocp.args.Composite(arrays=ocp.args.PyTreeSave(whole), document=ocp.args.JsonSave(listed))
+            self._manager.save(step, args=items)
 
         self.wait()
         return self._reporting_failure(start)
+
+    def _write_rows(self, step: int, stores: dict[str, Rows]) -> Any:
+        """All hosts fail together, or the others would wait for the first in Orbax."""
+        try:
+            index = write_rows(self._rows_folder(step), stores)
+        except OSError:
+            highest_of_all_hosts(1)
+            raise
+        if highest_of_all_hosts(0)[0]:
+            raise OSError("the first host could not write it")
+        self._syncing = self._thread.submit(sync_rows, self._rows_folder(step)) if is_first_host() else None
+        return index
 
     def wait(self) -> bool:
         """Return whether the save in the background, if any, succeeded."""
 
         def finish() -> None:
             self._manager.wait_until_finished()
+            if self._syncing:
+                self._syncing.result()
+                for folder in self._rows_folder(0).parent.iterdir():
+                    if not (self._path / folder.name).exists():
+                        shutil.rmtree(folder)
             if not self._has_read_back:
                 step = self._manager.latest_step()
-                document = self._read_document(step)
-                for item in _ITEMS:
-                    if names := [name for name in document.get(item, ()) if name.startswith("server")]:
-                        self._read_arrays(step, item, names)
+                names = [name for name in self._read_document(step)["arrays"] if name.startswith("server")]
+                self._read_arrays(step, "arrays", names)
                 self._has_read_back = True
 
         return self._manager is None or self._reporting_failure(finish)
@@ -108,20 +137,10 @@ class Checkpointer:
         return True
 
 
-def _by_item(arrays: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    parts: dict[str, dict[str, Any]] = {}
-    for name, array in arrays.items():
-        if isinstance(array, np.ndarray) and array.flags.owndata and not array.flags.writeable:
-            parts.setdefault("copied_rows", {})[name] = array
-        else:
-            parts.setdefault("arrays", {})[name] = array if isinstance(array, jax.Array) else np.array(array)
-    return parts
-
-
-def _writer(compresses: bool) -> Any:
+def _writer() -> Any:
     import orbax.checkpoint as ocp
 
     kinds = ocp.type_handlers
     handlers = (np.ndarray, kinds.NumpyHandler(deepcopy_host_arrays=False)), (jax.Array, kinds.ArrayHandler())
     registry = kinds.create_type_handler_registry(*handlers)
-    return ocp.PyTreeCheckpointHandler(type_handler_registry=registry, use_compression=compresses)
+    return ocp.PyTreeCheckpointHandler(type_handler_registry=registry)

@@ -26,6 +26,11 @@ def manifest(saved: Document) -> Document:
     return saved
 
 
+def items_in(document: Document) -> list[str]:
+    """Those of a checkpoint that Orbax holds arrays in. Up to format 2, the devices' rows are among them."""
+    return [item for item in ("arrays", "copied_rows") if item in document]
+
+
 def checkpoint(arrays: Arrays, document: Document) -> tuple[Arrays, Document]:
     if document["format_version"] > 2:
         return arrays, document

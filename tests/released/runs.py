@@ -39,7 +39,7 @@ RUNS = {
     "server_judge": {"method.judge": "server", "data.validation_share": 0.2, "method.drift_correction": True},
     "serial_bf16": {"method.name": "fedasync", "runtime.executor": "serial"},
 }
-# Release 846cdc4 wrote these, by `python runs.py ARCHIVE transforms`. Their checkpoints' arrays have been renamed since.
+# Release 846cdc4 wrote these, by `python runs.py ARCHIVE transforms`. Their arrays have been renamed since.
 TRANSFORMS = {
     "plus": {"method.name": "nowait_plus", "method.clip": 1, "compression.download": "eden"},
     "top_k": {

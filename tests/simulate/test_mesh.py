@@ -8,6 +8,7 @@ import pytest
 from fedjax_ssp import InputError
 from fedjax_ssp.loop import train_until_stop
 from fedjax_ssp.run import Run
+from fedjax_ssp.simulate.executor import Rows
 from fedjax_ssp.simulate.layout import Feed, Layout
 from fedjax_ssp.simulate.placement import Placement
 from tests.helpers import (
@@ -94,7 +95,9 @@ def test_a_checkpoint_holds_only_the_models_that_a_resume_needs(method, each):
     simulation, models = Run.simulated(experiment(keys, as_data(blobs([6] * 20)))), []
     for updates in range(100, 300, 23):
         train_until_stop(simulation, None, lambda _, at=updates: simulation.ledger.updates >= at)
-        saved = [array for name, array in simulation.state()[0].items() if "kernel" in name]
+        whole = simulation.state()[0]
+        rows = [row for store in whole.values() if isinstance(store, Rows) for row in store.rows]
+        saved = [array for arrays in (whole, *rows) for name, array in arrays.items() if "kernel" in name]
         models.append(sum(array.size for array in saved) / (FEATURES * CLASSES))
     on_the_server = 2 + len(simulation.executor.accelerators)  # the model, its snapshot, and a sum on each
     assert 1 <= max(models) <= 20 * each + on_the_server

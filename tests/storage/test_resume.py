@@ -3,6 +3,7 @@ import random
 import shutil
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
@@ -10,7 +11,7 @@ import pytest
 
 import fedjax_ssp as fs
 from fedjax_ssp.cli import main
-from fedjax_ssp.simulate.executor import name_arrays
+from fedjax_ssp.simulate.executor import Rows, name_arrays
 from fedjax_ssp.storage.checkpoints import Checkpointer
 from fedjax_ssp.storage.folder import locked
 from tests.helpers import BLOBS, as_data, assert_close, assert_same_run, contents, events, train, write
@@ -101,10 +102,11 @@ def test_a_strangers_files_are_not_overwritten(tmp_path):
     assert (tmp_path / "metrics.csv").read_text() == "mine"
 
 
-def test_a_damaged_checkpoint_gives_way_to_the_last_whole_one(whole, tmp_path, caplog):
+@pytest.mark.parametrize("part", ["2/arrays", "rows/2"])
+def test_a_damaged_checkpoint_gives_way_to_the_last_whole_one(part, whole, tmp_path, caplog):
     for stop in (2, 3.5):
         train({"stop.time": stop}, tmp_path)
-    shutil.rmtree(tmp_path / "checkpoints/2/arrays")
+    shutil.rmtree(tmp_path / "checkpoints" / part)
     train(out=tmp_path)
     assert "cannot be used" in caplog.text
     assert_same_run(tmp_path, whole)
@@ -156,10 +158,13 @@ def test_large_arrays_of_any_shape_and_name_come_back_from_a_few_files(tmp_path)
     arrays = {
         name: np.full((10007, 128), 1.0 + at, "f4") for at, name in enumerate(["server:a\\b", "kept:" + "x" * 300])
     }
-    arrays["kept:" + "x" * 300].setflags(write=False)
+    rows = {"upload:a/b": np.arange(6).reshape(3, 2).astype(jnp.bfloat16), "upload:c": np.array([True, False, True])}
     checkpointer = Checkpointer(tmp_path / "checkpoints")
-    assert checkpointer.save(arrays, {}) and checkpointer.wait()
-    np.testing.assert_equal(checkpointer.newest(lambda _: None)[0], arrays)
+    for _ in range(3):
+        each = [{name: array[at] for name, array in rows.items()} for at in range(3)]
+        assert checkpointer.save(arrays | {"upload": Rows(each[0], 3, iter(each))}, {}) and checkpointer.wait()
+    np.testing.assert_equal(checkpointer.newest(lambda _: None)[0], arrays | rows)
+    assert sorted(path.name for path in (tmp_path / "checkpoints/rows").iterdir()) == ["2", "3"]
     assert len(list(tmp_path.rglob("*"))) < 100
     checkpointer.close()
 
