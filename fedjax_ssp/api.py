@@ -76,6 +76,11 @@ def train(
     Raises:
         InputError: Before any training, if the config, the data and the model are wrong or do not fit.
         RunError: If the run cannot go on. What it had is saved in `out`.
+
+    Example:
+        >>> result = fs.train(data=fs.from_arrays(x, y), config=config)
+        >>> result.summary["stopped_by"], result.summary["updates"]
+        ('updates', 20)
     """
     if callback is not None and not callable(callback):
         raise InputError(f"callback: expected a function, but got {type(callback).__name__}")

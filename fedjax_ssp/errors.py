@@ -6,7 +6,13 @@ from contextlib import contextmanager
 
 
 class InputError(ValueError):
-    """A file, key or argument is wrong. Raised before any training; the command exits with status 2."""
+    """A file, key or argument is wrong. Raised before any training; the command exits with status 2.
+
+    Example:
+        >>> fs.Config(stop={"time": -1})
+        Traceback (most recent call last):
+        fedjax_ssp.errors.InputError: stop.time: should be greater than or equal to 0.000000001, but is -1
+    """
 
 
 class Declined(InputError):
@@ -14,7 +20,13 @@ class Declined(InputError):
 
 
 class RunError(RuntimeError):
-    """A run cannot go on. What it had is saved; the command exits with status 1."""
+    """A run cannot go on. What it had is saved; the command exits with status 1.
+
+    Example:
+        >>> fs.train(config=config, loss=lambda outputs, labels: jnp.nan * outputs)
+        Traceback (most recent call last):
+        fedjax_ssp.errors.RunError: Stopped at ... seconds: every update is non-finite or malformed ...
+    """
 
 
 class Interrupted(KeyboardInterrupt):

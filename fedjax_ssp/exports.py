@@ -1,4 +1,4 @@
-"""Every name that `import fedjax_ssp` offers. One that is released stays for good."""
+"""Every name that `import fedjax_ssp` gives. One that is released stays for good."""
 
 from fedjax_ssp.api import train
 from fedjax_ssp.config import Config, load_config

@@ -1,13 +1,51 @@
-"""For the settings that another library offers only as attributes or environment variables."""
+"""All the private names of other libraries that we use, for settings that they offer in no other way."""
 
+import importlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+
+_XLA = "jax._src.xla_bridge"
+
+
+def jax_has_started() -> bool:
+    return importlib.import_module(_XLA).backends_are_initialized()
 
 
 @contextmanager
-def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
+def ray_kept_local(own_address: str | None) -> Iterator[None]:
+    """Ray's API server asks cloud metadata addresses, even with usage statistics and the dashboard off.
+
+    Ray also finds this machine's address by the route to a public one, unless it is given.
+    """
+    node, constants, services = (
+        importlib.import_module(f"ray._private.{name}") for name in ("node", "ray_constants", "services")
+    )
+    with (
+        _replaced(node.Node, start_api_server=lambda *_, **__: None),
+        # Under `uv run`, Ray would upload the working folder, data included. It reads the variable of
+        # that name when it is imported, which the user's program may have done already.
+        _replaced(constants, ENABLE_RAY_CLUSTER=own_address is not None, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False),
+        _replaced(services, node_ip_address_from_perspective=lambda *_, **__: own_address),
+    ):
+        yield
+
+
+def keep_tfds_from_google_storage() -> None:
+    """Or TFDS asks there about each set, and retries for minutes when offline."""
+    settings = importlib.import_module("tensorflow_datasets.core.utils.gcs_utils")
+    settings._is_gcs_disabled |= True  # type: ignore[attr-defined]
+
+
+def with_few_tfds_retries() -> AbstractContextManager[None]:
+    """Its own ten tries at each file take minutes when there is no network."""
+    return _replaced(importlib.import_module("tensorflow_datasets.core.download.downloader"), MAX_RETRIES=3)
+
+
+@contextmanager
+def _replaced(owner: Any, **attributes: Any) -> Iterator[None]:
+    """It fails if one of them has moved."""
     before = {name: getattr(owner, name) for name in attributes}
     try:
         for name, value in attributes.items():

@@ -1,4 +1,4 @@
-"""Finds the user's own code from a `package.module:name` string, and refuses code that a stranger's run names."""
+"""Finds the user's own code from a `package.module:name` string, and refuses code that someone else's run names."""
 
 import functools
 import hashlib

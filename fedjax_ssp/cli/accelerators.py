@@ -4,12 +4,13 @@ import os
 
 import jax
 import platformdirs
-from jax._src import xla_bridge
+
+from fedjax_ssp.patching import jax_has_started
 
 
 def set_up_jax(distributed: bool = False, cpu_devices: int | None = None, shares_host: bool = False) -> None:
     """By default, each core is an accelerator."""
-    if xla_bridge.backends_are_initialized():
+    if jax_has_started():
         return
     if shares_host:  # or the first party would take most of a GPU's memory
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -11,8 +11,10 @@ from pydantic_settings import BaseSettings, CliSettingsSource, SettingsError
 
 from fedjax_ssp import plugins
 from fedjax_ssp.cli import commands, site_commands
+from fedjax_ssp.cli.help import COMMANDS, FIRST_EXAMPLES, KeysHelp, Parser
 from fedjax_ssp.config import Config, code_references, flatten, load_config, with_keys
 from fedjax_ssp.config.problems import nearest_key
+from fedjax_ssp.config.reference import sections
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.paths import local_path
 from fedjax_ssp.storage.folder import RunFolder
@@ -24,18 +26,28 @@ class _Flags(BaseSettings, Config):  # type: ignore[misc]
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
     """The result has the `command` to call and, where that takes one, its `config`."""
-    parser = argparse.ArgumentParser("fedjax-ssp", description="Federated learning on devices of unequal speed.")
+    parser = Parser(
+        "fedjax-ssp", description="Federated learning on devices of unequal speed.", examples=FIRST_EXAMPLES
+    )
     parser.add_argument("--version", action="version", version=version("fedjax-ssp"))
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(name: str, command: Callable[[argparse.Namespace], None], configured: bool) -> argparse.ArgumentParser:
-        sub = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
+        about, examples = COMMANDS[name]
+        sub = subparsers.add_parser(
+            name, help=about, description=command.__doc__, examples=examples, allow_abbrev=False
+        )
         sub.set_defaults(command=command, flags=None)
         if configured or name in ("predict", "replay"):
             sub.add_argument("--trust-code", action="store_true", help="run any code that a run's config.toml names")
         if configured:
             sub.add_argument("config_file", nargs="?", type=Path, metavar="CONFIG.toml", help="flags win over it")
-            if name in arguments[:1]:
+            sub.usage = "%(prog)s [CONFIG.toml] [options] [--SECTION.KEY VALUE ...]"
+            about = "list the config's keys, each of which is a flag"
+            sub.add_argument(
+                "--help-keys", action=KeysHelp, nargs="?", choices=sections(), metavar="SECTION", help=about
+            )
+            if name in arguments[:1] and not {"-h", "--help"} & set(arguments):
                 sub.set_defaults(flags=_add_config_flags(sub))
         return sub
 
@@ -128,8 +140,9 @@ def _add_site_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
     for sub in (serve, helper):
         sub.add_argument("--listen", required=True, metavar="HOST:PORT", help="the address to bind, as 0.0.0.0:8443")
     for sub in (serve, join):
-        sub.add_argument("--helper", type=Path, metavar="FILE", help="the helper's invitation, for secure sums")
+        sub.add_argument("--helper", type=Path, metavar="FILE", help="the helper's invitation, for secure aggregation")
     serve.add_argument("--out", type=Path, metavar="DIR", help="the run folder; default: a new one under runs/")
+    join.usage = "%(prog)s [FILE] --keys DIR --data PATH [options]"
     join.add_argument("invitation", nargs="?", type=Path, metavar="FILE", help="the invitation; later starts need none")
     join.add_argument("--data", type=Path, required=True, metavar="PATH", help="this site's table or .npz")
     join.add_argument("--dry-run", action="store_true", help="show what would be told about the table, and stop")
@@ -198,8 +211,6 @@ def _add_config_flags(parser: argparse.ArgumentParser) -> CliSettingsSource:
         default = keys.get(flag.removeprefix("--"), ...)
         if default is ...:  # a whole section as JSON
             return
-        options["help"] = options["help"].replace("(default: null)", "")
-        options["metavar"] = options["metavar"].replace(",null}", "}")
         if isinstance(default, list) or flag == "--data.missing":
             options |= {"action": "extend", "nargs": "+"}
         if isinstance(default, bool) or flag == "--data.pixels":

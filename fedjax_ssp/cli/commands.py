@@ -70,11 +70,11 @@ def compare(options: Namespace) -> None:
 
 def report(options: Namespace) -> None:
     """Write the report.html of a run or a comparison again."""
-    from fedjax_ssp.studies import standings
+    from fedjax_ssp.studies import page, standings
 
     if (options.folder / standings.MANIFEST).is_file():
         with blaming(f"{options.folder}: its logs are damaged"):
-            standings.Standings.read(options.folder).write_report()
+            page.write_report(standings.Standings.read(options.folder))
     else:
         write_run_report(RunFolder(options.folder))
     print(f"Wrote {options.folder / 'report.html'}")

@@ -47,17 +47,17 @@ def serve(options: Namespace) -> None:
 
 
 def helper(options: Namespace) -> None:
-    """Be the second party of secure sums, until interrupted. It needs an authority of its own in --keys."""
+    """Be the second party of secure aggregation, until interrupted. It needs its own authority in --keys."""
     from fedjax_ssp.deploy.masking.helper import run_helper
 
     run_helper(options.keys, options.listen, threading.Event())
 
 
 def join(options: Namespace) -> None:
-    """Take part in a served run with this site's own data, and keep the final model. Its terms are kept in --keys."""
+    """Take part in a served run with this site's own data, and keep the final model. Its policy is kept in --keys."""
     from fedjax_ssp.deploy.sites import join as site
-    from fedjax_ssp.deploy.sites.policy import entries_in
-    from fedjax_ssp.deploy.sites.terms import Terms
+    from fedjax_ssp.deploy.sites.policy import Policy
+    from fedjax_ssp.deploy.sites.policy_file import entries_in
 
     set_up_jax(cpu_devices=1, shares_host=True)
     own = load_config(options.own_config) if options.own_config else None
@@ -70,8 +70,10 @@ def join(options: Namespace) -> None:
     flags |= {
         name: getattr(options, name) for name in ("group_column", "classes", "max_epsilon", "max_delta", "secure_sum")
     }
-    terms = Terms(**(entries_in(own) if own else {}) | {name: value for name, value in flags.items() if value})
-    joining = site.Joining(options.invitation, options.keys, options.data.resolve(), terms, options.url, options.helper)
+    policy = Policy(**(entries_in(own) if own else {}) | {name: value for name, value in flags.items() if value})
+    joining = site.Joining(
+        options.invitation, options.keys, options.data.resolve(), policy, options.url, options.helper
+    )
     if options.dry_run:
         print(for_terminal(disclosure(*site.dry_run(joining, own))))
         return

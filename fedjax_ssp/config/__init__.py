@@ -1,11 +1,10 @@
 """The configuration: its keys, and its TOML form."""
 
-from fedjax_ssp.config.files import code_references, flatten, given_keys, load_config, read_toml, to_toml, with_keys
+from fedjax_ssp.config.files import load_config, read_toml, to_toml
 from fedjax_ssp.config.schema import (
     MAX_DEVICES,
     CompareConfig,
     CompressionConfig,
-    Config,
     DataConfig,
     FaultsConfig,
     FleetConfig,
@@ -18,6 +17,7 @@ from fedjax_ssp.config.schema import (
     RuntimeConfig,
     StopConfig,
 )
+from fedjax_ssp.config.whole import Config, code_references, flatten, given_keys, with_keys
 
 __all__ = [
     "MAX_DEVICES",

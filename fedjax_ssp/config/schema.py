@@ -5,11 +5,8 @@ from numbers import Integral
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import tomli_w
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import to_jsonable_python
-
-from fedjax_ssp.config.problems import describe
-from fedjax_ssp.errors import InputError
 
 MAX_DEVICES = 1_000_000
 
@@ -471,48 +468,3 @@ class CompareConfig(Section):
         if self.target and self.target > 1 and self.score != "loss":
             raise ValueError("compare.target must be at most 1, unless compare.score is loss")
         return self
-
-
-class Config(Section):
-    """One run. Sections may be given as dicts: `Config(method={"name": "ssp"}, stop={"time": 60})`."""
-
-    seed: Natural = 0
-    """Decides everything that is random."""
-    data: DataConfig = DataConfig()
-    model: ModelConfig = ModelConfig()
-    fleet: FleetConfig = FleetConfig()
-    local: LocalConfig = LocalConfig()
-    method: MethodConfig = MethodConfig()
-    compression: CompressionConfig = CompressionConfig()
-    faults: FaultsConfig = FaultsConfig()
-    privacy: PrivacyConfig = PrivacyConfig()
-    stop: StopConfig = StopConfig()
-    eval: EvalConfig = EvalConfig()
-    runtime: RuntimeConfig = RuntimeConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
-    compare: CompareConfig = CompareConfig()
-
-    @property
-    def is_served(self) -> bool:
-        return self.runtime.engine == "sites"
-
-    def replace(self, **sections: Any) -> "Config":
-        """A copy with some keys changed and the others kept: `config.replace(seed=1, local={"steps": 10})`."""
-        from fedjax_ssp.config.files import with_keys
-
-        dumped = {
-            name: keys.model_dump(exclude_unset=True) for name, keys in sections.items() if isinstance(keys, Section)
-        }
-        return with_keys(self, sections | dumped)
-
-    def __init__(self, *unnamed: Any, **sections: Any) -> None:
-        if unnamed:
-            raise InputError("Config: takes its sections by name, as Config(stop={...}). load_config reads a file.")
-        try:
-            super().__init__(**sections)
-        except ValidationError as error:
-            tables = {
-                name: getattr(field.annotation, "model_fields", {}) for name, field in Config.model_fields.items()
-            }
-            known = [*tables, *(f"{name}.{key}" for name, keys in tables.items() for key in keys)]
-            raise InputError("\n".join(describe(problem, known) for problem in error.errors())) from None

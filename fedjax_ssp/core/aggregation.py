@@ -14,10 +14,16 @@ def aggregate(
 ) -> PyTree:
     """Return `params + sum(weights[i] * updates[i])`. An update with a non-finite value counts as zero.
 
-    Every leaf of `updates` has the devices on its first axis; with a scalar weight it is one
-    device's update. With `axis_name`, the sum also runs over that axis of a `pmap`, `vmap` or
-    `shard_map`. The weights are used as given: pass shares of the data for FedAvg.
-    `check_finite=False` saves a pass over updates that have been checked before.
+    Args:
+        params: The global model.
+        updates: Like `params`, with the devices on the first axis of every leaf. With a scalar weight, one update.
+        weights: Used as given: pass shares of the data for FedAvg.
+        axis_name: The sum also runs over this axis of a `pmap`, `vmap` or `shard_map`.
+        check_finite: False saves a pass over updates that have been checked before.
+
+    Example:
+        >>> fs.aggregate(jnp.zeros(2), jnp.eye(2), jnp.array([0.25, 0.75])).tolist()
+        [0.25, 0.75]
     """
     weights = jnp.asarray(weights)
     if weights.ndim > 1:

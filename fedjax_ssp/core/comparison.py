@@ -36,10 +36,20 @@ def replace_if_better(
     penalty: ArrayLike = 0.0,
     accept: Callable[[jax.Array, jax.Array], Any] = is_lower,
 ) -> tuple[PyTree, Comparison]:
-    """Return the copy `latest + extra` if its `loss(params, batch)` is strictly lower, else `latest`.
+    """Return the copy `latest + extra` if its loss is strictly lower, else `latest`, and the comparison.
 
-    `accept(loss_latest, loss_copy)` may be another rule, but a non-finite copy never wins.
-    `penalty` is added to the copy's loss.
+    Args:
+        loss: `loss(params, batch)`.
+        latest: The global model.
+        extra: The extra update.
+        batch: On which both losses are taken.
+        penalty: Added to the copy's loss.
+        accept: Another rule, of `(loss_latest, loss_copy)`. A non-finite copy never wins.
+
+    Example:
+        >>> best, comparison = fs.replace_if_better(lambda w, goal: (w - goal) ** 2, jnp.zeros(()), jnp.ones(()), 2.0)
+        >>> float(best), float(comparison.loss_latest), float(comparison.loss_copy), bool(comparison.replaced)
+        (1.0, 4.0, 1.0, True)
     """
     trees.require_shapes("replace_if_better: extra", extra, latest)
     copy = trees.add(latest, extra)

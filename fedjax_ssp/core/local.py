@@ -47,9 +47,12 @@ def local_steps(
     state: PyTree = None,
     gradient: Callable[..., tuple[Any, PyTree]] = plain_gradient,
 ) -> Any:
-    """Take one optimiser step on `loss(params, batch)` for each batch, and return a `LocalState`.
+    """Take one optimiser step on `loss(params, batch)` for each batch, and return `params, opt_state, losses`.
 
     Args:
+        loss: Of the parameters and one batch.
+        optimizer: From optax.
+        params: Where the steps begin.
         batches: A pytree whose leaves have the steps on their first axis. `losses` then holds the loss
             before each step. Or a function from a step's number to its batch; `losses` is then None.
         opt_state: Where the optimiser goes on from, as it does for extra steps. Default: afresh.
@@ -60,7 +63,12 @@ def local_steps(
         has_aux: `loss` returns `value, aux`, and the result is `LocalState, aux of each step`.
         state: Carried from step to step, as running statistics are. `loss(params, batch, state)` returns
             `value, state`, and the result is `LocalState, the last state`.
-        gradient: A function like `plain_gradient`.
+        gradient: `(loss, params, batch) -> ((value, aux), gradient)`, in place of `jax.value_and_grad`.
+
+    Example:
+        >>> local = fs.local_steps(lambda w, target: (w - target) ** 2, optax.sgd(0.25), jnp.zeros(()), jnp.ones(2))
+        >>> float(local.params), local.losses.tolist()
+        (0.75, [1.0, 0.25])
     """
     if has_aux and (state is not None or callable(batches)):
         raise InputError("local_steps: has_aux needs an array of batches, and does not go with state")

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from fedjax_ssp.data.columns import MAX_DECLARED_CATEGORIES, UNSEEN, Column, codes_in, refuse_two_kinds
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.data.spelling import GAPS, GAPS_IN_TEXT, category_names, slips_of_case, tidied
+from fedjax_ssp.data.spelling import MISSING, MISSING_IN_TEXT, category_names, slips_of_case, tidied
 from fedjax_ssp.data.tables import Table
 from fedjax_ssp.data.tables.numbers import DIGITS, as_arrow, may_hold_numbers, share_of_numbers, starts_with
 from fedjax_ssp.data.tables.table import MAX_NAME_LENGTH
@@ -30,14 +30,14 @@ _ADVICE = (
 _FEW = 20  # so many different values may be categories
 _UNLIKELY = 1e-3
 _LARGEST = float(np.finfo(np.float32).max)
-_GAP, _TEXT = -1, -2
+_MISSING, _TEXT = -1, -2
 _log = logging.getLogger(__name__)
 
 
 class Read(NamedTuple):
     """Text with more values than any column of categories may have has no `values`."""
 
-    values: np.ndarray | None  # of all the tables: numbers, or places in `categories`; NaN for a gap
+    values: np.ndarray | None  # of all the tables: numbers, or places in `categories`; NaN for a missing value
     categories: list[str] | None = None
     spellings: list[str] | None = None  # of each category, as typed
     unit: str = ""
@@ -46,7 +46,7 @@ class Read(NamedTuple):
 class _Numbers(NamedTuple):
     values: np.ndarray
     is_number: np.ndarray  # and not a word such as yes
-    is_text: np.ndarray  # neither a number nor a gap
+    is_text: np.ndarray  # neither a number nor a missing value
     units: dict[str, int]
 
 
@@ -149,10 +149,12 @@ def _numbers(table: Table, name: str, missing: Sequence[str]) -> _Numbers:
 
 
 def _kinds_of_word(cells: pd.Series, missing: Sequence[str]) -> np.ndarray:
-    """For each cell, the number for which it stands if it is a word such as yes, or else `_GAP` or `_TEXT`."""
-    known = dict.fromkeys(GAPS, _GAP) | BOOLEANS
+    """For each cell, the number for which it stands if it is a word such as yes, or else `_MISSING` or `_TEXT`."""
+    known = dict.fromkeys(MISSING, _MISSING) | BOOLEANS
     places = pc.index_in(pc.utf8_lower(as_arrow(cells)), pa.array(list(known), pa.large_string())).fill_null(-1)
-    return np.where(is_missing(cells, missing), _GAP, np.array([*known.values(), _TEXT], np.int8)[places.to_numpy()])
+    return np.where(
+        is_missing(cells, missing), _MISSING, np.array([*known.values(), _TEXT], np.int8)[places.to_numpy()]
+    )
 
 
 def _has_too_many(table: Table, name: str) -> bool:
@@ -236,7 +238,7 @@ def _spellings(table: Table, name: str, missing: Sequence[str], mends_case: bool
     """Return the spellings, of which some may be there twice, and each row's place among them."""
     places, cells = table.distinct(name)
     typed = cells.tolist()
-    is_given = np.array([cell.lower() not in GAPS_IN_TEXT for cell in typed], bool) & ~is_missing(cells, missing)
+    is_given = np.array([cell.lower() not in MISSING_IN_TEXT for cell in typed], bool) & ~is_missing(cells, missing)
     spellings = [tidied(cell[:MAX_NAME_LENGTH]) for cell in itertools.compress(typed, is_given)]
     if mends_case:
         rows: Counter[str] = Counter()

@@ -20,7 +20,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 @dataclass(frozen=True)
 class Column:
-    """In raw rows, a category is its place in `categories` and a gap is NaN."""
+    """In raw rows, a category is its place in `categories` and a missing value is NaN."""
 
     name: str
     categories: list[str] | None = None  # None for numbers
@@ -38,7 +38,7 @@ class TableSummary(NamedTuple):
 
     columns: list[str]
     rows: int
-    given: list[int]  # the cells of each column that are no gap
+    given: list[int]  # the cells of each column that are not missing
     categories: dict[str, list[str]]
     moments: list[list[float]] | None  # for each column: of how many numbers, their mean and their variance
     left_out: dict[str, str]  # with the reason
@@ -153,9 +153,9 @@ def agree_on_columns(summaries: Mapping[str, TableSummary], declared: Collection
             left_out[name] = FREE_TEXT
         else:
             left_out.pop(name, None)
-            gaps = max(1 - one.given[at] / one.rows for one, at in own.values()) if len(own) == len(every) else 1
+            missing = max(1 - one.given[at] / one.rows for one, at in own.values()) if len(own) == len(every) else 1
             unit = next((one.units[name] for one in every if one.units and name in one.units), "")
-            table.append(Column(name, categories or None, total < rows, unit, math.ceil(10 * gaps) / 10))
+            table.append(Column(name, categories or None, total < rows, unit, math.ceil(10 * missing) / 10))
             moments.append(_pooled(*own_moments.T))
     if not table:
         raise no_features("data.source", left_out)
@@ -202,7 +202,7 @@ def _of_each_feature(table: Sequence[Column], moments: list[tuple[float, float]]
 def recoding(
     columns: list[str], categories: Mapping[str, list[str]], table: Sequence[Column]
 ) -> Callable[[np.ndarray], np.ndarray]:
-    """Turns raw rows with one reader's columns and codes into those that were agreed. An absent column is gaps."""
+    """Turns raw rows with one reader's columns and codes into those that were agreed. An absent column is missing."""
     place = {name: at for at, name in enumerate(columns)}
     sources = [place.get(column.name, 0) for column in table]
     absent = [at for at, column in enumerate(table) if column.name not in place]
@@ -227,7 +227,7 @@ def codes_in(wanted: Sequence[str], known: Sequence[str], codes: np.ndarray) -> 
 
 
 def _new_codes(wanted: Sequence[str], known: Sequence[str]) -> np.ndarray:
-    """For each known category, and then for a gap. Case counts only where `wanted` tells spellings apart."""
+    """For each known category, and then for a missing value. Case counts only where `wanted` tells spellings apart."""
     place = {category: at for at, category in enumerate(wanted)}
     told_apart = {category.lower() for category in wanted if category != category.lower()}
     names = (one if one.lower() in told_apart else one.lower() for one in known)
@@ -235,19 +235,19 @@ def _new_codes(wanted: Sequence[str], known: Sequence[str]) -> np.ndarray:
 
 
 def features_of(table: Sequence[Column], x: np.ndarray, scaling: Sequence[tuple[float, float]]) -> np.ndarray:
-    """One for each number, category and kind of gap. A missing number becomes 0, which is the mean.
+    """One for each number, category and kind of missing value. A missing number becomes 0, which is the mean.
 
     `scaling` has each column's mean and deviation. They are applied in float64, so a large offset costs no digits.
     """
     features, start = np.empty((sum(column.width for column in table), len(x)), np.float32), 0
     for column, values, (mean, deviation) in zip(table, x.T, scaling, strict=True):
-        own, is_gap = features[start : start + column.width], np.isnan(values)
+        own, is_missing = features[start : start + column.width], np.isnan(values)
         if column.categories is None:
             own[0] = ((values - mean) / deviation).clip(-_LARGEST, _LARGEST)
-            own[0][is_gap] = 0
+            own[0][is_missing] = 0
         else:
             own[: len(column.categories)] = values == np.arange(len(column.categories), dtype=float)[:, None]
         if column.has_gaps:
-            own[-1] = is_gap
+            own[-1] = is_missing
         start += column.width
     return features.T

@@ -16,7 +16,7 @@ from fedjax_ssp.data.consent import Consent
 from fedjax_ssp.data.hashing import value_hashes
 from fedjax_ssp.data.packing import Layout, describe, is_tree, pack
 from fedjax_ssp.data.pixels import are_fractions, are_pixels
-from fedjax_ssp.data.spelling import GAPS_IN_TEXT
+from fedjax_ssp.data.spelling import MISSING_IN_TEXT
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.text import column_name
 
@@ -39,7 +39,7 @@ class Reading(NamedTuple):
     """What decides how data is read, beside the config."""
 
     consent: Consent | None = None  # at a site
-    is_format_2: bool = False  # for a run that began under that format, or an earlier one
+    reads_literally: bool = False  # as in `Rules`
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Dataset:
     alphabet: str | None = None  # for text; a character's code is its place here plus 1, and 0 is any other
     label_numbers: dict[str, float] = field(default_factory=dict)  # in a table whose labels are all numbers
     digests: list[str] = field(default_factory=list)  # of the devices' own files, if this only stands in for them
-    # In a table's `x`, a category is its place in these lists, and a gap is NaN.
+    # In a table's `x`, a category is its place in these lists, and a missing value is NaN.
     categories: dict[str, list[str]] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)  # columns, with the reason
     header: list[str] | None = None  # of a table that has none itself
@@ -70,11 +70,11 @@ class Dataset:
     group_column: str | None = None
     unlabelled: int = 0  # the rows that were left out for that
     label_rows: dict[str, int] = field(default_factory=dict)  # if this only stands in for the devices' files
-    # For a run that began under format 1 or 2, the fields of its encoding.
+    # For a run that reads literally, the fields of its encoding.
     settled: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def is_format_2(self) -> bool:
+    def reads_literally(self) -> bool:
         return bool(self.settled)
 
     @property
@@ -114,12 +114,19 @@ def natural_order(names: Iterable[str]) -> list[str]:
 def from_arrays(
     x: Any, y: Any, *, device: Any = None, group: Any = None, test: tuple[Any, Any] | None = None
 ) -> Dataset:
-    """Make a data set from arrays with one entry an example. `x` and `y` may be pytrees of such arrays.
+    """Make a data set from arrays with one entry an example.
 
-    Numbers are used as given, but images with pixels from 0 to 255 are scaled to [0, 1]. `device` gives each
-    example's device id; without it `data.partition` decides. `group` gives each example's person, whose examples
-    stay together. Without `test`, a share of each device's examples is held out. An example whose label is masked is
-    left out.
+    Args:
+        x: An array, or a pytree of them. Numbers are used as given, but pixels from 0 to 255 are scaled to [0, 1].
+        y: The labels or targets, perhaps a pytree too. An example whose label is masked is left out.
+        device: Each example's device id. Without it, `data.partition` decides.
+        group: Each example's person, whose examples stay together.
+        test: `(x_test, y_test)`. Without it, a share of each device's examples is held out.
+
+    Example:
+        >>> data = fs.from_arrays(x, y, device=np.arange(len(y)) % 4)
+        >>> fs.train(data=data, config=config).summary["devices"]
+        4
     """
     if test is not None and not (isinstance(test, tuple | list) and len(test) == 2):
         raise InputError("from_arrays: test must be a pair (x_test, y_test); a share goes in data.test_share")
@@ -219,7 +226,7 @@ def _checked_part(data: Dataset, part: Examples, suffix: str) -> tuple[Examples,
     try:
         x = part.x if data.is_table else checked_inputs(origin, f"x{suffix}", part.x)
     except InputError as error:
-        raise InputError(f"{error}. from_frame takes text and gaps.") if data.columns else error from None
+        raise InputError(f"{error}. from_frame takes text and missing values.") if data.columns else error from None
     is_masked = np.ma.is_masked(part.y) and part.y.size == len(part.y)
     y = _as_array(origin, f"y{suffix}", np.ma.filled(part.y, 0) if is_masked else part.y)
     if len(y) != len(x):
@@ -231,7 +238,7 @@ def _checked_part(data: Dataset, part: Examples, suffix: str) -> tuple[Examples,
 
     lacks_label = np.ma.getmaskarray(part.y).ravel() if is_masked else np.zeros(len(y), bool)
     if y.dtype.kind == "U" and y.size == len(y) and data.alphabet is None:
-        lacks_label = lacks_label | np.isin(np.char.lower(np.char.strip(y.ravel())), list(GAPS_IN_TEXT))
+        lacks_label = lacks_label | np.isin(np.char.lower(np.char.strip(y.ravel())), list(MISSING_IN_TEXT))
     if not lacks_label.any():
         return examples, 0
     if lacks_label.all():
@@ -257,7 +264,7 @@ def _ids(origin: str, name: str, suffix: str, given: Any, examples: int) -> np.n
 def _as_array(origin: str, name: str, values: Any) -> np.ndarray:
     if np.ma.is_masked(values):
         row = np.ma.getmaskarray(values).reshape(len(values), -1).any(axis=1).argmax()
-        raise InputError(f"{origin}: {name}[{row}] is masked, and so missing. from_frame takes gaps.")
+        raise InputError(f"{origin}: {name}[{row}] is masked, and so missing. from_frame takes missing values.")
     try:
         array = np.asarray(values)
         if array.dtype.kind == "O":

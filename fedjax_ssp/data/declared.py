@@ -31,7 +31,7 @@ class Declared(NamedTuple):
         return _is_range(self.labels) and any(value % 1 for value in self.labels)
 
     def agreement(self, columns: list[str], left_out: dict[str, str], standardise: bool) -> Agreement:
-        """No feature marks gaps, since one row decides whether there are any."""
+        """No feature marks missing values, since one row decides whether there are any."""
         table = [Column(name, self.categories.get(name)) for name in columns]
         if not standardise:
             return Agreement(table, left_out, None)

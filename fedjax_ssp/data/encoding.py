@@ -13,6 +13,7 @@ from fedjax_ssp.data.hashing import distinct
 from fedjax_ssp.data.labels import IGNORED
 from fedjax_ssp.data.packing import Layout, unpack
 from fedjax_ssp.data.pixels import are_bytes
+from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.spelling import is_among, meaning
 from fedjax_ssp.threads import in_threads
 
@@ -49,10 +50,10 @@ class Encoding:
     # The place and the value of each column that never varied in training. Any other value is read as that one.
     constants: list[tuple[int, float]] = field(default_factory=list)
     fractions: bool = False  # whether the inputs were images scaled to [0, 1]
-    missing: list[str] = field(default_factory=list)  # codes for a gap
+    missing: list[str] = field(default_factory=list)  # codes for a missing value
     has_decimal_commas: bool = False
     group_column: str | None = None
-    is_format_2: bool = False  # of a run that began under that format or an earlier one, and keeps its rules
+    rules: Rules = field(default_factory=Rules)
 
     @property
     def outputs(self) -> int:
@@ -189,7 +190,7 @@ class Encoding:
         """Of the data as it is. Class weights have multiplied each class's odds, so they are divided out."""
         if (logits := self.logits(outputs)) is None:
             return None
-        if self.class_weights and not self.is_format_2:
+        if self.class_weights and self.rules.corrects_for_class_weights:
             logits = logits - np.log(self.class_weights)
         odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
         return odds / odds.sum(axis=-1, keepdims=True)

@@ -24,6 +24,7 @@ from fedjax_ssp.data.encoding import (
 from fedjax_ssp.data.labels import class_weights, find_classes, has_ignored_labels
 from fedjax_ssp.data.partition import partition
 from fedjax_ssp.data.pixels import are_bytes, are_fractions, are_pixels
+from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.splits import split_rows
 from fedjax_ssp.data.table_question import COLUMNS, OwnRows
 from fedjax_ssp.errors import Declined, InputError
@@ -112,7 +113,7 @@ def federate(
     if declared and group is not None:  # a private step finds a person's rows side by side
         rows = rows[np.lexsort((group[rows], owner[rows]))]
     sizes = np.bincount(owner[rows], minlength=len(index))
-    if data.is_read_from_tables and not data.is_format_2:
+    if data.is_read_from_tables and not data.reads_literally:
         _require_two_classes(data, encoding, y, test_rows)
 
     if "mean" not in kept:
@@ -245,8 +246,12 @@ def _owners(examples: Examples, index: dict[str, int]) -> np.ndarray | None:
 
 
 def encoding_for(data: Dataset, config: DataConfig, own_loss: bool, kept: Mapping[str, Any]) -> Encoding:
-    """A run of format 1 or 2 keeps its whole encoding, and is spared today's refusals."""
-    return Encoding(**kept) if kept.get("is_format_2") else replace(find_encoding(data, config, own_loss), **kept)
+    """A run that reads literally keeps its whole encoding, and is spared today's refusals."""
+    return (
+        Encoding(**kept)
+        if kept.get("rules", Rules()).reads_literally
+        else replace(find_encoding(data, config, own_loss), **kept)
+    )
 
 
 def find_encoding(data: Dataset, config: DataConfig, own_loss: bool) -> Encoding:

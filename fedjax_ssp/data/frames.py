@@ -38,7 +38,7 @@ class Frames:
         own = {"label_column": self.label or "", "device_column": self.device or keys.device_column}
         group = self.group or keys.group_column
         # A data frame often stores its ids as categories, which is no request to learn from them.
-        coded = [name for name in self.categories if how.is_format_2 or not reason_to_hold_back([self.train], name)]
+        coded = [name for name in self.categories if how.reads_literally or not reason_to_hold_back([self.train], name)]
         keys = keys.model_copy(update=own | {"group_column": group, "categories": keys.categories + coded})
         test: dict[str | None, Any] = {None: self.test} if self.test else {}
         data = from_tables(origin, {None: self.train}, test, config.model_copy(update={"data": keys}), how)
@@ -48,11 +48,19 @@ class Frames:
 def from_frame(
     frame: Any, label: str | None = "label", device: str | None = None, *, group: str | None = None, test: Any = None
 ) -> Frames:
-    """Make a data set from a pandas DataFrame, which is read as its CSV would be: text, gaps and all.
+    """Make a data set from a pandas DataFrame. It is read as its CSV would be, under the keys for tables.
 
-    `device` names the column of each row's device, as `data.device_column` does; with no such column,
-    `data.partition` decides. `group` names the column whose equal values are one person, as `data.group_column` does.
-    `test` is a frame of test rows. The other keys for tables, such as `data.categories`, apply.
+    Args:
+        frame: With a row an example. It may hold text and missing values.
+        label: The label's column.
+        device: The column of each row's device. With no such column, `data.partition` decides.
+        group: The column whose equal values are one person.
+        test: A frame of test rows.
+
+    Example:
+        >>> frame = pd.DataFrame(x, columns=["age", "dose", "weight"]).assign(ill=y)
+        >>> fs.train(data=fs.from_frame(frame, label="ill"), config=config).model.columns
+        ['age', 'dose', 'weight']
     """
     import pandas as pd
 

@@ -82,7 +82,7 @@ def holds_dates(tables: Sequence[Table], name: str) -> bool:
 
 
 def has_many_values(codes: np.ndarray) -> bool:
-    """Of text, given each row's place among its values, or NaN for a gap."""
+    """Of text, given each row's place among its values, or NaN for a missing value."""
     rows = np.bincount(codes[~np.isnan(codes)].astype(int))
     return bool(np.count_nonzero(rows) > _MAX_VALUES and _MAX_VALUES * rows.max() < len(codes))
 

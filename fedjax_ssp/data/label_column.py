@@ -9,7 +9,7 @@ from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.cells import is_missing, read_numbers
 from fedjax_ssp.data.labels import find_slip
 from fedjax_ssp.data.slips import refuse_missing_codes
-from fedjax_ssp.data.spelling import GAPS, GAPS_IN_TEXT, is_among
+from fedjax_ssp.data.spelling import MISSING, MISSING_IN_TEXT, is_among
 from fedjax_ssp.data.tables import Table
 from fedjax_ssp.data.tables.table import require_in_all
 from fedjax_ssp.errors import InputError
@@ -23,18 +23,18 @@ def labelled_rows(table: Table, label: str, keys: DataConfig) -> Table:
     table.require_cells(label)
     places, cells = table.distinct(label)
     words = cells.str.lower()
-    is_gap = words.isin(GAPS_IN_TEXT).to_numpy(bool) | is_missing(cells, keys.missing or ())
+    has_none = words.isin(MISSING_IN_TEXT).to_numpy(bool) | is_missing(cells, keys.missing or ())
     if not (words == "+").any():
-        is_gap = is_gap | words.isin(["-", "."]).to_numpy(bool)
-    if words[~words.isin(GAPS)].str.fullmatch(r"[-+.,\d]+").all():  # among words, `none` may well be a class
-        is_gap = is_gap | words.isin(GAPS).to_numpy(bool)
-    for at in np.flatnonzero(is_gap):
-        is_gap[at] = not is_among(cells[at], keys.positive)
-    if not is_gap.any():
+        has_none = has_none | words.isin(["-", "."]).to_numpy(bool)
+    if words[~words.isin(MISSING)].str.fullmatch(r"[-+.,\d]+").all():  # among words, `none` may well be a class
+        has_none = has_none | words.isin(MISSING).to_numpy(bool)
+    for at in np.flatnonzero(has_none):
+        has_none[at] = not is_among(cells[at], keys.positive)
+    if not has_none.any():
         return table
-    if is_gap.all():
+    if has_none.all():
         raise InputError(f"{table.path}: the column {label} is empty in every row")
-    rows = is_gap[places]
+    rows = has_none[places]
     said = "%s: %s rows have no %s, and are left out. The first is %s."
     _log.warning(said, table.path, f"{rows.sum():,}", label, table.place(int(rows.argmax())))
     return table.take(~rows)

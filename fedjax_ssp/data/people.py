@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fedjax_ssp.data import held_back
-from fedjax_ssp.data.spelling import GAPS
+from fedjax_ssp.data.spelling import MISSING
 from fedjax_ssp.data.tables import Table
 from fedjax_ssp.data.tables.table import require_in_all
 from fedjax_ssp.errors import InputError
@@ -102,7 +102,7 @@ def person_ids(tables: Sequence[Table], name: str) -> np.ndarray:
         places, cells = table.distinct(name)
         words = cells.str.lower().str.removesuffix(".0")
         hashed = pd.util.hash_array(words.to_numpy(object), categorize=False)
-        return np.where(words.isin(GAPS), np.uint64(NOBODY), hashed)[places]
+        return np.where(words.isin(MISSING), np.uint64(NOBODY), hashed)[places]
 
     return np.concatenate([hashes(table) for table in tables])
 

@@ -36,8 +36,8 @@ class SiteFile(OwnFile):
     ) -> None:
         self._secret, self._consent = secret, consent
         super().__init__(config, path, place, bool(config.model.loss), earlier, FEWEST_PEOPLE, consent)
-        # A run of format 2 goes on reading by its own rules, but what is told follows today's.
-        self._today = SiteFile(config, path, place, secret, consent) if self._data.is_format_2 else None
+        # An older run goes on reading by its own rules, but what is told follows today's.
+        self._today = SiteFile(config, path, place, secret, consent) if self._data.reads_literally else None
 
     def summary(self) -> Summary:
         return self._today.summary()._replace(digest=self.digest()) if self._today else super().summary()

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from fedjax_ssp.data.consent import Consent
 from fedjax_ssp.data.held_back import reason_by_name
-from fedjax_ssp.data.spelling import GAPS
+from fedjax_ssp.data.spelling import MISSING
 from fedjax_ssp.data.tables import Table
 from fedjax_ssp.data.tables.numbers import share_of_numbers
 from fedjax_ssp.data.tables.table import TITLE_LINES
@@ -30,7 +30,9 @@ def refuse_renaming(table: Table, consent: Consent) -> None:
     """For a table that is read under the coordinator's `data.columns`."""
     advice = "Give a --config of your own that sets data.columns."
     if consent.group_column not in (None, "none") or set(consent.columns) - {"label"}:
-        raise InputError(f"{table.path}: this site's terms name columns, but the coordinator names them all. {advice}")
+        raise InputError(
+            f"{table.path}: this site's policy names columns, but the coordinator names them all. {advice}"
+        )
     for row in range(min(TITLE_LINES, len(table.cells))):
         cells = {name: table.cell(row, name) for name in table.columns}
         if not any(math.isfinite(number_or_nan(cell)) for cell in cells.values()) and any(
@@ -40,6 +42,6 @@ def refuse_renaming(table: Table, consent: Consent) -> None:
 
 
 def _looks_like_a_heading(table: Table, column: str, cell: str) -> bool:
-    if cell.lower() in GAPS or not cell[0].isalpha() or (table.cells[column].str.strip() == cell).sum() > 1:
+    if cell.lower() in MISSING or not cell[0].isalpha() or (table.cells[column].str.strip() == cell).sum() > 1:
         return False
     return bool(reason_by_name(column_name(cell))) or share_of_numbers(table.bytes_in(column)) >= 0.5

@@ -32,7 +32,16 @@ _log = logging.getLogger(__name__)
 
 
 def load_data(config: Config) -> Dataset:
-    """Read the data that `config.data.source` names."""
+    """Read the data that `config.data.source` names.
+
+    Args:
+        config: Its `[data]` section says how.
+
+    Example:
+        >>> digits = fs.load_data(config)
+        >>> fs.train(data=digits, config=config).summary["examples"]
+        1797
+    """
     if not isinstance(config, Config):
         raise InputError(f"load_data: expected a fedjax_ssp.Config, but got {type(config).__name__}")
     return find_data(None, config)
@@ -42,7 +51,7 @@ def find_data(
     given: Dataset | Frames | None, config: Config, earlier: Encoding | None = None, consent: Consent | None = None
 ) -> Dataset:
     """The data that was given from Python, or else what the config names. `earlier` is of the run to continue."""
-    how = Reading(consent, is_format_2=bool(earlier and earlier.is_format_2))
+    how = Reading(consent, reads_literally=bool(earlier and earlier.rules.reads_literally))
     if given is None:
         data = checked(_read(config, how))
     elif not isinstance(given, Dataset | Frames):
@@ -54,7 +63,7 @@ def find_data(
         data = checked(given.read(config, how)) if isinstance(given, Frames) else given
     if config.data.group_column not in (None, "none") and not data.is_read_from_tables and data.train.group is None:
         raise InputError("data.group_column: is for tables. Give group= to from_arrays, or an .npz an array group.")
-    return _for_model(replace(data, settled=vars(earlier)) if how.is_format_2 else data, config)
+    return _for_model(replace(data, settled=vars(earlier)) if how.reads_literally else data, config)
 
 
 def device_tables(source: str) -> dict[str, Path]:
@@ -140,7 +149,7 @@ def read_arrays(path: Path, required: list[str]) -> dict[str, np.ndarray]:
 def _read_npz(path: Path, test_path: Path | None, how: Reading, group_column: str | None) -> Dataset:
     arrays = read_arrays(path, ["x", "y"])
     for name in sorted(set(arrays) - set(_NPZ_ARRAYS)):
-        if not how.is_format_2 and (advice := suggest(name, set(_NPZ_ARRAYS) - set(arrays), cutoff=0.8)):
+        if not how.reads_literally and (advice := suggest(name, set(_NPZ_ARRAYS) - set(arrays), cutoff=0.8)):
             raise InputError(f"{path}: unknown array {name}.{advice}")
         _log.warning("%s: the array %s is not used.", path, name)
     if ("x_test" in arrays) != ("y_test" in arrays):
@@ -152,7 +161,7 @@ def _read_npz(path: Path, test_path: Path | None, how: Reading, group_column: st
         if x not in own or y not in own:
             raise InputError(f"{test_path}: needs the arrays x and y, or x_test and y_test")
         test = Examples(own[x], own[y], own.get("device") if x == "x" and "device" in arrays else None)
-        if group_column != "none" and not how.is_format_2 and test.x.ndim and arrays["x"].ndim:
+        if group_column != "none" and not how.reads_literally and test.x.ndim and arrays["x"].ndim:
             refuse_copied_files([path, test_path], [row_hashes(x, None, {}) for x in (arrays["x"], test.x)])
-    group = None if how.is_format_2 else arrays.get("group")
+    group = None if how.reads_literally else arrays.get("group")
     return Dataset(Examples(arrays["x"], arrays["y"], arrays.get("device"), group), test, str(path))

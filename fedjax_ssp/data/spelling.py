@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-GAPS = frozenset(("", "?", "-", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "."))
+MISSING = frozenset(("", "?", "-", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "."))
 # Among categories, these may well be an answer.
-GAPS_IN_TEXT = GAPS - {"none", "-", "."}
+MISSING_IN_TEXT = MISSING - {"none", "-", "."}
 YES_OR_NO = dict.fromkeys(("yes", "y", "true", "t", "positive", "pos"), 1)
 YES_OR_NO |= dict.fromkeys(("no", "n", "false", "f", "negative", "neg"), 0)
 # With a leading zero, it is a code and no number.

@@ -25,7 +25,7 @@ def split_rows(
     owner: np.ndarray, data: Dataset, config: DataConfig, seed: int, has_classes: bool, may_be_none: bool = False
 ) -> Split:
     """Each device holds out its share of each class."""
-    group, classes = data.train.group, _strata(data, config) if has_classes and not data.is_format_2 else None
+    group, classes = data.train.group, _strata(data, config) if has_classes and not data.reads_literally else None
     rows = np.argsort(owner.astype(np.min_scalar_type(owner.max())), kind="stable")  # a narrow type sorts far sooner
     held: list[np.ndarray | None] = []
     shares = {"test": config.test_share if data.test is None else 0, "validation": config.validation_share}
@@ -49,12 +49,12 @@ def split_by_lot(data: Dataset, config: DataConfig, secret: bytes) -> Split:
         labels = _label_hashes(train.y) if train.y.ndim == 1 else row_hashes(train.y, None, {})
         ids = scrambled(row_hashes(train.x, data.columns if data.is_table else None, data.categories), labels)
         ids = scrambled(ids, _earlier_equals(ids))
-    lots = hashes_of((one.tobytes() for one in ids), key=secret) / 2.0**64
+    draws = hashes_of((one.tobytes() for one in ids), key=secret) / 2.0**64
     test_share = config.test_share if data.test is None else 0
-    parts = np.digitize(lots, [test_share, test_share + (1 - test_share) * (config.validation_share or 0)])
+    parts = np.digitize(draws, [test_share, test_share + (1 - test_share) * (config.validation_share or 0)])
     test, validation, rows = (np.flatnonzero(parts == part) for part in range(3))
     if not len(rows) or (test_share and not len(test)) or (config.validation_share and not len(validation)):
-        raise InputError("the lots left a part empty")
+        raise InputError("the draws left a part empty")
     return Split(rows, test if test_share else None, validation if config.validation_share else None)
 
 
@@ -71,9 +71,9 @@ def hold_out(
     to blame, at least one example in all is marked.
     """
     sizes = np.bincount(owner)
-    # A device that is due less than half an example gives one by lot, or small devices would give none at all.
-    lot = scrambled(seed, np.arange(len(sizes))) / 2.0**64 < share * sizes
-    quota = np.minimum(np.maximum(np.floor(share * sizes + 0.5), lot), np.maximum(sizes - 1, 0)).astype(int)
+    # A device that is due less than half an example gives one by chance, or small devices would give none at all.
+    is_drawn = scrambled(seed, np.arange(len(sizes))) / 2.0**64 < share * sizes
+    quota = np.minimum(np.maximum(np.floor(share * sizes + 0.5), is_drawn), np.maximum(sizes - 1, 0)).astype(int)
     if key and not quota.any():
         if sizes.max() < 2:
             raise InputError(f"{key}: no device has an example to spare; give a test part, or use fewer devices")
@@ -152,7 +152,7 @@ def _put_each_class_on_both_sides(
 
 
 def _label_hashes(y: np.ndarray) -> np.ndarray:
-    """One gap in a column makes many programs write all its `1` as `1.0`."""
+    """One missing value in a column makes many programs write all its `1` as `1.0`."""
     labels, places, _ = distinct(y)
     return hashes_of(tidied(str(label)).encode() for label in labels.tolist())[places]
 

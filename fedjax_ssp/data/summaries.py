@@ -24,6 +24,7 @@ from fedjax_ssp.data.encoding import (
 )
 from fedjax_ssp.data.federated import FederatedData, find_encoding
 from fedjax_ssp.data.labels import class_weights
+from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.table_question import COLUMNS
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.text import column_names
@@ -114,7 +115,7 @@ def agree(
     """
     kept, every = kept or {}, list(summaries.values())
     stand_in, sizes = _stand_in(every, config), np.array([one.training_examples for one in every])
-    if kept.get("is_format_2"):
+    if kept.get("rules", Rules()).reads_literally:
         encoding = Encoding(**kept)
     elif problems := misfits(summaries) or odd_kinds(summaries) or odd_values(summaries, config):
         raise InputError("\n".join(f"{name}: {problem}" for name, problem in problems.items()))
@@ -276,17 +277,17 @@ def misfit_with(agreed: Encoding, summary: Summary) -> str | None:
     is_text, columns = _is_text(summary), set(summary.columns or ())
     left_out = summary.table.left_out if summary.table else {}
     for column in agreed.table or ():
-        if column.name in left_out and (agreed.is_format_2 or column.categories is None):
+        if column.name in left_out and (agreed.rules.reads_literally or column.categories is None):
             return f"it holds back the column {column.name}, since {left_out[column.name]}. See --allow-column."
         if column.name not in (*columns, *left_out):
             return f"it has no usable column {column.name}"
-        if not agreed.is_format_2 and is_text.get(column.name) == (column.categories is None):
+        if not agreed.rules.reads_literally and is_text.get(column.name) == (column.categories is None):
             return _other_kind(column.name, is_text[column.name])
     if bool(agreed.table) != bool(summary.table) or not (agreed.table or agreed.input_shape == summary.input_shape):
         return f"its examples have shape {summary.input_shape}, but the run's have {agreed.input_shape}"
     if set(summary.alphabet or "") - set(agreed.alphabet or "") or (summary.tokens or 0) > (agreed.tokens or 2**31):
         return "it has characters or codes that the run's other files have not"
-    if agreed.pixels != summary.pixels and not agreed.is_format_2:
+    if agreed.pixels != summary.pixels and not agreed.rules.reads_literally:
         return "one of it and the run has pixels up to 255, and the other has not. See data.pixels."
     if agreed.classes and summary.labels is None:
         return "its labels are quantities, but the run's are classes"

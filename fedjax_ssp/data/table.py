@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.data import features, format_2, held_back, label_column, people, site_header, slips
+from fedjax_ssp.data import features, held_back, label_column, literal_cells, people, site_header, slips
 from fedjax_ssp.data.cells import texts_in
 from fedjax_ssp.data.columns import FREE_TEXT, no_features
 from fedjax_ssp.data.copies import has_copies, may_have_copies, refuse_copied_files
@@ -43,8 +43,8 @@ def from_tables(origin: str, train: Tables, test: Tables, config: Config, how: R
 class _Reader:
     def __init__(self, origin: str, train: Tables, test: Tables, config: Config, how: Reading) -> None:
         self._origin, self._config, self._keys, self._consent = origin, config, config.data, how.consent
-        self._is_format_2, self._declared = how.is_format_2, declared_in(config)
-        self._detects = not (self._declared or self._is_format_2)
+        self._reads_literally, self._declared = how.reads_literally, declared_in(config)
+        self._detects = not (self._declared or self._reads_literally)
         keys = config.data
         self._label = None if keys.task == "next_token" else column_name(keys.label_column)
         self._text = keys.text_column and column_name(keys.text_column)
@@ -70,11 +70,11 @@ class _Reader:
     def dataset(self) -> Dataset:
         devices = self._devices(self._train), self._devices(self._test) if self._test else None
         found = self._columns()
-        group = None if self._is_format_2 else self._group(found, devices[0])
+        group = None if self._reads_literally else self._group(found, devices[0])
         if self._label and self._detects:
             self._refuse_totals(found)
         y, numbers = self._labels(self._label) if self._label else (np.zeros(0), np.array([np.nan]))
-        if self._consent and not self._is_format_2:
+        if self._consent and not self._reads_literally:
             self._require_consent(found, y, group)
         if self._text:
             x, following, data = self._texts()
@@ -120,7 +120,7 @@ class _Reader:
             raise InputError("data.group_column: is the label's column")
 
     def _prepared(self, table: Table) -> Table:
-        if self._is_format_2:
+        if self._reads_literally:
             return table
         no_numbers = {*self._ignored, *self._categories, self._device, *filter(held_back.reason_by_name, self._names)}
         if self._text:
@@ -140,7 +140,7 @@ class _Reader:
         # What the coordinator calls the device's column may be a site's patients.
         exempt = (self._label, self._text, None if self._consent else self._device)
         for name in (
-            name for name in self._names if name not in found and name not in exempt and not self._is_format_2
+            name for name in self._names if name not in found and name not in exempt and not self._reads_literally
         ):
             if reason := self._reason_to_hold_back(name):
                 found[name] = Feature(left_out=reason)
@@ -151,7 +151,7 @@ class _Reader:
         return None if named == "none" else named
 
     def _require_in_every_table(self, names: list[str]) -> None:
-        needed = [name for name in names if self._is_format_2 or not held_back.reason_by_name(name)]
+        needed = [name for name in names if self._reads_literally or not held_back.reason_by_name(name)]
         if lacking := [(table, name) for table in self._every for name in needed if name not in table.cells]:
             has = {name: next(table.path for table in self._every if name in table.cells) for _, name in lacking}
             lines = [f"{table.path}: no column {name}, which {has[name]} has." for table, name in lacking]
@@ -164,8 +164,8 @@ class _Reader:
     def _feature(self, name: str) -> Feature:
         tables, missing, consent = self._every, self._keys.missing or (), self._consent
         is_declared = name in self._categories
-        if self._is_format_2:
-            read = format_2.read_column(tables, name, is_declared)
+        if self._reads_literally:
+            read = literal_cells.read_column(tables, name, is_declared)
             return Feature(read, FREE_TEXT if read.values is None else None)
         if is_declared and consent:
             key = "data.categories" if name in column_names(self._keys.categories) else "privacy.public"
@@ -231,7 +231,7 @@ class _Reader:
         if not model:
             raise InputError("data.text_column: needs model.pretrained, to read the text")
         texts = [text for table in self._every for text in texts_in(table, self._text or "")]
-        if self._label or self._is_format_2:
+        if self._label or self._reads_literally:
             x = tokenise(model, texts, length)
             y = next_tokens(x)
         else:
@@ -246,8 +246,8 @@ class _Reader:
             slips.refuse_totals(table, numbers | {"": table.parse_numbers(self._label or "").values})
 
     def _labels(self, label: str) -> tuple[np.ndarray, np.ndarray]:
-        if self._is_format_2:
-            numbers = [format_2.parse_numbers(table, label) for table in self._every]
+        if self._reads_literally:
+            numbers = [literal_cells.parse_numbers(table, label) for table in self._every]
             return np.concatenate([table.text(label) for table in self._every]), np.concatenate(numbers)
         is_declared = bool(self._declared and self._consent)
         return label_column.read_labels(self._every, label, self._keys, detects=not is_declared)
@@ -274,7 +274,7 @@ class _Reader:
     ) -> tuple[np.ndarray | None, str | None]:
         """Each row's person, and what shows that."""
         are_independent = (self._consent.group_column if self._consent else self._keys.group_column) == "none"
-        if self._is_format_2 or are_independent or (self._declared and not group):
+        if self._reads_literally or are_independent or (self._declared and not group):
             return None, None
         if len(self._every) == 1 and not group and not (data.columns and may_have_copies(x, data)):
             return None, None
@@ -297,7 +297,7 @@ class _Reader:
         if None in tables or self._keys.device_column:
             has_all = all(column in table.cells for table in tables.values())
             return np.concatenate([table.text(column) for table in tables.values()]) if has_all else None
-        for table in tables.values() if not self._is_format_2 and column not in self._ignored else ():
+        for table in tables.values() if not self._reads_literally and column not in self._ignored else ():
             if column in table.cells and table.cells[column].nunique() > 1:
                 raise InputError(
                     f"{table.path}: its column {column} has several values, but the file is one device. Rename it if "

@@ -36,7 +36,7 @@ def read(files: dict[str | None, Path], test_files: dict[str | None, Path], conf
     as_written |= {*listed_in(config), *column_names([how.consent and how.consent.group_column])}
 
     def may_be_numbers(name: str) -> bool:
-        return not (how.is_format_2 or name in as_written or reason_by_name(name))
+        return not (how.reads_literally or name in as_written or reason_by_name(name))
 
     def tables(paths: dict[str | None, Path], more: list[str]) -> Tables:
         headers = [header] if header else []

@@ -14,7 +14,7 @@ from fedjax_ssp.config import Config, DataConfig
 from fedjax_ssp.data.dataset import Dataset, Examples, Reading
 from fedjax_ssp.data.frames import from_frame
 from fedjax_ssp.errors import InputError, blaming, suggest
-from fedjax_ssp.patching import replaced
+from fedjax_ssp.patching import keep_tfds_from_google_storage, with_few_tfds_retries
 
 _MAX_BYTES = 64 * 2**30
 
@@ -82,8 +82,7 @@ def _chosen(info: Any, features: dict[str, Any], keys: DataConfig) -> tuple[list
 def _builder(name: str) -> Any:
     import tensorflow_datasets as tfds
 
-    # Without this, TFDS asks Google's storage about each set, and retries for minutes when offline.
-    tfds.core.utils.gcs_utils._is_gcs_disabled = True
+    keep_tfds_from_google_storage()
     try:
         return tfds.builder(name)
     except tfds.core.DatasetNotFoundError as error:
@@ -102,8 +101,7 @@ def _prepare(name: str) -> Any:
         raise _needs_tensorflow(name)
     try:
         builder = tfds.builder(name, file_format="array_record")
-        # TFDS's own ten tries at each file take minutes when there is no network.
-        with replaced(importlib.import_module("tensorflow_datasets.core.download.downloader"), MAX_RETRIES=3):
+        with with_few_tfds_retries():
             builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
     except Exception as error:  # each builder fails in a way of its own
         raise InputError(

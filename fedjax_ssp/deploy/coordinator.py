@@ -38,7 +38,7 @@ from fedjax_ssp.scoring.scorer import LocalScorer
 from fedjax_ssp.setup.defaults import spans_in_seconds
 from fedjax_ssp.setup.experiment import Experiment, assemble, choose_method
 from fedjax_ssp.setup.federation import Federation, resolve, with_hours
-from fedjax_ssp.setup.fitting import Earlier, fitted, format_2_encoding
+from fedjax_ssp.setup.fitting import Earlier, fitted, older_encoding
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.storage.folder import RunFolder
 
@@ -77,7 +77,7 @@ def with_own_files(config: Config, sites: dict[str, Site], own: UserCode, earlie
         fleet = unmeasured_fleet(len(names))
     fleet = with_hours(fleet, config, names)
     with _workers(config, own, Parts(), names, list(sites.values())) as pool:
-        pool.earlier = saved = format_2_encoding(earlier)
+        pool.earlier = saved = older_encoding(earlier)
         agreeing = functools.partial(agree, pool.survey(), config.data, None)
         dataset, data = fitted(agreeing, config, own, vars(saved) if saved else {})
         log_columns(data.encoding)

@@ -26,6 +26,7 @@ from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.data.dataset import Examples
 from fedjax_ssp.data.encoding import Encoding, read_encoding
 from fedjax_ssp.data.own_file import OwnFile
+from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.deploy.device_state import Standing, StateFolder
 from fedjax_ssp.deploy.own_model import OwnModel
 from fedjax_ssp.errors import Declined, InputError
@@ -124,7 +125,7 @@ class Worker:
         self._require_same_code(resolved, code)
         training, evaluated = self.file.encoded(agreed) if self.file else (Examples(**examples), None)
         told = self.file.summary().training_examples if self.file else told_size or len(training.y)
-        self.budgets = own_budget(resolved, training, told, agreed.is_format_2 and not self.file)
+        self.budgets = own_budget(resolved, training, told, Rules() if self.file else agreed.rules)
 
         network, task = make_task(resolved, agreed, self._own, (self.device,) * faulty, self.budgets, Reuse())
         if base != (network.pretrained and network.pretrained.digest):

@@ -25,7 +25,7 @@ def build_network(config: Config, encoding: Encoding, module: Any = None) -> Net
         pretrained_network(config, encoding) if config.model.pretrained else _from_module(config, encoding, module)
     )
     start = freeze(network.start, config.model.frozen, config.model.trainable)
-    start = start if encoding.is_format_2 else with_still_statistics(start)
+    start = with_still_statistics(start) if encoding.rules.freezes_statistics else start
     return network._replace(start=with_personal(start, config.model.personal))
 
 

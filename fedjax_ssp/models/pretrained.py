@@ -38,11 +38,12 @@ def pretrained_network(config: Config, encoding: Encoding) -> Network:
         raise InputError("data.task: next_token needs a model of the GPT-2 family, and a model.lora_rank above 0")
     path = hub.model_file(name, "model.safetensors")
     base, digest = read_weights(path, model.family)
-    is_tied = encoding.is_format_2 or not predicts_tokens or hub.model_config(name).get("tie_word_embeddings", True)
+    is_whole = encoding.rules.reads_whole_hub_model
+    is_tied = not (is_whole and predicts_tokens) or hub.model_config(name).get("tie_word_embeddings", True)
     if not is_tied and _HEAD not in base:
         raise InputError(f"{path}: has no {_HEAD}, though its config.json says that the head is not tied")
     base = {key: array for key, array in base.items() if key != _HEAD or not is_tied}
-    if not encoding.is_format_2:
+    if is_whole:
         files = ["config.json", *["tokenizer.json"] * bool(encoding.text_column)]
         digests = [digest, *(file_digest(hub.model_file(name, file)) for file in files)]
         digest = hashlib.sha256("".join(digests).encode()).hexdigest()

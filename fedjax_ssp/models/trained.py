@@ -137,11 +137,15 @@ class TrainedModel:
         """The examples as the data's reader would have given them."""
         encoding, pretrained = self._encoding, self._network.pretrained
         if (encoding.table or encoding.text_column) and (table := self._as_table(x)):
-            from fedjax_ssp.data import format_2
+            from fedjax_ssp.data import literal_cells
             from fedjax_ssp.data.cells import raw_rows, texts_in
 
             if encoding.table:
-                return format_2.raw_rows(table, encoding.table) if encoding.is_format_2 else raw_rows(table, encoding)
+                return (
+                    literal_cells.raw_rows(table, encoding.table)
+                    if encoding.rules.reads_literally
+                    else raw_rows(table, encoding)
+                )
             x = texts_in(table, encoding.text_column or "")
         if pretrained and not is_record(x) and np.asarray(x, object).ndim <= 1:
             texts = [x] if isinstance(x, str) else list(x)
@@ -152,7 +156,7 @@ class TrainedModel:
         return packed_like("predict", "x", x, encoding.x_layout) if encoding.x_layout else self._checked(x)
 
     def _as_table(self, x: Any) -> Any:
-        """Rows with names, or with text or gaps in them. None for any others."""
+        """Rows with names, or with text or missing values in them. None for any others."""
         import pandas as pd
 
         from fedjax_ssp.data.tables.table import Table, Wanted
@@ -186,6 +190,6 @@ class TrainedModel:
         if encoding.fractions and are_pixels(x):
             raise InputError("predict: the model was trained on pixels from 0 to 1; divide these by 255")
         was_scaled = x.dtype == np.uint8 and not encoding.pixels and encoding.tokens is None and len(shape) > 1
-        if was_scaled and encoding.is_format_2:
+        if was_scaled and encoding.rules.reads_literally:
             x = x / 255
         return x.reshape(len(x), *shape)

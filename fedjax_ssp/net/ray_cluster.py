@@ -13,10 +13,9 @@ from types import ModuleType
 from urllib.parse import urlsplit
 
 import jax
-from jax._src import xla_bridge
 
 from fedjax_ssp.errors import InputError, missing_extra
-from fedjax_ssp.patching import environment, replaced
+from fedjax_ssp.patching import environment, jax_has_started, ray_kept_local
 
 _CONNECT_SECONDS = 10
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
@@ -35,7 +34,7 @@ def share_accelerators() -> None:
     """Before JAX starts. The devices' processes need room on this machine's accelerators."""
     if _has_tpu():
         raise InputError("runtime.engine: ray cannot run on a TPU host, since only one process can hold a TPU")
-    if not xla_bridge.backends_are_initialized():
+    if not jax_has_started():
         os.environ.setdefault(_PREALLOCATE, "false")
     elif jax.default_backend() != "cpu" and not {_PREALLOCATE, "XLA_PYTHON_CLIENT_MEM_FRACTION"} & set(os.environ):
         raise InputError(f"runtime.engine: JAX has taken most of the GPU. For ray, start with {_PREALLOCATE}=false.")
@@ -48,27 +47,14 @@ def _has_tpu() -> bool:
 
 @contextmanager
 def _quiet_ray(own_address: str | None) -> Iterator[ModuleType]:
-    """Ray's API server asks cloud metadata addresses, even with usage statistics and the dashboard off.
-
-    Ray also finds this machine's address by the route to a public one, unless it is given.
-    """
     if importlib.util.find_spec("ray") is None:
         raise missing_extra("runtime.engine", "ray")
     share_accelerators()
     cache = jax.config.values["jax_compilation_cache_dir"]
     with environment(_SETTINGS | ({"JAX_COMPILATION_CACHE_DIR": cache} if cache else {})):
         import ray
-        from ray._private import ray_constants, services
-        from ray._private.node import Node
 
-        with (
-            warnings.catch_warnings(),
-            replaced(Node, start_api_server=lambda *_, **__: None),
-            # Under `uv run`, Ray would upload the working folder, data included. It reads the variable of
-            # that name when it is imported, which the user's program may have done already.
-            replaced(ray_constants, ENABLE_RAY_CLUSTER=own_address is not None, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False),
-            replaced(services, node_ip_address_from_perspective=lambda *_, **__: own_address),
-        ):
+        with warnings.catch_warnings(), ray_kept_local(own_address):
             # JAX warns of every fork, though Ray's go straight on to another program.
             warnings.filterwarnings("ignore", "os.fork", RuntimeWarning)
             yield ray

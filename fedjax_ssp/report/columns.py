@@ -14,12 +14,12 @@ def column_rows(encoding: Encoding) -> list[tuple[str, str]]:
     """Columns, and how they were read."""
     table = encoding.table or []
     rows = [(encoding.text_column, "text")] if encoding.text_column else []
-    for has_gaps, how in ((False, "numbers"), (True, "numbers, with gaps")):
+    for has_gaps, how in ((False, "numbers"), (True, "numbers, with missing values")):
         if names := [column.name for column in table if not column.categories and column.has_gaps == has_gaps]:
             rows.append((_some(names, _MAX_NAMED), how))
     for column in table:
         if column.categories:
-            how = f"{len(column.categories)} categories" + ", with gaps" * column.has_gaps
+            how = f"{len(column.categories)} categories" + ", with missing values" * column.has_gaps
             rows.append((column.name, f"{how}: {_some(column.categories)}"))
     if encoding.constants and table:
         rows.append((_some([table[at].name for at, _ in encoding.constants]), "constant in training, so of no effect"))

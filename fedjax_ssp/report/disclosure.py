@@ -45,12 +45,12 @@ def _counts(config: Config, summary: Summary) -> list[str]:
 def _columns(table: TableSummary) -> list[str]:
     def told(at: int, name: str) -> str:
         count, mean, variance = table.moments[at] if table.moments else (0, 0, 0)
-        gaps = f"; {table.rows - table.given[at]:,} gaps" * (table.given[at] < table.rows)
+        lacking = f"; {table.rows - table.given[at]:,} missing" * (table.given[at] < table.rows)
         if name in table.categories:
-            return f"the categories {', '.join(table.categories[name]) or '(none)'}{gaps}"
+            return f"the categories {', '.join(table.categories[name]) or '(none)'}{lacking}"
         non_zero = f", {table.non_zero[at]:,} not zero" if table.non_zero and table.non_zero[at] else ""
         unit = f"; the unit {table.units[name]}" if table.units and name in table.units else ""
-        return (f"mean {mean:.4g}, variance {variance:.4g}{non_zero}" if count else "its name") + gaps + unit
+        return (f"mean {mean:.4g}, variance {variance:.4g}{non_zero}" if count else "its name") + lacking + unit
 
     lines = [f"  column {name}: {told(at, name)}" for at, name in enumerate(table.columns)]
     return lines + [f"  column {name}: that it is left out, since {reason}" for name, reason in table.left_out.items()]

@@ -48,6 +48,7 @@ def summary_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         ("Accuracy", percent(summary["accuracy"])),
         *((score_title(score), shown(score)(summary[score])) for score in summary.get("scores", ())),
         ("Loss", number(summary["loss"])),
+        *[("Training loss", number(summary.get("train_loss")))] * (summary.get("train_loss") is not None),
         ("Real time" if "step_seconds" in summary else "Virtual time", f"{number(summary['time'])} s"),
         ("Updates", f"{summary['updates']:,}"),
         ("Utilisation", percent(summary["utilisation"])),
@@ -65,7 +66,10 @@ def summary_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         )
     if "secure_sum" in summary:
         rows.append(
-            ("Secure sums", f"of {summary['secure_sum']} devices or more; {summary['values_cut']:,} values cut")
+            (
+                "Secure aggregation",
+                f"sums of {summary['secure_sum']} devices or more; {summary['values_cut']:,} values cut",
+            )
         )
     named = {"Positive class": summary.get("positive_class"), "People": summary.get("group_column")}
     named |= {"Sites that took no part": ", ".join(summary.get("absent_sites", ())[:_MAX_NAMES]) or None}

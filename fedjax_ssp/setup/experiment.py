@@ -27,7 +27,7 @@ from fedjax_ssp.schedule.workload import Workload
 from fedjax_ssp.setup import privacy, secure_aggregation
 from fedjax_ssp.setup.defaults import spans_in_seconds, with_method_defaults
 from fedjax_ssp.setup.federation import Federation, find_sites, make_federation
-from fedjax_ssp.setup.fitting import Earlier, fitted, format_2_encoding
+from fedjax_ssp.setup.fitting import Earlier, fitted, older_encoding
 from fedjax_ssp.setup.limits import refuse_endless_logs
 from fedjax_ssp.setup.numbers import numbers_of
 from fedjax_ssp.setup.optimizer import LocalOptimizer
@@ -88,7 +88,7 @@ def prepare(
     if find_sites(config):
         raise InputError("runtime.engine: only train reaches the devices' own files; simulate from measured_fleet.csv")
     config, pace = choose_method(config, own, earlier)
-    saved, reuse = format_2_encoding(earlier), reuse or Reuse()
+    saved, reuse = older_encoding(earlier), reuse or Reuse()
     if given is None and (files := tables_to_share(config, pace)):
         federation, stand_in = share_out(config, files, pace, own, saved)
         return assemble(federation, stand_in, own, reuse)
@@ -98,7 +98,7 @@ def prepare(
         federation = make_federation(config, dataset, pace, own.has_loss(config), reuse, fields)
         return federation, federation.data
 
-    with blaming("data.source: differs from the run's") if dataset.is_format_2 else nullcontext():
+    with blaming("data.source: differs from the run's") if dataset.reads_literally else nullcontext():
         federation, _ = fitted(build, config, own, kept or dataset.settled)
     return assemble(federation, dataset, own, reuse)
 

@@ -11,6 +11,7 @@ import numpy as np
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.federated import FederatedData
+from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.spelling import is_among, meaning
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.models.factory import build_network
@@ -24,9 +25,9 @@ _MAX_INDEX = 10**6
 _INHERITED = ("classes", "table", "columns", "input_shape", "mean", "deviation", "target_mean", "target_deviation")
 
 
-def format_2_encoding(earlier: Earlier) -> Encoding | None:
-    """That of a run which began under format 1 or 2, and goes on by its rules."""
-    return earlier["encoding"] if earlier and earlier["encoding"].is_format_2 else None
+def older_encoding(earlier: Earlier) -> Encoding | None:
+    """That of a continued run which began under other rules than today's."""
+    return earlier["encoding"] if earlier and earlier["encoding"].rules != Rules() else None
 
 
 def fitted(

@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 def make_objective(config: Config, encoding: Encoding, network: Network, own: UserCode) -> Objective:
     own_loss = own.loss or (plugins.load(config.model.loss, "model.loss") if config.model.loss else None)
-    if network.sown_losses and not (own_loss or encoding.is_format_2):
+    if network.sown_losses and encoding.rules.refuses_sown_losses and not own_loss:
         raise InputError(
             f"model: what it sows in {network.sown_losses[0]!r} would not be added to the loss. "
             "Return it among the outputs, to a loss of your own."

@@ -14,6 +14,7 @@ from fedjax_ssp.core.randomness import secret_bits, seeded_bits
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.data.dataset import Examples
 from fedjax_ssp.data.federated import FederatedData
+from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.splits import training_share
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.run_part import RunPart
@@ -65,7 +66,7 @@ def compared_examples(config: Config) -> int:
 
 def with_noised_counts(config: Config, data: FederatedData) -> FederatedData:
     """As sites tell them under example-level privacy, but with noise from the seed."""
-    if data.headcounts is None or not spent_at_start(config, data.encoding.is_format_2):
+    if data.headcounts is None or not spent_at_start(config, data.encoding.rules):
         return data
     noise = np.random.default_rng([config.seed, _COUNT_STREAM]).normal(size=len(data.headcounts))
     totals = np.maximum(1, np.round(data.headcounts + counting(config.privacy).noise * noise)).astype(int)
@@ -74,16 +75,15 @@ def with_noised_counts(config: Config, data: FederatedData) -> FederatedData:
     return replace(data, told_sizes=sizes, examples=int(sizes.sum()) + held_out, test_examples=held_out)
 
 
-def spent_at_start(config: Config, is_format_2: bool) -> Spending:
-    """A simulated run of format 2 goes on with exact counts."""
-    return {counting(config.privacy): 1} if config.privacy.level == "example" and not is_format_2 else {}
+def spent_at_start(config: Config, rules: Rules) -> Spending:
+    return {counting(config.privacy): 1} if config.privacy.level == "example" and rules.noises_simulated_counts else {}
 
 
-def own_budget(config: Config, training: Examples, told_size: int, is_format_2: bool) -> Budgets:
+def own_budget(config: Config, training: Examples, told_size: int, rules: Rules) -> Budgets:
     """Of one real device."""
     if config.privacy.level != "example":
         return Budgets()
-    mechanism = mechanism_for(config.privacy, config.local.batch_size, told_size, spent_at_start(config, is_format_2))
+    mechanism = mechanism_for(config.privacy, config.local.batch_size, told_size, spent_at_start(config, rules))
     return Budgets(
         [mechanism], sampling=sampling_of(np.array([len(training.y)]), np.array([told_size]), training.group)
     )
@@ -93,7 +93,7 @@ def budgets_of(config: Config, data: FederatedData) -> Budgets:
     privacy, sizes = config.privacy, data.public_sizes.tolist()
     if privacy.level is None:
         return Budgets()
-    spent = spent_at_start(config, data.encoding.is_format_2)
+    spent = spent_at_start(config, data.encoding.rules)
     if privacy.level == "example" and privacy.delta * max(sizes) >= 1:
         _log.warning("privacy.delta should be well below one over a device's examples, here 1/%d.", max(sizes))
     if privacy.level == "example" and config.is_served:

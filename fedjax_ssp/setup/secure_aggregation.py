@@ -6,6 +6,7 @@ from fedjax_ssp.config import Config, PrivacyConfig
 from fedjax_ssp.core.method import Transform
 from fedjax_ssp.core.shapes import Shapes
 from fedjax_ssp.core.trees import PyTree, nbytes
+from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.run_part import RunPart
 from fedjax_ssp.schedule.lifecycle import Lifecycle
@@ -16,12 +17,12 @@ from fedjax_ssp.simulate.executor import Executor
 from fedjax_ssp.transforms.secure_aggregation import FixedPoint, integer_sum_in, secure_aggregation
 
 
-def fixed_point(config: Config, pace: Pace, model: PyTree, is_format_2: bool) -> FixedPoint | None:
+def fixed_point(config: Config, pace: Pace, model: PyTree, rules: Rules) -> FixedPoint | None:
     privacy, rule = config.privacy, sum_rule(config, pace, config.data.devices or 1)
     if not (rule and privacy.secure_sum):
         return None
     # No value of a clipped update is above the clip, and a narrower range leaves less to round.
-    is_clipped = privacy.level == "device" and not is_format_2
+    is_clipped = privacy.level == "device" and rules.narrows_integer_range
     return FixedPoint(
         model, min(privacy.secure_range, privacy.clip) if is_clipped else privacy.secure_range, rule.largest
     )
@@ -49,9 +50,9 @@ def refuse_sums_that_cannot_close(config: Config, pace: Pace) -> None:
             )
 
 
-def refuse_coarse_rounding(config: Config, pace: Pace, model: PyTree, is_format_2: bool) -> None:
+def refuse_coarse_rounding(config: Config, pace: Pace, model: PyTree, rules: Rules) -> None:
     """A clipped update leaves room for its rounding, and a very small weight would leave nothing else."""
-    privacy, fixed = config.privacy, fixed_point(config, pace, model, is_format_2)
+    privacy, fixed = config.privacy, fixed_point(config, pace, model, rules)
     weight = 1 / (pace.buffer or config.fleet.concurrency or 1)
     if fixed and privacy.level == "device" and fixed.rounding_error() > privacy.clip * weight / 2:
         raise InputError(

@@ -53,7 +53,7 @@ def make_task(
     if task.has_statistics:
         own.refuse_conflicts(config, Claim("model", "a model with BatchNorm or the like", ["statistics"]))
     secure_aggregation.refuse_sums_that_cannot_close(config, task.pace)
-    secure_aggregation.refuse_coarse_rounding(config, task.pace, task.start.params, encoding.is_format_2)
+    secure_aggregation.refuse_coarse_rounding(config, task.pace, task.start.params, encoding.rules)
     refuse_idle_guards(config, task.pace)
     if task.takes_extra_steps and config.method.name not in METHODS:
         with blaming("method: its send fails"):
@@ -66,7 +66,7 @@ def task_for(config: Config, objective: Objective, start: Variables, own: UserCo
 
     def make_method(constants: Constants) -> Method:
         keys, tables = traced_keys(config.method, constants.numbers), constants.numbers.by_device
-        setting = Setting(keys, start.params, constants.seed, tables, len(encoding.classes or ()), encoding.is_format_2)
+        setting = Setting(keys, start.params, constants.seed, tables, len(encoding.classes or ()), encoding.rules)
         return chain(factory(keys), *transforms_of(config, pace, setting))
 
     numbers = numbers_of(config, by_device)
@@ -94,7 +94,7 @@ def _program_key(config: Config, task: Task[Objective]) -> str:
     from_rows = [column.width for column in encoding.table or ()], encoding.class_weights
     switches = [bool(getattr(config.method, name)) for name in _ONLY_ON_OR_OFF], list(task.numbers.by_device)
     kinds = task.takes_extra_steps, votes(config, task.pace), sum_rule(config, task.pace, task.devices)
-    return repr((keys, kinds, switches, encoding.classes, encoding.is_format_2, scaling, from_rows))
+    return repr((keys, kinds, switches, encoding.classes, encoding.rules, scaling, from_rows))
 
 
 def _started(network: Network, config: Config, own: UserCode) -> Network:

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 from fedjax_ssp.config import Config, MethodConfig
 from fedjax_ssp.core.method import Transform
 from fedjax_ssp.core.trees import PyTree
+from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.methods.nowait_ssp import extra_work
 from fedjax_ssp.schedule.pace import Pace
 from fedjax_ssp.setup import privacy, secure_aggregation
 from fedjax_ssp.setup.workload import slots_of
 from fedjax_ssp.transforms import averaging, clipping, compression, faults, robust
-from fedjax_ssp.transforms.eden import UNBIASED_ROTATIONS
 
 
 class Setting(NamedTuple):
@@ -21,20 +21,20 @@ class Setting(NamedTuple):
     seed: Any = 0
     by_device: dict[str, Any] = {}  # noqa: RUF012
     classes: int = 0
-    is_format_2: bool = False
+    rules: Rules = Rules()
 
 
 def transforms_of(config: Config, pace: Pace, setting: Setting) -> list[Transform]:
     """In the order in which they are chained."""
-    given, (keys, model, seed, by_device, classes, is_format_2) = config.method, setting
-    fixed = secure_aggregation.fixed_point(config, pace, model, is_format_2)
+    given, (keys, model, seed, by_device, classes, rules) = config.method, setting
+    fixed = secure_aggregation.fixed_point(config, pace, model, rules)
     compared = privacy.compared_examples(config)
     found = [
         extra_work(keys.extra_scale, keys.extra_weight, compared, keys.offer_every, config.local.batch_size),
         robust.robust_mean(model, given.trim if given.aggregator == "trimmed_mean" else None, room)
         if (room := votes(config, pace))
         else None,
-        *_compression(config, model, rotations=1 if is_format_2 else UNBIASED_ROTATIONS),
+        *_compression(config, model, rules.upload_rotations),
         secure_aggregation.transform(fixed, seed),
         privacy.transform(config, model, seed, by_device, room=fixed.rounding_error if fixed else float),
         faults.byzantine(config.faults.kind, by_device["faulty"], classes) if "faulty" in by_device else None,

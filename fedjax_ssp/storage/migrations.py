@@ -9,6 +9,16 @@ import numpy as np
 Document = dict[str, Any]
 Arrays = dict[str, np.ndarray]
 
+_RULES_UP_TO_2 = {
+    "reads_literally": True,
+    "corrects_for_class_weights": False,
+    "freezes_statistics": False,
+    "refuses_sown_losses": False,
+    "reads_whole_hub_model": False,
+    "upload_rotations": 1,
+    "noises_simulated_counts": False,
+    "narrows_integer_range": False,
+}
 # The beginnings of arrays' names up to format 2, and since.
 _RENAMED = {
     "channels": "state",
@@ -20,9 +30,9 @@ _RENAMED = {
 
 
 def manifest(saved: Document) -> Document:
-    """Of `run.json`. A model's weights mean something only under the rules by which it read its data."""
+    """Of `run.json`."""
     if saved["format_version"] <= 2:
-        return saved | {"encoding": saved["encoding"] | {"is_format_2": True}}
+        return saved | {"encoding": saved["encoding"] | {"rules": _RULES_UP_TO_2}}
     return saved
 
 

@@ -20,6 +20,7 @@ from fedjax_ssp.setup.optimizer import Optimizer
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.storage.folder import RunFolder
 from fedjax_ssp.studies import planning
+from fedjax_ssp.studies.page import comparison_page
 from fedjax_ssp.studies.standings import MANIFEST, Standings
 from fedjax_ssp.studies.verdict import verdict
 
@@ -45,10 +46,19 @@ def compare(
 ) -> "pd.DataFrame":
     """Run several methods on equal terms, and return a row for each method and seed.
 
-    `methods` may also name `pooled`, `alone` and entries of `compare.settings`. A target that was not reached
-    costs infinity. `tune` gives each method so many trials, in a built-in space if it has none. In `attrs`, `verdict`
-    names the winner, `best` is its config, and `by_device` has a record for each device in each run. The rest is as
-    in `train`.
+    A target that was not reached costs infinity. In the table's `attrs`, `verdict` names the winner, `best` is its
+    config, and `by_device` has a record for each device in each run.
+
+    Args:
+        model, data, config, loss, optimizer, metrics, params, augment: As in `train`.
+        methods: Also `pooled`, `alone` and entries of `compare.settings`. Default: `compare.methods`.
+        seeds: Each method is run with each.
+        tune: Trials for each method, in a built-in space if it has none.
+        out: A folder to write, or to continue.
+
+    Example:
+        >>> fs.compare(config=config, methods=["ssp", "fedavg"], seeds=[0])["method"].tolist()
+        ['ssp', 'fedavg']
     """
     import pandas as pd
 
@@ -90,9 +100,17 @@ def plan(
     loss: Measure | None = None,
     method: MethodFactory | None = None,
 ) -> "pd.DataFrame":
-    """Return the utilisation, waiting and traffic for each threshold, without training. The rest is as in `train`.
+    """Return the utilisation, waiting and traffic for each threshold, without training.
 
-    Under differential privacy, `attrs["budgets"]` lists the steps that each device can afford.
+    Under differential privacy, the table's `attrs["budgets"]` lists the steps that each device can afford.
+
+    Args:
+        model, data, config, loss, method: As in `train`.
+        thresholds: Default: 1, 2, 3, 4, 8 and the config's.
+
+    Example:
+        >>> fs.plan(config=config, thresholds=[2])["method"].tolist()
+        ['nowait_ssp', 'ssp']
     """
     import pandas as pd
 
@@ -106,9 +124,14 @@ def plan(
 
 
 def figures(run: Result | str | Path) -> dict[str, "Figure"]:
-    """Return the report's figures by name, for a result or for the folder of a run or a comparison.
+    """Return the report's Matplotlib figures by name.
 
-    The timelines need the log of events, so a result has them only if it was given `out`.
+    Args:
+        run: A result, or the folder of a run or a comparison. A result has timelines only if it was given `out`.
+
+    Example:
+        >>> "confusion" in fs.figures(fs.train(config=config))
+        True
     """
     from fedjax_ssp.report import pages
 
@@ -116,4 +139,4 @@ def figures(run: Result | str | Path) -> dict[str, "Figure"]:
         return pages.Page("", pages.score_sections(run.summary, run.metrics, run._curves)).figures
     folder = RunFolder(str(run._folder) if isinstance(run, Result) else run)
     is_comparison = (folder.path / MANIFEST).is_file()
-    return (Standings.read(folder.path).page() if is_comparison else read_run_page(folder)).figures
+    return (comparison_page(Standings.read(folder.path)) if is_comparison else read_run_page(folder)).figures

@@ -29,6 +29,7 @@ from fedjax_ssp.storage import identity
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, locked, refuse_links, write_atomically, write_json
 from fedjax_ssp.studies import references, spaces
 from fedjax_ssp.studies.entrants import ANY_METHOD, NO_LEVEL, Entrant, find_entrants, race_goal, race_score
+from fedjax_ssp.studies.page import write_report
 from fedjax_ssp.studies.standings import MANIFEST, Standings
 from fedjax_ssp.studies.tuning import Tuner
 from fedjax_ssp.studies.verdict import ranking
@@ -96,7 +97,7 @@ class _Comparison:
             standings = Standings.read(self._out)
             standings.write_csv()
             self._write_best(standings)
-            standings.write_report()
+            write_report(standings)
         return standings
 
     def _write_best(self, standings: Standings) -> None:

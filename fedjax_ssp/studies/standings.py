@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from fedjax_ssp.config import Goal
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.report import formatting
-from fedjax_ssp.report.writing import read_finished_metrics, write_page
+from fedjax_ssp.report.writing import read_finished_metrics
 from fedjax_ssp.scoring.scorer import REWEIGHTED
 from fedjax_ssp.storage.folder import RunFolder, read_by_device, read_json, write_csv
-from fedjax_ssp.studies.verdict import verdict
 
 if TYPE_CHECKING:
-    from fedjax_ssp.report.pages import Page
+    pass
 
 MANIFEST = "comparison.json"
 _MAX_SITES = 1000
@@ -191,27 +190,6 @@ class Standings:
         write_csv(self.path / "comparison.csv", [row | words for row, words in zip(self.rows(), missed, strict=True)])
         if self.references:
             write_csv(self.path / "by_device.csv", self.device_rows())
-
-    def write_report(self) -> None:
-        write_page(self.path, self.page())
-
-    def page(self) -> "Page":
-        from fedjax_ssp.report import pages
-        from fedjax_ssp.report.activity import read_activity
-
-        first_runs = {
-            method["label"]: RunFolder(self.path / method["folder"] / f"seed-{self.manifest['seeds'][0]}")
-            for method in self.manifest["methods"]
-            if method["label"] not in self.references
-        }
-        activities = {
-            label: read_activity(folder.events, folder.read_manifest(), read_json(folder.summary))
-            for label, folder in first_runs.items()
-        }
-        curves = {label: [run.metrics for run in self.outcomes if run.method == label] for label in self.labels}
-        tables = [pages.Section(note=self.caption(), table=self.table(), text="\n".join(verdict(self)))]
-        tables += [pages.Section("Each site", self.site_caption(), sites)] if (sites := self.site_table()) else []
-        return pages.comparison_page(tables, self.manifest, curves, self.goal, activities)
 
 
 def _is_known(value: float | None) -> bool:

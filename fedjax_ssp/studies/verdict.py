@@ -2,19 +2,16 @@
 
 import math
 import statistics
-from typing import TYPE_CHECKING
 
 from fedjax_ssp.config import Goal
 from fedjax_ssp.report import formatting
 from fedjax_ssp.report.formatting import number
-
-if TYPE_CHECKING:
-    from fedjax_ssp.studies.standings import Standings
+from fedjax_ssp.studies.standings import Standings
 
 _ASYNCHRONOUS = {"asp", "fedasync", "fedbuff", "ca2fl", "fadas", "fedcompass"}
 
 
-def ranking(standings: "Standings") -> list[str]:
+def ranking(standings: Standings) -> list[str]:
     """The federated entrants by their median time to the target, then their traffic, then how near they ended."""
 
     def place(label: str) -> tuple[float, float, float]:
@@ -24,7 +21,7 @@ def ranking(standings: "Standings") -> list[str]:
     return sorted((label for label in standings.labels if label not in standings.references), key=place)
 
 
-def verdict(standings: "Standings") -> list[str]:
+def verdict(standings: Standings) -> list[str]:
     if not (ranked := ranking(standings)):
         return []
     tuned = {method["label"]: method["tuned"] for method in standings.manifest["methods"]}
@@ -41,7 +38,7 @@ def verdict(standings: "Standings") -> list[str]:
     return lines
 
 
-def _why(standings: "Standings", ranked: list[str]) -> str:
+def _why(standings: Standings, ranked: list[str]) -> str:
     winner, second = ranked[:2]
     time, second_time = (_median(standings, label, "time_to_target") for label in (winner, second))
     if time == math.inf:
@@ -56,7 +53,7 @@ def _why(standings: "Standings", ranked: list[str]) -> str:
     return f"{reached} with {traffic[0]}. Next is {second}, in {number(second_time)} s with {traffic[1]}."
 
 
-def _doubts(standings: "Standings", ranked: list[str]) -> list[str]:
+def _doubts(standings: Standings, ranked: list[str]) -> list[str]:
     winner, *others = ranked
     time, doubts = _median(standings, winner, "time_to_target"), []
     results = {
@@ -73,10 +70,10 @@ def _doubts(standings: "Standings", ranked: list[str]) -> list[str]:
     return doubts
 
 
-def _median(standings: "Standings", label: str, figure: str) -> float:
+def _median(standings: Standings, label: str, figure: str) -> float:
     return statistics.median(math.inf if value is None else value for value in standings.values(label, figure))
 
 
-def _shortfalls(standings: "Standings", label: str) -> list[float]:
+def _shortfalls(standings: Standings, label: str) -> list[float]:
     goal = standings.goal or Goal("loss", 0)
     return [goal.shortfall(outcome.summary) for outcome in standings.outcomes if outcome.method == label]

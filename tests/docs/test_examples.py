@@ -8,13 +8,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import fedjax_ssp as fs
 from fedjax_ssp.config import flatten
 from tests.helpers import ROOT, code_blocks
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def shell(script):
@@ -55,6 +56,14 @@ def test_adding_a_method(tmp_path, monkeypatch):
     assert json.loads((tmp_path / "smoothed/summary.json").read_text())["accuracy"] > 0.85
     summary = json.loads((tmp_path / "clipped/summary.json").read_text())
     assert summary["accuracy"] > 0.85 and summary["max_lead"] == 2
+
+
+@pytest.mark.slow
+def test_what_a_device_keeps(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shell(code_blocks("docs/device-state.md")[0][1])
+    assert json.loads(Path("personal/summary.json").read_text())["accuracy"] > 0.9
+    assert fs.load_model("personal", device=3).predict(np.zeros((1, 64))).shape == (1,)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -63,7 +63,7 @@ def test_a_rounded_update_stays_within_its_clip(clip):
     task = ready.task
     update, fixed = (
         jax.tree.map(jnp.ones_like, task.start.params),
-        fixed_point(ready.config, task.pace, task.start.params, False),
+        fixed_point(ready.config, task.pace, task.start.params, task.objective.encoding.rules),
     )
     for share in (0.5, 1e-3, 1e-6):
         summand, _ = task.method.receive(update, None, Receipt(jnp.float32(share), share, 0, 0, 5))

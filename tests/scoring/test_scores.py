@@ -74,7 +74,7 @@ def test_a_runs_files_hold_the_scores_of_what_predict_prints(tmp_path, monkeypat
     keys = WARDS | {"data.source": "train.csv", "data.test": "test.csv", "data.device_column": "hospital"}
     assert main(["train", *flags(keys), "--eval.scores", *SCORES[1:], "--out", "run"]) == 0
     said = capsys.readouterr()
-    assert "ward: 3 categories, with gaps: heart, lung, skin" in said.err and "AUC" in said.out
+    assert "ward: 3 categories, with missing values: heart, lung, skin" in said.err and "AUC" in said.out
     assert main(["predict", "run", "test.csv", "--probabilities", "--keep", "hospital", "Note"]) == 0
     said = capsys.readouterr()
     printed = pd.read_csv(io.StringIO(said.out))

@@ -68,7 +68,7 @@ def operations(jaxpr):
         ({"method.name": "nowait_plus", "privacy.secure_sum": 2}, DATA),
         ({"method.name": "fedavg", "privacy.level": "example", "privacy.epsilon": 9, "privacy.noise": 2}, DATA),
     ],
-    ids=["lenet", "transformer", "eden", "top_k", "median", "secure", "private"],
+    ids=["lenet", "transformer", "eden", "top_k", "median", "device state", "secure", "private"],
 )
 def test_every_program_lowers_for_cuda_and_tpu_and_never_asks_the_host(keys, data, programs, tmp_path):
     config = fs.load_config(

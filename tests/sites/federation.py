@@ -8,8 +8,8 @@ from concurrent.futures import Future
 
 import fedjax_ssp as fs
 from fedjax_ssp.deploy.sites import join
+from fedjax_ssp.deploy.sites.policy import Policy
 from fedjax_ssp.deploy.sites.serve import serve
-from fedjax_ssp.deploy.sites.terms import Terms
 from fedjax_ssp.net.trust.authority import Authority
 from tests.helpers import patients
 
@@ -60,9 +60,9 @@ class Federation:
         (TABLES[name] if table is None else table).to_csv(path, index=False)
         return join.Joining(self.folder / f"{name}.invitation", self.folder / name, path, **options)
 
-    def join(self, name, table=None, helper=None, **terms):
+    def join(self, name, table=None, helper=None, **policy):
         more = {"helper": helper} if helper else {}
-        return in_background(join.join, self.joining(name, table, terms=Terms(**terms), **more))
+        return in_background(join.join, self.joining(name, table, policy=Policy(**policy), **more))
 
     def serve(self, keys=(), **options):
         config = fs.load_config(None, KEYS | dict(keys))

@@ -20,8 +20,8 @@ from fedjax_ssp.config import flatten
 from fedjax_ssp.data.summaries import Summary, agree, read_summary
 from fedjax_ssp.deploy.calls import Calls
 from fedjax_ssp.deploy.sites.account import Account
+from fedjax_ssp.deploy.sites.policy import Policy, for_sites
 from fedjax_ssp.deploy.sites.site import Home, Site
-from fedjax_ssp.deploy.sites.terms import Terms, for_sites
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.https_server import HttpsTransport
@@ -221,7 +221,7 @@ def test_a_site_refuses_a_config_that_names_code_or_a_path(key, value):
     sections, (section, name) = for_sites(SERVED).model_dump(), key.split(".")
     sections[section][name] = value
     with pytest.raises(Declined, match=key):
-        Terms().accept(json.dumps(sections))
+        Policy().accept(json.dumps(sections))
 
 
 def test_a_site_accepts_what_it_has_allowed_and_no_path_is_sent(tmp_path):
@@ -232,15 +232,15 @@ def test_a_site_accepts_what_it_has_allowed_and_no_path_is_sent(tmp_path):
     )
     sent = for_sites(config)
     assert not any("/" in str(value) for value in flatten(sent).values())
-    accepted = Terms(allowed=("mine:loss", str(tmp_path / "here/bert"))).accept(sent.model_dump_json())
+    accepted = Policy(allowed=("mine:loss", str(tmp_path / "here/bert"))).accept(sent.model_dump_json())
     assert accepted.model.pretrained == str(tmp_path / "here/bert")
     with pytest.raises(Declined, match=r"data\.label_column"):
-        Terms(data=fs.Config(data={"label_column": "ward"}).data).accept(for_sites(SERVED).model_dump_json())
+        Policy(data=fs.Config(data={"label_column": "ward"}).data).accept(for_sites(SERVED).model_dump_json())
 
 
 @pytest.mark.parametrize("kind", ["work", "finish", "_save", "__init__", None])
 def test_a_site_follows_no_order_out_of_turn(kind, tmp_path):
-    site = Site(Home("north", tmp_path, tmp_path / "none.csv", Terms(), b"secret", Account(tmp_path / "privacy.json")))
+    site = Site(Home("north", tmp_path, tmp_path / "none.csv", Policy(), b"secret", Account(tmp_path / "privacy.json")))
     with pytest.raises(fs.RunError, match="out of turn"):
         site.answer(wire.encode({"call": 0, "kind": kind, "arguments": {}}))
 
@@ -283,7 +283,7 @@ def test_no_bytes_make_the_parser_crash(data):
 @pytest.fixture(scope="module")
 def summary(tmp_path_factory):
     path = write(tmp_path_factory.mktemp("site") / "north.csv", TABLES["north"].to_csv(index=False))
-    return json.dumps(Terms().own_file(SERVED, path, 0, b"secret", int).summary())
+    return json.dumps(Policy().own_file(SERVED, path, 0, b"secret", int).summary())
 
 
 @given(st.data())
@@ -312,7 +312,7 @@ def test_a_coordinator_cannot_have_a_row_told_as_the_header(tmp_path):
         SERVED.replace(data={"label_column": "patient 3"}),
     )
     with pytest.raises(fs.InputError, match="looks like a row") as caught:
-        Terms().own_file(config, path, 0, b"secret", int)
+        Policy().own_file(config, path, 0, b"secret", int)
     assert not isinstance(caught.value, Declined)
 
 

@@ -8,8 +8,8 @@ import pytest
 import fedjax_ssp as fs
 from fedjax_ssp.data.summaries import agree
 from fedjax_ssp.deploy.sites.account import Account
+from fedjax_ssp.deploy.sites.policy import Policy, for_sites
 from fedjax_ssp.deploy.sites.site import Home, Site
-from fedjax_ssp.deploy.sites.terms import Terms, for_sites
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.net.trust.client import Client
 from tests.helpers import visits, write
@@ -37,11 +37,11 @@ def found_in(content, rows):
     return {word for word in secrets_of(rows) if word in content}
 
 
-def told(folder, rows, keys=(), terms=None, site=None):
+def told(folder, rows, keys=(), policy=None, site=None):
     """A site's answer to the coordinator's first order."""
     folder.mkdir(exist_ok=True)
     write(path := folder / "rows.csv", rows.to_csv(index=False))
-    site = site or Site(Home("north", folder, path, terms or Terms(), b"secret", Account(folder / "privacy.json")))
+    site = site or Site(Home("north", folder, path, policy or Policy(), b"secret", Account(folder / "privacy.json")))
     config = for_sites(fs.load_config(None, SERVED | dict(keys))).model_dump_json()
     site.open(config=config, place=0, run="run", earlier=None)
     return site.worker.file.summary()
@@ -82,8 +82,8 @@ def test_no_key_of_the_coordinators_releases_a_column(key, column, tmp_path):
 
 
 def test_a_sites_own_setting_releases_it(tmp_path):
-    terms = Terms(allowed_columns=["Surname"])
-    assert len(told(tmp_path, planted(100), {"data.categories": ["surname"]}, terms).table.left_out) == 3
+    policy = Policy(allowed_columns=["Surname"])
+    assert len(told(tmp_path, planted(100), {"data.categories": ["surname"]}, policy).table.left_out) == 3
 
 
 def test_the_coordinator_cannot_make_rows_count_as_people(tmp_path):
@@ -99,9 +99,9 @@ def test_a_small_sites_patients_are_not_taken_for_categories(tmp_path):
         with pytest.raises(fs.InputError, match="--allow-column code") as caught:
             told(tmp_path, rows, keys)
         assert not isinstance(caught.value, Declined)
-    assert "P-00" not in json.dumps(told(tmp_path, rows, terms=Terms(group_column="code")))
+    assert "P-00" not in json.dumps(told(tmp_path, rows, policy=Policy(group_column="code")))
     assert told(tmp_path, rows, {"privacy.public": {"code": ["x", "y"]}}).table.categories == {"code": []}
-    assert len(told(tmp_path, rows, terms=Terms(allowed_columns=["code"])).table.categories["code"]) > 5
+    assert len(told(tmp_path, rows, policy=Policy(allowed_columns=["code"])).table.categories["code"]) > 5
 
 
 def test_a_group_of_visits_does_not_make_a_small_sites_patients_categories(tmp_path):
@@ -119,17 +119,17 @@ def test_the_coordinator_cannot_rename_a_sites_columns(tmp_path):
     with pytest.raises(Declined, match="asks for the column label"):
         told(tmp_path, no_header, keys)
     keys = {"data.columns": ["a", "b", "patient", "label", "e"]}
-    with pytest.raises(fs.InputError, match="terms name columns"):
-        told(tmp_path, no_header, keys, Terms(group_column="patient"))
+    with pytest.raises(fs.InputError, match="policy names columns"):
+        told(tmp_path, no_header, keys, Policy(group_column="patient"))
     own = {"columns": list(rows.columns)}
-    summary = told(tmp_path, no_header, {"data.columns": own["columns"]}, Terms(group_column="patient", data=own))
+    summary = told(tmp_path, no_header, {"data.columns": own["columns"]}, Policy(group_column="patient", data=own))
     assert summary.group_column == "patient"
 
 
 def test_neither_a_small_count_nor_a_lone_value_follows_from_a_summary(tmp_path):
     def summary(cases):
         rows = visits(60, each=1).assign(label=(np.arange(60) < cases) * 1, dose=(np.arange(60) >= 57) * 777.5)
-        return told(tmp_path, rows, {"data.class_weights": "balanced"}, Terms(classes=[1]))
+        return told(tmp_path, rows, {"data.class_weights": "balanced"}, Policy(classes=[1]))
 
     one, other = summary(2), summary(4)
     assert one.label_counts == other.label_counts == [46, 2] and one.table.moments[-1] == [0, 0, 0]
@@ -140,9 +140,9 @@ def test_a_rare_outcome_is_listed_or_refused_and_never_dropped(tmp_path):
     with pytest.raises(fs.InputError, match=r"privacy\.public.*--classes") as caught:
         told(tmp_path, rows)
     assert not isinstance(caught.value, Declined)
-    listing = [({"privacy.public": {"label": [0, 1]}}, None), ({"data.positive": [1]}, None), ({}, Terms(classes=[1]))]
-    for keys, terms in listing:
-        summary = told(tmp_path, rows, keys, terms)
+    listing = [({"privacy.public": {"label": [0, 1]}}, None), ({"data.positive": [1]}, None), ({}, Policy(classes=[1]))]
+    for keys, policy in listing:
+        summary = told(tmp_path, rows, keys, policy)
         assert summary.labels == ["0", "1"] and summary.training_examples + summary.evaluated_examples == 60
     with pytest.raises(fs.InputError, match="every row has the label"):
         agree({"north": told(tmp_path, rows.assign(label=0))}, fs.Config().data)
@@ -180,7 +180,7 @@ def test_tables_that_differ_in_one_person_send_the_same_unnoised_fields(neighbou
     summaries = []
     for rows in (PEOPLE, neighbour):
         rows = rows if has_group else rows[rows.index % 6 == 0].drop(columns=["patient", "surname"])
-        site = Site(Home("north", tmp_path, tmp_path / "rows.csv", Terms(), b"k", Account(tmp_path / "privacy.json")))
+        site = Site(Home("north", tmp_path, tmp_path / "rows.csv", Policy(), b"k", Account(tmp_path / "privacy.json")))
         summaries.append(told(tmp_path, rows, PRIVATE, site=site))
         sides.append(set(site.worker.file._evaluated.x[:, -1]) - {0.5})  # the costs name the others who are held out
     assert summaries[0] == summaries[1] and (summaries[0].examples, summaries[0].training_examples) == (44, 35)
@@ -209,7 +209,7 @@ def test_the_count_is_noised_and_paid_for_once(tmp_path):
 
 
 def test_a_site_answers_for_one_study_alone(tmp_path):
-    home = Home("north", tmp_path, tmp_path / "rows.csv", Terms(), b"k", Account(tmp_path / "privacy.json"))
+    home = Home("north", tmp_path, tmp_path / "rows.csv", Policy(), b"k", Account(tmp_path / "privacy.json"))
     for keys in ({}, {"stop.updates": 5, "data.accept_differences": ["weight"]}):
         assert told(tmp_path, PEOPLE, keys, site=Site(home))
     with pytest.raises(Declined, match="has changed the study"):
@@ -220,10 +220,10 @@ def test_a_site_answers_for_one_study_alone(tmp_path):
 def test_a_sites_terms_outlast_a_start_that_omits_them(tmp_path):
     federation = Federation(tmp_path, "north")
     serving = federation.serve()
-    for terms in ({"max_epsilon": 3}, {}, {"max_epsilon": 5}):
+    for policy in ({"max_epsilon": 3}, {}, {"max_epsilon": 5}):
         with pytest.raises(Declined, match="--max-epsilon"):
-            federation.join("north", **terms).result(SOON)
-    assert Terms.read(tmp_path / "north").max_epsilon == 5
+            federation.join("north", **policy).result(SOON)
+    assert Policy.read(tmp_path / "north").max_epsilon == 5
     write(tmp_path / "north/policy.toml", "max_epsilom = 3")
     with pytest.raises(fs.InputError, match=r"policy\.toml: max_epsilom"):
         federation.join("north").result(SOON)

@@ -1,4 +1,4 @@
-"""Privacy on real sites: what leaves, the account, the helper and the terms."""
+"""Privacy on real sites: what leaves, the account, the helper and the policy."""
 
 import json
 import re
@@ -19,7 +19,7 @@ from fedjax_ssp.deploy.masking.helper_client import HelperClient
 from fedjax_ssp.deploy.masking.masks import Masker, Seal, mask_of
 from fedjax_ssp.deploy.masking.sums import MaskedIntake
 from fedjax_ssp.deploy.sites.account import Account
-from fedjax_ssp.deploy.sites.terms import Terms, for_sites
+from fedjax_ssp.deploy.sites.policy import Policy, for_sites
 from fedjax_ssp.deploy.worker import Worker
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.net import wire
@@ -66,10 +66,10 @@ def test_a_site_leaves_if_the_config_is_weaker_than_its_terms(keys, cause):
     def offer(keys):
         return for_sites(fs.load_config(None, keys | {"runtime.engine": "sites"})).model_dump_json()
 
-    terms = Terms(max_epsilon=3, secure_sum=3)
-    assert terms.accept(offer(EXAMPLE | {"privacy.secure_sum": 4}))
+    policy = Policy(max_epsilon=3, secure_sum=3)
+    assert policy.accept(offer(EXAMPLE | {"privacy.secure_sum": 4}))
     with pytest.raises(Declined, match=cause):
-        terms.accept(offer(keys))
+        policy.accept(offer(keys))
 
 
 def test_an_account_outlasts_its_process_and_refuses_to_overspend(tmp_path):

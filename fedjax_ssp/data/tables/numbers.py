@@ -59,12 +59,12 @@ class Amounts(NamedTuple):
 
 
 def plain_numbers(cells: pa.ChunkedArray, mark: str = ".") -> np.ndarray | None:
-    """The quick way, for a column of nothing but bare numbers and usual gaps. None for any other."""
+    """The quick way, for a column of nothing but bare numbers and usual missing values. None for any other."""
 
     def cast(given: pa.ChunkedArray) -> np.ndarray:
         given = pc.replace_substring(given, ",", ".") if mark == "," else given
-        is_gap = pc.is_in(given, _GAP_CELLS)
-        given = pc.if_else(is_gap, _NO_CELL, given) if pc.any(is_gap).as_py() else given
+        is_missing = pc.is_in(given, _GAP_CELLS)
+        given = pc.if_else(is_missing, _NO_CELL, given) if pc.any(is_missing).as_py() else given
         return np.require(given.cast(pa.float64()).to_numpy(), requirements="W")  # Arrow's own memory is read-only
 
     if cells.type == pa.float64():
@@ -134,7 +134,7 @@ def starts_with(cells: pa.ChunkedArray, first: str, second: bytes | None = None)
 
 
 def sample_of(cells: pa.ChunkedArray) -> list[str]:
-    """The different cells among some from all over the column, without the usual gaps."""
+    """The different cells among some from all over the column, without the usual missing values."""
     step = max(1, len(cells) // SAMPLE)
     parts = pa.chunked_array([chunk.take(np.arange(0, len(chunk), step)) for chunk in cells.chunks], cells.type)
     some = as_text(parts).unique().to_pylist()

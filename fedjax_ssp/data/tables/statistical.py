@@ -1,4 +1,4 @@
-"""The files of Stata, SPSS and SAS. A value with a label is read as that label, and a missing code as a gap."""
+"""The files of Stata, SPSS and SAS. A value with a label is read as that label, and a missing code as missing."""
 
 from pathlib import Path
 

@@ -36,7 +36,7 @@ _log = logging.getLogger(__name__)
 class Numbers(NamedTuple):
     values: np.ndarray  # NaN for a cell that holds none
     units: dict[str, int]  # each currency or unit, with the first row that has it; the empty one is none
-    is_plain: bool = False  # whether all the other cells are known to be gaps
+    is_plain: bool = False  # whether all the other cells are known to be missing values
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Table:
         return InputError(f"{self.path}, {self.place(row)}: {message}")
 
     def require_cells(self, column: str) -> None:
-        """An empty cell is a gap, but a row that ends early may have lost any of its cells."""
+        """An empty cell is a missing value, but a row that ends early may have lost any of its cells."""
         if line := (self.cut_short or {}).get(column):
             raise InputError(f"{self.path}, line {line}: the row ends before the column {column}. Is it cut short?")
 

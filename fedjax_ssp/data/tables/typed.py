@@ -90,7 +90,7 @@ def _stored_as_numbers(frame: pd.DataFrame, names: list[str]) -> frozenset[str]:
 
 
 def _as_text(frame: pd.DataFrame) -> pd.DataFrame:
-    """With numbered columns, and empty cells for the gaps."""
+    """With numbered columns, and empty cells for the missing values."""
 
     def text(column: pd.Series) -> pd.Series:
         if column.dtype.kind in "iufU":  # Arrow converts numbers and its own text far faster than Python does

@@ -53,7 +53,7 @@ class Masking:
     @cached_property
     def _integers(self) -> Any:
         task = self.worker.task
-        fixed = fixed_point(self.worker.config, task.pace, task.start.params, task.objective.encoding.is_format_2)
+        fixed = fixed_point(self.worker.config, task.pace, task.start.params, task.objective.encoding.rules)
 
         def weighed_and_rounded(upload: Upload, receipt: Receipt, seed: Any) -> jax.Array:
             assert fixed

@@ -33,7 +33,7 @@ class MaskedIntake(Intake):
 
     def __init__(self, experiment: Experiment, run_id: str) -> None:
         config, task, shapes = experiment.config, experiment.task, experiment.shapes.stores
-        fixed = fixed_point(config, task.pace, task.start.params, task.objective.encoding.is_format_2)
+        fixed = fixed_point(config, task.pace, task.start.params, task.objective.encoding.rules)
         assert fixed
         self._scale = fixed.scale(fixed.limit)
         self._integers, self._report = integer_sum_in(shapes.inbox.total).integers, shapes.upload.report

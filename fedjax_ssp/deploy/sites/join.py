@@ -13,8 +13,8 @@ from fedjax_ssp.config import Config, with_keys
 from fedjax_ssp.data.summaries import Summary
 from fedjax_ssp.deploy.masking.helper_client import HelperClient
 from fedjax_ssp.deploy.sites.account import Account
+from fedjax_ssp.deploy.sites.policy import Policy
 from fedjax_ssp.deploy.sites.site import Home, Site
-from fedjax_ssp.deploy.sites.terms import Terms
 from fedjax_ssp.errors import Declined, InputError, RunError
 from fedjax_ssp.net.https_client import Poller
 from fedjax_ssp.net.trust.certificates import private_folder, read_private
@@ -31,7 +31,7 @@ class Joining(NamedTuple):
     invitation: Path | None
     keys: Path
     data: Path
-    terms: Terms = Terms()  # those that this start gives
+    policy: Policy = Policy()  # those that this start gives
     url: str | None = None
     helper: Path | None = None  # its invitation
 
@@ -40,8 +40,8 @@ class Joining(NamedTuple):
             raise InputError(f"--data: {self.data} does not exist")
         return Client(self.keys, self.invitation, "the coordinator", self.url, self.log_sent)
 
-    def all_terms(self) -> Terms:
-        return Terms.read(self.keys).updated(self.terms)
+    def whole_policy(self) -> Policy:
+        return Policy.read(self.keys).updated(self.policy)
 
     def log_sent(self, kind: str, size: int) -> None:
         line = {"time": datetime.datetime.now(datetime.UTC).isoformat(), "kind": kind, "bytes": size}
@@ -55,9 +55,9 @@ def join(joining: Joining) -> Row:
     client = joining.client()
     client.key()
     secret = hashlib.sha256(b"table" + read_private(joining.keys / "site.key")).digest()
-    terms, helper = joining.all_terms(), HelperClient.find(joining.keys, joining.helper, joining.log_sent)
-    account = joining.keys / (terms.account or "privacy.json")
-    if terms.secure_sum and not helper:
+    policy, helper = joining.whole_policy(), HelperClient.find(joining.keys, joining.helper, joining.log_sent)
+    account = joining.keys / (policy.account or "privacy.json")
+    if policy.secure_sum and not helper:
         raise InputError("--secure-sum: needs an invitation from the helper, as --helper FILE")
     if helper and helper.invitation.fingerprint == client.invitation.fingerprint:
         raise InputError("--helper: is an invitation of the coordinator itself. The helper must be another party.")
@@ -67,10 +67,10 @@ def join(joining: Joining) -> Row:
         await Poller(client, functools.partial(Site, home)).run(_parting_words)
 
     with locked(joining.keys), locked(account.parent, f".{account.name}.lock"):
-        if terms != Terms.read(joining.keys):
-            terms.write(joining.keys)
+        if policy != Policy.read(joining.keys):
+            policy.write(joining.keys)
         masker = helper.introduce() if helper else None
-        home = Home(client.invitation.name, joining.keys, joining.data, terms, secret, Account(account), masker)
+        home = Home(client.invitation.name, joining.keys, joining.data, policy, secret, Account(account), masker)
         try:
             asyncio.run(take_part())
         except Refusal as refusal:
@@ -85,16 +85,16 @@ def _parting_words(error: Exception) -> str:
 
 def dry_run(joining: Joining, own_config: Config | None) -> tuple[Config, Summary]:
     """What the site would tell about its table. It asks for the config, but uses up no invitation."""
-    terms = joining.all_terms()
+    policy = joining.whole_policy()
     try:
-        config = terms.accept(asyncio.run(_fetch_config(joining.client())))
+        config = policy.accept(asyncio.run(_fetch_config(joining.client())))
     except Refusal as refusal:
         raise InputError(str(refusal)) from refusal
     except Unreachable as trouble:
         source = "--config" if own_config else "the default keys; --config gives others"
         _log.warning("Cannot ask the coordinator how to read the table: %s. Using %s.", trouble, source)
         config = with_keys(own_config or Config(), {"runtime.engine": "sites", "data.test": None})
-    return config, terms.own_file(config, joining.data, 0, b"a dry run", noised=lambda people: people).summary()
+    return config, policy.own_file(config, joining.data, 0, b"a dry run", noised=lambda people: people).summary()
 
 
 async def _fetch_config(client: Client) -> str:

@@ -1,75 +1,131 @@
-"""`policy.toml`: a site's terms, kept beside its keys. Its own flags write to it, and nothing else does."""
+"""What of a config goes to the sites, and what a site accepts of it."""
 
-import tomllib
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any
 
-import tomli_w
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from fedjax_ssp.config import Config, DataConfig, PrivacyConfig, code_references, flatten, with_keys
+from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.data.site_file import PrivateSiteFile, SiteFile
+from fedjax_ssp.deploy.sites.policy_file import FILE, PolicyFile
+from fedjax_ssp.errors import Declined
 
-from fedjax_ssp.config import Config, DataConfig
-from fedjax_ssp.config.problems import describe
-from fedjax_ssp.config.schema import Texts
-from fedjax_ssp.data.consent import Consent
-from fedjax_ssp.errors import InputError, blaming
-from fedjax_ssp.net.trust.certificates import write_private
-from fedjax_ssp.storage.folder import writing
-from fedjax_ssp.text import column_name, column_names, read_text
+# The keys that can hold a path or an address, or that concern the coordinator alone.
+_NOT_SENT = (
+    "data.source",
+    "data.test",
+    "fleet.table",
+    "fleet.availability",
+    "model.start_from",
+    "runtime.address",
+    "runtime.module_folder",
+    "compare.settings",
+    "compare.search",
+)
+_OPTIONS = ("model.options", "method.options")
 
-FILE = "policy.toml"
-_HEADING = "# This site's terms. A flag of `fedjax-ssp join` sets its entry. To lift one, delete its line.\n"
-_NOT_PINNED = {"source", "test", "devices"}
+
+def for_sites(config: Config) -> Config:
+    """A folder with a pretrained model goes by its name."""
+    sections, defaults, pretrained = config.model_dump(), flatten(Config()), Path(config.model.pretrained or "")
+    for key in _NOT_SENT:
+        section, _, name = key.partition(".")
+        sections[section][name] = defaults[key]
+    if pretrained.is_absolute():
+        sections["model"]["pretrained"] = pretrained.name
+    return Config(**sections)
 
 
-class Policy(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+def study_of(config: Config) -> str:
+    """A hash of all that decides what a site tells about its table."""
+    keys = config.model_dump_json(
+        include={"data", "seed", "privacy"}, exclude={"data": {"devices", "accept_differences"}}
+    )
+    return hashlib.sha256(keys.encode()).hexdigest()
 
-    format_version: Literal[1] = 1
-    allowed: Texts = []  # code and pretrained models
-    allowed_columns: Texts = []
-    group_column: str | None = None
-    classes: Texts = []
-    max_epsilon: Annotated[float, Field(gt=0)] | None = None
-    max_delta: Annotated[float, Field(gt=0)] = 1e-5
-    secure_sum: Annotated[int, Field(ge=0)] = 0
-    account: str | None = None  # its file, if that is not among the keys
-    data: DataConfig | None = None  # how the table must be read
 
-    @classmethod
-    def read(cls, keys: Path) -> Self:
-        if not (path := keys / FILE).exists():
-            return cls()
-        with blaming(f"{path}: not valid TOML"):
-            saved = tomllib.loads(read_text(path))
+class Policy(PolicyFile):
+    """A site's policy, as it is held against a coordinator's config."""
+
+    def own_file(
+        self,
+        config: Config,
+        path: Path,
+        place: int,
+        secret: bytes,
+        noised: Callable[[int], int],
+        earlier: Encoding | None = None,
+    ) -> SiteFile:
+        """`noised` gives the number of people that may be told under example-level privacy."""
+        if config.privacy.level == "example":
+            return PrivateSiteFile(config, str(path), secret, self.consent(), noised)
+        return SiteFile(config, str(path), place, secret, self.consent(), earlier)
+
+    def accept(self, text: str) -> Config:
+        """Nothing that the config names is imported or opened here."""
         try:
-            return cls(**saved)
-        except ValidationError as error:
-            raise InputError(f"{path}: {describe(error.errors()[0], Policy.model_fields)}") from None
+            config = Config(**json.loads(text))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise Declined(f"the coordinator's config cannot be read: {error}") from error
+        keys, defaults = flatten(config), flatten(Config())
+        for key in _NOT_SENT:
+            if keys[key] != defaults[key]:
+                raise Declined(f"{key}: the coordinator's config names a path or a source, which a site never takes")
+        if not config.is_served:
+            raise Declined("runtime.engine: the coordinator's config is not one for sites")
+        named = [
+            (key, word) for key in _OPTIONS for word in _words(keys[key]) if re.search(r"[/\\:~]|\w\.[a-zA-Z]", word)
+        ]
+        for key, name in [*code_references(config), *named]:
+            if name not in self.allowed:
+                raise Declined(f"{key}: the coordinator names {name[:200]!r}. If you trust that, add it with --allow.")
+        self._require_own_reading(config.data)
+        self._require_privacy(config.privacy)
+        if self.data and self.data.categories:
+            config = with_keys(config, {"data.categories": self.data.categories})
+        return self._with_own_pretrained(config)
 
-    def write(self, keys: Path) -> None:
-        entries = self.model_dump(exclude_unset=True, exclude_none=True) | {"format_version": self.format_version}
-        with writing(keys / FILE):
-            write_private(keys / FILE, (_HEADING + tomli_w.dumps(entries)).encode())
+    def _with_own_pretrained(self, config: Config) -> Config:
+        if (name := config.model.pretrained) is None:
+            return config
+        own = [one for one in self.allowed if one == name or (Path(one).is_dir() and Path(one).resolve().name == name)]
+        if not own:
+            raise Declined(
+                f"model.pretrained: the coordinator names {name[:200]!r}. Add it, or your folder of it, with --allow."
+            )
+        return with_keys(config, {"model.pretrained": own[0]})
 
-    def updated(self, given: "Policy") -> Self:
-        """With the entries that `given` sets. Lists grow."""
-        entries, new = self.model_dump(exclude_unset=True), given.model_dump(exclude_unset=True)
-        longer = {
-            name: [*dict.fromkeys(entries.get(name, []) + new[name])] for name in new if isinstance(new[name], list)
-        }
-        return type(self)(**entries | new | longer)
+    def _require_privacy(self, offered: PrivacyConfig) -> None:
+        if self.max_epsilon is not None:
+            if offered.level != "example":
+                raise Declined("--max-epsilon: needs privacy.level = example, since any other trusts the coordinator")
+            if (offered.epsilon or 0) > self.max_epsilon:
+                raise Declined(f"--max-epsilon: is {self.max_epsilon:g}, but privacy.epsilon is {offered.epsilon:g}")
+            if offered.delta > self.max_delta:
+                raise Declined(f"--max-delta: is {self.max_delta:g}, but privacy.delta is {offered.delta:g}")
+        if offered.secure_sum < self.secure_sum:
+            raise Declined(f"--secure-sum: is {self.secure_sum}, but privacy.secure_sum is {offered.secure_sum}")
 
-    def consent(self) -> Consent:
-        own = self.data or DataConfig()
-        named = [own.label_column] * ("label_column" in own.model_fields_set) + [own.text_column]
-        columns = column_names([*self.allowed_columns, *own.categories, *named])
-        group, ignored = self.group_column or own.group_column, column_names(own.ignore_columns)
-        return Consent(columns, group, self.classes, ignored, bool(own.columns))
+    def _require_own_reading(self, asked: DataConfig) -> None:
+        """The site's own group column stands whatever is asked, and so do its own further categories."""
+        for key in (
+            sorted(self.data.model_fields_set - {"source", "test", "devices", "group_column"}) if self.data else ()
+        ):
+            theirs, ours = getattr(asked, key), getattr(self.data, key)
+            if not (set(theirs) <= set(ours) if key == "categories" else theirs == ours):
+                raise Declined(
+                    f"data.{key}: the coordinator asks for {str(theirs)[:200]}, which this site's --config does not. "
+                    f"That is kept in its {FILE}."
+                )
 
 
-def entries_in(own: Config) -> dict[str, Any]:
-    """What a site's own config file sets."""
-    label = column_name(own.data.label_column)
-    public = {column_name(name): values for name, values in own.privacy.public.items()}
-    data = own.data.model_dump(exclude_unset=True, exclude=_NOT_PINNED)
-    return ({"data": data} if data else {}) | ({"classes": public[label]} if label in public else {})
+def _words(options: Any) -> Iterator[str]:
+    if isinstance(options, str):
+        yield options
+    for item in (
+        [*options, *options.values()] if isinstance(options, dict) else options if isinstance(options, list) else ()
+    ):
+        yield from _words(item)

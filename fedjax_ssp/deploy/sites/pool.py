@@ -13,8 +13,8 @@ from fedjax_ssp.deploy.calls import Call
 from fedjax_ssp.deploy.device_state import Standing
 from fedjax_ssp.deploy.pool import ATTEMPTS, START_SECONDS, WorkerPool, as_json
 from fedjax_ssp.deploy.sites.account import OUT_OF_BUDGET
+from fedjax_ssp.deploy.sites.policy import for_sites
 from fedjax_ssp.deploy.sites.roster import Roster
-from fedjax_ssp.deploy.sites.terms import for_sites
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.net.https_server import HttpsTransport
 from fedjax_ssp.net.trust.authority import Authority

@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from fedjax_ssp.config import Config
+from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.deploy.dispatcher import Dispatcher
 from fedjax_ssp.deploy.sites.account import Account
 from fedjax_ssp.deploy.sites.pool import SitePool
@@ -23,9 +24,7 @@ class Spender:
 
     def __init__(self, account: Account, config: Config, run: str, examples: int) -> None:
         self._account, self._keys = account, config.privacy
-        planned = mechanism_for(
-            self._keys, config.local.batch_size, examples, spent_at_start(config, is_format_2=False)
-        )
+        planned = mechanism_for(self._keys, config.local.batch_size, examples, spent_at_start(config, Rules()))
         account.join(run, planned, self._keys, job_steps(config.local, examples))
 
     @staticmethod

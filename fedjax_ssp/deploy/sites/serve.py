@@ -25,10 +25,10 @@ from fedjax_ssp.deploy.intake import Intake
 from fedjax_ssp.deploy.masking.helper_client import HelperClient
 from fedjax_ssp.deploy.masking.sums import MaskedIntake, Unmasking
 from fedjax_ssp.deploy.sites import privacy
+from fedjax_ssp.deploy.sites.policy import for_sites
 from fedjax_ssp.deploy.sites.pool import RosterChanged, SitePool
 from fedjax_ssp.deploy.sites.progress import Progress
 from fedjax_ssp.deploy.sites.roster import Roster
-from fedjax_ssp.deploy.sites.terms import for_sites
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.models.factory import require_known_model
 from fedjax_ssp.models.network import with_values
@@ -42,7 +42,7 @@ from fedjax_ssp.report.formatting import FAILURES
 from fedjax_ssp.run import Result, Run
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.federation import Federation
-from fedjax_ssp.setup.fitting import fitted, format_2_encoding
+from fedjax_ssp.setup.fitting import fitted, older_encoding
 from fedjax_ssp.setup.manifest import describe
 from fedjax_ssp.setup.secure_aggregation import refuse_sums_that_cannot_close
 from fedjax_ssp.setup.user_code import UserCode
@@ -154,12 +154,12 @@ def _offer_config(listener: Listener, config: Config) -> None:
         return web.Response(status=203, text=text)
 
     listener.route("GET /config", give)
-    listener.route("POST /config", give, for_strangers=True)
+    listener.route("POST /config", give, without_certificate=True)
 
 
 def _set_up(config: Config, pool: SitePool, roster: Roster, transport: HttpsTransport, folder: RunFolder) -> Experiment:
     earlier, names = folder.earlier_run(), list(roster.names)
-    pool.earlier = saved = format_2_encoding(earlier)
+    pool.earlier = saved = older_encoding(earlier)
 
     def set_up(founders: dict[str, Summary]) -> Experiment:
         tables = {f"Site {name!r}": summary for name, summary in founders.items()}

@@ -19,8 +19,8 @@ from fedjax_ssp.deploy.masking.masks import Masker
 from fedjax_ssp.deploy.masking.site_side import Masking
 from fedjax_ssp.deploy.pool import LAST_TICKET
 from fedjax_ssp.deploy.sites.account import Account
+from fedjax_ssp.deploy.sites.policy import Policy, study_of
 from fedjax_ssp.deploy.sites.privacy import Spender
-from fedjax_ssp.deploy.sites.terms import Terms, study_of
 from fedjax_ssp.deploy.worker import QUESTIONS, Answer, Parts, Whole, Worker
 from fedjax_ssp.errors import Declined, InputError, RunError
 from fedjax_ssp.net import wire
@@ -45,7 +45,7 @@ class Home:
     name: str
     folder: Path
     data: Path
-    terms: Terms
+    policy: Policy
     secret: bytes
     account: Account
     masker: Masker | None = None
@@ -100,7 +100,7 @@ class Site:
     @validate_call
     def open(self, config: str, place: Whole, run: Annotated[str, Field(max_length=64)], earlier: str | None) -> Answer:
         home = self.home
-        self._opened = accepted = home.terms.accept(config)
+        self._opened = accepted = home.policy.accept(config)
         study = study_of(accepted)
         if home.study not in (None, study):  # or the coordinator could ask about the table in ever new ways
             raise Declined("the coordinator has changed the study. To take part in the new one, run join again.")
@@ -109,11 +109,11 @@ class Site:
 
         def noised(people: int) -> int:
             files = sorted(path for path in (home.data, *home.data.glob("**/*")) if path.is_file())
-            subject = "".join([study, str(home.terms.consent()), *map(file_digest, files)])
+            subject = "".join([study, str(home.policy.consent()), *map(file_digest, files)])
             return home.account.noised_count(hashlib.sha256(subject.encode()).hexdigest(), accepted.privacy, people)
 
         saved = read_encoding(json.loads(earlier)) if earlier else None
-        file = home.terms.own_file(accepted, home.data, place, home.secret, noised, saved)
+        file = home.policy.own_file(accepted, home.data, place, home.secret, noised, saved)
         summary = file.summary()
         self._spender = Spender.if_needed(home.account, accepted, run, summary.training_examples)
         spend = self._spender.spend if self._spender else None
@@ -125,7 +125,7 @@ class Site:
         return {"summary": json.dumps(summary)}
 
     def _accept(self, config: str) -> Config:
-        resolved = self.home.terms.accept(config)
+        resolved = self.home.policy.accept(config)
         if any(getattr(resolved, part) != getattr(self._opened, part) for part in ("data", "seed", "privacy")):
             raise Declined("the coordinator has changed its config since this site read its table")
         plain = UserCode()

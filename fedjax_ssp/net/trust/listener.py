@@ -30,7 +30,7 @@ from fedjax_ssp.net.trust.protocol import (
 # (the request, the name in its certificate or "") -> the response
 Handler = Callable[[web.BaseRequest, str], Awaitable[web.StreamResponse]]
 
-# Of one member, or of the strangers at one address. A request is fruitless unless it is answered with 200.
+# Of one member, or of one address without a certificate. A request is fruitless unless it is answered with 200.
 MAX_OPEN_REQUESTS, MAX_FRUITLESS_A_SECOND = 16, 50
 _MAX_STRANGERS, _IDLE_SECONDS, _TICK_SECONDS = 500, 30, 0.25
 _log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ class Listener:
         self.authority, self._address = authority, (host.strip("[]"), int(port))
         self._context, self._hosts = authority.server_context(), authority.hosts()
         self._routes: dict[str, Handler] = {"POST /enrol": self._enrol}
-        self._for_strangers = {"POST /enrol"}
+        self._without_certificate = {"POST /enrol"}
         self._open: Counter[tuple[str, str]] = Counter()
         self._fruitless: TTLCache[tuple[Any, ...], int] = TTLCache(10_000, 1)
         self._said: TTLCache[str, bool] = TTLCache(20, 60)
@@ -62,10 +62,10 @@ class Listener:
         self.loop = asyncio.new_event_loop()
         self.on_tick: Callable[[], None] = lambda: None
 
-    def route(self, request: str, handler: Handler, for_strangers: bool = False) -> None:
+    def route(self, request: str, handler: Handler, without_certificate: bool = False) -> None:
         self._routes[request] = handler
-        if for_strangers:
-            self._for_strangers.add(request)
+        if without_certificate:
+            self._without_certificate.add(request)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -138,7 +138,7 @@ class Listener:
         try:
             if self._open[party] > MAX_OPEN_REQUESTS or self._fruitless.get(second, 0) >= MAX_FRUITLESS_A_SECOND:
                 raise Refusal(429, "too many requests")
-            if route not in self._for_strangers:
+            if route not in self._without_certificate:
                 if not certificate:
                     raise Refusal(401, "a certificate is needed")
                 name = self.authority.identify(certificate)

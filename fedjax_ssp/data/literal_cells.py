@@ -1,4 +1,4 @@
-"""How formats 1 and 2 read a table's cells. Their models predict, and their runs continue, by these rules."""
+"""How a model under `Rules.reads_literally` reads a table's cells."""
 
 import unicodedata
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import numpy as np
 
 from fedjax_ssp.data.cells import BOOLEANS, Read, warn_of_unseen
 from fedjax_ssp.data.columns import Column, codes_in, is_free_text
-from fedjax_ssp.data.spelling import GAPS, GAPS_IN_TEXT
+from fedjax_ssp.data.spelling import MISSING, MISSING_IN_TEXT
 from fedjax_ssp.data.tables import Table
 from fedjax_ssp.data.tables.numbers import plain_numbers
 from fedjax_ssp.data.tables.table import MAX_NAME_LENGTH
@@ -62,15 +62,15 @@ def _numbers(table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:
     values, words = parse_numbers(table, name), table.cells[name].str.strip().str.lower()
     for word, number in BOOLEANS.items():
         values[(words == word).to_numpy(bool)] = number
-    is_text = np.isnan(values) & ~words.isin(GAPS).to_numpy(bool)
+    is_text = np.isnan(values) & ~words.isin(MISSING).to_numpy(bool)
     return values, is_text | (np.abs(values) > np.finfo(np.float32).max)
 
 
 def _categories(table: Table, name: str) -> tuple[list[str], np.ndarray]:
     places, cells = table.distinct(name)
     words = [" ".join(unicodedata.normalize("NFC", cell)[:MAX_NAME_LENGTH].split()).lower() for cell in cells.tolist()]
-    is_given = np.array([word not in GAPS_IN_TEXT for word in words])
-    categories = [_one_spelling(word) for word in words if word not in GAPS_IN_TEXT]
+    is_given = np.array([word not in MISSING_IN_TEXT for word in words])
+    categories = [_one_spelling(word) for word in words if word not in MISSING_IN_TEXT]
     return categories, np.where(is_given, np.cumsum(is_given) - 1, np.nan)[places]
 
 

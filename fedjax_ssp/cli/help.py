@@ -1,0 +1,61 @@
+"""A help that fits a screen and begins with examples. The keys are a flag away."""
+
+import argparse
+import functools
+import shutil
+import textwrap
+from typing import Any
+
+from fedjax_ssp.config.reference import sections
+
+# For each command: what it is for, and examples of its arguments.
+COMMANDS = {
+    "train": (
+        "train one model, or continue a run",
+        [
+            "",
+            "--data.source rows.csv --data.label_column ill --out run",
+            "run.toml --method.name fedavg --stop.time 60",
+        ],
+    ),
+    "compare": ("race methods on the same fleet, data and seeds", ["--methods nowait_plus fedavg --stop.accuracy 0.9"]),
+    "report": ("write a report.html again", ["run"]),
+    "plan": ("show waiting and traffic, without training", ["--fleet.table devices.csv --thresholds 1 2 4"]),
+    "predict": ("print a model's predictions for a file", ["run rows.csv --probabilities > risks.csv"]),
+    "export": ("write a pretrained model's adapters for PEFT", ["run --out adapter"]),
+    "measure": ("time a local step on this machine", ["--model.name lenet --data.source fashion_mnist"]),
+    "fedscale": ("turn FedScale's tables into a fleet", ["client_device_capacity client_behave_trace --out fleet"]),
+    "node": ("be a node of a Ray cluster", ["north --head 10.0.0.1:6379", "south --join 10.0.0.1:6379"]),
+    "replay": ("compute a run again from its events", ["run"]),
+    "invite": ("write an invitation for a site", ["north --keys keys --url https://10.0.0.1:8443 --out north.inv"]),
+    "revoke": ("shut a site out", ["north --keys keys"]),
+    "serve": ("coordinate the invited sites", ["run.toml --keys keys --listen 0.0.0.0:8443 --out run"]),
+    "join": ("take part with this site's own data", ["north.inv --keys keys --data rows.csv --dry-run"]),
+    "helper": ("be the second party of secure aggregation", ["--keys keys --listen 0.0.0.0:8444"]),
+}
+FIRST_EXAMPLES = ["train", "train --data.source rows.csv --data.label_column ill", "COMMAND --help"]
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, examples: list[str], **options: Any) -> None:
+        super().__init__(
+            prog, formatter_class=functools.partial(argparse.HelpFormatter, max_help_position=26), **options
+        )
+        self._examples = examples
+
+    def format_help(self) -> str:
+        lines = [f"  {self.prog} {example}".rstrip() for example in self._examples]
+        return "\n".join(["Examples:", *lines, "", super().format_help()])
+
+
+class KeysHelp(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, options: Any, wanted: Any, flag: str | None = None) -> None:
+        width = min(shutil.get_terminal_size().columns, 120)
+        for name, (about, keys) in sections().items():
+            if wanted in (None, name):
+                print(f"\n[{name}] {about}" if about else "")
+                for key in keys:
+                    print(f"  --{key.name}" + f" (default: {key.default})" * bool(key.default))
+                    text = key.help + f" Choices: {', '.join(key.choices)}." * bool(key.choices)
+                    print(textwrap.fill(text, width, initial_indent=" " * 6, subsequent_indent=" " * 6))
+        parser.exit()

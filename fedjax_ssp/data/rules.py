@@ -1,0 +1,17 @@
+"""The rules that a model keeps for life, since its weights mean something only under them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Rules:
+    """A new run has the defaults. `storage/migrations.py` gives an older one those with which it began."""
+
+    reads_literally: bool = False  # cells by `literal_cells.py`, with no people, strata or refusals found from values
+    corrects_for_class_weights: bool = True
+    freezes_statistics: bool = True  # of a frozen BatchNorm
+    refuses_sown_losses: bool = True
+    reads_whole_hub_model: bool = True  # an untied head too, with the config and the tokenizer in its digest
+    upload_rotations: int = 2
+    noises_simulated_counts: bool = True
+    narrows_integer_range: bool = True
