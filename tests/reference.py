@@ -226,6 +226,7 @@ class Reference:
         elif method.name == "fednova":
             rho = self.local.optimizer_options.get("momentum", 0)
             norms = [sum(rho**age for last in range(job["steps"]) for age in range(last + 1)) for job in jobs]
+            norms = [job["steps"] for job in jobs] if self.local.keep_state else norms
             mean = np.average(norms, weights=[job["share"] for job in jobs])
             step = sum(job["share"] * mean / norm * job["delta"] for job, norm in zip(jobs, norms, strict=True))
         else:

@@ -18,7 +18,7 @@ def test_tfds_can_be_kept_from_long_retries():
 
     patching.keep_tfds_from_google_storage()
     with patching.with_few_tfds_retries():
-        assert gcs_utils.is_gcs_disabled() and downloader.MAX_RETRIES == 3
+        assert gcs_utils._is_gcs_disabled and downloader.MAX_RETRIES == 3
 
 
 @pytest.mark.slow

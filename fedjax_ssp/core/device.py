@@ -111,6 +111,7 @@ class DeviceProgram:
         latest = self._messages.decode_download(download)
         correction = self._method.tilt(latest.shared, memory)
         verdict = Verdict.unchanged(latest.params)
+        was_sound = _is_sound(state.optimizer)  # some optimisers begin with an infinity
         if task.saves_up_extra_work:
             verdict, state = self._judge(
                 job, job.extra_steps > 0, latest, correction, state, lambda: (kept, self._after_hold(job, kept, after))
@@ -139,7 +140,7 @@ class DeviceProgram:
 
         state = state._replace(copy=None if state.copy is None else latest.params)
         wire, up, finite = self._messages.encode_upload(message, state, self._key(job, UPLOAD))
-        finite &= trees.all_finite((stats, state.personal))
+        finite &= trees.all_finite((stats, state.personal)) & (_is_sound(state.optimizer) | ~was_sound)
         report = Report(finite, *verdict.comparison, train_loss=loss / job.steps)
         return Upload(wire, stats, report.as_sent(), state._replace(up=up)), end if task.saves_up_extra_work else None
 
@@ -270,6 +271,10 @@ class DeviceProgram:
 
     def _key(self, job: Job, purpose: int) -> jax.Array:
         return job.key(self._constants.seed, purpose)
+
+
+def _is_sound(opt_state: PyTree) -> jax.Array:
+    return trees.all_finite([*filter(trees.is_float, jax.tree.leaves(opt_state))])
 
 
 def _mean_and_variance(sums: tuple[PyTree, jax.Array], steps: jax.Array) -> tuple[PyTree, jax.Array]:

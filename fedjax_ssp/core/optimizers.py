@@ -87,6 +87,12 @@ def has_schedule(optimizer: optax.GradientTransformation, params: Any) -> bool:
     return any(map(is_schedule, jax.tree.leaves(jax.eval_shape(optimizer.init, params), is_leaf=is_schedule)))
 
 
+def holds_its_rate(optimizer: optax.GradientTransformation, params: Any) -> bool:
+    """In its state, as under `optax.inject_hyperparams`."""
+    paths = jax.tree.leaves_with_path(jax.eval_shape(optimizer.init, params))
+    return any("hyperparams['learning_rate']" in jax.tree_util.keystr(path) for path, _ in paths)
+
+
 def make_schedule(key: str, name: str, rate: Any, options: Mapping[str, Any]) -> optax.Schedule:
     """`rate` is the schedule's peak or first value; a warm-up starts from zero."""
     known = _names_taking(optax.schedules, "init_value", "peak_value", "value")

@@ -50,6 +50,8 @@ class Local(NamedTuple):
     def effective_steps(self, steps: Any) -> Any:
         """As many plain steps as would go as far as these do with momentum."""
         momentum = self.momentum
+        if self.keeps_optimizer:  # it has built up in the jobs before
+            return steps / (1 - momentum)
         return (steps - momentum * (1 - momentum ** (1.0 * steps)) / (1 - momentum)) / (1 - momentum)
 
 

@@ -189,6 +189,8 @@ class _OwnModels(RunPart):
 
     def finish(self) -> None:
         pool, model = self._pool, wire.arrays(self._executor.model().changing())
+        for device in sorted(pool.away):
+            _log.warning("%s is away, and keeps no model. The same command asks it again.", pool.describe(device))
         for device in pool.present():
             name, standing = str(pool.names[device]), self._executor.standing(device)
             pool.calls.wait_for(

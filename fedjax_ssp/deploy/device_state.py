@@ -1,5 +1,6 @@
 """A real device's state, on its own disk."""
 
+import hashlib
 import os
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -8,10 +9,13 @@ import jax
 import numpy as np
 from pydantic import Field
 
+from fedjax_ssp.config import Config
 from fedjax_ssp.core.messages import DeviceState
 from fedjax_ssp.errors import RunError
 from fedjax_ssp.net import wire
 from fedjax_ssp.storage.folder import writing
+
+_MEANING = {"seed", "model", "local", "method", "compression", "privacy"}
 
 
 class Standing(NamedTuple):
@@ -27,13 +31,18 @@ class StateFolder:
     A coordinator that goes back to a checkpoint finds the device with its newest state that had counted.
     """
 
-    def __init__(self, root: Path, device: int, first: DeviceState) -> None:
-        self._root, self._device = root, device
+    def __init__(self, root: Path, device: int, config: Config, first: DeviceState) -> None:
         self._first = jax.device_get(first.on_device())
         self._is_empty = not jax.tree.leaves(self._first)
+        # The coordinator names the run. Under other keys, it could have personal weights read as a momentum, and sent.
+        keys = config.model_dump_json(
+            include=_MEANING, exclude={"method": {"average"}, "model": {"pretrained", "start_from"}}
+        )
+        names = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(self._first)]
+        self._root, self._name = root, f"{device}-{hashlib.sha256(repr((keys, names)).encode()).hexdigest()[:32]}"
 
     def path(self, standing: Standing) -> Path:
-        return self._root / standing.run / str(self._device)
+        return self._root / standing.run / self._name
 
     def read(self, standing: Standing) -> DeviceState:
         """Safe while a job is going on."""
@@ -45,6 +54,10 @@ class StateFolder:
                 continue
             except (OSError, ValueError, KeyError) as error:
                 raise RunError(f"{path}: damaged. Delete it, and the device starts its own state afresh.") from error
+        if standing.arrived is not None and jax.tree.leaves(self._first._replace(up=None)) and not folder.exists():
+            raise RunError(
+                f"{folder}: this device's state is gone. Put it back, or make that folder to start it afresh."
+            )
         return self._first
 
     def begin_job(self, standing: Standing) -> DeviceState:

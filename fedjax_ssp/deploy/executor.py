@@ -30,7 +30,7 @@ class RemoteExecutor(LocalServer):
         )
         super().__init__(task, shapes, experiment.federation.data.validation)
         self._intake, self._send, self._folder = intake, send, folder
-        self._first = self._blank.state
+        self._config, self._first = experiment.config, self._blank.state
         self._blank = blank = self._blank._replace(state=self._first.on_server())
         self._run = secrets.token_hex(16)
         self._in_flight: dict[int, tuple[int, DeviceState]] = {}  # a job's iteration, and the state once it arrives
@@ -118,7 +118,8 @@ class RemoteExecutor(LocalServer):
         if self._folder is None:
             return None
         devices = range(self._task.devices)
-        rows = [StateFolder(self._folder, one, self._first).read(self.standing(one)).personal for one in devices]
+        folders = [StateFolder(self._folder, one, self._config, self._first) for one in devices]
+        rows = [folder.read(self.standing(one)).personal for one, folder in enumerate(folders)]
         return jax.tree.map(lambda *leaves: np.stack(leaves), *rows)
 
     def worker_lost(self, device: int) -> None:

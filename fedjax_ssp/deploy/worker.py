@@ -170,7 +170,7 @@ class Worker:
         self._remember, self._add_difference = jax.jit(remember), jax.jit(server.messages.decode_difference)
         first = jax.device_get(jax.jit(partial(first_state, task))(inputs[0], task.start._replace(frozen={})))
         folder = self._parts.folder or platformdirs.user_state_path("fedjax-ssp") / "devices"
-        self._states, self._state = StateFolder(folder, self.device, first), first
+        self._states, self._state = StateFolder(folder, self.device, self.config, first), first
 
     def _rehearse(self) -> int:
         zeros, download, difference = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.shapes)

@@ -67,6 +67,6 @@ def _while_training(config: Config) -> list[str]:
             "No score would be sent.",
         ]
     return [
-        f"With each job it would send {update}; the losses that it compared; and its timings.",
+        f"With each job it would send {update}; its training loss, and the losses that it compared; and its timings.",
         "With each evaluation it would send sums, counts and histograms over its held-out rows.",
     ]

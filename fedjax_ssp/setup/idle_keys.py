@@ -7,6 +7,7 @@ from fedjax_ssp.methods import METHODS
 from fedjax_ssp.setup.defaults import method_defaults
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.methods import keys_read_by
+from fedjax_ssp.setup.transforms import unread_keys
 
 _READ = {name: keys_read_by(recipe) for name, recipe in METHODS.items()}
 # The built-in methods that read each key of `[method]` which not all do.
@@ -21,21 +22,7 @@ def warn_of_idle_keys(experiment: Experiment) -> None:
         reasons |= {
             f"method.{key}": f"it is for {', '.join(some)}" for key, some in READERS.items() if name not in some
         }
-    compression, level = config.compression, config.privacy.level
-    unread = {
-        "method.trim": (config.method.aggregator != "trimmed_mean", "it is for method.aggregator = trimmed_mean"),
-        "method.max_extra_steps": (config.method.offer_every, "method.offer_every sets the extra steps"),
-        "compression.bits": ("eden" not in (compression.upload, compression.download), "it is for eden"),
-        "compression.keep": (compression.upload != "topk", "it is for compression.upload = topk"),
-        "faults.kind": (not config.faults.devices, "faults.devices names no device"),
-        "privacy.delta": (not level, "it is for privacy.level"),
-        "privacy.clip": (not level, "it is for privacy.level"),
-        "privacy.public": (level != "example", "it is for privacy.level = example"),
-        "privacy.loss_clip": (level != "example", "it is for privacy.level = example"),
-        "privacy.secure_range": (not config.privacy.secure_sum, "it is for privacy.secure_sum"),
-        "method.judge_examples": (level == "example", "a private comparison draws its sample as a step does"),
-    }
-    reasons |= {key: reason for key, (is_unread, reason) in unread.items() if is_unread}
+    reasons |= unread_keys(config)
     if config.fleet.table:
         reasons |= {f"fleet.{key}": "fleet.table describes the devices" for key in _SYNTHETIC_FLEET}
     if experiment.federation.data_names_devices:

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedjax_ssp.config import Config, MethodConfig
+from fedjax_ssp.setup.transforms import RATES
 
-RATES = ("server_learning_rate", "server_momentum", "extra_scale", "mixing", "proximal", "buffer", "clip", "average")
+_METHOD_RATES = ("server_learning_rate", "mixing", "proximal", "buffer")
 
 
 class Numbers(NamedTuple):
@@ -17,7 +18,7 @@ class Numbers(NamedTuple):
 
 
 def rates_of(keys: MethodConfig) -> dict[str, Any]:
-    return keys.model_dump(include=set(RATES), exclude_none=True)
+    return keys.model_dump(include={*_METHOD_RATES, *RATES}, exclude_none=True)
 
 
 def numbers_of(config: Config, by_device: dict[str, Any]) -> Numbers:

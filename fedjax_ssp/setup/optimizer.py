@@ -77,6 +77,11 @@ class LocalOptimizer(NamedTuple):
                 "optimizer: its schedule would start again in every job. For one that follows the run, set "
                 "local.schedule and pass a function of the rate, such as optimizer=optax.sgd. Or set local.keep_state."
             )
+        if keys.schedule and keys.keep_state and optimizers.holds_its_rate(optimizer, params):
+            raise InputError(
+                "local.schedule: your optimizer keeps its rate in its state, where the schedule could not move it. "
+                "Leave out optax.inject_hyperparams."
+            )
         if keys.weight_decay and not self._takes_decay() and optimizers.decays_weights(self._plain(1.0), params):
             raise InputError("local.weight_decay: your optimizer decays the weights itself, so set the decay there")
         return optimizers.momentum_of(optimizer, params)

@@ -25,15 +25,13 @@ from fedjax_ssp.setup.numbers import numbers_of, rates_of, traced_keys
 from fedjax_ssp.setup.objective import make_objective, with_scores
 from fedjax_ssp.setup.optimizer import LocalOptimizer
 from fedjax_ssp.setup.privacy import Budgets
-from fedjax_ssp.setup.transforms import Setting, transforms_of, votes
+from fedjax_ssp.setup.transforms import BY_DEVICE, SWITCHES, Setting, transforms_of, votes
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.setup.workload import sum_rule
 from fedjax_ssp.storage.saved_model import read_model
 
 # The keys that no compiled program holds.
-_FREE = ("fleet.", "stop.", "eval.", "checkpoint.", "compare.", "local.steps", "faults.devices")
-_FREE_NUMBERS = ("privacy.epsilon", "privacy.delta", "privacy.noise", "privacy.steps")
-_ONLY_ON_OR_OFF = ("clip", "average", "offer_every")
+_FREE = ("fleet.", "stop.", "eval.", "checkpoint.", "compare.", "local.steps")
 
 
 def make_task(
@@ -82,17 +80,17 @@ def sent_bytes(config: Config, task: Task, shapes: Shapes) -> MessageBytes:
 def _program_key(config: Config, task: Task[Objective]) -> str:
     """On one data set, tasks with the same key compile to the same programs."""
     encoding = task.objective.encoding
-    free = [*_FREE, *_FREE_NUMBERS, *(f"method.{name}" for name in rates_of(config.method))]
+    free = [*_FREE, *BY_DEVICE, *(f"method.{name}" for name in rates_of(config.method))]
     free += [] if config.local.schedule else ["local.learning_rate"]
     # The user's own code may bake in anything that it is given.
     free += [] if ":" in config.model.name else ["seed"]
     if ":" not in config.method.name:
-        free += [f"method.{name}" for name in ("threshold", "max_extra_steps", "step_range", *_ONLY_ON_OR_OFF)]
+        free += [f"method.{name}" for name in ("threshold", "max_extra_steps", "step_range", *SWITCHES)]
     keys = {key: value for key, value in flatten(config).items() if not key.startswith(tuple(free))}
     scaling = encoding.finishes_pixels and encoding.mean, encoding.target_mean, encoding.target_deviation
     # Another seed holds out other rows, and may so meet other categories and counts.
     from_rows = [column.width for column in encoding.table or ()], encoding.class_weights
-    switches = [bool(getattr(config.method, name)) for name in _ONLY_ON_OR_OFF], list(task.numbers.by_device)
+    switches = [bool(getattr(config.method, name)) for name in SWITCHES], list(task.numbers.by_device)
     kinds = task.takes_extra_steps, votes(config, task.pace), sum_rule(config, task.pace, task.devices)
     return repr((keys, kinds, switches, encoding.classes, encoding.rules, scaling, from_rows))
 

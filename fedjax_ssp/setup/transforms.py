@@ -1,4 +1,4 @@
-"""Turns the config's keys into transforms. This is where a new one is registered."""
+"""Turns the config's keys into transforms. A new one is registered here, with what the rest must know of its keys."""
 
 from typing import Any, NamedTuple
 
@@ -11,6 +11,24 @@ from fedjax_ssp.schedule.pace import Pace
 from fedjax_ssp.setup import privacy, secure_aggregation
 from fedjax_ssp.setup.workload import slots_of
 from fedjax_ssp.transforms import averaging, clipping, compression, faults, robust
+
+# Keys of `[method]` that are arguments of the compiled programs, and those of which a program knows only on or off.
+RATES = ("server_momentum", "extra_scale", "clip", "average")
+SWITCHES = ("clip", "average", "offer_every")
+# Keys of other sections whose values reach the programs by `Setting.by_device`.
+BY_DEVICE = ("faults.devices", "privacy.epsilon", "privacy.delta", "privacy.noise", "privacy.steps")
+# Values that turn transforms off: those that some methods rule out, and all that training in one place has no use for.
+FOR_ANY_METHOD = {"method.aggregator": "mean", "method.offer_every": 0}
+NO_LEVEL = dict.fromkeys(("privacy.level", "privacy.epsilon", "privacy.noise", "privacy.steps"))
+IN_ONE_PLACE = {
+    "method.server_momentum": None,
+    "method.clip": 0.0,
+    "compression.upload": "none",
+    "compression.download": "none",
+    "faults.devices": 0,
+    **NO_LEVEL,
+    "privacy.secure_sum": 0,
+}
 
 
 class Setting(NamedTuple):
@@ -42,6 +60,25 @@ def transforms_of(config: Config, pace: Pace, setting: Setting) -> list[Transfor
         averaging.moving_average(keys.average) if given.average else None,
     ]
     return [transform for transform in found if transform]
+
+
+def unread_keys(config: Config) -> dict[str, str]:
+    """Those that this config's transforms do not read, each with the reason."""
+    channels, level = config.compression, config.privacy.level
+    unread = {
+        "method.trim": (config.method.aggregator != "trimmed_mean", "it is for method.aggregator = trimmed_mean"),
+        "method.max_extra_steps": (config.method.offer_every, "method.offer_every sets the extra steps"),
+        "compression.bits": ("eden" not in (channels.upload, channels.download), "it is for eden"),
+        "compression.keep": (channels.upload != "topk", "it is for compression.upload = topk"),
+        "faults.kind": (not config.faults.devices, "faults.devices names no device"),
+        "privacy.delta": (not level, "it is for privacy.level"),
+        "privacy.clip": (not level, "it is for privacy.level"),
+        "privacy.public": (level != "example", "it is for privacy.level = example"),
+        "privacy.loss_clip": (level != "example", "it is for privacy.level = example"),
+        "privacy.secure_range": (not config.privacy.secure_sum, "it is for privacy.secure_sum"),
+        "method.judge_examples": (level == "example", "a private comparison draws its sample as a step does"),
+    }
+    return {key: reason for key, (is_unread, reason) in unread.items() if is_unread}
 
 
 def votes(config: Config, pace: Pace) -> int | None:

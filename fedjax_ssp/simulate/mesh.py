@@ -18,6 +18,7 @@ from fedjax_ssp.core.method import Receipt
 from fedjax_ssp.core.server import evaluated_model
 from fedjax_ssp.core.shapes import Stores
 from fedjax_ssp.core.task import Task
+from fedjax_ssp.core.trees import nbytes
 from fedjax_ssp.core.variables import Batch, Variables
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.schedule.workload import Workload
@@ -27,8 +28,11 @@ from fedjax_ssp.simulate.placement import Placement
 from fedjax_ssp.simulate.programs import Address, Programs
 from fedjax_ssp.simulate.server_steps import StepQueue, as_tables
 
+_BY_DEVICE = ("memory", "state")
 _SNAPSHOTS = 32
 _BLOCKS_AHEAD = 2
+# What each device keeps is saved a row at a time from this size on. Many small rows are quicker to copy.
+_LARGE_ROW_BYTES = 2**18
 
 
 class Pending(NamedTuple):
@@ -144,7 +148,7 @@ class MeshExecutor:
         self._computed.discard(device)
         self._serve()
         place = np.int32(self._layout.owner[device]), np.int32(self._slot_of[device])
-        change = self._changes.at(time)
+        change = jax.tree.map(np.float32, self._changes.at(time))
         self._stores, report = self._programs.judge(self._stores, self._constants, self._validation, *place, change)
         self._unread.append((report, 1))
         self._current_snapshot = None
@@ -230,7 +234,14 @@ class MeshExecutor:
         jobs = {device: entry.job for pending in self._pending for device, entry in pending.items()}
         kept = [device for device in self._slot_of if device not in jobs or jobs[device].extra_steps]
         snapshots = sorted(row for row in {*self._snapshot_users, self._current_snapshot} if row is not None)
-        return {"snapshot": snapshots, "upload": sorted(self._computed), "offer": sorted(self._computed), "kept": kept}
+        in_use = {
+            "snapshot": snapshots,
+            "upload": sorted(self._computed),
+            "offer": sorted(self._computed),
+            "kept": kept,
+        }
+        large = [name for name in _BY_DEVICE if nbytes(getattr(self._shapes, name)) >= _LARGE_ROW_BYTES]
+        return in_use | {name: list(range(len(self._layout.row))) for name in large}
 
     def _rows_of(self, name: str, wanted: list[int]) -> Rows:
         store, like = getattr(self._stores, name), name_arrays(name, getattr(self._shapes, name))
@@ -238,7 +249,8 @@ class MeshExecutor:
         def row(one: int) -> dict[str, np.ndarray]:
             if name == "snapshot":
                 return name_arrays(name, jax.device_get(self._programs.snapshot(store, one)))
-            of_each_accelerator = jax.device_get(self._programs.rows(store, np.int32(self._slot_of[one])))
+            place = self._layout.row[one] if name in _BY_DEVICE else self._slot_of[one]
+            of_each_accelerator = jax.device_get(self._programs.rows(store, np.int32(place)))
             return name_arrays(name, jax.tree.map(operator.itemgetter(self._layout.owner[one]), of_each_accelerator))
 
         return Rows(like, len(wanted), map(row, wanted if like else ()))
@@ -273,7 +285,7 @@ class MeshExecutor:
             return {device: old_layout.owner[device] * rows[name] + row[device] for device in devices}
 
         # Where each device's row, or each snapshot, lies in the saved arrays. A store may have been saved whole.
-        places = {name: whole_store(name, old_layout.row, range(len(layout.row))) for name in ("memory", "state")}
+        places = {name: whole_store(name, old_layout.row, range(len(layout.row))) for name in _BY_DEVICE}
         places |= {name: whole_store(name, old_slot_of, old_slot_of) for name in ("upload", "kept", "offer")}
         places |= {"snapshot": {row: row for row in range(rows["snapshot"])}}
         lengths = {name: number * (1 if name == "snapshot" else count) for name, number in rows.items() if number}
@@ -309,7 +321,7 @@ class MeshExecutor:
             self._placement.everywhere(
                 jax.tree.map(lambda leaf: filled(leaf, rows["snapshot"], places["snapshot"]), saved("snapshot"))
             ),
-            *(moved(name, layout.row) for name in ("memory", "state")),
+            *(moved(name, layout.row) for name in _BY_DEVICE),
             *(moved(name, self._slot_of) for name in ("upload", "kept", "offer")),
         )
         self._computed = set(places["upload"])

@@ -113,7 +113,7 @@ class Checkpointer:
                 self._syncing.result()
                 for folder in self._rows_folder(0).parent.iterdir():
                     if not (self._path / folder.name).exists():
-                        shutil.rmtree(folder)
+                        shutil.rmtree(folder, ignore_errors=True)
             if not self._has_read_back:
                 step = self._manager.latest_step()
                 names = [name for name in self._read_document(step)["arrays"] if name.startswith("server")]

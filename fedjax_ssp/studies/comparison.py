@@ -24,11 +24,12 @@ from fedjax_ssp.setup.federation import DEFAULT_VALIDATION_SHARE
 from fedjax_ssp.setup.fitting import Earlier
 from fedjax_ssp.setup.manifest import describe
 from fedjax_ssp.setup.objective import require_score
+from fedjax_ssp.setup.transforms import NO_LEVEL
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.storage import identity
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, locked, refuse_links, write_atomically, write_json
 from fedjax_ssp.studies import references, spaces
-from fedjax_ssp.studies.entrants import ANY_METHOD, NO_LEVEL, Entrant, find_entrants, race_goal, race_score
+from fedjax_ssp.studies.entrants import ANY_METHOD, Entrant, find_entrants, race_goal, race_score
 from fedjax_ssp.studies.page import write_report
 from fedjax_ssp.studies.standings import MANIFEST, Standings
 from fedjax_ssp.studies.tuning import Tuner

@@ -11,6 +11,7 @@ from fedjax_ssp.config import CompareConfig, Config, Goal, Range, flatten, with_
 from fedjax_ssp.errors import InputError, suggest
 from fedjax_ssp.methods import METHODS
 from fedjax_ssp.setup.methods import find_method
+from fedjax_ssp.setup.transforms import FOR_ANY_METHOD, IN_ONE_PLACE
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.studies.spaces import built_in_search
 
@@ -18,19 +19,9 @@ from fedjax_ssp.studies.spaces import built_in_search
 _OWN_KEYS = ("method.", "local.", "compression.", "fleet.turn")
 REFERENCES = ("pooled", "alone")
 # A method that any config can be run with.
-ANY_METHOD = {"method.name": "asp", "method.aggregator": "mean", "method.offer_every": 0, "method.partial_work": False}
-NO_LEVEL = dict.fromkeys(("privacy.level", "privacy.epsilon", "privacy.noise", "privacy.steps"))
+ANY_METHOD = {"method.name": "asp", "method.partial_work": False} | FOR_ANY_METHOD
 # On one device, this is plain local training.
-_PLAIN = ANY_METHOD | {
-    "method.server_learning_rate": 1.0,
-    "method.server_momentum": None,
-    "method.clip": 0.0,
-    "compression.upload": "none",
-    "compression.download": "none",
-    "faults.devices": 0,
-    **NO_LEVEL,  # nothing leaves the one device
-    "privacy.secure_sum": 0,
-}
+_PLAIN = ANY_METHOD | {"method.server_learning_rate": 1.0} | IN_ONE_PLACE
 
 
 @dataclass(frozen=True)

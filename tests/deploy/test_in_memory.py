@@ -145,8 +145,8 @@ def test_channels_and_an_aggregator_work_on_real_devices(tmp_path):
 
 
 def test_a_devices_state_counts_only_once_its_update_has_arrived(tmp_path):
-    def restarted():
-        return StateFolder(tmp_path, 0, DeviceState(personal=np.float32(-1)))
+    def restarted(**sections):
+        return StateFolder(tmp_path, 0, fs.Config(**sections), DeviceState(personal=np.float32(-1)))
 
     def job(iteration, arrived):
         standing = Standing("a" * 32, arrived)
@@ -156,7 +156,10 @@ def test_a_devices_state_counts_only_once_its_update_has_arrived(tmp_path):
 
     # Jobs 0 and 2 are lost. At last the coordinator goes back to a checkpoint from before job 3.
     assert [*map(job, range(5), (None, None, 1, 1, 3)), job(2, 1)] == [-1, -1, 1, 1, 3, 3]
-    assert len(list(tmp_path.glob("*/0/*"))) == 2
+    assert len(list(tmp_path.glob("*/*/*"))) == 2
+    # Under other keys it must not be read as something else, and without it nothing may go on in silence.
+    with pytest.raises(fs.RunError, match="state is gone"):
+        restarted(privacy={"level": "example", "epsilon": 1}).read(Standing("a" * 32, 1))
 
 
 @pytest.mark.slow

@@ -52,6 +52,20 @@ def test_what_cannot_work_is_refused_by_name(keys, cause):
         experiment(keys)
 
 
+def test_a_schedule_that_a_lasting_state_would_freeze_is_refused():
+    with pytest.raises(fs.InputError, match="inject_hyperparams"):
+        experiment(
+            {"local.keep_state": True, "local.schedule": "constant"}, optimizer=optax.inject_hyperparams(optax.sgd)
+        )
+
+
+@pytest.mark.slow
+def test_a_job_that_overflows_the_optimisers_state_is_refused():
+    data = as_data(BLOBS | {"x": np.where(BLOBS["device"][:, None] == 4, np.float32(1e25), BLOBS["x"])})
+    summary = train({"local.keep_state": True, "local.optimizer": "adam", "method.name": "fedavg"}, data=data).summary
+    assert summary["refused_updates"] >= summary["updates"] // 5 > 0
+
+
 @pytest.mark.slow
 def test_one_device_that_keeps_its_state_trains_as_optax_does():
     optimizer, arrays = optax.adamw(optax.linear_schedule(0.1, 0, 20), weight_decay=0.1), blobs([4])

@@ -68,8 +68,10 @@ def test_more_jobs_in_flight_than_stored_versions():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["nowait_ssp", "ca2fl"])
-def test_a_run_continues_on_another_number_of_accelerators(method, tmp_path):
+def test_a_run_continues_on_another_number_of_accelerators(method, tmp_path, monkeypatch):
     keys = {"method.name": method}
+    if method == "ca2fl":  # as for a large model
+        monkeypatch.setattr("fedjax_ssp.simulate.mesh._LARGE_ROW_BYTES", 1)
     for stop, accelerators in ((1.7, 4), (3.3, 2), (5, 4)):
         parts = train(keys | {"stop.time": stop}, tmp_path / "parts", accelerators)
     assert_close(parts.params, train(keys, tmp_path / "whole").params)

@@ -75,7 +75,8 @@ def test_a_new_process_with_another_hash_seed_continues_every_method_exactly(tmp
     script += f"for name, keys in VARIANTS.items(): train(keys | BUSY, Path({str(tmp_path)!r}, name, 'parts'))"
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=os.environ | {"PYTHONHASHSEED": "7"}, check=True)
     for variant in VARIANTS:
-        assert len(list((tmp_path / variant / "parts/checkpoints").iterdir())) == 2
+        for folder in ("checkpoints", "checkpoints/rows"):
+            assert len(list((tmp_path / variant / "parts" / folder).glob("[0-9]*"))) == 2
         assert_same_run(tmp_path / variant / "parts", tmp_path / variant / "whole")
 
 
