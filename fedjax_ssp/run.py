@@ -146,6 +146,7 @@ class Run(Generic[C]):
         experiment, counts, data = self.experiment, self.journal.counts, self.experiment.federation.data
         slowest_quarter, its_data = self.scorer.slowest_quarter()
         trained = jax.tree.leaves((experiment.task.start.params, experiment.task.start.personal))
+        given = "given, and dealt out to the devices" if experiment.task.start.personal else "given"
         summary = {
             "method": self.config.method.name,
             "stopped_by": stopped_by,
@@ -163,7 +164,7 @@ class Run(Generic[C]):
             "unlabelled_rows": data.unlabelled,
             "group_column": data.encoding.group_column,
             "positive_class": data.encoding.positive_class,
-            "test_data": "held out of each device's examples" if data.test_is_held_out else "given",
+            "test_data": "held out of each device's examples" if data.test_is_held_out else given,
             "accelerators": len(self.executor.accelerators),
             "wall_seconds": wall_seconds,
             "format_version": FORMAT_VERSION,
