@@ -172,6 +172,7 @@ def test_imitated_devices_keep_their_state_over_a_restart(tmp_path):
     assert result.summary["loss"] == pytest.approx(simulated.summary["loss"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_call_whose_answer_is_lost_is_repeated_and_applied_once(tmp_path, monkeypatch):
     count, sent, losses = itertools.count(1), {}, []
 

@@ -199,7 +199,7 @@ def test_a_device_with_a_batch_plus_one_trains_on_real_examples_alone(keys, seco
     assert min(distances) < 1e-6
 
 
-@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("devices", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_a_schedule_moves_at_every_step_by_the_updates_of_the_run_and_not_its_stop(devices):
     arrays, options = blobs([4]), {"end_value": 0.0, "transition_steps": 5 * devices}
     twins = {name: np.concatenate([arrays[name]] * devices) for name in ("x", "y")}

@@ -95,6 +95,7 @@ def assert_continues_as_released(name):
 
 
 @pytest.mark.usefixtures("_unpacked")
+@pytest.mark.slow
 def test_a_continued_run_is_not_charged_its_frozen_weights():
     before = events(Path("stopped/gated"))
     summary, after = runs.train("gated", runs.CONTINUED).summary, events(Path("stopped/gated"))
