@@ -1,5 +1,6 @@
 """The keys with their defaults and their help, for `--help-keys` and for the manual."""
 
+import functools
 import json
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
@@ -13,6 +14,7 @@ class Key(NamedTuple):
     help: str
 
 
+@functools.cache
 def sections() -> dict[str, tuple[str, list[Key]]]:
     """What each is about, and its keys."""
     found = {"seed": ("", [_key("seed", Config.model_fields["seed"])])}

@@ -270,7 +270,6 @@ def _deviation(mean: Any, variance: Any) -> np.ndarray:
 
 
 def read_encoding(saved: Mapping[str, Any]) -> Encoding:
-    """Formats 1 and 2 did not say which they were."""
     return TypeAdapter(Encoding).validate_python(saved)
 
 

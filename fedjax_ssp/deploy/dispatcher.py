@@ -182,7 +182,7 @@ class Dispatcher(Lifecycle):
             self._arrived(device, ev.Spans(receiving, comparing, computing - comparing))
 
         def worked(answer: dict[str, Any]) -> None:
-            self._intake.fetch(job, answer, FollowUp(arrived, functools.partial(self._fail, device), ask, weigh))
+            self._intake.fetch(answer, FollowUp(arrived, functools.partial(self._fail, device), ask, weigh))
 
         def ask(kind: str, then: Callable[[dict[str, Any]], None], **order: Any) -> None:
             self._await(device, kind, 0, then, ticket=next(self._tickets), pacing=[0, 0, 0], **order)

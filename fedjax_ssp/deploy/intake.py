@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fedjax_ssp.core.device import Job
 from fedjax_ssp.core.messages import MALFORMED, Report, Upload
 from fedjax_ssp.core.method import Receipt
 from fedjax_ssp.net import wire
@@ -24,7 +23,7 @@ class FollowUp(NamedTuple):
 
 
 class Intake:
-    def fetch(self, job: Job, answer: Answer, follow_up: FollowUp) -> None:
+    def fetch(self, answer: Answer, follow_up: FollowUp) -> None:
         follow_up.arrived(answer)
 
     def upload(self, device: int, sent: Any, blank: Upload) -> Upload:

@@ -35,7 +35,7 @@ from fedjax_ssp.question import Holder, Question
 from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.scoring.evaluator import Evaluator
 from fedjax_ssp.scoring.question import SCORES, HeldOut
-from fedjax_ssp.setup.privacy import own_budget
+from fedjax_ssp.setup.privacy import Budgets, own_budget
 from fedjax_ssp.setup.task import make_task
 from fedjax_ssp.setup.user_code import UserCode
 
@@ -124,8 +124,10 @@ class Worker:
         agreed = TypeAdapter(Encoding).validate_json(encoding)
         self._require_same_code(resolved, code)
         training, evaluated = self.file.encoded(agreed) if self.file else (Examples(**examples), None)
-        told = self.file.summary().training_examples if self.file else told_size or len(training.y)
-        self.budgets = own_budget(resolved, training, told, Rules() if self.file else agreed.rules)
+        self.budgets = Budgets()
+        if resolved.privacy.level == "example":
+            told = self.file.summary().training_examples if self.file else told_size or len(training.y)
+            self.budgets = own_budget(resolved, training, told, Rules() if self.file else agreed.rules)
 
         network, task = make_task(resolved, agreed, self._own, (self.device,) * faulty, self.budgets, Reuse())
         if base != (network.pretrained and network.pretrained.digest):

@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 
 from fedjax_ssp.core import trees
-from fedjax_ssp.core.aggregation import aggregate
 from fedjax_ssp.core.method import Method, Receipt
 from fedjax_ssp.core.trees import PyTree
+from fedjax_ssp.methods.asp import asp
 from fedjax_ssp.schedule.pace import Pace
 
 
@@ -15,7 +15,4 @@ def fedbuff(buffer: int, server_learning_rate: float) -> Method:
     def receive(delta: PyTree, memory: PyTree, receipt: Receipt) -> tuple[PyTree, PyTree]:
         return trees.scale(1 / (buffer * jnp.sqrt(1 + receipt.staleness)), delta), memory
 
-    def apply(params: PyTree, state: PyTree, total: PyTree) -> tuple[PyTree, PyTree]:
-        return aggregate(params, total, server_learning_rate, check_finite=False), state
-
-    return Method(pace=Pace(buffer=buffer), receive=receive, apply=apply)
+    return asp(server_learning_rate)._replace(pace=Pace(buffer=buffer), receive=receive)

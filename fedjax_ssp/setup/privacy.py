@@ -80,9 +80,7 @@ def spent_at_start(config: Config, rules: Rules) -> Spending:
 
 
 def own_budget(config: Config, training: Examples, told_size: int, rules: Rules) -> Budgets:
-    """Of one real device."""
-    if config.privacy.level != "example":
-        return Budgets()
+    """Of one real device, under DP-SGD."""
     mechanism = mechanism_for(config.privacy, config.local.batch_size, told_size, spent_at_start(config, rules))
     return Budgets(
         [mechanism], sampling=sampling_of(np.array([len(training.y)]), np.array([told_size]), training.group)

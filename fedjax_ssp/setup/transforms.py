@@ -54,7 +54,7 @@ def transforms_of(config: Config, pace: Pace, setting: Setting) -> list[Transfor
         else None,
         *_compression(config, model, rules.upload_rotations),
         secure_aggregation.transform(fixed, seed),
-        privacy.transform(config, model, seed, by_device, room=fixed.rounding_error if fixed else float),
+        privacy.transform(config, model, seed, by_device, room=fixed.rounding_error if fixed else lambda: 0.0),
         faults.byzantine(config.faults.kind, by_device["faulty"], classes) if "faulty" in by_device else None,
         clipping.clip_to_median(keys.clip) if given.clip else None,
         averaging.moving_average(keys.average) if given.average else None,

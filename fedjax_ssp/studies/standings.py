@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from fedjax_ssp.config import Goal
 from fedjax_ssp.errors import InputError, blaming
@@ -14,9 +14,6 @@ from fedjax_ssp.report import formatting
 from fedjax_ssp.report.writing import read_finished_metrics
 from fedjax_ssp.scoring.scorer import REWEIGHTED
 from fedjax_ssp.storage.folder import RunFolder, read_by_device, read_json, write_csv
-
-if TYPE_CHECKING:
-    pass
 
 MANIFEST = "comparison.json"
 _MAX_SITES = 1000

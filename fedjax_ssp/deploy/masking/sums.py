@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedjax_ssp.core.device import Job
 from fedjax_ssp.core.messages import Upload
 from fedjax_ssp.deploy.executor import RemoteExecutor
 from fedjax_ssp.deploy.intake import Answer, FollowUp, Intake
@@ -44,7 +43,7 @@ class MaskedIntake(Intake):
         self.closed_at: int | None = None
         self.dropped_groups = 0
 
-    def fetch(self, job: Job, answer: Answer, follow_up: FollowUp) -> None:
+    def fetch(self, answer: Answer, follow_up: FollowUp) -> None:
         """The update stays at the site until that is told its weight."""
 
         def masked(sent: Answer) -> None:
