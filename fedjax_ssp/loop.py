@@ -66,7 +66,9 @@ def play(
             case ev.Arrival(deferred=False) | ev.Admit():
                 # The executor counts the server's versions, and fills that field in.
                 shares = event.share, population_shares[event.device]
-                executor.receive(event.device, Receipt(*shares, event.staleness, 0, len(population_shares)))
+                is_extra = isinstance(event, ev.Arrival) and event.extra
+                receipt = Receipt(*shares, event.staleness, 0, len(population_shares), int(is_extra))
+                executor.receive(event.device, receipt)
                 if isinstance(event, ev.Arrival) and event.applied:
                     executor.commit(event.time)
             case ev.Commit():

@@ -12,6 +12,7 @@ class Holder(NamedTuple):
 
     training: Any = None  # its `OwnRows`, as they were read
     held_out: Any = None  # its `HeldOut` examples, encoded for the model
+    validation: Any = None  # likewise, if the best model is kept
 
 
 class Question(NamedTuple):

@@ -13,6 +13,7 @@ from fedjax_ssp.schedule.events import NANOSECONDS
 from fedjax_ssp.schedule.ledger import Ledger
 from fedjax_ssp.schedule.lifecycle import Lifecycle, limit_reached
 from fedjax_ssp.schedule.virtual_clock import VirtualClock
+from fedjax_ssp.scoring.best_model import BestModel
 from fedjax_ssp.scoring.scorer import LocalScorer, Scorer
 from fedjax_ssp.scoring.tally import Row, curves
 from fedjax_ssp.setup.experiment import Experiment
@@ -30,7 +31,7 @@ class Result:
     """A finished run, as `train` returns it.
 
     Args:
-        model: The final global model.
+        model: The global model that is saved: the last, or under `eval.keep` the best.
         metrics: The rows of `metrics.csv`.
         summary: The content of `summary.json`.
         config: With every default filled in.
@@ -52,7 +53,7 @@ class Result:
 
     @property
     def params(self) -> dict[str, Any]:
-        """The final global model's parameters, as a nested dict of arrays."""
+        """The saved model's parameters, as a nested dict of arrays."""
         return self.model.params
 
 
@@ -79,6 +80,7 @@ class Run(Generic[C]):
         columns = list(dict.fromkeys([*FIXED_COLUMNS, *task.objective.columns, "train_loss"]))
         self.journal = Journal(experiment.federation.names, columns, task.extra_work.compares_losses)
         self.parts = experiment.run_parts(clock, executor)
+        self._best = BestModel(executor, scorer, task.start) if self.config.eval.keep == "best" else None
         self.time = -1
         self.newest_rows: list[Row] = []  # the evaluations that came in at this very time
         self._updates_before = 0  # at the time before this one
@@ -118,31 +120,42 @@ class Run(Generic[C]):
         """Called at the start, and once each moment's events have been played."""
         for part in self.parts:
             part.settle(writer)
+        if self._best:
+            self._best.consider(self.time, self.ledger.updates)
 
     def failure(self) -> str | None:
         return next(filter(None, (part.failure() for part in self.parts)), None)
+
+    def evaluate_last(self) -> Row:
+        """A stop between two evaluations gets a row of its own."""
+        self.write_events()
+        self.scorer.finished(wait=True)
+        self.start_evaluation()
+        last = self.scorer.finished(wait=True)[-1]
+        if not self.journal.rows or self.journal.rows[-1]["time"] != last["time"]:
+            self.journal.add_row(last)
+        return last
 
     def finish(self, stopped_by: str, wall_seconds: float) -> Result:
         experiment, journal, objective = self.experiment, self.journal, self.experiment.task.objective
         for part in self.parts:
             part.finish()
-        self.write_events()
-        self.scorer.finished(wait=True)
-        self.start_evaluation()
-        last = self.scorer.finished(wait=True)[-1]
-        if not journal.rows or journal.rows[-1]["time"] != last["time"]:
-            journal.add_row(last)
+        last = self.evaluate_last()
         if journal.counts["refused_updates"] == journal.counts["arrivals"] > 0:
             stopped_by = "diverged"
         start = experiment.task.start
-        final = jax.device_get(self.executor.model()._replace(frozen=start.frozen, personal=start.personal))
+        if kept := self._best and self._best.chosen():
+            self.scorer.start(last, version="kept", model=kept)
+            last = self.scorer.finished(wait=True)[-1]
+        final = jax.device_get((kept or self.executor.model())._replace(frozen=start.frozen, personal=start.personal))
         personal = start.personal and Personal([*map(str, experiment.federation.names)], self.executor.personal())
         model = TrainedModel(experiment.network, final, objective.encoding, personal or None)
         summary = self.summary(self.failure() or stopped_by, wall_seconds, last)
+        summary |= self._best.summary() if self._best else {}
         return Result(model, journal.rows, summary, self.config, self.by_device(), self.curves())
 
     def summary(self, stopped_by: str, wall_seconds: float, last: Row) -> dict[str, Any]:
-        """`last` is the newest row of the metrics."""
+        """`last` is the newest row of the metrics, with the scores of the model that is saved."""
         experiment, counts, data = self.experiment, self.journal.counts, self.experiment.federation.data
         slowest_quarter, its_data = self.scorer.slowest_quarter()
         trained = jax.tree.leaves((experiment.task.start.params, experiment.task.start.personal))
@@ -191,6 +204,9 @@ class Run(Generic[C]):
         self.write_events()
         arrays, executor = self.executor.state()
         document = {key: value for part in self.parts for key, value in part.state().items()}
+        if self._best:
+            more_arrays, document["best_model"] = self._best.state()
+            arrays |= more_arrays
         return arrays, document | {
             "time": self.time,
             "updates_before": self._updates_before,
@@ -215,3 +231,5 @@ class Run(Generic[C]):
         self.journal.restore(document["journal"])
         for part in self.parts:
             part.restore(document)
+        if self._best:
+            self._best.restore(arrays, document["best_model"])

@@ -7,91 +7,95 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from study_rates import sweep_rates
-
 import fedjax_ssp as fs
 from fedjax_ssp.cli.accelerators import set_up_jax
 from fedjax_ssp.cli.display import progress_bar
-from fedjax_ssp.config import read_toml
 from fedjax_ssp.report.formatting import number, shown
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.studies.comparison import compare
 from fedjax_ssp.studies.entrants import race_score
-from fedjax_ssp.studies.spaces import ENTRANTS
 from fedjax_ssp.studies.standings import MANIFEST, Standings, median_and_range
 
 CONFIGS = Path(__file__).parents[1] / "configs"
-MORE_AT_DEFAULTS = ("nowait_ssp", "ssp", "fadas")
+RIVALS = ("fedavg", "asp", "fedbuff", "ca2fl", "fedcompass")
+TUNED = ("nowait_plus", "asp", "ca2fl", "fedcompass")
+# `nowait_plus`, each without one of its parts. The server's rates are then those that did best without it.
+WITHOUT: dict[str, dict[str, Any]] = {
+    "no_comparison": {"judge": "none"},
+    "no_extra_work": {"max_extra_steps": 0},
+    "no_whitening": {"orthogonalise": 2.5, "whiten": 1, "server_momentum": 0.7},
+    "no_orthogonalising": {"orthogonalise": 0, "server_momentum": 0.8},
+    "no_allowance": {"allowance": 0},
+    "no_balance": {"balance": False},
+}
 
 
 class Scenario(NamedTuple):
     config: str
     keys: dict[str, Any]
-    stages: tuple[str, ...] = ("defaults", "tuned")
+    rivals: tuple[str, ...] = RIVALS  # at their defaults
+    tuned: tuple[str, ...] = ()
     seeds: tuple[int, ...] = (0, 1, 2)
-    more: tuple[str, ...] = ()  # entrants that are not tuned
     pooled_seconds: float = 0  # for the stage `pooled`, which trains until it gains no more
     files: tuple[tuple[str, str, str], ...] = ()  # a key, the flag that gives its folder, and its name there
 
+    def entrants(self) -> dict[str, list[str]]:
+        """By stage."""
+        stages = {"pooled": ["pooled"] * bool(self.pooled_seconds), "defaults": ["nowait_plus", *self.rivals]}
+        return {stage: labels for stage, labels in (stages | {"tuned": list(self.tuned)}).items() if labels}
+
 
 def image(partition: str, seconds: float, keys: dict[str, Any] | None = None, **rest: Any) -> Scenario:
-    keys = {"data.partition": partition, "stop.time": seconds} | (keys or {})
-    return Scenario("study/image.toml", keys, more=MORE_AT_DEFAULTS)._replace(**rest)
+    return Scenario("study/image.toml", {"data.partition": partition, "stop.time": seconds} | (keys or {}), **rest)
 
 
-WITH_POOLED, UNTUNED = ("pooled", "defaults", "tuned"), ("defaults",)
-FEWER = {"compare.trials": 6, "compare.methods": ["nowait_plus", "asp", "ca2fl"]}
+PARTS = ("nowait_ssp", *RIVALS, "no_comparison", "no_extra_work", "no_whitening", "no_orthogonalising")
 ONE_SLOW = {"fleet.distribution": "two_tier", "fleet.slow_share": 0.05, "data.alpha": 0.5}
 PHONE_LINKS = {"fleet.download_mbps": 30, "fleet.upload_mbps": 10, "fleet.latency_seconds": 0.03}
-NO_TARGET = {"stop.accuracy": None, "eval.every": 10, "compare.methods": ["nowait_plus", "fedavg", "fedbuff", "ca2fl"]}
-HEART = {"stop.auc": 0.888, "eval.every": 0.1, "data.validation_share": 0.2}
-BANKING = {"stop.accuracy": 0.908, "stop.time": 16, "eval.every": 4, "compare.methods": ["nowait_plus", "ca2fl"]}
+NO_TARGET = {"stop.accuracy": None, "eval.every": 20}
+BANKING = {"stop.accuracy": 0.9281, "stop.time": 60, "eval.every": 4}
+DIGITS = {"data.devices": 15, "stop.time": 60, "eval.every": 20}
 LEAF = (("data.source", "phones", "leaf/synthetic_1_1.json"), ("fleet.table", "phones", "phones.csv"))
 SCENARIOS = {
-    "iid": image("iid", 300, stages=WITH_POOLED, pooled_seconds=2000),
-    "dirichlet": image("dirichlet", 400),
-    "by_speed": image("by_speed", 200, FEWER | {"eval.every": 2}, more=("fedavg", "fedbuff", "ssp")),
-    "one_slow": image("dirichlet", 60, ONE_SLOW | PHONE_LINKS, stages=UNTUNED, more=("nowait_ssp", "ssp")),
-    "clean": image("iid", 60, NO_TARGET, stages=UNTUNED, more=()),
-    "flipped": image("iid", 60, NO_TARGET | {"faults.devices": 4}, stages=UNTUNED, more=()),
-    "lenet": Scenario("study/lenet.toml", {}, WITH_POOLED, seeds=(0, 1), more=("ca2fl", "fedavg"), pooled_seconds=800),
-    "heart": Scenario(
-        "heart.toml",
-        HEART | {"compare.methods": ENTRANTS, "compare.trials": 6},
-        WITH_POOLED,
-        pooled_seconds=60,
-        files=(("data.source", "heart", ""),),
-    ),
+    "iid": image("iid", 200, rivals=PARTS, tuned=TUNED, pooled_seconds=2000),
+    "dirichlet": image("dirichlet", 200, rivals=PARTS, tuned=TUNED),
+    "by_speed": image("by_speed", 200, {"eval.every": 2}, rivals=("fedavg", "asp", "ca2fl")),
+    "one_slow": image("dirichlet", 60, ONE_SLOW | PHONE_LINKS, rivals=("fedavg", "asp", "ca2fl")),
+    "lenet": Scenario("study/lenet.toml", {}, rivals=(), pooled_seconds=800),
+    "high_rate": image("iid", 40, NO_TARGET | {"local.learning_rate": 0.8}, rivals=("no_comparison", "fedavg")),
+    "clean": image("iid", 60, NO_TARGET, rivals=("fedavg",)),
+    "flipped": image("iid", 60, NO_TARGET | {"faults.devices": [0, 1, 2, 3]}, rivals=("no_allowance", "fedavg")),
+    "digits": Scenario("", DIGITS, rivals=()),
+    "digits_flipped": Scenario("", DIGITS | {"faults.devices": [0, 1, 2]}, rivals=("no_allowance",)),
     "banking": Scenario(
         "banking77.toml",
         BANKING,
-        UNTUNED,
+        rivals=(),
         seeds=(0,),
         files=(("data.source", "banking", "train.csv"), ("data.test", "banking", "test.csv")),
     ),
     "phones": Scenario(
         "study/phones.toml",
         {},
-        WITH_POOLED,
+        rivals=("no_balance", "fedavg"),
         pooled_seconds=518_400,
         files=(*LEAF, ("fleet.availability", "phones", "phones_online.csv")),
     ),
 }
+STAGES = ("pooled", "defaults", "tuned")
 
 
 def run_stage(scenario: Scenario, stage: str, paths: dict[str, Any], out: Path) -> None:
-    """Each method has its own defaults, so the config's `[method]` is left out."""
-    keys = {key: value for key, value in read_toml(CONFIGS / scenario.config).items() if not key.startswith("method.")}
-    config, seeds = fs.load_config(None, keys | scenario.keys | paths), scenario.seeds
-    labels = [*config.compare.methods, *scenario.more * (stage == "defaults")]
+    config = fs.load_config(CONFIGS / scenario.config if scenario.config else None, scenario.keys | paths)
     if stage == "pooled":
         seconds, no_target = scenario.pooled_seconds, {goal.score: None for goal in config.stop.goals()}
         config = config.replace(compare={"score": race_score(config)})
         config = config.replace(stop=no_target | {"time": seconds}, eval={"every": seconds / 4})
-        config, labels = config.replace(method={"average": seconds / 20}, local={"steps": 50}), ["pooled"]
-    config = config.replace(compare={"built_in_search": stage == "tuned"})
+        config = config.replace(method={"average": seconds / 20}, local={"steps": 50})
+    settings = {label: {"method": {"name": "nowait_plus"} | keys} for label, keys in WITHOUT.items()}
+    config = config.replace(compare={"built_in_search": stage == "tuned", "settings": settings})
     with progress_bar(f"{out.parent.name}, {stage}") as progress:
-        compare(config, None, UserCode(), labels, seeds, out, progress)
+        compare(config, None, UserCode(), scenario.entrants()[stage], scenario.seeds, out, progress)
 
 
 def print_markdown(title: str, results: dict[str, Standings], cell: Callable[[Standings, str], str]) -> None:
@@ -118,25 +122,23 @@ def late_score(standings: Standings, label: str) -> str:
 
 
 def main() -> None:
-    parser, parts = argparse.ArgumentParser(description=__doc__), [*SCENARIOS, "rates"]
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/study"))
-    parser.add_argument("--parts", nargs="*", choices=parts, default=parts, help="none: only print")
-    parser.add_argument("--heart", type=Path, metavar="DIR", help="with the four hospitals' files")
+    parser.add_argument("--parts", nargs="*", choices=SCENARIOS, default=SCENARIOS, help="none: only print")
+    parser.add_argument("--stages", nargs="*", choices=STAGES, default=STAGES)
     parser.add_argument("--banking", type=Path, metavar="DIR", help="with train.csv and test.csv")
     parser.add_argument("--phones", type=Path, metavar="DIR", help="see docs/study.md")
     options = parser.parse_args()
     set_up_jax()
     for name in options.parts:
-        if name == "rates":
-            sweep_rates(CONFIGS / "study/image.toml", options.out / name)
-        elif missing := [flag for _, flag, _ in SCENARIOS[name].files if not getattr(options, flag)]:
+        if missing := [flag for _, flag, _ in SCENARIOS[name].files if not getattr(options, flag)]:
             print(f"Skipped {name}: it needs --{missing[0]}.")
-        else:
-            paths = {key: str(getattr(options, flag) / file) for key, flag, file in SCENARIOS[name].files}
-            for stage in SCENARIOS[name].stages:
-                if not (options.out / name / stage / MANIFEST).exists():
-                    run_stage(SCENARIOS[name], stage, paths, options.out / name / stage)
-    for stage in WITH_POOLED:
+            continue
+        paths = {key: str(getattr(options, flag) / file) for key, flag, file in SCENARIOS[name].files}
+        for stage in SCENARIOS[name].entrants():
+            if stage in options.stages and not (options.out / name / stage / MANIFEST).exists():
+                run_stage(SCENARIOS[name], stage, paths, options.out / name / stage)
+    for stage in STAGES:
         folders = {name: options.out / name / stage for name in SCENARIOS}
         if results := {name: Standings.read(path) for name, path in folders.items() if (path / MANIFEST).exists()}:
             for cell in (late_score,) if stage == "pooled" else (seconds, megabytes, late_score):

@@ -64,6 +64,7 @@ def as_data(arrays):
 BLOBS = blobs()
 DATA = as_data(BLOBS)
 BASE = {
+    "method.name": "nowait_ssp",
     "model.name": "linear",
     "local.steps": 3,
     "local.batch_size": 4,

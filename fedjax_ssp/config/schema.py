@@ -111,7 +111,7 @@ class DataConfig(Section):
     test_share: Annotated[Share, Field(gt=0)] = 0.2
     """Share of each device's examples held out for testing, where the data has no test part."""
     validation_share: Share | None = None
-    """Share of each device's training examples held out for validation. Default: 0.05 where needed, else 0."""
+    """Share of each device's training examples held out to validate on. Default: 0.1 for eval.keep, else 0.05 or 0."""
     standardise: bool | None = None
     """Give each feature or channel, and a regression's target, mean 0 and deviation 1. Default: for tables only."""
     pixels: bool | None = None
@@ -224,8 +224,8 @@ class LocalConfig(Section):
 class MethodConfig(Section):
     """The federated method. nowait_plus, fedcompass and fadas have some defaults of their own."""
 
-    name: str = "nowait_ssp"
-    """A built-in method or package.module:factory. We recommend nowait_plus."""
+    name: str = "nowait_plus"
+    """A built-in method or package.module:factory."""
     threshold: Count = 2
     """The lead at which a device is held at the gate; 1 is lockstep."""
     server_learning_rate: NonNegative = 1.0
@@ -234,14 +234,24 @@ class MethodConfig(Section):
     """Momentum on the server, over about a round, in the no-wait methods, ssp, asp and fedcompass. Default: none."""
     clip: NonNegative = 0.0
     """The server scales an update down to this multiple of the median size. 0 is off."""
+    allowance: NonNegative = 0.0
+    """Between two regular updates, a device's extra jobs may add up to this multiple of the median total. 0 is off."""
+    orthogonalise: NonNegative = 0.0
+    """The server evens out the singular values of each matrix that it adds, and scales it by this. 0 is off."""
+    quorum: Annotated[Positive, Field(le=1000)] = 0.25
+    """The shares that the server gathers before it orthogonalises. A round or a buffer goes at once."""
+    whiten: Annotated[float, Field(ge=1, le=1000), _Number] = 1.0
+    """An orthogonalised step grows by up to this factor along the inputs that its layer seldom sees. 1 is off."""
+    balance: bool = False
+    """For fleets that come and go: a device that is seldom there counts for more when it is."""
     average: Annotated[NonNegative, Field(le=1e12)] | Literal["auto"] = 0.0
     """Evaluate and save a moving average of the model over these seconds; auto is two slowest jobs. 0 is off."""
     aggregator: Literal["mean", "median", "trimmed_mean"] = "mean"
     """How a round or a buffer is combined, coordinate by coordinate."""
     trim: Annotated[Share, Field(lt=0.5)] = 0.2
     """Share of the updates that the trimmed mean drops at each end, and at least one."""
-    offer_every: Annotated[Natural, Field(le=10**6)] = 0
-    """A held device sends its extra work after each so many steps. With 0, it saves it up for its next job."""
+    offer_every: Annotated[Natural, Field(le=10**6)] | Literal["auto"] = 0
+    """A held device sends its extra work every so many steps; auto follows the job and the links. 0 saves it up."""
     extra_scale: NonNegative = 1.0
     """Factor on the extra update."""
     max_extra_steps: Natural = 200
@@ -396,6 +406,8 @@ class EvalConfig(Section):
     """Virtual seconds between evaluations. Default: the slowest device's job time."""
     split: Literal["test", "validation"] = "test"
     """The examples to evaluate on."""
+    keep: Literal["last", "best", "auto"] = "last"
+    """The model to save. best has the lowest loss on validation data; auto is best for tables, where it can be."""
     scores: Annotated[list[Score], BeforeValidator(_as_texts)] = []
     """More columns of metrics.csv, each over the whole test set. A table with two classes has auc anyway."""
     tensorboard: bool = False
@@ -446,7 +458,7 @@ class Range(Section):
 class CompareConfig(Section):
     """Read by the compare command alone."""
 
-    methods: list[str] = ["nowait_ssp", "ssp", "fedavg", "fedbuff"]
+    methods: list[str] = ["nowait_plus", "ssp", "fedavg", "fedbuff"]
     """What to compare where --methods is not given; also pooled and alone."""
     score: Literal["accuracy", "loss", Score] | None = None
     """What the methods race on. Default: the score in [stop], else accuracy."""

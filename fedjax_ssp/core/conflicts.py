@@ -12,6 +12,7 @@ NEEDS = {
     "server examples": "examples on the server",
     "exact counts": "exact counts of the examples",
     "scores": "the devices' scores",
+    "choice": "to choose a model by its loss on the devices' examples",
     "statistics": "running statistics to travel as they are",
     "extra steps": "a gate with extra steps (method.max_extra_steps)",
     "device judge": "the device to judge its own extra work",

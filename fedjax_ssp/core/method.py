@@ -39,6 +39,7 @@ class Receipt(NamedTuple):
     staleness: Any
     version: Any
     devices: Any  # in the whole population
+    extra: Any = 0  # 1 for the message of an extra job
 
 
 def _nothing(*_: Any) -> None:
@@ -132,6 +133,7 @@ class Sending(NamedTuple):
 class Arriving(NamedTuple):
     sender: Any
     at_work: Any  # the numbers of the devices at work, filled up with -1
+    extra: Any = 0
 
 
 class Change(NamedTuple):
@@ -157,7 +159,7 @@ class Transform(NamedTuple):
         init_server: `(model, devices) -> state`. A `model` is the parameters and the running statistics.
         measure: `change -> a few numbers`, of the change that an update asks for, without its weight.
         weigh: `(state, numbers, arriving) -> (factor, state)`. The server scales the update by the factor. `arriving`
-            has the `sender`, and the devices `at_work`, filled up with -1.
+            has the `sender`, the devices `at_work`, filled up with -1, and `extra`, which is 1 for an extra job.
         on_change: `(state, model, change) -> state`, after each change of the global model. `change` has its
             `time`, and the seconds `since_last`.
         evaluated: `(state, model) -> model`: the one to evaluate and save.

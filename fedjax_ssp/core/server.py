@@ -74,6 +74,7 @@ class ServerProgram:
         `share_out` makes known to all accelerators what the one with the update has measured.
         """
         states, whole = dict(states), jnp.ones(())
+        arriving = arriving._replace(extra=receipt.extra)
         for one in self._method.transforms:
             if one.weigh:
                 change = trees.zero_unless(upload.report[0] > 0, self._change_in(message, params, receipt))

@@ -1,6 +1,6 @@
 """A device's own file: what it tells of it, and its examples in the encoding that all have agreed."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,11 +15,18 @@ from fedjax_ssp.data.sources import find_data
 from fedjax_ssp.data.splits import Split, split_rows
 from fedjax_ssp.data.summaries import Summary, misfit_with
 from fedjax_ssp.data.table_question import COLUMNS, OwnRows
+from fedjax_ssp.data.validation import with_validation
 from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.question import Holder
 
 # The mean and variance of fewer would come close to giving them away.
 FEWEST_TO_SUMMARISE = 4
+
+
+class Encoded(NamedTuple):
+    training: Examples
+    evaluated: Examples | None
+    validation: Examples | None
 
 
 class OwnFile:
@@ -37,9 +44,12 @@ class OwnFile:
         fewest: int = FEWEST_TO_SUMMARISE,
         consent: Consent | None = None,
     ) -> None:
-        self._config, self._own_loss, self._fewest = config, own_loss, fewest
-        self._keys = keys = config.data.model_copy(update={"source": path})
+        self._own_loss, self._fewest = own_loss, fewest
+        keys = config.data.model_copy(update={"source": path})
         self._data = data = find_data(None, config.model_copy(update={"data": keys}), earlier, consent)
+        self.is_table = data.is_table
+        self._config = config = with_validation(config, data.is_table)
+        self._keys = keys = config.data.model_copy(update={"source": path})
         self._standardise = data.is_table if keys.standardise is None else keys.standardise
         self._encoding = self._own_encoding()
         try:
@@ -50,6 +60,7 @@ class OwnFile:
         evaluated = data.test if held is None else data.train.take(held)
         assert evaluated is not None
         self._evaluated = evaluated
+        self._validation = None if validation is None else data.train.take(validation)
 
     def _own_encoding(self) -> Encoding:
         """One device may lack a class, so those that the keys name are checked when all are known."""
@@ -123,11 +134,14 @@ class OwnFile:
         told[counts.argmax()] += counts.sum() - told.sum()  # or a small count would follow by subtraction
         return told.clip(min=0).tolist()
 
-    def encoded(self, agreed: Encoding) -> tuple[Examples, Examples]:
-        """The training examples, and those to evaluate on."""
+    def encoded(self, agreed: Encoding) -> Encoded:
         if problem := misfit_with(agreed, self.summary()):
             raise Declined(f"--data: does not fit the run: {problem}")
-        return self._encode(self._data.train.take(self._rows), agreed), self._encode(self._evaluated, agreed)
+        return Encoded(
+            self._encode(self._data.train.take(self._rows), agreed),
+            self._encode(self._evaluated, agreed),
+            self._validation and self._encode(self._validation, agreed),
+        )
 
     def first_rows(self, agreed: Encoding, count: int) -> Examples:
         return self._encode(self._data.train.take(np.arange(len(self._data.train.y))[:count]), agreed)

@@ -16,7 +16,7 @@ from fedjax_ssp.data.dataset import Examples
 from fedjax_ssp.data.declared import declared_in, listed_in
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.federated import find_encoding, require_declared
-from fedjax_ssp.data.own_file import OwnFile
+from fedjax_ssp.data.own_file import Encoded, OwnFile
 from fedjax_ssp.data.pixels import has_an_images_shape
 from fedjax_ssp.data.spelling import is_among, tidied
 from fedjax_ssp.data.splits import Split, split_by_lot, training_share
@@ -81,11 +81,16 @@ class SiteFile(OwnFile):
             )
         return told
 
-    def encoded(self, agreed: Encoding) -> tuple[Examples, Examples]:
+    def encoded(self, agreed: Encoding) -> Encoded:
         if self._today:  # whose rows with an untold label have never trained
-            self._rows = self._rows[self._have_known_labels(self._data.train.take(self._rows), agreed)]
-            self._evaluated = self._evaluated.take(self._have_known_labels(self._evaluated, agreed))
+            self._drop_unknown_labels(agreed)
         return super().encoded(agreed)
+
+    def _drop_unknown_labels(self, agreed: Encoding) -> None:
+        self._rows = self._rows[self._have_known_labels(self._data.train.take(self._rows), agreed)]
+        self._evaluated = self._evaluated.take(self._have_known_labels(self._evaluated, agreed))
+        if self._validation:
+            self._validation = self._validation.take(self._have_known_labels(self._validation, agreed))
 
     @staticmethod
     def _have_known_labels(part: Examples, agreed: Encoding) -> np.ndarray:
@@ -182,7 +187,7 @@ class PrivateSiteFile(SiteFile):
     def digest(self) -> str:
         return ""
 
-    def encoded(self, agreed: Encoding) -> tuple[Examples, Examples]:
+    def encoded(self, agreed: Encoding) -> Encoded:
         """To refuse a table for one row's label would tell of that row."""
         is_known = self._have_known_labels(self._data.train, agreed)
         if np.mean(~is_known) > _MOST_UNLISTED:
@@ -192,6 +197,5 @@ class PrivateSiteFile(SiteFile):
             )
         if not is_known.all():
             _log.warning("%d rows are left out, since privacy.public does not list their labels.", np.sum(~is_known))
-        self._rows = self._rows[is_known[self._rows]]
-        self._evaluated = self._evaluated.take(self._have_known_labels(self._evaluated, agreed))
+        self._drop_unknown_labels(agreed)
         return super().encoded(agreed)

@@ -33,7 +33,7 @@ def split_rows(
         if not share:
             held.append(None)
             continue
-        key = None if may_be_none and use == "test" else f"data.{use}_share"
+        key = None if may_be_none else f"data.{use}_share"
         own = owner[rows], None if group is None else group[rows], None if classes is None else classes[rows]
         is_held = _hold_out_people(*own, share, 2 * seed + stream, key)
         held.append(rows[is_held])
@@ -76,7 +76,8 @@ def hold_out(
     quota = np.minimum(np.maximum(np.floor(share * sizes + 0.5), is_drawn), np.maximum(sizes - 1, 0)).astype(int)
     if key and not quota.any():
         if sizes.max() < 2:
-            raise InputError(f"{key}: no device has an example to spare; give a test part, or use fewer devices")
+            remedy = "give a test part" if key == "data.test_share" else "set it to 0"
+            raise InputError(f"{key}: no device has an example to spare; {remedy}, or use fewer devices")
         quota[sizes.argmax()] = 1
     starts = np.cumsum(sizes) - sizes
     rank = np.arange(len(owner)) - starts[owner]

@@ -19,6 +19,7 @@ from fedjax_ssp.data.fleet.measured import Speeds
 from fedjax_ssp.data.fleet.synthetic import synthetic_fleet
 from fedjax_ssp.data.fleet.tables import Site, read_fleet
 from fedjax_ssp.data.summaries import agree
+from fedjax_ssp.data.validation import with_validation
 from fedjax_ssp.deploy.dispatcher import Dispatcher
 from fedjax_ssp.deploy.intake import Intake
 from fedjax_ssp.deploy.pool import START_SECONDS, WorkerPool
@@ -35,7 +36,7 @@ from fedjax_ssp.run_part import RunPart
 from fedjax_ssp.schedule.events import NANOSECONDS
 from fedjax_ssp.schedule.fleet import Fleet
 from fedjax_ssp.scoring.scorer import LocalScorer
-from fedjax_ssp.setup.defaults import spans_in_seconds
+from fedjax_ssp.setup.defaults import automatic_keys, spans_in_seconds
 from fedjax_ssp.setup.experiment import Experiment, assemble, choose_method
 from fedjax_ssp.setup.federation import Federation, resolve, with_hours
 from fedjax_ssp.setup.fitting import Earlier, fitted, older_encoding
@@ -86,13 +87,14 @@ def with_own_files(config: Config, sites: dict[str, Site], own: UserCode, earlie
 
 def for_own_files(config: Config, devices: int, own: UserCode, earlier: Earlier) -> Config:
     config, pace = choose_method(config, own, earlier)
-    if earlier and config.method.average == "auto":  # it was measured, and would not be the same again
-        config = with_keys(config, {"method.average": earlier["keys"].get("method.average") or "auto"})
+    if earlier:  # these followed speeds and sizes that need not be the same again
+        began_with = {key: earlier["keys"].get(key) for key in automatic_keys(config)}
+        config = with_keys(config, {key: value for key, value in began_with.items() if value})
     if config.faults.devices:
         _log.warning(
             "faults.devices: real devices will spoil their updates on purpose. Set it to 0 unless this is a test."
         )
-    return with_keys(resolve(config, pace, devices, standardise=False), {"data.standardise": config.data.standardise})
+    return resolve(config, pace, devices, is_table=None)
 
 
 def unmeasured_fleet(devices: int) -> Fleet:
@@ -100,6 +102,7 @@ def unmeasured_fleet(devices: int) -> Fleet:
 
 
 def without_examples(federation: Federation, stand_in: Dataset, own: UserCode) -> Experiment:
+    federation = replace(federation, config=with_validation(federation.config, stand_in.is_table))
     experiment = assemble(federation, stand_in, own, Reuse())
     if whole_set := experiment.task.objective.whole_set:
         raise InputError(f"model.metrics: {whole_set[0]} needs all test rows in one place, but the devices keep theirs")

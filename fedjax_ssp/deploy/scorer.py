@@ -5,12 +5,14 @@ from collections import deque
 from functools import partial
 from typing import Any
 
+from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.deploy.calls import Call
 from fedjax_ssp.deploy.dispatcher import Dispatcher
 from fedjax_ssp.deploy.pool import WorkerPool
 from fedjax_ssp.net import wire
-from fedjax_ssp.scoring.question import SCORES
-from fedjax_ssp.scoring.scorer import OWN_ROWS, slowest_quarter_of
+from fedjax_ssp.question import Question
+from fedjax_ssp.scoring.question import SCORES, VALIDATION_LOSS, LossSum
+from fedjax_ssp.scoring.scorer import OWN_ROWS, Validating, slowest_quarter_of
 from fedjax_ssp.scoring.tally import Row, Tally, merged
 from fedjax_ssp.setup.experiment import Experiment
 
@@ -31,17 +33,27 @@ class DeviceScorer:
         self._named: set[int] = set()  # in a warning
         self._has_warned_of_one_class = False
 
-    def start(self, row: Row, version: Any) -> None:
-        if self._is_served and len(self._open) >= _MAX_OPEN:
-            return
-        executor = self._dispatcher.executor
+    def start(self, row: Row, version: Any, model: Variables | None = None) -> None:
+        if not (self._is_served and len(self._open) >= _MAX_OPEN):
+            self._open.append((row, self._ask(SCORES, model or self._dispatcher.executor.model())))
+
+    def validate(self, model: Variables) -> Validating:
+        calls = self._ask(VALIDATION_LOSS, model)
+
+        def answers(wait: bool) -> dict[int, LossSum] | None:
+            if not (wait or all(call.is_over for call in calls)):
+                return None
+            self._pool.calls.wait_for(calls)
+            sums = {call.device: VALIDATION_LOSS.read(call.answer["answer"], None) for call in calls if call.answer}
+            return {device: one for device, one in sums.items() if one}
+
+        return answers
+
+    def _ask(self, question: Question, model: Variables) -> list[Call]:
         ask = partial(
-            self._pool.calls.ask,
-            kind=SCORES.name,
-            seconds=self._seconds,
-            model=wire.arrays(executor.model().changing()),
+            self._pool.calls.ask, kind=question.name, seconds=self._seconds, model=wire.arrays(model.changing())
         )
-        self._open.append((row, [ask(device, standing=executor.standing(device)) for device in self._pool.present()]))
+        return [ask(device, standing=self._dispatcher.executor.standing(device)) for device in self._pool.present()]
 
     def finished(self, wait: bool) -> list[Row]:
         rows = []

@@ -25,7 +25,7 @@ from fedjax_ssp.core.task import Task
 from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.data.dataset import Examples
 from fedjax_ssp.data.encoding import Encoding, read_encoding
-from fedjax_ssp.data.own_file import OwnFile
+from fedjax_ssp.data.own_file import Encoded, OwnFile
 from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.deploy.device_state import Standing, StateFolder
 from fedjax_ssp.deploy.own_model import OwnModel
@@ -34,13 +34,13 @@ from fedjax_ssp.net import wire
 from fedjax_ssp.question import Holder, Question
 from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.scoring.evaluator import Evaluator
-from fedjax_ssp.scoring.question import SCORES, HeldOut
+from fedjax_ssp.scoring.question import SCORES, VALIDATION_LOSS, HeldOut
 from fedjax_ssp.setup.privacy import Budgets, own_budget
 from fedjax_ssp.setup.task import make_task
 from fedjax_ssp.setup.user_code import UserCode
 
 # Those about a model. Each is an order of its name.
-QUESTIONS = {question.name: question for question in (SCORES,)}
+QUESTIONS = {question.name: question for question in (SCORES, VALIDATION_LOSS)}
 Answer = dict[str, Any]
 Whole = Annotated[int, Field(ge=0, lt=2**31)]
 JobOrder = tuple[Whole, Whole, Whole, Whole, Whole, Annotated[float, Field(ge=0, le=1)], Whole, Whole]
@@ -123,7 +123,8 @@ class Worker:
         self.config = resolved = self._parts.accept(config)
         agreed = TypeAdapter(Encoding).validate_json(encoding)
         self._require_same_code(resolved, code)
-        training, evaluated = self.file.encoded(agreed) if self.file else (Examples(**examples), None)
+        encoded = self.file.encoded(agreed) if self.file else Encoded(Examples(**examples), None, None)
+        training = encoded.training
         self.budgets = Budgets()
         if resolved.privacy.level == "example":
             told = self.file.summary().training_examples if self.file else told_size or len(training.y)
@@ -134,12 +135,16 @@ class Worker:
             raise InputError(f"model.pretrained: its copy of {resolved.model.pretrained} is not the coordinator's")
         sent = wire.tree_like(task.start.without_base(), start)
         task, self._base = replace(task, start=sent._replace(frozen=task.start.frozen | sent.frozen)), base
-        if evaluated:
-            evaluate = Evaluator(task, evaluated, jax.local_devices()[:1])
+
+        def held_out(part: Examples | None) -> HeldOut | None:
+            if part is None:
+                return None
+            evaluate = Evaluator(task, part, jax.local_devices()[:1])
             evaluate(task.start)
-            self._holder = Holder(
-                self.file and self.file.own_rows(), HeldOut(task.objective, evaluate, evaluated.y, True)
-            )
+            return HeldOut(task.objective, evaluate, part.y, curves=True)
+
+        validation = encoded.validation if resolved.eval.keep == "best" else None
+        self._holder = Holder(self.file and self.file.own_rows(), held_out(encoded.evaluated), held_out(validation))
 
         self.task = task.tuned_for(jax.default_backend())
         self.shapes = find_shapes(self.task, training.x, training.y)

@@ -1,3 +1,19 @@
-"""The setting that we recommend: `nowait_ssp` with other defaults. docs/study.md tells how they were chosen."""
+"""The default method: `nowait_ssp` with other defaults. docs/method.md gives the reason for each."""
 
-DEFAULTS = {"method.server_momentum": 0.8, "method.clip": 2.0, "method.average": "auto", "method.offer_every": 10}
+DEFAULTS = {
+    "method.offer_every": "auto",
+    "method.server_momentum": 0.5,
+    "method.orthogonalise": 1.5,
+    "method.whiten": 4.0,
+    "method.clip": 2.0,
+    "method.allowance": 3.0,
+    "method.average": "auto",
+    "eval.keep": "auto",
+}
+WHEN_DEVICES_COME_AND_GO = {
+    "method.balance": True,
+    "method.orthogonalise": 0.0,
+    "method.whiten": 1.0,
+    "method.average": 21_600.0,
+}
+UNDER_A_BUDGET = {"method.offer_every": 0, "method.max_extra_steps": 0}

@@ -69,4 +69,6 @@ def _while_training(config: Config) -> list[str]:
     return [
         f"With each job it would send {update}; its training loss, and the losses that it compared; and its timings.",
         "With each evaluation it would send sums, counts and histograms over its held-out rows.",
+        *["For some models it would send the sum of their losses over its validation rows."]
+        * (config.eval.keep != "last"),
     ]

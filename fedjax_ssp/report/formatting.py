@@ -57,6 +57,9 @@ def summary_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         ("Test examples", f"{summary['test_examples']:,}, {summary['test_data']}"),
         ("Wall time", f"{summary['wall_seconds']:.1f} s"),
     ]
+    if "kept_updates" in summary:
+        when = f"after {summary['kept_updates']:,} updates, at {number(summary['kept_time'])} s"
+        rows.insert(2, ("Model kept", f"the best on validation data, {when}"))
     if "epsilon" in summary:
         rows.append(
             (

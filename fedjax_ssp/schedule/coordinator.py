@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from fedjax_ssp.schedule import events as ev
+from fedjax_ssp.schedule.balance import Balance
 from fedjax_ssp.schedule.gate import Gate
 from fedjax_ssp.schedule.pace import Pace
 from fedjax_ssp.schedule.waiting import Waiting
@@ -40,7 +41,10 @@ class Devices(Protocol):
 
 
 class Coordinator:
-    def __init__(self, devices: Devices, pace: Pace, sizes: Sequence[int], slots: int, turn: int, seed: int) -> None:
+    def __init__(
+        self, devices: Devices, pace: Pace, sizes: Sequence[int], slots: int, turn: int, seed: int, balances: bool
+    ) -> None:
+        self._balance = Balance(sizes) if balances else None
         self.pace, self.slots = pace, slots
         self._devices, self._sizes, self._turn = devices, sizes, turn
         self.gate = Gate(1 if pace.rounds else pace.threshold)
@@ -58,6 +62,8 @@ class Coordinator:
         self._applies_at_once = not pace.rounds and pace.buffer is None
 
     def share(self, device: int) -> float:
+        if self._balance:
+            return self._balance.weight(device, self._examples_at_work)
         return self._sizes[device] / self._examples_at_work
 
     def iteration(self, device: int) -> int:
@@ -118,7 +124,7 @@ class Coordinator:
 
     def arrive(self, device: int, spans: ev.Spans) -> None:
         share, version = self._jobs.pop(device)
-        self.gate.tick(device)
+        self._tick(device)
         lead, staleness, at_once = self.gate.lead(device), self._staleness(device, version), self._applies_at_once
         self._devices.emit(ev.Arrival(self._devices.now, device, lead, share, staleness, at_once, *spans))
         if at_once:
@@ -134,6 +140,11 @@ class Coordinator:
         if held:
             self._hold(device)
         self._check_gate(None if held else device)
+
+    def _tick(self, device: int) -> None:
+        self.gate.tick(device)
+        if self._balance:
+            self._balance.count(device, self._examples_at_work)
 
     def arrive_extra(self, device: int, spans: ev.Spans) -> None:
         share, version = self._jobs.pop(device)
@@ -229,7 +240,7 @@ class Coordinator:
             "iterations": list(self._iterations),
             "turn_ends": list(self._turn_ends.items()),
             "jobs": list(self._jobs.items()),
-        }
+        } | ({"balance": self._balance.state()} if self._balance else {})
 
     def restore(self, state: dict[str, Any]) -> None:
         self.gate.restore(state["gate"])
@@ -240,3 +251,5 @@ class Coordinator:
         self._turn_ends = dict(state["turn_ends"])
         self._jobs = {device: (share, version) for device, (share, version) in state["jobs"]}
         self._examples_at_work = sum(self._sizes[device] for device in self.gate.clocks)
+        if self._balance:
+            self._balance.restore(state["balance"])

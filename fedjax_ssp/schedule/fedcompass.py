@@ -41,7 +41,7 @@ class GroupCoordinator(Coordinator):
         now, (share, version), (number, steps, start) = self._devices.now, self._jobs.pop(device), self._orders[device]
         pace = (now - start) / steps
         self._paces[device] = _NEWEST_JOB_WEIGHT * pace + (1 - _NEWEST_JOB_WEIGHT) * self._paces.get(device, pace)
-        self.gate.tick(device)
+        self._tick(device)
         group = None if number is None else self._groups.get(number)
         arrival = self.gate.lead(device), share, self.version - version, False, *spans
         self._devices.emit(ev.Arrival(now, device, *arrival, deferred=group is not None))

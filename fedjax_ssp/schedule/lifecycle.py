@@ -39,7 +39,7 @@ class Lifecycle(ABC):
     """Turns the coordinator's orders into events. A subclass is a clock: it says when things end."""
 
     def __init__(self, workload: Workload) -> None:
-        rules = self, workload.pace, workload.sizes, workload.slots, workload.turn, workload.seed
+        rules = self, workload.pace, workload.sizes, workload.slots, workload.turn, workload.seed, workload.balances
         self.coordinator = GroupCoordinator(workload.steps, *rules) if workload.pace.step_range else Coordinator(*rules)
         if workload.sum_rule:
             self.coordinator = SumCoordinator(workload.sum_rule, *rules)

@@ -1,10 +1,13 @@
 """What each device has to do in a job, and how long that takes."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fedjax_ssp.schedule.pace import HoldTiming, Pace
+
+_EXTRA_JOB_LENGTHS = 2, 4  # the shortest and the longest, in regular jobs
 
 
 class MessageBytes(NamedTuple):
@@ -44,6 +47,7 @@ class Workload:
     turn: int = 1
     jitter: float = 0.0
     partial_work: bool = False
+    balances: bool = False
     sum_rule: SumRule | None = None
     caps: Sequence[int] | None = None  # of each device's budget
     caps_count_steps: bool = False  # or else updates
@@ -60,6 +64,16 @@ class Workload:
         """Or the time in which the server's link carries a job of every device at work, if that is longer."""
         server = self.server_time or MessageBytes(0, 0, 0)
         return max(*self.job_times(), self.slots * max(server.difference or server.download, server.upload))
+
+    def with_fitted_extra_jobs(self) -> "Workload":
+        """So long that the median device computes for as long as it transfers, within `_EXTRA_JOB_LENGTHS`."""
+        server = self.server_time or MessageBytes(0, 0, 0)
+        queueing = self.slots * max(server.difference or server.download, server.upload)
+        times = zip(self.usual_download_time, self.upload_time, self.step_time, strict=True)
+        to_cover_transfers = statistics.median(max(down + up, queueing) / step for down, up, step in times)
+        fewest, most = (jobs * statistics.median_low(filter(None, self.steps)) for jobs in _EXTRA_JOB_LENGTHS)
+        steps = min(max(fewest, round(to_cover_transfers)), most, 10**6)
+        return replace(self, hold=self.hold._replace(extra_job_steps=steps))
 
     def remaining(self, time: int) -> int:
         """How many devices have not left for good."""

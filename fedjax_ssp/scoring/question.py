@@ -1,15 +1,23 @@
-"""The scores, as a question: each device tallies its held-out examples."""
+"""The scores and the validation loss, as questions: each device tallies its held-out examples."""
 
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedjax_ssp.core.variables import Variables
-from fedjax_ssp.models.objective import Measured, Objective
+from fedjax_ssp.models.objective import Measured, Objective, counted_labels
 from fedjax_ssp.question import Holder, Question
 from fedjax_ssp.scoring.evaluator import Evaluator
 from fedjax_ssp.scoring.tally import Row, Tally, binned, checked_tally, figures, merged, tally_of
+
+_WORST = 1e300  # JSON has no infinity
+
+
+class LossSum(NamedTuple):
+    labels: float
+    total: float
 
 
 class HeldOut:
@@ -22,6 +30,12 @@ class HeldOut:
         self.measured = measured = self._evaluate(model)
         return tally_of(self._objective, measured, self._labels, self._curves)
 
+    def loss_sum(self, model: Variables) -> LossSum:
+        weights = counted_labels(self._objective.encoding, self._labels)
+        with np.errstate(invalid="ignore"):
+            total = (self._evaluate(model).values["loss"].astype(float) * weights).sum()
+        return LossSum(float(weights.sum()), float(total) if np.isfinite(total) else _WORST)
+
 
 def _ask(holder: Holder, model: Variables) -> Tally:
     return holder.held_out.tally(model)
@@ -32,3 +46,23 @@ def _combine(tallies: Mapping[Any, Tally], objective: Objective) -> Row:
 
 
 SCORES = Question("evaluate", _ask, _combine, lambda sent, objective: checked_tally(objective, sent), for_sites=binned)
+
+
+def _read_loss(sent: Any, context: None) -> LossSum | None:
+    if not isinstance(sent, dict) or sent.keys() != set(LossSum._fields):
+        return None
+    is_sound = all(type(number) is float and math.isfinite(number) for number in sent.values())
+    return LossSum(**sent) if is_sound and sent["labels"] > 0 else None
+
+
+def _mean_loss(sums: Mapping[Any, LossSum], context: None) -> float:
+    return sum(one.total for one in sums.values()) / sum(one.labels for one in sums.values())
+
+
+VALIDATION_LOSS = Question(
+    "validate",
+    lambda holder, model: holder.validation and holder.validation.loss_sum(model),
+    _mean_loss,
+    _read_loss,
+    for_sites=lambda loss_sum: loss_sum,
+)

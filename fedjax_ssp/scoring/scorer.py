@@ -2,28 +2,36 @@
 
 import contextlib
 import warnings
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.models.objective import Measured, counted_labels
 from fedjax_ssp.question import Holder
 from fedjax_ssp.scoring.dealing import dealt_out
 from fedjax_ssp.scoring.evaluator import Evaluator
-from fedjax_ssp.scoring.question import SCORES, HeldOut
+from fedjax_ssp.scoring.question import SCORES, VALIDATION_LOSS, HeldOut, LossSum
 from fedjax_ssp.scoring.tally import Row, Tally, figures_by_device, tally_of
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.simulate.executor import Executor
 
 OWN_ROWS, REWEIGHTED = "their own held-out examples", "the common test set, reweighted to their mix of labels"
 _MAX_CALLS_OF_OWN_METRICS = 200
+# (whether to wait) -> the loss of each holder that answered, or None while some still may
+Validating = Callable[[bool], dict[int, LossSum] | None]
 
 
 class Scorer(Protocol):
-    def start(self, row: Row, version: Any) -> None:
-        """Evaluate the model as it stands, to fill in `row`. `version` changes whenever the model does."""
+    def start(self, row: Row, version: Any, model: Variables | None = None) -> None:
+        """Evaluate this model, or the one that stands, to fill in `row`. `version` changes whenever the model does."""
+
+    def validate(self, model: Variables) -> Validating:
+        """Begin to take the model's loss on the validation examples."""
 
     def finished(self, wait: bool) -> list[Row]:
         """The rows that have been filled in since the last call, in order."""
@@ -64,9 +72,20 @@ class LocalScorer:
     def _measured(self) -> Measured:
         return self._held_out.measured
 
-    def start(self, row: Row, version: Any) -> None:
+    @cached_property
+    def _validation(self) -> Holder:
+        examples = self._experiment.federation.data.validation
+        assert examples
+        evaluate = Evaluator(self._experiment.task, examples, self._executor.accelerators)
+        return Holder(validation=HeldOut(self._objective, evaluate, examples.y, curves=False))
+
+    def validate(self, model: Variables) -> Validating:
+        loss = VALIDATION_LOSS.ask(self._validation, model)
+        return lambda wait: {0: loss} if loss.labels else {}
+
+    def start(self, row: Row, version: Any, model: Variables | None = None) -> None:
         if version != self._version or self._is_personal or not self._figures:
-            self._version, model = version, self._executor.model()
+            self._version, model = version, model or self._executor.model()
             if self._is_personal:
                 model = model._replace(personal=self._executor.personal())
             # One holder stands for all the devices, so that their examples go through the model together.

@@ -72,4 +72,7 @@ def _of_keys(config: Config) -> Iterator[Claim]:
     if config.local.keep_state:
         yield Claim("local.keep_state", "an optimiser state that lasts", ["device judge"])
     if config.model.personal:
-        yield Claim("model.personal", "a model with personal weights", ["device judge"])
+        no_choice = {"choice": "the devices keep only the last of their model.personal weights"}
+        yield Claim("model.personal", "a model with personal weights", ["device judge"], no_choice)
+    if config.eval.keep == "best":
+        yield Claim("eval.keep", "best", ["choice"])

@@ -10,31 +10,61 @@ from fedjax_ssp.setup.conflicts import conflict_in
 from fedjax_ssp.setup.methods import find_method
 from fedjax_ssp.setup.user_code import UserCode
 
-_SLOWEST_JOBS = 2  # the span under `method.average = "auto"`
+_GIVE_WAY_TO = {
+    "method.offer_every": "method.max_extra_steps",  # which is for extra work that is saved up
+    "method.whiten": "method.orthogonalise",  # the two were chosen together
+    "method.balance": "fleet.concurrency",  # random turns are fair already
+}
+_EXTRA_WORK = ("max_extra_steps", "offer_every")
+_SLOWEST_JOBS = 4  # the span under `method.average = "auto"`
 
 
 def method_defaults(config: Config, own: UserCode) -> dict[str, Any]:
     recipe = METHODS.get(config.method.name) if own.method is None else None
     if recipe and recipe.defaults:
-        return {key: value for key, value in recipe.defaults.items() if not is_ruled_out(config, key, value)}
+        wanted = dict(recipe.defaults)
+        if config.fleet.availability:
+            wanted |= recipe.when_devices_come_and_go
+        if config.privacy.level == "example" and not _asks_for_extra_work(config):
+            wanted |= recipe.under_a_budget
+        return {key: value for key, value in wanted.items() if not is_ruled_out(config, key, value)}
     return adaptive_defaults(config.method.server_optimizer) if own.pace(config).rounds else {}
+
+
+def _asks_for_extra_work(config: Config) -> bool:
+    return any(key in config.method.model_fields_set and getattr(config.method, key) for key in _EXTRA_WORK)
 
 
 def is_ruled_out(config: Config, key: str, value: Any) -> bool:
     """Whether the config's other keys leave no room for this value."""
-    if key == "method.offer_every" and "max_extra_steps" in config.method.model_fields_set:
-        return True  # which is for extra work that is saved up
+    if value == flatten(Config())[key]:
+        return False
+    if key in _GIVE_WAY_TO and given_keys(config).get(_GIVE_WAY_TO[key]) is not None:
+        return True
     trial = with_keys(config, {key: value})
     return conflict_in(trial, find_method(trial.method.name)(trial.method), trial.method.name) is not None
 
 
 def with_method_defaults(config: Config, own: UserCode, earlier: dict[str, Any] | None) -> Config:
-    """A continued run that began without one of them goes on without it."""
+    """A continued run keeps its method, and the values with which it began."""
     given = [key for key, value in given_keys(config).items() if value is not None]
-    defaults, plain = method_defaults(config, own), flatten(Config())
-    began_with = plain | earlier["keys"] if earlier and earlier["keys"].get("method.name") == config.method.name else {}
-    kept = [key for key in defaults if key in began_with and began_with[key] == plain[key]]
-    return with_keys(config, {key: value for key, value in defaults.items() if key not in (*given, *kept)})
+    if earlier and own.method is None and "method.name" not in given:
+        config = _with_earlier_method(config, earlier["keys"].get("method.name"))
+    defaults = method_defaults(config, own)
+    if earlier and earlier["keys"].get("method.name") == config.method.name:
+        began_with = flatten(Config()) | earlier["keys"]
+        recipe = METHODS.get(config.method.name)
+        defaults = {key: began_with[key] for key in (*defaults, *(recipe.keys_with_defaults if recipe else ()))}
+    return with_keys(config, {key: value for key, value in defaults.items() if key not in given})
+
+
+def _with_earlier_method(config: Config, name: str | None) -> Config:
+    """Only a built-in one, since a folder must not name code to run."""
+    return with_keys(config, {"method.name": name}) if name in METHODS else config
+
+
+def automatic_keys(config: Config) -> list[str]:
+    return [f"method.{key}" for key in ("average", "offer_every") if getattr(config.method, key) == "auto"]
 
 
 def spans_in_seconds(config: Config, slowest_job: int) -> dict[str, float]:

@@ -124,6 +124,9 @@ def assemble(federation: Federation, dataset: Dataset, own: UserCode, reuse: Reu
         config, task.pace, task.extra_work.timing, federation.fleet, data.public_sizes.tolist(), sent
     )
     workload = replace(workload, caps=budgets.caps)
+    if config.method.offer_every == "auto":
+        workload = workload.with_fitted_extra_jobs()
+        config = with_keys(config, {"method.offer_every": workload.hold.extra_job_steps})
     refuse_endless_logs(config, workload)
     trained = joined(task.start.params, task.start.personal)
     LocalOptimizer(config.local, own.optimizer).refuse_idle(trained, min(filter(None, workload.steps), default=1))

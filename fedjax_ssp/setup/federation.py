@@ -12,6 +12,7 @@ from fedjax_ssp.data.dataset import FROM_ARRAYS, FROM_FRAME, Dataset, natural_or
 from fedjax_ssp.data.declared import declared_in
 from fedjax_ssp.data.federated import FederatedData, federate
 from fedjax_ssp.data.fleet.synthetic import synthetic_fleet
+from fedjax_ssp.data.validation import with_validation
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.schedule.fleet import Fleet
@@ -24,7 +25,6 @@ DEFAULT_DEVICES = 20
 _PEOPLE_A_DEVICE = 5  # so that each can hold one out
 DEFAULT_STEPS = 5
 DEFAULT_UPDATES = 1000
-DEFAULT_VALIDATION_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def make_federation(
     group = dataset.train.group
     usual = DEFAULT_DEVICES if group is None else min(DEFAULT_DEVICES, len(np.unique(group)) // _PEOPLE_A_DEVICE or 1)
     fleet, names = make_fleet(config, dataset.device_names(), dataset.origin, usual)
-    config = resolve(config, pace, len(fleet), standardise=dataset.is_table)
+    config = resolve(config, pace, len(fleet), dataset.is_table)
     declared, speeds = declared_in(config), fleet.step_seconds
     key = (config.data.model_dump_json(), config.seed, fleet.speeds_digest(), repr((kept, declared)))
     data = reuse("data", key, lambda: federate(dataset, config.data, speeds, config.seed, own_loss, kept, declared))
@@ -52,15 +52,12 @@ def make_federation(
     )
 
 
-def needs_validation(config: Config, pace: Pace) -> bool:
-    return pace.needs_validation_set or config.eval.split == "validation"
-
-
-def resolve(config: Config, pace: Pace, devices: int, standardise: bool) -> Config:
+def resolve(config: Config, pace: Pace, devices: int, is_table: bool | None) -> Config:
+    """`is_table` is None where the devices have yet to read their own files."""
+    config = with_validation(config, is_table, pace.needs_validation_set)
     defaults: dict[str, Any] = {
         "data.devices": devices,
-        "data.standardise": standardise,
-        "data.validation_share": DEFAULT_VALIDATION_SHARE if needs_validation(config, pace) else 0.0,
+        "data.standardise": is_table,
         "fleet.concurrency": devices,
         "fleet.turn": pace.default_turn,
     }
@@ -76,8 +73,6 @@ def resolve(config: Config, pace: Pace, devices: int, standardise: bool) -> Conf
         raise InputError(f"fleet.concurrency: {concurrency} slots, but only {devices} devices")
     if concurrency < devices and pace.threshold is not None and turn <= pace.threshold:
         raise InputError(f"fleet.turn: a turn of {turn} would never meet the gate at method.threshold {pace.threshold}")
-    if needs_validation(config, pace) and not config.data.validation_share:
-        raise InputError("data.validation_share: must be above 0 to judge on the server or evaluate on validation data")
     return config
 
 

@@ -23,7 +23,7 @@ from fedjax_ssp.data.summaries import agree, read_summary
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.paths import file_digest
 from fedjax_ssp.schedule.pace import Pace
-from fedjax_ssp.setup.federation import Federation, make_fleet, needs_validation, resolve
+from fedjax_ssp.setup.federation import Federation, make_fleet, resolve
 from fedjax_ssp.setup.fitting import fitted
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.simulate.hosts import from_all_hosts
@@ -33,7 +33,7 @@ from fedjax_ssp.simulate.layout import devices_of_this_host
 def tables_to_share(config: Config, pace: Pace) -> dict[str, Path]:
     """None where a host needs more than its own devices' rows."""
     keys = config.data
-    needs_all = keys.test or keys.device_column or keys.validation_share or needs_validation(config, pace)
+    needs_all = keys.test or keys.device_column or pace.needs_validation_set or config.eval.split == "validation"
     return (
         {} if jax.process_count() == 1 or needs_all or config.privacy.level == "example" else device_tables(keys.source)
     )
@@ -45,7 +45,7 @@ def share_out(
     """The data set only stands in for the files."""
     names = list(files)
     fleet, _ = make_fleet(config, names, config.data.source)
-    config = resolve(config, pace, len(names), standardise=True)
+    config = resolve(config, pace, len(names), is_table=True)
     own, told = dict[int, OwnFile](), dict[str, Any]()
     for device in sorted(devices_of_this_host(fleet.step_times()).tolist()):
         try:
@@ -58,26 +58,30 @@ def share_out(
         raise InputError(errors[0])
     summaries = {str(files[name]): read_summary(told[name]) for name in names}
     stand_in, blank = fitted(partial(agree, summaries, config.data, None), config, code, vars(saved) if saved else {})
-    return Federation(config, names, fleet, _with_examples(blank, own, names)), replace(
-        stand_in, file_digests=stand_in.digests
-    )
+    data = _with_examples(blank, own, names, validates=bool(config.data.validation_share))
+    return Federation(config, names, fleet, data), replace(stand_in, file_digests=stand_in.digests)
 
 
-def _with_examples(blank: FederatedData, own: dict[int, OwnFile], names: list[str]) -> FederatedData:
+def _with_examples(blank: FederatedData, own: dict[int, OwnFile], names: list[str], validates: bool) -> FederatedData:
     parts = {device: file.encoded(blank.encoding) for device, file in own.items()}
-    shared = {names[device]: list(held[:2]) for device, (_, held) in parts.items()}
-    if (first := names.index(min(names))) in own:  # the rows on which one host would probe a model
-        shared[""] = list(own[first].first_rows(blank.encoding, PROBE_EXAMPLES)[:2])
-    shared = _joined(shared)
-    test_x, test_y = (np.concatenate([shared[name][part] for name in names]) for part in (0, 1))
-    if not len(test_y):
-        raise InputError("data.test_share: no device has an example to spare")
-    test = Examples(test_x, test_y, np.repeat(np.arange(len(names)), [len(shared[name][1]) for name in names]))
-    x, y = (np.concatenate([shared[""][part], *(training[part] for training, _ in parts.values())]) for part in (0, 1))
+    by_use = {"test": {names[device]: part.evaluated for device, part in parts.items()}}
+    if validates:
+        by_use["validation"] = {names[device]: part.validation for device, part in parts.items()}
+    held_out = {use: _of_all_hosts(own_parts, names, f"data.{use}_share") for use, own_parts in by_use.items()}
+    first = names.index(min(names))  # it has the rows on which one host would probe a model
+    probe = _joined({"": list(own[first].first_rows(blank.encoding, PROBE_EXAMPLES)[:2])} if first in own else {})[""]
+    x, y = (np.concatenate([probe[at], *(part.training[at] for part in parts.values())]) for at in (0, 1))
     is_own = np.repeat(np.isin(np.arange(len(names)), list(own)), blank.sizes)
-    return replace(
-        blank, x=x, y=y, rows=np.where(is_own, len(shared[""][1]) + np.cumsum(is_own) - 1, len(x)), test=test
-    )
+    rows = np.where(is_own, len(probe[1]) + np.cumsum(is_own) - 1, len(x))
+    return replace(blank, x=x, y=y, rows=rows, test=held_out["test"], validation=held_out.get("validation"))
+
+
+def _of_all_hosts(own: dict[str, Any], names: list[str], key: str) -> Examples:
+    shared = _joined({name: list(examples[:2]) for name, examples in own.items()})
+    x, y = (np.concatenate([shared[name][at] for name in names]) for at in (0, 1))
+    if not len(y):
+        raise InputError(f"{key}: no device has an example to spare")
+    return Examples(x, y, np.repeat(np.arange(len(names)), [len(shared[name][1]) for name in names]))
 
 
 def _joined(own: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedjax_ssp.config import Config, flatten
+from fedjax_ssp.config import Config, MethodConfig, flatten
 from fedjax_ssp.core.conflicts import Claim
 from fedjax_ssp.core.method import Method, chain, sends_extra_work
 from fedjax_ssp.core.shapes import Shapes, message_bytes
@@ -31,7 +31,7 @@ from fedjax_ssp.setup.workload import sum_rule
 from fedjax_ssp.storage.saved_model import read_model
 
 # The keys that no compiled program holds.
-_FREE = ("fleet.", "stop.", "eval.", "checkpoint.", "compare.", "local.steps")
+_FREE = ("fleet.", "stop.", "eval.", "checkpoint.", "compare.", "local.steps", "method.balance")
 
 
 def make_task(
@@ -90,7 +90,10 @@ def _program_key(config: Config, task: Task[Objective]) -> str:
     scaling = encoding.finishes_pixels and encoding.mean, encoding.target_mean, encoding.target_deviation
     # Another seed holds out other rows, and may so meet other categories and counts.
     from_rows = [column.width for column in encoding.table or ()], encoding.class_weights
-    switches = [bool(getattr(config.method, name)) for name in SWITCHES], list(task.numbers.by_device)
+    switches = (
+        [getattr(config.method, name) != getattr(MethodConfig(), name) for name in SWITCHES],
+        list(task.numbers.by_device),
+    )
     kinds = task.takes_extra_steps, votes(config, task.pace), sum_rule(config, task.pace, task.devices)
     return repr((keys, kinds, switches, encoding.classes, encoding.rules, scaling, from_rows))
 

@@ -10,11 +10,11 @@ from fedjax_ssp.methods.nowait_ssp import extra_work
 from fedjax_ssp.schedule.pace import Pace
 from fedjax_ssp.setup import privacy, secure_aggregation
 from fedjax_ssp.setup.workload import slots_of
-from fedjax_ssp.transforms import averaging, clipping, compression, faults, robust
+from fedjax_ssp.transforms import allowance, averaging, clipping, compression, faults, orthogonalisation, robust
 
 # Keys of `[method]` that are arguments of the compiled programs, and those of which a program knows only on or off.
-RATES = ("server_momentum", "extra_scale", "clip", "average")
-SWITCHES = ("clip", "average", "offer_every")
+RATES = ("server_momentum", "extra_scale", "clip", "allowance", "orthogonalise", "quorum", "whiten", "average")
+SWITCHES = ("clip", "allowance", "orthogonalise", "whiten", "average", "offer_every")
 # Keys of other sections whose values reach the programs by `Setting.by_device`.
 BY_DEVICE = ("faults.devices", "privacy.epsilon", "privacy.delta", "privacy.noise", "privacy.steps")
 # Values that turn transforms off: those that some methods rule out, and all that training in one place has no use for.
@@ -23,6 +23,9 @@ NO_LEVEL = dict.fromkeys(("privacy.level", "privacy.epsilon", "privacy.noise", "
 IN_ONE_PLACE = {
     "method.server_momentum": None,
     "method.clip": 0.0,
+    "method.orthogonalise": 0.0,
+    "method.whiten": 1.0,
+    "method.balance": False,
     "compression.upload": "none",
     "compression.download": "none",
     "faults.devices": 0,
@@ -47,8 +50,9 @@ def transforms_of(config: Config, pace: Pace, setting: Setting) -> list[Transfor
     given, (keys, model, seed, by_device, classes, rules) = config.method, setting
     fixed = secure_aggregation.fixed_point(config, pace, model, rules)
     compared = privacy.compared_examples(config)
+    extra_job_steps = 1 if given.offer_every == "auto" else given.offer_every  # the programs only ask if there are any
     found = [
-        extra_work(keys.extra_scale, keys.extra_weight, compared, keys.offer_every, config.local.batch_size),
+        extra_work(keys.extra_scale, keys.extra_weight, compared, extra_job_steps, config.local.batch_size),
         robust.robust_mean(model, given.trim if given.aggregator == "trimmed_mean" else None, room)
         if (room := votes(config, pace))
         else None,
@@ -56,7 +60,11 @@ def transforms_of(config: Config, pace: Pace, setting: Setting) -> list[Transfor
         secure_aggregation.transform(fixed, seed),
         privacy.transform(config, model, seed, by_device, room=fixed.rounding_error if fixed else lambda: 0.0),
         faults.byzantine(config.faults.kind, by_device["faulty"], classes) if "faulty" in by_device else None,
+        allowance.extra_allowance(keys.allowance) if given.allowance and given.offer_every else None,
         clipping.clip_to_median(keys.clip) if given.clip else None,
+        orthogonalisation.orthogonalise(keys.orthogonalise, keys.quorum, keys.whiten if given.whiten > 1 else None)
+        if given.orthogonalise
+        else None,
         averaging.moving_average(keys.average) if given.average else None,
     ]
     return [transform for transform in found if transform]
@@ -68,6 +76,9 @@ def unread_keys(config: Config) -> dict[str, str]:
     unread = {
         "method.trim": (config.method.aggregator != "trimmed_mean", "it is for method.aggregator = trimmed_mean"),
         "method.max_extra_steps": (config.method.offer_every, "method.offer_every sets the extra steps"),
+        "method.allowance": (not config.method.offer_every, "it is for method.offer_every"),
+        "method.whiten": (not config.method.orthogonalise, "it is for method.orthogonalise"),
+        "method.quorum": (not config.method.orthogonalise, "it is for method.orthogonalise"),
         "compression.bits": ("eden" not in (channels.upload, channels.download), "it is for eden"),
         "compression.keep": (channels.upload != "topk", "it is for compression.upload = topk"),
         "faults.kind": (not config.faults.devices, "faults.devices names no device"),

@@ -47,6 +47,7 @@ def make_workload(
         turn=config.fleet.turn or pace.default_turn,
         jitter=config.fleet.jitter,
         partial_work=config.method.partial_work,
+        balances=config.method.balance,
         sum_rule=sum_rule(config, pace, len(sizes)),
         caps_count_steps=config.privacy.level == "example",
     ).with_filled_round()

@@ -10,9 +10,9 @@ import jax
 from fedjax_ssp.api import Progress, run
 from fedjax_ssp.config import Config, given_keys, to_toml, with_keys
 from fedjax_ssp.data.dataset import Dataset
-from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.frames import Frames
 from fedjax_ssp.data.sources import find_data
+from fedjax_ssp.data.validation import with_validation
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.net import ray_cluster
 from fedjax_ssp.report.columns import log_columns
@@ -20,7 +20,6 @@ from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.schedule.events import NANOSECONDS
 from fedjax_ssp.setup.defaults import with_method_defaults
 from fedjax_ssp.setup.experiment import Experiment, prepare
-from fedjax_ssp.setup.federation import DEFAULT_VALIDATION_SHARE
 from fedjax_ssp.setup.fitting import Earlier
 from fedjax_ssp.setup.manifest import describe
 from fedjax_ssp.setup.objective import require_score
@@ -51,9 +50,16 @@ def compare(
 ) -> Standings:
     if config.runtime.engine == "ray":
         ray_cluster.share_accelerators()
-    is_open = config.compare.built_in_search and "compare.methods" not in given_keys(config)
-    labels = labels or (spaces.ENTRANTS if is_open else config.compare.methods)
-    return _Comparison(config, data, own, labels, seeds, out).run(progress)
+    return _Comparison(config, data, own, labels or _default_labels(config, out), seeds, out).run(progress)
+
+
+def _default_labels(config: Config, out: Path) -> Sequence[str]:
+    if "compare.methods" in given_keys(config):
+        return config.compare.methods
+    if config.compare.built_in_search:
+        return spaces.ENTRANTS
+    began_with_plain = (out / "nowait_ssp").is_dir() and not (out / "nowait_plus").is_dir()  # and keeps its method
+    return ["nowait_ssp" if began_with_plain and one == "nowait_plus" else one for one in config.compare.methods]
 
 
 def with_tuning(config: Config, trials: int | None) -> Config:
@@ -68,7 +74,8 @@ class _Comparison:
         self._score, self._goal = race_score(config), race_goal(config)
         entrants = find_entrants(config, labels)
         _check(config, entrants, seeds, out)
-        self._dataset, self._reuse = find_data(data, config, _first_encoding(out)), Reuse()
+        self._first_run = first = _first_run(out)
+        self._dataset, self._reuse = find_data(data, config, first["encoding"] if first else None), Reuse()
         self._entrants = find_entrants(self._on_equal_terms(config, entrants), labels)
         if own.optimizer is not None and not callable(own.optimizer):  # it has its own rate
             self._entrants = [entrant.without_built_in("local.learning_rate") for entrant in self._entrants]
@@ -124,10 +131,12 @@ class _Comparison:
     def _on_equal_terms(self, config: Config, entrants: Sequence[Entrant]) -> Config:
         """One validation set, one grid and one stop for all, where the defaults would depend on the method."""
         keys: dict[str, Any] = {"seed": self._seeds[0]}
-        if any(entrant.search or UserCode().pace(entrant.config).needs_validation_set for entrant in entrants):
-            if config.data.validation_share == 0:
-                raise InputError("data.validation_share: must be above 0 to tune, or to judge on the server")
-            keys["data.validation_share"] = config.data.validation_share or DEFAULT_VALIDATION_SHARE
+        is_needed = any(one.search or UserCode().pace(one.config).needs_validation_set for one in entrants)
+        if is_needed and config.data.validation_share == 0:
+            raise InputError("data.validation_share: must be above 0 to tune, or to judge on the server")
+        keeping = with_keys(config, {"eval.keep": self._keep(config, entrants)})
+        held_out = with_validation(keeping, self._dataset.is_table, is_needed)
+        keys |= {"eval.keep": held_out.eval.keep, "data.validation_share": held_out.data.validation_share}
         plain = self._prepare(
             with_keys(config, keys | ANY_METHOD | (NO_LEVEL if config.privacy.level == "device" else {}))
         )
@@ -143,6 +152,15 @@ class _Comparison:
             jobs = _DEFAULT_SLOWEST_JOBS * (20 if config.stop.goals() else 1)
             keys["stop.time"] = jobs * plain.workload.slowest_job() / NANOSECONDS
         return with_keys(config, keys)
+
+    def _keep(self, config: Config, entrants: Sequence[Entrant]) -> str:
+        """If one entrant saves its best model, all do."""
+        if "eval.keep" in given_keys(config):
+            return config.eval.keep
+        if self._first_run:
+            return self._first_run["keys"].get("eval.keep", "last")
+        wanted = (with_method_defaults(entrant.config, self._own, None).eval.keep for entrant in entrants)
+        return "auto" if "auto" in wanted else "last"
 
     def _folder(self, entrant: Entrant, seed: int) -> Path:
         return self._out / entrant.folder_name / f"seed-{seed}"
@@ -219,7 +237,6 @@ def _check(config: Config, entrants: Sequence[Entrant], seeds: Sequence[int], ou
             raise InputError(f"{out}: holds {name} but is not a comparison; choose another --out")
 
 
-def _first_encoding(out: Path) -> Encoding | None:
-    """Of a comparison that is being continued, so that all its runs read the data by one format's rules."""
-    runs = (RunFolder(folder).earlier_run() for folder in sorted(out.glob("*/seed-*")))
-    return next((run["encoding"] for run in runs if run), None)
+def _first_run(out: Path) -> Earlier:
+    """Of a comparison that is being continued, so that all its runs read and split the data alike."""
+    return next(filter(None, (RunFolder(folder).earlier_run() for folder in sorted(out.glob("*/seed-*")))), None)

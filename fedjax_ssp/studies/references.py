@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_ssp.config import FleetConfig, StopConfig, to_toml
+from fedjax_ssp.config import FleetConfig, StopConfig, to_toml, with_keys
 from fedjax_ssp.data.dataset import Examples
 from fedjax_ssp.data.fleet.synthetic import synthetic_fleet
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.loop import train_until_stop
 from fedjax_ssp.run import Run, device_rows
 from fedjax_ssp.schedule.workload import MessageBytes
+from fedjax_ssp.scoring.best_model import BEST_MODEL_KEYS
 from fedjax_ssp.scoring.tally import Row, Tally, figures, merged
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.manifest import describe
@@ -38,6 +39,7 @@ class _Solo(NamedTuple):
     tallies: list[Tally]  # one a row, if they were kept
     summary: Row
     by_device: dict[int, Row]
+    saved: Any  # the tally of the model that it would save
 
 
 def check(kind: str, experiment: Experiment, folder: RunFolder) -> None:
@@ -114,8 +116,13 @@ def _alone(experiment: Experiment) -> Reference:
             break
     last = {device: solo.rows[place(device, metrics[-1]["time"])] for device, solo in solos.items()}
     steps = [last[device]["steps"] if device in last else 0 for device in range(len(federation.names))]
+    summary = {key: value for key, value in summary.items() if key not in BEST_MODEL_KEYS} | metrics[-1]
+    if experiment.config.eval.keep == "best":
+        last = {device: solo.summary for device, solo in solos.items()}
+        summary |= {name: statistics.fmean(row[name] for row in last.values()) for name in objective.whole_set}
+        summary |= figures(objective, merged([solo.saved for solo in solos.values()]))
     finals = {device: {name: row[name] for name in objective.columns} for device, row in last.items()}
-    return Reference(metrics, summary | metrics[-1], device_rows(experiment, steps, finals))
+    return Reference(metrics, summary, device_rows(experiment, steps, finals))
 
 
 def _each_alone(experiment: Experiment) -> dict[int, _Solo]:
@@ -148,7 +155,12 @@ def _solo(
     """Train on these devices' rows in one place, where nothing travels."""
     data, task, config = experiment.federation.data, experiment.task, experiment.config
     rows = data.rows_of(devices)
-    data = replace(data, rows=rows, sizes=np.array([len(rows)]), told_sizes=None, test=evaluated, validation=None)
+    validation = data.validation
+    if validation and len(devices) == 1:
+        validation = validation.take(np.flatnonzero(validation.device == devices[0]))
+    if not (validation and len(validation.y)):
+        config, validation = with_keys(config, {"eval.keep": "last"}), None
+    data = replace(data, rows=rows, sizes=np.array([len(rows)]), told_sizes=None, test=evaluated, validation=validation)
     keys = FleetConfig(slowest_step_seconds=step_seconds, spread=1, concurrency=1, turn=1)
     config, fleet = config.model_copy(update={"fleet": keys, "stop": stop}), synthetic_fleet(keys, 1)
     run = Run.simulated(
@@ -166,7 +178,9 @@ def _solo(
         tallies.extend(run.scorer.tally() for _ in new_rows if keep_tallies)
         return False
 
-    result = run.finish(train_until_stop(run, None, observe), wall_seconds=0.0)
-    observe(result.metrics[len(tallies) :])
+    stopped_by = train_until_stop(run, None, observe)
+    run.evaluate_last()
+    observe(run.journal.rows[len(tallies) :])
+    result = run.finish(stopped_by, wall_seconds=0.0)
     summary = {key: value for key, value in result.summary.items() if key != "wall_seconds"}
-    return _Solo(result.metrics, tallies, summary, run.scorer.by_device())
+    return _Solo(result.metrics, tallies, summary, run.scorer.by_device(), run.scorer.tally())

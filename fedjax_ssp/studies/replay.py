@@ -1,6 +1,7 @@
 """Computes a run again from its event log."""
 
 import json
+import math
 from dataclasses import replace
 
 import jax
@@ -16,7 +17,7 @@ from fedjax_ssp.setup.experiment import Experiment, prepare
 from fedjax_ssp.setup.federation import find_sites
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.simulate.serial import SerialExecutor
-from fedjax_ssp.storage.folder import RunFolder
+from fedjax_ssp.storage.folder import RunFolder, read_json
 from fedjax_ssp.storage.journal import read_event
 from fedjax_ssp.storage.saved_model import read_model
 
@@ -54,17 +55,20 @@ def largest_difference(folder: RunFolder, source: str | None, trust_code: bool =
 
 
 def replay(experiment: Experiment, folder: RunFolder) -> Variables:
-    """Return the final model that the folder's events lead to."""
+    """Return the saved model that the folder's events lead to."""
     federation = experiment.federation
     names = folder.read_manifest()["devices"]
     if list(map(str, names)) != list(map(str, federation.names)):
         raise InputError(f"{folder.path}: its devices are not those of the data")
     executor = SerialExecutor(experiment.task, federation.data, experiment.shapes.stores)
     shares, index = federation.data.shares(), {name: at for at, name in enumerate(names)}
+    kept_time = read_json(folder.summary).get("kept_time", math.inf) if folder.summary.exists() else math.inf
     with folder.events.open(encoding="utf-8", newline="\n") as lines:
         for number, text in enumerate(lines, 1):
             try:
                 line = json.loads(text)
+                if line["time"] > kept_time:
+                    break
                 event = read_event(line, index)
                 play([event] if event else [], executor, shares, lambda _: 0)
             except (ValueError, KeyError, TypeError) as error:

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from fedjax_ssp.config import Config, Range, flatten, given_keys
+from fedjax_ssp.methods import nowait_plus
 from fedjax_ssp.setup.defaults import is_ruled_out, with_method_defaults
 from fedjax_ssp.setup.federation import DEFAULT_STEPS
 from fedjax_ssp.setup.idle_keys import READERS
@@ -25,11 +26,10 @@ _OWN_KEYS: Space = {
 }
 # The keys that others can rule out, each with a value to try that by.
 _RULED = {"method.clip": 1.0, "method.aggregator": "median", "method.offer_every": 10, "compression.upload": "eden"}
+# The second trial gives a method all that `nowait_plus` has by default, and compression.
 _ADD_ONS_ON = {
-    "method.clip": 1.0,
-    "method.average": "auto",
-    "method.server_momentum": 0.8,
-    _ROUND_MOMENTUM: 0.8,
+    **nowait_plus.DEFAULTS,
+    _ROUND_MOMENTUM: nowait_plus.DEFAULTS["method.server_momentum"],
     "compression.upload": "eden",
     "compression.download": "eden",
 }
@@ -60,8 +60,9 @@ def built_in_search(config: Config, fixed: set[str], is_federated: bool) -> Sear
     space = {key: _holding(values, now[key]) for key, values in space.items() if key not in fixed}
 
     as_it_is = {key: now[key] for key in space}
+    plain = flatten(Config())
     with_add_ons = as_it_is | {
-        key: value for key, value in _ADD_ONS_ON.items() if key in space and not _is_on(now[key])
+        key: value for key, value in _ADD_ONS_ON.items() if key in space and now[key] in (0, "none", plain.get(key))
     }
     bolder = {key: 2 * value for key, value in as_it_is.items() if key == "local.learning_rate"}
     starts = [as_it_is, with_add_ons, with_add_ons | bolder]
@@ -73,12 +74,14 @@ def _choices(config: Config) -> Space:
     pace = method.pace
     space: Space = {f"method.{key}": values for key, values in _OWN_KEYS.items() if keys.name in READERS[key]}
     space |= {"method.clip": [0.0, 1.0, 2.0], "method.average": [0.0, "auto"]}
+    space |= {"method.orthogonalise": [0.0, 1.0, 1.5, 2.5], "method.whiten": [1.0, 2.0, 4.0, 8.0]}
     if fleet.availability:  # devices come and go with the hours of the day
-        space["method.average"] = [0.0, "auto", 86_400.0]
+        space["method.average"] = [0.0, "auto", 21_600.0]
+        space["method.balance"] = [False, True]
     if keys.name in READERS["server_optimizer"] and keys.server_optimizer == "sgd":
         space[_ROUND_MOMENTUM] = _MOMENTA
     if keys.name in READERS["extra_scale"]:
-        space["method.offer_every"] = [0, 5, 10, 20]
+        space["method.offer_every"] = ["auto", 0, 5, 20]
     if config.faults.devices and (pace.rounds or pace.buffer):
         space["method.aggregator"] = ["mean", "trimmed_mean", "median"]
     if fleet.table or fleet.server_mbps or fleet.upload_mbps or fleet.download_mbps:
@@ -89,8 +92,8 @@ def _choices(config: Config) -> Space:
 
 
 def _holding(values: Range | list[Any], value: Any) -> Range | list[Any]:
-    return values if isinstance(values, Range) or value in values else sorted([*values, value])
+    return values if isinstance(values, Range) or value in values else _in_order([*values, value])
 
 
-def _is_on(value: Any) -> bool:
-    return value not in (0, "none")
+def _in_order(values: list[Any]) -> list[Any]:
+    return values if any(isinstance(value, str) for value in values) else sorted(values)

@@ -16,12 +16,13 @@ from fedjax_ssp.core.trees import PyTree
 _LARGEST = 1e30  # a length that overflows must not make the median NaN
 
 
-def clip_to_median(times: Any) -> Transform:
-    def size_of(change: PyTree) -> jax.Array:
-        return jnp.minimum(jnp.sqrt(trees.dot(change, change)), _LARGEST)
+def size_of(change: PyTree) -> jax.Array:
+    return jnp.minimum(jnp.sqrt(trees.dot(change, change)), _LARGEST)
 
+
+def clip_to_median(times: Any) -> Transform:
     def weigh(sizes: jax.Array, size: jax.Array, arriving: Arriving) -> tuple[jax.Array, jax.Array]:
-        sender, at_work = arriving
+        sender, at_work = arriving.sender, arriving.at_work
         sizes = sizes.at[sender].set(jnp.where(size > 0, size, sizes[sender]))
         known = jnp.where((at_work >= 0) & (sizes[at_work] > 0), sizes[at_work], jnp.nan)
         limit = times * jnp.nanmedian(known)

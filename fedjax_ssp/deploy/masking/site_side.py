@@ -39,7 +39,7 @@ class Masking:
         return None
 
     @validate_call
-    def mask(self, ticket: int, receipt: tuple[Share, Share, Whole, Whole, Whole], pacing: Pacing) -> Answer:
+    def mask(self, ticket: int, receipt: tuple[Share, Share, Whole, Whole, Whole, Whole], pacing: Pacing) -> Answer:
         def compute() -> Answer:
             upload, self._unmasked = self._unmasked, None
             if upload is None or self._masker is None:

@@ -15,6 +15,7 @@ from pydantic import Field, validate_call
 from fedjax_ssp.config import Config
 from fedjax_ssp.core.trees import nbytes
 from fedjax_ssp.data.encoding import read_encoding
+from fedjax_ssp.data.validation import with_validation
 from fedjax_ssp.deploy.masking.masks import Masker
 from fedjax_ssp.deploy.masking.site_side import Masking
 from fedjax_ssp.deploy.pool import LAST_TICKET
@@ -53,6 +54,13 @@ class Home:
     jobs: int = 0
     scores: Row = field(default_factory=dict)  # on its own held-out rows
     shown_at: float = 0.0
+
+    def take_part_in(self, config: Config) -> str:
+        """Only in one study, or the coordinator could ask about the table in ever new ways."""
+        if self.study not in (None, study := study_of(config)):
+            raise Declined("the coordinator has changed the study. To take part in the new one, run join again.")
+        self.study = study
+        return study
 
     def show_progress(self, doing: str) -> None:
         if time.monotonic() - self.shown_at > _PROGRESS_SECONDS:
@@ -100,20 +108,18 @@ class Site:
     @validate_call
     def open(self, config: str, place: Whole, run: Annotated[str, Field(max_length=64)], earlier: str | None) -> Answer:
         home = self.home
-        self._opened = accepted = home.policy.accept(config)
-        study = study_of(accepted)
-        if home.study not in (None, study):  # or the coordinator could ask about the table in ever new ways
-            raise Declined("the coordinator has changed the study. To take part in the new one, run join again.")
-        home.study = study
+        accepted = with_validation(home.policy.accept(config), is_table=None)
         self._masking = Masking(accepted, home.masker, run)
 
         def noised(people: int) -> int:
             files = sorted(path for path in (home.data, *home.data.glob("**/*")) if path.is_file())
-            subject = "".join([study, str(home.policy.consent()), *map(file_digest, files)])
+            subject = "".join([home.take_part_in(accepted), str(home.policy.consent()), *map(file_digest, files)])
             return home.account.noised_count(hashlib.sha256(subject.encode()).hexdigest(), accepted.privacy, people)
 
         saved = read_encoding(json.loads(earlier)) if earlier else None
         file = home.policy.own_file(accepted, home.data, place, home.secret, noised, saved)
+        self._opened = with_validation(accepted, file.is_table)
+        home.take_part_in(self._opened)
         summary = file.summary()
         self._spender = Spender.if_needed(home.account, accepted, run, summary.training_examples)
         spend = self._spender.spend if self._spender else None

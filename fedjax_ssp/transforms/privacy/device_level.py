@@ -38,6 +38,7 @@ def device_privacy(
         needs=("groups", "accounts"),
         rules_out={
             "influence": f"{under}. It works with {', '.join(METHODS)}, and privacy.clip does the clipping",
+            "choice": under,
             "statistics": f"{under}. Use GroupNorm or LayerNorm",
         },
         key="privacy.level",

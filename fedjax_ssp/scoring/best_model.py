@@ -1,0 +1,88 @@
+"""Keeps the model with the lowest loss on validation data, to be saved in place of the last.
+
+Its candidates fall on a fixed grid of updates, so that neither `eval.every` nor a stop changes them.
+"""
+
+from collections import deque
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fedjax_ssp.core.variables import Variables
+from fedjax_ssp.schedule.events import NANOSECONDS
+from fedjax_ssp.scoring.question import VALIDATION_LOSS, LossSum
+from fedjax_ssp.scoring.scorer import Scorer, Validating
+from fedjax_ssp.simulate.executor import Executor, find_arrays, name_arrays
+
+BEST_MODEL_KEYS = ("kept_time", "kept_updates", "validation_loss")  # of the summary
+# Models must not pile up for a site that is slow to answer. The next candidate is then taken late.
+_MAX_OPEN = 8
+
+
+class Candidate(NamedTuple):
+    model: Variables  # on the host, without its frozen weights
+    time: int
+    updates: int
+    losses: dict[int, LossSum]
+
+
+def next_on_grid(updates: int) -> int:
+    """1, 2, ... 20, 22, ... 50, 55, ... 100, 110, and so on: at most a tenth apart, and every round number."""
+    unit = 10 ** max(0, len(str(updates)) - 2)
+    step = unit * (1 if updates < 20 * unit else 2 if updates < 50 * unit else 5)
+    return (updates // step + 1) * step
+
+
+class BestModel:
+    def __init__(self, executor: Executor, scorer: Scorer, start: Variables) -> None:
+        self._executor, self._scorer, self._start = executor, scorer, start
+        self._due = 1
+        self._open: deque[tuple[Candidate, Validating]] = deque()
+        self._best: Candidate | None = None
+
+    def consider(self, time: int, updates: int) -> None:
+        if updates >= self._due and len(self._open) < _MAX_OPEN:
+            self._due, model = next_on_grid(updates), self._executor.model()
+            copy = jax.tree.map(np.array, model.changing())  # the executor will write over its own
+            self._open.append((Candidate(copy, time, updates, {}), self._scorer.validate(model)))
+        self._compare(wait=False)
+
+    def _compare(self, wait: bool) -> None:
+        while self._open and (losses := self._open[0][1](wait)) is not None:
+            candidate = self._open.popleft()[0]._replace(losses=losses)
+            if losses and (self._best is None or _beats(losses, self._best.losses)):
+                self._best = candidate
+
+    def chosen(self) -> Variables | None:
+        """None if there has been no candidate."""
+        self._compare(wait=True)
+        return self._best and self._best.model._replace(frozen=self._start.frozen)
+
+    def summary(self) -> dict[str, Any]:
+        if not (best := self._best):
+            return {}
+        loss = VALIDATION_LOSS.combine(best.losses, None)
+        return dict(zip(BEST_MODEL_KEYS, (best.time / NANOSECONDS, best.updates, loss), strict=True))
+
+    def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Answers that are still on their way from real devices are lost in a restart."""
+        best = self._best
+        document = {"due": self._due, "best": best and [best.time, best.updates, list(best.losses.items())]}
+        return name_arrays("best", best and best.model), document
+
+    def restore(self, arrays: Mapping[str, np.ndarray], document: dict[str, Any]) -> None:
+        self._due = document["due"]
+        if document["best"]:
+            time, updates, losses = document["best"]
+            model = find_arrays("best", self._start.changing(), arrays)
+            self._best = Candidate(model, time, updates, {holder: LossSum(*loss) for holder, loss in losses})
+
+
+def _beats(new: dict[int, LossSum], old: dict[int, LossSum]) -> bool:
+    """Sites come and go, so two models are compared on those that scored both. With none, the later one wins."""
+    if not (both := sorted(new.keys() & old.keys())):
+        return True
+    new_loss, old_loss = (VALIDATION_LOSS.combine({at: losses[at] for at in both}, None) for losses in (new, old))
+    return bool(new_loss < old_loss)

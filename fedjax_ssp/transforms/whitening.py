@@ -1,0 +1,34 @@
+"""Whitening: longer steps along the inputs that a layer seldom sees. It follows `orthogonalisation.py`.
+
+A weight matrix's changes are made of the layer's inputs, so `C`, a moving sum of `X X^T` over the changes at norm 1,
+stands in for the inputs' covariance, which K-FAC (Martens and Grosse, 2015) would have the devices send. A step is
+multiplied by `b (I + (b - 1) C / c)^-1`, where `c` is the largest eigenvalue of `C`. So the commonest direction keeps
+its step, and none gets more than `b` times as much.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.linalg import cho_factor, cho_solve
+
+MAX_INPUTS = 1024  # the cost grows with their cube, so a layer with more is left as it is
+_DECAY, _POWER_ITERATIONS = 0.95, 4
+
+
+def observed(covariance: jax.Array, unit_change: jax.Array) -> jax.Array:
+    return _DECAY * covariance + unit_change @ unit_change.T
+
+
+def whitened(step: jax.Array, covariance: jax.Array, boost: Any) -> jax.Array:
+    relative = covariance / jnp.maximum(_largest_eigenvalue(covariance), 1e-30)
+    damped = jnp.eye(len(covariance), dtype=step.dtype) + (boost - 1) * relative
+    return boost * cho_solve(cho_factor(damped, lower=True), step)
+
+
+def _largest_eigenvalue(covariance: jax.Array) -> jax.Array:
+    # The longest column holds much of the top eigenvector, whatever its signs.
+    vector = covariance[:, jnp.diag(covariance).argmax()]
+    for _ in range(_POWER_ITERATIONS):
+        vector = covariance @ (vector / jnp.maximum(jnp.linalg.norm(vector), 1e-30))
+    return jnp.linalg.norm(vector)
