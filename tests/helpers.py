@@ -41,6 +41,7 @@ WITH_ADD_ONS = {
     "median": {"method.name": "ca2fl", "method.aggregator": "median", "faults.devices": 2, "faults.kind": "labels"},
     "server_link": {"method.name": "fedcompass", "fleet.server_mbps": 0.005, "method.clip": 1},
     "device_state": LASTING | {"method.clip": 1},
+    "whitened": {"method.name": "ca2fl", "method.orthogonalise": 1.5, "method.whiten": 4, "method.balance": True},
     "partial_work": {"method.name": "fedprox", "method.deadline": 0.4, "method.partial_work": True},
 }
 

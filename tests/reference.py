@@ -24,6 +24,24 @@ def gradient(w, x, y):
     return np.vstack([x.T @ errors, errors.sum(axis=0)])
 
 
+def orthogonalised(matrix):
+    """The iteration is a polynomial in each singular value."""
+    left, values, right = np.linalg.svd(matrix, full_matrices=False)
+    if not (norm := np.linalg.norm(values)):
+        return matrix
+    values = values / norm
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    return left * (values * norm / np.linalg.norm(values)) @ right
+
+
+def whitened(step, covariance, boost):
+    column = covariance[:, covariance.diagonal().argmax()]
+    top = np.divide(*(np.linalg.norm(np.linalg.matrix_power(covariance, power) @ column) for power in (4, 3)))
+    values, vectors = np.linalg.eigh(covariance)
+    return vectors * (boost / (1 + (boost - 1) * values / top)) @ vectors.T @ step
+
+
 @dataclass
 class Device:
     """Times are fractions of a second, so that ties are exact."""
@@ -43,6 +61,8 @@ class Device:
     last: dict | None = None  # the job that arrived last
     factor: float = 1  # on all that it sends
     size: float = 0  # of its last update, for clipping
+    totals: tuple = (0, 0)  # of its sizes, up to its last regular update and since
+    updates: int = 0
     unsent: np.ndarray | float = 0
     state: tuple = (0, 0)  # the momentum and the personal weights, which last
     state_after_hold: tuple = (0, 0)
@@ -59,6 +79,7 @@ class Reference:
         self.velocity = np.zeros_like(self.w)
         self.shared, self.train_losses = np.ones_like(self.w), []
         self.shared[-1] = not personal_bias
+        self.gathered, self.shares, self.covariance, self.rounds = 0, 0, 0, 0
         self.reports = {}  # each device's last applied job
 
     def run(self, until):
@@ -113,10 +134,18 @@ class Reference:
     def at_start(self, state):
         return state[0] * self.local.keep_state, state[1]
 
+    def share(self, device):
+        return len(device.y) / sum(len(other.y) for other in self.devices if other.online)
+
+    def balanced(self, device):
+        examples = sum(len(other.y) for other in self.devices)
+        passes = sum(len(other.y) / examples * (other.updates + other.online) for other in self.devices)
+        return min(1, len(device.y) / examples * max(passes, (self.rounds + 1) / 2) / (device.updates + 1))
+
     def download(self, index, device, now):
         method, local = self.method, self.local
         device.ready, extra, device.extra = False, device.extra, None
-        share = len(device.y) / sum(len(other.y) for other in self.devices if other.online)
+        share = self.balanced(device) if method.balance else self.share(device)
         latest, e, comparing, tilt, verdict = self.w, 0, 0, self.tilt(index), None
         state = device.state
 
@@ -166,9 +195,12 @@ class Reference:
         self.take_in(device, job)
         device.state = job["state"]
         if "extra" in job:
+            before = self.w
             self.add(job["e"], job["share"])
+            self.gather(before, job["share"])
             self.move_average(now)
             return
+        device.updates, self.rounds = device.updates + 1, self.rounds + self.share(device)
         self.train_losses.append((float(now), job["share"], job["loss"]))
         job["damping"] = (1 + self.version - job["version"]) ** -0.5
         self.buffer.append(job)
@@ -189,6 +221,9 @@ class Reference:
             device.unsent = whole - job["delta"]
         change = job["e"] / job["share"] + method.server_learning_rate * job["delta"]
         size = np.linalg.norm(job["end"] - self.w if method.name == "fedasync" else change)
+        if method.allowance and method.offer_every and not self.is_allowed(device, size, "extra" in job):
+            self.clipped.append(0)
+            job["e"], size = 0 * job["e"], 0
         if method.clip and size:
             device.size = size
             limit = method.clip * np.median([other.size for other in self.devices if other.online and other.size])
@@ -198,6 +233,25 @@ class Reference:
                 job["end"] = (
                     self.w + limit / size * (job["end"] - self.w) if method.name == "fedasync" else job.get("end")
                 )
+
+    def is_allowed(self, device, size, is_extra):
+        last, since = device.totals
+        device.totals = (last, since + size) if is_extra else (max(since, size), size)
+        usual = np.median([max(other.totals) for other in self.devices if other.online])
+        return not (is_extra and size and since + size > self.method.allowance * usual)
+
+    def gather(self, before, share):
+        """Take back what has just been added, until there is a quorum."""
+        method = self.method
+        if not method.orthogonalise:
+            return
+        self.w, self.gathered, self.shares = before, self.gathered + self.w - before, self.shares + share
+        if self.shares >= method.quorum - 1e-9 or method.name in (*ROUNDS, "fedbuff", "ca2fl"):
+            kernel, bias = self.gathered[:-1], self.gathered[-1]
+            step = orthogonalised(kernel)
+            self.covariance = 0.95 * self.covariance + kernel @ kernel.T / (np.sum(kernel**2) or 1)
+            step = whitened(step, self.covariance, method.whiten) if kernel.any() else step
+            self.w, self.gathered, self.shares = before + np.vstack([method.orthogonalise * step, bias]), 0, 0
 
     def add(self, update, share):
         momentum = self.method.server_momentum or 0
@@ -210,7 +264,7 @@ class Reference:
         self.changed = now
 
     def apply(self, now):
-        method, jobs, job = self.method, self.buffer, self.buffer[0]
+        method, jobs, job, before = self.method, self.buffer, self.buffer[0], self.w
         if method.aggregator != "mean":
             votes = np.sort(
                 [job["delta"] * (job["damping"] if method.name == "fedbuff" else 1) for job in jobs], axis=0
@@ -238,6 +292,7 @@ class Reference:
         else:
             self.velocity = method.server_optimizer_options.get("momentum", 0) * self.velocity + step
             self.w = self.w + job["e"] + method.server_learning_rate * self.velocity
+        self.gather(before, job["share"])
         self.move_average(now)
         self.reports |= {job["index"]: job for job in jobs}
         self.version, self.updates, self.buffer = self.version + 1, self.updates + len(jobs), []

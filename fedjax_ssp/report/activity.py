@@ -58,6 +58,11 @@ class Activity:
         width = int(min(_LEAD_BINS, self.slowest_job / self.end * _LEAD_BINS + 1))
         return np.fmax.reduceat(self.highest_leads, np.arange(0, _LEAD_BINS - width + 1, width))
 
+    def lead_varies(self) -> bool:
+        """Behind a gate, it is at the threshold from the first rounds on."""
+        leads = self.leads_by_round()[1:]
+        return len(np.unique(leads[~np.isnan(leads)])) > 1
+
     def record(self, event: dict[str, Any]) -> None:
         time, device, kind = event["time"], event["device"], event["kind"]
         if kind == "arrival" and event.get("extra"):

@@ -12,6 +12,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
@@ -63,7 +64,7 @@ def _label(name: Any) -> str:
 
 
 @_styled
-def progress(runs: Mapping[str, Sequence[Rows]], score: str, target: float | None) -> Figure:
+def progress(runs: Mapping[str, Sequence[Rows]], score: str, target: float | None, kept: float | None = None) -> Figure:
     """A score against time and against bytes. The first run of a method is drawn boldest."""
     figure = Figure(figsize=(_WIDTH, 3.9))
     by_time, by_bytes = figure.subplots(1, 2, sharey=True)
@@ -71,7 +72,7 @@ def progress(runs: Mapping[str, Sequence[Rows]], score: str, target: float | Non
     styles = itertools.cycle(itertools.product(("-", "--", ":"), _LINE_COLOURS))
     for seeds, (dashes, colour) in zip(runs.values(), styles, strict=False):
         for number, rows in enumerate(seeds):
-            rows = [*rows[: -1 : len(rows) // _MAX_POINTS + 1], rows[-1]]
+            rows = _thinned(rows)
             values = [row[score] for row in rows]
             look = {"color": colour, "ls": dashes, "lw": 0.6 if number else 1.5, "alpha": 0.35 if number else 1}
             (line,) = by_time.plot([row["time"] for row in rows], values, **look)
@@ -80,6 +81,8 @@ def progress(runs: Mapping[str, Sequence[Rows]], score: str, target: float | Non
             handles += [] if number else [line]
     by_time.set(xlabel="Time (s)", ylabel=score_title(score))
     by_bytes.set(xlabel="Traffic, up and down (MB)")
+    if kept is not None:
+        by_time.legend(handles=[_mark_kept(by_time, kept)], loc="lower right")
     for axes in (by_time, by_bytes):
         axes.grid(alpha=0.25)
         if target is not None:
@@ -92,6 +95,31 @@ def progress(runs: Mapping[str, Sequence[Rows]], score: str, target: float | Non
     if len(runs) > 1:
         figure.legend(handles, [_label(name) for name in runs], loc="outside right upper")
     return figure
+
+
+@_styled
+def losses(rows: Rows, kept: float | None) -> Figure:
+    """Where the two part, the model overfits."""
+    figure, rows = Figure(figsize=(_WIDTH, 3.2)), _thinned(rows)
+    axes, times = figure.subplots(), [row["time"] for row in rows]
+    for column, label, colour in (("loss", "held out", "C0"), ("train_loss", "training", "C1")):
+        values = np.array([row.get(column) for row in rows], float)
+        if np.isfinite(values).any():
+            axes.plot(times, values, color=colour, lw=1.5, label=label)
+    if kept is not None:
+        _mark_kept(axes, kept)
+    axes.set(xlabel="Time (s)", ylabel="Loss")
+    axes.grid(alpha=0.25)
+    figure.legend(loc="outside right upper")
+    return figure
+
+
+def _thinned(rows: Rows) -> Rows:
+    return [*rows[: -1 : len(rows) // _MAX_POINTS + 1], rows[-1]]
+
+
+def _mark_kept(axes: Axes, time: float) -> Line2D:
+    return axes.axvline(time, color="black", lw=1, ls="--", label="the model that was kept")
 
 
 @_styled

@@ -16,7 +16,10 @@ from fedjax_ssp.report.columns import column_rows
 _OPENING_JOBS = 8
 _MAX_DEVICE_ROWS, _MAX_UNFOLDED_ROWS = 1000, 12
 _TIMELINE_NOTE = "The fastest device is on top; of more than 40, an even sample is shown. Sending includes receiving."
-_CLIPPING_NOTE = "A device whose updates lose much of their length is faulty, or has unusual data."
+_CLIPPING_NOTE = (
+    "A device whose updates lose much of their length is faulty, has unusual data, or is far faster than most."
+)
+_LOSS_NOTE = "Where the loss on held-out examples rises while the training loss falls, the model overfits."
 
 Table = tuple[Sequence[str], Sequence[Sequence[Any]]]
 
@@ -54,7 +57,7 @@ class RunLogs(NamedTuple):
     curves: Mapping[str, Any]
 
 
-def score_sections(summary: Mapping[str, Any], metrics: figures.Rows, curves: Mapping[str, Any]) -> list[Section]:
+def progress_sections(summary: Mapping[str, Any], metrics: figures.Rows) -> list[Section]:
     drawable = [
         name
         for name in (summary["stopped_by"], *summary.get("scores", ()), "accuracy")
@@ -63,7 +66,17 @@ def score_sections(summary: Mapping[str, Any], metrics: figures.Rows, curves: Ma
     score = next((name for name in drawable if metrics[-1].get(name) is not None), "loss")
     if "epsilon" in summary and all(row["loss"] is None for row in metrics):
         return [Section("Progress", "The sites keep their scores, since those would cost privacy.")]
-    sections = [Section("Progress", figure=("progress", figures.progress({summary["method"]: [metrics]}, score, None)))]
+    kept = summary.get("kept_time")
+    sections = [
+        Section("Progress", figure=("progress", figures.progress({summary["method"]: [metrics]}, score, None, kept)))
+    ]
+    if any(row.get("train_loss") is not None for row in metrics):
+        sections.append(Section("Loss", _LOSS_NOTE, figure=("loss", figures.losses(metrics, kept))))
+    return sections
+
+
+def curve_sections(curves: Mapping[str, Any]) -> list[Section]:
+    sections = []
     if "roc" in curves:
         sections.append(Section("ROC curve", figure=("roc", figures.roc(**curves["roc"]))))
     if "confusion" in curves:
@@ -74,17 +87,17 @@ def score_sections(summary: Mapping[str, Any], metrics: figures.Rows, curves: Ma
 def run_page(name: str, logs: RunLogs, encoding: Encoding, config: str) -> Page:
     summary, activity = logs.summary, logs.activity
     alone, opening = {summary["method"]: activity}, _opening([activity])
-    progress, *curves = score_sections(summary, logs.metrics, logs.curves)
     sections = [
         Section(table=([], formatting.summary_rows(summary))),
-        progress,
+        *progress_sections(summary, logs.metrics),
         *_sites(logs.by_device),
-        *curves,
+        *curve_sections(logs.curves),
         Section("Timeline", _TIMELINE_NOTE, figure=("timeline", figures.timelines(alone, opening))),
     ]
     if opening < activity.end:
         sections.append(Section("The whole run", figure=("timeline_whole", figures.timelines(alone, activity.end))))
-    sections.append(Section("Lead", figure=("lead", figures.leads(alone))))
+    if activity.lead_varies():
+        sections.append(Section("Lead", figure=("lead", figures.leads(alone))))
     if activity.kept or activity.rejected:
         sections.append(Section("Replacements", figure=("replacements", figures.replacements(activity))))
     if activity.clipped:
@@ -112,7 +125,7 @@ def _sites(by_device: figures.Rows) -> list[Section]:
         for row in by_device[:_MAX_DEVICE_ROWS]
     ]
     table = ["Device", "Examples", "Steps", *map(formatting.score_title, scores)], rows
-    note = "The final model on each device's own test rows, as in by_device.csv. A few rows give a rough score."
+    note = "The saved model on each device's own test rows, as in by_device.csv. A few rows give a rough score."
     if by_device[0]["loss"] is None and scores == ["epsilon"]:
         return [Section("Privacy spent on each device", table=table, folded=len(rows) > _MAX_UNFOLDED_ROWS)]
     return [Section("Scores on each device", note, table, folded=len(rows) > _MAX_UNFOLDED_ROWS)]

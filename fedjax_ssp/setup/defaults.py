@@ -27,7 +27,11 @@ def method_defaults(config: Config, own: UserCode) -> dict[str, Any]:
             wanted |= recipe.when_devices_come_and_go
         if config.privacy.level == "example" and not _asks_for_extra_work(config):
             wanted |= recipe.under_a_budget
-        return {key: value for key, value in wanted.items() if not is_ruled_out(config, key, value)}
+        taken: dict[str, Any] = {}
+        for key, value in wanted.items():
+            if not is_ruled_out(config, key, value, beside=taken):
+                taken[key] = value
+        return taken
     return adaptive_defaults(config.method.server_optimizer) if own.pace(config).rounds else {}
 
 
@@ -35,13 +39,14 @@ def _asks_for_extra_work(config: Config) -> bool:
     return any(key in config.method.model_fields_set and getattr(config.method, key) for key in _EXTRA_WORK)
 
 
-def is_ruled_out(config: Config, key: str, value: Any) -> bool:
-    """Whether the config's other keys leave no room for this value."""
+def is_ruled_out(config: Config, key: str, value: Any, beside: dict[str, Any] | None = None) -> bool:
+    """Whether the config's other keys, and the defaults `beside` it, leave no room for this value."""
     if value == flatten(Config())[key]:
         return False
-    if key in _GIVE_WAY_TO and given_keys(config).get(_GIVE_WAY_TO[key]) is not None:
+    given = {key: one for key, one in given_keys(config).items() if one is not None}
+    if _GIVE_WAY_TO.get(key) in given:
         return True
-    trial = with_keys(config, {key: value})
+    trial = with_keys(config, {name: one for name, one in (beside or {}).items() if name not in given} | {key: value})
     return conflict_in(trial, find_method(trial.method.name)(trial.method), trial.method.name) is not None
 
 

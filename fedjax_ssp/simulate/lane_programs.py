@@ -1,4 +1,7 @@
-"""The lane executor's compiled programs. None has a branch, or a loop whose length is known only at run time."""
+"""The lane executor's compiled programs. None has a loop whose length is known only at run time.
+
+Nor has any a branch, but for the one by which the server orthogonalises only at its quorum.
+"""
 
 import functools
 from typing import Any

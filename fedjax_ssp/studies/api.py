@@ -136,7 +136,8 @@ def figures(run: Result | str | Path) -> dict[str, "Figure"]:
     from fedjax_ssp.report import pages
 
     if isinstance(run, Result) and run._folder is None:
-        return pages.Page("", pages.score_sections(run.summary, run.metrics, run._curves)).figures
+        sections = [*pages.progress_sections(run.summary, run.metrics), *pages.curve_sections(run._curves)]
+        return pages.Page("", sections).figures
     folder = RunFolder(str(run._folder) if isinstance(run, Result) else run)
     is_comparison = (folder.path / MANIFEST).is_file()
     return (comparison_page(Standings.read(folder.path)) if is_comparison else read_run_page(folder)).figures

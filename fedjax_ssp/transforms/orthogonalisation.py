@@ -46,9 +46,7 @@ def orthogonalise(gain: Any, quorum: Any, boost: Any = None) -> Transform:
             return (summand, None if goes_at_once else receipt.share), memory
 
         def apply(params: PyTree, state: Gathered, total: PyTree) -> tuple[PyTree, Gathered]:
-            wide = jax.tree.map(trees.widen, params)  # a small change would be lost in bfloat16
-            moved, inner = method.apply(wide, state.inner, total[0])
-            change = trees.subtract(moved, wide)
+            change, inner = _change_of(method, params, state.inner, total[0])
             if goes_at_once:
                 return added(params, Gathered(inner, state.covariances), change)
             state = Gathered(inner, state.covariances, trees.add(state.change, change), state.shares + total[1])
@@ -73,6 +71,22 @@ def orthogonalise(gain: Any, quorum: Any, boost: Any = None) -> Transform:
         return trees.add(params, jax.tree.unflatten(structure, leaves)), state._replace(covariances=covariances)
 
     return Transform("orthogonalisation", wrap, key="method.orthogonalise")
+
+
+def _change_of(method: Method, params: PyTree, state: PyTree, total: PyTree) -> tuple[PyTree, PyTree]:
+    """What the method would add to the model, and its next state.
+
+    Subtracting the model leaves its rounding errors, which the iteration would amplify 500 times. Most methods add the
+    same to a model of zeros, so that is taken wherever the two agree.
+    """
+
+    def finer(before: jax.Array, after: jax.Array, from_zero: jax.Array) -> jax.Array:
+        rounding = 2 * jnp.finfo(before.dtype).eps * jnp.maximum(jnp.abs(before), jnp.abs(after))
+        return jnp.where(jnp.abs(after - before - from_zero) <= rounding, from_zero, after - before)
+
+    wide = jax.tree.map(trees.widen, params)
+    moved, next_state = method.apply(wide, state, total)
+    return jax.tree.map(finer, wide, moved, method.apply(trees.zeros(wide), state, total)[0]), next_state
 
 
 def _matrices(tree: PyTree) -> dict[tuple[int, int], list[int]]:

@@ -47,6 +47,10 @@ FLIPPED = {"faults.devices": ["2"]}
 ADD_ONS = {
     "plus": GUARDED | FLIPPED | {"method.name": "nowait_plus", "method.server_momentum": 0.6, "method.offer_every": 0},
     "offers": GUARDED | {"method.offer_every": 7, "method.extra_scale": 12, "method.server_momentum": 0.3},
+    "allowance": FLIPPED | {"method.offer_every": 4, "method.allowance": 1.5, "method.clip": 2},
+    "orthogonalised": {"method.name": "asp", "method.orthogonalise": 2, "method.quorum": 0.5},
+    "orthogonalised_rounds": {"method.name": "fedavg", "method.orthogonalise": 2, "method.whiten": 3},
+    "balance": {"method.balance": True},
     "server_judge": {"method.judge": "server", "method.average": 0.7},
     "fedasync": GUARDED | {"method.name": "fedasync"},
     "ca2fl": GUARDED | FLIPPED | {"method.name": "ca2fl"},

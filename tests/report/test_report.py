@@ -32,7 +32,7 @@ def test_names_stay_text_and_the_page_loads_nothing(tmp_path):
     assert all(page.texts.count(name) >= 3 for name in names) and not {"script", "b", "link"} & page.tags
     assert page.links and all(link.startswith(("#", "data:")) for link in page.links)
     figures = {path.stem: ElementTree.parse(path) for path in (tmp_path / "figures").iterdir()}
-    assert {"progress", "timeline", "lead", "replacements"} <= set(figures)
+    assert {"progress", "loss", "timeline", "replacements"} <= set(figures)
 
 
 def test_a_lane_shows_what_the_device_did(tmp_path):

@@ -72,6 +72,7 @@ def test_a_runs_files_hold_the_scores_of_what_predict_prints(tmp_path, monkeypat
     test.loc[0, "ward"] = "eyes"
     PATIENTS.to_csv("train.csv", index=False), test.to_csv("test.csv", index=False)
     keys = WARDS | {"data.source": "train.csv", "data.test": "test.csv", "data.device_column": "hospital"}
+    keys |= {"eval.keep": "last"}
     assert main(["train", *flags(keys), "--eval.scores", *SCORES[1:], "--out", "run"]) == 0
     said = capsys.readouterr()
     assert "ward: 3 categories, with missing values: heart, lung, skin" in said.err and "AUC" in said.out
@@ -139,7 +140,7 @@ def test_class_weights_move_the_optimum_and_leave_the_reported_loss_plain(weight
 
 
 def test_a_continued_run_keeps_its_columns(tmp_path):
-    train(out=tmp_path)
+    train({"method.name": "nowait_ssp"}, out=tmp_path)
     result = train({"stop.time": 8, "stop.f1": 1.0}, out=tmp_path)
     with (tmp_path / "metrics.csv").open() as file:
         assert {len(row) for row in csv.reader(file)} == {9} and result.summary["f1"] > 0.5

@@ -74,14 +74,13 @@ def test_every_program_lowers_for_cuda_and_tpu_and_never_asks_the_host(keys, dat
     config = fs.load_config(
         None, {"model.name": "linear", "method.buffer": 3, "local.batch_size": 4, "stop.updates": 20}
     )
-    fs.train(None, data, config.replace(**LANES | keys), out=tmp_path)
+    config = fs.train(None, data, config.replace(**{"method.name": "nowait_ssp"} | LANES | keys), out=tmp_path).config
     assert len(programs) >= 4
     for (program, _), inputs in programs.items():
         assert jax.export.export(program, platforms=["cuda", "tpu"])(*inputs).platforms == ("cuda", "tpu")
-        # A Poisson sample has no bound, so a private step alone keeps such a loop.
-        assert not operations(program.trace(*inputs).jaxpr.jaxpr) & (
-            {"cond"} if "privacy.level" in keys else {"while", "cond"}
-        )
+        # A Poisson sample has no bound, and the server orthogonalises only at its quorum.
+        is_needed = {"while": config.privacy.level, "cond": config.method.orthogonalise and "step" in program.__name__}
+        assert all(is_needed[name] for name in operations(program.trace(*inputs).jaxpr.jaxpr) & is_needed.keys())
 
 
 @pytest.mark.parametrize("method", ["nowait_ssp", "fedbuff", "nowait_plus"])

@@ -84,11 +84,11 @@ def test_a_combination_that_makes_no_sense_is_refused_by_name(keys, named):
 
 
 @pytest.mark.parametrize(
-    ("keys", "every"), [({}, 10), ({"method.max_extra_steps": 0}, 0), ({"method.drift_correction": True}, 0)]
+    ("keys", "every"), [({}, 6), ({"method.max_extra_steps": 0}, 0), ({"method.drift_correction": True}, 0)]
 )
 def test_a_default_gives_way_to_the_users_keys(keys, every):
     method = experiment(keys | {"method.name": "nowait_plus", "method.clip": 0}).config.method
-    assert (method.offer_every, method.clip, method.server_momentum) == (every, 0, 0.8)
+    assert (method.offer_every, method.clip, method.server_momentum) == (every, 0, 0.5)
 
 
 def test_a_methods_own_aggregator_is_not_silently_replaced():
