@@ -15,7 +15,6 @@ from fedjax_ssp.setup.user_code import UserCode
 CONFIG = Path(__file__).parents[1] / "configs/study/image.toml"
 ENTRANTS: dict[str, dict[str, Any]] = {
     "nowait_plus": {"method.name": "nowait_plus"},
-    "nowait_plus, no extra work": {"method.name": "nowait_plus", "method.max_extra_steps": 0},
     "fedavg": {"method.name": "fedavg"},
     "fedbuff": {"method.name": "fedbuff"},
 }

@@ -16,8 +16,8 @@ _WORST = 1e300  # JSON has no infinity
 
 
 class LossSum(NamedTuple):
-    labels: float
-    total: float
+    validated: float  # labels
+    summed_loss: float
 
 
 class HeldOut:
@@ -52,11 +52,11 @@ def _read_loss(sent: Any, context: None) -> LossSum | None:
     if not isinstance(sent, dict) or sent.keys() != set(LossSum._fields):
         return None
     is_sound = all(type(number) is float and math.isfinite(number) for number in sent.values())
-    return LossSum(**sent) if is_sound and sent["labels"] > 0 else None
+    return LossSum(**sent) if is_sound and sent["validated"] > 0 else None
 
 
 def _mean_loss(sums: Mapping[Any, LossSum], context: None) -> float:
-    return sum(one.total for one in sums.values()) / sum(one.labels for one in sums.values())
+    return sum(one.summed_loss for one in sums.values()) / sum(one.validated for one in sums.values())
 
 
 VALIDATION_LOSS = Question(

@@ -81,7 +81,7 @@ class LocalScorer:
 
     def validate(self, model: Variables) -> Validating:
         loss = VALIDATION_LOSS.ask(self._validation, model)
-        return lambda wait: {0: loss} if loss.labels else {}
+        return lambda wait: {0: loss} if loss.validated else {}
 
     def start(self, row: Row, version: Any, model: Variables | None = None) -> None:
         if version != self._version or self._is_personal or not self._figures:

@@ -31,7 +31,7 @@ def orthogonalise(gain: Any, quorum: Any, boost: Any = None) -> Transform:
     """With a `boost`, the result is whitened too."""
 
     def wrap(method: Method) -> Method:
-        goes_at_once = method.pace.rounds or method.pace.buffer
+        goes_at_once = method.pace.rounds or method.pace.buffer is not None
 
         def init_server(params: PyTree) -> Gathered:
             covariances = [

@@ -80,7 +80,7 @@ def test_models_are_compared_on_the_sites_that_scored_both():
     assert not _beats({0: LossSum(10.0, 6.0)}, old) and _beats({1: LossSum(10.0, 40.0), 2: LossSum(1.0, 99.0)}, old)
 
 
-@pytest.mark.parametrize("sent", [None, {}, {"labels": 0.0, "total": 0.0}, {"labels": 1.0, "total": "0"}])
+@pytest.mark.parametrize("sent", [None, {}, LossSum(0.0, 0.0)._asdict(), LossSum(1.0, "0")._asdict()])
 def test_a_malformed_loss_is_left_out(sent):
     assert VALIDATION_LOSS.read(sent, None) is None
 

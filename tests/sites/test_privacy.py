@@ -25,6 +25,7 @@ from fedjax_ssp.errors import Declined
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.trust.authority import Authority
 from fedjax_ssp.net.trust.protocol import Refusal
+from fedjax_ssp.scoring.question import LossSum
 from fedjax_ssp.scoring.tally import Tally
 from fedjax_ssp.storage.folder import RunFolder
 from fedjax_ssp.studies.replay import largest_difference
@@ -47,7 +48,7 @@ def test_the_manual_lists_every_field_that_can_leave_a_site():
     rows = [line.split("|") for line in page.splitlines() if line.startswith("| `")]
     listed = {name for row in rows for name in re.findall(r"`(\w+)`", row[1])}
     fields = {name for model in (*ANSWERS.values(), Seal) for name in model.model_fields}
-    fields |= {name for record in (Summary, TableSummary, Tally, Upload, Report) for name in record._fields}
+    fields |= {name for record in (Summary, TableSummary, Tally, LossSum, Upload, Report) for name in record._fields}
     assert listed == fields - {"summary", "table", "answer", "upload", "report", "seal"}  # these hold the others
     assert all(re.match(" (Noised and counted|Public|Not sent)", row[3]) for row in rows)
 
