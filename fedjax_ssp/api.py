@@ -30,6 +30,7 @@ from fedjax_ssp.simulate.hosts import highest_of_all_hosts, is_first_host
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, write_atomically, write_csv, write_json
 from fedjax_ssp.storage.saved_model import write_model, write_personal
 from fedjax_ssp.storage.writer import RunWriter
+from fedjax_ssp.transforms import whitening
 
 # (how much of the way to the stop is done, or None if that is unknown; the newest row of metrics)
 Progress = Callable[[float | None, dict[str, Any]], None]
@@ -130,7 +131,8 @@ def drive(run: Run, out: Path | None, watchers: Watchers | None = None, report: 
     experiment, started, observe = run.experiment, time.monotonic(), _observer(run, watchers or Watchers())
     writer = RunWriter(run, RunFolder(out)) if out else None
     with writer.open(describe(experiment), to_toml(run.config, experiment.from_python())) if writer else nullcontext():
-        stopped_by = train_until_stop(run, writer, observe)
+        with whitening.on_one_thread() if run.config.method.whiten > 1 else nullcontext():
+            stopped_by = train_until_stop(run, writer, observe)
         saved, rows = writer.save(wait=True) if writer else True, len(run.journal.rows)
         result = run.finish(stopped_by, writer.wall_seconds() if writer else time.monotonic() - started)
         if writer:

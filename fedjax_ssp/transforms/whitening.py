@@ -6,14 +6,23 @@ multiplied by `b (I + (b - 1) C / c)^-1`, where `c` is the largest eigenvalue of
 its step, and none gets more than `b` times as much.
 """
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import cho_factor, cho_solve
+from threadpoolctl import threadpool_limits
 
 MAX_INPUTS = 1024  # the cost grows with their cube, so a layer with more is left as it is
 _DECAY, _POWER_ITERATIONS = 0.95, 4
+
+
+def on_one_thread() -> AbstractContextManager:
+    """On a CPU, JAX factorises with SciPy's LAPACK, whose idle threads would spin on the cores that the jobs need."""
+    import scipy.linalg  # noqa: F401  # only a library that is loaded can be limited
+
+    return threadpool_limits(1, "blas")
 
 
 def observed(covariance: jax.Array, unit_change: jax.Array) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from typing import Any
 
 import fedjax_ssp as fs
 from fedjax_ssp.api import run
@@ -13,7 +14,7 @@ from fedjax_ssp.setup.user_code import UserCode
 
 IMAGES = {"data.source": "fashion_mnist"}
 # Each with the updates to time.
-MODELS = {
+MODELS: dict[str, tuple[dict[str, Any], int]] = {
     "MLP 196-48-10": (IMAGES | {"data.pool": 2, "model.hidden": [48]}, 400),
     "MLP 784-200-200-10": (IMAGES, 100),
     "LeNet": (IMAGES | {"model.name": "lenet"}, 60),
