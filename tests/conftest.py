@@ -48,3 +48,12 @@ def field_data():
     if not folder.is_dir():
         pytest.skip("the folder of real LEAF files and phone traces is absent")
     return folder
+
+
+@pytest.fixture
+def one_accelerator(monkeypatch):
+    """For long runs: each accelerator repeats the server's work, and the tests have more of them than cores."""
+    import jax
+
+    monkeypatch.setattr(jax, "devices", lambda *_, first=jax.devices()[:1]: first)
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")

@@ -33,6 +33,7 @@ VARIANTS = {name: {"method.name": name} for name in METHODS} | {
     "over_selection": {"method.name": "fedavg", "method.over_selection": 0.5, "method.deadline": 0.9},
 }
 LASTING = {"local.optimizer": "adam", "local.keep_state": True, "local.clip": 1, "model.personal": ["Dense_0/bias"]}
+WHITENED = {"method.orthogonalise": 1.5, "method.whiten": 4}
 WITH_ADD_ONS = {
     "eden": EDEN | {"method.offer_every": 4, "method.clip": 1, "method.average": 1, "faults.devices": 1},
     "eden_offers": EDEN | VARIANTS["server_judge"] | {"faults.devices": 1, "faults.kind": "noise"},
@@ -41,7 +42,8 @@ WITH_ADD_ONS = {
     "median": {"method.name": "ca2fl", "method.aggregator": "median", "faults.devices": 2, "faults.kind": "labels"},
     "server_link": {"method.name": "fedcompass", "fleet.server_mbps": 0.005, "method.clip": 1},
     "device_state": LASTING | {"method.clip": 1},
-    "whitened": {"method.name": "ca2fl", "method.orthogonalise": 1.5, "method.whiten": 4, "method.balance": True},
+    # Two hidden units, so that no change has a singular value of zero, whose rounding the iteration would amplify.
+    "whitened": WHITENED | {"method.name": "ca2fl", "model.name": "mlp", "model.hidden": [2], "method.balance": True},
     "partial_work": {"method.name": "fedprox", "method.deadline": 0.4, "method.partial_work": True},
 }
 

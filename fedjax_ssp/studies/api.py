@@ -110,7 +110,7 @@ def plan(
 
     Example:
         >>> fs.plan(config=config, thresholds=[2])["method"].tolist()
-        ['nowait_ssp', 'ssp']
+        ['nowait_plus', 'ssp']
     """
     import pandas as pd
 

@@ -64,7 +64,7 @@ def orthogonalise(gain: Any, quorum: Any, boost: Any = None) -> Transform:
         for (shape, places), old in zip(_matrices(change).items(), state.covariances, strict=True):
             stacked = jnp.stack([leaves[place].reshape(shape) for place in places])
             with jax.default_matmul_precision("highest"):
-                steps, new = jax.vmap(_step, (0, 0, None))(stacked, old, boost)
+                steps, new = _steps(stacked, old, boost)
             covariances.append(new)
             for place, step in zip(places, steps, strict=True):
                 leaves[place] = gain * step.reshape(leaves[place].shape)
@@ -98,17 +98,24 @@ def _matrices(tree: PyTree) -> dict[tuple[int, int], list[int]]:
     return by_shape
 
 
-def _step(change: jax.Array, covariance: jax.Array | None, boost: Any) -> tuple[jax.Array, jax.Array | None]:
+def _steps(changes: jax.Array, covariances: jax.Array | None, boost: Any) -> tuple[jax.Array, jax.Array | None]:
+    """For a stack of matrices."""
+    units, steps, norms = jax.vmap(_evened_out)(changes)
+    if covariances is not None:
+        covariances = jax.vmap(whitening.observed)(covariances, units).astype(covariances.dtype)
+        # One at a time: on a CPU, a batch of factorisations waits for threads that other accelerators may all hold.
+        steps = jax.lax.map(lambda pair: whitening.whitened(pair[0], pair[1], boost), (steps, covariances))
+    return steps * norms[:, None, None], covariances
+
+
+def _evened_out(change: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Return the change and its orthogonalised form, both at norm 1, and its norm."""
     largest = jnp.abs(change).max()  # divided out first, so that no square overflows or vanishes
     change = change / jnp.where(largest > 0, largest, 1)
     norm = jnp.linalg.norm(change)
     unit = change / jnp.maximum(norm, 1)
     step = _newton_schulz(unit) if len(unit) >= len(unit.T) else _newton_schulz(unit.T).T
-    step = step / jnp.maximum(jnp.linalg.norm(step), 1e-30)
-    if covariance is not None:
-        covariance = whitening.observed(covariance, unit).astype(covariance.dtype)
-        step = whitening.whitened(step, covariance, boost)
-    return step * norm * largest, covariance
+    return unit, step / jnp.maximum(jnp.linalg.norm(step), 1e-30), norm * largest
 
 
 def _newton_schulz(tall: jax.Array) -> jax.Array:

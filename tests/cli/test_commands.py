@@ -23,6 +23,7 @@ SMALL = ["--data.source", "blobs.npz", *flags(BASE)]
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("one_accelerator")
 def test_with_no_arguments_it_learns_the_digits(tmp_path, capsys):
     assert main(["train"]) == 0
     (folder,) = (tmp_path / "runs").iterdir()

@@ -56,6 +56,7 @@ def test_as_independent_rows_the_same_table_is_memorised(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("one_accelerator")
 def test_a_default_run_names_its_group_and_scores_near_chance():
     summary = fs.train(None, fs.from_frame(visits(400)), fs.Config()).summary
     assert summary["auc"] == pytest.approx(0.5, abs=0.18)  # three standard errors, for 80 people

@@ -63,6 +63,7 @@ def train(folder, preamble, *arguments, prefix=()):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("one_accelerator")
 def test_a_set_is_prepared_and_then_read_without_tensorflow(tmp_path):
     keys = ["--data.source", "tfds:stripes", "--data.device_column", "writer", "--stop.updates", "30"]
     done = train(tmp_path, BUILDER, *keys, "--out", "first")

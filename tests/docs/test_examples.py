@@ -16,6 +16,7 @@ from fedjax_ssp.config import flatten
 from tests.helpers import ROOT, code_blocks
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+pytestmark = pytest.mark.usefixtures("one_accelerator")
 
 
 def shell(script):
@@ -42,7 +43,7 @@ def test_the_four_hospitals_come_near_pooled_logistic_regression(field_data, tmp
     monkeypatch.chdir(tmp_path)
     Path("hospitals").symlink_to(field_data / "heart/sites"), Path("configs").symlink_to(ROOT / "configs")
     shell(code_blocks("docs/tables.md")[1][1])
-    federated, pooled = runpy.run_path(ROOT / "scripts/benchmarks/heart.py")["federated_and_pooled_auc"]("hospitals", 0)
+    federated, _, pooled = runpy.run_path(ROOT / "scripts/benchmarks/heart.py")["aucs"]("hospitals", 0, "linear")
     assert json.loads(Path("heart/summary.json").read_text())["auc"] == pytest.approx(federated, abs=1e-3)
     assert federated > pooled - 0.02 and len(Path("risks.csv").read_text().splitlines()) == 201
 

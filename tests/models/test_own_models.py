@@ -177,6 +177,7 @@ def test_a_model_that_does_not_fit_is_refused(own, message):
         {"model.name": "resnet", "model.depth": 8, "model.width": 8, "data.standardise": True},
     ],
 )
+@pytest.mark.usefixtures("one_accelerator")
 def test_the_image_models_learn_digits(keys):
     keys = keys | {"data.devices": 2, "local.batch_size": 32, "stop.time": 40, "eval.every": 40}
     assert train(keys, data=None).summary["accuracy"] > 0.8

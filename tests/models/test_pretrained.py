@@ -61,7 +61,7 @@ def tiny(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_only_adapters_and_the_head_train_travel_and_are_saved(tiny, capsys):
-    assert main(["train", *flags(tiny), "--out", "run"]) == 0
+    assert main(["train", *flags(tiny), "--method.offer_every", "0", "--out", "run"]) == 0
     summary, model = json.loads(Path("run/summary.json").read_text()), fs.load_model("run")
     weights = 2 * (8 * 2 + 2 * 8) + (8 * 2 + 2)
     assert summary["trainable_parameters"] == sum(leaf.size for leaf in jax.tree.leaves(model.variables)) == weights

@@ -37,6 +37,7 @@ def finished(process):
     return output
 
 
+@pytest.mark.usefixtures("one_accelerator")
 def test_the_four_hospitals_of_the_manual_reach_the_simulators_auc(new_host, field_data, tmp_path):
     (_, invite), (_, serve), (_, join) = code_blocks("docs/sites.md")[:3]
     hub, files = new_host(), sorted((field_data / "heart/sites").iterdir())

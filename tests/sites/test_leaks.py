@@ -263,7 +263,8 @@ def test_one_sites_scores_and_code_spoil_nobody_elses(tmp_path, monkeypatch, cap
 
     def spoilt(site, *asked):
         tally = evaluate(site, *asked)
-        return tally._replace(sums=tally.sums * [1, np.nan, 1]) if site.home.name == "west" else tally
+        spoilt = {"sums": tally.sums * [1, np.nan, 1]} if asked[0].name == "evaluate" else {"validated": -1.0}
+        return tally._replace(**spoilt) if site.home.name == "west" else tally
 
     def with_other_code(site, **order):
         other = dict.fromkeys(order["code"], "other") if site.home.name == "south" else order["code"]

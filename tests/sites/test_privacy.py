@@ -97,6 +97,7 @@ def test_sites_train_until_their_budgets_are_spent_and_a_new_run_gets_none_back(
     work = Worker.work
     monkeypatch.setattr(Worker, "work", lambda site, **job: time.sleep(0.4 * site.device) or work(site, **job))
     federation, keys = Federation(tmp_path, "north", "south"), EXAMPLE | {"stop.updates": 10**6}
+    keys |= {"method.name": "nowait_ssp"}
     sites = [federation.join(name, max_epsilon=3) for name in ("north", "south")]
     result = federation.serve(keys).result(SOON)
     assert result.summary["stopped_by"] == "privacy" and result.summary["loss"] is None
@@ -190,7 +191,8 @@ def test_a_mask_is_the_key_stream_of_aes_256():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("keys", [{"method.name": "nowait_plus"}, {"method.name": "fedbuff", "method.buffer": 3}])
+# A site rounds by secret draws, which a replay cannot repeat, and orthogonalising would amplify the difference.
+@pytest.mark.parametrize("keys", [{"method.orthogonalise": 0}, {"method.name": "fedbuff", "method.buffer": 3}])
 def test_the_server_gets_no_single_update_and_its_sums_are_exact(keys, helping, tmp_path, answers, monkeypatch):
     plain, opened, mask, unmask = {}, [], Masker.mask, MaskedIntake.unmask
 

@@ -123,7 +123,8 @@ def test_a_site_that_answers_nonsense_is_named_and_the_others_train_on(tmp_path,
 
     def lying_scores(site, *asked):
         tally = evaluate(site, *asked)
-        return tally._replace(confusion=np.array([[10**12, 0, 1]])) if site.home.name == "west" else tally
+        lie = {"confusion": np.array([[10**12, 0, 1]])} if asked[0].name == "evaluate" else {"summed_loss": "low"}
+        return tally._replace(**lie) if site.home.name == "west" else tally
 
     monkeypatch.setattr(Site, "work", lying_work), monkeypatch.setattr(Site, "_tell", lying_scores)
     federation = Federation(tmp_path, "north", "west")

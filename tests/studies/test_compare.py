@@ -148,7 +148,7 @@ def test_tune_names_a_winner_whose_config_repeats_its_run(compare, tmp_path, cap
     assert times[best.method.name] == min(times.values()) and f"Winner: {best.method.name}." in printed
     assert "Nothing was tuned" not in printed and "One seed" in printed
     first, second, *_ = json.loads((tmp_path / "out/fedbuff/tuning.json").read_text())["trials"]
-    assert [one["values"]["method.clip"] for one in (first, second)] == [0, 1]
+    assert [one["values"]["method.clip"] for one in (first, second)] == [0, 2]
     assert main(["train", "out/best.toml", "--out", "again"]) == 0
     assert_same_run(tmp_path / "again", tmp_path / "out" / best.method.name / "seed-3")
 

@@ -1,5 +1,7 @@
 """One step of the server against NumPy's singular values. Whole runs are in `methods/test_rules.py`."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -65,6 +67,12 @@ def test_a_change_that_depends_on_the_model_is_taken_whole():
 def test_whitening_keeps_the_commonest_direction_and_boosts_one_never_seen():
     covariance = jnp.array([[1.0, -1], [-1, 1]])
     assert_close(whitening.whitened(jnp.array([[1.0, 1], [-1, 1]]), covariance, 4), np.array([[1, 4], [-1, 4]]))
+
+
+def test_no_factorisation_is_batched_since_several_cpu_accelerators_would_deadlock_on_it():
+    method, twins = fs.chain(fs.Method(), orthogonalise(1, 1, boost=4)), [CHANGE["tall"], CHANGE["twin"]]
+    program = jax.make_jaxpr(method.apply)(twins, method.init_server(twins), (twins, 1.0))
+    assert re.findall(r"f32\[([\d,]+)\] = cholesky", str(program)) == ["40,40"]
 
 
 def test_a_layer_with_too_many_inputs_is_only_orthogonalised():
