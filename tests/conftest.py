@@ -55,5 +55,6 @@ def one_accelerator(monkeypatch):
     """For long runs: each accelerator repeats the server's work, and the tests have more of them than cores."""
     import jax
 
-    monkeypatch.setattr(jax, "devices", lambda *_, first=jax.devices()[:1]: first)
+    first = jax.devices()[:1]
+    monkeypatch.setattr(jax, "devices", lambda *_: first)
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")

@@ -82,6 +82,7 @@ def test_a_set_is_prepared_and_then_read_without_tensorflow(tmp_path):
 
     cifar = [str(ROOT / "configs/cifar10.toml"), "--data.source", "tfds:stripes", "--model.depth", "8"]
     small = ["--data.devices", "3", "--fleet.concurrency", "3", "--stop.time", "3", "--local.steps", "1"]
+    small += ["--method.name", "fedavg"]
     done = train(tmp_path, NO_TENSORFLOW, *cifar, *small)
     assert done.returncode == 0, done.stderr
 
