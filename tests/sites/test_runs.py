@@ -16,7 +16,7 @@ from fedjax_ssp.scoring.tally import Tally, _auc, _by_probability, binned, merge
 from fedjax_ssp.storage.folder import RunFolder
 from fedjax_ssp.studies.replay import largest_difference
 from tests.helpers import EDEN, assert_close, events, run_command
-from tests.sites.federation import KEYS, SOON, TABLES, Federation, wait_until
+from tests.sites.federation import KEYS, SOON, TABLES, Federation, in_background, wait_until
 
 
 def assert_replays(federation):
@@ -178,3 +178,22 @@ def test_a_dry_run_needs_no_coordinator_and_shows_any_text_on_any_terminal(tmp_p
     flags = ["--keys", tmp_path / "north", "--data", joining.data, "--config", config, "--dry-run"]
     done = run_command("join", tmp_path / "north.invitation", *flags, PYTHONIOENCODING="ascii")
     assert r"heart, lung, \xf6ga" in done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_table", [True, False])
+def test_sites_with_tables_get_the_best_model_and_those_with_arrays_the_last(is_table, tmp_path):
+    federation = Federation(tmp_path, "north", "south")
+
+    def site(name):
+        joining = federation.joining(name)
+        if not is_table:
+            rows, path = TABLES[name], joining.data.with_suffix(".npz")
+            np.savez(path, x=rows[["age", "smokes"]].fillna(55).to_numpy(float) / [100, 1], y=(rows.ill == "yes") * 1)
+            joining = joining._replace(data=path)
+        return in_background(join.join, joining)
+
+    sites, result = [site("north"), site("south")], federation.serve().result(SOON)
+    assert ("kept_updates" in result.summary) == is_table
+    assert result.config.data.validation_share == (0.1 if is_table else 0)
+    assert [one.result(SOON)["loss"] for one in sites] == pytest.approx([row["loss"] for row in result.by_device])
