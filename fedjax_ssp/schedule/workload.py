@@ -62,13 +62,15 @@ class Workload:
 
     def slowest_job(self) -> int:
         """Or the time in which the server's link carries a job of every device at work, if that is longer."""
+        return max(*self.job_times(), self._time_on_server_link())
+
+    def _time_on_server_link(self) -> int:
         server = self.server_time or MessageBytes(0, 0, 0)
-        return max(*self.job_times(), self.slots * max(server.difference or server.download, server.upload))
+        return self.slots * max(server.difference or server.download, server.upload)
 
     def with_fitted_extra_jobs(self) -> "Workload":
         """So long that the median device computes for as long as it transfers, within `_EXTRA_JOB_LENGTHS`."""
-        server = self.server_time or MessageBytes(0, 0, 0)
-        queueing = self.slots * max(server.difference or server.download, server.upload)
+        queueing = self._time_on_server_link()
         times = zip(self.usual_download_time, self.upload_time, self.step_time, strict=True)
         to_cover_transfers = statistics.median(max(down + up, queueing) / step for down, up, step in times)
         fewest, most = (jobs * statistics.median_low(filter(None, self.steps)) for jobs in _EXTRA_JOB_LENGTHS)
