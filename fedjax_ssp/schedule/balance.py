@@ -19,12 +19,23 @@ class Balance:
         self._updates = [0] * len(sizes)
         self._examples_sent = 0  # sum n_j k_j
         self._rounds = 0.0
-        self._population = sum(sizes)
+        self._add_up()
 
     def weight(self, device: int, examples_at_work: int) -> float:
-        passes = (self._examples_sent + examples_at_work) / self._population
+        population = self._population()
+        passes = (self._examples_sent + examples_at_work) / population
         passes = max(passes, _LEAST_ONLINE * (self._rounds + 1))
-        return min(1.0, self._sizes[device] / self._population * passes / (self._updates[device] + 1))
+        return min(1.0, self._sizes[device] / population * passes / (self._updates[device] + 1))
+
+    def _population(self) -> int:
+        """A site that joins late has the size 0 until then."""
+        if any(self._sizes[device] for device in self._absent):
+            self._add_up()
+        return self._examples
+
+    def _add_up(self) -> None:
+        self._examples = sum(self._sizes)
+        self._absent = [device for device, size in enumerate(self._sizes) if not size]
 
     def count(self, device: int, examples_at_work: int) -> None:
         """A regular update has arrived."""

@@ -32,3 +32,11 @@ def test_a_thousand_devices_that_are_seldom_online_count_by_their_data_and_keep_
     weights = weights_by_round(sizes.tolist(), rng.random((1500, 1000)) < chances)[750:]
     assert weights[:, :500].sum() / weights.sum() == pytest.approx(sizes[:500].sum() / sizes.sum(), abs=0.02)
     assert weights.sum(axis=1).mean() == pytest.approx(0.5, abs=0.03)
+
+
+def test_a_site_that_joins_late_counts_in_the_population():
+    sizes = [100, 0]
+    balance = Balance(sizes)
+    assert balance.weight(0, 100) == 1
+    sizes[1] = 300
+    assert [balance.weight(device, 400) for device in (0, 1)] == [0.25, 0.75]
