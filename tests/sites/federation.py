@@ -73,4 +73,4 @@ class Federation:
         return [json.loads(line) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
 
     def jobs(self, name):
-        return sum(line["kind"] == "work" for line in self.sent(name))
+        return len({(line["session"], line["order"]) for line in self.sent(name) if line["kind"] == "work"})

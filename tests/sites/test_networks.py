@@ -114,7 +114,7 @@ def test_the_wildcard_of_ipv6_takes_ipv4_too(tmp_path, monkeypatch):
 
 
 def test_a_full_disk_is_not_taken_for_a_closed_connection(tmp_path):
-    def log(kind, size):
+    def log(kind, size, **query):
         if kind != "enrol":
             raise fs.RunError("sent.jsonl: cannot be written: No space left on device")
 

@@ -11,6 +11,7 @@ import fedjax_ssp as fs
 from fedjax_ssp.deploy.sites import join
 from fedjax_ssp.deploy.sites.site import Site
 from fedjax_ssp.net import wire
+from fedjax_ssp.net.trust.client import Client
 from fedjax_ssp.report.disclosure import disclosure
 from fedjax_ssp.scoring.tally import Tally, _auc, _by_probability, binned, merged
 from fedjax_ssp.storage.folder import RunFolder
@@ -197,3 +198,21 @@ def test_sites_with_tables_get_the_best_model_and_those_with_arrays_the_last(is_
     assert ("kept_updates" in result.summary) == is_table
     assert result.config.data.validation_share == (0.1 if is_table else 0)
     assert [one.result(SOON)["loss"] for one in sites] == pytest.approx([row["loss"] for row in result.by_device])
+
+
+def test_an_answer_that_is_sent_again_is_logged_again_as_the_same_job(tmp_path, monkeypatch):
+    exchange, broken = Client._exchange, []
+
+    async def losing_one_reply(self, method, path, body, kind, *rest):
+        reply = await exchange(self, method, path, body, kind, *rest)
+        if kind == "work" and not broken:
+            broken.append(True)
+            raise ConnectionResetError
+        return reply
+
+    monkeypatch.setattr(Client, "_exchange", losing_one_reply)
+    federation = Federation(tmp_path, "north")
+    serving, joining = federation.serve({"method.name": "fedavg", "stop.updates": 30}), federation.join("north")
+    assert serving.result(SOON).summary["updates"] == 30 and joining.result(SOON)
+    sent = [line for line in federation.sent("north") if line["kind"] == "work"]
+    assert len(sent) == federation.jobs("north") + 1

@@ -21,7 +21,7 @@ from fedjax_ssp.net.trust.protocol import SMALL_BODY, Refusal
 class HelperClient(Client):
     @staticmethod
     def find(
-        keys: Path, invitation: Path | None, on_send: Callable[[str, int], None] = lambda kind, size: None
+        keys: Path, invitation: Path | None, on_send: Callable[..., None] = lambda kind, size, **query: None
     ) -> "HelperClient | None":
         """None if this party has never had an invitation of a helper."""
         if invitation is None and not (keys / "helper/server.toml").exists():

@@ -43,8 +43,8 @@ class Joining(NamedTuple):
     def whole_policy(self) -> Policy:
         return Policy.read(self.keys).updated(self.policy)
 
-    def log_sent(self, kind: str, size: int) -> None:
-        line = {"time": datetime.datetime.now(datetime.UTC).isoformat(), "kind": kind, "bytes": size}
+    def log_sent(self, kind: str, size: int, **query: str | int) -> None:
+        line = {"time": datetime.datetime.now(datetime.UTC).isoformat(), "kind": kind, "bytes": size, **query}
         private_folder(self.keys)
         with writing(self.keys / "sent.jsonl"), (self.keys / "sent.jsonl").open("a", encoding="utf-8") as log:
             log.write(json.dumps(line) + "\n")

@@ -49,7 +49,7 @@ class Reply(NamedTuple):
 
 
 class Client:
-    """`role` is what messages call the server. `on_send(kind, bytes)` is told of each body before it leaves."""
+    """`role` is what messages call the server. `on_send(kind, bytes, **query)` is told of each try to send a body."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Client:
         file: Path | None,
         role: str,
         url: str | None = None,
-        on_send: Callable[[str, int], None] = lambda kind, size: None,
+        on_send: Callable[..., None] = lambda kind, size, **query: None,
     ) -> None:
         self.folder, self.role, self._on_send = folder, role, on_send
         self._saved, self._certificate = folder / "server.toml", folder / "site.crt"
@@ -165,7 +165,7 @@ class Client:
     ) -> Reply:
         async def progressing() -> AsyncIterator[memoryview]:
             try:
-                self._on_send(kind, len(body))
+                self._on_send(kind, len(body), **query)
             except RunError as error:  # aiohttp would pass it off as a closed connection
                 own_errors.append(error)
                 raise
