@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from fedjax_ssp.config import Config, to_toml
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.frames import Frames
-from fedjax_ssp.errors import InputError, RunError, naming_lack_of_memory
+from fedjax_ssp.errors import InputError, RunError, naming_failed_programs
 from fedjax_ssp.loop import train_until_stop
 from fedjax_ssp.models.objective import Augmentation, Measure
 from fedjax_ssp.net import ray_cluster
@@ -126,7 +126,7 @@ def run(experiment: Experiment, out: Path | None, watchers: Watchers | None = No
         return drive(real, out, watchers, report)
 
 
-@naming_lack_of_memory()
+@naming_failed_programs()
 def drive(run: Run, out: Path | None, watchers: Watchers | None = None, report: bool = True) -> Result:
     experiment, started, observe = run.experiment, time.monotonic(), _observer(run, watchers or Watchers())
     writer = RunWriter(run, RunFolder(out)) if out else None

@@ -1,6 +1,7 @@
 """The failures that users are meant to see."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -50,15 +51,19 @@ def blaming(cause: str) -> Iterator[None]:
 
 
 @contextmanager
-def naming_lack_of_memory() -> Iterator[None]:
+def naming_failed_programs() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError) as error:  # XLA raises either
-        if "RESOURCE_EXHAUSTED" not in str(error) or isinstance(error, InputError | RunError):
+        if isinstance(error, InputError | RunError):
+            raise
+        if ours := re.findall(r"RunError: (.*)", str(error)):  # from a program that asked the host for examples
+            raise RunError(ours[-1]) from error
+        if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         raise RunError(
-            "The accelerator is out of memory. Lower local.batch_size, runtime.block_width, runtime.data_memory_mb "
-            "or fleet.concurrency."
+            "The accelerator is out of memory. Lower local.micro_batch, runtime.block_width, runtime.data_memory_mb "
+            "or fleet.concurrency, or see model.rematerialise and runtime.accelerators_per_device."
         ) from error
 
 

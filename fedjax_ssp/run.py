@@ -148,8 +148,10 @@ class Run(Generic[C]):
             self.scorer.start(last, version="kept", model=kept)
             last = self.scorer.finished(wait=True)[-1]
         final = jax.device_get((kept or self.executor.model())._replace(frozen=start.frozen, personal=start.personal))
+        if experiment.task.sharding and experiment.network.given_sharding:
+            final = experiment.task.put(final)
         personal = start.personal and Personal([*map(str, experiment.federation.names)], self.executor.personal())
-        model = TrainedModel(experiment.network, final, objective.encoding, personal or None)
+        model = TrainedModel(experiment.network, final, objective.encoding, self.config, personal or None)
         summary = self.summary(self.failure() or stopped_by, wall_seconds, last)
         summary |= self._best.summary() if self._best else {}
         return Result(model, journal.rows, summary, self.config, self.by_device(), self.curves())

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedjax_ssp.cli.interrupts import ending_at_once, ending_at_second_interrupt
-from fedjax_ssp.errors import InputError, Interrupted, RunError, naming_lack_of_memory
+from fedjax_ssp.errors import InputError, Interrupted, RunError, naming_failed_programs
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log.setLevel(logging.INFO)
     logging.getLogger("urllib3").setLevel(logging.ERROR)  # it would announce each retry of a download
     try:
-        with ending_at_second_interrupt(), naming_lack_of_memory():
+        with ending_at_second_interrupt(), naming_failed_programs():
             plugins.search_folder(Path.cwd())
             options = parse(sys.argv[1:] if arguments is None else arguments)
             options.command(options)

@@ -8,14 +8,16 @@ import platformdirs
 from fedjax_ssp.patching import jax_has_started
 
 
-def set_up_jax(distributed: bool = False, cpu_devices: int | None = None, shares_host: bool = False) -> None:
+def set_up_jax(
+    distributed: bool = False, cpu_devices: int | None = None, shares_host: bool = False, fewest: int = 1
+) -> None:
     """By default, each core is an accelerator."""
     if jax_has_started():
         return
     if shares_host:  # or the first party would take most of a GPU's memory
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if "JAX_NUM_CPU_DEVICES" not in os.environ and "device_count" not in os.environ.get("XLA_FLAGS", ""):
-        jax.config.update("jax_num_cpu_devices", cpu_devices or _cores())
+        jax.config.update("jax_num_cpu_devices", max(fewest, cpu_devices or _cores()))
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(platformdirs.user_cache_path("fedjax-ssp") / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -38,7 +38,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
             name, help=about, description=command.__doc__, examples=examples, allow_abbrev=False
         )
         sub.set_defaults(command=command, flags=None)
-        if configured or name in ("predict", "replay"):
+        if configured or name in ("predict", "generate", "replay"):
             sub.add_argument("--trust-code", action="store_true", help="run any code that a run's config.toml names")
         if configured:
             sub.add_argument("config_file", nargs="?", type=Path, metavar="CONFIG.toml", help="flags win over it")
@@ -73,15 +73,25 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
     predict = add("predict", commands.predict, configured=False)
     predict.add_argument("folder", type=Path, metavar="DIR")
-    predict.add_argument("file", type=Path, metavar="FILE", help="a table or an .npz")
+    predict.add_argument("file", type=Path, metavar="FILE", help="a table, an .npz, an image or a folder of them")
     predict.add_argument("--probabilities", action="store_true", help="add a column p_LABEL for each class")
     predict.add_argument("--keep", action="extend", nargs="+", default=[], metavar="COLUMN", help="copy these columns")
 
+    generate = add("generate", commands.generate, configured=False)
+    generate.add_argument("folder", type=Path, metavar="DIR")
+    generate.add_argument("prompt", metavar="PROMPT")
+    generate.add_argument("--max-tokens", type=int, default=100, metavar="N", help="default: 100")
+    generate.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
+    generate.add_argument("--seed", type=int, default=0, metavar="N", help="of the draws")
+    generate.add_argument("--chat", action="store_true", help="answer, though the model was tuned on plain text")
+    generate.add_argument("--system", metavar="TEXT", help="a system message to put before the prompt")
+
     export = add("export", commands.export, configured=False)
     export.add_argument("folder", type=Path, metavar="DIR")
-    export.add_argument("--out", type=Path, required=True, metavar="DIR", help="the adapter's folder")
+    export.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder to write")
+    export.add_argument("--format", choices=("peft", "transformers"), help="default: peft, if the run has adapters")
 
-    for sub in (predict, export):
+    for sub in (predict, generate, export):
         sub.add_argument("--device", metavar="NAME", help="whose personal weights to use, under model.personal")
 
     add("measure", commands.measure, configured=True)
@@ -144,14 +154,16 @@ def _add_site_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
     serve.add_argument("--out", type=Path, metavar="DIR", help="the run folder; default: a new one under runs/")
     join.usage = "%(prog)s [FILE] --keys DIR --data PATH [options]"
     join.add_argument("invitation", nargs="?", type=Path, metavar="FILE", help="the invitation; later starts need none")
-    join.add_argument("--data", type=Path, required=True, metavar="PATH", help="this site's table or .npz")
+    join.add_argument(
+        "--data", type=Path, required=True, metavar="PATH", help="this site's table, .npz, text or images"
+    )
     join.add_argument("--dry-run", action="store_true", help="show what would be told about the table, and stop")
     join.add_argument(
         "--allow",
         action="append",
         default=[],
         metavar="NAME",
-        help="a package.module:factory or a pretrained model that the coordinator may name",
+        help="a package.module:factory, pretrained model or tokenizer that the coordinator may name",
     )
     join.add_argument(
         "--config",
@@ -171,6 +183,7 @@ def _add_site_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
     join.add_argument("--max-delta", type=_positive(float), metavar="D", help="with it; default: 1e-5")
     join.add_argument("--secure-sum", type=_positive(int), metavar="K", help="leave unless sums hide K sites")
     join.add_argument("--account", type=Path, metavar="FILE", help="of privacy spent; default: privacy.json in --keys")
+    join.add_argument("--accelerators", type=_positive(int), metavar="N", help="shard the model over so many")
     join.add_argument("--url", metavar="https://HOST:PORT", help="in place of the invitation's")
 
 

@@ -35,7 +35,7 @@ _MAX_SITES_SHOWN = 40
 
 def train(options: Namespace) -> None:
     """Train one model, or continue the run in --out."""
-    set_up_jax(options.distributed)
+    set_up_jax(options.distributed, fewest=options.config.runtime.accelerators_per_device)
     if options.out is None and jax.process_count() > 1:
         raise InputError("--out: several hosts need the name of a folder that they share")
     with (
@@ -52,7 +52,7 @@ def compare(options: Namespace) -> None:
     """Run several methods on the same fleet, data and seeds, after tuning them if there is a search space."""
     from fedjax_ssp.studies import comparison
 
-    set_up_jax()
+    set_up_jax(fewest=options.config.runtime.accelerators_per_device)
     config = comparison.with_tuning(options.config, options.tune)
     with run_folder(options.out) as out, display.progress_bar("compare") as progress:
         standings = comparison.compare(config, None, UserCode(), options.methods, options.seeds, out, progress)
@@ -82,7 +82,7 @@ def report(options: Namespace) -> None:
 
 def plan(options: Namespace) -> None:
     """Show utilisation, waiting and traffic for each threshold, without training."""
-    set_up_jax()
+    set_up_jax(fewest=options.config.runtime.accelerators_per_device)
     experiment = prepare(options.config, None, UserCode())
     if budgets := planning.budgets(experiment):
         display.print_budgets(budgets, options.config.privacy)
@@ -103,15 +103,26 @@ def predict(options: Namespace) -> None:
     )
 
 
+def generate(options: Namespace) -> None:
+    """Continue a text or, with a model that was trained on chats, answer one. It prints the new text alone."""
+    set_up_jax(cpu_devices=1)
+    model = load_model(options.folder, trust_code=options.trust_code, device=options.device)
+    prompt = options.prompt
+    if options.chat or options.system:
+        prompt = [{"role": "system", "content": options.system}] * bool(options.system)
+        prompt.append({"role": "user", "content": options.prompt})
+    print(for_terminal(model.generate(prompt, options.max_tokens, options.temperature, options.seed)))
+
+
 def export(options: Namespace) -> None:
-    """Write the adapters of a run with model.pretrained as PEFT loads them, and its head."""
-    load_model(options.folder, device=options.device).export_adapter(options.out)
+    """Write a run's adapters and head as PEFT loads them, or its whole model as transformers does."""
+    load_model(options.folder, device=options.device).export(options.out, options.format)
     print(f"Wrote {options.out}")
 
 
 def measure(options: Namespace) -> None:
     """Measure the real time of a local step on this machine."""
-    set_up_jax()
+    set_up_jax(fewest=options.config.runtime.accelerators_per_device)
     seconds = measure_step_seconds(prepare(options.config, None, UserCode()))
     print(f"step_seconds = {seconds:.4g}")
     print(f"# On one {jax.local_devices()[0].device_kind} accelerator. If it is the fleet's fastest device:")

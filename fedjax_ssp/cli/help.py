@@ -22,7 +22,11 @@ COMMANDS = {
     "report": ("write a report.html again", ["run"]),
     "plan": ("show waiting and traffic, without training", ["--fleet.table devices.csv --thresholds 1 2 4"]),
     "predict": ("print a model's predictions for a file", ["run rows.csv --probabilities > risks.csv"]),
-    "export": ("write a pretrained model's adapters for PEFT", ["run --out adapter"]),
+    "generate": ("continue a text, or answer a chat", ['run "Once upon a time" --max-tokens 50']),
+    "export": (
+        "write a model for PEFT or transformers",
+        ["run --out adapter", "run --format transformers --out model"],
+    ),
     "measure": ("time a local step on this machine", ["--model.name lenet --data.source fashion_mnist"]),
     "fedscale": ("turn FedScale's tables into a fleet", ["client_device_capacity client_behave_trace --out fleet"]),
     "node": ("be a node of a Ray cluster", ["north --head 10.0.0.1:6379", "south --join 10.0.0.1:6379"]),

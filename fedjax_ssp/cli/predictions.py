@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from fedjax_ssp.config import DataConfig
-from fedjax_ssp.data.dataset import checked_inputs
+from fedjax_ssp.data import images
+from fedjax_ssp.data.dataset import TOKEN_FORMS, checked_inputs
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.sources import read_arrays
 from fedjax_ssp.data.tables import Table, read_table
@@ -26,7 +27,13 @@ def predict_file(
     model: TrainedModel, encoding: Encoding, keys: DataConfig, path: Path, probabilities: bool, keep: Sequence[str]
 ) -> list[Column]:
     x: Any
-    if path.suffix.lower() == ".npz":
+    if encoding.form == "images" and (path.is_dir() or path.suffix.lower() in images.SUFFIXES):
+        if keep or not (x := images.image_files(path) if path.is_dir() else [path]):
+            raise InputError(f"{path}: holds no images" if not keep else f"--keep: needs a table, and {path} is none")
+        kept: list[Column] = [("file", [*map(str, x)])]
+    elif encoding.form in TOKEN_FORMS and path.suffix.lower() != ".npz":
+        raise InputError("predict: this is a language model. Use fedjax-ssp generate.")
+    elif path.suffix.lower() == ".npz":
         if keep:
             raise InputError(f"--keep: needs a table, and {path} is none")
         x, kept = read_arrays(path, ["x"])["x"], []

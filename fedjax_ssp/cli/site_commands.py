@@ -59,7 +59,7 @@ def join(options: Namespace) -> None:
     from fedjax_ssp.deploy.sites.policy import Policy
     from fedjax_ssp.deploy.sites.policy_file import entries_in
 
-    set_up_jax(cpu_devices=1, shares_host=True)
+    set_up_jax(cpu_devices=options.accelerators or 1, shares_host=True)
     own = load_config(options.own_config) if options.own_config else None
     plugins.search_folder(options.own_config and options.own_config.parent)
     flags = {
@@ -72,7 +72,13 @@ def join(options: Namespace) -> None:
     }
     policy = Policy(**(entries_in(own) if own else {}) | {name: value for name, value in flags.items() if value})
     joining = site.Joining(
-        options.invitation, options.keys, options.data.resolve(), policy, options.url, options.helper
+        options.invitation,
+        options.keys,
+        options.data.resolve(),
+        policy,
+        options.url,
+        options.helper,
+        options.accelerators,
     )
     if options.dry_run:
         print(for_terminal(disclosure(*site.dry_run(joining, own))))

@@ -69,7 +69,7 @@ class DataConfig(Section):
     """The examples, and how they are spread over the devices."""
 
     source: str = "digits"
-    """digits, fashion_mnist, shakespeare, tfds:NAME, a table, a folder with a table a device, an .npz, or LEAF data."""
+    """digits, fashion_mnist, shakespeare, tfds:NAME, or a path: tables, .npz, LEAF, text, chats, tokens or images."""
     test: str | None = None
     """Test examples of their own, in the form of data.source. Default: its test part, else data.test_share."""
     devices: Devices | None = None
@@ -97,13 +97,21 @@ class DataConfig(Section):
     categories: Texts = []
     """Columns that are categories though they hold numbers, or look like ids."""
     text_column: str | None = None
-    """The column that model.pretrained reads."""
+    """The column that model.pretrained reads, or the field of a .jsonl with its documents."""
     max_tokens: Annotated[Count, Field(ge=3, le=2**16)] = 64
-    """Each text is cut or padded to this many tokens."""
+    """The context. Plain text is packed into windows this long, and a chat or a cell is cut or padded to it."""
+    max_test_windows: Count = 4096
+    """The most windows of packed text that are held out and evaluated."""
+    tokenizer: str | None = None
+    """A model's hub name or folder, for its tokenizer alone. Default: that of model.pretrained, else characters."""
+    token_type: Literal["uint16", "uint32", "uint64"] | None = None
+    """Of the ids in a .bin file. Default: uint16, or uint32 for a larger vocabulary."""
+    image_size: Annotated[Count, Field(le=4096)] = 32
+    """Image files are brought to this many pixels a side. A pretrained model has its own size."""
     input_feature: Annotated[str | None, BeforeValidator(_joined)] = None
     """The input's features in a TFDS set, as a,b. Default: its supervised input, else all the others."""
     task: Literal["auto", "classification", "regression", "next_token"] = "auto"
-    """auto takes text and whole numbers as classes, and other numbers as targets. next_token is for GPT-2."""
+    """auto: text and whole numbers are classes, other numbers targets, and a language model takes next_token."""
     positive: Texts = []
     """These labels are the positive class, and all others the negative."""
     class_weights: Annotated[Literal["balanced"] | dict[str, Positive] | None, BeforeValidator(_with_text_keys)] = None
@@ -126,13 +134,17 @@ class ModelConfig(Section):
     """The model and its loss."""
 
     name: str = "mlp"
-    """linear, mlp, lenet, resnet, char_transformer, or package.module:factory."""
+    """linear, mlp, lenet, resnet, transformer, vit, char_transformer, or package.module:factory."""
     hidden: Widths = [200, 200]
     """Hidden widths of the mlp."""
     depth: Annotated[Count, Field(le=2000)] | None = None
-    """Layers of the resnet (6n + 2, default 20) or blocks of the char_transformer (default 2)."""
+    """Layers of the resnet (6n + 2, default 20), or blocks of the transformer, vit (4) or char_transformer (2)."""
     width: Count | None = None
-    """First channels of the resnet (default 16) or width of the char_transformer (default 64)."""
+    """First channels of the resnet (default 16), or width of the transformer, vit (128) or char_transformer (64)."""
+    heads: Count | None = None
+    """Attention heads of the transformer or vit. Default: one for each 32 of the width."""
+    rematerialise: bool = False
+    """A decoder or ViT computes each block again for its gradient: a third more work, in far less memory."""
     norm: Literal["batch", "group"] = "group"
     """Normalisation in the resnet."""
     options: Options = {}
@@ -148,9 +160,13 @@ class ModelConfig(Section):
     personal: list[str] = []
     """Patterns of parameter paths that each device trains for itself, and never sends, such as head/*."""
     pretrained: str | None = None
-    """A BERT or GPT-2 model, by its hub name or folder, in place of model.name. It stays frozen."""
+    """A Llama, Qwen, ViT, DINOv2, BERT or GPT-2 model, by its hub name or folder, in place of model.name."""
+    tuning: Literal["lora", "lora_both", "full"] = "lora"
+    """lora trains one factor of each adapter, so that means are exact; lora_both trains two; full, all weights."""
+    lora_targets: Texts = []
+    """The layers that get adapters, by the ends of their names, as down_proj. Default: the query and the value."""
     lora_rank: Annotated[Natural, Field(le=1024)] = 4
-    """Rank of the adapters on the pretrained model's attention; 0 trains the head alone."""
+    """Rank of the pretrained model's adapters; 0 trains the head alone."""
     start_from: str | None = None
     """A run folder whose final model gives the first parameters."""
 
@@ -187,7 +203,7 @@ class FleetConfig(Section):
 
 
 class LocalConfig(Section):
-    """Training on a device."""
+    """Training on a device. Both DiLoCos, the decoders and the ViTs default to adamw at 0.001, with keep_state."""
 
     steps: Million | None = None
     """Steps in a regular job. Default: 5."""
@@ -195,6 +211,8 @@ class LocalConfig(Section):
     """Passes over the device's examples in a regular job, in place of steps."""
     batch_size: Annotated[Count, Field(le=2**20)] = 32
     """Examples in a step. A device with fewer uses all of its own."""
+    micro_batch: Count | None = None
+    """Examples that go through the model at once; a step's gradient is accumulated over them. Default: the batch."""
     optimizer: str = "sgd"
     """Any optax optimiser by name."""
     optimizer_options: Options = {}
@@ -222,7 +240,7 @@ class LocalConfig(Section):
 
 
 class MethodConfig(Section):
-    """The federated method. nowait_plus, fedcompass and fadas have some defaults of their own."""
+    """The federated method. nowait_plus, diloco, async_diloco, fedcompass and fadas have some defaults of their own."""
 
     name: str = "nowait_plus"
     """A built-in method or package.module:factory."""
@@ -231,7 +249,7 @@ class MethodConfig(Section):
     server_learning_rate: NonNegative = 1.0
     """Factor on what the server applies. Left out under adam, adamw, yogi or adagrad on the server, it is 0.01."""
     server_momentum: Share | None = None
-    """Momentum on the server, over about a round, in the no-wait methods, ssp, asp and fedcompass. Default: none."""
+    """Momentum on the server, over about a round, in the no-wait methods, ssp, asp, fedcompass and both DiLoCos."""
     clip: NonNegative = 0.0
     """The server scales an update down to this multiple of the median size. 0 is off."""
     allowance: NonNegative = 0.0
@@ -429,6 +447,8 @@ class RuntimeConfig(Section):
     """Where to look for your own package.module too. Default: the config file's folder."""
     executor: Literal["mesh", "serial"] = "mesh"
     """mesh uses every accelerator; serial is the plain reference."""
+    accelerators_per_device: Annotated[Count, Field(le=4096)] = 1
+    """Each device's weights and optimiser state are sharded over so many. Weights that come sharded set it."""
     block_width: Annotated[Count, Field(le=4096)] | None = None
     """Jobs that one accelerator computes side by side. Default: 1 on a CPU, and elsewhere 16 if they fit."""
     data_memory_mb: Annotated[Positive, Field(le=1e12)] | None = None

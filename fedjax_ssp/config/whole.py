@@ -133,7 +133,7 @@ def merge(keys: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
 
 def anchor_paths(keys: dict[str, Any], folder: Path) -> dict[str, Any]:
     def is_path(key: str, value: Any) -> bool:
-        if key == "model.pretrained" and isinstance(value, str):
+        if key in ("model.pretrained", "data.tokenizer") and isinstance(value, str):
             return value.startswith((".", "~", "/")) or local_path(value, key, folder).is_dir()
         if key not in _PATH_KEYS or not isinstance(value, str):
             return False

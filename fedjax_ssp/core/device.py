@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import optax
 
 from fedjax_ssp.core import trees
+from fedjax_ssp.core.accumulation import MicroBatches
+from fedjax_ssp.core.fetching import fetched
 from fedjax_ssp.core.local import local_steps
 from fedjax_ssp.core.messages import DeviceState, Messages, Report, Snapshot, Upload, typed_like
 from fedjax_ssp.core.method import Sending, Work
@@ -96,8 +98,9 @@ class DeviceProgram:
         self._messages = Messages(task, method)
         assert method.extra_work
         self._extra = method.extra_work
+        parts = MicroBatches(task.local.micro_batch, task.objective.weight)
         self._sampler = method.sampler or shuffling_sampler(
-            method.gradient, self._extra.examples, task.local.whole_passes, counts_padding=task.has_statistics
+            method.gradient, self._extra.examples, task.local.whole_passes, task.has_statistics, parts
         )
 
     def work(
@@ -238,7 +241,8 @@ class DeviceProgram:
             # The run moves on during a regular job. A held device is already ahead of it.
             done = jnp.where(job.extra, 0, step / last) if purpose == REGULAR else 1
             updates, opt_state = self._optimizer(start.updates, done).update(joined(shared, personal), opt_state, whole)
-            return updates, (opt_state, sums, step + 1)
+            carried = updates, (opt_state, sums, step + 1)
+            return self._task.sharding.constrain(carried) if self._task.sharding else carried
 
         sums = (trees.zeros(start.params), jnp.zeros(())) if method.needs_gradient and purpose == REGULAR else None
         (whole, (opt_state, sums, _), _), (stats, total) = local_steps(
@@ -260,14 +264,18 @@ class DeviceProgram:
 
     def _examples(self, job: Job, purpose: int) -> OwnExamples:
         def take(rows: jax.Array, counts: jax.Array) -> Batch:
-            x, y = jax.tree.map(lambda array: jnp.take(array, shard.offset + rows, 0, mode="clip"), shard[:2])
+            x, y = jax.tree.map(lambda array: jnp.take(array, shard.offset + rows // stride, 0, mode="clip"), shard[:2])
+            x, y = fetched(source, x, y, rows % stride)
             for one in self._method.transforms:
                 if one.on_example:  # one at a time, so that no example can leak into another's gradient
                     x, y = jax.vmap(one.on_example, (0, 0, None))(x, y, job.device)
-            return Batch(x, y, counts)
+            batch = Batch(x, y, counts)
+            return self._task.sharding.split_examples(batch) if self._task.sharding else batch
 
         shard, seed = self._shard, mix(self._constants.seed, job.device, job.iteration, purpose)
-        return OwnExamples(take, shard.size, self._batch_size, job.device, seed, self._key(job, purpose))
+        source = self._task.on_disk
+        stride = source.stride if source else 1
+        return OwnExamples(take, shard.size * stride, self._batch_size, job.device, seed, self._key(job, purpose))
 
     def _key(self, job: Job, purpose: int) -> jax.Array:
         return job.key(self._constants.seed, purpose)

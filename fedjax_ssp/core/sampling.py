@@ -6,8 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fedjax_ssp.core.accumulation import MicroBatches
 from fedjax_ssp.core.seams import Gradient, OwnExamples, Sampler
 from fedjax_ssp.core.trees import PyTree
+from fedjax_ssp.core.variables import Batch
 
 _SHUFFLE_ROUNDS = 12
 _GRADIENT_STREAM = 2**30
@@ -57,7 +59,9 @@ def step_keys(examples: OwnExamples, step: jax.Array) -> tuple[jax.Array, jax.Ar
     return key, jax.random.fold_in(key, _GRADIENT_STREAM)
 
 
-def shuffling_sampler(differentiate: Gradient, compared: int, whole_passes: bool, counts_padding: bool) -> Sampler:
+def shuffling_sampler(
+    differentiate: Gradient, compared: int, whole_passes: bool, counts_padding: bool, parts: MicroBatches
+) -> Sampler:
     """The usual one. `compared` is the number of examples in a comparison."""
 
     def gradient(
@@ -65,11 +69,17 @@ def shuffling_sampler(differentiate: Gradient, compared: int, whole_passes: bool
     ) -> tuple[Any, PyTree]:
         rows, counts = batch_rows(examples.seed, step, examples.size, examples.batch_size, whole_passes)
         batch = examples.take(rows, jnp.ones_like(counts) if counts_padding else counts)
-        key, own_key = step_keys(examples, step)
-        (_, aux), slope = differentiate(lambda params, batch: loss(params, batch, key), params, batch, own_key)
+
+        def of_part(part: Batch, keys: tuple[jax.Array, jax.Array]) -> tuple[Any, PyTree]:
+            return differentiate(lambda params, batch: loss(params, batch, keys[0]), params, part, keys[1])
+
+        (_, aux), slope = parts.mean(of_part, batch, step_keys(examples, step))
         return aux, slope
 
     def comparison(examples: OwnExamples, loss: Callable[..., Any], latest: PyTree) -> tuple[Callable[..., Any], Any]:
-        return loss, examples.take(*batch_rows(examples.seed, 0, examples.size, compared))
+        def in_parts(params: PyTree, batch: Batch) -> jax.Array:
+            return parts.mean(lambda part, _: loss(params, part), batch)
+
+        return in_parts, examples.take(*batch_rows(examples.seed, 0, examples.size, compared))
 
     return Sampler(gradient, comparison)

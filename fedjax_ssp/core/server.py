@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from fedjax_ssp.core import trees
 from fedjax_ssp.core.aggregation import merge_statistics
+from fedjax_ssp.core.fetching import fetched
 from fedjax_ssp.core.messages import DeviceState, Messages, Report, Snapshot, Upload, typed_like, zeros_of
 from fedjax_ssp.core.method import Arriving, Change, Receipt
 from fedjax_ssp.core.task import Constants, Task
@@ -129,6 +130,7 @@ class ServerProgram:
 
         assert self._method.extra_work
         extra = self.messages.decode_offer(offer)
+        validation = Batch(*fetched(self._task.on_disk, *validation[:2]), validation.counts)
         verdict = self._method.extra_work.on_server(loss, validation, state.params, extra, None)
         report = jnp.array(Report(True, *verdict.comparison), jnp.float32)
         return self._changed(state._replace(params=verdict.model), change), report

@@ -9,8 +9,10 @@ import jax
 import numpy as np
 import optax
 
+from fedjax_ssp.core.fetching import OnDisk
 from fedjax_ssp.core.method import Method
 from fedjax_ssp.core.seams import ExtraWork
+from fedjax_ssp.core.sharding import Sharding
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.core.variables import Batch, Variables
 from fedjax_ssp.reuse import Reuse
@@ -22,6 +24,8 @@ class Losses(Protocol):
         """Return the model's new running statistics too."""
 
     def evaluation_loss(self, variables: Variables, batch: Batch) -> jax.Array: ...
+
+    def weight(self, batch: Batch) -> jax.Array: ...
 
     def tuned_for(self, platform: str) -> Self: ...
 
@@ -46,6 +50,7 @@ class Local(NamedTuple):
     whole_passes: bool = False
     keeps_optimizer: bool = False  # its state lasts from job to job
     momentum: float = 0.0
+    micro_batch: int | None = None
 
     def effective_steps(self, steps: Any) -> Any:
         """As many plain steps as would go as far as these do with momentum."""
@@ -66,6 +71,8 @@ class Task(Generic[L]):
     seed: int
     numbers: Any
     sends_extra_work: bool = True  # whether the method's `send` does that itself
+    on_disk: OnDisk | None = None  # where the examples are, if the programs are given only their places
+    sharding: Sharding | None = None  # over the accelerators of one device, if it has several
     compiled: Reuse = field(default_factory=Reuse)  # shared by the tasks that compile to the same programs
 
     def constants(self) -> Constants:
@@ -100,6 +107,13 @@ class Task(Generic[L]):
     def batch_size(self, examples: int) -> int:
         """A mask cannot hide padding from BatchNorm, so there a small device gets a batch of its own size."""
         return min(examples, self.local.batch_size) if self.has_statistics else self.local.batch_size
+
+    def jit(self, function: Callable[..., Any], static_argnums: tuple[int, ...] = ()) -> Any:
+        """For the accelerators of one device, as is `put`."""
+        return (self.sharding.jit if self.sharding else jax.jit)(function, static_argnums=static_argnums)
+
+    def put(self, tree: PyTree) -> PyTree:
+        return self.sharding.put(tree) if self.sharding else jax.device_put(tree)
 
     def tuned_for(self, platform: str) -> "Task[L]":
         return replace(self, objective=self.objective.tuned_for(platform))

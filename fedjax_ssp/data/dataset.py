@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -22,6 +22,10 @@ from fedjax_ssp.text import column_name
 
 FROM_ARRAYS, FROM_FRAME = "from_arrays", "from_frame"
 MAX_NAME_LENGTH = 1000
+# What the file or folder with the test part may be called, the likeliest first.
+TEST_PARTS = ("test", "val", "valid", "validation")
+Form = Literal["text", "chat", "tokens", "images"]
+TOKEN_FORMS = ("text", "chat", "tokens")
 _log = logging.getLogger(__name__)
 
 
@@ -33,6 +37,27 @@ class Examples(NamedTuple):
 
     def take(self, rows: np.ndarray) -> "Examples":
         return Examples._make(None if array is None else array[rows] for array in self)
+
+
+class Reader(Protocol):
+    """Of examples that stay on the disk. A data set then holds their places, as rows of int32, in `x`."""
+
+    @property
+    def stride(self) -> int:
+        """A training place stands for so many examples, which follow on in its last number."""
+
+    @property
+    def holds_labels(self) -> bool:
+        """Whether `read` gives a token more, and the labels are the tokens that follow. `y` then means nothing."""
+
+    @property
+    def digest(self) -> str: ...
+
+    def blank(self) -> np.ndarray:
+        """One row like the inputs."""
+
+    def read(self, places: np.ndarray) -> np.ndarray:
+        """Called from several threads at once."""
 
 
 class Reading(NamedTuple):
@@ -70,12 +95,28 @@ class Dataset:
     group_column: str | None = None
     unlabelled: int = 0  # the rows that were left out for that
     label_rows: dict[str, int] = field(default_factory=dict)  # if this only stands in for the devices' files
+    form: Form | None = None  # of a source that is no table or array
+    reader: Reader | None = None
+    test_is_held_out: bool = False  # by the reader, and not by the user
     # For a run that reads literally, the fields of its encoding.
     settled: dict[str, Any] = field(default_factory=dict)
 
     @property
     def reads_literally(self) -> bool:
         return bool(self.settled)
+
+    @property
+    def inputs(self) -> np.ndarray:
+        """Those of the training examples or, if they stay on the disk, a row like them."""
+        return self.reader.blank() if self.reader else self.train.x
+
+    @property
+    def stride(self) -> int:
+        return self.reader.stride if self.reader else 1
+
+    @property
+    def holds_out(self) -> bool:
+        return self.test is None or self.test_is_held_out
 
     @property
     def is_read_from_tables(self) -> bool:
@@ -92,6 +133,8 @@ class Dataset:
 
     def digest(self) -> str:
         digest = hashlib.sha256("".join(self.digests).encode())
+        if self.form:
+            digest.update(repr((self.alphabet, self.reader and self.reader.digest, self.inputs.shape[1:])).encode())
         if self.categories or self.x_layout or self.y_layout:
             digest.update(repr((self.categories, self.x_layout, self.y_layout)).encode())
         for array in (*self.train, *(self.test or ())):
@@ -237,7 +280,7 @@ def _checked_part(data: Dataset, part: Examples, suffix: str) -> tuple[Examples,
     examples = Examples(x, y, device, None if group is None else value_hashes(group))
 
     lacks_label = np.ma.getmaskarray(part.y).ravel() if is_masked else np.zeros(len(y), bool)
-    if y.dtype.kind == "U" and y.size == len(y) and data.alphabet is None:
+    if y.dtype.kind == "U" and y.size == len(y) and data.alphabet is None and not data.form:
         lacks_label = lacks_label | np.isin(np.char.lower(np.char.strip(y.ravel())), list(MISSING_IN_TEXT))
     if not lacks_label.any():
         return examples, 0

@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from fedjax_ssp.data.columns import Agreement, Column, features_of, is_constant
+from fedjax_ssp.data.dataset import TOKEN_FORMS, Form
 from fedjax_ssp.data.hashing import distinct
 from fedjax_ssp.data.labels import IGNORED
 from fedjax_ssp.data.packing import Layout, unpack
@@ -53,6 +54,8 @@ class Encoding:
     missing: list[str] = field(default_factory=list)  # codes for a missing value
     has_decimal_commas: bool = False
     group_column: str | None = None
+    form: Form | None = None
+    tokenizer: str | None = None  # the digest of `data.tokenizer`
     rules: Rules = field(default_factory=Rules)
 
     @property
@@ -109,6 +112,10 @@ class Encoding:
             return unpack(self.x_layout, x, scale_images=True)
         return self._standardise(x.astype(np.float32) / 255) if self.finishes_pixels else x
 
+    def sample(self) -> Any:
+        """A batch of one, as the model is given it."""
+        return self.finish(self.store(np.zeros((1, *self.input_shape), np.uint8)))
+
     def finish_labels(self, y: Any) -> Any:
         return unpack(self.y_layout, y) if self.y_layout else y
 
@@ -134,6 +141,8 @@ class Encoding:
         return (outputs.astype(np.float32).reshape(-1, mean.size) * deviation + mean).reshape(outputs.shape)
 
     def encode_labels(self, y: np.ndarray, numbers: dict[str, float]) -> np.ndarray:
+        if self.form in TOKEN_FORMS:
+            return y.astype(np.int32, copy=False)
         y = y.reshape(len(y), *self.label_shape)
         if self.y_layout:
             return y

@@ -9,7 +9,7 @@ import psutil
 
 from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.columns import TableSummary, people_with_each, recoding
-from fedjax_ssp.data.dataset import Dataset, Examples
+from fedjax_ssp.data.dataset import Dataset, Examples, Reader
 from fedjax_ssp.data.declared import Declared
 from fedjax_ssp.data.differences import differences
 from fedjax_ssp.data.encoding import (
@@ -27,6 +27,7 @@ from fedjax_ssp.data.pixels import are_bytes, are_fractions, are_pixels
 from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.splits import split_rows
 from fedjax_ssp.data.table_question import COLUMNS, OwnRows
+from fedjax_ssp.data.tokenizer import HubTokenizer
 from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.question import Holder
 
@@ -35,7 +36,7 @@ PROBE_EXAMPLES = 4
 _MAX_SITES = 64
 _FEWEST_TO_SCORE, _PROBED_ROWS, _TABLE_ROWS_AT_ONCE = 10, 1000, 2**14
 _SHARED_FIELDS: tuple[str, ...] = ("columns", "alphabet", "header", "text_column", "x_layout", "y_layout")
-_SHARED_FIELDS += ("group_column", "has_decimal_commas")
+_SHARED_FIELDS += ("group_column", "has_decimal_commas", "form")
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class FederatedData:
         None  # under example-level privacy, the noised counts that take the place of `sizes`
     )
     unlabelled: int = 0
+    reader: Reader | None = None  # if `x` holds only the examples' places on the disk
 
     @property
     def offsets(self) -> np.ndarray:
@@ -66,7 +68,9 @@ class FederatedData:
 
     @property
     def public_sizes(self) -> np.ndarray:
-        return self.sizes if self.told_sizes is None else self.told_sizes
+        if self.told_sizes is not None:
+            return self.told_sizes
+        return self.sizes * self.reader.stride if self.reader else self.sizes
 
     def shares(self) -> list[float]:
         return (self.public_sizes / self.public_sizes.sum()).tolist()
@@ -113,7 +117,7 @@ def federate(
     if declared and group is not None:  # a private step finds a person's rows side by side
         rows = rows[np.lexsort((group[rows], owner[rows]))]
     sizes = np.bincount(owner[rows], minlength=len(index))
-    if data.is_read_from_tables and not data.reads_literally:
+    if (data.is_read_from_tables or data.form == "images") and not data.reads_literally:
         _require_two_classes(data, encoding, y, test_rows)
 
     if "mean" not in kept:
@@ -139,12 +143,13 @@ def federate(
         test,
         None if validation_rows is None else whole.take(validation_rows),
         encoding,
-        test_is_held_out=data.test is None,
-        examples=len(y) + (0 if data.test is None else len(test.x)),
+        test_is_held_out=data.holds_out,
+        examples=len(y) * data.stride + (0 if data.test is None else len(test.x)),
         test_examples=len(test.x),
         people=group[rows] if declared and group is not None else None,
         headcounts=people_with_each(owner, group) if declared else None,
         unlabelled=data.unlabelled,
+        reader=data.reader,
     )
 
 
@@ -157,6 +162,8 @@ def require_declared(data: Dataset, declared: Declared, standardise: bool) -> No
 def stored(data: Dataset, x: np.ndarray, encoding: Encoding) -> np.ndarray:
     """Some of the data's inputs, as an accelerator keeps them."""
     table, columns = encoding.table, data.columns
+    if data.reader:
+        return x
     if not (table and columns):
         return encoding.store(x)
     if 8 * len(x) * sum(column.width for column in table) > psutil.virtual_memory().total:
@@ -215,7 +222,7 @@ def _with_inputs(
         return with_columns(encoding, agreed if standardise else agreed._replace(mean_and_variance=None))
     x = data.train.x
     are_tokens = data.alphabet or data.vocabulary or (encoding.classes and encoding.label_shape)
-    if x.ndim == 2 and not (encoding.pixels or data.x_layout or are_tokens):
+    if x.ndim == 2 and not (encoding.pixels or data.x_layout or are_tokens or data.form):
         likely = np.flatnonzero((x[rows[:_PROBED_ROWS]] == x[rows[0]]).all(axis=0))
         constant = likely[(x[np.ix_(rows, likely)] == x[rows[0], likely]).all(axis=0)]
         encoding = replace(encoding, constants=[(at, float(x[rows[0], at])) for at in constant.tolist()])
@@ -255,24 +262,26 @@ def encoding_for(data: Dataset, config: DataConfig, own_loss: bool, kept: Mappin
 
 
 def find_encoding(data: Dataset, config: DataConfig, own_loss: bool) -> Encoding:
-    x, y = data.train.x, data.train.y
+    x, y = data.inputs, data.train.y
+    predicts_tokens = config.task == "next_token"
     if config.pool > 1 and (x.ndim < 3 or config.pool > min(x.shape[1:3])):
         raise InputError(f"data.pool: needs images of at least {config.pool} pixels a side, not {x.shape[1:]}")
-    if (data.x_layout or data.vocabulary) and (config.standardise or config.pool > 1):
+    if (data.x_layout or data.vocabulary or predicts_tokens) and (config.standardise or config.pool > 1):
         raise InputError("data.standardise, data.pool: need inputs that are one array of numbers")
     classes = find_classes(data, config, own_loss)
-    are_numbers = not (data.is_table or data.x_layout or data.alphabet or data.vocabulary)
+    are_numbers = not (data.is_table or data.x_layout or data.alphabet or data.vocabulary or predicts_tokens)
     if config.pixels and not (are_numbers and are_bytes(x)):
         raise InputError("data.pixels: needs inputs that are one array of whole numbers from 0 to 255")
     pixels = are_numbers and are_pixels(x, may_be_flat=y[0].size == 1) if config.pixels is None else config.pixels
-    tokens = data.vocabulary
+    pixels = pixels or data.form == "images"
+    tokens = len(classes or ()) if predicts_tokens else data.vocabulary
     if data.alphabet is not None:
         tokens = len(data.alphabet) + 1
     elif x.dtype.kind in "iu" and not (pixels or data.x_layout) and config.pool == 1 and not tokens:
         parts = [x] if data.test is None else [x, data.test.x]
         if all(part.dtype.kind in "iu" and part.min() >= 0 and part.max() < 2**31 - 1 for part in parts):
             tokens = max(int(part.max()) for part in parts) + 1
-    label_shape = () if classes and y[0].size == 1 else y.shape[1:]
+    label_shape = x.shape[1:] if predicts_tokens else () if classes and y[0].size == 1 else y.shape[1:]
     if config.class_weights and (not classes or label_shape):
         raise InputError("data.class_weights: needs one class label an example")
     return Encoding(
@@ -286,8 +295,7 @@ def find_encoding(data: Dataset, config: DataConfig, own_loss: bool) -> Encoding
         fractions=are_numbers and x.ndim > 2 and bool(are_fractions(x)),
         missing=config.missing or [],
         ignores_labels=bool(classes)
-        and (
-            config.task == "next_token" or any(has_ignored_labels(part.y) for part in (data.train, data.test) if part)
-        ),
+        and (predicts_tokens or any(has_ignored_labels(part.y) for part in (data.train, data.test) if part)),
+        tokenizer=config.tokenizer and HubTokenizer(config.tokenizer, "data.tokenizer").digest(),
         **{name: getattr(data, name) for name in _SHARED_FIELDS},
     )

@@ -17,7 +17,7 @@ from fedjax_ssp.errors import InputError
 
 # A token with this label counts for nothing, as in PyTorch.
 IGNORED = -100
-_MAX_CLASSES = 100_000
+_MAX_CLASSES, _MAX_TOKENS = 100_000, 2**22
 _MAX_UNMAPPED_LABEL = 1000
 _FEW_CLASSES, _COMMON = 20, 10
 
@@ -30,9 +30,7 @@ def find_classes(data: Dataset, config: DataConfig, own_loss: bool) -> list[Any]
             raise InputError(f"{data.origin}: y is a pytree, so give a loss of your own")
         return None
     if config.task == "next_token":
-        if y.shape[1:] != data.train.x.shape[1:] or y.dtype.kind not in "iu" or y.max() >= (data.vocabulary or 0):
-            raise InputError("data.task: next_token needs model.pretrained and, as y, the id that follows each token")
-        return list(range(data.vocabulary or 0))
+        return list(range(_vocabulary(data, y)))
     if config.task == "regression":
         if config.positive:
             raise InputError("data.positive: a regression has no classes")
@@ -51,6 +49,22 @@ def find_classes(data: Dataset, config: DataConfig, own_loss: bool) -> list[Any]
     if classes and config.positive:
         classes = _negative_and_positive(_each_once(labels.tolist()), config.positive, data.origin)
     return classes and [data.typed_labels.get(label, label) for label in _few_enough(classes, y, data, task)]
+
+
+def _vocabulary(data: Dataset, y: np.ndarray) -> int:
+    """The tokenizer's or the alphabet's size, or else one more than the highest id."""
+    known = data.vocabulary or (data.alphabet and len(data.alphabet) + 1)
+    if data.reader:
+        return known or int(data.inputs.max()) + 1
+    x = data.train.x if data.test is None else np.concatenate([data.train.x, data.test.x])
+    if x.ndim != 2 or y.shape != x.shape or {x.dtype.kind, y.dtype.kind} - {"i", "u"}:
+        raise InputError("data.task: next_token needs text, or rows of token ids with, as y, the id that follows each")
+    highest = max(int(x.max()), int(y.max()))
+    if highest >= (known or _MAX_TOKENS) or ((y < 0) & (y != IGNORED)).any():
+        raise InputError(
+            f"{data.origin}: each id must lie from 0 to {(known or _MAX_TOKENS) - 1:,}, or in y be {IGNORED}"
+        )
+    return known or highest + 1
 
 
 def _labels_in(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -15,6 +15,7 @@ from fedjax_ssp.data.sources import find_data
 from fedjax_ssp.data.splits import Split, split_rows
 from fedjax_ssp.data.summaries import Summary, misfit_with
 from fedjax_ssp.data.table_question import COLUMNS, OwnRows
+from fedjax_ssp.data.tokenizer import character_codes
 from fedjax_ssp.data.validation import with_validation
 from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.question import Holder
@@ -45,9 +46,9 @@ class OwnFile:
         consent: Consent | None = None,
     ) -> None:
         self._own_loss, self._fewest = own_loss, fewest
-        keys = config.data.model_copy(update={"source": path})
+        keys = config.data.model_copy(update={"source": path, "devices": 1})
         self._data = data = find_data(None, config.model_copy(update={"data": keys}), earlier, consent)
-        self.is_table = data.is_table
+        self.is_table, self.reader = data.is_table, data.reader
         self._config = config = with_validation(config, data.is_table)
         self._keys = keys = config.data.model_copy(update={"source": path})
         self._standardise = data.is_table if keys.standardise is None else keys.standardise
@@ -85,16 +86,16 @@ class OwnFile:
         is_scaled_whole = self._standardise and not data.is_table
         return Summary(
             digest=self.digest(),
-            examples=sum(len(part.y) for part in (data.train, data.test) if part),
-            training_examples=len(self._rows),
+            examples=len(data.train.y) * data.stride + (len(data.test.y) if data.test else 0),
+            training_examples=len(self._rows) * data.stride,
             evaluated_examples=len(self._evaluated.x),
-            test_is_held_out=data.test is None,
+            test_is_held_out=data.holds_out,
             columns=data.columns,
-            alphabet=data.alphabet,
-            input_shape=data.train.x.shape[1:],
+            alphabet=self._alphabet(),
+            input_shape=data.inputs.shape[1:],
             label_shape=encoding.label_shape,
             pixels=encoding.pixels,
-            tokens=encoding.tokens,
+            tokens=None if data.alphabet else encoding.tokens,
             labels=labels,
             label_numbers={label: data.label_numbers[label] for label in labels or () if data.label_numbers},
             mean_and_variance=np.array(mean_and_variance(encoding, training.x)).tolist() if is_scaled_whole else None,
@@ -106,10 +107,22 @@ class OwnFile:
             text_column=data.text_column,
             vocabulary=data.vocabulary,
             group_column=data.group_column,
+            form=data.form,
         )
 
     def digest(self) -> str:
         return self._data.digest()
+
+    def _alphabet(self) -> str | None:
+        """The characters that are in enough examples to be told."""
+        alphabet, x = self._data.alphabet, self._data.train.x
+        if alphabet is None or self._rarest == 1:
+            return alphabet
+        ordered = np.sort(x, axis=1)
+        rows_with = np.bincount(ordered[np.diff(ordered, prepend=-1) > 0], minlength=len(alphabet) + 1)[1:]
+        if not (told := "".join(np.array([*alphabet], object)[rows_with >= self._rarest])):
+            raise InputError(f"{self._keys.source}: too short; no character is in {self._rarest} of its examples")
+        return told
 
     def own_rows(self) -> OwnRows:
         return OwnRows(self._data, self._rows, self._fewest if self._standardise else None, self._rarest)
@@ -151,5 +164,8 @@ class OwnFile:
         if not len(x):
             return Examples(*(array[:0] for array in self.first_rows(agreed, 1)[:2]))
         if data.alphabet and agreed.alphabet:
-            x = np.array([0, *(agreed.alphabet.index(letter) + 1 for letter in data.alphabet)])[x]
+            codes = np.append(0, character_codes(data.alphabet, agreed.alphabet))
+            x = codes[x]
+            if data.form == "text":
+                part = part._replace(y=np.where(part.y == IGNORED, IGNORED, codes[part.y.clip(min=0)]))
         return Examples(stored(data, x, agreed), agreed.encode_labels(part.y, data.label_numbers), group=part.group)

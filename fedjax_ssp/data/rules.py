@@ -12,6 +12,7 @@ class Rules:
     freezes_statistics: bool = True  # of a frozen BatchNorm
     refuses_sown_losses: bool = True
     reads_whole_hub_model: bool = True  # an untied head too, with the config and the tokenizer in its digest
+    freezes_lora_inputs: bool = True  # the random factor of each adapter
     upload_rotations: int = 2
     noises_simulated_counts: bool = True
     narrows_integer_range: bool = True

@@ -122,7 +122,7 @@ class PrivateSiteFile(SiteFile):
     def _own_encoding(self) -> Encoding:
         """From the shapes and types alone."""
         data, keys = self._data, self._keys
-        x = data.train.x[:1]
+        x = data.inputs[:1]
         pixels = x.dtype == np.uint8 and has_an_images_shape(x.shape[1:]) if keys.pixels is None else keys.pixels
         blank = Examples(np.zeros_like(x), np.zeros(data.train.y[:1].shape, int))
         alone = keys.model_copy(update={"positive": [], "class_weights": None, "pixels": pixels})
@@ -182,6 +182,7 @@ class PrivateSiteFile(SiteFile):
             text_column=data.text_column,
             vocabulary=data.vocabulary,
             group_column=data.group_column,
+            form=data.form,
         )
 
     def digest(self) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedjax_ssp import hub
 from fedjax_ssp.config import Config
-from fedjax_ssp.data import builtin, leaf, tfds
+from fedjax_ssp.data import builtin, corpus, image_folders, leaf, texts, tfds, token_files
 from fedjax_ssp.data.consent import Consent
 from fedjax_ssp.data.copies import refuse_copied_files
 from fedjax_ssp.data.dataset import Dataset, Examples, Reading, checked
@@ -53,7 +53,7 @@ def find_data(
     """The data that was given from Python, or else what the config names. `earlier` is of the run to continue."""
     how = Reading(consent, reads_literally=bool(earlier and earlier.rules.reads_literally))
     if given is None:
-        data = checked(_read(config, how))
+        data = checked(_read(corpus.with_task(config), how))
     elif not isinstance(given, Dataset | Frames):
         expected = "what from_arrays, from_frame or load_data returns"
         raise InputError(f"data: expected {expected}, but got {type(given).__name__}")
@@ -66,8 +66,11 @@ def find_data(
     return _for_model(replace(data, settled=vars(earlier)) if how.reads_literally else data, config)
 
 
-def device_tables(source: str) -> dict[str, Path]:
+def device_tables(config: Config) -> dict[str, Path]:
     """If the source is a folder with a table for each device, those by their names."""
+    source = config.data.source
+    if corpus.is_corpus(config) or image_folders.is_image_folder(Path(source)):
+        return {}
     if not Path(source).is_absolute() or not Path(source).is_dir() or _kind(Path(source), "data.source") != "a table":
         return {}
     from fedjax_ssp.data.table_files import table_files  # pandas is slow to import
@@ -76,7 +79,7 @@ def device_tables(source: str) -> dict[str, Path]:
 
 
 def _for_model(data: Dataset, config: Config) -> Dataset:
-    if not config.model.pretrained or data.vocabulary:
+    if not config.model.pretrained or data.vocabulary or hub.family(config.model.pretrained) in hub.VISION:
         return data
     vocabulary = hub.model_config(config.model.pretrained)["vocab_size"]
 
@@ -95,6 +98,12 @@ def _read(config: Config, how: Reading) -> Dataset:
             raise InputError(f"data.test: is for data in files, and not for {keys.source}")
         return _BUILT_IN[keys.source]() if keys.source in _BUILT_IN else tfds.read(config, how)
     path, test = Path(keys.source), Path(keys.test) if keys.test else None
+    if corpus.is_corpus(config):
+        found = corpus.find_corpus(config)
+        is_text = suffix_of(found.files[0]) in corpus.TEXT_SUFFIXES
+        return texts.read(found, config, how.consent) if is_text else token_files.read(found, config)
+    if image_folders.is_image_folder(path):
+        return image_folders.read(config)
     kind = _kind(path, "data.source")
     if test and _kind(test, "data.test", kind) != kind:
         raise InputError(f"data.test: {test} must be {kind}, as data.source is")
@@ -123,7 +132,9 @@ def _kind(path: Path, key: str, expected: str | None = None) -> str:
         return "a table"
     if suffix == ".npz":
         return "an .npz"
-    raise InputError(f"{key}: {path} is not a table ({', '.join(TABLE_SUFFIXES)}), an .npz, or LEAF's .json")
+    raise InputError(
+        f"{key}: {path} is not a table ({', '.join(TABLE_SUFFIXES)}), an .npz, LEAF's .json, or for next_token a .bin"
+    )
 
 
 def read_arrays(path: Path, required: list[str]) -> dict[str, np.ndarray]:

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.columns import MAX_DECLARED_CATEGORIES, TableSummary, is_constant
-from fedjax_ssp.data.dataset import MAX_NAME_LENGTH, Dataset, Examples
+from fedjax_ssp.data.dataset import MAX_NAME_LENGTH, Dataset, Examples, Form
 from fedjax_ssp.data.declared import Declared
 from fedjax_ssp.data.differences import differences
 from fedjax_ssp.data.encoding import (
@@ -55,6 +55,7 @@ class Summary(NamedTuple):
     text_column: str | None
     vocabulary: int | None
     group_column: str | None = None
+    form: Form | None = None
 
 
 def read_summary(text: str) -> Summary:
@@ -134,7 +135,8 @@ def _stand_in(every: list[Summary], config: DataConfig) -> Dataset:
     labels = np.zeros(1) if is_regression else np.unique(np.concatenate([np.asarray(one.labels) for one in every]))
     y = np.resize(labels, (max(len(labels), 4), *first.label_shape))
     tokens = [summary.tokens or 0 for summary in every]
-    value = np.uint8(0) if first.pixels else np.int32(max(tokens) - 1) if all(tokens) else np.float32(0)
+    are_codes = all(tokens) or first.alphabet
+    value = np.uint8(0) if first.pixels else np.int32(max(*tokens, 1) - 1) if are_codes else np.float32(0)
     numbers = {label: number for summary in every for label, number in summary.label_numbers.items()}
     label_rows = Counter[Any]()
     for one in every:
@@ -152,6 +154,7 @@ def _stand_in(every: list[Summary], config: DataConfig) -> Dataset:
         vocabulary=first.vocabulary,
         group_column=", ".join(sorted({one.group_column for one in every if one.group_column})) or None,
         label_rows=dict(label_rows),
+        form=first.form,
     )
 
 
@@ -232,6 +235,7 @@ def misfits(summaries: Mapping[str, Summary]) -> dict[str, str]:
             "inputs": "a table" if summary.table else f"{inputs} of shape {summary.input_shape}",
             "labels": "text" if text_labels and not summary.label_numbers else "numbers",
             "label shapes": () if np.prod(summary.label_shape) == 1 else summary.label_shape,
+            "files": summary.form,
             "tokens": (summary.text_column, summary.vocabulary),
             "means": bool(summary.table.moments) if summary.table else np.shape(summary.mean_and_variance or ()),
         }
@@ -287,6 +291,8 @@ def misfit_with(agreed: Encoding, summary: Summary) -> str | None:
         return f"its examples have shape {summary.input_shape}, but the run's have {agreed.input_shape}"
     if set(summary.alphabet or "") - set(agreed.alphabet or "") or (summary.tokens or 0) > (agreed.tokens or 2**31):
         return "it has characters or codes that the run's other files have not"
+    if agreed.form != summary.form:
+        return f"its examples are {summary.form or 'arrays'}, but the run's are {agreed.form or 'arrays'}"
     if agreed.pixels != summary.pixels and not agreed.rules.reads_literally:
         return "one of it and the run has pixels up to 255, and the other has not. See data.pixels."
     if agreed.classes and summary.labels is None:

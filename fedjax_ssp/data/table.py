@@ -229,7 +229,9 @@ class _Reader:
         """Return the tokens, those that follow them, and a data set that lacks only its examples."""
         model, length = self._config.model.pretrained, self._keys.max_tokens
         if not model:
-            raise InputError("data.text_column: needs model.pretrained, to read the text")
+            raise InputError(
+                "data.text_column: in a table, needs model.pretrained. Any other model takes .txt or .jsonl."
+            )
         texts = [text for table in self._every for text in texts_in(table, self._text or "")]
         if self._label or self._reads_literally:
             x = tokenise(model, texts, length)

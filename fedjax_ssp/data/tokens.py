@@ -8,7 +8,8 @@ import numpy as np
 
 from fedjax_ssp import hub
 from fedjax_ssp.data.labels import IGNORED
-from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.data.tokenizer import HubTokenizer
+from fedjax_ssp.errors import InputError
 
 PADDING = -1
 _TEXTS_AT_ONCE = 10_000
@@ -16,9 +17,7 @@ _log = logging.getLogger(__name__)
 
 
 def tokenise(model: str, texts: Sequence[str], length: int) -> np.ndarray:
-    tokenizers, path = hub.extra_module("tokenizers"), hub.model_file(model, "tokenizer.json")
-    with blaming(f"{path}: damaged"):
-        tokenizer = tokenizers.Tokenizer.from_file(str(path)).compile()
+    tokenizers, tokenizer = hub.extra_module("tokenizers"), HubTokenizer(model).compiled
     rows = np.full((len(texts), length), PADDING, np.int32)
     for start in range(0, len(texts), _TEXTS_AT_ONCE):
         some = list(texts[start : start + _TEXTS_AT_ONCE])

@@ -14,6 +14,7 @@ import psutil
 
 from fedjax_ssp.config import Config, with_keys
 from fedjax_ssp.core.conflicts import Claim
+from fedjax_ssp.data.corpus import with_task
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.fleet.measured import Speeds
 from fedjax_ssp.data.fleet.synthetic import synthetic_fleet
@@ -86,7 +87,7 @@ def with_own_files(config: Config, sites: dict[str, Site], own: UserCode, earlie
 
 
 def for_own_files(config: Config, devices: int, own: UserCode, earlier: Earlier) -> Config:
-    config, pace = choose_method(config, own, earlier)
+    config, pace = choose_method(with_task(config, has_source=False), own, earlier)
     if earlier:  # these followed speeds and sizes that need not be the same again
         began_with = {key: earlier["keys"].get(key) for key in automatic_keys(config)}
         config = with_keys(config, {key: value for key, value in began_with.items() if value})
@@ -153,7 +154,7 @@ def coordinate(
     imitated = (fleet.latency_seconds * NANOSECONDS * pool.imitates).tolist()
     speeds = Speeds(step_time, [pool.round_trip(at) / 2 + more for at, more in enumerate(imitated)])
     if not pool.imitates:
-        experiment = replace(experiment, workload=replace(work, step_time=step_time).with_filled_round())
+        experiment = replace(experiment, workload=replace(work, step_time=step_time).with_paced_steps())
         if as_given:
             keys = spans_in_seconds(as_given, experiment.workload.slowest_job())
             keys |= {"eval.every": max(1, keys["eval.every"])} if as_given.eval.every is None else {}

@@ -23,10 +23,11 @@ from fedjax_ssp.core.server import ServerProgram
 from fedjax_ssp.core.shapes import find_shapes
 from fedjax_ssp.core.task import Task
 from fedjax_ssp.core.variables import Variables
-from fedjax_ssp.data.dataset import Examples
+from fedjax_ssp.data.dataset import Examples, Reader
 from fedjax_ssp.data.encoding import Encoding, read_encoding
 from fedjax_ssp.data.own_file import Encoded, OwnFile
 from fedjax_ssp.data.rules import Rules
+from fedjax_ssp.data.sources import find_data
 from fedjax_ssp.deploy.device_state import Standing, StateFolder
 from fedjax_ssp.deploy.own_model import OwnModel
 from fedjax_ssp.errors import Declined, InputError
@@ -36,7 +37,7 @@ from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.scoring.evaluator import Evaluator
 from fedjax_ssp.scoring.question import SCORES, VALIDATION_LOSS, HeldOut
 from fedjax_ssp.setup.privacy import Budgets, own_budget
-from fedjax_ssp.setup.task import make_task
+from fedjax_ssp.setup.task import make_task, with_sharding
 from fedjax_ssp.setup.user_code import UserCode
 
 # Those about a model. Each is an order of its name.
@@ -56,6 +57,15 @@ def _trusting(config: str) -> Config:
     return with_keys(resolved, {"model.start_from": None})
 
 
+def _reader_of(config: Config, encoding: Encoding) -> Reader | None:
+    """An imitated device is sent only the places of examples that stay on the disk."""
+    if encoding.form not in ("tokens", "images"):
+        return None
+    if (reader := find_data(None, config).reader) is None:
+        raise InputError("data.source: the devices read these examples from the disk, so it must name them")
+    return reader
+
+
 def whole_upload(upload: Upload) -> Any:
     return wire.arrays(upload._replace(state=None))
 
@@ -68,6 +78,7 @@ class Parts(NamedTuple):
     spend: Callable[[int], None] | None = None  # told of steps before they are taken
     outgoing: Callable[[Upload], Any] = whole_upload
     tell: Callable[[Question, Any], Any] | None = None  # what leaves of an answer; by default, all
+    accelerators: int | None = None  # in place of `runtime.accelerators_per_device`
 
 
 class Worker:
@@ -130,11 +141,16 @@ class Worker:
             told = self.file.summary().training_examples if self.file else told_size or len(training.y)
             self.budgets = own_budget(resolved, training, told, Rules() if self.file else agreed.rules)
 
-        network, task = make_task(resolved, agreed, self._own, (self.device,) * faulty, self.budgets, Reuse())
+        reader = self.file.reader if self.file else _reader_of(resolved, agreed)
+        network, task = make_task(resolved, agreed, self._own, (self.device,) * faulty, self.budgets, Reuse(), reader)
+        keys = {"runtime.accelerators_per_device": self._parts.accelerators or resolved.runtime.accelerators_per_device}
+        task = with_sharding(task, with_keys(resolved, keys), network, self.device)
         if base != (network.pretrained and network.pretrained.digest):
             raise InputError(f"model.pretrained: its copy of {resolved.model.pretrained} is not the coordinator's")
         sent = wire.tree_like(task.start.without_base(), start)
-        task, self._base = replace(task, start=sent._replace(frozen=task.start.frozen | sent.frozen)), base
+        # Placed once, or each evaluation would copy a pretrained model again.
+        start = sent._replace(frozen=task.put(task.start.frozen | sent.frozen))
+        task, self._base = replace(task, start=start), base
 
         def held_out(part: Examples | None) -> HeldOut | None:
             if part is None:
@@ -157,11 +173,11 @@ class Worker:
                 raise Declined(f"{key}: this machine's code for {name} is not the coordinator's")
 
     def _compile(self, task: Task, examples: Examples) -> None:
-        inputs = jax.device_put((task.constants(), Shard(examples.x, examples.y, 0, len(examples.y))))
+        inputs = task.put((task.constants(), Shard(examples.x, examples.y, 0, len(examples.y))))
 
         def program(function: Callable[..., Any]) -> Callable[..., Any]:
             size = task.batch_size(len(examples.y))
-            compiled = jax.jit(lambda inputs, *rest: function(DeviceProgram(task, inputs[0], inputs[1], size), *rest))
+            compiled = task.jit(lambda inputs, *rest: function(DeviceProgram(task, inputs[0], inputs[1], size), *rest))
             return lambda *rest: compiled(inputs, *rest)
 
         self._work, self._offer = program(DeviceProgram.work), program(DeviceProgram.offer)
@@ -174,8 +190,8 @@ class Worker:
             message = server.scaled(message, factor, task.start.params) if task.weighs_arrivals else message
             return server.receive(upload, message, memory, upload.state, receipt)[1]
 
-        self._remember, self._add_difference = jax.jit(remember), jax.jit(server.messages.decode_difference)
-        first = jax.device_get(jax.jit(partial(first_state, task))(inputs[0], task.start._replace(frozen={})))
+        self._remember, self._add_difference = task.jit(remember), jax.jit(server.messages.decode_difference)
+        first = jax.device_get(task.jit(partial(first_state, task))(inputs[0], task.start._replace(frozen={})))
         folder = self._parts.folder or platformdirs.user_state_path("fedjax-ssp") / "devices"
         self._states, self._state = StateFolder(folder, self.device, self.config, first), first
 
@@ -183,7 +199,7 @@ class Worker:
         zeros, download, difference = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.shapes)
         job, self._memory = Job(0, 0, _TIMED_STEPS, 0, 0, 1.0), zeros.memory
         # The count of updates is a Python number in every job, and another type would compile again.
-        self._kept = self._after = zeros.kept and jax.device_put(zeros.kept._replace(updates=0))
+        self._kept = self._after = zeros.kept and self.task.put(zeros.kept._replace(updates=0))
         for _ in range(2):
             started = time.monotonic_ns()
             upload, _ = jax.device_get(self._work(job, download, self._memory, self._state, self._kept, self._after))

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 from fedjax_ssp.core.method import Method, Transform
 from fedjax_ssp.methods import (
     asp,
+    async_diloco,
     ca2fl,
+    diloco,
     fadas,
     fedasync,
     fedavg,
@@ -57,4 +59,6 @@ METHODS = {
     "ca2fl": BuiltIn(ca2fl.ca2fl),
     "fadas": BuiltIn(fadas.fadas, defaults=fadas.DEFAULTS),
     "fedcompass": BuiltIn(fedcompass.fedcompass, transforms=(momentum,), defaults=fedcompass.DEFAULTS),
+    "diloco": BuiltIn(diloco.diloco, defaults=diloco.DEFAULTS),
+    "async_diloco": BuiltIn(async_diloco.async_diloco, defaults=diloco.DEFAULTS),
 }

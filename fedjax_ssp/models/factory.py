@@ -4,26 +4,35 @@ import inspect
 from typing import Any
 
 import jax
-import numpy as np
 from flax import nnx
 
 from fedjax_ssp import plugins
 from fedjax_ssp.config import Config, ModelConfig
 from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.data.tokenizer import HubTokenizer
 from fedjax_ssp.errors import InputError, blaming, suggest
-from fedjax_ssp.models import zoo
+from fedjax_ssp.models import from_scratch, zoo
 from fedjax_ssp.models.network import Network, freeze, make_network, with_personal, with_still_statistics
 from fedjax_ssp.models.pretrained import pretrained_network
 
-_NAMES = ("linear", "mlp", "lenet", "resnet", "char_transformer")
+_NAMES = ("linear", "mlp", "lenet", "resnet", "transformer", "vit", "char_transformer")
+_FROM_SCRATCH = {"transformer": from_scratch.transformer, "vit": from_scratch.vit}
 
 
 def build_network(config: Config, encoding: Encoding, module: Any = None) -> Network:
     if config.model.pretrained and module is not None:
         raise InputError("model.pretrained: is the model, so pass no module")
-    network = (
-        pretrained_network(config, encoding) if config.model.pretrained else _from_module(config, encoding, module)
-    )
+    if encoding.tokenizer and (not (own := HubTokenizer.of(config)) or own.digest() != encoding.tokenizer):
+        raise InputError(f"data.tokenizer: {config.data.tokenizer} is not the one that the run began with")
+    if config.model.pretrained:
+        network = pretrained_network(config, encoding)
+    elif module is None and config.model.name in _FROM_SCRATCH:
+        with blaming(f"model.name: {config.model.name} does not take examples of shape {encoding.input_shape}"):
+            network = _FROM_SCRATCH[config.model.name](config.model, encoding, config.seed)
+    else:
+        network = _from_module(config, encoding, module)
+    if config.model.rematerialise and not hasattr(network.backbone and network.backbone.model, "rematerialise"):
+        raise InputError("model.rematerialise: is for the decoders and the ViTs. In your own module, use Flax's remat.")
     start = freeze(network.start, config.model.frozen, config.model.trainable)
     start = with_still_statistics(start) if encoding.rules.freezes_statistics else start
     return network._replace(start=with_personal(start, config.model.personal))
@@ -36,7 +45,7 @@ def require_known_model(config: ModelConfig) -> None:
 
 
 def _from_module(config: Config, encoding: Encoding, module: Any) -> Network:
-    sample = encoding.finish(encoding.store(np.zeros((1, *encoding.input_shape), np.uint8)))
+    sample = encoding.sample()
     shape, sequence = jax.tree.map(lambda leaf: leaf.shape[1:], sample), bool(encoding.classes and encoding.label_shape)
     if module is None:
         with blaming(f"model.name: {config.model.name} fails"):

@@ -16,6 +16,7 @@ from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from fedjax_ssp.core import trees
+from fedjax_ssp.core.sharding import Given
 from fedjax_ssp.core.variables import STILL, Tree, Variables, parted
 from fedjax_ssp.errors import InputError
 
@@ -25,14 +26,27 @@ class Pretrained(NamedTuple):
     digest: str  # of its weights, its config and, if the run reads text, its tokenizer
 
 
+class Backbone(NamedTuple):
+    """Of a model whose architecture is ours."""
+
+    model: Any  # a `Decoder`, `VisionTransformer` or `Transformer`
+    weights: Callable[[Variables], Mapping[str, Any]]  # by their published names
+    head: Callable[[Variables], jax.Array] | None  # of a model that labels each token: a row for each label
+
+
+# (variables, inputs, a key in training or None in evaluation) -> (outputs, stats)
+Apply = Callable[[Variables, jax.Array, jax.Array | None], tuple[jax.Array, Tree]]
+
+
 class Network(NamedTuple):
     start: Variables
-    # (variables, inputs, a key in training or None in evaluation) -> (outputs, stats)
-    apply: Callable[[Variables, jax.Array, jax.Array | None], tuple[jax.Array, Tree]]
+    apply: Apply
     # variables -> a module of the user's kind that is ready to call
     bind: Callable[[Variables], Any]
     pretrained: Pretrained | None = None
     sown_losses: Sequence[str] = ()  # the collections of these, which no loss is given
+    backbone: Backbone | None = None
+    given_sharding: Given | None = None
 
 
 def make_network(module: Any, sample: Any, seed: int) -> Network:
@@ -41,6 +55,11 @@ def make_network(module: Any, sample: Any, seed: int) -> Network:
     if isinstance(module, nn.Module):
         return _from_linen(module, sample, seed)
     raise InputError(f"model: expected a Flax NNX or Linen module, but got {type(module).__name__}")
+
+
+def require_room(size: int) -> None:
+    if size > psutil.virtual_memory().total / 4:
+        raise InputError(f"model: its {size / 2**30:,.0f} GiB are more than a quarter of this machine's memory")
 
 
 def with_values(variables: Variables, given: Any, key: str) -> Variables:
@@ -58,7 +77,9 @@ def with_values(variables: Variables, given: Any, key: str) -> Variables:
             raise InputError(f"{key}: the model has no {'/'.join(path)}")
         if np.shape(value) != part[path].shape:
             raise InputError(f"{key}: {'/'.join(path)} has shape {np.shape(value)}, not {part[path].shape}")
-        part[path] = jnp.asarray(value, part[path].dtype)
+        # One that is on the host stays there, since it may be too large for one accelerator.
+        is_on_host = isinstance(part[path], np.ndarray) and not isinstance(value, jax.Array)
+        part[path] = (np if is_on_host else jnp).asarray(value, part[path].dtype)
     params, stats, frozen, still, personal = map(unflatten_dict, parts)
     frozen = frozen.get("params", {}) | ({STILL: still} if still else {})
     return Variables(params["params"], stats, frozen, personal.get("params"))
@@ -144,8 +165,7 @@ def _from_linen(module: nn.Module, sample: jax.Array, seed: int) -> Network:
     def init(key: jax.Array, x: jax.Array) -> Tree:
         return dict(nn.unbox(module.init(key, x, **_mode_arguments(module, False))))
 
-    if (size := trees.nbytes(init.eval_shape(jax.random.key(seed), sample))) > psutil.virtual_memory().total / 4:
-        raise InputError(f"model: its {size / 2**30:,.0f} GiB are more than a quarter of this machine's memory")
+    require_room(trees.nbytes(init.eval_shape(jax.random.key(seed), sample)))
     stats = init(jax.random.key(seed), sample)
     params = stats.pop("params", {})
     stats.pop("intermediates", None)

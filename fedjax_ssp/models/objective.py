@@ -70,6 +70,7 @@ class Objective:
     can_score: Sequence[str] = ()  # those that suit the labels and the outputs
     evaluation_batch: int = 256
     trains_in_bfloat16: bool = False
+    predicts_tokens: bool = False  # then no tally may hold a guess or a label, since those spell out the text
 
     @property
     def columns(self) -> list[str]:
@@ -90,9 +91,15 @@ class Objective:
     def measure(self, variables: Variables, x: jax.Array, y: jax.Array) -> Measured:
         outputs, measures, encoding = self.outputs(variables, x), {"loss": self.loss, **self.metrics}, self.encoding
         values = {name: self._each(measures[name], outputs, y) for name in measures if name not in self.whole_set}
+        if self.predicts_tokens:
+            return Measured(values, None, outputs if self.whole_set else None)
         guesses = outputs if "r2" in self.scores else encoding.class_indices(outputs)
         has_curve = guesses is not None and len(encoding.classes or ()) == 2 and not encoding.label_shape
         return Measured(values, guesses, outputs if self.whole_set or has_curve or "auc" in self.scores else None)
+
+    def weight(self, batch: Batch) -> jax.Array:
+        """How much these examples count in a mean loss."""
+        return jnp.sum(counted_labels(self.encoding, batch.y) * batch.counts)
 
     def evaluation_loss(self, variables: Variables, batch: Batch) -> jax.Array:
         # Two losses are compared by margins that TF32 and bf16, the accelerators' defaults, would round away.

@@ -1,10 +1,7 @@
-"""A frozen pretrained model with adapters and a head, and its export for PEFT."""
+"""A pretrained model, with adapters or trained whole, and its head."""
 
-import functools
 import hashlib
-import json
-import re
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,124 +9,162 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_ssp import hub
-from fedjax_ssp.config import Config
+from fedjax_ssp.config import Config, ModelConfig
 from fedjax_ssp.core.variables import BASE, Tree, Variables
+from fedjax_ssp.data.chats import template_of
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.errors import InputError, blaming
-from fedjax_ssp.models.network import Network, Pretrained
+from fedjax_ssp.data.images import Preprocessing
+from fedjax_ssp.errors import InputError, blaming, suggest
+from fedjax_ssp.models.blocks import IN_BLOCK, Weights, unstacked
+from fedjax_ssp.models.decoder import Decoder
+from fedjax_ssp.models.network import Backbone, Network, Pretrained
 from fedjax_ssp.models.transformers import Transformer, mean_of_tokens, standardised
+from fedjax_ssp.models.vit import VisionTransformer
+from fedjax_ssp.models.weights import HEAD, Arrays, read_encoder, read_stacked
+from fedjax_ssp.models.zoo import as_images
 from fedjax_ssp.paths import file_digest
 
 _HEAD_EPSILON = 1e-5
-_HEAD = "lm_head.weight"  # of a GPT-2 model
+Architecture = Transformer | Decoder | VisionTransformer
 
 
 def pretrained_network(config: Config, encoding: Encoding) -> Network:
-    name, rank, predicts_tokens = (
-        config.model.pretrained or "",
-        config.model.lora_rank,
-        config.data.task == "next_token",
-    )
+    keys, name, predicts_tokens = config.model, config.model.pretrained or "", config.data.task == "next_token"
     with blaming(f"model.pretrained: the config.json of {name} cannot be used"):
-        model = Transformer.from_config(hub.model_config(name))
-    if encoding.input_shape[0] > model.max_tokens:
-        raise InputError(f"data.max_tokens: {name} takes {model.max_tokens} tokens, not {encoding.input_shape[0]}")
-    if predicts_tokens and (model.family != "gpt2" or not rank):
-        raise InputError("data.task: next_token needs a model of the GPT-2 family, and a model.lora_rank above 0")
-    path = hub.model_file(name, "model.safetensors")
-    base, digest = read_weights(path, model.family)
-    is_whole = encoding.rules.reads_whole_hub_model
-    is_tied = not (is_whole and predicts_tokens) or hub.model_config(name).get("tie_word_embeddings", True)
-    if not is_tied and _HEAD not in base:
-        raise InputError(f"{path}: has no {_HEAD}, though its config.json says that the head is not tied")
-    base = {key: array for key, array in base.items() if key != _HEAD or not is_tied}
-    if is_whole:
-        files = ["config.json", *["tokenizer.json"] * bool(encoding.text_column)]
-        digests = [digest, *(file_digest(hub.model_file(name, file)) for file in files)]
-        digest = hashlib.sha256("".join(digests).encode()).hexdigest()
-    for_each_token = bool(encoding.classes and encoding.label_shape)
+        model = _architecture(hub.model_config(name), keys.rematerialise)
+    _refuse_misfits(config, model, encoding)
+    base, digest = _read(config, model, encoding)
+    features = _features_of(model, name, encoding)
 
     def apply(variables: Variables, x: jax.Array, key: jax.Array | None) -> tuple[jax.Array, Tree]:
-        base, params, ids = variables.frozen[BASE], variables.collections()["params"], x.astype(jnp.int32)
-        if ids.shape[1] > model.max_tokens:
-            raise InputError(f"x: {name} takes {model.max_tokens} tokens, not {ids.shape[1]}")
-        states = model.hidden_states(base, params.get("lora", {}), ids)
+        weights = _weights_of(variables)
         if predicts_tokens:
-            return states @ base["wte.weight" if is_tied else _HEAD].T, {}
-        # Models differ a hundredfold in the size of their states, and one learning rate should suit them all.
-        features = standardised(states if for_each_token else mean_of_tokens(states, ids), _HEAD_EPSILON)
-        return features @ params["head"]["kernel"] + params["head"]["bias"], {}
+            return _states(model, name, weights, x) @ token_head(variables).T, {}
+        head = variables.collections()["params"]["head"]
+        return features(weights, x) @ head["kernel"] + head["bias"], {}
 
-    rng, params = np.random.default_rng(config.seed), dict[str, Any]()
-    with blaming(f"{path}: does not fit its config.json"):
-        ids = jax.ShapeDtypeStruct((1, 1), jnp.int32)
-        width = jax.eval_shape(model.hidden_states, base, {}, ids).shape[-1]
-    for layer in model.adapted_layers() if rank else ():
-        a = rng.uniform(-1, 1, (width, rank)) / np.sqrt(width)
-        b = np.zeros((rank, base[f"{layer}.weight"].shape[1]))
-        params.setdefault("lora", {})[layer] = {"a": a, "b": b}
+    def token_head(variables: Variables) -> jax.Array:
+        assert not isinstance(model, VisionTransformer)
+        weights = _weights_of(variables)
+        return weights[HEAD if HEAD in weights else model.embedding].astype(jnp.float32)
+
+    params: Tree = unstacked(base) if keys.tuning == "full" else {}
+    frozen: Tree = {} if params else {BASE: base}
+    if keys.lora_rank and keys.tuning != "full":
+        params["lora"] = _adapters(base, model, keys, np.random.default_rng(config.seed))
+        if keys.tuning == "lora" and encoding.rules.freezes_lora_inputs:
+            frozen["lora"] = {layer: {"a": pair.pop("a")} for layer, pair in params["lora"].items()}
+    with blaming(f"model.pretrained: the weights of {name} do not fit its config.json, or its inputs the data"):
+        width = jax.eval_shape(features, base, encoding.sample()).shape[-1]
     if not predicts_tokens:
         params["head"] = {"kernel": np.zeros((width, encoding.outputs)), "bias": np.zeros(encoding.outputs)}
-    start = Variables(jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), params), {}, {BASE: base})
-    return Network(start, apply, lambda variables: lambda x: apply(variables, x, None)[0], Pretrained(name, digest))
+    start = Variables(jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), params), {}, frozen)
+    return Network(
+        start,
+        apply,
+        lambda variables: lambda x: apply(variables, x, None)[0],
+        Pretrained(name, digest),
+        backbone=Backbone(model, _weights_of, token_head if predicts_tokens else None),
+    )
 
 
-def read_weights(path: Path, family: str) -> tuple[dict[str, np.ndarray], str]:
-    """The encoder's weights without the prefix of the task that they were saved for, and the file's digest."""
-    return _weights(path, path.stat().st_mtime_ns, family)
+def _architecture(settings: Mapping[str, Any], rematerialise: bool) -> Architecture:
+    if settings["model_type"] not in (*hub.DECODERS, *hub.VISION):
+        return Transformer.from_config(settings)
+    model = (Decoder if settings["model_type"] in hub.DECODERS else VisionTransformer)(settings, rematerialise)
+    model.shapes()
+    return model
 
 
-@functools.lru_cache(maxsize=1)
-def _weights(path: Path, modified: int, family: str) -> tuple[dict[str, np.ndarray], str]:
-    safetensors, weights = hub.extra_module("safetensors"), {}
-    with blaming(f"{path}: damaged; is it cut short?"), safetensors.safe_open(path, "numpy") as file:
-        for saved in file.keys():  # noqa: SIM118
-            name = re.sub(r"^transformer\." if family == "gpt2" else r"^(bert|distilbert|roberta)\.", "", saved)
-            name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
-            is_buffer = name.endswith((".attn.bias", ".attn.masked_bias", "_ids"))
-            is_needed = re.match(r"(embeddings|encoder|transformer|wte|wpe|h|ln_f)\.", name) and not is_buffer
-            if is_needed or (family, name) == ("gpt2", _HEAD):
-                array = file.get_tensor(saved).astype(np.float32, copy=False)
-                is_transposed = family != "gpt2" and not name.startswith("embeddings.")
-                weights[name] = np.ascontiguousarray(array.T) if is_transposed else array
-    return weights, file_digest(path)
+def _refuse_misfits(config: Config, model: Architecture, encoding: Encoding) -> None:
+    name, keys = config.model.pretrained, config.model
+    if keys.tuning == "full" and isinstance(model, Transformer):
+        raise InputError(f"model.tuning: full is for {', '.join((*hub.DECODERS, *hub.VISION))}, not {model.family}")
+    if config.data.task == "next_token":
+        if hub.family(name) not in ("gpt2", *hub.DECODERS):
+            raise InputError("data.task: next_token needs a model of the Llama, Qwen or GPT-2 family")
+        if not keys.lora_rank and keys.tuning != "full":
+            raise InputError("model.lora_rank: at 0, next_token has nothing to train. See model.tuning.")
+    if not isinstance(model, VisionTransformer) and encoding.input_shape[0] > model.max_tokens:
+        raise InputError(f"data.max_tokens: {name} takes {model.max_tokens} tokens, not {encoding.input_shape[0]}")
 
 
-def export_adapter(name: str, params: Tree, classes: list[Any] | None, folder: Path) -> None:
-    """Write the adapters as PEFT does, and the head as a `torch.nn.Linear` would be."""
-    save, config = hub.extra_module("safetensors.numpy").save, hub.model_config(name)
-    if "lora" not in params:
-        raise InputError("model.lora_rank: was 0, so there is no adapter to export")
+def _read(config: Config, model: Architecture, encoding: Encoding) -> tuple[Arrays, str]:
+    """The weights, and a digest of all the files that decide what they mean."""
+    name, is_whole = config.model.pretrained or "", encoding.rules.reads_whole_hub_model
+    is_tied = hub.model_config(name).get("tie_word_embeddings", isinstance(model, Transformer))
+    has_own_head = is_whole and config.data.task == "next_token" and not is_tied
+    if isinstance(model, Transformer):
+        base, digest = read_encoder(name, model.family)
+        if has_own_head and HEAD not in base:
+            raise InputError(f"model.pretrained: {name} has no {HEAD}, though its config.json says that it is not tied")
+        base = {key: array for key, array in base.items() if key != HEAD or has_own_head}
+    else:
+        shapes = model.shapes()
+        shapes |= {HEAD: shapes[Decoder.embedding]} if has_own_head else {}
+        base, digest = read_stacked(name, model.prefix, shapes, config.local.precision == "bfloat16")
+    if not is_whole:
+        return base, digest
+    files = ["config.json", *["tokenizer.json"] * bool(encoding.text_column or encoding.form in ("text", "chat"))]
+    parts = [digest, *(file_digest(hub.model_file(name, file)) for file in files)]
+    parts += [template_of(name)] if encoding.form == "chat" else []
+    parts += [repr(Preprocessing.of_model(name))] if isinstance(model, VisionTransformer) else []
+    return base, hashlib.sha256("".join(parts).encode()).hexdigest()
 
-    def transposed(arrays: dict[str, Any]) -> bytes:
-        return save({key: np.ascontiguousarray(np.asarray(array).T) for key, array in arrays.items()})
 
-    is_language_model, rank = "head" not in params, next(iter(params["lora"].values()))["a"].shape[1]
-    prefix = "base_model.model." + "transformer." * is_language_model
+def _weights_of(variables: Variables) -> Weights:
+    params = variables.collections()["params"]
     adapters = {
-        f"{prefix}{layer}.lora_{side.upper()}.weight": array
-        for layer, pair in params["lora"].items()
-        for side, array in pair.items()
+        f"{layer}.lora_{side}": array for layer, pair in params.get("lora", {}).items() for side, array in pair.items()
     }
-    settings = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM" if is_language_model else "FEATURE_EXTRACTION",
-        "base_model_name_or_path": name,
-        "r": rank,
-        "lora_alpha": rank,
-        "target_modules": sorted({layer.rpartition(".")[2] for layer in params["lora"]}),
-        "fan_in_fan_out": config["model_type"] == "gpt2",
-    }
-    files = {"adapter_model.safetensors": transposed(adapters), "adapter_config.json": _json(settings)}
-    if not is_language_model:
-        files["head.safetensors"] = transposed({"weight": params["head"]["kernel"], "bias": params["head"]["bias"]})
-        files["classes.json"] = _json(classes)
-    if taken := [file for file in files if (folder / file).exists() or (folder / file).is_symlink()]:
-        raise InputError(f"{folder}: holds {taken[0]} already; choose another folder")
-    folder.mkdir(parents=True, exist_ok=True)
-    for file, content in files.items():
-        (folder / file).write_bytes(content)
+    trained = {name: array for name, array in params.items() if name not in ("lora", "head")}
+    return variables.frozen.get(BASE, {}) | trained | adapters
 
 
-def _json(document: Any) -> bytes:
-    return (json.dumps(document, indent=2, ensure_ascii=False) + "\n").encode()
+def _states(model: Any, name: str, weights: Weights, x: jax.Array) -> jax.Array:
+    if x.shape[1] > model.max_tokens:
+        raise InputError(f"x: {name} takes {model.max_tokens} tokens, not {x.shape[1]}")
+    return model.hidden_states(weights, x.astype(jnp.int32))
+
+
+def _features_of(model: Architecture, name: str, encoding: Encoding) -> Callable[[Weights, jax.Array], jax.Array]:
+    """What a new head is given."""
+
+    def of_text(weights: Weights, x: jax.Array) -> jax.Array:
+        states, for_each_token = _states(model, name, weights, x), bool(encoding.classes and encoding.label_shape)
+        # Models differ a hundredfold in the size of their states, and one learning rate should suit them all.
+        return standardised(states if for_each_token else mean_of_tokens(states, x), _HEAD_EPSILON)
+
+    if not isinstance(model, VisionTransformer):
+        return of_text
+    how, is_raw = Preprocessing.of_model(name), (encoding.pixels or encoding.fractions) and encoding.mean is None
+
+    def of_images(weights: Weights, x: jax.Array) -> jax.Array:
+        x = as_images(x).astype(jnp.float32)
+        x = jax.image.resize(x, (len(x), how.side, how.side, x.shape[3]), "bilinear")
+        x = jnp.broadcast_to(x, (*x.shape[:3], model.channels))
+        return model.features(weights, (x - jnp.array(how.mean)) / jnp.array(how.deviation) if is_raw else x)
+
+    return of_images
+
+
+def _adapters(base: Arrays, model: Architecture, keys: ModelConfig, rng: np.random.Generator) -> Tree:
+    layers = {
+        name.removesuffix(".weight"): array.shape
+        for name, array in unstacked(base).items()
+        if IN_BLOCK.fullmatch(name) and array.ndim == 2
+    }
+    targets = keys.lora_targets or model.usual_targets
+    known = sorted({layer.rpartition(".")[2] for layer in layers})
+    for target in (one for one in targets if not any(layer.endswith(f".{one}") for layer in layers)):
+        raise InputError(f"model.lora_targets: no layer {target!r} among {', '.join(known)}.{suggest(target, known)}")
+
+    def place(layer: str) -> tuple[int, str]:
+        return int(IN_BLOCK.findall(layer)[0][1]), layer
+
+    adapters = {}
+    for layer in sorted((one for one in layers if one.endswith(tuple(f".{name}" for name in targets))), key=place):
+        inputs, outputs = layers[layer]
+        a = rng.uniform(-1, 1, (inputs, keys.lora_rank)) / np.sqrt(inputs)
+        adapters[layer] = {"a": a.astype(np.float32), "b": np.zeros((keys.lora_rank, outputs))}
+    return adapters

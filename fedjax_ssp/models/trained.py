@@ -1,22 +1,27 @@
 """A trained model, as users ask it."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 
+from fedjax_ssp import hub
+from fedjax_ssp.config import Config
 from fedjax_ssp.core.variables import Tree, Variables
 from fedjax_ssp.data.dataset import checked_inputs, in_column_order, packed_like
 from fedjax_ssp.data.encoding import Encoding, encode_text
+from fedjax_ssp.data.images import Preprocessing
 from fedjax_ssp.data.packing import is_record
 from fedjax_ssp.data.pixels import are_fractions, are_pixels
 from fedjax_ssp.data.tokens import token_rows, tokenise
 from fedjax_ssp.errors import InputError, suggest
+from fedjax_ssp.models import export
 from fedjax_ssp.models.network import Network
-from fedjax_ssp.models.pretrained import export_adapter
+from fedjax_ssp.models.writer import Writer
 from fedjax_ssp.paths import local_path
 
 _TABLE_BATCH, _PREDICTION_BATCH, _PRETRAINED_BATCH = 4096, 256, 32
@@ -41,6 +46,7 @@ class TrainedModel:
     _network: Network
     _variables: Variables
     _encoding: Encoding
+    _config: Config
     _personal: Personal | None = None  # until a device is chosen
 
     def for_device(self, device: str | int) -> "TrainedModel":
@@ -93,12 +99,14 @@ class TrainedModel:
     def outputs(self, x: Any) -> Any:
         """The model's own outputs, such as logits, for raw examples. A model with several gives them all."""
         self._require_whole()
-        x, size = (
-            self._encoding.store(self._raw(x)),
-            _PRETRAINED_BATCH if self._network.pretrained else _PREDICTION_BATCH,
-        )
-        size = _TABLE_BATCH if self._encoding.table else size
-        parts = [jax.device_get(self._forward(x[at : at + size])) for at in range(0, len(x), size)]
+        encoding = self._encoding
+        size = _TABLE_BATCH if encoding.table else _PRETRAINED_BATCH if self._network.pretrained else _PREDICTION_BATCH
+        if encoding.form == "images" and (paths := _as_paths(x)):
+            batches = (self._decoded(paths[at : at + size]) for at in range(0, len(paths), size))
+        else:
+            x = encoding.store(self._raw(x))
+            batches = (x[at : at + size] for at in range(0, len(x), size))
+        parts = [jax.device_get(self._forward(batch)) for batch in batches]
         return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 
     def predict(self, x: Any) -> Any:
@@ -111,27 +119,50 @@ class TrainedModel:
             raise InputError("probabilities: the model's outputs do not score classes")
         return probabilities
 
+    def generate(
+        self, prompt: str | Sequence[Mapping[str, Any]], max_tokens: int = 100, temperature: float = 0.0, seed: int = 0
+    ) -> str:
+        """Continue a text or answer a chat, and return the new text alone.
+
+        Args:
+            prompt: Text, or a list of messages. A model that was trained on chats takes text as the user's message.
+            max_tokens: The most to add. It stops sooner at the model's end of a text or an answer.
+            temperature: At 0, each token is the likeliest. Above, it is drawn, and at 1 by the model's own odds.
+            seed: Of the draws.
+        """
+        self._require_whole()
+        return self._writer.write(prompt, max_tokens, temperature, seed)
+
+    def export(self, folder: str | Path, format: Literal["peft", "transformers"] | None = None) -> None:
+        """Write the adapters for PEFT, or the whole model for `transformers`. By default, adapters if there are any."""
+        self._require_whole()
+        if format not in (None, "peft", "transformers"):
+            raise InputError(f"export: the format must be peft or transformers, but is {format!r}")
+        parts = self._network, jax.device_get(self._variables), self._encoding
+        if format == "peft" or (format is None and "lora" in self.params):
+            files = export.for_peft(*parts)
+        else:
+            files = export.for_transformers(*parts, self._config.model.pretrained or self._config.data.tokenizer)
+        export.write_files(files, local_path(folder, "export"))
+
     def export_adapter(self, folder: str | Path) -> None:
         """Write a pretrained model's adapters for PEFT, and its head."""
-        self._require_whole()
-        if self._network.pretrained is None:
-            raise InputError("export: the run has no model.pretrained, and so no adapter")
-        params, encoding = self.params, self._encoding
-        if encoding.scales_targets:
-            kernel, bias = params["head"]["kernel"], params["head"]["bias"]
-            params |= {
-                "head": {
-                    "kernel": kernel * np.asarray(encoding.target_deviation, np.float32),
-                    "bias": encoding.in_label_units(bias),
-                }
-            }
-        export_adapter(self._network.pretrained.name, params, self.classes, local_path(folder, "export"))
+        self.export(folder, "peft")
+
+    @cached_property
+    def _writer(self) -> Writer:
+        return Writer(self._network, self._variables, self._encoding, self._config)
 
     @cached_property
     def _forward(self) -> Any:
         apply, encoding = self._network.apply, self._encoding
         forward = jax.jit(lambda variables, x: encoding.in_label_units(apply(variables, encoding.finish(x), None)[0]))
         return partial(forward, jax.device_put(self._variables))
+
+    def _decoded(self, paths: list[Any]) -> np.ndarray:
+        pretrained = self._network.pretrained
+        how = Preprocessing.of_model(pretrained.name) if pretrained else Preprocessing(self._encoding.input_shape[0])
+        return np.stack([how.decode(local_path(path, "predict")) for path in paths])
 
     def _raw(self, x: Any) -> np.ndarray:
         """The examples as the data's reader would have given them."""
@@ -147,6 +178,8 @@ class TrainedModel:
                     else raw_rows(table, encoding)
                 )
             x = texts_in(table, encoding.text_column or "")
+        if pretrained and hub.family(pretrained.name) in hub.VISION:
+            pretrained = None
         if pretrained and not is_record(x) and np.asarray(x, object).ndim <= 1:
             texts = [x] if isinstance(x, str) else list(x)
             if all(isinstance(text, str) for text in texts):
@@ -177,6 +210,8 @@ class TrainedModel:
         encoding, shape = self._encoding, self._encoding.input_shape
         if encoding.alphabet and np.asarray(x).dtype.kind == "U":
             return encode_text(np.ravel(x).tolist(), encoding.alphabet, shape[0])
+        if self._network.backbone and self._network.backbone.head:  # a decoder takes rows of any length
+            return token_rows("predict", x, encoding.tokens or 0)
         given = x = in_column_order("predict", x, encoding.columns)
         x = checked_inputs("predict", "x", x)
         if x[0].size != np.prod(shape) or (x.ndim > 2 and len(shape) > 1 and x.shape[1:3] != shape[:2]):
@@ -193,3 +228,8 @@ class TrainedModel:
         if was_scaled and encoding.rules.reads_literally:
             x = x / 255
         return x.reshape(len(x), *shape)
+
+
+def _as_paths(x: Any) -> list[Any]:
+    several = x if isinstance(x, list | tuple) else [x]
+    return list(several) if all(isinstance(one, str | Path) for one in several) else []

@@ -8,7 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+from fedjax_ssp.models import blocks
+from fedjax_ssp.models.blocks import Weights
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": lambda x: x / 2 * (1 + jax.lax.erf(x / 2**0.5)),  # JAX's own takes erfc, which is slower
     "gelu_new": jax.nn.gelu,
     "gelu_pytorch_tanh": jax.nn.gelu,
@@ -35,6 +38,9 @@ class Transformer:
     first_position: int
     max_tokens: int
 
+    prefix = "transformer."  # these two are those of GPT-2 with its head
+    embedding = "wte.weight"
+
     @staticmethod
     def from_config(config: Mapping[str, Any]) -> "Transformer":
         def either(*spellings: str) -> Any:
@@ -45,31 +51,27 @@ class Transformer:
             if config.get(name, value) != value and (name, config["model_type"]) != ("is_decoder", "gpt2"):
                 raise ValueError(f"{name} must be {value}")
         activation = either("hidden_act", "activation", "activation_function")
-        if activation not in _ACTIVATIONS:
-            raise ValueError(f"its activation {activation} is not {', '.join(_ACTIVATIONS)}")
+        if activation not in ACTIVATIONS:
+            raise ValueError(f"its activation {activation} is not {', '.join(ACTIVATIONS)}")
         first_position = config["pad_token_id"] + 1 if "roberta" in config["model_type"] else 0
         return Transformer(
             config["model_type"],
             either("num_hidden_layers", "n_layers", "n_layer"),
             either("num_attention_heads", "n_heads", "n_head"),
             config.get("layer_norm_eps", config.get("layer_norm_epsilon", 1e-12)),
-            _ACTIVATIONS[activation],
+            ACTIVATIONS[activation],
             first_position,
             either("max_position_embeddings", "n_positions") - first_position,
         )
 
-    def adapted_layers(self) -> list[str]:
-        """Those that PEFT adapts by default."""
-        if self.family == "gpt2":
-            return [f"h.{number}.attn.c_attn" for number in range(self.layers)]
-        return [self._block(number)[place] for number in range(self.layers) for place in (0, 2)]
+    @property
+    def usual_targets(self) -> tuple[str, ...]:
+        """The layers that PEFT adapts by default."""
+        return {"gpt2": ("c_attn",), "distilbert": ("q_lin", "v_lin")}.get(self.family, ("query", "value"))
 
-    def hidden_states(self, base: Mapping[str, jax.Array], adapters: Mapping[str, Any], ids: jax.Array) -> jax.Array:
-        """`base` has each dense layer's weight as (inputs, outputs). Padding has the id -1."""
-
-        def dense(name: str, x: jax.Array) -> jax.Array:
-            y = x @ base[f"{name}.weight"] + base[f"{name}.bias"]
-            return y + x @ adapters[name]["a"] @ adapters[name]["b"] if name in adapters else y
+    def hidden_states(self, base: Weights, ids: jax.Array) -> jax.Array:
+        """Padding has the id -1."""
+        dense = partial(blocks.dense, base)
 
         def norm(name: str, x: jax.Array) -> jax.Array:
             return standardise(x) * base[f"{name}.weight"] + base[f"{name}.bias"]

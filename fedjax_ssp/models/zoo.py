@@ -16,7 +16,7 @@ def _flat(x: Any) -> jax.Array:
     return jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(x)], axis=1)
 
 
-def _images(x: jax.Array) -> jax.Array:
+def as_images(x: jax.Array) -> jax.Array:
     """Accept images without a channel axis, and square ones as flat rows, as LEAF's FEMNIST has them."""
     side = round(x.shape[-1] ** 0.5)
     if x.ndim == 2 and side * side == x.shape[1]:
@@ -53,7 +53,7 @@ class LeNet(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = _images(x)
+        x = as_images(x)
         padding = "VALID" if min(x.shape[1:3]) >= 16 else "SAME"
         for channels in (6, 16):
             x = nn.Conv(channels, (5, 5), padding=padding, kernel_init=_UNIFORM)(x)
@@ -78,7 +78,7 @@ class ResNet(nn.Module):
                 return nn.BatchNorm(use_running_average=not train, momentum=0.9)(x)
             return nn.GroupNorm(num_groups=2 - channels % 2)(x)
 
-        x = nn.relu(convolve(_images(x), self.width, 3))
+        x = nn.relu(convolve(as_images(x), self.width, 3))
         for stage in range(self.stages):
             channels = self.width * 2**stage
             for block in range((self.depth - 2) // (2 * self.stages)):

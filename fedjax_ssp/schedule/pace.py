@@ -21,6 +21,7 @@ class Pace(NamedTuple):
         judge: Who compares the losses: `"device"`, `"server"` or `"none"`.
         default_turn: Iterations before a device gives up its slot, unless `fleet.turn` is set.
         step_range: Jobs get up to this many times their steps, so that they arrive in groups.
+        steps_by_speed: Only the fastest device takes all of a job's steps, and the others as many as take as long.
 
     Example:
         >>> fs.Method(fs.Pace(threshold=2, max_extra_steps=200, judge="device")).pace.threshold
@@ -37,6 +38,7 @@ class Pace(NamedTuple):
     judge: Literal["device", "server", "none"] = "none"
     default_turn: int = 1
     step_range: float | None = None
+    steps_by_speed: bool = False
 
     @property
     def needs_validation_set(self) -> bool:
@@ -67,6 +69,7 @@ def check_pace(pace: Any) -> None:
         "over_selection": (within(pace.over_selection, 0, 100, whole=False), "from 0 to 100"),
         "deadline": (pace.deadline is None or within(pace.deadline, 1e-9, 1e12, whole=False), "None or seconds"),
         "fill_round": (pace.fill_round in (True, False), "True or False"),
+        "steps_by_speed": (pace.steps_by_speed in (True, False), "True or False"),
         "max_extra_steps": (within(pace.max_extra_steps, 0), "a whole number from 0"),
         "judge": (pace.judge in ("device", "server", "none"), "device, server or none (a rule goes in Method.accept)"),
         "default_turn": (within(pace.default_turn, 1), count),

@@ -82,10 +82,18 @@ class Workload:
         gone = sum(len(times) % 2 == 0 and (not times or times[-1] <= time) for times in self.switches.values())
         return len(self.sizes) - gone
 
-    def with_filled_round(self) -> "Workload":
-        """Each device does as many steps as fit in the slowest one's job, if the pace asks for that."""
+    def with_paced_steps(self) -> "Workload":
+        """With each device's steps fitted to its speed, if the pace asks for that."""
+        if self.pace.steps_by_speed:
+            fastest, jobs = min(self.step_time), zip(self.steps, self.step_time, strict=True)
+            return replace(self, steps=[steps_at_speed(steps, step, fastest) for steps, step in jobs])
         if not self.pace.fill_round:
             return self
         slowest = max(self.job_times())
         times = zip(self.usual_download_time, self.step_time, self.upload_time, strict=True)
         return replace(self, steps=[(slowest - down - up) // step for down, step, up in times])
+
+
+def steps_at_speed(steps: int, step_time: int, fastest: int) -> int:
+    """As many as take no longer than `steps` of the fastest device, but at least one."""
+    return min(steps, max(1, steps * fastest // step_time))

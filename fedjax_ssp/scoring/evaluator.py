@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from fedjax_ssp.core.fetching import fetched
 from fedjax_ssp.core.task import Task
 from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.data.dataset import Examples
@@ -19,7 +20,7 @@ class Evaluator:
         self, task: Task, examples: Examples, accelerators: Sequence[Accelerator], owners: np.ndarray | None = None
     ) -> None:
         """With `owners`, the personal weights have a row for each device, and an example meets its owner's."""
-        placement = Placement(accelerators)
+        placement = Placement(accelerators[:1] if task.sharding else accelerators)
         objective = task.tuned_for(placement.platform).objective
         count, groups = len(examples.x), placement.count if owners is None else len(np.unique(owners))
         batch = min(round_up(-(-count // groups)), objective.evaluation_batch)
@@ -36,17 +37,20 @@ class Evaluator:
         def measure_batch(variables: Variables, x: jax.Array, y: jax.Array, owner: Any = None) -> Measured:
             if owner is not None:
                 variables = variables._replace(personal=jax.tree.map(lambda leaf: leaf[owner[0]], variables.personal))
-            return objective.measure(variables, x, y)
+            return objective.measure(variables, *fetched(task.on_disk, x, y))
 
         def measure(variables: Variables, arrays: tuple) -> Any:
             batches = jax.tree.map(lambda array: array.reshape(-1, batch, *array.shape[1:]), arrays)
-            return jax.lax.all_gather(jax.lax.map(lambda one: measure_batch(variables, *one), batches), AXIS)
+            measured = jax.lax.map(lambda one: measure_batch(variables, *one), batches)
+            if task.sharding:  # all of its accelerators work on each batch
+                return jax.tree.map(lambda leaf: leaf[None], measured)
+            return jax.lax.all_gather(measured, AXIS)
 
         self._arrays = tuple(map(place, arrays))
         self._measure = task.compiled(
             "measure",
             (placement.mesh, batch, tuple(objective.scores)),
-            lambda: placement.program(measure, (EVERYWHERE, SPLIT), EVERYWHERE),
+            lambda: task.jit(measure) if task.sharding else placement.program(measure, (EVERYWHERE, SPLIT), EVERYWHERE),
         )
 
     def __call__(self, variables: Variables) -> Measured:

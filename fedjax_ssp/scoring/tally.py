@@ -1,5 +1,6 @@
 """Scores over a whole test set, from tallies of its parts. They equal scikit-learn's."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from fedjax_ssp.models.objective import Measured, Objective, counted_labels
 
 Row = dict[str, Any]
 FROM_CONFUSION = ("f1", "precision", "recall", "balanced_accuracy")
-_CURVE_POINTS = 200
+_CURVE_POINTS, _MAX_EXPONENT = 200, 700
 _MAX_DRAWN_CLASSES = 100
 # The edges of a histogram's bins, as log-odds. They are closest at zero, where a young model's all lie.
 _EDGES = np.sinh(np.linspace(-10, 10, 498)) / 2
@@ -116,6 +117,7 @@ def figures(objective: Objective, tally: Tally) -> Row:
         return row | dict.fromkeys(objective.scores)
     scores = _from_confusion(tally.confusion, objective.encoding.outputs) if len(tally.confusion) else {}
     scores |= {"auc": _auc(_by_probability(tally))} if "auc" in objective.scores else {}
+    scores["perplexity"] = math.exp(min(row["loss"], _MAX_EXPONENT))
     scores |= {"r2": _r2(tally.moments)} if len(tally.moments) else {}
     return row | {name: scores.get(name) for name in objective.scores}
 

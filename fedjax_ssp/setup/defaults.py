@@ -1,19 +1,20 @@
-"""The defaults that depend on the method."""
+"""The defaults that depend on the method and the model."""
 
 from typing import Any
 
 from fedjax_ssp.config import Config, flatten, given_keys, with_keys
 from fedjax_ssp.methods import METHODS
 from fedjax_ssp.methods.fedavg import adaptive_defaults
+from fedjax_ssp.models.defaults import model_defaults
 from fedjax_ssp.schedule.events import NANOSECONDS
 from fedjax_ssp.setup.conflicts import conflict_in
-from fedjax_ssp.setup.methods import find_method
 from fedjax_ssp.setup.user_code import UserCode
 
 _GIVE_WAY_TO = {
     "method.offer_every": "method.max_extra_steps",  # which is for extra work that is saved up
     "method.whiten": "method.orthogonalise",  # the two were chosen together
     "method.balance": "fleet.concurrency",  # random turns are fair already
+    "local.steps": "local.epochs",
 }
 _EXTRA_WORK = ("max_extra_steps", "offer_every")
 _SLOWEST_JOBS = 4  # the span under `method.average = "auto"`
@@ -21,25 +22,36 @@ _SLOWEST_JOBS = 4  # the span under `method.average = "auto"`
 
 def method_defaults(config: Config, own: UserCode) -> dict[str, Any]:
     recipe = METHODS.get(config.method.name) if own.method is None else None
-    if recipe and recipe.defaults:
-        wanted = dict(recipe.defaults)
-        if config.fleet.availability:
-            wanted |= recipe.when_devices_come_and_go
-        if config.privacy.level == "example" and not _asks_for_extra_work(config):
-            wanted |= recipe.under_a_budget
-        taken: dict[str, Any] = {}
-        for key, value in wanted.items():
-            if not is_ruled_out(config, key, value, beside=taken):
-                taken[key] = value
-        return taken
-    return adaptive_defaults(config.method.server_optimizer) if own.pace(config).rounds else {}
+    wanted = dict(recipe.defaults) if recipe else {}
+    if recipe and config.fleet.availability:
+        wanted |= recipe.when_devices_come_and_go
+    if recipe and config.privacy.level == "example" and not _asks_for_extra_work(config):
+        wanted |= recipe.under_a_budget
+    if not wanted and own.pace(config).rounds:
+        wanted = adaptive_defaults(config.method.server_optimizer)
+    taken: dict[str, Any] = {}
+    for key, value in _beside_own_optimizer(wanted | model_defaults(config, own.model), config, own).items():
+        if not is_ruled_out(config, key, value, beside=taken, own=own):
+            taken[key] = value
+    return taken
+
+
+def _beside_own_optimizer(wanted: dict[str, Any], config: Config, own: UserCode) -> dict[str, Any]:
+    """A default rate is one for AdamW, and would leave plain SGD standing still."""
+    if own.optimizer is not None:
+        unwanted = ["local.optimizer", *["local.learning_rate"] * (not callable(own.optimizer))]
+    else:
+        unwanted = ["local.learning_rate"] * (given_keys(config).get("local.optimizer") == "sgd")
+    return {key: value for key, value in wanted.items() if key not in unwanted}
 
 
 def _asks_for_extra_work(config: Config) -> bool:
     return any(key in config.method.model_fields_set and getattr(config.method, key) for key in _EXTRA_WORK)
 
 
-def is_ruled_out(config: Config, key: str, value: Any, beside: dict[str, Any] | None = None) -> bool:
+def is_ruled_out(
+    config: Config, key: str, value: Any, beside: dict[str, Any] | None = None, own: UserCode | None = None
+) -> bool:
     """Whether the config's other keys, and the defaults `beside` it, leave no room for this value."""
     if value == flatten(Config())[key]:
         return False
@@ -47,7 +59,8 @@ def is_ruled_out(config: Config, key: str, value: Any, beside: dict[str, Any] | 
     if _GIVE_WAY_TO.get(key) in given:
         return True
     trial = with_keys(config, {name: one for name, one in (beside or {}).items() if name not in given} | {key: value})
-    return conflict_in(trial, find_method(trial.method.name)(trial.method), trial.method.name) is not None
+    method = (own or UserCode()).method_factory(trial)(trial.method)
+    return conflict_in(trial, method, trial.method.name) is not None
 
 
 def with_method_defaults(config: Config, own: UserCode, earlier: dict[str, Any] | None) -> Config:

@@ -12,7 +12,8 @@ from fedjax_ssp.config import Config, with_keys
 from fedjax_ssp.core.shapes import Shapes, find_shapes
 from fedjax_ssp.core.task import Task
 from fedjax_ssp.core.variables import joined
-from fedjax_ssp.data.dataset import Dataset, Examples
+from fedjax_ssp.data.corpus import with_task
+from fedjax_ssp.data.dataset import TOKEN_FORMS, Dataset, Examples
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.frames import Frames
 from fedjax_ssp.data.sources import find_data
@@ -32,7 +33,7 @@ from fedjax_ssp.setup.limits import refuse_endless_logs
 from fedjax_ssp.setup.numbers import numbers_of
 from fedjax_ssp.setup.optimizer import LocalOptimizer
 from fedjax_ssp.setup.own_share import share_out, tables_to_share
-from fedjax_ssp.setup.task import make_task, sent_bytes
+from fedjax_ssp.setup.task import make_task, sent_bytes, with_sharding
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.setup.workload import make_workload
 from fedjax_ssp.simulate.executor import Executor
@@ -87,6 +88,10 @@ def prepare(
     """Calls that share `reuse` must have the same data and `own`. `kept` are fields that the encoding must have."""
     if find_sites(config):
         raise InputError("runtime.engine: only train reaches the devices' own files; simulate from measured_fleet.csv")
+    if given is None:
+        config = with_task(config)
+    elif isinstance(given, Dataset) and given.form in TOKEN_FORMS:
+        config = with_keys(config, {"data.task": "next_token"})
     config, pace = choose_method(config, own, earlier)
     saved, reuse = older_encoding(earlier), reuse or Reuse()
     if given is None and (files := tables_to_share(config, pace)):
@@ -115,10 +120,15 @@ def assemble(federation: Federation, dataset: Dataset, own: UserCode, reuse: Reu
     config, data = federation.config, privacy.with_noised_counts(federation.config, federation.data)
     faulty = choose_faulty(config.faults.devices, federation.names, config.seed)
     budgets = privacy.budgets_of(config, data)
-    network, task = make_task(config, data.encoding, own, faulty, budgets, reuse)
+    network, task = make_task(config, data.encoding, own, faulty, budgets, reuse, data.reader)
     with blaming("model: a training step fails with this model, loss, optimiser and method"):
         shapes = task.compiled("shapes", None, lambda: find_shapes(task, data.x, data.y))
         sent = task.compiled("bytes", None, lambda: sent_bytes(config, task, shapes))
+
+    if network.given_sharding and "accelerators_per_device" not in config.runtime.model_fields_set:
+        config = with_keys(config, {"runtime.accelerators_per_device": network.given_sharding.mesh.size})
+    if config.runtime.engine == "simulator":
+        task = with_sharding(task, config, network)
 
     workload = make_workload(
         config, task.pace, task.extra_work.timing, federation.fleet, data.public_sizes.tolist(), sent

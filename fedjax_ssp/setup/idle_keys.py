@@ -3,6 +3,7 @@
 import logging
 
 from fedjax_ssp.config import Config, flatten
+from fedjax_ssp.data.dataset import TOKEN_FORMS
 from fedjax_ssp.methods import METHODS
 from fedjax_ssp.setup.defaults import method_defaults
 from fedjax_ssp.setup.experiment import Experiment
@@ -32,13 +33,22 @@ def warn_of_idle_keys(experiment: Experiment) -> None:
     encoding = experiment.task.objective.encoding
     if not encoding.table:
         reasons["data.categories"] = "it is for a table's features"
-    if not encoding.text_column:
-        reasons["data.text_column"] = "it is for tables"
-        reasons["data.max_tokens"] = "it is for data.text_column"
+    if not (encoding.text_column or encoding.form in TOKEN_FORMS):
+        reasons |= dict.fromkeys(("data.text_column", "data.max_tokens", "data.tokenizer"), "the data is no text")
+    if encoding.form not in ("text", "tokens"):
+        reasons["data.max_test_windows"] = "it is for packed text"
+    if encoding.form != "tokens":
+        reasons["data.token_type"] = "it is for .bin files"
+    if encoding.form != "images" or config.model.pretrained:
+        reasons["data.image_size"] = "it is for image files, and a model that is not pretrained"
+    if config.model.pretrained or config.model.name not in ("transformer", "vit"):
+        reasons["model.heads"] = "it is for the transformer and the vit"
     if config.model.pretrained:
         reasons["model.name"] = "model.pretrained is the model"
     else:
-        reasons["model.lora_rank"] = "it is for model.pretrained"
+        reasons["model.tuning"] = "it is for model.pretrained"
+    if not config.model.pretrained or config.model.tuning == "full":
+        reasons |= dict.fromkeys(("model.lora_rank", "model.lora_targets"), "it is for adapters on model.pretrained")
     given, defaults = flatten(config), flatten(Config()) | method_defaults(config, experiment.own)
     for key, reason in reasons.items():
         if given[key] != defaults[key]:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_ssp.config import flatten
+from fedjax_ssp.core.fetching import fetched
 from fedjax_ssp.core.variables import joined
 from fedjax_ssp.data.federated import PROBE_EXAMPLES
 from fedjax_ssp.models.objective import each_example
@@ -16,7 +17,15 @@ from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.storage.folder import FORMAT_VERSION
 
 # Files count by their content, so they may move.
-_BY_CONTENT = ("data.source", "data.test", "model.pretrained", "fleet.table", "fleet.availability", "model.start_from")
+_BY_CONTENT = (
+    "data.source",
+    "data.test",
+    "data.tokenizer",
+    "model.pretrained",
+    "fleet.table",
+    "fleet.availability",
+    "model.start_from",
+)
 _FREE = (
     "stop.",
     "checkpoint.",
@@ -85,6 +94,8 @@ def _behaviour(experiment: Experiment) -> dict[str, list[float] | None]:
     """Code has no content to compare, so the user's own model, loss and optimiser are known by what they give."""
     task, data, own = experiment.task, experiment.federation.data, experiment.own
     x, y = data.x[:PROBE_EXAMPLES], data.y[:PROBE_EXAMPLES]
+    if task.on_disk:
+        x, y = jax.device_get(fetched(task.on_disk, x, y))
 
     def wave(like: Any) -> jax.Array:
         return jnp.cos(jnp.arange(like.size) % 7).reshape(like.shape).astype(like.dtype)

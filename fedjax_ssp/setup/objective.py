@@ -13,6 +13,7 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.core import augmentation, trees
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.models.language import TokenObjective
 from fedjax_ssp.models.network import Network
 from fedjax_ssp.models.objective import Augmentation, Measure, Objective, cross_entropy, each_example, squared_error
 from fedjax_ssp.setup.user_code import UserCode
@@ -21,7 +22,7 @@ FIXED_COLUMNS = ("time", "updates", "bytes_up", "bytes_down", "loss", "accuracy"
 _AUGMENTATIONS = {"crop": augmentation.crop, "flip": augmentation.flip}
 # A prime, so that no other axis is likely to be as long.
 _TRIAL_EXAMPLES = 23
-_OUTPUTS_AT_ONCE = 2**24
+_OUTPUTS_AT_ONCE, _TOKENS_AT_ONCE = 2**24, 2**11
 _MAX_RANKED = 10_000
 _log = logging.getLogger(__name__)
 
@@ -40,6 +41,8 @@ def make_objective(config: Config, encoding: Encoding, network: Network, own: Us
     augmentations = [_augmentation(name, encoding) for name in config.data.augment] + [own.augment] * bool(own.augment)
     loss = own_loss or (cross_entropy if encoding.classes else squared_error)
     objective = Objective(network.apply, encoding, loss, metrics, list(filter(None, augmentations)))
+    objective = replace(objective, predicts_tokens=config.data.task == "next_token")
+    is_usual = not (own_loss or metrics or augmentations)
 
     x = encoding.store(np.zeros((_TRIAL_EXAMPLES, *encoding.input_shape), np.uint8))
     with blaming(f"model: does not take examples of shape {x.shape[1:]}"):
@@ -59,10 +62,22 @@ def make_objective(config: Config, encoding: Encoding, network: Network, own: Us
             len(encoding.classes),
         )
     # A pretrained model's activations are large, and so are the scores of every word at every token.
-    largest = 32 if network.pretrained else objective.evaluation_batch
-    batch = int(np.clip(4 * _OUTPUTS_AT_ONCE * _TRIAL_EXAMPLES // max(trees.nbytes(outputs), 1), 1, largest))
+    largest = min(32 if network.pretrained else objective.evaluation_batch, config.local.micro_batch or 2**31)
+    if (
+        is_usual
+        and network.backbone
+        and network.backbone.head
+        and "auc" not in (*config.eval.scores, *dict(config.stop.goals()))
+    ):
+        objective = TokenObjective(**vars(objective), backbone=network.backbone)
+        fitting = _TOKENS_AT_ONCE // encoding.input_shape[0]
+    else:
+        fitting = 4 * _OUTPUTS_AT_ONCE * _TRIAL_EXAMPLES // max(trees.nbytes(outputs), 1)
+    batch = int(np.clip(fitting, 1, largest))
     objective = replace(objective, encoding=encoding, metrics=metrics, whole_set=whole_set, evaluation_batch=batch)
-    return replace(objective, can_score=_possible_scores(encoding, outputs))
+    has_perplexity = (objective.predicts_tokens or encoding.alphabet) and encoding.classes and not own_loss
+    others = () if objective.predicts_tokens else _possible_scores(encoding, outputs)
+    return replace(objective, can_score=(*others, *["perplexity"] * bool(has_perplexity)))
 
 
 def _possible_scores(encoding: Encoding, outputs: Any) -> tuple[str, ...]:
@@ -81,7 +96,7 @@ def with_scores(objective: Objective, config: Config) -> Objective:
     for name, key in wanted.items():
         require_score(objective, name, key)
     is_two_class_table = (encoding.table or encoding.text_column) and len(encoding.classes or ()) == 2
-    names = [*["auc"] * bool(is_two_class_table), *config.eval.scores, *goals]
+    names = [*["auc"] * bool(is_two_class_table), "perplexity", *config.eval.scores, *goals]
     scores = [name for name in dict.fromkeys(names) if name in objective.can_score and name not in objective.metrics]
     return replace(objective, scores=scores)
 
@@ -89,6 +104,8 @@ def with_scores(objective: Objective, config: Config) -> Objective:
 def require_score(objective: Objective, name: str, key: str) -> None:
     if name in ("loss", *objective.metrics, *objective.can_score):
         return
+    if objective.predicts_tokens:
+        raise InputError(f"{key}: next_token has a loss, a perplexity and an accuracy, but no {name}")
     if not objective.can_score:
         raise InputError(f"{key}: the model's outputs are neither scores of classes nor targets, so there is no {name}")
     if objective.encoding.classes is None:

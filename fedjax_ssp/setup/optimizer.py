@@ -22,10 +22,8 @@ class LocalOptimizer(NamedTuple):
     own: Optimizer | None
 
     def local(self, numbers: Numbers, params: PyTree) -> Local:
-        keys = self.keys
-        return Local(
-            self.at, keys.batch_size, keys.epochs is not None, keys.keep_state, self._momentum(numbers, params)
-        )
+        keys, momentum = self.keys, self._momentum(numbers, params)
+        return Local(self.at, keys.batch_size, keys.epochs is not None, keys.keep_state, momentum, keys.micro_batch)
 
     def at(self, numbers: Numbers, updates: Any, done: Any) -> optax.GradientTransformation:
         """For a step of a job that is `done` so far. A whole job stands for one update of each device at work."""

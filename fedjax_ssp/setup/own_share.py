@@ -34,9 +34,7 @@ def tables_to_share(config: Config, pace: Pace) -> dict[str, Path]:
     """None where a host needs more than its own devices' rows."""
     keys = config.data
     needs_all = keys.test or keys.device_column or pace.needs_validation_set or config.eval.split == "validation"
-    return (
-        {} if jax.process_count() == 1 or needs_all or config.privacy.level == "example" else device_tables(keys.source)
-    )
+    return {} if jax.process_count() == 1 or needs_all or config.privacy.level == "example" else device_tables(config)
 
 
 def share_out(

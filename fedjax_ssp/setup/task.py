@@ -3,16 +3,19 @@
 from dataclasses import replace
 from pathlib import Path
 
+import jax
 import numpy as np
 
 from fedjax_ssp.config import Config, MethodConfig, flatten
 from fedjax_ssp.core.conflicts import Claim
 from fedjax_ssp.core.method import Method, chain, sends_extra_work
 from fedjax_ssp.core.shapes import Shapes, message_bytes
+from fedjax_ssp.core.sharding import Given, Sharding
 from fedjax_ssp.core.task import Constants, Task
 from fedjax_ssp.core.variables import Variables, joined
+from fedjax_ssp.data.dataset import Reader
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.errors import blaming
+from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.methods import METHODS
 from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.models.network import Network, with_values
@@ -35,19 +38,40 @@ _FREE = ("fleet.", "stop.", "eval.", "checkpoint.", "compare.", "local.steps", "
 
 
 def make_task(
-    config: Config, encoding: Encoding, own: UserCode, faulty: tuple[int, ...], budgets: Budgets, reuse: Reuse
+    config: Config,
+    encoding: Encoding,
+    own: UserCode,
+    faulty: tuple[int, ...],
+    budgets: Budgets,
+    reuse: Reuse,
+    reader: Reader | None,
 ) -> tuple[Network, Task[Objective]]:
     """It needs no examples, so a real device builds the same task for itself."""
-    key = (config.model.model_dump_json(), config.data.model_dump_json(), config.seed, repr(encoding))
+    key = (
+        config.model.model_dump_json(),
+        config.data.model_dump_json(),
+        config.seed,
+        repr(encoding),
+        config.local.precision,
+    )
     network = reuse("network", key, lambda: _started(build_network(config, encoding, own.model), config, own))
-    objective = with_scores(reuse("objective", key, lambda: make_objective(config, encoding, network, own)), config)
+    objective = with_scores(
+        reuse(
+            "objective",
+            (*key, config.local.micro_batch, *config.eval.scores, config.stop.auc),
+            lambda: make_objective(config, encoding, network, own),
+        ),
+        config,
+    )
     objective = replace(objective, encoding=replace(encoding, cutoff=objective.encoding.cutoff))
     objective = replace(objective, trains_in_bfloat16=config.local.precision == "bfloat16")
 
     by_device = budgets.by_device(config)
     if faulty:
         by_device["faulty"] = np.isin(np.arange(config.data.devices or 1), faulty)
-    task = task_for(config, objective, network.start, own, by_device)
+    task = replace(task_for(config, objective, network.start, own, by_device), on_disk=reader)
+    if task.has_statistics and config.local.micro_batch:
+        raise InputError("local.micro_batch: would change what BatchNorm computes. Use GroupNorm or LayerNorm.")
     if task.has_statistics:
         own.refuse_conflicts(config, Claim("model", "a model with BatchNorm or the like", ["statistics"]))
     secure_aggregation.refuse_sums_that_cannot_close(config, task.pace)
@@ -99,9 +123,19 @@ def _program_key(config: Config, task: Task[Objective]) -> str:
 
 
 def _started(network: Network, config: Config, own: UserCode) -> Network:
+    start = network.start
     if own.params is not None:
-        return network._replace(start=with_values(network.start, own.params, "params"))
-    if config.model.start_from:
-        saved = read_model(Path(config.model.start_from))
-        return network._replace(start=with_values(network.start, saved, "model.start_from"))
-    return network
+        start = with_values(start, own.params, "params")
+    elif config.model.start_from:
+        start = with_values(start, read_model(Path(config.model.start_from)), "model.start_from")
+    given = Given.of(start.collections()["params"])
+    # Each group of accelerators takes its copy from the host.
+    return network._replace(start=jax.device_get(start) if given else start, given_sharding=given)
+
+
+def with_sharding(task: Task[Objective], config: Config, network: Network, device: int = 0) -> Task[Objective]:
+    """For a device that runs on this machine."""
+    if (size := config.runtime.accelerators_per_device) == 1:
+        return task
+    groups = Sharding.groups(size, network.given_sharding)
+    return replace(task, sharding=groups[device % len(groups)])

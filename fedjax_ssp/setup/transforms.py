@@ -87,6 +87,7 @@ def unread_keys(config: Config) -> dict[str, str]:
         "privacy.public": (level != "example", "it is for privacy.level = example"),
         "privacy.loss_clip": (level != "example", "it is for privacy.level = example"),
         "privacy.secure_range": (not config.privacy.secure_sum, "it is for privacy.secure_sum"),
+        "local.micro_batch": (level == "example", "a private step chooses how many examples it takes at once"),
         "method.judge_examples": (level == "example", "a private comparison draws its sample as a step does"),
     }
     return {key: reason for key, (is_unread, reason) in unread.items() if is_unread}

@@ -50,4 +50,4 @@ def make_workload(
         balances=config.method.balance,
         sum_rule=sum_rule(config, pace, len(sizes)),
         caps_count_steps=config.privacy.level == "example",
-    ).with_filled_round()
+    ).with_paced_steps()

@@ -8,6 +8,7 @@ import psutil
 
 from fedjax_ssp.config import Config, RuntimeConfig
 from fedjax_ssp.core.shapes import Stores
+from fedjax_ssp.core.sharding import Sharding
 from fedjax_ssp.core.task import Task
 from fedjax_ssp.core.trees import nbytes
 from fedjax_ssp.data.federated import FederatedData
@@ -32,6 +33,8 @@ def make_executor(config: Config, task: Task, data: FederatedData, shapes: Store
             f"method.name: {name} needs {memory / 2**30:.1f} GiB for {devices:,} devices (data.devices) and "
             f"{slots / 2**30:.1f} GiB for those at work (fleet.concurrency), but there are {available / 2**30:.1f} GiB"
         )
+    if task.sharding:
+        return SerialExecutor(task, data, shapes, Sharding.groups(task.sharding.mesh.size, task.sharding.given))
     if config.runtime.executor == "mesh":
         return mesh_executor(config.runtime, task, data, shapes, work, jax.devices())
     if jax.process_count() > 1:

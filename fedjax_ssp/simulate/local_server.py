@@ -1,4 +1,4 @@
-"""The server on one accelerator, one call an arrival. A subclass says where the jobs run."""
+"""The server on the accelerators of one device, one call an arrival. A subclass says where the jobs run."""
 
 import functools
 from collections.abc import Mapping
@@ -27,11 +27,11 @@ class LocalServer:
         self.accelerators = jax.local_devices()[:1]
         self._task, self._shapes = task, shapes
         self._validation = validation and Batch(validation.x, validation.y, np.ones(len(validation.x), bool))
-        self._constants = jax.tree.map(jnp.asarray, task.constants())
+        self._constants = task.put(task.constants())
         self._server = server = ServerProgram(task, self._constants)
-        self._state, self._inbox = jax.jit(server.init)(task.start.params, task.start.stats)
+        self._state, self._inbox = task.jit(server.init)(task.start.params, task.start.stats)
         zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
-        first = jax.jit(functools.partial(first_state, task))(self._constants, task.start._replace(frozen={}))
+        first = task.jit(functools.partial(first_state, task))(self._constants, task.start._replace(frozen={}))
         self._blank = zeros._replace(state=first)
         self._stores: dict[str, dict[int, PyTree]] = {name: {} for name in _BY_DEVICE}
         self._reports: list[jax.Array] = []
@@ -45,11 +45,11 @@ class LocalServer:
             arrival, *after = server.receive(upload, message, known[0], known[1], receipt)
             return weighing, server.add(inbox, arrival, arriving.sender), after, jnp.append(upload.report, factor)
 
-        self._receive, self._commit = jax.jit(receive), jax.jit(server.commit)
+        self._receive, self._commit = task.jit(receive), task.jit(server.commit)
         # As an argument, the frozen weights are not copied into the program.
-        judge = jax.jit(lambda constants, *arguments: ServerProgram(task, constants).judge(*arguments))
+        judge = task.jit(lambda constants, *arguments: ServerProgram(task, constants).judge(*arguments))
         self._judge = functools.partial(judge, self._constants)
-        self._snapshot = jax.jit(server.snapshot)
+        self._snapshot = task.jit(server.snapshot)
 
     def _stored(self, name: str, device: int) -> PyTree:
         return self._stores[name].get(device, getattr(self._blank, name))

@@ -15,6 +15,7 @@ _RULES_UP_TO_2 = {
     "freezes_statistics": False,
     "refuses_sown_losses": False,
     "reads_whole_hub_model": False,
+    "freezes_lora_inputs": False,
     "upload_rotations": 1,
     "noises_simulated_counts": False,
     "narrows_integer_range": False,

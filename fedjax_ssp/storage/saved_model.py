@@ -94,14 +94,14 @@ def load_model(
     _require_whole(saved, network.start.collections(), folder.model)
     variables, names = with_values(network.start, saved, str(folder.model)), [*map(str, manifest["devices"])]
     if variables.personal is None or manifest.get("has_own_personal"):
-        whole = TrainedModel(network, variables, manifest["encoding"])
+        whole = TrainedModel(network, variables, manifest["encoding"], config)
         return whole if device is None or (variables.personal and [str(device)] == names) else whole.for_device(device)
     rows = None
     if folder.personal.exists():
         with blaming(f"{folder.personal}: damaged"):
             rows = _read(folder.personal)["params"]
             require_shapes(f"{folder.personal}: each array", rows, variables.personal, leading=(len(names),))
-    shared = TrainedModel(network, variables, manifest["encoding"], Personal(names, rows))
+    shared = TrainedModel(network, variables, manifest["encoding"], config, Personal(names, rows))
     return shared if device is None else shared.for_device(device)
 
 

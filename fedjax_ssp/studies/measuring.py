@@ -9,17 +9,23 @@ from fedjax_ssp.core.device import Job
 from fedjax_ssp.core.method import Receipt
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.simulate.choice import mesh_executor
+from fedjax_ssp.simulate.executor import Executor
+from fedjax_ssp.simulate.serial import SerialExecutor
 
 _SHORTEST_JOB_SECONDS = 0.3
 _REPEATS = 5
 
 
 def measure_step_seconds(experiment: Experiment) -> float:
-    """The median over long jobs on one accelerator, after compilation."""
+    """The median over long jobs on the accelerators of one device, after compilation."""
     data = experiment.federation.data
     runtime = experiment.config.runtime.model_copy(update={"block_width": 1})  # as a device is
-    stores, work = experiment.shapes.stores, experiment.workload
-    executor = mesh_executor(runtime, experiment.task, data, stores, work, jax.local_devices()[:1])
+    task, stores, work = experiment.task, experiment.shapes.stores, experiment.workload
+    executor: Executor = (
+        SerialExecutor(task, data, stores)
+        if task.sharding
+        else mesh_executor(runtime, task, data, stores, work, jax.local_devices()[:1])
+    )
     device = int(data.sizes.argmax())
 
     def seconds(steps: int) -> float:

@@ -168,7 +168,7 @@ def _solo(
             experiment.with_config(config),
             federation=replace(experiment.federation, config=config, names=[0], fleet=fleet, data=data),
             workload=make_workload(
-                config, task.pace, task.extra_work.timing, fleet, [len(rows)], MessageBytes(0, 0, 0)
+                config, task.pace, task.extra_work.timing, fleet, data.public_sizes.tolist(), MessageBytes(0, 0, 0)
             ),
         )
     )

@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -29,7 +30,8 @@ def largest_difference(folder: RunFolder, source: str | None, trust_code: bool =
     saved = read_model(folder.path)
     if folder.read_manifest()["own_model"]:
         raise InputError(f"{folder.path}: its module came from Python, so the command cannot build it")
-    keys = {"runtime.engine": "simulator", "fleet.table": None, "fleet.availability": None}
+    keys: dict[str, Any] = {"runtime.accelerators_per_device": 1}
+    keys |= {"runtime.engine": "simulator", "fleet.table": None, "fleet.availability": None}
     config = folder.read_config(trust_code)
     if config.is_served and config.privacy.level:
         raise InputError(f"{folder.path}: its noise came from the operating system, and cannot be drawn again")

@@ -14,16 +14,16 @@ from sklearn.preprocessing import normalize
 
 from fedjax_ssp import hub
 from fedjax_ssp.data.tokens import tokenise
-from fedjax_ssp.models.pretrained import read_weights
 from fedjax_ssp.models.transformers import Transformer, mean_of_tokens
+from fedjax_ssp.models.weights import read_encoder
 
 NAME, TOKENS, BATCH = "sentence-transformers/all-MiniLM-L6-v2", 32, 128
 
 
 def embeddings(texts: list[str]) -> np.ndarray:
     model = Transformer.from_config(hub.model_config(NAME))
-    base = jax.device_put(read_weights(hub.model_file(NAME, "model.safetensors"), model.family)[0])
-    embed = jax.jit(lambda base, ids: mean_of_tokens(model.hidden_states(base, {}, ids), ids))
+    base = jax.device_put(read_encoder(NAME, model.family)[0])
+    embed = jax.jit(lambda base, ids: mean_of_tokens(model.hidden_states(base, ids), ids))
     ids = tokenise(NAME, texts, TOKENS)
     return normalize(np.concatenate([embed(base, ids[at : at + BATCH]) for at in range(0, len(ids), BATCH)]))
 

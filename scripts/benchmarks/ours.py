@@ -50,7 +50,7 @@ class Timer:
 
 def main(task: Task) -> None:
     set_up_jax()
-    encoder = {"pretrained": str(Path(task.data).parent), "lora_rank": LORA_RANK}
+    encoder = {"pretrained": str(Path(task.data).parent), "lora_rank": LORA_RANK, "tuning": "lora_both"}
     module = ResNet(10, depth=18, width=64, stages=4) if task.model == "resnet18" else None
     keys = {
         "data": {"source": task.data, "devices": task.devices},

@@ -34,6 +34,7 @@ class Joining(NamedTuple):
     policy: Policy = Policy()  # those that this start gives
     url: str | None = None
     helper: Path | None = None  # its invitation
+    accelerators: int | None = None
 
     def client(self) -> Client:
         if not self.data.exists():
@@ -70,7 +71,16 @@ def join(joining: Joining) -> Row:
         if policy != Policy.read(joining.keys):
             policy.write(joining.keys)
         masker = helper.introduce() if helper else None
-        home = Home(client.invitation.name, joining.keys, joining.data, policy, secret, Account(account), masker)
+        home = Home(
+            client.invitation.name,
+            joining.keys,
+            joining.data,
+            policy,
+            secret,
+            Account(account),
+            masker,
+            joining.accelerators,
+        )
         try:
             asyncio.run(take_part())
         except Refusal as refusal:

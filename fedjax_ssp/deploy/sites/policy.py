@@ -25,17 +25,19 @@ _NOT_SENT = (
     "compare.settings",
     "compare.search",
 )
+_HUB_KEYS = ("model.pretrained", "data.tokenizer")
 _OPTIONS = ("model.options", "method.options")
 
 
 def for_sites(config: Config) -> Config:
-    """A folder with a pretrained model goes by its name."""
-    sections, defaults, pretrained = config.model_dump(), flatten(Config()), Path(config.model.pretrained or "")
-    for key in _NOT_SENT:
+    """A folder with a pretrained model or a tokenizer goes by its name."""
+    keys, defaults = flatten(config), flatten(Config())
+    changed = {key: defaults[key] for key in _NOT_SENT}
+    changed |= {key: Path(keys[key]).name for key in _HUB_KEYS if Path(keys[key] or "").is_absolute()}
+    sections = config.model_dump()
+    for key, value in changed.items():
         section, _, name = key.partition(".")
-        sections[section][name] = defaults[key]
-    if pretrained.is_absolute():
-        sections["model"]["pretrained"] = pretrained.name
+        sections[section][name] = value
     return Config(**sections)
 
 
@@ -86,17 +88,14 @@ class Policy(PolicyFile):
         self._require_privacy(config.privacy)
         if self.data and self.data.categories:
             config = with_keys(config, {"data.categories": self.data.categories})
-        return self._with_own_pretrained(config)
+        own_copies = {key: self._own_copy(key, keys[key]) for key in _HUB_KEYS if keys[key] is not None}
+        return with_keys(config, own_copies) if own_copies else config
 
-    def _with_own_pretrained(self, config: Config) -> Config:
-        if (name := config.model.pretrained) is None:
-            return config
+    def _own_copy(self, key: str, name: str) -> str:
         own = [one for one in self.allowed if one == name or (Path(one).is_dir() and Path(one).resolve().name == name)]
         if not own:
-            raise Declined(
-                f"model.pretrained: the coordinator names {name[:200]!r}. Add it, or your folder of it, with --allow."
-            )
-        return with_keys(config, {"model.pretrained": own[0]})
+            raise Declined(f"{key}: the coordinator names {name[:200]!r}. Add it, or your folder of it, with --allow.")
+        return own[0]
 
     def _require_privacy(self, offered: PrivacyConfig) -> None:
         if self.max_epsilon is not None:
@@ -112,7 +111,9 @@ class Policy(PolicyFile):
     def _require_own_reading(self, asked: DataConfig) -> None:
         """The site's own group column stands whatever is asked, and so do its own further categories."""
         for key in (
-            sorted(self.data.model_fields_set - {"source", "test", "devices", "group_column"}) if self.data else ()
+            sorted(self.data.model_fields_set - {"source", "test", "devices", "group_column", "tokenizer"})
+            if self.data
+            else ()
         ):
             theirs, ours = getattr(asked, key), getattr(self.data, key)
             if not (set(theirs) <= set(ours) if key == "categories" else theirs == ours):

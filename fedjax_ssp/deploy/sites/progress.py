@@ -14,6 +14,7 @@ from fedjax_ssp.report.writing import write_live_report
 from fedjax_ssp.run import Run
 from fedjax_ssp.run_part import RunPart
 from fedjax_ssp.schedule.events import NANOSECONDS
+from fedjax_ssp.schedule.workload import steps_at_speed
 from fedjax_ssp.setup.workload import job_steps
 from fedjax_ssp.storage.writer import RunWriter
 
@@ -38,6 +39,8 @@ class Progress(RunPart):
         if not work.sizes[device]:
             work.sizes[device] = data.sizes[device] = self._roster.sizes()[device]
             work.steps[device] = job_steps(run.config.local, work.sizes[device])
+            if work.pace.steps_by_speed:
+                work.steps[device] = steps_at_speed(work.steps[device], prepared["step_time"], min(work.step_time))
             run.population_shares[:] = data.shares()
 
     def settle(self, writer: RunWriter | None) -> None:

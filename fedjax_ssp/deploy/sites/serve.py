@@ -215,7 +215,11 @@ def _earlier_result(
     task, names = experiment.task, [*map(str, experiment.federation.names)]
     variables = with_values(task.start, read_model(folder.path), str(folder.model))
     model = TrainedModel(
-        experiment.network, variables, task.objective.encoding, Personal(names, None) if task.start.personal else None
+        experiment.network,
+        variables,
+        task.objective.encoding,
+        experiment.config,
+        Personal(names, None) if task.start.personal else None,
     )
     result = Result(
         model, read_metrics(folder.metrics), read_json(folder.summary), experiment.config, read_by_device(folder)

@@ -50,6 +50,7 @@ class Home:
     secret: bytes
     account: Account
     masker: Masker | None = None
+    accelerators: int | None = None  # to shard over, whatever the coordinator says
     study: str | None = None  # the first that this process has met
     jobs: int = 0
     scores: Row = field(default_factory=dict)  # on its own held-out rows
@@ -123,7 +124,7 @@ class Site:
         summary = file.summary()
         self._spender = Spender.if_needed(home.account, accepted, run, summary.training_examples)
         spend = self._spender.spend if self._spender else None
-        parts = Parts(home.folder / "state", self._accept, spend, self._masking.outgoing, self._tell)
+        parts = Parts(home.folder / "state", self._accept, spend, self._masking.outgoing, self._tell, home.accelerators)
         self.worker = self._masking.worker = Worker(accepted, UserCode(), parts, place, file)
 
         _log.info("Read %s. Waiting for the run to start.", home.data)

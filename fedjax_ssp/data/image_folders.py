@@ -1,0 +1,151 @@
+"""A folder with a folder of images for each class. The images are read as they are needed."""
+
+import functools
+import hashlib
+import logging
+import os
+import threading
+import unicodedata
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import cachetools
+import numpy as np
+
+from fedjax_ssp import hub
+from fedjax_ssp.config import Config
+from fedjax_ssp.data.dataset import TEST_PARTS, Dataset, Examples
+from fedjax_ssp.data.images import SUFFIXES, Preprocessing, open_image, visible_files
+from fedjax_ssp.errors import InputError, RunError
+from fedjax_ssp.paths import TABLE_SUFFIXES, file_digest, suffix_of
+
+# Such a file is surely an example, which must not be left out.
+_OTHER_IMAGES = (".heic", ".heif", ".dcm", ".nii", ".svg", ".jp2", ".jxl", ".psd", ".cr2", ".nef", ".dng")
+_CACHE_BYTES, _MOST_THREADS = 2**28, 16
+_log = logging.getLogger(__name__)
+
+
+class ImageReader:
+    """A place is a file's number. Those decoded last are kept."""
+
+    stride, holds_labels = 1, False
+
+    def __init__(self, files: list[Path], digests: list[str], how: Preprocessing) -> None:
+        self.digest = hashlib.sha256("".join(digests).encode()).hexdigest()
+        self._side, self._threads = how.side, _threads()
+        cache: cachetools.Cache = cachetools.LRUCache(_CACHE_BYTES, getsizeof=lambda image: image.nbytes)
+        self._decoded = cachetools.cached(cache, lock=threading.Lock())(lambda number: how.decode(files[number]))
+
+    def blank(self) -> np.ndarray:
+        return np.zeros((1, self._side, self._side, 3), np.uint8)
+
+    def read(self, places: np.ndarray) -> np.ndarray:
+        try:
+            return np.stack([*self._threads.map(self._decoded, places[:, 0].tolist())])
+        except InputError as error:
+            raise RunError(str(error)) from error
+
+
+def is_image_folder(path: Path) -> bool:
+    """A folder of tables stays one, though there are plots in it."""
+    if not path.is_dir():
+        return False
+    has_tables = any(
+        suffix_of(file) in TABLE_SUFFIXES and file.stem.lower() not in ("readme", "license") for file in path.iterdir()
+    )
+    files = (
+        (path / "train").glob("*/*")
+        if has_tables
+        else (one for depth in (2, 3, 4) for one in path.glob("/".join("*" * depth)))
+    )
+    return any(file.suffix.lower() in SUFFIXES for file in files)
+
+
+def read(config: Config) -> Dataset:
+    keys, source = config.data, Path(config.data.source)
+    if keys.task in ("regression", "next_token") or keys.standardise or keys.pool > 1:
+        raise InputError(f"{source}: folders of images are classes, with no data.standardise or data.pool")
+    if config.model.pretrained and hub.family(config.model.pretrained) not in hub.VISION:
+        raise InputError(f"model.pretrained: {config.model.pretrained} reads text, but {source} holds images")
+    how = Preprocessing.of_model(config.model.pretrained) if config.model.pretrained else Preprocessing(keys.image_size)
+    training, testing = _parts(source, Path(keys.test) if keys.test else None)
+    files, test_files = _images(training), _images(testing) if testing else []
+    digests = _checked(tuple((file, file.stat().st_mtime_ns) for file in (*files, *test_files) if _exists(file)))
+
+    train = _examples(training, files, 0)
+    if config.privacy.level == "example":  # who is held out must not depend on an image's place among the others
+        train = train._replace(group=np.array([str(file.relative_to(training)) for file in files]))
+    elif len(set(own := digests[: len(files)])) < len(files) and keys.group_column != "none":
+        train = train._replace(group=np.array(own))  # copies stay together
+    if keys.group_column != "none" and (copies := {*digests[: len(files)]} & {*digests[len(files) :]}):
+        copy = next(file for file, digest in zip(test_files, digests[len(files) :], strict=True) if digest in copies)
+        raise InputError(
+            f"{copy}: is also among the training images, as {len(copies):,} are in all. Remove them, or set "
+            "data.group_column to none."
+        )
+    if keys.group_column not in (None, "none"):
+        raise InputError("data.group_column: images name no people. Put those to test on in a folder test.")
+    test = _examples(testing, test_files, len(files)) if testing else None
+    return Dataset(train, test, str(source), form="images", reader=ImageReader([*files, *test_files], digests, how))
+
+
+def _parts(source: Path, test: Path | None) -> tuple[Path, Path | None]:
+    folders = {path.name.lower(): path for path in source.iterdir() if path.is_dir()}
+    if test and not is_image_folder(test):
+        raise InputError(f"data.test: {test} must be a folder of class folders of images, as data.source is")
+    if "train" not in folders or not is_image_folder(folders["train"]):  # it may be a class
+        return source, test
+    return folders["train"], test or next((folders[name] for name in TEST_PARTS if name in folders), None)
+
+
+def _images(folder: Path) -> list[Path]:
+    files = sorted(visible_files(folder))
+    for file in (file for file in files if suffix_of(file) in _OTHER_IMAGES):
+        raise InputError(f"{file}: cannot be read. Save it as one of {', '.join(SUFFIXES)}, or move it.")
+    if others := [file for file in files if file.suffix.lower() not in (*SUFFIXES, ".db", ".ini")]:
+        _log.warning("%s files are no images, and are not read, such as %s.", f"{len(others):,}", others[0])
+    if not (images := [file for file in files if file.suffix.lower() in SUFFIXES]):
+        raise InputError(f"{folder}: holds no images")
+    return images
+
+
+def _examples(folder: Path, files: list[Path], first: int) -> Examples:
+    """An image lies in CLASS, or in DEVICE/CLASS."""
+    names = [[unicodedata.normalize("NFC", part) for part in file.parent.relative_to(folder).parts] for file in files]
+    depth = Counter(map(len, names)).most_common(1)[0][0]
+    for file in (file for file, own in zip(files, names, strict=True) if len(own) != depth or depth not in (1, 2)):
+        raise InputError(f"{file}: every image must lie in {folder}/CLASS, or every one in {folder}/DEVICE/CLASS")
+    pairs = {tuple(own) for own in names}
+    if depth == 2 and len({pair[1] for pair in pairs}) == len(pairs) > len({pair[0] for pair in pairs}) > 1:
+        raise InputError(
+            f"{folder}: no two of its folders share a class, so they are no devices. Put each image in CLASS."
+        )
+    places = first + np.arange(len(files), dtype=np.int32)[:, None]
+    has_devices = depth == 2 and len({pair[0] for pair in pairs}) > 1
+    return Examples(places, np.array([own[-1] for own in names]), np.array(names)[:, 0] if has_devices else None)
+
+
+def _exists(file: Path) -> bool:
+    if not file.is_file():
+        raise InputError(f"{file}: is a link to nothing, or no plain file")
+    return True
+
+
+@functools.lru_cache(maxsize=1)
+def _checked(files: tuple[tuple[Path, int], ...]) -> list[str]:
+    """Read each once, to find a broken one before any training. Return their digests."""
+
+    def check(path: Path) -> str:
+        open_image(path, is_a_check=True)
+        return file_digest(path)
+
+    pool = _threads()
+    try:
+        return list(pool.map(check, (path for path, _ in files)))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))

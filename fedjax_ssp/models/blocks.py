@@ -1,0 +1,77 @@
+"""What the decoder and the ViT share: a stack of like blocks, as a function of weights by their published names.
+
+A block's weight is `PREFIX.3.NAME`, or one row of `PREFIX.*.NAME`, which holds that of every block. Dense layers are
+(inputs, outputs), and one with an adapter also has `.lora_a` and `.lora_b`.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+Weights = Mapping[str, Any]
+Shapes = dict[str, tuple[int, ...]]
+IN_BLOCK = re.compile(r"(.*?)\.(\d+|\*)\.(.*)")
+_MASKED = -1e30
+
+
+def stacked(weights: Weights) -> dict[str, Any]:
+    whole: dict[str, Any] = {}
+    rows: dict[str, dict[int, Any]] = {}
+    for name, array in weights.items():
+        if (found := IN_BLOCK.fullmatch(name)) and found[2] != "*":
+            rows.setdefault(f"{found[1]}.*.{found[3]}", {})[int(found[2])] = array
+        else:
+            whole[name] = array
+    return whole | {name: jnp.stack([own[number] for number in range(len(own))]) for name, own in rows.items()}
+
+
+def unstacked(weights: Weights) -> dict[str, Any]:
+    return {
+        name.replace("*", str(number)): row
+        for name, array in weights.items()
+        for number, row in enumerate(array if "*" in name else [array])
+    }
+
+
+def over_blocks(
+    block: Callable[[jax.Array, Weights, Any], tuple[jax.Array, Any]],
+    x: jax.Array,
+    weights: Weights,
+    rematerialise: bool,
+    caches: Any = None,
+) -> tuple[jax.Array, Any]:
+    """A scan, so that one block is compiled. `block(x, its weights, its cache)` returns `x` and its cache."""
+    own = {name.partition(".*.")[2]: array for name, array in stacked(weights).items() if "*" in name}
+
+    def step(x: jax.Array, inputs: tuple[Weights, Any]) -> tuple[jax.Array, Any]:
+        return block(x, *inputs)
+
+    return jax.lax.scan(jax.checkpoint(step, prevent_cse=False) if rematerialise else step, x, (own, caches))
+
+
+def dense(weights: Weights, name: str, x: jax.Array) -> jax.Array:
+    y = x @ weights[f"{name}.weight"].astype(x.dtype)
+    if f"{name}.bias" in weights:
+        y += weights[f"{name}.bias"]
+    if f"{name}.lora_a" in weights:
+        y += x @ weights[f"{name}.lora_a"] @ weights[f"{name}.lora_b"]
+    return y
+
+
+def in_heads(x: jax.Array, examples: int, size: int, heads: int) -> jax.Array:
+    """From a row a token to (examples, heads, tokens, size)."""
+    return x.reshape(examples, -1, heads, size).swapaxes(1, 2)
+
+
+def attend(query: jax.Array, key: jax.Array, value: jax.Array, allowed: jax.Array | None = None) -> jax.Array:
+    """Return a row a token. Several query heads may share a key's. `allowed` is (examples, queries, keys)."""
+    examples, heads, tokens, size = query.shape
+    grouped = query.reshape(examples, key.shape[1], -1, size) * size**-0.5
+    scores = jnp.einsum("ehqs,ehks->ehqk", grouped, key)
+    if allowed is not None:
+        scores += jnp.tile(jnp.where(allowed, 0, _MASKED), (1, heads // key.shape[1], 1))[:, None]
+    attended = jnp.einsum("ehqk,ehks->ehqs", jax.nn.softmax(scores), value)
+    return attended.reshape(query.shape).swapaxes(1, 2).reshape(examples * tokens, -1)

@@ -1,0 +1,18 @@
+"""The defaults that depend on the model. Plain SGD hardly trains a transformer, and at 0.1 ruins a pretrained one."""
+
+from typing import Any
+
+from fedjax_ssp import hub
+from fedjax_ssp.config import Config
+
+_RATE, _RATE_FOR_ALL_WEIGHTS = 1e-3, 2e-5
+
+
+def model_defaults(config: Config, module: Any) -> dict[str, Any]:
+    """`module` is the user's own, if any."""
+    keys = config.model
+    kind = hub.family(keys.pretrained) or keys.name
+    if module is not None or kind not in ("transformer", *hub.DECODERS, *hub.VISION):
+        return {}
+    rate = _RATE_FOR_ALL_WEIGHTS if keys.pretrained and keys.tuning == "full" else _RATE
+    return {"local.optimizer": "adamw", "local.learning_rate": rate, "local.keep_state": True}

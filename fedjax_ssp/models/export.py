@@ -1,0 +1,143 @@
+"""Writes a trained model as PEFT or `transformers` loads it."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from fedjax_ssp import hub
+from fedjax_ssp.core.variables import Tree, Variables
+from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.data.images import Preprocessing
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.models.blocks import unstacked
+from fedjax_ssp.models.decoder import Decoder
+from fedjax_ssp.models.network import Network
+from fedjax_ssp.models.vit import VisionTransformer
+from fedjax_ssp.models.weights import HEAD, as_published
+
+# The content of each, or the arrays of a safetensors file.
+Files = dict[str, bytes | dict[str, np.ndarray]]
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+_UNKNOWN = "\N{REPLACEMENT CHARACTER}"
+
+
+def for_peft(network: Network, variables: Variables, encoding: Encoding) -> Files:
+    """The adapters, and the head as a `torch.nn.Linear` would be."""
+    params = variables.collections()["params"]
+    if network.pretrained is None:
+        raise InputError("export: the run has no model.pretrained, and so no adapter")
+    if "lora" not in params:
+        raise InputError("export: the run has no adapter, since model.lora_rank was 0 or model.tuning was full")
+    assert network.backbone
+    name, is_language_model = network.pretrained.name, "head" not in params
+    prefix = "base_model.model." + network.backbone.model.prefix * is_language_model
+    rank = next(iter(params["lora"].values()))["a"].shape[1]
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM"
+        if is_language_model
+        else None
+        if hub.family(name) in hub.VISION
+        else "FEATURE_EXTRACTION",
+        "base_model_name_or_path": name,
+        "r": rank,
+        "lora_alpha": rank,
+        "target_modules": sorted({re.split(r"\.\d+\.", layer)[1] for layer in params["lora"]}),
+        "fan_in_fan_out": hub.family(name) == "gpt2",
+    }
+    adapters = {
+        f"{prefix}{layer}.lora_{side.upper()}.weight": array.T
+        for layer, pair in params["lora"].items()
+        for side, array in pair.items()
+    }
+    files: Files = {"adapter_model.safetensors": adapters, "adapter_config.json": _json(settings)}
+    if not is_language_model:
+        files |= {"head.safetensors": _linear(params["head"], encoding), "classes.json": _json(encoding.classes)}
+    return files
+
+
+def for_transformers(network: Network, variables: Variables, encoding: Encoding, tokenizer: str | None) -> Files:
+    """The whole model in float32, with any adapters merged in. `tokenizer` is the model or folder that has it."""
+    backbone = network.backbone
+    is_language_model = bool(backbone and isinstance(backbone.model, Decoder) and backbone.head)
+    if not backbone or not (is_language_model or isinstance(backbone.model, VisionTransformer)):
+        raise InputError("export: transformers is for a ViT, and for a transformer, Llama or Qwen that predicts tokens")
+    weights = _merged(
+        {name: np.asarray(one, np.float32) for name, one in unstacked(backbone.weights(variables)).items()}
+    )
+    arrays = {backbone.model.prefix + name: as_published(name, one) for name, one in weights.items() if name != HEAD}
+    settings = {name: value for name, value in backbone.model.config.items() if name not in ("torch_dtype", "auto_map")}
+    settings["dtype"] = "float32"
+    if backbone.head:
+        head = np.asarray(backbone.head(variables))
+        if len(head) != settings["vocab_size"]:
+            raise InputError("export: the model's labels are not its own tokens, so it is no language model")
+        settings["tie_word_embeddings"] = bool(network.pretrained) and HEAD not in weights
+        arrays |= {} if settings["tie_word_embeddings"] else {HEAD: head}
+        files = _tokenizer_files(tokenizer, encoding)
+        if not network.pretrained:
+            settings |= {"architectures": ["LlamaForCausalLM"], "bos_token_id": None, "eos_token_id": None}
+    else:
+        head_arrays = _linear(variables.collections()["params"]["head"], encoding)
+        arrays |= {f"classifier.{name}": array for name, array in head_arrays.items()}
+        labels = [str(label) for label in encoding.classes or range(encoding.outputs)]
+        settings |= {"id2label": dict(enumerate(labels)), "label2id": {label: at for at, label in enumerate(labels)}}
+        settings["architectures"] = [f"{'ViT' if settings['model_type'] == 'vit' else 'Dinov2'}ForImageClassification"]
+        files = {"preprocessor_config.json": _preprocessor(network, encoding)}
+    return files | {"model.safetensors": arrays, "config.json": _json(settings)}
+
+
+def write_files(files: Files, folder: Path) -> None:
+    if taken := [name for name in files if (folder / name).exists() or (folder / name).is_symlink()]:
+        raise InputError(f"{folder}: holds {taken[0]} already; choose another folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        if isinstance(content, bytes):
+            (folder / name).write_bytes(content)
+        else:
+            arrays = {key: np.ascontiguousarray(array) for key, array in content.items()}
+            safetensors.numpy.save_file(arrays, folder / name, {"format": "pt"})
+
+
+def _merged(weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    for layer in [name.removesuffix(".lora_a") for name in weights if name.endswith(".lora_a")]:
+        change = weights.pop(f"{layer}.lora_a") @ weights.pop(f"{layer}.lora_b")
+        weights[f"{layer}.weight"] = weights[f"{layer}.weight"] + change
+    return weights
+
+
+def _linear(head: Tree, encoding: Encoding) -> dict[str, np.ndarray]:
+    """In the label's own units."""
+    kernel = np.asarray(head["kernel"]) * np.asarray(encoding.target_deviation, np.float32)
+    return {"weight": kernel.T, "bias": encoding.in_label_units(np.asarray(head["bias"]))}
+
+
+def _tokenizer_files(tokenizer: str | None, encoding: Encoding) -> Files:
+    if tokenizer:
+        paths = {name: hub.optional_file(tokenizer, name) for name in (*_TOKENIZER_FILES, "generation_config.json")}
+        return {name: path.read_bytes() for name, path in paths.items() if path}
+    if encoding.alphabet is None:
+        return {}
+    codes = {letter: code for code, letter in enumerate([f"<{_UNKNOWN}>", *encoding.alphabet])}
+    # With no merges, byte-pair encoding gives a token a character.
+    model = {"type": "BPE", "vocab": codes, "merges": [], "unk_token": f"<{_UNKNOWN}>"}
+    unused = dict.fromkeys(("truncation", "padding", "normalizer", "pre_tokenizer", "post_processor"))
+    whole = {"version": "1.0", "added_tokens": [], "model": model, "decoder": {"type": "Fuse"}} | unused
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+    return {"tokenizer.json": _json(whole), "tokenizer_config.json": _json(settings)}
+
+
+def _preprocessor(network: Network, encoding: Encoding) -> bytes:
+    if network.pretrained and encoding.mean is None:
+        return hub.model_file(network.pretrained.name, Preprocessing.FILE).read_bytes()
+    size = dict(zip(("height", "width"), [side // encoding.pool for side in encoding.input_shape[:2]], strict=False))
+    settings = {"image_processor_type": "ViTImageProcessor", "size": size, "do_normalize": encoding.mean is not None}
+    return _json(settings | {"image_mean": encoding.mean, "image_std": encoding.deviation})
+
+
+def _json(document: Any) -> bytes:
+    return (json.dumps(document, indent=2, ensure_ascii=False) + "\n").encode()

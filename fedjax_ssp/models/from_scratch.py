@@ -1,0 +1,95 @@
+"""The decoder and the ViT as built-in models, with random weights."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedjax_ssp.config import ModelConfig
+from fedjax_ssp.core.variables import Tree, Variables
+from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.models.blocks import Shapes, Weights, unstacked
+from fedjax_ssp.models.decoder import Decoder
+from fedjax_ssp.models.network import Apply, Backbone, Network, require_room
+from fedjax_ssp.models.vit import VisionTransformer
+from fedjax_ssp.models.zoo import as_images
+
+_DEPTH, _WIDTH, _HEAD_SIZE, _PATCHES_A_SIDE, _DEVIATION = 4, 128, 32, 7, 0.02
+
+
+def transformer(keys: ModelConfig, encoding: Encoding, seed: int) -> Network:
+    """It gives a label for every token or, where an example has one label, for the last."""
+    if encoding.tokens is None or len(encoding.input_shape) != 1:
+        raise InputError("model.name: transformer needs text, or rows of whole-number codes")
+    settings: dict[str, Any] = _sizes(keys) | {
+        "model_type": "llama",
+        "vocab_size": encoding.tokens,
+        "rms_norm_eps": 1e-5,
+    }
+    # Three layers of this width have about the weights of a plain MLP's two, at four times the model's.
+    settings["intermediate_size"] = 32 * math.ceil(settings["hidden_size"] / 12)
+    model = Decoder(settings | {"max_position_embeddings": encoding.input_shape[0]}, keys.rematerialise)
+    is_sequence = bool(encoding.classes and encoding.label_shape)
+
+    def token_head(variables: Variables) -> jax.Array:
+        return _head(variables)["kernel"].T
+
+    def apply(variables: Variables, x: jax.Array, key: jax.Array | None) -> tuple[jax.Array, Tree]:
+        states = model.hidden_states(_weights_of(variables), x.astype(jnp.int32))
+        return (states if is_sequence else states[:, -1]) @ _head(variables)["kernel"], {}
+
+    head: Shapes = {"kernel": (model.width, encoding.outputs)}
+    return _network(apply, Backbone(model, _weights_of, token_head if is_sequence else None), head, seed)
+
+
+def vit(keys: ModelConfig, encoding: Encoding, seed: int) -> Network:
+    height, width, channels = jax.eval_shape(as_images, encoding.sample()).shape[1:]
+    settings: dict[str, Any] = _sizes(keys) | {"model_type": "vit", "num_channels": channels, "layer_norm_eps": 1e-6}
+    settings |= {"image_size": min(height, width), "patch_size": max(1, min(height, width) // _PATCHES_A_SIDE)}
+    model = VisionTransformer(settings | {"intermediate_size": 4 * settings["hidden_size"]}, keys.rematerialise)
+
+    def apply(variables: Variables, x: jax.Array, key: jax.Array | None) -> tuple[jax.Array, Tree]:
+        features = model.features(_weights_of(variables), as_images(x).astype(jnp.float32))
+        return features @ _head(variables)["kernel"] + _head(variables)["bias"], {}
+
+    head: Shapes = {"kernel": (settings["hidden_size"], encoding.outputs), "bias": (encoding.outputs,)}
+    return _network(apply, Backbone(model, _weights_of, None), head, seed)
+
+
+def random_weights(shapes: Shapes, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """With a name for each block's. Gains are one, and biases zero."""
+
+    def draw(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        if len(shape) == 1 + ("*" in name):
+            return np.full(shape, not name.endswith("bias"), np.float32)
+        return _DEVIATION * rng.standard_normal(shape, np.float32)
+
+    return unstacked({name: draw(name, shape) for name, shape in shapes.items()})
+
+
+def _sizes(keys: ModelConfig) -> dict[str, Any]:
+    width = keys.width or _WIDTH
+    heads = keys.heads or (width // _HEAD_SIZE if width % _HEAD_SIZE == 0 else 1)
+    if width % (2 * heads):
+        raise InputError(f"model.heads: model.width must be an even multiple of {heads}, but is {width}")
+    return {"num_hidden_layers": keys.depth or _DEPTH, "hidden_size": width, "num_attention_heads": heads}
+
+
+def _network(apply: Apply, backbone: Backbone, head: Shapes, seed: int) -> Network:
+    shapes, rng = backbone.model.shapes(), np.random.default_rng(seed)
+    require_room(4 * sum(map(math.prod, [*shapes.values(), *head.values()])))
+    params = random_weights(shapes, rng) | {"head": random_weights(head, rng)}
+    return Network(
+        Variables(params, {}, {}), apply, lambda variables: lambda x: apply(variables, x, None)[0], backbone=backbone
+    )
+
+
+def _head(variables: Variables) -> Tree:
+    return variables.collections()["params"]["head"]
+
+
+def _weights_of(variables: Variables) -> Weights:
+    return {name: array for name, array in variables.collections()["params"].items() if name != "head"}

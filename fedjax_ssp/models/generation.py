@@ -1,0 +1,81 @@
+"""Continues a row of tokens."""
+
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedjax_ssp.core.variables import Variables
+from fedjax_ssp.models.blocks import Weights, stacked
+from fedjax_ssp.models.decoder import Cache, Decoder
+from fedjax_ssp.models.network import Network
+
+# the tokens so far, which are one more at each call -> the logits of the next
+Predict = Callable[[list[int]], jax.Array]
+_FEWEST_PLACES = 16
+
+
+def continuation(
+    predict: Predict, prompt: list[int], allowed: slice, ends: Collection[int], temperature: float, seed: int
+) -> Iterator[int]:
+    """Of tokens among the `allowed`. It stops before one of `ends`."""
+    tokens, rng = list(prompt), np.random.default_rng(seed)
+    while True:
+        logits = np.asarray(predict(tokens), float)[allowed]
+        # The largest of the logits plus Gumbel noise is a draw from their softmax.
+        token = allowed.start + int(np.argmax(logits + temperature * rng.gumbel(size=len(logits))))
+        if token in ends:
+            return
+        tokens.append(token)
+        yield token
+
+
+class Predictor:
+    """A decoder keeps the keys and values of the tokens so far. Any other model reads its last `context` anew."""
+
+    def __init__(self, network: Network, variables: Variables, context: int) -> None:
+        self._context, self._backbone = context, network.backbone
+        self._variables = jax.device_put(variables)
+        self._at = jax.jit(lambda variables, ids, last: network.apply(variables, ids, None)[0][0, last])
+        self._decoder: tuple[Decoder, Weights, jax.Array] | None = None
+        if (backbone := network.backbone) and isinstance(backbone.model, Decoder) and backbone.head:
+            self._decoder = backbone.model, stacked(backbone.weights(self._variables)), backbone.head(self._variables)
+
+    def for_text(self, longest: int) -> Predict:
+        """Of one text, with at most so many tokens."""
+        cache = self._decoder and self._decoder[0].empty_cache(self._room_for(longest))
+        known = 0
+
+        def predict(tokens: list[int]) -> jax.Array:
+            nonlocal cache, known
+            if self._decoder is None or len(tokens) > self._context:
+                window = tokens[-self._context :]
+                # A module of the user's own may take only the length that it was trained on.
+                length = self._room_for(longest) if self._backbone else self._context
+                return self._at(self._variables, _padded(window, length), len(window) - 1)
+            new = tokens[known:]
+            ids = _padded(new, 1 if known else self._room_for(len(new)))
+            logits, cache = _continued(*self._decoder, ids, cache, known, len(new) - 1)
+            known = len(tokens)
+            return logits
+
+        return predict
+
+    def _room_for(self, tokens: int) -> int:
+        """A power of two, so that few programs are compiled."""
+        return min(self._context, max(_FEWEST_PLACES, 1 << (tokens - 1).bit_length()))
+
+
+def _padded(tokens: list[int], length: int) -> np.ndarray:
+    return np.array([tokens + [0] * (length - len(tokens))], np.int32)
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=4)
+def _continued(
+    model: Decoder, weights: Weights, head: jax.Array, ids: jax.Array, cache: Any, start: jax.Array, last: jax.Array
+) -> tuple[jax.Array, Cache]:
+    states, cache = model.continued(weights, ids, cache, start)
+    return jnp.dot(head, states[0, last]), cache

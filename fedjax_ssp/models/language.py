@@ -1,0 +1,121 @@
+"""The loss of a language model, a few tokens at a time. A whole batch's logits would outweigh the model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_ssp.core import trees
+from fedjax_ssp.core.precision import with_bfloat16_products
+from fedjax_ssp.core.trees import PyTree
+from fedjax_ssp.core.variables import Batch, Variables
+from fedjax_ssp.data.labels import IGNORED
+from fedjax_ssp.models.network import Backbone
+from fedjax_ssp.models.objective import Measured, Objective, cross_entropy
+
+_LOGITS_AT_ONCE, _FEWEST_TOKENS = 2**23, 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenObjective(Objective):
+    """For the usual loss, on a model whose last layer is known."""
+
+    backbone: Backbone
+
+    def measure(self, variables: Variables, x: jax.Array, y: jax.Array) -> Measured:
+        losses, guesses = _each_token(*self._states_and_head(variables, x), y)
+        counted = y != IGNORED
+        values = {"loss": losses, "accuracy": guesses == y}
+        means = {
+            name: one.sum(axis=1, where=counted) / jnp.maximum(counted.sum(axis=1), 1) for name, one in values.items()
+        }
+        return Measured(means, None if self.predicts_tokens else guesses, None)
+
+    def evaluation_loss(self, variables: Variables, batch: Batch) -> jax.Array:
+        labels = _counted(batch)
+        with jax.default_matmul_precision("highest"):
+            losses, _ = _each_token(*self._states_and_head(variables, batch.x), labels)
+        return losses.sum() / jnp.maximum((labels != IGNORED).sum(), 1)
+
+    def training_loss(self, variables: Variables, batch: Batch, key: jax.Array) -> tuple[jax.Array, PyTree]:
+        narrowed = with_bfloat16_products if self.trains_in_bfloat16 else lambda function: function
+        states, head = narrowed(self._states_and_head)(variables, batch.x)
+        return _mean_loss(narrowed(_losses), states, head, _counted(batch)), {}
+
+    def _states_and_head(self, variables: Variables, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        model, weights, head = self.backbone
+        assert head
+        return model.hidden_states(weights(variables), x.astype(jnp.int32)), head(variables)
+
+
+def _counted(batch: Batch) -> jax.Array:
+    return jnp.where(batch.counts[:, None], batch.y, IGNORED)
+
+
+def _losses(states: jax.Array, head: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+    logits = states @ head.T
+    return jnp.where(labels != IGNORED, cross_entropy(logits, labels), 0), logits.argmax(axis=1)
+
+
+def _by_chunks(
+    function: Callable[[jax.Array, jax.Array], tuple[PyTree, PyTree]], states: jax.Array, labels: jax.Array, tokens: int
+) -> tuple[PyTree, PyTree]:
+    """`function(states, labels)` returns what is summed, and what has a row a token. `tokens` is the vocabulary's size.
+
+    Tokens that count are put first, so that chunks of prompts and padding alone can be skipped.
+    """
+    shape, size = labels.shape, max(_FEWEST_TOKENS, 1 << (_LOGITS_AT_ONCE // tokens).bit_length() - 1)
+    states, labels = states.reshape(labels.size, -1), labels.ravel()
+    if len(labels) <= size:
+        total, rows = function(states, labels)
+        return total, jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), rows)
+
+    order = jnp.argsort(labels == IGNORED, stable=True)
+    chunks = jnp.pad(order, (0, -len(order) % size), constant_values=len(order)).reshape(-1, size)
+    nothing = jax.tree.map(
+        lambda like: jnp.zeros(like.shape, like.dtype), jax.eval_shape(function, states[:size], labels[:size])
+    )
+
+    def add(total: PyTree, places: jax.Array) -> tuple[PyTree, PyTree]:
+        own = labels.at[places].get(mode="fill", fill_value=IGNORED)
+
+        def compute() -> tuple[PyTree, PyTree]:
+            more, rows = function(jnp.take(states, places, 0, mode="clip"), own)
+            return trees.add(total, more), rows
+
+        return jax.lax.cond(own[0] != IGNORED, compute, lambda: (total, nothing[1]))
+
+    total, rows = jax.lax.scan(add, nothing[0], chunks)
+    back = jnp.argsort(order).reshape(shape)
+    return total, jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[back], rows)
+
+
+def _each_token(states: jax.Array, head: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Its loss, and the likeliest token in its place."""
+    return _by_chunks(lambda states, labels: (None, _losses(states, head, labels)), states, labels, len(head))[1]
+
+
+def _mean_loss(losses: Callable[..., Any], states: jax.Array, head: jax.Array, labels: jax.Array) -> jax.Array:
+    """Each chunk's gradient is taken while its logits are at hand, so they are neither kept nor computed again."""
+    count, fixed = jnp.maximum((labels != IGNORED).sum(), 1), jax.lax.stop_gradient((states, head))
+
+    def chunk(states: jax.Array, labels: jax.Array) -> tuple[PyTree, jax.Array]:
+        value_and_slopes = jax.value_and_grad(lambda *inputs: losses(*inputs, labels)[0].sum() / count, (0, 1))
+        value, (by_states, by_head) = value_and_slopes(states, fixed[1])
+        return (value, by_head), by_states
+
+    (value, by_head), by_states = _by_chunks(chunk, fixed[0], labels, len(head))
+    return _with_gradient(value, (by_states, by_head), (states, head))
+
+
+@jax.custom_jvp
+def _with_gradient(value: jax.Array, gradient: PyTree, inputs: PyTree) -> jax.Array:
+    return value
+
+
+@_with_gradient.defjvp
+def _along_gradient(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    value, gradient, _ = primals
+    return value, sum((jnp.sum(one * along) for one, along in zip(gradient, tangents[2], strict=True)), jnp.zeros(()))

@@ -1,0 +1,57 @@
+"""From a prompt to the text that a language model adds."""
+
+import itertools
+import math
+from numbers import Integral, Real
+from typing import Any
+
+from fedjax_ssp.config import Config
+from fedjax_ssp.core.variables import Variables
+from fedjax_ssp.data.chats import ChatFormat, checked_messages
+from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.data.tokenizer import HubTokenizer, character_codes
+from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.models.generation import Predictor, continuation
+from fedjax_ssp.models.network import Network
+
+_MAX_TOKENS = 10**6
+
+
+class Writer:
+    def __init__(self, network: Network, variables: Variables, encoding: Encoding, config: Config) -> None:
+        self._alphabet, self._chats = encoding.alphabet, encoding.form == "chat"
+        if config.data.task != "next_token" and not (encoding.alphabet and encoding.label_shape):
+            raise InputError("generate: the model was not trained to predict the next token of a text")
+        self._tokenizer = None if encoding.alphabet else HubTokenizer.of(config)
+        if not (self._tokenizer or encoding.alphabet):
+            raise InputError("generate: the model knows only ids. Train it with the data.tokenizer that made them.")
+        context = network.backbone.model.max_tokens if network.backbone else encoding.input_shape[0]
+        self._predictor = Predictor(network, variables, context)
+
+    def write(self, prompt: Any, max_tokens: int, temperature: float, seed: int) -> str:
+        if not isinstance(max_tokens, Integral) or not 0 <= max_tokens <= _MAX_TOKENS:
+            raise InputError(f"generate: max_tokens must be a whole number from 0 to {_MAX_TOKENS:,}")
+        if not isinstance(temperature, Real) or not 0 <= temperature < math.inf:
+            raise InputError("generate: the temperature must be a number from 0")
+        if not isinstance(seed, Integral) or seed < 0:
+            raise InputError("generate: the seed must be a whole number from 0")
+        with blaming("generate: the prompt cannot be used"):
+            tokens, ends = self._encoded(prompt)
+        tokenizer, alphabet = self._tokenizer, self._alphabet or ""
+        allowed = slice(0, tokenizer.size) if tokenizer else slice(1, len(alphabet) + 1)
+        predict = self._predictor.for_text(len(tokens) + max_tokens)
+        new = list(itertools.islice(continuation(predict, tokens, allowed, ends, temperature, seed), max_tokens))
+        return tokenizer.continued(tokens, new) if tokenizer else "".join(alphabet[code - 1] for code in new)
+
+    def _encoded(self, prompt: Any) -> tuple[list[int], list[Any]]:
+        """Its tokens, and those that end what follows. An empty text is the start of a new one."""
+        tokenizer = self._tokenizer
+        if isinstance(prompt, str) and not self._chats:
+            if tokenizer is None:
+                return character_codes(prompt or "\n", self._alphabet or "").tolist(), []
+            return tokenizer.encode([prompt], as_whole=True)[0] or tokenizer.ends[:1] or [0], tokenizer.ends
+        if tokenizer is None:
+            raise ValueError("a model of characters takes text, and no messages")
+        chats = ChatFormat(tokenizer)
+        messages = checked_messages([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+        return chats.prompt(messages), [*tokenizer.ends, chats.end_of_answer]
