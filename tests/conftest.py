@@ -1,6 +1,7 @@
 import logging
 import os
 import shutil
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -58,3 +59,13 @@ def one_accelerator(monkeypatch):
     first = jax.devices()[:1]
     monkeypatch.setattr(jax, "devices", lambda *_: first)
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+
+
+@pytest.fixture
+def published(tmp_path, monkeypatch):
+    """A working folder with the tiny models of `language/write_published.py`."""
+    pytest.importorskip("tokenizers")
+    with tarfile.open(Path(__file__).parent / "language/published.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path

@@ -32,18 +32,20 @@ class BuiltIn(NamedTuple):
     variant: Callable[..., Method] | None = None  # given the base first
     transforms: Sequence[Callable[..., Transform | None]] = ()
     defaults: Mapping[str, Any] = {}  # each gives way to a key of the user's that rules it out
-    when_devices_come_and_go: Mapping[str, Any] = {}  # these two go over the defaults
+    for_transformers: Mapping[str, Any] = {}  # these three go over the defaults
+    when_devices_come_and_go: Mapping[str, Any] = {}
     under_a_budget: Mapping[str, Any] = {}
 
     @property
     def keys_with_defaults(self) -> list[str]:
-        return [*self.defaults, *self.when_devices_come_and_go, *self.under_a_budget]
+        return [*self.defaults, *self.for_transformers, *self.when_devices_come_and_go, *self.under_a_budget]
 
 
 _NO_WAIT = BuiltIn(nowait_ssp.nowait_ssp, transforms=(momentum, correcting_drift))
 METHODS = {
     "nowait_plus": _NO_WAIT._replace(
         defaults=nowait_plus.DEFAULTS,
+        for_transformers=nowait_plus.FOR_TRANSFORMERS,
         when_devices_come_and_go=nowait_plus.WHEN_DEVICES_COME_AND_GO,
         under_a_budget=nowait_plus.UNDER_A_BUDGET,
     ),

@@ -17,3 +17,12 @@ WHEN_DEVICES_COME_AND_GO = {
     "method.average": 21_600.0,
 }
 UNDER_A_BUDGET = {"method.offer_every": 0, "method.max_extra_steps": 0}
+# Under AdamW, a transformer loses more by stale updates and by whitening than it gains.
+FOR_TRANSFORMERS = {
+    "method.threshold": 1,
+    "method.offer_every": 0,
+    "method.allowance": 0.0,
+    "method.quorum": 1.0,
+    "method.whiten": 1.0,
+    "method.average": 0.0,
+}

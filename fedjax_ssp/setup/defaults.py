@@ -23,6 +23,8 @@ _SLOWEST_JOBS = 4  # the span under `method.average = "auto"`
 def method_defaults(config: Config, own: UserCode) -> dict[str, Any]:
     recipe = METHODS.get(config.method.name) if own.method is None else None
     wanted = dict(recipe.defaults) if recipe else {}
+    if (of_model := model_defaults(config, own.model)) and recipe:
+        wanted |= recipe.for_transformers
     if recipe and config.fleet.availability:
         wanted |= recipe.when_devices_come_and_go
     if recipe and config.privacy.level == "example" and not _asks_for_extra_work(config):
@@ -30,7 +32,7 @@ def method_defaults(config: Config, own: UserCode) -> dict[str, Any]:
     if not wanted and own.pace(config).rounds:
         wanted = adaptive_defaults(config.method.server_optimizer)
     taken: dict[str, Any] = {}
-    for key, value in _beside_own_optimizer(wanted | model_defaults(config, own.model), config, own).items():
+    for key, value in _beside_own_optimizer(wanted | of_model, config, own).items():
         if not is_ruled_out(config, key, value, beside=taken, own=own):
             taken[key] = value
     return taken

@@ -39,6 +39,12 @@ def serve(keys, batches, replacement=None):
             ({"name": name, "server_momentum": 0.4}, [ARRIVALS[:1], ARRIVALS[1:]], 1.75 + 0.4 * (0.125 - 0.75 * 0.475))
             for name in ("ssp", "asp", "nowait_ssp")
         ),
+        # The mean change is -0.5 twice, so the velocity is -0.5 and then -0.7.
+        ({"name": "diloco", "server_momentum": 0.4}, [ARRIVALS] * 2, 2 + 0.5 * (-1 + 0.4 * -1.2)),
+        # Each arrival adds half of its change. Every second one moves the velocity, to 1 and then 1.4, and adds it.
+        ({"name": "async_diloco", "server_momentum": 0.4}, [ARRIVALS[:1]], 2 + 0.5 * 2),
+        ({"name": "async_diloco", "server_momentum": 0.4}, [ARRIVALS[:1], ARRIVALS[1:], ARRIVALS[:1]], 2 + 0.5 * 3.4),
+        ({"name": "async_diloco", "server_momentum": 0.4}, [ARRIVALS] * 2, 2 + 0.5 * (2 + 0.4 * 2.4)),
         ({"name": "fednova"}, [ARRIVALS], 2 + 0.5 * 3.5 * (0.5 - 0.375)),
         ({"name": "fedasync"}, [ARRIVALS[:1], ARRIVALS[1:]], 2 + 0.6 * 4 - 0.3 * 2),
         ({"name": "fedbuff"}, [ARRIVALS], 2 + 0.5 * (4 - 1) / 2),

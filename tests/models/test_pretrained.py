@@ -63,8 +63,12 @@ def tiny(tmp_path, monkeypatch):
 def test_only_adapters_and_the_head_train_travel_and_are_saved(tiny, capsys):
     assert main(["train", *flags(tiny), "--method.offer_every", "0", "--out", "run"]) == 0
     summary, model = json.loads(Path("run/summary.json").read_text()), fs.load_model("run")
-    weights = 2 * (8 * 2 + 2 * 8) + (8 * 2 + 2)
-    assert summary["trainable_parameters"] == sum(leaf.size for leaf in jax.tree.leaves(model.variables)) == weights
+    weights, frozen = 2 * (2 * 8) + (8 * 2 + 2), 2 * (8 * 2)
+    assert (
+        summary["trainable_parameters"]
+        == sum(leaf.size for leaf in jax.tree.leaves(model.variables)) - frozen
+        == weights
+    )
     assert summary["bytes_up"] == summary["updates"] * 4 * weights and summary["auc"] == 1
     assert all(pair["b"].any() for pair in model.params["lora"].values())
     assert not any(b"word_embeddings" in path.read_bytes() for path in Path("run").rglob("*") if path.is_file())
@@ -109,7 +113,7 @@ def test_it_resumes_and_agrees_on_every_executor(tiny):
         ({"data.max_tokens": 9}, "takes 8 tokens"),
         ({"data.text_column": None}, r"data\.text_column"),
         ({"data.task": "next_token"}, "GPT-2 family"),
-        ({"model.pretrained": "./absent"}, "has no tokenizer.json"),
+        ({"model.pretrained": "./absent"}, "has no config.json"),
     ],
 )
 def test_what_does_not_fit_is_refused(keys, message, tiny):
@@ -161,12 +165,10 @@ def test_minilm_gives_its_published_embedding():
     assert ids.tolist() == [[101, 2023, 2003, 2019, 2742, 6251, 102, -1, -1]]
     config = fs.load_config(None, KEYS | {"model.pretrained": MINILM})
     start = prepare(config, fs.from_frame(TEXTS), UserCode()).task.start
-    states = Transformer.from_config(hub.model_config(MINILM)).hidden_states(
-        start.frozen[BASE], start.params["lora"], ids
-    )
+    states = Transformer.from_config(hub.model_config(MINILM)).hidden_states(start.frozen[BASE], ids)
     embedding = mean_of_tokens(states, ids)[0]
     assert_close((embedding / np.linalg.norm(embedding))[:4], np.array([0.067657, 0.063496, 0.048713, 0.079305]))
-    assert sum(leaf.size for leaf in jax.tree.leaves(start.params["lora"])) == 36_864
+    assert sum(leaf.size for leaf in jax.tree.leaves(start.collections()["params"]["lora"])) == 36_864
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from fedjax_ssp.core.seams import Aggregator
 from fedjax_ssp.core.trees import PyTree
 
 # Those whose weight for an update is known: its share in a round, and at most `1 / buffer` in a buffer.
-METHODS = ("fedavg", "fedprox", "fedbuff", "fadas")
+METHODS = ("fedavg", "fedprox", "fedbuff", "fadas", "diloco")
 _NOISE = 2**31 - 2  # a stream of the seed that no device uses
 
 

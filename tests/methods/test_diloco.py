@@ -1,0 +1,62 @@
+"""Both DiLoCos against plain AdamW and each other, and gradient accumulation."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import fedjax_ssp as fs
+from tests.helpers import BLOBS, as_data, assert_close, blobs, experiment, train
+
+SERIAL = {"runtime.executor": "serial", "stop.time": None}
+
+
+def test_diloco_on_one_device_with_a_plain_server_is_adamw():
+    keys = {"method.name": "diloco", "method.server_learning_rate": 1, "method.server_momentum": 0, "stop.updates": 4}
+    keys |= {"local.batch_size": 64, "local.learning_rate": 0.05}
+    result = train(SERIAL | keys, data=as_data(BLOBS | {"device": 0 * BLOBS["device"]}))
+
+    def loss(params, _):
+        logits = BLOBS["x"] @ params["kernel"] + params["bias"]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, BLOBS["y"]).mean()
+
+    params, optimizer = {"kernel": np.zeros((4, 3), "f4"), "bias": np.zeros(3, "f4")}, optax.adamw(0.05)
+    state, slope = optimizer.init(params), jax.jit(jax.grad(loss))
+    for _ in range(12):
+        updates, state = optimizer.update(slope(params, None), state, params)
+        params = optax.apply_updates(params, updates)
+    assert_close(result.params["Dense_0"], params)
+
+
+def test_async_diloco_on_like_devices_is_diloco():
+    keys, data = SERIAL | {"fleet.spread": 1, "stop.updates": 15, "local.learning_rate": 0.05}, as_data(blobs([9] * 3))
+    lockstep, free = (train(keys | {"method.name": name}, data=data) for name in ("diloco", "async_diloco"))
+    assert_close(free.params, lockstep.params)
+
+
+def test_slower_devices_take_fewer_steps():
+    keys = {"method.name": "async_diloco", "fleet.spread": 16, "local.steps": 10}
+    assert experiment(keys).workload.steps == [10, 5, 2, 1, 1]
+
+
+def test_the_defaults_give_way_to_ones_own_optimizer():
+    keys = {"method.name": "diloco", "local.steps": None}
+    config = experiment(keys).config
+    assert (config.local.optimizer, config.local.keep_state, config.local.steps) == ("adamw", True, 50)
+    assert (config.method.server_learning_rate, config.method.server_momentum) == (0.7, 0.9)
+    own = experiment(keys | {"local.epochs": 1}, optimizer=optax.lion(1e-4)).config
+    assert own.local.keep_state and own.local.steps is None
+
+
+@pytest.mark.parametrize("size", [3, pytest.param(1, marks=pytest.mark.slow)])
+def test_micro_batches_change_no_step_and_no_comparison(size):
+    keys = {"runtime.executor": "serial", "local.batch_size": 8}
+    whole, parts = train(keys), train(keys | {"local.micro_batch": size})
+    assert parts.summary["replacements"] == whole.summary["replacements"] > 0
+    assert_close((parts.params, parts.summary["train_loss"]), (whole.params, whole.summary["train_loss"]))
+
+
+def test_micro_batches_are_refused_with_batch_norm():
+    keys = {"model.name": "resnet", "model.depth": 8, "model.norm": "batch", "local.micro_batch": 2}
+    with pytest.raises(fs.InputError, match=r"local\.micro_batch: .* BatchNorm"):
+        experiment(keys, data=None)
