@@ -89,7 +89,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     export = add("export", commands.export, configured=False)
     export.add_argument("folder", type=Path, metavar="DIR")
     export.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder to write")
-    export.add_argument("--format", choices=("peft", "transformers"), help="default: peft, if the run has adapters")
+    export.add_argument("--format", choices=("peft", "transformers"), help="default: peft for a text model's adapters")
 
     for sub in (predict, generate, export):
         sub.add_argument("--device", metavar="NAME", help="whose personal weights to use, under model.personal")

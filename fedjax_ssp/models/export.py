@@ -1,7 +1,6 @@
 """Writes a trained model as PEFT or `transformers` loads it."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from fedjax_ssp.core.variables import Tree, Variables
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.images import Preprocessing
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.models.blocks import unstacked
+from fedjax_ssp.models.blocks import IN_BLOCK, unstacked
 from fedjax_ssp.models.decoder import Decoder
 from fedjax_ssp.models.network import Network
 from fedjax_ssp.models.vit import VisionTransformer
@@ -34,19 +33,17 @@ def for_peft(network: Network, variables: Variables, encoding: Encoding) -> File
         raise InputError("export: the run has no adapter, since model.lora_rank was 0 or model.tuning was full")
     assert network.backbone
     name, is_language_model = network.pretrained.name, "head" not in params
+    if hub.family(name) in hub.VISION:
+        raise InputError("export: releases of transformers name a ViT's layers differently, so export it whole")
     prefix = "base_model.model." + network.backbone.model.prefix * is_language_model
     rank = next(iter(params["lora"].values()))["a"].shape[1]
     settings = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM"
-        if is_language_model
-        else None
-        if hub.family(name) in hub.VISION
-        else "FEATURE_EXTRACTION",
+        "task_type": "CAUSAL_LM" if is_language_model else "FEATURE_EXTRACTION",
         "base_model_name_or_path": name,
         "r": rank,
         "lora_alpha": rank,
-        "target_modules": sorted({re.split(r"\.\d+\.", layer)[1] for layer in params["lora"]}),
+        "target_modules": sorted({IN_BLOCK.findall(layer)[0][2] for layer in params["lora"]}),
         "fan_in_fan_out": hub.family(name) == "gpt2",
     }
     adapters = {

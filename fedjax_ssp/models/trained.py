@@ -9,7 +9,6 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from fedjax_ssp import hub
 from fedjax_ssp.config import Config
 from fedjax_ssp.core.variables import Tree, Variables
 from fedjax_ssp.data.dataset import checked_inputs, in_column_order, packed_like
@@ -21,6 +20,7 @@ from fedjax_ssp.data.tokens import token_rows, tokenise
 from fedjax_ssp.errors import InputError, suggest
 from fedjax_ssp.models import export
 from fedjax_ssp.models.network import Network
+from fedjax_ssp.models.vit import VisionTransformer
 from fedjax_ssp.models.writer import Writer
 from fedjax_ssp.paths import local_path
 
@@ -134,12 +134,12 @@ class TrainedModel:
         return self._writer.write(prompt, max_tokens, temperature, seed)
 
     def export(self, folder: str | Path, format: Literal["peft", "transformers"] | None = None) -> None:
-        """Write the adapters for PEFT, or the whole model for `transformers`. By default, adapters if there are any."""
+        """Write the adapters for PEFT, or the whole model for `transformers`. By default, a text model's adapters."""
         self._require_whole()
         if format not in (None, "peft", "transformers"):
             raise InputError(f"export: the format must be peft or transformers, but is {format!r}")
         parts = self._network, jax.device_get(self._variables), self._encoding
-        if format == "peft" or (format is None and "lora" in self.params):
+        if format == "peft" or (format is None and "lora" in self.params and not self._is_for_images):
             files = export.for_peft(*parts)
         else:
             files = export.for_transformers(*parts, self._config.model.pretrained or self._config.data.tokenizer)
@@ -148,6 +148,10 @@ class TrainedModel:
     def export_adapter(self, folder: str | Path) -> None:
         """Write a pretrained model's adapters for PEFT, and its head."""
         self.export(folder, "peft")
+
+    @property
+    def _is_for_images(self) -> bool:
+        return isinstance(self._network.backbone and self._network.backbone.model, VisionTransformer)
 
     @cached_property
     def _writer(self) -> Writer:
@@ -166,7 +170,7 @@ class TrainedModel:
 
     def _raw(self, x: Any) -> np.ndarray:
         """The examples as the data's reader would have given them."""
-        encoding, pretrained = self._encoding, self._network.pretrained
+        encoding, pretrained = self._encoding, None if self._is_for_images else self._network.pretrained
         if (encoding.table or encoding.text_column) and (table := self._as_table(x)):
             from fedjax_ssp.data import literal_cells
             from fedjax_ssp.data.cells import raw_rows, texts_in
@@ -178,8 +182,6 @@ class TrainedModel:
                     else raw_rows(table, encoding)
                 )
             x = texts_in(table, encoding.text_column or "")
-        if pretrained and hub.family(pretrained.name) in hub.VISION:
-            pretrained = None
         if pretrained and not is_record(x) and np.asarray(x, object).ndim <= 1:
             texts = [x] if isinstance(x, str) else list(x)
             if all(isinstance(text, str) for text in texts):

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -20,7 +21,7 @@ from fedjax_ssp.cli.display import print_table
 REQUIREMENTS = {
     "fedjax": ["fedjax==0.0.17", "tensorflow-cpu"],
     "torch": ["torch==2.13.0", "numpy"],
-    "peft": ["torch==2.13.0", "peft", "transformers"],
+    "peft": ["torch==2.13.0", "peft", "transformers", "pillow"],
     "flgo": ["torch==2.13.0", "flgo==0.4.4"],
     "flower": ["flwr==1.42.0", "numpy"],
     "opacus": ["torch==2.13.0", "opacus"],
@@ -69,7 +70,9 @@ def peer_python(name: str, folder: Path) -> str:
 
 def contest(python: str, script: str, task: Task) -> dict[str, float]:
     words = [python, str(Path(__file__).with_name(script)), json.dumps(task._asdict() | {"launched": time.time()})]
-    done = subprocess.run(words, capture_output=True, text=True)
+    # What has been put on the path for us may clash with a peer's own packages.
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH" or script == "ours.py"}
+    done = subprocess.run(words, capture_output=True, text=True, env=environment)
     if done.returncode:
         sys.exit(f"{script} failed:\n{done.stderr[-3000:]}")
     return json.loads(done.stdout.splitlines()[-1])
@@ -78,7 +81,8 @@ def contest(python: str, script: str, task: Task) -> dict[str, float]:
 def run_race(race: Race, data: str, options: argparse.Namespace) -> dict[str, dict[str, float]]:
     """Return each contestant's medians. They take turns, so that a change in the machine's load hits all."""
     entries = {f"fedjax-ssp {method}": (sys.executable, "ours.py", method) for method in race.ours}
-    entries |= {name: (peer_python(name, options.peers), f"peer_{name}.py", race.ours[0]) for name in race.peers}
+    for name in race.peers:
+        entries[name] = options.peer_python or peer_python(name, options.peers), f"peer_{name}.py", race.ours[0]
     results: dict[str, list[Any]] = {name: [] for name in entries}
     for _ in range(options.repeats):
         for name, (python, script, method) in entries.items():
@@ -110,6 +114,7 @@ def main() -> None:
     parser.add_argument("--races", nargs="+", choices=races, default=list(CPU_RACES))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--peers", type=Path, default=PEERS)
+    parser.add_argument("--peer-python", help="one that has the peers already; default: install each")
     options = parser.parse_args()
     gflops = matrix_multiply_gflops()
     print(f"The CPU's matrix-multiply limit: {gflops:.0f} GFLOP/s")

@@ -6,6 +6,8 @@ import os
 import shutil
 from pathlib import Path
 
+import flax.linen as nn
+import jax
 import numpy as np
 import pytest
 from PIL import Image
@@ -152,8 +154,6 @@ def test_every_window_of_a_token_file_can_be_drawn_though_few_places_are_listed(
     def first_tokens_seen(outputs, labels):
         return -outputs[0, 0, labels[0, 0]]
 
-    import flax.linen as nn
-
     class Counts(nn.Module):
         @nn.compact
         def __call__(self, x):
@@ -244,7 +244,8 @@ def test_examples_on_the_disk_resume_exactly_and_agree_on_every_executor(kind, t
     train(tmp_path / "parts", **{"stop.updates": 2}), train(tmp_path / "parts")
     whole = train(tmp_path / "whole")
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
-    for other in ({"runtime.block_width": 2}, {"runtime.engine": "threads"}, {"runtime.accelerators_per_device": 2}):
+    sharded = {"runtime.accelerators_per_device": min(2, jax.device_count())}
+    for other in ({"runtime.block_width": 2}, {"runtime.engine": "threads"}, sharded):
         result = train(**other)
         assert_close((result.params, result.summary["loss"]), (whole.params, whole.summary["loss"]))
 

@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import flax.linen as nn
 import jax
 import numpy as np
 import optax
@@ -206,8 +207,6 @@ def test_a_model_tuned_on_chats_answers_and_stops(keys, published, one_accelerat
 
 @slow
 def test_a_module_of_ones_own_predicts_the_next_token(tmp_path, one_accelerator):
-    import flax.linen as nn
-
     module = nn.Sequential([nn.Embed(5, 5)])
     keys = {"data.source": write(tmp_path / "text.txt", "abc" * 99), "data.task": "next_token", "data.max_tokens": 4}
     result = fs.train(module, config=configured(SHORT, keys, {"local.learning_rate": 0.3, "stop.updates": 20}))
