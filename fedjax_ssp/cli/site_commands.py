@@ -86,4 +86,5 @@ def join(options: Namespace) -> None:
     scores, model = site.join(joining), shlex.quote(str(options.keys / "model"))
     print("The final model, on this site's own held-out rows:")
     display.print_table(None, [(score_title(name), shown(name)(value)) for name, value in scores.items()])
-    print(f"Saved in {model}. To use it: fedjax-ssp predict {model} FILE")
+    use = f"generate {model} PROMPT" if "perplexity" in scores else f"predict {model} FILE"
+    print(f"Saved in {model}. To use it: fedjax-ssp {use}")

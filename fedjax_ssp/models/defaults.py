@@ -12,7 +12,7 @@ def model_defaults(config: Config, module: Any) -> dict[str, Any]:
     """`module` is the user's own, if any."""
     keys = config.model
     kind = hub.family(keys.pretrained) or keys.name
-    if module is not None or kind not in ("transformer", *hub.DECODERS, *hub.VISION):
+    if module is not None or kind not in ("transformer", *hub.DECODERS, *hub.VISION):  # the built-in `vit` too
         return {}
     rate = _RATE_FOR_ALL_WEIGHTS if keys.pretrained and keys.tuning == "full" else _RATE
     return {"local.optimizer": "adamw", "local.learning_rate": rate, "local.keep_state": True}

@@ -45,9 +45,10 @@ def test_sites_agree_on_characters_and_tell_no_rare_one_and_no_token(tmp_path, a
 def test_sites_tune_adapters_on_private_chats(published):
     sources = {name: write_lines(f"{name}.jsonl", [chat(f"{name}?", "a" * n) for n in range(1, 30)]) for name in "ab"}
     keys = {"model.pretrained": "llama", "data.max_tokens": 40, "method.name": "async_diloco", "local.steps": 2}
-    keys |= {"privacy.level": "example", "privacy.epsilon": 8}
+    keys |= {"data.test_share": 0.3, "privacy.level": "example", "privacy.epsilon": 8}
     pytest.importorskip("dp_accounting")
     result = served(published, keys, sources, allowed=["llama"])
+    assert result.config.data.test_share == 0.3
     assert 0 < result.summary["epsilon"] <= 8 and all(pair["b"].any() for pair in result.params["lora"].values())
 
 

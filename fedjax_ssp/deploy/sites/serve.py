@@ -54,7 +54,7 @@ from fedjax_ssp.storage.saved_model import read_model
 from fedjax_ssp.transforms.privacy.accounting import require_library
 
 # So that a config from `compare` can be served as it is.
-_SIMULATED = ("data.source", "data.test", "data.devices", "data.partition", "data.alpha", "fleet.", "runtime.address")
+_SIMULATED = ("data.source", "data.test", "data.devices", "data.partition", "data.alpha", "runtime.address")
 _REAL = ("fleet.concurrency", "fleet.turn")
 _SECONDS_TO_HEAR = 0.5
 _log = logging.getLogger(__name__)
@@ -109,7 +109,7 @@ def _coordinate(
 
 def _for_real_sites(config: Config) -> Config:
     given, defaults = given_keys(config), flatten(Config())
-    unused = [key for key in given if key.startswith(_SIMULATED) and key not in _REAL]
+    unused = [key for key in given if key in _SIMULATED or (key.startswith("fleet.") and key not in _REAL)]
     if shown := [key for key in unused if given[key] != defaults[key] and key != "data.devices"]:
         _log.info("The sites bring their own data and speeds, so these keys are not used: %s.", ", ".join(shown))
     require_known_model(config.model)
