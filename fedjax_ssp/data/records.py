@@ -3,6 +3,7 @@
 import json
 import re
 import statistics
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,7 +29,7 @@ class Record(NamedTuple):
 
 def read_records(path: Path, keys: DataConfig, consent: Consent | None) -> list[Record]:
     """A .txt is one document."""
-    text = read_text(path)
+    text = unicodedata.normalize("NFC", read_text(path))
     if suffix_of(path) == ".jsonl":
         records = list(_lines(path, text, keys, consent))
     elif "\0" in text:
@@ -49,6 +50,8 @@ def _lines(path: Path, text: str, keys: DataConfig, consent: Consent | None) -> 
     wanted = [column_name(keys.text_column)] if keys.text_column else [_MESSAGES, _TEXT]
     if consent and wanted[0] not in (_MESSAGES, _TEXT, *consent.columns):
         raise InputError(f"data.text_column: the coordinator asks for {wanted[0]}. See --allow-column.")
+    if re.match(r"\s*\[", text):
+        raise InputError(f"{path}: is one JSON array. Write each of its objects on a line of its own.")
     group = (consent and consent.group_column) or keys.group_column
     device = None if consent else keys.device_column
     for number, line in enumerate(text.split("\n"), 1):
@@ -67,8 +70,8 @@ def _lines(path: Path, text: str, keys: DataConfig, consent: Consent | None) -> 
 def _record(where: str, line: str, wanted: list[str], device: str | None, group: str | None) -> Record | None:
     if not isinstance(parsed := json.loads(line), dict):
         raise ValueError("not a JSON object")
-    if "\\ud" in line.lower():
-        json.dumps(parsed, ensure_ascii=False).encode()
+    if "\\u" in line:  # an accent is the same letter however it is written
+        parsed = json.loads(unicodedata.normalize("NFC", json.dumps(parsed, ensure_ascii=False)).encode())
     fields = {column_name(name): value for name, value in parsed.items() if value is not None}
     content = next((fields[name] for name in wanted if name in fields), None)
     if content is None:

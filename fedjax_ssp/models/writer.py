@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import unicodedata
 from numbers import Integral, Real
 from typing import Any
 
@@ -48,7 +49,7 @@ class Writer:
         tokenizer = self._tokenizer
         if isinstance(prompt, str) and not self._chats:
             if tokenizer is None:
-                return character_codes(prompt or "\n", self._alphabet or "").tolist(), []
+                return character_codes(unicodedata.normalize("NFC", prompt) or "\n", self._alphabet or "").tolist(), []
             return tokenizer.encode([prompt], as_whole=True)[0] or tokenizer.ends[:1] or [0], tokenizer.ends
         if tokenizer is None:
             raise ValueError("a model of characters takes text, and no messages")
