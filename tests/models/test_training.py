@@ -125,7 +125,7 @@ def test_a_lack_of_memory_gets_a_short_message(monkeypatch, tmp_path, capsys):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9e9 bytes")
 
     monkeypatch.setattr("fedjax_ssp.api.train_until_stop", exhausted)
-    with pytest.raises(fs.RunError, match=r"out of memory\. Lower local\.batch_size"):
+    with pytest.raises(fs.RunError, match=r"out of memory\. Lower local\.micro_batch"):
         train()
     monkeypatch.setattr("fedjax_ssp.api.prepare", lambda *_, **__: exhausted())
     assert main(["train", "--out", str(tmp_path)]) == 1 and "out of memory" in capsys.readouterr().err
