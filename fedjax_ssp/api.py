@@ -1,4 +1,4 @@
-"""`train`: read, build, loop, save."""
+"""`train` (read, build, loop, save), `describe` and `evaluate`."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -13,16 +13,17 @@ from fedjax_ssp.data.frames import Frames
 from fedjax_ssp.errors import InputError, RunError, naming_failed_programs
 from fedjax_ssp.loop import train_until_stop
 from fedjax_ssp.models.objective import Augmentation, Measure
+from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.net import ray_cluster
 from fedjax_ssp.paths import local_path
 from fedjax_ssp.report.columns import log_columns
 from fedjax_ssp.report.writing import write_run_report
 from fedjax_ssp.run import Result, Run
 from fedjax_ssp.schedule.events import NANOSECONDS
+from fedjax_ssp.setup import manifest
 from fedjax_ssp.setup.experiment import Experiment, prepare
 from fedjax_ssp.setup.federation import find_sites
 from fedjax_ssp.setup.idle_keys import warn_of_idle_keys
-from fedjax_ssp.setup.manifest import describe
 from fedjax_ssp.setup.methods import MethodFactory
 from fedjax_ssp.setup.optimizer import Optimizer
 from fedjax_ssp.setup.user_code import UserCode
@@ -92,6 +93,47 @@ def train(
     return launch(checked_config(config), data, own, folder, Watchers(callback=callback))
 
 
+def describe(
+    data: Frames | None = None, config: Config | None = None, *, out: str | Path | None = None
+) -> list[dict[str, Any]]:
+    """Return Table 1, as the rows of `table1.csv`: each column at each site and at all, with small cells hidden.
+
+    Args:
+        data: From `from_frame`. Default: what `config.data.source` names.
+        config: Default: `Config()`.
+        out: A folder for `table1.csv` and a page of plots.
+
+    Example:
+        >>> frame = pd.DataFrame(x, columns=["age", "dose", "weight"]).assign(ill=y)
+        >>> [row["level"] for row in fs.describe(fs.from_frame(frame, label="ill")) if row["column"] == "ill"]
+        [None, 'no', 'yes']
+    """
+    from fedjax_ssp.analysis import local
+
+    return local.describe(checked_config(config), data, local_path(out, "out") if out else None)[1]
+
+
+def evaluate(model: TrainedModel, data: Dataset | Frames, *, out: str | Path | None = None) -> dict[str, Any]:
+    """Return a trained model's scores on labelled examples, and those of each device that they name.
+
+    Args:
+        model: From `train` or `load_model`.
+        data: From `from_arrays` or `from_frame`. If it has a test part, that is scored.
+        out: A folder for the scores and a page with the ROC curve and the calibration.
+
+    Example:
+        >>> model = fs.train(data=fs.from_arrays(x[20:], y[20:]), config=config).model
+        >>> fs.evaluate(model, fs.from_arrays(x[:20], y[:20]))["examples"]
+        20
+    """
+    from fedjax_ssp.analysis import local, settings
+
+    if not isinstance(model, TrainedModel) or not isinstance(data, Dataset | Frames):
+        raise InputError("evaluate: takes a trained model, and what from_arrays or from_frame returns")
+    config = settings.for_validation(model, {"data.group_column": None} if isinstance(data, Dataset) else {})
+    return local.evaluate(model, config, data, local_path(out, "out") if out else None)
+
+
 def checked_config(config: Config | None) -> Config:
     if config is not None and not isinstance(config, Config):
         raise InputError(f"config: expected a fedjax_ssp.Config, but got {type(config).__name__}")
@@ -101,6 +143,16 @@ def checked_config(config: Config | None) -> Config:
 def launch(
     config: Config, data: Dataset | Frames | None, own: UserCode, out: Path | None, watchers: Watchers
 ) -> Result:
+    if config.method.name == "newton":
+        from fedjax_ssp.analysis.local import fit  # it imports pandas
+
+        if given := [name for name, value in own._asdict().items() if value is not None]:
+            raise InputError(f"{given[0]}: newton is an exact fit of the built-in linear model, and takes none")
+        if config.is_served:
+            raise InputError(
+                "runtime.engine: sites is for the serve command. To simulate, add --runtime.engine simulator."
+            )
+        return fit(config, data, out)
     if config.runtime.engine == "ray":
         ray_cluster.share_accelerators()
     earlier, sites = RunFolder(out).earlier_run() if out else None, find_sites(config)
@@ -130,7 +182,11 @@ def run(experiment: Experiment, out: Path | None, watchers: Watchers | None = No
 def drive(run: Run, out: Path | None, watchers: Watchers | None = None, report: bool = True) -> Result:
     experiment, started, observe = run.experiment, time.monotonic(), _observer(run, watchers or Watchers())
     writer = RunWriter(run, RunFolder(out)) if out else None
-    with writer.open(describe(experiment), to_toml(run.config, experiment.from_python())) if writer else nullcontext():
+    with (
+        writer.open(manifest.describe(experiment), to_toml(run.config, experiment.from_python()))
+        if writer
+        else nullcontext()
+    ):
         with whitening.on_one_thread() if run.config.method.whiten > 1 else nullcontext():
             stopped_by = train_until_stop(run, writer, observe)
         saved, rows = writer.save(wait=True) if writer else True, len(run.journal.rows)

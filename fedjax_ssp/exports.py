@@ -1,6 +1,6 @@
 """Every name that `import fedjax_ssp` gives. One that is released stays for good."""
 
-from fedjax_ssp.api import train
+from fedjax_ssp.api import describe, evaluate, train
 from fedjax_ssp.config import Config, load_config
 from fedjax_ssp.core.aggregation import aggregate
 from fedjax_ssp.core.comparison import replace_if_better
@@ -32,6 +32,8 @@ __all__ = [
     "aggregate",
     "chain",
     "compare",
+    "describe",
+    "evaluate",
     "figures",
     "from_arrays",
     "from_frame",

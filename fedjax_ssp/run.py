@@ -7,7 +7,9 @@ from typing import Any, Generic, TypeVar
 import jax
 
 from fedjax_ssp.config import Config
+from fedjax_ssp.data.survival import kaplan_meier
 from fedjax_ssp.errors import InputError
+from fedjax_ssp.models.shapes import fitted_shapes
 from fedjax_ssp.models.trained import Personal, TrainedModel
 from fedjax_ssp.schedule.events import NANOSECONDS
 from fedjax_ssp.schedule.ledger import Ledger
@@ -15,7 +17,7 @@ from fedjax_ssp.schedule.lifecycle import Lifecycle, limit_reached
 from fedjax_ssp.schedule.virtual_clock import VirtualClock
 from fedjax_ssp.scoring.best_model import BestModel
 from fedjax_ssp.scoring.scorer import LocalScorer, Scorer
-from fedjax_ssp.scoring.tally import Row, curves
+from fedjax_ssp.scoring.tally import Row, closing_scores, curves
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.objective import FIXED_COLUMNS
 from fedjax_ssp.simulate.choice import make_executor
@@ -36,6 +38,7 @@ class Result:
         summary: The content of `summary.json`.
         config: With every default filled in.
         by_device: The rows of `by_device.csv`.
+        coefficients: Under `newton`, the rows of `coefficients.csv`.
 
     Example:
         >>> result = fs.train(config=config)
@@ -48,6 +51,7 @@ class Result:
     summary: dict[str, Any]
     config: Config
     by_device: list[dict[str, Any]] = field(default_factory=list)
+    coefficients: list[dict[str, Any]] = field(default_factory=list)
     _curves: dict[str, Any] = field(default_factory=dict, repr=False)  # for `figures`, as is the folder
     _folder: Path | None = field(default=None, repr=False)
 
@@ -154,7 +158,11 @@ class Run(Generic[C]):
         model = TrainedModel(experiment.network, final, objective.encoding, self.config, personal or None)
         summary = self.summary(self.failure() or stopped_by, wall_seconds, last)
         summary |= self._best.summary() if self._best else {}
-        return Result(model, journal.rows, summary, self.config, self.by_device(), self.curves())
+        if "auc" in objective.scores and (tally := self.scorer.tally()):
+            summary = closing_scores(tally, objective.encoding) | summary
+        return Result(
+            model, journal.rows, summary, self.config, self.by_device(), _curves=self.curves() | fitted_shapes(model)
+        )
 
     def summary(self, stopped_by: str, wall_seconds: float, last: Row) -> dict[str, Any]:
         """`last` is the newest row of the metrics, with the scores of the model that is saved."""
@@ -194,8 +202,9 @@ class Run(Generic[C]):
         return [row | {name: cells[device] for name, cells in columns.items()} for device, row in enumerate(rows)]
 
     def curves(self) -> dict[str, Any]:
-        tally = self.scorer.tally()
-        return curves(tally, self.experiment.task.objective.encoding.classes) if tally else {}
+        tally, tables = self.scorer.tally(), self.experiment.federation.data.life_tables
+        found = curves(tally, self.experiment.task.objective.encoding) if tally else {}
+        return found | ({"kaplan_meier": {"all": kaplan_meier(tables)}} if tables else {})
 
     def try_saving(self, folder: RunFolder) -> None:
         task = self.experiment.task

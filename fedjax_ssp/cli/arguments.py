@@ -10,7 +10,7 @@ from typing import Any
 from pydantic_settings import BaseSettings, CliSettingsSource, SettingsError
 
 from fedjax_ssp import plugins
-from fedjax_ssp.cli import commands, site_commands
+from fedjax_ssp.cli import analysis_commands, commands, policy_commands, site_commands
 from fedjax_ssp.cli.help import COMMANDS, FIRST_EXAMPLES, KeysHelp, Parser
 from fedjax_ssp.config import Config, code_references, flatten, load_config, with_keys
 from fedjax_ssp.config.problems import nearest_key
@@ -27,10 +27,15 @@ class _Flags(BaseSettings, Config):  # type: ignore[misc]
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
     """The result has the `command` to call and, where that takes one, its `config`."""
     parser = Parser(
-        "fedjax-ssp", description="Federated learning on devices of unequal speed.", examples=FIRST_EXAMPLES
+        "fedjax-ssp",
+        description="Federated learning on devices of unequal speed.",
+        examples=FIRST_EXAMPLES,
+        add_help=False,
     )
-    parser.add_argument("--version", action="version", version=version("fedjax-ssp"))
+    parser.add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)
+    parser.add_argument("--version", action="version", version=version("fedjax-ssp"), help=argparse.SUPPRESS)
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    parser.usage = "%(prog)s [--version] COMMAND ..."
 
     def add(name: str, command: Callable[[argparse.Namespace], None], configured: bool) -> argparse.ArgumentParser:
         about, examples = COMMANDS[name]
@@ -38,7 +43,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
             name, help=about, description=command.__doc__, examples=examples, allow_abbrev=False
         )
         sub.set_defaults(command=command, flags=None)
-        if configured or name in ("predict", "generate", "replay"):
+        if configured or name in ("predict", "generate", "replay", "evaluate"):
             sub.add_argument("--trust-code", action="store_true", help="run any code that a run's config.toml names")
         if configured:
             sub.add_argument("config_file", nargs="?", type=Path, metavar="CONFIG.toml", help="flags win over it")
@@ -65,6 +70,22 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     compare.add_argument("--out", type=Path, metavar="DIR", help="default: a new folder under runs/")
 
+    describe = add("describe", analysis_commands.describe, configured=True)
+    describe.add_argument("--out", type=Path, metavar="DIR", help="default: a new folder under runs/")
+
+    evaluate = add("evaluate", analysis_commands.evaluate, configured=False)
+    evaluate.usage = "%(prog)s DIR [FILE] [options] [--data.KEY VALUE ...]"
+    evaluate.add_argument("folder", type=Path, metavar="DIR")
+    evaluate.add_argument(
+        "file", nargs="?", type=Path, metavar="FILE", help="a table or a folder of them, an .npz or images"
+    )
+    evaluate.add_argument("--out", type=Path, metavar="DIR", help="for the scores and a page of plots")
+    if "evaluate" in arguments[:1] and not {"-h", "--help"} & set(arguments):
+        evaluate.set_defaults(flags=_add_config_flags(evaluate))
+    for sub in (describe, evaluate):
+        sub.add_argument("--keys", type=Path, metavar="DIR", help="the coordinator's, to ask the invited sites")
+        sub.add_argument("--listen", metavar="HOST:PORT", help="the address to bind for that")
+
     report = add("report", commands.report, configured=False)
     report.add_argument("folder", type=Path, metavar="DIR")
 
@@ -88,10 +109,14 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
     export = add("export", commands.export, configured=False)
     export.add_argument("folder", type=Path, metavar="DIR")
-    export.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder to write")
-    export.add_argument("--format", choices=("peft", "transformers"), help="default: peft for a text model's adapters")
+    export.add_argument(
+        "--out", type=Path, required=True, metavar="PATH", help="the folder to write, or the file for onnx"
+    )
+    export.add_argument(
+        "--format", choices=("peft", "transformers", "onnx"), help="default: peft for adapters, onnx for a table"
+    )
 
-    for sub in (predict, generate, export):
+    for sub in (predict, generate, export, evaluate):
         sub.add_argument("--device", metavar="NAME", help="whose personal weights to use, under model.personal")
 
     add("measure", commands.measure, configured=True)
@@ -115,6 +140,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     replay.add_argument("--data", metavar="FILE", help="every device's rows, if they kept files of their own")
 
     _add_site_commands(add)
+    _add_policy_commands(add)
 
     if arguments[:1] == ["node"]:
         end = arguments.index("--") if "--" in arguments else len(arguments)
@@ -131,7 +157,9 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         if isinstance(path, Path):
             local_path(path, f"--{name}" if name in ("out", "keys", "data") else name.replace("_", " "))
             setattr(options, name, path.expanduser())
-    if options.flags:
+    if options.command is analysis_commands.evaluate:
+        options.given = _given(options)
+    elif options.flags:
         options.config = _config(options.config_file, _given(options), options.trust_code)
     return options
 
@@ -157,6 +185,7 @@ def _add_site_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
     join.add_argument(
         "--data", type=Path, required=True, metavar="PATH", help="this site's table, .npz, text or images"
     )
+    join.add_argument("--stay", action="store_true", help="for one study after another, each once it is approved")
     join.add_argument("--dry-run", action="store_true", help="show what would be told about the table, and stop")
     join.add_argument(
         "--allow",
@@ -185,6 +214,37 @@ def _add_site_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
     join.add_argument("--account", type=Path, metavar="FILE", help="of privacy spent; default: privacy.json in --keys")
     join.add_argument("--accelerators", type=_positive(int), metavar="N", help="shard the model over so many")
     join.add_argument("--url", metavar="https://HOST:PORT", help="in place of the invitation's")
+
+
+def _add_policy_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
+    policy, approve, audit = (
+        add(one.__name__, one, False)
+        for one in (policy_commands.policy, policy_commands.approve, policy_commands.audit)
+    )
+    for sub in (policy, approve, audit):
+        sub.add_argument("--keys", type=Path, required=True, metavar="DIR", help="the site's folder of keys")
+    approve.add_argument("study", nargs="?", metavar="STUDY", help="its hash; default: the only one that waits")
+    approve.add_argument("--refuse", action="store_true", help="decide against it, or take an approval back")
+    approve.add_argument("--list", action="store_true", help="show every study, and decide nothing")
+    policy.usage = "%(prog)s --keys DIR [options]"
+    several: dict[str, Any] = {"action": "extend", "nargs": "+", "default": []}
+    policy.add_argument("--forbid-column", **several, metavar="NAME", help="no study may use these")
+    policy.add_argument("--only-columns", **several, metavar="NAME", help="no study may use any other")
+    policy.add_argument("--smallest-cell", type=int, metavar="K", help="refuse a study with a smaller one; default: 5")
+    policy.add_argument(
+        "--studies", **several, metavar="KIND", help="only these, of describe, newton, train and evaluate"
+    )
+    policy.add_argument("--auto-approve", **several, metavar="KIND", help="these kinds need no approval")
+    policy.add_argument("--rename", **several, metavar="OWN=THEIRS", help="a column's name in studies")
+    policy.add_argument(
+        "--recode",
+        action="append",
+        nargs="+",
+        default=[],
+        metavar=("COLUMN", "OWN=THEIRS"),
+        help="its codes in studies",
+    )
+    policy.add_argument("--convert", **several, metavar="COLUMN=FACTOR", help="to the studies' unit; or as 1.8+32")
 
 
 def _config(file: Path | None, given: dict[str, Any], trust_code: bool) -> Config:

@@ -17,7 +17,6 @@ from fedjax_ssp.cli import display
 from fedjax_ssp.cli.accelerators import set_up_jax
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.net import ray_cluster
-from fedjax_ssp.report.formatting import summary_rows
 from fedjax_ssp.report.writing import write_run_report
 from fedjax_ssp.setup.experiment import prepare
 from fedjax_ssp.setup.user_code import UserCode
@@ -44,7 +43,7 @@ def train(options: Namespace) -> None:
     ):
         result = api.launch(options.config, None, UserCode(), out, api.Watchers(progress))
     if is_first_host():
-        display.print_table(None, summary_rows(result.summary))
+        display.print_result(result)
         print(f"Saved in {out}")
 
 
@@ -115,7 +114,7 @@ def generate(options: Namespace) -> None:
 
 
 def export(options: Namespace) -> None:
-    """Write a run's adapters and head as PEFT loads them, or its whole model as transformers does."""
+    """Write a run's adapters for PEFT, its whole model for transformers, or a table's model as ONNX."""
     load_model(options.folder, device=options.device).export(options.out, options.format)
     print(f"Wrote {options.out}")
 

@@ -11,10 +11,11 @@ from rich.table import Table
 
 from fedjax_ssp.api import Progress
 from fedjax_ssp.config import PrivacyConfig
-from fedjax_ssp.report.formatting import number, percent, size
+from fedjax_ssp.report.formatting import coefficient_table, number, percent, size, summary_rows
+from fedjax_ssp.run import Result
 from fedjax_ssp.text import for_terminal
 
-_MAX_BUDGETS = 100
+_MAX_BUDGETS, _MAX_TERMS = 100, 60
 _messages = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 
@@ -60,6 +61,12 @@ def print_table(header: Sequence[str] | None, rows: Sequence[Sequence[str]]) -> 
     if not console.is_terminal:
         console.width = 200
     console.print(table)
+
+
+def print_result(result: Result) -> None:
+    print_table(None, summary_rows(result.summary))
+    if 0 < len(result.coefficients) <= _MAX_TERMS:
+        print_table(*coefficient_table(result.coefficients, result.summary["family"]))
 
 
 def print_plan(rows: Sequence[Mapping[str, Any]]) -> None:

@@ -18,14 +18,22 @@ COMMANDS = {
             "run.toml --method.name fedavg --stop.time 60",
         ],
     ),
+    "describe": (
+        "write Table 1, and show where sites differ",
+        ["--data.source hospitals/ --data.label_column ill --out table", "run.toml --keys keys --listen 0.0.0.0:8443"],
+    ),
+    "evaluate": (
+        "score a model on labelled rows",
+        ["run rows.csv", "run --keys keys --listen 0.0.0.0:8443 --out scores"],
+    ),
     "compare": ("race methods on the same fleet, data and seeds", ["--methods nowait_plus fedavg --stop.accuracy 0.9"]),
     "report": ("write a report.html again", ["run"]),
     "plan": ("show waiting and traffic, without training", ["--fleet.table devices.csv --thresholds 1 2 4"]),
     "predict": ("print a model's predictions for a file", ["run rows.csv --probabilities > risks.csv"]),
     "generate": ("continue a text, or answer a chat", ['run "Once upon a time" --max-tokens 50']),
     "export": (
-        "write a model for PEFT or transformers",
-        ["run --out adapter", "run --format transformers --out model"],
+        "write a model for PEFT, transformers or ONNX",
+        ["run --out adapter", "run --format transformers --out model", "run --format onnx --out model.onnx"],
     ),
     "measure": ("time a local step on this machine", ["--model.name lenet --data.source fashion_mnist"]),
     "fedscale": ("turn FedScale's tables into a fleet", ["client_device_capacity client_behave_trace --out fleet"]),
@@ -35,6 +43,9 @@ COMMANDS = {
     "revoke": ("shut a site out", ["north --keys keys"]),
     "serve": ("coordinate the invited sites", ["run.toml --keys keys --listen 0.0.0.0:8443 --out run"]),
     "join": ("take part with this site's own data", ["north.inv --keys keys --data rows.csv --dry-run"]),
+    "policy": ("set what a site allows, and map its columns", ["--keys keys --forbid-column hiv --rename alter=age"]),
+    "approve": ("decide on a study that waits at a site", ["--keys keys", "3f2a91c0 --keys keys --refuse"]),
+    "audit": ("check and sum up a site's log", ["--keys keys"]),
     "helper": ("be the second party of secure aggregation", ["--keys keys --listen 0.0.0.0:8444"]),
 }
 FIRST_EXAMPLES = ["train", "train --data.source rows.csv --data.label_column ill", "COMMAND --help"]

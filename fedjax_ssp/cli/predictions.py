@@ -14,6 +14,8 @@ from fedjax_ssp.data.dataset import TOKEN_FORMS, checked_inputs
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.sources import read_arrays
 from fedjax_ssp.data.tables import Table, read_table
+from fedjax_ssp.data.translating import translated
+from fedjax_ssp.data.translation import Translation
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.paths import TABLE_SUFFIXES, suffix_of
@@ -39,8 +41,12 @@ def predict_file(
         x, kept = read_arrays(path, ["x"])["x"], []
         x = x if x.dtype.kind == "U" or encoding.table else checked_inputs(str(path), "x", x)
     elif suffix_of(path) in (*TABLE_SUFFIXES, ".test"):
-        rows = _read_rows(path, encoding, keys, keep)
-        x = rows if encoding.table or encoding.text_column else _numbers(rows, encoding.columns)
+        rows = _read_rows(path, encoding, keys, keep, model._translation)
+        x = (
+            translated(model._translation, rows, encoding.missing)
+            if encoding.table or encoding.text_column
+            else _numbers(rows, encoding.columns)
+        )
         kept = [(name, rows.cells[column_name(name)].tolist()) for name in keep]
     else:
         raise InputError(f"{path}: expected a table ({', '.join(TABLE_SUFFIXES)}) or an .npz")
@@ -57,12 +63,16 @@ def predict_file(
     return columns
 
 
-def _read_rows(path: Path, encoding: Encoding, keys: DataConfig, keep: Sequence[str]) -> Table:
+def _read_rows(
+    path: Path, encoding: Encoding, keys: DataConfig, keep: Sequence[str], translation: Translation
+) -> Table:
     """A file with no header has the columns of the training data, with or without the label."""
     features = encoding.columns or ([encoding.text_column] if encoding.text_column else [])
     header = encoding.header or []
     headers = [header, [name for name in header if name != column_name(keys.label_column)]] if header else []
-    rows = read_table(path, [*features, *map(column_name, keep)], headers=headers, keeps_empty_rows=True)
+    rows = read_table(
+        path, [*translation.at_site(features), *map(column_name, keep)], headers=headers, keeps_empty_rows=True
+    )
     if absent := [name for name in keep if column_name(name) not in rows.columns]:
         raise InputError(f"--keep: {path} has no column {absent[0]}")
     return rows

@@ -9,8 +9,7 @@ from fedjax_ssp.cli import display
 from fedjax_ssp.cli.accelerators import set_up_jax
 from fedjax_ssp.cli.commands import run_folder
 from fedjax_ssp.config import load_config
-from fedjax_ssp.report.disclosure import disclosure
-from fedjax_ssp.report.formatting import score_title, shown, summary_rows
+from fedjax_ssp.report.formatting import score_rows
 from fedjax_ssp.text import for_terminal
 
 
@@ -42,7 +41,7 @@ def serve(options: Namespace) -> None:
     set_up_jax(cpu_devices=1, shares_host=True)
     with run_folder(options.out) as out, display.progress_bar(options.config.method.name) as progress:
         result = serve(options.config, options.keys, options.listen, out, progress, options.helper)
-    display.print_table(None, summary_rows(result.summary))
+    display.print_result(result)
     print(f"Saved in {out}")
 
 
@@ -54,7 +53,7 @@ def helper(options: Namespace) -> None:
 
 
 def join(options: Namespace) -> None:
-    """Take part in a served run with this site's own data, and keep the final model. Its policy is kept in --keys."""
+    """Take part in a study with this site's own data, within the policy that is kept in --keys."""
     from fedjax_ssp.deploy.sites import join as site
     from fedjax_ssp.deploy.sites.policy import Policy
     from fedjax_ssp.deploy.sites.policy_file import entries_in
@@ -79,12 +78,16 @@ def join(options: Namespace) -> None:
         options.url,
         options.helper,
         options.accelerators,
+        options.stay,
     )
     if options.dry_run:
-        print(for_terminal(disclosure(*site.dry_run(joining, own))))
+        print(for_terminal(site.dry_run(joining, own)))
         return
     scores, model = site.join(joining), shlex.quote(str(options.keys / "model"))
-    print("The final model, on this site's own held-out rows:")
-    display.print_table(None, [(score_title(name), shown(name)(value)) for name, value in scores.items()])
+    if scores is None:
+        return
+    if scores:
+        print("The final model, on this site's own held-out rows:")
+        display.print_table(None, score_rows(scores, [name for name in scores if name not in ("auc_low", "auc_high")]))
     use = f"generate {model} PROMPT" if "perplexity" in scores else f"predict {model} FILE"
     print(f"Saved in {model}. To use it: fedjax-ssp {use}")

@@ -41,7 +41,15 @@ def _with_text_keys(table: Any) -> Any:
     return {str(key): value for key, value in table.items()} if isinstance(table, dict) else table
 
 
-Score = Literal["auc", "f1", "precision", "recall", "balanced_accuracy", "r2"]
+def _with_text_values(table: Any) -> Any:
+    return (
+        {str(key): _as_texts(value)[0] for key, value in table.items() if value != []}
+        if isinstance(table, dict)
+        else table
+    )
+
+
+Score = Literal["auc", "pr_auc", "f1", "precision", "recall", "balanced_accuracy", "r2", "c_index"]
 Texts = Annotated[list[str], BeforeValidator(_as_texts)]
 Options = Annotated[dict[str, Any], BeforeValidator(_as_in_a_file)]
 _Number = BeforeValidator(_refuse_boolean)
@@ -90,12 +98,18 @@ class DataConfig(Section):
     """Codes that mean a missing value, as 999. [] says that a column's extreme values are real."""
     accept_differences: Texts = []
     """Columns in which sites may differ widely."""
+    features: Texts = []
+    """The only columns of a table that are features. Default: all but the label, ids and dates."""
     ignore_columns: list[str] = []
     """Columns of a table that are not features."""
     columns: Texts = []
     """The names of all the columns, in order, for tables with no header."""
     categories: Texts = []
     """Columns that are categories though they hold numbers, or look like ids."""
+    bins: Annotated[Natural, Field(le=256)] = 0
+    """Each numeric column becomes up to so many ramps between its quantiles, so that its effect can bend. 0 is off."""
+    time_column: str | None = None
+    """For survival: the time to the event, or to the end of the follow-up."""
     text_column: str | None = None
     """The column that model.pretrained reads, or the field of a .jsonl with its documents."""
     max_tokens: Annotated[Count, Field(ge=3, le=2**16)] = 64
@@ -110,14 +124,14 @@ class DataConfig(Section):
     """Image files are brought to this many pixels a side. A pretrained model has its own size."""
     input_feature: Annotated[str | None, BeforeValidator(_joined)] = None
     """The input's features in a TFDS set, as a,b. Default: its supervised input, else all the others."""
-    task: Literal["auto", "classification", "regression", "next_token"] = "auto"
+    task: Literal["auto", "classification", "regression", "survival", "next_token"] = "auto"
     """auto: text and whole numbers are classes, other numbers targets, and a language model takes next_token."""
     positive: Texts = []
-    """These labels are the positive class, and all others the negative."""
+    """These labels are the positive class, or for survival the event, and all others are not."""
     class_weights: Annotated[Literal["balanced"] | dict[str, Positive] | None, BeforeValidator(_with_text_keys)] = None
     """balanced, or the weights of some labels in the training loss, as ill=5."""
-    test_share: Annotated[Share, Field(gt=0)] = 0.2
-    """Share of each device's examples held out for testing, where the data has no test part."""
+    test_share: Share = 0.2
+    """Share of each device's examples held out for testing, where the data has no test part. Under newton, 0."""
     validation_share: Share | None = None
     """Share of each device's training examples held out to validate on. Default: 0.1 for eval.keep, else 0.05 or 0."""
     standardise: bool | None = None
@@ -128,6 +142,16 @@ class DataConfig(Section):
     """Average images over squares of this many pixels a side."""
     augment: list[str] = []
     """Applied in order to each training image: crop, flip, or package.module:function."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.task == "survival" and not self.time_column:
+            raise ValueError("survival needs the times, in data.time_column")
+        if self.time_column and self.task not in ("auto", "survival"):
+            raise ValueError(f"data.time_column is for survival, but data.task is {self.task}")
+        if self.bins == 1:
+            raise ValueError("data.bins must be 2 or more, or 0 for none")
+        return self
 
 
 class ModelConfig(Section):
@@ -169,6 +193,12 @@ class ModelConfig(Section):
     """Rank of the pretrained model's adapters; 0 trains the head alone."""
     start_from: str | None = None
     """A run folder whose final model gives the first parameters."""
+    ridge: NonNegative | None = None
+    """Under newton, the penalty on the coefficients: 1 / C of scikit-learn. Default: 0, or 1 with data.bins."""
+    reference: Annotated[dict[str, str], BeforeValidator(_with_text_values)] = {}
+    """Under newton, the level with which a column's others are compared, as ward=heart. Default: the first."""
+    missing_values: Literal["drop", "mark"] | None = None
+    """Under newton, drop leaves out a row that has any, and mark gives them a term. Default: mark with data.bins."""
 
 
 class FleetConfig(Section):
@@ -243,7 +273,7 @@ class MethodConfig(Section):
     """The federated method. nowait_plus, diloco, async_diloco, fedcompass and fadas have some defaults of their own."""
 
     name: str = "nowait_plus"
-    """A built-in method or package.module:factory."""
+    """A built-in method or package.module:factory. newton fits a linear, logistic or Cox regression exactly."""
     threshold: Count = 2
     """The lead at which a device is held at the gate; 1 is lockstep."""
     server_learning_rate: NonNegative = 1.0
@@ -359,6 +389,8 @@ class PrivacyConfig(Section):
     """Secure aggregation: the fewest devices in a sum that the server may see. 0 is off."""
     secure_range: Annotated[Positive, Field(ge=1e-9, le=1e6)] = 8.0
     """In a secure sum, each value of a weighted update is cut to this, either way."""
+    smallest_cell: Count = 5
+    """No category, mean or cell of a table is told that fewer people have. A site refuses less than its own."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -400,6 +432,8 @@ class StopConfig(Section):
     """Accuracy seen at an evaluation, from 0 to 1."""
     auc: UpToOne | None = None
     """Area under the ROC curve."""
+    pr_auc: UpToOne | None = None
+    """Average precision."""
     f1: UpToOne | None = None
     """F1 score."""
     precision: UpToOne | None = None
@@ -410,6 +444,8 @@ class StopConfig(Section):
     """The mean of the classes' recalls."""
     r2: UpToOne | None = None
     """Share of a regression target's variance that is explained."""
+    c_index: UpToOne | None = None
+    """Harrell's concordance, for survival."""
     loss: Annotated[float, _Number] | None = None
     """A loss as low as this."""
 
@@ -426,7 +462,7 @@ class EvalConfig(Section):
     """The examples to evaluate on."""
     keep: Literal["last", "best", "auto"] = "last"
     """The model to save. best has the lowest loss on validation data; auto is best for tables, where it can be."""
-    scores: Annotated[list[Score], BeforeValidator(_as_texts)] = []
+    scores: Annotated[list[Literal[Score, "brier"]], BeforeValidator(_as_texts)] = []
     """More columns of metrics.csv, each over the whole test set. A table with two classes has auc anyway."""
     tensorboard: bool = False
     """Also write the metrics for TensorBoard."""
@@ -439,6 +475,8 @@ class RuntimeConfig(Section):
     """ray runs the devices as processes on the real clock, and threads as threads of this one. serve sets sites."""
     min_sites: Devices | None = None
     """serve starts with so many sites, and the others may join later. Default: all that are invited."""
+    sites: Texts = []
+    """The only sites that are asked. Default: all that are invited or, to evaluate, those that did not train."""
     address: str | None = None
     """HOST:PORT of an existing Ray cluster. Without it, Ray starts on this machine."""
     timeout: Annotated[Positive, Field(le=1e12)] = 60.0

@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedjax_ssp.data.consent import FEWEST_PEOPLE
 from fedjax_ssp.data.dataset import Dataset
+from fedjax_ssp.data.histograms import FINER, Histogram, histogram, knots
+from fedjax_ssp.data.small_cells import People
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.threads import in_threads
 
@@ -27,10 +30,12 @@ class Column:
     has_gaps: bool = False  # in training; a feature then says where
     unit: str = ""  # or currency, with which all its numbers were written
     gap_share: float = 0.5  # the highest on any device, rounded up to a tenth
+    knots: list[float] | None = None  # under `data.bins`; a feature rises from 0 to 1 between each two
 
     @property
     def width(self) -> int:
-        return (1 if self.categories is None else len(self.categories)) + self.has_gaps
+        numbers = len(self.knots) - 1 if self.knots else 1
+        return (numbers if self.categories is None else len(self.categories)) + self.has_gaps
 
 
 class TableSummary(NamedTuple):
@@ -44,6 +49,7 @@ class TableSummary(NamedTuple):
     left_out: dict[str, str]  # with the reason
     non_zero: list[int] | None = None  # how many of those numbers are
     units: dict[str, str] | None = None
+    histograms: dict[str, Histogram] | None = None
 
 
 class _Told(NamedTuple):
@@ -54,6 +60,7 @@ class _Told(NamedTuple):
     moments: tuple[float, ...] = (0, 0, 0)
     non_zero: int = 0
     unit: str | None = None
+    histogram: Histogram | None = None
 
 
 class Agreement(NamedTuple):
@@ -71,33 +78,35 @@ def is_constant(mean: Any, variance: Any) -> np.ndarray:
     return np.sqrt(variance) <= 1e-14 * np.abs(mean)
 
 
-def summarise(data: Dataset, rows: np.ndarray, fewest: int | None, rarest: int = 1) -> TableSummary:
+def summarise(data: Dataset, rows: np.ndarray, fewest: int | None, rarest: int = 1, bins: int = 0) -> TableSummary:
     """The mean and variance of a column are told if `fewest` people have a number in it, and never for None.
 
-    A category is told if `rarest` people have it.
+    A category or a count is told if `rarest` people have it. The histograms are fine enough for so many `bins`.
     """
-    people = None if data.train.group is None or max(fewest or 1, rarest) == 1 else data.train.group[rows]
-
-    def count_people(among: np.ndarray) -> int:
-        return int(np.count_nonzero(among)) if people is None else len(np.unique(people[among]))
+    is_grouped = data.train.group is not None and (bins or max(fewest or 1, rarest) > 1)
+    people = People(data.train.group[rows] if is_grouped and data.train.group is not None else None, rarest)
 
     def reveals_a_few(values: np.ndarray, is_given: np.ndarray) -> bool:
         """Where all others have one value, the mean and variance give theirs away."""
-        return rarest > 1 and 0 < count_people(is_given & (values != np.median(values[is_given]))) < rarest
+        return rarest > 1 and people.are_few(is_given & (values != np.median(values[is_given])))
 
     def of_column(at: int) -> _Told:
         name, values = columns[at], data.train.x[:, at].take(rows, mode="clip")
         is_given = ~np.isnan(values)
-        numbers = values if is_given.all() else values[is_given]
-        unit = data.units.get(name) if count_people(is_given) >= rarest else None
+        numbers, given = values if is_given.all() else values[is_given], people.rows_as_told(is_given)
+        unit, own = data.units.get(name) if people.count(is_given) >= rarest else None, people.take(is_given)
         if name in data.categories:
-            counts = people_with_each(numbers.astype(int), None if people is None else people[is_given])
-            return _Told(len(numbers), [data.categories[name][code] for code in np.flatnonzero(counts >= rarest)])
-        if fewest is None or count_people(is_given) < fewest or reveals_a_few(values, is_given):
-            return _Told(len(numbers), unit=unit)
-        is_non_zero = is_given & (values != 0)
-        non_zero = int(np.count_nonzero(is_non_zero)) if count_people(is_non_zero) >= fewest else 0
-        return _Told(len(numbers), None, (len(numbers), *_mean_and_variance(numbers)), non_zero, unit)
+            counts = people_with_each(numbers.astype(int), own.ids)
+            return _Told(given, [data.categories[name][code] for code in np.flatnonzero(counts >= rarest)])
+        told = _Told(given, unit=unit)
+        if bins and people.count(is_given) >= rarest:
+            own = own._replace(fewest=max(rarest, FEWEST_PEOPLE))
+            told = told._replace(histogram=histogram(numbers, own, FINER * bins, given))
+        if fewest is None or people.count(is_given) < fewest or reveals_a_few(values, is_given):
+            return told
+        zeros = np.count_nonzero(numbers == 0) * (not own.are_few(numbers == 0))
+        non_zero = max(0, given - int(zeros)) if own.count(numbers != 0) >= fewest else 0
+        return told._replace(moments=(given, *_mean_and_variance(numbers)), non_zero=non_zero)
 
     columns = data.columns or []
     told = dict(zip(columns, in_threads(of_column, range(len(columns)), len(rows)), strict=True))
@@ -110,6 +119,7 @@ def summarise(data: Dataset, rows: np.ndarray, fewest: int | None, rarest: int =
         left_out=data.left_out,
         non_zero=None if fewest is None else [one.non_zero for one in told.values()],
         units={name: one.unit for name, one in told.items() if one.unit},
+        histograms={name: one.histogram for name, one in told.items() if one.histogram} if bins else None,
     )
 
 
@@ -126,7 +136,7 @@ def _mean_and_variance(numbers: np.ndarray) -> list[float]:
     return [float(numbers[0]), 0.0] if (numbers == numbers[0]).all() else [float(numbers.mean()), float(numbers.var())]
 
 
-def agree_on_columns(summaries: Mapping[str, TableSummary], declared: Collection[str]) -> Agreement:
+def agree_on_columns(summaries: Mapping[str, TableSummary], declared: Collection[str], bins: int = 0) -> Agreement:
     """`summaries` is keyed by how to name each device, and `declared` are the columns in `data.categories`.
 
     A column that a device leaves out stays for the others, if they have most of the rows.
@@ -155,7 +165,9 @@ def agree_on_columns(summaries: Mapping[str, TableSummary], declared: Collection
             left_out.pop(name, None)
             missing = max(1 - one.given[at] / one.rows for one, at in own.values()) if len(own) == len(every) else 1
             unit = next((one.units[name] for one in every if one.units and name in one.units), "")
-            table.append(Column(name, categories or None, total < rows, unit, math.ceil(10 * missing) / 10))
+            told = [one.histograms[name] for one in every if one.histograms and name in one.histograms]
+            ends = knots(told, bins) if bins and not categories else None
+            table.append(Column(name, categories or None, total < rows, unit, math.ceil(10 * missing) / 10, ends))
             moments.append(_pooled(*own_moments.T))
     if not table:
         raise no_features("data.source", left_out)
@@ -234,15 +246,20 @@ def _new_codes(wanted: Sequence[str], known: Sequence[str]) -> np.ndarray:
     return np.array([*(place.get(name, UNSEEN) for name in names), np.nan])
 
 
-def features_of(table: Sequence[Column], x: np.ndarray, scaling: Sequence[tuple[float, float]]) -> np.ndarray:
-    """One for each number, category and kind of missing value. A missing number becomes 0, which is the mean.
+def features_of(
+    table: Sequence[Column], x: np.ndarray, scaling: Sequence[tuple[float, float]], dtype: Any = np.float32
+) -> np.ndarray:
+    """One for each number, ramp, category and kind of missing value. A missing number is read as the mean.
 
     `scaling` has each column's mean and deviation. They are applied in float64, so a large offset costs no digits.
     """
-    features, start = np.empty((sum(column.width for column in table), len(x)), np.float32), 0
+    features, start = np.empty((sum(column.width for column in table), len(x)), dtype), 0
     for column, values, (mean, deviation) in zip(table, x.T, scaling, strict=True):
         own, is_missing = features[start : start + column.width], np.isnan(values)
-        if column.categories is None:
+        if column.knots:
+            ends = np.array(column.knots)[:, None]
+            own[: len(ends) - 1] = ((np.where(is_missing, mean, values) - ends[:-1]) / np.diff(ends, axis=0)).clip(0, 1)
+        elif column.categories is None:
             own[0] = ((values - mean) / deviation).clip(-_LARGEST, _LARGEST)
             own[0][is_missing] = 0
         else:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedjax_ssp.data.translation import Translation
 from fedjax_ssp.errors import Declined, InputError
 
 # A site tells no name, and no mean, that fewer of its people have.
@@ -19,6 +20,12 @@ class Consent(NamedTuple):
     classes: Collection[str] = ()  # that may be told, however rare
     ignored: Collection[str] = ()
     names_columns: bool = False  # whether `data.columns` is the site's own, and not the coordinator's
+    forbidden: Collection[str] = ()
+    only: Collection[str] = ()  # if any, all other columns are forbidden
+    translation: Translation = Translation()
+
+    def forbids(self, name: str) -> bool:
+        return name in self.forbidden or bool(self.only and name not in self.only)
 
     def require_released(self, name: str, key: str, reason: str | None) -> None:
         """`reason` is why the site would hold back a column that the coordinator's `key` asks for."""

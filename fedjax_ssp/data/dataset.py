@@ -17,6 +17,7 @@ from fedjax_ssp.data.hashing import value_hashes
 from fedjax_ssp.data.packing import Layout, describe, is_tree, pack
 from fedjax_ssp.data.pixels import are_fractions, are_pixels
 from fedjax_ssp.data.spelling import MISSING_IN_TEXT
+from fedjax_ssp.data.translation import Translation
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.text import column_name
 
@@ -65,6 +66,9 @@ class Reading(NamedTuple):
 
     consent: Consent | None = None  # at a site
     reads_literally: bool = False  # as in `Rules`
+    translation: Translation = Translation()
+    # The label and the time are then columns like the others, and no row is left out for them.
+    describes: bool = False
 
 
 @dataclass(frozen=True)

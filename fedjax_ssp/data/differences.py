@@ -1,8 +1,10 @@
-"""Sites that record a column in another unit, or code the label otherwise."""
+"""Where a site's table differs from the others': in a unit, a code, or its missing values."""
 
+import logging
 import math
+import statistics
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from fedjax_ssp.config import DataConfig
@@ -10,6 +12,21 @@ from fedjax_ssp.data.columns import TableSummary
 from fedjax_ssp.text import column_name, column_names
 
 _FACTOR, _FEWEST_VALUES = 5, 5
+# Beyond these, a difference is pointed out: in shares of the rows, and in deviations.
+_SHARE_APART, _DEVIATIONS_APART = 0.25, 1.5
+_FEWEST_ROWS, _MAX_REMARKS = 20, 5
+_log = logging.getLogger(__name__)
+
+Tables = Mapping[str, TableSummary]
+# For each column of numbered codes, those of each site.
+Codes = Mapping[str, Mapping[str, Collection[float]]]
+
+
+class Finding(NamedTuple):
+    site: str
+    column: str
+    how: str
+    stops: bool  # a run, until `data.accept_differences` has the column
 
 
 class _Size(NamedTuple):
@@ -20,21 +37,87 @@ class _Size(NamedTuple):
     rows: int
 
 
-def differences(
-    tables: Mapping[str, TableSummary], labels: Mapping[str, Collection[float]], config: DataConfig
-) -> dict[str, str]:
-    """The sites that differ from most, and how. `labels` are those of each site, if they are numbers."""
-    accepted, label = column_names(config.accept_differences), column_name(config.label_column)
-    sizes: dict[str, dict[str, _Size]] = {}
-    for site, table in tables.items():
-        for column, moments, non_zero in zip(table.columns, table.moments or (), table.non_zero or (), strict=False):
-            if column not in accepted and (size := _without_zeros(moments, non_zero)):
-                sizes.setdefault(column, {})[site] = size
-    found = {} if label in accepted else {site: (label, how) for site, how in _shifted(labels).items()}
-    for column, of_sites in sizes.items():
-        found |= {site: (column, how) for site, how in _in_other_units(of_sites).items()}
+def findings(tables: Tables, codes: Codes) -> list[Finding]:
+    found = [Finding(site, column, how, True) for column, own in codes.items() for site, how in _shifted(own).items()]
+    places = {site: {name: at for at, name in enumerate(table.columns)} for site, table in tables.items()}
+    for column in dict.fromkeys(name for table in tables.values() for name in table.columns):
+        own = {site: (table, places[site][column]) for site, table in tables.items() if column in places[site]}
+        found += [Finding(site, column, how, stops) for site, how, stops in _of_column(column, own)]
+        found += [Finding(site, column, "is absent, or held back", False) for site in tables if site not in own]
+    return found
+
+
+def differences(tables: Tables, labels: Mapping[str, Collection[float]], config: DataConfig) -> dict[str, str]:
+    """The sites that stop a run, and why. `labels` are those of each site, if they are numbers."""
+    accepted = column_names(config.accept_differences)
     advice = "Record it alike or, if the difference is real, put {} in data.accept_differences."
-    return {site: f"its column {column} {how}. {advice.format(column)}" for site, (column, how) in found.items()}
+    return {
+        one.site: f"its column {one.column} {one.how}. {advice.format(one.column)}"
+        for one in findings(tables, {column_name(config.label_column): labels})
+        if one.stops and one.column not in accepted
+    }
+
+
+def remark_on(tables: Tables, config: DataConfig) -> None:
+    """Before a run, on the differences that may well be real."""
+    found = [one for one in findings(tables, {}) if one.column not in column_names(config.accept_differences)]
+    for one in found[:_MAX_REMARKS]:
+        _log.info("%s: its column %s %s.", one.site, one.column, one.how)
+    if len(found) > _MAX_REMARKS:
+        _log.info("fedjax-ssp describe shows all %d differences between the sites.", len(found))
+
+
+def _of_column(name: str, own: Mapping[str, tuple[TableSummary, int]]) -> Iterator[tuple[str, str, bool]]:
+    units = {site: table.units[name] for site, (table, _) in own.items() if table.units and name in table.units}
+    usual = statistics.mode(units.values()) if units else ""
+    yield from (
+        (site, f"has another unit than {usual}, which other sites write", True)
+        for site in units
+        if units[site] != usual
+    )
+
+    told = {
+        site: (table.moments[at], table.non_zero[at])
+        for site, (table, at) in own.items()
+        if table.moments and table.non_zero
+    }
+    sizes = {site: size for site, one in told.items() if (size := _without_zeros(*one))}
+    if sizes:
+        yield from _in_other_units(sizes)
+
+    large = {site: one for site, one in own.items() if one[0].rows >= _FEWEST_ROWS}
+    missing = {site: 1 - table.given[at] / table.rows for site, (table, at) in large.items()}
+    yield from _stands_out(missing, "is missing in {:.0%} of its rows, and at the others typically in {:.0%}")
+    if any(size.mean > 3 * size.deviation for size in sizes.values()):  # so that 0 is no likely value
+        zeros = {
+            site: 1 - non_zero / count
+            for site, ((count, mean, _), non_zero) in told.items()
+            if count and site in large and (non_zero or not mean)
+        }
+        yield from _stands_out(
+            zeros, "is 0 in {:.0%} of its values, and at the others typically in {:.0%}. That may mean missing"
+        )
+
+    is_text = {site: name in table.categories for site, (table, at) in own.items() if table.given[at]}
+    for site in (site for site in is_text if is_text[site] != statistics.mode(is_text.values())):
+        yield (
+            site,
+            "holds text, and at most sites numbers" if is_text[site] else "holds numbers, and at most sites text",
+            False,
+        )
+    levels = {site: {one.lower() for one in table.categories.get(name, ())} for site, (table, _) in large.items()}
+    sites_with = Counter(level for one in levels.values() for level in one)
+    for site, one in levels.items() if sum(map(bool, levels.values())) > 1 else ():
+        if 2 * len(alone := sorted(level for level in one if sites_with[level] == 1)) >= len(one) > 0:
+            yield site, f"has codes that no other site tells: {', '.join(level[:40] for level in alone[:6])}", False
+
+
+def _stands_out(shares: Mapping[str, float], words: str) -> Iterator[tuple[str, str, bool]]:
+    ordered = sorted(shares.values())
+    usual = ordered[max(0, len(ordered) - 2) // 2] if ordered else 0
+    yield from (
+        (site, words.format(share, usual), False) for site, share in shares.items() if share > usual + _SHARE_APART
+    )
 
 
 def _without_zeros(moments: list[float], non_zero: int) -> _Size | None:
@@ -46,7 +129,7 @@ def _without_zeros(moments: list[float], non_zero: int) -> _Size | None:
     return _Size(own_mean, math.sqrt(own_variance), non_zero) if own_variance > 1e-9 * own_mean**2 else None
 
 
-def _in_other_units(sizes: Mapping[str, _Size]) -> dict[str, str]:
+def _in_other_units(sizes: Mapping[str, _Size]) -> Iterator[tuple[str, str, bool]]:
     ordered = sorted(sizes, key=lambda site: math.hypot(*sizes[site][:2]))
     middle = ordered[(len(ordered) - 1) // 2 : len(ordered) // 2 + 1]
     typical = max(middle, key=lambda site: sizes[site].rows)
@@ -55,11 +138,17 @@ def _in_other_units(sizes: Mapping[str, _Size]) -> dict[str, str]:
     def is_larger(one: _Size, other: _Size) -> bool:
         return abs(one.mean) > _FACTOR * abs(other.mean) and one.deviation > _FACTOR * other.deviation
 
-    return {
-        site: f"has mean {size.mean:.3g} and deviation {size.deviation:.3g}, far from the other sites'"
-        for site, size in sizes.items()
-        if is_larger(size, usual) or is_larger(usual, size)
-    }
+    for site, size in sizes.items():
+        how = f"has mean {size.mean:.3g} and deviation {size.deviation:.3g}"
+        is_apart = abs(size.mean - usual.mean) > _DEVIATIONS_APART * max(size.deviation, usual.deviation)
+        if is_larger(size, usual) or is_larger(usual, size):
+            yield site, f"{how}, far from the other sites'", True
+        elif is_apart and size.rows >= _FEWEST_ROWS:
+            yield (
+                site,
+                f"{how}, and at a typical site {usual.mean:.3g} and {usual.deviation:.3g}. That may be another unit",
+                False,
+            )
 
 
 def _shifted(labels: Mapping[str, Collection[float]]) -> dict[str, str]:

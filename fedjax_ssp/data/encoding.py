@@ -54,6 +54,7 @@ class Encoding:
     missing: list[str] = field(default_factory=list)  # codes for a missing value
     has_decimal_commas: bool = False
     group_column: str | None = None
+    time_column: str | None = None  # for survival, where the output is the log of a relative hazard
     form: Form | None = None
     tokenizer: str | None = None  # the digest of `data.tokenizer`
     rules: Rules = field(default_factory=Rules)
@@ -86,12 +87,12 @@ class Encoding:
         if self.pool == 1 and self.mean is None and not self.table:
             return x.astype(np.float32, copy=False)
         if self.table:
-            return features_of(self.table, x, self._scaling_of_columns)
+            return features_of(self.table, x, self.scaling_of_columns)
         # In float64, so that a feature with a large offset keeps its digits.
         return by_parts(lambda part: np.nan_to_num(self._standardise(self.scaled(part)).astype(np.float32), False), x)
 
     @property
-    def _scaling_of_columns(self) -> list[tuple[float, float]]:
+    def scaling_of_columns(self) -> list[tuple[float, float]]:
         starts = np.cumsum([0, *(column.width for column in self.table or ())])[:-1]
         return [(self.mean[at], self.deviation[at]) if self.mean and self.deviation else (0, 1) for at in starts]
 
@@ -204,6 +205,12 @@ class Encoding:
         odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
         return odds / odds.sum(axis=-1, keepdims=True)
 
+    @property
+    def weighted_log_odds(self) -> float:
+        """What the weights of two classes have added to the second's log-odds."""
+        weights = self.class_weights if self.rules.corrects_for_class_weights else None
+        return float(np.log(weights[1] / weights[0])) if weights else 0.0
+
     def are_targets(self, outputs: Any) -> bool:
         """Whether the outputs predict a regression's labels."""
         has_their_shape = hasattr(outputs, "shape") and np.prod(outputs.shape[1:]) == self.outputs
@@ -261,7 +268,7 @@ def with_columns(encoding: Encoding, agreed: Agreement) -> Encoding:
 
 def target_mean_and_variance(encoding: Encoding, y: np.ndarray, own_loss: bool) -> tuple[Any, Any] | None:
     """Of each target, or None if they are not to be scaled: an own loss's gradients are the user's affair."""
-    if encoding.classes or own_loss:
+    if encoding.classes or encoding.time_column or own_loss:
         return None
     targets = y.ravel() if y[0].size == 1 else y.reshape(len(y), -1)
     return targets.mean(axis=0, dtype=float).tolist(), targets.var(axis=0, dtype=float).tolist()

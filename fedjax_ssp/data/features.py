@@ -13,6 +13,8 @@ from fedjax_ssp.data.tables.numbers import share_of_numbers
 from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.threads import in_threads
 
+_FEW_CLASSES = 10
+
 
 class Feature(NamedTuple):
     read: Read = Read(None)
@@ -57,6 +59,13 @@ def as_categories(tables: Sequence[Table], name: str, missing: Sequence[str], me
     if (read := read_categories(tables, name, missing, mends_case)).values is None:
         raise InputError(f"data.categories: {name} has more values than the limit of {MAX_DECLARED_CATEGORIES:,}")
     return Feature(read)
+
+
+def as_label(tables: Sequence[Table], name: str, missing: Sequence[str]) -> Feature:
+    """To be described. A few different ones are classes, whatever they look like."""
+    if len({cell for table in tables for cell in table.distinct(name)[1][: 2 * _FEW_CLASSES]}) <= _FEW_CLASSES:
+        return as_categories(tables, name, missing)
+    return detected(tables, name, missing)
 
 
 def as_declared(tables: Sequence[Table], name: str, missing: Sequence[str], categories: Collection[str]) -> Feature:

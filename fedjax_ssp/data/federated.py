@@ -1,6 +1,6 @@
 """A data set spread over a fleet, encoded for the model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,9 +9,10 @@ import psutil
 
 from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.columns import TableSummary, people_with_each, recoding
+from fedjax_ssp.data.consent import FEWEST_PEOPLE
 from fedjax_ssp.data.dataset import Dataset, Examples, Reader
 from fedjax_ssp.data.declared import Declared
-from fedjax_ssp.data.differences import differences
+from fedjax_ssp.data.differences import differences, remark_on
 from fedjax_ssp.data.encoding import (
     Encoding,
     by_parts,
@@ -25,11 +26,14 @@ from fedjax_ssp.data.labels import class_weights, find_classes, has_ignored_labe
 from fedjax_ssp.data.partition import partition
 from fedjax_ssp.data.pixels import are_bytes, are_fractions, are_pixels
 from fedjax_ssp.data.rules import Rules
+from fedjax_ssp.data.small_cells import People
 from fedjax_ssp.data.splits import split_rows
-from fedjax_ssp.data.table_question import COLUMNS, OwnRows
+from fedjax_ssp.data.survival import LifeTable, life_table
+from fedjax_ssp.data.table_question import COLUMNS, Known, OwnRows
 from fedjax_ssp.data.tokenizer import HubTokenizer
 from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.question import Holder
+from fedjax_ssp.text import column_name
 
 PROBE_EXAMPLES = 4
 # More devices than this are no sites but users, whose values may well differ widely.
@@ -61,6 +65,7 @@ class FederatedData:
     )
     unlabelled: int = 0
     reader: Reader | None = None  # if `x` holds only the examples' places on the disk
+    life_tables: Sequence[LifeTable] = ()  # of the training rows, for survival
 
     @property
     def offsets(self) -> np.ndarray:
@@ -131,10 +136,11 @@ def federate(
 
     whole = Examples(stored(data, data.train.x, encoding), y, owner)
     if data.test is None:
-        test = whole.take(np.asarray(test_rows))
+        test = whole.take(rows[:0] if test_rows is None else test_rows)
     else:
         test_y = encoding.encode_labels(data.test.y, data.label_numbers)
         test = Examples(stored(data, data.test.x, encoding), test_y, _owners(data.test, index))
+    people = People(group, FEWEST_PEOPLE)
     return FederatedData(
         whole.x,
         y,
@@ -150,6 +156,7 @@ def federate(
         headcounts=people_with_each(owner, group) if declared else None,
         unlabelled=data.unlabelled,
         reader=data.reader,
+        life_tables=[life_table(y[rows], people.take(rows))] if encoding.time_column else (),
     )
 
 
@@ -218,7 +225,7 @@ def _with_inputs(
         return with_columns(encoding, agreed) if agreed else encoding
     if data.is_table:
         # The reader has judged the columns already, on more rows.
-        agreed = COLUMNS.combine(_summaries(data, config, encoding, rows, sizes), data.spellings)
+        agreed = COLUMNS.combine(_summaries(data, config, encoding, rows, sizes), Known(data.spellings, config.bins))
         return with_columns(encoding, agreed if standardise else agreed._replace(mean_and_variance=None))
     x = data.train.x
     are_tokens = data.alphabet or data.vocabulary or (encoding.classes and encoding.label_shape)
@@ -235,13 +242,14 @@ def _summaries(
     """Devices that the data names are checked as sites are. Otherwise one summary does for all."""
     names = data.device_names()
     if not names or len(names) > _MAX_SITES:
-        return {"all": COLUMNS.ask(Holder(OwnRows(data, np.sort(rows))), None)}
+        return {"all": COLUMNS.ask(Holder(OwnRows(data, np.sort(rows), bins=config.bins)), None)}
     sites = {name: part for name, part in zip(names, np.split(rows, np.cumsum(sizes)[:-1]), strict=True) if len(part)}
-    summaries = {name: COLUMNS.ask(Holder(OwnRows(data, part)), None) for name, part in sites.items()}
+    summaries = {name: COLUMNS.ask(Holder(OwnRows(data, part, bins=config.bins)), None) for name, part in sites.items()}
     numbers = data.label_numbers if encoding.classes else {}
     labels = {name: [numbers[one] for one in np.unique(data.train.y[sites[name]])] for name in sites if numbers}
     if found := differences(summaries, labels, config):
         raise InputError("\n".join(f"{data.origin}: the site {site!r} differs: {how}" for site, how in found.items()))
+    remark_on(summaries, config)
     return summaries
 
 
@@ -294,6 +302,7 @@ def find_encoding(data: Dataset, config: DataConfig, own_loss: bool) -> Encoding
         positive=config.positive or None,
         fractions=are_numbers and x.ndim > 2 and bool(are_fractions(x)),
         missing=config.missing or [],
+        time_column=config.time_column and column_name(config.time_column),
         ignores_labels=bool(classes)
         and (predicts_tokens or any(has_ignored_labels(part.y) for part in (data.train, data.test) if part)),
         tokenizer=config.tokenizer and HubTokenizer(config.tokenizer, "data.tokenizer").digest(),

@@ -9,7 +9,7 @@ from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.cells import is_missing, read_numbers
 from fedjax_ssp.data.labels import find_slip
 from fedjax_ssp.data.slips import refuse_missing_codes
-from fedjax_ssp.data.spelling import MISSING, MISSING_IN_TEXT, is_among
+from fedjax_ssp.data.spelling import MISSING, MISSING_IN_TEXT, YES_OR_NO, is_among, tidied
 from fedjax_ssp.data.tables import Table
 from fedjax_ssp.data.tables.table import require_in_all
 from fedjax_ssp.errors import InputError
@@ -19,7 +19,7 @@ _FEW = 20  # so many different numbers may be classes
 _log = logging.getLogger(__name__)
 
 
-def labelled_rows(table: Table, label: str, keys: DataConfig) -> Table:
+def _lacks(table: Table, label: str, keys: DataConfig) -> np.ndarray:
     table.require_cells(label)
     places, cells = table.distinct(label)
     words = cells.str.lower()
@@ -30,11 +30,14 @@ def labelled_rows(table: Table, label: str, keys: DataConfig) -> Table:
         has_none = has_none | words.isin(MISSING).to_numpy(bool)
     for at in np.flatnonzero(has_none):
         has_none[at] = not is_among(cells[at], keys.positive)
-    if not has_none.any():
+    return has_none[places]
+
+
+def labelled_rows(table: Table, label: str, keys: DataConfig) -> Table:
+    if not (rows := _lacks(table, label, keys)).any():
         return table
-    if has_none.all():
+    if rows.all():
         raise InputError(f"{table.path}: the column {label} is empty in every row")
-    rows = has_none[places]
     said = "%s: %s rows have no %s, and are left out. The first is %s."
     _log.warning(said, table.path, f"{rows.sum():,}", label, table.place(int(rows.argmax())))
     return table.take(~rows)
@@ -70,6 +73,25 @@ def read_labels(tables: Sequence[Table], label: str, keys: DataConfig, detects: 
     if detects:
         _refuse_slip(tables, label, keys)
     return y, np.where(any(unit for one in parsed for unit in one.units), np.nan, numbers)
+
+
+def read_times(table: Table, label: str, time: str, keys: DataConfig) -> np.ndarray:
+    """The labels of `survival.py`, or NaN for a row that lacks its time or its event."""
+    times, is_known = read_numbers([table], time, keys.missing or ()).values, ~_lacks(table, label, keys)
+    assert times is not None
+    table.require(~(times < 0), time, "must not be negative")
+    if keys.missing != []:
+        refuse_missing_codes([table], time, times)
+    places, cells = table.distinct(label)
+    if keys.positive:
+        events = np.array([is_among(cell, keys.positive) for cell in cells.tolist()])[places]
+    else:
+        events = np.array(
+            [YES_OR_NO.get(cell.lower(), {"0": 0, "1": 1}.get(tidied(cell), -1)) for cell in cells.tolist()]
+        )[places]
+        advice = ". Name the codes that mean the event in data.positive."
+        table.require((events >= 0) | ~is_known, label, "must be 1 for the event and 0 for none", advice)
+    return np.where(is_known, np.copysign(times, events - 0.5), np.nan)
 
 
 def _are_quantities(tables: Sequence[Table], label: str, numbers: np.ndarray, has_units: bool) -> bool:

@@ -29,6 +29,8 @@ def find_classes(data: Dataset, config: DataConfig, own_loss: bool) -> list[Any]
         if not own_loss:
             raise InputError(f"{data.origin}: y is a pytree, so give a loss of your own")
         return None
+    if config.time_column:
+        return None
     if config.task == "next_token":
         return list(range(_vocabulary(data, y)))
     if config.task == "regression":

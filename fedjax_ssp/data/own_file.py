@@ -6,7 +6,7 @@ import numpy as np
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.columns import TableSummary
-from fedjax_ssp.data.consent import Consent
+from fedjax_ssp.data.consent import FEWEST_PEOPLE, Consent
 from fedjax_ssp.data.dataset import Examples
 from fedjax_ssp.data.encoding import Encoding, mean_and_variance, target_mean_and_variance
 from fedjax_ssp.data.federated import encoding_for, stored
@@ -14,6 +14,7 @@ from fedjax_ssp.data.labels import IGNORED, has_an_order
 from fedjax_ssp.data.sources import find_data
 from fedjax_ssp.data.splits import Split, split_rows
 from fedjax_ssp.data.summaries import Summary, misfit_with
+from fedjax_ssp.data.survival import life_table
 from fedjax_ssp.data.table_question import COLUMNS, OwnRows
 from fedjax_ssp.data.tokenizer import character_codes
 from fedjax_ssp.data.validation import with_validation
@@ -58,9 +59,8 @@ class OwnFile:
         except InputError as error:
             raise InputError(f"{path}: too few examples to hold some out ({error})") from error
         held = validation if config.eval.split == "validation" else test
-        evaluated = data.test if held is None else data.train.take(held)
-        assert evaluated is not None
-        self._evaluated = evaluated
+        self._held = self._rows[:0] if held is None else held
+        self._evaluated = data.test if held is None and data.test else data.train.take(self._held)
         self._validation = None if validation is None else data.train.take(validation)
 
     def _own_encoding(self) -> Encoding:
@@ -108,6 +108,9 @@ class OwnFile:
             vocabulary=data.vocabulary,
             group_column=data.group_column,
             form=data.form,
+            life_table=life_table(training.y, self.own_rows().people._replace(fewest=max(self._rarest, FEWEST_PEOPLE)))
+            if encoding.time_column
+            else None,
         )
 
     def digest(self) -> str:
@@ -125,7 +128,12 @@ class OwnFile:
         return told
 
     def own_rows(self) -> OwnRows:
-        return OwnRows(self._data, self._rows, self._fewest if self._standardise else None, self._rarest)
+        return OwnRows(
+            self._data, self._rows, self._fewest if self._standardise else None, self._rarest, self._keys.bins
+        )
+
+    def held_out_rows(self) -> OwnRows:
+        return self.own_rows()._replace(rows=self._held)
 
     def _table(self) -> TableSummary:
         return COLUMNS.ask(Holder(training=self.own_rows()), None)
@@ -147,9 +155,12 @@ class OwnFile:
         told[counts.argmax()] += counts.sum() - told.sum()  # or a small count would follow by subtraction
         return told.clip(min=0).tolist()
 
-    def encoded(self, agreed: Encoding) -> Encoded:
+    def require_fit(self, agreed: Encoding) -> None:
         if problem := misfit_with(agreed, self.summary()):
             raise Declined(f"--data: does not fit the run: {problem}")
+
+    def encoded(self, agreed: Encoding) -> Encoded:
+        self.require_fit(agreed)
         return Encoded(
             self._encode(self._data.train.take(self._rows), agreed),
             self._encode(self._evaluated, agreed),

@@ -29,13 +29,12 @@ _log = logging.getLogger(__name__)
 
 
 class SiteFile(OwnFile):
-    _rarest = FEWEST_PEOPLE
-
     def __init__(
         self, config: Config, path: str, place: int, secret: bytes, consent: Consent, earlier: Encoding | None = None
     ) -> None:
         self._secret, self._consent = secret, consent
-        super().__init__(config, path, place, bool(config.model.loss), earlier, FEWEST_PEOPLE, consent)
+        self._rarest = max(FEWEST_PEOPLE, config.privacy.smallest_cell)
+        super().__init__(config, path, place, bool(config.model.loss), earlier, self._rarest, consent)
         # An older run goes on reading by its own rules, but what is told follows today's.
         self._today = SiteFile(config, path, place, secret, consent) if self._data.reads_literally else None
 
@@ -68,13 +67,13 @@ class SiteFile(OwnFile):
         label_column = column_name(keys.label_column)
         listed = [*listed_in(self._config).get(label_column, ()), *self._consent.classes, *keys.positive]
         may_be_told = [
-            count >= FEWEST_PEOPLE or is_among(one, listed) for one, count in zip(labels, counts, strict=True)
+            count >= self._rarest or is_among(one, listed) for one, count in zip(labels, counts, strict=True)
         ]
         told = [label for label, may in zip(labels, may_be_told, strict=True) if may]
         if len(told) < len(labels) and not (keys.positive and told):
             rare = labels[may_be_told.index(False)]
             raise InputError(
-                f"{keys.source}: fewer than {FEWEST_PEOPLE} people have the label {rare!r}, so it may not be told. "
+                f"{keys.source}: fewer than {self._rarest} people have the label {rare!r}, so it may not be told. "
                 f"Have the coordinator list the classes, as privacy.public = {{ {label_column} = [0, 1] }}, or list "
                 "them here with --classes. If the labels are quantities, the coordinator must set data.task to "
                 "regression."

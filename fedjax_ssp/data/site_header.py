@@ -29,7 +29,8 @@ def refuse_row_as_header(table: Table, label: str, ignored: Collection[str]) -> 
 def refuse_renaming(table: Table, consent: Consent) -> None:
     """For a table that is read under the coordinator's `data.columns`."""
     advice = "Give a --config of your own that sets data.columns."
-    if consent.group_column not in (None, "none") or set(consent.columns) - {"label"}:
+    has_rules = consent.forbidden or consent.only or consent.translation or set(consent.columns) - {"label"}
+    if has_rules or consent.group_column not in (None, "none"):
         raise InputError(
             f"{table.path}: this site's policy names columns, but the coordinator names them all. {advice}"
         )

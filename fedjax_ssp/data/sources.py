@@ -19,10 +19,12 @@ from fedjax_ssp.data.frames import Frames
 from fedjax_ssp.data.hashing import row_hashes
 from fedjax_ssp.data.packing import unpack
 from fedjax_ssp.data.tokens import token_rows
-from fedjax_ssp.errors import InputError, suggest
+from fedjax_ssp.data.translation import Translation
+from fedjax_ssp.errors import Declined, InputError, suggest
 from fedjax_ssp.paths import TABLE_SUFFIXES, suffix_of
 
 _BUILT_IN = {"digits": builtin.digits, "fashion_mnist": builtin.fashion_mnist, "shakespeare": builtin.shakespeare}
+_FOR_TABLES = ("features", "bins", "time_column")
 _MAX_ARRAY_BYTES = 64 * 2**30
 _NPZ_ARRAYS = ("x", "y", "device", "group", "x_test", "y_test")
 # As Keras and MedMNIST write them.
@@ -51,7 +53,13 @@ def find_data(
     given: Dataset | Frames | None, config: Config, earlier: Encoding | None = None, consent: Consent | None = None
 ) -> Dataset:
     """The data that was given from Python, or else what the config names. `earlier` is of the run to continue."""
-    how = Reading(consent, reads_literally=bool(earlier and earlier.rules.reads_literally))
+    is_literal = bool(earlier and earlier.rules.reads_literally)
+    data = read_data(given, config, Reading(consent, is_literal, consent.translation if consent else Translation()))
+    return for_model(replace(data, settled=vars(earlier)) if is_literal else data, config)
+
+
+def read_data(given: Dataset | Frames | None, config: Config, how: Reading) -> Dataset:
+    _refuse_under_privacy(config)
     if given is None:
         data = checked(_read(corpus.with_task(config), how))
     elif not isinstance(given, Dataset | Frames):
@@ -63,7 +71,23 @@ def find_data(
         data = checked(given.read(config, how)) if isinstance(given, Frames) else given
     if config.data.group_column not in (None, "none") and not data.is_read_from_tables and data.train.group is None:
         raise InputError("data.group_column: is for tables. Give group= to from_arrays, or an .npz an array group.")
-    return _for_model(replace(data, settled=vars(earlier)) if how.reads_literally else data, config)
+    for key in (key for key in _FOR_TABLES if getattr(config.data, key) and not data.is_table):
+        raise InputError(f"data.{key}: is for the columns of a table or a data frame")
+    if how.consent and (how.consent.forbidden or how.consent.only or how.translation) and not data.is_read_from_tables:
+        raise InputError("policy.toml: has rules for columns, but --data is no table")
+    return data
+
+
+def _refuse_under_privacy(config: Config) -> None:
+    for key in (key for key in ("bins", "time_column") if getattr(config.data, key) and config.privacy.level):
+        raise Declined(f"data.{key}: needs histograms that are not noised, so privacy.level refuses it")
+
+
+def is_a_table(path: Path, config: Config) -> bool:
+    """By names alone."""
+    if config.data.text_column or config.data.task == "next_token":
+        return False
+    return any(suffix_of(one) in TABLE_SUFFIXES for one in (path.iterdir() if path.is_dir() else [path]))
 
 
 def device_tables(config: Config) -> dict[str, Path]:
@@ -78,7 +102,7 @@ def device_tables(config: Config) -> dict[str, Path]:
     return {str(name): file for name, file in table_files(Path(source)).items()}
 
 
-def _for_model(data: Dataset, config: Config) -> Dataset:
+def for_model(data: Dataset, config: Config) -> Dataset:
     if not config.model.pretrained or data.vocabulary or hub.family(config.model.pretrained) in hub.VISION:
         return data
     vocabulary = hub.model_config(config.model.pretrained)["vocab_size"]

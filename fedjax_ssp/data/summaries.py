@@ -14,7 +14,7 @@ from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.columns import MAX_DECLARED_CATEGORIES, TableSummary, is_constant
 from fedjax_ssp.data.dataset import MAX_NAME_LENGTH, Dataset, Examples, Form
 from fedjax_ssp.data.declared import Declared
-from fedjax_ssp.data.differences import differences
+from fedjax_ssp.data.differences import differences, remark_on
 from fedjax_ssp.data.encoding import (
     Encoding,
     pooled,
@@ -25,7 +25,8 @@ from fedjax_ssp.data.encoding import (
 from fedjax_ssp.data.federated import FederatedData, find_encoding
 from fedjax_ssp.data.labels import class_weights
 from fedjax_ssp.data.rules import Rules
-from fedjax_ssp.data.table_question import COLUMNS
+from fedjax_ssp.data.survival import LifeTable
+from fedjax_ssp.data.table_question import COLUMNS, Known
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.text import column_names
 
@@ -56,6 +57,7 @@ class Summary(NamedTuple):
     vocabulary: int | None
     group_column: str | None = None
     form: Form | None = None
+    life_table: LifeTable | None = None
 
 
 def read_summary(text: str) -> Summary:
@@ -84,20 +86,28 @@ def read_summary(text: str) -> Summary:
         _are_moments(*one.target_mean_and_variance or (0, 0)) and _are_moments(list(one.label_numbers.values()), 0),
         np.shape(one.target_mean_and_variance or (0, 0)) in ((2,), (2, math.prod(one.label_shape))),
         (table and table.columns) == one.columns,
+        one.life_table is None or one.life_table.is_sound(),
+        table is None
+        or (table.rows == one.training_examples and one.input_shape == (len(table.columns),) and is_sound(table)),
     ]
-    if table:
-        rows, (counts, means, variances) = table.rows, np.array(table.moments or [[0, 0, 0]], float).T
-        sound += [
-            rows == one.training_examples and len(table.columns) == len(set(table.columns)) == len(table.given) > 0,
-            one.input_shape == (len(table.columns),) and all(0 <= given <= rows for given in (*table.given, *counts)),
+    if not all(sound):
+        raise ValueError("no file has such a summary")
+    return one
+
+
+def is_sound(table: TableSummary) -> bool:
+    rows, (counts, means, variances) = table.rows, np.array(table.moments or [[0, 0, 0]], float).T
+    return all(
+        [
+            len(table.columns) == len(set(table.columns)) == len(table.given) > 0,
+            all(0 <= given <= rows for given in (*table.given, *counts)),
             table.moments is None or (len(table.moments) == len(table.columns) and _are_moments(means, variances)),
             table.categories.keys() <= set(table.columns) and not table.left_out.keys() & set(table.columns),
             table.non_zero is None or (len(table.non_zero) == len(counts) and (table.non_zero <= counts).all()),
             all(len(names) <= MAX_DECLARED_CATEGORIES for names in table.categories.values()),
+            all(one.is_sound() for one in (table.histograms or {}).values()),
         ]
-    if not all(sound):
-        raise ValueError("no file has such a summary")
-    return one
+    )
 
 
 def _are_moments(means: Any, variances: Any) -> bool:
@@ -126,7 +136,8 @@ def agree(
     blank = Examples(encoding.store(x), encoding.encode_labels(y, {}))
     counts = sum(summary.examples for summary in every), sum(summary.evaluated_examples for summary in every)
     is_held_out = every[0].test_is_held_out
-    return stand_in, FederatedData(*blank[:2], np.arange(0), sizes, blank, None, encoding, is_held_out, *counts)
+    data = FederatedData(*blank[:2], np.arange(0), sizes, blank, None, encoding, is_held_out, *counts)
+    return stand_in, replace(data, life_tables=[one.life_table for one in every if one.life_table])
 
 
 def _stand_in(every: list[Summary], config: DataConfig) -> Dataset:
@@ -181,7 +192,9 @@ def _encoding(
             encoding, declared.agreement(first.table.columns, left_out, config.standardise is not False)
         )
     elif tables:
-        encoding = with_columns(encoding, COLUMNS.combine(tables, dict.fromkeys(column_names(config.categories), ())))
+        known = Known(dict.fromkeys(column_names(config.categories), ()), config.bins)
+        encoding = with_columns(encoding, COLUMNS.combine(tables, known))
+        remark_on(tables, config)
     elif first.mean_and_variance is not None:
         mean, variance = pooled(np.array([one.mean_and_variance for one in every]), sizes)
         is_flat = len(first.input_shape) == 1 and not first.pixels
@@ -211,13 +224,7 @@ def _target_moments(summary: Summary) -> tuple[Any, Any]:
 def odd_values(summaries: Mapping[str, Summary], config: DataConfig) -> dict[str, str]:
     """The tables that record a column in another unit than most, or code the label otherwise."""
     tables = {name: one.table for name, one in summaries.items() if one.table}
-    found = differences(tables, {name: summaries[name].label_numbers.values() for name in tables}, config)
-    for column in {column for table in tables.values() for column in table.units or ()}:
-        units = {name: table.units[column] for name, table in tables.items() if table.units and column in table.units}
-        usual = statistics.mode(units.values())
-        said = f"its column {column} has another unit than {usual}, which other sites write. Record it alike."
-        found |= {name: said for name, unit in units.items() if unit != usual}
-    return found
+    return differences(tables, {name: summaries[name].label_numbers.values() for name in tables}, config)
 
 
 def misfits(summaries: Mapping[str, Summary]) -> dict[str, str]:

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.data import features, held_back, label_column, literal_cells, people, site_header, slips
-from fedjax_ssp.data.cells import texts_in
+from fedjax_ssp.data.cells import read_column, texts_in
 from fedjax_ssp.data.columns import FREE_TEXT, no_features
 from fedjax_ssp.data.copies import has_copies, may_have_copies, refuse_copied_files
 from fedjax_ssp.data.dataset import Dataset, Examples, Reading
@@ -49,9 +49,10 @@ class _Reader:
         self._label = None if keys.task == "next_token" else column_name(keys.label_column)
         self._text = keys.text_column and column_name(keys.text_column)
         self._device = column_name(keys.device_column or "device")
-        self._ignored = column_names(keys.ignore_columns)
+        self._time, self._describes = keys.time_column and column_name(keys.time_column), how.describes
         self._categories = [*column_names(keys.categories), *(self._declared.categories if self._declared else ())]
         self._names = dict.fromkeys(name for table in train.values() for name in table.columns).keys()
+        self._ignored = [*column_names(keys.ignore_columns), *filter(self._is_unwanted, self._names)]
         self._has_foreign_names = bool(self._consent and keys.columns and not self._consent.names_columns)
         for table in train.values() if self._consent else ():
             self._check_header(table)
@@ -97,6 +98,12 @@ class _Reader:
             has_decimal_commas=self._detects and any(table.decimal_marks == {","} for table in self._every),
         )
 
+    def _is_unwanted(self, name: str) -> bool:
+        if name in (self._label, self._time, self._text, self._device):
+            return False
+        is_left_over = self._keys.features and name not in column_names(self._keys.features)
+        return bool(is_left_over or (self._consent and self._consent.forbids(name)))
+
     def _check_header(self, table: Table) -> None:
         """A site's rules go by the columns' names, so the coordinator may not choose those freely."""
         assert self._consent
@@ -110,6 +117,9 @@ class _Reader:
         group = [keys.group_column] if keys.group_column not in (None, "none") else []
         named = {"data.ignore_columns": keys.ignore_columns, "data.categories": keys.categories}
         named |= {"data.group_column": group, "data.accept_differences": keys.accept_differences}
+        named |= {"data.features": keys.features, "data.time_column": column_names([keys.time_column])}
+        if self._consent:
+            named["policy.toml"] = [*self._consent.forbidden, *self._consent.only]
         if self._consent and self._consent.group_column:
             named["--group-column"] = [self._consent.group_column] * (self._consent.group_column != "none")
             del named["data.group_column"]
@@ -118,6 +128,8 @@ class _Reader:
                 raise InputError(f"{key}: {self._origin} has no column {absent[0]}.{suggest(absent[0], self._names)}")
         if column_names(group) == [self._label]:
             raise InputError("data.group_column: is the label's column")
+        if self._time and self._time == self._label:
+            raise InputError("data.time_column: is the label's column, which must hold the event")
 
     def _prepared(self, table: Table) -> Table:
         if self._reads_literally:
@@ -129,16 +141,19 @@ class _Reader:
         if self._label is None:
             return table
         label_column.refuse_repeated_header(table, self._label)
-        return label_column.labelled_rows(table, self._label, self._keys)
+        for name in column_names([self._label, self._time]) if not self._describes else ():
+            table = label_column.labelled_rows(table, name, self._keys)
+        return table
 
     def _columns(self) -> dict[str, Feature]:
         """The features, and any other columns that are held back."""
-        others = [self._label, self._text, self._device, *self._ignored, *column_names([self._named_group()])]
+        outcomes = [] if self._describes else [self._label, self._time]
+        others = [*outcomes, self._text, self._device, *self._ignored, *column_names([self._named_group()])]
         names = [] if self._text else [name for name in self._names if name not in others]
         self._require_in_every_table(names)
         self._x, found = features.each_column(names, self._ends[-1], self._feature)
         # What the coordinator calls the device's column may be a site's patients.
-        exempt = (self._label, self._text, None if self._consent else self._device)
+        exempt = (self._label, self._time, self._text, None if self._consent else self._device)
         for name in (
             name for name in self._names if name not in found and name not in exempt and not self._reads_literally
         ):
@@ -176,6 +191,12 @@ class _Reader:
             return features.as_declared(tables, name, missing, self._categories)
         if is_declared:
             return features.as_categories(tables, name, missing)
+        if name in (self._label, self._time):
+            return (
+                Feature(read_column(tables, name, missing))
+                if name == self._time
+                else features.as_label(tables, name, missing)
+            )
         feature = features.detected(tables, name, missing)
         if feature.left_out and consent and name in consent.columns:
             return features.as_categories(tables, name, missing)
@@ -251,6 +272,11 @@ class _Reader:
         if self._reads_literally:
             numbers = [literal_cells.parse_numbers(table, label) for table in self._every]
             return np.concatenate([table.text(label) for table in self._every]), np.concatenate(numbers)
+        if self._time:
+            y = np.concatenate([label_column.read_times(table, label, self._time, self._keys) for table in self._every])
+            return (np.column_stack([np.nan_to_num(y), np.isfinite(y)]) if self._describes else y), y
+        if self._describes:
+            return np.zeros(self._ends[-1]), np.zeros(self._ends[-1])
         is_declared = bool(self._declared and self._consent)
         return label_column.read_labels(self._every, label, self._keys, detects=not is_declared)
 
@@ -258,7 +284,8 @@ class _Reader:
         assert self._consent
         consent, label = self._consent, self._label
         plain = [] if self._has_foreign_names else ["label"]  # which the site itself has called so
-        for key, name in (("data.label_column", label), ("data.text_column", self._text)):
+        named = {"data.label_column": label, "data.time_column": self._time, "data.text_column": self._text}
+        for key, name in named.items():
             if name and name not in plain:
                 reason = "it names the site's people" if name == group else self._reason_to_hold_back(name)
                 consent.require_released(name, key, reason)

@@ -14,6 +14,7 @@ from fedjax_ssp.data.held_back import reason_by_name
 from fedjax_ssp.data.table import Tables, from_tables
 from fedjax_ssp.data.tables import read_table
 from fedjax_ssp.data.tables.table import refuse_repeated
+from fedjax_ssp.data.translating import require_mapped_columns, translated
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.paths import TABLE_SUFFIXES, file_digest, suffix_of
 from fedjax_ssp.text import column_name, column_names
@@ -27,23 +28,34 @@ def read(files: dict[str | None, Path], test_files: dict[str | None, Path], conf
     keys, header = config.data, column_names(config.data.columns)
     refuse_repeated(header, "data.columns")
     label = [] if keys.task == "next_token" else [column_name(keys.label_column)]
-    required = label + column_names([keys.text_column])
+    required = label + column_names([keys.text_column, keys.time_column])
     hints = dict.fromkeys(label, " data.label_column names the label's column, and data.columns all, if no line does.")
     if header and (absent := [name for name in required if name not in header]):
         raise InputError(f"data.columns: has no {absent[0]}. data.label_column names the label's column.")
 
-    as_written = {"device", *required, *column_names([keys.device_column, keys.group_column, *keys.categories])}
+    as_written = {
+        "device",
+        *label,
+        *column_names([keys.text_column]),
+        *column_names([keys.device_column, keys.group_column, *keys.categories]),
+    }
     as_written |= {*listed_in(config), *column_names([how.consent and how.consent.group_column])}
+    translation = how.translation
+    as_written = {*translation.at_site([*as_written, *translation.codes, *translation.units])}
 
     def may_be_numbers(name: str) -> bool:
-        return not (how.reads_literally or name in as_written or reason_by_name(name))
+        return not (how.reads_literally or name in as_written or reason_by_name(translation.in_study(name)))
 
     def tables(paths: dict[str | None, Path], more: list[str]) -> Tables:
         headers = [header] if header else []
-        return {
-            name: read_table(path, required + more, hints, headers, may_be_numbers=may_be_numbers)
+        wanted = translation.at_site(required + more)
+        found = {
+            name: read_table(path, wanted, hints, headers, may_be_numbers=may_be_numbers)
             for name, path in paths.items()
         }
+        for table in found.values() if how.consent else ():
+            require_mapped_columns(translation, table)
+        return {name: translated(translation, table, keys.missing or ()) for name, table in found.items()}
 
     # A site's own table need not name its device, though it may.
     device = [] if config.is_served else column_names([keys.device_column])

@@ -18,6 +18,8 @@ class _Answer(BaseModel):
 class _Opened(_Answer):
     summary: str = ""  # a `Summary`
     error: str = ""
+    waits: bool = False  # for its approval
+    refuses: Annotated[str, Field(max_length=1000)] = ""  # why
 
 
 class _Prepared(_Answer):
@@ -60,7 +62,7 @@ class _Held(_Timed):
 ANSWERS: dict[str, type[BaseModel]] = {
     "open": _Opened,
     "prepare": _Prepared,
-    **dict.fromkeys(QUESTIONS, _Asked),
+    **dict.fromkeys([*QUESTIONS, "describe", "derivatives", "score"], _Asked),
     "interrupt": _Answer,
     "work": _Worked,
     "mask": _Masked,

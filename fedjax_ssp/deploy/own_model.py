@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from fedjax_ssp.config import Config, to_toml
 from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.data.translation import Translation
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, write_atomically, write_json, writing
-from fedjax_ssp.storage.saved_model import write_model
+from fedjax_ssp.storage.saved_model import lone_manifest, write_model
 
 
 class OwnModel(NamedTuple):
@@ -21,6 +22,7 @@ class OwnModel(NamedTuple):
     base: str | None  # the digest of the pretrained model
     is_from_python: bool
     scores: dict[str, Any]
+    translation: Translation = Translation()
 
     def keep(self, path: Path, device: str) -> None:
         """An earlier model is moved aside, and only once the new one is whole."""
@@ -28,10 +30,7 @@ class OwnModel(NamedTuple):
         with writing(path):
             shutil.rmtree(partial, ignore_errors=True)
             self._save(RunFolder(partial), device)
-            if path.exists():
-                stamp = f"{path.name}-until-{time.strftime('%Y%m%d-%H%M%S')}"
-                names = itertools.chain([stamp], (f"{stamp}-{number}" for number in itertools.count(2)))
-                path.rename(next(one for one in map(path.with_name, names) if not one.exists()))
+            move_aside(path)
             partial.rename(path)
 
     def _save(self, folder: RunFolder, device: str) -> None:
@@ -39,15 +38,18 @@ class OwnModel(NamedTuple):
         write_model(folder.model, self.variables.collections(), self.encoding)
         write_atomically(folder.config, to_toml(self.config))
         write_json(folder.path / "scores.json", {"format_version": FORMAT_VERSION, **self.scores})
-        manifest = {
-            "format_version": FORMAT_VERSION,
-            "own_model": self.is_from_python,
-            "has_own_personal": True,
-            "encoding": dataclasses.asdict(self.encoding),
-            "contents": {"model.pretrained": self.base},
-            "keys": {},
-            "behaviour": {},
-            "devices": [device],
-            "step_seconds": [],
-        }
-        write_json(folder.manifest, manifest)
+        own = {"own_model": self.is_from_python, "has_own_personal": True, "contents": {"model.pretrained": self.base}}
+        write_json(
+            folder.manifest,
+            lone_manifest(self.encoding, [device], **own, translation=dataclasses.asdict(self.translation)),
+        )
+
+
+def move_aside(path: Path) -> None:
+    """A link only points at a study's own folder."""
+    if path.is_symlink():
+        path.unlink()
+    elif path.exists():
+        stamp = f"{path.name}-until-{time.strftime('%Y%m%d-%H%M%S')}"
+        names = itertools.chain([stamp], (f"{stamp}-{number}" for number in itertools.count(2)))
+        path.rename(next(one for one in map(path.with_name, names) if not one.exists()))

@@ -90,7 +90,7 @@ def for_transformers(network: Network, variables: Variables, encoding: Encoding,
 
 def write_files(files: Files, folder: Path) -> None:
     if taken := [name for name in files if (folder / name).exists() or (folder / name).is_symlink()]:
-        raise InputError(f"{folder}: holds {taken[0]} already; choose another folder")
+        raise InputError(f"{folder}: holds {taken[0]} already; choose another --out")
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
         if isinstance(content, bytes):

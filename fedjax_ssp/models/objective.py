@@ -20,6 +20,8 @@ from fedjax_ssp.data.labels import IGNORED
 Measure = Callable[[jax.Array, jax.Array], jax.Array]
 # (key, one example) -> one example
 Augmentation = Callable[[jax.Array, jax.Array], jax.Array]
+# The scores that need each example's outputs.
+RANKED = frozenset(("auc", "pr_auc", "brier"))
 
 
 class Measured(NamedTuple):
@@ -95,7 +97,11 @@ class Objective:
             return Measured(values, None, outputs if self.whole_set else None)
         guesses = outputs if "r2" in self.scores else encoding.class_indices(outputs)
         has_curve = guesses is not None and len(encoding.classes or ()) == 2 and not encoding.label_shape
-        return Measured(values, guesses, outputs if self.whole_set or has_curve or "auc" in self.scores else None)
+        return Measured(values, guesses, outputs if self.whole_set or has_curve or RANKED & {*self.scores} else None)
+
+    def completed(self, measured: Measured, y: np.ndarray) -> Measured:
+        """On the host, with all the examples' measurements at hand."""
+        return measured
 
     def weight(self, batch: Batch) -> jax.Array:
         """How much these examples count in a mean loss."""

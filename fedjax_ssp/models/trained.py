@@ -1,7 +1,7 @@
 """A trained model, as users ask it."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -11,12 +11,13 @@ import numpy as np
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.core.variables import Tree, Variables
-from fedjax_ssp.data.dataset import checked_inputs, in_column_order, packed_like
+from fedjax_ssp.data.dataset import Reader, checked_inputs, in_column_order, packed_like
 from fedjax_ssp.data.encoding import Encoding, encode_text
 from fedjax_ssp.data.images import Preprocessing
 from fedjax_ssp.data.packing import is_record
 from fedjax_ssp.data.pixels import are_fractions, are_pixels
 from fedjax_ssp.data.tokens import token_rows, tokenise
+from fedjax_ssp.data.translation import Translation
 from fedjax_ssp.errors import InputError, suggest
 from fedjax_ssp.models import export
 from fedjax_ssp.models.network import Network
@@ -48,6 +49,7 @@ class TrainedModel:
     _encoding: Encoding
     _config: Config
     _personal: Personal | None = None  # until a device is chosen
+    _translation: Translation = field(default_factory=Translation)  # of a site's own copy, which takes its table
 
     def for_device(self, device: str | int) -> "TrainedModel":
         """The model with this device's personal weights (`model.personal`)."""
@@ -99,18 +101,21 @@ class TrainedModel:
     def outputs(self, x: Any) -> Any:
         """The model's own outputs, such as logits, for raw examples. A model with several gives them all."""
         self._require_whole()
-        encoding = self._encoding
-        size = _TABLE_BATCH if encoding.table else _PRETRAINED_BATCH if self._network.pretrained else _PREDICTION_BATCH
-        if encoding.form == "images" and (paths := _as_paths(x)):
-            batches = (self._decoded(paths[at : at + size]) for at in range(0, len(paths), size))
-        else:
-            x = encoding.store(self._raw(x))
-            batches = (x[at : at + size] for at in range(0, len(x), size))
-        parts = [jax.device_get(self._forward(batch)) for batch in batches]
+        if self._encoding.form == "images" and (paths := _as_paths(x)):
+            return self._in_batches(paths, self._decoded)
+        return self._outputs_of(self._encoding.store(self._raw(x)))
+
+    def _outputs_of(self, stored: np.ndarray, reader: Reader | None = None) -> Any:
+        return self._in_batches(stored, reader.read if reader else np.asarray)
+
+    def _in_batches(self, x: Any, load: Callable[[Any], np.ndarray]) -> Any:
+        pretrained = self._network.pretrained
+        size = _TABLE_BATCH if self._encoding.table else _PRETRAINED_BATCH if pretrained else _PREDICTION_BATCH
+        parts = [jax.device_get(self._forward(load(x[at : at + size]))) for at in range(0, len(x), size)]
         return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 
     def predict(self, x: Any) -> Any:
-        """Labels as the user wrote them, or regression values, for raw examples."""
+        """Labels as the user wrote them, or regression values, for raw examples. For survival, log relative hazards."""
         return self._encoding.decode(self.outputs(x))
 
     def probabilities(self, x: Any) -> np.ndarray:
@@ -133,11 +138,16 @@ class TrainedModel:
         self._require_whole()
         return self._writer.write(prompt, max_tokens, temperature, seed)
 
-    def export(self, folder: str | Path, format: Literal["peft", "transformers"] | None = None) -> None:
-        """Write the adapters for PEFT, or the whole model for `transformers`. By default, a text model's adapters."""
+    def export(self, folder: str | Path, format: Literal["peft", "transformers", "onnx"] | None = None) -> None:
+        """Write adapters for PEFT, a model for `transformers`, or a table's as an ONNX file. Default: what fits."""
         self._require_whole()
-        if format not in (None, "peft", "transformers"):
-            raise InputError(f"export: the format must be peft or transformers, but is {format!r}")
+        if format not in (None, "peft", "transformers", "onnx"):
+            raise InputError(f"export: the format must be peft, transformers or onnx, but is {format!r}")
+        if format == "onnx" or (format is None and self._encoding.table):
+            from fedjax_ssp.models.onnx_graph import table_model
+
+            path, module = local_path(folder, "export"), self._network.bind(self._variables)
+            return export.write_files({path.name: table_model(module, self.params, self._encoding)}, path.parent)
         parts = self._network, jax.device_get(self._variables), self._encoding
         if format == "peft" or (format is None and "lora" in self.params and not self._is_for_images):
             files = export.for_peft(*parts)
@@ -196,6 +206,7 @@ class TrainedModel:
 
         from fedjax_ssp.data.tables.table import Table, Wanted
         from fedjax_ssp.data.tables.typed import frame_table
+        from fedjax_ssp.data.translating import translated
 
         names = self._encoding.columns or [self._encoding.text_column or ""]
         if isinstance(x, Table):
@@ -206,7 +217,9 @@ class TrainedModel:
                 return None
             x = pd.DataFrame(rows).infer_objects()
         has_names = all(isinstance(name, str) for name in x.columns)
-        return frame_table("predict", x, Wanted(names, {}, [] if has_names else [names]))
+        names = self._translation.at_site(names)
+        table = frame_table("predict", x, Wanted(names, {}, [] if has_names else [names]))
+        return translated(self._translation, table, self._encoding.missing)
 
     def _checked(self, x: Any) -> np.ndarray:
         encoding, shape = self._encoding, self._encoding.input_shape

@@ -28,8 +28,9 @@ class SiteEndpoint(Protocol):
 
 
 class Poller:
-    def __init__(self, client: Client, make_endpoint: Callable[[], SiteEndpoint]) -> None:
-        self._client, self._make_endpoint = client, make_endpoint
+    def __init__(self, client: Client, make_endpoint: Callable[[], SiteEndpoint], stays: bool = False) -> None:
+        """One that `stays` goes on polling when an endpoint has finished, for the next."""
+        self._client, self._make_endpoint, self._stays = client, make_endpoint, stays
         self._process, self._session, self._has = secrets.token_hex(8), "", 0
         self._endpoint = make_endpoint()
         self._threads, self._room = ThreadPoolExecutor(THREADS_A_DEVICE), asyncio.Semaphore(_MAX_OPEN_ORDERS)
@@ -56,8 +57,9 @@ class Poller:
         while True:
             where = {"process": self._process, "session": self._session, "has": self._has}
             reply = await self._client.insist("GET", "/orders", limit=lambda: self._endpoint.longest_order, **where)
-            if self._endpoint.has_finished:
+            if self._endpoint.has_finished and not self._stays:
                 return await asyncio.Future()
+            await self._client.renew_if_due()
             if (session := reply.headers.get("Session", "")[:32]) != self._session:
                 self._end_session()
                 self._session, self._has, self._endpoint = session, 0, self._make_endpoint()
@@ -70,7 +72,7 @@ class Poller:
     async def _answer(self, order: bytes, number: int) -> None:
         endpoint, session = self._endpoint, self._session
         kind, answer = await asyncio.get_running_loop().run_in_executor(self._threads, endpoint.answer, order)
-        if kind != "finish":
+        if kind != "finish" or self._stays:
             await self._client.insist("POST", "/answers", answer, kind, session=session, order=number)
             return
         await self._say_once("/answers", answer, kind, session=session, order=number)

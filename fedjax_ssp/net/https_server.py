@@ -18,7 +18,7 @@ from aiohttp import web
 
 from fedjax_ssp.net.transport import Failure, drain
 from fedjax_ssp.net.trust.listener import Listener, respond
-from fedjax_ssp.net.trust.protocol import SMALL_BODY, Refusal, read_body
+from fedjax_ssp.net.trust.protocol import HAS_LEFT, REPLACED, SMALL_BODY, Refusal, read_body
 from fedjax_ssp.net.wire import MAX_JSON_BYTES
 
 _POLL_SECONDS = 10
@@ -191,7 +191,7 @@ class HttpsTransport:
 
     def _note_process(self, name: str, box: _Mailbox, process: str) -> None:
         if process == box.earlier_process:
-            raise Refusal(409, f"another process has joined as {name!r}")
+            raise Refusal(409, f"{REPLACED} as {name!r}")
         if process != box.process:
             box.earlier_process, box.process, box.turned_away = box.process, process, None
             self._report(name, box, Failure("it has been started again"))
@@ -215,5 +215,5 @@ class HttpsTransport:
             reason = (await read_body(request.content, request.content_length, SMALL_BODY)).decode()
             with self._lock:
                 box.turned_away = "this process has left"
-                self._report(name, box, Failure(f"it has left, saying: {reason}"))
+                self._report(name, box, Failure(f"{HAS_LEFT}: {reason}"))
             return web.Response(status=202)

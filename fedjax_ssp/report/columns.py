@@ -27,7 +27,12 @@ def column_rows(encoding: Encoding) -> list[tuple[str, str]]:
         rows.append(
             (encoding.group_column, "the group column: rows that are equal in it stay together, as one person's")
         )
-    if rows and encoding.positive:
+    if binned := [column.name for column in table if column.knots]:
+        rows.append((_some(binned, _MAX_NAMED), "as ramps between quantiles"))
+    if encoding.time_column:
+        event = f"{_some(encoding.positive)}" if encoding.positive else "1"
+        rows.append(("the label", f"an event if {event}, at the time in {encoding.time_column}"))
+    elif rows and encoding.positive:
         rows.append(("the label", f"positive if {_some(encoding.positive)}"))
     elif rows and encoding.classes and not encoding.label_shape:
         positive = f"; {encoding.classes[1]} is the positive one" if len(encoding.classes) == 2 else ""

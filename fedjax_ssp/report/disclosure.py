@@ -7,6 +7,7 @@ from fedjax_ssp.data.summaries import Summary
 
 
 def disclosure(config: Config, summary: Summary) -> str:
+    smallest_cell = max(FEWEST_PEOPLE, config.privacy.smallest_cell)
     lines = [
         "This site would tell the coordinator, once:",
         *_counts(config, summary),
@@ -18,19 +19,63 @@ def disclosure(config: Config, summary: Summary) -> str:
         "the target's mean and variance": summary.target_mean_and_variance,
         "each feature's mean, and its variance": summary.mean_and_variance,
         "the name of the column that shows its people": summary.group_column,
+        "how many had the event, and how many were censored, by some round times": summary.life_table
+        and summary.life_table[1:],
         "the characters": summary.alphabet and repr(summary.alphabet),
         "the number of codes": summary.tokens,
         "the name of the text's column": summary.text_column,
     }
     lines += [f"  {name}: {value}" for name, value in facts.items() if value]
     lines += [
-        f"A category or a mean that fewer than {FEWEST_PEOPLE} people have is not told.",
+        f"A category or a mean that fewer than {smallest_cell} people have is not told.",
         "Which rows are held out depends on the site's place in the run, so these figures may differ a little.",
         *_while_training(config),
         *(f"It would run {name}, for {key}." for key, name in code_references(config)),
         "Nothing about the table has been sent.",
     ]
     return "\n".join(lines)
+
+
+def study_in_words(kind: str, config: Config, asker: str, columns: str) -> str:
+    """For whoever approves it."""
+    keys, cell = config.data, config.privacy.smallest_cell
+    outcome = keys.label_column + f", at the time in {keys.time_column}" * bool(keys.time_column)
+    model = config.model.pretrained or config.model.name
+    purposes = {
+        "describe": "to describe the table, as Table 1 of a paper does",
+        "newton": f"to fit a regression of {outcome}",
+        "train": f"to train the model {model} with {config.method.name}"
+        + f", to predict {outcome}" * (keys.task != "next_token"),
+        "evaluate": f"to score a finished model ({model}) that predicts {outcome}",
+    }
+    summary = "each column's name, number of missing values, mean and variance, or categories"
+    summary += ", and a histogram" * (kind == "describe" or bool(keys.bins)) + "; the counts of categories" * (
+        kind == "describe"
+    )
+    summary += "; events and censorings on a coarse grid of times" * bool(keys.time_column)
+    if kind == "evaluate":
+        leaves = [
+            f"Once it would send its number of rows, the model's scores, "
+            f"and the mean risks of groups of {cell} people or more."
+        ]
+    elif config.privacy.level == "example":
+        leaves = ["Once it would send the columns' names, and its number of people with noise added."]
+    else:
+        leaves = [
+            f"Once it would send its number of rows; {summary}.",
+            f"No cell of under {cell} people leaves, and no minimum or maximum.",
+        ]
+    leaves += _while_training(config) if kind in ("train", "newton") else []
+    leaves += [f"It would run {name}, for {key}." for key, name in code_references(config)]
+    return "\n".join(
+        [
+            f"  Who asks: {asker}",
+            f"  What for: {purposes[kind]}",
+            f"  Columns: {columns}",
+            "  What will leave this site:",
+            *(f"    {line}" for line in leaves),
+        ]
+    )
 
 
 def _counts(config: Config, summary: Summary) -> list[str]:
@@ -50,6 +95,8 @@ def _columns(table: TableSummary) -> list[str]:
             return f"the categories {', '.join(table.categories[name]) or '(none)'}{lacking}"
         non_zero = f", {table.non_zero[at]:,} not zero" if table.non_zero and table.non_zero[at] else ""
         unit = f"; the unit {table.units[name]}" if table.units and name in table.units else ""
+        cells = len(table.histograms[name].counts) if table.histograms and name in table.histograms else 0
+        unit += f"; a histogram of {cells} cells" * bool(cells)
         return (f"mean {mean:.4g}, variance {variance:.4g}{non_zero}" if count else "its name") + lacking + unit
 
     lines = [f"  column {name}: {told(at, name)}" for at, name in enumerate(table.columns)]
@@ -57,9 +104,17 @@ def _columns(table: TableSummary) -> list[str]:
 
 
 def _while_training(config: Config) -> list[str]:
-    privacy, update = config.privacy, "its update of the model"
+    privacy, is_exact = config.privacy, config.method.name == "newton"
+    update = "its loss, gradient and Hessian, summed over its rows" if is_exact else "its update of the model"
     if privacy.secure_sum:
         update += f", masked so that only a sum over {privacy.secure_sum} sites or more can be read"
+    if is_exact:
+        return [
+            f"In each of about ten exchanges it would send {update}.",
+            "Gradients and Hessians can reveal small cells, such as how many have both of two rare categories.",
+            *["It would send the model's scores on its held-out rows, and the mean risks of small groups of them."]
+            * bool(config.data.test_share),
+        ]
     if privacy.level == "example":
         return [
             f"With each job it would send {update}; a noisy difference of two losses; and its timings.",
@@ -68,7 +123,8 @@ def _while_training(config: Config) -> list[str]:
         ]
     return [
         f"With each job it would send {update}; its training loss, and the losses that it compared; and its timings.",
-        "With each evaluation it would send sums, counts and histograms over its held-out rows.",
+        "Updates can reveal rows.",
+        "With each evaluation it would send sums, counts and histograms over its held-out rows, small cells included.",
         *["For some models it would send the sum of their losses over its validation rows."]
         * (config.eval.keep != "last"),
     ]

@@ -24,8 +24,8 @@ P = ParamSpec("P")
 
 _STATE_COLOURS = ("#2166ac", "#35a77c", "#f0c808", "#8e6bbf", "#f4b6a6", "#e4e4e4", "#8c8c8c")
 _LINE_COLOURS = tuple(f"C{number}" for number in range(10))
-_RED = "#d6604d"
-_WIDTH = 10
+RED = "#d6604d"
+WIDTH = 10
 _TIMELINE_COLUMNS = 1800
 _MAX_POINTS = 600
 _STYLE: dict[Any, Any] = {
@@ -41,13 +41,13 @@ _STYLE: dict[Any, Any] = {
 }
 
 
-def _styled(draw: Callable[P, Figure]) -> Callable[P, Figure]:
+def styled(draw: Callable[P, Figure]) -> Callable[P, Figure]:
     @functools.wraps(draw)
-    def styled(*arguments: P.args, **options: P.kwargs) -> Figure:
+    def in_style(*arguments: P.args, **options: P.kwargs) -> Figure:
         with matplotlib.rc_context(_STYLE):
             return draw(*arguments, **options)
 
-    return styled
+    return in_style
 
 
 def as_svg(figure: Figure) -> str:
@@ -58,15 +58,15 @@ def as_svg(figure: Figure) -> str:
     return "<svg" + text.getvalue().partition("<svg")[2]
 
 
-def _label(name: Any) -> str:
+def short(name: Any) -> str:
     text = "".join(letter if letter.isprintable() else " " for letter in str(name))
     return text if len(text) <= 32 else text[:31] + "\N{HORIZONTAL ELLIPSIS}"
 
 
-@_styled
+@styled
 def progress(runs: Mapping[str, Sequence[Rows]], score: str, target: float | None, kept: float | None = None) -> Figure:
     """A score against time and against bytes. The first run of a method is drawn boldest."""
-    figure = Figure(figsize=(_WIDTH, 3.9))
+    figure = Figure(figsize=(WIDTH, 3.9))
     by_time, by_bytes = figure.subplots(1, 2, sharey=True)
     handles = []
     styles = itertools.cycle(itertools.product(("-", "--", ":"), _LINE_COLOURS))
@@ -93,14 +93,14 @@ def progress(runs: Mapping[str, Sequence[Rows]], score: str, target: float | Non
         best = max(target, *(row[score] or 0 for seeds in runs.values() for rows in seeds for row in rows))
         by_time.set_ylim(0.75 * target, best + 0.02 * target)
     if len(runs) > 1:
-        figure.legend(handles, [_label(name) for name in runs], loc="outside right upper")
+        figure.legend(handles, [short(name) for name in runs], loc="outside right upper")
     return figure
 
 
-@_styled
+@styled
 def losses(rows: Rows, kept: float | None) -> Figure:
     """Where the two part, the model overfits."""
-    figure, rows = Figure(figsize=(_WIDTH, 3.2)), _thinned(rows)
+    figure, rows = Figure(figsize=(WIDTH, 3.2)), _thinned(rows)
     axes, times = figure.subplots(), [row["time"] for row in rows]
     for column, label, colour in (("loss", "held out", "C0"), ("train_loss", "training", "C1")):
         values = np.array([row.get(column) for row in rows], float)
@@ -122,11 +122,11 @@ def _mark_kept(axes: Axes, time: float) -> Line2D:
     return axes.axvline(time, color="black", lw=1, ls="--", label="the model that was kept")
 
 
-@_styled
+@styled
 def timelines(activities: Mapping[str, Activity], end: float) -> Figure:
     """A lane a device, the fastest on top, showing its state at evenly spread instants up to `end`."""
     lanes = max(len(activity.lanes) for activity in activities.values())
-    figure = Figure(figsize=(_WIDTH, 0.5 + len(activities) * (0.7 + 0.135 * lanes)))
+    figure = Figure(figsize=(WIDTH, 0.5 + len(activities) * (0.7 + 0.135 * lanes)))
     panels = figure.subplots(len(activities), sharex=True, squeeze=False)[:, 0]
     # Uneven offsets keep the instants from falling in step with the rounds.
     times = (np.arange(_TIMELINE_COLUMNS) + np.arange(_TIMELINE_COLUMNS) * 0.618 % 1) * end / _TIMELINE_COLUMNS
@@ -136,18 +136,18 @@ def timelines(activities: Mapping[str, Activity], end: float) -> Figure:
         scale = {"cmap": ListedColormap(_STATE_COLOURS), "vmin": -0.5, "vmax": len(STATES) - 0.5}
         axes.imshow(shown, aspect="auto", interpolation="none", extent=(0, end, len(states), 0), **scale)
         axes.hlines(np.arange(len(states) + 1), 0, end, color="white", lw=1.2)
-        axes.set_yticks(np.arange(len(states)) + 0.5, [_label(name) for name in activity.lanes], fontsize=7)
+        axes.set_yticks(np.arange(len(states)) + 0.5, [short(name) for name in activity.lanes], fontsize=7)
         axes.tick_params(axis="y", length=0)
-        axes.set(title=_label(title), ylabel="Device")
+        axes.set(title=short(title), ylabel="Device")
     panels[-1].set_xlabel("Time (s)")
     legend = [Patch(color=colour, label=state) for state, colour in zip(STATES, _STATE_COLOURS, strict=True)]
     figure.legend(handles=legend, loc="outside upper center", ncols=len(legend))
     return figure
 
 
-@_styled
+@styled
 def leads(activities: Mapping[str, Activity]) -> Figure:
-    figure = Figure(figsize=(_WIDTH, 2.2 if len(activities) == 1 else 3.9))
+    figure = Figure(figsize=(WIDTH, 2.2 if len(activities) == 1 else 3.9))
     axes, handles = figure.subplots(), []
     styles = itertools.cycle(itertools.product(("-", "--", ":"), _LINE_COLOURS))
     for activity, (dashes, colour) in zip(activities.values(), styles, strict=False):
@@ -156,7 +156,7 @@ def leads(activities: Mapping[str, Activity]) -> Figure:
         handles += axes.plot(times[known], highest[known], color=colour, ls=dashes, lw=1, drawstyle="steps-mid")
     axes.set(xlabel="Time (s)", ylabel="Highest lead at an arrival")
     if len(activities) > 1:
-        figure.legend(handles, [_label(name) for name in activities], loc="outside right upper")
+        figure.legend(handles, [short(name) for name in activities], loc="outside right upper")
     if len(activities) > 1 and axes.get_ylim()[1] > 20:
         axes.set_yscale("symlog", linthresh=10)
         axes.yaxis.set_major_formatter("{x:g}")
@@ -166,58 +166,58 @@ def leads(activities: Mapping[str, Activity]) -> Figure:
     return figure
 
 
-@_styled
+@styled
 def replacements(activity: Activity) -> Figure:
     figure, axes, names = _bar_a_device(activity)
     kept, rejected = ([counts[name] for name in names] for counts in (activity.kept, activity.rejected))
     axes.bar(range(len(names)), kept, color=_STATE_COLOURS[1], label="kept")
-    axes.bar(range(len(names)), rejected, bottom=kept, color=_RED, label="rejected")
+    axes.bar(range(len(names)), rejected, bottom=kept, color=RED, label="rejected")
     axes.set(ylabel="Replacements")
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     figure.legend(loc="outside right upper")
     return figure
 
 
-@_styled
+@styled
 def clipping(activity: Activity) -> Figure:
     figure, axes, names = _bar_a_device(activity)
-    colours = [_RED if name in activity.faulty else _STATE_COLOURS[0] for name in names]
+    colours = [RED if name in activity.faulty else _STATE_COLOURS[0] for name in names]
     axes.bar(range(len(names)), [activity.share_clipped(name) for name in names], color=colours)
     axes.set(ylabel="Mean length cut off an update", ylim=(0, 1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     if activity.faulty:
-        figure.legend(handles=[Patch(color=_RED, label="faulty")], loc="outside right upper")
+        figure.legend(handles=[Patch(color=RED, label="faulty")], loc="outside right upper")
     return figure
 
 
 def _bar_a_device(activity: Activity) -> tuple[Figure, Axes, list[Name]]:
     names = list(activity.lanes)
-    labels = [_label(name) for name in names]
+    labels = [short(name) for name in names]
     longest = max(map(len, labels))
     upright = longest > 3 and longest * len(labels) > 90  # too many letters for one line
-    figure = Figure(figsize=(_WIDTH, 2.8 + 0.075 * longest * upright))
+    figure = Figure(figsize=(WIDTH, 2.8 + 0.075 * longest * upright))
     axes = figure.subplots()
     axes.set_xticks(range(len(names)), labels, rotation=90 * upright)
     axes.set(xlabel="Device, the fastest first")
     return figure, axes, names
 
 
-@_styled
+@styled
 def roc(positive: Any, auc: float, false_positive_rate: list[float], true_positive_rate: list[float]) -> Figure:
-    figure = Figure(figsize=(_WIDTH, 3.6))
+    figure = Figure(figsize=(WIDTH, 3.6))
     axes = figure.subplots()
     axes.plot(false_positive_rate, true_positive_rate, lw=1.5, clip_on=False)
     axes.plot([0, 1], [0, 1], color="black", lw=0.7, ls=":")
     axes.set(xlabel="False positive rate", ylabel="True positive rate", xlim=(0, 1), ylim=(0, 1), aspect="equal")
-    axes.set(title=f"Positive class: {_label(positive)}. AUC {auc:.3f}", anchor="W")
+    axes.set(title=f"Positive class: {short(positive)}. AUC {auc:.3f}", anchor="W")
     return figure
 
 
-@_styled
+@styled
 def confusion(classes: list[Any], counts: list[list[int]]) -> Figure:
     """Shaded by the share of each true class, so that a rare one shows."""
-    matrix, names, few = np.array(counts), [_label(name) for name in classes], len(classes) <= 20
-    figure = Figure(figsize=(_WIDTH, min(_WIDTH, 1.8 + 0.3 * len(names))))
+    matrix, names, few = np.array(counts), [short(name) for name in classes], len(classes) <= 20
+    figure = Figure(figsize=(WIDTH, min(WIDTH, 1.8 + 0.3 * len(names))))
     axes, shares = figure.subplots(), matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="none")
     size, is_long = 9 if few else 5, max(map(len, names)) > 3

@@ -1,9 +1,12 @@
 """Figures as people read them, in the terminal and in reports."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 _MAX_NAMES = 10
+RATIOS = {"logistic": "Odds ratio", "cox": "Hazard ratio"}
+VALIDATION_SCORES = ("accuracy", "auc", "pr_auc", "brier", "c_index", "r2", "loss")
 FAILURES = {"diverged": "every update being refused", "deserted": "every device leaving for good"}
 FAILURES |= {"too_few": "too few devices being left for a sum", "secure_range": "values beyond privacy.secure_range"}
 
@@ -17,7 +20,8 @@ def percent(share: float | None) -> str:
 
 
 def score_name(score: str) -> str:
-    return {"auc": "AUC", "f1": "F1", "r2": "R\N{SUPERSCRIPT TWO}"}.get(score, score.replace("_", " "))
+    names = {"auc": "AUC", "pr_auc": "PR-AUC", "brier": "Brier score", "c_index": "C-index", "f1": "F1"}
+    return (names | {"r2": "R\N{SUPERSCRIPT TWO}"}).get(score, score.replace("_", " "))
 
 
 def score_title(score: str) -> str:
@@ -25,7 +29,7 @@ def score_title(score: str) -> str:
 
 
 def shown(score: str) -> Callable[[float | None], str]:
-    if score in ("auc", "f1", "r2"):
+    if score in ("auc", "pr_auc", "brier", "c_index", "f1", "r2"):
         return lambda value: "-" if value is None else f"{value:.3f}"
     return percent if score in ("accuracy", "balanced_accuracy", "precision", "recall") else number
 
@@ -40,13 +44,60 @@ def stop_reason(stopped_by: str) -> str:
     return (others | FAILURES).get(stopped_by, f"stop.{stopped_by}")
 
 
+def score_text(scores: Mapping[str, Any], name: str) -> str:
+    has_interval = name == "auc" and scores.get("auc_low") is not None
+    interval = f" (95%: {scores['auc_low']:.3f} to {scores['auc_high']:.3f})" if has_interval else ""
+    return shown(name)(scores.get(name)) + interval
+
+
+def score_rows(scores: Mapping[str, Any], names: Iterable[str]) -> list[tuple[str, str]]:
+    return [(score_title(name), score_text(scores, name)) for name in names]
+
+
+def coefficient_table(rows: Iterable[Mapping[str, Any]], family: str) -> tuple[list[str], list[list[str]]]:
+    def cells(row: Mapping[str, Any]) -> list[str]:
+        ends = [row[name] for name in ("estimate", "ci_low", "ci_high")]
+        ends = [math.exp(min(one, 700)) for one in ends] if family in RATIOS else ends
+        p_value = "-" if row["p_value"] is None else "< 0.0001" if row["p_value"] < 1e-4 else f"{row['p_value']:.2g}"
+        interval = [f"{ends[0]:.4g}"] * (family in RATIOS) + [f"{ends[1]:.4g} to {ends[2]:.4g}"]
+        return [row["term"], f"{row['estimate']:.4g}", f"{row['std_error']:.4g}", *interval, p_value]
+
+    return ["Term", "Estimate", "Std. error", *filter(None, [RATIOS.get(family)]), "95% interval", "p"], [
+        *map(cells, rows)
+    ]
+
+
+def _regression_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
+    family = {"cox": "Cox, stratified by site, with Efron's ties"}.get(summary["family"], summary["family"])
+    errors = "robust, over people" if summary["standard_errors"] == "robust" else "from the model"
+    counts = {"Sites": "devices", "Exchanges": "exchanges", "Rows that were fitted": "examples", "Events": "events"}
+    counts |= {"Rows left out for a missing value": "incomplete_rows", "Rows with no label": "unlabelled_rows"}
+    counts |= {"People": "people"} if summary["standard_errors"] == "robust" else {}
+    rows = [("Regression", family), *((title, f"{summary[key]:,}") for title, key in counts.items() if summary[key])]
+    rows.append(("Standard errors", errors + f", under a ridge of {summary['ridge']:g}" * bool(summary["ridge"])))
+    named = {
+        "Positive class": summary["positive_class"],
+        "Sites that took no part": ", ".join(summary.get("absent_sites", ())) or None,
+    }
+    named |= {"Secure aggregation": "one sum over all sites" if summary.get("secure_sum") else None}
+    rows += [(title, str(name)) for title, name in named.items() if name is not None]
+    rows.append(
+        ("Test examples", f"{summary['test_examples']:,}" if summary["test_examples"] else "none, so no scores")
+    )
+    return rows + score_rows(summary, [name for name in VALIDATION_SCORES if name in summary])
+
+
 def summary_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
+    if summary["method"] == "newton":
+        return _regression_rows(summary)
     kept, compared = summary["replacements"], summary["comparisons"]
     rows = [
         ("Method", summary["method"]),
         ("Stopped by", stop_reason(summary["stopped_by"])),
-        ("Accuracy", percent(summary["accuracy"])),
-        *((score_title(score), shown(score)(summary[score])) for score in summary.get("scores", ())),
+        *[("Accuracy", percent(summary["accuracy"]))] * ("c_index" not in summary),
+        *score_rows(
+            summary, dict.fromkeys([*summary.get("scores", ()), *sorted({"pr_auc", "brier"} & {*summary})[::-1]])
+        ),
         ("Loss", number(summary["loss"])),
         *[("Training loss", number(summary.get("train_loss")))] * (summary.get("train_loss") is not None),
         ("Real time" if "step_seconds" in summary else "Virtual time", f"{number(summary['time'])} s"),

@@ -1,17 +1,16 @@
-"""The pages of a run and of a comparison. Each is one file that loads nothing."""
+"""The pages of a run and of a comparison."""
 
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
-
-import jinja2
-from matplotlib.figure import Figure
 
 from fedjax_ssp.config import Goal
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.report import figures, formatting
 from fedjax_ssp.report.activity import Activity
 from fedjax_ssp.report.columns import column_rows
+from fedjax_ssp.report.page import Page, Section
+from fedjax_ssp.report.statistics_pages import curve_sections, regression_sections
 
 _OPENING_JOBS = 8
 _MAX_DEVICE_ROWS, _MAX_UNFOLDED_ROWS = 1000, 12
@@ -20,33 +19,6 @@ _CLIPPING_NOTE = (
     "A device whose updates lose much of their length is faulty, has unusual data, or is far faster than most."
 )
 _LOSS_NOTE = "Where the loss on held-out examples rises while the training loss falls, the model overfits."
-
-Table = tuple[Sequence[str], Sequence[Sequence[Any]]]
-
-
-class Section(NamedTuple):
-    title: str = ""
-    note: str = ""
-    table: Table | None = None
-    figure: tuple[str, Figure] | None = None  # with the name of its file
-    text: str = ""
-    folded: bool = False
-
-
-class Page(NamedTuple):
-    title: str
-    sections: Sequence[Section]
-    reloads: bool = False
-
-    @property
-    def figures(self) -> dict[str, Figure]:
-        return dict(section.figure for section in self.sections if section.figure)
-
-    def render(self) -> tuple[str, dict[str, str]]:
-        """Return the HTML, and each figure as SVG."""
-        drawings = {name: figures.as_svg(figure) for name, figure in self.figures.items()}
-        templates = jinja2.Environment(loader=jinja2.PackageLoader("fedjax_ssp.report", "."), autoescape=True)
-        return templates.get_template("page.html.jinja").render(**self._asdict(), drawings=drawings), drawings
 
 
 class RunLogs(NamedTuple):
@@ -75,13 +47,20 @@ def progress_sections(summary: Mapping[str, Any], metrics: figures.Rows) -> list
     return sections
 
 
-def curve_sections(curves: Mapping[str, Any]) -> list[Section]:
-    sections = []
-    if "roc" in curves:
-        sections.append(Section("ROC curve", figure=("roc", figures.roc(**curves["roc"]))))
-    if "confusion" in curves:
-        sections.append(Section("Confusion matrix", figure=("confusion", figures.confusion(**curves["confusion"]))))
-    return sections
+def regression_page(
+    name: str, summary: Mapping[str, Any], curves: Mapping[str, Any], encoding: Encoding, config: str
+) -> Page:
+    sections = [
+        *regression_sections(summary, curves),
+        *_columns(encoding),
+        Section("Configuration", text=config, folded=True),
+    ]
+    return Page(f"Regression {name}", sections)
+
+
+def _columns(encoding: Encoding) -> list[Section]:
+    columns = column_rows(encoding) + [(name, f"left out: {why}") for name, why in encoding.left_out.items()]
+    return [Section("How the columns were read", text="\n".join(map(": ".join, columns)))] * bool(columns)
 
 
 def run_page(name: str, logs: RunLogs, encoding: Encoding, config: str) -> Page:
@@ -102,9 +81,11 @@ def run_page(name: str, logs: RunLogs, encoding: Encoding, config: str) -> Page:
         sections.append(Section("Replacements", figure=("replacements", figures.replacements(activity))))
     if activity.clipped:
         sections.append(Section("Clipping", _CLIPPING_NOTE, figure=("clipping", figures.clipping(activity))))
-    if columns := column_rows(encoding) + [(name, f"left out: {why}") for name, why in encoding.left_out.items()]:
-        sections.append(Section("How the columns were read", text="\n".join(map(": ".join, columns))))
-    sections += [_devices("Each device", activity), Section("Configuration", text=config, folded=True)]
+    sections += [
+        *_columns(encoding),
+        _devices("Each device", activity),
+        Section("Configuration", text=config, folded=True),
+    ]
     return Page(f"Run {name}", sections)
 
 

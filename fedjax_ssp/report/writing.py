@@ -9,7 +9,7 @@ from fedjax_ssp.storage.folder import RunFolder, read_by_device, read_json, refu
 from fedjax_ssp.storage.journal import read_metrics
 
 if TYPE_CHECKING:
-    from fedjax_ssp.report.pages import Page
+    from fedjax_ssp.report.page import Page
 
 
 def write_run_report(folder: RunFolder) -> None:
@@ -17,13 +17,22 @@ def write_run_report(folder: RunFolder) -> None:
 
 
 def read_run_page(folder: RunFolder) -> "Page":
-    from fedjax_ssp.report.pages import RunLogs, run_page  # Matplotlib is slow to import
+    from fedjax_ssp.report.pages import RunLogs, regression_page, run_page  # Matplotlib is slow to import
 
     manifest = folder.read_manifest()
     if not folder.summary.exists():
         raise InputError(f"{folder.path}: the run has not reached its stop; run its train command again")
     summary = read_json(folder.summary)
     folder.refuse_links()
+    if summary.get("method") == "newton":
+        with blaming(f"{folder.path}: its logs are damaged"):
+            return regression_page(
+                folder.path.name,
+                summary,
+                read_json(folder.curves),
+                manifest["encoding"],
+                folder.config.read_text("utf-8"),
+            )
     with blaming(f"{folder.events}: damaged, or its summary.json is"):
         activity, metrics = read_activity(folder.events, manifest, summary), read_finished_metrics(folder, summary)
     curves = read_json(folder.curves) if folder.curves.exists() else {}

@@ -1,6 +1,7 @@
 """Measures a model on held-out examples, spread over the accelerators."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -26,6 +27,7 @@ class Evaluator:
         batch = min(round_up(-(-count // groups)), objective.evaluation_batch)
         arrays: tuple = examples.x, examples.y
         self._places: Any = slice(count)
+        self._completed = partial(objective.completed, y=examples.y)
         if owners is not None:
             self._places, sources = _batched_by_owner(owners, batch)
             arrays = tuple(array[sources] for array in (*arrays, owners))
@@ -55,7 +57,7 @@ class Evaluator:
 
     def __call__(self, variables: Variables) -> Measured:
         measured = jax.device_get(self._measure(variables, self._arrays))
-        return jax.tree.map(lambda array: array.reshape(-1, *array.shape[3:])[self._places], measured)
+        return self._completed(jax.tree.map(lambda array: array.reshape(-1, *array.shape[3:])[self._places], measured))
 
 
 def _batched_by_owner(owners: np.ndarray, batch: int) -> tuple[np.ndarray, np.ndarray]:

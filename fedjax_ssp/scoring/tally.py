@@ -7,15 +7,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fedjax_ssp.data.encoding import pooled
-from fedjax_ssp.models.objective import Measured, Objective, counted_labels
+from fedjax_ssp.data.encoding import Encoding, pooled
+from fedjax_ssp.models.objective import RANKED, Measured, Objective, counted_labels
+from fedjax_ssp.scoring.concordance import concordant_pairs
+from fedjax_ssp.scoring.ranking import Ranking
 
 Row = dict[str, Any]
 FROM_CONFUSION = ("f1", "precision", "recall", "balanced_accuracy")
-_CURVE_POINTS, _MAX_EXPONENT = 200, 700
+_MAX_EXPONENT = 700
 _MAX_DRAWN_CLASSES = 100
 # The edges of a histogram's bins, as log-odds. They are closest at zero, where a young model's all lie.
 _EDGES = np.sinh(np.linspace(-10, 10, 498)) / 2
+_MIDDLES = np.convolve([_EDGES[0], *_EDGES, _EDGES[-1]], [0.5, 0.5], "valid")
 
 
 class Tally(NamedTuple):
@@ -27,6 +30,7 @@ class Tally(NamedTuple):
     moments: np.ndarray  # for each target: the examples, their mean and variance, and the mean squared error
     # In place of `ranked`: for each ranked class, the examples of the others and its own in each bin of its log-odds
     histograms: np.ndarray = np.zeros((0, 0, 2, 0), int)
+    pairs: np.ndarray = np.zeros((0, 2))  # for survival: the concordant ones, and all that can be compared
 
 
 def tally_of(objective: Objective, measured: Measured, y: np.ndarray, curves: bool = False) -> Tally:
@@ -36,6 +40,8 @@ def tally_of(objective: Objective, measured: Measured, y: np.ndarray, curves: bo
     tally = Tally(np.array([sums], float), np.zeros((0, 3), int), np.zeros((0, 0)), np.zeros((0, 4, 0)))
     if measured.guesses is None:
         return tally
+    if encoding.time_column:
+        return tally._replace(pairs=np.array([concordant_pairs(measured.guesses, y)]))
     if encoding.classes is None:
         targets, guesses = (array.reshape(len(y), -1).astype(float) for array in (y, measured.guesses))
         errors = ((guesses - targets) ** 2).mean(axis=0)
@@ -45,7 +51,7 @@ def tally_of(objective: Objective, measured: Measured, y: np.ndarray, curves: bo
     if curves or scores.intersection(FROM_CONFUSION):
         pairs, counts = np.unique(labels * classes + measured.guesses[counted], return_counts=True)
         tally = tally._replace(confusion=np.stack([*np.divmod(pairs, classes), counts], axis=1))
-    if measured.outputs is not None and ("auc" in scores or (curves and classes == 2)):
+    if measured.outputs is not None and (RANKED & scores or (curves and classes == 2)):
         logits = encoding.logits(measured.outputs)
         assert logits is not None
         ranked = np.column_stack([labels, _log_odds(logits[counted])])[np.argsort(labels, kind="stable")]
@@ -81,11 +87,11 @@ def checked_tally(objective: Objective, sent: Any) -> Tally | None:
     """From a device's answer, or None if that is no tally for this objective."""
     classes = objective.encoding.outputs
     histograms = len(_ranked_classes(classes)), 2, len(_EDGES) + 1
-    rows = [(1 + len(_means(objective)),), (3,), (1 + classes,), (4, classes), histograms]
+    rows = [(1 + len(_means(objective)),), (3,), (1 + classes,), (4, classes), histograms, (2,)]
     if not isinstance(sent, dict) or sent.keys() != set(Tally._fields):
         return None
     tally = Tally(**sent)
-    for array, row, kind in zip(tally, rows, "fiffi", strict=True):
+    for array, row, kind in zip(tally, rows, "fiffif", strict=True):
         if not isinstance(array, np.ndarray) or array.dtype.kind != kind or not array.ndim:
             return None
         if len(array) and array.shape[1:] != row:
@@ -94,7 +100,8 @@ def checked_tally(objective: Objective, sent: Any) -> Tally | None:
     is_sound = (
         len(tally.sums) == 1
         and tally.sums[0, 0] >= 0
-        and all(np.isfinite(array).all() for array in (tally.sums[:, :2], tally.moments))
+        and all(np.isfinite(array).all() for array in (tally.sums[:, :2], tally.moments, tally.pairs))
+        and all(0 <= concordant <= pairs for concordant, pairs in tally.pairs)
         and not np.isnan(tally.ranked).any()
         and all(((array >= 0) & (array < classes)).all() for array in labels)
         and (tally.confusion >= 0).all()
@@ -117,6 +124,9 @@ def figures(objective: Objective, tally: Tally) -> Row:
         return row | dict.fromkeys(objective.scores)
     scores = _from_confusion(tally.confusion, objective.encoding.outputs) if len(tally.confusion) else {}
     scores |= {"auc": _auc(_by_probability(tally))} if "auc" in objective.scores else {}
+    if {"pr_auc", "brier"} & {*objective.scores} and (ranking := ranking_of(tally, objective.encoding)):
+        scores |= {"pr_auc": ranking.pr_auc(), "brier": ranking.brier()}
+    scores |= {"c_index": float(np.divide(*tally.pairs.sum(axis=0)))} if tally.pairs[:, 1:].any() else {}
     scores["perplexity"] = math.exp(min(row["loss"], _MAX_EXPONENT))
     scores |= {"r2": _r2(tally.moments)} if len(tally.moments) else {}
     return row | {name: scores.get(name) for name in objective.scores}
@@ -138,18 +148,31 @@ def figures_by_device(objective: Objective, measured: Measured, y: np.ndarray, o
     return {device: of_rows(rows) for device, rows in own_rows if device >= 0}
 
 
-def curves(tally: Tally, classes: list[Any] | None) -> dict[str, Any]:
-    """What the report draws: the confusion matrix and, for two classes, the ROC curve."""
-    found: dict[str, Any] = {}
+def ranking_of(tally: Tally, encoding: Encoding) -> Ranking | None:
+    """If there are two classes, and both occur."""
+    if len(encoding.classes or ()) != 2 or _auc(counts := _by_probability(tally)) is None:
+        return None
+    values = _MIDDLES if len(tally.histograms) else np.unique(tally.ranked[:, 2])
+    return Ranking(values - encoding.weighted_log_odds, *counts[0])
+
+
+def closing_scores(tally: Tally, encoding: Encoding) -> Row:
+    """Those that only the saved model gets. The interval takes the rows for independent."""
+    if not (ranking := ranking_of(tally, encoding)):
+        return {}
+    interval = {} if encoding.group_column or encoding.label_shape else ranking.auc_interval()
+    return {"pr_auc": ranking.pr_auc(), "brier": ranking.brier(), **interval}
+
+
+def curves(tally: Tally, encoding: Encoding) -> dict[str, Any]:
+    """What the report draws: the confusion matrix and, for two classes, the ROC curve and the calibration."""
+    found, classes = dict[str, Any](), encoding.classes
     if classes and len(tally.confusion) and len(classes) <= _MAX_DRAWN_CLASSES:
         matrix = np.zeros((len(classes), len(classes)), int)
         np.add.at(matrix, tuple(tally.confusion[:, :2].T), tally.confusion[:, 2])
         found["confusion"] = {"classes": classes, "counts": matrix.tolist()}
-    if classes and len(classes) == 2 and (auc := _auc(counts := _by_probability(tally))) is not None:
-        above = np.cumsum(counts[0][:, counts[0].any(axis=0)][:, ::-1], axis=1)
-        points = np.unique(np.linspace(0, above.shape[1] - 1, _CURVE_POINTS).astype(int))
-        false, true = ([0.0, *(side[points] / side[-1]).tolist()] for side in above)
-        found["roc"] = {"positive": classes[1], "auc": auc, "false_positive_rate": false, "true_positive_rate": true}
+    if classes and (ranking := ranking_of(tally, encoding)):
+        found |= ranking.curves(classes[1])
     return found
 
 

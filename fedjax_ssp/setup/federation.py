@@ -54,6 +54,8 @@ def make_federation(
 
 def resolve(config: Config, pace: Pace, devices: int, is_table: bool | None) -> Config:
     """`is_table` is None where the devices have yet to read their own files."""
+    if not config.data.test_share:
+        raise InputError("data.test_share: must be above 0, except under newton")
     config = with_validation(config, is_table, pace.needs_validation_set)
     defaults: dict[str, Any] = {
         "data.devices": devices,

@@ -38,6 +38,7 @@ _FREE = (
     "runtime.module_folder",
     "runtime.timeout",
     "runtime.min_sites",
+    "runtime.sites",
     "runtime.block_width",
 )
 
@@ -58,7 +59,7 @@ def describe(experiment: Experiment) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "own_model": own.model is not None,
-        "keys": {key: value for key, value in keys.items() if _is_fixed(key)},
+        "keys": {key: value for key, value in keys.items() if is_fixed(key)},
         "contents": {
             "data.source": experiment.data_digest(),
             "fleet.table": None if is_served else federation.fleet.speeds_digest(),
@@ -78,7 +79,7 @@ def describe(experiment: Experiment) -> dict[str, Any]:
     }
 
 
-def _is_fixed(key: str) -> bool:
+def is_fixed(key: str) -> bool:
     return key not in _BY_CONTENT and not key.startswith(_FREE)
 
 

@@ -18,6 +18,8 @@ _EXTRA_WORK_KEYS = ("extra_scale", "extra_weight", "judge_examples")
 def find_method(name: str) -> MethodFactory:
     if name in ("pooled", "alone"):
         raise InputError(f"method.name: {name} is no federated method; give it to compare --methods")
+    if name == "newton":
+        raise InputError("method.name: newton has no fleet and no clock, so only train and serve take it")
     return plugins.load(name, "method.name") if ":" in name else partial(get_method, _known(name))
 
 
@@ -55,5 +57,6 @@ def _keys_of(function: Callable[..., Any]) -> list[str]:
 
 def _known(name: str) -> str:
     if name not in METHODS:
-        raise InputError(f"method.name: no method {name!r} among {', '.join(METHODS)}.{suggest(name, METHODS)}")
+        known = [*METHODS, *["newton"] * (name != "newton")]
+        raise InputError(f"method.name: no method {name!r} among {', '.join(known)}.{suggest(name, known)}")
     return name

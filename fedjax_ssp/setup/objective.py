@@ -16,6 +16,7 @@ from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.models.language import TokenObjective
 from fedjax_ssp.models.network import Network
 from fedjax_ssp.models.objective import Augmentation, Measure, Objective, cross_entropy, each_example, squared_error
+from fedjax_ssp.models.survival import SurvivalObjective
 from fedjax_ssp.setup.user_code import UserCode
 
 FIXED_COLUMNS = ("time", "updates", "bytes_up", "bytes_down", "loss", "accuracy", "steps")
@@ -42,6 +43,13 @@ def make_objective(config: Config, encoding: Encoding, network: Network, own: Us
     loss = own_loss or (cross_entropy if encoding.classes else squared_error)
     objective = Objective(network.apply, encoding, loss, metrics, list(filter(None, augmentations)))
     objective = replace(objective, predicts_tokens=config.data.task == "next_token")
+    if encoding.time_column:
+        if own_loss or metrics or config.local.micro_batch:
+            key = "model.loss" if own_loss else "model.metrics" if metrics else "local.micro_batch"
+            raise InputError(f"{key}: is not for survival, whose loss compares the examples of a whole batch")
+        if config.local.batch_size == 1:
+            raise InputError("local.batch_size: must be 2 or more for survival, whose loss compares examples")
+        objective = SurvivalObjective(**vars(objective))
     is_usual = not (own_loss or metrics or augmentations)
 
     x = encoding.store(np.zeros((_TRIAL_EXAMPLES, *encoding.input_shape), np.uint8))
@@ -82,11 +90,12 @@ def make_objective(config: Config, encoding: Encoding, network: Network, own: Us
 
 def _possible_scores(encoding: Encoding, outputs: Any) -> tuple[str, ...]:
     if encoding.are_targets(outputs):
-        return ("r2",)
+        return ("c_index",) if encoding.time_column else ("r2",)
     if jax.eval_shape(encoding.class_indices, outputs) is None:
         return ()
     is_too_many = len(encoding.classes or ()) * np.prod(encoding.label_shape) > _MAX_RANKED
-    return ("f1", "precision", "recall", "balanced_accuracy", *["auc"] * (not is_too_many))
+    ranked = ["auc", "pr_auc", "brier"] if len(encoding.classes or ()) == 2 else ["auc"]
+    return ("f1", "precision", "recall", "balanced_accuracy", *ranked * (not is_too_many))
 
 
 def with_scores(objective: Objective, config: Config) -> Objective:
@@ -96,7 +105,7 @@ def with_scores(objective: Objective, config: Config) -> Objective:
     for name, key in wanted.items():
         require_score(objective, name, key)
     is_two_class_table = (encoding.table or encoding.text_column) and len(encoding.classes or ()) == 2
-    names = [*["auc"] * bool(is_two_class_table), "perplexity", *config.eval.scores, *goals]
+    names = [*["auc"] * bool(is_two_class_table), "perplexity", "c_index", *config.eval.scores, *goals]
     scores = [name for name in dict.fromkeys(names) if name in objective.can_score and name not in objective.metrics]
     return replace(objective, scores=scores)
 
@@ -108,11 +117,15 @@ def require_score(objective: Objective, name: str, key: str) -> None:
         raise InputError(f"{key}: next_token has a loss, a perplexity and an accuracy, but no {name}")
     if not objective.can_score:
         raise InputError(f"{key}: the model's outputs are neither scores of classes nor targets, so there is no {name}")
+    if objective.encoding.time_column or name == "c_index":
+        raise InputError(f"{key}: survival is scored by c_index and its loss, and nothing else has a c_index")
     if objective.encoding.classes is None:
         raise InputError(f"{key}: a regression has no {name}")
     if name == "r2":
         raise InputError(f"{key}: r2 is for a regression, but the labels are classes. See data.task.")
-    raise InputError(f"{key}: auc ranks at most {_MAX_RANKED:,} scores an example")
+    if name != "auc" and len(objective.encoding.classes) != 2:
+        raise InputError(f"{key}: {name} is for two classes. See data.positive.")
+    raise InputError(f"{key}: {name} ranks at most {_MAX_RANKED:,} scores an example")
 
 
 def _augmentation(name: str, encoding: Encoding) -> Augmentation:

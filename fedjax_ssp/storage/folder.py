@@ -152,7 +152,7 @@ class RunFolder:
         self.metrics, self.events, self.report = path / "metrics.csv", path / "events.jsonl", path / "report.html"
         self.checkpoints, self.model = path / "checkpoints", path / "model"
         self.by_device, self.curves = path / "by_device.csv", path / "curves.json"
-        self.sites = path / "sites.json"
+        self.sites, self.coefficients = path / "sites.json", path / "coefficients.csv"
         self.personal, self.device_state = path / "personal_weights", path / "device_state"
 
     def or_model_inside(self) -> "RunFolder":
@@ -203,5 +203,5 @@ class RunFolder:
             raise InputError(f"{self.path}: holds {taken[0]} but is not a run folder; choose another --out")
 
     def _results(self) -> list[Path]:
-        logs = [self.summary, self.metrics, self.events, self.by_device, self.curves, self.sites]
+        logs = [self.summary, self.metrics, self.events, self.by_device, self.curves, self.sites, self.coefficients]
         return [self.config, *logs, self.report, self.checkpoints, self.model, self.personal, self.device_state]

@@ -1,5 +1,6 @@
 """The final model in a run folder."""
 
+import dataclasses
 import shutil
 from pathlib import Path
 from typing import Any
@@ -7,15 +8,17 @@ from typing import Any
 import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
+from pydantic import TypeAdapter
 
 from fedjax_ssp.core.trees import require_shapes
 from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.data.translation import Translation
 from fedjax_ssp.errors import InputError, RunError, blaming
 from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.models.network import with_values
 from fedjax_ssp.models.trained import Personal, TrainedModel
 from fedjax_ssp.simulate.hosts import highest_of_all_hosts, is_first_host
-from fedjax_ssp.storage.folder import RunFolder, for_orbax
+from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, for_orbax
 
 
 def write_model(path: Path, variables: dict[str, Any], encoding: Encoding) -> None:
@@ -25,6 +28,17 @@ def write_model(path: Path, variables: dict[str, Any], encoding: Encoding) -> No
     if encoding.scales_targets:
         tree["targets"] = {"mean": np.array(encoding.target_mean), "deviation": np.array(encoding.target_deviation)}
     _write(path, tree)
+
+
+def lone_manifest(encoding: Encoding, devices: list[str], **more: Any) -> dict[str, Any]:
+    """The `run.json` of a model that comes with no checkpoint."""
+    blank: dict[str, Any] = {"own_model": False, "contents": {}, "keys": {}, "behaviour": {}, "step_seconds": []}
+    return {
+        "format_version": FORMAT_VERSION,
+        **blank,
+        "encoding": dataclasses.asdict(encoding),
+        "devices": devices,
+    } | more
 
 
 def write_personal(folder: RunFolder, model: TrainedModel) -> None:
@@ -89,12 +103,13 @@ def load_model(
     config = folder.read_config(trust_code, keys=["model.name"] if model is None else [])
     with blaming(f"{folder.manifest}: damaged"):
         network, saved = build_network(config, manifest["encoding"], model), read_model(folder.path)
+        translation = TypeAdapter(Translation).validate_python(manifest.get("translation", {}))
     if network.pretrained and network.pretrained.digest != manifest["contents"].get("model.pretrained"):
         raise InputError(f"model.pretrained: the files of {network.pretrained.name} are not those of {folder.path}")
     _require_whole(saved, network.start.collections(), folder.model)
     variables, names = with_values(network.start, saved, str(folder.model)), [*map(str, manifest["devices"])]
     if variables.personal is None or manifest.get("has_own_personal"):
-        whole = TrainedModel(network, variables, manifest["encoding"], config)
+        whole = TrainedModel(network, variables, manifest["encoding"], config, None, translation)
         return whole if device is None or (variables.personal and [str(device)] == names) else whole.for_device(device)
     rows = None
     if folder.personal.exists():

@@ -136,6 +136,8 @@ def figures(run: Result | str | Path) -> dict[str, "Figure"]:
     from fedjax_ssp.report import pages
 
     if isinstance(run, Result) and run._folder is None:
+        if run.coefficients:
+            return pages.Page("", pages.regression_sections(run.summary, run._curves)).figures
         sections = [*pages.progress_sections(run.summary, run.metrics), *pages.curve_sections(run._curves)]
         return pages.Page("", sections).figures
     folder = RunFolder(str(run._folder) if isinstance(run, Result) else run)

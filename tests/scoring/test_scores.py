@@ -51,7 +51,7 @@ def test_merged_tallies_give_scikit_learns_scores(classes, rows, cut):
     guesses, labels = outputs.argmax(1), list(range(classes))
     ours, tally = from_parts(Encoding(labels, (1,), (), False), SCORES, outputs, guesses, y, cut)
     assert ours == pytest.approx(by_sklearn(y, guesses, softmax(outputs, axis=1)))
-    drawn = curves(tally, labels)
+    drawn = curves(tally, Encoding(labels, (1,), (), False))
     assert drawn["confusion"]["counts"] == sk.confusion_matrix(y, guesses, labels=labels).tolist()
     if classes == 2 and ours["auc"] is not None:
         assert sk.auc(drawn["roc"]["false_positive_rate"], drawn["roc"]["true_positive_rate"]) == pytest.approx(

@@ -12,7 +12,6 @@ from fedjax_ssp.deploy.sites import join
 from fedjax_ssp.deploy.sites.site import Site
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.trust.client import Client
-from fedjax_ssp.report.disclosure import disclosure
 from fedjax_ssp.scoring.tally import Tally, _auc, _by_probability, binned, merged
 from fedjax_ssp.storage.folder import RunFolder
 from fedjax_ssp.studies.replay import largest_difference
@@ -53,7 +52,7 @@ def test_what_is_rare_stays_at_the_site_and_all_that_leaves_is_logged(tmp_path, 
     federation = Federation(tmp_path, "north", "south")
     serving = federation.serve(EDEN | {"method.name": "nowait_plus"})
     wait_until(lambda: "Listening" in caplog.text or federation.out.exists())
-    told = disclosure(*wait_until(lambda: dry_run_or_none(federation.joining("north", north))))
+    told = wait_until(lambda: dry_run_or_none(federation.joining("north", north)))
     assert "heart, lung, skin" in told and "zanzibar" not in told
     assert not answers and not federation.authority.members()["north"].is_used
     sites = [federation.join("north", north), federation.join("south")]

@@ -42,15 +42,17 @@ class HelperClient(Client):
     def introduce(self) -> Masker:
         """Enrol and fetch the helper's key, unless that has been done."""
         saved = self.folder / "seals.pub"
+        was_enrolled = self.is_enrolled and saved.exists()
 
         async def fetch() -> None:
             await self.enrol()
             async with self.connected():
-                write_private(saved, (await self.insist("GET", "/key")).body)
+                if not was_enrolled:
+                    write_private(saved, (await self.insist("GET", "/key")).body)
+                await self.renew_if_due()
 
         try:
-            if not (self.is_enrolled and saved.exists()):
-                asyncio.run(fetch())
+            asyncio.run(fetch())
         except Refusal as refusal:
             raise InputError(f"--helper: {refusal}") from refusal
         with blaming(f"{saved}: damaged"):

@@ -1,29 +1,36 @@
-"""`join`: a site enrols, trains until the run ends, and keeps a log of what it has sent."""
+"""`join`: a site enrols, takes part in one study or stays for many, and keeps a log of what it has sent."""
 
 import asyncio
 import datetime
 import functools
-import hashlib
 import json
 import logging
+import time
 from pathlib import Path
 from typing import NamedTuple
 
 from fedjax_ssp.config import Config, with_keys
-from fedjax_ssp.data.summaries import Summary
 from fedjax_ssp.deploy.masking.helper_client import HelperClient
 from fedjax_ssp.deploy.sites.account import Account
+from fedjax_ssp.deploy.sites.audit import AuditLog, site_secret
+from fedjax_ssp.deploy.sites.home import Home, parting_words
 from fedjax_ssp.deploy.sites.policy import Policy
-from fedjax_ssp.deploy.sites.site import Home, Site
-from fedjax_ssp.errors import Declined, InputError, RunError
+from fedjax_ssp.deploy.sites.policy_file import KINDS, Kind
+from fedjax_ssp.deploy.sites.site import Site
+from fedjax_ssp.deploy.worker import QUESTIONS
+from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.net.https_client import Poller
-from fedjax_ssp.net.trust.certificates import private_folder, read_private
+from fedjax_ssp.net.trust.certificates import key_in, private_folder
 from fedjax_ssp.net.trust.client import Client, Unreachable
-from fedjax_ssp.net.trust.protocol import Refusal
+from fedjax_ssp.net.trust.protocol import REPLACED, Refusal
 from fedjax_ssp.net.wire import MAX_JSON_BYTES
+from fedjax_ssp.report.disclosure import disclosure
 from fedjax_ssp.scoring.tally import Row
 from fedjax_ssp.storage.folder import locked, writing
 
+_ROUTINE = ("work", "mask", "hold", "interrupt", *QUESTIONS)
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 1, 60
+_SHUT_OUT = (401, 403, 404, 426, 495)
 _log = logging.getLogger(__name__)
 
 
@@ -35,6 +42,7 @@ class Joining(NamedTuple):
     url: str | None = None
     helper: Path | None = None  # its invitation
     accelerators: int | None = None
+    stays: bool = False
 
     def client(self) -> Client:
         if not self.data.exists():
@@ -49,66 +57,99 @@ class Joining(NamedTuple):
         private_folder(self.keys)
         with writing(self.keys / "sent.jsonl"), (self.keys / "sent.jsonl").open("a", encoding="utf-8") as log:
             log.write(json.dumps(line) + "\n")
+        key_in(self.keys / "site.key")
+        AuditLog(self.keys, site_secret(self.keys)).record("sent", kind in _ROUTINE, kind=kind, bytes=size)
 
 
-def join(joining: Joining) -> Row:
-    """Return the final model's scores on the site's own held-out rows."""
+def join(joining: Joining) -> Row | None:
+    """Return a new model's scores on the site's own held-out rows, or None after a study that leaves no model."""
     client = joining.client()
     client.key()
-    secret = hashlib.sha256(b"table" + read_private(joining.keys / "site.key")).digest()
     policy, helper = joining.whole_policy(), HelperClient.find(joining.keys, joining.helper, joining.log_sent)
     account = joining.keys / (policy.account or "privacy.json")
     if policy.secure_sum and not helper:
         raise InputError("--secure-sum: needs an invitation from the helper, as --helper FILE")
-    if helper and helper.invitation.fingerprint == client.invitation.fingerprint:
+    if helper and helper.invitation.is_from_issuer_of(client.invitation):
         raise InputError("--helper: is an invitation of the coordinator itself. The helper must be another party.")
 
     async def take_part() -> None:
         await client.enrol()
-        await Poller(client, functools.partial(Site, home)).run(_parting_words)
+        await (
+            _stay(client, home) if joining.stays else Poller(client, functools.partial(Site, home)).run(parting_words)
+        )
 
     with locked(joining.keys), locked(account.parent, f".{account.name}.lock"):
         if policy != Policy.read(joining.keys):
-            policy.write(joining.keys)
+            change_policy(joining.keys, policy)
         masker = helper.introduce() if helper else None
         home = Home(
             client.invitation.name,
             joining.keys,
             joining.data,
             policy,
-            secret,
+            site_secret(joining.keys),
             Account(account),
             masker,
             joining.accelerators,
+            joining.stays,
+            f"the coordinator at {client.invitation.url}",
         )
         try:
             asyncio.run(take_part())
         except Refusal as refusal:
             raise (RunError if home.jobs else InputError)(str(refusal)) from refusal
-    return home.scores
+    if not home.has_model:
+        home.shown_at = 0
+        home.show_progress("The study is finished")
+    return home.scores if home.has_model else None
 
 
-def _parting_words(error: Exception) -> str:
-    """Any other message could quote a cell or a path."""
-    return str(error) if isinstance(error, Declined) else "it cannot go on, and its own screen says why"
+async def _stay(client: Client, home: Home) -> None:
+    """No study ends a standing site. Being shut out does."""
+    _log.info("This site stays for one study after another, until it is stopped.")
+    pause = _SHORTEST_PAUSE
+    while True:
+        started = time.monotonic()
+        try:
+            await Poller(client, functools.partial(Site, home), stays=True).run(parting_words)
+        except (InputError, RunError, Refusal) as error:
+            if isinstance(error, Refusal) and (error.status in _SHUT_OUT or REPLACED in str(error)):
+                raise
+            _log.warning("This site has left the study, and stays for the next: %s", error)
+        pause = _SHORTEST_PAUSE if time.monotonic() - started > _LONGEST_PAUSE else min(2 * pause, _LONGEST_PAUSE)
+        await asyncio.sleep(pause)
 
 
-def dry_run(joining: Joining, own_config: Config | None) -> tuple[Config, Summary]:
+def change_policy(keys: Path, policy: Policy) -> None:
+    private_folder(keys)
+    key_in(keys / "site.key")
+    changed = [name for name, value in Policy.read(keys) if value != getattr(policy, name)]
+    AuditLog(keys, site_secret(keys)).record("policy changed", reason=f"in {', '.join(changed)}")
+    policy.write(keys)
+
+
+def dry_run(joining: Joining, own_config: Config | None) -> str:
     """What the site would tell about its table. It asks for the config, but uses up no invitation."""
-    policy = joining.whole_policy()
+    policy, client = joining.whole_policy(), joining.client()
     try:
-        config = policy.accept(asyncio.run(_fetch_config(joining.client())))
+        kind, text = asyncio.run(_fetch_config(client))
+        config = policy.accept(text, kind)
     except Refusal as refusal:
         raise InputError(str(refusal)) from refusal
     except Unreachable as trouble:
         source = "--config" if own_config else "the default keys; --config gives others"
         _log.warning("Cannot ask the coordinator how to read the table: %s. Using %s.", trouble, source)
-        config = with_keys(own_config or Config(), {"runtime.engine": "sites", "data.test": None})
-    return config, policy.own_file(config, joining.data, 0, b"a dry run", noised=lambda people: people).summary()
+        kind, config = "train", with_keys(own_config or Config(), {"runtime.engine": "sites", "data.test": None})
+    if kind in ("train", "newton"):
+        return disclosure(config, policy.own_file(config, joining.data, 0, b"a dry run", noised=int).summary())
+    home = Home(client.invitation.name, joining.keys, joining.data, policy, b"", Account(joining.keys / "privacy.json"))
+    return home.in_words(config, kind) + "\nNothing about the table has been sent."
 
 
-async def _fetch_config(client: Client) -> str:
+async def _fetch_config(client: Client) -> tuple[Kind, str]:
     body, method = (b"", "GET") if client.is_enrolled else (client.applicant(), "POST")
     async with client.connected():
         reply = await client.request(method, "/config", body, "ask for the config", lambda: MAX_JSON_BYTES)
-    return reply.body.decode(errors="replace")
+    return next((kind for kind in KINDS if kind == reply.headers.get("Study")), "train"), reply.body.decode(
+        errors="replace"
+    )

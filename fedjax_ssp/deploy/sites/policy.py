@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from fedjax_ssp.analysis.settings import for_newton, refuse_privacy_levels
 from fedjax_ssp.config import Config, DataConfig, PrivacyConfig, code_references, flatten, with_keys
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.site_file import PrivateSiteFile, SiteFile
-from fedjax_ssp.deploy.sites.policy_file import FILE, PolicyFile
+from fedjax_ssp.deploy.sites.policy_file import FILE, Kind, PolicyFile
 from fedjax_ssp.errors import Declined
+from fedjax_ssp.text import column_names
 
+ABSTAINS = "this site takes part in no study of this kind"
 # The keys that can hold a path or an address, or that concern the coordinator alone.
 _NOT_SENT = (
     "data.source",
@@ -21,11 +24,16 @@ _NOT_SENT = (
     "fleet.availability",
     "model.start_from",
     "runtime.address",
+    "runtime.sites",
     "runtime.module_folder",
     "compare.settings",
     "compare.search",
 )
 _HUB_KEYS = ("model.pretrained", "data.tokenizer")
+_NAMING_COLUMNS = (
+    *("data.label_column", "data.time_column", "data.text_column", "data.group_column"),
+    *("data.features", "data.categories", "privacy.public", "model.reference"),
+)
 _OPTIONS = ("model.options", "method.options")
 
 
@@ -41,7 +49,7 @@ def for_sites(config: Config) -> Config:
     return Config(**sections)
 
 
-def study_of(config: Config) -> str:
+def reading_of(config: Config) -> str:
     """A hash of all that decides what a site tells about its table."""
     keys = config.model_dump_json(
         include={"data", "seed", "privacy"}, exclude={"data": {"devices", "accept_differences"}}
@@ -66,8 +74,10 @@ class Policy(PolicyFile):
             return PrivateSiteFile(config, str(path), secret, self.consent(), noised)
         return SiteFile(config, str(path), place, secret, self.consent(), earlier)
 
-    def accept(self, text: str) -> Config:
+    def accept(self, text: str, kind: Kind = "train") -> Config:
         """Nothing that the config names is imported or opened here."""
+        if kind not in self.studies:
+            raise Declined(f"{ABSTAINS}, {kind}")
         try:
             config = Config(**json.loads(text))
         except (ValueError, TypeError, RecursionError) as error:
@@ -85,7 +95,13 @@ class Policy(PolicyFile):
             if name not in self.allowed:
                 raise Declined(f"{key}: the coordinator names {name[:200]!r}. If you trust that, add it with --allow.")
         self._require_own_reading(config.data)
-        self._require_privacy(config.privacy)
+        self._require_allowed_columns(config)
+        self._require_privacy(config.privacy, has_gradients=kind in ("train", "newton"))
+        if (kind == "newton") != (config.method.name == "newton"):
+            raise Declined(f"method.name: {config.method.name[:200]} is not for a study of the kind {kind}")
+        if kind != "train":
+            refuse_privacy_levels(config, kind)
+        config = for_newton(config) if kind == "newton" else config
         if self.data and self.data.categories:
             config = with_keys(config, {"data.categories": self.data.categories})
         own_copies = {key: self._own_copy(key, keys[key]) for key in _HUB_KEYS if keys[key] is not None}
@@ -97,7 +113,18 @@ class Policy(PolicyFile):
             raise Declined(f"{key}: the coordinator names {name[:200]!r}. Add it, or your folder of it, with --allow.")
         return own[0]
 
-    def _require_privacy(self, offered: PrivacyConfig) -> None:
+    def _require_allowed_columns(self, config: Config) -> None:
+        keys, consent = flatten(config), self.consent()
+        for key in (key for key in _NAMING_COLUMNS if key != "data.label_column" or config.data.task != "next_token"):
+            for name in column_names([keys[key]] if isinstance(keys[key], str) else keys[key] or ()):
+                if consent.forbids(name) and (key != "data.group_column" or name not in ("none", consent.group_column)):
+                    raise Declined(f"{key}: the coordinator asks for the column {name[:200]}, which this site forbids")
+
+    def _require_privacy(self, offered: PrivacyConfig, has_gradients: bool) -> None:
+        if offered.smallest_cell < self.smallest_cell:
+            raise Declined(
+                f"privacy.smallest_cell: is {offered.smallest_cell}, but this site's is {self.smallest_cell}"
+            )
         if self.max_epsilon is not None:
             if offered.level != "example":
                 raise Declined("--max-epsilon: needs privacy.level = example, since any other trusts the coordinator")
@@ -105,7 +132,7 @@ class Policy(PolicyFile):
                 raise Declined(f"--max-epsilon: is {self.max_epsilon:g}, but privacy.epsilon is {offered.epsilon:g}")
             if offered.delta > self.max_delta:
                 raise Declined(f"--max-delta: is {self.max_delta:g}, but privacy.delta is {offered.delta:g}")
-        if offered.secure_sum < self.secure_sum:
+        if has_gradients and offered.secure_sum < self.secure_sum:
             raise Declined(f"--secure-sum: is {self.secure_sum}, but privacy.secure_sum is {offered.secure_sum}")
 
     def _require_own_reading(self, asked: DataConfig) -> None:

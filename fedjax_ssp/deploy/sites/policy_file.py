@@ -1,24 +1,36 @@
 """`policy.toml`: a site's policy, kept beside its keys. Its own flags write to it, and nothing else does."""
 
 import tomllib
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 import tomli_w
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from fedjax_ssp.config import Config, DataConfig
 from fedjax_ssp.config.problems import describe
 from fedjax_ssp.config.schema import Texts
-from fedjax_ssp.data.consent import Consent
+from fedjax_ssp.data.consent import FEWEST_PEOPLE, Consent
+from fedjax_ssp.data.translation import Translation
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.net.trust.certificates import write_private
 from fedjax_ssp.storage.folder import writing
 from fedjax_ssp.text import column_name, column_names, read_text
 
 FILE = "policy.toml"
-_HEADING = "# This site's policy. A flag of `fedjax-ssp join` sets its entry. To lift it, delete its line.\n"
+_HEADING = (
+    "# This site's policy. A flag of `fedjax-ssp join` or `policy` sets its entry. To lift it, delete its line.\n"
+)
 _NOT_PINNED = {"source", "test", "devices"}
+_GROWING = ("allowed", "allowed_columns", "classes", "forbidden_columns")
+
+Kind = Literal["describe", "newton", "train", "evaluate"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+Code = Annotated[str, BeforeValidator(str)]
+Unit = Annotated[
+    list[float], Field(min_length=1, max_length=2), BeforeValidator(lambda one: one if isinstance(one, list) else [one])
+]
 
 
 class PolicyFile(BaseModel):
@@ -33,7 +45,15 @@ class PolicyFile(BaseModel):
     max_delta: Annotated[float, Field(gt=0)] = 1e-5
     secure_sum: Annotated[int, Field(ge=0)] = 0
     account: str | None = None  # its file, if that is not among the keys
+    forbidden_columns: Texts = []
+    only_columns: Texts = []
+    smallest_cell: Annotated[int, Field(ge=FEWEST_PEOPLE)] = FEWEST_PEOPLE
+    studies: list[Kind] = list(KINDS)
+    auto_approved: list[Kind] = []
     data: DataConfig | None = None  # how the table must be read
+    names: dict[str, str] = {}  # these three are a `Translation`'s
+    codes: dict[str, dict[str, Code]] = {}
+    units: dict[str, Unit] = {}
 
     @classmethod
     def read(cls, keys: Path) -> Self:
@@ -52,19 +72,37 @@ class PolicyFile(BaseModel):
             write_private(keys / FILE, (_HEADING + tomli_w.dumps(entries)).encode())
 
     def updated(self, given: "PolicyFile") -> Self:
-        """With the entries that `given` sets. Lists grow."""
+        """With the entries that `given` sets. Lists of names grow, and so does the translation."""
         entries, new = self.model_dump(exclude_unset=True), given.model_dump(exclude_unset=True)
-        longer = {
-            name: [*dict.fromkeys(entries.get(name, []) + new[name])] for name in new if isinstance(new[name], list)
+        longer: dict[str, Any] = {
+            name: [*dict.fromkeys(entries.get(name, []) + new[name])] for name in _GROWING if name in new
         }
+        longer |= {name: entries.get(name, {}) | new[name] for name in ("names", "units") if name in new}
+        if "codes" in new:
+            longer["codes"] = self.codes | {name: self.codes.get(name, {}) | own for name, own in given.codes.items()}
         return type(self)(**entries | new | longer)
 
     def consent(self) -> Consent:
+        """A column may be named as the site does, or as the study does."""
+        names = {column_name(ours): column_name(theirs) for ours, theirs in self.names.items()}
+
+        def in_study(columns: Iterable[str | None]) -> list[str]:
+            return [names.get(name, name) for name in column_names(columns)]
+
         own = self.data or DataConfig()
-        named = [own.label_column] * ("label_column" in own.model_fields_set) + [own.text_column]
-        columns = column_names([*self.allowed_columns, *own.categories, *named])
-        group, ignored = self.group_column or own.group_column, column_names(own.ignore_columns)
-        return Consent(columns, group, self.classes, ignored, bool(own.columns))
+        named = [own.label_column] * ("label_column" in own.model_fields_set) + [own.text_column, own.time_column]
+        codes = dict(zip(in_study(self.codes), self.codes.values(), strict=True))
+        translation = Translation(names, codes, dict(zip(in_study(self.units), self.units.values(), strict=True)))
+        return Consent(
+            in_study([*self.allowed_columns, *own.categories, *named]),
+            next(iter(in_study([self.group_column or own.group_column])), None),
+            self.classes,
+            in_study([*own.ignore_columns, *self.forbidden_columns]),
+            bool(own.columns),
+            in_study(self.forbidden_columns),
+            in_study(self.only_columns),
+            translation,
+        )
 
 
 def entries_in(own: Config) -> dict[str, Any]:

@@ -7,27 +7,44 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from fedjax_ssp.config import Config
+from fedjax_ssp.data.dataset import natural_order
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.summaries import Summary, misfit_with, misfits, odd_kinds, odd_values, read_summary
 from fedjax_ssp.deploy.calls import Call
 from fedjax_ssp.deploy.device_state import Standing
 from fedjax_ssp.deploy.pool import ATTEMPTS, START_SECONDS, WorkerPool, as_json
 from fedjax_ssp.deploy.sites.account import OUT_OF_BUDGET
-from fedjax_ssp.deploy.sites.policy import for_sites
+from fedjax_ssp.deploy.sites.policy import ABSTAINS, for_sites
 from fedjax_ssp.deploy.sites.roster import Roster
-from fedjax_ssp.errors import InputError
+from fedjax_ssp.errors import InputError, suggest
 from fedjax_ssp.net.https_server import HttpsTransport
 from fedjax_ssp.net.trust.authority import Authority
+from fedjax_ssp.net.trust.invitation import checked_name
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.storage.folder import RunFolder
 
 T = TypeVar("T")
 _LISTEN_SECONDS, _REMINDER_SECONDS, _LONGEST_BAN_SECONDS = 0.05, 60, 600
+_LONGEST_WAIT_SECONDS = 15  # between two questions to a site that has yet to approve
 _log = logging.getLogger(__name__)
 
 
 class RosterChanged(Exception):
     """The run must be set up again, from its checkpoint, for other sites."""
+
+
+def invited(authority: Authority, config: Config) -> list[str]:
+    """Those that can come, and are wanted."""
+    expected, wanted = authority.expected(), [*map(checked_name, config.runtime.sites)]
+    for name in (name for name in wanted if name not in authority.members()):
+        raise InputError(f"runtime.sites: {name!r} was never invited.{suggest(name, expected)}")
+    return natural_order(name for name in expected if name in (wanted or expected))
+
+
+def require_enough(names: list[str], config: Config) -> None:
+    if len(names) < (config.runtime.min_sites or 1):
+        wanted = f"runtime.min_sites: is {config.runtime.min_sites}, but" if config.runtime.min_sites else "--keys:"
+        raise InputError(f"{wanted} {len(names)} sites are invited and neither revoked nor expired")
 
 
 class SitePool(WorkerPool):
@@ -47,6 +64,8 @@ class SitePool(WorkerPool):
         self._encoding: Encoding | None = None
         self.prepared: dict[int, dict[str, Any]] = {}
         self._left_out: dict[int, str] = {}  # the sites that the start does not wait for, and why
+        self._refusals: dict[int, str] = {}
+        self._waiting_since: dict[int, float] = {}
         self._too_few = 0  # so many sites have not been enough to start with
         self.calls.is_moving = transport.is_moving
         self._not_before: dict[int, float] = {}
@@ -65,13 +84,16 @@ class SitePool(WorkerPool):
             if possible < fewest:
                 raise InputError("\n".join(f"{self.describe(at)}: {why}" for at, why in self._left_out.items()))
             wanted = min(possible, max(fewest, self._too_few + 1)) if self._config.runtime.min_sites else possible
+            if possible - len(self._refusals) < wanted:
+                refusals = [f"{self.describe(at)} refuses: {why}" for at, why in self._refusals.items()]
+                raise InputError("\n".join([*refusals, "To go on with the others, name them in runtime.sites."]))
             self._wait_a_little(f"Waiting for {wanted - len(self.summaries)} of", {*self.summaries, *self._left_out})
-            if set(self._authority.expected()) != set(self._roster.names):
+            if set(invited(self._authority, self._config)) != set(self._roster.names):
                 raise RosterChanged
             if len(self.summaries) < wanted or self.starting:
                 continue
             tables = {self._names[device]: self.summaries[device] for device in sorted(self.summaries)}
-            problems = misfits(tables) or odd_kinds(tables) or odd_values(tables, self._config.data)
+            problems = self._problems_of(tables)
             for name, problem in problems.items():
                 self._turn_away(self._names.index(name), f"its table does not fit the others: {problem}")
             if problems:
@@ -83,6 +105,9 @@ class SitePool(WorkerPool):
                 continue
             self._roster.summaries, self._roster.founders = tables, list(tables)
             return made
+
+    def _problems_of(self, tables: dict[str, Summary]) -> dict[str, str]:
+        return misfits(tables) or odd_kinds(tables) or odd_values(tables, self._config.data)
 
     def _find_the_cause(
         self,
@@ -185,7 +210,7 @@ class SitePool(WorkerPool):
     def _due_for_a_try(self) -> list[int]:
         if (now := time.monotonic()) < self._next_look:
             return []
-        self._next_look, callers = now + _LISTEN_SECONDS, self._transport.callers()
+        self._next_look, callers = now + _LISTEN_SECONDS, self._callers()
         for name in sorted(set(callers) - set(self._names)) if self._encoding else ():
             self.away.add(len(self._names))
             self.without_machine.add(len(self._names))
@@ -197,7 +222,7 @@ class SitePool(WorkerPool):
     def fail(self, device: int, cause: str) -> None:
         """A site that fails again and again waits ever longer, so that it cannot keep the others at the gate."""
         self.dismiss(device)
-        if OUT_OF_BUDGET in cause:
+        if OUT_OF_BUDGET in cause or ABSTAINS in cause:
             self._left_out[device] = cause
         self.failures[device] += device in self.prepared
         self.prepared.pop(device, None)
@@ -222,16 +247,38 @@ class SitePool(WorkerPool):
         self.dismiss(device)
         self.without_machine.add(device)
 
-    def _open(self, device: int) -> Call:
+    def _open(self, device: int, **more: Any) -> Call:
         config = for_sites(self._config).model_dump_json()
         run, earlier = self._roster.run_id, as_json(self.earlier)
-        return self.calls.ask(device, "open", START_SECONDS, config=config, place=device, run=run, earlier=earlier)
+        return self.calls.ask(
+            device, "open", START_SECONDS, config=config, place=device, run=run, earlier=earlier, **more
+        )
 
     def _config_to_send(self) -> Config:
         return for_sites(self._experiment.config)
 
     def _opened(self, device: int, answer: dict[str, Any]) -> None:
         del self.starting[device]
+        self._refusals.pop(device, None)
+        if answer.get("waits") or answer.get("refuses"):
+            self._put_off(device, answer.get("refuses", ""))
+        else:
+            self._take_in(device, answer)
+
+    def _put_off(self, device: int, refusal: str) -> None:
+        """A standing site is asked again later, since its officer may yet decide, or change its policy."""
+        self.dismiss(device)
+        self.without_machine.add(device)
+        if not refusal and device not in self._waiting_since:
+            _log.info("%s has yet to approve the study.", self.describe(device))
+        waited = time.monotonic() - self._waiting_since.setdefault(device, time.monotonic())
+        pause = _REMINDER_SECONDS if refusal else min(0.5 + waited / 10, _LONGEST_WAIT_SECONDS)
+        self._not_before[device] = time.monotonic() + pause
+        if refusal and device not in self._left_out:
+            _log.warning("%s refuses: %s", self.describe(device), refusal)
+            (self._left_out if ABSTAINS in refusal or OUT_OF_BUDGET in refusal else self._refusals)[device] = refusal
+
+    def _take_in(self, device: int, answer: dict[str, Any]) -> None:
         roster, name = self._roster, self._names[device]
         try:
             summary = read_summary(answer.get("summary", ""))
@@ -306,5 +353,9 @@ class SitePool(WorkerPool):
         return bool(self.present() or self.starting) and time.monotonic() < patience + START_SECONDS
 
     def send_away(self, reason: str) -> None:
-        for name in self._transport.callers():
+        for name in self._callers():
             self._transport.turn_away(name, reason)
+
+    def _callers(self) -> list[str]:
+        wanted = [*map(checked_name, self._config.runtime.sites)]
+        return [name for name in self._transport.callers() if name in wanted or not wanted]

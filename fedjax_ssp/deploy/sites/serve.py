@@ -3,18 +3,15 @@
 import contextlib
 import functools
 import logging
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from aiohttp import web
 
-from fedjax_ssp import api, plugins
-from fedjax_ssp.config import Config, code_references, flatten, given_keys, load_config
+from fedjax_ssp import api
+from fedjax_ssp.config import Config
 from fedjax_ssp.core.trees import nbytes
-from fedjax_ssp.data.dataset import natural_order
 from fedjax_ssp.data.declared import declared_in
 from fedjax_ssp.data.summaries import Summary, agree
 from fedjax_ssp.deploy.coordinator import coordinate, for_own_files, unmeasured_fleet, without_examples
@@ -24,19 +21,18 @@ from fedjax_ssp.deploy.executor import saved_standing
 from fedjax_ssp.deploy.intake import Intake
 from fedjax_ssp.deploy.masking.helper_client import HelperClient
 from fedjax_ssp.deploy.masking.sums import MaskedIntake, Unmasking
-from fedjax_ssp.deploy.sites import privacy
-from fedjax_ssp.deploy.sites.policy import for_sites
-from fedjax_ssp.deploy.sites.pool import RosterChanged, SitePool
+from fedjax_ssp.deploy.sites import analyses, privacy
+from fedjax_ssp.deploy.sites.convening import for_real_sites, offer_config, send_away
+from fedjax_ssp.deploy.sites.pool import RosterChanged, SitePool, invited, require_enough
 from fedjax_ssp.deploy.sites.progress import Progress
 from fedjax_ssp.deploy.sites.roster import Roster
 from fedjax_ssp.errors import InputError, RunError
-from fedjax_ssp.models.factory import require_known_model
 from fedjax_ssp.models.network import with_values
 from fedjax_ssp.models.trained import Personal, TrainedModel
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.https_server import HttpsTransport
 from fedjax_ssp.net.trust.authority import Authority
-from fedjax_ssp.net.trust.listener import Listener, read_applicant
+from fedjax_ssp.net.trust.listener import Listener
 from fedjax_ssp.report.columns import log_columns
 from fedjax_ssp.report.formatting import FAILURES
 from fedjax_ssp.run import Result, Run
@@ -53,10 +49,6 @@ from fedjax_ssp.storage.journal import read_metrics
 from fedjax_ssp.storage.saved_model import read_model
 from fedjax_ssp.transforms.privacy.accounting import require_library
 
-# So that a config from `compare` can be served as it is.
-_SIMULATED = ("data.source", "data.test", "data.devices", "data.partition", "data.alpha", "runtime.address")
-_REAL = ("fleet.concurrency", "fleet.turn")
-_SECONDS_TO_HEAR = 0.5
 _log = logging.getLogger(__name__)
 
 
@@ -68,10 +60,12 @@ def serve(
     progress: api.Progress | None = None,
     helper: Path | None = None,
 ) -> Result:
-    config, authority, folder = _for_real_sites(config), Authority(keys), RunFolder(out)
+    if config.method.name == "newton":
+        return analyses.fit(config, analyses.Venue(keys, address, helper), out)
+    config, authority, folder = for_real_sites(config), Authority(keys), RunFolder(out)
     listener, roster = Listener(authority, address), _roster(config, folder)
     transport = HttpsTransport(listener, config.runtime.timeout)
-    _offer_config(listener, config)
+    offer_config(listener, config, "train")
     _resolved(config, roster, authority, folder)  # refuses what it can before any site waits
     helper_client = HelperClient.of_coordinator(config, keys, helper)
     with listener.running():
@@ -107,19 +101,6 @@ def _coordinate(
     return run
 
 
-def _for_real_sites(config: Config) -> Config:
-    given, defaults = given_keys(config), flatten(Config())
-    unused = [key for key in given if key in _SIMULATED or (key.startswith("fleet.") and key not in _REAL)]
-    if shown := [key for key in unused if given[key] != defaults[key] and key != "data.devices"]:
-        _log.info("The sites bring their own data and speeds, so these keys are not used: %s.", ", ".join(shown))
-    require_known_model(config.model)
-    for key, reference in code_references(config):
-        plugins.load(reference, key)
-    return load_config(
-        None, {key: value for key, value in given.items() if key not in unused} | {"runtime.engine": "sites"}
-    )
-
-
 def _roster(config: Config, folder: RunFolder) -> Roster:
     folder.refuse_links()
     if (earlier := folder.earlier_run()) is None:
@@ -132,29 +113,13 @@ def _roster(config: Config, folder: RunFolder) -> Roster:
 
 def _resolved(config: Config, roster: Roster, authority: Authority, folder: RunFolder) -> Config:
     if not roster.founders:
-        roster.names = natural_order(authority.expected())
-        if len(roster.names) < (config.runtime.min_sites or 1):
-            wanted = f"runtime.min_sites: is {config.runtime.min_sites}, but" if config.runtime.min_sites else "--keys:"
-            raise InputError(f"{wanted} {len(roster.names)} sites are invited and neither revoked nor expired")
+        roster.names = invited(authority, config)
+        require_enough(roster.names, config)
     config = for_own_files(config, len(roster.names), UserCode(), folder.earlier_run())
     refuse_sums_that_cannot_close(config, UserCode().pace(config))
     if config.privacy.level:
         require_library()
     return config
-
-
-def _offer_config(listener: Listener, config: Config) -> None:
-    """For `join --dry-run`."""
-    text = for_sites(config).model_dump_json()
-
-    async def give(request: web.BaseRequest, name: str) -> web.Response:
-        if not name:
-            applicant = await read_applicant(request)
-            listener.authority.check_invitation(applicant.name, applicant.secret)
-        return web.Response(status=203, text=text)
-
-    listener.route("GET /config", give)
-    listener.route("POST /config", give, without_certificate=True)
 
 
 def _set_up(config: Config, pool: SitePool, roster: Roster, transport: HttpsTransport, folder: RunFolder) -> Experiment:
@@ -174,7 +139,7 @@ def _set_up(config: Config, pool: SitePool, roster: Roster, transport: HttpsTran
         try:
             experiment = pool.found(set_up)
         except InputError as error:
-            _send_away(pool, f"the run cannot start. {error}")
+            send_away(pool, f"the run cannot start. {error}")
             raise
     log_columns(experiment.task.objective.encoding)
     identity.refuse_changes(folder, describe(experiment))
@@ -189,16 +154,11 @@ def _train(run: Run[Dispatcher], pool: SitePool, roster: Roster, out: Path, prog
         result = api.drive(run, out, api.Watchers(progress))
     except RunError as error:
         if RunFolder(out).summary.exists():  # else the same command can go on, and the sites wait for that
-            _send_away(pool, f"the run has failed. {error}")
+            send_away(pool, f"the run has failed. {error}")
         raise
     finally:
         watching.finish()
     return result
-
-
-def _send_away(pool: SitePool, reason: str) -> None:
-    pool.send_away(reason)
-    time.sleep(_SECONDS_TO_HEAR)
 
 
 def _has_finished(config: Config, folder: RunFolder) -> bool:

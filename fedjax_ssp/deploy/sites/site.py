@@ -4,9 +4,6 @@ import hashlib
 import json
 import logging
 import threading
-import time
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Annotated, Any
 
 import psutil
@@ -16,11 +13,13 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.core.trees import nbytes
 from fedjax_ssp.data.encoding import read_encoding
 from fedjax_ssp.data.validation import with_validation
-from fedjax_ssp.deploy.masking.masks import Masker
 from fedjax_ssp.deploy.masking.site_side import Masking
 from fedjax_ssp.deploy.pool import LAST_TICKET
-from fedjax_ssp.deploy.sites.account import Account
-from fedjax_ssp.deploy.sites.policy import Policy, study_of
+from fedjax_ssp.deploy.sites.analyst import Analyst, Describer, Fitter, Validator
+from fedjax_ssp.deploy.sites.approvals import study_hash
+from fedjax_ssp.deploy.sites.home import Home, columns_used, parting_words
+from fedjax_ssp.deploy.sites.policy import Policy, reading_of
+from fedjax_ssp.deploy.sites.policy_file import Kind
 from fedjax_ssp.deploy.sites.privacy import Spender
 from fedjax_ssp.deploy.worker import QUESTIONS, Answer, Parts, Whole, Worker
 from fedjax_ssp.errors import Declined, InputError, RunError
@@ -28,48 +27,14 @@ from fedjax_ssp.net import wire
 from fedjax_ssp.paths import file_digest
 from fedjax_ssp.question import Question
 from fedjax_ssp.report.columns import log_columns
-from fedjax_ssp.report.formatting import score_name, shown
 from fedjax_ssp.scoring.question import SCORES
-from fedjax_ssp.scoring.tally import Row
 from fedjax_ssp.setup.user_code import UserCode
 
 # No `offer`: only a judging server asks for one, and it would not be masked.
 _ONCE_READY = ("work", "mask", "hold", "finish", *QUESTIONS)
-_PROGRESS_SECONDS = 10
+_OWN = ("open", "prepare", "work", "mask", "finish")
+Digest = Annotated[str, Field(max_length=64)]
 _log = logging.getLogger(__name__)
-
-
-@dataclass
-class Home:
-    """What a site keeps from one session to the next."""
-
-    name: str
-    folder: Path
-    data: Path
-    policy: Policy
-    secret: bytes
-    account: Account
-    masker: Masker | None = None
-    accelerators: int | None = None  # to shard over, whatever the coordinator says
-    study: str | None = None  # the first that this process has met
-    jobs: int = 0
-    scores: Row = field(default_factory=dict)  # on its own held-out rows
-    shown_at: float = 0.0
-
-    def take_part_in(self, config: Config) -> str:
-        """Only in one study, or the coordinator could ask about the table in ever new ways."""
-        if self.study not in (None, study := study_of(config)):
-            raise Declined("the coordinator has changed the study. To take part in the new one, run join again.")
-        self.study = study
-        return study
-
-    def show_progress(self, doing: str) -> None:
-        if time.monotonic() - self.shown_at > _PROGRESS_SECONDS:
-            self.shown_at = time.monotonic()
-            scores = [f"{score_name(name)} {shown(name)(value)}" for name, value in self.scores.items()]
-            _log.info(
-                "%s. Jobs done: %d.%s", doing, self.jobs, f" On its held-out rows: {', '.join(scores)}." * bool(scores)
-            )
 
 
 class Site:
@@ -78,6 +43,7 @@ class Site:
         self.longest_order, self.has_finished = wire.MAX_JSON_BYTES, False
         self.worker = Worker(Config(), UserCode(), Parts(), 0)  # until `open`, it is only ever interrupted
         self._spender: Spender | None = None
+        self._analyst: Analyst | None = None
         self._next: tuple[str, ...] = ("open",)
 
     def answer(self, message: bytes) -> tuple[str, bytes]:
@@ -87,53 +53,91 @@ class Site:
                 if (kind := order["kind"]) not in (*self._next, "interrupt"):
                     raise ValueError("it comes out of turn")
                 self._next = () if kind in ("open", "prepare") else self._next
-            own: Any = {
-                "open": self.open,
-                "prepare": self.prepare,
-                "work": self.work,
-                "mask": self.mask,
-                "finish": self.finish,
-            }
-            answer = own[kind](**order["arguments"]) if kind in own else self.worker.follow(order)
+            if self._analyst and kind != "interrupt":
+                answer = getattr(self._analyst, kind)(**order["arguments"])
+            else:
+                answer = getattr(self, kind)(**order["arguments"]) if kind in _OWN else self.worker.follow(order)
+            if kind == "finish":
+                self.home.finish()
+                self.has_finished = True
             answer = answer | (self._spender.settled() if self._spender else {})
             return kind, wire.encode({"call": order["call"], "answer": answer})
-        except InputError:
-            raise
+        except InputError as error:
+            self.home.log.record("refused", study=self.home.study, reason=parting_words(error))
+            if not (self.home.stays and kind == "open"):
+                raise
+            _log.warning("A study is refused: %s", error)
+            return kind, wire.encode({"call": order["call"], "answer": {"refuses": parting_words(error)[:1000]}})
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             detail = str(error).partition("\n")[0][:200]
+            self.home.log.record("refused", study=self.home.study, reason="an order cannot be followed")
             raise RunError(f"An order of the coordinator cannot be followed: {detail}") from error
 
     def close(self) -> None:
         self.worker.interrupt(LAST_TICKET)
 
     @validate_call
-    def open(self, config: str, place: Whole, run: Annotated[str, Field(max_length=64)], earlier: str | None) -> Answer:
+    def open(
+        self,
+        config: str,
+        place: Whole,
+        run: Digest,
+        earlier: str | None,
+        study: Kind = "train",
+        model: Digest | None = None,
+    ) -> Answer:
+        """`model` is the digest of one to evaluate."""
+        home, accepted = self.home, None
+        try:
+            home.policy = Policy.read(home.folder) if home.stays else home.policy
+            accepted = home.policy.accept(config, study)
+        finally:  # one that the policy refuses is in the log too
+            name = (
+                home.hash_of(accepted, study, model) if accepted else hashlib.sha256(config.encode()).hexdigest()[:40]
+            )
+            home.note_request(name, study)
+        if not home.is_approved(accepted, study):
+            return {"waits": True}
+        self.longest_order = psutil.virtual_memory().total // 4
+        if study == "train":
+            answer, self._next = (
+                self._open_for_training(with_validation(accepted, None), place, run, earlier),
+                ("prepare",),
+            )
+            assert self.worker.file
+            columns = self.worker.file.own_rows().data.columns
+        else:
+            if study == "newton":
+                analyst: Analyst = Fitter(home, accepted, place, run)
+            else:
+                analyst = Describer(home, accepted) if study == "describe" else Validator(home, accepted, model)
+            answer, columns, self._analyst, self._next = analyst.opened(), analyst.columns, analyst, analyst.orders
+        home.log.record("opened", study=home.study, columns=columns_used(columns, accepted))
+        _log.info("Read %s. Waiting for the study to start.", home.data)
+        return answer
+
+    def _open_for_training(self, accepted: Config, place: int, run: str, earlier: str | None) -> Answer:
         home = self.home
-        accepted = with_validation(home.policy.accept(config), is_table=None)
         self._masking = Masking(accepted, home.masker, run)
 
         def noised(people: int) -> int:
             files = sorted(path for path in (home.data, *home.data.glob("**/*")) if path.is_file())
-            subject = "".join([home.take_part_in(accepted), str(home.policy.consent()), *map(file_digest, files)])
+            subject = "".join([reading_of(accepted), str(home.policy.consent()), *map(file_digest, files)])
             return home.account.noised_count(hashlib.sha256(subject.encode()).hexdigest(), accepted.privacy, people)
 
         saved = read_encoding(json.loads(earlier)) if earlier else None
         file = home.policy.own_file(accepted, home.data, place, home.secret, noised, saved)
         self._opened = with_validation(accepted, file.is_table)
-        home.take_part_in(self._opened)
         summary = file.summary()
         self._spender = Spender.if_needed(home.account, accepted, run, summary.training_examples)
         spend = self._spender.spend if self._spender else None
         parts = Parts(home.folder / "state", self._accept, spend, self._masking.outgoing, self._tell, home.accelerators)
         self.worker = self._masking.worker = Worker(accepted, UserCode(), parts, place, file)
-
-        _log.info("Read %s. Waiting for the run to start.", home.data)
-        self.longest_order, self._next = psutil.virtual_memory().total // 4, ("prepare",)
         return {"summary": json.dumps(summary)}
 
     def _accept(self, config: str) -> Config:
         resolved = self.home.policy.accept(config)
-        if any(getattr(resolved, part) != getattr(self._opened, part) for part in ("data", "seed", "privacy")):
+        if resolved.data != self._opened.data or study_hash(resolved) != study_hash(self._opened):
             raise Declined("the coordinator has changed its config since this site read its table")
         plain = UserCode()
         plain.pace(resolved)
@@ -169,6 +173,5 @@ class Site:
         self.close()
         model = self.worker.own_model(**order)
         self.home.scores = model.scores | (self._spender.settled() if self._spender else {})
-        model._replace(scores=self.home.scores).keep(self.home.folder / "model", self.home.name)
-        self.has_finished = True
+        self.home.keep(model._replace(scores=self.home.scores))
         return {}

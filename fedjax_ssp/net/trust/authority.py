@@ -106,7 +106,7 @@ class Authority:
         """Return the certificate. The same key may ask again, since an answer can be lost."""
         member, key = self.check_invitation(name, secret, may_be_used=True), certificates.requested_key(request)
         if member.is_used:
-            if x509.load_pem_x509_certificate((member.certificate or "").encode()).public_key() != key:
+            if certificates.public_key_in(member.certificate or "") != key:
                 raise Refusal(403, _USED)
             return member.certificate or ""
         with self._changing() as members:
@@ -115,13 +115,37 @@ class Authority:
             members[name].is_used, members[name].certificate = True, issued
         return issued
 
+    def renew(self, name: str) -> str:
+        """Return the member's certificate, for the same key, and the authority's."""
+        with self._changing() as members:
+            issued = x509.load_pem_x509_certificate((members[name].certificate or "").encode())
+            if certificates.is_due(issued) and isinstance(
+                key := issued.public_key(), certificates.ec.EllipticCurvePublicKey
+            ):
+                issued = certificates.member_certificate(name, key, self._key())
+            members[name].certificate = pem = issued.public_bytes(PEM).decode()
+        return pem + read_certificate(self._certificate).public_bytes(PEM).decode()
+
+    def renew_own(self) -> bool:
+        """The authority's and the server's, if they are due. Return whether they were."""
+        if not any(certificates.is_due(read_certificate(path)) for path in (self._certificate, self._server)):
+            return False
+        with self._changing():
+            key, server = self._key(), key_in(self.folder / "server.key").public_key()
+            write_private(self._certificate, certificates.authority_certificate(key).public_bytes(PEM))
+            write_private(self._server, certificates.server_certificate(server, self.hosts(), key).public_bytes(PEM))
+        return True
+
     def identify(self, certificate: bytes) -> str:
         """The name of whoever presents this certificate, which TLS has checked."""
         presented = x509.load_der_x509_certificate(certificate)
         member = self.members().get(name := certificates.name_in(presented))
         if member and member.is_revoked:
             raise Refusal(403, f"{name!r} has been revoked")
-        if not member or member.certificate != presented.public_bytes(PEM).decode():
+        if (
+            not (member and member.certificate)
+            or certificates.public_key_in(member.certificate) != presented.public_key()
+        ):
             raise Refusal(403, f"a newer invitation for {name!r} has replaced this certificate")
         return name
 
@@ -135,6 +159,7 @@ class Authority:
 
     def present(self, context: ssl.SSLContext) -> None:
         key_in(self.folder / "server.key")
+        context.load_verify_locations(cadata=read_certificate(self._certificate).public_bytes(PEM).decode())
         with blaming(f"{self._server}: damaged"):
             context.load_cert_chain(self._server, self.folder / "server.key")
 

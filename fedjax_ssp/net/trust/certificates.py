@@ -10,6 +10,7 @@ from pathlib import Path
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fedjax_ssp.errors import InputError, blaming
@@ -66,6 +67,17 @@ def read_certificate(path: Path) -> x509.Certificate:
 
 def fingerprint(certificate: x509.Certificate) -> str:
     return certificate.fingerprint(hashes.SHA256()).hex()
+
+
+def is_due(certificate: x509.Certificate) -> bool:
+    """To be renewed, since half of its life is over."""
+    start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
+    return datetime.datetime.now(datetime.UTC) > start + (end - start) / 2
+
+
+def public_key_in(pem: str) -> CertificatePublicKeyTypes:
+    """It stays when a certificate is renewed, so it is what a party is known by."""
+    return x509.load_pem_x509_certificate(pem.encode()).public_key()
 
 
 def name_in(certificate: x509.Certificate) -> str:

@@ -33,7 +33,7 @@ from fedjax_ssp.net.trust.protocol import (
 # Longer than a server holds a poll.
 _SILENCE_SECONDS, _CONNECT_SECONDS = 25, 10
 _LONGEST_PAUSE, _REMINDER_SECONDS, _UPLOAD_CHUNK = 2.0, 60, 2**16
-_PASSING = (408, 429)
+_PASSING, _RENEWAL_SECONDS = (408, 429), 3600
 _HOST_MISMATCH, _OUT_OF_DATE = (62, 64), {9: "is not valid yet", 10: "has expired"}  # OpenSSL's codes
 _log = logging.getLogger(__name__)
 
@@ -66,13 +66,15 @@ class Client:
         earlier = Invitation.read(self._saved) if self._saved.exists() else None
         if not (invitation := Invitation.read(file) if file else earlier):
             raise InputError(f"--keys: {folder} has not joined {role} yet, so give the file of its invitation")
-        if earlier and (earlier.name, earlier.fingerprint) != (invitation.name, invitation.fingerprint):
+        if earlier and (earlier.name != invitation.name or not earlier.is_from_issuer_of(invitation)):
             raise InputError(
                 f"--keys: {folder} belongs to {earlier.name!r} at {earlier.url}. Give {file} another folder."
             )
-        self.invitation = invitation._replace(url=checked_url(url, "--url")) if url else invitation
         self.is_enrolled = earlier is not None and earlier.secret == invitation.secret
-        self._trouble, self._said_at = "", 0.0
+        if earlier and self.is_enrolled:  # whose authority may have been renewed
+            invitation = earlier._replace(url=invitation.url)
+        self.invitation = invitation._replace(url=checked_url(url, "--url")) if url else invitation
+        self._trouble, self._said_at, self._next_renewal = "", 0.0, 0.0
         self._uploads: set[asyncio.Timeout] = set()  # the silence that each may still bear
 
     def key(self) -> certificates.ec.EllipticCurvePrivateKey:
@@ -96,9 +98,35 @@ class Client:
         self.is_enrolled = True
         _log.info("Enrolled with %s as %r.", self.role, self.invitation.name)
 
+    async def renew_if_due(self) -> None:
+        """While connected. A try that fails is repeated an hour later."""
+        if time.time() < self._next_renewal:
+            return
+        self._next_renewal, authority = time.time() + _RENEWAL_SECONDS, self.invitation.authority.encode()
+        held = certificates.read_certificate(self._certificate), x509.load_pem_x509_certificate(authority)
+        if not any(map(certificates.is_due, held)):
+            return
+        try:
+            own, issuer = x509.load_pem_x509_certificates((await self.request("GET", "/renew")).body)
+            if (own.public_key(), issuer.public_key()) != tuple(one.public_key() for one in held):
+                raise ValueError("the new ones are for other keys")
+        except (Unreachable, Refusal, ValueError) as error:
+            _log.warning("The certificate from %s could not be renewed: %s.", self.role, error)
+            return
+        renewed = {
+            "fingerprint": certificates.fingerprint(issuer),
+            "authority": issuer.public_bytes(certificates.PEM).decode(),
+        }
+        certificates.write_private(self._certificate, own.public_bytes(certificates.PEM))
+        Invitation.read(self._saved)._replace(**renewed).write(self._saved)
+        self.invitation = self.invitation._replace(**renewed)
+        self._context.load_verify_locations(cadata=self.invitation.authority)
+        self._context.load_cert_chain(self._certificate, self.folder / "site.key")
+        _log.info("The certificate from %s is renewed until %s.", self.role, f"{own.not_valid_after_utc:%F}")
+
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
-        context = certificates.tls_context(ssl.PROTOCOL_TLS_CLIENT, self.invitation.authority)
+        self._context = context = certificates.tls_context(ssl.PROTOCOL_TLS_CLIENT, self.invitation.authority)
         if self.is_enrolled:
             self.key()
             with blaming(f"{self._certificate}: damaged, or not for site.key"):

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from yarl import URL
 
 from fedjax_ssp.errors import InputError, blaming
-from fedjax_ssp.net.trust.certificates import fingerprint, write_private
+from fedjax_ssp.net.trust.certificates import fingerprint, public_key_in, write_private
 from fedjax_ssp.text import read_text
 
 _MAX_NAME_BYTES, _MAX_FILE_LENGTH = 64, 2**16
@@ -28,6 +28,9 @@ class Invitation(NamedTuple):
     secret: str  # empty once it has been used
     fingerprint: str
     authority: str  # its certificate
+
+    def is_from_issuer_of(self, other: "Invitation") -> bool:
+        return public_key_in(self.authority) == public_key_in(other.authority)
 
     def write(self, path: Path) -> None:
         with blaming(f"{path}: cannot be written"):

@@ -51,8 +51,9 @@ class Listener:
         if not (host and port.isdecimal() and 0 < int(port[:9]) < 2**16) or "/" in host:
             raise InputError(f"--listen: must be HOST:PORT, such as 0.0.0.0:8443, but is {address[:200]!r}")
         self.authority, self._address = authority, (host.strip("[]"), int(port))
+        authority.renew_own()
         self._context, self._hosts = authority.server_context(), authority.hosts()
-        self._routes: dict[str, Handler] = {"POST /enrol": self._enrol}
+        self._routes: dict[str, Handler] = {"POST /enrol": self._enrol, "GET /renew": self._renew}
         self._without_certificate = {"POST /enrol"}
         self._open: Counter[tuple[str, str]] = Counter()
         self._fruitless: TTLCache[tuple[Any, ...], int] = TTLCache(10_000, 1)
@@ -108,7 +109,8 @@ class Listener:
             await asyncio.sleep(_TICK_SECONDS)
             self._hang_up_on_strangers(set(server.connections))
             try:
-                if (hosts := self.authority.hosts()) != self._hosts:  # an invitation has named another host
+                # An invitation may have named another host.
+                if (hosts := self.authority.hosts()) != self._hosts or self.authority.renew_own():
                     self.authority.present(self._context)
                     self._hosts = hosts
                 self.on_tick()
@@ -181,6 +183,9 @@ class Listener:
     async def _enrol(self, request: web.BaseRequest, _: str) -> web.Response:
         applicant = await read_applicant(request)
         return web.Response(text=self.authority.enrol(applicant.name, applicant.secret, applicant.request))
+
+    async def _renew(self, request: web.BaseRequest, name: str) -> web.Response:
+        return web.Response(status=203, text=self.authority.renew(name))
 
 
 async def read_applicant(request: web.BaseRequest) -> Applicant:

@@ -1,0 +1,71 @@
+"""The folders that `describe` and `evaluate` write."""
+
+from pathlib import Path
+from typing import Any
+
+from fedjax_ssp.analysis import table_one
+from fedjax_ssp.analysis.description import Described
+from fedjax_ssp.analysis.validation import Validation
+from fedjax_ssp.config import Config, to_toml
+from fedjax_ssp.data.survival import kaplan_meier
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.report.writing import write_page
+from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, locked, refuse_links, write_csv, write_json
+
+DESCRIPTION, VALIDATION = "description.json", "validation.json"
+_TABLE, _CURVES = "table1.csv", "kaplan_meier.csv"
+
+
+def require_free(out: Path | None, own: str) -> None:
+    """An earlier result of the same kind is replaced, and nothing else is."""
+    if out and not (out / own).is_file():
+        RunFolder(out).refuse_other_files()
+        for name in (name for name in (_TABLE, _CURVES, "run.json") if (out / name).exists()):
+            raise InputError(f"{out}: holds {name} already; choose another --out")
+    refuse_links([out / "figures"] if out else [])
+
+
+def finish_description(described: Described, config: Config, out: Path | None) -> list[dict[str, Any]]:
+    """Return the rows of `table1.csv`."""
+    from fedjax_ssp.analysis.description_page import description_page  # Matplotlib is slow to import
+
+    sites = described.sites
+    if not any(sites.values()):
+        raise InputError(
+            f"privacy.smallest_cell: no site has {config.privacy.smallest_cell} people, so nothing can be told"
+        )
+    if table_one.ALL in sites and len(sites) > 1:
+        raise InputError(f"a site is called {table_one.ALL}, as the whole is in {_TABLE}. Rename it.")
+    rows = table_one.csv_rows(entries := table_one.entries(sites))
+    tables = {site: one.life_table for site, one in sites.items() if one and one.life_table}
+    curves = {site: kaplan_meier([table]) for site, table in tables.items()}
+    curves |= {table_one.ALL: kaplan_meier([*tables.values()])} if tables else {}
+    if out:
+        with locked(out):
+            found = [one._asdict() for one in described.findings]
+            write_json(
+                out / DESCRIPTION, {"format_version": FORMAT_VERSION, "sites": list(sites), "differences": found}
+            )
+            write_csv(out / _TABLE, rows)
+            (out / _CURVES).unlink(missing_ok=True)
+            if points := [
+                {"site": site, "time": t, "survival": s}
+                for site, one in curves.items()
+                for t, s in zip(*one.values(), strict=True)
+            ]:
+                write_csv(out / _CURVES, points)
+            write_page(out, description_page(described, entries, curves, config.privacy.smallest_cell, to_toml(config)))
+    return rows
+
+
+def finish_validation(validation: Validation, out: Path | None, trained_at: list[str] | None = None) -> dict[str, Any]:
+    """Return what `evaluate` prints."""
+    from fedjax_ssp.report.statistics_pages import validation_page
+
+    scores = validation.scores | ({"sites": validation.sites} if validation.sites else {})
+    scores |= {"sites_that_trained": trained_at} if trained_at else {}
+    if out:
+        with locked(out):
+            write_json(out / VALIDATION, {"format_version": FORMAT_VERSION, **scores})
+            write_page(out, validation_page(scores, validation.curves))
+    return scores

@@ -1,0 +1,70 @@
+"""Reads labelled rows for a model that exists already."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+
+from fedjax_ssp.config import Config
+from fedjax_ssp.data.consent import Consent
+from fedjax_ssp.data.dataset import Dataset, Reading
+from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.data.frames import Frames
+from fedjax_ssp.data.sources import for_model, read_data
+from fedjax_ssp.data.spelling import is_among
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.models.trained import TrainedModel
+
+_log = logging.getLogger(__name__)
+
+
+def read_for(
+    model: TrainedModel, given: Dataset | Frames | None, config: Config, consent: Consent | None = None
+) -> Dataset:
+    """Of data that has a test part, that alone."""
+    encoding = model._encoding
+    how = Reading(
+        consent, encoding.rules.reads_literally and not consent, consent.translation if consent else model._translation
+    )
+    data = for_model(read_data(given, config, how), config)
+    data = data if data.test is None else replace(data, train=data.test, test=None)
+    if bool(encoding.table) != data.is_table:
+        raise InputError(f"{data.origin}: the model takes {'a table' if encoding.table else 'no table'}")
+    if encoding.table:
+        _require_columns(data, encoding)
+    elif not data.reader and not encoding.text_column:
+        data = replace(
+            data, train=data.train._replace(x=data.train.x if encoding.x_layout else model._raw(data.train.x))
+        )
+    if encoding.classes:
+        _require_labels(data, encoding)
+    return data
+
+
+def _require_columns(data: Dataset, encoding: Encoding) -> None:
+    for column in encoding.table or ():
+        name, at = column.name, {name: at for at, name in enumerate(data.columns or ())}.get(column.name)
+        if at is None:
+            raise InputError(
+                f"{data.origin}: the model needs the column {name}, but {data.left_out.get(name, 'it is left out')}"
+            )
+        if name in data.categories and not column.categories:
+            raise InputError(f"{data.origin}: the column {name} must hold numbers, as in training")
+        if data.units.get(name, column.unit) != column.unit:
+            raise InputError(f"{data.origin}: the column {name} is in {data.units[name]}, which it was not in training")
+        if np.isnan(data.train.x[:, at]).all():
+            _log.warning("%s: the column %s is empty in every row.", data.origin, name)
+        known = {level.lower() for level in column.categories or ()}
+        if unseen := [level for level in data.categories.get(name, ()) if level.lower() not in known]:
+            _log.warning(
+                "%s: %s has categories that training did not see, such as %r.", data.origin, name, unseen[0][:80]
+            )
+
+
+def _require_labels(data: Dataset, encoding: Encoding) -> None:
+    """Under `data.positive`, a misspelt positive label would count as negative."""
+    classes, positive = [*map(str, encoding.classes or ())], encoding.positive or []
+    for label in np.unique(data.train.y).tolist():
+        is_one_of_two = not positive or encoding.classes == [0, 1] or is_among(label, [*classes, *positive])
+        if not (encoding.knows(label) and is_one_of_two):
+            raise InputError(f"{data.origin}: has the label {label!r}, but the model's are {', '.join(classes[:12])}")

@@ -1,0 +1,67 @@
+"""`describe` and `evaluate`, on local files or at the invited sites. The docstrings are their help."""
+
+import json
+from argparse import Namespace
+from typing import TYPE_CHECKING
+
+from fedjax_ssp.cli.accelerators import set_up_jax
+from fedjax_ssp.cli.commands import run_folder
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.storage.folder import RunFolder, finite_or_none
+from fedjax_ssp.storage.saved_model import load_model
+from fedjax_ssp.text import for_terminal
+
+if TYPE_CHECKING:
+    from fedjax_ssp.deploy.sites.analyses import Venue
+
+_MAX_FINDINGS = 40
+
+
+def describe(options: Namespace) -> None:
+    """Write Table 1 for each site and for all, and a page of plots. With --keys and --listen, ask the invited sites."""
+    from fedjax_ssp.analysis import local
+
+    with run_folder(options.out) as out:
+        if venue := _venue(options):
+            from fedjax_ssp.deploy.sites import analyses
+
+            described, _ = analyses.describe(options.config, venue, out)
+        else:
+            described, _ = local.describe(options.config, None, out)
+    for one in described.findings[:_MAX_FINDINGS]:
+        print(for_terminal(f"{one.site}: {one.column} {one.how}."))
+    print(f"Wrote {out / 'table1.csv'} and {out / 'report.html'}")
+
+
+def evaluate(options: Namespace) -> None:
+    """Print a model's scores on labelled rows, as JSON. With --keys and --listen, ask the invited sites."""
+    from fedjax_ssp.analysis import local, settings
+
+    if (options.file is None) == ((venue := _venue(options)) is None):
+        raise InputError("evaluate: give either FILE, or --keys and --listen")
+    if others := [key for key in options.given if not key.startswith(("data.", "privacy.", "runtime."))]:
+        raise InputError(f"--{others[0]}: evaluate takes the keys of data, privacy and runtime alone")
+    set_up_jax(cpu_devices=1, shares_host=True)
+    model = load_model(options.folder, trust_code=options.trust_code, device=options.device)
+    config = settings.for_validation(
+        model, options.given | ({} if venue else {"data.source": str(options.file.resolve())})
+    )
+    if venue:
+        from fedjax_ssp.deploy.sites import analyses
+
+        scores = analyses.evaluate(
+            model, config, analyses.trained_at(RunFolder(options.folder).or_model_inside()), venue, options.out
+        )
+    else:
+        scores = local.evaluate(model, config, None, options.out)
+    print(json.dumps({key: finite_or_none(value) for key, value in scores.items()}, indent=2))
+
+
+def _venue(options: Namespace) -> "Venue | None":
+    if bool(options.keys) != bool(options.listen):
+        raise InputError("--keys, --listen: give both, to ask the invited sites")
+    if not options.keys:
+        return None
+    from fedjax_ssp.deploy.sites.analyses import Venue
+
+    return Venue(options.keys, options.listen)

@@ -1,0 +1,52 @@
+"""Applies a site's translation to the cells of its table."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from fedjax_ssp.data.cells import is_missing
+from fedjax_ssp.data.spelling import tidied
+from fedjax_ssp.data.tables.table import TEXT, Table, refuse_repeated
+from fedjax_ssp.data.translation import Translation
+from fedjax_ssp.errors import InputError, suggest
+
+
+def require_mapped_columns(translation: Translation, table: Table) -> None:
+    """A misspelt name would leave a column as it is, without a word."""
+    for name in (
+        name
+        for name in (*translation.names, *translation.at_site([*translation.codes, *translation.units]))
+        if name not in table.columns
+    ):
+        raise InputError(
+            f"policy.toml: maps the column {name}, which {table.path} lacks.{suggest(name, table.columns)}"
+        )
+
+
+def translated(translation: Translation, table: Table, missing: Sequence[str]) -> Table:
+    """`missing` are codes that stay as they are."""
+    if not translation:
+        return table
+    names = [*map(translation.in_study, table.columns)]
+    refuse_repeated(names, f"{table.path}, as policy.toml renames it")
+    cells = table.cells.set_axis(names, axis=1)
+    for own, name in zip(table.columns, names, strict=True):
+        if name not in translation.codes and name not in translation.units:
+            continue
+        places, written = table.distinct(own)
+        codes = {tidied(ours).casefold(): theirs for ours, theirs in translation.codes.get(name, {}).items()}
+        new = [codes.get(tidied(cell).casefold()) for cell in written.tolist()]
+        if name in translation.units:
+            numbers = np.full(len(new), np.nan)
+            numbers[places] = table.parse_numbers(own).values * translation.units[name][0] + sum(
+                translation.units[name][1:]
+            )
+            for at in np.flatnonzero(np.isfinite(numbers) & ~is_missing(written, missing)):
+                new[at] = f"{numbers[at]:.12g}" if new[at] is None else new[at]
+        texts = [cell if one is None else one for cell, one in zip(written.tolist(), new, strict=True)]
+        cells[name] = pd.array(texts, TEXT).take(places)
+    cut_short = {translation.in_study(name): line for name, line in (table.cut_short or {}).items()}
+    unmarked = frozenset([*map(translation.in_study, table.unmarked), *translation.units])
+    return replace(table, cells=cells, cut_short=cut_short, unmarked=unmarked)

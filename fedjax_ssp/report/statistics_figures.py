@@ -1,0 +1,139 @@
+"""The figures of a table's description, of a regression, and of a model's validation."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter
+
+from fedjax_ssp.report.figures import RED, WIDTH, Rows, short, styled
+
+MAX_LEVELS = 6
+_LEVEL_COLOURS = ("#2166ac", "#f0c808", "#35a77c", "#8e6bbf", "#92c5de", "#b35806")
+_ACROSS, _MAX_SHAPES, _Z = 3, 45, 1.96
+
+
+class Panel(NamedTuple):
+    """One column at each site."""
+
+    title: str
+    sites: list[str]
+    is_flagged: list[bool]
+    shares: Mapping[str, Sequence[float]] | None  # of each level
+    # The mean and the quantiles at 10, 25, 75 and 90%; with levels, whether the site has any value.
+    spreads: Sequence[Sequence[float]]
+
+
+def _grid(count: int, height: float) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(WIDTH, height * (down := math.ceil(count / _ACROSS))))
+    return figure, [figure.add_subplot(down, _ACROSS, at + 1) for at in range(count)]
+
+
+@styled
+def columns(panels: Sequence[Panel]) -> Figure:
+    figure, grid = _grid(len(panels), 1.2 + 0.2 * len(panels[0].sites))
+    for axes, panel in zip(grid, panels, strict=True):
+        places, spreads = np.arange(len(panel.sites)), np.array(panel.spreads).T
+        colours = [RED if is_flagged else _LEVEL_COLOURS[0] for is_flagged in panel.is_flagged]
+        if panel.shares is None:
+            axes.hlines(places, spreads[1], spreads[4], colours, lw=1)
+            axes.hlines(places, spreads[2], spreads[3], colours, lw=6, alpha=0.45)
+            axes.scatter(spreads[0], places, 16, colours, zorder=3)
+        else:
+            axes.barh(places, spreads[0], color="#e4e4e4")
+            left, bars = np.zeros(len(places)), []
+            for shares, colour in zip(panel.shares.values(), _LEVEL_COLOURS, strict=False):
+                bars.append(axes.barh(places, shares, left=left, color=colour))
+                left = left + shares
+            axes.set(xlim=(0, 1), xticks=[])
+            look: dict[str, Any] = {"ncols": 2, "fontsize": 7, "handlelength": 1, "columnspacing": 1, "borderpad": 0}
+            if bars:
+                axes.legend(
+                    bars, [short(level)[:18] for level in panel.shares], loc="upper left", bbox_to_anchor=(0, 0), **look
+                )
+        axes.set_yticks(places, [*map(short, panel.sites)], fontsize=8)
+        for text, is_flagged in zip(axes.get_yticklabels(), panel.is_flagged, strict=True):
+            text.set(color=RED if is_flagged else "black", fontweight="bold" if is_flagged else "normal")
+        axes.set(title=short(panel.title), ylim=(len(places) - 0.4, -0.6))
+    return figure
+
+
+@styled
+def missing(sites: list[str], names: list[str], shares: Sequence[Sequence[float]]) -> Figure:
+    figure = Figure(figsize=(WIDTH, 1.6 + 0.3 * len(sites)))
+    axes = figure.subplots()
+    image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="none")
+    axes.set_xticks(range(len(names)), [*map(short, names)], rotation=35, ha="right", fontsize=8)
+    axes.set_yticks(range(len(sites)), [*map(short, sites)])
+    figure.colorbar(image, format=PercentFormatter(1))
+    return figure
+
+
+@styled
+def kaplan_meier(curves: Mapping[str, Mapping[str, list[float]]]) -> Figure:
+    figure = Figure(figsize=(WIDTH, 3.9))
+    axes, lines = figure.subplots(), []
+    for at, (site, curve) in enumerate(curves.items()):
+        look: dict[str, Any] = (
+            {"color": "black", "lw": 2} if site == "all" else {"lw": 1, "ls": "-" if at < 10 else "--"}
+        )
+        lines += axes.plot(curve["time"], curve["survival"], marker=".", **look)
+    axes.set(xlabel="Time", ylabel="Share without the event", ylim=(0, 1.02))
+    axes.set_xlim(left=0)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.grid(alpha=0.25)
+    if len(curves) > 1:
+        figure.legend(lines, [*map(short, curves)], loc="outside right upper", fontsize=8, ncols=1 + (len(lines) > 16))
+    return figure
+
+
+@styled
+def forest(rows: Rows, ratio: str | None) -> Figure:
+    """With the name of a `ratio`, the coefficients are its logarithms."""
+    figure = Figure(figsize=(WIDTH, 0.9 + 0.24 * len(rows)))
+    axes, places = figure.subplots(), np.arange(len(rows))
+    values = np.array([[row[name] for row in rows] for name in ("estimate", "ci_low", "ci_high")])
+    values = np.exp(values.clip(-30, 30)) if ratio else values
+    axes.hlines(places, values[1], values[2], _LEVEL_COLOURS[0], lw=1.5)
+    axes.scatter(values[0], places, 22, _LEVEL_COLOURS[0], marker="s", zorder=3)
+    axes.axvline(1 if ratio else 0, color="black", lw=0.7, ls=":")
+    if ratio:
+        axes.set_xscale("log")
+        span = values.max() / values.min()
+        if span < 1e4:
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if span > 10 else "all"))
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.set_yticks(places, [short(row["term"]) for row in rows])
+    axes.set(xlabel=f"{ratio or 'Coefficient'}, with its 95% interval", ylim=(len(rows) - 0.4, -0.6))
+    axes.secondary_yaxis("right").set_yticks(places, ["{:.3g} ({:.3g} to {:.3g})".format(*one) for one in values.T])
+    return figure
+
+
+@styled
+def shapes(unit: str, columns: Mapping[str, Sequence[Sequence[float]]]) -> Figure:
+    drawn = list(columns.items())[:_MAX_SHAPES]
+    figure, grid = _grid(len(drawn), 2.3)
+    for axes, (name, (knots, effects)) in zip(grid, drawn, strict=True):
+        axes.plot(knots, effects, marker=".", ms=3, lw=1.2)
+        axes.axhline(0, color="black", lw=0.7, ls=":")
+        axes.locator_params(axis="x", nbins=4)
+        axes.set(title=short(name), ylabel=unit)
+    return figure
+
+
+@styled
+def calibration(predicted: list[float], observed: list[float], examples: list[float]) -> Figure:
+    """With Wilson's intervals."""
+    figure, share, count = Figure(figsize=(WIDTH, 3.6)), np.array(observed), np.array(examples)
+    axes, middle = figure.subplots(), (share * count + _Z**2 / 2) / (count + _Z**2)
+    reach = _Z * np.sqrt(count * share * (1 - share) + _Z**2 / 4) / (count + _Z**2)
+    top = min(1, 1.05 * max(*predicted, *(middle + reach)))
+    axes.vlines(predicted, middle - reach, middle + reach, lw=1, alpha=0.5)
+    axes.plot(predicted, observed, marker="o", ms=4, lw=1.5, clip_on=False)
+    axes.plot([0, 1], [0, 1], color="black", lw=0.7, ls=":")
+    axes.set(xlabel="Predicted risk", ylabel="Observed share", xlim=(0, top), ylim=(0, top), aspect="equal", anchor="W")
+    return figure

@@ -1,0 +1,78 @@
+"""The pages of a regression and of a validation, and the sections that a run's page shares with them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fedjax_ssp.report import figures, formatting, statistics_figures
+from fedjax_ssp.report.page import Page, Section
+
+_MAX_DRAWN_TERMS, _MAX_UNFOLDED_TERMS = 80, 40
+
+
+def survival_section(curves: Mapping[str, Any]) -> Section:
+    note = "Kaplan\N{EN DASH}Meier estimates from counts on a coarse grid of times. "
+    note += "A site with too few events has no curve, and is not in the whole."
+    return Section("Survival", note, figure=("kaplan_meier", statistics_figures.kaplan_meier(curves)))
+
+
+def curve_sections(curves: Mapping[str, Any]) -> list[Section]:
+    sections = []
+    if "roc" in curves:
+        sections.append(Section("ROC curve", figure=("roc", figures.roc(**curves["roc"]))))
+    if "calibration" in curves:
+        note = "Groups of about equal size, by predicted risk. The risks of a calibrated model lie on the diagonal."
+        sections.append(
+            Section(
+                "Calibration", note, figure=("calibration", statistics_figures.calibration(**curves["calibration"]))
+            )
+        )
+    if "confusion" in curves:
+        sections.append(Section("Confusion matrix", figure=("confusion", figures.confusion(**curves["confusion"]))))
+    if "shapes" in curves:
+        note = "Against the column's mean, with the other columns at their means and first categories. "
+        note += "Beyond its ends, a shape is flat."
+        sections.append(
+            Section("Fitted shapes", note, figure=("shapes", statistics_figures.shapes(**curves["shapes"])))
+        )
+    return sections + ([survival_section(curves["kaplan_meier"])] if "kaplan_meier" in curves else [])
+
+
+def regression_sections(summary: Mapping[str, Any], curves: Mapping[str, Any]) -> list[Section]:
+    rows, ratio = curves["coefficients"], formatting.RATIOS.get(summary["family"])
+    sections = [Section(table=([], formatting.summary_rows(summary)))]
+    sections += [Section("To note", text="\n".join(summary["notes"]))] * bool(summary["notes"])
+    references = "; ".join(f"{column}={level}" for column, level in summary["references"].items())
+    note = "A quantity's effect is for one of its own units." + f" Levels are compared with {references}." * bool(
+        references
+    )
+    if drawn := [row for row in rows if row["kind"] not in ("intercept", "ramp")][:_MAX_DRAWN_TERMS]:
+        sections.append(
+            Section(f"{ratio or 'Coefficient'}s", note, figure=("forest", statistics_figures.forest(drawn, ratio)))
+        )
+    table = formatting.coefficient_table(rows, summary["family"])
+    return [
+        *sections,
+        Section("All terms", table=table, folded=len(rows) > _MAX_UNFOLDED_TERMS),
+        *curve_sections(curves),
+    ]
+
+
+def validation_page(scores: Mapping[str, Any], curves: Mapping[str, Any]) -> Page:
+    everyone = {"all": scores, **scores.get("sites", {})}
+    names = [name for name in formatting.VALIDATION_SCORES if name in scores]
+    rows = [
+        [site, formatting.number(own["examples"]), *(formatting.score_text(own, name) for name in names)]
+        for site, own in everyone.items()
+    ]
+    note = "A site with too few people of a class tells no scores, and is not in the whole." * any(
+        len(own) == 1 for own in everyone.values()
+    )
+    if trained := scores.get("sites_that_trained"):
+        note += f" The model was trained at {', '.join(trained)}, so the scores there flatter it."
+    return Page(
+        "Validation",
+        [
+            Section("Scores", note, (["Site", "Examples", *map(formatting.score_title, names)], rows)),
+            *curve_sections(curves),
+        ],
+    )

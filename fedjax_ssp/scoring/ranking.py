@@ -1,0 +1,78 @@
+"""The scores and curves of two classes, from how many of each have each predicted log-odds."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import expit, logit
+
+_CURVE_POINTS, _CALIBRATION_BINS, _EXAMPLES_A_BIN = 200, 10, 20
+_Z = 1.959963984540054
+
+
+class Ranking(NamedTuple):
+    """Both classes must occur."""
+
+    log_odds: np.ndarray  # rising
+    negatives: np.ndarray
+    positives: np.ndarray
+
+    @staticmethod
+    def of(log_odds: np.ndarray, is_positive: np.ndarray, weights: Any = 1.0) -> "Ranking":
+        values, places = np.unique(log_odds, return_inverse=True)
+        return Ranking(
+            values, *(np.bincount(places, side * weights, len(values)) for side in (~is_positive, is_positive))
+        )
+
+    def placements(self) -> tuple[np.ndarray, np.ndarray]:
+        """At each value, the share of the other class that a negative, and a positive, is in the right order with."""
+        _, negatives, positives = self
+        return 1 - (positives.cumsum() - positives / 2) / positives.sum(), (
+            negatives.cumsum() - negatives / 2
+        ) / negatives.sum()
+
+    def auc(self) -> float:
+        return float(np.average(self.placements()[1], weights=self.positives))
+
+    def auc_variance(self) -> float:
+        """DeLong's, for independent examples."""
+        auc, sides = self.auc(), zip(self.placements(), self[1:], strict=True)
+        return float(sum(rows @ (own - auc) ** 2 / max(rows.sum() - 1, 1) / rows.sum() for own, rows in sides))
+
+    def auc_interval(self, design_effect: float = 1.0) -> dict[str, float | None]:
+        """At 95%, on the scale of the log-odds, so that it stays below 1."""
+        auc, variance = self.auc(), self.auc_variance() * design_effect
+        if not (variance > 0 and 0 < auc < 1):
+            return {"auc_low": None, "auc_high": None}
+        reach = _Z * np.sqrt(variance) / (auc * (1 - auc))
+        return {"auc_low": float(expit(logit(auc) - reach)), "auc_high": float(expit(logit(auc) + reach))}
+
+    def pr_auc(self) -> float:
+        """The average precision."""
+        hits, calls = self.positives[::-1].cumsum(), (self.positives + self.negatives)[::-1].cumsum()
+        return float(np.average(hits / np.maximum(calls, 1), weights=self.positives[::-1]))
+
+    def brier(self) -> float:
+        chances = expit(self.log_odds)
+        return float((self.negatives @ chances**2 + self.positives @ (1 - chances) ** 2) / np.sum(self[1:]))
+
+    def curves(self, positive: Any) -> dict[str, Any]:
+        above = np.cumsum(np.array(self[1:])[:, (self.negatives + self.positives) > 0][:, ::-1], axis=1)
+        points = np.unique(np.linspace(0, above.shape[1] - 1, _CURVE_POINTS).astype(int))
+        false, true = ([0.0, *(side[points] / side[-1]).tolist()] for side in above)
+        roc = {"positive": positive, "auc": self.auc(), "false_positive_rate": false, "true_positive_rate": true}
+        return {"roc": roc, "calibration": self._calibration()}
+
+    def _calibration(self) -> dict[str, list[float]]:
+        """In groups of about equal size."""
+        rows = self.negatives + self.positives
+        count = int(np.clip(rows.sum() // _EXAMPLES_A_BIN, 1, _CALIBRATION_BINS))
+        bins = np.minimum((rows.cumsum() - rows / 2) * count // rows.sum(), count - 1).astype(int)
+        sizes, expected, observed = (
+            np.bincount(bins, one) for one in (rows, rows * expit(self.log_odds), self.positives)
+        )
+        kept = sizes > 0
+        return {
+            "predicted": (expected[kept] / sizes[kept]).tolist(),
+            "observed": (observed[kept] / sizes[kept]).tolist(),
+            "examples": sizes[kept].tolist(),
+        }
