@@ -14,6 +14,7 @@ from fedjax_ssp.errors import RunError
 MAX_EXCHANGES = 50  # of one fit
 # Of twice the fall in the loss that the next step promises. Below the second, that step is a millionth of an error.
 _FLAT, _CONVERGED = 1e-7, 1e-12
+_NEARLY_FLAT = 1e-3  # where the fit goes on under a ridge anyway
 # A step that moves the rows' log-odds by this much in all, and gains nothing, leads to infinity.
 _LONG_STEP = 1e-2
 _COLLINEAR, _MAX_NAMED = 1e-11, 8
@@ -67,7 +68,9 @@ def fit(design: Design, ridge: float, ask: Callable[[Point], Totals]) -> Fit:
     if (is_null := sizes < _COLLINEAR).any():
         involved = np.linalg.norm((every @ directions[:, is_null]) * np.sqrt(information.clip(min=0))[:, None], axis=1)
         report(f"These terms are collinear, so that one follows from the others: {_named(design, involved > 1e-4)}.")
-    outcome = _minimise(design, at, start, every @ directions[:, ~is_null], 0 * information)
+    outcome = _minimise(
+        design, at, start, every @ directions[:, ~is_null], 0 * information, _NEARLY_FLAT if ridge else _FLAT
+    )
     if outcome.runaway is not None:
         reach = (
             np.abs(outcome.runaway)
@@ -125,7 +128,12 @@ def _require_enough(design: Design, start: Totals, ridge: float) -> None:
 
 
 def _minimise(
-    design: Design, at: Callable[[np.ndarray], Totals], totals: Totals, basis: np.ndarray, penalty: np.ndarray
+    design: Design,
+    at: Callable[[np.ndarray], Totals],
+    totals: Totals,
+    basis: np.ndarray,
+    penalty: np.ndarray,
+    flat: float = 0,
 ) -> _Outcome:
     """From zero, along the columns of `basis`. A step that raises the loss is halved."""
     coefficients, first, step = np.zeros(len(penalty)), totals.matrix, None
@@ -139,7 +147,7 @@ def _minimise(
             promise, is_long = -gradient @ step, step @ first @ step > _LONG_STEP
             if exchange if design.family == "linear" else promise < _CONVERGED and not is_long:
                 return _Outcome(coefficients + step, totals)
-            if design.family != "linear" and promise < _FLAT and is_long and not penalty.any():
+            if design.family != "linear" and promise < flat and is_long:
                 return _Outcome(coefficients, totals, step, False)
         trial = at(moved := coefficients + step)
         before, after = totals.loss + penalty @ coefficients**2 / 2, trial.loss + penalty @ moved**2 / 2

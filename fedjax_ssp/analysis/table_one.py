@@ -70,7 +70,7 @@ def csv_rows(table: Sequence[Entry]) -> list[dict[str, Any]]:
             rows.append(
                 blank | {"count": cells.given.exact, "missing": cells.missing.exact, "mean": mean, "sd": deviation}
             )
-            if entry.is_text:
+            if entry.is_text or entry.cells[ALL].moments is None:  # codes whose mean is hidden
                 rows += [
                     blank | {"level": level, "count": cells.levels.get(level, Count()).exact} for level in entry.levels
                 ]

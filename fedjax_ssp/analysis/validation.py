@@ -21,7 +21,8 @@ from fedjax_ssp.scoring.concordance import concordant_pairs
 from fedjax_ssp.scoring.ranking import Ranking
 from fedjax_ssp.scoring.tally import Row
 
-_MEANS, _MAX_RUNS = ("accuracy", "brier", "loss"), 500
+_MEANS = ("accuracy", "brier", "loss")
+_MAX_RUNS, _POINTS_A_RUN = 500, 8
 
 
 class Scored(NamedTuple):
@@ -116,6 +117,21 @@ def _runs(log_odds: np.ndarray, people: People, label: int) -> np.ndarray:
     return np.column_stack([np.add.reduceat(log_odds[order], starts) / sizes, np.full(len(sizes), label), sizes])
 
 
+def _spread(runs: np.ndarray) -> np.ndarray:
+    """Each run's rows over the stretch around its mean. As one tie, they would flatter the precision."""
+    if (runs[:, 2] == 1).all():
+        return runs
+    parts = []
+    for label in np.unique(runs[:, 1]):
+        means, _, rows = runs[runs[:, 1] == label].T
+        shares = np.repeat(rows / _POINTS_A_RUN, _POINTS_A_RUN)
+        # The outer runs reach as far out as their neighbours lie inwards.
+        ends = np.pad(means, 1, "reflect", reflect_type="odd")
+        values = np.interp(shares.cumsum() - shares / 2, [0, *(rows.cumsum() - rows / 2), rows.sum()], ends)
+        parts.append(np.column_stack([values, np.full(len(values), label), shares]))
+    return np.concatenate(parts)
+
+
 def _read(sent: Any, encoding: Encoding) -> Scored | None:
     shape = tuple[int, dict[str, FiniteFloat | None], tuple[FiniteFloat, ...]]
     examples, scores, weights = TypeAdapter(shape).validate_python([sent["examples"], sent["scores"], sent["weights"]])
@@ -147,7 +163,7 @@ def _combine(answers: Mapping[str, Scored | None], encoding: Encoding) -> Valida
         return {} if None in values or by.sum() <= 0 else {name: float(np.average(np.array(values), weights=by))}
 
     scores = {"examples": int(sizes.sum())} | {key: value for name in _MEANS for key, value in mean(name).items()}
-    curves, (log_odds, labels, rows) = {}, np.concatenate([one.runs for one in told]).T
+    curves, (log_odds, labels, rows) = {}, np.concatenate([_spread(one.runs) for one in told]).T
     if encoding.time_column:
         scores |= mean("c_index", weights[:, 0])
     elif not encoding.classes and "loss" in scores and (variance := float(pooled(weights, sizes)[1])) > 0:

@@ -125,6 +125,8 @@ def federate(
     if (data.is_read_from_tables or data.form == "images") and not data.reads_literally:
         _require_two_classes(data, encoding, y, test_rows)
 
+    if encoding.time_column and np.signbit(y[rows]).all():
+        raise InputError(f"{data.origin}: no row to train on has the event. data.positive names its codes.")
     if "mean" not in kept:
         encoding = _with_inputs(encoding, data, config, rows, sizes, declared)
     if config.standardise and (targets := target_mean_and_variance(encoding, y[rows], own_loss)):

@@ -110,7 +110,7 @@ def _while_training(config: Config) -> list[str]:
         update += f", masked so that only a sum over {privacy.secure_sum} sites or more can be read"
     if is_exact:
         return [
-            f"In each of about ten exchanges it would send {update}.",
+            f"In each of about {'thirty' if config.model.ridge else 'ten'} exchanges it would send {update}.",
             "Gradients and Hessians can reveal small cells, such as how many have both of two rare categories.",
             *["It would send the model's scores on its held-out rows, and the mean risks of small groups of them."]
             * bool(config.data.test_share),

@@ -45,9 +45,14 @@ def regression_sections(summary: Mapping[str, Any], curves: Mapping[str, Any]) -
     note = "A quantity's effect is for one of its own units." + f" Levels are compared with {references}." * bool(
         references
     )
-    if drawn := [row for row in rows if row["kind"] not in ("intercept", "ramp")][:_MAX_DRAWN_TERMS]:
+    if drawn := [row for row in rows if row["kind"] not in ("intercept", "ramp")]:
+        note += f" These are the first {_MAX_DRAWN_TERMS} terms." * (len(drawn) > _MAX_DRAWN_TERMS)
         sections.append(
-            Section(f"{ratio or 'Coefficient'}s", note, figure=("forest", statistics_figures.forest(drawn, ratio)))
+            Section(
+                f"{ratio or 'Coefficient'}s",
+                note,
+                figure=("forest", statistics_figures.forest(drawn[:_MAX_DRAWN_TERMS], ratio)),
+            )
         )
     table = formatting.coefficient_table(rows, summary["family"])
     return [

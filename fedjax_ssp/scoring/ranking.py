@@ -49,7 +49,7 @@ class Ranking(NamedTuple):
     def pr_auc(self) -> float:
         """The average precision."""
         hits, calls = self.positives[::-1].cumsum(), (self.positives + self.negatives)[::-1].cumsum()
-        return float(np.average(hits / np.maximum(calls, 1), weights=self.positives[::-1]))
+        return float(np.average(hits / np.maximum(calls, 1e-9), weights=self.positives[::-1]))
 
     def brier(self) -> float:
         chances = expit(self.log_odds)

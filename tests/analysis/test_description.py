@@ -82,7 +82,7 @@ def test_it_points_out_units_codes_and_missing_values():
     rows = rows.assign(**{name: rows[name].mask(west, values) for name, values in changes.items()})
     found = local.describe(fs.Config(), fs.from_frame(rows, "ill", "hospital"), None)[0].findings
     assert {(one.site, one.column) for one in found} == {("west", name) for name in changes}
-    with pytest.raises(fs.InputError, match=next(one.how for one in found if one.column == "glucose")):
+    with pytest.raises(fs.InputError, match=r"'west' differs: its column glucose has mean 5\.5"):
         fs.train(data=fs.from_frame(rows, "ill", "hospital"))
 
 

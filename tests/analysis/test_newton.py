@@ -49,7 +49,7 @@ def test_a_linear_regression_in_the_columns_own_units(standardise):
 
 
 def test_a_cox_model_with_ties_is_stratified_by_site():
-    rows = trial("lung").dropna(subset="inst")
+    rows = trial("cancer").dropna(subset="inst")
     result = newton(
         rows, "status", "inst", data__time_column="time", data__positive=2, data__accept_differences=["ecog"]
     )

@@ -117,7 +117,8 @@ def test_a_network_ranks_survival_as_well_as_a_cox_model(keys):
 @pytest.mark.parametrize(
     ("change", "keys", "cause"),
     [
-        ({"ill": 2}, {}, "row 1: ill must be 1 for the event.*data.positive"),
+        ({"ill": 2}, {}, "row 0: ill must be 1 for the event.*data.positive"),
+        ({}, {"data.positive": "dead"}, "no row to train on has the event"),
         ({"days": -1}, {}, "days must not be negative"),
         ({}, {"local.micro_batch": 4}, "local.micro_batch"),
         ({}, {"privacy.level": "device", "privacy.epsilon": 1}, "privacy.level refuses"),
@@ -183,8 +184,9 @@ def test_onnxruntime_agrees_with_predict(label, keys, tmp_path):
     model.export(path := tmp_path / "model.onnx", "onnx")
     onnx.checker.check_model(path, full_check=True)
     session = runtime.InferenceSession(path)
+    numbered = new.assign(ill=new.ill == "yes")
     inputs = {
-        one.name: new[one.name].to_numpy(object if "string" in one.type else float) for one in session.get_inputs()
+        one.name: numbered[one.name].to_numpy(object if "string" in one.type else float) for one in session.get_inputs()
     }
     (ours,) = session.run(["probabilities" if model.classes else "prediction"], inputs)
     assert list(inputs) == model.columns

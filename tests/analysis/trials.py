@@ -9,7 +9,7 @@ import fedjax_ssp as fs
 ESTIMATES = ["estimate", "std_error", "ci_low", "ci_high", "p_value"]
 COLUMNS = {
     "indo_rct": ("medicaldata", ["site", "age", "risk", "gender", "rx", "outcome"]),
-    "lung": ("survival", ["inst", "time", "status", "age", "sex", "ph.ecog"]),
+    "cancer": ("survival", ["inst", "time", "status", "age", "sex", "ph.ecog"]),
     "pbcseq": ("survival", ["id", "trt", "age", "sex", "bili", "albumin", "hepato"]),
     "cgd": ("survival", ["id", "center", "treat", "age", "steroids", "tstart", "tstop", "status"]),
     "rotterdam": ("survival", ["year", "age", "meno", "size", "grade", "nodes", "pgr", "dtime", "death"]),

@@ -8,12 +8,15 @@ from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import roc_auc_score
 
 import fedjax_ssp as fs
 from fedjax_ssp.storage.folder import RunFolder
 from fedjax_ssp.studies.replay import largest_difference
+from tests.analysis.trials import by_statsmodels
 from tests.helpers import ROOT, code_blocks, events, flags
 from tests.hosts import ip
 from tests.sites.federation import KEYS, TABLES, Federation, wait_until
@@ -58,6 +61,79 @@ def test_the_four_hospitals_of_the_manual_reach_the_simulators_auc(new_host, fie
     keys = {"data.source": str(files[0].parent), "method.name": "nowait_plus", "stop.updates": 400}
     simulated = fs.train(config=fs.load_config(ROOT / "configs/heart.toml", keys)).summary["auc"]
     assert json.loads((tmp_path / "heart/summary.json").read_text())["auc"] == pytest.approx(simulated, abs=0.02)
+
+
+def test_the_consortium_of_the_manual_finishes_its_study_and_no_site_starts_twice(
+    new_host, field_data, tmp_path, monkeypatch
+):
+    pytest.importorskip("onnxruntime")
+    blocks = [text for _, text in code_blocks("docs/consortium.md")]
+    invite, translate, abstain, join, describe, fit, approve, evaluate, export, use, audit = blocks
+    header = [*fs.load_config(ROOT / "configs/heart.toml").data.columns[:-1], "disease"]
+    hub, proxy, hosts, tables, standing = new_host(), new_host(), {}, {}, []
+    (tmp_path / "configs").symlink_to(ROOT / "configs")
+    hub.run("bash", "-ec", invite, cwd=tmp_path)
+    files = zip(sorted(tmp_path.glob("*.invitation")), sorted((field_data / "heart/sites").iterdir()), strict=True)
+    for number, (invitation, file) in enumerate(files, 1):
+        name, site, rows = invitation.stem, new_host(), pd.read_csv(file, names=header, na_values="?")
+        hosts[name], tables[name] = site, rows
+        connect(hub, proxy if name == "virginia" else site, number)
+        before, environment = "", {}
+        if name == "switzerland":
+            rows = rows.assign(sex=rows.sex.map({1: "m", 0: "W"}), blood_pressure=rows.blood_pressure / 7.50062)
+            rows, before = rows.rename(columns={"age": "Alter", "sex": "Geschlecht"}), translate
+        if name == "virginia":  # which has no route to the coordinator
+            ip("-n", proxy.name, "link", "add", "inside", "type", "veth", "peer", "name", "inside", "netns", site.name)
+            for own, host in enumerate((proxy, site), 1):
+                ip("-n", host.name, "address", "add", f"10.0.1.{own}/24", "dev", "inside")
+                ip("-n", host.name, "link", "set", "inside", "up")
+            tunnels = proxy.start("python", Path(__file__).with_name("proxy.py"))
+            before, environment = (
+                abstain,
+                {"HTTPS_PROXY": "http://10.0.1.1:3128", "https_proxy": "http://10.0.1.1:3128"},
+            )
+        shutil.move(invitation, site.home), rows.to_csv(f"{site.home}/patients.csv", index=False)
+        standing.append(site.start("bash", "-ec", before + join, cwd=site.home, **environment))
+
+    def study(command, *approving):
+        asking = hub.start("bash", "-ec", command, cwd=tmp_path)
+        for site in map(hosts.get, approving):
+            studies = Path(site.home, "keys/studies")
+            wait_until(lambda at=studies: any('"waiting"' in one.read_text() for one in at.glob("*/study.json")), 200)
+            assert "What will leave" in site.run("bash", "-ec", f"{approve.strip()} < /dev/null", cwd=site.home)
+        return finished(asking)
+
+    assert "virginia: max_heart_rate is missing in 26%" in study(describe)
+    table, everyone = pd.read_csv(tmp_path / "table/table1.csv").query("site == 'all'"), pd.concat(tables.values())
+    assert table.set_index("column")["mean"]["age"] == pytest.approx(everyone.age.mean())
+    assert "Odds ratio" in study(fit, "cleveland", "hungary", "switzerland")
+    pooled = pd.concat([rows for name, rows in tables.items() if name != "virginia"])
+    pooled = pooled.assign(
+        disease=1 * (pooled.disease > 0), chest_pain=pd.Categorical(pooled.chest_pain.astype(int), [3, 1, 2, 4])
+    )
+    formula = "disease ~ age + sex + chest_pain + blood_pressure + max_heart_rate + angina + st_depression"
+    ours = pd.read_csv(tmp_path / "fit/coefficients.csv", index_col="term")
+    np.testing.assert_allclose(ours, by_statsmodels("logit", formula, pooled).loc[ours.index], 1e-6)
+
+    model, fourth = fs.load_model(tmp_path / "fit"), tables["virginia"]
+    study(evaluate, "virginia")
+    scores = json.loads((tmp_path / "validation/validation.json").read_text())
+    assert scores["auc"] == pytest.approx(roc_auc_score(fourth.disease > 0, model.probabilities(fourth)[:, 1]))
+    assert (
+        f"{scores['auc']:.3f} ({scores['auc_low']:.3f} to {scores['auc_high']:.3f})"
+        in (ROOT / "docs/consortium.md").read_text()
+    )
+    hub.run("bash", "-ec", export, cwd=tmp_path)
+    monkeypatch.chdir(tmp_path)
+    exec(use, names := {})
+    asked = pd.concat([pd.DataFrame(names["patient"]), fourth[:1]])
+    assert names["risk"] == pytest.approx(model.probabilities(asked)[0, 1], abs=1e-5)
+    swiss = Path(hosts["switzerland"].home)
+    own = fs.load_model(swiss / "keys").probabilities(pd.read_csv(swiss / "patients.csv"))
+    np.testing.assert_allclose(own, model.probabilities(tables["switzerland"]), atol=1e-5)
+    log = hosts["virginia"].run("bash", "-ec", audit, cwd=hosts["virginia"].home)
+    assert "passes its check" in log and "no study of this kind, newton" in log and "derivatives" not in log
+    assert all(site.poll() is None for site in standing) and tunnels.stdout.readline() == "tunnel\n"
 
 
 def test_a_run_outlasts_kills_a_partition_and_a_bad_link(new_host, tmp_path):

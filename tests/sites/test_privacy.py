@@ -10,9 +10,14 @@ import pandas as pd
 import pytest
 
 import fedjax_ssp as fs
+from fedjax_ssp.analysis.description import Description
+from fedjax_ssp.analysis.likelihoods import Derivatives
+from fedjax_ssp.analysis.validation import Scored
 from fedjax_ssp.core.messages import Report, Upload
 from fedjax_ssp.data.columns import TableSummary
+from fedjax_ssp.data.histograms import Histogram
 from fedjax_ssp.data.summaries import Summary
+from fedjax_ssp.data.survival import LifeTable
 from fedjax_ssp.deploy.answers import ANSWERS
 from fedjax_ssp.deploy.masking import helper
 from fedjax_ssp.deploy.masking.helper_client import HelperClient
@@ -48,7 +53,23 @@ def test_the_manual_lists_every_field_that_can_leave_a_site():
     rows = [line.split("|") for line in page.splitlines() if line.startswith("| `")]
     listed = {name for row in rows for name in re.findall(r"`(\w+)`", row[1])}
     fields = {name for model in (*ANSWERS.values(), Seal) for name in model.model_fields}
-    fields |= {name for record in (Summary, TableSummary, Tally, LossSum, Upload, Report) for name in record._fields}
+    fields |= {
+        name
+        for record in (
+            Summary,
+            TableSummary,
+            Tally,
+            LossSum,
+            Upload,
+            Report,
+            Description,
+            Histogram,
+            LifeTable,
+            Scored,
+            Derivatives,
+        )
+        for name in record._fields
+    }
     assert listed == fields - {"summary", "table", "answer", "upload", "report", "seal"}  # these hold the others
     assert all(re.match(" (Noised and counted|Public|Not sent)", row[3]) for row in rows)
 

@@ -1,0 +1,129 @@
+"""The analyses at served sites: they equal the local ones, and nothing planted leaves."""
+
+import json
+import threading
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import fedjax_ssp as fs
+from fedjax_ssp.analysis import settings
+from fedjax_ssp.deploy.masking.helper import run_helper
+from fedjax_ssp.deploy.sites import analyses, join
+from fedjax_ssp.deploy.sites.policy import Policy
+from fedjax_ssp.net import wire
+from fedjax_ssp.net.trust.client import Client
+from tests.analysis.trials import assert_same_fit, by_lifelines, by_statsmodels, trial
+from tests.sites.federation import SOON, TABLES, Federation, in_background, wait_until
+from tests.sites.test_leaks import found_in, planted
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_accelerator")]
+NEWTON = {"method.name": "newton"}
+
+
+def test_a_cox_model_under_secure_sums_is_the_pooled_one(tmp_path, answers):
+    rows = trial("rotterdam").drop(columns="size")
+    rows = rows.assign(site=(rows.pop("year") % 3).map(dict(enumerate(TABLES))))
+    federation, helper, stop = (
+        Federation(tmp_path, *TABLES),
+        Federation(tmp_path / "helper", "server", *TABLES),
+        threading.Event(),
+    )
+    helping = in_background(run_helper, helper.authority.folder, helper.address, stop)
+    sites = [
+        federation.join(name, own.drop(columns="site"), helper.folder / f"{name}.invitation", secure_sum=3)
+        for name, own in rows.groupby("site")
+    ]
+    keys = NEWTON | {"data.label_column": "death", "data.time_column": "dtime", "privacy.secure_sum": 3}
+    try:
+        result = federation.serve(keys, helper=helper.folder / "server.invitation").result(SOON)
+    finally:
+        stop.set(), helping.result(SOON)
+    assert_same_fit(result, by_lifelines(rows, "dtime", "death", strata="site"))
+    sent = [wire.decode(body)["answer"]["answer"] for kind, body in answers if kind == "derivatives"]
+    assert len(sent) == 3 * result.summary["exchanges"] <= 36 and all(one.keys() == {"masked", "seal"} for one in sent)
+    assert np.concatenate([one["masked"] for one in sent]).mean() == pytest.approx(2**31, rel=0.03)
+    assert [site.result(SOON) for site in sites] == [{}] * 3
+    assert (fs.load_model(tmp_path / "north").predict(rows) == result.model.predict(rows)).all()
+
+
+def test_robust_errors_over_sites_are_the_pooled_ones(tmp_path):
+    rows, federation = trial("pbcseq").drop(columns="hepato"), Federation(tmp_path, "north", "south")
+    sites = [federation.join(name, rows[rows.id % 2 == at]) for at, name in enumerate(("north", "south"))]
+    result = federation.serve(NEWTON | {"data.label_column": "albumin"}).result(SOON)
+    options = {"cov_type": "cluster", "cov_kwds": {"groups": rows.id, "use_correction": False, "df_correction": False}}
+    assert_same_fit(result, by_statsmodels("ols", "albumin ~ trt + age + sex + bili", rows, **options))
+    assert all(site.result(SOON) == {} for site in sites)
+
+
+def test_standing_sites_serve_every_kind_of_study_and_no_planted_value_leaves(tmp_path, monkeypatch, answers):
+    bodies, exchange = [], Client._exchange
+    monkeypatch.setattr(Client, "_exchange", lambda *call: bodies.append(call[3]) or exchange(*call))
+    rng, federation = np.random.default_rng(0), Federation(tmp_path, "north", "south")
+    tables = {"north": planted(100, 90), "south": planted(500, 90)}
+    for rows in tables.values():
+        rows["days"] = np.repeat(rng.exponential(400, 90).round(7), 6)
+        rows.loc[:5, "cost"] = 424_242.5  # one person's, and the maximum
+    policy = Policy(auto_approved=["describe", "newton", "train", "evaluate"])
+    sites = [
+        in_background(join.join, federation.joining(name, rows, policy=policy, stays=True))
+        for name, rows in tables.items()
+    ]
+    venue = analyses.Venue(federation.authority.folder, federation.address)
+    keys = {"data.label_column": "label", "data.missing": [], "data.accept_differences": ["cost"]}
+    survival = keys | {"data.time_column": "days"}
+
+    def served(keys, name):
+        federation.out = tmp_path / "out" / name
+        return federation.serve(keys).result(SOON)
+
+    config = fs.load_config(None, survival | {"data.source": str(tmp_path / "tables")})
+    assert analyses.describe(config, venue, tmp_path / "out/table")[1] == fs.describe(config=config)
+    assert "c_index" in served(survival | {"data.bins": 4, "stop.updates": 6}, "network").summary
+    assert "c_index" in served(survival | NEWTON | {"data.bins": 3, "data.test_share": 0.3}, "cox").summary
+    with pytest.raises(fs.InputError, match=r"'north' refuses: privacy\.smallest_cell"):
+        served(keys | NEWTON | {"privacy.smallest_cell": 2, "runtime.sites": ["north"]}, "refused")
+    fit = served(keys | NEWTON | {"data.features": ["weight", "height"], "runtime.sites": ["south"]}, "logistic")
+    assert fit.summary["devices"] == 1
+
+    config = settings.for_validation(fit.model, {})
+    assert [*analyses.evaluate(fit.model, config, ["south"], venue, None)["sites"]] == ["north"]
+    both = analyses.evaluate(fit.model, config, [], venue, tmp_path / "out/scores")
+    exact = fs.evaluate(fit.model, fs.from_frame(pd.concat(tables.values())))
+    assert {name: both[name] for name in exact} == pytest.approx(exact, abs=0.02)
+    runs = [wire.decode(body)["answer"]["answer"]["runs"] for kind, body in answers if kind == "score"]
+    assert np.concatenate(runs)[:, 2].min() > 4 * 6  # more rows than four people have
+    assert [len([*(tmp_path / name).glob("studies/*/model/run.json")]) for name in tables] == [2, 3]
+    assert fs.load_model(tmp_path / "south").columns == ["weight", "height"]
+
+    assert {"describe", "derivatives", "score", "work"} <= {kind for kind, _ in answers}
+    for name, rows in tables.items():
+        others = [tmp_path / folder for folder in {"out", "keys", *tables} - {name}]
+        stored = [
+            path.read_bytes()
+            for folder in others
+            for path in folder.rglob("*")
+            if path.is_file() and path.suffix not in (".svg", ".html")
+        ]
+        log = [
+            json.loads(line) | {"previous": "", "seal": ""}
+            for line in (tmp_path / name / "audit.jsonl").read_text().splitlines()
+        ]
+        everything = b"".join([*bodies, *stored, json.dumps(log).encode()])
+        exact_times = [form for time in {*rows.days} for form in (repr(time).encode(), np.float64(time).tobytes())]
+        assert not found_in(everything, rows) and not any(form in everything for form in exact_times)
+
+    with analyses.Listener(federation.authority, federation.address).running():
+        for name in tables:
+            federation.authority.revoke(name)
+        assert all("revoked" in str(site.exception(SOON)) for site in sites)
+
+
+def test_a_site_with_too_few_rows_stops_the_fit_by_name(tmp_path):
+    federation = Federation(tmp_path, "north", "south")
+    sites = [federation.join("north"), federation.join("south", TABLES["south"].dropna()[:14], classes=["no", "yes"])]
+    with pytest.raises(fs.RunError, match=r"'south' is gone: .* under 3 usable rows"):
+        federation.serve(NEWTON).result(SOON)
+    wait_until(lambda: all(site.done() for site in sites))
+    assert not federation.out.exists()
