@@ -110,11 +110,11 @@ def prepare(
 
 def choose_method(config: Config, own: UserCode, earlier: Earlier) -> tuple[Config, Pace]:
     own.refuse_wrong_types()
-    for key in (key for key in ("ridge", "reference", "missing_values") if getattr(config.model, key)):
-        raise InputError(f"model.{key}: is for method.name = newton, which train and serve take")
     config = with_method_defaults(config, own, earlier)
     pace = own.pace(config)
     own.refuse_conflicts(config)
+    for key in (key for key in ("ridge", "reference", "missing_values") if getattr(config.model, key)):
+        raise InputError(f"model.{key}: is for method.name = newton")
     return with_keys(config, {"method.name": own.method_name()}) if own.method else config, pace
 
 
