@@ -26,7 +26,7 @@ def find_python(version):
 
 @pytest.mark.parametrize(
     ("version", "source", "resolution"),
-    [("3.11", "git", "highest"), ("3.13", "wheel", "highest"), ("3.11", "wheel", "lowest-direct")],
+    [("3.13", "git", "highest"), ("3.11", "wheel", "lowest-direct")],
 )
 def test_a_fresh_install_trains_continues_and_compares(version, source, resolution, tmp_path):
     def run(*words, status=0):

@@ -17,7 +17,7 @@ from fedjax_ssp.question import Holder, Question
 from fedjax_ssp.text import column_name, number_or_nan
 
 _BINS = 5
-# A column with no more different whole numbers holds codes.
+# A column with no more different numbers holds codes.
 _MAX_CODES = 6
 
 
@@ -45,13 +45,13 @@ def _ask(holder: Holder, keys: DataConfig) -> Description | None:
         inexact += [name] * (people.are_few(is_missing) or people.are_few(~is_missing))
         codes = np.unique(values[~is_missing])
         is_time = name == column_name(keys.time_column or "")
-        is_coded = name in data.categories or (len(codes) <= _MAX_CODES and not (codes % 1).any() and not is_time)
+        is_coded = name in data.categories or (len(codes) <= _MAX_CODES and not is_time)
         if is_coded or is_time:  # whose cells would cross those of the levels, or of the life table
             table.histograms.pop(name, None)
         if is_coded:
             told = _told_levels(values, codes, people)
             levels[name] = {
-                data.spellings[name][int(code)] if name in data.categories else f"{code:.0f}": rows
+                data.spellings[name][int(code)] if name in data.categories else f"{code:.12g}": rows
                 for code, rows in told.items()
             }
             if len(told) < len(codes):  # the hidden counts would follow from these

@@ -77,6 +77,7 @@ class Design(NamedTuple):
         table = encoding.table or []
         x = recoding(data.columns or [], data.spellings, table)(x)
         x[(x == UNSEEN) & np.array([bool(column.categories) for column in table])] = np.nan
+        x = np.where(np.isnan(x), np.nan, encoding.with_constants(x))
         is_marked = np.array([column.has_gaps and not self.drops_rows for column in table])
         is_used = ~(np.isnan(x) & ~is_marked).any(axis=1)
         features = features_of(table, x[is_used], encoding.scaling_of_columns, np.float64)

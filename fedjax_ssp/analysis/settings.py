@@ -77,6 +77,7 @@ def for_validation(model: TrainedModel, overrides: Mapping[str, Any]) -> Config:
     keys["data.features"] = [column.name for column in encoding.table or ()]
     keys["data.categories"] = [column.name for column in encoding.table or () if column.categories]
     keys |= {key: value for key, value in flatten(trained).items() if key.startswith("model.")}
+    keys |= {"privacy.public": trained.privacy.public, "privacy.smallest_cell": trained.privacy.smallest_cell}
     keys |= {"model.start_from": None, "model.loss": None, "model.metrics": [], "model.reference": {}}
     config = load_config(None, keys | dict(overrides))
     refuse_privacy_levels(config, "evaluate")

@@ -145,7 +145,7 @@ def agree_on_columns(summaries: Mapping[str, TableSummary], declared: Collection
     places = [{name: at for at, name in enumerate(one.columns)} for one in every]
     rows = sum(one.rows for one in every)
     left_out = {name: reason for one in every for name, reason in one.left_out.items()}
-    table, moments = [], []
+    table, moments, nearly_constant = [], [], set()
     for name in dict.fromkeys(name for one in every for name in one.columns):
         own = {who: (one, at[name]) for (who, one), at in zip(summaries.items(), places, strict=True) if name in at}
         if 2 * sum(one.rows for one, _ in own.values()) <= rows:
@@ -169,6 +169,11 @@ def agree_on_columns(summaries: Mapping[str, TableSummary], declared: Collection
             ends = knots(told, bins) if bins and not categories else None
             table.append(Column(name, categories or None, total < rows, unit, math.ceil(10 * missing) / 10, ends))
             moments.append(_pooled(*own_moments.T))
+            # A site with enough values keeps their mean to itself only if a few differ from the rest.
+            if any(
+                one.moments and not one.moments[at][0] and one.given[at] >= FEWEST_PEOPLE for one, at in own.values()
+            ):
+                nearly_constant.add(name)
     if not table:
         raise no_features("data.source", left_out)
 
@@ -177,6 +182,7 @@ def agree_on_columns(summaries: Mapping[str, TableSummary], declared: Collection
         (at, mean)
         for at, (column, (mean, variance)) in enumerate(zip(table, moments, strict=True))
         if (column.width == 1 if column.categories else has_moments and is_constant(mean, variance))
+        and (column.categories or column.name not in nearly_constant)
     ]
     return Agreement(table, left_out, _of_each_feature(table, moments) if has_moments else None, constants)
 

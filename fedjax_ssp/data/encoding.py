@@ -81,7 +81,7 @@ class Encoding:
             return x
         if self.finishes_pixels:
             return x.astype(np.uint8, copy=False) if are_bytes(x) else x
-        x = self._with_constants(x)
+        x = self.with_constants(x)
         if self.tokens is not None and (x.dtype.kind != "f" or not (x % 1).any()):
             return x.astype(np.int32, copy=False)
         if self.pool == 1 and self.mean is None and not self.table:
@@ -96,7 +96,7 @@ class Encoding:
         starts = np.cumsum([0, *(column.width for column in self.table or ())])[:-1]
         return [(self.mean[at], self.deviation[at]) if self.mean and self.deviation else (0, 1) for at in starts]
 
-    def _with_constants(self, x: np.ndarray) -> np.ndarray:
+    def with_constants(self, x: np.ndarray) -> np.ndarray:
         if not self.constants or x.ndim != 2 or x.shape[1:] != self.input_shape:
             return x
         places, values = np.array([at for at, _ in self.constants]), np.array([value for _, value in self.constants])

@@ -25,6 +25,7 @@ from fedjax_ssp.threads import in_threads
 # Tables by the device that each belongs to. The one table of all devices is under None.
 Tables = dict[str | None, Table]
 COPIES = "equal rows"  # in place of a group column's name
+_UNNAMED = "a site's own ids"  # in place of one that is forbidden
 _GROUP_ADVICE = (
     'Name the column whose equal values are one person in data.group_column, or set that to "none" if the rows are '
     "independent. A column that is a feature goes in data.categories."
@@ -93,7 +94,7 @@ class _Reader:
             train=examples(slice(self._split), devices[0]),
             test=examples(slice(self._split, None), devices[1]) if self._test else None,
             label_numbers=_of_each_label(y, numbers),
-            group_column=group,
+            group_column=_UNNAMED if self._is_forbidden(group) and group != COPIES else group,
             unlabelled=self._unlabelled,
             has_decimal_commas=self._detects and any(table.decimal_marks == {","} for table in self._every),
         )
@@ -102,7 +103,10 @@ class _Reader:
         if name in (self._label, self._time, self._text, self._device):
             return False
         is_left_over = self._keys.features and name not in column_names(self._keys.features)
-        return bool(is_left_over or (self._consent and self._consent.forbids(name)))
+        return bool(is_left_over or self._is_forbidden(name))
+
+    def _is_forbidden(self, name: str | None) -> bool:
+        return bool(name and self._consent and self._consent.forbids(name))
 
     def _check_header(self, table: Table) -> None:
         """A site's rules go by the columns' names, so the coordinator may not choose those freely."""
@@ -119,6 +123,10 @@ class _Reader:
         named |= {"data.group_column": group, "data.accept_differences": keys.accept_differences}
         named |= {"data.features": keys.features, "data.time_column": column_names([keys.time_column])}
         if self._consent:
+            named = {
+                key: [name for name in column_names(names) if not self._is_forbidden(name)]
+                for key, names in named.items()
+            }
             named["policy.toml"] = [*self._consent.forbidden, *self._consent.only]
         if self._consent and self._consent.group_column:
             named["--group-column"] = [self._consent.group_column] * (self._consent.group_column != "none")
@@ -291,7 +299,7 @@ class _Reader:
                 consent.require_released(name, key, reason)
         if self._declared or self._has_own_group:
             return
-        listed = listed_in(self._config)
+        listed = {} if self._describes else listed_in(self._config)  # a description tells the unlisted too
         for name, (read, _) in found.items():
             if read.values is not None and read.categories is not None and name not in listed:
                 consent.require_few_values(self._origin, name, read.values)

@@ -55,7 +55,8 @@ def study_in_words(kind: str, config: Config, asker: str, columns: str) -> str:
     summary += "; events and censorings on a coarse grid of times" * bool(keys.time_column)
     if kind == "evaluate":
         leaves = [
-            f"Once it would send its number of rows, the model's scores, "
+            f"Once it would send its number of rows and of each class, or its target's mean and variance; "
+            "the model's scores; "
             f"and the mean risks of groups of {cell} people or more."
         ]
     elif config.privacy.level == "example":

@@ -95,8 +95,9 @@ def test_the_c_index_is_that_of_lifelines(size):
 
 @pytest.mark.parametrize(
     "keys",
-    [{}, pytest.param({"runtime.engine": "threads", "fleet.slowest_step_seconds": 1e-3}, marks=pytest.mark.slow)],
+    [{}, {"runtime.engine": "threads", "fleet.slowest_step_seconds": 1e-3}],
 )
+@pytest.mark.slow
 def test_a_network_ranks_survival_as_well_as_a_cox_model(keys):
     rows = trial("rotterdam").drop(columns="year").sample(frac=1, random_state=0)
     data, keys = (

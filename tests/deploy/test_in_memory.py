@@ -39,6 +39,8 @@ from tests.helpers import (
 DATA = as_data(blobs((7, 20)))
 SIMULATED = {"fleet.slowest_step_seconds": 0.02, "fleet.latency_seconds": 0, "stop.time": None, "stop.updates": 16}
 REAL = SIMULATED | {"runtime.engine": "threads"}
+# Each of these sends what another variant does.
+_SAME_MESSAGES = ("momentum", "fedadam", "nowait_plus", "asp", "fedprox", "diloco", "async_diloco", "fadas")
 
 
 def assert_replays(result, folder, keys, **own):
@@ -78,11 +80,7 @@ class Wide(nn.Module):
     ("variant", "dtype"),
     [
         ("nowait_ssp", jnp.bfloat16),
-        *(
-            pytest.param(name, jnp.float32, marks=pytest.mark.slow)
-            for name in VARIANTS
-            if name not in ("momentum", "fedadam", "nowait_plus")
-        ),
+        *(pytest.param(name, jnp.float32, marks=pytest.mark.slow) for name in VARIANTS if name not in _SAME_MESSAGES),
         pytest.param("scaffold", jnp.bfloat16, marks=pytest.mark.slow),
     ],
 )

@@ -48,7 +48,8 @@ def test_the_defaults_give_way_to_ones_own_optimizer():
     assert own.local.keep_state and own.local.steps is None
 
 
-@pytest.mark.parametrize("size", [3, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [3, 1])
 def test_micro_batches_change_no_step_and_no_comparison(size):
     keys = {"runtime.executor": "serial", "local.batch_size": 8}
     whole, parts = train(keys), train(keys | {"local.micro_batch": size})

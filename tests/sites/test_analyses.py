@@ -89,11 +89,12 @@ def test_standing_sites_serve_every_kind_of_study_and_no_planted_value_leaves(tm
 
     config = settings.for_validation(fit.model, {})
     assert [*analyses.evaluate(fit.model, config, ["south"], venue, None)["sites"]] == ["north"]
+    runs = next(wire.decode(body)["answer"]["answer"]["runs"] for kind, body in answers[::-1] if kind == "score")
+    ranked = tables["north"].assign(risk=np.diff(fit.model.outputs(tables["north"]))).sort_values(["label", "risk"])
+    assert ranked.groupby(np.repeat(range(len(runs)), runs[:, 2].astype(int))).patient.nunique().min() >= 5
     both = analyses.evaluate(fit.model, config, [], venue, tmp_path / "out/scores")
     exact = fs.evaluate(fit.model, fs.from_frame(pd.concat(tables.values())))
     assert {name: both[name] for name in exact} == pytest.approx(exact, abs=0.02)
-    runs = [wire.decode(body)["answer"]["answer"]["runs"] for kind, body in answers if kind == "score"]
-    assert np.concatenate(runs)[:, 2].min() > 4 * 6  # more rows than four people have
     assert [len([*(tmp_path / name).glob("studies/*/model/run.json")]) for name in tables] == [2, 3]
     assert fs.load_model(tmp_path / "south").columns == ["weight", "height"]
 

@@ -11,9 +11,11 @@ import pytest
 import fedjax_ssp as fs
 from fedjax_ssp.cli import main
 from fedjax_ssp.data.sources import find_data
+from fedjax_ssp.data.summaries import agree, read_summary
 from fedjax_ssp.deploy.masking import wide
 from fedjax_ssp.deploy.pool import as_json
 from fedjax_ssp.deploy.sites.account import Account
+from fedjax_ssp.deploy.sites.analyst import model_digest
 from fedjax_ssp.deploy.sites.audit import AuditLog, site_secret
 from fedjax_ssp.deploy.sites.home import Home
 from fedjax_ssp.deploy.sites.policy import Policy, for_sites
@@ -51,13 +53,19 @@ class Standing:
             "answer"
         ]
 
-    def open(self, study, keys=(), **more):
+    def open(self, study, keys=(), place=0, **more):
         self.site, config = (
             Site(self.home),
             fs.load_config(None, BASE | (NEWTON if study == "newton" else {}) | dict(keys)),
         )
         return self.order(
-            "open", config=for_sites(config).model_dump_json(), place=0, run="run", earlier=None, study=study, **more
+            "open",
+            config=for_sites(config).model_dump_json(),
+            place=place,
+            run="run",
+            earlier=None,
+            study=study,
+            **more,
         )
 
 
@@ -87,6 +95,38 @@ def test_a_forbidden_column_is_not_even_named(rule, tmp_path, capsys):
     assert "refuses" in site.open("describe", {"data.columns": ["age", "other", "ward", "ill"]})
     site.command("policy", rule[0], "smoke")  # a misspelt rule would protect nothing
     assert "refuses" in site.open("describe")
+
+
+def test_forbidden_ids_still_group_and_a_listed_column_of_ids_is_not_described(tmp_path, capsys):
+    site = Standing(tmp_path, capsys, "--forbid-column", "patient", "--auto-approve", "describe", "train")
+    ROWS.assign(patient=ROWS.index // 4).to_csv(site.home.data, index=False)
+    told = site.open("train")["summary"]
+    assert "patient" not in told and "own ids" in told
+    ROWS.assign(patient=ROWS.index, code=[f"Q{at // 10}" for at in ROWS.index]).to_csv(site.home.data, index=False)
+    assert "refuses" in site.open("describe", {"privacy.public": {"code": ["x"]}})
+
+
+def test_an_approval_covers_one_policy_one_table_and_few_splits(tmp_path, capsys):
+    site, model = Standing(tmp_path, capsys, "--only-columns", "age", "ill"), newton(ROWS, "ill").model
+    site.open("train"), site.command("approve")
+    assert ["summary" in site.open("train", place=place) for place in range(5)] == [True] * 4 + [False]
+    site.command("policy", "--only-columns", *ROWS.columns)
+    assert site.open("train") == {"waits": True}
+    sent = {"encoding": as_json(model._encoding), "model": wire.arrays(model._variables)}
+    site.open("evaluate", {"data.features": model.columns}, model=model_digest(**sent))
+    assert site.order("score", **sent)["answer"]["examples"] == len(ROWS)
+    ROWS[1:].to_csv(site.home.data, index=False)
+    with pytest.raises(fs.InputError, match="table has changed"):
+        site.order("score", **sent)
+
+
+def test_a_column_that_varies_only_where_its_mean_is_hidden_is_no_constant(tmp_path, capsys):
+    site, summaries = Standing(tmp_path, capsys, "--auto-approve", "train"), {}
+    for exposed in (0, 3):
+        ROWS.assign(exposed=1 * (ROWS.index < exposed), same=1).to_csv(site.home.data, index=False)
+        summaries[exposed] = read_summary(site.open("train")["summary"])
+    encoding = agree(summaries, fs.load_config(None, BASE).data)[1].encoding
+    assert [encoding.columns[at] for at, _ in encoding.constants] == ["same"]
 
 
 def test_a_study_waits_for_its_own_approval(tmp_path, capsys):

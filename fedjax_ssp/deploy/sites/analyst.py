@@ -80,13 +80,15 @@ class Validator(Analyst):
 
     def __init__(self, home: Home, config: Config, digest: str | None) -> None:
         super().__init__(home, config)
-        self._digest, self.columns = digest, config.data.features
+        self._digest, self._study, self.columns = digest, home.study, config.data.features
 
     @validate_call
     def score(self, encoding: str, model: Any) -> Answer:
         trained, home, config = self._model(encoding, model), self._home, self._config
         if model_digest(encoding, model) != self._digest or trained.columns != self.columns:
             raise Declined("the coordinator has sent another model than the one that it named")
+        if home.hash_of(config, "evaluate", self._digest) != self._study:
+            raise Declined("this site's table has changed since the study was approved")
         own = config.model_copy(update={"data": config.data.model_copy(update={"source": str(home.data)})})
         data = new_rows.read_for(trained, None, own, home.policy.consent())
         return self._scored(trained, whole(data, config.privacy.smallest_cell))

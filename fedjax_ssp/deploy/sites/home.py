@@ -27,6 +27,7 @@ from fedjax_ssp.storage.folder import writing
 from fedjax_ssp.text import column_names
 
 _PROGRESS_SECONDS, _MAX_WAITING = 10, 100
+_MAX_PLACES, _MAX_HASHED_BYTES = 4, 2**30
 _log = logging.getLogger(__name__)
 
 
@@ -53,6 +54,7 @@ class Home:
     scores: Row = field(default_factory=dict)  # on its own held-out rows
     has_model: bool = False
     shown_at: float = 0.0
+    _places: dict[str | None, set[int]] = field(default_factory=dict)
 
     @cached_property
     def log(self) -> AuditLog:
@@ -60,9 +62,22 @@ class Home:
 
     def hash_of(self, config: Config, kind: Kind, model: str | None) -> str:
         """A standing site approves a study of one table, or the same answer for a later one would show who is new."""
-        is_table = is_a_table(self.data, config)
-        table = file_digest(self.data) if self.stays and is_table and self.data.is_file() else None
-        return study_hash(with_validation(config, is_table), kind, model, table and self.secret.hex() + table)
+        config, rules = with_validation(config, is_a_table(self.data, config)), str(self.policy.consent())
+        return study_hash(
+            config, kind, model, rules, self.secret.hex() + self._version_of_data() if self.stays else None
+        )
+
+    def _version_of_data(self) -> str:
+        if self.data.is_file() and self.data.stat().st_size < _MAX_HASHED_BYTES:
+            return file_digest(self.data)
+        files = sorted(path for path in (self.data, *self.data.glob("**/*")) if path.is_file())
+        return repr([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files])
+
+    def note_place(self, place: int) -> None:
+        """It decides who is held out. It moves when sites are invited, but many summaries could be subtracted."""
+        self._places.setdefault(self.study, set()).add(place)
+        if len(self._places[self.study]) > _MAX_PLACES:
+            raise Declined(f"the coordinator has given this site more than {_MAX_PLACES} places in one study")
 
     def note_request(self, study: str, kind: Kind) -> None:
         if study != self.study:
@@ -102,6 +117,7 @@ class Home:
         try:
             columns = self.read(config, kind == "describe").columns if is_a_table(self.data, config) else None
             used = ", ".join(columns_used(columns, config)) if columns else f"the examples in {self.data}"
+            used += f", with the texts in {config.data.text_column}" * bool(config.data.text_column)
         except InputError as error:
             used = f"none yet, since the table cannot be read for it. {error}"
         return study_in_words(kind, config, self.coordinator, used)

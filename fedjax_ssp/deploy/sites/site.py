@@ -98,6 +98,8 @@ class Site:
             home.note_request(name, study)
         if not home.is_approved(accepted, study):
             return {"waits": True}
+        if study in ("train", "newton") and accepted.data.test_share:
+            home.note_place(place)
         self.longest_order = psutil.virtual_memory().total // 4
         if study == "train":
             answer, self._next = (
