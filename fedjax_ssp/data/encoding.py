@@ -200,15 +200,19 @@ class Encoding:
         """Of the data as it is. Class weights have multiplied each class's odds, so they are divided out."""
         if (logits := self.logits(outputs)) is None:
             return None
-        if self.class_weights and self.rules.corrects_for_class_weights:
-            logits = logits - np.log(self.class_weights)
+        if weights := self.weights_to_take_out:
+            logits = logits - np.log(weights)
         odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
         return odds / odds.sum(axis=-1, keepdims=True)
 
     @property
+    def weights_to_take_out(self) -> list[float] | None:
+        return self.class_weights if self.rules.corrects_for_class_weights else None
+
+    @property
     def weighted_log_odds(self) -> float:
         """What the weights of two classes have added to the second's log-odds."""
-        weights = self.class_weights if self.rules.corrects_for_class_weights else None
+        weights = self.weights_to_take_out
         return float(np.log(weights[1] / weights[0])) if weights else 0.0
 
     def are_targets(self, outputs: Any) -> bool:

@@ -61,7 +61,7 @@ def table_model(module: Any, params: dict[str, Any], encoding: Encoding) -> byte
         layer = {name: np.asarray(values, np.float32) for name, values in params[f"Dense_{number}"].items()}
         x = graph("Gemm", graph("Relu", x) if number else x, layer["kernel"], layer["bias"])
     if encoding.classes:
-        weights = encoding.class_weights if encoding.rules.corrects_for_class_weights else None
+        weights = encoding.weights_to_take_out
         x = graph("Softmax", graph("Sub", x, np.log(weights or [1.0]).astype(np.float32)), axis=1)
     else:
         x = graph("Mul", graph("Reshape", x, [-1]), np.asarray(encoding.target_deviation, np.float32))

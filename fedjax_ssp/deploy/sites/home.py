@@ -67,11 +67,13 @@ class Home:
             config, kind, model, rules, self.secret.hex() + self._version_of_data() if self.stays else None
         )
 
+    def files(self) -> list[Path]:
+        return sorted(path for path in (self.data, *self.data.glob("**/*")) if path.is_file())
+
     def _version_of_data(self) -> str:
         if self.data.is_file() and self.data.stat().st_size < _MAX_HASHED_BYTES:
             return file_digest(self.data)
-        files = sorted(path for path in (self.data, *self.data.glob("**/*")) if path.is_file())
-        return repr([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files])
+        return repr([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in self.files()])
 
     def note_place(self, place: int) -> None:
         """It decides who is held out. It moves when sites are invited, but many summaries could be subtracted."""

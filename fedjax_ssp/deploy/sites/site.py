@@ -123,8 +123,7 @@ class Site:
         self._masking = Masking(accepted, home.masker, run)
 
         def noised(people: int) -> int:
-            files = sorted(path for path in (home.data, *home.data.glob("**/*")) if path.is_file())
-            subject = "".join([reading_of(accepted), str(home.policy.consent()), *map(file_digest, files)])
+            subject = "".join([reading_of(accepted), str(home.policy.consent()), *map(file_digest, home.files())])
             return home.account.noised_count(hashlib.sha256(subject.encode()).hexdigest(), accepted.privacy, people)
 
         saved = read_encoding(json.loads(earlier)) if earlier else None
