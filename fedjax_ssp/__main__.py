@@ -1,3 +1,3 @@
-from fedjax_ssp.cli import main
+from fedjax_ssp.cli import command
 
-raise SystemExit(main())
+raise SystemExit(command())

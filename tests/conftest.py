@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import shutil
@@ -29,6 +30,12 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.helpers")
 pytest_plugins = ["tests.hosts"]
+
+
+def pytest_collection_finish():
+    """Nearly all that tracing makes stays in JAX's caches, so searching it for garbage is time lost."""
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 20)
 
 
 def pytest_unconfigure():

@@ -1,5 +1,7 @@
 """The `fedjax-ssp` command."""
 
+import atexit
+import gc
 import io
 import logging
 import os
@@ -9,6 +11,21 @@ from pathlib import Path
 
 from fedjax_ssp.cli.interrupts import ending_at_once, ending_at_second_interrupt
 from fedjax_ssp.errors import InputError, Interrupted, RunError, naming_failed_programs
+
+
+def command(arguments: Sequence[str] | None = None) -> int:
+    """`main`, in a process of its own.
+
+    The libraries make a million objects that live to the end. Searching them for garbage took a quarter of a short run.
+    """
+    gc.disable()
+    with ending_at_once():
+        import fedjax_ssp.cli.arguments  # noqa: F401
+    gc.freeze()
+    gc.set_threshold(5000, 10, 5)
+    gc.enable()
+    atexit.register(gc.freeze)
+    return main(arguments)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -55,7 +55,7 @@ PathFinder.find_spec = lambda name, *rest: None if name == "tensorflow" else fin
 
 
 def train(folder, preamble, *arguments, prefix=()):
-    script = f"{preamble}\nimport sys, fedjax_ssp.cli\nsys.exit(fedjax_ssp.cli.main(sys.argv[1:]))"
+    script = f"{preamble}\nimport sys, fedjax_ssp.cli\nsys.exit(fedjax_ssp.cli.command())"
     (folder / "script.py").write_text(script, encoding="utf-8")
     environment = os.environ | {"TFDS_DATA_DIR": str(folder / "tfds"), "XDG_CACHE_HOME": str(folder / "cache")}
     words = [*prefix, sys.executable, "script.py", "train", *arguments]
