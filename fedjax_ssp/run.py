@@ -168,7 +168,7 @@ class Run(Generic[C]):
         """`last` is the newest row of the metrics, with the scores of the model that is saved."""
         experiment, counts, data = self.experiment, self.journal.counts, self.experiment.federation.data
         slowest_quarter, its_data = self.scorer.slowest_quarter()
-        trained = jax.tree.leaves((experiment.task.start.params, experiment.task.start.personal))
+        trained = jax.tree.leaves(experiment.task.start.trained)
         given = "given, and dealt out to the devices" if experiment.task.start.personal else "given"
         summary = {
             "method": self.config.method.name,
@@ -180,7 +180,6 @@ class Run(Generic[C]):
             "slowest_quarter_data": its_data,
             **self.ledger.totals(self.time, self.clock.unfinished(self.time)),
             **{key: counts[key] for key in ("comparisons", "replacements", "refused_updates", "clipped_updates")},
-            "faulty_devices": [experiment.federation.names[device] for device in experiment.faulty],
             "devices": len(data.sizes),
             "examples": data.examples,
             "test_examples": data.test_examples,

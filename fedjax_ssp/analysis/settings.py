@@ -5,21 +5,14 @@ from typing import Any
 
 from fedjax_ssp.config import Config, flatten, given_keys, load_config, with_keys
 from fedjax_ssp.errors import Declined, InputError
+from fedjax_ssp.features import INEXACT_KEYS
 from fedjax_ssp.models.trained import TrainedModel
 
 # With any other value, these would promise what an exact fit does not do.
 _NOT_UNDER_NEWTON = (
-    *("data.class_weights", "data.text_column", "data.augment", "data.validation_share", "faults.devices"),
-    *(
-        "model.pretrained",
-        "model.loss",
-        "model.metrics",
-        "model.frozen",
-        "model.trainable",
-        "model.personal",
-        "model.start_from",
-    ),
-    *("compression.upload", "compression.download", "method.aggregator", "local.weight_decay", "eval.split"),
+    *("data.class_weights", "data.text_column", "data.augment", "data.validation_share"),
+    *("model.pretrained", "model.loss", "model.metrics", "model.frozen", "model.trainable", "model.start_from"),
+    *("local.weight_decay", "eval.split", *INEXACT_KEYS),
 )
 _READING = (
     "label_column",

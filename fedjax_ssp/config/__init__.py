@@ -4,9 +4,7 @@ from fedjax_ssp.config.files import load_config, read_toml, to_toml
 from fedjax_ssp.config.schema import (
     MAX_DEVICES,
     CompareConfig,
-    CompressionConfig,
     DataConfig,
-    FaultsConfig,
     FleetConfig,
     Goal,
     LocalConfig,
@@ -22,10 +20,8 @@ from fedjax_ssp.config.whole import Config, code_references, flatten, given_keys
 __all__ = [
     "MAX_DEVICES",
     "CompareConfig",
-    "CompressionConfig",
     "Config",
     "DataConfig",
-    "FaultsConfig",
     "FleetConfig",
     "Goal",
     "LocalConfig",

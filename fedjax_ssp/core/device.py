@@ -76,7 +76,7 @@ def first_state(task: Task, constants: Constants, start: Variables) -> DeviceSta
         Messages(task, method)
         .first_state()
         ._replace(
-            optimizer=optimizer.init(joined(start.params, start.personal)) if task.local.keeps_optimizer else None,
+            optimizer=optimizer.init(start.trained) if task.local.keeps_optimizer else None,
             personal=start.personal,
             transforms={one.name: one.init_device(start.params) for one in method.transforms},
         )

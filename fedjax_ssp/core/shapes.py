@@ -11,7 +11,7 @@ from fedjax_ssp.core.messages import Messages
 from fedjax_ssp.core.method import Arriving, Change, Receipt
 from fedjax_ssp.core.server import ServerProgram, evaluated_model
 from fedjax_ssp.core.task import Constants, Task
-from fedjax_ssp.core.variables import Variables, joined
+from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.schedule.workload import MessageBytes
 
 
@@ -51,7 +51,7 @@ def find_shapes(task: Task, x: Any, y: Any) -> Shapes:
         if server.messages.downloads_differences:
             difference = server.messages.encode_difference(central.params, state.copy, key)
 
-        opt_state = task.local.optimizer(constants.numbers, 0, 0).init(joined(start.params, start.personal))
+        opt_state = task.local.optimizer(constants.numbers, 0, 0).init(start.trained)
         held = TrainState(start.params, start.stats, opt_state, None, one, start.personal)
         upload, kept = device.work(job, download, memory, state, held, held)
         sends_offers = task.takes_extra_steps and task.extra_work.timing.sends_offer

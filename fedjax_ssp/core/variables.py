@@ -25,6 +25,11 @@ class Variables(NamedTuple):
     frozen: Tree  # parameters that are not trained
     personal: Tree | None = None  # trained by each device for itself
 
+    @property
+    def trained(self) -> Tree:
+        """All that a device's optimiser moves."""
+        return joined(self.params, self.personal)
+
     def without_base(self) -> "Variables":
         return self._replace(frozen={name: part for name, part in self.frozen.items() if name != BASE})
 
@@ -35,7 +40,7 @@ class Variables(NamedTuple):
     def collections(self) -> Tree:
         """The usual Flax layout: `{"params": ..., "batch_stats": ...}`."""
         frozen = {name: part for name, part in self.frozen.items() if name not in (BASE, STILL)}
-        params = joined(joined(self.params, self.personal), frozen)
+        params = joined(self.trained, frozen)
         return {"params": params, **joined(self.stats, self.frozen.get(STILL))}
 
     def still_layers(self) -> set[tuple[str, ...]]:

@@ -1,7 +1,6 @@
 """Under example-level privacy, a table's encoding comes from `privacy.public`, and not from its rows."""
 
 import logging
-from collections.abc import Collection
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.columns import Agreement, Column
+from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.spelling import category_names, tidied
 from fedjax_ssp.errors import Declined, InputError, suggest
 from fedjax_ssp.text import column_name, column_names
@@ -21,7 +21,10 @@ class Declared(NamedTuple):
     categories: dict[str, list[str]]
     labels: list[Any]  # the classes, or the target's range
 
-    def require_for(self, columns: Collection[str], left_out: Collection[str]) -> None:
+    def require_for(self, data: Dataset, standardise: bool) -> None:
+        if standardise and not data.is_table:
+            raise Declined("data.standardise: under privacy.level = example, the examples' means are secret")
+        columns, left_out = (data.columns or []) if data.is_table else [], data.left_out
         if unknown := [name for name in (*self.ranges, *self.categories) if name not in [*columns, *left_out]]:
             raise Declined(f"privacy.public: there is no feature column {unknown[0]}.{suggest(unknown[0], columns)}")
 
@@ -68,6 +71,19 @@ def declared_in(config: Config) -> Declared | None:
         name: sorted({*category_names([values]).values()}) for name, values in listed.items() if name != label
     }
     return Declared(ranges, categories, public.get(label, []))
+
+
+def refuse_histograms(config: Config) -> None:
+    for key in (key for key in ("bins", "time_column") if getattr(config.data, key) and config.privacy.level):
+        raise Declined(f"data.{key}: needs histograms that are not noised, so privacy.level refuses it")
+
+
+def refuse_windows(config: Config) -> None:
+    if config.privacy.level == "example":
+        raise Declined(
+            "privacy.level: example protects people, but windows of packed text are none. Use chats, a table with "
+            "data.text_column, or the level device."
+        )
 
 
 def _public(config: Config) -> dict[str, list[Any]]:

@@ -31,7 +31,7 @@ from fedjax_ssp.data.splits import split_rows
 from fedjax_ssp.data.survival import LifeTable, life_table
 from fedjax_ssp.data.table_question import COLUMNS, Known, OwnRows
 from fedjax_ssp.data.tokenizer import HubTokenizer
-from fedjax_ssp.errors import Declined, InputError
+from fedjax_ssp.errors import InputError
 from fedjax_ssp.question import Holder
 from fedjax_ssp.text import column_name
 
@@ -60,9 +60,7 @@ class FederatedData:
     all_labels: np.ndarray | None = None  # in the order of `rows`, if `y` holds only some devices'
     people: np.ndarray | None = None  # in the order of `rows`: a hash of each one's person
     headcounts: np.ndarray | None = None  # of each device: its people, held out or not
-    told_sizes: np.ndarray | None = (
-        None  # under example-level privacy, the noised counts that take the place of `sizes`
-    )
+    told_sizes: np.ndarray | None = None  # noised counts that take the place of `sizes`
     unlabelled: int = 0
     reader: Reader | None = None  # if `x` holds only the examples' places on the disk
     life_tables: Sequence[LifeTable] = ()  # of the training rows, for survival
@@ -162,12 +160,6 @@ def federate(
     )
 
 
-def require_declared(data: Dataset, declared: Declared, standardise: bool) -> None:
-    if standardise and not data.is_table:
-        raise Declined("data.standardise: under privacy.level = example, the examples' means are secret")
-    declared.require_for(data.columns or () if data.is_table else (), data.left_out)
-
-
 def stored(data: Dataset, x: np.ndarray, encoding: Encoding) -> np.ndarray:
     """Some of the data's inputs, as an accelerator keeps them."""
     table, columns = encoding.table, data.columns
@@ -222,7 +214,7 @@ def _with_inputs(
     """With the columns and the scaling that the training rows call for."""
     standardise = bool(config.standardise)
     if declared:
-        require_declared(data, declared, standardise)
+        declared.require_for(data, standardise)
         agreed = declared.agreement(data.columns or [], data.left_out, standardise) if data.is_table else None
         return with_columns(encoding, agreed) if agreed else encoding
     if data.is_table:

@@ -16,6 +16,7 @@ import numpy as np
 from fedjax_ssp import hub
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.dataset import TEST_PARTS, Dataset, Examples
+from fedjax_ssp.data.declared import declared_in
 from fedjax_ssp.data.images import SUFFIXES, Preprocessing, open_image, visible_files
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.paths import TABLE_SUFFIXES, file_digest, suffix_of
@@ -74,7 +75,7 @@ def read(config: Config) -> Dataset:
     digests = _checked(tuple((file, file.stat().st_mtime_ns) for file in (*files, *test_files) if _exists(file)))
 
     train = _examples(training, files, 0)
-    if config.privacy.level == "example":  # who is held out must not depend on an image's place among the others
+    if declared_in(config):  # who is held out must not depend on an image's place among the others
         train = train._replace(group=np.array([str(file.relative_to(training)) for file in files]))
     elif len(set(own := digests[: len(files)])) < len(files) and keys.group_column != "none":
         train = train._replace(group=np.array(own))  # copies stay together

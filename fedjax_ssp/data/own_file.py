@@ -35,6 +35,7 @@ class OwnFile:
     """Of a device that trusts the coordinator. `earlier` is the encoding of the run that is being continued."""
 
     _rarest = 1  # people who have a category, for it to be told
+    _summary: Summary | None = None
 
     def __init__(
         self,
@@ -74,7 +75,15 @@ class OwnFile:
         owner, has_classes = np.full(len(self._data.train.x), device), bool(self._encoding.classes)
         return split_rows(owner, self._data, self._keys, self._config.seed, has_classes, may_be_none=self._fewest == 1)
 
+    @property
+    def told_size(self) -> int:
+        return len(self._rows) * self._data.stride
+
     def summary(self) -> Summary:
+        self._summary = self._summary or self._summarise()
+        return self._summary
+
+    def _summarise(self) -> Summary:
         data, encoding, labels = self._data, self._encoding, self._labels()
         training = data.train.take(self._rows)
         people = len(training.y) if training.group is None else len(np.unique(training.group))
@@ -87,7 +96,7 @@ class OwnFile:
         return Summary(
             digest=self.digest(),
             examples=len(data.train.y) * data.stride + (len(data.test.y) if data.test else 0),
-            training_examples=len(self._rows) * data.stride,
+            training_examples=self.told_size,
             evaluated_examples=len(self._evaluated.x),
             test_is_held_out=data.holds_out,
             columns=data.columns,

@@ -1,10 +1,6 @@
 """The file of a site, which does not trust the coordinator."""
 
 import hmac
-import logging
-import math
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,19 +9,13 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.data.columns import TableSummary, people_with_each
 from fedjax_ssp.data.consent import FEWEST_PEOPLE, Consent
 from fedjax_ssp.data.dataset import Examples
-from fedjax_ssp.data.declared import declared_in, listed_in
+from fedjax_ssp.data.declared import listed_in
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.data.federated import find_encoding, require_declared
 from fedjax_ssp.data.own_file import Encoded, OwnFile
-from fedjax_ssp.data.pixels import has_an_images_shape
-from fedjax_ssp.data.spelling import is_among, tidied
-from fedjax_ssp.data.splits import Split, split_by_lot, training_share
+from fedjax_ssp.data.spelling import is_among
 from fedjax_ssp.data.summaries import Summary
-from fedjax_ssp.errors import Declined, InputError
-from fedjax_ssp.text import column_name, number_or_nan
-
-_MOST_UNLISTED = 0.1  # of a site's rows
-_log = logging.getLogger(__name__)
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.text import column_name
 
 
 class SiteFile(OwnFile):
@@ -38,8 +28,8 @@ class SiteFile(OwnFile):
         # An older run goes on reading by its own rules, but what is told follows today's.
         self._today = SiteFile(config, path, place, secret, consent) if self._data.reads_literally else None
 
-    def summary(self) -> Summary:
-        return self._today.summary()._replace(digest=self.digest()) if self._today else super().summary()
+    def _summarise(self) -> Summary:
+        return self._today.summary()._replace(digest=self.digest()) if self._today else super()._summarise()
 
     def digest(self) -> str:
         """A plain hash would let a guess at the table be checked."""
@@ -95,107 +85,3 @@ class SiteFile(OwnFile):
     def _have_known_labels(part: Examples, agreed: Encoding) -> np.ndarray:
         unknown = [label for label in np.unique(part.y).tolist() if not agreed.knows(label)] if agreed.classes else []
         return ~np.isin(part.y, unknown).any(axis=tuple(range(1, part.y.ndim)), keepdims=True).ravel()
-
-
-class PrivateSiteFile(SiteFile):
-    """Under `privacy.level = "example"`. Its summary has the declarations, the columns' names and one noised count."""
-
-    def __init__(
-        self, config: Config, path: str, secret: bytes, consent: Consent, noised: Callable[[int], int]
-    ) -> None:
-        declared = declared_in(config)
-        assert declared
-        self._declared = declared
-        if config.data.task == "auto":
-            task = "regression" if declared.has_quantities else "classification"
-            config = config.model_copy(update={"data": config.data.model_copy(update={"task": task})})
-        super().__init__(config, path, 0, secret, consent)
-        data = self._data
-        require_declared(data, declared, self._standardise)
-        if data.alphabet or (data.train.x.dtype.kind in "iu" and not (self._encoding.pixels or data.vocabulary)):
-            raise Declined("privacy.level: the codes or characters in these examples would have to be read from them")
-        self._public_labels = self._declared_labels()
-        group = data.train.group
-        self._people = noised(len(data.train.y) if group is None else len(np.unique(group)))
-
-    def _own_encoding(self) -> Encoding:
-        """From the shapes and types alone."""
-        data, keys = self._data, self._keys
-        x = data.inputs[:1]
-        pixels = x.dtype == np.uint8 and has_an_images_shape(x.shape[1:]) if keys.pixels is None else keys.pixels
-        blank = Examples(np.zeros_like(x), np.zeros(data.train.y[:1].shape, int))
-        alone = keys.model_copy(update={"positive": [], "class_weights": None, "pixels": pixels})
-        return find_encoding(replace(data, train=blank, test=None, label_numbers={}), alone, self._own_loss)
-
-    def _split(self, device: int) -> Split:
-        split = split_by_lot(self._data, self._keys, hmac.digest(self._secret, b"held out", "sha256"))
-        rows, group = split.training, self._data.train.group
-        return split if group is None else split._replace(training=rows[np.argsort(group[rows], kind="stable")])
-
-    def _declared_labels(self) -> list[Any] | None:
-        """All of them, whether this site has them or not."""
-        keys, kind = self._keys, self._data.train.y.dtype.kind
-        if keys.task != "classification":
-            return OwnFile._labels(self)
-        listed = [tidied(str(label)) for label in self._declared.labels or self._consent.classes]
-        if not listed and keys.positive:
-            are_numbers = all(number_or_nan(label) > 0 for label in keys.positive)
-            listed = ["0" if are_numbers else "other", *keys.positive]
-        if not listed:
-            raise Declined(
-                "privacy.public: the classes would have to be read from the rows. List them there, as "
-                f"{column_name(keys.label_column)} = [0, 1], or set data.task to regression."
-            )
-        if kind != "U" and not all(math.isfinite(number_or_nan(label)) for label in listed):
-            raise Declined("privacy.public: its classes are text, but this site's labels are numbers")
-        typed = listed if kind == "U" else np.array(listed, float).astype(float if kind == "f" else int).tolist()
-        return list(dict.fromkeys(typed))
-
-    def summary(self) -> Summary:
-        data, encoding, labels = self._data, self._encoding, self._public_labels
-        training = max(1, round(self._people * training_share(self._keys, data.test is not None)))
-        columns = data.columns or []
-        table = TableSummary(
-            columns, training, [training] * len(columns), self._declared.categories, None, data.left_out
-        )
-        numbers = {label: number_or_nan(label) for label in labels or () if isinstance(label, str)}
-        scales_targets = self._standardise and labels is None and not self._own_loss
-        return Summary(
-            digest=self.digest(),
-            examples=self._people,
-            training_examples=training,
-            evaluated_examples=self._people - training,
-            test_is_held_out=data.test is None,
-            columns=data.columns,
-            alphabet=None,
-            input_shape=encoding.input_shape,
-            label_shape=encoding.label_shape,
-            pixels=encoding.pixels,
-            tokens=data.vocabulary,
-            labels=labels,
-            label_numbers=numbers if all(map(math.isfinite, numbers.values())) else {},
-            mean_and_variance=None,
-            target_mean_and_variance=self._declared.target_moments() if scales_targets else None,
-            table=table if data.is_table else None,
-            label_counts=None,
-            text_column=data.text_column,
-            vocabulary=data.vocabulary,
-            group_column=data.group_column,
-            form=data.form,
-        )
-
-    def digest(self) -> str:
-        return ""
-
-    def encoded(self, agreed: Encoding) -> Encoded:
-        """To refuse a table for one row's label would tell of that row."""
-        is_known = self._have_known_labels(self._data.train, agreed)
-        if np.mean(~is_known) > _MOST_UNLISTED:
-            raise InputError(
-                f"{self._keys.source}: {np.mean(~is_known):.0%} of its rows have labels that privacy.public does not "
-                "list. If they are quantities, the coordinator must set data.task to regression."
-            )
-        if not is_known.all():
-            _log.warning("%d rows are left out, since privacy.public does not list their labels.", np.sum(~is_known))
-        self._drop_unknown_labels(agreed)
-        return super().encoded(agreed)

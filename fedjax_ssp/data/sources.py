@@ -14,13 +14,14 @@ from fedjax_ssp.data import builtin, corpus, image_folders, leaf, texts, tfds, t
 from fedjax_ssp.data.consent import Consent
 from fedjax_ssp.data.copies import refuse_copied_files
 from fedjax_ssp.data.dataset import Dataset, Examples, Reading, checked
+from fedjax_ssp.data.declared import refuse_histograms
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.frames import Frames
 from fedjax_ssp.data.hashing import row_hashes
 from fedjax_ssp.data.packing import unpack
 from fedjax_ssp.data.tokens import token_rows
 from fedjax_ssp.data.translation import Translation
-from fedjax_ssp.errors import Declined, InputError, suggest
+from fedjax_ssp.errors import InputError, suggest
 from fedjax_ssp.paths import TABLE_SUFFIXES, suffix_of
 
 _BUILT_IN = {"digits": builtin.digits, "fashion_mnist": builtin.fashion_mnist, "shakespeare": builtin.shakespeare}
@@ -59,7 +60,7 @@ def find_data(
 
 
 def read_data(given: Dataset | Frames | None, config: Config, how: Reading) -> Dataset:
-    _refuse_under_privacy(config)
+    refuse_histograms(config)
     if given is None:
         data = checked(_read(corpus.with_task(config), how))
     elif not isinstance(given, Dataset | Frames):
@@ -76,11 +77,6 @@ def read_data(given: Dataset | Frames | None, config: Config, how: Reading) -> D
     if how.consent and (how.consent.forbidden or how.consent.only or how.translation) and not data.is_read_from_tables:
         raise InputError("policy.toml: has rules for columns, but --data is no table")
     return data
-
-
-def _refuse_under_privacy(config: Config) -> None:
-    for key in (key for key in ("bins", "time_column") if getattr(config.data, key) and config.privacy.level):
-        raise Declined(f"data.{key}: needs histograms that are not noised, so privacy.level refuses it")
 
 
 def is_a_table(path: Path, config: Config) -> bool:

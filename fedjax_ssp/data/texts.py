@@ -15,11 +15,12 @@ from fedjax_ssp.data.chats import ChatFormat
 from fedjax_ssp.data.consent import Consent
 from fedjax_ssp.data.corpus import Corpus
 from fedjax_ssp.data.dataset import Dataset, Examples
+from fedjax_ssp.data.declared import refuse_windows
 from fedjax_ssp.data.labels import IGNORED
 from fedjax_ssp.data.records import Record, read_records
 from fedjax_ssp.data.tokenizer import HubTokenizer, character_codes
 from fedjax_ssp.data.windows import evenly_spaced, held_out_counts, windows_of
-from fedjax_ssp.errors import Declined, InputError, blaming
+from fedjax_ssp.errors import InputError, blaming
 
 _MOST_WITHOUT_ANSWER = 0.1  # of the chats
 _BYTES_A_CHARACTER = 40  # in memory, at the peak
@@ -60,11 +61,7 @@ def vocabulary_of(config: Config) -> int | None:
 
 def refuse_people(config: Config, are_named: bool = False) -> None:
     """For windows, which cut across whoever wrote the text."""
-    if config.privacy.level == "example":
-        raise Declined(
-            "privacy.level: example protects people, but windows of packed text are none. Use chats, a table with "
-            "data.text_column, or the level device."
-        )
+    refuse_windows(config)
     if are_named or config.data.group_column not in (None, "none"):
         raise InputError("data.group_column: packed text cannot keep a person's documents together. Give data.test.")
 

@@ -27,6 +27,7 @@ from fedjax_ssp.deploy.pool import START_SECONDS, WorkerPool
 from fedjax_ssp.deploy.scorer import DeviceScorer
 from fedjax_ssp.deploy.worker import Parts, Worker
 from fedjax_ssp.errors import InputError
+from fedjax_ssp.features import FEATURES
 from fedjax_ssp.net import ray_cluster, wire
 from fedjax_ssp.net.threads import ThreadTransport
 from fedjax_ssp.net.transport import EndpointFactory, Transport
@@ -91,10 +92,8 @@ def for_own_files(config: Config, devices: int, own: UserCode, earlier: Earlier)
     if earlier:  # these followed speeds and sizes that need not be the same again
         began_with = {key: earlier["keys"].get(key) for key in automatic_keys(config)}
         config = with_keys(config, {key: value for key, value in began_with.items() if value})
-    if config.faults.devices:
-        _log.warning(
-            "faults.devices: real devices will spoil their updates on purpose. Set it to 0 unless this is a test."
-        )
+    for one in FEATURES:
+        one.remark_on_real_devices(config)
     return resolve(config, pace, devices, is_table=None)
 
 

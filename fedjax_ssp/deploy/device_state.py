@@ -3,7 +3,7 @@
 import hashlib
 import os
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,7 +15,9 @@ from fedjax_ssp.errors import RunError
 from fedjax_ssp.net import wire
 from fedjax_ssp.storage.folder import writing
 
-_MEANING = {"seed", "model", "local", "method", "compression", "privacy"}
+# What may change while a device's state keeps its meaning.
+_FREE: dict[str, Any] = {"method": {"average"}, "model": {"pretrained", "start_from"}}
+_FREE |= dict.fromkeys(("data", "fleet", "stop", "eval", "checkpoint", "compare", "runtime"), True)
 
 
 class Standing(NamedTuple):
@@ -35,9 +37,7 @@ class StateFolder:
         self._first = jax.device_get(first.on_device())
         self._is_empty = not jax.tree.leaves(self._first)
         # The coordinator names the run. Under other keys, it could have personal weights read as a momentum, and sent.
-        keys = config.model_dump_json(
-            include=_MEANING, exclude={"method": {"average"}, "model": {"pretrained", "start_from"}}
-        )
+        keys = config.model_dump_json(exclude=_FREE)
         names = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(self._first)]
         self._root, self._name = root, f"{device}-{hashlib.sha256(repr((keys, names)).encode()).hexdigest()[:32]}"
 

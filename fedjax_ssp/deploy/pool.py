@@ -143,7 +143,7 @@ class WorkerPool:
             START_SECONDS,
             config=self._config_to_send().model_dump_json(),
             encoding=as_json(task.objective.encoding),
-            faulty=device in self._experiment.faulty,
+            picked_by=[name for name, plan in experiment.plans.items() if device in plan.picked],
             start=wire.arrays(task.start.without_base()),
             base=pretrained and pretrained.digest,
             examples=examples,

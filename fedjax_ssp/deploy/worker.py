@@ -31,12 +31,13 @@ from fedjax_ssp.data.sources import find_data
 from fedjax_ssp.deploy.device_state import Standing, StateFolder
 from fedjax_ssp.deploy.own_model import OwnModel
 from fedjax_ssp.errors import Declined, InputError
+from fedjax_ssp.features import FEATURES
+from fedjax_ssp.features.feature import OwnDevice
 from fedjax_ssp.net import wire
 from fedjax_ssp.question import Holder, Question
 from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.scoring.evaluator import Evaluator
 from fedjax_ssp.scoring.question import SCORES, VALIDATION_LOSS, HeldOut
-from fedjax_ssp.setup.privacy import Budgets, own_budget
 from fedjax_ssp.setup.task import make_task, with_sharding
 from fedjax_ssp.setup.user_code import UserCode
 
@@ -123,7 +124,7 @@ class Worker:
         self,
         config: str,
         encoding: str,
-        faulty: bool,
+        picked_by: list[str],
         start: Any,
         base: str | None,
         examples: Any,
@@ -136,13 +137,12 @@ class Worker:
         self._require_same_code(resolved, code)
         encoded = self.file.encoded(agreed) if self.file else Encoded(Examples(**examples), None, None)
         training = encoded.training
-        self.budgets = Budgets()
-        if resolved.privacy.level == "example":
-            told = self.file.summary().training_examples if self.file else told_size or len(training.y)
-            self.budgets = own_budget(resolved, training, told, Rules() if self.file else agreed.rules)
+        told = self.file.told_size if self.file else told_size or len(training.y)
+        known = self.device, training, told, Rules() if self.file else agreed.rules
+        self.plans = {one.name: one.own_plan(resolved, OwnDevice(*known, one.name in picked_by)) for one in FEATURES}
 
         reader = self.file.reader if self.file else _reader_of(resolved, agreed)
-        network, task = make_task(resolved, agreed, self._own, (self.device,) * faulty, self.budgets, Reuse(), reader)
+        network, task = make_task(resolved, agreed, self._own, self.plans, Reuse(), reader)
         keys = {"runtime.accelerators_per_device": self._parts.accelerators or resolved.runtime.accelerators_per_device}
         task = with_sharding(task, with_keys(resolved, keys), network, self.device)
         if base != (network.pretrained and network.pretrained.digest):

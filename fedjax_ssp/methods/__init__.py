@@ -35,6 +35,8 @@ class BuiltIn(NamedTuple):
     for_transformers: Mapping[str, Any] = {}  # these three go over the defaults
     when_devices_come_and_go: Mapping[str, Any] = {}
     under_a_budget: Mapping[str, Any] = {}
+    # Whether no device can change an update's weight: its share in a round, or at most `1 / buffer` in a buffer.
+    has_known_weights: bool = False
 
     @property
     def keys_with_defaults(self) -> list[str]:
@@ -52,15 +54,15 @@ METHODS = {
     "nowait_ssp": _NO_WAIT,
     "ssp": BuiltIn(ssp.ssp, transforms=(momentum,)),
     "asp": BuiltIn(asp.asp, transforms=(momentum,)),
-    "fedavg": BuiltIn(fedavg.fedavg),
-    "fedprox": BuiltIn(fedavg.fedavg, fedprox.fedprox),
+    "fedavg": BuiltIn(fedavg.fedavg, has_known_weights=True),
+    "fedprox": BuiltIn(fedavg.fedavg, fedprox.fedprox, has_known_weights=True),
     "scaffold": BuiltIn(fedavg.fedavg, scaffold.scaffold),
     "fednova": BuiltIn(fedavg.fedavg, fednova.fednova),
     "fedasync": BuiltIn(fedasync.fedasync),
-    "fedbuff": BuiltIn(fedbuff.fedbuff),
+    "fedbuff": BuiltIn(fedbuff.fedbuff, has_known_weights=True),
     "ca2fl": BuiltIn(ca2fl.ca2fl),
-    "fadas": BuiltIn(fadas.fadas, defaults=fadas.DEFAULTS),
+    "fadas": BuiltIn(fadas.fadas, defaults=fadas.DEFAULTS, has_known_weights=True),
     "fedcompass": BuiltIn(fedcompass.fedcompass, transforms=(momentum,), defaults=fedcompass.DEFAULTS),
-    "diloco": BuiltIn(diloco.diloco, defaults=diloco.DEFAULTS),
+    "diloco": BuiltIn(diloco.diloco, defaults=diloco.DEFAULTS, has_known_weights=True),
     "async_diloco": BuiltIn(async_diloco.async_diloco, defaults=diloco.DEFAULTS),
 }

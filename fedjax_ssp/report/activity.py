@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from fedjax_ssp.features import FEATURES
+
 STATES = ("training", "extra steps", "comparing", "sending", "waiting", "no slot", "offline")
 TRAINING, EXTRA, COMPARING, SENDING, WAITING, NO_SLOT, OFFLINE = range(len(STATES))
 _MAX_LANES = 40
@@ -46,7 +48,7 @@ class Activity:
     clipped: Counter[Name] = field(default_factory=Counter)
     cut_off: defaultdict[Name, float] = field(default_factory=lambda: defaultdict(float))  # sums of the shares clipped
     extra_jobs: Counter[Name] = field(default_factory=Counter)
-    faulty: frozenset[Name] = frozenset()
+    marks: dict[Name, str] = field(default_factory=dict)  # a word for each device that is set apart
     slowest_job: float = 0.0
 
     def share_clipped(self, device: Name) -> float:
@@ -119,7 +121,7 @@ def read_activity(events: Path, manifest: Mapping[str, Any], summary: Mapping[st
     names = list(by_speed)
     shown = np.unique(np.linspace(0, len(names) - 1, _MAX_LANES).round().astype(int))
     activity = Activity(end or 1.0, by_speed, {names[at]: Lane() for at in shown}, np.full(_LEAD_BINS, np.nan))
-    activity.faulty = frozenset(summary.get("faulty_devices", ()))
+    activity.marks = {name: word for one in FEATURES for name, word in one.marked_devices(summary).items()}
     with events.open(encoding="utf-8", newline="\n") as lines:
         # A run that goes on may be in the middle of a line.
         for event in map(json.loads, itertools.takewhile(lambda line: line.endswith("\n"), lines)):

@@ -181,12 +181,12 @@ def replacements(activity: Activity) -> Figure:
 @styled
 def clipping(activity: Activity) -> Figure:
     figure, axes, names = _bar_a_device(activity)
-    colours = [RED if name in activity.faulty else _STATE_COLOURS[0] for name in names]
+    colours = [RED if name in activity.marks else _STATE_COLOURS[0] for name in names]
     axes.bar(range(len(names)), [activity.share_clipped(name) for name in names], color=colours)
     axes.set(ylabel="Mean length cut off an update", ylim=(0, 1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    if activity.faulty:
-        figure.legend(handles=[Patch(color=RED, label="faulty")], loc="outside right upper")
+    if words := ", ".join(sorted({*activity.marks.values()})):
+        figure.legend(handles=[Patch(color=RED, label=words)], loc="outside right upper")
     return figure
 
 

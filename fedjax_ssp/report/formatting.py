@@ -4,11 +4,15 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from fedjax_ssp.features import FEATURES
+
 _MAX_NAMES = 10
 RATIOS = {"logistic": "Odds ratio", "cox": "Hazard ratio"}
 VALIDATION_SCORES = ("accuracy", "auc", "pr_auc", "brier", "c_index", "r2", "loss")
 FAILURES = {"diverged": "every update being refused", "deserted": "every device leaving for good"}
-FAILURES |= {"too_few": "too few devices being left for a sum", "secure_range": "values beyond privacy.secure_range"}
+FAILURES |= {name: words for one in FEATURES for name, words in one.failures.items()}
+_STOPS = {"callback": "the callback", "running": "nothing yet: it is running"} | FAILURES
+_STOPS |= {name: words for one in FEATURES for name, words in one.stops.items()}
 
 
 def number(value: float | None) -> str:
@@ -40,8 +44,7 @@ def size(count: float) -> str:
 
 
 def stop_reason(stopped_by: str) -> str:
-    others = {"callback": "the callback", "running": "nothing yet: it is running", "privacy": "the privacy budget"}
-    return (others | FAILURES).get(stopped_by, f"stop.{stopped_by}")
+    return _STOPS.get(stopped_by, f"stop.{stopped_by}")
 
 
 def score_text(scores: Mapping[str, Any], name: str) -> str:
@@ -111,27 +114,9 @@ def summary_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     if "kept_updates" in summary:
         when = f"after {summary['kept_updates']:,} updates, at {number(summary['kept_time'])} s"
         rows.insert(2, ("Model kept", f"the best on validation data, {when}"))
-    if "epsilon" in summary:
-        rows.append(
-            (
-                "Epsilon spent",
-                f"{summary['epsilon']:.4g} at delta {summary['delta']:g}, for each {summary['privacy_level']}",
-            )
-        )
-    if "secure_sum" in summary:
-        rows.append(
-            (
-                "Secure aggregation",
-                f"sums of {summary['secure_sum']} devices or more; {summary['values_cut']:,} values cut",
-            )
-        )
+    rows += [row for one in FEATURES for row in one.summary_rows(summary)]
     named = {"Positive class": summary.get("positive_class"), "People": summary.get("group_column")}
     named |= {"Sites that took no part": ", ".join(summary.get("absent_sites", ())[:_MAX_NAMES]) or None}
     rows += [(title, str(name)) for title, name in named.items() if name is not None]
-    counts = {"Rows with no label": summary.get("unlabelled_rows")}
-    counts |= {"Clipped updates": summary.get("clipped_updates"), "Refused updates": summary["refused_updates"]}
-    rows += [(title, f"{count:,}") for title, count in counts.items() if count]
-    if faulty := summary.get("faulty_devices"):
-        more = f" and {len(faulty) - _MAX_NAMES:,} more" if len(faulty) > _MAX_NAMES else ""
-        rows.append(("Faulty devices", ", ".join(map(str, faulty[:_MAX_NAMES])) + more))
-    return rows
+    counts = {"Rows with no label": summary.get("unlabelled_rows"), "Refused updates": summary["refused_updates"]}
+    return rows + [(title, f"{count:,}") for title, count in counts.items() if count]

@@ -149,7 +149,7 @@ def _devices(title: str, activity: Activity) -> Section:
     counts = (activity.updates, activity.kept, activity.rejected, activity.refused, activity.clipped)
     rows = [
         (
-            f"{name} (faulty)" if name in activity.faulty else name,
+            f"{name} ({activity.marks[name]})" if name in activity.marks else name,
             formatting.number(seconds),
             *(f"{count[name]:,}" for count in counts),
             formatting.percent(activity.share_clipped(name)),

@@ -1,5 +1,6 @@
 """The part of a method that decides who works when."""
 
+import math
 from collections.abc import Callable
 from numbers import Real
 from typing import Any, Literal, NamedTuple
@@ -39,6 +40,9 @@ class Pace(NamedTuple):
     default_turn: int = 1
     step_range: float | None = None
     steps_by_speed: bool = False
+
+    def slots(self, concurrency: int | None, devices: int) -> int:
+        return min(devices, math.ceil((concurrency or devices) * (1 + self.over_selection) - 1e-9))
 
     @property
     def needs_validation_set(self) -> bool:

@@ -225,9 +225,7 @@ def _by_probability(tally: Tally) -> list[np.ndarray]:
 
 def _auc(counts: list[np.ndarray]) -> float | None:
     """With more than two classes, the mean of each against the rest. A tie counts half."""
-    areas = [
-        own @ (rest.cumsum() - rest / 2) / own.sum() / rest.sum() for rest, own in counts if own.any() and rest.any()
-    ]
+    areas = [Ranking(np.arange(len(own)), rest, own).auc() for rest, own in counts if own.any() and rest.any()]
     return float(np.mean(areas)) if areas else None
 
 

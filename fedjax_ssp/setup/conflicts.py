@@ -8,8 +8,8 @@ from fedjax_ssp.core.local import plain_gradient
 from fedjax_ssp.core.method import Method
 from fedjax_ssp.core.seams import SUM
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.setup.transforms import Setting, transforms_of
-from fedjax_ssp.transforms.privacy.device_level import METHODS as WITHOUT_INFLUENCE
+from fedjax_ssp.features import FEATURES, Setting, transforms_of
+from fedjax_ssp.methods import METHODS
 
 
 def conflict_in(config: Config, method: Method, name: str, *more: Claim) -> str | None:
@@ -31,7 +31,7 @@ def _of_method(config: Config, method: Method, name: str) -> Iterator[Claim]:
     needs = {
         "single updates": method.has_memory or method.sends == "model",
         "any groups": pace.step_range,
-        "influence": name not in WITHOUT_INFLUENCE,
+        "influence": not (name in METHODS and METHODS[name].has_known_weights),
     }
     rules_out = {
         "groups": (not is_grouped, f"{name} has neither"),
@@ -69,10 +69,6 @@ def _of_keys(config: Config) -> Iterator[Claim]:
         yield Claim("method.partial_work", "partial work", ["deadline", "known times"])
     if config.data.class_weights == "balanced":
         yield Claim("data.class_weights", "balanced", ["exact counts"])
-    if config.local.keep_state:
-        yield Claim("local.keep_state", "an optimiser state that lasts", ["device judge"])
-    if config.model.personal:
-        no_choice = {"choice": "the devices keep only the last of their model.personal weights"}
-        yield Claim("model.personal", "a model with personal weights", ["device judge"], no_choice)
+    yield from (claim for one in FEATURES for claim in one.claims(config))
     if config.eval.keep == "best":
         yield Claim("eval.keep", "best", ["choice"])

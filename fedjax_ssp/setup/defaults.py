@@ -3,6 +3,7 @@
 from typing import Any
 
 from fedjax_ssp.config import Config, flatten, given_keys, with_keys
+from fedjax_ssp.features import charges_steps
 from fedjax_ssp.methods import METHODS
 from fedjax_ssp.methods.fedavg import adaptive_defaults
 from fedjax_ssp.models.defaults import model_defaults
@@ -27,7 +28,7 @@ def method_defaults(config: Config, own: UserCode) -> dict[str, Any]:
         wanted |= recipe.for_transformers
     if recipe and config.fleet.availability:
         wanted |= recipe.when_devices_come_and_go
-    if recipe and config.privacy.level == "example" and not _asks_for_extra_work(config):
+    if recipe and charges_steps(config) and not _asks_for_extra_work(config):
         wanted |= recipe.under_a_budget
     if not wanted and own.pace(config).rounds:
         wanted = adaptive_defaults(config.method.server_optimizer)

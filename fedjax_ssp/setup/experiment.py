@@ -11,13 +11,13 @@ import jax
 from fedjax_ssp.config import Config, with_keys
 from fedjax_ssp.core.shapes import Shapes, find_shapes
 from fedjax_ssp.core.task import Task
-from fedjax_ssp.core.variables import joined
 from fedjax_ssp.data.corpus import with_task
 from fedjax_ssp.data.dataset import TOKEN_FORMS, Dataset, Examples
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.frames import Frames
 from fedjax_ssp.data.sources import find_data
 from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.features import FEATURES, Plans
 from fedjax_ssp.models.network import Network
 from fedjax_ssp.models.objective import Objective
 from fedjax_ssp.reuse import Reuse
@@ -25,7 +25,6 @@ from fedjax_ssp.run_part import RunPart
 from fedjax_ssp.schedule.lifecycle import Lifecycle
 from fedjax_ssp.schedule.pace import Pace
 from fedjax_ssp.schedule.workload import Workload
-from fedjax_ssp.setup import privacy, secure_aggregation
 from fedjax_ssp.setup.defaults import spans_in_seconds, with_method_defaults
 from fedjax_ssp.setup.federation import Federation, find_sites, make_federation
 from fedjax_ssp.setup.fitting import Earlier, fitted, older_encoding
@@ -38,7 +37,6 @@ from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.setup.workload import make_workload
 from fedjax_ssp.simulate.executor import Executor
 from fedjax_ssp.simulate.layout import devices_of_this_host
-from fedjax_ssp.transforms.faults import choose_faulty
 
 
 @dataclass(frozen=True)
@@ -51,8 +49,7 @@ class Experiment:
     workload: Workload
     shapes: Shapes
     file_digests: list[str]
-    budgets: privacy.Budgets
-    faulty: tuple[int, ...]
+    plans: Plans
 
     @property
     def config(self) -> Config:
@@ -64,8 +61,7 @@ class Experiment:
         return replace(self, federation=replace(self.federation, config=config), task=task)
 
     def run_parts(self, clock: Lifecycle, executor: Executor) -> list[RunPart]:
-        config = self.config
-        return [*privacy.run_parts(config, self.budgets, clock), *secure_aggregation.run_parts(config, clock, executor)]
+        return [part for plan in self.plans.values() for part in plan.run_parts(clock, executor)]
 
     def from_python(self) -> list[str]:
         given = [name for name, value in self.own._asdict().items() if value is not None]
@@ -119,10 +115,11 @@ def choose_method(config: Config, own: UserCode, earlier: Earlier) -> tuple[Conf
 
 
 def assemble(federation: Federation, dataset: Dataset, own: UserCode, reuse: Reuse) -> Experiment:
-    config, data = federation.config, privacy.with_noised_counts(federation.config, federation.data)
-    faulty = choose_faulty(config.faults.devices, federation.names, config.seed)
-    budgets = privacy.budgets_of(config, data)
-    network, task = make_task(config, data.encoding, own, faulty, budgets, reuse, data.reader)
+    config, data = federation.config, federation.data
+    for one in FEATURES:
+        data = one.as_told(config, data)
+    plans = {one.name: one.plan(config, federation.names, data) for one in FEATURES}
+    network, task = make_task(config, data.encoding, own, plans, reuse, data.reader)
     with blaming("model: a training step fails with this model, loss, optimiser and method"):
         shapes = task.compiled("shapes", None, lambda: find_shapes(task, data.x, data.y))
         sent = task.compiled("bytes", None, lambda: sent_bytes(config, task, shapes))
@@ -135,13 +132,13 @@ def assemble(federation: Federation, dataset: Dataset, own: UserCode, reuse: Reu
     workload = make_workload(
         config, task.pace, task.extra_work.timing, federation.fleet, data.public_sizes.tolist(), sent
     )
-    workload = replace(workload, caps=budgets.caps)
+    workload = replace(workload, caps=next((plan.caps for plan in plans.values() if plan.caps), None))
     if config.method.offer_every == "auto":
         workload = workload.with_fitted_extra_jobs()
         config = with_keys(config, {"method.offer_every": workload.hold.extra_job_steps})
     refuse_endless_logs(config, workload)
-    trained = joined(task.start.params, task.start.personal)
-    LocalOptimizer(config.local, own.optimizer).refuse_idle(trained, min(filter(None, workload.steps), default=1))
+    fewest_steps = min(filter(None, workload.steps), default=1)
+    LocalOptimizer(config.local, own.optimizer).refuse_idle(task.start.trained, fewest_steps)
 
     digest: Callable[[], str | None] = dataset.digest
     if jax.process_count() > 1 and dataset.digests:  # it only stands in for the hosts' files
@@ -150,7 +147,5 @@ def assemble(federation: Federation, dataset: Dataset, own: UserCode, reuse: Reu
         # Nothing may keep hold of the whole data set.
         data, digest = data.only(devices_of_this_host(workload.step_time)), partial(str, digest())
     federation = replace(federation, data=data)
-    experiment = Experiment(
-        federation, digest, own, network, task, workload, shapes, dataset.file_digests, budgets, faulty
-    )
+    experiment = Experiment(federation, digest, own, network, task, workload, shapes, dataset.file_digests, plans)
     return experiment.with_config(with_keys(config, spans_in_seconds(config, workload.slowest_job())))

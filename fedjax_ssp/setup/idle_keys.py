@@ -4,11 +4,11 @@ import logging
 
 from fedjax_ssp.config import Config, flatten
 from fedjax_ssp.data.dataset import TOKEN_FORMS
+from fedjax_ssp.features import unread_keys
 from fedjax_ssp.methods import METHODS
 from fedjax_ssp.setup.defaults import method_defaults
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.methods import keys_read_by
-from fedjax_ssp.setup.transforms import unread_keys
 
 _READ = {name: keys_read_by(recipe) for name, recipe in METHODS.items()}
 # The built-in methods that read each key of `[method]` which not all do.

@@ -1,22 +1,11 @@
-"""Refuses a run whose logs would fill any disk, or whose groups are too small to guard anything."""
+"""Refuses a run whose logs would fill any disk."""
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.schedule.events import NANOSECONDS
-from fedjax_ssp.schedule.pace import Pace
 from fedjax_ssp.schedule.workload import Workload
 
 _MAX_STEPS_IN_A_JOB, _MAX_EVALUATIONS, _MAX_JOBS = 10**7, 10**7, 10**9
-_FEWEST_VOTES = 3
-
-
-def refuse_idle_guards(config: Config, pace: Pace) -> None:
-    votes = pace.buffer or config.fleet.concurrency or _FEWEST_VOTES
-    if config.method.aggregator != "mean" and votes < _FEWEST_VOTES:
-        raise InputError(
-            f"method.aggregator: {config.method.aggregator} of {votes} updates is their mean, and guards against "
-            f"nothing. It needs {_FEWEST_VOTES} in a round or a buffer."
-        )
 
 
 def refuse_endless_logs(config: Config, work: Workload) -> None:

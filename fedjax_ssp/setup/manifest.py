@@ -10,7 +10,6 @@ import numpy as np
 
 from fedjax_ssp.config import flatten
 from fedjax_ssp.core.fetching import fetched
-from fedjax_ssp.core.variables import joined
 from fedjax_ssp.data.federated import PROBE_EXAMPLES
 from fedjax_ssp.models.objective import each_example
 from fedjax_ssp.setup.experiment import Experiment
@@ -116,7 +115,7 @@ def _behaviour(experiment: Experiment) -> dict[str, list[float] | None]:
     @jax.jit
     def step_sizes() -> jax.Array:
         optimizer = task.local.optimizer(task.numbers, 0, 0)
-        params = jax.tree.map(wave, joined(task.start.params, task.start.personal))
+        params = jax.tree.map(wave, task.start.trained)
         state, sizes = optimizer.init(params), []
         for factor in (1.0, -3.0, 0.5):
             updates, state = optimizer.update(jax.tree.map(lambda p, f=factor: f * p + 1, params), state, params)

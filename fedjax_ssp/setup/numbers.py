@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedjax_ssp.config import Config, MethodConfig
-from fedjax_ssp.setup.transforms import RATES
+from fedjax_ssp.features import RATES
 
-_METHOD_RATES = ("server_learning_rate", "mixing", "proximal", "buffer")
+_METHOD_RATES = ("server_learning_rate", "mixing", "proximal", "buffer", "server_momentum")
 
 
 class Numbers(NamedTuple):

@@ -15,6 +15,7 @@ from flax import serialization
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.dataset import Dataset, Examples
+from fedjax_ssp.data.declared import declared_in
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.federated import PROBE_EXAMPLES, FederatedData
 from fedjax_ssp.data.own_file import OwnFile
@@ -34,7 +35,7 @@ def tables_to_share(config: Config, pace: Pace) -> dict[str, Path]:
     """None where a host needs more than its own devices' rows."""
     keys = config.data
     needs_all = keys.test or keys.device_column or pace.needs_validation_set or config.eval.split == "validation"
-    return {} if jax.process_count() == 1 or needs_all or config.privacy.level == "example" else device_tables(config)
+    return {} if jax.process_count() == 1 or needs_all or declared_in(config) else device_tables(config)
 
 
 def share_out(

@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import jax
-import numpy as np
 
 from fedjax_ssp.config import Config, MethodConfig, flatten
 from fedjax_ssp.core.conflicts import Claim
@@ -12,25 +11,21 @@ from fedjax_ssp.core.method import Method, chain, sends_extra_work
 from fedjax_ssp.core.shapes import Shapes, message_bytes
 from fedjax_ssp.core.sharding import Given, Sharding
 from fedjax_ssp.core.task import Constants, Task
-from fedjax_ssp.core.variables import Variables, joined
+from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.data.dataset import Reader
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.features import FEATURES, SWITCHES, TABLED_KEYS, Plans, Setting, refuse, transforms_of
 from fedjax_ssp.methods import METHODS
 from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.models.network import Network, with_values
 from fedjax_ssp.models.objective import Objective
 from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.schedule.workload import MessageBytes
-from fedjax_ssp.setup import secure_aggregation
-from fedjax_ssp.setup.limits import refuse_idle_guards
 from fedjax_ssp.setup.numbers import numbers_of, rates_of, traced_keys
 from fedjax_ssp.setup.objective import make_objective, with_scores
 from fedjax_ssp.setup.optimizer import LocalOptimizer
-from fedjax_ssp.setup.privacy import Budgets
-from fedjax_ssp.setup.transforms import BY_DEVICE, SWITCHES, Setting, transforms_of, votes
 from fedjax_ssp.setup.user_code import UserCode
-from fedjax_ssp.setup.workload import sum_rule
 from fedjax_ssp.storage.saved_model import read_model
 
 # The keys that no compiled program holds.
@@ -41,8 +36,7 @@ def make_task(
     config: Config,
     encoding: Encoding,
     own: UserCode,
-    faulty: tuple[int, ...],
-    budgets: Budgets,
+    plans: Plans,
     reuse: Reuse,
     reader: Reader | None,
 ) -> tuple[Network, Task[Objective]]:
@@ -66,17 +60,13 @@ def make_task(
     objective = replace(objective, encoding=replace(encoding, cutoff=objective.encoding.cutoff))
     objective = replace(objective, trains_in_bfloat16=config.local.precision == "bfloat16")
 
-    by_device = budgets.by_device(config)
-    if faulty:
-        by_device["faulty"] = np.isin(np.arange(config.data.devices or 1), faulty)
+    by_device = {name: table for plan in plans.values() for name, table in plan.tables.items()}
     task = replace(task_for(config, objective, network.start, own, by_device), on_disk=reader)
     if task.has_statistics and config.local.micro_batch:
         raise InputError("local.micro_batch: would change what BatchNorm computes. Use GroupNorm or LayerNorm.")
     if task.has_statistics:
         own.refuse_conflicts(config, Claim("model", "a model with BatchNorm or the like", ["statistics"]))
-    secure_aggregation.refuse_sums_that_cannot_close(config, task.pace)
-    secure_aggregation.refuse_coarse_rounding(config, task.pace, task.start.params, encoding.rules)
-    refuse_idle_guards(config, task.pace)
+    refuse(config, task.pace, Setting(config.method, task.start.params, rules=encoding.rules))
     if task.takes_extra_steps and config.method.name not in METHODS:
         with blaming("method: its send fails"):
             task = replace(task, sends_extra_work=sends_extra_work(task.method, network.start.params))
@@ -93,18 +83,21 @@ def task_for(config: Config, objective: Objective, start: Variables, own: UserCo
 
     numbers = numbers_of(config, by_device)
     with blaming("optimizer: expected an optax optimiser, or a function from a learning rate to one"):
-        local = LocalOptimizer(config.local, own.optimizer).local(numbers, joined(start.params, start.personal))
+        local = LocalOptimizer(config.local, own.optimizer).local(numbers, start.trained)
     return Task(objective, start, make_method, pace, local, config.data.devices or 1, config.seed, numbers)
 
 
 def sent_bytes(config: Config, task: Task, shapes: Shapes) -> MessageBytes:
-    return secure_aggregation.with_integer_uploads(config, message_bytes(task, shapes), shapes)
+    sent = message_bytes(task, shapes)
+    for one in FEATURES:
+        sent = one.message_bytes(config, sent, shapes)
+    return sent
 
 
 def _program_key(config: Config, task: Task[Objective]) -> str:
     """On one data set, tasks with the same key compile to the same programs."""
     encoding = task.objective.encoding
-    free = [*_FREE, *BY_DEVICE, *(f"method.{name}" for name in rates_of(config.method))]
+    free = [*_FREE, *TABLED_KEYS, *(f"method.{name}" for name in rates_of(config.method))]
     free += [] if config.local.schedule else ["local.learning_rate"]
     # The user's own code may bake in anything that it is given.
     free += [] if ":" in config.model.name else ["seed"]
@@ -118,7 +111,7 @@ def _program_key(config: Config, task: Task[Objective]) -> str:
         [getattr(config.method, name) != getattr(MethodConfig(), name) for name in SWITCHES],
         list(task.numbers.by_device),
     )
-    kinds = task.takes_extra_steps, votes(config, task.pace), sum_rule(config, task.pace, task.devices)
+    kinds = task.takes_extra_steps, [one.compiled_in(config, task.pace) for one in FEATURES]
     return repr((keys, kinds, switches, encoding.classes, encoding.rules, scaling, from_rows))
 
 

@@ -3,21 +3,10 @@
 import math
 
 from fedjax_ssp.config import Config, LocalConfig
+from fedjax_ssp.features import FEATURES, charges_steps
 from fedjax_ssp.schedule.fleet import Fleet
 from fedjax_ssp.schedule.pace import HoldTiming, Pace
-from fedjax_ssp.schedule.workload import MessageBytes, SumRule, Workload
-
-
-def slots_of(config: Config, pace: Pace, devices: int) -> int:
-    return min(devices, math.ceil((config.fleet.concurrency or devices) * (1 + pace.over_selection) - 1e-9))
-
-
-def sum_rule(config: Config, pace: Pace, devices: int) -> SumRule | None:
-    fewest, is_noisy = config.privacy.secure_sum, config.privacy.level == "device"
-    if not (fewest or (is_noisy and pace.buffer)):
-        return None
-    # Under four regular messages of each of the fewest devices, and four extra ones for each slot.
-    return SumRule(fewest, 1 if is_noisy else 4, 8 * slots_of(config, pace, devices), weighs_early=bool(fewest))
+from fedjax_ssp.schedule.workload import MessageBytes, Workload
 
 
 def job_steps(local: LocalConfig, examples: int) -> int:
@@ -27,7 +16,7 @@ def job_steps(local: LocalConfig, examples: int) -> int:
 def make_workload(
     config: Config, pace: Pace, hold: HoldTiming, fleet: Fleet, sizes: list[int], sent: MessageBytes
 ) -> Workload:
-    slots, steps = slots_of(config, pace, len(sizes)), [job_steps(config.local, size) for size in sizes]
+    slots, steps = pace.slots(config.fleet.concurrency, len(sizes)), [job_steps(config.local, size) for size in sizes]
     links = zip(sent, (fleet.download_mbps, fleet.upload_mbps, fleet.upload_mbps, fleet.download_mbps), strict=True)
     down, up, offer, difference = (fleet.transfer_times(size, mbps) for size, mbps in links)
     mbps = config.fleet.server_mbps
@@ -48,6 +37,6 @@ def make_workload(
         jitter=config.fleet.jitter,
         partial_work=config.method.partial_work,
         balances=config.method.balance,
-        sum_rule=sum_rule(config, pace, len(sizes)),
-        caps_count_steps=config.privacy.level == "example",
+        sum_rule=next(filter(None, (one.sum_rule(config, pace, len(sizes)) for one in FEATURES)), None),
+        caps_count_steps=charges_steps(config),
     ).with_paced_steps()

@@ -14,6 +14,7 @@ from fedjax_ssp.data.frames import Frames
 from fedjax_ssp.data.sources import find_data
 from fedjax_ssp.data.validation import with_validation
 from fedjax_ssp.errors import InputError, RunError
+from fedjax_ssp.features.privacy.differential import DifferentialPrivacy
 from fedjax_ssp.net import ray_cluster
 from fedjax_ssp.report.columns import log_columns
 from fedjax_ssp.reuse import Reuse
@@ -23,7 +24,6 @@ from fedjax_ssp.setup.experiment import Experiment, prepare
 from fedjax_ssp.setup.fitting import Earlier
 from fedjax_ssp.setup.manifest import describe
 from fedjax_ssp.setup.objective import require_score
-from fedjax_ssp.setup.transforms import NO_LEVEL
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.storage import identity
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, locked, refuse_links, write_atomically, write_json
@@ -137,9 +137,8 @@ class _Comparison:
         keeping = with_keys(config, {"eval.keep": self._keep(config, entrants)})
         held_out = with_validation(keeping, self._dataset.is_table, is_needed)
         keys |= {"eval.keep": held_out.eval.keep, "data.validation_share": held_out.data.validation_share}
-        plain = self._prepare(
-            with_keys(config, keys | ANY_METHOD | (NO_LEVEL if config.privacy.level == "device" else {}))
-        )
+        no_level = dict(DifferentialPrivacy.off) if config.privacy.level == "device" else {}
+        plain = self._prepare(with_keys(config, keys | ANY_METHOD | no_level))
         self._from_python = plain.from_python()
         objective = plain.task.objective
         log_columns(objective.encoding)

@@ -9,9 +9,9 @@ from pydantic import ValidationError
 
 from fedjax_ssp.config import CompareConfig, Config, Goal, Range, flatten, with_keys
 from fedjax_ssp.errors import InputError, suggest
+from fedjax_ssp.features import FOR_ANY_METHOD, OFF
 from fedjax_ssp.methods import METHODS
 from fedjax_ssp.setup.methods import find_method
-from fedjax_ssp.setup.transforms import FOR_ANY_METHOD, IN_ONE_PLACE
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.studies.spaces import built_in_search
 
@@ -21,7 +21,9 @@ REFERENCES = ("pooled", "alone")
 # A method that any config can be run with.
 ANY_METHOD = {"method.name": "asp", "method.partial_work": False} | FOR_ANY_METHOD
 # On one device, this is plain local training.
-_PLAIN = ANY_METHOD | {"method.server_learning_rate": 1.0} | IN_ONE_PLACE
+_PLAIN = (
+    ANY_METHOD | OFF | {"method.server_learning_rate": 1.0, "method.server_momentum": None, "method.balance": False}
+)
 
 
 @dataclass(frozen=True)

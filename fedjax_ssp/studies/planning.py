@@ -7,6 +7,7 @@ from typing import Any
 
 from fedjax_ssp.config import StopConfig, with_keys
 from fedjax_ssp.core.shapes import find_shapes
+from fedjax_ssp.features.privacy.differential import mechanisms_in
 from fedjax_ssp.schedule.ledger import Ledger
 from fedjax_ssp.schedule.virtual_clock import VirtualClock
 from fedjax_ssp.schedule.workload import Workload
@@ -32,7 +33,9 @@ def plan(experiment: Experiment, thresholds: Sequence[int] | None = None) -> lis
 def budgets(experiment: Experiment) -> list[dict[str, Any]]:
     """What each device can afford under differential privacy."""
     work = experiment.workload
-    devices = zip(experiment.federation.names, work.sizes, experiment.budgets.mechanisms, work.caps or (), strict=False)
+    devices = zip(
+        experiment.federation.names, work.sizes, mechanisms_in(experiment.plans), work.caps or (), strict=False
+    )
     return [{"device": name, "examples": size, "noise": one.noise, "steps": cap} for name, size, one, cap in devices]
 
 

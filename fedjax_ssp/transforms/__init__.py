@@ -1,1 +1,1 @@
-"""What can be chained to any method, one file each. `setup/transforms.py` turns the keys into a chain."""
+"""What can be chained to any method, one file each. `features/` makes them from their keys."""

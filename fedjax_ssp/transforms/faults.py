@@ -1,31 +1,17 @@
 """Byzantine devices, which misbehave on purpose, to test a method's guards."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from fedjax_ssp.core import trees
 from fedjax_ssp.core.method import Sending, Transform
 from fedjax_ssp.core.trees import PyTree
-from fedjax_ssp.errors import InputError, suggest
+from fedjax_ssp.errors import InputError
 
 FLIP, NOISE = -4, 10
-
-
-def choose_faulty(devices: int | Sequence[str], names: Sequence[str | int], seed: int) -> tuple[int, ...]:
-    """`devices` is how many to draw, or their names."""
-    if isinstance(devices, int):
-        if devices > len(names):
-            raise InputError(f"faults.devices: is {devices}, but there are only {len(names)} devices")
-        return tuple(sorted(np.random.default_rng([seed, 2]).permutation(len(names))[:devices].tolist()))
-    index = {str(name): device for device, name in enumerate(names)}
-    if unknown := [name for name in devices if name not in index]:
-        raise InputError(f"faults.devices: there is no device {unknown[0]!r}.{suggest(unknown[0], index)}")
-    return tuple(sorted({index[name] for name in devices}))
 
 
 def byzantine(kind: str, is_faulty: jax.Array, classes: int) -> Transform:

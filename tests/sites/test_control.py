@@ -14,11 +14,11 @@ from fedjax_ssp.data.sources import find_data
 from fedjax_ssp.data.summaries import agree, read_summary
 from fedjax_ssp.deploy.masking import wide
 from fedjax_ssp.deploy.pool import as_json
-from fedjax_ssp.deploy.sites.account import Account
 from fedjax_ssp.deploy.sites.analyst import model_digest
 from fedjax_ssp.deploy.sites.audit import AuditLog, site_secret
 from fedjax_ssp.deploy.sites.home import Home
 from fedjax_ssp.deploy.sites.policy import Policy, for_sites
+from fedjax_ssp.deploy.sites.privacy.account import Account
 from fedjax_ssp.deploy.sites.site import Site
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.trust import certificates

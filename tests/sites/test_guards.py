@@ -19,9 +19,9 @@ import fedjax_ssp as fs
 from fedjax_ssp.config import flatten
 from fedjax_ssp.data.summaries import Summary, agree, read_summary
 from fedjax_ssp.deploy.calls import Calls
-from fedjax_ssp.deploy.sites.account import Account
 from fedjax_ssp.deploy.sites.home import Home
 from fedjax_ssp.deploy.sites.policy import Policy, for_sites
+from fedjax_ssp.deploy.sites.privacy.account import Account
 from fedjax_ssp.deploy.sites.site import Site
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.net import wire

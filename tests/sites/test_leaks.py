@@ -7,9 +7,9 @@ import pytest
 
 import fedjax_ssp as fs
 from fedjax_ssp.data.summaries import agree
-from fedjax_ssp.deploy.sites.account import Account
 from fedjax_ssp.deploy.sites.home import Home
 from fedjax_ssp.deploy.sites.policy import Policy, for_sites
+from fedjax_ssp.deploy.sites.privacy.account import Account
 from fedjax_ssp.deploy.sites.site import Site
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.net.trust.client import Client

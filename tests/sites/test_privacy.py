@@ -23,8 +23,8 @@ from fedjax_ssp.deploy.masking import helper
 from fedjax_ssp.deploy.masking.helper_client import HelperClient
 from fedjax_ssp.deploy.masking.masks import Masker, Seal, mask_of
 from fedjax_ssp.deploy.masking.sums import MaskedIntake
-from fedjax_ssp.deploy.sites.account import Account
 from fedjax_ssp.deploy.sites.policy import Policy, for_sites
+from fedjax_ssp.deploy.sites.privacy.account import Account
 from fedjax_ssp.deploy.worker import Worker
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.net import wire

@@ -16,9 +16,16 @@ from fedjax_ssp.core.server import ServerProgram
 from fedjax_ssp.deploy.masking.masks import Masker
 from fedjax_ssp.deploy.worker import Answer, Pacing, Whole, Worker, whole_upload
 from fedjax_ssp.errors import Declined
-from fedjax_ssp.setup.secure_aggregation import fixed_point
+from fedjax_ssp.features.privacy.secure_aggregation import fixed_point
 
 Share = Annotated[float, Field(ge=0, le=1)]
+
+
+def masker_for(config: Config, masker: Masker | None) -> Masker | None:
+    """None if the study masks nothing."""
+    if config.privacy.secure_sum and not masker:
+        raise Declined("privacy.secure_sum: needs an invitation from the helper, as --helper FILE")
+    return masker if config.privacy.secure_sum else None
 
 
 class Masking:
@@ -27,10 +34,8 @@ class Masking:
     worker: Worker
 
     def __init__(self, config: Config, masker: Masker | None, run: str) -> None:
-        self._fewest, self._masker, self._run = config.privacy.secure_sum, masker, run
+        self._fewest, self._masker, self._run = config.privacy.secure_sum, masker_for(config, masker), run
         self._unmasked: Upload | None = None
-        if self._fewest and not masker:
-            raise Declined("privacy.secure_sum: needs an invitation from the helper, as --helper FILE")
 
     def outgoing(self, upload: Upload) -> Any:
         if not self._fewest:

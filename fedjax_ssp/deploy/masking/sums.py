@@ -14,12 +14,12 @@ from fedjax_ssp.deploy.intake import Answer, FollowUp, Intake
 from fedjax_ssp.deploy.masking.helper_client import HelperClient
 from fedjax_ssp.deploy.masking.masks import Seal
 from fedjax_ssp.errors import RunError
+from fedjax_ssp.features.privacy.secure_aggregation import fixed_point
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.trust.client import Unreachable
 from fedjax_ssp.net.trust.protocol import Refusal
 from fedjax_ssp.run_part import RunPart
 from fedjax_ssp.setup.experiment import Experiment
-from fedjax_ssp.setup.secure_aggregation import fixed_point
 from fedjax_ssp.storage.writer import RunWriter
 from fedjax_ssp.transforms.secure_aggregation import integer_sum_in, with_integers
 

@@ -1,18 +1,53 @@
 """Secure sums of float64, for an exact fit. A number is masked as several 32-bit integers, of 20 bits each."""
 
 import time
+from typing import Any
 
 import numpy as np
 
+from fedjax_ssp.analysis.design import Design
+from fedjax_ssp.analysis.likelihoods import DERIVATIVES, Derivatives, Totals, length_of
+from fedjax_ssp.config import Config
 from fedjax_ssp.deploy.masking.helper_client import HelperClient
-from fedjax_ssp.deploy.masking.masks import Seal
-from fedjax_ssp.errors import Declined, RunError
+from fedjax_ssp.deploy.masking.masks import Masker, Seal
+from fedjax_ssp.deploy.masking.site_side import masker_for
+from fedjax_ssp.errors import Declined, InputError, RunError
+from fedjax_ssp.net import wire
 from fedjax_ssp.net.trust.client import Unreachable
 from fedjax_ssp.net.trust.protocol import Refusal
 
 _BITS = 20
 _PLACES = 2.0 ** (_BITS * np.arange(2, -4, -1))
 DIGITS, MAX_SITES = len(_PLACES), 2 ** (31 - _BITS)
+
+
+class SiteSide:
+    """Without secure aggregation, derivatives leave as they are."""
+
+    def __init__(self, config: Config, masker: Masker | None, run: str) -> None:
+        self._fewest, self._masker, self._run = config.privacy.secure_sum, masker_for(config, masker), run
+
+    def outgoing(self, answer: Derivatives) -> dict[str, Any]:
+        if not self._masker:
+            return answer._asdict()
+        masked, seal = self._masker.mask(to_digits(answer.totals), self._run, self._fewest)
+        return {"masked": masked, "seal": seal.model_dump_json()}
+
+
+def require_sites(config: Config, sites: int) -> None:
+    if not config.privacy.secure_sum <= sites <= MAX_SITES:
+        raise InputError(f"privacy.secure_sum: takes {config.privacy.secure_sum} to {MAX_SITES:,} sites, not {sites}")
+
+
+def opened(answers: dict[str, Any], design: Design, helper: HelperClient, seconds: float) -> Totals:
+    blank, masked, seals = np.zeros(DIGITS * length_of(len(design.terms)), np.uint32), [], []
+    for name, sent in answers.items():
+        try:
+            masked.append(wire.tree_like(blank, {"0": sent["masked"]}))
+            seals.append(Seal.model_validate_json(sent["seal"]))
+        except (ValueError, TypeError, LookupError):
+            raise RunError(f"Site {name!r} has sent a masked answer that is malformed.") from None
+    return DERIVATIVES.combine({"sum": Derivatives(unmasked_sum(masked, seals, helper, seconds))}, design)
 
 
 def to_digits(values: np.ndarray) -> np.ndarray:

@@ -6,19 +6,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-
 from fedjax_ssp.analysis import folders, settings
 from fedjax_ssp.analysis.description import DESCRIPTION, Described
-from fedjax_ssp.analysis.design import MAX_TERMS, Design
-from fedjax_ssp.analysis.likelihoods import DERIVATIVES, Derivatives, Point, Totals, length_of
+from fedjax_ssp.analysis.design import MAX_TERMS
+from fedjax_ssp.analysis.likelihoods import DERIVATIVES, Point, Totals, length_of
 from fedjax_ssp.analysis.regression import Regression
 from fedjax_ssp.analysis.validation import VALIDATION
 from fedjax_ssp.config import Config, with_keys
 from fedjax_ssp.data.summaries import Summary, agree
 from fedjax_ssp.deploy.masking import wide
 from fedjax_ssp.deploy.masking.helper_client import HelperClient
-from fedjax_ssp.deploy.masking.masks import Seal
 from fedjax_ssp.deploy.pool import as_json
 from fedjax_ssp.deploy.sites.analyst import model_digest
 from fedjax_ssp.deploy.sites.convening import for_real_sites, offer_config, send_away
@@ -91,10 +88,8 @@ def fit(config: Config, venue: Venue, out: Path) -> Result:
         return data, list(founders), stand_in.digest()
 
     with _convened(config, venue, "newton", set_up) as (panel, (data, names, digest)):
-        if helper and not config.privacy.secure_sum <= len(names) <= wide.MAX_SITES:
-            raise InputError(
-                f"privacy.secure_sum: takes {config.privacy.secure_sum} to {wide.MAX_SITES:,} sites, not {len(names)}"
-            )
+        if helper:
+            wide.require_sites(config, len(names))
         log_columns(data.encoding)
         regression = Regression(config, data, names, digest, out)
 
@@ -106,7 +101,8 @@ def fit(config: Config, venue: Venue, out: Path) -> Result:
             }
             if not helper:
                 return panel.put(DERIVATIVES, regression.design, **given)
-            return _unmasked(panel.gather(DERIVATIVES.name, **given), regression.design, helper, config)
+            answers = panel.gather(DERIVATIVES.name, **given)
+            return wide.opened(answers, regression.design, helper, config.runtime.timeout)
 
         more = {"absent_sites": panel.absent()} | ({"secure_sum": config.privacy.secure_sum} if helper else {})
         result = regression.run(
@@ -114,18 +110,6 @@ def fit(config: Config, venue: Venue, out: Path) -> Result:
         )
         panel.finish(**_as_sent(result.model))
     return result
-
-
-def _unmasked(answers: dict[str, Any], design: Design, helper: HelperClient, config: Config) -> Totals:
-    blank, masked, seals = np.zeros(wide.DIGITS * length_of(len(design.terms)), np.uint32), [], []
-    for name, sent in answers.items():
-        try:
-            masked.append(wire.tree_like(blank, {"0": sent["masked"]}))
-            seals.append(Seal.model_validate_json(sent["seal"]))
-        except (ValueError, TypeError, LookupError):
-            raise RunError(f"Site {name!r} has sent a masked answer that is malformed.") from None
-    total = wide.unmasked_sum(masked, seals, helper, config.runtime.timeout)
-    return DERIVATIVES.combine({"sum": Derivatives(total)}, design)
 
 
 def _as_sent(model: TrainedModel) -> dict[str, Any]:

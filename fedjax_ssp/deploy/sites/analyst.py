@@ -19,7 +19,7 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.small_cells import People
 from fedjax_ssp.data.table_question import OwnRows
-from fedjax_ssp.deploy.masking.wide import to_digits
+from fedjax_ssp.deploy.masking import wide
 from fedjax_ssp.deploy.own_model import OwnModel
 from fedjax_ssp.deploy.sites.home import Home
 from fedjax_ssp.deploy.worker import Answer
@@ -99,9 +99,8 @@ class Fitter(Analyst):
 
     def __init__(self, home: Home, config: Config, place: int, run: str) -> None:
         super().__init__(home, config)
-        if config.privacy.secure_sum and not home.masker:
-            raise Declined("privacy.secure_sum: needs an invitation from the helper, as --helper FILE")
-        self._file, self._run = home.policy.own_file(config, home.data, place, home.secret, int), run
+        self._masking = wide.SiteSide(config, home.masker, run)
+        self._file = home.policy.own_file(config, home.data, place, home.secret, int)
         if not self._file.is_table:
             raise InputError(f"{home.data}: newton is for tables")
         self.columns, self._agreed = self._file.own_rows().data.columns, ""
@@ -116,11 +115,7 @@ class Fitter(Analyst):
         beta = wire.tree_like(np.zeros(len(design.terms)), {"0": coefficients})
         with np.errstate(all="ignore"):
             answer = DERIVATIVES.ask(holder, Point(design.family, beta, by_person))
-        if not (fewest := self._config.privacy.secure_sum):
-            return {"answer": answer._asdict()}
-        assert self._home.masker
-        masked, seal = self._home.masker.mask(to_digits(answer.totals), self._run, fewest)
-        return {"answer": {"masked": masked, "seal": seal.model_dump_json()}}
+        return {"answer": self._masking.outgoing(answer)}
 
     @validate_call
     def score(self, encoding: str, model: Any) -> Answer:

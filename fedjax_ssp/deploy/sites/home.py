@@ -13,11 +13,11 @@ from fedjax_ssp.data.sources import is_a_table, read_data
 from fedjax_ssp.data.validation import with_validation
 from fedjax_ssp.deploy.masking.masks import Masker
 from fedjax_ssp.deploy.own_model import OwnModel, move_aside
-from fedjax_ssp.deploy.sites.account import Account
 from fedjax_ssp.deploy.sites.approvals import Studies, Study, study_hash
 from fedjax_ssp.deploy.sites.audit import AuditLog
 from fedjax_ssp.deploy.sites.policy import Policy
 from fedjax_ssp.deploy.sites.policy_file import Kind
+from fedjax_ssp.deploy.sites.privacy.account import Account
 from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.paths import file_digest
 from fedjax_ssp.report.disclosure import study_in_words

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from fedjax_ssp.config import Config, with_keys
 from fedjax_ssp.deploy.masking.helper_client import HelperClient
-from fedjax_ssp.deploy.sites.account import Account
 from fedjax_ssp.deploy.sites.audit import AuditLog, site_secret
 from fedjax_ssp.deploy.sites.home import Home, parting_words
 from fedjax_ssp.deploy.sites.policy import Policy
 from fedjax_ssp.deploy.sites.policy_file import KINDS, Kind
+from fedjax_ssp.deploy.sites.privacy.account import Account
 from fedjax_ssp.deploy.sites.site import Site
 from fedjax_ssp.deploy.worker import QUESTIONS
 from fedjax_ssp.errors import InputError, RunError

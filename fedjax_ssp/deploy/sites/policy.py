@@ -10,8 +10,9 @@ from typing import Any
 from fedjax_ssp.analysis.settings import for_newton, refuse_privacy_levels
 from fedjax_ssp.config import Config, DataConfig, PrivacyConfig, code_references, flatten, with_keys
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.data.site_file import PrivateSiteFile, SiteFile
+from fedjax_ssp.data.site_file import SiteFile
 from fedjax_ssp.deploy.sites.policy_file import FILE, Kind, PolicyFile
+from fedjax_ssp.deploy.sites.privacy.site_file import PrivateSiteFile
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.text import column_names
 

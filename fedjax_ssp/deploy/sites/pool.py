@@ -13,8 +13,8 @@ from fedjax_ssp.data.summaries import Summary, misfit_with, misfits, odd_kinds, 
 from fedjax_ssp.deploy.calls import Call
 from fedjax_ssp.deploy.device_state import Standing
 from fedjax_ssp.deploy.pool import ATTEMPTS, START_SECONDS, WorkerPool, as_json
-from fedjax_ssp.deploy.sites.account import OUT_OF_BUDGET
 from fedjax_ssp.deploy.sites.policy import ABSTAINS, for_sites
+from fedjax_ssp.deploy.sites.privacy.account import OUT_OF_BUDGET
 from fedjax_ssp.deploy.sites.roster import Roster
 from fedjax_ssp.errors import InputError, suggest
 from fedjax_ssp.net.https_server import HttpsTransport

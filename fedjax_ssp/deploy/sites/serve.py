@@ -21,12 +21,13 @@ from fedjax_ssp.deploy.executor import saved_standing
 from fedjax_ssp.deploy.intake import Intake
 from fedjax_ssp.deploy.masking.helper_client import HelperClient
 from fedjax_ssp.deploy.masking.sums import MaskedIntake, Unmasking
-from fedjax_ssp.deploy.sites import analyses, privacy
+from fedjax_ssp.deploy.sites import analyses, spending
 from fedjax_ssp.deploy.sites.convening import for_real_sites, offer_config, send_away
 from fedjax_ssp.deploy.sites.pool import RosterChanged, SitePool, invited, require_enough
 from fedjax_ssp.deploy.sites.progress import Progress
 from fedjax_ssp.deploy.sites.roster import Roster
 from fedjax_ssp.errors import InputError, RunError
+from fedjax_ssp.features import Setting, refuse
 from fedjax_ssp.models.network import with_values
 from fedjax_ssp.models.trained import Personal, TrainedModel
 from fedjax_ssp.net import wire
@@ -40,7 +41,6 @@ from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.federation import Federation
 from fedjax_ssp.setup.fitting import fitted, older_encoding
 from fedjax_ssp.setup.manifest import describe
-from fedjax_ssp.setup.secure_aggregation import refuse_sums_that_cannot_close
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.storage import identity
 from fedjax_ssp.storage.checkpoints import Checkpointer
@@ -73,7 +73,7 @@ def serve(
             with contextlib.suppress(RosterChanged):
                 resolved = _resolved(config, roster, authority, folder)
                 pool = SitePool(transport, authority, roster, resolved)
-                told = privacy.Told(pool)
+                told = spending.Told(pool)
                 experiment = _set_up(resolved, pool, roster, transport, folder)
                 if _has_finished(resolved, folder):
                     result, standing = _earlier_result(experiment, pool, folder)
@@ -90,14 +90,14 @@ def _coordinate(
     as_given: Config,
     roster: Roster,
     helper: HelperClient | None,
-    told: privacy.Told,
+    told: spending.Told,
 ) -> Run[Dispatcher]:
     masked = helper and MaskedIntake(experiment, roster.run_id)
     run = coordinate(experiment, pool, masked or Intake(), as_given)
     if helper and masked:
         run.clock.pauses_after_commits = True
         run.parts.append(Unmasking(masked, run.clock.executor, helper, as_given.runtime.timeout))
-    run.parts += privacy.run_parts(as_given, run.clock, pool, told)
+    run.parts += spending.run_parts(as_given, run.clock, pool, told)
     return run
 
 
@@ -116,7 +116,7 @@ def _resolved(config: Config, roster: Roster, authority: Authority, folder: RunF
         roster.names = invited(authority, config)
         require_enough(roster.names, config)
     config = for_own_files(config, len(roster.names), UserCode(), folder.earlier_run())
-    refuse_sums_that_cannot_close(config, UserCode().pace(config))
+    refuse(config, UserCode().pace(config), Setting(config.method))
     if config.privacy.level:
         require_library()
     return config

@@ -20,7 +20,7 @@ from fedjax_ssp.deploy.sites.approvals import study_hash
 from fedjax_ssp.deploy.sites.home import Home, columns_used, parting_words
 from fedjax_ssp.deploy.sites.policy import Policy, reading_of
 from fedjax_ssp.deploy.sites.policy_file import Kind
-from fedjax_ssp.deploy.sites.privacy import Spender
+from fedjax_ssp.deploy.sites.privacy.spender import Spender
 from fedjax_ssp.deploy.worker import QUESTIONS, Answer, Parts, Whole, Worker
 from fedjax_ssp.errors import Declined, InputError, RunError
 from fedjax_ssp.net import wire
@@ -151,7 +151,7 @@ class Site:
         self.longest_order = wire.MAX_JSON_BYTES + nbytes(
             (shapes.download, shapes.stores.memory, task.start.changing())
         )
-        answer |= self._spender.start(self.worker.budgets.mechanisms[0]) if self._spender else {}
+        answer |= self._spender.start(self.worker.plans) if self._spender else {}
         self._next = _ONCE_READY
         return answer
 

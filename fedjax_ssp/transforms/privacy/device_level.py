@@ -4,7 +4,7 @@ With its weights divided by the largest, a sum is `sum of w_i * clip(delta_i) + 
 `w_i` is public and at most 1.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,8 +16,6 @@ from fedjax_ssp.core.randomness import Bits, normal_like
 from fedjax_ssp.core.seams import Aggregator
 from fedjax_ssp.core.trees import PyTree
 
-# Those whose weight for an update is known: its share in a round, and at most `1 / buffer` in a buffer.
-METHODS = ("fedavg", "fedprox", "fedbuff", "fadas", "diloco")
 _NOISE = 2**31 - 2  # a stream of the seed that no device uses
 
 
@@ -28,16 +26,19 @@ class Noisy(NamedTuple):
 
 
 def device_privacy(
-    model: PyTree, clip: float, room: Callable[[], float], noise: Any, bits: Bits, seed: Any
+    model: PyTree, clip: float, room: Callable[[], float], noise: Any, bits: Bits, seed: Any, methods: Sequence[str]
 ) -> Transform:
-    """`noise` is the noise multiplier, and `room` gives the length that rounding may add to a weighted update."""
+    """`noise` is the noise multiplier, and `room` gives the length that rounding may add to a weighted update.
+
+    `methods` are those that a refusal suggests.
+    """
     under = "privacy.level = device forbids that"
     return Transform(
         "device-level privacy",
         lambda method: _noisy(method, model, clip, room(), noise, bits, seed),
         needs=("groups", "accounts"),
         rules_out={
-            "influence": f"{under}. It works with {', '.join(METHODS)}, and privacy.clip does the clipping",
+            "influence": f"{under}. It works with {', '.join(methods)}, and privacy.clip does the clipping",
             "choice": under,
             "statistics": f"{under}. Use GroupNorm or LayerNorm",
         },

@@ -1,24 +1,63 @@
 """Secure aggregation, from its keys: the rounding, what it refuses, and what the run tells of it."""
 
-import jax
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from fedjax_ssp.config import Config, PrivacyConfig
 from fedjax_ssp.core.method import Transform
 from fedjax_ssp.core.shapes import Shapes
 from fedjax_ssp.core.trees import PyTree, nbytes
+from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.errors import InputError, RunError
+from fedjax_ssp.features.feature import Feature, Plan, Rows, Setting, Summary
 from fedjax_ssp.run_part import RunPart
 from fedjax_ssp.schedule.lifecycle import Lifecycle
 from fedjax_ssp.schedule.pace import Pace
-from fedjax_ssp.schedule.workload import MessageBytes
-from fedjax_ssp.setup.workload import slots_of, sum_rule
+from fedjax_ssp.schedule.workload import MessageBytes, SumRule
 from fedjax_ssp.simulate.executor import Executor
 from fedjax_ssp.transforms.secure_aggregation import FixedPoint, integer_sum_in, secure_aggregation
 
 
+class SecureAggregation(Feature):
+    name = "secure aggregation"
+    off = {"privacy.secure_sum": 0}
+    failures = {"too_few": "too few devices being left for a sum", "secure_range": "values beyond privacy.secure_range"}
+
+    def transforms(self, config: Config, pace: Pace, setting: Setting) -> Iterator[Transform]:
+        if fixed := fixed_point(config, pace, setting.model, setting.rules):
+            yield secure_aggregation(fixed, setting.seed)
+
+    def refuse(self, config: Config, pace: Pace, setting: Setting) -> None:
+        _refuse_sums_that_cannot_close(config, pace)
+        if setting.model is not None:
+            _refuse_coarse_rounding(config, pace, setting.model, setting.rules)
+
+    def unread_keys(self, config: Config) -> Mapping[str, tuple[Any, str]]:
+        return {"privacy.secure_range": (not config.privacy.secure_sum, "it is for privacy.secure_sum")}
+
+    def compiled_in(self, config: Config, pace: Pace) -> SumRule | None:
+        return _sum_rule(config, pace, config.data.devices or 1)
+
+    def plan(self, config: Config, names: Sequence[str | int], data: FederatedData) -> Plan:
+        return _Summing(config.privacy) if config.privacy.secure_sum else Plan()
+
+    def message_bytes(self, config: Config, sent: MessageBytes, shapes: Shapes) -> MessageBytes:
+        if not config.privacy.secure_sum:
+            return sent
+        return sent._replace(upload=nbytes(integer_sum_in(shapes.stores.inbox.total).integers))
+
+    def sum_rule(self, config: Config, pace: Pace, devices: int) -> SumRule | None:
+        return _sum_rule(config, pace, devices)
+
+    def summary_rows(self, summary: Summary) -> Rows:
+        if "secure_sum" in summary:
+            sums = f"sums of {summary['secure_sum']} devices or more; {summary['values_cut']:,} values cut"
+            yield "Secure aggregation", sums
+
+
 def fixed_point(config: Config, pace: Pace, model: PyTree, rules: Rules) -> FixedPoint | None:
-    privacy, rule = config.privacy, sum_rule(config, pace, config.data.devices or 1)
+    privacy, rule = config.privacy, _sum_rule(config, pace, config.data.devices or 1)
     if not (rule and privacy.secure_sum):
         return None
     # No value of a clipped update is above the clip, and a narrower range leaves less to round.
@@ -28,21 +67,21 @@ def fixed_point(config: Config, pace: Pace, model: PyTree, rules: Rules) -> Fixe
     )
 
 
-def transform(fixed: FixedPoint | None, seed: jax.Array) -> Transform | None:
-    return secure_aggregation(fixed, seed) if fixed else None
+def _sum_rule(config: Config, pace: Pace, devices: int) -> SumRule | None:
+    """A noisy buffer is closed by the same rule as a secure sum."""
+    fewest, is_noisy = config.privacy.secure_sum, config.privacy.level == "device"
+    if not (fewest or (is_noisy and pace.buffer)):
+        return None
+    # Under four regular messages of each of the fewest devices, and four extra ones for each slot.
+    largest = 8 * pace.slots(config.fleet.concurrency, devices)
+    return SumRule(fewest, 1 if is_noisy else 4, largest, weighs_early=bool(fewest))
 
 
-def with_integer_uploads(config: Config, sent: MessageBytes, shapes: Shapes) -> MessageBytes:
-    if not config.privacy.secure_sum:
-        return sent
-    return sent._replace(upload=nbytes(integer_sum_in(shapes.stores.inbox.total).integers))
-
-
-def refuse_sums_that_cannot_close(config: Config, pace: Pace) -> None:
+def _refuse_sums_that_cannot_close(config: Config, pace: Pace) -> None:
     devices = config.data.devices or 1
-    if not (rule := sum_rule(config, pace, devices)):
+    if not (rule := _sum_rule(config, pace, devices)):
         return
-    slots = min(slots_of(config, pace, devices), config.fleet.concurrency or devices)
+    slots = min(pace.slots(config.fleet.concurrency, devices), config.fleet.concurrency or devices)
     for key, size in (("privacy.secure_sum", rule.devices), ("method.buffer", pace.buffer or 0)):
         if size > slots:
             raise InputError(
@@ -50,7 +89,7 @@ def refuse_sums_that_cannot_close(config: Config, pace: Pace) -> None:
             )
 
 
-def refuse_coarse_rounding(config: Config, pace: Pace, model: PyTree, rules: Rules) -> None:
+def _refuse_coarse_rounding(config: Config, pace: Pace, model: PyTree, rules: Rules) -> None:
     """A clipped update leaves room for its rounding, and a very small weight would leave nothing else."""
     privacy, fixed = config.privacy, fixed_point(config, pace, model, rules)
     weight = 1 / (pace.buffer or config.fleet.concurrency or 1)
@@ -61,8 +100,12 @@ def refuse_coarse_rounding(config: Config, pace: Pace, model: PyTree, rules: Rul
         )
 
 
-def run_parts(config: Config, clock: Lifecycle, executor: Executor) -> list[RunPart]:
-    return [_Sums(config.privacy, clock, executor)] if config.privacy.secure_sum else []
+class _Summing(Plan):
+    def __init__(self, keys: PrivacyConfig) -> None:
+        self._keys = keys
+
+    def run_parts(self, clock: Lifecycle, executor: Executor) -> list[RunPart]:
+        return [_Sums(self._keys, clock, executor)]
 
 
 class _Sums(RunPart):

@@ -1,49 +1,12 @@
-"""Differential privacy in a served run: what a site spends, and what the coordinator knows of it."""
+"""What the coordinator knows of the privacy that the sites spend."""
 
-import logging
 from typing import Any
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.deploy.dispatcher import Dispatcher
-from fedjax_ssp.deploy.sites.account import Account
 from fedjax_ssp.deploy.sites.pool import SitePool
 from fedjax_ssp.run_part import RunPart
-from fedjax_ssp.setup.privacy import spent_at_start
-from fedjax_ssp.setup.workload import job_steps
 from fedjax_ssp.storage.writer import RunWriter
-from fedjax_ssp.transforms.privacy.accounting import Mechanism, mechanism_for
-
-_log = logging.getLogger(__name__)
-
-
-class Spender:
-    """A site's side, under DP-SGD."""
-
-    mechanism: Mechanism
-
-    def __init__(self, account: Account, config: Config, run: str, examples: int) -> None:
-        self._account, self._keys = account, config.privacy
-        planned = mechanism_for(self._keys, config.local.batch_size, examples, spent_at_start(config, Rules()))
-        account.join(run, planned, self._keys, job_steps(config.local, examples))
-
-    @staticmethod
-    def if_needed(account: Account, config: Config, run: str, examples: int) -> "Spender | None":
-        return Spender(account, config, run, examples) if config.privacy.level == "example" else None
-
-    def start(self, mechanism: Mechanism) -> dict[str, int]:
-        self.mechanism, left = mechanism, self._account.steps_left(mechanism, self._keys)
-        said = "Epsilon %.4g of %g is spent. The rest pays for %s steps, at noise %.4g."
-        _log.info(said, self._account.epsilon(self._keys.delta), self._keys.epsilon, f"{left:,}", mechanism.noise)
-        return {"steps_left": left}
-
-    def spend(self, steps: int) -> None:
-        self._account.spend(self.mechanism, steps, self._keys)
-
-    def settled(self) -> dict[str, float]:
-        """Called before anything leaves."""
-        self._account.save()
-        return {"epsilon": self._account.epsilon(self._keys.delta)}
 
 
 class Told:

@@ -1,0 +1,60 @@
+"""Each feature's side on the host, a file each. The rest of the package asks them all, and names none."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fedjax_ssp.config import Config
+from fedjax_ssp.core.method import Transform
+from fedjax_ssp.features.averaging import Averaging
+from fedjax_ssp.features.clipping import Clipping
+from fedjax_ssp.features.compression import Compression
+from fedjax_ssp.features.extra_work import Allowance, ExtraWork
+from fedjax_ssp.features.faults import Faults
+from fedjax_ssp.features.feature import Feature, Plan, Setting
+from fedjax_ssp.features.lasting_state import LastingState
+from fedjax_ssp.features.medians import Medians
+from fedjax_ssp.features.orthogonalisation import Orthogonalisation
+from fedjax_ssp.features.privacy.differential import DifferentialPrivacy
+from fedjax_ssp.features.privacy.secure_aggregation import SecureAggregation
+from fedjax_ssp.schedule.pace import Pace
+
+# In the order in which their transforms are chained.
+FEATURES: tuple[Feature, ...] = (
+    ExtraWork(),
+    Medians(),
+    Compression(),
+    SecureAggregation(),
+    DifferentialPrivacy(),
+    Faults(),
+    Allowance(),
+    Clipping(),
+    Orthogonalisation(),
+    Averaging(),
+    LastingState(),
+)
+Plans = Mapping[str, Plan]  # by the feature's name
+
+RATES = [key for one in FEATURES for key in one.rates]
+SWITCHES = [key for one in FEATURES for key in one.switches]
+TABLED_KEYS = [key for one in FEATURES for key in one.tabled_keys]
+INEXACT_KEYS = [key for one in FEATURES for key in one.inexact_keys]
+OFF: dict[str, Any] = {key: value for one in FEATURES for key, value in one.off.items()}
+FOR_ANY_METHOD: dict[str, Any] = {key: value for one in FEATURES for key, value in one.for_any_method.items()}
+
+
+def transforms_of(config: Config, pace: Pace, setting: Setting) -> list[Transform]:
+    return [transform for one in FEATURES for transform in one.transforms(config, pace, setting)]
+
+
+def refuse(config: Config, pace: Pace, setting: Setting) -> None:
+    for one in FEATURES:
+        one.refuse(config, pace, setting)
+
+
+def unread_keys(config: Config) -> dict[str, str]:
+    """Each with the reason."""
+    return {key: why for one in FEATURES for key, (is_unread, why) in one.unread_keys(config).items() if is_unread}
+
+
+def charges_steps(config: Config) -> bool:
+    return any(one.charges_steps(config) for one in FEATURES)

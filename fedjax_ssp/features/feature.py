@@ -1,0 +1,112 @@
+"""What a feature is on the host: all that follows from its keys. The methods that it leaves out do nothing."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from fedjax_ssp.config import Config, MethodConfig
+from fedjax_ssp.core.conflicts import Claim
+from fedjax_ssp.core.method import Transform
+from fedjax_ssp.core.shapes import Shapes
+from fedjax_ssp.core.trees import PyTree
+from fedjax_ssp.data.dataset import Examples
+from fedjax_ssp.data.federated import FederatedData
+from fedjax_ssp.data.rules import Rules
+from fedjax_ssp.run_part import RunPart
+from fedjax_ssp.schedule.lifecycle import Lifecycle
+from fedjax_ssp.schedule.pace import Pace
+from fedjax_ssp.schedule.workload import MessageBytes, SumRule
+from fedjax_ssp.simulate.executor import Executor
+
+Summary = Mapping[str, Any]  # of a run
+Rows = Iterable[tuple[str, str]]
+
+
+class Setting(NamedTuple):
+    """What the transforms are made for. Conflicts are found before the model is known, when only `keys` is given."""
+
+    keys: MethodConfig  # whose rates may be traced
+    model: PyTree = None
+    seed: Any = 0
+    by_device: dict[str, Any] = {}
+    classes: int = 0
+    rules: Rules = Rules()
+
+
+class OwnDevice(NamedTuple):
+    """All that a real device knows of the fleet."""
+
+    number: int
+    training: Examples
+    told_size: int
+    rules: Rules
+    is_picked: bool  # by the coordinator's plan for this feature
+
+
+class Plan:
+    """What a feature has settled for the devices of one run."""
+
+    tables: Mapping[str, Any] = {}  # with a row for each device; they become `Setting.by_device`
+    picked: Collection[int] = ()
+    caps: Sequence[int] | None = None  # of each device's budget
+
+    def run_parts(self, clock: Lifecycle, executor: Executor) -> list[RunPart]:
+        return []
+
+
+class Feature:
+    name: str
+    rates: Sequence[str] = ()  # keys of `[method]` that are arguments of the compiled programs
+    switches: Sequence[str] = ()  # those of which a program knows only whether they are on
+    tabled_keys: Sequence[str] = ()  # whose values reach the programs through the plan's tables
+    inexact_keys: Sequence[str] = ()  # that an exact fit refuses
+    off: Mapping[str, Any] = {}  # values for training in one place
+    for_any_method: Mapping[str, Any] = {}  # values that no method rules out
+    stops: Mapping[str, str] = {}  # its reasons to end a run, in words
+    failures: Mapping[str, str] = {}  # those that leave no sound result
+
+    def transforms(self, config: Config, pace: Pace, setting: Setting) -> Iterable[Transform]:
+        return ()
+
+    def claims(self, config: Config) -> Iterable[Claim]:
+        """Beside those of its transforms."""
+        return ()
+
+    def refuse(self, config: Config, pace: Pace, setting: Setting) -> None:
+        """Raise an `InputError` for numbers that cannot work."""
+
+    def remark_on_real_devices(self, config: Config) -> None:
+        """Warn of what is meant for experiments, where the devices have files of their own."""
+
+    def unread_keys(self, config: Config) -> Mapping[str, tuple[Any, str]]:
+        """For each: whether it has no effect, and why."""
+        return {}
+
+    def compiled_in(self, config: Config, pace: Pace) -> Any:
+        """What the programs hold that does not show in the keys."""
+
+    def as_told(self, config: Config, data: FederatedData) -> FederatedData:
+        """With the sizes that the devices would tell."""
+        return data
+
+    def plan(self, config: Config, names: Sequence[str | int], data: FederatedData) -> Plan:
+        return Plan()
+
+    def own_plan(self, config: Config, device: OwnDevice) -> Plan:
+        return Plan()
+
+    def message_bytes(self, config: Config, sent: MessageBytes, shapes: Shapes) -> MessageBytes:
+        return sent
+
+    def sum_rule(self, config: Config, pace: Pace, devices: int) -> SumRule | None:
+        return None
+
+    def charges_steps(self, config: Config) -> bool:
+        """Whether each step counts against a device's cap. Otherwise each update does."""
+        return False
+
+    def summary_rows(self, summary: Summary) -> Rows:
+        return ()
+
+    def marked_devices(self, summary: Summary) -> Mapping[str | int, str]:
+        """Those that a report sets apart, each with a word."""
+        return {}

@@ -1,0 +1,1 @@
+"""`[privacy]`: differential privacy and secure aggregation, which must know of each other."""

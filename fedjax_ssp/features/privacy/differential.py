@@ -1,0 +1,173 @@
+"""Differential privacy, from its keys: each device's count, noise multiplier and cap, and what the run has spent."""
+
+import functools
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from fedjax_ssp.config import Config, PrivacyConfig
+from fedjax_ssp.core.method import Transform
+from fedjax_ssp.core.randomness import secret_bits, seeded_bits
+from fedjax_ssp.data.federated import FederatedData
+from fedjax_ssp.data.rules import Rules
+from fedjax_ssp.data.splits import training_share
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.features.feature import Feature, OwnDevice, Plan, Rows, Setting, Summary
+from fedjax_ssp.features.privacy.secure_aggregation import fixed_point
+from fedjax_ssp.methods import METHODS
+from fedjax_ssp.run_part import RunPart
+from fedjax_ssp.schedule.lifecycle import Lifecycle
+from fedjax_ssp.schedule.pace import Pace
+from fedjax_ssp.simulate.executor import Executor
+from fedjax_ssp.transforms.privacy.accounting import (
+    Mechanism,
+    Spending,
+    affordable_steps,
+    counting,
+    epsilon_of,
+    mechanism_for,
+    mechanisms_for,
+)
+from fedjax_ssp.transforms.privacy.device_level import device_privacy
+from fedjax_ssp.transforms.privacy.dp_sgd import Sampling, dp_sgd, sampling_of
+
+_COUNT_STREAM = 3
+_log = logging.getLogger(__name__)
+
+
+class DifferentialPrivacy(Feature):
+    name = "differential privacy"
+    tabled_keys = ("privacy.epsilon", "privacy.delta", "privacy.noise", "privacy.steps")
+    off = dict.fromkeys(("privacy.level", "privacy.epsilon", "privacy.noise", "privacy.steps"))
+    stops = {"privacy": "the privacy budget"}
+
+    def transforms(self, config: Config, pace: Pace, setting: Setting) -> Iterator[Transform]:
+        keys, (_, model, seed, by_device, _, rules) = config.privacy, setting
+        noise, bits = by_device.get("noise", [np.nan]), secret_bits if config.is_served else seeded_bits
+        if keys.level == "device":
+            fixed = fixed_point(config, pace, model, rules)
+            room = fixed.rounding_error if fixed else lambda: 0.0
+            methods = [name for name, one in METHODS.items() if one.has_known_weights]
+            yield device_privacy(model, keys.clip, room, noise[0], bits, seed, methods)
+        elif keys.level:
+            yield dp_sgd(keys.clip, keys.loss_clip, noise, by_device.get("sampling"), bits)
+
+    def unread_keys(self, config: Config) -> Mapping[str, tuple[Any, str]]:
+        level = config.privacy.level
+        return {
+            "privacy.delta": (not level, "it is for privacy.level"),
+            "privacy.clip": (not level, "it is for privacy.level"),
+            "privacy.public": (level != "example", "it is for privacy.level = example"),
+            "privacy.loss_clip": (level != "example", "it is for privacy.level = example"),
+            "local.micro_batch": (level == "example", "a private step chooses how many examples it takes at once"),
+            "method.judge_examples": (level == "example", "a private comparison draws its sample as a step does"),
+        }
+
+    def as_told(self, config: Config, data: FederatedData) -> FederatedData:
+        """As sites tell them under example-level privacy, but with noise from the seed."""
+        if data.headcounts is None or not spent_at_start(config, data.encoding.rules):
+            return data
+        noise = np.random.default_rng([config.seed, _COUNT_STREAM]).normal(size=len(data.headcounts))
+        totals = np.maximum(1, np.round(data.headcounts + counting(config.privacy).noise * noise)).astype(int)
+        sizes = np.maximum(1, np.round(totals * training_share(config.data, not data.test_is_held_out))).astype(int)
+        held_out = int((totals - sizes).sum()) if data.test_is_held_out else data.test_examples
+        return replace(data, told_sizes=sizes, examples=int(sizes.sum()) + held_out, test_examples=held_out)
+
+    def plan(self, config: Config, names: Sequence[str | int], data: FederatedData) -> Plan:
+        return _budgets_of(config, data) if config.privacy.level else Plan()
+
+    def own_plan(self, config: Config, device: OwnDevice) -> Plan:
+        keys, (_, training, told_size, rules, _) = config.privacy, device
+        if keys.level != "example":
+            return Budgets(keys) if keys.level else Plan()
+        mechanism = mechanism_for(keys, config.local.batch_size, told_size, spent_at_start(config, rules))
+        sampling = sampling_of(np.array([len(training.y)]), np.array([told_size]), training.group)
+        return Budgets(keys, [mechanism], sampling=sampling)
+
+    def charges_steps(self, config: Config) -> bool:
+        return config.privacy.level == "example"
+
+    def summary_rows(self, summary: Summary) -> Rows:
+        if "epsilon" in summary:
+            spent = f"{summary['epsilon']:.4g} at delta {summary['delta']:g}, for each {summary['privacy_level']}"
+            yield "Epsilon spent", spent
+
+
+@dataclass
+class Budgets(Plan):
+    """A real device knows only its own."""
+
+    keys: PrivacyConfig
+    mechanisms: Sequence[Mechanism] = ()
+    caps: Sequence[int] | None = None
+    spent_at_start: Spending = field(default_factory=dict)
+    sampling: Sampling | None = None
+
+    def __post_init__(self) -> None:
+        # Where the noise is not known, a step that would lack it is NaN.
+        noise = np.array([one.noise for one in self.mechanisms] or [np.nan], np.float32)
+        self.tables = {"noise": noise, "sampling": self.sampling}
+
+    def run_parts(self, clock: Lifecycle, executor: Executor) -> list[RunPart]:
+        return [_Spent(self, clock)]
+
+
+def mechanisms_in(plans: Mapping[str, Plan]) -> Sequence[Mechanism]:
+    plan = plans[DifferentialPrivacy.name]
+    return plan.mechanisms if isinstance(plan, Budgets) else ()
+
+
+def compared_examples(config: Config) -> int:
+    """A private comparison draws its sample as a step does."""
+    return config.local.batch_size if config.privacy.level == "example" else config.method.judge_examples
+
+
+def spent_at_start(config: Config, rules: Rules) -> Spending:
+    return {counting(config.privacy): 1} if config.privacy.level == "example" and rules.noises_simulated_counts else {}
+
+
+def _budgets_of(config: Config, data: FederatedData) -> Budgets:
+    privacy, sizes = config.privacy, data.public_sizes.tolist()
+    spent = spent_at_start(config, data.encoding.rules)
+    if privacy.level == "example" and privacy.delta * max(sizes) >= 1:
+        _log.warning("privacy.delta should be well below one over a device's examples, here 1/%d.", max(sizes))
+    if privacy.level == "example" and config.is_served:
+        return Budgets(privacy, caps=[1] * len(sizes))  # each site keeps its own account, and says what is left
+    mechanisms = mechanisms_for(privacy, config.local.batch_size, sizes, spent)
+    cap_of = functools.cache(lambda mechanism: affordable_steps(mechanism, privacy, spent))
+    if not any(caps := [*map(cap_of, mechanisms)]):
+        cheapest = epsilon_of({**spent, min(mechanisms): 1}, privacy.delta)
+        raise InputError(
+            f"privacy.epsilon: is {privacy.epsilon:g}, but one step costs {cheapest:.3g}. "
+            "Raise privacy.noise, or give privacy.steps in its place."
+        )
+    if poor := caps.count(0):
+        _log.warning("%d devices cannot afford one step at privacy.noise %g, and take no part.", poor, privacy.noise)
+    sampling = None if data.told_sizes is None else sampling_of(data.sizes, data.told_sizes, data.people)
+    return Budgets(privacy, mechanisms, caps, spent, sampling)
+
+
+class _Spent(RunPart):
+    def __init__(self, budgets: Budgets, clock: Lifecycle) -> None:
+        self._keys, self._budgets, self._clock = budgets.keys, budgets, clock
+
+    def _epsilons(self, time: int) -> list[float]:
+        spent, delta = self._budgets.spent_at_start, self._keys.delta
+        cost = functools.cache(lambda mechanism, steps: epsilon_of({**spent, mechanism: steps}, delta))
+        return [*map(cost, self._budgets.mechanisms, self._clock.spent_by(time))]
+
+    def summary(self, time: int) -> dict[str, Any]:
+        epsilon = max(self._epsilons(time), default=None)
+        return {"privacy_level": self._keys.level, "epsilon": epsilon, "delta": self._keys.delta}
+
+    def by_device(self, time: int) -> dict[str, list[Any]]:
+        return {"epsilon": self._epsilons(time)}
+
+    def explain(self, stopped_by: str, when: str) -> None:
+        if stopped_by == "privacy" and (unapplied := len(self._clock.coordinator.unapplied)):
+            _log.warning(
+                "Too few devices have budget left to close the last sum, so its %d updates are dropped.", unapplied
+            )
