@@ -83,6 +83,7 @@ def read_categories(tables: Sequence[Table], name: str, missing: Sequence[str], 
     typed = dict(sorted((category, spelling) for spelling, category in named.items()))
     categories = list(typed)
     values = [codes_in(categories, [named[one] for one in spellings], codes) for spellings, codes in own]
+    values = [codes.take(table.distinct(name)[0]) for table, codes in zip(tables, values, strict=True)]
     return Read(_joined(values), categories, list(typed.values()))
 
 
@@ -124,6 +125,7 @@ def _new_values(table: Table, column: Column, missing: Sequence[str]) -> np.ndar
     name = column.name
     if column.categories is not None:
         codes = codes_in(column.categories, *_spellings(table, name, missing, mends_case=False))
+        codes = codes.take(table.distinct(name)[0])
         warn_of_unseen(table, name, codes)
         return codes
     found = _numbers(table, name, missing)
@@ -144,7 +146,7 @@ def _numbers(table: Table, name: str, missing: Sequence[str]) -> _Numbers:
     if missing:
         values[np.isin(values, [*map(number_or_nan, missing)])] = np.nan
         units = {unit: row for unit, row in units.items() if unit or len(units) == 1 or not np.isnan(values[row])}
-    is_huge = (values > _LARGEST) | (values < -_LARGEST)
+    is_huge = np.abs(values) > _LARGEST
     return _Numbers(values, is_number & ~is_huge, is_text | is_huge, units)
 
 
@@ -235,7 +237,7 @@ def _refuse_stray_text(tables: Sequence[Table], name: str, found: Sequence[_Numb
 
 
 def _spellings(table: Table, name: str, missing: Sequence[str], mends_case: bool) -> tuple[list[str], np.ndarray]:
-    """Return the spellings, of which some may be there twice, and each row's place among them."""
+    """Return the spellings, of which some may be there twice, and the place among them of each different cell."""
     places, cells = table.distinct(name)
     typed = cells.tolist()
     is_given = np.array([cell.lower() not in MISSING_IN_TEXT for cell in typed], bool) & ~is_missing(cells, missing)
@@ -246,4 +248,4 @@ def _spellings(table: Table, name: str, missing: Sequence[str], mends_case: bool
             rows[spelling] += count
         slips = slips_of_case(rows)
         spellings = [slips.get(spelling, spelling) for spelling in spellings]
-    return spellings, np.where(is_given, np.cumsum(is_given) - 1, np.nan)[places]
+    return spellings, np.where(is_given, np.cumsum(is_given) - 1, np.nan)

@@ -133,7 +133,10 @@ def people_with_each(codes: np.ndarray, people: np.ndarray | None) -> np.ndarray
 
 def _mean_and_variance(numbers: np.ndarray) -> list[float]:
     """Of a constant, exactly that and zero."""
-    return [float(numbers[0]), 0.0] if (numbers == numbers[0]).all() else [float(numbers.mean()), float(numbers.var())]
+    if numbers[0] == numbers[-1] and (numbers == numbers[0]).all():
+        return [float(numbers[0]), 0.0]
+    mean = numbers.mean(keepdims=True)
+    return [float(mean[0]), float(numbers.var(mean=mean))]
 
 
 def agree_on_columns(summaries: Mapping[str, TableSummary], declared: Collection[str], bins: int = 0) -> Agreement:

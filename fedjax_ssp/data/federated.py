@@ -38,7 +38,8 @@ from fedjax_ssp.text import column_name
 PROBE_EXAMPLES = 4
 # More devices than this are no sites but users, whose values may well differ widely.
 _MAX_SITES = 64
-_FEWEST_TO_SCORE, _PROBED_ROWS, _TABLE_ROWS_AT_ONCE = 10, 1000, 2**14
+_FEWEST_TO_SCORE, _PROBED_ROWS = 10, 1000
+_TABLE_ROWS_AT_ONCE = 16_400  # at a power of two, the columns would evict each other from the cache
 _SHARED_FIELDS: tuple[str, ...] = ("columns", "alphabet", "header", "text_column", "x_layout", "y_layout")
 _SHARED_FIELDS += ("group_column", "has_decimal_commas", "form")
 

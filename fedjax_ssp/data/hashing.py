@@ -14,7 +14,8 @@ def scrambled(*parts: int | np.ndarray) -> np.ndarray:
     for part in parts:
         state = state + np.asarray(part).astype(np.uint64)
         for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-            state = (state ^ (state >> shift)) * np.uint64(factor)
+            state ^= state >> shift
+            state *= np.uint64(factor)
     return state
 
 
@@ -47,7 +48,7 @@ def row_hashes(x: np.ndarray, columns: Sequence[str] | None, categories: Mapping
             words = hashes_of(one.lower().encode() for one in (*categories[name], ""))
             state += words[np.where(np.isnan(values), -1, values).astype(int)]
         else:
-            state += np.where(np.isnan(values), np.inf, values + 0.0).view(np.uint64)
+            state += np.fmin(values + 0.0, np.inf).view(np.uint64)  # one zero, and one missing value
         state ^= state >> 31
         state *= np.uint64(0xBF58476D1CE4E5B9)
     return state

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from fedjax_ssp.data.tables import Table
-from fedjax_ssp.data.tables.numbers import sample_of
+from fedjax_ssp.data.tables.numbers import sample_of, sampled
 
 NAMED_LIKE_AN_ID = "it is named like an id or a name"
 NAMED_LIKE_A_ROW_NUMBER = "it is named like a row number"
@@ -71,7 +71,8 @@ def names_a_visit(name: str) -> bool:
 
 def holds_dates(tables: Sequence[Table], name: str) -> bool:
     """A word such as `alive` among them makes no difference."""
-    if not any(table.is_text(name) or (pc.max(table.bytes_in(name)).as_py() or 0) >= _FIRST_DATE for table in tables):
+    highest = (pc.max(sampled(table.bytes_in(name))).as_py() or 0 for table in tables)
+    if not any(table.is_text(name) for table in tables) and max(highest, default=0) < _FIRST_DATE:
         return False
     cells = [cell for table in tables for cell in sample_of(table.bytes_in(name)) if _DIGIT.search(cell)]
     if all(cell.startswith("1:") for cell in cells):  # titres, such as 1:16

@@ -90,11 +90,12 @@ def hold_out(
     cells, places, counts = distinct(owner * (strata.max() + 1) + strata)
     lined_up = np.argsort(np.lexsort((counts, cells // (strata.max() + 1)))).astype(np.uint64)
     order = np.argsort(lined_up[places] << _LOT_BITS | scrambled(seed, owner, rank) >> 64 - _LOT_BITS)
-    class_size, size, wanted = counts[places], sizes[owner], quota[owner]
-    by_lot = (scrambled(seed, np.arange(len(sizes)), sizes) % np.maximum(sizes, 1).astype(np.uint64)).astype(int)[owner]
-    is_due_one = 2 * class_size[order[starts[owner]]] * wanted >= size
-    offset = np.where(is_due_one, (size + 1) // 2 % size, by_lot)
-    held[order] = ((rank + 1) * wanted + offset) // size > (rank * wanted + offset) // size
+    some = np.maximum(sizes, 1)
+    by_lot = (scrambled(seed, np.arange(len(sizes)), sizes) % some.astype(np.uint64)).astype(int)
+    is_due_one = 2 * counts[places[order[starts]]] * quota >= sizes
+    offset = np.where(is_due_one, (sizes + 1) // 2 % some, by_lot)
+    wanted = quota[owner]
+    held[order] = (rank * wanted + offset[owner]) % sizes[owner] + wanted >= sizes[owner]
     return held
 
 
@@ -143,7 +144,12 @@ def _put_each_class_on_both_sides(
 ) -> None:
     """Where each device has too few of a class to be due one, all may have missed it."""
     has_room = classes.max() < max(2, held.sum())
-    for label in range(classes.max() + 1) if classes.max() < _MAX_WATCHED_CLASSES else ():
+    if (
+        classes.max() >= _MAX_WATCHED_CLASSES
+        or np.bincount(2 * classes + held[person], minlength=2 * classes.max() + 2).all()
+    ):
+        return
+    for label in range(classes.max() + 1):
         members = np.flatnonzero(np.bincount(person[classes == label], minlength=len(held)))
         if len(members) and held[members].all():
             held[members[scrambled(seed, members).argmin()]] = False

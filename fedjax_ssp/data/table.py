@@ -4,8 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.data import features, held_back, label_column, literal_cells, people, site_header, slips
@@ -16,11 +14,11 @@ from fedjax_ssp.data.dataset import Dataset, Examples, Reading
 from fedjax_ssp.data.declared import declared_in, listed_in
 from fedjax_ssp.data.features import Feature
 from fedjax_ssp.data.hashing import row_hashes, scrambled, value_hashes
+from fedjax_ssp.data.ordering import in_one_order
 from fedjax_ssp.data.tables import Table
 from fedjax_ssp.data.tokens import next_tokens, tokenise, with_next_tokens
 from fedjax_ssp.errors import InputError, suggest
 from fedjax_ssp.text import column_name, column_names
-from fedjax_ssp.threads import in_threads
 
 # Tables by the device that each belongs to. The one table of all devices is under None.
 Tables = dict[str | None, Table]
@@ -87,7 +85,7 @@ class _Reader:
 
         def examples(rows: slice, device: np.ndarray | None) -> Examples:
             part = Examples(x[rows], y[rows], device, None if ids is None else ids[rows])
-            return _in_one_order(part, numbers[rows] if np.isfinite(numbers).all() else part.y, data.columns)
+            return in_one_order(part, numbers[rows] if np.isfinite(numbers).all() else part.y, data.columns)
 
         return replace(
             data,
@@ -341,17 +339,6 @@ class _Reader:
                     "it is a feature, set data.device_column if it names the devices, or put it in data.ignore_columns."
                 )
         return np.repeat(np.array(list(tables), str), [len(table.cells) for table in tables.values()])
-
-
-def _in_one_order(part: Examples, labels: np.ndarray, columns: list[str] | None) -> Examples:
-    """Whatever the file's order, so that sorting a sheet changes nothing."""
-    places = sorted(range(part.x.shape[1]), key=columns.__getitem__ if columns else int)
-    least_first = [part.group, labels if labels.ndim == 1 else None, *(part.x[:, at] for at in places), part.device]
-    keys = pa.table({str(number): key for number, key in enumerate(reversed(least_first)) if key is not None})
-    order = pc.sort_indices(keys, [(name, "ascending") for name in keys.column_names]).to_numpy().astype(np.intp)
-    # In place, since a second copy would be the largest thing in memory.
-    in_threads(lambda column: np.copyto(column, column.take(order, mode="clip")), list(part.x.T), len(order))
-    return part._replace(x=part.y).take(order)._replace(x=part.x)
 
 
 def _of_each_label(y: np.ndarray, numbers: np.ndarray) -> dict[str, float]:

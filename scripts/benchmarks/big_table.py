@@ -1,10 +1,12 @@
 """How long large CSV files take from the disk to encoded examples, beside `pandas.read_csv` alone."""
 
 import argparse
+import importlib
 import multiprocessing
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -17,6 +19,8 @@ from fedjax_ssp.cli.display import print_table
 from fedjax_ssp.data.federated import federate
 
 SHAPES = [(250_000, 30), (1_000_000, 30), (2_000, 1_000), (2_000, 4_000)]
+ALSO_IDLE = SHAPES[1]
+WARM_BYTES, IDLE_SECONDS = 1200 * 2**20, 4
 
 
 def write_table(path: Path, rows: int, columns: int) -> None:
@@ -36,21 +40,22 @@ def write_table(path: Path, rows: int, columns: int) -> None:
     pd.concat([frame, pd.DataFrame(more)], axis=1).to_csv(path, index=False)
 
 
-def by_pandas(path: Path) -> tuple[float, float]:
-    started = time.perf_counter()
+def by_pandas(path: Path) -> None:
     pd.read_csv(path)
-    return time.perf_counter() - started, peak_mib()
 
 
-def by_pandas_on_one_thread(path: Path) -> tuple[float, float]:
-    pd.set_option("mode.max_threads", 1)
-    return by_pandas(path)
-
-
-def by_us(path: Path) -> tuple[float, float]:
+def by_us(path: Path) -> None:
     config = fs.Config(data={"source": str(path), "standardise": True})
-    started = time.perf_counter()
     federate(fs.load_data(config), config.data, np.ones(20), 0, False, {})
+
+
+def timed(read: Callable[[Path], None], path: Path, is_warm: bool) -> tuple[float, float]:
+    """A virtual machine may give idle memory back to its host, and each side must meet the same state of that."""
+    for module in ("fedjax_ssp.exports", "fedjax_ssp.data.table_files"):  # as pandas has been
+        importlib.import_module(module)
+    np.ones(WARM_BYTES, np.uint8) if is_warm else time.sleep(IDLE_SECONDS)
+    started = time.perf_counter()
+    read(path)
     return time.perf_counter() - started, peak_mib()
 
 
@@ -61,17 +66,16 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as fresh:
         for rows, columns in SHAPES:
             fresh.submit(write_table, path := Path(folder, "table.csv"), rows, columns).result()
-            readers = by_pandas, by_pandas_on_one_thread, by_us
-            turns = [[fresh.submit(read, path).result() for read in readers] for _ in range(repeats)]
-            theirs, single, ours = (statistics.median(turn[side][0] for turn in turns) for side in range(3))
-            figures = [
-                f"{ours:.2f}",
-                f"{ours / theirs:.1f}",
-                f"{ours / single:.1f}",
-                f"{ours / rows / columns * 1e9:.0f}",
-            ]
-            lines.append([f"{rows:,} x {columns:,}", *figures, f"{turns[-1][2][1]:,.0f}"])
-    print_table(["Rows x columns", "Seconds", "Times pandas", "On one thread", "ns a cell", "Peak MiB"], lines)
+            for is_warm in (True, False) if (rows, columns) == ALSO_IDLE else (True,):
+                turns = [
+                    [fresh.submit(timed, read, path, is_warm).result() for read in (by_pandas, by_us)]
+                    for _ in range(repeats)
+                ]
+                theirs, ours = (statistics.median(turn[side][0] for turn in turns) for side in range(2))
+                figures = [f"{ours:.2f}", f"{ours / theirs:.1f}", f"{ours / rows / columns * 1e9:.0f}"]
+                state, peak = ("warm", "") if is_warm else ("idle", f"{turns[-1][1][1]:,.0f}")
+                lines.append([f"{rows:,} x {columns:,}", state, *figures, peak])
+    print_table(["Rows x columns", "Memory", "Seconds", "Times pandas", "ns a cell", "Peak MiB"], lines)
 
 
 if __name__ == "__main__":

@@ -133,11 +133,15 @@ def starts_with(cells: pa.ChunkedArray, first: str, second: bytes | None = None)
     return np.concatenate([np.zeros(0, bool), *map(of_chunk, cells.chunks)])
 
 
-def sample_of(cells: pa.ChunkedArray) -> list[str]:
-    """The different cells among some from all over the column, without the usual missing values."""
+def sampled(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Some from all over the column."""
     step = max(1, len(cells) // SAMPLE)
-    parts = pa.chunked_array([chunk.take(np.arange(0, len(chunk), step)) for chunk in cells.chunks], cells.type)
-    some = as_text(parts).unique().to_pylist()
+    return pa.chunked_array([chunk.take(np.arange(0, len(chunk), step)) for chunk in cells.chunks], cells.type)
+
+
+def sample_of(cells: pa.ChunkedArray) -> list[str]:
+    """The different cells among the `sampled` ones, without the usual missing values."""
+    some = as_text(sampled(cells)).unique().to_pylist()
     return [cell for cell in dict.fromkeys(map(str.strip, some)) if cell not in USUAL_GAPS]
 
 

@@ -1,0 +1,62 @@
+"""Puts a table's rows in one order, whatever the file's, so that sorting a sheet changes nothing."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedjax_ssp.data.dataset import Examples
+from fedjax_ssp.data.hashing import distinct
+from fedjax_ssp.threads import in_threads
+
+_SHORT_RUN = 4  # rows that are equal so far, on average
+
+
+def in_one_order(part: Examples, labels: np.ndarray, columns: list[str] | None) -> Examples:
+    """`x` is sorted in place, since a second copy would be the largest thing in memory."""
+    places = sorted(range(part.x.shape[1]), key=columns.__getitem__ if columns else int, reverse=True)
+    devices = [] if part.device is None else [distinct(part.device)[1]]
+    last = [key for key in (labels if labels.ndim == 1 else None, part.group) if key is not None]
+    order = sorting_order([*devices, *(part.x[:, at] for at in places)], last)
+    in_threads(lambda column: np.copyto(column, column.take(order, mode="clip")), list(part.x.T), len(order))
+    return part._replace(x=part.y).take(order)._replace(x=part.x)
+
+
+def sorting_order(numbers: Sequence[np.ndarray], others: Sequence[np.ndarray]) -> np.ndarray:
+    """By each of `numbers`, which float64 must hold, and then of `others`. NaN comes last.
+
+    NumPy sorts plain integers twenty times sooner than anything compares rows. So while many rows are equal, each is
+    packed into one: its run of equal rows, the leading bits of its next key, and its place.
+    """
+    rows = len(numbers[0])
+    order, runs, settled = np.arange(rows), np.zeros(rows, np.uint64), 0
+    places, place_bits = order.astype(np.uint64), rows.bit_length()
+    while settled < len(numbers) and _SHORT_RUN * (int(runs[-1]) + 1) <= rows:
+        bits, run_bits = _rising_bits(numbers[settled].take(order)), int(runs[-1]).bit_length() + 1
+        packed = runs << 64 - run_bits | bits >> run_bits + place_bits << place_bits | places
+        packed.sort()
+        moved = (packed & 2**place_bits - 1).view(np.int64)
+        order, bits = order.take(moved), bits.take(moved)
+        packed >>= place_bits
+        is_new = packed[1:] != packed[:-1]
+        np.cumsum(is_new, out=runs[1:])
+        if (~is_new & (bits[1:] != bits[:-1])).any():  # the leading bits were too few
+            break
+        settled += 1
+
+    is_same = runs[1:] == runs[:-1]
+    tied = np.flatnonzero(np.append(is_same, False) | np.append(False, is_same))
+    own = order[tied]
+    keys = [runs[tied], *(key.take(own) for key in (*numbers[settled:], *others))]
+    table = pa.table({str(number): key for number, key in enumerate(keys)})
+    order[tied] = own[pc.sort_indices(table, [(name, "ascending") for name in table.column_names]).to_numpy()]
+    return order
+
+
+def _rising_bits(values: np.ndarray) -> np.ndarray:
+    """Whole numbers in the order of the values."""
+    bits = np.add(values, 0.0, dtype=np.float64).view(np.int64)  # which makes -0 into 0
+    bits ^= bits >> 63 | np.iinfo(np.int64).min
+    bits[np.isnan(values)] = -1
+    return bits.view(np.uint64)
