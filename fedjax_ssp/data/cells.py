@@ -146,7 +146,7 @@ def _numbers(table: Table, name: str, missing: Sequence[str]) -> _Numbers:
     if missing:
         values[np.isin(values, [*map(number_or_nan, missing)])] = np.nan
         units = {unit: row for unit, row in units.items() if unit or len(units) == 1 or not np.isnan(values[row])}
-    is_huge = np.abs(values) > _LARGEST
+    is_huge = (values > _LARGEST) | (values < -_LARGEST)
     return _Numbers(values, is_number & ~is_huge, is_text | is_huge, units)
 
 
@@ -183,7 +183,7 @@ def _joined(parts: list[np.ndarray]) -> np.ndarray:
 def _holds_codes(tables: Sequence[Table], name: str) -> bool:
     """Whether it has numbers with leading zeros."""
     marks = [starts_with(table.bytes_in(name), "0", DIGITS) for table in tables]
-    if not (rows := sum(one.sum() for one in marks)):
+    if not (rows := sum(map(np.count_nonzero, marks))):
         return False
     cells = pd.concat([table.distinct(name)[1] for table in tables])
     lengths = cells[cells.str.fullmatch(r"[\d.,]+")].str.len()

@@ -6,14 +6,14 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from fedjax_ssp.config import MAX_DEVICES
 from fedjax_ssp.data.consent import Consent
-from fedjax_ssp.data.hashing import value_hashes
+from fedjax_ssp.data.hashing import distinct, value_hashes
 from fedjax_ssp.data.packing import Layout, describe, is_tree, pack
 from fedjax_ssp.data.pixels import are_fractions, are_pixels
 from fedjax_ssp.data.spelling import MISSING_IN_TEXT
@@ -37,7 +37,12 @@ class Examples(NamedTuple):
     group: np.ndarray | None = None  # a hash of each example's person
 
     def take(self, rows: np.ndarray) -> "Examples":
-        return Examples._make(None if array is None else array[rows] for array in self)
+        return Examples._make(None if array is None else _rows_of(array, rows) for array in self)
+
+
+def _rows_of(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """`take` is twice as quick, but would first copy an array whose rows are not each in one piece."""
+    return array.take(rows, axis=0) if rows.dtype != bool and array.flags.c_contiguous else array[rows]
 
 
 class Reader(Protocol):
@@ -129,6 +134,11 @@ class Dataset:
     @property
     def is_table(self) -> bool:
         return self.columns is not None and self.origin != FROM_ARRAYS
+
+    @cached_property
+    def distinct_labels(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Of the training part, as `distinct` gives them."""
+        return distinct(self.train.y.ravel())
 
     def device_names(self) -> list[str] | None:
         if self.train.device is None:

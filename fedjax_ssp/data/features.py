@@ -29,7 +29,7 @@ def detected(tables: Sequence[Table], name: str, missing: Sequence[str]) -> Feat
     """By its name and its values."""
     if reason := held_back.reason_by_name(name):
         for table in (table for table in tables if name in table.cells and reason != held_back.DATES):
-            table.distinct(name)  # the search for people needs it, and here other columns are read meanwhile
+            table.has_repeats(name)  # the search for people needs it, and here other columns are read meanwhile
         return Feature(left_out=reason)
     if held_back.holds_dates(tables, name):
         return Feature(left_out=held_back.DATES)

@@ -112,7 +112,7 @@ def federate(
 ) -> FederatedData:
     """`kept` are fields of the encoding that an earlier run has settled."""
     encoding = encoding_for(data, config, own_loss, kept)
-    y = encoding.encode_labels(data.train.y, data.label_numbers)
+    y = _training_labels(data, encoding)
     index = {name: device for device, name in enumerate(data.device_names() or ())}
     owner, group = _owners(data.train, index), data.train.group
     if owner is None:
@@ -159,6 +159,13 @@ def federate(
         reader=data.reader,
         life_tables=[life_table(y[rows], people.take(rows))] if encoding.time_column else (),
     )
+
+
+def _training_labels(data: Dataset, encoding: Encoding) -> np.ndarray:
+    if data.train.y.dtype.kind != "U" or encoding.label_shape:
+        return encoding.encode_labels(data.train.y, data.label_numbers)
+    labels, places, _ = data.distinct_labels
+    return encoding.encode_labels(labels, data.label_numbers).take(places)
 
 
 def stored(data: Dataset, x: np.ndarray, encoding: Encoding) -> np.ndarray:

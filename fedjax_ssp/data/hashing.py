@@ -25,6 +25,10 @@ def hashes_of(items: Iterable[bytes], key: bytes = b"") -> np.ndarray:
 
 def distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The different values in order, each one's place among them, and their counts. Quick where they are few."""
+    if values.dtype.kind == "i" and len(values) and 0 <= values.min() <= values.max() < len(values):
+        counts = np.bincount(values)
+        different = np.flatnonzero(counts)
+        return different.astype(values.dtype), (np.cumsum(counts > 0) - 1).take(values), counts[different]
     different = np.unique(values[:: max(1, len(values) // _SAMPLE)])
     places = np.searchsorted(different, values).clip(max=len(different) - 1)
     if (is_missed := different[places] != values).any():

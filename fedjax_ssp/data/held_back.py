@@ -84,6 +84,8 @@ def holds_dates(tables: Sequence[Table], name: str) -> bool:
 
 def has_many_values(codes: np.ndarray) -> bool:
     """Of text, given each row's place among its values, or NaN for a missing value."""
+    if np.fmax.reduce(codes, initial=0) < _MAX_VALUES:
+        return False
     rows = np.bincount(codes[~np.isnan(codes)].astype(int))
     return bool(np.count_nonzero(rows) > _MAX_VALUES and _MAX_VALUES * rows.max() < len(codes))
 

@@ -46,7 +46,8 @@ def labelled_rows(table: Table, label: str, keys: DataConfig) -> Table:
 def refuse_repeated_header(table: Table, label: str) -> None:
     places, cells = table.distinct(label)
     likely = cells[cells.str.lower().str.startswith(label[:1])]
-    for row in np.flatnonzero(np.isin(places, [at for at, cell in likely.items() if column_name(cell) == label]))[:9]:
+    named = [at for at, cell in likely.items() if column_name(cell) == label]
+    for row in np.flatnonzero(np.isin(places, named))[:9] if named else ():
         if [column_name(table.cell(row, name)) for name in table.columns] == table.columns:
             raise table.error(row, "repeats the header. Delete it, or give each table a file of its own.")
 

@@ -39,7 +39,7 @@ def find_classes(data: Dataset, config: DataConfig, own_loss: bool) -> list[Any]
         if y.dtype.kind == "U" and not data.label_numbers:
             raise InputError(f"data.task: regression needs numbers, but {data.origin} has labels that are text")
         return None
-    labels, counts = _labels_in(y)
+    labels, counts = data.distinct_labels[::2] if y.dtype.kind == "U" and data.test is None else _labels_in(y)
     if not len(labels):
         raise InputError(f"y: every label is {IGNORED}, and so ignored")
     task = "classification" if config.positive else config.task

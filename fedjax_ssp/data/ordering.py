@@ -34,13 +34,16 @@ def sorting_order(numbers: Sequence[np.ndarray], others: Sequence[np.ndarray]) -
     places, place_bits = order.astype(np.uint64), rows.bit_length()
     while settled < len(numbers) and _SHORT_RUN * (int(runs[-1]) + 1) <= rows:
         bits, run_bits = _rising_bits(numbers[settled].take(order)), int(runs[-1]).bit_length() + 1
-        packed = runs << 64 - run_bits | bits >> run_bits + place_bits << place_bits | places
+        packed = bits >> run_bits + place_bits
+        packed <<= place_bits
+        packed |= places
+        packed |= np.left_shift(runs, 64 - run_bits, out=runs)
         packed.sort()
-        moved = (packed & 2**place_bits - 1).view(np.int64)
+        moved = np.bitwise_and(packed, 2**place_bits - 1, out=runs).view(np.int64)
         order, bits = order.take(moved), bits.take(moved)
         packed >>= place_bits
         is_new = packed[1:] != packed[:-1]
-        np.cumsum(is_new, out=runs[1:])
+        np.cumsum(np.append(False, is_new), out=runs)
         if (~is_new & (bits[1:] != bits[:-1])).any():  # the leading bits were too few
             break
         settled += 1
@@ -48,7 +51,7 @@ def sorting_order(numbers: Sequence[np.ndarray], others: Sequence[np.ndarray]) -
     is_same = runs[1:] == runs[:-1]
     tied = np.flatnonzero(np.append(is_same, False) | np.append(False, is_same))
     own = order[tied]
-    keys = [runs[tied], *(key.take(own) for key in (*numbers[settled:], *others))]
+    keys = [runs[tied], *in_threads(lambda key: key[own], [*numbers[settled:], *others], len(own))]
     table = pa.table({str(number): key for number, key in enumerate(keys)})
     order[tied] = own[pc.sort_indices(table, [(name, "ascending") for name in table.column_names]).to_numpy()]
     return order

@@ -73,7 +73,7 @@ class Search(NamedTuple):
     def _has_no_repeats(self, name: str) -> bool:
         """Each file may number its own rows."""
         tables = [table for table in self.tables if name in table.cells]
-        if any(len(table.distinct(name)[1]) < len(table.cells) for table in tables):
+        if any(table.has_repeats(name) for table in tables):
             return False
         if len(tables) == 1 or self.held_back[name] == held_back.NAMED_LIKE_A_ROW_NUMBER:
             return True

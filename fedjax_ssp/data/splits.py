@@ -103,7 +103,7 @@ def _strata(data: Dataset, config: DataConfig) -> np.ndarray | None:
     """From the labels as written, which a device orders alike whether or not it knows the others'."""
     if data.train.y[0].size > 1:
         return None
-    labels, places, rows = distinct(data.train.y.ravel())
+    labels, places, rows = data.distinct_labels
     is_even = rows.min() >= max(_COMMON, 0.75 * rows.mean())
     if is_even and data.train.device is None and not data.is_read_from_tables:
         return None  # such arrays gain nothing, and released programs keep their figures
@@ -118,12 +118,11 @@ def _hold_out_people(
     owner: np.ndarray, group: np.ndarray | None, classes: np.ndarray | None, share: float, seed: int, key: str | None
 ) -> np.ndarray:
     """`owner` is sorted. Someone with rows on several devices is decided by the first."""
-    person = np.arange(len(owner))
+    person, devices = np.arange(len(owner)), owner
     if group is not None:
         _, firsts, places = np.unique(group, return_index=True, return_inverse=True)
         person = np.argsort(np.argsort(owner[firsts], kind="stable"))[places]
-    devices = np.empty(person.max() + 1, int)
-    devices[person[::-1]] = owner[::-1]
+        devices = np.sort(owner[firsts])
     strata = classes
     if classes is not None and group is not None:
         lowest, highest = np.full(len(devices), classes.max()), np.zeros(len(devices), int)

@@ -19,8 +19,7 @@ from fedjax_ssp.cli.display import print_table
 from fedjax_ssp.data.federated import federate
 
 SHAPES = [(250_000, 30), (1_000_000, 30), (2_000, 1_000), (2_000, 4_000)]
-ALSO_IDLE = SHAPES[1]
-WARM_BYTES, IDLE_SECONDS = 1200 * 2**20, 4
+LARGEST, IDLE_SECONDS = SHAPES[1], 4
 
 
 def write_table(path: Path, rows: int, columns: int) -> None:
@@ -49,33 +48,47 @@ def by_us(path: Path) -> None:
     federate(fs.load_data(config), config.data, np.ones(20), 0, False, {})
 
 
-def timed(read: Callable[[Path], None], path: Path, is_warm: bool) -> tuple[float, float]:
-    """A virtual machine may give idle memory back to its host, and each side must meet the same state of that."""
-    for module in ("fedjax_ssp.exports", "fedjax_ssp.data.table_files"):  # as pandas has been
-        importlib.import_module(module)
-    np.ones(WARM_BYTES, np.uint8) if is_warm else time.sleep(IDLE_SECONDS)
+READERS = by_pandas, by_us
+
+
+def seconds(read: Callable[[Path], None], path: Path) -> float:
     started = time.perf_counter()
     read(path)
-    return time.perf_counter() - started, peak_mib()
+    return time.perf_counter() - started
+
+
+def first_read(read: Callable[[Path], None], path: Path) -> tuple[float, float]:
+    """A virtual machine gives idle memory back to its host, so neither reader may find the other's still there."""
+    for module in ("fedjax_ssp.exports", "fedjax_ssp.data.table_files"):  # as pandas has been
+        importlib.import_module(module)
+    time.sleep(IDLE_SECONDS)
+    return seconds(read, path), peak_mib()
+
+
+def later_reads(path: Path, repeats: int) -> list[list[float]]:
+    return [[seconds(read, path) for read in READERS] for _ in range(1 + repeats)][1:]
+
+
+def figures(turns: list[list[float]], cells: int) -> list[str]:
+    ours, ratios = statistics.median(turn[1] for turn in turns), [turn[1] / turn[0] for turn in turns]
+    spread = f"{statistics.median(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f})"
+    return [f"{ours:.2f}", spread, f"{ours / cells * 1e9:.0f}"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=9)
     repeats, lines, spawn = parser.parse_args().repeats, [], multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as fresh:
         for rows, columns in SHAPES:
             fresh.submit(write_table, path := Path(folder, "table.csv"), rows, columns).result()
-            for is_warm in (True, False) if (rows, columns) == ALSO_IDLE else (True,):
-                turns = [
-                    [fresh.submit(timed, read, path, is_warm).result() for read in (by_pandas, by_us)]
-                    for _ in range(repeats)
-                ]
-                theirs, ours = (statistics.median(turn[side][0] for turn in turns) for side in range(2))
-                figures = [f"{ours:.2f}", f"{ours / theirs:.1f}", f"{ours / rows / columns * 1e9:.0f}"]
-                state, peak = ("warm", "") if is_warm else ("idle", f"{turns[-1][1][1]:,.0f}")
-                lines.append([f"{rows:,} x {columns:,}", state, *figures, peak])
-    print_table(["Rows x columns", "Memory", "Seconds", "Times pandas", "ns a cell", "Peak MiB"], lines)
+            shape, turns = f"{rows:,} x {columns:,}", fresh.submit(later_reads, path, repeats).result()
+            lines.append([shape, "later", *figures(turns, rows * columns), ""])
+            if (rows, columns) == LARGEST:
+                firsts = [[fresh.submit(first_read, read, path).result() for read in READERS] for _ in range(repeats)]
+                turns = [[taken for taken, _ in turn] for turn in firsts]
+                lines.append([shape, "first", *figures(turns, rows * columns), f"{firsts[-1][1][1]:,.0f}"])
+    print_table(["Rows x columns", "Read", "Seconds", "Times pandas", "ns a cell", "Peak MiB"], lines)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
 """The quick reader of regular CSV files agrees with the careful one."""
 
+import pandas as pd
+import pyarrow as pa
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from fedjax_ssp.data.tables import delimited
-from fedjax_ssp.data.tables.table import Wanted
+from fedjax_ssp.data.tables.table import TEXT, Table, Wanted
 from fedjax_ssp.errors import InputError
 
 CELLS = st.sampled_from(
@@ -41,3 +43,13 @@ def test_both_readers_give_the_same_cells_or_the_same_message(tmp_path, monkeypa
 
     check()
     assert sum(grid is not None for grid in grids) > 30
+
+
+@settings(max_examples=300)
+@given(st.lists(st.text("aé0", max_size=11), min_size=1, max_size=8), st.integers(0, 8))
+@example(["a12345678", "b12345678", "12345678"], 1)
+@example(["", "x", ""], 2)
+def test_repeats_are_found_wherever_a_cell_lies(cells, cut):
+    whole = pa.array(["before", *cells], pa.large_string())[1:]
+    column = pd.array(pa.chunked_array([whole[:cut], whole[cut:]]), TEXT)
+    assert Table("rows", pd.DataFrame({"id": column})).has_repeats("id") == (len(set(cells)) < len(cells))

@@ -36,7 +36,8 @@ def read_grid(
         grid = _parsed(body, separator, columns, numeric)
         lines, leading_zeros = counting.result()
     texts = [] if grid is None else [column for place, column in enumerate(grid) if place not in numeric]
-    if numeric and (grid is None or leading_zeros > sum(starts_with(one, "0", DIGITS).sum() for one in texts)):
+    in_texts = (starts_with(one, "0", DIGITS).sum() for one in texts)
+    if numeric and (grid is None or (leading_zeros and leading_zeros > sum(in_texts))):
         return read_grid(body, separator, columns)
     if grid is None or len(grid[0]) != lines:
         return None

@@ -133,6 +133,19 @@ def starts_with(cells: pa.ChunkedArray, first: str, second: bytes | None = None)
     return np.concatenate([np.zeros(0, bool), *map(of_chunk, cells.chunks)])
 
 
+def end_differently(cells: pa.ChunkedArray) -> bool:
+    """Whether no two cells of text have the same last eight bytes. Most ids show so that they all differ."""
+
+    def ends_of(chunk: pa.Array) -> np.ndarray:
+        ends, data = _bytes_of(chunk)
+        padded = np.concatenate([np.zeros(8, np.uint8), data[: ends[-1]]])
+        words = np.ndarray(ends[-1] + 1, "<u8", padded, strides=(1,))
+        return words[ends[1:]] >> (64 - 8 * np.minimum(np.diff(ends), 8)).astype(np.uint64)
+
+    words = np.sort(np.concatenate([np.zeros(0, np.uint64), *map(ends_of, cells.chunks)]))
+    return not (words[1:] == words[:-1]).any()
+
+
 def sampled(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     """Some from all over the column."""
     step = max(1, len(cells) // SAMPLE)

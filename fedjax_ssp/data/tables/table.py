@@ -17,6 +17,7 @@ from fedjax_ssp.data.tables.numbers import (
     amounts,
     as_arrow,
     as_text,
+    end_differently,
     holds,
     may_hold_numbers,
     plain_numbers,
@@ -51,6 +52,7 @@ class Table:
     unmarked: frozenset[str] = frozenset()
     expects_commas: bool = False  # as the decimal mark, so that `1.234` needs some proof
     _distinct: dict[str, tuple[np.ndarray, pd.Series]] = field(default_factory=dict, init=False, repr=False)
+    _repeats: dict[str, bool] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def columns(self) -> list[str]:
@@ -112,6 +114,12 @@ class Table:
             is_ascii = pc.all(pc.string_is_ascii(cells)).as_py()
             self._distinct[column] = coded.indices.to_numpy(), tidy if is_ascii else tidy.str.normalize("NFC")
         return self._distinct[column]
+
+    def has_repeats(self, column: str) -> bool:
+        if column not in self._repeats:
+            are_different = self.is_text(column) and end_differently(self.bytes_in(column))
+            self._repeats[column] = not are_different and len(self.distinct(column)[1]) < len(self.cells)
+        return self._repeats[column]
 
     def numbers(self, column: str, empty: float | None = None) -> np.ndarray:
         """Return finite numbers. Empty cells and an absent column are `empty`, where that is given."""
