@@ -1,6 +1,6 @@
 """A real device's state, on its own disk."""
 
-import hashlib
+import json
 import os
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from pydantic import Field
 
-from fedjax_ssp.config import Config
+from fedjax_ssp.config import Config, flatten
 from fedjax_ssp.core.messages import DeviceState
 from fedjax_ssp.errors import RunError
 from fedjax_ssp.net import wire
@@ -18,6 +18,13 @@ from fedjax_ssp.storage.folder import writing
 # What may change while a device's state keeps its meaning.
 _FREE: dict[str, Any] = {"method": {"average"}, "model": {"pretrained", "start_from"}}
 _FREE |= dict.fromkeys(("data", "fleet", "stop", "eval", "checkpoint", "compare", "runtime"), True)
+
+
+def _binding_keys(config: Config) -> dict[str, Any]:
+    return flatten(json.loads(config.model_dump_json(exclude=_FREE)))
+
+
+_DEFAULTS = _binding_keys(Config())
 
 
 class Standing(NamedTuple):
@@ -36,10 +43,9 @@ class StateFolder:
     def __init__(self, root: Path, device: int, config: Config, first: DeviceState) -> None:
         self._first = jax.device_get(first.on_device())
         self._is_empty = not jax.tree.leaves(self._first)
-        # The coordinator names the run. Under other keys, it could have personal weights read as a momentum, and sent.
-        keys = config.model_dump_json(exclude=_FREE)
+        self._root, self._name = root, str(device)
         names = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(self._first)]
-        self._root, self._name = root, f"{device}-{hashlib.sha256(repr((keys, names)).encode()).hexdigest()[:32]}"
+        self._terms = _binding_keys(config) | {"the parts of the state": names}
 
     def path(self, standing: Standing) -> Path:
         return self._root / standing.run / self._name
@@ -49,7 +55,9 @@ class StateFolder:
         folder = self.path(standing)
         for path in () if self._is_empty else (folder / f"pending-{standing.arrived}", folder / "settled"):
             try:
-                return wire.tree_like(self._first, wire.decode(path.read_bytes())["state"])
+                saved = wire.decode(path.read_bytes())
+                self._refuse_other_terms(path, json.loads(saved["terms"]))
+                return wire.tree_like(self._first, saved["state"])
             except FileNotFoundError:
                 continue
             except (OSError, ValueError, KeyError) as error:
@@ -59,6 +67,12 @@ class StateFolder:
                 f"{folder}: this device's state is gone. Put it back, or make that folder to start it afresh."
             )
         return self._first
+
+    def _refuse_other_terms(self, path: Path, saved: dict[str, Any]) -> None:
+        """The coordinator names the run. Under other keys, it could have one part read as another, and sent."""
+        for key, now in self._terms.items():
+            if saved.get(key, _DEFAULTS.get(key)) != now:  # a key that a later release added was at its default
+                raise RunError(f"{path}: this device's state is of a run that differs in {key}")
 
     def begin_job(self, standing: Standing) -> DeviceState:
         folder = self.path(standing)
@@ -75,7 +89,7 @@ class StateFolder:
         with writing(path):
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
             with (partial := path.with_suffix(".partial")).open("wb") as file:
-                file.write(wire.encode({"state": wire.arrays(typed)}))
+                file.write(wire.encode({"state": wire.arrays(typed), "terms": json.dumps(self._terms)}))
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)

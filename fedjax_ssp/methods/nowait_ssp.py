@@ -75,8 +75,9 @@ def _rules(method: Method, scale: float, by_share: bool, examples: int, job_step
 
     two_forward_passes = 2 * examples / (3 * batch_size)  # in steps, of which a pass is a third
     timing = HoldTiming(extra_steps, extra_job_steps=job_steps)
+    unjudged = ExtraWork(propose, never, never, examples, timing)
     return {
-        "device": ExtraWork(propose, compare, never, examples, timing._replace(comparison_steps=two_forward_passes)),
-        "server": ExtraWork(propose, never, compare, examples, timing._replace(sends_offer=True)),
-        "none": ExtraWork(propose, always, never, examples, timing, compares_losses=False),
+        "device": unjudged._replace(on_device=compare, timing=timing._replace(comparison_steps=two_forward_passes)),
+        "server": unjudged._replace(on_server=compare, timing=timing._replace(sends_offer=True)),
+        "none": unjudged._replace(on_device=always, compares_losses=False),
     }[method.pace.judge]

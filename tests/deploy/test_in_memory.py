@@ -156,8 +156,24 @@ def test_a_devices_state_counts_only_once_its_update_has_arrived(tmp_path):
     assert [*map(job, range(5), (None, None, 1, 1, 3)), job(2, 1)] == [-1, -1, 1, 1, 3, 3]
     assert len(list(tmp_path.glob("*/*/*"))) == 2
     # Under other keys it must not be read as something else, and without it nothing may go on in silence.
-    with pytest.raises(fs.RunError, match="state is gone"):
+    with pytest.raises(fs.RunError, match=r"differs in privacy\.level"):
         restarted(privacy={"level": "example", "epsilon": 1}).read(Standing("a" * 32, 1))
+    with pytest.raises(fs.RunError, match="differs in the parts of the state"):
+        StateFolder(tmp_path, 0, fs.Config(), DeviceState(optimizer=np.float32(0))).read(Standing("a" * 32, 1))
+    with pytest.raises(fs.RunError, match="state is gone"):
+        restarted().read(Standing("b" * 32, 1))
+
+
+def test_a_devices_state_opens_in_a_release_with_more_keys(tmp_path):
+    def folder(**sections):
+        return StateFolder(tmp_path, 0, fs.Config(**sections), DeviceState(personal=np.float32(-1)))
+
+    earlier, standing = folder(), Standing("a" * 32, 0)
+    del earlier._terms["local.clip"]
+    earlier.end_job(standing, 0, DeviceState(personal=7))
+    assert folder().read(standing).personal == 7
+    with pytest.raises(fs.RunError, match=r"differs in local\.clip"):
+        folder(local={"clip": 1}).read(standing)
 
 
 @pytest.mark.slow
