@@ -83,8 +83,8 @@ def plan(options: Namespace) -> None:
     """Show utilisation, waiting and traffic for each threshold, without training."""
     set_up_jax(fewest=options.config.runtime.accelerators_per_device)
     experiment = prepare(options.config, None, UserCode())
-    if budgets := planning.budgets(experiment):
-        display.print_budgets(budgets, options.config.privacy)
+    for forecast in planning.forecasts(experiment):
+        display.print_forecast(forecast)
     display.print_plan(planning.plan(experiment, options.thresholds))
 
 

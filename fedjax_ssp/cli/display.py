@@ -10,12 +10,12 @@ from rich.console import Console
 from rich.table import Table
 
 from fedjax_ssp.api import Progress
-from fedjax_ssp.config import PrivacyConfig
+from fedjax_ssp.features.feature import Forecast
 from fedjax_ssp.report.formatting import coefficient_table, number, percent, size, summary_rows
 from fedjax_ssp.run import Result
 from fedjax_ssp.text import for_terminal
 
-_MAX_BUDGETS, _MAX_TERMS = 100, 60
+_MAX_DEVICES, _MAX_TERMS = 100, 60
 _messages = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 
@@ -79,13 +79,13 @@ def print_plan(rows: Sequence[Mapping[str, Any]]) -> None:
     print_table(header, [cells(row) for row in rows])
 
 
-def print_budgets(budgets: Sequence[Mapping[str, Any]], privacy: PrivacyConfig) -> None:
-    """Of very many devices, an even sample from the poorest to the richest."""
-    shown = budgets
-    if len(budgets) > _MAX_BUDGETS:
-        ordered = sorted(budgets, key=lambda row: (row["steps"], row["examples"]))
-        shown = [ordered[place * (len(ordered) - 1) // (_MAX_BUDGETS - 1)] for place in range(_MAX_BUDGETS)]
-    which = "each device" if shown is budgets else f"{len(shown)} of the {len(budgets):,} devices"
-    print(f"What {which} can afford at epsilon {privacy.epsilon:g} and delta {privacy.delta:g}:")
-    rows = [[str(row["device"]), f"{row['examples']:,}", number(row["noise"]), f"{row['steps']:,}"] for row in shown]
-    print_table(["Device", "Examples", "Noise", "Steps" if privacy.level == "example" else "Updates"], rows)
+def print_forecast(forecast: Forecast) -> None:
+    """Of very many devices, an even sample."""
+    _, title, headings, rows = forecast
+    if len(rows) > _MAX_DEVICES:
+        title += f", for {_MAX_DEVICES} of the {len(rows):,}"
+        ordered = sorted(rows, key=lambda row: [row[column] for column in list(headings)[::-1]])
+        rows = [ordered[place * (len(ordered) - 1) // (_MAX_DEVICES - 1)] for place in range(_MAX_DEVICES)]
+    print(f"{title}:")
+    cells = [[str(row["device"]), *(number(row[column]) for column in headings)] for row in rows]
+    print_table(["Device", *headings.values()], cells)

@@ -42,6 +42,15 @@ class OwnDevice(NamedTuple):
     is_picked: bool  # by the coordinator's plan for this feature
 
 
+class Forecast(NamedTuple):
+    """A row for each device, which the command `plan` shows beside the timing."""
+
+    name: str  # in the `attrs` of the table that `fs.plan` returns
+    title: str
+    headings: Mapping[str, str]  # of the columns after `device`; the last one orders the devices
+    rows: list[dict[str, Any]]
+
+
 class Plan:
     """What a feature has settled for the devices of one run."""
 
@@ -50,6 +59,9 @@ class Plan:
     caps: Sequence[int] | None = None  # of each device's budget
 
     def run_parts(self, clock: Lifecycle, executor: Executor) -> list[RunPart]:
+        return []
+
+    def forecasts(self, names: Sequence[str | int], sizes: Sequence[int]) -> list[Forecast]:
         return []
 
 

@@ -118,8 +118,7 @@ def plan(
     table = pd.DataFrame(
         planning.plan(experiment, None if thresholds is None else _list_of(int, thresholds, "thresholds"))
     )
-    if budgets := planning.budgets(experiment):
-        table.attrs["budgets"] = budgets
+    table.attrs.update({one.name: one.rows for one in planning.forecasts(experiment)})
     return table
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from fedjax_ssp.config import StopConfig, with_keys
 from fedjax_ssp.core.shapes import find_shapes
-from fedjax_ssp.features.privacy.differential import mechanisms_in
+from fedjax_ssp.features.feature import Forecast
 from fedjax_ssp.schedule.ledger import Ledger
 from fedjax_ssp.schedule.virtual_clock import VirtualClock
 from fedjax_ssp.schedule.workload import Workload
@@ -30,13 +30,9 @@ def plan(experiment: Experiment, thresholds: Sequence[int] | None = None) -> lis
     return rows
 
 
-def budgets(experiment: Experiment) -> list[dict[str, Any]]:
-    """What each device can afford under differential privacy."""
-    work = experiment.workload
-    devices = zip(
-        experiment.federation.names, work.sizes, mechanisms_in(experiment.plans), work.caps or (), strict=False
-    )
-    return [{"device": name, "examples": size, "noise": one.noise, "steps": cap} for name, size, one, cap in devices]
+def forecasts(experiment: Experiment) -> list[Forecast]:
+    names, sizes = experiment.federation.names, experiment.workload.sizes
+    return [one for own in experiment.plans.values() for one in own.forecasts(names, sizes)]
 
 
 def _rows(experiment: Experiment, thresholds: Sequence[int] | None) -> list[dict[str, Any]]:

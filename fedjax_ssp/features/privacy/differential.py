@@ -15,7 +15,7 @@ from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.splits import training_share
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.features.feature import Feature, OwnDevice, Plan, Rows, Setting, Summary
+from fedjax_ssp.features.feature import Feature, Forecast, OwnDevice, Plan, Rows, Setting, Summary
 from fedjax_ssp.features.privacy.secure_aggregation import fixed_point
 from fedjax_ssp.methods import METHODS
 from fedjax_ssp.run_part import RunPart
@@ -113,6 +113,13 @@ class Budgets(Plan):
 
     def run_parts(self, clock: Lifecycle, executor: Executor) -> list[RunPart]:
         return [_Spent(self, clock)]
+
+    def forecasts(self, names: Sequence[str | int], sizes: Sequence[int]) -> list[Forecast]:
+        keys, devices = self.keys, zip(names, sizes, self.mechanisms, self.caps or (), strict=False)
+        rows = [{"device": name, "examples": size, "noise": one.noise, "steps": cap} for name, size, one, cap in devices]
+        title = f"What each device can afford at epsilon {keys.epsilon:g} and delta {keys.delta:g}"
+        headings = {"examples": "Examples", "noise": "Noise", "steps": "Steps" if keys.level == "example" else "Updates"}
+        return [Forecast("budgets", title, headings, rows)] if rows else []
 
 
 def mechanisms_in(plans: Mapping[str, Plan]) -> Sequence[Mechanism]:
