@@ -1,7 +1,6 @@
 """The failures that users are meant to see."""
 
 import difflib
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -57,8 +56,6 @@ def naming_failed_programs() -> Iterator[None]:
     except (RuntimeError, ValueError) as error:  # XLA raises either
         if isinstance(error, InputError | RunError):
             raise
-        if ours := re.findall(r"RunError: (.*)", str(error)):  # from a program that asked the host for examples
-            raise RunError(ours[-1]) from error
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         raise RunError(

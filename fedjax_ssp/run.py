@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 import jax
 
 from fedjax_ssp.config import Config
+from fedjax_ssp.core.fetching import require_fetched
 from fedjax_ssp.data.survival import kaplan_meier
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.models.shapes import fitted_shapes
@@ -213,6 +214,7 @@ class Run(Generic[C]):
         """Named arrays and a JSON document."""
         self.write_events()
         arrays, executor = self.executor.state()
+        require_fetched(self.experiment.task.on_disk, [one for one in arrays.values() if isinstance(one, jax.Array)])
         document = {key: value for part in self.parts for key, value in part.state().items()}
         if self._best:
             more_arrays, document["best_model"] = self._best.state()

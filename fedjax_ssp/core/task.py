@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import optax
 
-from fedjax_ssp.core.fetching import OnDisk
+from fedjax_ssp.core.fetching import Fetcher
 from fedjax_ssp.core.method import Method
 from fedjax_ssp.core.seams import ExtraWork
 from fedjax_ssp.core.sharding import Sharding
@@ -71,7 +71,7 @@ class Task(Generic[L]):
     seed: int
     numbers: Any
     sends_extra_work: bool = True  # whether the method's `send` does that itself
-    on_disk: OnDisk | None = None  # where the examples are, if the programs are given only their places
+    on_disk: Fetcher | None = None  # where the examples are, if the programs are given only their places
     sharding: Sharding | None = None  # over the accelerators of one device, if it has several
     compiled: Reuse = field(default_factory=Reuse)  # shared by the tasks that compile to the same programs
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from fedjax_ssp import hub
 from fedjax_ssp.config import Config, with_keys
-from fedjax_ssp.data.dataset import TEST_PARTS, natural_order
+from fedjax_ssp.data.dataset import natural_order
+from fedjax_ssp.data.parts import held_out_parts
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.paths import TABLE_SUFFIXES, suffix_of
 
@@ -53,9 +54,10 @@ def find_corpus(config: Config) -> Corpus:
     for other in sorted({*_listed(Path(keys.source))} - {*files}):
         _log.warning("%s is not read.", other)
     if Path(keys.source).is_dir():
-        held = [file for file in files if _name(file).lower() in TEST_PARTS]
-        test_files = test_files or sorted(held, key=lambda file: TEST_PARTS.index(_name(file).lower()))[:1]
-        files = [file for file in files if file not in (*held, *test_files)]
+        parts = held_out_parts([*map(_name, files)])
+        held = [[file for file in files if _name(file) in names] for names in parts]
+        test_files = test_files or (held[0] if held else [])
+        files = [file for file in files if not any(file in part for part in (*held, test_files))]
     if not files or {*files} & {*test_files}:
         raise InputError(f"data.source: {keys.source} has nothing to train on but its test part")
     if len({suffix_of(file) == TOKEN_SUFFIX for file in (*files, *test_files)}) > 1:

@@ -15,15 +15,17 @@ import numpy as np
 
 from fedjax_ssp import hub
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.dataset import TEST_PARTS, Dataset, Examples
+from fedjax_ssp.data.dataset import Dataset, Examples
 from fedjax_ssp.data.declared import declared_in
-from fedjax_ssp.data.images import SUFFIXES, Preprocessing, open_image, visible_files
+from fedjax_ssp.data.images import SUFFIXES, Preprocessing, checked_image, visible_files
+from fedjax_ssp.data.parts import held_out_parts, training_parts
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.paths import TABLE_SUFFIXES, file_digest, suffix_of
 
 # Such a file is surely an example, which must not be left out.
 _OTHER_IMAGES = (".heic", ".heif", ".dcm", ".nii", ".svg", ".jp2", ".jxl", ".psd", ".cr2", ".nef", ".dng")
 _CACHE_BYTES, _MOST_THREADS = 2**28, 16
+_DARKEST_DEEP = 2**14  # scanners keep 10 to 14 bits in files of 16
 _log = logging.getLogger(__name__)
 
 
@@ -92,12 +94,23 @@ def read(config: Config) -> Dataset:
 
 
 def _parts(source: Path, test: Path | None) -> tuple[Path, Path | None]:
-    folders = {path.name.lower(): path for path in source.iterdir() if path.is_dir()}
     if test and not is_image_folder(test):
         raise InputError(f"data.test: {test} must be a folder of class folders of images, as data.source is")
-    if "train" not in folders or not is_image_folder(folders["train"]):  # it may be a class
+    names = sorted(path.name for path in source.iterdir() if path.is_dir())
+    # A class may have any of these names.
+    training = [name for name in training_parts(names) if is_image_folder(source / name)]
+    held = [part for part in held_out_parts(names) if training or is_image_folder(source / part[0])]
+    if not held and [*map(str.lower, training)] != ["train"]:
         return source, test
-    return folders["train"], test or next((folders[name] for name in TEST_PARTS if name in folders), None)
+    if len(training) != 1 or (held and len(held[0]) > 1):
+        raise InputError(
+            f"{source}: {held[0][0]} would be trained on. Put the images to train on in a folder train, and those to "
+            "test on in a folder test."
+        )
+    testing = test or (source / held[0][0] if held else None)
+    for other in (source / name for name in names if source / name not in (source / training[0], testing)):
+        _log.warning("%s is not read.", other)
+    return source / training[0], testing
 
 
 def _images(folder: Path) -> list[Path]:
@@ -137,15 +150,21 @@ def _exists(file: Path) -> bool:
 def _checked(files: tuple[tuple[Path, int], ...]) -> list[str]:
     """Read each once, to find a broken one before any training. Return their digests."""
 
-    def check(path: Path) -> str:
-        open_image(path, is_a_check=True)
-        return file_digest(path)
+    def check(path: Path) -> tuple[int | None, str]:
+        return checked_image(path), file_digest(path)
 
     pool = _threads()
     try:
-        return list(pool.map(check, (path for path, _ in files)))
+        checked = list(pool.map(check, (path for path, _ in files)))
     finally:
         pool.shutdown(cancel_futures=True)
+    deep = [(highest, path) for (highest, _), (path, _) in zip(checked, files, strict=True) if highest is not None]
+    if deep and (brightest := max(deep))[0] < _DARKEST_DEEP:
+        raise InputError(
+            f"{brightest[1]}: is the brightest of the 16-bit images, but reaches only {brightest[0]:,} of 65,535, so "
+            "they would be read as nearly black. Scale them to the whole range, or save them with 8 bits."
+        )
+    return [digest for _, digest in checked]
 
 
 def _threads() -> ThreadPoolExecutor:

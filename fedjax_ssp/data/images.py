@@ -1,6 +1,7 @@
 """Decodes an image file as a model wants it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -53,21 +54,39 @@ class Preprocessing:
         return np.asarray(resized.crop((left, top, left + self.side, top + self.side)))
 
 
-def open_image(path: Path, is_a_check: bool = False) -> Any:
-    """Upright, in three colours of 8 bits. A check reads all of the file, but may give it smaller."""
-    from PIL import Image, ImageOps
+def open_image(path: Path) -> Any:
+    """Upright, in three colours of 8 bits."""
+    with _opened(path) as file:
+        return _in_colour(file)
+
+
+def checked_image(path: Path) -> int | None:
+    """Read all of the file. If its pixels have 16 bits, return the highest."""
+    with _opened(path) as file:
+        file.draft(None, (1, 1))
+        _in_colour(file)
+        return int(np.max(file)) if file.mode.startswith("I;16") else None
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    from PIL import Image
 
     with blaming(f"{path}: cannot be read as an image"), Image.open(path, formats=_FORMATS) as file:
-        if is_a_check:
-            file.draft(None, (1, 1))
-        image = ImageOps.exif_transpose(file)
-        if image.mode in ("I", "F"):
+        if file.mode in ("I", "F"):
             raise InputError(f"{path}: has 32-bit pixels, whose range is unknown. Save it with 8 or 16 bits.")
-        if image.mode.startswith("I;16"):  # Pillow would cut them off at 255
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        if image.has_transparency_data:  # what lies under a clear pixel is arbitrary
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
+        yield file
+
+
+def _in_colour(file: Any) -> Any:
+    from PIL import Image, ImageOps
+
+    image = ImageOps.exif_transpose(file)
+    if image.mode.startswith("I;16"):  # Pillow would cut them off at 255
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:  # what lies under a clear pixel is arbitrary
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def image_files(folder: Path) -> list[Path]:

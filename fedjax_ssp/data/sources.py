@@ -135,7 +135,7 @@ def _read(config: Config, how: Reading) -> Dataset:
         return _read_npz(path, test, how, keys.group_column)
     from fedjax_ssp.data.table_files import read, table_files  # pandas is slow to import
 
-    files, test_files = table_files(path), table_files(test) if test else {}
+    files, test_files = table_files(path, how.reads_literally), table_files(test, how.reads_literally) if test else {}
     if both := {*files.values()} & {*test_files.values()}:
         raise InputError(f"data.test: {min(both)} lies among the devices' tables. Move it out of that folder.")
     return read(files, test_files, config, how)

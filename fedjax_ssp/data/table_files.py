@@ -11,6 +11,7 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.data.dataset import Dataset, Reading, natural_order
 from fedjax_ssp.data.declared import listed_in
 from fedjax_ssp.data.held_back import reason_by_name
+from fedjax_ssp.data.parts import held_out_parts, training_parts
 from fedjax_ssp.data.table import Tables, from_tables
 from fedjax_ssp.data.tables import read_table
 from fedjax_ssp.data.tables.table import refuse_repeated
@@ -65,7 +66,7 @@ def read(files: dict[str | None, Path], test_files: dict[str | None, Path], conf
     return replace(data, header=header or None, file_digests=digests)
 
 
-def table_files(path: Path) -> dict[str | None, Path]:
+def table_files(path: Path, reads_literally: bool = False) -> dict[str | None, Path]:
     """A folder's tables by their devices' names."""
     if not path.is_dir():
         return {None: path}
@@ -79,9 +80,10 @@ def table_files(path: Path) -> dict[str | None, Path]:
             _log.warning("%s is not read: only the folder's %s files are devices.", file, suffixes)
         elif (other := found.setdefault(name, file)) != file:
             raise InputError(f"{file}: its device already has the table {other.name}")
-    if {"train", "test"} <= {name.lower() for name in found}:
+    if (training := training_parts(found)) and (held := held_out_parts(found)) and not reads_literally:
         raise InputError(
-            f"{path}: each table in a folder is a device. Give train as data.source, and test as data.test."
+            f"{path}: each table in a folder is a device. Give {training[0]} as data.source, and {held[0][0]} as "
+            "data.test."
         )
     if not found:
         raise InputError(f"{path}: holds neither tables ({suffixes}) nor LEAF's train/*.json")

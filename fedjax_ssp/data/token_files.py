@@ -32,7 +32,7 @@ class TokenFile(NamedTuple):
 
 
 class TokenReader(NamedTuple):
-    """A place is a file's number, and a window's in it."""
+    """A place is a file's number, the last window of its part of that file, and a window's number."""
 
     files: list[TokenFile]
     length: int  # of a window
@@ -52,13 +52,13 @@ class TokenReader(NamedTuple):
     def read(self, places: np.ndarray) -> np.ndarray:
         """No file is mapped, so the pages that have been read do not stay with this process."""
         rows = np.empty((len(places), self.length + 1), np.int32)
-        for row, (number, window) in zip(rows, places.tolist(), strict=True):
+        for row, (number, last, window) in zip(rows, places.tolist(), strict=True):
             file = self.files[number]
             try:
                 with file.path.open("rb", buffering=0) as opened:
                     if os.fstat(opened.fileno()).st_mtime_ns != file.modified:
                         raise OSError("it has changed during the run")
-                    opened.seek(file.start + window * self.length * file.dtype.itemsize)
+                    opened.seek(file.start + window % (last + 1) * self.length * file.dtype.itemsize)
                     row[:] = np.frombuffer(opened.read(len(row) * file.dtype.itemsize), file.dtype)
             except OSError as error:
                 raise RunError(f"{file.path}: {error.strerror or error}") from error
@@ -79,15 +79,15 @@ def read(corpus: Corpus, config: Config) -> Dataset:
 
     own, given = windows[: len(corpus.files)], windows[len(corpus.files) :]
     kept = own if len(given) else own - held_out_counts(own, keys)
-    # One place stands for several windows, so that their list fits in memory. A file's last few may so be unused.
-    stride = int(min(kept.min(), -(-kept.sum() // _MAX_PLACES)))
-    training = _places([np.arange(count // stride) * stride for count in kept])
+    # One place stands for several windows, so that their list fits in memory. A file's last one wraps around.
+    stride = int(-(-kept.sum() // _MAX_PLACES))
+    training = _places([np.arange(0, count, stride) for count in kept], kept)
     if len(given):
         chosen, starts = evenly_spaced(int(given.sum()), keys), np.cumsum(given) - given
-        numbers = np.searchsorted(starts, chosen, "right") - 1
-        test = np.stack([len(own) + numbers, chosen - starts[numbers]], axis=1).astype(np.int32)
+        of_each = np.split(chosen, np.searchsorted(chosen, starts[1:]))
+        test = _places([part - start for part, start in zip(of_each, starts, strict=True)], given, len(own))
     else:
-        test = _places([np.arange(first, end) for first, end in zip(kept, own, strict=True)])
+        test = _places([np.arange(first, end) for first, end in zip(kept, own, strict=True)], own)
 
     def examples(places: np.ndarray, has_devices: bool) -> Examples:
         return Examples(places, places, np.array(corpus.devices)[places[:, 0]] if has_devices else None)
@@ -103,9 +103,9 @@ def read(corpus: Corpus, config: Config) -> Dataset:
     )
 
 
-def _places(windows: list[np.ndarray]) -> np.ndarray:
+def _places(windows: list[np.ndarray], ends: np.ndarray, first_file: int = 0) -> np.ndarray:
     numbers = np.repeat(np.arange(len(windows)), [len(own) for own in windows])
-    return np.stack([numbers, np.concatenate(windows)], axis=1).astype(np.int32)
+    return np.stack([first_file + numbers, ends[numbers] - 1, np.concatenate(windows)], axis=1).astype(np.int32)
 
 
 @functools.cache

@@ -17,6 +17,7 @@ from pydantic import Field, TypeAdapter, validate_call
 from fedjax_ssp import plugins
 from fedjax_ssp.config import Config, code_references, with_keys
 from fedjax_ssp.core.device import DeviceProgram, Job, Shard, first_state
+from fedjax_ssp.core.fetching import require_fetched
 from fedjax_ssp.core.messages import Snapshot, Upload
 from fedjax_ssp.core.method import Receipt
 from fedjax_ssp.core.server import ServerProgram
@@ -273,6 +274,7 @@ class Worker:
             started, latest = time.monotonic_ns(), self._downloaded(ticket, download, builds_on)
             upload, self._kept = self._work(order, latest, self._memory, self._state, self._kept, self._after)
             upload, self._after = jax.device_get(upload), self._kept
+            require_fetched(self.task.on_disk, upload)
             self._sent = ticket, upload
             self._states.end_job(standing, order.iteration, upload.state)
             steps = order.steps + self.task.extra_work.timing.comparison_steps * compares
@@ -303,7 +305,9 @@ class Worker:
     def offer(self, ticket: int, job: JobOrder, pacing: Pacing) -> Answer:
         def compute() -> Answer:
             self._pause(ticket, time.monotonic_ns() + pacing[2])
-            return {"offer": wire.arrays(self._offer(Job(*job), self._state, self._kept, self._after))}
+            offer = self._offer(Job(*job), self._state, self._kept, self._after)
+            require_fetched(self.task.on_disk, offer)
+            return {"offer": wire.arrays(offer)}
 
         return self.once(ticket, compute)
 

@@ -21,7 +21,6 @@ UNDER_A_BUDGET = {"method.offer_every": 0, "method.max_extra_steps": 0}
 FOR_TRANSFORMERS = {
     "method.threshold": 1,
     "method.offer_every": 0,
-    "method.allowance": 0.0,
     "method.quorum": 1.0,
     "method.whiten": 1.0,
     "method.average": 0.0,

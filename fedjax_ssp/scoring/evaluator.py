@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedjax_ssp.core.fetching import fetched
+from fedjax_ssp.core.fetching import fetched, require_fetched
 from fedjax_ssp.core.task import Task
 from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.data.dataset import Examples
@@ -48,7 +48,7 @@ class Evaluator:
                 return jax.tree.map(lambda leaf: leaf[None], measured)
             return jax.lax.all_gather(measured, AXIS)
 
-        self._arrays = tuple(map(place, arrays))
+        self._arrays, self._on_disk = tuple(map(place, arrays)), task.on_disk
         self._measure = task.compiled(
             "measure",
             (placement.mesh, batch, tuple(objective.scores)),
@@ -57,6 +57,7 @@ class Evaluator:
 
     def __call__(self, variables: Variables) -> Measured:
         measured = jax.device_get(self._measure(variables, self._arrays))
+        require_fetched(self._on_disk, measured)
         return self._completed(jax.tree.map(lambda array: array.reshape(-1, *array.shape[3:])[self._places], measured))
 
 

@@ -60,8 +60,9 @@ def _inherited(saved: Encoding, new: Encoding) -> dict[str, Any]:
 def _misfit(saved: Encoding, new: Encoding) -> str | None:
     if bool(saved.classes) != bool(new.classes):
         return "one of its model and this data has classes, and the other quantities"
-    if unknown := [label for label in new.classes or () if not (saved.knows(label) and _is_class(label, saved))]:
-        return f"its model has no class {unknown[0]!r}, only {', '.join(map(str, (saved.classes or [])[:12]))}"
+    alike = set(saved.classes or ())  # a vocabulary is too large to look for each class's other spellings
+    for label in (one for one in new.classes or () if one not in alike and not _is_class(one, saved)):
+        return f"its model has no class {label!r}, only {', '.join(map(str, (saved.classes or [])[:12]))}"
     if new.positive and (saved.classes or [])[:2] != [0, 1] and not is_among((saved.classes or [])[-1], new.positive):
         return f"its model's positive class is {(saved.classes or [])[-1]!r}, which data.positive does not name"
     if different := [name for name in ("alphabet", "pool", "x_layout") if getattr(saved, name) != getattr(new, name)]:
@@ -85,7 +86,7 @@ def _misfit(saved: Encoding, new: Encoding) -> str | None:
 
 
 def _is_class(label: Any, encoding: Encoding) -> bool:
-    return is_among(label, map(str, encoding.classes or ()))
+    return encoding.knows(label) and is_among(label, map(str, encoding.classes or ()))
 
 
 def _labels_as_indices(config: Config, encoding: Encoding, own: UserCode) -> dict[str, Any]:

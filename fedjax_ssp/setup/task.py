@@ -7,6 +7,7 @@ import jax
 
 from fedjax_ssp.config import Config, MethodConfig, flatten
 from fedjax_ssp.core.conflicts import Claim
+from fedjax_ssp.core.fetching import Fetcher
 from fedjax_ssp.core.method import Method, chain, sends_extra_work
 from fedjax_ssp.core.shapes import Shapes, message_bytes
 from fedjax_ssp.core.sharding import Given, Sharding
@@ -61,7 +62,8 @@ def make_task(
     objective = replace(objective, trains_in_bfloat16=config.local.precision == "bfloat16")
 
     by_device = {name: table for plan in plans.values() for name, table in plan.tables.items()}
-    task = replace(task_for(config, objective, network.start, own, by_device), on_disk=reader)
+    on_disk = reuse("fetcher", None, lambda: Fetcher(reader) if reader else None)  # compiled programs hold it
+    task = replace(task_for(config, objective, network.start, own, by_device), on_disk=on_disk)
     if task.has_statistics and config.local.micro_batch:
         raise InputError("local.micro_batch: would change what BatchNorm computes. Use GroupNorm or LayerNorm.")
     if task.has_statistics:

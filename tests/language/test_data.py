@@ -14,8 +14,13 @@ from PIL import Image
 
 import fedjax_ssp as fs
 from fedjax_ssp.data import token_files, tokenizer
+from fedjax_ssp.data.corpus import find_corpus
+from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.images import Preprocessing
 from fedjax_ssp.data.tokenizer import HubTokenizer
+from fedjax_ssp.setup import fitting
+from fedjax_ssp.setup.defaults import with_method_defaults
+from fedjax_ssp.setup.user_code import UserCode
 from tests.helpers import assert_close, assert_same_run, write
 from tests.language.samples import (
     RHYME,
@@ -66,6 +71,35 @@ def test_each_file_of_a_folder_is_a_device_unless_another_number_is_asked_for(tm
     data = read(tmp_path)
     assert data.device_names() == ["north", "south"] and spelt(data, data.test.x).startswith("val val")
     assert "R" not in data.alphabet and read(tmp_path, {"data.devices": 5}).device_names() is None
+
+
+@pytest.mark.parametrize(
+    ("names", "devices", "tested"),
+    [
+        (["play_train", "play_val"], None, ["play_val"]),
+        (["wiki.train", "wiki.valid", "wiki.test"], None, ["wiki.test"]),
+        (
+            ["web_train_1", "web_train_2", "web_val_1", "web_val_2"],
+            ["web_train_1", "web_train_2"],
+            ["web_val_1", "web_val_2"],
+        ),
+        (["TrainSet", "TestSet"], None, ["TestSet"]),
+        (["val_d_oise", "dev1", "contest"], ["contest", "dev1", "val_d_oise"], []),
+    ],
+)
+def test_a_file_whose_name_says_test_is_never_trained_on(names, devices, tested, tmp_path):
+    for name in names:
+        write(tmp_path / f"{name}.txt", RHYME)
+    found = find_corpus(configured({"data.source": str(tmp_path)}))
+    assert (found.devices, len(found.files)) == (devices, len(devices or [0]))
+    assert [file.stem for file in found.test_files] == tested
+
+
+def test_a_table_whose_name_says_test_is_no_device(tmp_path):
+    for name in ("adult_train", "adult_test"):
+        write(tmp_path / f"{name}.csv", "a,label\n1,0\n2,1\n")
+    with pytest.raises(fs.InputError, match="and adult_test as data"):
+        fs.load_data(fs.Config(data={"source": str(tmp_path)}))
 
 
 def test_documents_end_with_the_end_of_text_and_long_ones_are_cut_without_a_trace(published, monkeypatch):
@@ -148,7 +182,7 @@ def test_windows_are_not_passed_off_as_people(name, tmp_path):
 def test_every_window_of_a_token_file_can_be_drawn_though_few_places_are_listed(tmp_path, monkeypatch):
     monkeypatch.setattr(token_files, "_MAX_PLACES", 10)
     data = read(write_tokens(tmp_path / "a.bin", range(801)))
-    assert data.stride == 8 and data.train.x[:, 1].tolist() == list(range(0, 80, 8))
+    assert data.stride == 8 and data.train.x[:, -1].tolist() == list(range(0, 80, 8))
     assert data.reader.read(data.test.x[[0, -1]]).tolist() == [list(range(640, 649)), list(range(792, 801))]
 
     def first_tokens_seen(outputs, labels):
@@ -164,6 +198,17 @@ def test_every_window_of_a_token_file_can_be_drawn_though_few_places_are_listed(
     result = fs.train(Counts(), config=configured(keys, {"runtime.executor": "serial"}), loss=first_tokens_seen)
     assert_close(result.params["seen"], np.isin(np.arange(801), np.arange(1, 641, 8)))
     assert result.summary["examples"] == 100 and result.by_device[0]["examples"] == 80
+
+
+def test_a_small_token_file_beside_a_large_one_loses_no_window_and_lengthens_no_list(tmp_path, monkeypatch):
+    monkeypatch.setattr(token_files, "_MAX_PLACES", 12)
+    for name, first, windows in (("a", 0, 83), ("b", 1000, 11), ("c", 2000, 1), ("test", 3000, 2)):
+        write_tokens(tmp_path / f"{name}.bin", range(first, first + 8 * windows + 1))
+    data = read(tmp_path)
+    every = np.concatenate([data.train.x + np.array([0, 0, within]) for within in range(data.stride)])
+    assert (data.stride, len(data.train.x)) == (8, 11 + 2 + 1)
+    assert {*data.reader.read(every)[:, 0]} == {*range(0, 664, 8), *range(1000, 1088, 8), 2000}
+    assert data.reader.read(data.test.x)[:, 0].tolist() == [3000, 3008]
 
 
 def test_the_types_of_token_files(tmp_path):
@@ -207,6 +252,24 @@ def test_the_layouts_of_folders_of_images(tmp_path):
     )
     write_images(tmp_path / "b/north"), write_images(tmp_path / "b/south", seed=1)
     assert read(tmp_path / "b").device_names() == ["north", "south"]
+    write_images(tmp_path / "b/test", seed=2)
+    with pytest.raises(fs.InputError, match="test would be trained on"):
+        read(tmp_path / "b")
+    write_images(tmp_path / "c/Training"), write_images(tmp_path / "c/Testing", 2, seed=1)
+    data = read(tmp_path / "c")
+    assert (len(data.train.y), len(data.test.y), data.device_names()) == (24, 6, None)
+    for old, new in (("red", "train"), ("green", "test")):
+        (tmp_path / "a/train" / old).rename(tmp_path / "a/train" / new)
+    assert set(read(tmp_path / "a/train").train.y) == {"train", "test", "none"}
+
+
+def test_twelve_bits_in_files_of_sixteen_are_refused(tmp_path):
+    red = Path(write_images(tmp_path), "red")
+    Image.fromarray(np.full((2, 2), 4095, np.uint16)).save(red / "dark.png")
+    with pytest.raises(fs.InputError, match=r"dark\.png: .* only 4,095"):
+        read(tmp_path)
+    Image.fromarray(np.full((2, 2), 60_000, np.uint16)).save(red / "bright.png")
+    assert len(read(tmp_path).train.y) == 26
 
 
 @pytest.mark.parametrize(
@@ -258,7 +321,24 @@ def test_a_judging_server_reads_its_examples_from_the_disk(tmp_path, one_acceler
 
 
 @pytest.mark.slow
-def test_a_file_that_changes_ends_the_run_by_name(tmp_path, one_accelerator):
-    keys = SHORT | on_disk("tokens", tmp_path) | {"stop.updates": 99}
-    with pytest.raises(fs.RunError, match=r"a\.bin: it has changed during the run"):
-        fs.train(config=configured(keys), callback=lambda row: os.utime(keys["data.source"], ns=(1, 1)))
+@pytest.mark.slow
+def test_a_file_that_changes_under_one_accelerator_ends_the_run_by_name_and_spoils_no_checkpoint(tmp_path):
+    (folder := tmp_path / "tokens").mkdir()
+    for name in "abcd":
+        write_tokens(folder / f"{name}.bin", np.random.default_rng(0).integers(20, size=900))
+    keys = {"data.source": str(folder), "data.devices": 4, "stop.updates": 12, "local.optimizer": "sgd"}
+    config = configured(SHORT, TINY, keys, {"eval.every": 1000, "checkpoint.every": 1e-6})
+    with pytest.raises(fs.RunError, match=r"d\.bin: it has changed during the run"):
+        fs.train(config=config, out=tmp_path / "parts", callback=lambda row: os.utime(folder / "d.bin", ns=(1, 1)))
+    fs.train(config=config, out=tmp_path / "parts"), fs.train(config=config, out=tmp_path / "whole")
+    assert_same_run(tmp_path / "parts", tmp_path / "whole")
+
+
+def test_a_saved_model_with_a_real_vocabulary_is_matched_without_a_search_for_each_token(monkeypatch):
+    encoding = Encoding(list(range(150_000)), (8,), (8,), False)
+    monkeypatch.setattr(fitting, "_is_class", None)
+    assert fitting._inherited(encoding, encoding)["classes"] == encoding.classes
+
+
+def test_extra_jobs_of_a_transformer_have_their_allowance():
+    assert with_method_defaults(configured(TINY, {"method.offer_every": 10}), UserCode(), None).method.allowance == 3
