@@ -49,7 +49,9 @@ def _ask(holder: Holder, keys: DataConfig) -> Description | None:
         if is_coded or is_time:  # whose cells would cross those of the levels, or of the life table
             table.histograms.pop(name, None)
         if is_coded:
-            told = _told_levels(values, codes, people)
+            told, hides_enough = _told_levels(values, codes, people)
+            if name in data.categories and not hides_enough:  # each name stands for a smallest cell at least
+                table.categories[name] = []
             levels[name] = {
                 data.spellings[name][int(code)] if name in data.categories else f"{code:.12g}": rows
                 for code, rows in told.items()
@@ -64,12 +66,20 @@ def _ask(holder: Holder, keys: DataConfig) -> Description | None:
     )
 
 
-def _told_levels(values: np.ndarray, codes: np.ndarray, people: People) -> dict[float, int]:
-    """Beside a small cell, the smallest of the others is hidden too, or the first would follow by subtraction."""
+def _told_levels(values: np.ndarray, codes: np.ndarray, people: People) -> tuple[dict[float, int], bool]:
+    """Beside a small cell, the smallest others are hidden too, until the rest leaves its size open.
+
+    Also return whether it does. A reader knows that each of those is no small cell, and no larger than a told one.
+    """
     cells = {code: int(np.sum(values == code)) for code in codes.tolist() if not people.are_few(values == code)}
-    if cells and (len(cells) < len(codes) or people.are_few(np.isnan(values))):
-        del cells[min(cells, key=cells.__getitem__)]
-    return cells
+    in_small = ~np.isin(values, list(cells)) & (~np.isnan(values) | people.are_few(np.isnan(values)))
+    rest, hidden = int(in_small.sum()), 0
+    is_open = not rest
+    while cells and not is_open:
+        rest, hidden = rest + cells.pop(min(cells, key=cells.__getitem__)), hidden + 1
+        lowest, highest = rest - hidden * min(cells.values(), default=rest), rest - hidden * people.fewest
+        is_open = not people.are_few(in_small) or (lowest <= 1 and highest >= people.fewest - 1)
+    return cells, is_open
 
 
 def _read(sent: Any, context: DataConfig) -> Description | None:

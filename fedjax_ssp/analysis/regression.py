@@ -15,6 +15,7 @@ from fedjax_ssp.analysis.validation import Validation
 from fedjax_ssp.config import Config, flatten, to_toml
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.survival import kaplan_meier
+from fedjax_ssp.errors import InputError
 from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.models.network import with_values
 from fedjax_ssp.models.shapes import fitted_shapes
@@ -25,6 +26,7 @@ from fedjax_ssp.setup.manifest import is_fixed
 from fedjax_ssp.storage import identity
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, locked, write_atomically, write_csv, write_json
 from fedjax_ssp.storage.saved_model import lone_manifest, write_model
+from fedjax_ssp.text import column_names
 
 ROWS_A_TERM = 3
 _log = logging.getLogger(__name__)
@@ -38,6 +40,8 @@ def is_too_small(sample: Sample) -> bool:
 class Regression:
     def __init__(self, config: Config, data: FederatedData, names: list[str], digest: str, out: Path | None) -> None:
         self._config, self._data, self._names = config, data, names
+        for name in filter(data.encoding.left_out.get, column_names(config.data.features)):
+            raise InputError(f"data.features: {name} would have no term, since {data.encoding.left_out[name]}")
         self.design, self._folder = Design.of(data.encoding, config), out and RunFolder(out)
         keys = {key: value for key, value in flatten(config).items() if is_fixed(key)}
         self._manifest = lone_manifest(data.encoding, names, keys=keys, contents={"data.source": digest})
@@ -58,11 +62,14 @@ class Regression:
         model, totals = self._model(fitted.coefficients), fitted.totals
         scores, sites, curves = validate(model) if data.test_examples else Validation({"examples": 0}, {}, {})
         scores = dict(scores)
+        unit = 2 * data.encoding.target_deviation**2 if design.family == "linear" else 1  # type: ignore[operator]
+        metrics = [{"exchange": at + 1, "train_loss": loss * unit} for at, loss in enumerate(fitted.losses)]
         summary = {
             "method": "newton",
             "family": design.family,
             "stopped_by": "converged",
-            "exchanges": len(fitted.losses),
+            "exchanges": len(metrics),
+            "train_loss": metrics[-1]["train_loss"],
             "devices": len(self._names),
             "examples": round(totals.rows),
             "incomplete_rows": int(data.sizes.sum()) - round(totals.rows),
@@ -83,8 +90,6 @@ class Regression:
         kinds = {term.name: term.kind for term in design.terms}
         curves = curves | fitted_shapes(model) | {"coefficients": [row | {"kind": kinds[row["term"]]} for row in rows]}
         curves |= {"kaplan_meier": {"all": kaplan_meier(data.life_tables)}} if data.life_tables else {}
-        unit = 2 * data.encoding.target_deviation**2 if design.family == "linear" else 1  # type: ignore[operator]
-        metrics = [{"exchange": at + 1, "train_loss": loss * unit} for at, loss in enumerate(fitted.losses)]
         columns = dict.fromkeys(name for own in sites.values() for name in own)
         by_device = [{"device": site} | columns | own for site, own in sites.items()]
         result = Result(model, metrics, summary, config, by_device, rows, curves)

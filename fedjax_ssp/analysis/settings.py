@@ -14,7 +14,7 @@ _NOT_UNDER_NEWTON = (
     *("model.pretrained", "model.loss", "model.metrics", "model.frozen", "model.trainable", "model.start_from"),
     *("local.weight_decay", "eval.split", *INEXACT_KEYS),
 )
-_READING = (
+READING = (
     "label_column",
     "group_column",
     "missing",
@@ -66,7 +66,7 @@ def for_validation(model: TrainedModel, overrides: Mapping[str, Any]) -> Config:
     if (encoding.classes and encoding.label_shape) or encoding.y_layout:
         raise InputError("evaluate: is for a model that gives each example one class, a quantity or a hazard")
     task = "survival" if encoding.time_column else "classification" if encoding.classes else "regression"
-    keys = {f"data.{key}": getattr(trained.data, key) for key in _READING} | {"data.task": task}
+    keys = {f"data.{key}": getattr(trained.data, key) for key in READING} | {"data.task": task}
     keys["data.features"] = [column.name for column in encoding.table or ()]
     keys["data.categories"] = [column.name for column in encoding.table or () if column.categories]
     keys |= {key: value for key, value in flatten(trained).items() if key.startswith("model.")}

@@ -121,6 +121,12 @@ def is_missing(cells: pd.Series, missing: Sequence[str]) -> np.ndarray:
     return words.isin([tidied(code).lower() for code in missing]).to_numpy(bool)
 
 
+def in_one_unit(table: Table, name: str, missing: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """A column's numbers, with NaN for a code of `missing`, and which of its cells hold one."""
+    _shared_unit([table], name, [found := _numbers(table, name, missing)])
+    return found.values, found.is_number
+
+
 def _new_values(table: Table, column: Column, missing: Sequence[str]) -> np.ndarray:
     name = column.name
     if column.categories is not None:

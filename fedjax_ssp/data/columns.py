@@ -139,7 +139,9 @@ def _mean_and_variance(numbers: np.ndarray) -> list[float]:
     return [float(mean[0]), float(numbers.var(mean=mean))]
 
 
-def agree_on_columns(summaries: Mapping[str, TableSummary], declared: Collection[str], bins: int = 0) -> Agreement:
+def agree_on_columns(
+    summaries: Mapping[str, TableSummary], declared: Collection[str], bins: int = 0, needs_means: bool = True
+) -> Agreement:
     """`summaries` is keyed by how to name each device, and `declared` are the columns in `data.categories`.
 
     A column that a device leaves out stays for the others, if they have most of the rows.
@@ -158,9 +160,14 @@ def agree_on_columns(summaries: Mapping[str, TableSummary], declared: Collection
         categories = sorted({category for one, _ in own.values() for category in one.categories.get(name, ())})
         total = sum(one.given[at] for one, at in own.values())
         own_moments = np.array([one.moments[at] if one.moments else [1, 0, 0] for one, at in own.values()], float)
+        # A site with enough values keeps their mean to itself only if a few differ from the rest.
+        hides_a_few = any(
+            one.moments and not one.moments[at][0] and one.given[at] >= FEWEST_PEOPLE for one, at in own.values()
+        )
+        has_numbers = own_moments[:, 0].any() or (hides_a_few and not needs_means)
         if not total:
             left_out[name] = "it is empty in every training row"
-        elif not (categories or (own_moments[:, 0].any() and not any(is_text.values()))):
+        elif not (categories or (has_numbers and not any(is_text.values()))):
             left_out[name] = "each of its values is too rare at every site to be told"
         elif name not in declared and is_free_text(len(categories), total):
             left_out[name] = FREE_TEXT
@@ -172,10 +179,7 @@ def agree_on_columns(summaries: Mapping[str, TableSummary], declared: Collection
             ends = knots(told, bins) if bins and not categories else None
             table.append(Column(name, categories or None, total < rows, unit, math.ceil(10 * missing) / 10, ends))
             moments.append(_pooled(*own_moments.T))
-            # A site with enough values keeps their mean to itself only if a few differ from the rest.
-            if any(
-                one.moments and not one.moments[at][0] and one.given[at] >= FEWEST_PEOPLE for one, at in own.values()
-            ):
+            if hides_a_few:
                 nearly_constant.add(name)
     if not table:
         raise no_features("data.source", left_out)

@@ -119,6 +119,7 @@ def agree(
     config: DataConfig,
     declared: Declared | None = None,
     kept: Mapping[str, Any] | None = None,
+    needs_means: bool = True,
 ) -> tuple[Dataset, FederatedData]:
     """Return stand-ins with the devices' shapes, sizes and encoding.
 
@@ -131,7 +132,7 @@ def agree(
     elif problems := misfits(summaries) or odd_kinds(summaries) or odd_values(summaries, config):
         raise InputError("\n".join(f"{name}: {problem}" for name, problem in problems.items()))
     else:
-        encoding = replace(_encoding(summaries, stand_in, config, declared, kept), **kept)
+        encoding = replace(_encoding(summaries, stand_in, config, declared, kept, needs_means), **kept)
     x, y = np.resize(stand_in.train.x, (len(stand_in.train.y), *encoding.input_shape)), stand_in.train.y
     blank = Examples(encoding.store(x), encoding.encode_labels(y, {}))
     counts = sum(summary.examples for summary in every), sum(summary.evaluated_examples for summary in every)
@@ -175,6 +176,7 @@ def _encoding(
     config: DataConfig,
     declared: Declared | None,
     kept: Mapping[str, Any],
+    needs_means: bool,
 ) -> Encoding:
     every = list(summaries.values())
     first, sizes = every[0], np.array([summary.training_examples for summary in every])
@@ -192,7 +194,7 @@ def _encoding(
             encoding, declared.agreement(first.table.columns, left_out, config.standardise is not False)
         )
     elif tables:
-        known = Known(dict.fromkeys(column_names(config.categories), ()), config.bins)
+        known = Known(dict.fromkeys(column_names(config.categories), ()), config.bins, needs_means)
         encoding = with_columns(encoding, COLUMNS.combine(tables, known))
         remark_on(tables, config)
     elif first.mean_and_variance is not None:

@@ -17,6 +17,7 @@ class LifeTable(NamedTuple):
     at_risk: int  # at the start
     events: list[tuple[float, int]]
     censored: list[tuple[float, int]]
+    has_few_events: bool = False
 
     def is_sound(self) -> bool:
         series = [np.array([(0, 0), *one], float) for one in (self.events, self.censored)]
@@ -29,7 +30,10 @@ def times_and_events(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def life_table(y: np.ndarray, people: People, told_rows: int | None = None) -> LifeTable:
-    """Counts grow by a smallest cell at least, and it ends while as many people are still at risk."""
+    """Counts grow by a smallest cell at least, and it ends while as many people are still at risk.
+
+    The last count is told as `People.rows_as_told` has it. To end where the exact ones do would favour survival.
+    """
     order = np.argsort(np.abs(y))
     (times, has_event), people = times_and_events(y[order]), people.take(order)
     latest = times[::-1] if people.ids is None else times[::-1][np.sort(np.unique(people.ids[::-1], True)[1])]
@@ -47,24 +51,39 @@ def life_table(y: np.ndarray, people: People, told_rows: int | None = None) -> L
         def may_be_told(part: slice) -> bool:
             return not own.take(part).are_few(np.ones(rows, bool)[part])
 
-        whole = [rows] * may_be_told(slice(rows)) if rows in reached else []
-        told = {0, *cuts(reached, rows, may_be_told), *whole}
-        return [(end, count) for end, count in zip(grid, reached, strict=True) if count in told]
+        told = cuts(reached, rows, may_be_told)
+        exact = [(end, count) for end, count in zip(grid[:-1], reached, strict=False) if count in told]
+        since = exact[-1][1] if exact else 0
+        last = since + own.take(slice(since, rows)).rows_as_told(np.arange(since, rows) < reached[-1])
+        return [*exact, (grid[-1], last if may_be_told(slice(rows)) else people.fewest // 2)]
 
-    return LifeTable(len(y) if told_rows is None else told_rows, series(has_event), series(~has_event))
+    at_risk = len(y) if told_rows is None else told_rows
+    return LifeTable(at_risk, series(has_event), series(~has_event), people.are_few(has_event))
 
 
 def kaplan_meier(tables: Sequence[LifeTable]) -> dict[str, Any]:
-    """Of all their people. Between the times that a table tells, its events and censorings are spread evenly."""
+    """Of all their people. Between the times that a table tells, its censorings are spread evenly."""
     tables = [table for table in tables if table.events]
+    if {table.has_few_events for table in tables if table.events[-1][1]} == {True}:  # it would rest on guesses alone
+        tables = []
     grid = np.unique([0.0, *(end for table in tables for end, _ in (*table.events, *table.censored))])
-    grid = grid[grid <= max((table.events[-1][0] for table in tables), default=0)]
+    # Few are at risk at the end, so it stops before the last counts, which may be guesses.
+    grid = grid[grid <= max((table.events[-2:][0][0] for table in tables), default=0)]
     at_risk, events, censored = np.zeros((3, len(grid) - 1))
     for table in tables:
-        died, left = (np.interp(grid, *np.array([(0, 0), *one]).T) for one in (table.events, table.censored))
+        left = np.interp(grid, *np.array([(0, 0), *table.censored]).T)
+        died = _events_by(grid, table, left)
         is_followed = grid[1:] <= table.events[-1][0]
         at_risk += is_followed * (table.at_risk - died - left)[:-1]
         events += is_followed * np.diff(died)
         censored += is_followed * np.diff(left)
     survival = np.cumprod(1 - events / np.maximum(at_risk - censored / 2, 1))
     return {"time": grid.tolist(), "survival": [1.0, *survival.clip(0, 1).tolist()]}
+
+
+def _events_by(grid: np.ndarray, table: LifeTable, censored: np.ndarray) -> np.ndarray:
+    """Between the times that the table tells, they are spread as those at risk are."""
+    times, counts = np.array([(0, 0), *table.events]).T
+    at_risk = np.maximum(table.at_risk - np.interp(grid, times, counts) - censored, 1)
+    exposure = np.append(0, np.cumsum(np.diff(grid) * (at_risk[1:] + at_risk[:-1])))
+    return np.interp(exposure, np.interp(times, grid, exposure), counts)

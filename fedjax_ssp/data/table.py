@@ -136,6 +136,8 @@ class _Reader:
             raise InputError("data.group_column: is the label's column")
         if self._time and self._time == self._label:
             raise InputError("data.time_column: is the label's column, which must hold the event")
+        if self._time in self._categories:
+            raise InputError("data.time_column: holds times, and cannot be among the categories")
 
     def _prepared(self, table: Table) -> Table:
         if self._reads_literally:

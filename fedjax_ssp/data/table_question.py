@@ -32,6 +32,7 @@ class OwnRows(NamedTuple):
 class Known(NamedTuple):
     categories: Mapping[str, Sequence[str]]  # the columns that are such, with any spellings that are known to differ
     bins: int = 0
+    needs_means: bool = True  # to scale a column; an exact fit does without
 
 
 def _ask(holder: Holder, given: None) -> TableSummary:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from fedjax_ssp.data.cells import is_missing
+from fedjax_ssp.data.cells import in_one_unit
 from fedjax_ssp.data.spelling import tidied
 from fedjax_ssp.data.tables.table import TEXT, Table, refuse_repeated
 from fedjax_ssp.data.translation import Translation
@@ -26,7 +26,6 @@ def require_mapped_columns(translation: Translation, table: Table) -> None:
 
 
 def translated(translation: Translation, table: Table, missing: Sequence[str]) -> Table:
-    """`missing` are codes that stay as they are."""
     if not translation:
         return table
     names = [*map(translation.in_study, table.columns)]
@@ -39,12 +38,11 @@ def translated(translation: Translation, table: Table, missing: Sequence[str]) -
         codes = {tidied(ours).casefold(): theirs for ours, theirs in translation.codes.get(name, {}).items()}
         new = [codes.get(tidied(cell).casefold()) for cell in written.tolist()]
         if name in translation.units:
-            numbers = np.full(len(new), np.nan)
-            numbers[places] = table.parse_numbers(own).values * translation.units[name][0] + sum(
-                translation.units[name][1:]
-            )
-            for at in np.flatnonzero(np.isfinite(numbers) & ~is_missing(written, missing)):
-                new[at] = f"{numbers[at]:.12g}" if new[at] is None else new[at]
+            (factor, *offset), (values, is_number) = translation.units[name], in_one_unit(table, own, missing)
+            numbers = np.empty(len(new))
+            numbers[places] = values * factor + sum(offset)
+            for at in (at for at in np.unique(places[is_number]) if new[at] is None):
+                new[at] = "" if np.isnan(numbers[at]) else f"{numbers[at]:.12g}"
         texts = [cell if one is None else one for cell, one in zip(written.tolist(), new, strict=True)]
         cells[name] = pd.array(texts, TEXT).take(places)
     cut_short = {translation.in_study(name): line for name, line in (table.cut_short or {}).items()}

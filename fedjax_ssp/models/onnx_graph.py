@@ -3,14 +3,16 @@
 import json
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from fedjax_ssp.data.cells import BOOLEANS
 from fedjax_ssp.data.columns import Column
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.spelling import MISSING_IN_TEXT, tidied
+from fedjax_ssp.data.translation import Translation
 from fedjax_ssp.errors import InputError, missing_extra
 from fedjax_ssp.models import zoo
 from fedjax_ssp.text import number_or_nan
@@ -21,7 +23,7 @@ except ImportError as error:
     raise missing_extra("--format onnx", "onnx") from error
 
 _OPSET, _IR_VERSION = 20, 9  # the first with RegexFullMatch
-_SPACE = r"[\s\p{Z}]"
+_SPACE, _NUMBER = r"[\s\p{Z}]", r" *[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d\d?)? *"
 
 
 class _Graph:
@@ -43,15 +45,26 @@ class _Graph:
         return self("Cast", values, to=TensorProto.FLOAT)
 
 
-def table_model(module: Any, params: dict[str, Any], encoding: Encoding) -> bytes:
+def table_model(module: Any, params: dict[str, Any], encoding: Encoding, translation: Translation) -> bytes:
     if not encoding.table or not isinstance(module, zoo.Linear | zoo.MLP):
         raise InputError("--format onnx: is for a linear model or an mlp that was trained on a table")
     output = "probabilities" if encoding.classes else "prediction"
-    if output in (encoding.columns or ()):
+    names = translation.at_site(column.name for column in encoding.table)
+    if output in names:
         raise InputError(f"--format onnx: the column {output} has the name of the graph's output")
-    graph, constants, features = _Graph(), dict(encoding.constants), []
-    for at, (column, scaling) in enumerate(zip(encoding.table, encoding.scaling_of_columns, strict=True)):
-        cells = graph("Unsqueeze", column.name, [1])
+    graph, constants, features, inputs = _Graph(), dict(encoding.constants), [], []
+    for at, (name, column, scaling) in enumerate(zip(names, encoding.table, encoding.scaling_of_columns, strict=True)):
+        codes, unit = translation.codes.get(column.name, {}), translation.units.get(column.name)
+        is_text = bool(column.categories) or not np.isfinite([*map(number_or_nan, codes)]).all()
+        kind = TensorProto.STRING if is_text else TensorProto.DOUBLE
+        inputs.append(helper.make_tensor_value_info(name, kind, ["rows"], "" if unit else column.unit))
+        cells = graph("Unsqueeze", name, [1])
+        if column.categories and unit:
+            raise InputError(f"--format onnx: cannot convert the unit of {name}, which holds categories")
+        if column.categories:
+            cells = _recoded(graph, cells, codes)
+        elif codes or unit:
+            cells = _converted(graph, cells, is_text, codes, unit or (1.0,), encoding)
         if column.categories:
             features += _categories(graph, cells, column, encoding, at in constants)
         else:
@@ -68,12 +81,6 @@ def table_model(module: Any, params: dict[str, Any], encoding: Encoding) -> byte
         x = graph("Add", x, np.asarray(encoding.target_mean, np.float32))
     graph.nodes.append(helper.make_node("Identity", [x], [output]))
 
-    inputs = [
-        helper.make_tensor_value_info(
-            column.name, TensorProto.STRING if column.categories else TensorProto.DOUBLE, ["rows"], column.unit
-        )
-        for column in encoding.table
-    ]
     outputs = [
         helper.make_tensor_value_info(output, TensorProto.FLOAT, ["rows", *[encoding.outputs] * bool(encoding.classes)])
     ]
@@ -85,13 +92,46 @@ def table_model(module: Any, params: dict[str, Any], encoding: Encoding) -> byte
     return bytes(model.SerializeToString())
 
 
+def _matches(graph: _Graph, cells: str, code: str) -> str:
+    return graph("RegexFullMatch", cells, pattern=_pattern([tidied(code)], False))
+
+
+def _recoded(graph: _Graph, cells: str, codes: Mapping[str, str]) -> str:
+    """From a site's own categories to the study's."""
+    recoded = cells
+    for own, theirs in codes.items():
+        recoded = graph("Where", _matches(graph, cells, own), np.array(theirs, object), recoded)
+    return recoded
+
+
+def _converted(
+    graph: _Graph, cells: str, is_text: bool, codes: Mapping[str, str], unit: Sequence[float], encoding: Encoding
+) -> str:
+    """From a site's own codes and units to the study's numbers. Text that is no code or number is missing."""
+    values = cells
+    if is_text:
+        is_number = graph("RegexFullMatch", cells, pattern=_NUMBER)
+        values = graph("Cast", graph("Where", is_number, cells, np.array("NaN", object)), to=TensorProto.DOUBLE)
+    converted = graph("Add", graph("Mul", values, float(unit[0])), float(sum(unit[1:])))
+    converted = graph("Where", _is_missing(graph, values, encoding), np.nan, converted)
+    for own, theirs in codes.items():
+        is_it = _matches(graph, cells, own) if is_text else graph("Equal", values, float(own))
+        converted = graph("Where", is_it, BOOLEANS.get(theirs.lower(), number_or_nan(theirs)), converted)
+    return converted
+
+
+def _is_missing(graph: _Graph, values: str, encoding: Encoding) -> str:
+    is_missing = graph("IsNaN", values)
+    for code in filter(np.isfinite, map(number_or_nan, encoding.missing)):
+        is_missing = graph("Or", is_missing, graph("Equal", values, code))
+    return is_missing
+
+
 def _numbers(
     graph: _Graph, values: str, column: Column, encoding: Encoding, scaling: tuple[float, float], constant: float | None
 ) -> list[str]:
     """In float64, as `features_of` does."""
-    (mean, deviation), is_missing = map(float, scaling), graph("IsNaN", values)
-    for code in filter(np.isfinite, map(number_or_nan, encoding.missing)):
-        is_missing = graph("Or", is_missing, graph("Equal", values, code))
+    (mean, deviation), is_missing = map(float, scaling), _is_missing(graph, values, encoding)
     values = graph("Where", is_missing, mean, values if constant is None else constant)
     if column.knots:
         values = graph("Div", graph("Sub", values, column.knots[:-1]), np.diff(column.knots))

@@ -147,7 +147,8 @@ class TrainedModel:
             from fedjax_ssp.models.onnx_graph import table_model
 
             path, module = local_path(folder, "export"), self._network.bind(self._variables)
-            return export.write_files({path.name: table_model(module, self.params, self._encoding)}, path.parent)
+            graph = table_model(module, self.params, self._encoding, self._translation)
+            return export.write_files({path.name: graph}, path.parent)
         parts = self._network, jax.device_get(self._variables), self._encoding
         if format == "peft" or (format is None and "lora" in self.params and not self._is_for_images):
             files = export.for_peft(*parts)

@@ -20,7 +20,7 @@ def disclosure(config: Config, summary: Summary) -> str:
         "each feature's mean, and its variance": summary.mean_and_variance,
         "the name of the column that shows its people": summary.group_column,
         "how many had the event, and how many were censored, by some round times": summary.life_table
-        and summary.life_table[1:],
+        and summary.life_table[1:3],
         "the characters": summary.alphabet and repr(summary.alphabet),
         "the number of codes": summary.tokens,
         "the name of the text's column": summary.text_column,
@@ -64,7 +64,7 @@ def study_in_words(kind: str, config: Config, asker: str, columns: str) -> str:
     else:
         leaves = [
             f"Once it would send its number of rows; {summary}.",
-            f"No cell of under {cell} people leaves, and no minimum or maximum.",
+            f"That has no cell of under {cell} people, and no minimum or maximum but as one of a few common codes.",
         ]
     leaves += _while_training(config) if kind in ("train", "newton") else []
     leaves += [f"It would run {name}, for {key}." for key, name in code_references(config)]
@@ -106,7 +106,9 @@ def _columns(table: TableSummary) -> list[str]:
 
 def _while_training(config: Config) -> list[str]:
     privacy, is_exact = config.privacy, config.method.name == "newton"
-    update = "its loss, gradient and Hessian, summed over its rows" if is_exact else "its update of the model"
+    update = "its update of the model"
+    if is_exact:
+        update = "its exact numbers of rows, people and events, and its loss, gradient and Hessian"
     if privacy.secure_sum:
         update += f", masked so that only a sum over {privacy.secure_sum} sites or more can be read"
     if is_exact:

@@ -11,7 +11,7 @@ _MAX_DRAWN_TERMS, _MAX_UNFOLDED_TERMS = 80, 40
 
 def survival_section(curves: Mapping[str, Any]) -> Section:
     note = "Kaplan\N{EN DASH}Meier estimates from counts on a coarse grid of times. "
-    note += "A site with too few events has no curve, and is not in the whole."
+    note += "A site with too few events has no curve, and counts in the whole as if it had half the smallest cell."
     return Section("Survival", note, figure=("kaplan_meier", statistics_figures.kaplan_meier(curves)))
 
 

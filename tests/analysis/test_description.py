@@ -61,6 +61,29 @@ def test_no_small_cell_is_shown_or_follows_by_subtraction(counts, is_text):
         assert (cells["all"] is None) == (cells["north"] is None) if cells else True
 
 
+def test_whoever_knows_the_rule_cannot_tell_a_small_cells_size():
+    def sent(*counts):
+        rows = pd.DataFrame({"ward": np.repeat(["lung", "heart", "burns"], counts), "ill": 0})
+        (told,) = local.describe(fs.Config(), fs.from_frame(rows, "ill"), None)[0].sites.values()
+        return json.dumps([told.table.given, told.table.categories["ward"], told.levels["ward"]])
+
+    def could_be(counts, small):
+        rest = sum(counts) - small
+        firsts = range(rest) if rest < 20 else (counts[0], rest - counts[1], rest // 2, rest - 5)
+        return any(sent(first, rest - first, small) == sent(*counts) for first in firsts)
+
+    for counts in [(100, 5, 1), (20, 20, 4), (100, 30, 2)]:
+        assert all(could_be(counts, small) for small in (1, 2, 3, 4))
+    # Two named levels leave no room for more.
+    assert all(could_be((5, 5, 3), small) for small in (1, 2)) and could_be((5, 5, 1), 3)
+    assert json.loads(sent(100, 30, 2))[2] == {"lung": 100}
+
+
+def test_times_are_never_levels():
+    with pytest.raises(fs.InputError, match=r"data\.time_column: holds times"):
+        table_of(ROWS, data={"time_column": "age", "categories": ["age"]})
+
+
 def test_a_cell_counts_people_and_not_rows():
     rows = visits(40).assign(ward=np.repeat(["skin"] * 2 + ["heart"] * 8 + ["lung"] * 30, 6))
     assert table_of(rows, "label").loc["all", "ward"]["count"].to_dict() == {"": 240, "lung": 180}
@@ -120,6 +143,21 @@ def test_a_life_table_has_no_small_step_and_no_exact_time(size, share):
     table = life_table(y, People(None, 5))
     for series, total in ((table.events, (y > 0).sum()), (table.censored, (y < 0).sum())):
         steps = np.diff([0, *(count for _, count in series), total])
-        assert not ((steps > 0) & (steps < 5)).any() or not any(count for _, count in series)
+        # Where the last step or the rest is small, it is told as 2 whatever it is.
+        assert not ((steps > 0) & (steps < 5))[:-2].any()
+        if 0 < total < 5 and series:
+            assert [count for _, count in series] == [2]
+        elif series:
+            assert 2 in steps[-2:] or {*steps[-2:]}.isdisjoint({1, 3, 4})
         assert all((abs(y) > end).sum() >= 5 and end not in abs(y) for end, _ in series)
     assert table.is_sound() and json.dumps(kaplan_meier([table]), allow_nan=False)
+
+
+@pytest.mark.parametrize("mean", [400, 3000])
+def test_small_sites_do_not_lift_the_whole_curve(mean):
+    rng, people = np.random.default_rng(0), People(None, 5)
+    times, ends = rng.exponential(mean, (300, 40)), rng.uniform(50, 200, (300, 40))
+    tables = [life_table(y, people) for y in np.where(times < ends, times, -ends)]
+    curve = kaplan_meier(tables)
+    np.testing.assert_allclose(curve["survival"], np.exp(-np.array(curve["time"]) / mean), 0, 0.01)
+    assert kaplan_meier([one for one in tables if one.has_few_events])["time"] == [0]

@@ -166,6 +166,17 @@ def test_what_does_not_fit_is_refused_by_name(keys):
         newton(ROWS, "ill", "hospital", **keys)
 
 
+def test_a_named_feature_is_never_left_out_and_the_summary_has_the_loss():
+    with pytest.raises(fs.InputError, match=r"data\.features: empty would have no term"):
+        newton(ROWS.assign(empty=np.nan), "ill", "hospital", **{"data.features": ["age", "empty"]})
+    rows = ROWS.dropna()
+    result = newton(rows, "ill", "hospital")
+    risks = result.model.probabilities(rows)[:, 1]
+    assert result.summary["train_loss"] == pytest.approx(
+        -np.log(np.where(rows.ill == "yes", risks, 1 - risks)).mean(), 1e-5
+    )
+
+
 def test_the_folder_of_a_fit(tmp_path, capsys):
     ROWS.assign(ward=ROWS.ward.replace("skin", "<b>skin")).to_csv(path := tmp_path / "rows.csv", index=False)
     keys = [

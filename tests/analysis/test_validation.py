@@ -1,6 +1,7 @@
 """Scores on new rows, survival, ramps and the exported graph, against other libraries."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from sklearn import metrics as sk
 
 import fedjax_ssp as fs
 from fedjax_ssp.cli import main
+from fedjax_ssp.data.translation import Translation
 from fedjax_ssp.scoring.concordance import concordant_pairs
 from fedjax_ssp.scoring.ranking import Ranking
 from tests.analysis.trials import newton, trial
@@ -194,3 +196,26 @@ def test_onnxruntime_agrees_with_predict(label, keys, tmp_path):
     np.testing.assert_allclose(ours, model.probabilities(new) if model.classes else model.predict(new), 1e-6, 1e-5)
     with pytest.raises(fs.InputError, match="already"):
         model.export(path, "onnx")
+
+
+def test_a_sites_export_takes_its_own_names_codes_and_units(tmp_path):
+    runtime, rng = pytest.importorskip("onnxruntime"), np.random.default_rng(0)
+    rows = OLD.assign(sex=rng.integers(2, size=300), stage=rng.integers(3, size=300), fever=rng.normal(99, 2, 300))
+    model = trained(rows.drop(columns="smokes"), "ill", **{"method.name": "newton", "data.missing": [999]}).model
+    codes = {"sex": {"m": "1", "w": "0"}, "stage": {"7": "2", "2": "1"}, "ward": {"Herz": "heart", "x": ""}}
+    model = replace(model, _translation=Translation({"alter": "age"}, codes, {"fever": (1.8, 32)}))
+    own = pd.DataFrame(
+        {
+            "alter": [50, 60, 70, 80.0],
+            "ward": ["herz", "lung", "x", "heart"],
+            "sex": ["M", "w", "1", ""],
+            "stage": [7, 2, 0, np.nan],
+            "fever": [37, 999, np.nan, 40],
+        }
+    )
+    model.export(path := tmp_path / "model.onnx")
+    session = runtime.InferenceSession(path)
+    inputs = {
+        one.name: own[one.name].to_numpy(object if "string" in one.type else float) for one in session.get_inputs()
+    }
+    np.testing.assert_allclose(session.run(None, inputs)[0], model.probabilities(own), 0, 1e-5)

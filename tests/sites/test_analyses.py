@@ -57,6 +57,17 @@ def test_robust_errors_over_sites_are_the_pooled_ones(tmp_path):
     assert all(site.result(SOON) == {} for site in sites)
 
 
+def test_an_exposure_that_is_rare_at_every_site_keeps_its_term(tmp_path):
+    federation = Federation(tmp_path, *TABLES)
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"age": rng.normal(60, 9, 300), "hiv": 1 * (np.arange(300) < 9)})
+    rows["pulse"] = rows.age + 20 * rows.hiv + rng.normal(0, 5, 300)
+    sites = [federation.join(name, rows[at::3]) for at, name in enumerate(TABLES)]
+    result = federation.serve(NEWTON | {"data.label_column": "pulse"}).result(SOON)
+    assert_same_fit(result, by_statsmodels("ols", "pulse ~ age + hiv", rows))
+    assert all(site.result(SOON) == {} for site in sites)
+
+
 def test_standing_sites_serve_every_kind_of_study_and_no_planted_value_leaves(tmp_path, monkeypatch, answers):
     bodies, exchange = [], Client._exchange
     monkeypatch.setattr(Client, "_exchange", lambda *call: bodies.append(call[3]) or exchange(*call))

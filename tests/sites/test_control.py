@@ -17,6 +17,7 @@ from fedjax_ssp.deploy.pool import as_json
 from fedjax_ssp.deploy.sites.analyst import model_digest
 from fedjax_ssp.deploy.sites.audit import AuditLog, site_secret
 from fedjax_ssp.deploy.sites.home import Home
+from fedjax_ssp.deploy.sites.join import Joining
 from fedjax_ssp.deploy.sites.policy import Policy, for_sites
 from fedjax_ssp.deploy.sites.privacy.account import Account
 from fedjax_ssp.deploy.sites.site import Site
@@ -186,6 +187,32 @@ def test_a_sites_own_names_codes_and_units_become_the_studys(separator, tmp_path
         read("plain.csv", Policy(units={"fevers": 2}))
 
 
+def test_a_conversion_mixes_no_units_and_makes_no_value_of_a_missing_code(tmp_path):
+    def read(*cells):
+        ROWS.assign(bp=np.resize(cells, len(ROWS))).to_csv(path := tmp_path / "own.csv", index=False)
+        config = fs.load_config(None, BASE | {"data.source": str(path), "data.missing": [99.9]})
+        data = find_data(None, config, None, Policy(units={"bp": 7.5}).consent())
+        return np.unique(data.train.x[:, data.columns.index("bp")])
+
+    np.testing.assert_array_equal(read("16 kPa", "18 kPa", "99.90"), [120, 135, np.nan])
+    with pytest.raises(fs.InputError, match="one unit throughout"):
+        read("16 kPa", "120 mmHg")
+
+
+def test_a_sites_own_config_lets_in_the_studies_that_ask_for_less():
+    own = {"label_column": "ill", "features": ["ward", "age"], "ignore_columns": ["smokes"], "bins": 8}
+    policy = Policy(data=fs.Config(data=own | {"test_share": 0.3}).data)
+
+    def accept(kind, **keys):
+        policy.accept(for_sites(fs.Config(data=keys, runtime={"engine": "sites"})).model_dump_json(), kind)
+
+    accept("describe", **own | {"bins": 0, "test_share": 0.3})
+    accept("evaluate", label_column="ill", features=["age", "ward"], categories=["ward"])
+    for keys in ({"features": ["age", "weight"]}, {"features": []}, {"label_column": "age", "features": ["ward"]}):
+        with pytest.raises(fs.InputError, match="the coordinator asks for"):
+            accept("evaluate", **{"label_column": "ill"} | keys)
+
+
 def rechained(lines):
     """As someone without the site's key could."""
     for at in range(1, len(lines)):
@@ -217,6 +244,14 @@ def test_an_edited_log_fails_its_check_for_good(edit, tmp_path, capsys):
     assert "fails the check" in site.command("audit", status=2)
     log.record("finished")
     assert "fails the check" in site.command("audit", status=2)
+
+
+def test_the_log_of_a_site_that_is_killed_while_it_trains_cannot_be_cut_either(tmp_path, capsys):
+    site = Standing(tmp_path, capsys)
+    Joining(None, site.keys, site.home.data).log_sent("work", 100)
+    path = site.keys / "audit.jsonl"
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[:-1]))
+    assert "its end is cut off" in site.command("audit", status=2)
 
 
 def test_all_certificates_are_renewed_for_the_same_keys(tmp_path, monkeypatch):

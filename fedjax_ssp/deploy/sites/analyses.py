@@ -84,7 +84,8 @@ def fit(config: Config, venue: Venue, out: Path) -> Result:
     helper = HelperClient.of_coordinator(config, venue.keys, venue.helper)
 
     def set_up(founders: dict[str, Summary]) -> tuple[Any, list[str], str]:
-        stand_in, data = agree({f"Site {name!r}": summary for name, summary in founders.items()}, config.data)
+        named = {f"Site {name!r}": summary for name, summary in founders.items()}
+        stand_in, data = agree(named, config.data, needs_means=False)
         return data, list(founders), stand_in.digest()
 
     with _convened(config, venue, "newton", set_up) as (panel, (data, names, digest)):

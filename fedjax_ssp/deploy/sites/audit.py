@@ -34,8 +34,7 @@ class AuditLog:
         self.path, self._head, self._lock = keys / "audit.jsonl", keys / "audit.head", keys / ".audit.lock"
         self._key = hmac.digest(secret, b"audit", "sha256")
 
-    def record(self, event: str, is_routine: bool = False, **facts: Any) -> None:
-        """A routine line, of which training has many a second, waits for the next other one to be safe on the disk."""
+    def record(self, event: str, **facts: Any) -> None:
         with writing(self.path), filelock.FileLock(self._lock, mode=0o600), self.path.open("a+b") as log:
             log.seek(max(0, log.seek(0, os.SEEK_END) - _MAX_LINE))
             tail = log.read()
@@ -48,10 +47,9 @@ class AuditLog:
                 {"number": number + 1, "time": now, "event": event, **_short(facts), "previous": previous}
             )
             log.write(b"\n" * (tail[-1:] not in (b"", b"\n")) + line + b"\n")
-            if not (is_routine and self._head.exists()):
-                log.flush()
-                os.fsync(log.fileno())
-                write_private(self._head, self._sealed({"number": number + 1, "hash": _hashed(line)}))
+            log.flush()
+            os.fsync(log.fileno())
+            write_private(self._head, self._sealed({"number": number + 1, "hash": _hashed(line)}))
 
     def checked(self) -> tuple[list[Line], str]:
         """Return the lines, and the last one's hash."""

@@ -17,7 +17,6 @@ from fedjax_ssp.deploy.sites.policy import Policy
 from fedjax_ssp.deploy.sites.policy_file import KINDS, Kind
 from fedjax_ssp.deploy.sites.privacy.account import Account
 from fedjax_ssp.deploy.sites.site import Site
-from fedjax_ssp.deploy.worker import QUESTIONS
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.net.https_client import Poller
 from fedjax_ssp.net.trust.certificates import key_in, private_folder
@@ -28,7 +27,6 @@ from fedjax_ssp.report.disclosure import disclosure
 from fedjax_ssp.scoring.tally import Row
 from fedjax_ssp.storage.folder import locked, writing
 
-_ROUTINE = ("work", "mask", "hold", "interrupt", *QUESTIONS)
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1, 60
 _SHUT_OUT = (401, 403, 404, 426, 495)
 _log = logging.getLogger(__name__)
@@ -58,7 +56,7 @@ class Joining(NamedTuple):
         with writing(self.keys / "sent.jsonl"), (self.keys / "sent.jsonl").open("a", encoding="utf-8") as log:
             log.write(json.dumps(line) + "\n")
         key_in(self.keys / "site.key")
-        AuditLog(self.keys, site_secret(self.keys)).record("sent", kind in _ROUTINE, kind=kind, bytes=size)
+        AuditLog(self.keys, site_secret(self.keys)).record("sent", kind=kind, bytes=size)
 
 
 def join(joining: Joining) -> Row | None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from fedjax_ssp.analysis.settings import for_newton, refuse_privacy_levels
+from fedjax_ssp.analysis.settings import READING, for_newton, refuse_privacy_levels
 from fedjax_ssp.config import Config, DataConfig, PrivacyConfig, code_references, flatten, with_keys
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.site_file import SiteFile
@@ -95,7 +95,7 @@ class Policy(PolicyFile):
         for key, name in [*code_references(config), *named]:
             if name not in self.allowed:
                 raise Declined(f"{key}: the coordinator names {name[:200]!r}. If you trust that, add it with --allow.")
-        self._require_own_reading(config.data)
+        self._require_own_reading(config.data, kind)
         self._require_allowed_columns(config)
         self._require_privacy(config.privacy, has_gradients=kind in ("train", "newton"))
         if (kind == "newton") != (config.method.name == "newton"):
@@ -136,19 +136,30 @@ class Policy(PolicyFile):
         if has_gradients and offered.secure_sum < self.secure_sum:
             raise Declined(f"--secure-sum: is {self.secure_sum}, but privacy.secure_sum is {offered.secure_sum}")
 
-    def _require_own_reading(self, asked: DataConfig) -> None:
-        """The site's own group column stands whatever is asked, and so do its own further categories."""
-        for key in (
-            sorted(self.data.model_fields_set - {"source", "test", "devices", "group_column", "tokenizer"})
-            if self.data
-            else ()
-        ):
-            theirs, ours = getattr(asked, key), getattr(self.data, key)
-            if not (set(theirs) <= set(ours) if key == "categories" else theirs == ours):
+    def _require_own_reading(self, asked: DataConfig, kind: Kind) -> None:
+        """The site's own group column stands whatever is asked."""
+        keys = self.data.model_fields_set if self.data else set()
+        keys = keys & {*READING, "features", "ignore_columns"} if kind == "evaluate" else keys
+        for key in sorted(keys - {"source", "test", "devices", "group_column", "tokenizer"}):
+            theirs = getattr(asked, key)
+            if theirs != (ours := getattr(self.data, key)) and not _asks_for_less(asked, key, ours, kind):
                 raise Declined(
                     f"data.{key}: the coordinator asks for {str(theirs)[:200]}, which this site's --config does not. "
                     f"That is kept in its {FILE}."
                 )
+
+
+def _asks_for_less(asked: DataConfig, key: str, ours: Any, kind: Kind) -> bool:
+    """`describe` has no bins, and `evaluate` names the model's own columns."""
+    features = {*column_names(asked.features)} if kind == "evaluate" else set()
+    match key:
+        case "categories":
+            return set(asked.categories) <= set(ours)
+        case "features":
+            return bool(features) and (not ours or features <= {*column_names(ours)})
+        case "ignore_columns":
+            return bool(features) and features.isdisjoint(column_names(ours))
+    return key == "bins" and kind == "describe" and not asked.bins
 
 
 def _words(options: Any) -> Iterator[str]:
