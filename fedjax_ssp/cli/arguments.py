@@ -43,7 +43,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
             name, help=about, description=command.__doc__, examples=examples, allow_abbrev=False
         )
         sub.set_defaults(command=command, flags=None)
-        if configured or name in ("predict", "generate", "replay", "evaluate"):
+        if configured or name in ("predict", "generate", "export", "replay", "evaluate"):
             sub.add_argument("--trust-code", action="store_true", help="run any code that a run's config.toml names")
         if configured:
             sub.add_argument("config_file", nargs="?", type=Path, metavar="CONFIG.toml", help="flags win over it")

@@ -115,7 +115,7 @@ def generate(options: Namespace) -> None:
 
 def export(options: Namespace) -> None:
     """Write a run's adapters for PEFT, its whole model for transformers, or a table's model as ONNX."""
-    load_model(options.folder, device=options.device).export(options.out, options.format)
+    load_model(options.folder, trust_code=options.trust_code, device=options.device).export(options.out, options.format)
     print(f"Wrote {options.out}")
 
 

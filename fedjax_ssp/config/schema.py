@@ -293,7 +293,7 @@ class MethodConfig(Section):
     balance: bool = False
     """For fleets that come and go: a device that is seldom there counts for more when it is."""
     average: Annotated[NonNegative, Field(le=1e12)] | Literal["auto"] = 0.0
-    """Evaluate and save a moving average of the model over these seconds; auto is two slowest jobs. 0 is off."""
+    """Evaluate and save a moving average of the model over these seconds; auto is four slowest jobs. 0 is off."""
     aggregator: Literal["mean", "median", "trimmed_mean"] = "mean"
     """How a round or a buffer is combined, coordinate by coordinate."""
     trim: Annotated[Share, Field(lt=0.5)] = 0.2

@@ -116,9 +116,15 @@ class Budgets(Plan):
 
     def forecasts(self, names: Sequence[str | int], sizes: Sequence[int]) -> list[Forecast]:
         keys, devices = self.keys, zip(names, sizes, self.mechanisms, self.caps or (), strict=False)
-        rows = [{"device": name, "examples": size, "noise": one.noise, "steps": cap} for name, size, one, cap in devices]
+        rows = [
+            {"device": name, "examples": size, "noise": one.noise, "steps": cap} for name, size, one, cap in devices
+        ]
         title = f"What each device can afford at epsilon {keys.epsilon:g} and delta {keys.delta:g}"
-        headings = {"examples": "Examples", "noise": "Noise", "steps": "Steps" if keys.level == "example" else "Updates"}
+        headings = {
+            "examples": "Examples",
+            "noise": "Noise",
+            "steps": "Steps" if keys.level == "example" else "Updates",
+        }
         return [Forecast("budgets", title, headings, rows)] if rows else []
 
 
