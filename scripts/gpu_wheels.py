@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 # The machine has its own builds of these.
 ITS_OWN = {"jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "scipy", "pandas"}
 LARGE = {"matplotlib", "pillow", "pyarrow", "scikit-learn"}
-UNUSED = {"tensorflow-datasets", "pyreadstat", "huggingface-hub", "colorama"}
+UNUSED = {"tensorflow-datasets", "huggingface-hub", "colorama"}
 FOR_THE_CHECK = ("tokenizers", "pytest", "pytest-xdist", "hypothesis")
 PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{number}_x86_64" for number in (17, 24, 27, 28, 31, 34))]
 
