@@ -23,7 +23,6 @@ from fedjax_ssp.text import column_name
 
 FROM_ARRAYS, FROM_FRAME = "from_arrays", "from_frame"
 MAX_NAME_LENGTH = 1000
-# What the file or folder with the test part may be called, the likeliest first.
 Form = Literal["text", "chat", "tokens", "images"]
 TOKEN_FORMS = ("text", "chat", "tokens")
 _log = logging.getLogger(__name__)

@@ -18,7 +18,7 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.data.dataset import Dataset, Examples
 from fedjax_ssp.data.declared import declared_in
 from fedjax_ssp.data.images import SUFFIXES, Preprocessing, checked_image, visible_files
-from fedjax_ssp.data.parts import held_out_parts, training_parts
+from fedjax_ssp.data.parts import PLAIN_NAMES, held_out_parts, training_parts
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.paths import TABLE_SUFFIXES, file_digest, suffix_of
 
@@ -100,17 +100,22 @@ def _parts(source: Path, test: Path | None) -> tuple[Path, Path | None]:
     # A class may have any of these names.
     training = [name for name in training_parts(names) if is_image_folder(source / name)]
     held = [part for part in held_out_parts(names) if training or is_image_folder(source / part[0])]
+    training, held = _plainest(training), [*map(_plainest, held)]
     if not held and [*map(str.lower, training)] != ["train"]:
         return source, test
-    if len(training) != 1 or (held and len(held[0]) > 1):
-        raise InputError(
-            f"{source}: {held[0][0]} would be trained on. Put the images to train on in a folder train, and those to "
-            "test on in a folder test."
-        )
+    if not training:
+        raise InputError(f"{source}: {held[0][0]} would be trained on. Put the other folders in one called train.")
+    for rivals in (rivals for rivals in (training, *held[:1]) if len(rivals) > 1):
+        raise InputError(f"{source}: {rivals[0]} or {rivals[1]} may be meant. Call the parts train and test.")
     testing = test or (source / held[0][0] if held else None)
     for other in (source / name for name in names if source / name not in (source / training[0], testing)):
         _log.warning("%s is not read.", other)
     return source / training[0], testing
+
+
+def _plainest(names: list[str]) -> list[str]:
+    """`train` rather than `train_masks`."""
+    return [name for name in names if name.lower() in PLAIN_NAMES] or names
 
 
 def _images(folder: Path) -> list[Path]:

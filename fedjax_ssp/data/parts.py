@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 _TRAINING = {"train", "training"}
 _HELD_OUT = ({"test", "testing"}, {"val", "valid", "validation", "dev", "eval"})
+PLAIN_NAMES = _TRAINING.union(*_HELD_OUT)
 
 
 def training_parts(names: Collection[str]) -> list[str]:

@@ -32,7 +32,7 @@ def times_and_events(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def life_table(y: np.ndarray, people: People, told_rows: int | None = None) -> LifeTable:
     """Counts grow by a smallest cell at least, and it ends while as many people are still at risk.
 
-    The last count is told as `People.rows_as_told` has it. To end where the exact ones do would favour survival.
+    A few events are told as half a smallest cell, by the end. To tell only the time before them would favour survival.
     """
     order = np.argsort(np.abs(y))
     (times, has_event), people = times_and_events(y[order]), people.take(order)
@@ -51,14 +51,13 @@ def life_table(y: np.ndarray, people: People, told_rows: int | None = None) -> L
         def may_be_told(part: slice) -> bool:
             return not own.take(part).are_few(np.ones(rows, bool)[part])
 
-        told = cuts(reached, rows, may_be_told)
-        exact = [(end, count) for end, count in zip(grid[:-1], reached, strict=False) if count in told]
-        since = exact[-1][1] if exact else 0
-        last = since + own.take(slice(since, rows)).rows_as_told(np.arange(since, rows) < reached[-1])
-        return [*exact, (grid[-1], last if may_be_told(slice(rows)) else people.fewest // 2)]
+        whole = [rows] * may_be_told(slice(rows)) if rows in reached else []
+        told = {0, *cuts(reached, rows, may_be_told), *whole}
+        return [(end, count) for end, count in zip(grid, reached, strict=True) if count in told]
 
-    at_risk = len(y) if told_rows is None else told_rows
-    return LifeTable(at_risk, series(has_event), series(~has_event), people.are_few(has_event))
+    are_few = people.are_few(has_event)
+    events = [(grid[-1], people.fewest // 2)] if are_few else series(has_event)
+    return LifeTable(len(y) if told_rows is None else told_rows, events, series(~has_event), are_few)
 
 
 def kaplan_meier(tables: Sequence[LifeTable]) -> dict[str, Any]:
@@ -67,8 +66,7 @@ def kaplan_meier(tables: Sequence[LifeTable]) -> dict[str, Any]:
     if {table.has_few_events for table in tables if table.events[-1][1]} == {True}:  # it would rest on guesses alone
         tables = []
     grid = np.unique([0.0, *(end for table in tables for end, _ in (*table.events, *table.censored))])
-    # Few are at risk at the end, so it stops before the last counts, which may be guesses.
-    grid = grid[grid <= max((table.events[-2:][0][0] for table in tables), default=0)]
+    grid = grid[grid <= max((table.events[-1][0] for table in tables), default=0)]
     at_risk, events, censored = np.zeros((3, len(grid) - 1))
     for table in tables:
         left = np.interp(grid, *np.array([(0, 0), *table.censored]).T)

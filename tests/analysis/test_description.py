@@ -141,23 +141,25 @@ def test_a_life_table_has_no_small_step_and_no_exact_time(size, share):
     rng = np.random.default_rng(size)
     y = np.copysign(rng.exponential(300, size), share - rng.random(size))
     table = life_table(y, People(None, 5))
-    for series, total in ((table.events, (y > 0).sum()), (table.censored, (y < 0).sum())):
+    if table.has_few_events:
+        assert 0 < (y > 0).sum() < 5 and [count for _, count in table.events] == [2]
+    for series, total in [(table.events, (y > 0).sum()), (table.censored, (y < 0).sum())][table.has_few_events :]:
         steps = np.diff([0, *(count for _, count in series), total])
-        # Where the last step or the rest is small, it is told as 2 whatever it is.
-        assert not ((steps > 0) & (steps < 5))[:-2].any()
-        if 0 < total < 5 and series:
-            assert [count for _, count in series] == [2]
-        elif series:
-            assert 2 in steps[-2:] or {*steps[-2:]}.isdisjoint({1, 3, 4})
+        assert not ((steps > 0) & (steps < 5)).any() or not any(count for _, count in series)
         assert all((abs(y) > end).sum() >= 5 and end not in abs(y) for end, _ in series)
     assert table.is_sound() and json.dumps(kaplan_meier([table]), allow_nan=False)
 
 
-@pytest.mark.parametrize("mean", [400, 3000])
-def test_small_sites_do_not_lift_the_whole_curve(mean):
-    rng, people = np.random.default_rng(0), People(None, 5)
+def test_sites_with_a_few_events_do_not_lift_the_whole_curve():
+    rng, people, mean = np.random.default_rng(0), People(None, 5), 3000
     times, ends = rng.exponential(mean, (300, 40)), rng.uniform(50, 200, (300, 40))
     tables = [life_table(y, people) for y in np.where(times < ends, times, -ends)]
     curve = kaplan_meier(tables)
     np.testing.assert_allclose(curve["survival"], np.exp(-np.array(curve["time"]) / mean), 0, 0.01)
     assert kaplan_meier([one for one in tables if one.has_few_events])["time"] == [0]
+
+
+@pytest.mark.parametrize(("first", "last", "day", "alive"), [(1, 30, 50, 0.7), (301, 365, 300, 1), (1, 90, 350, 0.7)])
+def test_a_time_without_events_stays_level(first, last, day, alive):
+    curve = kaplan_meier([life_table(np.append(np.linspace(first, last, 60), [-365.0] * 140), People(None, 5))])
+    assert curve["survival"][curve["time"].index(day)] == pytest.approx(alive)

@@ -258,6 +258,10 @@ def test_the_layouts_of_folders_of_images(tmp_path):
     write_images(tmp_path / "c/Training"), write_images(tmp_path / "c/Testing", 2, seed=1)
     data = read(tmp_path / "c")
     assert (len(data.train.y), len(data.test.y), data.device_names()) == (24, 6, None)
+    write_images(tmp_path / "d/train"), write_images(tmp_path / "d/train_masks", seed=1)
+    assert len(read(tmp_path / "d").train.y) == 24
+    write_images(tmp_path / "d/test", 2, seed=2), write_images(tmp_path / "d/test_masks", 3, seed=3)
+    assert len(read(tmp_path / "d").test.y) == 6
     for old, new in (("red", "train"), ("green", "test")):
         (tmp_path / "a/train" / old).rename(tmp_path / "a/train" / new)
     assert set(read(tmp_path / "a/train").train.y) == {"train", "test", "none"}
@@ -320,7 +324,6 @@ def test_a_judging_server_reads_its_examples_from_the_disk(tmp_path, one_acceler
     assert summary["replacements"] > 0 and summary["accuracy"] == 1
 
 
-@pytest.mark.slow
 @pytest.mark.slow
 def test_a_file_that_changes_under_one_accelerator_ends_the_run_by_name_and_spoils_no_checkpoint(tmp_path):
     (folder := tmp_path / "tokens").mkdir()

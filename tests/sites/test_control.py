@@ -201,13 +201,14 @@ def test_a_conversion_mixes_no_units_and_makes_no_value_of_a_missing_code(tmp_pa
 
 def test_a_sites_own_config_lets_in_the_studies_that_ask_for_less():
     own = {"label_column": "ill", "features": ["ward", "age"], "ignore_columns": ["smokes"], "bins": 8}
-    policy = Policy(data=fs.Config(data=own | {"test_share": 0.3}).data)
+    policy = Policy(data=fs.Config(data=own | {"test_share": 0.3, "categories": ["age"]}).data)
 
     def accept(kind, **keys):
-        policy.accept(for_sites(fs.Config(data=keys, runtime={"engine": "sites"})).model_dump_json(), kind)
+        return policy.accept(for_sites(fs.Config(data=keys, runtime={"engine": "sites"})).model_dump_json(), kind)
 
     accept("describe", **own | {"bins": 0, "test_share": 0.3})
-    accept("evaluate", label_column="ill", features=["age", "ward"], categories=["ward"])
+    accepted = accept("evaluate", label_column="ill", features=["age", "ward"], categories=["ward"])
+    assert accepted.data.categories == ["ward"]
     for keys in ({"features": ["age", "weight"]}, {"features": []}, {"label_column": "age", "features": ["ward"]}):
         with pytest.raises(fs.InputError, match="the coordinator asks for"):
             accept("evaluate", **{"label_column": "ill"} | keys)

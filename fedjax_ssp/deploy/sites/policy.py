@@ -103,7 +103,7 @@ class Policy(PolicyFile):
         if kind != "train":
             refuse_privacy_levels(config, kind)
         config = for_newton(config) if kind == "newton" else config
-        if self.data and self.data.categories:
+        if self.data and self.data.categories and kind != "evaluate":  # a model has its own
             config = with_keys(config, {"data.categories": self.data.categories})
         own_copies = {key: self._own_copy(key, keys[key]) for key in _HUB_KEYS if keys[key] is not None}
         return with_keys(config, own_copies) if own_copies else config
