@@ -24,6 +24,7 @@ _MAX_CODES = 6
 class Description(NamedTuple):
     table: TableSummary
     levels: dict[str, dict[str, int]]  # the rows that have each category or code, where those may be told
+    hidden: dict[str, list[str]]  # the levels that are common, but whose counts would give a small one away
     inexact: list[str]  # the columns whose missing values, or whose others, are too few to be counted
     life_table: LifeTable | None
 
@@ -39,7 +40,7 @@ def _ask(holder: Holder, keys: DataConfig) -> Description | None:
     if people.count(np.ones(len(x), bool)) < people.fewest:
         return None
     table = COLUMNS.ask(Holder(own._replace(fewest=people.fewest, bins=_BINS)), None)
-    levels, inexact = {}, []
+    levels, hidden, inexact = {}, {}, []
     for at, name in enumerate(table.columns):
         is_missing = np.isnan(values := x[:, at])
         inexact += [name] * (people.are_few(is_missing) or people.are_few(~is_missing))
@@ -50,19 +51,23 @@ def _ask(holder: Holder, keys: DataConfig) -> Description | None:
             table.histograms.pop(name, None)
         if is_coded:
             told, hides_enough = _told_levels(values, codes, people)
-            if name in data.categories and not hides_enough:  # each name stands for a smallest cell at least
-                table.categories[name] = []
-            levels[name] = {
-                data.spellings[name][int(code)] if name in data.categories else f"{code:.12g}": rows
-                for code, rows in told.items()
+            spelled = {
+                code: data.spellings[name][int(code)] if name in data.categories else f"{code:.12g}"
+                for code in codes.tolist()
+                if not people.are_few(values == code)
             }
+            levels[name] = {spelled[code]: rows for code, rows in told.items()}
+            if hides_enough:
+                hidden[name] = [spelled[code] for code in spelled if code not in told]
+            elif name in data.categories:  # each name stands for a smallest cell at least
+                table.categories[name] = []
             if len(told) < len(codes):  # the hidden counts would follow from these
                 table.moments[at], table.non_zero[at] = [0.0, 0.0, 0.0], 0
     if not keys.time_column:
-        return Description(table, levels, inexact, None)
+        return Description(table, levels, hidden, inexact, None)
     is_known = y[:, 1] == 1
     return Description(
-        table, levels, inexact, life_table(y[is_known, 0], people.take(is_known), people.rows_as_told(is_known))
+        table, levels, hidden, inexact, life_table(y[is_known, 0], people.take(is_known), people.rows_as_told(is_known))
     )
 
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.columns import UNSEEN, Column, features_of, recoding
+from fedjax_ssp.data.copies import COPIES
 from fedjax_ssp.data.dataset import natural_order
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.spelling import tidied
-from fedjax_ssp.data.table import COPIES
 from fedjax_ssp.data.table_question import OwnRows
 from fedjax_ssp.errors import Declined, suggest
 from fedjax_ssp.text import column_name

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedjax_ssp.config import Config, flatten, given_keys, load_config, with_keys
+from fedjax_ssp.data.dataset import TOKEN_FORMS
 from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.features import INEXACT_KEYS
 from fedjax_ssp.models.trained import TrainedModel
@@ -63,6 +64,8 @@ def for_validation(model: TrainedModel, overrides: Mapping[str, Any]) -> Config:
     """New rows are read with the model's own columns, of the same kinds."""
     model._require_whole()
     encoding, trained = model._encoding, model._config
+    if encoding.form in TOKEN_FORMS:
+        raise InputError("evaluate: this is a language model. A text is scored as the data.test of a run.")
     if (encoding.classes and encoding.label_shape) or encoding.y_layout:
         raise InputError("evaluate: is for a model that gives each example one class, a quantity or a hazard")
     task = "survival" if encoding.time_column else "classification" if encoding.classes else "regression"

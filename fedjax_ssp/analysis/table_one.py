@@ -51,7 +51,7 @@ def entries(sites: Mapping[str, Description | None]) -> list[Entry]:
     told = [one for one in sites.values() if one]
     found = []
     for column in dict.fromkeys(name for one in told for name in one.table.columns):
-        spelled = category_names([one.levels.get(column, ()) for one in told])
+        spelled = category_names([[*one.levels.get(column, ()), *one.hidden.get(column, ())] for one in told])
         is_text = any(column in one.table.categories for one in told)
         is_coded = is_text or all(column in one.levels for one in told if column in one.table.columns)
         levels = natural_order({*spelled.values()}) if is_coded else []

@@ -7,11 +7,11 @@ import numpy as np
 from pydantic import FiniteFloat, TypeAdapter
 from scipy.special import log_softmax
 
+from fedjax_ssp.data.copies import COPIES
 from fedjax_ssp.data.encoding import Encoding, pooled
 from fedjax_ssp.data.federated import stored
 from fedjax_ssp.data.small_cells import People, cuts
 from fedjax_ssp.data.survival import times_and_events
-from fedjax_ssp.data.table import COPIES
 from fedjax_ssp.data.table_question import OwnRows
 from fedjax_ssp.models.survival import cox_losses
 from fedjax_ssp.models.trained import TrainedModel

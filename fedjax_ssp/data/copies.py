@@ -8,6 +8,7 @@ from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.hashing import row_hashes
 from fedjax_ssp.errors import InputError
 
+COPIES = "equal rows"  # in place of a group column's name
 _SAMPLE, _FEWEST_ORIGINALS, _MOST_COPIES_EACH = 10_000, 20, 50
 _MANY = 0.05  # of the rows
 _GLANCE = 5

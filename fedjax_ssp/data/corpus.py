@@ -51,17 +51,17 @@ def find_corpus(config: Config) -> Corpus:
         raise InputError(
             f"data.test: {keys.test} is no {', '.join((*TEXT_SUFFIXES, TOKEN_SUFFIX))} file, and holds none"
         )
-    for other in sorted({*_listed(Path(keys.source))} - {*files}):
-        _log.warning("%s is not read.", other)
     if Path(keys.source).is_dir():
         parts = held_out_parts([*map(_name, files)])
         held = [[file for file in files if _name(file) in names] for names in parts]
         test_files = test_files or (held[0] if held else [])
         files = [file for file in files if not any(file in part for part in (*held, test_files))]
+    for other in sorted({*_listed(Path(keys.source))} - {*files, *test_files}):
+        _log.warning("%s is not read.", other)
     if not files or {*files} & {*test_files}:
         raise InputError(f"data.source: {keys.source} has nothing to train on but its test part")
-    if len({suffix_of(file) == TOKEN_SUFFIX for file in (*files, *test_files)}) > 1:
-        raise InputError(f"data.source: {keys.source} and its test part must be all text, or all token files")
+    if len(kinds := {suffix_of(file) == TOKEN_SUFFIX: file for file in (*test_files, *files)}) > 1:
+        raise InputError(f"data.source: {kinds[False]} is text, but {kinds[True]} holds tokens. Move one kind away.")
     names = [*map(_name, files)]
     are_devices = len(set(names)) == len(files) > 1 and keys.devices in (None, len(files))
     return Corpus(files, names if are_devices else None, test_files)

@@ -22,7 +22,7 @@ from fedjax_ssp.data.encoding import (
     with_scaling,
     with_target_scaling,
 )
-from fedjax_ssp.data.labels import class_weights, find_classes, has_ignored_labels
+from fedjax_ssp.data.labels import IGNORED, class_weights, find_classes, has_ignored_labels
 from fedjax_ssp.data.partition import partition
 from fedjax_ssp.data.pixels import are_bytes, are_fractions, are_pixels
 from fedjax_ssp.data.rules import Rules
@@ -30,7 +30,7 @@ from fedjax_ssp.data.small_cells import People
 from fedjax_ssp.data.splits import split_rows
 from fedjax_ssp.data.survival import LifeTable, life_table
 from fedjax_ssp.data.table_question import COLUMNS, Known, OwnRows
-from fedjax_ssp.data.tokenizer import HubTokenizer
+from fedjax_ssp.data.tokenizer import HubTokenizer, character_codes
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.question import Holder
 from fedjax_ssp.text import column_name
@@ -112,6 +112,9 @@ def federate(
 ) -> FederatedData:
     """`kept` are fields of the encoding that an earlier run has settled."""
     encoding = encoding_for(data, config, own_loss, kept)
+    if data.alphabet != encoding.alphabet:
+        test = data.test and in_alphabet(data, data.test, encoding.alphabet)
+        data = replace(data, train=in_alphabet(data, data.train, encoding.alphabet), test=test)
     y = _training_labels(data, encoding)
     index = {name: device for device, name in enumerate(data.device_names() or ())}
     owner, group = _owners(data.train, index), data.train.group
@@ -166,6 +169,15 @@ def _training_labels(data: Dataset, encoding: Encoding) -> np.ndarray:
         return encoding.encode_labels(data.train.y, data.label_numbers)
     labels, places, _ = data.distinct_labels
     return encoding.encode_labels(labels, data.label_numbers).take(places)
+
+
+def in_alphabet(data: Dataset, part: Examples, alphabet: str | None) -> Examples:
+    """Some of the data's examples, with the codes that their characters have there."""
+    if not (data.alphabet and alphabet):
+        return part
+    codes = np.append(0, character_codes(data.alphabet, alphabet))
+    y = np.where(part.y == IGNORED, IGNORED, codes[part.y.clip(min=0)]) if data.form == "text" else part.y
+    return part._replace(x=codes[part.x], y=y)
 
 
 def stored(data: Dataset, x: np.ndarray, encoding: Encoding) -> np.ndarray:

@@ -16,6 +16,7 @@ from fedjax_ssp.errors import InputError
 from fedjax_ssp.text import column_name
 
 _FEW = 20  # so many different numbers may be classes
+_UNKNOWN = ("unknown", "unk", "not known", "not recorded", "missing")
 _log = logging.getLogger(__name__)
 
 
@@ -33,7 +34,19 @@ def _lacks(table: Table, label: str, keys: DataConfig) -> np.ndarray:
     return has_none[places]
 
 
+def _refuse_unknown_outcomes(table: Table, label: str, keys: DataConfig) -> None:
+    """`data.positive` makes all other labels negative, and so would count these people as healthy."""
+    places, cells = table.distinct(label)
+    is_negative = np.array([not is_among(cell, keys.positive) for cell in cells.tolist()])
+    is_unknown = is_negative & cells.str.lower().isin(_UNKNOWN).to_numpy(bool) & ~is_missing(cells, keys.missing or ())
+    if (is_negative & ~is_unknown).any():
+        advice = ". To leave such rows out, put that word in data.missing; to count them as negative, set it to []."
+        table.require(~is_unknown[places], label, "must be a known outcome", advice)
+
+
 def labelled_rows(table: Table, label: str, keys: DataConfig) -> Table:
+    if keys.positive and keys.missing != [] and label == column_name(keys.label_column):
+        _refuse_unknown_outcomes(table, label, keys)
     if not (rows := _lacks(table, label, keys)).any():
         return table
     if rows.all():

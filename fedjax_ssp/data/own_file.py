@@ -9,14 +9,13 @@ from fedjax_ssp.data.columns import TableSummary
 from fedjax_ssp.data.consent import FEWEST_PEOPLE, Consent
 from fedjax_ssp.data.dataset import Examples
 from fedjax_ssp.data.encoding import Encoding, mean_and_variance, target_mean_and_variance
-from fedjax_ssp.data.federated import encoding_for, stored
+from fedjax_ssp.data.federated import encoding_for, in_alphabet, stored
 from fedjax_ssp.data.labels import IGNORED, has_an_order
 from fedjax_ssp.data.sources import find_data
 from fedjax_ssp.data.splits import Split, split_rows
 from fedjax_ssp.data.summaries import Summary, misfit_with
 from fedjax_ssp.data.survival import life_table
 from fedjax_ssp.data.table_question import COLUMNS, OwnRows
-from fedjax_ssp.data.tokenizer import character_codes
 from fedjax_ssp.data.validation import with_validation
 from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.question import Holder
@@ -180,12 +179,9 @@ class OwnFile:
         return self._encode(self._data.train.take(np.arange(len(self._data.train.y))[:count]), agreed)
 
     def _encode(self, part: Examples, agreed: Encoding) -> Examples:
-        data, x = self._data, part.x
-        if not len(x):
+        if not len(part.x):
             return Examples(*(array[:0] for array in self.first_rows(agreed, 1)[:2]))
-        if data.alphabet and agreed.alphabet:
-            codes = np.append(0, character_codes(data.alphabet, agreed.alphabet))
-            x = codes[x]
-            if data.form == "text":
-                part = part._replace(y=np.where(part.y == IGNORED, IGNORED, codes[part.y.clip(min=0)]))
-        return Examples(stored(data, x, agreed), agreed.encode_labels(part.y, data.label_numbers), group=part.group)
+        data, part = self._data, in_alphabet(self._data, part, agreed.alphabet)
+        return Examples(
+            stored(data, part.x, agreed), agreed.encode_labels(part.y, data.label_numbers), group=part.group
+        )

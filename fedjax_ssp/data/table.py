@@ -9,7 +9,7 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.data import features, held_back, label_column, literal_cells, people, site_header, slips
 from fedjax_ssp.data.cells import read_column, texts_in
 from fedjax_ssp.data.columns import FREE_TEXT, no_features
-from fedjax_ssp.data.copies import has_copies, may_have_copies, refuse_copied_files
+from fedjax_ssp.data.copies import COPIES, has_copies, may_have_copies, refuse_copied_files
 from fedjax_ssp.data.dataset import Dataset, Examples, Reading
 from fedjax_ssp.data.declared import declared_in, listed_in
 from fedjax_ssp.data.features import Feature
@@ -22,8 +22,7 @@ from fedjax_ssp.text import column_name, column_names
 
 # Tables by the device that each belongs to. The one table of all devices is under None.
 Tables = dict[str | None, Table]
-COPIES = "equal rows"  # in place of a group column's name
-_UNNAMED = "a site's own ids"  # in place of one that is forbidden
+_UNNAMED = "a site's own ids"  # in place of the name of a group column that is forbidden
 _GROUP_ADVICE = (
     'Name the column whose equal values are one person in data.group_column, or set that to "none" if the rows are '
     "independent. A column that is a feature goes in data.categories."

@@ -71,13 +71,14 @@ def table_files(path: Path, reads_literally: bool = False) -> dict[str | None, P
     if not path.is_dir():
         return {None: path}
     found: dict[str, Path] = {}
+    others = []
     suffixes = ", ".join(TABLE_SUFFIXES)
     for file in sorted(file for file in path.iterdir() if not file.name.startswith((".", "~$"))):
         name = unicodedata.normalize("NFC", Path(file.stem).stem if file.suffix.lower() == ".gz" else file.stem)
         if suffix_of(file) in _OTHER_DATA:
             raise InputError(f"{file}: cannot be read as a device's table. Save it as one of {suffixes}, or move it.")
         if suffix_of(file) not in TABLE_SUFFIXES or file.is_dir() or name.lower() in ("readme", "license"):
-            _log.warning("%s is not read: only the folder's %s files are devices.", file, suffixes)
+            others.append(file)
         elif (other := found.setdefault(name, file)) != file:
             raise InputError(f"{file}: its device already has the table {other.name}")
     if (training := training_parts(found)) and (held := held_out_parts(found)) and not reads_literally:
@@ -86,5 +87,10 @@ def table_files(path: Path, reads_literally: bool = False) -> dict[str | None, P
             "data.test."
         )
     if not found:
-        raise InputError(f"{path}: holds neither tables ({suffixes}) nor LEAF's train/*.json")
+        raise InputError(
+            f"{path}: holds neither tables ({suffixes}) nor LEAF's train/*.json. Tables and texts must lie in the "
+            "folder itself, and images in a folder for each class."
+        )
+    for file in others:
+        _log.warning("%s is not read: only the folder's %s files are devices.", file, suffixes)
     return {name: found[name] for name in natural_order(found)}

@@ -3,6 +3,7 @@
 import logging
 import re
 
+from fedjax_ssp.data.copies import COPIES
 from fedjax_ssp.data.encoding import Encoding
 
 _SHOWN = 8
@@ -23,7 +24,9 @@ def column_rows(encoding: Encoding) -> list[tuple[str, str]]:
             rows.append((column.name, f"{how}: {_some(column.categories)}"))
     if encoding.constants and table:
         rows.append((_some([table[at].name for at, _ in encoding.constants]), "constant in training, so of no effect"))
-    if encoding.group_column:
+    if encoding.group_column == COPIES:
+        rows.append((COPIES, "they stay together, since they may be copies of one person's"))
+    elif encoding.group_column:
         rows.append(
             (encoding.group_column, "the group column: rows that are equal in it stay together, as one person's")
         )

@@ -48,8 +48,8 @@ def fitted(
 def _inherited(saved: Encoding, new: Encoding) -> dict[str, Any]:
     """The saved weights mean something only with their own columns, classes and scaling."""
     if problem := _misfit(saved, new):
-        raise InputError(f"model.start_from: {problem}. To take its weights all the same, pass them as params=.")
-    fields = {name: getattr(saved, name) for name in (*_INHERITED, "pixels", "tokens")}
+        raise InputError(f"model.start_from: {problem}. From Python, params= takes its weights all the same.")
+    fields = {name: getattr(saved, name) for name in (*_INHERITED, "pixels", "tokens", "alphabet")}
     if not saved.table:  # a convolution takes images of any size
         fields |= {"input_shape": new.input_shape, "table": new.table, "columns": new.columns}
     names = saved.columns or range(10**9)
@@ -60,12 +60,16 @@ def _inherited(saved: Encoding, new: Encoding) -> dict[str, Any]:
 def _misfit(saved: Encoding, new: Encoding) -> str | None:
     if bool(saved.classes) != bool(new.classes):
         return "one of its model and this data has classes, and the other quantities"
+    if bool(saved.alphabet) != bool(new.alphabet):
+        return "one of its model and this data has characters, and the other not. See data.tokenizer"
+    if strange := sorted({*(new.alphabet or "")} - {*(saved.alphabet or "")}):
+        return f"its model lacks the characters {''.join(strange[:20])!r}. Take them out of the text"
     alike = set(saved.classes or ())  # a vocabulary is too large to look for each class's other spellings
     for label in (one for one in new.classes or () if one not in alike and not _is_class(one, saved)):
         return f"its model has no class {label!r}, only {', '.join(map(str, (saved.classes or [])[:12]))}"
     if new.positive and (saved.classes or [])[:2] != [0, 1] and not is_among((saved.classes or [])[-1], new.positive):
         return f"its model's positive class is {(saved.classes or [])[-1]!r}, which data.positive does not name"
-    if different := [name for name in ("alphabet", "pool", "x_layout") if getattr(saved, name) != getattr(new, name)]:
+    if different := [name for name in ("pool", "x_layout") if getattr(saved, name) != getattr(new, name)]:
         return f"its inputs differ from this data's in their {different[0].removeprefix('x_')}"
     if (saved.pixels and new.fractions) or (saved.fractions and new.pixels):
         return "one of its model and this data has pixels up to 255, and the other up to 1"

@@ -65,7 +65,9 @@ def test_whoever_knows_the_rule_cannot_tell_a_small_cells_size():
     def sent(*counts):
         rows = pd.DataFrame({"ward": np.repeat(["lung", "heart", "burns"], counts), "ill": 0})
         (told,) = local.describe(fs.Config(), fs.from_frame(rows, "ill"), None)[0].sites.values()
-        return json.dumps([told.table.given, told.table.categories["ward"], told.levels["ward"]])
+        return json.dumps(
+            [told.table.given, told.table.categories["ward"], told.levels["ward"], told.hidden.get("ward")]
+        )
 
     def could_be(counts, small):
         rest = sum(counts) - small
@@ -79,6 +81,13 @@ def test_whoever_knows_the_rule_cannot_tell_a_small_cells_size():
     assert json.loads(sent(100, 30, 2))[2] == {"lung": 100}
 
 
+@pytest.mark.parametrize("values", [[0, 1, 2], ["a", "b", "c"]])
+def test_a_common_level_keeps_its_row_when_its_count_is_hidden(values):
+    rows = fs.describe(fs.from_frame(pd.DataFrame({"kind": np.repeat(values, [90, 20, 2]), "ill": 0}), "ill"))
+    counts = {row["level"]: row["count"] for row in rows if (row["site"], row["column"]) == ("all", "kind")}
+    assert counts == {None: 112, str(values[0]): 90, str(values[1]): None}
+
+
 def test_times_are_never_levels():
     with pytest.raises(fs.InputError, match=r"data\.time_column: holds times"):
         table_of(ROWS, data={"time_column": "age", "categories": ["age"]})
@@ -86,8 +95,12 @@ def test_times_are_never_levels():
 
 def test_a_cell_counts_people_and_not_rows():
     rows = visits(40).assign(ward=np.repeat(["skin"] * 2 + ["heart"] * 8 + ["lung"] * 30, 6))
-    assert table_of(rows, "label").loc["all", "ward"]["count"].to_dict() == {"": 240, "lung": 180}
-    assert "heart" in table_of(rows, "label", privacy={"smallest_cell": 2}).loc["all", "ward"].index
+    assert table_of(rows, "label").loc["all", "ward"]["count"].fillna(-1).to_dict() == {
+        "": 240,
+        "heart": -1,
+        "lung": 180,
+    }
+    assert table_of(rows, "label", privacy={"smallest_cell": 2}).loc["all", "ward", "heart"]["count"] == 48
 
 
 def test_it_points_out_units_codes_and_missing_values():

@@ -206,3 +206,15 @@ def test_the_folder_of_a_fit(tmp_path, capsys):
     )
     assert {"forest", "roc", "calibration", "shapes"} == {*fs.figures(out)}
     assert main([*command, "--model.ridge", "2"]) == 2 and "model.ridge was 1.0" in capsys.readouterr().err
+
+
+def test_an_unknown_outcome_is_not_passed_off_as_negative():
+    rows = ROWS.dropna().reset_index(drop=True)
+    rows.loc[:6, "ill"] = "Unknown"
+
+    def fitted(**keys):
+        return newton(rows, "ill", "hospital", **{"data.positive": ["yes"]} | keys).summary["examples"]
+
+    with pytest.raises(fs.InputError, match="ill must be a known outcome, but is 'Unknown'"):
+        fitted()
+    assert [fitted(**{"data.missing": codes}) for codes in (["unknown"], [])] == [len(rows) - 7, len(rows)]

@@ -345,3 +345,17 @@ def test_a_saved_model_with_a_real_vocabulary_is_matched_without_a_search_for_ea
 
 def test_extra_jobs_of_a_transformer_have_their_allowance():
     assert with_method_defaults(configured(TINY, {"method.offer_every": 10}), UserCode(), None).method.allowance == 3
+
+
+def test_a_saved_model_goes_on_with_a_text_of_fewer_characters(tmp_path, one_accelerator):
+    fs.train(
+        config=configured(SHORT, TINY, {"data.source": str(write(tmp_path / "a.txt", "abcd" * 99))}),
+        out=tmp_path / "run",
+    )
+    keys = {"data.source": str(write(tmp_path / "b.txt", "bd" * 99)), "model.start_from": str(tmp_path / "run")}
+    data = prepared(SHORT, TINY, keys).federation.data
+    assert data.encoding.alphabet == "\nabcd" and [data.x[0, :2].tolist(), data.y[0, :2].tolist()] == [[3, 5], [5, 3]]
+    assert {*data.test.x[0]} == {3, 5}
+    write(tmp_path / "b.txt", "bxy" * 99)
+    with pytest.raises(fs.InputError, match="lacks the characters 'xy'"):
+        prepared(SHORT, TINY, keys)
