@@ -50,15 +50,14 @@ def _ask(holder: Holder, keys: DataConfig) -> Description | None:
         if is_coded or is_time:  # whose cells would cross those of the levels, or of the life table
             table.histograms.pop(name, None)
         if is_coded:
-            told, hides_enough = _told_levels(values, codes, people)
+            common = [code for code in codes.tolist() if not people.are_few(values == code)]
+            told, hides_enough = _told_levels(values, common, people)
             spelled = {
-                code: data.spellings[name][int(code)] if name in data.categories else f"{code:.12g}"
-                for code in codes.tolist()
-                if not people.are_few(values == code)
+                code: data.spellings[name][int(code)] if name in data.categories else f"{code:.12g}" for code in common
             }
             levels[name] = {spelled[code]: rows for code, rows in told.items()}
             if hides_enough:
-                hidden[name] = [spelled[code] for code in spelled if code not in told]
+                hidden[name] = [spelled[code] for code in common if code not in told]
             elif name in data.categories:  # each name stands for a smallest cell at least
                 table.categories[name] = []
             if len(told) < len(codes):  # the hidden counts would follow from these
@@ -71,13 +70,13 @@ def _ask(holder: Holder, keys: DataConfig) -> Description | None:
     )
 
 
-def _told_levels(values: np.ndarray, codes: np.ndarray, people: People) -> tuple[dict[float, int], bool]:
+def _told_levels(values: np.ndarray, common: list[float], people: People) -> tuple[dict[float, int], bool]:
     """Beside a small cell, the smallest others are hidden too, until the rest leaves its size open.
 
     Also return whether it does. A reader knows that each of those is no small cell, and no larger than a told one.
     """
-    cells = {code: int(np.sum(values == code)) for code in codes.tolist() if not people.are_few(values == code)}
-    in_small = ~np.isin(values, list(cells)) & (~np.isnan(values) | people.are_few(np.isnan(values)))
+    cells = {code: int(np.sum(values == code)) for code in common}
+    in_small = ~np.isin(values, common) & (~np.isnan(values) | people.are_few(np.isnan(values)))
     rest, hidden = int(in_small.sum()), 0
     is_open = not rest
     while cells and not is_open:
