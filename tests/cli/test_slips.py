@@ -27,12 +27,14 @@ def test_keys_with_no_effect_are_named(capsys):
     assert named == ["method.server_momentum", "fleet.upload_mbps", "data.partition"]
 
 
+@pytest.mark.slow
 def test_the_config_of_a_run_from_python_says_what_it_lacks(capsys):
     fs.train(nn.Dense(3), DATA, fs.Config(stop={"time": 1}), out="run")
     assert main(["plan", "run/config.toml", *SMALL]) == 0
     assert "given these from Python: data, model." in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_saved_config_keeps_every_device_of_a_larger_fleet_at_work():
     assert main(["train", *SMALL, "--out", "run"]) == 0
     assert fs.load_config("run/config.toml", {"data.devices": 100}).fleet.concurrency is None

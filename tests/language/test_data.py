@@ -347,6 +347,7 @@ def test_extra_jobs_of_a_transformer_have_their_allowance():
     assert with_method_defaults(configured(TINY, {"method.offer_every": 10}), UserCode(), None).method.allowance == 3
 
 
+@pytest.mark.slow
 def test_a_saved_model_goes_on_with_a_text_of_fewer_characters(tmp_path, one_accelerator):
     fs.train(
         config=configured(SHORT, TINY, {"data.source": str(write(tmp_path / "a.txt", "abcd" * 99))}),

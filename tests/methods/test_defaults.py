@@ -73,6 +73,7 @@ def test_keeping_the_best_is_refused_by_name(keys, named):
         resolved(keys | {"eval.keep": "best"})
 
 
+@pytest.mark.slow
 def test_a_continued_run_keeps_its_method_and_its_values(tmp_path):
     keys = {"model.name": "linear", "stop.updates": 5}
     began = {"method.name": "nowait_plus", "method.orthogonalise": 0, "method.allowance": 0, "eval.keep": "last"}

@@ -175,6 +175,7 @@ def test_fedbuff_with_a_full_buffer_is_fedavg_on_equal_devices():
     assert_close(buffered.params, train(same | {"method.name": "fedavg"}, data=data).params)
 
 
+@pytest.mark.slow
 def test_server_momentum_on_one_device_is_nesterovs():
     data, nesterov = as_data(blobs([8])), {"method.server_optimizer_options": {"momentum": 0.6, "nesterov": True}}
     expected = train({"method.name": "fedavg"} | nesterov, data=data)

@@ -14,6 +14,7 @@ from tests.helpers import BLOBS, LASTING, as_data, assert_close, blobs, experime
 PERSONAL = {"model.personal": ["Dense_0/bias"]}
 
 
+@pytest.mark.slow
 def test_each_device_is_scored_and_predicts_with_its_own_weights(tmp_path, capsys):
     data = fs.from_arrays(BLOBS["x"], BLOBS["y"], device=BLOBS["device"])
     result, test = train(PERSONAL, tmp_path, data=data), experiment(PERSONAL, data).evaluated

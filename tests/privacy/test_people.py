@@ -57,6 +57,7 @@ def test_shares_follow_the_noised_counts():
 
 
 @pytest.mark.parametrize("clip", [1e-6, pytest.param(1.0, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_rounded_update_stays_within_its_clip(clip):
     keys = {"privacy.level": "device", "privacy.epsilon": 8, "privacy.secure_sum": 2, "privacy.clip": clip}
     ready = experiment(keys | {"method.name": "fedavg", "model.name": "mlp"})

@@ -139,6 +139,7 @@ def test_class_weights_move_the_optimum_and_leave_the_reported_loss_plain(weight
     assert result.summary["loss"] == pytest.approx(-0.25 * np.log(chance) - 0.75 * np.log(1 - chance), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_continued_run_keeps_its_columns(tmp_path):
     train({"method.name": "nowait_ssp"}, out=tmp_path)
     result = train({"stop.time": 8, "stop.f1": 1.0}, out=tmp_path)
