@@ -76,13 +76,14 @@ def _told_levels(values: np.ndarray, common: list[float], people: People) -> tup
     Also return whether it does. A reader knows that each of those is no small cell, and no larger than a told one.
     """
     cells = {code: int(np.sum(values == code)) for code in common}
-    in_small = ~np.isin(values, common) & (~np.isnan(values) | people.are_few(np.isnan(values)))
-    rest, hidden = int(in_small.sum()), 0
+    is_missing = np.isnan(values)
+    in_small = ~np.isin(values, common) & (~is_missing | people.are_few(is_missing))
+    rest, hidden, are_few = int(in_small.sum()), 0, people.are_few(in_small)
     is_open = not rest
     while cells and not is_open:
         rest, hidden = rest + cells.pop(min(cells, key=cells.__getitem__)), hidden + 1
         lowest, highest = rest - hidden * min(cells.values(), default=rest), rest - hidden * people.fewest
-        is_open = not people.are_few(in_small) or (lowest <= 1 and highest >= people.fewest - 1)
+        is_open = not are_few or (lowest <= 1 and highest >= people.fewest - 1)
     return cells, is_open
 
 

@@ -52,10 +52,10 @@ def find_corpus(config: Config) -> Corpus:
             f"data.test: {keys.test} is no {', '.join((*TEXT_SUFFIXES, TOKEN_SUFFIX))} file, and holds none"
         )
     if Path(keys.source).is_dir():
-        parts = held_out_parts([*map(_name, files)])
-        held = [[file for file in files if _name(file) in names] for names in parts]
-        test_files = test_files or (held[0] if held else [])
-        files = [file for file in files if not any(file in part for part in (*held, test_files))]
+        held = held_out_parts([*map(_name, files)])
+        if held and not test_files:
+            test_files = [file for file in files if _name(file) in held[0]]
+        files = [file for file in files if file not in test_files and not any(_name(file) in part for part in held)]
     for other in sorted({*_listed(Path(keys.source))} - {*files, *test_files}):
         _log.warning("%s is not read.", other)
     if not files or {*files} & {*test_files}:

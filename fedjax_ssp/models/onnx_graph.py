@@ -62,13 +62,10 @@ def table_model(module: Any, params: dict[str, Any], encoding: Encoding, transla
         if column.categories and unit:
             raise InputError(f"--format onnx: cannot convert the unit of {name}, which holds categories")
         if column.categories:
-            cells = _recoded(graph, cells, codes)
-        elif codes or unit:
-            cells = _converted(graph, cells, is_text, codes, unit or (1.0,), encoding)
-        if column.categories:
-            features += _categories(graph, cells, column, encoding, at in constants)
+            features += _categories(graph, _recoded(graph, cells, codes), column, encoding, at in constants)
         else:
-            features += _numbers(graph, cells, column, encoding, scaling, constants.get(at))
+            values = _converted(graph, cells, is_text, codes, unit or (1.0,), encoding) if codes or unit else cells
+            features += _numbers(graph, values, column, encoding, scaling, constants.get(at))
     x = graph("Concat", *features, axis=1)
     for number in range(len(params)):
         layer = {name: np.asarray(values, np.float32) for name, values in params[f"Dense_{number}"].items()}

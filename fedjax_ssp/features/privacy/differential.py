@@ -128,9 +128,12 @@ class Budgets(Plan):
         return [Forecast("budgets", title, headings, rows)] if rows else []
 
 
-def mechanisms_in(plans: Mapping[str, Plan]) -> Sequence[Mechanism]:
+def own_mechanism(plans: Mapping[str, Plan]) -> Mechanism:
+    """Of a real device under DP-SGD."""
     plan = plans[DifferentialPrivacy.name]
-    return plan.mechanisms if isinstance(plan, Budgets) else ()
+    assert isinstance(plan, Budgets)
+    (mechanism,) = plan.mechanisms
+    return mechanism
 
 
 def compared_examples(config: Config) -> int:

@@ -6,7 +6,7 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.deploy.sites.privacy.account import Account
 from fedjax_ssp.features import Plans
-from fedjax_ssp.features.privacy.differential import mechanisms_in, spent_at_start
+from fedjax_ssp.features.privacy.differential import own_mechanism, spent_at_start
 from fedjax_ssp.setup.workload import job_steps
 from fedjax_ssp.transforms.privacy.accounting import Mechanism, mechanism_for
 
@@ -26,8 +26,8 @@ class Spender:
         return Spender(account, config, run, examples) if config.privacy.level == "example" else None
 
     def start(self, plans: Plans) -> dict[str, int]:
-        (mechanism,) = mechanisms_in(plans)
-        self.mechanism, left = mechanism, self._account.steps_left(mechanism, self._keys)
+        self.mechanism = mechanism = own_mechanism(plans)
+        left = self._account.steps_left(mechanism, self._keys)
         said = "Epsilon %.4g of %g is spent. The rest pays for %s steps, at noise %.4g."
         _log.info(said, self._account.epsilon(self._keys.delta), self._keys.epsilon, f"{left:,}", mechanism.noise)
         return {"steps_left": left}
