@@ -33,9 +33,8 @@ def read_utf8(path: Path) -> np.ndarray:
             raw = np.asarray(np.memmap(path, np.uint8, "r")) if is_large else np.frombuffer(file.read(), np.uint8)
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
-    if raw.max(initial=0) < 128 and not any(
-        b"\r" in raw[at : at + _PIECE].tobytes() for at in range(0, len(raw), _PIECE)
-    ):
+    pieces = (raw[at : at + _PIECE].tobytes() for at in range(0, len(raw), _PIECE))
+    if all(piece.isascii() and b"\r" not in piece for piece in pieces):
         return raw
     try:
         text = webencodings.decode(raw.tobytes(), "utf-8", "strict")[0]

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.columns import UNSEEN, Column, features_of, recoding
+from fedjax_ssp.data.columns import UNSEEN, Column, compact_rows, features_of, recoding
 from fedjax_ssp.data.copies import COPIES
 from fedjax_ssp.data.dataset import natural_order
 from fedjax_ssp.data.encoding import Encoding
@@ -80,7 +80,7 @@ class Design(NamedTuple):
         x = np.where(np.isnan(x), np.nan, encoding.with_constants(x))
         is_marked = np.array([column.has_gaps and not self.drops_rows for column in table])
         is_used = ~(np.isnan(x) & ~is_marked).any(axis=1)
-        features = features_of(table, x[is_used], encoding.scaling_of_columns, np.float64)
+        features = features_of(table, compact_rows(table, x[is_used], encoding.scaling_of_columns, np.float64))
         values = features[:, [term.feature for term in self.terms]]
         values[:, [term.kind == "intercept" for term in self.terms]] = 1
         if self.family == "logistic":

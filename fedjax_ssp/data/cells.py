@@ -65,14 +65,14 @@ def read_column(tables: Sequence[Table], name: str, missing: Sequence[str]) -> R
     if has_text:
         _refuse_stray_text(tables, name, found)
         return read_categories(tables, name, missing)
-    return Read(_joined([one.values for one in found]), unit=_shared_unit(tables, name, found))
+    return Read(joined([one.values for one in found]), unit=_shared_unit(tables, name, found))
 
 
 def read_numbers(tables: Sequence[Table], name: str, missing: Sequence[str]) -> Read:
     found = [_numbers(table, name, missing) for table in tables]
     for table, one in zip(tables, found, strict=True):
         table.require(~one.is_text, name, _RULE)
-    return Read(_joined([one.values for one in found]), unit=_shared_unit(tables, name, found))
+    return Read(joined([one.values for one in found]), unit=_shared_unit(tables, name, found))
 
 
 def read_categories(tables: Sequence[Table], name: str, missing: Sequence[str], mends_case: bool = True) -> Read:
@@ -83,8 +83,10 @@ def read_categories(tables: Sequence[Table], name: str, missing: Sequence[str], 
     typed = dict(sorted((category, spelling) for spelling, category in named.items()))
     categories = list(typed)
     values = [codes_in(categories, [named[one] for one in spellings], codes) for spellings, codes in own]
-    values = [codes.take(table.distinct(name)[0]) for table, codes in zip(tables, values, strict=True)]
-    return Read(_joined(values), categories, list(typed.values()))
+    values = [
+        codes.astype(np.float32).take(table.distinct(name)[0]) for table, codes in zip(tables, values, strict=True)
+    ]
+    return Read(joined(values), categories, list(typed.values()))
 
 
 def raw_rows(table: Table, encoding: Encoding) -> np.ndarray:
@@ -150,7 +152,7 @@ def _numbers(table: Table, name: str, missing: Sequence[str]) -> _Numbers:
         is_text = ~is_number & (kinds == _TEXT)
         values = np.where(kinds >= 0, kinds, values) if kinds.max() >= 0 else values
     if missing:
-        values[np.isin(values, [*map(number_or_nan, missing)])] = np.nan
+        values = np.where(np.isin(values, [*map(number_or_nan, missing)]), np.nan, values)
         units = {unit: row for unit, row in units.items() if unit or len(units) == 1 or not np.isnan(values[row])}
     is_huge = (values > _LARGEST) | (values < -_LARGEST)
     return _Numbers(values, is_number & ~is_huge, is_text | is_huge, units)
@@ -182,7 +184,7 @@ def _has_no_numbers(table: Table, name: str) -> bool:
     return not may_hold_numbers(as_arrow(cells)) and bool((_kinds_of_word(cells, ()) == _TEXT).any())
 
 
-def _joined(parts: list[np.ndarray]) -> np.ndarray:
+def joined(parts: list[np.ndarray]) -> np.ndarray:
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 

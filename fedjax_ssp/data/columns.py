@@ -37,6 +37,10 @@ class Column:
         numbers = len(self.knots) - 1 if self.knots else 1
         return (numbers if self.categories is None else len(self.categories)) + self.has_gaps
 
+    @property
+    def stored_width(self) -> int:
+        return self.width if self.categories is None else 1
+
 
 class TableSummary(NamedTuple):
     """Of one device's training rows."""
@@ -259,25 +263,43 @@ def _new_codes(wanted: Sequence[str], known: Sequence[str]) -> np.ndarray:
     return np.array([*(place.get(name, UNSEEN) for name in names), np.nan])
 
 
-def features_of(
+def compact_rows(
     table: Sequence[Column], x: np.ndarray, scaling: Sequence[tuple[float, float]], dtype: Any = np.float32
 ) -> np.ndarray:
-    """One for each number, ramp, category and kind of missing value. A missing number is read as the mean.
+    """The features of raw rows, but with one code in place of a column's categories, which `features_of` spreads out.
 
-    `scaling` has each column's mean and deviation. They are applied in float64, so a large offset costs no digits.
+    A missing number is read as the mean. `scaling` has each column's mean and deviation. They are applied in float64,
+    so a large offset costs no digits.
     """
-    features, start = np.empty((sum(column.width for column in table), len(x)), dtype), 0
+    rows, start = np.empty((sum(column.stored_width for column in table), len(x)), dtype), 0
     for column, values, (mean, deviation) in zip(table, x.T, scaling, strict=True):
-        own, is_missing = features[start : start + column.width], np.isnan(values)
+        own, is_missing = rows[start : start + column.stored_width], np.isnan(values)
+        start += column.stored_width
+        if column.categories is not None:
+            own[0] = np.where(is_missing, len(column.categories), values)
+            continue
         if column.knots:
             ends = np.array(column.knots)[:, None]
             own[: len(ends) - 1] = ((np.where(is_missing, mean, values) - ends[:-1]) / np.diff(ends, axis=0)).clip(0, 1)
-        elif column.categories is None:
-            own[0] = ((values - mean) / deviation).clip(-_LARGEST, _LARGEST)
-            own[0][is_missing] = 0
         else:
-            own[: len(column.categories)] = values == np.arange(len(column.categories), dtype=float)[:, None]
+            own[0] = ((values - mean) / deviation).clip(-_LARGEST, _LARGEST)
+            np.copyto(own[0], 0, where=is_missing)
         if column.has_gaps:
             own[-1] = is_missing
-        start += column.width
-    return features.T
+    return rows.T
+
+
+def features_of(table: Sequence[Column], compact: Any) -> Any:
+    """One for each number, ramp, category and kind of missing value. Works on JAX arrays."""
+    if all(column.categories is None for column in table):
+        return compact
+    sources: list[int] = []
+    codes: list[float] = []
+    start = 0
+    for column in table:
+        is_coded = column.categories is not None
+        sources += [start] * column.width if is_coded else range(start, start + column.width)
+        codes += range(column.width) if is_coded else [np.nan] * column.width
+        start += column.stored_width
+    spread = compact[..., np.array(sources)]
+    return spread * np.isnan(codes) + (spread == np.array(codes, np.float32))

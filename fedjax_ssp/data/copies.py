@@ -1,11 +1,11 @@
 """Rows that are there more than once, which would be both trained and tested on."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from fedjax_ssp.data.dataset import Dataset
-from fedjax_ssp.data.hashing import row_hashes
+from fedjax_ssp.data.hashing import hashes_by_columns
 from fedjax_ssp.errors import InputError
 
 COPIES = "equal rows"  # in place of a group column's name
@@ -14,13 +14,13 @@ _MANY = 0.05  # of the rows
 _GLANCE = 5
 
 
-def may_have_copies(x: np.ndarray, data: Dataset) -> bool:
+def may_have_copies(columns: Mapping[str, np.ndarray], categories: Mapping[str, list[str]]) -> bool:
     """A quick look at a few columns."""
-    ordered = np.sort(row_hashes(x[:, :_GLANCE], (data.columns or [])[:_GLANCE], data.categories))
+    ordered = np.sort(hashes_by_columns(dict(itertools.islice(columns.items(), _GLANCE)), categories))
     return bool(np.count_nonzero(ordered[1:] == ordered[:-1]) >= _MANY * len(ordered))
 
 
-def has_copies(x: np.ndarray, hashes: np.ndarray) -> bool:
+def has_copies(columns: Iterable[np.ndarray], hashes: np.ndarray) -> bool:
     """Whether many of a table's rows repeat others, in so many details that it is no chance."""
     ordered = np.sort(hashes)
     if np.count_nonzero(ordered[1:] == ordered[:-1]) < _MANY * len(ordered):
@@ -28,7 +28,8 @@ def has_copies(x: np.ndarray, hashes: np.ndarray) -> bool:
     _, firsts, rows = np.unique(hashes, return_index=True, return_counts=True)
     if len(firsts) < _FEWEST_ORIGINALS or np.median(rows) > _MOST_COPIES_EACH:
         return False
-    shares = (np.unique(column, return_counts=True)[1] / len(column) for column in x[firsts[:_SAMPLE]].T)
+    some = firsts[:_SAMPLE]
+    shares = (np.unique(column[some], return_counts=True)[1] / len(some) for column in columns)
     chance_of_a_match = np.prod([share @ share for share in shares])
     return bool(chance_of_a_match * len(firsts) < 0.1)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter
 
-from fedjax_ssp.data.columns import Agreement, Column, features_of, is_constant
+from fedjax_ssp.data.columns import Agreement, Column, compact_rows, features_of, is_constant
 from fedjax_ssp.data.dataset import TOKEN_FORMS, Form
 from fedjax_ssp.data.hashing import distinct
 from fedjax_ssp.data.labels import IGNORED
@@ -87,7 +87,7 @@ class Encoding:
         if self.pool == 1 and self.mean is None and not self.table:
             return x.astype(np.float32, copy=False)
         if self.table:
-            return features_of(self.table, x, self.scaling_of_columns)
+            return compact_rows(self.table, x, self.scaling_of_columns)
         # In float64, so that a feature with a large offset keeps its digits.
         return by_parts(lambda part: np.nan_to_num(self._standardise(self.scaled(part)).astype(np.float32), False), x)
 
@@ -111,6 +111,8 @@ class Encoding:
         """The model's inputs, from stored ones. Works on JAX arrays."""
         if self.x_layout:
             return unpack(self.x_layout, x, scale_images=True)
+        if self.table:
+            return features_of(self.table, x)
         return self._standardise(x.astype(np.float32) / 255) if self.finishes_pixels else x
 
     def sample(self) -> Any:

@@ -85,19 +85,7 @@ def as_declared(tables: Sequence[Table], name: str, missing: Sequence[str], cate
     )
 
 
-def each_column(
-    names: Sequence[str], rows: int, read: Callable[[str], Feature]
-) -> tuple[np.ndarray, dict[str, Feature]]:
-    """Also return an array with a column for each name, of which the features' values are views."""
-    x = np.empty((rows, len(names)), order="F")
-
-    def read_into_place(at: int) -> Feature:
-        feature = read(names[at])
-        if feature.read.values is None:
-            return feature
-        x[:, at] = feature.read.values
-        return feature._replace(read=feature.read._replace(values=x[:, at]))
-
-    order = sorted(range(len(names)), key=lambda at: not held_back.reason_by_name(names[at]))  # ids take longest
-    found = dict(zip(order, in_threads(read_into_place, order, rows), strict=True))
-    return x, {name: found[at] for at, name in enumerate(names)}
+def each_column(names: Sequence[str], rows: int, read: Callable[[str], Feature]) -> dict[str, Feature]:
+    order = sorted(names, key=lambda name: not held_back.reason_by_name(name))  # ids take longest
+    found = dict(zip(order, in_threads(read, order, rows), strict=True))
+    return {name: found[name] for name in names}

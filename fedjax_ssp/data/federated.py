@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import psutil
 
 from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.columns import TableSummary, people_with_each, recoding
@@ -187,12 +186,6 @@ def stored(data: Dataset, x: np.ndarray, encoding: Encoding) -> np.ndarray:
         return x
     if not (table and columns):
         return encoding.store(x)
-    if 8 * len(x) * sum(column.width for column in table) > psutil.virtual_memory().total:
-        widest = max(table, key=lambda column: column.width)
-        raise InputError(
-            f"{data.origin}: a feature for each category does not fit in memory; {widest.name} alone makes "
-            f"{widest.width:,}. Put it in data.ignore_columns."
-        )
     recoded = recoding(columns, data.spellings, table)
     return by_parts(lambda part: encoding.store(recoded(part)), x, _TABLE_ROWS_AT_ONCE)
 

@@ -46,8 +46,13 @@ def row_hashes(x: np.ndarray, columns: Sequence[str] | None, categories: Mapping
     """Of a table's raw rows or, with no `columns`, of any examples."""
     if columns is None:
         return hashes_of(row.tobytes() for row in x)
-    state = np.zeros(len(x), np.uint64)
-    for name, values in sorted(zip(columns, x.T, strict=True), key=lambda pair: pair[0]):
+    return hashes_by_columns(dict(zip(columns, x.T, strict=True)), categories)
+
+
+def hashes_by_columns(columns: Mapping[str, np.ndarray], categories: Mapping[str, list[str]]) -> np.ndarray:
+    """The same, of rows that are not yet in one array."""
+    state = np.zeros(len(next(iter(columns.values()))), np.uint64)
+    for name, values in sorted(columns.items()):
         if name in categories:
             words = hashes_of(one.lower().encode() for one in (*categories[name], ""))
             state += words[np.where(np.isnan(values), -1, values).astype(int)]

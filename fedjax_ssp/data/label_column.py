@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedjax_ssp.config import DataConfig
-from fedjax_ssp.data.cells import is_missing, read_numbers
+from fedjax_ssp.data.cells import is_missing, joined, read_numbers
 from fedjax_ssp.data.labels import find_slip
 from fedjax_ssp.data.slips import refuse_missing_codes
 from fedjax_ssp.data.spelling import MISSING, MISSING_IN_TEXT, YES_OR_NO, is_among, tidied
@@ -71,10 +71,10 @@ def read_labels(tables: Sequence[Table], label: str, keys: DataConfig, detects: 
     Unless it `detects`, no row has a say in how another is read.
     """
     parsed = [table.parse_numbers(label) for table in tables]
-    numbers = np.concatenate([one.values for one in parsed])
+    numbers = joined([one.values for one in parsed])
+    has_units = any(unit for one in parsed for unit in one.units)
     is_target = keys.task == "regression"
     if keys.task == "auto" and detects:
-        has_units = any(unit for one in parsed for unit in one.units)
         is_target = _are_quantities(tables, label, numbers, has_units) and not keys.positive
     if is_target:
         for table, one in zip(tables, parsed, strict=True):
@@ -83,10 +83,10 @@ def read_labels(tables: Sequence[Table], label: str, keys: DataConfig, detects: 
         if detects and keys.missing != []:
             refuse_missing_codes(tables, label, numbers)
         return numbers, numbers
-    y = np.concatenate([table.text(label) for table in tables])
+    y = joined([table.text(label) for table in tables])
     if detects:
         _refuse_slip(tables, label, keys)
-    return y, np.where(any(unit for one in parsed for unit in one.units), np.nan, numbers)
+    return y, np.full(len(y), np.nan) if has_units else numbers
 
 
 def read_times(table: Table, label: str, time: str, keys: DataConfig) -> np.ndarray:

@@ -61,7 +61,7 @@ def parse_numbers(table: Table, name: str) -> np.ndarray:
 def _numbers(table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:
     values, words = parse_numbers(table, name), table.cells[name].str.strip().str.lower()
     for word, number in BOOLEANS.items():
-        values[(words == word).to_numpy(bool)] = number
+        values = np.where((words == word).to_numpy(bool), number, values)
     is_text = np.isnan(values) & ~words.isin(MISSING).to_numpy(bool)
     return values, is_text | (np.abs(values) > np.finfo(np.float32).max)
 

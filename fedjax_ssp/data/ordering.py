@@ -1,6 +1,7 @@
 """Puts a table's rows in one order, whatever the file's, so that sorting a sheet changes nothing."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,14 +14,29 @@ from fedjax_ssp.threads import in_threads
 _SHORT_RUN = 4  # rows that are equal so far, on average
 
 
-def in_one_order(part: Examples, labels: np.ndarray, columns: list[str] | None) -> Examples:
-    """`x` is sorted in place, since a second copy would be the largest thing in memory."""
-    places = sorted(range(part.x.shape[1]), key=columns.__getitem__ if columns else int, reverse=True)
+class Unsorted(NamedTuple):
+    """Examples in a file's order."""
+
+    columns: Sequence[np.ndarray]  # of `x`
+    y: np.ndarray
+    device: np.ndarray | None
+    group: np.ndarray | None
+    labels: np.ndarray  # by which to sort in place of `y`
+
+
+def in_one_order(part: Unsorted, names: list[str] | None) -> Examples:
+    """Named columns stay each in one piece, since they are read one by one."""
+    columns = part.columns
+    places = sorted(range(len(columns)), key=names.__getitem__ if names else int, reverse=True)
     devices = [] if part.device is None else [distinct(part.device)[1]]
-    last = [key for key in (labels if labels.ndim == 1 else None, part.group) if key is not None]
-    order = sorting_order([*devices, *(part.x[:, at] for at in places)], last)
-    in_threads(lambda column: np.copyto(column, column.take(order, mode="clip")), list(part.x.T), len(order))
-    return part._replace(x=part.y).take(order)._replace(x=part.x)
+    last = [key for key in (part.labels if part.labels.ndim == 1 else None, part.group) if key is not None]
+    order = sorting_order([*devices, *(columns[at] for at in places)], last)
+    shape = len(order), len(columns)
+    x = np.empty(shape, order="F") if names else np.empty(shape, columns[0].dtype)
+    in_threads(lambda at: np.copyto(x[:, at], columns[at].take(order, mode="clip")), places, len(order))
+    return Examples(
+        x, part.y.take(order, axis=0), *(None if ids is None else ids[order] for ids in (part.device, part.group))
+    )
 
 
 def sorting_order(numbers: Sequence[np.ndarray], others: Sequence[np.ndarray]) -> np.ndarray:

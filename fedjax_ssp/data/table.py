@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.data import features, held_back, label_column, literal_cells, people, site_header, slips
@@ -13,8 +14,8 @@ from fedjax_ssp.data.copies import COPIES, has_copies, may_have_copies, refuse_c
 from fedjax_ssp.data.dataset import Dataset, Examples, Reading
 from fedjax_ssp.data.declared import declared_in, listed_in
 from fedjax_ssp.data.features import Feature
-from fedjax_ssp.data.hashing import row_hashes, scrambled, value_hashes
-from fedjax_ssp.data.ordering import in_one_order
+from fedjax_ssp.data.hashing import hashes_by_columns, row_hashes, scrambled, value_hashes
+from fedjax_ssp.data.ordering import Unsorted, in_one_order
 from fedjax_ssp.data.tables import Table
 from fedjax_ssp.data.tokens import next_tokens, tokenise, with_next_tokens
 from fedjax_ssp.errors import InputError, suggest
@@ -22,6 +23,7 @@ from fedjax_ssp.text import column_name, column_names
 
 # Tables by the device that each belongs to. The one table of all devices is under None.
 Tables = dict[str | None, Table]
+_NO_EXAMPLES = Examples(np.zeros((0, 0)), np.zeros(0))
 _UNNAMED = "a site's own ids"  # in place of the name of a group column that is forbidden
 _GROUP_ADVICE = (
     'Name the column whose equal values are one person in data.group_column, or set that to "none" if the rows are '
@@ -35,7 +37,12 @@ _SITES_GROUP_ADVICE = (
 
 
 def from_tables(origin: str, train: Tables, test: Tables, config: Config, how: Reading) -> Dataset:
-    return _Reader(origin, train, test, config, how).dataset()
+    data, rows, test_rows = _Reader(origin, train, test, config, how).read()
+    del train, test  # the cells take more room than the examples, which can now have it
+    pa.default_memory_pool().release_unused()
+    return replace(
+        data, train=in_one_order(rows, data.columns), test=test_rows and in_one_order(test_rows, data.columns)
+    )
 
 
 class _Reader:
@@ -66,7 +73,8 @@ class _Reader:
         self._every, self._ends = every, np.cumsum([len(table.cells) for table in every])
         self._split = int(self._ends[len(train) - 1])
 
-    def dataset(self) -> Dataset:
+    def read(self) -> tuple[Dataset, Unsorted, Unsorted | None]:
+        """A data set that lacks only its examples; those to train on; and those to test on."""
         devices = self._devices(self._train), self._devices(self._test) if self._test else None
         found = self._columns()
         group = None if self._reads_literally else self._group(found, devices[0])
@@ -76,25 +84,27 @@ class _Reader:
         if self._consent and not self._reads_literally:
             self._require_consent(found, y, group)
         if self._text:
-            x, following, data = self._texts()
+            tokens, following = self._texts()
             y = y if self._label else following
+            columns, data = list(tokens.T), Dataset(_NO_EXAMPLES, origin=self._origin, text_column=self._text)
         else:
-            x, data = self._raw_rows(found, group)
-        ids, group = self._people(x, y, data, group)
+            columns, data = self._raw_columns(found, group)
+        ids, group = self._people(columns, y, data, group)
+        labels = numbers if np.isfinite(numbers).all() else y
 
-        def examples(rows: slice, device: np.ndarray | None) -> Examples:
-            part = Examples(x[rows], y[rows], device, None if ids is None else ids[rows])
-            return in_one_order(part, numbers[rows] if np.isfinite(numbers).all() else part.y, data.columns)
+        def unsorted(rows: slice, device: np.ndarray | None) -> Unsorted:
+            people = None if ids is None else ids[rows]
+            return Unsorted([column[rows] for column in columns], y[rows], device, people, labels[rows])
 
-        return replace(
+        data = replace(
             data,
-            train=examples(slice(self._split), devices[0]),
-            test=examples(slice(self._split, None), devices[1]) if self._test else None,
             label_numbers=_of_each_label(y, numbers),
             group_column=_UNNAMED if self._is_forbidden(group) and group != COPIES else group,
             unlabelled=self._unlabelled,
             has_decimal_commas=self._detects and any(table.decimal_marks == {","} for table in self._every),
         )
+        test = unsorted(slice(self._split, None), devices[1]) if self._test else None
+        return data, unsorted(slice(self._split), devices[0]), test
 
     def _is_unwanted(self, name: str) -> bool:
         if name in (self._label, self._time, self._text, self._device):
@@ -158,7 +168,7 @@ class _Reader:
         others = [*outcomes, self._text, self._device, *self._ignored, *column_names([self._named_group()])]
         names = [] if self._text else [name for name in self._names if name not in others]
         self._require_in_every_table(names)
-        self._x, found = features.each_column(names, self._ends[-1], self._feature)
+        found = features.each_column(names, self._ends[-1], self._feature)
         # What the coordinator calls the device's column may be a site's patients.
         exempt = (self._label, self._time, self._text, None if self._consent else self._device)
         for name in (
@@ -233,18 +243,15 @@ class _Reader:
         self._has_own_group = group is not None and not (self._has_foreign_names or held_back.names_a_visit(group))
         return group or named
 
-    def _raw_rows(self, found: dict[str, Feature], group: str | None) -> tuple[np.ndarray, Dataset]:
+    def _raw_columns(self, found: dict[str, Feature], group: str | None) -> tuple[list[np.ndarray], Dataset]:
         """Return those of all the tables, and a data set that lacks only its examples."""
         reads = {name: one.read for name, one in found.items() if not one.left_out and name != group}
         unsaid = (self._device, *self._ignored)
         left_out = {name: one.left_out for name, one in found.items() if one.left_out and name not in unsaid}
         if not reads:
             raise no_features(self._origin, left_out)
-        x = self._x[:, : len(reads)]
-        for at, read in enumerate(reads.values()):  # they close ranks
-            x[:, at] = read.values
-        return x, Dataset(
-            Examples(x[:0], x[:0]),
+        return [read.values for read in reads.values() if read.values is not None], Dataset(
+            _NO_EXAMPLES,
             origin=self._origin,
             columns=list(reads),
             categories={name: read.categories for name, read in reads.items() if read.categories is not None},
@@ -253,8 +260,8 @@ class _Reader:
             left_out=left_out,
         )
 
-    def _texts(self) -> tuple[np.ndarray, np.ndarray, Dataset]:
-        """Return the tokens, those that follow them, and a data set that lacks only its examples."""
+    def _texts(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the tokens, and those that follow them."""
         model, length = self._config.model.pretrained, self._keys.max_tokens
         if not model:
             raise InputError(
@@ -263,10 +270,8 @@ class _Reader:
         texts = [text for table in self._every for text in texts_in(table, self._text or "")]
         if self._label or self._reads_literally:
             x = tokenise(model, texts, length)
-            y = next_tokens(x)
-        else:
-            x, y = with_next_tokens(model, texts, length)
-        return x, y, Dataset(Examples(x[:0], x[:0]), origin=self._origin, text_column=self._text)
+            return x, next_tokens(x)
+        return with_next_tokens(model, texts, length)
 
     def _refuse_totals(self, found: dict[str, Feature]) -> None:
         reads = {name: one.read for name, one in found.items() if one.read.categories is None}
@@ -306,15 +311,16 @@ class _Reader:
             consent.require_few_values(self._origin, label, pd.factorize(y)[0].astype(float))
 
     def _people(
-        self, x: np.ndarray, y: np.ndarray, data: Dataset, group: str | None
+        self, columns: list[np.ndarray], y: np.ndarray, data: Dataset, group: str | None
     ) -> tuple[np.ndarray | None, str | None]:
         """Each row's person, and what shows that."""
         are_independent = (self._consent.group_column if self._consent else self._keys.group_column) == "none"
         if self._reads_literally or are_independent or (self._declared and not group):
             return None, None
-        if len(self._every) == 1 and not group and not (data.columns and may_have_copies(x, data)):
+        named = dict(zip(data.columns or (), columns, strict=False))
+        if len(self._every) == 1 and not group and not (named and may_have_copies(named, data.categories)):
             return None, None
-        inputs = row_hashes(x, data.columns, data.categories)
+        inputs = hashes_by_columns(named, data.categories) if named else row_hashes(np.stack(columns, 1), None, {})
         if len(self._every) > 1:
             rows = inputs if y.ndim > 1 else scrambled(inputs, value_hashes(y))
             refuse_copied_files([table.path for table in self._every], np.split(rows, self._ends[:-1]))
@@ -323,7 +329,7 @@ class _Reader:
             if self._test:
                 people.refuse_people_in_both(self._every, group, ids, self._split)
             return np.where(ids == people.NOBODY, inputs, ids), group
-        if data.columns and has_copies(x[: self._split], inputs[: self._split]):
+        if named and has_copies(columns, inputs[: self._split]):
             return inputs, COPIES
         return None, None
 

@@ -5,8 +5,6 @@ import unicodedata
 from dataclasses import replace
 from pathlib import Path
 
-import pyarrow as pa
-
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.dataset import Dataset, Reading, natural_order
 from fedjax_ssp.data.declared import listed_in
@@ -61,7 +59,6 @@ def read(files: dict[str | None, Path], test_files: dict[str | None, Path], conf
     # A site's own table need not name its device, though it may.
     device = [] if config.is_served else column_names([keys.device_column])
     data = from_tables(keys.source, tables(files, device), tables(test_files, []), config, how)
-    pa.default_memory_pool().release_unused()  # the cells took more room than the numbers do
     digests = [] if None in files else [*map(file_digest, files.values())]
     return replace(data, header=header or None, file_digests=digests)
 

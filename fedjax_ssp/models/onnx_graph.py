@@ -127,7 +127,7 @@ def _is_missing(graph: _Graph, values: str, encoding: Encoding) -> str:
 def _numbers(
     graph: _Graph, values: str, column: Column, encoding: Encoding, scaling: tuple[float, float], constant: float | None
 ) -> list[str]:
-    """In float64, as `features_of` does."""
+    """In float64, as `compact_rows` does."""
     (mean, deviation), is_missing = map(float, scaling), _is_missing(graph, values, encoding)
     values = graph("Where", is_missing, mean, values if constant is None else constant)
     if column.knots:

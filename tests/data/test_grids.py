@@ -2,10 +2,11 @@
 
 import pandas as pd
 import pyarrow as pa
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from fedjax_ssp.data.tables import delimited
+from fedjax_ssp.data.tables import delimited, grid
 from fedjax_ssp.data.tables.table import TEXT, Table, Wanted
 from fedjax_ssp.errors import InputError
 
@@ -42,7 +43,7 @@ def test_both_readers_give_the_same_cells_or_the_same_message(tmp_path, monkeypa
         assert quick == reading(path)
 
     check()
-    assert sum(grid is not None for grid in grids) > 30
+    assert sum(cells is not None for cells in grids) > 30
 
 
 @settings(max_examples=300)
@@ -53,3 +54,26 @@ def test_repeats_are_found_wherever_a_cell_lies(cells, cut):
     whole = pa.array(["before", *cells], pa.large_string())[1:]
     column = pd.array(pa.chunked_array([whole[:cut], whole[cut:]]), TEXT)
     assert Table("rows", pd.DataFrame({"id": column})).has_repeats("id") == (len(set(cells)) < len(cells))
+
+
+@pytest.mark.parametrize("odd", ['"a', 'a"', '"a\nb"', "\ufeffa", "", "007", "x"])
+@pytest.mark.parametrize("row", range(1, 7))
+def test_an_odd_cell_is_read_alike_wherever_a_block_ends(tmp_path, monkeypatch, odd, row):
+    def read(path):
+        try:
+            table = delimited.read_delimited(path, Wanted(["a"], {}, may_be_numbers=lambda name: True))
+        except InputError as error:
+            return str(error)
+        return [(line, table.cell(at, "a"), table.cell(at, "b")) for at, line in enumerate(table.cells.index)]
+
+    for place in range(2):
+        rows = [[str(number), str(10 + number)] for number in range(7)]
+        rows[row][place] = odd
+        (path := tmp_path / "table.csv").write_text("a,b\n" + "\n".join(map(",".join, rows)), "utf-8")
+        with monkeypatch.context() as patch:
+            patch.setattr(grid, "_BLOCK_BYTES", 8)
+            patch.setattr(grid, "_BYTES_A_COLUMN", 0)
+            patch.setattr(grid, "_numeric_at_the_top", lambda body, separator, columns, candidates: candidates)
+            in_blocks = read(path)
+            patch.setattr(delimited, "read_grid", lambda *given: None)
+            assert in_blocks == read(path)

@@ -74,8 +74,10 @@ def test_features_are_those_worked_out_by_hand(tmp_path):
     z = 2 / np.sqrt(8 / 3)  # the sizes have mean 3 and variance 8/3
     # size, no size, blue, red, no colour, zip 10, zip 20
     expected = [[-z, 0, 0, 1, 0, 1, 0], [0, 1, 1, 0, 0, 1, 0], [0, 0, 0, 1, 0, 0, 1], [z, 0, 0, 0, 1, 0, 1]]
-    np.testing.assert_allclose(sorted(data.x.tolist()), sorted(expected), atol=1e-6)
-    np.testing.assert_allclose(data.test.x, [[2 * z, 0, 1, 0, 0, 1, 0], [0, 1, 0, 0, 0, 0, 0]], atol=1e-6)
+    np.testing.assert_allclose(sorted(data.encoding.finish(data.x).tolist()), sorted(expected), atol=1e-6)
+    expected = [[2 * z, 0, 1, 0, 0, 1, 0], [0, 1, 0, 0, 0, 0, 0]]
+    np.testing.assert_allclose(data.encoding.finish(data.test.x), expected, atol=1e-6)
+    assert data.x.shape == (4, 4)  # a column of categories is stored as one code
     assert data.test.y.tolist() == [1, 0] and not data.test_is_held_out
 
 

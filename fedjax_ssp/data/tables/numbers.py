@@ -59,16 +59,19 @@ class Amounts(NamedTuple):
 
 
 def plain_numbers(cells: pa.ChunkedArray, mark: str = ".") -> np.ndarray | None:
-    """The quick way, for a column of nothing but bare numbers and usual missing values. None for any other."""
+    """The quick way, for a column of nothing but bare numbers and usual missing values. None for any other.
+
+    The result may be the table's own memory, which is read-only.
+    """
 
     def cast(given: pa.ChunkedArray) -> np.ndarray:
         given = pc.replace_substring(given, ",", ".") if mark == "," else given
         is_missing = pc.is_in(given, _GAP_CELLS)
         given = pc.if_else(is_missing, _NO_CELL, given) if pc.any(is_missing).as_py() else given
-        return np.require(given.cast(pa.float64()).to_numpy(), requirements="W")  # Arrow's own memory is read-only
+        return given.cast(pa.float64()).to_numpy()
 
     if cells.type == pa.float64():
-        return np.require(cells.to_numpy(), requirements="W")
+        return cells.to_numpy()
     if mark == "," and holds(cells, "."):
         return None
     try:
@@ -104,7 +107,7 @@ def as_arrow(cells: pd.Series) -> pa.ChunkedArray:
 
 
 def as_text(cells: pa.ChunkedArray) -> pa.ChunkedArray:
-    return cells if cells.type == pa.large_string() else cells.cast(pa.large_string()).fill_null("")
+    return cells if cells.type == pa.large_string() else pc.if_else(pc.is_nan(cells), "", cells.cast(pa.large_string()))
 
 
 def holds(cells: pa.ChunkedArray, character: str) -> bool:

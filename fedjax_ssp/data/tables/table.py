@@ -98,9 +98,9 @@ class Table:
     def text(self, column: str) -> np.ndarray:
         """Names, such as labels and ids."""
         places, names = self.distinct(column)
-        lengths = names.str.len().to_numpy(int)[places]
-        self.require(lengths > 0, column, "must be given")
-        self.require(lengths <= MAX_NAME_LENGTH, column, f"may have {MAX_NAME_LENGTH:,} characters")
+        lengths = names.str.len().to_numpy(int)
+        self.require((lengths > 0).take(places), column, "must be given")
+        self.require((lengths <= MAX_NAME_LENGTH).take(places), column, f"may have {MAX_NAME_LENGTH:,} characters")
         return np.array(names.tolist(), str).take(places)
 
     def distinct(self, column: str) -> tuple[np.ndarray, pd.Series]:
@@ -242,7 +242,7 @@ def tidy_table(
 
 
 def _is_blank(cells: pd.Series) -> np.ndarray:
-    return (cells.str.strip() == "" if cells.dtype == TEXT else cells.isna()).to_numpy(bool)
+    return (cells.str.strip() == "").to_numpy(bool) if cells.dtype == TEXT else np.isnan(as_arrow(cells).to_numpy())
 
 
 def refuse_repeated(names: Sequence[str], where: Path | str) -> None:
