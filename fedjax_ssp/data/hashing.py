@@ -5,7 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-_SAMPLE = 1000
+from fedjax_ssp.threads import in_threads
+
+_SAMPLE, _ROWS_AT_ONCE = 1000, 2**16
 
 
 def scrambled(*parts: int | np.ndarray) -> np.ndarray:
@@ -51,13 +53,19 @@ def row_hashes(x: np.ndarray, columns: Sequence[str] | None, categories: Mapping
 
 def hashes_by_columns(columns: Mapping[str, np.ndarray], categories: Mapping[str, list[str]]) -> np.ndarray:
     """The same, of rows that are not yet in one array."""
-    state = np.zeros(len(next(iter(columns.values()))), np.uint64)
-    for name, values in sorted(columns.items()):
-        if name in categories:
-            words = hashes_of(one.lower().encode() for one in (*categories[name], ""))
-            state += words[np.where(np.isnan(values), -1, values).astype(int)]
-        else:
-            state += np.fmin(values + 0.0, np.inf).view(np.uint64)  # one zero, and one missing value
-        state ^= state >> 31
-        state *= np.uint64(0xBF58476D1CE4E5B9)
-    return state
+    words = {name: hashes_of(one.lower().encode() for one in (*own, "")) for name, own in categories.items()}
+    hashes = np.zeros(len(next(iter(columns.values()))), np.uint64)
+
+    def mix(start: int) -> None:
+        state = hashes[start : start + _ROWS_AT_ONCE]
+        for name in sorted(columns):
+            values = columns[name][start : start + _ROWS_AT_ONCE]
+            if name in words:
+                state += words[name][np.where(np.isnan(values), -1, values).astype(int)]
+            else:
+                state += np.fmin(values + 0.0, np.inf).view(np.uint64)  # one zero, and one missing value
+            state ^= state >> 31
+            state *= np.uint64(0xBF58476D1CE4E5B9)
+
+    in_threads(mix, range(0, len(hashes), _ROWS_AT_ONCE), len(hashes))
+    return hashes

@@ -41,6 +41,7 @@ def read_grid(
         grid = _joined(blocks, counts, separator, columns, [])
     if grid is None:
         return None
+    pa.default_memory_pool().release_unused()  # the parser's
     kinds = [TEXT if column.type == pa.large_string() else pd.ArrowDtype(column.type) for column in grid]
     return pd.DataFrame(dict(enumerate(map(pd.array, grid, kinds))), copy=False)
 
