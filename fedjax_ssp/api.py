@@ -29,7 +29,7 @@ from fedjax_ssp.setup.optimizer import Optimizer
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.simulate.hosts import highest_of_all_hosts, is_first_host
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, write_atomically, write_csv, write_json
-from fedjax_ssp.storage.saved_model import write_model, write_personal
+from fedjax_ssp.storage.saved_model import write_trained
 from fedjax_ssp.storage.writer import RunWriter
 from fedjax_ssp.transforms import whitening
 
@@ -219,8 +219,7 @@ def _observer(run: Run, watchers: Watchers) -> Callable[[list[dict[str, Any]]], 
 
 def _write_results(run: Run, result: Result, folder: RunFolder, report: bool) -> None:
     run.journal.close()
-    write_model(folder.model, result.model.variables, run.experiment.task.objective.encoding)
-    write_personal(folder, result.model)
+    write_trained(folder, result.model)
     if is_first_host():
         for part in run.parts:
             for name, text in part.files().items():

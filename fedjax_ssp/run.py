@@ -11,7 +11,7 @@ from fedjax_ssp.core.fetching import require_fetched
 from fedjax_ssp.data.survival import kaplan_meier
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.models.shapes import fitted_shapes
-from fedjax_ssp.models.trained import Personal, TrainedModel
+from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.schedule.events import NANOSECONDS
 from fedjax_ssp.schedule.ledger import Ledger
 from fedjax_ssp.schedule.lifecycle import Lifecycle, limit_reached
@@ -152,11 +152,11 @@ class Run(Generic[C]):
         if kept := self._best and self._best.chosen():
             self.scorer.start(last, version="kept", model=kept)
             last = self.scorer.finished(wait=True)[-1]
-        final = jax.device_get((kept or self.executor.model())._replace(frozen=start.frozen, personal=start.personal))
+        final = jax.device_get(start.moved_to(kept or self.executor.model()))
         if experiment.task.sharding and experiment.network.given_sharding:
             final = experiment.task.put(final)
-        personal = start.personal and Personal([*map(str, experiment.federation.names)], self.executor.personal())
-        model = TrainedModel(experiment.network, final, objective.encoding, self.config, personal or None)
+        model = TrainedModel(experiment.network, final, objective.encoding, self.config)
+        model = model._of_devices([*map(str, experiment.federation.names)], self.executor.device_states)
         summary = self.summary(self.failure() or stopped_by, wall_seconds, last)
         summary |= self._best.summary() if self._best else {}
         if "auc" in objective.scores and (tally := self.scorer.tally()):
@@ -170,7 +170,7 @@ class Run(Generic[C]):
         experiment, counts, data = self.experiment, self.journal.counts, self.experiment.federation.data
         slowest_quarter, its_data = self.scorer.slowest_quarter()
         trained = jax.tree.leaves(experiment.task.start.trained)
-        given = "given, and dealt out to the devices" if experiment.task.start.personal else "given"
+        given = "given, and dealt out to the devices" if experiment.task.start.differs_by_device else "given"
         summary = {
             "method": self.config.method.name,
             "stopped_by": stopped_by,
@@ -180,7 +180,7 @@ class Run(Generic[C]):
             "slowest_quarter_accuracy": slowest_quarter,
             "slowest_quarter_data": its_data,
             **self.ledger.totals(self.time, self.clock.unfinished(self.time)),
-            **{key: counts[key] for key in ("comparisons", "replacements", "refused_updates", "clipped_updates")},
+            **{key: count for key, count in counts.items() if key != "arrivals"},
             "devices": len(data.sizes),
             "examples": data.examples,
             "test_examples": data.test_examples,

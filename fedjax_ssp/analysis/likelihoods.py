@@ -21,7 +21,7 @@ class Point(NamedTuple):
 
 
 class Derivatives(NamedTuple):
-    totals: np.ndarray  # the fields of `Totals`, flat, so that they can be masked and added
+    totals: np.ndarray  # the fields of `Totals`, flat, so that the sites' can be added
 
 
 class Totals(NamedTuple):

@@ -20,6 +20,7 @@ from fedjax_ssp.data.frames import Frames
 from fedjax_ssp.data.sources import device_tables, find_data, read_data
 from fedjax_ssp.data.table_question import OwnRows
 from fedjax_ssp.errors import InputError
+from fedjax_ssp.features import refuse_use
 from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.question import Holder
 from fedjax_ssp.report.columns import log_columns
@@ -64,8 +65,7 @@ def fit(config: Config, given: Dataset | Frames | None, out: Path | None) -> Res
     names = data.device_names() or [*map(str, range(config.data.devices or 1))]
     if config.data.devices not in (None, len(names)):
         raise InputError(f"data.devices: is {config.data.devices}, but {data.origin} names {len(names)} devices")
-    if config.privacy.secure_sum > len(names):
-        raise InputError(f"privacy.secure_sum: is {config.privacy.secure_sum}, but there are {len(names)} devices")
+    refuse_use(with_keys(config, {"data.devices": len(names)}), "newton")
     spread = federate(data, config.data, np.ones(len(names)), config.seed, False, {})
     log_columns(spread.encoding)
     regression = Regression(config, spread, names, data.digest(), out)

@@ -17,7 +17,7 @@ from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.survival import kaplan_meier
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.models.factory import build_network
-from fedjax_ssp.models.network import with_values
+from fedjax_ssp.models.kinds import with_values
 from fedjax_ssp.models.shapes import fitted_shapes
 from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.report.writing import write_run_report

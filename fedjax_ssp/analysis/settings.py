@@ -6,7 +6,7 @@ from typing import Any
 from fedjax_ssp.config import Config, flatten, given_keys, load_config, with_keys
 from fedjax_ssp.data.dataset import TOKEN_FORMS
 from fedjax_ssp.errors import Declined, InputError
-from fedjax_ssp.features import INEXACT_KEYS
+from fedjax_ssp.features import INEXACT_KEYS, refuse_use
 from fedjax_ssp.models.trained import TrainedModel
 
 # With any other value, these would promise what an exact fit does not do.
@@ -28,13 +28,8 @@ READING = (
 )
 
 
-def refuse_privacy_levels(config: Config, what: str) -> None:
-    if config.privacy.level:
-        raise Declined(f"privacy.level: {what} has no noise and no account, so it is refused under a level")
-
-
 def for_newton(config: Config) -> Config:
-    refuse_privacy_levels(config, "newton")
+    refuse_use(config, "newton")
     given, defaults = given_keys(config), flatten(Config())
     for key in (key for key in _NOT_UNDER_NEWTON if given.get(key) and given[key] != defaults[key]):
         raise Declined(f"{key}: newton is an exact fit of a linear model, and does not take it")
@@ -52,7 +47,7 @@ def for_newton(config: Config) -> Config:
 
 def for_description(config: Config) -> Config:
     """Only the keys that it reads, so that a site approves no more."""
-    refuse_privacy_levels(config, "describe")
+    refuse_use(config, "describe")
     read = ("data.", "privacy.smallest_cell", "privacy.public", "runtime.", "fleet.", "seed")
     keys = {key: value for key, value in given_keys(config).items() if key.startswith(read)}
     if config.data.text_column or config.data.task == "next_token":
@@ -76,5 +71,5 @@ def for_validation(model: TrainedModel, overrides: Mapping[str, Any]) -> Config:
     keys |= {"privacy.public": trained.privacy.public, "privacy.smallest_cell": trained.privacy.smallest_cell}
     keys |= {"model.start_from": None, "model.loss": None, "model.metrics": [], "model.reference": {}}
     config = load_config(None, keys | dict(overrides))
-    refuse_privacy_levels(config, "evaluate")
+    refuse_use(config, "evaluate")
     return config

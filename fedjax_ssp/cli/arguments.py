@@ -10,7 +10,7 @@ from typing import Any
 from pydantic_settings import BaseSettings, CliSettingsSource, SettingsError
 
 from fedjax_ssp import plugins
-from fedjax_ssp.cli import analysis_commands, commands, policy_commands, site_commands
+from fedjax_ssp.cli import analysis_commands, commands, helper_command, policy_commands, site_commands
 from fedjax_ssp.cli.help import COMMANDS, FIRST_EXAMPLES, KeysHelp, Parser
 from fedjax_ssp.config import Config, code_references, flatten, load_config, with_keys
 from fedjax_ssp.config.problems import nearest_key
@@ -167,7 +167,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 def _add_site_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
     invite, revoke = (add(command.__name__, command, False) for command in (site_commands.invite, site_commands.revoke))
     serve, join = add("serve", site_commands.serve, True), add("join", site_commands.join, False)
-    helper = add("helper", site_commands.helper, False)
+    helper = add("helper", helper_command.helper, False)
     for sub in (invite, revoke):
         sub.add_argument("name", metavar="NAME", help="the site's")
     for sub in (invite, revoke, serve, join, helper):
@@ -178,7 +178,14 @@ def _add_site_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
     for sub in (serve, helper):
         sub.add_argument("--listen", required=True, metavar="HOST:PORT", help="the address to bind, as 0.0.0.0:8443")
     for sub in (serve, join):
-        sub.add_argument("--helper", type=Path, metavar="FILE", help="the helper's invitation, for secure aggregation")
+        sub.add_argument(
+            "--helper",
+            dest="parties",
+            type=lambda path: {"helper": Path(path)},
+            default={},
+            metavar="FILE",
+            help="the helper's invitation, for secure aggregation",
+        )
     serve.add_argument("--out", type=Path, metavar="DIR", help="the run folder; default: a new one under runs/")
     join.usage = "%(prog)s [FILE] --keys DIR --data PATH [options]"
     join.add_argument("invitation", nargs="?", type=Path, metavar="FILE", help="the invitation; later starts need none")
@@ -211,7 +218,12 @@ def _add_site_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
     )
     join.add_argument("--max-delta", type=_positive(float), metavar="D", help="with it; default: 1e-5")
     join.add_argument("--secure-sum", type=_positive(int), metavar="K", help="leave unless sums hide K sites")
-    join.add_argument("--account", type=Path, metavar="FILE", help="of privacy spent; default: privacy.json in --keys")
+    join.add_argument(
+        "--account",
+        type=lambda path: str(Path(path).resolve()),
+        metavar="FILE",
+        help="of privacy spent; default: privacy.json in --keys",
+    )
     join.add_argument("--accelerators", type=_positive(int), metavar="N", help="shard the model over so many")
     join.add_argument("--url", metavar="https://HOST:PORT", help="in place of the invitation's")
 

@@ -1,7 +1,6 @@
 """The commands for parties that do not trust each other. The docstrings are their help."""
 
 import shlex
-import threading
 from argparse import Namespace
 
 from fedjax_ssp import plugins
@@ -40,16 +39,9 @@ def serve(options: Namespace) -> None:
 
     set_up_jax(cpu_devices=1, shares_host=True)
     with run_folder(options.out) as out, display.progress_bar(options.config.method.name) as progress:
-        result = serve(options.config, options.keys, options.listen, out, progress, options.helper)
+        result = serve(options.config, options.keys, options.listen, out, progress, options.parties)
     display.print_result(result)
     print(f"Saved in {out}")
-
-
-def helper(options: Namespace) -> None:
-    """Be the second party of secure aggregation, until interrupted. It needs its own authority in --keys."""
-    from fedjax_ssp.deploy.masking.helper import run_helper
-
-    run_helper(options.keys, options.listen, threading.Event())
 
 
 def join(options: Namespace) -> None:
@@ -57,18 +49,13 @@ def join(options: Namespace) -> None:
     from fedjax_ssp.deploy.sites import join as site
     from fedjax_ssp.deploy.sites.policy import Policy
     from fedjax_ssp.deploy.sites.policy_file import entries_in
+    from fedjax_ssp.deploy.sites.safeguards import Terms
 
     set_up_jax(cpu_devices=options.accelerators or 1, shares_host=True)
     own = load_config(options.own_config) if options.own_config else None
     plugins.search_folder(options.own_config and options.own_config.parent)
-    flags = {
-        "allowed": options.allow,
-        "allowed_columns": options.allow_column,
-        "account": options.account and str(options.account.resolve()),
-    }
-    flags |= {
-        name: getattr(options, name) for name in ("group_column", "classes", "max_epsilon", "max_delta", "secure_sum")
-    }
+    flags = {"allowed": options.allow, "allowed_columns": options.allow_column}
+    flags |= {name: getattr(options, name) for name in ("group_column", "classes", *Terms.model_fields)}
     policy = Policy(**(entries_in(own) if own else {}) | {name: value for name, value in flags.items() if value})
     joining = site.Joining(
         options.invitation,
@@ -76,7 +63,7 @@ def join(options: Namespace) -> None:
         options.data.resolve(),
         policy,
         options.url,
-        options.helper,
+        options.parties,
         options.accelerators,
         options.stay,
     )

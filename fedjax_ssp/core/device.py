@@ -11,13 +11,13 @@ from fedjax_ssp.core import trees
 from fedjax_ssp.core.accumulation import MicroBatches
 from fedjax_ssp.core.fetching import fetched
 from fedjax_ssp.core.local import local_steps
-from fedjax_ssp.core.messages import DeviceState, Messages, Report, Snapshot, Upload, typed_like
+from fedjax_ssp.core.messages import Messages, Report, Snapshot, Upload, typed_like
 from fedjax_ssp.core.method import Sending, Work
 from fedjax_ssp.core.sampling import mix, shuffling_sampler
 from fedjax_ssp.core.seams import OwnExamples, Verdict
 from fedjax_ssp.core.task import Constants, Task
 from fedjax_ssp.core.trees import PyTree
-from fedjax_ssp.core.variables import Batch, Variables, joined, parted
+from fedjax_ssp.core.variables import Batch, DeviceState, TrainState, Variables
 
 # What a job draws random numbers for.
 REGULAR, EXTRA, JUDGING, DOWNLOAD, UPLOAD, SENDING, OFFER = range(7)
@@ -51,17 +51,6 @@ class Shard(NamedTuple):
     size: Any
 
 
-class TrainState(NamedTuple):
-    """A model in local training. A device keeps the last one, to go on from it at the gate."""
-
-    params: PyTree
-    stats: PyTree
-    opt_state: PyTree
-    correction: PyTree  # added to every gradient
-    updates: Any
-    personal: PyTree = None
-
-
 class _Trained(NamedTuple):
     end: TrainState
     loss: jax.Array  # this and the next are sums over the steps
@@ -72,15 +61,9 @@ def first_state(task: Task, constants: Constants, start: Variables) -> DeviceSta
     """Every device begins with it."""
     method = task.make_method(constants)
     optimizer = task.local.optimizer(constants.numbers, 0, 0)
-    return (
-        Messages(task, method)
-        .first_state()
-        ._replace(
-            optimizer=optimizer.init(start.trained) if task.local.keeps_optimizer else None,
-            personal=start.personal,
-            transforms={one.name: one.init_device(start.params) for one in method.transforms},
-        )
-    )
+    opt_state = optimizer.init(start.trained) if task.local.keeps_optimizer else None
+    state = Messages(task, method).first_state().beginning(start, opt_state)
+    return state._replace(transforms={one.name: one.init_device(start.params) for one in method.transforms})
 
 
 class DeviceProgram:
@@ -120,10 +103,9 @@ class DeviceProgram:
                 job, job.extra_steps > 0, latest, correction, state, lambda: (kept, self._after_hold(job, kept, after))
             )
 
-        opt_state = state.optimizer
+        start = state.at_work(verdict.model, latest.stats, correction, job.updates)
         if not task.local.keeps_optimizer:
-            opt_state = self._optimizer(job.updates, 0).init(joined(verdict.model, state.personal))
-        start = TrainState(verdict.model, latest.stats, opt_state, correction, job.updates, state.personal)
+            start = start._replace(opt_state=self._optimizer(job.updates, 0).init(start.trained))
         end, loss, gradients = self._train(job, REGULAR, start, start.params, 0, job.steps)
         reached, delta, stats = end.params, trees.subtract(end.params, start.params), end.stats
 
@@ -143,7 +125,7 @@ class DeviceProgram:
 
         state = state._replace(copy=None if state.copy is None else latest.params)
         wire, up, finite = self._messages.encode_upload(message, state, self._key(job, UPLOAD))
-        finite &= trees.all_finite((stats, state.personal)) & (_is_sound(state.optimizer) | ~was_sound)
+        finite &= trees.all_finite(Variables({}, stats, {}).on(state)) & (_is_sound(state.optimizer) | ~was_sound)
         report = Report(finite, *verdict.comparison, train_loss=loss / job.steps)
         return Upload(wire, stats, report.as_sent(), state._replace(up=up)), end if task.saves_up_extra_work else None
 
@@ -182,10 +164,10 @@ class DeviceProgram:
         """`extra_work` gives its start and its end. The state after it is kept only if its update is."""
 
         def loss(params: PyTree, batch: Batch) -> jax.Array:
-            variables = Variables(params, latest.stats, self._constants.frozen, state.personal)
+            variables = Variables(params, latest.stats, self._constants.frozen).on(state)
             return self._task.objective.evaluation_loss(variables, batch)
 
-        trained = DeviceState(optimizer=state.optimizer, personal=state.personal)
+        trained = state.learnt()
         skipped = Verdict.unchanged(latest.params), trained
 
         def judge() -> tuple[Verdict, DeviceState]:
@@ -199,12 +181,10 @@ class DeviceProgram:
             verdict, trained = jax.lax.cond(is_due, judge, lambda: skipped)
         else:  # a `cond` would give each lane a copy of all the examples
             verdict, trained = trees.where(is_due, judge(), skipped)
-        return verdict, state._replace(optimizer=trained.optimizer, personal=trained.personal)
+        return verdict, state.having(trained)
 
     def _moved_on(self, state: DeviceState, end: TrainState, is_kept: Any = True) -> DeviceState:
-        new = end.opt_state if self._task.local.keeps_optimizer else None, end.personal
-        optimizer, personal = trees.where(is_kept, new, (state.optimizer, state.personal))
-        return state._replace(optimizer=optimizer, personal=personal)
+        return state.having(trees.where(is_kept, end.learnt(self._task.local.keeps_optimizer), state.learnt()))
 
     def _transformed(self, job: Job, message: PyTree, state: DeviceState) -> tuple[PyTree, DeviceState]:
         states, key = dict(state.transforms), self._key(job, SENDING)
@@ -232,15 +212,17 @@ class DeviceProgram:
 
         def steer(slope: PyTree, state: Any, whole: PyTree = None) -> tuple[PyTree, Any]:
             opt_state, sums, step = state
-            shared, personal = parted(slope, start.personal)
+            slopes = start.with_trained(slope)
+            shared = slopes.params
             sums = sums and trees.add(sums, (shared, trees.dot(shared, shared)))
             if start.correction is not None:
                 shared = trees.add(shared, start.correction)
             if method.penalty is not None:
-                shared = trees.add(shared, jax.grad(method.penalty)(parted(whole, start.personal)[0], anchor))
+                shared = trees.add(shared, jax.grad(method.penalty)(start.with_trained(whole).params, anchor))
             # The run moves on during a regular job. A held device is already ahead of it.
             done = jnp.where(job.extra, 0, step / last) if purpose == REGULAR else 1
-            updates, opt_state = self._optimizer(start.updates, done).update(joined(shared, personal), opt_state, whole)
+            slope = slopes._replace(params=shared).trained
+            updates, opt_state = self._optimizer(start.updates, done).update(slope, opt_state, whole)
             carried = updates, (opt_state, sums, step + 1)
             return self._task.sharding.constrain(carried) if self._task.sharding else carried
 
@@ -248,7 +230,7 @@ class DeviceProgram:
         (whole, (opt_state, sums, _), _), (stats, total) = local_steps(
             loss,
             optax.GradientTransformation(optax.init_empty_state, steer),
-            joined(start.params, start.personal),
+            start.trained,
             lambda number: first + number,
             (start.opt_state, sums, jnp.zeros(())),
             steps=last - first,
@@ -256,8 +238,7 @@ class DeviceProgram:
             state=(start.stats, jnp.zeros(())),
             gradient=gradient,
         )
-        params, personal = parted(whole, start.personal)
-        return _Trained(start._replace(params=params, stats=stats, opt_state=opt_state, personal=personal), total, sums)
+        return _Trained(start.with_trained(whole)._replace(stats=stats, opt_state=opt_state), total, sums)
 
     def _optimizer(self, updates: Any, done: Any) -> optax.GradientTransformation:
         return self._task.local.optimizer(self._constants.numbers, updates, done)

@@ -11,6 +11,7 @@ from fedjax_ssp.core.method import Method, Work
 from fedjax_ssp.core.seams import ChangeChannel, Channel
 from fedjax_ssp.core.task import Task
 from fedjax_ssp.core.trees import PyTree
+from fedjax_ssp.core.variables import DeviceState
 from fedjax_ssp.errors import InputError
 
 
@@ -20,24 +21,6 @@ class Snapshot(NamedTuple):
     params: PyTree
     stats: PyTree
     shared: PyTree
-
-
-class DeviceState(NamedTuple):
-    """What lasts from one of a device's jobs to the next. It moves on when the update arrives, and never travels."""
-
-    up: PyTree = None  # of the upload's channel
-    optimizer: PyTree = None
-    personal: PyTree = None
-    transforms: PyTree = None  # by name
-    down: PyTree = None  # of the download's channel, on the server
-    copy: PyTree = None  # on both sides: the model as the device last decoded it, if messages build on it
-
-    def on_device(self) -> "DeviceState":
-        """What the device alone knows."""
-        return self._replace(down=None, copy=None)
-
-    def on_server(self) -> "DeviceState":
-        return DeviceState(down=self.down, copy=self.copy)
 
 
 class Report(NamedTuple):

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from fedjax_ssp.core import trees
 from fedjax_ssp.core.aggregation import merge_statistics
 from fedjax_ssp.core.fetching import fetched
-from fedjax_ssp.core.messages import DeviceState, Messages, Report, Snapshot, Upload, typed_like, zeros_of
+from fedjax_ssp.core.messages import Messages, Report, Snapshot, Upload, typed_like, zeros_of
 from fedjax_ssp.core.method import Arriving, Change, Receipt
 from fedjax_ssp.core.task import Constants, Task
 from fedjax_ssp.core.trees import PyTree
-from fedjax_ssp.core.variables import Batch, Variables
+from fedjax_ssp.core.variables import Batch, DeviceState, Variables
 
 
 class ServerState(NamedTuple):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_ssp.core import trees
-from fedjax_ssp.core.device import DOWNLOAD, DeviceProgram, Job, Shard, TrainState, first_state
+from fedjax_ssp.core.device import DOWNLOAD, DeviceProgram, Job, Shard, first_state
 from fedjax_ssp.core.messages import Messages
 from fedjax_ssp.core.method import Arriving, Change, Receipt
 from fedjax_ssp.core.server import ServerProgram, evaluated_model
@@ -52,7 +52,7 @@ def find_shapes(task: Task, x: Any, y: Any) -> Shapes:
             difference = server.messages.encode_difference(central.params, state.copy, key)
 
         opt_state = task.local.optimizer(constants.numbers, 0, 0).init(start.trained)
-        held = TrainState(start.params, start.stats, opt_state, None, one, start.personal)
+        held = state._replace(optimizer=opt_state).at_work(start.params, start.stats, None, one)
         upload, kept = device.work(job, download, memory, state, held, held)
         sends_offers = task.takes_extra_steps and task.extra_work.timing.sends_offer
         offer = device.offer(job, state, held, held) if sends_offers else None

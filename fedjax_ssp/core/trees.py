@@ -67,6 +67,11 @@ def dot(tree: PyTree, other: PyTree) -> jax.Array:
     return sum((jnp.vdot(widen(left), widen(right), precision="highest") for left, right in pairs), jnp.zeros(()))
 
 
+def length(tree: PyTree) -> jax.Array:
+    """Finite even where it overflows, so that a median of lengths is never NaN."""
+    return jnp.minimum(jnp.sqrt(dot(tree, tree)), 1e30)
+
+
 def all_finite(tree: PyTree) -> jax.Array:
     # Zero times a number is zero, and NaN for anything else. A float sum is much faster than `all` on a CPU.
     return sum((jnp.sum(widen(leaf) * 0.0) for leaf in jax.tree.leaves(tree)), jnp.zeros(())) == 0

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import psutil
 
 from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.columns import TableSummary, people_with_each, recoding
@@ -60,7 +61,7 @@ class FederatedData:
     all_labels: np.ndarray | None = None  # in the order of `rows`, if `y` holds only some devices'
     people: np.ndarray | None = None  # in the order of `rows`: a hash of each one's person
     headcounts: np.ndarray | None = None  # of each device: its people, held out or not
-    told_sizes: np.ndarray | None = None  # noised counts that take the place of `sizes`
+    told_sizes: np.ndarray | None = None  # what the devices tell in place of `sizes`
     unlabelled: int = 0
     reader: Reader | None = None  # if `x` holds only the examples' places on the disk
     life_tables: Sequence[LifeTable] = ()  # of the training rows, for survival
@@ -186,6 +187,10 @@ def stored(data: Dataset, x: np.ndarray, encoding: Encoding) -> np.ndarray:
         return x
     if not (table and columns):
         return encoding.store(x)
+    if 8 * len(x) * (width := sum(column.stored_width for column in table)) > psutil.virtual_memory().total:
+        raise InputError(
+            f"{data.origin}: {len(x):,} rows of {width:,} features do not fit in memory. See data.bins and data.features."
+        )
     recoded = recoding(columns, data.spellings, table)
     return by_parts(lambda part: encoding.store(recoded(part)), x, _TABLE_ROWS_AT_ONCE)
 

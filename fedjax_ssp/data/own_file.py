@@ -16,7 +16,7 @@ from fedjax_ssp.data.splits import Split, split_rows
 from fedjax_ssp.data.summaries import Summary, misfit_with
 from fedjax_ssp.data.survival import life_table
 from fedjax_ssp.data.table_question import COLUMNS, OwnRows
-from fedjax_ssp.data.validation import with_validation
+from fedjax_ssp.data.validation import with_validation_share
 from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.question import Holder
 
@@ -50,7 +50,7 @@ class OwnFile:
         keys = config.data.model_copy(update={"source": path, "devices": 1})
         self._data = data = find_data(None, config.model_copy(update={"data": keys}), earlier, consent)
         self.is_table, self.reader = data.is_table, data.reader
-        self._config = config = with_validation(config, data.is_table)
+        self._config = config = with_validation_share(config, data.is_table)
         self._keys = keys = config.data.model_copy(update={"source": path})
         self._standardise = data.is_table if keys.standardise is None else keys.standardise
         self._encoding = self._own_encoding()

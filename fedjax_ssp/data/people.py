@@ -55,7 +55,7 @@ class Search(NamedTuple):
         unsure = people or [name for name in ids if name == "id" or name not in self.ignored]
         if len(people) == 1 or unsure in ([], ["id"]) or unsure == [proposed]:
             return next(iter(unsure), None)
-        raise self._refusal(f"under privacy.level = example, only names can show whether {unsure[0]} names people")
+        raise self._refusal(f"no value may be looked at, so only names can show whether {unsure[0]} names people")
 
     def _with_repeats(self) -> dict[str, np.ndarray]:
         repeated = {}

@@ -20,7 +20,6 @@ from fedjax_ssp.data.fleet.measured import Speeds
 from fedjax_ssp.data.fleet.synthetic import synthetic_fleet
 from fedjax_ssp.data.fleet.tables import Site, read_fleet
 from fedjax_ssp.data.summaries import agree
-from fedjax_ssp.data.validation import with_validation
 from fedjax_ssp.deploy.dispatcher import Dispatcher
 from fedjax_ssp.deploy.intake import Intake
 from fedjax_ssp.deploy.pool import START_SECONDS, WorkerPool
@@ -43,6 +42,7 @@ from fedjax_ssp.setup.experiment import Experiment, assemble, choose_method
 from fedjax_ssp.setup.federation import Federation, resolve, with_hours
 from fedjax_ssp.setup.fitting import Earlier, fitted, older_encoding
 from fedjax_ssp.setup.user_code import UserCode
+from fedjax_ssp.setup.validation import with_validation
 from fedjax_ssp.storage.folder import RunFolder
 
 _WORKER_BYTES = {"ray": 400e6, "threads": 50e6}
@@ -165,7 +165,7 @@ def coordinate(
     scorer.finished(wait=True)
     run = Run(experiment, clock, clock.executor, scorer)
     run.parts.append(_Measured(experiment, speeds))
-    if pool.sites and experiment.task.start.personal:
+    if pool.sites and experiment.task.start.differs_by_device:
         run.parts.append(_OwnModels(pool, clock))
     return run
 
@@ -184,7 +184,7 @@ class _Measured(RunPart):
 
 
 class _OwnModels(RunPart):
-    """Personal weights never leave a device with a file of its own, so each keeps a whole model."""
+    """A device with a file of its own sends no weights that are its alone, so each keeps a whole model."""
 
     def __init__(self, pool: WorkerPool, clock: Dispatcher) -> None:
         self._pool, self._executor = pool, clock.executor

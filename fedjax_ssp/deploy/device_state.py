@@ -10,18 +10,20 @@ import numpy as np
 from pydantic import Field
 
 from fedjax_ssp.config import Config, flatten
-from fedjax_ssp.core.messages import DeviceState
+from fedjax_ssp.core.variables import DeviceState
 from fedjax_ssp.errors import RunError
+from fedjax_ssp.features import UNSENT_KEYS
 from fedjax_ssp.net import wire
 from fedjax_ssp.storage.folder import writing
 
 # What may change while a device's state keeps its meaning.
-_FREE: dict[str, Any] = {"method": {"average"}, "model": {"pretrained", "start_from"}}
-_FREE |= dict.fromkeys(("data", "fleet", "stop", "eval", "checkpoint", "compare", "runtime"), True)
+_FREE = ("data.", "fleet.", "stop.", "eval.", "checkpoint.", "compare.", "runtime.")
+_FREE_KEYS = ("model.pretrained", "model.start_from", *UNSENT_KEYS)
 
 
 def _binding_keys(config: Config) -> dict[str, Any]:
-    return flatten(json.loads(config.model_dump_json(exclude=_FREE)))
+    keys = flatten(json.loads(config.model_dump_json()))
+    return {key: value for key, value in keys.items() if not key.startswith(_FREE) and key not in _FREE_KEYS}
 
 
 _DEFAULTS = _binding_keys(Config())

@@ -10,10 +10,10 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from fedjax_ssp.core.device import DOWNLOAD, Job
-from fedjax_ssp.core.messages import DeviceState
 from fedjax_ssp.core.method import Change, Receipt
 from fedjax_ssp.core.server import ServerState
 from fedjax_ssp.core.trees import PyTree
+from fedjax_ssp.core.variables import DeviceState
 from fedjax_ssp.deploy.device_state import Standing, StateFolder
 from fedjax_ssp.deploy.intake import Intake
 from fedjax_ssp.net import wire
@@ -113,13 +113,13 @@ class RemoteExecutor(LocalServer):
         if time is not None:
             super().commit(time)
 
-    def personal(self) -> PyTree:
+    def device_states(self, part: Callable[[DeviceState], PyTree]) -> PyTree:
         """None, unless the devices are imitated on this machine."""
         if self._folder is None:
             return None
         devices = range(self._task.devices)
         folders = [StateFolder(self._folder, one, self._config, self._first) for one in devices]
-        rows = [folder.read(self.standing(one)).personal for one, folder in enumerate(folders)]
+        rows = [part(folder.read(self.standing(one))) for one, folder in enumerate(folders)]
         return jax.tree.map(lambda *leaves: np.stack(leaves), *rows)
 
     def worker_lost(self, device: int) -> None:

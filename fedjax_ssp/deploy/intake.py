@@ -1,4 +1,4 @@
-"""How the coordinator takes updates in. This one takes them as they come; `masking/sums.py` has another."""
+"""How the coordinator takes updates in. This one takes them as they come."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple

@@ -16,7 +16,7 @@ from fedjax_ssp.storage.saved_model import lone_manifest, write_model
 
 
 class OwnModel(NamedTuple):
-    variables: Variables  # with the device's personal weights
+    variables: Variables  # as this device has them
     config: Config
     encoding: Encoding
     base: str | None  # the digest of the pretrained model
@@ -38,7 +38,7 @@ class OwnModel(NamedTuple):
         write_model(folder.model, self.variables.collections(), self.encoding)
         write_atomically(folder.config, to_toml(self.config))
         write_json(folder.path / "scores.json", {"format_version": FORMAT_VERSION, **self.scores})
-        own = {"own_model": self.is_from_python, "has_own_personal": True, "contents": {"model.pretrained": self.base}}
+        own = {"own_model": self.is_from_python, "contents": {"model.pretrained": self.base}}
         write_json(
             folder.manifest,
             lone_manifest(self.encoding, [device], **own, translation=dataclasses.asdict(self.translation)),

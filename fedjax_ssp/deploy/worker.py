@@ -229,14 +229,14 @@ class Worker:
 
     @validate_call
     def finish(self, model: Any, standing: Standing, name: str) -> Answer:
-        """Keep the final model with this device's personal weights, and say where."""
+        """Keep the final model as this device has it, and say where."""
         self.own_model(model, standing).keep(path := self._states.path(standing) / "model", name)
         return {"path": str(path)}
 
     def _variables(self, model: Any, standing: Standing) -> Variables:
         start = self.task.start
-        personal = self._states.read(standing).personal if start.personal else None
-        return wire.tree_like(start.changing(), model)._replace(frozen=start.frozen, personal=personal)
+        variables = start.moved_to(wire.tree_like(start.changing(), model))
+        return variables.on(self._states.read(standing)) if start.differs_by_device else variables
 
     @validate_call
     def interrupt(self, ticket: int) -> Answer:

@@ -10,7 +10,7 @@ from fedjax_ssp.features.clipping import Clipping
 from fedjax_ssp.features.compression import Compression
 from fedjax_ssp.features.extra_work import Allowance, ExtraWork
 from fedjax_ssp.features.faults import Faults
-from fedjax_ssp.features.feature import Feature, Plan, Setting
+from fedjax_ssp.features.feature import Feature, Plan, Setting, Use
 from fedjax_ssp.features.lasting_state import LastingState
 from fedjax_ssp.features.medians import Medians
 from fedjax_ssp.features.orthogonalisation import Orthogonalisation
@@ -39,11 +39,23 @@ SWITCHES = [key for one in FEATURES for key in one.switches]
 TABLED_KEYS = [key for one in FEATURES for key in one.tabled_keys]
 INEXACT_KEYS = [key for one in FEATURES for key in one.inexact_keys]
 OFF: dict[str, Any] = {key: value for one in FEATURES for key, value in one.off.items()}
-FOR_ANY_METHOD: dict[str, Any] = {key: value for one in FEATURES for key, value in one.for_any_method.items()}
+SPANS = {key: jobs for one in FEATURES for key, jobs in one.spans.items()}
+UNSENT_KEYS = [key for one in FEATURES for key in one.unsent_keys]
 
 
 def transforms_of(config: Config, pace: Pace, setting: Setting) -> list[Transform]:
+    overrides = {key: value for one in FEATURES for key, value in one.overrides(config).items()}
+    setting = setting._replace(keys=setting.keys.model_copy(update=overrides))
     return [transform for one in FEATURES for transform in one.transforms(config, pace, setting)]
+
+
+def refuse_use(config: Config, use: Use) -> None:
+    for one in FEATURES:
+        one.refuse_use(config, use)
+
+
+def for_any_method(config: Config) -> dict[str, Any]:
+    return {key: value for one in FEATURES for key, value in one.for_any_method(config).items()}
 
 
 def refuse(config: Config, pace: Pace, setting: Setting) -> None:

@@ -12,6 +12,8 @@ from fedjax_ssp.transforms.averaging import moving_average
 class Averaging(Feature):
     name = "averaging"
     rates = switches = ("average",)
+    spans = {"method.average": 4}
+    unsent_keys = ("method.average",)
 
     def transforms(self, config: Config, pace: Pace, setting: Setting) -> Iterator[Transform]:
         if config.method.average:

@@ -6,7 +6,6 @@ from typing import Any
 from fedjax_ssp.config import Config
 from fedjax_ssp.core.method import Transform
 from fedjax_ssp.features.feature import Feature, Setting
-from fedjax_ssp.features.privacy.differential import compared_examples
 from fedjax_ssp.methods.nowait_ssp import extra_work
 from fedjax_ssp.schedule.pace import Pace
 from fedjax_ssp.transforms.allowance import extra_allowance
@@ -16,12 +15,14 @@ class ExtraWork(Feature):
     name = "extra work"
     rates = ("extra_scale",)
     switches = ("offer_every",)
-    for_any_method = {"method.offer_every": 0}
+
+    def for_any_method(self, config: Config) -> Mapping[str, Any]:
+        return {"method.offer_every": 0}
 
     def transforms(self, config: Config, pace: Pace, setting: Setting) -> Iterator[Transform]:
         keys, every = setting.keys, config.method.offer_every
         steps = 1 if every == "auto" else every  # the programs only ask whether there are any
-        yield extra_work(keys.extra_scale, keys.extra_weight, compared_examples(config), steps, config.local.batch_size)
+        yield extra_work(keys.extra_scale, keys.extra_weight, keys.judge_examples, steps, config.local.batch_size)
 
     def unread_keys(self, config: Config) -> Mapping[str, tuple[Any, str]]:
         return {"method.max_extra_steps": (config.method.offer_every, "method.offer_every sets the extra steps")}

@@ -1,7 +1,7 @@
 """What a feature is on the host: all that follows from its keys. The methods that it leaves out do nothing."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from fedjax_ssp.config import Config, MethodConfig
 from fedjax_ssp.core.conflicts import Claim
@@ -19,6 +19,7 @@ from fedjax_ssp.simulate.executor import Executor
 
 Summary = Mapping[str, Any]  # of a run
 Rows = Iterable[tuple[str, str]]
+Use = Literal["describe", "newton", "evaluate", "replay"]  # beside training
 
 
 class Setting(NamedTuple):
@@ -57,6 +58,7 @@ class Plan:
     tables: Mapping[str, Any] = {}  # with a row for each device; they become `Setting.by_device`
     picked: Collection[int] = ()
     caps: Sequence[int] | None = None  # of each device's budget
+    stop = "budget"  # the reason why the run ends, once those are spent
 
     def run_parts(self, clock: Lifecycle, executor: Executor) -> list[RunPart]:
         return []
@@ -72,9 +74,11 @@ class Feature:
     tabled_keys: Sequence[str] = ()  # whose values reach the programs through the plan's tables
     inexact_keys: Sequence[str] = ()  # that an exact fit refuses
     off: Mapping[str, Any] = {}  # values for training in one place
-    for_any_method: Mapping[str, Any] = {}  # values that no method rules out
+    spans: Mapping[str, int] = {}  # keys in seconds, each with how many of the slowest job its "auto" means
+    unsent_keys: Sequence[str] = ()  # that change nothing of what a device keeps or sends
     stops: Mapping[str, str] = {}  # its reasons to end a run, in words
     failures: Mapping[str, str] = {}  # those that leave no sound result
+    device_columns: Mapping[str, str] = {}  # of `by_device.csv`, each with a title for a table of it alone
 
     def transforms(self, config: Config, pace: Pace, setting: Setting) -> Iterable[Transform]:
         return ()
@@ -85,6 +89,17 @@ class Feature:
 
     def refuse(self, config: Config, pace: Pace, setting: Setting) -> None:
         """Raise an `InputError` for numbers that cannot work."""
+
+    def refuse_use(self, config: Config, use: Use) -> None:
+        """Raise an `InputError` if it cannot be had beside this."""
+
+    def for_any_method(self, config: Config) -> Mapping[str, Any]:
+        """Values of its keys that no method rules out."""
+        return {}
+
+    def overrides(self, config: Config) -> Mapping[str, Any]:
+        """Values that the other features' transforms are given for keys of `[method]`."""
+        return {}
 
     def remark_on_real_devices(self, config: Config) -> None:
         """Warn of what is meant for experiments, where the devices have files of their own."""
@@ -118,6 +133,10 @@ class Feature:
 
     def summary_rows(self, summary: Summary) -> Rows:
         return ()
+
+    def why_no_scores(self, summary: Summary) -> str | None:
+        """For a run that has none."""
+        return None
 
     def marked_devices(self, summary: Summary) -> Mapping[str | int, str]:
         """Those that a report sets apart, each with a word."""

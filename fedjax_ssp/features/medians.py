@@ -16,7 +16,9 @@ _FEWEST_VOTES = 3
 class Medians(Feature):
     name = "medians"
     inexact_keys = ("method.aggregator",)
-    for_any_method = {"method.aggregator": "mean"}
+
+    def for_any_method(self, config: Config) -> dict[str, str]:
+        return {"method.aggregator": "mean"}
 
     def transforms(self, config: Config, pace: Pace, setting: Setting) -> Iterator[Transform]:
         keys = config.method

@@ -31,7 +31,7 @@ def async_diloco(server_learning_rate: float, server_momentum: float | None) -> 
         return (trees.scale(part, delta), jnp.ones(()), part), memory
 
     def apply(params: PyTree, state: Delayed, total: PyTree) -> tuple[PyTree, Delayed]:
-        change, arrivals, parts = total  # of one arrival, or of a secure sum's
+        change, arrivals, parts = total  # of one arrival, or of a group's
         devices = jnp.round(arrivals / jnp.maximum(parts, 1e-30))
         state = Delayed(state.velocity, trees.add(state.change, change), state.arrivals + jnp.round(arrivals))
         is_due = (state.arrivals >= devices) & (devices > 0)

@@ -12,7 +12,8 @@ from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.tokenizer import HubTokenizer
 from fedjax_ssp.errors import InputError, blaming, suggest
 from fedjax_ssp.models import from_scratch, zoo
-from fedjax_ssp.models.network import Network, freeze, make_network, with_personal, with_still_statistics
+from fedjax_ssp.models.kinds import by_kind
+from fedjax_ssp.models.network import Network, make_network
 from fedjax_ssp.models.pretrained import pretrained_network
 
 _NAMES = ("linear", "mlp", "lenet", "resnet", "transformer", "vit", "char_transformer")
@@ -33,9 +34,7 @@ def build_network(config: Config, encoding: Encoding, module: Any = None) -> Net
         network = _from_module(config, encoding, module)
     if config.model.rematerialise and not hasattr(network.backbone and network.backbone.model, "rematerialise"):
         raise InputError("model.rematerialise: is for the decoders and the ViTs. In your own module, use Flax's remat.")
-    start = freeze(network.start, config.model.frozen, config.model.trainable)
-    start = with_still_statistics(start) if encoding.rules.freezes_statistics else start
-    return network._replace(start=with_personal(start, config.model.personal))
+    return network._replace(start=by_kind(network.start, config.model, encoding.rules))
 
 
 def require_known_model(config: ModelConfig) -> None:

@@ -11,7 +11,7 @@ def fitted_shapes(model: TrainedModel) -> dict[str, Any]:
     """At each knot, against the column's mean. The other columns stay at their means and their first categories."""
     encoding = model._encoding
     binned = {at: column for at, column in enumerate(encoding.table or ()) if column.knots}
-    if not binned or len(encoding.classes or ()) > 2 or model._personal:
+    if not binned or len(encoding.classes or ()) > 2 or model._variables.differs_by_device:
         return {}
     usual = np.array([mean for mean, _ in encoding.scaling_of_columns], float)
     rows = [

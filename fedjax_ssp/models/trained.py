@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.core.variables import Tree, Variables
+from fedjax_ssp.core.variables import StatesOfAll, Tree, Variables
 from fedjax_ssp.data.dataset import Reader, checked_inputs, in_column_order, packed_like
 from fedjax_ssp.data.encoding import Encoding, encode_text
 from fedjax_ssp.data.images import Preprocessing
@@ -62,6 +62,12 @@ class TrainedModel:
             raise InputError(_NEVER_LEFT)
         own = jax.tree.map(lambda leaf: leaf[names.index(name)], rows)
         return replace(self, _variables=self._variables._replace(personal=own), _personal=None)
+
+    def _of_devices(self, names: list[str], states: StatesOfAll) -> "TrainedModel":
+        """The same, unless each has weights of its own."""
+        if not self._variables.differs_by_device:
+            return self
+        return replace(self, _personal=Personal(names, self._variables.on_all(states).personal))
 
     def _require_whole(self) -> None:
         """Without a device's personal weights, it would answer with untrained ones."""

@@ -45,13 +45,15 @@ class Activity:
     kept: Counter[Name] = field(default_factory=Counter)
     rejected: Counter[Name] = field(default_factory=Counter)
     refused: Counter[Name] = field(default_factory=Counter)
-    clipped: Counter[Name] = field(default_factory=Counter)
-    cut_off: defaultdict[Name, float] = field(default_factory=lambda: defaultdict(float))  # sums of the shares clipped
+    scaled: Counter[Name] = field(default_factory=Counter)  # messages that a transform has shortened
+    cut_off: defaultdict[Name, float] = field(
+        default_factory=lambda: defaultdict(float)
+    )  # sums of the shares they lost
     extra_jobs: Counter[Name] = field(default_factory=Counter)
     marks: dict[Name, str] = field(default_factory=dict)  # a word for each device that is set apart
     slowest_job: float = 0.0
 
-    def share_clipped(self, device: Name) -> float:
+    def share_cut_off(self, device: Name) -> float:
         """How much of its length a message of the device lost, on average."""
         return self.cut_off[device] / max(1, self.updates[device] + self.extra_jobs[device])
 
@@ -79,8 +81,8 @@ class Activity:
             (self.kept if event["replaced"] else self.rejected)[device] += 1
         elif kind == "refused":
             self.refused[device] += 1
-        elif kind == "clipped":
-            self.clipped[device] += 1
+        elif "factor" in event:
+            self.scaled[device] += 1
             self.cut_off[device] += 1 - event["factor"]
         if device in self.lanes:
             _mark(self.lanes[device], event)

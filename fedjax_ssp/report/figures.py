@@ -22,9 +22,9 @@ from fedjax_ssp.report.formatting import percent, score_title, shown
 Rows = Sequence[Mapping[str, Any]]
 P = ParamSpec("P")
 
-_STATE_COLOURS = ("#2166ac", "#35a77c", "#f0c808", "#8e6bbf", "#f4b6a6", "#e4e4e4", "#8c8c8c")
+BLUE, RED = "#2166ac", "#d6604d"
+_STATE_COLOURS = (BLUE, "#35a77c", "#f0c808", "#8e6bbf", "#f4b6a6", "#e4e4e4", "#8c8c8c")
 _LINE_COLOURS = tuple(f"C{number}" for number in range(10))
-RED = "#d6604d"
 WIDTH = 10
 _TIMELINE_COLUMNS = 1800
 _MAX_POINTS = 600
@@ -168,7 +168,7 @@ def leads(activities: Mapping[str, Activity]) -> Figure:
 
 @styled
 def replacements(activity: Activity) -> Figure:
-    figure, axes, names = _bar_a_device(activity)
+    figure, axes, names = bar_a_device(activity)
     kept, rejected = ([counts[name] for name in names] for counts in (activity.kept, activity.rejected))
     axes.bar(range(len(names)), kept, color=_STATE_COLOURS[1], label="kept")
     axes.bar(range(len(names)), rejected, bottom=kept, color=RED, label="rejected")
@@ -178,19 +178,7 @@ def replacements(activity: Activity) -> Figure:
     return figure
 
 
-@styled
-def clipping(activity: Activity) -> Figure:
-    figure, axes, names = _bar_a_device(activity)
-    colours = [RED if name in activity.marks else _STATE_COLOURS[0] for name in names]
-    axes.bar(range(len(names)), [activity.share_clipped(name) for name in names], color=colours)
-    axes.set(ylabel="Mean length cut off an update", ylim=(0, 1))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    if words := ", ".join(sorted({*activity.marks.values()})):
-        figure.legend(handles=[Patch(color=RED, label=words)], loc="outside right upper")
-    return figure
-
-
-def _bar_a_device(activity: Activity) -> tuple[Figure, Axes, list[Name]]:
+def bar_a_device(activity: Activity) -> tuple[Figure, Axes, list[Name]]:
     names = list(activity.lanes)
     labels = [short(name) for name in names]
     longest = max(map(len, labels))

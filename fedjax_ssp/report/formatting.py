@@ -82,8 +82,8 @@ def _regression_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         "Positive class": summary["positive_class"],
         "Sites that took no part": ", ".join(summary.get("absent_sites", ())) or None,
     }
-    named |= {"Secure aggregation": "one sum over all sites" if summary.get("secure_sum") else None}
     rows += [(title, str(name)) for title, name in named.items() if name is not None]
+    rows += [row for one in FEATURES for row in one.summary_rows(summary)]
     rows.append(
         ("Test examples", f"{summary['test_examples']:,}" if summary["test_examples"] else "none, so no scores")
     )

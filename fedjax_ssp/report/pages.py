@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from fedjax_ssp.config import Goal
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.report import figures, formatting
+from fedjax_ssp.features import FEATURES
+from fedjax_ssp.report import clipping, figures, formatting
 from fedjax_ssp.report.activity import Activity
 from fedjax_ssp.report.columns import column_rows
 from fedjax_ssp.report.page import Page, Section
@@ -15,9 +16,7 @@ from fedjax_ssp.report.statistics_pages import curve_sections, regression_sectio
 _OPENING_JOBS = 8
 _MAX_DEVICE_ROWS, _MAX_UNFOLDED_ROWS = 1000, 12
 _TIMELINE_NOTE = "The fastest device is on top; of more than 40, an even sample is shown. Sending includes receiving."
-_CLIPPING_NOTE = (
-    "A device whose updates lose much of their length is faulty, has unusual data, or is far faster than most."
-)
+_OWN_COLUMNS = {name: title for one in FEATURES for name, title in one.device_columns.items()}
 _LOSS_NOTE = "Where the loss on held-out examples rises while the training loss falls, the model overfits."
 
 
@@ -36,8 +35,9 @@ def progress_sections(summary: Mapping[str, Any], metrics: figures.Rows) -> list
         if name not in ("time", "updates")
     ]
     score = next((name for name in drawable if metrics[-1].get(name) is not None), "loss")
-    if "epsilon" in summary and all(row["loss"] is None for row in metrics):
-        return [Section("Progress", "The sites keep their scores, since those would cost privacy.")]
+    for reason in filter(None, (one.why_no_scores(summary) for one in FEATURES)):
+        if all(row["loss"] is None for row in metrics):
+            return [Section("Progress", reason)]
     kept = summary.get("kept_time")
     sections = [
         Section("Progress", figure=("progress", figures.progress({summary["method"]: [metrics]}, score, None, kept)))
@@ -79,9 +79,8 @@ def run_page(name: str, logs: RunLogs, encoding: Encoding, config: str) -> Page:
         sections.append(Section("Lead", figure=("lead", figures.leads(alone))))
     if activity.kept or activity.rejected:
         sections.append(Section("Replacements", figure=("replacements", figures.replacements(activity))))
-    if activity.clipped:
-        sections.append(Section("Clipping", _CLIPPING_NOTE, figure=("clipping", figures.clipping(activity))))
     sections += [
+        *clipping.sections(activity),
         *_columns(encoding),
         _devices("Each device", activity),
         Section("Configuration", text=config, folded=True),
@@ -97,7 +96,7 @@ def live_page(page: Page, sites: Mapping[str, str]) -> Page:
 
 
 def _sites(by_device: figures.Rows) -> list[Section]:
-    if all(row["loss"] is None and "epsilon" not in row for row in by_device):
+    if all(row["loss"] is None and _OWN_COLUMNS.keys().isdisjoint(row) for row in by_device):
         return []
     scores = [name for name in list(by_device[0])[3:] if any(row[name] is not None for row in by_device)]
     rows = [
@@ -107,8 +106,8 @@ def _sites(by_device: figures.Rows) -> list[Section]:
     ]
     table = ["Device", "Examples", "Steps", *map(formatting.score_title, scores)], rows
     note = "The saved model on each device's own test rows, as in by_device.csv. A few rows give a rough score."
-    if by_device[0]["loss"] is None and scores == ["epsilon"]:
-        return [Section("Privacy spent on each device", table=table, folded=len(rows) > _MAX_UNFOLDED_ROWS)]
+    if by_device[0]["loss"] is None and len(scores) == 1 and scores[0] in _OWN_COLUMNS:
+        return [Section(_OWN_COLUMNS[scores[0]], table=table, folded=len(rows) > _MAX_UNFOLDED_ROWS)]
     return [Section("Scores on each device", note, table, folded=len(rows) > _MAX_UNFOLDED_ROWS)]
 
 
@@ -135,7 +134,7 @@ def comparison_page(
         Section("Lead", first, figure=("lead", figures.leads(activities))),
     ]
     for label, activity in activities.items():
-        if activity.kept or activity.rejected or activity.clipped or activity.refused:
+        if activity.kept or activity.rejected or activity.scaled or activity.refused:
             sections.append(_devices(f"Each device under {label}", activity))
     return Page("Comparison", sections)
 
@@ -146,16 +145,16 @@ def _opening(activities: Sequence[Activity]) -> float:
 
 
 def _devices(title: str, activity: Activity) -> Section:
-    counts = (activity.updates, activity.kept, activity.rejected, activity.refused, activity.clipped)
+    counts = (activity.updates, activity.kept, activity.rejected, activity.refused)
     rows = [
         (
             f"{name} ({activity.marks[name]})" if name in activity.marks else name,
             formatting.number(seconds),
             *(f"{count[name]:,}" for count in counts),
-            formatting.percent(activity.share_clipped(name)),
+            *clipping.cells(activity, name),
         )
         for name, seconds in itertools.islice(activity.step_seconds.items(), _MAX_DEVICE_ROWS)
     ]
     note = f"The fastest {_MAX_DEVICE_ROWS:,} devices." if len(activity.step_seconds) > _MAX_DEVICE_ROWS else ""
-    header = ["Device", "Step (s)", "Updates", "Kept", "Rejected", "Refused", "Clipped", "Mean length cut off"]
+    header = ["Device", "Step (s)", "Updates", "Kept", "Rejected", "Refused", *clipping.HEADINGS]
     return Section(title, note, table=(header, rows), folded=True)

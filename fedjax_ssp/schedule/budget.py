@@ -1,4 +1,4 @@
-"""What each device may still spend under differential privacy: steps or, at the level of devices, updates."""
+"""What each device may still spend, where a feature caps its steps or its updates."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

@@ -138,7 +138,9 @@ class Lifecycle(ABC):
         return max(0, min(int(self._work.pace.max_extra_steps), spare))
 
     def _why_nothing_happens(self) -> str:
-        return "privacy" if self._retired else "too_few" if self.coordinator.gate.clocks else "deserted"
+        if self._retired:
+            return self._work.out_of_budget
+        return "too_few" if self.coordinator.gate.clocks else "deserted"
 
     def _regular_steps(self, device: int) -> int:
         work, steps = self._work, self.coordinator.steps(device, self._work.steps[device])

@@ -51,6 +51,7 @@ class Workload:
     sum_rule: SumRule | None = None
     caps: Sequence[int] | None = None  # of each device's budget
     caps_count_steps: bool = False  # or else updates
+    out_of_budget: str = "budget"  # the reason to stop, once they are spent
 
     @property
     def usual_download_time(self) -> Sequence[int]:

@@ -1,4 +1,4 @@
-"""Under personal weights, a test example needs a device. Those that have none are dealt out."""
+"""Where the model differs by device, a test example needs a device. Those that have none are dealt out."""
 
 import numpy as np
 

@@ -20,7 +20,7 @@ class Evaluator:
     def __init__(
         self, task: Task, examples: Examples, accelerators: Sequence[Accelerator], owners: np.ndarray | None = None
     ) -> None:
-        """With `owners`, the personal weights have a row for each device, and an example meets its owner's."""
+        """With `owners`, the model has a row for each device, and an example meets its owner's."""
         placement = Placement(accelerators[:1] if task.sharding else accelerators)
         objective = task.tuned_for(placement.platform).objective
         count, groups = len(examples.x), placement.count if owners is None else len(np.unique(owners))
@@ -38,7 +38,7 @@ class Evaluator:
 
         def measure_batch(variables: Variables, x: jax.Array, y: jax.Array, owner: Any = None) -> Measured:
             if owner is not None:
-                variables = variables._replace(personal=jax.tree.map(lambda leaf: leaf[owner[0]], variables.personal))
+                variables = variables.row(owner[0])
             return objective.measure(variables, *fetched(task.on_disk, x, y))
 
         def measure(variables: Variables, arrays: tuple) -> Any:

@@ -56,9 +56,9 @@ class LocalScorer:
     def __init__(self, experiment: Experiment, executor: Executor) -> None:
         self._experiment, self._executor = experiment, executor
         self._objective, self._examples = experiment.task.objective, experiment.evaluated
-        self._is_personal = experiment.task.start.personal is not None
+        self._differs_by_device = experiment.task.start.differs_by_device
         data, owners = experiment.federation.data, None
-        if self._is_personal:
+        if self._differs_by_device:
             owners = dealt_out(self._examples, data, experiment.config.seed)
             self._examples = self._examples._replace(device=owners)
             owners = np.minimum(owners, len(data.sizes) - 1)  # a pooled run has one device for all
@@ -84,10 +84,10 @@ class LocalScorer:
         return lambda wait: {0: loss} if loss.validated else {}
 
     def start(self, row: Row, version: Any, model: Variables | None = None) -> None:
-        if version != self._version or self._is_personal or not self._figures:
+        if version != self._version or self._differs_by_device or not self._figures:
             self._version, model = version, model or self._executor.model()
-            if self._is_personal:
-                model = model._replace(personal=self._executor.personal())
+            if self._differs_by_device:
+                model = model.on_all(self._executor.device_states)
             # One holder stands for all the devices, so that their examples go through the model together.
             self._figures = SCORES.put({"all": Holder(held_out=self._held_out)}, model, self._objective)
             self._figures |= self._own_figures(slice(None))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fedjax_ssp.config import Config, flatten, given_keys, with_keys
-from fedjax_ssp.features import charges_steps
+from fedjax_ssp.features import SPANS, charges_steps
 from fedjax_ssp.methods import METHODS
 from fedjax_ssp.methods.fedavg import adaptive_defaults
 from fedjax_ssp.models.defaults import model_defaults
@@ -18,7 +18,6 @@ _GIVE_WAY_TO = {
     "local.steps": "local.epochs",
 }
 _EXTRA_WORK = ("max_extra_steps", "offer_every")
-_SLOWEST_JOBS = 4  # the span under `method.average = "auto"`
 
 
 def method_defaults(config: Config, own: UserCode) -> dict[str, Any]:
@@ -85,13 +84,11 @@ def _with_earlier_method(config: Config, name: str | None) -> Config:
 
 
 def automatic_keys(config: Config) -> list[str]:
-    return [f"method.{key}" for key in ("average", "offer_every") if getattr(config.method, key) == "auto"]
+    return [key for key in (*SPANS, "method.offer_every") if flatten(config)[key] == "auto"]
 
 
 def spans_in_seconds(config: Config, slowest_job: int) -> dict[str, float]:
     """Those that the config leaves to follow the slowest job."""
-    jobs = {
-        "eval.every": config.eval.every is None,
-        "method.average": _SLOWEST_JOBS * (config.method.average == "auto"),
-    }
+    jobs = {key: count for key, count in SPANS.items() if flatten(config)[key] == "auto"}
+    jobs["eval.every"] = config.eval.every is None
     return {key: min(count * slowest_job / NANOSECONDS, 1e12) for key, count in jobs.items() if count}

@@ -132,7 +132,8 @@ def assemble(federation: Federation, dataset: Dataset, own: UserCode, reuse: Reu
     workload = make_workload(
         config, task.pace, task.extra_work.timing, federation.fleet, data.public_sizes.tolist(), sent
     )
-    workload = replace(workload, caps=next((plan.caps for plan in plans.values() if plan.caps), None))
+    if capping := next((plan for plan in plans.values() if plan.caps), None):
+        workload = replace(workload, caps=capping.caps, out_of_budget=capping.stop)
     if config.method.offer_every == "auto":
         workload = workload.with_fitted_extra_jobs()
         config = with_keys(config, {"method.offer_every": workload.hold.extra_job_steps})

@@ -12,11 +12,11 @@ from fedjax_ssp.data.dataset import FROM_ARRAYS, FROM_FRAME, Dataset, natural_or
 from fedjax_ssp.data.declared import declared_in
 from fedjax_ssp.data.federated import FederatedData, federate
 from fedjax_ssp.data.fleet.synthetic import synthetic_fleet
-from fedjax_ssp.data.validation import with_validation
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.schedule.fleet import Fleet
 from fedjax_ssp.schedule.pace import Pace
+from fedjax_ssp.setup.validation import with_validation
 
 if TYPE_CHECKING:
     from fedjax_ssp.data.fleet.tables import Site

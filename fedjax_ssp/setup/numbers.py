@@ -4,10 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedjax_ssp import features, methods
 from fedjax_ssp.config import Config, MethodConfig
-from fedjax_ssp.features import RATES
-
-_METHOD_RATES = ("server_learning_rate", "mixing", "proximal", "buffer", "server_momentum")
 
 
 class Numbers(NamedTuple):
@@ -18,7 +16,7 @@ class Numbers(NamedTuple):
 
 
 def rates_of(keys: MethodConfig) -> dict[str, Any]:
-    return keys.model_dump(include={*_METHOD_RATES, *RATES}, exclude_none=True)
+    return keys.model_dump(include={*methods.RATES, *features.RATES}, exclude_none=True)
 
 
 def numbers_of(config: Config, by_device: dict[str, Any]) -> Numbers:

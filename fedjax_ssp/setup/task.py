@@ -19,7 +19,8 @@ from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.features import FEATURES, SWITCHES, TABLED_KEYS, Plans, Setting, refuse, transforms_of
 from fedjax_ssp.methods import METHODS
 from fedjax_ssp.models.factory import build_network
-from fedjax_ssp.models.network import Network, with_values
+from fedjax_ssp.models.kinds import with_values
+from fedjax_ssp.models.network import Network
 from fedjax_ssp.models.objective import Objective
 from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.schedule.workload import MessageBytes

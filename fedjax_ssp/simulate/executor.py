@@ -1,7 +1,7 @@
 """What the host loop asks of an executor."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
@@ -11,7 +11,7 @@ from fedjax_ssp.core.device import Job
 from fedjax_ssp.core.messages import Report
 from fedjax_ssp.core.method import Change, Receipt
 from fedjax_ssp.core.trees import PyTree
-from fedjax_ssp.core.variables import Variables
+from fedjax_ssp.core.variables import DeviceState, Variables
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.schedule.events import NANOSECONDS
 
@@ -55,8 +55,8 @@ class Executor(Protocol):
     def model(self) -> Variables:
         """The global model as it is scored and saved, valid until the next call."""
 
-    def personal(self) -> PyTree:
-        """The personal weights, with a row for each device."""
+    def device_states(self, part: Callable[[DeviceState], PyTree]) -> PyTree:
+        """That part of them, with a row for each device."""
 
     def aggregator_state(self) -> PyTree:
         """Of an aggregator other than the plain sum. Its arrays may have a leading axis of copies."""

@@ -1,7 +1,7 @@
 """The server on the accelerators of one device, one call an arrival. A subclass says where the jobs run."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from fedjax_ssp.core.server import Inbox, ServerProgram, ServerState, evaluated_
 from fedjax_ssp.core.shapes import Stores
 from fedjax_ssp.core.task import Task
 from fedjax_ssp.core.trees import PyTree
-from fedjax_ssp.core.variables import Batch, Variables
+from fedjax_ssp.core.variables import Batch, DeviceState, Variables
 from fedjax_ssp.data.dataset import Examples
 from fedjax_ssp.simulate.executor import Changes, find_arrays, name_arrays, padded
 
@@ -89,8 +89,8 @@ class LocalServer:
     def model(self) -> Variables:
         return evaluated_model(self._task, self._state, self._constants.frozen)
 
-    def personal(self) -> PyTree:
-        rows = [self._stored("state", device).personal for device in range(self._task.devices)]
+    def device_states(self, part: Callable[[DeviceState], PyTree]) -> PyTree:
+        rows = [part(self._stored("state", device)) for device in range(self._task.devices)]
         return jax.tree.map(lambda *leaves: np.stack(leaves), *rows)
 
     def aggregator_state(self) -> PyTree:

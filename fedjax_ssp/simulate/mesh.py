@@ -6,7 +6,7 @@ needed, together with as many of the other started jobs as keep the accelerators
 
 import operator
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,8 +18,8 @@ from fedjax_ssp.core.method import Receipt
 from fedjax_ssp.core.server import evaluated_model
 from fedjax_ssp.core.shapes import Stores
 from fedjax_ssp.core.task import Task
-from fedjax_ssp.core.trees import nbytes
-from fedjax_ssp.core.variables import Batch, Variables
+from fedjax_ssp.core.trees import PyTree, nbytes
+from fedjax_ssp.core.variables import Batch, DeviceState, Variables
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.schedule.workload import Workload
 from fedjax_ssp.simulate.executor import Accelerator, Changes, Rows, find_arrays, name_arrays, padded
@@ -162,9 +162,9 @@ class MeshExecutor:
         self._serve()
         return evaluated_model(self._task, self._stores.server, self._constants.frozen)
 
-    def personal(self) -> Any:
+    def device_states(self, part: Callable[[DeviceState], PyTree]) -> PyTree:
         self._serve()
-        whole = jax.device_get(self._programs.whole(self._stores.state.personal))
+        whole = jax.device_get(self._programs.whole(part(self._stores.state)))
         return jax.tree.map(lambda leaf: leaf[self._layout.owner, self._layout.row], whole)
 
     def aggregator_state(self) -> Any:

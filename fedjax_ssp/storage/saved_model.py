@@ -15,7 +15,7 @@ from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.translation import Translation
 from fedjax_ssp.errors import InputError, RunError, blaming
 from fedjax_ssp.models.factory import build_network
-from fedjax_ssp.models.network import with_values
+from fedjax_ssp.models.kinds import with_values
 from fedjax_ssp.models.trained import Personal, TrainedModel
 from fedjax_ssp.simulate.hosts import highest_of_all_hosts, is_first_host
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, for_orbax
@@ -38,10 +38,12 @@ def lone_manifest(encoding: Encoding, devices: list[str], **more: Any) -> dict[s
         **blank,
         "encoding": dataclasses.asdict(encoding),
         "devices": devices,
+        "has_own_personal": True,
     } | more
 
 
-def write_personal(folder: RunFolder, model: TrainedModel) -> None:
+def write_trained(folder: RunFolder, model: TrainedModel) -> None:
+    write_model(folder.model, model.variables, model._encoding)
     if model._personal and model._personal.rows:
         _write(folder.personal, {"params": model._personal.rows})
 

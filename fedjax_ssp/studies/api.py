@@ -102,7 +102,7 @@ def plan(
 ) -> "pd.DataFrame":
     """Return the utilisation, waiting and traffic for each threshold, without training.
 
-    Under differential privacy, the table's `attrs["budgets"]` lists the steps that each device can afford.
+    Where the devices have budgets, the table's `attrs["budgets"]` lists the steps that each device can afford.
 
     Args:
         model, data, config, loss, method: As in `train`.

@@ -12,9 +12,7 @@ from fedjax_ssp.config import Config, given_keys, to_toml, with_keys
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.frames import Frames
 from fedjax_ssp.data.sources import find_data
-from fedjax_ssp.data.validation import with_validation
 from fedjax_ssp.errors import InputError, RunError
-from fedjax_ssp.features.privacy.differential import DifferentialPrivacy
 from fedjax_ssp.net import ray_cluster
 from fedjax_ssp.report.columns import log_columns
 from fedjax_ssp.reuse import Reuse
@@ -25,10 +23,11 @@ from fedjax_ssp.setup.fitting import Earlier
 from fedjax_ssp.setup.manifest import describe
 from fedjax_ssp.setup.objective import require_score
 from fedjax_ssp.setup.user_code import UserCode
+from fedjax_ssp.setup.validation import with_validation
 from fedjax_ssp.storage import identity
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, locked, refuse_links, write_atomically, write_json
 from fedjax_ssp.studies import references, spaces
-from fedjax_ssp.studies.entrants import ANY_METHOD, Entrant, find_entrants, race_goal, race_score
+from fedjax_ssp.studies.entrants import Entrant, any_method, find_entrants, race_goal, race_score
 from fedjax_ssp.studies.page import write_report
 from fedjax_ssp.studies.standings import MANIFEST, Standings
 from fedjax_ssp.studies.tuning import Tuner
@@ -109,7 +108,7 @@ class _Comparison:
         return standings
 
     def _write_best(self, standings: Standings) -> None:
-        """It repeats the winner's first run. `method.average = "auto"` stays so, to suit another fleet too."""
+        """It repeats the winner's first run. A span that is "auto" stays so, to suit another fleet too."""
         (self._out / BEST).unlink(missing_ok=True)
         for label in ranking(standings)[:1]:
             place = standings.labels.index(label)
@@ -137,8 +136,7 @@ class _Comparison:
         keeping = with_keys(config, {"eval.keep": self._keep(config, entrants)})
         held_out = with_validation(keeping, self._dataset.is_table, is_needed)
         keys |= {"eval.keep": held_out.eval.keep, "data.validation_share": held_out.data.validation_share}
-        no_level = dict(DifferentialPrivacy.off) if config.privacy.level == "device" else {}
-        plain = self._prepare(with_keys(config, keys | ANY_METHOD | no_level))
+        plain = self._prepare(with_keys(config, keys | any_method(config)))
         self._from_python = plain.from_python()
         objective = plain.task.objective
         log_columns(objective.encoding)

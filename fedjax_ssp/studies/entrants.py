@@ -9,8 +9,8 @@ from pydantic import ValidationError
 
 from fedjax_ssp.config import CompareConfig, Config, Goal, Range, flatten, with_keys
 from fedjax_ssp.errors import InputError, suggest
-from fedjax_ssp.features import FOR_ANY_METHOD, OFF
-from fedjax_ssp.methods import METHODS
+from fedjax_ssp.features import OFF, for_any_method
+from fedjax_ssp.methods import METHODS, PLAIN
 from fedjax_ssp.setup.methods import find_method
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.studies.spaces import built_in_search
@@ -18,12 +18,15 @@ from fedjax_ssp.studies.spaces import built_in_search
 # Anything else would give a method another fleet, data set, model or grid.
 _OWN_KEYS = ("method.", "local.", "compression.", "fleet.turn")
 REFERENCES = ("pooled", "alone")
-# A method that any config can be run with.
-ANY_METHOD = {"method.name": "asp", "method.partial_work": False} | FOR_ANY_METHOD
+
+
+def any_method(config: Config) -> dict[str, Any]:
+    """One that this config can be run with."""
+    return {"method.name": "asp", "method.partial_work": False} | for_any_method(config)
+
+
 # On one device, this is plain local training.
-_PLAIN = (
-    ANY_METHOD | OFF | {"method.server_learning_rate": 1.0, "method.server_momentum": None, "method.balance": False}
-)
+_PLAIN = any_method(Config()) | OFF | PLAIN | {"method.balance": False}
 
 
 @dataclass(frozen=True)
@@ -103,7 +106,7 @@ def _without_others_keys(config: Config, settings: Mapping[str, Any]) -> Config:
     pace = UserCode().pace(config)
     unusable = {"offer_every": not pace.max_extra_steps, "partial_work": not pace.rounds}
     keys = [f"method.{key}" for key, is_unusable in unusable.items() if is_unusable and getattr(config.method, key)]
-    return with_keys(config, {key: ANY_METHOD[key] for key in keys if key not in settings})
+    return with_keys(config, {key: any_method(config)[key] for key in keys if key not in settings})
 
 
 def race_score(config: Config) -> str:

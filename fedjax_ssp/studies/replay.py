@@ -13,6 +13,7 @@ from fedjax_ssp.config import with_keys
 from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.data.sources import find_data
 from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.features import refuse_use
 from fedjax_ssp.loop import play
 from fedjax_ssp.setup.experiment import Experiment, prepare
 from fedjax_ssp.setup.federation import find_sites
@@ -33,8 +34,7 @@ def largest_difference(folder: RunFolder, source: str | None, trust_code: bool =
     keys: dict[str, Any] = {"runtime.accelerators_per_device": 1}
     keys |= {"runtime.engine": "simulator", "fleet.table": None, "fleet.availability": None}
     config = folder.read_config(trust_code)
-    if config.is_served and config.privacy.level:
-        raise InputError(f"{folder.path}: its noise came from the operating system, and cannot be drawn again")
+    refuse_use(config, "replay")
     if not config.is_served and find_sites(config) is None:
         keys["fleet.table"] = config.fleet.table
     elif source is None:
@@ -79,4 +79,4 @@ def replay(experiment: Experiment, folder: RunFolder) -> Variables:
                 raise InputError(f"{folder.events}, line {number}: a malformed update cannot be computed again")
             if number % _READ_REPORTS_EVERY == 0:
                 executor.reports()
-    return jax.device_get(executor.model()._replace(personal=experiment.task.start.personal))
+    return jax.device_get(experiment.task.start.moved_to(executor.model()))

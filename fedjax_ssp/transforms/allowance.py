@@ -1,6 +1,6 @@
-"""A bound on one device's extra work. Clipping sees one message at a time, and a fast device sends many.
+"""A bound on one device's extra work. One on each message would not do, since a fast device sends many.
 
-A device's *total* is the sum of its messages' sizes from one regular update to the next, before any clipping. The
+A device's *total* is the sum of its messages' sizes from one regular update to the next, as they arrive. The
 server drops an extra update that takes its sender's total above `times` the median total of the devices at work.
 """
 
@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from fedjax_ssp.core import trees
 from fedjax_ssp.core.method import Arriving, Transform
-from fedjax_ssp.transforms.clipping import size_of
 
 
 class Totals(NamedTuple):
@@ -34,7 +34,7 @@ def extra_allowance(times: Any) -> Transform:
     return Transform(
         "allowance",
         init_server=lambda model, devices: Totals(*jnp.zeros((2, devices))),
-        measure=size_of,
+        measure=trees.length,
         weigh=weigh,
         key="method.allowance",
     )

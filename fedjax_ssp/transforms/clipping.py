@@ -11,13 +11,6 @@ import jax.numpy as jnp
 
 from fedjax_ssp.core import trees
 from fedjax_ssp.core.method import Arriving, Transform
-from fedjax_ssp.core.trees import PyTree
-
-_LARGEST = 1e30  # a length that overflows must not make the median NaN
-
-
-def size_of(change: PyTree) -> jax.Array:
-    return jnp.minimum(jnp.sqrt(trees.dot(change, change)), _LARGEST)
 
 
 def clip_to_median(times: Any) -> Transform:
@@ -31,7 +24,7 @@ def clip_to_median(times: Any) -> Transform:
     return Transform(
         "clipping",
         init_server=lambda model, devices: jnp.zeros(devices),
-        measure=size_of,
+        measure=trees.length,
         weigh=weigh,
         key="method.clip",
     )

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import fedjax_ssp as fs
-from fedjax_ssp.core.messages import DeviceState
 from fedjax_ssp.core.trees import nbytes
+from fedjax_ssp.core.variables import DeviceState
 from fedjax_ssp.deploy import coordinator as real
 from fedjax_ssp.deploy.device_state import Standing, StateFolder
 from fedjax_ssp.deploy.worker import Worker

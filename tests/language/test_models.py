@@ -16,7 +16,7 @@ from fedjax_ssp.cli import main
 from fedjax_ssp.core.variables import Batch
 from fedjax_ssp.data.tokenizer import HubTokenizer
 from fedjax_ssp.models import language
-from fedjax_ssp.models.network import with_values
+from fedjax_ssp.models.kinds import with_values
 from fedjax_ssp.models.trained import TrainedModel
 from tests.helpers import assert_close, flags, write
 from tests.language.samples import RHYME, SHORT, TINY, chat, configured, prepared, write_images, write_lines

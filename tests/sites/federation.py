@@ -5,10 +5,14 @@ import socket
 import threading
 import time
 from concurrent.futures import Future
+from functools import partial
 
 import fedjax_ssp as fs
 from fedjax_ssp.deploy.sites import join
+from fedjax_ssp.deploy.sites.masking.site_side import Masking
 from fedjax_ssp.deploy.sites.policy import Policy
+from fedjax_ssp.deploy.sites.privacy.account import Account
+from fedjax_ssp.deploy.sites.privacy.spender import Spender
 from fedjax_ssp.deploy.sites.serve import serve
 from fedjax_ssp.net.trust.authority import Authority
 from tests.helpers import patients
@@ -44,6 +48,11 @@ def wait_until(condition, seconds=SOON):
     return found
 
 
+def guarding(folder):
+    """Of a site that has an account in this folder, and no helper."""
+    return [partial(Masking.if_needed, None), partial(Spender.if_needed, Account(folder / "privacy.json"))]
+
+
 class Federation:
     def __init__(self, folder, *names):
         self.folder, self.port, self.out = folder, free_port(), folder / "run"
@@ -61,7 +70,7 @@ class Federation:
         return join.Joining(self.folder / f"{name}.invitation", self.folder / name, path, **options)
 
     def join(self, name, table=None, helper=None, **policy):
-        more = {"helper": helper} if helper else {}
+        more = {"parties": {"helper": helper}} if helper else {}
         return in_background(join.join, self.joining(name, table, policy=Policy(**policy), **more))
 
     def serve(self, keys=(), **options):

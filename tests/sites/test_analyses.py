@@ -9,8 +9,8 @@ import pytest
 
 import fedjax_ssp as fs
 from fedjax_ssp.analysis import settings
-from fedjax_ssp.deploy.masking.helper import run_helper
 from fedjax_ssp.deploy.sites import analyses, join
+from fedjax_ssp.deploy.sites.masking.helper import run_helper
 from fedjax_ssp.deploy.sites.policy import Policy
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.trust.client import Client
@@ -37,7 +37,7 @@ def test_a_cox_model_under_secure_sums_is_the_pooled_one(tmp_path, answers):
     ]
     keys = NEWTON | {"data.label_column": "death", "data.time_column": "dtime", "privacy.secure_sum": 3}
     try:
-        result = federation.serve(keys, helper=helper.folder / "server.invitation").result(SOON)
+        result = federation.serve(keys, parties={"helper": helper.folder / "server.invitation"}).result(SOON)
     finally:
         stop.set(), helping.result(SOON)
     assert_same_fit(result, by_lifelines(rows, "dtime", "death", strata="site"))

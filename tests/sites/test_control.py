@@ -12,21 +12,21 @@ import fedjax_ssp as fs
 from fedjax_ssp.cli import main
 from fedjax_ssp.data.sources import find_data
 from fedjax_ssp.data.summaries import agree, read_summary
-from fedjax_ssp.deploy.masking import wide
 from fedjax_ssp.deploy.pool import as_json
 from fedjax_ssp.deploy.sites.analyst import model_digest
 from fedjax_ssp.deploy.sites.audit import AuditLog, site_secret
 from fedjax_ssp.deploy.sites.home import Home
 from fedjax_ssp.deploy.sites.join import Joining
-from fedjax_ssp.deploy.sites.policy import Policy, for_sites
-from fedjax_ssp.deploy.sites.privacy.account import Account
+from fedjax_ssp.deploy.sites.masking import wide
+from fedjax_ssp.deploy.sites.offer import for_sites
+from fedjax_ssp.deploy.sites.policy import Policy
 from fedjax_ssp.deploy.sites.site import Site
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.trust import certificates
 from fedjax_ssp.net.trust.listener import Listener
 from tests.analysis.trials import newton
 from tests.helpers import patients
-from tests.sites.federation import Federation
+from tests.sites.federation import Federation, guarding
 
 ROWS = patients(200).drop(columns="hospital")
 BASE = {"runtime.engine": "sites", "data.label_column": "ill", "model.name": "linear"}
@@ -40,9 +40,7 @@ class Standing:
         self.keys, self._capsys = folder / "keys", capsys
         ROWS.to_csv(path := folder / "rows.csv", index=False)
         self.command("policy", "--auto-approve", "evaluate", *policy)
-        self.home = Home(
-            "north", self.keys, path, Policy(), site_secret(self.keys), Account(folder / "account"), stays=True
-        )
+        self.home = Home("north", self.keys, path, Policy(), site_secret(self.keys), guarding(folder), stays=True)
 
     def command(self, *words, status=0):
         self._capsys.readouterr()

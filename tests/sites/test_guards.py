@@ -20,8 +20,8 @@ from fedjax_ssp.config import flatten
 from fedjax_ssp.data.summaries import Summary, agree, read_summary
 from fedjax_ssp.deploy.calls import Calls
 from fedjax_ssp.deploy.sites.home import Home
-from fedjax_ssp.deploy.sites.policy import Policy, for_sites
-from fedjax_ssp.deploy.sites.privacy.account import Account
+from fedjax_ssp.deploy.sites.offer import for_sites
+from fedjax_ssp.deploy.sites.policy import Policy
 from fedjax_ssp.deploy.sites.site import Site
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.net import wire
@@ -31,7 +31,7 @@ from fedjax_ssp.net.trust.client import Client, Unreachable
 from fedjax_ssp.net.trust.invitation import Invitation
 from fedjax_ssp.net.trust.protocol import Refusal
 from tests.helpers import write
-from tests.sites.federation import KEYS, TABLES, Federation, in_background, wait_until
+from tests.sites.federation import KEYS, TABLES, Federation, guarding, in_background, wait_until
 
 SERVED = fs.load_config(None, KEYS | {"runtime.engine": "sites"})
 
@@ -241,7 +241,7 @@ def test_a_site_accepts_what_it_has_allowed_and_no_path_is_sent(tmp_path):
 
 @pytest.mark.parametrize("kind", ["work", "finish", "_save", "__init__", None])
 def test_a_site_follows_no_order_out_of_turn(kind, tmp_path):
-    site = Site(Home("north", tmp_path, tmp_path / "none.csv", Policy(), b"secret", Account(tmp_path / "privacy.json")))
+    site = Site(Home("north", tmp_path, tmp_path / "none.csv", Policy(), b"secret", guarding(tmp_path)))
     with pytest.raises(fs.RunError, match="out of turn"):
         site.answer(wire.encode({"call": 0, "kind": kind, "arguments": {}}))
 

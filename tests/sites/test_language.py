@@ -65,7 +65,7 @@ def test_sites_read_their_examples_from_the_disk(kind, tmp_path):
 
 def site_file(path, keys=(), **policy):
     config = configured(TINY, {"data.task": "next_token", "runtime.engine": "sites"}, dict(keys))
-    return Policy(**policy).own_file(config, path, 0, b"secret", noised=int)
+    return Policy(**policy).own_file(config, path, 0, b"secret", told=int)
 
 
 @pytest.mark.parametrize("separator", [",", ";", "\t", " "])

@@ -19,11 +19,12 @@ from fedjax_ssp.data.histograms import Histogram
 from fedjax_ssp.data.summaries import Summary
 from fedjax_ssp.data.survival import LifeTable
 from fedjax_ssp.deploy.answers import ANSWERS
-from fedjax_ssp.deploy.masking import helper
-from fedjax_ssp.deploy.masking.helper_client import HelperClient
-from fedjax_ssp.deploy.masking.masks import Masker, Seal, mask_of
-from fedjax_ssp.deploy.masking.sums import MaskedIntake
-from fedjax_ssp.deploy.sites.policy import Policy, for_sites
+from fedjax_ssp.deploy.sites.masking import helper
+from fedjax_ssp.deploy.sites.masking.helper_client import HelperClient
+from fedjax_ssp.deploy.sites.masking.masks import Masker, Seal, mask_of
+from fedjax_ssp.deploy.sites.masking.sums import MaskedIntake
+from fedjax_ssp.deploy.sites.offer import for_sites
+from fedjax_ssp.deploy.sites.policy import Policy
 from fedjax_ssp.deploy.sites.privacy.account import Account
 from fedjax_ssp.deploy.worker import Worker
 from fedjax_ssp.errors import Declined
@@ -230,7 +231,7 @@ def test_the_server_gets_no_single_update_and_its_sums_are_exact(keys, helping, 
     federation = Federation(tmp_path, *TABLES)
     sites = [federation.join(name, helper=helping.folder / f"{name}.invitation", secure_sum=2) for name in TABLES]
     keys = keys | {"privacy.secure_sum": 2, "stop.updates": 20}
-    result = federation.serve(keys, helper=helping.folder / "server.invitation").result(SOON)
+    result = federation.serve(keys, parties={"helper": helping.folder / "server.invitation"}).result(SOON)
     assert result.summary["auc"] > 0.75 and all(site.result(SOON) for site in sites) and len(opened) > 3
     for total, seals in opened:
         assert (

@@ -14,8 +14,6 @@ from fedjax_ssp.analysis.regression import Regression
 from fedjax_ssp.analysis.validation import VALIDATION
 from fedjax_ssp.config import Config, with_keys
 from fedjax_ssp.data.summaries import Summary, agree
-from fedjax_ssp.deploy.masking import wide
-from fedjax_ssp.deploy.masking.helper_client import HelperClient
 from fedjax_ssp.deploy.pool import as_json
 from fedjax_ssp.deploy.sites.analyst import model_digest
 from fedjax_ssp.deploy.sites.convening import for_real_sites, offer_config, send_away
@@ -23,6 +21,8 @@ from fedjax_ssp.deploy.sites.panel import Panel
 from fedjax_ssp.deploy.sites.policy_file import Kind
 from fedjax_ssp.deploy.sites.pool import RosterChanged, invited, require_enough
 from fedjax_ssp.deploy.sites.roster import Roster
+from fedjax_ssp.deploy.sites.safeguard import MOST_BYTES_A_NUMBER, NO_PARTIES, Parties
+from fedjax_ssp.deploy.sites.safeguards import overseers_of
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.net import wire
@@ -40,7 +40,7 @@ _log = logging.getLogger(__name__)
 class Venue(NamedTuple):
     keys: Path
     address: str
-    helper: Path | None = None  # its invitation
+    parties: Parties = NO_PARTIES
 
 
 def describe(config: Config, venue: Venue, out: Path) -> tuple[Described, list[dict[str, Any]]]:
@@ -81,7 +81,7 @@ def fit(config: Config, venue: Venue, out: Path) -> Result:
     config = settings.for_newton(for_real_sites(config))
     if RunFolder(out).earlier_run() is None:
         RunFolder(out).refuse_other_files()
-    helper = HelperClient.of_coordinator(config, venue.keys, venue.helper)
+    overseers = overseers_of(config, venue.keys, venue.parties)
 
     def set_up(founders: dict[str, Summary]) -> tuple[Any, list[str], str]:
         named = {f"Site {name!r}": summary for name, summary in founders.items()}
@@ -89,8 +89,7 @@ def fit(config: Config, venue: Venue, out: Path) -> Result:
         return data, list(founders), stand_in.digest()
 
     with _convened(config, venue, "newton", set_up) as (panel, (data, names, digest)):
-        if helper:
-            wide.require_sites(config, len(names))
+        add = next(filter(None, (one.adder(len(names)) for one in overseers)), None)
         log_columns(data.encoding)
         regression = Regression(config, data, names, digest, out)
 
@@ -100,12 +99,11 @@ def fit(config: Config, venue: Venue, out: Path) -> Result:
                 "coefficients": point.coefficients,
                 "by_person": point.by_person,
             }
-            if not helper:
-                return panel.put(DERIVATIVES, regression.design, **given)
-            answers = panel.gather(DERIVATIVES.name, **given)
-            return wide.opened(answers, regression.design, helper, config.runtime.timeout)
+            if add:
+                return add(panel.gather(DERIVATIVES.name, **given), regression.design)
+            return panel.put(DERIVATIVES, regression.design, **given)
 
-        more = {"absent_sites": panel.absent()} | ({"secure_sum": config.privacy.secure_sum} if helper else {})
+        more = {"absent_sites": panel.absent()} | {key: value for one in overseers for key, value in one.noted.items()}
         result = regression.run(
             derivatives, lambda model: panel.put(VALIDATION, data.encoding, **_as_sent(model)), more
         )
@@ -124,7 +122,7 @@ def _convened(
     """Wait for the sites, and yield them with what `set_up` makes of their summaries."""
     listener = Listener(authority := Authority(venue.keys), venue.address)
     transport = HttpsTransport(listener, config.runtime.timeout)
-    transport.longest_answer += 4 * wide.DIGITS * length_of(MAX_TERMS) * (kind == "newton")
+    transport.longest_answer += MOST_BYTES_A_NUMBER * length_of(MAX_TERMS) * (kind == "newton")
     offer_config(listener, config, kind)
     require_enough(invited(authority, config), config)
     with listener.running():

@@ -19,7 +19,6 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.small_cells import People
 from fedjax_ssp.data.table_question import OwnRows
-from fedjax_ssp.deploy.masking import wide
 from fedjax_ssp.deploy.own_model import OwnModel
 from fedjax_ssp.deploy.sites.home import Home
 from fedjax_ssp.deploy.worker import Answer
@@ -99,7 +98,7 @@ class Fitter(Analyst):
 
     def __init__(self, home: Home, config: Config, place: int, run: str) -> None:
         super().__init__(home, config)
-        self._masking = wide.SiteSide(config, home.masker, run)
+        self._guards = home.guards(config, run)
         self._file = home.policy.own_file(config, home.data, place, home.secret, int)
         if not self._file.is_table:
             raise InputError(f"{home.data}: newton is for tables")
@@ -115,7 +114,8 @@ class Fitter(Analyst):
         beta = wire.tree_like(np.zeros(len(design.terms)), {"0": coefficients})
         with np.errstate(all="ignore"):
             answer = DERIVATIVES.ask(holder, Point(design.family, beta, by_person))
-        return {"answer": self._masking.outgoing(answer)}
+        summands = (guard.summand(answer.totals) for guard in self._guards)
+        return {"answer": next(filter(None, summands), answer._asdict())}
 
     @validate_call
     def score(self, encoding: str, model: Any) -> Answer:

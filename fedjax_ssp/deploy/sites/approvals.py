@@ -12,6 +12,7 @@ from fedjax_ssp.config import Config, flatten
 from fedjax_ssp.deploy.sites.audit import AuditLog
 from fedjax_ssp.deploy.sites.policy_file import Kind
 from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.features import UNSENT_KEYS
 from fedjax_ssp.net.trust.certificates import private_folder, write_private
 from fedjax_ssp.storage.folder import writing
 
@@ -19,7 +20,7 @@ State = Literal["waiting", "approved", "refused"]
 # These change nothing of what a site tells, or follow from the number of sites and their speeds.
 _NOT_HASHED = (
     *("stop.", "runtime.", "checkpoint.", "compare.", "fleet.", "eval.every", "eval.tensorboard"),
-    *("data.devices", "data.accept_differences", "method.average", "method.offer_every"),
+    *("data.devices", "data.accept_differences", "method.offer_every", *UNSENT_KEYS),
 )
 
 

@@ -7,7 +7,7 @@ from aiohttp import web
 
 from fedjax_ssp import plugins
 from fedjax_ssp.config import Config, code_references, flatten, given_keys, load_config
-from fedjax_ssp.deploy.sites.policy import for_sites
+from fedjax_ssp.deploy.sites.offer import for_sites
 from fedjax_ssp.deploy.sites.policy_file import Kind
 from fedjax_ssp.deploy.sites.pool import SitePool
 from fedjax_ssp.models.factory import require_known_model

@@ -3,6 +3,7 @@
 import logging
 import shlex
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -10,19 +11,18 @@ from pathlib import Path
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.dataset import Dataset, Reading
 from fedjax_ssp.data.sources import is_a_table, read_data
-from fedjax_ssp.data.validation import with_validation
-from fedjax_ssp.deploy.masking.masks import Masker
 from fedjax_ssp.deploy.own_model import OwnModel, move_aside
 from fedjax_ssp.deploy.sites.approvals import Studies, Study, study_hash
 from fedjax_ssp.deploy.sites.audit import AuditLog
+from fedjax_ssp.deploy.sites.disclosure import study_in_words
 from fedjax_ssp.deploy.sites.policy import Policy
 from fedjax_ssp.deploy.sites.policy_file import Kind
-from fedjax_ssp.deploy.sites.privacy.account import Account
+from fedjax_ssp.deploy.sites.safeguard import Guard, Guarding
 from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.paths import file_digest
-from fedjax_ssp.report.disclosure import study_in_words
 from fedjax_ssp.report.formatting import score_name, shown
 from fedjax_ssp.scoring.tally import Row
+from fedjax_ssp.setup.validation import with_validation
 from fedjax_ssp.storage.folder import writing
 from fedjax_ssp.text import column_names
 
@@ -43,8 +43,7 @@ class Home:
     data: Path
     policy: Policy
     secret: bytes
-    account: Account
-    masker: Masker | None = None
+    guarding: Sequence[Guarding]  # one for each safeguard
     accelerators: int | None = None  # to shard over, whatever the coordinator says
     stays: bool = False
     coordinator: str = "the coordinator"
@@ -66,6 +65,9 @@ class Home:
         return study_hash(
             config, kind, model, rules, self.secret.hex() + self._version_of_data() if self.stays else None
         )
+
+    def guards(self, config: Config, run: str) -> list[Guard]:
+        return [guard for guard_for in self.guarding if (guard := guard_for(config, run))]
 
     def files(self) -> list[Path]:
         return sorted(path for path in (self.data, *self.data.glob("**/*")) if path.is_file())

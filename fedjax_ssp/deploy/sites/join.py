@@ -1,6 +1,7 @@
 """`join`: a site enrols, takes part in one study or stays for many, and keeps a log of what it has sent."""
 
 import asyncio
+import contextlib
 import datetime
 import functools
 import json
@@ -10,12 +11,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedjax_ssp.config import Config, with_keys
-from fedjax_ssp.deploy.masking.helper_client import HelperClient
 from fedjax_ssp.deploy.sites.audit import AuditLog, site_secret
+from fedjax_ssp.deploy.sites.disclosure import disclosure
 from fedjax_ssp.deploy.sites.home import Home, parting_words
 from fedjax_ssp.deploy.sites.policy import Policy
 from fedjax_ssp.deploy.sites.policy_file import KINDS, Kind
-from fedjax_ssp.deploy.sites.privacy.account import Account
+from fedjax_ssp.deploy.sites.safeguard import NO_PARTIES, Parties, Premises
+from fedjax_ssp.deploy.sites.safeguards import SAFEGUARDS
 from fedjax_ssp.deploy.sites.site import Site
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.net.https_client import Poller
@@ -23,7 +25,6 @@ from fedjax_ssp.net.trust.certificates import key_in, private_folder
 from fedjax_ssp.net.trust.client import Client, Unreachable
 from fedjax_ssp.net.trust.protocol import REPLACED, Refusal
 from fedjax_ssp.net.wire import MAX_JSON_BYTES
-from fedjax_ssp.report.disclosure import disclosure
 from fedjax_ssp.scoring.tally import Row
 from fedjax_ssp.storage.folder import locked, writing
 
@@ -38,7 +39,7 @@ class Joining(NamedTuple):
     data: Path
     policy: Policy = Policy()  # those that this start gives
     url: str | None = None
-    helper: Path | None = None  # its invitation
+    parties: Parties = NO_PARTIES
     accelerators: int | None = None
     stays: bool = False
 
@@ -63,12 +64,11 @@ def join(joining: Joining) -> Row | None:
     """Return a new model's scores on the site's own held-out rows, or None after a study that leaves no model."""
     client = joining.client()
     client.key()
-    policy, helper = joining.whole_policy(), HelperClient.find(joining.keys, joining.helper, joining.log_sent)
-    account = joining.keys / (policy.account or "privacy.json")
-    if policy.secure_sum and not helper:
-        raise InputError("--secure-sum: needs an invitation from the helper, as --helper FILE")
-    if helper and helper.invitation.is_from_issuer_of(client.invitation):
-        raise InputError("--helper: is an invitation of the coordinator itself. The helper must be another party.")
+    policy, premises = (
+        joining.whole_policy(),
+        Premises(joining.keys, client.invitation, joining.parties, joining.log_sent),
+    )
+    safeguards = [one.at_site(policy, premises) for one in SAFEGUARDS]
 
     async def take_part() -> None:
         await client.enrol()
@@ -76,18 +76,16 @@ def join(joining: Joining) -> Row | None:
             _stay(client, home) if joining.stays else Poller(client, functools.partial(Site, home)).run(parting_words)
         )
 
-    with locked(joining.keys), locked(account.parent, f".{account.name}.lock"):
+    with locked(joining.keys), contextlib.ExitStack() as entered:
         if policy != Policy.read(joining.keys):
             change_policy(joining.keys, policy)
-        masker = helper.introduce() if helper else None
         home = Home(
             client.invitation.name,
             joining.keys,
             joining.data,
             policy,
             site_secret(joining.keys),
-            Account(account),
-            masker,
+            [*map(entered.enter_context, safeguards)],
             joining.accelerators,
             joining.stays,
             f"the coordinator at {client.invitation.url}",
@@ -139,8 +137,8 @@ def dry_run(joining: Joining, own_config: Config | None) -> str:
         _log.warning("Cannot ask the coordinator how to read the table: %s. Using %s.", trouble, source)
         kind, config = "train", with_keys(own_config or Config(), {"runtime.engine": "sites", "data.test": None})
     if kind in ("train", "newton"):
-        return disclosure(config, policy.own_file(config, joining.data, 0, b"a dry run", noised=int).summary())
-    home = Home(client.invitation.name, joining.keys, joining.data, policy, b"", Account(joining.keys / "privacy.json"))
+        return disclosure(config, policy.own_file(config, joining.data, 0, b"a dry run", told=int).summary())
+    home = Home(client.invitation.name, joining.keys, joining.data, policy, b"", ())
     return home.in_words(config, kind) + "\nNothing about the table has been sent."
 
 

@@ -1,36 +1,23 @@
-"""What of a config goes to the sites, and what a site accepts of it."""
+"""What a site accepts of a coordinator's config."""
 
-import hashlib
 import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from fedjax_ssp.analysis.settings import READING, for_newton, refuse_privacy_levels
-from fedjax_ssp.config import Config, DataConfig, PrivacyConfig, code_references, flatten, with_keys
+from fedjax_ssp.analysis.settings import READING, for_newton
+from fedjax_ssp.config import Config, DataConfig, code_references, flatten, with_keys
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.site_file import SiteFile
+from fedjax_ssp.deploy.sites.offer import ABSTAINS, HUB_KEYS, NOT_SENT
 from fedjax_ssp.deploy.sites.policy_file import FILE, Kind, PolicyFile
-from fedjax_ssp.deploy.sites.privacy.site_file import PrivateSiteFile
+from fedjax_ssp.deploy.sites.safeguards import SAFEGUARDS, Terms
 from fedjax_ssp.errors import Declined
+from fedjax_ssp.features import refuse_use
+from fedjax_ssp.setup.validation import with_validation
 from fedjax_ssp.text import column_names
 
-ABSTAINS = "this site takes part in no study of this kind"
-# The keys that can hold a path or an address, or that concern the coordinator alone.
-_NOT_SENT = (
-    "data.source",
-    "data.test",
-    "fleet.table",
-    "fleet.availability",
-    "model.start_from",
-    "runtime.address",
-    "runtime.sites",
-    "runtime.module_folder",
-    "compare.settings",
-    "compare.search",
-)
-_HUB_KEYS = ("model.pretrained", "data.tokenizer")
 _NAMING_COLUMNS = (
     *("data.label_column", "data.time_column", "data.text_column", "data.group_column"),
     *("data.features", "data.categories", "privacy.public", "model.reference"),
@@ -38,27 +25,7 @@ _NAMING_COLUMNS = (
 _OPTIONS = ("model.options", "method.options")
 
 
-def for_sites(config: Config) -> Config:
-    """A folder with a pretrained model or a tokenizer goes by its name."""
-    keys, defaults = flatten(config), flatten(Config())
-    changed = {key: defaults[key] for key in _NOT_SENT}
-    changed |= {key: Path(keys[key]).name for key in _HUB_KEYS if Path(keys[key] or "").is_absolute()}
-    sections = config.model_dump()
-    for key, value in changed.items():
-        section, _, name = key.partition(".")
-        sections[section][name] = value
-    return Config(**sections)
-
-
-def reading_of(config: Config) -> str:
-    """A hash of all that decides what a site tells about its table."""
-    keys = config.model_dump_json(
-        include={"data", "seed", "privacy"}, exclude={"data": {"devices", "accept_differences"}}
-    )
-    return hashlib.sha256(keys.encode()).hexdigest()
-
-
-class Policy(PolicyFile):
+class Policy(Terms, PolicyFile):
     """A site's policy, as it is held against a coordinator's config."""
 
     def own_file(
@@ -67,13 +34,13 @@ class Policy(PolicyFile):
         path: Path,
         place: int,
         secret: bytes,
-        noised: Callable[[int], int],
+        told: Callable[[int], int],
         earlier: Encoding | None = None,
     ) -> SiteFile:
-        """`noised` gives the number of people that may be told under example-level privacy."""
-        if config.privacy.level == "example":
-            return PrivateSiteFile(config, str(path), secret, self.consent(), noised)
-        return SiteFile(config, str(path), place, secret, self.consent(), earlier)
+        """`told` gives the number of people that may leave, where the true one may not."""
+        config, consent = with_validation(config, None), self.consent()
+        files = (one.own_file(config, str(path), secret, consent, told) for one in SAFEGUARDS)
+        return next(filter(None, files), None) or SiteFile(config, str(path), place, secret, consent, earlier)
 
     def accept(self, text: str, kind: Kind = "train") -> Config:
         """Nothing that the config names is imported or opened here."""
@@ -84,7 +51,7 @@ class Policy(PolicyFile):
         except (ValueError, TypeError, RecursionError) as error:
             raise Declined(f"the coordinator's config cannot be read: {error}") from error
         keys, defaults = flatten(config), flatten(Config())
-        for key in _NOT_SENT:
+        for key in NOT_SENT:
             if keys[key] != defaults[key]:
                 raise Declined(f"{key}: the coordinator's config names a path or a source, which a site never takes")
         if not config.is_served:
@@ -97,15 +64,18 @@ class Policy(PolicyFile):
                 raise Declined(f"{key}: the coordinator names {name[:200]!r}. If you trust that, add it with --allow.")
         self._require_own_reading(config.data, kind)
         self._require_allowed_columns(config)
-        self._require_privacy(config.privacy, has_gradients=kind in ("train", "newton"))
+        if (offered := config.privacy.smallest_cell) < self.smallest_cell:
+            raise Declined(f"privacy.smallest_cell: is {offered}, but this site's is {self.smallest_cell}")
+        if objections := [*filter(None, (one.objection(self, config, kind) for one in SAFEGUARDS))]:
+            raise Declined("; ".join(objections))
         if (kind == "newton") != (config.method.name == "newton"):
             raise Declined(f"method.name: {config.method.name[:200]} is not for a study of the kind {kind}")
         if kind != "train":
-            refuse_privacy_levels(config, kind)
+            refuse_use(config, kind)
         config = for_newton(config) if kind == "newton" else config
         if self.data and self.data.categories and kind != "evaluate":  # a model has its own
             config = with_keys(config, {"data.categories": self.data.categories})
-        own_copies = {key: self._own_copy(key, keys[key]) for key in _HUB_KEYS if keys[key] is not None}
+        own_copies = {key: self._own_copy(key, keys[key]) for key in HUB_KEYS if keys[key] is not None}
         return with_keys(config, own_copies) if own_copies else config
 
     def _own_copy(self, key: str, name: str) -> str:
@@ -120,21 +90,6 @@ class Policy(PolicyFile):
             for name in column_names([keys[key]] if isinstance(keys[key], str) else keys[key] or ()):
                 if consent.forbids(name) and (key != "data.group_column" or name not in ("none", consent.group_column)):
                     raise Declined(f"{key}: the coordinator asks for the column {name[:200]}, which this site forbids")
-
-    def _require_privacy(self, offered: PrivacyConfig, has_gradients: bool) -> None:
-        if offered.smallest_cell < self.smallest_cell:
-            raise Declined(
-                f"privacy.smallest_cell: is {offered.smallest_cell}, but this site's is {self.smallest_cell}"
-            )
-        if self.max_epsilon is not None:
-            if offered.level != "example":
-                raise Declined("--max-epsilon: needs privacy.level = example, since any other trusts the coordinator")
-            if (offered.epsilon or 0) > self.max_epsilon:
-                raise Declined(f"--max-epsilon: is {self.max_epsilon:g}, but privacy.epsilon is {offered.epsilon:g}")
-            if offered.delta > self.max_delta:
-                raise Declined(f"--max-delta: is {self.max_delta:g}, but privacy.delta is {offered.delta:g}")
-        if has_gradients and offered.secure_sum < self.secure_sum:
-            raise Declined(f"--secure-sum: is {self.secure_sum}, but privacy.secure_sum is {offered.secure_sum}")
 
     def _require_own_reading(self, asked: DataConfig, kind: Kind) -> None:
         """The site's own group column stands whatever is asked."""

@@ -41,10 +41,6 @@ class PolicyFile(BaseModel):
     allowed_columns: Texts = []
     group_column: str | None = None
     classes: Texts = []
-    max_epsilon: Annotated[float, Field(gt=0)] | None = None
-    max_delta: Annotated[float, Field(gt=0)] = 1e-5
-    secure_sum: Annotated[int, Field(ge=0)] = 0
-    account: str | None = None  # its file, if that is not among the keys
     forbidden_columns: Texts = []
     only_columns: Texts = []
     smallest_cell: Annotated[int, Field(ge=FEWEST_PEOPLE)] = FEWEST_PEOPLE
@@ -64,7 +60,7 @@ class PolicyFile(BaseModel):
         try:
             return cls(**saved)
         except ValidationError as error:
-            raise InputError(f"{path}: {describe(error.errors()[0], PolicyFile.model_fields)}") from None
+            raise InputError(f"{path}: {describe(error.errors()[0], cls.model_fields)}") from None
 
     def write(self, keys: Path) -> None:
         entries = self.model_dump(exclude_unset=True, exclude_none=True) | {"format_version": self.format_version}

@@ -13,8 +13,7 @@ from fedjax_ssp.data.summaries import Summary, misfit_with, misfits, odd_kinds, 
 from fedjax_ssp.deploy.calls import Call
 from fedjax_ssp.deploy.device_state import Standing
 from fedjax_ssp.deploy.pool import ATTEMPTS, START_SECONDS, WorkerPool, as_json
-from fedjax_ssp.deploy.sites.policy import ABSTAINS, for_sites
-from fedjax_ssp.deploy.sites.privacy.account import OUT_OF_BUDGET
+from fedjax_ssp.deploy.sites.offer import ABSTAINS, for_sites
 from fedjax_ssp.deploy.sites.roster import Roster
 from fedjax_ssp.errors import InputError, suggest
 from fedjax_ssp.net.https_server import HttpsTransport
@@ -65,6 +64,9 @@ class SitePool(WorkerPool):
         self.prepared: dict[int, dict[str, Any]] = {}
         self._left_out: dict[int, str] = {}  # the sites that the start does not wait for, and why
         self._refusals: dict[int, str] = {}
+        self.final_refusals = [ABSTAINS]  # words after which the start does not wait for a site
+        self.awaits_all_invited = True  # when nobody else can work; if not, only those that have come before
+        self.compares_digests = True  # of a site's table, when it comes back
         self._waiting_since: dict[int, float] = {}
         self._too_few = 0  # so many sites have not been enough to start with
         self.calls.is_moving = transport.is_moving
@@ -195,9 +197,8 @@ class SitePool(WorkerPool):
         return {device for device in known if not self.is_revoked(device)}
 
     def may_return(self) -> set[int]:
-        """A run whose sites have spent their budgets does not wait for one that has never come."""
         invited = {device for device in range(len(self._roster.names)) if not self.is_revoked(device)}
-        return self.away & (self.awaited() if self._config.privacy.level else invited)
+        return self.away & (invited if self.awaits_all_invited else self.awaited())
 
     def _never_came(self) -> set[int]:
         return {device for device, size in enumerate(self._roster.sizes()) if not size}
@@ -222,7 +223,7 @@ class SitePool(WorkerPool):
     def fail(self, device: int, cause: str) -> None:
         """A site that fails again and again waits ever longer, so that it cannot keep the others at the gate."""
         self.dismiss(device)
-        if OUT_OF_BUDGET in cause or ABSTAINS in cause:
+        if self._is_final(cause):
             self._left_out[device] = cause
         self.failures[device] += device in self.prepared
         self.prepared.pop(device, None)
@@ -236,6 +237,9 @@ class SitePool(WorkerPool):
             "%s is gone: %s.%s", self.describe(device), cause.rstrip("."), f" It may rejoin in {pause} s." * bool(pause)
         )
         self.without_machine.add(device)
+
+    def _is_final(self, refusal: str) -> bool:
+        return any(words in refusal for words in self.final_refusals)
 
     def dismiss(self, device: int) -> None:
         super().dismiss(device)
@@ -276,7 +280,7 @@ class SitePool(WorkerPool):
         self._not_before[device] = time.monotonic() + pause
         if refusal and device not in self._left_out:
             _log.warning("%s refuses: %s", self.describe(device), refusal)
-            (self._left_out if ABSTAINS in refusal or OUT_OF_BUDGET in refusal else self._refusals)[device] = refusal
+            (self._left_out if self._is_final(refusal) else self._refusals)[device] = refusal
 
     def _take_in(self, device: int, answer: dict[str, Any]) -> None:
         roster, name = self._roster, self._names[device]
@@ -304,7 +308,7 @@ class SitePool(WorkerPool):
         if self._encoding is None:
             return None
         if name in roster.summaries:
-            has_changed = self._config.privacy.level != "example" and summary.digest != roster.summaries[name].digest
+            has_changed = self.compares_digests and summary.digest != roster.summaries[name].digest
             return "its table or its keys have changed since it joined this run" if has_changed else None
         if self._is_over and name not in roster.names:
             return "the run is over"

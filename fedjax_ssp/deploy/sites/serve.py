@@ -19,17 +19,17 @@ from fedjax_ssp.deploy.device_state import Standing
 from fedjax_ssp.deploy.dispatcher import Dispatcher
 from fedjax_ssp.deploy.executor import saved_standing
 from fedjax_ssp.deploy.intake import Intake
-from fedjax_ssp.deploy.masking.helper_client import HelperClient
-from fedjax_ssp.deploy.masking.sums import MaskedIntake, Unmasking
-from fedjax_ssp.deploy.sites import analyses, spending
+from fedjax_ssp.deploy.sites import analyses
 from fedjax_ssp.deploy.sites.convening import for_real_sites, offer_config, send_away
 from fedjax_ssp.deploy.sites.pool import RosterChanged, SitePool, invited, require_enough
 from fedjax_ssp.deploy.sites.progress import Progress
 from fedjax_ssp.deploy.sites.roster import Roster
+from fedjax_ssp.deploy.sites.safeguard import NO_PARTIES, Overseer, Parties
+from fedjax_ssp.deploy.sites.safeguards import overseers_of
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.features import Setting, refuse
-from fedjax_ssp.models.network import with_values
-from fedjax_ssp.models.trained import Personal, TrainedModel
+from fedjax_ssp.models.kinds import with_values
+from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.https_server import HttpsTransport
 from fedjax_ssp.net.trust.authority import Authority
@@ -47,7 +47,6 @@ from fedjax_ssp.storage.checkpoints import Checkpointer
 from fedjax_ssp.storage.folder import RunFolder, locked, read_by_device, read_json
 from fedjax_ssp.storage.journal import read_metrics
 from fedjax_ssp.storage.saved_model import read_model
-from fedjax_ssp.transforms.privacy.accounting import require_library
 
 _log = logging.getLogger(__name__)
 
@@ -58,46 +57,39 @@ def serve(
     address: str,
     out: Path,
     progress: api.Progress | None = None,
-    helper: Path | None = None,
+    parties: Parties = NO_PARTIES,
 ) -> Result:
     if config.method.name == "newton":
-        return analyses.fit(config, analyses.Venue(keys, address, helper), out)
+        return analyses.fit(config, analyses.Venue(keys, address, parties), out)
     config, authority, folder = for_real_sites(config), Authority(keys), RunFolder(out)
     listener, roster = Listener(authority, address), _roster(config, folder)
     transport = HttpsTransport(listener, config.runtime.timeout)
     offer_config(listener, config, "train")
     _resolved(config, roster, authority, folder)  # refuses what it can before any site waits
-    helper_client = HelperClient.of_coordinator(config, keys, helper)
+    overseers = overseers_of(config, keys, parties)
     with listener.running():
         while True:
             with contextlib.suppress(RosterChanged):
                 resolved = _resolved(config, roster, authority, folder)
                 pool = SitePool(transport, authority, roster, resolved)
-                told = spending.Told(pool)
+                for overseer in overseers:
+                    overseer.watch(pool)
                 experiment = _set_up(resolved, pool, roster, transport, folder)
                 if _has_finished(resolved, folder):
                     result, standing = _earlier_result(experiment, pool, folder)
                 else:
-                    run = _coordinate(experiment, pool, resolved, roster, helper_client, told)
+                    run = _coordinate(experiment, pool, resolved, roster, overseers)
                     result, standing = _train(run, pool, roster, out, progress), run.clock.executor.standing
                 _hand_out(result, standing, pool, folder)
                 return result
 
 
 def _coordinate(
-    experiment: Experiment,
-    pool: SitePool,
-    as_given: Config,
-    roster: Roster,
-    helper: HelperClient | None,
-    told: spending.Told,
+    experiment: Experiment, pool: SitePool, as_given: Config, roster: Roster, overseers: list[Overseer]
 ) -> Run[Dispatcher]:
-    masked = helper and MaskedIntake(experiment, roster.run_id)
-    run = coordinate(experiment, pool, masked or Intake(), as_given)
-    if helper and masked:
-        run.clock.pauses_after_commits = True
-        run.parts.append(Unmasking(masked, run.clock.executor, helper, as_given.runtime.timeout))
-    run.parts += spending.run_parts(as_given, run.clock, pool, told)
+    intakes = (one.intake(experiment, roster.run_id) for one in overseers)
+    run = coordinate(experiment, pool, next(filter(None, intakes), Intake()), as_given)
+    run.parts += [part for one in overseers for part in one.run_parts(run.clock)]
     return run
 
 
@@ -117,8 +109,6 @@ def _resolved(config: Config, roster: Roster, authority: Authority, folder: RunF
         require_enough(roster.names, config)
     config = for_own_files(config, len(roster.names), UserCode(), folder.earlier_run())
     refuse(config, UserCode().pace(config), Setting(config.method))
-    if config.privacy.level:
-        require_library()
     return config
 
 
@@ -174,21 +164,16 @@ def _earlier_result(
     pool.set_experiment(experiment)
     task, names = experiment.task, [*map(str, experiment.federation.names)]
     variables = with_values(task.start, read_model(folder.path), str(folder.model))
-    model = TrainedModel(
-        experiment.network,
-        variables,
-        task.objective.encoding,
-        experiment.config,
-        Personal(names, None) if task.start.personal else None,
-    )
+    model = TrainedModel(experiment.network, variables, task.objective.encoding, experiment.config)
+    model = model._of_devices(names, lambda part: None)
     result = Result(
         model, read_metrics(folder.metrics), read_json(folder.summary), experiment.config, read_by_device(folder)
     )
-    if not task.start.personal:
+    if not task.start.differs_by_device:
         return result, lambda device: Standing("0" * 32, None)
     with contextlib.closing(Checkpointer(folder.checkpoints)) as checkpointer:
         if not (found := checkpointer.newest(lambda document: None)):
-            raise InputError(f"{folder.checkpoints}: without it, the sites cannot find their personal weights")
+            raise InputError(f"{folder.checkpoints}: without it, the sites cannot find their own weights")
     return result, functools.partial(saved_standing, found[1]["executor"])
 
 

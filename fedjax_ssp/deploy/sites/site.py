@@ -4,24 +4,24 @@ import hashlib
 import json
 import logging
 import threading
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import psutil
 from pydantic import Field, validate_call
 
 from fedjax_ssp.config import Config
+from fedjax_ssp.core.messages import Upload
 from fedjax_ssp.core.trees import nbytes
 from fedjax_ssp.data.encoding import read_encoding
-from fedjax_ssp.data.validation import with_validation
-from fedjax_ssp.deploy.masking.site_side import Masking
 from fedjax_ssp.deploy.pool import LAST_TICKET
 from fedjax_ssp.deploy.sites.analyst import Analyst, Describer, Fitter, Validator
 from fedjax_ssp.deploy.sites.approvals import study_hash
 from fedjax_ssp.deploy.sites.home import Home, columns_used, parting_words
-from fedjax_ssp.deploy.sites.policy import Policy, reading_of
+from fedjax_ssp.deploy.sites.policy import Policy
 from fedjax_ssp.deploy.sites.policy_file import Kind
-from fedjax_ssp.deploy.sites.privacy.spender import Spender
-from fedjax_ssp.deploy.worker import QUESTIONS, Answer, Parts, Whole, Worker
+from fedjax_ssp.deploy.sites.safeguard import Guard
+from fedjax_ssp.deploy.worker import QUESTIONS, Answer, Parts, Whole, Worker, whole_upload
 from fedjax_ssp.errors import Declined, InputError, RunError
 from fedjax_ssp.net import wire
 from fedjax_ssp.paths import file_digest
@@ -29,10 +29,11 @@ from fedjax_ssp.question import Question
 from fedjax_ssp.report.columns import log_columns
 from fedjax_ssp.scoring.question import SCORES
 from fedjax_ssp.setup.user_code import UserCode
+from fedjax_ssp.setup.validation import with_validation
 
-# No `offer`: only a judging server asks for one, and it would not be masked.
-_ONCE_READY = ("work", "mask", "hold", "finish", *QUESTIONS)
-_OWN = ("open", "prepare", "work", "mask", "finish")
+# No `offer`: only a judging server asks for one, and no guard would see it.
+_ONCE_READY = ("work", "hold", "finish", *QUESTIONS)
+_OWN = ("open", "prepare", "work", "finish")
 Digest = Annotated[str, Field(max_length=64)]
 _log = logging.getLogger(__name__)
 
@@ -42,7 +43,8 @@ class Site:
         self.home, self._starting = home, threading.Lock()
         self.longest_order, self.has_finished = wire.MAX_JSON_BYTES, False
         self.worker = Worker(Config(), UserCode(), Parts(), 0)  # until `open`, it is only ever interrupted
-        self._spender: Spender | None = None
+        self._guards: list[Guard] = []
+        self._guards_orders: dict[str, Callable[..., Answer]] = {}
         self._analyst: Analyst | None = None
         self._next: tuple[str, ...] = ("open",)
 
@@ -55,13 +57,14 @@ class Site:
                 self._next = () if kind in ("open", "prepare") else self._next
             if self._analyst and kind != "interrupt":
                 answer = getattr(self._analyst, kind)(**order["arguments"])
+            elif kind in self._guards_orders:
+                answer = self._guards_orders[kind](**order["arguments"])
             else:
                 answer = getattr(self, kind)(**order["arguments"]) if kind in _OWN else self.worker.follow(order)
             if kind == "finish":
                 self.home.finish()
                 self.has_finished = True
-            answer = answer | (self._spender.settled() if self._spender else {})
-            return kind, wire.encode({"call": order["call"], "answer": answer})
+            return kind, wire.encode({"call": order["call"], "answer": answer | self._settled()})
         except InputError as error:
             self.home.log.record("refused", study=self.home.study, reason=parting_words(error))
             if not (self.home.stays and kind == "open"):
@@ -119,21 +122,25 @@ class Site:
         return answer
 
     def _open_for_training(self, accepted: Config, place: int, run: str, earlier: str | None) -> Answer:
-        home = self.home
-        self._masking = Masking(accepted, home.masker, run)
+        home, guards = self.home, self.home.guards(accepted, run)
 
-        def noised(people: int) -> int:
-            subject = "".join([reading_of(accepted), str(home.policy.consent()), *map(file_digest, home.files())])
-            return home.account.noised_count(hashlib.sha256(subject.encode()).hexdigest(), accepted.privacy, people)
+        def table() -> str:
+            return "".join([str(home.policy.consent()), *map(file_digest, home.files())])
+
+        def told(people: int) -> int:
+            for guard in guards:
+                people = guard.told(people, table)
+            return people
 
         saved = read_encoding(json.loads(earlier)) if earlier else None
-        file = home.policy.own_file(accepted, home.data, place, home.secret, noised, saved)
+        file = home.policy.own_file(accepted, home.data, place, home.secret, told, saved)
         self._opened = with_validation(accepted, file.is_table)
         summary = file.summary()
-        self._spender = Spender.if_needed(home.account, accepted, run, summary.training_examples)
-        spend = self._spender.spend if self._spender else None
-        parts = Parts(home.folder / "state", self._accept, spend, self._masking.outgoing, self._tell, home.accelerators)
-        self.worker = self._masking.worker = Worker(accepted, UserCode(), parts, place, file)
+        for guard in guards:
+            guard.opened(summary)
+        self._guards = guards
+        parts = Parts(home.folder / "state", self._accept, self._spend, self._outgoing, self._tell, home.accelerators)
+        self.worker = Worker(accepted, UserCode(), parts, place, file)
         return {"summary": json.dumps(summary)}
 
     def _accept(self, config: str) -> Config:
@@ -151,8 +158,10 @@ class Site:
         self.longest_order = wire.MAX_JSON_BYTES + nbytes(
             (shapes.download, shapes.stores.memory, task.start.changing())
         )
-        answer |= self._spender.start(self.worker.plans) if self._spender else {}
-        self._next = _ONCE_READY
+        for guard in self._guards:
+            answer |= guard.prepared(self.worker)
+            self._guards_orders |= guard.orders
+        self._next = (*_ONCE_READY, *self._guards_orders)
         return answer
 
     def work(self, **order: Any) -> Answer:
@@ -161,18 +170,25 @@ class Site:
         self.home.show_progress("Training")
         return answer
 
-    def mask(self, **order: Any) -> Answer:
-        return self._masking.mask(**order)
+    def _spend(self, steps: int) -> None:
+        for guard in self._guards:
+            guard.spend(steps)
+
+    def _outgoing(self, upload: Upload) -> Any:
+        return None if any(guard.holds_back(upload) for guard in self._guards) else whole_upload(upload)
+
+    def _settled(self) -> Answer:
+        return {key: value for guard in self._guards for key, value in guard.settled().items()}
 
     def _tell(self, question: Question, answer: Any) -> Any:
         if question is SCORES:
             self.home.scores = SCORES.combine({self.home.name: answer}, self.worker.task.objective)
             self.home.show_progress("Training" if self.home.jobs else "Started")
-        return None if self._spender else question.for_sites(answer)
+        return None if any(guard.keeps_answers for guard in self._guards) else question.for_sites(answer)
 
     def finish(self, **order: Any) -> Answer:
         self.close()
         model = self.worker.own_model(**order)
-        self.home.scores = model.scores | (self._spender.settled() if self._spender else {})
+        self.home.scores = model.scores | self._settled()
         self.home.keep(model._replace(scores=self.home.scores))
         return {}

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from fedjax_ssp.config import Config, PrivacyConfig
+from fedjax_ssp.core.conflicts import Claim
 from fedjax_ssp.core.method import Transform
 from fedjax_ssp.core.randomness import secret_bits, seeded_bits
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.splits import training_share
-from fedjax_ssp.errors import InputError
-from fedjax_ssp.features.feature import Feature, Forecast, OwnDevice, Plan, Rows, Setting, Summary
+from fedjax_ssp.errors import Declined, InputError
+from fedjax_ssp.features.feature import Feature, Forecast, OwnDevice, Plan, Rows, Setting, Summary, Use
 from fedjax_ssp.features.privacy.secure_aggregation import fixed_point
 from fedjax_ssp.methods import METHODS
 from fedjax_ssp.run_part import RunPart
@@ -35,6 +36,10 @@ from fedjax_ssp.transforms.privacy.device_level import device_privacy
 from fedjax_ssp.transforms.privacy.dp_sgd import Sampling, dp_sgd, sampling_of
 
 _COUNT_STREAM = 3
+_NO_CHOICE = {
+    "example": "under privacy.level = example, that loss would cost privacy",
+    "device": "privacy.level = device forbids that",
+}
 _log = logging.getLogger(__name__)
 
 
@@ -43,6 +48,7 @@ class DifferentialPrivacy(Feature):
     tabled_keys = ("privacy.epsilon", "privacy.delta", "privacy.noise", "privacy.steps")
     off = dict.fromkeys(("privacy.level", "privacy.epsilon", "privacy.noise", "privacy.steps"))
     stops = {"privacy": "the privacy budget"}
+    device_columns = {"epsilon": "Privacy spent on each device"}
 
     def transforms(self, config: Config, pace: Pace, setting: Setting) -> Iterator[Transform]:
         keys, (_, model, seed, by_device, _, rules) = config.privacy, setting
@@ -54,6 +60,23 @@ class DifferentialPrivacy(Feature):
             yield device_privacy(model, keys.clip, room, noise[0], bits, seed, methods)
         elif keys.level:
             yield dp_sgd(keys.clip, keys.loss_clip, noise, by_device.get("sampling"), bits)
+
+    def claims(self, config: Config) -> Iterator[Claim]:
+        if level := config.privacy.level:
+            yield Claim("privacy.level", self.name, rules_out={"choice": _NO_CHOICE[level]})
+
+    def refuse_use(self, config: Config, use: Use) -> None:
+        if config.privacy.level and use != "replay":
+            raise Declined(f"privacy.level: {use} has no noise and no account, so it is refused under a level")
+        if config.privacy.level and config.is_served:
+            raise InputError("replay: the run's noise came from the operating system, and cannot be drawn again")
+
+    def for_any_method(self, config: Config) -> Mapping[str, Any]:
+        return self.off if config.privacy.level == "device" else {}
+
+    def overrides(self, config: Config) -> Mapping[str, Any]:
+        """A private comparison draws its sample as a step does."""
+        return {"judge_examples": config.local.batch_size} if config.privacy.level == "example" else {}
 
     def unread_keys(self, config: Config) -> Mapping[str, tuple[Any, str]]:
         level = config.privacy.level
@@ -95,11 +118,15 @@ class DifferentialPrivacy(Feature):
             spent = f"{summary['epsilon']:.4g} at delta {summary['delta']:g}, for each {summary['privacy_level']}"
             yield "Epsilon spent", spent
 
+    def why_no_scores(self, summary: Summary) -> str | None:
+        return "The sites keep their scores, since those would cost privacy." if "epsilon" in summary else None
+
 
 @dataclass
 class Budgets(Plan):
     """A real device knows only its own."""
 
+    stop = "privacy"
     keys: PrivacyConfig
     mechanisms: Sequence[Mechanism] = ()
     caps: Sequence[int] | None = None
@@ -134,11 +161,6 @@ def own_mechanism(plans: Mapping[str, Plan]) -> Mechanism:
     assert isinstance(plan, Budgets)
     (mechanism,) = plan.mechanisms
     return mechanism
-
-
-def compared_examples(config: Config) -> int:
-    """A private comparison draws its sample as a step does."""
-    return config.local.batch_size if config.privacy.level == "example" else config.method.judge_examples
 
 
 def spent_at_start(config: Config, rules: Rules) -> Spending:

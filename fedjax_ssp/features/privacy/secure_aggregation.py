@@ -10,7 +10,7 @@ from fedjax_ssp.core.trees import PyTree, nbytes
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.errors import InputError, RunError
-from fedjax_ssp.features.feature import Feature, Plan, Rows, Setting, Summary
+from fedjax_ssp.features.feature import Feature, Plan, Rows, Setting, Summary, Use
 from fedjax_ssp.run_part import RunPart
 from fedjax_ssp.schedule.lifecycle import Lifecycle
 from fedjax_ssp.schedule.pace import Pace
@@ -33,6 +33,11 @@ class SecureAggregation(Feature):
         if setting.model is not None:
             _refuse_coarse_rounding(config, pace, setting.model, setting.rules)
 
+    def refuse_use(self, config: Config, use: Use) -> None:
+        fewest, devices = config.privacy.secure_sum, config.data.devices
+        if use == "newton" and devices and fewest > devices and not config.is_served:
+            raise InputError(f"privacy.secure_sum: is {fewest}, but there are {devices} devices")
+
     def unread_keys(self, config: Config) -> Mapping[str, tuple[Any, str]]:
         return {"privacy.secure_range": (not config.privacy.secure_sum, "it is for privacy.secure_sum")}
 
@@ -51,7 +56,9 @@ class SecureAggregation(Feature):
         return _sum_rule(config, pace, devices)
 
     def summary_rows(self, summary: Summary) -> Rows:
-        if "secure_sum" in summary:
+        if "secure_sum" in summary and summary["method"] == "newton":
+            yield "Secure aggregation", "one sum over all sites"
+        elif "secure_sum" in summary:
             sums = f"sums of {summary['secure_sum']} devices or more; {summary['values_cut']:,} values cut"
             yield "Secure aggregation", sums
 

@@ -152,9 +152,7 @@ class Listener:
                     f"the server's protocol version is {VERSION}, and the site's {theirs}. Upgrade the older.",
                 )
             if route not in self._routes:
-                raise Refusal(
-                    404, "there is no such service here. Are the coordinator's and the helper's invitations swapped?"
-                )
+                raise Refusal(404, "there is no such service here. Are the invitations of two parties swapped?")
             response = await self._routes[route](request, name)
             status = response.status
             return response

@@ -39,7 +39,6 @@ def device_privacy(
         needs=("groups", "accounts"),
         rules_out={
             "influence": f"{under}. It works with {', '.join(methods)}, and privacy.clip does the clipping",
-            "choice": under,
             "statistics": f"{under}. Use GroupNorm or LayerNorm",
         },
         key="privacy.level",

@@ -72,7 +72,6 @@ def dp_sgd(clip: float, loss_clip: float, noise: Any, sampling: Sampling | None,
         rules_out={
             "server examples": f"{under}, none may leave its device",
             "exact counts": f"{under}, they are secret. Give the weights",
-            "choice": f"{under}, that loss would cost privacy",
             "scores": f"{under}, the sites send none",
             "statistics": f"{under}, they would leave a device unprotected. Use GroupNorm or LayerNorm",
         },

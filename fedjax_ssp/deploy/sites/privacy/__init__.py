@@ -1,1 +1,1 @@
-"""A site under differential privacy: its file, its account, and what it spends."""
+"""Differential privacy on real sites: their terms, files and accounts, and what the coordinator knows of those."""

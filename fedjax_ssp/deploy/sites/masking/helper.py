@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from pydantic import TypeAdapter
 
-from fedjax_ssp.deploy.masking.masks import Seal, mask_of
+from fedjax_ssp.deploy.sites.masking.masks import Seal, mask_of
 from fedjax_ssp.errors import blaming
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.trust.authority import Authority

@@ -8,30 +8,17 @@ import numpy as np
 from fedjax_ssp.analysis.design import Design
 from fedjax_ssp.analysis.likelihoods import DERIVATIVES, Derivatives, Totals, length_of
 from fedjax_ssp.config import Config
-from fedjax_ssp.deploy.masking.helper_client import HelperClient
-from fedjax_ssp.deploy.masking.masks import Masker, Seal
-from fedjax_ssp.deploy.masking.site_side import masker_for
+from fedjax_ssp.deploy.sites.masking.helper_client import HelperClient
+from fedjax_ssp.deploy.sites.masking.masks import Seal
+from fedjax_ssp.deploy.sites.safeguard import MOST_BYTES_A_NUMBER
 from fedjax_ssp.errors import Declined, InputError, RunError
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.trust.client import Unreachable
 from fedjax_ssp.net.trust.protocol import Refusal
 
-_BITS = 20
-_PLACES = 2.0 ** (_BITS * np.arange(2, -4, -1))
-DIGITS, MAX_SITES = len(_PLACES), 2 ** (31 - _BITS)
-
-
-class SiteSide:
-    """Without secure aggregation, derivatives leave as they are."""
-
-    def __init__(self, config: Config, masker: Masker | None, run: str) -> None:
-        self._fewest, self._masker, self._run = config.privacy.secure_sum, masker_for(config, masker), run
-
-    def outgoing(self, answer: Derivatives) -> dict[str, Any]:
-        if not self._masker:
-            return answer._asdict()
-        masked, seal = self._masker.mask(to_digits(answer.totals), self._run, self._fewest)
-        return {"masked": masked, "seal": seal.model_dump_json()}
+_BITS, DIGITS = 20, MOST_BYTES_A_NUMBER // 4
+_PLACES = 2.0 ** (_BITS * (2 - np.arange(DIGITS)))
+MAX_SITES = 2 ** (31 - _BITS)
 
 
 def require_sites(config: Config, sites: int) -> None:

@@ -9,8 +9,8 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.deploy.masking.helper import SEALS
-from fedjax_ssp.deploy.masking.masks import Masker, Seal
+from fedjax_ssp.deploy.sites.masking.helper import SEALS
+from fedjax_ssp.deploy.sites.masking.masks import Masker, Seal
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.trust.certificates import write_private

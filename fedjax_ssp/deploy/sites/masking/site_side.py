@@ -13,52 +13,62 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.core.messages import Upload
 from fedjax_ssp.core.method import Receipt
 from fedjax_ssp.core.server import ServerProgram
-from fedjax_ssp.deploy.masking.masks import Masker
-from fedjax_ssp.deploy.worker import Answer, Pacing, Whole, Worker, whole_upload
+from fedjax_ssp.deploy.sites.masking.masks import Masker
+from fedjax_ssp.deploy.sites.masking.wide import to_digits
+from fedjax_ssp.deploy.sites.safeguard import Guard
+from fedjax_ssp.deploy.worker import Answer, Pacing, Whole, Worker
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.features.privacy.secure_aggregation import fixed_point
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
-def masker_for(config: Config, masker: Masker | None) -> Masker | None:
-    """None if the study masks nothing."""
-    if config.privacy.secure_sum and not masker:
-        raise Declined("privacy.secure_sum: needs an invitation from the helper, as --helper FILE")
-    return masker if config.privacy.secure_sum else None
+class Masking(Guard):
+    _worker: Worker
 
-
-class Masking:
-    """Without secure aggregation, an update leaves as it is."""
-
-    worker: Worker
-
-    def __init__(self, config: Config, masker: Masker | None, run: str) -> None:
-        self._fewest, self._masker, self._run = config.privacy.secure_sum, masker_for(config, masker), run
+    def __init__(self, masker: Masker, fewest: int, run: str) -> None:
+        self._masker, self._fewest, self._run = masker, fewest, run
         self._unmasked: Upload | None = None
+        self.orders = {"mask": self.mask}
 
-    def outgoing(self, upload: Upload) -> Any:
-        if not self._fewest:
-            return whole_upload(upload)
+    @staticmethod
+    def if_needed(masker: Masker | None, config: Config, run: str) -> "Masking | None":
+        if not config.privacy.secure_sum:
+            return None
+        if not masker:
+            raise Declined("privacy.secure_sum: needs an invitation from the helper, as --helper FILE")
+        return Masking(masker, config.privacy.secure_sum, run)
+
+    def prepared(self, worker: Worker) -> Answer:
+        self._worker = worker
+        return {}
+
+    def holds_back(self, upload: Upload) -> bool:
         self._unmasked = upload
-        return None
+        return True
+
+    def summand(self, derivatives: np.ndarray) -> Answer:
+        return self._masked(to_digits(derivatives))
+
+    def _masked(self, integers: np.ndarray) -> Answer:
+        masked, seal = self._masker.mask(integers, self._run, self._fewest)
+        return {"masked": masked, "seal": seal.model_dump_json()}
 
     @validate_call
     def mask(self, ticket: int, receipt: tuple[Share, Share, Whole, Whole, Whole, Whole], pacing: Pacing) -> Answer:
         def compute() -> Answer:
             upload, self._unmasked = self._unmasked, None
-            if upload is None or self._masker is None:
+            if upload is None:
                 raise ValueError("there is no update to mask")
             integers = np.asarray(self._integers(upload, Receipt(*receipt), secrets.randbits(31)))
-            masked, seal = self._masker.mask(integers, self._run, self._fewest)
-            return {"masked": masked, "seal": seal.model_dump_json(), "report": upload.report}
+            return self._masked(integers) | {"report": upload.report}
 
-        return self.worker.once(ticket, compute)
+        return self._worker.once(ticket, compute)
 
     @cached_property
     def _integers(self) -> Any:
-        task = self.worker.task
-        fixed = fixed_point(self.worker.config, task.pace, task.start.params, task.objective.encoding.rules)
+        task = self._worker.task
+        fixed = fixed_point(self._worker.config, task.pace, task.start.params, task.objective.encoding.rules)
 
         def weighed_and_rounded(upload: Upload, receipt: Receipt, seed: Any) -> jax.Array:
             assert fixed

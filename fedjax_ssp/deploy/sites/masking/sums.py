@@ -11,8 +11,8 @@ import numpy as np
 from fedjax_ssp.core.messages import Upload
 from fedjax_ssp.deploy.executor import RemoteExecutor
 from fedjax_ssp.deploy.intake import Answer, FollowUp, Intake
-from fedjax_ssp.deploy.masking.helper_client import HelperClient
-from fedjax_ssp.deploy.masking.masks import Seal
+from fedjax_ssp.deploy.sites.masking.helper_client import HelperClient
+from fedjax_ssp.deploy.sites.masking.masks import Seal
 from fedjax_ssp.errors import RunError
 from fedjax_ssp.features.privacy.secure_aggregation import fixed_point
 from fedjax_ssp.net import wire

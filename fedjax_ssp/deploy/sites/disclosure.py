@@ -4,13 +4,16 @@ from fedjax_ssp.config import Config, code_references
 from fedjax_ssp.data.columns import TableSummary
 from fedjax_ssp.data.consent import FEWEST_PEOPLE
 from fedjax_ssp.data.summaries import Summary
+from fedjax_ssp.deploy.sites.safeguard import Wording
+from fedjax_ssp.deploy.sites.safeguards import SAFEGUARDS
 
 
 def disclosure(config: Config, summary: Summary) -> str:
     smallest_cell = max(FEWEST_PEOPLE, config.privacy.smallest_cell)
+    wording = _wording(config)
     lines = [
         "This site would tell the coordinator, once:",
-        *_counts(config, summary),
+        *(f"  {line.format(summary=summary)}" for line in wording.counts),
         *(_columns(summary.table) if summary.table else [f"  the shape of an example: {summary.input_shape}"]),
     ]
     facts = {
@@ -29,7 +32,7 @@ def disclosure(config: Config, summary: Summary) -> str:
     lines += [
         f"A category or a mean that fewer than {smallest_cell} people have is not told.",
         "Which rows are held out depends on the site's place in the run, so these figures may differ a little.",
-        *_while_training(config),
+        *wording.while_training,
         *(f"It would run {name}, for {key}." for key, name in code_references(config)),
         "Nothing about the table has been sent.",
     ]
@@ -48,25 +51,15 @@ def study_in_words(kind: str, config: Config, asker: str, columns: str) -> str:
         + f", to predict {outcome}" * (keys.task != "next_token"),
         "evaluate": f"to score a finished model ({model}) that predicts {outcome}",
     }
-    summary = "each column's name, number of missing values, mean and variance, or categories"
-    summary += ", and a histogram" * (kind == "describe" or bool(keys.bins)) + "; the counts of categories" * (
-        kind == "describe"
-    )
-    summary += "; events and censorings on a coarse grid of times" * bool(keys.time_column)
+    wording = _wording(config, describes=kind == "describe")
     if kind == "evaluate":
         leaves = [
             f"Once it would send its number of rows and of each class, or its target's mean and variance; "
             "the model's scores; "
             f"and the mean risks of groups of {cell} people or more."
         ]
-    elif config.privacy.level == "example":
-        leaves = ["Once it would send the columns' names, and its number of people with noise added."]
     else:
-        leaves = [
-            f"Once it would send its number of rows; {summary}.",
-            f"That has no cell of under {cell} people, and no minimum or maximum but as one of a few common codes.",
-        ]
-    leaves += _while_training(config) if kind in ("train", "newton") else []
+        leaves = [*wording.once, *(wording.while_training if kind != "describe" else ())]
     leaves += [f"It would run {name}, for {key}." for key, name in code_references(config)]
     return "\n".join(
         [
@@ -77,15 +70,6 @@ def study_in_words(kind: str, config: Config, asker: str, columns: str) -> str:
             *(f"    {line}" for line in leaves),
         ]
     )
-
-
-def _counts(config: Config, summary: Summary) -> list[str]:
-    if config.privacy.level == "example":
-        return [f"  its number of people, {summary.examples:,}, with noise added"]
-    return [
-        f"  examples: {summary.examples:,}, of which {summary.training_examples:,} for training",
-        "  a keyed hash of the table, by which a later start shows that it is the same",
-    ]
 
 
 def _columns(table: TableSummary) -> list[str]:
@@ -104,28 +88,38 @@ def _columns(table: TableSummary) -> list[str]:
     return lines + [f"  column {name}: that it is left out, since {reason}" for name, reason in table.left_out.items()]
 
 
-def _while_training(config: Config) -> list[str]:
-    privacy, is_exact = config.privacy, config.method.name == "newton"
-    update = "its update of the model"
-    if is_exact:
-        update = "its exact numbers of rows, people and events, and its loss, gradient and Hessian"
-    if privacy.secure_sum:
-        update += f", masked so that only a sum over {privacy.secure_sum} sites or more can be read"
-    if is_exact:
-        return [
-            f"In each of about {'thirty' if config.model.ridge else 'ten'} exchanges it would send {update}.",
-            "Gradients and Hessians can reveal small cells, such as how many have both of two rare categories.",
-            *["It would send the model's scores on its held-out rows, and the mean risks of small groups of them."]
-            * bool(config.data.test_share),
-        ]
-    if privacy.level == "example":
-        return [
-            f"With each job it would send {update}; a noisy difference of two losses; and its timings.",
-            f"Each person would be protected at epsilon {privacy.epsilon:g} and delta {privacy.delta:g}.",
-            "No score would be sent.",
-        ]
-    return [
-        f"With each job it would send {update}; its training loss, and the losses that it compared; and its timings.",
+def _wording(config: Config, describes: bool = False) -> Wording:
+    """As the study's safeguards leave it."""
+    keys, cell = config.data, config.privacy.smallest_cell
+    summary = "each column's name, number of missing values, mean and variance, or categories"
+    summary += ", and a histogram" * (describes or bool(keys.bins)) + "; the counts of categories" * describes
+    summary += "; events and censorings on a coarse grid of times" * bool(keys.time_column)
+    once = [
+        f"Once it would send its number of rows; {summary}.",
+        f"That has no cell of under {cell} people, and no minimum or maximum but as one of a few common codes.",
+    ]
+    counts = [
+        "examples: {summary.examples:,}, of which {summary.training_examples:,} for training",
+        "a keyed hash of the table, by which a later start shows that it is the same",
+    ]
+    wording = Wording(once, counts, *(_in_a_fit(config) if config.method.name == "newton" else _in_training(config)))
+    for safeguard in SAFEGUARDS:
+        wording = safeguard.worded(config, wording)
+    return wording._replace(while_training=[line.format(update=wording.update) for line in wording.while_training])
+
+
+def _in_a_fit(config: Config) -> tuple[str, list[str]]:
+    return "its exact numbers of rows, people and events, and its loss, gradient and Hessian", [
+        f"In each of about {'thirty' if config.model.ridge else 'ten'} exchanges it would send {{update}}.",
+        "Gradients and Hessians can reveal small cells, such as how many have both of two rare categories.",
+        *["It would send the model's scores on its held-out rows, and the mean risks of small groups of them."]
+        * bool(config.data.test_share),
+    ]
+
+
+def _in_training(config: Config) -> tuple[str, list[str]]:
+    return "its update of the model", [
+        "With each job it would send {update}; its training loss, and the losses that it compared; and its timings.",
         "Updates can reveal rows.",
         "With each evaluation it would send sums, counts and histograms over its held-out rows, small cells included.",
         *["For some models it would send the sum of their losses over its validation rows."]

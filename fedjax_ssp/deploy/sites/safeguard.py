@@ -1,0 +1,125 @@
+"""What a feature adds between parties that do not trust each other. The methods that it leaves out do nothing."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedjax_ssp.analysis.design import Design
+from fedjax_ssp.analysis.likelihoods import Totals
+from fedjax_ssp.config import Config
+from fedjax_ssp.core.messages import Upload
+from fedjax_ssp.data.consent import Consent
+from fedjax_ssp.data.site_file import SiteFile
+from fedjax_ssp.data.summaries import Summary
+from fedjax_ssp.deploy.dispatcher import Dispatcher
+from fedjax_ssp.deploy.intake import Intake
+from fedjax_ssp.deploy.sites.policy_file import Kind
+from fedjax_ssp.deploy.sites.pool import SitePool
+from fedjax_ssp.deploy.worker import Answer, Worker
+from fedjax_ssp.net.trust.invitation import Invitation
+from fedjax_ssp.run_part import RunPart
+from fedjax_ssp.setup.experiment import Experiment
+
+Parties = Mapping[str, Path]  # the invitations of any beside the coordinator, by their role
+NO_PARTIES: Parties = MappingProxyType({})
+Adder = Callable[[dict[str, Any], Design], Totals]  # of the sites' derivatives, as they were sent
+MOST_BYTES_A_NUMBER = 24  # of those
+
+
+class Premises(NamedTuple):
+    """Of a site that is starting."""
+
+    keys: Path
+    coordinator: Invitation
+    parties: Parties
+    log_sent: Callable[..., None]
+
+
+class Wording(NamedTuple):
+    """What leaves a site, for whoever decides on that."""
+
+    once: Sequence[str]
+    counts: Sequence[str]  # with `{summary}` in place of the table's
+    update: str
+    while_training: Sequence[str]  # with `{update}` in place of that
+
+
+class Guard:
+    """Stands between a site's worker and the coordinator, for one study."""
+
+    orders: Mapping[str, Callable[..., Answer]] = {}  # that it answers, once the worker is ready
+    keeps_answers = False  # to questions, such as that for the scores
+
+    def told(self, people: int, table: Callable[[], str]) -> int:
+        """The number that may leave. `table` gives a text that changes with the rows, and with the site's consent."""
+        return people
+
+    def opened(self, summary: Summary) -> None:
+        """Raise `Declined` to stay out of the run."""
+
+    def prepared(self, worker: Worker) -> Answer:
+        """More to tell."""
+        return {}
+
+    def spend(self, steps: int) -> None:
+        """Called before they are taken."""
+
+    def holds_back(self, upload: Upload) -> bool:
+        return False
+
+    def summand(self, derivatives: np.ndarray) -> Answer | None:
+        """What leaves in their place."""
+        return None
+
+    def settled(self) -> Answer:
+        """Called before any answer leaves, which it joins."""
+        return {}
+
+
+Guarding = Callable[[Config, str], Guard | None]  # given a study's config, and its run's id
+
+
+class Overseer:
+    """The coordinator's side, for one study."""
+
+    noted: Mapping[str, Any] = {}  # in the summary of an exact fit
+
+    def watch(self, pool: SitePool) -> None:
+        """Called before the run is set up, and again whenever the roster has changed."""
+
+    def intake(self, experiment: Experiment, run: str) -> Intake | None:
+        return None
+
+    def run_parts(self, clock: Dispatcher) -> list[RunPart]:
+        return []
+
+    def adder(self, sites: int) -> Adder | None:
+        return None
+
+
+class Safeguard:
+    """`terms` is a site's policy, of which a safeguard reads its own entries."""
+
+    def objection(self, terms: Any, config: Config, kind: Kind) -> str | None:
+        """If the study offers less."""
+        return None
+
+    def worded(self, config: Config, wording: Wording) -> Wording:
+        return wording
+
+    def own_file(
+        self, config: Config, path: str, secret: bytes, consent: Consent, told: Callable[[int], int]
+    ) -> SiteFile | None:
+        """If the site's table must be read in another way."""
+        return None
+
+    def at_site(self, terms: Any, site: Premises) -> AbstractContextManager[Guarding]:
+        """It raises at once for a wrong start, and is entered once the site has the lock of its keys."""
+        raise NotImplementedError
+
+    def at_coordinator(self, config: Config, keys: Path, parties: Parties) -> Overseer | None:
+        raise NotImplementedError

@@ -1,0 +1,95 @@
+"""Sorts a model's arrays by how training treats them, and fills them in whatever their kind."""
+
+import fnmatch
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from fedjax_ssp.config import ModelConfig
+from fedjax_ssp.core.variables import STILL, Tree, Variables, parted
+from fedjax_ssp.data.rules import Rules
+from fedjax_ssp.errors import InputError
+
+
+def by_kind(variables: Variables, keys: ModelConfig, rules: Rules) -> Variables:
+    variables = _freeze(variables, keys.frozen, keys.trainable)
+    variables = _with_still_statistics(variables) if rules.freezes_statistics else variables
+    return _with_personal(variables, keys.personal)
+
+
+def with_values(variables: Variables, given: Any, key: str) -> Variables:
+    """Put in the given parameters, or whole collections. Those not given stay as they are."""
+    given = nnx.to_pure_dict(given) if isinstance(given, nnx.State) else given
+    if not isinstance(given, Mapping):
+        raise InputError(f"{key}: expected a nested dict of arrays, but got {type(given).__name__}")
+    frozen = {"params": {name: part for name, part in variables.frozen.items() if name != STILL}}
+    kinds = {"params": variables.params}, variables.stats, frozen, variables.frozen.get(STILL, {})
+    parts = [flatten_dict(part) for part in (*kinds, {"params": variables.personal or {}})]
+    for path, value in flatten_dict(given if "params" in given else {"params": given}).items():
+        path = tuple(map(str, path))
+        part = next((part for part in parts if path in part), None)
+        if part is None:
+            raise InputError(f"{key}: the model has no {'/'.join(path)}")
+        if np.shape(value) != part[path].shape:
+            raise InputError(f"{key}: {'/'.join(path)} has shape {np.shape(value)}, not {part[path].shape}")
+        # One that is on the host stays there, since it may be too large for one accelerator.
+        is_on_host = isinstance(part[path], np.ndarray) and not isinstance(value, jax.Array)
+        part[path] = (np if is_on_host else jnp).asarray(value, part[path].dtype)
+    params, stats, frozen, still, personal = map(unflatten_dict, parts)
+    frozen = frozen.get("params", {}) | ({STILL: still} if still else {})
+    return Variables(params["params"], stats, frozen, personal.get("params"))
+
+
+def _matching(params: Tree, key: str, pattern: str) -> set[tuple[str, ...]]:
+    paths = list(flatten_dict(params))
+    matches = {path for path in paths if fnmatch.fnmatchcase("/".join(path) + "/", pattern.rstrip("/") + "/*")}
+    if not matches:
+        raise InputError(f"model.{key}: {pattern!r} matches none of {', '.join(map('/'.join, paths[:20]))}")
+    return matches
+
+
+def _with_personal(variables: Variables, patterns: Sequence[str]) -> Variables:
+    """Move the trained parameters that the patterns name."""
+    if not patterns:
+        return variables
+    paths = set().union(*(_matching(variables.params, "personal", one) for one in patterns))
+    params, personal = parted(variables.params, unflatten_dict(dict.fromkeys(sorted(paths), 0)))
+    if not params:
+        raise InputError("model.personal: leaves no weight for the devices to share. See compare --methods alone.")
+    return variables._replace(params=params, personal=personal)
+
+
+def _freeze(variables: Variables, frozen: Sequence[str], trainable: Sequence[str]) -> Variables:
+    """Move the parameters that the two lists of patterns leave untrained."""
+    flat = flatten_dict(variables.params)
+    matching = functools.partial(_matching, variables.params)
+    trained = set().union(*(matching("trainable", one) for one in trainable)) if trainable else set(flat)
+    trained = trained.difference(*(matching("frozen", one) for one in frozen))
+    trained = {path for path in trained if jnp.issubdtype(flat[path].dtype, jnp.floating)}
+    if not trained:
+        raise InputError("model.frozen: the model has no parameter left to train")
+    params, rest = ({path: flat[path] for path in flat if (path in trained) == side} for side in (True, False))
+    return Variables(unflatten_dict(params), variables.stats, variables.frozen | unflatten_dict(rest))
+
+
+def _with_still_statistics(variables: Variables) -> Variables:
+    """Those of a layer are frozen too, if its parameters are or, where it has none, those of the module around it."""
+    trained, frozen = list(flatten_dict(variables.params)), list(flatten_dict(variables.without_base().frozen))
+
+    def is_frozen(module: tuple[str, ...]) -> bool:
+        if any(path[: len(module)] == module for path in trained):
+            return False
+        return any(path[: len(module)] == module for path in frozen) or is_frozen(module[:-1])
+
+    flat = flatten_dict(variables.stats)
+    still = {path: leaf for path, leaf in flat.items() if path[0] == "batch_stats" and is_frozen(path[1:-1])}
+    if not still:
+        return variables
+    stats = unflatten_dict({path: leaf for path, leaf in flat.items() if path not in still})
+    return Variables(variables.params, stats, variables.frozen | {STILL: unflatten_dict(still)})
