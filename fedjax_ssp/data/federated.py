@@ -188,9 +188,7 @@ def stored(data: Dataset, x: np.ndarray, encoding: Encoding) -> np.ndarray:
     if not (table and columns):
         return encoding.store(x)
     if 8 * len(x) * (width := sum(column.stored_width for column in table)) > psutil.virtual_memory().total:
-        raise InputError(
-            f"{data.origin}: {len(x):,} rows of {width:,} features do not fit in memory. See data.bins and data.features."
-        )
+        raise InputError(f"{data.origin}: {len(x):,} rows of {width:,} features do not fit in memory. See data.bins.")
     recoded = recoding(columns, data.spellings, table)
     return by_parts(lambda part: encoding.store(recoded(part)), x, _TABLE_ROWS_AT_ONCE)
 
