@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.columns import UNSEEN, Column, compact_rows, features_of, recoding
+from fedjax_ssp.data.columns import UNSEEN, Column, compact_rows, features_of, recoding, require_room
 from fedjax_ssp.data.copies import COPIES
 from fedjax_ssp.data.dataset import natural_order
 from fedjax_ssp.data.encoding import Encoding
@@ -75,6 +75,7 @@ class Design(NamedTuple):
         """A category that no site may tell is a missing value, since it must not pass for the reference."""
         data, encoding, (x, y, _, group) = own.data, self.encoding, own.examples
         table = encoding.table or []
+        require_room(data.origin, len(x), {column.name: column.width for column in table})
         x = recoding(data.columns or [], data.spellings, table)(x)
         x[(x == UNSEEN) & np.array([bool(column.categories) for column in table])] = np.nan
         x = np.where(np.isnan(x), np.nan, encoding.with_constants(x))

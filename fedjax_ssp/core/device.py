@@ -249,7 +249,7 @@ class DeviceProgram:
             x, y = fetched(source, x, y, rows % stride)
             for one in self._method.transforms:
                 if one.on_example:  # one at a time, so that no example can leak into another's gradient
-                    x, y = jax.vmap(one.on_example, (0, 0, None))(x, y, job.device)
+                    x, y = jax.vmap(one.on_example, (0, 0, None))(self._task.objective.features(x), y, job.device)
             batch = Batch(x, y, counts)
             return self._task.sharding.split_examples(batch) if self._task.sharding else batch
 

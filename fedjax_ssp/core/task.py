@@ -27,6 +27,9 @@ class Losses(Protocol):
 
     def weight(self, batch: Batch) -> jax.Array: ...
 
+    def features(self, x: jax.Array) -> jax.Array:
+        """Stored inputs, with no code left that stands for several. The losses take either."""
+
     def tuned_for(self, platform: str) -> Self: ...
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 
 from fedjax_ssp.data.consent import FEWEST_PEOPLE
 from fedjax_ssp.data.dataset import Dataset
@@ -38,8 +39,13 @@ class Column:
         return (numbers if self.categories is None else len(self.categories)) + self.has_gaps
 
     @property
+    def is_coded(self) -> bool:
+        """Whether one code is stored in place of its features."""
+        return self.categories is not None and self.width > 1
+
+    @property
     def stored_width(self) -> int:
-        return self.width if self.categories is None else 1
+        return 1 if self.is_coded else self.width
 
 
 class TableSummary(NamedTuple):
@@ -263,6 +269,16 @@ def _new_codes(wanted: Sequence[str], known: Sequence[str]) -> np.ndarray:
     return np.array([*(place.get(name, UNSEEN) for name in names), np.nan])
 
 
+def require_room(origin: str, rows: int, widths: Mapping[str, int]) -> None:
+    """For so many features of each column."""
+    if 8 * rows * sum(widths.values()) > psutil.virtual_memory().total:
+        widest = max(widths, key=widths.__getitem__)
+        raise InputError(
+            f"{origin}: the features of {rows:,} rows do not fit in memory; {widest} alone makes {widths[widest]:,}. "
+            "Put it in data.ignore_columns, or lower data.bins."
+        )
+
+
 def compact_rows(
     table: Sequence[Column], x: np.ndarray, scaling: Sequence[tuple[float, float]], dtype: Any = np.float32
 ) -> np.ndarray:
@@ -276,7 +292,8 @@ def compact_rows(
         own, is_missing = rows[start : start + column.stored_width], np.isnan(values)
         start += column.stored_width
         if column.categories is not None:
-            own[0] = np.where(is_missing, len(column.categories), values)
+            codes = np.where(is_missing, len(column.categories), values)
+            own[:] = codes if column.is_coded else codes == 0
             continue
         if column.knots:
             ends = np.array(column.knots)[:, None]
@@ -290,16 +307,15 @@ def compact_rows(
 
 
 def features_of(table: Sequence[Column], compact: Any) -> Any:
-    """One for each number, ramp, category and kind of missing value. Works on JAX arrays."""
-    if all(column.categories is None for column in table):
+    """One for each number, ramp, category and kind of missing value. Works on JAX arrays, and on its own result."""
+    if compact.shape[-1] == sum(column.width for column in table):
         return compact
     sources: list[int] = []
     codes: list[float] = []
     start = 0
     for column in table:
-        is_coded = column.categories is not None
-        sources += [start] * column.width if is_coded else range(start, start + column.width)
-        codes += range(column.width) if is_coded else [np.nan] * column.width
+        sources += [start] * column.width if column.is_coded else range(start, start + column.width)
+        codes += range(column.width) if column.is_coded else [np.nan] * column.width
         start += column.stored_width
     spread = compact[..., np.array(sources)]
     return spread * np.isnan(codes) + (spread == np.array(codes, np.float32))

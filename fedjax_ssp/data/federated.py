@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import psutil
 
 from fedjax_ssp.config import DataConfig
-from fedjax_ssp.data.columns import TableSummary, people_with_each, recoding
+from fedjax_ssp.data.columns import TableSummary, people_with_each, recoding, require_room
 from fedjax_ssp.data.consent import FEWEST_PEOPLE
 from fedjax_ssp.data.dataset import Dataset, Examples, Reader
 from fedjax_ssp.data.declared import Declared
@@ -187,8 +186,7 @@ def stored(data: Dataset, x: np.ndarray, encoding: Encoding) -> np.ndarray:
         return x
     if not (table and columns):
         return encoding.store(x)
-    if 8 * len(x) * (width := sum(column.stored_width for column in table)) > psutil.virtual_memory().total:
-        raise InputError(f"{data.origin}: {len(x):,} rows of {width:,} features do not fit in memory. See data.bins.")
+    require_room(data.origin, len(x), {column.name: column.stored_width for column in table})
     recoded = recoding(columns, data.spellings, table)
     return by_parts(lambda part: encoding.store(recoded(part)), x, _TABLE_ROWS_AT_ONCE)
 

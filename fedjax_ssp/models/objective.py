@@ -87,6 +87,9 @@ class Objective:
     def tuned_for(self, platform: str) -> "Objective":
         return replace(self, apply=with_matrix_convolutions(self.apply)) if platform == "cpu" else self
 
+    def features(self, x: jax.Array) -> jax.Array:
+        return self.encoding.finish(x) if self.encoding.table else x
+
     def outputs(self, variables: Variables, x: jax.Array) -> Any:
         return self.encoding.in_label_units(self.apply(variables, self.encoding.finish(x), None)[0])
 

@@ -46,9 +46,7 @@ class Activity:
     rejected: Counter[Name] = field(default_factory=Counter)
     refused: Counter[Name] = field(default_factory=Counter)
     scaled: Counter[Name] = field(default_factory=Counter)  # messages that a transform has shortened
-    cut_off: defaultdict[Name, float] = field(
-        default_factory=lambda: defaultdict(float)
-    )  # sums of the shares they lost
+    cut_off: defaultdict[Name, float] = field(default_factory=lambda: defaultdict(float))  # sums of the shares lost
     extra_jobs: Counter[Name] = field(default_factory=Counter)
     marks: dict[Name, str] = field(default_factory=dict)  # a word for each device that is set apart
     slowest_job: float = 0.0

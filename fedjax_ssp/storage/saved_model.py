@@ -38,7 +38,7 @@ def lone_manifest(encoding: Encoding, devices: list[str], **more: Any) -> dict[s
         **blank,
         "encoding": dataclasses.asdict(encoding),
         "devices": devices,
-        "has_own_personal": True,
+        "has_own_personal": True,  # if it has any
     } | more
 
 

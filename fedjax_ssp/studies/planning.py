@@ -47,7 +47,7 @@ def _rows(experiment: Experiment, thresholds: Sequence[int] | None) -> list[dict
         task = task_for(waiting, given.objective, given.start, own, given.numbers.by_device)
         sent = sent_bytes(waiting, task, find_shapes(task, data.x, data.y))
         plain = make_workload(config, task.pace, task.extra_work.timing, experiment.federation.fleet, work.sizes, sent)
-        workloads["ssp"] = replace(plain, caps=work.caps)
+        workloads["ssp"] = replace(plain, caps=work.caps, out_of_budget=work.out_of_budget)
     for threshold in thresholds or ():
         resolve(with_keys(config, {"method.threshold": threshold}), pace._replace(threshold=threshold), devices, False)
     usual = [

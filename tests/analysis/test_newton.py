@@ -1,9 +1,11 @@
 """Exact fits, against statsmodels, lifelines and scikit-learn on the pooled rows."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 from sklearn.linear_model import LogisticRegression
 
@@ -218,3 +220,10 @@ def test_an_unknown_outcome_is_not_passed_off_as_negative():
     with pytest.raises(fs.InputError, match="ill must be a known outcome, but is 'Unknown'"):
         fitted()
     assert [fitted(**{"data.missing": codes}) for codes in (["unknown"], [])] == [len(rows) - 7, len(rows)]
+
+
+def test_categories_whose_features_do_not_fit_in_memory_are_refused(monkeypatch):
+    rows = pd.DataFrame({"zip": np.arange(2000) % 100, "site": "north", "ill": np.arange(2000) % 3 == 0})
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=10**6))
+    with pytest.raises(fs.InputError, match="zip alone makes 100"):
+        newton(rows, "ill", "site", data__categories=["zip"], data__group_column="none")

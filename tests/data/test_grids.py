@@ -6,7 +6,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+import fedjax_ssp as fs
 from fedjax_ssp.data.tables import delimited, grid
+from fedjax_ssp.data.tables.numbers import sampled
 from fedjax_ssp.data.tables.table import TEXT, Table, Wanted
 from fedjax_ssp.errors import InputError
 
@@ -77,3 +79,16 @@ def test_an_odd_cell_is_read_alike_wherever_a_block_ends(tmp_path, monkeypatch, 
             in_blocks = read(path)
             patch.setattr(delimited, "read_grid", lambda *given: None)
             assert in_blocks == read(path)
+
+
+@pytest.mark.parametrize(("row", "unlabelled"), [("nan,nan,", 1), ("NA,NA,", 1), (",,", 0)])
+def test_only_a_row_of_empty_cells_is_blank(tmp_path, row, unlabelled):
+    lines = [f"{at},{at % 7},{'ab'[at % 2]}" for at in range(40)]
+    (path := tmp_path / "rows.csv").write_text("\n".join(["u,v,label", *lines[:20], row, *lines[20:]]))
+    data = fs.load_data(fs.Config(data={"source": str(path)}))
+    assert (len(data.train.y), data.unlabelled) == (40, unlabelled)
+
+
+def test_a_columns_sample_does_not_depend_on_its_chunks():
+    whole = pa.array(range(1000))
+    assert sampled(pa.chunked_array([whole[:3], whole[3:501], whole[501:]])).to_pylist() == [*range(0, 1000, 5)]

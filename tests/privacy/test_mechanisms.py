@@ -318,3 +318,9 @@ def test_a_tiny_factor_beside_a_huge_one_is_clipped_too():
     x = np.full((1, 1, 2), 1e-20, "f4")
     gradients = ClippedGradients(lambda kernel, row: 1e19 * (row @ kernel).sum(), jnp.zeros((2, 2)), x[0])
     assert 0 <= np.linalg.norm(gradients.sum(x, np.ones(1, bool), 1e-3)) <= 1e-3
+
+
+def test_a_plan_says_that_privacy_ends_each_method():
+    keys = {"privacy.level": "example", "privacy.epsilon": 2, "privacy.steps": 30, "stop.updates": 1000}
+    table = fs.plan(None, DATA, configure(keys | {"method.name": "nowait_ssp", "stop.time": None}))
+    assert {*table["method"]} == {"nowait_ssp", "ssp"} and {*table["stopped_by"]} == {"privacy"}

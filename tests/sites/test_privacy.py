@@ -244,3 +244,10 @@ def test_the_server_gets_no_single_update_and_its_sums_are_exact(keys, helping, 
         words
     )
     assert largest_difference(RunFolder(federation.out), str(tmp_path / "tables")) < 1e-3
+
+
+def test_a_start_that_cannot_open_its_account_leaves_the_policy(tmp_path):
+    (account := tmp_path / "spent.json").write_text("{")
+    with pytest.raises(fs.InputError, match="damaged"):
+        Federation(tmp_path, "north").join("north", account=str(account)).result(SOON)
+    assert Policy.read(tmp_path / "north").account is None

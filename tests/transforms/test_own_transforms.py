@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 
 import fedjax_ssp as fs
@@ -64,3 +65,19 @@ def test_transforms_run_in_order_on_the_device_and_then_on_the_server():
 def test_a_transform_that_does_not_fit_is_refused_by_name(transforms, keys, message):
     with pytest.raises(fs.InputError, match=message):
         experiment(keys, method=on("asp", *transforms))
+
+
+def test_a_transform_of_examples_is_given_a_feature_for_each_category():
+    rng = np.random.default_rng(0)
+    ward = rng.choice(["eye", "heart", "lung"], 90)
+    frame = pd.DataFrame({"age": rng.normal(size=90), "ward": ward, "label": np.where(ward == "eye", "a", "b")})
+    hiding = fs.Transform("no heart", on_example=lambda x, y, device: (x * jnp.array([1, 1, 0, 1]), y))
+
+    def kernel(updates):
+        keys = {"model.name": "linear", "data.devices": 2, "stop.updates": updates}
+        model = fs.train(
+            data=fs.from_frame(frame), config=fs.load_config(None, keys), method=on("fedavg", hiding)
+        ).model
+        return model.params["Dense_0"]["kernel"]
+
+    assert (kernel(2) != kernel(6)).any(axis=1).tolist() == [True, True, False, True]

@@ -37,7 +37,8 @@ def read_delimited(path: Path, wanted: Wanted) -> Table:
         if (cells := read_grid(body, separator, len(names), may_be_numbers)) is None:
             break
         table = tidy_table(path, cells.set_axis(cells.index + header_line + 1), names, wanted, separator)
-        if not (may_be_numbers and table.decimal_marks):  # beside decimal commas, `1.200` must be seen as written
+        # Beside decimal commas, `1.200` must be seen as written. So must a row that may be blank, or may say `NA`.
+        if not (may_be_numbers and (table.decimal_marks or len(table.cells) < len(cells))):
             return table
 
     lines = body.tobytes().decode().removesuffix("\n").split("\n")

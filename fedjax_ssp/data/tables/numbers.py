@@ -150,9 +150,13 @@ def end_differently(cells: pa.ChunkedArray) -> bool:
 
 
 def sampled(cells: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Some from all over the column."""
-    step = max(1, len(cells) // SAMPLE)
-    return pa.chunked_array([chunk.take(np.arange(0, len(chunk), step)) for chunk in cells.chunks], cells.type)
+    """Some from all over the column, wherever its chunks end. Arrow's own `take` would first join those."""
+    step, starts = max(1, len(cells) // SAMPLE), np.cumsum([0, *map(len, cells.chunks)])
+    some = [
+        chunk.take(np.arange(-start % step, len(chunk), step))
+        for chunk, start in zip(cells.chunks, starts, strict=False)
+    ]
+    return pa.chunked_array(some, cells.type)
 
 
 def sample_of(cells: pa.ChunkedArray) -> list[str]:

@@ -64,10 +64,8 @@ def join(joining: Joining) -> Row | None:
     """Return a new model's scores on the site's own held-out rows, or None after a study that leaves no model."""
     client = joining.client()
     client.key()
-    policy, premises = (
-        joining.whole_policy(),
-        Premises(joining.keys, client.invitation, joining.parties, joining.log_sent),
-    )
+    policy = joining.whole_policy()
+    premises = Premises(joining.keys, client.invitation, joining.parties, joining.log_sent)
     safeguards = [one.at_site(policy, premises) for one in SAFEGUARDS]
 
     async def take_part() -> None:
@@ -77,6 +75,7 @@ def join(joining: Joining) -> Row | None:
         )
 
     with locked(joining.keys), contextlib.ExitStack() as entered:
+        guarding = [*map(entered.enter_context, safeguards)]  # first, so that a start that fails leaves the policy
         if policy != Policy.read(joining.keys):
             change_policy(joining.keys, policy)
         home = Home(
@@ -85,7 +84,7 @@ def join(joining: Joining) -> Row | None:
             joining.data,
             policy,
             site_secret(joining.keys),
-            [*map(entered.enter_context, safeguards)],
+            guarding,
             joining.accelerators,
             joining.stays,
             f"the coordinator at {client.invitation.url}",

@@ -72,11 +72,11 @@ class Guard:
         return False
 
     def summand(self, derivatives: np.ndarray) -> Answer | None:
-        """What leaves in their place."""
+        """What leaves in their place. An exact fit asks nothing else, so a guard that needs more must refuse one."""
         return None
 
     def settled(self) -> Answer:
-        """Called before any answer leaves, which it joins."""
+        """Called before any answer of a training run leaves, which it joins."""
         return {}
 
 
@@ -118,7 +118,7 @@ class Safeguard:
         return None
 
     def at_site(self, terms: Any, site: Premises) -> AbstractContextManager[Guarding]:
-        """It raises at once for a wrong start, and is entered once the site has the lock of its keys."""
+        """It is entered once the site has the lock of its keys, and left when the site stops."""
         raise NotImplementedError
 
     def at_coordinator(self, config: Config, keys: Path, parties: Parties) -> Overseer | None:

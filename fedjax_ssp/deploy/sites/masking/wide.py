@@ -16,9 +16,10 @@ from fedjax_ssp.net import wire
 from fedjax_ssp.net.trust.client import Unreachable
 from fedjax_ssp.net.trust.protocol import Refusal
 
-_BITS, DIGITS = 20, MOST_BYTES_A_NUMBER // 4
-_PLACES = 2.0 ** (_BITS * (2 - np.arange(DIGITS)))
-MAX_SITES = 2 ** (31 - _BITS)
+_BITS = 20
+_PLACES = 2.0 ** (_BITS * np.arange(2, -4, -1))
+DIGITS, MAX_SITES = len(_PLACES), 2 ** (31 - _BITS)
+assert 4 * DIGITS <= MOST_BYTES_A_NUMBER
 
 
 def require_sites(config: Config, sites: int) -> None:
