@@ -87,7 +87,7 @@ class Objective:
     def tuned_for(self, platform: str) -> "Objective":
         return replace(self, apply=with_matrix_convolutions(self.apply)) if platform == "cpu" else self
 
-    def features(self, x: jax.Array) -> jax.Array:
+    def features(self, x: Any) -> Any:
         return self.encoding.finish(x) if self.encoding.table else x
 
     def outputs(self, variables: Variables, x: jax.Array) -> Any:

@@ -60,8 +60,8 @@ class TrainedModel:
             raise InputError(f"--device: the run has no device {name!r}.{suggest(name, names)}")
         if rows is None:
             raise InputError(_NEVER_LEFT)
-        own = jax.tree.map(lambda leaf: leaf[names.index(name)], rows)
-        return replace(self, _variables=self._variables._replace(personal=own), _personal=None)
+        own = self._variables._replace(personal=rows).row(names.index(name))
+        return replace(self, _variables=own, _personal=None)
 
     def _of_devices(self, names: list[str], states: StatesOfAll) -> "TrainedModel":
         """The same, unless each has weights of its own."""

@@ -35,9 +35,9 @@ def progress_sections(summary: Mapping[str, Any], metrics: figures.Rows) -> list
         if name not in ("time", "updates")
     ]
     score = next((name for name in drawable if metrics[-1].get(name) is not None), "loss")
-    for reason in filter(None, (one.why_no_scores(summary) for one in FEATURES)):
-        if all(row["loss"] is None for row in metrics):
-            return [Section("Progress", reason)]
+    reason = next(filter(None, (one.why_no_scores(summary) for one in FEATURES)), None)
+    if reason and all(row["loss"] is None for row in metrics):
+        return [Section("Progress", reason)]
     kept = summary.get("kept_time")
     sections = [
         Section("Progress", figure=("progress", figures.progress({summary["method"]: [metrics]}, score, None, kept)))

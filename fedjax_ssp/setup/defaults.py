@@ -84,11 +84,12 @@ def _with_earlier_method(config: Config, name: str | None) -> Config:
 
 
 def automatic_keys(config: Config) -> list[str]:
-    return [key for key in (*SPANS, "method.offer_every") if flatten(config)[key] == "auto"]
+    keys = flatten(config)
+    return [key for key in (*SPANS, "method.offer_every") if keys[key] == "auto"]
 
 
 def spans_in_seconds(config: Config, slowest_job: int) -> dict[str, float]:
     """Those that the config leaves to follow the slowest job."""
-    jobs = {key: count for key, count in SPANS.items() if flatten(config)[key] == "auto"}
+    jobs = {key: SPANS[key] for key in automatic_keys(config) if key in SPANS}
     jobs["eval.every"] = config.eval.every is None
     return {key: min(count * slowest_job / NANOSECONDS, 1e12) for key, count in jobs.items() if count}

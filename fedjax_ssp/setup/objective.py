@@ -53,9 +53,7 @@ def make_objective(config: Config, encoding: Encoding, network: Network, own: Us
     is_usual = not (own_loss or metrics or augmentations)
 
     x = encoding.store(np.zeros((_TRIAL_EXAMPLES, *encoding.input_shape), np.uint8))
-    with blaming(
-        f"model: does not take examples of shape {encoding.finish(x).shape[1:] if encoding.table else x.shape[1:]}"
-    ):
+    with blaming(f"model: does not take examples of shape {objective.features(x).shape[1:]}"):
         outputs = jax.eval_shape(objective.outputs, network.start, x)
     trials = _trials(outputs, encoding) if own_loss or metrics else []
     if own_loss:
