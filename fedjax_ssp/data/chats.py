@@ -90,7 +90,8 @@ class ChatFormat:
             source = template_of(tokenizer.name, tokenizer.key)
             self._template = sandbox.from_string(source, special | {"raise_exception": _refuse})
             after = tokenizer.encode([self._text(probe, False).rpartition("Yes.")[2]], as_whole=False)[0]
-        self.end_of_answer = next((token for token in after if token in tokenizer.compiled.added_tokens), None)
+        added = tokenizer.compiled.get_added_tokens_decoder()
+        self.end_of_answer = next((token for token in after if token in added), None)
 
     def _text(self, messages: Sequence[Message], prompts: bool, tools: Any = None) -> str:
         return self._template.render(messages=messages, add_generation_prompt=prompts, tools=tools)

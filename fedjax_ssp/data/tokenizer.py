@@ -1,6 +1,7 @@
 """From text to tokens and back: by a model's own tokenizer, or by characters."""
 
 import functools
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,13 +20,13 @@ _LINE_START = re.compile(r"(?<=\S\n)(?=\S)")
 
 
 class HubTokenizer:
-    """`name` is a model or a folder, and `key` the config key that gave it."""
+    """`name` is a model or a folder, and `key` the config key that gave it. Texts are cut at `max_tokens`."""
 
-    def __init__(self, name: str, key: str = "model.pretrained") -> None:
+    def __init__(self, name: str, key: str = "model.pretrained", max_tokens: int | None = None) -> None:
         self.name, self.key = name, key
         hub.extra_module("tokenizers", key)
         self.path = hub.model_file(name, "tokenizer.json", key)
-        self.compiled = _compiled(self.path, self.path.stat().st_mtime_ns)
+        self.compiled = _compiled(self.path, self.path.stat().st_mtime_ns, max_tokens)
 
     @staticmethod
     def of(config: Config) -> "HubTokenizer | None":
@@ -62,7 +63,7 @@ class HubTokenizer:
 
     def encode(self, texts: Sequence[str], as_whole: bool) -> list[list[int]]:
         """A whole text also gets any special tokens that the tokenizer puts around one."""
-        encoded = self.compiled.encode_batch(list(texts), add_special_tokens=as_whole, padding=None, truncation=None)
+        encoded = self.compiled.encode_batch(list(texts), add_special_tokens=as_whole)
         return [one.ids for one in encoded]
 
     def stream(self, documents: Sequence[str]) -> np.ndarray:
@@ -85,9 +86,15 @@ class HubTokenizer:
 
 
 @functools.lru_cache(maxsize=2)
-def _compiled(path: Path, modified: int) -> Any:
+def _compiled(path: Path, modified: int, max_tokens: int | None) -> Any:
+    """Load a tokenizer.json, without the padding and truncation that it was saved with."""
+    saved = hub.read_settings(path) | {"padding": None, "truncation": None}
+    if max_tokens:
+        saved["truncation"] = {"direction": "Right", "max_length": max_tokens, "strategy": "LongestFirst", "stride": 0}
     with blaming(f"{path}: damaged"):
-        return hub.extra_module("tokenizers").Tokenizer.from_file(str(path)).compile()
+        tokenizer = hub.extra_module("tokenizers").Tokenizer.from_str(json.dumps(saved))
+        # From version 1.0 a tokenizer must be compiled. Transformers still installs 0.23.
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def _pieces(text: str) -> list[str]:

@@ -17,13 +17,11 @@ _log = logging.getLogger(__name__)
 
 
 def tokenise(model: str, texts: Sequence[str], length: int) -> np.ndarray:
-    tokenizers, tokenizer = hub.extra_module("tokenizers"), HubTokenizer(model).compiled
+    tokenizer = HubTokenizer(model, max_tokens=length)
     rows = np.full((len(texts), length), PADDING, np.int32)
     for start in range(0, len(texts), _TEXTS_AT_ONCE):
-        some = list(texts[start : start + _TEXTS_AT_ONCE])
-        encoded = tokenizer.encode_batch(some, padding=None, truncation=tokenizers.Truncation(length))
-        for row, one in enumerate(encoded, start):
-            rows[row, : len(one.ids)] = one.ids
+        for row, ids in enumerate(tokenizer.encode(texts[start : start + _TEXTS_AT_ONCE], as_whole=True), start):
+            rows[row, : len(ids)] = ids
     if full := int((rows[:, -1] != PADDING).sum()):
         _log.info("%s of %s texts reach data.max_tokens, where they are cut.", f"{full:,}", f"{len(texts):,}")
     return rows
