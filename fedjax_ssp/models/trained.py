@@ -21,6 +21,7 @@ from fedjax_ssp.data.translation import Translation
 from fedjax_ssp.errors import InputError, suggest
 from fedjax_ssp.models import export
 from fedjax_ssp.models.network import Network
+from fedjax_ssp.models.ties import example_hashes, first_equal_examples, tied
 from fedjax_ssp.models.vit import VisionTransformer
 from fedjax_ssp.models.writer import Writer
 from fedjax_ssp.paths import local_path
@@ -117,8 +118,13 @@ class TrainedModel:
     def _in_batches(self, x: Any, load: Callable[[Any], np.ndarray]) -> Any:
         pretrained = self._network.pretrained
         size = _TABLE_BATCH if self._encoding.table else _PRETRAINED_BATCH if pretrained else _PREDICTION_BATCH
-        parts = [jax.device_get(self._forward(load(x[at : at + size]))) for at in range(0, len(x), size)]
-        return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+        parts, hashes = [], []
+        for start in range(0, len(x), size):
+            batch = load(x[start : start + size])
+            parts.append(jax.device_get(self._forward(batch)))
+            hashes.append(example_hashes(batch))
+        outputs = jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+        return tied(outputs, first_equal_examples(np.concatenate(hashes)))
 
     def predict(self, x: Any) -> Any:
         """Labels as the user wrote them, or regression values, for raw examples. For survival, log relative hazards."""

@@ -1,7 +1,7 @@
 """Measures a model on held-out examples, spread over the accelerators."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -11,7 +11,10 @@ from fedjax_ssp.core.fetching import fetched, require_fetched
 from fedjax_ssp.core.task import Task
 from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.data.dataset import Examples
+from fedjax_ssp.data.encoding import in_parts
+from fedjax_ssp.data.hashing import scrambled
 from fedjax_ssp.models.objective import Measured
+from fedjax_ssp.models.ties import example_hashes, first_equal_examples, tied
 from fedjax_ssp.simulate.executor import Accelerator
 from fedjax_ssp.simulate.placement import AXIS, EVERYWHERE, SPLIT, Placement, round_up
 
@@ -26,6 +29,8 @@ class Evaluator:
         count, groups = len(examples.x), placement.count if owners is None else len(np.unique(owners))
         batch = min(round_up(-(-count // groups)), objective.evaluation_batch)
         arrays: tuple = examples.x, examples.y
+        self._inputs, self._owners, self._batch = examples.x, owners, batch
+        self._ranks_guesses = bool(objective.encoding.time_column)
         self._places: Any = slice(count)
         self._completed = partial(objective.completed, y=examples.y)
         if owners is not None:
@@ -58,7 +63,18 @@ class Evaluator:
     def __call__(self, variables: Variables) -> Measured:
         measured = jax.device_get(self._measure(variables, self._arrays))
         require_fetched(self._on_disk, measured)
-        return self._completed(jax.tree.map(lambda array: array.reshape(-1, *array.shape[3:])[self._places], measured))
+        measured = jax.tree.map(lambda array: array.reshape(-1, *array.shape[3:])[self._places], measured)
+        if measured.outputs is not None or self._ranks_guesses:
+            guesses, outputs = tied((measured.guesses, measured.outputs), self._first_equal)
+            measured = measured._replace(guesses=guesses, outputs=outputs)
+        return self._completed(measured)
+
+    @cached_property
+    def _first_equal(self) -> np.ndarray:
+        """For each example, the first that has the same inputs and meets the same model."""
+        read = self._on_disk.read if self._on_disk else np.asarray
+        hashes = np.concatenate([example_hashes(read(batch)) for batch in in_parts(self._inputs, self._batch)])
+        return first_equal_examples(hashes if self._owners is None else scrambled(hashes, self._owners))
 
 
 def _batched_by_owner(owners: np.ndarray, batch: int) -> tuple[np.ndarray, np.ndarray]:
