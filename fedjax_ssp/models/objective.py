@@ -94,13 +94,33 @@ class Objective:
         return self.encoding.in_label_units(self.apply(variables, self.encoding.finish(x), None)[0])
 
     def measure(self, variables: Variables, x: jax.Array, y: jax.Array) -> Measured:
-        outputs, measures, encoding = self.outputs(variables, x), {"loss": self.loss, **self.metrics}, self.encoding
-        values = {name: self._each(measures[name], outputs, y) for name in measures if name not in self.whole_set}
+        outputs, encoding = self.outputs(variables, x), self.encoding
+        values = {"loss": self._each(self.loss, self._as_reported(outputs), y)}
+        for name, metric in self.metrics.items():
+            if name not in self.whole_set:
+                values[name] = self._each(metric, outputs, y)
         if self.predicts_tokens:
             return Measured(values, None, outputs if self.whole_set else None)
         guesses = outputs if "r2" in self.scores else encoding.class_indices(outputs)
         has_curve = guesses is not None and len(encoding.classes or ()) == 2 and not encoding.label_shape
         return Measured(values, guesses, outputs if self.whole_set or has_curve or RANKED & {*self.scores} else None)
+
+    def _as_reported(self, outputs: Any) -> Any:
+        """Return the outputs that stand for the probabilities which users get, as `Encoding.probabilities` has them."""
+        encoding = self.encoding
+        if not encoding.classes or encoding.label_shape or encoding.class_indices(outputs) is None:
+            return outputs
+        classes = len(encoding.classes)
+        if self.loss is cross_entropy:
+            outputs = outputs[:, :classes]  # a model may have more outputs than the data has classes
+        if not (weights := encoding.weights_to_take_out):
+            return outputs
+        outputs = widen(outputs)
+        if outputs.size > len(outputs):
+            return outputs.at[:, :classes].add(-np.log(weights).astype(outputs.dtype))
+        if encoding.cutoff:  # the single output is a probability
+            return outputs / (outputs + (1 - outputs) * weights[1] / weights[0])
+        return outputs - encoding.weighted_log_odds
 
     def completed(self, measured: Measured, y: np.ndarray) -> Measured:
         """On the host, with all the examples' measurements at hand."""

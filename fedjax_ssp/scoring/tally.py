@@ -26,7 +26,7 @@ class Tally(NamedTuple):
 
     sums: np.ndarray  # the labels that count, then the total of the loss and of each metric
     confusion: np.ndarray  # a class, a guess, and how often they met
-    ranked: np.ndarray  # a class, then the log-odds of each class; each column is sorted within a class
+    ranked: np.ndarray  # a class, then the log-odds that users get for each class; each column is sorted within a class
     moments: np.ndarray  # for each target: the examples, their mean and variance, and the mean squared error
     # In place of `ranked`: for each ranked class, the examples of the others and its own in each bin of its log-odds
     histograms: np.ndarray = np.zeros((0, 0, 2, 0), int)
@@ -54,6 +54,8 @@ def tally_of(objective: Objective, measured: Measured, y: np.ndarray, curves: bo
     if measured.outputs is not None and (RANKED & scores or (curves and classes == 2)):
         logits = encoding.logits(measured.outputs)
         assert logits is not None
+        if class_weights := encoding.weights_to_take_out:
+            logits = logits - np.log(class_weights)
         ranked = np.column_stack([labels, _log_odds(logits[counted])])[np.argsort(labels, kind="stable")]
         for of_one_class in np.split(ranked, np.flatnonzero(np.diff(ranked[:, 0])) + 1):
             of_one_class.sort(axis=0)  # so that no row is an example's
@@ -153,7 +155,7 @@ def ranking_of(tally: Tally, encoding: Encoding) -> Ranking | None:
     if len(encoding.classes or ()) != 2 or _auc(counts := _by_probability(tally)) is None:
         return None
     values = _MIDDLES if len(tally.histograms) else np.unique(tally.ranked[:, 2])
-    return Ranking(values - encoding.weighted_log_odds, *counts[0])
+    return Ranking(values, *counts[0])
 
 
 def closing_scores(tally: Tally, encoding: Encoding) -> Row:

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -130,13 +131,38 @@ def test_a_metric_of_the_users_own_wins_a_clash_of_names():
 
 
 @pytest.mark.parametrize(("weights", "chance"), [(None, 0.25), ("balanced", 0.5), ({"b": 9}, 0.75)])
-def test_class_weights_move_the_optimum_and_leave_the_reported_loss_plain(weights, chance):
+def test_class_weights_move_the_optimum_and_the_loss_is_that_of_the_probabilities(weights, chance):
     x, y = np.zeros((8, 1), "f4"), np.array([*"aaabaaab"])
     keys = {"data.devices": 1, "data.class_weights": weights, "local.learning_rate": 0.3, "stop.time": 30}
     result = fs.train(None, fs.from_arrays(x, y, test=(x, y)), fs.load_config(None, WARDS | keys))
     assert jax.nn.softmax(result.model.outputs(x[:1]))[0, 1] == pytest.approx(chance, abs=1e-4)
     assert result.model.probabilities(x[:1])[0, 1] == pytest.approx(0.25, abs=1e-4)  # the true rate, under any weights
-    assert result.summary["loss"] == pytest.approx(-0.25 * np.log(chance) - 0.75 * np.log(1 - chance), abs=1e-3)
+    assert result.summary["loss"] == pytest.approx(-0.25 * np.log(0.25) - 0.75 * np.log(0.75), abs=1e-3)
+
+
+def binary_cross_entropy(chances, labels):
+    return -jnp.log(jnp.where(labels == 1, chances[:, 0], 1 - chances[:, 0]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "loss", "classes"),
+    [
+        (nn.Dense(5), None, 3),
+        (nn.Dense(1), lambda logits, labels: binary_cross_entropy(nn.sigmoid(logits), labels), 2),
+        (nn.Sequential([nn.Dense(1), nn.sigmoid]), binary_cross_entropy, 2),
+    ],
+    ids=["spare outputs", "one logit", "one probability"],
+)
+def test_under_class_weights_the_loss_and_the_auc_are_those_of_the_probabilities(model, loss, classes):
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(60, 3)), np.arange(60) % classes
+    keys = {"data.devices": 1, "data.class_weights": {"1": 9}, "eval.scores": ["auc"], "stop.updates": 2}
+    result = fs.train(model, fs.from_arrays(x, y, test=(x, y)), fs.load_config(None, keys), loss=loss)
+    chances = result.model.probabilities(x)
+    assert result.summary["loss"] == pytest.approx(sk.log_loss(y, chances), rel=1e-5)
+    auc = sk.roc_auc_score(y, chances[:, 1] if classes == 2 else chances, multi_class="ovr")
+    assert result.summary["auc"] == pytest.approx(auc)
 
 
 @pytest.mark.slow

@@ -43,6 +43,8 @@ def test_the_c_index_counts_equal_rows_as_ties():
     frame = pd.DataFrame({"dose": [0.5] * 20 + [1.5] * 20, "days": np.arange(40.0, 0, -1), "died": 1})
     keys = {"data.devices": 1, "data.time_column": "days", "method.name": "fedavg", "local.learning_rate": 1}
     data = fs.from_frame(frame, "died", test=frame)
-    result = fs.train(RoundsByPlace(1), data, fs.load_config(None, keys | {"stop.updates": 10}))
+    result = fs.train(
+        RoundsByPlace(1), data, fs.load_config(None, keys | {"stop.updates": 10, "data.group_column": "none"})
+    )
     # Of the 780 pairs, the 400 across the two doses are in order, and the other 380 tie.
     assert result.summary["c_index"] == pytest.approx((400 + 380 / 2) / 780)
