@@ -19,6 +19,18 @@ class Declined(InputError):
     """A site will not take part. The message holds nothing of its examples, so the coordinator may be told it."""
 
 
+class MissingColumn(InputError):
+    """A key of the config names a column that the table lacks.
+
+    The message may quote a path and other columns. So a site tells the coordinator only `key` and `column`.
+    """
+
+    def __init__(self, message: str, key: str = "", column: str = "") -> None:
+        super().__init__(message)
+        self.key = key
+        self.column = column
+
+
 class RunError(RuntimeError):
     """A run cannot go on. What it had is saved; the command exits with status 1.
 

@@ -79,6 +79,11 @@ def for_terminal(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda code: repr(code[0])[1:-1], text)
 
 
+def printable(text: str) -> str:
+    """Return `text` as one line, with line breaks, control codes and invisible characters spelt out."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
 def column_name(header: str) -> str:
     """`Step Seconds`, `step-seconds` and `step_seconds` are one column."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", header).strip().lower())

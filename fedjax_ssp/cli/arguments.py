@@ -226,6 +226,13 @@ def _add_site_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
     )
     join.add_argument("--accelerators", type=_positive(int), metavar="N", help="shard the model over so many")
     join.add_argument("--url", metavar="https://HOST:PORT", help="in place of the invitation's")
+    _add_allow_small_cells(join)
+
+
+def _add_allow_small_cells(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--allow-small-cells", action="store_true", help="let a regression with rare levels be approved automatically"
+    )
 
 
 def _add_policy_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
@@ -235,8 +242,8 @@ def _add_policy_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
     )
     for sub in (policy, approve, audit):
         sub.add_argument("--keys", type=Path, required=True, metavar="DIR", help="the site's folder of keys")
-    approve.add_argument("study", nargs="?", metavar="STUDY", help="its hash; default: the only one that waits")
-    approve.add_argument("--refuse", action="store_true", help="decide against it, or take an approval back")
+    approve.add_argument("study", nargs="?", metavar="STUDY", help="its hash, which approves it without asking")
+    approve.add_argument("--refuse", action="store_true", help="decide against it, and stop it if it is running")
     approve.add_argument("--list", action="store_true", help="show every study, and decide nothing")
     policy.usage = "%(prog)s --keys DIR [options]"
     several: dict[str, Any] = {"action": "extend", "nargs": "+", "default": []}
@@ -247,6 +254,7 @@ def _add_policy_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
         "--studies", **several, metavar="KIND", help="only these, of describe, newton, train and evaluate"
     )
     policy.add_argument("--auto-approve", **several, metavar="KIND", help="these kinds need no approval")
+    _add_allow_small_cells(policy)
     policy.add_argument("--rename", **several, metavar="OWN=THEIRS", help="a column's name in studies")
     policy.add_argument(
         "--recode",

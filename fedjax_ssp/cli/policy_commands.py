@@ -13,9 +13,9 @@ from fedjax_ssp.text import for_terminal, number_or_nan
 
 
 def policy(options: Namespace) -> None:
-    """Change a site's policy, and show it. A standing site follows it from the next study on."""
-    from fedjax_ssp.deploy.sites.join import change_policy
+    """Change a site's policy, and show it. A running study that the new policy does not allow is stopped."""
     from fedjax_ssp.deploy.sites.policy import Policy
+    from fedjax_ssp.deploy.sites.policy_changes import change_policy
     from fedjax_ssp.deploy.sites.policy_file import FILE
 
     if (options.keys / "authority.key").exists():
@@ -25,6 +25,7 @@ def policy(options: Namespace) -> None:
         "smallest_cell": options.smallest_cell,
         "studies": options.studies,
         "auto_approved": options.auto_approve,
+        "allow_small_cells": options.allow_small_cells,
     }
     entries["names"] = dict(_pair(one, "--rename", "OWN=THEIRS") for one in options.rename)
     entries["units"], entries["codes"] = {}, {}
@@ -38,8 +39,10 @@ def policy(options: Namespace) -> None:
         given = Policy(**{name: value for name, value in entries.items() if value})
     except ValidationError as error:
         raise InputError(describe(error.errors()[0], Policy.model_fields)) from None
-    if (whole := Policy.read(options.keys).updated(given)) != Policy.read(options.keys):
-        change_policy(options.keys, whole)
+    if given.model_fields_set:
+        change_policy(options.keys, given)
+    else:
+        Policy.read(options.keys)  # so that a faulty file is not shown as if it held
     path = options.keys / FILE
     print(
         for_terminal(path.read_text(encoding="utf-8"))
@@ -49,24 +52,31 @@ def policy(options: Namespace) -> None:
 
 
 def approve(options: Namespace) -> None:
-    """Decide on a study that waits at a standing site. At a terminal, it shows the study and asks first."""
+    """Approve or refuse a study. Without its hash, show the study that waits and, at a terminal, ask."""
     from fedjax_ssp.deploy.sites.approvals import Studies
     from fedjax_ssp.deploy.sites.audit import AuditLog, site_secret
 
     studies = Studies(options.keys, AuditLog(options.keys, site_secret(options.keys)))
     if options.list:
-        print(for_terminal("\n\n".join(study.shown() for study in studies.every()) or "This site has met no study."))
+        print("\n\n".join(study.shown() for study in studies.every()) or "This site has met no study.")
         return
-    print(for_terminal((study := studies.choose(options.study)).shown()))
-    if (
-        not (options.refuse or options.study)
-        and sys.stdin.isatty()
-        and input("Approve it? [y/N] ").strip().lower() not in ("y", "yes")
-    ):
-        print("It is still waiting.")
+    study = studies.choose(options.study)
+    print(study.shown())
+    if not (options.refuse or options.study or _is_confirmed()):
+        print(for_terminal(f"It is still waiting. To approve it: {studies.command_for(study)}"))
         return
     decided = studies.decide(study, "refused" if options.refuse else "approved", "the command approve")
     print(f"Study {study.hash[:8]} is {decided.state}.")
+    if study.state == "approved" and decided.state == "refused":
+        print("If it is running, the site stops it before its next answer.")
+
+
+def _is_confirmed() -> bool:
+    """Ask at the terminal. Piped input never approves."""
+    if not (sys.stdin and sys.stdin.isatty()):
+        return False
+    print("Approve it? [y/N] ", end="", flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 def audit(options: Namespace) -> None:

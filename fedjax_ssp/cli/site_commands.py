@@ -55,6 +55,7 @@ def join(options: Namespace) -> None:
     own = load_config(options.own_config) if options.own_config else None
     plugins.search_folder(options.own_config and options.own_config.parent)
     flags = {"allowed": options.allow, "allowed_columns": options.allow_column}
+    flags["allow_small_cells"] = options.allow_small_cells
     flags |= {name: getattr(options, name) for name in ("group_column", "classes", *Terms.model_fields)}
     policy = Policy(**(entries_in(own) if own else {}) | {name: value for name, value in flags.items() if value})
     joining = site.Joining(

@@ -107,7 +107,7 @@ def test_forbidden_ids_still_group_and_a_listed_column_of_ids_is_not_described(t
 
 def test_an_approval_covers_one_policy_one_table_and_few_splits(tmp_path, capsys):
     site, model = Standing(tmp_path, capsys, "--only-columns", "age", "ill"), newton(ROWS, "ill").model
-    site.open("train"), site.command("approve")
+    site.open("train"), site.command("approve", site.home.study)
     assert ["summary" in site.open("train", place=place) for place in range(5)] == [True] * 4 + [False]
     site.command("policy", "--only-columns", *ROWS.columns)
     assert site.open("train") == {"waits": True}
@@ -134,7 +134,7 @@ def test_a_study_waits_for_its_own_approval(tmp_path, capsys):
     assert site.open("newton") == site.open("newton") == {"waits": True}
     with pytest.raises(fs.RunError, match="out of turn"):
         site.order("derivatives")
-    shown = site.command("approve")
+    shown = site.command("approve", site.home.study[:8])
     assert all(words in shown for words in ("age, smokes, ward, ill", "can reveal small cells", "is approved"))
     assert "summary" in site.open("newton", {"stop.time": 5})
     others = [{"data.features": ["age"]}, {"seed": 1}, {"data.features": ["absent"]}]

@@ -100,7 +100,9 @@ def test_the_consortium_of_the_manual_finishes_its_study_and_no_site_starts_twic
         for site in map(hosts.get, approving):
             studies = Path(site.home, "keys/studies")
             wait_until(lambda at=studies: any('"waiting"' in one.read_text() for one in at.glob("*/study.json")), 200)
-            assert "What will leave" in site.run("bash", "-ec", f"{approve.strip()} < /dev/null", cwd=site.home)
+            shown = site.run("bash", "-ec", f"{approve.strip()} < /dev/null", cwd=site.home)
+            assert "What will leave" in shown
+            site.run("bash", "-ec", shown.partition("To approve it: ")[2], cwd=site.home)
         return finished(asking)
 
     assert "virginia: max_heart_rate is missing in 26%" in study(describe)

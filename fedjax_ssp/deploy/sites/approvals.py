@@ -1,20 +1,23 @@
-"""The studies that a standing site has met, each in a folder `studies/HASH`, and what was decided on them."""
+"""The studies that a site has met, each in a folder `studies/HASH`, and what was decided on them."""
 
 import datetime
 import hashlib
 import json
+import shlex
 from pathlib import Path
 from typing import Literal
 
+import filelock
 from pydantic import BaseModel, Field
 
 from fedjax_ssp.config import Config, flatten
-from fedjax_ssp.deploy.sites.audit import AuditLog
+from fedjax_ssp.deploy.sites.audit import AuditLog, os_user
 from fedjax_ssp.deploy.sites.policy_file import Kind
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.features import UNSENT_KEYS
 from fedjax_ssp.net.trust.certificates import private_folder, write_private
 from fedjax_ssp.storage.folder import writing
+from fedjax_ssp.text import printable
 
 State = Literal["waiting", "approved", "refused"]
 # These change nothing of what a site tells, or follow from the number of sites and their speeds.
@@ -22,6 +25,8 @@ _NOT_HASHED = (
     *("stop.", "runtime.", "checkpoint.", "compare.", "fleet.", "eval.every", "eval.tensorboard"),
     *("data.devices", "data.accept_differences", "method.offer_every", *UNSENT_KEYS),
 )
+# List each new key here. It is hashed only when it is set, so that sites' stored decisions still match their studies.
+_ADDED_KEYS = ("data.levels",)
 
 
 class Study(BaseModel):
@@ -29,15 +34,26 @@ class Study(BaseModel):
     hash: str
     kind: Kind
     words: str
+    concerns: list[str] = []  # why it cannot be approved automatically
     state: State = "waiting"
     met: datetime.datetime = Field(default_factory=lambda: datetime.datetime.now(datetime.UTC))
 
     def shown(self) -> str:
-        return f"Study {self.hash[:8]}, {self.state}\n{self.words}"
+        """Return the study as it is shown to whoever decides on it, with no control characters."""
+        lines = [f"Study {self.hash[:8]}, {self.state}", *self.words.split("\n")]
+        if self.concerns:
+            lines.append("  Why it cannot be approved automatically:")
+            lines += [f"    {concern}" for concern in self.concerns]
+        return "\n".join(map(printable, lines))
 
 
 def study_hash(config: Config, *more: str | None) -> str:
-    keys = {key: value for key, value in flatten(config).items() if not key.startswith(_NOT_HASHED)}
+    defaults = flatten(Config())
+    keys = {
+        key: value
+        for key, value in flatten(config).items()
+        if not key.startswith(_NOT_HASHED) and (key not in _ADDED_KEYS or value != defaults[key])
+    }
     return hashlib.sha256(json.dumps([keys, more], sort_keys=True).encode()).hexdigest()[:40]
 
 
@@ -76,6 +92,16 @@ class Studies:
             write_private(self.folder / study.hash / "study.json", study.model_dump_json(indent=2).encode())
 
     def decide(self, study: Study, state: State, decider: str) -> Study:
-        self._log.record(state, study=study.hash, decider=decider)
-        self.save(decided := study.model_copy(update={"state": state}))
+        """Store and log a decision. An approval never overwrites a refusal that was made since `study` was read."""
+        with writing(self.folder), filelock.FileLock(self.folder / ".lock", mode=0o600):
+            stored = self.find(study.hash)
+            if stored and stored.state == "refused" and study.state != "refused":
+                return stored
+            decided = study.model_copy(update={"state": state})
+            self._log.record(state, study=study.hash, decider=decider, **os_user())
+            self.save(decided)
         return decided
+
+    def command_for(self, study: Study) -> str:
+        """Return the command line that approves the study."""
+        return f"fedjax-ssp approve {study.hash[:8]} --keys {shlex.quote(str(self.folder.parent))}"

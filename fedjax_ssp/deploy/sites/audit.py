@@ -1,4 +1,4 @@
-"""`audit.jsonl`: each study, decision and message of a site. It names no person.
+"""`audit.jsonl`: each study, decision and message of a site. It names nobody in the table.
 
 Each line holds the hash of the one before, and a seal under the site's key, so that the chain cannot be computed
 anew without that key. `audit.head` is the last line's number and hash, so that the end cannot be cut off.
@@ -8,18 +8,19 @@ import datetime
 import hashlib
 import hmac
 import json
+import mmap
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import filelock
+import psutil
 
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.net.trust.certificates import read_private, write_private
 from fedjax_ssp.storage.folder import writing
 
 Line = dict[str, Any]
-_MAX_LINE = 2**15
 _MAX_TEXT, _MAX_ITEMS = 1000, 60
 
 
@@ -29,32 +30,69 @@ def site_secret(keys: Path) -> bytes:
     return hashlib.sha256(b"table" + read_private(keys / "site.key")).digest()
 
 
+def os_user() -> dict[str, str]:
+    """Return the facts that say who runs this command, for a line of the log."""
+    user = {"user": psutil.Process().username()}
+    if "SUDO_USER" in os.environ:
+        user["sudo_user"] = os.environ["SUDO_USER"]
+    return user
+
+
 class AuditLog:
     def __init__(self, keys: Path, secret: bytes) -> None:
         self.path, self._head, self._lock = keys / "audit.jsonl", keys / "audit.head", keys / ".audit.lock"
         self._key = hmac.digest(secret, b"audit", "sha256")
 
     def record(self, event: str, **facts: Any) -> None:
-        with writing(self.path), filelock.FileLock(self._lock, mode=0o600), self.path.open("a+b") as log:
-            log.seek(max(0, log.seek(0, os.SEEK_END) - _MAX_LINE))
-            tail = log.read()
-            last = tail.removesuffix(b"\n").rpartition(b"\n")[2]
-            ends = [(self._unsealed(last).get("number", 0), _hashed(last)), self._read_head() or (0, "")]
-            # After a cut, the head is further on, and the gap stays in the chain.
-            number, previous = max(ends, key=lambda end: end[0]) if tail or self._head.exists() else (0, "")
-            now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-            line = self._sealed(
-                {"number": number + 1, "time": now, "event": event, **_short(facts), "previous": previous}
-            )
-            log.write(b"\n" * (tail[-1:] not in (b"", b"\n")) + line + b"\n")
-            log.flush()
-            os.fsync(log.fileno())
-            write_private(self._head, self._sealed({"number": number + 1, "hash": _hashed(line)}))
+        with writing(self.path), filelock.FileLock(self._lock, mode=0o600):
+            if not self.path.exists() and not self._head.exists():  # so that even a first line has a head before it
+                write_private(self._head, self._sealed({"number": 0, "hash": ""}))
+            self.path.touch()
+            self._repair()
+            with self.path.open("r+b") as log:
+                last, rest = _last_line_and_rest(log)
+                log.seek(0, os.SEEK_END)
+                if rest:
+                    log.write(b"\n")
+                self._write_line(log, rest or last, event, facts)
+
+    def _repair(self) -> None:
+        """Replace a last line that a full disk or a crash has torn with a line that says so."""
+        with self.path.open("rb") as log:
+            last, rest = _last_line_and_rest(log)
+        if not rest or self._unsealed(rest):
+            return
+        # The head is written after its line. So if it counts the torn line, that line was once whole, and was cut.
+        head = self._read_head()
+        if head and self._unsealed(last).get("number", 0) >= head[0]:
+            facts = {"reason": "the last line was only partly written", "text": rest.decode(errors="replace")}
+            with self.path.open("r+b") as log:
+                log.seek(-len(rest), os.SEEK_END)
+                self._write_line(log, last, "repaired", facts)
+
+    def _write_line(self, log: BinaryIO, last: bytes, event: str, facts: Line) -> None:
+        """Write the line that follows `last` at the file's position, and end the file there."""
+        number = self._unsealed(last).get("number", 0)
+        previous = _hashed(last) if last else ""
+        head = self._read_head()
+        if head and head[0] > number:  # after a cut, so the gap stays in the chain
+            number, previous = head
+        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        line = self._sealed({"number": number + 1, "time": now, "event": event, **_short(facts), "previous": previous})
+        log.write(line + b"\n")
+        log.truncate()
+        log.flush()
+        os.fsync(log.fileno())
+        write_private(self._head, self._sealed({"number": number + 1, "hash": _hashed(line)}))
 
     def checked(self) -> tuple[list[Line], str]:
         """Return the lines, and the last one's hash."""
-        with filelock.FileLock(self._lock, mode=0o600):
-            written, head = self.path.read_bytes().splitlines() if self.path.exists() else [], self._read_head()
+        with writing(self.path), filelock.FileLock(self._lock, mode=0o600):
+            written = []
+            if self.path.exists():
+                self._repair()
+                written = self.path.read_bytes().splitlines()
+            head = self._read_head()
             has_head = self._head.exists()
         lines, hashes = [], [""]
         for number, text in enumerate(written, 1):
@@ -86,6 +124,17 @@ class AuditLog:
         except (ValueError, AttributeError, RecursionError):
             return {}
         return line if hmac.compare_digest(self._sealed(line), text) else {}
+
+
+def _last_line_and_rest(log: BinaryIO) -> tuple[bytes, bytes]:
+    """Return the last line that ends in a newline, and whatever follows it."""
+    if not os.fstat(log.fileno()).st_size:
+        return b"", b""
+    with mmap.mmap(log.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        end = text.rfind(b"\n")
+        if end < 0:
+            return b"", text[:]
+        return text[text.rfind(b"\n", 0, end) + 1 : end], text[end + 1 :]
 
 
 def _hashed(line: bytes) -> str:

@@ -1,7 +1,6 @@
 """What a site keeps from one session to the next, and whether it takes part in a study."""
 
 import logging
-import shlex
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,15 +15,16 @@ from fedjax_ssp.deploy.sites.approvals import Studies, Study, study_hash
 from fedjax_ssp.deploy.sites.audit import AuditLog
 from fedjax_ssp.deploy.sites.disclosure import study_in_words
 from fedjax_ssp.deploy.sites.policy import Policy
-from fedjax_ssp.deploy.sites.policy_file import Kind
+from fedjax_ssp.deploy.sites.policy_changes import current_policy
+from fedjax_ssp.deploy.sites.policy_file import FILE, Kind
 from fedjax_ssp.deploy.sites.safeguard import Guard, Guarding
-from fedjax_ssp.errors import Declined, InputError
+from fedjax_ssp.errors import Declined, InputError, MissingColumn
 from fedjax_ssp.paths import file_digest
 from fedjax_ssp.report.formatting import score_name, shown
 from fedjax_ssp.scoring.tally import Row
 from fedjax_ssp.setup.validation import with_validation
 from fedjax_ssp.storage.folder import writing
-from fedjax_ssp.text import column_names
+from fedjax_ssp.text import column_names, printable
 
 _PROGRESS_SECONDS, _MAX_WAITING = 10, 100
 _MAX_PLACES, _MAX_HASHED_BYTES = 4, 2**30
@@ -32,7 +32,9 @@ _log = logging.getLogger(__name__)
 
 
 def parting_words(error: Exception) -> str:
-    """Any other message could quote a cell or a path."""
+    """Return what the coordinator is told about an error. Most messages could quote a cell or a path."""
+    if isinstance(error, MissingColumn):
+        return f"{error.key}: this site's table has no column {error.column[:200]}"
     return str(error) if isinstance(error, Declined) else "it cannot go on, and its own screen says why"
 
 
@@ -58,6 +60,10 @@ class Home:
     @cached_property
     def log(self) -> AuditLog:
         return AuditLog(self.folder, self.secret)
+
+    def reread_policy(self) -> None:
+        if self.stays or (self.folder / FILE).exists():
+            self.policy = current_policy(self.folder, self.log)
 
     def hash_of(self, config: Config, kind: Kind, model: str | None) -> str:
         """A standing site approves a study of one table, or the same answer for a later one would show who is new."""
@@ -91,23 +97,27 @@ class Home:
     def is_approved(self, config: Config, kind: Kind) -> bool:
         """Whether the study that was last asked for is. False while it waits."""
         assert self.study
-        if not self.stays:  # only one, or the coordinator could ask about the table in ever new ways
-            if self.joined not in (None, self.study):
-                raise Declined("the coordinator has changed the study. To take part in the new one, run join again.")
-            if not self.joined:
-                self.log.record("approved", study=self.study, decider="join, as the first that it met")
-            self.joined = self.study
-            return True
+        # Without --stay there is only one study, or the coordinator could ask about the table in ever new ways.
+        if not self.stays and self.joined not in (None, self.study):
+            raise Declined(
+                "the coordinator has changed the study, or this site its policy. "
+                "To take part in the new study, run join again."
+            )
+        self.joined = self.study
         studies = Studies(self.folder, self.log)
+        is_automatic = not self.stays or kind in self.policy.auto_approved
         if (study := studies.find(self.study)) is None:
-            if len(studies.waiting()) >= _MAX_WAITING:
+            if self.stays and len(studies.waiting()) >= _MAX_WAITING:
                 raise Declined(f"{_MAX_WAITING} studies are waiting at this site already")
             studies.save(study := Study(hash=self.study, kind=kind, words=self.in_words(config, kind)))
-            how = f"To decide: fedjax-ssp approve {study.hash[:8]} --keys {shlex.quote(str(self.folder))} [--refuse]"
-            _log.info("%s\n%s", study.shown(), "The policy approves it." if kind in self.policy.auto_approved else how)
-        if study.state == "waiting" and kind in self.policy.auto_approved:
-            study = studies.decide(study, "approved", "the policy")
+            command = studies.command_for(study)
+            how = f"To withdraw from it: {command} --refuse" if is_automatic else f"To decide: {command} [--refuse]"
+            _log.info("%s\n%s", study.shown(), how)
+        if study.state == "waiting" and is_automatic:
+            study = studies.decide(study, "approved", "the policy" if self.stays else "join, as the first that it met")
+            _log.info("Study %s is %s automatically.", study.hash[:8], study.state)
         if study.state == "refused":
+            _log.info("To approve the study after all: %s", studies.command_for(study))
             raise Declined("this site has decided against the study")
         return study.state == "approved"
 
@@ -124,7 +134,7 @@ class Home:
             used += f", with the texts in {config.data.text_column}" * bool(config.data.text_column)
         except InputError as error:
             used = f"none yet, since the table cannot be read for it. {error}"
-        return study_in_words(kind, config, self.coordinator, used)
+        return study_in_words(kind, config, self.coordinator, printable(used))
 
     def keep(self, model: OwnModel) -> None:
         """`model` among the keys is the newest. At a standing site, it is a link to its study's."""
@@ -138,7 +148,6 @@ class Home:
         self.has_model = True
 
     def finish(self) -> None:
-        self.log.record("finished", study=self.study)
         if self.stays:
             self.shown_at = 0
             self.show_progress(f"Study {str(self.study)[:8]} is finished, and this site stays for the next")

@@ -14,7 +14,9 @@ from fedjax_ssp.config import Config, with_keys
 from fedjax_ssp.deploy.sites.audit import AuditLog, site_secret
 from fedjax_ssp.deploy.sites.disclosure import disclosure
 from fedjax_ssp.deploy.sites.home import Home, parting_words
+from fedjax_ssp.deploy.sites.participation import log_unfinished_study
 from fedjax_ssp.deploy.sites.policy import Policy
+from fedjax_ssp.deploy.sites.policy_changes import change_policy
 from fedjax_ssp.deploy.sites.policy_file import KINDS, Kind
 from fedjax_ssp.deploy.sites.safeguard import NO_PARTIES, Parties, Premises
 from fedjax_ssp.deploy.sites.safeguards import SAFEGUARDS
@@ -76,8 +78,7 @@ def join(joining: Joining) -> Row | None:
 
     with locked(joining.keys), contextlib.ExitStack() as entered:
         guarding = [*map(entered.enter_context, safeguards)]  # first, so that a start that fails leaves the policy
-        if policy != Policy.read(joining.keys):
-            change_policy(joining.keys, policy)
+        policy = change_policy(joining.keys, joining.policy)
         home = Home(
             client.invitation.name,
             joining.keys,
@@ -89,6 +90,7 @@ def join(joining: Joining) -> Row | None:
             joining.stays,
             f"the coordinator at {client.invitation.url}",
         )
+        log_unfinished_study(home.folder, home.log)
         try:
             asyncio.run(take_part())
         except Refusal as refusal:
@@ -113,14 +115,6 @@ async def _stay(client: Client, home: Home) -> None:
             _log.warning("This site has left the study, and stays for the next: %s", error)
         pause = _SHORTEST_PAUSE if time.monotonic() - started > _LONGEST_PAUSE else min(2 * pause, _LONGEST_PAUSE)
         await asyncio.sleep(pause)
-
-
-def change_policy(keys: Path, policy: Policy) -> None:
-    private_folder(keys)
-    key_in(keys / "site.key")
-    changed = [name for name, value in Policy.read(keys) if value != getattr(policy, name)]
-    AuditLog(keys, site_secret(keys)).record("policy changed", reason=f"in {', '.join(changed)}")
-    policy.write(keys)
 
 
 def dry_run(joining: Joining, own_config: Config | None) -> str:

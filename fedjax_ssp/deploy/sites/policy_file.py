@@ -46,6 +46,7 @@ class PolicyFile(BaseModel):
     smallest_cell: Annotated[int, Field(ge=FEWEST_PEOPLE)] = FEWEST_PEOPLE
     studies: list[Kind] = list(KINDS)
     auto_approved: list[Kind] = []
+    allow_small_cells: bool = False  # whether a regression may be approved automatically despite rare levels
     data: DataConfig | None = None  # how the table must be read
     names: dict[str, str] = {}  # these three are a `Translation`'s
     codes: dict[str, dict[str, Code]] = {}
@@ -57,10 +58,48 @@ class PolicyFile(BaseModel):
             return cls()
         with blaming(f"{path}: not valid TOML"):
             saved = tomllib.loads(read_text(path))
+        cls._refuse_misplaced_keys(saved, path)
         try:
             return cls(**saved)
         except ValidationError as error:
             raise InputError(f"{path}: {describe(error.errors()[0], cls.model_fields)}") from None
+
+    @classmethod
+    def _refuse_misplaced_keys(cls, saved: dict[str, Any], path: Path) -> None:
+        """In TOML, a line that is added at the end of the file belongs to the last table, where it is no rule."""
+        codes = saved.get("codes")
+        tables = {name: saved.get(name) for name in ("names", "units", "codes")}
+        if isinstance(codes, dict):
+            tables |= {f"codes.{column}": table for column, table in codes.items()}
+        for heading, table in tables.items():
+            if not isinstance(table, dict):
+                continue
+            for key, value in table.items():
+                if cls._is_rule(key, value, heading):
+                    raise InputError(
+                        f"{path}: {key} is under [{heading}], where it is no rule. "
+                        "Move its line above the first table, or under [data] if it is a key of that section."
+                    )
+
+    @classmethod
+    def _is_rule(cls, key: str, value: Any, heading: str) -> bool:
+        """A column or a code may be called `studies` or `account`, so for keys of one word the value decides."""
+        if isinstance(value, dict):
+            return heading != "codes"
+        if isinstance(value, list) and heading != "units":
+            return True
+        if key == "account":
+            return isinstance(value, str) and Path(value).name != value
+        return "_" in key and (key in cls.model_fields or key in DataConfig.model_fields)
+
+    def require_keys_in_place(self, keys: Path) -> None:
+        """Refuse a policy that could not be read again once it is written."""
+        self._refuse_misplaced_keys(self.model_dump(), keys / FILE)
+
+    def entries(self) -> dict[str, Any]:
+        """Return every entry as JSON. Of `data`, only the keys that are set are rules."""
+        data = self.data and self.data.model_dump(mode="json", exclude_unset=True)
+        return self.model_dump(mode="json") | {"data": data}
 
     def write(self, keys: Path) -> None:
         entries = self.model_dump(exclude_unset=True, exclude_none=True) | {"format_version": self.format_version}

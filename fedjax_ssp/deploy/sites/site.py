@@ -18,7 +18,7 @@ from fedjax_ssp.deploy.pool import LAST_TICKET
 from fedjax_ssp.deploy.sites.analyst import Analyst, Describer, Fitter, Validator
 from fedjax_ssp.deploy.sites.approvals import study_hash
 from fedjax_ssp.deploy.sites.home import Home, columns_used, parting_words
-from fedjax_ssp.deploy.sites.policy import Policy
+from fedjax_ssp.deploy.sites.participation import Participation
 from fedjax_ssp.deploy.sites.policy_file import Kind
 from fedjax_ssp.deploy.sites.safeguard import Guard
 from fedjax_ssp.deploy.worker import QUESTIONS, Answer, Parts, Whole, Worker, whole_upload
@@ -46,6 +46,7 @@ class Site:
         self._guards: list[Guard] = []
         self._guards_orders: dict[str, Callable[..., Answer]] = {}
         self._analyst: Analyst | None = None
+        self._participation: Participation | None = None
         self._next: tuple[str, ...] = ("open",)
 
     def answer(self, message: bytes) -> tuple[str, bytes]:
@@ -55,18 +56,22 @@ class Site:
                 if (kind := order["kind"]) not in (*self._next, "interrupt"):
                     raise ValueError("it comes out of turn")
                 self._next = () if kind in ("open", "prepare") else self._next
+            self.require_allowed()
             if self._analyst and kind != "interrupt":
                 answer = getattr(self._analyst, kind)(**order["arguments"])
             elif kind in self._guards_orders:
                 answer = self._guards_orders[kind](**order["arguments"])
             else:
                 answer = getattr(self, kind)(**order["arguments"]) if kind in _OWN else self.worker.follow(order)
+            self.require_allowed()  # again, since an order can take hours
             if kind == "finish":
+                self._end("finished")
                 self.home.finish()
                 self.has_finished = True
             return kind, wire.encode({"call": order["call"], "answer": answer | self._settled()})
         except InputError as error:
             self.home.log.record("refused", study=self.home.study, reason=parting_words(error))
+            self._end("aborted", reason=parting_words(error))
             if not (self.home.stays and kind == "open"):
                 raise
             _log.warning("A study is refused: %s", error)
@@ -76,8 +81,22 @@ class Site:
             self.home.log.record("refused", study=self.home.study, reason="an order cannot be followed")
             raise RunError(f"An order of the coordinator cannot be followed: {detail}") from error
 
+    def require_allowed(self) -> None:
+        """Raise `Declined` if the site has withdrawn from the running study."""
+        if self._participation:
+            try:
+                self._participation.require_allowed()
+            except InputError as error:
+                self._end("aborted", reason=parting_words(error))
+                raise
+
     def close(self) -> None:
         self.worker.interrupt(LAST_TICKET)
+        self._end("aborted", reason="the session with the coordinator ended before the study did")
+
+    def _end(self, event: str, **facts: str) -> None:
+        if self._participation:
+            self._participation.end(event, **facts)
 
     @validate_call
     def open(
@@ -92,7 +111,7 @@ class Site:
         """`model` is the digest of one to evaluate."""
         home, accepted = self.home, None
         try:
-            home.policy = Policy.read(home.folder) if home.stays else home.policy
+            home.reread_policy()
             accepted = home.policy.accept(config, study)
         finally:  # one that the policy refuses is in the log too
             name = (
@@ -117,7 +136,8 @@ class Site:
             else:
                 analyst = Describer(home, accepted) if study == "describe" else Validator(home, accepted, model)
             answer, columns, self._analyst, self._next = analyst.opened(), analyst.columns, analyst, analyst.orders
-        home.log.record("opened", study=home.study, columns=columns_used(columns, accepted))
+        used = columns_used(columns, accepted)
+        self._participation = Participation(home.folder, home.log, name, study, config, home.policy, used)
         _log.info("Read %s. Waiting for the study to start.", home.data)
         return answer
 
@@ -187,7 +207,7 @@ class Site:
         return None if any(guard.keeps_answers for guard in self._guards) else question.for_sites(answer)
 
     def finish(self, **order: Any) -> Answer:
-        self.close()
+        self.worker.interrupt(LAST_TICKET)
         model = self.worker.own_model(**order)
         self.home.scores = model.scores | self._settled()
         self.home.keep(model._replace(scores=self.home.scores))

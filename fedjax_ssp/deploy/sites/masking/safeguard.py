@@ -21,6 +21,10 @@ from fedjax_ssp.errors import InputError
 from fedjax_ssp.run_part import RunPart
 from fedjax_ssp.setup.experiment import Experiment
 
+# A kind of study that is in neither list is refused under --secure-sum.
+_MASKED = ("train", "newton")
+_WITHOUT_UPDATES = ("describe", "evaluate")
+
 
 class SumTerms(BaseModel):
     secure_sum: Annotated[int, Field(ge=0)] = 0
@@ -28,7 +32,11 @@ class SumTerms(BaseModel):
 
 class SecureSums(Safeguard):
     def objection(self, terms: SumTerms, config: Config, kind: Kind) -> str | None:
-        if kind in ("train", "newton") and (offered := config.privacy.secure_sum) < terms.secure_sum:
+        if not terms.secure_sum or kind in _WITHOUT_UPDATES:
+            return None
+        if kind not in _MASKED:
+            return f"--secure-sum: does not cover a study of the kind {kind}"
+        if (offered := config.privacy.secure_sum) < terms.secure_sum:
             return f"--secure-sum: is {terms.secure_sum}, but privacy.secure_sum is {offered}"
         return None
 

@@ -34,6 +34,8 @@ class Accounting(Safeguard):
             return None
         if offered.level != "example":
             return "--max-epsilon: needs privacy.level = example, since any other trusts the coordinator"
+        if kind != "train":
+            return f"--max-epsilon: covers only training, and no study of the kind {kind}"
         if (offered.epsilon or 0) > terms.max_epsilon:
             return f"--max-epsilon: is {terms.max_epsilon:g}, but privacy.epsilon is {offered.epsilon:g}"
         if offered.delta > terms.max_delta:
