@@ -25,7 +25,14 @@ class Unsorted(NamedTuple):
 
 
 def in_one_order(part: Unsorted, names: list[str] | None) -> Examples:
-    """Named columns stay each in one piece, since they are read one by one."""
+    return sorted_with_order(part, names)[0]
+
+
+def sorted_with_order(part: Unsorted, names: list[str] | None) -> tuple[Examples, np.ndarray]:
+    """Return the sorted examples, and the place that each had before.
+
+    Named columns stay each in one piece, since they are read one by one.
+    """
     columns = part.columns
     places = sorted(range(len(columns)), key=names.__getitem__ if names else int, reverse=True)
     devices = [] if part.device is None else [distinct(part.device)[1]]
@@ -34,9 +41,8 @@ def in_one_order(part: Unsorted, names: list[str] | None) -> Examples:
     shape = len(order), len(columns)
     x = np.empty(shape, order="F") if names else np.empty(shape, columns[0].dtype)
     in_threads(lambda at: np.copyto(x[:, at], columns[at].take(order, mode="clip")), places, len(order))
-    return Examples(
-        x, part.y.take(order, axis=0), *(None if ids is None else ids[order] for ids in (part.device, part.group))
-    )
+    device, group = (None if ids is None else ids[order] for ids in (part.device, part.group))
+    return Examples(x, part.y.take(order, axis=0), device, group), order
 
 
 def sorting_order(numbers: Sequence[np.ndarray], others: Sequence[np.ndarray]) -> np.ndarray:
