@@ -25,10 +25,13 @@ class MissingColumn(InputError):
     The message may quote a path and other columns. So a site tells the coordinator only `key` and `column`.
     """
 
-    def __init__(self, message: str, key: str = "", column: str = "") -> None:
+    def __init__(self, message: str, column: str = "", key: str = "the config") -> None:
         super().__init__(message)
         self.key = key
         self.column = column
+
+    def for_coordinator(self) -> str:
+        return f"{self.key} names the column {self.column[:200]}, which this site's table does not have"
 
 
 class RunError(RuntimeError):

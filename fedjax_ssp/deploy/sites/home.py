@@ -34,7 +34,7 @@ _log = logging.getLogger(__name__)
 def parting_words(error: Exception) -> str:
     """Return what the coordinator is told about an error. Most messages could quote a cell or a path."""
     if isinstance(error, MissingColumn):
-        return f"{error.key}: this site's table has no column {error.column[:200]}"
+        return error.for_coordinator()
     return str(error) if isinstance(error, Declined) else "it cannot go on, and its own screen says why"
 
 
