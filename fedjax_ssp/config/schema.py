@@ -5,7 +5,7 @@ from numbers import Integral
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import tomli_w
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, model_validator
 from pydantic_core import to_jsonable_python
 
 MAX_DEVICES = 1_000_000
@@ -33,6 +33,18 @@ def _as_texts(given: Any) -> Any:
     return [str(one) if isinstance(one, int | float) or hasattr(one, "dtype") else one for one in several]
 
 
+def _as_texts_by_name(table: Any) -> Any:
+    return {str(name): _as_texts(given) for name, given in table.items()} if isinstance(table, Mapping) else table
+
+
+def _as_missing_codes(given: Any) -> Any:
+    """Check the list or the table alone, so that a mistake gets one message and not one for each form."""
+    if given is None:
+        return None
+    form = TextsByName if isinstance(given, Mapping) else Texts
+    return TypeAdapter(form).validate_python(given)
+
+
 def _joined(names: Any) -> Any:
     return ",".join(map(str, names)) if isinstance(names, list | tuple) else names
 
@@ -51,6 +63,7 @@ def _with_text_values(table: Any) -> Any:
 
 Score = Literal["auc", "pr_auc", "f1", "precision", "recall", "balanced_accuracy", "r2", "c_index"]
 Texts = Annotated[list[str], BeforeValidator(_as_texts)]
+TextsByName = Annotated[dict[str, list[str]], BeforeValidator(_as_texts_by_name)]
 Options = Annotated[dict[str, Any], BeforeValidator(_as_in_a_file)]
 _Number = BeforeValidator(_refuse_boolean)
 Count = Annotated[int, Field(ge=1, le=10**9), _Number]
@@ -94,8 +107,8 @@ class DataConfig(Section):
     """The device's column or TFDS feature. Default: a table's column called device, if there is one."""
     group_column: str | None = None
     """The column whose equal values are one person, or none if rows are independent. Default: an id with repeats."""
-    missing: Texts | None = None
-    """Codes that mean a missing value, as 999. [] says that a column's extreme values are real."""
+    missing: Annotated[list[str] | dict[str, list[str]] | None, BeforeValidator(_as_missing_codes)] = None
+    """Codes that mean a missing value, as 999, or by column, as age=999. [] says that extreme values are real."""
     accept_differences: Texts = []
     """Columns in which sites may differ widely."""
     features: Texts = []
@@ -106,6 +119,8 @@ class DataConfig(Section):
     """The names of all the columns, in order, for tables with no header."""
     categories: Texts = []
     """Columns that are categories though they hold numbers, or look like ids."""
+    levels: TextsByName = {}
+    """A category's levels in order, as smoking=never,former,current. The first is the reference."""
     bins: Annotated[Natural, Field(le=256)] = 0
     """Each numeric column becomes up to so many ramps between its quantiles, so that its effect can bend. 0 is off."""
     time_column: str | None = None

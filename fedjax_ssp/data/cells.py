@@ -1,5 +1,6 @@
 """Reads a column's cells as numbers or as categories."""
 
+import graphlib
 import itertools
 import logging
 from collections import Counter
@@ -13,11 +14,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedjax_ssp.data.columns import MAX_DECLARED_CATEGORIES, UNSEEN, Column, codes_in, refuse_two_kinds
+from fedjax_ssp.data.config_lines import config_line
 from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.data.missing import codes_for
 from fedjax_ssp.data.spelling import MISSING, MISSING_IN_TEXT, category_names, slips_of_case, tidied
 from fedjax_ssp.data.tables import Table
 from fedjax_ssp.data.tables.numbers import DIGITS, as_arrow, may_hold_numbers, share_of_numbers, starts_with
-from fedjax_ssp.data.tables.table import MAX_NAME_LENGTH
+from fedjax_ssp.data.tables.table import MAX_NAME_LENGTH, TEXT
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.text import number_or_nan
 
@@ -41,6 +44,7 @@ class Read(NamedTuple):
     categories: list[str] | None = None
     spellings: list[str] | None = None  # of each category, as typed
     unit: str = ""
+    levels: list[str] | None = None  # where their order is declared; spelt as `categories` are
 
 
 class _Numbers(NamedTuple):
@@ -52,7 +56,7 @@ class _Numbers(NamedTuple):
 
 def read_column(tables: Sequence[Table], name: str, missing: Sequence[str]) -> Read:
     """As what its cells show it to be."""
-    if _holds_codes(tables, name):
+    if any(name in table.levels for table in tables) or _holds_codes(tables, name):
         return read_categories(tables, name, missing)
     if all(_is_long_text(table, name) for table in tables):
         return Read(None)
@@ -79,14 +83,37 @@ def read_categories(tables: Sequence[Table], name: str, missing: Sequence[str], 
     if any(_has_too_many(table, name) for table in tables):
         return Read(None)
     own = [_spellings(table, name, missing, mends_case) for table in tables]
-    named = category_names([spellings for spellings, _ in own])
-    typed = dict(sorted((category, spelling) for spelling, category in named.items()))
+    levels = declared_levels(tables, name, missing)
+    named = category_names([levels, *(spellings for spellings, _ in own)])
+    typed = dict(sorted({(named[spelling], spelling) for spellings, _ in own for spelling in spellings}))
     categories = list(typed)
     values = [codes_in(categories, [named[one] for one in spellings], codes) for spellings, codes in own]
     values = [
         codes.astype(np.float32).take(table.distinct(name)[0]) for table, codes in zip(tables, values, strict=True)
     ]
-    return Read(joined(values), categories, list(typed.values()))
+    in_order = list(dict.fromkeys([*(named[level] for level in levels), *categories])) if levels else None
+    return Read(joined(values), categories, list(typed.values()), levels=in_order)
+
+
+def declared_levels(tables: Sequence[Table], name: str, missing: Sequence[str]) -> list[str]:
+    """Return the levels that the tables declare for a column, in an order that agrees with each table's."""
+    orders = {}
+    for table in tables:
+        if name in table.levels:
+            names = pd.Series(table.levels[name].names, dtype=TEXT).str.strip()
+            is_blank = names.str.lower().isin(MISSING_IN_TEXT).to_numpy(bool) | is_missing(names, missing)
+            levels = [tidied(level[:MAX_NAME_LENGTH]) for level in names[~is_blank].tolist()]
+            orders[str(table.path)] = list(dict.fromkeys(levels))
+    sorter = graphlib.TopologicalSorter[str]()
+    for levels in orders.values():
+        for place, level in enumerate(levels):
+            sorter.add(level, *levels[max(0, place - 1) : place])
+    try:
+        return list(sorter.static_order())
+    except graphlib.CycleError:
+        paths = ", ".join(orders)
+        line = config_line("data.levels", {name: max(orders.values(), key=len)})
+        raise InputError(f"{paths}: declare the levels of {name} in different orders. Choose one, as {line}") from None
 
 
 def raw_rows(table: Table, encoding: Encoding) -> np.ndarray:
@@ -98,7 +125,7 @@ def raw_rows(table: Table, encoding: Encoding) -> np.ndarray:
     x = np.empty((len(table.cells), len(columns)), order="F")
     for at, column in enumerate(columns):
         table.require_cells(column.name)
-        x[:, at] = _new_values(table, column, encoding.missing)
+        x[:, at] = _new_values(table, column, codes_for(encoding.missing, column.name))
         if np.isnan(x[:, at]).all() and column.gap_share ** len(x) < _UNLIKELY:
             raise InputError(f"{table.path}: the column {column.name} is empty in every row, but the model needs it")
     return x
@@ -254,6 +281,7 @@ def _spellings(table: Table, name: str, missing: Sequence[str], mends_case: bool
         rows: Counter[str] = Counter()
         for spelling, count in zip(spellings, np.bincount(places)[is_given].tolist(), strict=True):
             rows[spelling] += count
-        slips = slips_of_case(rows)
+        declared = {tidied(level) for level in table.levels[name].names} if name in table.levels else set()
+        slips = {slip: meant for slip, meant in slips_of_case(rows).items() if not {slip, meant} <= declared}
         spellings = [slips.get(spelling, spelling) for spelling in spellings]
     return spellings, np.where(is_given, np.cumsum(is_given) - 1, np.nan)

@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -16,10 +16,14 @@ from fedjax_ssp.data.consent import Consent
 from fedjax_ssp.data.hashing import distinct, value_hashes
 from fedjax_ssp.data.packing import Layout, describe, is_tree, pack
 from fedjax_ssp.data.pixels import are_fractions, are_pixels
+from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.spelling import MISSING_IN_TEXT
 from fedjax_ssp.data.translation import Translation
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.text import column_name
+
+if TYPE_CHECKING:
+    from fedjax_ssp.data.encoding import Encoding
 
 FROM_ARRAYS, FROM_FRAME = "from_arrays", "from_frame"
 MAX_NAME_LENGTH = 1000
@@ -72,6 +76,11 @@ class Reading(NamedTuple):
     translation: Translation = Translation()
     # The label and the time are then columns like the others, and no row is left out for them.
     describes: bool = False
+    model: "Encoding | None" = None  # of the model that is evaluated, or of an older run that is continued
+
+    @property
+    def obeys_declarations(self) -> bool:
+        return not self.reads_literally and (self.model is None or self.model.rules.obeys_declarations)
 
 
 @dataclass(frozen=True)
@@ -97,6 +106,9 @@ class Dataset:
     file_digests: list[str] = field(default_factory=list)  # of the bytes of a folder's tables
     roster: list[str] | None = None  # the devices in a served run's order, of which some may have no examples
     spellings: dict[str, list[str]] = field(default_factory=dict)  # of `categories`, as typed
+    # For each of `categories` whose order is declared, its levels in that order, with those that no row has.
+    levels: dict[str, list[str]] = field(default_factory=dict)
+    value_labels: dict[str, dict[str, str]] = field(default_factory=dict)  # by column, the level of each code
     units: dict[str, str] = field(default_factory=dict)  # with which a column's numbers were written
     has_decimal_commas: bool = False
     group_column: str | None = None
@@ -105,6 +117,7 @@ class Dataset:
     form: Form | None = None  # of a source that is no table or array
     reader: Reader | None = None
     test_is_held_out: bool = False  # by the reader, and not by the user
+    rules: Rules = field(default_factory=Rules)  # of the run that is continued
     # For a run that reads literally, the fields of its encoding.
     settled: dict[str, Any] = field(default_factory=dict)
 

@@ -12,6 +12,7 @@ from fedjax_ssp.data.columns import Agreement, Column, compact_rows, features_of
 from fedjax_ssp.data.dataset import TOKEN_FORMS, Form
 from fedjax_ssp.data.hashing import distinct
 from fedjax_ssp.data.labels import IGNORED
+from fedjax_ssp.data.missing import MissingCodes
 from fedjax_ssp.data.packing import Layout, unpack
 from fedjax_ssp.data.pixels import are_bytes
 from fedjax_ssp.data.rules import Rules
@@ -51,7 +52,8 @@ class Encoding:
     # The place and the value of each column that never varied in training. Any other value is read as that one.
     constants: list[tuple[int, float]] = field(default_factory=list)
     fractions: bool = False  # whether the inputs were images scaled to [0, 1]
-    missing: list[str] = field(default_factory=list)  # codes for a missing value
+    missing: MissingCodes = field(default_factory=list)  # `codes_for` gives those of one column
+    value_labels: dict[str, dict[str, str]] = field(default_factory=dict)  # by column, the level of each code
     has_decimal_commas: bool = False
     group_column: str | None = None
     time_column: str | None = None  # for survival, where the output is the log of a relative hazard

@@ -40,7 +40,7 @@ _MAX_SITES = 64
 _FEWEST_TO_SCORE, _PROBED_ROWS = 10, 1000
 _TABLE_ROWS_AT_ONCE = 16_400  # at a power of two, the columns would evict each other from the cache
 _SHARED_FIELDS: tuple[str, ...] = ("columns", "alphabet", "header", "text_column", "x_layout", "y_layout")
-_SHARED_FIELDS += ("group_column", "has_decimal_commas", "form")
+_SHARED_FIELDS += ("group_column", "has_decimal_commas", "form", "value_labels", "rules")
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,8 @@ class Frames:
         own = {"label_column": self.label or "", "device_column": self.device or keys.device_column}
         group = self.group or keys.group_column
         # A data frame often stores its ids as categories, which is no request to learn from them.
-        coded = [name for name in self.categories if how.reads_literally or not reason_to_hold_back([self.train], name)]
+        plain = replace(self.train, levels={})
+        coded = [name for name in self.categories if how.reads_literally or not reason_to_hold_back([plain], name)]
         keys = keys.model_copy(update=own | {"group_column": group, "categories": keys.categories + coded})
         test: dict[str | None, Any] = {None: self.test} if self.test else {}
         data = from_tables(origin, {None: self.train}, test, config.model_copy(update={"data": keys}), how)

@@ -8,6 +8,7 @@ import numpy as np
 from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.cells import is_missing, joined, read_numbers
 from fedjax_ssp.data.labels import find_slip
+from fedjax_ssp.data.missing import codes_for, says_real
 from fedjax_ssp.data.slips import refuse_missing_codes
 from fedjax_ssp.data.spelling import MISSING, MISSING_IN_TEXT, YES_OR_NO, is_among, tidied
 from fedjax_ssp.data.tables import Table
@@ -24,7 +25,7 @@ def _lacks(table: Table, label: str, keys: DataConfig) -> np.ndarray:
     table.require_cells(label)
     places, cells = table.distinct(label)
     words = cells.str.lower()
-    has_none = words.isin(MISSING_IN_TEXT).to_numpy(bool) | is_missing(cells, keys.missing or ())
+    has_none = words.isin(MISSING_IN_TEXT).to_numpy(bool) | is_missing(cells, codes_for(keys.missing, label))
     if not (words == "+").any():
         has_none = has_none | words.isin(["-", "."]).to_numpy(bool)
     if words[~words.isin(MISSING)].str.fullmatch(r"[-+.,\d]+").all():  # among words, `none` may well be a class
@@ -38,14 +39,18 @@ def _refuse_unknown_outcomes(table: Table, label: str, keys: DataConfig) -> None
     """`data.positive` makes all other labels negative, and so would count these people as healthy."""
     places, cells = table.distinct(label)
     is_negative = np.array([not is_among(cell, keys.positive) for cell in cells.tolist()])
-    is_unknown = is_negative & cells.str.lower().isin(_UNKNOWN).to_numpy(bool) & ~is_missing(cells, keys.missing or ())
+    is_unknown = (
+        is_negative
+        & cells.str.lower().isin(_UNKNOWN).to_numpy(bool)
+        & ~is_missing(cells, codes_for(keys.missing, label))
+    )
     if (is_negative & ~is_unknown).any():
         advice = ". To leave such rows out, put that word in data.missing; to count them as negative, set it to []."
         table.require(~is_unknown[places], label, "must be a known outcome", advice)
 
 
 def labelled_rows(table: Table, label: str, keys: DataConfig) -> Table:
-    if keys.positive and keys.missing != [] and label == column_name(keys.label_column):
+    if keys.positive and not says_real(keys.missing, label) and label == column_name(keys.label_column):
         _refuse_unknown_outcomes(table, label, keys)
     if not (rows := _lacks(table, label, keys)).any():
         return table
@@ -80,7 +85,7 @@ def read_labels(tables: Sequence[Table], label: str, keys: DataConfig, detects: 
         for table, one in zip(tables, parsed, strict=True):
             table.require(np.isfinite(one.values), label, "must be a number, as a regression target")
         numbers = read_numbers(tables, label, ()).values  # type: ignore[assignment]
-        if detects and keys.missing != []:
+        if detects and not says_real(keys.missing, label):
             refuse_missing_codes(tables, label, numbers)
         return numbers, numbers
     y = joined([table.text(label) for table in tables])
@@ -91,10 +96,10 @@ def read_labels(tables: Sequence[Table], label: str, keys: DataConfig, detects: 
 
 def read_times(table: Table, label: str, time: str, keys: DataConfig) -> np.ndarray:
     """The labels of `survival.py`, or NaN for a row that lacks its time or its event."""
-    times, is_known = read_numbers([table], time, keys.missing or ()).values, ~_lacks(table, label, keys)
+    times, is_known = read_numbers([table], time, codes_for(keys.missing, time)).values, ~_lacks(table, label, keys)
     assert times is not None
     table.require(~(times < 0), time, "must not be negative")
-    if keys.missing != []:
+    if not says_real(keys.missing, time):
         refuse_missing_codes([table], time, times)
     places, cells = table.distinct(label)
     if keys.positive:

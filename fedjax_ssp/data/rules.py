@@ -8,6 +8,8 @@ class Rules:
     """A new run has the defaults. `storage/migrations.py` gives an older one those with which it began."""
 
     reads_literally: bool = False  # cells by `literal_cells.py`, with no people, strata or refusals found from values
+    # A table's value labels keep their codes, declared orders count, and the refusals that came with them apply.
+    obeys_declarations: bool = True
     corrects_for_class_weights: bool = True
     freezes_statistics: bool = True  # of a frozen BatchNorm
     refuses_sown_losses: bool = True

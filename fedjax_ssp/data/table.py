@@ -15,6 +15,8 @@ from fedjax_ssp.data.dataset import Dataset, Examples, Reading
 from fedjax_ssp.data.declared import declared_in, listed_in
 from fedjax_ssp.data.features import Feature
 from fedjax_ssp.data.hashing import hashes_by_columns, row_hashes, scrambled, value_hashes
+from fedjax_ssp.data.levels import listed_levels, refuse_unlisted, with_listed_levels
+from fedjax_ssp.data.missing import codes_for, columns_named, says_real
 from fedjax_ssp.data.ordering import Unsorted, in_one_order
 from fedjax_ssp.data.tables import Table
 from fedjax_ssp.data.tokens import next_tokens, tokenise, with_next_tokens
@@ -55,7 +57,9 @@ class _Reader:
         self._text = keys.text_column and column_name(keys.text_column)
         self._device = column_name(keys.device_column or "device")
         self._time, self._describes = keys.time_column and column_name(keys.time_column), how.describes
-        self._categories = [*column_names(keys.categories), *(self._declared.categories if self._declared else ())]
+        self._obeys_declarations, self._levels = how.obeys_declarations, listed_levels(keys)
+        self._categories = [*column_names(keys.categories), *self._levels]
+        self._categories += self._declared.categories if self._declared else ()
         self._names = dict.fromkeys(name for table in train.values() for name in table.columns).keys()
         self._ignored = [*column_names(keys.ignore_columns), *filter(self._is_unwanted, self._names)]
         self._has_foreign_names = bool(self._consent and keys.columns and not self._consent.names_columns)
@@ -129,6 +133,7 @@ class _Reader:
         named = {"data.ignore_columns": keys.ignore_columns, "data.categories": keys.categories}
         named |= {"data.group_column": group, "data.accept_differences": keys.accept_differences}
         named |= {"data.features": keys.features, "data.time_column": column_names([keys.time_column])}
+        named |= {"data.levels": list(self._levels), "data.missing": columns_named(keys.missing)}
         if self._consent:
             named = {
                 key: [name for name in column_names(names) if not self._is_forbidden(name)]
@@ -149,8 +154,14 @@ class _Reader:
             raise InputError("data.time_column: holds times, and cannot be among the categories")
 
     def _prepared(self, table: Table) -> Table:
+        if not self._obeys_declarations:
+            table = replace(table, levels={})
         if self._reads_literally:
             return table
+        table = with_listed_levels(table, self._levels)
+        for name, levels in self._levels.items():
+            if name in table.cells and name not in self._ignored:
+                refuse_unlisted(table, name, levels, codes_for(self._keys.missing, name))
         no_numbers = {*self._ignored, *self._categories, self._device, *filter(held_back.reason_by_name, self._names)}
         if self._text:
             no_numbers = set(table.columns) - {self._label}
@@ -194,13 +205,14 @@ class _Reader:
                 table.require_cells(name)
 
     def _feature(self, name: str) -> Feature:
-        tables, missing, consent = self._every, self._keys.missing or (), self._consent
+        tables, missing, consent = self._every, codes_for(self._keys.missing, name), self._consent
         is_declared = name in self._categories
         if self._reads_literally:
             read = literal_cells.read_column(tables, name, is_declared)
             return Feature(read, FREE_TEXT if read.values is None else None)
         if is_declared and consent:
             key = "data.categories" if name in column_names(self._keys.categories) else "privacy.public"
+            key = "data.levels" if name in self._levels else key
             consent.require_released(name, key, self._reason_to_hold_back(name))
         if is_declared and any(name not in table.cells for table in tables):
             raise InputError(f"data.categories: some tables have no column {name}")
@@ -217,7 +229,11 @@ class _Reader:
         feature = features.detected(tables, name, missing)
         if feature.left_out and consent and name in consent.columns:
             return features.as_categories(tables, name, missing)
-        if feature.read.values is not None and feature.read.categories is None and self._keys.missing != []:
+        if (
+            feature.read.values is not None
+            and feature.read.categories is None
+            and not says_real(self._keys.missing, name)
+        ):
             slips.refuse_missing_codes(tables, name, feature.read.values)
         return feature
 
@@ -256,6 +272,7 @@ class _Reader:
             columns=list(reads),
             categories={name: read.categories for name, read in reads.items() if read.categories is not None},
             spellings={name: read.spellings for name, read in reads.items() if read.spellings is not None},
+            levels={name: read.levels for name, read in reads.items() if read.levels},
             units={name: read.unit for name, read in reads.items() if read.unit},
             left_out=left_out,
         )

@@ -36,7 +36,7 @@ def read(files: dict[str | None, Path], test_files: dict[str | None, Path], conf
         "device",
         *label,
         *column_names([keys.text_column]),
-        *column_names([keys.device_column, keys.group_column, *keys.categories]),
+        *column_names([keys.device_column, keys.group_column, *keys.categories, *keys.levels]),
     }
     as_written |= {*listed_in(config), *column_names([how.consent and how.consent.group_column])}
     translation = how.translation
@@ -54,7 +54,7 @@ def read(files: dict[str | None, Path], test_files: dict[str | None, Path], conf
         }
         for table in found.values() if how.consent else ():
             require_mapped_columns(translation, table)
-        return {name: translated(translation, table, keys.missing or ()) for name, table in found.items()}
+        return {name: translated(translation, table, keys.missing) for name, table in found.items()}
 
     # A site's own table need not name its device, though it may.
     device = [] if config.is_served else column_names([keys.device_column])

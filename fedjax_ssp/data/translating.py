@@ -1,12 +1,12 @@
 """Applies a site's translation to the cells of its table."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from fedjax_ssp.data.cells import in_one_unit
+from fedjax_ssp.data.missing import MissingCodes, codes_for
 from fedjax_ssp.data.spelling import tidied
 from fedjax_ssp.data.tables.table import TEXT, Table, refuse_repeated
 from fedjax_ssp.data.translation import Translation
@@ -25,7 +25,7 @@ def require_mapped_columns(translation: Translation, table: Table) -> None:
         )
 
 
-def translated(translation: Translation, table: Table, missing: Sequence[str]) -> Table:
+def translated(translation: Translation, table: Table, missing: MissingCodes | None) -> Table:
     if not translation:
         return table
     names = [*map(translation.in_study, table.columns)]
@@ -38,7 +38,10 @@ def translated(translation: Translation, table: Table, missing: Sequence[str]) -
         codes = {tidied(ours).casefold(): theirs for ours, theirs in translation.codes.get(name, {}).items()}
         new = [codes.get(tidied(cell).casefold()) for cell in written.tolist()]
         if name in translation.units:
-            (factor, *offset), (values, is_number) = translation.units[name], in_one_unit(table, own, missing)
+            (factor, *offset), (values, is_number) = (
+                translation.units[name],
+                in_one_unit(table, own, codes_for(missing, name)),
+            )
             numbers = np.empty(len(new))
             numbers[places] = values * factor + sum(offset)
             for at in (at for at in np.unique(places[is_number]) if new[at] is None):
@@ -47,4 +50,8 @@ def translated(translation: Translation, table: Table, missing: Sequence[str]) -
         cells[name] = pd.array(texts, TEXT).take(places)
     cut_short = {translation.in_study(name): line for name, line in (table.cut_short or {}).items()}
     unmarked = frozenset([*map(translation.in_study, table.unmarked), *translation.units])
-    return replace(table, cells=cells, cut_short=cut_short, unmarked=unmarked)
+    levels = {translation.in_study(own): declared for own, declared in table.levels.items()}
+    levels = {
+        name: declared for name, declared in levels.items() if name not in (*translation.codes, *translation.units)
+    }
+    return replace(table, cells=cells, cut_short=cut_short, unmarked=unmarked, levels=levels)

@@ -22,7 +22,7 @@ from fedjax_ssp.paths import local_path
 from fedjax_ssp.storage import migrations
 from fedjax_ssp.text import csv_line, from_spreadsheet_text
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 class _Manifest(pydantic.BaseModel):

@@ -9,6 +9,9 @@ import numpy as np
 Document = dict[str, Any]
 Arrays = dict[str, np.ndarray]
 
+_RULES_UP_TO_3 = {
+    "obeys_declarations": False,
+}
 _RULES_UP_TO_2 = {
     "reads_literally": True,
     "corrects_for_class_weights": False,
@@ -33,8 +36,15 @@ _RENAMED = {
 def manifest(saved: Document) -> Document:
     """Of `run.json`."""
     if saved["format_version"] <= 2:
-        return saved | {"encoding": saved["encoding"] | {"rules": _RULES_UP_TO_2}}
+        saved = _with_rules(saved, _RULES_UP_TO_2)
+    if saved["format_version"] <= 3:
+        saved = _with_rules(saved, _RULES_UP_TO_3)
     return saved
+
+
+def _with_rules(saved: Document, rules: Document) -> Document:
+    encoding = saved["encoding"]
+    return saved | {"encoding": encoding | {"rules": encoding.get("rules", {}) | rules}}
 
 
 def items_in(document: Document) -> list[str]:

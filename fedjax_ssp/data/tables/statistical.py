@@ -1,5 +1,6 @@
 """The files of Stata, SPSS and SAS. A value with a label is read as that label, and a missing code as missing."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -20,4 +21,4 @@ def read_statistical(path: Path, wanted: Wanted) -> Table:
         else:
             read = pyreadstat.read_dta if suffix == ".dta" else pyreadstat.read_sav
             frame, _ = read(path, apply_value_formats=True)
-    return frame_table(path, frame.set_axis(pd.RangeIndex(1, len(frame) + 1)), wanted)
+    return replace(frame_table(path, frame.set_axis(pd.RangeIndex(1, len(frame) + 1)), wanted), levels={})

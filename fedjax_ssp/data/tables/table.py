@@ -40,6 +40,21 @@ class Numbers(NamedTuple):
     is_plain: bool = False  # whether all the other cells are known to be missing values
 
 
+class Levels(NamedTuple):
+    """All the levels of a column, in their declared order."""
+
+    names: list[str]
+    is_ordered: bool = True  # False for a Categorical whose order does not rank its levels
+    codes: list[float] | None = None  # behind value labels
+
+
+class Coded(NamedTuple):
+    """A column as a file of Stata, SPSS or SAS stores it."""
+
+    cells: pd.Series  # the codes, as text
+    labels: dict[str, str]  # by code, in the codes' order
+
+
 @dataclass(frozen=True)
 class Table:
     """Cells as written, indexed by their line in the file. A column that `Wanted.may_be_numbers` may hold floats."""
@@ -51,6 +66,8 @@ class Table:
     # The columns that say nothing of the file's decimal mark: those of text, and those that were stored as numbers.
     unmarked: frozenset[str] = frozenset()
     expects_commas: bool = False  # as the decimal mark, so that `1.234` needs some proof
+    levels: Mapping[str, Levels] = field(default_factory=dict)
+    coded: Mapping[str, Coded] = field(default_factory=dict)  # of the columns whose `cells` differ from what is stored
     _distinct: dict[str, tuple[np.ndarray, pd.Series]] = field(default_factory=dict, init=False, repr=False)
     _repeats: dict[str, bool] = field(default_factory=dict, init=False, repr=False)
 

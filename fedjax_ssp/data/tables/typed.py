@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 import pyarrow as pa
 
-from fedjax_ssp.data.tables.table import TEXT, TITLE_LINES, Table, Wanted, refuse_repeated, tidy_table
+from fedjax_ssp.data.tables.table import TEXT, TITLE_LINES, Levels, Table, Wanted, refuse_repeated, tidy_table
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.text import MAX_TEXT_BYTES, read_text
 
@@ -77,7 +77,19 @@ def frame_table(origin: Path | str, frame: pd.DataFrame, wanted: Wanted) -> Tabl
     if frame.empty:
         raise InputError(f"{origin}: has no rows")
     named = {place: name for place, name in enumerate(names) if name}
-    return Table(origin, _as_text(frame)[list(named)].rename(columns=named), unmarked=_stored_as_numbers(frame, names))
+    levels = {name: found for place, name in named.items() if (found := _levels_of(frame.iloc[:, place]))}
+    cells = _as_text(frame)[list(named)].rename(columns=named)
+    return Table(origin, cells, unmarked=_stored_as_numbers(frame, names), levels=levels)
+
+
+def _levels_of(column: pd.Series) -> Levels | None:
+    """Return the levels of a pandas Categorical or an Arrow dictionary."""
+    kind = column.dtype
+    if isinstance(kind, pd.ArrowDtype) and pa.types.is_dictionary(kind.pyarrow_dtype):
+        kind = pa.chunked_array(pa.array(column)).to_pandas().dtype
+    if not isinstance(kind, pd.CategoricalDtype):
+        return None
+    return Levels([_written(level) for level in kind.categories], bool(kind.ordered))
 
 
 def _stored_as_numbers(frame: pd.DataFrame, names: list[str]) -> frozenset[str]:
