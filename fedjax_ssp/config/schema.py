@@ -134,7 +134,7 @@ class DataConfig(Section):
     tokenizer: str | None = None
     """A model's hub name or folder, for its tokenizer alone. Default: that of model.pretrained, else characters."""
     token_type: Literal["uint16", "uint32", "uint64"] | None = None
-    """Of the ids in a .bin file. Default: uint16, or uint32 for a larger vocabulary."""
+    """Of the ids in a .bin file; uint64 reads int64 too. Default: uint16, or uint32 for a larger vocabulary."""
     image_size: Annotated[Count, Field(le=4096)] = 32
     """Image files are brought to this many pixels a side. A pretrained model has its own size."""
     input_feature: Annotated[str | None, BeforeValidator(_joined)] = None
@@ -199,7 +199,7 @@ class ModelConfig(Section):
     personal: list[str] = []
     """Patterns of parameter paths that each device trains for itself, and never sends, such as head/*."""
     pretrained: str | None = None
-    """A Llama, Qwen, ViT, DINOv2, BERT or GPT-2 model, by its hub name or folder, in place of model.name."""
+    """A Llama, Qwen, ViT, DINOv2, BERT or GPT-2 model, by its folder or hub name. NAME@REVISION pins a hub model."""
     tuning: Literal["lora", "lora_both", "full"] = "lora"
     """lora trains one factor of each adapter, so that means are exact; lora_both trains two; full, all weights."""
     lora_targets: Texts = []

@@ -79,8 +79,12 @@ class Reading(NamedTuple):
     model: "Encoding | None" = None  # of the model that is evaluated, or of an older run that is continued
 
     @property
+    def rules(self) -> Rules:
+        return self.model.rules if self.model else Rules()
+
+    @property
     def obeys_declarations(self) -> bool:
-        return not self.reads_literally and (self.model is None or self.model.rules.obeys_declarations)
+        return self.rules.obeys_declarations and not self.reads_literally
 
 
 @dataclass(frozen=True)
@@ -117,6 +121,7 @@ class Dataset:
     form: Form | None = None  # of a source that is no table or array
     reader: Reader | None = None
     test_is_held_out: bool = False  # by the reader, and not by the user
+    row_identities: np.ndarray | None = None  # at a site: a hash of all the cells of each row of `train`
     rules: Rules = field(default_factory=Rules)  # of the run that is continued
     # For a run that reads literally, the fields of its encoding.
     settled: dict[str, Any] = field(default_factory=dict)

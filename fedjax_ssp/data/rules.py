@@ -18,3 +18,4 @@ class Rules:
     upload_rotations: int = 2
     noises_simulated_counts: bool = True
     narrows_integer_range: bool = True
+    follows_transformers: bool = True  # in tokens, chats and rotary positions

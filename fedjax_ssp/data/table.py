@@ -17,7 +17,8 @@ from fedjax_ssp.data.features import Feature
 from fedjax_ssp.data.hashing import hashes_by_columns, row_hashes, scrambled, value_hashes
 from fedjax_ssp.data.levels import listed_levels, refuse_unlisted, with_listed_levels
 from fedjax_ssp.data.missing import codes_for, columns_named, says_real
-from fedjax_ssp.data.ordering import Unsorted, in_one_order
+from fedjax_ssp.data.ordering import Unsorted, in_one_order, sorted_with_order
+from fedjax_ssp.data.row_identity import row_identities
 from fedjax_ssp.data.tables import Table
 from fedjax_ssp.data.tokens import next_tokens, tokenise, with_next_tokens
 from fedjax_ssp.errors import InputError, suggest
@@ -42,8 +43,12 @@ def from_tables(origin: str, train: Tables, test: Tables, config: Config, how: R
     data, rows, test_rows = _Reader(origin, train, test, config, how).read()
     del train, test  # the cells take more room than the examples, which can now have it
     pa.default_memory_pool().release_unused()
+    examples, order = sorted_with_order(rows, data.columns)
     return replace(
-        data, train=in_one_order(rows, data.columns), test=test_rows and in_one_order(test_rows, data.columns)
+        data,
+        train=examples,
+        test=test_rows and in_one_order(test_rows, data.columns),
+        row_identities=None if data.row_identities is None else data.row_identities[order],
     )
 
 
@@ -76,6 +81,11 @@ class _Reader:
         )
         self._every, self._ends = every, np.cumsum([len(table.cells) for table in every])
         self._split = int(self._ends[len(train) - 1])
+        self._row_identities = None
+        if self._consent:  # of the cells as they are in the file, which no key changes
+            pairs = zip(train.values(), every, strict=False)
+            kept = [table.take(table.cells.index.isin(prepared.cells.index)) for table, prepared in pairs]
+            self._row_identities = row_identities(kept)
 
     def read(self) -> tuple[Dataset, Unsorted, Unsorted | None]:
         """A data set that lacks only its examples; those to train on; and those to test on."""
@@ -105,6 +115,7 @@ class _Reader:
             label_numbers=_of_each_label(y, numbers),
             group_column=_UNNAMED if self._is_forbidden(group) and group != COPIES else group,
             unlabelled=self._unlabelled,
+            row_identities=self._row_identities,
             has_decimal_commas=self._detects and any(table.decimal_marks == {","} for table in self._every),
         )
         test = unsorted(slice(self._split, None), devices[1]) if self._test else None

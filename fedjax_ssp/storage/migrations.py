@@ -11,6 +11,7 @@ Arrays = dict[str, np.ndarray]
 
 _RULES_UP_TO_3 = {
     "obeys_declarations": False,
+    "follows_transformers": False,
 }
 _RULES_UP_TO_2 = {
     "reads_literally": True,
