@@ -23,6 +23,9 @@ class SiteEndpoint(Protocol):
     def answer(self, message: bytes) -> tuple[str, bytes]:
         """Return the order's kind too. Called from several threads at once."""
 
+    def require_allowed(self) -> None:
+        """Raise if an answer that has not got through yet must no longer be sent."""
+
     def close(self) -> None:
         """Stop any work soon."""
 
@@ -73,7 +76,9 @@ class Poller:
         endpoint, session = self._endpoint, self._session
         kind, answer = await asyncio.get_running_loop().run_in_executor(self._threads, endpoint.answer, order)
         if kind != "finish" or self._stays:
-            await self._client.insist("POST", "/answers", answer, kind, session=session, order=number)
+            await self._client.insist(
+                "POST", "/answers", answer, kind, before_retry=endpoint.require_allowed, session=session, order=number
+            )
             return
         await self._say_once("/answers", answer, kind, session=session, order=number)
         self._outcome.set_result(None)

@@ -88,6 +88,9 @@ class LightSite:
         self.has_finished |= kind == "finish"
         return kind, wire.encode({"call": order["call"], "answer": answer})
 
+    def require_allowed(self) -> None:
+        pass
+
     def close(self) -> None:
         """It computes nothing."""
 

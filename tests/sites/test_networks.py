@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import datetime
+import os
 import socket
 import threading
 import time
@@ -75,6 +76,25 @@ def proxy(tmp_path, monkeypatch):
 def test_a_site_goes_through_its_proxy_to_a_name_with_a_final_dot(proxy):
     federation, asked = proxy
     assert echoed(enrolled(federation)) == 3 and asked[-1].startswith("study.invalid")
+
+
+@pytest.mark.parametrize("scheme", ["https", "socks5"])
+def test_a_proxy_of_another_scheme_is_named_as_the_cause(proxy, monkeypatch, scheme):
+    federation, asked = proxy
+    monkeypatch.setenv("HTTPS_PROXY", os.environ["HTTPS_PROXY"].replace("http://", f"{scheme}://user:secret@"))
+    with pytest.raises(fs.InputError, match=f"HTTPS_PROXY: a proxy at {scheme}://") as refusal:
+        enrolled(federation)
+    assert not asked and "secret" not in str(refusal.value)
+
+
+def test_a_site_starts_from_its_keys_once_its_used_invitation_is_deleted(tmp_path):
+    federation = Federation(tmp_path, "north")
+    with serving(federation):
+        enrolled(federation)
+        (tmp_path / "north.invitation").unlink()
+        assert echoed(enrolled(federation)) == 3
+    with pytest.raises(fs.InputError, match=r"north\.invitation: No such file"):
+        Client(tmp_path / "other keys", tmp_path / "north.invitation", "the coordinator")
 
 
 @pytest.mark.slow

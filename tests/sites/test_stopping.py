@@ -9,6 +9,8 @@ import psutil
 import pytest
 
 import fedjax_ssp as fs
+from fedjax_ssp.cli import main
+from fedjax_ssp.deploy.sites import analyses, join
 from fedjax_ssp.deploy.sites.analyst import Describer
 from fedjax_ssp.deploy.sites.approvals import Studies, Study
 from fedjax_ssp.deploy.sites.audit import AuditLog
@@ -17,6 +19,9 @@ from fedjax_ssp.deploy.sites.policy import Policy
 from fedjax_ssp.deploy.sites.policy_changes import change_policy
 from fedjax_ssp.deploy.sites.safeguards import SAFEGUARDS
 from fedjax_ssp.errors import Declined
+from fedjax_ssp.net.trust.client import Client
+from fedjax_ssp.net.trust.listener import Listener
+from tests.sites.federation import KEYS, SOON, Federation, in_background
 from tests.sites.test_control import Standing
 
 WITHOUT_WARD = {"data.ignore_columns": ["ward"]}
@@ -240,3 +245,28 @@ def test_a_whole_line_that_is_cut_later_is_not_repaired(site, cut):
     assert "fails the check" in site.command("audit", status=2)
     log.record("finished")
     assert "fails the check" in site.command("audit", status=2)
+
+
+@pytest.mark.parametrize("stays", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_an_answer_is_not_sent_again_after_a_refusal_and_the_coordinator_is_told(tmp_path, monkeypatch, stays):
+    federation = Federation(tmp_path, "north")
+    joining = federation.joining("north", policy=Policy(auto_approved=["describe"]), stays=stays)
+    tries, exchange = [], Client._exchange
+
+    async def losing_the_description(client, method, path, body, kind, *rest):
+        if kind != "describe":
+            return await exchange(client, method, path, body, kind, *rest)
+        tries.append(body)
+        (study,) = (joining.keys / "studies").glob("*/study.json")
+        assert main(["approve", study.parent.name, "--refuse", "--keys", str(joining.keys)]) == 0
+        raise ConnectionResetError
+
+    monkeypatch.setattr(Client, "_exchange", losing_the_description)
+    site = in_background(join.join, joining)
+    venue = analyses.Venue(federation.authority.folder, federation.address)
+    with pytest.raises(fs.RunError, match=r"'north' is gone: .* has withdrawn"):
+        in_background(analyses.describe, fs.load_config(None, KEYS), venue, tmp_path / "table").result(SOON)
+    assert len(tries) == 1
+    federation.authority.revoke("north")
+    with Listener(federation.authority, federation.address).running():
+        assert ("revoked" if stays else "has withdrawn") in str(site.exception(SOON))

@@ -11,6 +11,7 @@ import filelock
 from pydantic import BaseModel, Field
 
 from fedjax_ssp.config import Config, flatten
+from fedjax_ssp.config.added_keys import unset_added_keys
 from fedjax_ssp.deploy.sites.audit import AuditLog, os_user
 from fedjax_ssp.deploy.sites.policy_file import Kind
 from fedjax_ssp.errors import InputError, blaming
@@ -25,8 +26,6 @@ _NOT_HASHED = (
     *("stop.", "runtime.", "checkpoint.", "compare.", "fleet.", "eval.every", "eval.tensorboard"),
     *("data.devices", "data.accept_differences", "method.offer_every", *UNSENT_KEYS),
 )
-# List each new key here. It is hashed only when it is set, so that sites' stored decisions still match their studies.
-_ADDED_KEYS = ("data.levels",)
 
 
 class Study(BaseModel):
@@ -48,11 +47,9 @@ class Study(BaseModel):
 
 
 def study_hash(config: Config, *more: str | None) -> str:
-    defaults = flatten(Config())
+    unset = unset_added_keys(config)
     keys = {
-        key: value
-        for key, value in flatten(config).items()
-        if not key.startswith(_NOT_HASHED) and (key not in _ADDED_KEYS or value != defaults[key])
+        key: value for key, value in flatten(config).items() if not key.startswith(_NOT_HASHED) and key not in unset
     }
     return hashlib.sha256(json.dumps([keys, more], sort_keys=True).encode()).hexdigest()[:40]
 

@@ -64,6 +64,9 @@ class Client:
         if (folder / "authority.key").exists():
             raise InputError(f"--keys: {folder} holds an authority. A site needs a folder of its own.")
         earlier = Invitation.read(self._saved) if self._saved.exists() else None
+        if earlier and file and not file.exists():  # a used invitation may well be deleted
+            _log.warning("%s does not exist, so the keys in %s are used as they are.", file, folder)
+            file = None
         if not (invitation := Invitation.read(file) if file else earlier):
             raise InputError(f"--keys: {folder} has not joined {role} yet, so give the file of its invitation")
         if earlier and (earlier.name != invitation.name or not earlier.is_from_issuer_of(invitation)):
@@ -74,6 +77,7 @@ class Client:
         if earlier and self.is_enrolled:  # whose authority may have been renewed
             invitation = earlier._replace(url=invitation.url)
         self.invitation = invitation._replace(url=checked_url(url, "--url")) if url else invitation
+        self._proxy = _proxy_for(self.invitation.url)
         self._trouble, self._said_at, self._next_renewal = "", 0.0, 0.0
         self._uploads: set[asyncio.Timeout] = set()  # the silence that each may still bear
 
@@ -136,14 +140,14 @@ class Client:
             connector=aiohttp.TCPConnector(ssl=context),
             headers={VERSION_HEADER: VERSION},
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
-            proxy=self._proxy(),
+            proxy=self._proxy,
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
         ) as self._session:
             yield
 
-    async def insist(self, *request: Any, **options: Any) -> Reply:
-        """As `request`, until it gets through."""
+    async def insist(self, *request: Any, before_retry: Callable[[], None] = lambda: None, **options: Any) -> Reply:
+        """Repeat `request` until it gets through, or `before_retry` raises."""
         pause = 0.05
         while True:
             try:
@@ -152,6 +156,7 @@ class Client:
                 self.complain(trouble)
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
+            before_retry()
 
     def complain(self, trouble: Unreachable) -> None:
         if str(trouble) != self._trouble or time.monotonic() - self._said_at > _REMINDER_SECONDS:
@@ -227,18 +232,11 @@ class Client:
         for silence in (silence for silence in self._uploads if not silence.expired()):
             silence.reschedule(asyncio.get_running_loop().time() + _SILENCE_SECONDS)
 
-    def _proxy(self) -> str | None:
-        """As `HTTPS_PROXY` and `NO_PROXY` say. aiohttp's own switch would also send the passwords in `.netrc`."""
-        proxy = urllib.request.getproxies().get("https")
-        if not proxy or urllib.request.proxy_bypass(URL(self.invitation.url).host_port_subcomponent or ""):
-            return None
-        return proxy if "://" in proxy else f"http://{proxy}"
-
     def _cause(self, error: Exception) -> str:
         if isinstance(error, aiohttp.ClientHttpProxyError):
             return f"the proxy in HTTPS_PROXY answers {error.status} {error.message[:80]}"
         if isinstance(error, aiohttp.ClientProxyConnectionError) or (
-            self._proxy() and isinstance(error, aiohttp.ClientConnectorDNSError)
+            self._proxy and isinstance(error, aiohttp.ClientConnectorDNSError)
         ):
             return "the proxy in HTTPS_PROXY cannot be reached"
         own = certificates.read_certificate(self._certificate) if self.is_enrolled else None
@@ -258,6 +256,23 @@ class Client:
         if code in _OUT_OF_DATE:
             return f"the certificate at {url} {_OUT_OF_DATE[code]}. Check the clocks of both machines."
         return f"the server at {url} is not {self.role} of the invitation: its certificate is from another authority"
+
+
+def _proxy_for(url: str) -> str | None:
+    """Return the proxy that `HTTPS_PROXY` and `NO_PROXY` give. aiohttp's own switch would also send `.netrc`."""
+    proxy = urllib.request.getproxies().get("https")
+    if not proxy or urllib.request.proxy_bypass(URL(url).host_port_subcomponent or ""):
+        return None
+    if "://" not in proxy:
+        return f"http://{proxy}"
+    # aiohttp would check an https:// proxy against the federation's authority, and show it this site's certificate.
+    scheme = proxy.partition("://")[0].lower()
+    if scheme != "http":
+        raise InputError(
+            f"HTTPS_PROXY: a proxy at {scheme[:20]}:// is not supported. Give its http:// address, or name the server "
+            "in NO_PROXY. What passes through an http:// proxy is still encrypted from end to end."
+        )
+    return proxy
 
 
 def _cause(error: Exception) -> str:

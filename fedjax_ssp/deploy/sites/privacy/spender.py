@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 
 from fedjax_ssp.config import Config
+from fedjax_ssp.config.added_keys import unset_added_keys
 from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.summaries import Summary
 from fedjax_ssp.deploy.sites.privacy.account import Account
@@ -54,7 +55,9 @@ class Spender(Guard):
 
 def _reading_of(config: Config) -> str:
     """A hash of all that decides what a site tells about its table."""
-    keys = config.model_dump_json(
-        include={"data", "seed", "privacy"}, exclude={"data": {"devices", "accept_differences"}}
-    )
+    left_out = {"data": {"devices", "accept_differences"}}
+    for key in unset_added_keys(config):
+        section, name = key.split(".")
+        left_out.setdefault(section, set()).add(name)
+    keys = config.model_dump_json(include={"data", "seed", "privacy"}, exclude=left_out)
     return hashlib.sha256(keys.encode()).hexdigest()
