@@ -37,7 +37,8 @@ check() {
 tests=(tests/simulate/test_lanes.py tests/methods/test_diloco.py tests/language)
 [ "$count" -lt 4 ] || tests+=(tests/simulate/test_sharding.py)
 # Compiling takes most of their time, so they run side by side. Bit-exact resume needs deterministic kernels.
-check tests env XLA_FLAGS="${XLA_FLAGS:-} --xla_gpu_deterministic_ops=true" \
+# Executors agree to five digits only if their training steps do not round to TF32.
+check tests env JAX_DEFAULT_MATMUL_PRECISION=highest XLA_FLAGS="${XLA_FLAGS:-} --xla_gpu_deterministic_ops=true" \
     $python -m pytest --quiet -n "$(($(nproc) < 12 ? $(nproc) : 12))" -m "" "${tests[@]}" \
     -k "${CHECK_TESTS:-not test_lanes or agree or resumes or mixed}"
 for work in transformer smollm2 vit; do

@@ -16,7 +16,8 @@ os.environ |= {
     "JAX_NUM_CPU_DEVICES": "4",
     "JAX_COMPILATION_CACHE_DIR": f"{_SCRATCH}/compiled",
     "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    "JAX_DEFAULT_MATMUL_PRECISION": "highest",
+    # Otherwise a CPU skips roundings to bfloat16 that an accelerator makes.
+    "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_allow_excess_precision=false",
     "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # the models are tiny, so compiling takes most of the time
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     "XDG_CACHE_HOME": f"{_SCRATCH}/cache",

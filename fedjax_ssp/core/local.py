@@ -83,6 +83,8 @@ def local_steps(
             return value if has_aux or state is not None else (value, None)
 
         (value, aux), slope = gradient(loss_and_aux, params, batch)
+        # For a complex weight, JAX's gradient is the conjugate of the direction of steepest ascent.
+        slope = jax.tree.map(lambda leaf: jnp.conj(leaf) if jnp.iscomplexobj(leaf) else leaf, slope)
         return (*descend(optimizer, params, opt_state, slope), None if state is None else aux), (value, aux)
 
     def step_if_due(carry: tuple, numbered: tuple[jax.Array, Any]) -> tuple[tuple, Any]:

@@ -1,5 +1,9 @@
-"""Mixed precision for any model."""
+"""The precision of a model's matrix products and convolutions.
 
+JAX's default for float32 arrays is bfloat16 on a TPU and TF32 on a GPU, so each use of a model states what it needs.
+"""
+
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,20 +13,52 @@ import jax.numpy as jnp
 from fedjax_ssp.core.rewriting import rewritten, sums_nothing
 
 
+def full_precision() -> Any:
+    """Return a context in which products keep every digit of float32. It is for predictions, scores and comparisons."""
+    return jax.default_matmul_precision("highest")
+
+
+def training_precision() -> Any:
+    """Return a context in which products use TF32 on a GPU and three bfloat16 passes on a TPU, unless JAX is told."""
+    return jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "high")
+
+
 def with_bfloat16_products(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Its matrix products and convolutions, and their gradients, take bfloat16. All between them stays float32."""
-    return rewritten(function, _narrower_form)
+    """Return `function` with products that take bfloat16 and return float32, in its gradient too."""
+    return rewritten(function, _differentiable_bfloat16_form)
 
 
-def _narrower_form(equation: Any) -> Callable[..., jax.Array] | None:
+def _bfloat16_form(equation: Any) -> Callable[..., jax.Array] | None:
+    """Return the product of an equation with narrow factors, or None if it is to stay as it is."""
     is_product = equation.primitive.name in ("dot_general", "conv_general_dilated")
     if not is_product or any(one.aval.dtype != jnp.float32 for one in (*equation.invars, *equation.outvars)):
         return None
     if equation.primitive.name == "dot_general" and sums_nothing(equation):
         return None  # an outer product gains nothing, and often makes position codes, which need their digits
-    options = equation.params | {"precision": None, "preferred_element_type": None}
+    # A result in bfloat16 would lose the small differences between large attention scores.
+    options = equation.params | {"precision": None, "preferred_element_type": jnp.dtype(jnp.float32)}
 
     def product(*factors: jax.Array) -> jax.Array:
-        return equation.primitive.bind(*(one.astype(jnp.bfloat16) for one in factors), **options).astype(jnp.float32)
+        return equation.primitive.bind(*(factor.astype(jnp.bfloat16) for factor in factors), **options)
 
+    return product
+
+
+def _differentiable_bfloat16_form(equation: Any) -> Callable[..., jax.Array] | None:
+    """JAX's own gradient would multiply float32 by bfloat16, which is slow, and round the result to bfloat16."""
+    narrow_product = _bfloat16_form(equation)
+    if narrow_product is None:
+        return None
+    wide_product = functools.partial(equation.primitive.bind, **equation.params)
+
+    def forward(*factors: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
+        narrow_factors = [factor.astype(jnp.bfloat16) for factor in factors]
+        return narrow_product(*narrow_factors), narrow_factors
+
+    def backward(narrow_factors: list[jax.Array], cotangent: jax.Array) -> tuple[jax.Array, ...]:
+        _, pull_back = jax.vjp(wide_product, *(factor.astype(jnp.float32) for factor in narrow_factors))
+        return pull_back(cotangent)
+
+    product = jax.custom_vjp(narrow_product)
+    product.defvjp(forward, rewritten(backward, _bfloat16_form))
     return product

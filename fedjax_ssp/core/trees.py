@@ -49,7 +49,13 @@ def add(tree: PyTree, other: PyTree, factor: Any = 1.0) -> PyTree:
     """Return `tree + factor * other` in the types of `tree`. Integer and boolean leaves stay as they are."""
 
     def add_leaf(leaf: jax.Array, more: jax.Array) -> jax.Array:
-        return (widen(leaf) + factor * widen(more)).astype(jnp.result_type(leaf)) if is_float(leaf) else leaf
+        dtype = jnp.result_type(leaf)
+        if not jnp.issubdtype(dtype, jnp.inexact):
+            return leaf
+        total = widen(leaf) + factor * widen(more)
+        if jnp.iscomplexobj(total) and is_float(leaf):
+            raise InputError(f"a complex update cannot be added to weights of type {dtype}")
+        return total.astype(dtype)
 
     return jax.tree.map(add_leaf, tree, other)
 
@@ -64,7 +70,7 @@ def zero_unless(condition: Any, tree: PyTree) -> PyTree:
 
 def dot(tree: PyTree, other: PyTree) -> jax.Array:
     pairs = zip(jax.tree.leaves(tree), jax.tree.leaves(other), strict=True)
-    return sum((jnp.vdot(widen(left), widen(right), precision="highest") for left, right in pairs), jnp.zeros(()))
+    return sum((jnp.vdot(widen(left), widen(right), precision="highest").real for left, right in pairs), jnp.zeros(()))
 
 
 def length(tree: PyTree) -> jax.Array:

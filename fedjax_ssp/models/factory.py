@@ -8,12 +8,14 @@ from flax import nnx
 
 from fedjax_ssp import plugins
 from fedjax_ssp.config import Config, ModelConfig
+from fedjax_ssp.core.precision import full_precision, training_precision
+from fedjax_ssp.core.variables import Tree, Variables
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.tokenizer import HubTokenizer
 from fedjax_ssp.errors import InputError, blaming, suggest
 from fedjax_ssp.models import from_scratch, zoo
 from fedjax_ssp.models.kinds import by_kind
-from fedjax_ssp.models.network import Network, make_network
+from fedjax_ssp.models.network import Apply, Network, make_network
 from fedjax_ssp.models.pretrained import pretrained_network
 
 _NAMES = ("linear", "mlp", "lenet", "resnet", "transformer", "vit", "char_transformer")
@@ -34,7 +36,16 @@ def build_network(config: Config, encoding: Encoding, module: Any = None) -> Net
         network = _from_module(config, encoding, module)
     if config.model.rematerialise and not hasattr(network.backbone and network.backbone.model, "rematerialise"):
         raise InputError("model.rematerialise: is for the decoders and the ViTs. In your own module, use Flax's remat.")
-    return network._replace(start=by_kind(network.start, config.model, encoding.rules))
+    start = by_kind(network.start, config.model, encoding.rules)
+    return network._replace(start=start, apply=_with_stated_precision(network.apply))
+
+
+def _with_stated_precision(apply: Apply) -> Apply:
+    def with_precision(variables: Variables, x: jax.Array, key: jax.Array | None) -> tuple[jax.Array, Tree]:
+        with full_precision() if key is None else training_precision():
+            return apply(variables, x, key)
+
+    return with_precision
 
 
 def require_known_model(config: ModelConfig) -> None:

@@ -38,6 +38,8 @@ def with_values(variables: Variables, given: Any, key: str) -> Variables:
             raise InputError(f"{key}: the model has no {'/'.join(path)}")
         if np.shape(value) != part[path].shape:
             raise InputError(f"{key}: {'/'.join(path)} has shape {np.shape(value)}, not {part[path].shape}")
+        if np.iscomplexobj(value) and not np.iscomplexobj(part[path]):
+            raise InputError(f"{key}: {'/'.join(path)} is complex, but the model's is {part[path].dtype}")
         # One that is on the host stays there, since it may be too large for one accelerator.
         is_on_host = isinstance(part[path], np.ndarray) and not isinstance(value, jax.Array)
         part[path] = (np if is_on_host else jnp).asarray(value, part[path].dtype)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_ssp.core import trees
-from fedjax_ssp.core.precision import with_bfloat16_products
+from fedjax_ssp.core.precision import full_precision, training_precision, with_bfloat16_products
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.core.variables import Batch, Variables
 from fedjax_ssp.data.labels import IGNORED
@@ -25,7 +25,8 @@ class TokenObjective(Objective):
     backbone: Backbone
 
     def measure(self, variables: Variables, x: jax.Array, y: jax.Array) -> Measured:
-        losses, guesses = _each_token(*self._states_and_head(variables, x), y)
+        with full_precision():
+            losses, guesses = _each_token(*self._states_and_head(variables, x), y)
         counted = y != IGNORED
         values = {"loss": losses, "accuracy": guesses == y}
         means = {
@@ -35,14 +36,15 @@ class TokenObjective(Objective):
 
     def evaluation_loss(self, variables: Variables, batch: Batch) -> jax.Array:
         labels = _counted(batch)
-        with jax.default_matmul_precision("highest"):
+        with full_precision():
             losses, _ = _each_token(*self._states_and_head(variables, batch.x), labels)
         return losses.sum() / jnp.maximum((labels != IGNORED).sum(), 1)
 
     def training_loss(self, variables: Variables, batch: Batch, key: jax.Array) -> tuple[jax.Array, PyTree]:
         narrowed = with_bfloat16_products if self.trains_in_bfloat16 else lambda function: function
-        states, head = narrowed(self._states_and_head)(variables, batch.x)
-        return _mean_loss(narrowed(_losses), states, head, _counted(batch)), {}
+        with training_precision():
+            states, head = narrowed(self._states_and_head)(variables, batch.x)
+            return _mean_loss(narrowed(_losses), states, head, _counted(batch)), {}
 
     def _states_and_head(self, variables: Variables, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         model, weights, head = self.backbone
