@@ -18,6 +18,7 @@ from fedjax_ssp.data.federated import federate
 from fedjax_ssp.methods import METHODS
 from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.setup.experiment import prepare
+from fedjax_ssp.setup.idle_keys import READERS
 from fedjax_ssp.setup.user_code import UserCode
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -71,7 +72,6 @@ BASE = {
     "model.name": "linear",
     "local.steps": 3,
     "local.batch_size": 4,
-    "method.buffer": 3,
     "fleet.spread": 8,
     "fleet.latency_seconds": 0.03,
     "stop.time": 5.0,
@@ -82,7 +82,10 @@ _REUSE = Reuse(size=100)
 
 
 def configure(keys=()):
-    return fs.load_config(None, BASE | dict(keys))
+    keys = BASE | dict(keys)
+    if keys["method.name"] in READERS["buffer"]:
+        keys.setdefault("method.buffer", 3)
+    return fs.load_config(None, keys)
 
 
 def experiment(keys=(), data=DATA, **own):

@@ -39,13 +39,9 @@ def evaluate(options: Namespace) -> None:
 
     if (options.file is None) == ((venue := _venue(options)) is None):
         raise InputError("evaluate: give either FILE, or --keys and --listen")
-    if others := [key for key in options.given if not key.startswith(("data.", "privacy.", "runtime."))]:
-        raise InputError(f"--{others[0]}: evaluate takes the keys of data, privacy and runtime alone")
     set_up_jax(cpu_devices=1, shares_host=True)
     model = load_model(options.folder, trust_code=options.trust_code, device=options.device)
-    config = settings.for_validation(
-        model, options.given | ({} if venue else {"data.source": str(options.file.resolve())})
-    )
+    config = settings.for_validation(model, options.given, None if venue else options.file.resolve())
     if venue:
         from fedjax_ssp.deploy.sites import analyses
 

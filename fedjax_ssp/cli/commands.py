@@ -19,6 +19,7 @@ from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.net import ray_cluster
 from fedjax_ssp.report.writing import write_run_report
 from fedjax_ssp.setup.experiment import prepare
+from fedjax_ssp.setup.idle_keys import refuse_idle_keys
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.simulate.hosts import is_first_host
 from fedjax_ssp.storage.folder import RunFolder
@@ -83,6 +84,7 @@ def plan(options: Namespace) -> None:
     """Show utilisation, waiting and traffic for each threshold, without training."""
     set_up_jax(fewest=options.config.runtime.accelerators_per_device)
     experiment = prepare(options.config, None, UserCode())
+    refuse_idle_keys(experiment)
     for forecast in planning.forecasts(experiment):
         display.print_forecast(forecast)
     display.print_plan(planning.plan(experiment, options.thresholds))
@@ -122,7 +124,9 @@ def export(options: Namespace) -> None:
 def measure(options: Namespace) -> None:
     """Measure the real time of a local step on this machine."""
     set_up_jax(fewest=options.config.runtime.accelerators_per_device)
-    seconds = measure_step_seconds(prepare(options.config, None, UserCode()))
+    experiment = prepare(options.config, None, UserCode())
+    refuse_idle_keys(experiment)
+    seconds = measure_step_seconds(experiment)
     print(f"step_seconds = {seconds:.4g}")
     print(f"# On one {jax.local_devices()[0].device_kind} accelerator. If it is the fleet's fastest device:")
     print(f"# --fleet.slowest_step_seconds {seconds * options.config.fleet.spread:.4g}")

@@ -41,6 +41,8 @@ from fedjax_ssp.setup.defaults import automatic_keys, spans_in_seconds
 from fedjax_ssp.setup.experiment import Experiment, assemble, choose_method
 from fedjax_ssp.setup.federation import Federation, resolve, with_hours
 from fedjax_ssp.setup.fitting import Earlier, fitted, older_encoding
+from fedjax_ssp.setup.idle_data_keys import NOT_FOR_OWN_FILES, idle_data_keys
+from fedjax_ssp.setup.idle_keys import idle_in_training, refuse_idle_keys, refuse_keys
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.setup.validation import with_validation
 from fedjax_ssp.storage.folder import RunFolder
@@ -68,23 +70,26 @@ def with_imitated_devices(experiment: Experiment, out: Path | None) -> Iterator[
 @contextmanager
 def with_own_files(config: Config, sites: dict[str, Site], own: UserCode, earlier: Earlier) -> Iterator[Run]:
     names = list(sites)
-    if config.data.test:
-        raise InputError("data.test: devices that keep their own files are scored on rows that they hold out")
+    refuse_keys(config, NOT_FOR_OWN_FILES, earlier)
     if config.data.devices not in (None, len(names)):
         raise InputError(f"data.devices: is {config.data.devices}, but {config.fleet.table} names {len(names)}")
     config = for_own_files(config, len(names), own, earlier)
     own.refuse_conflicts(config, _OWN_FILES)
     if all(site.imitated for site in sites.values()):
-        fleet = read_fleet(Path(config.fleet.table or ""), names)[0]
+        fleet = read_fleet(Path(config.fleet.table or ""), names, skips_others=True)[0]
     else:
+        refuse_keys(config, {"fleet.jitter": "these devices work at their own speeds"}, earlier)
         fleet = unmeasured_fleet(len(names))
     fleet = with_hours(fleet, config, names)
-    with _workers(config, own, Parts(), names, list(sites.values())) as pool:
+    for_one_file = with_keys(config, {"runtime.sites": []})
+    with _workers(for_one_file, own, Parts(), names, list(sites.values())) as pool:
         pool.earlier = saved = older_encoding(earlier)
         agreeing = functools.partial(agree, pool.survey(), config.data, None)
         dataset, data = fitted(agreeing, config, own, vars(saved) if saved else {})
         log_columns(data.encoding)
-        yield coordinate(without_examples(Federation(config, names, fleet, data), dataset, own), pool, Intake(), config)
+        experiment = without_examples(Federation(config, names, fleet, data), dataset, own)
+        refuse_idle_keys(experiment, earlier)
+        yield coordinate(experiment, pool, Intake(), config)
 
 
 def for_own_files(config: Config, devices: int, own: UserCode, earlier: Earlier) -> Config:
@@ -94,6 +99,7 @@ def for_own_files(config: Config, devices: int, own: UserCode, earlier: Earlier)
         config = with_keys(config, {key: value for key, value in began_with.items() if value})
     for one in FEATURES:
         one.remark_on_real_devices(config)
+    refuse_keys(config, idle_in_training(config, own), earlier)
     return resolve(config, pace, devices, is_table=None)
 
 
@@ -102,7 +108,8 @@ def unmeasured_fleet(devices: int) -> Fleet:
 
 
 def without_examples(federation: Federation, stand_in: Dataset, own: UserCode) -> Experiment:
-    federation = replace(federation, config=with_validation(federation.config, stand_in.is_table))
+    config = with_validation(federation.config, stand_in.is_table)
+    federation = replace(federation, config=config, idle_data_keys=idle_data_keys(config, stand_in))
     experiment = assemble(federation, stand_in, own, Reuse())
     if whole_set := experiment.task.objective.whole_set:
         raise InputError(f"model.metrics: {whole_set[0]} needs all test rows in one place, but the devices keep theirs")

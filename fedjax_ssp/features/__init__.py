@@ -37,7 +37,7 @@ Plans = Mapping[str, Plan]  # by the feature's name
 RATES = [key for one in FEATURES for key in one.rates]
 SWITCHES = [key for one in FEATURES for key in one.switches]
 TABLED_KEYS = [key for one in FEATURES for key in one.tabled_keys]
-INEXACT_KEYS = [key for one in FEATURES for key in one.inexact_keys]
+EXACT_KEYS = [key for one in FEATURES for key in one.exact_keys]
 OFF: dict[str, Any] = {key: value for one in FEATURES for key, value in one.off.items()}
 SPANS = {key: jobs for one in FEATURES for key, jobs in one.spans.items()}
 UNSENT_KEYS = [key for one in FEATURES for key in one.unsent_keys]
@@ -63,9 +63,10 @@ def refuse(config: Config, pace: Pace, setting: Setting) -> None:
         one.refuse(config, pace, setting)
 
 
-def unread_keys(config: Config) -> dict[str, str]:
-    """Each with the reason."""
-    return {key: why for one in FEATURES for key, (is_unread, why) in one.unread_keys(config).items() if is_unread}
+def unread_keys(config: Config, pace: Pace) -> dict[str, str]:
+    """Return the features' keys that would have no effect under this config, each with the reason."""
+    every = [item for feature in FEATURES for item in feature.unread_keys(config, pace).items()]
+    return {key: reason for key, (is_unread, reason) in every if is_unread}
 
 
 def charges_steps(config: Config) -> bool:

@@ -12,8 +12,7 @@ from fedjax_ssp.transforms.compression import compressed_downloads, compressed_u
 
 class Compression(Feature):
     name = "compression"
-    inexact_keys = ("compression.upload", "compression.download")
-    off = dict.fromkeys(inexact_keys, "none")
+    off = {"compression.upload": "none", "compression.download": "none"}
 
     def transforms(self, config: Config, pace: Pace, setting: Setting) -> Iterator[Transform]:
         keys = config.compression
@@ -24,7 +23,7 @@ class Compression(Feature):
         if keys.download == "eden":
             yield compressed_downloads(keys.bits, setting.model)
 
-    def unread_keys(self, config: Config) -> Mapping[str, tuple[Any, str]]:
+    def unread_keys(self, config: Config, pace: Pace) -> Mapping[str, tuple[Any, str]]:
         keys = config.compression
         return {
             "compression.bits": ("eden" not in (keys.upload, keys.download), "it is for eden"),

@@ -24,8 +24,15 @@ class ExtraWork(Feature):
         steps = 1 if every == "auto" else every  # the programs only ask whether there are any
         yield extra_work(keys.extra_scale, keys.extra_weight, keys.judge_examples, steps, config.local.batch_size)
 
-    def unread_keys(self, config: Config) -> Mapping[str, tuple[Any, str]]:
-        return {"method.max_extra_steps": (config.method.offer_every, "method.offer_every sets the extra steps")}
+    def unread_keys(self, config: Config, pace: Pace) -> Mapping[str, tuple[Any, str]]:
+        no_extra_work = not pace.max_extra_steps, "held devices take no extra steps"
+        return {
+            "method.max_extra_steps": (config.method.offer_every, "method.offer_every sets the extra steps"),
+            "method.extra_scale": no_extra_work,
+            "method.extra_weight": no_extra_work,
+            "method.judge": no_extra_work,
+            "method.judge_examples": (not pace.max_extra_steps or pace.judge == "none", "no extra work is judged"),
+        }
 
 
 class Allowance(Feature):
@@ -36,5 +43,5 @@ class Allowance(Feature):
         if config.method.allowance and config.method.offer_every:
             yield extra_allowance(setting.keys.allowance)
 
-    def unread_keys(self, config: Config) -> Mapping[str, tuple[Any, str]]:
+    def unread_keys(self, config: Config, pace: Pace) -> Mapping[str, tuple[Any, str]]:
         return {"method.allowance": (not config.method.offer_every, "it is for method.offer_every")}

@@ -23,14 +23,14 @@ _log = logging.getLogger(__name__)
 
 class Faults(Feature):
     name = "faults"
-    tabled_keys = inexact_keys = ("faults.devices",)
+    tabled_keys = ("faults.devices",)
     off = {"faults.devices": 0}
 
     def transforms(self, config: Config, pace: Pace, setting: Setting) -> Iterator[Transform]:
         if "faulty" in setting.by_device:
             yield byzantine(config.faults.kind, setting.by_device["faulty"], setting.classes)
 
-    def unread_keys(self, config: Config) -> Mapping[str, tuple[Any, str]]:
+    def unread_keys(self, config: Config, pace: Pace) -> Mapping[str, tuple[Any, str]]:
         return {"faults.kind": (not config.faults.devices, "faults.devices names no device")}
 
     def remark_on_real_devices(self, config: Config) -> None:

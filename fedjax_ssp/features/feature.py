@@ -72,7 +72,7 @@ class Feature:
     rates: Sequence[str] = ()  # keys of `[method]` that are arguments of the compiled programs
     switches: Sequence[str] = ()  # those of which a program knows only whether they are on
     tabled_keys: Sequence[str] = ()  # whose values reach the programs through the plan's tables
-    inexact_keys: Sequence[str] = ()  # that an exact fit refuses
+    exact_keys: Sequence[str] = ()  # that an exact fit takes too
     off: Mapping[str, Any] = {}  # values for training in one place
     spans: Mapping[str, int] = {}  # keys in seconds, each with how many of the slowest job its "auto" means
     unsent_keys: Sequence[str] = ()  # that change nothing of what a device keeps or sends
@@ -104,8 +104,8 @@ class Feature:
     def remark_on_real_devices(self, config: Config) -> None:
         """Warn of what is meant for experiments, where the devices have files of their own."""
 
-    def unread_keys(self, config: Config) -> Mapping[str, tuple[Any, str]]:
-        """For each: whether it has no effect, and why."""
+    def unread_keys(self, config: Config, pace: Pace) -> Mapping[str, tuple[Any, str]]:
+        """Return, for each key that can be idle, whether it would have no effect under this config, and why."""
         return {}
 
     def compiled_in(self, config: Config, pace: Pace) -> Any:

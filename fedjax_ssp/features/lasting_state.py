@@ -9,7 +9,6 @@ from fedjax_ssp.features.feature import Feature
 
 class LastingState(Feature):
     name = "lasting state"
-    inexact_keys = ("model.personal",)
 
     def claims(self, config: Config) -> Iterator[Claim]:
         if config.local.keep_state:

@@ -15,7 +15,6 @@ _FEWEST_VOTES = 3
 
 class Medians(Feature):
     name = "medians"
-    inexact_keys = ("method.aggregator",)
 
     def for_any_method(self, config: Config) -> dict[str, str]:
         return {"method.aggregator": "mean"}
@@ -40,6 +39,6 @@ class Medians(Feature):
                 f"nothing. It needs {_FEWEST_VOTES} in a round or a buffer."
             )
 
-    def unread_keys(self, config: Config) -> Mapping[str, tuple[Any, str]]:
+    def unread_keys(self, config: Config, pace: Pace) -> Mapping[str, tuple[Any, str]]:
         is_trimmed = config.method.aggregator == "trimmed_mean"
         return {"method.trim": (not is_trimmed, "it is for method.aggregator = trimmed_mean")}

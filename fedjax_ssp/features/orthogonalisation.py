@@ -21,6 +21,7 @@ class Orthogonalisation(Feature):
         if given.orthogonalise:
             yield orthogonalise(keys.orthogonalise, keys.quorum, keys.whiten if given.whiten > 1 else None)
 
-    def unread_keys(self, config: Config) -> Mapping[str, tuple[Any, str]]:
+    def unread_keys(self, config: Config, pace: Pace) -> Mapping[str, tuple[Any, str]]:
         unread = not config.method.orthogonalise, "it is for method.orthogonalise"
-        return {"method.whiten": unread, "method.quorum": unread}
+        at_once = True, "a round or a buffer is orthogonalised at once"
+        return {"method.whiten": unread, "method.quorum": at_once if pace.rounds or pace.buffer else unread}

@@ -1,7 +1,7 @@
 """Joins the data, the fleet and the method's pace, and fills in the keys that depend on them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,10 +12,12 @@ from fedjax_ssp.data.dataset import FROM_ARRAYS, FROM_FRAME, Dataset, natural_or
 from fedjax_ssp.data.declared import declared_in
 from fedjax_ssp.data.federated import FederatedData, federate
 from fedjax_ssp.data.fleet.synthetic import synthetic_fleet
+from fedjax_ssp.data.site_selection import select_named
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.schedule.fleet import Fleet
 from fedjax_ssp.schedule.pace import Pace
+from fedjax_ssp.setup.idle_data_keys import Reasons, idle_data_keys
 from fedjax_ssp.setup.validation import with_validation
 
 if TYPE_CHECKING:
@@ -34,7 +36,7 @@ class Federation:
     fleet: Fleet
     data: FederatedData
     from_arrays: bool = False
-    data_names_devices: bool = True
+    idle_data_keys: Reasons = field(default_factory=dict)
 
 
 def make_federation(
@@ -47,9 +49,8 @@ def make_federation(
     declared, speeds = declared_in(config), fleet.step_seconds
     key = (config.data.model_dump_json(), config.seed, fleet.speeds_digest(), repr((kept, declared)))
     data = reuse("data", key, lambda: federate(dataset, config.data, speeds, config.seed, own_loss, kept, declared))
-    return Federation(
-        config, names, fleet, data, dataset.origin in (FROM_ARRAYS, FROM_FRAME), dataset.train.device is not None
-    )
+    from_arrays = dataset.origin in (FROM_ARRAYS, FROM_FRAME)
+    return Federation(config, names, fleet, data, from_arrays, idle_data_keys(config, dataset))
 
 
 def resolve(config: Config, pace: Pace, devices: int, is_table: bool | None) -> Config:
@@ -86,7 +87,7 @@ def make_fleet(
     if config.fleet.table:
         from fedjax_ssp.data.fleet.tables import read_fleet  # pandas is slow to import
 
-        fleet, names = read_fleet(Path(config.fleet.table), names)
+        fleet, names = read_fleet(Path(config.fleet.table), names, skips_others=bool(config.runtime.sites))
         origin = config.fleet.table
     else:
         fleet = synthetic_fleet(config.fleet, len(names) if names else wanted or usual)
@@ -101,7 +102,8 @@ def with_hours(fleet: Fleet, config: Config, names: Sequence[str | int]) -> Flee
         return fleet
     from fedjax_ssp.data.fleet.tables import read_availability
 
-    return replace(fleet, switches=read_availability(Path(config.fleet.availability), [str(name) for name in names]))
+    path, skips_others = Path(config.fleet.availability), bool(config.runtime.sites)
+    return replace(fleet, switches=read_availability(path, [str(name) for name in names], skips_others))
 
 
 def find_sites(config: Config) -> "dict[str, Site] | None":
@@ -118,4 +120,6 @@ def find_sites(config: Config) -> "dict[str, Site] | None":
     from fedjax_ssp.data.fleet.tables import read_sites
 
     sites = read_sites(Path(config.fleet.table), on_cluster=bool(runtime.address))
-    return {name: sites[name] for name in natural_order(sites)} if sites else None
+    if not sites:
+        return None
+    return select_named({name: sites[name] for name in natural_order(sites)}, config, config.fleet.table)

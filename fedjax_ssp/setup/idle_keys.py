@@ -1,55 +1,125 @@
-"""Warns of keys that are set but change nothing in a run."""
+"""Refuses idle keys: those that were given another value than their default, and that a command would not obey.
+
+`refuse_keys` is the one check. Each command gives it the keys that it would not obey, with the reasons. This file has
+the reasons for training, and `docs/idle-keys.md` lists the keys that a command passes over for another command's sake.
+"""
 
 import logging
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from fedjax_ssp.config import Config, flatten
-from fedjax_ssp.data.dataset import TOKEN_FORMS
+from fedjax_ssp.config import Config, flatten, given_keys, load_config
+from fedjax_ssp.errors import Declined
 from fedjax_ssp.features import unread_keys
 from fedjax_ssp.methods import METHODS
-from fedjax_ssp.setup.defaults import method_defaults
 from fedjax_ssp.setup.experiment import Experiment
+from fedjax_ssp.setup.fitting import Earlier
+from fedjax_ssp.setup.idle_data_keys import Reasons, because
 from fedjax_ssp.setup.methods import keys_read_by
+from fedjax_ssp.setup.user_code import UserCode
 
 _READ = {name: keys_read_by(recipe) for name, recipe in METHODS.items()}
 # The built-in methods that read each key of `[method]` which not all do.
 READERS = {key: [name for name in _READ if key in _READ[name]] for key in sorted(set().union(*_READ.values()))}
-_SYNTHETIC_FLEET = ("distribution", "spread", "slowest_step_seconds", "download_mbps", "upload_mbps", "latency_seconds")
-_log = logging.getLogger(__name__)
+# The built-in models that read each key of their architecture.
+_MODEL_READERS = {
+    "model.hidden": ("mlp",),
+    "model.depth": ("resnet", "transformer", "vit", "char_transformer"),
+    "model.width": ("resnet", "transformer", "vit", "char_transformer"),
+    "model.heads": ("transformer", "vit"),
+    "model.norm": ("resnet",),
+}
+_SYNTHETIC_FLEET = (
+    *("fleet.distribution", "fleet.spread", "fleet.slowest_step_seconds", "fleet.slow_share"),
+    *("fleet.download_mbps", "fleet.upload_mbps", "fleet.latency_seconds"),
+)
+
+
+def refuse_keys(config: Config, reasons: Reasons, earlier: Earlier = None) -> None:
+    """Raise an error that names each idle key among `reasons`. `earlier` is the run that is being continued."""
+    lines = [f"{key}: would have no effect, since {why}." for key, why in idle_among(config, reasons, earlier).items()]
+    if lines:
+        raise Declined("\n".join(lines) + (" Leave it out." if len(lines) == 1 else "\nLeave these keys out."))
+
+
+def idle_among(config: Config, reasons: Reasons, earlier: Earlier = None) -> Reasons:
+    """Return the reasons of those keys that have another value than their default.
+
+    A key may keep the value with which a continued run began, because such a run refuses any change to it.
+    """
+    accepted: list[Mapping[str, Any]] = [flatten(Config())]
+    if recipe := METHODS.get(config.method.name):
+        accepted += [recipe.defaults, recipe.for_transformers, recipe.when_devices_come_and_go, recipe.under_a_budget]
+    if earlier:
+        accepted.append(earlier["keys"])
+    return {
+        key: reasons[key]
+        for key, value in flatten(config).items()
+        if key in reasons and not any(key in values and values[key] == value for values in accepted)
+    }
+
+
+def all_keys_but(taken: Iterable[str], reason: str) -> Reasons:
+    """Return `reason` for every key that is not `taken`. An entry such as `fleet.` stands for its whole section."""
+    taken = set(taken)
+    others = [key for key in flatten(Config()) if key not in taken and f"{key.partition('.')[0]}." not in taken]
+    return because(reason, *others)
+
+
+def refuse_idle_keys(experiment: Experiment, earlier: Earlier = None) -> None:
+    """Refuse the keys that this run would not obey."""
+    refuse_keys(experiment.config, idle_in_run(experiment), earlier)
 
 
 def warn_of_idle_keys(experiment: Experiment) -> None:
-    config, reasons = experiment.config, dict[str, str]()
-    if experiment.own.method is None and (name := config.method.name) in METHODS:
-        reasons |= {
-            f"method.{key}": f"it is for {', '.join(some)}" for key, some in READERS.items() if name not in some
-        }
-    reasons |= unread_keys(config)
+    for key, reason in idle_among(experiment.config, idle_in_run(experiment)).items():
+        logging.getLogger(__name__).warning("%s has no effect: %s.", key, reason)
+
+
+def idle_in_run(experiment: Experiment) -> Reasons:
+    """Return the keys that this run would not obey."""
+    return idle_in_training(experiment.config, experiment.own) | experiment.federation.idle_data_keys
+
+
+def idle_in_training(config: Config, own: UserCode) -> Reasons:
+    """Return the keys that training would not obey on any data. `config` must have its method's defaults."""
+    reasons = _model_keys(config) | _fleet_keys(config) | unread_keys(config, own.pace(config))
+    if not config.local.schedule:
+        reasons["local.schedule_options"] = "it is for local.schedule"
+    if own.method is None and (name := config.method.name) in METHODS:
+        reasons["method.options"] = "it is for a method of your own"
+        for key, readers in READERS.items():
+            if name not in readers:
+                reasons[f"method.{key}"] = f"it is for {', '.join(readers)}, and the method is {name}"
+    return reasons
+
+
+def without_keys(config: Config, keys: Iterable[str]) -> Config:
+    """Return the config as if these keys had not been given."""
+    keys = set(keys)
+    return load_config(None, {key: value for key, value in given_keys(config).items() if key not in keys})
+
+
+def _model_keys(config: Config) -> Reasons:
+    model, reasons = config.model, Reasons()
+    for key, readers in _MODEL_READERS.items():
+        if model.name not in readers:
+            reasons[key] = f"it is for {', '.join(readers)}, and the model is {model.name}"
+    if ":" not in model.name:
+        reasons["model.options"] = "it is for a model factory of your own"
+    if not model.pretrained:
+        return reasons | because("it is for model.pretrained", "model.tuning", "model.lora_rank", "model.lora_targets")
+    reasons |= because("model.pretrained is the model", "model.name", "model.options", *_MODEL_READERS)
+    if model.tuning == "full":
+        reasons |= because("model.tuning = full has no adapters", "model.lora_rank", "model.lora_targets")
+    elif not model.lora_rank:
+        reasons |= because("model.lora_rank = 0 has no adapters", "model.tuning", "model.lora_targets")
+    return reasons
+
+
+def _fleet_keys(config: Config) -> Reasons:
     if config.fleet.table:
-        reasons |= {f"fleet.{key}": "fleet.table describes the devices" for key in _SYNTHETIC_FLEET}
-    if experiment.federation.data_names_devices:
-        reasons["data.partition"] = "the data names its devices"
-    elif config.data.partition != "dirichlet":
-        reasons["data.alpha"] = "it is for the dirichlet partition"
-    encoding = experiment.task.objective.encoding
-    if not encoding.table:
-        reasons["data.categories"] = "it is for a table's features"
-    if not (encoding.text_column or encoding.form in TOKEN_FORMS):
-        reasons |= dict.fromkeys(("data.text_column", "data.max_tokens", "data.tokenizer"), "the data is no text")
-    if encoding.form not in ("text", "tokens"):
-        reasons["data.max_test_windows"] = "it is for packed text"
-    if encoding.form != "tokens":
-        reasons["data.token_type"] = "it is for .bin files"
-    if encoding.form != "images" or config.model.pretrained:
-        reasons["data.image_size"] = "it is for image files, and a model that is not pretrained"
-    if config.model.pretrained or config.model.name not in ("transformer", "vit"):
-        reasons["model.heads"] = "it is for the transformer and the vit"
-    if config.model.pretrained:
-        reasons["model.name"] = "model.pretrained is the model"
-    else:
-        reasons["model.tuning"] = "it is for model.pretrained"
-    if not config.model.pretrained or config.model.tuning == "full":
-        reasons |= dict.fromkeys(("model.lora_rank", "model.lora_targets"), "it is for adapters on model.pretrained")
-    given, defaults = flatten(config), flatten(Config()) | method_defaults(config, experiment.own)
-    for key, reason in reasons.items():
-        if given[key] != defaults[key]:
-            _log.warning("%s has no effect: %s.", key, reason)
+        return because("fleet.table describes the devices", *_SYNTHETIC_FLEET)
+    if config.fleet.distribution != "two_tier":
+        return {"fleet.slow_share": "it is for fleet.distribution = two_tier"}
+    return {}

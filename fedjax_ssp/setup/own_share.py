@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from flax import serialization
 
-from fedjax_ssp.config import Config
+from fedjax_ssp.config import Config, with_keys
 from fedjax_ssp.data.dataset import Dataset, Examples
 from fedjax_ssp.data.declared import declared_in
 from fedjax_ssp.data.encoding import Encoding
@@ -26,6 +26,7 @@ from fedjax_ssp.paths import file_digest
 from fedjax_ssp.schedule.pace import Pace
 from fedjax_ssp.setup.federation import Federation, make_fleet, resolve
 from fedjax_ssp.setup.fitting import fitted
+from fedjax_ssp.setup.idle_data_keys import idle_data_keys
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.simulate.hosts import from_all_hosts
 from fedjax_ssp.simulate.layout import devices_of_this_host
@@ -45,10 +46,12 @@ def share_out(
     names = list(files)
     fleet, _ = make_fleet(config, names, config.data.source)
     config = resolve(config, pace, len(names), is_table=True)
+    for_one_file = with_keys(config, {"runtime.sites": []})
     own, told = dict[int, OwnFile](), dict[str, Any]()
     for device in sorted(devices_of_this_host(fleet.step_times()).tolist()):
         try:
-            own[device] = OwnFile(config, str(files[names[device]]), device, code.has_loss(config), saved, fewest=1)
+            path = str(files[names[device]])
+            own[device] = OwnFile(for_one_file, path, device, code.has_loss(config), saved, fewest=1)
             told[names[device]] = json.dumps(own[device].summary()._replace(digest=file_digest(files[names[device]])))
         except InputError as error:
             told[names[device]] = {"error": str(error)}
@@ -58,7 +61,8 @@ def share_out(
     summaries = {str(files[name]): read_summary(told[name]) for name in names}
     stand_in, blank = fitted(partial(agree, summaries, config.data, None), config, code, vars(saved) if saved else {})
     data = _with_examples(blank, own, names, validates=bool(config.data.validation_share))
-    return Federation(config, names, fleet, data), replace(stand_in, file_digests=stand_in.digests)
+    federation = Federation(config, names, fleet, data, idle_data_keys=idle_data_keys(config, stand_in))
+    return federation, replace(stand_in, file_digests=stand_in.digests)
 
 
 def _with_examples(blank: FederatedData, own: dict[int, OwnFile], names: list[str], validates: bool) -> FederatedData:

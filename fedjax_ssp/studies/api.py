@@ -15,6 +15,7 @@ from fedjax_ssp.paths import local_path
 from fedjax_ssp.report.writing import read_run_page
 from fedjax_ssp.run import Result
 from fedjax_ssp.setup.experiment import prepare
+from fedjax_ssp.setup.idle_keys import refuse_idle_keys
 from fedjax_ssp.setup.methods import MethodFactory
 from fedjax_ssp.setup.optimizer import Optimizer
 from fedjax_ssp.setup.user_code import UserCode
@@ -115,6 +116,7 @@ def plan(
     import pandas as pd
 
     experiment = prepare(checked_config(config), data, UserCode(model, loss, method=method))
+    refuse_idle_keys(experiment)
     table = pd.DataFrame(
         planning.plan(experiment, None if thresholds is None else _list_of(int, thresholds, "thresholds"))
     )

@@ -20,6 +20,7 @@ from fedjax_ssp.schedule.events import NANOSECONDS
 from fedjax_ssp.setup.defaults import with_method_defaults
 from fedjax_ssp.setup.experiment import Experiment, prepare
 from fedjax_ssp.setup.fitting import Earlier
+from fedjax_ssp.setup.idle_keys import refuse_keys
 from fedjax_ssp.setup.manifest import describe
 from fedjax_ssp.setup.objective import require_score
 from fedjax_ssp.setup.user_code import UserCode
@@ -28,6 +29,7 @@ from fedjax_ssp.storage import identity
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, locked, refuse_links, write_atomically, write_json
 from fedjax_ssp.studies import references, spaces
 from fedjax_ssp.studies.entrants import Entrant, any_method, find_entrants, race_goal, race_score
+from fedjax_ssp.studies.idle_keys import refuse_idle_in_comparison, without_idle_keys
 from fedjax_ssp.studies.page import write_report
 from fedjax_ssp.studies.standings import MANIFEST, Standings
 from fedjax_ssp.studies.tuning import Tuner
@@ -76,6 +78,8 @@ class _Comparison:
         self._first_run = first = _first_run(out)
         self._dataset, self._reuse = find_data(data, config, first["encoding"] if first else None), Reuse()
         self._entrants = find_entrants(self._on_equal_terms(config, entrants), labels)
+        earlier = {entrant.label: self._earlier(entrant, seeds[0]) for entrant in entrants}
+        refuse_idle_in_comparison(config, entrants, own, earlier)
         if own.optimizer is not None and not callable(own.optimizer):  # it has its own rate
             self._entrants = [entrant.without_built_in("local.learning_rate") for entrant in self._entrants]
         self._tuners = {
@@ -114,13 +118,16 @@ class _Comparison:
             place = standings.labels.index(label)
             config = self._entrants[place].configured(standings.manifest["methods"][place]["tuned"])
             config = with_method_defaults(config, self._own, self._earlier(self._entrants[place], self._seeds[0]))
-            write_atomically(self._out / BEST, to_toml(config, self._from_python))
+            write_atomically(self._out / BEST, to_toml(without_idle_keys(config, self._own), self._from_python))
 
     def _prepare(self, config: Config, earlier: Earlier = None) -> Experiment:
         return prepare(config, self._dataset, self._own, self._reuse, earlier)
 
     def _prepare_seed(self, entrant: Entrant, tuned: dict[str, Any], seed: int) -> Experiment:
-        return self._prepare(with_keys(entrant.configured(tuned), {"seed": seed}), self._earlier(entrant, seed))
+        config, earlier = with_keys(entrant.configured(tuned), {"seed": seed}), self._earlier(entrant, seed)
+        if not entrant.reference:  # so that train takes the run's config.toml
+            config = without_idle_keys(config, self._own, earlier)
+        return self._prepare(config, earlier)
 
     def _earlier(self, entrant: Entrant, seed: int) -> Earlier:
         """A new seed of an entrant that began under another format is run on that entrant's terms."""
@@ -137,6 +144,7 @@ class _Comparison:
         held_out = with_validation(keeping, self._dataset.is_table, is_needed)
         keys |= {"eval.keep": held_out.eval.keep, "data.validation_share": held_out.data.validation_share}
         plain = self._prepare(with_keys(config, keys | any_method(config)))
+        refuse_keys(config, plain.federation.idle_data_keys, self._first_run)
         self._from_python = plain.from_python()
         objective = plain.task.objective
         log_columns(objective.encoding)

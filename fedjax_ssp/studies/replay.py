@@ -40,6 +40,8 @@ def largest_difference(folder: RunFolder, source: str | None, trust_code: bool =
     elif source is None:
         raise InputError("--data: the devices kept their own files; give one file with all their rows and device ids")
     is_served, manifest = config.is_served, folder.read_manifest()
+    if is_served or set(config.runtime.sites) != set(manifest["devices"]):
+        keys["runtime.sites"] = []  # a site that was asked need not have come, and older runs ignored the key
     config = with_keys(config, keys | {"data.source": source or config.data.source})
     # Real devices keep back what is rare, and some come late, so the encoding is taken as they agreed it.
     encoding, data = manifest["encoding"], find_data(None, config, manifest["encoding"])

@@ -58,8 +58,11 @@ def _rows_by_device(table: Table) -> dict[str, int]:
     return row_of
 
 
-def read_fleet(path: Path, data_names: Sequence[str] | None) -> tuple[Fleet, list[str]]:
-    """Return the fleet and its devices' names, in the order of `data_names` where the data has them."""
+def read_fleet(path: Path, data_names: Sequence[str] | None, skips_others: bool = False) -> tuple[Fleet, list[str]]:
+    """Return the fleet and its devices' names, in the order of `data_names` where the data has them.
+
+    A row for any other device is refused, unless `skips_others`.
+    """
     table = read_table(path, ["device", "step_seconds"])
     _name_unknown_columns(table)
     row_of = _rows_by_device(table)
@@ -77,7 +80,7 @@ def read_fleet(path: Path, data_names: Sequence[str] | None) -> tuple[Fleet, lis
     if data_names is not None:
         if missing := [name for name in data_names if name not in row_of]:
             raise InputError(f"{path}: no row for the data's device {missing[0]!r} ({len(missing)} missing in all)")
-        if unknown := set(names).difference(data_names):
+        if not skips_others and (unknown := set(names).difference(data_names)):
             row = min(row_of[name] for name in unknown)
             raise table.error(row, f"device {names[row]!r} has no examples in the data")
         names = list(data_names)
@@ -96,7 +99,7 @@ def _name_unknown_columns(table: Table) -> None:
         _log.warning("%s: the column %s is not used.%s", table.path, name, advice)
 
 
-def read_availability(path: Path, names: Sequence[str]) -> dict[int, list[int]]:
+def read_availability(path: Path, names: Sequence[str], skips_others: bool = False) -> dict[int, list[int]]:
     """Return the times at which each device joins and leaves. Intervals that touch or overlap are one."""
     table = read_table(path, ["device", "online_from", "online_until"])
     starts, ends = table.numbers("online_from"), table.numbers("online_until", math.inf)
@@ -105,6 +108,8 @@ def read_availability(path: Path, names: Sequence[str]) -> dict[int, list[int]]:
     index = {name: device for device, name in enumerate(names)}
     intervals: defaultdict[int, list[tuple[int, float]]] = defaultdict(list)
     for row, name in enumerate(table.text("device").tolist()):
+        if name not in index and skips_others:
+            continue
         if name not in index:
             raise table.error(row, f"device {name!r} is not in the fleet.{suggest(name, names[:1000])}")
         end = nanoseconds(ends[row]) if ends[row] <= _MAX_SECONDS else math.inf

@@ -6,21 +6,29 @@ import time
 from aiohttp import web
 
 from fedjax_ssp import plugins
-from fedjax_ssp.config import Config, code_references, flatten, given_keys, load_config
+from fedjax_ssp.config import Config, code_references, flatten, given_keys, with_keys
 from fedjax_ssp.deploy.sites.offer import for_sites
 from fedjax_ssp.deploy.sites.policy_file import Kind
 from fedjax_ssp.deploy.sites.pool import SitePool
 from fedjax_ssp.models.factory import require_known_model
 from fedjax_ssp.net.trust.listener import Listener, read_applicant
+from fedjax_ssp.setup.fitting import Earlier
+from fedjax_ssp.setup.idle_data_keys import NOT_FOR_OWN_FILES
+from fedjax_ssp.setup.idle_keys import refuse_keys, without_keys
 
-# So that a config from `compare` can be served as it is.
-_SIMULATED = ("data.source", "data.test", "data.devices", "data.partition", "data.alpha", "runtime.address")
+# These stand in for the sites in a rehearsal. They are passed over, so that its config can be served as it is.
+_SIMULATED = (
+    *("data.source", "data.devices", "data.partition", "data.alpha", "data.labels_per_device"),
+    "runtime.address",
+)
 _REAL = ("fleet.concurrency", "fleet.turn")
 _SECONDS_TO_HEAR = 0.5
 _log = logging.getLogger(__name__)
 
 
-def for_real_sites(config: Config) -> Config:
+def for_real_sites(config: Config, earlier: Earlier = None) -> Config:
+    """Return the config of a served study. `earlier` is the run that is being continued."""
+    refuse_keys(config, NOT_FOR_OWN_FILES, earlier)
     given, defaults = given_keys(config), flatten(Config())
     unused = [key for key in given if key in _SIMULATED or (key.startswith("fleet.") and key not in _REAL)]
     if shown := [key for key in unused if given[key] != defaults[key] and key != "data.devices"]:
@@ -28,9 +36,7 @@ def for_real_sites(config: Config) -> Config:
     require_known_model(config.model)
     for key, reference in code_references(config):
         plugins.load(reference, key)
-    return load_config(
-        None, {key: value for key, value in given.items() if key not in unused} | {"runtime.engine": "sites"}
-    )
+    return with_keys(without_keys(config, unused), {"runtime.engine": "sites"})
 
 
 def offer_config(listener: Listener, config: Config, kind: Kind) -> None:

@@ -78,13 +78,13 @@ class DifferentialPrivacy(Feature):
         """A private comparison draws its sample as a step does."""
         return {"judge_examples": config.local.batch_size} if config.privacy.level == "example" else {}
 
-    def unread_keys(self, config: Config) -> Mapping[str, tuple[Any, str]]:
+    def unread_keys(self, config: Config, pace: Pace) -> Mapping[str, tuple[Any, str]]:
         level = config.privacy.level
+        compares_privately = level == "example" and pace.max_extra_steps and pace.judge != "none"
         return {
             "privacy.delta": (not level, "it is for privacy.level"),
             "privacy.clip": (not level, "it is for privacy.level"),
-            "privacy.public": (level != "example", "it is for privacy.level = example"),
-            "privacy.loss_clip": (level != "example", "it is for privacy.level = example"),
+            "privacy.loss_clip": (not compares_privately, "it is for judging extra work under privacy.level = example"),
             "local.micro_batch": (level == "example", "a private step chooses how many examples it takes at once"),
             "method.judge_examples": (level == "example", "a private comparison draws its sample as a step does"),
         }

@@ -21,6 +21,7 @@ from fedjax_ssp.transforms.secure_aggregation import FixedPoint, integer_sum_in,
 
 class SecureAggregation(Feature):
     name = "secure aggregation"
+    exact_keys = ("privacy.secure_sum",)
     off = {"privacy.secure_sum": 0}
     failures = {"too_few": "too few devices being left for a sum", "secure_range": "values beyond privacy.secure_range"}
 
@@ -38,7 +39,7 @@ class SecureAggregation(Feature):
         if use == "newton" and devices and fewest > devices and not config.is_served:
             raise InputError(f"privacy.secure_sum: is {fewest}, but there are {devices} devices")
 
-    def unread_keys(self, config: Config) -> Mapping[str, tuple[Any, str]]:
+    def unread_keys(self, config: Config, pace: Pace) -> Mapping[str, tuple[Any, str]]:
         return {"privacy.secure_range": (not config.privacy.secure_sum, "it is for privacy.secure_sum")}
 
     def compiled_in(self, config: Config, pace: Pace) -> SumRule | None:
