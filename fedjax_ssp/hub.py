@@ -3,6 +3,7 @@
 import functools
 import importlib
 import json
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,10 @@ FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta", "gpt2", *DECODERS, *
 _KEY = "model.pretrained"
 
 
+class _NoSuchFile(InputError):
+    """The folder or the hub says that the file does not exist."""
+
+
 def extra_module(name: str, key: str = _KEY) -> Any:
     try:
         return importlib.import_module(name)
@@ -20,33 +25,70 @@ def extra_module(name: str, key: str = _KEY) -> Any:
         raise missing_extra(key, "pretrained") from error
 
 
+def is_folder(model: str) -> bool:
+    """Return whether `model` is a path on this machine, and so never a name on the hub."""
+    return Path(model).is_absolute() or Path(model).exists()
+
+
+def split_revision(model: str) -> tuple[str, str | None]:
+    """Split a hub name such as `org/model@v2` into its repository and its revision."""
+    if is_folder(model):
+        return model, None
+    repository, _, revision = model.partition("@")
+    return repository, revision or None
+
+
+def commit_of(model: str, name: str, key: str = _KEY) -> str:
+    """Return the commit from which the hub serves this file of the model."""
+    return model_file(model, name, key).parent.name  # the hub's cache has a folder for each commit
+
+
 def model_file(model: str, name: str, key: str = _KEY) -> Path:
-    """`key` is the config key to blame."""
-    if Path(model).is_absolute() or Path(model).is_dir():
-        if not Path(model, name).is_file():
-            raise InputError(f"{key}: {model} has no {name}")
-        return Path(model, name)
-    extra_module("huggingface_hub", key)
-    if isinstance(found := _downloaded(model, name), Exception):
-        with blaming(f"{key}: {model} is no folder, and its {name} cannot be fetched from the hub"):
-            raise found
-    return found
+    """Return the path of one of the model's files, downloading it if need be. `key` is the config key to blame."""
+    if not is_folder(model):
+        path = _downloaded(model, name, key)
+    elif Path(model).is_file():
+        raise InputError(
+            f"{key}: {model} is a file. Name a folder with a config.json and safetensors, as save_pretrained writes it."
+        )
+    else:
+        path = Path(model, name)
+    if path is None:
+        raise _NoSuchFile(f"{key}: {model} is no folder, and the hub has no {name} under that name")
+    if not path.is_file():
+        raise _NoSuchFile(f"{key}: {model} has no {name}")
+    return path
 
 
-def optional_file(model: str, name: str) -> Path | None:
+def optional_file(model: str, name: str, key: str = _KEY) -> Path | None:
+    """Return None only if the file is known not to exist. A failed download is an error."""
     try:
-        return model_file(model, name)
-    except InputError:
+        return model_file(model, name, key)
+    except _NoSuchFile:
         return None
 
 
 @functools.cache
-def _downloaded(model: str, name: str) -> Path | Exception:
-    """A failure is kept too, or the hub would be asked for an optional file again and again."""
-    try:
-        return Path(extra_module("huggingface_hub").hf_hub_download(model, name))
-    except Exception as error:
-        return error
+def _downloaded(model: str, name: str, key: str) -> Path | None:
+    """Download a file, or return None if the hub does not have it. A failure is not cached."""
+    client = extra_module("huggingface_hub", key)
+    repository, revision = split_revision(model)
+    with blaming(f"{key}: {model} is no folder, and its {name} cannot be fetched from the hub"):
+        try:
+            return Path(client.hf_hub_download(repository, name, revision=revision))
+        except Exception as error:
+            if _says_not_found(error):
+                return None
+            # Offline, the hub's cache remembers the files that were not found before.
+            if client.try_to_load_from_cache(repository, name, revision=revision) is client._CACHED_NO_EXIST:
+                return None
+            raise
+
+
+def _says_not_found(error: BaseException) -> bool:
+    """Return whether the answer was HTTP 404. The client wraps a mirror's plain 404 in another error."""
+    responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
+    return any(response is not None and response.status_code == HTTPStatus.NOT_FOUND for response in responses)
 
 
 def read_settings(path: Path | None) -> dict[str, Any]:

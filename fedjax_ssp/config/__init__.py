@@ -15,7 +15,7 @@ from fedjax_ssp.config.schema import (
     RuntimeConfig,
     StopConfig,
 )
-from fedjax_ssp.config.whole import Config, code_references, flatten, given_keys, with_keys
+from fedjax_ssp.config.whole import Config, code_references, flatten, given_keys, with_absolute_paths, with_keys
 
 __all__ = [
     "MAX_DEVICES",
@@ -37,5 +37,6 @@ __all__ = [
     "load_config",
     "read_toml",
     "to_toml",
+    "with_absolute_paths",
     "with_keys",
 ]

@@ -121,6 +121,11 @@ def with_keys(config: Config, overrides: Mapping[str, Any]) -> Config:
     return validate(merge(anchor_paths(given_keys(config), Path()), overrides))
 
 
+def with_absolute_paths(config: Config) -> Config:
+    """Return `config` with its relative paths resolved from the working folder."""
+    return with_keys(config, {})
+
+
 def merge(keys: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     changes = anchor_paths(flatten(overrides), Path())
     replaced = {_ALTERNATIVES.get(key) for key, value in changes.items() if value is not None}
@@ -134,7 +139,7 @@ def merge(keys: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
 def anchor_paths(keys: dict[str, Any], folder: Path) -> dict[str, Any]:
     def is_path(key: str, value: Any) -> bool:
         if key in ("model.pretrained", "data.tokenizer") and isinstance(value, str):
-            return value.startswith((".", "~", "/")) or local_path(value, key, folder).is_dir()
+            return value.startswith((".", "~", "/")) or local_path(value, key, folder).exists()
         if key not in _PATH_KEYS or not isinstance(value, str):
             return False
         return key != "data.source" or not (value in _NAMED_SOURCES or value.startswith("tfds:"))

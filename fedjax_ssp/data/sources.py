@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from fedjax_ssp import hub
-from fedjax_ssp.config import Config
+from fedjax_ssp.config import Config, with_absolute_paths
 from fedjax_ssp.data import builtin, corpus, image_folders, leaf, texts, tfds, token_files
 from fedjax_ssp.data.consent import Consent
 from fedjax_ssp.data.copies import refuse_copied_files
@@ -25,7 +25,7 @@ from fedjax_ssp.errors import InputError, suggest
 from fedjax_ssp.paths import TABLE_SUFFIXES, suffix_of
 
 _BUILT_IN = {"digits": builtin.digits, "fashion_mnist": builtin.fashion_mnist, "shakespeare": builtin.shakespeare}
-_FOR_TABLES = ("features", "bins", "time_column")
+_FOR_TABLES = ("features", "bins", "time_column", "levels")
 _MAX_ARRAY_BYTES = 64 * 2**30
 _NPZ_ARRAYS = ("x", "y", "device", "group", "x_test", "y_test")
 # As Keras and MedMNIST write them.
@@ -47,7 +47,7 @@ def load_data(config: Config) -> Dataset:
     """
     if not isinstance(config, Config):
         raise InputError(f"load_data: expected a fedjax_ssp.Config, but got {type(config).__name__}")
-    return find_data(None, config)
+    return find_data(None, with_absolute_paths(config))
 
 
 def find_data(
@@ -55,7 +55,10 @@ def find_data(
 ) -> Dataset:
     """The data that was given from Python, or else what the config names. `earlier` is of the run to continue."""
     is_literal = bool(earlier and earlier.rules.reads_literally)
-    data = read_data(given, config, Reading(consent, is_literal, consent.translation if consent else Translation()))
+    how = Reading(consent, is_literal, consent.translation if consent else Translation(), model=earlier)
+    data = read_data(given, config, how)
+    if earlier:
+        data = replace(data, rules=earlier.rules)
     return for_model(replace(data, settled=vars(earlier)) if is_literal else data, config)
 
 

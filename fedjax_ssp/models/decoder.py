@@ -74,7 +74,10 @@ class Decoder:
 
     def frequencies(self) -> np.ndarray:
         """Of the rotary positions, in radians a token."""
-        rope = self.config.get("rope_parameters") or self.config.get("rope_scaling") or {}
+        # As in Transformers, rope_scaling replaces rope_parameters as a whole.
+        rope = self.config.get("rope_scaling") or self.config.get("rope_parameters") or {}
+        if rope.get("partial_rotary_factor", 1) != 1:
+            raise ValueError("partial_rotary_factor must be 1")
         base = rope.get("rope_theta") or self.config.get("rope_theta", 10_000)
         plain = float(base) ** -(np.arange(0, self.head_size, 2) / self.head_size)
         match rope.get("rope_type", rope.get("type", "default")):

@@ -1,6 +1,9 @@
 """Writes a trained model as PEFT or `transformers` loads it."""
 
+import filecmp
 import json
+import os
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +14,7 @@ from fedjax_ssp import hub
 from fedjax_ssp.core.variables import Tree, Variables
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.images import Preprocessing
-from fedjax_ssp.errors import InputError
+from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.models.blocks import IN_BLOCK, unstacked
 from fedjax_ssp.models.decoder import Decoder
 from fedjax_ssp.models.network import Network
@@ -37,10 +40,12 @@ def for_peft(network: Network, variables: Variables, encoding: Encoding) -> File
         raise InputError("export: releases of transformers name a ViT's layers differently, so export it whole")
     prefix = "base_model.model." + network.backbone.model.prefix * is_language_model
     rank = next(iter(params["lora"].values()))["a"].shape[1]
+    repository, revision = hub.split_revision(name)
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if is_language_model else "FEATURE_EXTRACTION",
-        "base_model_name_or_path": name,
+        "base_model_name_or_path": repository,
+        "revision": revision,
         "r": rank,
         "lora_alpha": rank,
         "target_modules": sorted({IN_BLOCK.findall(layer)[0][2] for layer in params["lora"]}),
@@ -54,6 +59,7 @@ def for_peft(network: Network, variables: Variables, encoding: Encoding) -> File
     files: Files = {"adapter_model.safetensors": adapters, "adapter_config.json": _json(settings)}
     if not is_language_model:
         files |= {"head.safetensors": _linear(params["head"], encoding), "classes.json": _json(encoding.classes)}
+        files |= _class_weights(encoding)
     return files
 
 
@@ -84,20 +90,43 @@ def for_transformers(network: Network, variables: Variables, encoding: Encoding,
         labels = [str(label) for label in encoding.classes or range(encoding.outputs)]
         settings |= {"id2label": dict(enumerate(labels)), "label2id": {label: at for at, label in enumerate(labels)}}
         settings["architectures"] = [f"{'ViT' if settings['model_type'] == 'vit' else 'Dinov2'}ForImageClassification"]
-        files = {"preprocessor_config.json": _preprocessor(network, encoding)}
+        files = {"preprocessor_config.json": _preprocessor(network, encoding)} | _class_weights(encoding)
     return files | {"model.safetensors": arrays, "config.json": _json(settings)}
 
 
 def write_files(files: Files, folder: Path) -> None:
-    if taken := [name for name in files if (folder / name).exists() or (folder / name).is_symlink()]:
-        raise InputError(f"{folder}: holds {taken[0]} already; choose another --out")
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, content in files.items():
-        if isinstance(content, bytes):
-            (folder / name).write_bytes(content)
-        else:
-            arrays = {key: np.ascontiguousarray(array) for key, array in content.items()}
-            safetensors.numpy.save_file(arrays, folder / name, {"format": "pt"})
+    """Write the files under a hidden name, then move them into the folder. No file of the user's is replaced."""
+    if folder.is_file():
+        raise InputError(f"{folder}: is a file; choose another --out")
+    present = [name for name in files if os.path.lexists(folder / name)]
+    if len(present) == len(files):
+        raise InputError(f"{folder}: holds {present[0]} already; choose another --out")
+    staging = folder / f".{min(files)}.partial"
+    try:
+        shutil.rmtree(staging, ignore_errors=True)  # left by an export that was killed
+        staging.mkdir(parents=True)
+        for name, content in files.items():
+            _write(content, staging / name)
+        for name in present:
+            # An equal file was moved there by this same export, before it was interrupted.
+            if not (folder / name).is_file() or not filecmp.cmp(folder / name, staging / name, shallow=False):
+                raise InputError(f"{folder}: holds {name} already; choose another --out")
+        for name in files:
+            (folder / name).parent.mkdir(exist_ok=True)
+            (staging / name).replace(folder / name)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise RunError(f"{folder}: cannot be written: {getattr(error, 'strerror', None) or error}") from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _write(content: bytes | dict[str, np.ndarray], path: Path) -> None:
+    path.parent.mkdir(exist_ok=True)
+    if isinstance(content, bytes):
+        path.write_bytes(content)
+    else:
+        arrays = {key: np.ascontiguousarray(array) for key, array in content.items()}
+        safetensors.numpy.save_file(arrays, path, {"format": "pt"})
 
 
 def _merged(weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -108,9 +137,18 @@ def _merged(weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def _linear(head: Tree, encoding: Encoding) -> dict[str, np.ndarray]:
-    """In the label's own units."""
+    """Return the head as a `torch.nn.Linear` that gives the label's own units, or the logits of `probabilities`."""
     kernel = np.asarray(head["kernel"]) * np.asarray(encoding.target_deviation, np.float32)
-    return {"weight": kernel.T, "bias": encoding.in_label_units(np.asarray(head["bias"]))}
+    bias = encoding.in_label_units(np.asarray(head["bias"]))
+    if weights := encoding.weights_to_take_out:
+        bias = bias - np.log(weights, dtype=np.float32)
+    return {"weight": kernel.T, "bias": bias}
+
+
+def _class_weights(encoding: Encoding) -> Files:
+    """Return the file with which to get the class that `predict` gives: the largest of probability times weight."""
+    weights = encoding.weights_to_take_out
+    return {"class_weights.json": _json(weights)} if weights else {}
 
 
 def _tokenizer_files(tokenizer: str | None, encoding: Encoding) -> Files:

@@ -77,5 +77,6 @@ def _padded(tokens: list[int], length: int) -> np.ndarray:
 def _continued(
     model: Decoder, weights: Weights, head: jax.Array, ids: jax.Array, cache: Any, start: jax.Array, last: jax.Array
 ) -> tuple[jax.Array, Cache]:
-    states, cache = model.continued(weights, ids, cache, start)
-    return jnp.dot(head, states[0, last]), cache
+    with jax.default_matmul_precision("highest"):  # a TPU would multiply in bfloat16
+        states, cache = model.continued(weights, ids, cache, start)
+        return jnp.dot(head, states[0, last]), cache

@@ -31,7 +31,10 @@ Architecture = Transformer | Decoder | VisionTransformer
 def pretrained_network(config: Config, encoding: Encoding) -> Network:
     keys, name, predicts_tokens = config.model, config.model.pretrained or "", config.data.task == "next_token"
     with blaming(f"model.pretrained: the config.json of {name} cannot be used"):
-        model = _architecture(hub.model_config(name), keys.rematerialise)
+        settings = hub.model_config(name)
+        if settings.get("rope_parameters") and not encoding.rules.follows_transformers:
+            settings.pop("rope_scaling", None)
+        model = _architecture(settings, keys.rematerialise)
     _refuse_misfits(config, model, encoding)
     base, digest = _read(config, model, encoding)
     features = _features_of(model, name, encoding)

@@ -32,6 +32,7 @@ from fedjax_ssp.setup.limits import refuse_endless_logs
 from fedjax_ssp.setup.numbers import numbers_of
 from fedjax_ssp.setup.optimizer import LocalOptimizer
 from fedjax_ssp.setup.own_share import share_out, tables_to_share
+from fedjax_ssp.setup.revisions import with_revisions
 from fedjax_ssp.setup.task import make_task, sent_bytes, with_sharding
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.setup.workload import make_workload
@@ -106,7 +107,7 @@ def prepare(
 
 def choose_method(config: Config, own: UserCode, earlier: Earlier) -> tuple[Config, Pace]:
     own.refuse_wrong_types()
-    config = with_method_defaults(config, own, earlier)
+    config = with_method_defaults(with_revisions(config, earlier), own, earlier)
     pace = own.pace(config)
     own.refuse_conflicts(config)
     for key in (key for key in ("ridge", "reference", "missing_values") if getattr(config.model, key)):

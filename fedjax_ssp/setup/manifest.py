@@ -13,6 +13,7 @@ from fedjax_ssp.core.fetching import fetched
 from fedjax_ssp.data.federated import PROBE_EXAMPLES
 from fedjax_ssp.models.objective import each_example
 from fedjax_ssp.setup.experiment import Experiment
+from fedjax_ssp.setup.revisions import hub_models
 from fedjax_ssp.storage.folder import FORMAT_VERSION
 
 # Files count by their content, so they may move.
@@ -70,6 +71,7 @@ def describe(experiment: Experiment) -> dict[str, Any]:
             "method": _name(own.method),
             "augment": _name(own.augment),
         },
+        "hub_models": hub_models(experiment.config),
         "files": _digest("".join(experiment.file_digests).encode()),
         "behaviour": _behaviour(experiment),
         "encoding": dataclasses.asdict(experiment.task.objective.encoding),

@@ -79,7 +79,13 @@ class Policy(Terms, PolicyFile):
         return with_keys(config, own_copies) if own_copies else config
 
     def _own_copy(self, key: str, name: str) -> str:
-        own = [one for one in self.allowed if one == name or (Path(one).is_dir() and Path(one).resolve().name == name)]
+        """Return the site's own name for the model. The coordinator cannot choose its revision on the hub."""
+        if name in self.allowed:
+            return name
+        names = (name, name.partition("@")[0])
+        own = [
+            one for one in self.allowed if one in names or (Path(one).is_dir() and Path(one).resolve().name in names)
+        ]
         if not own:
             raise Declined(f"{key}: the coordinator names {name[:200]!r}. Add it, or your folder of it, with --allow.")
         return own[0]
