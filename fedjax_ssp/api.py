@@ -7,6 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
+import numpy as np
+
 from fedjax_ssp.config import Config, to_toml
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.frames import Frames
@@ -73,11 +76,12 @@ def train(
         params: Parameters, or a dict of Flax collections, to start from.
         augment: `augment(key, example)`, applied to each training example.
         method: A function from `config.method` to a `Method`, in place of `method.name`.
-        callback: Given each new row of the metrics. If it returns True, the run stops and is saved.
+        callback: Given each new row of the metrics. If it returns True, the run stops and is saved. If it raises, the
+            run is saved, and then its exception is raised.
 
     Raises:
         InputError: Before any training, if the config, the data and the model are wrong or do not fit.
-        RunError: If the run cannot go on. What it had is saved in `out`.
+        RunError: If the run cannot go on, or has diverged. What it had is saved in `out`.
 
     Example:
         >>> result = fs.train(data=fs.from_arrays(x, y), config=config)
@@ -178,14 +182,14 @@ def run(experiment: Experiment, out: Path | None, watchers: Watchers | None = No
         return drive(real, out, watchers, report)
 
 
-@naming_failed_programs()
 def drive(run: Run, out: Path | None, watchers: Watchers | None = None, report: bool = True) -> Result:
-    experiment, started, observe = run.experiment, time.monotonic(), _observer(run, watchers or Watchers())
+    experiment, started, observe = run.experiment, time.monotonic(), _Observer(run, watchers or Watchers())
     writer = RunWriter(run, RunFolder(out)) if out else None
     with (
+        naming_failed_programs(),
         writer.open(manifest.describe(experiment), to_toml(run.config, experiment.from_python()))
         if writer
-        else nullcontext()
+        else nullcontext(),
     ):
         with whitening.on_one_thread() if run.config.method.whiten > 1 else nullcontext():
             stopped_by = train_until_stop(run, writer, observe)
@@ -195,26 +199,49 @@ def drive(run: Run, out: Path | None, watchers: Watchers | None = None, report: 
             _write_results(run, result, writer.folder, report)
     observe(result.metrics[rows:])  # a stop between two evaluations has a row too
     if not saved:
-        raise RunError(f"The last checkpoint could not be saved in {out}, though the model was.")
-    _raise_if_stuck(run, result.summary["stopped_by"])
+        raise RunError(f"The last checkpoint could not be saved in {out}, though the model was.") from observe.error
+    if observe.error:
+        raise observe.error
+    _raise_if_stuck(run, result.summary)
     return replace(result, _folder=out)
 
 
-def _observer(run: Run, watchers: Watchers) -> Callable[[list[dict[str, Any]]], bool]:
-    shown, stop, (progress, callback) = 0.0, run.config.stop, watchers
+class _Observer:
+    """Shows a run's progress, and gives its new rows to the user's callback."""
 
-    def observe(rows: list[dict[str, Any]]) -> bool:
-        nonlocal shown
-        if progress and time.monotonic() - shown > _PROGRESS_SECONDS:
-            shown, pairs = time.monotonic(), ((run.time / NANOSECONDS, stop.time), (run.ledger.updates, stop.updates))
-            done = max((so_far / limit for so_far, limit in pairs if limit), default=None)
-            progress(done, run.journal.rows[-1] if run.journal.rows else {})
+    def __init__(self, run: Run, watchers: Watchers) -> None:
+        self._run, self._watchers = run, watchers
+        self._shown = 0.0
+        self.error: BaseException | None = None  # of the callback, to be raised once the run is saved
+
+    def __call__(self, rows: list[dict[str, Any]]) -> bool:
+        """Return whether to stop."""
+        self._show_progress()
+        callback = self._watchers.callback
         if not (callback and rows):
             return False
-        answers = [bool(callback(dict(row))) for row in rows]
-        return bool(highest_of_all_hosts(any(answers))[0])
+        answers = []
+        if self.error is None:
+            try:
+                answers = [_is_true(callback(dict(row))) for row in rows]
+            except (Exception, SystemExit) as error:
+                self.error = error
+        return bool(highest_of_all_hosts(self.error is not None or any(answers))[0])
 
-    return observe
+    def _show_progress(self) -> None:
+        run, stop, progress = self._run, self._run.config.stop, self._watchers.progress
+        if progress and time.monotonic() - self._shown > _PROGRESS_SECONDS:
+            self._shown = time.monotonic()
+            pairs = (run.time / NANOSECONDS, stop.time), (run.ledger.updates, stop.updates)
+            done = max((so_far / limit for so_far, limit in pairs if limit), default=None)
+            progress(done, run.journal.rows[-1] if run.journal.rows else {})
+
+
+def _is_true(answer: Any) -> bool:
+    """Whether this is the True of Python, NumPy or JAX. A logging call's count or response is not."""
+    if isinstance(answer, np.bool_ | np.ndarray | jax.Array):
+        return answer.dtype == bool and answer.size == 1 and bool(answer)
+    return answer is True
 
 
 def _write_results(run: Run, result: Result, folder: RunFolder, report: bool) -> None:
@@ -231,7 +258,8 @@ def _write_results(run: Run, result: Result, folder: RunFolder, report: bool) ->
             write_run_report(folder)
 
 
-def _raise_if_stuck(run: Run, stopped_by: str) -> None:
+def _raise_if_stuck(run: Run, summary: dict[str, Any]) -> None:
+    stopped_by = summary["stopped_by"]
     when = f"Stopped at {run.time / NANOSECONDS:g} seconds"
     if stopped_by == "deserted":
         raise RunError(f"{when}: no device will ever be online again.")
@@ -241,7 +269,17 @@ def _raise_if_stuck(run: Run, stopped_by: str) -> None:
         dropped = f"so the open group of {len(run.clock.coordinator.unapplied)} updates is dropped"
         raise RunError(f"{when}: too few devices are left for method.buffer, {dropped}.")
     if stopped_by == "diverged":
+        raise RunError(f"{when}: {_why_diverged(run, summary)}")
+
+
+def _why_diverged(run: Run, summary: dict[str, Any]) -> str:
+    advice = "Try a lower local.learning_rate."
+    if not run.divergence or run.journal.refused_every_update:
         names = ", ".join(map(repr, run.journal.refused_names()[:5]))
-        raise RunError(
-            f"{when}: every update is non-finite or malformed (devices {names}, ...). Try a lower local.learning_rate."
-        )
+        return f"every update is non-finite or malformed (devices {names}, ...). {advice}"
+    if run.watch.has_overfitted(run.journal.rows[-1]) and run.config.eval.keep == "last" and summary["train_loss"]:
+        advice = 'The training loss is sound, so it may have overfitted: stop sooner, or set eval.keep to "best".'
+    kept = "The model that it started from"
+    if summary["kept_updates"]:
+        kept = f"The model after {summary['kept_updates']:,} updates"
+    return f"the run has diverged, since {run.divergence}. {kept} is kept. {advice}"

@@ -22,6 +22,7 @@ _MAX_UNWRITTEN_EVENTS = 8192
 def train_until_stop(run: Run, writer: RunWriter | None, observe: Callable[[list[Row]], bool]) -> str:
     """Return why the run stopped. `observe` is given each moment's new rows of metrics, and may say stop."""
     stop, every = run.config.stop, ev.nanoseconds(run.config.eval.every or 1)
+    run.watch.continue_after(run.journal.rows)
     run.settle(writer)
     if run.time >= 0 and (reason := _outcome(run) or limit_reached(stop, run.time, run.ledger.updates)):
         return reason  # a continued run that is at its stop already
@@ -89,6 +90,8 @@ def _outcome(run: Run) -> str | None:
         return None
     if failure := run.failure():
         return failure
+    if any(map(run.watch.is_hopeless, run.newest_rows)):
+        return "diverged"
     for goal in run.config.stop.goals():
         if any(map(goal.is_met, run.newest_rows)):
             return goal.score

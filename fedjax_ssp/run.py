@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.core.fetching import require_fetched
+from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.data.survival import kaplan_meier
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.models.shapes import fitted_shapes
@@ -17,6 +18,7 @@ from fedjax_ssp.schedule.ledger import Ledger
 from fedjax_ssp.schedule.lifecycle import Lifecycle, limit_reached
 from fedjax_ssp.schedule.virtual_clock import VirtualClock
 from fedjax_ssp.scoring.best_model import BestModel
+from fedjax_ssp.scoring.divergence import DivergenceWatch
 from fedjax_ssp.scoring.scorer import LocalScorer, Scorer
 from fedjax_ssp.scoring.tally import Row, closing_scores, curves
 from fedjax_ssp.setup.experiment import Experiment
@@ -72,6 +74,14 @@ def device_rows(experiment: Experiment, steps: list[Any], figures: dict[int, Row
     ]
 
 
+class _Saved(NamedTuple):
+    """The model that a run saves."""
+
+    model: Variables | None  # None for the last one
+    row: Row  # the last row of the metrics, with this model's scores
+    summary: dict[str, Any]  # which model it is
+
+
 C = TypeVar("C", bound=Lifecycle)
 
 
@@ -86,6 +96,8 @@ class Run(Generic[C]):
         self.journal = Journal(experiment.federation.names, columns, task.extra_work.compares_losses)
         self.parts = experiment.run_parts(clock, executor)
         self._best = BestModel(executor, scorer, task.start) if self.config.eval.keep == "best" else None
+        self.watch = DivergenceWatch(experiment, executor)
+        self.divergence: str | None = None  # once it is finished: what went wrong with the loss, if anything did
         self.time = -1
         self.newest_rows: list[Row] = []  # the evaluations that came in at this very time
         self._updates_before = 0  # at the time before this one
@@ -115,9 +127,12 @@ class Run(Generic[C]):
         row = {"time": self.time / NANOSECONDS, **traffic, "loss": None, "accuracy": None, "steps": steps}
         train_loss = self.journal.train_loss()
         row["train_loss"] = train_loss and train_loss * self.experiment.task.objective.training_loss_unit
-        self.scorer.start(row, version=(self.clock.coordinator.version, ledger.offers))
+        version = self.clock.coordinator.version, ledger.offers
+        self.scorer.start(row, version)
+        self.watch.evaluating(self.time, ledger.updates, version)
 
     def add_row(self, row: Row) -> None:
+        self.watch.evaluated(row)
         self.journal.add_row(row)
         self.newest_rows.append(row)
 
@@ -145,25 +160,49 @@ class Run(Generic[C]):
         experiment, journal, objective = self.experiment, self.journal, self.experiment.task.objective
         for part in self.parts:
             part.finish()
-        last = self.evaluate_last()
-        if journal.counts["refused_updates"] == journal.counts["arrivals"] > 0:
+        saved = self._choose_model(self.evaluate_last())
+        if self.divergence or journal.refused_every_update:
             stopped_by = "diverged"
-        start = experiment.task.start
-        if kept := self._best and self._best.chosen():
-            self.scorer.start(last, version="kept", model=kept)
-            last = self.scorer.finished(wait=True)[-1]
-        final = jax.device_get(start.moved_to(kept or self.executor.model()))
+        final = jax.device_get(experiment.task.start.moved_to(saved.model or self.executor.model()))
         if experiment.task.sharding and experiment.network.given_sharding:
             final = experiment.task.put(final)
         model = TrainedModel(experiment.network, final, objective.encoding, self.config)
         model = model._of_devices([*map(str, experiment.federation.names)], self.executor.device_states)
-        summary = self.summary(self.failure() or stopped_by, wall_seconds, last)
-        summary |= self._best.summary() if self._best else {}
+        summary = self.summary(self.failure() or stopped_by, wall_seconds, saved.row) | saved.summary
         if "auc" in objective.scores and (tally := self.scorer.tally()):
             summary = closing_scores(tally, objective.encoding) | summary
         return Result(
             model, journal.rows, summary, self.config, self.by_device(), _curves=self.curves() | fitted_shapes(model)
         )
+
+    def _choose_model(self, last: Row) -> _Saved:
+        """Choose the best model, the last one or, if the run has diverged, the last sound one. Sets `divergence`."""
+        watch = self.watch
+        watch.evaluated(last)
+        hopeless = [row for row in self.newest_rows if watch.is_hopeless(row)]
+        self.divergence = watch.problem(hopeless or [*self.journal.rows, last])
+        saved = _Saved(None, last, {})
+        if self._best and (best := self._best.chosen()):
+            saved = _Saved(best, self._scores_of(best, last, "best"), self._best.summary())
+            if watch.is_sound(saved.row):
+                # Overfitting is no failure here: keeping the best model is the remedy for it.
+                if watch.has_overfitted(last) and not (hopeless or self.journal.refused_names()):
+                    self.divergence = None
+                return saved
+            self.divergence = self.divergence or watch.problem([saved.row])
+        if not self.divergence:
+            return saved
+        for model, time, updates in watch.fallbacks():
+            model = self.experiment.task.start.moved_to(model)
+            when = {"kept_time": time / NANOSECONDS, "kept_updates": updates}
+            saved = _Saved(model, self._scores_of(model, last, time), when)
+            if watch.is_sound(saved.row):
+                break
+        return saved
+
+    def _scores_of(self, model: Variables, last: Row, name: Any) -> Row:
+        self.scorer.start(last, version=("kept", name), model=model)
+        return self.scorer.finished(wait=True)[-1]
 
     def summary(self, stopped_by: str, wall_seconds: float, last: Row) -> dict[str, Any]:
         """`last` is the newest row of the metrics, with the scores of the model that is saved."""
@@ -194,6 +233,10 @@ class Run(Generic[C]):
         }
         for part in self.parts:
             summary |= part.summary(self.time)
+        # After the parts, since a served run also counts the rows of the sites that came late.
+        unlabelled = summary["unlabelled_rows"]
+        summary["rows_read"] = summary["examples"] + unlabelled
+        summary["rows_left_out"] = {"no label": unlabelled} if unlabelled else {}
         return summary
 
     def by_device(self) -> list[Row]:
@@ -219,6 +262,8 @@ class Run(Generic[C]):
         if self._best:
             more_arrays, document["best_model"] = self._best.state()
             arrays |= more_arrays
+        more_arrays, document["sound_model"] = self.watch.state()
+        arrays |= more_arrays
         return arrays, document | {
             "time": self.time,
             "updates_before": self._updates_before,
@@ -245,3 +290,4 @@ class Run(Generic[C]):
             part.restore(document)
         if self._best:
             self._best.restore(arrays, document["best_model"])
+        self.watch.restore(arrays, document.get("sound_model"), self.time, self.ledger.updates)

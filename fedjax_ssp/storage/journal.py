@@ -66,14 +66,20 @@ class Journal:
         """Whether so many of these devices have been refused since the last finite update that there is no hope."""
         return self._streak >= _HOPELESS_STREAK and len(self._refused) >= min(devices, _HOPELESS_DEVICES)
 
+    @property
+    def refused_every_update(self) -> bool:
+        return self.counts["refused_updates"] == self.counts["arrivals"] > 0
+
     def refused_names(self) -> list[str | int]:
         return [self._names[device] for device in sorted(self._refused)]
 
     def train_loss(self) -> float | None:
-        """Over the regular updates since the last call or, if there are none, as it was then."""
+        """Over the regular updates since the last call or, if none has arrived, as it was then."""
         (total, shares), self._training = self._training, [0.0, 0.0]
         if shares:
             self._train_loss = total / shares
+        elif self._streak:  # the updates since then were all refused, so that loss is out of date
+            self._train_loss = None
         return self._train_loss
 
     def add_row(self, row: dict[str, Any]) -> None:

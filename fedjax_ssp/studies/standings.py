@@ -29,9 +29,13 @@ class Outcome(NamedTuple):
     summary: dict[str, Any]
     by_device: list[dict[str, Any]]
 
+    @property
+    def has_diverged(self) -> bool:
+        return self.summary["stopped_by"] == "diverged"
+
     def figures(self, goal: Goal | None) -> dict[str, Any]:
-        """What it took to reach the target is infinite if it was not reached."""
-        row = next(filter(goal.is_met, self.metrics), None) if goal else None
+        """What it took to reach the target is infinite if it was not reached, or if the run diverged."""
+        row = next(filter(goal.is_met, self.metrics), None) if goal and not self.has_diverged else None
         costs = (
             (row["time"], row["bytes_up"] + row["bytes_down"], row["steps"])
             if row
@@ -83,7 +87,7 @@ class Standings:
         if target is not None:
             return Goal(score, target)
         federated = [outcome for outcome in self.outcomes if outcome.method not in self.references] or self.outcomes
-        sound = [outcome for outcome in federated if outcome.summary["stopped_by"] != "diverged"] or federated
+        sound = [outcome for outcome in federated if not outcome.has_diverged] or federated
         best, worst = (min, max) if score == "loss" else (max, min)
         reached = [[row[score] for row in outcome.metrics if _is_known(row[score])] for outcome in sound]
         return Goal(score, worst(map(best, reached))) if all(reached) else None

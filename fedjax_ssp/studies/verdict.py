@@ -8,24 +8,29 @@ from fedjax_ssp.report import formatting
 from fedjax_ssp.report.formatting import number
 from fedjax_ssp.studies.standings import Standings
 
-_ASYNCHRONOUS = {"asp", "fedasync", "fedbuff", "ca2fl", "fadas", "fedcompass"}
+_ASYNCHRONOUS = {"asp", "fedasync", "fedbuff", "ca2fl", "fadas", "fedcompass", "async_diloco"}
 
 
 def ranking(standings: Standings) -> list[str]:
-    """The federated entrants by their median time to the target, then their traffic, then how near they ended."""
+    """The federated entrants by their median time to the target, then their traffic, then how near they ended.
+
+    An entrant that diverged on every seed has no place.
+    """
 
     def place(label: str) -> tuple[float, float, float]:
         time, traffic = (_median(standings, label, figure) for figure in ("time_to_target", "bytes_to_target"))
         return time, traffic, statistics.median(_shortfalls(standings, label))
 
-    return sorted((label for label in standings.labels if label not in standings.references), key=place)
+    sound = {outcome.method for outcome in standings.outcomes if not outcome.has_diverged}
+    return sorted((label for label in standings.labels if label in sound - standings.references.keys()), key=place)
 
 
 def verdict(standings: Standings) -> list[str]:
     if not (ranked := ranking(standings)):
-        return []
+        return _divergences(standings)
     tuned = {method["label"]: method["tuned"] for method in standings.manifest["methods"]}
     lines = [_why(standings, ranked), *_doubts(standings, ranked)] if len(ranked) > 1 else []
+    lines += _divergences(standings)
     if values := tuned[ranked[0]]:
         lines.append(f"Tuned for {ranked[0]}: " + ", ".join(f"{key} = {value}" for key, value in values.items()) + ".")
     if untuned := [label for label in ranked if not tuned[label]]:
@@ -34,6 +39,17 @@ def verdict(standings: Standings) -> list[str]:
         if not any(outcome.summary["method"] in _ASYNCHRONOUS for outcome in standings.outcomes):
             lines.append(
                 "There is no asynchronous rival here, and those are often the fastest. Add ca2fl to --methods."
+            )
+    return lines
+
+
+def _divergences(standings: Standings) -> list[str]:
+    lines = []
+    for label in standings.labels:
+        if seeds := [str(run.seed) for run in standings.outcomes if run.method == label and run.has_diverged]:
+            lines.append(
+                f"{label} diverged on {'seed' if len(seeds) == 1 else 'seeds'} {', '.join(seeds)}. That counts as "
+                "missing the target, and the final scores are those of the last sound model."
             )
     return lines
 
@@ -76,4 +92,5 @@ def _median(standings: Standings, label: str, figure: str) -> float:
 
 def _shortfalls(standings: Standings, label: str) -> list[float]:
     goal = standings.goal or Goal("loss", 0)
-    return [goal.shortfall(outcome.summary) for outcome in standings.outcomes if outcome.method == label]
+    outcomes = [outcome for outcome in standings.outcomes if outcome.method == label]
+    return [math.inf if outcome.has_diverged else goal.shortfall(outcome.summary) for outcome in outcomes]
