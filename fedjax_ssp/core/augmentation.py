@@ -1,18 +1,49 @@
-"""Keyed changes to one training image of shape (height, width) or (height, width, channels)."""
+"""Random changes to one training image of shape (height, width) or (height, width, channels), and to its masks."""
+
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from fedjax_ssp.core.trees import PyTree
+
+# (key, one example, its label) -> both, changed
+PairedAugmentation = Callable[[jax.Array, PyTree, PyTree], tuple[PyTree, PyTree]]
 _CROP_MARGIN = 4
 
 
-def crop(key: jax.Array, image: jax.Array) -> jax.Array:
-    """Pad with zeros and cut out a random window of the old size."""
-    padded = jnp.pad(image, [(_CROP_MARGIN, _CROP_MARGIN)] * 2 + [(0, 0)] * (image.ndim - 2))
+def crop(key: jax.Array, image: jax.Array, padding: str = "constant") -> jax.Array:
+    """Pad the image, by default with zeros, and cut out a random window of the old size."""
+    padded = jnp.pad(image, [(_CROP_MARGIN, _CROP_MARGIN)] * 2 + [(0, 0)] * (image.ndim - 2), padding)
     top, left = jax.random.randint(key, (2,), 0, 2 * _CROP_MARGIN + 1)
     return jax.lax.dynamic_slice(padded, [top, left] + [0] * (image.ndim - 2), image.shape)
+
+
+def mirrored_crop(key: jax.Array, image: jax.Array) -> jax.Array:
+    """Crop with the image's reflection as padding. In a mask, zeros would be labels that nobody gave."""
+    return crop(key, image, "symmetric")
 
 
 def flip(key: jax.Array, image: jax.Array) -> jax.Array:
     """Mirror left and right, half of the time."""
     return jnp.where(jax.random.bernoulli(key), image[:, ::-1], image)
+
+
+def is_mask(label: Any, image: Any) -> bool:
+    """Return whether one example's label has a value for each pixel of its image."""
+    return len(image.shape) >= 2 and label.shape[:2] == image.shape[:2]
+
+
+def keeping_labels(change: Callable[[jax.Array, PyTree], PyTree]) -> PairedAugmentation:
+    """Return an augmentation that changes the example alone."""
+    return lambda key, example, label: (change(key, example), label)
+
+
+def moving_masks(move: Callable[[jax.Array, jax.Array], jax.Array]) -> PairedAugmentation:
+    """Return an augmentation that moves an image and the masks among its labels alike."""
+
+    def augment(key: jax.Array, image: jax.Array, labels: PyTree) -> tuple[jax.Array, PyTree]:
+        return move(key, image), jax.tree.map(lambda leaf: move(key, leaf) if is_mask(leaf, image) else leaf, labels)
+
+    return augment

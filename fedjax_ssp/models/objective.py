@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from fedjax_ssp.core.augmentation import PairedAugmentation
 from fedjax_ssp.core.convolution import with_matrix_convolutions
-from fedjax_ssp.core.precision import with_bfloat16_products
+from fedjax_ssp.core.precision import full_precision, with_bfloat16_products
 from fedjax_ssp.core.trees import PyTree, widen
 from fedjax_ssp.core.variables import Batch, Variables
 from fedjax_ssp.data.encoding import Encoding
@@ -18,8 +19,8 @@ from fedjax_ssp.data.labels import IGNORED
 
 # (outputs, labels) -> one value an example, or their mean
 Measure = Callable[[jax.Array, jax.Array], jax.Array]
-# (key, one example) -> one example
-Augmentation = Callable[[jax.Array, jax.Array], jax.Array]
+# (key, one example) -> the example, or (key, one example, its label) -> both
+Augmentation = Callable[[jax.Array, jax.Array], jax.Array] | PairedAugmentation
 # The scores that need each example's outputs.
 RANKED = frozenset(("auc", "pr_auc", "brier"))
 
@@ -66,7 +67,7 @@ class Objective:
     encoding: Encoding
     loss: Measure
     metrics: Mapping[str, Measure]
-    augmentations: Sequence[Augmentation] = ()
+    augmentations: Sequence[PairedAugmentation] = ()
     whole_set: Sequence[str] = ()  # the metrics that are no mean over examples, as AUC is not
     scores: Sequence[str] = ()  # built-in figures of the whole test set
     can_score: Sequence[str] = ()  # those that suit the labels and the outputs
@@ -95,10 +96,12 @@ class Objective:
 
     def measure(self, variables: Variables, x: jax.Array, y: jax.Array) -> Measured:
         outputs, encoding = self.outputs(variables, x), self.encoding
-        values = {"loss": self._each(self.loss, self._as_reported(outputs), y)}
-        for name, metric in self.metrics.items():
-            if name not in self.whole_set:
-                values[name] = self._each(metric, outputs, y)
+        labels = encoding.finish_labels(y)
+        with full_precision():
+            values = {"loss": self._each(self.loss, self._as_reported(outputs), labels)}
+            for name, metric in self.metrics.items():
+                if name not in self.whole_set:
+                    values[name] = self._each(metric, outputs, labels)
         if self.predicts_tokens:
             return Measured(values, None, outputs if self.whole_set else None)
         guesses = outputs if "r2" in self.scores else encoding.class_indices(outputs)
@@ -132,24 +135,26 @@ class Objective:
 
     def evaluation_loss(self, variables: Variables, batch: Batch) -> jax.Array:
         # Two losses are compared by margins that TF32 and bf16, the accelerators' defaults, would round away.
-        with jax.default_matmul_precision("highest"):
-            return self._mean_loss(self.outputs(variables, batch.x), batch)
+        with full_precision():
+            labels = self.encoding.finish_labels(batch.y)
+            return self._mean_loss(self.outputs(variables, batch.x), batch._replace(y=labels))
 
     def training_loss(self, variables: Variables, batch: Batch, key: jax.Array) -> tuple[jax.Array, PyTree]:
         """Return the loss and the model's new running statistics."""
-        x = self.encoding.finish(batch.x)
+        x, labels = self.encoding.finish(batch.x), self.encoding.finish_labels(batch.y)
         for number, augment in enumerate(self.augmentations):
-            x = jax.vmap(augment)(jax.random.split(jax.random.fold_in(key, number + 1), len(x)), x)
+            keys = jax.random.split(jax.random.fold_in(key, number + 1), len(batch.x))
+            x, labels = jax.vmap(augment)(keys, x, labels)
         apply = with_bfloat16_products(self.apply) if self.trains_in_bfloat16 else self.apply
         outputs, stats = apply(variables, x, jax.random.fold_in(key, 0))
         stats = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), stats, variables.stats)
-        return self._mean_loss(self.encoding.in_label_units(outputs), batch), stats
+        return self._mean_loss(self.encoding.in_label_units(outputs), batch._replace(y=labels)), stats
 
-    def _each(self, measure: Measure, outputs: Any, y: jax.Array) -> jax.Array:
-        return each_example(measure, outputs, self.encoding.finish_labels(y), self.encoding.ignores_labels)
+    def _each(self, measure: Measure, outputs: Any, labels: PyTree) -> jax.Array:
+        return each_example(measure, outputs, labels, self.encoding.ignores_labels)
 
     def _mean_loss(self, outputs: Any, batch: Batch) -> jax.Array:
-        """In the model's units, so that one learning rate suits targets of any size."""
+        """In the model's units, so that one learning rate suits targets of any size. The labels are unpacked."""
         encoding = self.encoding
         deviation = np.asarray(encoding.target_deviation, np.float32)
         if deviation.ndim:  # several targets, under the squared error

@@ -10,17 +10,17 @@ import numpy as np
 
 from fedjax_ssp import plugins
 from fedjax_ssp.config import Config
-from fedjax_ssp.core import augmentation, trees
+from fedjax_ssp.core import trees
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.models.language import TokenObjective
 from fedjax_ssp.models.network import Network
-from fedjax_ssp.models.objective import Augmentation, Measure, Objective, cross_entropy, each_example, squared_error
+from fedjax_ssp.models.objective import Measure, Objective, cross_entropy, each_example, squared_error
 from fedjax_ssp.models.survival import SurvivalObjective
+from fedjax_ssp.setup.augmentations import make_augmentations
 from fedjax_ssp.setup.user_code import UserCode
 
 FIXED_COLUMNS = ("time", "updates", "bytes_up", "bytes_down", "loss", "accuracy", "steps")
-_AUGMENTATIONS = {"crop": augmentation.crop, "flip": augmentation.flip}
 # A prime, so that no other axis is likely to be as long.
 _TRIAL_EXAMPLES = 23
 _OUTPUTS_AT_ONCE, _TOKENS_AT_ONCE = 2**24, 2**11
@@ -39,9 +39,9 @@ def make_objective(config: Config, encoding: Encoding, network: Network, own: Us
     metrics |= own.metrics or {}
     if taken := set(metrics) & {*FIXED_COLUMNS, "train_loss"} - {"accuracy"}:
         raise InputError(f"model.metrics: the name {taken.pop()} is taken")
-    augmentations = [_augmentation(name, encoding) for name in config.data.augment] + [own.augment] * bool(own.augment)
+    augmentations = make_augmentations(config.data.augment, own.augment, encoding)
     loss = own_loss or (cross_entropy if encoding.classes else squared_error)
-    objective = Objective(network.apply, encoding, loss, metrics, list(filter(None, augmentations)))
+    objective = Objective(network.apply, encoding, loss, metrics, augmentations)
     objective = replace(objective, predicts_tokens=config.data.task == "next_token")
     if encoding.time_column:
         if own_loss or metrics or config.local.micro_batch:
@@ -126,16 +126,6 @@ def require_score(objective: Objective, name: str, key: str) -> None:
     if name != "auc" and len(objective.encoding.classes) != 2:
         raise InputError(f"{key}: {name} is for two classes. See data.positive.")
     raise InputError(f"{key}: {name} ranks at most {_MAX_RANKED:,} scores an example")
-
-
-def _augmentation(name: str, encoding: Encoding) -> Augmentation:
-    if ":" in name:
-        return plugins.load(name, "data.augment")
-    if name not in _AUGMENTATIONS:
-        raise InputError(f"data.augment: {name!r} is not crop, flip or package.module:function")
-    if len(encoding.input_shape) < 2:
-        raise InputError(f"data.augment: {name} needs images, but an example has shape {encoding.input_shape}")
-    return _AUGMENTATIONS[name]
 
 
 def _require_usual_outputs(outputs: Any, encoding: Encoding) -> None:
