@@ -18,4 +18,6 @@ class Rules:
     upload_rotations: int = 2
     noises_simulated_counts: bool = True
     narrows_integer_range: bool = True
+    checks_image_folders: bool = True  # finds people in the names of files, and refuses masks, pages and dark folders
+    refuses_complex_weights: bool = True
     follows_transformers: bool = True  # in tokens, chats and rotary positions

@@ -18,7 +18,7 @@ from fedjax_ssp.errors import InputError
 
 
 def by_kind(variables: Variables, keys: ModelConfig, rules: Rules) -> Variables:
-    variables = _freeze(variables, keys.frozen, keys.trainable)
+    variables = _freeze(variables, keys.frozen, keys.trainable, rules)
     variables = _with_still_statistics(variables) if rules.freezes_statistics else variables
     return _with_personal(variables, keys.personal)
 
@@ -67,12 +67,18 @@ def _with_personal(variables: Variables, patterns: Sequence[str]) -> Variables:
     return variables._replace(params=params, personal=personal)
 
 
-def _freeze(variables: Variables, frozen: Sequence[str], trainable: Sequence[str]) -> Variables:
+def _freeze(variables: Variables, frozen: Sequence[str], trainable: Sequence[str], rules: Rules) -> Variables:
     """Move the parameters that the two lists of patterns leave untrained."""
     flat = flatten_dict(variables.params)
     matching = functools.partial(_matching, variables.params)
     trained = set().union(*(matching("trainable", one) for one in trainable)) if trainable else set(flat)
     trained = trained.difference(*(matching("frozen", one) for one in frozen))
+    complex_names = sorted("/".join(path) for path in trained if jnp.iscomplexobj(flat[path]))
+    if complex_names and rules.refuses_complex_weights:
+        raise InputError(
+            f"model: the parameter {complex_names[0]} is complex, and only real ones can be trained. Store its real "
+            "and imaginary parts as two parameters, or name it in model.frozen."
+        )
     trained = {path for path in trained if jnp.issubdtype(flat[path].dtype, jnp.floating)}
     if not trained:
         raise InputError("model.frozen: the model has no parameter left to train")

@@ -11,6 +11,8 @@ Arrays = dict[str, np.ndarray]
 
 _RULES_UP_TO_3 = {
     "obeys_declarations": False,
+    "checks_image_folders": False,
+    "refuses_complex_weights": False,
     "follows_transformers": False,
 }
 _RULES_UP_TO_2 = {
