@@ -3,11 +3,9 @@
 import functools
 import hashlib
 import logging
-import os
 import threading
 import unicodedata
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import cachetools
@@ -15,17 +13,27 @@ import numpy as np
 
 from fedjax_ssp import hub
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.dataset import Dataset, Examples
+from fedjax_ssp.data.dataset import Dataset, Examples, Reading
 from fedjax_ssp.data.declared import declared_in
-from fedjax_ssp.data.images import SUFFIXES, Preprocessing, checked_image, visible_files
+from fedjax_ssp.data.image_names import refuse_masks
+from fedjax_ssp.data.image_people import (
+    FILE_NAMES,
+    ImageFiles,
+    groups,
+    named_people,
+    private_groups,
+    refuse_copies_in_both,
+    refuse_people_in_both,
+)
+from fedjax_ssp.data.images import SUFFIXES, Preprocessing, check_images, image_threads, visible_files
 from fedjax_ssp.data.parts import PLAIN_NAMES, held_out_parts, training_parts
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.paths import TABLE_SUFFIXES, file_digest, suffix_of
 
 # Such a file is surely an example, which must not be left out.
 _OTHER_IMAGES = (".heic", ".heif", ".dcm", ".nii", ".svg", ".jp2", ".jxl", ".psd", ".cr2", ".nef", ".dng")
-_CACHE_BYTES, _MOST_THREADS = 2**28, 16
-_DARKEST_DEEP = 2**14  # scanners keep 10 to 14 bits in files of 16
+_CACHE_BYTES = 2**28
+_NEW_RUN = Reading()
 _log = logging.getLogger(__name__)
 
 
@@ -36,7 +44,7 @@ class ImageReader:
 
     def __init__(self, files: list[Path], digests: list[str], how: Preprocessing) -> None:
         self.digest = hashlib.sha256("".join(digests).encode()).hexdigest()
-        self._side, self._threads = how.side, _threads()
+        self._side, self._threads = how.side, image_threads()
         cache: cachetools.Cache = cachetools.LRUCache(_CACHE_BYTES, getsizeof=lambda image: image.nbytes)
         self._decoded = cachetools.cached(cache, lock=threading.Lock())(lambda number: how.decode(files[number]))
 
@@ -65,7 +73,7 @@ def is_image_folder(path: Path) -> bool:
     return any(file.suffix.lower() in SUFFIXES for file in files)
 
 
-def read(config: Config) -> Dataset:
+def read(config: Config, reading: Reading = _NEW_RUN) -> Dataset:
     keys, source = config.data, Path(config.data.source)
     if keys.task in ("regression", "next_token") or keys.standardise or keys.pool > 1:
         raise InputError(f"{source}: folders of images are classes, with no data.standardise or data.pool")
@@ -74,23 +82,34 @@ def read(config: Config) -> Dataset:
     how = Preprocessing.of_model(config.model.pretrained) if config.model.pretrained else Preprocessing(keys.image_size)
     training, testing = _parts(source, Path(keys.test) if keys.test else None)
     files, test_files = _images(training), _images(testing) if testing else []
-    digests = _checked(tuple((file, file.stat().st_mtime_ns) for file in (*files, *test_files) if _exists(file)))
-
+    is_strict = reading.rules.checks_image_folders
+    if is_strict:
+        refuse_masks(training, files)
+        refuse_masks(testing or training, test_files)
+    timed_files = tuple((file, file.stat().st_mtime_ns) for file in (*files, *test_files) if _exists(file))
+    digests = _checked(timed_files, is_strict)
     train = _examples(training, files, 0)
-    if declared_in(config):  # who is held out must not depend on an image's place among the others
-        train = train._replace(group=np.array([str(file.relative_to(training)) for file in files]))
-    elif len(set(own := digests[: len(files)])) < len(files) and keys.group_column != "none":
-        train = train._replace(group=np.array(own))  # copies stay together
-    if keys.group_column != "none" and (copies := {*digests[: len(files)]} & {*digests[len(files) :]}):
-        copy = next(file for file, digest in zip(test_files, digests[len(files) :], strict=True) if digest in copies)
-        raise InputError(
-            f"{copy}: is also among the training images, as {len(copies):,} are in all. Remove them, or set "
-            "data.group_column to none."
-        )
-    if keys.group_column not in (None, "none"):
-        raise InputError("data.group_column: images name no people. Put those to test on in a folder test.")
     test = _examples(testing, test_files, len(files)) if testing else None
-    return Dataset(train, test, str(source), form="images", reader=ImageReader([*files, *test_files], digests, how))
+
+    if keys.group_column not in (None, "none"):
+        raise InputError("data.group_column: images have no columns. Start each file's name with its person's id.")
+    ours = ImageFiles([file.relative_to(training) for file in files], digests[: len(files)], training)
+    # At a site, its own --group-column settles this, and not the coordinator's key.
+    are_independent = (reading.consent if reading.consent and is_strict else keys).group_column == "none"
+    if testing and not are_independent:
+        theirs = ImageFiles([file.relative_to(testing) for file in test_files], digests[len(files) :], testing)
+        refuse_copies_in_both(ours, theirs)
+        if is_strict:
+            refuse_people_in_both(ours, theirs)
+
+    people = None
+    if declared_in(config):
+        train = train._replace(group=private_groups(ours, reads_names=is_strict and not are_independent))
+    elif not are_independent:
+        people = named_people(ours) if is_strict else None
+        train = train._replace(group=groups(ours, people))
+    reader = ImageReader([*files, *test_files], digests, how)
+    return Dataset(train, test, str(source), group_column=FILE_NAMES if people else None, form="images", reader=reader)
 
 
 def _parts(source: Path, test: Path | None) -> tuple[Path, Path | None]:
@@ -152,25 +171,9 @@ def _exists(file: Path) -> bool:
 
 
 @functools.lru_cache(maxsize=1)
-def _checked(files: tuple[tuple[Path, int], ...]) -> list[str]:
-    """Read each once, to find a broken one before any training. Return their digests."""
-
-    def check(path: Path) -> tuple[int | None, str]:
-        return checked_image(path), file_digest(path)
-
-    pool = _threads()
-    try:
-        checked = list(pool.map(check, (path for path, _ in files)))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    deep = [(highest, path) for (highest, _), (path, _) in zip(checked, files, strict=True) if highest is not None]
-    if deep and (brightest := max(deep))[0] < _DARKEST_DEEP:
-        raise InputError(
-            f"{brightest[1]}: is the brightest of the 16-bit images, but reaches only {brightest[0]:,} of 65,535, so "
-            "they would be read as nearly black. Scale them to the whole range, or save them with 8 bits."
-        )
-    return [digest for _, digest in checked]
-
-
-def _threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+def _checked(files: tuple[tuple[Path, int], ...], is_strict: bool) -> list[str]:
+    """Check the files before any training, and return their digests. Each comes with its time of change."""
+    paths = [path for path, _ in files]
+    check_images(paths, is_strict)
+    with image_threads() as pool:
+        return list(pool.map(file_digest, paths))

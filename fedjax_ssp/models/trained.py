@@ -13,7 +13,7 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.core.variables import StatesOfAll, Tree, Variables
 from fedjax_ssp.data.dataset import Reader, checked_inputs, in_column_order, packed_like
 from fedjax_ssp.data.encoding import Encoding, encode_text
-from fedjax_ssp.data.images import Preprocessing
+from fedjax_ssp.data.images import Preprocessing, check_images
 from fedjax_ssp.data.packing import is_record
 from fedjax_ssp.data.pixels import are_fractions, are_pixels
 from fedjax_ssp.data.tokens import token_rows, tokenise
@@ -109,6 +109,8 @@ class TrainedModel:
         """The model's own outputs, such as logits, for raw examples. A model with several gives them all."""
         self._require_whole()
         if self._encoding.form == "images" and (paths := _as_paths(x)):
+            paths = [local_path(path, "predict") for path in paths]
+            check_images(paths, self._encoding.rules.checks_image_folders)
             return self._in_batches(paths, self._decoded)
         return self._outputs_of(self._encoding.store(self._raw(x)))
 
@@ -189,7 +191,7 @@ class TrainedModel:
     def _decoded(self, paths: list[Any]) -> np.ndarray:
         pretrained = self._network.pretrained
         how = Preprocessing.of_model(pretrained.name) if pretrained else Preprocessing(self._encoding.input_shape[0])
-        return np.stack([how.decode(local_path(path, "predict")) for path in paths])
+        return np.stack([how.decode(path) for path in paths])
 
     def _raw(self, x: Any) -> np.ndarray:
         """The examples as the data's reader would have given them."""
