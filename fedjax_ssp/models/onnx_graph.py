@@ -1,8 +1,6 @@
 """A table's model as an ONNX graph, with the encoding inside, so that it takes the raw columns."""
 
 import json
-import re
-import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,9 +9,13 @@ import numpy as np
 from fedjax_ssp.data.cells import BOOLEANS
 from fedjax_ssp.data.columns import Column
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.data.spelling import MISSING_IN_TEXT, tidied
+from fedjax_ssp.data.missing import codes_for
+from fedjax_ssp.data.rules import Rules
+from fedjax_ssp.data.spelling import MISSING, MISSING_IN_TEXT, tidied
+from fedjax_ssp.data.tables.table import MAX_NAME_LENGTH
 from fedjax_ssp.data.translation import Translation
 from fedjax_ssp.errors import InputError, missing_extra
+from fedjax_ssp.models import onnx_patterns as patterns
 from fedjax_ssp.models import zoo
 from fedjax_ssp.text import number_or_nan
 
@@ -23,7 +25,7 @@ except ImportError as error:
     raise missing_extra("--format onnx", "onnx") from error
 
 _OPSET, _IR_VERSION = 20, 9  # the first with RegexFullMatch
-_SPACE, _NUMBER = r"[\s\p{Z}]", r" *[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d\d?)? *"
+_NUMBER = r" *[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d\d?)? *"
 
 
 class _Graph:
@@ -52,9 +54,11 @@ def table_model(module: Any, params: dict[str, Any], encoding: Encoding, transla
     names = translation.at_site(column.name for column in encoding.table)
     if output in names:
         raise InputError(f"--format onnx: the column {output} has the name of the graph's output")
-    graph, constants, features, inputs = _Graph(), dict(encoding.constants), [], []
+    graph, constants = _Graph(), dict(encoding.constants)
+    features, inputs, unreadable = [], [], []
     for at, (name, column, scaling) in enumerate(zip(names, encoding.table, encoding.scaling_of_columns, strict=True)):
         codes, unit = translation.codes.get(column.name, {}), translation.units.get(column.name)
+        missing = codes_for(encoding.missing, column.name)
         is_text = bool(column.categories) or not np.isfinite([*map(number_or_nan, codes)]).all()
         kind = TensorProto.STRING if is_text else TensorProto.DOUBLE
         inputs.append(helper.make_tensor_value_info(name, kind, ["rows"], "" if unit else column.unit))
@@ -62,14 +66,19 @@ def table_model(module: Any, params: dict[str, Any], encoding: Encoding, transla
         if column.categories and unit:
             raise InputError(f"--format onnx: cannot convert the unit of {name}, which holds categories")
         if column.categories:
-            features += _categories(graph, _recoded(graph, cells, codes), column, encoding, at in constants)
+            cells = _recoded(graph, cells, codes, str.casefold)
+            cells = _recoded(graph, cells, encoding.value_labels.get(column.name, {}), str)
+            features += _categories(graph, cells, column, missing, encoding.rules, constants.get(at))
         else:
-            values = _converted(graph, cells, is_text, codes, unit or (1.0,), encoding) if codes or unit else cells
-            features += _numbers(graph, values, column, encoding, scaling, constants.get(at))
+            values = _converted(graph, cells, is_text, codes, unit or (1.0,), missing) if codes or unit else cells
+            unreadable.append(_is_unreadable(graph, values))
+            features += _numbers(graph, values, column, missing, scaling, constants.get(at))
     x = graph("Concat", *features, axis=1)
     for number in range(len(params)):
         layer = {name: np.asarray(values, np.float32) for name, values in params[f"Dense_{number}"].items()}
         x = graph("Gemm", graph("Relu", x) if number else x, layer["kernel"], layer["bias"])
+    for is_unreadable in unreadable:  # `predict` refuses such a row, which a graph cannot do
+        x = graph("Where", is_unreadable, np.float32("nan"), x)
     if encoding.classes:
         weights = encoding.weights_to_take_out
         x = graph("Softmax", graph("Sub", x, np.log(weights or [1.0]).astype(np.float32)), axis=1)
@@ -89,46 +98,68 @@ def table_model(module: Any, params: dict[str, Any], encoding: Encoding, transla
     return bytes(model.SerializeToString())
 
 
-def _matches(graph: _Graph, cells: str, code: str) -> str:
-    return graph("RegexFullMatch", cells, pattern=_pattern([tidied(code)], False))
+def _matches(graph: _Graph, cells: str, alternatives: Iterable[str]) -> str:
+    return graph("RegexFullMatch", cells, pattern=patterns.whole_cell(alternatives))
 
 
-def _recoded(graph: _Graph, cells: str, codes: Mapping[str, str]) -> str:
-    """From a site's own categories to the study's."""
+def _has_code(graph: _Graph, cells: str, code: str, fold: patterns.Fold) -> str:
+    return _matches(graph, cells, [patterns.category(fold(tidied(code)), fold)])
+
+
+def _recoded(graph: _Graph, cells: str, codes: Mapping[str, str], fold: patterns.Fold) -> str:
+    """Return the cells with each code replaced by the category for which it stands."""
     recoded = cells
-    for own, theirs in codes.items():
-        recoded = graph("Where", _matches(graph, cells, own), np.array(theirs, object), recoded)
+    for code, category in codes.items():
+        recoded = graph("Where", _has_code(graph, cells, code, fold), np.array(category, object), recoded)
     return recoded
 
 
 def _converted(
-    graph: _Graph, cells: str, is_text: bool, codes: Mapping[str, str], unit: Sequence[float], encoding: Encoding
+    graph: _Graph, cells: str, is_text: bool, codes: Mapping[str, str], unit: Sequence[float], missing: Sequence[str]
 ) -> str:
-    """From a site's own codes and units to the study's numbers. Text that is no code or number is missing."""
+    """Return the study's numbers for a site's own codes and units. Text that cannot be read becomes infinity."""
     values = cells
     if is_text:
-        is_number = graph("RegexFullMatch", cells, pattern=_NUMBER)
-        values = graph("Cast", graph("Where", is_number, cells, np.array("NaN", object)), to=TensorProto.DOUBLE)
+        numbers = graph("Where", graph("RegexFullMatch", cells, pattern=_NUMBER), cells, np.array("inf", object))
+        values = graph("Cast", numbers, to=TensorProto.DOUBLE)
     converted = graph("Add", graph("Mul", values, float(unit[0])), float(sum(unit[1:])))
-    converted = graph("Where", _is_missing(graph, values, encoding), np.nan, converted)
+    converted = graph("Where", _is_missing(graph, values, missing), np.nan, converted)
+    if is_text:
+        for word, number in BOOLEANS.items():
+            converted = graph("Where", _has_code(graph, cells, word, str.lower), number, converted)
+        converted = graph("Where", _is_missing_text(graph, cells, MISSING, missing), np.nan, converted)
     for own, theirs in codes.items():
-        is_it = _matches(graph, cells, own) if is_text else graph("Equal", values, float(own))
-        converted = graph("Where", is_it, BOOLEANS.get(theirs.lower(), number_or_nan(theirs)), converted)
+        is_it = _has_code(graph, cells, own, str.casefold) if is_text else graph("Equal", values, float(own))
+        converted = graph("Where", is_it, BOOLEANS.get(theirs.lower(), number_or_nan(tidied(theirs))), converted)
     return converted
 
 
-def _is_missing(graph: _Graph, values: str, encoding: Encoding) -> str:
+def _is_unreadable(graph: _Graph, values: str) -> str:
+    return graph("Greater", graph("Abs", values), float(np.finfo(np.float32).max))
+
+
+def _is_missing(graph: _Graph, values: str, missing: Sequence[str]) -> str:
     is_missing = graph("IsNaN", values)
-    for code in filter(np.isfinite, map(number_or_nan, encoding.missing)):
+    for code in filter(np.isfinite, map(number_or_nan, missing)):
         is_missing = graph("Or", is_missing, graph("Equal", values, code))
     return is_missing
 
 
+def _is_missing_text(graph: _Graph, cells: str, words: Iterable[str], missing: Sequence[str]) -> str:
+    usual = [patterns.category(word, str.lower) for word in sorted(words)]
+    return _matches(graph, cells, [*usual, *map(patterns.missing_code, missing)])
+
+
 def _numbers(
-    graph: _Graph, values: str, column: Column, encoding: Encoding, scaling: tuple[float, float], constant: float | None
+    graph: _Graph,
+    values: str,
+    column: Column,
+    missing: Sequence[str],
+    scaling: tuple[float, float],
+    constant: float | None,
 ) -> list[str]:
-    """In float64, as `compact_rows` does."""
-    (mean, deviation), is_missing = map(float, scaling), _is_missing(graph, values, encoding)
+    """Return the features of a column of numbers. They are scaled in float64, as in `compact_rows`."""
+    (mean, deviation), is_missing = map(float, scaling), _is_missing(graph, values, missing)
     values = graph("Where", is_missing, mean, values if constant is None else constant)
     if column.knots:
         values = graph("Div", graph("Sub", values, column.knots[:-1]), np.diff(column.knots))
@@ -138,25 +169,27 @@ def _numbers(
     return [scaled, *([graph.as_features(is_missing)] if column.has_gaps else [])]
 
 
-def _categories(graph: _Graph, cells: str, column: Column, encoding: Encoding, is_constant: bool) -> list[str]:
-    """A cell that matches none, as one that training did not see, counts as none of them."""
+def _categories(
+    graph: _Graph, cells: str, column: Column, missing: Sequence[str], rules: Rules, constant: float | None
+) -> list[str]:
+    """Return a feature for each level. A cell that training did not see counts as none of them."""
     levels = column.categories or []
+    if any(len(level) >= MAX_NAME_LENGTH - 1 for level in levels):
+        raise InputError(f"--format onnx: {column.name} has a category of {MAX_NAME_LENGTH - 1} characters or more")
     told_apart = {level.lower() for level in levels if level != level.lower()}
-    patterns = [".*" if is_constant else _pattern([level], level.lower() in told_apart) for level in levels]
-    patterns += [_pattern([*sorted(MISSING_IN_TEXT), *map(tidied, encoding.missing)], False)] * column.has_gaps
-    return [graph.as_features(graph("RegexFullMatch", cells, pattern=pattern)) for pattern in patterns]
-
-
-def _pattern(words: Iterable[str], case_counts: bool) -> str:
-    """For RE2: each word however it is spaced or composed, and a whole number with or without `.0`."""
-
-    def spelled(word: str) -> str:
-        if re.fullmatch(r"-?(0|[1-9][0-9]*)", word):
-            return rf"\+?{word}([.,]0*)?"
-        special = {" ": f"{_SPACE}+"} | ({".": "[.,]"} if np.isfinite(number_or_nan(word)) else {})
-        return "".join(
-            special.get(one, one if one.isascii() and one.isalnum() else rf"\x{{{ord(one):x}}}") for one in word
-        )
-
-    forms = dict.fromkeys(spelled(unicodedata.normalize(form, word)) for word in words for form in ("NFC", "NFD"))
-    return f"{'' if case_counts else '(?i)'}{_SPACE}*({'|'.join(forms)}){_SPACE}*"
+    is_missing = _is_missing_text(graph, cells, MISSING_IN_TEXT, missing)
+    is_given = graph("Not", is_missing)
+    features = []
+    for place, level in enumerate(levels):
+        if constant is not None:  # any cell is read as the only level that training saw
+            is_read = is_given if column.has_gaps else graph("Or", is_given, is_missing)
+            features.append(graph("And", is_read, np.array(place == constant)))
+            continue
+        if rules.reads_literally:
+            pattern = patterns.literal_category(level)
+        else:
+            pattern = patterns.category(level, str if level.lower() in told_apart else str.lower)
+        features.append(graph("And", is_given, _matches(graph, cells, [pattern])))
+    if column.has_gaps:
+        features.append(is_missing)
+    return [graph.as_features(feature) for feature in features]
