@@ -1,6 +1,7 @@
 """The commands' arguments. Every config key is a flag, made by pydantic-settings."""
 
 import argparse
+import re
 import tomllib
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
@@ -304,7 +305,7 @@ def _add_config_flags(parser: argparse.ArgumentParser) -> CliSettingsSource:
         default = keys.get(flag.removeprefix("--"), ...)
         if default is ...:  # a whole section as JSON
             return
-        if isinstance(default, list) or flag == "--data.missing":
+        if isinstance(default, list | dict) or flag in ("--data.missing", "--data.class_weights"):
             options |= {"action": "extend", "nargs": "+"}
         if isinstance(default, bool) or flag == "--data.pixels":
             options |= {"nargs": "?", "const": "true"}
@@ -318,6 +319,10 @@ def _given(options: argparse.Namespace) -> dict[str, Any]:
     for key, text in vars(options).items():
         if key == "faults.devices" and len(text) == 1 and text[0].isdecimal():
             given[key] = int(text[0][:100])  # a count; the id 2 is written [2]
+        elif key in ("data.levels", "data.missing") and all(re.match(r"[^=\[{]+=", word) for word in text):
+            # NAME=A,B,C. With nothing after the sign, the list is empty.
+            pairs = (word.partition("=") for word in text)
+            given[key] = {name: [item for item in items.strip("[]").split(",") if item] for name, _, items in pairs}
         elif key in keys:
             try:
                 given |= flatten(options.flags(parsed_args={key: text})())
