@@ -15,6 +15,9 @@ _RULES_UP_TO_3 = {
     "refuses_complex_weights": False,
     "follows_transformers": False,
 }
+# The fields that an encoding and its columns have gained since format 3. In an older model they are empty.
+_ADDED_TO_ENCODING = ("value_labels",)
+_ADDED_TO_COLUMN = ("order",)
 _RULES_UP_TO_2 = {
     "reads_literally": True,
     "corrects_for_class_weights": False,
@@ -48,6 +51,19 @@ def manifest(saved: Document) -> Document:
 def _with_rules(saved: Document, rules: Document) -> Document:
     encoding = saved["encoding"]
     return saved | {"encoding": encoding | {"rules": encoding.get("rules", {}) | rules}}
+
+
+def encoding_as_in_format_3(encoding: Document) -> Document:
+    """Return an encoding without the later fields that say nothing new, so that an old model keeps its digest."""
+
+    def without_empty(fields: Document, added: tuple[str, ...]) -> Document:
+        return {name: value for name, value in fields.items() if value or name not in added}
+
+    old = without_empty(encoding, _ADDED_TO_ENCODING)
+    old["rules"] = dict(rule for rule in encoding["rules"].items() if rule not in _RULES_UP_TO_3.items())
+    if encoding["table"]:
+        old["table"] = [without_empty(column, _ADDED_TO_COLUMN) for column in encoding["table"]]
+    return old
 
 
 def items_in(document: Document) -> list[str]:

@@ -99,7 +99,8 @@ def assert_continues_as_released(name):
 def test_a_continued_run_is_not_charged_its_frozen_weights():
     before = events(Path("stopped/gated"))
     summary, after = runs.train("gated", runs.CONTINUED).summary, events(Path("stopped/gated"))
-    assert after[: len(before)] == before and summary["bytes_up"] == summary["updates"] * 4 * (4 * 3 + 3)
+    arrivals = sum(event["kind"] == "arrival" for event in after)
+    assert after[: len(before)] == before and summary["bytes_up"] == arrivals * 4 * (4 * 3 + 3)
 
 
 @pytest.mark.usefixtures("_unpacked")
