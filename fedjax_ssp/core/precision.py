@@ -20,7 +20,7 @@ def full_precision() -> Any:
 
 def training_precision() -> Any:
     """Return a context in which products use TF32 on a GPU and three bfloat16 passes on a TPU, unless JAX is told."""
-    return jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "high")
+    return jax.default_matmul_precision(jax.config.values["jax_default_matmul_precision"] or "high")
 
 
 def with_bfloat16_products(function: Callable[..., Any]) -> Callable[..., Any]:

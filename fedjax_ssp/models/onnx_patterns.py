@@ -95,7 +95,7 @@ def _spellings(text: str, fold: Fold, before: str, after: str, is_one_letter: bo
     """Return the spellings of one letter with its marks, or the single characters that stand for several letters."""
     candidates = set(_characters().get(_loosely(text), ()))
     if is_one_letter:
-        base, *marks = _loosely(text)
+        base, *marks = list(_loosely(text))
         orders = itertools.permutations(marks) if len(marks) <= _MOST_REORDERED else [tuple(marks)]
         candidates |= {text, *(spelling for order in orders for spelling in _composed(base + "".join(order)))}
     wanted = before + text + after
