@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fedjax_ssp.config import Config, to_toml
+from fedjax_ssp.config import Config, to_toml, with_absolute_paths
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.frames import Frames
 from fedjax_ssp.errors import InputError, RunError, naming_failed_programs
@@ -26,7 +26,7 @@ from fedjax_ssp.schedule.events import NANOSECONDS
 from fedjax_ssp.setup import manifest
 from fedjax_ssp.setup.experiment import Experiment, prepare
 from fedjax_ssp.setup.federation import find_sites
-from fedjax_ssp.setup.idle_keys import warn_of_idle_keys
+from fedjax_ssp.setup.idle_keys import refuse_idle_keys
 from fedjax_ssp.setup.methods import MethodFactory
 from fedjax_ssp.setup.optimizer import Optimizer
 from fedjax_ssp.setup.user_code import UserCode
@@ -74,7 +74,8 @@ def train(
         optimizer: An optax optimiser, or a function from the scheduled learning rate to one.
         metrics: More functions like `loss`, by name.
         params: Parameters, or a dict of Flax collections, to start from.
-        augment: `augment(key, example)`, applied to each training example.
+        augment: `augment(key, example)` returns the changed training example. `augment(key, example, label)` returns
+            both.
         method: A function from `config.method` to a `Method`, in place of `method.name`.
         callback: Given each new row of the metrics. If it returns True, the run stops and is saved. If it raises, the
             run is saved, and then its exception is raised.
@@ -141,7 +142,7 @@ def evaluate(model: TrainedModel, data: Dataset | Frames, *, out: str | Path | N
 def checked_config(config: Config | None) -> Config:
     if config is not None and not isinstance(config, Config):
         raise InputError(f"config: expected a fedjax_ssp.Config, but got {type(config).__name__}")
-    return Config() if config is None else config
+    return Config() if config is None else with_absolute_paths(config)
 
 
 def launch(
@@ -162,8 +163,8 @@ def launch(
     earlier, sites = RunFolder(out).earlier_run() if out else None, find_sites(config)
     if sites is None:
         experiment = prepare(config, data, own, earlier=earlier)
+        refuse_idle_keys(experiment, earlier)
         log_columns(experiment.task.objective.encoding)
-        warn_of_idle_keys(experiment)
         return run(experiment, out, watchers)
     if data is not None:
         raise InputError("data: the fleet table gives each device a file of its own, so pass no data")
@@ -278,7 +279,7 @@ def _why_diverged(run: Run, summary: dict[str, Any]) -> str:
         names = ", ".join(map(repr, run.journal.refused_names()[:5]))
         return f"every update is non-finite or malformed (devices {names}, ...). {advice}"
     if run.watch.has_overfitted(run.journal.rows[-1]) and run.config.eval.keep == "last" and summary["train_loss"]:
-        advice = 'The training loss is sound, so it may have overfitted: stop sooner, or set eval.keep to "best".'
+        advice += ' Or it may have overfitted: then stop sooner, or set eval.keep to "best".'
     kept = "The model that it started from"
     if summary["kept_updates"]:
         kept = f"The model after {summary['kept_updates']:,} updates"

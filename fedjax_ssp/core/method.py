@@ -116,6 +116,7 @@ class Method(NamedTuple):
     extra_work: ExtraWork | None = None
     sampler: Sampler | None = None
     weighs_refused: bool = False  # whether the aggregator is given a refused update's share, and not 0
+    built_on: str | None = None  # the name that `get_method` was given, whose defaults a run then takes
 
     @property
     def has_memory(self) -> bool:

@@ -1,7 +1,9 @@
 """Finds optax's optimisers and schedules by name."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
+from types import FunctionType
 from typing import Any
 
 import jax
@@ -11,8 +13,10 @@ import optax
 from fedjax_ssp.errors import InputError, suggest
 
 
+@functools.cache
 def _names_taking(module: Any, *parameters: str) -> list[str]:
-    functions = inspect.getmembers(module, inspect.isfunction)
+    # Some optimisers, such as nadam, are partial applications of others.
+    functions = inspect.getmembers(module, lambda member: isinstance(member, FunctionType | functools.partial))
     return [name for name, function in functions if set(parameters) & set(inspect.signature(function).parameters)]
 
 
@@ -20,6 +24,10 @@ def find_optimizer(key: str, name: str) -> Callable[..., optax.GradientTransform
     """`key` is the config key to blame."""
     names = {found: module for module in (optax.contrib, optax) for found in _names_taking(module, "learning_rate")}
     known = [found for found in names if not found.startswith("scale_by")]
+    if name not in known and (hasattr(optax, name) or hasattr(optax.contrib, name)):
+        raise InputError(
+            f"{key}: optax has {name!r}, but it is not an optimiser that takes a learning_rate, as this key needs."
+        )
     if name not in known:
         raise InputError(f"{key}: optax has no optimiser {name!r}.{suggest(name, known)}")
     return getattr(names[name], name)
@@ -97,6 +105,8 @@ def make_schedule(key: str, name: str, rate: Any, options: Mapping[str, Any]) ->
     """`rate` is the schedule's peak or first value; a warm-up starts from zero."""
     known = _names_taking(optax.schedules, "init_value", "peak_value", "value")
     found = next((option for option in (name, f"{name}_schedule", f"{name}_decay_schedule") if option in known), None)
+    if found is None and hasattr(optax.schedules, name):
+        raise InputError(f"{key}: optax has {name!r}, but it takes no first or peak value, as this key needs.")
     if found is None:
         raise InputError(f"{key}: optax has no schedule {name!r}.{suggest(name, known)}")
     factory = getattr(optax.schedules, found)

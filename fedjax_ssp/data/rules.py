@@ -18,6 +18,8 @@ class Rules:
     upload_rotations: int = 2
     noises_simulated_counts: bool = True
     narrows_integer_range: bool = True
+    fails_on_a_moderate_rise: bool = True  # of its loss. Otherwise only a rise beyond any overfitting is divergence.
+    obeys_zero_weight_decay: bool = True  # in place of the default of an optimiser such as AdamW
     checks_image_folders: bool = True  # finds people in the names of files, and refuses masks, pages and dark folders
     refuses_complex_weights: bool = True
     follows_transformers: bool = True  # in tokens, chats and rotary positions

@@ -1,5 +1,6 @@
 """A trained model, as users ask it."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -28,6 +29,7 @@ from fedjax_ssp.paths import local_path
 
 _TABLE_BATCH, _PREDICTION_BATCH, _PRETRAINED_BATCH = 4096, 256, 32
 _NEVER_LEFT = "model.personal: these weights have never left the devices. Use the model that each has kept for itself."
+_log = logging.getLogger(__name__)
 
 
 class Personal(NamedTuple):
@@ -112,7 +114,10 @@ class TrainedModel:
             paths = [local_path(path, "predict") for path in paths]
             check_images(paths, self._encoding.rules.checks_image_folders)
             return self._in_batches(paths, self._decoded)
-        return self._outputs_of(self._encoding.store(self._raw(x)))
+        raw = self._raw(x)
+        if self._encoding.table:
+            _log_missing_values(raw, self._encoding.columns or [])
+        return self._outputs_of(self._encoding.store(raw))
 
     def _outputs_of(self, stored: np.ndarray, reader: Reader | None = None) -> Any:
         return self._in_batches(stored, reader.read if reader else np.asarray)
@@ -258,6 +263,21 @@ class TrainedModel:
         if was_scaled and encoding.rules.reads_literally:
             x = x / 255
         return x.reshape(len(x), *shape)
+
+
+def _log_missing_values(rows: np.ndarray, columns: list[str]) -> None:
+    is_missing = np.isnan(rows)
+    if not is_missing.any():
+        return
+    counts = is_missing.sum(axis=0)
+    by_column = [f"{name} {count:,}" for name, count in zip(columns, counts, strict=True) if count]
+    _log.info(
+        "Missing values filled in: %s, in %s of %s rows (%s).",
+        f"{counts.sum():,}",
+        f"{is_missing.any(axis=1).sum():,}",
+        f"{len(rows):,}",
+        ", ".join(by_column),
+    )
 
 
 def _as_paths(x: Any) -> list[Any]:

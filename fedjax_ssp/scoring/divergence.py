@@ -102,7 +102,10 @@ class DivergenceWatch:
         return loss_limit(self._first[column], max(examples, 1), unit)
 
     def _is_sound(self, column: str, loss: float) -> bool:
-        return math.isfinite(loss) and loss <= self._limit(column)
+        limit = self._limit(column)
+        if not self._experiment.task.objective.encoding.rules.fails_on_a_moderate_rise:
+            limit = _MOST_OVERFITTING * abs(limit)
+        return math.isfinite(loss) and loss <= limit
 
     def is_sound(self, row: Row) -> bool:
         """Whether the held-out loss of this row, if it has one, is sound."""
@@ -119,7 +122,7 @@ class DivergenceWatch:
         # Under class weights the training loss starts higher than the held-out loss, at that of guessing.
         classes = self._experiment.task.objective.encoding.classes
         guessing = math.log(len(classes)) if classes else -math.inf
-        has_fallen = row["train_loss"] is None or row["train_loss"] <= max(self._first["loss"], guessing)
+        has_fallen = row.get("train_loss") is None or row["train_loss"] <= max(self._first["loss"], guessing)
         return has_fallen and row["loss"] <= _MOST_OVERFITTING * self._limit("loss")
 
     def problem(self, rows: Sequence[Row]) -> str | None:

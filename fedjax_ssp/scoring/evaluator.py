@@ -1,7 +1,7 @@
 """Measures a model on held-out examples, spread over the accelerators."""
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -21,9 +21,17 @@ from fedjax_ssp.simulate.placement import AXIS, EVERYWHERE, SPLIT, Placement, ro
 
 class Evaluator:
     def __init__(
-        self, task: Task, examples: Examples, accelerators: Sequence[Accelerator], owners: np.ndarray | None = None
+        self,
+        task: Task,
+        examples: Examples,
+        accelerators: Sequence[Accelerator],
+        owners: np.ndarray | None = None,
+        strata: Sequence[np.ndarray] = (),
     ) -> None:
-        """With `owners`, the model has a row for each device, and an example meets its owner's."""
+        """With `owners`, the model has a row for each device, and an example meets its owner's.
+
+        With `strata`, which are sets of rows, a loss that compares examples does so within each set.
+        """
         placement = Placement(accelerators[:1] if task.sharding else accelerators)
         objective = task.tuned_for(placement.platform).objective
         count, groups = len(examples.x), placement.count if owners is None else len(np.unique(owners))
@@ -32,7 +40,7 @@ class Evaluator:
         self._inputs, self._owners, self._batch = examples.x, owners, batch
         self._ranks_guesses = bool(objective.encoding.time_column)
         self._places: Any = slice(count)
-        self._completed = partial(objective.completed, y=examples.y)
+        self._objective, self._labels, self._strata = objective, examples.y, strata
         if owners is not None:
             self._places, sources = _batched_by_owner(owners, batch)
             arrays = tuple(array[sources] for array in (*arrays, owners))
@@ -69,12 +77,23 @@ class Evaluator:
             measured = measured._replace(guesses=guesses, outputs=outputs)
         return self._completed(measured)
 
+    def _completed(self, measured: Measured) -> Measured:
+        if not self._strata:
+            return self._objective.completed(measured, self._labels)
+        parts = [self._objective.completed(rows_of(measured, rows), self._labels[rows]) for rows in self._strata]
+        places = np.argsort(np.concatenate(self._strata))
+        return jax.tree.map(lambda *leaves: np.concatenate(leaves)[places], *parts)
+
     @cached_property
     def _first_equal(self) -> np.ndarray:
         """For each example, the first that has the same inputs and meets the same model."""
         read = self._on_disk.read if self._on_disk else np.asarray
         hashes = np.concatenate([example_hashes(read(batch)) for batch in in_parts(self._inputs, self._batch)])
         return first_equal_examples(hashes if self._owners is None else scrambled(hashes, self._owners))
+
+
+def rows_of(measured: Measured, rows: np.ndarray) -> Measured:
+    return jax.tree.map(lambda leaf: leaf[rows], measured)
 
 
 def _batched_by_owner(owners: np.ndarray, batch: int) -> tuple[np.ndarray, np.ndarray]:

@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_ssp.core.variables import Variables
+from fedjax_ssp.data.dataset import Examples
 from fedjax_ssp.models.objective import Measured, counted_labels
 from fedjax_ssp.question import Holder
 from fedjax_ssp.scoring.dealing import dealt_out
-from fedjax_ssp.scoring.evaluator import Evaluator
+from fedjax_ssp.scoring.evaluator import Evaluator, rows_of
 from fedjax_ssp.scoring.question import SCORES, VALIDATION_LOSS, HeldOut, LossSum
-from fedjax_ssp.scoring.tally import Row, Tally, figures_by_device, tally_of
+from fedjax_ssp.scoring.tally import Row, Tally, figures, figures_by_device, merged, tally_of
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.simulate.executor import Executor
 
@@ -50,6 +51,16 @@ def slowest_quarter_of(step_seconds: Any) -> np.ndarray:
     return np.argsort(step_seconds, kind="stable")[-max(1, len(step_seconds) // 4) :]
 
 
+def _strata(experiment: Experiment, examples: Examples) -> list[np.ndarray]:
+    """Return the rows of each site, for survival at named sites. Cox's likelihood never crosses a site."""
+    federation, devices = experiment.federation, examples.device
+    are_named = isinstance(federation.names[0], str)
+    if devices is None or not (federation.data.encoding.time_column and are_named):
+        return []
+    order = np.argsort(devices, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(devices[order])) + 1)
+
+
 class LocalScorer:
     """Evaluates at once, on examples that the server holds."""
 
@@ -57,12 +68,13 @@ class LocalScorer:
         self._experiment, self._executor = experiment, executor
         self._objective, self._examples = experiment.task.objective, experiment.evaluated
         self._differs_by_device = experiment.task.start.differs_by_device
+        self._strata = _strata(experiment, self._examples)
         data, owners = experiment.federation.data, None
         if self._differs_by_device:
             owners = dealt_out(self._examples, data, experiment.config.seed)
             self._examples = self._examples._replace(device=owners)
             owners = np.minimum(owners, len(data.sizes) - 1)  # a pooled run has one device for all
-        evaluate = Evaluator(experiment.task, self._examples, executor.accelerators, owners)
+        evaluate = Evaluator(experiment.task, self._examples, executor.accelerators, owners, self._strata)
         self._held_out = HeldOut(self._objective, evaluate, self._examples.y, curves=False)
         self._version: Any = None
         self._figures: Row = {}
@@ -76,7 +88,8 @@ class LocalScorer:
     def _validation(self) -> Holder:
         examples = self._experiment.federation.data.validation
         assert examples
-        evaluate = Evaluator(self._experiment.task, examples, self._executor.accelerators)
+        strata = _strata(self._experiment, examples)
+        evaluate = Evaluator(self._experiment.task, examples, self._executor.accelerators, strata=strata)
         return Holder(validation=HeldOut(self._objective, evaluate, examples.y, curves=False))
 
     def validate(self, model: Variables) -> Validating:
@@ -90,6 +103,8 @@ class LocalScorer:
                 model = model.on_all(self._executor.device_states)
             # One holder stands for all the devices, so that their examples go through the model together.
             self._figures = SCORES.put({"all": Holder(held_out=self._held_out)}, model, self._objective)
+            if self._strata:
+                self._figures |= figures(self._objective, self.tally())
             self._figures |= self._own_figures(slice(None))
         self._rows.append(row | self._figures)
 
@@ -103,7 +118,10 @@ class LocalScorer:
         return {name: float(objective.metrics[name](outputs, labels)) for name in objective.whole_set}
 
     def tally(self) -> Tally:
-        return tally_of(self._objective, self._measured, self._examples.y, curves=True)
+        objective, measured, y = self._objective, self._measured, self._examples.y
+        if self._strata:
+            return merged([tally_of(objective, rows_of(measured, rows), y[rows]) for rows in self._strata])
+        return tally_of(objective, measured, y, curves=True)
 
     def by_device(self) -> dict[int, Row]:
         y, owners = self._examples.y, self._examples.device

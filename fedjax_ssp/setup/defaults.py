@@ -3,8 +3,8 @@
 from typing import Any
 
 from fedjax_ssp.config import Config, flatten, given_keys, with_keys
-from fedjax_ssp.features import SPANS, charges_steps
-from fedjax_ssp.methods import METHODS
+from fedjax_ssp.features import SPANS, charges_steps, unread_keys
+from fedjax_ssp.methods import METHODS, BuiltIn
 from fedjax_ssp.methods.fedavg import adaptive_defaults
 from fedjax_ssp.models.defaults import model_defaults
 from fedjax_ssp.schedule.events import NANOSECONDS
@@ -20,8 +20,20 @@ _GIVE_WAY_TO = {
 _EXTRA_WORK = ("max_extra_steps", "offer_every")
 
 
+def _is_built_in(config: Config, own: UserCode) -> bool:
+    return own.method is None and config.method.name in METHODS
+
+
+def _recipe(config: Config, own: UserCode) -> BuiltIn | None:
+    """Return the built-in method that the config names, or that the user's method is built on."""
+    if _is_built_in(config, own):
+        return METHODS[config.method.name]
+    own.pace(config)  # refuses a method that is none
+    return METHODS.get(own.method_factory(config)(config.method).built_on or "")
+
+
 def method_defaults(config: Config, own: UserCode) -> dict[str, Any]:
-    recipe = METHODS.get(config.method.name) if own.method is None else None
+    recipe = _recipe(config, own)
     wanted = dict(recipe.defaults) if recipe else {}
     if (of_model := model_defaults(config, own.model)) and recipe:
         wanted |= recipe.for_transformers
@@ -35,6 +47,11 @@ def method_defaults(config: Config, own: UserCode) -> dict[str, Any]:
     for key, value in _beside_own_optimizer(wanted | of_model, config, own).items():
         if not is_ruled_out(config, key, value, beside=taken, own=own):
             taken[key] = value
+    if recipe and not _is_built_in(config, own):
+        # An idle key is refused unless it is a default of `method.name`, which names no built-in method here.
+        filled = with_keys(config, taken | given_keys(config))
+        idle = unread_keys(filled, own.pace(filled))
+        return {key: value for key, value in taken.items() if key not in idle}
     return taken
 
 
@@ -71,9 +88,9 @@ def with_method_defaults(config: Config, own: UserCode, earlier: dict[str, Any] 
     if earlier and own.method is None and "method.name" not in given:
         config = _with_earlier_method(config, earlier["keys"].get("method.name"))
     defaults = method_defaults(config, own)
-    if earlier and earlier["keys"].get("method.name") == config.method.name:
+    if earlier and earlier["keys"].get("method.name") == (None if own.method else config.method.name):
         began_with = flatten(Config()) | earlier["keys"]
-        recipe = METHODS.get(config.method.name)
+        recipe = _recipe(config, own)
         defaults = {key: began_with[key] for key in (*defaults, *(recipe.keys_with_defaults if recipe else ()))}
     return with_keys(config, {key: value for key, value in defaults.items() if key not in given})
 

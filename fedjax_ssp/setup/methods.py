@@ -20,14 +20,20 @@ def find_method(name: str) -> MethodFactory:
         raise InputError(f"method.name: {name} is no federated method; give it to compare --methods")
     if name == "newton":
         raise InputError("method.name: newton has no fleet and no clock, so only train and serve take it")
-    return plugins.load(name, "method.name") if ":" in name else partial(get_method, _known(name))
+    return with_final_keys(plugins.load(name, "method.name")) if ":" in name else partial(_built_in, _known(name))
+
+
+def with_final_keys(factory: MethodFactory) -> MethodFactory:
+    """Return `factory`, to which every key counts as given. A run settles the defaults, so `get_method` must not."""
+    return lambda config: factory(config.model_copy(update=dict(config)))
 
 
 def get_method(name: str, config: MethodConfig) -> Method:
     """Return a built-in method, to build on.
 
     Args:
-        name: Such as `"nowait_ssp"` or `"fedavg"`. The defaults that `method.name` would bring are not applied.
+        name: Such as `"nowait_ssp"` or `"fedavg"`. A run of your method has the defaults that this name brings as
+            `method.name`, such as DiLoCo's outer momentum and its AdamW.
         config: The `[method]` section, as your own method is given it.
 
     Example:
@@ -36,13 +42,22 @@ def get_method(name: str, config: MethodConfig) -> Method:
     """
     if not isinstance(config, MethodConfig):
         raise InputError(f"get_method: expected the method section of a config, but got {type(config).__name__}")
+    given = {f"method.{key}" for key in config.model_fields_set}
+    defaults = {
+        key.removeprefix("method."): value
+        for key, value in METHODS[_known(name)].defaults.items()
+        if key.startswith("method.") and key not in given
+    }
+    return _built_in(name, config.model_copy(update=defaults))
 
+
+def _built_in(name: str, config: MethodConfig) -> Method:
     def call(function: Callable[..., Any], *first: Any) -> Any:
         return function(*first, **{key: getattr(config, key) for key in _keys_of(function)})
 
-    recipe = METHODS[_known(name)]
+    recipe = METHODS[name]
     method = call(recipe.variant, call(recipe.base)) if recipe.variant else call(recipe.base)
-    return chain(method, *map(call, recipe.transforms))
+    return chain(method, *map(call, recipe.transforms))._replace(built_on=name)
 
 
 def keys_read_by(recipe: BuiltIn) -> set[str]:

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import optax
@@ -11,6 +12,7 @@ from fedjax_ssp.config import LocalConfig
 from fedjax_ssp.core import optimizers
 from fedjax_ssp.core.task import Local
 from fedjax_ssp.core.trees import PyTree
+from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.setup.numbers import Numbers
 
@@ -20,6 +22,7 @@ Optimizer: TypeAlias = optax.GradientTransformation | Callable[[Any], optax.Grad
 class LocalOptimizer(NamedTuple):
     keys: LocalConfig
     own: Optimizer | None
+    rules: Rules = Rules()
 
     def local(self, numbers: Numbers, params: PyTree) -> Local:
         keys, momentum = self.keys, self._momentum(numbers, params)
@@ -33,7 +36,12 @@ class LocalOptimizer(NamedTuple):
                 "local.schedule", keys.schedule, keys.learning_rate, keys.schedule_options
             )
             rate = schedule(updates + done * numbers.at_work)
-        optimizer = self._decaying(rate) if keys.weight_decay else self._plain(rate)
+        if keys.weight_decay:
+            optimizer = self._decaying(rate)
+        elif self.rules.obeys_zero_weight_decay and self._has_default_decay():
+            optimizer = self._plain(rate, weight_decay=0.0)
+        else:
+            optimizer = self._plain(rate)
         return optax.chain(optax.clip_by_global_norm(keys.clip), optimizer) if keys.clip else optimizer
 
     def refuse_idle(self, params: PyTree, steps: int) -> None:
@@ -52,7 +60,7 @@ class LocalOptimizer(NamedTuple):
         return optax.chain(optax.add_decayed_weights(decay), self._plain(rate))
 
     def _plain(self, rate: Any, **options: Any) -> optax.GradientTransformation:
-        keys, own = self
+        keys, own = self.keys, self.own
         if own is None:
             return optimizers.make_optimizer("local.optimizer", keys.optimizer, rate, keys.optimizer_options | options)
         return own(rate, **options) if callable(own) else own
@@ -60,6 +68,14 @@ class LocalOptimizer(NamedTuple):
     def _takes_decay(self) -> bool:
         factory = self.own or optimizers.find_optimizer("local.optimizer", self.keys.optimizer)
         return callable(factory) and "weight_decay" in inspect.signature(factory).parameters
+
+    def _has_default_decay(self) -> bool:
+        """Whether optax would choose the weight decay, since neither the options nor the user's function does."""
+        if self.own is None:
+            return self._takes_decay() and "weight_decay" not in self.keys.optimizer_options
+        function, given = (self.own.func, self.own.keywords) if isinstance(self.own, partial) else (self.own, {})
+        is_from_optax = getattr(function, "__module__", "").startswith("optax.")
+        return is_from_optax and self._takes_decay() and "weight_decay" not in given
 
     def _momentum(self, numbers: Numbers, params: PyTree) -> float:
         """That of the user's own optimiser is found by trial."""

@@ -86,7 +86,8 @@ def task_for(config: Config, objective: Objective, start: Variables, own: UserCo
 
     numbers = numbers_of(config, by_device)
     with blaming("optimizer: expected an optax optimiser, or a function from a learning rate to one"):
-        local = LocalOptimizer(config.local, own.optimizer).local(numbers, start.trained)
+        optimizer = LocalOptimizer(config.local, own.optimizer, encoding.rules)
+        local = optimizer.local(numbers, start.trained)
     return Task(objective, start, make_method, pace, local, config.data.devices or 1, config.seed, numbers)
 
 

@@ -11,7 +11,7 @@ from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.models.objective import Augmentation, Measure
 from fedjax_ssp.schedule.pace import Pace, check_pace
 from fedjax_ssp.setup.conflicts import refuse_conflicts
-from fedjax_ssp.setup.methods import MethodFactory, find_method
+from fedjax_ssp.setup.methods import MethodFactory, find_method, with_final_keys
 from fedjax_ssp.setup.optimizer import Optimizer
 
 
@@ -30,7 +30,7 @@ class UserCode(NamedTuple):
         return bool(self.loss or config.model.loss)
 
     def method_factory(self, config: Config) -> MethodFactory:
-        return self.method or find_method(config.method.name)
+        return with_final_keys(self.method) if self.method else find_method(config.method.name)
 
     def method_name(self) -> str:
         """For the record of a run with `method`."""

@@ -11,6 +11,8 @@ Arrays = dict[str, np.ndarray]
 
 _RULES_UP_TO_3 = {
     "obeys_declarations": False,
+    "fails_on_a_moderate_rise": False,
+    "obeys_zero_weight_decay": False,
     "checks_image_folders": False,
     "refuses_complex_weights": False,
     "follows_transformers": False,

@@ -166,7 +166,9 @@ def _solo(
     run = Run.simulated(
         replace(
             experiment.with_config(config),
-            federation=replace(experiment.federation, config=config, names=[0], fleet=fleet, data=data),
+            federation=replace(
+                experiment.federation, config=config, names=experiment.federation.names[:1], fleet=fleet, data=data
+            ),
             workload=make_workload(
                 config, task.pace, task.extra_work.timing, fleet, data.public_sizes.tolist(), MessageBytes(0, 0, 0)
             ),

@@ -193,7 +193,7 @@ class Tuner:
                     result = references.train(kind, experiment) if kind else run(experiment, None)
             except (RunError, InputError):  # diverged, or values that do not go together
                 return 4 * _MISSED
-            if result.summary["stopped_by"] == "diverged":  # pooled and alone raise nothing
+            if kind and result.summary["stopped_by"] == "diverged":  # pooled and alone raise nothing
                 return 4 * _MISSED
             if target is None:
                 scores.append(result.summary["loss"])

@@ -92,5 +92,6 @@ def test_the_fastest_fifth_flipped_costs_under_four_points():
     config = fs.Config(data={"devices": 15}, model={"hidden": [64]}, stop={"time": 40}, eval={"every": 40})
     flipped = config.replace(faults={"devices": [0, 1, 2]})
     clean, guarded = (fs.train(config=one).summary["accuracy"] for one in (config, flipped))
-    unguarded = fs.train(config=flipped.replace(method={"allowance": 0}, stop={"time": 4})).summary["accuracy"]
-    assert guarded > clean - 0.04 and unguarded < 0.5
+    assert guarded > clean - 0.04
+    with pytest.raises(fs.RunError, match="diverged"):
+        fs.train(config=flipped.replace(method={"allowance": 0}, stop={"time": 4}))

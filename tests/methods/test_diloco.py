@@ -6,6 +6,10 @@ import optax
 import pytest
 
 import fedjax_ssp as fs
+from fedjax_ssp.config import flatten
+from fedjax_ssp.methods import METHODS
+from fedjax_ssp.setup.defaults import with_method_defaults
+from fedjax_ssp.setup.user_code import UserCode
 from tests.helpers import BLOBS, as_data, assert_close, blobs, experiment, train
 
 SERIAL = {"runtime.executor": "serial", "stop.time": None}
@@ -20,7 +24,7 @@ def test_diloco_on_one_device_with_a_plain_server_is_adamw():
         logits = BLOBS["x"] @ params["kernel"] + params["bias"]
         return optax.softmax_cross_entropy_with_integer_labels(logits, BLOBS["y"]).mean()
 
-    params, optimizer = {"kernel": np.zeros((4, 3), "f4"), "bias": np.zeros(3, "f4")}, optax.adamw(0.05)
+    params, optimizer = {"kernel": np.zeros((4, 3), "f4"), "bias": np.zeros(3, "f4")}, optax.adamw(0.05, weight_decay=0)
     state, slope = optimizer.init(params), jax.jit(jax.grad(loss))
     for _ in range(12):
         updates, state = optimizer.update(slope(params, None), state, params)
@@ -46,6 +50,35 @@ def test_the_defaults_give_way_to_ones_own_optimizer():
     assert (config.method.server_learning_rate, config.method.server_momentum) == (0.7, 0.9)
     own = experiment(keys | {"local.epochs": 1}, optimizer=optax.lion(1e-4)).config
     assert own.local.keep_state and own.local.steps is None
+
+
+def test_get_method_gives_diloco_its_outer_momentum():
+    method = fs.get_method("diloco", fs.Config().method)
+    weight, state = method.apply(0.0, method.init_server(np.zeros((), "f4")), np.ones((), "f4"))
+    assert weight == pytest.approx(0.7 * (1 + 0.9))
+    plain = fs.get_method("diloco", fs.Config(method={"server_momentum": 0}).method)
+    assert plain.apply(0.0, state, np.ones((), "f4"))[0] == pytest.approx(0.7)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_method_from_get_method_has_the_defaults_of_its_name(name):
+    named = with_method_defaults(fs.Config(method={"name": name}), UserCode(), None)
+    own = UserCode(method=lambda keys: fs.chain(fs.get_method(name, keys), fs.Transform("mine")))
+    assert flatten(with_method_defaults(fs.Config(), own, None)) | {"method.name": name} == flatten(named)
+
+
+def test_a_run_of_ones_own_method_is_continued_with_the_values_that_it_began_with():
+    own = UserCode(method=lambda keys: fs.get_method("diloco", keys))
+    config = with_method_defaults(fs.Config(), own, {"keys": {"local.steps": 5, "method.server_momentum": None}})
+    assert (config.local.optimizer, config.local.steps, config.method.server_momentum) == ("sgd", 5, None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["diloco", "nowait_plus"])
+def test_a_method_from_get_method_trains_as_its_name_does(name):
+    keys = SERIAL | {"stop.updates": 10}
+    own = train(keys, method=lambda config: fs.get_method(name, config))
+    assert_close(own.params, train(keys | {"method.name": name}).params, 0)
 
 
 @pytest.mark.slow

@@ -68,6 +68,16 @@ def test_a_diverged_run_fails_alike_in_one_go_and_when_it_is_run_again(tmp_path)
 
 
 @pytest.mark.slow
+def test_a_run_of_an_older_format_fails_only_on_a_gross_rise(tmp_path):
+    train({"stop.updates": 1}, tmp_path)
+    manifest = json.loads((tmp_path / "run.json").read_text())
+    (tmp_path / "run.json").write_text(json.dumps(manifest | {"format_version": 3}))
+    assert train({"stop.updates": 14}, tmp_path).summary["loss"] == pytest.approx(6.25 * 1.21**14, rel=1e-4)
+    with pytest.raises(fs.RunError, match="after 14 updates"):
+        train({"stop.updates": 15}, tmp_path)
+
+
+@pytest.mark.slow
 def test_a_loss_that_is_not_finite_stops_the_run_at_once(tmp_path):
     with pytest.raises(fs.RunError, match=r"its loss is not finite\. The model that it started from is kept"):
         train({"local.learning_rate": 1e6, "stop.updates": 1000}, tmp_path)
