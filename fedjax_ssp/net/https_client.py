@@ -5,7 +5,7 @@ import contextlib
 import secrets
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
+from typing import Any, Protocol
 
 from fedjax_ssp.net.transport import THREADS_A_DEVICE
 from fedjax_ssp.net.trust.client import Client, Unreachable
@@ -58,7 +58,7 @@ class Poller:
 
     async def _poll(self) -> None:
         while True:
-            where = {"process": self._process, "session": self._session, "has": self._has}
+            where: dict[str, Any] = {"process": self._process, "session": self._session, "has": self._has}
             reply = await self._client.insist("GET", "/orders", limit=lambda: self._endpoint.longest_order, **where)
             if self._endpoint.has_finished and not self._stays:
                 return await asyncio.Future()
