@@ -10,7 +10,7 @@ from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.features import EXACT_KEYS, refuse_use
 from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.setup.idle_data_keys import because, idle_data_keys, unread_keys
-from fedjax_ssp.setup.idle_keys import all_keys_but, refuse_keys
+from fedjax_ssp.setup.idle_keys import all_keys_but, refuse, refuse_keys
 
 # newton and evaluate list the keys that they take, so they refuse a new key of the schema until it is listed here.
 _TABLE = (
@@ -103,7 +103,7 @@ def for_validation(model: TrainedModel, overrides: Mapping[str, Any], source: Pa
     refuse_use(config, "evaluate")
     idle = all_keys_but(_taken_by_evaluate(model), "evaluate scores the model as it was saved, on the rows it is given")
     changed = [key for key, value in flatten(config).items() if value != as_trained[key]]
-    refuse_keys(config, {key: idle[key] for key in changed if key in idle})
+    refuse({key: idle[key] for key in changed if key in idle})
     return with_keys(config, {"data.source": str(source)}) if source else config
 
 

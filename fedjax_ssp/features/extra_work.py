@@ -28,6 +28,7 @@ class ExtraWork(Feature):
         no_extra_work = not pace.max_extra_steps, "held devices take no extra steps"
         return {
             "method.max_extra_steps": (config.method.offer_every, "method.offer_every sets the extra steps"),
+            "method.offer_every": no_extra_work,
             "method.extra_scale": no_extra_work,
             "method.extra_weight": no_extra_work,
             "method.judge": no_extra_work,

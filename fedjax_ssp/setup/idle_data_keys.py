@@ -11,6 +11,7 @@ Reasons = dict[str, str]
 NOT_FOR_OWN_FILES = {
     "data.test": "devices that keep their own files are scored on rows that they hold out",
     "data.device_column": "each file is one site; a column that is not a feature goes in data.ignore_columns",
+    "data.input_feature": "it is for a TFDS set, and these devices have files",
 }
 # These take effect while the files are read, and so cannot change what `load_data` has returned.
 _READ_WITH_THE_FILES = (

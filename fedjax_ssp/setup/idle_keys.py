@@ -4,7 +4,6 @@
 the reasons for training, and `docs/idle-keys.md` lists the keys that a command passes over for another command's sake.
 """
 
-import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -37,7 +36,12 @@ _SYNTHETIC_FLEET = (
 
 def refuse_keys(config: Config, reasons: Reasons, earlier: Earlier = None) -> None:
     """Raise an error that names each idle key among `reasons`. `earlier` is the run that is being continued."""
-    lines = [f"{key}: would have no effect, since {why}." for key, why in idle_among(config, reasons, earlier).items()]
+    refuse(idle_among(config, reasons, earlier))
+
+
+def refuse(idle: Reasons) -> None:
+    """Raise an error that names each of these keys with its reason, if there are any."""
+    lines = [f"{key}: would have no effect, since {reason}." for key, reason in idle.items()]
     if lines:
         raise Declined("\n".join(lines) + (" Leave it out." if len(lines) == 1 else "\nLeave these keys out."))
 
@@ -68,24 +72,20 @@ def all_keys_but(taken: Iterable[str], reason: str) -> Reasons:
 
 def refuse_idle_keys(experiment: Experiment, earlier: Earlier = None) -> None:
     """Refuse the keys that this run would not obey."""
-    refuse_keys(experiment.config, idle_in_run(experiment), earlier)
-
-
-def warn_of_idle_keys(experiment: Experiment) -> None:
-    for key, reason in idle_among(experiment.config, idle_in_run(experiment)).items():
-        logging.getLogger(__name__).warning("%s has no effect: %s.", key, reason)
-
-
-def idle_in_run(experiment: Experiment) -> Reasons:
-    """Return the keys that this run would not obey."""
-    return idle_in_training(experiment.config, experiment.own) | experiment.federation.idle_data_keys
+    reasons = idle_in_training(experiment.config, experiment.own) | experiment.federation.idle_data_keys
+    refuse_keys(experiment.config, reasons, earlier)
 
 
 def idle_in_training(config: Config, own: UserCode) -> Reasons:
     """Return the keys that training would not obey on any data. `config` must have its method's defaults."""
-    reasons = _model_keys(config) | _fleet_keys(config) | unread_keys(config, own.pace(config))
+    pace = own.pace(config)
+    reasons = _model_keys(config) | _fleet_keys(config) | unread_keys(config, pace)
+    if not pace.rounds:
+        reasons["method.partial_work"] = "it is for the methods that work in rounds"
     if not config.local.schedule:
         reasons["local.schedule_options"] = "it is for local.schedule"
+    if config.fleet.concurrency in (None, config.data.devices):
+        reasons["method.over_selection"] = "every device is at work already; see fleet.concurrency"
     if own.method is None and (name := config.method.name) in METHODS:
         reasons["method.options"] = "it is for a method of your own"
         for key, readers in READERS.items():

@@ -1,5 +1,6 @@
 """Slips that would otherwise go unnoticed, or get misleading advice."""
 
+import re
 from pathlib import Path
 
 import flax.linen as nn
@@ -20,11 +21,11 @@ def _in_a_folder_with_data(tmp_path, monkeypatch):
     write(tmp_path / "fleet.csv", "device,step_seconds\n" + "".join(f"{device},0.1\n" for device in range(5)))
 
 
-def test_keys_with_no_effect_are_named(capsys):
+def test_keys_with_no_effect_are_refused_together(capsys):
     keys = "--method.name fedavg --method.server_momentum 0.9 --method.deadline 9 --data.partition labels"
-    assert main(["train", *SMALL, *keys.split(), "--fleet.table", "fleet.csv", "--fleet.upload_mbps", "1"]) == 0
-    named = [line.split()[0] for line in capsys.readouterr().err.splitlines() if "has no effect" in line]
-    assert named == ["method.server_momentum", "fleet.upload_mbps", "data.partition"]
+    assert main(["train", *SMALL, *keys.split(), "--fleet.table", "fleet.csv", "--fleet.upload_mbps", "1"]) == 2
+    named = re.findall(r"(\S+): would have no effect", capsys.readouterr().err)
+    assert named == ["data.partition", "fleet.upload_mbps", "method.server_momentum"]
 
 
 @pytest.mark.slow

@@ -138,7 +138,7 @@ def test_a_site_that_answers_nonsense_is_named_and_the_others_train_on(tmp_path,
 @pytest.mark.slow
 def test_a_sites_error_stays_with_it_and_a_finished_run_can_be_extended(tmp_path, caplog):
     federation = Federation(tmp_path, "north")
-    serving = federation.serve({"data.source": "gone.csv", "data.device_column": "hospital", "fleet.spread": 3})
+    serving = federation.serve({"data.source": "gone.csv", "fleet.spread": 3})
     with pytest.raises(fs.InputError, match="Mrs Smith"):
         federation.join("north", TABLES["north"].assign(age=["Mrs Smith", *range(len(TABLES["north"]) - 1)])).result(
             SOON
@@ -147,7 +147,7 @@ def test_a_sites_error_stays_with_it_and_a_finished_run_can_be_extended(tmp_path
     assert "Smith" not in caplog.text and federation.join("north").result(SOON) and serving.result(SOON)
     with pytest.raises(fs.InputError, match="seed was 0 and is now 1"):
         federation.serve({"seed": 1}).result(SOON)
-    serving = federation.serve({"data.device_column": "hospital", "stop.updates": 80})
+    serving = federation.serve({"stop.updates": 80})
     with pytest.raises(fs.InputError, match="changed since it joined"):
         federation.join("north", TABLES["north"].iloc[1:]).result(SOON)
     assert federation.join("north").result(SOON) and serving.result(SOON).summary["updates"] == 80
