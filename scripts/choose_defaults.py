@@ -48,7 +48,11 @@ def main() -> None:
         )
         config = config.replace(method=candidate, eval={"split": "validation", "every": seconds / 4})
         data, reuse = find_data(None, config), Reuse()
-        results = [run(prepare(config.replace(seed=seed), data, UserCode(), reuse), None) for seed in SEEDS]
+        try:
+            results = [run(prepare(config.replace(seed=seed), data, UserCode(), reuse), None) for seed in SEEDS]
+        except fs.RunError as error:
+            print(f"{name}: {error}", flush=True)
+            continue
         quarters = (statistics.fmean(one.metrics[row]["accuracy"] for one in results) for row in range(1, 5))
         print(f"{name}, at each quarter of {seconds} s:", *(f"{accuracy:.1%}" for accuracy in quarters), flush=True)
 

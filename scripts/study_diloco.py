@@ -5,6 +5,7 @@ folder, so a study that is stopped goes on.
 """
 
 import argparse
+import contextlib
 import json
 import math
 import statistics
@@ -53,7 +54,10 @@ class Runs:
     def metrics(self, keys: Keys) -> list[Keys]:
         if (name := json.dumps(keys, sort_keys=True)) not in self._saved:
             config = fs.load_config(CONFIG, {"data.source": self._text} | keys)
-            self._saved[name] = api.run(prepare(config, self._data, UserCode(), self._reuse), None).metrics
+            experiment, rows = prepare(config, self._data, UserCode(), self._reuse), list[Keys]()
+            with contextlib.suppress(fs.RunError):  # the rows of a run that diverges are a result too
+                api.run(experiment, None, api.Watchers(callback=rows.append))
+            self._saved[name] = rows
             self._path.write_text(json.dumps(self._saved))
         return self._saved[name]
 

@@ -32,12 +32,18 @@ def main() -> None:
     def run(keys: dict[str, Any]) -> fs.Result:
         return api.run(prepare(fs.load_config(CONFIG, COMMON | keys), data, UserCode(), reuse), None)
 
+    def accuracy_of(keys: dict[str, Any]) -> float:
+        try:
+            return run(keys).summary["accuracy"]
+        except fs.RunError:  # it diverged
+            return 0.0
+
     print("| Epsilon | Method | Rate | Steps | Accuracy | Seconds to the target | Seconds to the end |")
     for (epsilon, target), (label, own) in itertools.product(TARGETS.items(), ENTRANTS.items()):
         own = own | {"privacy.epsilon": epsilon}
         trials = [own | {"local.learning_rate": rate, "privacy.steps": steps} for rate in RATES for steps in STEPS]
         tuning = {"seed": TUNING_SEED, "eval.split": "validation", "eval.every": 1e4}
-        best = max(trials, key=lambda keys: run(keys | tuning).summary["accuracy"])
+        best = max(trials, key=lambda keys: accuracy_of(keys | tuning))
         results = [run(best | {"seed": seed, "eval.every": 1}) for seed in SEEDS]
         reached = [
             next((row["time"] for row in one.metrics if row["accuracy"] >= target), float("inf")) for one in results

@@ -60,6 +60,12 @@ def field_data():
 
 
 @pytest.fixture
+def any_finite_loss(monkeypatch):
+    """For tests of a run's arithmetic or accounts, in which noise or overshooting ruins the model on purpose."""
+    monkeypatch.setattr("fedjax_ssp.scoring.divergence.loss_limit", lambda first, examples, unit: float("inf"))
+
+
+@pytest.fixture
 def one_accelerator(monkeypatch):
     """For long runs: each accelerator repeats the server's work, and the tests have more of them than cores."""
     import jax

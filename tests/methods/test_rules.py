@@ -68,12 +68,7 @@ WITH_STATE = {
     "fednova": CASES["fednova"] | {"local.keep_state": True},
     "scaffold": LASTING | {"method.name": "scaffold", "local.keep_state": False},
 }
-
-
-@pytest.fixture(autouse=True)
-def _saves_the_last_model(monkeypatch):
-    """Some of these runs overshoot on purpose, and it is their last model that the reference computes."""
-    monkeypatch.setattr("fedjax_ssp.scoring.divergence.loss_limit", lambda first, examples, unit: np.inf)
+pytestmark = pytest.mark.usefixtures("any_finite_loss")
 
 
 def compare_with_reference(keys, folder, hours):

@@ -206,6 +206,7 @@ def test_an_audit_with_a_planted_example_stays_under_epsilon_only_with_the_noise
         ),
     ],
 )
+@pytest.mark.usefixtures("any_finite_loss")
 def test_every_step_and_comparison_is_charged_and_a_resume_wins_nothing_back(keys, tmp_path):
     keys = EXAMPLE | UNTIL_SPENT | keys
     result, caps = train(keys, tmp_path / "whole"), experiment(keys).workload.caps
@@ -230,6 +231,7 @@ def test_every_step_and_comparison_is_charged_and_a_resume_wins_nothing_back(key
 
 @pytest.mark.slow
 @pytest.mark.parametrize("keys", [EXAMPLE | {"method.name": "nowait_plus"}, DEVICE | {"method.name": "fadas"}])
+@pytest.mark.usefixtures("any_finite_loss")
 def test_the_executors_agree_and_imitated_devices_keep_to_the_budget(keys):
     keys = keys | UNTIL_SPENT
     assert_close(train(keys).params, train(keys | {"runtime.executor": "serial"}).params, 1e-3)
@@ -238,6 +240,7 @@ def test_the_executors_agree_and_imitated_devices_keep_to_the_budget(keys):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("any_finite_loss")
 def test_a_device_is_in_a_noisy_buffer_once_and_in_no_more_than_it_can_afford(tmp_path):
     keys = DEVICE | UNTIL_SPENT | {"method.name": "fedbuff"}
     result, senders = train(keys, tmp_path / "whole"), []
