@@ -46,7 +46,9 @@ class Scenario(NamedTuple):
 
 
 def image(partition: str, seconds: float, keys: dict[str, Any] | None = None, **rest: Any) -> Scenario:
-    return Scenario("study/image.toml", {"data.partition": partition, "stop.time": seconds} | (keys or {}), **rest)
+    skew = {"data.alpha": 0.1} if partition == "dirichlet" else {}
+    keys = {"data.partition": partition, "stop.time": seconds} | skew | (keys or {})
+    return Scenario("study/image.toml", keys, **rest)
 
 
 PARTS = ("nowait_ssp", *RIVALS, "no_comparison", "no_extra_work", "no_whitening", "no_orthogonalising")

@@ -15,10 +15,19 @@ from fedjax_ssp.config.schema import (
     RuntimeConfig,
     StopConfig,
 )
-from fedjax_ssp.config.whole import Config, code_references, flatten, given_keys, with_absolute_paths, with_keys
+from fedjax_ssp.config.whole import (
+    SYNTHETIC_FLEET,
+    Config,
+    code_references,
+    flatten,
+    given_keys,
+    with_absolute_paths,
+    with_keys,
+)
 
 __all__ = [
     "MAX_DEVICES",
+    "SYNTHETIC_FLEET",
     "CompareConfig",
     "Config",
     "DataConfig",

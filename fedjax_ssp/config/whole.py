@@ -36,7 +36,12 @@ _PATH_KEYS = (
     "model.start_from",
     "runtime.module_folder",
 )
-_ALTERNATIVES = {"local.steps": "local.epochs", "local.epochs": "local.steps"}
+SYNTHETIC_FLEET = (
+    *("fleet.distribution", "fleet.spread", "fleet.slowest_step_seconds", "fleet.slow_share"),
+    *("fleet.download_mbps", "fleet.upload_mbps", "fleet.latency_seconds"),
+)
+# A key that is given later, as a flag is after a file, takes the place of these.
+_REPLACES = {"local.steps": ("local.epochs",), "local.epochs": ("local.steps",), "fleet.table": SYNTHETIC_FLEET}
 _MAX_NESTING = 20
 
 
@@ -128,7 +133,7 @@ def with_absolute_paths(config: Config) -> Config:
 
 def merge(keys: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     changes = anchor_paths(flatten(overrides), Path())
-    replaced = {_ALTERNATIVES.get(key) for key, value in changes.items() if value is not None}
+    replaced = {other for key, value in changes.items() if value is not None for other in _REPLACES.get(key, ())}
     merged = {key: value for key, value in keys.items() if key not in replaced}
     for key, value in changes.items():
         both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)

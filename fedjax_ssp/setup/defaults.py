@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fedjax_ssp.config import Config, flatten, given_keys, with_keys
+from fedjax_ssp.config import SYNTHETIC_FLEET, Config, flatten, given_keys, with_keys
 from fedjax_ssp.features import SPANS, charges_steps, unread_keys
 from fedjax_ssp.methods import METHODS, BuiltIn
 from fedjax_ssp.methods.fedavg import adaptive_defaults
@@ -92,6 +92,8 @@ def with_method_defaults(config: Config, own: UserCode, earlier: dict[str, Any] 
         began_with = flatten(Config()) | earlier["keys"]
         recipe = _recipe(config, own)
         defaults = {key: began_with[key] for key in (*defaults, *(recipe.keys_with_defaults if recipe else ()))}
+    if earlier and config.fleet.table:  # an older run may have recorded these beside its table
+        defaults |= {key: earlier["keys"][key] for key in SYNTHETIC_FLEET if key in earlier["keys"]}
     return with_keys(config, {key: value for key, value in defaults.items() if key not in given})
 
 

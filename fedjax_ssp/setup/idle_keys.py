@@ -7,7 +7,7 @@ the reasons for training, and `docs/idle-keys.md` lists the keys that a command 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from fedjax_ssp.config import Config, flatten, given_keys, load_config
+from fedjax_ssp.config import SYNTHETIC_FLEET, Config, flatten, given_keys, load_config
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.features import unread_keys
 from fedjax_ssp.methods import METHODS
@@ -28,10 +28,6 @@ _MODEL_READERS = {
     "model.heads": ("transformer", "vit"),
     "model.norm": ("resnet",),
 }
-_SYNTHETIC_FLEET = (
-    *("fleet.distribution", "fleet.spread", "fleet.slowest_step_seconds", "fleet.slow_share"),
-    *("fleet.download_mbps", "fleet.upload_mbps", "fleet.latency_seconds"),
-)
 
 
 def refuse_keys(config: Config, reasons: Reasons, earlier: Earlier = None) -> None:
@@ -87,7 +83,6 @@ def idle_in_training(config: Config, own: UserCode) -> Reasons:
     if config.fleet.concurrency in (None, config.data.devices):
         reasons["method.over_selection"] = "every device is at work already; see fleet.concurrency"
     if own.method is None and (name := config.method.name) in METHODS:
-        reasons["method.options"] = "it is for a method of your own"
         for key, readers in READERS.items():
             if name not in readers:
                 reasons[f"method.{key}"] = f"it is for {', '.join(readers)}, and the method is {name}"
@@ -119,7 +114,7 @@ def _model_keys(config: Config) -> Reasons:
 
 def _fleet_keys(config: Config) -> Reasons:
     if config.fleet.table:
-        return because("fleet.table describes the devices", *_SYNTHETIC_FLEET)
+        return because("fleet.table describes the devices", *SYNTHETIC_FLEET)
     if config.fleet.distribution != "two_tier":
         return {"fleet.slow_share": "it is for fleet.distribution = two_tier"}
     return {}

@@ -7,7 +7,6 @@ from typing import Any
 
 from fedjax_ssp.config import StopConfig, with_keys
 from fedjax_ssp.core.shapes import find_shapes
-from fedjax_ssp.errors import InputError
 from fedjax_ssp.features.feature import Forecast
 from fedjax_ssp.schedule.ledger import Ledger
 from fedjax_ssp.schedule.virtual_clock import VirtualClock
@@ -40,8 +39,6 @@ def _rows(experiment: Experiment, thresholds: Sequence[int] | None) -> list[dict
     config, work = experiment.config, experiment.workload
     pace, devices = work.pace, len(work.sizes)
     if pace.threshold is None:
-        if thresholds:
-            raise InputError(f"thresholds: would have no effect, since {config.method.name} has no gate")
         return [_timing(experiment, config.method.name, work)]
     workloads = {config.method.name: work}
     if pace.max_extra_steps:

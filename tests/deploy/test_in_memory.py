@@ -265,10 +265,11 @@ def test_a_run_on_the_devices_own_files_continues_and_replays(tmp_path):
             "device,a,b,c,d,label\n" + "".join(row for row in rows if row.startswith(name)),
         )
     table = write(tmp_path / "fleet.csv", "device,step_seconds,data\n0,0.005,rows0.csv\n1,0.02,rows1.csv\n")
-    keys = REAL | EDEN | {"fleet.table": table, "method.name": "nowait_plus", "method.offer_every": 3}
+    keys = REAL | EDEN | {"method.name": "nowait_plus", "method.offer_every": 3}
     keys["model.personal"] = ["Dense_0/bias"]
     for updates in (7, 20):
-        result = fs.train(config=configure(keys | {"stop.updates": updates}), out=tmp_path / "run")
+        config = configure(keys | {"stop.updates": updates}).replace(fleet={"table": table})
+        result = fs.train(config=config, out=tmp_path / "run")
     regular = [line for line in events(tmp_path / "run", "arrival") if "extra" not in line]
     assert result.summary["updates"] == len(regular) and result.summary["loss"] < np.log(3)
     assert largest_difference(RunFolder(tmp_path / "run"), str(tmp_path / "rows.csv")) < 1e-4

@@ -134,6 +134,7 @@ def test_a_metric_of_the_users_own_wins_a_clash_of_names():
 def test_class_weights_move_the_optimum_and_the_loss_is_that_of_the_probabilities(weights, chance):
     x, y = np.zeros((8, 1), "f4"), np.array([*"aaabaaab"])
     keys = {"data.devices": 1, "data.class_weights": weights, "local.learning_rate": 0.3, "stop.time": 30}
+    keys["data.label_column"] = "label"  # arrays have none
     result = fs.train(None, fs.from_arrays(x, y, test=(x, y)), fs.load_config(None, WARDS | keys))
     assert jax.nn.softmax(result.model.outputs(x[:1]))[0, 1] == pytest.approx(chance, abs=1e-4)
     assert result.model.probabilities(x[:1])[0, 1] == pytest.approx(0.25, abs=1e-4)  # the true rate, under any weights

@@ -71,9 +71,9 @@ def operations(jaxpr):
     ids=["lenet", "transformer", "eden", "top_k", "median", "device state", "secure", "private"],
 )
 def test_every_program_lowers_for_cuda_and_tpu_and_never_asks_the_host(keys, data, programs, tmp_path):
-    config = fs.load_config(
-        None, {"model.name": "linear", "method.buffer": 3, "local.batch_size": 4, "stop.updates": 20}
-    )
+    config = fs.load_config(None, {"model.name": "linear", "local.batch_size": 4, "stop.updates": 20})
+    if keys.get("method.name") in ("fedbuff", "ca2fl"):
+        keys = keys | {"method.buffer": 3}
     config = fs.train(None, data, config.replace(**{"method.name": "nowait_ssp"} | LANES | keys), out=tmp_path).config
     assert len(programs) >= 4
     for (program, _), inputs in programs.items():

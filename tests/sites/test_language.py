@@ -14,6 +14,7 @@ from tests.language.samples import RHYME, TINY, chat, configured, write_images, 
 from tests.sites.federation import SOON, Federation, in_background
 
 KEYS = {"method.name": "fedavg", "local.optimizer": "adam", "local.steps": 10, "local.batch_size": 4, "stop.updates": 8}
+KEYS["data.label_column"] = "label"  # the default, in place of the column of the federation's tables
 
 
 def served(folder, keys, sources, accelerators=None, **policy):
@@ -44,7 +45,13 @@ def test_sites_agree_on_characters_and_tell_no_rare_one_and_no_token(tmp_path, a
 @pytest.mark.slow
 def test_sites_tune_adapters_on_private_chats(published):
     sources = {name: write_lines(f"{name}.jsonl", [chat(f"{name}?", "a" * n) for n in range(1, 30)]) for name in "ab"}
-    keys = {"model.pretrained": "llama", "data.max_tokens": 40, "method.name": "async_diloco", "local.steps": 2}
+    keys = {
+        "model.name": "mlp",
+        "model.pretrained": "llama",
+        "data.max_tokens": 40,
+        "method.name": "async_diloco",
+        "local.steps": 2,
+    }
     keys |= {"data.test_share": 0.3, "privacy.level": "example", "privacy.epsilon": 8}
     pytest.importorskip("dp_accounting")
     result = served(published, keys, sources, allowed=["llama"])

@@ -142,7 +142,8 @@ def test_a_miss_counts_in_the_median():
 
 @pytest.mark.slow
 def test_tune_names_a_winner_whose_config_repeats_its_run(compare, tmp_path, capsys):
-    assert compare("[compare]\ntarget = 0.5\n", "--tune 4 --methods fedbuff nowait_plus pooled --seeds 3") == 0
+    words = "--tune 4 --methods fedbuff nowait_plus pooled --seeds 3 --method.buffer 3"
+    assert compare("[compare]\ntarget = 0.5\n", words) == 0
     printed, best = capsys.readouterr().out, fs.load_config(tmp_path / "out/best.toml")
     times = {row["method"]: float(row["time_to_target"]) for row in rows(tmp_path / "out")[:2]}
     assert times[best.method.name] == min(times.values()) and f"Winner: {best.method.name}." in printed
