@@ -41,6 +41,8 @@ def _as_missing_codes(given: Any) -> Any:
     """Check the list or the table alone, so that a mistake gets one message and not one for each form."""
     if given is None:
         return None
+    if isinstance(given, Mapping) and not given:  # which the flag's `[]` also becomes
+        return []
     form = TextsByName if isinstance(given, Mapping) else Texts
     return TypeAdapter(form).validate_python(given)
 
@@ -106,7 +108,7 @@ class DataConfig(Section):
     device_column: str | None = None
     """The device's column or TFDS feature. Default: a table's column called device, if there is one."""
     group_column: str | None = None
-    """The column whose equal values are one person, or none if rows are independent. Default: an id with repeats."""
+    """The column whose equal values are one person, or none for independent rows or images. Default: a repeated id."""
     missing: Annotated[list[str] | dict[str, list[str]] | None, BeforeValidator(_as_missing_codes)] = None
     """Codes that mean a missing value, as 999, or by column, as age=999. [] says that extreme values are real."""
     accept_differences: Texts = []
@@ -156,7 +158,7 @@ class DataConfig(Section):
     pool: Count = 1
     """Average images over squares of this many pixels a side."""
     augment: list[str] = []
-    """Applied in order to each training image: crop, flip, or package.module:function."""
+    """Applied in order to each training image and its mask: crop, flip, or package.module:function."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -491,7 +493,7 @@ class RuntimeConfig(Section):
     min_sites: Devices | None = None
     """serve starts with so many sites, and the others may join later. Default: all that are invited."""
     sites: Texts = []
-    """The only sites that are asked. Default: all that are invited or, to evaluate, those that did not train."""
+    """The only sites that take part, served or local. Default: all, but a served evaluate skips those that trained."""
     address: str | None = None
     """HOST:PORT of an existing Ray cluster. Without it, Ray starts on this machine."""
     timeout: Annotated[Positive, Field(le=1e12)] = 60.0

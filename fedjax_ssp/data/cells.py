@@ -147,7 +147,7 @@ def is_missing(cells: pd.Series, missing: Sequence[str]) -> np.ndarray:
     if not missing:
         return np.zeros(len(cells), bool)
     words = cells.str.lower().str.replace(r"^(-?[0-9]+)[.,]0*$", r"\1", regex=True)
-    return words.isin([tidied(code).lower() for code in missing]).to_numpy(bool)
+    return words.isin(pd.Series([*map(tidied, missing)], dtype=TEXT).str.lower()).to_numpy(bool)
 
 
 def in_one_unit(table: Table, name: str, missing: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:

@@ -7,11 +7,11 @@ import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from fedjax_ssp.config import MAX_DEVICES
+from fedjax_ssp.config import MAX_DEVICES, DataConfig
 from fedjax_ssp.data.consent import Consent
 from fedjax_ssp.data.hashing import distinct, value_hashes
 from fedjax_ssp.data.packing import Layout, describe, is_tree, pack
@@ -21,9 +21,6 @@ from fedjax_ssp.data.spelling import MISSING_IN_TEXT
 from fedjax_ssp.data.translation import Translation
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.text import column_name
-
-if TYPE_CHECKING:
-    from fedjax_ssp.data.encoding import Encoding
 
 FROM_ARRAYS, FROM_FRAME = "from_arrays", "from_frame"
 MAX_NAME_LENGTH = 1000
@@ -76,7 +73,7 @@ class Reading(NamedTuple):
     translation: Translation = Translation()
     # The label and the time are then columns like the others, and no row is left out for them.
     describes: bool = False
-    model: "Encoding | None" = None  # of the model that is evaluated, or of an older run that is continued
+    model: Any = None  # the `Encoding` of the model that is evaluated, or of an older run that is continued
 
     @property
     def rules(self) -> Rules:
@@ -122,6 +119,7 @@ class Dataset:
     reader: Reader | None = None
     test_is_held_out: bool = False  # by the reader, and not by the user
     row_identities: np.ndarray | None = None  # at a site: a hash of all the cells of each row of `train`
+    read_with: DataConfig | None = None  # the keys with which its files were read
     rules: Rules = field(default_factory=Rules)  # of the run that is continued
     # For a run that reads literally, the fields of its encoding.
     settled: dict[str, Any] = field(default_factory=dict)

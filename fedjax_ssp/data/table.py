@@ -19,9 +19,10 @@ from fedjax_ssp.data.levels import listed_levels, refuse_unlisted, with_listed_l
 from fedjax_ssp.data.missing import codes_for, columns_named, says_real
 from fedjax_ssp.data.ordering import Unsorted, in_one_order, sorted_with_order
 from fedjax_ssp.data.row_identity import row_identities
+from fedjax_ssp.data.site_selection import select_rows
 from fedjax_ssp.data.tables import Table
 from fedjax_ssp.data.tokens import next_tokens, tokenise, with_next_tokens
-from fedjax_ssp.errors import InputError, suggest
+from fedjax_ssp.errors import InputError, MissingColumn, suggest
 from fedjax_ssp.text import column_name, column_names
 
 # Tables by the device that each belongs to. The one table of all devices is under None.
@@ -40,6 +41,7 @@ _SITES_GROUP_ADVICE = (
 
 
 def from_tables(origin: str, train: Tables, test: Tables, config: Config, how: Reading) -> Dataset:
+    train = select_rows(train, config, origin)
     data, rows, test_rows = _Reader(origin, train, test, config, how).read()
     del train, test  # the cells take more room than the examples, which can now have it
     pa.default_memory_pool().release_unused()
@@ -156,7 +158,10 @@ class _Reader:
             del named["data.group_column"]
         for key, names in named.items():
             if absent := [name for name in column_names(names) if name not in self._names]:
-                raise InputError(f"{key}: {self._origin} has no column {absent[0]}.{suggest(absent[0], self._names)}")
+                message = f"{key}: {self._origin} has no column {absent[0]}.{suggest(absent[0], self._names)}"
+                if key in ("policy.toml", "--group-column"):  # a site's own rules are not the coordinator's business
+                    raise InputError(message)
+                raise MissingColumn(message, absent[0], key)
         if column_names(group) == [self._label]:
             raise InputError("data.group_column: is the label's column")
         if self._time and self._time == self._label:

@@ -14,7 +14,7 @@ from fedjax_ssp.data.table import Tables, from_tables
 from fedjax_ssp.data.tables import read_table
 from fedjax_ssp.data.tables.table import refuse_repeated
 from fedjax_ssp.data.translating import require_mapped_columns, translated
-from fedjax_ssp.errors import InputError
+from fedjax_ssp.errors import InputError, MissingColumn
 from fedjax_ssp.paths import TABLE_SUFFIXES, file_digest, suffix_of
 from fedjax_ssp.text import column_name, column_names
 
@@ -48,10 +48,14 @@ def read(files: dict[str | None, Path], test_files: dict[str | None, Path], conf
     def tables(paths: dict[str | None, Path], more: list[str]) -> Tables:
         headers = [header] if header else []
         wanted = translation.at_site(required + more)
-        found = {
-            name: read_table(path, wanted, hints, headers, may_be_numbers=may_be_numbers)
-            for name, path in paths.items()
-        }
+        try:
+            found = {
+                name: read_table(path, wanted, hints, headers, may_be_numbers=may_be_numbers)
+                for name, path in paths.items()
+            }
+        except MissingColumn as error:
+            error.column = translation.in_study(error.column)
+            raise
         for table in found.values() if how.consent else ():
             require_mapped_columns(translation, table)
         return {name: translated(translation, table, keys.missing) for name, table in found.items()}

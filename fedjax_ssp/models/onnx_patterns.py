@@ -45,7 +45,7 @@ def literal_category(word: str) -> str:
 
 def missing_code(code: str) -> str:
     """Return the pattern of the cells that `cells.is_missing` takes for this code of `data.missing`."""
-    word = tidied(code).lower()
+    word = _lower_by_letter(tidied(code))
     zeros = "([.,]0*)?" if re.fullmatch("-?[0-9]+", word) else ""
     return _quote(word) + _spelt(word, _lower_by_letter) + zeros
 

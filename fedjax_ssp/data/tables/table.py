@@ -25,7 +25,7 @@ from fedjax_ssp.data.tables.numbers import (
     shows_groups,
     shows_mark,
 )
-from fedjax_ssp.errors import InputError, suggest
+from fedjax_ssp.errors import InputError, MissingColumn, suggest
 from fedjax_ssp.text import column_name
 
 MAX_NAME_LENGTH = 1000
@@ -218,7 +218,7 @@ class Wanted(NamedTuple):
         missing = next(name for name in self.required if name not in names)
         shown = ", ".join(name[:40] for name in names[:12]) + (", ..." if len(names) > 12 else "")
         advice = self.hints.get(missing, "") + suggest(missing, names)
-        return InputError(f"{path}: no column {missing} among {shown}.{advice}")
+        return MissingColumn(f"{path}: no column {missing} among {shown}.{advice}", missing)
 
 
 def tidy_table(
