@@ -270,3 +270,20 @@ def test_an_answer_is_not_sent_again_after_a_refusal_and_the_coordinator_is_told
     federation.authority.revoke("north")
     with Listener(federation.authority, federation.address).running():
         assert ("revoked" if stays else "has withdrawn") in str(site.exception(SOON))
+
+
+@pytest.mark.parametrize("kind", ["describe", "newton", "train"])
+@pytest.mark.parametrize(
+    "keys", [{"data.features": ["agge"]}, {"data.label_column": "agge"}, {"data.ignore_columns": ["agge"]}]
+)
+def test_the_coordinator_is_told_its_own_typo_once_approved_and_no_other_column(site, kind, keys):
+    assert site.open(kind, keys) == {"waits": True}
+    site.command("approve", site.home.study)
+    reason = site.open(kind, keys)["refuses"]
+    assert reason.endswith("names the column agge, which this site's table does not have")
+    assert reason.startswith((*keys, "the config names"))
+
+
+def test_a_typo_in_the_sites_own_policy_is_not_told(site):
+    site.command("policy", "--forbid-column", "smoke", "--auto-approve", "describe")
+    assert site.open("describe") == {"refuses": "it cannot go on, and its own screen says why"}
