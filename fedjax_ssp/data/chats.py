@@ -1,122 +1,116 @@
-"""Chats as a model's own template writes them, with labels for the answers alone."""
+"""Turns chats into tokens by a model's own template, with labels for the answers alone."""
 
-import json
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator
 
-import jinja2
 import numpy as np
-from jinja2.ext import Extension
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from fedjax_ssp import hub
+from fedjax_ssp.data.chat_layouts import Chat, Message
+from fedjax_ssp.data.chat_templates import ChatTemplate, templates_of
 from fedjax_ssp.data.labels import IGNORED
 from fedjax_ssp.data.tokenizer import HubTokenizer
-from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.errors import blaming
 
-Message = dict[str, Any]
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 _SPECIAL = ("bos_token", "eos_token", "pad_token", "unk_token")
-_MAX_REPEATED = 10**6
 # Tokens at the end of a prompt that the chat itself need not have, as a cue to think.
 _CUE_TOKENS = 8
-
-
-def template_of(model: str, key: str = "model.pretrained") -> str:
-    found = hub.read_settings(hub.optional_file(model, "tokenizer_config.json")).get("chat_template")
-    with blaming(f"{key}: the chat template of {model} is damaged"):
-        if path := hub.optional_file(model, "chat_template.jinja"):
-            found = path.read_text(encoding="utf-8")
-        if isinstance(found, list):
-            found = {one["name"]: one["template"] for one in found}["default"]
-    if not isinstance(found, str):
-        raise InputError(f"{key}: {model} has no chat template. For chats, name an instruction-tuned model.")
-    return found
-
-
-def checked_messages(messages: Any) -> list[Message]:
-    """Raise ValueError, with the cause, unless they are a chat. A content that comes in parts of text is joined."""
-    if not isinstance(messages, list | tuple) or not messages or not all(isinstance(one, Mapping) for one in messages):
-        raise ValueError("messages must be a list of objects, each with a role and a content")
-    checked = []
-    for number, message in enumerate(messages, 1):
-        role, content = message.get("role"), message.get("content")
-        if role not in _ROLES:
-            raise ValueError(f"message {number} has the role {str(role)[:40]!r}, not one of {', '.join(_ROLES)}")
-        if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
-            content = "".join(str(part["text"]) for part in content)
-        if not isinstance(content, str) and not message.get("tool_calls"):
-            raise ValueError(f"message {number} has no text as its content")
-        checked.append({**message, "content": content or ""})
-    return checked
-
-
-class _Generation(Extension):
-    """Some templates mark the answers with this tag."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Any) -> Any:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    """A template is code from a file."""
-
-    intercepted_binops = frozenset(("*", "**"))
-
-    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        sizes = [abs(one) if isinstance(one, int | float) else len(one) for one in (left, right)]
-        if operator == "**" or sizes[0] * sizes[1] > _MAX_REPEATED:
-            raise jinja2.exceptions.SecurityError(f"it may take no power, and no product over {_MAX_REPEATED:,}")
-        return super().call_binop(context, operator, left, right)
-
-
-def _refuse(message: str) -> None:
-    raise jinja2.TemplateError(message)
 
 
 class ChatFormat:
     def __init__(self, tokenizer: HubTokenizer) -> None:
         self._tokenizer = tokenizer
-        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"])
-        sandbox.filters["tojson"] = lambda value, **how: json.dumps(value, **{"ensure_ascii": False} | how)
         special = {role: text for role in _SPECIAL if (text := tokenizer.special(role))}
-        probe = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "Yes."}]
+        probe = Chat([{"role": "user", "content": "?"}, {"role": "assistant", "content": "Yes."}])
         with blaming(f"{tokenizer.key}: the chat template of {tokenizer.name} cannot be used"):
-            # It is given no clock, or the tokens of a chat would change from day to day.
-            source = template_of(tokenizer.name, tokenizer.key)
-            self._template = sandbox.from_string(source, special | {"raise_exception": _refuse})
-            after = tokenizer.encode([self._text(probe, False).rpartition("Yes.")[2]], as_whole=False)[0]
-        added = tokenizer.compiled.get_added_tokens_decoder()
-        self.end_of_answer = next((token for token in after if token in added), None)
+            sources = templates_of(tokenizer.name, tokenizer.rules, tokenizer.key)
+            self._templates = {name: ChatTemplate(source, special) for name, source in sources.items()}
+            after = tokenizer.encode([self._templates["default"].render(probe).rpartition("Yes.")[2]], False)[0]
+        # The special token that the template puts after an answer, if it puts one.
+        self._end_of_answer = next((token for token in after if token in tokenizer.added_tokens), None)
 
-    def _text(self, messages: Sequence[Message], prompts: bool, tools: Any = None) -> str:
-        return self._template.render(messages=messages, add_generation_prompt=prompts, tools=tools)
+    @property
+    def ends(self) -> list[int]:
+        """The tokens at which an answer ends."""
+        if self._end_of_answer is None or self._end_of_answer in self._tokenizer.ends:
+            return self._tokenizer.ends
+        return [*self._tokenizer.ends, self._end_of_answer]
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
-        return self._tokenizer.encode([self._text(messages, True)], as_whole=False)[0]
+    def prompt(self, messages: list[Message]) -> list[int]:
+        """Return the tokens after which the model writes its answer to the messages."""
+        chat = Chat(messages)
+        if self._tokenizer.rules.follows_transformers:
+            self._template_for(chat).require_whole(chat)
+        return self._tokens(chat, as_prompt=True)
 
-    def example(self, messages: Sequence[Message], tools: Any = None) -> tuple[np.ndarray, np.ndarray]:
-        """The chat's tokens, and the same where they belong to an answer or end one. A greeting is no answer."""
-        answers = [at for at, message in enumerate(messages) if at and message["role"] == "assistant"]
+    def example(self, chat: Chat) -> tuple[np.ndarray, np.ndarray]:
+        """Return the chat's tokens, and their labels: the same tokens where they belong to an answer or end one."""
+        answers = [
+            at
+            for at, message in enumerate(chat.messages)
+            if at > 0 and message["role"] == "assistant" and message.get("weight", 1)  # a greeting answers nothing
+        ]
         if not answers:
-            raise ValueError("the assistant answers nothing, so there is nothing to learn")
-        texts = [self._text(messages, False, tools), *(self._text(messages[:at], True, tools) for at in answers)]
-        whole, *prompts = self._tokenizer.encode(texts, as_whole=False)
+            raise ValueError("the assistant answers nothing, or only with a weight of 0, so there is nothing to learn")
+        if self._tokenizer.rules.follows_transformers:
+            self._template_for(chat).require_whole(chat)
+            self._refuse_early_ends(chat, answers)
+        whole = self._tokens(chat)
         labels = np.full(len(whole), IGNORED, np.int32)
-        for at, prompt in zip(answers, prompts, strict=True):
-            if (start := _shared_length(prompt, whole)) < len(prompt) - _CUE_TOKENS:
-                raise ValueError("the template rewrites earlier turns. Make each answer a chat of its own")
-            if self.end_of_answer in whole[start:]:
-                end = whole.index(self.end_of_answer, start) + 1
-            else:
-                so_far = self._text(messages[: at + 1], False, tools)
-                end = _shared_length(self._tokenizer.encode([so_far], as_whole=False)[0], whole)
+        for start, end in self._spans(chat, answers, whole):
             labels[start:end] = whole[start:end]
         return np.array(whole, np.int32), labels
+
+    def _template_for(self, chat: Chat) -> ChatTemplate:
+        return self._templates["tool_use" if chat.tools and "tool_use" in self._templates else "default"]
+
+    def _tokens(self, chat: Chat, as_prompt: bool = False) -> list[int]:
+        return self._tokenizer.encode([self._template_for(chat).render(chat, as_prompt)], as_whole=False)[0]
+
+    def _refuse_early_ends(self, chat: Chat, answers: list[int]) -> None:
+        for end in map(self._tokenizer.compiled.id_to_token, self.ends):
+            for at in answers:
+                if end and end in chat.messages[at]["content"].rstrip().removesuffix(end):
+                    raise ValueError(f"message {at + 1} goes on after {end}, which ends an answer")
+
+    def _spans(self, chat: Chat, answers: list[int], whole: list[int]) -> Iterator[tuple[int, int]]:
+        """Yield where each answer starts and ends among the chat's tokens.
+
+        An answer starts where the prompt for it ends. Rendering all the turns before each answer would take
+        quadratic time, so only the chat's opening and the turns since the previous answer are rendered. All the
+        turns are rendered only if those tokens are not the chat's own, as under a template that numbers its turns.
+        """
+        opening = chat.messages[: answers[0]]
+        first_prompt = self._tokens(chat._replace(messages=opening), as_prompt=True)
+        first_start = _shared_length(first_prompt, whole)
+
+        def after(start: int, turns: slice, as_prompt: bool) -> int:
+            """Return where the turns end, given that the first of them is an answer that begins at `start`."""
+            tokens = self._tokens(chat._replace(messages=opening + chat.messages[turns]), as_prompt)[first_start:]
+            cue = len(first_prompt) - first_start if as_prompt else 0
+            length = _shared_length(tokens, whole[start : start + len(tokens)])
+            if length > 0 and length == len(tokens) - cue:
+                return start + length
+            tokens = self._tokens(chat._replace(messages=chat.messages[: turns.stop]), as_prompt)
+            return _start_after(tokens, whole) if as_prompt else _shared_length(tokens, whole)
+
+        # Llama 3 ends a tool call with another token than an answer.
+        ends = {*self.ends} if self._tokenizer.rules.follows_transformers else {self._end_of_answer}
+        start = _start_after(first_prompt, whole)
+        for number, at in enumerate(answers):
+            if number > 0:
+                start = after(start, slice(answers[number - 1], at), as_prompt=True)
+            end = None
+            if self._end_of_answer is not None:
+                end = next((place + 1 for place in range(start, len(whole)) if whole[place] in ends), None)
+            yield start, end or after(start, slice(at, at + 1), as_prompt=False)
+
+
+def _start_after(prompt: list[int], whole: list[int]) -> int:
+    """Return where the answer to the prompt starts among the tokens of the whole chat."""
+    start = _shared_length(prompt, whole)
+    if start < len(prompt) - _CUE_TOKENS:
+        raise ValueError("the template rewrites earlier turns. Make each answer a chat of its own")
+    return start
 
 
 def _shared_length(tokens: list[int], others: list[int]) -> int:

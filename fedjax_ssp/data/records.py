@@ -6,32 +6,38 @@ import statistics
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fedjax_ssp.config import DataConfig
-from fedjax_ssp.data.chats import Message, checked_messages
+from fedjax_ssp.data.chat_layouts import Chat, read_chat, read_chat_of_format_3
 from fedjax_ssp.data.consent import Consent
+from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.paths import suffix_of
 from fedjax_ssp.text import column_name, read_text
 
 _TEXT, _MESSAGES, _DEVICE = "text", "messages", "device"
+# The fields in which a line may have its content. The first that it has is read.
+_USUAL_FIELDS = (_MESSAGES, _TEXT, "conversations", "prompt")
 _PROBED_LINES, _PROBED_CHARACTERS = 50, 2**18
 
 
 class Record(NamedTuple):
     where: str  # for a message
-    content: str | list[Message]
+    content: str | Chat
     device: str | None = None
     person: str | None = None
-    tools: Any = None
+
+    @property
+    def is_empty(self) -> bool:
+        return isinstance(self.content, str) and not self.content.strip()
 
 
-def read_records(path: Path, keys: DataConfig, consent: Consent | None) -> list[Record]:
-    """A .txt is one document."""
+def read_records(path: Path, keys: DataConfig, consent: Consent | None, rules: Rules) -> list[Record]:
+    """Return a record for each line of a .jsonl, with the empty ones. A .txt is one document."""
     text = unicodedata.normalize("NFC", read_text(path))
     if suffix_of(path) == ".jsonl":
-        records = list(_lines(path, text, keys, consent))
+        records = list(_lines(path, text, keys, consent, rules))
     elif "\0" in text:
         raise InputError(f"{path}: holds zero bytes, so it is no text. Save it with the UTF-8 encoding.")
     elif consent and _TEXT not in consent.columns and _looks_like_a_table(text):
@@ -40,14 +46,14 @@ def read_records(path: Path, keys: DataConfig, consent: Consent | None) -> list[
             f"join with --allow-column {_TEXT}."
         )
     else:
-        records = [Record(str(path), text)] if text.strip() else []
-    if not records:
+        records = [Record(str(path), text)]
+    if all(record.is_empty for record in records):
         raise InputError(f"{path}: holds no text")
     return records
 
 
-def _lines(path: Path, text: str, keys: DataConfig, consent: Consent | None) -> Iterator[Record]:
-    wanted = [column_name(keys.text_column)] if keys.text_column else [_MESSAGES, _TEXT]
+def _lines(path: Path, text: str, keys: DataConfig, consent: Consent | None, rules: Rules) -> Iterator[Record]:
+    wanted = [column_name(keys.text_column)] if keys.text_column else list(_USUAL_FIELDS)
     if consent and wanted[0] not in (_MESSAGES, _TEXT, *consent.columns):
         raise InputError(f"data.text_column: the coordinator asks for {wanted[0]}. See --allow-column.")
     if re.match(r"\s*\[", text):
@@ -57,8 +63,8 @@ def _lines(path: Path, text: str, keys: DataConfig, consent: Consent | None) -> 
     for number, line in enumerate(text.split("\n"), 1):
         where = f"{path}, line {number}"
         try:
-            if line.strip() and (record := _record(where, line, wanted, device, None if group == "none" else group)):
-                yield record
+            if line.strip():
+                yield _record(where, line, wanted, device, None if group == "none" else group, rules)
         except json.JSONDecodeError as error:
             raise InputError(f"{where}: not one JSON object ({error.msg}, at character {error.colno})") from error
         except UnicodeError as error:
@@ -67,24 +73,26 @@ def _lines(path: Path, text: str, keys: DataConfig, consent: Consent | None) -> 
             raise InputError(f"{where}: {error}") from error
 
 
-def _record(where: str, line: str, wanted: list[str], device: str | None, group: str | None) -> Record | None:
+def _record(where: str, line: str, wanted: list[str], device: str | None, group: str | None, rules: Rules) -> Record:
     if not isinstance(parsed := json.loads(line), dict):
         raise ValueError("not a JSON object")
     if "\\u" in line:  # an accent is the same letter however it is written
         parsed = json.loads(unicodedata.normalize("NFC", json.dumps(parsed, ensure_ascii=False)).encode())
     fields = {column_name(name): value for name, value in parsed.items() if value is not None}
-    content = next((fields[name] for name in wanted if name in fields), None)
-    if content is None:
+    name = next((name for name in wanted if name in fields), None)
+    if name is None:
         raise ValueError(f"has no {' or '.join(wanted)}, only {', '.join([*fields][:12])}. See data.text_column.")
-    if not isinstance(content, str) or (wanted[0] == _MESSAGES and _MESSAGES in fields):
-        content = checked_messages(content)
+    content = fields[name]
+    # A prompt is a document only if data.text_column names it.
+    if not isinstance(content, str) or name == _MESSAGES or (len(wanted) > 1 and name != _TEXT):
+        content = read_chat(fields, name) if rules.follows_transformers else read_chat_of_format_3(fields, name)
     elif not content.strip():
-        return None
+        return Record(where, content)
     if lacking := [name for name in (device, group) if name and column_name(name) not in fields]:
         raise ValueError(f"has no {lacking[0]}")
     ids = [fields.get(column_name(name)) for name in (device or _DEVICE, group or "")]
     owner, person = (None if one is None else str(one).strip() for one in ids)
-    return Record(where, content, owner, person, fields.get("tools"))
+    return Record(where, content, owner, person)
 
 
 def _looks_like_a_table(text: str) -> bool:

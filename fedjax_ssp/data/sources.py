@@ -19,6 +19,7 @@ from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.frames import Frames
 from fedjax_ssp.data.hashing import row_hashes
 from fedjax_ssp.data.packing import unpack
+from fedjax_ssp.data.site_selection import select_examples, select_files
 from fedjax_ssp.data.tokens import token_rows
 from fedjax_ssp.data.translation import Translation
 from fedjax_ssp.errors import InputError, suggest
@@ -65,7 +66,7 @@ def find_data(
 def read_data(given: Dataset | Frames | None, config: Config, how: Reading) -> Dataset:
     refuse_histograms(config)
     if given is None:
-        data = checked(_read(corpus.with_task(config), how))
+        data = replace(checked(_read(corpus.with_task(config), how)), read_with=config.data)
     elif not isinstance(given, Dataset | Frames):
         expected = "what from_arrays, from_frame or load_data returns"
         raise InputError(f"data: expected {expected}, but got {type(given).__name__}")
@@ -73,6 +74,7 @@ def read_data(given: Dataset | Frames | None, config: Config, how: Reading) -> D
         raise InputError("data.test: is for data.source. From Python, give test= to from_arrays or from_frame.")
     else:
         data = checked(given.read(config, how)) if isinstance(given, Frames) else given
+    data = select_examples(data, config)
     if config.data.group_column not in (None, "none") and not data.is_read_from_tables and data.train.group is None:
         raise InputError("data.group_column: is for tables. Give group= to from_arrays, or an .npz an array group.")
     for key in (key for key in _FOR_TABLES if getattr(config.data, key) and not data.is_table):
@@ -98,7 +100,7 @@ def device_tables(config: Config) -> dict[str, Path]:
         return {}
     from fedjax_ssp.data.table_files import table_files  # pandas is slow to import
 
-    return {str(name): file for name, file in table_files(Path(source)).items()}
+    return {str(name): file for name, file in select_files(table_files(Path(source)), config).items()}
 
 
 def for_model(data: Dataset, config: Config) -> Dataset:
@@ -124,9 +126,9 @@ def _read(config: Config, how: Reading) -> Dataset:
     if corpus.is_corpus(config):
         found = corpus.find_corpus(config)
         is_text = suffix_of(found.files[0]) in corpus.TEXT_SUFFIXES
-        return texts.read(found, config, how.consent) if is_text else token_files.read(found, config)
+        return texts.read(found, config, how) if is_text else token_files.read(found, config, how.rules)
     if image_folders.is_image_folder(path):
-        return image_folders.read(config)
+        return image_folders.read(config, how)
     kind = _kind(path, "data.source")
     if test and _kind(test, "data.test", kind) != kind:
         raise InputError(f"data.test: {test} must be {kind}, as data.source is")
@@ -141,7 +143,7 @@ def _read(config: Config, how: Reading) -> Dataset:
     files, test_files = table_files(path, how.reads_literally), table_files(test, how.reads_literally) if test else {}
     if both := {*files.values()} & {*test_files.values()}:
         raise InputError(f"data.test: {min(both)} lies among the devices' tables. Move it out of that folder.")
-    return read(files, test_files, config, how)
+    return read(select_files(files, config), test_files, config, how)
 
 
 def _kind(path: Path, key: str, expected: str | None = None) -> str:

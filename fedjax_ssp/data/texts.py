@@ -1,5 +1,6 @@
 """Reads plain text, documents and chats, for a model that predicts the next token."""
 
+import gzip
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -12,9 +13,8 @@ import psutil
 from fedjax_ssp import hub
 from fedjax_ssp.config import Config, DataConfig
 from fedjax_ssp.data.chats import ChatFormat
-from fedjax_ssp.data.consent import Consent
 from fedjax_ssp.data.corpus import Corpus
-from fedjax_ssp.data.dataset import Dataset, Examples
+from fedjax_ssp.data.dataset import Dataset, Examples, Reading
 from fedjax_ssp.data.declared import refuse_windows
 from fedjax_ssp.data.labels import IGNORED
 from fedjax_ssp.data.records import Record, read_records
@@ -27,16 +27,20 @@ _BYTES_A_CHARACTER = 40  # in memory, at the peak
 _log = logging.getLogger(__name__)
 
 
-def read(corpus: Corpus, config: Config, consent: Consent | None) -> Dataset:
-    keys, tokenizer = config.data, HubTokenizer.of(config)
+def read(corpus: Corpus, config: Config, how: Reading) -> Dataset:
+    keys, consent, tokenizer = config.data, how.consent, HubTokenizer.of(config, how.rules)
     _require_room([*corpus.files, *corpus.test_files], keys)
     names: Sequence[str | None] = corpus.devices or [None for _ in corpus.files]
     records = [
         record._replace(device=None if consent else record.device or name)
         for file, name in zip(corpus.files, names, strict=True)
-        for record in read_records(file, keys, consent)
+        for record in read_records(file, keys, consent, how.rules)
     ]
-    tests = [record for file in corpus.test_files for record in read_records(file, keys, consent)]
+    tests = [record for file in corpus.test_files for record in read_records(file, keys, consent, how.rules)]
+    lines = len(records) + len(tests)
+    records = [record for record in records if not record.is_empty]
+    tests = [record for record in tests if not record.is_empty]
+    left_out = {"no text": lines - len(records) - len(tests)}
     _require_alike([*records, *tests], lambda record: isinstance(record.content, str), "a document", "a chat")
     _require_alike(records, lambda record: record.device is not None, "of a named device", "of no device")
     if isinstance(records[0].content, str):
@@ -45,9 +49,13 @@ def read(corpus: Corpus, config: Config, consent: Consent | None) -> Dataset:
         raise InputError(f"{keys.source}: chats need a template, from model.pretrained or data.tokenizer")
     else:
         chats = ChatFormat(tokenizer)
-        test = _chats(tests, chats, keys)._replace(group=None) if tests else None
+        may_cut = "max_tokens" in keys.model_fields_set or not how.rules.follows_transformers
+        train = _chats(records, chats, keys, may_cut)
+        test = _chats(tests, chats, keys, may_cut)._replace(group=None) if tests else None
+        used = len(train.x) + (len(test.x) if test else 0)
+        left_out["no answer within data.max_tokens"] = len(records) + len(tests) - used
         group = (consent and consent.group_column) or keys.group_column
-        data = Dataset(_chats(records, chats, keys), test, form="chat", group_column=None if group == "none" else group)
+        data = Dataset(train, test, form="chat", group_column=None if group == "none" else group)
         if shared := {record.person for record in records} & {record.person for record in tests} - {None}:
             raise InputError(f"data.test: {len(shared):,} of its people are also in data.source, by their {group}")
     return replace(data, origin=keys.source, vocabulary=vocabulary_of(config))
@@ -67,11 +75,23 @@ def refuse_people(config: Config, are_named: bool = False) -> None:
 
 
 def _require_room(files: Sequence[Path], keys: DataConfig) -> None:
-    if (size := sum(file.stat().st_size for file in files)) * _BYTES_A_CHARACTER > psutil.virtual_memory().total:
-        raise InputError(
-            f"{keys.source}: {size / 1e9:.1f} GB of text would not fit in memory as windows. Write its tokens to a "
-            ".bin file, which is read as it is needed."
-        )
+    limit = room = psutil.virtual_memory().total // _BYTES_A_CHARACTER
+    for file in files:
+        room -= _unpacked_size(file, room + 1)
+        if room < 0:
+            raise InputError(
+                f"{keys.source}: over {limit / 1e6:,.0f} MB of text would not fit in memory as windows. Write its "
+                "tokens to a .bin file, which is read as it is needed."
+            )
+
+
+def _unpacked_size(path: Path, limit: int) -> int:
+    """Return the bytes of text in a file. A .gz is unpacked piece by piece, and no further than `limit`."""
+    with blaming(f"{path}: cannot be read"):
+        if path.suffix.lower() != ".gz":
+            return path.stat().st_size
+        with gzip.open(path) as file:
+            return file.seek(limit)
 
 
 def _require_alike(records: Sequence[Record], test: Callable[[Record], bool], passes: str, fails: str) -> None:
@@ -113,14 +133,14 @@ def _joined(parts: list[Examples]) -> Examples:
     return Examples._make(None if arrays[0] is None else np.concatenate(arrays) for arrays in zip(*parts, strict=True))
 
 
-def _chats(records: list[Record], chats: ChatFormat, keys: DataConfig) -> Examples:
+def _chats(records: list[Record], chats: ChatFormat, keys: DataConfig, may_cut: bool) -> Examples:
     """One row a chat. The inputs are filled up with 0, which no earlier token sees."""
     x, lengths = np.zeros((len(records), keys.max_tokens), np.int32), np.zeros(len(records), int)
     y = np.full_like(x, IGNORED)
     for row, record in enumerate(records):
         assert not isinstance(record.content, str)
         with blaming(record.where):
-            tokens, labels = chats.example(record.content, record.tools)
+            tokens, labels = chats.example(record.content)
         lengths[row] = np.flatnonzero(labels != IGNORED).max(initial=0)
         length = min(lengths[row], keys.max_tokens)
         x[row, :length], y[row, :length] = tokens[:length], labels[1 : length + 1]
@@ -131,6 +151,12 @@ def _chats(records: list[Record], chats: ChatFormat, keys: DataConfig) -> Exampl
         raise InputError(
             f"data.max_tokens: in {np.mean(~has_answer):.0%} of the chats, no answer begins within {keys.max_tokens} "
             f"tokens, as in {records[has_answer.argmin()].where}. {longest}."
+        )
+    if is_cut.any() and not may_cut:
+        raise InputError(
+            f"data.max_tokens: {is_cut.sum():,} of {len(records):,} chats are longer than its default of "
+            f"{keys.max_tokens}, such as {records[is_cut.argmax()].where}. Set data.max_tokens = {lengths.max()} to "
+            "keep all of them whole, or a lower value to cut them."
         )
     if is_cut.any():
         said = "%s of %s chats are cut at data.max_tokens, and %s of those before any answer, so are left out. %s."

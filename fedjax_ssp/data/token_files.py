@@ -8,17 +8,36 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedjax_ssp import hub
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.corpus import Corpus
 from fedjax_ssp.data.dataset import Dataset, Examples
+from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.texts import refuse_people, vocabulary_of
+from fedjax_ssp.data.tokenizer import HubTokenizer
 from fedjax_ssp.data.windows import evenly_spaced, held_out_counts
 from fedjax_ssp.errors import InputError, RunError, blaming
 
 _MAX_PLACES, _MAX_WINDOWS, _MAX_ID = 2**18, 10**9, 2**22
-_BYTES_AT_ONCE = 2**24
-# llm.c begins a file with 256 numbers, of which the first tells the type.
-_HEADER_BYTES, _HEADER_TYPES = 1024, {20240520: "uint16", 20240801: "uint32"}
+_BYTES_AT_ONCE, _PROBED_BYTES = 2**24, 2**20
+
+
+class _Header(NamedTuple):
+    """What the magic number of an llm.c file stands for."""
+
+    version: int
+    dtype: str
+    tokenizer: str
+    token: str  # by which that tokenizer is known
+    token_id: int
+
+
+# llm.c begins a file with 256 int32s: a magic number, a version, the number of tokens, and zeros.
+_HEADER_BYTES = 1024
+_HEADERS = {
+    20240520: _Header(1, "uint16", "GPT-2", "<|endoftext|>", 50_256),
+    20240801: _Header(7, "uint32", "Llama 3", "<|begin_of_text|>", 128_000),
+}
 
 
 class TokenFile(NamedTuple):
@@ -65,12 +84,13 @@ class TokenReader(NamedTuple):
         return rows
 
 
-def read(corpus: Corpus, config: Config) -> Dataset:
+def read(corpus: Corpus, config: Config, rules: Rules) -> Dataset:
     refuse_people(config)
     keys, vocabulary = config.data, vocabulary_of(config)
-    kind = keys.token_type or ("uint32" if (vocabulary or 0) > 2**16 else None)
     paths = [*corpus.files, *corpus.test_files]
-    files = [_scanned(path, path.stat().st_mtime_ns, kind, vocabulary) for path in paths]
+    files = [
+        _scanned(path, path.stat().st_mtime_ns, *_layout(path, config, vocabulary, rules), vocabulary) for path in paths
+    ]
     windows = np.array([(file.tokens - 1) // keys.max_tokens for file in files])
     if windows.min() < 1:
         raise InputError(f"{paths[windows.argmin()]}: too short for a window of data.max_tokens")
@@ -109,11 +129,10 @@ def _places(windows: list[np.ndarray], ends: np.ndarray, first_file: int = 0) ->
 
 
 @functools.cache
-def _scanned(path: Path, modified: int, kind: str | None, vocabulary: int | None) -> TokenFile:
+def _scanned(path: Path, modified: int, dtype: np.dtype, start: int, vocabulary: int | None) -> TokenFile:
     """One pass, for the digest and to find a wrong id before any training."""
     digest, tokens, highest = hashlib.sha256(), 0, 0
     with blaming(f"{path}: cannot be read"), path.open("rb") as file:
-        dtype, start = _layout(path, file.read(_BYTES_AT_ONCE), kind)
         if (path.stat().st_size - start) % dtype.itemsize:
             raise InputError(f"{path}: is no whole number of {dtype.name} ids. Is it cut short? See data.token_type.")
         file.seek(start)
@@ -129,13 +148,51 @@ def _scanned(path: Path, modified: int, kind: str | None, vocabulary: int | None
     return TokenFile(path, dtype, start, tokens, highest, digest.hexdigest(), modified)
 
 
-def _layout(path: Path, opening: bytes, kind: str | None) -> tuple[np.dtype, int]:
-    """The ids' type, and where they begin."""
+def _layout(path: Path, config: Config, vocabulary: int | None, rules: Rules) -> tuple[np.dtype, int]:
+    """Return the type of the file's ids, and the byte at which they begin."""
+    with blaming(f"{path}: cannot be read"), path.open("rb") as file:
+        opening = file.read(_PROBED_BYTES)
     if opening.startswith((b"PK\x03\x04", b"\x93NUMPY", b"\x1f\x8b\x08")):
         raise InputError(f"{path}: is an archive, and not bare ids. Write them with NumPy's tofile.")
-    if declared := _HEADER_TYPES.get(int.from_bytes(opening[:4], "little")):
-        return np.dtype(declared).newbyteorder("<"), _HEADER_BYTES
-    halves = np.frombuffer(opening[: len(opening) // 4 * 4], "<u2")
-    if kind is None and halves[::2].max(initial=0) >= 4 > halves[1::2].max(initial=0):
-        raise InputError(f"data.token_type: every second id in {path} is about 0, so it is not uint16. Set that key.")
-    return np.dtype(kind or "uint16").newbyteorder("<"), 0
+    if header := _HEADERS.get(int.from_bytes(opening[:4], "little")):
+        if rules.follows_transformers:
+            _check_header(path, opening, header, config)
+        return np.dtype(header.dtype).newbyteorder("<"), _HEADER_BYTES
+    usual = "uint32" if (vocabulary or 0) > 2**16 else "uint16"
+    dtype = np.dtype(config.data.token_type or usual).newbyteorder("<")
+    if config.data.token_type is None and rules.follows_transformers:
+        _refuse_wider_ids(path, opening, dtype)
+    return dtype, 0
+
+
+def _check_header(path: Path, opening: bytes, header: _Header, config: Config) -> None:
+    """Refuse a file whose llm.c header contradicts the file's length or the config."""
+    version, count = (int.from_bytes(opening[at : at + 4], "little") for at in (4, 8))
+    if version != header.version:
+        raise InputError(f"{path}: its llm.c header has version {version}, and only {header.version} can be read")
+    if config.data.token_type not in (None, header.dtype):
+        raise InputError(f"data.token_type: is {config.data.token_type}, but the header of {path} says {header.dtype}")
+    held = max(path.stat().st_size - _HEADER_BYTES, 0) // np.dtype(header.dtype).itemsize
+    if held != count:
+        raise InputError(f"{path}: its header counts {count:,} tokens, but it holds {held:,}. Is it cut short?")
+    if config.model.pretrained and not hub.optional_file(config.model.pretrained, "tokenizer.json"):
+        return  # a model that knows only ids
+    tokenizer = HubTokenizer.of(config)
+    if tokenizer and tokenizer.compiled.token_to_id(header.token) != header.token_id:
+        raise InputError(
+            f"{tokenizer.key}: the header of {path} says that its ids are {header.tokenizer}'s, but {tokenizer.name} "
+            f"has another tokenizer. If the header is wrong, remove the file's first {_HEADER_BYTES:,} bytes."
+        )
+
+
+def _refuse_wider_ids(path: Path, opening: bytes, dtype: np.dtype) -> None:
+    """Refuse ids that are wider than `dtype`. Their upper halves would be read as tokens of about 0."""
+    ids = np.frombuffer(opening, dtype, len(opening) // dtype.itemsize)
+    lower, upper = ids[::2].max(initial=0), ids[1::2].max(initial=0)
+    if upper < 4 <= lower or (upper == 0 and lower > 0):
+        is_64_bits = not np.frombuffer(opening, "<u4", len(opening) // 4)[1::2].any()
+        advice = '"uint64", which reads int64 too' if is_64_bits else '"uint32", which reads int32 too'
+        raise InputError(
+            f"data.token_type: every second id in {path} is about 0, so it is not {dtype.name}. "
+            f"Set that key to {advice}."
+        )

@@ -8,7 +8,8 @@ import numpy as np
 
 from fedjax_ssp import hub
 from fedjax_ssp.data.labels import IGNORED
-from fedjax_ssp.data.tokenizer import HubTokenizer
+from fedjax_ssp.data.rules import Rules
+from fedjax_ssp.data.tokenizer import TODAYS_RULES, HubTokenizer
 from fedjax_ssp.errors import InputError
 
 PADDING = -1
@@ -16,8 +17,8 @@ _TEXTS_AT_ONCE = 10_000
 _log = logging.getLogger(__name__)
 
 
-def tokenise(model: str, texts: Sequence[str], length: int) -> np.ndarray:
-    tokenizer = HubTokenizer(model, max_tokens=length)
+def tokenise(model: str, texts: Sequence[str], length: int, rules: Rules = TODAYS_RULES) -> np.ndarray:
+    tokenizer = HubTokenizer(model, rules=rules, max_tokens=length)
     rows = np.full((len(texts), length), PADDING, np.int32)
     for start in range(0, len(texts), _TEXTS_AT_ONCE):
         for row, ids in enumerate(tokenizer.encode(texts[start : start + _TEXTS_AT_ONCE], as_whole=True), start):
@@ -32,14 +33,23 @@ def next_tokens(rows: np.ndarray) -> np.ndarray:
     return np.where(following == PADDING, IGNORED, following)
 
 
-def with_next_tokens(model: str, texts: Sequence[str], length: int) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens, and the one that follows each. The model's end-of-text follows the last."""
-    rows = tokenise(model, texts, length + 1)
+def with_next_tokens(
+    model: str, texts: Sequence[str], length: int, rules: Rules = TODAYS_RULES
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the tokens, and the one that follows each. The model's end-of-text follows the last."""
+    rows = tokenise(model, texts, length + 1, rules)
     x, y = rows[:, :-1], next_tokens(rows)[:, :-1]
-    end = hub.model_config(model).get("eos_token_id")
-    if isinstance(end, int) and 0 <= end < hub.model_config(model)["vocab_size"]:
-        y = np.where((y == IGNORED) & (x != PADDING) & (x != end), end, y)
+    if ends := _ends(model, rules):
+        y = np.where((y == IGNORED) & (x != PADDING) & ~np.isin(x, ends), ends[0], y)
     return x, y.astype(np.int32)
+
+
+def _ends(model: str, rules: Rules) -> list[int]:
+    if rules.follows_transformers:
+        return HubTokenizer(model).ends
+    settings = hub.model_config(model)
+    end = settings.get("eos_token_id")
+    return [end] if isinstance(end, int) and 0 <= end < settings["vocab_size"] else []
 
 
 def token_rows(origin: str, x: Any, vocabulary: int) -> np.ndarray:

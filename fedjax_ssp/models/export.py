@@ -12,8 +12,11 @@ import safetensors.numpy
 
 from fedjax_ssp import hub
 from fedjax_ssp.core.variables import Tree, Variables
+from fedjax_ssp.data.chat_templates import TEMPLATE_FILES
+from fedjax_ssp.data.chats import ChatFormat
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.images import Preprocessing
+from fedjax_ssp.data.tokenizer import HubTokenizer
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.models.blocks import IN_BLOCK, unstacked
 from fedjax_ssp.models.decoder import Decoder
@@ -23,7 +26,7 @@ from fedjax_ssp.models.weights import HEAD, as_published
 
 # The content of each, or the arrays of a safetensors file.
 Files = dict[str, bytes | dict[str, np.ndarray]]
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *TEMPLATE_FILES.values())
 _UNKNOWN = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -57,7 +60,9 @@ def for_peft(network: Network, variables: Variables, encoding: Encoding) -> File
         for side, array in pair.items()
     }
     files: Files = {"adapter_model.safetensors": adapters, "adapter_config.json": _json(settings)}
-    if not is_language_model:
+    if is_language_model:
+        files["generation_config.json"] = _json(_generation_settings(name, encoding))
+    else:
         files |= {"head.safetensors": _linear(params["head"], encoding), "classes.json": _json(encoding.classes)}
         files |= _class_weights(encoding)
     return files
@@ -84,6 +89,10 @@ def for_transformers(network: Network, variables: Variables, encoding: Encoding,
         files = _tokenizer_files(tokenizer, encoding)
         if not network.pretrained:
             settings |= {"architectures": ["LlamaForCausalLM"], "bos_token_id": None, "eos_token_id": None}
+        if tokenizer:
+            generation = _generation_settings(tokenizer, encoding)
+            files["generation_config.json"] = _json(generation)
+            settings["eos_token_id"] = generation.get("eos_token_id", settings.get("eos_token_id"))
     else:
         head_arrays = _linear(variables.collections()["params"]["head"], encoding)
         arrays |= {f"classifier.{name}": array for name, array in head_arrays.items()}
@@ -151,9 +160,19 @@ def _class_weights(encoding: Encoding) -> Files:
     return {"class_weights.json": _json(weights)} if weights else {}
 
 
+def _generation_settings(model: str, encoding: Encoding) -> dict[str, Any]:
+    """Return the model's settings for generating, with every token at which our own `generate` stops."""
+    settings = hub.read_settings(hub.optional_file(model, "generation_config.json"))
+    if hub.optional_file(model, "tokenizer.json"):
+        tokenizer = HubTokenizer(model, rules=encoding.rules)
+        if ends := ChatFormat(tokenizer).ends if encoding.form == "chat" else tokenizer.ends:
+            settings["eos_token_id"] = ends if len(ends) > 1 else ends[0]
+    return settings
+
+
 def _tokenizer_files(tokenizer: str | None, encoding: Encoding) -> Files:
     if tokenizer:
-        paths = {name: hub.optional_file(tokenizer, name) for name in (*_TOKENIZER_FILES, "generation_config.json")}
+        paths = {name: hub.optional_file(tokenizer, name) for name in _TOKENIZER_FILES}
         return {name: path.read_bytes() for name, path in paths.items() if path}
     if encoding.alphabet is None:
         return {}

@@ -11,7 +11,7 @@ import numpy as np
 from fedjax_ssp import hub
 from fedjax_ssp.config import Config, ModelConfig
 from fedjax_ssp.core.variables import BASE, Tree, Variables
-from fedjax_ssp.data.chats import template_of
+from fedjax_ssp.data.chat_templates import templates_of
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.images import Preprocessing
 from fedjax_ssp.errors import InputError, blaming, suggest
@@ -110,7 +110,7 @@ def _read(config: Config, model: Architecture, encoding: Encoding) -> tuple[Arra
         return base, digest
     files = ["config.json", *["tokenizer.json"] * bool(encoding.text_column or encoding.form in ("text", "chat"))]
     parts = [digest, *(file_digest(hub.model_file(name, file)) for file in files)]
-    parts += [template_of(name)] if encoding.form == "chat" else []
+    parts += templates_of(name, encoding.rules).values() if encoding.form == "chat" else []
     parts += [repr(Preprocessing.of_model(name))] if isinstance(model, VisionTransformer) else []
     return base, hashlib.sha256("".join(parts).encode()).hexdigest()
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.core.variables import Variables
-from fedjax_ssp.data.chats import ChatFormat, checked_messages
+from fedjax_ssp.data.chat_layouts import checked_messages
+from fedjax_ssp.data.chats import ChatFormat
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.tokenizer import HubTokenizer, character_codes
 from fedjax_ssp.errors import InputError, blaming
@@ -23,7 +24,7 @@ class Writer:
         self._alphabet, self._chats = encoding.alphabet, encoding.form == "chat"
         if config.data.task != "next_token" and not (encoding.alphabet and encoding.label_shape):
             raise InputError("generate: the model was not trained to predict the next token of a text")
-        self._tokenizer = None if encoding.alphabet else HubTokenizer.of(config)
+        self._tokenizer = None if encoding.alphabet else HubTokenizer.of(config, encoding.rules)
         if not (self._tokenizer or encoding.alphabet):
             raise InputError("generate: the model knows only ids. Train it with the data.tokenizer that made them.")
         context = network.backbone.model.max_tokens if network.backbone else encoding.input_shape[0]
@@ -44,7 +45,7 @@ class Writer:
         new = list(itertools.islice(continuation(predict, tokens, allowed, ends, temperature, seed), max_tokens))
         return tokenizer.continued(tokens, new) if tokenizer else "".join(alphabet[code - 1] for code in new)
 
-    def _encoded(self, prompt: Any) -> tuple[list[int], list[Any]]:
+    def _encoded(self, prompt: Any) -> tuple[list[int], list[int]]:
         """Its tokens, and those that end what follows. An empty text is the start of a new one."""
         tokenizer = self._tokenizer
         if isinstance(prompt, str) and not self._chats:
@@ -55,4 +56,4 @@ class Writer:
             raise ValueError("a model of characters takes text, and no messages")
         chats = ChatFormat(tokenizer)
         messages = checked_messages([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
-        return chats.prompt(messages), [*tokenizer.ends, chats.end_of_answer]
+        return chats.prompt(messages), chats.ends

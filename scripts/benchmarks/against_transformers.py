@@ -16,6 +16,7 @@ from sklearn.datasets import load_sample_images
 
 import fedjax_ssp as fs
 from fedjax_ssp.cli.display import print_table
+from fedjax_ssp.data.chat_layouts import Chat
 from fedjax_ssp.data.chats import ChatFormat
 from fedjax_ssp.data.tokenizer import HubTokenizer
 from fedjax_ssp.setup.experiment import prepare
@@ -55,7 +56,7 @@ def check(name: str, folder: Path, python: str) -> list[list[Any]]:
     order: dict[str, Any] = {"name": name, "folder": str(folder), "new_tokens": NEW_TOKENS}
     x: Any = [str(folder / "images" / label / "0.png") for label in "ab"]
     order |= {"images": x} if is_vision else {"chat": CHAT}
-    x = x if is_vision else ChatFormat(HubTokenizer(name)).example(CHAT)[0][None]
+    x = x if is_vision else ChatFormat(HubTokenizer(name)).example(Chat(CHAT))[0][None]
     subprocess.run([python, Path(__file__).with_name("peer_transformers.py"), json.dumps(order)], check=True)
     theirs, outputs = np.load(folder / "outputs.npz"), tuned.outputs(x)
     ours = {"transformers": outputs} | ({} if is_vision else {"peft": outputs, "published": plain.outputs(x)})

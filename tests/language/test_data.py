@@ -136,7 +136,8 @@ def test_a_person_s_chats_stay_together(published):
     [
         ('{"messages": [', "not one JSON object"),
         ("[1]", "not a JSON object"),
-        ('{"prompt": "a"}', "has no messages or text, only prompt"),
+        ('{"question": "a"}', "has no messages or text or conversations or prompt, only question"),
+        ('{"prompt": "a"}', "has a prompt but no completion"),
         ('{"text": "a"}', "is a document, but"),
         ('{"messages": "hello"}', "must be a list"),
         ('{"messages": [{"role": "gpt", "content": "a"}]}', "message 1 has the role 'gpt'"),
@@ -213,7 +214,7 @@ def test_a_small_token_file_beside_a_large_one_loses_no_window_and_lengthens_no_
 
 def test_the_types_of_token_files(tmp_path):
     header = np.zeros(256, "<i4")
-    header[0] = 20240801
+    header[:3] = 20240801, 7, 99
     (tmp_path / "c.bin").write_bytes(header.tobytes() + np.arange(99, dtype="<u4").tobytes())
     wide = write_tokens(tmp_path / "b.bin", range(99), "uint32")
     for data in (read(tmp_path / "c.bin"), read(wide, {"data.token_type": "uint32"})):
