@@ -33,7 +33,6 @@ from fedjax_ssp.paths import TABLE_SUFFIXES, file_digest, suffix_of
 # Such a file is surely an example, which must not be left out.
 _OTHER_IMAGES = (".heic", ".heif", ".dcm", ".nii", ".svg", ".jp2", ".jxl", ".psd", ".cr2", ".nef", ".dng")
 _CACHE_BYTES = 2**28
-_NEW_RUN = Reading()
 _log = logging.getLogger(__name__)
 
 
@@ -73,7 +72,7 @@ def is_image_folder(path: Path) -> bool:
     return any(file.suffix.lower() in SUFFIXES for file in files)
 
 
-def read(config: Config, reading: Reading = _NEW_RUN) -> Dataset:
+def read(config: Config, reading: Reading) -> Dataset:
     keys, source = config.data, Path(config.data.source)
     if keys.task in ("regression", "next_token") or keys.standardise or keys.pool > 1:
         raise InputError(f"{source}: folders of images are classes, with no data.standardise or data.pool")

@@ -88,3 +88,9 @@ def test_a_number_that_predict_refuses_gives_no_prediction(tmp_path):
     with pytest.raises(fs.InputError, match="must be a finite number"):
         model.predict(pd.DataFrame({"x": ["high"]}))
     assert np.isnan(exported(model, ["high", "1e39"], tmp_path / "again")).all()
+
+
+def test_a_labelled_column_takes_its_codes_and_its_labels(tmp_path):
+    model = model_of(Column("x", ["former", "never"]), value_labels={"x": {"1": "Never", "2": "Former"}})
+    # The weights of the two levels are 1 and 2, and the bias is 1.
+    assert exported(model, ["1", "never", "2.0", "Former", "3"], tmp_path).tolist() == [3, 3, 2, 2, 1]
