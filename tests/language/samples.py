@@ -13,6 +13,7 @@ from fedjax_ssp.setup.user_code import UserCode
 RHYME = "the cat sat on the mat.\nthe dog lay by the log.\n"
 TINY = {"model.name": "transformer", "model.depth": 1, "model.width": 16, "data.max_tokens": 8}
 SHORT = {"method.name": "diloco", "local.steps": 2, "local.batch_size": 4, "stop.updates": 4, "data.devices": 2}
+CHARACTERS = ["<eot>", "<s>", "<end>", "\n", *map(chr, range(32, 127))]
 COLOURS = {"red": (200, 30, 30), "green": (30, 200, 30), "none": (30, 30, 200)}
 
 
@@ -47,3 +48,26 @@ def write_images(folder, each=8, seed=0):
             pixels = (colour + rng.integers(-25, 25, (16 + number, 20, 3))).astype(np.uint8)
             Image.fromarray(pixels).save(Path(folder, name, f"{number}.{('png', 'JPG')[number % 2]}"))
     return str(folder)
+
+
+def write_tokenizer(folder, template, adds_start=False):
+    """Write a tokenizer with a token for each of `CHARACTERS`, and return its absolute path."""
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
+    text = {"Sequence": {"id": "A", "type_id": 0}}
+    start = {
+        "type": "TemplateProcessing",
+        "single": [{"SpecialToken": {"id": "<s>", "type_id": 0}}, text],
+        "pair": [text, {"Sequence": {"id": "B", "type_id": 0}}],
+        "special_tokens": {"<s>": {"id": "<s>", "ids": [1], "tokens": ["<s>"]}},
+    }
+    saved = dict.fromkeys(("truncation", "padding", "normalizer", "pre_tokenizer")) | {
+        "version": "1.0",
+        "added_tokens": [{"id": at, "content": token} | flags for at, token in enumerate(CHARACTERS[:3])],
+        "model": {"type": "BPE", "vocab": {token: at for at, token in enumerate(CHARACTERS)}, "merges": []},
+        "post_processor": start if adds_start else None,
+        "decoder": {"type": "Fuse"},
+    }
+    Path(folder).mkdir(exist_ok=True)
+    Path(folder, "tokenizer.json").write_text(json.dumps(saved))
+    Path(folder, "tokenizer_config.json").write_text(json.dumps({"chat_template": template, "eos_token": "<eot>"}))
+    return str(Path(folder).resolve())

@@ -213,7 +213,10 @@ def test_a_module_of_ones_own_predicts_the_next_token(tmp_path, one_accelerator)
     assert result.summary["perplexity"] < 1.2 and result.model.generate("ca", 7) == "bcabcab"
 
     ids = np.arange(80).reshape(20, 4) % 5
-    data, config = fs.from_arrays(ids, (ids + 1) % 5), result.config.replace(data={"source": "digits", "max_tokens": 64})
+    data, config = (
+        fs.from_arrays(ids, (ids + 1) % 5),
+        result.config.replace(data={"source": "digits", "max_tokens": 64}),
+    )
     result = fs.train(module, data, config)
     assert result.summary["accuracy"] == 1
     with pytest.raises(fs.InputError, match="knows only ids"):
