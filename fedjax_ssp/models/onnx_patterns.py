@@ -121,7 +121,8 @@ def _loosely(text: str) -> str:
 @functools.cache
 def _characters() -> dict[str, list[str]]:
     """Return the characters that differ from their loose form, by that form."""
-    found = defaultdict(list, {"i": ["\N{LATIN CAPITAL LETTER I WITH DOT ABOVE}"]})  # for `_lower_by_letter`
+    # `_lower_by_letter` turns a dotted capital I, composed or not, into a plain i.
+    found = defaultdict(list, {"i": ["\N{LATIN CAPITAL LETTER I WITH DOT ABOVE}", "I\N{COMBINING DOT ABOVE}"]})
     for character in map(chr, range(0x30000)):  # no later one has a case or a decomposition
         if (loose := _loosely(character)) != character:
             found[loose].append(character)
