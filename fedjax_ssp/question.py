@@ -25,8 +25,6 @@ class Question(NamedTuple):
     combine: Callable[[Mapping[Any, Any], Any], Any]
     # (the fields that a real device sent, context) -> answer, or None if it is none
     read: Callable[[Any, Any], Any] = lambda sent, context: None
-    # answer -> as much of it as a site lets out. One of its guards may keep it all.
-    for_sites: Callable[[Any], Any] = lambda answer: None
 
     def put(self, holders: Mapping[Any, Holder], given: Any, context: Any) -> Any:
         return self.combine({name: self.ask(holder, given) for name, holder in holders.items()}, context)

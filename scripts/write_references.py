@@ -1,4 +1,4 @@
-"""Writes docs/keys.md and docs/functions.md from the code. A test fails if they are out of date."""
+"""Writes docs/keys.md, docs/functions.md and docs/outputs.md from the code. A test fails if they are out of date."""
 
 import inspect
 import re
@@ -8,6 +8,7 @@ from typing import Any
 
 import fedjax_ssp as fs
 from fedjax_ssp.config.reference import Key, sections
+from fedjax_ssp.disclosure.wording import manual_table
 
 DOCS = Path(__file__).parents[1] / "docs"
 NOTE = "`scripts/write_references.py` writes this page from the code."
@@ -47,6 +48,16 @@ def functions_page() -> str:
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
+def outputs_page() -> str:
+    about = (
+        "This is all that can leave a site, in the words that its officer is shown. A site stops any field that is not "
+        "listed here for the running study. The numbers are for the default `privacy.smallest_cell` of five. "
+        "[Disclosure control](disclosure.md) explains the rules. Under [DP-SGD](privacy.md), only the status, the "
+        f"names of columns, the form of the data, the timings and the two outputs with noise leave. {NOTE}"
+    )
+    return f"# What leaves a site\n\n{about}\n\n{manual_table()}\n"
+
+
 def _entry(name: str, thing: Any) -> list[str]:
     text, *blocks = re.split(r"^(Args|Raises|Example):\n", inspect.getdoc(thing) or "", flags=re.MULTILINE)
     titled = {title: textwrap.dedent(block).strip() for title, block in zip(blocks[::2], blocks[1::2], strict=True)}
@@ -77,7 +88,7 @@ def _table(heading: str, rows: dict[str, str]) -> list[str]:
     return ["\n".join([f"| {heading} | |", "|---|---|", *lines])] * bool(rows)
 
 
-PAGES = {"keys.md": keys_page, "functions.md": functions_page}
+PAGES = {"keys.md": keys_page, "functions.md": functions_page, "outputs.md": outputs_page}
 
 if __name__ == "__main__":
     for page, make in PAGES.items():

@@ -5,15 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_ssp.analysis.description import Described, Description
-from fedjax_ssp.analysis.table_one import ALL, Cells, Count, Entry
+from fedjax_ssp.analysis.description import Described
+from fedjax_ssp.analysis.table_one import ALL, Cells, Entry
+from fedjax_ssp.disclosure.tables import Description
 from fedjax_ssp.report import statistics_figures as figures
 from fedjax_ssp.report.formatting import number
 from fedjax_ssp.report.page import Page, Section
 from fedjax_ssp.report.statistics_pages import survival_section
 
 _MAX_SITES, _MAX_COLUMNS, _MAX_LEVELS, _MAX_FINDINGS = 20, 45, 30, 200
-_HIDDEN = "hidden"
+_ABOUT = "\N{ALMOST EQUAL TO} "
 
 
 def description_page(
@@ -23,11 +24,11 @@ def description_page(
     shown = dict(list(sites.items())[:_MAX_SITES])
     flagged = {(one.site, one.column) for one in found}
     drawn = sorted(entries, key=lambda entry: entry.column not in {one.column for one in found})[:_MAX_COLUMNS]
-    hiding = (
-        f"Means with their deviations, and counts with their shares of the known values. "
-        f"A cell of under {smallest_cell} people is "
-        "hidden, and so is one from which it would follow. table1.csv has every site and level, and no figure marked "
-        "\N{ALMOST EQUAL TO} or \N{GREATER-THAN OR EQUAL TO}."
+    about = (
+        "Means have their standard deviation (SD), and counts their share of the known values. "
+        f"A figure marked {_ABOUT}is approximate. A site with a count of 1 to {smallest_cell - 1} people rounds all "
+        f"its counts to a multiple of {smallest_cell}, and a site with one extreme value caps it. Means are always "
+        "rounded. table1.csv has every site and level."
     )
     sections = [
         Section(
@@ -35,15 +36,15 @@ def description_page(
             text="\n".join(f"{one.site}: {one.column} {one.how}." for one in found[:_MAX_FINDINGS])
             or "Nothing stands out.",
         ),
-        Section("Table 1", hiding, table=_table(shown, sites, entries)),
+        Section("Table 1", about, table=_table(shown, sites, entries)),
         Section(
             "Each column",
             "Quantities have their mean, their middle half and their middle 80%, from coarse histograms. "
-            "Of levels, grey is hidden or rare. A site that differs is red.",
+            "Of levels, grey stands for the rarer ones. A site that differs is red.",
             figure=("columns", figures.columns([_panel(entry, shown, flagged) for entry in drawn])),
         ),
     ]
-    if gaps := [entry for entry in drawn if entry.cells[ALL].missing.rows]:
+    if gaps := [entry for entry in drawn if _share_missing(entry.cells[ALL]) > 0]:
         shares = [[_share_missing(entry.cells[site]) for entry in gaps] for site in shown]
         sections.append(
             Section(
@@ -62,58 +63,57 @@ def _table(
     shown: Mapping[str, Any], sites: Mapping[str, Description | None], entries: Sequence[Entry]
 ) -> tuple[list[str], list[list[str]]]:
     names = [ALL, *(site for site in shown if site != ALL)]
-    sizes = {site: Count(one.table.rows, True) if one else Count() for site, one in sites.items()}
-    sizes[ALL] = Count(sum(one.rows for one in sizes.values()), all(sites.values()))
-    rows = [["Rows", "", *(_count(sizes[site], None, site == ALL) for site in names)]]
+    described = [description for description in sites.values() if description]
+    sizes = {site: _marked(f"{one.table.rows:,}", one.is_rounded) if one else "too few" for site, one in sites.items()}
+    is_exact = len(described) == len(sites) and not any(description.is_rounded for description in described)
+    sizes[ALL] = _marked(f"{sum(description.table.rows for description in described):,}", not is_exact)
+    rows = [["Rows", "", *(sizes[site] for site in names)]]
     for entry in entries:
-        cells, own = [(entry.cells[site], site == ALL) for site in names], []
-        if not entry.is_text and not entry.levels:
-            own.append(["mean (SD)", *(_moments(one) for one, _ in cells)])
+        cells, own = [entry.cells[site] for site in names], []
+        if not entry.levels:
+            own.append(["mean (SD)", *map(_mean, cells)])
         for level in entry.levels[:_MAX_LEVELS]:
-            own.append(
-                [level, *(_count(one.levels.get(level, Count()), one.given.rows, is_all) for one, is_all in cells)]
-            )
-        if entry.cells[ALL].missing.exact != 0 or not own:
-            own.append(["missing", *(_missing(one, is_all) for one, is_all in cells)])
+            own.append([level, *(_level(one, level) for one in cells)])
+        if _share_missing(entry.cells[ALL]) > 0:
+            own.append(["missing", *(_marked(f"{one.missing:,}", one.is_rounded) if one else "-" for one in cells)])
         rows += [["" if at else entry.column, *row] for at, row in enumerate(own)]
     return ["", "", *names], rows
 
 
-def _count(count: Count, among: int | None, is_all: bool) -> str:
-    if count.is_exact:
-        return f"{count.rows:,}" + (f" ({count.rows / among:.0%})" if among else "")
-    return f"\N{GREATER-THAN OR EQUAL TO} {count.rows:,}" if is_all and count.rows else _HIDDEN
+def _marked(text: str, is_approximate: bool) -> str:
+    return _ABOUT + text if is_approximate else text
 
 
-def _missing(cells: Cells, is_all: bool) -> str:
-    if cells.missing.is_exact:
-        return f"{cells.missing.rows:,}"
-    if is_all or not cells.missing.rows:
-        return f"\N{ALMOST EQUAL TO} {cells.missing.rows:,}" if cells.missing.rows else _HIDDEN
-    return "a few" if cells.missing.rows < cells.given.rows else "nearly all"
+def _level(cells: Cells | None, level: str) -> str:
+    if cells is None:
+        return "-"
+    known = sum(cells.levels.values())
+    share = f" ({cells.levels[level] / known:.0%})" if known else ""
+    return _marked(f"{cells.levels[level]:,}{share}", cells.is_rounded)
 
 
-def _moments(cells: Cells) -> str:
-    if (found := cells.mean_and_deviation) is None:
-        return "-" if cells.given.exact == 0 else _HIDDEN
-    return "\N{ALMOST EQUAL TO} " * cells.lacks_a_few + f"{number(found[0])} ({number(found[1])})"
+def _mean(cells: Cells | None) -> str:
+    if cells is None or cells.mean is None:
+        return "-"
+    return _marked(f"{number(cells.mean)} ({number(cells.sd)})", cells.is_approximate)
 
 
-def _share_missing(cells: Cells) -> float:
-    return cells.missing.rows / rows if (rows := cells.missing.rows + cells.given.rows) else np.nan
+def _share_missing(cells: Cells | None) -> float:
+    return cells.missing / (cells.missing + cells.given) if cells and cells.missing + cells.given else np.nan
 
 
 def _panel(entry: Entry, sites: Mapping[str, Description | None], flagged: set[tuple[str, str]]) -> figures.Panel:
     marked = [(site, entry.column) in flagged for site in sites]
-    cells = [entry.cells[site] for site in sites]
-    if entry.levels or entry.is_text:
-        commonest = sorted(entry.levels, key=lambda level: -entry.cells[ALL].levels[level].rows)[: figures.MAX_LEVELS]
+    cells = [entry.cells[site] or Cells(0, 0, {}) for site in sites]
+    if entry.levels:
+        totals = (entry.cells[ALL] or cells[0]).levels
+        commonest = sorted(entry.levels, key=lambda level: -totals[level])[: figures.MAX_LEVELS]
         shares = {
-            level: [one.levels.get(level, Count()).rows / max(one.given.rows, 1) for one in cells]
+            level: [one.levels.get(level, 0) / max(sum(one.levels.values()), 1) for one in cells]
             for level in entry.levels
             if level in commonest
         }
-        return figures.Panel(entry.column, list(sites), marked, shares, [[1.0 * bool(one.given.rows)] for one in cells])
+        return figures.Panel(entry.column, list(sites), marked, shares, [[1.0 * bool(one.given)] for one in cells])
 
     def spread(told: Description | None, own: Cells) -> list[float]:
         edges, counts = (told and (told.table.histograms or {}).get(entry.column)) or ([], [])
@@ -122,6 +122,6 @@ def _panel(entry: Entry, sites: Mapping[str, Description | None], flagged: set[t
             if edges
             else [np.nan] * 4
         )
-        return [own.moments[1] if own.moments else np.nan, *quantiles]
+        return [np.nan if own.mean is None else own.mean, *quantiles]
 
     return figures.Panel(entry.column, list(sites), marked, None, [*map(spread, sites.values(), cells)])

@@ -1,116 +1,167 @@
-"""The loss of a linear, logistic or Cox model, and its derivatives, as a question. All are sums over the devices."""
+"""The loss of a linear, logistic or Cox model on one site's rows, and its derivatives.
 
-from collections.abc import Mapping
+The rows may be a sparse matrix, and are taken in blocks, so that many rows with many levels fit in memory.
+"""
+
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 from scipy.special import expit
 
-from fedjax_ssp.analysis.design import Design, Sample
 from fedjax_ssp.data.survival import times_and_events
-from fedjax_ssp.question import Holder, Question
 
-_COUNTS = 4
+_BLOCK_CELLS = 2**22
 _LEAST_LOG_HAZARD = -300  # below the highest, so that no risk set's sum is zero
 
 
-class Point(NamedTuple):
-    family: str
-    coefficients: np.ndarray
-    by_person: bool = False  # whether to give the sandwich's middle in place of the Hessian
+class Likelihood:
+    """At given coefficients. The gradient is `x.T @ residuals`, and each row has its `weights` in the Hessian."""
 
-
-class Derivatives(NamedTuple):
-    totals: np.ndarray  # the fields of `Totals`, flat, so that the sites' can be added
-
-
-class Totals(NamedTuple):
-    rows: float
-    people: float
-    events: float
     loss: float  # the negative log-likelihood, or half the sum of squares
-    gradient: np.ndarray
-    matrix: np.ndarray
+    residuals: np.ndarray
+    weights: np.ndarray
+
+    def __init__(self, x: Any) -> None:
+        self._x = x
+
+    def gradient(self) -> np.ndarray:
+        return self._x.T @ self.residuals
+
+    def hessian(self) -> np.ndarray:
+        total = np.zeros((self._x.shape[1],) * 2)
+        for rows in [slice(None)] if sparse.issparse(self._x) else _blocks(*self._x.shape):
+            weighted = self._x[rows] * np.sqrt(self.weights[rows])[:, None]
+            total += _dense(weighted.T @ weighted)
+        return total
+
+    def row_gradients(self) -> Any:
+        return self._x * self.residuals[:, None]
+
+    def weighted_rows(self, rows: Any) -> np.ndarray:
+        """Return rows whose products with the inverse Hessian are their leverages."""
+        return (_dense(self._x[rows]) - self._centre()) * np.sqrt(self.weights[rows])[:, None]
+
+    def leverages(self, inverse: np.ndarray) -> np.ndarray:
+        x, centre = self._x, self._centre()
+        squares = np.zeros(x.shape[0])
+        for rows in _blocks(*x.shape):
+            squares[rows] = (x[rows] * (x[rows] @ inverse)).sum(axis=1)
+        return self.weights * (squares - 2 * (x @ (inverse @ centre)) + centre @ inverse @ centre)
+
+    def _centre(self) -> np.ndarray:
+        return np.zeros(self._x.shape[1])
 
 
-def length_of(terms: int) -> int:
-    return _COUNTS + terms + terms**2
+class Linear(Likelihood):
+    def __init__(self, x: Any, y: np.ndarray, coefficients: np.ndarray) -> None:
+        super().__init__(x)
+        self.residuals = x @ coefficients - y
+        self.loss = self.residuals @ self.residuals / 2
+        self.weights = np.ones(len(y))
 
 
-def _linear(x: np.ndarray, y: np.ndarray, beta: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-    """As the next two: the loss, each row's gradient, and the Hessian."""
-    errors = x @ beta - y
-    return errors @ errors / 2, x * errors[:, None], x.T @ x
+class Logistic(Likelihood):
+    def __init__(self, x: Any, y: np.ndarray, coefficients: np.ndarray) -> None:
+        super().__init__(x)
+        against = (1 - 2 * y) * (x @ coefficients)  # the log-odds of the class that a row does not have
+        self.residuals = (1 - 2 * y) * expit(against)
+        self.loss = np.logaddexp(0, against).sum()
+        self.weights = expit(against) * expit(-against)
 
 
-def _logistic(x: np.ndarray, y: np.ndarray, beta: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-    against = (1 - 2 * y) * (x @ beta)  # the log-odds of the class that a row does not have
-    weighted = x * np.sqrt(expit(against) * expit(-against))[:, None]
-    return np.logaddexp(0, against).sum(), x * ((1 - 2 * y) * expit(against))[:, None], weighted.T @ weighted
+class _EfronSums(NamedTuple):
+    """For each event time, sums over its tied events. `size` is a risk set's summed hazard."""
+
+    inverse: np.ndarray  # of 1 / size
+    shared: np.ndarray  # of share / size
+    inverse_squared: np.ndarray  # of 1 / size²
+    shared_once: np.ndarray  # of share / size²
+    shared_twice: np.ndarray  # of share² / size²
 
 
-def _cox(x: np.ndarray, y: np.ndarray, beta: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-    """Efron's ties: the `l`th of `d` events at one time sees the risk set less `l / d` of each of the `d`."""
-    times, has_event = times_and_events(y)
-    if not has_event.any():
-        return 0.0, 0 * x, np.zeros((len(beta), len(beta)))
-    moments, tied = np.unique(times[has_event], return_counts=True)
-    last = np.searchsorted(moments, times, "right") - 1  # the latest risk set that a row is in
-    is_at_risk = last >= 0
-    # So that a term which is constant at this site comes out as exactly zero.
-    x = (x - x[has_event][0]) * is_at_risk[:, None]
-    risks = x @ beta
-    risks = np.maximum(risks - risks[is_at_risk].max(), _LEAST_LOG_HAZARD)
-    hazards, last = np.exp(np.where(is_at_risk, risks, -np.inf)), last.clip(min=0)
+class Cox(Likelihood):
+    """With Efron's ties: the `l`th of `d` events at one time sees the risk set less the share `l / d` of each."""
 
-    def by_moment(values: np.ndarray, places: np.ndarray) -> np.ndarray:
-        sums = np.zeros((len(moments), values.shape[1]))
-        np.add.at(sums, places, values)
-        return sums
+    def __init__(self, x: Any, y: np.ndarray, coefficients: np.ndarray) -> None:
+        times, self._has_event = times_and_events(y)
+        event_times, self._tied = np.unique(times[self._has_event], return_counts=True)
+        last = np.searchsorted(event_times, times, "right") - 1  # the latest risk set that a row is in
+        is_at_risk = last >= 0
+        self._last = last.clip(min=0)
+        super().__init__(_without_constants(x, is_at_risk))
+        self.loss, self.residuals, self.weights = 0.0, np.zeros(len(y)), np.zeros(len(y))
+        if not len(event_times):
+            return
 
-    moment = np.repeat(np.arange(len(moments)), tied)
-    share = ((np.arange(len(moment)) - (tied.cumsum() - tied)[moment]) / tied[moment])[:, None]
-    weighted = np.column_stack([hazards, hazards[:, None] * x])
-    sums = by_moment(weighted, last)[::-1].cumsum(axis=0)[::-1][moment]
-    sums -= share * by_moment(weighted[has_event], last[has_event])[moment]
-    means = sums[:, 1:] / sums[:, :1]
-    rates = np.column_stack([np.ones(len(means)), means]) / sums[:, :1]
-    exposure = (
-        by_moment(rates, moment).cumsum(axis=0)[last] - has_event[:, None] * by_moment(share * rates, moment)[last]
-    )
-    expected = hazards[:, None] * exposure
-    gradients = expected[:, :1] * x - expected[:, 1:]
-    gradients -= has_event[:, None] * (x - (by_moment(means, moment) / tied[:, None])[last])
-    return np.log(sums[:, 0]).sum() - risks[has_event].sum(), gradients, (x * expected[:, :1]).T @ x - means.T @ means
+        risks = self._x @ coefficients
+        risks = np.maximum(risks - risks[is_at_risk].max(), _LEAST_LOG_HAZARD)
+        self._hazards = hazards = np.exp(np.where(is_at_risk, risks, -np.inf))
+        time = np.repeat(np.arange(len(event_times)), self._tied)
+        share = (np.arange(len(time)) - (self._tied.cumsum() - self._tied)[time]) / self._tied[time]
+        at_risk = np.bincount(self._last, hazards)[::-1].cumsum()[::-1]
+        size = at_risk[time] - share * np.bincount(self._last, hazards * self._has_event)[time]
+        terms = (1 / size, share / size, size**-2, share / size**2, (share / size) ** 2)
+        self._sums = sums = _EfronSums(*(np.bincount(time, term) for term in terms))
+        self.weights = hazards * (sums.inverse.cumsum()[self._last] - self._has_event * sums.shared[self._last])
+        self.residuals = self.weights - self._has_event
+        self.loss = np.log(size).sum() - risks[self._has_event].sum()
+
+    def hessian(self) -> np.ndarray:
+        total = super().hessian()
+        for times, at_risk, of_events in self._risk_sets(_blocks(len(self._tied), self._x.shape[1])):
+            _, _, squared, once, twice = (column[times, None] for column in self._sums)
+            total -= at_risk.T @ (squared * at_risk - once * of_events)
+            total -= of_events.T @ (twice * of_events - once * at_risk)
+        return total
+
+    def row_gradients(self) -> Any:
+        gradients = _dense(super().row_gradients())
+        for _, at_risk, of_events in self._risk_sets([slice(0, len(self._tied))] if len(self._tied) else []):
+            inverse, shared, squared, once, twice = (column[:, None] for column in self._sums)
+            has_event = self._has_event[:, None]
+            exposure = (squared * at_risk - once * of_events).cumsum(axis=0)[self._last]
+            exposure -= has_event * (once * at_risk - twice * of_events)[self._last]
+            gradients -= self._hazards[:, None] * exposure
+            gradients += has_event * ((inverse * at_risk - shared * of_events) / self._tied[:, None])[self._last]
+        return gradients
+
+    def _risk_sets(self, blocks: list[slice]) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+        """Yield blocks of event times, the latest first, with hazard-weighted sums of the risk sets and the events."""
+        if not blocks:
+            return
+        places = (self._last, np.arange(len(self._last)))
+        leaving = sparse.csr_array((self._hazards, places))
+        with_event = sparse.csr_array((self._hazards * self._has_event, places))
+        later = np.zeros(self._x.shape[1])
+        for times in reversed(blocks):
+            at_risk = later + _dense(leaving[times] @ self._x)[::-1].cumsum(axis=0)[::-1]
+            later = at_risk[0]
+            yield times, at_risk, _dense(with_event[times] @ self._x)
+
+    def _centre(self) -> np.ndarray:
+        """There is no intercept, and a row counts only by how it differs from the site's others."""
+        return self._x.T @ self.weights / max(self.weights.sum(), 1e-300)
 
 
-def _ask(holder: Holder, point: Point) -> Derivatives:
-    sample: Sample = holder.training
-    x, y, people = sample
-    loss, gradients, matrix = {"linear": _linear, "logistic": _logistic, "cox": _cox}[point.family](
-        x, y, point.coefficients
-    )
-    persons = np.arange(len(y)) if people is None else np.unique(people, return_inverse=True)[1]
-    if point.by_person:
-        of_each = np.zeros_like(gradients)
-        np.add.at(of_each, persons, gradients)
-        matrix = of_each.T @ of_each
-    events = {"linear": 0, "logistic": y.sum(), "cox": times_and_events(y)[1].sum()}[point.family]
-    counts = [len(y), persons.max(initial=-1) + 1, events, loss]
-    return Derivatives(np.concatenate([counts, gradients.sum(axis=0), matrix.ravel()]))
+FAMILIES = {"linear": Linear, "logistic": Logistic, "cox": Cox}
 
 
-def _read(sent: Any, design: Design) -> Derivatives | None:
-    totals = sent.get("totals") if isinstance(sent, dict) else None
-    fits = isinstance(totals, np.ndarray) and totals.shape == (length_of(len(design.terms)),) and totals.dtype == float
-    return Derivatives(totals) if fits and np.isfinite(totals).all() else None  # type: ignore[arg-type]
+def _without_constants(x: Any, is_at_risk: np.ndarray) -> Any:
+    """Return rows in which a term that is constant among those at risk is exactly zero. A shift changes no estimate."""
+    if not is_at_risk.any():
+        return x
+    if not sparse.issparse(x):
+        return x - x[is_at_risk.argmax()]
+    at_risk = x[is_at_risk]
+    return sparse.csr_array(x * (_dense(at_risk.max(axis=0)) != _dense(at_risk.min(axis=0))).reshape(1, -1))
 
 
-def _combine(answers: Mapping[str, Derivatives], design: Design) -> Totals:
-    counts, gradient, matrix = np.split(
-        np.sum([one.totals for one in answers.values()], axis=0), [_COUNTS, _COUNTS + len(design.terms)]
-    )
-    return Totals._make([*counts.tolist(), gradient, matrix.reshape(len(gradient), -1)])
+def _blocks(rows: int, width: int) -> list[slice]:
+    size = max(1, _BLOCK_CELLS // width)
+    return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
 
 
-DERIVATIVES = Question("derivatives", _ask, _combine, _read)
+def _dense(matrix: Any) -> np.ndarray:
+    return matrix.toarray() if sparse.issparse(matrix) else matrix

@@ -6,39 +6,44 @@ from dataclasses import replace
 import numpy as np
 
 from fedjax_ssp.config import Config
+from fedjax_ssp.data.config_lines import config_line
 from fedjax_ssp.data.consent import Consent
 from fedjax_ssp.data.dataset import Dataset, Reading
+from fedjax_ssp.data.differences import is_in_another_unit
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.frames import Frames
 from fedjax_ssp.data.sources import for_model, read_data
 from fedjax_ssp.data.spelling import is_among
-from fedjax_ssp.errors import InputError
+from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.models.trained import TrainedModel
+from fedjax_ssp.text import column_names
 
 _log = logging.getLogger(__name__)
 
 
 def read_for(
     model: TrainedModel, given: Dataset | Frames | None, config: Config, consent: Consent | None = None
-) -> Dataset:
-    """Of data that has a test part, that alone."""
+) -> tuple[Dataset, dict[str, int]]:
+    """Return the rows to score, and the number of the others by reason. Of data with a test part, that is scored."""
     encoding = model._encoding
-    how = Reading(
-        consent, encoding.rules.reads_literally and not consent, consent.translation if consent else model._translation
-    )
+    translation = consent.translation if consent else model._translation
+    how = Reading(consent, encoding.rules.reads_literally and not consent, translation, model=encoding)
     data = for_model(read_data(given, config, how), config)
+    left_out = {"no label": data.unlabelled, "not in the test part": 0 if data.test is None else len(data.train.y)}
     data = data if data.test is None else replace(data, train=data.test, test=None)
     if bool(encoding.table) != data.is_table:
         raise InputError(f"{data.origin}: the model takes {'a table' if encoding.table else 'no table'}")
     if encoding.table:
         _require_columns(data, encoding)
+        accepted = column_names([*config.data.accept_differences, *model._config.data.accept_differences])
+        _require_same_units(data, encoding, accepted)
     elif not data.reader and not encoding.text_column:
         data = replace(
             data, train=data.train._replace(x=data.train.x if encoding.x_layout else model._raw(data.train.x))
         )
     if encoding.classes:
         _require_labels(data, encoding)
-    return data
+    return data, {reason: rows for reason, rows in left_out.items() if rows}
 
 
 def _require_columns(data: Dataset, encoding: Encoding) -> None:
@@ -58,6 +63,24 @@ def _require_columns(data: Dataset, encoding: Encoding) -> None:
         if unseen := [level for level in data.categories.get(name, ()) if level.lower() not in known]:
             _log.warning(
                 "%s: %s has categories that training did not see, such as %r.", data.origin, name, unseen[0][:80]
+            )
+
+
+def _require_same_units(data: Dataset, encoding: Encoding, accepted: list[str]) -> None:
+    """Refuse a column that differs from training's as one site's may not differ from the others'."""
+    if encoding.mean is None:
+        return
+    constants = {place for place, _ in encoding.constants}
+    for place, (column, trained) in enumerate(zip(encoding.table or (), encoding.scaling_of_columns, strict=True)):
+        if column.categories or column.name in accepted or place in constants or trained == (0, 1):
+            continue
+        values = data.train.x[:, (data.columns or []).index(column.name)]
+        if is_in_another_unit(values[~np.isnan(values)], *trained):
+            line = config_line("data.accept_differences", [column.name])
+            # A site's coordinator is told this, so it has no figure.
+            raise Declined(
+                f"the values of {column.name} are over five times larger or smaller than in training, in both mean and "
+                f"standard deviation. Give them in the same unit or, if the difference is real, set {line}"
             )
 
 

@@ -8,10 +8,11 @@ import numpy as np
 from scipy import linalg, stats
 
 from fedjax_ssp.analysis.design import Design
-from fedjax_ssp.analysis.likelihoods import Point, Totals
+from fedjax_ssp.analysis.sums import DERIVATIVES, Add, Totals
 from fedjax_ssp.errors import RunError
 
 MAX_EXCHANGES = 50  # of one fit
+_FEW_CLUSTERS = 50  # below which robust errors get the small-sample factor
 # Of twice the fall in the loss that the next step promises. Below the second, that step is a millionth of an error.
 _FLAT, _CONVERGED = 1e-7, 1e-12
 _NEARLY_FLAT = 1e-3  # where the fit goes on under a ridge anyway
@@ -26,6 +27,7 @@ class Fit(NamedTuple):
 
     coefficients: np.ndarray
     covariance: np.ndarray
+    inverse: np.ndarray  # of the Hessian, with any ridge
     is_estimated: np.ndarray
     totals: Totals  # at the optimum
     is_robust: bool
@@ -40,12 +42,15 @@ class _Outcome(NamedTuple):
     has_converged: bool = True
 
 
-def fit(design: Design, ridge: float, ask: Callable[[Point], Totals]) -> Fit:
-    """A fit with a ridge comes after one without, which shows whether the data alone settle it."""
+def fit(design: Design, ridge: float, add: Add, is_reference: np.ndarray) -> Fit:
+    """Fit the terms, but for those that stand in for a reference level that no row has.
+
+    A fit with a ridge comes after one without, which shows whether the data alone settle it.
+    """
     losses: list[float] = []
 
     def at(coefficients: np.ndarray, by_person: bool = False) -> Totals:
-        totals = ask(Point(design.family, coefficients, by_person))
+        totals = Totals.of(add(DERIVATIVES, coefficients=coefficients, by_person=by_person), len(coefficients))
         losses.append(totals.loss / max(totals.rows, 1))
         return totals
 
@@ -57,6 +62,7 @@ def fit(design: Design, ridge: float, ask: Callable[[Point], Totals]) -> Fit:
         raise RunError("No term varies within a site, so there is nothing to fit.")
     where = "within a site, among those at risk" if design.family == "cox" else "among the rows that are used"
     notes = [f"No estimate for {_named(design, ~varies)}: no variation {where}."] * (not varies.all())
+    varies &= ~is_reference
 
     def report(problem: str, advice: str = _ADVICE) -> None:
         if not ridge:
@@ -67,6 +73,7 @@ def fit(design: Design, ridge: float, ask: Callable[[Point], Totals]) -> Fit:
     sizes, directions = np.linalg.eigh(every.T @ start.matrix @ every)
     if (is_null := sizes < _COLLINEAR).any():
         involved = np.linalg.norm((every @ directions[:, is_null]) * np.sqrt(information.clip(min=0))[:, None], axis=1)
+        involved *= [term.kind != "intercept" for term in design.terms]  # whose part depends on the centring
         report(f"These terms are collinear, so that one follows from the others: {_named(design, involved > 1e-4)}.")
     outcome = _minimise(
         design, at, start, every @ directions[:, ~is_null], 0 * information, _NEARLY_FLAT if ridge else _FLAT
@@ -88,12 +95,22 @@ def fit(design: Design, ridge: float, ask: Callable[[Point], Totals]) -> Fit:
     if ridge and not (outcome := _minimise(design, at, start, every, penalty)).has_converged:
         raise RunError(f"The fit did not converge in {MAX_EXCHANGES} exchanges. Raise model.ridge.")
     totals = outcome.totals
-    covariance = every @ np.linalg.inv(every.T @ (totals.matrix + np.diag(penalty)) @ every) @ every.T
+    inverse = every @ np.linalg.inv(every.T @ (totals.matrix + np.diag(penalty)) @ every) @ every.T
+    covariance = inverse
     if is_robust := totals.people < totals.rows:
-        covariance = covariance @ at(outcome.coefficients, by_person=True).matrix @ covariance
+        covariance = inverse @ at(outcome.coefficients, by_person=True).matrix @ inverse
+        covariance *= _small_sample_factor(design, totals, varies.sum())
     elif design.family == "linear":
-        covariance *= 2 * totals.loss / max(totals.rows - varies.sum(), 1)
-    return Fit(outcome.coefficients, covariance, varies, totals, is_robust, notes, losses)
+        covariance = inverse * 2 * totals.loss / max(totals.rows - varies.sum(), 1)
+    return Fit(outcome.coefficients, covariance, inverse, varies, totals, is_robust, notes, losses)
+
+
+def _small_sample_factor(design: Design, totals: Totals, terms: int) -> float:
+    """With few clusters the sandwich is too small. For Cox's model, the usual factor counts only the clusters."""
+    if totals.people >= _FEW_CLUSTERS:
+        return 1.0
+    factor = totals.people / max(totals.people - 1, 1)
+    return factor if design.family == "cox" else factor * (totals.rows - 1) / max(totals.rows - terms, 1)
 
 
 def coefficient_rows(design: Design, fitted: Fit, ridge: float) -> list[dict[str, Any]]:

@@ -9,13 +9,22 @@ from typing import Any
 import numpy as np
 
 from fedjax_ssp.analysis import newton
-from fedjax_ssp.analysis.design import Design, Sample
-from fedjax_ssp.analysis.likelihoods import Point, Totals
+from fedjax_ssp.analysis.design import Design
+from fedjax_ssp.analysis.sums import LEVERAGE, TERMS, Add, Totals
 from fedjax_ssp.analysis.validation import Validation
 from fedjax_ssp.config import Config, flatten, to_toml
+from fedjax_ssp.data.columns import TOO_RARE
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.survival import kaplan_meier
-from fedjax_ssp.errors import InputError
+from fedjax_ssp.disclosure.regression import (
+    LEVERAGE_REFUSAL,
+    rare_terms_refusal,
+    read_term_counts,
+    stored_counts,
+    unnamed_level_refusal,
+)
+from fedjax_ssp.disclosure.rehearsal import noted, smallest_cell_at_sites
+from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.models.kinds import with_values
 from fedjax_ssp.models.shapes import fitted_shapes
@@ -28,18 +37,17 @@ from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, locked, write_a
 from fedjax_ssp.storage.saved_model import lone_manifest, write_model
 from fedjax_ssp.text import column_names
 
-ROWS_A_TERM = 3
+_ACCOUNTING = ("rows_read", "rows_left_out", "values_filled_in")
 _log = logging.getLogger(__name__)
-
-
-def is_too_small(sample: Sample) -> bool:
-    """For a site to tell its derivatives, which would come close to spelling out its rows."""
-    return len(sample.y) < ROWS_A_TERM * sample.x.shape[1]
 
 
 class Regression:
     def __init__(self, config: Config, data: FederatedData, names: list[str], digest: str, out: Path | None) -> None:
         self._config, self._data, self._names = config, data, names
+        self._at_real_sites: list[str] | None = None
+        for name, reason in data.encoding.left_out.items():
+            if reason == TOO_RARE:
+                raise InputError(unnamed_level_refusal(name))
         for name in filter(data.encoding.left_out.get, column_names(config.data.features)):
             raise InputError(f"data.features: {name} would have no term, since {data.encoding.left_out[name]}")
         self.design, self._folder = Design.of(data.encoding, config), out and RunFolder(out)
@@ -48,20 +56,29 @@ class Regression:
         if self._folder:
             identity.refuse_changes(self._folder, self._manifest)
 
-    def run(
-        self,
-        derivatives: Callable[[Point], Totals],
-        validate: Callable[[TrainedModel], Validation],
-        more: Mapping[str, Any],
-    ) -> Result:
-        """`more` goes into the summary."""
+    def rehearse(self, findings: list[str]) -> None:
+        """Make a fit on local files say where real sites would differ. `findings` are those known so far."""
+        self._at_real_sites = findings
+
+    def run(self, add: Add, validate: Callable[[TrainedModel], Validation], more: Mapping[str, Any]) -> Result:
+        """Fit, check and write the regression. `more` goes into the summary."""
         config, design, data = self._config, self.design, self._data
-        fitted = newton.fit(design, ridge := config.model.ridge or 0.0, derivatives)
+        incomplete, references, is_reference = self._checked_terms(add)
+        fitted = newton.fit(design, ridge := config.model.ridge or 0.0, add, is_reference)
+        is_checked = config.is_served or self._at_real_sites is not None
+        if is_checked and add(LEVERAGE, coefficients=fitted.coefficients, inverse=fitted.inverse)[0] > 0.5:
+            self._refuse_at_sites(RunError(LEVERAGE_REFUSAL))
+        for column in (column for column in references if references[column] != design.references[column]):
+            fitted.notes.append(
+                f"No row that is used has {column}={design.references[column]}, so the reference is "
+                f"{column}={references[column]}."
+            )
         for note in fitted.notes:
             _log.warning("%s", note)
         model, totals = self._model(fitted.coefficients), fitted.totals
         scores, sites, curves = validate(model) if data.test_examples else Validation({"examples": 0}, {}, {})
-        scores = dict(scores)
+        scores = {name: score for name, score in scores.items() if name not in ("rows_read", "rows_left_out")}
+        test_examples = scores.pop("examples")
         unit = 2 * data.encoding.target_deviation**2 if design.family == "linear" else 1  # type: ignore[operator]
         metrics = [{"exchange": at + 1, "train_loss": loss * unit} for at, loss in enumerate(fitted.losses)]
         summary = {
@@ -71,18 +88,15 @@ class Regression:
             "exchanges": len(metrics),
             "train_loss": metrics[-1]["train_loss"],
             "devices": len(self._names),
-            "examples": round(totals.rows),
-            "incomplete_rows": int(data.sizes.sum()) - round(totals.rows),
-            "unlabelled_rows": data.unlabelled,
-            "people": round(totals.people),
-            "events": None if design.family == "linear" else round(totals.events),
+            **self._rows(totals, incomplete),
             "positive_class": data.encoding.positive_class,
             "standard_errors": "robust" if fitted.is_robust else "model",
             "ridge": ridge,
-            "references": design.references,
+            "references": references,
             "notes": fitted.notes,
-            "test_examples": scores.pop("examples"),
+            "test_examples": test_examples,
             **scores,
+            **noted(self._at_real_sites or []),
             **more,
             "format_version": FORMAT_VERSION,
         }
@@ -90,10 +104,60 @@ class Regression:
         kinds = {term.name: term.kind for term in design.terms}
         curves = curves | fitted_shapes(model) | {"coefficients": [row | {"kind": kinds[row["term"]]} for row in rows]}
         curves |= {"kaplan_meier": {"all": kaplan_meier(data.life_tables)}} if data.life_tables else {}
+        sites = {site: {name: own[name] for name in own if name not in _ACCOUNTING} for site, own in sites.items()}
         columns = dict.fromkeys(name for own in sites.values() for name in own)
         by_device = [{"device": site} | columns | own for site, own in sites.items()]
         result = Result(model, metrics, summary, config, by_device, rows, curves)
         return self._written(result, self._folder) if self._folder else result
+
+    def _checked_terms(self, add: Add) -> tuple[int, dict[str, str], np.ndarray]:
+        """Return the rows that lack a value, each column's reference level, and the terms that stand in for one.
+
+        A term or a reference that rests on a few people stops a served fit, before any derivative is asked for.
+        """
+        design, smallest_cell = self.design, smallest_cell_at_sites(self._config)
+        totals = add(TERMS)
+        counts = read_term_counts(totals[1:], len(design.terms), len(self._names), smallest_cell)
+        differing, occurs, in_reference = counts
+        references, is_reference = dict(design.references), np.zeros(len(design.terms), bool)
+        for column in np.array([*references])[in_reference == 0].tolist():
+            others = [place for place, term in enumerate(design.terms) if term.column == column and occurs[place]]
+            if column in column_names(self._config.model.reference):
+                raise InputError(f"model.reference: no row that is used has {column}={references[column]}")
+            if others:
+                is_reference[others[0]] = True
+                references[column] = design.terms[others[0]].name.removeprefix(f"{column}=")
+        names = [term.name for term in design.terms]
+        names += [f"the reference {column}={level}" for column, level in design.references.items()]
+        if refusal := rare_terms_refusal(names, np.append(differing, in_reference), smallest_cell):
+            self._refuse_at_sites(InputError(refusal))
+        return round(totals[0]), references, is_reference
+
+    def _refuse_at_sites(self, refusal: Exception) -> None:
+        if self._config.is_served:
+            raise refusal
+        if self._at_real_sites is not None:
+            self._at_real_sites.append(f"The coordinator would refuse. {refusal}")
+
+    def _rows(self, totals: Totals, incomplete: int) -> dict[str, Any]:
+        """Account for every row that was read."""
+        data = self._data
+        counts = {"rows": totals.rows, "people": totals.people, "events": totals.events, "incomplete": incomplete}
+        counts = {name: round(count) for name, count in counts.items()}
+        is_rounded = False
+        if self._config.is_served:
+            counts, is_rounded = stored_counts(counts, data.rounding, self._config.privacy.smallest_cell)
+        left_out = {"no label": data.unlabelled, "missing value": counts["incomplete"]}
+        return {
+            "rows_read": counts["rows"] + data.test_examples + sum(left_out.values()),
+            "rows_left_out": {reason: count for reason, count in left_out.items() if count},
+            "counts_rounded": is_rounded,
+            "examples": counts["rows"],
+            "incomplete_rows": counts["incomplete"],
+            "unlabelled_rows": data.unlabelled,
+            "people": counts["people"],
+            "events": None if self.design.family == "linear" else counts["events"],
+        }
 
     def _model(self, coefficients: np.ndarray) -> TrainedModel:
         """The built-in linear one. Of two classes, the first has the logit 0."""

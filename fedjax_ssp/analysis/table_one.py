@@ -1,4 +1,4 @@
-"""Table 1, from the sites' descriptions. A figure that rests on a hidden cell is marked, and is in no file."""
+"""Table 1, from the sites' descriptions."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,57 +6,48 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_ssp.analysis.description import Description
+from fedjax_ssp.data.columns import merged_order
 from fedjax_ssp.data.dataset import natural_order
-from fedjax_ssp.data.encoding import pooled
 from fedjax_ssp.data.spelling import category_names
+from fedjax_ssp.disclosure.means import rounded_mean_and_sd
+from fedjax_ssp.disclosure.tables import Description
+from fedjax_ssp.text import number_or_nan
 
 ALL = "all"
-
-
-class Count(NamedTuple):
-    rows: int = 0
-    is_exact: bool = False
-
-    @property
-    def exact(self) -> int | None:
-        return self.rows if self.is_exact else None
+UNNAMED = "(rare levels)"
 
 
 class Cells(NamedTuple):
-    """Of one column at one site, or at all."""
+    """The figures of one column at one site, or at all."""
 
-    given: Count = Count()
-    missing: Count = Count()
-    levels: Mapping[str, Count] = {}
-    moments: tuple[float, float, float] | None = None  # of how many values, their mean and their variance
-    lacks_a_few: bool = False  # whether those leave out a site's values, which were too few to be told
-
-    @property
-    def mean_and_deviation(self) -> tuple[float, float] | None:
-        if self.moments is None:
-            return None
-        count, mean, variance = self.moments
-        return mean, math.sqrt(variance * count / max(count - 1, 1))
+    given: int
+    missing: int
+    levels: Mapping[str, int]
+    mean: float | None = None
+    sd: float | None = None
+    is_rounded: bool = False  # the counts
+    is_approximate: bool = False  # the mean and SD, beyond their rounding
 
 
 class Entry(NamedTuple):
     column: str
-    is_text: bool
     levels: list[str]  # none for a quantity
-    cells: dict[str, Cells]  # by site, with `ALL` last
+    cells: dict[str, Cells | None]  # by site, with `ALL` last; None where a site discloses nothing
 
 
-def entries(sites: Mapping[str, Description | None]) -> list[Entry]:
-    told = [one for one in sites.values() if one]
+def entries(sites: Mapping[str, Description | None], smallest_cell: int) -> list[Entry]:
+    answers = [description for description in sites.values() if description]
     found = []
-    for column in dict.fromkeys(name for one in told for name in one.table.columns):
-        spelled = category_names([[*one.levels.get(column, ()), *one.hidden.get(column, ())] for one in told])
-        is_text = any(column in one.table.categories for one in told)
-        is_coded = is_text or all(column in one.levels for one in told if column in one.table.columns)
-        levels = natural_order({*spelled.values()}) if is_coded else []
-        cells = {site: _cells(one, column, levels, spelled) for site, one in sites.items()}
-        found.append(Entry(column, is_text, levels, cells | {ALL: _whole([*cells.values()], levels, is_text)}))
+    for column in dict.fromkeys(name for description in answers for name in description.table.columns):
+        spelt = category_names([description.levels.get(column, ()) for description in answers])
+        levels = _levels(column, answers, spelt)
+        cells = {site: _cells(description, column, levels, spelt) for site, description in sites.items()}
+        cells[ALL] = _whole([*cells.values()], levels)
+        if smallest_cell > 1:  # a site has rounded the mean of a quantity already
+            cells = {
+                site: _with_rounded_mean(own) if own and (levels or site == ALL) else own for site, own in cells.items()
+            }
+        found.append(Entry(column, levels, cells))
     return found
 
 
@@ -64,49 +55,88 @@ def csv_rows(table: Sequence[Entry]) -> list[dict[str, Any]]:
     rows = []
     for site in table[0].cells:
         for entry in table:
+            blank = {"site": site, "column": entry.column}
+            blank |= dict.fromkeys(("level", "count", "missing", "mean", "sd", "rounded", "approximate"))
             cells = entry.cells[site]
-            mean, deviation = (not cells.lacks_a_few and cells.mean_and_deviation) or (None, None)
-            blank = {"site": site, "column": entry.column} | dict.fromkeys(("level", "count", "missing", "mean", "sd"))
-            rows.append(
-                blank | {"count": cells.given.exact, "missing": cells.missing.exact, "mean": mean, "sd": deviation}
-            )
-            if entry.is_text or entry.cells[ALL].moments is None:  # codes whose mean is hidden
-                rows += [
-                    blank | {"level": level, "count": cells.levels.get(level, Count()).exact} for level in entry.levels
-                ]
+            if cells is None:
+                rows += [blank | {"level": level} for level in (None, *entry.levels)]
+                continue
+            blank["rounded"] = cells.is_rounded
+            figures = {"count": cells.given, "missing": cells.missing, "mean": cells.mean, "sd": cells.sd}
+            rows.append(blank | figures | {"approximate": None if cells.mean is None else cells.is_approximate})
+            rows += [blank | {"level": level, "count": cells.levels[level]} for level in entry.levels]
     return rows
 
 
-def _cells(one: Description | None, column: str, levels: list[str], spelled: Mapping[str, str]) -> Cells:
-    if one is None or column in one.table.left_out:
-        return Cells()
-    table = one.table
+def _levels(column: str, answers: Sequence[Description], spelt: Mapping[str, str]) -> list[str]:
+    """Return nothing for a quantity, though it may have few different values at some of the sites."""
+    is_text = any(column in description.table.categories for description in answers)
+    if not is_text and any(column in one.table.columns and column not in one.levels for one in answers):
+        return []
+    names = set(spelt.values())
+    orders = [[spelt[level] for level in (one.table.orders or {}).get(column, ())] for one in answers]
+    levels = merged_order(column, orders, names) or natural_order(names)
+    if not is_text:
+        levels.sort(key=number_or_nan)
+    return [*levels, UNNAMED] if any(column in description.unnamed for description in answers) else levels
+
+
+def _cells(description: Description | None, column: str, levels: list[str], spelt: Mapping[str, str]) -> Cells | None:
+    if description is None or column in description.table.left_out:
+        return None
+    table, counts = description.table, dict.fromkeys(levels, 0)
     if column not in table.columns:
-        return Cells(Count(0, True), Count(table.rows, True), dict.fromkeys(levels, Count(0, True)))
-    at, is_exact = table.columns.index(column), column not in one.inexact
-    told = {spelled[level]: Count(rows, True) for level, rows in one.levels.get(column, {}).items()}
-    others = Count(0, is_exact and sum(count.rows for count in told.values()) == table.given[at])
-    count, mean, variance = (table.moments or [])[at]
-    return Cells(
-        Count(table.given[at], is_exact),
-        Count(table.rows - table.given[at], is_exact),
-        {level: told.get(level, others) for level in levels},
-        (count, mean, variance) if count else None,
-    )
+        return Cells(0, table.rows, counts, is_rounded=description.is_rounded)
+    place = table.columns.index(column)
+    own_levels = {spelt[level]: rows for level, rows in description.levels.get(column, {}).items()}
+    if levels:
+        counts |= own_levels | ({UNNAMED: description.unnamed[column]} if column in description.unnamed else {})
+    cells = Cells(table.given[place], description.missing[place], counts, is_rounded=description.is_rounded)
+    if column in table.categories:
+        return cells
+    if column in description.levels:
+        return _with_mean_of_codes(cells, own_levels, lacks_some=column in description.unnamed)
+    rows, mean, variance = (table.moments or [])[place]
+    if not rows:
+        return cells
+    return cells._replace(mean=mean, sd=math.sqrt(variance), is_approximate=column in description.capped)
 
 
-def _whole(parts: Sequence[Cells], levels: list[str], is_text: bool) -> Cells:
-    def total(counts: list[Count]) -> Count:
-        return Count(sum(one.rows for one in counts), all(one.is_exact for one in counts))
+def _with_mean_of_codes(cells: Cells, counts: Mapping[str, int], lacks_some: bool) -> Cells:
+    codes, rows = np.array([*map(number_or_nan, counts)]), np.array([*counts.values()])
+    if rows.sum() < 2 or rows.sum() < 0.9 * cells.given:
+        return cells
+    mean = float(np.average(codes, weights=rows))
+    sd = math.sqrt(rows @ (codes - mean) ** 2 / (rows.sum() - 1))
+    return cells._replace(mean=mean, sd=sd, is_approximate=lacks_some or cells.is_rounded)
 
+
+def _whole(every: Sequence[Cells | None], levels: list[str]) -> Cells:
+    """A site with too few people to describe adds nothing, so the totals are then approximate too."""
+    parts = [cells for cells in every if cells]
     whole = Cells(
-        total([one.given for one in parts]),
-        total([one.missing for one in parts]),
-        {level: total([one.levels.get(level, Count()) for one in parts]) for level in levels},
+        sum(cells.given for cells in parts),
+        sum(cells.missing for cells in parts),
+        {level: sum(cells.levels[level] for cells in parts) for level in levels},
+        is_rounded=len(parts) < len(every) or any(cells.is_rounded for cells in parts),
     )
-    told = np.array([one.moments for one in parts if one.moments])
-    if is_text or not len(told) or told[:, 0].sum() < 0.95 * whole.given.rows:
+    with_mean = [cells for cells in parts if cells.mean is not None and cells.given]
+    if not with_mean:
         return whole
-    lacks_a_few = any(one.moments is None and one.given.exact != 0 for one in parts)
-    mean, variance = pooled(told[:, 1:], told[:, 0])
-    return whole._replace(moments=(float(told[:, 0].sum()), float(mean), float(variance)), lacks_a_few=lacks_a_few)
+    rows, means, sds = np.array([(cells.given, cells.mean, cells.sd) for cells in with_mean]).T
+    mean = float(means[0] + np.average(means - means[0], weights=rows))
+    squares = (rows - 1) @ sds**2 + rows @ (means - mean) ** 2
+    lacks_some = rows.sum() < whole.given
+    return whole._replace(
+        mean=mean,
+        sd=math.sqrt(squares / max(rows.sum() - 1, 1)),
+        is_approximate=bool(lacks_some) or any(cells.is_approximate for cells in with_mean),
+    )
+
+
+def _with_rounded_mean(cells: Cells) -> Cells:
+    """A mean that is worked out here has no more digits than its number of people would allow at a site."""
+    if cells.mean is None or not cells.sd:
+        return cells
+    mean, sd = rounded_mean_and_sd(cells.mean, cells.sd, max(cells.given, 1))
+    return cells._replace(mean=mean, sd=sd)

@@ -1,5 +1,7 @@
 """How a table's columns become features. It is settled from the devices' summaries, and never from their rows."""
 
+import graphlib
+import itertools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,15 +11,17 @@ import numpy as np
 import psutil
 
 from fedjax_ssp.data.consent import FEWEST_PEOPLE
-from fedjax_ssp.data.dataset import Dataset
-from fedjax_ssp.data.histograms import FINER, Histogram, histogram, knots
-from fedjax_ssp.data.small_cells import People
+from fedjax_ssp.data.dataset import Dataset, natural_order
+from fedjax_ssp.data.histograms import FINER, Histogram, knots
+from fedjax_ssp.disclosure.cells import People
+from fedjax_ssp.disclosure.quantiles import histogram
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.threads import in_threads
 
 MAX_CATEGORIES, MAX_DECLARED_CATEGORIES = 1000, 10_000
 UNSEEN = -1
 FREE_TEXT = "it looks like free text, with too many different values"
+TOO_RARE = "each of its values is too rare at every site to be disclosed"
 _FEW_CATEGORIES = 20
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -32,6 +36,12 @@ class Column:
     unit: str = ""  # or currency, with which all its numbers were written
     gap_share: float = 0.5  # the highest on any device, rounded up to a tenth
     knots: list[float] | None = None  # under `data.bins`; a feature rises from 0 to 1 between each two
+    order: list[str] | None = None  # of the categories, if the config or the file declares one
+
+    @property
+    def levels(self) -> list[str]:
+        """The categories in the order in which they are shown. The first is the default reference."""
+        return self.order or natural_order(self.categories or ())
 
     @property
     def width(self) -> int:
@@ -60,6 +70,8 @@ class TableSummary(NamedTuple):
     non_zero: list[int] | None = None  # how many of those numbers are
     units: dict[str, str] | None = None
     histograms: dict[str, Histogram] | None = None
+    orders: dict[str, list[str]] | None = None  # of the categories whose order is declared
+    with_missing: list[str] | None = None  # the columns that lack a value, which rounded counts may not show
 
 
 class _Told(NamedTuple):
@@ -88,35 +100,31 @@ def is_constant(mean: Any, variance: Any) -> np.ndarray:
     return np.sqrt(variance) <= 1e-14 * np.abs(mean)
 
 
-def summarise(data: Dataset, rows: np.ndarray, fewest: int | None, rarest: int = 1, bins: int = 0) -> TableSummary:
-    """The mean and variance of a column are told if `fewest` people have a number in it, and never for None.
+def summarise(data: Dataset, rows: np.ndarray, fewest: int | None, bins: int = 0) -> TableSummary:
+    """Return the exact summary of a device that trusts the coordinator. A site's is in `disclosure/tables.py`.
 
-    A category or a count is told if `rarest` people have it. The histograms are fine enough for so many `bins`.
+    A column has a mean and a variance if `fewest` people have a number in it, and never for None. The histograms are
+    fine enough for so many `bins`.
     """
-    is_grouped = data.train.group is not None and (bins or max(fewest or 1, rarest) > 1)
-    people = People(data.train.group[rows] if is_grouped and data.train.group is not None else None, rarest)
-
-    def reveals_a_few(values: np.ndarray, is_given: np.ndarray) -> bool:
-        """Where all others have one value, the mean and variance give theirs away."""
-        return rarest > 1 and people.are_few(is_given & (values != np.median(values[is_given])))
+    group = data.train.group
+    people = People(group[rows] if group is not None and (bins or (fewest or 1) > 1) else None, FEWEST_PEOPLE)
 
     def of_column(at: int) -> _Told:
         name, values = columns[at], data.train.x[:, at].take(rows, mode="clip")
         is_given = ~np.isnan(values)
-        numbers, given = values if is_given.all() else values[is_given], people.rows_as_told(is_given)
-        unit, own = data.units.get(name) if people.count(is_given) >= rarest else None, people.take(is_given)
+        numbers = values if is_given.all() else values[is_given]
         if name in data.categories:
-            counts = people_with_each(numbers.astype(int), own.ids)
-            return _Told(given, [data.categories[name][code] for code in np.flatnonzero(counts >= rarest)])
-        told = _Told(given, unit=unit)
-        if bins and people.count(is_given) >= rarest:
-            own = own._replace(fewest=max(rarest, FEWEST_PEOPLE))
-            told = told._replace(histogram=histogram(numbers, own, FINER * bins, given))
-        if fewest is None or people.count(is_given) < fewest or reveals_a_few(values, is_given):
+            codes = np.flatnonzero(np.bincount(numbers.astype(int)))
+            return _Told(len(numbers), [data.categories[name][code] for code in codes])
+        if not len(numbers):
+            return _Told(0)
+        told, own = _Told(len(numbers), unit=data.units.get(name)), people.take(is_given)
+        if bins:
+            told = told._replace(histogram=histogram(numbers, own, FINER * bins))
+        if fewest is None or people.count(is_given) < fewest:
             return told
-        zeros = np.count_nonzero(numbers == 0) * (not own.are_few(numbers == 0))
-        non_zero = max(0, given - int(zeros)) if own.count(numbers != 0) >= fewest else 0
-        return told._replace(moments=(given, *_mean_and_variance(numbers)), non_zero=non_zero)
+        non_zero = int(np.count_nonzero(numbers)) if own.count(numbers != 0) >= fewest else 0
+        return told._replace(moments=(len(numbers), *_mean_and_variance(numbers)), non_zero=non_zero)
 
     columns = data.columns or []
     told = dict(zip(columns, in_threads(of_column, range(len(columns)), len(rows)), strict=True))
@@ -133,12 +141,28 @@ def summarise(data: Dataset, rows: np.ndarray, fewest: int | None, rarest: int =
     )
 
 
-def people_with_each(codes: np.ndarray, people: np.ndarray | None) -> np.ndarray:
-    """How many have each code. With no `people`, each row is someone else's."""
-    if people is None:
-        return np.bincount(codes)
-    pairs = np.unique(codes * len(codes) + np.unique(people, return_inverse=True)[1])
-    return np.bincount(pairs // max(len(codes), 1))
+def declared_orders(categories: Mapping[str, list[str]], declared: Mapping[str, list[str]]) -> dict[str, list[str]]:
+    """Return the categories of each column that has `declared` levels, in that order. Other levels are not named."""
+    orders = {}
+    for column in categories.keys() & declared.keys():
+        spelt = {name.lower(): name for name in categories[column]} | {name: name for name in categories[column]}
+        orders[column] = [spelt[level] for level in declared[column] if level in spelt]
+    return dict(sorted(orders.items()))
+
+
+def merged_order(column: str, orders: Sequence[list[str]], categories: Collection[str]) -> list[str] | None:
+    """Return the categories in an order that agrees with each device's, or None if no device declares one."""
+    if not any(orders):
+        return None
+    sorter = graphlib.TopologicalSorter[str]({level: [] for order in orders for level in order})
+    for order in orders:
+        for earlier, later in itertools.pairwise(order):
+            sorter.add(later, earlier)
+    try:
+        declared = list(sorter.static_order())
+    except graphlib.CycleError:
+        raise InputError(f"data.levels: the files put the levels of {column} in different orders. List them.") from None
+    return declared + natural_order(set(categories) - set(declared))
 
 
 def _mean_and_variance(numbers: np.ndarray) -> list[float]:
@@ -176,9 +200,10 @@ def agree_on_columns(
         )
         has_numbers = own_moments[:, 0].any() or (hides_a_few and not needs_means)
         if not total:
-            left_out[name] = "it is empty in every training row"
+            is_rounded = any(one.with_missing is not None for one in every)
+            left_out[name] = f"it is {'empty, or nearly so,' if is_rounded else 'empty'} in every training row"
         elif not (categories or (has_numbers and not any(is_text.values()))):
-            left_out[name] = "each of its values is too rare at every site to be told"
+            left_out[name] = TOO_RARE
         elif name not in declared and is_free_text(len(categories), total):
             left_out[name] = FREE_TEXT
         else:
@@ -187,7 +212,9 @@ def agree_on_columns(
             unit = next((one.units[name] for one in every if one.units and name in one.units), "")
             told = [one.histograms[name] for one in every if one.histograms and name in one.histograms]
             ends = knots(told, bins) if bins and not categories else None
-            table.append(Column(name, categories or None, total < rows, unit, math.ceil(10 * missing) / 10, ends))
+            has_gaps = total < rows or any(name in (one.with_missing or ()) for one in every)
+            order = merged_order(name, [(one.orders or {}).get(name, []) for one in every], categories)
+            table.append(Column(name, categories or None, has_gaps, unit, math.ceil(10 * missing) / 10, ends, order))
             moments.append(_pooled(*own_moments.T))
             if hides_a_few:
                 nearly_constant.add(name)

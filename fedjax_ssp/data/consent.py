@@ -35,13 +35,17 @@ class Consent(NamedTuple):
                 f"If its values may leave, add --allow-column {name}."
             )
 
-    def require_few_values(self, origin: str, name: str, codes: np.ndarray) -> None:
+    def could_be_ids(self, name: str, codes: np.ndarray) -> bool:
         """For a site with no group. `codes` has each row's place among the column's values, or NaN."""
         rows = np.unique(codes[~np.isnan(codes)], return_counts=True)[1]
-        could_be_people = len(rows) > _MAX_VALUES and (rows.max() >= FEWEST_PEOPLE or np.median(rows) > 1)
-        if could_be_people and name not in self.columns:
+        has_many = len(rows) > _MAX_VALUES and (rows.max() >= FEWEST_PEOPLE or np.median(rows) > 1)
+        return bool(has_many) and name not in self.columns
+
+    def require_few_values(self, origin: str, name: str, codes: np.ndarray) -> None:
+        if self.could_be_ids(name, codes):
+            values = len(np.unique(codes[~np.isnan(codes)]))
             raise InputError(
-                f"{origin}: the column {name} has {len(rows)} different values, which could be people's ids. If they "
+                f"{origin}: the column {name} has {values} different values, which could be people's ids. If they "
                 f"are, add --group-column {name}. If they may leave this site, add --allow-column {name}, or have the "
                 "coordinator list them in privacy.public. Nothing about the table has been sent."
             )

@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.columns import TableSummary
 from fedjax_ssp.text import column_name, column_names
@@ -129,19 +131,29 @@ def _without_zeros(moments: list[float], non_zero: int) -> _Size | None:
     return _Size(own_mean, math.sqrt(own_variance), non_zero) if own_variance > 1e-9 * own_mean**2 else None
 
 
+def is_in_another_unit(values: np.ndarray, mean: float, deviation: float) -> bool:
+    """Return whether new values of a column are as far from its mean and deviation as no site's may be."""
+    non_zero = values[values != 0]
+    if len(non_zero) < _FEWEST_VALUES or (non_zero == non_zero[0]).all():  # a flag is only rarer or commoner
+        return False
+    return _are_far_apart(_Size(values.mean(), values.std(), len(values)), _Size(mean, deviation, 0))
+
+
+def _are_far_apart(first: _Size, second: _Size) -> bool:
+    smaller, larger = sorted((first, second), key=lambda size: size.deviation)
+    return abs(larger.mean) > _FACTOR * abs(smaller.mean) and larger.deviation > _FACTOR * smaller.deviation
+
+
 def _in_other_units(sizes: Mapping[str, _Size]) -> Iterator[tuple[str, str, bool]]:
     ordered = sorted(sizes, key=lambda site: math.hypot(*sizes[site][:2]))
     middle = ordered[(len(ordered) - 1) // 2 : len(ordered) // 2 + 1]
     typical = max(middle, key=lambda site: sizes[site].rows)
     usual = sizes[typical]
 
-    def is_larger(one: _Size, other: _Size) -> bool:
-        return abs(one.mean) > _FACTOR * abs(other.mean) and one.deviation > _FACTOR * other.deviation
-
     for site, size in sizes.items():
         how = f"has mean {size.mean:.3g} and deviation {size.deviation:.3g}"
         is_apart = abs(size.mean - usual.mean) > _DEVIATIONS_APART * max(size.deviation, usual.deviation)
-        if is_larger(size, usual) or is_larger(usual, size):
+        if _are_far_apart(size, usual):
             yield site, f"{how}, far from the other sites'", True
         elif is_apart and size.rows >= _FEWEST_ROWS:
             yield (

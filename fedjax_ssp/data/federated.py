@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedjax_ssp.config import DataConfig
-from fedjax_ssp.data.columns import TableSummary, people_with_each, recoding, require_room
-from fedjax_ssp.data.consent import FEWEST_PEOPLE
+from fedjax_ssp.data.columns import TableSummary, recoding, require_room
 from fedjax_ssp.data.dataset import Dataset, Examples, Reader
 from fedjax_ssp.data.declared import Declared
 from fedjax_ssp.data.differences import differences, remark_on
@@ -25,11 +24,11 @@ from fedjax_ssp.data.labels import IGNORED, class_weights, find_classes, has_ign
 from fedjax_ssp.data.partition import partition
 from fedjax_ssp.data.pixels import are_bytes, are_fractions, are_pixels
 from fedjax_ssp.data.rules import Rules
-from fedjax_ssp.data.small_cells import People
 from fedjax_ssp.data.splits import split_rows
 from fedjax_ssp.data.survival import LifeTable, life_table
 from fedjax_ssp.data.table_question import COLUMNS, Known, OwnRows
 from fedjax_ssp.data.tokenizer import HubTokenizer, character_codes
+from fedjax_ssp.disclosure.cells import People
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.question import Holder
 from fedjax_ssp.text import column_name
@@ -64,6 +63,7 @@ class FederatedData:
     unlabelled: int = 0
     reader: Reader | None = None  # if `x` holds only the examples' places on the disk
     life_tables: Sequence[LifeTable] = ()  # of the training rows, for survival
+    rounding: int = 1  # the multiple to which sites have rounded their counts
 
     @property
     def offsets(self) -> np.ndarray:
@@ -143,7 +143,6 @@ def federate(
     else:
         test_y = encoding.encode_labels(data.test.y, data.label_numbers)
         test = Examples(stored(data, data.test.x, encoding), test_y, _owners(data.test, index))
-    people = People(group, FEWEST_PEOPLE)
     return FederatedData(
         whole.x,
         y,
@@ -156,10 +155,10 @@ def federate(
         examples=len(y) * data.stride + (0 if data.test is None else len(test.x)),
         test_examples=len(test.x),
         people=group[rows] if declared and group is not None else None,
-        headcounts=people_with_each(owner, group) if declared else None,
+        headcounts=People(group, 1).count_each(owner) if declared else None,
         unlabelled=data.unlabelled,
         reader=data.reader,
-        life_tables=[life_table(y[rows], people.take(rows))] if encoding.time_column else (),
+        life_tables=[life_table(y[rows])] if encoding.time_column else (),
     )
 
 

@@ -39,6 +39,14 @@ def distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return different, places, np.bincount(places)
 
 
+def occurrence_numbers(values: np.ndarray) -> np.ndarray:
+    """Return how many equal values come before each."""
+    order = np.argsort(values, kind="stable")
+    counts = np.empty(len(values), int)
+    counts[order] = np.arange(len(values)) - np.searchsorted(values[order], values[order])
+    return counts
+
+
 def value_hashes(values: np.ndarray) -> np.ndarray:
     different, places, _ = distinct(values)
     return hashes_of(str(one).encode() for one in different.tolist())[places]

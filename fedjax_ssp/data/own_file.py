@@ -6,7 +6,7 @@ import numpy as np
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.columns import TableSummary
-from fedjax_ssp.data.consent import FEWEST_PEOPLE, Consent
+from fedjax_ssp.data.consent import Consent
 from fedjax_ssp.data.dataset import Examples
 from fedjax_ssp.data.encoding import Encoding, mean_and_variance, target_mean_and_variance
 from fedjax_ssp.data.federated import encoding_for, in_alphabet, stored
@@ -14,7 +14,7 @@ from fedjax_ssp.data.labels import IGNORED, has_an_order
 from fedjax_ssp.data.sources import find_data
 from fedjax_ssp.data.splits import Split, split_rows
 from fedjax_ssp.data.summaries import Summary, misfit_with
-from fedjax_ssp.data.survival import life_table
+from fedjax_ssp.data.survival import LifeTable, life_table
 from fedjax_ssp.data.table_question import COLUMNS, OwnRows
 from fedjax_ssp.data.validation import with_validation_share
 from fedjax_ssp.errors import Declined, InputError
@@ -33,7 +33,6 @@ class Encoded(NamedTuple):
 class OwnFile:
     """Of a device that trusts the coordinator. `earlier` is the encoding of the run that is being continued."""
 
-    _rarest = 1  # people who have a category, for it to be told
     _summary: Summary | None = None
 
     def __init__(
@@ -61,6 +60,7 @@ class OwnFile:
         held = validation if config.eval.split == "validation" else test
         self._held = self._rows[:0] if held is None else held
         self._evaluated = data.test if held is None and data.test else data.train.take(self._held)
+        self._validation_rows = self._rows[:0] if validation is None else validation
         self._validation = None if validation is None else data.train.take(validation)
 
     def _own_encoding(self) -> Encoding:
@@ -92,6 +92,9 @@ class OwnFile:
             )
         targets = encoding.encode_labels(training.y, data.label_numbers) if not encoding.classes else training.y
         is_scaled_whole = self._standardise and not data.is_table
+        label_counts = None
+        if labels and self._discloses_label_counts(labels):
+            label_counts = [int((training.y == label).sum()) for label in labels]
         return Summary(
             digest=self.digest(),
             examples=len(data.train.y) * data.stride + (len(data.test.y) if data.test else 0),
@@ -106,39 +109,36 @@ class OwnFile:
             tokens=None if data.alphabet else encoding.tokens,
             labels=labels,
             label_numbers={label: data.label_numbers[label] for label in labels or () if data.label_numbers},
-            mean_and_variance=np.array(mean_and_variance(encoding, training.x)).tolist() if is_scaled_whole else None,
-            target_mean_and_variance=target_mean_and_variance(encoding, targets, self._own_loss)
-            if self._standardise
-            else None,
+            mean_and_variance=self._input_moments(training.x) if is_scaled_whole else None,
+            target_mean_and_variance=self._target_moments(targets) if self._standardise else None,
             table=self._table() if data.is_table else None,
-            label_counts=self._label_counts(labels, training) if labels else None,
+            label_counts=label_counts,
             text_column=data.text_column,
             vocabulary=data.vocabulary,
             group_column=data.group_column,
             form=data.form,
-            life_table=life_table(training.y, self.own_rows().people._replace(fewest=max(self._rarest, FEWEST_PEOPLE)))
-            if encoding.time_column
-            else None,
+            life_table=self._life_table(training.y) if encoding.time_column else None,
+            unlabelled=data.unlabelled,
+            value_labels=data.value_labels,
         )
 
     def digest(self) -> str:
         return self._data.digest()
 
     def _alphabet(self) -> str | None:
-        """The characters that are in enough examples to be told."""
-        alphabet, x = self._data.alphabet, self._data.train.x
-        if alphabet is None or self._rarest == 1:
-            return alphabet
-        ordered = np.sort(x, axis=1)
-        rows_with = np.bincount(ordered[np.diff(ordered, prepend=-1) > 0], minlength=len(alphabet) + 1)[1:]
-        if not (told := "".join(np.array([*alphabet], object)[rows_with >= self._rarest])):
-            raise InputError(f"{self._keys.source}: too short; no character is in {self._rarest} of its examples")
-        return told
+        return self._data.alphabet
+
+    def _input_moments(self, x: np.ndarray) -> list[list[float]]:
+        return np.array(mean_and_variance(self._encoding, x)).tolist()
+
+    def _target_moments(self, targets: np.ndarray) -> Any:
+        return target_mean_and_variance(self._encoding, targets, self._own_loss)
+
+    def _life_table(self, y: np.ndarray) -> LifeTable | None:
+        return life_table(y)
 
     def own_rows(self) -> OwnRows:
-        return OwnRows(
-            self._data, self._rows, self._fewest if self._standardise else None, self._rarest, self._keys.bins
-        )
+        return OwnRows(self._data, self._rows, self._fewest if self._standardise else None, self._keys.bins)
 
     def held_out_rows(self) -> OwnRows:
         return self.own_rows()._replace(rows=self._held)
@@ -153,15 +153,12 @@ class OwnFile:
             return None
         return np.unique(np.concatenate([part.y for part in (self._data.train, self._data.test) if part])).tolist()
 
-    def _label_counts(self, labels: list[Any], training: Examples) -> list[int] | None:
-        """For balanced weights, and to find the rarer of two classes."""
-        is_needed = len(labels) <= 2 and not (has_an_order(labels) or self._keys.positive)
-        if not (is_needed or self._keys.class_weights == "balanced"):
-            return None
-        counts = np.array([(training.y == label).sum() for label in labels])
-        told = np.where(counts < self._rarest, self._rarest // 2, counts)
-        told[counts.argmax()] += counts.sum() - told.sum()  # or a small count would follow by subtraction
-        return told.clip(min=0).tolist()
+    def _discloses_label_counts(self, labels: list[Any] | None) -> bool:
+        """They are needed for balanced weights, and to find the rarer of two classes."""
+        if not labels:
+            return False
+        is_undecided = len(labels) <= 2 and not (has_an_order(labels) or self._keys.positive)
+        return is_undecided or self._keys.class_weights == "balanced"
 
     def require_fit(self, agreed: Encoding) -> None:
         if problem := misfit_with(agreed, self.summary()):

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.dataset import Dataset
-from fedjax_ssp.data.hashing import distinct, hashes_of, row_hashes, scrambled
+from fedjax_ssp.data.hashing import distinct, hashes_of, occurrence_numbers, row_hashes, scrambled
 from fedjax_ssp.data.spelling import is_among, tidied
 from fedjax_ssp.errors import InputError
 
@@ -48,7 +48,7 @@ def split_by_lot(data: Dataset, config: DataConfig, secret: bytes) -> Split:
     if ids is None:
         labels = _label_hashes(train.y) if train.y.ndim == 1 else row_hashes(train.y, None, {})
         ids = scrambled(row_hashes(train.x, data.columns if data.is_table else None, data.categories), labels)
-        ids = scrambled(ids, _earlier_equals(ids))
+        ids = scrambled(ids, occurrence_numbers(ids))
     draws = hashes_of((one.tobytes() for one in ids), key=secret) / 2.0**64
     test_share = config.test_share if data.test is None else 0
     parts = np.digitize(draws, [test_share, test_share + (1 - test_share) * (config.validation_share or 0)])
@@ -161,10 +161,3 @@ def _label_hashes(y: np.ndarray) -> np.ndarray:
     """One missing value in a column makes many programs write all its `1` as `1.0`."""
     labels, places, _ = distinct(y)
     return hashes_of(tidied(str(label)).encode() for label in labels.tolist())[places]
-
-
-def _earlier_equals(values: np.ndarray) -> np.ndarray:
-    order = np.argsort(values, kind="stable")
-    counts = np.empty(len(values), int)
-    counts[order] = np.arange(len(values)) - np.searchsorted(values[order], values[order])
-    return counts

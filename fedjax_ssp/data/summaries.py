@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 
 from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.columns import MAX_DECLARED_CATEGORIES, TableSummary, is_constant
+from fedjax_ssp.data.config_lines import config_line
 from fedjax_ssp.data.dataset import MAX_NAME_LENGTH, Dataset, Examples, Form
 from fedjax_ssp.data.declared import Declared
 from fedjax_ssp.data.differences import differences, remark_on
@@ -23,7 +24,7 @@ from fedjax_ssp.data.encoding import (
     with_target_scaling,
 )
 from fedjax_ssp.data.federated import FederatedData, find_encoding
-from fedjax_ssp.data.labels import class_weights
+from fedjax_ssp.data.labels import class_weights, has_an_order
 from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.survival import LifeTable
 from fedjax_ssp.data.table_question import COLUMNS, Known
@@ -58,6 +59,9 @@ class Summary(NamedTuple):
     group_column: str | None = None
     form: Form | None = None
     life_table: LifeTable | None = None
+    unlabelled: int = 0  # the rows that are left out for that, which `examples` does not count
+    rounding: int = 1  # the multiple to which its counts are rounded
+    value_labels: dict[str, dict[str, str]] | None = None
 
 
 def read_summary(text: str) -> Summary:
@@ -86,6 +90,7 @@ def read_summary(text: str) -> Summary:
         _are_moments(*one.target_mean_and_variance or (0, 0)) and _are_moments(list(one.label_numbers.values()), 0),
         np.shape(one.target_mean_and_variance or (0, 0)) in ((2,), (2, math.prod(one.label_shape))),
         (table and table.columns) == one.columns,
+        0 <= one.unlabelled <= _MAX_EXAMPLES and 1 <= one.rounding <= _MAX_EXAMPLES,
         one.life_table is None or one.life_table.is_sound(),
         table is None
         or (table.rows == one.training_examples and one.input_shape == (len(table.columns),) and is_sound(table)),
@@ -100,7 +105,9 @@ def is_sound(table: TableSummary) -> bool:
     return all(
         [
             len(table.columns) == len(set(table.columns)) == len(table.given) > 0,
-            all(0 <= given <= rows for given in (*table.given, *counts)),
+            all(0 <= given <= rows for given in table.given),
+            all(0 <= count <= 2 * rows for count in counts),  # a site rounds these, whether or not it rounds `rows`
+            all(set(own) <= set(table.categories.get(name, ())) for name, own in (table.orders or {}).items()),
             table.moments is None or (len(table.moments) == len(table.columns) and _are_moments(means, variances)),
             table.categories.keys() <= set(table.columns) and not table.left_out.keys() & set(table.columns),
             table.non_zero is None or (len(table.non_zero) == len(counts) and (table.non_zero <= counts).all()),
@@ -138,7 +145,12 @@ def agree(
     counts = sum(summary.examples for summary in every), sum(summary.evaluated_examples for summary in every)
     is_held_out = every[0].test_is_held_out
     data = FederatedData(*blank[:2], np.arange(0), sizes, blank, None, encoding, is_held_out, *counts)
-    return stand_in, replace(data, life_tables=[one.life_table for one in every if one.life_table])
+    return stand_in, replace(
+        data,
+        life_tables=[one.life_table for one in every if one.life_table],
+        unlabelled=sum(one.unlabelled for one in every),
+        rounding=max(one.rounding for one in every),
+    )
 
 
 def _stand_in(every: list[Summary], config: DataConfig) -> Dataset:
@@ -167,7 +179,29 @@ def _stand_in(every: list[Summary], config: DataConfig) -> Dataset:
         group_column=", ".join(sorted({one.group_column for one in every if one.group_column})) or None,
         label_rows=dict(label_rows),
         form=first.form,
+        value_labels=_merged_value_labels(every),
     )
+
+
+def _merged_value_labels(every: list[Summary]) -> dict[str, dict[str, str]]:
+    merged: dict[str, dict[str, str]] = {}
+    for summary in every:
+        for column, levels in (summary.value_labels or {}).items():
+            merged[column] = levels | merged.get(column, {})
+    return merged
+
+
+def _refuse_undecided_positive(every: list[Summary], stand_in: Dataset) -> None:
+    """The rarer of two classes is the positive one, and rounded counts may not show which that is."""
+    rows = stand_in.label_rows
+    if len(rows) != 2 or has_an_order(list(rows)) or stand_in.label_numbers:
+        return
+    doubt = sum(2 * (one.rounding // 2) for one in every)
+    if doubt and abs(np.subtract(*rows.values())) <= doubt:
+        line = config_line("data.positive", [str(min(rows, key=rows.__getitem__))])
+        raise InputError(
+            f"data.positive: the two classes are about equally common. Name the positive one, as in {line}"
+        )
 
 
 def _encoding(
@@ -182,6 +216,8 @@ def _encoding(
     first, sizes = every[0], np.array([summary.training_examples for summary in every])
     task = "next_token" if config.task == "next_token" else "classification"
     task = "regression" if any(one.labels is None for one in every) else task
+    if task == "classification" and not config.positive and not declared and "classes" not in kept:
+        _refuse_undecided_positive(every, stand_in)
     encoding = find_encoding(stand_in, config.model_copy(update={"task": task, "pixels": first.pixels}), own_loss=False)
     if task == "classification" and len(labels := np.unique(stand_in.train.y).tolist()) == 1:
         raise InputError(f"{stand_in.origin}: every row has the label {labels[0]!r}, so there is nothing to learn")
@@ -194,7 +230,7 @@ def _encoding(
             encoding, declared.agreement(first.table.columns, left_out, config.standardise is not False)
         )
     elif tables:
-        known = Known(dict.fromkeys(column_names(config.categories), ()), config.bins, needs_means)
+        known = Known(dict.fromkeys(column_names([*config.categories, *config.levels]), ()), config.bins, needs_means)
         encoding = with_columns(encoding, COLUMNS.combine(tables, known))
         remark_on(tables, config)
     elif first.mean_and_variance is not None:

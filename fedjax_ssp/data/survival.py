@@ -6,82 +6,102 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_ssp.data.small_cells import People, cuts
-
-_INTERVALS = 15
+_MAX_INTERVALS = 250
+# A curve from rounded counts ends where fewer people are at risk than so many times the rounding of one site.
+_ROUNDINGS_AT_RISK = 4
 
 
 class LifeTable(NamedTuple):
-    """How many have had the event, and how many were censored, up to some round times."""
+    """Cumulative counts at the times `step`, `2 * step`, and so on."""
 
-    at_risk: int  # at the start
-    events: list[tuple[float, int]]
-    censored: list[tuple[float, int]]
-    has_few_events: bool = False
+    rows: int  # at risk at the start
+    step: float
+    events: list[int]  # up to each time
+    censored: list[int]  # before the events of the interval that ends at each time
+    rounding: int = 1  # the multiple to which those two are rounded
 
     def is_sound(self) -> bool:
-        series = [np.array([(0, 0), *one], float) for one in (self.events, self.censored)]
-        rise = all(len(one) <= 100 and np.isfinite(one).all() and (np.diff(one, axis=0) >= 0).all() for one in series)
-        return bool(rise and sum(one[-1, 1] for one in series) <= self.at_risk)
+        series = (self.events, self.censored)
+        if not (0 < len(self.events) == len(self.censored) <= _MAX_INTERVALS and 1e-30 < self.step < 1e39):
+            return False
+        rise = all(0 <= one[0] <= one[-1] < 2**40 and one == sorted(one) for one in series)
+        return rise and 0 < self.rows < 2**40 and 0 < self.rounding < 2**40
 
 
 def times_and_events(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.abs(y), ~np.signbit(y)
 
 
-def life_table(y: np.ndarray, people: People, told_rows: int | None = None) -> LifeTable:
-    """Counts grow by a smallest cell at least, and it ends while as many people are still at risk.
+def life_table(y: np.ndarray, end: float | None = None) -> LifeTable:
+    """Count events and censorings on a grid of round times that reaches `end`, by default the latest time."""
+    times, has_event = times_and_events(y.astype(float))
+    end = float(times.max()) if end is None else end
+    step = _step_for(end)
+    intervals = _interval_of(end, step)
+    event_times = np.sort(times[has_event])
+    events = np.bincount(_interval_of(event_times, step).clip(max=intervals + 1), minlength=intervals + 2)
+    events_so_far = events.cumsum()
 
-    A few events are told as half a smallest cell, by the end. To tell only the time before them would favour survival.
-    """
-    order = np.argsort(np.abs(y))
-    (times, has_event), people = times_and_events(y[order]), people.take(order)
-    latest = times[::-1] if people.ids is None else times[::-1][np.sort(np.unique(people.ids[::-1], True)[1])]
-    horizon = float(latest[people.fewest - 1]) if len(latest) >= people.fewest else 0
-    if horizon < 1e-30:
-        return LifeTable(0, [], [])
-    unit = 10.0 ** math.floor(math.log10(horizon / _INTERVALS))
-    step = next(factor * unit for factor in (1, 2, 5, 10) if horizon <= _INTERVALS * factor * unit)
-    grid = [float(f"{step * number:.3g}") for number in range(1, math.ceil(horizon / step))]
+    # Someone who is censored within an interval was at risk for some of its events. The share of those events that
+    # came later is counted as having left before the interval. That is exact for tied times, as at yearly visits.
+    ends = times[~has_event]
+    interval = _interval_of(ends, step).clip(max=intervals + 1)
+    later = events_so_far[interval] - np.searchsorted(event_times, ends, "right")
+    left_before = np.where(events[interval] > 0, later / np.maximum(events[interval], 1), ends == 0)
+    leaving = np.bincount(interval, left_before, intervals + 3) + np.bincount(
+        interval + 1, 1 - left_before, intervals + 3
+    )
+    censored = np.round(leaving.cumsum()).astype(int)
+    return LifeTable(len(y), step, events_so_far[1 : intervals + 1].tolist(), censored[1 : intervals + 1].tolist())
 
-    def series(among: np.ndarray) -> list[tuple[float, int]]:
-        own, rows = people.take(among), int(among.sum())
-        reached = np.searchsorted(times[among], grid, "right").tolist()
 
-        def may_be_told(part: slice) -> bool:
-            return not own.take(part).are_few(np.ones(rows, bool)[part])
+def _step_for(end: float) -> float:
+    """Return 1, 5, 10, 50 or the like. Each divides the next, so a coarser grid is part of every finer one."""
+    if end < 1e-20:
+        return 1.0
+    power = math.floor(math.log10(end / _MAX_INTERVALS))
+    steps = (float(f"{factor}e{power}") for factor in (1, 5, 10))
+    return next(step for step in steps if _interval_of(end, step) <= _MAX_INTERVALS)
 
-        whole = [rows] * may_be_told(slice(rows)) if rows in reached else []
-        told = {0, *cuts(reached, rows, may_be_told), *whole}
-        return [(end, count) for end, count in zip(grid, reached, strict=True) if count in told]
 
-    are_few = people.are_few(has_event)
-    events = [(grid[-1], people.fewest // 2)] if are_few else series(has_event)
-    return LifeTable(len(y) if told_rows is None else told_rows, events, series(~has_event), are_few)
+def _interval_of(times: Any, step: float) -> Any:
+    """Return the number, from 1, of the interval that each time is in. An interval includes its end."""
+    # In float32, 0.3 is a little more than three steps of 0.1.
+    return np.ceil(np.divide(times, step) * (1 - 2e-7)).clip(1, 2**40).astype(np.int64)
 
 
 def kaplan_meier(tables: Sequence[LifeTable]) -> dict[str, Any]:
-    """Of all their people. Between the times that a table tells, its censorings are spread evenly."""
-    tables = [table for table in tables if table.events]
-    if {table.has_few_events for table in tables if table.events[-1][1]} == {True}:  # it would rest on guesses alone
-        tables = []
-    grid = np.unique([0.0, *(end for table in tables for end, _ in (*table.events, *table.censored))])
-    grid = grid[grid <= max((table.events[-1][0] for table in tables), default=0)]
-    at_risk, events, censored = np.zeros((3, len(grid) - 1))
-    for table in tables:
-        left = np.interp(grid, *np.array([(0, 0), *table.censored]).T)
-        died = _events_by(grid, table, left)
-        is_followed = grid[1:] <= table.events[-1][0]
-        at_risk += is_followed * (table.at_risk - died - left)[:-1]
-        events += is_followed * np.diff(died)
-        censored += is_followed * np.diff(left)
-    survival = np.cumprod(1 - events / np.maximum(at_risk - censored / 2, 1))
-    return {"time": grid.tolist(), "survival": [1.0, *survival.clip(0, 1).tolist()]}
+    """Return the pooled Kaplan-Meier curve on the coarsest of the tables' grids, as far as its counts carry it."""
+    step = max(table.step for table in tables)
+    parts = [_on_grid(table, step) for table in tables]
+    at_risk, events, noise = np.zeros((3, max(len(own_events) for _, own_events in parts)))
+    for table, (own_at_risk, own_events) in zip(tables, parts, strict=True):
+        at_risk[: len(own_events)] += own_at_risk
+        events[: len(own_events)] += own_events
+        noise[: len(own_events)] += table.rounding**2 if table.rounding > 1 else 0
+    is_reliable = np.logical_and.accumulate(at_risk >= np.maximum(1, _ROUNDINGS_AT_RISK * np.sqrt(noise)))
+    if _hides_most_events(tables):
+        is_reliable[:] = False
+    at_risk, events = at_risk[is_reliable], events[is_reliable]
+    return {
+        "time": [float(f"{step * number:.12g}") for number in range(len(events) + 1)],
+        "survival": [1.0, *np.cumprod(1 - events / at_risk).tolist()],
+        "at_risk": [sum(table.rows for table in tables), *np.round(at_risk).astype(int).tolist()],
+    }
 
 
-def _events_by(grid: np.ndarray, table: LifeTable, censored: np.ndarray) -> np.ndarray:
-    """Between the times that the table tells, they are spread as those at risk are."""
-    times, counts = np.array([(0, 0), *table.events]).T
-    at_risk = np.maximum(table.at_risk - np.interp(grid, times, counts) - censored, 1)
-    exposure = np.append(0, np.cumsum(np.diff(grid) * (at_risk[1:] + at_risk[:-1])))
-    return np.interp(exposure, np.interp(times, grid, exposure), counts)
+def _on_grid(table: LifeTable, step: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return the number at risk and the events in each interval of a grid that is as coarse as the table's, or more."""
+    events = np.diff(table.events, prepend=0)
+    interval = np.arange(len(events)) // round(step / table.step)
+    starts = np.flatnonzero(np.diff(interval, prepend=-1))
+    summed = np.bincount(interval, events)
+    censored_at_events = np.bincount(interval, events * np.array(table.censored)) / np.maximum(summed, 1)
+    censored = np.where(summed > 0, censored_at_events, np.take(table.censored, starts))
+    return np.maximum(table.rows - (summed.cumsum() - summed) - censored, summed), summed
+
+
+def _hides_most_events(tables: Sequence[LifeTable]) -> bool:
+    """Return whether the events that were rounded away at whole sites could be half as many as all the others."""
+    hidden = sum((table.rounding - 1) // 2 for table in tables if not table.events[-1])
+    return 2 * hidden > sum(table.events[-1] for table in tables)

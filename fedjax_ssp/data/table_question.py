@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedjax_ssp.data.columns import Agreement, TableSummary, agree_on_columns, summarise
+from fedjax_ssp.data.columns import Agreement, TableSummary, agree_on_columns, declared_orders, summarise
 from fedjax_ssp.data.dataset import Dataset, Examples
-from fedjax_ssp.data.small_cells import People
 from fedjax_ssp.data.spelling import category_names
 from fedjax_ssp.question import Holder, Question
 
@@ -15,8 +14,7 @@ from fedjax_ssp.question import Holder, Question
 class OwnRows(NamedTuple):
     data: Dataset
     rows: np.ndarray  # those for training
-    fewest: int | None = 1  # people who have a value, for the column's mean to be told; None tells no mean
-    rarest: int = 1  # people who have a category, for it to be told
+    fewest: int | None = 1  # people who have a value, for the column's mean to be sent; None sends no mean
     bins: int = 0
 
     @property
@@ -24,9 +22,10 @@ class OwnRows(NamedTuple):
         return self.data.train.take(self.rows)
 
     @property
-    def people(self) -> People:
+    def ids(self) -> np.ndarray | None:
+        """Each row's person, or None if each row is a different person."""
         group = self.data.train.group
-        return People(None if group is None else group[self.rows], self.rarest)
+        return None if group is None else group[self.rows]
 
 
 class Known(NamedTuple):
@@ -39,9 +38,8 @@ def _ask(holder: Holder, given: None) -> TableSummary:
     """With the categories as this device has typed them."""
     data, table = holder.training.data, summarise(*holder.training)
     typed = {name: dict(zip(data.categories[name], own, strict=True)) for name, own in data.spellings.items()}
-    return table._replace(
-        categories={name: [typed[name][one] for one in own] for name, own in table.categories.items()}
-    )
+    categories = {name: [typed[name][one] for one in own] for name, own in table.categories.items()}
+    return table._replace(categories=categories, orders=declared_orders(categories, data.levels))
 
 
 def _combine(tables: Mapping[str, TableSummary], known: Known) -> Agreement:
@@ -49,10 +47,11 @@ def _combine(tables: Mapping[str, TableSummary], known: Known) -> Agreement:
     spellings = [known.categories, *(table.categories for table in tables.values())]
     names = {column: category_names([one.get(column, ()) for one in spellings]) for column in columns}
 
+    def respelt(levels: Mapping[str, list[str]]) -> dict[str, list[str]]:
+        return {column: [names[column][one] for one in own] for column, own in levels.items()}
+
     def in_one_spelling(table: TableSummary) -> TableSummary:
-        return table._replace(
-            categories={name: [names[name][one] for one in own] for name, own in table.categories.items()}
-        )
+        return table._replace(categories=respelt(table.categories), orders=respelt(table.orders or {}))
 
     return agree_on_columns({who: in_one_spelling(table) for who, table in tables.items()}, *known)
 

@@ -19,6 +19,7 @@ class _Opened(_Answer):
     summary: str = ""  # a `Summary`
     error: str = ""
     waits: bool = False  # for its approval
+    needs_officer: bool = False  # though its policy approves studies of this kind
     refuses: Annotated[str, Field(max_length=1000)] = ""  # why
 
 
@@ -29,6 +30,7 @@ class _Prepared(_Answer):
 
 class _Asked(_Answer):
     answer: Any  # which its `Question` reads
+    left: Annotated[int, Field(ge=0)] | None = None  # of the questions of this kind that a site will answer
 
 
 class _Finished(_Answer):
@@ -62,7 +64,7 @@ class _Held(_Timed):
 ANSWERS: dict[str, type[BaseModel]] = {
     "open": _Opened,
     "prepare": _Prepared,
-    **dict.fromkeys([*QUESTIONS, "describe", "derivatives", "score"], _Asked),
+    **dict.fromkeys([*QUESTIONS, "describe", "terms", "derivatives", "leverage", "score"], _Asked),
     "interrupt": _Answer,
     "work": _Worked,
     "mask": _Masked,

@@ -9,6 +9,7 @@ from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.deploy.calls import Call
 from fedjax_ssp.deploy.dispatcher import Dispatcher
 from fedjax_ssp.deploy.pool import WorkerPool
+from fedjax_ssp.disclosure.allowance import EVALUATIONS
 from fedjax_ssp.net import wire
 from fedjax_ssp.question import Question
 from fedjax_ssp.scoring.question import SCORES, VALIDATION_LOSS, LossSum
@@ -32,10 +33,17 @@ class DeviceScorer:
         self._is_served = experiment.config.is_served
         self._named: set[int] = set()  # in a warning
         self._has_warned_of_one_class = False
+        self._without_scores: set[int] = set()  # at the last evaluation
+        self._is_private = experiment.config.privacy.level == "example"
+        self._left, self._to_skip = EVALUATIONS, 0
 
     def start(self, row: Row, version: Any, model: Variables | None = None) -> None:
-        if not (self._is_served and len(self._open) >= _MAX_OPEN):
+        if self._to_skip:
+            self._to_skip -= 1
+        elif not (self._is_served and len(self._open) >= _MAX_OPEN):
             self._open.append((row, self._ask(SCORES, model or self._dispatcher.executor.model())))
+            # A site answers only so many. Past half of them, they become ever rarer, so that the last model gets one.
+            self._to_skip = max(0, int((EVALUATIONS / 2 / max(self._left, 1)) ** 2) - 1)
 
     def validate(self, model: Variables) -> Validating:
         calls = self._ask(VALIDATION_LOSS, model)
@@ -57,6 +65,8 @@ class DeviceScorer:
 
     def finished(self, wait: bool) -> list[Row]:
         rows = []
+        if wait:  # the next evaluation is of a model that may be saved
+            self._to_skip = 0
         while self._open and (wait or all(call.is_over for call in self._open[0][1])):
             row, calls = self._open.popleft()
             self._pool.calls.wait_for(calls)
@@ -68,8 +78,26 @@ class DeviceScorer:
                 _log.warning(
                     "%s is left out of the scores: its own are not finite, or malformed.", self._pool.describe(device)
                 )
+            left = [call.answer.get("left") for call in calls if call.answer]
+            self._left = min((count for count in left if count is not None), default=self._left)
+            self._note_without_scores(sent)
             rows.append(row | self._whole_figures())
         return rows
+
+    def _note_without_scores(self, sent: dict[int, Any]) -> None:
+        silent = {device for device, answer in sent.items() if answer is None and not self._is_private}
+        self._without_scores = silent | {device for device, tally in self._last.items() if len(tally.withheld)}
+        for device in sorted(self._without_scores - self._named):
+            self._named.add(device)
+            if device in silent:
+                said = "sends no score, since it holds out too few people or has answered all that it approved"
+            else:
+                said = "is in the loss but not in every score, since too few of its held-out people have some outcome"
+            _log.warning("%s %s.", self._pool.describe(device), said)
+
+    def without_scores(self) -> list[str]:
+        """Return the sites that withheld some scores at the last evaluation, or all."""
+        return [str(self._pool.names[device]) for device in sorted(self._without_scores)]
 
     def _whole_figures(self) -> Row:
         found, tally = self._figures(list(self._last.values())), self.tally()

@@ -79,7 +79,7 @@ class Parts(NamedTuple):
     accept: Callable[[str], Config] = _trusting
     spend: Callable[[int], None] | None = None  # told of steps before they are taken
     outgoing: Callable[[Upload], Any] = whole_upload
-    tell: Callable[[Question, Any], Any] | None = None  # what leaves of an answer; by default, all
+    disclose: Callable[[Question, Holder, Variables], Any] | None = None  # answers in place of `Question.ask`
     accelerators: int | None = None  # in place of `runtime.accelerators_per_device`
 
 
@@ -158,7 +158,7 @@ class Worker:
                 return None
             evaluate = Evaluator(task, part, jax.local_devices()[:1])
             evaluate(task.start)
-            return HeldOut(task.objective, evaluate, part.y, curves=True)
+            return HeldOut(task.objective, evaluate, part.y, curves=True, ids=part.group)
 
         validation = encoded.validation if resolved.eval.keep == "best" else None
         self._holder = Holder(self.file and self.file.own_rows(), held_out(encoded.evaluated), held_out(validation))
@@ -216,10 +216,12 @@ class Worker:
 
     @validate_call
     def ask(self, name: str, model: Any, standing: Standing) -> Answer:
-        question, tell = QUESTIONS[name], self._parts.tell
-        answer = question.ask(self._holder, self._variables(model, standing))
-        told = tell(question, answer) if tell else answer
-        return {"answer": told and told._asdict()}
+        question, variables = QUESTIONS[name], self._variables(model, standing)
+        if self._parts.disclose:
+            answer = self._parts.disclose(question, self._holder, variables)
+        else:
+            answer = question.ask(self._holder, variables)
+        return {"answer": answer and answer._asdict()}
 
     @validate_call
     def own_model(self, model: Any, standing: Standing) -> OwnModel:

@@ -57,12 +57,55 @@ def score_rows(scores: Mapping[str, Any], names: Iterable[str]) -> list[tuple[st
     return [(score_title(name), score_text(scores, name)) for name in names]
 
 
+def score_notes(scores: Mapping[str, Any]) -> list[str]:
+    """Return what a reader must know about the rows behind some scores."""
+    notes = []
+    if left_out := scores.get("rows_left_out"):
+        notes.append(f"Of {scores['rows_read']:,} rows, these were left out: {_counted(left_out)}.")
+    if filled_in := scores.get("values_filled_in"):
+        notes.append(f"Values that the model read as the mean, or as none of its categories: {_counted(filled_in)}.")
+    if sites := scores.get("sites_without_scores"):
+        notes.append(
+            f"Too few people, or too few with one outcome, at {', '.join(sites[:_MAX_NAMES])}. Only the loss can "
+            f"include them, and the other scores are of {scores['scored_examples']:,} rows at the other sites."
+        )
+    if scores.get("counts_rounded"):
+        notes.append("A site has a count of a few people, so its counts are rounded.")
+    if scores.get("outlier_capped"):
+        notes.append("A site has capped one person's extreme outcome and its error, so the scores are approximate.")
+    return notes
+
+
+def _counted(counts: Mapping[str, int]) -> str:
+    return "; ".join(f"{name}, {count:,}" for name, count in counts.items())
+
+
+def interval_texts(estimate: float, low: float, high: float, digits: int = 4) -> list[str]:
+    """Return an estimate and its interval with enough digits to tell them apart, as for an odds ratio a dollar."""
+    width = high - low
+    if 0 < width < abs(estimate) < math.inf:
+        digits = min(max(digits, math.ceil(math.log10(abs(estimate) / width)) + 2), 15)
+    return [f"{value:.{digits}g}" for value in (estimate, low, high)]
+
+
+def _site_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
+    named = {
+        "Sites that took no part": summary.get("absent_sites"),
+        "Sites that withheld scores": summary.get("sites_without_scores"),
+    }
+    rows = [(title, ", ".join(sites[:_MAX_NAMES])) for title, sites in named.items() if sites]
+    if summary.get("counts_rounded"):
+        rows.append(("Counts of rows", "rounded, since a site has a count of a few people"))
+    return rows
+
+
 def coefficient_table(rows: Iterable[Mapping[str, Any]], family: str) -> tuple[list[str], list[list[str]]]:
     def cells(row: Mapping[str, Any]) -> list[str]:
         ends = [row[name] for name in ("estimate", "ci_low", "ci_high")]
         ends = [math.exp(min(one, 700)) for one in ends] if family in RATIOS else ends
         p_value = "-" if row["p_value"] is None else "< 0.0001" if row["p_value"] < 1e-4 else f"{row['p_value']:.2g}"
-        interval = [f"{ends[0]:.4g}"] * (family in RATIOS) + [f"{ends[1]:.4g} to {ends[2]:.4g}"]
+        middle, low, high = interval_texts(*ends)
+        interval = [middle, f"{low} to {high}"] if family in RATIOS else [f"{low} to {high}"]
         return [row["term"], f"{row['estimate']:.4g}", f"{row['std_error']:.4g}", *interval, p_value]
 
     return ["Term", "Estimate", "Std. error", *filter(None, [RATIOS.get(family)]), "95% interval", "p"], [
@@ -73,16 +116,23 @@ def coefficient_table(rows: Iterable[Mapping[str, Any]], family: str) -> tuple[l
 def _regression_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     family = {"cox": "Cox, stratified by site, with Efron's ties"}.get(summary["family"], summary["family"])
     errors = "robust, over people" if summary["standard_errors"] == "robust" else "from the model"
-    counts = {"Sites": "devices", "Exchanges": "exchanges", "Rows that were fitted": "examples", "Events": "events"}
+    counts = {
+        "Sites": "devices",
+        "Exchanges": "exchanges",
+        "Rows read": "rows_read",
+        "Rows that were fitted": "examples",
+        "Events": "events",
+    }
     counts |= {"Rows left out for a missing value": "incomplete_rows", "Rows with no label": "unlabelled_rows"}
     counts |= {"People": "people"} if summary["standard_errors"] == "robust" else {}
-    rows = [("Regression", family), *((title, f"{summary[key]:,}") for title, key in counts.items() if summary[key])]
+    rows = [
+        ("Regression", family),
+        *((title, f"{summary[key]:,}") for title, key in counts.items() if summary.get(key)),
+    ]
     rows.append(("Standard errors", errors + f", under a ridge of {summary['ridge']:g}" * bool(summary["ridge"])))
-    named = {
-        "Positive class": summary["positive_class"],
-        "Sites that took no part": ", ".join(summary.get("absent_sites", ())) or None,
-    }
-    rows += [(title, str(name)) for title, name in named.items() if name is not None]
+    if summary["positive_class"] is not None:
+        rows.append(("Positive class", str(summary["positive_class"])))
+    rows += _site_rows(summary)
     rows += [row for one in FEATURES for row in one.summary_rows(summary)]
     rows.append(
         ("Test examples", f"{summary['test_examples']:,}" if summary["test_examples"] else "none, so no scores")
@@ -116,7 +166,7 @@ def summary_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         rows.insert(2, ("Model kept", f"the best on validation data, {when}"))
     rows += [row for one in FEATURES for row in one.summary_rows(summary)]
     named = {"Positive class": summary.get("positive_class"), "People": summary.get("group_column")}
-    named |= {"Sites that took no part": ", ".join(summary.get("absent_sites", ())[:_MAX_NAMES]) or None}
     rows += [(title, str(name)) for title, name in named.items() if name is not None]
+    rows += _site_rows(summary)
     counts = {"Rows with no label": summary.get("unlabelled_rows"), "Refused updates": summary["refused_updates"]}
     return rows + [(title, f"{count:,}") for title, count in counts.items() if count]

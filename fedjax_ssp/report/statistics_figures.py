@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter
 
 from fedjax_ssp.report.figures import RED, WIDTH, Rows, short, styled
+from fedjax_ssp.report.formatting import interval_texts
 
 MAX_LEVELS = 6
 _LEVEL_COLOURS = ("#2166ac", "#f0c808", "#35a77c", "#8e6bbf", "#92c5de", "#b35806")
@@ -80,7 +81,7 @@ def kaplan_meier(curves: Mapping[str, Mapping[str, list[float]]]) -> Figure:
         look: dict[str, Any] = (
             {"color": "black", "lw": 2} if site == "all" else {"lw": 1, "ls": "-" if at < 10 else "--"}
         )
-        lines += axes.plot(curve["time"], curve["survival"], marker=".", **look)
+        lines += axes.plot(curve["time"], curve["survival"], drawstyle="steps-post", **look)
     axes.set(xlabel="Time", ylabel="Share without the event", ylim=(0, 1.02))
     axes.set_xlim(left=0)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
@@ -109,7 +110,9 @@ def forest(rows: Rows, ratio: str | None) -> Figure:
         axes.xaxis.set_minor_formatter(NullFormatter())
     axes.set_yticks(places, [short(row["term"]) for row in rows])
     axes.set(xlabel=f"{ratio or 'Coefficient'}, with its 95% interval", ylim=(len(rows) - 0.4, -0.6))
-    axes.secondary_yaxis("right").set_yticks(places, ["{:.3g} ({:.3g} to {:.3g})".format(*one) for one in values.T])
+    axes.secondary_yaxis("right").set_yticks(
+        places, ["{} ({} to {})".format(*interval_texts(*one, digits=3)) for one in values.T]
+    )
     return figure
 
 

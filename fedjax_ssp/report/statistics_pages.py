@@ -10,8 +10,8 @@ _MAX_DRAWN_TERMS, _MAX_UNFOLDED_TERMS = 80, 40
 
 
 def survival_section(curves: Mapping[str, Any]) -> Section:
-    note = "Kaplan\N{EN DASH}Meier estimates from counts on a coarse grid of times. "
-    note += "A site with too few events has no curve, and counts in the whole as if it had half the smallest cell."
+    note = "Kaplan\N{EN DASH}Meier estimates at round times. A site rounds its counts of events, so a curve is "
+    note += "approximate, and ends where few people are left at risk. A small site has no curve of its own."
     return Section("Survival", note, figure=("kaplan_meier", statistics_figures.kaplan_meier(curves)))
 
 
@@ -40,7 +40,10 @@ def curve_sections(curves: Mapping[str, Any]) -> list[Section]:
 def regression_sections(summary: Mapping[str, Any], curves: Mapping[str, Any]) -> list[Section]:
     rows, ratio = curves["coefficients"], formatting.RATIOS.get(summary["family"])
     sections = [Section(table=([], formatting.summary_rows(summary)))]
-    sections += [Section("To note", text="\n".join(summary["notes"]))] * bool(summary["notes"])
+    if summary["notes"]:
+        sections.append(Section("To note", text="\n".join(summary["notes"])))
+    if findings := summary.get("at_real_sites"):
+        sections.append(Section("At real sites", text="\n".join(findings)))
     references = "; ".join(f"{column}={level}" for column, level in summary["references"].items())
     note = "A quantity's effect is for one of its own units." + f" Levels are compared with {references}." * bool(
         references
@@ -69,9 +72,7 @@ def validation_page(scores: Mapping[str, Any], curves: Mapping[str, Any]) -> Pag
         [site, formatting.number(own["examples"]), *(formatting.score_text(own, name) for name in names)]
         for site, own in everyone.items()
     ]
-    note = "A site with too few people of a class tells no scores, and is not in the whole." * any(
-        len(own) == 1 for own in everyone.values()
-    )
+    note = " ".join([*formatting.score_notes(scores), *scores.get("at_real_sites", ())])
     if trained := scores.get("sites_that_trained"):
         note += f" The model was trained at {', '.join(trained)}, so the scores there flatter it."
     return Page(

@@ -10,7 +10,7 @@ from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.models.objective import Measured, Objective, counted_labels
 from fedjax_ssp.question import Holder, Question
 from fedjax_ssp.scoring.evaluator import Evaluator
-from fedjax_ssp.scoring.tally import Row, Tally, binned, checked_tally, figures, merged, tally_of
+from fedjax_ssp.scoring.tally import Row, Tally, checked_tally, figures, merged, tally_of
 
 _WORST = 1e300  # JSON has no infinity
 
@@ -20,21 +20,27 @@ class LossSum(NamedTuple):
     summed_loss: float
 
 
+def loss_sum_of(measured: Measured, weights: np.ndarray) -> LossSum:
+    with np.errstate(invalid="ignore"):
+        total = (measured.values["loss"].astype(float) * weights).sum()
+    return LossSum(float(weights.sum()), float(total) if np.isfinite(total) else _WORST)
+
+
 class HeldOut:
-    def __init__(self, objective: Objective, evaluate: Evaluator, labels: np.ndarray, curves: bool) -> None:
-        """`curves` says whether every tally holds what the report draws, which takes a sort."""
-        self._objective, self._evaluate, self._labels, self._curves = objective, evaluate, labels, curves
+    def __init__(
+        self, objective: Objective, evaluate: Evaluator, labels: np.ndarray, curves: bool, ids: np.ndarray | None = None
+    ) -> None:
+        """`curves` says whether every tally holds what the report draws, which takes a sort. `ids` are the people."""
+        self._objective, self._curves = objective, curves
+        self.evaluate, self.labels, self.ids = evaluate, labels, ids
         self.measured = Measured({}, None, None)  # at the last call
 
     def tally(self, model: Variables) -> Tally:
-        self.measured = measured = self._evaluate(model)
-        return tally_of(self._objective, measured, self._labels, self._curves)
+        self.measured = measured = self.evaluate(model)
+        return tally_of(self._objective, measured, self.labels, self._curves)
 
     def loss_sum(self, model: Variables) -> LossSum:
-        weights = counted_labels(self._objective.encoding, self._labels)
-        with np.errstate(invalid="ignore"):
-            total = (self._evaluate(model).values["loss"].astype(float) * weights).sum()
-        return LossSum(float(weights.sum()), float(total) if np.isfinite(total) else _WORST)
+        return loss_sum_of(self.evaluate(model), counted_labels(self._objective.encoding, self.labels))
 
 
 def _ask(holder: Holder, model: Variables) -> Tally:
@@ -45,7 +51,7 @@ def _combine(tallies: Mapping[Any, Tally], objective: Objective) -> Row:
     return figures(objective, merged(list(tallies.values()))) if tallies else dict.fromkeys(objective.columns)
 
 
-SCORES = Question("evaluate", _ask, _combine, lambda sent, objective: checked_tally(objective, sent), for_sites=binned)
+SCORES = Question("evaluate", _ask, _combine, lambda sent, objective: checked_tally(objective, sent))
 
 
 def _read_loss(sent: Any, context: None) -> LossSum | None:
@@ -64,5 +70,4 @@ VALIDATION_LOSS = Question(
     lambda holder, model: holder.validation and holder.validation.loss_sum(model),
     _mean_loss,
     _read_loss,
-    for_sites=lambda loss_sum: loss_sum,
 )

@@ -6,7 +6,26 @@ import numpy as np
 from scipy.special import expit, logit
 
 _CURVE_POINTS, _CALIBRATION_BINS, _EXAMPLES_A_BIN = 200, 10, 20
+_POINTS_A_GROUP = 8
 _Z = 1.959963984540054
+
+
+def spread_groups(groups: np.ndarray) -> np.ndarray:
+    """Spread each group's rows over the stretch around its mean. As one tie, they would flatter the precision.
+
+    A row of `groups`, and of the result, has a mean log-odds, a class and a number of rows. Each class is sorted.
+    """
+    if (groups[:, 2] == 1).all():
+        return groups
+    parts = []
+    for label in np.unique(groups[:, 1]):
+        means, _, rows = groups[groups[:, 1] == label].T
+        shares = np.repeat(rows / _POINTS_A_GROUP, _POINTS_A_GROUP)
+        # The outer groups reach as far out as their neighbours lie inwards.
+        ends = np.pad(means, 1, "reflect", reflect_type="odd")
+        values = np.interp(shares.cumsum() - shares / 2, [0, *(rows.cumsum() - rows / 2), rows.sum()], ends)
+        parts.append(np.column_stack([values, np.full(len(values), label), shares]))
+    return np.concatenate(parts)
 
 
 class Ranking(NamedTuple):

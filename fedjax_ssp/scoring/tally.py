@@ -10,15 +10,12 @@ import numpy as np
 from fedjax_ssp.data.encoding import Encoding, pooled
 from fedjax_ssp.models.objective import RANKED, Measured, Objective, counted_labels
 from fedjax_ssp.scoring.concordance import concordant_pairs
-from fedjax_ssp.scoring.ranking import Ranking
+from fedjax_ssp.scoring.ranking import Ranking, spread_groups
 
 Row = dict[str, Any]
 FROM_CONFUSION = ("f1", "precision", "recall", "balanced_accuracy")
 _MAX_EXPONENT = 700
 _MAX_DRAWN_CLASSES = 100
-# The edges of a histogram's bins, as log-odds. They are closest at zero, where a young model's all lie.
-_EDGES = np.sinh(np.linspace(-10, 10, 498)) / 2
-_MIDDLES = np.convolve([_EDGES[0], *_EDGES, _EDGES[-1]], [0.5, 0.5], "valid")
 
 
 class Tally(NamedTuple):
@@ -28,15 +25,21 @@ class Tally(NamedTuple):
     confusion: np.ndarray  # a class, a guess, and how often they met
     ranked: np.ndarray  # a class, then the log-odds that users get for each class; each column is sorted within a class
     moments: np.ndarray  # for each target: the examples, their mean and variance, and the mean squared error
-    # In place of `ranked`: for each ranked class, the examples of the others and its own in each bin of its log-odds
-    histograms: np.ndarray = np.zeros((0, 0, 2, 0), int)
+    # From a site, in place of `ranked`, a row for each group of people: their mean log-odds of a class, whether they
+    # have that class, their number, and the class.
+    groups: np.ndarray = np.zeros((0, 4))
     pairs: np.ndarray = np.zeros((0, 2))  # for survival: the concordant ones, and all that can be compared
+    # From a site with a class of a few people: for each column of `sums`, the labels that the total leaves out.
+    withheld: np.ndarray = np.zeros((0, 0))
 
 
 def tally_of(objective: Objective, measured: Measured, y: np.ndarray, curves: bool = False) -> Tally:
     encoding, scores, weights = objective.encoding, set(objective.scores), counted_labels(objective.encoding, y)
     with np.errstate(invalid="ignore"):
-        sums = [weights.sum(), *((measured.values[name].astype(float) * weights).sum() for name in _means(objective))]
+        sums = [
+            weights.sum(),
+            *((measured.values[name].astype(float) * weights).sum() for name in mean_names(objective)),
+        ]
     tally = Tally(np.array([sums], float), np.zeros((0, 3), int), np.zeros((0, 0)), np.zeros((0, 4, 0)))
     if measured.guesses is None:
         return tally
@@ -52,48 +55,36 @@ def tally_of(objective: Objective, measured: Measured, y: np.ndarray, curves: bo
         pairs, counts = np.unique(labels * classes + measured.guesses[counted], return_counts=True)
         tally = tally._replace(confusion=np.stack([*np.divmod(pairs, classes), counts], axis=1))
     if measured.outputs is not None and (RANKED & scores or (curves and classes == 2)):
-        logits = encoding.logits(measured.outputs)
-        assert logits is not None
-        if class_weights := encoding.weights_to_take_out:
-            logits = logits - np.log(class_weights)
-        ranked = np.column_stack([labels, _log_odds(logits[counted])])[np.argsort(labels, kind="stable")]
+        log_odds = log_odds_of(encoding, measured.outputs)[counted]
+        ranked = np.column_stack([labels, log_odds])[np.argsort(labels, kind="stable")]
         for of_one_class in np.split(ranked, np.flatnonzero(np.diff(ranked[:, 0])) + 1):
             of_one_class.sort(axis=0)  # so that no row is an example's
         tally = tally._replace(ranked=ranked)
     return tally
 
 
-def _log_odds(logits: np.ndarray) -> np.ndarray:
-    """Of each class against the rest. They rank as probabilities do, but never saturate into ties."""
-    edge = np.full((len(logits), 1), -np.inf)
+def log_odds_of(encoding: Encoding, outputs: np.ndarray) -> np.ndarray:
+    """Return the log-odds of each class against the rest. They rank as probabilities do, but never saturate."""
+    logits = encoding.logits(outputs)
+    assert logits is not None
+    if class_weights := encoding.weights_to_take_out:
+        logits = logits - np.log(class_weights)
+    edge = np.full((*logits.shape[:-1], 1), -np.inf)
     with np.errstate(invalid="ignore"):
-        before = np.logaddexp.accumulate(np.hstack([edge, logits[:, :-1]]), axis=1)
-        after = np.logaddexp.accumulate(np.hstack([edge, logits[:, :0:-1]]), axis=1)[:, ::-1]
+        before = np.logaddexp.accumulate(np.concatenate([edge, logits[..., :-1]], -1), axis=-1)
+        after = np.logaddexp.accumulate(np.concatenate([edge, logits[..., :0:-1]], -1), axis=-1)[..., ::-1]
         return logits - np.logaddexp(before, after)
-
-
-def binned(tally: Tally) -> Tally:
-    """With counts in place of any example's log-odds."""
-    if not len(ranked := tally.ranked):
-        return tally
-
-    def histogram(label: int) -> list[np.ndarray]:
-        bins, is_it = np.searchsorted(_EDGES, ranked[:, 1 + label]), ranked[:, 0] == label
-        return [np.bincount(bins[side], minlength=len(_EDGES) + 1) for side in (~is_it, is_it)]
-
-    histograms = np.array([[histogram(label) for label in _ranked_classes(ranked.shape[1] - 1)]], np.int32)
-    return tally._replace(ranked=np.zeros((0, 0)), histograms=histograms[: int(not np.isnan(ranked).any())])
 
 
 def checked_tally(objective: Objective, sent: Any) -> Tally | None:
     """From a device's answer, or None if that is no tally for this objective."""
     classes = objective.encoding.outputs
-    histograms = len(_ranked_classes(classes)), 2, len(_EDGES) + 1
-    rows = [(1 + len(_means(objective)),), (3,), (1 + classes,), (4, classes), histograms, (2,)]
+    sums = (1 + len(mean_names(objective)),)
+    rows = [sums, (3,), (1 + classes,), (4, classes), (4,), (2,), sums]
     if not isinstance(sent, dict) or sent.keys() != set(Tally._fields):
         return None
     tally = Tally(**sent)
-    for array, row, kind in zip(tally, rows, "fiffif", strict=True):
+    for array, row, kind in zip(tally, rows, "fifffff", strict=True):
         if not isinstance(array, np.ndarray) or array.dtype.kind != kind or not array.ndim:
             return None
         if len(array) and array.shape[1:] != row:
@@ -102,15 +93,22 @@ def checked_tally(objective: Objective, sent: Any) -> Tally | None:
     is_sound = (
         len(tally.sums) == 1
         and tally.sums[0, 0] >= 0
-        and all(np.isfinite(array).all() for array in (tally.sums[:, :2], tally.moments, tally.pairs))
+        and all(np.isfinite(array).all() for array in (tally.sums[:, :2], tally.moments, tally.pairs, tally.groups))
         and all(0 <= concordant <= pairs for concordant, pairs in tally.pairs)
         and not np.isnan(tally.ranked).any()
         and all(((array >= 0) & (array < classes)).all() for array in labels)
         and (tally.confusion >= 0).all()
-        and (tally.histograms >= 0).all()
+        and (not len(tally.groups) or ((tally.groups[:, 2] > 0).all() and np.isin(tally.groups[:, 1], (0, 1)).all()))
+        and len(tally.withheld) <= 1
+        and np.isin(tally.withheld, (0, tally.sums[0, 0])).all()
         and (not len(tally.moments) or (tally.moments[:, 0] >= 1).all())
     )
-    return tally if is_sound else None
+    if not is_sound:
+        return None
+    # Spread here, since a site's groups cannot be told from another's once they are merged.
+    classes_sent = np.unique(tally.groups[:, 3]) if len(tally.groups) else ()
+    spread = [np.insert(spread_groups(tally.groups[tally.groups[:, 3] == one, :3]), 3, one, 1) for one in classes_sent]
+    return tally._replace(groups=np.concatenate(spread)) if spread else tally
 
 
 def merged(tallies: Sequence[Tally]) -> Tally:
@@ -121,7 +119,12 @@ def merged(tallies: Sequence[Tally]) -> Tally:
 
 def figures(objective: Objective, tally: Tally) -> Row:
     """The loss, the metrics that are means, and the scores. One that is not defined is None."""
-    row = _mean_figures(objective, tally.sums.sum(axis=0).tolist())
+    sums = tally.sums.sum(axis=0)
+    row = _mean_figures(objective, sums.tolist())
+    if len(tally.withheld):
+        counts = sums[0] - tally.withheld.sum(axis=0)
+        means = zip(row, sums[1:].tolist(), counts[1:].tolist(), strict=True)
+        row = {name: total / count if count else None for name, total, count in means}
     if row["loss"] is None:
         return row | dict.fromkeys(objective.scores)
     scores = _from_confusion(tally.confusion, objective.encoding.outputs) if len(tally.confusion) else {}
@@ -139,7 +142,7 @@ def figures_by_device(objective: Objective, measured: Measured, y: np.ndarray, o
     devices, starts = np.unique(owners[order], return_index=True)
     if not objective.scores:  # means alone are quick to take, even for a million devices
         weights = counted_labels(objective.encoding, y)[order]
-        terms = np.column_stack([weights, *(measured.values[name][order] * weights for name in _means(objective))])
+        terms = np.column_stack([weights, *(measured.values[name][order] * weights for name in mean_names(objective))])
         sums = zip(devices.tolist(), np.add.reduceat(terms, starts).tolist(), strict=True)
         return {device: _mean_figures(objective, own) for device, own in sums if device >= 0}
 
@@ -154,7 +157,7 @@ def ranking_of(tally: Tally, encoding: Encoding) -> Ranking | None:
     """If there are two classes, and both occur."""
     if len(encoding.classes or ()) != 2 or _auc(counts := _by_probability(tally)) is None:
         return None
-    values = _MIDDLES if len(tally.histograms) else np.unique(tally.ranked[:, 2])
+    values = np.unique(tally.groups[:, 0] if len(tally.groups) else tally.ranked[:, 2])
     return Ranking(values, *counts[0])
 
 
@@ -178,13 +181,13 @@ def curves(tally: Tally, encoding: Encoding) -> dict[str, Any]:
     return found
 
 
-def _means(objective: Objective) -> list[str]:
+def mean_names(objective: Objective) -> list[str]:
     return [name for name in ("loss", *objective.metrics) if name not in objective.whole_set]
 
 
 def _mean_figures(objective: Objective, sums: list[float]) -> Row:
     count, *totals = sums
-    return {name: total / count if count else None for name, total in zip(_means(objective), totals, strict=True)}
+    return {name: total / count if count else None for name, total in zip(mean_names(objective), totals, strict=True)}
 
 
 def _from_confusion(confusion: np.ndarray, classes: int) -> Row:
@@ -205,14 +208,15 @@ def _from_confusion(confusion: np.ndarray, classes: int) -> Row:
     }
 
 
-def _ranked_classes(classes: int) -> list[int]:
+def ranked_classes(classes: int) -> list[int]:
     return [1] if classes == 2 else list(range(classes))
 
 
 def _by_probability(tally: Tally) -> list[np.ndarray]:
     """For each ranked class, the examples of the others and its own at each value of its log-odds, the lowest first."""
-    if len(tally.histograms):
-        return list(tally.histograms.sum(axis=0, dtype=float))
+    if len(groups := tally.groups):
+        of_each = (groups[groups[:, 3] == label].T for label in np.unique(groups[:, 3]))
+        return [np.array(Ranking.of(values, is_own == 1, rows)[1:]) for values, is_own, rows, _ in of_each]
     if not len(ranked := tally.ranked) or np.isnan(ranked).any():
         return []
 
@@ -222,7 +226,7 @@ def _by_probability(tally: Tally) -> list[np.ndarray]:
             [np.bincount(places, side, len(chances)) for side in (ranked[:, 0] != label, ranked[:, 0] == label)]
         )
 
-    return [counts(label) for label in _ranked_classes(ranked.shape[1] - 1) if label in ranked[:, 0]]
+    return [counts(label) for label in ranked_classes(ranked.shape[1] - 1) if label in ranked[:, 0]]
 
 
 def _auc(counts: list[np.ndarray]) -> float | None:

@@ -10,11 +10,12 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 import fedjax_ssp as fs
+from fedjax_ssp.analysis import design, likelihoods
 from fedjax_ssp.analysis import newton as solver
 from fedjax_ssp.analysis.design import Sample
-from fedjax_ssp.analysis.likelihoods import DERIVATIVES, Point
+from fedjax_ssp.analysis.sums import DERIVATIVES
 from fedjax_ssp.cli import main
-from fedjax_ssp.question import Holder
+from fedjax_ssp.report.formatting import coefficient_table
 from tests.analysis.trials import as_table, assert_same_fit, by_lifelines, by_statsmodels, newton, trial
 from tests.helpers import patients
 
@@ -79,6 +80,57 @@ def test_people_with_several_rows_get_robust_errors():
     )
 
 
+@pytest.mark.parametrize(("kind", "label"), [("ols", "albumin"), ("logit", "hepato")])
+def test_few_clusters_get_the_small_sample_factor(kind, label):
+    rows = trial("pbcseq").dropna().astype({"hepato": int}).query("id <= 40")[["id", "age", "bili", label]]
+    expected = by_statsmodels(kind, f"{label} ~ age + bili", rows, cov_type="cluster", cov_kwds={"groups": rows.id})
+    assert_same_fit(newton(rows, label), expected)
+
+
+def test_many_levels_in_a_sparse_matrix_and_in_blocks_give_the_same_fit(monkeypatch):
+    monkeypatch.setattr(likelihoods, "_BLOCK_CELLS", 500)
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"area": rng.integers(10, 40, 1500), "x": rng.normal(size=1500), "site": np.arange(1500) % 2})
+    rows = rows.assign(ill=1 * (rng.logistic(size=1500) < rows.x), days=rng.integers(1, 200, 1500))
+    keys = {"data__categories": ["area"], "data__features": ["area", "x"]}
+    expected = by_statsmodels("logit", "ill ~ area + x", rows.astype({"area": str}))
+    assert_same_fit(newton(rows, "ill", "site", **keys), expected)
+    levels = pd.get_dummies(rows, columns=["area"], prefix_sep="=", drop_first=True)
+    expected = by_lifelines(levels, "days", "ill", strata="site")
+    assert_same_fit(newton(rows, "ill", "site", data__time_column="days", **keys), expected)
+
+
+def test_a_reference_level_with_no_complete_row_gives_way_to_the_next():
+    rows = ROWS.assign(age=ROWS.age.mask(ROWS.ward == "heart"), ill=1 * (ROWS.ill == "yes"), smokes=1 * ROWS.smokes)
+    result = newton(rows, "ill", "hospital")
+    assert_same_fit(result, by_statsmodels("logit", "ill ~ age + smokes + ward", rows.dropna()))
+    assert result.summary["references"] == {"ward": "lung"} and "so the reference is" in result.summary["notes"][0]
+    with pytest.raises(fs.InputError, match=r"model\.reference: no row that is used has ward=heart"):
+        newton(rows, "ill", "hospital", model__reference={"ward": "heart"})
+
+
+def test_a_declared_order_gives_the_reference_and_the_order_of_the_terms():
+    order = ["skin", "lung", "heart"]
+    for rows, keys in [
+        (ROWS, {"data__levels": {"ward": order}}),
+        (ROWS.astype({"ward": pd.CategoricalDtype(order)}), {}),
+    ]:
+        result = newton(rows, "ill", "hospital", **keys)
+        assert [term for term in as_table(result).index if "ward" in term] == ["ward=lung", "ward=heart"]
+
+
+def test_an_odds_ratio_near_one_is_printed_with_the_digits_that_tell_it_from_its_interval():
+    row = {
+        "term": "income",
+        "estimate": -3.3e-5,
+        "std_error": 5e-6,
+        "ci_low": -4.3e-5,
+        "ci_high": -2.3e-5,
+        "p_value": 0,
+    }
+    assert coefficient_table([row], "logistic")[1][0][3:5] == ["0.999967", "0.999957 to 0.999977"]
+
+
 def test_with_ties_each_persons_score_is_the_derivative_of_efrons_weighted_likelihood():
     rng = np.random.default_rng(0)
     x, times, events, beta = rng.normal(size=(30, 1)), rng.integers(0, 6, 30), rng.random(30) < 0.7, np.array([0.4])
@@ -95,8 +147,8 @@ def test_with_ties_each_persons_score_is_the_derivative_of_efrons_weighted_likel
 
     people = np.arange(30) // 3
     scores = [(gradient(1 + 1e-6 * (people == one)) - gradient(1 - 1e-6 * (people == one))) / 2e-6 for one in range(10)]
-    sample = Sample(x, np.copysign(times, events - 0.5), people)
-    *_, ours, middle = DERIVATIVES.ask(Holder(sample), Point("cox", beta, by_person=True)).totals
+    sample = Sample("cox", x, np.copysign(times, events - 0.5), people)
+    *_, ours, middle = DERIVATIVES.ask(sample, beta, by_person=True)
     assert (ours, middle) == pytest.approx((gradient(np.ones(30)), np.square(scores).sum()))
 
 
@@ -225,5 +277,6 @@ def test_an_unknown_outcome_is_not_passed_off_as_negative():
 def test_categories_whose_features_do_not_fit_in_memory_are_refused(monkeypatch):
     rows = pd.DataFrame({"zip": np.arange(2000) % 100, "site": "north", "ill": np.arange(2000) % 3 == 0})
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=10**6))
+    monkeypatch.setattr(design, "_SPARSE_FROM", 1000)
     with pytest.raises(fs.InputError, match="zip alone makes 100"):
         newton(rows, "ill", "site", data__categories=["zip"], data__group_column="none")

@@ -24,7 +24,8 @@ QUICK = {"stop.updates": 60, "method.name": "fedavg", "model.hidden": [8]}
 
 
 def trained(frame, label, **keys):
-    return fs.train(data=fs.from_frame(frame, label, "hospital"), config=fs.load_config(None, QUICK | keys))
+    quick = {} if keys.get("method.name") == "newton" else QUICK
+    return fs.train(data=fs.from_frame(frame, label, "hospital"), config=fs.load_config(None, quick | keys))
 
 
 def by_sklearn(is_positive, risks):
@@ -42,11 +43,10 @@ def test_evaluate_prints_scikit_learns_scores(tmp_path, capsys):
         expected = by_sklearn(rows.ill == "yes", risks) | {"loss": sk.log_loss(rows.ill, risks), "examples": len(rows)}
         assert {name: own[name] for name in expected} == pytest.approx(expected)
     assert fs.evaluate(model, fs.from_frame(NEW[NEW.ill == "no"], "ill")).keys() == {
-        "examples",
-        "accuracy",
-        "loss",
-        "brier",
+        *("examples", "rows_read", "rows_left_out", "values_filled_in"),
+        *("accuracy", "loss", "brier"),
     }
+    assert scores["values_filled_in"] == {"age": NEW.age.isna().sum(), "ward": NEW.ward.isna().sum()}
     for rows, cause in [
         (NEW.replace("yes", "yes."), "has the label 'yes.'"),
         (NEW.drop(columns="age"), "no column age"),
@@ -58,10 +58,32 @@ def test_evaluate_prints_scikit_learns_scores(tmp_path, capsys):
 def test_a_runs_scores_are_those_of_the_saved_model_with_its_class_weights_taken_out():
     keys = QUICK | {"data.class_weights": {"yes": 4}, "eval.scores": ["pr_auc", "brier"], "model.name": "linear"}
     result = fs.train(data=fs.from_frame(OLD, "ill", "hospital", test=NEW), config=fs.load_config(None, keys))
-    expected = by_sklearn(NEW.ill == "yes", result.model.probabilities(NEW)[:, 1])
+    risks = result.model.probabilities(NEW)[:, 1]
+    expected = by_sklearn(NEW.ill == "yes", risks) | {"loss": sk.log_loss(NEW.ill, risks)}
     for scores in (result.summary, result.metrics[-1], fs.evaluate(result.model, fs.from_frame(NEW, "ill"))):
         assert {name: scores[name] for name in expected} == pytest.approx(expected, abs=1e-5)
     assert result.summary["auc_low"] < expected["auc"] < result.summary["auc_high"]
+
+
+def test_a_column_in_another_unit_is_refused_unless_the_difference_is_accepted():
+    new = fs.from_frame(NEW.assign(age=12 * NEW.age), "ill")
+    with pytest.raises(fs.InputError, match=r'values of age .* data\.accept_differences = \["age"\]'):
+        fs.evaluate(newton(OLD, "ill", "hospital").model, new)
+    model = newton(OLD, "ill", "hospital", data__accept_differences=["age"]).model
+    assert fs.evaluate(model, new)["examples"] == len(NEW)
+
+
+def test_the_c_index_of_a_stratified_model_compares_people_within_each_site():
+    rng = np.random.default_rng(0)
+    site = rng.integers(0, 3, 600)
+    x = rng.normal(size=600) + 1.5 * site
+    days = np.ceil(100 * rng.exponential(np.exp(2 * site - 0.7 * x)))
+    rows = pd.DataFrame({"x": x, "site": site, "days": days, "died": 1 * (rng.random(600) < 0.8)})
+    model = newton(rows, "died", "site", data__time_column="days").model
+    expected = pytest.importorskip("lifelines").CoxPHFitter().fit(rows, "days", "died", strata=["site"])
+    assert fs.evaluate(model, fs.from_frame(rows, "died", "site"))["c_index"] == pytest.approx(
+        expected.concordance_index_
+    )
 
 
 def test_evaluate_takes_arrays_and_quantities():

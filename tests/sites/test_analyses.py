@@ -100,7 +100,7 @@ def test_standing_sites_serve_every_kind_of_study_and_no_planted_value_leaves(tm
 
     config = settings.for_validation(fit.model, {})
     assert [*analyses.evaluate(fit.model, config, ["south"], venue, None)["sites"]] == ["north"]
-    runs = next(wire.decode(body)["answer"]["answer"]["runs"] for kind, body in answers[::-1] if kind == "score")
+    runs = next(wire.decode(body)["answer"]["answer"]["groups"] for kind, body in answers[::-1] if kind == "score")
     ranked = tables["north"].assign(risk=np.diff(fit.model.outputs(tables["north"]))).sort_values(["label", "risk"])
     assert ranked.groupby(np.repeat(range(len(runs)), runs[:, 2].astype(int))).patient.nunique().min() >= 5
     both = analyses.evaluate(fit.model, config, [], venue, tmp_path / "out/scores")

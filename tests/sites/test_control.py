@@ -4,6 +4,7 @@ import asyncio
 import datetime
 import hashlib
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -46,6 +47,11 @@ class Standing:
         self._capsys.readouterr()
         assert main([*words, "--keys", str(self.keys)]) == status
         return "".join(self._capsys.readouterr())
+
+    def start_afresh(self, rows):
+        """As another site, which has these rows and has answered no study."""
+        shutil.rmtree(self.keys / "answered", ignore_errors=True)
+        rows.to_csv(self.home.data, index=False)
 
     def order(self, kind, **arguments):
         return wire.decode(self.site.answer(wire.encode({"call": 0, "kind": kind, "arguments": arguments}))[1])[
@@ -122,7 +128,7 @@ def test_an_approval_covers_one_policy_one_table_and_few_splits(tmp_path, capsys
 def test_a_column_that_varies_only_where_its_mean_is_hidden_is_no_constant(tmp_path, capsys):
     site, summaries = Standing(tmp_path, capsys, "--auto-approve", "train"), {}
     for exposed in (0, 3):
-        ROWS.assign(exposed=1 * (ROWS.index < exposed), same=1).to_csv(site.home.data, index=False)
+        site.start_afresh(ROWS.assign(exposed=1 * (ROWS.index < exposed), same=1))
         summaries[exposed] = read_summary(site.open("train")["summary"])
     encoding = agree(summaries, fs.load_config(None, BASE).data)[1].encoding
     assert [encoding.columns[at] for at, _ in encoding.constants] == ["same"]
@@ -135,7 +141,10 @@ def test_a_study_waits_for_its_own_approval(tmp_path, capsys):
     with pytest.raises(fs.RunError, match="out of turn"):
         site.order("derivatives")
     shown = site.command("approve", site.home.study[:8])
-    assert all(words in shown for words in ("age, smokes, ward, ill", "can reveal small cells", "is approved"))
+    assert all(
+        words in " ".join(shown.split())
+        for words in ("age, smokes, ward, ill", "A dishonest coordinator", "is approved")
+    )
     assert "summary" in site.open("newton", {"stop.time": 5})
     others = [{"data.features": ["age"]}, {"seed": 1}, {"data.features": ["absent"]}]
     assert all(site.open("newton", keys) == {"waits": True} for keys in others)
@@ -147,13 +156,16 @@ def test_a_study_waits_for_its_own_approval(tmp_path, capsys):
 
 
 def test_a_site_scores_only_the_approved_model_and_refuses_too_many_terms(tmp_path, capsys):
-    site, model = Standing(tmp_path, capsys, "--auto-approve", "newton"), newton(ROWS, "ill").model
+    site, model = (
+        Standing(tmp_path, capsys, "--auto-approve", "newton", "--allow-small-cells"),
+        newton(ROWS, "ill").model,
+    )
     site.open("evaluate", {"data.features": model.columns}, model="0" * 64)
     with pytest.raises(fs.InputError, match="another model"):
         site.order("score", encoding=as_json(model._encoding), model=wire.arrays(model._variables))
     for rows, is_enough in ((15, True), (14, False)):
-        ROWS.dropna()[:rows].to_csv(site.home.data, index=False)
-        site.open("newton", {"privacy.public": {"ill": ["no", "yes"]}})
+        site.start_afresh(ROWS.dropna()[:rows])
+        site.open("newton", {"privacy.public": {"ill": ["no", "yes"]}, "data.features": model.columns})
         try:
             site.order("derivatives", encoding=as_json(model._encoding), coefficients=np.zeros(5), by_person=False)
             assert is_enough

@@ -1,6 +1,7 @@
 """What could name a person stays at the site, whatever the coordinator asks."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -40,8 +41,9 @@ def found_in(content, rows):
 
 
 def told(folder, rows, keys=(), policy=None, site=None):
-    """A site's answer to the coordinator's first order."""
+    """A site's answer to the coordinator's first order, as if it had answered no study before."""
     folder.mkdir(exist_ok=True)
+    shutil.rmtree(folder / "answered", ignore_errors=True)
     write(path := folder / "rows.csv", rows.to_csv(index=False))
     site = site or Site(Home("north", folder, path, policy or Policy(), b"secret", guarding(folder)))
     config = for_sites(fs.load_config(None, SERVED | dict(keys))).model_dump_json()
@@ -102,7 +104,7 @@ def test_a_small_sites_patients_are_not_taken_for_categories(tmp_path):
             told(tmp_path, rows, keys)
         assert not isinstance(caught.value, Declined)
     assert "P-00" not in json.dumps(told(tmp_path, rows, policy=Policy(group_column="code")))
-    assert told(tmp_path, rows, {"privacy.public": {"code": ["x", "y"]}}).table.categories == {"code": []}
+    assert told(tmp_path, rows, {"privacy.public": {"code": ["x", "y"]}}).table.categories == {"code": ["x", "y"]}
     assert len(told(tmp_path, rows, policy=Policy(allowed_columns=["code"])).table.categories["code"]) > 5
 
 
@@ -133,15 +135,15 @@ def test_neither_a_small_count_nor_a_lone_value_follows_from_a_summary(tmp_path)
         rows = visits(60, each=1).assign(label=(np.arange(60) < cases) * 1, dose=(np.arange(60) >= 57) * 777.5)
         return told(tmp_path, rows, {"data.class_weights": "balanced"}, Policy(classes=[1]))
 
-    one, other = summary(2), summary(4)
-    assert one.label_counts == other.label_counts == [46, 2] and one.table.moments[-1] == [0, 0, 0]
+    one, other = summary(1), summary(2)
+    assert one.label_counts == other.label_counts == [45, 0] and one.table.moments[-1] == [0, 0, 0]
 
 
 def test_a_rare_outcome_is_listed_or_refused_and_never_dropped(tmp_path):
     rows = visits(60, each=1).assign(label=(np.arange(60) < 3) * 1)
-    with pytest.raises(fs.InputError, match=r"privacy\.public.*--classes") as caught:
-        told(tmp_path, rows)
-    assert not isinstance(caught.value, Declined)
+    with pytest.raises(Declined, match=r"data\.positive.*privacy\.public.*--classes") as caught:
+        told(tmp_path, rows.replace({"label": {1: 77}}))
+    assert "77" not in str(caught.value)
     listing = [({"privacy.public": {"label": [0, 1]}}, None), ({"data.positive": [1]}, None), ({}, Policy(classes=[1]))]
     for keys, policy in listing:
         summary = told(tmp_path, rows, keys, policy)
@@ -261,7 +263,7 @@ def test_a_site_that_differs_is_turned_away_and_one_that_spoils_the_start_is_lef
 
 @pytest.mark.slow
 def test_one_sites_scores_and_code_spoil_nobody_elses(tmp_path, monkeypatch, caplog):
-    evaluate, prepare = Site._tell, Site.prepare
+    evaluate, prepare = Site._disclose, Site.prepare
 
     def spoilt(site, *asked):
         tally = evaluate(site, *asked)
@@ -272,7 +274,7 @@ def test_one_sites_scores_and_code_spoil_nobody_elses(tmp_path, monkeypatch, cap
         other = dict.fromkeys(order["code"], "other") if site.home.name == "south" else order["code"]
         return prepare(site, **order | {"code": other})
 
-    monkeypatch.setattr(Site, "_tell", spoilt), monkeypatch.setattr(Site, "prepare", with_other_code)
+    monkeypatch.setattr(Site, "_disclose", spoilt), monkeypatch.setattr(Site, "prepare", with_other_code)
     write(
         tmp_path / "own_loss.py", "import optax\nloss = lambda *a: optax.softmax_cross_entropy_with_integer_labels(*a)"
     )

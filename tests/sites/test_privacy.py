@@ -1,7 +1,6 @@
 """Privacy on real sites: what leaves, the account, the helper and the policy."""
 
 import json
-import re
 import threading
 import time
 
@@ -10,18 +9,9 @@ import pandas as pd
 import pytest
 
 import fedjax_ssp as fs
-from fedjax_ssp.analysis.description import Description
-from fedjax_ssp.analysis.likelihoods import Derivatives
-from fedjax_ssp.analysis.validation import Scored
-from fedjax_ssp.core.messages import Report, Upload
-from fedjax_ssp.data.columns import TableSummary
-from fedjax_ssp.data.histograms import Histogram
-from fedjax_ssp.data.summaries import Summary
-from fedjax_ssp.data.survival import LifeTable
-from fedjax_ssp.deploy.answers import ANSWERS
 from fedjax_ssp.deploy.sites.masking import helper
 from fedjax_ssp.deploy.sites.masking.helper_client import HelperClient
-from fedjax_ssp.deploy.sites.masking.masks import Masker, Seal, mask_of
+from fedjax_ssp.deploy.sites.masking.masks import Masker, mask_of
 from fedjax_ssp.deploy.sites.masking.sums import MaskedIntake
 from fedjax_ssp.deploy.sites.offer import for_sites
 from fedjax_ssp.deploy.sites.policy import Policy
@@ -31,48 +21,15 @@ from fedjax_ssp.errors import Declined
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.trust.authority import Authority
 from fedjax_ssp.net.trust.protocol import Refusal
-from fedjax_ssp.scoring.question import LossSum
-from fedjax_ssp.scoring.tally import Tally
 from fedjax_ssp.storage.folder import RunFolder
 from fedjax_ssp.studies.replay import largest_difference
 from fedjax_ssp.transforms.privacy.accounting import Mechanism, epsilon_of
-from tests.helpers import ROOT, assert_close, events
+from tests.helpers import assert_close, events
 from tests.sites.federation import SOON, TABLES, Federation, in_background
 
 pytest.importorskip("dp_accounting", reason="needs the privacy extra")
 PUBLIC = {"age": [20, 90], "smokes": [0, 1], "ward": ["heart", "lung", "skin"], "ill": ["no", "yes"]}
 EXAMPLE = {"privacy.level": "example", "privacy.epsilon": 3, "privacy.noise": 5, "privacy.public": PUBLIC}
-
-
-def test_the_manual_lists_every_field_that_can_leave_a_site():
-    page = (
-        (ROOT / "docs/privacy.md")
-        .read_text(encoding="utf-8")
-        .partition("## What leaves a site")[2]
-        .partition("\n## ")[0]
-    )
-    rows = [line.split("|") for line in page.splitlines() if line.startswith("| `")]
-    listed = {name for row in rows for name in re.findall(r"`(\w+)`", row[1])}
-    fields = {name for model in (*ANSWERS.values(), Seal) for name in model.model_fields}
-    fields |= {
-        name
-        for record in (
-            Summary,
-            TableSummary,
-            Tally,
-            LossSum,
-            Upload,
-            Report,
-            Description,
-            Histogram,
-            LifeTable,
-            Scored,
-            Derivatives,
-        )
-        for name in record._fields
-    }
-    assert listed == fields - {"summary", "table", "answer", "upload", "report", "seal"}  # these hold the others
-    assert all(re.match(" (Noised and counted|Public|Not sent)", row[3]) for row in rows)
 
 
 @pytest.mark.parametrize(

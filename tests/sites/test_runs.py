@@ -5,14 +5,14 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.metrics import roc_auc_score
 
 import fedjax_ssp as fs
 from fedjax_ssp.deploy.sites import join
 from fedjax_ssp.deploy.sites.site import Site
+from fedjax_ssp.disclosure import site_file, tables
+from fedjax_ssp.disclosure.means import Mean
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.trust.client import Client
-from fedjax_ssp.scoring.tally import Tally, _auc, _by_probability, binned, merged
 from fedjax_ssp.storage.folder import RunFolder
 from fedjax_ssp.studies.replay import largest_difference
 from tests.helpers import EDEN, assert_close, events, run_command
@@ -23,17 +23,11 @@ def assert_replays(federation):
     assert largest_difference(RunFolder(federation.out), str(federation.folder / "tables")) < 1e-4
 
 
-def test_histograms_give_nearly_the_exact_auc():
-    rng = np.random.default_rng(0)
-    y = rng.random(3000) < 0.1
-    odds = 2 * y + rng.normal(size=3000) - 4
-    empty = Tally(*[np.zeros((0, 0))] * 4)
-    parts = [binned(empty._replace(ranked=rows)) for rows in np.split(np.column_stack([y, -odds, odds]), 3)]
-    assert _auc(_by_probability(merged(parts))) == pytest.approx(roc_auc_score(y, odds), abs=0.003)
-
-
 @pytest.mark.slow
-def test_rounds_give_the_simulators_model_and_each_site_has_it(tmp_path):
+def test_rounds_give_the_simulators_model_and_each_site_has_it(tmp_path, monkeypatch):
+    # The simulator scales and weighs by exact figures, so the sites must too for the two models to be equal.
+    monkeypatch.setattr(tables, "released_mean", lambda values, _: Mean(len(values), values.mean(), values.std()))
+    monkeypatch.setattr(site_file, "rounding_step", lambda *_: 1)
     federation, keys = Federation(tmp_path, *TABLES), {"method.name": "scaffold", "stop.updates": 12}
     sites = [federation.join(name) for name in TABLES]
     result = federation.serve(keys).result(SOON)
@@ -60,7 +54,7 @@ def test_what_is_rare_stays_at_the_site_and_all_that_leaves_is_logged(tmp_path, 
     assert not any(word in answer for _, answer in answers for word in (b"zanzibar", bytes(tmp_path)))
     assert "confusion" in json.loads((federation.out / "curves.json").read_text())
     tallies = [wire.decode(answer)["answer"]["answer"] for kind, answer in answers if kind == "evaluate"]
-    assert tallies and all(not tally["ranked"].size and tally["histograms"].any() for tally in tallies)
+    assert tallies and all(not tally["ranked"].size and (tally["groups"][:, 2] >= 5).all() for tally in tallies)
     logged = {(line["kind"], line["bytes"]) for name in ("north", "south") for line in federation.sent(name)}
     assert {(kind, len(answer)) for kind, answer in answers if kind in ("open", "prepare", "finish")} <= logged
     assert federation.jobs("north") + federation.jobs("south") >= len(events(federation.out, "arrival"))

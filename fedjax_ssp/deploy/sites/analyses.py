@@ -6,18 +6,20 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from fedjax_ssp.analysis import folders, settings
 from fedjax_ssp.analysis.description import DESCRIPTION, Described
 from fedjax_ssp.analysis.design import MAX_TERMS
-from fedjax_ssp.analysis.likelihoods import DERIVATIVES, Point, Totals, length_of
 from fedjax_ssp.analysis.regression import Regression
+from fedjax_ssp.analysis.sums import Summed, length_of
 from fedjax_ssp.analysis.validation import VALIDATION
 from fedjax_ssp.config import Config, with_keys
 from fedjax_ssp.data.summaries import Summary, agree
 from fedjax_ssp.deploy.pool import as_json
-from fedjax_ssp.deploy.sites.analyst import model_digest
 from fedjax_ssp.deploy.sites.convening import for_real_sites, offer_config, send_away
-from fedjax_ssp.deploy.sites.panel import Panel
+from fedjax_ssp.deploy.sites.model_digest import model_digest
+from fedjax_ssp.deploy.sites.panel import Panel, plain_sum
 from fedjax_ssp.deploy.sites.policy_file import Kind
 from fedjax_ssp.deploy.sites.pool import RosterChanged, invited, require_enough
 from fedjax_ssp.deploy.sites.roster import Roster
@@ -47,8 +49,8 @@ def describe(config: Config, venue: Venue, out: Path) -> tuple[Described, list[d
     config = for_real_sites(settings.for_description(config))
     folders.require_free(out, folders.DESCRIPTION)
     with _convened(config, venue, "describe", list) as (panel, _):
-        described = panel.put(DESCRIPTION, config.data)
-        rows = folders.finish_description(described, config, out)
+        described = panel.put(DESCRIPTION, None)
+        rows = folders.finish_description(described, config, out, {"absent_sites": panel.absent()})
         panel.finish()
     return described, rows
 
@@ -89,24 +91,16 @@ def fit(config: Config, venue: Venue, out: Path) -> Result:
         return data, list(founders), stand_in.digest()
 
     with _convened(config, venue, "newton", set_up) as (panel, (data, names, digest)):
-        add = next(filter(None, (one.adder(len(names)) for one in overseers)), None)
+        adder = next(filter(None, (one.adder(len(names)) for one in overseers)), plain_sum)
         log_columns(data.encoding)
         regression = Regression(config, data, names, digest, out)
 
-        def derivatives(point: Point) -> Totals:
-            given = {
-                "encoding": as_json(data.encoding),
-                "coefficients": point.coefficients,
-                "by_person": point.by_person,
-            }
-            if add:
-                return add(panel.gather(DERIVATIVES.name, **given), regression.design)
-            return panel.put(DERIVATIVES, regression.design, **given)
+        def add(question: Summed, **given: Any) -> np.ndarray:
+            answers = panel.gather(question.name, encoding=as_json(data.encoding), **given)
+            return adder(answers, question.length(regression.design))
 
         more = {"absent_sites": panel.absent()} | {key: value for one in overseers for key, value in one.noted.items()}
-        result = regression.run(
-            derivatives, lambda model: panel.put(VALIDATION, data.encoding, **_as_sent(model)), more
-        )
+        result = regression.run(add, lambda model: panel.put(VALIDATION, data.encoding, **_as_sent(model)), more)
         panel.finish(**_as_sent(result.model))
     return result
 

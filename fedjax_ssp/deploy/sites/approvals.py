@@ -14,6 +14,7 @@ from fedjax_ssp.config import Config, flatten
 from fedjax_ssp.config.added_keys import unset_added_keys
 from fedjax_ssp.deploy.sites.audit import AuditLog, os_user
 from fedjax_ssp.deploy.sites.policy_file import Kind
+from fedjax_ssp.disclosure import allowance
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.features import UNSENT_KEYS
 from fedjax_ssp.net.trust.certificates import private_folder, write_private
@@ -35,6 +36,7 @@ class Study(BaseModel):
     words: str
     concerns: list[str] = []  # why it cannot be approved automatically
     state: State = "waiting"
+    by_officer: bool = False  # whether a person decided, who was shown the concerns
     met: datetime.datetime = Field(default_factory=lambda: datetime.datetime.now(datetime.UTC))
 
     def shown(self) -> str:
@@ -88,13 +90,15 @@ class Studies:
         with writing(self.folder):
             write_private(self.folder / study.hash / "study.json", study.model_dump_json(indent=2).encode())
 
-    def decide(self, study: Study, state: State, decider: str) -> Study:
+    def decide(self, study: Study, state: State, decider: str, by_officer: bool = True) -> Study:
         """Store and log a decision. An approval never overwrites a refusal that was made since `study` was read."""
         with writing(self.folder), filelock.FileLock(self.folder / ".lock", mode=0o600):
             stored = self.find(study.hash)
             if stored and stored.state == "refused" and study.state != "refused":
                 return stored
-            decided = study.model_copy(update={"state": state})
+            decided = study.model_copy(update={"state": state, "by_officer": by_officer})
+            if by_officer and state == "approved":  # which covers as many questions again
+                (self.folder / study.hash / allowance.FILE).unlink(missing_ok=True)
             self._log.record(state, study=study.hash, decider=decider, **os_user())
             self.save(decided)
         return decided

@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 from fedjax_ssp.config import Config, with_keys
 from fedjax_ssp.deploy.sites.audit import AuditLog, site_secret
-from fedjax_ssp.deploy.sites.disclosure import disclosure
-from fedjax_ssp.deploy.sites.home import Home, parting_words
+from fedjax_ssp.deploy.sites.home import Home
 from fedjax_ssp.deploy.sites.participation import log_unfinished_study
 from fedjax_ssp.deploy.sites.policy import Policy
 from fedjax_ssp.deploy.sites.policy_changes import change_policy
@@ -21,6 +20,8 @@ from fedjax_ssp.deploy.sites.policy_file import KINDS, Kind
 from fedjax_ssp.deploy.sites.safeguard import NO_PARTIES, Parties, Premises
 from fedjax_ssp.deploy.sites.safeguards import SAFEGUARDS
 from fedjax_ssp.deploy.sites.site import Site
+from fedjax_ssp.disclosure.gate import fields_in, parting_words
+from fedjax_ssp.disclosure.wording import dry_run_text
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.net.https_client import Poller
 from fedjax_ssp.net.trust.certificates import key_in, private_folder
@@ -118,7 +119,7 @@ async def _stay(client: Client, home: Home) -> None:
 
 
 def dry_run(joining: Joining, own_config: Config | None) -> str:
-    """What the site would tell about its table. It asks for the config, but uses up no invitation."""
+    """Return what the site would disclose about its table. It asks for the config, but uses up no invitation."""
     policy, client = joining.whole_policy(), joining.client()
     try:
         kind, text = asyncio.run(_fetch_config(client))
@@ -129,10 +130,20 @@ def dry_run(joining: Joining, own_config: Config | None) -> str:
         source = "--config" if own_config else "the default keys; --config gives others"
         _log.warning("Cannot ask the coordinator how to read the table: %s. Using %s.", trouble, source)
         kind, config = "train", with_keys(own_config or Config(), {"runtime.engine": "sites", "data.test": None})
+    secret = site_secret(joining.keys) if (joining.keys / "site.key").exists() else b"a dry run"
+    asker = f"the coordinator at {client.invitation.url}"
+    home = Home(client.invitation.name, joining.keys, joining.data, policy, secret, (), coordinator=asker)
+    review, words = home.review(config, kind, place=0)
+    lines = [words]
     if kind in ("train", "newton"):
-        return disclosure(config, policy.own_file(config, joining.data, 0, b"a dry run", told=int).summary())
-    home = Home(client.invitation.name, joining.keys, joining.data, policy, b"", ())
-    return home.in_words(config, kind) + "\nNothing about the table has been sent."
+        summary = policy.own_file(config, joining.data, 0, b"a dry run", told=int).summary()
+        lines.append(dry_run_text(kind, config, fields_in("open", {"summary": json.dumps(summary)})))
+        lines.append("  These figures can differ a little in the study, by which rows are held out and by any noise.")
+    elif kind == "describe" and (description := home.table_to_describe(config).description()):
+        lines.append(dry_run_text(kind, config, fields_in(kind, description._asdict())))
+    if concerns := review.concerns(policy.allow_small_cells):
+        lines += ["  Why it could not be approved automatically:", *(f"    {concern}" for concern in concerns)]
+    return "\n".join([*lines, "Nothing about the table has been sent."])
 
 
 async def _fetch_config(client: Client) -> tuple[Kind, str]:

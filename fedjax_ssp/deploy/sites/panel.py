@@ -4,6 +4,8 @@ import logging
 import time
 from typing import Any
 
+import numpy as np
+
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.summaries import Summary
 from fedjax_ssp.deploy.calls import Call
@@ -12,6 +14,7 @@ from fedjax_ssp.deploy.sites.policy_file import Kind
 from fedjax_ssp.deploy.sites.pool import SitePool
 from fedjax_ssp.deploy.sites.roster import Roster
 from fedjax_ssp.errors import RunError
+from fedjax_ssp.net import wire
 from fedjax_ssp.net.https_server import HttpsTransport
 from fedjax_ssp.net.trust.authority import Authority
 from fedjax_ssp.net.trust.protocol import HAS_LEFT
@@ -19,6 +22,24 @@ from fedjax_ssp.question import Question
 
 _TIMEOUTS_TO_RETURN = 10
 _log = logging.getLogger(__name__)
+
+
+def plain_sum(answers: dict[str, Any], length: int) -> np.ndarray:
+    """Add up the sites' arrays, which are not masked."""
+    total = np.zeros(length)
+    for name, sent in answers.items():
+        try:
+            part = wire.tree_like(total, {"0": sent["totals"]})
+        except (ValueError, TypeError, LookupError):
+            raise _malformed(name) from None
+        if not np.isfinite(part).all():
+            raise _malformed(name)
+        total = total + part
+    return total
+
+
+def _malformed(site: str) -> RunError:
+    return RunError(f"Site {site!r} has sent an answer that is malformed or not finite.")
 
 
 class Panel(SitePool):
@@ -46,8 +67,8 @@ class Panel(SitePool):
                 answers[name] = None if sent is None else question.read(sent, context)
             except (ValueError, TypeError, LookupError):
                 answers[name] = None
-            if answers[name] is None and (sent is not None or question.name == "derivatives"):
-                raise RunError(f"Site {name!r} has sent an answer that is malformed or not finite.")
+            if answers[name] is None and sent is not None:
+                raise _malformed(name)
         return question.combine(answers, context)
 
     def gather(self, order: str, **given: Any) -> dict[str, Any]:

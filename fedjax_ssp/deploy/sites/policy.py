@@ -9,10 +9,10 @@ from typing import Any
 from fedjax_ssp.analysis.settings import READING, for_newton
 from fedjax_ssp.config import Config, DataConfig, code_references, flatten, with_keys
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.data.site_file import SiteFile
 from fedjax_ssp.deploy.sites.offer import ABSTAINS, HUB_KEYS, NOT_SENT
 from fedjax_ssp.deploy.sites.policy_file import FILE, Kind, PolicyFile
 from fedjax_ssp.deploy.sites.safeguards import SAFEGUARDS, Terms
+from fedjax_ssp.disclosure.site_file import SiteFile
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.features import refuse_use
 from fedjax_ssp.setup.validation import with_validation

@@ -25,6 +25,10 @@ from fedjax_ssp.storage.folder import RunFolder
 T = TypeVar("T")
 _LISTEN_SECONDS, _REMINDER_SECONDS, _LONGEST_BAN_SECONDS = 0.05, 60, 600
 _LONGEST_WAIT_SECONDS = 15  # between two questions to a site that has yet to approve
+_WHY_IT_WAITS = (
+    " It is not approved automatically, since it could expose a few people: by a rare level, or together with an "
+    "earlier study. The site's officer is shown why."
+)
 _log = logging.getLogger(__name__)
 
 
@@ -265,16 +269,18 @@ class SitePool(WorkerPool):
         del self.starting[device]
         self._refusals.pop(device, None)
         if answer.get("waits") or answer.get("refuses"):
-            self._put_off(device, answer.get("refuses", ""))
+            self._put_off(device, answer.get("refuses", ""), answer.get("needs_officer", False))
         else:
             self._take_in(device, answer)
 
-    def _put_off(self, device: int, refusal: str) -> None:
+    def _put_off(self, device: int, refusal: str, needs_officer: bool) -> None:
         """A standing site is asked again later, since its officer may yet decide, or change its policy."""
         self.dismiss(device)
         self.without_machine.add(device)
         if not refusal and device not in self._waiting_since:
-            _log.info("%s has yet to approve the study.", self.describe(device))
+            _log.info(
+                "%s has yet to approve the study.%s", self.describe(device), _WHY_IT_WAITS if needs_officer else ""
+            )
         waited = time.monotonic() - self._waiting_since.setdefault(device, time.monotonic())
         pause = _REMINDER_SECONDS if refusal else min(0.5 + waited / 10, _LONGEST_WAIT_SECONDS)
         self._not_before[device] = time.monotonic() + pause
@@ -301,7 +307,8 @@ class SitePool(WorkerPool):
             roster.summaries.setdefault(name, summary)
             self.starting[device] = self._prepare(device), self._back
         else:
-            _log.info("%s is waiting, with %s examples.", self.describe(device), f"{summary.examples:,}")
+            examples = f"about {summary.examples:,}" if summary.rounding > 1 else f"{summary.examples:,}"
+            _log.info("%s is waiting, with %s examples.", self.describe(device), examples)
 
     def _objection(self, name: str, summary: Summary) -> str | None:
         roster = self._roster

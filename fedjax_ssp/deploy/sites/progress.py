@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 from fedjax_ssp.deploy.dispatcher import Dispatcher
+from fedjax_ssp.deploy.scorer import DeviceScorer
 from fedjax_ssp.deploy.sites.pool import RosterChanged, SitePool
 from fedjax_ssp.deploy.sites.roster import Roster
 from fedjax_ssp.errors import InputError, RunError
@@ -100,9 +101,14 @@ class Progress(RunPart):
             self._reporter.join()
 
     def summary(self, time: int) -> dict[str, Any]:
+        scorer = self._run.scorer
+        assert isinstance(scorer, DeviceScorer)
         told = self._roster.summaries.values()
         return {
             "absent_sites": [name for name in self._roster.names if name not in self._roster.summaries],
             "examples": sum(one.examples for one in told),
             "test_examples": sum(one.evaluated_examples for one in told),
+            "unlabelled_rows": sum(one.unlabelled for one in told),
+            "counts_rounded": any(one.rounding > 1 for one in told),
+            "sites_without_scores": scorer.without_scores(),
         }

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from fedjax_ssp.data.summaries import Summary, read_summary
 from fedjax_ssp.errors import blaming
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, read_json, write_json
+from fedjax_ssp.storage.site_summaries import site_summaries
 
 
 @dataclass
@@ -37,7 +38,7 @@ class Roster:
             return Roster()
         saved = read_json(folder.sites)
         with blaming(f"{folder.sites}: damaged"):
-            summaries = {name: read_summary(json.dumps(one)) for name, one in saved["summaries"].items()}
+            summaries = {name: read_summary(json.dumps(one)) for name, one in site_summaries(saved).items()}
             if not set(saved["founders"]) <= summaries.keys() <= set(saved["names"]):
                 raise ValueError("its lists do not match")
             return Roster(

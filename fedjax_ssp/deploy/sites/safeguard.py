@@ -1,6 +1,6 @@
 """What a feature adds between parties that do not trust each other. The methods that it leaves out do nothing."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import MappingProxyType
@@ -8,25 +8,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_ssp.analysis.design import Design
-from fedjax_ssp.analysis.likelihoods import Totals
 from fedjax_ssp.config import Config
 from fedjax_ssp.core.messages import Upload
 from fedjax_ssp.data.consent import Consent
-from fedjax_ssp.data.site_file import SiteFile
 from fedjax_ssp.data.summaries import Summary
 from fedjax_ssp.deploy.dispatcher import Dispatcher
 from fedjax_ssp.deploy.intake import Intake
 from fedjax_ssp.deploy.sites.policy_file import Kind
 from fedjax_ssp.deploy.sites.pool import SitePool
 from fedjax_ssp.deploy.worker import Answer, Worker
+from fedjax_ssp.disclosure.site_file import SiteFile
 from fedjax_ssp.net.trust.invitation import Invitation
 from fedjax_ssp.run_part import RunPart
 from fedjax_ssp.setup.experiment import Experiment
 
 Parties = Mapping[str, Path]  # the invitations of any beside the coordinator, by their role
 NO_PARTIES: Parties = MappingProxyType({})
-Adder = Callable[[dict[str, Any], Design], Totals]  # of the sites' derivatives, as they were sent
+Adder = Callable[[dict[str, Any], int], np.ndarray]  # of the sites' arrays as they were sent, given their length
 MOST_BYTES_A_NUMBER = 24  # of those
 
 
@@ -37,15 +35,6 @@ class Premises(NamedTuple):
     coordinator: Invitation
     parties: Parties
     log_sent: Callable[..., None]
-
-
-class Wording(NamedTuple):
-    """What leaves a site, for whoever decides on that."""
-
-    once: Sequence[str]
-    counts: Sequence[str]  # with `{summary}` in place of the table's
-    update: str
-    while_training: Sequence[str]  # with `{update}` in place of that
 
 
 class Guard:
@@ -71,8 +60,8 @@ class Guard:
     def holds_back(self, upload: Upload) -> bool:
         return False
 
-    def summand(self, derivatives: np.ndarray) -> Answer | None:
-        """What leaves in their place. An exact fit asks nothing else, so a guard that needs more must refuse one."""
+    def summand(self, totals: np.ndarray) -> Answer | None:
+        """What leaves in place of a part of a sum. A guard that needs more must refuse an exact fit."""
         return None
 
     def settled(self) -> Answer:
@@ -107,9 +96,6 @@ class Safeguard:
     def objection(self, terms: Any, config: Config, kind: Kind) -> str | None:
         """If the study offers less."""
         return None
-
-    def worded(self, config: Config, wording: Wording) -> Wording:
-        return wording
 
     def own_file(
         self, config: Config, path: str, secret: bytes, consent: Consent, told: Callable[[int], int]

@@ -40,6 +40,7 @@ from fedjax_ssp.run import Result, Run
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.federation import Federation
 from fedjax_ssp.setup.fitting import fitted, older_encoding
+from fedjax_ssp.setup.idle_keys import refuse_idle_keys
 from fedjax_ssp.setup.manifest import describe
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.storage import identity
@@ -61,7 +62,7 @@ def serve(
 ) -> Result:
     if config.method.name == "newton":
         return analyses.fit(config, analyses.Venue(keys, address, parties), out)
-    config, authority, folder = for_real_sites(config), Authority(keys), RunFolder(out)
+    config, authority, folder = for_real_sites(config, RunFolder(out).earlier_run()), Authority(keys), RunFolder(out)
     listener, roster = Listener(authority, address), _roster(config, folder)
     transport = HttpsTransport(listener, config.runtime.timeout)
     offer_config(listener, config, "train")
@@ -121,7 +122,10 @@ def _set_up(config: Config, pool: SitePool, roster: Roster, transport: HttpsTran
         agreeing = functools.partial(agree, tables, config.data, declared_in(config))
         stand_in, data = fitted(agreeing, config, UserCode(), vars(saved) if saved else {})
         data = replace(data, sizes=np.array(replace(roster, summaries=roster.summaries | founders).sizes()))
-        return without_examples(Federation(config, names, unmeasured_fleet(len(names)), data), stand_in, UserCode())
+        federation = Federation(config, names, unmeasured_fleet(len(names)), data)
+        experiment = without_examples(federation, stand_in, UserCode())
+        refuse_idle_keys(experiment, earlier)
+        return experiment
 
     if roster.founders:
         experiment = set_up({name: roster.summaries[name] for name in roster.founders})

@@ -13,21 +13,27 @@ from pydantic import Field, validate_call
 from fedjax_ssp.config import Config
 from fedjax_ssp.core.messages import Upload
 from fedjax_ssp.core.trees import nbytes
+from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.data.encoding import read_encoding
 from fedjax_ssp.deploy.pool import LAST_TICKET
 from fedjax_ssp.deploy.sites.analyst import Analyst, Describer, Fitter, Validator
 from fedjax_ssp.deploy.sites.approvals import study_hash
-from fedjax_ssp.deploy.sites.home import Home, columns_used, parting_words
+from fedjax_ssp.deploy.sites.home import Home, columns_used
 from fedjax_ssp.deploy.sites.participation import Participation
 from fedjax_ssp.deploy.sites.policy_file import Kind
 from fedjax_ssp.deploy.sites.safeguard import Guard
 from fedjax_ssp.deploy.worker import QUESTIONS, Answer, Parts, Whole, Worker, whole_upload
+from fedjax_ssp.disclosure.cells import People
+from fedjax_ssp.disclosure.gate import Gate, parting_words
+from fedjax_ssp.disclosure.scores import ScoredRows, released_loss_sum, released_tally
+from fedjax_ssp.disclosure.site_file import SiteFile
 from fedjax_ssp.errors import Declined, InputError, RunError
 from fedjax_ssp.net import wire
 from fedjax_ssp.paths import file_digest
-from fedjax_ssp.question import Question
+from fedjax_ssp.question import Holder, Question
 from fedjax_ssp.report.columns import log_columns
 from fedjax_ssp.scoring.question import SCORES
+from fedjax_ssp.scoring.tally import figures, tally_of
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.setup.validation import with_validation
 
@@ -47,6 +53,7 @@ class Site:
         self._guards_orders: dict[str, Callable[..., Answer]] = {}
         self._analyst: Analyst | None = None
         self._participation: Participation | None = None
+        self._gate = Gate()
         self._next: tuple[str, ...] = ("open",)
 
     def answer(self, message: bytes) -> tuple[str, bytes]:
@@ -57,29 +64,33 @@ class Site:
                     raise ValueError("it comes out of turn")
                 self._next = () if kind in ("open", "prepare") else self._next
             self.require_allowed()
-            if self._analyst and kind != "interrupt":
-                answer = getattr(self._analyst, kind)(**order["arguments"])
-            elif kind in self._guards_orders:
-                answer = self._guards_orders[kind](**order["arguments"])
-            else:
-                answer = getattr(self, kind)(**order["arguments"]) if kind in _OWN else self.worker.follow(order)
+            answer = self._gate.let_out(kind, order["arguments"], lambda: self._follow(order) | self._settled())
             self.require_allowed()  # again, since an order can take hours
             if kind == "finish":
                 self._end("finished")
                 self.home.finish()
                 self.has_finished = True
-            return kind, wire.encode({"call": order["call"], "answer": answer | self._settled()})
+            return kind, wire.encode({"call": order["call"], "answer": answer})
         except InputError as error:
             self.home.log.record("refused", study=self.home.study, reason=parting_words(error))
             self._end("aborted", reason=parting_words(error))
             if not (self.home.stays and kind == "open"):
                 raise
             _log.warning("A study is refused: %s", error)
-            return kind, wire.encode({"call": order["call"], "answer": {"refuses": parting_words(error)[:1000]}})
+            refusal = {"refuses": parting_words(error)[:1000]}
+            return kind, wire.encode({"call": order["call"], "answer": self._gate.let_out(kind, {}, lambda: refusal)})
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             detail = str(error).partition("\n")[0][:200]
             self.home.log.record("refused", study=self.home.study, reason="an order cannot be followed")
             raise RunError(f"An order of the coordinator cannot be followed: {detail}") from error
+
+    def _follow(self, order: dict[str, Any]) -> Answer:
+        kind, arguments = order["kind"], order["arguments"]
+        if self._analyst and kind != "interrupt":
+            return getattr(self._analyst, kind)(**arguments)
+        if kind in self._guards_orders:
+            return self._guards_orders[kind](**arguments)
+        return getattr(self, kind)(**arguments) if kind in _OWN else self.worker.follow(order)
 
     def require_allowed(self) -> None:
         """Raise `Declined` if the site has withdrawn from the running study."""
@@ -118,8 +129,9 @@ class Site:
                 home.hash_of(accepted, study, model) if accepted else hashlib.sha256(config.encode()).hexdigest()[:40]
             )
             home.note_request(name, study)
-        if not home.is_approved(accepted, study):
-            return {"waits": True}
+        decision = home.decision(accepted, study, place)
+        if decision.state == "waiting":
+            return {"waits": True} | ({"needs_officer": True} if home.is_automatic(study) else {})
         if study in ("train", "newton") and accepted.data.test_share:
             home.note_place(place)
         self.longest_order = psutil.virtual_memory().total // 4
@@ -136,6 +148,8 @@ class Site:
             else:
                 analyst = Describer(home, accepted) if study == "describe" else Validator(home, accepted, model)
             answer, columns, self._analyst, self._next = analyst.opened(), analyst.columns, analyst, analyst.orders
+        home.note_answers(decision)
+        self._gate.open_for(study, accepted, home.studies.folder / name)
         used = columns_used(columns, accepted)
         self._participation = Participation(home.folder, home.log, name, study, config, home.policy, used)
         _log.info("Read %s. Waiting for the study to start.", home.data)
@@ -159,7 +173,9 @@ class Site:
         for guard in guards:
             guard.opened(summary)
         self._guards = guards
-        parts = Parts(home.folder / "state", self._accept, self._spend, self._outgoing, self._tell, home.accelerators)
+        parts = Parts(
+            home.folder / "state", self._accept, self._spend, self._outgoing, self._disclose, home.accelerators
+        )
         self.worker = Worker(accepted, UserCode(), parts, place, file)
         return {"summary": json.dumps(summary)}
 
@@ -200,11 +216,22 @@ class Site:
     def _settled(self) -> Answer:
         return {key: value for guard in self._guards for key, value in guard.settled().items()}
 
-    def _tell(self, question: Question, answer: Any) -> Any:
+    def _disclose(self, question: Question, holder: Holder, model: Variables) -> Any:
+        """Return as much of a model's scores, or of its validation loss, as may leave."""
+        held_out = holder.held_out if question is SCORES else holder.validation
+        if held_out is None:
+            return None
+        file, objective, measured = self.worker.file, self.worker.task.objective, held_out.evaluate(model)
+        assert isinstance(file, SiteFile)
         if question is SCORES:
-            self.home.scores = SCORES.combine({self.home.name: answer}, self.worker.task.objective)
+            self.home.scores = figures(objective, tally_of(objective, measured, held_out.labels))
             self.home.show_progress("Training" if self.home.jobs else "Started")
-        return None if any(guard.keeps_answers for guard in self._guards) else question.for_sites(answer)
+        if any(guard.keeps_answers for guard in self._guards):
+            return None
+        rows = ScoredRows(held_out.labels, People(held_out.ids, file.smallest_cell), objective.encoding)
+        if question is SCORES:
+            return released_tally(objective, measured, rows, file.rounding)
+        return released_loss_sum(measured, rows, file.rounding)
 
     def finish(self, **order: Any) -> Answer:
         self.worker.interrupt(LAST_TICKET)

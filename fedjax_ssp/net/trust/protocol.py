@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 import aiohttp
 
 # Raise it with any change of the messages, or of what the two sides compute from them.
-VERSION, VERSION_HEADER = "4", "Fedjax-Ssp-Version"
+VERSION, VERSION_HEADER = "5", "Fedjax-Ssp-Version"
 SMALL_BODY = 2**14
 REPLACED, HAS_LEFT = "another process has joined", "it has left, saying"
 # A body must keep coming, at some hundreds of times less than the slowest real link.

@@ -16,7 +16,7 @@ from fedjax_ssp.deploy.sites.masking.helper_client import HelperClient
 from fedjax_ssp.deploy.sites.masking.site_side import Masking
 from fedjax_ssp.deploy.sites.masking.sums import MaskedIntake, Unmasking
 from fedjax_ssp.deploy.sites.policy_file import Kind
-from fedjax_ssp.deploy.sites.safeguard import Adder, Guarding, Overseer, Parties, Premises, Safeguard, Wording
+from fedjax_ssp.deploy.sites.safeguard import Adder, Guarding, Overseer, Parties, Premises, Safeguard
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.run_part import RunPart
 from fedjax_ssp.setup.experiment import Experiment
@@ -39,12 +39,6 @@ class SecureSums(Safeguard):
         if (offered := config.privacy.secure_sum) < terms.secure_sum:
             return f"--secure-sum: is {terms.secure_sum}, but privacy.secure_sum is {offered}"
         return None
-
-    def worded(self, config: Config, wording: Wording) -> Wording:
-        if not (fewest := config.privacy.secure_sum):
-            return wording
-        masked = f", masked so that only a sum over {fewest} sites or more can be read"
-        return wording._replace(update=wording.update + masked)
 
     def at_site(self, terms: SumTerms, site: Premises) -> AbstractContextManager[Guarding]:
         helper = HelperClient.find(site.keys, site.parties.get("helper"), site.log_sent)

@@ -47,8 +47,8 @@ class Masking(Guard):
         self._unmasked = upload
         return True
 
-    def summand(self, derivatives: np.ndarray) -> Answer:
-        return self._masked(to_digits(derivatives))
+    def summand(self, totals: np.ndarray) -> Answer:
+        return self._masked(to_digits(totals))
 
     def _masked(self, integers: np.ndarray) -> Answer:
         masked, seal = self._masker.mask(integers, self._run, self._fewest)

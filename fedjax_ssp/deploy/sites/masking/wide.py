@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_ssp.analysis.design import Design
-from fedjax_ssp.analysis.likelihoods import DERIVATIVES, Derivatives, Totals, length_of
 from fedjax_ssp.config import Config
 from fedjax_ssp.deploy.sites.masking.helper_client import HelperClient
 from fedjax_ssp.deploy.sites.masking.masks import Seal
@@ -27,15 +25,15 @@ def require_sites(config: Config, sites: int) -> None:
         raise InputError(f"privacy.secure_sum: takes {config.privacy.secure_sum} to {MAX_SITES:,} sites, not {sites}")
 
 
-def opened(answers: dict[str, Any], design: Design, helper: HelperClient, seconds: float) -> Totals:
-    blank, masked, seals = np.zeros(DIGITS * length_of(len(design.terms)), np.uint32), [], []
+def opened(answers: dict[str, Any], length: int, helper: HelperClient, seconds: float) -> np.ndarray:
+    blank, masked, seals = np.zeros(DIGITS * length, np.uint32), [], []
     for name, sent in answers.items():
         try:
             masked.append(wire.tree_like(blank, {"0": sent["masked"]}))
             seals.append(Seal.model_validate_json(sent["seal"]))
         except (ValueError, TypeError, LookupError):
             raise RunError(f"Site {name!r} has sent a masked answer that is malformed.") from None
-    return DERIVATIVES.combine({"sum": Derivatives(unmasked_sum(masked, seals, helper, seconds))}, design)
+    return unmasked_sum(masked, seals, helper, seconds)
 
 
 def to_digits(values: np.ndarray) -> np.ndarray:

@@ -10,13 +10,13 @@ from pydantic import BaseModel, Field
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.consent import Consent
-from fedjax_ssp.data.site_file import SiteFile
 from fedjax_ssp.deploy.sites.policy_file import Kind
 from fedjax_ssp.deploy.sites.privacy.account import Account
-from fedjax_ssp.deploy.sites.privacy.site_file import PrivateSiteFile
 from fedjax_ssp.deploy.sites.privacy.spender import Spender
 from fedjax_ssp.deploy.sites.privacy.spending import NoisySums, SitesAccounts
-from fedjax_ssp.deploy.sites.safeguard import Guarding, Overseer, Parties, Premises, Safeguard, Wording
+from fedjax_ssp.deploy.sites.safeguard import Guarding, Overseer, Parties, Premises, Safeguard
+from fedjax_ssp.disclosure.private_file import PrivateSiteFile
+from fedjax_ssp.disclosure.site_file import SiteFile
 from fedjax_ssp.storage.folder import locked
 from fedjax_ssp.transforms.privacy.accounting import require_library
 
@@ -41,19 +41,6 @@ class Accounting(Safeguard):
         if offered.delta > terms.max_delta:
             return f"--max-delta: is {terms.max_delta:g}, but privacy.delta is {offered.delta:g}"
         return None
-
-    def worded(self, config: Config, wording: Wording) -> Wording:
-        if (keys := config.privacy).level != "example":
-            return wording
-        return wording._replace(
-            once=["Once it would send the columns' names, and its number of people with noise added."],
-            counts=["its number of people, {summary.examples:,}, with noise added"],
-            while_training=[
-                "With each job it would send {update}; a noisy difference of two losses; and its timings.",
-                f"Each person would be protected at epsilon {keys.epsilon:g} and delta {keys.delta:g}.",
-                "No score would be sent.",
-            ],
-        )
 
     def own_file(
         self, config: Config, path: str, secret: bytes, consent: Consent, told: Callable[[int], int]

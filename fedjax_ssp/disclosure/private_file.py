@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,10 +19,10 @@ from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.federated import find_encoding
 from fedjax_ssp.data.own_file import Encoded, OwnFile
 from fedjax_ssp.data.pixels import has_an_images_shape
-from fedjax_ssp.data.site_file import SiteFile
 from fedjax_ssp.data.spelling import tidied
 from fedjax_ssp.data.splits import Split, split_by_lot, training_share
 from fedjax_ssp.data.summaries import Summary
+from fedjax_ssp.disclosure.site_file import SiteFile
 from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.text import column_name, number_or_nan
 
@@ -82,6 +83,10 @@ class PrivateSiteFile(SiteFile):
             raise Declined("privacy.public: its classes are text, but this site's labels are numbers")
         typed = listed if kind == "U" else np.array(listed, float).astype(float if kind == "f" else int).tolist()
         return list(dict.fromkeys(typed))
+
+    @cached_property
+    def rounding(self) -> int:
+        return 1  # whether to round would depend on the rows
 
     @property
     def told_size(self) -> int:

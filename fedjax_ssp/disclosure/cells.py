@@ -1,0 +1,88 @@
+"""Small cells, which are groups of 1 to K - 1 people, and the rounding that hides their size."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# A numeric column with no more different values than this is treated as categories.
+MAX_CODES = 6
+
+
+class People(NamedTuple):
+    """The people behind some rows."""
+
+    ids: np.ndarray | None  # of each row; None if each row is a different person
+    smallest_cell: int
+
+    def count(self, among: np.ndarray) -> int:
+        """Return the number of people with a row in the mask `among`."""
+        if self.ids is None:
+            return int(np.count_nonzero(among))
+        return len(np.unique(self.ids[among]))
+
+    def total(self, rows: int) -> int:
+        """Return the number of people behind all the rows, of which there are `rows`."""
+        return rows if self.ids is None else len(np.unique(self.ids))
+
+    def count_each(self, codes: np.ndarray) -> np.ndarray:
+        """Return the number of people with each code. A row may have several codes, along further axes."""
+        ids = self.ids
+        if codes.ndim > 1:
+            ids = np.repeat(np.arange(len(codes)) if ids is None else ids, codes[0].size)
+            codes = codes.ravel()
+        ids = None if ids is None else ids[codes >= 0]
+        codes = codes[codes >= 0].astype(np.int64)
+        if ids is None or not len(codes):
+            return np.bincount(codes)
+        pairs = np.unique(codes * len(codes) + np.unique(ids, return_inverse=True)[1])
+        return np.bincount(pairs // len(codes))
+
+    def is_small(self, people: Any) -> Any:
+        """Return whether a number of people, or each of an array, is a small cell."""
+        return (people > 0) & (people < self.smallest_cell)
+
+    def are_few(self, among: np.ndarray) -> bool:
+        """Return whether the rows in the mask `among` are a small cell."""
+        return self.is_small(self.count(among))
+
+    def could_be_few(self, rows: int) -> bool:
+        """Return whether so many further rows, whose people are not known, could be a small cell."""
+        most_rows = 1 if self.ids is None else np.unique(self.ids, return_counts=True)[1].max(initial=1)
+        return bool(0 < rows <= (self.smallest_cell - 1) * most_rows)
+
+    def take(self, rows: np.ndarray | slice) -> "People":
+        return self._replace(ids=None if self.ids is None else self.ids[rows])
+
+
+def rounded(counts: Any, step: int) -> Any:
+    """Return a count, or an array of counts, rounded to the nearest multiple of `step`."""
+    multiples = np.floor(np.asarray(counts) / step + 0.5).astype(np.int64) * step
+    return multiples if multiples.ndim else int(multiples)
+
+
+def rounded_parts(counts: Any, step: int) -> np.ndarray:
+    """Return the counts of ordered groups, rounded so that each cumulative count is the nearest multiple of `step`."""
+    return np.diff(rounded(np.cumsum(counts), step), prepend=0)
+
+
+def rounding_step(has_small_cell: bool, smallest_cell: int) -> int:
+    """Return the multiple to which all the counts of a study are rounded.
+
+    One small cell rounds them all, totals included. Otherwise it would follow from the others by subtraction.
+    """
+    return smallest_cell if has_small_cell else 1
+
+
+def group_starts(candidates: list[int], rows: int, people: People) -> list[int]:
+    """Return 0 and those of the rising `candidates` at which the rows can be cut into groups of K people or more."""
+
+    def is_large(start: int, end: int) -> bool:
+        return people.take(slice(start, end)).total(end - start) >= people.smallest_cell
+
+    starts = [0]
+    for place in candidates:
+        if starts[-1] < place < rows and is_large(starts[-1], place):
+            starts.append(place)
+    while len(starts) > 1 and not is_large(starts[-1], rows):
+        starts.pop()
+    return starts

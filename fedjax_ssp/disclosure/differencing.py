@@ -1,0 +1,194 @@
+"""Finds out whether a new study, taken with the earlier ones, would single out 1 to K - 1 people.
+
+A mean over everybody and a mean over all but one person give that person's value. So a site keeps, under its own key,
+hashes of the rows behind each answer. They stay at the site.
+"""
+
+import hashlib
+import hmac
+import io
+import zipfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from fedjax_ssp.data.dataset import Dataset
+from fedjax_ssp.data.hashing import hashes_of, occurrence_numbers, scrambled, value_hashes
+from fedjax_ssp.data.row_identity import number_bits
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.net.trust.certificates import private_folder, write_private
+from fedjax_ssp.storage.folder import writing
+from fedjax_ssp.text import printable
+
+_BUCKETS = 4096
+
+
+class DamagedHistory(InputError):
+    """Without its history, a site cannot tell what a new study would reveal."""
+
+
+class Footprint(NamedTuple):
+    """The rows behind the answers of one study."""
+
+    rows: np.ndarray  # a keyed hash of each
+    people: np.ndarray  # a keyed hash of each row's person
+    groups: np.ndarray  # for each set of rows that is summed over, whether each row is in it
+    columns: np.ndarray  # the names of those that are summed
+    has_value: np.ndarray  # for each column, whether each row has a value
+    # For each column, how many of its values fall into each bucket of a keyed hash. This shows a few changed values
+    # even where no row can be recognised, as when a column has been added to the table.
+    buckets: np.ndarray
+
+
+def footprint_of(data: Dataset, groups: Sequence[np.ndarray], label: str, secret: bytes) -> Footprint:
+    """Return the footprint of a study that sums each column over each of the `groups`, which are places of rows."""
+    assert data.row_identities is not None
+    key = int.from_bytes(hmac.digest(secret, b"differencing", "sha256")[:8])
+    rows = scrambled(key, data.row_identities, occurrence_numbers(data.row_identities))
+    people = rows if data.train.group is None else scrambled(key, data.train.group)
+
+    hashes, has_value = {}, {}
+    for name, values in zip(data.columns or (), data.train.x.T, strict=True):
+        has_value[name] = ~np.isnan(values)
+        given = values[has_value[name]]
+        if name in data.categories:
+            hashes[name] = hashes_of(level.encode() for level in data.categories[name])[given.astype(int)]
+        else:
+            hashes[name] = number_bits(given)
+    if label not in hashes:
+        y = data.train.y
+        has_value[label] = np.ones(len(y), bool)
+        hashes[label] = value_hashes(y) if y.dtype.kind == "U" else number_bits(y.astype(float))
+
+    in_group = np.zeros((len(groups), len(rows)), bool)
+    for members, places in zip(in_group, groups, strict=True):
+        members[places] = True
+    buckets = [np.bincount((scrambled(key, own) % _BUCKETS).astype(int), minlength=_BUCKETS) for own in hashes.values()]
+    return Footprint(rows, people, in_group, np.array([*hashes]), np.array([*has_value.values()]), np.array(buckets))
+
+
+class History:
+    """The footprints of the studies that a site has answered, a file each."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def add(self, footprint: Footprint) -> None:
+        if (path := self._path(footprint)).exists():
+            return
+        content = io.BytesIO()
+        np.savez_compressed(content, **footprint._asdict())
+        private_folder(self._folder)
+        with writing(path):
+            write_private(path, content.getvalue())
+
+    def concerns(self, new: Footprint, smallest_cell: int) -> list[str]:
+        """Return a sentence for each way in which this study and the earlier ones would single out a few people."""
+        earlier = [] if self._path(new).exists() else [*map(_read, sorted(self._folder.glob("*.npz")))]
+        if not earlier:
+            return []
+        places = _Rows([*earlier, new])
+        changed, isolated = [], []
+        for column in new.columns.tolist():
+            with_column = [study for study in earlier if column in study.columns]
+            if any(_differs_by_a_few(study, new, column, smallest_cell) for study in with_column):
+                changed.append(column)
+            elif with_column and places.singles_out(with_column, new, column, smallest_cell):
+                isolated.append(column)
+
+        few = f"1 to {smallest_cell - 1}"
+        subtraction = "Subtracting one answer from another could reveal"
+        concerns = []
+        if changed:
+            concerns.append(
+                f"This study and an earlier one differ by {few} rows, because the table has changed or because rows "
+                f"with a missing value are left out. {subtraction} those rows' values of {_listed(changed)}."
+            )
+        if isolated:
+            concerns.append(
+                f"This study and earlier ones cover the same people but for {few}, for example those with a missing "
+                f"value. {subtraction} those people's values of {_listed(isolated)}."
+            )
+        return concerns
+
+    def _path(self, footprint: Footprint) -> Path:
+        digest = hashlib.sha256()
+        for array in footprint:
+            digest.update(np.ascontiguousarray(array).tobytes())
+        return self._folder / f"{digest.hexdigest()[:32]}.npz"
+
+
+class _Rows:
+    """All the rows of some studies, each once."""
+
+    def __init__(self, studies: Sequence[Footprint]) -> None:
+        rows, firsts = np.unique(np.concatenate([study.rows for study in studies]), return_index=True)
+        people = np.concatenate([study.people for study in studies])[firsts]
+        self._person = np.unique(people, return_inverse=True)[1]
+        self._places = {id(study): np.searchsorted(rows, study.rows) for study in studies}
+        self._found: dict[bytes, bool] = {}  # most columns have the same sets of rows
+
+    def singles_out(self, earlier: Sequence[Footprint], new: Footprint, column: str, smallest_cell: int) -> bool:
+        """Return whether the new study's sums of a column let a sum over a few people be worked out."""
+        before = self._sets(earlier, column)
+        after = before | self._sets([new], column)
+        if len(after) == len(before):
+            return False
+        name = b"".join([*before, b"and", *after])
+        if name not in self._found:
+            exposed_before = self._exposure([*before.values()], smallest_cell)
+            self._found[name] = self._exposure([*after.values()], smallest_cell) > exposed_before
+        return self._found[name]
+
+    def _sets(self, studies: Sequence[Footprint], column: str) -> dict[bytes, np.ndarray]:
+        """Return the different sets of rows over which the studies sum a column."""
+        sets = {}
+        for study in studies:
+            for members in study.groups & study.has_value[study.columns.tolist().index(column)]:
+                mask = np.zeros(len(self._person), bool)
+                mask[self._places[id(study)]] = members
+                sets[hashlib.sha256(mask).digest()] = mask
+        return sets
+
+    def _exposure(self, sets: list[np.ndarray], smallest_cell: int) -> int:
+        """Return how many independent sums over small cells follow from sums over these sets, or 0 if none can.
+
+        Rows that are in just the same sets form a cell. If the small cells raise the rank of the table of cells and
+        sets, some combination of the sums has only small cells in it. That combination can be about fewer than K
+        people only if the K - 1 highest leverages add up to 1, which rules out chance overlaps of random test splits.
+        """
+        signatures = np.zeros(len(self._person), np.uint64)
+        for number, members in enumerate(sets):
+            signatures += scrambled(number) * members
+        _, firsts, cell, rows = np.unique(signatures, return_index=True, return_inverse=True, return_counts=True)
+        table = np.column_stack([members[firsts] for members in sets]).astype(float)
+        pairs = np.unique(cell * len(cell) + self._person)
+        is_large = np.bincount(pairs // len(cell)) >= smallest_cell
+
+        leverages = ((table @ np.linalg.pinv((table.T * rows) @ table, 1e-10, hermitian=True)) * table).sum(axis=1)
+        of_each_person = np.bincount(self._person, (leverages * ~is_large)[cell])
+        if np.sort(of_each_person)[::-1][: smallest_cell - 1].sum() < 1 - 1e-6:
+            return 0
+        rank_of_large = np.linalg.matrix_rank(table[is_large]) if is_large.any() else 0
+        return int(np.linalg.matrix_rank(table) - rank_of_large)
+
+
+def _differs_by_a_few(earlier: Footprint, new: Footprint, column: str, smallest_cell: int) -> bool:
+    before, after = (study.buckets[study.columns.tolist().index(column)] for study in (earlier, new))
+    added, removed = (after - before).clip(min=0).sum(), (before - after).clip(min=0).sum()
+    return bool(0 < max(added, removed) < smallest_cell)
+
+
+def _read(path: Path) -> Footprint:
+    try:
+        with np.load(path) as saved:
+            return Footprint(**saved)
+    except (OSError, EOFError, ValueError, TypeError, zipfile.BadZipFile, zlib.error) as error:
+        raise DamagedHistory(f"{path}: damaged. Restore it, or delete it to forget that study.") from error
+
+
+def _listed(columns: list[str]) -> str:
+    return printable(", ".join(columns))

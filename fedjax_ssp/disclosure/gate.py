@@ -1,0 +1,96 @@
+"""The one way out of a site. An answer passes only if each of its fields is declared for the running study."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedjax_ssp.config import Config
+from fedjax_ssp.data.columns import TableSummary
+from fedjax_ssp.data.summaries import Summary
+from fedjax_ssp.disclosure.allowance import Allowance
+from fedjax_ssp.disclosure.outputs import outputs_of
+from fedjax_ssp.errors import Declined, InputError, MissingColumn
+from fedjax_ssp.net import wire
+
+Answer = dict[str, Any]
+# These go with answers of several kinds.
+_OF_ANY_ANSWER = ("epsilon", "in_all", "left")
+_DURING_TRAINING = ("evaluate", "validate")
+
+
+class NeedsOfficer(InputError):
+    """A study cannot be approved automatically. The message says why, and so stays at the site."""
+
+
+class Gate:
+    """Until a study is approved, only the site's status passes."""
+
+    def __init__(self) -> None:
+        self._declared = _fields_of("", Config())
+        self._allowance: Allowance | None = None
+
+    def open_for(self, kind: str, config: Config, study_folder: Path) -> None:
+        """Let the outputs of an approved study pass."""
+        self._declared = _fields_of(kind, config)
+        self._allowance = Allowance(study_folder, config)
+
+    def let_out(self, order: str, arguments: dict[str, Any], answer_it: Callable[[], Answer]) -> Answer:
+        """Return the answer to an order, if it may leave."""
+        answer = self._within_allowance(order, arguments, answer_it)
+        if undeclared := sorted(set(fields_in(order, answer)) - self._declared):
+            raise Declined(f"no disclosure rule of this study covers {undeclared[0]}, so it cannot leave this site")
+        return answer
+
+    def _within_allowance(self, order: str, arguments: dict[str, Any], answer_it: Callable[[], Answer]) -> Answer:
+        allowance = self._allowance
+        if allowance is None or order not in allowance.limits:
+            return answer_it()
+        is_allowed = allowance.spend(order, hashlib.sha256(wire.encode(arguments)).hexdigest())
+        if order in _DURING_TRAINING:  # which goes on without scores
+            return (answer_it() if is_allowed else {"answer": None}) | {"left": allowance.left(order)}
+        if not is_allowed:
+            raise Declined(
+                f"this site has answered the {allowance.limits[order]} questions for {order} that its approval covers. "
+                "To allow as many again, its officer must approve the study anew."
+            )
+        return answer_it()
+
+
+def fields_in(order: str, answer: Answer) -> dict[str, Any]:
+    """Return each field of an answer that holds something, by the name under which it must be declared."""
+    return {name: value for name, value in _fields(order, answer) if not _is_empty(value)}
+
+
+def parting_words(error: Exception) -> str:
+    """Return what the coordinator is told about an error. Most messages could quote a cell or a path."""
+    if isinstance(error, MissingColumn):
+        return error.for_coordinator()
+    if isinstance(error, NeedsOfficer):
+        return "the study could expose a few of its people, so it needs its officer's approval. Its own screen says how"
+    return str(error) if isinstance(error, Declined) else "it cannot go on, and its own screen says why"
+
+
+def _fields_of(kind: str, config: Config) -> set[str]:
+    return {field for output in outputs_of(kind, config) for field in output.fields}
+
+
+def _fields(record: str, values: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if name == "summary":
+            yield from _fields(name, Summary(*json.loads(value))._asdict())
+        elif name == "table" and value:
+            yield from _fields(name, TableSummary(*value)._asdict())
+        elif name == "answer" and isinstance(value, dict):
+            yield from _fields(record, value)
+        else:
+            yield name if name in _OF_ANY_ANSWER else f"{record}.{name}", value
+
+
+def _is_empty(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return not value.size
+    return not value

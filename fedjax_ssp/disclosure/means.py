@@ -1,0 +1,84 @@
+"""Means and standard deviations from which no one person's value follows."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from fedjax_ssp.disclosure.cells import MAX_CODES, People, rounded
+
+
+class Mean(NamedTuple):
+    rows: int  # rounded to a multiple of K, since it serves only as a weight
+    mean: float
+    sd: float
+    is_capped: bool = False  # whether one person's extreme value was capped
+
+
+def released_mean(values: np.ndarray, people: People) -> Mean | None:
+    """Return the mean and the standard deviation as they may leave, or None if they would be about a few people."""
+    smallest_cell = people.smallest_cell
+    headcount = people.total(len(values))
+    if headcount < smallest_cell:
+        return None
+    rows = rounded(len(values), smallest_cell)
+    if (values == values[0]).all():
+        return Mean(rows, float(values[0]), 0.0)
+    if smallest_cell == 1:
+        return Mean(rows, float(values.mean()), float(values.std(ddof=1)))
+    if people.are_few(values != np.median(values)):
+        return None
+    if (codes := codes_of(values)) is not None:
+        return _mean_of_codes(values, codes, people)
+    limited = capped(values, people)
+    mean, sd = rounded_mean_and_sd(limited.mean(), limited.std(ddof=1), headcount)
+    return Mean(rows, mean, sd, bool((limited != values).any()))
+
+
+def codes_of(values: np.ndarray) -> np.ndarray | None:
+    """Return the different values, if they are so few that the column is treated as categories."""
+    if len(np.unique(values[:: max(1, len(values) // 1000)])) > MAX_CODES:  # spares most columns a sort
+        return None
+    codes = np.unique(values)
+    return codes if len(codes) <= MAX_CODES else None
+
+
+def rounded_mean_and_sd(mean: float, sd: float, people: int) -> tuple[float, float]:
+    """Round both to the first power of ten at or above SD / n, which is about what one person moves the mean by."""
+    if not sd > 0:
+        return float(mean), 0.0
+    decimals = decimals_for(sd, people)
+    return round(float(mean), decimals) + 0.0, max(round(float(sd), decimals), 10.0**-decimals)
+
+
+def decimals_for(sd: float, people: int) -> int:
+    """Return the number of decimals that a mean over so many people may have."""
+    return -math.ceil(math.log10(sd / people))
+
+
+def capped(values: np.ndarray, people: People) -> np.ndarray:
+    """Apply the dominance rule: cap a person who makes up over half of the variance at the next most extreme value."""
+    if people.smallest_cell == 1:
+        return values
+    persons = np.arange(len(values)) if people.ids is None else np.unique(people.ids, return_inverse=True)[1]
+    while True:  # a high value can hide a low one
+        squares = np.bincount(persons, (values - values.mean()) ** 2)
+        if len(squares) < 2 or not squares.max() > squares.sum() / 2:
+            return values
+        others = values[persons != squares.argmax()]
+        limited = values.clip(others.min(), others.max())
+        if (limited == values).all():
+            return values
+        values = limited
+
+
+def _mean_of_codes(values: np.ndarray, codes: np.ndarray, people: People) -> Mean | None:
+    """Work from the rounded counts of the common codes. An exact mean could be solved for the counts."""
+    places = np.searchsorted(codes, values)
+    is_common = people.count_each(places) >= people.smallest_cell
+    if is_common.sum() < 2:
+        return None
+    counts = rounded(np.bincount(places), people.smallest_cell)[is_common]
+    mean = np.average(codes[is_common], weights=counts)
+    variance = np.average((codes[is_common] - mean) ** 2, weights=counts)
+    return Mean(int(counts.sum()), float(mean), math.sqrt(variance))

@@ -1,0 +1,150 @@
+"""The rules that keep a regression from being about a few people.
+
+Two rules concern all the sites together. Each site sends a count for them, and the coordinator refuses the fit.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from fedjax_ssp.config import Config
+from fedjax_ssp.data.config_lines import config_line
+from fedjax_ssp.disclosure.cells import People, rounded, rounding_step
+from fedjax_ssp.disclosure.tables import SiteTable
+from fedjax_ssp.text import printable
+
+ROWS_A_TERM = 3
+MAX_LEVERAGE = 0.5
+_MAX_NAMED = 8
+RARE_CODES_REFUSAL = (
+    "a column has a value that only a few people at this site have, so its sums could expose them. That needs secure "
+    "aggregation, or the site's consent: --allow-small-cells, or its officer's own approval of the study."
+)
+
+
+def size_refusal(rows: int, terms: int, people: People) -> str | None:
+    """Return why a site is too small for a model. Its derivatives would come close to spelling out its rows."""
+    if rows >= ROWS_A_TERM * terms and people.total(rows) >= people.smallest_cell:
+        return None
+    return (
+        f"this site has under {ROWS_A_TERM} usable rows for each of the {terms} terms, or too few people. "
+        "See data.features, model.missing_values and runtime.sites."
+    )
+
+
+def unnamed_level_refusal(column: str) -> str:
+    line = config_line("data.levels", {column: ["first", "second", "..."]})
+    return (
+        f"data.levels: the column {column} has a level that is too rare at every site to be named, and no row may be "
+        f"dropped for that. List all its levels, as in {line}, or leave the column out with data.features."
+    )
+
+
+def rare_levels(table: SiteTable, only_text: bool = False) -> list[str]:
+    """Return the levels that 1 to K - 1 of a site's people have, as `column = level`."""
+    columns = table.data.categories if only_text else table.columns
+    return [printable(f"{column} = {level}") for column in columns for level in table.rare_levels(column)]
+
+
+def rare_levels_concern(levels: Sequence[str], config: Config) -> str | None:
+    """Return why a regression with these rare levels needs a person's approval, or `--allow-small-cells`."""
+    if not levels or config.privacy.secure_sum:
+        return None
+    return (
+        f"Fewer than {config.privacy.smallest_cell} of your people have {_some(levels)}. "
+        "The sums that fit the model could show the coordinator those people's other values and their outcomes."
+    )
+
+
+def term_counts(x: Any, in_reference: np.ndarray, people: People) -> np.ndarray:
+    """Return a site's part of the sums that `rare_terms` needs. No count is above K, which is all that matters.
+
+    For each term, these are the people who differ from its commonest value here and, if they are few, that value and
+    its square. For each column of categories, the people who have the reference level follow.
+    """
+    smallest_cell = people.smallest_cell
+    x = x.tocsc() if sparse.issparse(x) else x
+    differing, commonest = np.zeros((2, x.shape[1]))
+    for term in range(x.shape[1] if x.shape[0] else 0):
+        value, others = _commonest_and_others(x, term)
+        differing[term] = min(people.take(others).total(len(others)), smallest_cell)
+        commonest[term] = value if differing[term] < smallest_cell else 0
+    references = [min(people.count(rows), smallest_cell) for rows in in_reference]
+    return np.concatenate([differing, commonest, commonest**2, references])
+
+
+def read_term_counts(
+    totals: np.ndarray, terms: int, sites: int, smallest_cell: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return for each term the people who differ from its commonest value, and whether it is ever other than 0.
+
+    The third array has the people with each reference level. A count of K stands for K or more.
+    """
+    differing, commonest, squares, references = np.split(totals, [terms, 2 * terms, 3 * terms])
+    varies_between_sites = squares / sites - (commonest / sites) ** 2 > 1e-12 * (1 + squares / sites)
+    differing = np.where(varies_between_sites, smallest_cell, differing.round())
+    return differing, (differing > 0) | (squares > 0), references.round()
+
+
+def rare_terms_refusal(names: Sequence[str], people: np.ndarray, smallest_cell: int) -> str | None:
+    """Return why a fit is refused, given the people behind each term and reference level over all the sites."""
+    rare = [name for name, count in zip(names, people, strict=True) if 0 < count < smallest_cell]
+    if not rare:
+        return None
+    return (
+        f"privacy.smallest_cell: over all the sites, fewer than {smallest_cell} people stand behind {_some(rare)}. "
+        "The estimates would reveal their values. Leave the column out with data.features, or merge the level with "
+        "another at the sites."
+    )
+
+
+def stored_counts(exact: dict[str, int], sites_rounding: int, smallest_cell: int) -> tuple[dict[str, int], bool]:
+    """Return the pooled counts of a fit as the coordinator may store them, and whether they are rounded.
+
+    The derivatives imply exact counts. Beside the other sites' exact ones, these would undo a site's rounding.
+    """
+    cells = [*exact.values(), exact["rows"] - exact["events"]]
+    has_small_cell = sites_rounding > 1 or any(0 < count < smallest_cell for count in cells)
+    step = rounding_step(has_small_cell, smallest_cell)
+    return {name: rounded(count, step) for name, count in exact.items()}, step > 1
+
+
+def has_high_leverage(leverages: np.ndarray, rows_of: Any, inverse: np.ndarray, people: People) -> bool:
+    """Return whether one person's leverage is over the limit.
+
+    `leverages` has each row's, and `rows_of(places)` gives the weighted rows whose products with `inverse` they are.
+    """
+    if people.ids is None:
+        return bool(leverages.max(initial=0) > MAX_LEVERAGE)
+    persons = np.unique(people.ids, return_inverse=True)[1]
+    # A person's leverage is the largest eigenvalue of their block of the hat matrix. The block's trace bounds it.
+    for person in np.flatnonzero(np.bincount(persons, leverages) > MAX_LEVERAGE):
+        rows = rows_of(np.flatnonzero(persons == person))
+        if np.linalg.eigvals(inverse @ (rows.T @ rows)).real.max() > MAX_LEVERAGE:
+            return True
+    return False
+
+
+LEVERAGE_REFUSAL = (
+    f"The fit is not published, since one person's leverage is over {MAX_LEVERAGE}: the estimates would mostly repeat "
+    "that person's outcome. Look for an extreme value with describe, or use fewer terms."
+)
+
+
+def _commonest_and_others(x: Any, term: int) -> tuple[float, np.ndarray]:
+    """Return the value that most rows have, if there is one, and the places of the other rows."""
+    if sparse.issparse(x):
+        stored = slice(x.indptr[term], x.indptr[term + 1])
+        non_zero = x.indices[stored][x.data[stored] != 0]
+        if 2 * len(non_zero) < x.shape[0]:
+            return 0.0, non_zero
+    values = x[:, [term]].toarray().ravel() if sparse.issparse(x) else x[:, term]
+    middle = float(np.partition(values, len(values) // 2)[len(values) // 2])
+    return middle, np.flatnonzero(values != middle)
+
+
+def _some(names: Sequence[str]) -> str:
+    shown = ", ".join(names[:_MAX_NAMED])
+    return f"{shown} and {len(names) - _MAX_NAMED:,} more" if len(names) > _MAX_NAMED else shown

@@ -1,0 +1,87 @@
+"""What a run on local files says about the rules that its sites would follow if they were real."""
+
+import logging
+from collections.abc import Mapping
+
+import numpy as np
+
+from fedjax_ssp.config import Config
+from fedjax_ssp.data.consent import FEWEST_PEOPLE, Consent
+from fedjax_ssp.data.copies import COPIES
+from fedjax_ssp.data.dataset import Dataset
+from fedjax_ssp.data.declared import listed_in
+from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.data.spelling import is_among
+from fedjax_ssp.data.table_question import OwnRows
+from fedjax_ssp.disclosure.cells import People
+from fedjax_ssp.disclosure.regression import rare_levels, unnamed_level_refusal
+from fedjax_ssp.disclosure.site_file import rare_label_refusal, unnameable_labels
+from fedjax_ssp.disclosure.tables import SiteTable
+
+# More devices than this are users, and no sites.
+_MAX_SITES = 64
+_MAX_LOGGED = 10
+_log = logging.getLogger(__name__)
+
+
+def sites_in(data: Dataset) -> dict[str, OwnRows]:
+    """Return the rows of each site that a table names, or nothing if its devices could not be real sites."""
+    names = data.device_names() or []
+    if not data.is_table or len(names) > _MAX_SITES:
+        return {}
+    return {name: OwnRows(data, np.flatnonzero(data.train.device == name)) for name in names}
+
+
+def smallest_cell_at_sites(config: Config) -> int:
+    return max(FEWEST_PEOPLE, config.privacy.smallest_cell)
+
+
+def refusals_to_start(sites: Mapping[str, OwnRows], config: Config, encoding: Encoding | None) -> list[str]:
+    """Return why sites would refuse to say anything about their tables. A description has no `encoding`."""
+    if config.privacy.level == "example":  # nothing is then decided by the rows
+        return []
+    refusals = []
+    smallest_cell = smallest_cell_at_sites(config)
+    listed = listed_in(config) if encoding else {}
+    names_each_label = encoding and encoding.classes and not config.data.positive
+    for site, own in sites.items():
+        data, people = own.data, People(own.ids, smallest_cell)
+        if encoding and people.total(len(own.rows)) < smallest_cell:
+            refusals.append(f"Site {site!r} would refuse: it has fewer than {smallest_cell} people.")
+        elif names_each_label and unnameable_labels(data.train.y[own.rows], people, config, Consent()):
+            refusals.append(f"Site {site!r} would refuse: {rare_label_refusal(config)}")
+        if own.ids is not None and data.group_column != COPIES:
+            continue
+        for place, column in enumerate(data.columns or ()):
+            is_checked = column in data.categories and column not in listed
+            if is_checked and Consent().could_be_ids(column, data.train.x[own.rows, place]):
+                refusals.append(
+                    f"Site {site!r} would refuse: the column {column} has so many values that they could be people's "
+                    f"ids. It would need --allow-column {column}."
+                )
+    return refusals
+
+
+def findings_on_levels(tables: Mapping[str, SiteTable], config: Config) -> list[str]:
+    """Return what rare levels would mean for a regression."""
+    findings = []
+    for column in next(iter(tables.values())).data.categories:
+        named = [level for table in tables.values() for level in table.named_levels(column)]
+        if any(not is_among(level, named) for table in tables.values() for level in table.rare_levels(column)):
+            findings.append(f"The fit would stop. {unnamed_level_refusal(column)}")
+    for site, table in tables.items():
+        if (rare := rare_levels(table)) and not config.privacy.secure_sum:
+            findings.append(
+                f"Site {site!r} would need its officer's approval, or --allow-small-cells, since few of its people "
+                f"have {'; '.join(rare[:_MAX_LOGGED])}."
+            )
+    return findings
+
+
+def noted(findings: list[str]) -> dict[str, list[str]]:
+    """Log what would be different at real sites, and return it as an entry for a summary."""
+    for finding in findings[:_MAX_LOGGED]:
+        _log.warning("At real sites: %s", finding)
+    if len(findings) > _MAX_LOGGED:
+        _log.warning("At real sites: %d more such findings are in the summary.", len(findings) - _MAX_LOGGED)
+    return {"at_real_sites": findings} if findings else {}
