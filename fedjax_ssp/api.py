@@ -101,7 +101,7 @@ def train(
 def describe(
     data: Frames | None = None, config: Config | None = None, *, out: str | Path | None = None
 ) -> list[dict[str, Any]]:
-    """Return Table 1, as the rows of `table1.csv`: each column at each site and at all, with small cells hidden.
+    """Return Table 1, as the rows of `table1.csv`: each column at each site and at all, with small counts rounded.
 
     Args:
         data: From `from_frame`. Default: what `config.data.source` names.
@@ -165,6 +165,10 @@ def launch(
         experiment = prepare(config, data, own, earlier=earlier)
         refuse_idle_keys(experiment, earlier)
         log_columns(experiment.task.objective.encoding)
+        if refusals := experiment.federation.refusals():
+            from fedjax_ssp.disclosure.rehearsal import noted
+
+            noted(refusals)
         return run(experiment, out, watchers)
     if data is not None:
         raise InputError("data: the fleet table gives each device a file of its own, so pass no data")

@@ -21,7 +21,6 @@ from fedjax_ssp.disclosure.regression import (
     rare_terms_refusal,
     read_term_counts,
     stored_counts,
-    unnamed_level_refusal,
 )
 from fedjax_ssp.disclosure.rehearsal import noted, smallest_cell_at_sites
 from fedjax_ssp.errors import InputError, RunError
@@ -47,7 +46,10 @@ class Regression:
         self._at_real_sites: list[str] | None = None
         for name, reason in data.encoding.left_out.items():
             if reason == TOO_RARE:
-                raise InputError(unnamed_level_refusal(name))
+                raise InputError(
+                    f"the column {name} would have no term, since {reason}. If it has categories, list them in "
+                    "data.levels. Otherwise put it in data.ignore_columns."
+                )
         for name in filter(data.encoding.left_out.get, column_names(config.data.features)):
             raise InputError(f"data.features: {name} would have no term, since {data.encoding.left_out[name]}")
         self.design, self._folder = Design.of(data.encoding, config), out and RunFolder(out)

@@ -1,6 +1,7 @@
 """Evaluation by the devices, each on its own held-out examples, while the training goes on."""
 
 import logging
+import math
 from collections import deque
 from functools import partial
 from typing import Any
@@ -81,7 +82,8 @@ class DeviceScorer:
             left = [call.answer.get("left") for call in calls if call.answer]
             self._left = min((count for count in left if count is not None), default=self._left)
             self._note_without_scores(sent)
-            rows.append(row | self._whole_figures())
+            has_overflowed = tallies and not self._last  # which is divergence, and no lack of scores
+            rows.append(row | self._whole_figures() | ({"loss": math.nan} if has_overflowed else {}))
         return rows
 
     def _note_without_scores(self, sent: dict[int, Any]) -> None:

@@ -63,7 +63,7 @@ def _reader_of(config: Config, encoding: Encoding) -> Reader | None:
     """An imitated device is sent only the places of examples that stay on the disk."""
     if encoding.form not in ("tokens", "images"):
         return None
-    if (reader := find_data(None, config).reader) is None:
+    if (reader := find_data(None, config, encoding).reader) is None:
         raise InputError("data.source: the devices read these examples from the disk, so it must name them")
     return reader
 

@@ -202,7 +202,7 @@ OUTPUTS = (
         _UNDER_DP_SGD,
         (
             *_named("summary", "examples training_examples evaluated_examples labels label_numbers"),
-            *_named("summary", "target_mean_and_variance"),
+            *_named("summary", "target_mean_and_variance rounding"),
             *_named("table", "rows given categories"),
         ),
         "Your number of people, with random noise added. The categories, classes and ranges that the study lists are "

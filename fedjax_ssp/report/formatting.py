@@ -9,7 +9,7 @@ from fedjax_ssp.features import FEATURES
 _MAX_NAMES = 10
 RATIOS = {"logistic": "Odds ratio", "cox": "Hazard ratio"}
 VALIDATION_SCORES = ("accuracy", "auc", "pr_auc", "brier", "c_index", "r2", "loss")
-FAILURES = {"diverged": "every update being refused", "deserted": "every device leaving for good"}
+FAILURES = {"diverged": "divergence", "deserted": "every device leaving for good"}
 FAILURES |= {name: words for one in FEATURES for name, words in one.failures.items()}
 _STOPS = {"callback": "the callback", "running": "nothing yet: it is running"} | FAILURES
 _STOPS |= {name: words for one in FEATURES for name, words in one.stops.items()}
@@ -163,10 +163,12 @@ def summary_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     ]
     if "kept_updates" in summary:
         when = f"after {summary['kept_updates']:,} updates, at {number(summary['kept_time'])} s"
-        rows.insert(2, ("Model kept", f"the best on validation data, {when}"))
+        which = "the best on validation data" if "validation_loss" in summary else "the last before it diverged"
+        rows.insert(2, ("Model kept", f"{which}, {when}"))
     rows += [row for one in FEATURES for row in one.summary_rows(summary)]
     named = {"Positive class": summary.get("positive_class"), "People": summary.get("group_column")}
     rows += [(title, str(name)) for title, name in named.items() if name is not None]
     rows += _site_rows(summary)
-    counts = {"Rows with no label": summary.get("unlabelled_rows"), "Refused updates": summary["refused_updates"]}
+    counts = {"Rows read": summary["rows_read"]} if summary.get("rows_left_out") else {}
+    counts |= {"Rows with no label": summary.get("unlabelled_rows"), "Refused updates": summary["refused_updates"]}
     return rows + [(title, f"{count:,}") for title, count in counts.items() if count]

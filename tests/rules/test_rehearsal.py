@@ -1,16 +1,20 @@
 """Rule 4: the same files and config give the same estimates locally and served, or the local run says why not."""
 
+import contextlib
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import fedjax_ssp as fs
 from tests.disclosure.cohorts import cohort
+from tests.sites.conftest import _sites_save_in_turn  # noqa: F401
+from tests.sites.federation import SOON, Federation
 
 pytestmark = pytest.mark.usefixtures("one_accelerator")
 MODELS = [
     {},
-    {"data.label_column": "income"},
+    {"data.label_column": "income", "data.task": "regression"},
     {"data.time_column": "days"},
     {"model.ridge": 5},
     {"model.missing_values": "mark"},
@@ -22,9 +26,17 @@ FLAWS = {
     "a rare level here": lambda rows: rows.assign(therapy=["insulin"] * 2 + ["none", "oral"] * (len(rows) // 2 - 1)),
     "a level that nobody may name": lambda rows: rows.assign(therapy=rows.therapy.mask(rows.index < 4, "pump")),
     "a rare outcome": lambda rows: rows.assign(died=1 * (rows.index < 3)),
-    "an extreme value": lambda rows: rows.assign(age=rows.age.mask(rows.index == 9, 6000)),
+    "an extreme value": lambda rows: rows.assign(
+        age=rows.age.mask(rows.index == 9, 600), died=rows.died.mask(rows.index == 9, 0)
+    ),
     "too few rows": lambda rows: rows[:12],
 }
+
+
+@pytest.fixture
+def standing_federation(tmp_path):
+    with contextlib.ExitStack() as stack:
+        yield lambda tables, **policy: stack.enter_context(Federation(tmp_path, *tables).standing(tables, **policy))
 
 
 def study(number):
@@ -41,20 +53,16 @@ def study(number):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", range(len(MODELS) + len(FLAWS) - 1))
-def test_a_regression(number, tmp_path):
-    from tests.sites.federation import SOON, Federation
-
+def test_a_regression(number, tmp_path, standing_federation):
     tables, keys, flaw = study(number)
-    federation = Federation(tmp_path, *tables)
-    for name, rows in tables.items():
-        federation.join(name, rows, allow_small_cells=True)
+    federation = standing_federation(tables, allow_small_cells=True)
     local = fs.train(config=fs.load_config(None, keys | {"data.source": str(tmp_path / "tables")}))
     findings = local.summary.get("at_real_sites", [])
     is_refused = any("would refuse" in finding or "would stop" in finding for finding in findings)
     assert is_refused == (flaw not in ("none", "a rare level here")), findings
     if is_refused:
         with pytest.raises((fs.InputError, fs.RunError)):
-            federation.serve(keys | {"runtime.timeout": 2}).result(SOON)
+            federation.serve(keys).result(SOON)
         return
     served = federation.serve(keys).result(SOON)
     pd.testing.assert_frame_equal(pd.DataFrame(served.coefficients), pd.DataFrame(local.coefficients), rtol=1e-8)

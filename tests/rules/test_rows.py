@@ -8,8 +8,9 @@ import pytest
 
 import fedjax_ssp as fs
 from fedjax_ssp.analysis import settings
-from fedjax_ssp.deploy.sites import analyses
 from tests.disclosure.cohorts import cohort
+from tests.sites.conftest import _sites_save_in_turn  # noqa: F401
+from tests.sites.federation import SOON, Federation
 
 pytestmark = pytest.mark.usefixtures("one_accelerator")
 DIED = {"data.label_column": "died"}
@@ -61,7 +62,7 @@ def test_in_the_local_analyses(seed, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_in_training_and_at_sites(seed, tmp_path):
-    from tests.sites.federation import SOON, Federation
+    from fedjax_ssp.deploy.sites import analyses  # needs the sites extra
 
     rows, federation = with_holes(seed + 3), Federation(tmp_path, "east", "north", "west")
     venue = analyses.Venue(federation.authority.folder, federation.address)

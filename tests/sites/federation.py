@@ -5,6 +5,7 @@ import socket
 import threading
 import time
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
 
 import fedjax_ssp as fs
@@ -15,6 +16,7 @@ from fedjax_ssp.deploy.sites.privacy.account import Account
 from fedjax_ssp.deploy.sites.privacy.spender import Spender
 from fedjax_ssp.deploy.sites.serve import serve
 from fedjax_ssp.net.trust.authority import Authority
+from fedjax_ssp.net.trust.listener import Listener
 from tests.helpers import patients
 
 SOON = 120
@@ -72,6 +74,20 @@ class Federation:
     def join(self, name, table=None, helper=None, **policy):
         more = {"parties": {"helper": helper}} if helper else {}
         return in_background(join.join, self.joining(name, table, policy=Policy(**policy), **more))
+
+    @contextmanager
+    def standing(self, tables, **policy):
+        """Sites that stay and approve every kind of study, until they are revoked at the end."""
+        policy = Policy(auto_approved=["describe", "newton", "train", "evaluate"], **policy)
+        joinings = [self.joining(name, rows, policy=policy, stays=True) for name, rows in tables.items()]
+        sites = [in_background(join.join, joining) for joining in joinings]
+        try:
+            yield self
+        finally:
+            with Listener(self.authority, self.address).running():
+                for name in tables:
+                    self.authority.revoke(name)
+                wait_until(lambda: all(site.done() for site in sites))
 
     def serve(self, keys=(), **options):
         config = fs.load_config(None, KEYS | dict(keys))

@@ -62,7 +62,7 @@ def test_an_exposure_that_is_rare_at_every_site_keeps_its_term(tmp_path):
     rng = np.random.default_rng(0)
     rows = pd.DataFrame({"age": rng.normal(60, 9, 300), "hiv": 1 * (np.arange(300) < 9)})
     rows["pulse"] = rows.age + 20 * rows.hiv + rng.normal(0, 5, 300)
-    sites = [federation.join(name, rows[at::3]) for at, name in enumerate(TABLES)]
+    sites = [federation.join(name, rows[at::3], allow_small_cells=True) for at, name in enumerate(TABLES)]
     result = federation.serve(NEWTON | {"data.label_column": "pulse"}).result(SOON)
     assert_same_fit(result, by_statsmodels("ols", "pulse ~ age + hiv", rows))
     assert all(site.result(SOON) == {} for site in sites)
@@ -76,7 +76,7 @@ def test_standing_sites_serve_every_kind_of_study_and_no_planted_value_leaves(tm
     for rows in tables.values():
         rows["days"] = np.repeat(rng.exponential(400, 90).round(7), 6)
         rows.loc[:5, "cost"] = 424_242.5  # one person's, and the maximum
-    policy = Policy(auto_approved=["describe", "newton", "train", "evaluate"])
+    policy = Policy(auto_approved=["describe", "newton", "train", "evaluate"], allow_small_cells=True)
     sites = [
         in_background(join.join, federation.joining(name, rows, policy=policy, stays=True))
         for name, rows in tables.items()
@@ -92,7 +92,8 @@ def test_standing_sites_serve_every_kind_of_study_and_no_planted_value_leaves(tm
     config = fs.load_config(None, survival | {"data.source": str(tmp_path / "tables")})
     assert analyses.describe(config, venue, tmp_path / "out/table")[1] == fs.describe(config=config)
     assert "c_index" in served(survival | {"data.bins": 4, "stop.updates": 6}, "network").summary
-    assert "c_index" in served(survival | NEWTON | {"data.bins": 3, "data.test_share": 0.3}, "cox").summary
+    cox = {"data.bins": 3, "data.test_share": 0.3, "data.features": ["weight", "height"]}
+    assert "c_index" in served(survival | NEWTON | cox, "cox").summary
     with pytest.raises(fs.InputError, match=r"'north' refuses: privacy\.smallest_cell"):
         served(keys | NEWTON | {"privacy.smallest_cell": 2, "runtime.sites": ["north"]}, "refused")
     fit = served(keys | NEWTON | {"data.features": ["weight", "height"], "runtime.sites": ["south"]}, "logistic")
@@ -105,6 +106,7 @@ def test_standing_sites_serve_every_kind_of_study_and_no_planted_value_leaves(tm
     assert ranked.groupby(np.repeat(range(len(runs)), runs[:, 2].astype(int))).patient.nunique().min() >= 5
     both = analyses.evaluate(fit.model, config, [], venue, tmp_path / "out/scores")
     exact = fs.evaluate(fit.model, fs.from_frame(pd.concat(tables.values())))
+    assert both["rows_left_out"] == exact.pop("rows_left_out") == {}
     assert {name: both[name] for name in exact} == pytest.approx(exact, abs=0.02)
     assert [len([*(tmp_path / name).glob("studies/*/model/run.json")]) for name in tables] == [2, 3]
     assert fs.load_model(tmp_path / "south").columns == ["weight", "height"]
@@ -134,7 +136,10 @@ def test_standing_sites_serve_every_kind_of_study_and_no_planted_value_leaves(tm
 
 def test_a_site_with_too_few_rows_stops_the_fit_by_name(tmp_path):
     federation = Federation(tmp_path, "north", "south")
-    sites = [federation.join("north"), federation.join("south", TABLES["south"].dropna()[:14], classes=["no", "yes"])]
+    sites = [
+        federation.join("north"),
+        federation.join("south", TABLES["south"].dropna()[:14], classes=["no", "yes"], allow_small_cells=True),
+    ]
     with pytest.raises(fs.RunError, match=r"'south' is gone: .* under 3 usable rows"):
         federation.serve(NEWTON).result(SOON)
     wait_until(lambda: all(site.done() for site in sites))

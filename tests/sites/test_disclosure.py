@@ -9,14 +9,14 @@ import pytest
 
 import fedjax_ssp as fs
 from fedjax_ssp.analysis import settings
-from fedjax_ssp.deploy.sites import analyses, join
+from fedjax_ssp.deploy.sites import analyses
 from fedjax_ssp.deploy.sites.policy import Policy
 from fedjax_ssp.deploy.sites.site import Site
 from fedjax_ssp.disclosure.gate import NeedsOfficer
 from fedjax_ssp.net import wire
 from tests.analysis.trials import assert_same_fit, by_statsmodels
 from tests.disclosure.cohorts import OUTLIER, cohort, small_site
-from tests.sites.federation import SOON, Federation, in_background
+from tests.sites.federation import SOON, Federation
 from tests.sites.test_control import Standing
 
 pytestmark = pytest.mark.usefixtures("one_accelerator")
@@ -180,21 +180,17 @@ def numbers_in(value):
 def test_no_subtraction_across_the_coordinators_files_gives_a_small_cell_or_the_outlier(tmp_path, answers):
     """With two sites, the large one's figures are exact, so any exact total would give the small one's."""
     large, small, federation = cohort(403), small_site(), Federation(tmp_path, "large", "small")
-    policy = Policy(auto_approved=["describe", "newton", "train", "evaluate"], allow_small_cells=True)
-    for name, rows in (("large", large), ("small", small.assign(age=small.age.fillna(60)))):
-        in_background(join.join, federation.joining(name, rows, policy=policy, stays=True))
+    tables = {"large": large, "small": small.assign(age=small.age.fillna(60))}
     venue, out = analyses.Venue(federation.authority.folder, federation.address), tmp_path / "out"
     keys = DIED | LEVELS | {"data.positive": [1]}
 
-    analyses.describe(fs.load_config(None, keys), venue, out / "table")
-    federation.out = out / "fit"
-    fit = federation.serve(keys | NEWTON | {"data.features": ["age", "therapy"]}).result(SOON)
-    scores = analyses.evaluate(fit.model, settings.for_validation(fit.model, {}), [], venue, out / "scores")
-    federation.out = out / "network"
-    run = federation.serve(keys | {"stop.updates": 12, "method.name": "fedavg"}).result(SOON)
-    with analyses.Listener(federation.authority, federation.address).running():
-        for name in ("large", "small"):
-            federation.authority.revoke(name)
+    with federation.standing(tables, allow_small_cells=True):
+        analyses.describe(fs.load_config(None, keys), venue, out / "table")
+        federation.out = out / "fit"
+        fit = federation.serve(keys | NEWTON | {"data.features": ["age", "therapy"]}).result(SOON)
+        scores = analyses.evaluate(fit.model, settings.for_validation(fit.model, {}), [], venue, out / "scores")
+        federation.out = out / "network"
+        run = federation.serve(keys | {"stop.updates": 12, "method.name": "fedavg"}).result(SOON)
 
     # Each count that has the small site in it is a multiple of five, alone or beside the large site's own.
     table = pd.read_csv(out / "table/table1.csv")

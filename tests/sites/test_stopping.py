@@ -98,7 +98,7 @@ def test_a_refusal_stops_a_running_study_and_its_next_start(running):
 def test_an_answer_that_was_being_computed_at_the_refusal_stays(running, monkeypatch):
     def describe(_):
         running.command("approve", running.home.study, "--refuse")
-        return {"answer": "computed"}
+        return {"answer": {"missing": [5]}}
 
     monkeypatch.setattr(Describer, "describe", describe)
     with pytest.raises(Declined, match="has withdrawn"):
