@@ -21,6 +21,7 @@ from fedjax_ssp.data.spelling import MISSING, MISSING_IN_TEXT, category_names, s
 from fedjax_ssp.data.tables import Table
 from fedjax_ssp.data.tables.numbers import DIGITS, as_arrow, may_hold_numbers, share_of_numbers, starts_with
 from fedjax_ssp.data.tables.table import MAX_NAME_LENGTH, TEXT
+from fedjax_ssp.data.value_labels import Use, use_by_model, with_value_labels
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.text import number_or_nan
 
@@ -119,6 +120,13 @@ def declared_levels(tables: Sequence[Table], name: str, missing: Sequence[str]) 
 def raw_rows(table: Table, encoding: Encoding) -> np.ndarray:
     """New rows, read as the training rows were."""
     columns = encoding.table or []
+    if encoding.rules.obeys_declarations:
+        uses = {
+            column.name: use_by_model(encoding, column.name, Use(codes_for(encoding.missing, column.name)))
+            for column in columns
+            if column.name in table.coded or column.name in encoding.value_labels
+        }
+        (table,), _ = with_value_labels([table], uses.get, encoding.value_labels)
     not_numbers = set(table.columns) - {column.name for column in columns if column.categories is None}
     expects_commas = table.expects_commas or (encoding.has_decimal_commas and bool(table.separator))
     table = replace(table, unmarked=table.unmarked | not_numbers, expects_commas=expects_commas)

@@ -45,6 +45,7 @@ class Encoding:
     header: list[str] | None = None  # of tables that have none themselves
     text_column: str | None = None
     positive: list[str] | None = None  # the labels of the second of two classes
+    negative: list[str] = field(default_factory=list)  # beside `positive`, the other labels that training had
     class_weights: list[float] | None = None
     ignores_labels: bool = False  # those of some tokens are `IGNORED`
     x_layout: Layout | None = None  # where pytrees are packed

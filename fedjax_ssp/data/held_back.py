@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from fedjax_ssp.data.tables import Table
 from fedjax_ssp.data.tables.numbers import sample_of, sampled
+from fedjax_ssp.text import number_or_nan
 
 NAMED_LIKE_AN_ID = "it is named like an id or a name"
 NAMED_LIKE_A_ROW_NUMBER = "it is named like a row number"
@@ -32,6 +33,14 @@ _DATE_NAME = re.compile(
     r"(?!.*(?<![a-z])to_date$)(.*_)?(date|dob|birthday|birthdate|timestamp|datetime)|(date|dob|timestamp)_.*"
 )
 _TIME_NAME = re.compile(r".*(time|_at|_on|_ts|epoch|created|updated|modified|mitted|discharged|started)|ts")
+
+_PHONE_NAME = re.compile(r"(.*_)?((tele|cell|mobile|home|work)?phone|tel|mobile|cell|fax)(_?\d)?")
+_DAY_NAME = re.compile(
+    r"(.*_)?(dt|dte|dat|dod|born|birth|admitted|admission|admit|discharged?|died|death|diagnosed|enrolled)"
+    r"|dt_.*|.*(dt|date|_on|_at)"
+)
+_PHONE_NUMBER = re.compile(r"\+?\(?(\d[ ()/-]*){7,15}(\.0)?")
+_SERIAL_DAYS = (3000, 80_000)  # of a median, counted from 1900 as Excel does, or from 1960 as SAS and Stata do
 
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _TIME = r"([01]?\d|2[0-4]):[0-5]\d(:[0-6]\d([.,]\d+)?)? ?([ap]m)? ?(z|[a-z]{3,4}|[+-]\d\d(:?\d\d)?)?"
@@ -59,6 +68,20 @@ def reason_by_name(name: str) -> str | None:
     if any(pattern.fullmatch(words) for pattern in (_PERSONS_ID, _NAME, _ID)):
         return NAMED_LIKE_AN_ID
     return DATES if _DATE_NAME.fullmatch(words) else None
+
+
+def reason_by_name_and_numbers(tables: Sequence[Table], name: str) -> str | None:
+    """For names such as `phone` and `admitted`, which are features where they hold yes and no or a small count."""
+    words = _words(name)
+    is_phone, is_day = _PHONE_NAME.fullmatch(words), _DAY_NAME.fullmatch(words)
+    if not (is_phone or is_day):
+        return None
+    cells = [cell for table in tables if name in table.cells for cell in sample_of(table.bytes_in(name))]
+    if is_phone and 2 * sum(bool(_PHONE_NUMBER.fullmatch(cell)) for cell in cells) > len(cells):
+        return NAMED_LIKE_AN_ID
+    numbers = [abs(number) for number in map(number_or_nan, cells) if np.isfinite(number)]
+    is_serial = len(numbers) > 2 and _SERIAL_DAYS[0] <= np.median(numbers) <= _SERIAL_DAYS[1]
+    return DATES if is_day and is_serial else None
 
 
 def names_a_person(name: str) -> bool:

@@ -1,14 +1,17 @@
 """Reads a table's labels, and refuses those that look like slips."""
 
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from fedjax_ssp.config import DataConfig
-from fedjax_ssp.data.cells import is_missing, joined, read_numbers
+from fedjax_ssp.data.cells import declared_levels, is_missing, joined, read_numbers
+from fedjax_ssp.data.config_lines import config_line
 from fedjax_ssp.data.labels import find_slip
-from fedjax_ssp.data.missing import codes_for, says_real
+from fedjax_ssp.data.levels import places_among
+from fedjax_ssp.data.missing import codes_for, line_with, says_real
 from fedjax_ssp.data.slips import refuse_missing_codes
 from fedjax_ssp.data.spelling import MISSING, MISSING_IN_TEXT, YES_OR_NO, is_among, tidied
 from fedjax_ssp.data.tables import Table
@@ -17,7 +20,7 @@ from fedjax_ssp.errors import InputError
 from fedjax_ssp.text import column_name
 
 _FEW = 20  # so many different numbers may be classes
-_UNKNOWN = ("unknown", "unk", "not known", "not recorded", "missing")
+_CENSORING = re.compile(r".*censor.*|(.*_)?(cens|cnsr)(_.*|\d+)?")
 _log = logging.getLogger(__name__)
 
 
@@ -35,23 +38,25 @@ def _lacks(table: Table, label: str, keys: DataConfig) -> np.ndarray:
     return has_none[places]
 
 
-def _refuse_unknown_outcomes(table: Table, label: str, keys: DataConfig) -> None:
+def _refuse_unknown_outcomes(table: Table, label: str, keys: DataConfig, words: Collection[str]) -> None:
     """`data.positive` makes all other labels negative, and so would count these people as healthy."""
     places, cells = table.distinct(label)
     is_negative = np.array([not is_among(cell, keys.positive) for cell in cells.tolist()])
     is_unknown = (
-        is_negative
-        & cells.str.lower().isin(_UNKNOWN).to_numpy(bool)
-        & ~is_missing(cells, codes_for(keys.missing, label))
+        is_negative & cells.str.lower().isin(words).to_numpy(bool) & ~is_missing(cells, codes_for(keys.missing, label))
     )
-    if (is_negative & ~is_unknown).any():
-        advice = ". To leave such rows out, put that word in data.missing; to count them as negative, set it to []."
+    if is_unknown.any() and (is_negative & ~is_unknown).any():
+        advice = (
+            f".\n  To leave such rows out: {line_with(keys.missing, label, cells[is_unknown].tolist())}"
+            f"\n  To count them as negative: {line_with(keys.missing, label, [])}"
+        )
         table.require(~is_unknown[places], label, "must be a known outcome", advice)
 
 
-def labelled_rows(table: Table, label: str, keys: DataConfig) -> Table:
+def labelled_rows(table: Table, label: str, keys: DataConfig, unknown_words: Collection[str]) -> Table:
+    """Return the rows that have a value in the label's or the time's column."""
     if keys.positive and not says_real(keys.missing, label) and label == column_name(keys.label_column):
-        _refuse_unknown_outcomes(table, label, keys)
+        _refuse_unknown_outcomes(table, label, keys, unknown_words)
     if not (rows := _lacks(table, label, keys)).any():
         return table
     if rows.all():
@@ -70,47 +75,101 @@ def refuse_repeated_header(table: Table, label: str) -> None:
             raise table.error(row, "repeats the header. Delete it, or give each table a file of its own.")
 
 
-def read_labels(tables: Sequence[Table], label: str, keys: DataConfig, detects: bool) -> tuple[np.ndarray, np.ndarray]:
+def refuse_censoring_flag(label: str, keys: DataConfig) -> None:
+    """In such a column, 1 usually means that there was no event."""
+    if keys.time_column and not keys.positive and _CENSORING.fullmatch(label):
+        raise InputError(
+            f"data.label_column: {label} is named like a censoring flag, so say which of its values is the event."
+            f"\n  If 1 means censored: {config_line('data.positive', ['0'])}"
+            f"\n  If 1 means the event: {config_line('data.positive', ['1'])}"
+        )
+
+
+def read_labels(
+    tables: Sequence[Table], label: str, keys: DataConfig, detects: bool, is_strict: bool
+) -> tuple[np.ndarray, np.ndarray]:
     """Return the classes as written, or else the quantities; and the number in each, or NaN.
 
-    Unless it `detects`, no row has a say in how another is read.
+    Unless it `detects`, no row has a say in how another is read. `is_strict` is `Rules.obeys_declarations`.
     """
     parsed = [table.parse_numbers(label) for table in tables]
     numbers = joined([one.values for one in parsed])
     has_units = any(unit for one in parsed for unit in one.units)
     is_target = keys.task == "regression"
-    if keys.task == "auto" and detects:
+    declared = [table.levels[label] for table in tables if label in table.levels]
+    has_classes = any(levels.is_listed or levels.codes for levels in declared)
+    if is_target and has_classes:
+        raise InputError(f"data.levels: {label} is the target of a regression, and has no levels")
+    if keys.task == "auto" and detects and not has_classes:
         is_target = _are_quantities(tables, label, numbers, has_units) and not keys.positive
     if is_target:
         for table, one in zip(tables, parsed, strict=True):
             table.require(np.isfinite(one.values), label, "must be a number, as a regression target")
         numbers = read_numbers(tables, label, ()).values  # type: ignore[assignment]
         if detects and not says_real(keys.missing, label):
-            refuse_missing_codes(tables, label, numbers)
+            refuse_missing_codes(tables, label, numbers, keys.missing, is_strict)
         return numbers, numbers
     y = joined([table.text(label) for table in tables])
-    if detects:
+    if declared and all(levels.is_ordered for levels in declared) and not keys.positive:
+        return _ranked(tables, label, keys, y)
+    if detects and not has_classes:
         _refuse_slip(tables, label, keys)
     return y, np.full(len(y), np.nan) if has_units else numbers
 
 
-def read_times(table: Table, label: str, time: str, keys: DataConfig) -> np.ndarray:
+def _ranked(tables: Sequence[Table], label: str, keys: DataConfig, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return labels whose order is declared, and the code of each or else its place in that order."""
+    levels = declared_levels(tables, label, codes_for(keys.missing, label))
+    first = next(table.levels[label] for table in tables if label in table.levels)
+    ranks = np.arange(len(levels), dtype=float)
+    if first.codes and not first.is_listed and first.names == levels and np.isfinite(first.codes).all():
+        ranks = np.array(first.codes)
+    written, rows = np.unique(y, return_inverse=True)
+    places = places_among(levels, written.tolist()).astype(int)
+    require_in_all(tables, (places >= 0)[rows], label, f"must be one of {', '.join(levels[:12])}", "")
+    if not first.is_listed:
+        _refuse_yes_before_no(tables[0], label, [levels[place] for place in np.unique(places)])
+    # A frame's labels keep their spelling, by which `typed_labels` finds them.
+    return (np.array(levels)[places][rows] if first.is_listed else y), ranks[places][rows]
+
+
+def _refuse_yes_before_no(table: Table, label: str, levels: Sequence[str]) -> None:
+    """The codes then make no the positive class, and the words make it yes."""
+    if [YES_OR_NO.get(level.lower()) for level in levels] == [1, 0]:
+        raise InputError(
+            f"{table.path}: {label} has {levels[0]!r} before {levels[1]!r}, so say which is the positive class, as "
+            f"{config_line('data.positive', levels[:1])}"
+        )
+
+
+def read_times(table: Table, label: str, time: str, keys: DataConfig, is_strict: bool) -> np.ndarray:
     """The labels of `survival.py`, or NaN for a row that lacks its time or its event."""
     times, is_known = read_numbers([table], time, codes_for(keys.missing, time)).values, ~_lacks(table, label, keys)
     assert times is not None
     table.require(~(times < 0), time, "must not be negative")
-    if not says_real(keys.missing, time):
-        refuse_missing_codes([table], time, times)
     places, cells = table.distinct(label)
     if keys.positive:
         events = np.array([is_among(cell, keys.positive) for cell in cells.tolist()])[places]
     else:
-        events = np.array(
-            [YES_OR_NO.get(cell.lower(), {"0": 0, "1": 1}.get(tidied(cell), -1)) for cell in cells.tolist()]
-        )[places]
+        events = np.array(_events(table, label, cells.tolist()))[places]
         advice = ". Name the codes that mean the event in data.positive."
         table.require((events >= 0) | ~is_known, label, "must be 1 for the event and 0 for none", advice)
+    if not says_real(keys.missing, time):
+        # Many people are censored when a study ends, which may be long after the last event.
+        refuse_missing_codes([table], time, times, keys.missing, is_strict=False)
+        if is_strict:
+            refuse_missing_codes([table], time, np.where(events == 1, times, np.nan), keys.missing, is_strict)
     return np.where(is_known, np.copysign(times, events - 0.5), np.nan)
+
+
+def _events(table: Table, label: str, cells: Sequence[str]) -> list[int]:
+    """Return 1 for each cell that means the event, 0 for none, and -1 for any other."""
+    levels = table.levels.get(label)
+    if not (levels and levels.codes):
+        return [YES_OR_NO.get(cell.lower(), {"0": 0, "1": 1}.get(tidied(cell), -1)) for cell in cells]
+    by_code = {name: int(code) for name, code in zip(levels.names, levels.codes, strict=True) if code in (0, 1)}
+    _refuse_yes_before_no(table, label, sorted(by_code, key=by_code.__getitem__))
+    return [by_code.get(cell, -1) for cell in cells]
 
 
 def _are_quantities(tables: Sequence[Table], label: str, numbers: np.ndarray, has_units: bool) -> bool:

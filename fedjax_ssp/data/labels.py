@@ -3,17 +3,19 @@
 import difflib
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
 from fedjax_ssp.config import DataConfig
+from fedjax_ssp.data.config_lines import config_line
 from fedjax_ssp.data.dataset import Dataset, natural_order
 from fedjax_ssp.data.hashing import distinct
 from fedjax_ssp.data.spelling import YES_OR_NO, is_among, meaning, slips_of_case, tidied
 from fedjax_ssp.errors import InputError
+from fedjax_ssp.text import number_or_nan
 
 # A token with this label counts for nothing, as in PyTorch.
 IGNORED = -100
@@ -30,6 +32,8 @@ def find_classes(data: Dataset, config: DataConfig, own_loss: bool) -> list[Any]
             raise InputError(f"{data.origin}: y is a pytree, so give a loss of your own")
         return None
     if config.time_column:
+        if data.event_labels and data.rules.obeys_declarations:
+            require_positive(data.event_labels, config.positive, data.origin)
         return None
     if config.task == "next_token":
         return list(range(_vocabulary(data, y)))
@@ -50,6 +54,10 @@ def find_classes(data: Dataset, config: DataConfig, own_loss: bool) -> list[Any]
         classes = _numeric_classes(data, y, labels, task, own_loss)
     if classes and config.positive:
         classes = _negative_and_positive(_each_once(labels.tolist()), config.positive, data.origin)
+        if data.rules.obeys_declarations:
+            require_positive(labels.tolist(), config.positive, data.origin)
+    if classes:
+        _refuse_two_names(data)
     return classes and [data.typed_labels.get(label, label) for label in _few_enough(classes, y, data, task)]
 
 
@@ -146,6 +154,37 @@ def _negative_and_positive(labels: list[Any], positive: list[str], origin: str) 
         if near := difflib.get_close_matches(name, words, cutoff=0.8):
             raise InputError(f"data.positive: {origin} has no label {name!r}. Did you mean {near[0]!r}?")
     return sorted(labels, key=lambda label: label not in negative) if len(labels) == 2 else [0, 1]
+
+
+def require_positive(labels: Sequence[Any], positive: Sequence[str], origin: str) -> None:
+    """Refuse a code of `data.positive` that is not among `labels`, which must be those of all the data."""
+    present = [name for name in positive if any(is_among(label, [name]) for label in labels)]
+    if absent := [name for name in positive if name not in present]:
+        advice = f" If that is as it should be: {config_line('data.positive', present)}" if present else ""
+        shown = ", ".join(repr(label) for label in labels[:12])
+        raise InputError(f"data.positive: no row of {origin} has the label {absent[0]!r}. They have {shown}.{advice}")
+
+
+def negative_labels(data: Dataset, positive: Sequence[str]) -> list[str]:
+    """Return the labels that count as negative, or for survival as censored, beside `data.positive`."""
+    if data.event_labels or not positive:
+        return [label for label in data.event_labels if positive and not is_among(label, positive)]
+    if data.train.y.ndim > 1:
+        return []
+    return [str(label) for label in _each_once(data.distinct_labels[0].tolist()) if not is_among(label, positive)]
+
+
+def _refuse_two_names(data: Dataset) -> None:
+    """One device may write a class as its value label, and another as its code."""
+    first: dict[float, str] = {}
+    for label, number in data.label_numbers.items():
+        other = first.setdefault(number, label)
+        has_words = any(np.isnan(number_or_nan(name.replace(",", "."))) for name in (other, label))
+        if has_words and other.casefold() != label.casefold():
+            raise InputError(
+                f"{data.origin}: the labels {other!r} and {label!r} have the same code. Name the positive class by "
+                "its code in data.positive, or write the labels alike."
+            )
 
 
 def _text_classes(data: Dataset, rows: Mapping[str, int], config: DataConfig) -> list[Any]:

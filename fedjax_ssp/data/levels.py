@@ -28,10 +28,24 @@ def listed_levels(keys: DataConfig) -> dict[str, list[str]]:
     return listed
 
 
-def with_listed_levels(table: Table, listed: Mapping[str, list[str]]) -> Table:
-    """Return the table with the config's levels in place of the file's."""
-    levels = {name: Levels(names) for name, names in listed.items() if name in table.cells}
+def with_listed_levels(
+    table: Table, listed: Mapping[str, list[str]], value_labels: Mapping[str, Mapping[str, str]]
+) -> Table:
+    """Return the table with the config's levels in place of the file's. A code stands for its value label."""
+    levels = {}
+    for name, names in listed.items():
+        if name in table.cells:
+            labels = value_labels.get(name, {})
+            spelt = [labels.get(level, level) for level in names]
+            levels[name] = Levels(spelt, codes=_codes_of(spelt, table.levels.get(name)), is_listed=True)
     return replace(table, levels={**table.levels, **levels}) if levels else table
+
+
+def _codes_of(names: Sequence[str], declared: Levels | None) -> list[float] | None:
+    if not (declared and declared.codes):
+        return None
+    places = places_among(declared.names, names).astype(int)
+    return [np.nan if place == UNSEEN else declared.codes[place] for place in places]
 
 
 def places_among(levels: Sequence[str], spellings: Sequence[str]) -> np.ndarray:

@@ -48,6 +48,10 @@ class Search(NamedTuple):
             return proposed
         return group
 
+    def likely(self) -> list[str]:
+        """Return the columns whose repeats look like those of people's ids."""
+        return [name for name, ids in self._with_repeats().items() if _may_be_people(ids)]
+
     def by_names(self, proposed: str | None = None) -> str | None:
         """For where nothing may be read from the values."""
         ids = [name for name, reason in self.held_back.items() if reason == held_back.NAMED_LIKE_AN_ID]
@@ -63,7 +67,7 @@ class Search(NamedTuple):
             if self._has_no_repeats(name):
                 continue
             ids = person_ids(self.tables, name)
-            if pd.Series(ids[ids != NOBODY]).duplicated().any() and not self._is_constant(ids):
+            if has_repeats(ids) and not self._is_constant(ids):
                 repeated[name] = ids
         named = (name for name in self.held_back if held_back.names_a_person(name) and name not in _VAGUE)
         if any(name not in repeated and self._has_no_repeats(name) for name in named):  # each row is someone else's
@@ -105,6 +109,10 @@ def person_ids(tables: Sequence[Table], name: str) -> np.ndarray:
         return np.where(words.isin(MISSING), np.uint64(NOBODY), hashed)[places]
 
     return np.concatenate([hashes(table) for table in tables])
+
+
+def has_repeats(ids: np.ndarray) -> bool:
+    return bool(pd.Series(ids[ids != NOBODY]).duplicated().any())
 
 
 def refuse_people_in_both(tables: Sequence[Table], name: str, ids: np.ndarray, training_rows: int) -> None:

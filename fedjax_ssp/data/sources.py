@@ -74,6 +74,10 @@ def read_data(given: Dataset | Frames | None, config: Config, how: Reading) -> D
         raise InputError("data.test: is for data.source. From Python, give test= to from_arrays or from_frame.")
     else:
         data = checked(given.read(config, how)) if isinstance(given, Frames) else given
+    if data is given and data.guessed and config.method.name == "newton":
+        raise InputError(
+            f"data: load_data made a guess about {data.guessed}, and newton does not guess. Load it with this config."
+        )
     data = select_examples(data, config)
     if config.data.group_column not in (None, "none") and not data.is_read_from_tables and data.train.group is None:
         raise InputError("data.group_column: is for tables. Give group= to from_arrays, or an .npz an array group.")

@@ -1,5 +1,6 @@
 """From the cells of some tables to examples: labels, features, people and devices."""
 
+import logging
 from dataclasses import replace
 
 import numpy as np
@@ -8,20 +9,24 @@ import pyarrow as pa
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.data import features, held_back, label_column, literal_cells, people, site_header, slips
-from fedjax_ssp.data.cells import read_column, texts_in
-from fedjax_ssp.data.columns import FREE_TEXT, no_features
+from fedjax_ssp.data.cells import read_categories, read_column, texts_in
+from fedjax_ssp.data.columns import FREE_TEXT, is_free_text, no_features
+from fedjax_ssp.data.config_lines import config_line
 from fedjax_ssp.data.copies import COPIES, has_copies, may_have_copies, refuse_copied_files
 from fedjax_ssp.data.dataset import Dataset, Examples, Reading
 from fedjax_ssp.data.declared import declared_in, listed_in
 from fedjax_ssp.data.features import Feature
+from fedjax_ssp.data.guesses import Guesses
 from fedjax_ssp.data.hashing import hashes_by_columns, row_hashes, scrambled, value_hashes
 from fedjax_ssp.data.levels import listed_levels, refuse_unlisted, with_listed_levels
 from fedjax_ssp.data.missing import codes_for, columns_named, says_real
 from fedjax_ssp.data.ordering import Unsorted, in_one_order, sorted_with_order
 from fedjax_ssp.data.row_identity import row_identities
 from fedjax_ssp.data.site_selection import select_rows
+from fedjax_ssp.data.spelling import PLAINLY_UNKNOWN, UNKNOWN
 from fedjax_ssp.data.tables import Table
 from fedjax_ssp.data.tokens import next_tokens, tokenise, with_next_tokens
+from fedjax_ssp.data.value_labels import Use, use_by_keys, use_by_model, with_value_labels
 from fedjax_ssp.errors import InputError, MissingColumn, suggest
 from fedjax_ssp.text import column_name, column_names
 
@@ -38,6 +43,7 @@ _SITES_GROUP_ADVICE = (
     "column whose equal values are one person, --group-column none says that the rows are independent, and "
     "--allow-column NAME makes a column a feature."
 )
+_log = logging.getLogger(__name__)
 
 
 def from_tables(origin: str, train: Tables, test: Tables, config: Config, how: Reading) -> Dataset:
@@ -67,6 +73,15 @@ class _Reader:
         self._obeys_declarations, self._levels = how.obeys_declarations, listed_levels(keys)
         self._categories = [*column_names(keys.categories), *self._levels]
         self._categories += self._declared.categories if self._declared else ()
+        self._rules = how.rules
+        self._model, self._features = how.model, set(column_names(keys.features))
+        # The device's column is a feature only on request. Its values are names, unless a model took them for numbers.
+        self._has_site_term = self._obeys_declarations and self._device in self._features
+        if self._has_site_term and not how.model:
+            self._categories.append(self._device)
+        self._guesses = None
+        if config.method.name == "newton" and self._obeys_declarations and not (how.describes or how.model):
+            self._guesses = Guesses(origin, keys, is_site=how.consent is not None)
         self._names = dict.fromkeys(name for table in train.values() for name in table.columns).keys()
         self._ignored = [*column_names(keys.ignore_columns), *filter(self._is_unwanted, self._names)]
         self._has_foreign_names = bool(self._consent and keys.columns and not self._consent.names_columns)
@@ -74,7 +89,13 @@ class _Reader:
             self._check_header(table)
         self._require_named_columns()
 
-        every = [self._prepared(table) for table in (*train.values(), *test.values())]
+        if self._label and self._obeys_declarations:
+            label_column.refuse_censoring_flag(self._label, keys)
+
+        every, self._value_labels = [*train.values(), *test.values()], {}
+        if self._obeys_declarations:
+            every, self._value_labels = with_value_labels(every, self._use, how.model.value_labels if how.model else ())
+        every = [self._prepared(table) for table in every]
         self._unlabelled = sum(len(table.cells) for table in (*train.values(), *test.values()))
         self._unlabelled -= sum(len(table.cells) for table in every)
         self._train, self._test = (
@@ -93,7 +114,11 @@ class _Reader:
         """A data set that lacks only its examples; those to train on; and those to test on."""
         devices = self._devices(self._train), self._devices(self._test) if self._test else None
         found = self._columns()
+        if self._guesses:
+            self._refuse_many_levels(found, self._guesses)
         group = None if self._reads_literally else self._group(found, devices[0])
+        if self._obeys_declarations:
+            self._refuse_unused_features(found, group)
         if self._label and self._detects:
             self._refuse_totals(found)
         y, numbers = self._labels(self._label) if self._label else (np.zeros(0), np.array([np.nan]))
@@ -117,6 +142,11 @@ class _Reader:
             label_numbers=_of_each_label(y, numbers),
             group_column=_UNNAMED if self._is_forbidden(group) and group != COPIES else group,
             unlabelled=self._unlabelled,
+            value_labels={
+                name: labels for name, labels in self._value_labels.items() if name in (self._label, *data.categories)
+            },
+            guessed=self._guessed(data, group),
+            event_labels=self._event_labels(),
             row_identities=self._row_identities,
             has_decimal_commas=self._detects and any(table.decimal_marks == {","} for table in self._every),
         )
@@ -126,7 +156,7 @@ class _Reader:
     def _is_unwanted(self, name: str) -> bool:
         if name in (self._label, self._time, self._text, self._device):
             return False
-        is_left_over = self._keys.features and name not in column_names(self._keys.features)
+        is_left_over = self._features and name not in self._features
         return bool(is_left_over or self._is_forbidden(name))
 
     def _is_forbidden(self, name: str | None) -> bool:
@@ -146,7 +176,7 @@ class _Reader:
         named = {"data.ignore_columns": keys.ignore_columns, "data.categories": keys.categories}
         named |= {"data.group_column": group, "data.accept_differences": keys.accept_differences}
         named |= {"data.features": keys.features, "data.time_column": column_names([keys.time_column])}
-        named |= {"data.levels": list(self._levels), "data.missing": columns_named(keys.missing)}
+        named |= {"data.levels": list(self._levels), "data.missing": [] if self._model else columns_named(keys.missing)}
         if self._consent:
             named = {
                 key: [name for name in column_names(names) if not self._is_forbidden(name)]
@@ -169,15 +199,23 @@ class _Reader:
         if self._time in self._categories:
             raise InputError("data.time_column: holds times, and cannot be among the categories")
 
+    def _use(self, name: str) -> Use | None:
+        if name in self._ignored:
+            return None
+        use = use_by_keys(self._config, name, self._categories)
+        return use_by_model(self._model, name, use) if self._model else use
+
     def _prepared(self, table: Table) -> Table:
         if not self._obeys_declarations:
             table = replace(table, levels={})
         if self._reads_literally:
             return table
-        table = with_listed_levels(table, self._levels)
-        for name, levels in self._levels.items():
+        if self._obeys_declarations and not self._text:
+            slips.refuse_units(table)
+        table = with_listed_levels(table, self._levels, self._value_labels)
+        for name in self._levels:
             if name in table.cells and name not in self._ignored:
-                refuse_unlisted(table, name, levels, codes_for(self._keys.missing, name))
+                refuse_unlisted(table, name, table.levels[name].names, codes_for(self._keys.missing, name))
         no_numbers = {*self._ignored, *self._categories, self._device, *filter(held_back.reason_by_name, self._names)}
         if self._text:
             no_numbers = set(table.columns) - {self._label}
@@ -185,14 +223,17 @@ class _Reader:
         if self._label is None:
             return table
         label_column.refuse_repeated_header(table, self._label)
+        unknown_words = UNKNOWN if self._obeys_declarations else PLAINLY_UNKNOWN
         for name in column_names([self._label, self._time]) if not self._describes else ():
-            table = label_column.labelled_rows(table, name, self._keys)
+            table = label_column.labelled_rows(table, name, self._keys, unknown_words)
         return table
 
     def _columns(self) -> dict[str, Feature]:
         """The features, and any other columns that are held back."""
         outcomes = [] if self._describes else [self._label, self._time]
-        others = [*outcomes, self._text, self._device, *self._ignored, *column_names([self._named_group()])]
+        others = {*outcomes, self._text, *self._ignored, *column_names([self._named_group()])}
+        if not self._has_site_term or self._is_forbidden(self._device):
+            others.add(self._device)
         names = [] if self._text else [name for name in self._names if name not in others]
         self._require_in_every_table(names)
         found = features.each_column(names, self._ends[-1], self._feature)
@@ -228,7 +269,7 @@ class _Reader:
             return Feature(read, FREE_TEXT if read.values is None else None)
         if is_declared and consent:
             key = "data.categories" if name in column_names(self._keys.categories) else "privacy.public"
-            key = "data.levels" if name in self._levels else key
+            key = "data.levels" if name in self._levels else "data.features" if name == self._device else key
             consent.require_released(name, key, self._reason_to_hold_back(name))
         if is_declared and any(name not in table.cells for table in tables):
             raise InputError(f"data.categories: some tables have no column {name}")
@@ -242,7 +283,15 @@ class _Reader:
                 if name == self._time
                 else features.as_label(tables, name, missing)
             )
+        is_released = name in consent.columns if consent else name in self._features or not self._obeys_declarations
+        if not is_released and (reason := held_back.reason_by_name_and_numbers(tables, name)):
+            return Feature(left_out=reason)
         feature = features.detected(tables, name, missing)
+        is_wanted = name in self._features and self._obeys_declarations and not consent
+        if is_wanted and feature.left_out == held_back.MANY_VALUES:
+            read = read_categories(tables, name, missing)
+            if read.values is not None and not is_free_text(len(read.categories or ()), len(read.values)):
+                return Feature(read)
         if feature.left_out and consent and name in consent.columns:
             return features.as_categories(tables, name, missing)
         if (
@@ -250,13 +299,50 @@ class _Reader:
             and feature.read.categories is None
             and not says_real(self._keys.missing, name)
         ):
-            slips.refuse_missing_codes(tables, name, feature.read.values)
+            slips.refuse_missing_codes(tables, name, feature.read.values, self._keys.missing, self._obeys_declarations)
         return feature
 
     def _reason_to_hold_back(self, name: str) -> str | None:
         if self._declared:
             return held_back.reason_by_name(name)
-        return features.reason_to_hold_back([table for table in self._every if name in table.cells], name)
+        tables = [table for table in self._every if name in table.cells]
+        by_numbers = held_back.reason_by_name_and_numbers(tables, name) if self._obeys_declarations else None
+        return by_numbers or features.reason_to_hold_back(tables, name)
+
+    def _refuse_many_levels(self, found: dict[str, Feature], guesses: Guesses) -> None:
+        """A regression must not lose a confounder because its values look like ids."""
+        unread = {self._device, *self._ignored, *column_names([self._named_group()])}
+        for name, feature in found.items():
+            is_guessed = feature.left_out in (held_back.MANY_VALUES, FREE_TEXT) and name not in unread
+            if is_guessed and people.has_repeats(people.person_ids(self._every, name)):
+                raise guesses.many_levels(name)
+
+    def _refuse_unused_features(self, found: dict[str, Feature], group: str | None) -> None:
+        """Each column in `data.features` is used or refused. With a model, the caller names any that it lacks."""
+        if self._model or self._text:
+            return
+        for name in column_names(self._keys.features):
+            reason = "it names people" if name == group else found.get(name, Feature()).left_out
+            if not reason or name in self._ignored:
+                continue
+            if self._consent and name != group:
+                self._consent.require_released(name, "data.features", reason)
+            line = config_line("data.categories", [*self._keys.categories, name])
+            advice = "." if name in column_names([self._named_group()]) else f", or make it a category: {line}"
+            raise InputError(f"data.features: {name} is no feature, since {reason}. Take it out{advice}")
+
+    def _guessed(self, data: Dataset, group: str | None) -> str | None:
+        if self._guesses:  # which has refused any guess that matters
+            return None
+        if group and not self._named_group() and not held_back.names_a_person(group):
+            return group
+        by_values = (held_back.MANY_VALUES, FREE_TEXT)
+        return next((name for name, reason in data.left_out.items() if reason in by_values and name != group), None)
+
+    def _event_labels(self) -> list[str]:
+        if not (self._time and self._label):
+            return []
+        return sorted({cell for table in self._every for cell in table.distinct(self._label)[1].tolist()})
 
     def _group(self, found: dict[str, Feature], devices: np.ndarray | None) -> str | None:
         """Only a site's own settings can overrule what its table shows."""
@@ -271,9 +357,28 @@ class _Reader:
         reasons = {name: one.left_out or "" for name, one in found.items() if one.is_held_back}
         ignored, advice = (consent.ignored, _SITES_GROUP_ADVICE) if consent else (self._ignored, _GROUP_ADVICE)
         search = people.Search(self._every, reasons, ignored, owners, advice)
+        # The coordinator's keys must not hide a site's people from it, so a site looks at every column.
+        if self._obeys_declarations and not (consent or self._declared):
+            search = self._without_ignored(search)
         group = search.by_names(named) if self._declared else search.by_values(named)
+        if self._guesses and group and group != named and not held_back.names_a_person(group):
+            raise self._guesses.group(group, group in self._ignored)
         self._has_own_group = group is not None and not (self._has_foreign_names or held_back.names_a_visit(group))
         return group or named
+
+    def _without_ignored(self, search: people.Search) -> people.Search:
+        """A column that the user has set aside is the group only if it is named like a person's id."""
+        aside = {name for name in search.held_back if name in self._ignored and not held_back.names_a_person(name)}
+        others = {name: reason for name, reason in search.held_back.items() if name not in aside}
+        if aside and not any(map(held_back.names_a_person, others)):
+            for name in aside.intersection(search.likely()):
+                _log.warning(
+                    "The column %s has repeats, and is not read. If it names people, add %s. A real site would take "
+                    "it for people until it joins with --group-column none.",
+                    name,
+                    config_line("data.group_column", name),
+                )
+        return search._replace(held_back=others)
 
     def _raw_columns(self, found: dict[str, Feature], group: str | None) -> tuple[list[np.ndarray], Dataset]:
         """Return those of all the tables, and a data set that lacks only its examples."""
@@ -302,9 +407,9 @@ class _Reader:
             )
         texts = [text for table in self._every for text in texts_in(table, self._text or "")]
         if self._label or self._reads_literally:
-            x = tokenise(model, texts, length)
+            x = tokenise(model, texts, length, self._rules)
             return x, next_tokens(x)
-        return with_next_tokens(model, texts, length)
+        return with_next_tokens(model, texts, length, self._rules)
 
     def _refuse_totals(self, found: dict[str, Feature]) -> None:
         reads = {name: one.read for name, one in found.items() if one.read.categories is None}
@@ -318,12 +423,17 @@ class _Reader:
             numbers = [literal_cells.parse_numbers(table, label) for table in self._every]
             return np.concatenate([table.text(label) for table in self._every]), np.concatenate(numbers)
         if self._time:
-            y = np.concatenate([label_column.read_times(table, label, self._time, self._keys) for table in self._every])
+            y = np.concatenate(
+                [
+                    label_column.read_times(table, label, self._time, self._keys, self._obeys_declarations)
+                    for table in self._every
+                ]
+            )
             return (np.column_stack([np.nan_to_num(y), np.isfinite(y)]) if self._describes else y), y
         if self._describes:
             return np.zeros(self._ends[-1]), np.zeros(self._ends[-1])
         is_declared = bool(self._declared and self._consent)
-        return label_column.read_labels(self._every, label, self._keys, detects=not is_declared)
+        return label_column.read_labels(self._every, label, self._keys, not is_declared, self._obeys_declarations)
 
     def _require_consent(self, found: dict[str, Feature], y: np.ndarray, group: str | None) -> None:
         assert self._consent
@@ -363,6 +473,8 @@ class _Reader:
                 people.refuse_people_in_both(self._every, group, ids, self._split)
             return np.where(ids == people.NOBODY, inputs, ids), group
         if named and has_copies(columns, inputs[: self._split]):
+            if self._guesses and self._keys.group_column != "none":
+                raise self._guesses.copies(self._split - len(np.unique(inputs[: self._split])))
             return inputs, COPIES
         return None, None
 

@@ -1,5 +1,6 @@
 """Applies a site's translation to the cells of its table."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -32,10 +33,11 @@ def translated(translation: Translation, table: Table, missing: MissingCodes | N
     refuse_repeated(names, f"{table.path}, as policy.toml renames it")
     cells = table.cells.set_axis(names, axis=1)
     for own, name in zip(table.columns, names, strict=True):
-        if name not in translation.codes and name not in translation.units:
+        if not _is_changed(translation, name):
             continue
-        places, written = table.distinct(own)
         codes = {tidied(ours).casefold(): theirs for ours, theirs in translation.codes.get(name, {}).items()}
+        table = _for_policy(table, own, codes, name in translation.units)
+        places, written = table.distinct(own)
         new = [codes.get(tidied(cell).casefold()) for cell in written.tolist()]
         if name in translation.units:
             (factor, *offset), (values, is_number) = (
@@ -50,8 +52,25 @@ def translated(translation: Translation, table: Table, missing: MissingCodes | N
         cells[name] = pd.array(texts, TEXT).take(places)
     cut_short = {translation.in_study(name): line for name, line in (table.cut_short or {}).items()}
     unmarked = frozenset([*map(translation.in_study, table.unmarked), *translation.units])
-    levels = {translation.in_study(own): declared for own, declared in table.levels.items()}
-    levels = {
-        name: declared for name, declared in levels.items() if name not in (*translation.codes, *translation.units)
+    kept = {own: name for own, name in zip(table.columns, names, strict=True) if not _is_changed(translation, name)}
+    levels = {kept[own]: declared for own, declared in table.levels.items() if own in kept}
+    coded = {kept[own]: column for own, column in table.coded.items() if own in kept}
+    return replace(table, cells=cells, cut_short=cut_short, unmarked=unmarked, levels=levels, coded=coded)
+
+
+def _is_changed(translation: Translation, name: str) -> bool:
+    return name in translation.codes or name in translation.units
+
+
+def _for_policy(table: Table, own: str, codes: Collection[str], has_unit: bool) -> Table:
+    """Write each value of a labelled column as the policy names it. A quantity's other values are their codes."""
+    if own not in table.coded:
+        return table
+    stored, labels = table.coded[own]
+    is_quantity = has_unit or not stored.isin([*labels, ""]).all()
+    shown = {
+        code: label
+        for code, label in labels.items()
+        if tidied(label).casefold() in codes or not (is_quantity or code.casefold() in codes)
     }
-    return replace(table, cells=cells, cut_short=cut_short, unmarked=unmarked, levels=levels)
+    return replace(table, cells=table.cells.assign(**{own: stored.replace(shown).array}))

@@ -32,11 +32,18 @@ def column_rows(encoding: Encoding) -> list[tuple[str, str]]:
         )
     if binned := [column.name for column in table if column.knots]:
         rows.append((_some(binned, _MAX_NAMED), "as ramps between quantiles"))
+    for name, labels in encoding.value_labels.items():
+        if shown := [f"{code} is {label}" for code, label in labels.items() if code != label]:
+            rows.append((name, f"has value labels: {_some(shown)}"))
+    negative = _some(encoding.negative, _MAX_NAMED) if encoding.negative else "anything else"
     if encoding.time_column:
-        event = f"{_some(encoding.positive)}" if encoding.positive else "1"
-        rows.append(("the label", f"an event if {event}, at the time in {encoding.time_column}"))
+        event = _some(encoding.positive) if encoding.positive else "1"
+        censored = negative if encoding.positive else "0"
+        rows.append(
+            ("the label", f"an event if {event}, at the time in {encoding.time_column}; censored if {censored}")
+        )
     elif rows and encoding.positive:
-        rows.append(("the label", f"positive if {_some(encoding.positive)}"))
+        rows.append(("the label", f"positive if {_some(encoding.positive)}; negative if {negative}"))
     elif rows and encoding.classes and not encoding.label_shape:
         positive = f"; {encoding.classes[1]} is the positive one" if len(encoding.classes) == 2 else ""
         rows.append(("the label", f"{len(encoding.classes)} classes: {_some(encoding.classes)}{positive}"))

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from fedjax_ssp.data.tables.grid import read_grid
-from fedjax_ssp.data.tables.table import TEXT, TITLE_LINES, Table, Wanted, refuse_repeated, tidy_table
+from fedjax_ssp.data.tables.table import TEXT, TITLE_LINES, Table, Wanted, refuse_repeated, refuse_too_wide, tidy_table
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.text import number_or_nan, read_utf8
 
@@ -59,17 +59,24 @@ def read_delimited(path: Path, wanted: Wanted) -> Table:
 
 def _find_header(path: Path, lines: list[str], wanted: Wanted) -> tuple[int, str, list[str]]:
     """Return how many lines come before the rows, the separator and the columns' names."""
-    readings = [
-        (number, separator, _split(line, separator))
-        for number, line in enumerate(lines, 1)
-        for separator in sorted(_SEPARATORS, key=line.count, reverse=True)
-    ]
+    readings = []
+    for number, line in enumerate(lines, 1):
+        for separator in sorted(_SEPARATORS, key=line.count, reverse=True):
+            cells = _split(line, separator)
+            refuse_too_wide(len(cells), f"{path}, line {number}")
+            if cells and "\n" in cells[-1]:  # a quote is still open, as in a header's cell with a line break
+                spanned, joined = _whole_row(lines[number - 1 :], separator)
+                if names := wanted.header_in(joined):
+                    return number + spanned - 1, separator, names
+            if names := wanted.header_in(cells):
+                return number, separator, names
+            readings.append((number, separator, cells))
     first = next((number for number, line in enumerate(lines, 1) if line.strip()), 0)
     if first and wanted.headers:
-        readings.append((first, _SPACES, _split(re.sub(_SPACES, " ", lines[first - 1].strip()), " ")))
-    for number, separator, cells in readings:
+        cells = _split(re.sub(_SPACES, " ", lines[first - 1].strip()), " ")
         if names := wanted.header_in(cells):
-            return number, separator, names
+            return first, _SPACES, names
+        readings.append((first, _SPACES, cells))
     # `6,5;1,8;0` has three cells either way, and the right reading has the most numbers.
     for number, separator, cells in sorted(readings, key=lambda reading: -sum(map(_is_number, reading[2]))):
         if number != first:
@@ -96,6 +103,16 @@ def _split(line: str, separator: str) -> list[str]:
         return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
     except csv.Error:
         return []
+
+
+def _whole_row(lines: list[str], separator: str) -> tuple[int, list[str]]:
+    """Return how many lines the first row spans, and its cells. It has none if its quotes do not pair up."""
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    try:
+        cells = next(reader)
+    except csv.Error:
+        return 0, []
+    return reader.line_num, cells
 
 
 def _count_in_cells(cells: pd.DataFrame, character: str) -> np.ndarray:

@@ -30,6 +30,7 @@ from fedjax_ssp.text import column_name
 
 MAX_NAME_LENGTH = 1000
 TITLE_LINES = 30
+MAX_COLUMNS = 100_000
 TEXT = pd.StringDtype("pyarrow")
 _log = logging.getLogger(__name__)
 
@@ -46,6 +47,7 @@ class Levels(NamedTuple):
     names: list[str]
     is_ordered: bool = True  # False for a Categorical whose order does not rank its levels
     codes: list[float] | None = None  # behind value labels
+    is_listed: bool = False  # in `data.levels`, and not by the file
 
 
 class Coded(NamedTuple):
@@ -260,6 +262,11 @@ def tidy_table(
 
 def _is_blank(cells: pd.Series) -> np.ndarray:
     return (cells.str.strip() == "").to_numpy(bool) if cells.dtype == TEXT else np.isnan(as_arrow(cells).to_numpy())
+
+
+def refuse_too_wide(columns: int, where: Path | str) -> None:
+    if columns > MAX_COLUMNS:
+        raise InputError(f"{where}: has {columns:,} columns, and the limit is {MAX_COLUMNS:,}. Is it transposed?")
 
 
 def refuse_repeated(names: Sequence[str], where: Path | str) -> None:

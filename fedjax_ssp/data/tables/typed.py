@@ -9,7 +9,16 @@ from pathlib import Path
 import pandas as pd
 import pyarrow as pa
 
-from fedjax_ssp.data.tables.table import TEXT, TITLE_LINES, Levels, Table, Wanted, refuse_repeated, tidy_table
+from fedjax_ssp.data.tables.table import (
+    TEXT,
+    TITLE_LINES,
+    Levels,
+    Table,
+    Wanted,
+    refuse_repeated,
+    refuse_too_wide,
+    tidy_table,
+)
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.text import MAX_TEXT_BYTES, read_text
 
@@ -20,6 +29,7 @@ def read_parquet(path: Path, wanted: Wanted) -> Table:
     import pyarrow.parquet as pq
 
     with blaming(f"{path}: cannot be read as Parquet; is it cut short?"), pq.ParquetFile(path) as file:
+        refuse_too_wide(file.metadata.num_columns, path)
         if file.metadata.num_rows * file.metadata.num_columns > _MAX_PARQUET_CELLS:
             raise InputError(f"{path}: has more cells than the limit of {_MAX_PARQUET_CELLS:,}")
         frame = file.read().to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
@@ -48,7 +58,9 @@ def read_excel(path: Path, wanted: Wanted) -> Table:
                 raise InputError(f"{path}: unpacks to more than the limit of {MAX_TEXT_BYTES // 2**30} GiB")
         book = openpyxl.load_workbook(path, data_only=True, keep_links=False)
         typed = pd.read_excel(book, sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl")
-    sheets = {title: _as_text(sheet).set_axis(sheet.index + 1) for title, sheet in typed.items() if not sheet.empty}
+    sheets = {
+        title: cells_as_text(sheet).set_axis(sheet.index + 1) for title, sheet in typed.items() if not sheet.empty
+    }
     tops = {title: cells[:TITLE_LINES].to_numpy().tolist() for title, cells in sheets.items()}
     found = {}
     for title, rows in tops.items():
@@ -70,6 +82,7 @@ def read_excel(path: Path, wanted: Wanted) -> Table:
 
 
 def frame_table(origin: Path | str, frame: pd.DataFrame, wanted: Wanted) -> Table:
+    refuse_too_wide(frame.shape[1], origin)
     headers = [str(header) for header in frame.columns]
     if not (names := wanted.header_in(headers) or wanted.given_header(len(headers))):
         raise wanted.not_found(origin, [headers])
@@ -78,7 +91,7 @@ def frame_table(origin: Path | str, frame: pd.DataFrame, wanted: Wanted) -> Tabl
         raise InputError(f"{origin}: has no rows")
     named = {place: name for place, name in enumerate(names) if name}
     levels = {name: found for place, name in named.items() if (found := _levels_of(frame.iloc[:, place]))}
-    cells = _as_text(frame)[list(named)].rename(columns=named)
+    cells = cells_as_text(frame)[list(named)].rename(columns=named)
     return Table(origin, cells, unmarked=_stored_as_numbers(frame, names), levels=levels)
 
 
@@ -101,7 +114,7 @@ def _stored_as_numbers(frame: pd.DataFrame, names: list[str]) -> frozenset[str]:
     return frozenset(name for name, (_, column) in zip(names, frame.items(), strict=True) if not is_text(column))
 
 
-def _as_text(frame: pd.DataFrame) -> pd.DataFrame:
+def cells_as_text(frame: pd.DataFrame) -> pd.DataFrame:
     """With numbered columns, and empty cells for the missing values."""
 
     def text(column: pd.Series) -> pd.Series:
