@@ -107,7 +107,7 @@ def test_the_consortium_of_the_manual_finishes_its_study_and_no_site_starts_twic
 
     assert "virginia: max_heart_rate is missing in 26%" in study(describe)
     table, everyone = pd.read_csv(tmp_path / "table/table1.csv").query("site == 'all'"), pd.concat(tables.values())
-    assert table.set_index("column")["mean"]["age"] == pytest.approx(everyone.age.mean())
+    assert table.set_index("column")["mean"]["age"] == pytest.approx(everyone.age.mean(), abs=0.1)  # as sites round it
     assert "Odds ratio" in study(fit, "cleveland", "hungary", "switzerland")
     pooled = pd.concat([rows for name, rows in tables.items() if name != "virginia"])
     pooled = pooled.assign(
