@@ -215,7 +215,7 @@ class TrainedModel:
         if pretrained and not is_record(x) and np.asarray(x, object).ndim <= 1:
             texts = [x] if isinstance(x, str) else list(x)
             if all(isinstance(text, str) for text in texts):
-                return tokenise(pretrained.name, texts, encoding.input_shape[0])
+                return tokenise(pretrained.name, texts, encoding.input_shape[0], encoding.rules)
         if pretrained:
             return token_rows("predict", x, encoding.tokens or 0)
         return packed_like("predict", "x", x, encoding.x_layout) if encoding.x_layout else self._checked(x)

@@ -99,6 +99,7 @@ def test_bytes_charged_are_bytes_sent_and_frozen_weights_stay(variant, dtype, tr
 
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", ["eden", "eden_offers", "eden_models", "top_k", "server_link"])
+@pytest.mark.usefixtures("any_finite_loss")
 def test_add_ons_work_on_real_devices_and_the_short_messages_are_really_sent(variant, traffic, tmp_path):
     keys = WITH_ADD_ONS[variant] | {"fleet.server_mbps": None, "model.name": "mlp", "model.hidden": [100]}
     result = train(REAL | keys, tmp_path, data=DATA)
@@ -242,7 +243,7 @@ def test_a_failed_device_frees_the_gate_and_rejoins_with_its_memory(fault, tmp_p
         return work(worker, **order)
 
     monkeypatch.setattr(Worker, "work", fail_once)
-    monkeypatch.setattr("fedjax_ssp.api._observer", lambda *_: lambda rows: len(jobs_since) > 3)
+    monkeypatch.setattr("fedjax_ssp.api._Observer.__call__", lambda observer, rows: len(jobs_since) > 3)
     keys = {"method.drift_correction": True, "stop.updates": 10**6, "eval.every": 100, "compression.download": "eden"}
     result = train(REAL | keys | {"runtime.timeout": 1}, tmp_path, data=DATA)
     (leave,), back = events(tmp_path, "leave"), events(tmp_path, "join")[-1]

@@ -65,6 +65,7 @@ def test_a_model_trained_on_whole_numbers_takes_fractions():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("any_finite_loss")
 def test_statistics_are_a_weighted_mean_whatever_the_server_optimiser():
     arrays, keys = blobs([3, 5]), {"local.batch_size": 8, "local.steps": 1, "stop.updates": 2, "method.name": "fedavg"}
     keys |= {"method.server_optimizer": "adam", "method.server_learning_rate": 50}

@@ -101,7 +101,8 @@ def test_a_checkpoint_holds_only_the_models_that_a_resume_needs(method, each):
         rows = [row for store in whole.values() if isinstance(store, Rows) for row in store.rows]
         saved = [array for arrays in (whole, *rows) for name, array in arrays.items() if "kernel" in name]
         models.append(sum(array.size for array in saved) / (FEATURES * CLASSES))
-    on_the_server = 2 + len(simulation.executor.accelerators)  # the model, its snapshot, and a sum on each
+    # The model, its snapshot, the last sound model, and a sum on each accelerator.
+    on_the_server = 3 + len(simulation.executor.accelerators)
     assert 1 <= max(models) <= 20 * each + on_the_server
     assert np.mean(models) - len(simulation.executor.accelerators) <= 30
 
