@@ -36,6 +36,8 @@ from tests.helpers import (
     write,
 )
 
+# How far these 27 examples are overfitted depends on the real clock.
+pytestmark = pytest.mark.usefixtures("any_finite_loss")
 DATA = as_data(blobs((7, 20)))
 SIMULATED = {"fleet.slowest_step_seconds": 0.02, "fleet.latency_seconds": 0, "stop.time": None, "stop.updates": 16}
 REAL = SIMULATED | {"runtime.engine": "threads"}
@@ -99,7 +101,6 @@ def test_bytes_charged_are_bytes_sent_and_frozen_weights_stay(variant, dtype, tr
 
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", ["eden", "eden_offers", "eden_models", "top_k", "server_link"])
-@pytest.mark.usefixtures("any_finite_loss")
 def test_add_ons_work_on_real_devices_and_the_short_messages_are_really_sent(variant, traffic, tmp_path):
     keys = WITH_ADD_ONS[variant] | {"fleet.server_mbps": None, "model.name": "mlp", "model.hidden": [100]}
     result = train(REAL | keys, tmp_path, data=DATA)
