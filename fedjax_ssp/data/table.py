@@ -306,7 +306,8 @@ class _Reader:
         if self._declared:
             return held_back.reason_by_name(name)
         tables = [table for table in self._every if name in table.cells]
-        by_numbers = held_back.reason_by_name_and_numbers(tables, name) if self._obeys_declarations else None
+        is_checked = self._obeys_declarations or self._consent
+        by_numbers = held_back.reason_by_name_and_numbers(tables, name) if is_checked else None
         return by_numbers or features.reason_to_hold_back(tables, name)
 
     def _refuse_many_levels(self, found: dict[str, Feature], guesses: Guesses) -> None:
