@@ -234,9 +234,12 @@ class Run(Generic[C]):
         for part in self.parts:
             summary |= part.summary(self.time)
         # After the parts, since a served run also counts the rows of the sites that came late.
-        unlabelled = summary["unlabelled_rows"]
-        summary["rows_read"] = summary["examples"] + unlabelled
-        summary["rows_left_out"] = {"no label": unlabelled} if unlabelled else {}
+        left_out = {"no label": summary["unlabelled_rows"]} | experiment.lines_left_out
+        used = summary["examples"]
+        if experiment.documents is not None:  # the examples are windows, which cut across the lines of a file
+            summary["documents"] = used = experiment.documents
+        summary["rows_read"] = used + sum(left_out.values())
+        summary["rows_left_out"] = {reason: count for reason, count in left_out.items() if count}
         return summary
 
     def by_device(self) -> list[Row]:

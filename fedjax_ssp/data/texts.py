@@ -44,7 +44,7 @@ def read(corpus: Corpus, config: Config, how: Reading) -> Dataset:
     _require_alike([*records, *tests], lambda record: isinstance(record.content, str), "a document", "a chat")
     _require_alike(records, lambda record: record.device is not None, "of a named device", "of no device")
     if isinstance(records[0].content, str):
-        data = _documents(records, tests, config, tokenizer)
+        data = replace(_documents(records, tests, config, tokenizer), documents=len(records) + len(tests))
     elif tokenizer is None:
         raise InputError(f"{keys.source}: chats need a template, from model.pretrained or data.tokenizer")
     else:
@@ -58,7 +58,10 @@ def read(corpus: Corpus, config: Config, how: Reading) -> Dataset:
         data = Dataset(train, test, form="chat", group_column=None if group == "none" else group)
         if shared := {record.person for record in records} & {record.person for record in tests} - {None}:
             raise InputError(f"data.test: {len(shared):,} of its people are also in data.source, by their {group}")
-    return replace(data, origin=keys.source, vocabulary=vocabulary_of(config))
+    left_out = {reason: count for reason, count in left_out.items() if count}
+    for reason, count in left_out.items():
+        _log.info("%s of %s lines are left out, for %s.", f"{count:,}", f"{lines:,}", reason)
+    return replace(data, origin=keys.source, vocabulary=vocabulary_of(config), lines_left_out=left_out)
 
 
 def vocabulary_of(config: Config) -> int | None:
@@ -159,8 +162,9 @@ def _chats(records: list[Record], chats: ChatFormat, keys: DataConfig, may_cut: 
             "keep all of them whole, or a lower value to cut them."
         )
     if is_cut.any():
-        said = "%s of %s chats are cut at data.max_tokens, and %s of those before any answer, so are left out. %s."
-        _log.warning(said, f"{is_cut.sum():,}", f"{len(records):,}", f"{np.sum(~has_answer):,}", longest)
+        _log.warning(
+            "%s of %s chats are cut at data.max_tokens. %s.", f"{is_cut.sum():,}", f"{len(records):,}", longest
+        )
     devices, people = ([record[at] for record in records] for at in (2, 3))
     ids = (None if None in own else np.array(own) for own in (devices, people))
     return Examples(x, y, *ids).take(has_answer)

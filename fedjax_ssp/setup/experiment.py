@@ -51,6 +51,8 @@ class Experiment:
     shapes: Shapes
     file_digests: list[str]
     plans: Plans
+    lines_left_out: dict[str, int]  # as in `Dataset`
+    documents: int | None
 
     @property
     def config(self) -> Config:
@@ -149,5 +151,17 @@ def assemble(federation: Federation, dataset: Dataset, own: UserCode, reuse: Reu
         # Nothing may keep hold of the whole data set.
         data, digest = data.only(devices_of_this_host(workload.step_time)), partial(str, digest())
     federation = replace(federation, data=data)
-    experiment = Experiment(federation, digest, own, network, task, workload, shapes, dataset.file_digests, plans)
+    experiment = Experiment(
+        federation,
+        digest,
+        own,
+        network,
+        task,
+        workload,
+        shapes,
+        dataset.file_digests,
+        plans,
+        dataset.lines_left_out,
+        dataset.documents,
+    )
     return experiment.with_config(with_keys(config, spans_in_seconds(config, workload.slowest_job())))

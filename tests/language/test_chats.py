@@ -14,7 +14,7 @@ from fedjax_ssp.data.chats import ChatFormat
 from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.tokenizer import HubTokenizer
 from fedjax_ssp.data.tokens import with_next_tokens
-from tests.language.samples import CHARACTERS, chat, configured, write_lines, write_tokenizer
+from tests.language.samples import CHARACTERS, SHORT, TINY, chat, configured, write_lines, write_tokenizer
 
 PROMPT = "{{ 'assistant:' if add_generation_prompt }}"
 PLAIN = "{% for m in messages if m.role != 'developer' %}{{ m.role }}:{{ m.content }}<end>{% endfor %}" + PROMPT
@@ -173,6 +173,20 @@ def test_chats_are_cut_only_if_the_config_sets_the_length():
     with pytest.raises(fs.InputError, match=r"1 of 2 chats .* line 2\. Set data\.max_tokens = 117"):
         load(lines, {})
     assert len(load(lines, {"data.max_tokens": 64}).train.x) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("lines", "used", "left_out"),
+    [
+        ([chat("Q", "A")] * 18 + [chat("Q" * 40, "A")] * 2, "examples", {"no answer within data.max_tokens": 2}),
+        ([{"text": "some words"}] * 18 + [{"text": " "}] * 2, "documents", {"no text": 2}),
+    ],
+)
+def test_the_summary_accounts_for_every_line(lines, used, left_out, one_accelerator):
+    keys = {"data.source": write_lines("a.jsonl", lines), "data.tokenizer": write_tokenizer("own", PLAIN)}
+    summary = fs.train(config=configured(SHORT, TINY, keys, {"data.max_tokens": 20, "stop.updates": 2})).summary
+    assert (summary["rows_read"], summary[used], summary["rows_left_out"]) == (20, 18, left_out)
 
 
 def test_a_run_of_format_3_reads_its_chats_as_it_began():
