@@ -9,6 +9,7 @@ from fedjax_ssp.analysis import table_one
 from fedjax_ssp.analysis.description import Described
 from fedjax_ssp.analysis.validation import Validation
 from fedjax_ssp.config import Config, to_toml
+from fedjax_ssp.data.summaries import require_event_codes
 from fedjax_ssp.data.survival import kaplan_meier
 from fedjax_ssp.disclosure.tables import Description
 from fedjax_ssp.errors import InputError
@@ -43,6 +44,7 @@ def finish_description(
         )
     if table_one.ALL in sites and len(sites) > 1:
         raise InputError(f"a site is called {table_one.ALL}, as the whole is in {_TABLE}. Rename it.")
+    require_event_codes([description.event_codes for description in sites.values() if description], config.data)
     rows = table_one.csv_rows(entries := table_one.entries(sites, config.privacy.smallest_cell))
     tables = {site: one.life_table for site, one in sites.items() if one and one.life_table}
     curves = {site: kaplan_meier([table]) for site, table in tables.items()}

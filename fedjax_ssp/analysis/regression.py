@@ -144,8 +144,8 @@ class Regression:
     def _rows(self, totals: Totals, incomplete: int) -> dict[str, Any]:
         """Account for every row that was read."""
         data = self._data
-        counts = {"rows": totals.rows, "people": totals.people, "events": totals.events, "incomplete": incomplete}
-        counts = {name: round(count) for name, count in counts.items()}
+        exact = {"rows": totals.rows, "people": totals.people, "events": totals.events, "incomplete": incomplete}
+        counts = {name: round(count) for name, count in exact.items()}
         is_rounded = False
         if self._config.is_served:
             counts, is_rounded = stored_counts(counts, data.rounding, self._config.privacy.smallest_cell)

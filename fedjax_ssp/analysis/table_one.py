@@ -55,7 +55,7 @@ def csv_rows(table: Sequence[Entry]) -> list[dict[str, Any]]:
     rows = []
     for site in table[0].cells:
         for entry in table:
-            blank = {"site": site, "column": entry.column}
+            blank: dict[str, Any] = {"site": site, "column": entry.column}
             blank |= dict.fromkeys(("level", "count", "missing", "mean", "sd", "rounded", "approximate"))
             cells = entry.cells[site]
             if cells is None:

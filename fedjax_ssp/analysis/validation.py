@@ -128,7 +128,7 @@ def _read(sent: Any, encoding: Encoding) -> Scored | None:
     counts = dict[str, NonNegativeInt]
     shapes = {"examples": int, "scores": dict[str, FiniteFloat | None], "weights": tuple[FiniteFloat, ...]}
     shapes |= {"left_out": counts, "filled_in": counts, "is_rounded": bool, "is_capped": bool, "is_withheld": bool}
-    fields = {name: TypeAdapter(shape).validate_python(sent[name]) for name, shape in shapes.items()}
+    fields: Row = {name: TypeAdapter(shape).validate_python(sent[name]) for name, shape in shapes.items()}
     scored = Scored(groups=np.asarray(sent["groups"], float).reshape(-1, 3), **fields)
     if scored.is_withheld or len(encoding.classes or ()) > 2:
         weights = 0

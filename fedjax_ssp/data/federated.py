@@ -20,7 +20,7 @@ from fedjax_ssp.data.encoding import (
     with_scaling,
     with_target_scaling,
 )
-from fedjax_ssp.data.labels import IGNORED, class_weights, find_classes, has_ignored_labels
+from fedjax_ssp.data.labels import IGNORED, class_weights, find_classes, has_ignored_labels, negative_labels
 from fedjax_ssp.data.partition import partition
 from fedjax_ssp.data.pixels import are_bytes, are_fractions, are_pixels
 from fedjax_ssp.data.rules import Rules
@@ -307,6 +307,7 @@ def find_encoding(data: Dataset, config: DataConfig, own_loss: bool) -> Encoding
         tokens,
         config.pool,
         positive=config.positive or None,
+        negative=negative_labels(data, config.positive),
         fractions=are_numbers and x.ndim > 2 and bool(are_fractions(x)),
         missing=config.missing or [],
         time_column=config.time_column and column_name(config.time_column),

@@ -13,7 +13,7 @@ from fedjax_ssp.data.federated import encoding_for, in_alphabet, stored
 from fedjax_ssp.data.labels import IGNORED, has_an_order
 from fedjax_ssp.data.sources import find_data
 from fedjax_ssp.data.splits import Split, split_rows
-from fedjax_ssp.data.summaries import Summary, misfit_with
+from fedjax_ssp.data.summaries import Summary, event_codes_in, misfit_with
 from fedjax_ssp.data.survival import LifeTable, life_table
 from fedjax_ssp.data.table_question import COLUMNS, OwnRows
 from fedjax_ssp.data.validation import with_validation_share
@@ -120,6 +120,7 @@ class OwnFile:
             life_table=self._life_table(training.y) if encoding.time_column else None,
             unlabelled=data.unlabelled,
             value_labels=data.value_labels,
+            event_codes=event_codes_in(data, self._keys),
         )
 
     def digest(self) -> str:

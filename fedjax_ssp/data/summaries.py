@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ from fedjax_ssp.data.encoding import (
 from fedjax_ssp.data.federated import FederatedData, find_encoding
 from fedjax_ssp.data.labels import class_weights, has_an_order
 from fedjax_ssp.data.rules import Rules
+from fedjax_ssp.data.spelling import is_among
 from fedjax_ssp.data.survival import LifeTable
 from fedjax_ssp.data.table_question import COLUMNS, Known
 from fedjax_ssp.errors import InputError
@@ -62,6 +63,7 @@ class Summary(NamedTuple):
     unlabelled: int = 0  # the rows that are left out for that, which `examples` does not count
     rounding: int = 1  # the multiple to which its counts are rounded
     value_labels: dict[str, dict[str, str]] | None = None
+    event_codes: list[str] | None = None  # for survival, those of `data.positive` that some row has
 
 
 def read_summary(text: str) -> Summary:
@@ -134,7 +136,10 @@ def agree(
     """
     kept, every = kept or {}, list(summaries.values())
     stand_in, sizes = _stand_in(every, config), np.array([one.training_examples for one in every])
-    if kept.get("rules", Rules()).reads_literally:
+    stand_in = replace(stand_in, rules=kept.get("rules", Rules()))
+    if stand_in.rules.obeys_declarations:
+        require_event_codes([one.event_codes for one in every], config)
+    if stand_in.rules.reads_literally:
         encoding = Encoding(**kept)
     elif problems := misfits(summaries) or odd_kinds(summaries) or odd_values(summaries, config):
         raise InputError("\n".join(f"{name}: {problem}" for name, problem in problems.items()))
@@ -151,6 +156,21 @@ def agree(
         unlabelled=sum(one.unlabelled for one in every),
         rounding=max(one.rounding for one in every),
     )
+
+
+def event_codes_in(data: Dataset, config: DataConfig) -> list[str] | None:
+    """Return the codes of `data.positive` that a table of times to an event has."""
+    if not config.time_column:
+        return None
+    return [code for code in config.positive if any(is_among(label, [code]) for label in data.event_labels)]
+
+
+def require_event_codes(found: Sequence[list[str] | None], config: DataConfig) -> None:
+    """Refuse a code that no device has, since the rows that were meant would count as censored."""
+    present = {code for codes in found for code in codes or ()}
+    absent = [code for code in config.positive if code not in present]
+    if absent and None not in found:
+        raise InputError(f"data.positive: no row of any site has the label {absent[0]!r}")
 
 
 def _stand_in(every: list[Summary], config: DataConfig) -> Dataset:
@@ -197,7 +217,7 @@ def _refuse_undecided_positive(every: list[Summary], stand_in: Dataset) -> None:
     if len(rows) != 2 or has_an_order(list(rows)) or stand_in.label_numbers:
         return
     doubt = sum(2 * (one.rounding // 2) for one in every)
-    if doubt and abs(np.subtract(*rows.values())) <= doubt:
+    if doubt and max(rows.values()) - min(rows.values()) <= doubt:
         line = config_line("data.positive", [str(min(rows, key=rows.__getitem__))])
         raise InputError(
             f"data.positive: the two classes are about equally common. Name the positive one, as in {line}"

@@ -150,7 +150,7 @@ class _Rows:
             for members in study.groups & study.has_value[study.columns.tolist().index(column)]:
                 mask = np.zeros(len(self._person), bool)
                 mask[self._places[id(study)]] = members
-                sets[hashlib.sha256(mask).digest()] = mask
+                sets[hashlib.sha256(mask.data).digest()] = mask
         return sets
 
     def _exposure(self, sets: list[np.ndarray], smallest_cell: int) -> int:

@@ -143,8 +143,9 @@ OUTPUTS = (
     Output(
         "Survival counts",
         _studies("with `data.time_column`", *_ALL_THREE, only_if=lambda config: config.data.time_column),
-        ("summary.life_table", "describe.life_table"),
-        "How many people had had the event, and how many had left follow-up, at each of up to 250 round times.",
+        (*_named("summary", "life_table event_codes"), *_named("describe", "life_table event_codes")),
+        "How many people had had the event, and how many had left follow-up, at each of up to 250 round times. "
+        "Which of the study's codes for the event occur here.",
         "Each count is rounded to a multiple of {K}. The times end while {K} people are still followed.",
     ),
     Output(

@@ -12,6 +12,7 @@ from fedjax_ssp.data.declared import listed_in
 from fedjax_ssp.data.histograms import FINER, Histogram
 from fedjax_ssp.data.levels import listed_levels
 from fedjax_ssp.data.spelling import is_among
+from fedjax_ssp.data.summaries import event_codes_in
 from fedjax_ssp.data.survival import LifeTable
 from fedjax_ssp.disclosure.cells import People, rounded, rounding_step
 from fedjax_ssp.disclosure.means import Mean, codes_of, released_mean
@@ -32,6 +33,7 @@ class Description(NamedTuple):
     capped: list[str]  # the columns in which one person's extreme value was capped
     is_rounded: bool
     life_table: LifeTable | None
+    event_codes: list[str] | None  # those of `data.positive` that some row has
 
 
 class Level(NamedTuple):
@@ -117,6 +119,7 @@ class SiteTable:
             [column for column, mean in means.items() if mean and mean.is_capped],
             rounding > 1,
             released_life_table(y[is_followed, 0], people.take(is_followed), rounding) if self._time else None,
+            event_codes_in(self.data, self._config.data),
         )
 
     def _count_levels(self, column: str) -> list[Level] | None:

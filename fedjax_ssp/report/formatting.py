@@ -80,8 +80,9 @@ def _counted(counts: Mapping[str, int]) -> str:
     return "; ".join(f"{name}, {count:,}" for name, count in counts.items())
 
 
-def interval_texts(estimate: float, low: float, high: float, digits: int = 4) -> list[str]:
+def interval_texts(figures: Iterable[float], digits: int = 4) -> list[str]:
     """Return an estimate and its interval with enough digits to tell them apart, as for an odds ratio a dollar."""
+    estimate, low, high = figures
     width = high - low
     if 0 < width < abs(estimate) < math.inf:
         digits = min(max(digits, math.ceil(math.log10(abs(estimate) / width)) + 2), 15)
@@ -104,7 +105,7 @@ def coefficient_table(rows: Iterable[Mapping[str, Any]], family: str) -> tuple[l
         ends = [row[name] for name in ("estimate", "ci_low", "ci_high")]
         ends = [math.exp(min(one, 700)) for one in ends] if family in RATIOS else ends
         p_value = "-" if row["p_value"] is None else "< 0.0001" if row["p_value"] < 1e-4 else f"{row['p_value']:.2g}"
-        middle, low, high = interval_texts(*ends)
+        middle, low, high = interval_texts(ends)
         interval = [middle, f"{low} to {high}"] if family in RATIOS else [f"{low} to {high}"]
         return [row["term"], f"{row['estimate']:.4g}", f"{row['std_error']:.4g}", *interval, p_value]
 

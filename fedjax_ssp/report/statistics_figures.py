@@ -111,7 +111,7 @@ def forest(rows: Rows, ratio: str | None) -> Figure:
     axes.set_yticks(places, [short(row["term"]) for row in rows])
     axes.set(xlabel=f"{ratio or 'Coefficient'}, with its 95% interval", ylim=(len(rows) - 0.4, -0.6))
     axes.secondary_yaxis("right").set_yticks(
-        places, ["{} ({} to {})".format(*interval_texts(*one, digits=3)) for one in values.T]
+        places, ["{} ({} to {})".format(*interval_texts(one, digits=3)) for one in values.T]
     )
     return figure
 

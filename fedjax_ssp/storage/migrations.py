@@ -18,7 +18,7 @@ _RULES_UP_TO_3 = {
     "follows_transformers": False,
 }
 # The fields that an encoding and its columns have gained since format 3. In an older model they are empty.
-_ADDED_TO_ENCODING = ("value_labels",)
+_ADDED_TO_ENCODING = ("value_labels", "negative")
 _ADDED_TO_COLUMN = ("order",)
 _RULES_UP_TO_2 = {
     "reads_literally": True,

@@ -38,6 +38,11 @@ def test_it_equals_pandas_and_covers_rows_with_no_label(tmp_path):
     assert main([*command, "--out", str(tmp_path)]) == 2 and (tmp_path / "report.html").read_text() == "mine"
 
 
+def test_a_code_for_the_event_that_no_site_has_is_refused():
+    with pytest.raises(fs.InputError, match=r"data\.positive: no row of any site has the label 'yse'"):
+        table_of(ROWS, data={"time_column": "age", "positive": ["yes", "yse"]})
+
+
 def test_times_are_never_levels():
     with pytest.raises(fs.InputError, match=r"data\.time_column: holds times"):
         table_of(ROWS, data={"time_column": "age", "categories": ["age"]})

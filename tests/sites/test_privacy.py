@@ -103,6 +103,7 @@ def test_sites_train_until_their_budgets_are_spent_and_a_new_run_gets_none_back(
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("any_finite_loss")
 @pytest.mark.parametrize("level", ["example", "device"])
 def test_real_noise_has_the_stated_spread_and_does_not_come_from_the_seed(level, tmp_path):
     blank, kernels = pd.DataFrame(np.zeros((60, 600))).add_prefix("x").assign(ill=["no", "yes"] * 30), []
