@@ -1,7 +1,7 @@
 """The approval text, `--dry-run` and the manual's table, all made from the declarations in `outputs.py`."""
 
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fedjax_ssp.config import Config, code_references
@@ -18,6 +18,36 @@ _UPDATES_RISK = (
     "A dishonest coordinator could use the updates to reconstruct individual rows. Only DP-SGD or secure aggregation "
     "prevents that."
 )
+# For --dry-run. A field that is in none of these three is shown by its own name.
+_OF_THE_TABLE = {
+    "summary.examples": "rows with an outcome",
+    "summary.training_examples": "rows for training",
+    "summary.evaluated_examples": "rows for testing",
+    "summary.unlabelled": "rows with no outcome",
+    "summary.rounding": "counts are multiples of",
+    "summary.digest": "hash of the table",
+    "summary.labels": "classes of the outcome",
+    "summary.label_counts": "rows in each class",
+    "summary.group_column": "column that identifies people",
+    "table.rows": "rows in the figures below",
+    "table.left_out": "columns that are held back",
+    "table.with_missing": "columns with a missing value",
+    "describe.is_rounded": "counts are rounded",
+    "describe.capped": "columns with a capped value",
+}
+_OF_A_COLUMN: dict[str, Callable[[Any], str]] = {
+    "table.given": lambda count: f"{count:,} values",
+    "table.non_zero": lambda count: f"about {count:,} not zero",
+    "describe.missing": lambda count: f"{count:,} missing",
+    "describe.levels": lambda rows: "rows by level: " + ", ".join(f"{level} {count}" for level, count in rows.items()),
+    "describe.unnamed": lambda count: f"{count:,} in rare levels",
+    "table.categories": lambda names: f"the categories {_shown(names)}",
+    "table.orders": lambda names: f"in the order {_shown(names)}",
+    "table.units": lambda unit: f"the unit {unit}",
+    "table.moments": lambda moments: f"mean {moments[1]:.6g}, SD {moments[2] ** 0.5:.6g}" if moments[0] else "",
+    "table.histograms": lambda histogram: f"a histogram of {len(histogram[1])} bars",
+}
+_SAID_ALREADY = ("table.columns", "summary.columns")
 
 
 def approval_text(kind: str, config: Config, asker: str, columns: str, rare_levels: Sequence[str] = ()) -> str:
@@ -37,12 +67,19 @@ def approval_text(kind: str, config: Config, asker: str, columns: str, rare_leve
 
 def dry_run_text(kind: str, config: Config, fields: Mapping[str, Any]) -> str:
     """Return the values that would leave at the start of a study, given them as `gate.fields_in` names them."""
-    lines = ["  The values that it would send at the start:"]
-    for output in outputs_of(kind, config):
-        if names := [name for name in output.fields if name in fields]:
-            lines.append(f"    {output.title}")
-            lines += [f"      {name.partition('.')[2]}: {_shown(name, fields)}" for name in names]
-    return "\n".join(lines)
+    declared = dict.fromkeys(name for output in outputs_of(kind, config) for name in output.fields if name in fields)
+    lines = [
+        f"{_OF_THE_TABLE.get(name, name.partition('.')[2].replace('_', ' '))}: {_shown(fields[name])}"
+        for name in declared
+        if name not in _OF_A_COLUMN and name not in _SAID_ALREADY
+    ]
+    for place, column in enumerate(fields.get("table.columns", ())):
+        facts = []
+        for name in filter(_OF_A_COLUMN.get, declared):
+            value = fields[name].get(column) if isinstance(fields[name], dict) else fields[name][place]
+            facts.append(value and _OF_A_COLUMN[name](value))
+        lines.append(f"column {column}: {'; '.join(filter(None, facts)) or 'its name'}")
+    return "\n".join(["  The values that it would send at the start:", *(f"    {_cut(line)}" for line in lines)])
 
 
 def manual_table() -> str:
@@ -103,11 +140,13 @@ def _paragraph(text: str) -> list[str]:
     return textwrap.wrap(text, _WIDTH, initial_indent="    - ", subsequent_indent="      ", break_on_hyphens=False)
 
 
-def _shown(name: str, fields: Mapping[str, Any]) -> str:
-    value = fields[name]
-    if name == "table.moments":
-        value = [f"mean {mean:.6g}, SD {variance**0.5:.6g}" if rows else "-" for rows, mean, variance in value]
-    if name in ("table.moments", "table.given", "table.non_zero", "describe.missing"):
-        value = "; ".join(f"{column} {one}" for column, one in zip(fields["table.columns"], value, strict=True))
-    text = printable(str(value))
-    return text if len(text) <= _MAX_SHOWN else f"{text[:_MAX_SHOWN]} and so on"
+def _shown(value: Any) -> str:
+    if isinstance(value, dict):
+        return "; ".join(f"{key}: {_shown(item)}" for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return ", ".join(f"({_shown(item)})" if isinstance(item, list | tuple) else _shown(item) for item in value)
+    return "yes" if value is True else str(value)
+
+
+def _cut(line: str) -> str:
+    return printable(line if len(line) <= _MAX_SHOWN else f"{line[:_MAX_SHOWN]} and so on")

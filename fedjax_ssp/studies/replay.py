@@ -11,17 +11,21 @@ from flax.traverse_util import flatten_dict
 
 from fedjax_ssp.config import with_keys
 from fedjax_ssp.core.variables import Variables
+from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.sources import find_data
+from fedjax_ssp.data.summaries import Summary
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.features import refuse_use
 from fedjax_ssp.loop import play
-from fedjax_ssp.setup.experiment import Experiment, prepare
+from fedjax_ssp.reuse import Reuse
+from fedjax_ssp.setup.experiment import Experiment, assemble, prepare
 from fedjax_ssp.setup.federation import find_sites
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.simulate.serial import SerialExecutor
 from fedjax_ssp.storage.folder import RunFolder, read_json
 from fedjax_ssp.storage.journal import read_event
 from fedjax_ssp.storage.saved_model import read_model
+from fedjax_ssp.storage.site_summaries import site_summaries
 
 _READ_REPORTS_EVERY = 4096
 
@@ -52,10 +56,20 @@ def largest_difference(folder: RunFolder, source: str | None, trust_code: bool =
         data = replace(data, roster=manifest["devices"])
     with blaming("--data: is not what the devices trained on"):
         experiment = prepare(config, data, UserCode(), earlier=manifest, kept=kept)
+    if is_served:
+        experiment = _with_disclosed_sizes(experiment, data, folder)
     replayed = replay(experiment, folder).collections()
     flat = flatten_dict(replayed)
     differences = [np.abs(flat[path].astype(float) - leaf).max() for path, leaf in flatten_dict(saved).items()]
     return float(np.max(jax.tree.leaves(differences)))
+
+
+def _with_disclosed_sizes(experiment: Experiment, data: Dataset, folder: RunFolder) -> Experiment:
+    """The coordinator weighed each site by the number of examples that it disclosed, which may be rounded."""
+    summaries, federation = site_summaries(read_json(folder.sites)), experiment.federation
+    sizes = [Summary(*summaries[str(name)]).training_examples if name in summaries else 0 for name in federation.names]
+    federation = replace(federation, data=replace(federation.data, told_sizes=np.array(sizes)))
+    return assemble(federation, data, UserCode(), Reuse())
 
 
 def replay(experiment: Experiment, folder: RunFolder) -> Variables:

@@ -180,9 +180,9 @@ def test_a_ridge_is_that_of_scikit_learn():
 )
 def test_a_fit_that_does_not_exist_is_named(rows, named, tmp_path):
     with pytest.raises(fs.RunError, match=named):
-        newton(rows, "ill", "hospital", tmp_path)
+        newton(rows, "ill", "hospital", tmp_path, data__group_column="none")
     assert not (tmp_path / "coefficients.csv").exists()
-    result = newton(rows, "ill", "hospital", model__ridge=1)
+    result = newton(rows, "ill", "hospital", model__ridge=1, data__group_column="none")
     assert pd.Series(result.summary["notes"]).str.contains(named).any() and as_table(result).p_value.isna().all()
 
 

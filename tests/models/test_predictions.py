@@ -10,7 +10,8 @@ from sklearn.metrics import r2_score
 
 import fedjax_ssp as fs
 from fedjax_ssp.cli import main
-from fedjax_ssp.scoring.tally import _log_odds
+from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.scoring.tally import log_odds_of
 from tests.helpers import experiment, train, write
 
 RNG = np.random.default_rng(0)
@@ -88,7 +89,7 @@ def test_each_target_is_scaled_by_itself():
 
 
 def test_ranks_survive_where_probabilities_saturate():
-    odds = _log_odds(np.array([[0, 800.0, -5], [0, 900, -5], [1, 2, 3]]))
+    odds = log_odds_of(Encoding([0, 1, 2], (1,), (), False), np.array([[0, 800.0, -5], [0, 900, -5], [1, 2, 3]]))
     assert odds[0, 1] < odds[1, 1] and odds[2, 0] == pytest.approx(1 - np.logaddexp(2, 3))
 
 

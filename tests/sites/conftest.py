@@ -28,3 +28,13 @@ def answers(monkeypatch):
     seen, answer = [], Site.answer
     monkeypatch.setattr(Site, "answer", lambda site, order: seen.append(found := answer(site, order)) or found)
     return seen
+
+
+@pytest.fixture
+def exact_figures(monkeypatch):
+    """The simulator scales and weighs by exact means and counts, so sites must too for the two models to be equal."""
+    from fedjax_ssp.disclosure import site_file, tables
+    from fedjax_ssp.disclosure.means import Mean
+
+    monkeypatch.setattr(tables, "released_mean", lambda values, _: Mean(len(values), values.mean(), values.std()))
+    monkeypatch.setattr(site_file, "rounding_step", lambda *_: 1)

@@ -10,6 +10,7 @@ from tests.sites.federation import KEYS, SOON, TABLES, Federation
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("exact_figures")
 def test_the_manuals_transform_and_personal_weights_are_served_and_continued_as_simulated(
     tmp_path, answers, monkeypatch
 ):

@@ -9,8 +9,6 @@ import pytest
 import fedjax_ssp as fs
 from fedjax_ssp.deploy.sites import join
 from fedjax_ssp.deploy.sites.site import Site
-from fedjax_ssp.disclosure import site_file, tables
-from fedjax_ssp.disclosure.means import Mean
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.trust.client import Client
 from fedjax_ssp.storage.folder import RunFolder
@@ -24,10 +22,8 @@ def assert_replays(federation):
 
 
 @pytest.mark.slow
-def test_rounds_give_the_simulators_model_and_each_site_has_it(tmp_path, monkeypatch):
-    # The simulator scales and weighs by exact figures, so the sites must too for the two models to be equal.
-    monkeypatch.setattr(tables, "released_mean", lambda values, _: Mean(len(values), values.mean(), values.std()))
-    monkeypatch.setattr(site_file, "rounding_step", lambda *_: 1)
+@pytest.mark.usefixtures("exact_figures")
+def test_rounds_give_the_simulators_model_and_each_site_has_it(tmp_path):
     federation, keys = Federation(tmp_path, *TABLES), {"method.name": "scaffold", "stop.updates": 12}
     sites = [federation.join(name) for name in TABLES]
     result = federation.serve(keys).result(SOON)
