@@ -28,7 +28,7 @@ def templates_of(model: str, rules: Rules, key: str = "model.pretrained") -> dic
     saved = hub.read_settings(hub.optional_file(model, "tokenizer_config.json", key)).get("chat_template")
     with blaming(f"{key}: the chat template of {model} is damaged"):
         paths = {name: hub.optional_file(model, TEMPLATE_FILES[name], key) for name in names}
-        found = {name: path.read_text(encoding="utf-8") for name, path in paths.items() if path}
+        found: dict[str, Any] = {name: path.read_text(encoding="utf-8") for name, path in paths.items() if path}
         if not found and isinstance(saved, list):
             found = {template["name"]: template["template"] for template in saved}
         elif not found:

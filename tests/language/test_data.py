@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import flax.linen as nn
 import jax
@@ -63,6 +64,14 @@ def test_a_file_gives_one_result_however_it_was_saved(suffix, tmp_path):
     for path, content in zip(paths, [*saved, gzip.compress(saved[0])], strict=True):
         path.write_bytes(content)
     assert len({read(path).digest() for path in paths}) == 1
+
+
+def test_a_packed_file_is_measured_unpacked(tmp_path, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=40 * 10**6))
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b'{"text": "again"}\n' * 10**5))
+    assert (tmp_path / "a.jsonl.gz").stat().st_size < 10**4
+    with pytest.raises(fs.InputError, match="over 1 MB of text would not fit in memory"):
+        read(tmp_path / "a.jsonl.gz")
 
 
 def test_each_file_of_a_folder_is_a_device_unless_another_number_is_asked_for(tmp_path):

@@ -87,6 +87,17 @@ def test_a_run_records_its_revision_and_keeps_it_after_an_upload(fake_hub):
     assert hub.family("org/model") == "qwen2"
 
 
+def test_a_site_chooses_the_revision_that_it_downloads():
+    pytest.importorskip("cryptography")
+    from fedjax_ssp.deploy.sites.policy import Policy
+
+    asked = fs.Config(model={"pretrained": f"org/model@{SECOND}"}, runtime={"engine": "sites"}).model_dump_json()
+    for allowed in ("org/model", f"org/model@{SECOND}"):
+        assert Policy(allowed=[allowed]).accept(asked).model.pretrained == allowed
+    with pytest.raises(fs.InputError, match=f"the coordinator names 'org/model@{SECOND}'"):
+        Policy(allowed=[f"org/model@{FIRST}"]).accept(asked)
+
+
 @pytest.mark.parametrize("key", ["model.pretrained", "data.tokenizer"])
 def test_a_local_file_is_not_looked_up_on_the_hub(key, fake_hub):
     write(Path("model.pt"), "")
