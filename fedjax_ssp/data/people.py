@@ -111,6 +111,12 @@ def person_ids(tables: Sequence[Table], name: str) -> np.ndarray:
     return np.concatenate([hashes(table) for table in tables])
 
 
+def each_row_is_a_person(tables: Sequence[Table], names: Collection[str]) -> bool:
+    """Return whether one of these columns is named like a person's id, and has another value in every row."""
+    named = (name for name in names if held_back.names_a_person(name) and name not in _VAGUE)
+    return any(len(np.unique(ids)) == len(ids) for ids in (person_ids(tables, name) for name in named))
+
+
 def has_repeats(ids: np.ndarray) -> bool:
     return bool(pd.Series(ids[ids != NOBODY]).duplicated().any())
 

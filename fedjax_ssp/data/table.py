@@ -474,7 +474,8 @@ class _Reader:
                 people.refuse_people_in_both(self._every, group, ids, self._split)
             return np.where(ids == people.NOBODY, inputs, ids), group
         if named and has_copies(columns, inputs[: self._split]):
-            if self._guesses and self._keys.group_column != "none":
+            is_settled = self._keys.group_column == "none"
+            if self._guesses and not (is_settled or people.each_row_is_a_person(self._every, self._names)):
                 raise self._guesses.copies(self._split - len(np.unique(inputs[: self._split])))
             return inputs, COPIES
         return None, None

@@ -201,6 +201,8 @@ def test_copies_of_rows_are_refused_until_the_config_calls_them_independent(tmp_
     (line,) = printed_lines(refusal.value)
     found = newton(keys | line).coefficients[1]["std_error"]
     assert found == pytest.approx(smf.ols("label ~ x + z", twice).fit().bse.x)
+    twice.assign(patient_id=range(200)).to_csv(tmp_path / "rows.csv", index=False)
+    assert newton(keys).coefficients[1]["std_error"] == pytest.approx(found)
 
 
 def regions(folder):
