@@ -51,7 +51,9 @@ def refuse_units(table: Table) -> None:
         for name in firsts
     )
     if any(are_above_numbers) and all((table.cells[name] == cell).sum() <= 1 for name, cell in firsts.items()):
-        raise table.error(0, f"looks like a row of units ({', '.join(list(firsts.values())[:4])[:80]}). Delete it.")
+        raise table.error(
+            0, f"looks like a row of units or headings ({', '.join(list(firsts.values())[:4])[:80]}). Delete it."
+        )
 
 
 def _are_numbers(cells: pa.ChunkedArray) -> bool:

@@ -92,7 +92,8 @@ class _Reader:
         if self._label and self._obeys_declarations:
             label_column.refuse_censoring_flag(self._label, keys)
 
-        every, self._value_labels = [*train.values(), *test.values()], {}
+        every = [*train.values(), *test.values()]
+        self._value_labels: dict[str, dict[str, str]] = {}
         if self._obeys_declarations:
             every, self._value_labels = with_value_labels(every, self._use, how.model.value_labels if how.model else ())
         every = [self._prepared(table) for table in every]

@@ -70,7 +70,7 @@ def with_value_labels(
     """
     cells: list[dict[str, pd.Series]] = [{} for _ in tables]
     levels = [dict(table.levels) for table in tables]
-    shown = {}
+    shown: dict[str, dict[str, str]] = {}
     for name in dict.fromkeys([*(name for table in tables for name in table.coded), *labelled]):
         if (use := use_of(name)) is None:
             continue

@@ -1,5 +1,6 @@
 """The files of Stata, SPSS and SAS. The cells show value labels, and `Table.coded` keeps the codes behind them."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,14 @@ import pyreadstat
 from fedjax_ssp.data.tables.table import Coded, Table, Wanted
 from fedjax_ssp.data.tables.typed import cells_as_text, frame_table
 from fedjax_ssp.errors import InputError, blaming
+
+_READERS: dict[str, Callable[..., Any]] = {
+    ".dta": pyreadstat.read_dta,
+    ".sav": pyreadstat.read_sav,
+    ".zsav": pyreadstat.read_sav,
+    ".sas7bdat": pyreadstat.read_sas7bdat,
+    ".xpt": pyreadstat.read_xport,
+}
 
 
 def read_statistical(path: Path, wanted: Wanted) -> Table:
@@ -38,8 +47,7 @@ def read_statistical(path: Path, wanted: Wanted) -> Table:
 def _read(path: Path, encoding: str | None) -> tuple[pd.DataFrame, Any]:
     """Return the stored values, with NaN for those that the file marks as missing, and the file's metadata."""
     suffix = path.suffix.lower()
-    read = {".xpt": pyreadstat.read_xport, ".sas7bdat": pyreadstat.read_sas7bdat, ".dta": pyreadstat.read_dta}
-    frame, meta = read.get(suffix, pyreadstat.read_sav)(path, encoding=encoding)
+    frame, meta = _READERS[suffix](path, encoding=encoding)
     if suffix == ".sas7bdat" and (catalogue := path.with_suffix(".sas7bcat")).exists():
         meta.value_labels = pyreadstat.read_sas7bcat(catalogue)[1].value_labels
     return frame, meta
