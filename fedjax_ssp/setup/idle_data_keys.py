@@ -91,9 +91,9 @@ def _image_keys(config: Config, data: Dataset) -> Reasons:
 
 
 def _too_late(config: Config, data: Dataset) -> Reasons:
-    if (keys := getattr(data, "read_with", None)) is None:
+    if data.read_with is None:
         return {}
-    given, read_with = config.data.model_dump(), keys.model_dump()
+    given, read_with = config.data.model_dump(), data.read_with.model_dump()
     changed = [f"data.{key}" for key in _READ_WITH_THE_FILES if given[key] != read_with[key]]
     return because("load_data has already read the data with another value", *changed)
 
