@@ -30,6 +30,7 @@ def read_for(
     how = Reading(consent, encoding.rules.reads_literally and not consent, translation, model=encoding)
     data = for_model(read_data(given, config, how), config)
     left_out = {"no label": data.unlabelled, "not in the test part": 0 if data.test is None else len(data.train.y)}
+    left_out |= data.lines_left_out
     data = data if data.test is None else replace(data, train=data.test, test=None)
     if bool(encoding.table) != data.is_table:
         raise InputError(f"{data.origin}: the model takes {'a table' if encoding.table else 'no table'}")

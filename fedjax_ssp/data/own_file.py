@@ -119,6 +119,7 @@ class OwnFile:
             form=data.form,
             life_table=self._life_table(training.y) if encoding.time_column else None,
             unlabelled=data.unlabelled,
+            lines_left_out=data.lines_left_out,
             value_labels=data.value_labels,
             event_codes=event_codes_in(data, self._keys),
         )

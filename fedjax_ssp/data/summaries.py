@@ -64,6 +64,7 @@ class Summary(NamedTuple):
     rounding: int = 1  # the multiple to which its counts are rounded
     value_labels: dict[str, dict[str, str]] | None = None
     event_codes: list[str] | None = None  # for survival, those of `data.positive` that some row has
+    lines_left_out: dict[str, int] | None = None  # of a file of text, by the reason
 
 
 def read_summary(text: str) -> Summary:
@@ -92,6 +93,7 @@ def read_summary(text: str) -> Summary:
         _are_moments(*one.target_mean_and_variance or (0, 0)) and _are_moments(list(one.label_numbers.values()), 0),
         np.shape(one.target_mean_and_variance or (0, 0)) in ((2,), (2, math.prod(one.label_shape))),
         (table and table.columns) == one.columns,
+        all(len(why) < 100 and 0 <= lines <= _MAX_EXAMPLES for why, lines in (one.lines_left_out or {}).items()),
         0 <= one.unlabelled <= _MAX_EXAMPLES and 1 <= one.rounding <= _MAX_EXAMPLES,
         one.life_table is None or one.life_table.is_sound(),
         table is None
@@ -200,6 +202,7 @@ def _stand_in(every: list[Summary], config: DataConfig) -> Dataset:
         label_rows=dict(label_rows),
         form=first.form,
         value_labels=_merged_value_labels(every),
+        lines_left_out=dict(sum((Counter(one.lines_left_out) for one in every), Counter[str]())),
     )
 
 

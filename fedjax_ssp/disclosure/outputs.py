@@ -94,10 +94,11 @@ OUTPUTS = (
         "Counts",
         _studies("`newton`, `train`", "newton", "train"),
         (
-            *_named("summary", "examples training_examples evaluated_examples unlabelled label_counts rounding"),
+            *_named("summary", "examples training_examples evaluated_examples unlabelled lines_left_out"),
+            *_named("summary", "label_counts rounding"),
             *_named("table", "rows given non_zero with_missing"),
         ),
-        "The numbers of rows: in all, for training, for testing, and with no outcome. For each column, the number of "
+        "The numbers of rows: in all, for training, for testing, and left out. For each column, the number of "
         "values, the number that are not zero, and whether any is missing. Where it is needed, the number in each "
         "class of the outcome.",
         _ROUNDING_RULE,

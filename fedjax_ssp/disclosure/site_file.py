@@ -72,7 +72,7 @@ class SiteFile(OwnFile):
 
     def _has_small_cell(self) -> bool:
         everyone = People(self._data.train.group, self.smallest_cell)
-        if everyone.could_be_few(self._data.unlabelled):
+        if any(map(everyone.could_be_few, [self._data.unlabelled, *self._data.lines_left_out.values()])):
             return True
         if self.is_table and self.table.has_small_cell():
             return True
@@ -102,11 +102,13 @@ class SiteFile(OwnFile):
             column: {code: level for code, level in levels.items() if is_among(level, named.get(column, ()))}
             for column, levels in (summary.value_labels or {}).items()
         }
+        left_out = {reason: rounded(lines, rounding) for reason, lines in self._data.lines_left_out.items()}
         return summary._replace(
             examples=rounded(summary.examples, rounding),
             evaluated_examples=rounded(summary.evaluated_examples, rounding),
             label_counts=summary.label_counts and rounded(summary.label_counts, rounding).tolist(),
             unlabelled=rounded(summary.unlabelled, rounding),
+            lines_left_out={reason: lines for reason, lines in left_out.items() if lines},
             rounding=rounding,
             value_labels={column: levels for column, levels in value_labels.items() if levels},
         )

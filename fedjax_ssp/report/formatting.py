@@ -171,5 +171,7 @@ def summary_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     rows += [(title, str(name)) for title, name in named.items() if name is not None]
     rows += _site_rows(summary)
     counts = {"Rows read": summary["rows_read"]} if summary.get("rows_left_out") else {}
-    counts |= {"Rows with no label": summary.get("unlabelled_rows"), "Refused updates": summary["refused_updates"]}
+    left_out = summary.get("rows_left_out", {"no label": summary.get("unlabelled_rows")})
+    counts |= {f"Rows left out: {reason}": count for reason, count in left_out.items()}
+    counts["Refused updates"] = summary["refused_updates"]
     return rows + [(title, f"{count:,}") for title, count in counts.items() if count]

@@ -143,7 +143,7 @@ def test_a_network_ranks_survival_as_well_as_a_cox_model(keys):
     ("change", "keys", "cause"),
     [
         ({"ill": 2}, {}, "row 0: ill must be 1 for the event.*data.positive"),
-        ({}, {"data.positive": "dead"}, "no row to train on has the event"),
+        ({}, {"data.positive": "dead"}, "no row of from_frame has the label 'dead'"),
         ({"days": -1}, {}, "days must not be negative"),
         ({}, {"local.micro_batch": 4}, "local.micro_batch"),
         ({}, {"privacy.level": "device", "privacy.epsilon": 1}, "privacy.level refuses"),
