@@ -234,7 +234,7 @@ class Run(Generic[C]):
         for part in self.parts:
             summary |= part.summary(self.time)
         # After the parts, since a served run also counts the rows of the sites that came late.
-        left_out = {"no label": summary["unlabelled_rows"]} | experiment.lines_left_out
+        left_out = {data.encoding.lack_of_label: summary["unlabelled_rows"]} | experiment.lines_left_out
         used = summary["examples"]
         if experiment.documents is not None:  # the examples are windows, which cut across the lines of a file
             summary["documents"] = used = experiment.documents

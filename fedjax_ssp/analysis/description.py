@@ -41,7 +41,7 @@ def _combine(answers: Mapping[str, Description | None], context: None) -> Descri
     codes: dict[str, dict[str, list[float]]] = {}
     for site, description in described.items():
         for column, levels in description.levels.items():
-            numbers = [*map(number_or_nan, levels)]
+            numbers = [number_or_nan(level) for level, rows in levels.items() if rows]
             if np.isfinite(numbers).all():
                 codes.setdefault(column, {})[site] = numbers
     tables = {site: description.table for site, description in described.items()}

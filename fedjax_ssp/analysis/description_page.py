@@ -40,7 +40,7 @@ def description_page(
         Section(
             "Each column",
             "Quantities have their mean, their middle half and their middle 80%, from coarse histograms. "
-            "Of levels, grey stands for the rarer ones. A site that differs is red.",
+            "Beyond the six commonest, levels are grey. A site that differs is red.",
             figure=("columns", figures.columns([_panel(entry, shown, flagged) for entry in drawn])),
         ),
     ]

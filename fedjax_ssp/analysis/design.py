@@ -41,6 +41,7 @@ class Sample(NamedTuple):
     protected: People = People(None, 1)  # for disclosure control, to which equal rows may be one person
     in_reference: np.ndarray = np.zeros((0, 0), bool)  # for each column of categories, whether a row has that level
     incomplete: int = 0  # the rows that are left out for a missing value
+    is_crosstab: bool = False  # as in `Design`
 
 
 class Design(NamedTuple):
@@ -85,6 +86,12 @@ class Design(NamedTuple):
             )
         return Design(family, encoding, terms, references, drops_rows)
 
+    @property
+    def is_crosstab(self) -> bool:
+        """Whether it is a logistic regression on one column alone, which may have only levels."""
+        is_plain = all(term.kind in ("intercept", "number", "level") for term in self.terms)
+        return self.family == "logistic" and len(self.encoding.table or ()) == 1 and is_plain
+
     def sample(self, own: OwnRows, smallest_cell: int = 1) -> Sample:
         """Return the rows as terms. Only a missing value leaves a row out."""
         data, encoding, examples = own.data, self.encoding, own.examples
@@ -120,6 +127,7 @@ class Design(NamedTuple):
             People(ids, smallest_cell),
             np.array(in_reference, bool).reshape(len(in_reference), len(x)),
             int(np.sum(~is_used)),
+            self.is_crosstab,
         )
 
     def _values(self, x: np.ndarray, origin: str, is_dense: bool) -> Any:
@@ -163,8 +171,8 @@ def _references(encoding: Encoding, wanted: dict[str, str]) -> dict[str, str]:
             raise Declined(
                 f"model.reference: {name} is no column of categories.{suggest(name, levels)} See data.categories."
             )
-        labelled = encoding.value_labels.get(name, {}).get(level)
-        if not (same := [one for one in (level, level.lower(), labelled) if one in levels[name]]):
+        labelled = encoding.value_labels.get(name, {}).get(level, level)
+        if not (same := [one for one in (level, level.lower(), labelled, labelled.lower()) if one in levels[name]]):
             raise Declined(f"model.reference: {name} has no level {level!r} among {', '.join(levels[name][:12])}")
         found[name] = same[0]
     return found

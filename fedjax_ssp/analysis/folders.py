@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import tomli_w
+
 from fedjax_ssp.analysis import table_one
 from fedjax_ssp.analysis.description import Described
 from fedjax_ssp.analysis.validation import Validation
-from fedjax_ssp.config import Config, to_toml
+from fedjax_ssp.config import Config
 from fedjax_ssp.data.summaries import require_event_codes
 from fedjax_ssp.data.survival import kaplan_meier
 from fedjax_ssp.disclosure.tables import Description
@@ -67,7 +69,8 @@ def finish_description(
                 for point in zip(*curve.values(), strict=True)
             ]:
                 write_csv(out / _CURVES, points)
-            write_page(out, description_page(described, entries, curves, config.privacy.smallest_cell, to_toml(config)))
+            keys = tomli_w.dumps(config.model_dump(exclude_unset=True, exclude_none=True))
+            write_page(out, description_page(described, entries, curves, config.privacy.smallest_cell, keys))
     return rows
 
 

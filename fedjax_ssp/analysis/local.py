@@ -31,6 +31,8 @@ from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.question import Holder
 from fedjax_ssp.report.columns import log_columns
 from fedjax_ssp.run import Result
+from fedjax_ssp.setup.fitting import older_encoding
+from fedjax_ssp.storage.folder import RunFolder
 
 _SMALL_SITES, _MAX_SITES = "small sites together", 1000
 
@@ -70,7 +72,8 @@ def describe(
 
 def fit(config: Config, given: Dataset | Frames | None, out: Path | None) -> Result:
     config = settings.for_newton(config)
-    if not (data := find_data(given, config)).is_table:
+    earlier = older_encoding(RunFolder(out).earlier_run()) if out else None
+    if not (data := find_data(given, config, earlier)).is_table:
         raise InputError("method.name: newton names its terms by a table's columns. Give a table, or from_frame.")
     settings.refuse_unread(config, data)
     names = data.device_names() or [*map(str, range(config.data.devices or 1))]

@@ -29,7 +29,10 @@ def read_for(
     translation = consent.translation if consent else model._translation
     how = Reading(consent, encoding.rules.reads_literally and not consent, translation, model=encoding)
     data = for_model(read_data(given, config, how), config)
-    left_out = {"no label": data.unlabelled, "not in the test part": 0 if data.test is None else len(data.train.y)}
+    left_out = {
+        encoding.lack_of_label: data.unlabelled,
+        "not in the test part": 0 if data.test is None else len(data.train.y),
+    }
     left_out |= data.lines_left_out
     data = data if data.test is None else replace(data, train=data.test, test=None)
     if bool(encoding.table) != data.is_table:

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedjax_ssp.analysis import newton
 from fedjax_ssp.analysis.design import Design
-from fedjax_ssp.analysis.sums import LEVERAGE, TERMS, Add, Totals
+from fedjax_ssp.analysis.sums import LEVERAGE, TERMS, Add, Totals, crosstab_length
 from fedjax_ssp.analysis.validation import Validation
 from fedjax_ssp.config import Config, flatten, to_toml
 from fedjax_ssp.data.columns import TOO_RARE
@@ -18,6 +18,7 @@ from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.survival import kaplan_meier
 from fedjax_ssp.disclosure.regression import (
     LEVERAGE_REFUSAL,
+    crosstab_refusal,
     rare_terms_refusal,
     read_term_counts,
     stored_counts,
@@ -119,6 +120,7 @@ class Regression:
         """
         design, smallest_cell = self.design, smallest_cell_at_sites(self._config)
         totals = add(TERMS)
+        totals, crosstab = np.split(totals, [len(totals) - crosstab_length(design)])
         counts = read_term_counts(totals[1:], len(design.terms), len(self._names), smallest_cell)
         differing, occurs, in_reference = counts
         references, is_reference = dict(design.references), np.zeros(len(design.terms), bool)
@@ -131,7 +133,10 @@ class Regression:
                 references[column] = design.terms[others[0]].name.removeprefix(f"{column}=")
         names = [term.name for term in design.terms]
         names += [f"the reference {column}={level}" for column, level in design.references.items()]
-        if refusal := rare_terms_refusal(names, np.append(differing, in_reference), smallest_cell):
+        refusal = rare_terms_refusal(names, np.append(differing, in_reference), smallest_cell)
+        if design.is_crosstab and not refusal:
+            refusal = crosstab_refusal((design.encoding.columns or [])[0], crosstab, smallest_cell)
+        if refusal:
             self._refuse_at_sites(InputError(refusal))
         return round(totals[0]), references, is_reference
 
@@ -149,7 +154,7 @@ class Regression:
         is_rounded = False
         if self._config.is_served:
             counts, is_rounded = stored_counts(counts, data.rounding, self._config.privacy.smallest_cell)
-        left_out = {"no label": data.unlabelled, "missing value": counts["incomplete"]}
+        left_out = {data.encoding.lack_of_label: data.unlabelled, "missing value": counts["incomplete"]}
         return {
             "rows_read": counts["rows"] + data.test_examples + sum(left_out.values()),
             "rows_left_out": {reason: count for reason, count in left_out.items() if count},

@@ -9,7 +9,7 @@ from scipy import sparse
 from fedjax_ssp.analysis.design import Design, Sample
 from fedjax_ssp.analysis.likelihoods import FAMILIES
 from fedjax_ssp.data.survival import times_and_events
-from fedjax_ssp.disclosure.regression import has_high_leverage, term_counts
+from fedjax_ssp.disclosure.regression import crosstab_counts, has_high_leverage, term_counts
 
 _COUNTS = 4
 
@@ -61,8 +61,15 @@ def _derivatives(sample: Sample, coefficients: np.ndarray, by_person: bool = Fal
 
 
 def _terms(sample: Sample) -> np.ndarray:
-    """Return the rows that lack a value, and then the counts of `term_counts`."""
-    return np.append(sample.incomplete, term_counts(sample.x, sample.in_reference, sample.protected))
+    """Return the rows that lack a value, the counts of `term_counts`, and any of `crosstab_counts`."""
+    parts = [[sample.incomplete], term_counts(sample.x, sample.in_reference, sample.protected)]
+    if sample.is_crosstab:
+        parts.append(crosstab_counts(sample.x, sample.y, sample.protected))
+    return np.concatenate(parts)
+
+
+def crosstab_length(design: Design) -> int:
+    return 2 * len(design.terms) + 1 if design.is_crosstab else 0
 
 
 def _leverage(sample: Sample, coefficients: np.ndarray, inverse: np.ndarray) -> np.ndarray:
@@ -72,5 +79,7 @@ def _leverage(sample: Sample, coefficients: np.ndarray, inverse: np.ndarray) -> 
 
 
 DERIVATIVES = Summed("derivatives", _derivatives, lambda design: length_of(len(design.terms)))
-TERMS = Summed("terms", _terms, lambda design: 1 + 3 * len(design.terms) + len(design.references))
+TERMS = Summed(
+    "terms", _terms, lambda design: 1 + 3 * len(design.terms) + len(design.references) + crosstab_length(design)
+)
 LEVERAGE = Summed("leverage", _leverage, lambda design: 1)

@@ -40,9 +40,10 @@ def entries(sites: Mapping[str, Description | None], smallest_cell: int) -> list
     found = []
     for column in dict.fromkeys(name for description in answers for name in description.table.columns):
         spelt = category_names([description.levels.get(column, ()) for description in answers])
-        levels = _levels(column, answers, spelt)
+        is_text = any(column in description.table.categories for description in answers)
+        levels = _levels(column, answers, spelt, is_text)
         cells = {site: _cells(description, column, levels, spelt) for site, description in sites.items()}
-        cells[ALL] = _whole([*cells.values()], levels)
+        cells[ALL] = _whole([*cells.values()], levels, is_text)
         if smallest_cell > 1:  # a site has rounded the mean of a quantity already
             cells = {
                 site: _with_rounded_mean(own) if own and (levels or site == ALL) else own for site, own in cells.items()
@@ -68,9 +69,8 @@ def csv_rows(table: Sequence[Entry]) -> list[dict[str, Any]]:
     return rows
 
 
-def _levels(column: str, answers: Sequence[Description], spelt: Mapping[str, str]) -> list[str]:
+def _levels(column: str, answers: Sequence[Description], spelt: Mapping[str, str], is_text: bool) -> list[str]:
     """Return nothing for a quantity, though it may have few different values at some of the sites."""
-    is_text = any(column in description.table.categories for description in answers)
     if not is_text and any(column in one.table.columns and column not in one.levels for one in answers):
         return []
     names = set(spelt.values())
@@ -95,23 +95,25 @@ def _cells(description: Description | None, column: str, levels: list[str], spel
     if column in table.categories:
         return cells
     if column in description.levels:
-        return _with_mean_of_codes(cells, own_levels, lacks_some=column in description.unnamed)
+        return _with_mean_of_codes(cells, own_levels)
     rows, mean, variance = (table.moments or [])[place]
     if not rows:
         return cells
     return cells._replace(mean=mean, sd=math.sqrt(variance), is_approximate=column in description.capped)
 
 
-def _with_mean_of_codes(cells: Cells, counts: Mapping[str, int], lacks_some: bool) -> Cells:
+def _with_mean_of_codes(cells: Cells, counts: Mapping[str, int]) -> Cells:
+    counts = {code: rows for code, rows in counts.items() if code != UNNAMED}
     codes, rows = np.array([*map(number_or_nan, counts)]), np.array([*counts.values()])
-    if rows.sum() < 2 or rows.sum() < 0.9 * cells.given:
+    # Where rounding has left one code alone, a mean would pass the column off as a constant.
+    if rows.sum() < max(2, 0.9 * cells.given) or (cells.is_rounded and np.count_nonzero(rows) < 2):
         return cells
     mean = float(np.average(codes, weights=rows))
     sd = math.sqrt(rows @ (codes - mean) ** 2 / (rows.sum() - 1))
-    return cells._replace(mean=mean, sd=sd, is_approximate=lacks_some or cells.is_rounded)
+    return cells._replace(mean=mean, sd=sd, is_approximate=cells.is_rounded)
 
 
-def _whole(every: Sequence[Cells | None], levels: list[str]) -> Cells:
+def _whole(every: Sequence[Cells | None], levels: list[str], is_text: bool) -> Cells:
     """A site with too few people to describe adds nothing, so the totals are then approximate too."""
     parts = [cells for cells in every if cells]
     whole = Cells(
@@ -120,6 +122,8 @@ def _whole(every: Sequence[Cells | None], levels: list[str]) -> Cells:
         {level: sum(cells.levels[level] for cells in parts) for level in levels},
         is_rounded=len(parts) < len(every) or any(cells.is_rounded for cells in parts),
     )
+    if levels:
+        return whole if is_text else _with_mean_of_codes(whole, whole.levels)
     with_mean = [cells for cells in parts if cells.mean is not None and cells.given]
     if not with_mean:
         return whole

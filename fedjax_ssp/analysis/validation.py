@@ -111,7 +111,7 @@ def _of_classes(outputs: np.ndarray, rows: ScoredRows, ids: np.ndarray | None) -
         if ids is not None and ranking.auc_variance():
             design_effect = _variance_by_person(ranking, log_odds, is_positive, ids) / ranking.auc_variance()
         scores |= {"auc": ranking.auc(), **ranking.auc_interval(design_effect), "pr_auc": ranking.pr_auc()}
-    groups = np.column_stack([log_odds, is_positive, np.ones(len(y))])
+    groups = np.column_stack([log_odds, is_positive, np.ones(len(y)), np.zeros(len(y))])
     return Scored(len(y), scores | {"brier": ranking.brier()}, groups, (design_effect,))
 
 
@@ -129,7 +129,7 @@ def _read(sent: Any, encoding: Encoding) -> Scored | None:
     shapes = {"examples": int, "scores": dict[str, FiniteFloat | None], "weights": tuple[FiniteFloat, ...]}
     shapes |= {"left_out": counts, "filled_in": counts, "is_rounded": bool, "is_capped": bool, "is_withheld": bool}
     fields: Row = {name: TypeAdapter(shape).validate_python(sent[name]) for name, shape in shapes.items()}
-    scored = Scored(groups=np.asarray(sent["groups"], float).reshape(-1, 3), **fields)
+    scored = Scored(groups=np.asarray(sent["groups"], float).reshape(-1, 4), **fields)
     if scored.is_withheld or len(encoding.classes or ()) > 2:
         weights = 0
     else:
@@ -161,7 +161,7 @@ def _combine(answers: Mapping[str, Scored | None], encoding: Encoding) -> Valida
         if (variance := float(pooled(np.array([scored.weights for scored in whole]), sizes)[1])) > 0:
             scores["r2"] = 1 - scores["loss"] / variance
     elif whole:
-        log_odds, labels, rows = np.concatenate([spread_groups(scored.groups) for scored in whole]).T
+        log_odds, labels, rows, _ = spread_groups(np.concatenate([scored.groups for scored in whole])).T
         if {*labels} == {0, 1}:
             ranking = Ranking.of(log_odds, labels == 1, rows)
             design_effect = np.average([one.weights[0] for one in whole], weights=[one.examples for one in whole])

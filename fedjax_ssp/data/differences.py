@@ -109,9 +109,11 @@ def _of_column(name: str, own: Mapping[str, tuple[TableSummary, int]]) -> Iterat
         )
     levels = {site: {one.lower() for one in table.categories.get(name, ())} for site, (table, _) in large.items()}
     sites_with = Counter(level for one in levels.values() for level in one)
-    for site, one in levels.items() if sum(map(bool, levels.values())) > 1 else ():
+    # A column with one value at each site names the site.
+    are_comparable = sum(map(bool, levels.values())) > 1 and any(len(one) > 1 for one in levels.values())
+    for site, one in levels.items() if are_comparable else ():
         if 2 * len(alone := sorted(level for level in one if sites_with[level] == 1)) >= len(one) > 0:
-            yield site, f"has codes that no other site tells: {', '.join(level[:40] for level in alone[:6])}", False
+            yield site, f"has codes that no other site names: {', '.join(level[:40] for level in alone[:6])}", False
 
 
 def _stands_out(shares: Mapping[str, float], words: str) -> Iterator[tuple[str, str, bool]]:

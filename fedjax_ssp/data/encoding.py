@@ -74,6 +74,11 @@ class Encoding:
         return ", ".join(self.positive) if len(self.positive or ()) > 1 and self.positive else (self.classes or [])[1]
 
     @property
+    def lack_of_label(self) -> str:
+        """The reason that a summary gives for the rows that are left out as unlabelled."""
+        return "no label or time" if self.time_column else "no label"
+
+    @property
     def finishes_pixels(self) -> bool:
         """Pixels stay bytes on the accelerator, at a quarter of the size, until a batch is taken."""
         return self.pixels and self.pool == 1

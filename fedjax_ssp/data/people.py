@@ -88,10 +88,11 @@ class Search(NamedTuple):
         """On each device, as a hospital's id is."""
         return _lies_within(self.devices + 1, ids)
 
-    def _rank(self, name: str, repeated: Mapping[str, np.ndarray]) -> tuple[bool, bool, int, str]:
+    def _rank(self, name: str, repeated: Mapping[str, np.ndarray]) -> tuple[bool, bool, int, bool, str]:
         """The finest wins, but a patient's visits do not make several people."""
         is_row_number = self.held_back[name] == held_back.NAMED_LIKE_A_ROW_NUMBER
-        return not is_row_number, not held_back.names_a_visit(name), len(pd.unique(repeated[name])), name
+        people = len(pd.unique(repeated[name]))
+        return not is_row_number, not held_back.names_a_visit(name), people, held_back.names_a_person(name), name
 
     def _refusal(self, problem: str) -> InputError:
         return InputError(f"{self.tables[0].path}: {problem}. {self.advice}")

@@ -115,8 +115,7 @@ def _far_and_shared(values: np.ndarray) -> list[float]:
         distances = np.maximum(real[0] - outside, outside - real[-1])
         # A rare value counts as a code only beside a shared one, as 998 does beside 999.
         codes = [value for value in outside.tolist() if (np.abs(shared - value) < _MAX_CODES).any()]
-        nearest = [*different[:below][-1:], *different[len(different) - above :][:1]]
-        is_apart = (distances > real[-1] - real[0]).all() and all(value in codes for value in nearest)
+        is_apart = (distances > real[-1] - real[0]).all() and len(codes) == len(outside)
         if is_apart and any(code != 0 and code in shared for code in codes):
             return [code for code in codes if code != 0]
     return []

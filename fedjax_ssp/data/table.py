@@ -477,7 +477,9 @@ class _Reader:
         if named and has_copies(columns, inputs[: self._split]):
             is_settled = self._keys.group_column == "none"
             if self._guesses and not (is_settled or people.each_row_is_a_person(self._every, self._names)):
-                raise self._guesses.copies(self._split - len(np.unique(inputs[: self._split])))
+                whole = scrambled(inputs, value_hashes(y))[: self._split]  # a copy has the same outcome too
+                if has_copies(columns, whole):
+                    raise self._guesses.copies(self._split - len(np.unique(whole)))
             return inputs, COPIES
         return None, None
 

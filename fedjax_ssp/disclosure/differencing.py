@@ -86,33 +86,24 @@ class History:
             write_private(path, content.getvalue())
 
     def concerns(self, new: Footprint, smallest_cell: int) -> list[str]:
-        """Return a sentence for each way in which this study and the earlier ones would single out a few people."""
+        """Return a sentence for the officer, if this study and the earlier ones would single out a few people."""
         earlier = [] if self._path(new).exists() else [*map(_read, sorted(self._folder.glob("*.npz")))]
         if not earlier:
             return []
         places = _Rows([*earlier, new])
-        changed, isolated = [], []
+        exposed = []
         for column in new.columns.tolist():
             with_column = [study for study in earlier if column in study.columns]
-            if any(_differs_by_a_few(study, new, column, smallest_cell) for study in with_column):
-                changed.append(column)
-            elif with_column and places.singles_out(with_column, new, column, smallest_cell):
-                isolated.append(column)
-
-        few = f"1 to {smallest_cell - 1}"
-        subtraction = "Subtracting one answer from another could reveal"
-        concerns = []
-        if changed:
-            concerns.append(
-                f"This study and an earlier one differ by {few} rows, because the table has changed or because rows "
-                f"with a missing value are left out. {subtraction} those rows' values of {_listed(changed)}."
-            )
-        if isolated:
-            concerns.append(
-                f"This study and earlier ones cover the same people but for {few}, for example those with a missing "
-                f"value. {subtraction} those people's values of {_listed(isolated)}."
-            )
-        return concerns
+            has_changed = any(_differs_by_a_few(study, new, column, smallest_cell) for study in with_column)
+            if has_changed or (with_column and places.singles_out(with_column, new, column, smallest_cell)):
+                exposed.append(column)
+        if not exposed:
+            return []
+        return [
+            f"This study and earlier ones differ by 1 to {smallest_cell - 1} people or rows, for example because the "
+            "table has changed, or because rows with a missing value are left out. Subtracting one answer from another "
+            f"could reveal their values of {printable(', '.join(exposed))}."
+        ]
 
     def _path(self, footprint: Footprint) -> Path:
         digest = hashlib.sha256()
@@ -188,7 +179,3 @@ def _read(path: Path) -> Footprint:
             return Footprint(**saved)
     except (OSError, EOFError, ValueError, TypeError, zipfile.BadZipFile, zlib.error) as error:
         raise DamagedHistory(f"{path}: damaged. Restore it, or delete it to forget that study.") from error
-
-
-def _listed(columns: list[str]) -> str:
-    return printable(", ".join(columns))

@@ -120,7 +120,8 @@ OUTPUTS = (
         (*_named("table", "categories orders units"), *_named("summary", "labels label_numbers value_labels alphabet")),
         "The names, codes and order of each column's categories and of the outcome's classes. A unit, such as %. "
         "For text, the characters that occur.",
-        "A name is sent only if {K} people or more have it, or if the study or your policy lists it.",
+        "A name is sent only if {K} people or more have it, if the study or your policy lists it, or if it is a 0 or "
+        "a 1.",
     ),
     Output(
         "Means and standard deviations",
@@ -155,18 +156,20 @@ OUTPUTS = (
         _named("derivatives", "totals masked seal"),
         "Sums over your people that are needed to fit the model, at most {iterations} times. No row is sent. The sums "
         "include the exact numbers of rows, people and events. The coordinator's files keep only rounded numbers if "
-        "yours are rounded, but the coordinator could work out the exact ones. {sums_risk}",
-        f"This site refuses a model for which it has fewer than {ROWS_A_TERM} rows a term.",
+        "yours are rounded, but the exact ones could be worked out from the sums or from the fitted model. "
+        "{sums_risk}",
+        f"This site refuses a model for which it has fewer than {ROWS_A_TERM} rows a term. A term is a number "
+        "that the model estimates, such as the effect of age.",
     ),
     Output(
         "Checks on the model",
         _studies("`newton`", "newton"),
         (*_named("terms", "totals masked seal"), *_named("leverage", "totals masked seal")),
         "The number of rows that are left out for a missing value. For each term, how many people differ from its "
-        "usual value, counted up to {K}, and that value if fewer differ. Whether one person has too much influence on "
-        "the fit.",
+        "usual value, counted up to {K}, and that value if fewer differ. For a model of one column, how many people "
+        "have each level and outcome, counted up to {K}. Whether one person has too much influence on the fit.",
         "The coordinator's program stops the fit if a term rests on fewer than {K} people over all the sites, or if "
-        f"one person's leverage is over {MAX_LEVERAGE}.",
+        f"the fit for one person would mostly repeat that person's own outcome (a leverage over {MAX_LEVERAGE}).",
     ),
     Output(
         "Scores of the finished model",
@@ -175,9 +178,10 @@ OUTPUTS = (
             lambda kind, config: kind == "evaluate" or (kind == "newton" and bool(config.data.test_share)),
         ),
         _named("score", "examples scores groups weights left_out filled_in is_rounded is_capped is_withheld"),
-        f"How well the model predicts, at most {allowance.SCORINGS} times: scores such as the AUC and the loss, and "
-        "the mean predicted risk in groups of {K} people or more who have the same outcome. For a numeric outcome, its "
-        "mean and variance. The numbers of rows that were scored, that were left out, and that lack each value.",
+        f"How well the model predicts, at most {allowance.SCORINGS} times: its total error (the loss), scores such as "
+        "the share that it gets right, and the mean and spread of the predicted risk in groups of {K} people or more "
+        "who have the same outcome. For a numeric outcome, its mean and variance. The numbers of rows that were "
+        "scored, that were left out, and that lack each value.",
         f"{_SCORE_RULE} {_ROUNDING_RULE}",
     ),
     Output(
@@ -194,9 +198,10 @@ OUTPUTS = (
             *_named("evaluate", "sums confusion moments groups pairs withheld"),
             *_named("validate", "validated summed_loss"),
         ),
-        f"How well the model predicts your test rows, at most {allowance.EVALUATIONS:,} times: the total loss, the "
-        "numbers right and wrong, and the mean predicted risk in groups of {K} people or more who have the same "
-        "outcome. For a numeric outcome, its mean and variance. As often, the total loss on your validation rows.",
+        f"How well the model predicts your test rows, at most {allowance.EVALUATIONS:,} times: its total error (the "
+        "loss), the numbers right and wrong, and the mean and spread of the predicted risk in groups of {K} people "
+        "or more who have the same outcome. For a numeric outcome, its mean and variance. As often, the total loss "
+        "on your validation rows.",
         _SCORE_RULE,
     ),
     Output(

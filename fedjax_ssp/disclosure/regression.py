@@ -19,8 +19,8 @@ ROWS_A_TERM = 3
 MAX_LEVERAGE = 0.5
 _MAX_NAMED = 8
 RARE_CODES_REFUSAL = (
-    "a column has a value that only a few people at this site have, so its sums could expose them. That needs secure "
-    "aggregation, or the site's consent: --allow-small-cells, or its officer's own approval of the study."
+    "a column has a value that only a few people at this site have, so its sums could expose them. That needs "
+    "the site's consent: --allow-small-cells, or its officer's own approval of the study."
 )
 
 
@@ -50,7 +50,7 @@ def rare_levels(table: SiteTable, only_text: bool = False) -> list[str]:
 
 def rare_levels_concern(levels: Sequence[str], config: Config) -> str | None:
     """Return why a regression with these rare levels needs a person's approval, or `--allow-small-cells`."""
-    if not levels or config.privacy.secure_sum:
+    if not levels:
         return None
     return (
         f"Fewer than {config.privacy.smallest_cell} of your people have {_some(levels)}. "
@@ -86,6 +86,33 @@ def read_term_counts(
     varies_between_sites = squares / sites - (commonest / sites) ** 2 > 1e-12 * (1 + squares / sites)
     differing = np.where(varies_between_sites, smallest_cell, differing.round())
     return differing, (differing > 0) | (squares > 0), references.round()
+
+
+def crosstab_counts(x: Any, y: np.ndarray, people: People) -> np.ndarray:
+    """Return a site's part of the table of outcome by level, for a logistic regression on one column.
+
+    The estimates and errors of such a model spell that table out. No count is above K. The last number is 1 if the
+    column is a quantity, which makes no such table.
+    """
+    terms = x[:, 1:].toarray() if sparse.issparse(x) else x[:, 1:]
+    counts = np.zeros(2 * x.shape[1] + 1)
+    if terms.shape[1] == 1 and len(np.unique(terms)) > 2:
+        counts[-1] = 1
+    elif len(y):
+        levels = (terms > 0) @ np.arange(1, x.shape[1])  # a number is centred, so its two values have two signs
+        found = people.count_each(2 * levels + y.astype(int))
+        counts[: len(found)] = found.clip(max=people.smallest_cell)
+    return counts
+
+
+def crosstab_refusal(column: str, totals: np.ndarray, smallest_cell: int) -> str | None:
+    cells = totals[:-1].round()
+    if totals[-1] > 0.5 or not ((cells > 0) & (cells < smallest_cell)).any():
+        return None
+    return (
+        f"privacy.smallest_cell: a regression on {column} alone would spell out its table with the outcome, in which "
+        f"fewer than {smallest_cell} people over all the sites share a cell."
+    )
 
 
 def rare_terms_refusal(names: Sequence[str], people: np.ndarray, smallest_cell: int) -> str | None:

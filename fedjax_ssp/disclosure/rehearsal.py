@@ -70,7 +70,7 @@ def findings_on_levels(tables: Mapping[str, SiteTable], config: Config) -> list[
         if any(not is_among(level, named) for table in tables.values() for level in table.rare_levels(column)):
             findings.append(f"The fit would stop. {unnamed_level_refusal(column)}")
     for site, table in tables.items():
-        if (rare := rare_levels(table)) and not config.privacy.secure_sum:
+        if rare := rare_levels(table):
             findings.append(
                 f"Site {site!r} would need its officer's approval, or --allow-small-cells, since few of its people "
                 f"have {'; '.join(rare[:_MAX_LOGGED])}."

@@ -98,7 +98,7 @@ def released_scores(exact: Scored, rows: ScoredRows, has_small_cell: bool) -> Sc
     has_small_cell = has_small_cell or rows.has_small_class or any(map(people.could_be_few, other_counts))
     rounding = rounding_step(has_small_cell, people.smallest_cell)
 
-    scores, weights, groups = dict(exact.scores), exact.weights, np.zeros((0, 3))
+    scores, weights, groups = dict(exact.scores), exact.weights, np.zeros((0, 4))
     if rows.has_small_class:
         kept = ("loss",) if rows.has_two_sides else ("loss", "accuracy")
         scores, weights = {name: scores[name] for name in kept if name in scores}, ()
@@ -135,7 +135,7 @@ def findings_on_scores(sites: Mapping[str, ScoredRows]) -> list[str]:
 def risk_groups(
     log_odds: np.ndarray, is_positive: np.ndarray, people: People, rounding: int, most: int = _MAX_GROUPS
 ) -> np.ndarray:
-    """Return a row for each group of one class and of similar risk: its mean log-odds, its class and its rows."""
+    """Return a row for each group of one class and of similar risk: its mean log-odds, class, rows and SD."""
     groups = []
     for label, side in enumerate((~is_positive, is_positive)):
         order = np.flatnonzero(side)[np.argsort(log_odds[side], kind="stable")]
@@ -148,10 +148,11 @@ def risk_groups(
         starts = group_starts(places[:: max(1, -(-len(places) // most))].tolist(), len(order), members)
         sizes = np.diff([*starts, len(order)])
         means = np.add.reduceat(log_odds[order], starts) / sizes
-        groups.append(np.column_stack([means, np.full(len(sizes), label), rounded_parts(sizes, rounding)]))
+        sds = np.sqrt(np.add.reduceat((log_odds[order] - np.repeat(means, sizes)) ** 2, starts) / sizes)
+        groups.append(np.column_stack([means, np.full(len(sizes), label), rounded_parts(sizes, rounding), sds]))
     joined = np.concatenate(groups)
     if (sd := log_odds.std()) > 0:
-        joined[:, 0] = joined[:, 0].round(decimals_for(sd, people.total(len(log_odds))))
+        joined[:, [0, 3]] = joined[:, [0, 3]].round(decimals_for(sd, people.total(len(log_odds))))
     return joined
 
 
@@ -208,7 +209,7 @@ def _groups_of_each_class(measured: Measured, rows: ScoredRows, rounding: int) -
     classes = ranked_classes(log_odds.shape[1])
     most = int(np.clip(_MAX_GROUPS_IN_ALL // len(classes), _FEWEST_GROUPS, _MAX_GROUPS))
     parts = [risk_groups(log_odds[:, label], labels == label, people, rounding, most) for label in classes]
-    return np.concatenate([np.insert(part, 3, label, axis=1) for label, part in zip(classes, parts, strict=True)])
+    return np.concatenate([np.insert(part, 4, label, axis=1) for label, part in zip(classes, parts, strict=True)])
 
 
 def _with_counts_from_groups(objective: Objective, tally: Tally) -> Tally:
@@ -217,7 +218,7 @@ def _with_counts_from_groups(objective: Objective, tally: Tally) -> Tally:
     Exact counts would change by one whenever a person's risk crosses the threshold between two evaluations, and so
     show that person's class.
     """
-    log_odds, labels, sizes = spread_groups(tally.groups[:, :3]).T
+    log_odds, labels, sizes = spread_groups(tally.groups)[:, :3].T
     is_called = log_odds + objective.encoding.weighted_log_odds > 0
     confusion = []
     for label in (0, 1):

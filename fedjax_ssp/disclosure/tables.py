@@ -21,6 +21,7 @@ from fedjax_ssp.disclosure.survival import released_life_table
 from fedjax_ssp.text import column_name
 
 _DESCRIBED_BINS = 5
+_FLAG = ("0", "1")  # or no and yes. Both are always named, since that says nothing about anybody.
 
 
 class Description(NamedTuple):
@@ -29,7 +30,7 @@ class Description(NamedTuple):
     table: TableSummary
     missing: list[int]  # for each column
     levels: dict[str, dict[str, int]]  # the rows with each category or code that may be named
-    unnamed: dict[str, int]  # the rows with any other, for the columns that have such
+    unnamed: dict[str, int]  # the rows with any other, where K people or more have one
     capped: list[str]  # the columns in which one person's extreme value was capped
     is_rounded: bool
     life_table: LifeTable | None
@@ -101,10 +102,16 @@ class SiteTable:
         for column, counted in self._levels.items():
             if counted is None:
                 continue
-            names = self.named_levels(column, only_public=False) if column in self.data.categories else None
-            levels[column], others = _split(counted, names, people.smallest_cell, rounding)
-            if others:
-                unnamed[column] = rounded(others, rounding)
+            if column in self.data.categories:
+                names = self.named_levels(column, only_public=False)
+            elif {level.name for level in counted} <= {*_FLAG}:
+                names = list(_FLAG)
+            else:
+                names = [level.name for level in counted if level.people >= people.smallest_cell]
+            levels[column], others = _split(counted, names, rounding)
+            # A level that is not named has under K people, so a count of K for it would mean just K - 1 or K - 2.
+            if sum(level.people for level in others) >= people.smallest_cell:
+                unnamed[column] = rounded(sum(level.rows for level in others), rounding)
         means = self._means()
         categories = {name: list(levels[name]) for name in self.data.categories}
         table = self._summary(rounding, _DESCRIBED_BINS, means, categories)
@@ -178,18 +185,14 @@ class SiteTable:
         )
 
 
-def _split(
-    counted: list[Level], names: list[str] | None, smallest_cell: int, rounding: int
-) -> tuple[dict[str, int], int]:
-    """Return the rounded rows of each level that may be named, and the exact rows of all the others."""
-    if names is None:
-        names = [level.name for level in counted if level.people >= smallest_cell]
+def _split(counted: list[Level], names: list[str], rounding: int) -> tuple[dict[str, int], list[Level]]:
+    """Return the rounded rows of each level that may be named, and all the other levels."""
     rows = dict.fromkeys(names, 0)
-    others = 0
+    others = []
     for level in counted:
         name = level.name if level.name in rows else next((one for one in names if is_among(level.name, [one])), None)
         if name is None:
-            others += level.rows
+            others.append(level)
         else:
             rows[name] += level.rows
     return {name: rounded(count, rounding) for name, count in rows.items()}, others

@@ -53,12 +53,13 @@ _SAID_ALREADY = ("table.columns", "summary.columns")
 def approval_text(kind: str, config: Config, asker: str, columns: str, rare_levels: Sequence[str] = ()) -> str:
     """Return a study in words, for the person who decides on it."""
     lines = [f"  Who asks: {printable(asker)}", f"  What for: {printable(_purpose(kind, config))}"]
-    lines += [f"  Columns: {printable(columns)}", "  What will leave this site:"]
-    for output in outputs_of(kind, config):
-        lines += _paragraph(f"{output.title}. {_text_of(output, config)}")
+    lines.append(f"  Columns: {printable(columns)}")
     if rare_levels:
         lines.append("  Rare at this site:")
         lines += _paragraph(_about_rare_levels(rare_levels, config))
+    lines.append("  What will leave this site:")
+    for output in outputs_of(kind, config):
+        lines += _paragraph(f"{output.title}. {_text_of(output, config)}")
     if code := code_references(config):
         lines.append("  Code that this site will run, which can put anything into the updates and scores:")
         lines += [f"    {printable(name)}, for {key}" for key, name in code]
@@ -116,7 +117,8 @@ def _blanks(config: Config) -> dict[str, Any]:
     privacy = config.privacy
     masked = (
         f"Secure aggregation is on: they are masked, so that the coordinator can read only their total over "
-        f"{privacy.secure_sum} sites or more, unless the helper colludes with it."
+        f"{privacy.secure_sum} sites or more, unless the helper colludes with it. "
+        "Totals over different sets of sites can be subtracted."
     )
     return {
         "K": privacy.smallest_cell,
@@ -132,7 +134,10 @@ def _blanks(config: Config) -> dict[str, Any]:
 def _about_rare_levels(levels: Sequence[str], config: Config) -> str:
     text = f"Fewer than {config.privacy.smallest_cell} of your people have {'; '.join(levels)}. Their rows are used."
     if config.privacy.secure_sum:
-        return f"{text} Secure aggregation keeps this site's sums, and so those people, from the coordinator."
+        return (
+            f"{text} Secure aggregation hides this site's sums among the others'. A second fit without this "
+            "site could still expose those people, by subtraction."
+        )
     return f"{text} The sums that fit the model could expose those people, since secure aggregation is off."
 
 

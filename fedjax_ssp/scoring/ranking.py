@@ -11,21 +11,17 @@ _Z = 1.959963984540054
 
 
 def spread_groups(groups: np.ndarray) -> np.ndarray:
-    """Spread each group's rows over the stretch around its mean. As one tie, they would flatter the precision.
+    """Replace each group by evenly spaced points with its mean and SD. As one tie, a group would distort the AUC.
 
-    A row of `groups`, and of the result, has a mean log-odds, a class and a number of rows. Each class is sorted.
+    A row of `groups` starts with a mean log-odds, a class, a number of rows and the SD of their log-odds.
     """
-    if (groups[:, 2] == 1).all():
-        return groups
-    parts = []
-    for label in np.unique(groups[:, 1]):
-        means, _, rows = groups[groups[:, 1] == label].T
-        shares = np.repeat(rows / _POINTS_A_GROUP, _POINTS_A_GROUP)
-        # The outer groups reach as far out as their neighbours lie inwards.
-        ends = np.pad(means, 1, "reflect", reflect_type="odd")
-        values = np.interp(shares.cumsum() - shares / 2, [0, *(rows.cumsum() - rows / 2), rows.sum()], ends)
-        parts.append(np.column_stack([values, np.full(len(values), label), shares]))
-    return np.concatenate(parts)
+    is_tie = groups[:, 3] == 0
+    offsets = np.linspace(-1, 1, _POINTS_A_GROUP)
+    points = np.repeat(groups[~is_tie], _POINTS_A_GROUP, axis=0)
+    points[:, 0] += np.resize(offsets / offsets.std(), len(points)) * points[:, 3]
+    points[:, 2] /= _POINTS_A_GROUP
+    points[:, 3] = 0
+    return np.concatenate([groups[is_tie], points])
 
 
 class Ranking(NamedTuple):

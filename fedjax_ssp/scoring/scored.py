@@ -9,9 +9,9 @@ import numpy as np
 class Scored(NamedTuple):
     examples: int
     scores: dict[str, float | None]
-    # For two classes, a row for each group of one class: its mean log-odds, that class, and its rows. Exact scores
-    # have a group for each row, in the rows' order.
-    groups: np.ndarray = np.zeros((0, 3))
+    # For two classes, a row for each group of one class: its mean log-odds, that class, its rows, and the SD of
+    # their log-odds. Exact scores have a group for each row, in the rows' order.
+    groups: np.ndarray = np.zeros((0, 4))
     # For two classes, by how much repeated rows widen the AUC's variance; for survival, the comparable pairs; for a
     # regression, the target's mean and variance.
     weights: tuple[float, ...] = ()

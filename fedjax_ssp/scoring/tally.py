@@ -26,8 +26,8 @@ class Tally(NamedTuple):
     ranked: np.ndarray  # a class, then the log-odds that users get for each class; each column is sorted within a class
     moments: np.ndarray  # for each target: the examples, their mean and variance, and the mean squared error
     # From a site, in place of `ranked`, a row for each group of people: their mean log-odds of a class, whether they
-    # have that class, their number, and the class.
-    groups: np.ndarray = np.zeros((0, 4))
+    # have that class, their number, the SD of their log-odds, and the class.
+    groups: np.ndarray = np.zeros((0, 5))
     pairs: np.ndarray = np.zeros((0, 2))  # for survival: the concordant ones, and all that can be compared
     # From a site with a class of a few people: for each column of `sums`, the labels that the total leaves out.
     withheld: np.ndarray = np.zeros((0, 0))
@@ -80,7 +80,7 @@ def checked_tally(objective: Objective, sent: Any) -> Tally | None:
     """From a device's answer, or None if that is no tally for this objective."""
     classes = objective.encoding.outputs
     sums = (1 + len(mean_names(objective)),)
-    rows = [sums, (3,), (1 + classes,), (4, classes), (4,), (2,), sums]
+    rows = [sums, (3,), (1 + classes,), (4, classes), (5,), (2,), sums]
     if not isinstance(sent, dict) or sent.keys() != set(Tally._fields):
         return None
     tally = Tally(**sent)
@@ -103,12 +103,7 @@ def checked_tally(objective: Objective, sent: Any) -> Tally | None:
         and np.isin(tally.withheld, (0, tally.sums[0, 0])).all()
         and (not len(tally.moments) or (tally.moments[:, 0] >= 1).all())
     )
-    if not is_sound:
-        return None
-    # Spread here, since a site's groups cannot be told from another's once they are merged.
-    classes_sent = np.unique(tally.groups[:, 3]) if len(tally.groups) else ()
-    spread = [np.insert(spread_groups(tally.groups[tally.groups[:, 3] == one, :3]), 3, one, 1) for one in classes_sent]
-    return tally._replace(groups=np.concatenate(spread)) if spread else tally
+    return tally if is_sound else None
 
 
 def merged(tallies: Sequence[Tally]) -> Tally:
@@ -157,7 +152,7 @@ def ranking_of(tally: Tally, encoding: Encoding) -> Ranking | None:
     """If there are two classes, and both occur."""
     if len(encoding.classes or ()) != 2 or _auc(counts := _by_probability(tally)) is None:
         return None
-    values = np.unique(tally.groups[:, 0] if len(tally.groups) else tally.ranked[:, 2])
+    values = np.unique(spread_groups(tally.groups)[:, 0] if len(tally.groups) else tally.ranked[:, 2])
     return Ranking(values, *counts[0])
 
 
@@ -214,9 +209,10 @@ def ranked_classes(classes: int) -> list[int]:
 
 def _by_probability(tally: Tally) -> list[np.ndarray]:
     """For each ranked class, the examples of the others and its own at each value of its log-odds, the lowest first."""
-    if len(groups := tally.groups):
-        of_each = (groups[groups[:, 3] == label].T for label in np.unique(groups[:, 3]))
-        return [np.array(Ranking.of(values, is_own == 1, rows)[1:]) for values, is_own, rows, _ in of_each]
+    if len(tally.groups):
+        points = spread_groups(tally.groups)
+        of_each = (points[points[:, 4] == label, :3].T for label in np.unique(points[:, 4]))
+        return [np.array(Ranking.of(values, is_own == 1, rows)[1:]) for values, is_own, rows in of_each]
     if not len(ranked := tally.ranked) or np.isnan(ranked).any():
         return []
 

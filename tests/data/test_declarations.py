@@ -283,3 +283,9 @@ def test_a_table_with_too_many_columns_is_refused(tmp_path):
     (tmp_path / "rows.csv").write_text("".join(f"x{at}," for at in range(200_000)) + "label\n" + "1," * 200_000 + "0\n")
     with pytest.raises(fs.InputError, match="line 1: has 200,001 columns, and the limit is"):
         load(tmp_path / "rows.csv")
+
+
+def test_a_repeated_value_among_other_large_ones_is_no_missing_code():
+    counts = np.r_[np.arange(84) * 40_000, 10_900_000, 10_900_000, 11_800_000, 14_700_000]
+    table = fs.describe(fs.from_frame(pd.DataFrame({"bacteria": counts, "label": np.arange(88) % 2})))
+    assert table[0]["count"] == 88

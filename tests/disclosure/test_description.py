@@ -46,7 +46,6 @@ def test_a_small_cell_rounds_every_count_of_its_site_and_the_totals_are_still_th
         "insulin": 134,
         "none": 135,
         "oral": 134,
-        "(rare levels)": 0,
     }
     for level, count in rows.therapy.value_counts().items():
         assert abs(whole.loc["therapy", level]["count"] - count) <= 2
@@ -68,6 +67,25 @@ def test_a_rare_level_is_not_named_unless_the_study_lists_it():
     assert table.loc["all", "therapy"]["count"].to_dict() == {"": 60, "none": 30, "oral": 30, "insulin": 5, "pump": 0}
 
 
+def test_rare_flags_in_several_columns_do_not_fix_each_others_counts():
+    def sent(people, hypertension, diabetes):
+        place = np.arange(people)
+        rows = pd.DataFrame({"hypertension": place < hypertension, "diabetes": place < diabetes, "died": place % 2})
+        answers, table = described(rows)
+        return answers["all"].levels, table.loc["all", "diabetes", ""]["mean"]
+
+    assert sent(211, 3, 4) == sent(212, 4, 7) and sent(211, 3, 4)[0]["diabetes"] == {"0": 205, "1": 5}
+    assert np.isnan(sent(211, 3, 2)[1])  # and not 0, with an SD of 0
+
+
+def test_levels_that_are_not_named_are_counted_only_if_they_are_many_together():
+    def unnamed(*rare):
+        rows = pd.DataFrame({"ward": np.repeat(["lung", "burns", "eye"], [50, *rare]), "died": 0})
+        return described(rows)[0]["all"].unnamed
+
+    assert (unnamed(4, 0), unnamed(4, 4)) == ({}, {"ward": 10})
+
+
 def test_a_cell_counts_people_and_not_rows():
     rows = visits(40).rename(columns={"label": "died"})
     rows["ward"] = np.repeat(["skin"] * 2 + ["heart"] * 8 + ["lung"] * 30, 6)
@@ -75,7 +93,6 @@ def test_a_cell_counts_people_and_not_rows():
         "": 240,
         "heart": 50,
         "lung": 180,
-        "(rare levels)": 10,
     }
     assert described(rows, privacy={"smallest_cell": 2})[1].loc["all", "ward", "skin"]["count"] == 12
 

@@ -102,6 +102,7 @@ def test_a_rare_level_is_named_to_the_officer_and_needs_consent(site):
     assert not is_answered(site, "newton", keys, small_site())
     shown = " ".join(site.command("approve").split())
     assert "therapy = insulin" in shown and "could expose those people" in shown and "--allow-small-cells" in shown
+    assert not is_answered(site, "newton", keys | {"privacy.secure_sum": 2})  # two fits could be subtracted
     site.command("policy", "--allow-small-cells")
     assert is_answered(site, "newton", keys)
 
@@ -115,7 +116,7 @@ def test_a_plain_join_exits_with_what_settles_it(site):
     site.command("approve", site.home.study)
     assert "summary" in site.open("newton", DIED | LEVELS | {"data.positive": [1]})
     small_site()[1:].to_csv(site.home.data, index=False)
-    with pytest.raises(NeedsOfficer, match=r"1 to 4 rows.* all the same, run fedjax-ssp approve"):
+    with pytest.raises(NeedsOfficer, match=r"1 to 4 people.* all the same, run fedjax-ssp approve"):
         site.open("newton", DIED | LEVELS | {"data.positive": [1]})
 
 
@@ -144,6 +145,19 @@ def test_no_term_is_about_a_few_people(column, values, cause, tmp_path, answers)
     assert "derivatives" not in dict(answers) and not (tmp_path / "run").exists()
     local = fs.train(config=fs.load_config(None, keys | {"data.source": str(tmp_path / "tables")}))
     assert re.search(cause, " ".join(local.summary["at_real_sites"]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("levels", [(0, 1), (1, 2), ("absent", "present")])
+def test_a_crude_odds_ratio_does_not_spell_out_a_small_cell(levels, tmp_path):
+    def tables(deaths):
+        exposed = [1] * deaths + [0] * (12 - deaths)
+        rows = pd.DataFrame({"diabetes": np.repeat(levels, [88, 12]), "died": [0, 1] * 44 + exposed})
+        return {"north": rows}
+
+    assert serve_once(tmp_path / "large", tables(5), NEWTON).coefficients[1]["estimate"] == pytest.approx(np.log(5 / 7))
+    with pytest.raises(fs.InputError, match="regression on diabetes alone would spell out"):
+        serve_once(tmp_path / "small", tables(1), NEWTON)
 
 
 @pytest.mark.slow

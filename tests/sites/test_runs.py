@@ -105,7 +105,7 @@ def test_sites_come_late_are_turned_away_and_revoked_while_the_run_goes_on(tmp_p
 
 @pytest.mark.slow
 def test_a_site_that_answers_nonsense_is_named_and_the_others_train_on(tmp_path, monkeypatch, caplog):
-    work, evaluate = Site.work, Site._tell
+    work, evaluate = Site.work, Site._disclose
     lies = iter([{"upload": {"0": np.ones(3)}}, {"computing": "soon"}])
 
     def lying_work(site, **order):
@@ -116,7 +116,7 @@ def test_a_site_that_answers_nonsense_is_named_and_the_others_train_on(tmp_path,
         lie = {"confusion": np.array([[10**12, 0, 1]])} if asked[0].name == "evaluate" else {"summed_loss": "low"}
         return tally._replace(**lie) if site.home.name == "west" else tally
 
-    monkeypatch.setattr(Site, "work", lying_work), monkeypatch.setattr(Site, "_tell", lying_scores)
+    monkeypatch.setattr(Site, "work", lying_work), monkeypatch.setattr(Site, "_disclose", lying_scores)
     federation = Federation(tmp_path, "north", "west")
     sites = [federation.join(name) for name in ("north", "west")]
     result = federation.serve().result(SOON)
@@ -139,7 +139,7 @@ def test_a_sites_error_stays_with_it_and_a_finished_run_can_be_extended(tmp_path
         federation.serve({"seed": 1}).result(SOON)
     serving = federation.serve({"stop.updates": 80})
     with pytest.raises(fs.InputError, match="changed since it joined"):
-        federation.join("north", TABLES["north"].iloc[1:]).result(SOON)
+        federation.join("north", TABLES["north"].iloc[20:]).result(SOON)
     assert federation.join("north").result(SOON) and serving.result(SOON).summary["updates"] == 80
     assert len(list((tmp_path / "north").glob("model*"))) == 2
     assert json.loads((tmp_path / "north/model/scores.json").read_text())["auc"] > 0.7
@@ -183,7 +183,8 @@ def test_sites_with_tables_get_the_best_model_and_those_with_arrays_the_last(is_
             joining = joining._replace(data=path)
         return in_background(join.join, joining)
 
-    sites, result = [site("north"), site("south")], federation.serve().result(SOON)
+    keys = {} if is_table else {"data.label_column": "label"}
+    sites, result = [site("north"), site("south")], federation.serve(keys).result(SOON)
     assert ("kept_updates" in result.summary) == is_table
     assert result.config.data.validation_share == (0.1 if is_table else 0)
     assert [one.result(SOON)["loss"] for one in sites] == pytest.approx([row["loss"] for row in result.by_device])

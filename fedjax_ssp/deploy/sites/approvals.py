@@ -41,11 +41,11 @@ class Study(BaseModel):
 
     def shown(self) -> str:
         """Return the study as it is shown to whoever decides on it, with no control characters."""
-        lines = [f"Study {self.hash[:8]}, {self.state}", *self.words.split("\n")]
+        lines = [f"Study {self.hash[:8]}, {self.state}"]
         if self.concerns:
             lines.append("  Why it cannot be approved automatically:")
             lines += [f"    {concern}" for concern in self.concerns]
-        return "\n".join(map(printable, lines))
+        return "\n".join(map(printable, [*lines, *self.words.split("\n")]))
 
 
 def study_hash(config: Config, *more: str | None) -> str:
