@@ -165,7 +165,7 @@ def launch(
         experiment = prepare(config, data, own, earlier=earlier)
         refuse_idle_keys(experiment, earlier)
         log_columns(experiment.task.objective.encoding)
-        if refusals := experiment.federation.refusals():
+        if refusals := experiment.federation.refusals:
             from fedjax_ssp.disclosure.rehearsal import noted
 
             noted(refusals)

@@ -1,6 +1,6 @@
 """Joins the data, the fleet and the method's pace, and fills in the keys that depend on them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -37,7 +37,7 @@ class Federation:
     data: FederatedData
     from_arrays: bool = False
     idle_data_keys: Reasons = field(default_factory=dict)
-    refusals: Callable[[], list[str]] = list  # why the sites that a table names would refuse, if they were real
+    refusals: list[str] = field(default_factory=list)  # why the sites that a table names would refuse
 
 
 def make_federation(
@@ -50,14 +50,11 @@ def make_federation(
     declared, speeds = declared_in(config), fleet.step_seconds
     key = (config.data.model_dump_json(), config.seed, fleet.speeds_digest(), repr((kept, declared)))
     data = reuse("data", key, lambda: federate(dataset, config.data, speeds, config.seed, own_loss, kept, declared))
-
-    def refusals() -> list[str]:
-        if not dataset.is_table:
-            return []
+    refusals = []
+    if dataset.is_table and dataset.train.device is not None:
         from fedjax_ssp.disclosure import rehearsal  # it imports pandas
 
-        return rehearsal.refusals_to_start(rehearsal.sites_in(dataset), config, data.encoding)
-
+        refusals = rehearsal.refusals_to_start(rehearsal.sites_in(dataset), config, data.encoding)
     from_arrays = dataset.origin in (FROM_ARRAYS, FROM_FRAME)
     return Federation(config, names, fleet, data, from_arrays, idle_data_keys(config, dataset), refusals)
 

@@ -57,6 +57,7 @@ def test_evaluate_prints_scikit_learns_scores(tmp_path, capsys):
 
 def test_a_runs_scores_are_those_of_the_saved_model_with_its_class_weights_taken_out():
     keys = QUICK | {"data.class_weights": {"yes": 4}, "eval.scores": ["pr_auc", "brier"], "model.name": "linear"}
+    del keys["model.hidden"]
     result = fs.train(data=fs.from_frame(OLD, "ill", "hospital", test=NEW), config=fs.load_config(None, keys))
     risks = result.model.probabilities(NEW)[:, 1]
     expected = by_sklearn(NEW.ill == "yes", risks) | {"loss": sk.log_loss(NEW.ill, risks)}

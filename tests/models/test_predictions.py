@@ -33,7 +33,8 @@ def predicted(run, text, tmp_path, capsys, *flags, status=0):
 
 def test_each_row_gets_one_answer_in_order(run, tmp_path, capsys):
     text = "a,b,dose,arm\n3,5,50,x\n,,,\n\n-3,5,50,x\nNA,NA,NA,NA\n3,5,50,x\n"
-    assert predicted(run, text, tmp_path, capsys).split()[1:] == ["ill", "well", "well", "well", "ill"]
+    answers, _, _ = predicted(run, text, tmp_path, capsys).partition("Missing values filled in")
+    assert answers.split()[1:] == ["ill", "well", "well", "well", "ill"]
 
 
 def test_an_empty_column_or_another_unit_is_refused(run, tmp_path, capsys):

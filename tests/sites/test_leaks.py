@@ -133,7 +133,7 @@ def test_neither_a_small_count_nor_a_lone_value_follows_from_a_summary(tmp_path)
         rows = visits(60, each=1).assign(label=(np.arange(60) < cases) * 1, dose=(np.arange(60) >= 57) * 777.5)
         return told(tmp_path, rows, {"data.class_weights": "balanced"}, Policy(classes=[1]))
 
-    one, other = summary(3), summary(4)
+    one, other = summary(4), summary(5)  # of whom one is held out
     assert one.label_counts == other.label_counts == [45, 5] and one.table.moments[-1] == [0, 0, 0]
 
 

@@ -74,10 +74,10 @@ def test_an_approval_does_not_overwrite_a_refusal_that_came_in_between(site):
 def test_a_study_is_shown_with_its_concerns_and_without_control_characters():
     study = Study(hash="0" * 40, kind="newton", words="a\x1b[2J\nb\r\u202e", concerns=["rare\nlevel\u2028"])
     assert study.shown().splitlines()[1:] == [
-        r"a\x1b[2J",
-        r"b\r\u202e",
         "  Why it cannot be approved automatically:",
         r"    rare\nlevel\u2028",
+        r"a\x1b[2J",
+        r"b\r\u202e",
     ]
 
 

@@ -136,6 +136,7 @@ def test_a_folder_of_format_1_opens_whole(tmp_path):
     assert (fs.load_model(folder).predict(BLOBS["x_test"]) == BLOBS["y_test"]).mean() == summary["accuracy"]
     assert main(["report", str(folder)]) == 0
     keys = {"method.threshold": 2, "method.extra_scale": 1, "method.mixing": 0.3, "method.proximal": 0.01}
+    keys["method.buffer"] = 3
     assert_close(train(keys, folder).params, train(keys).params)
 
 
