@@ -103,7 +103,9 @@ class _Marks:
                 if isinstance(message.get(field), str):
                     message[field] = self._in_text(message[field], f"text in the {field} of {where}")
             if calls := message.get("tool_calls"):
-                message["tool_calls"] = [self._in_function(call, f"a tool call of {where}") for call in calls]
+                message["tool_calls"] = [
+                    self._in_function(call, f"a tool call of {where}, or its name or an argument") for call in calls
+                ]
             messages.append(message)
         return Chat(messages, chat.tools and [self._in_function(tool, "the chat's tools") for tool in chat.tools])
 

@@ -117,6 +117,7 @@ class Dataset:
     lines_left_out: dict[str, int] = field(default_factory=dict)  # of files of text, by the reason
     documents: int | None = None  # that are used, if they are packed into windows
     guessed: str | None = None  # a column that was grouped by or left out on its values alone, or `COPIES`
+    unread_ids: list[str] = field(default_factory=list)  # ignored columns that a site would take for its people
     event_labels: list[str] = field(default_factory=list)  # for survival, the different cells of the label's column
     label_rows: dict[str, int] = field(default_factory=dict)  # if this only stands in for the devices' files
     form: Form | None = None  # of a source that is no table or array

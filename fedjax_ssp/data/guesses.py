@@ -10,6 +10,10 @@ from fedjax_ssp.errors import InputError
 _INDEPENDENT = config_line("data.group_column", "none")
 
 
+class UnsettledGuess(InputError):
+    """Only a guess could say which rows are one person's. The message names columns, and so stays at a site."""
+
+
 class Guesses(NamedTuple):
     """Words each refusal with the config's lines that settle it, or at a site with the site's flags."""
 
@@ -57,4 +61,4 @@ class Guesses(NamedTuple):
     def _refusal(self, problem: str, choices: Sequence[tuple[str, str]]) -> InputError:
         where = "a flag to join, or have the coordinator add a key" if self.is_site else "a line to the config"
         lines = "".join(f"\n  {condition}: {remedy}" for condition, remedy in choices)
-        return InputError(f"{self.origin}: {problem}. newton does not guess, so add {where}.{lines}")
+        return UnsettledGuess(f"{self.origin}: {problem}. newton does not guess, so add {where}.{lines}")

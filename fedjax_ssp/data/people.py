@@ -32,7 +32,8 @@ class Search(NamedTuple):
         fit = [name for name, ids in repeated.items() if name == proposed or _may_be_people(ids)]
         group = max(fit, key=lambda name: self._rank(name, repeated), default=None)
         for name, ids in repeated.items():
-            is_settled = name in self.ignored and not held_back.names_a_person(name)
+            is_flag = len(np.unique(ids[ids != NOBODY])) <= 2  # such as `person`, for a crime against one
+            is_settled = name in self.ignored and (is_flag or not held_back.names_a_person(name))
             if is_settled or self.held_back[name] == held_back.NAMED_LIKE_A_ROW_NUMBER:
                 continue
             if group is None:

@@ -75,7 +75,7 @@ def refuse_missing_codes(
     is_code = np.isin(values, codes)
     others = values[~is_code]
     advice = (
-        f".\n  If that means a missing value: {line_with(missing, name, [f'{code:.15g}' for code in codes])}"
+        f".\n  If that means a missing value: {line_with(missing, name, [repr(code).removesuffix('.0') for code in codes])}"
         f"\n  If it is real: {line_with(missing, name, [])}"
     )
     rule = f"lies from {np.nanmin(others):g} to {np.nanmax(others):g} in other rows"

@@ -93,6 +93,7 @@ class _Reader:
             label_column.refuse_censoring_flag(self._label, keys)
 
         every = [*train.values(), *test.values()]
+        self._unread_ids: list[str] = []
         self._value_labels: dict[str, dict[str, str]] = {}
         if self._obeys_declarations:
             every, self._value_labels = with_value_labels(every, self._use, how.model.value_labels if how.model else ())
@@ -147,6 +148,7 @@ class _Reader:
                 name: labels for name, labels in self._value_labels.items() if name in (self._label, *data.categories)
             },
             guessed=self._guessed(data, group),
+            unread_ids=self._unread_ids,
             event_labels=self._event_labels(),
             row_identities=self._row_identities,
             has_decimal_commas=self._detects and any(table.decimal_marks == {","} for table in self._every),
@@ -374,9 +376,9 @@ class _Reader:
         others = {name: reason for name, reason in search.held_back.items() if name not in aside}
         if aside and not any(map(held_back.names_a_person, others)):
             for name in aside.intersection(search.likely()):
+                self._unread_ids.append(name)
                 _log.warning(
-                    "The column %s has repeats, and is not read. If it names people, add %s. A real site would take "
-                    "it for people until it joins with --group-column none.",
+                    "The column %s has repeats, and is not read. If it names people, add %s.",
                     name,
                     config_line("data.group_column", name),
                 )

@@ -10,6 +10,7 @@ import numpy as np
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.columns import TableSummary
+from fedjax_ssp.data.guesses import UnsettledGuess
 from fedjax_ssp.data.summaries import Summary
 from fedjax_ssp.disclosure.allowance import Allowance
 from fedjax_ssp.disclosure.outputs import outputs_of
@@ -69,6 +70,8 @@ def parting_words(error: Exception) -> str:
     """Return what the coordinator is told about an error. Most messages could quote a cell or a path."""
     if isinstance(error, MissingColumn):
         return error.for_coordinator()
+    if isinstance(error, UnsettledGuess):
+        return "it must say which of its rows are one person's, with a flag of join. Its own screen says which"
     if isinstance(error, NeedsOfficer):
         return "the study could expose a few of its people, so it needs its officer's approval. Its own screen says how"
     return str(error) if isinstance(error, Declined) else "it cannot go on, and its own screen says why"

@@ -41,6 +41,9 @@ def refusals_to_start(sites: Mapping[str, OwnRows], config: Config, encoding: En
     if config.privacy.level == "example":  # nothing is then decided by the rows
         return []
     refusals = []
+    for column in next(iter(sites.values())).data.unread_ids if sites else ():
+        outcome = "refuse the fit" if config.method.name == "newton" else f"take {column} for its people"
+        refusals.append(f"A site would {outcome}, until it joins with --group-column {column} or --group-column none.")
     smallest_cell = smallest_cell_at_sites(config)
     listed = listed_in(config) if encoding else {}
     names_each_label = encoding and encoding.classes and not config.data.positive

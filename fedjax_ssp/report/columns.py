@@ -21,7 +21,7 @@ def column_rows(encoding: Encoding) -> list[tuple[str, str]]:
     for column in table:
         if column.categories:
             how = f"{len(column.categories)} categories" + ", with missing values" * column.has_gaps
-            rows.append((column.name, f"{how}: {_some(column.categories)}"))
+            rows.append((column.name, f"{how}: {_some(column.levels)}"))
     if encoding.constants and table:
         rows.append((_some([table[at].name for at, _ in encoding.constants]), "constant in training, so of no effect"))
     if encoding.group_column == COPIES:

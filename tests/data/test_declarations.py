@@ -289,3 +289,16 @@ def test_a_repeated_value_among_other_large_ones_is_no_missing_code():
     counts = np.r_[np.arange(84) * 40_000, 10_900_000, 10_900_000, 11_800_000, 14_700_000]
     table = fs.describe(fs.from_frame(pd.DataFrame({"bacteria": counts, "label": np.arange(88) % 2})))
     assert table[0]["count"] == 88
+
+
+def test_the_line_that_a_refusal_prints_names_a_code_with_all_its_digits():
+    code = 0.3166815042495727
+    rows = fs.from_frame(pd.DataFrame({"rate": np.r_[np.arange(90) / 1000, [code] * 10], "label": np.arange(100) % 2}))
+    with pytest.raises(fs.InputError, match=repr(code)):
+        fs.describe(rows)
+    assert fs.describe(rows, fs.Config(data={"missing": {"rate": [code]}}))[0]["missing"] == 10
+
+
+def test_an_ignored_flag_is_no_id_whatever_its_name():
+    rows = pd.DataFrame({"person": np.arange(100) % 3 == 0, "age": np.arange(100), "label": np.arange(100) % 2})
+    assert fs.describe(fs.from_frame(rows), fs.Config(data={"features": ["age"]}))[0]["count"] == 100

@@ -80,3 +80,10 @@ def test_local_evaluation_and_training_name_a_site_that_would_hold_back(caplog):
     caplog.clear()
     fs.train(data=data, config=fs.Config(model={"name": "linear"}, method={"name": "fedavg"}, stop={"updates": 2}))
     assert "At real sites: Site 'small' would refuse: a label is too rare" in caplog.text
+
+
+def test_a_local_fit_says_that_a_site_would_ask_about_an_unused_column_of_ids():
+    rows = cohort(240).assign(site=np.repeat(["east", "north"], 120), doctor_id=np.arange(240) // 4)
+    config = fs.Config(method={"name": "newton"}, data={"features": ["age"]})
+    (finding,) = fs.train(data=fs.from_frame(rows, "died", "site"), config=config).summary["at_real_sites"]
+    assert finding.startswith("A site would refuse the fit, until it joins with --group-column doctor_id")

@@ -191,7 +191,7 @@ class Home:
         except DamagedHistory:
             raise
         except InputError as error:
-            used = f"none yet, since the table cannot be read for it. {error}"
+            used = f"none yet, since the table cannot be read for it. {' '.join(str(error).split())}"
         return review, approval_text(kind, config, self.coordinator, used, review.rare_levels)
 
     def _review_of_table(self, config: Config, kind: Kind, place: int) -> tuple[Review, list[str] | None]:
