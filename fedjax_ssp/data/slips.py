@@ -74,8 +74,9 @@ def refuse_missing_codes(
         return
     is_code = np.isin(values, codes)
     others = values[~is_code]
+    written = [repr(code).removesuffix(".0") for code in codes]
     advice = (
-        f".\n  If that means a missing value: {line_with(missing, name, [repr(code).removesuffix('.0') for code in codes])}"
+        f".\n  If that means a missing value: {line_with(missing, name, written)}"
         f"\n  If it is real: {line_with(missing, name, [])}"
     )
     rule = f"lies from {np.nanmin(others):g} to {np.nanmax(others):g} in other rows"
