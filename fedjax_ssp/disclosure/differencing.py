@@ -9,7 +9,7 @@ import hmac
 import io
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,7 +23,8 @@ from fedjax_ssp.net.trust.certificates import private_folder, write_private
 from fedjax_ssp.storage.folder import writing
 from fedjax_ssp.text import printable
 
-_BUCKETS = 4096
+_BUCKETS, _MAX_CHOICES = 4096, 20_000
+_ONE = 1 - 1e-6
 
 
 class DamagedHistory(InputError):
@@ -148,23 +149,45 @@ class _Rows:
         """Return how many independent sums over small cells follow from sums over these sets, or 0 if none can.
 
         Rows that are in just the same sets form a cell. If the small cells raise the rank of the table of cells and
-        sets, some combination of the sums has only small cells in it. That combination can be about fewer than K
-        people only if the K - 1 highest leverages add up to 1, which rules out chance overlaps of random test splits.
+        sets, some combination of the sums has only small cells in it. That counts only if it can be about fewer than K
+        people, which rules out the chance overlaps of random test splits.
         """
         signatures = np.zeros(len(self._person), np.uint64)
         for number, members in enumerate(sets):
             signatures += scrambled(number) * members
         _, firsts, cell, rows = np.unique(signatures, return_index=True, return_inverse=True, return_counts=True)
         table = np.column_stack([members[firsts] for members in sets]).astype(float)
-        pairs = np.unique(cell * len(cell) + self._person)
-        is_large = np.bincount(pairs // len(cell)) >= smallest_cell
-
-        leverages = ((table @ np.linalg.pinv((table.T * rows) @ table, 1e-10, hermitian=True)) * table).sum(axis=1)
-        of_each_person = np.bincount(self._person, (leverages * ~is_large)[cell])
-        if np.sort(of_each_person)[::-1][: smallest_cell - 1].sum() < 1 - 1e-6:
-            return 0
+        cell_of_pair, person_of_pair = np.divmod(np.unique(cell * len(cell) + self._person), len(cell))
+        is_large = np.bincount(cell_of_pair) >= smallest_cell
         rank_of_large = np.linalg.matrix_rank(table[is_large]) if is_large.any() else 0
-        return int(np.linalg.matrix_rank(table) - rank_of_large)
+        if not (exposure := int(np.linalg.matrix_rank(table) - rank_of_large)):
+            return 0
+
+        # A combination lies within some cells just if their block of the hat matrix has the eigenvalue 1.
+        inverse = np.linalg.pinv((table.T * rows) @ table, 1e-10, hermitian=True)
+        leverages = ((table @ inverse) * table).sum(axis=1) * ~is_large
+        of_each_person = np.bincount(self._person, leverages[cell])
+        if np.sort(of_each_person)[::-1][: smallest_cell - 1].sum() < _ONE:  # which bounds that eigenvalue
+            return 0
+        people = {
+            small: frozenset(person_of_pair[cell_of_pair == small].tolist()) for small in np.flatnonzero(~is_large)
+        }
+        weighted = table * np.sqrt(rows)[:, None]
+        for tried, cells in enumerate(_choices(list(people.items()), smallest_cell)):
+            block = weighted[cells] @ inverse @ weighted[cells].T
+            if tried >= _MAX_CHOICES or np.linalg.eigvalsh(block)[-1] >= _ONE:  # in doubt, the officer decides
+                return exposure
+        return 0
+
+
+def _choices(
+    cells: list[tuple[int, frozenset[int]]], smallest_cell: int, chosen: frozenset[int] = frozenset()
+) -> Iterator[list[int]]:
+    """Yield each choice of cells that, with the people already `chosen`, has fewer than K people."""
+    for place, (cell, people) in enumerate(cells):
+        if len(together := chosen | people) < smallest_cell:
+            yield [cell]
+            yield from ([cell, *more] for more in _choices(cells[place + 1 :], smallest_cell, together))
 
 
 def _differs_by_a_few(earlier: Footprint, new: Footprint, column: str, smallest_cell: int) -> bool:

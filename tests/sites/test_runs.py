@@ -64,6 +64,7 @@ def dry_run_or_none(joining):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("any_finite_loss")  # its jobs are far too long, to keep the sites busy
 def test_sites_come_late_are_turned_away_and_revoked_while_the_run_goes_on(tmp_path, caplog, monkeypatch):
     caplog.set_level("INFO", "fedjax_ssp")
     federation, stop = Federation(tmp_path, "north", "south", "west", "absent"), []
