@@ -41,6 +41,7 @@ def test_a_saved_config_keeps_every_device_of_a_larger_fleet_at_work():
     assert fs.load_config("run/config.toml", {"data.devices": 100}).fleet.concurrency is None
 
 
+@pytest.mark.slow
 def test_other_data_is_named_before_the_keys_that_follow_from_it(capsys):
     assert main(["train", *SMALL, "--out", "run"]) == 0
     assert main(["train", *SMALL[2:], "--out", "run"]) == 2

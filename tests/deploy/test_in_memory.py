@@ -86,6 +86,7 @@ class Wide(nn.Module):
         pytest.param("scaffold", jnp.bfloat16, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_bytes_charged_are_bytes_sent_and_frozen_weights_stay(variant, dtype, traffic):
     keys = REAL | VARIANTS[variant] | {"model.frozen": ["Dense_1"], "local.learning_rate": 0.01}
     summary = train(keys, data=DATA, model=Wide(dtype)).summary

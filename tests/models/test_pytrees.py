@@ -100,6 +100,7 @@ class TwoHeads(nn.Module):
         return {"kind": nn.Dense(2)(x), "size": nn.Dense(1)(x)[:, 0]}
 
 
+@pytest.mark.slow
 def test_labels_and_outputs_may_be_pytrees():
     x = RNG.normal(size=(80, 2)).astype("f4")
     y = {"kind": (x[:, 0] > 0).astype(int), "size": 2 * x[:, 1]}
@@ -116,6 +117,7 @@ def test_labels_and_outputs_may_be_pytrees():
         fs.train(TwoHeads(), fs.from_arrays(x, y), configure())
 
 
+@pytest.mark.slow
 def test_only_what_matches_trainable_changes():
     keys = {"model.name": "mlp", "model.hidden": [5], "model.trainable": ["*_1/*"], "model.frozen": ["*bias"]}
     short, long = (fs.train(None, DATA, configure(keys | {"stop.time": time})) for time in (1, 3))

@@ -67,6 +67,7 @@ class NnxNet(nnx.Module):
 
 
 @pytest.mark.parametrize("module", [LinenNet(), pytest.param(NnxNet(), marks=pytest.mark.slow)], ids=["linen", "nnx"])
+@pytest.mark.slow
 def test_a_frozen_layers_statistics_stay_are_used_and_do_not_travel(module, tmp_path):
     data = fs.from_arrays(BLOBS["x"] + 5, BLOBS["y"])
     keys = {"model.frozen": ["first"], "data.devices": 2, "local.learning_rate": 0.01}

@@ -207,6 +207,7 @@ def test_an_audit_with_a_planted_example_stays_under_epsilon_only_with_the_noise
     ],
 )
 @pytest.mark.usefixtures("any_finite_loss")
+@pytest.mark.slow
 def test_every_step_and_comparison_is_charged_and_a_resume_wins_nothing_back(keys, tmp_path):
     keys = EXAMPLE | UNTIL_SPENT | keys
     result, caps = train(keys, tmp_path / "whole"), experiment(keys).workload.caps

@@ -121,6 +121,7 @@ def _changed_rules(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "name", [name if name == "as_typed" else pytest.param(name, marks=pytest.mark.slow) for name in changed_rules.RUNS]
 )
+@pytest.mark.slow
 def test_a_run_of_format_2_predicts_and_continues_by_its_own_rules(name):
     assert_close(changed_rules.answers(name), np.load("answers.npz")[name], 1e-4)
     for stop in (4, changed_rules.CONTINUED):

@@ -67,6 +67,7 @@ def test_merged_tallies_give_scikit_learns_r2(targets, rows, cut):
     assert ours["r2"] == pytest.approx(sk.r2_score(y, guesses))
 
 
+@pytest.mark.slow
 def test_a_runs_files_hold_the_scores_of_what_predict_prints(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     test = patients(90, seed=1).assign(note="=1+1")

@@ -36,6 +36,7 @@ MLP = {"model.name": "mlp", "model.hidden": [8], "local.optimizer": "adam", "loc
     ],
     ids=["one", "four", "side by side", "fed from the host"],
 )
+@pytest.mark.slow
 def test_every_layout_agrees_with_the_serial_executor(keys, accelerators, tmp_path):
     serial = train(MLP | {"runtime.executor": "serial"}, tmp_path / "serial")
     mesh = train(MLP | keys, tmp_path / "mesh", accelerators)

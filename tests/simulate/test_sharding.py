@@ -26,6 +26,7 @@ slow = pytest.mark.slow
         pytest.param(VARIANTS["server_judge"], 2, marks=slow),
     ],
 )
+@pytest.mark.slow
 def test_sharded_devices_agree_with_the_serial_executor(keys, size):
     serial = train(keys | MLP | {"runtime.executor": "serial"})
     sharded = train(keys | MLP | {"runtime.accelerators_per_device": size})

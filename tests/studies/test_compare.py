@@ -55,6 +55,7 @@ def rows(folder):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_methods_share_a_grid_and_a_miss_is_said(compare, tmp_path, capsys):
     text = '[compare]\ntarget = 0.5\n[compare.settings."=idle"]\nmethod = { name = "ssp", server_learning_rate = 0 }\n'
     assert compare(text + "local.steps = 7\n", "--methods nowait_ssp =idle --seeds 0 1") == 0
