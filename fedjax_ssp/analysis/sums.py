@@ -62,7 +62,7 @@ def _derivatives(sample: Sample, coefficients: np.ndarray, by_person: bool = Fal
 
 def _terms(sample: Sample) -> np.ndarray:
     """Return the rows that lack a value, the counts of `term_counts`, and any of `crosstab_counts`."""
-    parts = [[sample.incomplete], term_counts(sample.x, sample.in_reference, sample.protected)]
+    parts = [np.array([sample.incomplete]), term_counts(sample.x, sample.in_reference, sample.protected)]
     if sample.is_crosstab:
         parts.append(crosstab_counts(sample.x, sample.y, sample.protected))
     return np.concatenate(parts)

@@ -170,7 +170,8 @@ class _Rows:
         if np.sort(of_each_person)[::-1][: smallest_cell - 1].sum() < _ONE:  # which bounds that eigenvalue
             return 0
         people = {
-            small: frozenset(person_of_pair[cell_of_pair == small].tolist()) for small in np.flatnonzero(~is_large)
+            small: frozenset(person_of_pair[cell_of_pair == small].tolist())
+            for small in np.flatnonzero(~is_large).tolist()
         }
         weighted = table * np.sqrt(rows)[:, None]
         for tried, cells in enumerate(_choices(list(people.items()), smallest_cell)):
