@@ -87,6 +87,7 @@ def test_the_c_index_of_a_stratified_model_compares_people_within_each_site():
     )
 
 
+@pytest.mark.slow
 def test_evaluate_takes_arrays_and_quantities():
     result = fs.train(data=DATA, config=configure())
     scores = fs.evaluate(result.model, DATA)

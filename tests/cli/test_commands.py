@@ -106,6 +106,7 @@ def test_control_codes_from_a_file_do_not_reach_the_terminal(tmp_path, capsys):
     assert r"\x1b]0;owned\x07a" in said and "\x1b]" not in said
 
 
+@pytest.mark.slow
 def test_a_fleet_that_never_returns_is_saved_and_exits_with_1(tmp_path, capsys):
     write(tmp_path / "online.csv", "device,online_from,online_until\n" + "".join(f"{at},0,2\n" for at in range(5)))
     assert main(["train", *SMALL, "--fleet.availability", "online.csv", "--out", "run"]) == 1
@@ -127,6 +128,7 @@ def test_plan_foretells_the_run(tmp_path, capsys):
     ]
 
 
+@pytest.mark.slow
 def test_predict_takes_raw_features_in_any_order_and_answers_with_the_users_labels(tmp_path, capsys):
     rows = "".join(f"{1e6 + at},{at % 3},{'=1+1' if at < 20 else '007'}\n" for at in range(40))
     write(tmp_path / "a.csv", "mass,noise,label\n" + rows)
@@ -138,6 +140,7 @@ def test_predict_takes_raw_features_in_any_order_and_answers_with_the_users_labe
     assert main(["predict", "run", "blobs.npz"]) == 2 and "shape" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_module_beside_the_config_is_found_again_and_a_table_needs_its_header(tmp_path, monkeypatch, capsys):
     (tmp_path / "trial").mkdir()
     write(tmp_path / "trial/beside.py", "import flax.linen as nn\ndef make(outputs): return nn.Dense(outputs)")

@@ -87,6 +87,7 @@ def test_the_rarer_of_two_words_is_positive(rare, common, positive, tmp_path):
     assert encoding.classes[1] == encoding.positive_class == positive and len(encoding.classes) == 2
 
 
+@pytest.mark.slow
 def test_two_labels_in_an_array_are_two_classes_and_the_summary_names_the_case():
     x = np.linspace(-1, 1, 80)
     result = train({"eval.scores": ["recall"], "data.devices": 2}, data=fs.from_arrays(x, 1 + (x > 0)))

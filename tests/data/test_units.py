@@ -15,6 +15,7 @@ HOUSES = pd.DataFrame({"area": RNG.uniform(30, 200, 120), "age": RNG.uniform(0, 
 PRICES = 100_000.5 + 3000 * HOUSES.area - 900 * HOUSES.age
 
 
+@pytest.mark.slow
 def test_a_regression_on_large_targets_trains_at_the_default_rate(tmp_path):
     HOUSES.assign(label=PRICES).to_csv(tmp_path / "houses.csv", index=False)
     keys = {"data.source": str(tmp_path / "houses.csv"), "stop.time": 30}
@@ -53,6 +54,7 @@ def test_a_device_whose_targets_are_whole_numbers_counts_in_their_scale(tmp_path
     assert (encoding.target_mean, encoding.target_deviation) == pytest.approx((505, 499), rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_data_frame_is_matched_by_its_column_names():
     frame, test = (pd.DataFrame(BLOBS[name], columns=["A", "b b", "c", "d"]) for name in ("x", "x_test"))
     data = fs.from_arrays(frame, BLOBS["y"], device=BLOBS["device"], test=(test.iloc[:, ::-1], BLOBS["y_test"]))

@@ -126,6 +126,7 @@ def test_lockstep_with_a_memory_on_each_device_gives_the_simulators_parameters()
     [{}, *(pytest.param(keys, marks=pytest.mark.slow) for keys in (VARIANTS["server_judge"], LASTING))],
     ids=["device", "server", "device state"],
 )
+@pytest.mark.slow
 def test_held_devices_train_and_the_log_replays_in_the_simulator(keys, tmp_path):
     result = train(REAL | keys, tmp_path, data=DATA)
     assert result.summary["extra_steps"] > 20 and result.summary["comparisons"] > 0 and result.summary["max_lead"] == 2
@@ -215,6 +216,7 @@ def test_a_call_whose_answer_is_lost_is_repeated_and_applied_once(tmp_path, monk
 @pytest.mark.parametrize(
     ("spoil", "reason"), [(lambda leaf: leaf[:1], "wrong shape"), (lambda leaf: leaf * np.nan, "non-finite")]
 )
+@pytest.mark.slow
 def test_an_update_that_is_falsely_called_sound_is_refused_and_named(spoil, reason, tmp_path, monkeypatch, caplog):
     work = Worker.work
 

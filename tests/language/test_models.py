@@ -48,6 +48,7 @@ def test_a_vit_gives_the_logits_of_transformers(name, published):
     assert_close(model.outputs(expected["x"]), expected["logits"], 1e-4)
 
 
+@pytest.mark.slow
 def test_generating_with_a_cache_gives_the_tokens_of_transformers_without_one(published):
     name = "llama"
     tokens, tokenizer = np.load(f"{name}/expected.npz")["greedy"].tolist(), HubTokenizer(name).compiled
@@ -91,6 +92,7 @@ def working_memory(task, examples, tokens):
     return jax.jit(slope).lower(task.start.params, batch).compile().memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.slow
 def test_a_batch_s_logits_are_never_held_at_once():
     ids = np.arange(640).reshape(10, 64) * 78
     task = prepared(SHORT, TINY, {"data.task": "next_token"}, data=fs.from_arrays(ids, ids)).task

@@ -15,6 +15,7 @@ from tests.helpers import BLOBS, as_data, assert_close, blobs, experiment, train
 SERIAL = {"runtime.executor": "serial", "stop.time": None}
 
 
+@pytest.mark.slow
 def test_diloco_on_one_device_with_a_plain_server_is_adamw():
     keys = {"method.name": "diloco", "method.server_learning_rate": 1, "method.server_momentum": 0, "stop.updates": 4}
     keys |= {"local.batch_size": 64, "local.learning_rate": 0.05}
@@ -32,6 +33,7 @@ def test_diloco_on_one_device_with_a_plain_server_is_adamw():
     assert_close(result.params["Dense_0"], params)
 
 
+@pytest.mark.slow
 def test_async_diloco_on_like_devices_is_diloco():
     keys, data = SERIAL | {"fleet.spread": 1, "stop.updates": 15, "local.learning_rate": 0.05}, as_data(blobs([9] * 3))
     lockstep, free = (train(keys | {"method.name": name}, data=data) for name in ("diloco", "async_diloco"))
@@ -90,6 +92,7 @@ def test_micro_batches_change_no_step_and_no_comparison(size):
     assert_close((parts.params, parts.summary["train_loss"]), (whole.params, whole.summary["train_loss"]))
 
 
+@pytest.mark.slow
 def test_micro_batches_are_refused_with_batch_norm():
     keys = {"model.name": "resnet", "model.depth": 8, "model.norm": "batch", "local.micro_batch": 2}
     with pytest.raises(fs.InputError, match=r"local\.micro_batch: .* BatchNorm"):

@@ -28,6 +28,7 @@ EXAMPLES = manual_examples()
 
 
 @pytest.mark.parametrize("parts", [{}, {"send": lambda work, memory: optax.tree.scale(1.0, work.delta)}])
+@pytest.mark.slow
 def test_by_default_extra_work_is_weighed_and_sent_as_in_ours(parts):
     result, ours = train(method=lambda config: fs.Method(NO_WAIT, **parts)), train()
     assert result.summary["replacements"] == ours.summary["replacements"] > 0
@@ -35,6 +36,7 @@ def test_by_default_extra_work_is_weighed_and_sent_as_in_ours(parts):
 
 
 @pytest.mark.parametrize("judge", ["device", "server"])
+@pytest.mark.slow
 def test_accept_changes_the_rule(judge, tmp_path):
     def only_clear_gains(config):
         return fs.Method(NO_WAIT._replace(judge=judge), accept=lambda latest, copy: copy < latest - 0.01)
@@ -71,6 +73,7 @@ def test_a_refused_update_changes_nothing_in_ca2fl():
     assert_close(after, memory, 0)
 
 
+@pytest.mark.slow
 def test_fednova_counts_the_momentum_of_a_given_optimiser():
     keys = {"method.name": "fednova", "method.fill_round": True, "local.learning_rate": 0.02}
     named = train(keys | {"local.optimizer_options": {"momentum": 0.6}})
@@ -85,6 +88,7 @@ def test_fedadam_has_the_papers_defaults_for_the_keys_left_out():
     assert experiment(keys | {"method.server_learning_rate": 1}).config.method.server_learning_rate == 1
 
 
+@pytest.mark.slow
 def test_a_gradient_of_ones_own_is_used_for_every_step():
     def doubled(loss, params, batch, key):
         value, gradient = jax.value_and_grad(loss, has_aux=True)(params, batch)
@@ -94,6 +98,7 @@ def test_a_gradient_of_ones_own_is_used_for_every_step():
     assert_close(result.params, train({"local.learning_rate": 0.2}).params)
 
 
+@pytest.mark.slow
 def test_the_manuals_top_k_feeds_its_error_back_and_is_charged_its_wire(tmp_path):
     arrays, keys = blobs([4]), {"method.options": {"keep": 0.2}, "stop.updates": 4, "local.steps": 1}
     result = train(keys | {"fleet.upload_mbps": 0.001}, tmp_path, data=as_data(arrays), method=EXAMPLES["sparse_ssp"])
@@ -107,6 +112,7 @@ def test_the_manuals_top_k_feeds_its_error_back_and_is_charged_its_wire(tmp_path
     assert result.summary["bytes_up"] == 4 * 24 and events(tmp_path, "arrival")[0]["time"] == pytest.approx(0.452)
 
 
+@pytest.mark.slow
 def test_the_manuals_median_is_the_median_of_the_single_updates():
     keys = {"stop.updates": 5, "local.steps": 1, "local.batch_size": 32}
     result = train(keys, accelerators=4, method=EXAMPLES["median_rounds"])

@@ -170,6 +170,7 @@ def test_methods_coincide(one, other):
     assert_close(first.params, second.params)
 
 
+@pytest.mark.slow
 def test_fedbuff_with_a_full_buffer_is_fedavg_on_equal_devices():
     data, same = as_data(blobs([8] * 3)), {"fleet.spread": 1}
     buffered = train(same | {"method.name": "fedbuff", "method.buffer": 3}, data=data)

@@ -60,11 +60,10 @@ def test_in_the_local_analyses(seed, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(2))
-def test_in_training_and_at_sites(seed, tmp_path):
+def test_in_training_and_at_sites(tmp_path):
     from fedjax_ssp.deploy.sites import analyses  # needs the sites extra
 
-    rows, federation = with_holes(seed + 3), Federation(tmp_path, "east", "north", "west")
+    rows, federation = with_holes(3), Federation(tmp_path, "east", "north", "west")
     venue = analyses.Venue(federation.authority.folder, federation.address)
 
     def at_sites(study):

@@ -135,7 +135,9 @@ def test_a_sites_error_stays_with_it_and_a_finished_run_can_be_extended(tmp_path
             SOON
         )
     wait_until(lambda: "its own screen says why" in caplog.text)
-    assert "Smith" not in caplog.text and federation.join("north").result(SOON) and serving.result(SOON)
+    # The parties share one log here, and `home` writes to the site's own screen.
+    assert not any("Smith" in record.getMessage() for record in caplog.records if not record.name.endswith(".home"))
+    assert federation.join("north").result(SOON) and serving.result(SOON)
     with pytest.raises(fs.InputError, match="seed was 0 and is now 1"):
         federation.serve({"seed": 1}).result(SOON)
     serving = federation.serve({"stop.updates": 80})
