@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 def __getattr__(name: str) -> Any:
     """JAX takes seconds to import, and the command must be able to catch a Ctrl-C by then."""
-    if name in ("cli", "exports", "hub", "plugins") or (name.startswith("_") and name != "__all__"):
+    if name in ("cli", "exports") or (name.startswith("_") and name != "__all__"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     exports = importlib.import_module("fedjax_ssp.exports")
     globals().update({key: getattr(exports, key) for key in ("__all__", *exports.__all__)})

@@ -12,16 +12,16 @@ import numpy as np
 
 from fedjax_ssp.config import Config, to_toml, with_absolute_paths
 from fedjax_ssp.data.dataset import Dataset
-from fedjax_ssp.data.frames import Frames
+from fedjax_ssp.data.sources.frames import Frames
 from fedjax_ssp.errors import InputError, RunError, naming_failed_programs
-from fedjax_ssp.loop import train_until_stop
+from fedjax_ssp.inputs.paths import local_path
 from fedjax_ssp.models.objective import Augmentation, Measure
 from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.net import ray_cluster
-from fedjax_ssp.paths import local_path
 from fedjax_ssp.report.columns import log_columns
 from fedjax_ssp.report.writing import write_run_report
-from fedjax_ssp.run import Result, Run
+from fedjax_ssp.run.loop import train_until_stop
+from fedjax_ssp.run.state import Result, Run
 from fedjax_ssp.schedule.events import NANOSECONDS
 from fedjax_ssp.setup import manifest
 from fedjax_ssp.setup.experiment import Experiment, prepare

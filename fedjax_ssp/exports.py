@@ -8,11 +8,11 @@ from fedjax_ssp.core.local import local_steps
 from fedjax_ssp.core.method import Method, Transform, chain
 from fedjax_ssp.core.seams import Aggregator, Channel
 from fedjax_ssp.data.dataset import from_arrays
-from fedjax_ssp.data.frames import from_frame
-from fedjax_ssp.data.sources import load_data
+from fedjax_ssp.data.sources.frames import from_frame
+from fedjax_ssp.data.sources.load import load_data
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.models.trained import TrainedModel
-from fedjax_ssp.run import Result
+from fedjax_ssp.run.state import Result
 from fedjax_ssp.schedule.pace import Pace
 from fedjax_ssp.setup.methods import get_method
 from fedjax_ssp.storage.saved_model import load_model

@@ -7,9 +7,9 @@ from typing import Any
 
 import fedjax_ssp as fs
 from fedjax_ssp.api import run
+from fedjax_ssp.cache import Cache
 from fedjax_ssp.cli.accelerators import set_up_jax
-from fedjax_ssp.data.sources import find_data
-from fedjax_ssp.reuse import Reuse
+from fedjax_ssp.data.sources.load import find_data
 from fedjax_ssp.setup.experiment import prepare
 from fedjax_ssp.setup.user_code import UserCode
 
@@ -47,7 +47,7 @@ def main() -> None:
             TASK, keys | {"stop.accuracy": None, "stop.time": seconds, "data.validation_share": 0.1}
         )
         config = config.replace(method=candidate, eval={"split": "validation", "every": seconds / 4})
-        data, reuse = find_data(None, config), Reuse()
+        data, reuse = find_data(None, config), Cache()
         try:
             results = [run(prepare(config.replace(seed=seed), data, UserCode(), reuse), None) for seed in SEEDS]
         except fs.RunError as error:

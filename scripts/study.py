@@ -1,4 +1,7 @@
-"""Runs the study of docs/study.md and prints its tables. Run it again to go on; two can work on other parts at once."""
+"""Runs the study of docs/explanation/study.md and prints its tables.
+
+Run it again to continue. Two processes can work on different parts at once.
+"""
 
 import argparse
 import math
@@ -129,7 +132,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="*", choices=SCENARIOS, default=SCENARIOS, help="none: only print")
     parser.add_argument("--stages", nargs="*", choices=STAGES, default=STAGES)
     parser.add_argument("--banking", type=Path, metavar="DIR", help="with train.csv and test.csv")
-    parser.add_argument("--phones", type=Path, metavar="DIR", help="see docs/study.md")
+    parser.add_argument("--phones", type=Path, metavar="DIR", help="see docs/explanation/study.md")
     options = parser.parse_args()
     set_up_jax()
     for name in options.parts:

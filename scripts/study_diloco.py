@@ -17,9 +17,9 @@ import numpy as np
 
 import fedjax_ssp as fs
 from fedjax_ssp import api
+from fedjax_ssp.cache import Cache
 from fedjax_ssp.cli.accelerators import set_up_jax
 from fedjax_ssp.cli.display import print_table
-from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.setup.experiment import prepare
 from fedjax_ssp.setup.user_code import UserCode
 
@@ -46,7 +46,7 @@ ENTRANTS: dict[str, Keys] = {
 
 class Runs:
     def __init__(self, text: str, folder: Path) -> None:
-        self._text, self._path, self._reuse = text, folder / "runs.json", Reuse(size=16)
+        self._text, self._path, self._reuse = text, folder / "runs.json", Cache(size=16)
         self._saved = json.loads(self._path.read_text()) if self._path.exists() else {}
         self._data = fs.load_data(fs.load_config(CONFIG, {"data.source": text}))
         folder.mkdir(parents=True, exist_ok=True)

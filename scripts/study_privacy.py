@@ -7,8 +7,8 @@ from typing import Any
 
 import fedjax_ssp as fs
 from fedjax_ssp import api
+from fedjax_ssp.cache import Cache
 from fedjax_ssp.cli.accelerators import set_up_jax
-from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.setup.experiment import prepare
 from fedjax_ssp.setup.user_code import UserCode
 
@@ -27,7 +27,7 @@ COMMON |= {"data.standardise": False}  # the means are secret
 
 def main() -> None:
     set_up_jax()
-    data, reuse = fs.load_data(fs.load_config(CONFIG)), Reuse(size=100)
+    data, reuse = fs.load_data(fs.load_config(CONFIG)), Cache(size=100)
 
     def run(keys: dict[str, Any]) -> fs.Result:
         return api.run(prepare(fs.load_config(CONFIG, COMMON | keys), data, UserCode(), reuse), None)

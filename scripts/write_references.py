@@ -1,4 +1,4 @@
-"""Writes docs/keys.md, docs/functions.md and docs/outputs.md from the code. A test fails if they are out of date."""
+"""Writes the generated pages of docs/reference from the code. A test fails if they are out of date."""
 
 import inspect
 import re
@@ -10,7 +10,7 @@ import fedjax_ssp as fs
 from fedjax_ssp.config.reference import Key, sections
 from fedjax_ssp.disclosure.wording import manual_table
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[1] / "docs/reference"
 NOTE = "`scripts/write_references.py` writes this page from the code."
 # What the examples of the functions take as given.
 PRELUDE = """\

@@ -77,9 +77,9 @@ def one_accelerator(monkeypatch):
 
 @pytest.fixture
 def published(tmp_path, monkeypatch):
-    """A working folder with the tiny models of `language/write_published.py`."""
+    """A working folder with the tiny models of `fixtures/write_published.py`."""
     pytest.importorskip("tokenizers")
-    with tarfile.open(Path(__file__).parent / "language/published.tar.xz") as archive:
+    with tarfile.open(Path(__file__).parent / "fixtures/published.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     return tmp_path

@@ -14,9 +14,9 @@ import pandas as pd
 
 import fedjax_ssp as fs
 from fedjax_ssp import api
+from fedjax_ssp.cache import Cache
 from fedjax_ssp.data.federated import federate
 from fedjax_ssp.methods import METHODS
-from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.setup.experiment import prepare
 from fedjax_ssp.setup.idle_keys import READERS
 from fedjax_ssp.setup.user_code import UserCode
@@ -78,7 +78,7 @@ BASE = {
     "eval.every": 1.0,
 }
 BUSY = {"fleet.jitter": 0.2, "fleet.concurrency": 4, "fleet.turn": 3, "stop.time": 8}
-_REUSE = Reuse(size=100)
+_REUSE = Cache(size=100)
 
 
 def configure(keys=()):
@@ -129,7 +129,7 @@ def code_blocks(page):
 def manual_examples():
     """All that the Python on the page about adding a method or a transform defines."""
     names = {"__name__": "manual"}
-    exec("\n".join(text for language, text in code_blocks("docs/new-method.md") if language == "python"), names)
+    exec("\n".join(text for language, text in code_blocks("docs/how-to/new-method.md") if language == "python"), names)
     return names
 
 

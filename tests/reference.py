@@ -1,4 +1,4 @@
-"""The rules of docs/method.md in NumPy, for a linear model and whole batches. It shares no code with the package."""
+"""docs/explanation/method.md in NumPy, for a linear model and whole batches. It shares no code with the package."""
 
 from dataclasses import dataclass, field
 from fractions import Fraction

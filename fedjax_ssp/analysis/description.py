@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import TypeAdapter
 
-from fedjax_ssp.data.differences import Finding, findings
-from fedjax_ssp.data.summaries import is_sound
+from fedjax_ssp.data.checks.differences import Finding, findings
+from fedjax_ssp.data.tables.summaries import is_sound
 from fedjax_ssp.disclosure.tables import Description, SiteTable
+from fedjax_ssp.inputs.text import number_or_nan
 from fedjax_ssp.question import Holder, Question
-from fedjax_ssp.text import number_or_nan
 
 
 class Described(NamedTuple):

@@ -6,15 +6,15 @@ import numpy as np
 from scipy import sparse
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.columns import UNSEEN, compact_rows, recoding, require_room
-from fedjax_ssp.data.copies import COPIES
+from fedjax_ssp.data.checks.copies import COPIES
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.data.spelling import tidied
-from fedjax_ssp.data.table_question import OwnRows
+from fedjax_ssp.data.tables.columns import UNSEEN, compact_rows, recoding, require_room
+from fedjax_ssp.data.tables.question import OwnRows
+from fedjax_ssp.data.tables.spelling import tidied
 from fedjax_ssp.disclosure.cells import People
 from fedjax_ssp.disclosure.regression import unnamed_level_refusal
 from fedjax_ssp.errors import Declined, suggest
-from fedjax_ssp.text import column_name
+from fedjax_ssp.inputs.text import column_name
 
 Family = Literal["linear", "logistic", "cox"]
 MAX_TERMS = 2000

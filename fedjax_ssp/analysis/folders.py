@@ -11,8 +11,8 @@ from fedjax_ssp.analysis import table_one
 from fedjax_ssp.analysis.description import Described
 from fedjax_ssp.analysis.validation import Validation
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.summaries import require_event_codes
 from fedjax_ssp.data.survival import kaplan_meier
+from fedjax_ssp.data.tables.summaries import require_event_codes
 from fedjax_ssp.disclosure.tables import Description
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.report.formatting import score_notes

@@ -17,9 +17,9 @@ from fedjax_ssp.config import Config, with_keys
 from fedjax_ssp.data.dataset import Dataset, Reading, natural_order
 from fedjax_ssp.data.encoding import with_columns
 from fedjax_ssp.data.federated import FederatedData, federate
-from fedjax_ssp.data.frames import Frames
-from fedjax_ssp.data.sources import device_tables, find_data, read_data
-from fedjax_ssp.data.table_question import COLUMNS, Known, OwnRows
+from fedjax_ssp.data.sources.frames import Frames
+from fedjax_ssp.data.sources.load import device_tables, find_data, read_data
+from fedjax_ssp.data.tables.question import COLUMNS, Known, OwnRows
 from fedjax_ssp.disclosure import rehearsal
 from fedjax_ssp.disclosure.cells import People
 from fedjax_ssp.disclosure.regression import size_refusal
@@ -30,7 +30,7 @@ from fedjax_ssp.features import refuse_use
 from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.question import Holder
 from fedjax_ssp.report.columns import log_columns
-from fedjax_ssp.run import Result
+from fedjax_ssp.run.state import Result
 from fedjax_ssp.setup.fitting import older_encoding
 from fedjax_ssp.storage.folder import RunFolder
 

@@ -6,17 +6,17 @@ from dataclasses import replace
 import numpy as np
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.config_lines import config_line
-from fedjax_ssp.data.consent import Consent
+from fedjax_ssp.data.checks.differences import is_in_another_unit
 from fedjax_ssp.data.dataset import Dataset, Reading
-from fedjax_ssp.data.differences import is_in_another_unit
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.data.frames import Frames
-from fedjax_ssp.data.sources import for_model, read_data
-from fedjax_ssp.data.spelling import is_among
+from fedjax_ssp.data.sources.frames import Frames
+from fedjax_ssp.data.sources.load import for_model, read_data
+from fedjax_ssp.data.tables.config_lines import config_line
+from fedjax_ssp.data.tables.consent import Consent
+from fedjax_ssp.data.tables.spelling import is_among
 from fedjax_ssp.errors import Declined, InputError
+from fedjax_ssp.inputs.text import column_names
 from fedjax_ssp.models.trained import TrainedModel
-from fedjax_ssp.text import column_names
 
 _log = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from fedjax_ssp.analysis.design import Design
 from fedjax_ssp.analysis.sums import LEVERAGE, TERMS, Add, Totals, crosstab_length
 from fedjax_ssp.analysis.validation import Validation
 from fedjax_ssp.config import Config, flatten, to_toml
-from fedjax_ssp.data.columns import TOO_RARE
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.survival import kaplan_meier
+from fedjax_ssp.data.tables.columns import TOO_RARE
 from fedjax_ssp.disclosure.regression import (
     LEVERAGE_REFUSAL,
     crosstab_refusal,
@@ -25,17 +25,17 @@ from fedjax_ssp.disclosure.regression import (
 )
 from fedjax_ssp.disclosure.rehearsal import noted, smallest_cell_at_sites
 from fedjax_ssp.errors import InputError, RunError
+from fedjax_ssp.inputs.text import column_names
 from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.models.kinds import with_values
 from fedjax_ssp.models.shapes import fitted_shapes
 from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.report.writing import write_run_report
-from fedjax_ssp.run import Result
+from fedjax_ssp.run.state import Result
 from fedjax_ssp.setup.manifest import is_fixed
 from fedjax_ssp.storage import identity
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, locked, write_atomically, write_csv, write_json
 from fedjax_ssp.storage.saved_model import lone_manifest, write_model
-from fedjax_ssp.text import column_names
 
 _ACCOUNTING = ("rows_read", "rows_left_out", "values_filled_in")
 _log = logging.getLogger(__name__)

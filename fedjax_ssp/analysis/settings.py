@@ -24,7 +24,7 @@ _FITTING = (
     *("data.devices", "data.partition", "data.alpha", "data.labels_per_device"),
     *("method.name", "model.name", "model.ridge", "model.reference", "model.missing_values", *EXACT_KEYS),
 )
-# One config serves several commands, so these keys are passed over. docs/idle-keys.md gives the reasons.
+# One config serves several commands, so these keys are passed over. docs/reference/idle-keys.md gives the reasons.
 _PASSED_OVER_BY_NEWTON = ("fleet.", "stop.time", "stop.updates", "eval.every", "checkpoint.", "runtime.", "compare.")
 _TEXTS_AND_IMAGES = (
     *("data.text_column", "data.max_tokens", "data.max_test_windows", "data.tokenizer", "data.token_type"),

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_ssp.data.columns import merged_order
 from fedjax_ssp.data.dataset import natural_order
-from fedjax_ssp.data.spelling import category_names
+from fedjax_ssp.data.tables.columns import merged_order
+from fedjax_ssp.data.tables.spelling import category_names
 from fedjax_ssp.disclosure.means import rounded_mean_and_sd
 from fedjax_ssp.disclosure.tables import Description
-from fedjax_ssp.text import number_or_nan
+from fedjax_ssp.inputs.text import number_or_nan
 
 ALL = "all"
 UNNAMED = "(rare levels)"

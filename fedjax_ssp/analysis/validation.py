@@ -8,11 +8,11 @@ import numpy as np
 from pydantic import FiniteFloat, NonNegativeInt, TypeAdapter
 from scipy.special import log_softmax
 
-from fedjax_ssp.data.columns import UNSEEN, recoding
-from fedjax_ssp.data.copies import COPIES
+from fedjax_ssp.data.checks.copies import COPIES
 from fedjax_ssp.data.encoding import Encoding, pooled
 from fedjax_ssp.data.federated import stored
-from fedjax_ssp.data.table_question import OwnRows
+from fedjax_ssp.data.tables.columns import UNSEEN, recoding
+from fedjax_ssp.data.tables.question import OwnRows
 from fedjax_ssp.disclosure.cells import People
 from fedjax_ssp.disclosure.scores import ScoredRows, released_scores, with_capped_rows
 from fedjax_ssp.models.survival import cox_losses

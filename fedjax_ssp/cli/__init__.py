@@ -31,9 +31,9 @@ def command(arguments: Sequence[str] | None = None) -> int:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
     with ending_at_once():
-        from fedjax_ssp import plugins
         from fedjax_ssp.cli.arguments import parse
         from fedjax_ssp.cli.display import LogHandler
+        from fedjax_ssp.inputs import plugins
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a user's text may not fit the terminal's encoding

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 from fedjax_ssp.cli.accelerators import set_up_jax
 from fedjax_ssp.cli.commands import run_folder
 from fedjax_ssp.errors import InputError
+from fedjax_ssp.inputs.text import for_terminal
 from fedjax_ssp.storage.folder import RunFolder, finite_or_none
 from fedjax_ssp.storage.saved_model import load_model
-from fedjax_ssp.text import for_terminal
 
 if TYPE_CHECKING:
-    from fedjax_ssp.deploy.sites.analyses import Venue
+    pass
 
 _MAX_FINDINGS = 40
 
@@ -23,7 +23,7 @@ def describe(options: Namespace) -> None:
 
     with run_folder(options.out) as out:
         if venue := _venue(options):
-            from fedjax_ssp.deploy.sites import analyses
+            from fedjax_ssp.sites.coordinator import analyses
 
             described, _ = analyses.describe(options.config, venue, out)
         else:
@@ -43,7 +43,7 @@ def evaluate(options: Namespace) -> None:
     model = load_model(options.folder, trust_code=options.trust_code, device=options.device)
     config = settings.for_validation(model, options.given, None if venue else options.file.resolve())
     if venue:
-        from fedjax_ssp.deploy.sites import analyses
+        from fedjax_ssp.sites.coordinator import analyses
 
         scores = analyses.evaluate(
             model, config, analyses.trained_at(RunFolder(options.folder).or_model_inside()), venue, options.out
@@ -53,11 +53,11 @@ def evaluate(options: Namespace) -> None:
     print(json.dumps({key: finite_or_none(value) for key, value in scores.items()}, indent=2))
 
 
-def _venue(options: Namespace) -> "Venue | None":
+def _venue(options: Namespace) -> "ServerAddress | None":
     if bool(options.keys) != bool(options.listen):
         raise InputError("--keys, --listen: give both, to ask the invited sites")
     if not options.keys:
         return None
-    from fedjax_ssp.deploy.sites.analyses import Venue
+    from fedjax_ssp.sites.coordinator.analyses import ServerAddress
 
-    return Venue(options.keys, options.listen)
+    return ServerAddress(options.keys, options.listen)

@@ -10,14 +10,14 @@ from typing import Any
 
 from pydantic_settings import BaseSettings, CliSettingsSource, SettingsError
 
-from fedjax_ssp import plugins
 from fedjax_ssp.cli import analysis_commands, commands, helper_command, policy_commands, site_commands
 from fedjax_ssp.cli.help import COMMANDS, FIRST_EXAMPLES, KeysHelp, Parser
 from fedjax_ssp.config import Config, code_references, flatten, load_config, with_keys
 from fedjax_ssp.config.problems import nearest_key
 from fedjax_ssp.config.reference import sections
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.paths import local_path
+from fedjax_ssp.inputs import plugins
+from fedjax_ssp.inputs.paths import local_path
 from fedjax_ssp.storage.folder import RunFolder
 
 

@@ -16,6 +16,7 @@ from fedjax_ssp import api
 from fedjax_ssp.cli import display
 from fedjax_ssp.cli.accelerators import set_up_jax
 from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.inputs.text import for_terminal
 from fedjax_ssp.net import ray_cluster
 from fedjax_ssp.report.writing import write_run_report
 from fedjax_ssp.setup.experiment import prepare
@@ -28,7 +29,6 @@ from fedjax_ssp.studies import planning
 from fedjax_ssp.studies.measuring import measure_step_seconds
 from fedjax_ssp.studies.replay import largest_difference
 from fedjax_ssp.studies.verdict import verdict
-from fedjax_ssp.text import for_terminal
 
 _MAX_SITES_SHOWN = 40
 
@@ -134,7 +134,7 @@ def measure(options: Namespace) -> None:
 
 def fedscale(options: Namespace) -> None:
     """Turn FedScale's device tables into a fleet table and an availability table."""
-    from fedjax_ssp.data.fleet.fedscale import convert
+    from fedjax_ssp.fleet.fedscale import convert
 
     devices = convert(options.capacity, options.trace, options.out, options.batch_size, options.days, options.devices)
     print(f"Wrote the tables of {devices:,} devices in {options.out}")

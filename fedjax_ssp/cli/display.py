@@ -11,9 +11,9 @@ from rich.table import Table
 
 from fedjax_ssp.api import Progress
 from fedjax_ssp.features.feature import Forecast
+from fedjax_ssp.inputs.text import for_terminal
 from fedjax_ssp.report.formatting import coefficient_table, number, percent, size, summary_rows
-from fedjax_ssp.run import Result
-from fedjax_ssp.text import for_terminal
+from fedjax_ssp.run.state import Result
 
 _MAX_DEVICES, _MAX_TERMS = 100, 60
 _messages = Console(stderr=True, markup=False, highlight=False, emoji=False)

@@ -8,15 +8,15 @@ from pydantic import ValidationError
 
 from fedjax_ssp.config.problems import describe
 from fedjax_ssp.errors import InputError
+from fedjax_ssp.inputs.text import for_terminal, number_or_nan
 from fedjax_ssp.report.audit_summary import audit_summary
-from fedjax_ssp.text import for_terminal, number_or_nan
 
 
 def policy(options: Namespace) -> None:
     """Change a site's policy, and show it. A running study that the new policy does not allow is stopped."""
-    from fedjax_ssp.deploy.sites.policy import Policy
-    from fedjax_ssp.deploy.sites.policy_changes import change_policy
-    from fedjax_ssp.deploy.sites.policy_file import FILE
+    from fedjax_ssp.sites.site.policy import Policy
+    from fedjax_ssp.sites.site.policy_changes import change_policy
+    from fedjax_ssp.sites.site.policy_file import FILE
 
     if (options.keys / "authority.key").exists():
         raise InputError(f"--keys: {options.keys} holds an authority. A site needs a folder of its own.")
@@ -53,8 +53,8 @@ def policy(options: Namespace) -> None:
 
 def approve(options: Namespace) -> None:
     """Approve or refuse a study. Without its hash, show the study that waits and, at a terminal, ask."""
-    from fedjax_ssp.deploy.sites.approvals import Studies
-    from fedjax_ssp.deploy.sites.audit import AuditLog, site_secret
+    from fedjax_ssp.sites.site.approvals import Studies
+    from fedjax_ssp.sites.site.audit import AuditLog, site_secret
 
     studies = Studies(options.keys, AuditLog(options.keys, site_secret(options.keys)))
     if options.list:
@@ -81,7 +81,7 @@ def _is_confirmed() -> bool:
 
 def audit(options: Namespace) -> None:
     """Check the chain of a site's audit log, and sum up its studies, decisions and messages."""
-    from fedjax_ssp.deploy.sites.audit import AuditLog, site_secret
+    from fedjax_ssp.sites.site.audit import AuditLog, site_secret
 
     print(for_terminal(audit_summary(*AuditLog(options.keys, site_secret(options.keys)).checked())))
 

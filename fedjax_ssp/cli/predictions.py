@@ -9,17 +9,17 @@ import jax
 import numpy as np
 
 from fedjax_ssp.config import DataConfig
-from fedjax_ssp.data import images
 from fedjax_ssp.data.dataset import TOKEN_FORMS, checked_inputs
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.data.sources import read_arrays
-from fedjax_ssp.data.tables import Table, read_table
-from fedjax_ssp.data.translating import translated
-from fedjax_ssp.data.translation import Translation
+from fedjax_ssp.data.sources.images import decoding
+from fedjax_ssp.data.sources.load import read_arrays
+from fedjax_ssp.data.tables.formats import Table, read_table
+from fedjax_ssp.data.tables.translating import translated
+from fedjax_ssp.data.tables.translation import Translation
 from fedjax_ssp.errors import InputError
+from fedjax_ssp.inputs.paths import TABLE_SUFFIXES, suffix_of
+from fedjax_ssp.inputs.text import column_name, csv_line, for_terminal, number_or_nan
 from fedjax_ssp.models.trained import TrainedModel
-from fedjax_ssp.paths import TABLE_SUFFIXES, suffix_of
-from fedjax_ssp.text import column_name, csv_line, for_terminal, number_or_nan
 
 # A header, and the column's cells.
 Column = tuple[str, Any]
@@ -29,8 +29,8 @@ def predict_file(
     model: TrainedModel, encoding: Encoding, keys: DataConfig, path: Path, probabilities: bool, keep: Sequence[str]
 ) -> list[Column]:
     x: Any
-    if encoding.form == "images" and (path.is_dir() or path.suffix.lower() in images.SUFFIXES):
-        if keep or not (x := images.image_files(path) if path.is_dir() else [path]):
+    if encoding.form == "images" and (path.is_dir() or path.suffix.lower() in decoding.SUFFIXES):
+        if keep or not (x := decoding.image_files(path) if path.is_dir() else [path]):
             raise InputError(f"{path}: holds no images" if not keep else f"--keep: needs a table, and {path} is none")
         kept: list[Column] = [("file", [*map(str, x)])]
     elif encoding.form in TOKEN_FORMS and path.suffix.lower() != ".npz":

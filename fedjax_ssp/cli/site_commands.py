@@ -3,13 +3,13 @@
 import shlex
 from argparse import Namespace
 
-from fedjax_ssp import plugins
 from fedjax_ssp.cli import display
 from fedjax_ssp.cli.accelerators import set_up_jax
 from fedjax_ssp.cli.commands import run_folder
 from fedjax_ssp.config import load_config
+from fedjax_ssp.inputs import plugins
+from fedjax_ssp.inputs.text import for_terminal
 from fedjax_ssp.report.formatting import score_rows
-from fedjax_ssp.text import for_terminal
 
 
 def invite(options: Namespace) -> None:
@@ -35,7 +35,7 @@ def revoke(options: Namespace) -> None:
 
 def serve(options: Namespace) -> None:
     """Coordinate the invited sites, or continue the run in --out. It needs no data."""
-    from fedjax_ssp.deploy.sites.serve import serve
+    from fedjax_ssp.sites.coordinator.serve import serve
 
     set_up_jax(cpu_devices=1, shares_host=True)
     with run_folder(options.out) as out, display.progress_bar(options.config.method.name) as progress:
@@ -46,10 +46,10 @@ def serve(options: Namespace) -> None:
 
 def join(options: Namespace) -> None:
     """Take part in a study with this site's own data, within the policy that is kept in --keys."""
-    from fedjax_ssp.deploy.sites import join as site
-    from fedjax_ssp.deploy.sites.policy import Policy
-    from fedjax_ssp.deploy.sites.policy_file import entries_in
-    from fedjax_ssp.deploy.sites.safeguards import Terms
+    from fedjax_ssp.sites.safeguards import Terms
+    from fedjax_ssp.sites.site import join as site
+    from fedjax_ssp.sites.site.policy import Policy
+    from fedjax_ssp.sites.site.policy_file import entries_in
 
     set_up_jax(cpu_devices=options.accelerators or 1, shares_host=True)
     own = load_config(options.own_config) if options.own_config else None

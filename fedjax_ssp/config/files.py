@@ -10,7 +10,7 @@ import tomli_w
 
 from fedjax_ssp.config.whole import Config, anchor_paths, flatten, merge, validate
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.paths import local_path
+from fedjax_ssp.inputs.paths import local_path
 
 _INCOMPLETE = "This file alone does not repeat its run, which was given these from Python: "
 _log = logging.getLogger(__name__)

@@ -25,7 +25,7 @@ from fedjax_ssp.config.schema import (
     StopConfig,
 )
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.paths import local_path
+from fedjax_ssp.inputs.paths import local_path
 
 _NAMED_SOURCES = ("digits", "fashion_mnist", "shakespeare")
 _PATH_KEYS = (
@@ -46,7 +46,7 @@ _MAX_NESTING = 20
 
 
 class Config(Section):
-    """All the keys of one run. `docs/keys.md` lists them.
+    """All the keys of one run. `docs/reference/keys.md` lists them.
 
     Args:
         sections: `seed`, and each section by its name, as a dict of its keys.

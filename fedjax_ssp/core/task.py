@@ -9,13 +9,13 @@ import jax
 import numpy as np
 import optax
 
+from fedjax_ssp.cache import Cache
 from fedjax_ssp.core.fetching import Fetcher
 from fedjax_ssp.core.method import Method
 from fedjax_ssp.core.seams import ExtraWork
 from fedjax_ssp.core.sharding import Sharding
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.core.variables import Batch, Variables
-from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.schedule.pace import Pace
 
 
@@ -76,7 +76,7 @@ class Task(Generic[L]):
     sends_extra_work: bool = True  # whether the method's `send` does that itself
     on_disk: Fetcher | None = None  # where the examples are, if the programs are given only their places
     sharding: Sharding | None = None  # over the accelerators of one device, if it has several
-    compiled: Reuse = field(default_factory=Reuse)  # shared by the tasks that compile to the same programs
+    compiled: Cache = field(default_factory=Cache)  # shared by the tasks that compile to the same programs
 
     def constants(self) -> Constants:
         return Constants(np.uint32(self.seed), self.start.frozen, self.numbers)

@@ -12,15 +12,15 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from fedjax_ssp.config import MAX_DEVICES, DataConfig
-from fedjax_ssp.data.consent import Consent
 from fedjax_ssp.data.hashing import distinct, value_hashes
 from fedjax_ssp.data.packing import Layout, describe, is_tree, pack
 from fedjax_ssp.data.pixels import are_fractions, are_pixels
 from fedjax_ssp.data.rules import Rules
-from fedjax_ssp.data.spelling import MISSING_IN_TEXT
-from fedjax_ssp.data.translation import Translation
+from fedjax_ssp.data.tables.consent import Consent
+from fedjax_ssp.data.tables.spelling import MISSING_IN_TEXT
+from fedjax_ssp.data.tables.translation import Translation
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.text import column_name
+from fedjax_ssp.inputs.text import column_name
 
 FROM_ARRAYS, FROM_FRAME = "from_arrays", "from_frame"
 MAX_NAME_LENGTH = 1000

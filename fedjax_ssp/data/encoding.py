@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter
 
-from fedjax_ssp.data.columns import Agreement, Column, compact_rows, features_of, is_constant
 from fedjax_ssp.data.dataset import TOKEN_FORMS, Form
 from fedjax_ssp.data.hashing import distinct
 from fedjax_ssp.data.labels import IGNORED
-from fedjax_ssp.data.missing import MissingCodes
 from fedjax_ssp.data.packing import Layout, unpack
 from fedjax_ssp.data.pixels import are_bytes
 from fedjax_ssp.data.rules import Rules
-from fedjax_ssp.data.spelling import is_among, meaning
-from fedjax_ssp.threads import in_threads
+from fedjax_ssp.data.tables.columns import Agreement, Column, compact_rows, features_of, is_constant
+from fedjax_ssp.data.tables.missing import MissingCodes
+from fedjax_ssp.data.tables.spelling import is_among, meaning
+from fedjax_ssp.data.threads import in_threads
 
 _ROWS_AT_ONCE = 4096
 

@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 
 from fedjax_ssp.config import DataConfig
-from fedjax_ssp.data.columns import TableSummary, recoding, require_room
+from fedjax_ssp.data.checks.differences import differences, remark_on
 from fedjax_ssp.data.dataset import Dataset, Examples, Reader
-from fedjax_ssp.data.declared import Declared
-from fedjax_ssp.data.differences import differences, remark_on
 from fedjax_ssp.data.encoding import (
     Encoding,
     by_parts,
@@ -24,14 +22,16 @@ from fedjax_ssp.data.labels import IGNORED, class_weights, find_classes, has_ign
 from fedjax_ssp.data.partition import partition
 from fedjax_ssp.data.pixels import are_bytes, are_fractions, are_pixels
 from fedjax_ssp.data.rules import Rules
+from fedjax_ssp.data.sources.text.tokenizer import HubTokenizer, character_codes
 from fedjax_ssp.data.splits import split_rows
 from fedjax_ssp.data.survival import LifeTable, life_table
-from fedjax_ssp.data.table_question import COLUMNS, Known, OwnRows
-from fedjax_ssp.data.tokenizer import HubTokenizer, character_codes
+from fedjax_ssp.data.tables.columns import TableSummary, recoding, require_room
+from fedjax_ssp.data.tables.public_schema import Declared
+from fedjax_ssp.data.tables.question import COLUMNS, Known, OwnRows
 from fedjax_ssp.disclosure.cells import People
 from fedjax_ssp.errors import InputError
+from fedjax_ssp.inputs.text import column_name
 from fedjax_ssp.question import Holder
-from fedjax_ssp.text import column_name
 
 PROBE_EXAMPLES = 4
 # More devices than this are no sites but users, whose values may well differ widely.

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from fedjax_ssp.threads import in_threads
+from fedjax_ssp.data.threads import in_threads
 
 _SAMPLE, _ROWS_AT_ONCE = 1000, 2**16
 

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from fedjax_ssp.config import DataConfig
-from fedjax_ssp.data.config_lines import config_line
 from fedjax_ssp.data.dataset import Dataset, natural_order
 from fedjax_ssp.data.hashing import distinct
-from fedjax_ssp.data.spelling import YES_OR_NO, is_among, meaning, slips_of_case, tidied
+from fedjax_ssp.data.tables.config_lines import config_line
+from fedjax_ssp.data.tables.spelling import YES_OR_NO, is_among, meaning, slips_of_case, tidied
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.text import number_or_nan
+from fedjax_ssp.inputs.text import number_or_nan
 
 # A token with this label counts for nothing, as in PyTorch.
 IGNORED = -100

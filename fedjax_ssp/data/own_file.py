@@ -5,17 +5,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.columns import TableSummary
-from fedjax_ssp.data.consent import Consent
 from fedjax_ssp.data.dataset import Examples
 from fedjax_ssp.data.encoding import Encoding, mean_and_variance, target_mean_and_variance
 from fedjax_ssp.data.federated import encoding_for, in_alphabet, stored
 from fedjax_ssp.data.labels import IGNORED, has_an_order
-from fedjax_ssp.data.sources import find_data
+from fedjax_ssp.data.sources.load import find_data
 from fedjax_ssp.data.splits import Split, split_rows
-from fedjax_ssp.data.summaries import Summary, event_codes_in, misfit_with
 from fedjax_ssp.data.survival import LifeTable, life_table
-from fedjax_ssp.data.table_question import COLUMNS, OwnRows
+from fedjax_ssp.data.tables.columns import TableSummary
+from fedjax_ssp.data.tables.consent import Consent
+from fedjax_ssp.data.tables.question import COLUMNS, OwnRows
+from fedjax_ssp.data.tables.summaries import Summary, event_codes_in, misfit_with
 from fedjax_ssp.data.validation import with_validation_share
 from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.question import Holder
@@ -75,7 +75,7 @@ class OwnFile:
         return split_rows(owner, self._data, self._keys, self._config.seed, has_classes, may_be_none=self._fewest == 1)
 
     @property
-    def told_size(self) -> int:
+    def disclosed_size(self) -> int:
         return len(self._rows) * self._data.stride
 
     def summary(self) -> Summary:
@@ -98,7 +98,7 @@ class OwnFile:
         return Summary(
             digest=self.digest(),
             examples=len(data.train.y) * data.stride + (len(data.test.y) if data.test else 0),
-            training_examples=self.told_size,
+            training_examples=self.disclosed_size,
             evaluated_examples=len(self._evaluated.x),
             test_is_held_out=data.holds_out,
             columns=data.columns,

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from fedjax_ssp.data import held_back
-from fedjax_ssp.data.spelling import MISSING
-from fedjax_ssp.data.tables import Table
-from fedjax_ssp.data.tables.table import require_in_all
+from fedjax_ssp.data.checks import identifiers
+from fedjax_ssp.data.tables.formats import Table
+from fedjax_ssp.data.tables.formats.table import require_in_all
+from fedjax_ssp.data.tables.spelling import MISSING
 from fedjax_ssp.errors import InputError
 
 NOBODY = 0  # in place of an id's hash, for an empty cell
@@ -33,15 +33,15 @@ class Search(NamedTuple):
         group = max(fit, key=lambda name: self._rank(name, repeated), default=None)
         for name, ids in repeated.items():
             is_flag = len(np.unique(ids[ids != NOBODY])) <= 2  # such as `person`, for a crime against one
-            is_settled = name in self.ignored and (is_flag or not held_back.names_a_person(name))
-            if is_settled or self.held_back[name] == held_back.NAMED_LIKE_A_ROW_NUMBER:
+            is_settled = name in self.ignored and (is_flag or not identifiers.names_a_person(name))
+            if is_settled or self.held_back[name] == identifiers.NAMED_LIKE_A_ROW_NUMBER:
                 continue
             if group is None:
                 raise self._refusal(
                     f"the column {name} has repeats, and is no feature since {self.held_back[name]}. "
                     "It has too few values, or too many rows for each, to be taken for people"
                 )
-            if held_back.names_a_person(name) and name not in fit and _lies_within(repeated[group], ids):
+            if identifiers.names_a_person(name) and name not in fit and _lies_within(repeated[group], ids):
                 raise self._refusal(f"the column {name} seems to name people, but has too few values to be sure")
             if not (_lies_within(repeated[group], ids) or _lies_within(ids, repeated[group])):
                 raise self._refusal(f"either of the columns {group} and {name} could name people, and they cross")
@@ -55,8 +55,8 @@ class Search(NamedTuple):
 
     def by_names(self, proposed: str | None = None) -> str | None:
         """For where nothing may be read from the values."""
-        ids = [name for name, reason in self.held_back.items() if reason == held_back.NAMED_LIKE_AN_ID]
-        people = [name for name in ids if held_back.names_a_person(name) and name != "id"]
+        ids = [name for name, reason in self.held_back.items() if reason == identifiers.NAMED_LIKE_AN_ID]
+        people = [name for name in ids if identifiers.names_a_person(name) and name != "id"]
         unsure = people or [name for name in ids if name == "id" or name not in self.ignored]
         if len(people) == 1 or unsure in ([], ["id"]) or unsure == [proposed]:
             return next(iter(unsure), None)
@@ -64,15 +64,15 @@ class Search(NamedTuple):
 
     def _with_repeats(self) -> dict[str, np.ndarray]:
         repeated = {}
-        for name in (name for name, reason in self.held_back.items() if reason != held_back.DATES):
+        for name in (name for name, reason in self.held_back.items() if reason != identifiers.DATES):
             if self._has_no_repeats(name):
                 continue
             ids = person_ids(self.tables, name)
             if has_repeats(ids) and not self._is_constant(ids):
                 repeated[name] = ids
-        named = (name for name in self.held_back if held_back.names_a_person(name) and name not in _VAGUE)
+        named = (name for name in self.held_back if identifiers.names_a_person(name) and name not in _VAGUE)
         if any(name not in repeated and self._has_no_repeats(name) for name in named):  # each row is someone else's
-            return {name: ids for name, ids in repeated.items() if self.held_back[name] != held_back.MANY_VALUES}
+            return {name: ids for name, ids in repeated.items() if self.held_back[name] != identifiers.MANY_VALUES}
         return repeated
 
     def _has_no_repeats(self, name: str) -> bool:
@@ -80,7 +80,7 @@ class Search(NamedTuple):
         tables = [table for table in self.tables if name in table.cells]
         if any(table.has_repeats(name) for table in tables):
             return False
-        if len(tables) == 1 or self.held_back[name] == held_back.NAMED_LIKE_A_ROW_NUMBER:
+        if len(tables) == 1 or self.held_back[name] == identifiers.NAMED_LIKE_A_ROW_NUMBER:
             return True
         numbers = [pd.to_numeric(table.cells[name].str.extract(r"(\d+)\s*$")[0]) for table in tables]
         return all(one.notna().all() and one.max() - one.min() + 1 == len(one) for one in numbers)
@@ -91,9 +91,9 @@ class Search(NamedTuple):
 
     def _rank(self, name: str, repeated: Mapping[str, np.ndarray]) -> tuple[bool, bool, int, bool, str]:
         """The finest wins, but a patient's visits do not make several people."""
-        is_row_number = self.held_back[name] == held_back.NAMED_LIKE_A_ROW_NUMBER
+        is_row_number = self.held_back[name] == identifiers.NAMED_LIKE_A_ROW_NUMBER
         people = len(pd.unique(repeated[name]))
-        return not is_row_number, not held_back.names_a_visit(name), people, held_back.names_a_person(name), name
+        return not is_row_number, not identifiers.names_a_visit(name), people, identifiers.names_a_person(name), name
 
     def _refusal(self, problem: str) -> InputError:
         return InputError(f"{self.tables[0].path}: {problem}. {self.advice}")
@@ -115,7 +115,7 @@ def person_ids(tables: Sequence[Table], name: str) -> np.ndarray:
 
 def each_row_is_a_person(tables: Sequence[Table], names: Collection[str]) -> bool:
     """Return whether one of these columns is named like a person's id, and has another value in every row."""
-    named = (name for name in names if held_back.names_a_person(name) and name not in _VAGUE)
+    named = (name for name in names if identifiers.names_a_person(name) and name not in _VAGUE)
     return any(len(np.unique(ids)) == len(ids) for ids in (person_ids(tables, name) for name in named))
 
 

@@ -13,10 +13,10 @@ import numpy as np
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.dataset import Dataset, Examples
 from fedjax_ssp.errors import InputError, suggest
-from fedjax_ssp.text import column_name
+from fedjax_ssp.inputs.text import column_name
 
 if TYPE_CHECKING:  # pandas is slow to import
-    from fedjax_ssp.data.tables import Table
+    from fedjax_ssp.data.tables.formats import Table
 
 Name = TypeVar("Name", bound=str | None)
 T = TypeVar("T")

@@ -7,7 +7,7 @@ import numpy as np
 from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.hashing import distinct, hashes_of, occurrence_numbers, row_hashes, scrambled
-from fedjax_ssp.data.spelling import is_among, tidied
+from fedjax_ssp.data.tables.spelling import is_among, tidied
 from fedjax_ssp.errors import InputError
 
 _MAX_WATCHED_CLASSES, _COMMON, _LOT_BITS = 20, 30, 36

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_ssp import hub
 from fedjax_ssp.data.labels import IGNORED
 from fedjax_ssp.data.rules import Rules
-from fedjax_ssp.data.tokenizer import TODAYS_RULES, HubTokenizer
+from fedjax_ssp.data.sources.text.tokenizer import TODAYS_RULES, HubTokenizer
 from fedjax_ssp.errors import InputError
+from fedjax_ssp.inputs import hub
 
 PADDING = -1
 _TEXTS_AT_ONCE = 10_000

@@ -12,14 +12,12 @@ from typing import Any
 import numpy as np
 import psutil
 
+from fedjax_ssp.cache import Cache
 from fedjax_ssp.config import Config, with_keys
 from fedjax_ssp.core.conflicts import Claim
-from fedjax_ssp.data.corpus import with_task
 from fedjax_ssp.data.dataset import Dataset
-from fedjax_ssp.data.fleet.measured import Speeds
-from fedjax_ssp.data.fleet.synthetic import synthetic_fleet
-from fedjax_ssp.data.fleet.tables import Site, read_fleet
-from fedjax_ssp.data.summaries import agree
+from fedjax_ssp.data.sources.text.corpus import with_task
+from fedjax_ssp.data.tables.summaries import agree
 from fedjax_ssp.deploy.dispatcher import Dispatcher
 from fedjax_ssp.deploy.intake import Intake
 from fedjax_ssp.deploy.pool import START_SECONDS, WorkerPool
@@ -27,13 +25,15 @@ from fedjax_ssp.deploy.scorer import DeviceScorer
 from fedjax_ssp.deploy.worker import Parts, Worker
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.features import FEATURES
+from fedjax_ssp.features.run_part import RunPart
+from fedjax_ssp.fleet.measured import Speeds
+from fedjax_ssp.fleet.synthetic import synthetic_fleet
+from fedjax_ssp.fleet.tables import Site, read_fleet
 from fedjax_ssp.net import ray_cluster, wire
 from fedjax_ssp.net.threads import ThreadTransport
 from fedjax_ssp.net.transport import EndpointFactory, Transport
 from fedjax_ssp.report.columns import log_columns
-from fedjax_ssp.reuse import Reuse
-from fedjax_ssp.run import Run
-from fedjax_ssp.run_part import RunPart
+from fedjax_ssp.run.state import Run
 from fedjax_ssp.schedule.events import NANOSECONDS
 from fedjax_ssp.schedule.fleet import Fleet
 from fedjax_ssp.scoring.scorer import LocalScorer
@@ -110,7 +110,7 @@ def unmeasured_fleet(devices: int) -> Fleet:
 def without_examples(federation: Federation, stand_in: Dataset, own: UserCode) -> Experiment:
     config = with_validation(federation.config, stand_in.is_table)
     federation = replace(federation, config=config, idle_data_keys=idle_data_keys(config, stand_in))
-    experiment = assemble(federation, stand_in, own, Reuse())
+    experiment = assemble(federation, stand_in, own, Cache())
     if whole_set := experiment.task.objective.whole_set:
         raise InputError(f"model.metrics: {whole_set[0]} needs all test rows in one place, but the devices keep theirs")
     return experiment

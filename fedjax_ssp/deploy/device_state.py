@@ -29,7 +29,7 @@ def _binding_keys(config: Config) -> dict[str, Any]:
 _DEFAULTS = _binding_keys(Config())
 
 
-class Standing(NamedTuple):
+class Acknowledgement(NamedTuple):
     """What the coordinator tells a device with each order."""
 
     run: Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
@@ -49,10 +49,10 @@ class StateFolder:
         names = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(self._first)]
         self._terms = _binding_keys(config) | {"the parts of the state": names}
 
-    def path(self, standing: Standing) -> Path:
+    def path(self, standing: Acknowledgement) -> Path:
         return self._root / standing.run / self._name
 
-    def read(self, standing: Standing) -> DeviceState:
+    def read(self, standing: Acknowledgement) -> DeviceState:
         """Safe while a job is going on."""
         folder = self.path(standing)
         for path in () if self._is_empty else (folder / f"pending-{standing.arrived}", folder / "settled"):
@@ -76,14 +76,14 @@ class StateFolder:
             if saved.get(key, _DEFAULTS.get(key)) != now:  # a key that a later release added was at its default
                 raise RunError(f"{path}: this device's state is of a run that differs in {key}")
 
-    def begin_job(self, standing: Standing) -> DeviceState:
+    def begin_job(self, standing: Acknowledgement) -> DeviceState:
         folder = self.path(standing)
         for path in () if self._is_empty else list(folder.glob("pending-*")):
             with writing(path):
                 path.replace(folder / "settled") if path.name == f"pending-{standing.arrived}" else path.unlink()
         return self.read(standing)
 
-    def end_job(self, standing: Standing, iteration: int, state: DeviceState) -> None:
+    def end_job(self, standing: Acknowledgement, iteration: int, state: DeviceState) -> None:
         if self._is_empty:
             return
         typed = jax.tree.map(lambda leaf, like: np.asarray(leaf, like.dtype), state.on_device(), self._first)

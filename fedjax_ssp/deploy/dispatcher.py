@@ -10,11 +10,11 @@ from typing import Any
 
 from fedjax_ssp.core.device import Job
 from fedjax_ssp.core.method import Receipt
-from fedjax_ssp.data.fleet.measured import Speeds
 from fedjax_ssp.deploy.calls import Call
 from fedjax_ssp.deploy.executor import RemoteExecutor
 from fedjax_ssp.deploy.intake import FollowUp, Intake
 from fedjax_ssp.deploy.pool import WorkerPool
+from fedjax_ssp.fleet.measured import Speeds
 from fedjax_ssp.schedule import events as ev
 from fedjax_ssp.schedule.lifecycle import Lifecycle, Moment, Stop, limit_reached
 from fedjax_ssp.setup.experiment import Experiment

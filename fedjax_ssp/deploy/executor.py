@@ -14,7 +14,7 @@ from fedjax_ssp.core.method import Change, Receipt
 from fedjax_ssp.core.server import ServerState
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.core.variables import DeviceState
-from fedjax_ssp.deploy.device_state import Standing, StateFolder
+from fedjax_ssp.deploy.device_state import Acknowledgement, StateFolder
 from fedjax_ssp.deploy.intake import Intake
 from fedjax_ssp.net import wire
 from fedjax_ssp.setup.experiment import Experiment
@@ -58,8 +58,8 @@ class RemoteExecutor(LocalServer):
         if blank.offer is not None:
             self._judge(self._state, blank.offer, self._validation, Change(1.0, 1.0))
 
-    def standing(self, device: int) -> Standing:
-        return Standing(self._run, self._arrived.get(device))
+    def standing(self, device: int) -> Acknowledgement:
+        return Acknowledgement(self._run, self._arrived.get(device))
 
     def start(self, job: Job, due: int) -> None:
         if not job.steps:
@@ -138,6 +138,6 @@ class RemoteExecutor(LocalServer):
         self._delivered, self._arrived = dict(document["delivered"]), dict(document["arrived"])
 
 
-def saved_standing(document: dict[str, Any], device: int) -> Standing:
+def saved_standing(document: dict[str, Any], device: int) -> Acknowledgement:
     """From the executor's part of a checkpoint."""
-    return TypeAdapter(Standing).validate_python((document["run"], dict(document["arrived"]).get(device)))
+    return TypeAdapter(Acknowledgement).validate_python((document["run"], dict(document["arrived"]).get(device)))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from fedjax_ssp.config import Config, to_toml
 from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.data.translation import Translation
+from fedjax_ssp.data.tables.translation import Translation
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, write_atomically, write_json, writing
 from fedjax_ssp.storage.saved_model import lone_manifest, write_model
 

@@ -8,13 +8,13 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fedjax_ssp import plugins
 from fedjax_ssp.config import Config, code_references
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.data.fleet.tables import Site
-from fedjax_ssp.data.summaries import Summary, read_summary
+from fedjax_ssp.data.tables.summaries import Summary, read_summary
 from fedjax_ssp.deploy.calls import Call, Calls
 from fedjax_ssp.errors import InputError, RunError
+from fedjax_ssp.fleet.tables import Site
+from fedjax_ssp.inputs import plugins
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.transport import Transport
 from fedjax_ssp.setup.experiment import Experiment
@@ -147,7 +147,7 @@ class WorkerPool:
             start=wire.arrays(task.start.without_base()),
             base=pretrained and pretrained.digest,
             examples=examples,
-            told_size=None if self.have_own_files else int(data.public_sizes[device]),
+            disclosed_size=None if self.have_own_files else int(data.public_sizes[device]),
             code={name: plugins.source_digest(name, key) for key, name in named},
         )
 

@@ -14,7 +14,7 @@ import numpy as np
 import platformdirs
 from pydantic import Field, TypeAdapter, validate_call
 
-from fedjax_ssp import plugins
+from fedjax_ssp.cache import Cache
 from fedjax_ssp.config import Config, code_references, with_keys
 from fedjax_ssp.core.device import DeviceProgram, Job, Shard, first_state
 from fedjax_ssp.core.fetching import require_fetched
@@ -28,15 +28,15 @@ from fedjax_ssp.data.dataset import Examples, Reader
 from fedjax_ssp.data.encoding import Encoding, read_encoding
 from fedjax_ssp.data.own_file import Encoded, OwnFile
 from fedjax_ssp.data.rules import Rules
-from fedjax_ssp.data.sources import find_data
-from fedjax_ssp.deploy.device_state import Standing, StateFolder
+from fedjax_ssp.data.sources.load import find_data
+from fedjax_ssp.deploy.device_state import Acknowledgement, StateFolder
 from fedjax_ssp.deploy.own_model import OwnModel
 from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.features import FEATURES
 from fedjax_ssp.features.feature import OwnDevice
+from fedjax_ssp.inputs import plugins
 from fedjax_ssp.net import wire
 from fedjax_ssp.question import Holder, Question
-from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.scoring.evaluator import Evaluator
 from fedjax_ssp.scoring.question import SCORES, VALIDATION_LOSS, HeldOut
 from fedjax_ssp.setup.task import make_task, with_sharding
@@ -129,7 +129,7 @@ class Worker:
         start: Any,
         base: str | None,
         examples: Any,
-        told_size: int | None,
+        disclosed_size: int | None,
         code: dict[str, str],
     ) -> Answer:
         """Build and compile everything, and time a step. An imitated device is sent its examples and their count."""
@@ -138,12 +138,12 @@ class Worker:
         self._require_same_code(resolved, code)
         encoded = self.file.encoded(agreed) if self.file else Encoded(Examples(**examples), None, None)
         training = encoded.training
-        told = self.file.told_size if self.file else told_size or len(training.y)
+        told = self.file.disclosed_size if self.file else disclosed_size or len(training.y)
         known = self.device, training, told, Rules() if self.file else agreed.rules
         self.plans = {one.name: one.own_plan(resolved, OwnDevice(*known, one.name in picked_by)) for one in FEATURES}
 
         reader = self.file.reader if self.file else _reader_of(resolved, agreed)
-        network, task = make_task(resolved, agreed, self._own, self.plans, Reuse(), reader)
+        network, task = make_task(resolved, agreed, self._own, self.plans, Cache(), reader)
         keys = {"runtime.accelerators_per_device": self._parts.accelerators or resolved.runtime.accelerators_per_device}
         task = with_sharding(task, with_keys(resolved, keys), network, self.device)
         if base != (network.pretrained and network.pretrained.digest):
@@ -215,7 +215,7 @@ class Worker:
         return self._step_time
 
     @validate_call
-    def ask(self, name: str, model: Any, standing: Standing) -> Answer:
+    def ask(self, name: str, model: Any, standing: Acknowledgement) -> Answer:
         question, variables = QUESTIONS[name], self._variables(model, standing)
         if self._parts.disclose:
             answer = self._parts.disclose(question, self._holder, variables)
@@ -224,18 +224,18 @@ class Worker:
         return {"answer": answer and answer._asdict()}
 
     @validate_call
-    def own_model(self, model: Any, standing: Standing) -> OwnModel:
+    def own_model(self, model: Any, standing: Acknowledgement) -> OwnModel:
         variables, objective = self._variables(model, standing), self.task.objective
         scores = SCORES.put({self.device: self._holder}, variables, objective)
         return OwnModel(variables, self.config, objective.encoding, self._base, self._own.model is not None, scores)
 
     @validate_call
-    def finish(self, model: Any, standing: Standing, name: str) -> Answer:
+    def finish(self, model: Any, standing: Acknowledgement, name: str) -> Answer:
         """Keep the final model as this device has it, and say where."""
         self.own_model(model, standing).keep(path := self._states.path(standing) / "model", name)
         return {"path": str(path)}
 
-    def _variables(self, model: Any, standing: Standing) -> Variables:
+    def _variables(self, model: Any, standing: Acknowledgement) -> Variables:
         start = self.task.start
         variables = start.moved_to(wire.tree_like(start.changing(), model))
         return variables.on(self._states.read(standing)) if start.differs_by_device else variables
@@ -256,7 +256,7 @@ class Worker:
         builds_on: int | None,
         accepted: Any,
         memory: Any,
-        standing: Standing,
+        standing: Acknowledgement,
         pacing: Pacing,
     ) -> Answer:
         """Compare and train. `accepted` is the ticket, factor and receipt of the last update taken."""

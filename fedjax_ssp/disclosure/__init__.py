@@ -18,5 +18,5 @@ The rules are in the other files. K is `privacy.smallest_cell`, and every rule c
     differencing.py   what two studies would reveal together
     rehearsal.py      what a local run says about these rules
 
-Identifier columns and forbidden columns never get this far: the reader drops them (`data/consent.py`).
+Identifier columns and forbidden columns never get this far: the reader drops them (`data/tables/consent.py`).
 """

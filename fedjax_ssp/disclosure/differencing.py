@@ -17,11 +17,11 @@ import numpy as np
 
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.hashing import hashes_of, occurrence_numbers, scrambled, value_hashes
-from fedjax_ssp.data.row_identity import number_bits
+from fedjax_ssp.data.tables.row_identity import number_bits
 from fedjax_ssp.errors import InputError
+from fedjax_ssp.inputs.text import printable
 from fedjax_ssp.net.trust.certificates import private_folder, write_private
 from fedjax_ssp.storage.folder import writing
-from fedjax_ssp.text import printable
 
 _BUCKETS, _MAX_CHOICES = 4096, 20_000
 _ONE = 1 - 1e-6

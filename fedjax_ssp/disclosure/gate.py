@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.columns import TableSummary
-from fedjax_ssp.data.guesses import UnsettledGuess
-from fedjax_ssp.data.summaries import Summary
+from fedjax_ssp.data.checks.grouping import UnsettledGuess
+from fedjax_ssp.data.tables.columns import TableSummary
+from fedjax_ssp.data.tables.summaries import Summary
 from fedjax_ssp.disclosure.allowance import Allowance
 from fedjax_ssp.disclosure.outputs import outputs_of
 from fedjax_ssp.errors import Declined, InputError, MissingColumn

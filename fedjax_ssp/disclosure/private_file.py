@@ -11,20 +11,20 @@ from typing import Any
 import numpy as np
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.columns import TableSummary
-from fedjax_ssp.data.consent import Consent
 from fedjax_ssp.data.dataset import Examples
-from fedjax_ssp.data.declared import declared_in
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.federated import find_encoding
 from fedjax_ssp.data.own_file import Encoded, OwnFile
 from fedjax_ssp.data.pixels import has_an_images_shape
-from fedjax_ssp.data.spelling import tidied
 from fedjax_ssp.data.splits import Split, split_by_lot, training_share
-from fedjax_ssp.data.summaries import Summary
+from fedjax_ssp.data.tables.columns import TableSummary
+from fedjax_ssp.data.tables.consent import Consent
+from fedjax_ssp.data.tables.public_schema import declared_in
+from fedjax_ssp.data.tables.spelling import tidied
+from fedjax_ssp.data.tables.summaries import Summary
 from fedjax_ssp.disclosure.site_file import SiteFile
 from fedjax_ssp.errors import Declined, InputError
-from fedjax_ssp.text import column_name, number_or_nan
+from fedjax_ssp.inputs.text import column_name, number_or_nan
 
 _MOST_UNLISTED = 0.1  # of a site's rows
 _log = logging.getLogger(__name__)
@@ -89,12 +89,12 @@ class PrivateSiteFile(SiteFile):
         return 1  # whether to round would depend on the rows
 
     @property
-    def told_size(self) -> int:
+    def disclosed_size(self) -> int:
         return max(1, round(self._people * training_share(self._keys, self._data.test is not None)))
 
     def _summarise(self) -> Summary:
         data, encoding, labels = self._data, self._encoding, self._public_labels
-        training, columns = self.told_size, data.columns or []
+        training, columns = self.disclosed_size, data.columns or []
         table = TableSummary(
             columns, training, [training] * len(columns), self._declared.categories, None, data.left_out
         )

@@ -10,10 +10,10 @@ import numpy as np
 from scipy import sparse
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.config_lines import config_line
+from fedjax_ssp.data.tables.config_lines import config_line
 from fedjax_ssp.disclosure.cells import People, rounded, rounding_step
 from fedjax_ssp.disclosure.tables import SiteTable
-from fedjax_ssp.text import printable
+from fedjax_ssp.inputs.text import printable
 
 ROWS_A_TERM = 3
 MAX_LEVERAGE = 0.5

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 import numpy as np
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.consent import FEWEST_PEOPLE, Consent
-from fedjax_ssp.data.copies import COPIES
+from fedjax_ssp.data.checks.copies import COPIES
 from fedjax_ssp.data.dataset import Dataset
-from fedjax_ssp.data.declared import listed_in
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.data.spelling import is_among
-from fedjax_ssp.data.table_question import OwnRows
+from fedjax_ssp.data.tables.consent import FEWEST_PEOPLE, Consent
+from fedjax_ssp.data.tables.public_schema import listed_in
+from fedjax_ssp.data.tables.question import OwnRows
+from fedjax_ssp.data.tables.spelling import is_among
 from fedjax_ssp.disclosure.cells import People
 from fedjax_ssp.disclosure.regression import rare_levels, unnamed_level_refusal
 from fedjax_ssp.disclosure.site_file import rare_label_refusal, unnameable_labels

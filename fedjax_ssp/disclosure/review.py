@@ -9,7 +9,7 @@ from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.disclosure.differencing import Footprint, History, footprint_of
 from fedjax_ssp.disclosure.regression import rare_levels, rare_levels_concern
 from fedjax_ssp.disclosure.site_file import SiteFile
-from fedjax_ssp.text import column_name
+from fedjax_ssp.inputs.text import column_name
 
 
 class Review(NamedTuple):

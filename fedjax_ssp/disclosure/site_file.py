@@ -8,22 +8,22 @@ from typing import Any
 import numpy as np
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.columns import TableSummary
-from fedjax_ssp.data.config_lines import config_line
-from fedjax_ssp.data.consent import FEWEST_PEOPLE, Consent
 from fedjax_ssp.data.dataset import Examples
-from fedjax_ssp.data.declared import listed_in
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.own_file import Encoded, OwnFile
-from fedjax_ssp.data.spelling import is_among
-from fedjax_ssp.data.summaries import Summary
 from fedjax_ssp.data.survival import LifeTable, times_and_events
+from fedjax_ssp.data.tables.columns import TableSummary
+from fedjax_ssp.data.tables.config_lines import config_line
+from fedjax_ssp.data.tables.consent import FEWEST_PEOPLE, Consent
+from fedjax_ssp.data.tables.public_schema import listed_in
+from fedjax_ssp.data.tables.spelling import is_among
+from fedjax_ssp.data.tables.summaries import Summary
 from fedjax_ssp.disclosure.cells import People, rounded, rounding_step
 from fedjax_ssp.disclosure.means import released_mean, rounded_mean_and_sd
 from fedjax_ssp.disclosure.survival import released_life_table
 from fedjax_ssp.disclosure.tables import SiteTable
 from fedjax_ssp.errors import Declined, InputError
-from fedjax_ssp.text import column_name
+from fedjax_ssp.inputs.text import column_name
 
 _log = logging.getLogger(__name__)
 
@@ -58,8 +58,8 @@ class SiteFile(OwnFile):
         return [self._rows, self._held, self._validation_rows]
 
     @property
-    def told_size(self) -> int:
-        return rounded(super().told_size, self.rounding)
+    def disclosed_size(self) -> int:
+        return rounded(super().disclosed_size, self.rounding)
 
     def digest(self) -> str:
         """Return a keyed hash. A plain one would let a guess at the table be checked."""

@@ -6,19 +6,19 @@ from typing import NamedTuple
 import numpy as np
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.columns import TableSummary, declared_orders
 from fedjax_ssp.data.dataset import Dataset
-from fedjax_ssp.data.declared import listed_in
-from fedjax_ssp.data.histograms import FINER, Histogram
-from fedjax_ssp.data.levels import listed_levels
-from fedjax_ssp.data.spelling import is_among
-from fedjax_ssp.data.summaries import event_codes_in
 from fedjax_ssp.data.survival import LifeTable
+from fedjax_ssp.data.tables.columns import TableSummary, declared_orders
+from fedjax_ssp.data.tables.histograms import FINER, Histogram
+from fedjax_ssp.data.tables.levels import listed_levels
+from fedjax_ssp.data.tables.public_schema import listed_in
+from fedjax_ssp.data.tables.spelling import is_among
+from fedjax_ssp.data.tables.summaries import event_codes_in
 from fedjax_ssp.disclosure.cells import People, rounded, rounding_step
 from fedjax_ssp.disclosure.means import Mean, codes_of, released_mean
 from fedjax_ssp.disclosure.quantiles import released_histogram
 from fedjax_ssp.disclosure.survival import released_life_table
-from fedjax_ssp.text import column_name
+from fedjax_ssp.inputs.text import column_name
 
 _DESCRIBED_BINS = 5
 _FLAG = ("0", "1")  # or no and yes. Both are always named, since that says nothing about anybody.

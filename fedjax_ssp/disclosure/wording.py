@@ -7,7 +7,7 @@ from typing import Any
 from fedjax_ssp.config import Config, code_references
 from fedjax_ssp.disclosure import allowance
 from fedjax_ssp.disclosure.outputs import OUTPUTS, Output, outputs_of
-from fedjax_ssp.text import printable
+from fedjax_ssp.inputs.text import printable
 
 _WIDTH, _MAX_SHOWN = 100, 600
 _SUMS_RISK = (

@@ -11,7 +11,7 @@ from fedjax_ssp.core.method import Transform
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.errors import InputError, suggest
 from fedjax_ssp.features.feature import Feature, OwnDevice, Plan, Rows, Setting, Summary
-from fedjax_ssp.run_part import RunPart
+from fedjax_ssp.features.run_part import RunPart
 from fedjax_ssp.schedule.lifecycle import Lifecycle
 from fedjax_ssp.schedule.pace import Pace
 from fedjax_ssp.simulate.executor import Executor

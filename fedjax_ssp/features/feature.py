@@ -11,7 +11,7 @@ from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.data.dataset import Examples
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.rules import Rules
-from fedjax_ssp.run_part import RunPart
+from fedjax_ssp.features.run_part import RunPart
 from fedjax_ssp.schedule.lifecycle import Lifecycle
 from fedjax_ssp.schedule.pace import Pace
 from fedjax_ssp.schedule.workload import MessageBytes, SumRule
@@ -38,7 +38,7 @@ class OwnDevice(NamedTuple):
 
     number: int
     training: Examples
-    told_size: int
+    disclosed_size: int
     rules: Rules
     is_picked: bool  # by the coordinator's plan for this feature
 
@@ -111,7 +111,7 @@ class Feature:
     def compiled_in(self, config: Config, pace: Pace) -> Any:
         """What the programs hold that does not show in the keys."""
 
-    def as_told(self, config: Config, data: FederatedData) -> FederatedData:
+    def with_disclosed_sizes(self, config: Config, data: FederatedData) -> FederatedData:
         """With the sizes that the devices would tell."""
         return data
 

@@ -1,4 +1,4 @@
-"""The default method: `nowait_ssp` with other defaults. docs/method.md gives the reason for each."""
+"""The default method: `nowait_ssp` with other defaults. docs/explanation/method.md gives the reason for each."""
 
 DEFAULTS = {
     "method.offer_every": "auto",

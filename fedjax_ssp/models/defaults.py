@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from fedjax_ssp import hub
 from fedjax_ssp.config import Config
+from fedjax_ssp.inputs import hub
 
 _RATE, _RATE_FOR_ALL_WEIGHTS = 1e-3, 2e-5
 

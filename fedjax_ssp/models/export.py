@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from fedjax_ssp import hub
 from fedjax_ssp.core.variables import Tree, Variables
-from fedjax_ssp.data.chat_templates import TEMPLATE_FILES
-from fedjax_ssp.data.chats import ChatFormat
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.data.images import Preprocessing
-from fedjax_ssp.data.tokenizer import HubTokenizer
+from fedjax_ssp.data.sources.images.decoding import Preprocessing
+from fedjax_ssp.data.sources.text.chat_templates import TEMPLATE_FILES
+from fedjax_ssp.data.sources.text.chats import ChatFormat
+from fedjax_ssp.data.sources.text.tokenizer import HubTokenizer
 from fedjax_ssp.errors import InputError, RunError
+from fedjax_ssp.inputs import hub
 from fedjax_ssp.models.blocks import IN_BLOCK, unstacked
 from fedjax_ssp.models.decoder import Decoder
 from fedjax_ssp.models.network import Network

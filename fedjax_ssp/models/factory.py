@@ -6,13 +6,13 @@ from typing import Any
 import jax
 from flax import nnx
 
-from fedjax_ssp import plugins
 from fedjax_ssp.config import Config, ModelConfig
 from fedjax_ssp.core.precision import full_precision, training_precision
 from fedjax_ssp.core.variables import Tree, Variables
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.data.tokenizer import HubTokenizer
+from fedjax_ssp.data.sources.text.tokenizer import HubTokenizer
 from fedjax_ssp.errors import InputError, blaming, suggest
+from fedjax_ssp.inputs import plugins
 from fedjax_ssp.models import from_scratch, zoo
 from fedjax_ssp.models.kinds import by_kind
 from fedjax_ssp.models.network import Apply, Network, make_network

@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_ssp.data.cells import BOOLEANS
-from fedjax_ssp.data.columns import Column
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.data.missing import codes_for
 from fedjax_ssp.data.rules import Rules
-from fedjax_ssp.data.spelling import MISSING, MISSING_IN_TEXT, tidied
-from fedjax_ssp.data.tables.table import MAX_NAME_LENGTH
-from fedjax_ssp.data.translation import Translation
+from fedjax_ssp.data.tables.cells import BOOLEANS
+from fedjax_ssp.data.tables.columns import Column
+from fedjax_ssp.data.tables.formats.table import MAX_NAME_LENGTH
+from fedjax_ssp.data.tables.missing import codes_for
+from fedjax_ssp.data.tables.spelling import MISSING, MISSING_IN_TEXT, tidied
+from fedjax_ssp.data.tables.translation import Translation
 from fedjax_ssp.errors import InputError, missing_extra
+from fedjax_ssp.inputs.text import number_or_nan
 from fedjax_ssp.models import onnx_patterns as patterns
 from fedjax_ssp.models import zoo
-from fedjax_ssp.text import number_or_nan
 
 try:
     from onnx import TensorProto, helper, numpy_helper

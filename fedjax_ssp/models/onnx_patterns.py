@@ -11,7 +11,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
-from fedjax_ssp.data.spelling import tidied
+from fedjax_ssp.data.tables.spelling import tidied
 
 # What a reader does to the case of a cell before it compares it: `str` for nothing, `str.lower` or `str.casefold`.
 Fold = Callable[[str], str]

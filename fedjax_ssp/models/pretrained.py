@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_ssp import hub
 from fedjax_ssp.config import Config, ModelConfig
 from fedjax_ssp.core.variables import BASE, Tree, Variables
-from fedjax_ssp.data.chat_templates import templates_of
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.data.images import Preprocessing
+from fedjax_ssp.data.sources.images.decoding import Preprocessing
+from fedjax_ssp.data.sources.text.chat_templates import templates_of
 from fedjax_ssp.errors import InputError, blaming, suggest
+from fedjax_ssp.inputs import hub
+from fedjax_ssp.inputs.paths import file_digest
 from fedjax_ssp.models.blocks import IN_BLOCK, Weights, unstacked
 from fedjax_ssp.models.decoder import Decoder
 from fedjax_ssp.models.network import Backbone, Network, Pretrained
@@ -22,7 +23,6 @@ from fedjax_ssp.models.transformers import Transformer, mean_of_tokens, standard
 from fedjax_ssp.models.vit import VisionTransformer
 from fedjax_ssp.models.weights import HEAD, Arrays, read_encoder, read_stacked
 from fedjax_ssp.models.zoo import as_images
-from fedjax_ssp.paths import file_digest
 
 _HEAD_EPSILON = 1e-5
 Architecture = Transformer | Decoder | VisionTransformer

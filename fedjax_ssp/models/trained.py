@@ -14,18 +14,18 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.core.variables import StatesOfAll, Tree, Variables
 from fedjax_ssp.data.dataset import Reader, checked_inputs, in_column_order, packed_like
 from fedjax_ssp.data.encoding import Encoding, encode_text
-from fedjax_ssp.data.images import Preprocessing, check_images
 from fedjax_ssp.data.packing import is_record
 from fedjax_ssp.data.pixels import are_fractions, are_pixels
+from fedjax_ssp.data.sources.images.decoding import Preprocessing, check_images
+from fedjax_ssp.data.tables.translation import Translation
 from fedjax_ssp.data.tokens import token_rows, tokenise
-from fedjax_ssp.data.translation import Translation
 from fedjax_ssp.errors import InputError, suggest
+from fedjax_ssp.inputs.paths import local_path
 from fedjax_ssp.models import export
 from fedjax_ssp.models.network import Network
 from fedjax_ssp.models.ties import example_hashes, first_equal_examples, tied
 from fedjax_ssp.models.vit import VisionTransformer
 from fedjax_ssp.models.writer import Writer
-from fedjax_ssp.paths import local_path
 
 _TABLE_BATCH, _PREDICTION_BATCH, _PRETRAINED_BATCH = 4096, 256, 32
 _NEVER_LEFT = "model.personal: these weights have never left the devices. Use the model that each has kept for itself."
@@ -202,8 +202,8 @@ class TrainedModel:
         """The examples as the data's reader would have given them."""
         encoding, pretrained = self._encoding, None if self._is_for_images else self._network.pretrained
         if (encoding.table or encoding.text_column) and (table := self._as_table(x)):
-            from fedjax_ssp.data import literal_cells
-            from fedjax_ssp.data.cells import raw_rows, texts_in
+            from fedjax_ssp.data.tables import literal_cells
+            from fedjax_ssp.data.tables.cells import raw_rows, texts_in
 
             if encoding.table:
                 return (
@@ -224,9 +224,9 @@ class TrainedModel:
         """Rows with names, or with text or missing values in them. None for any others."""
         import pandas as pd
 
-        from fedjax_ssp.data.tables.table import Table, Wanted
-        from fedjax_ssp.data.tables.typed import frame_table
-        from fedjax_ssp.data.translating import translated
+        from fedjax_ssp.data.tables.formats.table import Table, Wanted
+        from fedjax_ssp.data.tables.formats.typed import frame_table
+        from fedjax_ssp.data.tables.translating import translated
 
         names = self._encoding.columns or [self._encoding.text_column or ""]
         if isinstance(x, Table):

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from fedjax_ssp import hub
 from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.inputs import hub
+from fedjax_ssp.inputs.paths import file_digest
 from fedjax_ssp.models.blocks import IN_BLOCK, Shapes
-from fedjax_ssp.paths import file_digest
 
 HEAD = "lm_head.weight"  # of a language model: a row for each token
 Arrays = dict[str, np.ndarray]

@@ -8,10 +8,10 @@ from typing import Any
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.core.variables import Variables
-from fedjax_ssp.data.chat_layouts import checked_messages
-from fedjax_ssp.data.chats import ChatFormat
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.data.tokenizer import HubTokenizer, character_codes
+from fedjax_ssp.data.sources.text.chat_layouts import checked_messages
+from fedjax_ssp.data.sources.text.chats import ChatFormat
+from fedjax_ssp.data.sources.text.tokenizer import HubTokenizer, character_codes
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.models.generation import Predictor, continuation
 from fedjax_ssp.models.network import Network

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fedjax_ssp.inputs.text import printable
 from fedjax_ssp.report.formatting import size
-from fedjax_ssp.text import printable
 
 
 def audit_summary(lines: Sequence[Mapping[str, Any]], last_hash: str) -> str:

@@ -3,7 +3,7 @@
 import logging
 import re
 
-from fedjax_ssp.data.copies import COPIES
+from fedjax_ssp.data.checks.copies import COPIES
 from fedjax_ssp.data.encoding import Encoding
 
 _SHOWN = 8

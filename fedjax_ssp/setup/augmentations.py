@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedjax_ssp import plugins
 from fedjax_ssp.core import augmentation
 from fedjax_ssp.core.augmentation import PairedAugmentation, is_mask, keeping_labels, moving_masks
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.errors import InputError
+from fedjax_ssp.inputs import plugins
 
 _WITHOUT_MASKS = {"crop": augmentation.crop, "flip": augmentation.flip}
 _WITH_MASKS = {"crop": augmentation.mirrored_crop, "flip": augmentation.flip}

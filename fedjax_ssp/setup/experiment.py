@@ -8,20 +8,20 @@ from typing import Any
 
 import jax
 
+from fedjax_ssp.cache import Cache
 from fedjax_ssp.config import Config, with_keys
 from fedjax_ssp.core.shapes import Shapes, find_shapes
 from fedjax_ssp.core.task import Task
-from fedjax_ssp.data.corpus import with_task
 from fedjax_ssp.data.dataset import TOKEN_FORMS, Dataset, Examples
 from fedjax_ssp.data.federated import FederatedData
-from fedjax_ssp.data.frames import Frames
-from fedjax_ssp.data.sources import find_data
+from fedjax_ssp.data.sources.frames import Frames
+from fedjax_ssp.data.sources.load import find_data
+from fedjax_ssp.data.sources.text.corpus import with_task
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.features import FEATURES, Plans
+from fedjax_ssp.features.run_part import RunPart
 from fedjax_ssp.models.network import Network
 from fedjax_ssp.models.objective import Objective
-from fedjax_ssp.reuse import Reuse
-from fedjax_ssp.run_part import RunPart
 from fedjax_ssp.schedule.lifecycle import Lifecycle
 from fedjax_ssp.schedule.pace import Pace
 from fedjax_ssp.schedule.workload import Workload
@@ -80,7 +80,7 @@ def prepare(
     config: Config,
     given: Dataset | Frames | None,
     own: UserCode,
-    reuse: Reuse | None = None,
+    reuse: Cache | None = None,
     earlier: Earlier = None,
     kept: dict[str, Any] | None = None,
 ) -> Experiment:
@@ -92,7 +92,7 @@ def prepare(
     elif isinstance(given, Dataset) and given.form in TOKEN_FORMS:
         config = with_keys(config, {"data.task": "next_token"})
     config, pace = choose_method(config, own, earlier)
-    saved, reuse = older_encoding(earlier), reuse or Reuse()
+    saved, reuse = older_encoding(earlier), reuse or Cache()
     if given is None and (files := tables_to_share(config, pace)):
         federation, stand_in = share_out(config, files, pace, own, saved)
         return assemble(federation, stand_in, own, reuse)
@@ -117,10 +117,10 @@ def choose_method(config: Config, own: UserCode, earlier: Earlier) -> tuple[Conf
     return with_keys(config, {"method.name": own.method_name()}) if own.method else config, pace
 
 
-def assemble(federation: Federation, dataset: Dataset, own: UserCode, reuse: Reuse) -> Experiment:
+def assemble(federation: Federation, dataset: Dataset, own: UserCode, reuse: Cache) -> Experiment:
     config, data = federation.config, federation.data
     for one in FEATURES:
-        data = one.as_told(config, data)
+        data = one.with_disclosed_sizes(config, data)
     plans = {one.name: one.plan(config, federation.names, data) for one in FEATURES}
     network, task = make_task(config, data.encoding, own, plans, reuse, data.reader)
     with blaming("model: a training step fails with this model, loss, optimiser and method"):

@@ -7,21 +7,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fedjax_ssp.cache import Cache
 from fedjax_ssp.config import Config, flatten, with_keys
 from fedjax_ssp.data.dataset import FROM_ARRAYS, FROM_FRAME, Dataset, natural_order
-from fedjax_ssp.data.declared import declared_in
 from fedjax_ssp.data.federated import FederatedData, federate
-from fedjax_ssp.data.fleet.synthetic import synthetic_fleet
 from fedjax_ssp.data.site_selection import select_named
+from fedjax_ssp.data.tables.public_schema import declared_in
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.reuse import Reuse
+from fedjax_ssp.fleet.synthetic import synthetic_fleet
 from fedjax_ssp.schedule.fleet import Fleet
 from fedjax_ssp.schedule.pace import Pace
 from fedjax_ssp.setup.idle_data_keys import Reasons, idle_data_keys
 from fedjax_ssp.setup.validation import with_validation
 
 if TYPE_CHECKING:
-    from fedjax_ssp.data.fleet.tables import Site
+    from fedjax_ssp.fleet.tables import Site
 
 DEFAULT_DEVICES = 20
 _PEOPLE_A_DEVICE = 5  # so that each can hold one out
@@ -41,7 +41,7 @@ class Federation:
 
 
 def make_federation(
-    config: Config, dataset: Dataset, pace: Pace, own_loss: bool, reuse: Reuse, kept: dict[str, Any]
+    config: Config, dataset: Dataset, pace: Pace, own_loss: bool, reuse: Cache, kept: dict[str, Any]
 ) -> Federation:
     group = dataset.train.group
     usual = DEFAULT_DEVICES if group is None else min(DEFAULT_DEVICES, len(np.unique(group)) // _PEOPLE_A_DEVICE or 1)
@@ -91,7 +91,7 @@ def make_fleet(
     """`names` are the devices that the data at `origin` has, if any."""
     wanted = config.data.devices
     if config.fleet.table:
-        from fedjax_ssp.data.fleet.tables import read_fleet  # pandas is slow to import
+        from fedjax_ssp.fleet.tables import read_fleet  # pandas is slow to import
 
         fleet, names = read_fleet(Path(config.fleet.table), names, skips_others=bool(config.runtime.sites))
         origin = config.fleet.table
@@ -106,7 +106,7 @@ def make_fleet(
 def with_hours(fleet: Fleet, config: Config, names: Sequence[str | int]) -> Fleet:
     if not config.fleet.availability:
         return fleet
-    from fedjax_ssp.data.fleet.tables import read_availability
+    from fedjax_ssp.fleet.tables import read_availability
 
     path, skips_others = Path(config.fleet.availability), bool(config.runtime.sites)
     return replace(fleet, switches=read_availability(path, [str(name) for name in names], skips_others))
@@ -123,7 +123,7 @@ def find_sites(config: Config) -> "dict[str, Site] | None":
         return None
     if not config.fleet.table:
         raise InputError("fleet.table: with runtime.address, a table must give each device's node and data")
-    from fedjax_ssp.data.fleet.tables import read_sites
+    from fedjax_ssp.fleet.tables import read_sites
 
     sites = read_sites(Path(config.fleet.table), on_cluster=bool(runtime.address))
     if not sites:

@@ -12,7 +12,7 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.rules import Rules
-from fedjax_ssp.data.spelling import is_among, meaning
+from fedjax_ssp.data.tables.spelling import is_among, meaning
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.setup.user_code import UserCode

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.dataset import FROM_FRAME, TOKEN_FORMS, Dataset
-from fedjax_ssp.paths import suffix_of
+from fedjax_ssp.inputs.paths import suffix_of
 
 Reasons = dict[str, str]
 

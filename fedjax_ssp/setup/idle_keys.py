@@ -1,7 +1,7 @@
 """Refuses idle keys: those that were given another value than their default, and that a command would not obey.
 
 `refuse_keys` is the one check. Each command gives it the keys that it would not obey, with the reasons. This file has
-the reasons for training, and `docs/idle-keys.md` lists the keys that a command passes over for another command's sake.
+the reasons for training. `docs/reference/idle-keys.md` lists the keys that a command ignores for the sake of another.
 """
 
 from collections.abc import Iterable, Mapping

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from fedjax_ssp import plugins
 from fedjax_ssp.config import MethodConfig
 from fedjax_ssp.core.method import Method, chain
 from fedjax_ssp.errors import InputError, suggest
+from fedjax_ssp.inputs import plugins
 from fedjax_ssp.methods import METHODS, BuiltIn
 
 MethodFactory = Callable[[MethodConfig], Method]

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_ssp import plugins
 from fedjax_ssp.config import Config
 from fedjax_ssp.core import trees
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.inputs import plugins
 from fedjax_ssp.models.language import TokenObjective
 from fedjax_ssp.models.network import Network
 from fedjax_ssp.models.objective import Measure, Objective, cross_entropy, each_example, squared_error

@@ -15,14 +15,14 @@ from flax import serialization
 
 from fedjax_ssp.config import Config, with_keys
 from fedjax_ssp.data.dataset import Dataset, Examples
-from fedjax_ssp.data.declared import declared_in
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.federated import PROBE_EXAMPLES, FederatedData
 from fedjax_ssp.data.own_file import OwnFile
-from fedjax_ssp.data.sources import device_tables
-from fedjax_ssp.data.summaries import agree, read_summary
+from fedjax_ssp.data.sources.load import device_tables
+from fedjax_ssp.data.tables.public_schema import declared_in
+from fedjax_ssp.data.tables.summaries import agree, read_summary
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.paths import file_digest
+from fedjax_ssp.inputs.paths import file_digest
 from fedjax_ssp.schedule.pace import Pace
 from fedjax_ssp.setup.federation import Federation, make_fleet, resolve
 from fedjax_ssp.setup.fitting import fitted

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from fedjax_ssp import hub
 from fedjax_ssp.config import Config, flatten, with_keys
+from fedjax_ssp.inputs import hub
 
 # The keys that can name a model on the hub, each with a file that such a model must have.
 _REQUIRED_FILE = {"model.pretrained": "config.json", "data.tokenizer": "tokenizer.json"}

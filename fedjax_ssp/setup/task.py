@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 
+from fedjax_ssp.cache import Cache
 from fedjax_ssp.config import Config, MethodConfig, flatten
 from fedjax_ssp.core.conflicts import Claim
 from fedjax_ssp.core.fetching import Fetcher
@@ -22,7 +23,6 @@ from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.models.kinds import with_values
 from fedjax_ssp.models.network import Network
 from fedjax_ssp.models.objective import Objective
-from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.schedule.workload import MessageBytes
 from fedjax_ssp.setup.numbers import numbers_of, rates_of, traced_keys
 from fedjax_ssp.setup.objective import make_objective, with_scores
@@ -39,7 +39,7 @@ def make_task(
     encoding: Encoding,
     own: UserCode,
     plans: Plans,
-    reuse: Reuse,
+    reuse: Cache,
     reader: Reader | None,
 ) -> tuple[Network, Task[Objective]]:
     """It needs no examples, so a real device builds the same task for itself."""
@@ -73,7 +73,7 @@ def make_task(
     if task.takes_extra_steps and config.method.name not in METHODS:
         with blaming("method: its send fails"):
             task = replace(task, sends_extra_work=sends_extra_work(task.method, network.start.params))
-    return network, replace(task, compiled=reuse("compiled", _program_key(config, task), Reuse))
+    return network, replace(task, compiled=reuse("compiled", _program_key(config, task), Cache))
 
 
 def task_for(config: Config, objective: Objective, start: Variables, own: UserCode, by_device: dict) -> Task[Objective]:

@@ -14,13 +14,13 @@ from typing import Any
 import filelock
 import pydantic
 
-from fedjax_ssp import plugins
 from fedjax_ssp.config import Config, code_references, flatten, load_config, read_toml
 from fedjax_ssp.data.encoding import read_encoding
 from fedjax_ssp.errors import InputError, RunError, blaming
-from fedjax_ssp.paths import local_path
+from fedjax_ssp.inputs import plugins
+from fedjax_ssp.inputs.paths import local_path
+from fedjax_ssp.inputs.text import csv_line, from_spreadsheet_text
 from fedjax_ssp.storage import migrations
-from fedjax_ssp.text import csv_line, from_spreadsheet_text
 
 FORMAT_VERSION = 4
 

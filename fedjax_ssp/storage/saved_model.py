@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from fedjax_ssp.core.trees import require_shapes
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.data.translation import Translation
+from fedjax_ssp.data.tables.translation import Translation
 from fedjax_ssp.errors import InputError, RunError, blaming
 from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.models.kinds import with_values

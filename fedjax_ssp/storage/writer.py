@@ -10,17 +10,17 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.errors import InputError, Interrupted, RunError, blaming
 from fedjax_ssp.schedule.events import NANOSECONDS
 from fedjax_ssp.simulate.hosts import SaveTimer, highest_of_all_hosts, is_first_host
-from fedjax_ssp.storage import board, identity, migrations
+from fedjax_ssp.storage import identity, migrations, tensorboard
 from fedjax_ssp.storage.checkpoints import Checkpointer
+from fedjax_ssp.storage.event_log import EventLog, check_lengths
 from fedjax_ssp.storage.folder import RunFolder, locked, write_atomically, write_json, writing
-from fedjax_ssp.storage.journal import Journal, check_lengths
 
 _log = logging.getLogger(__name__)
 
 
 class Saveable(Protocol):
     config: Config
-    journal: Journal
+    journal: EventLog
     time: int
 
     def state(self) -> tuple[dict[str, Any], dict[str, Any]]: ...
@@ -36,14 +36,14 @@ class RunWriter:
         self._started = time.monotonic()
         self._timer = SaveTimer(run.config.checkpoint.every)
         self._saved_time: int | None = None
-        self._board: board.Board | None = None
+        self._board: tensorboard.TensorBoardWriter | None = None
 
     @contextmanager
     def open(self, manifest: dict[str, Any], config_text: str) -> Iterator[None]:
         """Continue from the newest checkpoint. Nothing is changed until every check has passed."""
         folder = self.folder
         if self._run.config.eval.tensorboard:
-            board.require_library()
+            tensorboard.require_library()
         identity.refuse_changes(folder, manifest)
         with writing(folder.path), ExitStack() as stack:
             self._lock(stack, manifest)
@@ -62,7 +62,7 @@ class RunWriter:
                 self._run.journal.open(folder, document and document["journal"])
                 if self._run.config.eval.tensorboard:
                     first_new_step = document["ledger"]["updates"] + 1 if document else 0
-                    self._board = board.Board(folder.path / "tensorboard", first_new_step)
+                    self._board = tensorboard.TensorBoardWriter(folder.path / "tensorboard", first_new_step)
                     stack.callback(self._board.close)
             stack.enter_context(self._timer.catching_signals())
             yield

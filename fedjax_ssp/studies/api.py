@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 from fedjax_ssp.api import checked_config
 from fedjax_ssp.config import Config, load_config, read_toml
 from fedjax_ssp.data.dataset import Dataset
-from fedjax_ssp.data.frames import Frames
+from fedjax_ssp.data.sources.frames import Frames
 from fedjax_ssp.errors import blaming
+from fedjax_ssp.inputs.paths import local_path
 from fedjax_ssp.models.objective import Augmentation, Measure
-from fedjax_ssp.paths import local_path
 from fedjax_ssp.report.writing import read_run_page
-from fedjax_ssp.run import Result
+from fedjax_ssp.run.state import Result
 from fedjax_ssp.setup.experiment import prepare
 from fedjax_ssp.setup.idle_keys import refuse_idle_keys
 from fedjax_ssp.setup.methods import MethodFactory

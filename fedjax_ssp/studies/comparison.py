@@ -8,14 +8,14 @@ from typing import Any
 import jax
 
 from fedjax_ssp.api import Progress, run
+from fedjax_ssp.cache import Cache
 from fedjax_ssp.config import Config, given_keys, to_toml, with_keys
 from fedjax_ssp.data.dataset import Dataset
-from fedjax_ssp.data.frames import Frames
-from fedjax_ssp.data.sources import find_data
+from fedjax_ssp.data.sources.frames import Frames
+from fedjax_ssp.data.sources.load import find_data
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.net import ray_cluster
 from fedjax_ssp.report.columns import log_columns
-from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.schedule.events import NANOSECONDS
 from fedjax_ssp.setup.defaults import with_method_defaults
 from fedjax_ssp.setup.experiment import Experiment, prepare
@@ -76,7 +76,7 @@ class _Comparison:
         entrants = find_entrants(config, labels)
         _check(config, entrants, seeds, out)
         self._first_run = first = _first_run(out)
-        self._dataset, self._reuse = find_data(data, config, first["encoding"] if first else None), Reuse()
+        self._dataset, self._reuse = find_data(data, config, first["encoding"] if first else None), Cache()
         self._entrants = find_entrants(self._on_equal_terms(config, entrants), labels)
         earlier = {entrant.label: self._earlier(entrant, seeds[0]) for entrant in entrants}
         refuse_idle_in_comparison(config, entrants, own, earlier)

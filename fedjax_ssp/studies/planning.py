@@ -8,7 +8,7 @@ from typing import Any
 from fedjax_ssp.config import StopConfig, with_keys
 from fedjax_ssp.core.shapes import find_shapes
 from fedjax_ssp.features.feature import Forecast
-from fedjax_ssp.schedule.ledger import Ledger
+from fedjax_ssp.schedule.traffic import TrafficCounters
 from fedjax_ssp.schedule.virtual_clock import VirtualClock
 from fedjax_ssp.schedule.workload import Workload
 from fedjax_ssp.setup.experiment import Experiment
@@ -64,7 +64,7 @@ def _rows(experiment: Experiment, thresholds: Sequence[int] | None) -> list[dict
 
 def _timing(experiment: Experiment, name: str, work: Workload) -> dict[str, Any]:
     config = experiment.config
-    schedule, ledger = VirtualClock(work), Ledger(len(work.sizes), work.message_bytes)
+    schedule, ledger = VirtualClock(work), TrafficCounters(len(work.sizes), work.message_bytes)
     stop = config.stop if config.stop.time or config.stop.updates else StopConfig(updates=DEFAULT_UPDATES)
     for moment in schedule.moments(stop, every=None):
         ledger.record(moment.events)

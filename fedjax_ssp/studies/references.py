@@ -9,10 +9,10 @@ import numpy as np
 
 from fedjax_ssp.config import FleetConfig, StopConfig, to_toml, with_keys
 from fedjax_ssp.data.dataset import Examples
-from fedjax_ssp.data.fleet.synthetic import synthetic_fleet
 from fedjax_ssp.errors import InputError, blaming
-from fedjax_ssp.loop import train_until_stop
-from fedjax_ssp.run import Run, device_rows
+from fedjax_ssp.fleet.synthetic import synthetic_fleet
+from fedjax_ssp.run.loop import train_until_stop
+from fedjax_ssp.run.state import Run, device_rows
 from fedjax_ssp.schedule.workload import MessageBytes
 from fedjax_ssp.scoring.best_model import BEST_MODEL_KEYS
 from fedjax_ssp.scoring.tally import Row, Tally, figures, merged

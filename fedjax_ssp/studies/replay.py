@@ -9,21 +9,21 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
 
+from fedjax_ssp.cache import Cache
 from fedjax_ssp.config import with_keys
 from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.data.dataset import Dataset
-from fedjax_ssp.data.sources import find_data
-from fedjax_ssp.data.summaries import Summary
+from fedjax_ssp.data.sources.load import find_data
+from fedjax_ssp.data.tables.summaries import Summary
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.features import refuse_use
-from fedjax_ssp.loop import play
-from fedjax_ssp.reuse import Reuse
+from fedjax_ssp.run.loop import play
 from fedjax_ssp.setup.experiment import Experiment, assemble, prepare
 from fedjax_ssp.setup.federation import find_sites
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.simulate.serial import SerialExecutor
+from fedjax_ssp.storage.event_log import read_event
 from fedjax_ssp.storage.folder import RunFolder, read_json
-from fedjax_ssp.storage.journal import read_event
 from fedjax_ssp.storage.saved_model import read_model
 from fedjax_ssp.storage.site_summaries import site_summaries
 
@@ -69,7 +69,7 @@ def _with_disclosed_sizes(experiment: Experiment, data: Dataset, folder: RunFold
     summaries, federation = site_summaries(read_json(folder.sites)), experiment.federation
     sizes = [Summary(*summaries[str(name)]).training_examples if name in summaries else 0 for name in federation.names]
     federation = replace(federation, data=replace(federation.data, told_sizes=np.array(sizes)))
-    return assemble(federation, data, UserCode(), Reuse())
+    return assemble(federation, data, UserCode(), Cache())
 
 
 def replay(experiment: Experiment, folder: RunFolder) -> Variables:

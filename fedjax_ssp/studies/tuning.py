@@ -18,7 +18,7 @@ from fedjax_ssp.errors import InputError, RunError, blaming
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.fitting import Earlier
 from fedjax_ssp.setup.manifest import describe
-from fedjax_ssp.storage import journal
+from fedjax_ssp.storage import event_log
 from fedjax_ssp.storage.folder import FORMAT_VERSION, read_identity, read_json, write_json
 from fedjax_ssp.storage.identity import refuse_differences
 from fedjax_ssp.studies import references
@@ -209,7 +209,7 @@ class Tuner:
 @contextmanager
 def _no_word_of_refusals() -> Iterator[None]:
     """Some trials are bound to diverge."""
-    log = logging.getLogger(journal.__name__)
+    log = logging.getLogger(event_log.__name__)
     was, log.disabled = log.disabled, True
     try:
         yield

@@ -16,9 +16,9 @@ from sklearn.datasets import load_sample_images
 
 import fedjax_ssp as fs
 from fedjax_ssp.cli.display import print_table
-from fedjax_ssp.data.chat_layouts import Chat
-from fedjax_ssp.data.chats import ChatFormat
-from fedjax_ssp.data.tokenizer import HubTokenizer
+from fedjax_ssp.data.sources.text.chat_layouts import Chat
+from fedjax_ssp.data.sources.text.chats import ChatFormat
+from fedjax_ssp.data.sources.text.tokenizer import HubTokenizer
 from fedjax_ssp.setup.experiment import prepare
 from fedjax_ssp.setup.user_code import UserCode
 

@@ -59,7 +59,7 @@ def seconds(read: Callable[[Path], None], path: Path) -> float:
 
 def first_read(read: Callable[[Path], None], path: Path) -> tuple[float, float]:
     """A virtual machine gives idle memory back to its host, so neither reader may find the other's still there."""
-    for module in ("fedjax_ssp.exports", "fedjax_ssp.data.table_files"):  # as pandas has been
+    for module in ("fedjax_ssp.exports", "fedjax_ssp.data.sources.table_files"):  # as pandas has been
         importlib.import_module(module)
     time.sleep(IDLE_SECONDS)
     return seconds(read, path), peak_mib()

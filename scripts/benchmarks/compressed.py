@@ -6,9 +6,9 @@ import time
 
 import fedjax_ssp as fs
 from fedjax_ssp.api import run
+from fedjax_ssp.cache import Cache
 from fedjax_ssp.cli.accelerators import set_up_jax
-from fedjax_ssp.data.sources import find_data
-from fedjax_ssp.reuse import Reuse
+from fedjax_ssp.data.sources.load import find_data
 from fedjax_ssp.setup.experiment import prepare
 from fedjax_ssp.setup.user_code import UserCode
 
@@ -26,7 +26,7 @@ def main() -> None:
     parser.add_argument("part", choices=("wall", "bytes"))
     part = parser.parse_args().part
     set_up_jax()
-    data, reuse = find_data(None, TASK), Reuse(len(CHANNELS))
+    data, reuse = find_data(None, TASK), Cache(len(CHANNELS))
 
     def train(config: fs.Config) -> tuple[float, fs.Result]:
         experiment, started = prepare(config, data, UserCode(), reuse), time.perf_counter()

@@ -12,8 +12,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, StratifiedKFold
 from sklearn.preprocessing import normalize
 
-from fedjax_ssp import hub
 from fedjax_ssp.data.tokens import tokenise
+from fedjax_ssp.inputs import hub
 from fedjax_ssp.models.transformers import Transformer, mean_of_tokens
 from fedjax_ssp.models.weights import read_encoder
 

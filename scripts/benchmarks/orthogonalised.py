@@ -6,9 +6,9 @@ from typing import Any
 
 import fedjax_ssp as fs
 from fedjax_ssp.api import run
+from fedjax_ssp.cache import Cache
 from fedjax_ssp.cli.accelerators import set_up_jax
-from fedjax_ssp.data.sources import find_data
-from fedjax_ssp.reuse import Reuse
+from fedjax_ssp.data.sources.load import find_data
 from fedjax_ssp.setup.experiment import prepare
 from fedjax_ssp.setup.user_code import UserCode
 
@@ -25,7 +25,7 @@ TURNS = 3
 
 def median_seconds(config: fs.Config) -> dict[str, float]:
     """The servers take turns, and the first turn compiles."""
-    data, reuse = find_data(None, config), Reuse(len(SERVERS))
+    data, reuse = find_data(None, config), Cache(len(SERVERS))
     times: dict[str, list[float]] = {name: [] for name in SERVERS}
     for name in [*SERVERS] * (1 + TURNS):
         experiment = prepare(config.replace(method=SERVERS[name]), data, UserCode(), reuse)

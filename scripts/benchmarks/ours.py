@@ -10,10 +10,10 @@ from task import BATCH_SIZE, BUFFER, LORA_RANK, STEPS, Task
 
 import fedjax_ssp as fs
 from fedjax_ssp import api
+from fedjax_ssp.cache import Cache
 from fedjax_ssp.cli.accelerators import set_up_jax
 from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.models.zoo import ResNet
-from fedjax_ssp.reuse import Reuse
 from fedjax_ssp.setup.experiment import prepare
 from fedjax_ssp.setup.federation import make_federation
 from fedjax_ssp.setup.user_code import UserCode
@@ -31,7 +31,7 @@ class Timer:
     """Times runs that share their data and programs."""
 
     def __init__(self, config: fs.Config, data: Any, own: UserCode | None = None) -> None:
-        self._config, self._data, self._own, self._reuse = config, data, own or UserCode(), Reuse()
+        self._config, self._data, self._own, self._reuse = config, data, own or UserCode(), Cache()
 
     def run(self, updates: int, to_folder: bool = True) -> tuple[float, fs.Result]:
         config = self._config.model_copy(update={"stop": fs.Config(stop={"updates": updates}).stop})
@@ -61,7 +61,7 @@ def main(task: Task) -> None:
     }
     config = fs.load_config(None, keys | METHODS[task.method])
     data = fs.load_data(config)
-    federation = make_federation(config, data, UserCode().pace(config), False, Reuse(), {})
+    federation = make_federation(config, data, UserCode().pace(config), False, Cache(), {})
     drawn = build_network(config, federation.data.encoding, module).start.params
     params = jax.tree.map(lambda leaf: task.starting_kernel(leaf.shape) if leaf.ndim > 1 else leaf, drawn)
     timer = Timer(config, data, UserCode(module, params=params))

@@ -12,9 +12,9 @@ from task import peak_mib
 import fedjax_ssp as fs
 from fedjax_ssp.cli.accelerators import set_up_jax
 from fedjax_ssp.cli.display import print_table
-from fedjax_ssp.data.fleet.synthetic import synthetic_fleet
+from fedjax_ssp.fleet.synthetic import synthetic_fleet
 from fedjax_ssp.methods.nowait_ssp import extra_work
-from fedjax_ssp.schedule.ledger import Ledger
+from fedjax_ssp.schedule.traffic import TrafficCounters
 from fedjax_ssp.schedule.virtual_clock import VirtualClock
 from fedjax_ssp.schedule.workload import MessageBytes
 from fedjax_ssp.setup.methods import find_method
@@ -31,7 +31,7 @@ def timing_alone(devices: int) -> list[str]:
     assert rules
     hold, fleet = rules.timing, synthetic_fleet(config.fleet, devices)
     work = make_workload(config, method.pace, hold, fleet, [32] * devices, MessageBytes(1000, 1000, 0))
-    schedule, ledger, events = VirtualClock(work), Ledger(devices, work.message_bytes), 0
+    schedule, ledger, events = VirtualClock(work), TrafficCounters(devices, work.message_bytes), 0
     started = time.perf_counter()
     for moment in schedule.moments(config.stop, every=None):
         ledger.record(moment.events)

@@ -12,7 +12,7 @@ from sklearn import metrics as sk
 
 import fedjax_ssp as fs
 from fedjax_ssp.cli import main
-from fedjax_ssp.data.translation import Translation
+from fedjax_ssp.data.tables.translation import Translation
 from fedjax_ssp.scoring.concordance import concordant_pairs
 from fedjax_ssp.scoring.ranking import Ranking
 from tests.analysis.trials import newton, trial

@@ -9,7 +9,7 @@ import pytest
 import fedjax_ssp as fs
 from fedjax_ssp.cli import main
 from fedjax_ssp.cli.arguments import parse
-from fedjax_ssp.storage.board import Board
+from fedjax_ssp.storage.tensorboard import TensorBoardWriter
 from tests.helpers import BASE, BLOBS, ROOT, assert_same_run, flags, write
 
 
@@ -169,7 +169,7 @@ def test_tensorboard_gets_the_metrics(tmp_path):
     pytest.importorskip("tensorboardX")
     assert main(["train", *SMALL, "--eval.tensorboard", "--out", "run"]) == 0
     assert sum(path.read_bytes().count(b"accuracy") for path in (tmp_path / "run/tensorboard").iterdir()) == 6
-    board = Board(tmp_path / "killed", 0)
+    board = TensorBoardWriter(tmp_path / "killed", 0)
     board.show({"updates": 1, "accuracy": 0.5})
     assert b"accuracy" in next((tmp_path / "killed").iterdir()).read_bytes()  # before it is closed
     board.close()

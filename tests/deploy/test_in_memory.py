@@ -13,7 +13,7 @@ import fedjax_ssp as fs
 from fedjax_ssp.core.trees import nbytes
 from fedjax_ssp.core.variables import DeviceState
 from fedjax_ssp.deploy import coordinator as real
-from fedjax_ssp.deploy.device_state import Standing, StateFolder
+from fedjax_ssp.deploy.device_state import Acknowledgement, StateFolder
 from fedjax_ssp.deploy.worker import Worker
 from fedjax_ssp.net import ray_cluster, wire
 from fedjax_ssp.net.threads import ThreadTransport
@@ -151,7 +151,7 @@ def test_a_devices_state_counts_only_once_its_update_has_arrived(tmp_path):
         return StateFolder(tmp_path, 0, fs.Config(**sections), DeviceState(personal=np.float32(-1)))
 
     def job(iteration, arrived):
-        standing = Standing("a" * 32, arrived)
+        standing = Acknowledgement("a" * 32, arrived)
         found = restarted().begin_job(standing).personal
         restarted().end_job(standing, iteration, DeviceState(personal=iteration))
         return found
@@ -161,18 +161,18 @@ def test_a_devices_state_counts_only_once_its_update_has_arrived(tmp_path):
     assert len(list(tmp_path.glob("*/*/*"))) == 2
     # Under other keys it must not be read as something else, and without it nothing may go on in silence.
     with pytest.raises(fs.RunError, match=r"differs in privacy\.level"):
-        restarted(privacy={"level": "example", "epsilon": 1}).read(Standing("a" * 32, 1))
+        restarted(privacy={"level": "example", "epsilon": 1}).read(Acknowledgement("a" * 32, 1))
     with pytest.raises(fs.RunError, match="differs in the parts of the state"):
-        StateFolder(tmp_path, 0, fs.Config(), DeviceState(optimizer=np.float32(0))).read(Standing("a" * 32, 1))
+        StateFolder(tmp_path, 0, fs.Config(), DeviceState(optimizer=np.float32(0))).read(Acknowledgement("a" * 32, 1))
     with pytest.raises(fs.RunError, match="state is gone"):
-        restarted().read(Standing("b" * 32, 1))
+        restarted().read(Acknowledgement("b" * 32, 1))
 
 
 def test_a_devices_state_opens_in_a_release_with_more_keys(tmp_path):
     def folder(**sections):
         return StateFolder(tmp_path, 0, fs.Config(**sections), DeviceState(personal=np.float32(-1)))
 
-    earlier, standing = folder(), Standing("a" * 32, 0)
+    earlier, standing = folder(), Acknowledgement("a" * 32, 0)
     del earlier._terms["local.clip"]
     earlier.end_job(standing, 0, DeviceState(personal=7))
     assert folder().read(standing).personal == 7

@@ -15,7 +15,7 @@ import fedjax_ssp as fs
 from fedjax_ssp.config import flatten
 from tests.helpers import ROOT, code_blocks
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 pytestmark = pytest.mark.usefixtures("one_accelerator")
 
 
@@ -29,7 +29,7 @@ def shell(script):
 def test_your_own_model_and_data(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
-    for language, text in code_blocks("docs/own-model-and-data.md"):
+    for language, text in code_blocks("docs/how-to/own-model-and-data.md"):
         shell(text) if language == "bash" else exec(text, names)
     assert names["result"].summary["accuracy"] > 0.9
     assert names["alcohol"].summary["error"] < names["alcohol"].metrics[0]["error"]
@@ -42,7 +42,7 @@ def test_your_own_model_and_data(tmp_path, monkeypatch):
 def test_the_four_hospitals_come_near_pooled_logistic_regression(field_data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("hospitals").symlink_to(field_data / "heart/sites"), Path("configs").symlink_to(ROOT / "configs")
-    shell(code_blocks("docs/tables.md")[1][1])
+    shell(code_blocks("docs/how-to/tables.md")[1][1])
     federated, _, pooled = runpy.run_path(ROOT / "scripts/benchmarks/heart.py")["aucs"]("hospitals", 0, "linear")
     assert json.loads(Path("heart/summary.json").read_text())["auc"] == pytest.approx(federated, abs=1e-3)
     assert federated > pooled - 0.02 and len(Path("risks.csv").read_text().splitlines()) == 201
@@ -51,7 +51,7 @@ def test_the_four_hospitals_come_near_pooled_logistic_regression(field_data, tmp
 @pytest.mark.slow
 def test_adding_a_method(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (_, method), (_, command), (_, transform), (_, second), *_ = code_blocks("docs/new-method.md")
+    (_, method), (_, command), (_, transform), (_, second), *_ = code_blocks("docs/how-to/new-method.md")
     (tmp_path / "clipped.py").write_text(method), (tmp_path / "smoothing.py").write_text(transform)
     shell(command + second)
     assert json.loads((tmp_path / "smoothed/summary.json").read_text())["accuracy"] > 0.85
@@ -62,7 +62,7 @@ def test_adding_a_method(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_what_a_device_keeps(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    shell(code_blocks("docs/device-state.md")[0][1])
+    shell(code_blocks("docs/how-to/device-state.md")[0][1])
     assert json.loads(Path("personal/summary.json").read_text())["accuracy"] > 0.9
     assert fs.load_model("personal", device=3).predict(np.zeros((1, 64))).shape == (1,)
 
@@ -80,7 +80,7 @@ def test_the_keys_and_files_that_a_page_names_exist(page):
 @pytest.mark.slow
 def test_comparing_methods(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (_, choice), (_, first), (_, config), (_, tuned) = code_blocks("docs/compare.md")
+    (_, choice), (_, first), (_, config), (_, tuned) = code_blocks("docs/how-to/compare.md")
     (tmp_path / "tuned.toml").write_text(config)
     shell(choice.replace("--tune 20", "--tune 1 --seeds 0") + first + tuned)
     assert json.loads((tmp_path / "chosen/summary.json").read_text())["stopped_by"] == "accuracy"

@@ -8,7 +8,7 @@ import pytest
 
 from fedjax_ssp import InputError
 from fedjax_ssp.cli import main
-from fedjax_ssp.data.fleet.tables import read_availability, read_fleet
+from fedjax_ssp.fleet.tables import read_availability, read_fleet
 from tests.helpers import write
 
 CLEAN = "device,step_seconds,upload_mbps\n007,0.5,1.5\nZürich,2.25,\nNA,1,30\n"

@@ -8,11 +8,11 @@ import pandas as pd
 import pytest
 
 import fedjax_ssp as fs
-from fedjax_ssp.data.columns import Column
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.rules import Rules
-from fedjax_ssp.data.spelling import tidied
-from fedjax_ssp.data.translation import Translation
+from fedjax_ssp.data.tables.columns import Column
+from fedjax_ssp.data.tables.spelling import tidied
+from fedjax_ssp.data.tables.translation import Translation
 from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.models.trained import TrainedModel
 

@@ -11,10 +11,10 @@ import pandas as pd
 import pytest
 
 import fedjax_ssp as fs
-from fedjax_ssp import hub
 from fedjax_ssp.cli import main
 from fedjax_ssp.core.variables import BASE
 from fedjax_ssp.data.tokens import tokenise
+from fedjax_ssp.inputs import hub
 from fedjax_ssp.models.transformers import Transformer, mean_of_tokens
 from fedjax_ssp.setup.experiment import prepare
 from fedjax_ssp.setup.user_code import UserCode

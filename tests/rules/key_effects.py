@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 import fedjax_ssp as fs
 from fedjax_ssp import api
 from fedjax_ssp.core.shapes import find_shapes
-from fedjax_ssp.data.sources import find_data
+from fedjax_ssp.data.sources.load import find_data
 from fedjax_ssp.schedule.events import nanoseconds
 from fedjax_ssp.schedule.virtual_clock import VirtualClock
 from fedjax_ssp.schedule.workload import MessageBytes

@@ -1,6 +1,6 @@
 """The keys that a command accepts although they have no effect on its result, each with the reason.
 
-docs/idle-keys.md lists the same patterns for users.
+docs/reference/idle-keys.md lists the same patterns for users.
 """
 
 _COMPARE = {"compare.*": "They are for compare."}
@@ -53,4 +53,4 @@ ONLY_ON_SOME_DATA = {
     "data.columns": "It names the columns of the files that have no header.",
 }
 # Their effect takes too long to show here.
-OBEYED_IN_OTHER_TESTS = {"data.input_feature": "tests/data/test_tfds.py, which needs TensorFlow"}
+OBEYED_IN_OTHER_TESTS = {"data.input_feature": "tests/data/sources/test_tfds.py, which needs TensorFlow"}

@@ -13,8 +13,8 @@ import pandas as pd
 import fedjax_ssp as fs
 from fedjax_ssp.methods import METHODS
 from fedjax_ssp.setup.idle_keys import READERS
+from tests.fixtures.language_samples import RHYME, write_images, write_tokens
 from tests.helpers import ROOT
-from tests.language.samples import RHYME, write_images, write_tokens
 
 SITES = ("east", "north", "south", "west")
 HERE = "tests.rules.other_values"
@@ -394,7 +394,7 @@ def write_inputs():
         for number in range(12)
     ]
     Path("documents.jsonl").write_text("".join(json.dumps(line) + "\n" for line in documents), encoding="utf-8")
-    with tarfile.open(ROOT / "tests/language/published.tar.xz") as archive:
+    with tarfile.open(ROOT / "tests/fixtures/published.tar.xz") as archive:
         archive.extractall(filter="data")
     fit = TABLE | {"method.name": "newton", "model.missing_values": "mark"}
     with mock.patch("fedjax_ssp.analysis.regression.write_run_report"):

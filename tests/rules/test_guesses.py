@@ -19,8 +19,8 @@ from sklearn.metrics import roc_auc_score
 
 import fedjax_ssp as fs
 from fedjax_ssp.cli import main
-from fedjax_ssp.data.consent import Consent
-from fedjax_ssp.data.sources import find_data
+from fedjax_ssp.data.sources.load import find_data
+from fedjax_ssp.data.tables.consent import Consent
 
 ROWS = 900
 

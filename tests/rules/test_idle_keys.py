@@ -6,11 +6,11 @@ import pytest
 import fedjax_ssp as fs
 from fedjax_ssp.cli import main
 from fedjax_ssp.config import to_toml
-from fedjax_ssp.deploy.sites.convening import for_real_sites
 from fedjax_ssp.methods import METHODS
 from fedjax_ssp.setup.defaults import with_method_defaults
 from fedjax_ssp.setup.idle_keys import idle_in_training, refuse_keys
 from fedjax_ssp.setup.user_code import UserCode
+from fedjax_ssp.sites.coordinator.session import for_real_sites
 from tests.helpers import BASE, BLOBS, DATA, ROOT, configure, flags, write
 from tests.rules.key_effects import arguments_at
 from tests.rules.other_values import site_table

@@ -17,9 +17,9 @@ import fedjax_ssp as fs
 from fedjax_ssp.analysis import local, settings
 from fedjax_ssp.cli import commands
 from fedjax_ssp.config import flatten
-from fedjax_ssp.deploy.sites import analyses
-from fedjax_ssp.deploy.sites.convening import for_real_sites
-from fedjax_ssp.deploy.sites.serve import serve
+from fedjax_ssp.sites.coordinator import analyses
+from fedjax_ssp.sites.coordinator.serve import serve
+from fedjax_ssp.sites.coordinator.session import for_real_sites
 from tests.helpers import ROOT
 from tests.rules import key_effects as effects
 from tests.rules.key_exceptions import EXCEPTIONS, OBEYED_IN_OTHER_TESTS, ONLY_ON_SOME_DATA
@@ -138,7 +138,7 @@ def test_every_key_has_another_value_and_a_run_that_must_obey_it():
 
 
 def test_the_manual_lists_each_commands_exceptions():
-    page = (ROOT / "docs/idle-keys.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/idle-keys.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| `(\w+)` \| (.*?) \|", page.partition("## One config")[2], re.MULTILINE)
     for command in EXCEPTIONS:
         listed = " ".join(" ".join(re.findall("`(.*?)`", keys)) for name, keys in rows if name == command)
@@ -304,7 +304,7 @@ def offered(study):
 
     def observer(keys):
         config = fs.load_config(None, keys)
-        return flatten(effects.arguments_at("fedjax_ssp.deploy.sites.convening.for_sites", lambda: study(config))[0])
+        return flatten(effects.arguments_at("fedjax_ssp.sites.coordinator.session.for_sites", lambda: study(config))[0])
 
     return observer
 
@@ -314,7 +314,7 @@ def offered(study):
 def test_a_coordinator_passes_on_or_refuses_each_key(tmp_path):
     """Sites run the code of the local commands, whose tests above show the effects."""
     federation, model = Federation(tmp_path, *SITES), fs.load_model("earlier_run")
-    venue = analyses.Venue(federation.authority.folder, federation.address)
+    venue = analyses.ServerAddress(federation.authority.folder, federation.address)
 
     def served(config):
         return serve(config, venue.keys, venue.address, federation.out)

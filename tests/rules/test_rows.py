@@ -61,10 +61,10 @@ def test_in_the_local_analyses(seed, tmp_path):
 
 @pytest.mark.slow
 def test_in_training_and_at_sites(tmp_path):
-    from fedjax_ssp.deploy.sites import analyses  # needs the sites extra
+    from fedjax_ssp.sites.coordinator import analyses  # needs the sites extra
 
     rows, federation = with_holes(3), Federation(tmp_path, "east", "north", "west")
-    venue = analyses.Venue(federation.authority.folder, federation.address)
+    venue = analyses.ServerAddress(federation.authority.folder, federation.address)
 
     def at_sites(study):
         """Each study meets sites that have answered no other."""

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from fedjax_ssp import Config, Method, Pace, chain
 from fedjax_ssp.config import StopConfig
-from fedjax_ssp.data.fleet.synthetic import synthetic_fleet
+from fedjax_ssp.fleet.synthetic import synthetic_fleet
 from fedjax_ssp.methods.nowait_ssp import extra_work
 from fedjax_ssp.schedule import events as ev
 from fedjax_ssp.schedule.fleet import Fleet
-from fedjax_ssp.schedule.ledger import Ledger
+from fedjax_ssp.schedule.traffic import TrafficCounters
 from fedjax_ssp.schedule.virtual_clock import VirtualClock
 from fedjax_ssp.schedule.workload import MessageBytes
 from fedjax_ssp.setup.workload import make_workload
@@ -133,7 +133,7 @@ def test_ties_run_in_the_order_of_the_devices(pace):
 
 def test_extra_steps_fill_the_hold_and_the_comparison_is_charged():
     running = schedule(Pace(threshold=1, max_extra_steps=200, judge="device"), [0.3, 1])
-    events, ledger = play(running, 2), Ledger(2, MessageBytes(100, 100, 100))
+    events, ledger = play(running, 2), TrafficCounters(2, MessageBytes(100, 100, 100))
     ledger.record(events)
     # Two extra steps fit in 0.7 s. Comparing 48 examples costs one step, and then one more fits.
     assert arrivals(events) == [(0.3, 0), (1, 1), (1.6, 0), (2, 1)]

@@ -7,8 +7,8 @@ from jax.extend import core
 
 import fedjax_ssp as fs
 from fedjax_ssp.core.task import Task
-from fedjax_ssp.loop import train_until_stop
-from fedjax_ssp.run import Run
+from fedjax_ssp.run.loop import train_until_stop
+from fedjax_ssp.run.state import Run
 from fedjax_ssp.simulate.lanes import LaneExecutor
 from fedjax_ssp.simulate.placement import Placement
 from tests.helpers import (

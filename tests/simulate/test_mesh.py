@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from fedjax_ssp import InputError
-from fedjax_ssp.loop import train_until_stop
-from fedjax_ssp.run import Run
+from fedjax_ssp.run.loop import train_until_stop
+from fedjax_ssp.run.state import Run
 from fedjax_ssp.simulate.executor import Rows
 from fedjax_ssp.simulate.layout import Feed, Layout
 from fedjax_ssp.simulate.placement import Placement

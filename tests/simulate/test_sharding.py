@@ -9,9 +9,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 import fedjax_ssp as fs
 from fedjax_ssp.core.device import Job
 from fedjax_ssp.core.trees import nbytes
-from fedjax_ssp.run import Run
+from fedjax_ssp.run.state import Run
+from tests.fixtures.language_samples import RHYME, SHORT, TINY, prepared
 from tests.helpers import BUSY, DATA, EDEN, LASTING, VARIANTS, assert_close, assert_same_run, configure, train, write
-from tests.language.samples import RHYME, SHORT, TINY, prepared
 
 MLP = {"model.name": "mlp", "model.hidden": [8], "stop.time": 3}
 slow = pytest.mark.slow

@@ -23,7 +23,7 @@ def _sites_save_in_turn(monkeypatch):
 @pytest.fixture
 def answers(monkeypatch):
     """All that the sites send, as (kind, bytes)."""
-    from fedjax_ssp.deploy.sites.site import Site
+    from fedjax_ssp.sites.site.worker import Site
 
     seen, answer = [], Site.answer
     monkeypatch.setattr(Site, "answer", lambda site, order: seen.append(found := answer(site, order)) or found)

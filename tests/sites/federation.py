@@ -9,14 +9,14 @@ from contextlib import contextmanager
 from functools import partial
 
 import fedjax_ssp as fs
-from fedjax_ssp.deploy.sites import join
-from fedjax_ssp.deploy.sites.masking.site_side import Masking
-from fedjax_ssp.deploy.sites.policy import Policy
-from fedjax_ssp.deploy.sites.privacy.account import Account
-from fedjax_ssp.deploy.sites.privacy.spender import Spender
-from fedjax_ssp.deploy.sites.serve import serve
 from fedjax_ssp.net.trust.authority import Authority
 from fedjax_ssp.net.trust.listener import Listener
+from fedjax_ssp.sites.coordinator.serve import serve
+from fedjax_ssp.sites.differential_privacy.account import Account
+from fedjax_ssp.sites.differential_privacy.accountant import PrivacyAccountant
+from fedjax_ssp.sites.secure_aggregation.site_side import Masking
+from fedjax_ssp.sites.site import join
+from fedjax_ssp.sites.site.policy import Policy
 from tests.helpers import patients
 
 SOON = 120
@@ -52,7 +52,7 @@ def wait_until(condition, seconds=SOON):
 
 def guarding(folder):
     """Of a site that has an account in this folder, and no helper."""
-    return [partial(Masking.if_needed, None), partial(Spender.if_needed, Account(folder / "privacy.json"))]
+    return [partial(Masking.if_needed, None), partial(PrivacyAccountant.if_needed, Account(folder / "privacy.json"))]
 
 
 class Federation:

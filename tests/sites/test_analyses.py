@@ -9,11 +9,12 @@ import pytest
 
 import fedjax_ssp as fs
 from fedjax_ssp.analysis import settings
-from fedjax_ssp.deploy.sites import analyses, join
-from fedjax_ssp.deploy.sites.masking.helper import run_helper
-from fedjax_ssp.deploy.sites.policy import Policy
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.trust.client import Client
+from fedjax_ssp.sites.coordinator import analyses
+from fedjax_ssp.sites.secure_aggregation.helper import run_helper
+from fedjax_ssp.sites.site import join
+from fedjax_ssp.sites.site.policy import Policy
 from tests.analysis.trials import assert_same_fit, by_lifelines, by_statsmodels, trial
 from tests.sites.federation import SOON, TABLES, Federation, in_background, wait_until
 from tests.sites.test_leaks import found_in, planted
@@ -81,7 +82,7 @@ def test_standing_sites_serve_every_kind_of_study_and_no_planted_value_leaves(tm
         in_background(join.join, federation.joining(name, rows, policy=policy, stays=True))
         for name, rows in tables.items()
     ]
-    venue = analyses.Venue(federation.authority.folder, federation.address)
+    venue = analyses.ServerAddress(federation.authority.folder, federation.address)
     keys = {"data.label_column": "label", "data.missing": [], "data.accept_differences": ["cost"]}
     survival = keys | {"data.time_column": "days"}
 

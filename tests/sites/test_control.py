@@ -11,20 +11,20 @@ import pytest
 
 import fedjax_ssp as fs
 from fedjax_ssp.cli import main
-from fedjax_ssp.data.sources import find_data
-from fedjax_ssp.data.summaries import agree, read_summary
+from fedjax_ssp.data.sources.load import find_data
+from fedjax_ssp.data.tables.summaries import agree, read_summary
 from fedjax_ssp.deploy.pool import as_json
-from fedjax_ssp.deploy.sites.analyst import model_digest
-from fedjax_ssp.deploy.sites.audit import AuditLog, site_secret
-from fedjax_ssp.deploy.sites.home import Home
-from fedjax_ssp.deploy.sites.join import Joining
-from fedjax_ssp.deploy.sites.masking import wide
-from fedjax_ssp.deploy.sites.offer import for_sites
-from fedjax_ssp.deploy.sites.policy import Policy
-from fedjax_ssp.deploy.sites.site import Site
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.trust import certificates
 from fedjax_ssp.net.trust.listener import Listener
+from fedjax_ssp.sites.coordinator.offer import for_sites
+from fedjax_ssp.sites.secure_aggregation import wide
+from fedjax_ssp.sites.site.analyst import model_digest
+from fedjax_ssp.sites.site.audit import AuditLog, site_secret
+from fedjax_ssp.sites.site.join import Joining
+from fedjax_ssp.sites.site.policy import Policy
+from fedjax_ssp.sites.site.state import SiteState
+from fedjax_ssp.sites.site.worker import Site
 from tests.analysis.trials import newton
 from tests.helpers import patients
 from tests.sites.federation import Federation, guarding
@@ -34,14 +34,14 @@ BASE = {"runtime.engine": "sites", "data.label_column": "ill", "model.name": "li
 NEWTON = {"method.name": "newton", "data.test_share": 0}
 
 
-class Standing:
+class StandingSite:
     """A standing site that is handed its orders directly."""
 
     def __init__(self, folder, capsys, *policy):
         self.keys, self._capsys = folder / "keys", capsys
         ROWS.to_csv(path := folder / "rows.csv", index=False)
         self.command("policy", "--auto-approve", "evaluate", *policy)
-        self.home = Home("north", self.keys, path, Policy(), site_secret(self.keys), guarding(folder), stays=True)
+        self.home = SiteState("north", self.keys, path, Policy(), site_secret(self.keys), guarding(folder), stays=True)
 
     def command(self, *words, status=0):
         self._capsys.readouterr()
@@ -85,7 +85,7 @@ class Standing:
     ],
 )
 def test_what_the_policy_forbids_gets_nothing_and_is_logged(study, keys, cause, tmp_path, capsys):
-    site = Standing(tmp_path, capsys, "--forbid-column", "smokes", "--smallest-cell", "8", "--auto-approve", study)
+    site = StandingSite(tmp_path, capsys, "--forbid-column", "smokes", "--smallest-cell", "8", "--auto-approve", study)
     (refusal,) = site.open(study, {"privacy.smallest_cell": 8} | keys).values()
     assert cause in refusal and cause in site.command("audit")
     with pytest.raises(fs.RunError, match="out of turn"):
@@ -94,7 +94,7 @@ def test_what_the_policy_forbids_gets_nothing_and_is_logged(study, keys, cause, 
 
 @pytest.mark.parametrize("rule", [("--forbid-column", "smokes"), ("--only-columns", "age", "ward", "ill")])
 def test_a_forbidden_column_is_not_even_named(rule, tmp_path, capsys):
-    site = Standing(tmp_path, capsys, *rule, "--auto-approve", "describe", "train")
+    site = StandingSite(tmp_path, capsys, *rule, "--auto-approve", "describe", "train")
     told = json.dumps([site.open("train"), site.open("describe"), site.order("describe")])
     assert "ward" in told and "smokes" not in told
     assert "refuses" in site.open("describe", {"data.columns": ["age", "other", "ward", "ill"]})
@@ -103,7 +103,7 @@ def test_a_forbidden_column_is_not_even_named(rule, tmp_path, capsys):
 
 
 def test_forbidden_ids_still_group_and_a_listed_column_of_ids_is_not_described(tmp_path, capsys):
-    site = Standing(tmp_path, capsys, "--forbid-column", "patient", "--auto-approve", "describe", "train")
+    site = StandingSite(tmp_path, capsys, "--forbid-column", "patient", "--auto-approve", "describe", "train")
     ROWS.assign(patient=ROWS.index // 4).to_csv(site.home.data, index=False)
     told = site.open("train")["summary"]
     assert "patient" not in told and "own ids" in told
@@ -112,7 +112,7 @@ def test_forbidden_ids_still_group_and_a_listed_column_of_ids_is_not_described(t
 
 
 def test_an_approval_covers_one_policy_one_table_and_few_splits(tmp_path, capsys):
-    site, model = Standing(tmp_path, capsys, "--only-columns", "age", "ill"), newton(ROWS, "ill").model
+    site, model = StandingSite(tmp_path, capsys, "--only-columns", "age", "ill"), newton(ROWS, "ill").model
     site.open("train"), site.command("approve", site.home.study)
     assert ["summary" in site.open("train", place=place) for place in range(5)] == [True] * 4 + [False]
     site.command("policy", "--only-columns", *ROWS.columns)
@@ -126,7 +126,7 @@ def test_an_approval_covers_one_policy_one_table_and_few_splits(tmp_path, capsys
 
 
 def test_a_column_that_varies_only_where_its_mean_is_hidden_is_no_constant(tmp_path, capsys):
-    site, summaries = Standing(tmp_path, capsys, "--auto-approve", "train"), {}
+    site, summaries = StandingSite(tmp_path, capsys, "--auto-approve", "train"), {}
     for exposed in (0, 3):
         site.start_afresh(ROWS.assign(exposed=1 * (ROWS.index < exposed), same=1))
         summaries[exposed] = read_summary(site.open("train")["summary"])
@@ -135,7 +135,7 @@ def test_a_column_that_varies_only_where_its_mean_is_hidden_is_no_constant(tmp_p
 
 
 def test_a_study_waits_for_its_own_approval(tmp_path, capsys):
-    site = Standing(tmp_path, capsys)
+    site = StandingSite(tmp_path, capsys)
     assert "no study is waiting" in site.command("approve", status=2)
     assert site.open("newton") == site.open("newton") == {"waits": True}
     with pytest.raises(fs.RunError, match="out of turn"):
@@ -157,7 +157,7 @@ def test_a_study_waits_for_its_own_approval(tmp_path, capsys):
 
 def test_a_site_scores_only_the_approved_model_and_refuses_too_many_terms(tmp_path, capsys):
     site, model = (
-        Standing(tmp_path, capsys, "--auto-approve", "newton", "--allow-small-cells"),
+        StandingSite(tmp_path, capsys, "--auto-approve", "newton", "--allow-small-cells"),
         newton(ROWS, "ill").model,
     )
     site.open("evaluate", {"data.features": model.columns}, model="0" * 64)
@@ -245,7 +245,7 @@ def rechained(lines):
     ],
 )
 def test_an_edited_log_fails_its_check_for_good(edit, tmp_path, capsys):
-    site = Standing(tmp_path, capsys)
+    site = StandingSite(tmp_path, capsys)
     log = AuditLog(site.keys, site_secret(site.keys))
     for _ in range(3):
         log.record("refused", reason="north")
@@ -258,7 +258,7 @@ def test_an_edited_log_fails_its_check_for_good(edit, tmp_path, capsys):
 
 
 def test_the_log_of_a_site_that_is_killed_while_it_trains_cannot_be_cut_either(tmp_path, capsys):
-    site = Standing(tmp_path, capsys)
+    site = StandingSite(tmp_path, capsys)
     Joining(None, site.keys, site.home.data).log_sent("work", 100)
     path = site.keys / "audit.jsonl"
     path.write_text("".join(path.read_text().splitlines(keepends=True)[:-1]))

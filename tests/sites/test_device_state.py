@@ -14,7 +14,7 @@ from tests.sites.federation import KEYS, SOON, TABLES, Federation
 def test_the_manuals_transform_and_personal_weights_are_served_and_continued_as_simulated(
     tmp_path, answers, monkeypatch
 ):
-    write(tmp_path / "smoothing.py", code_blocks("docs/new-method.md")[2][1])
+    write(tmp_path / "smoothing.py", code_blocks("docs/how-to/new-method.md")[2][1])
     monkeypatch.syspath_prepend(tmp_path)
     federation, name = Federation(tmp_path, "north", "south"), "smoothing:smoothed_fedavg"
     keys = LASTING | {"method.name": name}

@@ -9,15 +9,15 @@ import pytest
 
 import fedjax_ssp as fs
 from fedjax_ssp.analysis import settings
-from fedjax_ssp.deploy.sites import analyses
-from fedjax_ssp.deploy.sites.policy import Policy
-from fedjax_ssp.deploy.sites.site import Site
 from fedjax_ssp.disclosure.gate import NeedsOfficer
 from fedjax_ssp.net import wire
+from fedjax_ssp.sites.coordinator import analyses
+from fedjax_ssp.sites.site.policy import Policy
+from fedjax_ssp.sites.site.worker import Site
 from tests.analysis.trials import assert_same_fit, by_statsmodels
 from tests.disclosure.cohorts import OUTLIER, cohort, small_site
 from tests.sites.federation import SOON, Federation
-from tests.sites.test_control import Standing
+from tests.sites.test_control import StandingSite
 
 pytestmark = pytest.mark.usefixtures("one_accelerator")
 DIED = {"data.label_column": "died"}
@@ -29,7 +29,7 @@ ROWS = cohort(120)
 
 @pytest.fixture
 def site(tmp_path, capsys):
-    site = Standing(tmp_path, capsys, "--auto-approve", "describe", "newton", "train")
+    site = StandingSite(tmp_path, capsys, "--auto-approve", "describe", "newton", "train")
     ROWS.to_csv(site.home.data, index=False)
     return site
 
@@ -195,7 +195,7 @@ def test_no_subtraction_across_the_coordinators_files_gives_a_small_cell_or_the_
     """With two sites, the large one's figures are exact, so any exact total would give the small one's."""
     large, small, federation = cohort(403), small_site(), Federation(tmp_path, "large", "small")
     tables = {"large": large, "small": small.assign(age=small.age.fillna(60))}
-    venue, out = analyses.Venue(federation.authority.folder, federation.address), tmp_path / "out"
+    venue, out = analyses.ServerAddress(federation.authority.folder, federation.address), tmp_path / "out"
     keys = DIED | LEVELS | {"data.positive": [1]}
 
     with federation.standing(tables, allow_small_cells=True):

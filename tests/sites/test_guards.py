@@ -17,12 +17,8 @@ from hypothesis import strategies as st
 
 import fedjax_ssp as fs
 from fedjax_ssp.config import flatten
-from fedjax_ssp.data.summaries import Summary, agree, read_summary
+from fedjax_ssp.data.tables.summaries import Summary, agree, read_summary
 from fedjax_ssp.deploy.calls import Calls
-from fedjax_ssp.deploy.sites.home import Home
-from fedjax_ssp.deploy.sites.offer import for_sites
-from fedjax_ssp.deploy.sites.policy import Policy
-from fedjax_ssp.deploy.sites.site import Site
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.https_server import HttpsTransport
@@ -30,6 +26,10 @@ from fedjax_ssp.net.trust import certificates, listener, protocol
 from fedjax_ssp.net.trust.client import Client, Unreachable
 from fedjax_ssp.net.trust.invitation import Invitation
 from fedjax_ssp.net.trust.protocol import Refusal
+from fedjax_ssp.sites.coordinator.offer import for_sites
+from fedjax_ssp.sites.site.policy import Policy
+from fedjax_ssp.sites.site.state import SiteState
+from fedjax_ssp.sites.site.worker import Site
 from tests.helpers import write
 from tests.sites.federation import KEYS, TABLES, Federation, guarding, in_background, wait_until
 
@@ -241,7 +241,7 @@ def test_a_site_accepts_what_it_has_allowed_and_no_path_is_sent(tmp_path):
 
 @pytest.mark.parametrize("kind", ["work", "finish", "_save", "__init__", None])
 def test_a_site_follows_no_order_out_of_turn(kind, tmp_path):
-    site = Site(Home("north", tmp_path, tmp_path / "none.csv", Policy(), b"secret", guarding(tmp_path)))
+    site = Site(SiteState("north", tmp_path, tmp_path / "none.csv", Policy(), b"secret", guarding(tmp_path)))
     with pytest.raises(fs.RunError, match="out of turn"):
         site.answer(wire.encode({"call": 0, "kind": kind, "arguments": {}}))
 

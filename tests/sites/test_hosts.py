@@ -42,7 +42,7 @@ def finished(process):
 
 @pytest.mark.usefixtures("one_accelerator")
 def test_the_four_hospitals_of_the_manual_reach_the_simulators_auc(new_host, field_data, tmp_path):
-    (_, invite), (_, serve), (_, join) = code_blocks("docs/sites.md")[:3]
+    (_, invite), (_, serve), (_, join) = code_blocks("docs/how-to/sites.md")[:3]
     hub, files = new_host(), sorted((field_data / "heart/sites").iterdir())
     (tmp_path / "configs").symlink_to(ROOT / "configs")
     hub.run("bash", "-ec", invite, cwd=tmp_path)
@@ -67,7 +67,7 @@ def test_the_consortium_of_the_manual_finishes_its_study_and_no_site_starts_twic
     new_host, field_data, tmp_path, monkeypatch
 ):
     pytest.importorskip("onnxruntime")
-    blocks = [text for _, text in code_blocks("docs/consortium.md")]
+    blocks = [text for _, text in code_blocks("docs/how-to/consortium.md")]
     invite, translate, abstain, join, describe, fit, approve, evaluate, export, use, audit = blocks
     header = [*fs.load_config(ROOT / "configs/heart.toml").data.columns[:-1], "disease"]
     hub, proxy, hosts, tables, standing = new_host(), new_host(), {}, {}, []
@@ -123,7 +123,7 @@ def test_the_consortium_of_the_manual_finishes_its_study_and_no_site_starts_twic
     assert scores["auc"] == pytest.approx(roc_auc_score(fourth.disease > 0, model.probabilities(fourth)[:, 1]))
     assert (
         f"{scores['auc']:.3f} ({scores['auc_low']:.3f} to {scores['auc_high']:.3f})"
-        in (ROOT / "docs/consortium.md").read_text()
+        in (ROOT / "docs/how-to/consortium.md").read_text()
     )
     hub.run("bash", "-ec", export, cwd=tmp_path)
     monkeypatch.chdir(tmp_path)

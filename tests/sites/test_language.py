@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 import fedjax_ssp as fs
-from fedjax_ssp.deploy.sites import join
-from fedjax_ssp.deploy.sites.policy import Policy
 from fedjax_ssp.net import wire
+from fedjax_ssp.sites.site import join
+from fedjax_ssp.sites.site.policy import Policy
+from tests.fixtures.language_samples import RHYME, TINY, chat, configured, write_images, write_lines, write_tokens
 from tests.helpers import PATIENTS, write
-from tests.language.samples import RHYME, TINY, chat, configured, write_images, write_lines, write_tokens
 from tests.sites.federation import SOON, Federation, in_background
 
 KEYS = {"method.name": "fedavg", "local.optimizer": "adam", "local.steps": 10, "local.batch_size": 4, "stop.updates": 8}

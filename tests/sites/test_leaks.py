@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 import fedjax_ssp as fs
-from fedjax_ssp.data.summaries import agree
-from fedjax_ssp.deploy.sites.home import Home
-from fedjax_ssp.deploy.sites.offer import for_sites
-from fedjax_ssp.deploy.sites.policy import Policy
-from fedjax_ssp.deploy.sites.privacy.account import Account
-from fedjax_ssp.deploy.sites.site import Site
+from fedjax_ssp.data.tables.summaries import agree
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.net.trust.client import Client
+from fedjax_ssp.sites.coordinator.offer import for_sites
+from fedjax_ssp.sites.differential_privacy.account import Account
+from fedjax_ssp.sites.site.policy import Policy
+from fedjax_ssp.sites.site.state import SiteState
+from fedjax_ssp.sites.site.worker import Site
 from tests.helpers import visits, write
 from tests.sites.federation import SOON, Federation, guarding, wait_until
 
@@ -45,7 +45,7 @@ def told(folder, rows, keys=(), policy=None, site=None):
     folder.mkdir(exist_ok=True)
     shutil.rmtree(folder / "answered", ignore_errors=True)
     write(path := folder / "rows.csv", rows.to_csv(index=False))
-    site = site or Site(Home("north", folder, path, policy or Policy(), b"secret", guarding(folder)))
+    site = site or Site(SiteState("north", folder, path, policy or Policy(), b"secret", guarding(folder)))
     config = for_sites(fs.load_config(None, SERVED | dict(keys))).model_dump_json()
     site.open(config=config, place=0, run="run", earlier=None)
     return site.worker.file.summary()
@@ -182,7 +182,7 @@ def test_tables_that_differ_in_one_person_send_the_same_unnoised_fields(neighbou
     summaries = []
     for rows in (PEOPLE, neighbour):
         rows = rows if has_group else rows[rows.index % 6 == 0].drop(columns=["patient", "surname"])
-        site = Site(Home("north", tmp_path, tmp_path / "rows.csv", Policy(), b"k", guarding(tmp_path)))
+        site = Site(SiteState("north", tmp_path, tmp_path / "rows.csv", Policy(), b"k", guarding(tmp_path)))
         summaries.append(told(tmp_path, rows, PRIVATE, site=site))
         sides.append(set(site.worker.file._evaluated.x[:, -1]) - {0.5})  # the costs name the others who are held out
     assert summaries[0] == summaries[1] and (summaries[0].examples, summaries[0].training_examples) == (44, 35)
@@ -211,7 +211,7 @@ def test_the_count_is_noised_and_paid_for_once(tmp_path):
 
 
 def test_a_site_answers_for_one_study_alone(tmp_path):
-    home = Home("north", tmp_path, tmp_path / "rows.csv", Policy(), b"k", guarding(tmp_path))
+    home = SiteState("north", tmp_path, tmp_path / "rows.csv", Policy(), b"k", guarding(tmp_path))
     for keys in ({}, {"stop.updates": 5, "data.accept_differences": ["weight"]}):
         assert told(tmp_path, PEOPLE, keys, site=Site(home))
     with pytest.raises(Declined, match="has changed the study"):

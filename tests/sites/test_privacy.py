@@ -9,18 +9,18 @@ import pandas as pd
 import pytest
 
 import fedjax_ssp as fs
-from fedjax_ssp.deploy.sites.masking import helper
-from fedjax_ssp.deploy.sites.masking.helper_client import HelperClient
-from fedjax_ssp.deploy.sites.masking.masks import Masker, mask_of
-from fedjax_ssp.deploy.sites.masking.sums import MaskedIntake
-from fedjax_ssp.deploy.sites.offer import for_sites
-from fedjax_ssp.deploy.sites.policy import Policy
-from fedjax_ssp.deploy.sites.privacy.account import Account
 from fedjax_ssp.deploy.worker import Worker
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.trust.authority import Authority
 from fedjax_ssp.net.trust.protocol import Refusal
+from fedjax_ssp.sites.coordinator.offer import for_sites
+from fedjax_ssp.sites.differential_privacy.account import Account
+from fedjax_ssp.sites.secure_aggregation import helper
+from fedjax_ssp.sites.secure_aggregation.helper_client import HelperClient
+from fedjax_ssp.sites.secure_aggregation.masks import Masker, mask_of
+from fedjax_ssp.sites.secure_aggregation.sums import MaskedIntake
+from fedjax_ssp.sites.site.policy import Policy
 from fedjax_ssp.storage.folder import RunFolder
 from fedjax_ssp.studies.replay import largest_difference
 from fedjax_ssp.transforms.privacy.accounting import Mechanism, epsilon_of

@@ -9,14 +9,15 @@ import pytest
 import fedjax_ssp as fs
 from fedjax_ssp.analysis import settings
 from fedjax_ssp.cli import main
-from fedjax_ssp.deploy.sites import analyses, join
-from fedjax_ssp.deploy.sites.approvals import Studies
-from fedjax_ssp.deploy.sites.audit import AuditLog, site_secret
-from fedjax_ssp.deploy.sites.policy import Policy
-from fedjax_ssp.deploy.sites.serve import serve
 from fedjax_ssp.net.trust import certificates
 from fedjax_ssp.net.trust.authority import Authority
 from fedjax_ssp.net.trust.listener import Listener
+from fedjax_ssp.sites.coordinator import analyses
+from fedjax_ssp.sites.coordinator.serve import serve
+from fedjax_ssp.sites.site import join
+from fedjax_ssp.sites.site.approvals import Studies
+from fedjax_ssp.sites.site.audit import AuditLog, site_secret
+from fedjax_ssp.sites.site.policy import Policy
 from tests.helpers import assert_close
 from tests.released import tables_and_sites as released
 from tests.released.unpacking import assert_predicts_as_released, unpack
@@ -27,7 +28,7 @@ from tests.sites.federation import SOON, free_port, in_background, wait_until
 def venue(tmp_path, monkeypatch):
     unpack(tmp_path)
     monkeypatch.chdir(tmp_path)
-    return analyses.Venue(tmp_path / "keys", f"127.0.0.1:{free_port()}")
+    return analyses.ServerAddress(tmp_path / "keys", f"127.0.0.1:{free_port()}")
 
 
 def easts_studies():

@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 
 import fedjax_ssp as fs
-from fedjax_ssp.deploy.sites import join
-from fedjax_ssp.deploy.sites.site import Site
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.trust.client import Client
+from fedjax_ssp.sites.site import join
+from fedjax_ssp.sites.site.worker import Site
 from fedjax_ssp.storage.folder import RunFolder
 from fedjax_ssp.studies.replay import largest_difference
 from tests.helpers import EDEN, assert_close, events, run_command

@@ -10,26 +10,27 @@ import pytest
 
 import fedjax_ssp as fs
 from fedjax_ssp.cli import main
-from fedjax_ssp.deploy.sites import analyses, join
-from fedjax_ssp.deploy.sites.analyst import Describer
-from fedjax_ssp.deploy.sites.approvals import Studies, Study
-from fedjax_ssp.deploy.sites.audit import AuditLog
-from fedjax_ssp.deploy.sites.participation import log_unfinished_study
-from fedjax_ssp.deploy.sites.policy import Policy
-from fedjax_ssp.deploy.sites.policy_changes import change_policy
-from fedjax_ssp.deploy.sites.safeguards import SAFEGUARDS
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.net.trust.client import Client
 from fedjax_ssp.net.trust.listener import Listener
+from fedjax_ssp.sites.coordinator import analyses
+from fedjax_ssp.sites.safeguards import SAFEGUARDS
+from fedjax_ssp.sites.site import join
+from fedjax_ssp.sites.site.analyst import Describer
+from fedjax_ssp.sites.site.approvals import Studies, Study
+from fedjax_ssp.sites.site.audit import AuditLog
+from fedjax_ssp.sites.site.participation import log_unfinished_study
+from fedjax_ssp.sites.site.policy import Policy
+from fedjax_ssp.sites.site.policy_changes import change_policy
 from tests.sites.federation import KEYS, SOON, Federation, in_background
-from tests.sites.test_control import Standing
+from tests.sites.test_control import StandingSite
 
 WITHOUT_WARD = {"data.ignore_columns": ["ward"]}
 
 
 @pytest.fixture
 def site(tmp_path, capsys):
-    return Standing(tmp_path, capsys)
+    return StandingSite(tmp_path, capsys)
 
 
 @pytest.fixture(params=["standing", "plain join"])
@@ -263,7 +264,7 @@ def test_an_answer_is_not_sent_again_after_a_refusal_and_the_coordinator_is_told
 
     monkeypatch.setattr(Client, "_exchange", losing_the_description)
     site = in_background(join.join, joining)
-    venue = analyses.Venue(federation.authority.folder, federation.address)
+    venue = analyses.ServerAddress(federation.authority.folder, federation.address)
     with pytest.raises(fs.RunError, match=r"'north' is gone: .* has withdrawn"):
         in_background(analyses.describe, fs.load_config(None, KEYS), venue, tmp_path / "table").result(SOON)
     assert len(tries) == 1

@@ -11,8 +11,8 @@ import pytest
 import tomli_w
 
 import fedjax_ssp as fs
-from fedjax_ssp import plugins
 from fedjax_ssp.cli import main
+from fedjax_ssp.inputs import plugins
 from tests.helpers import BASE, BLOBS, flags, write
 
 FACTORY = "from fedjax_ssp.models.zoo import Linear\ndef make(outputs): return Linear(outputs)\n"

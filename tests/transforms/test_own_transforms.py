@@ -16,7 +16,7 @@ def on(name, *transforms):
 
 
 def test_the_manuals_transform_is_short_keeps_a_state_on_each_device_and_resumes(tmp_path):
-    assert len(code_blocks("docs/new-method.md")[2][1].splitlines()) < 30
+    assert len(code_blocks("docs/how-to/new-method.md")[2][1].splitlines()) < 30
     keys, method = {"local.steps": 1, "local.batch_size": 32, "stop.updates": 15}, manual_examples()["smoothed_fedavg"]
     result = train(keys, tmp_path / "whole", method=method)
     w, averages = np.zeros((5, 3)), np.zeros((5, 5, 3))

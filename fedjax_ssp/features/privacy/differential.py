@@ -18,8 +18,8 @@ from fedjax_ssp.data.splits import training_share
 from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.features.feature import Feature, Forecast, OwnDevice, Plan, Rows, Setting, Summary, Use
 from fedjax_ssp.features.privacy.secure_aggregation import fixed_point
+from fedjax_ssp.features.run_part import RunPart
 from fedjax_ssp.methods import METHODS
-from fedjax_ssp.run_part import RunPart
 from fedjax_ssp.schedule.lifecycle import Lifecycle
 from fedjax_ssp.schedule.pace import Pace
 from fedjax_ssp.simulate.executor import Executor
@@ -89,7 +89,7 @@ class DifferentialPrivacy(Feature):
             "method.judge_examples": (level == "example", "a private comparison draws its sample as a step does"),
         }
 
-    def as_told(self, config: Config, data: FederatedData) -> FederatedData:
+    def with_disclosed_sizes(self, config: Config, data: FederatedData) -> FederatedData:
         """As sites tell them under example-level privacy, but with noise from the seed."""
         if data.headcounts is None or not spent_at_start(config, data.encoding.rules):
             return data
@@ -103,11 +103,11 @@ class DifferentialPrivacy(Feature):
         return _budgets_of(config, data) if config.privacy.level else Plan()
 
     def own_plan(self, config: Config, device: OwnDevice) -> Plan:
-        keys, (_, training, told_size, rules, _) = config.privacy, device
+        keys, (_, training, disclosed_size, rules, _) = config.privacy, device
         if keys.level != "example":
             return Budgets(keys) if keys.level else Plan()
-        mechanism = mechanism_for(keys, config.local.batch_size, told_size, spent_at_start(config, rules))
-        sampling = sampling_of(np.array([len(training.y)]), np.array([told_size]), training.group)
+        mechanism = mechanism_for(keys, config.local.batch_size, disclosed_size, spent_at_start(config, rules))
+        sampling = sampling_of(np.array([len(training.y)]), np.array([disclosed_size]), training.group)
         return Budgets(keys, [mechanism], sampling=sampling)
 
     def charges_steps(self, config: Config) -> bool:

@@ -11,7 +11,7 @@ from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.features.feature import Feature, Plan, Rows, Setting, Summary, Use
-from fedjax_ssp.run_part import RunPart
+from fedjax_ssp.features.run_part import RunPart
 from fedjax_ssp.schedule.lifecycle import Lifecycle
 from fedjax_ssp.schedule.pace import Pace
 from fedjax_ssp.schedule.workload import MessageBytes, SumRule

@@ -13,8 +13,8 @@ from pydantic import TypeAdapter
 from yarl import URL
 
 from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.inputs.text import read_text
 from fedjax_ssp.net.trust.certificates import fingerprint, public_key_in, write_private
-from fedjax_ssp.text import read_text
 
 _MAX_NAME_BYTES, _MAX_FILE_LENGTH = 64, 2**16
 _HEADING = (

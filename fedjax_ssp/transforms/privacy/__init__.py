@@ -1,1 +1,1 @@
-"""Differential privacy: DP-SGD, noisy sums of devices, and the accountant. docs/privacy.md states the guarantees."""
+"""DP-SGD, noisy sums of devices, and the accountant. docs/how-to/privacy.md states the guarantees."""

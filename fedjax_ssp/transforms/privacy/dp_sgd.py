@@ -85,14 +85,14 @@ class PrivateExamples(NamedTuple):
     batch_size: int
     noise: Any
     bits: Bits
-    told_size: Any = None  # which sets the rate, if the size itself is secret
+    disclosed_size: Any = None  # which sets the rate, if the size itself is secret
     rows_of: Callable[[jax.Array], jax.Array] | None = None  # people -> the first row of each, and how many
 
     def sampled(self, sampling: Sampling | None, device: Any) -> "PrivateExamples":
         """A site knows only itself, as device 0."""
         if sampling is None:
             return self
-        own = self._replace(told_size=jnp.take(sampling.told_sizes, device, mode="clip"))
+        own = self._replace(disclosed_size=jnp.take(sampling.told_sizes, device, mode="clip"))
         if sampling.people is None:
             return own
         first, people = jnp.take(sampling.devices, device, axis=0, mode="clip")
@@ -152,7 +152,7 @@ class PrivateExamples(NamedTuple):
 
     def _strides(self, key: jax.Array, count: int) -> jax.Array:
         """If each person is drawn by itself, the strides between the drawn ones are geometric."""
-        rate = jnp.minimum(1, self.batch_size / (self.size if self.told_size is None else self.told_size))
+        rate = jnp.minimum(1, self.batch_size / (self.size if self.disclosed_size is None else self.disclosed_size))
         skipped = jnp.floor(jnp.log1p(-uniform(self.bits(key, (count,)))) / jnp.log1p(-rate))
         return 1 + jnp.minimum(skipped, self.size).astype(jnp.int32)
 

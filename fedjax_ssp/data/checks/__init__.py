@@ -1,0 +1,1 @@
+"""Checks on a table: entry errors, copies, identifiers, and differences between sites."""

@@ -1,0 +1,91 @@
+"""Data frames as data."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fedjax_ssp.config import Config
+from fedjax_ssp.data.dataset import FROM_FRAME, Dataset, Reading
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.inputs.text import column_name
+
+
+@dataclass(frozen=True)
+class Frames:
+    """What `from_frame` returns. How its columns are read depends on the config, as for a file."""
+
+    train: Any  # these two are tables
+    test: Any
+    label: str | None
+    device: str | None
+    group: str | None
+    categories: list[str]
+    typed_labels: dict[str, Any]
+
+    def read(self, config: Config, how: Reading, origin: str = FROM_FRAME) -> Dataset:
+        from fedjax_ssp.data.tables.examples import from_tables
+        from fedjax_ssp.data.tables.features import reason_to_hold_back
+
+        keys, text = config.data, config.data.text_column and column_name(config.data.text_column)
+        if (self.label is None) != (keys.task == "next_token"):
+            raise InputError(f"{FROM_FRAME}: give label=None if data.task is next_token, and only then")
+        for table in filter(None, (self.train, self.test)):
+            if text and text not in table.columns:
+                raise InputError(f"data.text_column: {table.path} has no column {text}")
+        if not self.device and keys.device_column and column_name(keys.device_column) not in self.train.columns:
+            raise InputError(f"data.device_column: {self.train.path} has no column {keys.device_column}")
+        own = {"label_column": self.label or "", "device_column": self.device or keys.device_column}
+        group = self.group or keys.group_column
+        # A data frame often stores its ids as categories, which is no request to learn from them.
+        plain = replace(self.train, levels={})
+        coded = [name for name in self.categories if how.reads_literally or not reason_to_hold_back([plain], name)]
+        keys = keys.model_copy(update=own | {"group_column": group, "categories": keys.categories + coded})
+        test: dict[str | None, Any] = {None: self.test} if self.test else {}
+        data = from_tables(origin, {None: self.train}, test, config.model_copy(update={"data": keys}), how)
+        return replace(data, typed_labels=self.typed_labels)
+
+
+def from_frame(
+    frame: Any, label: str | None = "label", device: str | None = None, *, group: str | None = None, test: Any = None
+) -> Frames:
+    """Make a data set from a pandas DataFrame. It is read as its CSV would be, under the keys for tables.
+
+    Args:
+        frame: With a row an example. It may hold text and missing values.
+        label: The label's column.
+        device: The column of each row's device. With no such column, `data.partition` decides.
+        group: The column whose equal values are one person.
+        test: A frame of test rows.
+
+    Example:
+        >>> frame = pd.DataFrame(x, columns=["age", "dose", "weight"]).assign(ill=y)
+        >>> fs.train(data=fs.from_frame(frame, label="ill"), config=config).model.columns
+        ['age', 'dose', 'weight']
+    """
+    import pandas as pd
+
+    from fedjax_ssp.data.tables.formats.table import Wanted
+    from fedjax_ssp.data.tables.formats.typed import frame_table
+
+    frames = {FROM_FRAME: frame} | ({} if test is None else {f"{FROM_FRAME}: test": test})
+    for key, name in (("label", label), ("device", device), ("group", group)):
+        if not isinstance(name, str | int | None):
+            raise InputError(f"{FROM_FRAME}: {key} must be a column's name, but is {type(name).__name__}")
+    label, device, group = (None if name is None else column_name(str(name)) for name in (label, device, group))
+    tables, typed = list[Any](), dict[str, Any]()
+    for origin, given in frames.items():
+        if not isinstance(given, pd.DataFrame):
+            raise InputError(f"{origin}: expected a pandas DataFrame, but got {type(given).__name__}")
+        required = [name for name in (label, None if tables else device) if name]
+        tables.append(frame_table(origin, given, Wanted(required, {})))
+        if label:
+            places, texts = tables[-1].distinct(label)
+            firsts = np.unique(places, return_index=True)[1]
+            labels = given.iloc[firsts, [column_name(str(name)) for name in given.columns].index(label)].tolist()
+            written = zip(texts.tolist(), labels, strict=True)
+            typed |= {text: float(text) if isinstance(one, float) else one for text, one in written if text}
+    coded = [column_name(str(name)) for name, kind in frame.dtypes.items() if isinstance(kind, pd.CategoricalDtype)]
+    are_plain = all(isinstance(one, int | float) for one in typed.values())
+    held = None if test is None else tables[1]
+    return Frames(tables[0], held, label, device, group, coded, typed if are_plain else {})

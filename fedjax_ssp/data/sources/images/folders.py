@@ -1,0 +1,178 @@
+"""A folder with a folder of images for each class. The images are read as they are needed."""
+
+import functools
+import hashlib
+import logging
+import threading
+import unicodedata
+from collections import Counter
+from pathlib import Path
+
+import cachetools
+import numpy as np
+
+from fedjax_ssp.config import Config
+from fedjax_ssp.data.dataset import Dataset, Examples, Reading
+from fedjax_ssp.data.sources.images.decoding import SUFFIXES, Preprocessing, check_images, image_threads, visible_files
+from fedjax_ssp.data.sources.images.names import refuse_masks
+from fedjax_ssp.data.sources.images.people import (
+    FILE_NAMES,
+    ImageFiles,
+    groups,
+    named_people,
+    private_groups,
+    refuse_copies_in_both,
+    refuse_people_in_both,
+)
+from fedjax_ssp.data.sources.parts import PLAIN_NAMES, held_out_parts, training_parts
+from fedjax_ssp.data.tables.public_schema import declared_in
+from fedjax_ssp.errors import InputError, RunError
+from fedjax_ssp.inputs import hub
+from fedjax_ssp.inputs.paths import TABLE_SUFFIXES, file_digest, suffix_of
+
+# Such a file is surely an example, which must not be left out.
+_OTHER_IMAGES = (".heic", ".heif", ".dcm", ".nii", ".svg", ".jp2", ".jxl", ".psd", ".cr2", ".nef", ".dng")
+_CACHE_BYTES = 2**28
+_log = logging.getLogger(__name__)
+
+
+class ImageReader:
+    """A place is a file's number. Those decoded last are kept."""
+
+    stride, holds_labels = 1, False
+
+    def __init__(self, files: list[Path], digests: list[str], how: Preprocessing) -> None:
+        self.digest = hashlib.sha256("".join(digests).encode()).hexdigest()
+        self._side, self._threads = how.side, image_threads()
+        cache: cachetools.Cache = cachetools.LRUCache(_CACHE_BYTES, getsizeof=lambda image: image.nbytes)
+        self._decoded = cachetools.cached(cache, lock=threading.Lock())(lambda number: how.decode(files[number]))
+
+    def blank(self) -> np.ndarray:
+        return np.zeros((1, self._side, self._side, 3), np.uint8)
+
+    def read(self, places: np.ndarray) -> np.ndarray:
+        try:
+            return np.stack([*self._threads.map(self._decoded, places[:, 0].tolist())])
+        except InputError as error:
+            raise RunError(str(error)) from error
+
+
+def is_image_folder(path: Path) -> bool:
+    """A folder of tables stays one, though there are plots in it."""
+    if not path.is_dir():
+        return False
+    has_tables = any(
+        suffix_of(file) in TABLE_SUFFIXES and file.stem.lower() not in ("readme", "license") for file in path.iterdir()
+    )
+    files = (
+        (path / "train").glob("*/*")
+        if has_tables
+        else (one for depth in (2, 3, 4) for one in path.glob("/".join("*" * depth)))
+    )
+    return any(file.suffix.lower() in SUFFIXES for file in files)
+
+
+def read(config: Config, reading: Reading) -> Dataset:
+    keys, source = config.data, Path(config.data.source)
+    if keys.task in ("regression", "next_token") or keys.standardise or keys.pool > 1:
+        raise InputError(f"{source}: folders of images are classes, with no data.standardise or data.pool")
+    if config.model.pretrained and hub.family(config.model.pretrained) not in hub.VISION:
+        raise InputError(f"model.pretrained: {config.model.pretrained} reads text, but {source} holds images")
+    how = Preprocessing.of_model(config.model.pretrained) if config.model.pretrained else Preprocessing(keys.image_size)
+    training, testing = _parts(source, Path(keys.test) if keys.test else None)
+    files, test_files = _images(training), _images(testing) if testing else []
+    is_strict = reading.rules.checks_image_folders
+    if is_strict:
+        refuse_masks(training, files)
+        refuse_masks(testing or training, test_files)
+    timed_files = tuple((file, file.stat().st_mtime_ns) for file in (*files, *test_files) if _exists(file))
+    digests = _checked(timed_files, is_strict)
+    train = _examples(training, files, 0)
+    test = _examples(testing, test_files, len(files)) if testing else None
+
+    if keys.group_column not in (None, "none"):
+        raise InputError("data.group_column: images have no columns. Start each file's name with its person's id.")
+    ours = ImageFiles([file.relative_to(training) for file in files], digests[: len(files)], training)
+    # At a site, its own --group-column settles this, and not the coordinator's key.
+    are_independent = (reading.consent if reading.consent and is_strict else keys).group_column == "none"
+    if testing and not are_independent:
+        theirs = ImageFiles([file.relative_to(testing) for file in test_files], digests[len(files) :], testing)
+        refuse_copies_in_both(ours, theirs)
+        if is_strict:
+            refuse_people_in_both(ours, theirs)
+
+    people = None
+    if declared_in(config):
+        train = train._replace(group=private_groups(ours, reads_names=is_strict and not are_independent))
+    elif not are_independent:
+        people = named_people(ours) if is_strict else None
+        train = train._replace(group=groups(ours, people))
+    reader = ImageReader([*files, *test_files], digests, how)
+    return Dataset(train, test, str(source), group_column=FILE_NAMES if people else None, form="images", reader=reader)
+
+
+def _parts(source: Path, test: Path | None) -> tuple[Path, Path | None]:
+    if test and not is_image_folder(test):
+        raise InputError(f"data.test: {test} must be a folder of class folders of images, as data.source is")
+    names = sorted(path.name for path in source.iterdir() if path.is_dir())
+    # A class may have any of these names.
+    training = [name for name in training_parts(names) if is_image_folder(source / name)]
+    held = [part for part in held_out_parts(names) if training or is_image_folder(source / part[0])]
+    training, held = _plainest(training), [*map(_plainest, held)]
+    if not held and [*map(str.lower, training)] != ["train"]:
+        return source, test
+    if not training:
+        raise InputError(f"{source}: {held[0][0]} would be trained on. Put the other folders in one called train.")
+    for rivals in (rivals for rivals in (training, *held[:1]) if len(rivals) > 1):
+        raise InputError(f"{source}: {rivals[0]} or {rivals[1]} may be meant. Call the parts train and test.")
+    testing = test or (source / held[0][0] if held else None)
+    for other in (source / name for name in names if source / name not in (source / training[0], testing)):
+        _log.warning("%s is not read.", other)
+    return source / training[0], testing
+
+
+def _plainest(names: list[str]) -> list[str]:
+    """`train` rather than `train_masks`."""
+    return [name for name in names if name.lower() in PLAIN_NAMES] or names
+
+
+def _images(folder: Path) -> list[Path]:
+    files = sorted(visible_files(folder))
+    for file in (file for file in files if suffix_of(file) in _OTHER_IMAGES):
+        raise InputError(f"{file}: cannot be read. Save it as one of {', '.join(SUFFIXES)}, or move it.")
+    if others := [file for file in files if file.suffix.lower() not in (*SUFFIXES, ".db", ".ini")]:
+        _log.warning("%s files are no images, and are not read, such as %s.", f"{len(others):,}", others[0])
+    if not (images := [file for file in files if file.suffix.lower() in SUFFIXES]):
+        raise InputError(f"{folder}: holds no images")
+    return images
+
+
+def _examples(folder: Path, files: list[Path], first: int) -> Examples:
+    """An image lies in CLASS, or in DEVICE/CLASS."""
+    names = [[unicodedata.normalize("NFC", part) for part in file.parent.relative_to(folder).parts] for file in files]
+    depth = Counter(map(len, names)).most_common(1)[0][0]
+    for file in (file for file, own in zip(files, names, strict=True) if len(own) != depth or depth not in (1, 2)):
+        raise InputError(f"{file}: every image must lie in {folder}/CLASS, or every one in {folder}/DEVICE/CLASS")
+    pairs = {tuple(own) for own in names}
+    if depth == 2 and len({pair[1] for pair in pairs}) == len(pairs) > len({pair[0] for pair in pairs}) > 1:
+        raise InputError(
+            f"{folder}: no two of its folders share a class, so they are no devices. Put each image in CLASS."
+        )
+    places = first + np.arange(len(files), dtype=np.int32)[:, None]
+    has_devices = depth == 2 and len({pair[0] for pair in pairs}) > 1
+    return Examples(places, np.array([own[-1] for own in names]), np.array(names)[:, 0] if has_devices else None)
+
+
+def _exists(file: Path) -> bool:
+    if not file.is_file():
+        raise InputError(f"{file}: is a link to nothing, or no plain file")
+    return True
+
+
+@functools.lru_cache(maxsize=1)
+def _checked(files: tuple[tuple[Path, int], ...], is_strict: bool) -> list[str]:
+    """Check the files before any training, and return their digests. Each comes with its time of change."""
+    paths = [path for path, _ in files]
+    check_images(paths, is_strict)
+    with image_threads() as pool:
+        return list(pool.map(file_digest, paths))

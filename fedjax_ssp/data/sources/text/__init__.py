@@ -1,0 +1,1 @@
+"""Text, chats and token files."""

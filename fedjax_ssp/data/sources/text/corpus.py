@@ -1,0 +1,91 @@
+"""Finds the files of a corpus, and tells when a source is one."""
+
+import logging
+import unicodedata
+from pathlib import Path
+from typing import NamedTuple
+
+from fedjax_ssp.config import Config, with_keys
+from fedjax_ssp.data.dataset import natural_order
+from fedjax_ssp.data.sources.parts import held_out_parts
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.inputs import hub
+from fedjax_ssp.inputs.paths import TABLE_SUFFIXES, suffix_of
+
+TEXT_SUFFIXES, TOKEN_SUFFIX = (".txt", ".jsonl"), ".bin"
+_log = logging.getLogger(__name__)
+
+
+class Corpus(NamedTuple):
+    files: list[Path]
+    devices: list[str] | None  # of each file, if the files are the devices
+    test_files: list[Path]
+
+
+def is_language_model(config: Config) -> bool:
+    return (hub.family(config.model.pretrained) or config.model.name) in ("transformer", *hub.DECODERS)
+
+
+def with_task(config: Config, has_source: bool = True) -> Config:
+    """Under `auto`, a language model predicts the next token of a corpus. Without a source, the devices have one."""
+    keys = config.data
+    if keys.task != "auto" or keys.text_column or (has_source and not (suffixes := _suffixes(keys.source))):
+        return config
+    is_corpus = (has_source and suffixes == {TOKEN_SUFFIX}) or is_language_model(config)
+    return with_keys(config, {"data.task": "next_token"}) if is_corpus else config
+
+
+def is_corpus(config: Config) -> bool:
+    """With a column of text, all but .jsonl files are tables."""
+    keys = config.data
+    if keys.task != "next_token" or not _suffixes(keys.source):
+        return False
+    tables = {suffix_of(file) for file in _listed(Path(keys.source)) if not _is_note(file)} & {*TABLE_SUFFIXES}
+    return not keys.text_column or tables == {".jsonl"}
+
+
+def find_corpus(config: Config) -> Corpus:
+    keys = config.data
+    files, test_files = _files(Path(keys.source)), _files(Path(keys.test)) if keys.test else []
+    if keys.test and not test_files:
+        raise InputError(
+            f"data.test: {keys.test} is no {', '.join((*TEXT_SUFFIXES, TOKEN_SUFFIX))} file, and holds none"
+        )
+    if Path(keys.source).is_dir():
+        held = held_out_parts([*map(_name, files)])
+        if held and not test_files:
+            test_files = [file for file in files if _name(file) in held[0]]
+        files = [file for file in files if file not in test_files and not any(_name(file) in part for part in held)]
+    for other in sorted({*_listed(Path(keys.source))} - {*files, *test_files}):
+        _log.warning("%s is not read.", other)
+    if not files or {*files} & {*test_files}:
+        raise InputError(f"data.source: {keys.source} has nothing to train on but its test part")
+    if len(kinds := {suffix_of(file) == TOKEN_SUFFIX: file for file in (*test_files, *files)}) > 1:
+        raise InputError(f"data.source: {kinds[False]} is text, but {kinds[True]} holds tokens. Move one kind away.")
+    names = [*map(_name, files)]
+    are_devices = len(set(names)) == len(files) > 1 and keys.devices in (None, len(files))
+    return Corpus(files, names if are_devices else None, test_files)
+
+
+def _suffixes(source: str) -> set[str]:
+    return {suffix_of(file) for file in _files(Path(source))} if Path(source).is_absolute() else set()
+
+
+def _listed(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path] if path.exists() else []
+    names = (file.name for file in path.iterdir() if not file.name.startswith((".", "~$")))
+    return [path / name for name in natural_order(names)]
+
+
+def _files(path: Path) -> list[Path]:
+    files = (file for file in _listed(path) if file == path or not _is_note(file))
+    return [file for file in files if suffix_of(file) in (*TEXT_SUFFIXES, TOKEN_SUFFIX) and file.is_file()]
+
+
+def _is_note(file: Path) -> bool:
+    return _name(file).lower() in ("readme", "license")
+
+
+def _name(file: Path) -> str:
+    return unicodedata.normalize("NFC", Path(file.stem).stem if file.suffix.lower() == ".gz" else file.stem)

@@ -1,0 +1,170 @@
+"""Reads plain text, documents and chats, for a model that predicts the next token."""
+
+import gzip
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from fedjax_ssp.config import Config, DataConfig
+from fedjax_ssp.data.dataset import Dataset, Examples, Reading
+from fedjax_ssp.data.labels import IGNORED
+from fedjax_ssp.data.sources.text.chats import ChatFormat
+from fedjax_ssp.data.sources.text.corpus import Corpus
+from fedjax_ssp.data.sources.text.records import Record, read_records
+from fedjax_ssp.data.sources.text.tokenizer import HubTokenizer, character_codes
+from fedjax_ssp.data.sources.text.windows import evenly_spaced, held_out_counts, windows_of
+from fedjax_ssp.data.tables.public_schema import refuse_windows
+from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.inputs import hub
+
+_MOST_WITHOUT_ANSWER = 0.1  # of the chats
+_BYTES_A_CHARACTER = 40  # in memory, at the peak
+_log = logging.getLogger(__name__)
+
+
+def read(corpus: Corpus, config: Config, how: Reading) -> Dataset:
+    keys, consent, tokenizer = config.data, how.consent, HubTokenizer.of(config, how.rules)
+    _require_room([*corpus.files, *corpus.test_files], keys)
+    names: Sequence[str | None] = corpus.devices or [None for _ in corpus.files]
+    records = [
+        record._replace(device=None if consent else record.device or name)
+        for file, name in zip(corpus.files, names, strict=True)
+        for record in read_records(file, keys, consent, how.rules)
+    ]
+    tests = [record for file in corpus.test_files for record in read_records(file, keys, consent, how.rules)]
+    lines = len(records) + len(tests)
+    records = [record for record in records if not record.is_empty]
+    tests = [record for record in tests if not record.is_empty]
+    left_out = {"no text": lines - len(records) - len(tests)}
+    _require_alike([*records, *tests], lambda record: isinstance(record.content, str), "a document", "a chat")
+    _require_alike(records, lambda record: record.device is not None, "of a named device", "of no device")
+    if isinstance(records[0].content, str):
+        data = replace(_documents(records, tests, config, tokenizer), documents=len(records) + len(tests))
+    elif tokenizer is None:
+        raise InputError(f"{keys.source}: chats need a template, from model.pretrained or data.tokenizer")
+    else:
+        chats = ChatFormat(tokenizer)
+        may_cut = "max_tokens" in keys.model_fields_set or not how.rules.follows_transformers
+        train = _chats(records, chats, keys, may_cut)
+        test = _chats(tests, chats, keys, may_cut)._replace(group=None) if tests else None
+        used = len(train.x) + (len(test.x) if test else 0)
+        left_out["no answer within data.max_tokens"] = len(records) + len(tests) - used
+        group = (consent and consent.group_column) or keys.group_column
+        data = Dataset(train, test, form="chat", group_column=None if group == "none" else group)
+        if shared := {record.person for record in records} & {record.person for record in tests} - {None}:
+            raise InputError(f"data.test: {len(shared):,} of its people are also in data.source, by their {group}")
+    left_out = {reason: count for reason, count in left_out.items() if count}
+    for reason, count in left_out.items():
+        _log.info("%s of %s lines are left out, for %s.", f"{count:,}", f"{lines:,}", reason)
+    return replace(data, origin=keys.source, vocabulary=vocabulary_of(config), lines_left_out=left_out)
+
+
+def vocabulary_of(config: Config) -> int | None:
+    if config.model.pretrained:
+        return hub.model_config(config.model.pretrained).get("vocab_size")
+    return tokenizer.size if (tokenizer := HubTokenizer.of(config)) else None
+
+
+def refuse_people(config: Config, are_named: bool = False) -> None:
+    """For windows, which cut across whoever wrote the text."""
+    refuse_windows(config)
+    if are_named or config.data.group_column not in (None, "none"):
+        raise InputError("data.group_column: packed text cannot keep a person's documents together. Give data.test.")
+
+
+def _require_room(files: Sequence[Path], keys: DataConfig) -> None:
+    limit = room = psutil.virtual_memory().total // _BYTES_A_CHARACTER
+    for file in files:
+        room -= _unpacked_size(file, room + 1)
+        if room < 0:
+            raise InputError(
+                f"{keys.source}: over {limit / 1e6:,.0f} MB of text would not fit in memory as windows. Write its "
+                "tokens to a .bin file, which is read as it is needed."
+            )
+
+
+def _unpacked_size(path: Path, limit: int) -> int:
+    """Return the bytes of text in a file. A .gz is unpacked piece by piece, and no further than `limit`."""
+    with blaming(f"{path}: cannot be read"):
+        if path.suffix.lower() != ".gz":
+            return path.stat().st_size
+        with gzip.open(path) as file:
+            return file.seek(limit)
+
+
+def _require_alike(records: Sequence[Record], test: Callable[[Record], bool], passes: str, fails: str) -> None:
+    first = test(records[0])
+    for record in (record for record in records if test(record) != first):
+        ours, theirs = (fails, passes) if first else (passes, fails)
+        raise InputError(f"{record.where}: is {ours}, but {records[0].where} is {theirs}")
+
+
+def _documents(records: list[Record], tests: list[Record], config: Config, tokenizer: HubTokenizer | None) -> Dataset:
+    refuse_people(config, are_named=records[0].person is not None)
+    keys, alphabet = config.data, None
+    if tokenizer is None:
+        alphabet = "".join(sorted(set("\n").union(*(str(record.content) for record in (*records, *tests)))))
+
+    def packed(own: list[Record]) -> Examples:
+        texts = [str(record.content) for record in own]
+        tokens = tokenizer.stream(texts) if tokenizer else character_codes("\n".join(texts), alphabet or "")
+        if len(tokens) < 2:
+            raise InputError(f"{own[0].where}: has under two tokens")
+        x, y = windows_of(tokens, keys.max_tokens)
+        return Examples(x, y, None if own[0].device is None else np.full(len(x), own[0].device))
+
+    by_device = defaultdict(list)
+    for record in records:
+        by_device[record.device].append(record)
+    streams = [*map(packed, by_device.values())]
+    if tests:
+        test = packed([record._replace(device=None) for record in tests])
+        return Dataset(_joined(streams), test.take(evenly_spaced(len(test.x), keys)), alphabet=alphabet, form="text")
+    windows = np.array([len(stream.x) for stream in streams])
+    parts = list(zip(streams, windows - held_out_counts(windows, keys), windows, strict=True))
+    train = _joined([stream.take(np.arange(cut)) for stream, cut, _ in parts])
+    test = _joined([stream.take(np.arange(cut, end)) for stream, cut, end in parts])
+    return Dataset(train, test, alphabet=alphabet, form="text", test_is_held_out=True)
+
+
+def _joined(parts: list[Examples]) -> Examples:
+    return Examples._make(None if arrays[0] is None else np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+
+
+def _chats(records: list[Record], chats: ChatFormat, keys: DataConfig, may_cut: bool) -> Examples:
+    """One row a chat. The inputs are filled up with 0, which no earlier token sees."""
+    x, lengths = np.zeros((len(records), keys.max_tokens), np.int32), np.zeros(len(records), int)
+    y = np.full_like(x, IGNORED)
+    for row, record in enumerate(records):
+        assert not isinstance(record.content, str)
+        with blaming(record.where):
+            tokens, labels = chats.example(record.content)
+        lengths[row] = np.flatnonzero(labels != IGNORED).max(initial=0)
+        length = min(lengths[row], keys.max_tokens)
+        x[row, :length], y[row, :length] = tokens[:length], labels[1 : length + 1]
+
+    has_answer, is_cut = (y != IGNORED).any(axis=1), lengths > keys.max_tokens
+    longest = f"The longest needs {lengths.max():,}"
+    if np.mean(~has_answer) > _MOST_WITHOUT_ANSWER:
+        raise InputError(
+            f"data.max_tokens: in {np.mean(~has_answer):.0%} of the chats, no answer begins within {keys.max_tokens} "
+            f"tokens, as in {records[has_answer.argmin()].where}. {longest}."
+        )
+    if is_cut.any() and not may_cut:
+        raise InputError(
+            f"data.max_tokens: {is_cut.sum():,} of {len(records):,} chats are longer than its default of "
+            f"{keys.max_tokens}, such as {records[is_cut.argmax()].where}. Set data.max_tokens = {lengths.max()} to "
+            "keep all of them whole, or a lower value to cut them."
+        )
+    if is_cut.any():
+        _log.warning(
+            "%s of %s chats are cut at data.max_tokens. %s.", f"{is_cut.sum():,}", f"{len(records):,}", longest
+        )
+    devices, people = ([record[at] for record in records] for at in (2, 3))
+    ids = (None if None in own else np.array(own) for own in (devices, people))
+    return Examples(x, y, *ids).take(has_answer)

@@ -1,0 +1,295 @@
+"""Reads a column's cells as numbers or as categories."""
+
+import graphlib
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.data.tables.columns import MAX_DECLARED_CATEGORIES, UNSEEN, Column, codes_in, refuse_two_kinds
+from fedjax_ssp.data.tables.config_lines import config_line
+from fedjax_ssp.data.tables.formats import Table
+from fedjax_ssp.data.tables.formats.table import MAX_NAME_LENGTH, TEXT
+from fedjax_ssp.data.tables.missing import codes_for
+from fedjax_ssp.data.tables.numbers import DIGITS, as_arrow, may_hold_numbers, share_of_numbers, starts_with
+from fedjax_ssp.data.tables.spelling import MISSING, MISSING_IN_TEXT, category_names, slips_of_case, tidied
+from fedjax_ssp.data.tables.value_labels import Use, use_by_model, with_value_labels
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.inputs.text import number_or_nan
+
+BOOLEANS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_RULE = "must be a finite number or empty"
+_ADVICE = (
+    ". If that means a missing value, put it in data.missing. If the column holds categories, put it in "
+    "data.categories; if it is no feature, in data.ignore_columns."
+)
+_FEW = 20  # so many different values may be categories
+_UNLIKELY = 1e-3
+_LARGEST = float(np.finfo(np.float32).max)
+_MISSING, _TEXT = -1, -2
+_log = logging.getLogger(__name__)
+
+
+class Read(NamedTuple):
+    """Text with more values than any column of categories may have has no `values`."""
+
+    values: np.ndarray | None  # of all the tables: numbers, or places in `categories`; NaN for a missing value
+    categories: list[str] | None = None
+    spellings: list[str] | None = None  # of each category, as typed
+    unit: str = ""
+    levels: list[str] | None = None  # where their order is declared; spelt as `categories` are
+
+
+class _Numbers(NamedTuple):
+    values: np.ndarray
+    is_number: np.ndarray  # and not a word such as yes
+    is_text: np.ndarray  # neither a number nor a missing value
+    units: dict[str, int]
+
+
+def read_column(tables: Sequence[Table], name: str, missing: Sequence[str]) -> Read:
+    """As what its cells show it to be."""
+    if any(name in table.levels for table in tables) or _holds_codes(tables, name):
+        return read_categories(tables, name, missing)
+    if all(_is_long_text(table, name) for table in tables):
+        return Read(None)
+    if not missing and all(_has_no_numbers(table, name) for table in tables):
+        return read_categories(tables, name, missing)
+    found = [_numbers(table, name, missing) for table in tables]
+    has_text, units = any(one.is_text.any() for one in found), {unit for one in found for unit in one.units}
+    if len(units) > 1 and not _are_amounts(found):
+        found, has_text = [_units_as_text(table, name, one) for table, one in zip(tables, found, strict=True)], True
+    if has_text:
+        _refuse_stray_text(tables, name, found)
+        return read_categories(tables, name, missing)
+    return Read(joined([one.values for one in found]), unit=_shared_unit(tables, name, found))
+
+
+def read_numbers(tables: Sequence[Table], name: str, missing: Sequence[str]) -> Read:
+    found = [_numbers(table, name, missing) for table in tables]
+    for table, one in zip(tables, found, strict=True):
+        table.require(~one.is_text, name, _RULE)
+    return Read(joined([one.values for one in found]), unit=_shared_unit(tables, name, found))
+
+
+def read_categories(tables: Sequence[Table], name: str, missing: Sequence[str], mends_case: bool = True) -> Read:
+    if any(_has_too_many(table, name) for table in tables):
+        return Read(None)
+    own = [_spellings(table, name, missing, mends_case) for table in tables]
+    levels = declared_levels(tables, name, missing)
+    named = category_names([levels, *(spellings for spellings, _ in own)])
+    typed = dict(sorted({(named[spelling], spelling) for spellings, _ in own for spelling in spellings}))
+    categories = list(typed)
+    values = [codes_in(categories, [named[one] for one in spellings], codes) for spellings, codes in own]
+    values = [
+        codes.astype(np.float32).take(table.distinct(name)[0]) for table, codes in zip(tables, values, strict=True)
+    ]
+    in_order = list(dict.fromkeys([*(named[level] for level in levels), *categories])) if levels else None
+    return Read(joined(values), categories, list(typed.values()), levels=in_order)
+
+
+def declared_levels(tables: Sequence[Table], name: str, missing: Sequence[str]) -> list[str]:
+    """Return the levels that the tables declare for a column, in an order that agrees with each table's."""
+    orders = {}
+    for table in tables:
+        if name in table.levels:
+            names = pd.Series(table.levels[name].names, dtype=TEXT).str.strip()
+            is_blank = names.str.lower().isin(MISSING_IN_TEXT).to_numpy(bool) | is_missing(names, missing)
+            levels = [tidied(level[:MAX_NAME_LENGTH]) for level in names[~is_blank].tolist()]
+            orders[str(table.path)] = list(dict.fromkeys(levels))
+    sorter = graphlib.TopologicalSorter[str]()
+    for levels in orders.values():
+        for place, level in enumerate(levels):
+            sorter.add(level, *levels[max(0, place - 1) : place])
+    try:
+        return list(sorter.static_order())
+    except graphlib.CycleError:
+        paths = ", ".join(orders)
+        line = config_line("data.levels", {name: max(orders.values(), key=len)})
+        raise InputError(f"{paths}: declare the levels of {name} in different orders. Choose one, as {line}") from None
+
+
+def raw_rows(table: Table, encoding: Encoding) -> np.ndarray:
+    """New rows, read as the training rows were."""
+    columns = encoding.table or []
+    if encoding.rules.obeys_declarations:
+        uses = {
+            column.name: use_by_model(encoding, column.name, Use(codes_for(encoding.missing, column.name)))
+            for column in columns
+            if column.name in table.coded or column.name in encoding.value_labels
+        }
+        (table,), _ = with_value_labels([table], uses.get, encoding.value_labels)
+    not_numbers = set(table.columns) - {column.name for column in columns if column.categories is None}
+    expects_commas = table.expects_commas or (encoding.has_decimal_commas and bool(table.separator))
+    table = replace(table, unmarked=table.unmarked | not_numbers, expects_commas=expects_commas)
+    x = np.empty((len(table.cells), len(columns)), order="F")
+    for at, column in enumerate(columns):
+        table.require_cells(column.name)
+        x[:, at] = _new_values(table, column, codes_for(encoding.missing, column.name))
+        if np.isnan(x[:, at]).all() and column.gap_share ** len(x) < _UNLIKELY:
+            raise InputError(f"{table.path}: the column {column.name} is empty in every row, but the model needs it")
+    return x
+
+
+def texts_in(table: Table, name: str) -> list[str]:
+    table.require_cells(name)
+    return table.cells[name].str.strip().str.normalize("NFC").tolist()
+
+
+def warn_of_unseen(table: Table, name: str, codes: np.ndarray) -> None:
+    if (unseen := codes == UNSEEN).any():
+        said = "%s: in %d rows, %s is a category that training did not see, such as %r. It counts as none of them."
+        _log.warning(said, table.path, unseen.sum(), name, table.cell(int(unseen.argmax()), name)[:80])
+
+
+def is_missing(cells: pd.Series, missing: Sequence[str]) -> np.ndarray:
+    """Whether each is one of the codes in `data.missing`, as text."""
+    if not missing:
+        return np.zeros(len(cells), bool)
+    words = cells.str.lower().str.replace(r"^(-?[0-9]+)[.,]0*$", r"\1", regex=True)
+    return words.isin(pd.Series([*map(tidied, missing)], dtype=TEXT).str.lower()).to_numpy(bool)
+
+
+def in_one_unit(table: Table, name: str, missing: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """A column's numbers, with NaN for a code of `missing`, and which of its cells hold one."""
+    _shared_unit([table], name, [found := _numbers(table, name, missing)])
+    return found.values, found.is_number
+
+
+def _new_values(table: Table, column: Column, missing: Sequence[str]) -> np.ndarray:
+    name = column.name
+    if column.categories is not None:
+        codes = codes_in(column.categories, *_spellings(table, name, missing, mends_case=False))
+        codes = codes.take(table.distinct(name)[0])
+        warn_of_unseen(table, name, codes)
+        return codes
+    found = _numbers(table, name, missing)
+    table.require(~found.is_text, name, _RULE)
+    for row in (row for unit, row in found.units.items() if unit not in ("", column.unit)):
+        table.refuse(row, name, f"must be in {column.unit}, as in training" if column.unit else _RULE)
+    return found.values
+
+
+def _numbers(table: Table, name: str, missing: Sequence[str]) -> _Numbers:
+    values, units, only_numbers_and_gaps = table.parse_numbers(name)
+    is_number, is_text = np.isfinite(values), np.zeros(len(values), bool)
+    if not only_numbers_and_gaps:
+        places, cells = table.distinct(name)
+        kinds = _kinds_of_word(cells, missing)[places]
+        is_text = ~is_number & (kinds == _TEXT)
+        values = np.where(kinds >= 0, kinds, values) if kinds.max() >= 0 else values
+    if missing:
+        values = np.where(np.isin(values, [*map(number_or_nan, missing)]), np.nan, values)
+        units = {unit: row for unit, row in units.items() if unit or len(units) == 1 or not np.isnan(values[row])}
+    is_huge = (values > _LARGEST) | (values < -_LARGEST)
+    return _Numbers(values, is_number & ~is_huge, is_text | is_huge, units)
+
+
+def _kinds_of_word(cells: pd.Series, missing: Sequence[str]) -> np.ndarray:
+    """For each cell, the number for which it stands if it is a word such as yes, or else `_MISSING` or `_TEXT`."""
+    known = dict.fromkeys(MISSING, _MISSING) | BOOLEANS
+    places = pc.index_in(pc.utf8_lower(as_arrow(cells)), pa.array(list(known), pa.large_string())).fill_null(-1)
+    return np.where(
+        is_missing(cells, missing), _MISSING, np.array([*known.values(), _TEXT], np.int8)[places.to_numpy()]
+    )
+
+
+def _has_too_many(table: Table, name: str) -> bool:
+    return len(table.distinct(name)[1]) > MAX_DECLARED_CATEGORIES
+
+
+def _is_long_text(table: Table, name: str) -> bool:
+    is_long = len(table.cells) > MAX_DECLARED_CATEGORIES and table.is_text(name)
+    return is_long and share_of_numbers(table.bytes_in(name)) == 0 and _has_too_many(table, name)
+
+
+def _has_no_numbers(table: Table, name: str) -> bool:
+    """Plain words, which need no closer look."""
+    if not table.is_text(name) or share_of_numbers(table.bytes_in(name)):
+        return False
+    cells = table.distinct(name)[1]
+    return not may_hold_numbers(as_arrow(cells)) and bool((_kinds_of_word(cells, ()) == _TEXT).any())
+
+
+def joined(parts: list[np.ndarray]) -> np.ndarray:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _holds_codes(tables: Sequence[Table], name: str) -> bool:
+    """Whether it has numbers with leading zeros."""
+    marks = [starts_with(table.bytes_in(name), "0", DIGITS) for table in tables]
+    if not (rows := sum(map(np.count_nonzero, marks))):
+        return False
+    cells = pd.concat([table.distinct(name)[1] for table in tables])
+    lengths = cells[cells.str.fullmatch(r"[\d.,]+")].str.len()
+    if 100 * rows < sum(map(len, marks)) and len(lengths) > max(_FEW, 0.9 * len(cells)) and lengths.nunique() > 1:
+        for table, is_code in zip(tables, marks, strict=True):
+            advice = ". Delete the zero or, if the column holds codes, put it in data.categories."
+            table.require(~is_code, name, "must have no leading zero, as its other numbers have none", advice)
+    return True
+
+
+def _are_amounts(found: Sequence[_Numbers]) -> bool:
+    """Numbers in several units, and not categories such as `2a`, `2b` and `3`, or codes such as `1402XK`."""
+    values = np.concatenate([one.values[one.is_number] for one in found])
+    is_mostly_numbers = len(values) > sum(one.is_text.sum() for one in found)
+    differ_by_file = all(len(one.units) <= 1 for one in found)
+    has_few_units = len({unit for one in found for unit in one.units}) <= 5
+    return differ_by_file or (is_mostly_numbers and has_few_units and len(np.unique(values)) > _FEW)
+
+
+def _units_as_text(table: Table, name: str, found: _Numbers) -> _Numbers:
+    places, cells = table.distinct(name)
+    has_unit = found.is_number & ~cells.str.fullmatch(r"[-+.,\d ]+([eE][-+]?\d+)?").to_numpy(bool)[places]
+    return found._replace(is_number=found.is_number & ~has_unit, is_text=found.is_text | has_unit)
+
+
+def _shared_unit(tables: Sequence[Table], name: str, found: Sequence[_Numbers]) -> str:
+    places = [(unit, table, row) for table, one in zip(tables, found, strict=True) for unit, row in one.units.items()]
+    usual, first_table, first_row = places[0] if places else ("", tables[0], 0)
+    for table, row in ((table, row) for unit, table, row in places if unit != usual):
+        other = f"{first_table.cell(first_row, name)[:80]!r} in {first_table.path}, {first_table.place(first_row)}"
+        table.refuse(row, name, f"must have one unit throughout, that of {other}", _ADVICE)
+    return usual
+
+
+def _refuse_stray_text(tables: Sequence[Table], name: str, found: Sequence[_Numbers]) -> None:
+    """Among numbers, text that is rare is a slip, and text such as `5 or more` in many rows is a category."""
+    pure = [(table, one) for table, one in zip(tables, found, strict=True) if one.is_number.any() != one.is_text.any()]
+    refuse_two_kinds(name, {str(table.path): bool(one.is_text.any()) for table, one in pure})
+    count, texts = sum(one.is_number.sum() for one in found), sum(one.is_text.sum() for one in found)
+    different = len(np.unique(np.concatenate([one.values[one.is_number] for one in found])))
+    if count < texts and different < _FEW:
+        return
+    repeats = pd.concat(
+        [table.cells[name][one.is_text] for table, one in zip(tables, found, strict=True) if one.is_text.any()]
+    ).value_counts()
+    if count < texts and different < len(repeats):
+        return  # codes, of which some are all digits
+    if count > 9 * texts or repeats.min() == 1 or different >= _FEW:
+        for table, one in zip(tables, found, strict=True):
+            table.require(~one.is_text, name, _RULE, _ADVICE)
+
+
+def _spellings(table: Table, name: str, missing: Sequence[str], mends_case: bool) -> tuple[list[str], np.ndarray]:
+    """Return the spellings, of which some may be there twice, and the place among them of each different cell."""
+    places, cells = table.distinct(name)
+    typed = cells.tolist()
+    is_given = np.array([cell.lower() not in MISSING_IN_TEXT for cell in typed], bool) & ~is_missing(cells, missing)
+    spellings = [tidied(cell[:MAX_NAME_LENGTH]) for cell in itertools.compress(typed, is_given)]
+    if mends_case:
+        rows: Counter[str] = Counter()
+        for spelling, count in zip(spellings, np.bincount(places)[is_given].tolist(), strict=True):
+            rows[spelling] += count
+        declared = {tidied(level) for level in table.levels[name].names} if name in table.levels else set()
+        slips = {slip: meant for slip, meant in slips_of_case(rows).items() if not {slip, meant} <= declared}
+        spellings = [slips.get(spelling, spelling) for spelling in spellings]
+    return spellings, np.where(is_given, np.cumsum(is_given) - 1, np.nan)

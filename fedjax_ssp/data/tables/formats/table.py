@@ -1,0 +1,281 @@
+"""A table's cells, and how they become numbers and names."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedjax_ssp.data.tables.numbers import (
+    amounts,
+    as_arrow,
+    as_text,
+    end_differently,
+    holds,
+    may_hold_numbers,
+    plain_numbers,
+    share_of_numbers,
+    shows_groups,
+    shows_mark,
+)
+from fedjax_ssp.errors import InputError, MissingColumn, suggest
+from fedjax_ssp.inputs.text import column_name
+
+MAX_NAME_LENGTH = 1000
+TITLE_LINES = 30
+MAX_COLUMNS = 100_000
+TEXT = pd.StringDtype("pyarrow")
+_log = logging.getLogger(__name__)
+
+
+class Numbers(NamedTuple):
+    values: np.ndarray  # NaN for a cell that holds none
+    units: dict[str, int]  # each currency or unit, with the first row that has it; the empty one is none
+    is_plain: bool = False  # whether all the other cells are known to be missing values
+
+
+class Levels(NamedTuple):
+    """All the levels of a column, in their declared order."""
+
+    names: list[str]
+    is_ordered: bool = True  # False for a Categorical whose order does not rank its levels
+    codes: list[float] | None = None  # behind value labels
+    is_listed: bool = False  # in `data.levels`, and not by the file
+
+
+class Coded(NamedTuple):
+    """A column as a file of Stata, SPSS or SAS stores it."""
+
+    cells: pd.Series  # the codes, as text
+    labels: dict[str, str]  # by code, in the codes' order
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells as written, indexed by their line in the file. A column that `Wanted.may_be_numbers` may hold floats."""
+
+    path: Path | str
+    cells: pd.DataFrame
+    separator: str = ""  # none in a workbook, a Parquet file or a data frame
+    cut_short: Mapping[str, int] | None = None  # for a column, the first line that ends before it
+    # The columns that say nothing of the file's decimal mark: those of text, and those that were stored as numbers.
+    unmarked: frozenset[str] = frozenset()
+    expects_commas: bool = False  # as the decimal mark, so that `1.234` needs some proof
+    levels: Mapping[str, Levels] = field(default_factory=dict)
+    coded: Mapping[str, Coded] = field(default_factory=dict)  # of the columns whose `cells` differ from what is stored
+    _distinct: dict[str, tuple[np.ndarray, pd.Series]] = field(default_factory=dict, init=False, repr=False)
+    _repeats: dict[str, bool] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.cells.columns)
+
+    def bytes_in(self, column: str) -> pa.ChunkedArray:
+        """The cells as Arrow holds them, which spares a wide table much of pandas' overhead."""
+        return self._arrays[column]
+
+    @cached_property
+    def _arrays(self) -> dict[str, pa.ChunkedArray]:
+        return {str(name): as_arrow(cells) for name, cells in self.cells.items()}
+
+    def take(self, rows: np.ndarray) -> "Table":
+        return replace(self, cells=self.cells[rows])
+
+    def is_text(self, column: str) -> bool:
+        return self.bytes_in(column).type == pa.large_string()
+
+    def cell(self, row: int, column: str) -> str:
+        return as_text(self.bytes_in(column)[row : row + 1])[0].as_py().strip()
+
+    def place(self, row: int) -> str:
+        return f"{'line' if self.separator else 'row'} {self.cells.index[row]}"
+
+    def error(self, row: int, message: str) -> InputError:
+        return InputError(f"{self.path}, {self.place(row)}: {message}")
+
+    def require_cells(self, column: str) -> None:
+        """An empty cell is a missing value, but a row that ends early may have lost any of its cells."""
+        if line := (self.cut_short or {}).get(column):
+            raise InputError(f"{self.path}, line {line}: the row ends before the column {column}. Is it cut short?")
+
+    def require(self, valid: np.ndarray, column: str, rule: str, advice: str = "") -> None:
+        """Refuse the first row that is not `valid`."""
+        if not valid.all():
+            self.refuse(int(np.argmin(valid)), column, rule, advice)
+
+    def refuse(self, row: int, column: str, rule: str, advice: str = "") -> NoReturn:
+        cell = self.cell(row, column)
+        raise self.error(row, f"{column} {rule}, but is {repr(cell[:80]) if cell else 'empty'}{advice}")
+
+    def text(self, column: str) -> np.ndarray:
+        """Names, such as labels and ids."""
+        places, names = self.distinct(column)
+        lengths = names.str.len().to_numpy(int)
+        self.require((lengths > 0).take(places), column, "must be given")
+        self.require((lengths <= MAX_NAME_LENGTH).take(places), column, f"may have {MAX_NAME_LENGTH:,} characters")
+        return np.array(names.tolist(), str).take(places)
+
+    def distinct(self, column: str) -> tuple[np.ndarray, pd.Series]:
+        """Return each row's place among the column's different cells, and those cells, tidied."""
+        if column not in self._distinct:
+            coded = as_text(self.bytes_in(column)).dictionary_encode().combine_chunks()
+            cells = pc.utf8_trim_whitespace(coded.dictionary)
+            if holds(pa.chunked_array([cells]), "'"):  # which `as_spreadsheet_text` puts before a would-be formula
+                cells = pc.replace_substring_regex(cells, r"^'([=+@-])", r"\1")
+            tidy = pd.Series(pd.array(cells, TEXT))
+            is_ascii = pc.all(pc.string_is_ascii(cells)).as_py()
+            self._distinct[column] = coded.indices.to_numpy(), tidy if is_ascii else tidy.str.normalize("NFC")
+        return self._distinct[column]
+
+    def has_repeats(self, column: str) -> bool:
+        if column not in self._repeats:
+            are_different = self.is_text(column) and end_differently(self.bytes_in(column))
+            self._repeats[column] = not are_different and len(self.distinct(column)[1]) < len(self.cells)
+        return self._repeats[column]
+
+    def numbers(self, column: str, empty: float | None = None) -> np.ndarray:
+        """Return finite numbers. Empty cells and an absent column are `empty`, where that is given."""
+        if column not in self.cells and empty is not None:
+            return np.full(len(self.cells), empty)
+        values, units, _ = self.parse_numbers(column)
+        for row in (row for unit, row in units.items() if unit):
+            self.refuse(row, column, "must be a finite number, with no unit")
+        if empty is None:
+            self.require(np.isfinite(values), column, "must be a finite number")
+            return values
+        blank = (self.cells[column].str.strip() == "").to_numpy(bool) | (values == empty)
+        self.require(np.isfinite(values) | blank, column, "must be a finite number or empty")
+        return np.where(blank, empty, values)
+
+    def parse_numbers(self, column: str) -> Numbers:
+        cells, marks = self.bytes_in(column), set() if column in self.unmarked else self.decimal_marks
+        mark = "," if marks == {","} else "."
+        if len(marks) < 2 and (values := plain_numbers(cells, mark)) is not None:
+            return Numbers(values, {"": int(np.argmin(np.isnan(values)))} if np.isfinite(values).any() else {}, True)
+
+        places, distinct = self.distinct(column)
+        if not may_hold_numbers(cells := as_arrow(distinct)):
+            return Numbers(np.full(len(places), np.nan), {})
+        own_marks = {one for one in ".," if shows_mark(cells, one)}
+        marks = own_marks or marks or {"."}
+        found = amounts(distinct, "," if marks == {","} else ".")
+        # `1.234` reads two ways, unless that is the one decimal mark, or the column has a number like `1.234,5`.
+        doubted = [".", ","] if len(marks) == 2 else [] if shows_groups(cells) else [*{".", ","} - marks]
+        advice = ". Save the numbers without one, or with another count of decimals."
+        is_clear = ~np.isin(found.two_ways, doubted)[places]
+        self.require(is_clear, column, "must not look as if it had a thousands separator", advice)
+        firsts = found.units[np.isfinite(found.values)].drop_duplicates()[:10]
+        return Numbers(found.values[places], {unit: int(np.argmax(places == at)) for at, unit in firsts.items()})
+
+    @cached_property
+    def decimal_marks(self) -> set[str]:
+        """Those that the file's numbers show, or else the one to expect. None where there is no sign of commas."""
+        columns = [cells for name, cells in self._arrays.items() if name not in self.unmarked]
+        marked = [cells for cells in columns if holds(cells, ",") and share_of_numbers(cells) > 0.5]
+        if not (marked or self.expects_commas):
+            return set()
+        marked += [cells for cells in columns if holds(cells, ".") and share_of_numbers(cells) > 0.5]
+        shown = {mark for mark in ".," if any(shows_mark(cells, mark) for cells in marked)}
+        return shown or ({","} if self.expects_commas else set())
+
+
+class Wanted(NamedTuple):
+    """How a table's header is known."""
+
+    required: Sequence[str]
+    hints: Mapping[str, str]  # what to advise if a column is absent
+    headers: Sequence[Sequence[str]] = ()  # for a file that has none
+    keeps_empty_rows: bool = False  # where each row is due an answer
+    # Whether only the values matter of a column of bare numbers, and not how they are written.
+    may_be_numbers: Callable[[str], bool] = lambda name: False
+
+    def header_in(self, cells: Sequence[str]) -> list[str] | None:
+        names = [column_name(cell) for cell in cells]
+        found = set(names) - {""}
+        # In a file with no header, a cell may hold its column's name, as `ill` does in a column of ill and well.
+        is_data = bool(self.headers) and len(found & set(self.headers[0])) < min(3, len(found))
+        return names if found and set(self.required) <= found and not is_data else None
+
+    def given_header(self, width: int) -> list[str] | None:
+        return next((list(header) for header in self.headers if len(header) == width), None)
+
+    def not_found(self, path: Path | str, rows: Sequence[Sequence[str]]) -> InputError:
+        """`rows` are the first few, in every reading."""
+        if not any(map(any, rows)):
+            return InputError(f"{path}: the file is empty")
+        read = [[column_name(cell) for cell in row] for row in rows]
+        names = max(read, key=lambda found: (len(set(self.required) & set(found)), len(found)))
+        if self.headers and set(self.required) & set(names) in (set(), set(self.required)):
+            return InputError(
+                f"{path}: data.columns names {len(self.headers[0])} columns, but the first row has another number "
+                f"of cells, and the widest near it has {len(names)}"
+            )
+        missing = next(name for name in self.required if name not in names)
+        shown = ", ".join(name[:40] for name in names[:12]) + (", ..." if len(names) > 12 else "")
+        advice = self.hints.get(missing, "") + suggest(missing, names)
+        return MissingColumn(f"{path}: no column {missing} among {shown}.{advice}", missing)
+
+
+def tidy_table(
+    path: Path | str,
+    cells: pd.DataFrame,
+    names: Sequence[str],
+    wanted: Wanted,
+    separator: str = "",
+    widths: np.ndarray | None = None,
+) -> Table:
+    """`cells` has numbered columns, and `widths` says how many cells each row was written with."""
+    blank = np.ones(len(cells), bool)
+    for place in cells:
+        if not blank.any():
+            break
+        blank[blank] = _is_blank(cells[place] if blank.all() else cells[place][blank])
+    if blank.all():
+        raise InputError(f"{path}: no rows below the header")
+    if wanted.keeps_empty_rows:
+        # An empty line is a row only in a table of one column, and only above the last one that is filled.
+        is_above_last = np.arange(len(blank)) < len(blank) - blank[::-1].argmin()
+        blank &= False if widths is None else ~is_above_last if len(names) == 1 else widths < len(names)
+    # A column with no name is a spreadsheet's margin or, in the first place, a data frame's index.
+    for place in (place for place, name in enumerate(names) if not name and any(names[:place])):
+        if (filled := 1 - _is_blank(cells[place][~blank]).mean()) > 0.5:
+            raise InputError(f"{path}: column {place + 1} has no name in the header. Name it, or delete it.")
+        if filled:
+            _log.warning("%s: column %d has no name in the header, and is not read.", path, place + 1)
+    named = {place: name for place, name in enumerate(names) if name}
+    widths = np.where(blank, len(names), len(names) if widths is None else widths)
+    narrowest = widths.min()
+    cut_short = {name: cells.index[(widths <= at).argmax()] for at, name in named.items() if at >= narrowest}
+    cells = cells[~blank] if blank.any() else cells
+    cells = cells if len(named) == cells.shape[1] else cells[list(named)]
+    return Table(
+        path, cells.set_axis(list(named.values()), axis=1), separator, cut_short, expects_commas=separator == ";"
+    )
+
+
+def _is_blank(cells: pd.Series) -> np.ndarray:
+    return (cells.str.strip() == "").to_numpy(bool) if cells.dtype == TEXT else np.isnan(as_arrow(cells).to_numpy())
+
+
+def refuse_too_wide(columns: int, where: Path | str) -> None:
+    if columns > MAX_COLUMNS:
+        raise InputError(f"{where}: has {columns:,} columns, and the limit is {MAX_COLUMNS:,}. Is it transposed?")
+
+
+def refuse_repeated(names: Sequence[str], where: Path | str) -> None:
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise InputError(f"{where}: the column {repeated[0]} appears twice")
+
+
+def require_in_all(tables: Sequence[Table], valid: np.ndarray, column: str, rule: str, advice: str) -> None:
+    """`valid` has the rows of each table in turn."""
+    ends = np.cumsum([len(table.cells) for table in tables])
+    for table, own in zip(tables, np.split(valid, ends[:-1]), strict=True):
+        table.require(own, column, rule, advice)

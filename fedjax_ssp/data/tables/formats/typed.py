@@ -1,0 +1,134 @@
+"""Tables whose cells have types: Parquet, JSON lines, workbooks and frames. Each is read as its CSV would be."""
+
+import json
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+
+from fedjax_ssp.data.tables.formats.table import (
+    TEXT,
+    TITLE_LINES,
+    Levels,
+    Table,
+    Wanted,
+    refuse_repeated,
+    refuse_too_wide,
+    tidy_table,
+)
+from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.inputs.text import MAX_TEXT_BYTES, read_text
+
+_MAX_PARQUET_CELLS = 2 * 10**9
+
+
+def read_parquet(path: Path, wanted: Wanted) -> Table:
+    import pyarrow.parquet as pq
+
+    with blaming(f"{path}: cannot be read as Parquet; is it cut short?"), pq.ParquetFile(path) as file:
+        refuse_too_wide(file.metadata.num_columns, path)
+        if file.metadata.num_rows * file.metadata.num_columns > _MAX_PARQUET_CELLS:
+            raise InputError(f"{path}: has more cells than the limit of {_MAX_PARQUET_CELLS:,}")
+        frame = file.read().to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
+    frame = frame.loc[:, ~frame.columns.str.startswith("__index_level_")]
+    return frame_table(path, frame.set_axis(pd.RangeIndex(1, len(frame) + 1)), wanted)
+
+
+def read_json_lines(path: Path, wanted: Wanted) -> Table:
+    records = {}
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        try:
+            if line.strip():
+                records[number] = {**json.loads(line)}
+        except (ValueError, TypeError, RecursionError) as error:
+            raise InputError(f"{path}, line {number}: not one whole JSON object") from error
+    return frame_table(path, pd.DataFrame(list(records.values()), list(records), dtype=object), wanted)
+
+
+def read_excel(path: Path, wanted: Wanted) -> Table:
+    """Of the sheets, exactly one must hold the table."""
+    import openpyxl
+
+    with blaming(f"{path}: cannot be read as a workbook; is it cut short?"):
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_TEXT_BYTES:
+                raise InputError(f"{path}: unpacks to more than the limit of {MAX_TEXT_BYTES // 2**30} GiB")
+        book = openpyxl.load_workbook(path, data_only=True, keep_links=False)
+        typed = pd.read_excel(book, sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl")
+    sheets = {
+        title: cells_as_text(sheet).set_axis(sheet.index + 1) for title, sheet in typed.items() if not sheet.empty
+    }
+    tops = {title: cells[:TITLE_LINES].to_numpy().tolist() for title, cells in sheets.items()}
+    found = {}
+    for title, rows in tops.items():
+        named = ((number, names) for number, row in enumerate(rows, 1) if (names := wanted.header_in(row)))
+        if (header := next(named, (0, wanted.given_header(len(rows[0])))))[1]:
+            found[title] = header
+    if len(found) > 1:
+        raise InputError(f"{path}: the sheets {', '.join(found)} each hold such a table. Save each as a file.")
+    if not found:
+        raise wanted.not_found(path, [row for rows in tops.values() for row in rows])
+    ((title, (header_row, names)),) = found.items()
+    refuse_repeated(names or [], f"{path}, row {header_row}")
+    cells = sheets[title].iloc[header_row:].copy()
+    for merged in book[title].merged_cells.ranges:
+        if merged.min_row in cells.index and (place := merged.min_col - 1) in cells.columns:
+            cells.loc[merged.min_row : merged.max_row, place] = cells.loc[merged.min_row, place]
+    stored = _stored_as_numbers(typed[title].iloc[header_row:], names or [])
+    return replace(tidy_table(path, cells, names or [], wanted), unmarked=stored)
+
+
+def frame_table(origin: Path | str, frame: pd.DataFrame, wanted: Wanted) -> Table:
+    refuse_too_wide(frame.shape[1], origin)
+    headers = [str(header) for header in frame.columns]
+    if not (names := wanted.header_in(headers) or wanted.given_header(len(headers))):
+        raise wanted.not_found(origin, [headers])
+    refuse_repeated(names, origin)
+    if frame.empty:
+        raise InputError(f"{origin}: has no rows")
+    named = {place: name for place, name in enumerate(names) if name}
+    levels = {name: found for place, name in named.items() if (found := _levels_of(frame.iloc[:, place]))}
+    cells = cells_as_text(frame)[list(named)].rename(columns=named)
+    return Table(origin, cells, unmarked=_stored_as_numbers(frame, names), levels=levels)
+
+
+def _levels_of(column: pd.Series) -> Levels | None:
+    """Return the levels of a pandas Categorical or an Arrow dictionary."""
+    kind = column.dtype
+    if isinstance(kind, pd.ArrowDtype) and pa.types.is_dictionary(kind.pyarrow_dtype):
+        kind = pa.chunked_array(pa.array(column)).to_pandas().dtype
+    if not isinstance(kind, pd.CategoricalDtype):
+        return None
+    return Levels([_written(level) for level in kind.categories], bool(kind.ordered))
+
+
+def _stored_as_numbers(frame: pd.DataFrame, names: list[str]) -> frozenset[str]:
+    """The columns with any cell that was not typed as text. Its decimal mark is ours."""
+
+    def is_text(column: pd.Series) -> bool:
+        return pd.api.types.infer_dtype(column, skipna=True) == "string"
+
+    return frozenset(name for name, (_, column) in zip(names, frame.items(), strict=True) if not is_text(column))
+
+
+def cells_as_text(frame: pd.DataFrame) -> pd.DataFrame:
+    """With numbered columns, and empty cells for the missing values."""
+
+    def text(column: pd.Series) -> pd.Series:
+        if column.dtype.kind in "iufU":  # Arrow converts numbers and its own text far faster than Python does
+            column = pd.Series(pd.array(pa.array(column, from_pandas=True).cast(pa.string()), TEXT))
+        elif column.dtype != TEXT:
+            column = column.astype(object).map(_written, na_action="ignore").astype(TEXT)
+        return column.fillna("").reset_index(drop=True)
+
+    with ThreadPoolExecutor(pa.cpu_count()) as pool:
+        columns = pool.map(text, [column for _, column in frame.items()])
+    return pd.DataFrame(dict(enumerate(columns))).set_axis(frame.index)
+
+
+def _written(value: object) -> str:
+    """As Arrow writes it: `3`, and not `3.0`."""
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)

@@ -1,0 +1,1 @@
+"""What users name: paths, text files, their own code, and models on the hub."""

@@ -1,0 +1,1 @@
+"""A run in progress, and the host loop that drives it."""

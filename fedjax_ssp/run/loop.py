@@ -1,0 +1,98 @@
+"""The host loop, for the simulator and for real machines alike.
+
+The clock says who works when, in events, and never looks at a value. The executor computes what the
+events mean, and has no clock. This loop carries the one to the other.
+"""
+
+from collections.abc import Callable, Iterable
+
+from fedjax_ssp.core.device import Job
+from fedjax_ssp.core.method import Receipt
+from fedjax_ssp.run.state import Run
+from fedjax_ssp.schedule import events as ev
+from fedjax_ssp.schedule.lifecycle import limit_reached
+from fedjax_ssp.scoring.tally import Row
+from fedjax_ssp.simulate.executor import Executor
+from fedjax_ssp.storage.writer import RunWriter
+
+# Reading the executor's reports makes it catch up, so it is done seldom.
+_MAX_UNWRITTEN_EVENTS = 8192
+
+
+def train_until_stop(run: Run, writer: RunWriter | None, observe: Callable[[list[Row]], bool]) -> str:
+    """Return why the run stopped. `observe` is given each moment's new rows of metrics, and may say stop."""
+    stop, every = run.config.stop, ev.nanoseconds(run.config.eval.every or 1)
+    run.watch.continue_after(run.journal.rows)
+    run.settle(writer)
+    if run.time >= 0 and (reason := _outcome(run) or limit_reached(stop, run.time, run.ledger.updates)):
+        return reason  # a continued run that is at its stop already
+
+    for moment in run.clock.moments(stop, every, after=run.time):
+        run.move_to(moment.time)
+        play(moment.events, run.executor, run.population_shares, run.clock.due)
+        run.ledger.record(moment.events)
+        run.journal.waiting += moment.events
+        if moment.evaluate or len(run.journal.waiting) > _MAX_UNWRITTEN_EVENTS:
+            run.write_events()
+        run.settle(writer)
+
+        if moment.evaluate:
+            run.start_evaluation()
+        rows = run.scorer.finished(wait=moment.stop is not None)
+        for row in rows:
+            run.add_row(row)
+            if writer:
+                writer.show(row)
+
+        asked_to_stop = observe(rows)
+        if reason := _outcome(run) or moment.stop or ("callback" if asked_to_stop else None):
+            return reason
+        if writer:
+            writer.save_if_due()
+    raise AssertionError("a clock's last moment has a stop")
+
+
+def play(
+    events: Iterable[ev.Event], executor: Executor, population_shares: list[float], due: Callable[[int], int]
+) -> None:
+    """Have the executor do what the events mean. They may also come from a log.
+
+    The gate (`schedule/gate.py`) is the clock's affair. A hold shows here as the `extra_steps` of the job after it.
+    """
+    for event in events:
+        match event:
+            case ev.Download(_, device, iteration, _, share, updates, steps, extra_steps, difference, extra):
+                job = Job(device, iteration, steps, extra_steps, updates, share, int(difference), int(extra))
+                executor.start(job, due(device))
+            case ev.Arrival(deferred=False) | ev.Admit():
+                # The executor counts the server's versions, and fills that field in.
+                shares = event.share, population_shares[event.device]
+                is_extra = isinstance(event, ev.Arrival) and event.extra
+                receipt = Receipt(*shares, event.staleness, 0, len(population_shares), int(is_extra))
+                executor.receive(event.device, receipt)
+                if isinstance(event, ev.Arrival) and event.applied:
+                    executor.commit(event.time)
+            case ev.Commit():
+                executor.commit(event.time)
+            case ev.Offer(_, device, iteration, share, extra_steps):  # extra work alone, for the server to judge
+                executor.start(Job(device, iteration, 0, extra_steps, 0, share), due(device))
+            case ev.OfferArrival():
+                executor.judge(event.device, event.time)
+            case ev.Drop():
+                executor.cancel(event.device)
+            case ev.EndTurn():
+                executor.forget(event.device)
+
+
+def _outcome(run: Run) -> str | None:
+    """A reason to stop that only an evaluation shows."""
+    if not run.newest_rows:
+        return None
+    if failure := run.failure():
+        return failure
+    if any(map(run.watch.is_hopeless, run.newest_rows)):
+        return "diverged"
+    for goal in run.config.stop.goals():
+        if any(map(goal.is_met, run.newest_rows)):
+            return goal.score
+    return "diverged" if run.journal.all_refused(run.experiment.workload.remaining(run.time)) else None

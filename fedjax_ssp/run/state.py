@@ -1,0 +1,296 @@
+"""A run in progress: its parts, how far it has come, and what it comes to."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import jax
+
+from fedjax_ssp.config import Config
+from fedjax_ssp.core.fetching import require_fetched
+from fedjax_ssp.core.variables import Variables
+from fedjax_ssp.data.survival import kaplan_meier
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.models.shapes import fitted_shapes
+from fedjax_ssp.models.trained import TrainedModel
+from fedjax_ssp.schedule.events import NANOSECONDS
+from fedjax_ssp.schedule.lifecycle import Lifecycle, limit_reached
+from fedjax_ssp.schedule.traffic import TrafficCounters
+from fedjax_ssp.schedule.virtual_clock import VirtualClock
+from fedjax_ssp.scoring.best_model import BestModel
+from fedjax_ssp.scoring.divergence import DivergenceWatch
+from fedjax_ssp.scoring.scorer import LocalScorer, Scorer
+from fedjax_ssp.scoring.tally import Row, closing_scores, curves
+from fedjax_ssp.setup.experiment import Experiment
+from fedjax_ssp.setup.objective import FIXED_COLUMNS
+from fedjax_ssp.simulate.choice import make_executor
+from fedjax_ssp.simulate.executor import Executor
+from fedjax_ssp.storage.event_log import EventLog
+from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder
+from fedjax_ssp.storage.saved_model import try_saving
+from fedjax_ssp.storage.writer import RunWriter
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run, as `train` returns it.
+
+    Args:
+        model: The global model that is saved: the last, or under `eval.keep` the best.
+        metrics: The rows of `metrics.csv`.
+        summary: The content of `summary.json`.
+        config: With every default filled in.
+        by_device: The rows of `by_device.csv`.
+        coefficients: Under `newton`, the rows of `coefficients.csv`.
+
+    Example:
+        >>> result = fs.train(config=config)
+        >>> result.metrics[-1]["loss"] == result.summary["loss"] < result.metrics[0]["loss"]
+        True
+    """
+
+    model: TrainedModel
+    metrics: list[dict[str, Any]]
+    summary: dict[str, Any]
+    config: Config
+    by_device: list[dict[str, Any]] = field(default_factory=list)
+    coefficients: list[dict[str, Any]] = field(default_factory=list)
+    _curves: dict[str, Any] = field(default_factory=dict, repr=False)  # for `figures`, as is the folder
+    _folder: Path | None = field(default=None, repr=False)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The saved model's parameters, as a nested dict of arrays."""
+        return self.model.params
+
+
+def device_rows(experiment: Experiment, steps: list[Any], figures: dict[int, Row]) -> list[Row]:
+    """The rows of `by_device.csv`. A device with no test rows of its own has no figures."""
+    federation, columns = experiment.federation, dict.fromkeys(["loss", "accuracy", *experiment.task.objective.columns])
+    devices = zip(federation.names, federation.data.public_sizes.tolist(), steps, strict=True)
+    return [
+        {"device": name, "examples": examples, "steps": own_steps} | columns | figures.get(device, {})
+        for device, (name, examples, own_steps) in enumerate(devices)
+    ]
+
+
+class _Saved(NamedTuple):
+    """The model that a run saves."""
+
+    model: Variables | None  # None for the last one
+    row: Row  # the last row of the metrics, with this model's scores
+    summary: dict[str, Any]  # which model it is
+
+
+C = TypeVar("C", bound=Lifecycle)
+
+
+class Run(Generic[C]):
+    def __init__(self, experiment: Experiment, clock: C, executor: Executor, scorer: Scorer) -> None:
+        self.experiment, self.config = experiment, experiment.config
+        self.clock, self.executor, self.scorer = clock, executor, scorer
+        work, task = experiment.workload, experiment.task
+        self.population_shares = experiment.federation.data.shares()
+        self.ledger = TrafficCounters(len(work.sizes), work.message_bytes)
+        columns = list(dict.fromkeys([*FIXED_COLUMNS, *task.objective.columns, "train_loss"]))
+        self.journal = EventLog(experiment.federation.names, columns, task.extra_work.compares_losses)
+        self.parts = experiment.run_parts(clock, executor)
+        self._best = BestModel(executor, scorer, task.start) if self.config.eval.keep == "best" else None
+        self.watch = DivergenceWatch(experiment, executor)
+        self.divergence: str | None = None  # once it is finished: what went wrong with the loss, if anything did
+        self.time = -1
+        self.newest_rows: list[Row] = []  # the evaluations that came in at this very time
+        self._updates_before = 0  # at the time before this one
+
+    @staticmethod
+    def simulated(experiment: Experiment) -> "Run":
+        executor = make_executor(
+            experiment.config,
+            experiment.task,
+            experiment.federation.data,
+            experiment.shapes.stores,
+            experiment.workload,
+        )
+        return Run(experiment, VirtualClock(experiment.workload), executor, LocalScorer(experiment, executor))
+
+    def move_to(self, time: int) -> None:
+        if time > self.time:
+            self.time, self._updates_before, self.newest_rows = time, self.ledger.updates, []
+
+    def write_events(self) -> None:
+        self.journal.settle(self.executor.reports())
+
+    def start_evaluation(self) -> None:
+        ledger = self.ledger
+        traffic = {"updates": ledger.updates, "bytes_up": ledger.bytes_up, "bytes_down": ledger.bytes_down}
+        steps = ledger.steps + ledger.extra_steps
+        row = {"time": self.time / NANOSECONDS, **traffic, "loss": None, "accuracy": None, "steps": steps}
+        train_loss = self.journal.train_loss()
+        row["train_loss"] = train_loss and train_loss * self.experiment.task.objective.training_loss_unit
+        version = self.clock.coordinator.version, ledger.offers
+        self.scorer.start(row, version)
+        self.watch.evaluating(self.time, ledger.updates, version)
+
+    def add_row(self, row: Row) -> None:
+        self.watch.evaluated(row)
+        self.journal.add_row(row)
+        self.newest_rows.append(row)
+
+    def settle(self, writer: RunWriter | None) -> None:
+        """Called at the start, and once each moment's events have been played."""
+        for part in self.parts:
+            part.settle(writer)
+        if self._best:
+            self._best.consider(self.time, self.ledger.updates)
+
+    def failure(self) -> str | None:
+        return next(filter(None, (part.failure() for part in self.parts)), None)
+
+    def evaluate_last(self) -> Row:
+        """A stop between two evaluations gets a row of its own."""
+        self.write_events()
+        self.scorer.finished(wait=True)
+        self.start_evaluation()
+        last = self.scorer.finished(wait=True)[-1]
+        if not self.journal.rows or self.journal.rows[-1]["time"] != last["time"]:
+            self.journal.add_row(last)
+        return last
+
+    def finish(self, stopped_by: str, wall_seconds: float) -> Result:
+        experiment, journal, objective = self.experiment, self.journal, self.experiment.task.objective
+        for part in self.parts:
+            part.finish()
+        saved = self._choose_model(self.evaluate_last())
+        if self.divergence or journal.refused_every_update:
+            stopped_by = "diverged"
+        final = jax.device_get(experiment.task.start.moved_to(saved.model or self.executor.model()))
+        if experiment.task.sharding and experiment.network.given_sharding:
+            final = experiment.task.put(final)
+        model = TrainedModel(experiment.network, final, objective.encoding, self.config)
+        model = model._of_devices([*map(str, experiment.federation.names)], self.executor.device_states)
+        summary = self.summary(self.failure() or stopped_by, wall_seconds, saved.row) | saved.summary
+        if "auc" in objective.scores and (tally := self.scorer.tally()):
+            summary = closing_scores(tally, objective.encoding) | summary
+        return Result(
+            model, journal.rows, summary, self.config, self.by_device(), _curves=self.curves() | fitted_shapes(model)
+        )
+
+    def _choose_model(self, last: Row) -> _Saved:
+        """Choose the best model, the last one or, if the run has diverged, the last sound one. Sets `divergence`."""
+        watch = self.watch
+        watch.evaluated(last)
+        hopeless = [row for row in self.newest_rows if watch.is_hopeless(row)]
+        self.divergence = watch.problem(hopeless or [*self.journal.rows, last])
+        saved = _Saved(None, last, {})
+        if self._best and (best := self._best.chosen()):
+            saved = _Saved(best, self._scores_of(best, last, "best"), self._best.summary())
+            if watch.is_sound(saved.row):
+                # Overfitting is no failure here: keeping the best model is the remedy for it.
+                if watch.has_overfitted(last) and not (hopeless or self.journal.refused_names()):
+                    self.divergence = None
+                return saved
+            self.divergence = self.divergence or watch.problem([saved.row])
+        if not self.divergence:
+            return saved
+        for model, time, updates in watch.fallbacks():
+            model = self.experiment.task.start.moved_to(model)
+            when = {"kept_time": time / NANOSECONDS, "kept_updates": updates}
+            saved = _Saved(model, self._scores_of(model, last, time), when)
+            if watch.is_sound(saved.row):
+                break
+        return saved
+
+    def _scores_of(self, model: Variables, last: Row, name: Any) -> Row:
+        self.scorer.start(last, version=("kept", name), model=model)
+        return self.scorer.finished(wait=True)[-1]
+
+    def summary(self, stopped_by: str, wall_seconds: float, last: Row) -> dict[str, Any]:
+        """`last` is the newest row of the metrics, with the scores of the model that is saved."""
+        experiment, counts, data = self.experiment, self.journal.counts, self.experiment.federation.data
+        slowest_quarter, its_data = self.scorer.slowest_quarter()
+        trained = jax.tree.leaves(experiment.task.start.trained)
+        given = "given, and dealt out to the devices" if experiment.task.start.differs_by_device else "given"
+        summary = {
+            "method": self.config.method.name,
+            "stopped_by": stopped_by,
+            "trainable_parameters": sum(leaf.size for leaf in trained),
+            "scores": list(experiment.task.objective.scores),
+            **last,
+            "slowest_quarter_accuracy": slowest_quarter,
+            "slowest_quarter_data": its_data,
+            **self.ledger.totals(self.time, self.clock.unfinished(self.time)),
+            **{key: count for key, count in counts.items() if key != "arrivals"},
+            "devices": len(data.sizes),
+            "examples": data.examples,
+            "test_examples": data.test_examples,
+            "unlabelled_rows": data.unlabelled,
+            "group_column": data.encoding.group_column,
+            "positive_class": data.encoding.positive_class,
+            "test_data": "held out of each device's examples" if data.test_is_held_out else given,
+            "accelerators": len(self.executor.accelerators),
+            "wall_seconds": wall_seconds,
+            "format_version": FORMAT_VERSION,
+        }
+        for part in self.parts:
+            summary |= part.summary(self.time)
+        # After the parts, since a served run also counts the rows of the sites that came late.
+        left_out = {data.encoding.lack_of_label: summary["unlabelled_rows"]} | experiment.lines_left_out
+        used = summary["examples"]
+        if experiment.documents is not None:  # the examples are windows, which cut across the lines of a file
+            summary["documents"] = used = experiment.documents
+        summary["rows_read"] = used + sum(left_out.values())
+        summary["rows_left_out"] = {reason: count for reason, count in left_out.items() if count}
+        return summary
+
+    def by_device(self) -> list[Row]:
+        rows = device_rows(self.experiment, self.ledger.steps_by_device(), self.scorer.by_device())
+        columns = {name: cells for part in self.parts for name, cells in part.by_device(self.time).items()}
+        return [row | {name: cells[device] for name, cells in columns.items()} for device, row in enumerate(rows)]
+
+    def curves(self) -> dict[str, Any]:
+        tally, tables = self.scorer.tally(), self.experiment.federation.data.life_tables
+        found = curves(tally, self.experiment.task.objective.encoding) if tally else {}
+        return found | ({"kaplan_meier": {"all": kaplan_meier(tables)}} if tables else {})
+
+    def try_saving(self, folder: RunFolder) -> None:
+        task = self.experiment.task
+        try_saving(folder, task.start.collections(), task.objective.encoding)
+
+    def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Named arrays and a JSON document."""
+        self.write_events()
+        arrays, executor = self.executor.state()
+        require_fetched(self.experiment.task.on_disk, [one for one in arrays.values() if isinstance(one, jax.Array)])
+        document = {key: value for part in self.parts for key, value in part.state().items()}
+        if self._best:
+            more_arrays, document["best_model"] = self._best.state()
+            arrays |= more_arrays
+        more_arrays, document["sound_model"] = self.watch.state()
+        arrays |= more_arrays
+        return arrays, document | {
+            "time": self.time,
+            "updates_before": self._updates_before,
+            "newest_rows": list(self.newest_rows),
+            "executor": executor,
+            "schedule": self.clock.state(),
+            "ledger": self.ledger.state(),
+            "journal": self.journal.state(),
+        }
+
+    def restore(self, arrays: dict[str, Any], document: dict[str, Any]) -> None:
+        self.time, self._updates_before = document["time"], document["updates_before"]
+        self.newest_rows = document["newest_rows"]
+        if passed := limit_reached(self.config.stop, self.time - 1, self._updates_before):
+            raise InputError(
+                f"stop.{passed}: the run is past that already, at {self.time / NANOSECONDS:g} s and "
+                f"{document['ledger']['updates']} updates. Give a later stop, or another --out."
+            )
+        self.executor.restore(arrays, document["executor"])
+        self.clock.restore(document["schedule"])
+        self.ledger.restore(document["ledger"])
+        self.journal.restore(document["journal"])
+        for part in self.parts:
+            part.restore(document)
+        if self._best:
+            self._best.restore(arrays, document["best_model"])
+        self.watch.restore(arrays, document.get("sound_model"), self.time, self.ledger.updates)

@@ -1,0 +1,114 @@
+"""A served run in progress: sites that come late, what each is doing, and a report that stays fresh."""
+
+import copy
+import logging
+import threading
+import time
+from typing import Any
+
+from fedjax_ssp.deploy.dispatcher import Dispatcher
+from fedjax_ssp.deploy.scorer import DeviceScorer
+from fedjax_ssp.errors import InputError, RunError
+from fedjax_ssp.features.run_part import RunPart
+from fedjax_ssp.report.writing import write_live_report
+from fedjax_ssp.run.state import Run
+from fedjax_ssp.schedule.events import NANOSECONDS
+from fedjax_ssp.schedule.workload import steps_at_speed
+from fedjax_ssp.setup.workload import job_steps
+from fedjax_ssp.sites.coordinator.pool import RosterChanged, SitePool
+from fedjax_ssp.sites.coordinator.roster import Roster
+from fedjax_ssp.storage.writer import RunWriter
+
+_STATES = ("training", "held", "waiting", "out of budget", "gone")
+_STATUS_SECONDS, _FIRST_REPORT_SECONDS, _REPORT_SECONDS = 5, 3, 10
+_MAX_SHARE_FOR_REPORTS = 0.1  # of the time
+_MAX_NAMES = 12
+_log = logging.getLogger(__name__)
+
+
+class Progress(RunPart):
+    def __init__(self, run: Run[Dispatcher], pool: SitePool, roster: Roster) -> None:
+        self._run, self._pool, self._roster = run, pool, roster
+        self._status_due, self._report_due = 0.0, time.monotonic() + _FIRST_REPORT_SECONDS
+        self._reporter: threading.Thread | None = None
+        pool.watch_arrivals(self._admit)
+
+    def _admit(self, device: int, prepared: dict[str, Any]) -> None:
+        run = self._run
+        run.clock.speeds.expect(device, prepared["step_time"])
+        work, data = run.experiment.workload, run.experiment.federation.data
+        if not work.sizes[device]:
+            work.sizes[device] = data.sizes[device] = self._roster.sizes()[device]
+            work.steps[device] = job_steps(run.config.local, work.sizes[device])
+            if work.pace.steps_by_speed:
+                work.steps[device] = steps_at_speed(work.steps[device], prepared["step_time"], min(work.step_time))
+            run.population_shares[:] = data.shares()
+
+    def settle(self, writer: RunWriter | None) -> None:
+        assert writer
+        self._roster.note_model([])
+        self._roster.save(writer.folder)
+        if len(self._roster.names) > len(self._run.experiment.federation.names):
+            writer.save_or_stop()
+            self.finish()
+            raise RosterChanged
+        if self._run.time >= 0 and time.monotonic() >= self._status_due:
+            self._status_due = time.monotonic() + _STATUS_SECONDS
+            self._show_states()
+        if self._run.journal.rows and time.monotonic() >= self._report_due:
+            self._start_report(writer)
+
+    def states(self) -> dict[str, str]:
+        def state(device: int) -> str:
+            if self._run.clock.budget.is_spent(device) and device not in self._pool.away:
+                return "out of budget"
+            if device not in self._pool.away:
+                return self._run.clock.doing(device)
+            has_come = self._run.experiment.workload.sizes[device] or self._pool.is_revoked(device)
+            return "gone" if has_come and device not in self._pool.starting else "waiting"
+
+        return {str(name): state(device) for device, name in enumerate(self._run.experiment.federation.names)}
+
+    def _show_states(self) -> None:
+        states, parts = self.states(), []
+        for state in _STATES:
+            if names := [name for name in states if states[name] == state]:
+                parts.append(f"{state}: {', '.join(names) if len(names) <= _MAX_NAMES else f'{len(names)} sites'}")
+        _log.info(
+            "%.0f s, %s updates; %s", self._run.time / NANOSECONDS, f"{self._run.ledger.updates:,}", "; ".join(parts)
+        )
+
+    def _start_report(self, writer: RunWriter) -> None:
+        """It is drawn in a thread, so that no site waits for it."""
+        self._run.write_events()
+        self._run.journal.flush()
+        rows, states, started = list(self._run.journal.rows), self.states(), time.monotonic()
+        summary = copy.deepcopy(self._run.summary("running", writer.wall_seconds(), rows[-1]))
+        logs = {"summary": summary, "metrics": rows, "by_device": self._run.by_device(), "curves": self._run.curves()}
+
+        def write() -> None:
+            try:
+                write_live_report(writer.folder, logs, states)
+            except (InputError, RunError, OSError, ValueError) as error:
+                _log.warning("The report could not be refreshed: %s", error)
+            self._report_due = started + max(_REPORT_SECONDS, (time.monotonic() - started) / _MAX_SHARE_FOR_REPORTS)
+
+        self._report_due, self._reporter = float("inf"), threading.Thread(target=write)
+        self._reporter.start()
+
+    def finish(self) -> None:
+        if self._reporter:
+            self._reporter.join()
+
+    def summary(self, time: int) -> dict[str, Any]:
+        scorer = self._run.scorer
+        assert isinstance(scorer, DeviceScorer)
+        told = self._roster.summaries.values()
+        return {
+            "absent_sites": [name for name in self._roster.names if name not in self._roster.summaries],
+            "examples": sum(one.examples for one in told),
+            "test_examples": sum(one.evaluated_examples for one in told),
+            "unlabelled_rows": sum(one.unlabelled for one in told),
+            "counts_rounded": any(one.rounding > 1 for one in told),
+            "sites_without_scores": scorer.without_scores(),
+        }

@@ -1,0 +1,108 @@
+"""The studies that a site has met, each in a folder `studies/HASH`, and what was decided on them."""
+
+import datetime
+import hashlib
+import json
+import shlex
+from pathlib import Path
+from typing import Literal
+
+import filelock
+from pydantic import BaseModel, Field
+
+from fedjax_ssp.config import Config, flatten
+from fedjax_ssp.config.added_keys import unset_added_keys
+from fedjax_ssp.disclosure import allowance
+from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.features import UNSENT_KEYS
+from fedjax_ssp.inputs.text import printable
+from fedjax_ssp.net.trust.certificates import private_folder, write_private
+from fedjax_ssp.sites.site.audit import AuditLog, os_user
+from fedjax_ssp.sites.site.policy_file import Kind
+from fedjax_ssp.storage.folder import writing
+
+State = Literal["waiting", "approved", "refused"]
+# These change nothing of what a site tells, or follow from the number of sites and their speeds.
+_NOT_HASHED = (
+    *("stop.", "runtime.", "checkpoint.", "compare.", "fleet.", "eval.every", "eval.tensorboard"),
+    *("data.devices", "data.accept_differences", "method.offer_every", *UNSENT_KEYS),
+)
+
+
+class Study(BaseModel):
+    format_version: Literal[1] = 1
+    hash: str
+    kind: Kind
+    words: str
+    concerns: list[str] = []  # why it cannot be approved automatically
+    state: State = "waiting"
+    by_officer: bool = False  # whether a person decided, who was shown the concerns
+    met: datetime.datetime = Field(default_factory=lambda: datetime.datetime.now(datetime.UTC))
+
+    def shown(self) -> str:
+        """Return the study as it is shown to whoever decides on it, with no control characters."""
+        lines = [f"Study {self.hash[:8]}, {self.state}"]
+        if self.concerns:
+            lines.append("  Why it cannot be approved automatically:")
+            lines += [f"    {concern}" for concern in self.concerns]
+        return "\n".join(map(printable, [*lines, *self.words.split("\n")]))
+
+
+def study_hash(config: Config, *more: str | None) -> str:
+    unset = unset_added_keys(config)
+    keys = {
+        key: value for key, value in flatten(config).items() if not key.startswith(_NOT_HASHED) and key not in unset
+    }
+    return hashlib.sha256(json.dumps([keys, more], sort_keys=True).encode()).hexdigest()[:40]
+
+
+class Studies:
+    def __init__(self, keys: Path, log: AuditLog) -> None:
+        self.folder, self._log = keys / "studies", log
+
+    def find(self, name: str) -> Study | None:
+        if not (path := self.folder / name / "study.json").exists():
+            return None
+        with blaming(f"{path}: damaged"):
+            return Study.model_validate_json(path.read_bytes())
+
+    def every(self) -> list[Study]:
+        found = (self.find(path.parent.name) for path in self.folder.glob("*/study.json"))
+        return sorted(filter(None, found), key=lambda study: study.met)
+
+    def waiting(self) -> list[Study]:
+        return [study for study in self.every() if study.state == "waiting"]
+
+    def choose(self, beginning: str | None) -> Study:
+        """By the beginning of its hash, or else the only one that waits."""
+        found = [one for one in self.every() if one.hash.startswith(beginning.lower())] if beginning else self.waiting()
+        if not found:
+            raise InputError(
+                f"STUDY: this site has met none called {beginning}" if beginning else "no study is waiting"
+            )
+        if len(found) > 1:
+            names = ", ".join(f"{one.hash[: len(beginning or '') + 8]} ({one.kind})" for one in found)
+            raise InputError(f"STUDY: name one of {names}. --list shows them.")
+        return found[0]
+
+    def save(self, study: Study) -> None:
+        private_folder(self.folder / study.hash)
+        with writing(self.folder):
+            write_private(self.folder / study.hash / "study.json", study.model_dump_json(indent=2).encode())
+
+    def decide(self, study: Study, state: State, decider: str, by_officer: bool = True) -> Study:
+        """Store and log a decision. An approval never overwrites a refusal that was made since `study` was read."""
+        with writing(self.folder), filelock.FileLock(self.folder / ".lock", mode=0o600):
+            stored = self.find(study.hash)
+            if stored and stored.state == "refused" and study.state != "refused":
+                return stored
+            decided = study.model_copy(update={"state": state, "by_officer": by_officer})
+            if by_officer and state == "approved":  # which covers as many questions again
+                (self.folder / study.hash / allowance.FILE).unlink(missing_ok=True)
+            self._log.record(state, study=study.hash, decider=decider, **os_user())
+            self.save(decided)
+        return decided
+
+    def command_for(self, study: Study) -> str:
+        """Return the command line that approves the study."""
+        return f"fedjax-ssp approve {study.hash[:8]} --keys {shlex.quote(str(self.folder.parent))}"

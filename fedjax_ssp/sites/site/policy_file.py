@@ -1,0 +1,148 @@
+"""`policy.toml`: a site's policy, kept beside its keys. Its own flags write to it, and nothing else does."""
+
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+import tomli_w
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from fedjax_ssp.config import Config, DataConfig
+from fedjax_ssp.config.problems import describe
+from fedjax_ssp.config.schema import Texts
+from fedjax_ssp.data.tables.consent import FEWEST_PEOPLE, Consent
+from fedjax_ssp.data.tables.translation import Translation
+from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.inputs.text import column_name, column_names, read_text
+from fedjax_ssp.net.trust.certificates import write_private
+from fedjax_ssp.storage.folder import writing
+
+FILE = "policy.toml"
+_HEADING = (
+    "# This site's policy. A flag of `fedjax-ssp join` or `policy` sets its entry. To lift it, delete its line.\n"
+)
+_NOT_PINNED = {"source", "test", "devices"}
+_GROWING = ("allowed", "allowed_columns", "classes", "forbidden_columns")
+
+Kind = Literal["describe", "newton", "train", "evaluate"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+Code = Annotated[str, BeforeValidator(str)]
+Unit = Annotated[
+    list[float], Field(min_length=1, max_length=2), BeforeValidator(lambda one: one if isinstance(one, list) else [one])
+]
+
+
+class PolicyFile(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    format_version: Literal[1] = 1
+    allowed: Texts = []  # code and pretrained models
+    allowed_columns: Texts = []
+    group_column: str | None = None
+    classes: Texts = []
+    forbidden_columns: Texts = []
+    only_columns: Texts = []
+    smallest_cell: Annotated[int, Field(ge=FEWEST_PEOPLE)] = FEWEST_PEOPLE
+    studies: list[Kind] = list(KINDS)
+    auto_approved: list[Kind] = []
+    allow_small_cells: bool = False  # whether a regression may be approved automatically despite rare levels
+    data: DataConfig | None = None  # how the table must be read
+    names: dict[str, str] = {}  # these three are a `Translation`'s
+    codes: dict[str, dict[str, Code]] = {}
+    units: dict[str, Unit] = {}
+
+    @classmethod
+    def read(cls, keys: Path) -> Self:
+        if not (path := keys / FILE).exists():
+            return cls()
+        with blaming(f"{path}: not valid TOML"):
+            saved = tomllib.loads(read_text(path))
+        cls._refuse_misplaced_keys(saved, path)
+        try:
+            return cls(**saved)
+        except ValidationError as error:
+            raise InputError(f"{path}: {describe(error.errors()[0], cls.model_fields)}") from None
+
+    @classmethod
+    def _refuse_misplaced_keys(cls, saved: dict[str, Any], path: Path) -> None:
+        """In TOML, a line that is added at the end of the file belongs to the last table, where it is no rule."""
+        codes = saved.get("codes")
+        tables = {name: saved.get(name) for name in ("names", "units", "codes")}
+        if isinstance(codes, dict):
+            tables |= {f"codes.{column}": table for column, table in codes.items()}
+        for heading, table in tables.items():
+            if not isinstance(table, dict):
+                continue
+            for key, value in table.items():
+                if cls._is_rule(key, value, heading):
+                    raise InputError(
+                        f"{path}: {key} is under [{heading}], where it is no rule. "
+                        "Move its line above the first table, or under [data] if it is a key of that section."
+                    )
+
+    @classmethod
+    def _is_rule(cls, key: str, value: Any, heading: str) -> bool:
+        """A column or a code may be called `studies` or `account`, so for keys of one word the value decides."""
+        if isinstance(value, dict):
+            return heading != "codes"
+        if isinstance(value, list) and heading != "units":
+            return True
+        if key == "account":
+            return isinstance(value, str) and Path(value).name != value
+        return "_" in key and (key in cls.model_fields or key in DataConfig.model_fields)
+
+    def require_keys_in_place(self, keys: Path) -> None:
+        """Refuse a policy that could not be read again once it is written."""
+        self._refuse_misplaced_keys(self.model_dump(), keys / FILE)
+
+    def entries(self) -> dict[str, Any]:
+        """Return every entry as JSON. Of `data`, only the keys that are set are rules."""
+        data = self.data and self.data.model_dump(mode="json", exclude_unset=True)
+        return self.model_dump(mode="json") | {"data": data}
+
+    def write(self, keys: Path) -> None:
+        entries = self.model_dump(exclude_unset=True, exclude_none=True) | {"format_version": self.format_version}
+        with writing(keys / FILE):
+            write_private(keys / FILE, (_HEADING + tomli_w.dumps(entries)).encode())
+
+    def updated(self, given: "PolicyFile") -> Self:
+        """With the entries that `given` sets. Lists of names grow, and so does the translation."""
+        entries, new = self.model_dump(exclude_unset=True), given.model_dump(exclude_unset=True)
+        longer: dict[str, Any] = {
+            name: [*dict.fromkeys(entries.get(name, []) + new[name])] for name in _GROWING if name in new
+        }
+        longer |= {name: entries.get(name, {}) | new[name] for name in ("names", "units") if name in new}
+        if "codes" in new:
+            longer["codes"] = self.codes | {name: self.codes.get(name, {}) | own for name, own in given.codes.items()}
+        return type(self)(**entries | new | longer)
+
+    def consent(self) -> Consent:
+        """A column may be named as the site does, or as the study does."""
+        names = {column_name(ours): column_name(theirs) for ours, theirs in self.names.items()}
+
+        def in_study(columns: Iterable[str | None]) -> list[str]:
+            return [names.get(name, name) for name in column_names(columns)]
+
+        own = self.data or DataConfig()
+        named = [own.label_column] * ("label_column" in own.model_fields_set) + [own.text_column, own.time_column]
+        codes = dict(zip(in_study(self.codes), self.codes.values(), strict=True))
+        translation = Translation(names, codes, dict(zip(in_study(self.units), self.units.values(), strict=True)))
+        return Consent(
+            in_study([*self.allowed_columns, *own.categories, *named]),
+            next(iter(in_study([self.group_column or own.group_column])), None),
+            self.classes,
+            in_study([*own.ignore_columns, *self.forbidden_columns]),
+            bool(own.columns),
+            in_study(self.forbidden_columns),
+            in_study(self.only_columns),
+            translation,
+        )
+
+
+def entries_in(own: Config) -> dict[str, Any]:
+    """What a site's own config file sets."""
+    label = column_name(own.data.label_column)
+    public = {column_name(name): values for name, values in own.privacy.public.items()}
+    data = own.data.model_dump(exclude_unset=True, exclude=_NOT_PINNED)
+    return ({"data": data} if data else {}) | ({"classes": public[label]} if label in public else {})
