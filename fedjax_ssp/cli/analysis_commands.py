@@ -12,7 +12,7 @@ from fedjax_ssp.storage.folder import RunFolder, finite_or_none
 from fedjax_ssp.storage.saved_model import load_model
 
 if TYPE_CHECKING:
-    pass
+    from fedjax_ssp.sites.coordinator.analyses import ServerAddress
 
 _MAX_FINDINGS = 40
 
