@@ -6,7 +6,7 @@ So a key in this list counts in a hash only when it is set. Every new key belong
 
 from fedjax_ssp.config.whole import Config, flatten
 
-_ADDED_KEYS = ("data.levels",)
+_ADDED_KEYS = ("data.levels", "model.family")
 
 
 def unset_added_keys(config: Config) -> list[str]:

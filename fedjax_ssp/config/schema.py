@@ -210,6 +210,8 @@ class ModelConfig(Section):
     """Rank of the pretrained model's adapters; 0 trains the head alone."""
     start_from: str | None = None
     """A run folder whose final model gives the first parameters."""
+    family: str | None = None
+    """Under newton, the kind of regression, such as logistic or poisson. Default: chosen from the label."""
     ridge: NonNegative | None = None
     """Under newton, the penalty on the coefficients: 1 / C of scikit-learn. Default: 0, or 1 with data.bins."""
     reference: Annotated[dict[str, str], BeforeValidator(_with_text_values)] = {}

@@ -112,7 +112,7 @@ def choose_method(config: Config, own: UserCode, earlier: Earlier) -> tuple[Conf
     config = with_method_defaults(with_revisions(config, earlier), own, earlier)
     pace = own.pace(config)
     own.refuse_conflicts(config)
-    for key in (key for key in ("ridge", "reference", "missing_values") if getattr(config.model, key)):
+    for key in (key for key in ("family", "ridge", "reference", "missing_values") if getattr(config.model, key)):
         raise InputError(f"model.{key}: is for method.name = newton")
     return with_keys(config, {"method.name": own.method_name()}) if own.method else config, pace
 

@@ -74,6 +74,7 @@ OTHER_VALUES = {
     "model.lora_targets": ["down_proj"],
     "model.lora_rank": 2,
     "model.start_from": "earlier_run",
+    "model.family": "poisson",
     "model.ridge": 3.0,
     "model.reference": {"ward": "lung"},
     "model.missing_values": "mark",

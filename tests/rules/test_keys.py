@@ -133,7 +133,7 @@ def test_every_key_has_another_value_and_a_run_that_must_obey_it():
     assert sorted(OTHER_VALUES) == sorted(KEYS)
     assert not [key for key in KEYS if OTHER_VALUES[key] == defaults[key]]
     obeyed = {key for run in RUNS.values() for key in matching(run.obeyed, matching(run.changed))}
-    of_newton = matching("model.ridge model.reference model.missing_values")
+    of_newton = matching("model.family model.ridge model.reference model.missing_values")
     assert not set(KEYS) - {*obeyed, *of_newton, *excepted("train"), *OBEYED_IN_OTHER_TESTS}
 
 
@@ -192,7 +192,9 @@ def described(keys):
 @among_inputs
 def test_newton():
     keys = NEWTON | {"model.ridge": 1.0}  # under which the scale of the columns matters
-    must_obey = matching("model.ridge model.reference model.missing_values runtime.sites data.levels data.features")
+    must_obey = matching(
+        "model.family model.ridge model.reference model.missing_values runtime.sites data.levels data.features"
+    )
     assert faults_in(verdicts(keys, all_but("newton"), fitted), must_obey) == {}
     unnamed = keys | {"data.source": "held_out.csv", "data.devices": 4, "data.time_column": "days"}
     assert (
