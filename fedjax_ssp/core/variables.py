@@ -49,6 +49,10 @@ class Variables(NamedTuple):
         """What differs by device gets a row for each."""
         return self._replace(personal=states(lambda state: state.personal))
 
+    def with_personal_row(self, device: Any) -> "Variables":
+        """Return the model of one device, where `personal` has a row for every device."""
+        return self._replace(personal=jax.tree.map(lambda leaf: leaf[device], self.personal))
+
     def row(self, device: Any) -> "Variables":
         """Undo `on_all`."""
         return self._replace(personal=jax.tree.map(lambda leaf: leaf[device], self.personal))

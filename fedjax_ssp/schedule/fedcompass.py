@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from fedjax_ssp.schedule import events as ev
-from fedjax_ssp.schedule.coordinator import Coordinator
+from fedjax_ssp.schedule.scheduler import Scheduler
 
 _NEWEST_JOB_WEIGHT, _LATEST = 0.9, 1.5
 
@@ -25,7 +25,7 @@ class Group:
     arrived: list[Any] = field(default_factory=list)  # device, share and the server's version at the download
 
 
-class GroupCoordinator(Coordinator):
+class FedCompassScheduler(Scheduler):
     def __init__(self, fewest_steps: Sequence[int], *arguments: Any) -> None:
         super().__init__(*arguments)
         self._fewest = fewest_steps

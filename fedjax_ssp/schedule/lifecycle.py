@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, Protocol
 
 from fedjax_ssp.schedule import events as ev
 from fedjax_ssp.schedule.budget import Budget
-from fedjax_ssp.schedule.coordinator import Coordinator
 from fedjax_ssp.schedule.draws import jittered
-from fedjax_ssp.schedule.fedcompass import GroupCoordinator
-from fedjax_ssp.schedule.sums import SumCoordinator
+from fedjax_ssp.schedule.fedcompass import FedCompassScheduler
+from fedjax_ssp.schedule.scheduler import Scheduler
+from fedjax_ssp.schedule.secure_sums import SecureSumScheduler
 from fedjax_ssp.schedule.workload import Workload
 
 
@@ -40,9 +40,9 @@ class Lifecycle(ABC):
 
     def __init__(self, workload: Workload) -> None:
         rules = self, workload.pace, workload.sizes, workload.slots, workload.turn, workload.seed, workload.balances
-        self.coordinator = GroupCoordinator(workload.steps, *rules) if workload.pace.step_range else Coordinator(*rules)
+        self.scheduler = FedCompassScheduler(workload.steps, *rules) if workload.pace.step_range else Scheduler(*rules)
         if workload.sum_rule:
-            self.coordinator = SumCoordinator(workload.sum_rule, *rules)
+            self.scheduler = SecureSumScheduler(workload.sum_rule, *rules)
         self.budget = Budget(workload.caps, workload.caps_count_steps, workload.pace.judge == "device")
         self._retired = {device for device, cap in enumerate(workload.caps or ()) if not cap}
         self._idle_since: dict[int, int] = {}  # the devices that the open sum or their budget keeps from a job
@@ -56,7 +56,11 @@ class Lifecycle(ABC):
         self._with_copy: set[int] = set()  # the devices that are known to have the model of their last arrival
         self._deadline_version, self._round_ends = -1, 0
 
-    # What the coordinator orders.
+    @property
+    def coordinator(self) -> Scheduler:
+        return self.scheduler
+
+    # What the scheduler orders.
 
     def emit(self, event: ev.Event) -> None:
         self._events.append(event)
@@ -95,28 +99,28 @@ class Lifecycle(ABC):
     def _start(self, device: int) -> None:
         if not self._may_start(device):
             return
-        coordinator, extra_steps = self.coordinator, self._extra_steps.pop(device, 0)
+        scheduler, extra_steps = self.scheduler, self._extra_steps.pop(device, 0)
         self._job_since[device] = self.now
         if extra_steps and self._work.hold.sends_offer:
-            self.emit(ev.Offer(self.now, device, coordinator.iteration(device), coordinator.share(device), extra_steps))
+            self.emit(ev.Offer(self.now, device, scheduler.iteration(device), scheduler.share(device), extra_steps))
             self._time_offer(device)
             return
-        if self._work.pace.deadline is not None and self._deadline_version != coordinator.version:
-            self._deadline_version = coordinator.version
+        if self._work.pace.deadline is not None and self._deadline_version != scheduler.version:
+            self._deadline_version = scheduler.version
             self._round_ends = self.now + ev.nanoseconds(self._work.pace.deadline)
             self.set_deadline(self._round_ends)
-        if is_extra := device in coordinator.gate.held:
+        if is_extra := device in scheduler.gate.held:
             self._extra_jobs.add(device)
         steps = self._work.hold.extra_job_steps if is_extra else self._regular_steps(device)
         steps = min(steps, self.budget.steps_left(device, compares=is_extra or extra_steps > 0))
-        self._time_job(coordinator.download(device, steps, extra_steps, device in self._with_copy, is_extra))
+        self._time_job(scheduler.download(device, steps, extra_steps, device in self._with_copy, is_extra))
 
     def _may_start(self, device: int) -> bool:
         if self.budget.is_spent(device):
             self._retire(device)
             return False
-        is_extra = device in self.coordinator.gate.held
-        if self.coordinator.has_room(device, is_extra) and self.budget.steps_left(device, compares=is_extra):
+        is_extra = device in self.scheduler.gate.held
+        if self.scheduler.has_room(device, is_extra) and self.budget.steps_left(device, compares=is_extra):
             self._end_idling(device)
             return True
         if device not in self._idle_since:
@@ -130,7 +134,7 @@ class Lifecycle(ABC):
 
     def _retire(self, device: int) -> None:
         self._retired.add(device)
-        self.coordinator.leave(device)
+        self.scheduler.leave(device)
 
     def _most_extra_steps(self, device: int) -> int:
         """The budget must still pay for the job that sends them."""
@@ -140,10 +144,10 @@ class Lifecycle(ABC):
     def _why_nothing_happens(self) -> str:
         if self._retired:
             return self._work.out_of_budget
-        return "too_few" if self.coordinator.gate.clocks else "deserted"
+        return "too_few" if self.scheduler.gate.clocks else "deserted"
 
     def _regular_steps(self, device: int) -> int:
-        work, steps = self._work, self.coordinator.steps(device, self._work.steps[device])
+        work, steps = self._work, self.scheduler.steps(device, self._work.steps[device])
         if not work.partial_work:
             return steps
         left = self._round_ends - self.now - self._download_time(device) - work.upload_time[device]
@@ -158,10 +162,10 @@ class Lifecycle(ABC):
             self._with_copy.add(device)
         if device in self._extra_jobs:
             self._extra_jobs.remove(device)
-            self.coordinator.arrive_extra(device, spans)
+            self.scheduler.arrive_extra(device, spans)
             self._start_soon(device)
         else:
-            self.coordinator.arrive(device, spans)
+            self.scheduler.arrive(device, spans)
         if self.budget.is_spent(device):
             self._retire(device)
 
@@ -200,7 +204,7 @@ class Lifecycle(ABC):
 
     def _step_time(self, device: int, ahead: int = 0) -> int:
         """In the device's last job and the hold after it, or in a later one."""
-        work, iteration = self._work, self.coordinator.iteration(device) - 1 + ahead
+        work, iteration = self._work, self.scheduler.iteration(device) - 1 + ahead
         return jittered(work.step_time[device], work.jitter, work.seed, device, iteration)
 
     # What a clock provides.
@@ -242,7 +246,7 @@ class Lifecycle(ABC):
 
     def state(self) -> dict[str, Any]:
         return {
-            "coordinator": self.coordinator.state(),
+            "coordinator": self.scheduler.state(),
             "now": self.now,
             "held_since": list(self._held_since.items()),
             "extra_jobs": sorted(self._extra_jobs),
@@ -255,7 +259,7 @@ class Lifecycle(ABC):
         } | self.budget.state()
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.coordinator.restore(state["coordinator"])
+        self.scheduler.restore(state["coordinator"])
         self.now, self._held_since = state["now"], dict(state["held_since"])
         self._extra_jobs, self._with_copy = set(state["extra_jobs"]), set(state["with_copy"])
         self._round_ends = state["round_ends"]

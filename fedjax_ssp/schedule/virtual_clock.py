@@ -41,7 +41,7 @@ class VirtualClock(Lifecycle):
             next_evaluation = None if every is None else (time // every + 1) * every
             time = min((option for option in (next_event, next_evaluation, limit) if option is not None), default=0)
             events = self._run_instant() if time == next_event else []
-            reason = limit_reached(stop, time, self.coordinator.updates)
+            reason = limit_reached(stop, time, self.scheduler.updates)
             yield Moment(time, events, time == next_evaluation, reason)
             if reason:
                 return
@@ -61,7 +61,7 @@ class VirtualClock(Lifecycle):
                 if device not in self._jobs:  # a held device may be let go in the instant of its next extra job
                     self._start(device)
             elif order == _WEIGHING:
-                self.coordinator.weigh(device)
+                self.scheduler.weigh(device)
             elif order < _ARRIVAL:
                 self._pass_server_link(order, device)
             elif order == _ARRIVAL:
@@ -69,11 +69,11 @@ class VirtualClock(Lifecycle):
                 self._arrived(device, spans) if spans.training else self._offer_arrived(device)
             elif order == _SEATING:
                 self._seating_queued = False
-                self.coordinator.seat()
+                self.scheduler.seat()
             elif order == _DEADLINE:
-                self.coordinator.pass_deadline()
+                self.scheduler.pass_deadline()
             else:
-                (self.coordinator.join if order == _JOIN else self.coordinator.leave)(device)
+                (self.scheduler.join if order == _JOIN else self.scheduler.leave)(device)
                 self._queue_switch(device, ticket + 1)
         return self._events
 
@@ -164,7 +164,7 @@ class VirtualClock(Lifecycle):
             return ticket != self._tickets[device]
         if order in (_DEPARTURE, _JOIN):
             return device in self._retired
-        return order == _DEADLINE and self.coordinator.is_void(ticket)
+        return order == _DEADLINE and self.scheduler.is_void(ticket)
 
     def state(self) -> dict[str, Any]:
         """Valid between instants."""

@@ -55,6 +55,9 @@ class Executor(Protocol):
     def model(self) -> Variables:
         """The global model as it is scored and saved, valid until the next call."""
 
+    def personal_weights(self) -> PyTree:
+        """Return the personal weights (`model.personal`) with a row for each device, or None if they stay remote."""
+
     def device_states(self, part: Callable[[DeviceState], PyTree]) -> PyTree:
         """That part of them, with a row for each device."""
 

@@ -89,6 +89,9 @@ class LocalServer:
     def model(self) -> Variables:
         return evaluated_model(self._task, self._state, self._constants.frozen)
 
+    def personal_weights(self) -> PyTree:
+        return self.device_states(lambda state: state.personal)
+
     def device_states(self, part: Callable[[DeviceState], PyTree]) -> PyTree:
         rows = [part(self._stored("state", device)) for device in range(self._task.devices)]
         return jax.tree.map(lambda *leaves: np.stack(leaves), *rows)

@@ -162,6 +162,9 @@ class MeshExecutor:
         self._serve()
         return evaluated_model(self._task, self._stores.server, self._constants.frozen)
 
+    def personal_weights(self) -> PyTree:
+        return self.device_states(lambda state: state.personal)
+
     def device_states(self, part: Callable[[DeviceState], PyTree]) -> PyTree:
         self._serve()
         whole = jax.device_get(self._programs.whole(part(self._stores.state)))

@@ -101,7 +101,7 @@ def test_time_never_goes_back_and_the_lead_never_passes_the_threshold(world):
             case ev.Arrival() | ev.OfferArrival() | ev.Drop():
                 busy.remove(event.device)
                 clocks[event.device] += isinstance(event, ev.Arrival) and not event.extra
-        assert len(clocks) <= running.coordinator.slots
+        assert len(clocks) <= running.scheduler.slots
         if pace.threshold and clocks:
             assert max(clocks.values()) - min(clocks.values()) <= pace.threshold
 

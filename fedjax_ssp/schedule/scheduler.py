@@ -40,7 +40,7 @@ class Devices(Protocol):
         """Call `seat` once this instant's departures and joins are over."""
 
 
-class Coordinator:
+class Scheduler:
     def __init__(
         self, devices: Devices, pace: Pace, sizes: Sequence[int], slots: int, turn: int, seed: int, balances: bool
     ) -> None:

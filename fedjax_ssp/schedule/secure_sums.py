@@ -4,11 +4,11 @@ from collections import Counter
 from typing import Any
 
 from fedjax_ssp.schedule import events as ev
-from fedjax_ssp.schedule.coordinator import Coordinator
+from fedjax_ssp.schedule.scheduler import Scheduler
 from fedjax_ssp.schedule.workload import SumRule
 
 
-class SumCoordinator(Coordinator):
+class SecureSumScheduler(Scheduler):
     """Only a regular update makes its device count. An extra one may be zeros, and the server is told when it is."""
 
     def __init__(self, rule: SumRule, *arguments: Any) -> None:
