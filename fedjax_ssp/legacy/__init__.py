@@ -1,0 +1,1 @@
+"""Opens what earlier releases wrote, and imitates how they read their data."""
