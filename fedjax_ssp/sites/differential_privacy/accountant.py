@@ -1,11 +1,9 @@
 """Charges a site's count and its steps under DP-SGD to its account."""
 
-import hashlib
 import logging
 from collections.abc import Callable
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.config.added_keys import unset_added_keys
 from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.tables.summaries import Summary
 from fedjax_ssp.deploy.worker import Answer, Worker
@@ -30,8 +28,7 @@ class PrivacyAccountant(Guard):
         return PrivacyAccountant(account, config, run) if config.privacy.level == "example" else None
 
     def told(self, people: int, table: Callable[[], str]) -> int:
-        subject = _reading_of(self._config) + table()
-        return self._account.noised_count(hashlib.sha256(subject.encode()).hexdigest(), self._keys, people)
+        return self._account.noised_count(table(), self._keys, people)
 
     def opened(self, summary: Summary) -> None:
         local, examples = self._config.local, summary.training_examples
@@ -51,13 +48,3 @@ class PrivacyAccountant(Guard):
     def settled(self) -> Answer:
         self._account.save()
         return {"epsilon": self._account.epsilon(self._keys.delta)}
-
-
-def _reading_of(config: Config) -> str:
-    """A hash of all that decides what a site tells about its table."""
-    left_out = {"data": {"devices", "accept_differences"}}
-    for key in unset_added_keys(config):
-        section, name = key.split(".")
-        left_out.setdefault(section, set()).add(name)
-    keys = config.model_dump_json(include={"data", "seed", "privacy"}, exclude=left_out)
-    return hashlib.sha256(keys.encode()).hexdigest()

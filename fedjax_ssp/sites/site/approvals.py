@@ -1,8 +1,6 @@
 """The studies that a site has met, each in a folder `studies/HASH`, and what was decided on them."""
 
 import datetime
-import hashlib
-import json
 import shlex
 from pathlib import Path
 from typing import Literal
@@ -10,11 +8,8 @@ from typing import Literal
 import filelock
 from pydantic import BaseModel, Field
 
-from fedjax_ssp.config import Config, flatten
-from fedjax_ssp.config.added_keys import unset_added_keys
 from fedjax_ssp.disclosure import allowance
 from fedjax_ssp.errors import InputError, blaming
-from fedjax_ssp.features import UNSENT_KEYS
 from fedjax_ssp.inputs.text import printable
 from fedjax_ssp.net.trust.certificates import private_folder, write_private
 from fedjax_ssp.sites.site.audit import AuditLog, os_user
@@ -22,11 +17,6 @@ from fedjax_ssp.sites.site.policy_file import Kind
 from fedjax_ssp.storage.folder import writing
 
 State = Literal["waiting", "approved", "refused"]
-# These change nothing of what a site tells, or follow from the number of sites and their speeds.
-_NOT_HASHED = (
-    *("stop.", "runtime.", "checkpoint.", "compare.", "fleet.", "eval.every", "eval.tensorboard"),
-    *("data.devices", "data.accept_differences", "method.offer_every", *UNSENT_KEYS),
-)
 
 
 class Study(BaseModel):
@@ -46,14 +36,6 @@ class Study(BaseModel):
             lines.append("  Why it cannot be approved automatically:")
             lines += [f"    {concern}" for concern in self.concerns]
         return "\n".join(map(printable, [*lines, *self.words.split("\n")]))
-
-
-def study_hash(config: Config, *more: str | None) -> str:
-    unset = unset_added_keys(config)
-    keys = {
-        key: value for key, value in flatten(config).items() if not key.startswith(_NOT_HASHED) and key not in unset
-    }
-    return hashlib.sha256(json.dumps([keys, more], sort_keys=True).encode()).hexdigest()[:40]
 
 
 class Studies:

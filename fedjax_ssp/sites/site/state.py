@@ -27,11 +27,12 @@ from fedjax_ssp.report.formatting import score_name, shown
 from fedjax_ssp.scoring.tally import Row
 from fedjax_ssp.setup.validation import with_validation
 from fedjax_ssp.sites.safeguard import Guard, Guarding
-from fedjax_ssp.sites.site.approvals import Studies, Study, study_hash
+from fedjax_ssp.sites.site.approvals import Studies, Study
 from fedjax_ssp.sites.site.audit import AuditLog
 from fedjax_ssp.sites.site.policy import Policy
 from fedjax_ssp.sites.site.policy_changes import current_policy
 from fedjax_ssp.sites.site.policy_file import FILE, Kind
+from fedjax_ssp.sites.stored_keys import consent_text, study_hash
 from fedjax_ssp.storage.folder import writing
 
 _PROGRESS_SECONDS, _MAX_WAITING = 10, 100
@@ -77,7 +78,7 @@ class SiteState:
 
     def hash_of(self, config: Config, kind: Kind, model: str | None) -> str:
         """A standing site approves a study of one table, or the same answer for a later one would show who is new."""
-        config, rules = with_validation(config, is_a_table(self.data, config)), str(self.policy.consent())
+        config, rules = with_validation(config, is_a_table(self.data, config)), consent_text(self.policy.consent())
         return study_hash(
             config, kind, model, rules, self.secret.hex() + self._version_of_data() if self.stays else None
         )

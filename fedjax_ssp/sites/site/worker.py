@@ -32,10 +32,10 @@ from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.setup.validation import with_validation
 from fedjax_ssp.sites.safeguard import Guard
 from fedjax_ssp.sites.site.analyst import Analyst, Describer, Fitter, Validator
-from fedjax_ssp.sites.site.approvals import study_hash
 from fedjax_ssp.sites.site.participation import Participation
 from fedjax_ssp.sites.site.policy_file import Kind
 from fedjax_ssp.sites.site.state import SiteState, columns_used
+from fedjax_ssp.sites.stored_keys import count_hash, study_hash
 
 # No `offer`: only a judging server asks for one, and no guard would see it.
 _ONCE_READY = ("work", "hold", "finish", *QUESTIONS)
@@ -159,7 +159,7 @@ class Site:
         home, guards = self.home, self.home.guards(accepted, run)
 
         def table() -> str:
-            return "".join([str(home.policy.consent()), *map(file_digest, home.files())])
+            return count_hash(accepted, home.policy.consent(), map(file_digest, home.files()))
 
         def told(people: int) -> int:
             for guard in guards:

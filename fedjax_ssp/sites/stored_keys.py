@@ -1,0 +1,55 @@
+"""The hashes under which a site stores its decisions and its noised counts.
+
+They must come out the same in every release, or an upgrade would void approvals and spend privacy again. So the text
+that is hashed is spelt out here, and follows no name in the code.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable
+
+from fedjax_ssp.config import Config, flatten
+from fedjax_ssp.config.added_keys import unset_added_keys
+from fedjax_ssp.data.tables.consent import Consent
+from fedjax_ssp.features import UNSENT_KEYS
+
+# These change nothing of what a site discloses, or follow from the number of sites and their speeds.
+_NOT_HASHED = (
+    *("stop.", "runtime.", "checkpoint.", "compare.", "fleet.", "eval.every", "eval.tensorboard"),
+    *("data.devices", "data.accept_differences", "method.offer_every", *UNSENT_KEYS),
+)
+
+
+def study_hash(config: Config, *more: str | None) -> str:
+    """Return the hash of the keys that an approval covers, and of `more`."""
+    unset = unset_added_keys(config)
+    keys = {
+        key: value for key, value in flatten(config).items() if not key.startswith(_NOT_HASHED) and key not in unset
+    }
+    return _sha256(json.dumps([keys, more], sort_keys=True))[:40]
+
+
+def count_hash(config: Config, consent: Consent, file_digests: Iterable[str]) -> str:
+    """Return the hash of everything that decides how many people a site counts in its table."""
+    left_out = {"data": {"devices", "accept_differences"}}
+    for key in unset_added_keys(config):
+        section, name = key.split(".")
+        left_out.setdefault(section, set()).add(name)
+    keys = config.model_dump_json(include={"data", "seed", "privacy"}, exclude=left_out)
+    return _sha256("".join([_sha256(keys), consent_text(consent), *file_digests]))
+
+
+def consent_text(consent: Consent) -> str:
+    """Return a site's rules for its columns as they are hashed. A new rule is appended, and only when it is set."""
+    translation = consent.translation
+    return (
+        f"Consent(columns={list(consent.columns)!r}, group_column={consent.group_column!r}, "
+        f"classes={list(consent.classes)!r}, ignored={list(consent.ignored)!r}, "
+        f"names_columns={consent.names_columns!r}, forbidden={list(consent.forbidden)!r}, only={list(consent.only)!r}, "
+        f"translation=Translation(names={translation.names!r}, codes={translation.codes!r}, "
+        f"units={translation.units!r}))"
+    )
+
+
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
