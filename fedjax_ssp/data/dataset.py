@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from fedjax_ssp.config import MAX_DEVICES, DataConfig
+from fedjax_ssp.data.forwarding import forward
 from fedjax_ssp.data.hashing import distinct, value_hashes
 from fedjax_ssp.data.packing import Layout, describe, is_tree, pack
 from fedjax_ssp.data.pixels import are_fractions, are_pixels
@@ -85,48 +86,84 @@ class Reading(NamedTuple):
 
 
 @dataclass(frozen=True)
+class ArrayInfo:
+    """How pytrees of arrays are packed into one row of bytes an example."""
+
+    x_layout: Layout | None = None
+    y_layout: Layout | None = None
+
+
+@dataclass(frozen=True)
+class TableInfo:
+    """What was found in a table's columns. In `x`, a category is an index, and a missing value is NaN."""
+
+    names: list[str] | None = None  # of the features; `from_arrays` also takes them from a data frame
+    categories: dict[str, list[str]] = field(default_factory=dict)  # by column, the levels that `x` indexes
+    spellings: dict[str, list[str]] = field(default_factory=dict)  # the same levels, as they were typed
+    levels: dict[str, list[str]] = field(default_factory=dict)  # a declared order, with levels that no row has
+    value_labels: dict[str, dict[str, str]] = field(default_factory=dict)  # by column, the level of each code
+    units: dict[str, str] = field(default_factory=dict)  # with which a column's numbers were written
+    left_out: dict[str, str] = field(default_factory=dict)  # columns that are no features, with the reason
+    header: list[str] | None = None  # `data.columns`, for a table without a header line
+    has_decimal_commas: bool = False
+    guessed: str | None = None  # a column that was grouped by or left out on its values alone, or `COPIES`
+    unread_ids: list[str] = field(default_factory=list)  # ignored columns that a site would take for person ids
+    row_identities: np.ndarray | None = None  # at a site, a hash of all the cells of each training row
+
+
+@dataclass(frozen=True)
+class TextInfo:
+    """What the codes in `x` mean, if they are characters or tokens."""
+
+    column: str | None = None  # the table's column that holds the text
+    alphabet: str | None = None  # a character's code is its index here plus 1; 0 is any other character
+    vocabulary: int | None = None  # the tokenizer's number of token ids
+    lines_left_out: dict[str, int] = field(default_factory=dict)  # counted by reason
+    documents: int | None = None  # how many were packed into windows
+
+
+@dataclass(frozen=True)
+class LabelInfo:
+    """What is known about labels that `y` holds as text."""
+
+    numbers: dict[str, float] = field(default_factory=dict)  # each label's value, if all are numbers
+    typed: dict[str, Any] = field(default_factory=dict)  # each label as a data frame held it
+    events: list[str] = field(default_factory=list)  # for survival, the distinct cells of the event column
+    rows: dict[str, int] = field(default_factory=dict)  # in a stand-in, the devices' rows with each label
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    """Which files the examples came from, and how they were read."""
+
+    digests: list[str] = field(default_factory=list)  # of the bytes of each table in a folder
+    # A stand-in has blank examples. The real ones stay with the devices, whose data has these digests.
+    stand_in_for: list[str] = field(default_factory=list)
+    read_with: DataConfig | None = None
+
+
+@dataclass(frozen=True)
 class Dataset:
-    """Examples with their labels and device ids as the user gave them. Made by `from_arrays` or `load_data`."""
+    """Examples with their labels and device ids as the user gave them. Made by `from_arrays` or `load_data`.
+
+    Each kind of data has a record of its own, which is empty for the other kinds. Image files need only a `reader`.
+    """
 
     train: Examples
     test: Examples | None = None
-    origin: str = "the data"
-    columns: list[str] | None = None  # the features' names, in a table
-    alphabet: str | None = None  # for text; a character's code is its place here plus 1, and 0 is any other
-    label_numbers: dict[str, float] = field(default_factory=dict)  # in a table whose labels are all numbers
-    digests: list[str] = field(default_factory=list)  # of the devices' own files, if this only stands in for them
-    # In a table's `x`, a category is its place in these lists, and a missing value is NaN.
-    categories: dict[str, list[str]] = field(default_factory=dict)
-    left_out: dict[str, str] = field(default_factory=dict)  # columns, with the reason
-    header: list[str] | None = None  # of a table that has none itself
-    typed_labels: dict[str, Any] = field(default_factory=dict)  # a data frame's labels, by their text
-    text_column: str | None = None
-    vocabulary: int | None = None  # of the pretrained model, whose token ids `x` then holds
-    x_layout: Layout | None = None  # where pytrees are packed
-    y_layout: Layout | None = None
-    file_digests: list[str] = field(default_factory=list)  # of the bytes of a folder's tables
-    roster: list[str] | None = None  # the devices in a served run's order, of which some may have no examples
-    spellings: dict[str, list[str]] = field(default_factory=dict)  # of `categories`, as typed
-    # For each of `categories` whose order is declared, its levels in that order, with those that no row has.
-    levels: dict[str, list[str]] = field(default_factory=dict)
-    value_labels: dict[str, dict[str, str]] = field(default_factory=dict)  # by column, the level of each code
-    units: dict[str, str] = field(default_factory=dict)  # with which a column's numbers were written
-    has_decimal_commas: bool = False
-    group_column: str | None = None
-    unlabelled: int = 0  # the rows that were left out for that
-    lines_left_out: dict[str, int] = field(default_factory=dict)  # of files of text, by the reason
-    documents: int | None = None  # that are used, if they are packed into windows
-    guessed: str | None = None  # a column that was grouped by or left out on its values alone, or `COPIES`
-    unread_ids: list[str] = field(default_factory=list)  # ignored columns that a site would take for its people
-    event_labels: list[str] = field(default_factory=list)  # for survival, the different cells of the label's column
-    label_rows: dict[str, int] = field(default_factory=dict)  # if this only stands in for the devices' files
-    form: Form | None = None  # of a source that is no table or array
+    origin: str = "the data"  # how messages name it
+    form: Form | None = None  # None for tables and arrays
     reader: Reader | None = None
-    test_is_held_out: bool = False  # by the reader, and not by the user
-    row_identities: np.ndarray | None = None  # at a site: a hash of all the cells of each row of `train`
-    read_with: DataConfig | None = None  # the keys with which its files were read
+    test_is_held_out: bool = False  # the source made the test split, and not the user
+    group_column: str | None = None  # what identifies the people in `Examples.group`
+    unlabelled: int = 0  # examples that were left out for lack of a label
+    roster: list[str] | None = None  # the devices in a served run's order, of which some may have no examples
+    arrays: ArrayInfo = field(default_factory=ArrayInfo)
+    tabular: TableInfo = field(default_factory=TableInfo)
+    text: TextInfo = field(default_factory=TextInfo)
+    labels: LabelInfo = field(default_factory=LabelInfo)
+    files: FileInfo = field(default_factory=FileInfo)
     rules: Rules = field(default_factory=Rules)  # of the run that is continued
-    # For a run that reads literally, the fields of its encoding.
     settled: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -148,11 +185,11 @@ class Dataset:
 
     @property
     def is_read_from_tables(self) -> bool:
-        return (self.is_table or bool(self.text_column)) and not self.digests
+        return (self.is_table or bool(self.text.column)) and not self.files.stand_in_for
 
     @property
     def is_table(self) -> bool:
-        return self.columns is not None and self.origin != FROM_ARRAYS
+        return self.tabular.names is not None and self.origin != FROM_ARRAYS
 
     @cached_property
     def distinct_labels(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -165,16 +202,29 @@ class Dataset:
         return self.roster or natural_order(np.unique(self.train.device).tolist())
 
     def digest(self) -> str:
-        digest = hashlib.sha256("".join(self.digests).encode())
+        digest = hashlib.sha256("".join(self.files.stand_in_for).encode())
         if self.form:
-            digest.update(repr((self.alphabet, self.reader and self.reader.digest, self.inputs.shape[1:])).encode())
-        if self.categories or self.x_layout or self.y_layout:
-            digest.update(repr((self.categories, self.x_layout, self.y_layout)).encode())
+            digest.update(
+                repr((self.text.alphabet, self.reader and self.reader.digest, self.inputs.shape[1:])).encode()
+            )
+        if self.tabular.categories or self.arrays.x_layout or self.arrays.y_layout:
+            digest.update(repr((self.tabular.categories, self.arrays.x_layout, self.arrays.y_layout)).encode())
         for array in (*self.train, *(self.test or ())):
             if array is not None:
                 digest.update(f"{array.dtype.str}{array.shape}".encode())
                 digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         return digest.hexdigest()
+
+
+forward(
+    Dataset,
+    {name: f"arrays.{name}" for name in ("x_layout", "y_layout")}
+    | {name: f"tabular.{name}" for name in vars(TableInfo()) if name != "names"}
+    | {name: f"text.{name}" for name in vars(TextInfo()) if name != "column"}
+    | {"columns": "tabular.names", "text_column": "text.column", "label_numbers": "labels.numbers"}
+    | {"typed_labels": "labels.typed", "event_labels": "labels.events", "label_rows": "labels.rows"}
+    | {"digests": "files.stand_in_for", "file_digests": "files.digests", "read_with": "files.read_with"},
+)
 
 
 def natural_order(names: Iterable[str]) -> list[str]:
@@ -211,7 +261,7 @@ def from_arrays(
     if test is not None:
         _require_one_index(x_test=test[0], y_test=test[1])
         held = Examples(in_column_order("from_arrays: x_test", test[0], columns), test[1])
-    return checked(Dataset(Examples(x, y, device, group), held, FROM_ARRAYS, columns))
+    return checked(Dataset(Examples(x, y, device, group), held, FROM_ARRAYS, tabular=TableInfo(columns)))
 
 
 def _require_one_index(**given: Any) -> None:
@@ -252,7 +302,9 @@ def checked(data: Dataset) -> Dataset:
             assert ours is not None and theirs is not None
             if ours.shape[1:] != theirs.shape[1:]:
                 raise InputError(f"{data.origin}: {name} has shape {ours.shape}, but {name}_test {theirs.shape}")
-        for pixels, other in ((train.x, test.x), (test.x, train.x)) if not (data.is_table or data.x_layout) else ():
+        for pixels, other in (
+            ((train.x, test.x), (test.x, train.x)) if not (data.is_table or data.arrays.x_layout) else ()
+        ):
             if are_fractions(other) and are_pixels(pixels):
                 raise InputError(f"{data.origin}: one of x and x_test has pixels up to 255, and the other up to 1")
         if (train.y.dtype.kind == "U") != (test.y.dtype.kind == "U"):
@@ -269,8 +321,8 @@ def _packed(data: Dataset) -> Dataset:
             train[name], layouts[name] = pack(data.origin, name, train[name], partial(_as_array, data.origin))
             if test:
                 test[name] = packed_like(data.origin, f"{name}_test", test[name], layouts[name])
-    packed = {f"{name}_layout": layout for name, layout in layouts.items()}
-    return replace(data, train=Examples(**train), test=Examples(**test) if test else None, **packed)  # type: ignore[arg-type]
+    arrays = ArrayInfo(layouts.get("x", data.arrays.x_layout), layouts.get("y", data.arrays.y_layout))
+    return replace(data, train=Examples(**train), test=Examples(**test) if test else None, arrays=arrays)
 
 
 def packed_like(origin: str, name: str, tree: Any, layout: Layout) -> np.ndarray:
@@ -302,7 +354,9 @@ def _checked_part(data: Dataset, part: Examples, suffix: str) -> tuple[Examples,
     try:
         x = part.x if data.is_table else checked_inputs(origin, f"x{suffix}", part.x)
     except InputError as error:
-        raise InputError(f"{error}. from_frame takes text and missing values.") if data.columns else error from None
+        raise (
+            InputError(f"{error}. from_frame takes text and missing values.") if data.tabular.names else error
+        ) from None
     is_masked = np.ma.is_masked(part.y) and part.y.size == len(part.y)
     y = _as_array(origin, f"y{suffix}", np.ma.filled(part.y, 0) if is_masked else part.y)
     if len(y) != len(x):
@@ -313,7 +367,7 @@ def _checked_part(data: Dataset, part: Examples, suffix: str) -> tuple[Examples,
     examples = Examples(x, y, device, None if group is None else value_hashes(group))
 
     lacks_label = np.ma.getmaskarray(part.y).ravel() if is_masked else np.zeros(len(y), bool)
-    if y.dtype.kind == "U" and y.size == len(y) and data.alphabet is None and not data.form:
+    if y.dtype.kind == "U" and y.size == len(y) and data.text.alphabet is None and not data.form:
         lacks_label = lacks_label | np.isin(np.char.lower(np.char.strip(y.ravel())), list(MISSING_IN_TEXT))
     if not lacks_label.any():
         return examples, 0

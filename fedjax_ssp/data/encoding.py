@@ -2,13 +2,16 @@
 
 import itertools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
+from functools import reduce
+from operator import attrgetter, getitem
 from typing import Any
 
 import numpy as np
 from pydantic import TypeAdapter
 
 from fedjax_ssp.data.dataset import TOKEN_FORMS, Form
+from fedjax_ssp.data.forwarding import flat, forward
 from fedjax_ssp.data.hashing import distinct
 from fedjax_ssp.data.labels import IGNORED
 from fedjax_ssp.data.packing import Layout, unpack
@@ -23,44 +26,142 @@ _ROWS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
-class Encoding:
-    """Saved with the model, so that it takes raw features and answers with the user's labels."""
+class ArrayEncoding:
+    """How numeric inputs are unpacked and standardised."""
 
-    classes: list[Any] | None  # None for regression
-    input_shape: tuple[int, ...]  # of one raw example
-    label_shape: tuple[int, ...]
-    pixels: bool  # from 0 to 255, which are divided by 255
-    tokens: int | None = None  # the number of codes, where the inputs are whole numbers
-    pool: int = 1
-    mean: list[float] | None = None  # one a feature, or one a channel
-    deviation: list[float] | None = None
-    columns: list[str] | None = None
-    alphabet: str | None = None
-    # A regression's model learns `(target - target_mean) / target_deviation`. Several targets have one each.
-    target_mean: float | list[float] = 0.0
-    target_deviation: float | list[float] = 1.0
-    cutoff: float = 0.0  # above which a single output means the second class: 0 for a logit, 0.5 for a probability
-    table: list[Column] | None = None  # how each of `columns` becomes features
-    left_out: dict[str, str] = field(default_factory=dict)  # columns, with the reason
-    header: list[str] | None = None  # of tables that have none themselves
-    text_column: str | None = None
-    positive: list[str] | None = None  # the labels of the second of two classes
-    negative: list[str] = field(default_factory=list)  # beside `positive`, the other labels that training had
-    class_weights: list[float] | None = None
-    ignores_labels: bool = False  # those of some tokens are `IGNORED`
-    x_layout: Layout | None = None  # where pytrees are packed
-    y_layout: Layout | None = None
-    # The place and the value of each column that never varied in training. Any other value is read as that one.
+    mean: list[float] | None = None  # one for each feature, or for each channel
+    deviation: list[float] | None = None  # the standard deviations
+    # The index and the value of each column that never varied in training. Any other value is read as that one.
     constants: list[tuple[int, float]] = field(default_factory=list)
-    fractions: bool = False  # whether the inputs were images scaled to [0, 1]
+    layout: Layout | None = None  # if the inputs are a packed pytree
+
+
+@dataclass(frozen=True)
+class ImageEncoding:
+    """How images are scaled and pooled."""
+
+    pixels: bool = False  # the inputs run from 0 to 255, and are divided by 255
+    fractions: bool = False  # the inputs were already scaled to [0, 1]
+    pool: int = 1  # the side of the squares that are averaged
+
+
+@dataclass(frozen=True)
+class TextEncoding:
+    """How text becomes codes."""
+
+    tokens: int | None = None  # the number of codes, if the inputs are whole numbers
+    alphabet: str | None = None
+    column: str | None = None  # the table's column that holds the text
+    tokenizer: str | None = None  # the digest of `data.tokenizer`
+
+
+@dataclass(frozen=True)
+class TableEncoding:
+    """How a table's cells become features."""
+
+    names: list[str] | None = None  # of the input columns; `from_arrays` also takes them from a data frame
+    columns: list[Column] | None = None  # how each becomes features; None unless the model was trained on a table
+    left_out: dict[str, str] = field(default_factory=dict)  # columns that are no features, with the reason
+    header: list[str] | None = None  # `data.columns`, for tables without a header line
     missing: MissingCodes = field(default_factory=list)  # `codes_for` gives those of one column
     value_labels: dict[str, dict[str, str]] = field(default_factory=dict)  # by column, the level of each code
     has_decimal_commas: bool = False
     group_column: str | None = None
+
+
+@dataclass(frozen=True)
+class LabelEncoding:
+    """How labels become the model's targets, and how its outputs become labels."""
+
+    # A regression model learns `(target - mean) / deviation`. Several targets have one of each.
+    mean: float | list[float] = 0.0
+    deviation: float | list[float] = 1.0
+    cutoff: float = 0.0  # above which a single output means the second class: 0 for a logit, 0.5 for a probability
+    positive: list[str] | None = None  # the labels of the second of two classes
+    negative: list[str] = field(default_factory=list)  # beside `positive`, the other labels that training had
+    class_weights: list[float] | None = None
+    some_are_ignored: bool = False  # some tokens have the label `IGNORED`
+    layout: Layout | None = None  # if the labels are a packed pytree
     time_column: str | None = None  # for survival, where the output is the log of a relative hazard
+
+
+# Each field's name in `run.json` and on the wire, and where an `Encoding` keeps it.
+# Never change a name on the left, or their order: a site's decision on a model is keyed by a hash of this JSON.
+STORED_NAMES = {
+    "classes": "classes",
+    "input_shape": "input_shape",
+    "label_shape": "label_shape",
+    "pixels": "images.pixels",
+    "tokens": "text.tokens",
+    "pool": "images.pool",
+    "mean": "arrays.mean",
+    "deviation": "arrays.deviation",
+    "columns": "tabular.names",
+    "alphabet": "text.alphabet",
+    "target_mean": "labels.mean",
+    "target_deviation": "labels.deviation",
+    "cutoff": "labels.cutoff",
+    "table": "tabular.columns",
+    "left_out": "tabular.left_out",
+    "header": "tabular.header",
+    "text_column": "text.column",
+    "positive": "labels.positive",
+    "negative": "labels.negative",
+    "class_weights": "labels.class_weights",
+    "ignores_labels": "labels.some_are_ignored",
+    "x_layout": "arrays.layout",
+    "y_layout": "labels.layout",
+    "constants": "arrays.constants",
+    "fractions": "images.fractions",
+    "missing": "tabular.missing",
+    "value_labels": "tabular.value_labels",
+    "has_decimal_commas": "tabular.has_decimal_commas",
+    "group_column": "tabular.group_column",
+    "time_column": "labels.time_column",
+    "form": "form",
+    "tokenizer": "text.tokenizer",
+    "rules": "rules",
+}
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """Saved with the model, so that it takes raw features and answers with the user's labels.
+
+    Each kind of data has a record of its own, which keeps its defaults for the other kinds.
+    """
+
+    classes: list[Any] | None  # None for regression
+    input_shape: tuple[int, ...]  # of one raw example
+    label_shape: tuple[int, ...]
     form: Form | None = None
-    tokenizer: str | None = None  # the digest of `data.tokenizer`
+    arrays: ArrayEncoding = field(default_factory=ArrayEncoding)
+    images: ImageEncoding = field(default_factory=ImageEncoding)
+    text: TextEncoding = field(default_factory=TextEncoding)
+    tabular: TableEncoding = field(default_factory=TableEncoding)
+    labels: LabelEncoding = field(default_factory=LabelEncoding)
     rules: Rules = field(default_factory=Rules)
+
+    def fields(self) -> dict[str, Any]:
+        """Return every field by its stored name."""
+        return {name: attrgetter(path)(self) for name, path in STORED_NAMES.items()}
+
+    @staticmethod
+    def from_fields(fields: Mapping[str, Any]) -> "Encoding":
+        """Undo `fields`."""
+        return Encoding(None, (), ()).with_fields(**fields)
+
+    def with_fields(self, **fields: Any) -> "Encoding":
+        """Return a copy with other values for these fields, which go by their stored names."""
+        changes = _nested(fields)
+        for record in changes.keys() - STORED_NAMES.values():
+            changes[record] = replace(getattr(self, record), **changes[record])
+        return replace(self, **changes)
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the document that is saved and sent. `read_encoding` reads it."""
+        plain = asdict(self)
+        return {name: reduce(getitem, path.split("."), plain) for name, path in STORED_NAMES.items()}
 
     @property
     def outputs(self) -> int:
@@ -71,56 +172,66 @@ class Encoding:
         """The label whose recall, precision and F1 are reported. None unless there are two classes."""
         if len(self.classes or ()) != 2:
             return None
-        return ", ".join(self.positive) if len(self.positive or ()) > 1 and self.positive else (self.classes or [])[1]
+        return (
+            ", ".join(self.labels.positive)
+            if len(self.positive or ()) > 1 and self.positive
+            else (self.classes or [])[1]
+        )
 
     @property
     def lack_of_label(self) -> str:
         """The reason that a summary gives for the rows that are left out as unlabelled."""
-        return "no label or time" if self.time_column else "no label"
+        return "no label or time" if self.labels.time_column else "no label"
 
     @property
     def finishes_pixels(self) -> bool:
         """Pixels stay bytes on the accelerator, at a quarter of the size, until a batch is taken."""
-        return self.pixels and self.pool == 1
+        return self.images.pixels and self.images.pool == 1
 
     def store(self, x: np.ndarray) -> np.ndarray:
         """The inputs as an accelerator keeps them."""
-        if self.x_layout:
+        if self.arrays.layout:
             return x
         if self.finishes_pixels:
             return x.astype(np.uint8, copy=False) if are_bytes(x) else x
         x = self.with_constants(x)
-        if self.tokens is not None and (x.dtype.kind != "f" or not (x % 1).any()):
+        if self.text.tokens is not None and (x.dtype.kind != "f" or not (x % 1).any()):
             return x.astype(np.int32, copy=False)
-        if self.pool == 1 and self.mean is None and not self.table:
+        if self.images.pool == 1 and self.arrays.mean is None and not self.tabular.columns:
             return x.astype(np.float32, copy=False)
-        if self.table:
-            return compact_rows(self.table, x, self.scaling_of_columns)
+        if self.tabular.columns:
+            return compact_rows(self.tabular.columns, x, self.scaling_of_columns)
         # In float64, so that a feature with a large offset keeps its digits.
         return by_parts(lambda part: np.nan_to_num(self._standardise(self.scaled(part)).astype(np.float32), False), x)
 
     @property
     def scaling_of_columns(self) -> list[tuple[float, float]]:
-        starts = np.cumsum([0, *(column.width for column in self.table or ())])[:-1]
-        return [(self.mean[at], self.deviation[at]) if self.mean and self.deviation else (0, 1) for at in starts]
+        starts = np.cumsum([0, *(column.width for column in self.tabular.columns or ())])[:-1]
+        return [
+            (self.arrays.mean[at], self.arrays.deviation[at]) if self.mean and self.deviation else (0, 1)
+            for at in starts
+        ]
 
     def with_constants(self, x: np.ndarray) -> np.ndarray:
-        if not self.constants or x.ndim != 2 or x.shape[1:] != self.input_shape:
+        if not self.arrays.constants or x.ndim != 2 or x.shape[1:] != self.input_shape:
             return x
-        places, values = np.array([at for at, _ in self.constants]), np.array([value for _, value in self.constants])
+        places, values = (
+            np.array([at for at, _ in self.arrays.constants]),
+            np.array([value for _, value in self.constants]),
+        )
         if (x[:, places] == values).all():
             return x
-        has_marker = np.array([bool(self.table and self.table[at].has_gaps) for at in places])
+        has_marker = np.array([bool(self.tabular.columns and self.table[at].has_gaps) for at in places])
         x = x.astype(float)
         x[:, places] = np.where(np.isnan(x[:, places]) & has_marker, np.nan, values)
         return x
 
     def finish(self, x: Any) -> Any:
         """The model's inputs, from stored ones. Works on JAX arrays."""
-        if self.x_layout:
-            return unpack(self.x_layout, x, scale_images=True)
-        if self.table:
-            return features_of(self.table, x)
+        if self.arrays.layout:
+            return unpack(self.arrays.layout, x, scale_images=True)
+        if self.tabular.columns:
+            return features_of(self.tabular.columns, x)
         return self._standardise(x.astype(np.float32) / 255) if self.finishes_pixels else x
 
     def sample(self) -> Any:
@@ -128,34 +239,40 @@ class Encoding:
         return self.finish(self.store(np.zeros((1, *self.input_shape), np.uint8)))
 
     def finish_labels(self, y: Any) -> Any:
-        return unpack(self.y_layout, y) if self.y_layout else y
+        return unpack(self.labels.layout, y) if self.y_layout else y
 
     def scaled(self, x: np.ndarray) -> np.ndarray:
-        if self.pool > 1:
-            height, width = (side - side % self.pool for side in x.shape[1:3])
-            corners = itertools.product(range(self.pool), repeat=2)
-            x = sum((x[:, top : height : self.pool, left : width : self.pool] for top, left in corners), np.zeros(1))
-        return x.astype(float) / (self.pool**2 * (255 if self.pixels else 1))
+        if self.images.pool > 1:
+            height, width = (side - side % self.images.pool for side in x.shape[1:3])
+            corners = itertools.product(range(self.images.pool), repeat=2)
+            x = sum(
+                (x[:, top : height : self.images.pool, left : width : self.pool] for top, left in corners), np.zeros(1)
+            )
+        return x.astype(float) / (self.images.pool**2 * (255 if self.images.pixels else 1))
 
     def _standardise(self, x: Any) -> Any:
-        return x if self.mean is None else (x - np.asarray(self.mean, x.dtype)) / np.asarray(self.deviation, x.dtype)
+        return (
+            x
+            if self.arrays.mean is None
+            else (x - np.asarray(self.mean, x.dtype)) / np.asarray(self.arrays.deviation, x.dtype)
+        )
 
     @property
     def scales_targets(self) -> bool:
-        return (self.target_mean, self.target_deviation) != (0, 1)
+        return (self.labels.mean, self.labels.deviation) != (0, 1)
 
     def in_label_units(self, outputs: Any) -> Any:
         """Works on JAX arrays."""
         if not self.scales_targets:
             return outputs
-        mean, deviation = (np.asarray(one, np.float32) for one in (self.target_mean, self.target_deviation))
+        mean, deviation = (np.asarray(one, np.float32) for one in (self.labels.mean, self.labels.deviation))
         return (outputs.astype(np.float32).reshape(-1, mean.size) * deviation + mean).reshape(outputs.shape)
 
     def encode_labels(self, y: np.ndarray, numbers: dict[str, float]) -> np.ndarray:
         if self.form in TOKEN_FORMS:
             return y.astype(np.int32, copy=False)
         y = y.reshape(len(y), *self.label_shape)
-        if self.y_layout:
+        if self.labels.layout:
             return y
         if self.classes is None:
             return np.array([numbers[label] for label in y] if numbers else y, np.float32)
@@ -164,10 +281,10 @@ class Encoding:
         labels, places, _ = distinct(y.ravel())
 
         def code_of(label: Any) -> int:
-            if self.ignores_labels and label == IGNORED:
+            if self.labels.some_are_ignored and label == IGNORED:
                 return IGNORED
-            if self.positive:
-                return is_among(label, self.positive)
+            if self.labels.positive:
+                return is_among(label, self.labels.positive)
             return code[str(label) if str(label) in code else meaning(label)]
 
         return np.array([code_of(label) for label in labels.tolist()], np.int32)[places].reshape(y.shape)
@@ -191,7 +308,7 @@ class Encoding:
         if (is_sequence or outputs.shape[:-1] == labels) and outputs.shape[-1] >= len(self.classes):
             return outputs[..., : len(self.classes)].argmax(axis=-1)
         if outputs.size == np.prod(labels) and len(self.classes) == 2:
-            return (outputs.reshape(labels) > self.cutoff).astype(np.int32)
+            return (outputs.reshape(labels) > self.labels.cutoff).astype(np.int32)
         return None
 
     def logits(self, outputs: np.ndarray) -> np.ndarray | None:
@@ -201,7 +318,7 @@ class Encoding:
         logits = outputs.astype(float)
         if outputs.size == indices.size and len(self.classes) == 2:
             second = logits.reshape(*indices.shape, 1)
-            if self.cutoff:
+            if self.labels.cutoff:
                 return np.log(np.concatenate([1 - second, second], axis=-1).clip(1e-300, 1))
             logits = np.concatenate([np.zeros_like(second), second], axis=-1)
         return logits[..., : len(self.classes)]
@@ -217,7 +334,7 @@ class Encoding:
 
     @property
     def weights_to_take_out(self) -> list[float] | None:
-        return self.class_weights if self.rules.corrects_for_class_weights else None
+        return self.labels.class_weights if self.rules.corrects_for_class_weights else None
 
     @property
     def weighted_log_odds(self) -> float:
@@ -228,13 +345,16 @@ class Encoding:
     def are_targets(self, outputs: Any) -> bool:
         """Whether the outputs predict a regression's labels."""
         has_their_shape = hasattr(outputs, "shape") and np.prod(outputs.shape[1:]) == self.outputs
-        return bool(self.classes is None and not self.y_layout and has_their_shape)
+        return bool(self.classes is None and not self.labels.layout and has_their_shape)
 
     def decode(self, outputs: Any) -> Any:
         """Outputs that are neither classes nor targets stay as they are."""
         if (indices := self.class_indices(outputs)) is not None:
             return np.array(self.classes)[indices]
         return outputs.reshape(len(outputs), *self.label_shape) if self.are_targets(outputs) else outputs
+
+
+forward(Encoding, STORED_NAMES)
 
 
 def in_parts(x: np.ndarray, rows: int = _ROWS_AT_ONCE) -> list[np.ndarray]:
@@ -255,7 +375,7 @@ def by_parts(convert: Callable[[np.ndarray], np.ndarray], x: np.ndarray, rows: i
 
 def mean_and_variance(encoding: Encoding, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Of each feature or channel."""
-    per_last_axis = x.ndim != 3 or not encoding.pixels
+    per_last_axis = x.ndim != 3 or not encoding.images.pixels
     axes = tuple(range(x.ndim - per_last_axis))
     sizes = [len(part) for part in in_parts(x)]
     parts = ((values.mean(axes), values.var(axes)) for values in map(encoding.scaled, in_parts(x)))
@@ -270,27 +390,29 @@ def pooled(means_and_variances: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarr
 
 
 def with_scaling(encoding: Encoding, mean: np.ndarray, variance: np.ndarray) -> Encoding:
-    return replace(encoding, mean=mean.tolist(), deviation=_deviation(mean, variance).tolist(), tokens=None)
+    return encoding.with_fields(mean=mean.tolist(), deviation=_deviation(mean, variance).tolist(), tokens=None)
 
 
 def with_columns(encoding: Encoding, agreed: Agreement) -> Encoding:
     names = [column.name for column in agreed.table]
-    encoding = replace(encoding, table=agreed.table, left_out=agreed.left_out, columns=names, input_shape=(len(names),))
-    encoding = replace(encoding, constants=list(agreed.constants))
+    encoding = encoding.with_fields(
+        table=agreed.table, left_out=agreed.left_out, columns=names, input_shape=(len(names),)
+    )
+    encoding = encoding.with_fields(constants=list(agreed.constants))
     return with_scaling(encoding, *agreed.mean_and_variance) if agreed.mean_and_variance else encoding
 
 
 def target_mean_and_variance(encoding: Encoding, y: np.ndarray, own_loss: bool) -> tuple[Any, Any] | None:
     """Of each target, or None if they are not to be scaled: an own loss's gradients are the user's affair."""
-    if encoding.classes or encoding.time_column or own_loss:
+    if encoding.classes or encoding.labels.time_column or own_loss:
         return None
     targets = y.ravel() if y[0].size == 1 else y.reshape(len(y), -1)
     return targets.mean(axis=0, dtype=float).tolist(), targets.var(axis=0, dtype=float).tolist()
 
 
 def with_target_scaling(encoding: Encoding, mean: Any, variance: Any) -> Encoding:
-    return replace(
-        encoding, target_mean=np.asarray(mean).tolist(), target_deviation=_deviation(mean, variance).tolist()
+    return encoding.with_fields(
+        target_mean=np.asarray(mean).tolist(), target_deviation=_deviation(mean, variance).tolist()
     )
 
 
@@ -299,8 +421,21 @@ def _deviation(mean: Any, variance: Any) -> np.ndarray:
     return np.where(is_constant(mean, variance), 1.0, np.sqrt(variance))
 
 
-def read_encoding(saved: Mapping[str, Any]) -> Encoding:
-    return TypeAdapter(Encoding).validate_python(saved)
+def read_encoding(document: Mapping[str, Any]) -> Encoding:
+    """Check and read what `Encoding.to_json` wrote. Raise ValueError if it is damaged."""
+    fields = TypeAdapter(dict[str, Any]).validate_python(document)
+    known = {name: value for name, value in flat(fields).items() if name in STORED_NAMES}
+    return TypeAdapter(Encoding).validate_python(_nested(known))
+
+
+def _nested(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Sort fields that go by their stored names into a dict for each record."""
+    nested: dict[str, Any] = {}
+    for stored_name, value in fields.items():
+        record, _, name = STORED_NAMES[stored_name].rpartition(".")
+        target = nested.setdefault(record, {}) if record else nested
+        target[name] = value
+    return nested
 
 
 def encode_text(texts: list[str], alphabet: str, length: int) -> np.ndarray:

@@ -10,7 +10,12 @@ from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.checks.differences import differences, remark_on
 from fedjax_ssp.data.dataset import Dataset, Examples, Reader
 from fedjax_ssp.data.encoding import (
+    ArrayEncoding,
     Encoding,
+    ImageEncoding,
+    LabelEncoding,
+    TableEncoding,
+    TextEncoding,
     by_parts,
     mean_and_variance,
     target_mean_and_variance,
@@ -38,8 +43,6 @@ PROBE_EXAMPLES = 4
 _MAX_SITES = 64
 _FEWEST_TO_SCORE, _PROBED_ROWS = 10, 1000
 _TABLE_ROWS_AT_ONCE = 16_400  # at a power of two, the columns would evict each other from the cache
-_SHARED_FIELDS: tuple[str, ...] = ("columns", "alphabet", "header", "text_column", "x_layout", "y_layout")
-_SHARED_FIELDS += ("group_column", "has_decimal_commas", "form", "value_labels", "rules")
 
 
 @dataclass(frozen=True)
@@ -111,9 +114,9 @@ def federate(
 ) -> FederatedData:
     """`kept` are fields of the encoding that an earlier run has settled."""
     encoding = encoding_for(data, config, own_loss, kept)
-    if data.alphabet != encoding.alphabet:
-        test = data.test and in_alphabet(data, data.test, encoding.alphabet)
-        data = replace(data, train=in_alphabet(data, data.train, encoding.alphabet), test=test)
+    if data.text.alphabet != encoding.text.alphabet:
+        test = data.test and in_alphabet(data, data.test, encoding.text.alphabet)
+        data = replace(data, train=in_alphabet(data, data.train, encoding.text.alphabet), test=test)
     y = _training_labels(data, encoding)
     index = {name: device for device, name in enumerate(data.device_names() or ())}
     owner, group = _owners(data.train, index), data.train.group
@@ -126,7 +129,7 @@ def federate(
     if (data.is_read_from_tables or data.form == "images") and not data.reads_literally:
         _require_two_classes(data, encoding, y, test_rows)
 
-    if encoding.time_column and np.signbit(y[rows]).all():
+    if encoding.labels.time_column and np.signbit(y[rows]).all():
         raise InputError(f"{data.origin}: no row to train on has the event. data.positive names its codes.")
     if "mean" not in kept:
         encoding = _with_inputs(encoding, data, config, rows, sizes, declared)
@@ -134,14 +137,14 @@ def federate(
         encoding = with_target_scaling(encoding, *(declared.target_moments() if declared else targets))
     if config.class_weights:
         of_class = np.bincount(y[rows], minlength=encoding.outputs)
-        encoding = replace(encoding, class_weights=class_weights(config.class_weights, encoding.classes, of_class))
-    encoding = replace(encoding, **kept)
+        encoding = encoding.with_fields(class_weights=class_weights(config.class_weights, encoding.classes, of_class))
+    encoding = encoding.with_fields(**kept)
 
     whole = Examples(stored(data, data.train.x, encoding), y, owner)
     if data.test is None:
         test = whole.take(rows[:0] if test_rows is None else test_rows)
     else:
-        test_y = encoding.encode_labels(data.test.y, data.label_numbers)
+        test_y = encoding.encode_labels(data.test.y, data.labels.numbers)
         test = Examples(stored(data, data.test.x, encoding), test_y, _owners(data.test, index))
     return FederatedData(
         whole.x,
@@ -158,35 +161,35 @@ def federate(
         headcounts=People(group, 1).count_each(owner) if declared else None,
         unlabelled=data.unlabelled,
         reader=data.reader,
-        life_tables=[life_table(y[rows])] if encoding.time_column else (),
+        life_tables=[life_table(y[rows])] if encoding.labels.time_column else (),
     )
 
 
 def _training_labels(data: Dataset, encoding: Encoding) -> np.ndarray:
     if data.train.y.dtype.kind != "U" or encoding.label_shape:
-        return encoding.encode_labels(data.train.y, data.label_numbers)
+        return encoding.encode_labels(data.train.y, data.labels.numbers)
     labels, places, _ = data.distinct_labels
-    return encoding.encode_labels(labels, data.label_numbers).take(places)
+    return encoding.encode_labels(labels, data.labels.numbers).take(places)
 
 
 def in_alphabet(data: Dataset, part: Examples, alphabet: str | None) -> Examples:
     """Some of the data's examples, with the codes that their characters have there."""
-    if not (data.alphabet and alphabet):
+    if not (data.text.alphabet and alphabet):
         return part
-    codes = np.append(0, character_codes(data.alphabet, alphabet))
+    codes = np.append(0, character_codes(data.text.alphabet, alphabet))
     y = np.where(part.y == IGNORED, IGNORED, codes[part.y.clip(min=0)]) if data.form == "text" else part.y
     return part._replace(x=codes[part.x], y=y)
 
 
 def stored(data: Dataset, x: np.ndarray, encoding: Encoding) -> np.ndarray:
     """Some of the data's inputs, as an accelerator keeps them."""
-    table, columns = encoding.table, data.columns
+    table, columns = encoding.tabular.columns, data.tabular.names
     if data.reader:
         return x
     if not (table and columns):
         return encoding.store(x)
     require_room(data.origin, len(x), {column.name: column.stored_width for column in table})
-    recoded = recoding(columns, data.spellings, table)
+    recoded = recoding(columns, data.tabular.spellings, table)
     return by_parts(lambda part: encoding.store(recoded(part)), x, _TABLE_ROWS_AT_ONCE)
 
 
@@ -228,18 +231,22 @@ def _with_inputs(
     standardise = bool(config.standardise)
     if declared:
         declared.require_for(data, standardise)
-        agreed = declared.agreement(data.columns or [], data.left_out, standardise) if data.is_table else None
+        agreed = (
+            declared.agreement(data.tabular.names or [], data.tabular.left_out, standardise) if data.is_table else None
+        )
         return with_columns(encoding, agreed) if agreed else encoding
     if data.is_table:
         # The reader has judged the columns already, on more rows.
-        agreed = COLUMNS.combine(_summaries(data, config, encoding, rows, sizes), Known(data.spellings, config.bins))
+        agreed = COLUMNS.combine(
+            _summaries(data, config, encoding, rows, sizes), Known(data.tabular.spellings, config.bins)
+        )
         return with_columns(encoding, agreed if standardise else agreed._replace(mean_and_variance=None))
     x = data.train.x
-    are_tokens = data.alphabet or data.vocabulary or (encoding.classes and encoding.label_shape)
-    if x.ndim == 2 and not (encoding.pixels or data.x_layout or are_tokens or data.form):
+    are_tokens = data.text.alphabet or data.text.vocabulary or (encoding.classes and encoding.label_shape)
+    if x.ndim == 2 and not (encoding.images.pixels or data.arrays.x_layout or are_tokens or data.form):
         likely = np.flatnonzero((x[rows[:_PROBED_ROWS]] == x[rows[0]]).all(axis=0))
         constant = likely[(x[np.ix_(rows, likely)] == x[rows[0], likely]).all(axis=0)]
-        encoding = replace(encoding, constants=[(at, float(x[rows[0], at])) for at in constant.tolist()])
+        encoding = encoding.with_fields(constants=[(at, float(x[rows[0], at])) for at in constant.tolist()])
     return with_scaling(encoding, *mean_and_variance(encoding, x[rows])) if standardise else encoding
 
 
@@ -252,7 +259,7 @@ def _summaries(
         return {"all": COLUMNS.ask(Holder(OwnRows(data, np.sort(rows), bins=config.bins)), None)}
     sites = {name: part for name, part in zip(names, np.split(rows, np.cumsum(sizes)[:-1]), strict=True) if len(part)}
     summaries = {name: COLUMNS.ask(Holder(OwnRows(data, part, bins=config.bins)), None) for name, part in sites.items()}
-    numbers = data.label_numbers if encoding.classes else {}
+    numbers = data.labels.numbers if encoding.classes else {}
     labels = {name: [numbers[one] for one in np.unique(data.train.y[sites[name]])] for name in sites if numbers}
     if found := differences(summaries, labels, config):
         raise InputError("\n".join(f"{data.origin}: the site {site!r} differs: {how}" for site, how in found.items()))
@@ -270,9 +277,9 @@ def _owners(examples: Examples, index: dict[str, int]) -> np.ndarray | None:
 def encoding_for(data: Dataset, config: DataConfig, own_loss: bool, kept: Mapping[str, Any]) -> Encoding:
     """A run that reads literally keeps its whole encoding, and is spared today's refusals."""
     return (
-        Encoding(**kept)
+        Encoding.from_fields(kept)
         if kept.get("rules", Rules()).reads_literally
-        else replace(find_encoding(data, config, own_loss), **kept)
+        else find_encoding(data, config, own_loss).with_fields(**kept)
     )
 
 
@@ -281,38 +288,54 @@ def find_encoding(data: Dataset, config: DataConfig, own_loss: bool) -> Encoding
     predicts_tokens = config.task == "next_token"
     if config.pool > 1 and (x.ndim < 3 or config.pool > min(x.shape[1:3])):
         raise InputError(f"data.pool: needs images of at least {config.pool} pixels a side, not {x.shape[1:]}")
-    if (data.x_layout or data.vocabulary or predicts_tokens) and (config.standardise or config.pool > 1):
+    if (data.arrays.x_layout or data.text.vocabulary or predicts_tokens) and (config.standardise or config.pool > 1):
         raise InputError("data.standardise, data.pool: need inputs that are one array of numbers")
     classes = find_classes(data, config, own_loss)
-    are_numbers = not (data.is_table or data.x_layout or data.alphabet or data.vocabulary or predicts_tokens)
+    are_numbers = not (
+        data.is_table or data.arrays.x_layout or data.text.alphabet or data.text.vocabulary or predicts_tokens
+    )
     if config.pixels and not (are_numbers and are_bytes(x)):
         raise InputError("data.pixels: needs inputs that are one array of whole numbers from 0 to 255")
     pixels = are_numbers and are_pixels(x, may_be_flat=y[0].size == 1) if config.pixels is None else config.pixels
     pixels = pixels or data.form == "images"
-    tokens = len(classes or ()) if predicts_tokens else data.vocabulary
-    if data.alphabet is not None:
-        tokens = len(data.alphabet) + 1
-    elif x.dtype.kind in "iu" and not (pixels or data.x_layout) and config.pool == 1 and not tokens:
+    tokens = len(classes or ()) if predicts_tokens else data.text.vocabulary
+    if data.text.alphabet is not None:
+        tokens = len(data.text.alphabet) + 1
+    elif x.dtype.kind in "iu" and not (pixels or data.arrays.x_layout) and config.pool == 1 and not tokens:
         parts = [x] if data.test is None else [x, data.test.x]
         if all(part.dtype.kind in "iu" and part.min() >= 0 and part.max() < 2**31 - 1 for part in parts):
             tokens = max(int(part.max()) for part in parts) + 1
     label_shape = x.shape[1:] if predicts_tokens else () if classes and y[0].size == 1 else y.shape[1:]
     if config.class_weights and (not classes or label_shape):
         raise InputError("data.class_weights: needs one class label an example")
+    has_ignored = predicts_tokens or any(has_ignored_labels(part.y) for part in (data.train, data.test) if part)
     return Encoding(
         classes,
         x.shape[1:],
         label_shape,
-        bool(pixels),
-        tokens,
-        config.pool,
-        positive=config.positive or None,
-        negative=negative_labels(data, config.positive),
-        fractions=are_numbers and x.ndim > 2 and bool(are_fractions(x)),
-        missing=config.missing or [],
-        time_column=config.time_column and column_name(config.time_column),
-        ignores_labels=bool(classes)
-        and (predicts_tokens or any(has_ignored_labels(part.y) for part in (data.train, data.test) if part)),
-        tokenizer=config.tokenizer and HubTokenizer(config.tokenizer, "data.tokenizer").digest(),
-        **{name: getattr(data, name) for name in _SHARED_FIELDS},
+        data.form,
+        ArrayEncoding(layout=data.arrays.x_layout),
+        ImageEncoding(bool(pixels), fractions=are_numbers and x.ndim > 2 and bool(are_fractions(x)), pool=config.pool),
+        TextEncoding(
+            tokens,
+            data.text.alphabet,
+            data.text.column,
+            tokenizer=config.tokenizer and HubTokenizer(config.tokenizer, "data.tokenizer").digest(),
+        ),
+        TableEncoding(
+            data.tabular.names,
+            header=data.tabular.header,
+            missing=config.missing or [],
+            value_labels=data.tabular.value_labels,
+            has_decimal_commas=data.tabular.has_decimal_commas,
+            group_column=data.group_column,
+        ),
+        LabelEncoding(
+            positive=config.positive or None,
+            negative=negative_labels(data, config.positive),
+            some_are_ignored=bool(classes) and has_ignored,
+            layout=data.arrays.y_layout,
+            time_column=config.time_column and column_name(config.time_column),
+        ),
+        data.rules,
     )

@@ -90,7 +90,7 @@ class OwnFile:
             raise InputError(
                 f"{self._keys.source}: under {self._fewest} people to train on; their mean would reveal them"
             )
-        targets = encoding.encode_labels(training.y, data.label_numbers) if not encoding.classes else training.y
+        targets = encoding.encode_labels(training.y, data.labels.numbers) if not encoding.classes else training.y
         is_scaled_whole = self._standardise and not data.is_table
         label_counts = None
         if labels and self._discloses_label_counts(labels):
@@ -101,26 +101,26 @@ class OwnFile:
             training_examples=self.disclosed_size,
             evaluated_examples=len(self._evaluated.x),
             test_is_held_out=data.holds_out,
-            columns=data.columns,
+            columns=data.tabular.names,
             alphabet=self._alphabet(),
             input_shape=data.inputs.shape[1:],
             label_shape=encoding.label_shape,
-            pixels=encoding.pixels,
-            tokens=None if data.alphabet else encoding.tokens,
+            pixels=encoding.images.pixels,
+            tokens=None if data.text.alphabet else encoding.text.tokens,
             labels=labels,
-            label_numbers={label: data.label_numbers[label] for label in labels or () if data.label_numbers},
+            label_numbers={label: data.labels.numbers[label] for label in labels or () if data.label_numbers},
             mean_and_variance=self._input_moments(training.x) if is_scaled_whole else None,
             target_mean_and_variance=self._target_moments(targets) if self._standardise else None,
             table=self._table() if data.is_table else None,
             label_counts=label_counts,
-            text_column=data.text_column,
-            vocabulary=data.vocabulary,
+            text_column=data.text.column,
+            vocabulary=data.text.vocabulary,
             group_column=data.group_column,
             form=data.form,
-            life_table=self._life_table(training.y) if encoding.time_column else None,
+            life_table=self._life_table(training.y) if encoding.labels.time_column else None,
             unlabelled=data.unlabelled,
-            lines_left_out=data.lines_left_out,
-            value_labels=data.value_labels,
+            lines_left_out=data.text.lines_left_out,
+            value_labels=data.tabular.value_labels,
             event_codes=event_codes_in(data, self._keys),
         )
 
@@ -128,7 +128,7 @@ class OwnFile:
         return self._data.digest()
 
     def _alphabet(self) -> str | None:
-        return self._data.alphabet
+        return self._data.text.alphabet
 
     def _input_moments(self, x: np.ndarray) -> list[list[float]]:
         return np.array(mean_and_variance(self._encoding, x)).tolist()
@@ -180,7 +180,7 @@ class OwnFile:
     def _encode(self, part: Examples, agreed: Encoding) -> Examples:
         if not len(part.x):
             return Examples(*(array[:0] for array in self.first_rows(agreed, 1)[:2]))
-        data, part = self._data, in_alphabet(self._data, part, agreed.alphabet)
+        data, part = self._data, in_alphabet(self._data, part, agreed.text.alphabet)
         return Examples(
-            stored(data, part.x, agreed), agreed.encode_labels(part.y, data.label_numbers), group=part.group
+            stored(data, part.x, agreed), agreed.encode_labels(part.y, data.labels.numbers), group=part.group
         )

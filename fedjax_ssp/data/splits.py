@@ -47,7 +47,9 @@ def split_by_lot(data: Dataset, config: DataConfig, secret: bytes) -> Split:
     ids = train.group
     if ids is None:
         labels = _label_hashes(train.y) if train.y.ndim == 1 else row_hashes(train.y, None, {})
-        ids = scrambled(row_hashes(train.x, data.columns if data.is_table else None, data.categories), labels)
+        ids = scrambled(
+            row_hashes(train.x, data.tabular.names if data.is_table else None, data.tabular.categories), labels
+        )
         ids = scrambled(ids, occurrence_numbers(ids))
     draws = hashes_of((one.tobytes() for one in ids), key=secret) / 2.0**64
     test_share = config.test_share if data.test is None else 0
@@ -109,8 +111,8 @@ def _strata(data: Dataset, config: DataConfig) -> np.ndarray | None:
         return None  # such arrays gain nothing, and released programs keep their figures
     if config.positive:
         return np.array([is_among(label, config.positive) for label in labels.tolist()], int)[places]
-    if data.label_numbers:
-        return np.unique([data.label_numbers[label] for label in labels.tolist()], return_inverse=True)[1][places]
+    if data.labels.numbers:
+        return np.unique([data.labels.numbers[label] for label in labels.tolist()], return_inverse=True)[1][places]
     return places
 
 

@@ -147,7 +147,7 @@ def _merged(weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 def _linear(head: Tree, encoding: Encoding) -> dict[str, np.ndarray]:
     """Return the head as a `torch.nn.Linear` that gives the label's own units, or the logits of `probabilities`."""
-    kernel = np.asarray(head["kernel"]) * np.asarray(encoding.target_deviation, np.float32)
+    kernel = np.asarray(head["kernel"]) * np.asarray(encoding.labels.deviation, np.float32)
     bias = encoding.in_label_units(np.asarray(head["bias"]))
     if weights := encoding.weights_to_take_out:
         bias = bias - np.log(weights, dtype=np.float32)
@@ -174,9 +174,9 @@ def _tokenizer_files(tokenizer: str | None, encoding: Encoding) -> Files:
     if tokenizer:
         paths = {name: hub.optional_file(tokenizer, name) for name in _TOKENIZER_FILES}
         return {name: path.read_bytes() for name, path in paths.items() if path}
-    if encoding.alphabet is None:
+    if encoding.text.alphabet is None:
         return {}
-    codes = {letter: code for code, letter in enumerate([f"<{_UNKNOWN}>", *encoding.alphabet])}
+    codes = {letter: code for code, letter in enumerate([f"<{_UNKNOWN}>", *encoding.text.alphabet])}
     # With no merges, byte-pair encoding gives a token a character.
     model = {"type": "BPE", "vocab": codes, "merges": [], "unk_token": f"<{_UNKNOWN}>"}
     unused = dict.fromkeys(("truncation", "padding", "normalizer", "pre_tokenizer", "post_processor"))
@@ -186,11 +186,17 @@ def _tokenizer_files(tokenizer: str | None, encoding: Encoding) -> Files:
 
 
 def _preprocessor(network: Network, encoding: Encoding) -> bytes:
-    if network.pretrained and encoding.mean is None:
+    if network.pretrained and encoding.arrays.mean is None:
         return hub.model_file(network.pretrained.name, Preprocessing.FILE).read_bytes()
-    size = dict(zip(("height", "width"), [side // encoding.pool for side in encoding.input_shape[:2]], strict=False))
-    settings = {"image_processor_type": "ViTImageProcessor", "size": size, "do_normalize": encoding.mean is not None}
-    return _json(settings | {"image_mean": encoding.mean, "image_std": encoding.deviation})
+    size = dict(
+        zip(("height", "width"), [side // encoding.images.pool for side in encoding.input_shape[:2]], strict=False)
+    )
+    settings = {
+        "image_processor_type": "ViTImageProcessor",
+        "size": size,
+        "do_normalize": encoding.arrays.mean is not None,
+    }
+    return _json(settings | {"image_mean": encoding.arrays.mean, "image_std": encoding.arrays.deviation})
 
 
 def _json(document: Any) -> bytes:

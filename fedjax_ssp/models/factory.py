@@ -25,7 +25,7 @@ _FROM_SCRATCH = {"transformer": from_scratch.transformer, "vit": from_scratch.vi
 def build_network(config: Config, encoding: Encoding, module: Any = None) -> Network:
     if config.model.pretrained and module is not None:
         raise InputError("model.pretrained: is the model, so pass no module")
-    if encoding.tokenizer and (not (own := HubTokenizer.of(config)) or own.digest() != encoding.tokenizer):
+    if encoding.text.tokenizer and (not (own := HubTokenizer.of(config)) or own.digest() != encoding.text.tokenizer):
         raise InputError(f"data.tokenizer: {config.data.tokenizer} is not the one that the run began with")
     if config.model.pretrained:
         network = pretrained_network(config, encoding)
@@ -59,7 +59,7 @@ def _from_module(config: Config, encoding: Encoding, module: Any) -> Network:
     shape, sequence = jax.tree.map(lambda leaf: leaf.shape[1:], sample), bool(encoding.classes and encoding.label_shape)
     if module is None:
         with blaming(f"model.name: {config.model.name} fails"):
-            module = _build_module(config.model, shape, encoding.outputs, encoding.tokens, sequence, config.seed)
+            module = _build_module(config.model, shape, encoding.outputs, encoding.text.tokens, sequence, config.seed)
     with blaming(f"model: {type(module).__name__} does not take examples of shape {shape}"):
         return make_network(module, sample, config.seed)
 

@@ -22,11 +22,11 @@ _DEPTH, _WIDTH, _HEAD_SIZE, _PATCHES_A_SIDE, _DEVIATION = 4, 128, 32, 7, 0.02
 
 def transformer(keys: ModelConfig, encoding: Encoding, seed: int) -> Network:
     """It gives a label for every token or, where an example has one label, for the last."""
-    if encoding.tokens is None or len(encoding.input_shape) != 1:
+    if encoding.text.tokens is None or len(encoding.input_shape) != 1:
         raise InputError("model.name: transformer needs text, or rows of whole-number codes")
     settings: dict[str, Any] = _sizes(keys) | {
         "model_type": "llama",
-        "vocab_size": encoding.tokens,
+        "vocab_size": encoding.text.tokens,
         "rms_norm_eps": 1e-5,
     }
     # Three layers of this width have about the weights of a plain MLP's two, at four times the model's.

@@ -58,7 +58,7 @@ def each_example(measure: Measure, outputs: PyTree, labels: PyTree, skips_ignore
 
 def counted_labels(encoding: Encoding, y: Any) -> Any:
     """How much each example counts in a mean. Works on JAX arrays."""
-    return (y != IGNORED).reshape(len(y), -1).sum(axis=1) if encoding.ignores_labels else np.ones(len(y), int)
+    return (y != IGNORED).reshape(len(y), -1).sum(axis=1) if encoding.labels.some_are_ignored else np.ones(len(y), int)
 
 
 @dataclass(frozen=True)
@@ -82,14 +82,14 @@ class Objective:
     @property
     def training_loss_unit(self) -> float:
         """A single target's training loss, times this, is in the label's own units."""
-        deviation = np.asarray(self.encoding.target_deviation, float)
+        deviation = np.asarray(self.encoding.labels.deviation, float)
         return 1.0 if deviation.ndim else float(deviation**2)
 
     def tuned_for(self, platform: str) -> "Objective":
         return replace(self, apply=with_matrix_convolutions(self.apply)) if platform == "cpu" else self
 
     def features(self, x: Any) -> Any:
-        return self.encoding.finish(x) if self.encoding.table else x
+        return self.encoding.finish(x) if self.encoding.tabular.columns else x
 
     def outputs(self, variables: Variables, x: jax.Array) -> Any:
         return self.encoding.in_label_units(self.apply(variables, self.encoding.finish(x), None)[0])
@@ -121,7 +121,7 @@ class Objective:
         outputs = widen(outputs)
         if outputs.size > len(outputs):
             return outputs.at[:, :classes].add(-np.log(weights).astype(outputs.dtype))
-        if encoding.cutoff:  # the single output is a probability
+        if encoding.labels.cutoff:  # the single output is a probability
             return outputs / (outputs + (1 - outputs) * weights[1] / weights[0])
         return outputs - encoding.weighted_log_odds
 
@@ -151,19 +151,19 @@ class Objective:
         return self._mean_loss(self.encoding.in_label_units(outputs), batch._replace(y=labels)), stats
 
     def _each(self, measure: Measure, outputs: Any, labels: PyTree) -> jax.Array:
-        return each_example(measure, outputs, labels, self.encoding.ignores_labels)
+        return each_example(measure, outputs, labels, self.encoding.labels.some_are_ignored)
 
     def _mean_loss(self, outputs: Any, batch: Batch) -> jax.Array:
         """In the model's units, so that one learning rate suits targets of any size. The labels are unpacked."""
         encoding = self.encoding
-        deviation = np.asarray(encoding.target_deviation, np.float32)
+        deviation = np.asarray(encoding.labels.deviation, np.float32)
         if deviation.ndim:  # several targets, under the squared error
             errors = (outputs.reshape(len(outputs), -1) - batch.y.reshape(len(outputs), -1)) / deviation
             return jnp.mean(jnp.mean(errors**2, axis=1), where=batch.counts)
         losses = self._each(self.loss, outputs, batch.y)
-        if encoding.class_weights:
-            losses *= jnp.asarray(encoding.class_weights)[batch.y]
-        if encoding.ignores_labels:
+        if encoding.labels.class_weights:
+            losses *= jnp.asarray(encoding.labels.class_weights)[batch.y]
+        if encoding.labels.some_are_ignored:
             tokens = counted_labels(encoding, batch.y) * batch.counts
             return (losses * tokens).sum() / jnp.maximum(tokens.sum(), 1)
         return jnp.mean(losses, where=batch.counts) / deviation / deviation

@@ -108,7 +108,7 @@ def _read(config: Config, model: Architecture, encoding: Encoding) -> tuple[Arra
         base, digest = read_stacked(name, model.prefix, shapes, config.local.precision == "bfloat16")
     if not is_whole:
         return base, digest
-    files = ["config.json", *["tokenizer.json"] * bool(encoding.text_column or encoding.form in ("text", "chat"))]
+    files = ["config.json", *["tokenizer.json"] * bool(encoding.text.column or encoding.form in ("text", "chat"))]
     parts = [digest, *(file_digest(hub.model_file(name, file)) for file in files)]
     parts += templates_of(name, encoding.rules).values() if encoding.form == "chat" else []
     parts += [repr(Preprocessing.of_model(name))] if isinstance(model, VisionTransformer) else []
@@ -140,7 +140,10 @@ def _features_of(model: Architecture, name: str, encoding: Encoding) -> Callable
 
     if not isinstance(model, VisionTransformer):
         return of_text
-    how, is_raw = Preprocessing.of_model(name), (encoding.pixels or encoding.fractions) and encoding.mean is None
+    how, is_raw = (
+        Preprocessing.of_model(name),
+        (encoding.images.pixels or encoding.images.fractions) and encoding.arrays.mean is None,
+    )
 
     def of_images(weights: Weights, x: jax.Array) -> jax.Array:
         x = as_images(x).astype(jnp.float32)

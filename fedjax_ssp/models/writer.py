@@ -21,11 +21,11 @@ _MAX_TOKENS = 10**6
 
 class Writer:
     def __init__(self, network: Network, variables: Variables, encoding: Encoding, config: Config) -> None:
-        self._alphabet, self._chats = encoding.alphabet, encoding.form == "chat"
-        if config.data.task != "next_token" and not (encoding.alphabet and encoding.label_shape):
+        self._alphabet, self._chats = encoding.text.alphabet, encoding.form == "chat"
+        if config.data.task != "next_token" and not (encoding.text.alphabet and encoding.label_shape):
             raise InputError("generate: the model was not trained to predict the next token of a text")
-        self._tokenizer = None if encoding.alphabet else HubTokenizer.of(config, encoding.rules)
-        if not (self._tokenizer or encoding.alphabet):
+        self._tokenizer = None if encoding.text.alphabet else HubTokenizer.of(config, encoding.rules)
+        if not (self._tokenizer or encoding.text.alphabet):
             raise InputError("generate: the model knows only ids. Train it with the data.tokenizer that made them.")
         context = network.backbone.model.max_tokens if network.backbone else encoding.input_shape[0]
         self._predictor = Predictor(network, variables, context)

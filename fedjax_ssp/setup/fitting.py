@@ -11,6 +11,7 @@ import numpy as np
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.federated import FederatedData
+from fedjax_ssp.data.forwarding import flat
 from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.tables.spelling import is_among, meaning
 from fedjax_ssp.errors import InputError, blaming
@@ -34,7 +35,7 @@ def fitted(
     build: Callable[[dict[str, Any]], tuple[T, FederatedData]], config: Config, own: UserCode, kept: dict[str, Any]
 ) -> tuple[T, FederatedData]:
     """`build` is given fields that the encoding must have. Those that are `kept` leave nothing to fit."""
-    built = build(kept)
+    built = build(flat(kept))
     if kept:
         return built
     encoding = built[1].encoding
@@ -49,39 +50,43 @@ def _inherited(saved: Encoding, new: Encoding) -> dict[str, Any]:
     """The saved weights mean something only with their own columns, classes and scaling."""
     if problem := _misfit(saved, new):
         raise InputError(f"model.start_from: {problem}. From Python, params= takes its weights all the same.")
-    fields = {name: getattr(saved, name) for name in (*_INHERITED, "pixels", "tokens", "alphabet")}
-    if not saved.table:  # a convolution takes images of any size
-        fields |= {"input_shape": new.input_shape, "table": new.table, "columns": new.columns}
-    names = saved.columns or range(10**9)
-    still_constant = {(new.columns or names)[at] for at, _ in new.constants}
-    return fields | {"constants": [(at, value) for at, value in saved.constants if names[at] in still_constant]}
+    fields = {name: saved.fields()[name] for name in (*_INHERITED, "pixels", "tokens", "alphabet")}
+    if not saved.tabular.columns:  # a convolution takes images of any size
+        fields |= {"input_shape": new.input_shape, "table": new.tabular.columns, "columns": new.tabular.names}
+    names = saved.tabular.names or range(10**9)
+    still_constant = {(new.tabular.names or names)[at] for at, _ in new.arrays.constants}
+    return fields | {"constants": [(at, value) for at, value in saved.arrays.constants if names[at] in still_constant]}
 
 
 def _misfit(saved: Encoding, new: Encoding) -> str | None:
     if bool(saved.classes) != bool(new.classes):
         return "one of its model and this data has classes, and the other quantities"
-    if bool(saved.alphabet) != bool(new.alphabet):
+    if bool(saved.text.alphabet) != bool(new.alphabet):
         return "one of its model and this data has characters, and the other not. See data.tokenizer"
-    if strange := sorted({*(new.alphabet or "")} - {*(saved.alphabet or "")}):
+    if strange := sorted({*(new.text.alphabet or "")} - {*(saved.alphabet or "")}):
         return f"its model lacks the characters {''.join(strange[:20])!r}. Take them out of the text"
     alike = set(saved.classes or ())  # a vocabulary is too large to look for each class's other spellings
     for label in (one for one in new.classes or () if one not in alike and not _is_class(one, saved)):
         return f"its model has no class {label!r}, only {', '.join(map(str, (saved.classes or [])[:12]))}"
-    if new.positive and (saved.classes or [])[:2] != [0, 1] and not is_among((saved.classes or [])[-1], new.positive):
+    if (
+        new.labels.positive
+        and (saved.classes or [])[:2] != [0, 1]
+        and not is_among((saved.classes or [])[-1], new.positive)
+    ):
         return f"its model's positive class is {(saved.classes or [])[-1]!r}, which data.positive does not name"
-    if different := [name for name in ("pool", "x_layout") if getattr(saved, name) != getattr(new, name)]:
+    if different := [name for name in ("pool", "x_layout") if saved.fields()[name] != new.fields()[name]]:
         return f"its inputs differ from this data's in their {different[0].removeprefix('x_')}"
-    if (saved.pixels and new.fractions) or (saved.fractions and new.pixels):
+    if (saved.images.pixels and new.images.fractions) or (saved.fractions and new.pixels):
         return "one of its model and this data has pixels up to 255, and the other up to 1"
-    if not saved.table:
-        is_reordered = saved.columns and new.columns and saved.columns != new.columns
+    if not saved.tabular.columns:
+        is_reordered = saved.tabular.names and new.columns and saved.columns != new.columns
         return (
-            f"its model takes the columns {', '.join((saved.columns or [])[:12])}, in that order"
+            f"its model takes the columns {', '.join((saved.tabular.names or [])[:12])}, in that order"
             if is_reordered
             else None
         )
-    ours = {column.name: column for column in new.table or ()}
-    for column in saved.table:
+    ours = {column.name: column for column in new.tabular.columns or ()}
+    for column in saved.tabular.columns:
         if (own := ours.pop(column.name, None)) is None:
             return f"its model needs the column {column.name}, which is no feature of this data"
         if (own.categories is None) != (column.categories is None) or own.unit not in ("", column.unit or own.unit):
@@ -96,7 +101,7 @@ def _is_class(label: Any, encoding: Encoding) -> bool:
 def _labels_as_indices(config: Config, encoding: Encoding, own: UserCode) -> dict[str, Any]:
     """Whole numbers are renumbered only for a module that has no room for them as they are."""
     classes = encoding.classes or []
-    if (own.model is None and ":" not in config.model.name) or config.model.pretrained or encoding.positive:
+    if (own.model is None and ":" not in config.model.name) or config.model.pretrained or encoding.labels.positive:
         return {}
     numbers = [meaning(label) for label in classes]
     if not all(isinstance(one, int | float | Decimal) and one == int(one) for one in numbers):

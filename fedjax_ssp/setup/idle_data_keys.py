@@ -38,7 +38,7 @@ def unread_keys(config: Config, data: Dataset) -> Reasons:
 
 def _column_keys(config: Config, data: Dataset) -> Reasons:
     is_tfds, is_corpus = data.origin.startswith("tfds:"), data.form in ("text", "chat")
-    has_columns = data.is_table or (bool(data.text_column) and not is_corpus)
+    has_columns = data.is_table or (bool(data.text.column) and not is_corpus)
     reasons: Reasons = {}
     if not is_tfds:
         reasons["data.input_feature"] = "it is for a TFDS set"
@@ -61,7 +61,7 @@ def _column_keys(config: Config, data: Dataset) -> Reasons:
 
 def _is_plain_text(data: Dataset) -> bool:
     """Return whether the source is made of .txt files alone, whose documents have no fields."""
-    if data.form != "text" or data.digests:
+    if data.form != "text" or data.files.stand_in_for:
         return False
     source = Path(data.origin)
     files = source.iterdir() if source.is_dir() else [source]
@@ -70,7 +70,7 @@ def _is_plain_text(data: Dataset) -> bool:
 
 def _text_keys(config: Config, data: Dataset) -> Reasons:
     reasons: Reasons = {}
-    if not (data.text_column or data.form in TOKEN_FORMS):
+    if not (data.text.column or data.form in TOKEN_FORMS):
         reasons |= because("the data is not text that we tokenise", "data.max_tokens", "data.tokenizer")
     if data.form not in ("text", "tokens"):
         reasons["data.max_test_windows"] = "it is for packed text"
@@ -85,15 +85,15 @@ def _image_keys(config: Config, data: Dataset) -> Reasons:
         reasons["data.image_size"] = "it is for image files"
     elif config.model.pretrained:
         reasons["data.image_size"] = "model.pretrained has its own size"
-    if data.is_table or data.text_column or data.form:
+    if data.is_table or data.text.column or data.form:
         reasons["data.pixels"] = "it is for arrays"
     return reasons
 
 
 def _too_late(config: Config, data: Dataset) -> Reasons:
-    if data.read_with is None:
+    if data.files.read_with is None:
         return {}
-    given, read_with = config.data.model_dump(), data.read_with.model_dump()
+    given, read_with = config.data.model_dump(), data.files.read_with.model_dump()
     changed = [f"data.{key}" for key in _READ_WITH_THE_FILES if given[key] != read_with[key]]
     return because("load_data has already read the data with another value", *changed)
 
@@ -104,7 +104,7 @@ def _dealing_keys(config: Config, data: Dataset) -> Reasons:
         reasons["data.alpha"] = "it is for data.partition = dirichlet"
     if config.data.partition != "labels":
         reasons["data.labels_per_device"] = "it is for data.partition = labels"
-    if data.train.device is not None or data.digests:
+    if data.train.device is not None or data.files.stand_in_for:
         reasons |= because("the data names its devices", "data.partition", "data.alpha", "data.labels_per_device")
     if not data.holds_out and config.data.test_share:
         reasons["data.test_share"] = "the data has a test part"

@@ -43,7 +43,7 @@ def make_objective(config: Config, encoding: Encoding, network: Network, own: Us
     loss = own_loss or (cross_entropy if encoding.classes else squared_error)
     objective = Objective(network.apply, encoding, loss, metrics, augmentations)
     objective = replace(objective, predicts_tokens=config.data.task == "next_token")
-    if encoding.time_column:
+    if encoding.labels.time_column:
         if own_loss or metrics or config.local.micro_batch:
             key = "model.loss" if own_loss else "model.metrics" if metrics else "local.micro_batch"
             raise InputError(f"{key}: is not for survival, whose loss compares the examples of a whole batch")
@@ -83,14 +83,14 @@ def make_objective(config: Config, encoding: Encoding, network: Network, own: Us
         fitting = 4 * _OUTPUTS_AT_ONCE * _TRIAL_EXAMPLES // max(trees.nbytes(outputs), 1)
     batch = int(np.clip(fitting, 1, largest))
     objective = replace(objective, encoding=encoding, metrics=metrics, whole_set=whole_set, evaluation_batch=batch)
-    has_perplexity = (objective.predicts_tokens or encoding.alphabet) and encoding.classes and not own_loss
+    has_perplexity = (objective.predicts_tokens or encoding.text.alphabet) and encoding.classes and not own_loss
     others = () if objective.predicts_tokens else _possible_scores(encoding, outputs)
     return replace(objective, can_score=(*others, *["perplexity"] * bool(has_perplexity)))
 
 
 def _possible_scores(encoding: Encoding, outputs: Any) -> tuple[str, ...]:
     if encoding.are_targets(outputs):
-        return ("c_index",) if encoding.time_column else ("r2",)
+        return ("c_index",) if encoding.labels.time_column else ("r2",)
     if jax.eval_shape(encoding.class_indices, outputs) is None:
         return ()
     is_too_many = len(encoding.classes or ()) * np.prod(encoding.label_shape) > _MAX_RANKED
@@ -104,7 +104,7 @@ def with_scores(objective: Objective, config: Config) -> Objective:
     wanted = {name: f"stop.{name}" for name in goals} | dict.fromkeys(config.eval.scores, "eval.scores")
     for name, key in wanted.items():
         require_score(objective, name, key)
-    is_two_class_table = (encoding.table or encoding.text_column) and len(encoding.classes or ()) == 2
+    is_two_class_table = (encoding.tabular.columns or encoding.text.column) and len(encoding.classes or ()) == 2
     names = [*["auc"] * bool(is_two_class_table), "perplexity", "c_index", *config.eval.scores, *goals]
     scores = [name for name in dict.fromkeys(names) if name in objective.can_score and name not in objective.metrics]
     return replace(objective, scores=scores)
@@ -117,7 +117,7 @@ def require_score(objective: Objective, name: str, key: str) -> None:
         raise InputError(f"{key}: next_token has a loss, a perplexity and an accuracy, but no {name}")
     if not objective.can_score:
         raise InputError(f"{key}: the model's outputs are neither scores of classes nor targets, so there is no {name}")
-    if objective.encoding.time_column or name == "c_index":
+    if objective.encoding.labels.time_column or name == "c_index":
         raise InputError(f"{key}: survival is scored by c_index and its loss, and nothing else has a c_index")
     if objective.encoding.classes is None:
         raise InputError(f"{key}: a regression has no {name}")
@@ -147,7 +147,7 @@ def _trials(outputs: Any, encoding: Encoding) -> list[tuple[Any, jax.Array]]:
         def draw(like: Any) -> jax.Array:
             return jnp.asarray(rng.uniform(low, high, like.shape).astype(like.dtype))
 
-        if encoding.y_layout:
+        if encoding.labels.layout:
             return jax.tree.map(draw, (outputs, encoding.finish_labels(np.zeros(shape, np.uint8))))
         labels = (
             rng.permutation(np.prod(shape)) % len(encoding.classes)

@@ -59,10 +59,12 @@ def share_out(
     if errors := [told[name]["error"] for name in names if isinstance(told[name], dict)]:
         raise InputError(errors[0])
     summaries = {str(files[name]): read_summary(told[name]) for name in names}
-    stand_in, blank = fitted(partial(agree, summaries, config.data, None), config, code, vars(saved) if saved else {})
+    stand_in, blank = fitted(
+        partial(agree, summaries, config.data, None), config, code, saved.fields() if saved else {}
+    )
     data = _with_examples(blank, own, names, validates=bool(config.data.validation_share))
     federation = Federation(config, names, fleet, data, idle_data_keys=idle_data_keys(config, stand_in))
-    return federation, replace(stand_in, file_digests=stand_in.digests)
+    return federation, replace(stand_in, file_digests=stand_in.files.stand_in_for)
 
 
 def _with_examples(blank: FederatedData, own: dict[int, OwnFile], names: list[str], validates: bool) -> FederatedData:

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from fedjax_ssp.data.forwarding import flat
+
 Document = dict[str, Any]
 Arrays = dict[str, np.ndarray]
 
@@ -51,7 +53,7 @@ def manifest(saved: Document) -> Document:
 
 
 def _with_rules(saved: Document, rules: Document) -> Document:
-    encoding = saved["encoding"]
+    encoding = flat(saved["encoding"])
     return saved | {"encoding": encoding | {"rules": encoding.get("rules", {}) | rules}}
 
 
@@ -61,6 +63,7 @@ def encoding_as_in_format_3(encoding: Document) -> Document:
     def without_empty(fields: Document, added: tuple[str, ...]) -> Document:
         return {name: value for name, value in fields.items() if value or name not in added}
 
+    encoding = flat(encoding)
     old = without_empty(encoding, _ADDED_TO_ENCODING)
     old["rules"] = dict(rule for rule in encoding["rules"].items() if rule not in _RULES_UP_TO_3.items())
     if encoding["table"]:

@@ -1,6 +1,5 @@
 """The final model in a run folder."""
 
-import dataclasses
 import shutil
 from pathlib import Path
 from typing import Any
@@ -23,10 +22,10 @@ from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, for_orbax
 
 def write_model(path: Path, variables: dict[str, Any], encoding: Encoding) -> None:
     tree = jax.tree.map(np.asarray, _without_empty_arrays(variables))
-    if encoding.mean is not None:
-        tree["inputs"] = {"mean": np.array(encoding.mean), "deviation": np.array(encoding.deviation)}
+    if encoding.arrays.mean is not None:
+        tree["inputs"] = {"mean": np.array(encoding.arrays.mean), "deviation": np.array(encoding.arrays.deviation)}
     if encoding.scales_targets:
-        tree["targets"] = {"mean": np.array(encoding.target_mean), "deviation": np.array(encoding.target_deviation)}
+        tree["targets"] = {"mean": np.array(encoding.labels.mean), "deviation": np.array(encoding.labels.deviation)}
     _write(path, tree)
 
 
@@ -36,7 +35,7 @@ def lone_manifest(encoding: Encoding, devices: list[str], **more: Any) -> dict[s
     return {
         "format_version": FORMAT_VERSION,
         **blank,
-        "encoding": dataclasses.asdict(encoding),
+        "encoding": encoding.to_json(),
         "devices": devices,
         "has_own_personal": True,  # if it has any
     } | more

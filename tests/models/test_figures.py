@@ -40,7 +40,7 @@ def test_a_sigmoid_output_is_read_as_a_probability(tmp_path):
     ],
 )
 def test_the_loss_tells_a_logit_from_a_probability(loss, cutoff):
-    assert experiment(KEYS, BINARY, model=nn.Dense(1), loss=loss).task.objective.encoding.cutoff == cutoff
+    assert experiment(KEYS, BINARY, model=nn.Dense(1), loss=loss).task.objective.encoding.labels.cutoff == cutoff
 
 
 def test_a_metric_that_is_no_mean_sees_the_whole_test_set():

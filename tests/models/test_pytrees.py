@@ -29,12 +29,12 @@ def test_a_pytree_comes_out_as_it_went_in():
     tree = {"b": [IDS * 2**20, MASK], 3: Pair(RNG.normal(size=48), RNG.normal(size=(48, 2, 3))), "none": None}
     data = fs.from_arrays(tree, IDS[:, 0])
     for back in (
-        unpack(data.x_layout, data.train.x),
-        jax.jit(lambda rows: unpack(data.x_layout, rows)["b"])(data.train.x),
+        unpack(data.arrays.x_layout, data.train.x),
+        jax.jit(lambda rows: unpack(data.arrays.x_layout, rows)["b"])(data.train.x),
     ):
         ids, mask = back["b"] if isinstance(back, dict) else back
         assert (ids == IDS * 2**20).all() and (mask == MASK).all() and (ids.dtype, mask.dtype) == (np.int32, bool)
-    back = unpack(data.x_layout, data.train.x)
+    back = unpack(data.arrays.x_layout, data.train.x)
     assert back["none"] is None and (back[3].right == tree[3].right.astype("f4")).all() and back[3].left.shape == (48,)
 
 

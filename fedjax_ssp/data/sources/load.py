@@ -62,7 +62,7 @@ def find_data(
     data = read_data(given, config, how)
     if earlier:
         data = replace(data, rules=earlier.rules)
-    return for_model(replace(data, settled=vars(earlier)) if is_literal else data, config)
+    return for_model(replace(data, settled=earlier.fields()) if earlier and is_literal else data, config)
 
 
 def read_data(given: Dataset | Frames | None, config: Config, how: Reading) -> Dataset:
@@ -76,9 +76,10 @@ def read_data(given: Dataset | Frames | None, config: Config, how: Reading) -> D
         raise InputError("data.test: is for data.source. From Python, give test= to from_arrays or from_frame.")
     else:
         data = checked(given.read(config, how)) if isinstance(given, Frames) else given
-    if data is given and data.guessed and config.method.name == "newton":
+    if data is given and data.tabular.guessed and config.method.name == "newton":
         raise InputError(
-            f"data: load_data made a guess about {data.guessed}, and newton does not guess. Load it with this config."
+            f"data: load_data made a guess about {data.tabular.guessed}, and newton does not guess. "
+            "Load it with this config."
         )
     data = select_examples(data, config)
     if config.data.group_column not in (None, "none") and not data.is_read_from_tables and data.train.group is None:
@@ -110,13 +111,13 @@ def device_tables(config: Config) -> dict[str, Path]:
 
 
 def for_model(data: Dataset, config: Config) -> Dataset:
-    if not config.model.pretrained or data.vocabulary or hub.family(config.model.pretrained) in hub.VISION:
+    if not config.model.pretrained or data.text.vocabulary or hub.family(config.model.pretrained) in hub.VISION:
         return data
     vocabulary = hub.model_config(config.model.pretrained)["vocab_size"]
 
     def as_rows(part: Examples) -> Examples:
-        x = unpack(data.x_layout, part.x) if data.x_layout else part.x
-        return part._replace(x=token_rows(data.origin, None if data.alphabet else x, vocabulary))
+        x = unpack(data.arrays.x_layout, part.x) if data.x_layout else part.x
+        return part._replace(x=token_rows(data.origin, None if data.text.alphabet else x, vocabulary))
 
     train, test = as_rows(data.train), data.test and as_rows(data.test)
     return replace(data, train=train, test=test, vocabulary=vocabulary, x_layout=None)

@@ -80,7 +80,7 @@ def test_an_ignored_column_is_no_feature(tmp_path):
     path = write(tmp_path / "a.csv", "Remarks,b,a,label\nchecked,1,4,x\n,2,3,y\n")
     assert load(path).columns == ["remarks", "b", "a"]
     data = fs.load_data(fs.Config(data={"source": path, "ignore_columns": ["Remarks"]}))
-    assert data.columns == ["b", "a"] and data.train.x.tolist() == [[1, 4], [2, 3]]
+    assert data.tabular.names == ["b", "a"] and data.train.x.tolist() == [[1, 4], [2, 3]]
 
 
 def test_the_order_of_the_columns_does_not_reorder_the_rows(tmp_path):
@@ -135,7 +135,7 @@ def test_shakespeare_is_split_by_role():
     data = load("shakespeare")
     assert len(data.device_names()) == 100 and (data.train.x[:, 1:] == data.train.y[:, :-1]).all()
     hamlet = data.train.x[np.char.endswith(np.char.lower(data.train.device), "/hamlet")]
-    assert "that is the question" in "".join(data.alphabet[code - 1] for code in hamlet.ravel())
+    assert "that is the question" in "".join(data.text.alphabet[code - 1] for code in hamlet.ravel())
 
 
 LABELS = np.arange(3000) % 10

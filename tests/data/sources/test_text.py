@@ -43,7 +43,7 @@ def read(source, keys=()):
 
 
 def spelt(data, codes):
-    return "".join(data.alphabet[code - 1] for code in codes.ravel() if code > 0)
+    return "".join(data.text.alphabet[code - 1] for code in codes.ravel() if code > 0)
 
 
 def test_text_is_packed_into_windows_and_its_end_is_held_out(tmp_path):
@@ -79,7 +79,7 @@ def test_each_file_of_a_folder_is_a_device_unless_another_number_is_asked_for(tm
         write(tmp_path / f"{name}.txt", f"{name} " * 30)
     data = read(tmp_path)
     assert data.device_names() == ["north", "south"] and spelt(data, data.test.x).startswith("val val")
-    assert "R" not in data.alphabet and read(tmp_path, {"data.devices": 5}).device_names() is None
+    assert "R" not in data.text.alphabet and read(tmp_path, {"data.devices": 5}).device_names() is None
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_documents_end_with_the_end_of_text_and_long_ones_are_cut_without_a_trac
     )
     tokens = np.concatenate([data.train.x[0, :1], data.train.y.ravel(), data.test.y.ravel()])
     decoded = HubTokenizer("llama").compiled.decode(tokens[tokens >= 0].tolist(), skip_special_tokens=False)
-    assert decoded == RHYME * 2 + "<end>end<end>" and data.vocabulary == 33
+    assert decoded == RHYME * 2 + "<end>end<end>" and data.text.vocabulary == 33
 
 
 def test_only_the_answers_of_a_chat_and_their_ends_are_labels(published):
@@ -365,7 +365,10 @@ def test_a_saved_model_goes_on_with_a_text_of_fewer_characters(tmp_path, one_acc
     )
     keys = {"data.source": str(write(tmp_path / "b.txt", "bd" * 99)), "model.start_from": str(tmp_path / "run")}
     data = prepared(SHORT, TINY, keys).federation.data
-    assert data.encoding.alphabet == "\nabcd" and [data.x[0, :2].tolist(), data.y[0, :2].tolist()] == [[3, 5], [5, 3]]
+    assert data.encoding.text.alphabet == "\nabcd" and [data.x[0, :2].tolist(), data.y[0, :2].tolist()] == [
+        [3, 5],
+        [5, 3],
+    ]
     assert {*data.test.x[0]} == {3, 5}
     write(tmp_path / "b.txt", "bxy" * 99)
     with pytest.raises(fs.InputError, match="lacks the characters 'xy'"):
