@@ -1,38 +1,39 @@
-"""How often a site answers one kind of question under one approval. Enough answers would spell out its rows."""
+"""How often a site answers one kind of question under one approval. Enough answers would reveal its rows."""
 
 import threading
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.storage.folder import writing
 
-ITERATIONS, RIDGE_ITERATIONS, EVALUATIONS, SCORINGS = 60, 120, 1000, 5
+ITERATIONS = 60  # of a regression
+RIDGE_ITERATIONS = 120  # a fit with a ridge follows one without
+CHECKS = 5  # of a regression's terms, and of its leverage
+SCORINGS = 5  # of a finished model
+EVALUATIONS = 1000  # during training
 FILE = "answered.txt"
 
 
-def limits(config: Config) -> dict[str, int]:
-    """Return the number of different questions of each kind that an approval covers."""
-    return {
-        "derivatives": RIDGE_ITERATIONS if config.model.ridge else ITERATIONS,
-        "evaluate": EVALUATIONS,
-        "validate": EVALUATIONS,
-        **dict.fromkeys(("terms", "leverage", "score"), SCORINGS),
-    }
+def iterations(config: Config) -> int:
+    """Return how often a regression may ask a site for derivatives."""
+    return RIDGE_ITERATIONS if config.model.ridge else ITERATIONS
 
 
 class Allowance:
-    """The questions that a site has answered for a study. They are on the disk, so that a restart resets nothing."""
+    """Counts the questions that a site has answered in a study. The count is on disk, so it survives a restart."""
 
-    def __init__(self, study_folder: Path, config: Config) -> None:
+    def __init__(self, study_folder: Path, limits: Mapping[str, int]) -> None:
         self._path = study_folder / FILE
-        self.limits = limits(config)
+        self.limits = limits
         self._lock = threading.Lock()
         lines = self._path.read_text(encoding="utf-8").splitlines() if self._path.exists() else []
         self._answered = set(lines)
         self._counts = Counter(line.partition(" ")[0] for line in self._answered)
 
     def left(self, kind: str) -> int:
+        """Return how many more questions of this kind the approval covers."""
         return max(0, self.limits[kind] - self._counts[kind])
 
     def spend(self, kind: str, question: str) -> bool:

@@ -13,14 +13,13 @@ from fedjax_ssp.data.checks.grouping import UnsettledGuess
 from fedjax_ssp.data.tables.columns import TableSummary
 from fedjax_ssp.data.tables.summaries import Summary
 from fedjax_ssp.disclosure.allowance import Allowance
-from fedjax_ssp.disclosure.outputs import outputs_of
+from fedjax_ssp.disclosure.studies import STUDIES, outputs_of
 from fedjax_ssp.errors import Declined, InputError, MissingColumn
 from fedjax_ssp.net import wire
 
 Answer = dict[str, Any]
 # These go with answers of several kinds.
 _OF_ANY_ANSWER = ("epsilon", "in_all", "left")
-_DURING_TRAINING = ("evaluate", "validate")
 
 
 class NeedsOfficer(InputError):
@@ -33,11 +32,14 @@ class Gate:
     def __init__(self) -> None:
         self._declared = _fields_of("", Config())
         self._allowance: Allowance | None = None
+        self._optional: set[str] = set()
 
     def open_for(self, kind: str, config: Config, study_folder: Path) -> None:
         """Let the outputs of an approved study pass."""
         self._declared = _fields_of(kind, config)
-        self._allowance = Allowance(study_folder, config)
+        if study := STUDIES.get(kind):
+            self._allowance = Allowance(study_folder, study.limits(config))
+            self._optional = {question.name for question in study.questions if question.is_optional}
 
     def let_out(self, order: str, arguments: dict[str, Any], answer_it: Callable[[], Answer]) -> Answer:
         """Return the answer to an order, if it may leave."""
@@ -51,7 +53,7 @@ class Gate:
         if allowance is None or order not in allowance.limits:
             return answer_it()
         is_allowed = allowance.spend(order, hashlib.sha256(wire.encode(arguments)).hexdigest())
-        if order in _DURING_TRAINING:  # which goes on without scores
+        if order in self._optional:
             return (answer_it() if is_allowed else {"answer": None}) | {"left": allowance.left(order)}
         if not is_allowed:
             raise Declined(

@@ -15,7 +15,7 @@ from fedjax_ssp.disclosure.cells import People, rounded, rounding_step
 from fedjax_ssp.disclosure.tables import SiteTable
 from fedjax_ssp.inputs.text import printable
 
-ROWS_A_TERM = 3
+MIN_ROWS_PER_TERM = 3
 MAX_LEVERAGE = 0.5
 _MAX_NAMED = 8
 RARE_CODES_REFUSAL = (
@@ -26,10 +26,10 @@ RARE_CODES_REFUSAL = (
 
 def size_refusal(rows: int, terms: int, people: People) -> str | None:
     """Return why a site is too small for a model. Its derivatives would come close to spelling out its rows."""
-    if rows >= ROWS_A_TERM * terms and people.total(rows) >= people.smallest_cell:
+    if rows >= MIN_ROWS_PER_TERM * terms and people.total(rows) >= people.smallest_cell:
         return None
     return (
-        f"this site has under {ROWS_A_TERM} usable rows for each of the {terms} terms, or too few people. "
+        f"this site has under {MIN_ROWS_PER_TERM} usable rows for each of the {terms} terms, or too few people. "
         "See data.features, model.missing_values and runtime.sites."
     )
 

@@ -52,12 +52,19 @@ class ScoredRows(NamedTuple):
         return np.any([capped(values, self.people) != values for values in targets.T], axis=0)
 
 
-def released_tally(objective: Objective, measured: Measured, rows: ScoredRows, rounding: int) -> Tally | None:
-    """Return what leaves of one evaluation in training. `rounding` is the study's."""
+def released_tally(
+    objective: Objective, measured: Measured, rows: ScoredRows, rounding: int, exact: Tally | None = None
+) -> Tally | None:
+    """Return the part of one evaluation during training that may leave the site.
+
+    `rounding` is the multiple to which the study's counts are rounded. `exact` is the tally of `measured`, with curves,
+    if the caller has already made it.
+    """
     if rows.are_too_few:
         return None
     measured, y = _without_outliers(measured, rows)
-    exact = tally_of(objective, measured, y, curves=True)
+    if exact is None or y is not rows.y:  # an outlier has been capped
+        exact = tally_of(objective, measured, y, curves=True)
     sums = _with_rounded_count(objective, exact.sums[0], rounding)
     tally = Tally(sums[None], np.zeros((0, 3), int), np.zeros((0, 0)), np.zeros((0, 4, 0)))
     if objective.predicts_tokens:

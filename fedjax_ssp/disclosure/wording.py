@@ -6,7 +6,8 @@ from typing import Any
 
 from fedjax_ssp.config import Config, code_references
 from fedjax_ssp.disclosure import allowance
-from fedjax_ssp.disclosure.outputs import OUTPUTS, Output, outputs_of
+from fedjax_ssp.disclosure.outputs import Output
+from fedjax_ssp.disclosure.studies import OUTPUTS, STUDIES, outputs_of
 from fedjax_ssp.inputs.text import printable
 
 _WIDTH, _MAX_SHOWN = 100, 600
@@ -52,7 +53,7 @@ _SAID_ALREADY = ("table.columns", "summary.columns")
 
 def approval_text(kind: str, config: Config, asker: str, columns: str, rare_levels: Sequence[str] = ()) -> str:
     """Return a study in words, for the person who decides on it."""
-    lines = [f"  Who asks: {printable(asker)}", f"  What for: {printable(_purpose(kind, config))}"]
+    lines = [f"  Who asks: {printable(asker)}", f"  What for: {printable(STUDIES[kind].purpose(config))}"]
     lines.append(f"  Columns: {printable(columns)}")
     if rare_levels:
         lines.append("  Rare at this site:")
@@ -90,23 +91,15 @@ def manual_table() -> str:
     lines = ["| Output | In | What leaves | Rule | Fields |", "|---|---|---|---|---|"]
     for output in OUTPUTS:
         fields = ", ".join(dict.fromkeys(f"`{name.rpartition('.')[2]}`" for name in output.fields))
-        cells = [output.title, output.when.words, output.what.format(**blanks), output.rule.format(**blanks), fields]
+        cells = [output.title, _when(output), output.what.format(**blanks), output.rule.format(**blanks), fields]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
-def _purpose(kind: str, config: Config) -> str:
-    keys = config.data
-    outcome = f"{keys.label_column}, at the time in {keys.time_column}" if keys.time_column else keys.label_column
-    model = config.model.pretrained or config.model.name
-    if kind == "describe":
-        return "to describe the table, as Table 1 of a paper does"
-    if kind == "newton":
-        return f"to fit a regression of {outcome}"
-    if kind == "evaluate":
-        return f"to score a finished model ({model}) that predicts {outcome}"
-    training = f"to train the model {model} with {config.method.name}"
-    return training if keys.task == "next_token" else f"{training}, to predict {outcome}"
+def _when(output: Output) -> str:
+    """Return the kinds of study that disclose an output, and under which conditions."""
+    kinds = ", ".join(f"`{study.name}`" for study in STUDIES.values() if output in study.outputs)
+    return "; ".join([kinds, *(condition.words for condition in output.conditions)])
 
 
 def _text_of(output: Output, config: Config) -> str:
@@ -123,7 +116,7 @@ def _blanks(config: Config) -> dict[str, Any]:
     return {
         "K": privacy.smallest_cell,
         "K_less_1": privacy.smallest_cell - 1,
-        "iterations": allowance.limits(config)["derivatives"],
+        "iterations": allowance.iterations(config),
         "sums_risk": masked if privacy.secure_sum else _SUMS_RISK,
         "updates_risk": masked.replace("they are", "the changes are") if privacy.secure_sum else _UPDATES_RISK,
         "epsilon": f"{privacy.epsilon or 0:g}",

@@ -63,7 +63,7 @@ class TrainedModel:
             raise InputError(f"--device: the run has no device {name!r}.{suggest(name, names)}")
         if rows is None:
             raise InputError(_NEVER_LEFT)
-        own = self._variables._replace(personal=rows).row(names.index(name))
+        own = self._variables._replace(personal=rows).with_personal_row(names.index(name))
         return replace(self, _variables=own, _personal=None)
 
     def _of_devices(self, names: list[str], states: StatesOfAll) -> "TrainedModel":
@@ -71,6 +71,10 @@ class TrainedModel:
         if not self._variables.differs_by_device:
             return self
         return replace(self, _personal=Personal(names, self._variables.on_all(states).personal))
+
+    def _with_personal_weights(self, names: list[str], weights: Tree | None) -> "TrainedModel":
+        """Return the model with a row of personal weights for each device, or None if they never left the devices."""
+        return replace(self, _personal=Personal(names, weights))
 
     def _require_whole(self) -> None:
         """Without a device's personal weights, it would answer with untrained ones."""

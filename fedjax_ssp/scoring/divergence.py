@@ -23,7 +23,7 @@ _MOST_OVERFITTING = 10  # times the highest sound loss
 _MAX_OPEN = 4
 
 
-class Snapshot(NamedTuple):
+class ModelCopy(NamedTuple):
     model: Variables  # on the host, without its frozen weights
     time: int
     updates: int
@@ -40,10 +40,10 @@ class DivergenceWatch:
 
     def __init__(self, experiment: Experiment, executor: Executor) -> None:
         self._experiment, self._executor = experiment, executor
-        self._start = Snapshot(experiment.task.start.changing(), 0, 0)
+        self._start = ModelCopy(experiment.task.start.changing(), 0, 0)
         self._sound = self._start
-        self._open: list[Snapshot] = []  # the models whose evaluations have not come in
-        self._newest: tuple[Any, Snapshot] | None = None  # with its version
+        self._open: list[ModelCopy] = []  # the models whose evaluations have not come in
+        self._newest: tuple[Any, ModelCopy] | None = None  # with its version
         self._previous = self._start  # the model of the row before
         self._first: dict[str, float] = {}  # of `loss` and `train_loss`, the first finite value
         # A private model must not depend on the devices' losses, so a private run falls back on its start.
@@ -58,9 +58,9 @@ class DivergenceWatch:
             self._newest = version, self._snapshot(time, updates)
         self._open.append(self._newest[1]._replace(time=time, updates=updates))
 
-    def _snapshot(self, time: int, updates: int) -> Snapshot:
+    def _snapshot(self, time: int, updates: int) -> ModelCopy:
         # A copy, since the executor will write over its own arrays.
-        return Snapshot(jax.tree.map(np.array, self._executor.model().changing()), time, updates)
+        return ModelCopy(jax.tree.map(np.array, self._executor.model().changing()), time, updates)
 
     def evaluated(self, row: Row) -> None:
         """Keep this row's model if it is sound."""
@@ -139,7 +139,7 @@ class DivergenceWatch:
             return f"its {name} is not finite"
         return f"its {name} rose from {self._first[column]:.4g} to {last:.4g}"
 
-    def fallbacks(self) -> list[Snapshot]:
+    def fallbacks(self) -> list[ModelCopy]:
         """The models to save in place of a diverged one, in order of preference."""
         # Personal weights cannot be taken back, so the start would score no better than the last sound model.
         if self._sound.time == 0 or self._experiment.task.start.differs_by_device:
@@ -156,5 +156,5 @@ class DivergenceWatch:
         if saved is None and self._may_choose:
             self._sound = self._snapshot(time, updates)
         elif saved and saved[0]:
-            self._sound = Snapshot(find_arrays("sound", self._start.model, arrays), *saved)
+            self._sound = ModelCopy(find_arrays("sound", self._start.model, arrays), *saved)
         self._previous = self._sound

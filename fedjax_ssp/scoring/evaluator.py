@@ -51,7 +51,7 @@ class Evaluator:
 
         def measure_batch(variables: Variables, x: jax.Array, y: jax.Array, owner: Any = None) -> Measured:
             if owner is not None:
-                variables = variables.row(owner[0])
+                variables = variables.with_personal_row(owner[0])
             return objective.measure(variables, *fetched(task.on_disk, x, y))
 
         def measure(variables: Variables, arrays: tuple) -> Any:

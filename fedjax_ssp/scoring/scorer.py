@@ -100,7 +100,7 @@ class LocalScorer:
         if version != self._version or self._differs_by_device or not self._figures:
             self._version, model = version, model or self._executor.model()
             if self._differs_by_device:
-                model = model.on_all(self._executor.device_states)
+                model = model._replace(personal=self._executor.personal_weights())
             # One holder stands for all the devices, so that their examples go through the model together.
             self._figures = SCORES.put({"all": Holder(held_out=self._held_out)}, model, self._objective)
             if self._strata:

@@ -8,7 +8,7 @@ from fedjax_ssp.core.messages import Upload
 from fedjax_ssp.data.tables.columns import TableSummary
 from fedjax_ssp.data.tables.summaries import Summary
 from fedjax_ssp.disclosure.gate import Gate
-from fedjax_ssp.disclosure.outputs import OUTPUTS
+from fedjax_ssp.disclosure.studies import OUTPUTS
 from fedjax_ssp.disclosure.tables import Description
 from fedjax_ssp.disclosure.wording import approval_text
 from fedjax_ssp.errors import Declined
