@@ -2,7 +2,9 @@
 
 import logging
 import time
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -10,16 +12,21 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.data.tables.summaries import Summary
 from fedjax_ssp.deploy.calls import Call
 from fedjax_ssp.deploy.pool import START_SECONDS
-from fedjax_ssp.errors import RunError
+from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.https_server import HttpsTransport
 from fedjax_ssp.net.trust.authority import Authority
+from fedjax_ssp.net.trust.listener import Listener
 from fedjax_ssp.net.trust.protocol import HAS_LEFT
 from fedjax_ssp.question import Question
-from fedjax_ssp.sites.coordinator.pool import SitePool
+from fedjax_ssp.sites.coordinator.pool import RosterChanged, SitePool, invited, require_enough
 from fedjax_ssp.sites.coordinator.roster import Roster
+from fedjax_ssp.sites.coordinator.session import ServerAddress, offer_config, send_away
+from fedjax_ssp.sites.secure_aggregation import wide
+from fedjax_ssp.sites.secure_aggregation.helper_client import HelperClient
 from fedjax_ssp.sites.site.policy_file import Kind
 
+T = TypeVar("T")
 _TIMEOUTS_TO_RETURN = 10
 _log = logging.getLogger(__name__)
 
@@ -53,12 +60,20 @@ class AnalysisPool(SitePool):
         config: Config,
         kind: Kind,
         model: str | None,
+        helper: HelperClient | None = None,
     ) -> None:
+        self._helper = helper
         super().__init__(transport, authority, roster, config)
         self._kind, self._model = kind, model
 
     def absent(self) -> list[str]:
         return [name for name in self._roster.names if name not in self._roster.founders]
+
+    def add_up(self, answers: dict[str, Any], length: int) -> np.ndarray:
+        """Return the sum of the arrays that the sites have sent, masked or not."""
+        if self._helper:
+            return wide.opened(answers, length, self._helper, self._config.runtime.timeout)
+        return plain_sum(answers, length)
 
     def put(self, question: Question, context: Any, **given: Any) -> Any:
         answers = {}
@@ -127,3 +142,36 @@ class AnalysisPool(SitePool):
     def _objection(self, name: str, summary: Summary) -> str | None:
         has_changed = name in self._roster.founders and summary.digest != self._roster.summaries[name].digest
         return "its table or its keys have changed since it joined this study" if has_changed else None
+
+
+@contextmanager
+def convene(
+    config: Config,
+    server: ServerAddress,
+    kind: Kind,
+    set_up: Callable[[dict[str, Summary]], T],
+    model: str | None = None,
+    longest_sum: int = 0,
+) -> Iterator[tuple[AnalysisPool, T]]:
+    """Wait for the sites, and yield them with what `set_up` makes of their summaries."""
+    helper = HelperClient.of_coordinator(config, server.keys, server.helper) if longest_sum else None
+    listener = Listener(authority := Authority(server.keys), server.address)
+    transport = HttpsTransport(listener, config.runtime.timeout)
+    transport.longest_answer += 4 * wide.DIGITS * longest_sum
+    offer_config(listener, config, kind)
+    require_enough(invited(authority, config), config)
+    with listener.running():
+        pool, found = None, list[T]()
+        try:
+            while not (pool and found):
+                roster = Roster(invited(authority, config))
+                pool = AnalysisPool(transport, authority, roster, config, kind, model, helper)
+                with suppress(RosterChanged):
+                    found.append(pool.found(set_up))
+            if helper:
+                wide.require_sites(config, len(roster.founders))
+            yield pool, found[0]
+        except (InputError, RunError) as error:
+            if pool:
+                send_away(pool, f"the study has ended without a result. {error}")
+            raise

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -61,7 +62,8 @@ def serve(
     parties: Parties = NO_PARTIES,
 ) -> Result:
     if config.method.name == "newton":
-        return analyses.fit(config, analyses.ServerAddress(keys, address, parties), out)
+        third: Any = parties.get("helper") if "helper" in analyses.ServerAddress._fields else parties
+        return analyses.fit(config, analyses.ServerAddress(keys, address, third), out)
     config, authority, folder = for_real_sites(config, RunFolder(out).earlier_run()), Authority(keys), RunFolder(out)
     listener, roster = Listener(authority, address), _roster(config, folder)
     transport = HttpsTransport(listener, config.runtime.timeout)

@@ -2,6 +2,8 @@
 
 import logging
 import time
+from pathlib import Path
+from typing import NamedTuple
 
 from aiohttp import web
 
@@ -24,6 +26,14 @@ _SIMULATED = (
 _REAL = ("fleet.concurrency", "fleet.turn")
 _SECONDS_TO_HEAR = 0.5
 _log = logging.getLogger(__name__)
+
+
+class ServerAddress(NamedTuple):
+    """Where a coordinator keeps its keys and listens."""
+
+    keys: Path
+    address: str
+    helper: Path | None = None  # the helper's invitation, for secure aggregation
 
 
 def for_real_sites(config: Config, earlier: Earlier = None) -> Config:

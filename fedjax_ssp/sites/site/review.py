@@ -1,0 +1,133 @@
+"""A site reads its table for a study before the approval, to find out whether the answers could expose people.
+
+The study is then answered from the very rows that were read here. If they could not be read, it is not answered.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fedjax_ssp.config import Config
+from fedjax_ssp.data.dataset import Dataset
+from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.data.sources.load import is_a_table
+from fedjax_ssp.disclosure.differencing import DamagedHistory, Footprint
+from fedjax_ssp.disclosure.review import Review, review_file, review_whole_table
+from fedjax_ssp.disclosure.site_file import SiteFile
+from fedjax_ssp.disclosure.tables import SiteTable
+from fedjax_ssp.disclosure.wording import approval_text
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.inputs.text import column_name, column_names
+from fedjax_ssp.sites.messages import Kind
+from fedjax_ssp.sites.site.state import SiteState
+
+
+class Proposal(NamedTuple):
+    """A study that the coordinator has asked for, and that the site's policy accepts."""
+
+    kind: Kind
+    config: Config
+    place: int = 0  # among the sites, which decides the rows that are held out
+    earlier: Encoding | None = None  # of an older run that is being continued
+
+
+class Findings(NamedTuple):
+    """What a site has found in its own table for a study."""
+
+    review: Review = Review()
+    footprints: tuple[Footprint, ...] = ()  # to remember, before an answer leaves
+    columns: list[str] | None = None  # the features, or None if the data is no table
+    table: SiteTable | None = None  # the rows of a description
+    file: SiteFile | None = None  # the rows of a regression or of a training run
+    error: InputError | None = None  # why the table cannot be read for the study
+
+
+def review_study(state: SiteState, proposal: Proposal) -> Findings:
+    """Read and review the table. An error is returned, since the coordinator must not learn it before the approval."""
+    try:
+        return _review(state, proposal)
+    except DamagedHistory:
+        raise
+    except InputError as error:
+        return Findings(error=error)
+
+
+def study_in_words(state: SiteState, proposal: Proposal, findings: Findings) -> str:
+    """Return the text that the officer approves."""
+    config = proposal.config
+    if findings.error:
+        used = f"none yet, since the table cannot be read for it. {' '.join(str(findings.error).split())}"
+    elif findings.columns is not None:
+        used = ", ".join(columns_used(findings.columns, config))
+    elif config.data.text_column:
+        used = f"the examples in {state.data.path}, with the texts in {config.data.text_column}"
+    else:
+        used = f"the examples in {state.data.path}"
+    return approval_text(proposal.kind, config, state.coordinator, used, findings.review.rare_levels)
+
+
+def columns_used(features: list[str] | None, config: Config) -> list[str]:
+    """Return the features and the outcomes of a study of a table."""
+    outcomes = column_names([config.data.label_column, config.data.time_column])
+    return list(dict.fromkeys([*features, *outcomes])) if features else []
+
+
+def _review(state: SiteState, proposal: Proposal) -> Findings:
+    kind, config = proposal.kind, proposal.config
+    if not is_a_table(state.data.path, config):
+        if kind == "train":
+            return Findings()
+        raise _no_table(state, kind)
+    if kind == "describe":
+        data = _whole_table(state, kind, config)
+        review = review_whole_table(data, config, state.history, state.secret)
+        table = SiteTable(data, np.arange(len(data.train.y)), config, config.privacy.smallest_cell)
+        return Findings(review, _footprints(review), data.columns, table=table)
+    if kind == "evaluate":
+        # Only the model settles how its rows are read. They are reviewed again, and remembered, once it has come.
+        data = _whole_table(state, kind, _without_other_missing_codes(config))
+        return Findings(review_whole_table(data, config, state.history, state.secret), (), data.columns)
+    if kind == "train" and config.privacy.level == "example":  # whose noise covers any difference of one person
+        return Findings(columns=state.data.read(config, state.policy.consent()).columns)
+    return _review_split(state, proposal)
+
+
+def _whole_table(state: SiteState, kind: Kind, config: Config) -> Dataset:
+    data = state.data.read(config, state.policy.consent(), describes=kind == "describe")
+    if not data.is_table:
+        raise _no_table(state, kind)
+    return data
+
+
+def _review_split(state: SiteState, proposal: Proposal) -> Findings:
+    kind, config, place, earlier = proposal
+    consent = state.policy.consent()
+    files = [state.data.split(config, consent, place)]
+    if earlier and kind == "train":  # an older run trains by its own rules, but its summary may follow today's
+        files.append(state.data.split(config, consent, place, earlier))
+    if not all(file.is_table for file in files):
+        if kind == "train":
+            return Findings()
+        raise _no_table(state, kind)
+    reviews = [review_file(file, config, state.history, state.secret) for file in files]
+    differences = tuple(dict.fromkeys(sentence for review in reviews for sentence in review.differences))
+    review = reviews[0]._replace(differences=differences)
+    return Findings(review, _footprints(*reviews), files[0].table.columns, file=files[-1])
+
+
+def _footprints(*reviews: Review) -> tuple[Footprint, ...]:
+    return tuple(review.footprint for review in reviews if review.footprint)
+
+
+def _without_other_missing_codes(config: Config) -> Config:
+    """Drop the codes of columns that a model does not use. It was trained on another table, so these may be absent."""
+    missing = config.data.missing
+    if not isinstance(missing, dict):
+        return config
+    used = columns_used(column_names(config.data.features), config)
+    kept = {column: codes for column, codes in missing.items() if column_name(column) in used}
+    return config.model_copy(update={"data": config.data.model_copy(update={"missing": kept})})
+
+
+def _no_table(state: SiteState, kind: Kind) -> InputError:
+    return InputError(f"{state.data.path}: {kind} is for tables")

@@ -1,0 +1,137 @@
+"""An approved study at a site. Whatever answers it gets its rows here, so that they are the ones that were reviewed."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from fedjax_ssp.analysis import new_rows
+from fedjax_ssp.data.dataset import Dataset
+from fedjax_ssp.deploy.own_model import OwnModel, move_aside
+from fedjax_ssp.disclosure.differencing import Footprint
+from fedjax_ssp.disclosure.gate import NeedsOfficer
+from fedjax_ssp.disclosure.regression import rare_levels_concern
+from fedjax_ssp.disclosure.review import review_whole_table
+from fedjax_ssp.disclosure.site_file import SiteFile
+from fedjax_ssp.disclosure.tables import SiteTable
+from fedjax_ssp.errors import Declined, InputError
+from fedjax_ssp.inputs.paths import file_digest
+from fedjax_ssp.models.trained import TrainedModel
+from fedjax_ssp.scoring.tally import Row
+from fedjax_ssp.sites.secure_aggregation.site_side import Masking
+from fedjax_ssp.sites.site.approvals import Study
+from fedjax_ssp.sites.site.review import Findings, Proposal
+from fedjax_ssp.sites.site.state import SiteState
+from fedjax_ssp.sites.stored_keys import count_hash
+from fedjax_ssp.storage.folder import writing
+
+_log = logging.getLogger(__name__)
+
+
+class ApprovedStudy:
+    """`data_version` is from before the review. `model_digest` names the model of an evaluation."""
+
+    def __init__(
+        self,
+        state: SiteState,
+        decision: Study,
+        proposal: Proposal,
+        findings: Findings,
+        run: str,
+        data_version: str | None,
+        model_digest: str | None,
+    ) -> None:
+        if findings.error:  # nothing is known of what the answers would reveal
+            raise findings.error
+        self.kind = proposal.kind
+        self.config = proposal.config
+        self.place = proposal.place
+        self.run = run
+        self.model_digest = model_digest
+        self.path = state.data.path
+        self._state = state
+        self._decision = decision
+        self._earlier = proposal.earlier
+        self._findings = findings
+        self._data_version = data_version
+        self._consent = state.policy.consent()
+        # The other kinds of study send nothing that could be masked, and need no helper.
+        self.masking = Masking.if_needed(state.masker, self.config, run) if self.kind in ("train", "newton") else None
+        has_consent = state.policy.allow_small_cells or decision.by_officer
+        self.may_expose_rare_levels = has_consent or not rare_levels_concern(findings.review.rare_levels, self.config)
+
+    # The rows.
+
+    def table_to_describe(self) -> SiteTable:
+        assert self._findings.table
+        return self._findings.table
+
+    def own_file(self) -> SiteFile:
+        """Return the rows of a regression or of a training run."""
+        if self._findings.file:
+            return self._findings.file
+        if self.config.privacy.level == "example":
+            return self._state.data.split_privately(self.config, self._consent, self._noised_count)
+        file = self._state.data.split(self.config, self._consent, self.place, self._earlier)
+        if file.is_table:
+            raise InputError(f"{self.path}: is read as a table, but was not reviewed as one. Check its name.")
+        return file
+
+    def _noised_count(self, people: int) -> int:
+        assert self._state.account
+        table = count_hash(self.config, self._consent, map(file_digest, self._state.data.files()))
+        return self._state.account.noised_count(table, self.config.privacy, people)
+
+    def rows_to_score(self, model: TrainedModel) -> tuple[Dataset, dict[str, int]]:
+        """Read and review the rows as the model needs them. Return them, and the number of the others by reason."""
+        state = self._state
+        data, left_out = new_rows.read_for(model, None, state.data.as_source(self.config), self._consent)
+        if state.data.version() != self._data_version:
+            raise Declined("this site's table has changed since the study was approved")
+        review = review_whole_table(data, self.config, state.history, state.secret)
+        covered = self._decision.concerns if self._decision.by_officer else []
+        if not set(review.differences) <= set(covered):
+            waiting = state.studies.ask_again(self._decision, list(review.differences))
+            remedy = f"To take part all the same, run {state.studies.command_for(waiting)}."
+            raise NeedsOfficer(f"{' '.join(review.differences)} {remedy}")
+        assert review.footprint
+        self._remember(review.footprint)
+        return data, left_out
+
+    def remember_rows(self) -> None:
+        """Add the reviewed rows to the site's history. Call it before anything about them leaves."""
+        for footprint in self._findings.footprints:
+            self._remember(footprint)
+
+    def _remember(self, footprint: Footprint) -> None:
+        self._state.history.add(footprint)
+        if self._decision.concerns:  # the approval has covered these, and covers no later change of the table
+            self._state.studies.clear_concerns(self._decision.hash)
+
+    # The results.
+
+    def summand(self, totals: np.ndarray) -> dict[str, Any]:
+        """Return this site's part of a sum over sites, which is masked under secure aggregation."""
+        return self.masking.summand(totals) if self.masking else {"totals": totals}
+
+    @property
+    def scores(self) -> Row:
+        """The newest scores on this site's own held-out rows."""
+        return self._state.display.scores
+
+    def show_scores(self, scores: Row) -> None:
+        """Keep scores for the site's own screen."""
+        self._state.display.note_scores(scores)
+
+    def keep(self, model: OwnModel) -> None:
+        """Save the final model as `model` among the keys. At a standing site, that links to the study's folder."""
+        state = self._state
+        newest = state.folder / "model"
+        path = state.studies.folder / self._decision.hash / "model" if state.stays else newest
+        model._replace(translation=self._consent.translation).keep(path, state.name)
+        if state.stays:
+            with writing(newest):
+                move_aside(newest)
+                newest.symlink_to(path.relative_to(state.folder))
+            _log.info("Its model is in %s, and until the next in %s.", path, newest)
+        state.display.note_model()
