@@ -191,6 +191,7 @@ SECOND_VALUES = {
     "data.standardise": True,
     "data.devices": 2,
     "model.missing_values": "drop",
+    "local.schedule": "cosine_decay",
 }
 
 TABLE = {
