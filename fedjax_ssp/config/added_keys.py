@@ -1,16 +1,7 @@
-"""The keys that were added after sites began to store hashes of configs.
+"""Kept until its last users call `config.hashed`."""
 
-A site's approvals, refusals and privacy account go by such hashes, and must still match after an upgrade.
-So a key in this list counts in a hash only when it is set. Every new key belongs here.
-"""
-
-from fedjax_ssp.config.whole import Config, flatten
-
-_ADDED_KEYS = ("data.levels", "model.family")
+from fedjax_ssp.config.whole import Config, changed_keys, keys_where
 
 
 def unset_added_keys(config: Config) -> list[str]:
-    """Return the added keys that `config` leaves at their defaults."""
-    keys = flatten(config)
-    defaults = flatten(Config())
-    return [key for key in _ADDED_KEYS if keys[key] == defaults[key]]
+    return [key for key in keys_where(lambda key: key.added_later) if key not in changed_keys(config)]

@@ -1,4 +1,4 @@
-"""Reads and writes a configuration as TOML."""
+"""Reads and writes a config as TOML."""
 
 import logging
 import tomllib
@@ -35,11 +35,11 @@ def read_toml(path: Path, warn: bool = True) -> dict[str, Any]:
 
 
 def load_config(path: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
-    """Read a TOML file.
+    """Read a config from a TOML file.
 
     Args:
-        path: The file. Its relative paths start from its folder. Without it, the defaults.
-        overrides: Keys that win over it.
+        path: The file. Its relative paths start from its folder. Without it, every key has its default.
+        overrides: Values by key, which override those in the file.
 
     Example:
         >>> fs.load_config(None, {"method.threshold": 3}).method.threshold
@@ -55,7 +55,7 @@ def load_config(path: str | Path | None = None, overrides: Mapping[str, Any] | N
 
 
 def to_toml(config: Config, from_python: Sequence[str] = ()) -> str:
-    """`from_python` names what the run was given in place of keys."""
+    """Return the config as a TOML file. `from_python` names the Python objects that took the place of keys."""
     sections = config.model_dump(exclude_none=True, exclude={"compare"})
     if config.fleet.concurrency == config.data.devices:
         # It must still mean "all" when the file is used with another fleet.

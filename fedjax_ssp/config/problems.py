@@ -1,4 +1,4 @@
-"""Words what is wrong with a configuration."""
+"""The messages for a config that is wrong."""
 
 import reprlib
 from collections.abc import Collection, Mapping
@@ -12,17 +12,19 @@ def unknown_key(key: str, known: Collection[str]) -> str:
 
 
 def nearest_key(key: str, known: Collection[str]) -> str:
-    """A key in the wrong section is likelier than a misspelt one."""
-    same_name = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    """Return a sentence that suggests the key that was probably meant, or an empty text."""
     section, _, name = key.rpartition(".")
-    # By the name alone, since any two keys of one section look alike.
-    near = [one for one in known if suggest(name, [one.rpartition(".")[2], *one.rpartition(".")[2].split("_")[:1]])]
-    in_section = [one for one in near if one.startswith(f"{section}.")]
+    names = {full_name: full_name.rpartition(".")[2] for full_name in known}
+    # A key in the wrong section is likelier than a misspelt one.
+    same_name = [full_name for full_name in known if names[full_name] == name]
+    # Compare the names without their sections, since any two keys of one section look alike.
+    near = [full_name for full_name, other in names.items() if suggest(name, [other, other.split("_")[0]])]
+    in_section = [full_name for full_name in near if full_name.startswith(f"{section}.")]
     return suggest(key, same_name or in_section, cutoff=0) or suggest(key, known, 0.9) or suggest(key, near, 0.6)
 
 
 def describe(problem: Mapping[str, Any], known: Collection[str]) -> str:
-    """`problem` is one of pydantic's errors."""
+    """Return the message for one of pydantic's validation errors."""
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
         return unknown_key(key, known)

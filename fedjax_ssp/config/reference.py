@@ -4,34 +4,41 @@ import functools
 import json
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
-from fedjax_ssp.config.whole import Config
+from pydantic.fields import FieldInfo
+
+from fedjax_ssp.config.whole import SECTIONS, Config
 
 
-class Key(NamedTuple):
+class KeyHelp(NamedTuple):
     name: str
-    default: str  # as in a file; empty if it depends on others, or is off
+    default: str  # as in a file; empty if the default depends on other keys, or the key is off
     choices: list[str]
     help: str
 
 
+Key = KeyHelp  # until scripts/write_references.py uses the new name
+
+
 @functools.cache
-def sections() -> dict[str, tuple[str, list[Key]]]:
-    """What each is about, and its keys."""
-    found = {"seed": ("", [_key("seed", Config.model_fields["seed"])])}
-    for name, field in Config.model_fields.items():
-        if fields := getattr(field.annotation, "model_fields", None):
-            found[name] = field.annotation.__doc__ or "", [_key(f"{name}.{key}", one) for key, one in fields.items()]
+def sections() -> dict[str, tuple[str, list[KeyHelp]]]:
+    """Return each section's description and the help of its keys, by the section's name."""
+    found = {"seed": ("", [_help_of("seed", Config.model_fields["seed"])])}
+    for name, section in SECTIONS.items():
+        keys = [_help_of(f"{name}.{key}", field) for key, field in section.model_fields.items()]
+        found[name] = _on_one_line(section.__doc__), keys
     return found
 
 
-def _key(name: str, field: Any) -> Key:
+def _help_of(name: str, field: FieldInfo) -> KeyHelp:
     default = "" if field.default is None else json.dumps(field.default)
-    return Key(name, default, _choices(field.annotation), field.description)
+    return KeyHelp(name, default, _choices(field.annotation), _on_one_line(field.description))
 
 
-def _choices(kind: Any) -> list[str]:
-    return (
-        list(get_args(kind))
-        if get_origin(kind) is Literal
-        else [one for part in get_args(kind) for one in _choices(part)]
-    )
+def _on_one_line(text: str | None) -> str:
+    return " ".join((text or "").split())
+
+
+def _choices(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for part in get_args(annotation) for choice in _choices(part)]

@@ -1,64 +1,46 @@
-"""A whole configuration, and how its keys are listed, merged and checked."""
+"""A whole config, and how its keys are listed, merged and checked."""
 
-from collections.abc import Mapping
+import reprlib
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import ValidationError
 
+from fedjax_ssp.config.key import Key, Section
 from fedjax_ssp.config.problems import describe, unknown_key
-from fedjax_ssp.config.schema import (
-    CheckpointConfig,
-    CompareConfig,
-    CompressionConfig,
-    DataConfig,
-    EvalConfig,
-    FaultsConfig,
-    FleetConfig,
-    LocalConfig,
-    MethodConfig,
-    ModelConfig,
-    Natural,
-    PrivacyConfig,
-    RuntimeConfig,
-    Section,
-    StopConfig,
-)
+from fedjax_ssp.config.sections.compare import CompareConfig
+from fedjax_ssp.config.sections.data import DataConfig
+from fedjax_ssp.config.sections.fleet import FaultsConfig, FleetConfig
+from fedjax_ssp.config.sections.model import ModelConfig
+from fedjax_ssp.config.sections.privacy import PrivacyConfig
+from fedjax_ssp.config.sections.running import CheckpointConfig, EvalConfig, RuntimeConfig, StopConfig
+from fedjax_ssp.config.sections.training import EXACT_FIT, CompressionConfig, LocalConfig, MethodConfig
+from fedjax_ssp.config.values import Natural
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs.paths import local_path
 
 _NAMED_SOURCES = ("digits", "fashion_mnist", "shakespeare")
-_PATH_KEYS = (
-    "data.source",
-    "data.test",
-    "fleet.table",
-    "fleet.availability",
-    "model.start_from",
-    "runtime.module_folder",
-)
-SYNTHETIC_FLEET = (
-    *("fleet.distribution", "fleet.spread", "fleet.slowest_step_seconds", "fleet.slow_share"),
-    *("fleet.download_mbps", "fleet.upload_mbps", "fleet.latency_seconds"),
-)
-# A key that is given later, as a flag is after a file, takes the place of these.
-_REPLACES = {"local.steps": ("local.epochs",), "local.epochs": ("local.steps",), "fleet.table": SYNTHETIC_FLEET}
 _MAX_NESTING = 20
+_LINE_WIDTH = 100
 
 
 class Config(Section):
     """All the keys of one run. `docs/reference/keys.md` lists them.
+
+    Printing a config shows the keys that differ from their defaults.
 
     Args:
         sections: `seed`, and each section by its name, as a dict of its keys.
 
     Example:
         >>> ssp = fs.Config(method={"name": "ssp"}, stop={"time": 60})
-        >>> ssp.replace(method={"threshold": 3}).method.name
-        'ssp'
+        >>> ssp.replace(method={"threshold": 3})
+        Config(method={'name': 'ssp', 'threshold': 3}, stop={'time': 60.0})
     """
 
-    seed: Natural = 0
-    """Decides everything that is random."""
+    seed: Annotated[Natural, Key(accepted_by=("newton", "describe"))] = 0
+    """The seed of everything that is random."""
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
     fleet: FleetConfig = FleetConfig()
@@ -73,32 +55,70 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     compare: CompareConfig = CompareConfig()
 
-    @property
-    def is_served(self) -> bool:
-        return self.runtime.engine == "sites"
-
-    def replace(self, **sections: Any) -> "Config":
-        """A copy with some keys changed and the others kept: `config.replace(seed=1, local={"steps": 10})`."""
-        dumped = {
-            name: keys.model_dump(exclude_unset=True) for name, keys in sections.items() if isinstance(keys, Section)
-        }
-        return with_keys(self, sections | dumped)
-
     def __init__(self, *unnamed: Any, **sections: Any) -> None:
         if unnamed:
             raise InputError("Config: takes its sections by name, as Config(stop={...}). load_config reads a file.")
         try:
             super().__init__(**sections)
         except ValidationError as error:
-            tables = {
-                name: getattr(field.annotation, "model_fields", {}) for name, field in Config.model_fields.items()
-            }
-            known = [*tables, *(f"{name}.{key}" for name, keys in tables.items() for key in keys)]
+            known = [*SECTIONS, *KEYS]
             raise InputError("\n".join(describe(problem, known) for problem in error.errors())) from None
+
+    @property
+    def is_served(self) -> bool:
+        """Whether the devices are real sites, which join a coordinator."""
+        return self.runtime.engine == "sites"
+
+    @property
+    def is_exact_fit(self) -> bool:
+        """Whether the run fits a regression exactly, by Newton's method."""
+        return self.method.name == EXACT_FIT
+
+    def replace(self, **sections: Any) -> "Config":
+        """Return a copy with some keys changed and the others kept: `config.replace(seed=1, local={"steps": 10})`."""
+        dumped = {
+            name: keys.model_dump(exclude_unset=True) for name, keys in sections.items() if isinstance(keys, Section)
+        }
+        return with_keys(self, sections | dumped)
+
+    def __repr__(self) -> str:
+        changed = nested(changed_keys(self))
+        arguments = [f"{name}={_shortened(value)}" for name, value in changed.items()]
+        if len(one_line := f"Config({', '.join(arguments)})") <= _LINE_WIDTH:
+            return one_line
+        return "Config(\n" + "".join(f"    {argument},\n" for argument in arguments) + ")"
+
+    __str__ = __repr__
+
+
+def _shortened(value: Any) -> str:
+    """Return the `repr` of a section's keys, with long lists, tables and texts cut short."""
+    if not isinstance(value, dict):
+        return repr(value)
+    short = reprlib.Repr()
+    short.maxstring = _LINE_WIDTH
+    short.maxlevel = 2
+    return "{" + ", ".join(f"{name!r}: {short.repr(item)}" for name, item in value.items()) + "}"
+
+
+SECTIONS: dict[str, type[Section]] = {
+    name: type(field.default) for name, field in Config.model_fields.items() if isinstance(field.default, Section)
+}
+# The properties of every key, by its full name.
+KEYS: dict[str, Key] = {"seed": Config.properties_of("seed")} | {
+    f"{section_name}.{name}": section.properties_of(name)
+    for section_name, section in SECTIONS.items()
+    for name in section.model_fields
+}
+
+
+def keys_where(has_property: Callable[[Key], object]) -> list[str]:
+    """Return the full names of the keys with a property, as in `keys_where(lambda key: not key.sent)`."""
+    return [name for name, key in KEYS.items() if has_property(key)]
 
 
 def flatten(config: Config | Mapping[str, Any]) -> dict[str, Any]:
-    """Return `{"method.threshold": 2, ...}`. Tables inside a section stay whole."""
+    """Return the values by their keys' full names, as `{"method.threshold": 2}`. A table in a section stays whole."""
     flat: dict[str, Any] = {}
     for name, value in (config.model_dump() if isinstance(config, Section) else config).items():
         if isinstance(value, Mapping) and "." not in name:
@@ -108,17 +128,34 @@ def flatten(config: Config | Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
+def nested(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Undo `flatten`."""
+    sections: dict[str, Any] = {}
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        table = sections.setdefault(section, {}) if section else sections
+        table[name] = value
+    return sections
+
+
 def given_keys(config: Config) -> dict[str, Any]:
-    """As `flatten`, without the keys that were left out."""
+    """Return the values of the keys that were given, even if they were given their defaults."""
     return flatten(config.model_dump(exclude_unset=True))
 
 
+def changed_keys(config: Config) -> dict[str, Any]:
+    """Return the values that differ from the schema's defaults."""
+    return flatten(config.model_dump(exclude_defaults=True))
+
+
 def code_references(config: Config) -> list[tuple[str, str]]:
-    """Each `package.module:name` in the config, with its key."""
-    keys = flatten(config)
-    named = [(key, keys[key]) for key in ("model.name", "model.loss", "method.name")]
-    named += [(key, name) for key in ("model.metrics", "data.augment") for name in keys[key]]
-    return [(key, name) for key, name in named if name and ":" in name]
+    """Return each `package.module:name` in the config, as a pair of its key and itself."""
+    values = flatten(config)
+    references = []
+    for key in keys_where(lambda key: key.holds == "code"):
+        names = values[key] if isinstance(values[key], list) else [values[key]]
+        references += [(key, name) for name in names if name and ":" in name]
+    return references
 
 
 def with_keys(config: Config, overrides: Mapping[str, Any]) -> Config:
@@ -131,43 +168,49 @@ def with_absolute_paths(config: Config) -> Config:
     return with_keys(config, {})
 
 
-def merge(keys: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+def merge(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay `overrides` over flat `values`. Two tables are joined, and a key that an override replaces is dropped."""
     changes = anchor_paths(flatten(overrides), Path())
-    replaced = {other for key, value in changes.items() if value is not None for other in _REPLACES.get(key, ())}
-    merged = {key: value for key, value in keys.items() if key not in replaced}
+    replaced = keys_where(lambda key: key.replaced_by and changes.get(key.replaced_by) is not None)
+    merged = {key: value for key, value in values.items() if key not in replaced}
     for key, value in changes.items():
         both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
         merged[key] = merged[key] | value if both_tables else value
     return merged
 
 
-def anchor_paths(keys: dict[str, Any], folder: Path) -> dict[str, Any]:
+def anchor_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Return flat `values` with each relative path resolved from `folder`."""
+
     def is_path(key: str, value: Any) -> bool:
-        if key in ("model.pretrained", "data.tokenizer") and isinstance(value, str):
-            return value.startswith((".", "~", "/")) or local_path(value, key, folder).exists()
-        if key not in _PATH_KEYS or not isinstance(value, str):
+        if key not in KEYS or not isinstance(value, str):
             return False
-        return key != "data.source" or not (value in _NAMED_SOURCES or value.startswith("tfds:"))
+        if KEYS[key].holds == "hub model":
+            return value.startswith((".", "~", "/")) or local_path(value, key, folder).exists()
+        if key == "data.source" and (value in _NAMED_SOURCES or value.startswith("tfds:")):
+            return False
+        return KEYS[key].holds == "path"
 
-    return {key: str(local_path(value, key, folder)) if is_path(key, value) else value for key, value in keys.items()}
+    return {key: str(local_path(value, key, folder)) if is_path(key, value) else value for key, value in values.items()}
 
 
-def _refuse_monsters(key: str, value: Any, depth: int = 0) -> None:
+def validate(values: Mapping[str, Any]) -> Config:
+    """Return the config with these flat values, or raise an `InputError` that names the wrong ones."""
+    for key, value in values.items():
+        if key not in KEYS:
+            raise InputError(unknown_key(key[:200], KEYS))
+        _refuse_oversized(key, value)
+    return Config(**nested(values))
+
+
+def _refuse_oversized(key: str, value: Any, depth: int = 0) -> None:
+    """Refuse a value that is nested too deeply, or a whole number that TOML cannot hold."""
     if depth > _MAX_NESTING:
         raise InputError(f"{key}: nested more than {_MAX_NESTING} deep")
     if isinstance(value, int) and abs(value) >= 2**63:
         raise InputError(f"{key}: a whole number must be below 2^63")
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        _refuse_monsters(key, item, depth + 1)
-
-
-def validate(keys: Mapping[str, Any]) -> Config:
-    known = flatten(Config())
-    nested: dict[str, Any] = {}
-    for key, value in keys.items():
-        if key not in known:
-            raise InputError(unknown_key(key[:200], known))
-        _refuse_monsters(key, value)
-        section, _, name = key.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[name] = value
-    return Config(**nested)
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            _refuse_oversized(key, item, depth + 1)
