@@ -224,7 +224,7 @@ class Run(Generic[C]):
             "examples": data.examples,
             "test_examples": data.test_examples,
             "unlabelled_rows": data.unlabelled,
-            "group_column": data.encoding.group_column,
+            "group_column": data.encoding.tabular.group_column,
             "positive_class": data.encoding.positive_class,
             "test_data": "held out of each device's examples" if data.test_is_held_out else given,
             "accelerators": len(self.executor.accelerators),

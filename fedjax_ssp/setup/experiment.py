@@ -145,7 +145,7 @@ def assemble(federation: Federation, dataset: Dataset, own: UserCode, reuse: Cac
     LocalOptimizer(config.local, own.optimizer).refuse_idle(task.start.trained, fewest_steps)
 
     digest: Callable[[], str | None] = dataset.digest
-    if jax.process_count() > 1 and dataset.digests:  # it only stands in for the hosts' files
+    if jax.process_count() > 1 and dataset.files.stand_in_for:  # it only stands in for the hosts' files
         digest = type(None)
     elif jax.process_count() > 1:
         # Nothing may keep hold of the whole data set.
@@ -159,9 +159,9 @@ def assemble(federation: Federation, dataset: Dataset, own: UserCode, reuse: Cac
         task,
         workload,
         shapes,
-        dataset.file_digests,
+        dataset.files.digests,
         plans,
-        dataset.lines_left_out,
-        dataset.documents,
+        dataset.text.lines_left_out,
+        dataset.text.documents,
     )
     return experiment.with_config(with_keys(config, spans_in_seconds(config, workload.slowest_job())))

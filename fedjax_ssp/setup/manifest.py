@@ -112,7 +112,7 @@ def _behaviour(experiment: Experiment) -> dict[str, list[float] | None]:
         outputs = jax.eval_shape(task.objective.outputs, task.start, x)
         encoding = task.objective.encoding
         labels = encoding.finish_labels(jnp.asarray(y))
-        return each_example(task.objective.loss, jax.tree.map(wave, outputs), labels, encoding.ignores_labels)
+        return each_example(task.objective.loss, jax.tree.map(wave, outputs), labels, encoding.labels.some_are_ignored)
 
     @jax.jit
     def step_sizes() -> jax.Array:

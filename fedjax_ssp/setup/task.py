@@ -59,7 +59,7 @@ def make_task(
         ),
         config,
     )
-    objective = replace(objective, encoding=replace(encoding, cutoff=objective.encoding.cutoff))
+    objective = replace(objective, encoding=replace(encoding, cutoff=objective.encoding.labels.cutoff))
     objective = replace(objective, trains_in_bfloat16=config.local.precision == "bfloat16")
 
     by_device = {name: table for plan in plans.values() for name, table in plan.tables.items()}
@@ -108,9 +108,9 @@ def _program_key(config: Config, task: Task[Objective]) -> str:
     if ":" not in config.method.name:
         free += [f"method.{name}" for name in ("threshold", "max_extra_steps", "step_range", *SWITCHES)]
     keys = {key: value for key, value in flatten(config).items() if not key.startswith(tuple(free))}
-    scaling = encoding.finishes_pixels and encoding.mean, encoding.target_mean, encoding.target_deviation
+    scaling = encoding.finishes_pixels and encoding.arrays.mean, encoding.labels.mean, encoding.labels.deviation
     # Another seed holds out other rows, and may so meet other categories and counts.
-    from_rows = [column.width for column in encoding.table or ()], encoding.class_weights
+    from_rows = [column.width for column in encoding.tabular.columns or ()], encoding.labels.class_weights
     switches = (
         [getattr(config.method, name) != getattr(MethodConfig(), name) for name in SWITCHES],
         list(task.numbers.by_device),
