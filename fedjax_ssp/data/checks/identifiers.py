@@ -5,10 +5,9 @@ import re
 from collections.abc import Sequence
 
 import numpy as np
-import pyarrow.compute as pc
 
 from fedjax_ssp.data.tables.formats import Table
-from fedjax_ssp.data.tables.numbers import sample_of, sampled
+from fedjax_ssp.data.tables.numbers import sample_of
 from fedjax_ssp.inputs.text import number_or_nan
 
 NAMED_LIKE_AN_ID = "it is named like an id or a name"
@@ -94,15 +93,20 @@ def names_a_visit(name: str) -> bool:
 
 def holds_dates(tables: Sequence[Table], name: str) -> bool:
     """A word such as `alive` among them makes no difference."""
-    highest = (pc.max(sampled(table.bytes_in(name))).as_py() or 0 for table in tables)
-    if not any(table.is_text(name) for table in tables) and max(highest, default=0) < _FIRST_DATE:
+    numbers = (table.plain_numbers(name) for table in tables)
+    if all(values is not None and not (values >= _FIRST_DATE).any() for values in numbers):
         return False
     cells = [cell for table in tables for cell in sample_of(table.bytes_in(name)) if _DIGIT.search(cell)]
     if all(cell.startswith("1:") for cell in cells):  # titres, such as 1:16
         return False
     pattern = _DATE_OR_UNIX_TIME if _TIME_NAME.fullmatch(_words(name)) else _DATE
-    others = (cell for cell in cells if not pattern.fullmatch(cell))
+    others = (cell for cell in cells if not _is_date(cell, pattern))
     return len(list(itertools.islice(others, most := len(cells) // 5 + 1))) < most
+
+
+def _is_date(cell: str, pattern: re.Pattern[str]) -> bool:
+    # pandas writes 20200131 as 20200131.0 in a column that has a missing value.
+    return bool(pattern.fullmatch(cell) or pattern.fullmatch(re.sub(r"\.0+$", "", cell)))
 
 
 def has_many_values(codes: np.ndarray) -> bool:

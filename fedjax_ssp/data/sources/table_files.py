@@ -6,13 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.checks.identifiers import reason_by_name
 from fedjax_ssp.data.dataset import Dataset, Reading, natural_order
 from fedjax_ssp.data.sources.parts import held_out_parts, training_parts
 from fedjax_ssp.data.tables.examples import Tables, from_tables
 from fedjax_ssp.data.tables.formats import read_table
 from fedjax_ssp.data.tables.formats.table import refuse_repeated
-from fedjax_ssp.data.tables.public_schema import listed_in
 from fedjax_ssp.data.tables.translating import require_mapped_columns, translated
 from fedjax_ssp.errors import InputError, MissingColumn
 from fedjax_ssp.inputs.paths import TABLE_SUFFIXES, file_digest, suffix_of
@@ -32,27 +30,13 @@ def read(files: dict[str | None, Path], test_files: dict[str | None, Path], conf
     if header and (absent := [name for name in required if name not in header]):
         raise InputError(f"data.columns: has no {absent[0]}. data.label_column names the label's column.")
 
-    as_written = {
-        "device",
-        *label,
-        *column_names([keys.text_column]),
-        *column_names([keys.device_column, keys.group_column, *keys.categories, *keys.levels]),
-    }
-    as_written |= {*listed_in(config), *column_names([how.consent and how.consent.group_column])}
     translation = how.translation
-    as_written = {*translation.at_site([*as_written, *translation.codes, *translation.units])}
-
-    def may_be_numbers(name: str) -> bool:
-        return not (how.reads_literally or name in as_written or reason_by_name(translation.in_study(name)))
 
     def tables(paths: dict[str | None, Path], more: list[str]) -> Tables:
         headers = [header] if header else []
         wanted = translation.at_site(required + more)
         try:
-            found = {
-                name: read_table(path, wanted, hints, headers, may_be_numbers=may_be_numbers)
-                for name, path in paths.items()
-            }
+            found = {name: read_table(path, wanted, hints, headers) for name, path in paths.items()}
         except MissingColumn as error:
             error.column = translation.in_study(error.column)
             raise

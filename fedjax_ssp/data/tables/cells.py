@@ -18,8 +18,9 @@ from fedjax_ssp.data.tables.columns import MAX_DECLARED_CATEGORIES, UNSEEN, Colu
 from fedjax_ssp.data.tables.config_lines import config_line
 from fedjax_ssp.data.tables.formats import Table
 from fedjax_ssp.data.tables.formats.table import MAX_NAME_LENGTH, TEXT
+from fedjax_ssp.data.tables.formats.text_arrays import as_arrow, has_leading_zero
 from fedjax_ssp.data.tables.missing import codes_for
-from fedjax_ssp.data.tables.numbers import DIGITS, as_arrow, may_hold_numbers, share_of_numbers, starts_with
+from fedjax_ssp.data.tables.numbers import may_hold_numbers, share_of_numbers
 from fedjax_ssp.data.tables.spelling import MISSING, MISSING_IN_TEXT, category_names, slips_of_case, tidied
 from fedjax_ssp.data.tables.value_labels import Use, use_by_model, with_value_labels
 from fedjax_ssp.errors import InputError
@@ -207,13 +208,13 @@ def _has_too_many(table: Table, name: str) -> bool:
 
 
 def _is_long_text(table: Table, name: str) -> bool:
-    is_long = len(table.cells) > MAX_DECLARED_CATEGORIES and table.is_text(name)
+    is_long = len(table.cells) > MAX_DECLARED_CATEGORIES and table.plain_numbers(name) is None
     return is_long and share_of_numbers(table.bytes_in(name)) == 0 and _has_too_many(table, name)
 
 
 def _has_no_numbers(table: Table, name: str) -> bool:
     """Plain words, which need no closer look."""
-    if not table.is_text(name) or share_of_numbers(table.bytes_in(name)):
+    if table.plain_numbers(name) is not None or share_of_numbers(table.bytes_in(name)):
         return False
     cells = table.distinct(name)[1]
     return not may_hold_numbers(as_arrow(cells)) and bool((_kinds_of_word(cells, ()) == _TEXT).any())
@@ -225,7 +226,7 @@ def joined(parts: list[np.ndarray]) -> np.ndarray:
 
 def _holds_codes(tables: Sequence[Table], name: str) -> bool:
     """Whether it has numbers with leading zeros."""
-    marks = [starts_with(table.bytes_in(name), "0", DIGITS) for table in tables]
+    marks = [has_leading_zero(table.bytes_in(name)) for table in tables]
     if not (rows := sum(map(np.count_nonzero, marks))):
         return False
     cells = pd.concat([table.distinct(name)[1] for table in tables])

@@ -17,7 +17,7 @@ from fedjax_ssp.data.tables.levels import places_among
 from fedjax_ssp.data.tables.missing import codes_for, line_with, says_real
 from fedjax_ssp.data.tables.spelling import MISSING, MISSING_IN_TEXT, YES_OR_NO, is_among, tidied
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.inputs.text import column_name
+from fedjax_ssp.inputs.text import column_name, number_or_nan
 
 _FEW = 20  # so many different numbers may be classes
 _CENSORING = re.compile(r".*censor.*|(.*_)?(cens|cnsr)(_.*|\d+)?")
@@ -29,6 +29,10 @@ def _lacks(table: Table, label: str, keys: DataConfig) -> np.ndarray:
     places, cells = table.distinct(label)
     words = cells.str.lower()
     has_none = words.isin(MISSING_IN_TEXT).to_numpy(bool) | is_missing(cells, codes_for(keys.missing, label))
+    if label == column_name(keys.time_column or ""):  # a time of 99.90 is the code 99.9
+        codes = [number_or_nan(code) for code in codes_for(keys.missing, label)]
+        if codes:
+            has_none |= np.isin([number_or_nan(cell) for cell in cells.tolist()], codes)
     if not (words == "+").any():
         has_none = has_none | words.isin(["-", "."]).to_numpy(bool)
     if words[~words.isin(MISSING)].str.fullmatch(r"[-+.,\d]+").all():  # among words, `none` may well be a class

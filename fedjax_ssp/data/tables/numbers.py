@@ -8,10 +8,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-SAMPLE = 200
-DIGITS = b"0123456789"
-USUAL_GAPS = ("", "?", "NA", "N/A", "NULL", "null", "None")  # these need not cost a column the quick path
-_GAP_CELLS, _NO_CELL = pa.array(USUAL_GAPS, pa.large_string()), pa.scalar(None, pa.large_string())
+from fedjax_ssp.data.tables.formats.text_arrays import SAMPLE_SIZE, as_arrow, empty_as_null, holds, holds_above, sampled
+
+_USUAL_MISSING = ("", "?", "NA", "N/A", "NULL", "null", "None")  # `plain_numbers` reads these too
+_USUAL_MISSING_CELLS = pa.array(_USUAL_MISSING, pa.large_string())
+_NULL = pa.scalar(None, pa.large_string())
 _SPACES = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
 _GROUP_MARKS = _SPACES + "'\N{RIGHT SINGLE QUOTATION MARK}"
 _SIGN = "[+\N{MINUS SIGN}-]?"
@@ -59,24 +60,25 @@ class Amounts(NamedTuple):
 
 
 def plain_numbers(cells: pa.ChunkedArray, mark: str = ".") -> np.ndarray | None:
-    """The quick way, for a column of nothing but bare numbers and usual missing values. None for any other.
+    """Return the values of a column that has only bare numbers and the usual missing values, or else None.
 
-    The result may be the table's own memory, which is read-only.
+    This is the fast path for large tables. The result may be read-only.
     """
 
     def cast(given: pa.ChunkedArray) -> np.ndarray:
-        given = pc.replace_substring(given, ",", ".") if mark == "," else given
-        is_missing = pc.is_in(given, _GAP_CELLS)
-        given = pc.if_else(is_missing, _NO_CELL, given) if pc.any(is_missing).as_py() else given
+        if mark == ",":
+            given = pc.replace_substring(given, ",", ".")
+        if holds_above(given, "9"):  # a letter or a question mark
+            given = pc.if_else(pc.is_in(given, _USUAL_MISSING_CELLS), _NULL, given)
+        else:
+            given = empty_as_null(given)
         return given.cast(pa.float64()).to_numpy()
 
-    if cells.type == pa.float64():
-        return cells.to_numpy()
     if mark == "," and holds(cells, "."):
         return None
     try:
-        if len(cells) > 100 * SAMPLE:  # Arrow is slow to refuse a long column of text
-            cast(cells[:SAMPLE])
+        if len(cells) > 5 * SAMPLE_SIZE:  # Arrow is slow to refuse a long column of text
+            cast(cells[:SAMPLE_SIZE])
         return cast(cells)
     except pa.ArrowInvalid:
         return None
@@ -101,68 +103,10 @@ def amounts(cells: pd.Series, mark: str) -> Amounts:
     return Amounts(values, (part("currency") + part("unit")).where(is_number, ""), marks)
 
 
-def as_arrow(cells: pd.Series) -> pa.ChunkedArray:
-    array = pa.array(cells.array)
-    return array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
-
-
-def as_text(cells: pa.ChunkedArray) -> pa.ChunkedArray:
-    return cells if cells.type == pa.large_string() else pc.if_else(pc.is_nan(cells), "", cells.cast(pa.large_string()))
-
-
-def holds(cells: pa.ChunkedArray, character: str) -> bool:
-    """By the column's bytes, which is far quicker than cell by cell."""
-    if cells.type != pa.large_string():
-        return False
-    return any((data[ends[0] : ends[-1]] == ord(character)).any() for ends, data in map(_bytes_of, cells.chunks))
-
-
-def starts_with(cells: pa.ChunkedArray, first: str, second: bytes | None = None) -> np.ndarray:
-    """Whether each cell begins with this character and, if some are given, goes on with one of those."""
-
-    def of_chunk(chunk: pa.Array) -> np.ndarray:
-        ends, data = _bytes_of(chunk)
-        if not len(data):
-            return np.zeros(len(chunk), bool)
-        found = data.take(ends[:-1], mode="clip") == ord(first)
-        rows = np.flatnonzero(found)
-        found[rows] = ends[rows + 1] - ends[rows] > (second is not None)
-        if second:
-            found[rows] &= np.isin(data.take(ends[rows] + 1, mode="clip"), list(second))
-        return found
-
-    if cells.type != pa.large_string():
-        return np.zeros(len(cells), bool)
-    return np.concatenate([np.zeros(0, bool), *map(of_chunk, cells.chunks)])
-
-
-def end_differently(cells: pa.ChunkedArray) -> bool:
-    """Whether no two cells of text have the same last eight bytes. Most ids show so that they all differ."""
-
-    def ends_of(chunk: pa.Array) -> np.ndarray:
-        ends, data = _bytes_of(chunk)
-        padded = np.concatenate([np.zeros(8, np.uint8), data[: ends[-1]]])
-        words = np.ndarray(ends[-1] + 1, "<u8", padded, strides=(1,))
-        return words[ends[1:]] >> (64 - 8 * np.minimum(np.diff(ends), 8)).astype(np.uint64)
-
-    words = np.sort(np.concatenate([np.zeros(0, np.uint64), *map(ends_of, cells.chunks)]))
-    return not (words[1:] == words[:-1]).any()
-
-
-def sampled(cells: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Some from all over the column, wherever its chunks end. Arrow's own `take` would first join those."""
-    step, starts = max(1, len(cells) // SAMPLE), np.cumsum([0, *map(len, cells.chunks)])
-    some = [
-        chunk.take(np.arange(-start % step, len(chunk), step))
-        for chunk, start in zip(cells.chunks, starts, strict=False)
-    ]
-    return pa.chunked_array(some, cells.type)
-
-
 def sample_of(cells: pa.ChunkedArray) -> list[str]:
     """The different cells among the `sampled` ones, without the usual missing values."""
-    some = as_text(sampled(cells)).unique().to_pylist()
-    return [cell for cell in dict.fromkeys(map(str.strip, some)) if cell not in USUAL_GAPS]
+    some = sampled(cells).unique().to_pylist()
+    return [cell for cell in dict.fromkeys(map(str.strip, some)) if cell not in _USUAL_MISSING]
 
 
 def share_of_numbers(cells: pa.ChunkedArray) -> float:
@@ -175,7 +119,7 @@ def shows_mark(cells: pa.ChunkedArray, mark: str) -> bool:
     if not (holds(cells, ".") or holds(cells, ",")):
         return False
     pattern = _with_affixes(f"{_with_decimals(mark)}|{_with_groups(mark)}")
-    return any(_matches(some, pattern).any() for some in (cells[:SAMPLE], cells[SAMPLE:]))
+    return any(_matches(some, pattern).any() for some in (cells[:SAMPLE_SIZE], cells[SAMPLE_SIZE:]))
 
 
 def shows_groups(cells: pa.ChunkedArray) -> bool:
@@ -188,14 +132,6 @@ def may_hold_numbers(cells: pa.ChunkedArray) -> bool:
 
 def _matches(cells: pa.ChunkedArray | pd.Series, pattern: str) -> np.ndarray:
     cells = as_arrow(cells) if isinstance(cells, pd.Series) else cells
-    if len(cells) <= SAMPLE:  # Arrow would compile the pattern at each call
+    if len(cells) <= SAMPLE_SIZE:  # Arrow would compile the pattern at each call
         return np.array([bool(re.search(pattern, cell, re.ASCII)) for cell in cells.to_pylist()], bool)
     return pc.match_substring_regex(cells, pattern).to_numpy().astype(bool)
-
-
-def _bytes_of(chunk: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """Where each cell starts, and where the last ends; and the bytes."""
-    _, ends, data = chunk.buffers()
-    if not len(chunk):
-        return np.zeros(1, int), np.zeros(0, np.uint8)
-    return np.frombuffer(ends, np.int64, len(chunk) + 1, 8 * chunk.offset), np.frombuffer(data or b"", np.uint8)

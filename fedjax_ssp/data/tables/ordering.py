@@ -73,7 +73,7 @@ def sorting_order(numbers: Sequence[np.ndarray], others: Sequence[np.ndarray]) -
     is_same = runs[1:] == runs[:-1]
     tied = np.flatnonzero(np.append(is_same, False) | np.append(False, is_same))
     own = order[tied]
-    keys = [runs[tied], *in_threads(lambda key: key[own], [*numbers[settled:], *others], len(own))]
+    keys = [runs[tied], *in_threads(lambda key: key.take(own, mode="clip"), [*numbers[settled:], *others], len(own))]
     table = pa.table({str(number): key for number, key in enumerate(keys)})
     order[tied] = own[pc.sort_indices(table, [(name, "ascending") for name in table.column_names]).to_numpy()]
     return order

@@ -6,6 +6,7 @@ import numpy as np
 
 from fedjax_ssp.data.hashing import hashes_of, scrambled
 from fedjax_ssp.data.tables.formats import Table
+from fedjax_ssp.data.tables.numbers import plain_numbers
 from fedjax_ssp.data.tables.spelling import MISSING
 from fedjax_ssp.inputs.text import number_or_nan
 
@@ -27,9 +28,8 @@ def number_bits(values: np.ndarray) -> np.ndarray:
 
 
 def _cell_hashes(table: Table, column: str) -> np.ndarray:
-    # One study reads a column as numbers and another as text, and both must give the same hash.
-    if not table.is_text(column):
-        return number_bits(table.bytes_in(column).to_numpy().astype(float))
+    if (values := plain_numbers(table.bytes_in(column))) is not None:  # the same hashes as below, sooner
+        return number_bits(values)
     places, cells = table.distinct(column)
     numbers = np.array([number_or_nan(cell) for cell in cells])
     is_word = np.isnan(numbers) & ~cells.str.lower().isin(MISSING).to_numpy(bool)

@@ -7,7 +7,7 @@ from fedjax_ssp.data.checks.identifiers import reason_by_name
 from fedjax_ssp.data.tables.consent import Consent
 from fedjax_ssp.data.tables.formats import Table
 from fedjax_ssp.data.tables.formats.table import TITLE_LINES
-from fedjax_ssp.data.tables.numbers import share_of_numbers
+from fedjax_ssp.data.tables.numbers import plain_numbers, share_of_numbers
 from fedjax_ssp.data.tables.spelling import MISSING
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs.text import column_name, number_or_nan
@@ -18,7 +18,7 @@ _GLANCE = 10_000
 def refuse_row_as_header(table: Table, label: str, ignored: Collection[str]) -> None:
     """The header is the line that names the label. A coordinator who names a cell would be told its whole row."""
     for name in (name for name in table.columns if name not in ignored):
-        cells = table.distinct(name)[1][:_GLANCE].tolist() if table.is_text(name) else []
+        cells = table.distinct(name)[1][:_GLANCE].tolist() if plain_numbers(table.bytes_in(name)) is None else []
         if math.isfinite(number_or_nan(name)) or name in map(column_name, cells):
             raise InputError(
                 f"{table.path}: the line that names the label {label} looks like a row, with the cell {name!r}. "

@@ -1,181 +1,236 @@
-"""Reads a CSV file, and accounts for every one of its lines."""
+"""Reads a CSV file with Arrow's parser, and accounts for every one of its lines.
 
-import csv
-import io
+Every cell is read as text. Arrow sets aside the ragged rows, which have more or fewer cells than the header. They are
+put back in their places, so that a later message can name the line of any row.
+"""
+
 import itertools
 import re
-import warnings
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
-from fedjax_ssp.data.tables.formats.grid import read_grid
-from fedjax_ssp.data.tables.formats.table import (
-    TEXT,
-    TITLE_LINES,
-    Table,
-    Wanted,
-    refuse_repeated,
-    refuse_too_wide,
-    tidy_table,
-)
+from fedjax_ssp.data.tables.formats.header import SPACES, Header, find_header, is_number_or_empty
+from fedjax_ssp.data.tables.formats.table import TITLE_LINES, Table, Wanted, refuse_repeated, tidy_table
+from fedjax_ssp.data.tables.formats.text_arrays import TEXT, holds, is_indented
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.inputs.text import number_or_nan, read_utf8
+from fedjax_ssp.inputs.text import read_utf8
 
-_SEPARATORS = (",", ";", "\t", "|")
-_SPACES = r"\s+"  # between the cells of many files that have no header
-_CELLS_AT_ONCE = 10**6
+_BLOCK_BYTES = 2**22  # that a thread parses at once; no row may be much longer
+_BLOCK_BYTES_PER_COLUMN = 2**13
+_SCAN_BYTES = 2**18
+_NEWLINE = ord("\n")
+_TOO_MANY_CELLS = "more cells than the header has columns"
+
+
+class _Rows(NamedTuple):
+    cells: pa.Table
+    starts: np.ndarray  # each row's first line, counted from 0 below the header
+    widths: np.ndarray  # the number of cells with which each row was written
 
 
 def read_delimited(path: Path, wanted: Wanted) -> Table:
+    """Read a text file whose cells are separated by commas, semicolons, tabs, bars or spaces."""
     text = read_utf8(path)
     top = [line[0] for line in itertools.islice(re.finditer(b".*\n|.+", text.data), TITLE_LINES)]
-    header_line, separator, names = _find_header(path, [line.decode() for line in top], wanted)
-    refuse_repeated(names, f"{path}, line {header_line}")
+    header = find_header(path, [line.decode() for line in top], wanted)
+    refuse_repeated(header.names, f"{path}, line {header.lines}")
     if text.min() == 0:
-        line = np.count_nonzero(text[: text.argmin()] == ord("\n")) + 1
+        line = np.count_nonzero(text[: text.argmin()] == _NEWLINE) + 1
         raise InputError(f"{path}, line {line}: holds a NUL character. Save the file as UTF-8 text.")
-    if not len(body := text[sum(map(len, top[:header_line])) :]):
+
+    body = _without_padding(text[sum(map(len, top[: header.lines])) :], header.separator)
+    while len(body) and body[-1] == _NEWLINE:
+        body = body[:-1]
+    if not len(body):
         raise InputError(f"{path}: no rows below the header")
 
-    numeric = [place for place, name in enumerate(names) if name and separator != ";" and wanted.may_be_numbers(name)]
-    for may_be_numbers in (numeric, []) if separator != _SPACES else ():
-        if (cells := read_grid(body, separator, len(names), may_be_numbers)) is None:
-            break
-        table = tidy_table(path, cells.set_axis(cells.index + header_line + 1), names, wanted, separator)
-        # Beside decimal commas, `1.200` must be seen as written. So must a row that may be blank, or may say `NA`.
-        if not (may_be_numbers and (table.decimal_marks or len(table.cells) < len(cells))):
-            return table
-
-    lines = body.tobytes().decode().removesuffix("\n").split("\n")
-    separators = np.array([len(line.split()) - 1 if separator == _SPACES else line.count(separator) for line in lines])
-    cells = _read_cells(path, body, header_line, separator, len(names))
-    spans = 1 + _count_in_cells(cells, "\n") if len(cells) != len(separators) else np.ones(len(cells), int)
-    if spans.sum() != len(separators):
-        raise InputError(f"{path}: {len(separators):,} lines below the header, but its rows fill {spans.sum():,}")
-    starts = np.cumsum(spans) - spans
-    widths = 1 + np.add.reduceat(separators, starts) - _count_in_cells(cells, separator)
-    cells.index = pd.Index(header_line + 1 + starts)
-    if (spans > 1).any():
-        _refuse_swallowed_rows(path, enumerate(lines, header_line + 1), cells.iloc[:, :-1], spans, separator)
-    if (too_long := (widths > len(names) + 1) | (cells[len(names)].str.strip() != "").to_numpy(bool)).any():
-        raise InputError(f"{path}, line {cells.index[too_long.argmax()]}: more cells than the header has columns")
-    return tidy_table(path, cells, names, wanted, separator, widths)
+    rows = _read_rows(path, body, header)
+    columns = {place: pd.array(_without_indent(column), TEXT) for place, column in enumerate(rows.cells.columns)}
+    cells = pd.DataFrame(columns, index=header.lines + 1 + rows.starts, copy=False)
+    return tidy_table(path, cells, header.names, wanted, header.separator, rows.widths)
 
 
-def _find_header(path: Path, lines: list[str], wanted: Wanted) -> tuple[int, str, list[str]]:
-    """Return how many lines come before the rows, the separator and the columns' names."""
-    readings = []
-    for number, line in enumerate(lines, 1):
-        for separator in sorted(_SEPARATORS, key=line.count, reverse=True):
-            cells = _split(line, separator)
-            refuse_too_wide(len(cells), f"{path}, line {number}")
-            if cells and "\n" in cells[-1]:  # a quote is still open, as in a header's cell with a line break
-                spanned, joined = _whole_row(lines[number - 1 :], separator)
-                if names := wanted.header_in(joined):
-                    return number + spanned - 1, separator, names
-            if names := wanted.header_in(cells):
-                return number, separator, names
-            readings.append((number, separator, cells))
-    first = next((number for number, line in enumerate(lines, 1) if line.strip()), 0)
-    if first and wanted.headers:
-        cells = _split(re.sub(_SPACES, " ", lines[first - 1].strip()), " ")
-        if names := wanted.header_in(cells):
-            return first, _SPACES, names
-        readings.append((first, _SPACES, cells))
-    # `6,5;1,8;0` has three cells either way, and the right reading has the most numbers.
-    for number, separator, cells in sorted(readings, key=lambda reading: -sum(map(_is_number, reading[2]))):
-        if number != first:
-            continue
-        whole = wanted.given_header(len(cells))
-        shorter = wanted.given_header(len(cells) - 1) if cells[-1:] == [""] else None
-        always_ends_empty = all(line.rstrip(" \r\n").endswith(separator) for line in lines if line.strip())
-        if whole and shorter and whole[:-1] != shorter and always_ends_empty:
+def _read_rows(path: Path, body: np.ndarray, header: Header) -> _Rows:
+    width = len(header.names)
+    line_starts = _line_starts(body)
+    try:
+        cells, ragged = _parse(body, header.separator, width)
+    except pa.ArrowInvalid as error:
+        _refuse_open_quote(path, body, header)
+        raise InputError(f"{path}: a row is longer than the limit of {_BLOCK_BYTES // 2**20} MiB") from error
+
+    is_one_row_a_line = len(cells) == len(line_starts)
+    if is_one_row_a_line and not any(_open_quotes(body[line_starts[-1] :], header.separator)):
+        rows = _Rows(cells, np.arange(len(cells)), np.full(len(cells), width))
+    else:
+        _refuse_open_quote(path, body, header)
+        rows = _with_ragged_rows(path, body, header, cells, ragged)
+    rows.widths[body[line_starts[rows.starts]] == _NEWLINE] = 1  # Arrow gives an empty line a whole row of cells
+    return rows
+
+
+def _parse(text: np.ndarray | bytes, separator: str, width: int) -> tuple[pa.Table, dict[str, int]]:
+    """Return the cells of the rows that have `width` cells, and the text of each other row with its own width."""
+    ragged = {}
+
+    def set_aside(row: pyarrow.csv.InvalidRow) -> str:
+        ragged[row.text] = row.actual_columns
+        return "skip"
+
+    types = {str(place): pa.large_string() for place in range(width)}
+    block = max(_BLOCK_BYTES, _BLOCK_BYTES_PER_COLUMN * width)
+    cells = pyarrow.csv.read_csv(
+        pa.BufferReader(pa.py_buffer(text)),
+        pyarrow.csv.ReadOptions(column_names=list(types), block_size=block, use_threads=len(text) > block),
+        pyarrow.csv.ParseOptions(
+            delimiter=separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=set_aside
+        ),
+        pyarrow.csv.ConvertOptions(column_types=types, check_utf8=False),
+    )
+    return cells, ragged
+
+
+def _with_ragged_rows(
+    path: Path, body: np.ndarray, header: Header, regular: pa.Table, ragged: Mapping[str, int]
+) -> _Rows:
+    """Return all the rows in the file's order. A short row is filled with empty cells, and a long one is refused."""
+    width = len(header.names)
+    texts = sorted(ragged, key=ragged.__getitem__)
+    lines = body.tobytes().decode().removeprefix("\ufeff").split("\n")
+    order, starts = _in_file_order(path, lines, _line_spans(regular), texts)
+    widths = np.array([width] * len(regular) + [ragged[text] for text in texts])[order]
+    line_numbers = header.lines + 1 + starts
+    if (too_long := widths > width + 1).any():
+        raise InputError(f"{path}, line {line_numbers[too_long.argmax()]}: {_TOO_MANY_CELLS}")
+
+    parts = [regular]
+    for ragged_width, group in itertools.groupby(texts, ragged.__getitem__):
+        parts.append(_parse("\n".join([*group, ""]).encode(), header.separator, ragged_width)[0])
+    joined = pa.concat_tables(parts, promote_options="default").take(order)
+    cells = pa.table([column.fill_null("") for column in joined.columns], joined.column_names)
+
+    named = cells.select(range(width))
+    if (spans := np.diff(starts, append=len(lines))).max() > 1:
+        frame = named.to_pandas(types_mapper=lambda _: TEXT)
+        if (row := _first_swallowing_row(frame, lines, starts, spans, header.separator)) is not None:
             raise InputError(
-                f"{path}, line {number}: ends in an empty cell, so it may or may not have the column "
-                f"{min(set(whole) - set(shorter))}. Put a header line above it."
+                f"{path}, line {line_numbers[row]}: a quote opens a cell that swallows the rows below it. "
+                'Delete the quote, or put the whole cell in quotes and write the one inside as "".'
             )
-        if names := whole or shorter:
-            return number - 1, separator, names
-    raise wanted.not_found(path, [cells for _, _, cells in readings])
+    if cells.num_columns > width:  # some programs end each row with a separator
+        is_filled = pc.not_equal(pc.utf8_trim_whitespace(cells[width]), "").to_numpy()
+        if is_filled.any():
+            raise InputError(f"{path}, line {line_numbers[is_filled.argmax()]}: {_TOO_MANY_CELLS}")
+    return _Rows(named, starts, widths)
 
 
-def _is_number(cell: str) -> bool:
-    return not cell or bool(np.isfinite(number_or_nan(cell.replace(",", "."))))
+def _in_file_order(path: Path, lines: list[str], spans: list[int], ragged: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Return for each row of the file its place among the regular rows and then the ragged ones, and its first line.
+
+    `spans` has the number of lines of each regular row. Arrow's threads do not number the ragged rows, so those are
+    recognised by their text.
+    """
+    by_first_line = defaultdict(list)
+    for place, text in enumerate(ragged, len(spans)):
+        by_first_line[text.partition("\n")[0]].append((place, text.split("\n")))
+    order, starts = [], []
+    line = regular = 0
+    while line < len(lines):
+        for place, row_lines in by_first_line.get(lines[line], ()):
+            if lines[line : line + len(row_lines)] == row_lines:
+                order.append(place)
+                span = len(row_lines)
+                break
+        else:
+            if regular == len(spans):
+                break
+            order.append(regular)
+            span = spans[regular]
+            regular += 1
+        starts.append(line)
+        line += span
+    if line != len(lines) or regular != len(spans):
+        raise InputError(f"{path}: {len(lines):,} lines below the header, but its rows fill {line:,}")
+    return np.array(order), np.array(starts)
 
 
-def _split(line: str, separator: str) -> list[str]:
-    try:
-        return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-    except csv.Error:
-        return []
+def _line_spans(cells: pa.Table) -> list[int]:
+    """Return the number of lines that each row fills."""
+    spans = np.ones(len(cells), int)
+    for column in cells.columns:
+        if holds(column, "\n"):
+            spans += pc.count_substring(column, "\n").to_numpy()
+    return spans.tolist()
 
 
-def _whole_row(lines: list[str], separator: str) -> tuple[int, list[str]]:
-    """Return how many lines the first row spans, and its cells. It has none if its quotes do not pair up."""
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    try:
-        cells = next(reader)
-    except csv.Error:
-        return 0, []
-    return reader.line_num, cells
+def _quoted_cell(separator: str) -> bytes:
+    """Return a pattern for a cell that starts with a quote. Group 1 is the cell, and group 2 its closing quote."""
+    return rf'(?<![^{re.escape(separator)}\n]) *("[^"]*(?:""[^"]*)*("?))'.encode()
 
 
-def _count_in_cells(cells: pd.DataFrame, character: str) -> np.ndarray:
-    total = np.zeros(len(cells), int)
-    for place in cells:
-        if character == _SPACES or cells[place].str.contains(character, regex=False).any():
-            total += cells[place].str.count(_SPACES if character == _SPACES else re.escape(character)).to_numpy(int)
-    return total
+def _without_padding(body: np.ndarray, separator: str) -> np.ndarray:
+    """Remove the spaces that Arrow would misread: those before an opening quote, and runs that are one separator."""
+    if separator == SPACES:
+        pattern = _quoted_cell(separator) + rb"| +(?![^\n])|(?<![^ \n]) +"
+        return np.frombuffer(re.sub(pattern, rb"\1", body.tobytes().replace(b"\t", b" ")), np.uint8)
+    pieces = (body[at : at + _SCAN_BYTES + 1] for at in range(0, len(body), _SCAN_BYTES))
+    if any(((piece[:-1] == ord(" ")) & (piece[1:] == ord('"'))).any() for piece in pieces):
+        return np.frombuffer(re.sub(_quoted_cell(separator), rb"\1", body.data), np.uint8)
+    return body
 
 
-def _read_cells(path: Path, body: np.ndarray, header_line: int, separator: str, columns: int) -> pd.DataFrame:
-    """With one column more than the header has, for the separator that some programs put at a row's end."""
-    options = {"dtype": TEXT, "na_filter": False, "skip_blank_lines": False, "skipinitialspace": True}
-    layout = {"sep": separator, "header": None, "names": range(columns + 1), "index_col": False}
-    with io.BytesIO(body.data) as file, warnings.catch_warnings():
-        warnings.simplefilter("ignore", pd.errors.ParserWarning)  # of long rows, which the caller names
-        try:
-            with pd.read_csv(file, chunksize=max(1000, _CELLS_AT_ONCE // columns), **layout, **options) as parts:
-                return pd.concat(parts).apply(lambda cells: cells.str.lstrip(" "))
-        except pd.errors.ParserError as error:
-            # pandas counts lines from 1, and rows from 0.
-            at = re.search(r"(line|row) (\d+)", str(error))
-            line = f", line {int(at[2]) + header_line + (at[1] == 'row')}" if at else ""
-            cause = "a quote is never closed" if "EOF" in str(error) else "more cells than the header has columns"
-            raise InputError(f"{path}{line}: {cause}") from error
+def _without_indent(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.ascii_ltrim(column, " ") if is_indented(column) else column
 
 
-def _refuse_swallowed_rows(
-    path: Path, lines: Iterable[tuple[int, str]], cells: pd.DataFrame, spans: np.ndarray, separator: str
-) -> None:
-    """Text may span lines. But if two of those look like whole rows, a stray quote has joined them."""
-    usual = {place: cells[place][~cells[place].str.contains("\n")].str.strip() for place in cells}
-    given = {place: column[column != ""] for place, column in usual.items()}
-    numeric = [place for place in cells if len(given[place]) and given[place][:1000].map(_is_number).mean() > 0.9]
-    known = {place: set(given[place]) for place in cells if 0 < 2 * given[place].nunique() <= len(given[place])}
+def _line_starts(text: np.ndarray) -> np.ndarray:
+    pieces = range(0, len(text), _SCAN_BYTES)
+    return np.concatenate([[0], *(at + 1 + np.flatnonzero(text[at : at + _SCAN_BYTES] == _NEWLINE) for at in pieces)])
+
+
+def _open_quotes(text: np.ndarray, separator: str) -> Iterator[re.Match[bytes]]:
+    return (cell for cell in re.finditer(_quoted_cell(separator), text.data) if not cell[2])
+
+
+def _refuse_open_quote(path: Path, body: np.ndarray, header: Header) -> None:
+    """Refuse a quote that is never closed. Arrow would take the rest of the file for one cell."""
+    for cell in _open_quotes(body, header.separator):
+        line = header.lines + 1 + np.count_nonzero(body[: cell.start()] == _NEWLINE)
+        raise InputError(f"{path}, line {line}: a quote is never closed")
+
+
+def _first_swallowing_row(
+    cells: pd.DataFrame, lines: list[str], starts: np.ndarray, spans: np.ndarray, separator: str
+) -> int | None:
+    """Return the first row of which two lines each look like a whole row, as when stray quotes have joined them."""
+    numeric = []
+    repeated_values = {}
+    for place, (_, column) in enumerate(cells.items()):
+        given = column[~column.str.contains("\n")].str.strip()
+        given = given[given != ""]
+        if len(given) and given[:1000].map(is_number_or_empty).mean() > 0.9:
+            numeric.append(place)
+        if 0 < 2 * given.nunique() <= len(given):
+            repeated_values[place] = set(given)
 
     def is_row(line: str) -> bool:
         parts = [part.strip().strip('"') for part in line.split(separator)]
         if len(parts) != len(cells.columns):
             return False
         if numeric:
-            fitting = [parts[place] for place in numeric if _is_number(parts[place])]
+            fitting = [parts[place] for place in numeric if is_number_or_empty(parts[place])]
             return 2 * len(fitting) >= len(numeric) and any(fitting)
-        return not known or any(parts[place] in values for place, values in known.items())
+        return not repeated_values or any(parts[place] in values for place, values in repeated_values.items())
 
-    row_of = {
-        line: first
-        for first, span in zip(cells.index[spans > 1], spans[spans > 1], strict=True)
-        for line in range(first, first + span)
-    }
-    seen = set()
-    for first in (row_of[number] for number, line in lines if number in row_of and is_row(line)):
-        if first in seen:
-            raise InputError(
-                f"{path}, line {first}: a quote opens a cell that swallows the rows below it. "
-                'Delete the quote, or put the whole cell in quotes and write the one inside as "".'
-            )
-        seen.add(first)
+    for row in np.flatnonzero(spans > 1).tolist():
+        if sum(map(is_row, lines[starts[row] : starts[row] + spans[row]])) > 1:
+            return row
+    return None

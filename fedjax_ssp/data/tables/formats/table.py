@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,12 +13,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fedjax_ssp.data.tables.formats.text_arrays import TEXT, as_arrow, end_differently, holds
 from fedjax_ssp.data.tables.numbers import (
     amounts,
-    as_arrow,
-    as_text,
-    end_differently,
-    holds,
     may_hold_numbers,
     plain_numbers,
     share_of_numbers,
@@ -31,7 +28,6 @@ from fedjax_ssp.inputs.text import column_name
 MAX_NAME_LENGTH = 1000
 TITLE_LINES = 30
 MAX_COLUMNS = 100_000
-TEXT = pd.StringDtype("pyarrow")
 _log = logging.getLogger(__name__)
 
 
@@ -59,7 +55,7 @@ class Coded(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    """Cells as written, indexed by their line in the file. A column that `Wanted.may_be_numbers` may hold floats."""
+    """Cells as written, indexed by their line in the file."""
 
     path: Path | str
     cells: pd.DataFrame
@@ -71,6 +67,7 @@ class Table:
     levels: Mapping[str, Levels] = field(default_factory=dict)
     coded: Mapping[str, Coded] = field(default_factory=dict)  # of the columns whose `cells` differ from what is stored
     _distinct: dict[str, tuple[np.ndarray, pd.Series]] = field(default_factory=dict, init=False, repr=False)
+    _plain: dict[str, np.ndarray | None] = field(default_factory=dict, init=False, repr=False)
     _repeats: dict[str, bool] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -88,11 +85,8 @@ class Table:
     def take(self, rows: np.ndarray) -> "Table":
         return replace(self, cells=self.cells[rows])
 
-    def is_text(self, column: str) -> bool:
-        return self.bytes_in(column).type == pa.large_string()
-
     def cell(self, row: int, column: str) -> str:
-        return as_text(self.bytes_in(column)[row : row + 1])[0].as_py().strip()
+        return self.bytes_in(column)[row].as_py().strip()
 
     def place(self, row: int) -> str:
         return f"{'line' if self.separator else 'row'} {self.cells.index[row]}"
@@ -125,7 +119,7 @@ class Table:
     def distinct(self, column: str) -> tuple[np.ndarray, pd.Series]:
         """Return each row's place among the column's different cells, and those cells, tidied."""
         if column not in self._distinct:
-            coded = as_text(self.bytes_in(column)).dictionary_encode().combine_chunks()
+            coded = self.bytes_in(column).dictionary_encode().combine_chunks()
             cells = pc.utf8_trim_whitespace(coded.dictionary)
             if holds(pa.chunked_array([cells]), "'"):  # which `as_spreadsheet_text` puts before a would-be formula
                 cells = pc.replace_substring_regex(cells, r"^'([=+@-])", r"\1")
@@ -136,7 +130,7 @@ class Table:
 
     def has_repeats(self, column: str) -> bool:
         if column not in self._repeats:
-            are_different = self.is_text(column) and end_differently(self.bytes_in(column))
+            are_different = end_differently(self.bytes_in(column))
             self._repeats[column] = not are_different and len(self.distinct(column)[1]) < len(self.cells)
         return self._repeats[column]
 
@@ -154,17 +148,26 @@ class Table:
         self.require(np.isfinite(values) | blank, column, "must be a finite number or empty")
         return np.where(blank, empty, values)
 
+    def plain_numbers(self, column: str) -> np.ndarray | None:
+        """Return the values of a column that has only bare numbers and the usual missing values, or else None."""
+        if column not in self._plain:
+            marks = self._marks_for(column)
+            mark = "," if marks == {","} else "."
+            self._plain[column] = plain_numbers(self.bytes_in(column), mark) if len(marks) < 2 else None
+        return self._plain[column]
+
+    def _marks_for(self, column: str) -> set[str]:
+        return set() if column in self.unmarked else self.decimal_marks
+
     def parse_numbers(self, column: str) -> Numbers:
-        cells, marks = self.bytes_in(column), set() if column in self.unmarked else self.decimal_marks
-        mark = "," if marks == {","} else "."
-        if len(marks) < 2 and (values := plain_numbers(cells, mark)) is not None:
+        if (values := self.plain_numbers(column)) is not None:
             return Numbers(values, {"": int(np.argmin(np.isnan(values)))} if np.isfinite(values).any() else {}, True)
 
         places, distinct = self.distinct(column)
         if not may_hold_numbers(cells := as_arrow(distinct)):
             return Numbers(np.full(len(places), np.nan), {})
         own_marks = {one for one in ".," if shows_mark(cells, one)}
-        marks = own_marks or marks or {"."}
+        marks = own_marks or self._marks_for(column) or {"."}
         found = amounts(distinct, "," if marks == {","} else ".")
         # `1.234` reads two ways, unless that is the one decimal mark, or the column has a number like `1.234,5`.
         doubted = [".", ","] if len(marks) == 2 else [] if shows_groups(cells) else [*{".", ","} - marks]
@@ -193,8 +196,6 @@ class Wanted(NamedTuple):
     hints: Mapping[str, str]  # what to advise if a column is absent
     headers: Sequence[Sequence[str]] = ()  # for a file that has none
     keeps_empty_rows: bool = False  # where each row is due an answer
-    # Whether only the values matter of a column of bare numbers, and not how they are written.
-    may_be_numbers: Callable[[str], bool] = lambda name: False
 
     def header_in(self, cells: Sequence[str]) -> list[str] | None:
         names = [column_name(cell) for cell in cells]
@@ -240,9 +241,8 @@ def tidy_table(
     if blank.all():
         raise InputError(f"{path}: no rows below the header")
     if wanted.keeps_empty_rows:
-        # An empty line is a row only in a table of one column, and only above the last one that is filled.
-        is_above_last = np.arange(len(blank)) < len(blank) - blank[::-1].argmin()
-        blank &= False if widths is None else ~is_above_last if len(names) == 1 else widths < len(names)
+        # An empty line is a row only in a table of one column.
+        blank &= False if widths is None else widths < len(names)
     # A column with no name is a spreadsheet's margin or, in the first place, a data frame's index.
     for place in (place for place, name in enumerate(names) if not name and any(names[:place])):
         if (filled := 1 - _is_blank(cells[place][~blank]).mean()) > 0.5:
@@ -261,7 +261,7 @@ def tidy_table(
 
 
 def _is_blank(cells: pd.Series) -> np.ndarray:
-    return (cells.str.strip() == "").to_numpy(bool) if cells.dtype == TEXT else np.isnan(as_arrow(cells).to_numpy())
+    return (cells.str.strip() == "").to_numpy(bool)
 
 
 def refuse_too_wide(columns: int, where: Path | str) -> None:
