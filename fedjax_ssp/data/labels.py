@@ -27,28 +27,28 @@ _FEW_CLASSES, _COMMON = 20, 10
 def find_classes(data: Dataset, config: DataConfig, own_loss: bool) -> list[Any] | None:
     """Return the labels in the order of the model's outputs, or None for regression."""
     y = data.train.y if data.test is None else np.concatenate([data.train.y, data.test.y])
-    if data.y_layout:
+    if data.arrays.y_layout:
         if not own_loss:
             raise InputError(f"{data.origin}: y is a pytree, so give a loss of your own")
         return None
     if config.time_column:
-        if data.event_labels and data.rules.obeys_declarations:
-            require_positive(data.event_labels, config.positive, data.origin)
+        if data.labels.events and data.rules.obeys_declarations:
+            require_positive(data.labels.events, config.positive, data.origin)
         return None
     if config.task == "next_token":
         return list(range(_vocabulary(data, y)))
     if config.task == "regression":
         if config.positive:
             raise InputError("data.positive: a regression has no classes")
-        if y.dtype.kind == "U" and not data.label_numbers:
+        if y.dtype.kind == "U" and not data.labels.numbers:
             raise InputError(f"data.task: regression needs numbers, but {data.origin} has labels that are text")
         return None
     labels, counts = data.distinct_labels[::2] if y.dtype.kind == "U" and data.test is None else _labels_in(y)
     if not len(labels):
         raise InputError(f"y: every label is {IGNORED}, and so ignored")
     task = "classification" if config.positive else config.task
-    if y.dtype.kind == "U" and not data.label_numbers:
-        rows = data.label_rows or dict(zip(labels.tolist(), counts.tolist(), strict=True))
+    if y.dtype.kind == "U" and not data.labels.numbers:
+        rows = data.labels.rows or dict(zip(labels.tolist(), counts.tolist(), strict=True))
         classes: list[Any] | None = _text_classes(data, rows, config)
     else:
         classes = _numeric_classes(data, y, labels, task, own_loss)
@@ -58,12 +58,12 @@ def find_classes(data: Dataset, config: DataConfig, own_loss: bool) -> list[Any]
             require_positive(labels.tolist(), config.positive, data.origin)
     if classes:
         _refuse_two_names(data)
-    return classes and [data.typed_labels.get(label, label) for label in _few_enough(classes, y, data, task)]
+    return classes and [data.labels.typed.get(label, label) for label in _few_enough(classes, y, data, task)]
 
 
 def _vocabulary(data: Dataset, y: np.ndarray) -> int:
     """The tokenizer's or the alphabet's size, or else one more than the highest id."""
-    known = data.vocabulary or (data.alphabet and len(data.alphabet) + 1)
+    known = data.text.vocabulary or (data.text.alphabet and len(data.alphabet) + 1)
     if data.reader:
         return known or int(data.inputs.max()) + 1
     x = data.train.x if data.test is None else np.concatenate([data.train.x, data.test.x])
@@ -167,8 +167,8 @@ def require_positive(labels: Sequence[Any], positive: Sequence[str], origin: str
 
 def negative_labels(data: Dataset, positive: Sequence[str]) -> list[str]:
     """Return the labels that count as negative, or for survival as censored, beside `data.positive`."""
-    if data.event_labels or not positive:
-        return [label for label in data.event_labels if positive and not is_among(label, positive)]
+    if data.labels.events or not positive:
+        return [label for label in data.labels.events if positive and not is_among(label, positive)]
     if data.train.y.ndim > 1:
         return []
     return [str(label) for label in _each_once(data.distinct_labels[0].tolist()) if not is_among(label, positive)]
@@ -177,7 +177,7 @@ def negative_labels(data: Dataset, positive: Sequence[str]) -> list[str]:
 def _refuse_two_names(data: Dataset) -> None:
     """One device may write a class as its value label, and another as its code."""
     first: dict[float, str] = {}
-    for label, number in data.label_numbers.items():
+    for label, number in data.labels.numbers.items():
         other = first.setdefault(number, label)
         has_words = any(np.isnan(number_or_nan(name.replace(",", "."))) for name in (other, label))
         if has_words and other.casefold() != label.casefold():
@@ -188,7 +188,7 @@ def _refuse_two_names(data: Dataset) -> None:
 
 
 def _text_classes(data: Dataset, rows: Mapping[str, int], config: DataConfig) -> list[Any]:
-    if data.alphabet is None and not data.is_read_from_tables and (slip := find_slip(rows, config)):
+    if data.text.alphabet is None and not data.is_read_from_tables and (slip := find_slip(rows, config)):
         raise InputError(f"{data.origin}: {slip[1]}")
     classes = _each_once(natural_order(rows))
     if len(classes) != 2:
@@ -199,7 +199,7 @@ def _text_classes(data: Dataset, rows: Mapping[str, int], config: DataConfig) ->
 
 
 def _numeric_classes(data: Dataset, y: np.ndarray, labels: np.ndarray, task: str, own_loss: bool) -> list[Any] | None:
-    numbers = np.array([data.label_numbers[label] for label in labels]) if data.label_numbers else labels
+    numbers = np.array([data.labels.numbers[label] for label in labels]) if data.label_numbers else labels
     whole = bool((numbers == np.round(numbers.astype(float))).all())
     if task == "auto" and not own_loss and _is_one_hot(y):
         raise InputError(
@@ -207,8 +207,8 @@ def _numeric_classes(data: Dataset, y: np.ndarray, labels: np.ndarray, task: str
         )
     if task == "auto" and (not whole or (y.dtype.kind == "f" and (own_loss or y[0].size > 1))):
         return None
-    if data.alphabet is not None and y.dtype.kind == "i" and y.ndim > 1:
-        return list(range(len(data.alphabet) + 1))
+    if data.text.alphabet is not None and y.dtype.kind == "i" and y.ndim > 1:
+        return list(range(len(data.text.alphabet) + 1))
     if task == "auto" and y[0].size == 1 and len(labels) > max(_FEW_CLASSES, len(y) / 10):
         raise _too_many(len(labels), len(y), data.origin)
     are_indices = y[0].size > 1 or len(labels) == 1 or (labels[0] == 0 and len(labels) > 2)
@@ -230,7 +230,7 @@ def _is_one_hot(y: np.ndarray) -> bool:
 
 
 def _few_enough(classes: list[Any], y: np.ndarray, data: Dataset, task: str) -> list[Any]:
-    is_text = y.dtype.kind == "U" and not data.label_numbers
+    is_text = y.dtype.kind == "U" and not data.labels.numbers
     if len(classes) > _MAX_CLASSES or (task == "auto" and is_text and len(classes) > max(100, len(y) / 2)):
         raise _too_many(len(classes), len(y), data.origin)
     return classes

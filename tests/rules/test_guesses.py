@@ -222,7 +222,7 @@ def test_a_site_refuses_the_same_guess_and_names_its_own_flag(keys, tmp_path):
 
 def test_a_column_with_many_levels_is_a_term_if_data_features_names_it(tmp_path):
     data = fs.load_data(regions(tmp_path).replace(data={"features": ["x", "region"]}))
-    assert len(data.categories["region"]) == 30 and data.group_column is None
+    assert len(data.tabular.categories["region"]) == 30 and data.group_column is None
 
 
 def test_data_that_was_loaded_on_a_guess_is_not_fitted(tmp_path):

@@ -120,21 +120,21 @@ def declared_levels(tables: Sequence[Table], name: str, missing: Sequence[str]) 
 
 def raw_rows(table: Table, encoding: Encoding) -> np.ndarray:
     """New rows, read as the training rows were."""
-    columns = encoding.table or []
+    columns = encoding.tabular.columns or []
     if encoding.rules.obeys_declarations:
         uses = {
-            column.name: use_by_model(encoding, column.name, Use(codes_for(encoding.missing, column.name)))
+            column.name: use_by_model(encoding, column.name, Use(codes_for(encoding.tabular.missing, column.name)))
             for column in columns
-            if column.name in table.coded or column.name in encoding.value_labels
+            if column.name in table.coded or column.name in encoding.tabular.value_labels
         }
-        (table,), _ = with_value_labels([table], uses.get, encoding.value_labels)
+        (table,), _ = with_value_labels([table], uses.get, encoding.tabular.value_labels)
     not_numbers = set(table.columns) - {column.name for column in columns if column.categories is None}
-    expects_commas = table.expects_commas or (encoding.has_decimal_commas and bool(table.separator))
+    expects_commas = table.expects_commas or (encoding.tabular.has_decimal_commas and bool(table.separator))
     table = replace(table, unmarked=table.unmarked | not_numbers, expects_commas=expects_commas)
     x = np.empty((len(table.cells), len(columns)), order="F")
     for at, column in enumerate(columns):
         table.require_cells(column.name)
-        x[:, at] = _new_values(table, column, codes_for(encoding.missing, column.name))
+        x[:, at] = _new_values(table, column, codes_for(encoding.tabular.missing, column.name))
         if np.isnan(x[:, at]).all() and column.gap_share ** len(x) < _UNLIKELY:
             raise InputError(f"{table.path}: the column {column.name} is empty in every row, but the model needs it")
     return x

@@ -113,12 +113,12 @@ def summarise(data: Dataset, rows: np.ndarray, fewest: int | None, bins: int = 0
         name, values = columns[at], data.train.x[:, at].take(rows, mode="clip")
         is_given = ~np.isnan(values)
         numbers = values if is_given.all() else values[is_given]
-        if name in data.categories:
+        if name in data.tabular.categories:
             codes = np.flatnonzero(np.bincount(numbers.astype(int)))
-            return _Told(len(numbers), [data.categories[name][code] for code in codes])
+            return _Told(len(numbers), [data.tabular.categories[name][code] for code in codes])
         if not len(numbers):
             return _Told(0)
-        told, own = _Told(len(numbers), unit=data.units.get(name)), people.take(is_given)
+        told, own = _Told(len(numbers), unit=data.tabular.units.get(name)), people.take(is_given)
         if bins:
             told = told._replace(histogram=histogram(numbers, own, FINER * bins))
         if fewest is None or people.count(is_given) < fewest:
@@ -126,7 +126,7 @@ def summarise(data: Dataset, rows: np.ndarray, fewest: int | None, bins: int = 0
         non_zero = int(np.count_nonzero(numbers)) if own.count(numbers != 0) >= fewest else 0
         return told._replace(moments=(len(numbers), *_mean_and_variance(numbers)), non_zero=non_zero)
 
-    columns = data.columns or []
+    columns = data.tabular.names or []
     told = dict(zip(columns, in_threads(of_column, range(len(columns)), len(rows)), strict=True))
     return TableSummary(
         columns,
@@ -134,7 +134,7 @@ def summarise(data: Dataset, rows: np.ndarray, fewest: int | None, bins: int = 0
         given=[one.given for one in told.values()],
         categories={name: one.categories for name, one in told.items() if one.categories is not None},
         moments=None if fewest is None else [[*map(float, one.moments)] for one in told.values()],
-        left_out=data.left_out,
+        left_out=data.tabular.left_out,
         non_zero=None if fewest is None else [one.non_zero for one in told.values()],
         units={name: one.unit for name, one in told.items() if one.unit},
         histograms={name: one.histogram for name, one in told.items() if one.histogram} if bins else None,

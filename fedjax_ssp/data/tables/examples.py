@@ -53,12 +53,12 @@ def from_tables(origin: str, train: Tables, test: Tables, config: Config, how: R
     data, rows, test_rows = _Reader(origin, train, test, config, how).read()
     del train, test  # the cells take more room than the examples, which can now have it
     pa.default_memory_pool().release_unused()
-    examples, order = sorted_with_order(rows, data.columns)
+    examples, order = sorted_with_order(rows, data.tabular.names)
     return replace(
         data,
         train=examples,
-        test=test_rows and in_one_order(test_rows, data.columns),
-        row_identities=None if data.row_identities is None else data.row_identities[order],
+        test=test_rows and in_one_order(test_rows, data.tabular.names),
+        row_identities=None if data.tabular.row_identities is None else data.row_identities[order],
     )
 
 
@@ -147,7 +147,9 @@ class _Reader:
             group_column=_UNNAMED if self._is_forbidden(group) and group != COPIES else group,
             unlabelled=self._unlabelled,
             value_labels={
-                name: labels for name, labels in self._value_labels.items() if name in (self._label, *data.categories)
+                name: labels
+                for name, labels in self._value_labels.items()
+                if name in (self._label, *data.tabular.categories)
             },
             guessed=self._guessed(data, group),
             unread_ids=self._unread_ids,
@@ -345,7 +347,9 @@ class _Reader:
         if group and not self._named_group() and not identifiers.names_a_person(group):
             return group
         by_values = (identifiers.MANY_VALUES, FREE_TEXT)
-        return next((name for name, reason in data.left_out.items() if reason in by_values and name != group), None)
+        return next(
+            (name for name, reason in data.tabular.left_out.items() if reason in by_values and name != group), None
+        )
 
     def _event_labels(self) -> list[str]:
         if not (self._time and self._label):
@@ -468,10 +472,12 @@ class _Reader:
         are_independent = (self._consent.group_column if self._consent else self._keys.group_column) == "none"
         if self._reads_literally or are_independent or (self._declared and not group):
             return None, None
-        named = dict(zip(data.columns or (), columns, strict=False))
-        if len(self._every) == 1 and not group and not (named and may_have_copies(named, data.categories)):
+        named = dict(zip(data.tabular.names or (), columns, strict=False))
+        if len(self._every) == 1 and not group and not (named and may_have_copies(named, data.tabular.categories)):
             return None, None
-        inputs = hashes_by_columns(named, data.categories) if named else row_hashes(np.stack(columns, 1), None, {})
+        inputs = (
+            hashes_by_columns(named, data.tabular.categories) if named else row_hashes(np.stack(columns, 1), None, {})
+        )
         if len(self._every) > 1:
             rows = inputs if y.ndim > 1 else scrambled(inputs, value_hashes(y))
             refuse_copied_files([table.path for table in self._every], np.split(rows, self._ends[:-1]))

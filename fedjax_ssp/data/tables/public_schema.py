@@ -24,7 +24,7 @@ class Declared(NamedTuple):
     def require_for(self, data: Dataset, standardise: bool) -> None:
         if standardise and not data.is_table:
             raise Declined("data.standardise: under privacy.level = example, the examples' means are secret")
-        columns, left_out = (data.columns or []) if data.is_table else [], data.left_out
+        columns, left_out = (data.tabular.names or []) if data.is_table else [], data.tabular.left_out
         if unknown := [name for name in (*self.ranges, *self.categories) if name not in [*columns, *left_out]]:
             raise Declined(f"privacy.public: there is no feature column {unknown[0]}.{suggest(unknown[0], columns)}")
 

@@ -164,7 +164,7 @@ def event_codes_in(data: Dataset, config: DataConfig) -> list[str] | None:
     """Return the codes of `data.positive` that a table of times to an event has."""
     if not config.time_column:
         return None
-    return [code for code in config.positive if any(is_among(label, [code]) for label in data.event_labels)]
+    return [code for code in config.positive if any(is_among(label, [code]) for label in data.labels.events)]
 
 
 def require_event_codes(found: Sequence[list[str] | None], config: DataConfig) -> None:
@@ -216,8 +216,8 @@ def _merged_value_labels(every: list[Summary]) -> dict[str, dict[str, str]]:
 
 def _refuse_undecided_positive(every: list[Summary], stand_in: Dataset) -> None:
     """The rarer of two classes is the positive one, and rounded counts may not show which that is."""
-    rows = stand_in.label_rows
-    if len(rows) != 2 or has_an_order(list(rows)) or stand_in.label_numbers:
+    rows = stand_in.labels.rows
+    if len(rows) != 2 or has_an_order(list(rows)) or stand_in.labels.numbers:
         return
     doubt = sum(2 * (one.rounding // 2) for one in every)
     if doubt and max(rows.values()) - min(rows.values()) <= doubt:
@@ -348,20 +348,24 @@ def misfit_with(agreed: Encoding, summary: Summary) -> str | None:
     """Why a file cannot be read in an encoding that has been fixed."""
     is_text, columns = _is_text(summary), set(summary.columns or ())
     left_out = summary.table.left_out if summary.table else {}
-    for column in agreed.table or ():
+    for column in agreed.tabular.columns or ():
         if column.name in left_out and (agreed.rules.reads_literally or column.categories is None):
             return f"it holds back the column {column.name}, since {left_out[column.name]}. See --allow-column."
         if column.name not in (*columns, *left_out):
             return f"it has no usable column {column.name}"
         if not agreed.rules.reads_literally and is_text.get(column.name) == (column.categories is None):
             return _other_kind(column.name, is_text[column.name])
-    if bool(agreed.table) != bool(summary.table) or not (agreed.table or agreed.input_shape == summary.input_shape):
+    if bool(agreed.tabular.columns) != bool(summary.table) or not (
+        agreed.table or agreed.input_shape == summary.input_shape
+    ):
         return f"its examples have shape {summary.input_shape}, but the run's have {agreed.input_shape}"
-    if set(summary.alphabet or "") - set(agreed.alphabet or "") or (summary.tokens or 0) > (agreed.tokens or 2**31):
+    if set(summary.alphabet or "") - set(agreed.text.alphabet or "") or (summary.tokens or 0) > (
+        agreed.text.tokens or 2**31
+    ):
         return "it has characters or codes that the run's other files have not"
     if agreed.form != summary.form:
         return f"its examples are {summary.form or 'arrays'}, but the run's are {agreed.form or 'arrays'}"
-    if agreed.pixels != summary.pixels and not agreed.rules.reads_literally:
+    if agreed.images.pixels != summary.pixels and not agreed.rules.reads_literally:
         return "one of it and the run has pixels up to 255, and the other has not. See data.pixels."
     if agreed.classes and summary.labels is None:
         return "its labels are quantities, but the run's are classes"

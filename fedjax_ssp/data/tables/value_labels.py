@@ -50,11 +50,11 @@ def use_by_keys(config: Config, name: str, categories: Collection[str]) -> Use:
 
 def use_by_model(encoding: Encoding, name: str, use: Use) -> Use:
     """Return `use` with what a model has settled: the column's kind, and how its values are written."""
-    labels = encoding.value_labels.get(name, {})
+    labels = encoding.tabular.value_labels.get(name, {})
     if use.is_outcome and encoding.classes:
-        classes = [] if encoding.positive and encoding.classes == [0, 1] else encoding.classes
+        classes = [] if encoding.labels.positive and encoding.classes == [0, 1] else encoding.classes
         return use._replace(named=[*use.named, *map(str, classes)], is_category=True, labels=labels)
-    for column in encoding.table or ():
+    for column in encoding.tabular.columns or ():
         if column.name == name:
             return use._replace(named=column.categories or (), is_category=bool(column.categories), labels=labels)
     return use._replace(labels=labels)

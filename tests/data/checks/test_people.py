@@ -52,7 +52,7 @@ def test_coin_flips_with_repeated_rows_score_near_chance(source, tmp_path):
 
 def test_as_independent_rows_the_same_table_is_memorised(tmp_path):
     data = prepared(tmp_path, VISITS, group_column="none")
-    assert memorised(data) > 0.9 and data.encoding.columns == ["weight", "height"]
+    assert memorised(data) > 0.9 and data.encoding.tabular.names == ["weight", "height"]
 
 
 @pytest.mark.slow
@@ -124,7 +124,7 @@ def test_names_that_are_not(name):
 def test_a_few_dates_in_any_form_are_held_back_and_make_no_group(form, tmp_path):
     days = pd.to_datetime(VISITS.admitted[::72]).dt.strftime(form).tolist()
     encoding = prepared(tmp_path, VISITS[::6].drop(columns=["patient", "admitted"]).assign(seen=days * 12)).encoding
-    assert "dates" in encoding.left_out["seen"] and encoding.group_column is None
+    assert "dates" in encoding.tabular.left_out["seen"] and encoding.tabular.group_column is None
 
 
 PERSON = VISITS.patient.factorize()[0]
@@ -143,7 +143,7 @@ PERSON = VISITS.patient.factorize()[0]
 )
 def test_the_patient_wins_over_other_ids(more, tmp_path):
     encoding = prepared(tmp_path, VISITS.assign(**more)).encoding
-    assert encoding.group_column == "patient" and encoding.columns == ["weight", "height"]
+    assert encoding.tabular.group_column == "patient" and encoding.tabular.names == ["weight", "height"]
 
 
 @pytest.mark.parametrize(
@@ -159,20 +159,20 @@ def test_the_patient_wins_over_other_ids(more, tmp_path):
 def test_an_unclear_group_is_refused_until_a_key_settles_it(rows, tmp_path):
     with pytest.raises(fs.InputError, match=r"data\.group_column.*data\.categories"):
         prepared(tmp_path, rows)
-    assert prepared(tmp_path, rows, group_column="Patient").encoding.group_column == "patient"
+    assert prepared(tmp_path, rows, group_column="Patient").encoding.tabular.group_column == "patient"
 
 
 def test_measurements_are_neither_dates_nor_people(tmp_path):
     rows = visits(300, each=1).assign(titre=["1:16", "1:32"] * 150, approved=np.arange(300) * 1e6 + 1e9)
     encoding = prepared(tmp_path, rows.assign(diagnosis=[f"I{at % 30}.x" for at in range(300)])).encoding
-    assert encoding.group_column is None and encoding.columns == ["weight", "height", "titre", "approved"]
+    assert encoding.tabular.group_column is None and encoding.tabular.names == ["weight", "height", "titre", "approved"]
 
 
 def test_files_that_number_their_own_rows_have_no_group(tmp_path):
     rows = VISITS[::6].drop(columns=["patient", "admitted"])
     assert not prepared(
         tmp_path, {"a": rows[:30].assign(id=range(30)), "b": rows[30:].assign(id=range(30))}
-    ).encoding.group_column
+    ).encoding.tabular.group_column
 
 
 def test_a_test_file_may_share_neither_people_nor_most_rows(tmp_path):
@@ -191,7 +191,7 @@ def test_a_test_file_may_share_neither_people_nor_most_rows(tmp_path):
 
 def test_rows_that_are_equal_by_chance_are_neither_copies_nor_people(tmp_path):
     flags = pd.DataFrame(np.random.default_rng(0).integers(2, size=(800, 6)), columns=[*"abcde", "label"])
-    assert prepared(tmp_path, {"a": flags[:400], "b": flags[400:]}).encoding.group_column is None
+    assert prepared(tmp_path, {"a": flags[:400], "b": flags[400:]}).encoding.tabular.group_column is None
 
 
 def test_real_tables_keep_their_columns(field_data, tmp_path):

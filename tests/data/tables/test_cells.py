@@ -13,7 +13,7 @@ def column(tmp_path, cells, beside="1", separator="\t", **keys):
     rows = "".join(separator.join([cell, beside, str(at % 2)]) + "\n" for at, cell in enumerate(cells))
     source = write(tmp_path / "a.csv", separator.join(["a", "b", "label\n"]) + rows)
     data = fs.load_data(fs.Config(data={"source": source, "group_column": "none", **keys}))
-    return data.categories.get("a") or sorted(set(np.nan_to_num(data.train.x[:, 0], nan=-1).tolist()))
+    return data.tabular.categories.get("a") or sorted(set(np.nan_to_num(data.train.x[:, 0], nan=-1).tolist()))
 
 
 @pytest.mark.parametrize(

@@ -44,9 +44,9 @@ def load(path, earlier=None, consent=None, **keys):
 
 def column(data, name):
     """Return a column in the file's order, with None for a missing value."""
-    values = data.train.x[np.argsort(data.train.x[:, data.columns.index("at")]), data.columns.index(name)]
-    if name in data.categories:
-        return [None if np.isnan(value) else data.categories[name][int(value)] for value in values]
+    values = data.train.x[np.argsort(data.train.x[:, data.tabular.names.index("at")]), data.tabular.names.index(name)]
+    if name in data.tabular.categories:
+        return [None if np.isnan(value) else data.tabular.categories[name][int(value)] for value in values]
     return [None if np.isnan(value) else value for value in values]
 
 
@@ -60,7 +60,7 @@ def test_a_partly_labelled_column_stays_numeric_and_a_wholly_labelled_one_is_in_
     data = load(saved(tmp_path, columns, {"packs": {0: "None", 4: "Most"}, "smoking": SMOKING}, name))
     assert column(data, "packs") == list(CYCLE % 5)
     assert column(data, "smoking") == ["never", "former", "current"] * 20
-    assert data.levels == {"smoking": ["never", "former", "current", "refused"]}
+    assert data.tabular.levels == {"smoking": ["never", "former", "current", "refused"]}
 
 
 @pytest.mark.parametrize("missing", [[9], ["refused"], {"smoking": [9.0]}, {"Smoking": "Refused"}])
@@ -68,7 +68,7 @@ def test_a_missing_code_is_named_by_its_code_or_its_label(missing, tmp_path):
     path = saved(tmp_path, {"smoking": np.resize([1, 2, 9], ROWS)}, {"smoking": SMOKING})
     data = load(path, missing=missing)
     assert column(data, "smoking") == ["never", "former", None] * 20
-    assert data.levels == {"smoking": ["never", "former", "current"]}
+    assert data.tabular.levels == {"smoking": ["never", "former", "current"]}
 
 
 @pytest.mark.parametrize("levels", [[3, 1, 2], ["current", "NEVER", 2]])

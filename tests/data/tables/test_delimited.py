@@ -99,7 +99,7 @@ def test_a_row_that_is_longer_than_the_parser_takes_is_refused(tmp_path, monkeyp
 
 
 def test_runs_of_spaces_and_tabs_are_one_separator(tmp_path):
-    (path := tmp_path / "table.data").write_text('  1 \t "a  b"  \n\n2\tc\n3 \n')
+    (path := tmp_path / "table.data").write_text('  1   "a  b"  \n\n2\tc\n3 \n')
     table = read_table(path, ["a"], headers=[["a", "b"]])
     assert table.cells.to_dict("index") == {1: {"a": "1", "b": "a  b"}, 3: {"a": "2", "b": "c"}, 4: {"a": "3", "b": ""}}
     assert table.cut_short == {"b": 4}

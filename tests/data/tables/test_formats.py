@@ -60,9 +60,9 @@ WRITERS = {
 
 def reading(path):
     data = fs.load_data(fs.Config(data={"source": str(path)}))
-    by_name = np.argsort(data.columns)
+    by_name = np.argsort(data.tabular.names)
     x = np.nan_to_num(data.train.x[:, by_name], nan=-1).round(9)  # SAS keeps IBM's floats
-    return x.tolist(), data.train.y.tolist(), data.train.group.tolist(), data.categories, data.group_column
+    return x.tolist(), data.train.y.tolist(), data.train.group.tolist(), data.tabular.categories, data.group_column
 
 
 @pytest.mark.parametrize("suffix", WRITERS)

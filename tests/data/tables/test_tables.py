@@ -55,7 +55,7 @@ def clean(tmp_path):
 def test_every_form_of_a_table_is_the_clean_one(name, save, keys, clean, tmp_path):
     save(tmp_path / name)
     data = load(tmp_path / name, **KEYS, **keys)
-    assert data.digest() == clean.digest() and data.categories == {"ward": ["heart", "lung", "skin"]}
+    assert data.digest() == clean.digest() and data.tabular.categories == {"ward": ["heart", "lung", "skin"]}
 
 
 def test_a_folder_of_sites_and_a_data_frame_are_the_clean_table(clean, tmp_path, caplog):
@@ -85,9 +85,9 @@ def test_ids_free_text_and_empty_columns_are_left_out_unless_declared(tmp_path):
     frame = PATIENTS.assign(tag=[f"P-{number}" for number in range(len(PATIENTS))], unused=None)
     path = write(tmp_path / "a.csv", text(frame))
     encoding = federated(path, **KEYS).encoding
-    assert encoding.columns == ["age", "smokes", "ward"]
-    assert "id or free text" in encoding.left_out["tag"] and "empty" in encoding.left_out["unused"]
-    assert "tag" in federated(path, **KEYS, categories=["tag"]).encoding.columns
+    assert encoding.tabular.names == ["age", "smokes", "ward"]
+    assert "id or free text" in encoding.tabular.left_out["tag"] and "empty" in encoding.tabular.left_out["unused"]
+    assert "tag" in federated(path, **KEYS, categories=["tag"]).encoding.tabular.names
 
 
 def test_a_word_that_many_rows_share_makes_numbers_categories(tmp_path):
@@ -109,7 +109,7 @@ def test_a_frames_labels_keep_their_type_and_its_categories_are_kept():
     frame = pd.DataFrame({"zip": pd.Categorical([10, 20] * 4), "Grade": [1, 2] * 4})
     config = fs.Config(data={"standardise": True})
     data = federate(find_data(fs.from_frame(frame, "Grade"), config), config.data, np.ones(1), 0, False, {})
-    assert data.encoding.classes == [1, 2] and data.encoding.table[0].categories == ["10", "20"]
+    assert data.encoding.classes == [1, 2] and data.encoding.tabular.columns[0].categories == ["10", "20"]
     with pytest.raises(fs.InputError, match="no column grades"):
         fs.from_frame(frame, "grades")
 
@@ -175,7 +175,7 @@ def test_arrays_as_keras_and_medmnist_name_them(names, tmp_path):
     )
     np.savez(tmp_path / "a.npz", **dict(zip(names, arrays, strict=True)))
     data = federated(tmp_path / "a.npz")
-    assert data.y.tolist() == [0, 1] * 3 and data.test.y.tolist() == [1, 1] and data.encoding.pixels
+    assert data.y.tolist() == [0, 1] * 3 and data.test.y.tolist() == [1, 1] and data.encoding.images.pixels
 
 
 @pytest.mark.parametrize("separator", [";", "\t", " "])
@@ -188,7 +188,7 @@ def test_decimal_commas_do_not_split_a_file_with_no_header(separator, tmp_path):
 def test_a_cell_that_holds_its_columns_name_makes_no_header(tmp_path):
     rows = "".join(f"{n},{'smoker' if n % 3 else 'no'},{'ill' if n % 2 else 'well'}\n" for n in range(40))
     data = load(write(tmp_path / "a.csv", rows), columns=["age", "smoker", "ill"], label_column="ill")
-    assert data.columns == ["age", "smoker"] and sorted(data.train.x[:, 0]) == list(range(40))
+    assert data.tabular.names == ["age", "smoker"] and sorted(data.train.x[:, 0]) == list(range(40))
 
 
 @pytest.mark.parametrize(
@@ -220,7 +220,7 @@ def test_what_would_be_merged_or_not_read_is_refused(content, keys, said, tmp_pa
 
 def test_a_data_frame_takes_its_devices_from_the_config():
     data = find_data(fs.from_frame(PATIENTS, "ill"), fs.Config(data=KEYS))
-    assert data.device_names() == sorted(set(PATIENTS.hospital)) and "hospital" not in data.columns
+    assert data.device_names() == sorted(set(PATIENTS.hospital)) and "hospital" not in data.tabular.names
 
 
 def test_an_empty_last_cell_does_not_shift_a_row_that_may_lack_its_label(tmp_path):

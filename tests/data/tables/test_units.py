@@ -42,7 +42,7 @@ def test_devices_with_own_files_agree_on_the_scale_of_their_targets(tmp_path):
         files.append(own)
     encoding = agree(summaries, config.data)[1].encoding
     y = np.concatenate([own.encoded(encoding)[0].y for own in files])
-    assert (encoding.target_mean, encoding.target_deviation) == pytest.approx((y.mean(), y.std()), rel=1e-5)
+    assert (encoding.labels.mean, encoding.labels.deviation) == pytest.approx((y.mean(), y.std()), rel=1e-5)
 
 
 def test_a_device_whose_targets_are_whole_numbers_counts_in_their_scale(tmp_path):
@@ -51,7 +51,7 @@ def test_a_device_whose_targets_are_whole_numbers_counts_in_their_scale(tmp_path
         pd.DataFrame({"a": range(20), "label": first + np.arange(20) % 10}).to_csv(tmp_path / "a.csv", index=False)
         summaries[str(number)] = OwnFile(config, str(tmp_path / "a.csv"), number, own_loss=False).summary()
     encoding = agree(summaries, config.data)[1].encoding
-    assert (encoding.target_mean, encoding.target_deviation) == pytest.approx((505, 499), rel=0.01)
+    assert (encoding.labels.mean, encoding.labels.deviation) == pytest.approx((505, 499), rel=0.01)
 
 
 @pytest.mark.slow

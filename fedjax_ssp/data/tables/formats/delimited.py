@@ -183,7 +183,7 @@ def _without_padding(body: np.ndarray, separator: str) -> np.ndarray:
         return np.frombuffer(re.sub(pattern, rb"\1", body.tobytes().replace(b"\t", b" ")), np.uint8)
     pieces = (body[at : at + _SCAN_BYTES + 1] for at in range(0, len(body), _SCAN_BYTES))
     if any(((piece[:-1] == ord(" ")) & (piece[1:] == ord('"'))).any() for piece in pieces):
-        return np.frombuffer(re.sub(_quoted_cell(separator), rb"\1", body.data), np.uint8)
+        return np.frombuffer(re.sub(_quoted_cell(separator), rb"\1", body.tobytes()), np.uint8)
     return body
 
 
