@@ -25,6 +25,8 @@ from fedjax_ssp.inputs.text import column_name
 
 FROM_ARRAYS, FROM_FRAME = "from_arrays", "from_frame"
 MAX_NAME_LENGTH = 1000
+# More devices than this are not sites but users, whose values may well differ widely.
+MAX_SITES = 64
 Form = Literal["text", "chat", "tokens", "images"]
 TOKEN_FORMS = ("text", "chat", "tokens")
 _log = logging.getLogger(__name__)
@@ -140,6 +142,7 @@ class FileInfo:
     # A stand-in has blank examples. The real ones stay with the devices, whose data has these digests.
     stand_in_for: list[str] = field(default_factory=list)
     read_with: DataConfig | None = None
+    source_keys: tuple[str, ...] = ()  # `Source.keys` of the source that read them
 
 
 @dataclass(frozen=True)

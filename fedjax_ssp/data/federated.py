@@ -8,7 +8,7 @@ import numpy as np
 
 from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.checks.differences import differences, remark_on
-from fedjax_ssp.data.dataset import Dataset, Examples, Reader
+from fedjax_ssp.data.dataset import MAX_SITES, Dataset, Examples, Reader
 from fedjax_ssp.data.encoding import (
     ArrayEncoding,
     Encoding,
@@ -39,8 +39,6 @@ from fedjax_ssp.inputs.text import column_name
 from fedjax_ssp.question import Holder
 
 PROBE_EXAMPLES = 4
-# More devices than this are no sites but users, whose values may well differ widely.
-_MAX_SITES = 64
 _FEWEST_TO_SCORE, _PROBED_ROWS = 10, 1000
 _TABLE_ROWS_AT_ONCE = 16_400  # at a power of two, the columns would evict each other from the cache
 
@@ -255,7 +253,7 @@ def _summaries(
 ) -> dict[str, TableSummary]:
     """Devices that the data names are checked as sites are. Otherwise one summary does for all."""
     names = data.device_names()
-    if not names or len(names) > _MAX_SITES:
+    if not names or len(names) > MAX_SITES:
         return {"all": COLUMNS.ask(Holder(OwnRows(data, np.sort(rows), bins=config.bins)), None)}
     sites = {name: part for name, part in zip(names, np.split(rows, np.cumsum(sizes)[:-1]), strict=True) if len(part)}
     summaries = {name: COLUMNS.ask(Holder(OwnRows(data, part, bins=config.bins)), None) for name, part in sites.items()}

@@ -1,25 +1,33 @@
-"""The rules that a model keeps for life, since its weights mean something only under them."""
+"""The behaviour that a model keeps from the release with which its run began."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Rules:
-    """A new run has the defaults. `storage/migrations.py` gives an older one those with which it began."""
+    """A new run has the defaults. `legacy/encodings.py` gives an older run the rules of its release.
 
-    reads_literally: bool = False  # cells by `literal_cells.py`, with no people, strata or refusals found from values
-    # A table's value labels keep their codes, declared orders count, and the refusals that came with them apply.
-    obeys_declarations: bool = True
-    corrects_for_class_weights: bool = True
-    freezes_statistics: bool = True  # of a frozen BatchNorm
-    refuses_sown_losses: bool = True
+    A rule belongs here only if it changes numbers: the old weights mean something only under the old rule. A new check
+    needs no rule, and asks `is_current`. The fields' names and their order are stored in `run.json` and hashed.
+    """
+
+    # Each of these chooses a reader in `legacy/`.
+    reads_literally: bool = False  # a table's cells as typed, with no people or strata found from their values
+    obeys_declarations: bool = True  # value labels keep their codes, and a declared order of levels counts
+    follows_transformers: bool = True  # tokens, chats and rotary positions are those of Hugging Face Transformers
+
+    corrects_for_class_weights: bool = True  # in the reported probabilities
+    freezes_statistics: bool = True  # of a BatchNorm layer whose parameters are frozen
     reads_whole_hub_model: bool = True  # an untied head too, with the config and the tokenizer in its digest
     freezes_lora_inputs: bool = True  # the random factor of each adapter
-    upload_rotations: int = 2
-    noises_simulated_counts: bool = True
-    narrows_integer_range: bool = True
-    fails_on_a_moderate_rise: bool = True  # of its loss. Otherwise only a rise beyond any overfitting is divergence.
+    upload_rotations: int = 2  # of EDEN compression
+    noises_simulated_counts: bool = True  # a simulation under DP-SGD noises each device's size, as a site does
+    narrows_integer_range: bool = True  # of secure aggregation, to the clip under device-level privacy
     obeys_zero_weight_decay: bool = True  # in place of the default of an optimiser such as AdamW
-    checks_image_folders: bool = True  # finds people in the names of files, and refuses masks, pages and dark folders
-    refuses_complex_weights: bool = True
-    follows_transformers: bool = True  # in tokens, chats and rotary positions
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the run began with this release. An older run is spared the checks that were added since."""
+        return self == Rules()
+
+    fails_on_a_moderate_rise = checks_image_folders = is_current  # temporary

@@ -8,17 +8,17 @@ import numpy as np
 
 from fedjax_ssp.data.labels import IGNORED
 from fedjax_ssp.data.rules import Rules
-from fedjax_ssp.data.sources.text.tokenizer import TODAYS_RULES, HubTokenizer
+from fedjax_ssp.data.sources.text.conventions import text_conventions
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.inputs import hub
 
 PADDING = -1
+_CURRENT_RULES = Rules()
 _TEXTS_AT_ONCE = 10_000
 _log = logging.getLogger(__name__)
 
 
-def tokenise(model: str, texts: Sequence[str], length: int, rules: Rules = TODAYS_RULES) -> np.ndarray:
-    tokenizer = HubTokenizer(model, rules=rules, max_tokens=length)
+def tokenise(model: str, texts: Sequence[str], length: int, rules: Rules = _CURRENT_RULES) -> np.ndarray:
+    tokenizer = text_conventions(rules).tokenizer(model, max_tokens=length)
     rows = np.full((len(texts), length), PADDING, np.int32)
     for start in range(0, len(texts), _TEXTS_AT_ONCE):
         for row, ids in enumerate(tokenizer.encode(texts[start : start + _TEXTS_AT_ONCE], as_whole=True), start):
@@ -34,22 +34,14 @@ def next_tokens(rows: np.ndarray) -> np.ndarray:
 
 
 def with_next_tokens(
-    model: str, texts: Sequence[str], length: int, rules: Rules = TODAYS_RULES
+    model: str, texts: Sequence[str], length: int, rules: Rules = _CURRENT_RULES
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the tokens, and the one that follows each. The model's end-of-text follows the last."""
     rows = tokenise(model, texts, length + 1, rules)
     x, y = rows[:, :-1], next_tokens(rows)[:, :-1]
-    if ends := _ends(model, rules):
+    if ends := text_conventions(rules).tokenizer(model).cell_ends():
         y = np.where((y == IGNORED) & (x != PADDING) & ~np.isin(x, ends), ends[0], y)
     return x, y.astype(np.int32)
-
-
-def _ends(model: str, rules: Rules) -> list[int]:
-    if rules.follows_transformers:
-        return HubTokenizer(model).ends
-    settings = hub.model_config(model)
-    end = settings.get("eos_token_id")
-    return [end] if isinstance(end, int) and 0 <= end < settings["vocab_size"] else []
 
 
 def token_rows(origin: str, x: Any, vocabulary: int) -> np.ndarray:

@@ -14,8 +14,7 @@ from fedjax_ssp.core.variables import Tree, Variables
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.sources.images.decoding import Preprocessing
 from fedjax_ssp.data.sources.text.chat_templates import TEMPLATE_FILES
-from fedjax_ssp.data.sources.text.chats import ChatFormat
-from fedjax_ssp.data.sources.text.tokenizer import HubTokenizer
+from fedjax_ssp.data.sources.text.conventions import text_conventions
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.inputs import hub
 from fedjax_ssp.models.blocks import IN_BLOCK, unstacked
@@ -164,8 +163,10 @@ def _generation_settings(model: str, encoding: Encoding) -> dict[str, Any]:
     """Return the model's settings for generating, with every token at which our own `generate` stops."""
     settings = hub.read_settings(hub.optional_file(model, "generation_config.json"))
     if hub.optional_file(model, "tokenizer.json"):
-        tokenizer = HubTokenizer(model, rules=encoding.rules)
-        if ends := ChatFormat(tokenizer).ends if encoding.form == "chat" else tokenizer.ends:
+        conventions = text_conventions(encoding.rules)
+        tokenizer = conventions.tokenizer(model)
+        ends = conventions.chat_format(tokenizer).ends if encoding.form == "chat" else tokenizer.ends
+        if ends:
             settings["eos_token_id"] = ends if len(ends) > 1 else ends[0]
     return settings
 

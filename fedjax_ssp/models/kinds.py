@@ -74,7 +74,7 @@ def _freeze(variables: Variables, frozen: Sequence[str], trainable: Sequence[str
     trained = set().union(*(matching("trainable", one) for one in trainable)) if trainable else set(flat)
     trained = trained.difference(*(matching("frozen", one) for one in frozen))
     complex_names = sorted("/".join(path) for path in trained if jnp.iscomplexobj(flat[path]))
-    if complex_names and rules.refuses_complex_weights:
+    if complex_names and rules.is_current:
         raise InputError(
             f"model: the parameter {complex_names[0]} is complex, and only real ones can be trained. Store its real "
             "and imaginary parts as two parameters, or name it in model.frozen."

@@ -82,8 +82,8 @@ class Objective:
     @property
     def training_loss_unit(self) -> float:
         """A single target's training loss, times this, is in the label's own units."""
-        deviation = np.asarray(self.encoding.labels.deviation, float)
-        return 1.0 if deviation.ndim else float(deviation**2)
+        deviation = self.encoding.labels.deviation
+        return 1.0 if isinstance(deviation, list) else float(deviation) ** 2
 
     def tuned_for(self, platform: str) -> "Objective":
         return replace(self, apply=with_matrix_convolutions(self.apply)) if platform == "cpu" else self

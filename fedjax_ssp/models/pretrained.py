@@ -13,6 +13,7 @@ from fedjax_ssp.core.variables import BASE, Tree, Variables
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.sources.images.decoding import Preprocessing
 from fedjax_ssp.data.sources.text.chat_templates import templates_of
+from fedjax_ssp.data.sources.text.conventions import text_conventions
 from fedjax_ssp.errors import InputError, blaming, suggest
 from fedjax_ssp.inputs import hub
 from fedjax_ssp.inputs.paths import file_digest
@@ -31,9 +32,7 @@ Architecture = Transformer | Decoder | VisionTransformer
 def pretrained_network(config: Config, encoding: Encoding) -> Network:
     keys, name, predicts_tokens = config.model, config.model.pretrained or "", config.data.task == "next_token"
     with blaming(f"model.pretrained: the config.json of {name} cannot be used"):
-        settings = hub.model_config(name)
-        if settings.get("rope_parameters") and not encoding.rules.follows_transformers:
-            settings.pop("rope_scaling", None)
+        settings = text_conventions(encoding.rules).model_config(name)
         model = _architecture(settings, keys.rematerialise)
     _refuse_misfits(config, model, encoding)
     base, digest = _read(config, model, encoding)
@@ -108,10 +107,14 @@ def _read(config: Config, model: Architecture, encoding: Encoding) -> tuple[Arra
         base, digest = read_stacked(name, model.prefix, shapes, config.local.precision == "bfloat16")
     if not is_whole:
         return base, digest
-    files = ["config.json", *["tokenizer.json"] * bool(encoding.text.column or encoding.form in ("text", "chat"))]
-    parts = [digest, *(file_digest(hub.model_file(name, file)) for file in files)]
-    parts += templates_of(name, encoding.rules).values() if encoding.form == "chat" else []
-    parts += [repr(Preprocessing.of_model(name))] if isinstance(model, VisionTransformer) else []
+    parts = [digest, file_digest(hub.model_file(name, "config.json"))]
+    if encoding.text.column or encoding.form in ("text", "chat"):
+        parts.append(file_digest(hub.model_file(name, "tokenizer.json")))
+    if encoding.form == "chat":
+        templates = text_conventions(encoding.rules).chat_format.TEMPLATES
+        parts += templates_of(name, templates, "model.pretrained").values()
+    if isinstance(model, VisionTransformer):
+        parts.append(Preprocessing.of_model(name).digest_text())
     return base, hashlib.sha256("".join(parts).encode()).hexdigest()
 
 

@@ -10,8 +10,8 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.sources.text.chat_layouts import checked_messages
-from fedjax_ssp.data.sources.text.chats import ChatFormat
-from fedjax_ssp.data.sources.text.tokenizer import HubTokenizer, character_codes
+from fedjax_ssp.data.sources.text.conventions import text_conventions
+from fedjax_ssp.data.sources.text.tokenizer import character_codes
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.models.generation import Predictor, continuation
 from fedjax_ssp.models.network import Network
@@ -24,7 +24,8 @@ class Writer:
         self._alphabet, self._chats = encoding.text.alphabet, encoding.form == "chat"
         if config.data.task != "next_token" and not (encoding.text.alphabet and encoding.label_shape):
             raise InputError("generate: the model was not trained to predict the next token of a text")
-        self._tokenizer = None if encoding.text.alphabet else HubTokenizer.of(config, encoding.rules)
+        self._conventions = text_conventions(encoding.rules)
+        self._tokenizer = None if encoding.text.alphabet else self._conventions.tokenizer.of(config)
         if not (self._tokenizer or encoding.text.alphabet):
             raise InputError("generate: the model knows only ids. Train it with the data.tokenizer that made them.")
         context = network.backbone.model.max_tokens if network.backbone else encoding.input_shape[0]
@@ -54,6 +55,6 @@ class Writer:
             return tokenizer.encode([prompt], as_whole=True)[0] or tokenizer.ends[:1] or [0], tokenizer.ends
         if tokenizer is None:
             raise ValueError("a model of characters takes text, and no messages")
-        chats = ChatFormat(tokenizer)
+        chats = self._conventions.chat_format(tokenizer)
         messages = checked_messages([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
         return chats.prompt(messages), chats.ends

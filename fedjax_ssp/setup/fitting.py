@@ -12,7 +12,6 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.forwarding import flat
-from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.tables.spelling import is_among, meaning
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.models.factory import build_network
@@ -28,7 +27,7 @@ _INHERITED = ("classes", "table", "columns", "input_shape", "mean", "deviation",
 
 def older_encoding(earlier: Earlier) -> Encoding | None:
     """That of a continued run which began under other rules than today's."""
-    return earlier["encoding"] if earlier and earlier["encoding"].rules != Rules() else None
+    return earlier["encoding"] if earlier and not earlier["encoding"].rules.is_current else None
 
 
 def fitted(

@@ -1,10 +1,8 @@
 """Finds the keys of `[data]` that a kind of data does not read. Each function maps such keys to the reason."""
 
-from pathlib import Path
-
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.dataset import FROM_FRAME, TOKEN_FORMS, Dataset
-from fedjax_ssp.inputs.paths import suffix_of
+from fedjax_ssp.data.dataset import Dataset
+from fedjax_ssp.data.sources.registry import IMAGE_FOLDERS, JSON_LINES, TABLES, TOKEN_FILES
 
 Reasons = dict[str, str]
 
@@ -13,6 +11,28 @@ NOT_FOR_OWN_FILES = {
     "data.device_column": "each file is one site; a column that is not a feature goes in data.ignore_columns",
     "data.input_feature": "it is for a TFDS set, and these devices have files",
 }
+# The keys that only some data obeys, each with the reason to give for other data.
+_IF_UNUSED = {
+    "input_feature": "it is for a TFDS set",
+    "categories": "it is for a table's features",
+    "levels": "it is for a table's features",
+    "accept_differences": "it is for a table's features",
+    "columns": "it is for table files",
+    "missing": "it is for a table",
+    "ignore_columns": "it is for a table",
+    "label_column": "it is for a table or a TFDS set",
+    "device_column": "the data has no columns or fields",
+    "text_column": "the data has no columns or fields",
+    "max_tokens": "the data is not text that we tokenise",
+    "tokenizer": "the data is not text that we tokenise",
+    "max_test_windows": "it is for packed text",
+    "token_type": "it is for .bin files",
+    "image_size": "it is for image files",
+    "pixels": "it is for arrays",
+}
+_COLUMN_KEYS = ("label_column", "device_column", "text_column", "missing", "ignore_columns")
+_TOKENIZER_KEYS = ("max_tokens", "tokenizer")
+_SOURCE_OF_FORM = {"text": JSON_LINES, "chat": JSON_LINES, "tokens": TOKEN_FILES, "images": IMAGE_FOLDERS}
 # These take effect while the files are read, and so cannot change what `load_data` has returned.
 _READ_WITH_THE_FILES = (
     *("test", "label_column", "device_column", "group_column", "time_column", "text_column", "input_feature"),
@@ -27,67 +47,47 @@ def because(reason: str, *keys: str) -> Reasons:
 
 
 def idle_data_keys(config: Config, data: Dataset) -> Reasons:
-    """Return the keys that would have no effect on how this data is read, and dealt out to the devices."""
-    return unread_keys(config, data) | _dealing_keys(config, data)
+    """Return the keys that would have no effect on how this data is read, and partitioned among the devices."""
+    return unread_keys(config, data) | _partition_keys(config, data)
 
 
 def unread_keys(config: Config, data: Dataset) -> Reasons:
     """Return the keys that would have no effect on how this data is read."""
-    return _column_keys(config, data) | _text_keys(config, data) | _image_keys(config, data) | _too_late(config, data)
-
-
-def _column_keys(config: Config, data: Dataset) -> Reasons:
-    is_tfds, is_corpus = data.origin.startswith("tfds:"), data.form in ("text", "chat")
-    has_columns = data.is_table or (bool(data.text.column) and not is_corpus)
-    reasons: Reasons = {}
-    if not is_tfds:
-        reasons["data.input_feature"] = "it is for a TFDS set"
-    if not data.is_table:
-        reasons |= because("it is for a table's features", "data.categories", "data.levels", "data.accept_differences")
-    if is_tfds or data.origin == FROM_FRAME or not has_columns:
-        reasons["data.columns"] = "it is for table files"
-    if not has_columns:
-        reasons |= because("it is for a table", "data.missing", "data.ignore_columns")
-    if not has_columns and not is_tfds:
-        reasons["data.label_column"] = "it is for a table or a TFDS set"
+    used = {*_keys_of_kind(data), *_keys_of_source(data)}
+    reasons = {f"data.{key}": reason for key, reason in _IF_UNUSED.items() if key not in used}
     if config.data.task == "next_token":
         reasons |= because("next_token has no labels", "data.label_column", "data.positive")
-    if not (has_columns or is_tfds or is_corpus) or _is_plain_text(data):
-        reasons |= because("the data has no columns or fields", "data.device_column", "data.text_column")
-    if not has_columns and data.form is None and data.train.group is not None:
-        reasons["data.group_column"] = "the data's array group names the people"
-    return reasons
-
-
-def _is_plain_text(data: Dataset) -> bool:
-    """Return whether the source is made of .txt files alone, whose documents have no fields."""
-    if data.form != "text" or data.files.stand_in_for:
-        return False
-    source = Path(data.origin)
-    files = source.iterdir() if source.is_dir() else [source]
-    return all(suffix_of(file) != ".jsonl" for file in files)
-
-
-def _text_keys(config: Config, data: Dataset) -> Reasons:
-    reasons: Reasons = {}
-    if not (data.text.column or data.form in TOKEN_FORMS):
-        reasons |= because("the data is not text that we tokenise", "data.max_tokens", "data.tokenizer")
-    if data.form not in ("text", "tokens"):
-        reasons["data.max_test_windows"] = "it is for packed text"
-    if data.form != "tokens":
-        reasons["data.token_type"] = "it is for .bin files"
-    return reasons
-
-
-def _image_keys(config: Config, data: Dataset) -> Reasons:
-    reasons: Reasons = {}
-    if data.form != "images":
-        reasons["data.image_size"] = "it is for image files"
-    elif config.model.pretrained:
+    if data.form == "images" and config.model.pretrained:
         reasons["data.image_size"] = "model.pretrained has its own size"
-    if data.is_table or data.text.column or data.form:
-        reasons["data.pixels"] = "it is for arrays"
-    return reasons
+    if not _has_columns(data) and data.form is None and data.train.group is not None:
+        reasons["data.group_column"] = "the data's array group names the people"
+    return reasons | _too_late(config, data)
+
+
+def _has_columns(data: Dataset) -> bool:
+    return data.is_table or (bool(data.text.column) and data.form not in ("text", "chat"))
+
+
+def _keys_of_kind(data: Dataset) -> tuple[str, ...]:
+    """Return the keys that this kind of data obeys, whichever source it came from."""
+    if data.is_table:
+        return (*_COLUMN_KEYS, "categories", "levels", "accept_differences")
+    if _has_columns(data):
+        return (*_COLUMN_KEYS, *_TOKENIZER_KEYS)
+    if data.form in ("text", "tokens"):
+        return (*_TOKENIZER_KEYS, "max_test_windows")
+    if data.form == "chat":
+        return _TOKENIZER_KEYS
+    return () if data.form else ("pixels",)
+
+
+def _keys_of_source(data: Dataset) -> tuple[str, ...]:
+    """Return `Source.keys`. Devices that keep their own files disclose only the form of their data."""
+    if not data.files.stand_in_for:
+        return data.files.source_keys
+    if data.form:
+        return _SOURCE_OF_FORM[data.form].keys
+    return TABLES.keys if _has_columns(data) else ()
 
 
 def _too_late(config: Config, data: Dataset) -> Reasons:
@@ -98,7 +98,7 @@ def _too_late(config: Config, data: Dataset) -> Reasons:
     return because("load_data has already read the data with another value", *changed)
 
 
-def _dealing_keys(config: Config, data: Dataset) -> Reasons:
+def _partition_keys(config: Config, data: Dataset) -> Reasons:
     reasons: Reasons = {}
     if config.data.partition != "dirichlet":
         reasons["data.alpha"] = "it is for data.partition = dirichlet"

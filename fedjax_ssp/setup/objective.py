@@ -30,7 +30,7 @@ _log = logging.getLogger(__name__)
 
 def make_objective(config: Config, encoding: Encoding, network: Network, own: UserCode) -> Objective:
     own_loss = own.loss or (plugins.load(config.model.loss, "model.loss") if config.model.loss else None)
-    if network.sown_losses and encoding.rules.refuses_sown_losses and not own_loss:
+    if network.sown_losses and encoding.rules.is_current and not own_loss:
         raise InputError(
             f"model: what it sows in {network.sown_losses[0]!r} would not be added to the loss. "
             "Return it among the outputs, to a loss of your own."
@@ -178,7 +178,7 @@ def _fitted_to_own_loss(loss: Measure, trials: list[tuple[Any, jax.Array]], enco
 
     # A logit below zero is a better answer for the first class than zero. For a probability it is none.
     is_logit = loss_at(-0.5, 0) < loss_at(0, 0) and np.isfinite([loss_at(-0.5, 1), loss_at(1.5, 0)]).all()
-    return replace(encoding, cutoff=0.0 if is_logit else 0.5)
+    return encoding.with_fields(cutoff=0.0 if is_logit else 0.5)
 
 
 def _needs_whole_set(name: str, metric: Measure, trials: list[tuple[Any, jax.Array]]) -> bool:

@@ -64,7 +64,7 @@ def share_out(
     )
     data = _with_examples(blank, own, names, validates=bool(config.data.validation_share))
     federation = Federation(config, names, fleet, data, idle_data_keys=idle_data_keys(config, stand_in))
-    return federation, replace(stand_in, file_digests=stand_in.files.stand_in_for)
+    return federation, replace(stand_in, files=replace(stand_in.files, digests=stand_in.files.stand_in_for))
 
 
 def _with_examples(blank: FederatedData, own: dict[int, OwnFile], names: list[str], validates: bool) -> FederatedData:

@@ -12,9 +12,9 @@ import jax
 import numpy as np
 
 from fedjax_ssp.errors import InputError
+from fedjax_ssp.legacy.checkpoints import orbax_items
 from fedjax_ssp.simulate.executor import Rows
 from fedjax_ssp.simulate.hosts import highest_of_all_hosts, is_first_host
-from fedjax_ssp.storage import migrations
 from fedjax_ssp.storage.folder import FORMAT_VERSION, check_format, for_orbax
 from fedjax_ssp.storage.rows import read_rows, sync_rows, write_rows
 
@@ -38,7 +38,7 @@ class Checkpointer:
             folder = self._path / str(step)
             try:
                 check(document := self._read_document(step))
-                parts = [self._read_arrays(step, item, document[item]) for item in migrations.items_in(document)]
+                parts = [self._read_arrays(step, item, document[item]) for item in orbax_items(document)]
                 parts.append(read_rows(self._rows_folder(step), document.get("rows", [])))
                 return {name: array for part in parts for name, array in part.items()}, document
             except InputError:

@@ -21,7 +21,7 @@ from fedjax_ssp.errors import InputError, RunError, blaming
 from fedjax_ssp.inputs import plugins
 from fedjax_ssp.inputs.paths import local_path
 from fedjax_ssp.inputs.text import csv_line, from_spreadsheet_text
-from fedjax_ssp.storage import migrations
+from fedjax_ssp.legacy.encodings import upgrade_encoding
 
 FORMAT_VERSION = 4
 
@@ -117,9 +117,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_identity(manifest: dict[str, Any]) -> dict[str, Any]:
-    """A run's manifest of any format, with its `Encoding`."""
-    manifest = migrations.manifest(manifest)
-    return manifest | {"encoding": read_encoding(manifest["encoding"])}
+    """Return a run's manifest of any format, with its encoding read into an `Encoding`."""
+    encoding = upgrade_encoding(manifest["encoding"], manifest["format_version"])
+    return manifest | {"encoding": read_encoding(encoding)}
 
 
 def check_format(document: Any, path: Path) -> None:

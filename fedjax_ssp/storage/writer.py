@@ -8,9 +8,10 @@ from typing import Any, Protocol
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.errors import InputError, Interrupted, RunError, blaming
+from fedjax_ssp.legacy.checkpoints import upgrade_checkpoint
 from fedjax_ssp.schedule.events import NANOSECONDS
 from fedjax_ssp.simulate.hosts import SaveTimer, highest_of_all_hosts, is_first_host
-from fedjax_ssp.storage import identity, migrations, tensorboard
+from fedjax_ssp.storage import identity, tensorboard
 from fedjax_ssp.storage.checkpoints import Checkpointer
 from fedjax_ssp.storage.event_log import EventLog, check_lengths
 from fedjax_ssp.storage.folder import RunFolder, locked, write_atomically, write_json, writing
@@ -84,7 +85,7 @@ class RunWriter:
         if found is None:
             return None
         with blaming(f"{self.folder.checkpoints}: the newest checkpoint does not fit this run"):
-            arrays, document = migrations.checkpoint(*found)
+            arrays, document = upgrade_checkpoint(*found)
             self._run.restore(arrays, document)
         self._started, self._saved_time = self._started - document["wall_seconds"], self._run.time
         _log.info("Continuing from %g seconds.", self._run.time / NANOSECONDS)

@@ -90,7 +90,7 @@ def test_each_target_is_scaled_by_itself():
 
 
 def test_ranks_survive_where_probabilities_saturate():
-    odds = log_odds_of(Encoding([0, 1, 2], (1,), (), False), np.array([[0, 800.0, -5], [0, 900, -5], [1, 2, 3]]))
+    odds = log_odds_of(Encoding([0, 1, 2], (1,), ()), np.array([[0, 800.0, -5], [0, 900, -5], [1, 2, 3]]))
     assert odds[0, 1] < odds[1, 1] and odds[2, 0] == pytest.approx(1 - np.logaddexp(2, 3))
 
 

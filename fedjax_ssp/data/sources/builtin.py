@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.dataset import Dataset, Examples, Reading
+from fedjax_ssp.data.dataset import Dataset, Examples, Reading, TextInfo
 from fedjax_ssp.data.encoding import encode_text
 from fedjax_ssp.data.sources import tfds
+from fedjax_ssp.data.sources.source import Source
 from fedjax_ssp.errors import InputError
 
 DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
@@ -61,4 +62,13 @@ def shakespeare() -> Dataset:
     devices, lines = zip(*passages, strict=True)
     alphabet = "".join(sorted(set().union(*lines)))
     codes = encode_text(list(lines), alphabet, _PASSAGE + 1)
-    return Dataset(Examples(codes[:, :-1], codes[:, 1:], np.array(devices)), origin="shakespeare", alphabet=alphabet)
+    return Dataset(
+        Examples(codes[:, :-1], codes[:, 1:], np.array(devices)), origin="shakespeare", text=TextInfo(alphabet=alphabet)
+    )
+
+
+BUILT_IN_SETS = {"digits": digits, "fashion_mnist": fashion_mnist, "shakespeare": shakespeare}
+BUILT_IN = Source(
+    recognises=lambda config: config.data.source in BUILT_IN_SETS,
+    read=lambda config, how: BUILT_IN_SETS[config.data.source](),
+)

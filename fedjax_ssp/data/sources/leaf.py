@@ -8,9 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_ssp.data.dataset import Dataset, Examples, checked_inputs, natural_order
+from fedjax_ssp.config import Config
+from fedjax_ssp.data.dataset import Dataset, Examples, Reading, TextInfo, checked_inputs, natural_order
 from fedjax_ssp.data.encoding import encode_text
+from fedjax_ssp.data.sources.source import Source, path_of_test
 from fedjax_ssp.errors import InputError
+from fedjax_ssp.inputs.paths import suffix_of
 from fedjax_ssp.inputs.text import read_text
 
 # For each user, the file, the inputs and the labels of each of its entries.
@@ -18,7 +21,14 @@ _Users = dict[str, list[tuple[Path, list, list]]]
 _MAX_TEXT = 10_000
 
 
-def read(path: Path, test_path: Path | None = None) -> Dataset:
+def is_leaf(path: Path) -> bool:
+    """Return whether this is a .json file, or a folder with train/*.json."""
+    return (suffix_of(path) == ".json" and path.exists()) or any(path.glob("train/*.json"))
+
+
+def read(config: Config, how: Reading) -> Dataset:
+    """Read LEAF data. Each user is a device, and inputs that are text become codes of characters."""
+    path, test_path = Path(config.data.source), path_of_test(config, "LEAF data", is_leaf)
     if path.is_dir():
         train, test = _users(sorted(path.glob("train/*.json"))), _users(sorted(path.glob("test/*.json")))
         if not train:
@@ -43,7 +53,7 @@ def read(path: Path, test_path: Path | None = None) -> Dataset:
     examples = _examples(train, alphabet, shape)
     has_test = any(x for entries in test.values() for _, x, _ in entries)
     test_examples = _examples(test, alphabet, examples.x.shape[1:]) if has_test else None
-    return Dataset(examples, test_examples, str(path), alphabet=alphabet)
+    return Dataset(examples, test_examples, str(path), text=TextInfo(alphabet=alphabet))
 
 
 def _users(files: list[Path]) -> _Users:
@@ -102,3 +112,6 @@ def _examples(users: _Users, alphabet: str | None, shape: tuple[int, ...] | None
             labels += y
             devices += [user] * len(y)
     return Examples(np.concatenate(inputs), labels, np.array(devices))  # type: ignore[arg-type]
+
+
+LEAF = Source(lambda config: is_leaf(Path(config.data.source)), read, keys=("test",))

@@ -13,6 +13,7 @@ import platformdirs
 from fedjax_ssp.config import Config, DataConfig
 from fedjax_ssp.data.dataset import Dataset, Examples, Reading
 from fedjax_ssp.data.sources.frames import from_frame
+from fedjax_ssp.data.sources.source import Source
 from fedjax_ssp.errors import InputError, blaming, suggest
 from fedjax_ssp.patching import keep_tfds_from_google_storage, with_few_tfds_retries
 
@@ -148,3 +149,10 @@ def _rows(builder: Any, split: str) -> Any:
         raise _needs_tensorflow(builder.name)
     else:
         yield from builder.as_dataset(split=split).as_numpy_iterator()
+
+
+TFDS = Source(
+    recognises=lambda config: config.data.source.startswith("tfds:"),
+    read=read,
+    keys=("input_feature", "label_column", "device_column", "text_column"),
+)

@@ -9,9 +9,10 @@ import pytest
 import fedjax_ssp as fs
 from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.sources.text import tokenizer
-from fedjax_ssp.data.sources.text.chat_layouts import Chat, read_chat_of_format_3
+from fedjax_ssp.data.sources.text.chat_layouts import Chat
 from fedjax_ssp.data.sources.text.chat_templates import ChatTemplate
 from fedjax_ssp.data.sources.text.chats import ChatFormat
+from fedjax_ssp.data.sources.text.conventions import text_conventions
 from fedjax_ssp.data.sources.text.tokenizer import HubTokenizer
 from fedjax_ssp.data.tokens import with_next_tokens
 from tests.fixtures.language_samples import CHARACTERS, SHORT, TINY, chat, configured, write_lines, write_tokenizer
@@ -21,7 +22,7 @@ PLAIN = "{% for m in messages if m.role != 'developer' %}{{ m.role }}:{{ m.conte
 CALLS = "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
 WITH_CALLS = PLAIN.replace("<end>", CALLS + "<end>")
 WITH_TOOLS = "{% for tool in tools %}[{{ tool.name }}]{% endfor %}" + WITH_CALLS
-FORMAT_3 = Rules(follows_transformers=False)
+FORMAT_3 = text_conventions(Rules(follows_transformers=False))
 
 
 def say(role, content, **more):
@@ -191,8 +192,8 @@ def test_the_summary_accounts_for_every_line(lines, used, left_out, one_accelera
 
 def test_a_run_of_format_3_reads_its_chats_as_it_began():
     line = {"system": "S", "messages": [ASK, CALL, ASK, ANSWER | {"weight": 0}]}
-    chats = ChatFormat(HubTokenizer(write_tokenizer("own", PLAIN), rules=FORMAT_3))
-    tokens, labels = chats.example(read_chat_of_format_3(line, "messages"))
+    chats = FORMAT_3.chat_format(FORMAT_3.tokenizer(write_tokenizer("own", PLAIN)))
+    tokens, labels = chats.example(FORMAT_3.read_chat(line, "messages"))
     assert (spelt(tokens), spelt(labels)) == ("user:Q<end>assistant:<end>user:Q<end>assistant:A<end>", "<end>A<end>")
 
 
@@ -218,6 +219,6 @@ def test_llama_2_has_the_ids_of_transformers(number, monkeypatch):
     Path("tokenizer_config.json").write_text(json.dumps(case["settings"]))
     own = HubTokenizer(str(Path.cwd()))
     assert own.encode(saved["texts"], as_whole=False) == case["ids"]
-    assert HubTokenizer(own.name, rules=FORMAT_3).encode(saved["texts"], as_whole=False) == as_saved["ids"]
+    assert FORMAT_3.tokenizer(own.name).encode(saved["texts"], as_whole=False) == as_saved["ids"]
     monkeypatch.setattr(tokenizer, "_PIECE", 1)
     assert own.stream(saved["texts"][-1:]).tolist() == case["ids"][-1]

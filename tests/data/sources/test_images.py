@@ -3,7 +3,6 @@
 import shutil
 import struct
 import zlib
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +11,12 @@ from PIL import Image
 
 import fedjax_ssp as fs
 from fedjax_ssp.data.dataset import Reading
-from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.data.encoding import Encoding, read_encoding
 from fedjax_ssp.data.federated import federate
-from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.sources.images import folders as image_folders
 from fedjax_ssp.data.sources.images.decoding import Preprocessing
 from fedjax_ssp.data.sources.images.names import people_in_names
+from fedjax_ssp.legacy.encodings import upgrade_encoding
 from fedjax_ssp.models.trained import TrainedModel
 from tests.fixtures.language_samples import SHORT, configured, prepared
 
@@ -98,7 +97,7 @@ def test_a_file_of_several_pages_is_refused_except_by_a_run_that_began_with_it(s
     first.save(tmp_path / f"a/stack.{suffix}", save_all=True, append_images=[second])
     with pytest.raises(fs.InputError, match=r"stack\..* several pages"):
         read(tmp_path)
-    older = Encoding(["a", "b"], (4, 4, 3), (), True, rules=replace(Rules(), checks_image_folders=False))
+    older = read_encoding(upgrade_encoding(Encoding(["a", "b"], (4, 4, 3), ()).to_json(), format_version=3))
     assert len(image_folders.read(configured({"data.source": str(tmp_path)}), Reading(model=older)).train.y) == 7
 
 

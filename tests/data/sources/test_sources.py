@@ -38,7 +38,7 @@ def leaf(users):
 def test_a_csv_as_people_save_it_is_the_clean_one(text, tmp_path):
     saved, clean = load(write(tmp_path / "saved.csv", text)), load(write(tmp_path / "clean.csv", CLEAN))
     assert saved.digest() == clean.digest()
-    assert (saved.device_names(), saved.columns) == (["007", "Zürich"], ["width", "mass"])
+    assert (saved.device_names(), saved.tabular.names) == (["007", "Zürich"], ["width", "mass"])
     assert saved.train.x[0].tolist() == [1, 1000.5]
 
 

@@ -348,7 +348,7 @@ def test_a_file_that_changes_under_one_accelerator_ends_the_run_by_name_and_spoi
 
 
 def test_a_saved_model_with_a_real_vocabulary_is_matched_without_a_search_for_each_token(monkeypatch):
-    encoding = Encoding(list(range(150_000)), (8,), (8,), False)
+    encoding = Encoding(list(range(150_000)), (8,), (8,))
     monkeypatch.setattr(fitting, "_is_class", None)
     assert fitting._inherited(encoding, encoding)["classes"] == encoding.classes
 

@@ -55,6 +55,13 @@ class Preprocessing:
             mean, deviation = scaling if saved.get("do_normalize", True) else [(0.0,), (1.0,)]
             return Preprocessing(final, size if is_cropped else None, saved.get("resample", _BILINEAR), mean, deviation)
 
+    def digest_text(self) -> str:
+        """Return the text that goes into a pretrained model's digest. It is stored, so it must never change."""
+        return (
+            f"Preprocessing(side={self.side!r}, shortest={self.shortest!r}, resample={self.resample!r}, "
+            f"mean={self.mean!r}, deviation={self.deviation!r})"
+        )
+
     def decode(self, path: Path) -> np.ndarray:
         """Return the image upright, at the model's size, in three colours of 8 bits."""
         with _opened(path) as file:

@@ -16,19 +16,15 @@ from fedjax_ssp.data.dataset import Dataset, Examples, Reading
 from fedjax_ssp.data.sources.images.decoding import SUFFIXES, Preprocessing, check_images, image_threads, visible_files
 from fedjax_ssp.data.sources.images.names import refuse_masks
 from fedjax_ssp.data.sources.images.people import (
-    FILE_NAMES,
     ImageFiles,
-    groups,
-    named_people,
-    private_groups,
-    refuse_copies_in_both,
-    refuse_people_in_both,
+    find_people,
 )
 from fedjax_ssp.data.sources.parts import PLAIN_NAMES, held_out_parts, training_parts
-from fedjax_ssp.data.tables.public_schema import declared_in
+from fedjax_ssp.data.sources.source import Source
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.inputs import hub
 from fedjax_ssp.inputs.paths import TABLE_SUFFIXES, file_digest, suffix_of
+from fedjax_ssp.legacy import images as legacy_images
 
 # Such a file is surely an example, which must not be left out.
 _OTHER_IMAGES = (".heic", ".heif", ".dcm", ".nii", ".svg", ".jp2", ".jxl", ".psd", ".cr2", ".nef", ".dng")
@@ -58,18 +54,14 @@ class ImageReader:
 
 
 def is_image_folder(path: Path) -> bool:
-    """A folder of tables stays one, though there are plots in it."""
+    """Return whether images lie in its subfolders. A folder of tables is none, even if it holds plots."""
     if not path.is_dir():
         return False
     has_tables = any(
         suffix_of(file) in TABLE_SUFFIXES and file.stem.lower() not in ("readme", "license") for file in path.iterdir()
     )
-    files = (
-        (path / "train").glob("*/*")
-        if has_tables
-        else (one for depth in (2, 3, 4) for one in path.glob("/".join("*" * depth)))
-    )
-    return any(file.suffix.lower() in SUFFIXES for file in files)
+    patterns = ["train/*/*"] if has_tables else ["*/*", "*/*/*", "*/*/*/*"]
+    return any(file.suffix.lower() in SUFFIXES for pattern in patterns for file in path.glob(pattern))
 
 
 def read(config: Config, reading: Reading) -> Dataset:
@@ -81,34 +73,26 @@ def read(config: Config, reading: Reading) -> Dataset:
     how = Preprocessing.of_model(config.model.pretrained) if config.model.pretrained else Preprocessing(keys.image_size)
     training, testing = _parts(source, Path(keys.test) if keys.test else None)
     files, test_files = _images(training), _images(testing) if testing else []
-    is_strict = reading.rules.checks_image_folders
-    if is_strict:
+    is_current = reading.rules.is_current
+    if is_current:
         refuse_masks(training, files)
         refuse_masks(testing or training, test_files)
-    timed_files = tuple((file, file.stat().st_mtime_ns) for file in (*files, *test_files) if _exists(file))
-    digests = _checked(timed_files, is_strict)
+    digests = _checked(tuple((file, _modified(file)) for file in (*files, *test_files)), is_current)
     train = _examples(training, files, 0)
     test = _examples(testing, test_files, len(files)) if testing else None
 
     if keys.group_column not in (None, "none"):
         raise InputError("data.group_column: images have no columns. Start each file's name with its person's id.")
-    ours = ImageFiles([file.relative_to(training) for file in files], digests[: len(files)], training)
-    # At a site, its own --group-column settles this, and not the coordinator's key.
-    are_independent = (reading.consent if reading.consent and is_strict else keys).group_column == "none"
-    if testing and not are_independent:
-        theirs = ImageFiles([file.relative_to(testing) for file in test_files], digests[len(files) :], testing)
-        refuse_copies_in_both(ours, theirs)
-        if is_strict:
-            refuse_people_in_both(ours, theirs)
-
-    people = None
-    if declared_in(config):
-        train = train._replace(group=private_groups(ours, reads_names=is_strict and not are_independent))
-    elif not are_independent:
-        people = named_people(ours) if is_strict else None
-        train = train._replace(group=groups(ours, people))
+    train_split = ImageFiles([file.relative_to(training) for file in files], digests[: len(files)], training)
+    test_split = None
+    if testing:
+        test_split = ImageFiles([file.relative_to(testing) for file in test_files], digests[len(files) :], testing)
+    if is_current:
+        group, group_column = find_people(train_split, test_split, config, reading.consent)
+    else:
+        group, group_column = legacy_images.find_groups(train_split, test_split, config), None
     reader = ImageReader([*files, *test_files], digests, how)
-    return Dataset(train, test, str(source), group_column=FILE_NAMES if people else None, form="images", reader=reader)
+    return Dataset(train._replace(group=group), test, str(source), "images", reader, group_column=group_column)
 
 
 def _parts(source: Path, test: Path | None) -> tuple[Path, Path | None]:
@@ -163,10 +147,10 @@ def _examples(folder: Path, files: list[Path], first: int) -> Examples:
     return Examples(places, np.array([own[-1] for own in names]), np.array(names)[:, 0] if has_devices else None)
 
 
-def _exists(file: Path) -> bool:
+def _modified(file: Path) -> int:
     if not file.is_file():
         raise InputError(f"{file}: is a link to nothing, or no plain file")
-    return True
+    return file.stat().st_mtime_ns
 
 
 @functools.lru_cache(maxsize=1)
@@ -176,3 +160,6 @@ def _checked(files: tuple[tuple[Path, int], ...], is_strict: bool) -> list[str]:
     check_images(paths, is_strict)
     with image_threads() as pool:
         return list(pool.map(file_digest, paths))
+
+
+IMAGE_FOLDERS = Source(lambda config: is_image_folder(Path(config.data.source)), read, keys=("test", "image_size"))

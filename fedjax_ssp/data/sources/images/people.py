@@ -8,7 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedjax_ssp.config import Config
 from fedjax_ssp.data.sources.images.names import people_in_names, stated_person
+from fedjax_ssp.data.tables.consent import Consent
+from fedjax_ssp.data.tables.public_schema import declared_in
 from fedjax_ssp.errors import InputError
 
 FILE_NAMES = "the ids in the file names"  # reported in place of a group column
@@ -23,6 +26,23 @@ class ImageFiles(NamedTuple):
     paths: list[Path]  # CLASS/NAME or DEVICE/CLASS/NAME
     digests: list[str]
     root: Path
+
+
+def find_people(
+    train: ImageFiles, test: ImageFiles | None, config: Config, consent: Consent | None
+) -> tuple[np.ndarray | None, str | None]:
+    """Return each training file's group, and what to report as the group column. Refuse a person in both splits."""
+    # At a site, its own --group-column settles this, and not the coordinator's key.
+    are_independent = (consent or config.data).group_column == "none"
+    if test and not are_independent:
+        refuse_copies_in_both(train, test)
+        refuse_people_in_both(train, test)
+    if declared_in(config):
+        return private_groups(train, reads_names=not are_independent), None
+    if are_independent:
+        return None, None
+    people = named_people(train)
+    return groups(train, people), FILE_NAMES if people else None
 
 
 def named_people(files: ImageFiles) -> list[str | None] | None:

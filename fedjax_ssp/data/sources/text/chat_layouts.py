@@ -49,23 +49,13 @@ def read_chat(fields: Mapping[str, Any], name: str) -> Chat:
     return Chat(messages, tools or None)
 
 
-def read_chat_of_format_3(fields: Mapping[str, Any], name: str) -> Chat:
-    """Return the chat as a run that began before format 4 read it, so that such a run can continue."""
-    messages = []
-    for message in _listed(fields[name]):
-        content = message.get("content") or ""
-        if isinstance(content, list):
-            content = "".join(str(part.get("text")) for part in content)
-        messages.append({**message, "content": content, "weight": 1})
-    return Chat(messages, fields.get("tools"))
-
-
 def checked_messages(messages: Any) -> list[Message]:
     """Return the messages, each with a role and text as its content. Raise ValueError if they are no chat."""
-    return [_checked(message, f"message {number}") for number, message in enumerate(_listed(messages), 1)]
+    return [_checked(message, f"message {number}") for number, message in enumerate(message_list(messages), 1)]
 
 
-def _listed(messages: Any) -> list[Mapping[str, Any]]:
+def message_list(messages: Any) -> list[Mapping[str, Any]]:
+    """Return the messages as a list. Raise ValueError unless each is an object."""
     if not isinstance(messages, list | tuple) or not messages or not all(isinstance(one, Mapping) for one in messages):
         raise ValueError("messages must be a list of objects, each with a role and a content")
     return list(messages)
@@ -82,7 +72,7 @@ def _prompt_and_completion(fields: Mapping[str, Any]) -> list[Message]:
         prompt = [{"role": "user", "content": prompt}]
     if isinstance(completion, str):
         completion = [{"role": "assistant", "content": completion}]
-    messages = checked_messages([*_listed(prompt), *_listed(completion)])
+    messages = checked_messages([*message_list(prompt), *message_list(completion)])
     for message in messages[: len(prompt)]:
         message["weight"] = 0
     return messages

@@ -2,13 +2,13 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import jinja2
 from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.sources.text.chat_layouts import Chat
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.inputs import hub
@@ -22,9 +22,8 @@ _MARK_START = "90817263544536"
 _MARK = re.compile(_MARK_START + r"\d{8}")
 
 
-def templates_of(model: str, rules: Rules, key: str = "model.pretrained") -> dict[str, str]:
-    """Return the source of the model's `default` template, and of its `tool_use` template if it has one."""
-    names = list(TEMPLATE_FILES) if rules.follows_transformers else ["default"]
+def templates_of(model: str, names: Sequence[str], key: str) -> dict[str, str]:
+    """Return the source of each of the named templates that the model has. It must have `default`."""
     saved = hub.read_settings(hub.optional_file(model, "tokenizer_config.json", key)).get("chat_template")
     with blaming(f"{key}: the chat template of {model} is damaged"):
         paths = {name: hub.optional_file(model, TEMPLATE_FILES[name], key) for name in names}

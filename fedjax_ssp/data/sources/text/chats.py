@@ -7,7 +7,7 @@ import numpy as np
 
 from fedjax_ssp.data.labels import IGNORED
 from fedjax_ssp.data.sources.text.chat_layouts import Chat, Message
-from fedjax_ssp.data.sources.text.chat_templates import ChatTemplate, templates_of
+from fedjax_ssp.data.sources.text.chat_templates import TEMPLATE_FILES, ChatTemplate, templates_of
 from fedjax_ssp.data.sources.text.tokenizer import HubTokenizer
 from fedjax_ssp.errors import blaming
 
@@ -17,12 +17,16 @@ _CUE_TOKENS = 8
 
 
 class ChatFormat:
+    """A tokenizer with its model's chat templates."""
+
+    TEMPLATES: tuple[str, ...] = tuple(TEMPLATE_FILES)
+
     def __init__(self, tokenizer: HubTokenizer) -> None:
         self._tokenizer = tokenizer
         special = {role: text for role in _SPECIAL if (text := tokenizer.special(role))}
         probe = Chat([{"role": "user", "content": "?"}, {"role": "assistant", "content": "Yes."}])
         with blaming(f"{tokenizer.key}: the chat template of {tokenizer.name} cannot be used"):
-            sources = templates_of(tokenizer.name, tokenizer.rules, tokenizer.key)
+            sources = templates_of(tokenizer.name, self.TEMPLATES, tokenizer.key)
             self._templates = {name: ChatTemplate(source, special) for name, source in sources.items()}
             after = tokenizer.encode([self._templates["default"].render(probe).rpartition("Yes.")[2]], False)[0]
         # The special token that the template puts after an answer, if it puts one.
@@ -38,8 +42,7 @@ class ChatFormat:
     def prompt(self, messages: list[Message]) -> list[int]:
         """Return the tokens after which the model writes its answer to the messages."""
         chat = Chat(messages)
-        if self._tokenizer.rules.follows_transformers:
-            self._template_for(chat).require_whole(chat)
+        self._check(chat, answers=[])
         return self._tokens(chat, as_prompt=True)
 
     def example(self, chat: Chat) -> tuple[np.ndarray, np.ndarray]:
@@ -51,9 +54,7 @@ class ChatFormat:
         ]
         if not answers:
             raise ValueError("the assistant answers nothing, or only with a weight of 0, so there is nothing to learn")
-        if self._tokenizer.rules.follows_transformers:
-            self._template_for(chat).require_whole(chat)
-            self._refuse_early_ends(chat, answers)
+        self._check(chat, answers)
         whole = self._tokens(chat)
         labels = np.full(len(whole), IGNORED, np.int32)
         for start, end in self._spans(chat, answers, whole):
@@ -66,7 +67,13 @@ class ChatFormat:
     def _tokens(self, chat: Chat, as_prompt: bool = False) -> list[int]:
         return self._tokenizer.encode([self._template_for(chat).render(chat, as_prompt)], as_whole=False)[0]
 
-    def _refuse_early_ends(self, chat: Chat, answers: list[int]) -> None:
+    def _answer_ends(self) -> set[int | None]:
+        """Return the tokens that may end an answer in training. Llama 3 ends a tool call with one of its own."""
+        return {*self.ends}
+
+    def _check(self, chat: Chat, answers: list[int]) -> None:
+        """Raise ValueError if the template leaves out a part of the chat, or an answer goes on after an end token."""
+        self._template_for(chat).require_whole(chat)
         for end in map(self._tokenizer.compiled.id_to_token, self.ends):
             for at in answers:
                 if end and end in chat.messages[at]["content"].rstrip().removesuffix(end):
@@ -93,8 +100,7 @@ class ChatFormat:
             tokens = self._tokens(chat._replace(messages=chat.messages[: turns.stop]), as_prompt)
             return _start_after(tokens, whole) if as_prompt else _shared_length(tokens, whole)
 
-        # Llama 3 ends a tool call with another token than an answer.
-        ends = {*self.ends} if self._tokenizer.rules.follows_transformers else {self._end_of_answer}
+        ends = self._answer_ends()
         start = _start_after(first_prompt, whole)
         for number, at in enumerate(answers):
             if number > 0:

@@ -5,7 +5,7 @@ import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
-from fedjax_ssp.config import Config, with_keys
+from fedjax_ssp.config import Config, DataConfig, with_keys
 from fedjax_ssp.data.dataset import natural_order
 from fedjax_ssp.data.sources.parts import held_out_parts
 from fedjax_ssp.errors import InputError
@@ -35,27 +35,26 @@ def with_task(config: Config, has_source: bool = True) -> Config:
     return with_keys(config, {"data.task": "next_token"}) if is_corpus else config
 
 
-def is_corpus(config: Config) -> bool:
-    """With a column of text, all but .jsonl files are tables."""
+def corpus_suffixes(config: Config) -> set[str]:
+    """Return the suffixes of the corpus's files. The set is empty if `data.source` is no corpus."""
     keys = config.data
     if keys.task != "next_token" or not _suffixes(keys.source):
-        return False
+        return set()
     tables = {suffix_of(file) for file in _listed(Path(keys.source)) if not _is_note(file)} & {*TABLE_SUFFIXES}
-    return not keys.text_column or tables == {".jsonl"}
+    if keys.text_column and tables != {".jsonl"}:  # then the text is a column of a table
+        return set()
+    files, _ = _training_and_test_files(keys)
+    return {suffix_of(file) for file in files} or _suffixes(keys.source)
 
 
 def find_corpus(config: Config) -> Corpus:
+    """Return the corpus's files, and refuse a corpus that has nothing to train on or mixes text and tokens."""
     keys = config.data
-    files, test_files = _files(Path(keys.source)), _files(Path(keys.test)) if keys.test else []
-    if keys.test and not test_files:
+    if keys.test and not _files(Path(keys.test)):
         raise InputError(
             f"data.test: {keys.test} is no {', '.join((*TEXT_SUFFIXES, TOKEN_SUFFIX))} file, and holds none"
         )
-    if Path(keys.source).is_dir():
-        held = held_out_parts([*map(_name, files)])
-        if held and not test_files:
-            test_files = [file for file in files if _name(file) in held[0]]
-        files = [file for file in files if file not in test_files and not any(_name(file) in part for part in held)]
+    files, test_files = _training_and_test_files(keys)
     for other in sorted({*_listed(Path(keys.source))} - {*files, *test_files}):
         _log.warning("%s is not read.", other)
     if not files or {*files} & {*test_files}:
@@ -65,6 +64,18 @@ def find_corpus(config: Config) -> Corpus:
     names = [*map(_name, files)]
     are_devices = len(set(names)) == len(files) > 1 and keys.devices in (None, len(files))
     return Corpus(files, names if are_devices else None, test_files)
+
+
+def _training_and_test_files(keys: DataConfig) -> tuple[list[Path], list[Path]]:
+    """Sort the files. In a folder, one with a name such as `val` is never trained on."""
+    files = _files(Path(keys.source))
+    test_files = _files(Path(keys.test)) if keys.test else []
+    if Path(keys.source).is_dir():
+        held_out = held_out_parts([*map(_name, files)])
+        if held_out and not test_files:
+            test_files = [file for file in files if _name(file) in held_out[0]]
+        files = [file for file in files if file not in test_files and not any(_name(file) in part for part in held_out)]
+    return files, test_files
 
 
 def _suffixes(source: str) -> set[str]:

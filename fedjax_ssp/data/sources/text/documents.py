@@ -11,10 +11,12 @@ import numpy as np
 import psutil
 
 from fedjax_ssp.config import Config, DataConfig
-from fedjax_ssp.data.dataset import Dataset, Examples, Reading
+from fedjax_ssp.data.dataset import Dataset, Examples, Reading, TextInfo
 from fedjax_ssp.data.labels import IGNORED
+from fedjax_ssp.data.sources.source import Source
 from fedjax_ssp.data.sources.text.chats import ChatFormat
-from fedjax_ssp.data.sources.text.corpus import Corpus
+from fedjax_ssp.data.sources.text.conventions import text_conventions
+from fedjax_ssp.data.sources.text.corpus import corpus_suffixes, find_corpus
 from fedjax_ssp.data.sources.text.records import Record, read_records
 from fedjax_ssp.data.sources.text.tokenizer import HubTokenizer, character_codes
 from fedjax_ssp.data.sources.text.windows import evenly_spaced, held_out_counts, windows_of
@@ -27,41 +29,41 @@ _BYTES_A_CHARACTER = 40  # in memory, at the peak
 _log = logging.getLogger(__name__)
 
 
-def read(corpus: Corpus, config: Config, how: Reading) -> Dataset:
-    keys, consent, tokenizer = config.data, how.consent, HubTokenizer.of(config, how.rules)
+def read(config: Config, how: Reading) -> Dataset:
+    """Read a corpus of .txt or .jsonl files."""
+    keys, corpus, conventions = config.data, find_corpus(config), text_conventions(how.rules)
+    tokenizer = conventions.tokenizer.of(config)
     _require_room([*corpus.files, *corpus.test_files], keys)
     names: Sequence[str | None] = corpus.devices or [None for _ in corpus.files]
-    records = [
-        record._replace(device=None if consent else record.device or name)
-        for file, name in zip(corpus.files, names, strict=True)
-        for record in read_records(file, keys, consent, how.rules)
-    ]
-    tests = [record for file in corpus.test_files for record in read_records(file, keys, consent, how.rules)]
+    records = []
+    for file, name in zip(corpus.files, names, strict=True):
+        for record in read_records(file, keys, how.consent, conventions.read_chat):
+            records.append(record._replace(device=None if how.consent else record.device or name))
+    tests = []
+    for file in corpus.test_files:
+        tests += read_records(file, keys, how.consent, conventions.read_chat)
+
     lines = len(records) + len(tests)
     records = [record for record in records if not record.is_empty]
     tests = [record for record in tests if not record.is_empty]
-    left_out = {"no text": lines - len(records) - len(tests)}
+    with_text = len(records) + len(tests)
+    left_out = {"no text": lines - with_text}
     _require_alike([*records, *tests], lambda record: isinstance(record.content, str), "a document", "a chat")
     _require_alike(records, lambda record: record.device is not None, "of a named device", "of no device")
     if isinstance(records[0].content, str):
-        data = replace(_documents(records, tests, config, tokenizer), documents=len(records) + len(tests))
+        data = _packed_documents(records, tests, config, tokenizer)
     elif tokenizer is None:
         raise InputError(f"{keys.source}: chats need a template, from model.pretrained or data.tokenizer")
     else:
-        chats = ChatFormat(tokenizer)
-        may_cut = "max_tokens" in keys.model_fields_set or not how.rules.follows_transformers
-        train = _chats(records, chats, keys, may_cut)
-        test = _chats(tests, chats, keys, may_cut)._replace(group=None) if tests else None
-        used = len(train.x) + (len(test.x) if test else 0)
-        left_out["no answer within data.max_tokens"] = len(records) + len(tests) - used
-        group = (consent and consent.group_column) or keys.group_column
-        data = Dataset(train, test, form="chat", group_column=None if group == "none" else group)
-        if shared := {record.person for record in records} & {record.person for record in tests} - {None}:
-            raise InputError(f"data.test: {len(shared):,} of its people are also in data.source, by their {group}")
+        data = _chat_data(records, tests, conventions.chat_format(tokenizer), keys, how)
+        used = len(data.train.x) + (len(data.test.x) if data.test else 0)
+        left_out["no answer within data.max_tokens"] = with_text - used
+
     left_out = {reason: count for reason, count in left_out.items() if count}
     for reason, count in left_out.items():
         _log.info("%s of %s lines are left out, for %s.", f"{count:,}", f"{lines:,}", reason)
-    return replace(data, origin=keys.source, vocabulary=vocabulary_of(config), lines_left_out=left_out)
+    text = replace(data.text, vocabulary=vocabulary_of(config), lines_left_out=left_out)
+    return replace(data, origin=keys.source, text=text)
 
 
 def vocabulary_of(config: Config) -> int | None:
@@ -104,11 +106,15 @@ def _require_alike(records: Sequence[Record], test: Callable[[Record], bool], pa
         raise InputError(f"{record.where}: is {ours}, but {records[0].where} is {theirs}")
 
 
-def _documents(records: list[Record], tests: list[Record], config: Config, tokenizer: HubTokenizer | None) -> Dataset:
+def _packed_documents(
+    records: list[Record], tests: list[Record], config: Config, tokenizer: HubTokenizer | None
+) -> Dataset:
+    """Join each device's documents, and cut them into windows. Without `tests`, the last windows are the test split."""
     refuse_people(config, are_named=records[0].person is not None)
     keys, alphabet = config.data, None
     if tokenizer is None:
         alphabet = "".join(sorted(set("\n").union(*(str(record.content) for record in (*records, *tests)))))
+    text = TextInfo(alphabet=alphabet, documents=len(records) + len(tests))
 
     def packed(own: list[Record]) -> Examples:
         texts = [str(record.content) for record in own]
@@ -124,19 +130,31 @@ def _documents(records: list[Record], tests: list[Record], config: Config, token
     streams = [*map(packed, by_device.values())]
     if tests:
         test = packed([record._replace(device=None) for record in tests])
-        return Dataset(_joined(streams), test.take(evenly_spaced(len(test.x), keys)), alphabet=alphabet, form="text")
+        return Dataset(_joined(streams), test.take(evenly_spaced(len(test.x), keys)), form="text", text=text)
     windows = np.array([len(stream.x) for stream in streams])
     parts = list(zip(streams, windows - held_out_counts(windows, keys), windows, strict=True))
     train = _joined([stream.take(np.arange(cut)) for stream, cut, _ in parts])
     test = _joined([stream.take(np.arange(cut, end)) for stream, cut, end in parts])
-    return Dataset(train, test, alphabet=alphabet, form="text", test_is_held_out=True)
+    return Dataset(train, test, form="text", text=text, test_is_held_out=True)
 
 
 def _joined(parts: list[Examples]) -> Examples:
     return Examples._make(None if arrays[0] is None else np.concatenate(arrays) for arrays in zip(*parts, strict=True))
 
 
-def _chats(records: list[Record], chats: ChatFormat, keys: DataConfig, may_cut: bool) -> Examples:
+def _chat_data(
+    records: list[Record], tests: list[Record], chats: ChatFormat, keys: DataConfig, how: Reading
+) -> Dataset:
+    may_cut = "max_tokens" in keys.model_fields_set or not how.rules.is_current
+    train = _chat_examples(records, chats, keys, may_cut)
+    test = _chat_examples(tests, chats, keys, may_cut)._replace(group=None) if tests else None
+    group = (how.consent and how.consent.group_column) or keys.group_column
+    if shared := {record.person for record in records} & {record.person for record in tests} - {None}:
+        raise InputError(f"data.test: {len(shared):,} of its people are also in data.source, by their {group}")
+    return Dataset(train, test, form="chat", group_column=None if group == "none" else group)
+
+
+def _chat_examples(records: list[Record], chats: ChatFormat, keys: DataConfig, may_cut: bool) -> Examples:
     """One row a chat. The inputs are filled up with 0, which no earlier token sees."""
     x, lengths = np.zeros((len(records), keys.max_tokens), np.int32), np.zeros(len(records), int)
     y = np.full_like(x, IGNORED)
@@ -168,3 +186,9 @@ def _chats(records: list[Record], chats: ChatFormat, keys: DataConfig, may_cut: 
     devices, people = ([record[at] for record in records] for at in (2, 3))
     ids = (None if None in own else np.array(own) for own in (devices, people))
     return Examples(x, y, *ids).take(has_answer)
+
+
+JSON_LINES = Source(
+    lambda config: ".jsonl" in corpus_suffixes(config), read, keys=("test", "device_column", "text_column")
+)
+PLAIN_TEXT = Source(lambda config: ".txt" in corpus_suffixes(config), read, keys=("test",))

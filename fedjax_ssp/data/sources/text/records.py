@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedjax_ssp.config import DataConfig
-from fedjax_ssp.data.rules import Rules
-from fedjax_ssp.data.sources.text.chat_layouts import Chat, read_chat, read_chat_of_format_3
+from fedjax_ssp.data.sources.text.chat_layouts import Chat
+from fedjax_ssp.data.sources.text.conventions import ChatReader
 from fedjax_ssp.data.tables.consent import Consent
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs.paths import suffix_of
@@ -33,11 +33,11 @@ class Record(NamedTuple):
         return isinstance(self.content, str) and not self.content.strip()
 
 
-def read_records(path: Path, keys: DataConfig, consent: Consent | None, rules: Rules) -> list[Record]:
+def read_records(path: Path, keys: DataConfig, consent: Consent | None, read_chat: ChatReader) -> list[Record]:
     """Return a record for each line of a .jsonl, with the empty ones. A .txt is one document."""
     text = unicodedata.normalize("NFC", read_text(path))
     if suffix_of(path) == ".jsonl":
-        records = list(_lines(path, text, keys, consent, rules))
+        records = list(_lines(path, text, keys, consent, read_chat))
     elif "\0" in text:
         raise InputError(f"{path}: holds zero bytes, so it is no text. Save it with the UTF-8 encoding.")
     elif consent and _TEXT not in consent.columns and _looks_like_a_table(text):
@@ -52,7 +52,7 @@ def read_records(path: Path, keys: DataConfig, consent: Consent | None, rules: R
     return records
 
 
-def _lines(path: Path, text: str, keys: DataConfig, consent: Consent | None, rules: Rules) -> Iterator[Record]:
+def _lines(path: Path, text: str, keys: DataConfig, consent: Consent | None, read_chat: ChatReader) -> Iterator[Record]:
     wanted = [column_name(keys.text_column)] if keys.text_column else list(_USUAL_FIELDS)
     if consent and wanted[0] not in (_MESSAGES, _TEXT, *consent.columns):
         raise InputError(f"data.text_column: the coordinator asks for {wanted[0]}. See --allow-column.")
@@ -64,7 +64,7 @@ def _lines(path: Path, text: str, keys: DataConfig, consent: Consent | None, rul
         where = f"{path}, line {number}"
         try:
             if line.strip():
-                yield _record(where, line, wanted, device, None if group == "none" else group, rules)
+                yield _record(where, line, wanted, device, None if group == "none" else group, read_chat)
         except json.JSONDecodeError as error:
             raise InputError(f"{where}: not one JSON object ({error.msg}, at character {error.colno})") from error
         except UnicodeError as error:
@@ -73,7 +73,9 @@ def _lines(path: Path, text: str, keys: DataConfig, consent: Consent | None, rul
             raise InputError(f"{where}: {error}") from error
 
 
-def _record(where: str, line: str, wanted: list[str], device: str | None, group: str | None, rules: Rules) -> Record:
+def _record(
+    where: str, line: str, wanted: list[str], device: str | None, group: str | None, read_chat: ChatReader
+) -> Record:
     if not isinstance(parsed := json.loads(line), dict):
         raise ValueError("not a JSON object")
     if "\\u" in line:  # an accent is the same letter however it is written
@@ -85,7 +87,7 @@ def _record(where: str, line: str, wanted: list[str], device: str | None, group:
     content = fields[name]
     # A prompt is a document only if data.text_column names it.
     if not isinstance(content, str) or name == _MESSAGES or (len(wanted) > 1 and name != _TEXT):
-        content = read_chat(fields, name) if rules.follows_transformers else read_chat_of_format_3(fields, name)
+        content = read_chat(fields, name)
     elif not content.strip():
         return Record(where, content)
     if lacking := [name for name in (device, group) if name and column_name(name) not in fields]:

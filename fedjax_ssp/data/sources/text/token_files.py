@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.dataset import Dataset, Examples
+from fedjax_ssp.data.dataset import Dataset, Examples, Reading, TextInfo
 from fedjax_ssp.data.rules import Rules
-from fedjax_ssp.data.sources.text.corpus import Corpus
+from fedjax_ssp.data.sources.source import Source
+from fedjax_ssp.data.sources.text.corpus import TOKEN_SUFFIX, corpus_suffixes, find_corpus
 from fedjax_ssp.data.sources.text.documents import refuse_people, vocabulary_of
 from fedjax_ssp.data.sources.text.tokenizer import HubTokenizer
 from fedjax_ssp.data.sources.text.windows import evenly_spaced, held_out_counts
@@ -84,12 +85,15 @@ class TokenReader(NamedTuple):
         return rows
 
 
-def read(corpus: Corpus, config: Config, rules: Rules) -> Dataset:
+def read(config: Config, how: Reading) -> Dataset:
+    """Check a corpus of .bin files, and return the places of its windows."""
+    corpus = find_corpus(config)
     refuse_people(config)
     keys, vocabulary = config.data, vocabulary_of(config)
     paths = [*corpus.files, *corpus.test_files]
     files = [
-        _scanned(path, path.stat().st_mtime_ns, *_layout(path, config, vocabulary, rules), vocabulary) for path in paths
+        _scanned(path, path.stat().st_mtime_ns, *_layout(path, config, vocabulary, how.rules), vocabulary)
+        for path in paths
     ]
     windows = np.array([(file.tokens - 1) // keys.max_tokens for file in files])
     if windows.min() < 1:
@@ -116,7 +120,7 @@ def read(corpus: Corpus, config: Config, rules: Rules) -> Dataset:
         examples(training, bool(corpus.devices)),
         examples(test, bool(corpus.devices) and not len(given)),
         keys.source,
-        vocabulary=vocabulary,
+        text=TextInfo(vocabulary=vocabulary),
         form="tokens",
         reader=TokenReader(files, keys.max_tokens, stride),
         test_is_held_out=not len(given),
@@ -155,12 +159,12 @@ def _layout(path: Path, config: Config, vocabulary: int | None, rules: Rules) ->
     if opening.startswith((b"PK\x03\x04", b"\x93NUMPY", b"\x1f\x8b\x08")):
         raise InputError(f"{path}: is an archive, and not bare ids. Write them with NumPy's tofile.")
     if header := _HEADERS.get(int.from_bytes(opening[:4], "little")):
-        if rules.follows_transformers:
+        if rules.is_current:
             _check_header(path, opening, header, config)
         return np.dtype(header.dtype).newbyteorder("<"), _HEADER_BYTES
     usual = "uint32" if (vocabulary or 0) > 2**16 else "uint16"
     dtype = np.dtype(config.data.token_type or usual).newbyteorder("<")
-    if config.data.token_type is None and rules.follows_transformers:
+    if config.data.token_type is None and rules.is_current:
         _refuse_wider_ids(path, opening, dtype)
     return dtype, 0
 
@@ -196,3 +200,6 @@ def _refuse_wider_ids(path: Path, opening: bytes, dtype: np.dtype) -> None:
             f"data.token_type: every second id in {path} is about 0, so it is not {dtype.name}. "
             f"Set that key to {advice}."
         )
+
+
+TOKEN_FILES = Source(lambda config: TOKEN_SUFFIX in corpus_suffixes(config), read, keys=("test", "token_type"))

@@ -5,17 +5,15 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.inputs import hub
 from fedjax_ssp.inputs.paths import file_digest
 
-TODAYS_RULES = Rules()
 _PIECE, _PIECES_AT_ONCE = 2**16, 256
 # Tokens seldom reach over such a place, so a long text may be cut there.
 _LINE_START = re.compile(r"(?<=\S\n)(?=\S)")
@@ -31,24 +29,34 @@ class _Piece(NamedTuple):
 
 
 class HubTokenizer:
-    """`name` is a model or a folder, and `key` the config key that gave it. Texts are cut at `max_tokens`."""
+    """A Hugging Face tokenizer. `name` is a model or a folder, and `key` is the config key that named it."""
 
-    def __init__(
-        self, name: str, key: str = "model.pretrained", rules: Rules = TODAYS_RULES, max_tokens: int | None = None
-    ) -> None:
-        self.name, self.key, self.rules = name, key, rules
+    # Llama 2 would put a space before each piece of a document, so a later piece starts with the end of the one before.
+    _PIECE_CONTEXT = "\n"
+
+    def __init__(self, name: str, key: str = "model.pretrained", max_tokens: int | None = None) -> None:
+        self.name = name
+        self.key = key
         hub.extra_module("tokenizers", key)
         self.path = hub.model_file(name, "tokenizer.json", key)
-        prepend_scheme = _llama_prepend_scheme(self.settings) if rules.follows_transformers else None
-        self.compiled = _compiled(self.path, self.path.stat().st_mtime_ns, prepend_scheme, max_tokens)
+        self.compiled = _compiled(self.path, self.path.stat().st_mtime_ns, self._prepend_scheme(), max_tokens)
 
-    @staticmethod
-    def of(config: Config, rules: Rules = TODAYS_RULES) -> "HubTokenizer | None":
+    @classmethod
+    def of(cls, config: Config) -> Self | None:
+        """Return the tokenizer that the config names, if it names one."""
         if config.model.pretrained and config.data.tokenizer:
             raise InputError("data.tokenizer: model.pretrained has a tokenizer of its own")
         if config.data.tokenizer:
-            return HubTokenizer(config.data.tokenizer, "data.tokenizer", rules)
-        return HubTokenizer(config.model.pretrained, rules=rules) if config.model.pretrained else None
+            return cls(config.data.tokenizer, "data.tokenizer")
+        return cls(config.model.pretrained) if config.model.pretrained else None
+
+    def _prepend_scheme(self) -> str | None:
+        """Return where Transformers puts a space in a text, if this is Llama 2's kind of tokenizer."""
+        if self.settings.get("tokenizer_class") not in ("LlamaTokenizer", "LlamaTokenizerFast"):
+            return None
+        if self.settings.get("add_prefix_space") is False:
+            return "never"
+        return "always" if self.settings.get("legacy") else "first"
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
@@ -81,13 +89,17 @@ class HubTokenizer:
             found += np.ravel(settings.get("eos_token_id", [])).tolist()
         return [token for token in dict.fromkeys(found) if isinstance(token, int) and 0 <= token < self.size]
 
+    def cell_ends(self) -> list[int]:
+        """Return the tokens that end the text in a table's cell, the usual one first."""
+        return self.ends
+
     @functools.cached_property
     def _end_texts(self) -> tuple[str, ...]:
         return tuple(filter(None, map(self.compiled.id_to_token, self.ends)))
 
     def encode(self, texts: Sequence[str], as_whole: bool) -> list[list[int]]:
         """Return each text's tokens. A whole text gets any special tokens that the tokenizer puts around one, once."""
-        if as_whole and self.rules.follows_transformers:
+        if as_whole:
             start, end = map(self._spelt, self._around)
             texts = [text.removeprefix(start).removesuffix(end) for text in texts]
         return self._encoded(texts, as_whole)
@@ -119,33 +131,27 @@ class HubTokenizer:
 
     def _pieces(self, document: str) -> list[_Piece]:
         """Cut a document into pieces that can be tokenised side by side."""
-        start, end, context = self._around[0], self.ends[:1], ""
-        if self.rules.follows_transformers:
-            if document.startswith(self._spelt(start)):
-                start = []
-            if document.rstrip().endswith(self._end_texts):
-                end = []
-            # Llama 2 would put a space before each piece, so a later piece is given the end of the one before.
-            context = "\n"
+        start, end = self._missing_start_and_end(document)
         first, *later = _cut_at_lines(document)
         pieces = [_Piece(first, 0, start, [])]
+        context = self._PIECE_CONTEXT
         for text in later:
             pieces.append(_Piece(context + text, len(self._encoded([context], as_whole=False)[0]), [], []))
         pieces[-1] = pieces[-1]._replace(after=end)
         return pieces
 
+    def _missing_start_and_end(self, document: str) -> tuple[list[int], list[int]]:
+        """Return the special tokens to put before and after a document, unless it has them already."""
+        start, end = self._around[0], self.ends[:1]
+        if document.startswith(self._spelt(start)):
+            start = []
+        if document.rstrip().endswith(self._end_texts):
+            end = []
+        return start, end
+
     def continued(self, prompt: list[int], tokens: list[int]) -> str:
         """The text that `tokens` add. By themselves, they could lose a leading space."""
         return self.compiled.decode(prompt + tokens)[len(self.compiled.decode(prompt)) :]
-
-
-def _llama_prepend_scheme(settings: dict[str, Any]) -> str | None:
-    """Return where Transformers puts a space in a text, if the settings are those of Llama 2's kind of tokenizer."""
-    if settings.get("tokenizer_class") not in ("LlamaTokenizer", "LlamaTokenizerFast"):
-        return None
-    if settings.get("add_prefix_space") is False:
-        return "never"
-    return "always" if settings.get("legacy") else "first"
 
 
 @functools.lru_cache(maxsize=2)
