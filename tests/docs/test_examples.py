@@ -6,6 +6,7 @@ import re
 import runpy
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,10 @@ def shell(script):
     assert done.returncode == 0, done.stderr
 
 
+def summary_of(folder):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
 @pytest.mark.slow
 def test_your_own_model_and_data(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -39,12 +44,65 @@ def test_your_own_model_and_data(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_the_kernels_fit_a_linear_model():
+    ((_, program),) = code_blocks("docs/how-to/kernels.md")
+    names = {}
+    exec(program, names)
+    np.testing.assert_allclose(names["weights"], [1, -2, 3], atol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ((_, commands),) = code_blocks("docs/how-to/resume.md")
+    shell(commands)
+    shell(commands.splitlines()[-1].replace("--out run", "--out unbroken"))
+    assert summary_of("run")["updates"] >= 200
+    for log in ("metrics.csv", "events.jsonl"):
+        assert Path("run", log).read_bytes() == Path("unbroken", log).read_bytes()
+
+
+@pytest.mark.slow
+def test_both_privacy_levels_learn_within_their_budgets(tmp_path, monkeypatch):
+    pytest.importorskip("dp_accounting")
+    monkeypatch.chdir(tmp_path)
+    for _, commands in code_blocks("docs/how-to/privacy.md"):
+        if "fedjax-ssp train" in commands:
+            shell(commands)
+    for folder, budget in (("private", 3), ("per_device", 8)):
+        summary = summary_of(folder)
+        assert 0 < summary["epsilon"] <= budget
+        assert summary["accuracy"] > 0.5
+
+
+@pytest.mark.slow
+def test_setting_a_policy(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for _, command in code_blocks("docs/how-to/site-policy.md"):
+        shell(command)
+    policy = tomllib.loads(Path("keys/policy.toml").read_text())
+    assert policy["forbidden_columns"] == ["hiv_status"]
+    assert policy["studies"] == ["describe", "newton"]
+    assert policy["smallest_cell"] == 10
+    assert policy["names"] == {"alter": "age"}
+    assert policy["codes"] == {"sex": {"m": "1", "w": "0"}}
+    assert policy["units"] == {"temperature": [1.8, 32]}
+
+
+@pytest.mark.parametrize("page", ["how-to/tables.md", "how-to/people.md", "how-to/privacy.md", "reference/files.md"])
+def test_a_pages_config_is_valid(page):
+    (text,) = (text for language, text in code_blocks(f"docs/{page}") if language == "toml")
+    assert fs.Config(**tomllib.loads(text)) != fs.Config()
+
+
+@pytest.mark.slow
 def test_the_four_hospitals_come_near_pooled_logistic_regression(field_data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("hospitals").symlink_to(field_data / "heart/sites"), Path("configs").symlink_to(ROOT / "configs")
+    Path("hospitals").symlink_to(field_data / "heart/sites")
+    Path("configs").symlink_to(ROOT / "configs")
     shell(code_blocks("docs/how-to/tables.md")[1][1])
     federated, _, pooled = runpy.run_path(ROOT / "scripts/benchmarks/heart.py")["aucs"]("hospitals", 0, "linear")
-    assert json.loads(Path("heart/summary.json").read_text())["auc"] == pytest.approx(federated, abs=1e-3)
+    assert summary_of("heart")["auc"] == pytest.approx(federated, abs=1e-3)
     assert federated > pooled - 0.02 and len(Path("risks.csv").read_text().splitlines()) == 201
 
 
@@ -52,10 +110,11 @@ def test_the_four_hospitals_come_near_pooled_logistic_regression(field_data, tmp
 def test_adding_a_method(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (_, method), (_, command), (_, transform), (_, second), *_ = code_blocks("docs/how-to/new-method.md")
-    (tmp_path / "clipped.py").write_text(method), (tmp_path / "smoothing.py").write_text(transform)
+    Path("clipped.py").write_text(method)
+    Path("smoothing.py").write_text(transform)
     shell(command + second)
-    assert json.loads((tmp_path / "smoothed/summary.json").read_text())["accuracy"] > 0.85
-    summary = json.loads((tmp_path / "clipped/summary.json").read_text())
+    assert summary_of("smoothed")["accuracy"] > 0.85
+    summary = summary_of("clipped")
     assert summary["accuracy"] > 0.85 and summary["max_lead"] == 2
 
 
@@ -63,11 +122,11 @@ def test_adding_a_method(tmp_path, monkeypatch):
 def test_what_a_device_keeps(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shell(code_blocks("docs/how-to/device-state.md")[0][1])
-    assert json.loads(Path("personal/summary.json").read_text())["accuracy"] > 0.9
+    assert summary_of("personal")["accuracy"] > 0.9
     assert fs.load_model("personal", device=3).predict(np.zeros((1, 64))).shape == (1,)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_the_keys_and_files_that_a_page_names_exist(page):
     text, keys = page.read_text(encoding="utf-8"), flatten(fs.Config())
     sections = "|".join({key.partition(".")[0] for key in keys if "." in key})
@@ -83,6 +142,6 @@ def test_comparing_methods(tmp_path, monkeypatch):
     (_, choice), (_, first), (_, config), (_, tuned) = code_blocks("docs/how-to/compare.md")
     (tmp_path / "tuned.toml").write_text(config)
     shell(choice.replace("--tune 20", "--tune 1 --seeds 0") + first + tuned)
-    assert json.loads((tmp_path / "chosen/summary.json").read_text())["stopped_by"] == "accuracy"
+    assert summary_of("chosen")["stopped_by"] == "accuracy"
     tables = [(tmp_path / name / "comparison.csv").read_text() for name in ("first", "tuned")]
     assert [len(table.splitlines()) for table in tables] == [10, 7] and "not reached" not in tables[0]
