@@ -13,9 +13,9 @@ SITES = ("north", "south", "west")
 CLOTHES = ("top", "trousers", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "boot")
 
 
-def write_chats(table: Path, folder: Path, each: int) -> None:
-    """A customer asks, and the answer names the team that deals with it."""
-    rows = pd.read_csv(table).sample(each * len(SITES), random_state=0)
+def write_chats(table: Path, folder: Path, chats_per_site: int) -> None:
+    """Write a file of chats for each site, in which a customer asks and the answer names the right team."""
+    rows = pd.read_csv(table).sample(chats_per_site * len(SITES), random_state=0)
     chats = [
         [
             {"role": "user", "content": question},
@@ -29,6 +29,7 @@ def write_chats(table: Path, folder: Path, each: int) -> None:
 
 
 def write_images(folder: Path, count: int) -> None:
+    """Write the first images of Fashion-MNIST, with a folder for each class."""
     examples = fs.load_data(fs.Config(data={"source": "fashion_mnist"})).train
     for number, (pixels, label) in enumerate(zip(examples.x[:count], examples.y, strict=False)):
         (folder / CLOTHES[label]).mkdir(exist_ok=True)
