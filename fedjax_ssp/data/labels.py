@@ -63,7 +63,7 @@ def find_classes(data: Dataset, config: DataConfig, own_loss: bool) -> list[Any]
 
 def _vocabulary(data: Dataset, y: np.ndarray) -> int:
     """The tokenizer's or the alphabet's size, or else one more than the highest id."""
-    known = data.text.vocabulary or (data.text.alphabet and len(data.alphabet) + 1)
+    known = data.text.vocabulary or (data.text.alphabet and len(data.text.alphabet) + 1)
     if data.reader:
         return known or int(data.inputs.max()) + 1
     x = data.train.x if data.test is None else np.concatenate([data.train.x, data.test.x])
@@ -199,7 +199,7 @@ def _text_classes(data: Dataset, rows: Mapping[str, int], config: DataConfig) ->
 
 
 def _numeric_classes(data: Dataset, y: np.ndarray, labels: np.ndarray, task: str, own_loss: bool) -> list[Any] | None:
-    numbers = np.array([data.labels.numbers[label] for label in labels]) if data.label_numbers else labels
+    numbers = np.array([data.labels.numbers[label] for label in labels]) if data.labels.numbers else labels
     whole = bool((numbers == np.round(numbers.astype(float))).all())
     if task == "auto" and not own_loss and _is_one_hot(y):
         raise InputError(

@@ -1,6 +1,5 @@
 """Reads the fleet table and the availability table."""
 
-import itertools
 import logging
 import math
 import re
@@ -26,24 +25,27 @@ _SUMMARY_ROWS = ("total", "totals", "grand total", "sum", "average")
 _log = logging.getLogger(__name__)
 
 
-class Site(NamedTuple):
-    """Where a real device is."""
+class DeviceLocation(NamedTuple):
+    """Where a real device runs, and where its data is."""
 
     node: str
     data: str
     imitated: bool  # it runs on this machine, slowed to the table's speeds
 
 
-def read_sites(path: Path, on_cluster: bool) -> dict[str, Site] | None:
+def read_sites(path: Path, on_cluster: bool) -> dict[str, DeviceLocation] | None:
     """On a cluster, a path is the node's own business. On this machine it starts from the table's folder."""
     table = read_table(path, ["device", "node", "data"] if on_cluster else ["device"])
     if "data" not in table.columns:
         return None
-    names, files = list(_rows_by_device(table)), table.text("data").tolist()
+    names = list(_rows_by_device(table))
+    files = table.text("data").tolist()
     if on_cluster:
-        return dict(zip(names, map(Site, table.text("node").tolist(), files, itertools.repeat(False)), strict=True))
+        rows = zip(names, table.text("node").tolist(), files, strict=True)
+        return {name: DeviceLocation(node, file, imitated=False) for name, node, file in rows}
     files = [str(local_path(file, f"{path}, column data", path.parent)) for file in files]
-    return {name: Site("", file, "step_seconds" in table.columns) for name, file in zip(names, files, strict=True)}
+    imitated = "step_seconds" in table.columns
+    return {name: DeviceLocation("", file, imitated) for name, file in zip(names, files, strict=True)}
 
 
 def _rows_by_device(table: Table) -> dict[str, int]:
@@ -125,3 +127,7 @@ def _switches(intervals: list[tuple[int, float]]) -> list[int]:
         elif end > start:
             times += [start, end]
     return [int(time) for time in times if np.isfinite(float(time))]
+
+
+# Former names
+Site = DeviceLocation

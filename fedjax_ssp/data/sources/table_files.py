@@ -11,7 +11,7 @@ from fedjax_ssp.data.sources.parts import held_out_parts, training_parts
 from fedjax_ssp.data.tables.examples import Tables, from_tables
 from fedjax_ssp.data.tables.formats import read_table
 from fedjax_ssp.data.tables.formats.table import refuse_repeated
-from fedjax_ssp.data.tables.translating import require_mapped_columns, translated
+from fedjax_ssp.data.tables.translation import require_mapped_columns, translated
 from fedjax_ssp.errors import InputError, MissingColumn
 from fedjax_ssp.inputs.paths import TABLE_SUFFIXES, file_digest, suffix_of
 from fedjax_ssp.inputs.text import column_name, column_names

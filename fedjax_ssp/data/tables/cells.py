@@ -14,13 +14,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.data.tables.columns import MAX_DECLARED_CATEGORIES, UNSEEN, Column, codes_in, refuse_two_kinds
 from fedjax_ssp.data.tables.config_lines import config_line
 from fedjax_ssp.data.tables.formats import Table
 from fedjax_ssp.data.tables.formats.table import MAX_NAME_LENGTH, TEXT
 from fedjax_ssp.data.tables.formats.text_arrays import as_arrow, has_leading_zero
 from fedjax_ssp.data.tables.missing import codes_for
 from fedjax_ssp.data.tables.numbers import may_hold_numbers, share_of_numbers
+from fedjax_ssp.data.tables.schema.column import MAX_DECLARED_CATEGORIES, UNSEEN, Column, codes_in, refuse_two_kinds
 from fedjax_ssp.data.tables.spelling import MISSING, MISSING_IN_TEXT, category_names, slips_of_case, tidied
 from fedjax_ssp.data.tables.value_labels import Use, use_by_model, with_value_labels
 from fedjax_ssp.errors import InputError

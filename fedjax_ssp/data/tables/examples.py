@@ -17,15 +17,15 @@ from fedjax_ssp.data.hashing import hashes_by_columns, row_hashes, scrambled, va
 from fedjax_ssp.data.site_selection import select_rows
 from fedjax_ssp.data.tables import features, label_column, literal_cells, site_header
 from fedjax_ssp.data.tables.cells import read_categories, read_column, texts_in
-from fedjax_ssp.data.tables.columns import FREE_TEXT, is_free_text, no_features
 from fedjax_ssp.data.tables.config_lines import config_line
 from fedjax_ssp.data.tables.features import Feature
 from fedjax_ssp.data.tables.formats import Table
 from fedjax_ssp.data.tables.levels import listed_levels, refuse_unlisted, with_listed_levels
 from fedjax_ssp.data.tables.missing import codes_for, columns_named, says_real
 from fedjax_ssp.data.tables.ordering import Unsorted, in_one_order, sorted_with_order
-from fedjax_ssp.data.tables.public_schema import declared_in, listed_in
 from fedjax_ssp.data.tables.row_identity import row_identities
+from fedjax_ssp.data.tables.schema.column import FREE_TEXT, is_free_text, no_features
+from fedjax_ssp.data.tables.schema.public import declared_in, listed_in
 from fedjax_ssp.data.tables.spelling import PLAINLY_UNKNOWN, UNKNOWN
 from fedjax_ssp.data.tables.value_labels import Use, use_by_keys, use_by_model, with_value_labels
 from fedjax_ssp.data.tokens import next_tokens, tokenise, with_next_tokens

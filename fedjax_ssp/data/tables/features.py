@@ -7,9 +7,9 @@ import numpy as np
 
 from fedjax_ssp.data.checks import identifiers
 from fedjax_ssp.data.tables.cells import Read, read_categories, read_column, read_numbers
-from fedjax_ssp.data.tables.columns import FREE_TEXT, MAX_DECLARED_CATEGORIES, is_free_text
 from fedjax_ssp.data.tables.formats import Table
 from fedjax_ssp.data.tables.numbers import share_of_numbers
+from fedjax_ssp.data.tables.schema.column import FREE_TEXT, MAX_DECLARED_CATEGORIES, is_free_text
 from fedjax_ssp.data.threads import in_threads
 from fedjax_ssp.errors import Declined, InputError
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.tables.cells import is_missing
-from fedjax_ssp.data.tables.columns import UNSEEN, codes_in
 from fedjax_ssp.data.tables.formats.table import Levels, Table
 from fedjax_ssp.data.tables.missing import codes_for
+from fedjax_ssp.data.tables.schema.column import UNSEEN, codes_in
 from fedjax_ssp.data.tables.spelling import MISSING_IN_TEXT, category_names, tidied
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs.text import column_name

@@ -7,10 +7,10 @@ from decimal import Decimal, InvalidOperation
 import numpy as np
 
 from fedjax_ssp.data.tables.cells import BOOLEANS, Read, warn_of_unseen
-from fedjax_ssp.data.tables.columns import Column, codes_in, is_free_text
 from fedjax_ssp.data.tables.formats import Table
 from fedjax_ssp.data.tables.formats.table import MAX_NAME_LENGTH
 from fedjax_ssp.data.tables.numbers import plain_numbers
+from fedjax_ssp.data.tables.schema.column import Column, codes_in, is_free_text
 from fedjax_ssp.data.tables.spelling import MISSING, MISSING_IN_TEXT
 from fedjax_ssp.inputs.text import number_or_nan
 

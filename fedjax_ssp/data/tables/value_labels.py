@@ -12,7 +12,7 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.tables.formats.table import TEXT, Coded, Levels, Table
 from fedjax_ssp.data.tables.missing import codes_for, line_with, says_real
-from fedjax_ssp.data.tables.public_schema import listed_in
+from fedjax_ssp.data.tables.schema.public import listed_in
 from fedjax_ssp.data.tables.spelling import MISSING_IN_TEXT, UNKNOWN, YES_OR_NO, is_among, meaning, tidied
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs.text import column_name, column_names, number_or_nan

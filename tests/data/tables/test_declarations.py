@@ -14,9 +14,9 @@ from fedjax_ssp.data.federated import find_encoding
 from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.sources.load import find_data
 from fedjax_ssp.data.tables.cells import raw_rows
-from fedjax_ssp.data.tables.columns import Column
 from fedjax_ssp.data.tables.consent import Consent
 from fedjax_ssp.data.tables.formats import read_table
+from fedjax_ssp.data.tables.schema.column import Column
 from fedjax_ssp.data.tables.translation import Translation
 from fedjax_ssp.report.columns import column_rows
 

@@ -7,7 +7,7 @@ import pytest
 
 import fedjax_ssp as fs
 from fedjax_ssp.data.own_file import OwnFile
-from fedjax_ssp.data.tables.summaries import agree
+from fedjax_ssp.data.tables.schema.agreement import agree
 from tests.helpers import BLOBS, configure, experiment, train
 
 RNG = np.random.default_rng(0)
