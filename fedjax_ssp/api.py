@@ -115,7 +115,7 @@ def describe(
     """
     from fedjax_ssp.analysis import local
 
-    return local.describe(checked_config(config), data, local_path(out, "out") if out else None)[1]
+    return local.describe(checked_config(config), data, local_path(out, "out") if out else None).rows
 
 
 def evaluate(model: TrainedModel, data: Dataset | Frames, *, out: str | Path | None = None) -> dict[str, Any]:
@@ -148,7 +148,7 @@ def checked_config(config: Config | None) -> Config:
 def launch(
     config: Config, data: Dataset | Frames | None, own: UserCode, out: Path | None, watchers: Watchers
 ) -> Result:
-    if config.method.name == "newton":
+    if config.is_exact_fit:
         from fedjax_ssp.analysis.local import fit  # it imports pandas
 
         if given := [name for name, value in own._asdict().items() if value is not None]:
@@ -271,7 +271,7 @@ def _raise_if_stuck(run: Run, summary: dict[str, Any]) -> None:
     for part in run.parts:
         part.explain(stopped_by, when)
     if stopped_by == "too_few":
-        dropped = f"so the open group of {len(run.clock.coordinator.unapplied)} updates is dropped"
+        dropped = f"so the open group of {len(run.clock.scheduler.unapplied)} updates is dropped"
         raise RunError(f"{when}: too few devices are left for method.buffer, {dropped}.")
     if stopped_by == "diverged":
         raise RunError(f"{when}: {_why_diverged(run, summary)}")

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_ssp.analysis.description import Described
+from fedjax_ssp.analysis.description import Descriptions
 from fedjax_ssp.analysis.table_one import ALL, Cells, Entry
+from fedjax_ssp.data.checks.differences import Finding
 from fedjax_ssp.disclosure.tables import Description
 from fedjax_ssp.report import statistics_figures as figures
 from fedjax_ssp.report.formatting import number
@@ -18,12 +19,17 @@ _ABOUT = "\N{ALMOST EQUAL TO} "
 
 
 def description_page(
-    described: Described, entries: Sequence[Entry], curves: Mapping[str, Any], smallest_cell: int, config: str
+    sites: Descriptions,
+    findings: Sequence[Finding],
+    entries: Sequence[Entry],
+    curves: Mapping[str, Any],
+    smallest_cell: int,
+    config: str,
 ) -> Page:
-    sites, found = described
+    """Return the page: where the sites differ, Table 1, and plots of the columns, missing values and survival."""
     shown = dict(list(sites.items())[:_MAX_SITES])
-    flagged = {(one.site, one.column) for one in found}
-    drawn = sorted(entries, key=lambda entry: entry.column not in {one.column for one in found})[:_MAX_COLUMNS]
+    flagged = {(one.site, one.column) for one in findings}
+    drawn = sorted(entries, key=lambda entry: entry.column not in {one.column for one in findings})[:_MAX_COLUMNS]
     about = (
         "Means have their standard deviation (SD), and counts their share of the known values. "
         f"A figure marked {_ABOUT}is approximate. A site with a count of 1 to {smallest_cell - 1} people rounds all "
@@ -33,7 +39,7 @@ def description_page(
     sections = [
         Section(
             "Where the sites differ",
-            text="\n".join(f"{one.site}: {one.column} {one.how}." for one in found[:_MAX_FINDINGS])
+            text="\n".join(f"{one.site}: {one.column} {one.how}." for one in findings[:_MAX_FINDINGS])
             or "Nothing stands out.",
         ),
         Section("Table 1", about, table=_table(shown, sites, entries)),

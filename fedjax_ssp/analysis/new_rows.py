@@ -33,17 +33,17 @@ def read_for(
         encoding.lack_of_label: data.unlabelled,
         "not in the test part": 0 if data.test is None else len(data.train.y),
     }
-    left_out |= data.lines_left_out
+    left_out |= data.text.lines_left_out
     data = data if data.test is None else replace(data, train=data.test, test=None)
-    if bool(encoding.table) != data.is_table:
-        raise InputError(f"{data.origin}: the model takes {'a table' if encoding.table else 'no table'}")
-    if encoding.table:
+    if bool(encoding.tabular.columns) != data.is_table:
+        raise InputError(f"{data.origin}: the model takes {'a table' if encoding.tabular.columns else 'no table'}")
+    if encoding.tabular.columns:
         _require_columns(data, encoding)
         accepted = column_names([*config.data.accept_differences, *model._config.data.accept_differences])
         _require_same_units(data, encoding, accepted)
-    elif not data.reader and not encoding.text_column:
+    elif not data.reader and not encoding.text.column:
         data = replace(
-            data, train=data.train._replace(x=data.train.x if encoding.x_layout else model._raw(data.train.x))
+            data, train=data.train._replace(x=data.train.x if encoding.arrays.layout else model._raw(data.train.x))
         )
     if encoding.classes:
         _require_labels(data, encoding)
@@ -51,37 +51,43 @@ def read_for(
 
 
 def _require_columns(data: Dataset, encoding: Encoding) -> None:
-    for column in encoding.table or ():
-        name, at = column.name, {name: at for at, name in enumerate(data.columns or ())}.get(column.name)
-        if at is None:
-            raise InputError(
-                f"{data.origin}: the model needs the column {name}, but {data.left_out.get(name, 'it is left out')}"
-            )
-        if name in data.categories and not column.categories:
+    """Refuse a table that lacks one of the model's columns, or that has it in another form."""
+    table = data.tabular
+    places = {name: place for place, name in enumerate(table.names or ())}
+    for column in encoding.tabular.columns or ():
+        name = column.name
+        if name not in places:
+            reason = table.left_out.get(name, "it is left out")
+            raise InputError(f"{data.origin}: the model needs the column {name}, but {reason}")
+        if name in table.categories and not column.categories:
             raise InputError(f"{data.origin}: the column {name} must hold numbers, as in training")
-        if data.units.get(name, column.unit) != column.unit:
-            raise InputError(f"{data.origin}: the column {name} is in {data.units[name]}, which it was not in training")
-        if np.isnan(data.train.x[:, at]).all():
+        if table.units.get(name, column.unit) != column.unit:
+            raise InputError(
+                f"{data.origin}: the column {name} is in {table.units[name]}, which it was not in training"
+            )
+        if np.isnan(data.train.x[:, places[name]]).all():
             _log.warning("%s: the column %s is empty in every row.", data.origin, name)
         known = {level.lower() for level in column.categories or ()}
-        if unseen := [level for level in data.categories.get(name, ()) if level.lower() not in known]:
+        if unseen := [level for level in table.categories.get(name, ()) if level.lower() not in known]:
             _log.warning(
                 "%s: %s has categories that training did not see, such as %r.", data.origin, name, unseen[0][:80]
             )
 
 
 def _require_same_units(data: Dataset, encoding: Encoding, accepted: list[str]) -> None:
-    """Refuse a column that differs from training's as one site's may not differ from the others'."""
-    if encoding.mean is None:
+    """Refuse a column that seems to be in another unit than in training, by the test that compares sites."""
+    if encoding.arrays.mean is None:
         return
-    constants = {place for place, _ in encoding.constants}
-    for place, (column, trained) in enumerate(zip(encoding.table or (), encoding.scaling_of_columns, strict=True)):
+    constants = {place for place, _ in encoding.arrays.constants}
+    for place, (column, trained) in enumerate(
+        zip(encoding.tabular.columns or (), encoding.scaling_of_columns, strict=True)
+    ):
         if column.categories or column.name in accepted or place in constants or trained == (0, 1):
             continue
-        values = data.train.x[:, (data.columns or []).index(column.name)]
+        values = data.train.x[:, (data.tabular.names or []).index(column.name)]
         if is_in_another_unit(values[~np.isnan(values)], *trained):
             line = config_line("data.accept_differences", [column.name])
-            # A site's coordinator is told this, so it has no figure.
+            # The coordinator sees this message, so it quotes no value.
             raise Declined(
                 f"the values of {column.name} are over five times larger or smaller than in training, in both mean and "
                 f"standard deviation. Give them in the same unit or, if the difference is real, set {line}"
@@ -89,8 +95,8 @@ def _require_same_units(data: Dataset, encoding: Encoding, accepted: list[str]) 
 
 
 def _require_labels(data: Dataset, encoding: Encoding) -> None:
-    """Under `data.positive`, a misspelt positive label would count as negative."""
-    classes, positive = [*map(str, encoding.classes or ())], encoding.positive or []
+    """Refuse a label that the model lacks. Under `data.positive`, a misspelt one would count as negative."""
+    classes, positive = [*map(str, encoding.classes or ())], encoding.labels.positive or []
     for label in np.unique(data.train.y).tolist():
         is_one_of_two = not positive or encoding.classes == [0, 1] or is_among(label, [*classes, *positive])
         if not (encoding.knows(label) and is_one_of_two):

@@ -1,4 +1,4 @@
-"""Newton's method on the devices' summed derivatives, which gives the pooled fit or says why there is none."""
+"""Newton's method on the sites' summed derivatives. It gives the fit of the pooled rows, or says why there is none."""
 
 import math
 from collections.abc import Callable
@@ -7,174 +7,238 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import linalg, stats
 
+from fedjax_ssp.analysis.ask import Ask
 from fedjax_ssp.analysis.design import Design
-from fedjax_ssp.analysis.sums import DERIVATIVES, Add, Totals
+from fedjax_ssp.analysis.sums import DERIVATIVES, DerivativesRequest, Totals
+from fedjax_ssp.disclosure.regression import first_few
 from fedjax_ssp.errors import RunError
 
-MAX_EXCHANGES = 50  # of one fit
+MAX_ITERATIONS = 50  # of one fit
 _FEW_CLUSTERS = 50  # below which robust errors get the small-sample factor
-# Of twice the fall in the loss that the next step promises. Below the second, that step is a millionth of an error.
-_FLAT, _CONVERGED = 1e-7, 1e-12
-_NEARLY_FLAT = 1e-3  # where the fit goes on under a ridge anyway
-# A step that moves the rows' log-odds by this much in all, and gains nothing, leads to infinity.
+# Thresholds of the Newton decrement, which is twice the fall in the loss that the next step promises.
+_CONVERGED = 1e-12  # the next step is a millionth of a standard error
+_FLAT = 1e-7
+_NEARLY_FLAT = 1e-3  # is enough where the fit goes on under a ridge anyway
+# A step that moves the linear predictors by this sum of squares, while the loss is flat, leads to infinity.
 _LONG_STEP = 1e-2
-_COLLINEAR, _MAX_NAMED = 1e-11, 8
+_COLLINEAR = 1e-11  # an eigenvalue of the terms' correlations
+# Overdispersion is noted if the dispersion is above the first number, and the chi-squared test's p below the second.
+_HIGH_DISPERSION, _SIGNIFICANT = 1.1, 0.01
 _ADVICE = "Leave a column out with data.features or data.ignore_columns, or go on with model.ridge."
 
 
 class Fit(NamedTuple):
-    """In the units of the model's features. A term that has no estimate has the coefficient 0."""
+    """A fit, in the units of the model's standardised features. A term without an estimate has the coefficient 0."""
 
     coefficients: np.ndarray
     covariance: np.ndarray
     inverse: np.ndarray  # of the Hessian, with any ridge
     is_estimated: np.ndarray
     totals: Totals  # at the optimum
-    is_robust: bool
+    is_robust: bool  # whether the covariance is the sandwich over people
     notes: list[str]
-    losses: list[float]  # at each exchange, for a row
+    losses: list[float]  # the mean loss at each iteration
+
+    @property
+    def degrees_of_freedom(self) -> float:
+        return max(self.totals.rows - int(self.is_estimated.sum()), 1)
+
+    @property
+    def dispersion(self) -> float:
+        """The Pearson dispersion, which is about 1 if the outcome varies as much as the family assumes."""
+        return self.totals.pearson / self.degrees_of_freedom
 
 
-class _Outcome(NamedTuple):
+class _Point(NamedTuple):
+    """Where a minimisation stands."""
+
     coefficients: np.ndarray
     totals: Totals
-    runaway: np.ndarray | None = None  # the direction in which the loss falls for ever
-    has_converged: bool = True
+    has_converged: bool = False
+    separation: np.ndarray | None = None  # a direction in which the loss falls for ever
 
 
-def fit(design: Design, ridge: float, add: Add, is_reference: np.ndarray) -> Fit:
-    """Fit the terms, but for those that stand in for a reference level that no row has.
+def fit(design: Design, ridge: float, ask: Ask[Any], is_reference: np.ndarray) -> Fit:
+    """Fit the terms. Those marked in `is_reference` stand in for a reference level that no row has, and stay at 0.
 
-    A fit with a ridge comes after one without, which shows whether the data alone settle it.
+    A fit with a ridge comes after one without, which shows whether the data alone determine the estimates.
     """
+    family = design.family
     losses: list[float] = []
 
-    def at(coefficients: np.ndarray, by_person: bool = False) -> Totals:
-        totals = Totals.of(add(DERIVATIVES, coefficients=coefficients, by_person=by_person), len(coefficients))
+    def totals_at(coefficients: np.ndarray, by_person: bool = False) -> Totals:
+        request = DerivativesRequest(coefficients=coefficients, by_person=by_person)
+        totals = Totals.of(ask.total(DERIVATIVES, request), len(coefficients))
         losses.append(totals.loss / max(totals.rows, 1))
         return totals
 
-    start = at(np.zeros(len(design.terms)))
-    _require_enough(design, start, ridge)
-    information = np.diag(start.matrix)
+    at_zero = totals_at(np.zeros(len(design.terms)))
+    _require_enough(design, at_zero, ridge)
+    information = np.diag(at_zero.matrix)
     varies = information > 1e-20 * information.max()
     if not varies.any():
         raise RunError("No term varies within a site, so there is nothing to fit.")
-    where = "within a site, among those at risk" if design.family == "cox" else "among the rows that are used"
-    notes = [f"No estimate for {_named(design, ~varies)}: no variation {where}."] * (not varies.all())
+    notes = []
+    if not varies.all():
+        where = "within a site, among those at risk" if family.is_stratified else "among the rows that are used"
+        notes.append(f"No estimate for {_named(design, ~varies)}: no variation {where}.")
     varies &= ~is_reference
 
-    def report(problem: str, advice: str = _ADVICE) -> None:
+    def report(problem: str) -> None:
         if not ridge:
-            raise RunError(f"{problem} {advice}")
+            raise RunError(f"{problem} {_ADVICE}")
         notes.append(f"{problem} The ridge alone settles that.")
 
-    every = np.eye(len(varies))[:, varies] / np.sqrt(information[varies])
-    sizes, directions = np.linalg.eigh(every.T @ start.matrix @ every)
-    if (is_null := sizes < _COLLINEAR).any():
-        involved = np.linalg.norm((every @ directions[:, is_null]) * np.sqrt(information.clip(min=0))[:, None], axis=1)
-        involved *= [term.kind != "intercept" for term in design.terms]  # whose part depends on the centring
-        report(f"These terms are collinear, so that one follows from the others: {_named(design, involved > 1e-4)}.")
-    outcome = _minimise(
-        design, at, start, every @ directions[:, ~is_null], 0 * information, _NEARLY_FLAT if ridge else _FLAT
-    )
-    if outcome.runaway is not None:
-        reach = (
-            np.abs(outcome.runaway)
-            * np.sqrt(information.clip(min=0))
-            * [one.kind != "intercept" for one in design.terms]
-        )
+    is_slope = np.array([term.kind != "intercept" for term in design.terms])
+    scales = np.sqrt(information.clip(min=0)) * is_slope  # the intercept's part in a problem depends on the centring
+    basis = np.eye(len(varies))[:, varies] / np.sqrt(information[varies])
+    eigenvalues, directions = np.linalg.eigh(basis.T @ at_zero.matrix @ basis)
+    is_null = eigenvalues < _COLLINEAR
+    if is_null.any():
+        involved = np.linalg.norm(basis @ directions[:, is_null], axis=1) * scales > 1e-4
+        report(f"These terms are collinear, so that one follows from the others: {_named(design, involved)}.")
+
+    start = _start(design, at_zero, totals_at)
+    flat = _NEARLY_FLAT if ridge else _FLAT
+    end = _minimise(design, totals_at, start, at_zero, basis @ directions[:, ~is_null], np.zeros(len(varies)), flat)
+    if end.separation is not None:
+        parts = np.abs(end.separation) * scales
         report(
             "Separation: the outcome of some rows follows with certainty from "
-            f"{_named(design, reach > 0.05 * reach.max())}, so that an estimate is infinite."
+            f"{_named(design, parts > 0.05 * parts.max())}, so that an estimate is infinite."
         )
-    elif not outcome.has_converged:
-        report(f"The fit did not converge in {MAX_EXCHANGES} exchanges.")
+    elif not end.has_converged:
+        report(f"The fit did not converge in {MAX_ITERATIONS} iterations.")
 
-    penalty = ridge * np.array([term.kind != "intercept" for term in design.terms])
-    if ridge and not (outcome := _minimise(design, at, start, every, penalty)).has_converged:
-        raise RunError(f"The fit did not converge in {MAX_EXCHANGES} exchanges. Raise model.ridge.")
-    totals = outcome.totals
-    inverse = every @ np.linalg.inv(every.T @ (totals.matrix + np.diag(penalty)) @ every) @ every.T
-    covariance = inverse
-    if is_robust := totals.people < totals.rows:
-        covariance = inverse @ at(outcome.coefficients, by_person=True).matrix @ inverse
+    penalty = ridge * is_slope
+    if ridge:
+        end = _minimise(design, totals_at, start, at_zero, basis, penalty)
+        if not end.has_converged:
+            raise RunError(f"The fit did not converge in {MAX_ITERATIONS} iterations. Raise model.ridge.")
+
+    totals = end.totals
+    inverse = basis @ np.linalg.inv(basis.T @ (totals.matrix + np.diag(penalty)) @ basis) @ basis.T
+    is_robust = totals.people < totals.rows
+    if is_robust:
+        covariance = inverse @ totals_at(end.coefficients, by_person=True).matrix @ inverse
         covariance *= _small_sample_factor(design, totals, varies.sum())
-    elif design.family == "linear":
+    elif family.is_least_squares:
         covariance = inverse * 2 * totals.loss / max(totals.rows - varies.sum(), 1)
-    return Fit(outcome.coefficients, covariance, inverse, varies, totals, is_robust, notes, losses)
-
-
-def _small_sample_factor(design: Design, totals: Totals, terms: int) -> float:
-    """With few clusters the sandwich is too small. For Cox's model, the usual factor counts only the clusters."""
-    if totals.people >= _FEW_CLUSTERS:
-        return 1.0
-    factor = totals.people / max(totals.people - 1, 1)
-    return factor if design.family == "cox" else factor * (totals.rows - 1) / max(totals.rows - terms, 1)
+    else:
+        covariance = inverse
+    return Fit(end.coefficients, covariance, inverse, varies, totals, is_robust, notes, losses)
 
 
 def coefficient_rows(design: Design, fitted: Fit, ridge: float) -> list[dict[str, Any]]:
-    """Intervals are at 95%. A ridge shrinks the estimates, so a test against zero would not hold its level."""
+    """Return the rows of `coefficients.csv`, in the columns' own units and with 95% intervals."""
     matrix, shift = design.to_own_units()
     estimates = matrix @ fitted.coefficients + shift
     errors = np.sqrt(((matrix @ fitted.covariance) * matrix).sum(axis=1).clip(min=0))
-    has_dispersion = design.family == "linear" and not fitted.is_robust
-    law = stats.t(max(fitted.totals.rows - fitted.is_estimated.sum(), 1)) if has_dispersion else stats.norm()
-    reach = float(law.ppf(0.975))
+    has_estimated_variance = design.family.is_least_squares and not fitted.is_robust
+    distribution = stats.t(fitted.degrees_of_freedom) if has_estimated_variance else stats.norm()
+    quantile = float(distribution.ppf(0.975))
     rows = []
-    for term, estimate, error, is_estimated in zip(
-        design.terms, estimates.tolist(), errors.tolist(), fitted.is_estimated, strict=True
-    ):
-        row = {
-            "estimate": estimate,
-            "std_error": error,
-            "ci_low": estimate - reach * error,
-            "ci_high": estimate + reach * error,
-        }
-        p_value = None if ridge or not error else float(2 * law.sf(abs(estimate / error)))
-        rows += [{"term": term.name, **row, "p_value": p_value}] * bool(is_estimated)
+    for place in np.flatnonzero(fitted.is_estimated):
+        estimate, error = float(estimates[place]), float(errors[place])
+        # A ridge shrinks the estimates, so a test against zero would not hold its level.
+        p_value = None if ridge or not error else float(2 * distribution.sf(abs(estimate / error)))
+        rows.append(
+            {
+                "term": design.terms[place].name,
+                "estimate": estimate,
+                "std_error": error,
+                "ci_low": estimate - quantile * error,
+                "ci_high": estimate + quantile * error,
+                "p_value": p_value,
+            }
+        )
     return rows
 
 
-def _require_enough(design: Design, start: Totals, ridge: float) -> None:
-    fewer = "Rows that lack a value are left out: see data.features and model.missing_values."
-    if start.rows <= (0 if ridge else len(design.terms)):
-        raise RunError(f"{start.rows:,.0f} rows cannot settle {len(design.terms)} terms. {fewer}")
-    if design.family != "linear" and (not start.events or (design.family == "logistic" and start.events == start.rows)):
-        raise RunError(f"All {start.rows:,.0f} rows have the same outcome. See data.positive. {fewer}")
+def overdispersion_note(fitted: Fit) -> str | None:
+    """Return a warning if the outcome varies more than the standard errors assume. Robust errors allow for that."""
+    p_value = stats.chi2.sf(fitted.totals.pearson, fitted.degrees_of_freedom)
+    if fitted.is_robust or fitted.dispersion <= _HIGH_DISPERSION or p_value >= _SIGNIFICANT:
+        return None
+    return (
+        f"Overdispersion: the Pearson dispersion is {fitted.dispersion:.3g}, and the model assumes 1. So the standard "
+        "errors, intervals and p-values are too small. For quasi-likelihood standard errors, multiply them by "
+        f"{math.sqrt(fitted.dispersion):.3g}."
+    )
+
+
+def _require_enough(design: Design, totals: Totals, ridge: float) -> None:
+    """Refuse too few rows for the terms, and rows that all have the same outcome."""
+    family = design.family
+    advice = "Rows that lack a value are left out: see data.features and model.missing_values."
+    if totals.rows <= (0 if ridge else len(design.terms)):
+        raise RunError(f"{totals.rows:,.0f} rows cannot settle {len(design.terms)} terms. {advice}")
+    has_no_event = family.outcome_cells and not totals.events
+    has_one_class = design.encoding.classes and totals.events == totals.rows
+    if has_no_event or has_one_class:
+        key = "data.label_column" if family.task == "regression" else "data.positive"
+        raise RunError(f"All {totals.rows:,.0f} rows have the same outcome. See {key}. {advice}")
+
+
+def _start(design: Design, at_zero: Totals, totals_at: Callable[[np.ndarray], Totals]) -> _Point:
+    """Return the point at which the minimisation starts: zero, but for any intercept that the family gives."""
+    family = design.family
+    coefficients = np.zeros(len(design.terms))
+    if family.start is None:
+        return _Point(coefficients, at_zero)
+    # The intercept's gradient is the sum of the predictions less the sum of the labels.
+    mean_label = family.inverse_link(0.0) - at_zero.gradient[0] / at_zero.rows
+    coefficients[0] = family.start(mean_label)
+    return _Point(coefficients, totals_at(coefficients))
 
 
 def _minimise(
     design: Design,
-    at: Callable[[np.ndarray], Totals],
-    totals: Totals,
+    totals_at: Callable[[np.ndarray], Totals],
+    start: _Point,
+    at_zero: Totals,
     basis: np.ndarray,
     penalty: np.ndarray,
     flat: float = 0,
-) -> _Outcome:
-    """From zero, along the columns of `basis`. A step that raises the loss is halved."""
-    coefficients, first, step = np.zeros(len(penalty)), totals.matrix, None
-    for exchange in range(MAX_EXCHANGES):
+) -> _Point:
+    """Take Newton steps along the columns of `basis`. A step that raises the loss is halved."""
+    coefficients, totals = start.coefficients, start.totals
+    step = None
+    for iteration in range(MAX_ITERATIONS):
         if step is None:
-            gradient, hessian = totals.gradient + penalty * coefficients, totals.matrix + np.diag(penalty)
+            gradient = totals.gradient + penalty * coefficients
+            hessian = totals.matrix + np.diag(penalty)
             try:
                 step = -basis @ linalg.cho_solve(linalg.cho_factor(basis.T @ hessian @ basis), basis.T @ gradient)
-            except linalg.LinAlgError:  # no row is left that is in doubt
-                return _Outcome(coefficients, totals, coefficients, False)
-            promise, is_long = -gradient @ step, step @ first @ step > _LONG_STEP
-            if exchange if design.family == "linear" else promise < _CONVERGED and not is_long:
-                return _Outcome(coefficients + step, totals)
-            if design.family != "linear" and promise < flat and is_long:
-                return _Outcome(coefficients, totals, step, False)
-        trial = at(moved := coefficients + step)
-        before, after = totals.loss + penalty @ coefficients**2 / 2, trial.loss + penalty @ moved**2 / 2
+            except linalg.LinAlgError:  # every row is predicted with certainty
+                return _Point(coefficients, totals, separation=coefficients)
+            decrement = -gradient @ step
+            is_long = step @ at_zero.matrix @ step > _LONG_STEP
+            if design.family.is_least_squares:
+                if iteration:  # the first step is exact, and the second removes its rounding error
+                    return _Point(coefficients + step, totals, has_converged=True)
+            elif decrement < _CONVERGED and not is_long:
+                return _Point(coefficients + step, totals, has_converged=True)
+            elif decrement < flat and is_long:
+                return _Point(coefficients, totals, separation=step)
+        moved = coefficients + step
+        trial = totals_at(moved)
+        before = totals.loss + penalty @ coefficients**2 / 2
+        after = trial.loss + penalty @ moved**2 / 2
         if math.isfinite(after) and after <= before + 1e-11 * abs(before):
             coefficients, totals, step = moved, trial, None
         else:
             step = step / 2
-    return _Outcome(coefficients, totals, None, False)
+    return _Point(coefficients, totals)
+
+
+def _small_sample_factor(design: Design, totals: Totals, terms: int) -> float:
+    """Return the correction of a sandwich from few clusters. For Cox's model, the usual one counts only clusters."""
+    if totals.people >= _FEW_CLUSTERS:
+        return 1.0
+    factor = totals.people / max(totals.people - 1, 1)
+    return factor if design.family.is_stratified else factor * (totals.rows - 1) / max(totals.rows - terms, 1)
 
 
 def _named(design: Design, among: np.ndarray) -> str:
-    names = [term.name for term, is_among in zip(design.terms, among, strict=True) if is_among]
-    return ", ".join(names[:_MAX_NAMED]) + (f" and {len(names) - _MAX_NAMED:,} more" if len(names) > _MAX_NAMED else "")
+    return first_few([design.terms[place].name for place in np.flatnonzero(among)])

@@ -4,50 +4,29 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedjax_ssp.config import Config, flatten, given_keys, load_config, with_keys
+from fedjax_ssp.analysis.families import family_named
+from fedjax_ssp.config import Config, flatten, given_keys, keys_where, load_config, with_keys
 from fedjax_ssp.data.dataset import TOKEN_FORMS, Dataset
+from fedjax_ssp.disclosure.studies import DESCRIBE, EVALUATE, REGRESSION
 from fedjax_ssp.errors import Declined, InputError
-from fedjax_ssp.features import EXACT_KEYS, refuse_use
+from fedjax_ssp.features import refuse_use
 from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.setup.idle_data_keys import because, idle_data_keys, unread_keys
 from fedjax_ssp.setup.idle_keys import all_keys_but, refuse, refuse_keys
 
-# newton and evaluate list the keys that they take, so they refuse a new key of the schema until it is listed here.
-_TABLE = (
-    *("data.source", "data.input_feature", "data.columns", "data.device_column", "data.group_column"),
-    *("data.label_column", "data.time_column", "data.task", "data.positive", "data.accept_differences"),
-    *("data.features", "data.ignore_columns", "data.categories", "data.levels", "data.missing"),
-)
-_SITES = ("privacy.smallest_cell", "privacy.public", "runtime.sites", "runtime.min_sites", "runtime.timeout")
-_FITTING = (
-    *("seed", "data.test", "data.test_share", "data.standardise", "data.bins"),
-    *("data.devices", "data.partition", "data.alpha", "data.labels_per_device"),
-    *("method.name", "model.name", "model.ridge", "model.reference", "model.missing_values", *EXACT_KEYS),
-)
-# One config serves several commands, so these keys are passed over. docs/reference/idle-keys.md gives the reasons.
-_PASSED_OVER_BY_NEWTON = ("fleet.", "stop.time", "stop.updates", "eval.every", "checkpoint.", "runtime.", "compare.")
-_TEXTS_AND_IMAGES = (
-    *("data.text_column", "data.max_tokens", "data.max_test_windows", "data.tokenizer", "data.token_type"),
-    *("data.image_size", "data.pixels", "data.pool", "data.augment"),
-)
-READING = (
-    "label_column",
-    "group_column",
-    "missing",
-    "levels",
-    "columns",
-    "text_column",
-    "max_tokens",
-    "image_size",
-    "positive",
-    "time_column",
-)
+# The `[data]` keys with which `evaluate` reads new rows as the model's own were read.
+READING = tuple(key.removeprefix("data.") for key in keys_where(lambda key: key.kept_for_new_rows))
+
+
+def _accepted_by(analysis: str) -> list[str]:
+    """Return the keys that an analysis obeys, or passes over so that one config can serve several commands."""
+    return list(keys_where(lambda key: analysis in key.accepted_by))
 
 
 def for_newton(config: Config) -> Config:
     """Return the config of an exact fit, with its defaults filled in."""
-    refuse_use(config, "newton")
-    taken = [*_TABLE, *_SITES, *_FITTING, *_PASSED_OVER_BY_NEWTON]
+    refuse_use(config, REGRESSION.name)
+    taken = _accepted_by(REGRESSION.name)
     if config.data.validation_share == 0:
         taken.append("data.validation_share")
     if config.eval.keep == "auto":
@@ -58,28 +37,44 @@ def for_newton(config: Config) -> Config:
         raise Declined(f"model.name: newton fits a linear model, and no {config.model.name}")
     if config.runtime.engine not in ("simulator", "sites"):
         raise Declined("runtime.engine: newton runs on local files, or with serve")
-    has_bins = bool(config.data.bins)
+    has_bins = bool(config.data.bins)  # a scorecard's many terms need a ridge, and it must score every row
     wanted = {"model.name": "linear", "data.test_share": 0.0, "data.standardise": True, "data.validation_share": 0.0}
     wanted |= {"model.ridge": float(has_bins), "model.missing_values": "mark" if has_bins else "drop"}
-    return with_keys(
-        config, {key: value for key, value in wanted.items() if given.get(key) is None} | {"eval.keep": "last"}
-    )
+    defaults = {key: value for key, value in wanted.items() if given.get(key) is None}
+    return with_keys(config, defaults | _task_for_family(config) | {"eval.keep": "last"})
+
+
+def _task_for_family(config: Config) -> dict[str, str]:
+    """Return the `data.task` that `model.family` implies, and refuse the keys that contradict the family."""
+    if config.model.family is None:
+        return {}
+    family, keys = family_named(config.model.family), config.data
+    needs = f"model.family: {family.name} needs {family.outcome}"
+    if bool(keys.time_column) != (family.task == "survival"):
+        raise Declined(f"{needs}, but data.time_column is {'set' if keys.time_column else 'not set'}")
+    if keys.task not in ("auto", family.task):
+        raise Declined(f"{needs}, but data.task is {keys.task}")
+    if family.task != "regression":
+        return {}  # `data.task` would switch off the checks for misspelt classes
+    if keys.positive:
+        raise Declined(f"{needs}, but data.positive makes classes of the label")
+    return {"data.task": "regression"}  # or else a few whole numbers would be read as classes
 
 
 def refuse_unread(config: Config, data: Dataset) -> None:
-    """Refuse the keys that this table would not obey. Only an exact fit deals it out, or holds rows out."""
-    is_fit = config.method.name == "newton"
-    refuse_keys(config, idle_data_keys(config, data) if is_fit else unread_keys(config, data))
+    """Refuse the keys that would have no effect on this table. Only a regression partitions it or has a test split."""
+    refuse_keys(config, idle_data_keys(config, data) if config.is_exact_fit else unread_keys(config, data))
 
 
 def for_description(config: Config) -> Config:
     """Return a config without the keys of models and training, so that a site approves no more than is read."""
-    refuse_use(config, "describe")
-    read = ("data.", "privacy.smallest_cell", "privacy.public", "runtime.", "fleet.", "seed")
-    keys = {key: value for key, value in given_keys(config).items() if key.startswith(read)}
+    refuse_use(config, DESCRIBE.name)
+    accepted = _accepted_by(DESCRIBE.name)
+    keys = {key: value for key, value in given_keys(config).items() if key in accepted}
     if config.data.task == "next_token":
         raise InputError("data.task: describe is for the columns of a table, and not for texts")
-    refuse_keys(config, because("describe is for the columns of a table", *_TEXTS_AND_IMAGES))
+    for_texts_and_images = [key for key in flatten(config) if key.startswith("data.") and key not in accepted]
+    refuse_keys(config, because("describe is for the columns of a table", *for_texts_and_images))
     return load_config(None, keys | {"data.test": None, "data.bins": 0})
 
 
@@ -89,18 +84,18 @@ def for_validation(model: TrainedModel, overrides: Mapping[str, Any], source: Pa
     encoding, trained = model._encoding, model._config
     if encoding.form in TOKEN_FORMS:
         raise InputError("evaluate: this is a language model. A text is scored as the data.test of a run.")
-    if (encoding.classes and encoding.label_shape) or encoding.y_layout:
+    if (encoding.classes and encoding.label_shape) or encoding.labels.layout:
         raise InputError("evaluate: is for a model that gives each example one class, a quantity or a hazard")
-    task = "survival" if encoding.time_column else "classification" if encoding.classes else "regression"
+    task = "survival" if encoding.labels.time_column else "classification" if encoding.classes else "regression"
     keys = {f"data.{key}": getattr(trained.data, key) for key in READING} | {"data.task": task}
-    keys["data.features"] = [column.name for column in encoding.table or ()]
-    keys["data.categories"] = [column.name for column in encoding.table or () if column.categories]
+    keys["data.features"] = [column.name for column in encoding.tabular.columns or ()]
+    keys["data.categories"] = [column.name for column in encoding.tabular.columns or () if column.categories]
     keys |= {key: value for key, value in flatten(trained).items() if key.startswith("model.")}
     keys |= {"privacy.public": trained.privacy.public, "privacy.smallest_cell": trained.privacy.smallest_cell}
     keys |= {"model.start_from": None, "model.loss": None, "model.metrics": [], "model.reference": {}}
     as_trained = flatten(load_config(None, keys))
     config = load_config(None, keys | dict(overrides))
-    refuse_use(config, "evaluate")
+    refuse_use(config, EVALUATE.name)
     idle = all_keys_but(_taken_by_evaluate(model), "evaluate scores the model as it was saved, on the rows it is given")
     changed = [key for key, value in flatten(config).items() if value != as_trained[key]]
     refuse({key: idle[key] for key in changed if key in idle})
@@ -109,13 +104,14 @@ def for_validation(model: TrainedModel, overrides: Mapping[str, Any], source: Pa
 
 def _taken_by_evaluate(model: TrainedModel) -> list[str]:
     """Return the keys that may say how the new rows differ from the training data."""
-    encoding, taken = model._encoding, [*_SITES, "data.group_column"]
-    if encoding.table or encoding.text_column:
+    encoding = model._encoding
+    taken = [*_accepted_by(EVALUATE.name), "data.group_column"]
+    if encoding.tabular.columns or encoding.text.column:
         taken += ["data.label_column", "data.device_column", "data.columns", "data.ignore_columns", "data.missing"]
-    if encoding.table:
+    if encoding.tabular.columns:
         taken += ["data.levels", "data.accept_differences"]
-    if encoding.text_column:
+    if encoding.text.column:
         taken.append("data.text_column")
-    if encoding.time_column:
+    if encoding.labels.time_column:
         taken += ["data.time_column", "data.positive"]
     return taken

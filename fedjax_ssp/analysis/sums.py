@@ -1,85 +1,106 @@
 """The questions of a regression. Each answer is one array, of which only the sum over the sites is used."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
+from fedjax_ssp.analysis.ask import Request, SumQuestion
 from fedjax_ssp.analysis.design import Design, Sample
-from fedjax_ssp.analysis.likelihoods import FAMILIES
-from fedjax_ssp.data.survival import times_and_events
+from fedjax_ssp.analysis.families.family import dense
+from fedjax_ssp.disclosure import studies
 from fedjax_ssp.disclosure.regression import crosstab_counts, has_high_leverage, term_counts
 
-_COUNTS = 4
+_SCALARS = 5  # the fields of `Totals` before its gradient
 
 
-class Summed(NamedTuple):
-    name: str
-    ask: Callable[..., np.ndarray]  # (a site's sample, what comes with the question) -> its part of the sum
-    length: Callable[[Design], int]
+class DerivativesRequest(Request):
+    coefficients: np.ndarray
+    by_person: bool = False  # whether to send the middle of the sandwich for robust errors, in place of the Hessian
+
+    def require_terms(self, terms: int) -> None:
+        _require_shape(self.coefficients, terms)
 
 
-# (a question, what comes with it) -> the sum of the sites' answers
-Add = Callable[..., np.ndarray]
+class LeverageRequest(Request):
+    coefficients: np.ndarray
+    inverse: np.ndarray  # of the pooled Hessian
+
+    def require_terms(self, terms: int) -> None:
+        _require_shape(self.coefficients, terms)
+        _require_shape(self.inverse, terms, terms)
+
+
+def _require_shape(array: np.ndarray, *shape: int) -> None:
+    if array.shape != shape or array.dtype != np.float64:
+        raise ValueError("wrong shape")
 
 
 class Totals(NamedTuple):
+    """The answer to `DERIVATIVES`, summed over the sites."""
+
     rows: float
     people: float
     events: float
-    loss: float  # the negative log-likelihood, or half the sum of squares
+    loss: float
+    pearson: float
     gradient: np.ndarray
-    matrix: np.ndarray
+    matrix: np.ndarray  # the Hessian, or with `by_person` the middle of the sandwich
 
     @staticmethod
     def of(summed: np.ndarray, terms: int) -> "Totals":
-        counts, gradient, matrix = np.split(summed, [_COUNTS, _COUNTS + terms])
-        return Totals._make([*counts.tolist(), gradient, matrix.reshape(terms, terms)])
+        scalars, gradient, matrix = np.split(summed, [_SCALARS, _SCALARS + terms])
+        return Totals._make([*scalars.tolist(), gradient, matrix.reshape(terms, terms)])
 
 
-def length_of(terms: int) -> int:
-    return _COUNTS + terms + terms**2
-
-
-def _derivatives(sample: Sample, coefficients: np.ndarray, by_person: bool = False) -> np.ndarray:
-    """Return the fields of `Totals`. With `by_person`, the matrix is the sandwich's middle, and not the Hessian."""
-    y = sample.y
-    likelihood = FAMILIES[sample.family](sample.x, y, coefficients)
-    matrix: Any
-    if by_person:
-        persons = np.arange(len(y)) if sample.people is None else np.unique(sample.people, return_inverse=True)[1]
-        of_each = sparse.csr_array((np.ones(len(y)), (persons, np.arange(len(y)))), (len(y), len(y)))
-        gradients = of_each @ likelihood.row_gradients()
-        matrix = gradients.T @ gradients
-        matrix = matrix.toarray() if sparse.issparse(matrix) else matrix
-    else:
-        matrix = likelihood.hessian()
-    events = {"linear": 0, "logistic": y.sum(), "cox": times_and_events(y)[1].sum()}[sample.family]
-    people = len(y) if sample.people is None else len(np.unique(sample.people))
-    return np.concatenate([[len(y), people, events, likelihood.loss], likelihood.gradient(), matrix.ravel()])
-
-
-def _terms(sample: Sample) -> np.ndarray:
-    """Return the rows that lack a value, the counts of `term_counts`, and any of `crosstab_counts`."""
-    parts = [np.array([sample.incomplete]), term_counts(sample.x, sample.in_reference, sample.protected)]
-    if sample.is_crosstab:
-        parts.append(crosstab_counts(sample.x, sample.y, sample.protected))
-    return np.concatenate(parts)
+def derivatives_length(terms: int) -> int:
+    """Return the length of an answer to `DERIVATIVES`."""
+    return _SCALARS + terms + terms**2
 
 
 def crosstab_length(design: Design) -> int:
+    """Return how many numbers at the end of an answer to `TERMS` are the cross-tabulation."""
     return 2 * len(design.terms) + 1 if design.is_crosstab else 0
 
 
-def _leverage(sample: Sample, coefficients: np.ndarray, inverse: np.ndarray) -> np.ndarray:
-    likelihood = FAMILIES[sample.family](sample.x, sample.y, coefficients)
-    is_high = has_high_leverage(likelihood.leverages(inverse), likelihood.weighted_rows, inverse, sample.protected)
-    return np.array([float(is_high)])
+def _terms_length(design: Design) -> int:
+    return 1 + 3 * len(design.terms) + len(design.references) + crosstab_length(design)
 
 
-DERIVATIVES = Summed("derivatives", _derivatives, lambda design: length_of(len(design.terms)))
-TERMS = Summed(
-    "terms", _terms, lambda design: 1 + 3 * len(design.terms) + len(design.references) + crosstab_length(design)
+def _derivatives(sample: Sample, request: DerivativesRequest) -> np.ndarray:
+    """Return a site's part of `Totals`."""
+    family, rows = sample.family, len(sample.y)
+    likelihood = family.likelihood(sample.x, sample.y, request.coefficients)
+    if request.by_person:
+        persons = np.arange(rows) if sample.clusters is None else np.unique(sample.clusters, return_inverse=True)[1]
+        add_by_person = sparse.csr_array((np.ones(rows), (persons, np.arange(rows))), (rows, rows))
+        gradients = add_by_person @ likelihood.row_gradients()
+        matrix = dense(gradients.T @ gradients)
+    else:
+        matrix = likelihood.hessian()
+    people = rows if sample.clusters is None else len(np.unique(sample.clusters))
+    events = np.sum(family.outcome_cells(sample.y) == 1) if family.outcome_cells else 0
+    scalars = [rows, people, events, likelihood.loss, likelihood.pearson]
+    return np.concatenate([scalars, likelihood.gradient(), matrix.ravel()])
+
+
+def _terms(sample: Sample, request: Request) -> np.ndarray:
+    """Return the number of rows that lack a value, then `term_counts`, then any `crosstab_counts`."""
+    parts = [np.array([sample.incomplete]), term_counts(sample.x, sample.in_reference, sample.people)]
+    if sample.is_crosstab and sample.family.outcome_cells:
+        parts.append(crosstab_counts(sample.x, sample.family.outcome_cells(sample.y), sample.people))
+    return np.concatenate(parts)
+
+
+def _leverage(sample: Sample, request: LeverageRequest) -> np.ndarray:
+    """Return [1] if one of a site's people has too high a leverage, and otherwise [0]."""
+    likelihood = sample.family.likelihood(sample.x, sample.y, request.coefficients)
+    leverages = likelihood.leverages(request.inverse)
+    return np.array([float(has_high_leverage(leverages, likelihood.weighted_rows, request.inverse, sample.people))])
+
+
+DERIVATIVES = SumQuestion(
+    studies.DERIVATIVES, DerivativesRequest, _derivatives, lambda table: derivatives_length(len(table.design.terms))
 )
-LEVERAGE = Summed("leverage", _leverage, lambda design: 1)
+TERMS = SumQuestion(studies.TERMS, Request, _terms, lambda table: _terms_length(table.design))
+LEVERAGE = SumQuestion(studies.LEVERAGE, LeverageRequest, _leverage, lambda table: 1)

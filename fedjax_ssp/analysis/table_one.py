@@ -15,6 +15,17 @@ from fedjax_ssp.inputs.text import number_or_nan
 
 ALL = "all"
 UNNAMED = "(rare levels)"
+_ROWS_IN_REPR = 8
+
+
+class TableOne(list[dict[str, Any]]):
+    """The rows of `table1.csv`. It is a plain list, except that its `repr` shows only the first rows."""
+
+    def __repr__(self) -> str:
+        if len(self) <= _ROWS_IN_REPR:
+            return super().__repr__()
+        first = ",\n ".join(map(repr, self[:_ROWS_IN_REPR]))
+        return f"[{first},\n ... and {len(self) - _ROWS_IN_REPR:,} more rows]"
 
 
 class Cells(NamedTuple):
@@ -52,8 +63,9 @@ def entries(sites: Mapping[str, Description | None], smallest_cell: int) -> list
     return found
 
 
-def csv_rows(table: Sequence[Entry]) -> list[dict[str, Any]]:
-    rows = []
+def csv_rows(table: Sequence[Entry]) -> TableOne:
+    """Return the rows of `table1.csv`: for each site, a row for each column and one for each of its levels."""
+    rows = TableOne()
     for site in table[0].cells:
         for entry in table:
             blank: dict[str, Any] = {"site": site, "column": entry.column}

@@ -8,51 +8,79 @@ import numpy as np
 from pydantic import FiniteFloat, NonNegativeInt, TypeAdapter
 from scipy.special import log_softmax
 
+from fedjax_ssp.analysis.ask import Ask, SiteQuestion
+from fedjax_ssp.analysis.families import FAMILIES
 from fedjax_ssp.data.checks.copies import COPIES
 from fedjax_ssp.data.encoding import Encoding, pooled
 from fedjax_ssp.data.federated import stored
 from fedjax_ssp.data.tables.columns import UNSEEN, recoding
 from fedjax_ssp.data.tables.question import OwnRows
+from fedjax_ssp.disclosure import studies
 from fedjax_ssp.disclosure.cells import People
 from fedjax_ssp.disclosure.scores import ScoredRows, released_scores, with_capped_rows
 from fedjax_ssp.models.survival import cox_losses
 from fedjax_ssp.models.trained import TrainedModel
-from fedjax_ssp.question import Holder, Question
-from fedjax_ssp.report.formatting import VALIDATION_SCORES
+from fedjax_ssp.report.statistics_text import SCORE_NAMES
 from fedjax_ssp.scoring.concordance import concordant_pairs
 from fedjax_ssp.scoring.ranking import Ranking, spread_groups
 from fedjax_ssp.scoring.scored import Scored
 from fedjax_ssp.scoring.tally import Row
 
+# The entries of the scores that account for the rows that were not scored.
+ROW_COUNTS = ("rows_read", "rows_left_out")
+_MEANS = ("accuracy", "brier", *(name for family in FAMILIES.values() for name in family.row_scores))
+
 
 class Validation(NamedTuple):
-    scores: Row
+    """A model's scores."""
+
+    scores: Row  # of all the sites together
     sites: dict[str, Row]
-    curves: dict[str, Any]
+    curves: dict[str, Any]  # for the report
 
 
 class TestRows(NamedTuple):
-    """The rows that one holder scores."""
+    """The rows on which one site scores a model."""
 
     rows: OwnRows
-    left_out: Mapping[str, int] = {}  # the others that were read, by reason
-    smallest_cell: int = 1  # above 1 at a site
-    has_small_cell: bool = False  # among the study's other counts
+    left_out: Mapping[str, int] = {}  # the other rows that were read, by reason
+    smallest_cell: int = 1  # above 1 at a real site
+    has_small_cell: bool = False  # whether one of the study's other counts is a small cell
 
-    def labelled(self, encoding: Encoding) -> ScoredRows:
-        data = self.rows.data
-        y = encoding.encode_labels(data.train.y[self.rows.rows], data.label_numbers)
-        return ScoredRows(y, People(self.rows.ids, self.smallest_cell), encoding)
+    def labelled(self, model: TrainedModel) -> ScoredRows:
+        """Return the rows' labels as the model has them, with the people behind them."""
+        data, encoding = self.rows.data, model._encoding
+        y = encoding.encode_labels(data.train.y[self.rows.rows], data.labels.numbers)
+        return ScoredRows(y, People(self.rows.ids, self.smallest_cell), encoding, model._config.model.family)
 
 
-def _ask(holder: Holder, model: TrainedModel) -> Scored | None:
-    test: TestRows = holder.held_out
+def validate(ask: Ask[Any], model: TrainedModel) -> Validation:
+    """Return a model's scores at each site and pooled. If one machine has all the rows, the pooled ones are exact."""
+    by_site = _combined(ask.each(SCORE, model), model._encoding)
+    all_rows = ask.pooled(SCORE, model)
+    if all_rows is None:
+        return by_site
+    exact = _combined(all_rows, model._encoding)
+    if by_site.sites and model._family.is_stratified:  # only the people of one site are compared
+        exact.scores.pop("c_index", None)
+        exact.scores.update({name: by_site.scores[name] for name in ("c_index", "loss") if name in by_site.scores})
+    # The rows with no label are known only for all the sites together.
+    return exact._replace(sites={site: without(row, *ROW_COUNTS) for site, row in by_site.sites.items()})
+
+
+def without(row: Row, *names: str) -> Row:
+    return {name: value for name, value in row.items() if name not in names}
+
+
+def _score(test: TestRows, model: TrainedModel) -> Scored | None:
+    """Return one site's scores. At a real site, these are only the part that may leave."""
     if not len(test.rows.rows):
         return None
-    encoding, data, x = model._encoding, test.rows.data, test.rows.examples.x
-    rows = test.labelled(encoding)
+    encoding, data = model._encoding, test.rows.data
+    x = test.rows.examples.x
+    rows = test.labelled(model)
     outputs = model._outputs_of(stored(data, x, encoding), data.reader)
-    if encoding.time_column:
+    if encoding.labels.time_column:
         scored = _of_survival(outputs.ravel(), rows.y)
     elif encoding.classes:
         scored = _of_classes(outputs, rows, None if data.group_column == COPIES else test.rows.ids)
@@ -64,11 +92,11 @@ def _ask(holder: Holder, model: TrainedModel) -> Scored | None:
 
 def _filled_in(rows: OwnRows, x: np.ndarray, encoding: Encoding) -> dict[str, int]:
     """Count the values that the model reads as the column's mean, or as none of its categories."""
-    if not encoding.table:
+    if not encoding.tabular.columns:
         return {}
-    x = recoding(rows.data.columns or [], rows.data.spellings, encoding.table)(x)
+    x = recoding(rows.data.tabular.names or [], rows.data.tabular.spellings, encoding.tabular.columns)(x)
     counts = {}
-    for column, values in zip(encoding.table, x.T, strict=True):
+    for column, values in zip(encoding.tabular.columns, x.T, strict=True):
         is_lacking = np.isnan(values) | (values == UNSEEN) if column.categories else np.isnan(values)
         if is_lacking.any():
             counts[column.name] = int(is_lacking.sum())
@@ -82,14 +110,26 @@ def _of_survival(risks: np.ndarray, y: np.ndarray) -> Scored:
 
 
 def _of_quantities(outputs: np.ndarray, rows: ScoredRows) -> Scored:
-    targets, guesses = (array.reshape(len(rows.y), -1).astype(float) for array in (rows.y, outputs))
+    """Return the family's scores and R². The dominance rule caps an extreme label and its errors."""
+    family = rows.family
+    targets = rows.y.reshape(len(rows.y), -1).astype(float)
+    family.require_valid(targets)
+    predictions = family.inverse_link(outputs.reshape(len(rows.y), -1).astype(float))
     is_outlier = rows.outliers()
-    errors = with_capped_rows((guesses - targets) ** 2, is_outlier).mean(axis=0)
+    means = {
+        name: with_capped_rows(score(targets, predictions), is_outlier).mean(axis=0)
+        for name, score in family.row_scores.items()
+    }
     targets = with_capped_rows(targets, is_outlier)
     variances = targets.var(axis=0)
-    scores = {"r2": float(np.mean(1 - errors / variances)) if variances.all() else None, "loss": float(errors.mean())}
+    scores = {"r2": float(np.mean(1 - _squared_error(means) / variances)) if variances.all() else None}
+    scores |= {name: float(mean.mean()) for name, mean in means.items()}
     weights = (float(targets.mean()), float(variances.mean()))
     return Scored(len(targets), scores, weights=weights, is_capped=bool(is_outlier.any()))
+
+
+def _squared_error(scores: Mapping[str, Any]) -> Any:
+    return scores.get("squared_error", scores["loss"])
 
 
 def _of_classes(outputs: np.ndarray, rows: ScoredRows, ids: np.ndarray | None) -> Scored:
@@ -116,7 +156,7 @@ def _of_classes(outputs: np.ndarray, rows: ScoredRows, ids: np.ndarray | None) -
 
 
 def _variance_by_person(ranking: Ranking, log_odds: np.ndarray, is_positive: np.ndarray, ids: np.ndarray) -> float:
-    """DeLong's, with each person's rows as one (Obuchowski, Biometrics 1997)."""
+    """Return DeLong's variance of the AUC, with each person's rows as one cluster (Obuchowski, Biometrics 1997)."""
     places, (negatives, positives) = np.searchsorted(ranking.log_odds, log_odds), ranking.placements()
     influence = np.where(is_positive, positives[places], negatives[places]) - ranking.auc()
     influence /= np.where(is_positive, is_positive.sum(), (~is_positive).sum())
@@ -124,7 +164,9 @@ def _variance_by_person(ranking: Ranking, log_odds: np.ndarray, is_positive: np.
     return float(of_each @ of_each * len(of_each) / max(len(of_each) - 1, 1))
 
 
-def _read(sent: Any, encoding: Encoding) -> Scored | None:
+def _read(sent: Any, model: TrainedModel) -> Scored:
+    """Return the scores that a real site has sent, after checking that this model could have them."""
+    encoding = model._encoding
     counts = dict[str, NonNegativeInt]
     shapes = {"examples": int, "scores": dict[str, FiniteFloat | None], "weights": tuple[FiniteFloat, ...]}
     shapes |= {"left_out": counts, "filled_in": counts, "is_rounded": bool, "is_capped": bool, "is_withheld": bool}
@@ -133,48 +175,51 @@ def _read(sent: Any, encoding: Encoding) -> Scored | None:
     if scored.is_withheld or len(encoding.classes or ()) > 2:
         weights = 0
     else:
-        weights = 1 if encoding.classes or encoding.time_column else 2
+        weights = 1 if encoding.classes or encoding.labels.time_column else 2
     is_sound = (
         0 < scored.examples < 2**40
-        and {"loss"} <= scored.scores.keys() <= {*VALIDATION_SCORES, "auc_low", "auc_high"}
+        and {"loss"} <= scored.scores.keys() <= {*SCORE_NAMES, "auc_low", "auc_high"}
         and len(scored.weights) == weights
         and np.isfinite(scored.groups).all()
         and (scored.groups[:, 2] > 0).all()
     )
-    return scored if is_sound else None
+    if not is_sound:
+        raise ValueError("this model cannot have these scores")
+    return scored
 
 
-def _combine(answers: Mapping[str, Scored | None], encoding: Encoding) -> Validation:
-    """Of several sites, the AUC comes from their groups, and the C-index from the pairs within each."""
+def _combined(answers: Mapping[str, Scored | None], encoding: Encoding) -> Validation:
+    """Pool the sites' scores. The AUC comes from their risk groups, and the C-index from the pairs within each site."""
     sites = {
         site: _row_of([scored]) | scored.scores if scored else {"examples": None} for site, scored in answers.items()
     }
-    every = [scored for scored in answers.values() if scored]
-    whole = [scored for scored in every if not scored.is_withheld]
-    scores, curves = _row_of(every), {}
-    for name in ("accuracy", "brier", "loss"):
-        scores |= _mean(name, every, [scored.examples for scored in every])
-    if whole and encoding.time_column:
-        scores |= _mean("c_index", whole, [scored.weights[0] for scored in whole])
-    elif whole and not encoding.classes:
-        sizes = np.array([scored.examples for scored in whole])
-        if (variance := float(pooled(np.array([scored.weights for scored in whole]), sizes)[1])) > 0:
-            scores["r2"] = 1 - scores["loss"] / variance
-    elif whole:
-        log_odds, labels, rows, _ = spread_groups(np.concatenate([scored.groups for scored in whole])).T
+    answered = [scored for scored in answers.values() if scored]
+    complete = [scored for scored in answered if not scored.is_withheld]
+    sizes = np.array([scored.examples for scored in complete])
+    scores = _row_of(answered)
+    curves = {}
+    for name in _MEANS:
+        scores |= _mean(name, answered, [scored.examples for scored in answered])
+    if complete and encoding.labels.time_column:
+        scores |= _mean("c_index", complete, [scored.weights[0] for scored in complete])
+    elif complete and not encoding.classes:
+        if (variance := float(pooled(np.array([scored.weights for scored in complete]), sizes)[1])) > 0:
+            scores["r2"] = 1 - _squared_error(scores) / variance
+    elif complete:
+        log_odds, labels, rows, _ = spread_groups(np.concatenate([scored.groups for scored in complete])).T
         if {*labels} == {0, 1}:
             ranking = Ranking.of(log_odds, labels == 1, rows)
-            design_effect = np.average([one.weights[0] for one in whole], weights=[one.examples for one in whole])
+            design_effect = np.average([scored.weights[0] for scored in complete], weights=sizes)
             scores |= {"auc": ranking.auc(), **ranking.auc_interval(float(design_effect)), "pr_auc": ranking.pr_auc()}
             curves = ranking.curves(encoding.positive_class)
-    if len(whole) == 1:  # whose own are exact
-        scores |= {name: score for name, score in whole[0].scores.items() if name not in ("accuracy", "loss")}
+    if len(complete) == 1:  # that site's own scores are exact
+        scores |= {name: score for name, score in complete[0].scores.items() if name not in ("accuracy", "loss")}
     if curves:
         curves["roc"]["auc"] = scores["auc"]
     lacks_scores = [site for site, scored in answers.items() if not scored or _lacks_scores(scored)]
     if lacks_scores:
         scores["sites_without_scores"] = lacks_scores
-        scores["scored_examples"] = sum(scored.examples for scored in every if not _lacks_scores(scored))
+        scores["scored_examples"] = sum(scored.examples for scored in answered if not _lacks_scores(scored))
     return Validation(scores, sites, curves)
 
 
@@ -183,7 +228,7 @@ def _lacks_scores(scored: Scored) -> bool:
 
 
 def _row_of(parts: list[Scored]) -> Row:
-    """Account for every row that was read."""
+    """Return the entries that account for every row that was read."""
     left_out, filled_in = Counter[str](), Counter[str]()
     for scored in parts:
         left_out.update(scored.left_out)
@@ -199,9 +244,10 @@ def _row_of(parts: list[Scored]) -> Row:
 
 
 def _mean(name: str, parts: list[Scored], weights: list[Any]) -> Row:
+    """Return the weighted mean of a score over the sites that have it, or no entry if none has."""
     pairs = [(scored.scores.get(name), weight) for scored, weight in zip(parts, weights, strict=True)]
     known = np.array([pair for pair in pairs if pair[0] is not None and pair[1] > 0])
     return {name: float(np.average(known[:, 0], weights=known[:, 1]))} if len(known) else {}
 
 
-VALIDATION = Question("score", _ask, _combine, _read)
+SCORE = SiteQuestion(studies.SCORE, _score, _read)

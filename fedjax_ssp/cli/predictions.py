@@ -12,7 +12,7 @@ from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.dataset import TOKEN_FORMS, checked_inputs
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.sources.images import decoding
-from fedjax_ssp.data.sources.load import read_arrays
+from fedjax_ssp.data.sources.npz import read_arrays
 from fedjax_ssp.data.tables.formats import Table, read_table
 from fedjax_ssp.data.tables.translating import translated
 from fedjax_ssp.data.tables.translation import Translation
@@ -39,13 +39,13 @@ def predict_file(
         if keep:
             raise InputError(f"--keep: needs a table, and {path} is none")
         x, kept = read_arrays(path, ["x"])["x"], []
-        x = x if x.dtype.kind == "U" or encoding.table else checked_inputs(str(path), "x", x)
+        x = x if x.dtype.kind == "U" or encoding.tabular.columns else checked_inputs(str(path), "x", x)
     elif suffix_of(path) in (*TABLE_SUFFIXES, ".test"):
         rows = _read_rows(path, encoding, keys, keep, model._translation)
         x = (
-            translated(model._translation, rows, encoding.missing)
-            if encoding.table or encoding.text_column
-            else _numbers(rows, encoding.columns)
+            translated(model._translation, rows, encoding.tabular.missing)
+            if encoding.tabular.columns or encoding.text.column
+            else _numbers(rows, encoding.tabular.names)
         )
         kept = [(name, rows.cells[column_name(name)].tolist()) for name in keep]
     else:
@@ -54,7 +54,7 @@ def predict_file(
         outputs = model.outputs(x)
     except InputError as error:
         raise error if str(error).startswith(str(path)) else InputError(f"{path}: {error}") from None
-    cells = np.hstack([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(encoding.decode(outputs))]).T
+    cells = np.hstack([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(model._predictions(outputs))]).T
     columns = kept + [("prediction" if len(cells) == 1 else f"prediction_{at}", one) for at, one in enumerate(cells)]
     if probabilities:
         if (chances := encoding.probabilities(outputs)) is None or chances.ndim != 2:
@@ -67,8 +67,8 @@ def _read_rows(
     path: Path, encoding: Encoding, keys: DataConfig, keep: Sequence[str], translation: Translation
 ) -> Table:
     """A file with no header has the columns of the training data, with or without the label."""
-    features = encoding.columns or ([encoding.text_column] if encoding.text_column else [])
-    header = encoding.header or []
+    features = encoding.tabular.names or ([encoding.text.column] if encoding.text.column else [])
+    header = encoding.tabular.header or []
     headers = [header, [name for name in header if name != column_name(keys.label_column)]] if header else []
     rows = read_table(
         path, [*translation.at_site(features), *map(column_name, keep)], headers=headers, keeps_empty_rows=True

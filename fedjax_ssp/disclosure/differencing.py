@@ -46,17 +46,17 @@ class Footprint(NamedTuple):
 
 def footprint_of(data: Dataset, groups: Sequence[np.ndarray], label: str, secret: bytes) -> Footprint:
     """Return the footprint of a study that sums each column over each of the `groups`, which are places of rows."""
-    assert data.row_identities is not None
+    assert data.tabular.row_identities is not None
     key = int.from_bytes(hmac.digest(secret, b"differencing", "sha256")[:8])
-    rows = scrambled(key, data.row_identities, occurrence_numbers(data.row_identities))
+    rows = scrambled(key, data.tabular.row_identities, occurrence_numbers(data.tabular.row_identities))
     people = rows if data.train.group is None else scrambled(key, data.train.group)
 
     hashes, has_value = {}, {}
-    for name, values in zip(data.columns or (), data.train.x.T, strict=True):
+    for name, values in zip(data.tabular.names or (), data.train.x.T, strict=True):
         has_value[name] = ~np.isnan(values)
         given = values[has_value[name]]
-        if name in data.categories:
-            hashes[name] = hashes_of(level.encode() for level in data.categories[name])[given.astype(int)]
+        if name in data.tabular.categories:
+            hashes[name] = hashes_of(level.encode() for level in data.tabular.categories[name])[given.astype(int)]
         else:
             hashes[name] = number_bits(given)
     if label not in hashes:

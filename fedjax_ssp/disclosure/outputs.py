@@ -38,7 +38,7 @@ _WITH_BINS = Condition("with `data.bins`", lambda config: bool(config.data.bins)
 _WITH_TIMES = Condition("with `data.time_column`", lambda config: bool(config.data.time_column))
 _WITH_TEST_ROWS = Condition(
     "in `newton` only with `data.test_share`",
-    lambda config: config.method.name != "newton" or bool(config.data.test_share),
+    lambda config: not config.is_exact_fit or bool(config.data.test_share),
 )
 
 _SCORE_RULE = (

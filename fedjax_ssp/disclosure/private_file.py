@@ -45,7 +45,9 @@ class PrivateSiteFile(SiteFile):
         super().__init__(config, path, 0, secret, consent)
         data = self._data
         declared.require_for(data, self._standardise)
-        if data.alphabet or (data.train.x.dtype.kind in "iu" and not (self._encoding.pixels or data.vocabulary)):
+        if data.text.alphabet or (
+            data.train.x.dtype.kind in "iu" and not (self._encoding.images.pixels or data.text.vocabulary)
+        ):
             raise Declined("privacy.level: the codes or characters in these examples would have to be read from them")
         self._public_labels = self._declared_labels()
         group = data.train.group
@@ -58,7 +60,9 @@ class PrivateSiteFile(SiteFile):
         pixels = x.dtype == np.uint8 and has_an_images_shape(x.shape[1:]) if keys.pixels is None else keys.pixels
         blank = Examples(np.zeros_like(x), np.zeros(data.train.y[:1].shape, int))
         alone = keys.model_copy(update={"positive": [], "class_weights": None, "pixels": pixels})
-        return find_encoding(replace(data, train=blank, test=None, label_numbers={}), alone, self._own_loss)
+        return find_encoding(
+            replace(data, train=blank, test=None, labels=replace(data.labels, numbers={})), alone, self._own_loss
+        )
 
     def _split(self, device: int) -> Split:
         split = split_by_lot(self._data, self._keys, hmac.digest(self._secret, b"held out", "sha256"))
@@ -94,9 +98,9 @@ class PrivateSiteFile(SiteFile):
 
     def _summarise(self) -> Summary:
         data, encoding, labels = self._data, self._encoding, self._public_labels
-        training, columns = self.disclosed_size, data.columns or []
+        training, columns = self.disclosed_size, data.tabular.names or []
         table = TableSummary(
-            columns, training, [training] * len(columns), self._declared.categories, None, data.left_out
+            columns, training, [training] * len(columns), self._declared.categories, None, data.tabular.left_out
         )
         numbers = {label: number_or_nan(label) for label in labels or () if isinstance(label, str)}
         scales_targets = self._standardise and labels is None and not self._own_loss
@@ -106,20 +110,20 @@ class PrivateSiteFile(SiteFile):
             training_examples=training,
             evaluated_examples=self._people - training,
             test_is_held_out=data.test is None,
-            columns=data.columns,
+            columns=data.tabular.names,
             alphabet=None,
             input_shape=encoding.input_shape,
             label_shape=encoding.label_shape,
-            pixels=encoding.pixels,
-            tokens=data.vocabulary,
+            pixels=encoding.images.pixels,
+            tokens=data.text.vocabulary,
             labels=labels,
             label_numbers=numbers if all(map(math.isfinite, numbers.values())) else {},
             mean_and_variance=None,
             target_mean_and_variance=self._declared.target_moments() if scales_targets else None,
             table=table if data.is_table else None,
             label_counts=None,
-            text_column=data.text_column,
-            vocabulary=data.vocabulary,
+            text_column=data.text.column,
+            vocabulary=data.text.vocabulary,
             group_column=data.group_column,
             form=data.form,
         )

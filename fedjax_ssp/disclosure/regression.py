@@ -44,7 +44,7 @@ def unnamed_level_refusal(column: str) -> str:
 
 def rare_levels(table: SiteTable, only_text: bool = False) -> list[str]:
     """Return the levels that 1 to K - 1 of a site's people have, as `column = level`."""
-    columns = table.data.categories if only_text else table.columns
+    columns = table.data.tabular.categories if only_text else table.columns
     return [printable(f"{column} = {level}") for column in columns for level in table.rare_levels(column)]
 
 
@@ -53,7 +53,7 @@ def rare_levels_concern(levels: Sequence[str], config: Config) -> str | None:
     if not levels:
         return None
     return (
-        f"Fewer than {config.privacy.smallest_cell} of your people have {_some(levels)}. "
+        f"Fewer than {config.privacy.smallest_cell} of your people have {first_few(levels)}. "
         "The sums that fit the model could show the coordinator those people's other values and their outcomes."
     )
 
@@ -88,19 +88,19 @@ def read_term_counts(
     return differing, (differing > 0) | (squares > 0), references.round()
 
 
-def crosstab_counts(x: Any, y: np.ndarray, people: People) -> np.ndarray:
-    """Return a site's part of the table of outcome by level, for a logistic regression on one column.
+def crosstab_counts(x: Any, outcomes: np.ndarray, people: People) -> np.ndarray:
+    """Return a site's part of the table of outcome by level, for a regression on one column.
 
-    The estimates and errors of such a model spell that table out. No count is above K. The last number is 1 if the
-    column is a quantity, which makes no such table.
+    The estimates and standard errors of such a model give that table away. `outcomes` are the family's
+    `outcome_cells`. No count is above K. The last number is 1 if the column is a quantity, which makes no such table.
     """
     terms = x[:, 1:].toarray() if sparse.issparse(x) else x[:, 1:]
     counts = np.zeros(2 * x.shape[1] + 1)
     if terms.shape[1] == 1 and len(np.unique(terms)) > 2:
         counts[-1] = 1
-    elif len(y):
+    elif len(outcomes):
         levels = (terms > 0) @ np.arange(1, x.shape[1])  # a number is centred, so its two values have two signs
-        found = people.count_each(2 * levels + y.astype(int))
+        found = people.count_each(np.where(outcomes < 0, -1, 2 * levels + outcomes.astype(int)))
         counts[: len(found)] = found.clip(max=people.smallest_cell)
     return counts
 
@@ -121,7 +121,7 @@ def rare_terms_refusal(names: Sequence[str], people: np.ndarray, smallest_cell: 
     if not rare:
         return None
     return (
-        f"privacy.smallest_cell: over all the sites, fewer than {smallest_cell} people stand behind {_some(rare)}. "
+        f"privacy.smallest_cell: over all the sites, fewer than {smallest_cell} people stand behind {first_few(rare)}. "
         "The estimates would reveal their values. Leave the column out with data.features, or merge the level with "
         "another at the sites."
     )
@@ -172,6 +172,7 @@ def _commonest_and_others(x: Any, term: int) -> tuple[float, np.ndarray]:
     return middle, np.flatnonzero(values != middle)
 
 
-def _some(names: Sequence[str]) -> str:
+def first_few(names: Sequence[str]) -> str:
+    """Return a list of names for a message, cut short if it is long."""
     shown = ", ".join(names[:_MAX_NAMED])
     return f"{shown} and {len(names) - _MAX_NAMED:,} more" if len(names) > _MAX_NAMED else shown

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.checks.copies import COPIES
-from fedjax_ssp.data.dataset import Dataset
+from fedjax_ssp.data.dataset import MAX_SITES, Dataset
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.tables.consent import FEWEST_PEOPLE, Consent
 from fedjax_ssp.data.tables.public_schema import listed_in
@@ -18,8 +18,6 @@ from fedjax_ssp.disclosure.regression import rare_levels, unnamed_level_refusal
 from fedjax_ssp.disclosure.site_file import rare_label_refusal, unnameable_labels
 from fedjax_ssp.disclosure.tables import SiteTable
 
-# More devices than this are users, and no sites.
-_MAX_SITES = 64
 _MAX_LOGGED = 10
 _log = logging.getLogger(__name__)
 
@@ -27,7 +25,7 @@ _log = logging.getLogger(__name__)
 def sites_in(data: Dataset) -> dict[str, OwnRows]:
     """Return the rows of each site that a table names, or nothing if its devices could not be real sites."""
     names = data.device_names() or []
-    if not data.is_table or len(names) > _MAX_SITES:
+    if not data.is_table or len(names) > MAX_SITES:
         return {}
     return {name: OwnRows(data, np.flatnonzero(data.train.device == name)) for name in names}
 
@@ -41,8 +39,8 @@ def refusals_to_start(sites: Mapping[str, OwnRows], config: Config, encoding: En
     if config.privacy.level == "example":  # nothing is then decided by the rows
         return []
     refusals = []
-    for column in next(iter(sites.values())).data.unread_ids if sites else ():
-        outcome = "refuse the fit" if config.method.name == "newton" else f"take {column} for its people"
+    for column in next(iter(sites.values())).data.tabular.unread_ids if sites else ():
+        outcome = "refuse the fit" if config.is_exact_fit else f"take {column} for its people"
         refusals.append(f"A site would {outcome}, until it joins with --group-column {column} or --group-column none.")
     smallest_cell = smallest_cell_at_sites(config)
     listed = listed_in(config) if encoding else {}
@@ -55,8 +53,8 @@ def refusals_to_start(sites: Mapping[str, OwnRows], config: Config, encoding: En
             refusals.append(f"Site {site!r} would refuse: {rare_label_refusal(config)}")
         if own.ids is not None and data.group_column != COPIES:
             continue
-        for place, column in enumerate(data.columns or ()):
-            is_checked = column in data.categories and column not in listed
+        for place, column in enumerate(data.tabular.names or ()):
+            is_checked = column in data.tabular.categories and column not in listed
             if is_checked and Consent().could_be_ids(column, data.train.x[own.rows, place]):
                 refusals.append(
                     f"Site {site!r} would refuse: the column {column} has so many values that they could be people's "
@@ -68,7 +66,7 @@ def refusals_to_start(sites: Mapping[str, OwnRows], config: Config, encoding: En
 def findings_on_levels(tables: Mapping[str, SiteTable], config: Config) -> list[str]:
     """Return what rare levels would mean for a regression."""
     findings = []
-    for column in next(iter(tables.values())).data.categories:
+    for column in next(iter(tables.values())).data.tabular.categories:
         named = [level for table in tables.values() for level in table.named_levels(column)]
         if any(not is_among(level, named) for table in tables.values() for level in table.rare_levels(column)):
             findings.append(f"The fit would stop. {unnamed_level_refusal(column)}")

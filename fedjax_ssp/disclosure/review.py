@@ -33,7 +33,7 @@ def review_whole_table(data: Dataset, config: Config, history: History, secret: 
 def review_file(file: SiteFile, config: Config, history: History, secret: bytes) -> Review:
     """Review a regression or a training run."""
     review = _review(file.table.data, file.groups(), config, history, secret)
-    if config.method.name != "newton":
+    if not config.is_exact_fit:
         return review
     # A rare numeric code is mostly rare at all the sites, and the fit is then refused before any derivative is asked
     # for. So it stops only the derivatives, and nobody waits for an approval that would lead nowhere.

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedjax_ssp.analysis.families import Family, family_of
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.data.survival import times_and_events
 from fedjax_ssp.disclosure.cells import People, group_starts, rounded, rounded_parts, rounding_step
 from fedjax_ssp.disclosure.means import capped, decimals_for, rounded_mean_and_sd
 from fedjax_ssp.models.objective import Measured, Objective, counted_labels
@@ -24,29 +24,36 @@ class ScoredRows(NamedTuple):
     y: np.ndarray  # as the model's encoding has them
     people: People
     encoding: Encoding
+    family_name: str | None = None  # `model.family`
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.encoding, self.family_name)
 
     @property
     def are_too_few(self) -> bool:
+        """Whether the rows are those of fewer than K people."""
         return self.people.total(len(self.y)) < self.people.smallest_cell
 
     @property
     def has_small_class(self) -> bool:
-        """Whether 1 to K - 1 people have one of the classes, or have the event, or lack it."""
-        if self.encoding.time_column:
-            outcomes = times_and_events(self.y)[1].astype(int)
-        elif self.encoding.classes:
-            outcomes = self.y
-        else:
-            return False
-        return bool(self.people.is_small(self.people.count_each(outcomes)).any())
+        """Whether 1 to K - 1 people are in one cell of the outcome: they have one class, or the event, or lack it."""
+        cells_of = self.family.outcome_cells
+        return cells_of is not None and bool(self.people.is_small(self.people.count_each(cells_of(self.y))).any())
 
     @property
     def has_two_sides(self) -> bool:
-        return bool(self.encoding.time_column) or len(self.encoding.classes or ()) == 2
+        """Whether the outcome is an event or one of two classes."""
+        return self.family.outcome_cells is not None and len(self.encoding.classes or ()) in (0, 2)
 
     def outliers(self) -> np.ndarray:
         """Return the rows whose quantity the dominance rule caps."""
-        if self.encoding.classes or self.encoding.time_column or self.encoding.y_layout or self.y[0].size > 100:
+        if (
+            self.encoding.classes
+            or self.encoding.labels.time_column
+            or self.encoding.labels.layout
+            or self.y[0].size > 100
+        ):
             return np.zeros(len(self.y), bool)
         targets = self.y.reshape(len(self.y), -1).astype(float)
         return np.any([capped(values, self.people) != values for values in targets.T], axis=0)
@@ -111,7 +118,7 @@ def released_scores(exact: Scored, rows: ScoredRows, has_small_cell: bool) -> Sc
         scores, weights = {name: scores[name] for name in kept if name in scores}, ()
     elif len(exact.groups):
         groups = risk_groups(exact.groups[:, 0], exact.groups[:, 1] == 1, people, rounding)
-    elif not (rows.encoding.classes or rows.encoding.time_column):
+    elif not (rows.encoding.classes or rows.encoding.labels.time_column):
         weights = (_rounded_mean(weights[0], weights[1], rows), weights[1])
     if rounding > 1:  # all the digits of a fraction would give its denominator away
         scores = {name: _rounded_score(name, score, exact.examples, rounding) for name, score in scores.items()}
@@ -244,7 +251,7 @@ def _rounded_mean(mean: float, variance: float, rows: ScoredRows) -> float:
 
 
 def _rounded_score(name: str, score: Any, examples: int, rounding: int) -> float | None:
-    if score is None or name == "loss":
+    if score is None or name in ("loss", "squared_error"):  # neither is a fraction of a count
         return score
     if name == "accuracy":
         released = rounded(examples, rounding)

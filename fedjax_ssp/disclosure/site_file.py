@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from fedjax_ssp.analysis.families import family_of
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.dataset import Examples
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.own_file import Encoded, OwnFile
-from fedjax_ssp.data.survival import LifeTable, times_and_events
+from fedjax_ssp.data.survival import LifeTable
 from fedjax_ssp.data.tables.columns import TableSummary
 from fedjax_ssp.data.tables.config_lines import config_line
 from fedjax_ssp.data.tables.consent import FEWEST_PEOPLE, Consent
@@ -53,7 +54,7 @@ class SiteFile(OwnFile):
 
     def groups(self) -> list[np.ndarray]:
         """Return each set of rows over which the study sends sums."""
-        if self._config.method.name == "newton" and self._config.model.missing_values == "drop":
+        if self._config.is_exact_fit and self._config.model.missing_values == "drop":
             return [self._rows, self._rows[self.table.is_complete()], self._held]
         return [self._rows, self._held, self._validation_rows]
 
@@ -72,11 +73,11 @@ class SiteFile(OwnFile):
 
     def _has_small_cell(self) -> bool:
         everyone = People(self._data.train.group, self.smallest_cell)
-        if any(map(everyone.could_be_few, [self._data.unlabelled, *self._data.lines_left_out.values()])):
+        if any(map(everyone.could_be_few, [self._data.unlabelled, *self._data.text.lines_left_out.values()])):
             return True
         if self.is_table and self.table.has_small_cell():
             return True
-        outcomes = outcomes_of(self._data.train.y, self._encoding, self._keys.positive)
+        outcomes = _outcome_cells(self._data.train.y, self._encoding, self._config)
         parts = self.groups()
         if self.is_table:
             parts.append(self._rows[~self.table.is_complete()])
@@ -102,7 +103,7 @@ class SiteFile(OwnFile):
             column: {code: level for code, level in levels.items() if is_among(level, named.get(column, ()))}
             for column, levels in (summary.value_labels or {}).items()
         }
-        left_out = {reason: rounded(lines, rounding) for reason, lines in self._data.lines_left_out.items()}
+        left_out = {reason: rounded(lines, rounding) for reason, lines in self._data.text.lines_left_out.items()}
         return summary._replace(
             examples=rounded(summary.examples, rounding),
             evaluated_examples=rounded(summary.evaluated_examples, rounding),
@@ -146,7 +147,7 @@ class SiteFile(OwnFile):
 
     def _alphabet(self) -> str | None:
         """Return the characters that are in K examples or more."""
-        alphabet = self._data.alphabet
+        alphabet = self._data.text.alphabet
         if alphabet is None:
             return None
         ordered = np.sort(self._data.train.x, axis=1)
@@ -183,12 +184,14 @@ class SiteFile(OwnFile):
         return ~np.isin(part.y, unknown).any(axis=tuple(range(1, part.y.ndim)), keepdims=True).ravel()
 
 
-def outcomes_of(y: np.ndarray, encoding: Encoding, positive: list[str]) -> np.ndarray | None:
-    """Return a number for each row's class or event, or None for quantities and tokens."""
-    if encoding.time_column:
-        return times_and_events(y)[1].astype(int)
-    if not encoding.classes or encoding.label_shape:
+def _outcome_cells(y: np.ndarray, encoding: Encoding, config: Config) -> np.ndarray | None:
+    """Return each row's cell of the outcome: its class, or whether it has an event. None if there are no cells."""
+    if not encoding.classes:
+        cells_of = family_of(encoding, config.model.family).outcome_cells
+        return cells_of(y) if cells_of else None
+    if encoding.label_shape:
         return None
+    positive = config.data.positive
     labels, places = np.unique(y.ravel(), return_inverse=True)
     return np.array([is_among(label, positive) for label in labels.tolist()], int)[places] if positive else places
 

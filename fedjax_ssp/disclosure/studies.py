@@ -1,11 +1,14 @@
 """The kinds of study: what a site discloses when it joins each, and which questions it then answers."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.disclosure import allowance, outputs
 from fedjax_ssp.disclosure.outputs import Output
+
+# A site stores these names in its policy, approvals and audit log.
+StudyName = Literal["describe", "newton", "evaluate", "train"]
 
 
 class QuestionRule(NamedTuple):
@@ -21,7 +24,7 @@ class QuestionRule(NamedTuple):
 class StudyKind(NamedTuple):
     """One kind of study that a site can approve."""
 
-    name: str  # as it is stored in a site's policy, approvals and audit log
+    name: StudyName
     purpose: Callable[[Config], str]  # for the approval text
     on_joining: tuple[Output, ...]
     questions: tuple[QuestionRule, ...]
@@ -112,7 +115,7 @@ EVALUATE = StudyKind(
 )
 TRAIN = StudyKind("train", _purpose_of_training, (*_SUMMARY, outputs.NOISY_COUNT), (WORK, TEST_SCORES, VALIDATION_LOSS))
 
-STUDIES = {study.name: study for study in (DESCRIBE, REGRESSION, EVALUATE, TRAIN)}
+STUDIES: dict[str, StudyKind] = {study.name: study for study in (DESCRIBE, REGRESSION, EVALUATE, TRAIN)}
 OUTPUTS = tuple(dict.fromkeys(output for study in STUDIES.values() for output in study.outputs))
 
 

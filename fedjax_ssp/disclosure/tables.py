@@ -48,7 +48,7 @@ class SiteTable:
 
     def __init__(self, data: Dataset, rows: np.ndarray, config: Config, smallest_cell: int) -> None:
         self.data = data
-        self.columns = data.columns or []
+        self.columns = data.tabular.names or []
         self.people = People(None if data.train.group is None else data.train.group[rows], smallest_cell)
         self.rows = rows
         self._config = config
@@ -86,7 +86,7 @@ class SiteTable:
 
     def summary(self, rounding: int, bins: int, with_means: bool = True) -> TableSummary:
         """Return the summary from which the sites agree on features. `rounding` is the study's."""
-        categories = {name: self.named_levels(name) for name in self.data.categories}
+        categories = {name: self.named_levels(name) for name in self.data.tabular.categories}
         return self._summary(rounding, bins, self._means() if with_means else None, categories)
 
     def description(self) -> Description | None:
@@ -102,7 +102,7 @@ class SiteTable:
         for column, counted in self._levels.items():
             if counted is None:
                 continue
-            if column in self.data.categories:
+            if column in self.data.tabular.categories:
                 names = self.named_levels(column, only_public=False)
             elif {level.name for level in counted} <= {*_FLAG}:
                 names = list(_FLAG)
@@ -113,7 +113,7 @@ class SiteTable:
             if sum(level.people for level in others) >= people.smallest_cell:
                 unnamed[column] = rounded(sum(level.rows for level in others), rounding)
         means = self._means()
-        categories = {name: list(levels[name]) for name in self.data.categories}
+        categories = {name: list(levels[name]) for name in self.data.tabular.categories}
         table = self._summary(rounding, _DESCRIBED_BINS, means, categories)
         # The cells of these histograms would cross those of the levels, or of the life table.
         for column in (*levels, self._time):
@@ -132,8 +132,8 @@ class SiteTable:
     def _count_levels(self, column: str) -> list[Level] | None:
         """Return None for a quantity."""
         values, people = self._given(column)
-        if column in self.data.categories:
-            names, places = self.data.spellings[column], values.astype(int)
+        if column in self.data.tabular.categories:
+            names, places = self.data.tabular.spellings[column], values.astype(int)
         elif column != self._time and (codes := codes_of(values)) is not None:
             names, places = [f"{code:.12g}" for code in codes], np.searchsorted(codes, values)
         else:
@@ -147,7 +147,9 @@ class SiteTable:
         return values[is_given], self.people.take(is_given)
 
     def _means(self) -> dict[str, Mean | None]:
-        return {name: released_mean(*self._given(name)) for name in self.columns if name not in self.data.categories}
+        return {
+            name: released_mean(*self._given(name)) for name in self.columns if name not in self.data.tabular.categories
+        }
 
     def _summary(
         self, rounding: int, bins: int, means: Mapping[str, Mean | None] | None, categories: dict[str, list[str]]
@@ -164,10 +166,10 @@ class SiteTable:
             mean = means and means.get(column)
             moments.append([mean.rows, mean.mean, mean.sd**2] if mean else [0.0, 0.0, 0.0])
             non_zero.append(_non_zero(values, people, mean) if mean else 0)
-            if column in data.categories or people.total(len(values)) < people.smallest_cell:
+            if column in data.tabular.categories or people.total(len(values)) < people.smallest_cell:
                 continue
-            if column in data.units:
-                units[column] = data.units[column]
+            if column in data.tabular.units:
+                units[column] = data.tabular.units[column]
             if bins:
                 histograms[column] = released_histogram(values, people, FINER * bins)
         return TableSummary(
@@ -176,11 +178,11 @@ class SiteTable:
             given,
             categories,
             None if means is None else moments,
-            data.left_out,
+            data.tabular.left_out,
             None if means is None else non_zero,
             units,
             histograms if bins else None,
-            declared_orders(categories, data.levels),
+            declared_orders(categories, data.tabular.levels),
             with_missing,
         )
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fedjax_ssp.analysis.families import Family
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.tables.cells import BOOLEANS
@@ -47,18 +48,23 @@ class _Graph:
         return self("Cast", values, to=TensorProto.FLOAT)
 
 
-def table_model(module: Any, params: dict[str, Any], encoding: Encoding, translation: Translation) -> bytes:
-    if not encoding.table or not isinstance(module, zoo.Linear | zoo.MLP):
+def table_model(
+    module: Any, params: dict[str, Any], encoding: Encoding, family: Family, translation: Translation
+) -> bytes:
+    """Return the ONNX file of a linear model or an MLP on a table. It has one input for each column."""
+    if not encoding.tabular.columns or not isinstance(module, zoo.Linear | zoo.MLP):
         raise InputError("--format onnx: is for a linear model or an mlp that was trained on a table")
     output = "probabilities" if encoding.classes else "prediction"
-    names = translation.at_site(column.name for column in encoding.table)
+    names = translation.at_site(column.name for column in encoding.tabular.columns)
     if output in names:
         raise InputError(f"--format onnx: the column {output} has the name of the graph's output")
-    graph, constants = _Graph(), dict(encoding.constants)
+    graph, constants = _Graph(), dict(encoding.arrays.constants)
     features, inputs, unreadable = [], [], []
-    for at, (name, column, scaling) in enumerate(zip(names, encoding.table, encoding.scaling_of_columns, strict=True)):
+    for at, (name, column, scaling) in enumerate(
+        zip(names, encoding.tabular.columns, encoding.scaling_of_columns, strict=True)
+    ):
         codes, unit = translation.codes.get(column.name, {}), translation.units.get(column.name)
-        missing = codes_for(encoding.missing, column.name)
+        missing = codes_for(encoding.tabular.missing, column.name)
         is_text = bool(column.categories) or not np.isfinite([*map(number_or_nan, codes)]).all()
         kind = TensorProto.STRING if is_text else TensorProto.DOUBLE
         inputs.append(helper.make_tensor_value_info(name, kind, ["rows"], "" if unit else column.unit))
@@ -67,7 +73,7 @@ def table_model(module: Any, params: dict[str, Any], encoding: Encoding, transla
             raise InputError(f"--format onnx: cannot convert the unit of {name}, which holds categories")
         if column.categories:
             cells = _recoded(graph, cells, codes, str.casefold)
-            cells = _recoded(graph, cells, encoding.value_labels.get(column.name, {}), str)
+            cells = _recoded(graph, cells, encoding.tabular.value_labels.get(column.name, {}), str)
             features += _categories(graph, cells, column, missing, encoding.rules, constants.get(at))
         else:
             values = _converted(graph, cells, is_text, codes, unit or (1.0,), missing) if codes or unit else cells
@@ -81,15 +87,14 @@ def table_model(module: Any, params: dict[str, Any], encoding: Encoding, transla
         x = graph("Where", is_unreadable, np.float32("nan"), x)
     if encoding.classes:
         weights = encoding.weights_to_take_out
-        x = graph("Softmax", graph("Sub", x, np.log(weights or [1.0]).astype(np.float32)), axis=1)
+        x = graph("Sub", x, np.log(weights or [1.0]).astype(np.float32))
     else:
-        x = graph("Mul", graph("Reshape", x, [-1]), np.asarray(encoding.target_deviation, np.float32))
-        x = graph("Add", x, np.asarray(encoding.target_mean, np.float32))
-    graph.nodes.append(helper.make_node("Identity", [x], [output]))
+        x = graph("Mul", graph("Reshape", x, [-1]), np.asarray(encoding.labels.deviation, np.float32))
+        x = graph("Add", x, np.asarray(encoding.labels.mean, np.float32))
+    graph.nodes.append(helper.make_node(family.onnx_inverse_link, [x], [output]))
 
-    outputs = [
-        helper.make_tensor_value_info(output, TensorProto.FLOAT, ["rows", *[encoding.outputs] * bool(encoding.classes)])
-    ]
+    shape: list[str | int] = ["rows", encoding.outputs] if encoding.classes else ["rows"]
+    outputs = [helper.make_tensor_value_info(output, TensorProto.FLOAT, shape)]
     whole = helper.make_graph(graph.nodes, "table model", inputs, outputs, graph.constants)
     model = helper.make_model(
         whole, producer_name="fedjax-ssp", ir_version=_IR_VERSION, opset_imports=[helper.make_opsetid("", _OPSET)]

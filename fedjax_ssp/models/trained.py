@@ -1,6 +1,7 @@
 """A trained model, as users ask it."""
 
 import logging
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -10,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
+from fedjax_ssp.analysis.families import Family, family_of
 from fedjax_ssp.config import Config
 from fedjax_ssp.core.variables import StatesOfAll, Tree, Variables
 from fedjax_ssp.data.dataset import Reader, checked_inputs, in_column_order, packed_like
@@ -37,7 +39,7 @@ class Personal(NamedTuple):
     rows: Tree | None  # the weights, with a row for each name; None if they have never left the devices
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class TrainedModel:
     """The global model, with the way from raw features to the user's own labels. `train` and `load_model` make one.
 
@@ -53,6 +55,21 @@ class TrainedModel:
     _config: Config
     _personal: Personal | None = None  # until a device is chosen
     _translation: Translation = field(default_factory=Translation)  # of a site's own copy, which takes its table
+
+    def __repr__(self) -> str:
+        parameters = sum(np.size(leaf) for leaf in jax.tree.leaves(self.params))
+        facts = [f"{parameters:,} parameters"]
+        if self._config.is_exact_fit:
+            facts.insert(0, f"{self._family.name} regression")
+        if self.columns:
+            facts.append(f"columns {reprlib.repr(self.columns)}")
+        else:
+            facts.append(f"input shape {self._encoding.input_shape}")
+        if self.classes:
+            facts.append(f"classes {reprlib.repr(self.classes)}")
+        if self._personal:
+            facts.append(f"personal weights for {len(self._personal.names):,} devices")
+        return f"<TrainedModel: {', '.join(facts)}>"
 
     def for_device(self, device: str | int) -> "TrainedModel":
         """The model with this device's personal weights (`model.personal`)."""
@@ -109,18 +126,18 @@ class TrainedModel:
     @property
     def columns(self) -> list[str] | None:
         """The features' names in order, if it was trained on a table."""
-        return self._encoding.columns
+        return self._encoding.tabular.names
 
     def outputs(self, x: Any) -> Any:
         """The model's own outputs, such as logits, for raw examples. A model with several gives them all."""
         self._require_whole()
         if self._encoding.form == "images" and (paths := _as_paths(x)):
             paths = [local_path(path, "predict") for path in paths]
-            check_images(paths, self._encoding.rules.checks_image_folders)
+            check_images(paths, self._encoding.rules.is_current)
             return self._in_batches(paths, self._decoded)
         raw = self._raw(x)
-        if self._encoding.table:
-            _log_missing_values(raw, self._encoding.columns or [])
+        if self._encoding.tabular.columns:
+            _log_missing_values(raw, self._encoding.tabular.names or [])
         return self._outputs_of(self._encoding.store(raw))
 
     def _outputs_of(self, stored: np.ndarray, reader: Reader | None = None) -> Any:
@@ -128,7 +145,9 @@ class TrainedModel:
 
     def _in_batches(self, x: Any, load: Callable[[Any], np.ndarray]) -> Any:
         pretrained = self._network.pretrained
-        size = _TABLE_BATCH if self._encoding.table else _PRETRAINED_BATCH if pretrained else _PREDICTION_BATCH
+        size = (
+            _TABLE_BATCH if self._encoding.tabular.columns else _PRETRAINED_BATCH if pretrained else _PREDICTION_BATCH
+        )
         parts, hashes = [], []
         for start in range(0, len(x), size):
             batch = load(x[start : start + size])
@@ -138,8 +157,20 @@ class TrainedModel:
         return tied(outputs, first_equal_examples(np.concatenate(hashes)))
 
     def predict(self, x: Any) -> Any:
-        """Labels as the user wrote them, or regression values, for raw examples. For survival, log relative hazards."""
-        return self._encoding.decode(self.outputs(x))
+        """Return a prediction for each raw example.
+
+        That is a label as the user wrote it, or a number in the label's unit. For survival, it is the log of a relative
+        hazard.
+        """
+        return self._predictions(self.outputs(x))
+
+    def _predictions(self, outputs: Any) -> Any:
+        decoded = self._encoding.decode(outputs)
+        return decoded if self._encoding.classes else self._family.inverse_link(decoded)
+
+    @property
+    def _family(self) -> Family:
+        return family_of(self._encoding, self._config.model.family)
 
     def probabilities(self, x: Any) -> np.ndarray:
         """For raw examples, the probability of each of `classes`."""
@@ -166,11 +197,11 @@ class TrainedModel:
         self._require_whole()
         if format not in (None, "peft", "transformers", "onnx"):
             raise InputError(f"export: the format must be peft, transformers or onnx, but is {format!r}")
-        if format == "onnx" or (format is None and self._encoding.table):
+        if format == "onnx" or (format is None and self._encoding.tabular.columns):
             from fedjax_ssp.models.onnx_graph import table_model
 
             path, module = local_path(folder, "export"), self._network.bind(self._variables)
-            graph = table_model(module, self.params, self._encoding, self._translation)
+            graph = table_model(module, self.params, self._encoding, self._family, self._translation)
             return export.write_files({path.name: graph}, path.parent)
         parts = self._network, jax.device_get(self._variables), self._encoding
         if format == "peft" or (format is None and "lora" in self.params and not self._is_for_images):
@@ -205,24 +236,24 @@ class TrainedModel:
     def _raw(self, x: Any) -> np.ndarray:
         """The examples as the data's reader would have given them."""
         encoding, pretrained = self._encoding, None if self._is_for_images else self._network.pretrained
-        if (encoding.table or encoding.text_column) and (table := self._as_table(x)):
+        if (encoding.tabular.columns or encoding.text.column) and (table := self._as_table(x)):
             from fedjax_ssp.data.tables import literal_cells
             from fedjax_ssp.data.tables.cells import raw_rows, texts_in
 
-            if encoding.table:
+            if encoding.tabular.columns:
                 return (
-                    literal_cells.raw_rows(table, encoding.table)
+                    literal_cells.raw_rows(table, encoding.tabular.columns)
                     if encoding.rules.reads_literally
                     else raw_rows(table, encoding)
                 )
-            x = texts_in(table, encoding.text_column or "")
+            x = texts_in(table, encoding.text.column or "")
         if pretrained and not is_record(x) and np.asarray(x, object).ndim <= 1:
             texts = [x] if isinstance(x, str) else list(x)
             if all(isinstance(text, str) for text in texts):
                 return tokenise(pretrained.name, texts, encoding.input_shape[0], encoding.rules)
         if pretrained:
-            return token_rows("predict", x, encoding.tokens or 0)
-        return packed_like("predict", "x", x, encoding.x_layout) if encoding.x_layout else self._checked(x)
+            return token_rows("predict", x, encoding.text.tokens or 0)
+        return packed_like("predict", "x", x, encoding.arrays.layout) if encoding.arrays.layout else self._checked(x)
 
     def _as_table(self, x: Any) -> Any:
         """Rows with names, or with text or missing values in them. None for any others."""
@@ -232,38 +263,40 @@ class TrainedModel:
         from fedjax_ssp.data.tables.formats.typed import frame_table
         from fedjax_ssp.data.tables.translating import translated
 
-        names = self._encoding.columns or [self._encoding.text_column or ""]
+        names = self._encoding.tabular.names or [self._encoding.text.column or ""]
         if isinstance(x, Table):
             return x
         if not isinstance(x, pd.DataFrame):
             rows: np.ndarray = np.ma.filled(np.ma.asarray(x, object), np.nan)
-            if not self._encoding.table or rows.shape[1:] != (len(names),):
+            if not self._encoding.tabular.columns or rows.shape[1:] != (len(names),):
                 return None
             x = pd.DataFrame(rows).infer_objects()
         has_names = all(isinstance(name, str) for name in x.columns)
         names = self._translation.at_site(names)
         table = frame_table("predict", x, Wanted(names, {}, [] if has_names else [names]))
-        return translated(self._translation, table, self._encoding.missing)
+        return translated(self._translation, table, self._encoding.tabular.missing)
 
     def _checked(self, x: Any) -> np.ndarray:
         encoding, shape = self._encoding, self._encoding.input_shape
-        if encoding.alphabet and np.asarray(x).dtype.kind == "U":
-            return encode_text(np.ravel(x).tolist(), encoding.alphabet, shape[0])
+        if encoding.text.alphabet and np.asarray(x).dtype.kind == "U":
+            return encode_text(np.ravel(x).tolist(), encoding.text.alphabet, shape[0])
         if self._network.backbone and self._network.backbone.head:  # a decoder takes rows of any length
-            return token_rows("predict", x, encoding.tokens or 0)
-        given = x = in_column_order("predict", x, encoding.columns)
+            return token_rows("predict", x, encoding.text.tokens or 0)
+        given = x = in_column_order("predict", x, encoding.tabular.names)
         x = checked_inputs("predict", "x", x)
         if x[0].size != np.prod(shape) or (x.ndim > 2 and len(shape) > 1 and x.shape[1:3] != shape[:2]):
             raise InputError(
                 f"predict: the model takes rows of examples of shape {shape}, but x has shape {np.shape(given)}"
             )
-        if any(column.categories for column in encoding.table or ()):
-            raise InputError(f"predict: give a data frame, or rows with a cell for each of {encoding.columns}")
-        if encoding.pixels and are_fractions(x):
+        if any(column.categories for column in encoding.tabular.columns or ()):
+            raise InputError(f"predict: give a data frame, or rows with a cell for each of {encoding.tabular.names}")
+        if encoding.images.pixels and are_fractions(x):
             raise InputError("predict: the model was trained on pixels from 0 to 255; give it those, unscaled")
-        if encoding.fractions and are_pixels(x):
+        if encoding.images.fractions and are_pixels(x):
             raise InputError("predict: the model was trained on pixels from 0 to 1; divide these by 255")
-        was_scaled = x.dtype == np.uint8 and not encoding.pixels and encoding.tokens is None and len(shape) > 1
+        was_scaled = (
+            x.dtype == np.uint8 and not encoding.images.pixels and encoding.text.tokens is None and len(shape) > 1
+        )
         if was_scaled and encoding.rules.reads_literally:
             x = x / 255
         return x.reshape(len(x), *shape)

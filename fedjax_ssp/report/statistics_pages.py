@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fedjax_ssp.report import figures, formatting, statistics_figures
+from fedjax_ssp.analysis.families import FAMILIES
+from fedjax_ssp.report import figures, formatting, statistics_figures, statistics_text
 from fedjax_ssp.report.page import Page, Section
 
 _MAX_DRAWN_TERMS, _MAX_UNFOLDED_TERMS = 80, 40
@@ -38,8 +39,8 @@ def curve_sections(curves: Mapping[str, Any]) -> list[Section]:
 
 
 def regression_sections(summary: Mapping[str, Any], curves: Mapping[str, Any]) -> list[Section]:
-    rows, ratio = curves["coefficients"], formatting.RATIOS.get(summary["family"])
-    sections = [Section(table=([], formatting.summary_rows(summary)))]
+    rows, ratio = curves["coefficients"], FAMILIES[summary["family"]].ratio
+    sections = [Section(table=([], statistics_text.regression_rows(summary)))]
     if summary["notes"]:
         sections.append(Section("To note", text="\n".join(summary["notes"])))
     if findings := summary.get("at_real_sites"):
@@ -57,7 +58,7 @@ def regression_sections(summary: Mapping[str, Any], curves: Mapping[str, Any]) -
                 figure=("forest", statistics_figures.forest(drawn[:_MAX_DRAWN_TERMS], ratio)),
             )
         )
-    table = formatting.coefficient_table(rows, summary["family"])
+    table = statistics_text.coefficient_table(rows, summary["family"])
     return [
         *sections,
         Section("All terms", table=table, folded=len(rows) > _MAX_UNFOLDED_TERMS),
@@ -67,7 +68,7 @@ def regression_sections(summary: Mapping[str, Any], curves: Mapping[str, Any]) -
 
 def validation_page(scores: Mapping[str, Any], curves: Mapping[str, Any]) -> Page:
     everyone = {"all": scores, **scores.get("sites", {})}
-    names = [name for name in formatting.VALIDATION_SCORES if name in scores]
+    names = [name for name in statistics_text.SCORE_NAMES if name in scores]
     rows = [
         [site, formatting.number(own["examples"]), *(formatting.score_text(own, name) for name in names)]
         for site, own in everyone.items()

@@ -96,14 +96,14 @@ class DivergenceWatch:
         examples = experiment.federation.data.test_examples if column == "loss" else experiment.config.local.batch_size
         objective = experiment.task.objective
         if column == "loss":
-            unit = float(np.mean(np.square(objective.encoding.target_deviation)))
+            unit = float(np.mean(np.square(objective.encoding.labels.deviation)))
         else:
             unit = objective.training_loss_unit
         return loss_limit(self._first[column], max(examples, 1), unit)
 
     def _is_sound(self, column: str, loss: float) -> bool:
         limit = self._limit(column)
-        if not self._experiment.task.objective.encoding.rules.fails_on_a_moderate_rise:
+        if not self._experiment.task.objective.encoding.rules.is_current:
             limit = _MOST_OVERFITTING * abs(limit)
         return math.isfinite(loss) and loss <= limit
 

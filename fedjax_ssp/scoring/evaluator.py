@@ -38,7 +38,7 @@ class Evaluator:
         batch = min(round_up(-(-count // groups)), objective.evaluation_batch)
         arrays: tuple = examples.x, examples.y
         self._inputs, self._owners, self._batch = examples.x, owners, batch
-        self._ranks_guesses = bool(objective.encoding.time_column)
+        self._ranks_guesses = bool(objective.encoding.labels.time_column)
         self._places: Any = slice(count)
         self._objective, self._labels, self._strata = objective, examples.y, strata
         if owners is not None:

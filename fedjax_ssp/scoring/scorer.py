@@ -55,7 +55,7 @@ def _strata(experiment: Experiment, examples: Examples) -> list[np.ndarray]:
     """Return the rows of each site, for survival at named sites. Cox's likelihood never crosses a site."""
     federation, devices = experiment.federation, examples.device
     are_named = isinstance(federation.names[0], str)
-    if devices is None or not (federation.data.encoding.time_column and are_named):
+    if devices is None or not (federation.data.encoding.labels.time_column and are_named):
         return []
     order = np.argsort(devices, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(devices[order])) + 1)

@@ -43,7 +43,7 @@ def tally_of(objective: Objective, measured: Measured, y: np.ndarray, curves: bo
     tally = Tally(np.array([sums], float), np.zeros((0, 3), int), np.zeros((0, 0)), np.zeros((0, 4, 0)))
     if measured.guesses is None:
         return tally
-    if encoding.time_column:
+    if encoding.labels.time_column:
         return tally._replace(pairs=np.array([concordant_pairs(measured.guesses, y)]))
     if encoding.classes is None:
         targets, guesses = (array.reshape(len(y), -1).astype(float) for array in (y, measured.guesses))
@@ -160,7 +160,7 @@ def closing_scores(tally: Tally, encoding: Encoding) -> Row:
     """Those that only the saved model gets. The interval takes the rows for independent."""
     if not (ranking := ranking_of(tally, encoding)):
         return {}
-    interval = {} if encoding.group_column or encoding.label_shape else ranking.auc_interval()
+    interval = {} if encoding.tabular.group_column or encoding.label_shape else ranking.auc_interval()
     return {"pr_auc": ranking.pr_auc(), "brier": ranking.brier(), **interval}
 
 

@@ -10,12 +10,13 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 import fedjax_ssp as fs
-from fedjax_ssp.analysis import design, likelihoods
+from fedjax_ssp.analysis import design
 from fedjax_ssp.analysis import newton as solver
 from fedjax_ssp.analysis.design import Sample
-from fedjax_ssp.analysis.sums import DERIVATIVES
+from fedjax_ssp.analysis.families import COX, family
+from fedjax_ssp.analysis.sums import DERIVATIVES, DerivativesRequest
 from fedjax_ssp.cli import main
-from fedjax_ssp.report.formatting import coefficient_table
+from fedjax_ssp.report.statistics_text import coefficient_table
 from tests.analysis.trials import as_table, assert_same_fit, by_lifelines, by_statsmodels, newton, trial
 from tests.helpers import patients
 
@@ -88,7 +89,7 @@ def test_few_clusters_get_the_small_sample_factor(kind, label):
 
 
 def test_many_levels_in_a_sparse_matrix_and_in_blocks_give_the_same_fit(monkeypatch):
-    monkeypatch.setattr(likelihoods, "_BLOCK_CELLS", 500)
+    monkeypatch.setattr(family, "_BLOCK_CELLS", 500)
     rng = np.random.default_rng(0)
     rows = pd.DataFrame({"area": rng.integers(10, 40, 1500), "x": rng.normal(size=1500), "site": np.arange(1500) % 2})
     rows = rows.assign(ill=1 * (rng.logistic(size=1500) < rows.x), days=rng.integers(1, 200, 1500))
@@ -147,8 +148,8 @@ def test_with_ties_each_persons_score_is_the_derivative_of_efrons_weighted_likel
 
     people = np.arange(30) // 3
     scores = [(gradient(1 + 1e-6 * (people == one)) - gradient(1 - 1e-6 * (people == one))) / 2e-6 for one in range(10)]
-    sample = Sample("cox", x, np.copysign(times, events - 0.5), people)
-    *_, ours, middle = DERIVATIVES.ask(sample, beta, by_person=True)
+    sample = Sample(COX, x, np.copysign(times, events - 0.5), people)
+    *_, ours, middle = DERIVATIVES.answer(sample, DerivativesRequest(coefficients=beta, by_person=True))
     assert (ours, middle) == pytest.approx((gradient(np.ones(30)), np.square(scores).sum()))
 
 
@@ -192,7 +193,7 @@ def test_other_fits_that_fail(monkeypatch):
         newton(times.assign(ill=times.ill.mask(times.smokes, "no")), "ill", "hospital", data__time_column="days")
     result = newton(times.assign(beds=times.hospital.str.len()), "ill", "hospital", data__time_column="days")
     assert "No estimate for beds" in result.summary["notes"][0] and "beds" not in as_table(result).index
-    monkeypatch.setattr(solver, "MAX_EXCHANGES", 2)
+    monkeypatch.setattr(solver, "MAX_ITERATIONS", 2)
     with pytest.raises(fs.RunError, match="did not converge"):
         newton(ROWS, "ill", "hospital")
 

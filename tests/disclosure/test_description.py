@@ -27,7 +27,8 @@ EVERYONE = People(None, 5)
 def described(rows, **sections):
     """Return what each site would send, and Table 1."""
     data = fs.from_frame(rows, "died", "site" if "site" in rows else None)
-    answers, table = local.describe(fs.Config(**sections), data, None)
+    answers = local.describe(fs.Config(**sections), data, None)
+    table = answers.rows
     return answers.sites, pd.DataFrame(table).fillna({"level": ""}).set_index(["site", "column", "level"]).sort_index()
 
 

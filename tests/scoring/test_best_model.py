@@ -70,7 +70,7 @@ def test_neither_the_test_data_nor_evaluations_nor_a_stop_change_the_choice(whol
 def test_a_persons_rows_are_validated_on_together():
     data = fs.from_frame(frame := visits(), label="label")
     found = prepare(fs.Config(model={"name": "linear"}, data={"devices": 2}), data, UserCode()).federation.data
-    height = found.encoding.columns.index("height")
+    height = found.encoding.tabular.names.index("height")
     assert len(found.validation.y) == 6 * 4 == len(frame) // 15
     assert len(np.unique(found.validation.x[:, height])) == 4
 

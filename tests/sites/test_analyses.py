@@ -11,6 +11,7 @@ import fedjax_ssp as fs
 from fedjax_ssp.analysis import settings
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.trust.client import Client
+from fedjax_ssp.net.trust.listener import Listener
 from fedjax_ssp.sites.coordinator import analyses
 from fedjax_ssp.sites.secure_aggregation.helper import run_helper
 from fedjax_ssp.sites.site import join
@@ -91,7 +92,7 @@ def test_standing_sites_serve_every_kind_of_study_and_no_planted_value_leaves(tm
         return federation.serve(keys).result(SOON)
 
     config = fs.load_config(None, survival | {"data.source": str(tmp_path / "tables")})
-    assert analyses.describe(config, venue, tmp_path / "out/table")[1] == fs.describe(config=config)
+    assert analyses.describe(config, venue, tmp_path / "out/table").rows == fs.describe(config=config)
     assert "c_index" in served(survival | {"data.bins": 4, "stop.updates": 6}, "network").summary
     cox = {"data.bins": 3, "data.test_share": 0.3, "data.features": ["weight", "height"]}
     assert "c_index" in served(survival | NEWTON | cox, "cox").summary
@@ -129,7 +130,7 @@ def test_standing_sites_serve_every_kind_of_study_and_no_planted_value_leaves(tm
         exact_times = [form for time in {*rows.days} for form in (repr(time).encode(), np.float64(time).tobytes())]
         assert not found_in(everything, rows) and not any(form in everything for form in exact_times)
 
-    with analyses.Listener(federation.authority, federation.address).running():
+    with Listener(federation.authority, federation.address).running():
         for name in tables:
             federation.authority.revoke(name)
         assert all("revoked" in str(site.exception(SOON)) for site in sites)

@@ -1,137 +1,136 @@
-"""The coordinator's side of `describe`, `newton` and `evaluate`."""
+"""The coordinator's side of the analyses: it convenes the sites, and runs an analysis with their answers."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import numpy as np
 
 from fedjax_ssp.analysis import folders, settings
-from fedjax_ssp.analysis.description import DESCRIPTION, Described
+from fedjax_ssp.analysis.ask import Ask, Request, SiteQuestion, Subject, SumQuestion
+from fedjax_ssp.analysis.describe import DESCRIBE, Described
 from fedjax_ssp.analysis.design import MAX_TERMS
-from fedjax_ssp.analysis.regression import Regression
-from fedjax_ssp.analysis.sums import Summed, length_of
-from fedjax_ssp.analysis.validation import VALIDATION
+from fedjax_ssp.analysis.evaluate import EVALUATE, Evaluation
+from fedjax_ssp.analysis.regression import REGRESSION, agreed_table
+from fedjax_ssp.analysis.sums import derivatives_length
 from fedjax_ssp.config import Config, with_keys
+from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.tables.summaries import Summary, agree
 from fedjax_ssp.deploy.pool import as_json
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.net import wire
-from fedjax_ssp.net.https_server import HttpsTransport
 from fedjax_ssp.net.trust.authority import Authority
-from fedjax_ssp.net.trust.listener import Listener
-from fedjax_ssp.report.columns import log_columns
 from fedjax_ssp.run.state import Result
-from fedjax_ssp.sites.coordinator.analysis_pool import AnalysisPool, plain_sum
-from fedjax_ssp.sites.coordinator.pool import RosterChanged, invited, require_enough
+from fedjax_ssp.sites.coordinator.analysis_pool import AnalysisPool, convene
+from fedjax_ssp.sites.coordinator.pool import invited
 from fedjax_ssp.sites.coordinator.roster import Roster
-from fedjax_ssp.sites.coordinator.session import for_real_sites, offer_config, send_away
+from fedjax_ssp.sites.coordinator.session import ServerAddress, for_real_sites
 from fedjax_ssp.sites.model_digest import model_digest
-from fedjax_ssp.sites.safeguard import MOST_BYTES_A_NUMBER, NO_PARTIES, Parties
-from fedjax_ssp.sites.safeguards import overseers_of
-from fedjax_ssp.sites.site.policy_file import Kind
 from fedjax_ssp.storage.folder import RunFolder
 
-T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 
-class ServerAddress(NamedTuple):
-    keys: Path
-    address: str
-    parties: Parties = NO_PARTIES
+class ServedAsk(Ask[Subject]):
+    """Puts an analysis's questions to real sites. `encoding` goes with each sum, and defines a regression's terms."""
+
+    checks_disclosure = True
+
+    def __init__(
+        self,
+        subject: Subject,
+        out: Path | None,
+        pool: AnalysisPool,
+        about_sites: dict[str, Any],
+        encoding: str | None = None,
+    ) -> None:
+        super().__init__(subject, out)
+        self._pool = pool
+        self._about_sites = about_sites
+        self._encoding = encoding
+
+    def total(self, question: SumQuestion, request: Request) -> np.ndarray:
+        answers = self._pool.gather(question.rule.name, encoding=self._encoding, **dict(request))
+        return self._pool.add_up(answers, question.length(self.subject))
+
+    def each(self, question: SiteQuestion, model: Any = None) -> dict[str, Any]:
+        arguments = {} if model is None else _as_sent(model)
+        answers = {}
+        for site, sent in self._pool.gather(question.rule.name, **arguments).items():
+            try:
+                answers[site] = None if sent is None else question.read(sent, model)
+            except (ValueError, TypeError, LookupError):
+                raise RunError(f"Site {site!r} has sent an answer that is malformed or not finite.") from None
+        return answers
+
+    def refuse(self, refusal: Exception) -> None:
+        raise refusal
+
+    def about_sites(self) -> dict[str, Any]:
+        return self._about_sites
 
 
-def describe(config: Config, venue: ServerAddress, out: Path) -> tuple[Described, list[dict[str, Any]]]:
+def describe(config: Config, server: ServerAddress, out: Path) -> Described:
+    """Make Table 1 of the invited sites."""
     config = for_real_sites(settings.for_description(config))
     folders.require_free(out, folders.DESCRIPTION)
-    with _convened(config, venue, "describe", list) as (panel, _):
-        described = panel.put(DESCRIPTION, None)
-        rows = folders.finish_description(described, config, out, {"absent_sites": panel.absent()})
-        panel.finish()
-    return described, rows
+    with convene(config, server, DESCRIBE.name, list) as (pool, _):
+        described = DESCRIBE.run(ServedAsk(None, out, pool, {"absent_sites": pool.absent()}), config)
+        pool.finish()
+    return described
 
 
-def trained_at(folder: RunFolder) -> list[str]:
-    return list(Roster.read(folder).summaries) or [*map(str, folder.read_manifest()["devices"])]
-
-
-def evaluate(
-    model: TrainedModel, config: Config, trained_at: list[str], venue: ServerAddress, out: Path | None
-) -> dict[str, Any]:
-    if not model._encoding.table:
-        raise InputError("evaluate: at sites, is for models of tables. A site can evaluate any other on its own file.")
-    config, sent = for_real_sites(config), _as_sent(model)
-    folders.require_free(out, folders.VALIDATION)
-    (authority := Authority(venue.keys)).require()
-    if not config.runtime.sites:
-        config = with_keys(
-            config, {"runtime.sites": [name for name in invited(authority, config) if name not in trained_at]}
-        )
-    with _convened(config, venue, "evaluate", list, model_digest(**sent)) as (panel, names):
-        if seen := [name for name in names if name in trained_at]:
-            _log.warning("The model was trained at %s, so the scores there flatter it.", ", ".join(seen))
-        scores = folders.finish_validation(panel.put(VALIDATION, model._encoding, **sent), out, seen)
-        panel.finish()
-    return scores
-
-
-def fit(config: Config, venue: ServerAddress, out: Path) -> Result:
+def fit(config: Config, server: ServerAddress, out: Path) -> Result:
+    """Fit a regression over the invited sites. Each site keeps a copy of the model."""
     config = settings.for_newton(for_real_sites(config))
     if RunFolder(out).earlier_run() is None:
         RunFolder(out).refuse_other_files()
-    overseers = overseers_of(config, venue.keys, venue.parties)
 
-    def set_up(founders: dict[str, Summary]) -> tuple[Any, list[str], str]:
-        named = {f"Site {name!r}": summary for name, summary in founders.items()}
+    def agree_on_columns(summaries: dict[str, Summary]) -> tuple[FederatedData, list[str], str]:
+        named = {f"Site {site!r}": summary for site, summary in summaries.items()}
         stand_in, data = agree(named, config.data, needs_means=False)
-        return data, list(founders), stand_in.digest()
+        return data, list(summaries), stand_in.digest()
 
-    with _convened(config, venue, "newton", set_up) as (panel, (data, names, digest)):
-        adder = next(filter(None, (one.adder(len(names)) for one in overseers)), plain_sum)
-        log_columns(data.encoding)
-        regression = Regression(config, data, names, digest, out)
-
-        def add(question: Summed, **given: Any) -> np.ndarray:
-            answers = panel.gather(question.name, encoding=as_json(data.encoding), **given)
-            return adder(answers, question.length(regression.design))
-
-        more = {"absent_sites": panel.absent()} | {key: value for one in overseers for key, value in one.noted.items()}
-        result = regression.run(add, lambda model: panel.put(VALIDATION, data.encoding, **_as_sent(model)), more)
-        panel.finish(**_as_sent(result.model))
+    longest_sum = derivatives_length(MAX_TERMS)
+    with convene(config, server, REGRESSION.name, agree_on_columns, longest_sum=longest_sum) as (pool, agreed):
+        table = agreed_table(*agreed, config)
+        about_sites: dict[str, Any] = {"absent_sites": pool.absent()}
+        if config.privacy.secure_sum:
+            about_sites["secure_sum"] = config.privacy.secure_sum
+        result = REGRESSION.run(ServedAsk(table, out, pool, about_sites, as_json(table.design.encoding)), config)
+        pool.finish(**_as_sent(result.model))
     return result
 
 
+def evaluate(
+    model: TrainedModel, config: Config, trained_at: list[str], server: ServerAddress, out: Path | None
+) -> Evaluation:
+    """Score a model at the sites in `runtime.sites`, or else at the invited sites that did not train it."""
+    if not model._encoding.tabular.columns:
+        raise InputError("evaluate: at sites, is for models of tables. A site can evaluate any other on its own file.")
+    config = for_real_sites(config)
+    folders.require_free(out, folders.VALIDATION)
+    authority = Authority(server.keys)
+    authority.require()
+    if not config.runtime.sites:
+        others = [site for site in invited(authority, config) if site not in trained_at]
+        config = with_keys(config, {"runtime.sites": others})
+    with convene(config, server, EVALUATE.name, list, model_digest(**_as_sent(model))) as (pool, sites):
+        about_sites = {}
+        if seen := [site for site in sites if site in trained_at]:
+            _log.warning("The model was trained at %s, so the scores there flatter it.", ", ".join(seen))
+            about_sites["sites_that_trained"] = seen
+        scores = EVALUATE.run(ServedAsk(model, out, pool, about_sites), config)
+        pool.finish()
+    return scores
+
+
+def trained_at(folder: RunFolder) -> list[str]:
+    """Return the sites that trained the model in a run folder."""
+    return list(Roster.read(folder).summaries) or [str(device) for device in folder.read_manifest()["devices"]]
+
+
 def _as_sent(model: TrainedModel) -> dict[str, Any]:
+    """Return the fields of `analyst.SentModel`."""
     return {"encoding": as_json(model._encoding), "model": wire.arrays(model._variables)}
-
-
-@contextmanager
-def _convened(
-    config: Config,
-    venue: ServerAddress,
-    kind: Kind,
-    set_up: Callable[[dict[str, Summary]], T],
-    model: str | None = None,
-) -> Iterator[tuple[AnalysisPool, T]]:
-    """Wait for the sites, and yield them with what `set_up` makes of their summaries."""
-    listener = Listener(authority := Authority(venue.keys), venue.address)
-    transport = HttpsTransport(listener, config.runtime.timeout)
-    transport.longest_answer += MOST_BYTES_A_NUMBER * length_of(MAX_TERMS) * (kind == "newton")
-    offer_config(listener, config, kind)
-    require_enough(invited(authority, config), config)
-    with listener.running():
-        panel, found = None, list[T]()
-        try:
-            while not (panel and found):
-                panel = AnalysisPool(transport, authority, Roster(invited(authority, config)), config, kind, model)
-                with suppress(RosterChanged):
-                    found.append(panel.found(set_up))
-            yield panel, found[0]
-        except (InputError, RunError) as error:
-            if panel:
-                send_away(panel, f"the study has ended without a result. {error}")
-            raise

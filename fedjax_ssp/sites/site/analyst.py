@@ -1,148 +1,178 @@
-"""A site's side of `describe`, `newton` and `evaluate`. Its public methods are the orders that it answers."""
+"""A site's side of the analyses: it checks each question's arguments, and answers from the approved rows."""
 
 import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
-from pydantic import TypeAdapter, validate_call
+from pydantic import BaseModel, ConfigDict
 
-from fedjax_ssp.analysis import new_rows
-from fedjax_ssp.analysis.description import DESCRIPTION
+from fedjax_ssp.analysis.ask import Analysis, Request, SiteQuestion, SumQuestion
+from fedjax_ssp.analysis.describe import DESCRIBE
 from fedjax_ssp.analysis.design import Design, Sample
-from fedjax_ssp.analysis.local import whole
-from fedjax_ssp.analysis.sums import DERIVATIVES, LEVERAGE, TERMS, Summed
-from fedjax_ssp.analysis.validation import VALIDATION, TestRows
+from fedjax_ssp.analysis.evaluate import EVALUATE
+from fedjax_ssp.analysis.local import all_rows_of
+from fedjax_ssp.analysis.regression import REGRESSION
+from fedjax_ssp.analysis.sums import DERIVATIVES
+from fedjax_ssp.analysis.validation import TestRows
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.data.encoding import read_encoding
 from fedjax_ssp.deploy.own_model import OwnModel
-from fedjax_ssp.deploy.worker import Answer
 from fedjax_ssp.disclosure.regression import RARE_CODES_REFUSAL, size_refusal
 from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.net import wire
-from fedjax_ssp.question import Holder
 from fedjax_ssp.sites.model_digest import model_digest
-from fedjax_ssp.sites.site.state import SiteState
+from fedjax_ssp.sites.site.study import ApprovedStudy
+
+_FINISH = "finish"
+Arguments = Mapping[str, Any]
 
 
-class Analyst:
-    orders: tuple[str, ...]
-    columns: list[str] | None
+class SentModel(BaseModel):
+    """A finished model, as the coordinator sends it."""
 
-    def __init__(self, home: SiteState, config: Config) -> None:
-        self._home, self._config = home, config
+    model_config = ConfigDict(extra="forbid", strict=True)
 
-    def opened(self) -> Answer:
+    encoding: str  # as JSON
+    model: Any  # the weights, whose shapes are checked against the model's
+
+
+class SentSum(BaseModel):
+    """The arguments of a regression's `SumQuestion`. Its other fields are those of the question's `Request`."""
+
+    model_config = ConfigDict(extra="allow", strict=True)
+
+    encoding: str  # as JSON; it defines the terms
+
+
+class Analyst(ABC):
+    """Answers the questions of one approved analysis."""
+
+    analysis: ClassVar[Analysis[Any, Any]]
+    columns: list[str] | None  # that the analysis reads
+
+    def __init__(self, study: ApprovedStudy) -> None:
+        self._study = study
+        self._questions = {question.rule.name: question for question in self.analysis.questions}
+        self.orders = (*self._questions, _FINISH)
+
+    def opened(self) -> dict[str, Any]:
+        """Return what the site discloses on joining."""
         return {}
 
-    def finish(self) -> Answer:
-        return {}
-
-    def _model(self, encoding: str, weights: Any) -> TrainedModel:
-        if not (read := TypeAdapter(Encoding).validate_json(encoding)).table:
-            raise ValueError("the model takes no table")
-        network = build_network(self._config, read)
-        return TrainedModel(network, wire.tree_like(network.start, weights), read, self._config)
-
-    def _scored(self, model: TrainedModel, rows: TestRows) -> Answer:
-        answer = VALIDATION.ask(Holder(held_out=rows), model)
-        self._home.scores = dict(answer.scores) if answer else {}
+    def answer(self, name: str, arguments: Arguments) -> dict[str, Any]:
+        """Return the answer to one of `orders`. Raise `ValueError` if the arguments are malformed."""
+        if name == _FINISH:
+            self._finish(arguments)
+            return {}
+        question = self._questions[name]
+        if isinstance(question, SumQuestion):
+            return {"answer": self._study.summand(self._part_of_sum(question, arguments))}
+        answer = self._own_answer(question, arguments)
         return {"answer": answer and answer._asdict()}
 
+    @abstractmethod
+    def _own_answer(self, question: SiteQuestion, arguments: Arguments) -> Any:
+        """Return the answer to a question that the site answers by itself."""
 
-class Describer(Analyst):
-    orders = (DESCRIPTION.name, "finish")
+    def _part_of_sum(self, question: SumQuestion, arguments: Arguments) -> np.ndarray:
+        raise NotImplementedError(f"{self.analysis.name} asks for no sum")
 
-    def __init__(self, home: SiteState, config: Config) -> None:
-        super().__init__(home, config)
-        self._table = home.table_to_describe(config)
+    def _finish(self, arguments: Arguments) -> None:
+        Request.model_validate(arguments)
+
+    def _model(self, sent: SentModel) -> TrainedModel:
+        encoding = read_encoding(json.loads(sent.encoding))
+        if not encoding.tabular.columns:
+            raise ValueError("the model takes no table")
+        config = self._study.config
+        network = build_network(config, encoding)
+        return TrainedModel(network, wire.tree_like(network.start, sent.model), encoding, config)
+
+    def _scored(self, question: SiteQuestion, rows: TestRows, model: TrainedModel) -> Any:
+        scored = question.answer(rows, model)
+        self._study.show_scores(dict(scored.scores) if scored else {})
+        return scored
+
+
+class DescribeAnalyst(Analyst):
+    """Describes the site's table."""
+
+    analysis = DESCRIBE
+
+    def __init__(self, study: ApprovedStudy) -> None:
+        super().__init__(study)
+        self._table = study.table_to_describe()
         self.columns = self._table.columns
 
-    def describe(self) -> Answer:
-        answer = DESCRIPTION.ask(Holder(self._table), None)
-        return {"answer": answer and answer._asdict()}
+    def _own_answer(self, question: SiteQuestion, arguments: Arguments) -> Any:
+        Request.model_validate(arguments)
+        return question.answer(self._table, None)
 
 
-class Validator(Analyst):
-    """It scores the model that was approved, and no other."""
+class EvaluateAnalyst(Analyst):
+    """Scores the model that was approved, and no other."""
 
-    orders = (VALIDATION.name, "finish")
+    analysis = EVALUATE
 
-    def __init__(self, home: SiteState, config: Config, digest: str | None) -> None:
-        super().__init__(home, config)
-        self._digest, self._study, self.columns = digest, home.study, config.data.features
+    def __init__(self, study: ApprovedStudy) -> None:
+        super().__init__(study)
+        self.columns = study.config.data.features
 
-    @validate_call
-    def score(self, encoding: str, model: Any) -> Answer:
-        trained, home, config = self._model(encoding, model), self._home, self._config
-        if model_digest(encoding, model) != self._digest or trained.columns != self.columns:
+    def _own_answer(self, question: SiteQuestion, arguments: Arguments) -> Any:
+        sent = SentModel.model_validate(arguments)
+        model = self._model(sent)
+        if model_digest(sent.encoding, sent.model) != self._study.model_digest or model.columns != self.columns:
             raise Declined("the coordinator has sent another model than the one that it named")
-        if home.hash_of(config, "evaluate", self._digest) != self._study:
-            raise Declined("this site's table has changed since the study was approved")
-        own = config.model_copy(update={"data": config.data.model_copy(update={"source": str(home.data)})})
-        data, left_out = new_rows.read_for(trained, None, own, home.policy.consent())
-        return self._scored(trained, TestRows(whole(data), left_out, config.privacy.smallest_cell))
+        data, left_out = self._study.rows_to_score(model)
+        rows = TestRows(all_rows_of(data), left_out, self._study.config.privacy.smallest_cell)
+        return self._scored(question, rows, model)
 
 
-class Fitter(Analyst):
-    orders = (TERMS.name, DERIVATIVES.name, LEVERAGE.name, VALIDATION.name, "finish")
+class RegressionAnalyst(Analyst):
+    """Gives the sums that fit a regression, scores the fit, and keeps a copy of it."""
 
-    def __init__(self, home: SiteState, config: Config, place: int, run: str) -> None:
-        super().__init__(home, config)
-        self._guards = home.guards(config, run)
-        self._file = home.policy.own_file(config, home.data, place, home.secret, int)
+    analysis = REGRESSION
+
+    def __init__(self, study: ApprovedStudy) -> None:
+        super().__init__(study)
+        self._file = study.own_file()
         if not self._file.is_table:
-            raise InputError(f"{home.data}: newton is for tables")
-        self.columns, self._agreed = self._file.own_rows().data.columns, ""
-        self._may_expose_rare_levels = home.may_expose_rare_levels(config)
+            raise InputError(f"{study.path}: newton is for tables")
+        self.columns = self._file.own_rows().data.tabular.names
+        self._agreed = ""  # the encoding that came with the first question
 
-    def opened(self) -> Answer:
+    def opened(self) -> dict[str, Any]:
         return {"summary": json.dumps(self._file.summary())}
 
-    @validate_call
-    def terms(self, encoding: str) -> Answer:
-        self._require_agreed(encoding)
-        return self._part_of(TERMS)
-
-    @validate_call
-    def derivatives(self, encoding: str, coefficients: Any, by_person: bool) -> Answer:
-        self._require_agreed(encoding)
-        coefficients = self._checked(coefficients, axes=1)
-        if not self._may_expose_rare_levels:
+    def _part_of_sum(self, question: SumQuestion, arguments: Arguments) -> np.ndarray:
+        sent = SentSum.model_validate(arguments)
+        request = question.request.model_validate(sent.model_extra)
+        self._require_agreed(sent.encoding)
+        request.require_terms(self._sample.x.shape[1])
+        if question is DERIVATIVES and not self._study.may_expose_rare_levels:
             raise Declined(RARE_CODES_REFUSAL)
-        return self._part_of(DERIVATIVES, coefficients=coefficients, by_person=by_person)
+        with np.errstate(all="ignore"):
+            return question.answer(self._sample, request)
 
-    @validate_call
-    def leverage(self, encoding: str, coefficients: Any, inverse: Any) -> Answer:
-        self._require_agreed(encoding)
-        return self._part_of(LEVERAGE, coefficients=self._checked(coefficients, 1), inverse=self._checked(inverse, 2))
-
-    @validate_call
-    def score(self, encoding: str, model: Any) -> Answer:
-        self._require_agreed(encoding)
+    def _own_answer(self, question: SiteQuestion, arguments: Arguments) -> Any:
+        model = self._fitted_model(arguments)
         file = self._file
         rows = TestRows(file.held_out_rows(), {}, file.smallest_cell, has_small_cell=file.rounding > 1)
-        return self._scored(self._model(encoding, model), rows)
+        return self._scored(question, rows, model)
 
-    @validate_call
-    def finish(self, encoding: str, model: Any) -> Answer:  # type: ignore[override]
-        self._require_agreed(encoding)
-        trained = self._model(encoding, model)
-        self._home.keep(OwnModel(trained._variables, self._config, trained._encoding, None, False, self._home.scores))
-        return {}
+    def _finish(self, arguments: Arguments) -> None:
+        model, study = self._fitted_model(arguments), self._study
+        study.keep(OwnModel(model._variables, study.config, model._encoding, None, False, study.scores))
 
-    def _part_of(self, question: Summed, **given: Any) -> Answer:
-        """Return this site's part of a sum, masked under secure aggregation."""
-        sample = self._sample
-        with np.errstate(all="ignore"):
-            totals = question.ask(sample, **given)
-        summands = (guard.summand(totals) for guard in self._guards)
-        return {"answer": next(filter(None, summands), {"totals": totals})}
-
-    def _checked(self, array: Any, axes: int) -> np.ndarray:
-        return wire.tree_like(np.zeros((self._sample.x.shape[1],) * axes), {"0": array})
+    def _fitted_model(self, arguments: Arguments) -> TrainedModel:
+        sent = SentModel.model_validate(arguments)
+        self._require_agreed(sent.encoding)
+        return self._model(sent)
 
     def _require_agreed(self, encoding: str) -> None:
         if self._agreed not in ("", encoding):
@@ -151,12 +181,65 @@ class Fitter(Analyst):
 
     @cached_property
     def _sample(self) -> Sample:
-        encoding, config = TypeAdapter(Encoding).validate_json(self._agreed), self._config
+        """The site's rows as the agreed terms, if the site is large enough for them."""
+        encoding, config = read_encoding(json.loads(self._agreed)), self._study.config
         self._file.require_fit(encoding)
-        if any(len(column.knots or ()) > config.data.bins + bool(config.data.bins) for column in encoding.table or ()):
-            raise Declined("data.bins: the coordinator has sent more ramps than its config has")
+        max_knots = config.data.bins + 1 if config.data.bins else 0
+        if any(len(column.knots or ()) > max_knots for column in encoding.tabular.columns or ()):
+            raise Declined("data.bins: the coordinator has sent more spline pieces than its config has")
         design = Design.of(encoding, config)
         sample = design.sample(self._file.own_rows(), self._file.smallest_cell)
-        if refusal := size_refusal(len(sample.y), len(design.terms), sample.protected):
+        if refusal := size_refusal(len(sample.y), len(design.terms), sample.people):
             raise Declined(refusal)
         return sample
+
+
+_ANALYSTS: dict[str, type[Analyst]] = {
+    analyst.analysis.name: analyst for analyst in (DescribeAnalyst, RegressionAnalyst, EvaluateAnalyst)
+}
+
+
+def open_analyst(study: ApprovedStudy) -> Analyst:
+    """Return what answers an approved study of any kind but training."""
+    return _ANALYSTS[study.kind](study)
+
+
+# What follows serves worker.py until it calls `open_analyst`.
+def _old(kind: str, home: Any, config: Config, place: int = 0, run: str = "", digest: Any = None) -> Any:
+    from functools import partial
+    from types import SimpleNamespace
+
+    from fedjax_ssp.analysis import new_rows
+
+    approved, is_fit = home.study, kind == "newton"
+    guards = home.guards(config, run) if is_fit else []
+
+    def rows_to_score(model: TrainedModel) -> Any:
+        if home.hash_of(config, "evaluate", digest) != approved:
+            raise Declined("this site's table has changed since the study was approved")
+        own = config.model_copy(update={"data": config.data.model_copy(update={"source": str(home.data)})})
+        return new_rows.read_for(model, None, own, home.policy.consent())
+
+    study: Any = SimpleNamespace(kind=kind, config=config, model_digest=digest, path=home.data, scores={})
+    study.table_to_describe = lambda: home.table_to_describe(config)
+    study.own_file = lambda: home.policy.own_file(config, home.data, place, home.secret, int)
+    study.rows_to_score, study.keep = rows_to_score, home.keep
+    study.summand = lambda totals: next(filter(None, (guard.summand(totals) for guard in guards)), {"totals": totals})
+    study.show_scores = lambda scores: [vars(holder).update(scores=scores) for holder in (home, study)]
+    analyst = open_analyst(study)
+    study.may_expose_rare_levels = is_fit and home.may_expose_rare_levels(config)
+    for name in analyst.orders:
+        setattr(analyst, name, partial(lambda name, **arguments: analyst.answer(name, arguments), name))
+    return analyst
+
+
+def Describer(home: Any, config: Config) -> Any:
+    return _old("describe", home, config)
+
+
+def Validator(home: Any, config: Config, digest: Any) -> Any:
+    return _old("evaluate", home, config, digest=digest)
+
+
+def Fitter(home: Any, config: Config, place: int, run: str) -> Any:
+    return _old("newton", home, config, place, run)

@@ -1,74 +1,15 @@
-"""The loss of a linear, logistic or Cox model on one site's rows, and its derivatives.
-
-The rows may be a sparse matrix, and are taken in blocks, so that many rows with many levels fit in memory.
-"""
+"""Cox's proportional hazards model, stratified by site."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.special import expit
 
+from fedjax_ssp.analysis.families.family import Family, Likelihood, dense, row_blocks
 from fedjax_ssp.data.survival import times_and_events
 
-_BLOCK_CELLS = 2**22
 _LEAST_LOG_HAZARD = -300  # below the highest, so that no risk set's sum is zero
-
-
-class Likelihood:
-    """At given coefficients. The gradient is `x.T @ residuals`, and each row has its `weights` in the Hessian."""
-
-    loss: float  # the negative log-likelihood, or half the sum of squares
-    residuals: np.ndarray
-    weights: np.ndarray
-
-    def __init__(self, x: Any) -> None:
-        self._x = x
-
-    def gradient(self) -> np.ndarray:
-        return self._x.T @ self.residuals
-
-    def hessian(self) -> np.ndarray:
-        total = np.zeros((self._x.shape[1],) * 2)
-        for rows in [slice(None)] if sparse.issparse(self._x) else _blocks(*self._x.shape):
-            weighted = self._x[rows] * np.sqrt(self.weights[rows])[:, None]
-            total += _dense(weighted.T @ weighted)
-        return total
-
-    def row_gradients(self) -> Any:
-        return self._x * self.residuals[:, None]
-
-    def weighted_rows(self, rows: Any) -> np.ndarray:
-        """Return rows whose products with the inverse Hessian are their leverages."""
-        return (_dense(self._x[rows]) - self._centre()) * np.sqrt(self.weights[rows])[:, None]
-
-    def leverages(self, inverse: np.ndarray) -> np.ndarray:
-        x, centre = self._x, self._centre()
-        squares = np.zeros(x.shape[0])
-        for rows in _blocks(*x.shape):
-            squares[rows] = (x[rows] * (x[rows] @ inverse)).sum(axis=1)
-        return self.weights * (squares - 2 * (x @ (inverse @ centre)) + centre @ inverse @ centre)
-
-    def _centre(self) -> np.ndarray:
-        return np.zeros(self._x.shape[1])
-
-
-class Linear(Likelihood):
-    def __init__(self, x: Any, y: np.ndarray, coefficients: np.ndarray) -> None:
-        super().__init__(x)
-        self.residuals = x @ coefficients - y
-        self.loss = self.residuals @ self.residuals / 2
-        self.weights = np.ones(len(y))
-
-
-class Logistic(Likelihood):
-    def __init__(self, x: Any, y: np.ndarray, coefficients: np.ndarray) -> None:
-        super().__init__(x)
-        against = (1 - 2 * y) * (x @ coefficients)  # the log-odds of the class that a row does not have
-        self.residuals = (1 - 2 * y) * expit(against)
-        self.loss = np.logaddexp(0, against).sum()
-        self.weights = expit(against) * expit(-against)
 
 
 class _EfronSums(NamedTuple):
@@ -81,8 +22,11 @@ class _EfronSums(NamedTuple):
     shared_twice: np.ndarray  # of share² / size²
 
 
-class Cox(Likelihood):
-    """With Efron's ties: the `l`th of `d` events at one time sees the risk set less the share `l / d` of each."""
+class CoxLikelihood(Likelihood):
+    """The loss is the negative log of the partial likelihood, with Efron's method for ties.
+
+    Of `d` events at one time, the `l`th sees the risk set less the share `l / d` of each of the `d`.
+    """
 
     def __init__(self, x: Any, y: np.ndarray, coefficients: np.ndarray) -> None:
         times, self._has_event = times_and_events(y)
@@ -91,7 +35,9 @@ class Cox(Likelihood):
         is_at_risk = last >= 0
         self._last = last.clip(min=0)
         super().__init__(_without_constants(x, is_at_risk))
-        self.loss, self.residuals, self.weights = 0.0, np.zeros(len(y)), np.zeros(len(y))
+        self.loss = 0.0
+        self.residuals = np.zeros(len(y))
+        self.weights = np.zeros(len(y))
         if not len(event_times):
             return
 
@@ -110,14 +56,14 @@ class Cox(Likelihood):
 
     def hessian(self) -> np.ndarray:
         total = super().hessian()
-        for times, at_risk, of_events in self._risk_sets(_blocks(len(self._tied), self._x.shape[1])):
+        for times, at_risk, of_events in self._risk_sets(row_blocks(len(self._tied), self._x.shape[1])):
             _, _, squared, once, twice = (column[times, None] for column in self._sums)
             total -= at_risk.T @ (squared * at_risk - once * of_events)
             total -= of_events.T @ (twice * of_events - once * at_risk)
         return total
 
     def row_gradients(self) -> Any:
-        gradients = _dense(super().row_gradients())
+        gradients = dense(super().row_gradients())
         for _, at_risk, of_events in self._risk_sets([slice(0, len(self._tied))] if len(self._tied) else []):
             inverse, shared, squared, once, twice = (column[:, None] for column in self._sums)
             has_event = self._has_event[:, None]
@@ -136,16 +82,13 @@ class Cox(Likelihood):
         with_event = sparse.csr_array((self._hazards * self._has_event, places))
         later = np.zeros(self._x.shape[1])
         for times in reversed(blocks):
-            at_risk = later + _dense(leaving[times] @ self._x)[::-1].cumsum(axis=0)[::-1]
+            at_risk = later + dense(leaving[times] @ self._x)[::-1].cumsum(axis=0)[::-1]
             later = at_risk[0]
-            yield times, at_risk, _dense(with_event[times] @ self._x)
+            yield times, at_risk, dense(with_event[times] @ self._x)
 
     def _centre(self) -> np.ndarray:
-        """There is no intercept, and a row counts only by how it differs from the site's others."""
+        """Return the site's weighted mean row. With no intercept, a row counts only by how it differs from that."""
         return self._x.T @ self.weights / max(self.weights.sum(), 1e-300)
-
-
-FAMILIES = {"linear": Linear, "logistic": Logistic, "cox": Cox}
 
 
 def _without_constants(x: Any, is_at_risk: np.ndarray) -> Any:
@@ -155,13 +98,17 @@ def _without_constants(x: Any, is_at_risk: np.ndarray) -> Any:
     if not sparse.issparse(x):
         return x - x[is_at_risk.argmax()]
     at_risk = x[is_at_risk]
-    return sparse.csr_array(x * (_dense(at_risk.max(axis=0)) != _dense(at_risk.min(axis=0))).reshape(1, -1))
+    return sparse.csr_array(x * (dense(at_risk.max(axis=0)) != dense(at_risk.min(axis=0))).reshape(1, -1))
 
 
-def _blocks(rows: int, width: int) -> list[slice]:
-    size = max(1, _BLOCK_CELLS // width)
-    return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
-
-
-def _dense(matrix: Any) -> np.ndarray:
-    return matrix.toarray() if sparse.issparse(matrix) else matrix
+COX = Family(
+    name="cox",
+    title="Cox, stratified by site, with Efron's ties",
+    likelihood=CoxLikelihood,
+    task="survival",
+    outcome="an event with its time in data.time_column",
+    is_stratified=True,
+    predictor="Log hazard",  # which is also the prediction, since the baseline hazards stay at the sites
+    ratio="Hazard ratio",
+    outcome_cells=lambda y: times_and_events(y)[1].astype(int),
+)
