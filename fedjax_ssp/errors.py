@@ -1,4 +1,4 @@
-"""The failures that users are meant to see."""
+"""The errors that users see, and helpers that word them."""
 
 import difflib
 from collections.abc import Iterable, Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 class InputError(ValueError):
-    """A file, key or argument is wrong. Raised before any training; the command exits with status 2.
+    """A file, config key or argument is wrong. It is raised before any training; a command exits with status 2.
 
     Example:
         >>> fs.Config(stop={"time": -1})
@@ -16,13 +16,13 @@ class InputError(ValueError):
 
 
 class Declined(InputError):
-    """A site will not take part. The message holds nothing of its examples, so the coordinator may be told it."""
+    """A site will not take part. The message holds nothing from its data, so it may be sent to the coordinator."""
 
 
 class MissingColumn(InputError):
     """A key of the config names a column that the table lacks.
 
-    The message may quote a path and other columns. So a site tells the coordinator only `key` and `column`.
+    The message may quote a path and other columns. So a site discloses only `key` and `column`.
     """
 
     def __init__(self, message: str, column: str = "", key: str = "the config") -> None:
@@ -35,7 +35,7 @@ class MissingColumn(InputError):
 
 
 class RunError(RuntimeError):
-    """A run cannot go on. What it had is saved; the command exits with status 1.
+    """A run cannot continue. Its results so far are saved; a command exits with status 1.
 
     Example:
         >>> fs.train(config=config, loss=lambda outputs, labels: jnp.nan * outputs)
@@ -54,7 +54,7 @@ class Interrupted(KeyboardInterrupt):
 
 @contextmanager
 def blaming(cause: str) -> Iterator[None]:
-    """Around the user's own code, or the content of a file, where anything can go wrong."""
+    """Turn any exception from the user's code or file into an `InputError` that starts with `cause`."""
     try:
         yield
     except (InputError, RunError):
@@ -66,6 +66,7 @@ def blaming(cause: str) -> Iterator[None]:
 
 @contextmanager
 def naming_failed_programs() -> Iterator[None]:
+    """Turn XLA's out-of-memory error into a `RunError` that names the keys to lower."""
     try:
         yield
     except (RuntimeError, ValueError) as error:  # XLA raises either
@@ -80,10 +81,11 @@ def naming_failed_programs() -> Iterator[None]:
 
 
 def missing_extra(key: str, extra: str) -> InputError:
+    """Return the error for a config key that needs an optional dependency."""
     return InputError(f'{key}: needs an extra: pip install ".[{extra}]" in the project folder')
 
 
 def suggest(word: str, known: Iterable[str], cutoff: float = 0.7) -> str:
-    """Return a sentence that offers the known word nearest to `word`, or nothing."""
+    """Return " Did you mean ...?" with the known word nearest to `word`, or "" if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)
     return f" Did you mean {nearest[0]}?" if nearest else ""

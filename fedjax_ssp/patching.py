@@ -1,4 +1,4 @@
-"""All the private names of other libraries that we use, for settings that they offer in no other way."""
+"""Every use of another library's private names, for settings that the library offers in no other way."""
 
 import importlib
 import os
@@ -10,14 +10,16 @@ _XLA = "jax._src.xla_bridge"
 
 
 def jax_has_started() -> bool:
+    """Return whether JAX has initialised its back ends, after which the number of CPU devices is fixed."""
     return importlib.import_module(_XLA).backends_are_initialized()
 
 
 @contextmanager
 def ray_kept_local(own_address: str | None) -> Iterator[None]:
-    """Ray's API server asks cloud metadata addresses, even with usage statistics and the dashboard off.
+    """Keep Ray from contacting outside addresses while it starts.
 
-    Ray also finds this machine's address by the route to a public one, unless it is given.
+    Its API server asks cloud metadata addresses, even with usage statistics and the dashboard off. It also finds this
+    machine's address by the route to a public one, unless the address is given.
     """
     node, constants, services = (
         importlib.import_module(f"ray._private.{name}") for name in ("node", "ray_constants", "services")
@@ -33,19 +35,19 @@ def ray_kept_local(own_address: str | None) -> Iterator[None]:
 
 
 def keep_tfds_from_google_storage() -> None:
-    """Or TFDS asks there about each set, and retries for minutes when offline."""
+    """Stop TFDS from asking Google Storage about each data set, which it retries for minutes when offline."""
     settings = importlib.import_module("tensorflow_datasets.core.utils.gcs_utils")
     settings._is_gcs_disabled |= True  # type: ignore[attr-defined]
 
 
 def with_few_tfds_retries() -> AbstractContextManager[None]:
-    """Its own ten tries at each file take minutes when there is no network."""
+    """Return a context in which TFDS tries each download three times. Its own ten tries take minutes offline."""
     return _replaced(importlib.import_module("tensorflow_datasets.core.download.downloader"), MAX_RETRIES=3)
 
 
 @contextmanager
 def _replaced(owner: Any, **attributes: Any) -> Iterator[None]:
-    """It fails if one of them has moved."""
+    """Replace attributes of `owner` within the context. Raise `AttributeError` if the library has dropped one."""
     before = {name: getattr(owner, name) for name in attributes}
     try:
         for name, value in attributes.items():
@@ -58,6 +60,7 @@ def _replaced(owner: Any, **attributes: Any) -> Iterator[None]:
 
 @contextmanager
 def environment(variables: dict[str, str]) -> Iterator[None]:
+    """Set environment variables within the context."""
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:

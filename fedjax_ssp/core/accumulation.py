@@ -1,4 +1,4 @@
-"""Gradient accumulation: a batch's mean, from a few of its examples at a time."""
+"""Gradient accumulation: the mean over a batch, computed a few examples at a time."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,26 +12,31 @@ from fedjax_ssp.core.variables import Batch
 
 
 class MicroBatches(NamedTuple):
+    """How a batch is split to save memory (`local.micro_batch`)."""
+
     size: int | None  # None for the whole batch at once
-    weight: Callable[[Batch], Any]  # how much some examples count in a mean
+    weight: Callable[[Batch], Any]  # how much a micro-batch counts in the mean
 
     def mean(self, function: Callable[[Batch, Any], PyTree], batch: Batch, keys: Any = None) -> PyTree:
-        """`function(batch, keys)` returns means over that batch. Each micro-batch has keys of its own."""
-        size, examples = self.size, len(batch.counts)
-        if size is None or size >= examples:
-            return function(batch, keys)
-        places = jnp.arange(examples + -examples % size).reshape(-1, size)
-        parts = jax.tree.map(lambda leaf: leaf[places % examples], batch)
-        parts = parts._replace(counts=parts.counts & (places < examples))
-        whole = jnp.maximum(self.weight(batch), 1)
+        """Return `function(batch, keys)`, which must be a mean over examples, as a weighted sum over micro-batches.
 
-        def add(total: PyTree, numbered: tuple[jax.Array, Batch]) -> tuple[PyTree, None]:
+        Each micro-batch gets its own random keys. The last one is padded with examples that do not count.
+        """
+        examples = len(batch.counts)
+        if self.size is None or self.size >= examples:
+            return function(batch, keys)
+        indices = jnp.arange(examples + -examples % self.size).reshape(-1, self.size)
+        parts = jax.tree.map(lambda leaf: leaf[indices % examples], batch)
+        parts = parts._replace(counts=parts.counts & (indices < examples))
+        total_weight = jnp.maximum(self.weight(batch), 1)
+
+        def accumulate(total: PyTree, numbered: tuple[jax.Array, Batch]) -> tuple[PyTree, None]:
             number, part = numbered
             means = function(part, jax.tree.map(lambda key: jax.random.fold_in(key, number), keys))
             weight = self.weight(part)
-            return trees.add(total, trees.zero_unless(weight > 0, means), weight / whole), None
+            return trees.add(total, trees.zero_unless(weight > 0, means), weight / total_weight), None
 
-        like = jax.eval_shape(function, jax.tree.map(lambda leaf: leaf[0], parts), keys)
-        zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, jnp.promote_types(leaf.dtype, jnp.float32)), like)
-        total, _ = jax.lax.scan(add, zeros, (jnp.arange(len(places)), parts))
-        return jax.tree.map(lambda leaf, one: leaf.astype(one.dtype), total, like)
+        shapes = jax.eval_shape(function, jax.tree.map(lambda leaf: leaf[0], parts), keys)
+        zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, jnp.promote_types(leaf.dtype, jnp.float32)), shapes)
+        total, _ = jax.lax.scan(accumulate, zeros, (jnp.arange(len(indices)), parts))
+        return jax.tree.map(lambda leaf, shape: leaf.astype(shape.dtype), total, shapes)

@@ -1,4 +1,4 @@
-"""Combining the devices' work on the server."""
+"""Weighted sums of the devices' updates and running statistics."""
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +12,16 @@ from fedjax_ssp.errors import InputError
 def aggregate(
     params: PyTree, updates: PyTree, weights: ArrayLike, axis_name: str | None = None, *, check_finite: bool = True
 ) -> PyTree:
-    """Return `params + sum(weights[i] * updates[i])`. An update with a non-finite value counts as zero.
+    """Return `params + sum(weights[i] * updates[i])`. An update that contains NaN or infinity counts as zero.
 
     Args:
         params: The global model.
-        updates: Like `params`, with the devices on the first axis of every leaf. With a scalar weight, one update.
-        weights: Used as given: pass shares of the data for FedAvg.
-        axis_name: The sum also runs over this axis of a `pmap`, `vmap` or `shard_map`.
-        check_finite: False saves a pass over updates that have been checked before.
+        updates: A pytree like `params`, with the devices on the first axis of every leaf. With a scalar weight, it is a
+            single update and has no such axis.
+        weights: One weight for each update. They are not normalised, so pass each device's share of the data for
+            FedAvg.
+        axis_name: The name of a `pmap`, `vmap` or `shard_map` axis to sum over as well.
+        check_finite: Pass False to skip the check for NaN and infinity, if the updates were checked before.
 
     Example:
         >>> fs.aggregate(jnp.zeros(2), jnp.eye(2), jnp.array([0.25, 0.75])).tolist()
@@ -30,20 +32,22 @@ def aggregate(
         raise InputError(f"aggregate: weights must be a number or a vector, but has shape {weights.shape}")
     trees.require_shapes("aggregate: with these weights, an update", updates, params, leading=weights.shape)
 
-    def sound(update: PyTree) -> PyTree:
+    def finite_or_zero(update: PyTree) -> PyTree:
         return trees.zero_unless(trees.all_finite(update), update) if check_finite else update
 
     if weights.ndim == 0 and axis_name is None:
-        return trees.add(params, sound(updates), weights)
-    weigh = jax.vmap(lambda weight, update: trees.scale(weight, sound(update)))
-    stacked = (
-        (weights, updates) if weights.ndim else jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], (weights, updates))
-    )
-    total = jax.tree.map(lambda leaf: leaf.sum(axis=0), weigh(*stacked))
+        return trees.add(params, finite_or_zero(updates), weights)
+    scale_each = jax.vmap(lambda weight, update: trees.scale(weight, finite_or_zero(update)))
+    if weights.ndim == 0:
+        weights, updates = jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], (weights, updates))
+    total = jax.tree.map(lambda leaf: leaf.sum(axis=0), scale_each(weights, updates))
     return trees.add(params, total if axis_name is None else jax.lax.psum(total, axis_name))
 
 
 def merge_statistics(old: PyTree, weighted_sum: PyTree, mass: jax.Array) -> PyTree:
-    """Return `(1 - mass) * old + weighted_sum`, a weighted mean even if the shares add up to more than 1."""
+    """Return the new running statistics, `(1 - mass) * old + weighted_sum`.
+
+    `mass` is the sum of the shares in `weighted_sum`. If it is above 1, the result is `weighted_sum / mass`.
+    """
     change = trees.add(weighted_sum, old, -mass)
     return trees.add(old, change, 1 / jnp.maximum(mass, 1))

@@ -1,4 +1,4 @@
-"""Random changes to one training image of shape (height, width) or (height, width, channels), and to its masks."""
+"""Data augmentation for one image of shape (height, width) or (height, width, channels), and for its masks."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from fedjax_ssp.core.trees import PyTree
 
-# (key, one example, its label) -> both, changed
+# (key, example, label) -> (example, label)
 PairedAugmentation = Callable[[jax.Array, PyTree, PyTree], tuple[PyTree, PyTree]]
 _CROP_MARGIN = 4
 
@@ -21,12 +21,12 @@ def crop(key: jax.Array, image: jax.Array, padding: str = "constant") -> jax.Arr
 
 
 def mirrored_crop(key: jax.Array, image: jax.Array) -> jax.Array:
-    """Crop with the image's reflection as padding. In a mask, zeros would be labels that nobody gave."""
+    """Crop with the image's reflection as padding, since zeros in a mask would be false labels."""
     return crop(key, image, "symmetric")
 
 
 def flip(key: jax.Array, image: jax.Array) -> jax.Array:
-    """Mirror left and right, half of the time."""
+    """Mirror the image left to right, with probability one half."""
     return jnp.where(jax.random.bernoulli(key), image[:, ::-1], image)
 
 
@@ -36,12 +36,12 @@ def is_mask(label: Any, image: Any) -> bool:
 
 
 def keeping_labels(change: Callable[[jax.Array, PyTree], PyTree]) -> PairedAugmentation:
-    """Return an augmentation that changes the example alone."""
+    """Return an augmentation that changes the example and keeps its label."""
     return lambda key, example, label: (change(key, example), label)
 
 
 def moving_masks(move: Callable[[jax.Array, jax.Array], jax.Array]) -> PairedAugmentation:
-    """Return an augmentation that moves an image and the masks among its labels alike."""
+    """Return an augmentation that moves an image and its segmentation masks in the same way."""
 
     def augment(key: jax.Array, image: jax.Array, labels: PyTree) -> tuple[jax.Array, PyTree]:
         return move(key, image), jax.tree.map(lambda leaf: move(key, leaf) if is_mask(leaf, image) else leaf, labels)

@@ -1,9 +1,13 @@
-"""What the parts of a run need and rule out, and the one function that compares them."""
+"""Finds the parts of a run that cannot be used together.
+
+Each part lists what it needs and what it rules out. For example, clipping needs each device's own update, and secure
+aggregation rules that out. So no part has to know the others.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-# Each need, and how a message words it.
+# Each need, with its wording in the message "KEY: TITLE needs WORDING, but REASON."
 NEEDS = {
     "single updates": "each device's own update",
     "groups": "rounds or a buffer",
@@ -31,16 +35,16 @@ NEEDS = {
 
 
 class Claim(NamedTuple):
-    """Of a transform, a method, an engine or a key."""
+    """What a transform, a method, an executor or a config key needs and rules out."""
 
-    key: str  # to blame
+    key: str  # the config key that the error message names
     title: str
     needs: Sequence[str] = ()
-    rules_out: Mapping[str, str] = {}  # each with its reason, which follows "but"
+    rules_out: Mapping[str, str] = {}  # need -> the reason, worded to follow "but"
 
 
 def find_conflict(claims: Sequence[Claim]) -> str | None:
-    """Word the first need that another claim rules out."""
+    """Return an error message for the first need that another claim rules out, or None."""
     for claim in claims:
         for need in claim.needs:
             for other in claims:

@@ -20,17 +20,21 @@ _FEW_CHANNELS = 16
 
 
 def with_matrix_convolutions(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a function with the same values and gradients, within rounding."""
+    """Return `function` with its convolutions and pooling rewritten. Values and gradients agree up to rounding."""
     return rewritten(function, _faster_form)
 
 
 def _faster_form(equation: Any) -> Callable[..., jax.Array] | None:
-    choose = {"conv_general_dilated": _convolution_form, "reduce_window_max": _pooling_form}.get(
-        equation.primitive.name
-    )
-    if choose and all(one.aval.size for one in (*equation.invars, *equation.outvars)):
-        return choose(equation.params)
-    return None
+    """Return a faster replacement for an equation of a jaxpr, or None to keep the equation."""
+    if equation.primitive.name == "conv_general_dilated":
+        choose_form = _convolution_form
+    elif equation.primitive.name == "reduce_window_max":
+        choose_form = _pooling_form
+    else:
+        return None
+    if not all(variable.aval.size for variable in (*equation.invars, *equation.outvars)):
+        return None
+    return choose_form(equation.params)
 
 
 def _convolution_form(options: dict[str, Any]) -> Callable[..., jax.Array] | None:
@@ -51,6 +55,7 @@ def _pooling_form(options: dict[str, Any]) -> Callable[..., jax.Array] | None:
 
 
 def _convolve(x: jax.Array, kernel: jax.Array, strides: tuple[int, int], padding: Any) -> jax.Array:
+    """Return an NHWC convolution as one matrix product of image patches (im2col)."""
     rows, columns, channels, features = kernel.shape
     is_thin = channels < _FEW_CHANNELS
     if is_thin and features <= _FEW_CHANNELS:
@@ -63,7 +68,10 @@ def _convolve(x: jax.Array, kernel: jax.Array, strides: tuple[int, int], padding
 
 
 def _convolve_across_examples(x: jax.Array, kernel: jax.Array, strides: tuple[int, int], padding: Any) -> jax.Array:
-    """XLA cancels the transposes between this and a pooling after it."""
+    """Convolve with the examples on the last axis, which suits layers with few channels.
+
+    XLA cancels the transposes between this and a pooling that follows it.
+    """
     rows, columns, _, features = kernel.shape
     x = jnp.pad(x, [(0, 0), *padding, (0, 0)]).transpose(3, 1, 2, 0)
     patches = jnp.stack(_taps(jnp.stack(_taps(x, 2, columns, strides[1])), 2, rows, strides[0]))
@@ -72,13 +80,18 @@ def _convolve_across_examples(x: jax.Array, kernel: jax.Array, strides: tuple[in
 
 
 def _convolve_by_columns(x: jax.Array, kernel: jax.Array, stride: int, padding: Any) -> jax.Array:
-    """Each column of the kernel gives an image, and these are shifted and added: 3 + 3 copies in place of 3 * 3."""
-    (rows, columns, channels, _), (left, right) = kernel.shape, padding[1]
+    """Convolve with each column of the kernel, then shift the results and add them.
+
+    For a 3 by 3 kernel this makes 3 + 3 copies of the input, and not 3 * 3.
+    """
+    rows, columns, channels, _ = kernel.shape
+    left, right = padding[1]
     patches = jnp.concatenate(_taps(jnp.pad(x, [(0, 0), padding[0], (0, 0), (0, 0)]), 1, rows, stride), axis=-1)
     images = jnp.split(_product(patches, kernel.swapaxes(1, 2).reshape(rows * channels, -1)), columns, axis=-1)
-    zero, whole = jnp.zeros((), x.dtype), (0, 0, 0)
+    zero = jnp.zeros((), x.dtype)
+    unpadded = (0, 0, 0)
     shifted = [
-        jax.lax.pad(image, zero, [whole, whole, (left - column, right + column + 1 - columns, 0), whole])
+        jax.lax.pad(image, zero, [unpadded, unpadded, (left - column, right + column + 1 - columns, 0), unpadded])
         for column, image in enumerate(images)
     ]
     return functools.reduce(jnp.add, shifted)
@@ -89,9 +102,9 @@ def _product(patches: jax.Array, matrix: jax.Array) -> jax.Array:
 
 
 def _taps(x: jax.Array, axis: int, window: int, stride: int) -> list[jax.Array]:
-    """What each place in a window sees, as the window moves along an axis."""
+    """Return, for each offset in a window, the slice of `x` that it covers as the window moves along `axis`."""
     span = x.shape[axis] - window + 1
-    return [jax.lax.slice_in_dim(x, at, at + span, stride, axis) for at in range(window)]
+    return [jax.lax.slice_in_dim(x, offset, offset + span, stride, axis) for offset in range(window)]
 
 
 def _max_pool(x: jax.Array, window: tuple[int, int], strides: tuple[int, int]) -> jax.Array:
@@ -110,10 +123,10 @@ def _max_pool(x: jax.Array, window: tuple[int, int], strides: tuple[int, int]) -
 
 @jax.custom_jvp
 def _maximum(first: jax.Array, second: jax.Array) -> jax.Array:
-    """Of equal values the first gets the gradient, as in XLA's own pooling."""
+    """Return the elementwise maximum. In a tie the first argument gets the gradient, as in XLA's own pooling."""
     return jnp.maximum(first, second)
 
 
 @_maximum.defjvp
-def _maximum_slope(values: tuple, slopes: tuple) -> tuple[jax.Array, jax.Array]:
-    return _maximum(*values), jnp.where(values[1] > values[0], slopes[1], slopes[0])
+def _maximum_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    return _maximum(*primals), jnp.where(primals[1] > primals[0], tangents[1], tangents[0])

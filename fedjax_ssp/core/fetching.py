@@ -1,4 +1,7 @@
-"""Examples that stay on the disk. A program holds their places, and asks the host for each batch."""
+"""Reads batches from the disk inside compiled programs, for data sets that do not fit in memory.
+
+The program holds only each example's position on the disk, and calls back to the host for each batch.
+"""
 
 from typing import Any, Protocol
 
@@ -10,7 +13,7 @@ from fedjax_ssp.errors import RunError
 
 
 class OnDisk(Protocol):
-    """`data/dataset.py` has the rules of a `Reader`."""
+    """What this module needs of a data set's `Reader`."""
 
     @property
     def stride(self) -> int: ...
@@ -20,29 +23,38 @@ class OnDisk(Protocol):
 
     def blank(self) -> np.ndarray: ...
 
-    def read(self, places: np.ndarray) -> np.ndarray: ...
+    def read(self, positions: np.ndarray) -> np.ndarray: ...
 
 
 class Fetcher:
-    """A read that fails gives zeros, since the other accelerators would wait for ever for one that had stopped."""
+    """Reads examples for a compiled program, and remembers the first failure.
+
+    A failed read returns zeros. If it raised, the other accelerators would wait for ever for the one that stopped.
+    `require_fetched` raises the failure later.
+    """
 
     def __init__(self, source: OnDisk) -> None:
-        self._source, self.stride, self.holds_labels = source, source.stride, source.holds_labels
+        self._source = source
+        self.stride = source.stride
+        self.holds_labels = source.holds_labels
         blank = source.blank()
-        self.shape, self.dtype = (blank.shape[1] + 1,) if source.holds_labels else blank.shape[1:], blank.dtype
+        self.shape = (blank.shape[1] + 1,) if source.holds_labels else blank.shape[1:]
+        self.dtype = blank.dtype
         self.failure: str | None = None
 
-    def read(self, places: Any) -> np.ndarray:
-        places = np.asarray(places)
+    def read(self, positions: Any) -> np.ndarray:
+        positions = np.asarray(positions)
         try:
-            return self._source.read(places.reshape(-1, places.shape[-1])).reshape(*places.shape[:-1], *self.shape)
+            return self._source.read(positions.reshape(-1, positions.shape[-1])).reshape(
+                *positions.shape[:-1], *self.shape
+            )
         except RunError as error:
             self.failure = self.failure or str(error)
-            return np.zeros((*places.shape[:-1], *self.shape), self.dtype)
+            return np.zeros((*positions.shape[:-1], *self.shape), self.dtype)
 
 
 def require_fetched(source: Fetcher | None, results: Any) -> None:
-    """Call it before results are saved, scored or sent."""
+    """Wait for `results`, and raise `RunError` if a read failed. Call this before they are saved, scored or sent."""
     if source:
         jax.block_until_ready(results)
         if source.failure:
@@ -50,9 +62,12 @@ def require_fetched(source: Fetcher | None, results: Any) -> None:
 
 
 def fetched(source: Fetcher | None, x: Any, y: Any, within: Any = 0) -> tuple[Any, Any]:
-    """The examples themselves. `within` picks one of the `stride` that each place stands for."""
+    """Return the examples and labels at the positions `x`, or `x` and `y` themselves if the data is in memory.
+
+    One position stands for `stride` examples, and `within` chooses among them.
+    """
     if source is None:
         return x, y
-    like = jax.ShapeDtypeStruct((len(x), *source.shape), source.dtype)
-    rows = jax.pure_callback(source.read, like, jnp.asarray(x).at[:, -1].add(within), vmap_method="expand_dims")
+    shape = jax.ShapeDtypeStruct((len(x), *source.shape), source.dtype)
+    rows = jax.pure_callback(source.read, shape, jnp.asarray(x).at[:, -1].add(within), vmap_method="expand_dims")
     return (rows[:, :-1], rows[:, 1:]) if source.holds_labels else (rows, y)

@@ -1,4 +1,8 @@
-"""What travels between a device and the server, through which channel, and how many bytes that is."""
+"""What travels between a device and the server, how it is encoded, and how many bytes it costs.
+
+A *message* is what `Method.send` returns. Its *update* is its first part with the model's shapes. The *wire* is a
+message after its channel has encoded it.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -8,7 +12,7 @@ import jax.numpy as jnp
 
 from fedjax_ssp.core import trees
 from fedjax_ssp.core.method import Method, Work
-from fedjax_ssp.core.seams import ChangeChannel, Channel
+from fedjax_ssp.core.seams import Channel, DeltaChannel
 from fedjax_ssp.core.task import Task
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.core.variables import DeviceState
@@ -16,25 +20,25 @@ from fedjax_ssp.errors import InputError
 
 
 class Snapshot(NamedTuple):
-    """What a device downloads."""
+    """What a device downloads: the global model at one moment."""
 
     params: PyTree
     stats: PyTree
-    shared: PyTree
+    shared: PyTree  # from `Method.broadcast`
 
 
 class Report(NamedTuple):
-    """What the log is told about a message."""
+    """What the event log records about an update."""
 
     finite: Any  # 1, 0 or MALFORMED
     loss_latest: Any = 0.0
     loss_copy: Any = 0.0
     replaced: Any = 0.0
-    train_loss: Any = math.nan  # the mean over the job's steps, if the sampler lets it be known
-    factor: Any = 1.0  # by which the server scaled it
+    train_loss: Any = math.nan  # the mean over the job's steps; NaN under DP-SGD, which keeps it secret
+    factor: Any = 1.0  # by which the server scaled the update, as in clipping
 
     def as_sent(self) -> jax.Array:
-        """A device reports all but the factor."""
+        """Return the fields that a device sends, as one array: all but `factor`."""
         return jnp.array(self[:-1], jnp.float32)
 
 
@@ -42,126 +46,159 @@ MALFORMED = -1
 
 
 class Upload(NamedTuple):
+    """The result of a job, on its way to the server."""
+
     message: PyTree  # as the channel encoded it
     stats: PyTree
-    report: Any  # a Report, as floats
-    state: Any  # the DeviceState that holds once it has arrived
+    report: Any  # from `Report.as_sent`
+    state: Any  # the sender's next `DeviceState`, which takes effect when the upload arrives
+
+    @property
+    def is_finite(self) -> Any:
+        """Whether the update is well formed and free of NaN and infinity. If not, the server discards it."""
+        return self.report[0] > 0
 
 
-class Messages:
-    """Built inside a traced function."""
+class MessageCodec:
+    """Encodes and decodes a method's downloads, uploads and offers. Build it inside a traced function."""
 
     def __init__(self, task: Task, method: Method) -> None:
         self._method = method
         self._params = task.start.params
-        plain = Channel(lambda zeros: None, lambda message, state, key: (self.narrowed(message), None), _widened)
-        self._difference = method.download if isinstance(method.download, ChangeChannel) else None
-        self._down = plain if self._difference else method.download or plain
-        self._up = method.upload or plain
-        self._uploads_changes = isinstance(method.upload, ChangeChannel)
-        self._relative = method.sends == "model" and self._uploads_changes
+        self._sends_extra_work = task.sends_extra_work
 
-        params, change = (jax.eval_shape(convert, self._params) for convert in (lambda tree: tree, trees.zeros))
-        number, count = jnp.ones(()), jnp.ones((), jnp.int32)
-        extra, gradient = (change if task.takes_extra_steps else None), (change, number)
+        uncompressed = Channel(
+            init=lambda zeros: None,
+            encode=lambda message, state, key: (self._to_model_dtypes(message), None),
+            decode=_cast,
+        )
+        self._upload_channel = method.upload or uncompressed
+        self._download_channel = method.download or uncompressed
+        self._difference_channel = None
+        if isinstance(method.download, DeltaChannel):  # a device's first download is the whole model, uncompressed
+            self._difference_channel = method.download
+            self._download_channel = uncompressed
+        self._uploads_deltas = isinstance(method.upload, DeltaChannel)
+        self._uploads_model_as_delta = self._uploads_deltas and method.sends == "model"
+
+        # Trace the method once, to learn the shapes of what it sends and broadcasts.
+        params = jax.eval_shape(lambda tree: tree, self._params)
+        delta = jax.eval_shape(trees.zeros, self._params)
+        number = jnp.ones(())
         work = Work(
-            change, params, number, count, number, extra, *(gradient if method.needs_gradient else (None, None))
+            delta=delta,
+            end=params,
+            share=number,
+            steps=jnp.ones((), jnp.int32),
+            effective_steps=number,
+            replacement=delta if task.takes_extra_steps else None,
+            gradient=delta if method.needs_gradient else None,
+            gradient_variance=number if method.needs_gradient else None,
         )
         self._message = jax.eval_shape(method.send, work, jax.eval_shape(method.init_memory, params))
-        if self._uploads_changes:
-            self.update_in(self._message)
+        if self._uploads_deltas:
+            self.update_of(self._message)  # raises if there is nothing to compress
         self._shared = jax.eval_shape(lambda params: method.broadcast(method.init_server(params)), params)
-        self._sends_extra_work = task.sends_extra_work
 
     @property
     def downloads_differences(self) -> bool:
-        return self._difference is not None
+        """Whether a device that has a copy of the model downloads only the compressed difference from that copy."""
+        return self._difference_channel is not None
 
     def first_state(self) -> DeviceState:
-        """Of the channels."""
+        """Return a `DeviceState` that holds the channels' initial states."""
         model = zeros_of(self._params)
-        copy = model if self._difference or self._relative else None
-        return DeviceState(up=self._up.init(self.zeros()), down=self._down.init(model), copy=copy)
+        copy = model if self._difference_channel or self._uploads_model_as_delta else None
+        return DeviceState(
+            up=self._upload_channel.init(self.zeros()), down=self._download_channel.init(model), copy=copy
+        )
 
     def zeros(self) -> PyTree:
-        """Like what `Method.send` returns."""
+        """Return a message of zeros."""
         return zeros_of(self._message)
 
     def encode_download(self, latest: Snapshot, state: PyTree, key: jax.Array) -> tuple[Snapshot, PyTree]:
-        wire, state = self._down.encode(latest.params, state, key)
-        return Snapshot(wire, latest.stats, self.narrowed(latest.shared)), state
+        """Return the wire of a whole download, and the download channel's next state."""
+        wire, state = self._download_channel.encode(latest.params, state, key)
+        return Snapshot(wire, latest.stats, self._to_model_dtypes(latest.shared)), state
 
     def decode_download(self, wire: Snapshot) -> Snapshot:
-        params = _widened(self._down.decode(wire.params, zeros_of(self._params)), self._params)
-        return Snapshot(params, wire.stats, _widened(wire.shared, self._shared))
+        params = _cast(self._download_channel.decode(wire.params, zeros_of(self._params)), self._params)
+        return Snapshot(params, wire.stats, _cast(wire.shared, self._shared))
 
     def encode_difference(self, params: PyTree, copy: PyTree, key: jax.Array) -> PyTree:
-        assert self._difference
-        return self._difference.encode(trees.subtract(params, copy), [None], key)[0]
+        """Return the wire of `params - copy`, where `copy` is the model that the device last decoded."""
+        assert self._difference_channel
+        return self._difference_channel.encode(trees.subtract(params, copy), [None], key)[0]
 
     def decode_difference(self, wire: PyTree, copy: PyTree) -> PyTree:
-        assert self._difference
-        return trees.add(copy, self._difference.decode(wire, trees.zeros(copy)))
+        assert self._difference_channel
+        return trees.add(copy, self._difference_channel.decode(wire, trees.zeros(copy)))
 
     def compose(self, work: Work, memory: PyTree) -> PyTree:
+        """Return the method's message for a job."""
         if work.replacement is not None and not self._sends_extra_work:
-            # Or it would be counted as kept, and never reach the server.
+            # This method's `send` ignores the accepted extra update, which would be lost. So fold it into `delta`.
             work = work._replace(delta=trees.add(work.delta, work.replacement, 1 / work.share))
         return self._method.send(work, memory)
 
-    def update_in(self, message: PyTree) -> PyTree:
-        if not (parts := trees.parts_like(message, self._params)[0]):
+    def update_of(self, message: PyTree) -> PyTree:
+        """Return the message's update: its first part with the model's shapes."""
+        parts = trees.parts_like(message, self._params)
+        if not parts:
             raise InputError("method: its transforms need a message that holds a model's shapes")
         return parts[0]
 
     def with_update(self, message: PyTree, update: PyTree) -> PyTree:
-        return _widened(trees.parts_like(message, self._params)[1]([update]), message)
+        """Return the message with its update replaced."""
+        return _cast(trees.replace_parts(message, self._params, [update]), message)
 
     def encode_upload(self, message: PyTree, state: DeviceState, key: jax.Array) -> tuple[PyTree, PyTree, Any]:
         """Return the wire, the upload channel's next state, and whether the message is finite."""
         finite = jnp.array(True)
-        if self._relative:
-            message = self.with_update(message, trees.subtract(self.update_in(message), state.copy))
+        if self._uploads_model_as_delta:
+            message = self.with_update(message, trees.subtract(self.update_of(message), state.copy))
         if self._method.upload:  # an encoding could hide a NaN
             finite = trees.all_finite(message)
             message = trees.zero_unless(finite, message)
-        wire, up = self._up.encode(message, state.up, key)
+        wire, up = self._upload_channel.encode(message, state.up, key)
         return wire, up, finite & trees.all_finite(wire)
 
     def decode_upload(self, wire: PyTree, copy: PyTree) -> PyTree:
-        message = self._up.decode(wire, self.zeros())
+        message = self._upload_channel.decode(wire, self.zeros())
         trees.require_shapes("method: what the upload channel decodes", message, self._message)
-        if self._relative:
-            message = self.with_update(message, trees.add(self.update_in(message), copy))
-        return _widened(message, self._message)
+        if self._uploads_model_as_delta:
+            message = self.with_update(message, trees.add(self.update_of(message), copy))
+        return _cast(message, self._message)
 
     def encode_offer(self, offer: PyTree, key: jax.Array) -> PyTree:
-        """What the channel loses of it is not kept for later, since the server may reject the whole."""
-        if not self._uploads_changes:
-            return self.narrowed(offer)
-        sound = trees.zero_unless(trees.all_finite(offer), offer)
-        return self._up.encode(sound, self._up.init(zeros_of(offer)), key)[0]
+        """Return the wire of an extra update that the server will judge.
+
+        There is no error feedback, since the server may reject the whole offer.
+        """
+        if not self._uploads_deltas:
+            return self._to_model_dtypes(offer)
+        finite_offer = trees.zero_unless(trees.all_finite(offer), offer)
+        return self._upload_channel.encode(finite_offer, self._upload_channel.init(zeros_of(offer)), key)[0]
 
     def decode_offer(self, wire: PyTree) -> PyTree:
-        return self._up.decode(wire, trees.zeros(self._params)) if self._uploads_changes else wire
+        return self._upload_channel.decode(wire, trees.zeros(self._params)) if self._uploads_deltas else wire
 
-    def narrowed(self, message: PyTree) -> PyTree:
-        """Sums are taken in float32, but whatever has the model's shapes travels in the model's own types."""
+    def _to_model_dtypes(self, message: PyTree) -> PyTree:
+        """Cast each model-shaped part down to the model's dtypes, in which it travels. Sums stay in float32."""
 
         def narrow(leaf: jax.Array, param: jax.Array) -> jax.Array:
-            return (
-                leaf.astype(param.dtype)
-                if trees.is_float(leaf) and leaf.dtype.itemsize > param.dtype.itemsize
-                else leaf
-            )
+            if trees.is_float(leaf) and leaf.dtype.itemsize > param.dtype.itemsize:
+                return leaf.astype(param.dtype)
+            return leaf
 
         def convert(part: PyTree) -> PyTree:
             return jax.tree.map(narrow, part, self._params) if self._is_model(part) else part
 
         return jax.tree.map(convert, message, is_leaf=self._is_model)
 
-    def charge(self, wire: PyTree, channel: Channel | None) -> int:
-        """The few loose numbers in a method's own message count as its header, which is free."""
+    def count_bytes(self, wire: PyTree, channel: Channel | None) -> int:
+        """Return the size of a wire. Without a channel, a message's scalars count as its header, which is free."""
         parts = jax.tree.leaves(wire, is_leaf=self._is_model)
         return trees.nbytes([part for part in parts if channel or getattr(part, "shape", None) != ()])
 
@@ -170,13 +207,15 @@ class Messages:
 
 
 def zeros_of(shapes: PyTree) -> PyTree:
+    """Return zeros with exactly the given shapes and dtypes."""
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
 
 
-def typed_like(tree: PyTree, old: PyTree) -> PyTree:
+def cast_like(tree: PyTree, old: PyTree) -> PyTree:
+    """Return a method's new state in the dtypes of its old state. Raise `InputError` if a shape has changed."""
     trees.require_shapes("method: each array that it keeps from one step to the next", tree, old)
     return jax.tree.map(lambda leaf, was: jnp.asarray(leaf, jnp.result_type(was)), tree, old)
 
 
-def _widened(tree: PyTree, like: PyTree) -> PyTree:
+def _cast(tree: PyTree, like: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf, model: jnp.asarray(leaf, model.dtype), tree, like)

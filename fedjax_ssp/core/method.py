@@ -1,4 +1,4 @@
-"""What a method is, and what a transform is: records of pure functions. `chain` joins them."""
+"""`Method` and `Transform`, which are records of pure functions, and `chain`, which joins them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -10,35 +10,35 @@ from fedjax_ssp.core import trees
 from fedjax_ssp.core.aggregation import aggregate
 from fedjax_ssp.core.conflicts import NEEDS, Claim
 from fedjax_ssp.core.local import plain_gradient
-from fedjax_ssp.core.seams import SUM, Aggregator, Channel, ExtraWork, Gradient, Sampler
+from fedjax_ssp.core.seams import SUM, Aggregator, Channel, ExtraWorkRules, Gradient, Sampler
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.errors import InputError, suggest
 from fedjax_ssp.schedule.pace import Pace
 
 
 class Work(NamedTuple):
-    """What a device did in a regular job."""
+    """What a device did in a job. `Method.send` makes the message from it."""
 
-    # end - start, where the start is `latest` or the copy that replaced it. A `send` whose message depends on neither
-    # `replacement` nor `end` would lose the kept extra update, so its `delta` has `replacement / share` added.
+    # `end - start`, where `start` is the download plus `replacement`. If `send` reads neither `replacement` nor `end`,
+    # the accepted extra update would be lost, so `delta` then has `replacement / share` added.
     delta: PyTree
-    end: PyTree
-    share: jax.Array  # of the examples at work, at the download
+    end: PyTree  # the parameters after the last step
+    share: jax.Array  # the device's share of the examples of all devices at work, at the download
     steps: jax.Array
-    effective_steps: jax.Array  # as many plain steps as would go as far as these did with momentum
-    replacement: PyTree  # the extra update that was kept; None for a method without them
+    effective_steps: jax.Array  # the number of plain SGD steps that would go as far as these did with momentum
+    replacement: PyTree  # the accepted extra update, or zeros; None if the method takes no extra steps
     gradient: PyTree  # the mean raw gradient; None unless `needs_gradient`
-    gradient_variance: Any  # its sampling variance, summed over coordinates; -1 after a single step
+    gradient_variance: Any  # the sampling variance of `gradient`, summed over coordinates; -1 after a single step
 
 
 class Receipt(NamedTuple):
-    """What the server knows when a message arrives."""
+    """What the server knows about a message when it arrives."""
 
-    share: Any  # of the examples at work, at the download
-    population_share: Any  # of all devices' examples
-    staleness: Any
-    version: Any
-    devices: Any  # in the whole population
+    share: Any  # the sender's share of the examples of all devices at work, at the download
+    population_share: Any  # the sender's share of the examples of all devices
+    staleness: Any  # how many times the global model has changed since the download
+    version: Any  # how many times it has changed in all
+    devices: Any  # the number of devices, at work or not
     extra: Any = 0  # 1 for the message of an extra job
 
 
@@ -59,33 +59,52 @@ def _add_total(params: PyTree, state: PyTree, total: PyTree) -> tuple[PyTree, Py
 
 
 class Method(NamedTuple):
-    """A federated method: a pace, and pure functions that JAX traces. The defaults add `share * delta` as it arrives.
+    """A federated learning algorithm: a `Pace`, and pure functions that JAX traces.
 
-    The server keeps a `state`. Each device may have a `memory`, which the server knows too, and which changes only when
-    its message arrives. A message with a non-finite value arrives as zeros and meets a memory of zeros, which together
-    must mean "no change".
+    Every part has a default. Together the defaults are asynchronous SGD: `w += share * delta` for each update as it
+    arrives. One update goes through the parts in this order:
+
+    1. The device (a client) downloads the global model and `broadcast(state)`.
+    2. It takes its local steps, which `tilt`, `penalty` and `gradient` can change.
+    3. `send` makes its message.
+    4. On the server, `receive` turns the message into a summand, and the `aggregator` adds up the summands.
+    5. `apply` changes the global model, after each arrival, full buffer or round.
+
+    The server keeps a `state`. Each device may have a `memory`, such as a control variate. The server knows the memory
+    too, and it changes only when the device's message arrives.
+
+    If an update contains NaN or infinity, the server discards it. It still calls your `receive`, with zeros for both
+    the message and the memory. Make sure that `receive` returns a zero update in that case.
 
     Args:
-        pace: Who works when.
-        init_server: `params -> state`.
-        init_memory: `params -> memory`, which starts as zeros of that shape.
-        broadcast: `state -> shared`, which is downloaded with the model.
-        tilt: `(shared, memory) -> correction`, which is added to every local gradient, as a control variate is.
-        penalty: `(params, latest) -> scalar`, which is added to the local loss, as a proximal term is.
-        extra_weight: `share -> factor`, which turns extra work into an extra update. Default: as in `nowait_ssp`.
-        send: `(work, memory) -> message`, on the device. `work` has `delta`, `end`, `share`, `steps` and `replacement`.
+        pace: When devices work and wait, and when the server applies their updates.
+        init_server: `params -> state`, the server's initial state.
+        init_memory: `params -> memory`. Only the shapes are used: each device's memory starts as zeros.
+        broadcast: `state -> shared`. Devices download `shared` with the model.
+        tilt: `(shared, memory) -> correction`. The correction is added to every local gradient, as a control variate
+            is.
+        penalty: `(params, latest) -> scalar`, which is added to the local loss, as a proximal term is. `latest` is the
+            model from which the local steps began.
+        extra_weight: `share -> factor`. The change that a device's extra steps made is multiplied by the factor.
+            Default: as in `nowait_ssp`.
+        send: `(work, memory) -> message`, on the device. `work` has `delta` (the change that the local steps made),
+            `end` (the parameters after them), `share` (of the data), `steps` and `replacement` (the accepted extra
+            update).
         receive: `(message, memory, receipt) -> (summand, memory)`, on the server. `receipt` has `share`,
             `population_share`, `staleness`, `version` and `devices`.
-        apply: `(params, state, total) -> (params, state)`, after each arrival, buffer or round.
-        needs_gradient: Whether `work.gradient` holds the job's mean raw gradient.
-        accept: `(loss_latest, loss_copy) -> bool`: whether extra work is kept. Default: if the copy's loss is lower.
-        upload: How the message travels. Default: as it is, in the model's own types.
-        download: How the parameters travel.
-        aggregator: How the summands are combined. Default: they are summed.
-        gradient: `(loss, params, batch, key) -> ((value, aux), gradient)`, as `jax.value_and_grad` with `has_aux`.
-        sends: What the message's first part with the model's shapes is: a `"change"` of the model, a
-            `"weighted change"`, which has been multiplied by the share, or a `"model"`.
-        transforms: Those that `chain` has added.
+        apply: `(params, state, total) -> (params, state)`, where `total` combines the summands.
+        needs_gradient: Whether `work.gradient` should hold the job's mean raw gradient.
+        accept: `(loss_latest, loss_copy) -> bool`, which decides whether an extra update is kept. Default: if the
+            copy's loss is lower.
+        upload: A `Channel` that encodes the message. Default: uncompressed, in the model's dtypes.
+        download: A `Channel` that encodes the parameters.
+        aggregator: An `Aggregator` that combines the summands. Default: their sum.
+        gradient: `(loss, params, batch, key) -> ((value, aux), gradient)`. Default: `jax.value_and_grad` with
+            `has_aux`.
+        sends: What the message's update is, which clipping and compression must know. The update is the first part with
+            the model's shapes. It is a `"change"` of the model, a `"weighted change"` (already multiplied by the
+            share), or a `"model"`.
+        transforms: The transforms that `chain` has added.
 
     Example:
         >>> def halved(config):
@@ -112,11 +131,14 @@ class Method(NamedTuple):
     gradient: Gradient = plain_gradient
     sends: Literal["change", "weighted change", "model"] = "change"
     transforms: tuple["Transform", ...] = ()
-    # Built-in transforms set these.
-    extra_work: ExtraWork | None = None
-    sampler: Sampler | None = None
-    weighs_refused: bool = False  # whether the aggregator is given a refused update's share, and not 0
-    built_on: str | None = None  # the name that `get_method` was given, whose defaults a run then takes
+    # The library sets the rest.
+    extra_work: ExtraWorkRules | None = None
+    sampler: Sampler | None = None  # DP-SGD's, in place of shuffled batches
+    weighs_refused: bool = False  # for device-level privacy: the aggregator gets a discarded update's share, and not 0
+    built_on: str | None = None  # the name that `get_method` was given; a run takes that method's defaults
+
+    def __repr__(self) -> str:
+        return _summary(self, pace=_summary(self.pace), transforms=str([each.name for each in self.transforms]))
 
     @property
     def has_memory(self) -> bool:
@@ -124,54 +146,63 @@ class Method(NamedTuple):
 
 
 class Sending(NamedTuple):
-    """What a device knows when it sends."""
+    """What a device knows when it sends an update. `Transform.on_send` gets it."""
 
-    device: Any  # its number
+    device: Any  # the device's number
     share: Any
     key: jax.Array
 
 
 class Arriving(NamedTuple):
+    """Who sent an update, and who else is at work. `Transform.weigh` gets it."""
+
     sender: Any
-    at_work: Any  # the numbers of the devices at work, filled up with -1
-    extra: Any = 0
+    at_work: Any  # the numbers of the devices at work, padded with -1
+    extra: Any = 0  # 1 for the message of an extra job
 
 
 class Change(NamedTuple):
-    """When the global model changes, in the run's seconds."""
+    """The time of a change of the global model, in the run's seconds. `Transform.on_change` gets it."""
 
     time: Any
     since_last: Any
 
 
 class Transform(NamedTuple):
-    """One feature, for any method. It keeps its own states, and the functions that it leaves out do nothing.
+    """An addition to any method, such as clipping, compression or a moving average. `chain` attaches it.
 
-    A device's state moves on when its update arrives, so a lost or refused job leaves it as it was. It is checkpointed,
-    and a real device keeps it on its own disk. An *update* is a message's first part with the model's shapes.
+    Give only the functions that you need. In them, an *update* is the first part of a message that has the model's
+    shapes, and a *model* is the pair of parameters and running statistics.
+
+    A transform may keep one state on the server and one on each device. Both are checkpointed, and a real device keeps
+    its state on its own disk. A device's state advances only when its update arrives, so a job that is lost or
+    discarded leaves the state as it was.
 
     Args:
-        name: Under which its states are saved.
-        wrap: `method -> method`, to change any of the method's own parts.
-        init_device: `params -> state`, for each device.
-        on_example: `(x, y, device) -> (x, y)`, for each example that a device uses.
-        on_send: `(update, state, sending) -> (update, state)`, on the device. `sending` has `device`, `share`
-            and `key`.
-        init_server: `(model, devices) -> state`. A `model` is the parameters and the running statistics.
-        measure: `change -> a few numbers`, of the change that an update asks for, without its weight.
-        weigh: `(state, numbers, arriving) -> (factor, state)`. The server scales the update by the factor. `arriving`
-            has the `sender`, the devices `at_work`, filled up with -1, and `extra`, which is 1 for an extra job.
-        on_change: `(state, model, change) -> state`, after each change of the global model. `change` has its
+        name: The name under which the transform's states are saved.
+        wrap: `method -> method`, to replace any of the method's parts.
+        init_device: `params -> state`, each device's initial state.
+        on_example: `(x, y, device) -> (x, y)`, applied to each example that a device uses.
+        on_send: `(update, state, sending) -> (update, state)`, on the device, before the upload. `sending` has
+            `device`, `share` and a random `key`.
+        init_server: `(model, devices) -> state`, the server's initial state. `devices` is their number.
+        measure: `change -> a few numbers` for `weigh`, such as a norm. `change` is the change of the model that an
+            update asks for, before it is multiplied by the share.
+        weigh: `(state, numbers, arriving) -> (factor, state)`, on the server, which multiplies the update by the
+            factor. `arriving` has the `sender`, the devices `at_work` (padded with -1), and `extra` (1 for an extra
+            job).
+        on_change: `(state, model, change) -> state`, called after each change of the global model. `change` has its
             `time`, and the seconds `since_last`.
-        evaluated: `(state, model) -> model`: the one to evaluate and save.
-        needs: Any of `"single updates"`, `"groups"` (rounds or a buffer), `"influence"` (of one device on the others'
-            terms) and `"simulator"`. A run that rules one out is refused.
-        rules_out: Such needs, each with the reason.
-        key: The config key that a refusal names.
+        evaluated: `(state, model) -> model`, which returns the model to evaluate and save.
+        needs: What the transform cannot work without: any of `"single updates"`, `"groups"` (rounds or a buffer),
+            `"influence"` (of one device on the others' terms) and `"simulator"`. A run is refused if another of its
+            parts rules one out.
+        rules_out: The needs of other parts that this transform makes impossible, each with the reason.
+        key: The config key to name when a run is refused.
 
     Example:
         >>> signs = fs.Transform("signs", on_send=lambda update, state, _: (jax.tree.map(jnp.sign, update), state))
-        >>> [one.name for one in fs.chain(fs.Method(), signs).transforms]
+        >>> [transform.name for transform in fs.chain(fs.Method(), signs).transforms]
         ['signs']
     """
 
@@ -189,17 +220,41 @@ class Transform(NamedTuple):
     rules_out: Mapping[str, str] = {}
     key: str = "method"
 
+    def __repr__(self) -> str:
+        return _summary(self)
+
     def claim(self) -> Claim:
+        """Return what the transform needs and rules out, including what its `weigh` implies."""
         implied = ("single updates", "influence", "scaling") if self.weigh else ()
         return Claim(self.key, self.name, (*self.needs, *implied), self.rules_out)
 
 
+def _summary(record: Any, **texts: str) -> str:
+    """Return a short `repr` of a record: the fields that are not at their defaults, with functions by name."""
+    fields = []
+    for name, value in record._asdict().items():
+        if name in record._field_defaults and value == record._field_defaults[name]:
+            continue
+        if name in texts:
+            text = texts[name]
+        elif callable(value):
+            text = f"<function {getattr(value, '__name__', type(value).__name__)}>"
+        elif hasattr(value, "_fields"):
+            text = f"{type(value).__name__}(...)"
+        else:
+            text = repr(value)
+        fields.append(f"{name}={text}")
+    return f"{type(record).__name__}({', '.join(fields)})"
+
+
 def chain(method: Method, *transforms: Transform | None) -> Method:
-    """Return the method with the transforms, whose functions run in this order. Those of the config come after them.
+    """Return the method with the transforms attached.
+
+    Their functions run in the order given. The transforms that the config turns on come after them.
 
     Args:
         method: A `Method`, perhaps from `get_method` or from another `chain`.
-        transforms: Each a `Transform` with a name of its own. None is skipped.
+        transforms: `Transform`s with distinct names. None is skipped.
 
     Example:
         >>> half = fs.Transform("half", on_send=lambda update, state, _: (optax.tree.scale(0.5, update), state))
@@ -212,7 +267,7 @@ def chain(method: Method, *transforms: Transform | None) -> Method:
             continue
         if not isinstance(transform, Transform):
             raise InputError(f"chain: expected a fedjax_ssp.Transform, but got {type(transform).__name__}")
-        if transform.name in (one.name for one in method.transforms):
+        if transform.name in (earlier.name for earlier in method.transforms):
             raise InputError(f"chain: two transforms are called {transform.name!r}; give yours another name")
         for need in (*transform.needs, *transform.rules_out):
             if need not in NEEDS:
@@ -223,19 +278,26 @@ def chain(method: Method, *transforms: Transform | None) -> Method:
 
 
 def sends_extra_work(method: Method, params: PyTree) -> bool:
-    """Whether its message changes when a device has kept extra work, all else being equal."""
+    """Return whether the method's message includes an accepted extra update.
+
+    This calls `send` on made-up work, with and without an extra update, and compares the two messages.
+    """
 
     @jax.jit
-    def message(params: PyTree, size: jax.Array) -> PyTree:
-        def wave(phase: int) -> PyTree:
-            return jax.tree.map(lambda leaf: jnp.cos(phase * jnp.arange(1, leaf.size + 1)).reshape(leaf.shape), params)
+    def message(params: PyTree, extra_size: jax.Array) -> PyTree:
+        def pattern(frequency: int) -> PyTree:
+            return jax.tree.map(
+                lambda leaf: jnp.cos(frequency * jnp.arange(1, leaf.size + 1)).reshape(leaf.shape), params
+            )
 
-        delta, kept, one = wave(1), trees.scale(size, wave(2)), jnp.ones(())
-        gradient = (wave(3), one) if method.needs_gradient else (None, None)
-        end = trees.add(trees.add(params, kept), delta)
-        return method.send(
-            Work(delta, end, one / 2, jnp.int32(5), 5 * one, kept, *gradient), method.init_memory(params)
-        )
+        delta = pattern(1)
+        extra = trees.scale(extra_size, pattern(2))
+        one = jnp.ones(())
+        gradient = (pattern(3), one) if method.needs_gradient else (None, None)
+        end = trees.add(trees.add(params, extra), delta)
+        work = Work(delta, end, one / 2, jnp.int32(5), 5 * one, extra, *gradient)
+        return method.send(work, method.init_memory(params))
 
-    without, with_it = (jax.tree.leaves(message(params, size)) for size in (0.0, 3.0))
-    return not all(jnp.array_equal(*pair, equal_nan=True) for pair in zip(without, with_it, strict=True))
+    without_extra = jax.tree.leaves(message(params, 0.0))
+    with_extra = jax.tree.leaves(message(params, 3.0))
+    return not all(jnp.array_equal(*pair, equal_nan=True) for pair in zip(without_extra, with_extra, strict=True))

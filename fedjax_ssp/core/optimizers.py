@@ -1,4 +1,4 @@
-"""Finds optax's optimisers and schedules by name."""
+"""Finds Optax's optimisers and schedules by name, and probes how a given optimiser behaves."""
 
 import functools
 import inspect
@@ -15,13 +15,14 @@ from fedjax_ssp.errors import InputError, suggest
 
 @functools.cache
 def _names_taking(module: Any, *parameters: str) -> list[str]:
+    """Return the names of the module's functions that take any of these parameters."""
     # Some optimisers, such as nadam, are partial applications of others.
     functions = inspect.getmembers(module, lambda member: isinstance(member, FunctionType | functools.partial))
     return [name for name, function in functions if set(parameters) & set(inspect.signature(function).parameters)]
 
 
 def find_optimizer(key: str, name: str) -> Callable[..., optax.GradientTransformation]:
-    """`key` is the config key to blame."""
+    """Return the Optax factory of this name. `key` is the config key that an error names."""
     names = {found: module for module in (optax.contrib, optax) for found in _names_taking(module, "learning_rate")}
     known = [found for found in names if not found.startswith("scale_by")]
     if name not in known and (hasattr(optax, name) or hasattr(optax.contrib, name)):
@@ -34,6 +35,7 @@ def find_optimizer(key: str, name: str) -> Callable[..., optax.GradientTransform
 
 
 def make_optimizer(key: str, name: str, rate: Any, options: Mapping[str, Any]) -> optax.GradientTransformation:
+    """Return the named optimiser, after one trial step has shown that the options are valid."""
     factory = find_optimizer(key, name)
     try:
         optimizer = factory(learning_rate=rate, **options)
@@ -45,14 +47,14 @@ def make_optimizer(key: str, name: str, rate: Any, options: Mapping[str, Any]) -
 
 
 def first_step(optimizer: optax.GradientTransformation, params: Any) -> float:
-    """Under a gradient of ones. For SGD and Adam alike, that is the learning rate."""
+    """Return the size of the first step under a gradient of ones. For SGD and Adam, that is the learning rate."""
     zeros = optax.tree.zeros_like(params)
     updates, _ = optimizer.update(optax.tree.ones_like(params), optimizer.init(zeros), zeros)
     return float(optax.tree.norm(updates, ord="inf"))
 
 
 def updates_within(optimizer: optax.GradientTransformation, params: Any, steps: int) -> bool:
-    """Whether it moves the weights within so many steps."""
+    """Return whether the optimiser moves the weights within so many steps."""
     ones = optax.tree.ones_like(params)
 
     def step(carry: tuple) -> tuple:
@@ -67,17 +69,22 @@ def updates_within(optimizer: optax.GradientTransformation, params: Any, steps: 
 
 
 def decays_weights(optimizer: optax.GradientTransformation, params: Any) -> bool:
+    """Return whether the optimiser moves the weights even when the gradient is zero."""
     ones = optax.tree.ones_like(params)
     return bool(optax.tree.norm(optimizer.update(optax.tree.zeros_like(params), optimizer.init(ones), ones)[0]))
 
 
 def momentum_of(optimizer: optax.GradientTransformation, params: Any) -> float:
-    """Under a constant gradient, each step of SGD with momentum grows by that share of the last one's growth."""
+    """Return the optimiser's momentum, or 0 if it does not behave like SGD with momentum.
+
+    Under a constant gradient the steps grow, and each increase is the momentum times the increase before.
+    """
 
     @jax.jit
     def first_steps() -> jax.Array:
         zeros = optax.tree.zeros_like(params, jnp.float32)
-        state, sizes = optimizer.init(zeros), []
+        state = optimizer.init(zeros)
+        sizes = []
         for _ in range(3):
             updates, state = optimizer.update(optax.tree.ones_like(zeros), state, zeros)
             sizes.append(optax.tree.norm(updates))
@@ -89,6 +96,8 @@ def momentum_of(optimizer: optax.GradientTransformation, params: Any) -> float:
 
 
 def has_schedule(optimizer: optax.GradientTransformation, params: Any) -> bool:
+    """Return whether the optimiser has a learning-rate schedule of its own."""
+
     def is_schedule(node: Any) -> bool:
         return isinstance(node, optax.ScaleByScheduleState) or bool(getattr(node, "hyperparams_states", None))
 
@@ -96,13 +105,13 @@ def has_schedule(optimizer: optax.GradientTransformation, params: Any) -> bool:
 
 
 def holds_its_rate(optimizer: optax.GradientTransformation, params: Any) -> bool:
-    """In its state, as under `optax.inject_hyperparams`."""
+    """Return whether the learning rate is part of the optimiser's state, as under `optax.inject_hyperparams`."""
     paths = jax.tree.leaves_with_path(jax.eval_shape(optimizer.init, params))
     return any("hyperparams['learning_rate']" in jax.tree_util.keystr(path) for path, _ in paths)
 
 
 def make_schedule(key: str, name: str, rate: Any, options: Mapping[str, Any]) -> optax.Schedule:
-    """`rate` is the schedule's peak or first value; a warm-up starts from zero."""
+    """Return the named Optax schedule. `rate` is its peak or first value; a warm-up starts from zero."""
     known = _names_taking(optax.schedules, "init_value", "peak_value", "value")
     found = next((option for option in (name, f"{name}_schedule", f"{name}_decay_schedule") if option in known), None)
     if found is None and hasattr(optax.schedules, name):
@@ -113,7 +122,7 @@ def make_schedule(key: str, name: str, rate: Any, options: Mapping[str, Any]) ->
     parameters = inspect.signature(factory).parameters
     rates = {"init_value": 0.0 if "peak_value" in parameters else rate, "peak_value": rate, "value": rate}
     try:
-        # A table in a schedule is keyed by step, and TOML has only text for that.
+        # Optax wants tables keyed by step number, but the keys of a TOML table are strings.
         given = {
             option: {int(step): item for step, item in value.items()} if isinstance(value, dict) else value
             for option, value in options.items()

@@ -19,7 +19,10 @@ def full_precision() -> Any:
 
 
 def training_precision() -> Any:
-    """Return a context in which products use TF32 on a GPU and three bfloat16 passes on a TPU, unless JAX is told."""
+    """Return a context in which products use TF32 on a GPU and three bfloat16 passes on a TPU.
+
+    A precision that the user has set in JAX's config takes priority.
+    """
     return jax.default_matmul_precision(jax.config.values["jax_default_matmul_precision"] or "high")
 
 
@@ -29,12 +32,12 @@ def with_bfloat16_products(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _bfloat16_form(equation: Any) -> Callable[..., jax.Array] | None:
-    """Return the product of an equation with narrow factors, or None if it is to stay as it is."""
+    """Return a replacement for a product that casts its factors to bfloat16, or None to keep the equation."""
     is_product = equation.primitive.name in ("dot_general", "conv_general_dilated")
-    if not is_product or any(one.aval.dtype != jnp.float32 for one in (*equation.invars, *equation.outvars)):
+    if not is_product or any(variable.aval.dtype != jnp.float32 for variable in (*equation.invars, *equation.outvars)):
         return None
     if equation.primitive.name == "dot_general" and sums_nothing(equation):
-        return None  # an outer product gains nothing, and often makes position codes, which need their digits
+        return None  # an outer product gains nothing, and often makes positional encodings, which need float32
     # A result in bfloat16 would lose the small differences between large attention scores.
     options = equation.params | {"precision": None, "preferred_element_type": jnp.dtype(jnp.float32)}
 
@@ -45,7 +48,10 @@ def _bfloat16_form(equation: Any) -> Callable[..., jax.Array] | None:
 
 
 def _differentiable_bfloat16_form(equation: Any) -> Callable[..., jax.Array] | None:
-    """JAX's own gradient would multiply float32 by bfloat16, which is slow, and round the result to bfloat16."""
+    """Return `_bfloat16_form` with a custom gradient.
+
+    JAX's own gradient would multiply float32 by bfloat16, which is slow, and round the result to bfloat16.
+    """
     narrow_product = _bfloat16_form(equation)
     if narrow_product is None:
         return None

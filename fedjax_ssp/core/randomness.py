@@ -1,4 +1,4 @@
-"""Random bits for noise and samples: from the seed in a simulation, and from the operating system on real sites."""
+"""Random numbers for DP-SGD and secure aggregation: seeded in a simulation, and secret on real sites."""
 
 import math
 import os
@@ -17,12 +17,17 @@ Bits = Callable[[jax.Array, tuple[int, ...]], jax.Array]
 
 
 def seeded_bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """A hash of a counter, which protects nobody. On a CPU, `jax.random` would take longer than the gradient."""
+    """Return reproducible bits, by hashing a counter. They are predictable, so they give no privacy.
+
+    On a CPU, `jax.random` would take longer than the gradient.
+    """
     first, second, *_ = jax.random.key_data(key)
     return mix(first, jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape), second)
 
 
 def secret_bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Return bits from the operating system's secure generator. The key is ignored."""
+
     def draw() -> np.ndarray:
         return np.frombuffer(os.urandom(4 * math.prod(shape)), np.uint32).reshape(shape)
 
@@ -30,12 +35,12 @@ def secret_bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 
 def uniform(bits: jax.Array) -> jax.Array:
-    """From 0 up to, but without, 1."""
+    """Turn random bits into floats in [0, 1)."""
     return (bits >> 8).astype(jnp.int32).astype(jnp.float32) / 2**24
 
 
 def normal_like(tree: PyTree, bits: Bits, key: jax.Array) -> PyTree:
-    """By Box and Muller's transform."""
+    """Return standard normal noise with the shapes of `tree`, by the Box-Muller transform."""
     leaves, structure = jax.tree.flatten(tree)
     keys = iter(jax.random.split(key, 2 * len(leaves)))
 
@@ -47,8 +52,12 @@ def normal_like(tree: PyTree, bits: Bits, key: jax.Array) -> PyTree:
 
 
 def _sine(angle: jax.Array) -> jax.Array:
-    """Its series, which is exact in float32 within a right angle. On a CPU, XLA's own takes ten times as long."""
-    square, series = angle * angle, jnp.zeros(())
+    """Return the sine by its Taylor series, which is exact in float32 for angles up to pi / 2.
+
+    On a CPU, XLA's own sine takes ten times as long.
+    """
+    square = angle * angle
+    series = jnp.zeros(())
     for power in (11, 9, 7, 5, 3, 1):
         series = 1 / math.factorial(power) - series * square
     return angle * series

@@ -1,4 +1,4 @@
-"""Replaces some operations of a function that is not ours to edit."""
+"""Replaces operations in the jaxpr of a function whose source we cannot edit, such as a user's model."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,12 +6,15 @@ from typing import Any
 import jax
 from jax.extend import core
 
-# an equation of the traced function -> a function of its inputs to take its place, or None
+# equation -> a function of the equation's inputs to call instead, or None to keep the equation
 Rule = Callable[[Any], Callable[..., jax.Array] | None]
 
 
 def rewritten(function: Callable[..., Any], rule: Rule) -> Callable[..., Any]:
-    """The rule reaches into jitted and rematerialised functions and scans, but not into custom gradients."""
+    """Return `function` with the rule applied to each of its equations.
+
+    The rule reaches into jitted functions, rematerialised functions and scans, but not into custom gradients.
+    """
 
     def with_rule(*arguments: Any) -> Any:
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
@@ -22,7 +25,7 @@ def rewritten(function: Callable[..., Any], rule: Rule) -> Callable[..., Any]:
 
 
 def sums_nothing(product: Any) -> bool:
-    """Whether each value of a `dot_general` equation is a single product, as in an outer one."""
+    """Return whether a `dot_general` equation is an outer product: every axis that it contracts has length 1."""
     (summed, _), _ = product.params["dimension_numbers"]
     return all(product.invars[0].aval.shape[axis] == 1 for axis in summed)
 
@@ -30,9 +33,9 @@ def sums_nothing(product: Any) -> bool:
 def _rewrite(closed: Any, rule: Rule) -> Any:
     equations = []
     for equation in closed.jaxpr.eqns:
-        if other := rule(equation):
+        if replacement := rule(equation):
             inputs = [jax.ShapeDtypeStruct(variable.aval.shape, variable.aval.dtype) for variable in equation.invars]
-            (call,) = jax.make_jaxpr(jax.jit(other))(*inputs).eqns
+            (call,) = jax.make_jaxpr(jax.jit(replacement))(*inputs).eqns
             equation = call.replace(invars=equation.invars, outvars=equation.outvars)
         elif equation.primitive.name in ("jit", "scan"):
             equation = equation.replace(params=equation.params | {"jaxpr": _rewrite(equation.params["jaxpr"], rule)})

@@ -1,4 +1,4 @@
-"""Chooses batches without replacement from a device's examples, whose number is known only at run time."""
+"""Draws batches without replacement from a device's examples, whose number is known only at run time."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_ssp.core.accumulation import MicroBatches
-from fedjax_ssp.core.seams import Gradient, OwnExamples, Sampler
+from fedjax_ssp.core.seams import DeviceExamples, Gradient, Sampler
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.core.variables import Batch
 
@@ -43,43 +43,53 @@ def shuffled(seed: jax.Array, positions: jax.Array, size: jax.Array) -> jax.Arra
 def batch_rows(
     seed: jax.Array, step: jax.Array | int, size: jax.Array, batch_size: int, whole_passes: bool = False
 ) -> tuple[jax.Array, jax.Array]:
-    """Return the examples of a step, and which of them count.
+    """Return the row numbers of a step's batch, and a mask that is false for padding.
 
-    Steps walk through a shuffle that is renewed after each pass. A pass leaves out a short last
-    batch, unless `whole_passes`. Places that do not count hold real examples all the same.
+    Each epoch has a new shuffle, and skips a short last batch unless `whole_passes` is set. Padding repeats real
+    examples, and is false in the mask.
     """
     batches = (size + batch_size - 1) // batch_size if whole_passes else jnp.maximum(size // batch_size, 1)
     positions = step % batches * batch_size + jnp.arange(batch_size, dtype=jnp.int32)
     return shuffled(mix(seed, step // batches), positions % size, size), positions < size
 
 
-def step_keys(examples: OwnExamples, step: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """One for the loss, and one for whatever takes its gradient."""
+def step_keys(examples: DeviceExamples, step: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return a step's two random keys: one for the loss, and one for the function that takes its gradient."""
     key = jax.random.fold_in(examples.key, step)
     return key, jax.random.fold_in(key, _GRADIENT_STREAM)
 
 
 def shuffling_sampler(
-    differentiate: Gradient, compared: int, whole_passes: bool, counts_padding: bool, parts: MicroBatches
+    differentiate: Gradient,
+    comparison_examples: int,
+    whole_passes: bool,
+    counts_padding: bool,
+    micro_batches: MicroBatches,
 ) -> Sampler:
-    """The usual one. `compared` is the number of examples in a comparison."""
+    """Return the default sampler, which walks through shuffled batches.
+
+    `comparison_examples` is the batch size of a loss comparison. With `counts_padding`, repeated examples count like
+    any others, as a model with BatchNorm needs.
+    """
 
     def gradient(
-        examples: OwnExamples, loss: Callable[..., Any], params: PyTree, step: jax.Array
+        examples: DeviceExamples, loss: Callable[..., Any], params: PyTree, step: jax.Array
     ) -> tuple[Any, PyTree]:
         rows, counts = batch_rows(examples.seed, step, examples.size, examples.batch_size, whole_passes)
         batch = examples.take(rows, jnp.ones_like(counts) if counts_padding else counts)
 
-        def of_part(part: Batch, keys: tuple[jax.Array, jax.Array]) -> tuple[Any, PyTree]:
+        def micro_batch_gradient(part: Batch, keys: tuple[jax.Array, jax.Array]) -> tuple[Any, PyTree]:
             return differentiate(lambda params, batch: loss(params, batch, keys[0]), params, part, keys[1])
 
-        (_, aux), slope = parts.mean(of_part, batch, step_keys(examples, step))
-        return aux, slope
+        (_, aux), grads = micro_batches.mean(micro_batch_gradient, batch, step_keys(examples, step))
+        return aux, grads
 
-    def comparison(examples: OwnExamples, loss: Callable[..., Any], latest: PyTree) -> tuple[Callable[..., Any], Any]:
-        def in_parts(params: PyTree, batch: Batch) -> jax.Array:
-            return parts.mean(lambda part, _: loss(params, part), batch)
+    def comparison(
+        examples: DeviceExamples, loss: Callable[..., Any], latest: PyTree
+    ) -> tuple[Callable[..., Any], Any]:
+        def accumulated_loss(params: PyTree, batch: Batch) -> jax.Array:
+            return micro_batches.mean(lambda part, _: loss(params, part), batch)
 
-        return in_parts, examples.take(*batch_rows(examples.seed, 0, examples.size, compared))
+        return accumulated_loss, examples.take(*batch_rows(examples.seed, 0, examples.size, comparison_examples))
 
     return Sampler(gradient, comparison)

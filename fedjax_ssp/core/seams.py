@@ -1,4 +1,4 @@
-"""The parts of a method that have several functions: a channel, an aggregator, a sampler, the rules of extra work."""
+"""The replaceable parts of a method: its channels, aggregator, sampler and rules of extra work."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,15 +17,17 @@ Gradient = Callable[[Callable[..., Any], PyTree, Any, jax.Array], tuple[Any, PyT
 
 
 class Channel(NamedTuple):
-    """How a message travels. The bytes of the wire's arrays are what is sent, and what is charged.
+    """An encoding of messages, such as compression.
 
-    Each device's link has a state of its own, on the sender's side. It moves on when the device's
-    update arrives, so a job that is lost or refused leaves it as it was.
+    `encode` returns the *wire*: the arrays that are sent. Their bytes count as traffic.
+
+    The sender keeps one channel state for each device, for example for error feedback. The state advances only when the
+    device's update arrives, so a job that is lost or discarded leaves it as it was.
 
     Args:
-        init: `zeros like a message -> state`.
+        init: `zeros -> state`, where `zeros` has the shapes of a message.
         encode: `(message, state, key) -> (wire, state)`.
-        decode: `(wire, zeros like a message) -> message`.
+        decode: `(wire, zeros) -> message`.
 
     Example:
         >>> halved = fs.Channel(
@@ -42,18 +44,19 @@ class Channel(NamedTuple):
     decode: Callable[[PyTree, PyTree], PyTree]
 
 
-class ChangeChannel(Channel):
-    """A lossy one, which a whole model would not survive. A model goes as its difference from the device's copy."""
+class DeltaChannel(Channel):
+    """A channel too lossy for a whole model. A model is sent as its difference from the device's last copy."""
 
 
 class Aggregator(NamedTuple):
-    """How the server combines the updates of a round or a buffer, or a single one.
+    """A rule by which the server combines the updates of a round or a buffer, or takes a single update.
 
     Args:
-        init: `(zeros like an update, the number of devices) -> state`.
-        add: `(state, update, sender, weight) -> state`. `update` is what `Method.receive` made of one message, and
-            `weight` is its sender's share of the data, or 0 if it was refused.
-        finish: `state -> (the total for Method.apply, the state in which the next round begins)`.
+        init: `(zeros, devices) -> state`. `zeros` has the shapes of an update, and `devices` is their number.
+        add: `(state, update, sender, weight) -> state`. `update` is what `Method.receive` returned for one message.
+            `weight` is the sender's share of the data, or 0 if the update was discarded.
+        finish: `state -> (total, state)`. The total goes to `Method.apply`, and the next round begins with the new
+            state.
 
     Example:
         >>> total = fs.Aggregator(
@@ -77,29 +80,34 @@ SUM = Aggregator(
 )
 
 
-class OwnExamples(NamedTuple):
-    """A device's examples, as one part of one job sees them."""
+class DeviceExamples(NamedTuple):
+    """Access to a device's examples during one part of a job: its regular steps, extra steps or comparison."""
 
-    take: Callable[[jax.Array, jax.Array], Batch]  # (rows, which of them count) -> a batch
+    take: Callable[[jax.Array, jax.Array], Batch]  # (row numbers, a mask that is false for padding) -> a batch
     size: Any
     batch_size: int
     device: Any
-    seed: jax.Array  # this and the key are of the device, the iteration and the part of the job
+    seed: jax.Array  # `seed` and `key` depend on the device, the iteration and the part of the job
     key: jax.Array
 
 
 class Sampler(NamedTuple):
-    """The only way from a device's examples to anything that leaves it."""
+    """How a device draws examples for gradients and for loss comparisons.
+
+    All use of a device's examples goes through its sampler, so DP-SGD protects them by replacing it.
+    """
 
     # (examples, loss(params, batch, key) -> (value, aux), params, the step's number) -> (aux or None, gradient)
-    gradient: Callable[[OwnExamples, Callable[..., Any], PyTree, jax.Array], tuple[Any, PyTree]]
-    # (examples, loss(params, batch), latest) -> (a loss and a batch, on which a copy is compared with `latest`)
-    comparison: Callable[[OwnExamples, Callable[..., Any], PyTree], tuple[Callable[..., Any], Any]]
+    gradient: Callable[[DeviceExamples, Callable[..., Any], PyTree, jax.Array], tuple[Any, PyTree]]
+    # (examples, loss(params, batch), latest) -> (the loss and the batch on which to compare a copy with `latest`)
+    comparison: Callable[[DeviceExamples, Callable[..., Any], PyTree], tuple[Callable[..., Any], Any]]
 
 
 class Verdict(NamedTuple):
-    model: PyTree  # the copy or `latest`
-    replacement: PyTree  # the extra update or zeros
+    """The outcome of judging an extra update."""
+
+    model: PyTree  # `latest + replacement`
+    replacement: PyTree  # the extra update if it was accepted, else zeros
     comparison: Comparison
 
     @staticmethod
@@ -107,17 +115,17 @@ class Verdict(NamedTuple):
         return Verdict(latest, trees.zeros(latest), Comparison.skipped(replaced=False))
 
 
-# (loss(params, examples), examples, latest, the extra update, what is added to each gradient or None) -> Verdict
+# (loss(params, examples), examples, latest, the extra update, the drift correction or None) -> Verdict
 Judge = Callable[[Callable[[PyTree, Any], jax.Array], Any, PyTree, PyTree, PyTree], Verdict]
 
 
-class ExtraWork(NamedTuple):
-    """All that the programs know of extra work. `methods/nowait_ssp.py` makes it."""
+class ExtraWorkRules(NamedTuple):
+    """How extra steps become an extra update, and who judges it. `methods/nowait_ssp.py` defines the rules."""
 
-    # (where the extra steps began, where they ended, share) -> the extra update
+    # (the parameters before the extra steps, those after them, share) -> the extra update
     propose: Callable[[PyTree, PyTree, jax.Array], PyTree]
     on_device: Judge
-    on_server: Judge  # of an offer, with the validation examples
-    examples: int  # on which a device compares
+    on_server: Judge  # judges an offer on the validation examples
+    examples: int  # the batch size of a device's comparison
     timing: HoldTiming
     compares_losses: bool = True

@@ -1,4 +1,13 @@
-"""The server's program: what it computes, as pure functions of its state."""
+"""What the server computes, as pure functions of its state.
+
+An update goes through the methods of `ServerProgram` in this order:
+
+1. `open` decodes the upload.
+2. `weigh` lets transforms such as clipping scale it.
+3. `receive` turns it into the method's summand.
+4. `add` puts the summand into the inbox.
+5. `commit` applies the inbox to the global model, after each arrival, full buffer or round.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,7 +18,7 @@ import jax.numpy as jnp
 from fedjax_ssp.core import trees
 from fedjax_ssp.core.aggregation import merge_statistics
 from fedjax_ssp.core.fetching import fetched
-from fedjax_ssp.core.messages import Messages, Report, Snapshot, Upload, typed_like, zeros_of
+from fedjax_ssp.core.messages import MessageCodec, Report, Snapshot, Upload, cast_like, zeros_of
 from fedjax_ssp.core.method import Arriving, Change, Receipt
 from fedjax_ssp.core.task import Constants, Task
 from fedjax_ssp.core.trees import PyTree
@@ -17,48 +26,56 @@ from fedjax_ssp.core.variables import Batch, DeviceState, Variables
 
 
 class ServerState(NamedTuple):
+    """The global model, and all else that the server keeps between updates."""
+
     params: PyTree
     stats: PyTree
-    method: PyTree
-    version: jax.Array
-    transforms: dict[str, PyTree]  # by name
+    method: PyTree  # from `Method.init_server`
+    version: jax.Array  # the number of commits so far
+    transforms: dict[str, PyTree]  # each transform's state, by its name
 
 
 class Inbox(NamedTuple):
-    """What has arrived and is not yet applied, or what one arrival adds to that."""
+    """The updates that have arrived but are not yet applied. The same record holds a single arrival."""
 
     total: PyTree  # the aggregator's state, or one update
-    stats: PyTree
-    mass: jax.Array  # the shares behind `stats`
+    stats: PyTree  # the running statistics, weighted by the shares and summed
+    mass: jax.Array  # the sum of those shares
 
 
 class ServerProgram:
-    """Built inside a traced function. An update goes through `open`, `weigh`, `receive`, `add` and `commit`."""
+    """The server's pure functions for one task. Build it inside a traced function."""
 
     def __init__(self, task: Task, constants: Constants) -> None:
         self._task = task
         self._constants = constants
         self._method = task.make_method(constants)
-        self.messages = Messages(task, self._method)
+        self.messages = MessageCodec(task, self._method)
 
     def init(self, params: PyTree, stats: PyTree) -> tuple[ServerState, Inbox]:
-        method, devices, one = self._method, self._task.devices, jnp.ones(())
-        states = {each.name: each.init_server((params, stats), devices) for each in method.transforms}
+        """Return the server's initial state and an empty inbox."""
+        method = self._method
+        devices = self._task.devices
+        one = jnp.ones(())
+        states = {transform.name: transform.init_server((params, stats), devices) for transform in method.transforms}
         state = ServerState(params, stats, method.init_server(params), jnp.zeros((), jnp.int32), states)
         receipt = Receipt(one, one, one, state.version, one)
-        update, _ = jax.eval_shape(method.receive, self.messages.zeros(), method.init_memory(params), receipt)
-        return state, Inbox(method.aggregator.init(zeros_of(update), devices), trees.zeros(stats), jnp.zeros(()))
+        summand, _ = jax.eval_shape(method.receive, self.messages.zeros(), method.init_memory(params), receipt)
+        return state, Inbox(method.aggregator.init(zeros_of(summand), devices), trees.zeros(stats), jnp.zeros(()))
 
     def snapshot(self, state: ServerState) -> Snapshot:
+        """Return what a device would download now."""
         return Snapshot(state.params, state.stats, self._method.broadcast(state.method))
 
     def open(self, upload: Upload) -> PyTree:
-        """The message in it, or zeros if it is refused."""
-        return trees.zero_unless(upload.report[0] > 0, self.messages.decode_upload(upload.message, upload.state.copy))
+        """Return the decoded message, or zeros if the update is discarded."""
+        return trees.zero_unless(upload.is_finite, self.messages.decode_upload(upload.message, upload.state.copy))
 
     def weighing_states(self, state: ServerState) -> dict[str, PyTree]:
-        """Those that an arrival changes."""
-        return {one.name: state.transforms[one.name] for one in self._method.transforms if one.weigh}
+        """Return the states of the transforms that have a `weigh`. They change at each arrival, before any commit."""
+        return {
+            transform.name: state.transforms[transform.name] for transform in self._method.transforms if transform.weigh
+        }
 
     def weigh(
         self,
@@ -68,30 +85,36 @@ class ServerProgram:
         message: PyTree,
         receipt: Receipt,
         arriving: Arriving,
-        share_out: Callable[[PyTree], PyTree] = lambda numbers: numbers,
+        broadcast: Callable[[PyTree], PyTree] = lambda numbers: numbers,
     ) -> tuple[PyTree, jax.Array, dict[str, PyTree]]:
-        """Return the message as the transforms have scaled it, their factor, and their states.
+        """Return the message as the transforms have scaled it, the product of their factors, and their new states.
 
-        `share_out` makes known to all accelerators what the one with the update has measured.
+        Only one accelerator holds the update, but all of them keep the states. `broadcast` gives the others what that
+        accelerator has measured.
         """
-        states, whole = dict(states), jnp.ones(())
+        states = dict(states)
+        total_factor = jnp.ones(())
         arriving = arriving._replace(extra=receipt.extra)
-        for one in self._method.transforms:
-            if one.weigh:
-                change = trees.zero_unless(upload.report[0] > 0, self._change_in(message, params, receipt))
-                factor, state = one.weigh(states[one.name], share_out(one.measure(change)), arriving)
-                states[one.name] = typed_like(state, states[one.name])
-                message, whole = self.scaled(message, factor, params), whole * factor
-        return message, whole, states
+        for transform in self._method.transforms:
+            if transform.weigh:
+                change = trees.zero_unless(upload.is_finite, self._unweighted_change(message, params, receipt))
+                factor, state = transform.weigh(states[transform.name], broadcast(transform.measure(change)), arriving)
+                states[transform.name] = cast_like(state, states[transform.name])
+                message = self.scaled(message, factor, params)
+                total_factor *= factor
+        return message, total_factor, states
 
-    def _change_in(self, message: PyTree, params: PyTree, receipt: Receipt) -> PyTree:
-        update, sends = self.messages.update_in(message), self._method.sends
+    def _unweighted_change(self, message: PyTree, params: PyTree, receipt: Receipt) -> PyTree:
+        """Return the change of the model that a message asks for, without the factor of its sender's share."""
+        update = self.messages.update_of(message)
+        sends = self._method.sends
         if sends == "model":
             return trees.subtract(update, params)
         return trees.scale(1 / receipt.share, update) if sends == "weighted change" else update
 
     def scaled(self, message: PyTree, factor: Any, params: PyTree) -> PyTree:
-        update = trees.scale(factor, self.messages.update_in(message))
+        """Return the message with the change that it asks for multiplied by `factor`."""
+        update = trees.scale(factor, self.messages.update_of(message))
         if self._method.sends == "model":
             update = trees.add(update, params, 1 - factor)
         return self.messages.with_update(message, update)
@@ -99,31 +122,40 @@ class ServerProgram:
     def receive(
         self, upload: Upload, message: PyTree, memory: PyTree, state: DeviceState, receipt: Receipt
     ) -> tuple[Inbox, PyTree, DeviceState]:
-        """Return what to `add`, and the sender's new memory and state. A refused update changes only its copy."""
-        finite = upload.report[0] > 0
-        stats, known = trees.zero_unless(finite, (upload.stats, memory))
-        update, new_memory = self._method.receive(message, known, receipt)
+        """Return the arrival to `add` to the inbox, and the sender's new memory and state.
+
+        A discarded update leaves the memory and the state as they were, except for the copy of the model that the
+        device did download.
+        """
+        finite = upload.is_finite
+        stats, memory_or_zeros = trees.zero_unless(finite, (upload.stats, memory))
+        summand, new_memory = self._method.receive(message, memory_or_zeros, receipt)
         mass = jnp.where(finite | self._method.weighs_refused, receipt.share, 0.0)
         before = memory, state._replace(copy=upload.state.copy)
-        memory, state = typed_like(trees.where(finite, (new_memory, upload.state), before), before)
-        return Inbox(update, trees.scale(receipt.share, stats), mass), memory, state
+        memory, state = cast_like(trees.where(finite, (new_memory, upload.state), before), before)
+        return Inbox(summand, trees.scale(receipt.share, stats), mass), memory, state
 
     def add(self, inbox: Inbox, arrival: Inbox, sender: jax.Array) -> Inbox:
+        """Return the inbox with one more arrival in it."""
         total = self._method.aggregator.add(inbox.total, arrival.total, sender, arrival.mass)
-        return Inbox(typed_like(total, inbox.total), *trees.add(inbox[1:], arrival[1:]))
+        return Inbox(cast_like(total, inbox.total), *trees.add(inbox[1:], arrival[1:]))
 
     def commit(self, state: ServerState, inbox: Inbox, change: Change) -> tuple[ServerState, Inbox]:
+        """Apply the inbox to the global model, and return the new state and an empty inbox."""
         total, next_total = self._method.aggregator.finish(inbox.total)
         params, method_state = self._method.apply(state.params, state.method, total)
         stats = merge_statistics(state.stats, inbox.stats, inbox.mass)
         new = state._replace(params=params, stats=stats, method=method_state, version=state.version + 1)
-        new, inbox = typed_like((new, Inbox(next_total, *zeros_of(inbox[1:]))), (state, inbox))
-        return self._changed(new, change), inbox
+        new, inbox = cast_like((new, Inbox(next_total, *zeros_of(inbox[1:]))), (state, inbox))
+        return self._notify_transforms(new, change), inbox
 
     def judge(
         self, state: ServerState, offer: PyTree, validation: Batch, change: Change
     ) -> tuple[ServerState, jax.Array]:
-        """Return a `Report` too."""
+        """Compare an offered extra update with the global model on the validation set (`judge = "server"`).
+
+        Return the new state, and a `Report` as an array.
+        """
 
         def loss(params: PyTree, batch: Batch) -> jax.Array:
             return self._task.objective.evaluation_loss(Variables(params, state.stats, self._constants.frozen), batch)
@@ -133,20 +165,24 @@ class ServerProgram:
         validation = Batch(*fetched(self._task.on_disk, *validation[:2]), validation.counts)
         verdict = self._method.extra_work.on_server(loss, validation, state.params, extra, None)
         report = jnp.array(Report(True, *verdict.comparison), jnp.float32)
-        return self._changed(state._replace(params=verdict.model), change), report
+        return self._notify_transforms(state._replace(params=verdict.model), change), report
 
-    def _changed(self, state: ServerState, change: Change) -> ServerState:
-        states, model = dict(state.transforms), (state.params, state.stats)
-        for one in self._method.transforms:
-            if one.on_change:
-                states[one.name] = typed_like(one.on_change(states[one.name], model, change), states[one.name])
+    def _notify_transforms(self, state: ServerState, change: Change) -> ServerState:
+        """Return the state after each transform's `on_change` has seen the new global model."""
+        states = dict(state.transforms)
+        model = state.params, state.stats
+        for transform in self._method.transforms:
+            if transform.on_change:
+                states[transform.name] = cast_like(
+                    transform.on_change(states[transform.name], model, change), states[transform.name]
+                )
         return state._replace(transforms=states)
 
 
 def evaluated_model(task: Task, state: ServerState, frozen: PyTree) -> Variables:
-    """The one that is scored and saved."""
+    """Return the model to score and save. A transform may replace the global model, for example by its average."""
     model = state.params, state.stats
-    for one in task.method.transforms:
-        if one.evaluated:
-            model = one.evaluated(state.transforms[one.name], model)
+    for transform in task.method.transforms:
+        if transform.evaluated:
+            model = transform.evaluated(state.transforms[transform.name], model)
     return Variables(*model, frozen)

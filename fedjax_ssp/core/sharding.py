@@ -1,4 +1,4 @@
-"""A device of several accelerators: its weights, its optimiser's state and its batches are split over them."""
+"""Shards one device's weights, optimiser state and batches over several accelerators."""
 
 import math
 import threading
@@ -20,13 +20,14 @@ _LAUNCHING = threading.Lock()
 
 
 class Given(NamedTuple):
-    """How the user's weights came sharded."""
+    """The sharding with which the user's weights came."""
 
     mesh: Mesh
-    specs: Mapping[tuple[str, ...], tuple[tuple[int, ...], PartitionSpec]]  # with the shape, by a weight's path
+    specs: Mapping[tuple[str, ...], tuple[tuple[int, ...], PartitionSpec]]  # path -> (shape, spec)
 
     @staticmethod
     def of(params: Any) -> "Given | None":
+        """Return the sharding of `params`, or None if no weight is sharded."""
         sharded = {
             path: leaf
             for path, leaf in flatten_dict(params).items()
@@ -39,9 +40,10 @@ class Given(NamedTuple):
 
 
 class Sharding(NamedTuple):
-    """An array that stands for a weight that came sharded is split as that was. Any other is split on its longest axis.
+    """The mesh of one device's accelerators, and the rule by which arrays are split over it.
 
-    Only the arrays' places are stated. The compiler decides what is gathered, and when.
+    An array that belongs to a weight that the user sharded is split in the same way. Any other array is split along its
+    longest axis. The compiler decides what to gather, and when.
     """
 
     mesh: Mesh
@@ -49,32 +51,34 @@ class Sharding(NamedTuple):
 
     @staticmethod
     def groups(size: int, given: Given | None = None) -> list["Sharding"]:
-        """As many as this machine has accelerators for. The user's own mesh comes first."""
+        """Divide this machine's accelerators into groups of `size`. The user's own mesh comes first."""
         accelerators = jax.local_devices()
         if size > len(accelerators) or jax.process_count() > 1:
             have = f"has {len(accelerators)}" if jax.process_count() == 1 else "is one of several hosts"
             raise InputError(f"runtime.accelerators_per_device: is {size}, but this machine {have}")
         if given and given.mesh.size != size:
             raise InputError(f"runtime.accelerators_per_device: is {size}, but the weights lie on {given.mesh.size}")
-        own = list(given.mesh.devices.flat) if given else []
-        ordered = [*own, *(one for one in accelerators if one not in own)][: len(accelerators) // size * size]
+        users = list(given.mesh.devices.flat) if given else []
+        ordered = [*users, *(accelerator for accelerator in accelerators if accelerator not in users)][
+            : len(accelerators) // size * size
+        ]
         shape, axes = (given.mesh.devices.shape, given.mesh.axis_names) if given else ((size,), (_AXIS,))
         return [Sharding(Mesh(group, axes), given) for group in np.array(ordered).reshape(-1, *shape)]
 
     def put(self, tree: PyTree) -> PyTree:
-        return self._each(jax.device_put, tree)
+        return self._map_with_sharding(jax.device_put, tree)
 
     def constrain(self, tree: PyTree) -> PyTree:
-        return self._each(jax.lax.with_sharding_constraint, tree)
+        return self._map_with_sharding(jax.lax.with_sharding_constraint, tree)
 
     def split_examples(self, batch: PyTree) -> PyTree:
         def split(leaf: jax.Array) -> jax.Array:
-            return jax.lax.with_sharding_constraint(leaf, self._along(leaf.shape, [0]))
+            return jax.lax.with_sharding_constraint(leaf, self._split_along(leaf.shape, [0]))
 
         return jax.tree.map(split, batch)
 
     def jit(self, function: Callable[..., Any], static_argnums: Sequence[int] = ()) -> Any:
-        """As `jax.jit`, with every argument and result sharded here. The static arguments must come first."""
+        """Return `jax.jit(function)` with every argument and result sharded. The static arguments must come first."""
         jitted = jax.jit(lambda *inputs: self.constrain(function(*inputs)), static_argnums=static_argnums)
 
         def placed(inputs: tuple) -> tuple:
@@ -87,19 +91,22 @@ class Sharding(NamedTuple):
         call.lower = lambda *inputs: jitted.lower(*placed(inputs))  # type: ignore[attr-defined]
         return call
 
-    def _each(self, place: Callable[[Any, NamedSharding], Any], tree: PyTree) -> PyTree:
-        return jax.tree.map_with_path(lambda path, leaf: place(leaf, self._of(path, np.shape(leaf))), tree)
+    def _map_with_sharding(self, place: Callable[[Any, NamedSharding], Any], tree: PyTree) -> PyTree:
+        return jax.tree.map_with_path(lambda path, leaf: place(leaf, self._sharding_for(path, np.shape(leaf))), tree)
 
-    def _of(self, path: tuple, shape: tuple[int, ...]) -> NamedSharding:
+    def _sharding_for(self, path: tuple, shape: tuple[int, ...]) -> NamedSharding:
         keys = tuple(part.key for part in path if isinstance(part, jax.tree_util.DictKey))
-        for start in range(len(keys)) if self.given else ():
-            if self.given and (found := self.given.specs.get(keys[start:])) and found[0] == shape:
-                return NamedSharding(self.mesh, found[1])
+        if self.given:
+            # The path of an optimiser's moment or of an update ends with the path of its weight.
+            for start in range(len(keys)):
+                given_shape, spec = self.given.specs.get(keys[start:], (None, PartitionSpec()))
+                if given_shape == shape:
+                    return NamedSharding(self.mesh, spec)
         is_small = len(shape) < 2 and math.prod(shape) < _SHORTEST_SPLIT_VECTOR
-        return self._along(shape, [] if is_small else sorted(range(len(shape)), key=lambda axis: -shape[axis]))
+        return self._split_along(shape, [] if is_small else sorted(range(len(shape)), key=lambda axis: -shape[axis]))
 
-    def _along(self, shape: tuple[int, ...], axes: Sequence[int]) -> NamedSharding:
-        """The first of these axes that divides evenly, if any."""
+    def _split_along(self, shape: tuple[int, ...], axes: Sequence[int]) -> NamedSharding:
+        """Return a sharding that splits the first of `axes` that divides evenly, or else replicates the array."""
         axis = next((axis for axis in axes if shape[axis] and shape[axis] % self.mesh.size == 0), None)
         spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, self.mesh.axis_names)
         return NamedSharding(self.mesh, spec)

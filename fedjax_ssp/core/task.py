@@ -1,4 +1,4 @@
-"""All that decides a run's arithmetic. `setup/task.py` makes it from a config."""
+"""`Task`: everything that decides a run's arithmetic. `setup/task.py` makes it from a config."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -12,7 +12,7 @@ import optax
 from fedjax_ssp.cache import Cache
 from fedjax_ssp.core.fetching import Fetcher
 from fedjax_ssp.core.method import Method
-from fedjax_ssp.core.seams import ExtraWork
+from fedjax_ssp.core.seams import ExtraWorkRules
 from fedjax_ssp.core.sharding import Sharding
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.core.variables import Batch, Variables
@@ -20,61 +20,67 @@ from fedjax_ssp.schedule.pace import Pace
 
 
 class Losses(Protocol):
+    """What the device's and the server's programs need of a model and its loss."""
+
     def training_loss(self, variables: Variables, batch: Batch, key: jax.Array) -> tuple[jax.Array, PyTree]:
-        """Return the model's new running statistics too."""
+        """Return the batch's mean loss, and the model's new running statistics."""
 
     def evaluation_loss(self, variables: Variables, batch: Batch) -> jax.Array: ...
 
-    def weight(self, batch: Batch) -> jax.Array: ...
+    def weight(self, batch: Batch) -> jax.Array:
+        """Return how much the batch counts in a mean over several batches."""
 
     def features(self, x: jax.Array) -> jax.Array:
-        """Stored inputs, with no code left that stands for several. The losses take either."""
+        """Return stored inputs with their category codes expanded. The losses accept both forms."""
 
-    def tuned_for(self, platform: str) -> Self: ...
+    def tuned_for(self, platform: str) -> Self:
+        """Return the same losses in the form that is fastest on this platform."""
 
 
 L = TypeVar("L", bound=Losses)
 
 
 class Constants(NamedTuple):
-    """Arguments of the compiled programs and not part of them, so that other seeds and rates reuse the programs."""
+    """Values that compiled programs take as arguments, so that another seed or rate needs no recompiling."""
 
     seed: Any
     frozen: PyTree
-    numbers: PyTree  # from which the method and the optimiser are made
+    numbers: PyTree  # the traced hyperparameters of the method and the optimiser
 
 
 class Local(NamedTuple):
-    """How a device trains."""
+    """The settings of local training."""
 
-    # (numbers, the updates applied at the download, the share of the job that is done) -> the optimiser of a step
+    # (numbers, the server's updates at the download, the fraction of the job that is done) -> one step's optimiser
     optimizer: Callable[[PyTree, Any, Any], optax.GradientTransformation]
     batch_size: int
-    whole_passes: bool = False
-    keeps_optimizer: bool = False  # its state lasts from job to job
+    whole_passes: bool = False  # an epoch includes its short last batch
+    keeps_optimizer: bool = False  # the optimiser's state lasts from job to job
     momentum: float = 0.0
     micro_batch: int | None = None
 
     def effective_steps(self, steps: Any) -> Any:
-        """As many plain steps as would go as far as these do with momentum."""
+        """Return the number of plain SGD steps that would go as far as `steps` do with momentum."""
         momentum = self.momentum
-        if self.keeps_optimizer:  # it has built up in the jobs before
+        if self.keeps_optimizer:  # the momentum has built up in earlier jobs
             return steps / (1 - momentum)
         return (steps - momentum * (1 - momentum ** (1.0 * steps)) / (1 - momentum)) / (1 - momentum)
 
 
 @dataclass(frozen=True)
 class Task(Generic[L]):
+    """A model with its loss, a method with its transforms, and the settings of local training."""
+
     objective: L
-    start: Variables
+    start: Variables  # the initial model
     make_method: Callable[[Constants], Method]  # with all its transforms
     pace: Pace
     local: Local
     devices: int
     seed: int
     numbers: Any
-    sends_extra_work: bool = True  # whether the method's `send` does that itself
-    on_disk: Fetcher | None = None  # where the examples are, if the programs are given only their places
+    sends_extra_work: bool = True  # whether the method's own `send` includes an accepted extra update
+    on_disk: Fetcher | None = None  # reads the examples, if they stay on the disk
     sharding: Sharding | None = None  # over the accelerators of one device, if it has several
     compiled: Cache = field(default_factory=Cache)  # shared by the tasks that compile to the same programs
 
@@ -83,20 +89,22 @@ class Task(Generic[L]):
 
     @cached_property
     def method(self) -> Method:
-        """For the host to look at. A program makes its own, from traced constants."""
+        """The method, for the host to inspect. A compiled program makes its own, from traced constants."""
         return self.make_method(self.constants())
 
     @property
-    def extra_work(self) -> ExtraWork:
+    def extra_work(self) -> ExtraWorkRules:
         assert self.method.extra_work
         return self.method.extra_work
 
     @property
     def weighs_arrivals(self) -> bool:
-        return any(one.weigh for one in self.method.transforms)
+        """Whether a transform, such as clipping, scales each update as it arrives."""
+        return any(transform.weigh for transform in self.method.transforms)
 
     @property
     def has_statistics(self) -> bool:
+        """Whether the model has running statistics, as BatchNorm does."""
         return bool(jax.tree.leaves(self.start.stats))
 
     @property
@@ -105,17 +113,22 @@ class Task(Generic[L]):
 
     @property
     def saves_up_extra_work(self) -> bool:
+        """Whether extra steps are sent with the next regular job, and not in extra jobs of their own."""
         return self.takes_extra_steps and not self.extra_work.timing.extra_job_steps
 
     def batch_size(self, examples: int) -> int:
-        """A mask cannot hide padding from BatchNorm, so there a small device gets a batch of its own size."""
+        """Return the batch size of a device with so many examples.
+
+        A mask cannot hide padding from BatchNorm, so with running statistics a small device gets a smaller batch.
+        """
         return min(examples, self.local.batch_size) if self.has_statistics else self.local.batch_size
 
     def jit(self, function: Callable[..., Any], static_argnums: tuple[int, ...] = ()) -> Any:
-        """For the accelerators of one device, as is `put`."""
+        """Return `jax.jit(function)`, sharded if a device has several accelerators."""
         return (self.sharding.jit if self.sharding else jax.jit)(function, static_argnums=static_argnums)
 
     def put(self, tree: PyTree) -> PyTree:
+        """Return the arrays on the device's accelerators."""
         return self.sharding.put(tree) if self.sharding else jax.device_put(tree)
 
     def tuned_for(self, platform: str) -> "Task[L]":

@@ -1,6 +1,6 @@
 """Arithmetic on pytrees. Sums and differences are taken in at least float32."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,11 +12,15 @@ PyTree = Any
 
 
 def nbytes(tree: PyTree) -> int:
+    """Return the total size of the leaves in bytes."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def require_shapes(name: str, tree: PyTree, like: PyTree, leading: tuple[int, ...] = ()) -> None:
-    """Broadcasting would let a wrong shape through, and change the model's."""
+    """Raise `InputError` unless each leaf has the shape of its match in `like`, after the `leading` axes.
+
+    Broadcasting would otherwise accept a wrong shape, and change the model's.
+    """
 
     def require(leaf: Any, model: Any) -> None:
         if jnp.shape(leaf) != (wanted := (*leading, *jnp.shape(model))):
@@ -30,10 +34,12 @@ def is_float(leaf: Any) -> bool:
 
 
 def widen(leaf: jax.Array) -> jax.Array:
+    """Return the array with a dtype of at least float32."""
     return jnp.asarray(leaf, jnp.promote_types(jnp.result_type(leaf), jnp.float32))
 
 
 def zeros(tree: PyTree) -> PyTree:
+    """Return zeros of the same shapes, in at least float32."""
     return jax.tree.map(lambda leaf: jnp.zeros_like(widen(leaf)), tree)
 
 
@@ -69,34 +75,40 @@ def zero_unless(condition: Any, tree: PyTree) -> PyTree:
 
 
 def dot(tree: PyTree, other: PyTree) -> jax.Array:
+    """Return the real inner product over all leaves."""
     pairs = zip(jax.tree.leaves(tree), jax.tree.leaves(other), strict=True)
     return sum((jnp.vdot(widen(left), widen(right), precision="highest").real for left, right in pairs), jnp.zeros(()))
 
 
-def length(tree: PyTree) -> jax.Array:
-    """Finite even where it overflows, so that a median of lengths is never NaN."""
+def norm(tree: PyTree) -> jax.Array:
+    """Return the Euclidean norm over all leaves. An overflow gives 1e30, so that a median of norms is never NaN."""
     return jnp.minimum(jnp.sqrt(dot(tree, tree)), 1e30)
 
 
 def all_finite(tree: PyTree) -> jax.Array:
-    # Zero times a number is zero, and NaN for anything else. A float sum is much faster than `all` on a CPU.
+    """Return whether no leaf contains NaN or infinity."""
+    # `0 * x` is NaN unless `x` is finite. On a CPU, a float sum is much faster than `all`.
     return sum((jnp.sum(widen(leaf) * 0.0) for leaf in jax.tree.leaves(tree)), jnp.zeros(())) == 0
 
 
 def is_like(part: PyTree, model: PyTree) -> bool:
+    """Return whether `part` has the structure and shapes of `model`."""
     structure: Any = jax.tree.structure(part)
     return structure == jax.tree.structure(model) and all(
         jnp.shape(leaf) == jnp.shape(param) for leaf, param in zip(*map(jax.tree.leaves, (part, model)), strict=True)
     )
 
 
-def parts_like(tree: PyTree, model: PyTree) -> tuple[list[PyTree], Callable[[Sequence[Any]], PyTree]]:
-    """Return the parts of `tree` that have the model's shapes, and a function that replaces the first so many."""
+def parts_like(tree: PyTree, model: PyTree) -> list[PyTree]:
+    """Return the subtrees of `tree` that have the structure and shapes of `model`."""
+    parts = jax.tree.leaves(tree, is_leaf=lambda part: is_like(part, model))
+    return [part for part in parts if is_like(part, model)]
+
+
+def replace_parts(tree: PyTree, model: PyTree, new: Sequence[Any]) -> PyTree:
+    """Return `tree` with the first `len(new)` of its `parts_like` replaced by `new`."""
     parts, structure = jax.tree.flatten(tree, is_leaf=lambda part: is_like(part, model))
-    places = [place for place, part in enumerate(parts) if is_like(part, model)]
-
-    def with_parts(new: Sequence[Any]) -> PyTree:
-        replaced = dict(zip(places, new, strict=False))
-        return jax.tree.unflatten(structure, [replaced.get(place, part) for place, part in enumerate(parts)])
-
-    return [parts[place] for place in places], with_parts
+    indices = [index for index, part in enumerate(parts) if is_like(part, model)]
+    for index, part in zip(indices, new, strict=False):
+        parts[index] = part
+    return jax.tree.unflatten(structure, parts)

@@ -1,4 +1,4 @@
-"""A model's arrays: as a whole, on a device at work, and on one between jobs. And a batch of examples."""
+"""The records that hold a batch, a model's arrays, and a device's state."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,37 +9,40 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from fedjax_ssp.core.trees import PyTree
 
 Tree = dict[str, Any]
-# The key of a pretrained model's weights among the frozen ones. They are never saved or sent.
+# Two special keys of `Variables.frozen`. A pretrained model's weights, which are never saved or sent:
 BASE = "<pretrained>"
-# That of the running statistics of frozen layers, by collection.
+# The running statistics of frozen layers, by collection:
 STILL = "<statistics>"
 
 
 class Batch(NamedTuple):
+    """Examples, their labels, and a mask."""
+
     x: Any
     y: Any
     counts: Any  # false for padding
 
 
 class Variables(NamedTuple):
-    """A model's arrays, by how training treats them."""
+    """A model's arrays, grouped by how training treats them."""
 
     params: Tree  # trained, and shared by all devices
-    stats: Tree  # changed by the model itself, by collection, as BatchNorm's are
+    stats: Tree  # running statistics, such as BatchNorm's, by Flax collection
     frozen: Tree  # parameters that are not trained
-    personal: Tree | None = None  # trained by each device for itself
+    personal: Tree | None = None  # personal weights (`model.personal`), which each device trains for itself
 
     @property
     def trained(self) -> Tree:
-        """All that a device's optimiser moves."""
+        """The weights that a device's optimiser moves: the shared and the personal ones."""
         return joined(self.params, self.personal)
 
     @property
     def differs_by_device(self) -> bool:
+        """Whether the model has personal weights."""
         return self.personal is not None
 
     def moved_to(self, model: "Variables") -> "Variables":
-        """With what the server's training has made of them."""
+        """Return these variables with the shared parameters and running statistics of `model`."""
         return self._replace(params=model.params, stats=model.stats)
 
     def on(self, device: "DeviceState") -> "Variables":
@@ -58,73 +61,51 @@ class Variables(NamedTuple):
         return self._replace(personal=jax.tree.map(lambda leaf: leaf[device], self.personal))
 
     def without_base(self) -> "Variables":
+        """Return the variables without a pretrained model's frozen weights."""
         return self._replace(frozen={name: part for name, part in self.frozen.items() if name != BASE})
 
     def changing(self) -> "Variables":
-        """What the server's training changes."""
+        """Return the part that the server's training changes: the shared parameters and the running statistics."""
         return Variables(self.params, self.stats, {})
 
     def collections(self) -> Tree:
-        """The usual Flax layout: `{"params": ..., "batch_stats": ...}`."""
+        """Return the arrays in the usual Flax layout, `{"params": ..., "batch_stats": ...}`."""
         frozen = {name: part for name, part in self.frozen.items() if name not in (BASE, STILL)}
         params = joined(self.trained, frozen)
         return {"params": params, **joined(self.stats, self.frozen.get(STILL))}
 
     def still_layers(self) -> set[tuple[str, ...]]:
+        """Return the paths of the layers whose running statistics are frozen."""
         return {path[1:-1] for path in flatten_dict(self.frozen.get(STILL, {}))}
 
 
 class TrainState(NamedTuple):
-    """A model in local training. A device keeps the last one, to go on from it at the gate."""
+    """A model during local training. A device keeps its last one, and continues from it while held at the gate."""
 
     params: PyTree
     stats: PyTree
     opt_state: PyTree
-    correction: PyTree  # added to every gradient
-    updates: Any
+    correction: PyTree  # from `Method.tilt`; added to every gradient
+    updates: Any  # the server's count at the download, which the learning-rate schedule follows
     personal: PyTree = None
-
-    @property
-    def trained(self) -> Tree:
-        return joined(self.params, self.personal)
-
-    def with_trained(self, whole: Tree) -> "TrainState":
-        params, personal = parted(whole, self.personal)
-        return self._replace(params=params, personal=personal)
-
-    def learnt(self, with_optimizer: bool) -> "DeviceState":
-        """What can last beyond the job."""
-        return DeviceState(optimizer=self.opt_state if with_optimizer else None, personal=self.personal)
 
 
 class DeviceState(NamedTuple):
-    """What lasts from one of a device's jobs to the next. It moves on when the update arrives, and never travels."""
+    """What lasts from one job of a device to the next. It advances when the update arrives, and never travels."""
 
-    up: PyTree = None  # of the upload's channel
-    optimizer: PyTree = None
-    personal: PyTree = None
-    transforms: PyTree = None  # by name
-    down: PyTree = None  # of the download's channel, on the server
-    copy: PyTree = None  # on both sides: the model as the device last decoded it, if messages build on it
-
-    def beginning(self, start: Variables, optimizer: PyTree) -> "DeviceState":
-        return self._replace(optimizer=optimizer, personal=start.personal)
-
-    def at_work(self, params: PyTree, stats: PyTree, correction: PyTree, updates: Any) -> TrainState:
-        return TrainState(params, stats, self.optimizer, correction, updates, self.personal)
-
-    def learnt(self) -> "DeviceState":
-        """The part that training moves."""
-        return DeviceState(optimizer=self.optimizer, personal=self.personal)
-
-    def having(self, learnt: "DeviceState") -> "DeviceState":
-        return self._replace(optimizer=learnt.optimizer, personal=learnt.personal)
+    up: PyTree = None  # the upload channel's state
+    optimizer: PyTree = None  # with `local.keep_state`
+    personal: PyTree = None  # the personal weights
+    transforms: PyTree = None  # each transform's state, by its name
+    down: PyTree = None  # the download channel's state, which the server keeps
+    copy: PyTree = None  # the model as the device last decoded it, if compression needs it; both sides keep it
 
     def on_device(self) -> "DeviceState":
-        """What the device alone knows."""
+        """Return the part that only the device knows."""
         return self._replace(down=None, copy=None)
 
     def on_server(self) -> "DeviceState":
+        """Return the part that the server keeps."""
         return DeviceState(down=self.down, copy=self.copy)
 
 
@@ -133,11 +114,12 @@ StatesOfAll = Callable[[Callable[[DeviceState], PyTree]], PyTree]
 
 
 def joined(tree: Tree, more: Tree | None) -> Tree:
+    """Return the union of two nested dictionaries."""
     return tree if more is None else unflatten_dict(flatten_dict(tree) | flatten_dict(more))
 
 
 def parted(whole: Tree, like: Tree | None) -> tuple[Tree, Tree | None]:
-    """Undo `joined`, where `like` has the paths of the second part."""
+    """Undo `joined`: return the leaves whose paths are not in `like`, and those whose paths are."""
     if like is None:
         return whole, None
     rest = flatten_dict(whole)

@@ -1,4 +1,8 @@
-"""The federated methods, one file each."""
+"""The built-in federated methods, one file each, and their registry `METHODS`.
+
+In the equations, `w` is the global model, `delta_i` is the change that device `i` made in its local steps, and `p_i` is
+its share of the examples of all devices at work.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -26,16 +30,16 @@ from fedjax_ssp.transforms.momentum import momentum
 
 
 class BuiltIn(NamedTuple):
-    """The parameters of its functions are the keys of `[method]` that it reads."""
+    """How a built-in method is made. Each function's parameters are the keys of `[method]` that it reads."""
 
     base: Callable[..., Method]
-    variant: Callable[..., Method] | None = None  # given the base first
+    variant: Callable[..., Method] | None = None  # takes the base method as its first argument
     transforms: Sequence[Callable[..., Transform | None]] = ()
-    defaults: Mapping[str, Any] = {}  # each gives way to a key of the user's that rules it out
-    for_transformers: Mapping[str, Any] = {}  # these three go over the defaults
+    defaults: Mapping[str, Any] = {}  # a default is dropped if one of the user's keys conflicts with it
+    for_transformers: Mapping[str, Any] = {}  # this and the next two override `defaults`
     when_devices_come_and_go: Mapping[str, Any] = {}
     under_a_budget: Mapping[str, Any] = {}
-    # Whether no device can change an update's weight: its share in a round, or at most `1 / buffer` in a buffer.
+    # Device-level privacy needs weights that no device can change: shares in a round, or at most `1 / buffer`.
     has_known_weights: bool = False
 
     @property

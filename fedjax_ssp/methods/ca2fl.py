@@ -1,4 +1,4 @@
-"""Cache-aided asynchronous federated learning (Wang et al., ICLR 2024)."""
+"""CA2FL: cache-aided asynchronous federated learning (Wang et al., ICLR 2024)."""
 
 from typing import NamedTuple
 
@@ -11,8 +11,8 @@ from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.schedule.pace import Pace
 
 
-class Cache(NamedTuple):
-    """A fast device can arrive twice in one buffer, and both times meets the same `h_i`."""
+class CachedUpdate(NamedTuple):
+    """A device's `h_i`. A fast device can arrive twice in one buffer, and must meet the same `h_i` both times."""
 
     last: PyTree
     before_buffer: PyTree
@@ -20,16 +20,20 @@ class Cache(NamedTuple):
 
 
 def ca2fl(buffer: int, server_learning_rate: float) -> Method:
-    """No gate. After `buffer` arrivals, `w += server_learning_rate * (sum p_i h_i + sum(delta_i - h_i) / buffer)`.
+    """Return CA2FL, which corrects each buffer of updates with the cached last update of every device.
 
-    `h_i` is the device's last update before this buffer, and zero at first.
+    No device waits. After `buffer` arrivals,
+
+        w += server_learning_rate * (sum(p_i * h_i) + sum(delta_i - h_i) / buffer)
+
+    where `h_i` is device `i`'s last update before this buffer, and zero at first. The first sum is over all devices.
     """
 
-    def receive(delta: PyTree, cache: Cache, receipt: Receipt) -> tuple[PyTree, Cache]:
+    def receive(delta: PyTree, cache: CachedUpdate, receipt: Receipt) -> tuple[PyTree, CachedUpdate]:
         before = trees.where(cache.version == receipt.version, cache.before_buffer, cache.last)
         correction = trees.scale(1 / buffer, trees.subtract(delta, before))
         refresh = trees.scale(receipt.population_share, trees.subtract(delta, cache.last))
-        return (correction, refresh), Cache(delta, before, receipt.version)
+        return (correction, refresh), CachedUpdate(delta, before, receipt.version)
 
     def apply(params: PyTree, cached: PyTree, total: PyTree) -> tuple[PyTree, PyTree]:
         correction, refresh = total
@@ -38,7 +42,7 @@ def ca2fl(buffer: int, server_learning_rate: float) -> Method:
     return Method(
         pace=Pace(buffer=buffer),
         init_server=trees.zeros,
-        init_memory=lambda params: Cache(trees.zeros(params), trees.zeros(params), jnp.zeros((), jnp.int32)),
+        init_memory=lambda params: CachedUpdate(trees.zeros(params), trees.zeros(params), jnp.zeros((), jnp.int32)),
         receive=receive,
         apply=apply,
     )

@@ -1,4 +1,4 @@
-"""DiLoCo (Douillard et al., arXiv 2311.08105): long rounds of AdamW, and Nesterov's momentum on the server."""
+"""DiLoCo (Douillard et al., arXiv 2311.08105)."""
 
 import optax
 
@@ -19,7 +19,14 @@ DEFAULTS = {
 
 
 def diloco(server_learning_rate: float, server_momentum: float | None) -> Method:
-    """With `g = -sum p_i delta_i` over a round: `m = momentum * m + g`, then `w -= rate * (g + momentum * m)`."""
+    """Return DiLoCo: long rounds of local AdamW, with Nesterov momentum on the server.
+
+    After each round,
+
+        g = -sum(p_i * delta_i)
+        m = server_momentum * m + g
+        w -= server_learning_rate * (g + server_momentum * m)
+    """
     optimizer = optax.sgd(server_learning_rate, 0.0 if server_momentum is None else server_momentum, nesterov=True)
 
     def apply(params: PyTree, state: PyTree, total: PyTree) -> tuple[PyTree, PyTree]:

@@ -8,7 +8,13 @@ from fedjax_ssp.core.trees import PyTree
 
 
 def fedasync(mixing: float) -> Method:
-    """No gate. On each arrival, `w = (1 - a) w + a * end`, with `a = mixing / sqrt(1 + staleness)`."""
+    """Return FedAsync, which mixes each device's model into the global model as it arrives.
+
+    No device waits. With `w_i` the device's model after its local steps,
+
+        a = mixing / sqrt(1 + staleness)
+        w = (1 - a) * w + a * w_i
+    """
 
     def receive(message: PyTree, memory: PyTree, receipt: Receipt) -> tuple[PyTree, PyTree]:
         return trees.scale(mixing / jnp.sqrt(1 + receipt.staleness), message), memory
@@ -17,5 +23,5 @@ def fedasync(mixing: float) -> Method:
         weighted_end, weight = total
         return trees.add(params, trees.add(weighted_end, params, -weight)), state
 
-    # The 1 becomes `a`, and is zeroed with the rest of a refused message.
+    # `receive` scales the 1 to `a`. If the update is discarded, the 1 is zeroed with the rest of the message.
     return Method(send=lambda work, memory: (work.end, jnp.ones(())), receive=receive, apply=apply, sends="model")

@@ -14,7 +14,10 @@ from fedjax_ssp.schedule.pace import Pace
 
 
 def adaptive_defaults(optimizer: str) -> dict[str, Any]:
-    """As in Reddi et al. At a rate of 1 and optax's tiny epsilon, every weight would move by 1 in each round."""
+    """Return the defaults of Reddi et al. for an adaptive server optimiser.
+
+    At a rate of 1 and Optax's tiny epsilon, every weight would move by about 1 in each round.
+    """
     moments = {"b2": 0.99, "eps": 1e-3}
     options = {
         "adam": moments,
@@ -34,19 +37,25 @@ def fedavg(
     over_selection: float,
     deadline: float | None,
 ) -> Method:
-    """When a round is whole, the server optimiser takes `-sum p_i delta_i` as its gradient."""
+    """Return FedAvg: synchronous rounds, after which the server averages the updates.
+
+    The server optimiser takes `-sum(p_i * delta_i)` as its gradient. With the default, SGD at a rate of 1, that is
+    `w += sum(p_i * delta_i)`.
+    """
     optimizer = make_optimizer(
         "method.server_optimizer", server_optimizer, server_learning_rate, server_optimizer_options
     )
-    # A round that drops its stragglers on purpose is a mean over the devices that made it.
+    # A round that drops its stragglers on purpose is rescaled to a mean over the devices that arrived.
     drops_stragglers = over_selection > 0 or deadline is not None
 
     def receive(delta: PyTree, memory: PyTree, receipt: Receipt) -> tuple[PyTree, PyTree]:
         return (trees.scale(receipt.share, delta), receipt.share), memory
 
     def apply(params: PyTree, state: PyTree, total: PyTree) -> tuple[PyTree, PyTree]:
-        delta, arrived = total
-        return descend(optimizer, params, state, trees.scale(-1 / jnp.where(drops_stragglers, arrived, 1.0), delta))
+        delta, arrived_share = total
+        return descend(
+            optimizer, params, state, trees.scale(-1 / jnp.where(drops_stragglers, arrived_share, 1.0), delta)
+        )
 
     return Method(
         pace=Pace(rounds=True, over_selection=over_selection, deadline=deadline),

@@ -10,7 +10,11 @@ from fedjax_ssp.schedule.pace import Pace
 
 
 def fedbuff(buffer: int, server_learning_rate: float) -> Method:
-    """No gate. After `buffer` arrivals, `w += server_learning_rate * sum(delta / sqrt(1 + staleness)) / buffer`."""
+    """Return FedBuff, which applies asynchronous updates a buffer at a time.
+
+    No device waits. After `buffer` arrivals, `w += server_learning_rate * sum(delta_i / sqrt(1 + staleness_i)) /
+    buffer`.
+    """
 
     def receive(delta: PyTree, memory: PyTree, receipt: Receipt) -> tuple[PyTree, PyTree]:
         return trees.scale(1 / (buffer * jnp.sqrt(1 + receipt.staleness)), delta), memory

@@ -1,4 +1,4 @@
-"""FedCompass (Li et al., ICLR 2024), with the constants of its authors' code. Its scheduler is in `schedule/`."""
+"""FedCompass (Li et al., ICLR 2024), with the constants of its authors' code."""
 
 import jax.numpy as jnp
 
@@ -12,9 +12,10 @@ DEFAULTS = {"method.server_learning_rate": 0.9}
 
 
 def fedcompass(step_range: float, server_learning_rate: float) -> Method:
-    """Devices get as many steps as make a group of them arrive together.
+    """Return FedCompass, which gives devices the numbers of steps that make them arrive in groups.
 
-    Then `w += server_learning_rate * sum(p_i * delta_i / sqrt(1 + staleness))`.
+    When a group has arrived, `w += server_learning_rate * sum(p_i * delta_i / sqrt(1 + staleness_i))`.
+    `schedule/fedcompass.py` forms the groups.
     """
 
     def receive(delta: PyTree, memory: PyTree, receipt: Receipt) -> tuple[PyTree, PyTree]:

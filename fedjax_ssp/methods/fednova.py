@@ -7,10 +7,11 @@ from fedjax_ssp.core.method import Method, Work
 from fedjax_ssp.core.trees import PyTree
 
 
-def fednova(rounds: Method, fill_round: bool) -> Method:
-    """As `fedavg`, on `(sum p_i t_i) * sum p_i delta_i / t_i`.
+def fednova(fedavg: Method, fill_round: bool) -> Method:
+    """Return FedNova: FedAvg with each update normalised by its number of steps.
 
-    `t_i` is the paper's `|a_i|_1`: the device's steps, each counted as often as momentum repeats it.
+    A round's update is `sum(p_i * t_i) * sum(p_i * delta_i / t_i)`. `t_i` is the paper's `|a_i|_1`: the device's steps,
+    each counted as often as momentum repeats it.
     """
 
     def send(work: Work, memory: PyTree) -> PyTree:
@@ -19,6 +20,6 @@ def fednova(rounds: Method, fill_round: bool) -> Method:
     def apply(params: PyTree, state: PyTree, total: PyTree) -> tuple[PyTree, PyTree]:
         (direction, steps, finite_share), arrived = total
         mean_steps = steps / jnp.maximum(finite_share, 1e-30)
-        return rounds.apply(params, state, (trees.scale(mean_steps, direction), arrived))
+        return fedavg.apply(params, state, (trees.scale(mean_steps, direction), arrived))
 
-    return rounds._replace(pace=rounds.pace._replace(fill_round=fill_round), send=send, apply=apply)
+    return fedavg._replace(pace=fedavg.pace._replace(fill_round=fill_round), send=send, apply=apply)

@@ -1,4 +1,17 @@
-"""The default method: `nowait_ssp` with other defaults. docs/explanation/method.md gives the reason for each."""
+"""The default method, `nowait_plus`. It is `nowait_ssp` with the defaults below, and has no code of its own.
+
+Each default turns on one part, and an update meets the parts in this order:
+
+1. `offer_every`: a device that is held at the gate runs extra jobs (`methods/nowait_ssp.py`).
+2. `allowance`: the server drops extra updates from a device that sends too much (`transforms/allowance.py`).
+3. `clip`: the server limits the update's norm (`transforms/clipping.py`).
+4. `server_momentum`: Nesterov momentum (`transforms/momentum.py`).
+5. `orthogonalise`, `whiten`: the server collects the steps until their shares reach `quorum`, then orthogonalises and
+   whitens their sum and adds it to the model (`transforms/orthogonalisation.py`).
+6. `average`: a moving average of the model is evaluated and saved (`transforms/averaging.py`).
+
+docs/explanation/method.md gives the reason for each.
+"""
 
 DEFAULTS = {
     "method.offer_every": "auto",
@@ -16,6 +29,7 @@ WHEN_DEVICES_COME_AND_GO = {
     "method.whiten": 1.0,
     "method.average": 21_600.0,
 }
+# Under DP-SGD, extra steps and loss comparisons would spend the privacy budget.
 UNDER_A_BUDGET = {"method.offer_every": 0, "method.max_extra_steps": 0}
 # Under AdamW, a transformer loses more by stale updates and by whitening than it gains.
 FOR_TRANSFORMERS = {

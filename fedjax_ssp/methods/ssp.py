@@ -6,5 +6,8 @@ from fedjax_ssp.schedule.pace import Pace
 
 
 def ssp(threshold: int, server_learning_rate: float) -> Method:
-    """As `asp`, but a device waits while its lead is `threshold`. The paper's staleness bound is `threshold - 1`."""
+    """Return SSP: asynchronous SGD in which a device waits once it leads the slowest by `threshold` updates.
+
+    On each arrival, `w += server_learning_rate * p_i * delta_i`. The paper's staleness bound is `threshold - 1`.
+    """
     return asp(server_learning_rate)._replace(pace=Pace(threshold=threshold, default_turn=10))

@@ -1,4 +1,4 @@
-"""What each device may still spend, where a feature caps its steps or its updates."""
+"""Limits on each device's steps or updates, which enforce a privacy budget."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,17 +10,22 @@ _NO_LIMIT = 2**62
 
 
 class Budget:
-    """Steps are spent when their job starts, whatever becomes of it. With no `caps`, there is no limit."""
+    """What each device has spent of its cap. Without `caps` there is no limit.
 
-    def __init__(self, caps: Sequence[int] | None, counts_steps: bool, comparison: int) -> None:
-        """`comparison` is the steps that one costs."""
-        self.caps, self.spent = list(caps or ()), [0] * len(caps or ())
-        self._counts_steps, self._comparison = counts_steps, comparison
+    Under DP-SGD the caps count steps, which are spent when their job starts, even if the job is lost. Under
+    device-level privacy they count the updates that arrive.
+    """
+
+    def __init__(self, caps: Sequence[int] | None, counts_steps: bool, comparison_cost: int) -> None:
+        self.caps = list(caps or ())
+        self.spent = [0] * len(self.caps)
+        self._counts_steps = counts_steps
+        self._comparison_cost = comparison_cost  # in steps
 
     def record(self, event: ev.Event) -> None:
         match event:
             case ev.Download() if self._counts_steps:
-                self.spent[event.device] += event.steps + self._comparison * event.compares
+                self.spent[event.device] += event.steps + self._comparison_cost * event.compares
             case ev.Release() if self._counts_steps:
                 self.spent[event.device] += event.extra_steps
             case ev.Arrival() if not self._counts_steps:
@@ -30,13 +35,14 @@ class Budget:
         return bool(self.caps) and self.spent[device] >= self.caps[device]
 
     def steps_left(self, device: int, compares: bool) -> int:
+        """Return the steps that the device may still take, after paying for a loss comparison if it `compares`."""
         if not (self.caps and self._counts_steps):
             return _NO_LIMIT
-        return max(0, self.caps[device] - self.spent[device] - self._comparison * compares)
+        return max(0, self.caps[device] - self.spent[device] - self._comparison_cost * compares)
 
     @contextmanager
     def forfeiting(self, device: int, steps: int) -> Iterator[None]:
-        """Whatever is recorded meanwhile, so many steps fewer are left afterwards."""
+        """Leave the device exactly `steps` fewer steps than it had, whatever is recorded within the context."""
         left = self.steps_left(device, compares=False)
         yield
         if steps and self.caps and self._counts_steps:

@@ -13,9 +13,8 @@ def uniform(seed: int, purpose: bytes, first: int, second: int = 0) -> float:
 
 
 def jittered(step_time: int, sigma: float, seed: int, device: int, iteration: int) -> int:
-    """The step time of one job."""
+    """Return the step time of one job, multiplied by log-normal noise (`fleet.jitter`)."""
     if not sigma:
         return step_time
-    return max(
-        1, round(step_time * math.exp(sigma * NormalDist().inv_cdf(uniform(seed, b"jitter", device, iteration))))
-    )
+    normal = NormalDist().inv_cdf(uniform(seed, b"jitter", device, iteration))
+    return max(1, round(step_time * math.exp(sigma * normal)))

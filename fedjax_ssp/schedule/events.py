@@ -1,4 +1,4 @@
-"""What happens in a run. Times are whole nanoseconds; `device` is an index into the fleet."""
+"""The events of a run. Times are whole nanoseconds, and `device` is an index into the fleet."""
 
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ class Leave(NamedTuple):
 
 
 class StartTurn(NamedTuple):
-    """The device takes one of the slots."""
+    """The device takes a slot, and is now at work."""
 
     time: int
     device: int
@@ -32,7 +32,7 @@ class StartTurn(NamedTuple):
 
 
 class EndTurn(NamedTuple):
-    """The device gives up its slot, and with it any job and extra update."""
+    """The device gives up its slot, and loses any job or extra update that it has."""
 
     time: int
     device: int
@@ -44,13 +44,13 @@ class Download(NamedTuple):
     time: int
     device: int
     iteration: int  # jobs that this device started before
-    lead: int
-    share: float
+    lead: int  # over the slowest device at work, in regular updates
+    share: float  # of the examples of all devices at work
     updates: int  # applied by the server so far
     steps: int
-    extra_steps: int  # behind the extra update that the device holds
-    difference: bool = False  # only that from the device's copy of the model is sent
-    extra: bool = False  # a held device's job, which does not move its clock
+    extra_steps: int  # saved up in the hold before this job
+    difference: bool = False  # only the compressed difference from the device's copy of the model is sent
+    extra: bool = False  # an extra job, which a held device runs and which does not move its clock
 
     @property
     def compares(self) -> bool:
@@ -96,11 +96,11 @@ class Arrival(NamedTuple):
     comparing: int
     training: int
     extra: bool = False
-    deferred: bool = False  # until its Admit
+    deferred: bool = False  # the update waits for its FedCompass group, and an `Admit` follows
 
 
 class Admit(NamedTuple):
-    """The server takes in an update that has waited for its group."""
+    """The server takes in an update that has waited for its FedCompass group."""
 
     time: int
     device: int
@@ -125,14 +125,14 @@ class Drop(NamedTuple):
 
 
 class Hold(NamedTuple):
-    """The gate holds the device."""
+    """The device starts to wait: at the gate, for room in a secure sum, or for lack of privacy budget."""
 
     time: int
     device: int
 
 
 class Release(NamedTuple):
-    """The device's hold ends."""
+    """The device's hold ends. It took `extra_steps` steps meanwhile, in `computing` nanoseconds."""
 
     time: int
     device: int

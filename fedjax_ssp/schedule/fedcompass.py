@@ -1,8 +1,8 @@
-"""FedCompass's scheduler: each device gets as many steps as make it arrive together with others.
+"""FedCompass's scheduler, which gives each device the number of steps that makes it arrive together with others.
 
-A device's *pace* is the time of its jobs, transfers included, over their steps. Its first job has the most steps and is
-applied by itself. Each later one belongs to a group, whose members wait for each other until the group's latest time.
-An update that comes after that is applied with whatever the server applies next.
+A device's *pace* is the duration of its jobs, transfers included, divided by their steps. Its first job has the most
+steps, and is applied by itself. Each later job belongs to a group, whose members wait for each other until the group's
+latest time. An update that comes after that is applied with whatever the server applies next.
 """
 
 import math
@@ -13,38 +13,43 @@ from typing import Any
 from fedjax_ssp.schedule import events as ev
 from fedjax_ssp.schedule.scheduler import Scheduler
 
-_NEWEST_JOB_WEIGHT, _LATEST = 0.9, 1.5
+_NEWEST_JOB_WEIGHT = 0.9
+_LATEST = 1.5  # a group waits for up to this multiple of its expected duration
 
 
 @dataclass
-class Group:
-    expected: int
-    latest: int
-    fastest: float  # of its members' paces
-    coming: int = 1
+class ArrivalGroup:
+    """Devices that should arrive together. The field names are stored in checkpoints."""
+
+    expected: int  # the time at which they should arrive
+    latest: int  # the time at which the group closes anyway
+    fastest: float  # the lowest of the members' paces
+    coming: int = 1  # the number of members that have yet to arrive
     arrived: list[Any] = field(default_factory=list)  # device, share and the server's version at the download
 
 
 class FedCompassScheduler(Scheduler):
     def __init__(self, fewest_steps: Sequence[int], *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._fewest = fewest_steps
+        self._fewest_steps = fewest_steps
         self._paces: dict[int, float] = {}
-        self._orders: dict[int, tuple[int | None, int, int]] = {}  # a device's group, steps and start
-        self._groups: dict[int, Group] = {}
+        self._assignments: dict[int, tuple[int | None, int, int]] = {}  # a device's group, steps and start
+        self._groups: dict[int, ArrivalGroup] = {}
         self._groups_made = 0
 
     def steps(self, device: int, usual: int) -> int:
-        return self._orders[device][1]
+        return self._assignments[device][1]
 
     def arrive(self, device: int, spans: ev.Spans) -> None:
-        now, (share, version), (number, steps, start) = self._devices.now, self._jobs.pop(device), self._orders[device]
+        now = self._clock.now
+        share, version = self._jobs.pop(device)
+        number, steps, start = self._assignments[device]
         pace = (now - start) / steps
         self._paces[device] = _NEWEST_JOB_WEIGHT * pace + (1 - _NEWEST_JOB_WEIGHT) * self._paces.get(device, pace)
         self._tick(device)
         group = None if number is None else self._groups.get(number)
         arrival = self.gate.lead(device), share, self.version - version, False, *spans
-        self._devices.emit(ev.Arrival(now, device, *arrival, deferred=group is not None))
+        self._clock.emit(ev.Arrival(now, device, *arrival, deferred=group is not None))
         if group:
             group.coming -= 1
             group.arrived.append([device, share, version])
@@ -64,11 +69,11 @@ class FedCompassScheduler(Scheduler):
 
     def _check_gate(self, passing: int | None = None) -> None:
         for number, group in list(self._groups.items()):
-            is_overdue = group.latest <= self._devices.now and not self._devices.more_arrivals_now()
+            is_overdue = group.latest <= self._clock.now and not self._clock.more_arrivals_now()
             if not group.coming or is_overdue:
                 self._close(self._groups.pop(number))
 
-    def _close(self, group: Group) -> None:
+    def _close(self, group: ArrivalGroup) -> None:
         if not group.arrived:
             return
         for entry in group.arrived:
@@ -79,45 +84,55 @@ class FedCompassScheduler(Scheduler):
             self._let_through(device)
 
     def _admit(self, device: int, share: float, version: int) -> None:
-        self._devices.emit(ev.Admit(self._devices.now, device, share, self.version - version))
+        self._clock.emit(ev.Admit(self._clock.now, device, share, self.version - version))
         self.unapplied.append(device)
 
     def _go_on(self, device: int) -> None:
-        known = device in self._paces
-        order = (self._join_group(device) or self._new_group(device)) if known else (None, self._most(device))
-        self._orders[device] = order[0], order[1], self._devices.now
+        number, steps = None, self._most_steps(device)  # the first job, which measures the pace
+        if device in self._paces:
+            number, steps = self._join_group(device) or self._new_group(device)
+        self._assignments[device] = number, steps, self._clock.now
         super()._go_on(device)
 
-    def _most(self, device: int) -> int:
-        return round(self._fewest[device] * (self.pace.step_range or 1))
+    def _most_steps(self, device: int) -> int:
+        return round(self._fewest_steps[device] * (self.pace.step_range or 1))
 
     def _steps_until(self, device: int, time: float) -> int:
-        # Whole nanoseconds must not cost a step.
-        return math.floor((time + 1 - self._devices.now) / self._paces[device])
+        # One nanosecond is added, so that rounding does not cost a step.
+        return math.floor((time + 1 - self._clock.now) / self._paces[device])
 
     def _join_group(self, device: int) -> tuple[int, int] | None:
-        """The one that lets it take the most steps."""
+        """Join the group that allows the most steps, and return its number and the steps, or None if no group fits."""
         options = [(self._steps_until(device, group.expected), number) for number, group in self._groups.items()]
-        if not (options := [one for one in options if self._fewest[device] <= one[0] <= self._most(device)]):
+        allowed = range(self._fewest_steps[device], self._most_steps(device) + 1)
+        options = [(steps, number) for steps, number in options if steps in allowed]
+        if not options:
             return None
         steps, number = max(options)
         group = self._groups[number]
-        group.coming, group.fastest = group.coming + 1, min(group.fastest, self._paces[device])
+        group.coming += 1
+        group.fastest = min(group.fastest, self._paces[device])
         return number, steps
 
     def _new_group(self, device: int) -> tuple[int, int]:
-        """Timed so that the fastest member of another group can join it after its own."""
-        now, pace, most = self._devices.now, self._paces[device], self._most(device)
+        """Start a group, and return its number and the device's steps.
+
+        The group is timed so that the fastest member of another group can join it after its own.
+        """
+        now = self._clock.now
+        pace = self._paces[device]
+        most = self._most_steps(device)
         ends = (group.latest + most * group.fastest for group in self._groups.values() if now < group.latest)
         fitting = [steps for end in ends if (steps := self._steps_until(device, end)) <= most]
-        steps, number = max(self._fewest[device], *fitting) if fitting else most, self._groups_made
-        self._groups[number] = Group(now + round(steps * pace), now + round(_LATEST * steps * pace), pace)
+        steps = max(self._fewest_steps[device], *fitting) if fitting else most
+        number = self._groups_made
+        self._groups[number] = ArrivalGroup(now + round(steps * pace), now + round(_LATEST * steps * pace), pace)
         self._groups_made += 1
-        self._devices.set_deadline(self._groups[number].latest)
+        self._clock.set_deadline(self._groups[number].latest)
         return number, steps
 
     def _end_turn(self, device: int) -> None:
-        number = self._orders.pop(device)[0]
+        number = self._assignments.pop(device)[0]
         if number is not None and (group := self._groups.get(number)):
             if device in self.gate.held:  # its update has arrived, and is not lost
                 self._admit(*next(entry for entry in group.arrived if entry[0] == device))
@@ -129,12 +144,14 @@ class FedCompassScheduler(Scheduler):
     def state(self) -> dict[str, Any]:
         return super().state() | {
             "paces": list(self._paces.items()),
-            "orders": list(self._orders.items()),
+            "orders": list(self._assignments.items()),
             "groups": [(number, asdict(group)) for number, group in self._groups.items()],
             "groups_made": self._groups_made,
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
-        self._paces, self._orders, self._groups_made = dict(state["paces"]), dict(state["orders"]), state["groups_made"]
-        self._groups = {number: Group(**group) for number, group in state["groups"]}
+        self._paces = dict(state["paces"])
+        self._assignments = dict(state["orders"])
+        self._groups_made = state["groups_made"]
+        self._groups = {number: ArrivalGroup(**group) for number, group in state["groups"]}

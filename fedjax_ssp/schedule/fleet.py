@@ -1,4 +1,4 @@
-"""The devices' speeds, links and hours."""
+"""The devices' speeds, network links and online hours."""
 
 import hashlib
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from fedjax_ssp.schedule.events import NANOSECONDS
 
 @dataclass(frozen=True)
 class Fleet:
-    """One entry a device. An infinite speed is an instant link."""
+    """Each array has one entry for each device. A link of infinite speed takes only its latency."""
 
     step_seconds: np.ndarray
     download_mbps: np.ndarray
@@ -23,9 +23,11 @@ class Fleet:
         return len(self.step_seconds)
 
     def transfer_times(self, message_bytes: int, mbps: np.ndarray) -> list[int]:
+        """Return the nanoseconds that a message takes on each device's link."""
         return _nanoseconds(self.latency_seconds + 8e-6 * message_bytes / mbps)
 
     def step_times(self) -> list[int]:
+        """Return the nanoseconds that a local step takes on each device."""
         return [max(1, time) for time in _nanoseconds(self.step_seconds)]
 
     def speeds_digest(self) -> str:

@@ -1,4 +1,4 @@
-"""A device's life, the same on either clock: a job, then perhaps a hold and an offer, then the next job."""
+"""A device's life on either clock: a job, then perhaps a hold and an offer, then the next job."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from fedjax_ssp.schedule import events as ev
 from fedjax_ssp.schedule.budget import Budget
 from fedjax_ssp.schedule.draws import jittered
 from fedjax_ssp.schedule.fedcompass import FedCompassScheduler
-from fedjax_ssp.schedule.scheduler import Scheduler
+from fedjax_ssp.schedule.scheduler import Clock, Scheduler
 from fedjax_ssp.schedule.secure_sums import SecureSumScheduler
 from fedjax_ssp.schedule.workload import Workload
 
@@ -23,6 +23,8 @@ class Moment(NamedTuple):
 
 
 class Stop(Protocol):
+    """The keys of `[stop]` that the schedule obeys."""
+
     @property
     def time(self) -> float | None: ...
     @property
@@ -30,37 +32,45 @@ class Stop(Protocol):
 
 
 def limit_reached(stop: Stop, time: int, updates: int) -> str | None:
+    """Return "updates" or "time" if that limit is reached, else None."""
     if stop.updates is not None and updates >= stop.updates:
         return "updates"
     return "time" if stop.time is not None and time >= ev.nanoseconds(stop.time) else None
 
 
+def _make_scheduler(clock: Clock, workload: Workload) -> Scheduler:
+    arguments = clock, workload.pace, workload.sizes, workload.slots, workload.turn, workload.seed, workload.balances
+    if workload.sum_rule:
+        return SecureSumScheduler(workload.sum_rule, *arguments)
+    if workload.pace.step_range:
+        return FedCompassScheduler(workload.steps, *arguments)
+    return Scheduler(*arguments)
+
+
 class Lifecycle(ABC):
-    """Turns the coordinator's orders into events. A subclass is a clock: it says when things end."""
+    """Turns the scheduler's decisions into events. A subclass is a clock, which says when jobs and holds end."""
 
     def __init__(self, workload: Workload) -> None:
-        rules = self, workload.pace, workload.sizes, workload.slots, workload.turn, workload.seed, workload.balances
-        self.scheduler = FedCompassScheduler(workload.steps, *rules) if workload.pace.step_range else Scheduler(*rules)
-        if workload.sum_rule:
-            self.scheduler = SecureSumScheduler(workload.sum_rule, *rules)
-        self.budget = Budget(workload.caps, workload.caps_count_steps, workload.pace.judge == "device")
-        self._retired = {device for device, cap in enumerate(workload.caps or ()) if not cap}
-        self._idle_since: dict[int, int] = {}  # the devices that the open sum or their budget keeps from a job
         self.now = 0
+        self.scheduler = _make_scheduler(self, workload)
+        self.budget = Budget(workload.caps, workload.caps_count_steps, int(workload.pace.judge == "device"))
         self._work = workload
-        self._events: list[ev.Event] = []
-        self._job_since: dict[int, int] = {}
+        self._events: list[ev.Event] = []  # of the current instant
+        self._job_since: dict[int, int] = {}  # this and the next two map a device to a time
         self._held_since: dict[int, int] = {}
-        self._extra_steps: dict[int, int] = {}  # from the release to the next start
-        self._extra_jobs: set[int] = set()  # the devices whose job is one
-        self._with_copy: set[int] = set()  # the devices that are known to have the model of their last arrival
-        self._deadline_version, self._round_ends = -1, 0
+        self._idle_since: dict[int, int] = {}  # a full secure sum, or its privacy budget, keeps it from a job
+        self._retired = {device for device, cap in enumerate(workload.caps or ()) if not cap}  # the budget is spent
+        self._extra_steps: dict[int, int] = {}  # saved up, from a device's release until its next job starts
+        self._extra_jobs: set[int] = set()  # the devices that are running an extra job
+        self._with_copy: set[int] = set()  # the devices that can download a difference from their copy of the model
+        self._deadline_version = -1  # the version for which the last deadline was set
+        self._round_ends = 0
 
     @property
     def coordinator(self) -> Scheduler:
         return self.scheduler
 
-    # What the scheduler orders.
+    # What the scheduler calls: the `Clock` protocol.
 
     def emit(self, event: ev.Event) -> None:
         self._events.append(event)
@@ -68,6 +78,7 @@ class Lifecycle(ABC):
             self.budget.record(event)
 
     def hold(self, device: int) -> None:
+        """Give a held device an extra job if the method has them. Otherwise its hold begins."""
         if self._work.hold.extra_job_steps:
             self._start_soon(device)
         else:
@@ -94,12 +105,14 @@ class Lifecycle(ABC):
             entries.pop(device, None)
         self._extra_jobs.discard(device)
 
-    # What the clock reports.
+    # What a subclass calls when the time comes.
 
     def _start(self, device: int) -> None:
+        """Start the device's next job: an offer, an extra job if it is held at the gate, or else a regular job."""
         if not self._may_start(device):
             return
-        scheduler, extra_steps = self.scheduler, self._extra_steps.pop(device, 0)
+        scheduler = self.scheduler
+        extra_steps = self._extra_steps.pop(device, 0)
         self._job_since[device] = self.now
         if extra_steps and self._work.hold.sends_offer:
             self.emit(ev.Offer(self.now, device, scheduler.iteration(device), scheduler.share(device), extra_steps))
@@ -109,13 +122,15 @@ class Lifecycle(ABC):
             self._deadline_version = scheduler.version
             self._round_ends = self.now + ev.nanoseconds(self._work.pace.deadline)
             self.set_deadline(self._round_ends)
-        if is_extra := device in scheduler.gate.held:
+        is_extra = device in scheduler.gate.held
+        if is_extra:
             self._extra_jobs.add(device)
         steps = self._work.hold.extra_job_steps if is_extra else self._regular_steps(device)
         steps = min(steps, self.budget.steps_left(device, compares=is_extra or extra_steps > 0))
         self._time_job(scheduler.download(device, steps, extra_steps, device in self._with_copy, is_extra))
 
     def _may_start(self, device: int) -> bool:
+        """Return whether the privacy budget and the secure sum allow a job. If not, the device idles or retires."""
         if self.budget.is_spent(device):
             self._retire(device)
             return False
@@ -137,17 +152,20 @@ class Lifecycle(ABC):
         self.scheduler.leave(device)
 
     def _most_extra_steps(self, device: int) -> int:
-        """The budget must still pay for the job that sends them."""
+        """Return the limit on a hold's extra steps. The privacy budget must also pay for the job that sends them."""
         spare = self.budget.steps_left(device, compares=True) - self._work.steps[device]
         return max(0, min(int(self._work.pace.max_extra_steps), spare))
 
     def _why_nothing_happens(self) -> str:
+        """Return the reason to stop when no event is left."""
         if self._retired:
-            return self._work.out_of_budget
+            return "privacy"
         return "too_few" if self.scheduler.gate.clocks else "deserted"
 
     def _regular_steps(self, device: int) -> int:
-        work, steps = self._work, self.scheduler.steps(device, self._work.steps[device])
+        """Return a regular job's steps. With `method.partial_work`, only those that fit before the deadline."""
+        work = self._work
+        steps = self.scheduler.steps(device, work.steps[device])
         if not work.partial_work:
             return steps
         left = self._round_ends - self.now - self._download_time(device) - work.upload_time[device]
@@ -157,6 +175,7 @@ class Lifecycle(ABC):
         return (self._work.difference_time if device in self._with_copy else self._work.download_time)[device]
 
     def _arrived(self, device: int, spans: ev.Spans) -> None:
+        """Pass an update's arrival to the scheduler. After an extra job, the device's next job starts at once."""
         del self._job_since[device]
         if self._work.message_bytes.difference:
             self._with_copy.add(device)
@@ -183,7 +202,7 @@ class Lifecycle(ABC):
     # Work that is cut off.
 
     def unfinished(self, time: int) -> list[ev.Event]:
-        """The events that would account for the work in progress, were everything cut off at `time`."""
+        """Return the events that would account for the work in progress, if it were all cut off at `time`."""
         drops = [self._drop_at(device, time) for device in self._job_since]
         idle = [ev.Release(time, device, 0, 0) for device in self._idle_since]
         return [*drops, *idle, *(self._release_at(device, time) for device in self._held_since)]
@@ -195,7 +214,7 @@ class Lifecycle(ABC):
         return ev.Release(time, device, steps, steps * step_time)
 
     def spent_by(self, time: int) -> list[int]:
-        """Of each device's budget, with the extra steps of the holds in progress."""
+        """Return what each device has spent of its privacy budget, including the holds in progress."""
         holds = {device: self._release_at(device, time).extra_steps for device in self._held_since}
         return [spent + holds.get(device, 0) for device, spent in enumerate(self.budget.spent)]
 
@@ -203,18 +222,19 @@ class Lifecycle(ABC):
         return ev.Drop(time, device, self._computing(device, time - self._job_since[device]))
 
     def _step_time(self, device: int, ahead: int = 0) -> int:
-        """In the device's last job and the hold after it, or in a later one."""
-        work, iteration = self._work, self.scheduler.iteration(device) - 1 + ahead
+        """Return the duration of a step in the device's last job and the hold after it, or `ahead` jobs later."""
+        work = self._work
+        iteration = self.scheduler.iteration(device) - 1 + ahead
         return jittered(work.step_time[device], work.jitter, work.seed, device, iteration)
 
-    # What a clock provides.
+    # What a subclass provides.
 
     @abstractmethod
     def moments(self, stop: Stop, every: int | None, after: int = -1) -> Iterator[Moment]:
         """Yield the run's moments after the time `after`, up to its stop. Evaluations fall on multiples of `every`."""
 
     def due(self, device: int) -> int:
-        """When the device's upload will arrive, if that is known."""
+        """Return when the device's upload will arrive, or the present if that is unknown."""
         return self.now
 
     @abstractmethod
@@ -222,10 +242,10 @@ class Lifecycle(ABC):
         """Call `_start` once this instant's arrivals, departures and joins are over."""
 
     def _time_job(self, download: ev.Download) -> None:  # noqa: B027
-        """`_arrived` must follow. A real clock need only wait for the device."""
+        """Arrange for `_arrived` to be called when the job ends. A real clock just waits for the device."""
 
     def _time_offer(self, device: int) -> None:  # noqa: B027
-        """`_offer_arrived` must follow."""
+        """Arrange for `_offer_arrived` to be called when the offer has been uploaded."""
 
     @abstractmethod
     def _end_hold(self, device: int) -> None:
@@ -236,7 +256,7 @@ class Lifecycle(ABC):
 
     @abstractmethod
     def _computing(self, device: int, elapsed: int) -> int:
-        """How much of its job's time so far the device has spent computing."""
+        """Return how much of the `elapsed` time of its job the device has spent computing."""
 
     @abstractmethod
     def more_arrivals_now(self) -> bool: ...
@@ -260,10 +280,13 @@ class Lifecycle(ABC):
 
     def restore(self, state: dict[str, Any]) -> None:
         self.scheduler.restore(state["coordinator"])
-        self.now, self._held_since = state["now"], dict(state["held_since"])
-        self._extra_jobs, self._with_copy = set(state["extra_jobs"]), set(state["with_copy"])
+        self.now = state["now"]
+        self._held_since = dict(state["held_since"])
+        self._extra_jobs = set(state["extra_jobs"])
+        self._with_copy = set(state["with_copy"])
         self._round_ends = state["round_ends"]
         for device, since, extra_steps in state["idle_since"]:
-            self._idle_since[device], self._extra_steps[device] = since, extra_steps
+            self._idle_since[device] = since
+            self._extra_steps[device] = extra_steps
         self._retired = set(state["retired"])
         self.budget.restore(state)

@@ -1,4 +1,4 @@
-"""The part of a method that decides who works when."""
+"""`Pace`: the part of a method that decides who works when."""
 
 import math
 from collections.abc import Callable
@@ -9,20 +9,27 @@ from fedjax_ssp.errors import InputError
 
 
 class Pace(NamedTuple):
-    """Who works when. The default is fully asynchronous: no gate, and each update applied as it arrives.
+    """When devices work and wait, and when the server applies their updates.
+
+    The default is fully asynchronous: no device waits, and each update is applied as it arrives.
 
     Args:
-        threshold: The lead at which a device is held at the gate.
-        buffer: The arrivals that the server applies together.
-        rounds: Lockstep, applied when the round is whole.
-        over_selection: A round starts this share more devices than it waits for.
-        deadline: A round closes so many seconds after it opened.
-        fill_round: Each device takes the steps that fit in the slowest one's job.
-        max_extra_steps: The most that a held device takes.
-        judge: Who compares the losses: `"device"`, `"server"` or `"none"`.
-        default_turn: Iterations before a device gives up its slot, unless `fleet.turn` is set.
-        step_range: Jobs get up to this many times their steps, so that they arrive in groups.
-        steps_by_speed: Only the fastest device takes all of a job's steps, and the others as many as take as long.
+        threshold: A device is held at the gate while it leads the slowest device by this many updates, as in stale
+            synchronous parallel training.
+        buffer: The server applies this many arrivals together, as in FedBuff.
+        rounds: Whether training is synchronous: the server applies a round's updates when all have arrived.
+        over_selection: A round starts this fraction more devices than it waits for, and drops the stragglers.
+        deadline: A round closes this many seconds after it opened, and drops the stragglers.
+        fill_round: Whether each device takes as many steps as fit in the slowest device's job.
+        max_extra_steps: The most extra steps that a device takes while it is held.
+        judge: Who compares the losses with and without an extra update: `"device"` or `"server"`. With `"none"`, every
+            extra update is kept.
+        default_turn: The number of jobs after which a device gives its slot to a waiting device, unless `fleet.turn` is
+            set.
+        step_range: A job gets up to this many times its usual steps, so that devices arrive in groups, as in
+            FedCompass.
+        steps_by_speed: Whether slower devices take fewer steps, so that their jobs last as long as the fastest
+            device's.
 
     Example:
         >>> fs.Method(fs.Pace(threshold=2, max_extra_steps=200, judge="device")).pace.threshold
@@ -42,6 +49,7 @@ class Pace(NamedTuple):
     steps_by_speed: bool = False
 
     def slots(self, concurrency: int | None, devices: int) -> int:
+        """Return the number of devices that are at work at once."""
         return min(devices, math.ceil((concurrency or devices) * (1 + self.over_selection) - 1e-9))
 
     @property
@@ -50,15 +58,16 @@ class Pace(NamedTuple):
 
 
 class HoldTiming(NamedTuple):
-    """What extra work costs in time."""
+    """How extra work fits into the schedule."""
 
     extra_steps: Callable[[int, int], int]  # (the time held, the time of a step) -> the steps taken
-    comparison_steps: float = 0.0  # what the comparison adds to the next job
+    comparison_steps: float = 0.0  # the duration of a loss comparison, in steps
     sends_offer: bool = False  # the extra update goes to the server by itself, before the next download
-    extra_job_steps: int = 0  # of the jobs that take the place of a hold
+    extra_job_steps: int = 0  # the steps of an extra job; 0 if extra work is saved up instead
 
 
 def check_pace(pace: Any) -> None:
+    """Raise `InputError` unless a user's method has a valid `Pace`."""
     if not isinstance(pace, Pace):
         raise InputError(f"method: pace must be a fedjax_ssp.Pace, but is {type(pace).__name__}")
 

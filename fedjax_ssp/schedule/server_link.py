@@ -1,24 +1,27 @@
-"""One direction of the server's own link."""
+"""The server's own network link (`fleet.server_mbps`), which the devices share."""
 
 from collections.abc import Callable
 
 
 class ServerLink:
-    """It carries one transfer at a time, in the order of their starts. `ends(device, time)` is told of each."""
+    """One direction of the link. It carries one transfer at a time, first come, first served.
 
-    def __init__(self, ends: Callable[[int, int], None]) -> None:
-        self._ends = ends
-        self.queue: dict[int, int] = {}  # how long each device's transfer takes, the one being carried first
+    When a transfer's turn begins, the link calls `schedule_end(device, time)` with the time at which it will end.
+    """
+
+    def __init__(self, schedule_end: Callable[[int, int], None]) -> None:
+        self._schedule_end = schedule_end
+        self.queue: dict[int, int] = {}  # device -> duration; the first entry is being carried
 
     def add(self, device: int, duration: int, now: int) -> None:
         self.queue[device] = duration
         if len(self.queue) == 1:
-            self._ends(device, now + duration)
+            self._schedule_end(device, now + duration)
 
     def remove(self, device: int, now: int) -> None:
-        """Its transfer, if it has one, is over or given up."""
+        """Remove the device's transfer, if it has one, and begin the next."""
         was_first = next(iter(self.queue), None) == device
         self.queue.pop(device, None)
         if was_first and self.queue:
             following, duration = next(iter(self.queue.items()))
-            self._ends(following, now + duration)
+            self._schedule_end(following, now + duration)

@@ -9,6 +9,8 @@ from fedjax_ssp.schedule.workload import MessageBytes
 
 
 class TrafficCounters:
+    """Counts messages, steps and each device's time. The attributes' names are stored in checkpoints."""
+
     def __init__(self, devices: int, message_bytes: MessageBytes) -> None:
         self.message_bytes = message_bytes
         self.updates = self.uploads = self.offers = self.downloads = self.differences = 0
@@ -66,7 +68,7 @@ class TrafficCounters:
                     self.online_since[event.device] = None
 
     def totals(self, time: int, unfinished: Iterable[ev.Event]) -> dict[str, Any]:
-        """The figures of a run that stops at `time`. Shares of time are means over the devices."""
+        """Return the summary of a run that stops at `time`. Shares of time are means over the devices."""
         final = copy.copy(self)
         final.restore(self.state())
         final.record(unfinished)
@@ -89,7 +91,7 @@ class TrafficCounters:
         }
 
     def steps_by_device(self) -> list[Any]:
-        """Unknown unless they have been counted from the start."""
+        """Return each device's steps, or None for each if an older checkpoint had not counted them."""
         is_known = sum(self.device_steps) == self.steps + self.extra_steps
         return [steps if is_known else None for steps in self.device_steps]
 
@@ -97,8 +99,8 @@ class TrafficCounters:
         return {name: copy.copy(value) for name, value in vars(self).items() if name != "message_bytes"}
 
     def restore(self, state: dict[str, Any]) -> None:
-        """Devices may have been added since."""
-        more = {
+        """Continue from `state`. Devices that have been added since keep their initial counts."""
+        extended = {
             name: saved + getattr(self, name)[len(saved) :] for name, saved in state.items() if isinstance(saved, list)
         }
-        vars(self).update(state | more, message_bytes=self.message_bytes)
+        vars(self).update(state | extended, message_bytes=self.message_bytes)

@@ -1,4 +1,4 @@
-"""The virtual clock: an event queue, in which everything takes the time that the fleet says."""
+"""The simulator's clock: a queue of future events, in which everything takes the time that the fleet says."""
 
 import functools
 import heapq
@@ -10,33 +10,45 @@ from fedjax_ssp.schedule.lifecycle import Lifecycle, Moment, Stop, limit_reached
 from fedjax_ssp.schedule.server_link import ServerLink
 from fedjax_ssp.schedule.workload import Workload
 
-# The order within one instant. The first is for a `SumRule`, and the next three for a server with a link of its own.
-_WEIGHING, _CARRIED_DOWN, _CARRIED_UP, _UPLOAD, _ARRIVAL, _DEADLINE, _DEPARTURE, _JOIN, _SEATING, _DOWNLOAD = range(
-    -4, 6
-)
-_SERVER = -1
+# The kinds of entry in the queue, in their order within one instant. Checkpoints store these numbers.
+_WEIGHING = -4  # secure aggregation fixes an update's staleness
+_CARRIED_DOWN = -3  # the server's link has carried a download
+_CARRIED_UP = -2  # the server's link has carried an upload
+_UPLOAD = -1  # an upload starts to queue for the server's link
+_ARRIVAL = 0
+_DEADLINE = 1
+_DEPARTURE = 2
+_JOIN = 3
+_FILL_SLOTS = 4
+_DOWNLOAD = 5
+
+_SERVER = -1  # in place of a device
 
 
 class _Job(NamedTuple):
     start: int
     spans: ev.Spans  # zeros for an offer
-    due: int  # at the earliest, until the server's link has carried it
+    due: int  # when the upload arrives; the server's link may still delay it
 
 
 class VirtualClock(Lifecycle):
+    """A discrete-event simulation of the fleet."""
+
     def __init__(self, workload: Workload) -> None:
         super().__init__(workload)
-        # Entries are (time, order, device, ticket). An interruption raises the device's ticket, voiding its entry.
+        # Entries are (time, kind, device, ticket). An interruption raises the device's ticket, voiding its entries.
         self._queue: list[tuple[int, int, int, int]] = []
         self._tickets = [0] * len(workload.sizes)
         self._jobs: dict[int, _Job] = {}
-        self._seating_queued = False
-        self._down, self._up = (ServerLink(functools.partial(self._push, at)) for at in (_CARRIED_DOWN, _CARRIED_UP))
+        self._slot_filling_queued = False
+        self._downlink = ServerLink(functools.partial(self._push, _CARRIED_DOWN))
+        self._uplink = ServerLink(functools.partial(self._push, _CARRIED_UP))
         for device in range(len(workload.sizes)):
             self._queue_switch(device, 0)
 
     def moments(self, stop: Stop, every: int | None, after: int = -1) -> Iterator[Moment]:
-        time, limit = after, None if stop.time is None else ev.nanoseconds(stop.time)
+        time = after
+        limit = None if stop.time is None else ev.nanoseconds(stop.time)
         while (next_event := self._next_time()) is not None or time < 0:
             next_evaluation = None if every is None else (time // every + 1) * every
             time = min((option for option in (next_event, next_evaluation, limit) if option is not None), default=0)
@@ -48,32 +60,40 @@ class VirtualClock(Lifecycle):
         yield Moment(time, [], False, self._why_nothing_happens())
 
     def _next_time(self) -> int | None:
-        """When something next happens, or None if nothing ever will."""
+        """Return when something next happens, or None if nothing ever will."""
         while self._queue and self._is_void(self._queue[0]):
             heapq.heappop(self._queue)
         return self._queue[0][0] if self._queue else None
 
     def _run_instant(self) -> list[ev.Event]:
-        self.now, self._events = self._queue[0][0], []
+        """Move to the time of the next entry, handle all entries at that time, and return their events."""
+        self.now = self._queue[0][0]
+        self._events = []
         while self._next_time() == self.now:
-            _, order, device, ticket = heapq.heappop(self._queue)
-            if order == _DOWNLOAD:
+            _, kind, device, ticket = heapq.heappop(self._queue)
+            if kind == _DOWNLOAD:
                 if device not in self._jobs:  # a held device may be let go in the instant of its next extra job
                     self._start(device)
-            elif order == _WEIGHING:
+            elif kind == _WEIGHING:
                 self.scheduler.weigh(device)
-            elif order < _ARRIVAL:
-                self._pass_server_link(order, device)
-            elif order == _ARRIVAL:
+            elif kind < _ARRIVAL:
+                self._pass_server_link(kind, device)
+            elif kind == _ARRIVAL:
                 spans = self._jobs.pop(device).spans
-                self._arrived(device, spans) if spans.training else self._offer_arrived(device)
-            elif order == _SEATING:
-                self._seating_queued = False
+                if spans.training:
+                    self._arrived(device, spans)
+                else:
+                    self._offer_arrived(device)
+            elif kind == _FILL_SLOTS:
+                self._slot_filling_queued = False
                 self.scheduler.seat()
-            elif order == _DEADLINE:
+            elif kind == _DEADLINE:
                 self.scheduler.pass_deadline()
+            elif kind == _JOIN:
+                self.scheduler.join(device)
+                self._queue_switch(device, ticket + 1)
             else:
-                (self.scheduler.join if order == _JOIN else self.scheduler.leave)(device)
+                self.scheduler.leave(device)
                 self._queue_switch(device, ticket + 1)
         return self._events
 
@@ -84,36 +104,41 @@ class VirtualClock(Lifecycle):
         super().interrupt(device)
         self._tickets[device] += 1
         self._jobs.pop(device, None)
-        self._down.remove(device, self.now)
-        self._up.remove(device, self.now)
+        self._downlink.remove(device, self.now)
+        self._uplink.remove(device, self.now)
 
     def more_arrivals_now(self) -> bool:
         return self._next_time() == self.now and self._queue[0][1] == _ARRIVAL
 
     def need_seating(self) -> None:
-        if not self._seating_queued:
-            self._seating_queued = True
-            heapq.heappush(self._queue, (self.now, _SEATING, _SERVER, 0))
+        if not self._slot_filling_queued:
+            self._slot_filling_queued = True
+            heapq.heappush(self._queue, (self.now, _FILL_SLOTS, _SERVER, 0))
 
     def _start_soon(self, device: int) -> None:
         self._push(_DOWNLOAD, device, self.now)
 
-    def _push(self, order: int, device: int, time: int) -> None:
-        heapq.heappush(self._queue, (time, order, device, self._tickets[device]))
+    def _push(self, kind: int, device: int, time: int) -> None:
+        heapq.heappush(self._queue, (time, kind, device, self._tickets[device]))
 
     def _time_job(self, download: ev.Download) -> None:
-        work, device, step_time = self._work, download.device, self._step_time(download.device)
+        work = self._work
+        device = download.device
+        step_time = self._step_time(device)
         comparing = round(step_time * work.hold.comparison_steps) if download.compares else 0
         spans = ev.Spans(self._download_time(device), comparing, download.steps * step_time)
         self._jobs[device] = _Job(self.now, spans, self.now + sum(spans) + work.upload_time[device])
         if server := work.server_time:
-            self._down.add(device, server.difference if download.difference else server.download, self.now)
+            self._downlink.add(device, server.difference if download.difference else server.download, self.now)
         else:
             self._push(_ARRIVAL, device, self.due(device))
             self._time_weighing(device)
 
     def _time_weighing(self, device: int) -> None:
-        """With an instant upload, the staleness is that at the arrival anyway."""
+        """Queue the fixing of an update's staleness for the start of its upload, if secure aggregation needs it.
+
+        An instant upload needs none, since its staleness is the same at the arrival.
+        """
         rule = self._work.sum_rule
         if rule and rule.weighs_early and (upload := self._work.upload_time[device]):
             self._push(_WEIGHING, device, self.due(device) - upload)
@@ -121,24 +146,24 @@ class VirtualClock(Lifecycle):
     def _time_offer(self, device: int) -> None:
         self._jobs[device] = _Job(self.now, ev.Spans(0, 0, 0), self.now + self._work.offer_time[device])
         if server := self._work.server_time:
-            self._up.add(device, server.offer, self.now)
+            self._uplink.add(device, server.offer, self.now)
         else:
             self._push(_ARRIVAL, device, self.due(device))
 
-    def _pass_server_link(self, order: int, device: int) -> None:
-        """A transfer ends when both the server's link and the device's have carried it."""
+    def _pass_server_link(self, kind: int, device: int) -> None:
+        """Move a job through the server's link. A transfer ends once that link and the device's have carried it."""
         start, spans, due = self._jobs[device]
-        if order == _CARRIED_DOWN:
-            self._down.remove(device, self.now)
+        if kind == _CARRIED_DOWN:
+            self._downlink.remove(device, self.now)
             delay = max(0, self.now - start - spans.receiving)
             self._jobs[device] = _Job(start, spans._replace(receiving=spans.receiving + delay), due + delay)
             self._push(_UPLOAD, device, start + delay + sum(spans))
             self._time_weighing(device)
-        elif order == _UPLOAD:
+        elif kind == _UPLOAD:
             assert self._work.server_time
-            self._up.add(device, self._work.server_time.upload, self.now)
+            self._uplink.add(device, self._work.server_time.upload, self.now)
         else:
-            self._up.remove(device, self.now)
+            self._uplink.remove(device, self.now)
             self._push(_ARRIVAL, device, max(self.now, due))
 
     def _end_hold(self, device: int) -> None:
@@ -149,33 +174,36 @@ class VirtualClock(Lifecycle):
 
     def _computing(self, device: int, elapsed: int) -> int:
         spans = self._jobs[device].spans
-        if device in self._down.queue:
+        if device in self._downlink.queue:
             return 0
         return min(max(0, elapsed - spans.receiving), spans.comparing + spans.training)
 
     def _queue_switch(self, device: int, index: int) -> None:
+        """Queue the device's next join or departure. Such an entry has the switch's index in place of a ticket."""
         switches = self._work.switches.get(device, (0,))
         if index < len(switches):
             heapq.heappush(self._queue, (switches[index], _DEPARTURE if index % 2 else _JOIN, device, index))
 
     def _is_void(self, entry: tuple[int, int, int, int]) -> bool:
-        _, order, device, ticket = entry
-        if order <= _ARRIVAL or order == _DOWNLOAD:
+        """Return whether an entry of the queue has been overtaken, and must be skipped."""
+        _, kind, device, ticket = entry
+        if kind <= _ARRIVAL or kind == _DOWNLOAD:
             return ticket != self._tickets[device]
-        if order in (_DEPARTURE, _JOIN):
+        if kind in (_DEPARTURE, _JOIN):
             return device in self._retired
-        return order == _DEADLINE and self.scheduler.is_void(ticket)
+        return kind == _DEADLINE and self.scheduler.is_void(ticket)
 
     def state(self) -> dict[str, Any]:
-        """Valid between instants."""
+        """Return the clock as a JSON document. Call this only between instants."""
         queue = {"queue": list(self._queue), "tickets": list(self._tickets), "jobs": list(self._jobs.items())}
-        links = [list(link.queue.items()) for link in (self._down, self._up)]
+        links = [list(link.queue.items()) for link in (self._downlink, self._uplink)]
         return super().state() | queue | {"deadline_version": self._deadline_version, "server_links": links}
 
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
-        self._queue, self._tickets = [tuple(entry) for entry in state["queue"]], list(state["tickets"])
+        self._queue = [tuple(entry) for entry in state["queue"]]
+        self._tickets = list(state["tickets"])
         self._jobs = {device: _Job(start, ev.Spans(*spans), due) for device, (start, spans, due) in state["jobs"]}
         self._job_since = {device: job.start for device, job in self._jobs.items()}
         self._deadline_version = state["deadline_version"]
-        self._down.queue, self._up.queue = map(dict, state["server_links"])
+        self._downlink.queue, self._uplink.queue = map(dict, state["server_links"])

@@ -1,11 +1,11 @@
-"""The online devices that have no slot."""
+"""The online devices that wait for a slot."""
 
 from typing import Any
 
 from fedjax_ssp.schedule.draws import uniform
 
 
-class Waiting:
+class WaitingDevices:
     """A set with constant-time insertion, removal and random choice."""
 
     def __init__(self, seed: int) -> None:
@@ -28,15 +28,16 @@ class Waiting:
             self._position[last] = position
 
     def draw(self) -> int:
+        """Remove and return a random device."""
         self._draws += 1
         device = self._devices[int(uniform(self._seed, b"turn", self._draws) * len(self._devices))]
         self.discard(device)
         return device
 
     def swap(self, devices: list[int]) -> list[int]:
-        """Each device gives its slot to a waiting one, and then waits. Return those that get the slots."""
+        """Let each of these devices give its slot to a waiting one and then wait. Return the devices that get slots."""
         chosen = []
-        # In a fixed order, the first would be drawn again more often than the last.
+        # The order is random, or the first device would be drawn again more often than the last.
         for device in sorted(devices, key=lambda device: uniform(self._seed, b"swap", self._draws, device)):
             if self:
                 chosen.append(self.draw())
@@ -47,5 +48,6 @@ class Waiting:
         return {"draws": self._draws, "devices": list(self._devices)}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._draws, self._devices = state["draws"], list(state["devices"])
+        self._draws = state["draws"]
+        self._devices = list(state["devices"])
         self._position = {device: position for position, device in enumerate(self._devices)}

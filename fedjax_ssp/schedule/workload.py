@@ -11,6 +11,8 @@ _EXTRA_JOB_LENGTHS = 2, 4  # the shortest and the longest, in regular jobs
 
 
 class MessageBytes(NamedTuple):
+    """The size of each kind of message."""
+
     download: int
     upload: int
     offer: int
@@ -18,51 +20,52 @@ class MessageBytes(NamedTuple):
 
 
 class SumRule(NamedTuple):
-    """What each sum that the server applies must be like."""
+    """What secure aggregation requires of each sum that the server applies."""
 
-    devices: int  # at least
-    messages: int  # of one device, at most
-    largest: int  # messages in all
+    devices: int  # the fewest devices in it
+    messages: int  # the most messages from one device
+    largest: int  # the most messages in all
     weighs_early: bool = False  # an update's staleness is fixed before its upload
 
 
 @dataclass(frozen=True)
 class Workload:
-    """The sequences have an entry a device. Times are nanoseconds."""
+    """All that the schedule needs to know. Each sequence has one entry for each device. Times are nanoseconds."""
 
     pace: Pace
     hold: HoldTiming
     message_bytes: MessageBytes
     slots: int  # devices at work at once
-    sizes: list[int]  # these two are filled in for a site that joins late
+    sizes: list[int]  # numbers of examples; this and `steps` are filled in when a site joins late
     steps: list[int]
     step_time: Sequence[int]
     download_time: Sequence[int]
     upload_time: Sequence[int]
     offer_time: Sequence[int]
     difference_time: Sequence[int]
-    switches: dict[int, list[int]]
-    server_time: MessageBytes | None = None  # of each kind of message on the server's link
+    switches: dict[int, list[int]]  # as in `Fleet`
+    server_time: MessageBytes | None = None  # the time that each kind of message takes on the server's link
     seed: int = 0
     turn: int = 1
     jitter: float = 0.0
     partial_work: bool = False
     balances: bool = False
-    sum_rule: SumRule | None = None
-    caps: Sequence[int] | None = None  # of each device's budget
-    caps_count_steps: bool = False  # or else updates
-    out_of_budget: str = "budget"  # the reason to stop, once they are spent
+    sum_rule: SumRule | None = None  # under secure aggregation
+    caps: Sequence[int] | None = None  # each device's privacy budget
+    caps_count_steps: bool = False  # the caps count steps (DP-SGD), or else updates
+    out_of_budget: str = "privacy"  # the reason to stop once the budgets are spent
 
     @property
     def usual_download_time(self) -> Sequence[int]:
         return self.difference_time if self.message_bytes.difference else self.download_time
 
     def job_times(self) -> list[int]:
+        """Return the duration of each device's regular job, with its download and upload."""
         jobs = zip(self.usual_download_time, self.steps, self.step_time, self.upload_time, strict=True)
         return [down + steps * step + up for down, steps, step, up in jobs]
 
     def slowest_job(self) -> int:
-        """Or the time in which the server's link carries a job of every device at work, if that is longer."""
+        """Return the longest job's duration, or the server link's time for one job a slot if that is longer."""
         return max(*self.job_times(), self._time_on_server_link())
 
     def _time_on_server_link(self) -> int:
@@ -70,7 +73,10 @@ class Workload:
         return self.slots * max(server.difference or server.download, server.upload)
 
     def with_fitted_extra_jobs(self) -> "Workload":
-        """So long that the median device computes for as long as it transfers, within `_EXTRA_JOB_LENGTHS`."""
+        """Return the workload with the length of extra jobs chosen, for `method.offer_every = "auto"`.
+
+        The median device should compute for as long as it transfers, within `_EXTRA_JOB_LENGTHS`.
+        """
         queueing = self._time_on_server_link()
         times = zip(self.usual_download_time, self.upload_time, self.step_time, strict=True)
         to_cover_transfers = statistics.median(max(down + up, queueing) / step for down, up, step in times)
@@ -79,14 +85,15 @@ class Workload:
         return replace(self, hold=self.hold._replace(extra_job_steps=steps))
 
     def remaining(self, time: int) -> int:
-        """How many devices have not left for good."""
+        """Return the number of devices that have not left for good by this time."""
         gone = sum(len(times) % 2 == 0 and (not times or times[-1] <= time) for times in self.switches.values())
         return len(self.sizes) - gone
 
     def with_paced_steps(self) -> "Workload":
-        """With each device's steps fitted to its speed, if the pace asks for that."""
+        """Return the workload with each device's steps fitted to its speed, if the pace asks for that."""
         if self.pace.steps_by_speed:
-            fastest, jobs = min(self.step_time), zip(self.steps, self.step_time, strict=True)
+            fastest = min(self.step_time)
+            jobs = zip(self.steps, self.step_time, strict=True)
             return replace(self, steps=[steps_at_speed(steps, step, fastest) for steps, step in jobs])
         if not self.pace.fill_round:
             return self
@@ -96,5 +103,5 @@ class Workload:
 
 
 def steps_at_speed(steps: int, step_time: int, fastest: int) -> int:
-    """As many as take no longer than `steps` of the fastest device, but at least one."""
+    """Return the steps that take no longer than `steps` on the fastest device, but at least one."""
     return min(steps, max(1, steps * fastest // step_time))

@@ -1,4 +1,4 @@
-"""Makes the executor that the config names, if there is memory for it."""
+"""Chooses the executor for a config and a machine."""
 
 import logging
 from collections.abc import Sequence
@@ -19,12 +19,16 @@ from fedjax_ssp.simulate.lanes import LaneExecutor
 from fedjax_ssp.simulate.mesh import MeshExecutor
 from fedjax_ssp.simulate.serial import SerialExecutor
 
-_USUAL_WIDTH, _MODELS_A_LANE = 16, 20
+_DEFAULT_LANES = 16
+_MODELS_PER_LANE = 20  # a lane's activations are unknown here, so it is given the memory of this many models
 _log = logging.getLogger(__name__)
 
 
 def make_executor(config: Config, task: Task, data: FederatedData, shapes: Stores, work: Workload) -> Executor:
-    name, devices, available = config.method.name, len(work.sizes), _available_bytes()
+    """Return the executor that the config names. Raise `InputError` if its arrays would not fit in memory."""
+    name = config.method.name
+    devices = len(work.sizes)
+    available = _available_bytes()
     if memory := nbytes((shapes.memory, shapes.state)) * devices:
         _log.info("%s keeps %.1f MiB of state for the %s devices.", name, memory / 2**20, f"{devices:,}")
     slots = nbytes((shapes.upload, shapes.kept, shapes.offer)) * min(devices, work.slots * jax.device_count())
@@ -50,14 +54,13 @@ def mesh_executor(
     work: Workload,
     accelerators: Sequence[Accelerator],
 ) -> MeshExecutor:
-    width, is_cpu = runtime.block_width, accelerators[0].platform == "cpu"
-    if is_cpu and (width or 1) == 1:
+    """Return the mesh executor on CPUs, and its variant with lanes elsewhere or if `runtime.block_width` asks."""
+    width = runtime.block_width
+    if accelerators[0].platform == "cpu" and (width or 1) == 1:
         return MeshExecutor(task, data, shapes, work, accelerators, runtime.data_memory_mb)
-    # A lane's activations are unknown here, so it is given the room of many models, the frozen weights counted.
-    room = _available_bytes() // len(accelerators) // (_MODELS_A_LANE * nbytes(task.start))
-    return LaneExecutor(
-        task, data, shapes, work, accelerators, runtime.data_memory_mb, width or max(1, min(_USUAL_WIDTH, room))
-    )
+    lanes_that_fit = _available_bytes() // len(accelerators) // (_MODELS_PER_LANE * nbytes(task.start))
+    width = width or max(1, min(_DEFAULT_LANES, lanes_that_fit))
+    return LaneExecutor(task, data, shapes, work, accelerators, runtime.data_memory_mb, width)
 
 
 def _available_bytes() -> int:

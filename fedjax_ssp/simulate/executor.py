@@ -1,4 +1,4 @@
-"""What the host loop asks of an executor."""
+"""The `Executor` interface that the host loop calls, and what all executors share."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -19,7 +19,7 @@ Accelerator: TypeAlias = Any  # a `jax.Device`, which mypy sees as a type only i
 
 
 class Rows(NamedTuple):
-    """Named arrays with a leading axis of this length, which are fetched a row at a time."""
+    """Named arrays that a checkpoint fetches one row at a time, to bound the memory that saving takes."""
 
     like: dict[str, Any]  # the shape and type of one row of each
     length: int
@@ -27,33 +27,40 @@ class Rows(NamedTuple):
 
 
 class Executor(Protocol):
-    """Calls take effect in order, but the work may be done at any time before its result is needed."""
+    """Computes what the schedule's events mean.
+
+    Calls take effect in order, but the work may be done at any time before its result is needed. A *slot* is one of the
+    `fleet.concurrency` places for devices at work.
+    """
 
     accelerators: list[Accelerator]
 
     def start(self, job: Job, due: int) -> None:
-        """Begin a job from the global model as it stands. A job with no regular steps makes an offer."""
+        """Start a job from the current global model. A job with no regular steps makes an offer.
+
+        `due` is the time at which its upload is expected, by which deferred jobs can be ordered.
+        """
 
     def cancel(self, device: int) -> None:
-        """The device's job is lost."""
+        """Discard the device's job."""
 
     def forget(self, device: int) -> None:
-        """The device has given up its slot."""
+        """Free what is kept for a device that has given up its slot."""
 
     def receive(self, device: int, receipt: Receipt) -> None:
-        """The device's update arrives. The executor fills in the receipt's `version`."""
+        """Take the device's update into the server's inbox. The executor fills in the receipt's `version`."""
 
     def commit(self, time: int) -> None:
-        """Apply what has arrived to the global model."""
+        """Apply the inbox to the global model."""
 
     def judge(self, device: int, time: int) -> None:
-        """Compare the device's offer with the global model."""
+        """Compare the device's offer with the global model, and add it if it wins."""
 
     def reports(self) -> list[Report]:
-        """One for each `receive` and `judge` since the last call."""
+        """Return a report for each `receive` and `judge` since the last call."""
 
     def model(self) -> Variables:
-        """The global model as it is scored and saved, valid until the next call."""
+        """Return the model to score and save. Its arrays are valid until the next call."""
 
     def personal_weights(self) -> PyTree:
         """Return the personal weights (`model.personal`) with a row for each device, or None if they stay remote."""
@@ -62,27 +69,32 @@ class Executor(Protocol):
         """That part of them, with a row for each device."""
 
     def aggregator_state(self) -> PyTree:
-        """Of an aggregator other than the plain sum. Its arrays may have a leading axis of copies."""
+        """Return the state of an aggregator other than the plain sum. Arrays may have a leading axis of copies."""
 
     def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Named arrays or `Rows`, valid until the next call, and a JSON document. It runs no job."""
+        """Return what a checkpoint needs: named arrays or `Rows`, and a JSON document.
 
-    def restore(self, arrays: Mapping[str, np.ndarray], document: dict[str, Any]) -> None: ...
+        It runs no job. The arrays are valid until the next call.
+        """
+
+    def restore(self, arrays: Mapping[str, np.ndarray], document: dict[str, Any]) -> None:
+        """Continue from what `state` returned."""
 
 
-class Changes:
-    """Times each change of the global model. float32 could not tell the times of a long run apart."""
+class ChangeTimer:
+    """Times the changes of the global model, in integers: float32 could not tell the times of a long run apart."""
 
     def __init__(self) -> None:
         self.last = 0
 
     def at(self, time: int) -> Change:
-        since_last, self.last = time - self.last, time
+        since_last = time - self.last
+        self.last = time
         return Change(time / NANOSECONDS, since_last / NANOSECONDS)
 
 
 def padded(devices: Collection[int], length: int) -> np.ndarray:
-    """Filled up with -1, so that its shape never changes."""
+    """Return the devices' numbers padded with -1 to a fixed length, so that programs need no recompiling."""
     return np.array([*devices, *[-1] * (length - len(devices))], np.int32)
 
 
@@ -91,7 +103,7 @@ def _name(prefix: str, path: tuple) -> str:
 
 
 def name_arrays(prefix: str, tree: PyTree) -> dict[str, Any]:
-    """Orbax refuses empty arrays, and they hold nothing."""
+    """Return a pytree's leaves by their names in a checkpoint. Empty arrays are left out, since Orbax refuses them."""
     named = [(_name(prefix, path), leaf) for path, leaf in jax.tree.leaves_with_path(tree) if leaf.size]
     if twice := [name for name, count in Counter(name for name, _ in named).items() if count > 1]:
         raise InputError(f"model: two arrays would be saved as {twice[0]}; leave ':' and '|' out of their names")
@@ -102,10 +114,8 @@ def find_arrays(prefix: str, shapes: PyTree, arrays: Mapping[str, np.ndarray], r
     """Undo `name_arrays`. `rows` is the leading shape to give an empty array."""
 
     def find(path: tuple, shape: Any) -> np.ndarray:
-        return (
-            arrays[_name(prefix, path)].astype(shape.dtype, copy=False)
-            if shape.size and 0 not in rows
-            else np.zeros((*rows, *shape.shape), shape.dtype)
-        )
+        if not shape.size or 0 in rows:
+            return np.zeros((*rows, *shape.shape), shape.dtype)
+        return arrays[_name(prefix, path)].astype(shape.dtype, copy=False)
 
     return jax.tree.map_with_path(find, shapes)

@@ -1,4 +1,4 @@
-"""Keeps the processes of a run in step: the first decides, and the others follow."""
+"""Keeps the processes of a run on several hosts in step."""
 
 import signal
 import threading
@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-# Agreeing takes a collective, so several hosts do it only every so many moments.
+# Agreeing takes a collective operation, so several hosts do it only once in this many moments.
 _MOMENTS_BETWEEN_AGREEMENTS = 32
 
 
@@ -20,22 +20,25 @@ def is_first_host() -> bool:
 
 
 def highest_of_all_hosts(*values: int) -> list[int]:
+    """Return the maximum of each value over all hosts. Every host must call this at the same point."""
     if jax.process_count() == 1:
         return list(values)
     return np.max(multihost_utils.process_allgather(np.array(values, np.int32)), axis=0).tolist()
 
 
-def from_all_hosts(own: bytes) -> list[bytes]:
-    lengths = multihost_utils.process_allgather(np.int32(len(own))).ravel()
-    rows = multihost_utils.process_allgather(np.frombuffer(own.ljust(lengths.max()), np.uint8))
+def from_all_hosts(local: bytes) -> list[bytes]:
+    """Return every host's bytes. Every host must call this at the same point."""
+    lengths = multihost_utils.process_allgather(np.int32(len(local))).ravel()
+    rows = multihost_utils.process_allgather(np.frombuffer(local.ljust(lengths.max()), np.uint8))
     return [row[:length].tobytes() for row, length in zip(rows, lengths, strict=True)]
 
 
 class SaveTimer:
-    """Says when to save, and whether a signal has asked the run to end."""
+    """Tells the host loop when a checkpoint is due, and whether SIGINT or SIGTERM has asked the run to end."""
 
     def __init__(self, every: float) -> None:
-        self._every, self._last_save = every, time.monotonic()
+        self._every = every
+        self._last_save = time.monotonic()
         self._signal = self._moments = 0
         self._interval = 1 if jax.process_count() == 1 else _MOMENTS_BETWEEN_AGREEMENTS
 
@@ -51,7 +54,7 @@ class SaveTimer:
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
-        """A second signal of the same kind has its usual effect."""
+        """Record SIGINT and SIGTERM for `check`. A second signal of the same kind has its usual effect."""
 
         def note(number: int, _: Any) -> None:
             self._signal = number

@@ -1,7 +1,8 @@
-"""The executor for GPUs and TPUs: it computes jobs side by side, in lanes, with programs of fixed length.
+"""The executor for GPUs and TPUs. It computes several jobs at once, one in each *lane* of a `vmap`.
 
-A GPU waits for the host at each turn of a loop whose length is data, so here the host does the looping. It cuts a
-hold's extra steps into chunks, and fills the lanes with whatever is due next, so that long holds and short ones pack.
+It extends the mesh executor. A GPU waits for the host at each turn of a loop whose length depends on data, so here the
+programs have fixed lengths and the host does the looping. The host cuts a hold's extra steps into chunks, and fills the
+lanes with the work that is due next, so that few lanes are idle.
 """
 
 from collections.abc import Sequence
@@ -18,16 +19,18 @@ from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.schedule.workload import Workload
 from fedjax_ssp.simulate.executor import Accelerator
 from fedjax_ssp.simulate.lane_programs import CHUNK, LanePrograms
-from fedjax_ssp.simulate.mesh import MeshExecutor, Pending
+from fedjax_ssp.simulate.mesh import MeshExecutor, PendingJob
+from fedjax_ssp.simulate.programs import JOB_COLUMNS, JOB_FLOATS, JobAddress
 from fedjax_ssp.simulate.server_steps import StepQueue, as_tables
 
-# With no more lengths of job than this, each gets a program of its own.
+# If jobs have at most this many different numbers of steps, each number gets a program of its own.
 _MAX_LENGTHS = 4
 
 
 class LaneExecutor(MeshExecutor):
     _programs: LanePrograms
-    _program_class, _spare_slots = LanePrograms, 1  # idle lanes write there
+    _program_class = LanePrograms
+    _spare_slots = 1  # idle lanes write there
 
     def __init__(
         self,
@@ -40,83 +43,100 @@ class LaneExecutor(MeshExecutor):
         width: int,
     ) -> None:
         super().__init__(task, data, shapes, work, accelerators, data_memory_mb)
-        self._width, lengths = min(self._slots, width), {*work.steps, work.hold.extra_job_steps}
+        self._width = min(self._slots, width)
+        lengths = {*work.steps, work.hold.extra_job_steps}
         self._lengths = lengths if len(lengths) <= _MAX_LENGTHS else {work.hold.extra_job_steps}
-        # The holds in progress are not saved, since a job is a value.
+        # The holds in progress are not checkpointed, since their steps can be computed again from the job.
         self._holds = jax.tree.map(jnp.zeros_like, self._stores.kept)
         self._extra_steps_done: dict[int, int] = {}
-        self.steps_taken = self.steps_offered = 0  # in all lanes
+        self.steps_taken = self.steps_offered = 0  # summed over the lanes, to measure how full they are
 
     def cancel(self, device: int) -> None:
         super().cancel(device)
         self._extra_steps_done.pop(device, None)
 
     def _free_a_snapshot(self) -> None:
+        """Compute the jobs that start from the oldest snapshot."""
         oldest = next(iter(self._snapshot_users))
-        for device in [
-            device for queue in self._pending for device, one in queue.items() if one.snapshot_row == oldest
-        ]:
-            self._compute(device)
+        users = [device for queue in self._pending for device, entry in queue.items() if entry.snapshot_row == oldest]
+        for device in users:
+            self._ensure_computed(device)
 
-    def _compute(self, device: int) -> None:
-        if (needed := self._pending[self._layout.owner[device]].get(device)) is None:
+    def _ensure_computed(self, device: int) -> None:
+        """Compute the device's job if it is pending, with other pending jobs in the remaining lanes."""
+        needed = self._pending[self._layout.owner[device]].get(device)
+        if needed is None:
             return
         size = self._batch_size(needed)
-        queues = [[one for one in sorted(queue.values()) if self._batch_size(one) == size] for queue in self._pending]
+        queues = [
+            [entry for entry in sorted(queue.values()) if self._batch_size(entry) == size] for queue in self._pending
+        ]
         for queue in queues:
-            queue.sort(key=lambda one: one is not needed)
-        self._keep_close_behind()
-        while self._is_held(needed):
+            queue.sort(key=lambda entry: entry is not needed)
+        self._limit_run_ahead()
+        while self._has_extra_steps_left(needed):
             self._take_extra_steps(queues, size)
         self._finish(queues, needed, size)
 
-    def _batch_size(self, entry: Pending) -> int:
+    def _batch_size(self, entry: PendingJob) -> int:
         return self._task.batch_size(self._feed.sizes[entry.job.device])
 
-    def _is_held(self, entry: Pending) -> bool:
+    def _has_extra_steps_left(self, entry: PendingJob) -> bool:
         return self._extra_steps_done.get(entry.job.device, 0) < entry.job.extra_steps
 
-    def _take_extra_steps(self, queues: list[list[Pending]], batch_size: int) -> None:
-        done, lanes = self._extra_steps_done, self._lanes([[*filter(self._is_held, queue)] for queue in queues])
+    def _take_extra_steps(self, queues: list[list[PendingJob]], batch_size: int) -> None:
+        """Advance the first unfinished holds in each queue by one chunk."""
+        done = self._extra_steps_done
+        lanes = self._fill_lanes([[*filter(self._has_extra_steps_left, queue)] for queue in queues])
         chunks = [
-            [one._replace(job=one.job._replace(steps=done.get(one.job.device, 0))) for one in own] for own in lanes
+            [entry._replace(job=entry.job._replace(steps=done.get(entry.job.device, 0))) for entry in lane_jobs]
+            for lane_jobs in lanes
         ]
         self._holds = self._programs.holds(batch_size)(*self._inputs(chunks))
-        for job in (one.job for own in chunks for one in own):
+        for job in (entry.job for lane_jobs in chunks for entry in lane_jobs):
             done[job.device] = min(job.steps + CHUNK, job.extra_steps)
             self.steps_taken += done[job.device] - job.steps
         self.steps_offered += CHUNK * self._width * len(lanes)
 
-    def _finish(self, queues: list[list[Pending]], needed: Pending, batch_size: int) -> None:
-        """Shorter jobs fill the lanes that those of the needed one's length leave."""
-        length, regular = self._length(needed.job.steps), needed.job.steps > 0
+    def _finish(self, queues: list[list[PendingJob]], needed: PendingJob, batch_size: int) -> None:
+        """Compute the needed job, and others whose extra steps are done. Shorter jobs fill the lanes that are left."""
+        length = self._program_length(needed.job.steps)
+        regular = needed.job.steps > 0
 
-        def fitting(queue: list[Pending]) -> list[Pending]:
-            ready = [one for one in queue if regular <= one.job.steps <= length and not self._is_held(one)]
-            return sorted(ready, key=lambda one: self._length(one.job.steps) < length)
+        def fitting(queue: list[PendingJob]) -> list[PendingJob]:
+            ready = [
+                entry
+                for entry in queue
+                if regular <= entry.job.steps <= length and not self._has_extra_steps_left(entry)
+            ]
+            return sorted(ready, key=lambda entry: self._program_length(entry.job.steps) < length)
 
-        lanes = self._lanes([*map(fitting, queues)])
-        self._serve()
+        lanes = self._fill_lanes([*map(fitting, queues)])
+        self._flush_server()
         self._stores, done = self._programs.jobs(regular, batch_size, length)(*self._inputs(lanes))
         self._running.append(done)
-        for one in (one for own in lanes for one in own):
-            self._mark_computed(one.job.device)
-            self.steps_taken += one.job.steps
+        for entry in (entry for lane_jobs in lanes for entry in lane_jobs):
+            self._mark_computed(entry.job.device)
+            self.steps_taken += entry.job.steps
         self.steps_offered += length * self._width * len(lanes)
 
-    def _length(self, steps: int) -> int:
-        """Of the program for a job: its own, or the next of 1, 2, 3, 4, 6, 8, 12 and so on."""
+    def _program_length(self, steps: int) -> int:
+        """Return the length of the program for a job: `steps`, or the next of 1, 2, 3, 4, 6, 8, 12 and so on."""
         unit = 1 << max(0, steps.bit_length() - 2)
         return steps if steps in self._lengths else -(-steps // unit) * unit
 
-    def _lanes(self, queues: list[list[Pending]]) -> list[list[Pending]]:
-        return [queue[: self._feed.fitting([one.job.device for one in queue[: self._width]])] for queue in queues]
+    def _fill_lanes(self, queues: list[list[PendingJob]]) -> list[list[PendingJob]]:
+        """Return the first jobs of each accelerator's queue: as many as it has lanes, and room for their examples."""
+        return [queue[: self._feed.fitting([entry.job.device for entry in queue[: self._width]])] for queue in queues]
 
-    def _inputs(self, lanes: list[list[Pending]]) -> tuple[Any, ...]:
-        examples, lines = self._lines(lanes)
-        idle = (self._slots, 0, 0, 0, 1, *Job(0, 0, 0, 0, 0, 0.0))
+    def _inputs(self, lanes: list[list[PendingJob]]) -> tuple[Any, ...]:
+        """Return a program's arguments. Lanes without a job get an empty one, which writes to the spare slot."""
+        examples, lines = self._job_lines(lanes)
+        idle = (*JobAddress(slot=self._slots, memory_row=0, snapshot_row=0, offset=0, size=1), *Job(0, 0, 0, 0, 0, 0.0))
         tables = as_tables(
-            [own + [idle] * (self._width - len(own)) for own in lines], (self._width, len(idle)), floats=3
+            [lane_jobs + [idle] * (self._width - len(lane_jobs)) for lane_jobs in lines],
+            (self._width, JOB_COLUMNS),
+            JOB_FLOATS,
         )
         return (
             self._stores,
@@ -126,8 +146,8 @@ class LaneExecutor(MeshExecutor):
             self._placement.split(self._width, tables[0], tables.__getitem__),
         )
 
-    def _run_steps(self, queued: StepQueue, at_work: np.ndarray | None) -> None:
+    def _run_server_steps(self, queued: StepQueue, at_work: np.ndarray | None) -> None:
         for arrivals, change, row in queued.pieces():
             inputs = arrivals, np.zeros(2, np.float32) if change is None else change, np.int32(row), at_work
             self._stores, reports = self._programs.step(change is not None)(self._stores, self._constants, *inputs)
-            self._unread.append((reports, len(arrivals)))
+            self._unread_reports.append((reports, len(arrivals)))

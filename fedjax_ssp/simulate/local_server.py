@@ -1,4 +1,4 @@
-"""The server on the accelerators of one device, one call an arrival. A subclass says where the jobs run."""
+"""A server that runs one compiled call for each arrival. The serial executor and real runs are built on it."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -17,15 +17,22 @@ from fedjax_ssp.core.task import Task
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.core.variables import Batch, DeviceState, Variables
 from fedjax_ssp.data.dataset import Examples
-from fedjax_ssp.simulate.executor import Changes, find_arrays, name_arrays, padded
+from fedjax_ssp.simulate.executor import ChangeTimer, find_arrays, name_arrays, padded
 
 _BY_DEVICE = ("memory", "state", "upload", "kept", "offer")
 
 
 class LocalServer:
+    """The server's half of an `Executor`. A subclass adds `start`, which decides where the jobs run.
+
+    `_stores` holds the fields of `Stores` that belong to devices, as dictionaries by device. A device with no entry has
+    the value in `_blank`.
+    """
+
     def __init__(self, task: Task, shapes: Stores, validation: Examples | None) -> None:
         self.accelerators = jax.local_devices()[:1]
-        self._task, self._shapes = task, shapes
+        self._task = task
+        self._shapes = shapes
         self._validation = validation and Batch(validation.x, validation.y, np.ones(len(validation.x), bool))
         self._constants = task.put(task.constants())
         self._server = server = ServerProgram(task, self._constants)
@@ -35,18 +42,22 @@ class LocalServer:
         self._blank = zeros._replace(state=first)
         self._stores: dict[str, dict[int, PyTree]] = {name: {} for name in _BY_DEVICE}
         self._reports: list[jax.Array] = []
-        self._changes, self._at_work = Changes(), set[int]()
+        self._changes = ChangeTimer()
+        self._at_work: set[int] = set()
 
         def receive(
             state: ServerState, inbox: Inbox, arriving: Arriving, upload: Upload, known: Any, receipt: Receipt
         ) -> Any:
-            weighing, message = server.weighing_states(state), server.open(upload)
+            memory, device_state = known
+            weighing = server.weighing_states(state)
+            message = server.open(upload)
             message, factor, weighing = server.weigh(weighing, state.params, upload, message, receipt, arriving)
-            arrival, *after = server.receive(upload, message, known[0], known[1], receipt)
+            arrival, *after = server.receive(upload, message, memory, device_state, receipt)
             return weighing, server.add(inbox, arrival, arriving.sender), after, jnp.append(upload.report, factor)
 
-        self._receive, self._commit = task.jit(receive), task.jit(server.commit)
-        # As an argument, the frozen weights are not copied into the program.
+        self._receive = task.jit(receive)
+        self._commit = task.jit(server.commit)
+        # The constants are an argument, so that the frozen weights are not copied into the program.
         judge = task.jit(lambda constants, *arguments: ServerProgram(task, constants).judge(*arguments))
         self._judge = functools.partial(judge, self._constants)
         self._snapshot = task.jit(server.snapshot)
@@ -66,8 +77,10 @@ class LocalServer:
         self._at_work.discard(device)
 
     def receive(self, device: int, receipt: Receipt) -> None:
-        stores, receipt = self._stores, receipt._replace(version=self._state.version)
-        upload, known = stores["upload"].pop(device), (self._stored("memory", device), self._stored("state", device))
+        stores = self._stores
+        receipt = receipt._replace(version=self._state.version)
+        upload = stores["upload"].pop(device)
+        known = self._stored("memory", device), self._stored("state", device)
         weighing, self._inbox, (stores["memory"][device], stores["state"][device]), report = self._receive(
             self._state, self._inbox, self._arriving(device), upload, known, receipt
         )
@@ -78,7 +91,8 @@ class LocalServer:
         self._state, self._inbox = self._commit(self._state, self._inbox, self._changes.at(time))
 
     def judge(self, device: int, time: int) -> None:
-        offer, change = self._stores["offer"].pop(device), self._changes.at(time)
+        offer = self._stores["offer"].pop(device)
+        change = self._changes.at(time)
         self._state, report = self._judge(self._state, offer, self._validation, change)
         self._reports.append(report)
 
@@ -109,12 +123,14 @@ class LocalServer:
 
     def restore(self, arrays: Mapping[str, np.ndarray], document: dict[str, Any]) -> None:
         def grown(name: str) -> PyTree:
-            """Sites may have been added since, and some arrays have a row for each."""
+            """Return a saved store, padded with zeros for any sites that have joined since."""
             shapes = getattr(self._shapes, name)
             return jax.tree.map(_padded_like, find_arrays(name, shapes, arrays), shapes)
 
-        self._state, self._inbox = grown("server"), grown("inbox")
-        self._at_work, self._changes.last = set(document["at_work"]), document["last_change"]
+        self._state = grown("server")
+        self._inbox = grown("inbox")
+        self._at_work = set(document["at_work"])
+        self._changes.last = document["last_change"]
         for name in _BY_DEVICE:
             if devices := document[name]:
                 stacked = find_arrays(name, getattr(self._shapes, name), arrays, (len(devices),))

@@ -15,6 +15,8 @@ SPLIT, EVERYWHERE = PartitionSpec(AXIS), PartitionSpec()
 
 
 class Placement:
+    """A one-dimensional mesh of accelerators. An array is either `SPLIT` on its first axis or copied `EVERYWHERE`."""
+
     def __init__(self, accelerators: Sequence[Accelerator]) -> None:
         self.mesh = Mesh(np.array(accelerators), (AXIS,))
         self.count = len(accelerators)
@@ -24,6 +26,8 @@ class Placement:
         return NamedSharding(self.mesh, spec)
 
     def everywhere(self, tree: PyTree) -> PyTree:
+        """Return the arrays with a copy on every accelerator."""
+
         def place(leaf: Any) -> jax.Array:
             values = np.asarray(leaf)
             # Each gets a copy, since a CPU accelerator may share a host array's memory and then write to it.
@@ -32,7 +36,7 @@ class Placement:
         return jax.tree.map(place, tree)
 
     def split(self, rows: int, like: Any, part: Callable[[int], np.ndarray]) -> jax.Array:
-        """Give each accelerator `part(its number)`, padded to `rows`. A host makes only its own parts."""
+        """Return an array of which accelerator `n` holds `part(n)`, padded to `rows`. Hosts make only their parts."""
 
         def padded(index: Any) -> np.ndarray:
             values = part((index[0].start or 0) // rows)
@@ -41,6 +45,7 @@ class Placement:
         return jax.make_array_from_callback((self.count * rows, *like.shape[1:]), self.sharding(SPLIT), padded)
 
     def program(self, function: Callable[..., Any], inputs: Any, outputs: Any, donate: Sequence[int] = ()) -> Any:
+        """Return `function` compiled to run once on each accelerator. It may overwrite the arguments in `donate`."""
         # With the check on, the gradient of a replicated parameter would be summed over the accelerators.
         mapped = jax.shard_map(function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
         return jax.jit(mapped, donate_argnums=tuple(donate))

@@ -1,4 +1,4 @@
-"""The reference executor: one call a job, nothing deferred. It also runs devices of several accelerators."""
+"""The reference executor, which computes each job when it starts. It also runs devices of several accelerators."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,8 +13,8 @@ from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.simulate.local_server import LocalServer
 
 
-class Group(NamedTuple):
-    """The accelerators that some devices share, with what lies there."""
+class AcceleratorGroup(NamedTuple):
+    """The accelerators on which some devices run, with the program and the arrays that are placed there."""
 
     task: Task
     compute: Any
@@ -24,15 +24,18 @@ class Group(NamedTuple):
 
 class SerialExecutor(LocalServer):
     def __init__(self, task: Task, data: FederatedData, shapes: Stores, shardings: Sequence[Sharding] = ()) -> None:
-        """Devices are dealt out to the `shardings`, of which the first is the task's and holds the server."""
+        """Deal the devices out to the `shardings`. The first is the task's own, and also holds the server."""
         super().__init__(task, shapes, data.validation)
-        self._offsets, self._sizes = data.offsets.tolist(), data.sizes.tolist()
+        self._offsets = data.offsets.tolist()
+        self._sizes = data.sizes.tolist()
         examples = data.x[data.rows], data.y[data.rows]
-        others = [replace(task, sharding=one) for one in shardings[1 : len(self._sizes)]]
+        others = [replace(task, sharding=sharding) for sharding in shardings[1 : len(self._sizes)]]
         self.groups = [_group(task, self._constants, examples)]
-        self.groups += [_group(one, one.put(task.constants()), examples) for one in others]
+        self.groups += [_group(other, other.put(task.constants()), examples) for other in others]
         if shardings:
-            self.accelerators = [one for own in shardings[: len(self.groups)] for one in own.mesh.devices.flat]
+            self.accelerators = [
+                accelerator for sharding in shardings[: len(self.groups)] for accelerator in sharding.mesh.devices.flat
+            ]
 
     def start(self, job: Job, due: int) -> None:
         self._at_work.add(job.device)
@@ -43,26 +46,36 @@ class SerialExecutor(LocalServer):
             self._stores["offer"][job.device] = result
 
     def arguments_of(self, job: Job) -> tuple[Any, ...]:
-        device, group = job.device, self._group_of(job.device)
+        """Return the arguments of `AcceleratorGroup.compute` for a job: a method of `DeviceProgram`, and its inputs."""
+        device = job.device
+        group = self._group_of(device)
         shard = Shard(group.examples[0], group.examples[1], self._offsets[device], self._sizes[device])
         inputs = self._task.batch_size(shard.size), group.constants, shard, job
-        own = self._stored("state", device), self._stored("kept", device)
+        state_and_kept = self._stored("state", device), self._stored("kept", device)
         if not job.steps:
-            return DeviceProgram.offer, *inputs, *own
-        return DeviceProgram.simulate, *inputs, self._snapshot(self._state), self._stored("memory", device), *own
+            return DeviceProgram.offer, *inputs, *state_and_kept
+        return (
+            DeviceProgram.simulate,
+            *inputs,
+            self._snapshot(self._state),
+            self._stored("memory", device),
+            *state_and_kept,
+        )
 
     def receive(self, device: int, receipt: Receipt) -> None:
         super().receive(device, receipt)
         if len(self.groups) > 1:  # or the server's accelerators would come to hold every device's state
             self._stores["state"][device] = self._group_of(device).task.put(self._stores["state"][device])
 
-    def _group_of(self, device: int) -> Group:
+    def _group_of(self, device: int) -> AcceleratorGroup:
         return self.groups[device % len(self.groups)]
 
 
-def _group(task: Task, constants: Constants, examples: Any) -> Group:
+def _group(task: Task, constants: Constants, examples: Any) -> AcceleratorGroup:
     def compute(program: Any, batch_size: int, constants: Constants, shard: Shard, *arguments: Any) -> Any:
         return program(DeviceProgram(task, constants, shard, batch_size), *arguments)
 
     key = task.sharding and task.sharding.mesh
-    return Group(task, task.compiled("serial", key, lambda: task.jit(compute, (0, 1))), constants, task.put(examples))
+    return AcceleratorGroup(
+        task, task.compiled("serial", key, lambda: task.jit(compute, (0, 1))), constants, task.put(examples)
+    )

@@ -1,1 +1,1 @@
-"""What can be chained to any method, one file each. `features/` makes them from their keys."""
+"""The built-in transforms, one file each. Any of them can be chained to a method; config keys turn them on."""

@@ -1,8 +1,4 @@
-"""A bound on one device's extra work. One on each message would not do, since a fast device sends many.
-
-A device's *total* is the sum of its messages' sizes from one regular update to the next, as they arrive. The
-server drops an extra update that takes its sender's total above `times` the median total of the devices at work.
-"""
+"""A limit on how much extra work one device can contribute (`method.allowance`)."""
 
 from typing import Any, NamedTuple
 
@@ -13,28 +9,38 @@ from fedjax_ssp.core import trees
 from fedjax_ssp.core.method import Arriving, Transform
 
 
-class Totals(NamedTuple):
-    last: jax.Array  # up to each device's last regular update
-    since: jax.Array
+class NormTotals(NamedTuple):
+    """For each device, sums of the norms of its updates. A sum starts with a regular update."""
+
+    last: jax.Array  # the sum that ended at the device's last regular update
+    since: jax.Array  # the sum that started with that update
 
 
 def extra_allowance(times: Any) -> Transform:
-    def weigh(totals: Totals, size: jax.Array, arriving: Arriving) -> tuple[jax.Array, Totals]:
-        sender, at_work, is_extra = arriving.sender, arriving.at_work, arriving.extra > 0
-        own = totals.since[sender] + size
-        totals = Totals(
-            totals.last.at[sender].set(
-                jnp.where(is_extra, totals.last[sender], jnp.maximum(totals.since[sender], size))
-            ),
-            totals.since.at[sender].set(jnp.where(is_extra, own, size)),
+    """Return a transform that drops a device's extra updates once it has sent far more than the others.
+
+    Clipping each update is not enough, since a fast device sends many. A device's *total* is the sum of the norms of
+    its updates from one regular update to the next. The server drops an extra update that takes its sender's total
+    above `times` the median total of the devices at work.
+    """
+
+    def weigh(totals: NormTotals, norm: jax.Array, arriving: Arriving) -> tuple[jax.Array, NormTotals]:
+        sender = arriving.sender
+        at_work = arriving.at_work
+        is_extra = arriving.extra > 0
+        senders_total = totals.since[sender] + norm
+        last = totals.last.at[sender].set(
+            jnp.where(is_extra, totals.last[sender], jnp.maximum(totals.since[sender], norm))
         )
-        usual = jnp.nanmedian(jnp.where(at_work >= 0, jnp.maximum(*totals)[at_work], jnp.nan))
-        return jnp.where(is_extra & (size > 0) & (own > times * usual), 0.0, 1.0), totals
+        since = totals.since.at[sender].set(jnp.where(is_extra, senders_total, norm))
+        median = jnp.nanmedian(jnp.where(at_work >= 0, jnp.maximum(last, since)[at_work], jnp.nan))
+        is_dropped = is_extra & (norm > 0) & (senders_total > times * median)
+        return jnp.where(is_dropped, 0.0, 1.0), NormTotals(last, since)
 
     return Transform(
         "allowance",
-        init_server=lambda model, devices: Totals(*jnp.zeros((2, devices))),
-        measure=trees.length,
+        init_server=lambda model, devices: NormTotals(*jnp.zeros((2, devices))),
+        measure=trees.norm,
         weigh=weigh,
         key="method.allowance",
     )

@@ -1,4 +1,4 @@
-"""The moving average of the global model, which is evaluated and saved in its place. Training does not see it."""
+"""An exponential moving average of the global model (`method.average`)."""
 
 from typing import Any
 
@@ -11,6 +11,14 @@ from fedjax_ssp.core.trees import PyTree
 
 
 def moving_average(seconds: Any) -> Transform:
+    """Return a transform that evaluates and saves the model's moving average. Training does not use the average.
+
+    When the model `w` changes at time `t`, `dt` seconds after its last change,
+
+        span = min(seconds, t / 4)
+        average += (1 - exp(-dt / span)) * (w - average)
+    """
+
     def on_change(average: PyTree, model: PyTree, change: Change) -> PyTree:
         span = jnp.minimum(seconds, change.time / 4)  # a young run forgets its start quickly
         weight = jnp.where(span > 0, -jnp.expm1(-change.since_last / span), 1.0)

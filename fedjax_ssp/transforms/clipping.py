@@ -1,8 +1,4 @@
-"""Clipping to the median: no update may be much longer than those of the other devices at work.
-
-An update's *size* is its length without the weight that the method gives it. The server keeps each device's last size,
-before clipping, and scales an update down to `clip` times their median, its own counted. Zeros are not kept.
-"""
+"""Adaptive clipping of updates to a multiple of the median norm (`method.clip`)."""
 
 from typing import Any
 
@@ -14,17 +10,24 @@ from fedjax_ssp.core.method import Arriving, Transform
 
 
 def clip_to_median(times: Any) -> Transform:
-    def weigh(sizes: jax.Array, size: jax.Array, arriving: Arriving) -> tuple[jax.Array, jax.Array]:
-        sender, at_work = arriving.sender, arriving.at_work
-        sizes = sizes.at[sender].set(jnp.where(size > 0, size, sizes[sender]))
-        known = jnp.where((at_work >= 0) & (sizes[at_work] > 0), sizes[at_work], jnp.nan)
+    """Return a transform that scales each update by `min(1, times * median / norm)`.
+
+    `norm` is that of the update before the method weights it. The server keeps each device's last non-zero norm, from
+    before clipping. `median` is over those of the devices at work, including the sender.
+    """
+
+    def weigh(norms: jax.Array, norm: jax.Array, arriving: Arriving) -> tuple[jax.Array, jax.Array]:
+        sender = arriving.sender
+        at_work = arriving.at_work
+        norms = norms.at[sender].set(jnp.where(norm > 0, norm, norms[sender]))
+        known = jnp.where((at_work >= 0) & (norms[at_work] > 0), norms[at_work], jnp.nan)
         limit = times * jnp.nanmedian(known)
-        return jnp.where(size > limit, limit / size, 1.0), sizes
+        return jnp.where(norm > limit, limit / norm, 1.0), norms
 
     return Transform(
         "clipping",
         init_server=lambda model, devices: jnp.zeros(devices),
-        measure=trees.length,
+        measure=trees.norm,
         weigh=weigh,
         key="method.clip",
     )

@@ -1,4 +1,7 @@
-"""Channels that shorten a message. Each part with the model's shapes is one vector; the rest travels as it is."""
+"""Compression of uploads and downloads (`[compression]`).
+
+Each part of a message that has the model's shapes is compressed as one vector. The rest travels uncompressed.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,39 +12,48 @@ from jax.flatten_util import ravel_pytree
 
 from fedjax_ssp.core import trees
 from fedjax_ssp.core.method import Transform
-from fedjax_ssp.core.seams import ChangeChannel, Channel
+from fedjax_ssp.core.seams import Channel, DeltaChannel
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.transforms import eden
 
 
 def compressed_uploads(channel: Channel, model: PyTree) -> Transform:
+    """Return a transform that sends uploads through `channel`, a channel for one vector."""
     return Transform(
         "upload compression",
-        lambda method: method._replace(upload=_by_parts(channel, model)),
+        lambda method: method._replace(upload=_for_messages(channel, model)),
         needs=("upload", "single updates"),
         key="compression.upload",
     )
 
 
 def compressed_downloads(bits: int, model: PyTree) -> Transform:
-    """What is lost of a download is part of its next difference from the device's copy."""
+    """Return a transform that sends each download as its EDEN-coded difference from the device's copy.
+
+    What one download loses is part of the next difference, so errors do not build up.
+    """
     return Transform(
         "download compression",
-        lambda method: method._replace(download=_by_parts(eden_channel(bits, unbiased=False, rotations=1), model)),
+        lambda method: method._replace(download=_for_messages(eden_channel(bits, unbiased=False, rotations=1), model)),
         needs=("download",),
         key="compression.download",
     )
 
 
 def eden_channel(bits: int, unbiased: bool = True, rotations: int = eden.UNBIASED_ROTATIONS) -> Channel:
-    def encode(vector: jax.Array, state: None, key: jax.Array) -> tuple[eden.Encoded, None]:
+    """Return a channel that quantises a vector to `bits` bits a number. See `eden.py`."""
+
+    def encode(vector: jax.Array, state: None, key: jax.Array) -> tuple[eden.EdenCode, None]:
         return eden.encode(vector, bits, jax.random.bits(key, dtype=jnp.uint32), unbiased, rotations), None
 
     return Channel(lambda zeros: None, encode, lambda wire, zeros: eden.decode(wire, len(zeros), rotations))
 
 
 def top_k(keep: float) -> Channel:
-    """The largest entries and their indices. The state is what has not been sent yet."""
+    """Return a channel that sends the share `keep` of a vector's entries, the largest, with error feedback.
+
+    The wire is the entries and their indices. The state is what has not been sent, and is added to the next vector.
+    """
 
     def encode(vector: jax.Array, unsent: jax.Array, key: jax.Array) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
         vector += unsent
@@ -51,36 +63,45 @@ def top_k(keep: float) -> Channel:
     return Channel(lambda zeros: zeros, encode, lambda wire, zeros: zeros.at[wire[1]].set(wire[0]))
 
 
-def _by_parts(channel: Channel, model: PyTree) -> Channel:
-    """From a channel for one vector. The wire is the parts' wires, and the message without those parts.
+def _for_messages(channel: Channel, model: PyTree) -> Channel:
+    """Turn a channel for one vector into a channel for whole messages.
 
-    Only the update has a state. Other parts, such as a change of SCAFFOLD's control, make up for their own errors.
+    The wire is a pair: the wires of the model-shaped parts, and the message's other leaves. Only the first part, the
+    update, has error feedback. Other parts, such as a change of SCAFFOLD's control variate, correct their own errors.
     """
 
     def vectors(message: PyTree) -> list[tuple[jax.Array, Callable[[jax.Array], PyTree]]]:
-        return [_as_vector(part) for part in trees.parts_like(message, model)[0]]
+        return [_as_vector(part) for part in trees.parts_like(message, model)]
+
+    def init(zeros: PyTree) -> list[Any]:
+        return [channel.init(vector) for vector, _ in vectors(zeros)[:1]]
 
     def encode(message: PyTree, states: list[Any], key: jax.Array) -> tuple[Any, list[Any]]:
         parts = [vector for vector, _ in vectors(message)]
         states = [*states, *(channel.init(jnp.zeros_like(vector)) for vector in parts[1:])]
-        sent = [*map(channel.encode, parts, states, jax.random.split(key, len(parts)))]
-        rest = jax.tree.leaves(trees.parts_like(message, model)[1]([None] * len(sent)))
-        return ([wire for wire, _ in sent], rest), [state for _, state in sent[:1]]
+        encoded = list(map(channel.encode, parts, states, jax.random.split(key, len(parts))))
+        rest = jax.tree.leaves(trees.replace_parts(message, model, [None] * len(encoded)))
+        return ([wire for wire, _ in encoded], rest), [state for _, state in encoded[:1]]
 
     def decode(wire: Any, zeros: PyTree) -> PyTree:
-        pairs = zip(wire[0], vectors(zeros), strict=True)
-        parts = [unravel(channel.decode(one, blank)) for one, (blank, unravel) in pairs]
+        part_wires, rest = wire
+        pairs = zip(part_wires, vectors(zeros), strict=True)
+        parts = iter([unravel(channel.decode(part_wire, blank)) for part_wire, (blank, unravel) in pairs])
+        others = iter(rest)
         leaves, structure = jax.tree.flatten(zeros, is_leaf=lambda part: trees.is_like(part, model))
-        decoded, rest = iter(parts), iter(wire[1])
-        return jax.tree.unflatten(structure, [next(decoded if trees.is_like(leaf, model) else rest) for leaf in leaves])
+        return jax.tree.unflatten(structure, [next(parts if trees.is_like(leaf, model) else others) for leaf in leaves])
 
-    return ChangeChannel(lambda zeros: [channel.init(vector) for vector, _ in vectors(zeros)[:1]], encode, decode)
+    return DeltaChannel(init, encode, decode)
 
 
 def _as_vector(part: PyTree) -> tuple[jax.Array, Callable[[jax.Array], PyTree]]:
-    """XLA fuses a concatenation with its neighbours, into a loop that it cannot vectorise. Slices it copies whole."""
+    """Return the leaves as one vector, and the function that undoes that.
+
+    The leaves are copied in as slices, because XLA would fuse a concatenation into a loop that it cannot vectorise.
+    """
     joined, unravel = ravel_pytree(jax.tree.map(trees.widen, part))
-    vector, start = jnp.zeros_like(joined), 0
+    vector = jnp.zeros_like(joined)
+    start = 0
     for leaf in jax.tree.leaves(part):
         vector = jax.lax.dynamic_update_slice(vector, leaf.ravel().astype(vector.dtype), [start])
         start += leaf.size

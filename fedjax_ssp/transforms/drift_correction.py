@@ -1,8 +1,11 @@
-"""Steers local steps towards the global gradient, as far as the devices' gradients truly differ.
+"""Correction of client drift on non-IID data (`method.drift_correction`).
 
-`c_i` is a device's mean raw gradient in its last job, `v_i` its sampling variance, and
-`c = sum p_i c_i`. Once every device has reported, each step adds `strength * (c - c_i)`, with
-`strength = max(0, 1 - 2 sum p_i v_i / sum p_i |c_i - c|^2)`: near 0 on IID data, near 1 under skew.
+`c_i` is device `i`'s mean raw gradient in its last job, `v_i` is the sampling variance of `c_i`, and
+`c = sum(p_i * c_i)`. Once every device has reported, each local gradient gains `strength * (c - c_i)`, where
+
+    strength = max(0, 1 - 2 * sum(p_i * v_i) / sum(p_i * |c_i - c|^2))
+
+So the strength is near 0 on IID data, where sampling noise explains the differences, and near 1 under skew.
 """
 
 from typing import NamedTuple
@@ -16,17 +19,17 @@ from fedjax_ssp.core.trees import PyTree
 
 
 class Drift(NamedTuple):
-    """One device's last report, or the weighted sum of all of them."""
+    """One device's last report of its gradient, or the weighted sum of all devices' reports."""
 
     gradient: PyTree
     squared_norm: jax.Array
     variance: jax.Array
-    # Summed without weights, so that they stay exact.
+    # Two counts of devices. They are summed without weights, so that they stay exact.
     reported: jax.Array
     lacks_variance: jax.Array
 
 
-class Totals(NamedTuple):
+class FleetDrift(NamedTuple):
     drift: Drift
     devices: jax.Array
 
@@ -36,13 +39,14 @@ def _no_drift(params: PyTree) -> Drift:
 
 
 def strength(total: Drift, devices: jax.Array) -> jax.Array:
+    """Return the factor of the correction, from 0 to 1. It is 0 until every device has reported a variance."""
     spread = total.squared_norm - trees.dot(total.gradient, total.gradient)
     known = (total.reported >= devices) & (total.lacks_variance == 0) & (spread > 0)
     return jnp.where(known, jnp.clip(1 - 2 * total.variance / spread, 0, 1), 0.0)
 
 
 def correcting_drift(drift_correction: bool) -> Transform | None:
-    """For a method whose devices have no memory and are sent nothing but the model."""
+    """Return the transform, or None if it is off. The method must have no memory and no `broadcast` of its own."""
     if not drift_correction:
         return None
     return Transform(
@@ -56,26 +60,40 @@ def correcting_drift(drift_correction: bool) -> Transform | None:
 
 def _corrected(method: Method) -> Method:
     def send(work: Work, memory: Drift) -> PyTree:
-        norm, variance = trees.dot(work.gradient, work.gradient), work.gradient_variance
-        report = Drift(work.gradient, norm, jnp.maximum(variance, 0), jnp.ones(()), (variance < 0).astype(float))
+        squared_norm = trees.dot(work.gradient, work.gradient)
+        variance = work.gradient_variance
+        report = Drift(
+            work.gradient, squared_norm, jnp.maximum(variance, 0), jnp.ones(()), (variance < 0).astype(float)
+        )
         return method.send(work, None), trees.subtract(report, memory)
 
     def receive(message: PyTree, memory: Drift, receipt: Receipt) -> tuple[PyTree, Drift]:
         update, change = message
         weighted = trees.scale(receipt.population_share, change)
         weighted = weighted._replace(reported=change.reported, lacks_variance=change.lacks_variance)
-        return (method.receive(update, None, receipt)[0], Totals(weighted, receipt.devices)), trees.add(memory, change)
+        return (method.receive(update, None, receipt)[0], FleetDrift(weighted, receipt.devices)), trees.add(
+            memory, change
+        )
 
     def apply(params: PyTree, state: PyTree, total: PyTree) -> tuple[PyTree, PyTree]:
-        (own_state, totals), (update, change) = state, total
-        params, own_state = method.apply(params, own_state, update)
-        return params, (own_state, Totals(trees.add(totals.drift, change.drift), change.devices))
+        inner_state, totals = state
+        update, change = total
+        params, inner_state = method.apply(params, inner_state, update)
+        return params, (inner_state, FleetDrift(trees.add(totals.drift, change.drift), change.devices))
+
+    def broadcast(state: PyTree) -> PyTree:
+        _, totals = state
+        return totals.drift.gradient, strength(totals.drift, totals.devices)
+
+    def tilt(shared: PyTree, memory: Drift) -> PyTree:
+        global_gradient, factor = shared
+        return trees.scale(factor, trees.subtract(global_gradient, memory.gradient))
 
     return method._replace(
-        init_server=lambda params: (method.init_server(params), Totals(_no_drift(params), jnp.zeros(()))),
+        init_server=lambda params: (method.init_server(params), FleetDrift(_no_drift(params), jnp.zeros(()))),
         init_memory=_no_drift,
-        broadcast=lambda state: (state[1].drift.gradient, strength(*state[1])),
-        tilt=lambda shared, memory: trees.scale(shared[1], trees.subtract(shared[0], memory.gradient)),
+        broadcast=broadcast,
+        tilt=tilt,
         send=send,
         receive=receive,
         apply=apply,

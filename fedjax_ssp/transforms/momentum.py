@@ -1,8 +1,4 @@
-"""Nesterov's momentum for a server that applies each update as it arrives.
-
-An arrival with the share `p` is that part of a round. With `u` what it would add to `w`:
-`v = (1 - (1 - momentum) p) v + u`, then `w += u + momentum * p * v`. For `p = 1` that is the usual rule.
-"""
+"""Nesterov momentum on a server that applies each update as it arrives (`method.server_momentum`)."""
 
 from typing import Any
 
@@ -14,7 +10,15 @@ from fedjax_ssp.core.trees import PyTree
 
 
 def momentum(server_momentum: Any) -> Transform | None:
-    """For a method whose server keeps no state, and only adds to the model."""
+    """Return the transform, or None if it is off. The method's server must keep no state and only add to the model.
+
+    An arrival with the share `p` counts as that fraction of a round. With `u` the update that the method would add,
+
+        v = (1 - (1 - server_momentum) * p) * v + u
+        w += u + server_momentum * p * v
+
+    For `p = 1` this is the usual rule.
+    """
 
     def wrap(method: Method) -> Method:
         def receive(message: PyTree, memory: PyTree, receipt: Receipt) -> tuple[PyTree, PyTree]:
@@ -22,9 +26,10 @@ def momentum(server_momentum: Any) -> Transform | None:
             return (update, receipt.share), memory
 
         def apply(params: PyTree, velocity: PyTree, total: PyTree) -> tuple[PyTree, PyTree]:
-            update, _ = method.apply(trees.zeros(params), None, total[0])
-            # A sum may hold several rounds' worth, which must not turn the velocity round.
-            share = jnp.minimum(total[1], 1 / (1 - server_momentum))
+            summands, shares = total
+            update, _ = method.apply(trees.zeros(params), None, summands)
+            # A secure sum may hold the shares of several rounds, which must not reverse the velocity.
+            share = jnp.minimum(shares, 1 / (1 - server_momentum))
             velocity = trees.add(update, velocity, 1 - (1 - server_momentum) * share)
             return trees.add(params, trees.add(update, velocity, server_momentum * share)), velocity
 

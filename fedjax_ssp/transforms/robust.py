@@ -1,8 +1,4 @@
-"""Byzantine-robust aggregation: the median and the trimmed mean of a round or a buffer, coordinate by coordinate.
-
-Each device has one vote, whatever its share. The result is given the weight of all the updates together, so it takes
-the place of their weighted sum. The other parts of the messages are summed.
-"""
+"""Byzantine-robust aggregation (`method.aggregator`): the coordinate-wise median or trimmed mean."""
 
 from typing import Any, NamedTuple
 
@@ -16,23 +12,32 @@ from fedjax_ssp.core.trees import PyTree
 
 
 class Votes(NamedTuple):
-    updates: PyTree  # a row each, without their weights
-    cast: jax.Array
-    weight: jax.Array
-    total: PyTree
+    """The updates of the open round or buffer."""
+
+    updates: PyTree  # one row for each, unweighted
+    cast: jax.Array  # their number
+    weight: jax.Array  # the sum of their weights
+    total: PyTree  # the plain sum of the summands
 
 
 def middle_mean(rows: jax.Array, count: jax.Array, trim: float | None) -> jax.Array:
-    """Of the first `count` rows, without the share `trim`, or one, at each end. None leaves the middle one or two."""
+    """Return the trimmed mean of the first `count` rows, or their median if `trim` is None.
+
+    The share `trim` of the values is cut from each end, and at least one value.
+    """
     rank = jnp.arange(len(rows)).reshape(-1, *[1] * (rows.ndim - 1))
-    most = (count - 1) // 2
-    cut = most if trim is None else jnp.minimum(jnp.maximum(jnp.floor(trim * count + 1e-4), 1), most)
+    median_cut = (count - 1) // 2
+    cut = median_cut if trim is None else jnp.minimum(jnp.maximum(jnp.floor(trim * count + 1e-4), 1), median_cut)
     ordered = jnp.sort(jnp.where(rank < count, rows, jnp.inf), axis=0, stable=False)
     return jnp.sum(ordered, axis=0, where=(rank >= cut) & (rank < count - cut)) / jnp.maximum(count - 2 * cut, 1)
 
 
 def robust_mean(model: PyTree, trim: float | None, capacity: int) -> Transform:
-    """With no `trim`, the median."""
+    """Return a transform that aggregates a round or a buffer by its trimmed mean, or its median if `trim` is None.
+
+    Each update has one vote, whatever its share. The result is multiplied by the sum of the updates' weights, so that
+    it can replace their weighted sum. The other parts of the messages are summed.
+    """
 
     def wrap(method: Method) -> Method:
         return method._replace(aggregator=_aggregator(model, trim, capacity, by_share=method.pace.rounds))
@@ -42,15 +47,20 @@ def robust_mean(model: PyTree, trim: float | None, capacity: int) -> Transform:
 
 
 def _aggregator(model: PyTree, trim: float | None, capacity: int, by_share: bool) -> Aggregator:
-    """`by_share` says that the method has weighted each update by its share. Past `capacity`, the oldest votes go."""
+    """Return the aggregator. Beyond `capacity` updates, it overwrites the oldest.
+
+    `by_share` says that the method has weighted each update by its share, which is undone for the vote.
+    """
 
     def init(zeros: PyTree, devices: int) -> Votes:
         rows = jax.tree.map(lambda leaf: jnp.zeros((capacity, *leaf.shape), leaf.dtype), trees.zeros(model))
         return Votes(rows, jnp.zeros((), jnp.int32), jnp.zeros(()), zeros)
 
     def add(votes: Votes, summand: PyTree, sender: Any, share: jax.Array) -> Votes:
-        counts, weight, row = share > 0, share if by_share else 1.0, votes.cast % capacity
-        update = trees.parts_like(summand, model)[0][0]
+        counts = share > 0
+        weight = share if by_share else 1.0
+        row = votes.cast % capacity
+        update = trees.parts_like(summand, model)[0]
         rows = jax.tree.map(
             lambda rows, leaf: rows.at[row].set(jnp.where(counts, leaf / weight, rows[row])), votes.updates, update
         )
@@ -60,6 +70,6 @@ def _aggregator(model: PyTree, trim: float | None, capacity: int, by_share: bool
         count = jnp.minimum(votes.cast, capacity)
         middle = jax.tree.map(lambda rows: votes.weight * middle_mean(rows, count, trim), votes.updates)
         emptied = Votes(votes.updates, *jax.tree.map(jnp.zeros_like, votes[1:]))
-        return trees.parts_like(votes.total, model)[1]([middle]), emptied
+        return trees.replace_parts(votes.total, model, [middle]), emptied
 
     return Aggregator(init, add, finish)

@@ -1,4 +1,8 @@
-"""Secure aggregation: sums in 32-bit integers, to which masks can be added and taken off again exactly."""
+"""The arithmetic of secure aggregation (`privacy.secure_sum`): updates are summed as 32-bit integers.
+
+Masks can be added to integers and removed again exactly. Only real sites add masks; a simulation has the same rounding
+without them.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -12,68 +16,79 @@ from fedjax_ssp.core.randomness import seeded_bits, uniform
 from fedjax_ssp.core.seams import Aggregator
 from fedjax_ssp.core.trees import PyTree
 
-_ROUNDING = 2**31 - 1  # a stream of the seed that no device uses
+_ROUNDING_STREAM = 2**31 - 1  # folded into the seed; no device has this number
 
 
 class IntegerSum(NamedTuple):
+    """The state of the aggregator."""
+
     integers: PyTree  # as `FixedPoint.encode` returns them
-    messages: jax.Array  # this and the next are of the whole run
+    messages: jax.Array  # this and `values_cut` are counts over the whole run
     values_cut: jax.Array
 
 
 class FixedPoint(NamedTuple):
+    """A fixed-point code for values up to `limit`, in which a sum of `largest_group` messages cannot overflow."""
+
     model: PyTree
     limit: float
     largest_group: int
 
     @property
     def room(self) -> int:
-        """For one message's integers."""
+        """The largest integer that one message may hold."""
         return (2**31 - 1) // self.largest_group
 
     def scale(self, limit: float) -> float:
+        """Return the largest power of two by which values up to `limit` can be multiplied."""
         return 2.0 ** math.floor(math.log2((self.room - 1) / limit))
 
     def rounding_error(self) -> float:
-        """The greatest length that rounding can add to an update."""
+        """Return the largest norm that rounding can add to an update."""
         return math.sqrt(sum(leaf.size for leaf in jax.tree.leaves(self.model))) / self.scale(self.limit)
 
     def encode(self, summand: PyTree, key: jax.Array) -> PyTree:
-        """Return the integers, and how many values were cut.
+        """Return the summand as stochastically rounded integers, and the number of values that were cut to `limit`.
 
-        A number beside the model's, such as a share or a count of steps, is not cut: it takes two integers.
+        A scalar beside the model's arrays, such as a share or a count of steps, is not cut. It takes two integers, for
+        its whole part and its fraction.
         """
-        keys, cut = iter(jax.random.split(key, len(jax.tree.leaves(summand)))), []
+        keys = iter(jax.random.split(key, len(jax.tree.leaves(summand))))
+        cut = []
 
         def rounded(values: jax.Array, limit: float) -> jax.Array:
             scaled = values * self.scale(limit)
-            is_up = uniform(seeded_bits(next(keys), scaled.shape)) < scaled - jnp.floor(scaled)
-            return jnp.floor(scaled).astype(jnp.int32) + is_up
+            rounds_up = uniform(seeded_bits(next(keys), scaled.shape)) < scaled - jnp.floor(scaled)
+            return jnp.floor(scaled).astype(jnp.int32) + rounds_up
 
-        def of_model(leaf: jax.Array) -> jax.Array:
+        def encode_weights(leaf: jax.Array) -> jax.Array:
             cut.append(jnp.sum(jnp.abs(leaf) > self.limit))
             return rounded(trees.widen(leaf).clip(-self.limit, self.limit), self.limit)
 
-        def loose(number: jax.Array) -> jax.Array:
-            whole = jnp.floor(number := trees.widen(number))
+        def encode_scalar(number: jax.Array) -> jax.Array:
+            number = trees.widen(number)
+            whole = jnp.floor(number)
             return jnp.stack([whole.astype(jnp.int32).clip(-self.room, self.room), rounded(number - whole, 1)])
 
-        return self._map(of_model, loose, summand), sum(cut, jnp.zeros((), jnp.int32))
+        return self._map(encode_weights, encode_scalar, summand), sum(cut, jnp.zeros((), jnp.int32))
 
     def decode(self, integers: PyTree) -> PyTree:
+        """Return the floats that a result of `encode`, or a sum of such results, stands for."""
         return self._map(
-            lambda leaf: leaf / self.scale(self.limit), lambda two: two[0] + two[1] / self.scale(1), integers[0]
+            lambda leaf: leaf / self.scale(self.limit), lambda pair: pair[0] + pair[1] / self.scale(1), integers[0]
         )
 
-    def _map(self, of_model: Any, loose: Any, tree: PyTree) -> PyTree:
+    def _map(self, on_weights: Any, on_scalar: Any, tree: PyTree) -> PyTree:
         def is_model(part: PyTree) -> bool:
             return trees.is_like(part, self.model)
 
         return jax.tree.map(
-            lambda part: jax.tree.map(of_model, part) if is_model(part) else loose(part), tree, is_leaf=is_model
+            lambda part: jax.tree.map(on_weights, part) if is_model(part) else on_scalar(part), tree, is_leaf=is_model
         )
 
     def aggregator(self, key: jax.Array) -> Aggregator:
+        """Return an aggregator that encodes each summand and sums the integers."""
+
         def init(zeros: PyTree, devices: int) -> IntegerSum:
             return IntegerSum(self.encode(zeros, key), jnp.zeros((), jnp.int32), jnp.zeros(()))
 
@@ -91,10 +106,11 @@ class FixedPoint(NamedTuple):
 
 
 def secure_aggregation(fixed: FixedPoint, seed: Any) -> Transform:
+    """Return a transform under which the server sees only the fixed-point sum of a group's updates."""
     return Transform(
         "secure aggregation",
         lambda method: method._replace(
-            aggregator=fixed.aggregator(jax.random.fold_in(jax.random.key(seed), _ROUNDING))
+            aggregator=fixed.aggregator(jax.random.fold_in(jax.random.key(seed), _ROUNDING_STREAM))
         ),
         needs=("aggregator", "upload", "accounts"),
         rules_out={
@@ -107,11 +123,12 @@ def secure_aggregation(fixed: FixedPoint, seed: Any) -> Transform:
 
 
 def integer_sum_in(state: PyTree) -> IntegerSum:
-    """Another aggregator may wrap it."""
+    """Return the `IntegerSum` in an aggregator's state, which device-level privacy may have wrapped."""
     return next(part for part in jax.tree.leaves(state, is_leaf=_is_sum) if _is_sum(part))
 
 
 def with_integers(state: PyTree, integers: PyTree) -> PyTree:
+    """Return an aggregator's state with its integers replaced, for example by their unmasked sum."""
     return jax.tree.map(
         lambda part: part._replace(integers=integers) if _is_sum(part) else part, state, is_leaf=_is_sum
     )

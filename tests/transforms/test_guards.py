@@ -11,7 +11,7 @@ import fedjax_ssp as fs
 from fedjax_ssp.cli.arguments import parse
 from fedjax_ssp.core.method import Arriving, Sending
 from fedjax_ssp.report.activity import read_activity
-from fedjax_ssp.simulate.executor import Changes
+from fedjax_ssp.simulate.executor import ChangeTimer
 from fedjax_ssp.storage.folder import RunFolder
 from fedjax_ssp.transforms import clipping, faults
 from fedjax_ssp.transforms.averaging import moving_average
@@ -28,7 +28,7 @@ def test_the_median_is_over_the_devices_at_work_and_counts_this_update():
 
 
 def test_the_average_spans_a_quarter_of_a_young_run():
-    changes = map(Changes().at, (4 * 10**9, 6 * 10**9, 6 * 10**9, 18 * 10**9))
+    changes = map(ChangeTimer().at, (4 * 10**9, 6 * 10**9, 6 * 10**9, 18 * 10**9))
     weights = [float(moving_average(3).on_change(0.0, 1.0, change)) for change in changes]
     assert weights == pytest.approx([1 - math.exp(-4), 1 - math.exp(-2 / 1.5), 0, 1 - math.exp(-4)])
 

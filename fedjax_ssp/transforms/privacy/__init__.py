@@ -1,1 +1,1 @@
-"""DP-SGD, noisy sums of devices, and the accountant. docs/how-to/privacy.md states the guarantees."""
+"""Differential privacy: DP-SGD, device-level privacy (DP-FedAvg), and the accounting of epsilon."""

@@ -1,4 +1,4 @@
-"""What steps cost in epsilon, by the Rényi accountant of `dp-accounting`."""
+"""Privacy accounting: what steps cost in epsilon, by the Rényi accountant of `dp-accounting`."""
 
 import bisect
 import functools
@@ -12,18 +12,20 @@ import numpy as np
 
 from fedjax_ssp.errors import InputError, missing_extra
 
-_DEFAULT_STEPS, _MAX_STEPS = {"example": 1000, "device": 100}, 10**9
-_LEAST_NOISE, _MOST_NOISE = 1e-3, 1e6
-# Some of the library's own orders. A search over these is ten times as quick, and errs towards more noise.
+_DEFAULT_STEPS = {"example": 1000, "device": 100}
+_MAX_STEPS = 10**9
+_LEAST_NOISE = 1e-3
+_MOST_NOISE = 1e6
+# A subset of the library's Rényi orders. A search over these is ten times faster, and errs towards more noise.
 _SEARCH_ORDERS = (1.1, 1.5, 2.5, 3.5, 4.5, 5.5, *range(2, 64), 128, 256, 512, 1024)
-# With more sizes of device than this, each counts as a somewhat smaller one.
-_MAX_SIZES = 64
-# The count alone would cost this share of epsilon. Costs add up about as squares do, so the steps lose little.
+_MAX_SIZE_CLASSES = 64
+# A device's noised count of people would by itself cost this share of epsilon. Costs add up roughly as squares do,
+# so the training steps lose little.
 _COUNTS_SHARE = 1 / 6
 
 
-class Limits(Protocol):
-    """A budget, and either a noise multiplier or the steps for which it must last."""
+class PrivacySettings(Protocol):
+    """The keys of `[privacy]`: a budget, and either a noise multiplier or the steps for which it must last."""
 
     @property
     def level(self) -> str | None: ...
@@ -49,6 +51,7 @@ Spending = Mapping[Mechanism, int]
 
 
 def require_library() -> Any:
+    """Return the module `dp_accounting`, or raise `InputError` if it is not installed."""
     try:
         import dp_accounting
     except ImportError as error:
@@ -58,9 +61,11 @@ def require_library() -> Any:
 
 @functools.lru_cache(4096)
 def _divergences(mechanism: Mechanism, orders: tuple[float, ...] | None) -> tuple[np.ndarray, np.ndarray]:
-    """The orders, and one step's divergence at each."""
-    library, absl = require_library(), logging.getLogger("absl")
-    accountant, was_disabled = library.rdp.RdpAccountant(orders), absl.disabled
+    """Return the Rényi orders, and one step's divergence at each order."""
+    library = require_library()
+    absl = logging.getLogger("absl")
+    accountant = library.rdp.RdpAccountant(orders)
+    was_disabled = absl.disabled
     absl.disabled = True  # it announces each order that it leaves out
     try:
         accountant.compose(library.PoissonSampledDpEvent(mechanism.rate, library.GaussianDpEvent(mechanism.noise)))
@@ -70,15 +75,17 @@ def _divergences(mechanism: Mechanism, orders: tuple[float, ...] | None) -> tupl
 
 
 def epsilon_of(spending: Spending, delta: float, orders: tuple[float, ...] | None = None) -> float:
-    if not (used := [(*_divergences(one, orders), steps) for one, steps in spending.items() if steps]):
+    """Return the epsilon, at this delta, of all the steps together."""
+    used = [(*_divergences(mechanism, orders), steps) for mechanism, steps in spending.items() if steps]
+    if not used:
         return 0.0
     # Rounding can leave a tiny divergence below zero, which the library would take for no cost at all.
     total = sum(steps * np.where(divergences > 0, divergences, np.inf) for _, divergences, steps in used)
     return float(require_library().rdp.compute_epsilon(used[0][0], total, delta)[0])
 
 
-def affordable_steps(mechanism: Mechanism, privacy: Limits, spent: Spending) -> int:
-    """How many more keep the whole account within the budget."""
+def affordable_steps(mechanism: Mechanism, privacy: PrivacySettings, spent: Spending) -> int:
+    """Return how many more steps of the mechanism keep the total epsilon within the budget."""
     before = spent.get(mechanism, 0)
 
     def epsilon_after(steps: int) -> float:
@@ -88,32 +95,43 @@ def affordable_steps(mechanism: Mechanism, privacy: Limits, spent: Spending) -> 
     return bisect.bisect_right(range(1, most + 1), privacy.epsilon or 0, key=epsilon_after)
 
 
-def counting(privacy: Limits) -> Mechanism:
-    """The noise on a device's number of people, which adding or removing one changes by 1."""
-    return Mechanism(1.0, _calibrated(1.0, 1, (privacy.epsilon or 0) * _COUNTS_SHARE, privacy.delta, ()))
+def counting(privacy: PrivacySettings) -> Mechanism:
+    """Return the mechanism that noises a device's number of people. One person changes that number by 1."""
+    return Mechanism(1.0, _calibrate_noise(1.0, 1, (privacy.epsilon or 0) * _COUNTS_SHARE, privacy.delta, ()))
 
 
-def mechanism_for(privacy: Limits, batch_size: int, examples: int, spent: Spending) -> Mechanism:
-    """Devices do not arrive at random, so at their level no sampling is claimed."""
+def mechanism_for(privacy: PrivacySettings, batch_size: int, examples: int, spent: Spending) -> Mechanism:
+    """Return the mechanism of a device's steps, with the given noise or the least that makes the budget last.
+
+    Device-level privacy claims no amplification by sampling, since devices do not arrive at random.
+    """
     rate = min(1.0, batch_size / examples) if privacy.level == "example" else 1.0
     budget = privacy.epsilon, privacy.delta, tuple(spent.items())
-    return Mechanism(rate, privacy.noise or _calibrated(rate, _wanted_steps(privacy), *budget))
+    return Mechanism(rate, privacy.noise or _calibrate_noise(rate, _wanted_steps(privacy), *budget))
 
 
-def mechanisms_for(privacy: Limits, batch_size: int, sizes: Sequence[int], spent: Spending) -> list[Mechanism]:
-    known = sorted({max(1, size) for size in sizes})
-    if len(known) > _MAX_SIZES:
-        known = sorted({known[0], *np.geomspace(known[0], known[-1], _MAX_SIZES).astype(int).tolist()[1:]})
-    mechanisms = [mechanism_for(privacy, batch_size, size, spent) for size in known]
-    return [mechanisms[bisect.bisect_right(known, max(1, size)) - 1] for size in sizes]
+def mechanisms_for(privacy: PrivacySettings, batch_size: int, sizes: Sequence[int], spent: Spending) -> list[Mechanism]:
+    """Return `mechanism_for` each device.
+
+    Computing epsilon is slow, so large fleets are grouped into 64 size classes. Each device is accounted as the
+    smallest in its class, which can only overstate epsilon.
+    """
+    classes = sorted({max(1, size) for size in sizes})
+    if len(classes) > _MAX_SIZE_CLASSES:
+        classes = sorted(
+            {classes[0], *np.geomspace(classes[0], classes[-1], _MAX_SIZE_CLASSES).astype(int).tolist()[1:]}
+        )
+    mechanisms = [mechanism_for(privacy, batch_size, size, spent) for size in classes]
+    return [mechanisms[bisect.bisect_right(classes, max(1, size)) - 1] for size in sizes]
 
 
-def _wanted_steps(privacy: Limits) -> int:
+def _wanted_steps(privacy: PrivacySettings) -> int:
     return privacy.steps or _DEFAULT_STEPS[privacy.level or "example"]
 
 
 @functools.lru_cache(1024)
-def _calibrated(rate: float, steps: int, epsilon: float, delta: float, before: tuple) -> float:
+def _calibrate_noise(rate: float, steps: int, epsilon: float, delta: float, before: tuple) -> float:
+    """Return the least noise multiplier with which `steps` more steps stay within epsilon, after those `before`."""
     from scipy.optimize import brentq
 
     def excess(log_noise: float) -> float:
@@ -122,11 +140,14 @@ def _calibrated(rate: float, steps: int, epsilon: float, delta: float, before: t
         )
         return math.log(min(max(spent, 1e-30), 1e30) / epsilon)
 
-    low, high, tolerance = 0.0, 0.0, 1e-4
+    low = high = 0.0
+    tolerance = 1e-4
     while excess(high) > 0:
-        if (high := high + 2) > math.log(_MOST_NOISE):
+        high += 2
+        if high > math.log(_MOST_NOISE):
             raise InputError(f"privacy.epsilon: no noise makes {epsilon:g} last for {steps:,} steps")
     while excess(low) <= 0:
-        if (low := low - 1) < math.log(_LEAST_NOISE):
+        low -= 1
+        if low < math.log(_LEAST_NOISE):
             return math.exp(low + 1)
     return math.exp(brentq(excess, low, high, xtol=tolerance) + 2 * tolerance)

@@ -1,7 +1,4 @@
-"""DP-SGD: a step is `(sum of clip(g) + N(0, (noise * clip)^2)) / batch_size`, over a Poisson sample.
-
-After Abadi et al. (CCS 2016). The private comparison is the same mechanism, on differences of losses.
-"""
+"""Example-level differential privacy: DP-SGD (Abadi et al., CCS 2016)."""
 
 import math
 from collections.abc import Callable
@@ -15,148 +12,180 @@ from fedjax_ssp.core import trees
 from fedjax_ssp.core.method import Transform
 from fedjax_ssp.core.randomness import Bits, normal_like, uniform
 from fedjax_ssp.core.sampling import step_keys
-from fedjax_ssp.core.seams import OwnExamples, Sampler
+from fedjax_ssp.core.seams import DeviceExamples, Sampler
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.transforms.privacy.clipped_gradients import ClippedGradients
 
-_MAX_CHUNK, _MAX_NUMBERS = 128, 2**24
+_MAX_CHUNK = 128
+_MAX_NUMBERS = 2**24  # in the gradients of one chunk
 
 
 class Sampling(NamedTuple):
-    """Whom the devices' steps draw, and how often."""
+    """The tables from which DP-SGD samples people, and one row of each person."""
 
-    told_sizes: Any  # of each device: the noised count that sets its rate
-    # Where people have several rows: for each device, its first person and how many it has; and for each person,
-    # the first of their rows on the device and how many they have.
-    devices: Any = None
-    people: Any = None
+    disclosed_sizes: Any  # each device's noised count of people, which sets its sampling rate
+    # Only if people have several rows:
+    devices: Any = None  # for each device: the index of its first person, and its number of people
+    people: Any = None  # for each person: their first row on their device, and their number of rows
 
 
-def sampling_of(sizes: np.ndarray, told_sizes: np.ndarray, people: np.ndarray | None) -> Sampling:
-    """`people` names the person of each row, one device's after another's. A person's rows lie side by side."""
+def sampling_of(sizes: np.ndarray, disclosed_sizes: np.ndarray, people: np.ndarray | None) -> Sampling:
+    """Return the tables. `people` names each row's person, device after device; a person's rows must be adjacent."""
     if people is None:
-        return Sampling(told_sizes.astype(np.int32))
+        return Sampling(disclosed_sizes.astype(np.int32))
     owner = np.repeat(np.arange(len(sizes)), sizes)
-    firsts = np.flatnonzero(np.r_[True, (people[1:] != people[:-1]) | (owner[1:] != owner[:-1])])
-    headcounts = np.bincount(owner[firsts], minlength=len(sizes))
+    first_rows = np.flatnonzero(np.r_[True, (people[1:] != people[:-1]) | (owner[1:] != owner[:-1])])
+    headcounts = np.bincount(owner[first_rows], minlength=len(sizes))
     devices = np.stack([np.cumsum(headcounts) - headcounts, headcounts], axis=1)
-    rows = np.stack([firsts - (np.cumsum(sizes) - sizes)[owner[firsts]], np.diff(firsts, append=len(people))], axis=1)
-    return Sampling(*(array.astype(np.int32) for array in (told_sizes, devices, rows)))
+    rows = np.stack(
+        [first_rows - (np.cumsum(sizes) - sizes)[owner[first_rows]], np.diff(first_rows, append=len(people))], axis=1
+    )
+    return Sampling(*(array.astype(np.int32) for array in (disclosed_sizes, devices, rows)))
 
 
 def dp_sgd(clip: float, loss_clip: float, noise: Any, sampling: Sampling | None, bits: Bits) -> Transform:
-    """`noise` holds each device's noise multiplier. The training loss has no noise, and so stays unknown."""
+    """Return a transform under which every local step, and every loss comparison, is differentially private.
 
-    def private(own: OwnExamples) -> PrivateExamples:
-        multiplier = jnp.take(noise, own.device, mode="clip")
+    Over a Poisson sample of a device's people, a step's gradient is
+
+        (sum(clip(g)) + N(0, (noise * clip)^2)) / batch_size
+
+    A comparison is the same mechanism on differences of losses, clipped to `loss_clip`. `noise` holds each device's
+    noise multiplier. The training loss has no noise, so it is not disclosed.
+    """
+
+    def private(source: DeviceExamples) -> PrivateExamples:
+        multiplier = jnp.take(noise, source.device, mode="clip")
         examples = PrivateExamples(
-            lambda rows: own.take(rows, jnp.ones(len(rows), bool)), own.size, own.batch_size, multiplier, bits
+            lambda rows: source.take(rows, jnp.ones(len(rows), bool)), source.size, source.batch_size, multiplier, bits
         )
-        return examples.sampled(sampling, own.device)
+        return examples.sampled(sampling, source.device)
 
-    def gradient(own: OwnExamples, loss: Callable[..., Any], params: PyTree, step: jax.Array) -> tuple[None, PyTree]:
-        return None, private(own).gradient(lambda *one: loss(*one)[0], params, clip, step_keys(own, step)[1])
+    def gradient(
+        source: DeviceExamples, loss: Callable[..., Any], params: PyTree, step: jax.Array
+    ) -> tuple[None, PyTree]:
+        return None, private(source).gradient(
+            lambda *arguments: loss(*arguments)[0], params, clip, step_keys(source, step)[1]
+        )
 
-    def comparison(own: OwnExamples, loss: Callable[..., Any], latest: PyTree) -> tuple[Callable[..., Any], Any]:
+    def comparison(source: DeviceExamples, loss: Callable[..., Any], latest: PyTree) -> tuple[Callable[..., Any], Any]:
         def above_latest(params: PyTree, examples: PrivateExamples) -> jax.Array:
-            """Only the difference is known, so the latest model's loss is given as zero."""
-            return jnp.zeros(()) if params is latest else examples.difference(loss, params, latest, loss_clip, own.key)
+            """Return the loss relative to that of `latest`, since only the noised difference is disclosed."""
+            return (
+                jnp.zeros(()) if params is latest else examples.difference(loss, params, latest, loss_clip, source.key)
+            )
 
-        return above_latest, private(own)
+        return above_latest, private(source)
 
-    under = "under privacy.level = example"
+    reason = "under privacy.level = example"
     return Transform(
         "DP-SGD",
         lambda method: method._replace(sampler=Sampler(gradient, comparison)),
         needs=("gradient", "accounts"),
         rules_out={
-            "server examples": f"{under}, none may leave its device",
-            "exact counts": f"{under}, they are secret. Give the weights",
-            "scores": f"{under}, the sites send none",
-            "statistics": f"{under}, they would leave a device unprotected. Use GroupNorm or LayerNorm",
+            "server examples": f"{reason}, none may leave its device",
+            "exact counts": f"{reason}, they are secret. Give the weights",
+            "scores": f"{reason}, the sites send none",
+            "statistics": f"{reason}, they would leave a device unprotected. Use GroupNorm or LayerNorm",
         },
         key="privacy.level",
     )
 
 
 class PrivateExamples(NamedTuple):
+    """A device's examples, behind Poisson sampling, clipping and noise."""
+
     take: Callable[[jax.Array], Any]  # rows -> examples
     size: Any  # in people
     batch_size: int
     noise: Any
     bits: Bits
-    disclosed_size: Any = None  # which sets the rate, if the size itself is secret
-    rows_of: Callable[[jax.Array], jax.Array] | None = None  # people -> the first row of each, and how many
+    disclosed_size: Any = None  # the noised size, which sets the sampling rate when the true size is secret
+    rows_of: Callable[[jax.Array], jax.Array] | None = None  # people -> each one's first row and number of rows
 
     def sampled(self, sampling: Sampling | None, device: Any) -> "PrivateExamples":
-        """A site knows only itself, as device 0."""
+        """Return these examples with the device's entries of `sampling`. A real site's tables hold only itself."""
         if sampling is None:
             return self
-        own = self._replace(disclosed_size=jnp.take(sampling.told_sizes, device, mode="clip"))
+        examples = self._replace(disclosed_size=jnp.take(sampling.disclosed_sizes, device, mode="clip"))
         if sampling.people is None:
-            return own
+            return examples
         first, people = jnp.take(sampling.devices, device, axis=0, mode="clip")
-        return own._replace(size=people, rows_of=lambda drawn: jnp.take(sampling.people, first + drawn, 0, mode="clip"))
+        return examples._replace(
+            size=people, rows_of=lambda drawn: jnp.take(sampling.people, first + drawn, 0, mode="clip")
+        )
 
     def gradient(
         self, loss: Callable[[PyTree, Any, jax.Array], jax.Array], params: PyTree, clip: float, key: jax.Array
     ) -> PyTree:
-        """`loss(params, examples, key)` is given one example at a time."""
+        """Return one noised gradient. `loss(params, examples, key)` is called on one example at a time."""
 
-        def each(rows: jax.Array, key: jax.Array) -> Any:
-            return _singly(self.take(rows)), jax.random.split(key, len(rows))
+        def examples_with_keys(rows: jax.Array, key: jax.Array) -> Any:
+            return _as_batches_of_one(self.take(rows)), jax.random.split(key, len(rows))
 
-        first = jax.tree.map(lambda leaf: leaf[0], each(jnp.zeros(1, jnp.int32), key))
-        gradients = ClippedGradients(lambda params, one: loss(params, *one), params, first)
-        most = max(1, _MAX_NUMBERS // gradients.numbers_an_example)
+        first = jax.tree.map(lambda leaf: leaf[0], examples_with_keys(jnp.zeros(1, jnp.int32), key))
+        gradients = ClippedGradients(lambda params, example: loss(params, *example), params, first)
+        max_chunk = max(1, _MAX_NUMBERS // gradients.numbers_an_example)
         mean = self._noisy_mean(
-            lambda rows, counts, key: gradients.sum(each(rows, key), counts, clip), params, clip, key, most
+            lambda rows, counts, key: gradients.sum(examples_with_keys(rows, key), counts, clip),
+            params,
+            clip,
+            key,
+            max_chunk,
         )
         return jax.tree.map(lambda leaf, param: leaf.astype(param.dtype), mean, params)
 
     def difference(
         self, loss: Callable[[PyTree, Any], jax.Array], params: PyTree, other: PyTree, clip: float, key: jax.Array
     ) -> jax.Array:
-        """By how much the loss of `params` is above that of `other`."""
+        """Return the noised mean of `loss(params) - loss(other)`."""
 
         def total(rows: jax.Array, counts: jax.Array, key: jax.Array) -> jax.Array:
-            differences = jax.vmap(lambda one: loss(params, one) - loss(other, one))(_singly(self.take(rows)))
+            differences = jax.vmap(lambda example: loss(params, example) - loss(other, example))(
+                _as_batches_of_one(self.take(rows))
+            )
             return jnp.sum(jnp.nan_to_num(differences, nan=clip).clip(-clip, clip), where=counts)
 
         return self._noisy_mean(total, jnp.zeros(()), clip, key, _MAX_CHUNK)
 
-    def _noisy_mean(self, total: Callable[..., PyTree], like: PyTree, clip: float, key: jax.Array, most: int) -> PyTree:
-        """The sample is walked through in chunks, so none is ever cut short. An empty one leaves the noise."""
-        chunk = min(most, _MAX_CHUNK, self.batch_size + round(1.5 * math.sqrt(self.batch_size)))
+    def _noisy_mean(
+        self, total: Callable[..., PyTree], like: PyTree, clip: float, key: jax.Array, max_chunk: int
+    ) -> PyTree:
+        """Return `total` over a Poisson sample, plus noise, divided by the batch size.
+
+        The sample's size is random, so it is summed in chunks, and is never truncated. An empty sample gives noise
+        alone.
+        """
+        chunk = min(max_chunk, _MAX_CHUNK, self.batch_size + round(1.5 * math.sqrt(self.batch_size)))
         noise_key, key = jax.random.split(key)
 
         def add_chunk(carry: tuple[jax.Array, PyTree]) -> tuple[jax.Array, PyTree]:
             last, so_far = carry
-            sample_key, own_key = jax.random.split(jax.random.fold_in(key, last + 1))
+            sample_key, loss_key = jax.random.split(jax.random.fold_in(key, last + 1))
             drawn = last + jnp.cumsum(self._strides(sample_key, chunk))
             rows = self._one_row_each(drawn % self.size, jax.random.fold_in(sample_key, 1))
-            return drawn[-1], trees.add(so_far, total(rows, drawn < self.size, own_key))
+            return drawn[-1], trees.add(so_far, total(rows, drawn < self.size, loss_key))
 
-        _, whole = jax.lax.while_loop(
+        _, clipped_sum = jax.lax.while_loop(
             lambda carry: carry[0] < self.size - 1, add_chunk, (jnp.int32(-1), trees.zeros(like))
         )
         return trees.scale(
-            1 / self.batch_size, trees.add(whole, normal_like(like, self.bits, noise_key), self.noise * clip)
+            1 / self.batch_size, trees.add(clipped_sum, normal_like(like, self.bits, noise_key), self.noise * clip)
         )
 
     def _one_row_each(self, people: jax.Array, key: jax.Array) -> jax.Array:
+        """Return a random row of each person."""
         if self.rows_of is None:
             return people
         first, rows = self.rows_of(people).T
         return first + (self.bits(key, people.shape) % rows.astype(jnp.uint32)).astype(jnp.int32)
 
     def _strides(self, key: jax.Array, count: int) -> jax.Array:
-        """If each person is drawn by itself, the strides between the drawn ones are geometric."""
+        """Return the gaps between sampled people. Under Poisson sampling they have a geometric distribution."""
         rate = jnp.minimum(1, self.batch_size / (self.size if self.disclosed_size is None else self.disclosed_size))
         skipped = jnp.floor(jnp.log1p(-uniform(self.bits(key, (count,)))) / jnp.log1p(-rate))
         return 1 + jnp.minimum(skipped, self.size).astype(jnp.int32)
 
 
-def _singly(examples: Any) -> Any:
-    """As batches of one."""
+def _as_batches_of_one(examples: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf[:, None], examples)
