@@ -4,6 +4,7 @@ import json
 import os
 import re
 import runpy
+import shlex
 import subprocess
 import sys
 import tomllib
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 
 import fedjax_ssp as fs
+from fedjax_ssp.cli import main
 from fedjax_ssp.config import flatten
 from tests.helpers import ROOT, code_blocks
 
@@ -24,6 +26,14 @@ def shell(script):
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     done = subprocess.run(["bash", "-ec", script], env=os.environ | {"PATH": path}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def in_process(commands):
+    """Run lines that each call `fedjax-ssp`, without the cost of starting Python for each."""
+    for line in commands.replace("\\\n", " ").splitlines():
+        program, *arguments = shlex.split(line)
+        assert program == "fedjax-ssp"
+        assert main(arguments) == 0
 
 
 def summary_of(folder):
@@ -55,8 +65,8 @@ def test_the_kernels_fit_a_linear_model():
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     ((_, commands),) = code_blocks("docs/how-to/resume.md")
-    shell(commands)
-    shell(commands.splitlines()[-1].replace("--out run", "--out unbroken"))
+    in_process(commands)
+    in_process(commands.splitlines()[-1].replace("--out run", "--out unbroken"))
     assert summary_of("run")["updates"] >= 200
     for log in ("metrics.csv", "events.jsonl"):
         assert Path("run", log).read_bytes() == Path("unbroken", log).read_bytes()
@@ -68,18 +78,17 @@ def test_both_privacy_levels_learn_within_their_budgets(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for _, commands in code_blocks("docs/how-to/privacy.md"):
         if "fedjax-ssp train" in commands:
-            shell(commands)
+            in_process(commands)
     for folder, budget in (("private", 3), ("per_device", 8)):
         summary = summary_of(folder)
         assert 0 < summary["epsilon"] <= budget
         assert summary["accuracy"] > 0.5
 
 
-@pytest.mark.slow
 def test_setting_a_policy(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for _, command in code_blocks("docs/how-to/site-policy.md"):
-        shell(command)
+        in_process(command)
     policy = tomllib.loads(Path("keys/policy.toml").read_text())
     assert policy["forbidden_columns"] == ["hiv_status"]
     assert policy["studies"] == ["describe", "newton"]
