@@ -4,19 +4,29 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from fedjax_ssp.features import FEATURES
+from fedjax_ssp.config import EXACT_FIT
 
 _MAX_NAMES = 10
 RATIOS = {"logistic": "Odds ratio", "cox": "Hazard ratio"}
 VALIDATION_SCORES = ("accuracy", "auc", "pr_auc", "brier", "c_index", "r2", "loss")
-FAILURES = {"diverged": "divergence", "deserted": "every device leaving for good"}
-FAILURES |= {name: words for one in FEATURES for name, words in one.failures.items()}
-_STOPS = {"callback": "the callback", "running": "nothing yet: it is running"} | FAILURES
-_STOPS |= {name: words for one in FEATURES for name, words in one.stops.items()}
+# The reasons to stop that leave no sound result, and all that are no key of `[stop]`, in words.
+FAILURES = {
+    "diverged": "divergence",
+    "deserted": "every device leaving for good",
+    "too_few": "too few devices being left for a sum",
+    "secure_range": "values beyond privacy.secure_range",
+}
+_STOPS = FAILURES | {
+    "callback": "the callback",
+    "running": "nothing yet: it is running",
+    "privacy": "the privacy budget",
+}
 
 
 def number(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
 def percent(share: float | None) -> str:
@@ -33,14 +43,18 @@ def score_title(score: str) -> str:
 
 
 def shown(score: str) -> Callable[[float | None], str]:
+    """Return the function that formats a score's values."""
     if score in ("auc", "pr_auc", "brier", "c_index", "f1", "r2"):
         return lambda value: "-" if value is None else f"{value:.3f}"
     return percent if score in ("accuracy", "balanced_accuracy", "precision", "recall") else number
 
 
 def size(count: float) -> str:
-    unit, factor = next(pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if count >= pair[1] or pair[0] == "kB")
-    return f"{count / factor:,.1f} {unit}"
+    """Format a number of bytes."""
+    for unit, factor in (("GB", 1e9), ("MB", 1e6)):
+        if count >= factor:
+            return f"{count / factor:,.1f} {unit}"
+    return f"{count / 1e3:,.1f} kB"
 
 
 def stop_reason(stopped_by: str) -> str:
@@ -89,7 +103,8 @@ def interval_texts(figures: Iterable[float], digits: int = 4) -> list[str]:
     return [f"{value:.{digits}g}" for value in (estimate, low, high)]
 
 
-def _site_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
+def site_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Return the rows that say which sites were absent, withheld scores or rounded their counts."""
     named = {
         "Sites that took no part": summary.get("absent_sites"),
         "Sites that withheld scores": summary.get("sites_without_scores"),
@@ -133,8 +148,9 @@ def _regression_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     rows.append(("Standard errors", errors + f", under a ridge of {summary['ridge']:g}" * bool(summary["ridge"])))
     if summary["positive_class"] is not None:
         rows.append(("Positive class", str(summary["positive_class"])))
-    rows += _site_rows(summary)
-    rows += [row for one in FEATURES for row in one.summary_rows(summary)]
+    rows += site_rows(summary)
+    if "secure_sum" in summary:
+        rows.append(("Secure aggregation", "one sum over all sites"))
     rows.append(
         ("Test examples", f"{summary['test_examples']:,}" if summary["test_examples"] else "none, so no scores")
     )
@@ -142,18 +158,34 @@ def _regression_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def summary_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
-    if summary["method"] == "newton":
+    """Return a run's summary as pairs of a title and a text."""
+    if summary["method"] == EXACT_FIT:
         return _regression_rows(summary)
+    rows = [("Method", summary["method"]), ("Stopped by", stop_reason(summary["stopped_by"]))]
+    if "kept_updates" in summary:
+        when = f"after {summary['kept_updates']:,} updates, at {number(summary['kept_time'])} s"
+        which = "the best on validation data" if "validation_loss" in summary else "the last before it diverged"
+        rows.append(("Model kept", f"{which}, {when}"))
+    rows += _quality_rows(summary) + _work_rows(summary) + _protection_rows(summary)
+    for title, key in (("Positive class", "positive_class"), ("People", "group_column")):
+        if summary.get(key) is not None:
+            rows.append((title, str(summary[key])))
+    return rows + site_rows(summary) + _left_out_rows(summary)
+
+
+def _quality_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
+    rows = [] if "c_index" in summary else [("Accuracy", percent(summary["accuracy"]))]
+    closing_scores = [name for name in ("pr_auc", "brier") if name in summary]
+    rows += score_rows(summary, dict.fromkeys([*summary.get("scores", ()), *closing_scores]))
+    rows.append(("Loss", number(summary["loss"])))
+    if summary.get("train_loss") is not None:
+        rows.append(("Training loss", number(summary["train_loss"])))
+    return rows
+
+
+def _work_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     kept, compared = summary["replacements"], summary["comparisons"]
-    rows = [
-        ("Method", summary["method"]),
-        ("Stopped by", stop_reason(summary["stopped_by"])),
-        *[("Accuracy", percent(summary["accuracy"]))] * ("c_index" not in summary),
-        *score_rows(
-            summary, dict.fromkeys([*summary.get("scores", ()), *sorted({"pr_auc", "brier"} & {*summary})[::-1]])
-        ),
-        ("Loss", number(summary["loss"])),
-        *[("Training loss", number(summary.get("train_loss")))] * (summary.get("train_loss") is not None),
+    return [
         ("Real time" if "step_seconds" in summary else "Virtual time", f"{number(summary['time'])} s"),
         ("Updates", f"{summary['updates']:,}"),
         ("Utilisation", percent(summary["utilisation"])),
@@ -162,16 +194,28 @@ def summary_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         ("Test examples", f"{summary['test_examples']:,}, {summary['test_data']}"),
         ("Wall time", f"{summary['wall_seconds']:.1f} s"),
     ]
-    if "kept_updates" in summary:
-        when = f"after {summary['kept_updates']:,} updates, at {number(summary['kept_time'])} s"
-        which = "the best on validation data" if "validation_loss" in summary else "the last before it diverged"
-        rows.insert(2, ("Model kept", f"{which}, {when}"))
-    rows += [row for one in FEATURES for row in one.summary_rows(summary)]
-    named = {"Positive class": summary.get("positive_class"), "People": summary.get("group_column")}
-    rows += [(title, str(name)) for title, name in named.items() if name is not None]
-    rows += _site_rows(summary)
+
+
+def _protection_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Return the rows of secure aggregation, differential privacy, faulty devices and clipping, where they are on."""
+    rows = []
+    if "secure_sum" in summary:
+        sums = f"sums of {summary['secure_sum']} devices or more; {summary['values_cut']:,} values cut"
+        rows.append(("Secure aggregation", sums))
+    if "epsilon" in summary:
+        spent = f"{summary['epsilon']:.4g} at delta {summary['delta']:g}, for each {summary['privacy_level']}"
+        rows.append(("Epsilon spent", spent))
+    if faulty := summary.get("faulty_devices"):
+        more = f" and {len(faulty) - _MAX_NAMES:,} more" if len(faulty) > _MAX_NAMES else ""
+        rows.append(("Faulty devices", ", ".join(map(str, faulty[:_MAX_NAMES])) + more))
+    if clipped := summary.get("clipped_updates"):
+        rows.append(("Clipped updates", f"{clipped:,}"))
+    return rows
+
+
+def _left_out_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     counts = {"Rows read": summary["rows_read"]} if summary.get("rows_left_out") else {}
     left_out = summary.get("rows_left_out", {"no label": summary.get("unlabelled_rows")})
     counts |= {f"Rows left out: {reason}": count for reason, count in left_out.items()}
     counts["Refused updates"] = summary["refused_updates"]
-    return rows + [(title, f"{count:,}") for title, count in counts.items() if count]
+    return [(title, f"{count:,}") for title, count in counts.items() if count]

@@ -20,12 +20,15 @@ _MAX_UNWRITTEN_EVENTS = 8192
 
 
 def train_until_stop(run: Run, writer: RunWriter | None, observe: Callable[[list[Row]], bool]) -> str:
-    """Return why the run stopped. `observe` is given each moment's new rows of metrics, and may say stop."""
-    stop, every = run.config.stop, ev.nanoseconds(run.config.eval.every or 1)
+    """Train, and return why the run stopped. `observe` gets each moment's new metrics, and returns True to stop."""
+    stop = run.config.stop
+    every = ev.nanoseconds(run.config.eval.every or 1)
     run.watch.continue_after(run.journal.rows)
     run.settle(writer)
-    if run.time >= 0 and (reason := _outcome(run) or limit_reached(stop, run.time, run.ledger.updates)):
-        return reason  # a continued run that is at its stop already
+    if run.time >= 0 and (
+        reason := _stop_shown_by_evaluation(run) or limit_reached(stop, run.time, run.ledger.updates)
+    ):
+        return reason  # a resumed run that is at its stop already
 
     for moment in run.clock.moments(stop, every, after=run.time):
         run.move_to(moment.time)
@@ -45,7 +48,7 @@ def train_until_stop(run: Run, writer: RunWriter | None, observe: Callable[[list
                 writer.show(row)
 
         asked_to_stop = observe(rows)
-        if reason := _outcome(run) or moment.stop or ("callback" if asked_to_stop else None):
+        if reason := _stop_shown_by_evaluation(run) or moment.stop or ("callback" if asked_to_stop else None):
             return reason
         if writer:
             writer.save_if_due()
@@ -57,7 +60,8 @@ def play(
 ) -> None:
     """Have the executor do what the events mean. They may also come from a log.
 
-    The gate (`schedule/gate.py`) is the clock's affair. A hold shows here as the `extra_steps` of the job after it.
+    Only the clock knows the gate (`schedule/gate.py`). Time spent blocked at it shows here as the `extra_steps` of the
+    next job.
     """
     for event in events:
         match event:
@@ -84,8 +88,8 @@ def play(
                 executor.forget(event.device)
 
 
-def _outcome(run: Run) -> str | None:
-    """A reason to stop that only an evaluation shows."""
+def _stop_shown_by_evaluation(run: Run) -> str | None:
+    """Return a reason to stop that only an evaluation shows: a failure, divergence, or a score that met its goal."""
     if not run.newest_rows:
         return None
     if failure := run.failure():

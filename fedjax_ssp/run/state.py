@@ -1,18 +1,20 @@
-"""A run in progress: its parts, how far it has come, and what it comes to."""
+"""A run in progress: its clock, executor and logs, its checkpointed state, and its result."""
 
-from dataclasses import dataclass, field
-from pathlib import Path
+import logging
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 
-from fedjax_ssp.config import Config
 from fedjax_ssp.core.fetching import require_fetched
 from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.data.survival import kaplan_meier
-from fedjax_ssp.errors import InputError
+from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.models.shapes import fitted_shapes
 from fedjax_ssp.models.trained import TrainedModel
+from fedjax_ssp.privacy import secure_aggregation
+from fedjax_ssp.privacy.differential import PrivacySpent
+from fedjax_ssp.run.part import RunPart
+from fedjax_ssp.run.result import Result
 from fedjax_ssp.schedule.events import NANOSECONDS
 from fedjax_ssp.schedule.lifecycle import Lifecycle, limit_reached
 from fedjax_ssp.schedule.traffic import TrafficCounters
@@ -30,47 +32,17 @@ from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder
 from fedjax_ssp.storage.saved_model import try_saving
 from fedjax_ssp.storage.writer import RunWriter
 
-
-@dataclass(frozen=True)
-class Result:
-    """A finished run, as `train` returns it.
-
-    Args:
-        model: The global model that is saved: the last, or under `eval.keep` the best.
-        metrics: The rows of `metrics.csv`.
-        summary: The content of `summary.json`.
-        config: With every default filled in.
-        by_device: The rows of `by_device.csv`.
-        coefficients: Under `newton`, the rows of `coefficients.csv`.
-
-    Example:
-        >>> result = fs.train(config=config)
-        >>> result.metrics[-1]["loss"] == result.summary["loss"] < result.metrics[0]["loss"]
-        True
-    """
-
-    model: TrainedModel
-    metrics: list[dict[str, Any]]
-    summary: dict[str, Any]
-    config: Config
-    by_device: list[dict[str, Any]] = field(default_factory=list)
-    coefficients: list[dict[str, Any]] = field(default_factory=list)
-    _curves: dict[str, Any] = field(default_factory=dict, repr=False)  # for `figures`, as is the folder
-    _folder: Path | None = field(default=None, repr=False)
-
-    @property
-    def params(self) -> dict[str, Any]:
-        """The saved model's parameters, as a nested dict of arrays."""
-        return self.model.params
+_log = logging.getLogger(__name__)
 
 
 def device_rows(experiment: Experiment, steps: list[Any], figures: dict[int, Row]) -> list[Row]:
-    """The rows of `by_device.csv`. A device with no test rows of its own has no figures."""
-    federation, columns = experiment.federation, dict.fromkeys(["loss", "accuracy", *experiment.task.objective.columns])
+    """Return the rows of `by_device.csv`. A device with no test examples of its own has no scores."""
+    federation = experiment.federation
+    columns = dict.fromkeys(["loss", "accuracy", *experiment.task.objective.columns])
     devices = zip(federation.names, federation.data.public_sizes.tolist(), steps, strict=True)
     return [
-        {"device": name, "examples": examples, "steps": own_steps} | columns | figures.get(device, {})
-        for device, (name, examples, own_steps) in enumerate(devices)
+        {"device": name, "examples": examples, "steps": steps_taken} | columns | figures.get(device, {})
+        for device, (name, examples, steps_taken) in enumerate(devices)
     ]
 
 
@@ -86,24 +58,31 @@ C = TypeVar("C", bound=Lifecycle)
 
 
 class Run(Generic[C]):
+    """All that changes during a run. `loop.train_until_stop` drives it."""
+
     def __init__(self, experiment: Experiment, clock: C, executor: Executor, scorer: Scorer) -> None:
-        self.experiment, self.config = experiment, experiment.config
-        self.clock, self.executor, self.scorer = clock, executor, scorer
+        self.experiment = experiment
+        self.config = experiment.config
+        self.clock = clock
+        self.executor = executor
+        self.scorer = scorer
         work, task = experiment.workload, experiment.task
         self.population_shares = experiment.federation.data.shares()
         self.ledger = TrafficCounters(len(work.sizes), work.message_bytes)
         columns = list(dict.fromkeys([*FIXED_COLUMNS, *task.objective.columns, "train_loss"]))
         self.journal = EventLog(experiment.federation.names, columns, task.extra_work.compares_losses)
-        self.parts = experiment.run_parts(clock, executor)
+        self.parts: list[RunPart] = []
+        self._privacy_spent = experiment.budgets and PrivacySpent(self.config.privacy, experiment.budgets, clock)
         self._best = BestModel(executor, scorer, task.start) if self.config.eval.keep == "best" else None
         self.watch = DivergenceWatch(experiment, executor)
         self.divergence: str | None = None  # once it is finished: what went wrong with the loss, if anything did
         self.time = -1
         self.newest_rows: list[Row] = []  # the evaluations that came in at this very time
-        self._updates_before = 0  # at the time before this one
+        self._updates_before = 0  # at the previous moment
 
     @staticmethod
     def simulated(experiment: Experiment) -> "Run":
+        """Return a run of the experiment on the virtual clock."""
         executor = make_executor(
             experiment.config,
             experiment.task,
@@ -115,19 +94,23 @@ class Run(Generic[C]):
 
     def move_to(self, time: int) -> None:
         if time > self.time:
-            self.time, self._updates_before, self.newest_rows = time, self.ledger.updates, []
+            self.time = time
+            self._updates_before = self.ledger.updates
+            self.newest_rows = []
 
     def write_events(self) -> None:
+        """Complete the waiting events with the executor's reports, and log them."""
         self.journal.settle(self.executor.reports())
 
     def start_evaluation(self) -> None:
+        """Start to score the global model. The row of metrics comes back from `scorer.finished`."""
         ledger = self.ledger
         traffic = {"updates": ledger.updates, "bytes_up": ledger.bytes_up, "bytes_down": ledger.bytes_down}
         steps = ledger.steps + ledger.extra_steps
         row = {"time": self.time / NANOSECONDS, **traffic, "loss": None, "accuracy": None, "steps": steps}
         train_loss = self.journal.train_loss()
         row["train_loss"] = train_loss and train_loss * self.experiment.task.objective.training_loss_unit
-        version = self.clock.coordinator.version, ledger.offers
+        version = self.clock.scheduler.version, ledger.offers
         self.scorer.start(row, version)
         self.watch.evaluating(self.time, ledger.updates, version)
 
@@ -137,17 +120,35 @@ class Run(Generic[C]):
         self.newest_rows.append(row)
 
     def settle(self, writer: RunWriter | None) -> None:
-        """Called at the start, and once each moment's events have been played."""
+        """Do what is due at the start of the run, and after the events of each moment have been played."""
         for part in self.parts:
             part.settle(writer)
         if self._best:
             self._best.consider(self.time, self.ledger.updates)
 
     def failure(self) -> str | None:
-        return next(filter(None, (part.failure() for part in self.parts)), None)
+        """Return "secure_range" if secure aggregation has clipped values by accident, which spoils the model."""
+        return "secure_range" if secure_aggregation.has_overflowed(self.config.privacy, self.executor) else None
+
+    def explain_stop(self, stopped_by: str, when: str) -> None:
+        """Raise a `RunError`, or warn, if a sum could not be completed. Call it once the results are saved."""
+        privacy, senders = self.config.privacy, self.clock.scheduler.unapplied
+        if stopped_by == "too_few":
+            key = "privacy.secure_sum" if len(set(senders)) < privacy.secure_sum else "method.buffer"
+            dropped = f"so the open group of {len(senders)} updates is dropped"
+            raise RunError(f"{when}: too few devices are left for {key}, {dropped}.")
+        if stopped_by == "secure_range":
+            raise RunError(
+                f"{when}: updates have values beyond privacy.secure_range, {privacy.secure_range:g}, and cutting "
+                "them has spoilt the model. Raise that key, set data.standardise, or lower local.learning_rate."
+            )
+        if stopped_by == "privacy" and senders:
+            _log.warning(
+                "Too few devices have budget left to close the last sum, so its %d updates are dropped.", len(senders)
+            )
 
     def evaluate_last(self) -> Row:
-        """A stop between two evaluations gets a row of its own."""
+        """Score the last model. A stop between two evaluations gets its own row of metrics."""
         self.write_events()
         self.scorer.finished(wait=True)
         self.start_evaluation()
@@ -157,6 +158,7 @@ class Run(Generic[C]):
         return last
 
     def finish(self, stopped_by: str, wall_seconds: float) -> Result:
+        """Choose the model to save, and return it with the run's figures."""
         experiment, journal, objective = self.experiment, self.journal, self.experiment.task.objective
         for part in self.parts:
             part.finish()
@@ -167,7 +169,9 @@ class Run(Generic[C]):
         if experiment.task.sharding and experiment.network.given_sharding:
             final = experiment.task.put(final)
         model = TrainedModel(experiment.network, final, objective.encoding, self.config)
-        model = model._of_devices([*map(str, experiment.federation.names)], self.executor.device_states)
+        if final.personal is not None:
+            names = [str(name) for name in experiment.federation.names]
+            model = model._with_personal_weights(names, self.executor.personal_weights())
         summary = self.summary(self.failure() or stopped_by, wall_seconds, saved.row) | saved.summary
         if "auc" in objective.scores and (tally := self.scorer.tally()):
             summary = closing_scores(tally, objective.encoding) | summary
@@ -205,11 +209,11 @@ class Run(Generic[C]):
         return self.scorer.finished(wait=True)[-1]
 
     def summary(self, stopped_by: str, wall_seconds: float, last: Row) -> dict[str, Any]:
-        """`last` is the newest row of the metrics, with the scores of the model that is saved."""
+        """Return the content of `summary.json`. `last` is the newest row of metrics, with the saved model's scores."""
         experiment, counts, data = self.experiment, self.journal.counts, self.experiment.federation.data
-        slowest_quarter, its_data = self.scorer.slowest_quarter()
+        slowest_quarter, slowest_quarter_data = self.scorer.slowest_quarter()
         trained = jax.tree.leaves(experiment.task.start.trained)
-        given = "given, and dealt out to the devices" if experiment.task.start.differs_by_device else "given"
+        given = "given" if experiment.task.start.personal is None else "given, and dealt out to the devices"
         summary = {
             "method": self.config.method.name,
             "stopped_by": stopped_by,
@@ -217,7 +221,7 @@ class Run(Generic[C]):
             "scores": list(experiment.task.objective.scores),
             **last,
             "slowest_quarter_accuracy": slowest_quarter,
-            "slowest_quarter_data": its_data,
+            "slowest_quarter_data": slowest_quarter_data,
             **self.ledger.totals(self.time, self.clock.unfinished(self.time)),
             **{key: count for key, count in counts.items() if key != "arrivals"},
             "devices": len(data.sizes),
@@ -231,6 +235,11 @@ class Run(Generic[C]):
             "wall_seconds": wall_seconds,
             "format_version": FORMAT_VERSION,
         }
+        if secure_sum := self.config.privacy.secure_sum:
+            summary |= {"secure_sum": secure_sum, "values_cut": secure_aggregation.values_cut(self.executor)}
+        if self._privacy_spent:
+            summary |= self._privacy_spent.summary(self.time)
+        summary["faulty_devices"] = [experiment.federation.names[device] for device in experiment.faulty_devices]
         for part in self.parts:
             summary |= part.summary(self.time)
         # After the parts, since a served run also counts the rows of the sites that came late.
@@ -244,23 +253,28 @@ class Run(Generic[C]):
 
     def by_device(self) -> list[Row]:
         rows = device_rows(self.experiment, self.ledger.steps_by_device(), self.scorer.by_device())
-        columns = {name: cells for part in self.parts for name, cells in part.by_device(self.time).items()}
+        columns = {"epsilon": self._privacy_spent.epsilons(self.time)} if self._privacy_spent else {}
+        for part in self.parts:
+            columns |= part.by_device(self.time)
         return [row | {name: cells[device] for name, cells in columns.items()} for device, row in enumerate(rows)]
 
     def curves(self) -> dict[str, Any]:
+        """Return the curves of the last evaluation, such as the ROC curve, for `curves.json`."""
         tally, tables = self.scorer.tally(), self.experiment.federation.data.life_tables
         found = curves(tally, self.experiment.task.objective.encoding) if tally else {}
         return found | ({"kaplan_meier": {"all": kaplan_meier(tables)}} if tables else {})
 
     def try_saving(self, folder: RunFolder) -> None:
+        """Check that the model can be saved, before any time is spent on training it."""
         task = self.experiment.task
         try_saving(folder, task.start.collections(), task.objective.encoding)
 
     def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Named arrays and a JSON document."""
+        """Return what a checkpoint holds: named arrays, and a JSON document."""
         self.write_events()
         arrays, executor = self.executor.state()
-        require_fetched(self.experiment.task.on_disk, [one for one in arrays.values() if isinstance(one, jax.Array)])
+        computed = [array for array in arrays.values() if isinstance(array, jax.Array)]
+        require_fetched(self.experiment.task.on_disk, computed)
         document = {key: value for part in self.parts for key, value in part.state().items()}
         if self._best:
             more_arrays, document["best_model"] = self._best.state()
@@ -278,7 +292,9 @@ class Run(Generic[C]):
         }
 
     def restore(self, arrays: dict[str, Any], document: dict[str, Any]) -> None:
-        self.time, self._updates_before = document["time"], document["updates_before"]
+        """Continue from what `state` returned."""
+        self.time = document["time"]
+        self._updates_before = document["updates_before"]
         self.newest_rows = document["newest_rows"]
         if passed := limit_reached(self.config.stop, self.time - 1, self._updates_before):
             raise InputError(

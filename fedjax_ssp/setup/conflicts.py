@@ -8,15 +8,21 @@ from fedjax_ssp.core.local import plain_gradient
 from fedjax_ssp.core.method import Method
 from fedjax_ssp.core.seams import SUM
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.features import FEATURES, Setting, transforms_of
 from fedjax_ssp.methods import METHODS
+from fedjax_ssp.setup.transforms import TransformInputs, transforms_of
+
+# Why no model may be chosen by its loss on the devices' examples, by `privacy.level`.
+_NO_CHOICE = {
+    "example": "under privacy.level = example, that loss would cost privacy",
+    "device": "privacy.level = device forbids that",
+}
 
 
 def conflict_in(config: Config, method: Method, name: str, *more: Claim) -> str | None:
-    """`method` is as its factory made it."""
-    transforms = [*method.transforms, *transforms_of(config, method.pace, Setting(config.method))]
-    claims = [*(one.claim() for one in transforms), *_of_method(config, method, name), *_of_keys(config), *more]
-    return find_conflict(claims)
+    """Return the message for the first conflict, or None. `method` must not have the config's transforms yet."""
+    transforms = [*method.transforms, *transforms_of(config, method.pace, TransformInputs(config.method))]
+    claims = [transform.claim() for transform in transforms]
+    return find_conflict([*claims, *_claims_of_method(config, method, name), *_claims_of_keys(config), *more])
 
 
 def refuse_conflicts(config: Config, method: Method, name: str, *more: Claim) -> None:
@@ -24,10 +30,11 @@ def refuse_conflicts(config: Config, method: Method, name: str, *more: Claim) ->
         raise InputError(message)
 
 
-def _of_method(config: Config, method: Method, name: str) -> Iterator[Claim]:
-    """A method declares nothing, since all this shows in its parts."""
+def _claims_of_method(config: Config, method: Method, name: str) -> Iterator[Claim]:
+    """Yield what a method needs and rules out. That follows from its parts, so a method need not declare it."""
     pace = method.pace
-    is_grouped, is_real = pace.rounds or pace.buffer, config.runtime.engine != "simulator"
+    is_grouped = pace.rounds or pace.buffer
+    is_real = config.runtime.engine != "simulator"
     needs = {
         "single updates": method.has_memory or method.sends == "model",
         "any groups": pace.step_range,
@@ -52,8 +59,8 @@ def _of_method(config: Config, method: Method, name: str) -> Iterator[Claim]:
         yield Claim("method.judge", "a judging server", wanted, {"device judge": "method.judge is server"})
 
 
-def _of_keys(config: Config) -> Iterator[Claim]:
-    """Of those that make no transform."""
+def _claims_of_keys(config: Config) -> Iterator[Claim]:
+    """Yield what the keys need and rule out, apart from what their transforms declare."""
     if (engine := config.runtime.engine) != "simulator":
         yield Claim(
             "runtime.engine", engine, (), dict.fromkeys(("simulator", "known times"), f"the engine is {engine}")
@@ -69,6 +76,12 @@ def _of_keys(config: Config) -> Iterator[Claim]:
         yield Claim("method.partial_work", "partial work", ["deadline", "known times"])
     if config.data.class_weights == "balanced":
         yield Claim("data.class_weights", "balanced", ["exact counts"])
-    yield from (claim for one in FEATURES for claim in one.claims(config))
+    if level := config.privacy.level:
+        yield Claim("privacy.level", "differential privacy", rules_out={"choice": _NO_CHOICE[level]})
+    if config.local.keep_state:
+        yield Claim("local.keep_state", "an optimiser state that lasts", ["device judge"])
+    if config.model.personal:
+        no_choice = {"choice": "the devices keep only the last of their model.personal weights"}
+        yield Claim("model.personal", "a model with personal weights", ["device judge"], no_choice)
     if config.eval.keep == "best":
         yield Claim("eval.keep", "best", ["choice"])

@@ -1,9 +1,10 @@
-"""The straight line from a config to a run: data, fleet, model, method, timing."""
+"""Builds an experiment from a config, in this order: the method, the data, the fleet, the model and the timing."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -18,30 +19,30 @@ from fedjax_ssp.data.sources.frames import Frames
 from fedjax_ssp.data.sources.load import find_data
 from fedjax_ssp.data.sources.text.corpus import with_task
 from fedjax_ssp.errors import InputError, blaming
-from fedjax_ssp.features import FEATURES, Plans
-from fedjax_ssp.features.run_part import RunPart
 from fedjax_ssp.models.network import Network
 from fedjax_ssp.models.objective import Objective
-from fedjax_ssp.schedule.lifecycle import Lifecycle
+from fedjax_ssp.privacy.differential import Budgets, plan_budgets, with_noised_counts
 from fedjax_ssp.schedule.pace import Pace
 from fedjax_ssp.schedule.workload import Workload
 from fedjax_ssp.setup.defaults import spans_in_seconds, with_method_defaults
+from fedjax_ssp.setup.faults import choose_faulty_devices
 from fedjax_ssp.setup.federation import Federation, find_sites, make_federation
 from fedjax_ssp.setup.fitting import Earlier, fitted, older_encoding
 from fedjax_ssp.setup.limits import refuse_endless_logs
-from fedjax_ssp.setup.numbers import numbers_of
+from fedjax_ssp.setup.numbers import device_tables, numbers_of
 from fedjax_ssp.setup.optimizer import LocalOptimizer
 from fedjax_ssp.setup.own_share import share_out, tables_to_share
 from fedjax_ssp.setup.revisions import with_revisions
 from fedjax_ssp.setup.task import make_task, sent_bytes, with_sharding
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.setup.workload import make_workload
-from fedjax_ssp.simulate.executor import Executor
 from fedjax_ssp.simulate.layout import devices_of_this_host
 
 
 @dataclass(frozen=True)
 class Experiment:
+    """All that is fixed before a run starts."""
+
     federation: Federation
     data_digest: Callable[[], str | None]  # None if this host has not read it all
     own: UserCode
@@ -50,7 +51,8 @@ class Experiment:
     workload: Workload
     shapes: Shapes
     file_digests: list[str]
-    plans: Plans
+    budgets: Budgets | None  # under differential privacy
+    faulty_devices: list[int]
     lines_left_out: dict[str, int]  # as in `Dataset`
     documents: int | None
 
@@ -59,19 +61,22 @@ class Experiment:
         return self.federation.config
 
     def with_config(self, config: Config) -> "Experiment":
-        """Only for keys that no compiled program holds."""
+        """Return the experiment under another config, which may differ only in keys that compile nothing anew."""
         task = replace(self.task, numbers=numbers_of(config, self.task.numbers.by_device))
         return replace(self, federation=replace(self.federation, config=config), task=task)
 
-    def run_parts(self, clock: Lifecycle, executor: Executor) -> list[RunPart]:
-        return [part for plan in self.plans.values() for part in plan.run_parts(clock, executor)]
+    @property
+    def plans(self) -> dict[str, Any]:  # until deploy/pool.py reads `faulty_devices`
+        return {"faults": SimpleNamespace(picked=self.faulty_devices)}
 
     def from_python(self) -> list[str]:
+        """Return the names of the arguments that were given as Python objects, which `config.toml` cannot hold."""
         given = [name for name, value in self.own._asdict().items() if value is not None]
         return ["data", *given] if self.federation.from_arrays else given
 
     @property
     def evaluated(self) -> Examples:
+        """The split that `eval.split` names."""
         data = self.federation.data
         return data.validation if data.validation and self.config.eval.split == "validation" else data.test
 
@@ -84,7 +89,14 @@ def prepare(
     earlier: Earlier = None,
     kept: dict[str, Any] | None = None,
 ) -> Experiment:
-    """Calls that share `reuse` must have the same data and `own`. `kept` are fields that the encoding must have."""
+    """Read the data and build the experiment.
+
+    Args:
+        given: Data from Python, in place of `data.source`.
+        reuse: What earlier calls have built. They must have had the same data and the same user's code.
+        earlier: The `run.json` of the run that is being resumed.
+        kept: Fields that the encoding must have.
+    """
     if find_sites(config):
         raise InputError("runtime.engine: only train reaches the devices' own files; simulate from measured_fleet.csv")
     if given is None:
@@ -92,7 +104,8 @@ def prepare(
     elif isinstance(given, Dataset) and given.form in TOKEN_FORMS:
         config = with_keys(config, {"data.task": "next_token"})
     config, pace = choose_method(config, own, earlier)
-    saved, reuse = older_encoding(earlier), reuse or Cache()
+    saved = older_encoding(earlier)
+    reuse = reuse or Cache()
     if given is None and (files := tables_to_share(config, pace)):
         federation, stand_in = share_out(config, files, pace, own, saved)
         return assemble(federation, stand_in, own, reuse)
@@ -102,27 +115,35 @@ def prepare(
         federation = make_federation(config, dataset, pace, own.has_loss(config), reuse, fields)
         return federation, federation.data
 
+    if not kept:
+        kept = saved.fields() if saved and dataset.reads_literally else {}
     with blaming("data.source: differs from the run's") if dataset.reads_literally else nullcontext():
-        federation, _ = fitted(build, config, own, kept or dataset.settled)
+        federation, _ = fitted(build, config, own, kept)
     return assemble(federation, dataset, own, reuse)
 
 
 def choose_method(config: Config, own: UserCode, earlier: Earlier) -> tuple[Config, Pace]:
+    """Return the config with its method's defaults filled in, and the method's pace. Refuses keys that conflict."""
     own.refuse_wrong_types()
     config = with_method_defaults(with_revisions(config, earlier), own, earlier)
     pace = own.pace(config)
     own.refuse_conflicts(config)
-    for key in (key for key in ("family", "ridge", "reference", "missing_values") if getattr(config.model, key)):
-        raise InputError(f"model.{key}: is for method.name = newton")
-    return with_keys(config, {"method.name": own.method_name()}) if own.method else config, pace
+    for key in ("family", "ridge", "reference", "missing_values"):
+        if getattr(config.model, key):
+            raise InputError(f"model.{key}: is for method.name = newton")
+    if own.method:
+        config = with_keys(config, {"method.name": own.method_name()})
+    return config, pace
 
 
 def assemble(federation: Federation, dataset: Dataset, own: UserCode, reuse: Cache) -> Experiment:
-    config, data = federation.config, federation.data
-    for one in FEATURES:
-        data = one.with_disclosed_sizes(config, data)
-    plans = {one.name: one.plan(config, federation.names, data) for one in FEATURES}
-    network, task = make_task(config, data.encoding, own, plans, reuse, data.reader)
+    """Build the model, the method and the timing for data that has been dealt out to the devices."""
+    config = federation.config
+    data = with_noised_counts(config, federation.data)
+    budgets = plan_budgets(config, data)
+    faulty_devices = choose_faulty_devices(config, federation.names)
+    tables = device_tables(config, budgets, faulty_devices)
+    network, task = make_task(config, data.encoding, own, tables, reuse, data.reader)
     with blaming("model: a training step fails with this model, loss, optimiser and method"):
         shapes = task.compiled("shapes", None, lambda: find_shapes(task, data.x, data.y))
         sent = task.compiled("bytes", None, lambda: sent_bytes(config, task, shapes))
@@ -132,11 +153,9 @@ def assemble(federation: Federation, dataset: Dataset, own: UserCode, reuse: Cac
     if config.runtime.engine == "simulator":
         task = with_sharding(task, config, network)
 
-    workload = make_workload(
-        config, task.pace, task.extra_work.timing, federation.fleet, data.public_sizes.tolist(), sent
-    )
-    if capping := next((plan for plan in plans.values() if plan.caps), None):
-        workload = replace(workload, caps=capping.caps, out_of_budget=capping.stop)
+    sizes = data.public_sizes.tolist()
+    caps = budgets.caps if budgets else None
+    workload = make_workload(config, task.pace, task.extra_work.timing, federation.fleet, sizes, sent, caps)
     if config.method.offer_every == "auto":
         workload = workload.with_fitted_extra_jobs()
         config = with_keys(config, {"method.offer_every": workload.hold.extra_job_steps})
@@ -146,10 +165,12 @@ def assemble(federation: Federation, dataset: Dataset, own: UserCode, reuse: Cac
 
     digest: Callable[[], str | None] = dataset.digest
     if jax.process_count() > 1 and dataset.files.stand_in_for:  # it only stands in for the hosts' files
-        digest = type(None)
+        digest = _unknown_digest
     elif jax.process_count() > 1:
         # Nothing may keep hold of the whole data set.
-        data, digest = data.only(devices_of_this_host(workload.step_time)), partial(str, digest())
+        data = data.only(devices_of_this_host(workload.step_time))
+        digest = partial(str, digest())
+        federation = replace(federation, site_refusals=partial(list, federation.site_refusals()))
     federation = replace(federation, data=data)
     experiment = Experiment(
         federation,
@@ -160,8 +181,13 @@ def assemble(federation: Federation, dataset: Dataset, own: UserCode, reuse: Cac
         workload,
         shapes,
         dataset.files.digests,
-        plans,
+        budgets,
+        faulty_devices,
         dataset.text.lines_left_out,
         dataset.text.documents,
     )
     return experiment.with_config(with_keys(config, spans_in_seconds(config, workload.slowest_job())))
+
+
+def _unknown_digest() -> None:
+    """Stand in for the digest of data that this host has read only in part."""

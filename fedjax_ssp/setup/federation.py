@@ -1,7 +1,8 @@
 """Joins the data, the fleet and the method's pace, and fills in the keys that depend on them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from fedjax_ssp.cache import Cache
 from fedjax_ssp.config import Config, flatten, with_keys
 from fedjax_ssp.data.dataset import FROM_ARRAYS, FROM_FRAME, Dataset, natural_order
+from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.federated import FederatedData, federate
 from fedjax_ssp.data.site_selection import select_named
 from fedjax_ssp.data.tables.public_schema import declared_in
@@ -24,43 +26,57 @@ if TYPE_CHECKING:
     from fedjax_ssp.fleet.tables import Site
 
 DEFAULT_DEVICES = 20
-_PEOPLE_A_DEVICE = 5  # so that each can hold one out
+_PEOPLE_A_DEVICE = 5  # so that each device has one for its test split
 DEFAULT_STEPS = 5
 DEFAULT_UPDATES = 1000
 
 
 @dataclass(frozen=True)
 class Federation:
+    """The devices of a run, each with its speed and its examples."""
+
     config: Config
     names: list[str] | list[int]  # devices that nothing names go by their index
     fleet: Fleet
     data: FederatedData
     from_arrays: bool = False
     idle_data_keys: Reasons = field(default_factory=dict)
-    refusals: list[str] = field(default_factory=list)  # why the sites that a table names would refuse
+    site_refusals: Callable[[], list[str]] = list  # finds why the sites that a table names would refuse this run
+
+    @property
+    def refusals(self) -> list[str]:  # until api.py calls `site_refusals`
+        return self.site_refusals()
 
 
 def make_federation(
     config: Config, dataset: Dataset, pace: Pace, own_loss: bool, reuse: Cache, kept: dict[str, Any]
 ) -> Federation:
-    group = dataset.train.group
-    usual = DEFAULT_DEVICES if group is None else min(DEFAULT_DEVICES, len(np.unique(group)) // _PEOPLE_A_DEVICE or 1)
-    fleet, names = make_fleet(config, dataset.device_names(), dataset.origin, usual)
+    """Make the fleet, and deal the data out to its devices. `kept` has fields that the encoding must have."""
+    default_devices = DEFAULT_DEVICES
+    if dataset.train.group is not None:
+        people = len(np.unique(dataset.train.group))
+        default_devices = min(DEFAULT_DEVICES, people // _PEOPLE_A_DEVICE or 1)
+    fleet, names = make_fleet(config, dataset.device_names(), dataset.origin, default_devices)
     config = resolve(config, pace, len(fleet), dataset.is_table)
-    declared, speeds = declared_in(config), fleet.step_seconds
+    declared = declared_in(config)
+    speeds = fleet.step_seconds
     key = (config.data.model_dump_json(), config.seed, fleet.speeds_digest(), repr((kept, declared)))
     data = reuse("data", key, lambda: federate(dataset, config.data, speeds, config.seed, own_loss, kept, declared))
-    refusals = []
-    if dataset.is_table and dataset.train.device is not None:
-        from fedjax_ssp.disclosure import rehearsal  # it imports pandas
-
-        refusals = rehearsal.refusals_to_start(rehearsal.sites_in(dataset), config, data.encoding)
     from_arrays = dataset.origin in (FROM_ARRAYS, FROM_FRAME)
-    return Federation(config, names, fleet, data, from_arrays, idle_data_keys(config, dataset), refusals)
+    site_refusals = partial(_site_refusals, dataset, config, data.encoding)
+    return Federation(config, names, fleet, data, from_arrays, idle_data_keys(config, dataset), site_refusals)
+
+
+def _site_refusals(dataset: Dataset, config: Config, encoding: Encoding) -> list[str]:
+    if not dataset.is_table or dataset.train.device is None:
+        return []
+    from fedjax_ssp.disclosure import rehearsal  # it imports pandas
+
+    return rehearsal.refusals_to_start(rehearsal.sites_in(dataset), config, encoding)
 
 
 def resolve(config: Config, pace: Pace, devices: int, is_table: bool | None) -> Config:
-    """`is_table` is None where the devices have yet to read their own files."""
+    """Fill in the defaults that depend on the data and the fleet. `is_table` is None until devices read their files."""
     if not config.data.test_share:
         raise InputError("data.test_share: must be above 0, except under newton")
     config = with_validation(config, is_table, pace.needs_validation_set)
@@ -77,7 +93,8 @@ def resolve(config: Config, pace: Pace, devices: int, is_table: bool | None) -> 
     given = flatten(config)
     config = with_keys(config, {key: value for key, value in defaults.items() if given[key] is None})
 
-    concurrency, turn = config.fleet.concurrency or devices, config.fleet.turn or 1
+    concurrency = config.fleet.concurrency or devices
+    turn = config.fleet.turn or 1
     if concurrency > devices:
         raise InputError(f"fleet.concurrency: {concurrency} slots, but only {devices} devices")
     if concurrency < devices and pace.threshold is not None and turn <= pace.threshold:
@@ -86,9 +103,9 @@ def resolve(config: Config, pace: Pace, devices: int, is_table: bool | None) -> 
 
 
 def make_fleet(
-    config: Config, names: list[str] | None, origin: str, usual: int = DEFAULT_DEVICES
+    config: Config, names: list[str] | None, origin: str, default_devices: int = DEFAULT_DEVICES
 ) -> tuple[Fleet, list[str] | list[int]]:
-    """`names` are the devices that the data at `origin` has, if any."""
+    """Return the fleet and its devices' names. `names` are the devices that the data at `origin` names, if any."""
     wanted = config.data.devices
     if config.fleet.table:
         from fedjax_ssp.fleet.tables import read_fleet  # pandas is slow to import
@@ -96,7 +113,7 @@ def make_fleet(
         fleet, names = read_fleet(Path(config.fleet.table), names, skips_others=bool(config.runtime.sites))
         origin = config.fleet.table
     else:
-        fleet = synthetic_fleet(config.fleet, len(names) if names else wanted or usual)
+        fleet = synthetic_fleet(config.fleet, len(names) if names else wanted or default_devices)
     if wanted is not None and wanted != len(fleet):
         raise InputError(f"data.devices: is {wanted}, but {origin} names {len(fleet)} devices")
     ids: list[str] | list[int] = names if names else [*range(len(fleet))]
@@ -104,16 +121,18 @@ def make_fleet(
 
 
 def with_hours(fleet: Fleet, config: Config, names: Sequence[str | int]) -> Fleet:
+    """Return the fleet with the hours online that `fleet.availability` gives its devices."""
     if not config.fleet.availability:
         return fleet
     from fedjax_ssp.fleet.tables import read_availability
 
-    path, skips_others = Path(config.fleet.availability), bool(config.runtime.sites)
+    path = Path(config.fleet.availability)
+    skips_others = bool(config.runtime.sites)
     return replace(fleet, switches=read_availability(path, [str(name) for name in names], skips_others))
 
 
 def find_sites(config: Config) -> "dict[str, Site] | None":
-    """Where each device runs and keeps its file, if this is a real run of devices with files of their own."""
+    """Return where each device runs and keeps its file, or None unless the devices have their own files."""
     runtime = config.runtime
     if config.is_served:
         raise InputError("runtime.engine: sites is for the serve command. To simulate, add --runtime.engine simulator.")

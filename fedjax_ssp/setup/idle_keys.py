@@ -7,13 +7,13 @@ the reasons for training. `docs/reference/idle-keys.md` lists the keys that a co
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from fedjax_ssp.config import SYNTHETIC_FLEET, Config, flatten, given_keys, load_config
+from fedjax_ssp.config import KEYS, SYNTHETIC_FLEET, Config, flatten, given_keys, load_config
 from fedjax_ssp.errors import Declined
-from fedjax_ssp.features import unread_keys
 from fedjax_ssp.methods import METHODS
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.fitting import Earlier
 from fedjax_ssp.setup.idle_data_keys import Reasons, because
+from fedjax_ssp.setup.idle_transform_keys import idle_transform_keys
 from fedjax_ssp.setup.methods import keys_read_by
 from fedjax_ssp.setup.user_code import UserCode
 
@@ -31,7 +31,7 @@ _MODEL_READERS = {
 
 
 def refuse_keys(config: Config, reasons: Reasons, earlier: Earlier = None) -> None:
-    """Raise an error that names each idle key among `reasons`. `earlier` is the run that is being continued."""
+    """Raise an error that names each idle key among `reasons`. `earlier` is the run that is being resumed."""
     refuse(idle_among(config, reasons, earlier))
 
 
@@ -45,7 +45,7 @@ def refuse(idle: Reasons) -> None:
 def idle_among(config: Config, reasons: Reasons, earlier: Earlier = None) -> Reasons:
     """Return the reasons of those keys that have another value than their default.
 
-    A key may keep the value with which a continued run began, because such a run refuses any change to it.
+    A key may keep the value with which a resumed run began, because such a run refuses any change to it.
     """
     accepted: list[Mapping[str, Any]] = [flatten(Config())]
     if recipe := METHODS.get(config.method.name):
@@ -62,7 +62,7 @@ def idle_among(config: Config, reasons: Reasons, earlier: Earlier = None) -> Rea
 def all_keys_but(taken: Iterable[str], reason: str) -> Reasons:
     """Return `reason` for every key that is not `taken`. An entry such as `fleet.` stands for its whole section."""
     taken = set(taken)
-    others = [key for key in flatten(Config()) if key not in taken and f"{key.partition('.')[0]}." not in taken]
+    others = [key for key in KEYS if key not in taken and f"{key.partition('.')[0]}." not in taken]
     return because(reason, *others)
 
 
@@ -75,7 +75,7 @@ def refuse_idle_keys(experiment: Experiment, earlier: Earlier = None) -> None:
 def idle_in_training(config: Config, own: UserCode) -> Reasons:
     """Return the keys that training would not obey on any data. `config` must have its method's defaults."""
     pace = own.pace(config)
-    reasons = _model_keys(config) | _fleet_keys(config) | unread_keys(config, pace)
+    reasons = _model_keys(config) | _fleet_keys(config) | idle_transform_keys(config, pace)
     if not pace.rounds:
         reasons["method.partial_work"] = "it is for the methods that work in rounds"
     if not config.local.schedule:
@@ -96,7 +96,8 @@ def without_keys(config: Config, keys: Iterable[str]) -> Config:
 
 
 def _model_keys(config: Config) -> Reasons:
-    model, reasons = config.model, Reasons()
+    model = config.model
+    reasons: Reasons = {}
     for key, readers in _MODEL_READERS.items():
         if model.name not in readers:
             reasons[key] = f"it is for {', '.join(readers)}, and the model is {model.name}"

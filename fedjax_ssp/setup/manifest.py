@@ -1,6 +1,5 @@
-"""What makes a run the same run."""
+"""The content of `run.json`: all that must stay the same for a run to be resumed."""
 
-import dataclasses
 import hashlib
 from typing import Any
 
@@ -8,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_ssp.config import flatten
+from fedjax_ssp.config import KEYS, Config, flatten
 from fedjax_ssp.core.fetching import fetched
 from fedjax_ssp.data.federated import PROBE_EXAMPLES
 from fedjax_ssp.models.objective import each_example
@@ -16,42 +15,18 @@ from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.revisions import hub_models
 from fedjax_ssp.storage.folder import FORMAT_VERSION
 
-# Files count by their content, so they may move.
-_BY_CONTENT = (
-    "data.source",
-    "data.test",
-    "data.tokenizer",
-    "model.pretrained",
-    "fleet.table",
-    "fleet.availability",
-    "model.start_from",
-)
-_FREE = (
-    "stop.",
-    "checkpoint.",
-    "compare.",
-    "data.accept_differences",
-    "eval.every",
-    "eval.tensorboard",
-    "runtime.data_memory_mb",
-    "runtime.address",
-    "runtime.module_folder",
-    "runtime.timeout",
-    "runtime.min_sites",
-    "runtime.sites",
-    "runtime.block_width",
-)
-
 
 def describe(experiment: Experiment) -> dict[str, Any]:
-    """The content of `run.json`."""
-    federation, own, start = experiment.federation, experiment.own, experiment.task.start.without_base()
+    """Return the content of `run.json`. Files are known by digests of their contents, so they may move."""
+    federation, own = experiment.federation, experiment.own
+    start = experiment.task.start.without_base()
     pretrained = experiment.network.pretrained
     shapes = [
         (jax.tree_util.keystr(path), leaf.shape, leaf.dtype.name) for path, leaf in jax.tree.leaves_with_path(start)
     ]
     given = own.params is not None or experiment.config.model.start_from
-    keys, is_served = flatten(experiment.config), experiment.config.is_served
+    keys = fixed_values(experiment.config)
+    is_served = experiment.config.is_served
     if is_served:  # more sites may be invited
         del keys["data.devices"], keys["fleet.concurrency"]
     if own.method:  # which `contents` names
@@ -59,7 +34,7 @@ def describe(experiment: Experiment) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "own_model": own.model is not None,
-        "keys": {key: value for key, value in keys.items() if is_fixed(key)},
+        "keys": keys,
         "contents": {
             "data.source": experiment.data_digest(),
             "fleet.table": None if is_served else federation.fleet.speeds_digest(),
@@ -74,14 +49,19 @@ def describe(experiment: Experiment) -> dict[str, Any]:
         "hub_models": hub_models(experiment.config),
         "files": _digest("".join(experiment.file_digests).encode()),
         "behaviour": _behaviour(experiment),
-        "encoding": dataclasses.asdict(experiment.task.objective.encoding),
+        "encoding": experiment.task.objective.encoding.to_json(),
         "devices": federation.names,
         "step_seconds": federation.fleet.step_seconds.tolist(),
     }
 
 
-def is_fixed(key: str) -> bool:
-    return key not in _BY_CONTENT and not key.startswith(_FREE)
+def fixed_values(config: Config) -> dict[str, Any]:
+    """Return the values that must stay the same when a run is resumed, by key."""
+    return {key: value for key, value in flatten(config).items() if KEYS[key].fixed_on_resume}
+
+
+def is_fixed(key: str) -> bool:  # until analysis/regression.py calls `fixed_values`
+    return KEYS[key].fixed_on_resume
 
 
 def _name(function: Any) -> str | None:
@@ -93,7 +73,7 @@ def _digest(*parts: Any) -> str:
 
 
 def _behaviour(experiment: Experiment) -> dict[str, list[float] | None]:
-    """Code has no content to compare, so the user's own model, loss and optimiser are known by what they give."""
+    """Return fingerprints of the user's model, loss and optimiser: what each computes from fixed inputs."""
     task, data, own = experiment.task, experiment.federation.data, experiment.own
     x, y = data.x[:PROBE_EXAMPLES], data.y[:PROBE_EXAMPLES]
     if task.on_disk:
@@ -118,7 +98,8 @@ def _behaviour(experiment: Experiment) -> dict[str, list[float] | None]:
     def step_sizes() -> jax.Array:
         optimizer = task.local.optimizer(task.numbers, 0, 0)
         params = jax.tree.map(wave, task.start.trained)
-        state, sizes = optimizer.init(params), []
+        state = optimizer.init(params)
+        sizes = []
         for factor in (1.0, -3.0, 0.5):
             updates, state = optimizer.update(jax.tree.map(lambda p, f=factor: f * p + 1, params), state, params)
             sizes.append(sum(jnp.abs(leaf).astype(float).mean() for leaf in jax.tree.leaves(updates)))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from fedjax_ssp.config import MethodConfig
+from fedjax_ssp.config import EXACT_FIT, MethodConfig
 from fedjax_ssp.core.method import Method, chain
 from fedjax_ssp.errors import InputError, suggest
 from fedjax_ssp.inputs import plugins
@@ -16,15 +16,16 @@ _EXTRA_WORK_KEYS = ("extra_scale", "extra_weight", "judge_examples")
 
 
 def find_method(name: str) -> MethodFactory:
+    """Return the factory of a built-in method, or of the user's `package.module:factory`."""
     if name in ("pooled", "alone"):
         raise InputError(f"method.name: {name} is no federated method; give it to compare --methods")
-    if name == "newton":
+    if name == EXACT_FIT:
         raise InputError("method.name: newton has no fleet and no clock, so only train and serve take it")
     return with_final_keys(plugins.load(name, "method.name")) if ":" in name else partial(_built_in, _known(name))
 
 
 def with_final_keys(factory: MethodFactory) -> MethodFactory:
-    """Return `factory`, to which every key counts as given. A run settles the defaults, so `get_method` must not."""
+    """Wrap a factory so that every key counts as given. A run has filled in the defaults, so `get_method` must not."""
     return lambda config: factory(config.model_copy(update=dict(config)))
 
 
@@ -61,9 +62,12 @@ def _built_in(name: str, config: MethodConfig) -> Method:
 
 
 def keys_read_by(recipe: BuiltIn) -> set[str]:
-    """Beside those that every method reads."""
-    keys = {key for one in (recipe.base, recipe.variant, *recipe.transforms) if one for key in _keys_of(one)}
-    return keys | set(_EXTRA_WORK_KEYS if "max_extra_steps" in keys else ())
+    """Return the keys of `[method]` that a built-in method reads, apart from those that every method reads."""
+    functions = filter(None, (recipe.base, recipe.variant, *recipe.transforms))
+    keys = {key for function in functions for key in _keys_of(function)}
+    if "max_extra_steps" in keys:
+        keys.update(_EXTRA_WORK_KEYS)
+    return keys
 
 
 def _keys_of(function: Callable[..., Any]) -> list[str]:
@@ -72,6 +76,6 @@ def _keys_of(function: Callable[..., Any]) -> list[str]:
 
 def _known(name: str) -> str:
     if name not in METHODS:
-        known = [*METHODS, *["newton"] * (name != "newton")]
+        known = list(METHODS) if name == EXACT_FIT else [*METHODS, EXACT_FIT]
         raise InputError(f"method.name: no method {name!r} among {', '.join(known)}.{suggest(name, known)}")
     return name

@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import jax
 
 from fedjax_ssp.cache import Cache
-from fedjax_ssp.config import Config, MethodConfig, flatten
+from fedjax_ssp.config import KEYS, Config, changed_keys, flatten
 from fedjax_ssp.core.conflicts import Claim
 from fedjax_ssp.core.fetching import Fetcher
 from fedjax_ssp.core.method import Method, chain, sends_extra_work
@@ -17,32 +18,30 @@ from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.data.dataset import Reader
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.errors import InputError, blaming
-from fedjax_ssp.features import FEATURES, SWITCHES, TABLED_KEYS, Plans, Setting, refuse, transforms_of
 from fedjax_ssp.methods import METHODS
 from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.models.kinds import with_values
 from fedjax_ssp.models.network import Network
 from fedjax_ssp.models.objective import Objective
+from fedjax_ssp.privacy.secure_aggregation import masked_upload_bytes, refuse_coarse_rounding, sum_rule
 from fedjax_ssp.schedule.workload import MessageBytes
-from fedjax_ssp.setup.numbers import numbers_of, rates_of, traced_keys
+from fedjax_ssp.setup.numbers import DeviceTables, numbers_of, traced_keys
 from fedjax_ssp.setup.objective import make_objective, with_scores
 from fedjax_ssp.setup.optimizer import LocalOptimizer
+from fedjax_ssp.setup.transforms import TransformInputs, median_capacity, refuse_unworkable, transforms_of
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.storage.saved_model import read_model
-
-# The keys that no compiled program holds.
-_FREE = ("fleet.", "stop.", "eval.", "checkpoint.", "compare.", "local.steps", "method.balance")
 
 
 def make_task(
     config: Config,
     encoding: Encoding,
     own: UserCode,
-    plans: Plans,
+    by_device: DeviceTables,
     reuse: Cache,
     reader: Reader | None,
 ) -> tuple[Network, Task[Objective]]:
-    """It needs no examples, so a real device builds the same task for itself."""
+    """Build the model and the task. This needs no examples, so a real device builds the same task for itself."""
     key = (
         config.model.model_dump_json(),
         config.data.model_dump_json(),
@@ -50,7 +49,9 @@ def make_task(
         repr(encoding),
         config.local.precision,
     )
-    network = reuse("network", key, lambda: _started(build_network(config, encoding, own.model), config, own))
+    network = reuse(
+        "network", key, lambda: _with_initial_weights(build_network(config, encoding, own.model), config, own)
+    )
     objective = with_scores(
         reuse(
             "objective",
@@ -59,30 +60,39 @@ def make_task(
         ),
         config,
     )
-    objective = replace(objective, encoding=replace(encoding, cutoff=objective.encoding.labels.cutoff))
+    objective = replace(objective, encoding=encoding.with_fields(cutoff=objective.encoding.labels.cutoff))
     objective = replace(objective, trains_in_bfloat16=config.local.precision == "bfloat16")
 
-    by_device = {name: table for plan in plans.values() for name, table in plan.tables.items()}
+    if "faults" in by_device:  # until deploy/worker.py calls `device_tables`
+        by_device = {name: table for plan in by_device.values() for name, table in plan.tables.items()}
     on_disk = reuse("fetcher", None, lambda: Fetcher(reader) if reader else None)  # compiled programs hold it
     task = replace(task_for(config, objective, network.start, own, by_device), on_disk=on_disk)
     if task.has_statistics and config.local.micro_batch:
         raise InputError("local.micro_batch: would change what BatchNorm computes. Use GroupNorm or LayerNorm.")
     if task.has_statistics:
         own.refuse_conflicts(config, Claim("model", "a model with BatchNorm or the like", ["statistics"]))
-    refuse(config, task.pace, Setting(config.method, task.start.params, rules=encoding.rules))
+    refuse_unworkable(config, task.pace)
+    refuse_coarse_rounding(config, task.pace, task.start.params, encoding.rules)
     if task.takes_extra_steps and config.method.name not in METHODS:
         with blaming("method: its send fails"):
             task = replace(task, sends_extra_work=sends_extra_work(task.method, network.start.params))
     return network, replace(task, compiled=reuse("compiled", _program_key(config, task), Cache))
 
 
-def task_for(config: Config, objective: Objective, start: Variables, own: UserCode, by_device: dict) -> Task[Objective]:
-    factory, pace, encoding = own.method_factory(config), own.pace(config), objective.encoding
+def task_for(
+    config: Config, objective: Objective, start: Variables, own: UserCode, by_device: DeviceTables
+) -> Task[Objective]:
+    """Join a model that has been built with the config's method, transforms and local optimiser."""
+    factory = own.method_factory(config)
+    pace = own.pace(config)
+    encoding = objective.encoding
+    classes = len(encoding.classes or ())
 
     def make_method(constants: Constants) -> Method:
-        keys, tables = traced_keys(config.method, constants.numbers), constants.numbers.by_device
-        setting = Setting(keys, start.params, constants.seed, tables, len(encoding.classes or ()), encoding.rules)
-        return chain(factory(keys), *transforms_of(config, pace, setting))
+        keys = traced_keys(config.method, constants.numbers)
+        tables = constants.numbers.by_device
+        inputs = TransformInputs(keys, start.params, constants.seed, tables, classes, encoding.rules)
+        return chain(factory(keys), *transforms_of(config, pace, inputs))
 
     numbers = numbers_of(config, by_device)
     with blaming("optimizer: expected an optax optimiser, or a function from a learning rate to one"):
@@ -92,34 +102,42 @@ def task_for(config: Config, objective: Objective, start: Variables, own: UserCo
 
 
 def sent_bytes(config: Config, task: Task, shapes: Shapes) -> MessageBytes:
+    """Return the size of each kind of message."""
     sent = message_bytes(task, shapes)
-    for one in FEATURES:
-        sent = one.message_bytes(config, sent, shapes)
-    return sent
+    return sent._replace(upload=masked_upload_bytes(shapes)) if config.privacy.secure_sum else sent
 
 
 def _program_key(config: Config, task: Task[Objective]) -> str:
-    """On one data set, tasks with the same key compile to the same programs."""
+    """Return a key that two tasks on one data set share only if they compile to the same programs."""
     encoding = task.objective.encoding
-    free = [*_FREE, *TABLED_KEYS, *(f"method.{name}" for name in rates_of(config.method))]
-    free += [] if config.local.schedule else ["local.learning_rate"]
-    # The user's own code may bake in anything that it is given.
-    free += [] if ":" in config.model.name else ["seed"]
-    if ":" not in config.method.name:
-        free += [f"method.{name}" for name in ("threshold", "max_extra_steps", "step_range", *SWITCHES)]
-    keys = {key: value for key, value in flatten(config).items() if not key.startswith(tuple(free))}
     scaling = encoding.finishes_pixels and encoding.arrays.mean, encoding.labels.mean, encoding.labels.deviation
-    # Another seed holds out other rows, and may so meet other categories and counts.
+    # Another seed puts other rows in the test split, and so may meet other categories and counts.
     from_rows = [column.width for column in encoding.tabular.columns or ()], encoding.labels.class_weights
-    switches = (
-        [getattr(config.method, name) != getattr(MethodConfig(), name) for name in SWITCHES],
-        list(task.numbers.by_device),
-    )
-    kinds = task.takes_extra_steps, [one.compiled_in(config, task.pace) for one in FEATURES]
-    return repr((keys, kinds, switches, encoding.classes, encoding.rules, scaling, from_rows))
+    # These follow from keys that are not constants themselves, such as `fleet.concurrency`.
+    sizes = median_capacity(config, task.pace), sum_rule(config, task.pace, config.data.devices or 1)
+    parts = task.takes_extra_steps, list(task.numbers.by_device)
+    return repr((_compiled_values(config), sizes, parts, encoding.classes, encoding.rules, scaling, from_rows))
 
 
-def _started(network: Network, config: Config, own: UserCode) -> Network:
+def _compiled_values(config: Config) -> dict[str, Any]:
+    """Return what the compiled programs hold of each key: its value, or for a switch whether it is on."""
+    has_users_method = ":" in config.method.name
+    changed = changed_keys(config)
+    values = {}
+    for name, value in flatten(config).items():
+        key = KEYS[name]
+        if key.compiled == "constant" or (key.compiled == "in user's method" and has_users_method):
+            values[name] = value
+        elif key.is_switch:
+            values[name] = "on" if name in changed else "off"
+    if not config.local.schedule:  # only a schedule holds the rate, which is otherwise an argument
+        del values["local.learning_rate"]
+    if ":" not in config.model.name:  # only the user's own model may hold the seed
+        del values["seed"]
+    return values
+
+
+def _with_initial_weights(network: Network, config: Config, own: UserCode) -> Network:
     start = network.start
     if own.params is not None:
         start = with_values(start, own.params, "params")
@@ -131,7 +149,7 @@ def _started(network: Network, config: Config, own: UserCode) -> Network:
 
 
 def with_sharding(task: Task[Objective], config: Config, network: Network, device: int = 0) -> Task[Objective]:
-    """For a device that runs on this machine."""
+    """Return the task with the group of accelerators over which a device on this machine is sharded."""
     if (size := config.runtime.accelerators_per_device) == 1:
         return task
     groups = Sharding.groups(size, network.given_sharding)

@@ -7,30 +7,34 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from fedjax_ssp.config import CompareConfig, Config, Goal, Range, flatten, with_keys
+from fedjax_ssp.config import CompareConfig, Config, Goal, Range, flatten, keys_where, with_keys
+from fedjax_ssp.config.whole import SECTIONS
 from fedjax_ssp.errors import InputError, suggest
-from fedjax_ssp.features import OFF, for_any_method
-from fedjax_ssp.methods import METHODS, PLAIN
+from fedjax_ssp.methods import METHODS
 from fedjax_ssp.setup.methods import find_method
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.studies.spaces import built_in_search
 
-# Anything else would give a method another fleet, data set, model or grid.
-_OWN_KEYS = ("method.", "local.", "compression.", "fleet.turn")
 REFERENCES = ("pooled", "alone")
+# Any other key would give a method another fleet, data set, model or grid of evaluations.
+_PER_METHOD = keys_where(lambda key: key.per_method)
+_DEFAULTS = flatten(Config())
+# With these, a federation of one device is plain local training.
+_PLAIN = {"method.name": "asp"} | {key: _DEFAULTS[key] for key in keys_where(lambda key: key.federated_only)}
 
 
 def any_method(config: Config) -> dict[str, Any]:
-    """One that this config can be run with."""
-    return {"method.name": "asp", "method.partial_work": False} | for_any_method(config)
-
-
-# On one device, this is plain local training.
-_PLAIN = any_method(Config()) | OFF | PLAIN | {"method.balance": False}
+    """Return a method that any config can be run with, and the defaults of the keys that it would rule out."""
+    ruled_out = ["method.partial_work", "method.offer_every", "method.aggregator"]
+    if config.privacy.level == "device":
+        ruled_out += ["privacy.level", "privacy.epsilon", "privacy.noise", "privacy.steps"]
+    return {"method.name": "asp"} | {key: _DEFAULTS[key] for key in ruled_out}
 
 
 @dataclass(frozen=True)
 class Entrant:
+    """One method in a comparison, with its config and the values to try in tuning."""
+
     label: str
     config: Config
     search: dict[str, Range | list[Any]]
@@ -42,7 +46,7 @@ class Entrant:
         return re.sub(r"[^\w+-]", "_", self.label)
 
     def without_built_in(self, key: str) -> "Entrant":
-        """If its search is the built-in one, without that key."""
+        """Return the entrant without this key in its search, if that search is the built-in one."""
 
         def without(keys: dict[str, Any]) -> dict[str, Any]:
             return {name: value for name, value in keys.items() if name != key}
@@ -52,11 +56,12 @@ class Entrant:
         return replace(self, search=without(self.search), starts=different) if starts else self
 
     def configured(self, values: Mapping[str, Any]) -> Config:
-        """Keys may reach into a table, as `local.optimizer_options.momentum` does."""
+        """Return the config of a trial. A key may reach into a table, as `local.optimizer_options.momentum` does."""
         return with_keys(self.config, _with_tables(values))
 
 
 def find_entrants(config: Config, labels: Sequence[str]) -> list[Entrant]:
+    """Return an entrant for each label: a method, a reference, or a name in `compare.settings`."""
     compare = config.compare
     known = [*METHODS, *REFERENCES, *compare.settings, *labels]
     for label in compare.search:
@@ -76,17 +81,17 @@ def find_entrants(config: Config, labels: Sequence[str]) -> list[Entrant]:
 
 def _entrant(config: Config, label: str) -> Entrant:
     compare = config.compare
-    own = _own_keys(compare.settings.get(label, {}), f"compare.settings.{label}")
-    name = own.get("method.name", label)
+    of_label = _per_method_keys(compare.settings.get(label, {}), f"compare.settings.{label}")
+    name = of_label.get("method.name", label)
     reference = name if name in REFERENCES else None
     if not reference:
         find_method(name)
-    shared = _own_keys(compare.settings.get(name, {}), f"compare.settings.{name}")
-    settings = shared | own | (_PLAIN if reference else {"method.name": name})
+    of_method = _per_method_keys(compare.settings.get(name, {}), f"compare.settings.{name}")
+    settings = of_method | of_label | (_PLAIN if reference else {"method.name": name})
     search: dict[str, Range | list[Any]] = {}
     for scope in ("all", name, label):
         where = f"compare.search.{scope}"
-        for key, values in _own_keys(compare.search.get(scope, {}), where).items():
+        for key, values in _per_method_keys(compare.search.get(scope, {}), where).items():
             if (key not in settings or scope == label) and (not reference or key.startswith("local.")):
                 search[key] = _values(values, f"{where}.{key}")
     base = with_keys(config.model_copy(update={"compare": CompareConfig()}), _with_tables(settings))
@@ -102,25 +107,30 @@ def _entrant(config: Config, label: str) -> Entrant:
 
 
 def _without_others_keys(config: Config, settings: Mapping[str, Any]) -> Config:
-    """Alone, a method is refused these keys. In a comparison, they are meant for the entrants that can use them."""
+    """Reset the shared keys that this method would refuse. They are meant for the entrants that can use them."""
     pace = UserCode().pace(config)
-    unusable = {"offer_every": not pace.max_extra_steps, "partial_work": not pace.rounds}
-    keys = [f"method.{key}" for key, is_unusable in unusable.items() if is_unusable and getattr(config.method, key)]
-    return with_keys(config, {key: any_method(config)[key] for key in keys if key not in settings})
+    unusable = []
+    if config.method.offer_every and not pace.max_extra_steps:
+        unusable.append("method.offer_every")
+    if config.method.partial_work and not pace.rounds:
+        unusable.append("method.partial_work")
+    return with_keys(config, {key: _DEFAULTS[key] for key in unusable if key not in settings})
 
 
 def race_score(config: Config) -> str:
+    """Return the score on which the methods are compared."""
     return config.compare.score or next((goal.score for goal in config.stop.goals()), "accuracy")
 
 
 def race_goal(config: Config) -> Goal | None:
+    """Return the value of that score that the methods race to reach, if the config gives one."""
     score = race_score(config)
     value = config.compare.target or getattr(config.stop, score)
     return None if value is None else Goal(score, value)
 
 
 def bounds(entrant: Entrant, key: str, values: Range) -> tuple[float, float]:
-    """Whole numbers where the key takes only those."""
+    """Return the ends of a range, rounded if the key takes only whole numbers."""
     whole = isinstance(flatten(entrant.config).get(key), int) or key in ("local.steps", "local.epochs", "fleet.turn")
     return (round(values.low), round(values.high)) if whole else (values.low, values.high)
 
@@ -134,17 +144,21 @@ def _values(values: Any, key: str) -> Range | list[Any]:
         raise InputError(f"{key}: give a list of values, or {{low, high}} with 0 < low < high") from None
 
 
-def _own_keys(table: Mapping[str, Any], where: str) -> dict[str, Any]:
+def _per_method_keys(table: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """Return a table of `[compare]` by full keys, and refuse a key in which methods may not differ."""
     keys = _leaves(table)
     for key in keys:
-        if not key.startswith(_OWN_KEYS):
-            hint = suggest(key, [name for name in flatten(Config()) if name.startswith(_OWN_KEYS)])
+        section_and_name = ".".join(key.split(".")[:2])  # a key may reach into a table
+        # A misspelt key of such a section is refused later, with the nearest key.
+        section = SECTIONS.get(key.partition(".")[0])
+        if section_and_name not in _PER_METHOD and not (section and section.every_key.per_method and "." in key):
             allowed = "method.*, local.*, compression.* and fleet.turn"
-            raise InputError(f"{where}.{key}: methods may differ only in {allowed}.{hint}")
+            raise InputError(f"{where}.{key}: methods may differ only in {allowed}.{suggest(key, _PER_METHOD)}")
     return keys
 
 
 def _leaves(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Flatten nested tables to dotted keys. A range `{low, high}` stays whole."""
     leaves: dict[str, Any] = {}
     for name, value in table.items():
         is_branch = isinstance(value, Mapping) and not {"low", "high"} & set(value)
@@ -153,6 +167,7 @@ def _leaves(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _with_tables(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Undo `_leaves`."""
     nested: dict[str, Any] = {}
     for key, value in values.items():
         *path, name = key.split(".")

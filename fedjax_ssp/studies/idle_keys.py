@@ -27,7 +27,7 @@ def refuse_idle_in_comparison(
                 raise InputError(f"compare.settings.{entrant.label}.{key}: would have no effect, since {reasons[key]}")
         replaced = [key for key in changed if key.startswith(("method.", "compression.", "local."))]
         each.append(because("no entrant takes it", *replaced) | reasons)
-    if "method.name" in given_keys(config) and config.method.name != "newton":
+    if "method.name" in given_keys(config) and not config.is_exact_fit:
         each.append(_idle_under_train(config, own))  # the same file may be given to train
     reasons = {key: reason for key, reason in each[0].items() if all(key in others for others in each)}
     reasons.pop("method.name", None)

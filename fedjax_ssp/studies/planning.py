@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 
 def plan(experiment: Experiment, thresholds: Sequence[int] | None = None) -> list[dict[str, Any]]:
-    """Return a row for each threshold; under a method with extra steps, also one in which held devices wait."""
+    """Return a row for each threshold. A method with extra steps is shown beside SSP, whose devices wait."""
     rows = _rows(experiment, thresholds)
     for goal in experiment.config.stop.goals():
         _log.warning("Nothing is trained, so these figures ignore stop.%s.", goal.score)
@@ -30,43 +30,64 @@ def plan(experiment: Experiment, thresholds: Sequence[int] | None = None) -> lis
     return rows
 
 
-def forecasts(experiment: Experiment) -> list[Forecast]:
+def budget_rows(experiment: Experiment) -> list[dict[str, Any]]:
+    """Return what each device's privacy budget pays for. There are no rows without differential privacy."""
+    if not (budgets := experiment.budgets):
+        return []
     names, sizes = experiment.federation.names, experiment.workload.sizes
-    return [one for own in experiment.plans.values() for one in own.forecasts(names, sizes)]
+    return [
+        {"device": name, "examples": size, "noise": mechanism.noise, "steps": cap}
+        for name, size, mechanism, cap in zip(names, sizes, budgets.mechanisms, budgets.caps or (), strict=False)
+    ]
+
+
+def forecasts(experiment: Experiment) -> list[Forecast]:  # until its callers use `budget_rows`
+    keys, rows = experiment.config.privacy, budget_rows(experiment)
+    if not rows:
+        return []
+    title = f"What each device can afford at epsilon {keys.epsilon:g} and delta {keys.delta:g}"
+    headings = {"examples": "Examples", "noise": "Noise", "steps": "Steps" if keys.level == "example" else "Updates"}
+    return [Forecast("budgets", title, headings, rows)]
 
 
 def _rows(experiment: Experiment, thresholds: Sequence[int] | None) -> list[dict[str, Any]]:
     config, work = experiment.config, experiment.workload
-    pace, devices = work.pace, len(work.sizes)
+    pace = work.pace
+    devices = len(work.sizes)
     if pace.threshold is None:
         return [_timing(experiment, config.method.name, work)]
     workloads = {config.method.name: work}
     if pace.max_extra_steps:
-        waiting = with_keys(config, {"method.name": "ssp", "method.offer_every": 0})
-        own, given, data = experiment.own._replace(method=None), experiment.task, experiment.federation.data
-        task = task_for(waiting, given.objective, given.start, own, given.numbers.by_device)
-        sent = sent_bytes(waiting, task, find_shapes(task, data.x, data.y))
-        plain = make_workload(config, task.pace, task.extra_work.timing, experiment.federation.fleet, work.sizes, sent)
-        workloads["ssp"] = replace(plain, caps=work.caps, out_of_budget=work.out_of_budget)
-    for threshold in thresholds or ():
+        workloads["ssp"] = _workload_of_ssp(experiment)
+    for threshold in thresholds or ():  # refuses a threshold that a device's turn would never reach
         resolve(with_keys(config, {"method.threshold": threshold}), pace._replace(threshold=threshold), devices, False)
-    usual = [
-        one
-        for one in sorted({*_USUAL_THRESHOLDS, pace.threshold})
-        if work.slots == devices or one < (config.fleet.turn or 1)
-    ]
+    if not thresholds:
+        usual = sorted({*_USUAL_THRESHOLDS, pace.threshold})
+        thresholds = [threshold for threshold in usual if work.slots == devices or threshold < (config.fleet.turn or 1)]
     return [
-        _timing(experiment, name, replace(each, pace=each.pace._replace(threshold=threshold)))
-        for threshold in thresholds or usual
-        for name, each in workloads.items()
+        _timing(experiment, name, replace(workload, pace=workload.pace._replace(threshold=threshold)))
+        for threshold in thresholds
+        for name, workload in workloads.items()
     ]
+
+
+def _workload_of_ssp(experiment: Experiment) -> Workload:
+    """Return the experiment's workload under plain SSP, in which a device waits at the gate."""
+    config, federation, task, work = experiment.config, experiment.federation, experiment.task, experiment.workload
+    ssp_config = with_keys(config, {"method.name": "ssp", "method.offer_every": 0})
+    own = experiment.own._replace(method=None)
+    ssp = task_for(ssp_config, task.objective, task.start, own, task.numbers.by_device)
+    sent = sent_bytes(ssp_config, ssp, find_shapes(ssp, federation.data.x, federation.data.y))
+    return make_workload(config, ssp.pace, ssp.extra_work.timing, federation.fleet, work.sizes, sent, work.caps)
 
 
 def _timing(experiment: Experiment, name: str, work: Workload) -> dict[str, Any]:
+    """Run the clock alone, and return the row of its totals."""
     config = experiment.config
-    schedule, ledger = VirtualClock(work), TrafficCounters(len(work.sizes), work.message_bytes)
+    clock = VirtualClock(work)
+    traffic = TrafficCounters(len(work.sizes), work.message_bytes)
     stop = config.stop if config.stop.time or config.stop.updates else StopConfig(updates=DEFAULT_UPDATES)
-    for moment in schedule.moments(stop, every=None):
-        ledger.record(moment.events)
-    totals = ledger.totals(moment.time, schedule.unfinished(moment.time))
+    for moment in clock.moments(stop, every=None):
+        traffic.record(moment.events)
+    totals = traffic.totals(moment.time, clock.unfinished(moment.time))
     return {"method": name, "threshold": work.pace.threshold, "stopped_by": moment.stop, **totals}

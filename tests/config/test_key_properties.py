@@ -12,7 +12,7 @@ import fedjax_ssp as fs
 from fedjax_ssp.config import flatten
 from fedjax_ssp.deploy.device_state import _binding_keys
 from fedjax_ssp.setup.experiment import prepare
-from fedjax_ssp.setup.manifest import is_fixed
+from fedjax_ssp.setup.manifest import fixed_values
 from fedjax_ssp.setup.task import _program_key
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.sites.coordinator.offer import for_sites
@@ -101,7 +101,7 @@ def test_stored_hashes_still_match():
 
 
 def test_the_keys_that_may_change_when_a_run_is_resumed():
-    assert {key for key in KEYS if not is_fixed(key)} == keys_in(FREE_ON_RESUME)
+    assert KEYS - keys_that_change(fixed_values) == keys_in(FREE_ON_RESUME)
 
 
 def test_the_keys_that_may_change_while_a_device_keeps_its_state():

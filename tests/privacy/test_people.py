@@ -8,7 +8,7 @@ import pytest
 import fedjax_ssp as fs
 from fedjax_ssp.core.method import Receipt
 from fedjax_ssp.core.randomness import seeded_bits
-from fedjax_ssp.features.privacy.secure_aggregation import fixed_point
+from fedjax_ssp.privacy.secure_aggregation import fixed_point
 from fedjax_ssp.transforms.privacy.dp_sgd import PrivateExamples, sampling_of
 from tests.helpers import BLOBS, experiment, train
 

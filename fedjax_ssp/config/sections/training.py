@@ -84,7 +84,7 @@ class MethodConfig(Section):
     server_learning_rate: Annotated[NonNegative, _TRACED, _FEDERATED] = 1.0
     """The server multiplies each change of the model by this factor. If method.server_optimizer is adam, adamw, yogi or
     adagrad, the default is 0.01."""
-    server_momentum: Annotated[Share | None, _TRACED, _FEDERATED] = None
+    server_momentum: Annotated[Share | None, _TRACED_SWITCH, _FEDERATED] = None
     """Momentum on the server, over about one round. It is for the no-wait methods, ssp, asp, fedcompass and the two
     DiLoCo methods."""
     clip: Annotated[NonNegative, _TRACED_SWITCH, _FEDERATED] = 0.0

@@ -205,7 +205,7 @@ class _Spent(RunPart):
         return {"epsilon": self._epsilons(time)}
 
     def explain(self, stopped_by: str, when: str) -> None:
-        if stopped_by == "privacy" and (unapplied := len(self._clock.coordinator.unapplied)):
+        if stopped_by == "privacy" and (unapplied := len(self._clock.scheduler.unapplied)):
             _log.warning(
                 "Too few devices have budget left to close the last sum, so its %d updates are dropped.", unapplied
             )

@@ -133,7 +133,7 @@ class _Sums(RunPart):
         )
 
     def explain(self, stopped_by: str, when: str) -> None:
-        senders = self._clock.coordinator.unapplied
+        senders = self._clock.scheduler.unapplied
         if stopped_by == "too_few" and len(set(senders)) < self._keys.secure_sum:
             dropped = f"so the open group of {len(senders)} updates is dropped"
             raise RunError(f"{when}: too few devices are left for privacy.secure_sum, {dropped}.")

@@ -1,0 +1,115 @@
+"""The transforms that a config adds to its method, in the order in which they are chained."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from fedjax_ssp.config import Config, MethodConfig
+from fedjax_ssp.core.method import Transform
+from fedjax_ssp.core.trees import PyTree
+from fedjax_ssp.data.rules import Rules
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.methods.nowait_ssp import extra_work
+from fedjax_ssp.privacy.differential import dp_fedavg_transform, dp_sgd_transform, uses_dp_sgd
+from fedjax_ssp.privacy.secure_aggregation import fixed_point, refuse_sums_that_cannot_close
+from fedjax_ssp.schedule.pace import Pace
+from fedjax_ssp.transforms.allowance import extra_allowance
+from fedjax_ssp.transforms.averaging import moving_average
+from fedjax_ssp.transforms.clipping import clip_to_median
+from fedjax_ssp.transforms.compression import compressed_downloads, compressed_uploads, eden_channel, top_k
+from fedjax_ssp.transforms.faults import byzantine
+from fedjax_ssp.transforms.orthogonalisation import orthogonalise
+from fedjax_ssp.transforms.robust import robust_mean
+from fedjax_ssp.transforms.secure_aggregation import secure_aggregation
+
+_MIN_UPDATES_FOR_A_MEDIAN = 3
+
+
+class TransformInputs(NamedTuple):
+    """What transforms are built from, beside the config. To look for conflicts, `traced` alone is enough."""
+
+    traced: MethodConfig  # `config.method`, with the programs' arguments in place of its traced keys
+    model: PyTree = None
+    seed: Any = 0
+    by_device: Mapping[str, Any] = {}  # as `numbers.device_tables` returns them
+    classes: int = 0
+    rules: Rules = Rules()
+
+
+def transforms_of(config: Config, pace: Pace, inputs: TransformInputs) -> Iterator[Transform]:
+    """Yield the transforms that the config switches on.
+
+    A later transform wraps the earlier ones, and its functions run after theirs. The order follows an update from the
+    device to the saved model, and the comments say where the results depend on it. `config` decides whether a transform
+    is on. Its numbers come from `inputs.traced`, so that another value compiles nothing.
+    """
+    keys, traced, model, tables = config.method, inputs.traced, inputs.model, inputs.by_device
+
+    # What a device does while it is blocked at the gate.
+    yield _extra_work(config, traced)
+
+    # How messages travel, and how the server combines them. A conflict is refused, so at most one sets the aggregator.
+    if capacity := median_capacity(config, pace):
+        yield robust_mean(model, keys.trim if keys.aggregator == "trimmed_mean" else None, capacity)
+    yield from _compression(config, inputs)
+    if fixed := fixed_point(config, pace, model, inputs.rules):
+        yield secure_aggregation(fixed, inputs.seed)
+
+    # DP-FedAvg adds noise to the sum of the aggregator that it wraps, so it must follow secure aggregation.
+    if uses_dp_sgd(config):
+        yield dp_sgd_transform(config, tables.get("noise"), tables.get("sampling"))
+    elif config.privacy.level:
+        yield dp_fedavg_transform(config, tables.get("noise"), model, inputs.seed, fixed)
+
+    # A faulty device spoils its update before the server's defences see it.
+    if "faulty" in tables:
+        yield byzantine(config.faults.kind, tables["faulty"], inputs.classes)
+
+    # The allowance must count each update at the norm with which it arrived, so it comes before clipping.
+    if keys.allowance and keys.offer_every:
+        yield extra_allowance(traced.allowance)
+    if keys.clip:
+        yield clip_to_median(traced.clip)
+
+    # These act on the server's whole step, and on the model that results from it.
+    if keys.orthogonalise:
+        yield orthogonalise(traced.orthogonalise, traced.quorum, traced.whiten if keys.whiten > 1 else None)
+    if keys.average:
+        yield moving_average(traced.average)
+
+
+def _extra_work(config: Config, traced: MethodConfig) -> Transform:
+    keys, batch_size = config.method, config.local.batch_size
+    # Under DP-SGD a comparison of losses is accounted as a step, so it draws its sample as a step does.
+    judge_examples = batch_size if uses_dp_sgd(config) else keys.judge_examples
+    steps = 1 if keys.offer_every == "auto" else keys.offer_every  # the programs only ask whether there are any
+    return extra_work(traced.extra_scale, keys.extra_weight, judge_examples, steps, batch_size)
+
+
+def _compression(config: Config, inputs: TransformInputs) -> Iterator[Transform]:
+    keys = config.compression
+    if keys.upload == "topk":
+        yield compressed_uploads(top_k(keys.keep), inputs.model)
+    elif keys.upload == "eden":
+        yield compressed_uploads(eden_channel(keys.bits, True, inputs.rules.upload_rotations), inputs.model)
+    if keys.download == "eden":
+        yield compressed_downloads(keys.bits, inputs.model)
+
+
+def median_capacity(config: Config, pace: Pace) -> int | None:
+    """Return how many updates a median or a trimmed mean has room for, or None for the plain mean."""
+    if config.method.aggregator == "mean":
+        return None
+    devices = config.data.devices or 1
+    # Where devices come and go, a round may get more updates than it has slots.
+    return pace.buffer or min(devices, 2 * pace.slots(config.fleet.concurrency, devices))
+
+
+def refuse_unworkable(config: Config, pace: Pace) -> None:
+    """Refuse a median or a secure sum for which too few devices work at once."""
+    updates = pace.buffer or config.fleet.concurrency
+    if config.method.aggregator != "mean" and updates and updates < _MIN_UPDATES_FOR_A_MEDIAN:
+        raise InputError(
+            f"method.aggregator: {config.method.aggregator} of {updates} updates is their mean, and guards against "
+            f"nothing. It needs {_MIN_UPDATES_FOR_A_MEDIAN} in a round or a buffer."
+        )
+    refuse_sums_that_cannot_close(config, pace)
