@@ -8,5 +8,6 @@ Each is an `Analysis` (`ask.py`), with one `run` for local files and for real si
     settings.py      the config keys that each takes
     local.py         runs them on this machine's data
 
+The regression families are in `models/families/`, since a saved model needs its family to predict.
 At real sites, `sites/coordinator/analyses.py` asks the questions and `sites/site/analyst.py` answers them.
 """

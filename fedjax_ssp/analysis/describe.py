@@ -10,9 +10,9 @@ from fedjax_ssp.analysis import folders, table_one
 from fedjax_ssp.analysis.ask import Analysis, Ask
 from fedjax_ssp.analysis.description import DESCRIPTION, Descriptions, differences_between
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.checks.differences import Finding
+from fedjax_ssp.data.checks.differences import Difference
 from fedjax_ssp.data.survival import kaplan_meier
-from fedjax_ssp.data.tables.summaries import require_event_codes
+from fedjax_ssp.data.tables.schema.agreement import require_event_codes
 from fedjax_ssp.disclosure import studies
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.report.writing import write_page
@@ -25,7 +25,7 @@ class Described(NamedTuple):
     """The result of `describe`."""
 
     sites: Descriptions
-    findings: list[Finding]  # where the sites differ
+    findings: list[Difference]  # where the sites differ
     rows: table_one.TableOne
 
 
@@ -79,7 +79,7 @@ def _write_curves(path: Path, curves: dict[str, Any]) -> None:
         write_csv(path, points)
 
 
-def _summary(sites: Descriptions, findings: list[Finding]) -> dict[str, Any]:
+def _summary(sites: Descriptions, findings: list[Difference]) -> dict[str, Any]:
     """Return the content of `description.json`."""
     described = [description for description in sites.values() if description]
     return {

@@ -7,8 +7,8 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from fedjax_ssp.analysis.ask import SiteQuestion
-from fedjax_ssp.data.checks.differences import Finding, findings
-from fedjax_ssp.data.tables.summaries import is_sound
+from fedjax_ssp.data.checks.differences import Difference, find_differences
+from fedjax_ssp.data.tables.schema.table_summary import is_sound
 from fedjax_ssp.disclosure import studies
 from fedjax_ssp.disclosure.tables import Description, SiteTable
 from fedjax_ssp.inputs.text import number_or_nan
@@ -17,7 +17,7 @@ from fedjax_ssp.inputs.text import number_or_nan
 Descriptions = Mapping[str, Description | None]
 
 
-def differences_between(sites: Descriptions) -> list[Finding]:
+def differences_between(sites: Descriptions) -> list[Difference]:
     """Return the columns in which one site differs from the others, as by a unit or a code."""
     described = {site: description for site, description in sites.items() if description}
     codes: dict[str, dict[str, list[float]]] = {}
@@ -26,7 +26,7 @@ def differences_between(sites: Descriptions) -> list[Finding]:
             numbers = [number_or_nan(level) for level, rows in levels.items() if rows]
             if np.isfinite(numbers).all():
                 codes.setdefault(column, {})[site] = numbers
-    return findings({site: description.table for site, description in described.items()}, codes)
+    return find_differences({site: description.table for site, description in described.items()}, codes)
 
 
 def _describe(table: SiteTable, model: None) -> Description | None:

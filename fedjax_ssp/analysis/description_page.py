@@ -7,7 +7,7 @@ import numpy as np
 
 from fedjax_ssp.analysis.description import Descriptions
 from fedjax_ssp.analysis.table_one import ALL, Cells, Entry
-from fedjax_ssp.data.checks.differences import Finding
+from fedjax_ssp.data.checks.differences import Difference
 from fedjax_ssp.disclosure.tables import Description
 from fedjax_ssp.report import statistics_figures as figures
 from fedjax_ssp.report.formatting import number
@@ -20,7 +20,7 @@ _ABOUT = "\N{ALMOST EQUAL TO} "
 
 def description_page(
     sites: Descriptions,
-    findings: Sequence[Finding],
+    findings: Sequence[Difference],
     entries: Sequence[Entry],
     curves: Mapping[str, Any],
     smallest_cell: int,

@@ -6,18 +6,19 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from fedjax_ssp.analysis.families import family_of
-from fedjax_ssp.analysis.families.family import Family, dense
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.checks.copies import COPIES
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.data.tables.columns import UNSEEN, Column, compact_rows, recoding, require_room
-from fedjax_ssp.data.tables.question import OwnRows
+from fedjax_ssp.data.tables.schema.column import UNSEEN, Column, recoding
+from fedjax_ssp.data.tables.schema.feature_rows import compact_rows, require_room
+from fedjax_ssp.data.tables.schema.question import OwnRows
 from fedjax_ssp.data.tables.spelling import tidied
 from fedjax_ssp.disclosure.cells import People
 from fedjax_ssp.disclosure.regression import unnamed_level_refusal
 from fedjax_ssp.errors import Declined, suggest
 from fedjax_ssp.inputs.text import column_name
+from fedjax_ssp.models.families import family_of
+from fedjax_ssp.models.families.family import Family, dense
 
 MAX_TERMS = 2000
 # With so many terms for each stored number, nearly all are levels, and the rows are kept as a sparse matrix.

@@ -21,7 +21,7 @@ from fedjax_ssp.data.encoding import with_columns
 from fedjax_ssp.data.federated import FederatedData, federate
 from fedjax_ssp.data.sources.frames import Frames
 from fedjax_ssp.data.sources.load import device_tables, find_data, read_data
-from fedjax_ssp.data.tables.question import COLUMNS, Known, OwnRows
+from fedjax_ssp.data.tables.schema.question import COLUMNS, KnownColumns, OwnRows
 from fedjax_ssp.disclosure import rehearsal
 from fedjax_ssp.disclosure.cells import People
 from fedjax_ssp.disclosure.regression import size_refusal
@@ -166,7 +166,7 @@ def _scaled_as_at_sites(spread: FederatedData, tables: dict[str, SiteTable], con
         released = table.summary(1, config.data.bins)
         summaries[name] = exact._replace(moments=released.moments, histograms=released.histograms)
     data = next(iter(tables.values())).data
-    agreed = COLUMNS.combine(summaries, Known(data.tabular.spellings, config.data.bins, needs_means=False))
+    agreed = COLUMNS.combine(summaries, KnownColumns(data.tabular.spellings, config.data.bins, needs_means=False))
     if [
         column.name for column in agreed.table
     ] != spread.encoding.tabular.names:  # the sites are too small for any mean

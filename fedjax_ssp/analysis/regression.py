@@ -14,7 +14,7 @@ from fedjax_ssp.analysis.validation import ROW_COUNTS, SCORE, Validation, valida
 from fedjax_ssp.config import Config, flatten, to_toml
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.survival import kaplan_meier
-from fedjax_ssp.data.tables.columns import TOO_RARE
+from fedjax_ssp.data.tables.schema.column import TOO_RARE
 from fedjax_ssp.disclosure import studies
 from fedjax_ssp.disclosure.regression import (
     LEVERAGE_REFUSAL,

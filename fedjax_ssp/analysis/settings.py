@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedjax_ssp.analysis.families import family_named
 from fedjax_ssp.config import Config, flatten, given_keys, keys_where, load_config, with_keys
 from fedjax_ssp.data.dataset import TOKEN_FORMS, Dataset
 from fedjax_ssp.disclosure.studies import DESCRIBE, EVALUATE, REGRESSION
 from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.features import refuse_use
+from fedjax_ssp.models.families import family_named
 from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.setup.idle_data_keys import because, idle_data_keys, unread_keys
 from fedjax_ssp.setup.idle_keys import all_keys_but, refuse, refuse_keys

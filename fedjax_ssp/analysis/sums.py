@@ -7,9 +7,9 @@ from scipy import sparse
 
 from fedjax_ssp.analysis.ask import Request, SumQuestion
 from fedjax_ssp.analysis.design import Design, Sample
-from fedjax_ssp.analysis.families.family import dense
 from fedjax_ssp.disclosure import studies
 from fedjax_ssp.disclosure.regression import crosstab_counts, has_high_leverage, term_counts
+from fedjax_ssp.models.families.family import dense
 
 _SCALARS = 5  # the fields of `Totals` before its gradient
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedjax_ssp.data.dataset import natural_order
-from fedjax_ssp.data.tables.columns import merged_order
+from fedjax_ssp.data.tables.schema.merging import merged_order
 from fedjax_ssp.data.tables.spelling import category_names
 from fedjax_ssp.disclosure.means import rounded_mean_and_sd
 from fedjax_ssp.disclosure.tables import Description

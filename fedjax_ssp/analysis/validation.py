@@ -9,15 +9,15 @@ from pydantic import FiniteFloat, NonNegativeInt, TypeAdapter
 from scipy.special import log_softmax
 
 from fedjax_ssp.analysis.ask import Ask, SiteQuestion
-from fedjax_ssp.analysis.families import FAMILIES
 from fedjax_ssp.data.checks.copies import COPIES
 from fedjax_ssp.data.encoding import Encoding, pooled
 from fedjax_ssp.data.federated import stored
-from fedjax_ssp.data.tables.columns import UNSEEN, recoding
-from fedjax_ssp.data.tables.question import OwnRows
+from fedjax_ssp.data.tables.schema.column import UNSEEN, recoding
+from fedjax_ssp.data.tables.schema.question import OwnRows
 from fedjax_ssp.disclosure import studies
 from fedjax_ssp.disclosure.cells import People
 from fedjax_ssp.disclosure.scores import ScoredRows, released_scores, with_capped_rows
+from fedjax_ssp.models.families import FAMILIES
 from fedjax_ssp.models.survival import cox_losses
 from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.report.statistics_text import SCORE_NAMES

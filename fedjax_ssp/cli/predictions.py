@@ -14,8 +14,7 @@ from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.sources.images import decoding
 from fedjax_ssp.data.sources.npz import read_arrays
 from fedjax_ssp.data.tables.formats import Table, read_table
-from fedjax_ssp.data.tables.translating import translated
-from fedjax_ssp.data.tables.translation import Translation
+from fedjax_ssp.data.tables.translation import Translation, translated
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs.paths import TABLE_SUFFIXES, suffix_of
 from fedjax_ssp.inputs.text import column_name, csv_line, for_terminal, number_or_nan

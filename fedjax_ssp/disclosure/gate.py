@@ -10,8 +10,8 @@ import numpy as np
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.checks.grouping import UnsettledGuess
-from fedjax_ssp.data.tables.columns import TableSummary
-from fedjax_ssp.data.tables.summaries import Summary
+from fedjax_ssp.data.tables.schema.file_summary import Summary
+from fedjax_ssp.data.tables.schema.table_summary import TableSummary
 from fedjax_ssp.disclosure.allowance import Allowance
 from fedjax_ssp.disclosure.studies import STUDIES, outputs_of
 from fedjax_ssp.errors import Declined, InputError, MissingColumn

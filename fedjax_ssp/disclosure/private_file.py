@@ -17,11 +17,11 @@ from fedjax_ssp.data.federated import find_encoding
 from fedjax_ssp.data.own_file import Encoded, OwnFile
 from fedjax_ssp.data.pixels import has_an_images_shape
 from fedjax_ssp.data.splits import Split, split_by_lot, training_share
-from fedjax_ssp.data.tables.columns import TableSummary
 from fedjax_ssp.data.tables.consent import Consent
-from fedjax_ssp.data.tables.public_schema import declared_in
+from fedjax_ssp.data.tables.schema.file_summary import Summary
+from fedjax_ssp.data.tables.schema.public import declared_in
+from fedjax_ssp.data.tables.schema.table_summary import TableSummary
 from fedjax_ssp.data.tables.spelling import tidied
-from fedjax_ssp.data.tables.summaries import Summary
 from fedjax_ssp.disclosure.site_file import SiteFile
 from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.inputs.text import column_name, number_or_nan

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from fedjax_ssp.data.tables.histograms import Histogram, even_quantiles
+from fedjax_ssp.data.tables.schema.histograms import Histogram, even_quantiles
 from fedjax_ssp.disclosure.cells import People, group_starts, rounded_parts
 
 

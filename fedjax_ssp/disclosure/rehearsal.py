@@ -9,9 +9,9 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.data.checks.copies import COPIES
 from fedjax_ssp.data.dataset import MAX_SITES, Dataset
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.data.tables.consent import FEWEST_PEOPLE, Consent
-from fedjax_ssp.data.tables.public_schema import listed_in
-from fedjax_ssp.data.tables.question import OwnRows
+from fedjax_ssp.data.tables.consent import MIN_CELL_SIZE, Consent
+from fedjax_ssp.data.tables.schema.public import listed_in
+from fedjax_ssp.data.tables.schema.question import OwnRows
 from fedjax_ssp.data.tables.spelling import is_among
 from fedjax_ssp.disclosure.cells import People
 from fedjax_ssp.disclosure.regression import rare_levels, unnamed_level_refusal
@@ -31,7 +31,7 @@ def sites_in(data: Dataset) -> dict[str, OwnRows]:
 
 
 def smallest_cell_at_sites(config: Config) -> int:
-    return max(FEWEST_PEOPLE, config.privacy.smallest_cell)
+    return max(MIN_CELL_SIZE, config.privacy.smallest_cell)
 
 
 def refusals_to_start(sites: Mapping[str, OwnRows], config: Config, encoding: Encoding | None) -> list[str]:

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_ssp.analysis.families import Family, family_of
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.disclosure.cells import People, group_starts, rounded, rounded_parts, rounding_step
 from fedjax_ssp.disclosure.means import capped, decimals_for, rounded_mean_and_sd
+from fedjax_ssp.models.families import Family, family_of
 from fedjax_ssp.models.objective import Measured, Objective, counted_labels
 from fedjax_ssp.scoring.question import LossSum, loss_sum_of
 from fedjax_ssp.scoring.ranking import spread_groups

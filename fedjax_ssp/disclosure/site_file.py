@@ -7,24 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_ssp.analysis.families import family_of
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.dataset import Examples
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.own_file import Encoded, OwnFile
 from fedjax_ssp.data.survival import LifeTable
-from fedjax_ssp.data.tables.columns import TableSummary
 from fedjax_ssp.data.tables.config_lines import config_line
-from fedjax_ssp.data.tables.consent import FEWEST_PEOPLE, Consent
-from fedjax_ssp.data.tables.public_schema import listed_in
+from fedjax_ssp.data.tables.consent import MIN_CELL_SIZE, Consent
+from fedjax_ssp.data.tables.schema.file_summary import Summary
+from fedjax_ssp.data.tables.schema.public import listed_in
+from fedjax_ssp.data.tables.schema.table_summary import TableSummary
 from fedjax_ssp.data.tables.spelling import is_among
-from fedjax_ssp.data.tables.summaries import Summary
 from fedjax_ssp.disclosure.cells import People, rounded, rounding_step
 from fedjax_ssp.disclosure.means import released_mean, rounded_mean_and_sd
 from fedjax_ssp.disclosure.survival import released_life_table
 from fedjax_ssp.disclosure.tables import SiteTable
 from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.inputs.text import column_name
+from fedjax_ssp.models.families import family_of
 
 _log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class SiteFile(OwnFile):
     ) -> None:
         self._secret = secret
         self._consent = consent
-        self.smallest_cell = max(FEWEST_PEOPLE, config.privacy.smallest_cell)
+        self.smallest_cell = max(MIN_CELL_SIZE, config.privacy.smallest_cell)
         super().__init__(config, path, place, bool(config.model.loss), earlier, self.smallest_cell, consent)
         # An older run goes on reading by its own rules, but what is disclosed follows today's.
         self._today = SiteFile(config, path, place, secret, consent) if self._data.reads_literally else None

@@ -8,12 +8,12 @@ import numpy as np
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.survival import LifeTable
-from fedjax_ssp.data.tables.columns import TableSummary, declared_orders
-from fedjax_ssp.data.tables.histograms import FINER, Histogram
 from fedjax_ssp.data.tables.levels import listed_levels
-from fedjax_ssp.data.tables.public_schema import listed_in
+from fedjax_ssp.data.tables.schema.file_summary import event_codes_in
+from fedjax_ssp.data.tables.schema.histograms import FINER, Histogram
+from fedjax_ssp.data.tables.schema.public import listed_in
+from fedjax_ssp.data.tables.schema.table_summary import TableSummary, declared_orders
 from fedjax_ssp.data.tables.spelling import is_among
-from fedjax_ssp.data.tables.summaries import event_codes_in
 from fedjax_ssp.disclosure.cells import People, rounded, rounding_step
 from fedjax_ssp.disclosure.means import Mean, codes_of, released_mean
 from fedjax_ssp.disclosure.quantiles import released_histogram

@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_ssp.analysis.families import Family
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.tables.cells import BOOLEANS
-from fedjax_ssp.data.tables.columns import Column
 from fedjax_ssp.data.tables.formats.table import MAX_NAME_LENGTH
 from fedjax_ssp.data.tables.missing import codes_for
+from fedjax_ssp.data.tables.schema.column import Column
 from fedjax_ssp.data.tables.spelling import MISSING, MISSING_IN_TEXT, tidied
 from fedjax_ssp.data.tables.translation import Translation
 from fedjax_ssp.errors import InputError, missing_extra
 from fedjax_ssp.inputs.text import number_or_nan
 from fedjax_ssp.models import onnx_patterns as patterns
 from fedjax_ssp.models import zoo
+from fedjax_ssp.models.families import Family
 
 try:
     from onnx import TensorProto, helper, numpy_helper

@@ -11,7 +11,6 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from fedjax_ssp.analysis.families import Family, family_of
 from fedjax_ssp.config import Config
 from fedjax_ssp.core.variables import StatesOfAll, Tree, Variables
 from fedjax_ssp.data.dataset import Reader, checked_inputs, in_column_order, packed_like
@@ -24,6 +23,7 @@ from fedjax_ssp.data.tokens import token_rows, tokenise
 from fedjax_ssp.errors import InputError, suggest
 from fedjax_ssp.inputs.paths import local_path
 from fedjax_ssp.models import export
+from fedjax_ssp.models.families import Family, family_of
 from fedjax_ssp.models.network import Network
 from fedjax_ssp.models.ties import example_hashes, first_equal_examples, tied
 from fedjax_ssp.models.vit import VisionTransformer
@@ -261,7 +261,7 @@ class TrainedModel:
 
         from fedjax_ssp.data.tables.formats.table import Table, Wanted
         from fedjax_ssp.data.tables.formats.typed import frame_table
-        from fedjax_ssp.data.tables.translating import translated
+        from fedjax_ssp.data.tables.translation import translated
 
         names = self._encoding.tabular.names or [self._encoding.text.column or ""]
         if isinstance(x, Table):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fedjax_ssp.analysis.families import FAMILIES
+from fedjax_ssp.models.families import FAMILIES
 from fedjax_ssp.report import figures, formatting, statistics_figures, statistics_text
 from fedjax_ssp.report.page import Page, Section
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from fedjax_ssp.analysis.families import FAMILIES
+from fedjax_ssp.models.families import FAMILIES
 from fedjax_ssp.report.formatting import interval_texts, score_rows
 
 _MAX_EXPONENT = 700

@@ -13,9 +13,9 @@ import fedjax_ssp as fs
 from fedjax_ssp.analysis import design
 from fedjax_ssp.analysis import newton as solver
 from fedjax_ssp.analysis.design import Sample
-from fedjax_ssp.analysis.families import COX, family
 from fedjax_ssp.analysis.sums import DERIVATIVES, DerivativesRequest
 from fedjax_ssp.cli import main
+from fedjax_ssp.models.families import COX, family
 from fedjax_ssp.report.statistics_text import coefficient_table
 from tests.analysis.trials import as_table, assert_same_fit, by_lifelines, by_statsmodels, newton, trial
 from tests.helpers import patients

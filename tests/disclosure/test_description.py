@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import fedjax_ssp as fs
 from fedjax_ssp.analysis import local
 from fedjax_ssp.data.survival import kaplan_meier, life_table
-from fedjax_ssp.data.tables.histograms import knots
+from fedjax_ssp.data.tables.schema.histograms import knots
 from fedjax_ssp.disclosure.cells import People
 from fedjax_ssp.disclosure.means import released_mean
 from fedjax_ssp.disclosure.quantiles import released_histogram

@@ -5,8 +5,8 @@ import pytest
 
 import fedjax_ssp as fs
 from fedjax_ssp.core.messages import Upload
-from fedjax_ssp.data.tables.columns import TableSummary
-from fedjax_ssp.data.tables.summaries import Summary
+from fedjax_ssp.data.tables.schema.file_summary import Summary
+from fedjax_ssp.data.tables.schema.table_summary import TableSummary
 from fedjax_ssp.disclosure.gate import Gate
 from fedjax_ssp.disclosure.studies import OUTPUTS
 from fedjax_ssp.disclosure.tables import Description

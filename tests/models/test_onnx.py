@@ -10,7 +10,7 @@ import pytest
 import fedjax_ssp as fs
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.rules import Rules
-from fedjax_ssp.data.tables.columns import Column
+from fedjax_ssp.data.tables.schema.column import Column
 from fedjax_ssp.data.tables.spelling import tidied
 from fedjax_ssp.data.tables.translation import Translation
 from fedjax_ssp.models.factory import build_network

@@ -15,7 +15,8 @@ from fedjax_ssp.analysis.regression import REGRESSION, agreed_table
 from fedjax_ssp.analysis.sums import derivatives_length
 from fedjax_ssp.config import Config, with_keys
 from fedjax_ssp.data.federated import FederatedData
-from fedjax_ssp.data.tables.summaries import Summary, agree
+from fedjax_ssp.data.tables.schema.agreement import agree
+from fedjax_ssp.data.tables.schema.file_summary import Summary
 from fedjax_ssp.deploy.pool import as_json
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.models.trained import TrainedModel

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from fedjax_ssp.analysis.families.family import Family, Likelihood, dense, row_blocks
 from fedjax_ssp.data.survival import times_and_events
+from fedjax_ssp.models.families.family import Family, Likelihood, dense, row_blocks
 
 _LEAST_LOG_HAZARD = -300  # below the highest, so that no risk set's sum is zero
 

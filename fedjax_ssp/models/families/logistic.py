@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from fedjax_ssp.analysis.families.family import Family, Likelihood
+from fedjax_ssp.models.families.family import Family, Likelihood
 
 
 class LogisticLikelihood(Likelihood):

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_ssp.analysis.families.family import Family, Likelihood, squared_errors
+from fedjax_ssp.models.families.family import Family, Likelihood, squared_errors
 
 
 class LinearLikelihood(Likelihood):

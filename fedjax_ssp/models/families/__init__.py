@@ -1,11 +1,11 @@
 """The regression families that `method.name = "newton"` fits. To add one, define a `Family` and list it here."""
 
-from fedjax_ssp.analysis.families.cox import COX
-from fedjax_ssp.analysis.families.family import Family
-from fedjax_ssp.analysis.families.linear import LINEAR
-from fedjax_ssp.analysis.families.logistic import LOGISTIC
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.errors import Declined, suggest
+from fedjax_ssp.models.families.cox import COX
+from fedjax_ssp.models.families.family import Family
+from fedjax_ssp.models.families.linear import LINEAR
+from fedjax_ssp.models.families.logistic import LOGISTIC
 
 FAMILIES = {family.name: family for family in (LINEAR, LOGISTIC, COX)}
 
