@@ -6,6 +6,7 @@ import threading
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import mean_poisson_deviance, r2_score
 
 import fedjax_ssp as fs
 from fedjax_ssp.analysis import settings
@@ -16,7 +17,15 @@ from fedjax_ssp.sites.coordinator import analyses
 from fedjax_ssp.sites.secure_aggregation.helper import run_helper
 from fedjax_ssp.sites.site import join
 from fedjax_ssp.sites.site.policy import Policy
-from tests.analysis.trials import assert_same_fit, by_lifelines, by_statsmodels, trial
+from tests.analysis.trials import (
+    assert_same_fit,
+    by_lifelines,
+    by_statsmodels,
+    estimates_of,
+    poisson_glm,
+    trial,
+    visits,
+)
 from tests.sites.federation import SOON, TABLES, Federation, in_background, wait_until
 from tests.sites.test_leaks import found_in, planted
 
@@ -48,6 +57,48 @@ def test_a_cox_model_under_secure_sums_is_the_pooled_one(tmp_path, answers):
     assert np.concatenate([one["masked"] for one in sent]).mean() == pytest.approx(2**31, rel=0.03)
     assert [site.result(SOON) for site in sites] == [{}] * 3
     assert (fs.load_model(tmp_path / "north").predict(rows) == result.model.predict(rows)).all()
+
+
+def test_a_poisson_regression_under_secure_sums_is_the_pooled_one(tmp_path):
+    rows = trial("azpro")
+    rows = rows.assign(site=(rows.pop("hospital").rank(method="dense") % 3).map(dict(enumerate(TABLES))))
+    federation = Federation(tmp_path, *TABLES)
+    helper = Federation(tmp_path / "helper", "server", *TABLES)
+    stop = threading.Event()
+    helping = in_background(run_helper, helper.authority.folder, helper.address, stop)
+    sites = [
+        federation.join(name, table.drop(columns="site"), helper.folder / f"{name}.invitation", secure_sum=3)
+        for name, table in rows.groupby("site")
+    ]
+    keys = NEWTON | {"model.family": "poisson", "data.label_column": "los", "privacy.secure_sum": 3}
+    try:
+        result = federation.serve(keys, parties={"helper": helper.folder / "server.invitation"}).result(SOON)
+    finally:
+        stop.set(), helping.result(SOON)
+    expected = poisson_glm("los ~ procedure + sex + age75 + admit", rows)
+    assert_same_fit(result, estimates_of(expected))
+    assert result.summary["dispersion"] == pytest.approx(expected.pearson_chi2 / expected.df_resid)
+    assert [site.result(SOON) for site in sites] == [{}] * 3
+    np.testing.assert_allclose(fs.load_model(tmp_path / "north").predict(rows), expected.predict(), rtol=1e-5)
+
+
+def test_standing_sites_fit_counts_score_the_fit_and_refuse_what_is_no_count(tmp_path):
+    rows = visits(600)
+    tables = {name: table.drop(columns="site") for name, table in rows.groupby("site")}
+    keys = NEWTON | {"model.family": "poisson", "data.label_column": "visits"}
+    with Federation(tmp_path, *tables).standing(tables, allow_small_cells=True) as federation:
+        result = federation.serve(keys).result(SOON)
+        expected = poisson_glm("visits ~ age + ward", rows)
+        assert_same_fit(result, estimates_of(expected))
+
+        server = analyses.ServerAddress(federation.authority.folder, federation.address)
+        scores = analyses.evaluate(result.model, settings.for_validation(result.model, {}), [], server, None)
+        assert scores["loss"] == pytest.approx(mean_poisson_deviance(rows.visits, expected.predict()), rel=1e-5)
+        assert scores["r2"] == pytest.approx(r2_score(rows.visits, expected.predict()), abs=1e-3)
+
+        federation.out = tmp_path / "ages"
+        with pytest.raises(fs.RunError, match=r"model\.family: poisson needs a count"):
+            federation.serve(keys | {"data.label_column": "age"}).result(SOON)
 
 
 def test_robust_errors_over_sites_are_the_pooled_ones(tmp_path):

@@ -6,8 +6,9 @@ from fedjax_ssp.models.families.cox import COX
 from fedjax_ssp.models.families.family import Family
 from fedjax_ssp.models.families.linear import LINEAR
 from fedjax_ssp.models.families.logistic import LOGISTIC
+from fedjax_ssp.models.families.poisson import POISSON
 
-FAMILIES = {family.name: family for family in (LINEAR, LOGISTIC, COX)}
+FAMILIES = {family.name: family for family in (LINEAR, LOGISTIC, COX, POISSON)}
 
 
 def family_named(name: str) -> Family:
