@@ -28,8 +28,8 @@ from fedjax_ssp.disclosure.regression import size_refusal
 from fedjax_ssp.disclosure.scores import findings_on_scores
 from fedjax_ssp.disclosure.tables import SiteTable
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.features import refuse_use
 from fedjax_ssp.models.trained import TrainedModel
+from fedjax_ssp.privacy.secure_aggregation import require_enough_devices
 from fedjax_ssp.question import Holder
 from fedjax_ssp.run.state import Result
 from fedjax_ssp.setup.fitting import older_encoding
@@ -117,7 +117,7 @@ def fit(config: Config, given: Dataset | Frames | None, out: Path | None) -> Res
     names = data.device_names() or [str(number) for number in range(config.data.devices or 1)]
     if config.data.devices not in (None, len(names)):
         raise InputError(f"data.devices: is {config.data.devices}, but {data.origin} names {len(names)} devices")
-    refuse_use(with_keys(config, {"data.devices": len(names)}), "newton")
+    require_enough_devices(config, len(names))
 
     spread = federate(data, config.data, np.ones(len(names)), config.seed, False, {})
     parts = dict(zip(names, np.split(spread.rows, spread.offsets[1:]), strict=True))

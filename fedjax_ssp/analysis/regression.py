@@ -11,7 +11,7 @@ from fedjax_ssp.analysis.ask import Analysis, Ask, Request
 from fedjax_ssp.analysis.design import Design
 from fedjax_ssp.analysis.sums import DERIVATIVES, LEVERAGE, TERMS, LeverageRequest, Totals, crosstab_length
 from fedjax_ssp.analysis.validation import ROW_COUNTS, SCORE, Validation, validate, without
-from fedjax_ssp.config import Config, flatten, to_toml
+from fedjax_ssp.config import Config, to_toml
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.survival import kaplan_meier
 from fedjax_ssp.data.tables.schema.column import TOO_RARE
@@ -33,7 +33,7 @@ from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.report.columns import log_columns
 from fedjax_ssp.report.writing import write_run_report
 from fedjax_ssp.run.state import Result
-from fedjax_ssp.setup.manifest import is_fixed
+from fedjax_ssp.setup.manifest import fixed_values
 from fedjax_ssp.storage import identity
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, locked, write_atomically, write_csv, write_json
 from fedjax_ssp.storage.saved_model import lone_manifest, write_model
@@ -75,8 +75,7 @@ def agreed_table(data: FederatedData, sites: list[str], digest: str, config: Con
 def _run(ask: Ask[AgreedTable], config: Config) -> Result:
     """Fit the regression, check that it may be published, score it, and write its folder."""
     data, design, sites, digest = ask.subject
-    keys = {key: value for key, value in flatten(config).items() if is_fixed(key)}
-    manifest = lone_manifest(design.encoding, sites, keys=keys, contents={"data.source": digest})
+    manifest = lone_manifest(design.encoding, sites, keys=fixed_values(config), contents={"data.source": digest})
     if ask.out:
         identity.refuse_changes(RunFolder(ask.out), manifest)
 

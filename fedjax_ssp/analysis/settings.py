@@ -8,9 +8,9 @@ from fedjax_ssp.config import Config, flatten, given_keys, keys_where, load_conf
 from fedjax_ssp.data.dataset import TOKEN_FORMS, Dataset
 from fedjax_ssp.disclosure.studies import DESCRIBE, EVALUATE, REGRESSION
 from fedjax_ssp.errors import Declined, InputError
-from fedjax_ssp.features import refuse_use
 from fedjax_ssp.models.families import family_named
 from fedjax_ssp.models.trained import TrainedModel
+from fedjax_ssp.privacy.differential import refuse_analysis
 from fedjax_ssp.setup.idle_data_keys import because, idle_data_keys, unread_keys
 from fedjax_ssp.setup.idle_keys import all_keys_but, refuse, refuse_keys
 
@@ -25,7 +25,7 @@ def _accepted_by(analysis: str) -> list[str]:
 
 def for_newton(config: Config) -> Config:
     """Return the config of an exact fit, with its defaults filled in."""
-    refuse_use(config, REGRESSION.name)
+    refuse_analysis(config, REGRESSION.name)
     taken = _accepted_by(REGRESSION.name)
     if config.data.validation_share == 0:
         taken.append("data.validation_share")
@@ -68,7 +68,7 @@ def refuse_unread(config: Config, data: Dataset) -> None:
 
 def for_description(config: Config) -> Config:
     """Return a config without the keys of models and training, so that a site approves no more than is read."""
-    refuse_use(config, DESCRIBE.name)
+    refuse_analysis(config, DESCRIBE.name)
     accepted = _accepted_by(DESCRIBE.name)
     keys = {key: value for key, value in given_keys(config).items() if key in accepted}
     if config.data.task == "next_token":
@@ -95,7 +95,7 @@ def for_validation(model: TrainedModel, overrides: Mapping[str, Any], source: Pa
     keys |= {"model.start_from": None, "model.loss": None, "model.metrics": [], "model.reference": {}}
     as_trained = flatten(load_config(None, keys))
     config = load_config(None, keys | dict(overrides))
-    refuse_use(config, EVALUATE.name)
+    refuse_analysis(config, EVALUATE.name)
     idle = all_keys_but(_taken_by_evaluate(model), "evaluate scores the model as it was saved, on the rows it is given")
     changed = [key for key, value in flatten(config).items() if value != as_trained[key]]
     refuse({key: idle[key] for key in changed if key in idle})

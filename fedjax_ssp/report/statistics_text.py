@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fedjax_ssp.models.families import FAMILIES
-from fedjax_ssp.report.formatting import interval_texts, score_rows
+from fedjax_ssp.report.formatting import interval_texts, score_rows, site_rows
 
 _MAX_EXPONENT = 700
 # The scores of a finished model, in the order in which they are shown.
@@ -58,23 +58,12 @@ def regression_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         rows.append(("Pearson dispersion", f"{summary['dispersion']:.3g}"))
     if summary["positive_class"] is not None:
         rows.append(("Positive class", str(summary["positive_class"])))
-    rows += _site_rows(summary)
+    rows += site_rows(summary)
     if "secure_sum" in summary:
         rows.append(("Secure aggregation", "one sum over all sites"))
     test_examples = summary["test_examples"]
     rows.append(("Test examples", f"{test_examples:,}" if test_examples else "none, so no scores"))
     return rows + score_rows(summary, [name for name in SCORE_NAMES if name in summary])
-
-
-def _site_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
-    named = {
-        "Sites that took no part": summary.get("absent_sites"),
-        "Sites that withheld scores": summary.get("sites_without_scores"),
-    }
-    rows = [(title, ", ".join(sites[:10])) for title, sites in named.items() if sites]
-    if summary.get("counts_rounded"):
-        rows.append(("Counts of rows", "rounded, since a site has a count of a few people"))
-    return rows
 
 
 def _p_text(p_value: float | None) -> str:

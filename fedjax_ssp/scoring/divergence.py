@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from fedjax_ssp.core.variables import Variables
-from fedjax_ssp.features import FEATURES
 from fedjax_ssp.schedule.events import NANOSECONDS
 from fedjax_ssp.scoring.tally import Row
 from fedjax_ssp.setup.experiment import Experiment
@@ -47,8 +46,7 @@ class DivergenceWatch:
         self._previous = self._start  # the model of the row before
         self._first: dict[str, float] = {}  # of `loss` and `train_loss`, the first finite value
         # A private model must not depend on the devices' losses, so a private run falls back on its start.
-        claims = (claim for feature in FEATURES for claim in feature.claims(experiment.config))
-        self._may_choose = not any("choice" in claim.rules_out and claim.key != "model.personal" for claim in claims)
+        self._may_choose = not experiment.config.privacy.level
 
     def evaluating(self, time: int, updates: int, version: Any) -> None:
         """Copy the model whose evaluation is starting. `version` changes whenever the model does."""
