@@ -174,7 +174,7 @@ class Encoding:
             return None
         return (
             ", ".join(self.labels.positive)
-            if len(self.positive or ()) > 1 and self.positive
+            if len(self.labels.positive or ()) > 1 and self.labels.positive
             else (self.classes or [])[1]
         )
 
@@ -208,7 +208,7 @@ class Encoding:
     def scaling_of_columns(self) -> list[tuple[float, float]]:
         starts = np.cumsum([0, *(column.width for column in self.tabular.columns or ())])[:-1]
         return [
-            (self.arrays.mean[at], self.arrays.deviation[at]) if self.mean and self.deviation else (0, 1)
+            (self.arrays.mean[at], self.arrays.deviation[at]) if self.arrays.mean and self.arrays.deviation else (0, 1)
             for at in starts
         ]
 
@@ -217,11 +217,11 @@ class Encoding:
             return x
         places, values = (
             np.array([at for at, _ in self.arrays.constants]),
-            np.array([value for _, value in self.constants]),
+            np.array([value for _, value in self.arrays.constants]),
         )
         if (x[:, places] == values).all():
             return x
-        has_marker = np.array([bool(self.tabular.columns and self.table[at].has_gaps) for at in places])
+        has_marker = np.array([bool(self.tabular.columns and self.tabular.columns[at].has_gaps) for at in places])
         x = x.astype(float)
         x[:, places] = np.where(np.isnan(x[:, places]) & has_marker, np.nan, values)
         return x
@@ -239,14 +239,15 @@ class Encoding:
         return self.finish(self.store(np.zeros((1, *self.input_shape), np.uint8)))
 
     def finish_labels(self, y: Any) -> Any:
-        return unpack(self.labels.layout, y) if self.y_layout else y
+        return unpack(self.labels.layout, y) if self.labels.layout else y
 
     def scaled(self, x: np.ndarray) -> np.ndarray:
         if self.images.pool > 1:
             height, width = (side - side % self.images.pool for side in x.shape[1:3])
             corners = itertools.product(range(self.images.pool), repeat=2)
             x = sum(
-                (x[:, top : height : self.images.pool, left : width : self.pool] for top, left in corners), np.zeros(1)
+                (x[:, top : height : self.images.pool, left : width : self.images.pool] for top, left in corners),
+                np.zeros(1),
             )
         return x.astype(float) / (self.images.pool**2 * (255 if self.images.pixels else 1))
 
@@ -254,7 +255,7 @@ class Encoding:
         return (
             x
             if self.arrays.mean is None
-            else (x - np.asarray(self.mean, x.dtype)) / np.asarray(self.arrays.deviation, x.dtype)
+            else (x - np.asarray(self.arrays.mean, x.dtype)) / np.asarray(self.arrays.deviation, x.dtype)
         )
 
     @property

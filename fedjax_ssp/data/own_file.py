@@ -108,7 +108,7 @@ class OwnFile:
             pixels=encoding.images.pixels,
             tokens=None if data.text.alphabet else encoding.text.tokens,
             labels=labels,
-            label_numbers={label: data.labels.numbers[label] for label in labels or () if data.label_numbers},
+            label_numbers={label: data.labels.numbers[label] for label in labels or () if data.labels.numbers},
             mean_and_variance=self._input_moments(training.x) if is_scaled_whole else None,
             target_mean_and_variance=self._target_moments(targets) if self._standardise else None,
             table=self._table() if data.is_table else None,

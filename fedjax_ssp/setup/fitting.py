@@ -60,9 +60,9 @@ def _inherited(saved: Encoding, new: Encoding) -> dict[str, Any]:
 def _misfit(saved: Encoding, new: Encoding) -> str | None:
     if bool(saved.classes) != bool(new.classes):
         return "one of its model and this data has classes, and the other quantities"
-    if bool(saved.text.alphabet) != bool(new.alphabet):
+    if bool(saved.text.alphabet) != bool(new.text.alphabet):
         return "one of its model and this data has characters, and the other not. See data.tokenizer"
-    if strange := sorted({*(new.text.alphabet or "")} - {*(saved.alphabet or "")}):
+    if strange := sorted({*(new.text.alphabet or "")} - {*(saved.text.alphabet or "")}):
         return f"its model lacks the characters {''.join(strange[:20])!r}. Take them out of the text"
     alike = set(saved.classes or ())  # a vocabulary is too large to look for each class's other spellings
     for label in (one for one in new.classes or () if one not in alike and not _is_class(one, saved)):
@@ -70,15 +70,15 @@ def _misfit(saved: Encoding, new: Encoding) -> str | None:
     if (
         new.labels.positive
         and (saved.classes or [])[:2] != [0, 1]
-        and not is_among((saved.classes or [])[-1], new.positive)
+        and not is_among((saved.classes or [])[-1], new.labels.positive)
     ):
         return f"its model's positive class is {(saved.classes or [])[-1]!r}, which data.positive does not name"
     if different := [name for name in ("pool", "x_layout") if saved.fields()[name] != new.fields()[name]]:
         return f"its inputs differ from this data's in their {different[0].removeprefix('x_')}"
-    if (saved.images.pixels and new.images.fractions) or (saved.fractions and new.pixels):
+    if (saved.images.pixels and new.images.fractions) or (saved.images.fractions and new.images.pixels):
         return "one of its model and this data has pixels up to 255, and the other up to 1"
     if not saved.tabular.columns:
-        is_reordered = saved.tabular.names and new.columns and saved.columns != new.columns
+        is_reordered = saved.tabular.names and new.tabular.names and saved.tabular.names != new.tabular.names
         return (
             f"its model takes the columns {', '.join((saved.tabular.names or [])[:12])}, in that order"
             if is_reordered
