@@ -1,4 +1,4 @@
-"""The way from the user's features and labels to the model's, and back."""
+"""Converts the user's features and labels to the model's inputs and targets, and its outputs back."""
 
 import itertools
 from collections.abc import Callable, Mapping
@@ -165,18 +165,16 @@ class Encoding:
 
     @property
     def outputs(self) -> int:
+        """How many numbers the model must give for one label."""
         return len(self.classes) if self.classes else int(np.prod(self.label_shape, dtype=int))
 
     @property
     def positive_class(self) -> Any:
         """The label whose recall, precision and F1 are reported. None unless there are two classes."""
-        if len(self.classes or ()) != 2:
+        if not self.classes or len(self.classes) != 2:
             return None
-        return (
-            ", ".join(self.labels.positive)
-            if len(self.labels.positive or ()) > 1 and self.labels.positive
-            else (self.classes or [])[1]
-        )
+        positive = self.labels.positive or []
+        return ", ".join(positive) if len(positive) > 1 else self.classes[1]
 
     @property
     def lack_of_label(self) -> str:
@@ -185,11 +183,11 @@ class Encoding:
 
     @property
     def finishes_pixels(self) -> bool:
-        """Pixels stay bytes on the accelerator, at a quarter of the size, until a batch is taken."""
+        """Whether pixels stay bytes on the accelerator, at a quarter of the size, until a batch is taken."""
         return self.images.pixels and self.images.pool == 1
 
     def store(self, x: np.ndarray) -> np.ndarray:
-        """The inputs as an accelerator keeps them."""
+        """Return raw inputs in the compact form that an accelerator keeps. `finish` does the rest, batch by batch."""
         if self.arrays.layout:
             return x
         if self.finishes_pixels:
@@ -206,28 +204,29 @@ class Encoding:
 
     @property
     def scaling_of_columns(self) -> list[tuple[float, float]]:
-        starts = np.cumsum([0, *(column.width for column in self.tabular.columns or ())])[:-1]
-        return [
-            (self.arrays.mean[at], self.arrays.deviation[at]) if self.arrays.mean and self.arrays.deviation else (0, 1)
-            for at in starts
-        ]
+        """The mean and standard deviation of each table column's first feature."""
+        columns, mean, deviation = self.tabular.columns or [], self.arrays.mean, self.arrays.deviation
+        if not (mean and deviation):
+            return [(0, 1) for _ in columns]
+        starts = np.cumsum([0, *(column.width for column in columns)])[:-1]
+        return [(mean[start], deviation[start]) for start in starts]
 
     def with_constants(self, x: np.ndarray) -> np.ndarray:
-        if not self.arrays.constants or x.ndim != 2 or x.shape[1:] != self.input_shape:
+        """Return `x`, in which each column that was constant in training has that value again."""
+        constants, columns = self.arrays.constants, self.tabular.columns
+        if not constants or x.ndim != 2 or x.shape[1:] != self.input_shape:
             return x
-        places, values = (
-            np.array([at for at, _ in self.arrays.constants]),
-            np.array([value for _, value in self.arrays.constants]),
-        )
-        if (x[:, places] == values).all():
+        indices = np.array([index for index, _ in constants])
+        values = np.array([value for _, value in constants])
+        if (x[:, indices] == values).all():
             return x
-        has_marker = np.array([bool(self.tabular.columns and self.tabular.columns[at].has_gaps) for at in places])
+        may_be_missing = np.array([bool(columns and columns[index].has_gaps) for index in indices])
         x = x.astype(float)
-        x[:, places] = np.where(np.isnan(x[:, places]) & has_marker, np.nan, values)
+        x[:, indices] = np.where(np.isnan(x[:, indices]) & may_be_missing, np.nan, values)
         return x
 
     def finish(self, x: Any) -> Any:
-        """The model's inputs, from stored ones. Works on JAX arrays."""
+        """Return the model's inputs, given stored ones. Works on JAX arrays."""
         if self.arrays.layout:
             return unpack(self.arrays.layout, x, scale_images=True)
         if self.tabular.columns:
@@ -235,41 +234,41 @@ class Encoding:
         return self._standardise(x.astype(np.float32) / 255) if self.finishes_pixels else x
 
     def sample(self) -> Any:
-        """A batch of one, as the model is given it."""
+        """Return a batch of one blank example, as the model receives it."""
         return self.finish(self.store(np.zeros((1, *self.input_shape), np.uint8)))
 
     def finish_labels(self, y: Any) -> Any:
+        """Return stored labels as the loss receives them. Works on JAX arrays."""
         return unpack(self.labels.layout, y) if self.labels.layout else y
 
     def scaled(self, x: np.ndarray) -> np.ndarray:
-        if self.images.pool > 1:
-            height, width = (side - side % self.images.pool for side in x.shape[1:3])
-            corners = itertools.product(range(self.images.pool), repeat=2)
-            x = sum(
-                (x[:, top : height : self.images.pool, left : width : self.images.pool] for top, left in corners),
-                np.zeros(1),
-            )
-        return x.astype(float) / (self.images.pool**2 * (255 if self.images.pixels else 1))
+        """Return the inputs in float64, with images pooled and pixels divided by 255."""
+        pool = self.images.pool
+        if pool > 1:
+            height, width = (side - side % pool for side in x.shape[1:3])
+            corners = itertools.product(range(pool), repeat=2)
+            x = sum((x[:, top:height:pool, left:width:pool] for top, left in corners), np.zeros(1))
+        return x.astype(float) / (pool**2 * (255 if self.images.pixels else 1))
 
     def _standardise(self, x: Any) -> Any:
-        return (
-            x
-            if self.arrays.mean is None
-            else (x - np.asarray(self.arrays.mean, x.dtype)) / np.asarray(self.arrays.deviation, x.dtype)
-        )
+        if self.arrays.mean is None:
+            return x
+        return (x - np.asarray(self.arrays.mean, x.dtype)) / np.asarray(self.arrays.deviation, x.dtype)
 
     @property
     def scales_targets(self) -> bool:
         return (self.labels.mean, self.labels.deviation) != (0, 1)
 
     def in_label_units(self, outputs: Any) -> Any:
-        """Works on JAX arrays."""
+        """Undo the standardisation of a regression's targets. Works on JAX arrays."""
         if not self.scales_targets:
             return outputs
-        mean, deviation = (np.asarray(one, np.float32) for one in (self.labels.mean, self.labels.deviation))
+        mean = np.asarray(self.labels.mean, np.float32)
+        deviation = np.asarray(self.labels.deviation, np.float32)
         return (outputs.astype(np.float32).reshape(-1, mean.size) * deviation + mean).reshape(outputs.shape)
 
     def encode_labels(self, y: np.ndarray, numbers: dict[str, float]) -> np.ndarray:
+        """Return class indices or float targets. `numbers` has the value of each label that is written as text."""
         if self.form in TOKEN_FORMS:
             return y.astype(np.int32, copy=False)
         y = y.reshape(len(y), *self.label_shape)
@@ -278,7 +277,7 @@ class Encoding:
         if self.classes is None:
             return np.array([numbers[label] for label in y] if numbers else y, np.float32)
         spellings = (lambda label: meaning(str(label)), meaning, str)
-        code = {spell(label): place for spell in spellings for place, label in enumerate(self.classes)}
+        code = {spell(label): index for spell in spellings for index, label in enumerate(self.classes)}
         labels, places, _ = distinct(y.ravel())
 
         def code_of(label: Any) -> int:
@@ -291,6 +290,7 @@ class Encoding:
         return np.array([code_of(label) for label in labels.tolist()], np.int32)[places].reshape(y.shape)
 
     def knows(self, label: Any) -> bool:
+        """Return whether the label can be encoded."""
         try:
             replace(self, label_shape=()).encode_labels(np.array([label]), {})
         except (KeyError, ValueError):
@@ -298,7 +298,7 @@ class Encoding:
         return True
 
     def class_indices(self, outputs: Any) -> Any:
-        """Each label's predicted class, or None if the outputs do not score the classes. Works on JAX arrays."""
+        """Return the predicted classes, or None if the outputs do not score the classes. Works on JAX arrays."""
         if not self.classes or not hasattr(outputs, "shape"):
             return None
         labels = (len(outputs), *self.label_shape)
@@ -313,7 +313,7 @@ class Encoding:
         return None
 
     def logits(self, outputs: np.ndarray) -> np.ndarray | None:
-        """With the classes on the last axis, or None if the outputs do not score them."""
+        """Return logits with the classes on the last axis, or None if the outputs do not score the classes."""
         if not self.classes or (indices := self.class_indices(outputs)) is None:
             return None
         logits = outputs.astype(float)
@@ -325,7 +325,7 @@ class Encoding:
         return logits[..., : len(self.classes)]
 
     def probabilities(self, outputs: np.ndarray) -> np.ndarray | None:
-        """Of the data as it is. Class weights have multiplied each class's odds, so they are divided out."""
+        """Return each class's probability. Class weights have multiplied the odds, so they are divided out."""
         if (logits := self.logits(outputs)) is None:
             return None
         if weights := self.weights_to_take_out:
@@ -335,6 +335,7 @@ class Encoding:
 
     @property
     def weights_to_take_out(self) -> list[float] | None:
+        """The class weights that reported probabilities are corrected for."""
         return self.labels.class_weights if self.rules.corrects_for_class_weights else None
 
     @property
@@ -344,12 +345,12 @@ class Encoding:
         return float(np.log(weights[1] / weights[0])) if weights else 0.0
 
     def are_targets(self, outputs: Any) -> bool:
-        """Whether the outputs predict a regression's labels."""
+        """Return whether the outputs predict a regression's targets."""
         has_their_shape = hasattr(outputs, "shape") and np.prod(outputs.shape[1:]) == self.outputs
         return bool(self.classes is None and not self.labels.layout and has_their_shape)
 
     def decode(self, outputs: Any) -> Any:
-        """Outputs that are neither classes nor targets stay as they are."""
+        """Return the predictions as the user's labels. Other outputs than classes or targets stay as they are."""
         if (indices := self.class_indices(outputs)) is not None:
             return np.array(self.classes)[indices]
         return outputs.reshape(len(outputs), *self.label_shape) if self.are_targets(outputs) else outputs
@@ -363,7 +364,7 @@ def in_parts(x: np.ndarray, rows: int = _ROWS_AT_ONCE) -> list[np.ndarray]:
 
 
 def by_parts(convert: Callable[[np.ndarray], np.ndarray], x: np.ndarray, rows: int = _ROWS_AT_ONCE) -> np.ndarray:
-    """`convert(x)`, without a second array of that size."""
+    """Return `convert(x)`, computed in chunks so that no second array of that size is needed."""
     first, *rest = in_parts(x, rows)
     start = convert(first)
     whole = np.empty((len(x), *start.shape[1:]), start.dtype)
@@ -375,7 +376,7 @@ def by_parts(convert: Callable[[np.ndarray], np.ndarray], x: np.ndarray, rows: i
 
 
 def mean_and_variance(encoding: Encoding, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Of each feature or channel."""
+    """Return the mean and variance of each feature or channel."""
     per_last_axis = x.ndim != 3 or not encoding.images.pixels
     axes = tuple(range(x.ndim - per_last_axis))
     sizes = [len(part) for part in in_parts(x)]
@@ -384,27 +385,32 @@ def mean_and_variance(encoding: Encoding, x: np.ndarray) -> tuple[np.ndarray, np
 
 
 def pooled(means_and_variances: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and variance of a whole, from those of its parts."""
+    """Return the mean and variance of a whole, given those of its parts and their sizes."""
     means, variances = means_and_variances.swapaxes(0, 1)
     mean = np.average(means, 0, sizes)
     return mean, np.average(variances + (means - mean) ** 2, 0, sizes)
 
 
 def with_scaling(encoding: Encoding, mean: np.ndarray, variance: np.ndarray) -> Encoding:
+    """Return the encoding that standardises the inputs by these moments."""
     return encoding.with_fields(mean=mean.tolist(), deviation=_deviation(mean, variance).tolist(), tokens=None)
 
 
 def with_columns(encoding: Encoding, agreed: Agreement) -> Encoding:
+    """Return the encoding with the table columns, and any scaling, that the devices have agreed on."""
     names = [column.name for column in agreed.table]
     encoding = encoding.with_fields(
-        table=agreed.table, left_out=agreed.left_out, columns=names, input_shape=(len(names),)
+        table=agreed.table,
+        left_out=agreed.left_out,
+        columns=names,
+        input_shape=(len(names),),
+        constants=list(agreed.constants),
     )
-    encoding = encoding.with_fields(constants=list(agreed.constants))
     return with_scaling(encoding, *agreed.mean_and_variance) if agreed.mean_and_variance else encoding
 
 
 def target_mean_and_variance(encoding: Encoding, y: np.ndarray, own_loss: bool) -> tuple[Any, Any] | None:
-    """Of each target, or None if they are not to be scaled: an own loss's gradients are the user's affair."""
+    """Return each target's mean and variance, or None if targets are not standardised, as under the user's own loss."""
     if encoding.classes or encoding.labels.time_column or own_loss:
         return None
     targets = y.ravel() if y[0].size == 1 else y.reshape(len(y), -1)
@@ -412,13 +418,14 @@ def target_mean_and_variance(encoding: Encoding, y: np.ndarray, own_loss: bool) 
 
 
 def with_target_scaling(encoding: Encoding, mean: Any, variance: Any) -> Encoding:
+    """Return the encoding that standardises the targets by these moments."""
     return encoding.with_fields(
         target_mean=np.asarray(mean).tolist(), target_deviation=_deviation(mean, variance).tolist()
     )
 
 
 def _deviation(mean: Any, variance: Any) -> np.ndarray:
-    """What is constant gets the deviation 1."""
+    """Return the standard deviation, or 1 for a constant."""
     return np.where(is_constant(mean, variance), 1.0, np.sqrt(variance))
 
 

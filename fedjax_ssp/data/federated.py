@@ -1,4 +1,4 @@
-"""A data set spread over a fleet, encoded for the model."""
+"""Partitions a data set among the devices, splits it, and encodes it for the model."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -39,18 +39,22 @@ from fedjax_ssp.inputs.text import column_name
 from fedjax_ssp.question import Holder
 
 PROBE_EXAMPLES = 4
-_FEWEST_TO_SCORE, _PROBED_ROWS = 10, 1000
+_MIN_TEST_EXAMPLES = 10  # below this, a test split with one class may be chance
+_PROBED_ROWS = 1000
 _TABLE_ROWS_AT_ONCE = 16_400  # at a power of two, the columns would evict each other from the cache
 
 
 @dataclass(frozen=True)
 class FederatedData:
-    """In `test` and `validation`, `device` is an index into the fleet, -1 for one outside it, or None."""
+    """Encoded examples, sorted by device.
+
+    In `test` and `validation`, `device` is an index into the fleet, -1 for a device outside it, or None.
+    """
 
     x: np.ndarray
     y: np.ndarray
-    rows: np.ndarray  # the training examples, one device's after another's
-    sizes: np.ndarray
+    rows: np.ndarray  # the indices of the training examples, one device after another
+    sizes: np.ndarray  # each device's number of training examples
     test: Examples
     validation: Examples | None
     encoding: Encoding
@@ -58,9 +62,9 @@ class FederatedData:
     examples: int  # training, validation and test together
     test_examples: int
     all_labels: np.ndarray | None = None  # in the order of `rows`, if `y` holds only some devices'
-    people: np.ndarray | None = None  # in the order of `rows`: a hash of each one's person
-    headcounts: np.ndarray | None = None  # of each device: its people, held out or not
-    told_sizes: np.ndarray | None = None  # what the devices tell in place of `sizes`
+    people: np.ndarray | None = None  # under DP-SGD, a hash of each example's person, in the order of `rows`
+    headcounts: np.ndarray | None = None  # under DP-SGD, the number of people on each device, in all splits
+    told_sizes: np.ndarray | None = None  # the noised or rounded sizes that devices disclose in place of `sizes`
     unlabelled: int = 0
     reader: Reader | None = None  # if `x` holds only the examples' places on the disk
     life_tables: Sequence[LifeTable] = ()  # of the training rows, for survival
@@ -68,10 +72,12 @@ class FederatedData:
 
     @property
     def offsets(self) -> np.ndarray:
+        """Where each device's examples start in `rows`."""
         return np.cumsum(self.sizes) - self.sizes
 
     @property
     def public_sizes(self) -> np.ndarray:
+        """The devices' sizes as the server knows them. They weight the updates."""
         if self.told_sizes is not None:
             return self.told_sizes
         return self.sizes * self.reader.stride if self.reader else self.sizes
@@ -91,12 +97,13 @@ class FederatedData:
         return self.y[self.rows_of(devices)] if self.all_labels is None else self.all_labels[self._places(devices)]
 
     def only(self, devices: np.ndarray) -> "FederatedData":
-        """Without the other devices' training inputs, but for the first few, on which models are probed."""
+        """Return the data without the other devices' training inputs. The first few stay, for probing the model."""
         kept = np.union1d(self.rows_of(devices), np.arange(min(PROBE_EXAMPLES, len(self.x))))
         rows = np.where(np.isin(self.rows, kept), np.searchsorted(kept, self.rows), len(kept))
         return replace(self, x=self.x[kept], y=self.y[kept], rows=rows, all_labels=self.y[self.rows])
 
     def _places(self, devices: np.ndarray) -> np.ndarray:
+        """Return where these devices' examples are in `rows`."""
         sizes = self.sizes[devices]
         return np.repeat(self.offsets[devices] - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
 
@@ -110,18 +117,22 @@ def federate(
     kept: Mapping[str, Any],
     declared: Declared | None = None,
 ) -> FederatedData:
-    """`kept` are fields of the encoding that an earlier run has settled."""
+    """Partition, split and encode the data.
+
+    `kept` are fields that the encoding must have, by their stored names. `declared` is the public schema under DP-SGD.
+    """
     encoding = encoding_for(data, config, own_loss, kept)
     if data.text.alphabet != encoding.text.alphabet:
         test = data.test and in_alphabet(data, data.test, encoding.text.alphabet)
         data = replace(data, train=in_alphabet(data, data.train, encoding.text.alphabet), test=test)
     y = _training_labels(data, encoding)
     index = {name: device for device, name in enumerate(data.device_names() or ())}
-    owner, group = _owners(data.train, index), data.train.group
+    owner = _owners(data.train, index)
+    group = data.train.group
     if owner is None:
-        owner = _dealt_out(config, y, group, step_seconds, seed)
+        owner = _partitioned(config, y, group, step_seconds, seed)
     rows, test_rows, validation_rows = split_rows(owner, data, config, seed, bool(encoding.classes))
-    if declared and group is not None:  # a private step finds a person's rows side by side
+    if declared and group is not None:  # DP-SGD needs a person's rows side by side
         rows = rows[np.lexsort((group[rows], owner[rows]))]
     sizes = np.bincount(owner[rows], minlength=len(index))
     if (data.is_read_from_tables or data.form == "images") and not data.reads_literally:
@@ -134,8 +145,10 @@ def federate(
     if config.standardise and (targets := target_mean_and_variance(encoding, y[rows], own_loss)):
         encoding = with_target_scaling(encoding, *(declared.target_moments() if declared else targets))
     if config.class_weights:
-        of_class = np.bincount(y[rows], minlength=encoding.outputs)
-        encoding = encoding.with_fields(class_weights=class_weights(config.class_weights, encoding.classes, of_class))
+        class_counts = np.bincount(y[rows], minlength=encoding.outputs)
+        encoding = encoding.with_fields(
+            class_weights=class_weights(config.class_weights, encoding.classes, class_counts)
+        )
     encoding = encoding.with_fields(**kept)
 
     whole = Examples(stored(data, data.train.x, encoding), y, owner)
@@ -171,7 +184,7 @@ def _training_labels(data: Dataset, encoding: Encoding) -> np.ndarray:
 
 
 def in_alphabet(data: Dataset, part: Examples, alphabet: str | None) -> Examples:
-    """Some of the data's examples, with the codes that their characters have there."""
+    """Return some of the data's examples with their characters recoded for another alphabet."""
     if not (data.text.alphabet and alphabet):
         return part
     codes = np.append(0, character_codes(data.text.alphabet, alphabet))
@@ -180,7 +193,7 @@ def in_alphabet(data: Dataset, part: Examples, alphabet: str | None) -> Examples
 
 
 def stored(data: Dataset, x: np.ndarray, encoding: Encoding) -> np.ndarray:
-    """Some of the data's inputs, as an accelerator keeps them."""
+    """Return some of the data's inputs in the form that an accelerator keeps."""
     table, columns = encoding.tabular.columns, data.tabular.names
     if data.reader:
         return x
@@ -191,10 +204,10 @@ def stored(data: Dataset, x: np.ndarray, encoding: Encoding) -> np.ndarray:
     return by_parts(lambda part: encoding.store(recoded(part)), x, _TABLE_ROWS_AT_ONCE)
 
 
-def _dealt_out(
+def _partitioned(
     config: DataConfig, y: np.ndarray, group: np.ndarray | None, step_seconds: np.ndarray, seed: int
 ) -> np.ndarray:
-    """Each example's device. A person's examples are on one."""
+    """Return each example's device. A person's examples stay on one device."""
     rng = np.random.default_rng([seed, 1])
     if group is None:
         return partition(config, y, step_seconds, rng)
@@ -203,17 +216,18 @@ def _dealt_out(
 
 
 def _require_two_classes(data: Dataset, encoding: Encoding, y: np.ndarray, test_rows: np.ndarray | None) -> None:
+    """Refuse data with one class, and a binary test split that lacks a class."""
     if not encoding.classes or y.ndim > 1:
         return
     if len(encoding.classes) == 1:
         raise InputError(
             f"{data.origin}: every row has the label {encoding.classes[0]!r}, so there is nothing to learn"
         )
-    held = y[:0] if test_rows is None else y[test_rows]
-    if len(encoding.classes) == 2 and len(held) >= _FEWEST_TO_SCORE and held.min() == held.max():
+    test_y = y[:0] if test_rows is None else y[test_rows]
+    if len(encoding.classes) == 2 and len(test_y) >= _MIN_TEST_EXAMPLES and test_y.min() == test_y.max():
         raise InputError(
-            f"{data.origin}: too few people have the label {encoding.classes[1 - held[0]]!r} both to train and to test "
-            "on it, and scores without it would mislead. Give data.test, or more rows."
+            f"{data.origin}: too few people have the label {encoding.classes[1 - test_y[0]]!r} both to train and to "
+            "test on it, and scores without it would mislead. Give data.test, or more rows."
         )
 
 
@@ -225,7 +239,7 @@ def _with_inputs(
     sizes: np.ndarray,
     declared: Declared | None,
 ) -> Encoding:
-    """With the columns and the scaling that the training rows call for."""
+    """Return the encoding with the columns and the scaling that the training rows call for."""
     standardise = bool(config.standardise)
     if declared:
         declared.require_for(data, standardise)
@@ -244,21 +258,21 @@ def _with_inputs(
     if x.ndim == 2 and not (encoding.images.pixels or data.arrays.x_layout or are_tokens or data.form):
         likely = np.flatnonzero((x[rows[:_PROBED_ROWS]] == x[rows[0]]).all(axis=0))
         constant = likely[(x[np.ix_(rows, likely)] == x[rows[0], likely]).all(axis=0)]
-        encoding = encoding.with_fields(constants=[(at, float(x[rows[0], at])) for at in constant.tolist()])
+        encoding = encoding.with_fields(constants=[(column, float(x[rows[0], column])) for column in constant.tolist()])
     return with_scaling(encoding, *mean_and_variance(encoding, x[rows])) if standardise else encoding
 
 
 def _summaries(
     data: Dataset, config: DataConfig, encoding: Encoding, rows: np.ndarray, sizes: np.ndarray
 ) -> dict[str, TableSummary]:
-    """Devices that the data names are checked as sites are. Otherwise one summary does for all."""
+    """Summarise the table's training rows. Named devices are summarised apart and compared, as sites are."""
     names = data.device_names()
     if not names or len(names) > MAX_SITES:
         return {"all": COLUMNS.ask(Holder(OwnRows(data, np.sort(rows), bins=config.bins)), None)}
     sites = {name: part for name, part in zip(names, np.split(rows, np.cumsum(sizes)[:-1]), strict=True) if len(part)}
     summaries = {name: COLUMNS.ask(Holder(OwnRows(data, part, bins=config.bins)), None) for name, part in sites.items()}
     numbers = data.labels.numbers if encoding.classes else {}
-    labels = {name: [numbers[one] for one in np.unique(data.train.y[sites[name]])] for name in sites if numbers}
+    labels = {name: [numbers[label] for label in np.unique(data.train.y[sites[name]])] for name in sites if numbers}
     if found := differences(summaries, labels, config):
         raise InputError("\n".join(f"{data.origin}: the site {site!r} differs: {how}" for site, how in found.items()))
     remark_on(summaries, config)
@@ -266,6 +280,7 @@ def _summaries(
 
 
 def _owners(examples: Examples, index: dict[str, int]) -> np.ndarray | None:
+    """Return each example's device index, or None if the examples name no devices."""
     if examples.device is None:
         return None
     names, places = np.unique(examples.device, return_inverse=True)
@@ -273,15 +288,14 @@ def _owners(examples: Examples, index: dict[str, int]) -> np.ndarray | None:
 
 
 def encoding_for(data: Dataset, config: DataConfig, own_loss: bool, kept: Mapping[str, Any]) -> Encoding:
-    """A run that reads literally keeps its whole encoding, and is spared today's refusals."""
-    return (
-        Encoding.from_fields(kept)
-        if kept.get("rules", Rules()).reads_literally
-        else find_encoding(data, config, own_loss).with_fields(**kept)
-    )
+    """Return the data's encoding, with the `kept` fields in place of those that the data would give."""
+    if kept.get("rules", Rules()).reads_literally:  # formats 1 and 2 are spared the checks in `find_encoding`
+        return Encoding.from_fields(kept)
+    return find_encoding(data, config, own_loss).with_fields(**kept)
 
 
 def find_encoding(data: Dataset, config: DataConfig, own_loss: bool) -> Encoding:
+    """Return the encoding that follows from the data and the keys. It has no scaling or table columns yet."""
     x, y = data.inputs, data.train.y
     predicts_tokens = config.task == "next_token"
     if config.pool > 1 and (x.ndim < 3 or config.pool > min(x.shape[1:3])):
@@ -296,14 +310,16 @@ def find_encoding(data: Dataset, config: DataConfig, own_loss: bool) -> Encoding
         raise InputError("data.pixels: needs inputs that are one array of whole numbers from 0 to 255")
     pixels = are_numbers and are_pixels(x, may_be_flat=y[0].size == 1) if config.pixels is None else config.pixels
     pixels = pixels or data.form == "images"
-    tokens = len(classes or ()) if predicts_tokens else data.text.vocabulary
+    if predicts_tokens:
+        tokens: int | None = len(classes or ())
+        label_shape = x.shape[1:]
+    else:
+        tokens = data.text.vocabulary
+        label_shape = () if classes and y[0].size == 1 else y.shape[1:]
     if data.text.alphabet is not None:
         tokens = len(data.text.alphabet) + 1
-    elif x.dtype.kind in "iu" and not (pixels or data.arrays.x_layout) and config.pool == 1 and not tokens:
-        parts = [x] if data.test is None else [x, data.test.x]
-        if all(part.dtype.kind in "iu" and part.min() >= 0 and part.max() < 2**31 - 1 for part in parts):
-            tokens = max(int(part.max()) for part in parts) + 1
-    label_shape = x.shape[1:] if predicts_tokens else () if classes and y[0].size == 1 else y.shape[1:]
+    elif not (tokens or pixels or data.arrays.x_layout) and config.pool == 1:
+        tokens = _number_of_codes([x] if data.test is None else [x, data.test.x]) or tokens
     if config.class_weights and (not classes or label_shape):
         raise InputError("data.class_weights: needs one class label an example")
     has_ignored = predicts_tokens or any(has_ignored_labels(part.y) for part in (data.train, data.test) if part)
@@ -337,3 +353,10 @@ def find_encoding(data: Dataset, config: DataConfig, own_loss: bool) -> Encoding
         ),
         data.rules,
     )
+
+
+def _number_of_codes(inputs: list[np.ndarray]) -> int | None:
+    """Return one more than the highest input, if all inputs are whole numbers that could index an embedding."""
+    if all(x.dtype.kind in "iu" and x.min() >= 0 and x.max() < 2**31 - 1 for x in inputs):
+        return max(int(x.max()) for x in inputs) + 1
+    return None

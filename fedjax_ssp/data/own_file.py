@@ -1,4 +1,4 @@
-"""A device's own file: what it tells of it, and its examples in the encoding that all have agreed."""
+"""A device's own file: the summary that it discloses, and its examples in the encoding that all have agreed on."""
 
 from typing import Any, NamedTuple
 
@@ -20,18 +20,24 @@ from fedjax_ssp.data.validation import with_validation_share
 from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.question import Holder
 
-# The mean and variance of fewer would come close to giving them away.
+# The mean and variance of fewer people would nearly reveal their values.
 FEWEST_TO_SUMMARISE = 4
 
 
 class Encoded(NamedTuple):
+    """A device's splits. `evaluated` is the split that `eval.split` names."""
+
     training: Examples
     evaluated: Examples | None
     validation: Examples | None
 
 
 class OwnFile:
-    """Of a device that trusts the coordinator. `earlier` is the encoding of the run that is being continued."""
+    """The file of a device that trusts the coordinator. `disclosure/` has the stricter subclasses for sites.
+
+    `earlier` is the encoding of an older release's run that is being continued. A summary needs at least `fewest`
+    people.
+    """
 
     _summary: Summary | None = None
 
@@ -45,10 +51,13 @@ class OwnFile:
         fewest: int = FEWEST_TO_SUMMARISE,
         consent: Consent | None = None,
     ) -> None:
-        self._own_loss, self._fewest = own_loss, fewest
+        self._own_loss = own_loss
+        self._fewest = fewest
+        self._earlier = earlier
         keys = config.data.model_copy(update={"source": path, "devices": 1})
         self._data = data = find_data(None, config.model_copy(update={"data": keys}), earlier, consent)
-        self.is_table, self.reader = data.is_table, data.reader
+        self.is_table = data.is_table
+        self.reader = data.reader
         self._config = config = with_validation_share(config, data.is_table)
         self._keys = keys = config.data.model_copy(update={"source": path})
         self._standardise = data.is_table if keys.standardise is None else keys.standardise
@@ -64,21 +73,25 @@ class OwnFile:
         self._validation = None if validation is None else data.train.take(validation)
 
     def _own_encoding(self) -> Encoding:
-        """One device may lack a class, so those that the keys name are checked when all are known."""
+        """Return this file's encoding. It may lack a class, so the classes that keys name are checked later."""
         keys = self._keys
         task = "classification" if keys.task == "auto" and (keys.positive or keys.class_weights) else keys.task
         alone = keys.model_copy(update={"positive": [], "class_weights": None, "task": task})
-        return encoding_for(self._data, alone, self._own_loss, self._data.settled)
+        kept = self._earlier.fields() if self._earlier and self._data.reads_literally else {}
+        return encoding_for(self._data, alone, self._own_loss, kept)
 
     def _split(self, device: int) -> Split:
-        owner, has_classes = np.full(len(self._data.train.x), device), bool(self._encoding.classes)
+        owner = np.full(len(self._data.train.x), device)
+        has_classes = bool(self._encoding.classes)
         return split_rows(owner, self._data, self._keys, self._config.seed, has_classes, may_be_none=self._fewest == 1)
 
     @property
     def disclosed_size(self) -> int:
+        """The number of training examples, as the coordinator learns it."""
         return len(self._rows) * self._data.stride
 
     def summary(self) -> Summary:
+        """Return all that the coordinator learns about the file before training."""
         self._summary = self._summary or self._summarise()
         return self._summary
 
@@ -149,24 +162,27 @@ class OwnFile:
         return COLUMNS.ask(Holder(training=self.own_rows()), None)
 
     def _labels(self) -> list[Any] | None:
-        if self._keys.task == "next_token":  # the tokens of a device's texts are no labels to tell
+        """Return the distinct labels, or None for a regression."""
+        if self._keys.task == "next_token":  # the tokens of a device's texts must not be disclosed as labels
             return [0, IGNORED]
         if not self._encoding.classes:
             return None
         return np.unique(np.concatenate([part.y for part in (self._data.train, self._data.test) if part])).tolist()
 
     def _discloses_label_counts(self, labels: list[Any] | None) -> bool:
-        """They are needed for balanced weights, and to find the rarer of two classes."""
+        """Return whether label counts are needed, for balanced weights or to find the rarer of two classes."""
         if not labels:
             return False
         is_undecided = len(labels) <= 2 and not (has_an_order(labels) or self._keys.positive)
         return is_undecided or self._keys.class_weights == "balanced"
 
     def require_fit(self, agreed: Encoding) -> None:
+        """Decline the run if this file does not fit the agreed encoding."""
         if problem := misfit_with(agreed, self.summary()):
             raise Declined(f"--data: does not fit the run: {problem}")
 
     def encoded(self, agreed: Encoding) -> Encoded:
+        """Return the file's splits in the agreed encoding."""
         self.require_fit(agreed)
         return Encoded(
             self._encode(self._data.train.take(self._rows), agreed),
@@ -175,12 +191,14 @@ class OwnFile:
         )
 
     def first_rows(self, agreed: Encoding, count: int) -> Examples:
+        """Return the file's first examples in the agreed encoding, for probing the model."""
         return self._encode(self._data.train.take(np.arange(len(self._data.train.y))[:count]), agreed)
 
     def _encode(self, part: Examples, agreed: Encoding) -> Examples:
         if not len(part.x):
-            return Examples(*(array[:0] for array in self.first_rows(agreed, 1)[:2]))
-        data, part = self._data, in_alphabet(self._data, part, agreed.text.alphabet)
+            return self.first_rows(agreed, 1).take(np.arange(0))._replace(group=None)
+        data = self._data
+        part = in_alphabet(data, part, agreed.text.alphabet)
         return Examples(
             stored(data, part.x, agreed), agreed.encode_labels(part.y, data.labels.numbers), group=part.group
         )

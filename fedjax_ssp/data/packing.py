@@ -1,4 +1,4 @@
-"""A pytree of arrays as one row of bytes an example, so that the engine moves it as it does any array.
+"""Packs a pytree of arrays into one row of bytes for each example, so that the engine moves it like any array.
 
 A layout says how to undo that. It is plain JSON, to be saved with the model.
 """
@@ -23,14 +23,19 @@ def is_record(value: Any) -> bool:
 
 
 def is_tree(value: Any, other: Any) -> bool:
-    """A list of arrays is a list of examples, unless `other`, the inputs or labels beside it, says otherwise."""
+    """Return whether `value` is a pytree of arrays, and not a list of examples.
+
+    A list of arrays could be either. The length of `other`, the inputs or labels beside it, decides.
+    """
     if is_record(value):
         return True
-    if not (isinstance(value, list | tuple) and value and all(is_record(one) or _has_rows(one) for one in value)):
+    if not (isinstance(value, list | tuple) and value and all(is_record(item) or _has_rows(item) for item in value)):
         return False
     if isinstance(value, tuple) and len(value) <= 3:
         return True
-    examples = _examples(other) if is_record(other) else len(other) if hasattr(other, "__len__") else None
+    examples = len(other) if hasattr(other, "__len__") else None
+    if is_record(other):
+        examples = _examples(other)
     return len(value) != examples == _examples(value)
 
 
@@ -39,12 +44,14 @@ def _has_rows(value: Any) -> bool:
 
 
 def _examples(tree: Any) -> int | None:
+    """Return the length of the tree's first leaf."""
     if branches := _branches(tree):
         return _examples(branches[1][0][1]) if branches[1] else None
     return len(tree) if hasattr(tree, "__len__") else None
 
 
 def _branches(tree: Any) -> tuple[str, list[tuple[Any, Any]]] | None:
+    """Return a node's kind and its children by key, or None for a leaf."""
     if isinstance(tree, Mapping):
         return "dict", sorted(tree.items(), key=lambda pair: str(pair[0]))
     if is_record(tree):
@@ -52,7 +59,7 @@ def _branches(tree: Any) -> tuple[str, list[tuple[Any, Any]]] | None:
         return "fields", [(name, getattr(tree, name)) for name in names]
     if tree is None:
         return "none", []
-    if isinstance(tree, list | tuple) and tree and all(is_record(one) or _has_rows(one) for one in tree):
+    if isinstance(tree, list | tuple) and tree and all(is_record(item) or _has_rows(item) for item in tree):
         return "list" if isinstance(tree, list) else "tuple", list(enumerate(tree))
     return None
 
@@ -60,13 +67,20 @@ def _branches(tree: Any) -> tuple[str, list[tuple[Any, Any]]] | None:
 def pack(
     origin: str, name: str, tree: Any, checked: Callable[[str, Any], np.ndarray], like: Layout | None = None
 ) -> tuple[np.ndarray, Layout]:
-    """`checked(name, leaf)` makes an array of a leaf. Each takes its type in `like`, if its numbers fit that."""
+    """Return the rows of bytes and their layout.
+
+    `checked(name, leaf)` makes an array of a leaf. A leaf takes the type that it has in `like`, if its numbers fit
+    that.
+    """
     leaves: dict[str, np.ndarray] = {}
     kinds = _kinds(like) if like else iter(())
 
     def visit(path: str, node: Any) -> Layout:
         if branches := _branches(node):
-            return {"kind": branches[0], "parts": [[key, visit(f"{path}[{key!r}]", one)] for key, one in branches[1]]}
+            return {
+                "kind": branches[0],
+                "parts": [[key, visit(f"{path}[{key!r}]", child)] for key, child in branches[1]],
+            }
         leaves[path] = leaf = _narrowed(f"{origin}: {path}", checked(path, node), next(kinds, None), name == "x")
         return {"kind": leaf.dtype.name, "shape": list(leaf.shape[1:])}
 
@@ -86,7 +100,7 @@ def _kinds(layout: Layout) -> Iterator[str]:
 
 
 def _narrowed(where: str, leaf: np.ndarray, wanted: str | None, is_input: bool) -> np.ndarray:
-    """Among the inputs, uint8 with several axes marks pixels."""
+    """Return the leaf in the type in which it is stored. Among the inputs, uint8 with several axes marks pixels."""
     if leaf.dtype.kind == "U":
         raise InputError(f"{where} must hold numbers, but holds text")
     if wanted and (wanted == "float32" or (leaf.astype(wanted) == leaf).all()):
@@ -102,7 +116,7 @@ def _narrowed(where: str, leaf: np.ndarray, wanted: str | None, is_input: bool) 
 
 
 def unpack(layout: Layout, rows: Any, scale_images: bool = False) -> Any:
-    """Works on JAX arrays."""
+    """Undo `pack`. Works on JAX arrays."""
     end = 0
 
     def build(node: Layout) -> Any:
@@ -126,6 +140,7 @@ def _record_type(names: tuple[str, ...]) -> Any:
 
 
 def describe(layout: Layout | None) -> str:
+    """Return the layout in words, for a message."""
     if layout is None:
         return "one array"
     if "parts" in layout:

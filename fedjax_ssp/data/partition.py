@@ -1,4 +1,4 @@
-"""Deals examples out to devices. Every example is used once, and no device is left empty."""
+"""Partitions examples among devices, IID or not. Every example is used once, and no device is left empty."""
 
 import numpy as np
 
@@ -8,7 +8,8 @@ from fedjax_ssp.errors import InputError
 
 def partition(config: DataConfig, labels: np.ndarray, step_seconds: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Return each example's device."""
-    examples, devices = len(labels), len(step_seconds)
+    examples = len(labels)
+    devices = len(step_seconds)
     if devices > examples:
         raise InputError(f"data.devices: {devices:,} devices, but only {examples:,} examples or people")
     order = rng.permutation(examples)
@@ -32,6 +33,7 @@ def partition(config: DataConfig, labels: np.ndarray, step_seconds: np.ndarray, 
 
 
 def _dirichlet(count: int, devices: int, alpha: float, rng: np.random.Generator) -> np.ndarray:
+    """Return the device of each of one class's examples, in shares drawn from a Dirichlet distribution."""
     ends = np.cumsum(rng.dirichlet(np.full(devices, alpha)))
     return np.minimum(np.searchsorted(ends, (np.arange(count) + 0.5) / count), devices - 1)
 
@@ -45,14 +47,15 @@ def _fill_empty(owner: np.ndarray, devices: int, rng: np.random.Generator) -> np
 
 
 def _few_labels_each(counts: np.ndarray, devices: int, each: int, rng: np.random.Generator) -> np.ndarray:
+    """Return each example's device, in order of label, such that a device holds only `each` labels."""
     classes = len(counts)
     if not each <= classes <= each * devices:
         raise InputError(f"data.labels_per_device: {devices} devices with {each} each cannot hold {classes} labels")
-    label_of_seat = rng.permutation(classes)[np.arange(devices * each) % classes]
-    device_of_seat = np.repeat(rng.permutation(devices), each)
+    label_of_slot = rng.permutation(classes)[np.arange(devices * each) % classes]
+    device_of_slot = np.repeat(rng.permutation(devices), each)
     owners = []
     for label, count in enumerate(counts):
-        holders = device_of_seat[label_of_seat == label]
+        holders = device_of_slot[label_of_slot == label]
         if len(holders) > count:
             raise InputError(f"data.labels_per_device: a label with {count} examples is due on {len(holders)} devices")
         owners.append(holders[np.arange(count) % len(holders)])

@@ -1,4 +1,4 @@
-"""Who is held out, for testing and for validation. A person's rows stay together."""
+"""Splits examples into training, test and validation. A person's rows stay together."""
 
 from typing import NamedTuple
 
@@ -10,13 +10,15 @@ from fedjax_ssp.data.hashing import distinct, hashes_of, occurrence_numbers, row
 from fedjax_ssp.data.tables.spelling import is_among, tidied
 from fedjax_ssp.errors import InputError
 
-_MAX_WATCHED_CLASSES, _COMMON, _LOT_BITS = 20, 30, 36
+_MAX_WATCHED_CLASSES = 20  # with more, a class may be absent from a split
+_COMMON_CLASS = 30  # examples
+_RANDOM_BITS = 36
 
 
 class Split(NamedTuple):
-    """Rows of the data's training part."""
+    """Indices into `Dataset.train`."""
 
-    training: np.ndarray  # by device
+    training: np.ndarray  # sorted by device
     test: np.ndarray | None
     validation: np.ndarray | None
 
@@ -24,25 +26,29 @@ class Split(NamedTuple):
 def split_rows(
     owner: np.ndarray, data: Dataset, config: DataConfig, seed: int, has_classes: bool, may_be_none: bool = False
 ) -> Split:
-    """Each device holds out its share of each class."""
-    group, classes = data.train.group, _strata(data, config) if has_classes and not data.reads_literally else None
-    rows = np.argsort(owner.astype(np.min_scalar_type(owner.max())), kind="stable")  # a narrow type sorts far sooner
-    held: list[np.ndarray | None] = []
+    """Return a split that is stratified by device and by class. With `may_be_none`, a held-out split may be empty."""
+    group = data.train.group
+    classes = _strata(data, config) if has_classes and not data.reads_literally else None
+    rows = np.argsort(owner.astype(np.min_scalar_type(owner.max())), kind="stable")  # a narrow type sorts much faster
+    held_out: list[np.ndarray | None] = []
     shares = {"test": config.test_share if data.test is None else 0, "validation": config.validation_share}
     for stream, (use, share) in enumerate(shares.items()):
         if not share:
-            held.append(None)
+            held_out.append(None)
             continue
         key = None if may_be_none else f"data.{use}_share"
-        own = owner[rows], None if group is None else group[rows], None if classes is None else classes[rows]
-        is_held = _hold_out_people(*own, share, 2 * seed + stream, key)
-        held.append(rows[is_held])
-        rows = rows[~is_held]
-    return Split(rows, *held)
+        remaining = owner[rows], None if group is None else group[rows], None if classes is None else classes[rows]
+        is_held_out = _hold_out_people(*remaining, share, 2 * seed + stream, key)
+        held_out.append(rows[is_held_out])
+        rows = rows[~is_held_out]
+    return Split(rows, *held_out)
 
 
 def split_by_lot(data: Dataset, config: DataConfig, secret: bytes) -> Split:
-    """Each person alone, in secret. Under a rule that looks at the others, one more person would move many."""
+    """Return a split for DP-SGD, in which a keyed hash assigns each person independently.
+
+    A stratified split looks at the other people, so adding one person could move many.
+    """
     train = data.train
     ids = train.group
     if ids is None:
@@ -51,7 +57,7 @@ def split_by_lot(data: Dataset, config: DataConfig, secret: bytes) -> Split:
             row_hashes(train.x, data.tabular.names if data.is_table else None, data.tabular.categories), labels
         )
         ids = scrambled(ids, occurrence_numbers(ids))
-    draws = hashes_of((one.tobytes() for one in ids), key=secret) / 2.0**64
+    draws = hashes_of((person.tobytes() for person in ids), key=secret) / 2.0**64
     test_share = config.test_share if data.test is None else 0
     parts = np.digitize(draws, [test_share, test_share + (1 - test_share) * (config.validation_share or 0)])
     test, validation, rows = (np.flatnonzero(parts == part) for part in range(3))
@@ -61,16 +67,17 @@ def split_by_lot(data: Dataset, config: DataConfig, secret: bytes) -> Split:
 
 
 def training_share(config: DataConfig, has_test_part: bool) -> float:
+    """Return the expected share of the examples that is trained on."""
     return (1 if has_test_part else 1 - config.test_share) * (1 - (config.validation_share or 0))
 
 
 def hold_out(
     owner: np.ndarray, share: float, seed: int, key: str | None, strata: np.ndarray | None = None
 ) -> np.ndarray:
-    """Mark a share of each device's examples, always leaving it one. `owner` is sorted.
+    """Return a mask that holds out a share of each device's examples, always leaving it one. `owner` is sorted.
 
-    A device's choice does not depend on the others, so a real device makes the same one alone. With a `key`
-    to blame, at least one example in all is marked.
+    A device's choice does not depend on the other devices, so a real device makes the same choice alone. With a config
+    `key` to blame, at least one example in all is held out.
     """
     sizes = np.bincount(owner)
     # A device that is due less than half an example gives one by chance, or small devices would give none at all.
@@ -83,32 +90,36 @@ def hold_out(
         quota[sizes.argmax()] = 1
     starts = np.cumsum(sizes) - sizes
     rank = np.arange(len(owner)) - starts[owner]
-    held = np.empty(len(owner), bool)
+    held_out = np.empty(len(owner), bool)
     if strata is None:
-        held[np.lexsort((scrambled(seed, owner, rank), owner))] = rank < quota[owner]
-        return held
+        held_out[np.lexsort((scrambled(seed, owner, rank), owner))] = rank < quota[owner]
+        return held_out
 
     # Each device lines up its classes, the rarest first, and takes examples at even distances.
     cells, places, counts = distinct(owner * (strata.max() + 1) + strata)
     lined_up = np.argsort(np.lexsort((counts, cells // (strata.max() + 1)))).astype(np.uint64)
-    order = np.argsort(lined_up[places] << _LOT_BITS | scrambled(seed, owner, rank) >> 64 - _LOT_BITS)
-    some = np.maximum(sizes, 1)
-    by_lot = (scrambled(seed, np.arange(len(sizes)), sizes) % some.astype(np.uint64)).astype(int)
+    order = np.argsort(lined_up[places] << _RANDOM_BITS | scrambled(seed, owner, rank) >> 64 - _RANDOM_BITS)
+    divisors = np.maximum(sizes, 1)
+    random_offset = (scrambled(seed, np.arange(len(sizes)), sizes) % divisors.astype(np.uint64)).astype(int)
     is_due_one = 2 * counts[places[order[starts]]] * quota >= sizes
-    offset = np.where(is_due_one, (sizes + 1) // 2 % some, by_lot)
+    offset = np.where(is_due_one, (sizes + 1) // 2 % divisors, random_offset)
     wanted = quota[owner]
-    held[order] = (rank * wanted + offset[owner]) % sizes[owner] + wanted >= sizes[owner]
-    return held
+    held_out[order] = (rank * wanted + offset[owner]) % sizes[owner] + wanted >= sizes[owner]
+    return held_out
 
 
 def _strata(data: Dataset, config: DataConfig) -> np.ndarray | None:
-    """From the labels as written, which a device orders alike whether or not it knows the others'."""
+    """Return each example's stratum, or None for no stratification.
+
+    Strata come from the labels as written, which a device orders alike whether or not it knows the other devices'
+    labels.
+    """
     if data.train.y[0].size > 1:
         return None
     labels, places, rows = data.distinct_labels
-    is_even = rows.min() >= max(_COMMON, 0.75 * rows.mean())
+    is_even = rows.min() >= max(_COMMON_CLASS, 0.75 * rows.mean())
     if is_even and data.train.device is None and not data.is_read_from_tables:
-        return None  # such arrays gain nothing, and released programs keep their figures
+        return None  # balanced arrays gain nothing from it, and released programs keep their results
     if config.positive:
         return np.array([is_among(label, config.positive) for label in labels.tolist()], int)[places]
     if data.labels.numbers:
@@ -119,47 +130,49 @@ def _strata(data: Dataset, config: DataConfig) -> np.ndarray | None:
 def _hold_out_people(
     owner: np.ndarray, group: np.ndarray | None, classes: np.ndarray | None, share: float, seed: int, key: str | None
 ) -> np.ndarray:
-    """`owner` is sorted. Someone with rows on several devices is decided by the first."""
-    person, devices = np.arange(len(owner)), owner
+    """Return a mask that holds out whole people. A person on several devices counts at the first."""
+    person = np.arange(len(owner))
+    devices = owner
     if group is not None:
         _, firsts, places = np.unique(group, return_index=True, return_inverse=True)
         person = np.argsort(np.argsort(owner[firsts], kind="stable"))[places]
         devices = np.sort(owner[firsts])
     strata = classes
     if classes is not None and group is not None:
-        lowest, highest = np.full(len(devices), classes.max()), np.zeros(len(devices), int)
+        lowest = np.full(len(devices), classes.max())
+        highest = np.zeros(len(devices), int)
         np.minimum.at(lowest, person, classes)
         np.maximum.at(highest, person, classes)
         strata = lowest * (classes.max() + 1) + highest
-    held = hold_out(devices, share, seed, key, strata)
+    held_out = hold_out(devices, share, seed, key, strata)
     if classes is not None and key:
-        _put_each_class_on_both_sides(held, devices, person, classes, seed)
+        _put_each_class_on_both_sides(held_out, devices, person, classes, seed)
     if group is not None:  # a device whose people were all decided elsewhere keeps them
-        is_emptied = np.bincount(owner, ~held[person]) == 0
-        held[person[is_emptied[owner]]] = False
-    return held[person]
+        is_emptied = np.bincount(owner, ~held_out[person]) == 0
+        held_out[person[is_emptied[owner]]] = False
+    return held_out[person]
 
 
 def _put_each_class_on_both_sides(
-    held: np.ndarray, devices: np.ndarray, person: np.ndarray, classes: np.ndarray, seed: int
+    held_out: np.ndarray, devices: np.ndarray, person: np.ndarray, classes: np.ndarray, seed: int
 ) -> None:
-    """Where each device has too few of a class to be due one, all may have missed it."""
-    has_room = classes.max() < max(2, held.sum())
+    """Change `held_out` so that each class is in both splits. A class that is rare on every device may be missed."""
+    has_room = classes.max() < max(2, held_out.sum())
     if (
         classes.max() >= _MAX_WATCHED_CLASSES
-        or np.bincount(2 * classes + held[person], minlength=2 * classes.max() + 2).all()
+        or np.bincount(2 * classes + held_out[person], minlength=2 * classes.max() + 2).all()
     ):
         return
     for label in range(classes.max() + 1):
-        members = np.flatnonzero(np.bincount(person[classes == label], minlength=len(held)))
-        if len(members) and held[members].all():
-            held[members[scrambled(seed, members).argmin()]] = False
-        elif len(members) > 1 and not held[members].any() and has_room:
-            spare = members[np.bincount(devices, ~held)[devices[members]] > 1]
-            held[spare[np.argsort(scrambled(seed, spare))[:1]]] = True
+        members = np.flatnonzero(np.bincount(person[classes == label], minlength=len(held_out)))
+        if len(members) and held_out[members].all():
+            held_out[members[scrambled(seed, members).argmin()]] = False
+        elif len(members) > 1 and not held_out[members].any() and has_room:
+            spare = members[np.bincount(devices, ~held_out)[devices[members]] > 1]
+            held_out[spare[np.argsort(scrambled(seed, spare))[:1]]] = True
 
 
 def _label_hashes(y: np.ndarray) -> np.ndarray:
-    """One missing value in a column makes many programs write all its `1` as `1.0`."""
+    """Return a hash of each label, the same for `1` and `1.0`. One missing value makes many programs write floats."""
     labels, places, _ = distinct(y)
     return hashes_of(tidied(str(label)).encode() for label in labels.tolist())[places]

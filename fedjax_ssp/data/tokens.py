@@ -1,4 +1,4 @@
-"""The input of a pretrained model: a row of token ids an example, with -1 for padding."""
+"""Makes a pretrained model's inputs: a row of token ids for each example, with -1 for padding."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -18,6 +18,7 @@ _log = logging.getLogger(__name__)
 
 
 def tokenise(model: str, texts: Sequence[str], length: int, rules: Rules = _CURRENT_RULES) -> np.ndarray:
+    """Return a row of token ids for each text, cut or padded to `length`."""
     tokenizer = text_conventions(rules).tokenizer(model, max_tokens=length)
     rows = np.full((len(texts), length), PADDING, np.int32)
     for start in range(0, len(texts), _TEXTS_AT_ONCE):
@@ -29,6 +30,7 @@ def tokenise(model: str, texts: Sequence[str], length: int, rules: Rules = _CURR
 
 
 def next_tokens(rows: np.ndarray) -> np.ndarray:
+    """Return the token that follows each token, or `IGNORED` at the end of a row."""
     following = np.pad(rows[:, 1:], [(0, 0), (0, 1)], constant_values=PADDING)
     return np.where(following == PADDING, IGNORED, following)
 
@@ -45,10 +47,10 @@ def with_next_tokens(
 
 
 def token_rows(origin: str, x: Any, vocabulary: int) -> np.ndarray:
-    """From the user's own ids, or from a dict of ids and a mask."""
+    """Return the user's own token ids, checked. They may come as a dict of ids and an attention mask."""
     mask = None
     if isinstance(x, Mapping):
-        parts = {name.removeprefix("input_").removeprefix("attention_"): np.asarray(one) for name, one in x.items()}
+        parts = {name.removeprefix("input_").removeprefix("attention_"): np.asarray(part) for name, part in x.items()}
         if "ids" not in parts or any(parts[name].any() for name in parts.keys() - {"ids", "mask"}):
             raise InputError(f"{origin}: model.pretrained takes ids and a mask, but x holds {', '.join(x)}")
         x, mask = parts["ids"], parts.get("mask")

@@ -1,4 +1,4 @@
-"""The files of a pretrained model or a tokenizer, from a folder or the Hugging Face hub. None of them is run."""
+"""Finds the files of a pretrained model or a tokenizer, in a folder or on the Hugging Face hub. None of them is run."""
 
 import functools
 import importlib
@@ -19,6 +19,7 @@ class _NoSuchFile(InputError):
 
 
 def extra_module(name: str, key: str = _KEY) -> Any:
+    """Import a module of the `pretrained` extra, or say how to install it."""
     try:
         return importlib.import_module(name)
     except ImportError as error:
@@ -92,11 +93,13 @@ def _says_not_found(error: BaseException) -> bool:
 
 
 def read_settings(path: Path | None) -> dict[str, Any]:
+    """Return the object in a JSON file, or an empty dict for None."""
     with blaming(f"{path}: damaged"):
         return {**json.loads(path.read_text(encoding="utf-8"))} if path else {}
 
 
 def model_config(model: str) -> dict[str, Any]:
+    """Return the model's `config.json`. Refuse an unknown family and a quantised model."""
     config = read_settings(path := model_file(model, "config.json"))
     with blaming(f"{path}: damaged"):
         if config["model_type"] not in FAMILIES:
@@ -111,7 +114,7 @@ def family(model: str | None) -> str | None:
 
 
 def weight_files(model: str) -> list[Path]:
-    """One `model.safetensors`, or the shards that its index names."""
+    """Return the model's `model.safetensors`, or the shards that its index names."""
     if optional_file(model, "model.safetensors") or not (index := optional_file(model, "model.safetensors.index.json")):
         return [model_file(model, "model.safetensors")]
     with blaming(f"{index}: damaged"):

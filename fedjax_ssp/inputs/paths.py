@@ -32,5 +32,5 @@ def file_digest(path: Path) -> str:
 
 
 def suffix_of(path: Path) -> str:
-    """That of `rows.CSV.gz` is `.csv`."""
+    """Return the suffix in lower case, ignoring `.gz`: that of `rows.CSV.gz` is `.csv`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix

@@ -38,7 +38,7 @@ def load(reference: str, key: str) -> Any:
 
 
 def source_digest(reference: str, key: str) -> str:
-    """Of the module that defines what `reference` names. Empty for a library's, and where there is no source."""
+    """Return a hash of the module that defines `reference`. It is empty for a library, or without source."""
     found = load(reference, key)
     module = inspect.getmodule(getattr(found, "func", found))
     if module is None or _LIBRARIES.match(module.__name__):
@@ -70,6 +70,7 @@ def require_own_code(reference: str, key: str, run_folder: Path) -> None:
 
 
 def _foreign_place(module: str, run_folder: Path) -> str | None:
+    """Return where the module lies, in words, if it is not the user's own or an allowed library's."""
     top = module.partition(".")[0]
     if top == "__main__":
         return None
@@ -88,7 +89,7 @@ def _foreign_place(module: str, run_folder: Path) -> str | None:
 
 
 def _locate(module: str) -> list[Path]:
-    """The files that importing `module` would run, found without running any."""
+    """Return the files that importing `module` would run, without running any."""
     top, *parts = module.split(".")
     try:
         spec = find_spec(top)
@@ -99,13 +100,16 @@ def _locate(module: str) -> list[Path]:
     files = []
     while spec:
         inside = list(spec.submodule_search_locations or ())
-        files += [spec.origin] if spec.has_location and spec.origin else [] if parts else inside
+        if spec.has_location and spec.origin:
+            files.append(spec.origin)
+        elif not parts:
+            files += inside
         spec = PathFinder.find_spec(parts.pop(0), inside) if parts else None
     return [Path(file).resolve() for file in files]
 
 
 def _is_users_package(top: str) -> bool:
-    """One that was installed from a folder, a file or a repository, or that builds on this library."""
+    """Return whether the package was installed from a folder, a file or a repository, or builds on this library."""
 
     def is_own(name: str) -> bool:
         package = importlib.metadata.distribution(name)

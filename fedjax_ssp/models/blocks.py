@@ -18,6 +18,7 @@ _MASKED = -1e30
 
 
 def stacked(weights: Weights) -> dict[str, Any]:
+    """Return the weights with those of all blocks stacked under `PREFIX.*.NAME`."""
     whole: dict[str, Any] = {}
     rows: dict[str, dict[int, Any]] = {}
     for name, array in weights.items():
@@ -25,10 +26,11 @@ def stacked(weights: Weights) -> dict[str, Any]:
             rows.setdefault(f"{found[1]}.*.{found[3]}", {})[int(found[2])] = array
         else:
             whole[name] = array
-    return whole | {name: jnp.stack([own[number] for number in range(len(own))]) for name, own in rows.items()}
+    return whole | {name: jnp.stack([arrays[row] for row in range(len(arrays))]) for name, arrays in rows.items()}
 
 
 def unstacked(weights: Weights) -> dict[str, Any]:
+    """Undo `stacked`."""
     return {
         name.replace("*", str(number)): row
         for name, array in weights.items()
@@ -43,16 +45,17 @@ def over_blocks(
     rematerialise: bool,
     caches: Any = None,
 ) -> tuple[jax.Array, Any]:
-    """A scan, so that one block is compiled. `block(x, its weights, its cache)` returns `x` and its cache."""
-    own = {name.partition(".*.")[2]: array for name, array in stacked(weights).items() if "*" in name}
+    """Apply the blocks in a scan, so that only one is compiled. `block(x, weights, cache)` returns `x` and a cache."""
+    of_blocks = {name.partition(".*.")[2]: array for name, array in stacked(weights).items() if "*" in name}
 
     def step(x: jax.Array, inputs: tuple[Weights, Any]) -> tuple[jax.Array, Any]:
         return block(x, *inputs)
 
-    return jax.lax.scan(jax.checkpoint(step, prevent_cse=False) if rematerialise else step, x, (own, caches))
+    return jax.lax.scan(jax.checkpoint(step, prevent_cse=False) if rematerialise else step, x, (of_blocks, caches))
 
 
 def dense(weights: Weights, name: str, x: jax.Array) -> jax.Array:
+    """Apply a dense layer, with its bias and its LoRA adapter if it has them."""
     y = x @ weights[f"{name}.weight"].astype(x.dtype)
     if f"{name}.bias" in weights:
         y += weights[f"{name}.bias"]
@@ -62,12 +65,12 @@ def dense(weights: Weights, name: str, x: jax.Array) -> jax.Array:
 
 
 def in_heads(x: jax.Array, examples: int, size: int, heads: int) -> jax.Array:
-    """From a row a token to (examples, heads, tokens, size)."""
+    """Reshape a row for each token to (examples, heads, tokens, size)."""
     return x.reshape(examples, -1, heads, size).swapaxes(1, 2)
 
 
 def attend(query: jax.Array, key: jax.Array, value: jax.Array, allowed: jax.Array | None = None) -> jax.Array:
-    """Return a row a token. Several query heads may share a key's. `allowed` is (examples, queries, keys)."""
+    """Return grouped-query attention, with a row for each token. `allowed` is (examples, queries, keys)."""
     examples, heads, tokens, size = query.shape
     grouped = query.reshape(examples, key.shape[1], -1, size) * size**-0.5
     scores = jnp.einsum("ehqs,ehks->ehqk", grouped, key)

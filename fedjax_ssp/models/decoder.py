@@ -54,15 +54,19 @@ class Decoder:
         return self.config["max_position_embeddings"]
 
     def shapes(self) -> Shapes:
-        """Of all but the head."""
+        """Return the shape of each weight, except the head's."""
         config, width, hidden = self.config, self.width, self.config["intermediate_size"]
-        queries, keys = self.heads * self.head_size, self.key_heads * self.head_size
+        queries = self.heads * self.head_size
+        keys = self.key_heads * self.head_size
         attention = {"q": (width, queries), "k": (width, keys), "v": (width, keys), "o": (queries, width)}
         mlp = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
         layers = {f"self_attn.{name}_proj": shape for name, shape in attention.items()}
         layers |= {f"mlp.{name}_proj": shape for name, shape in mlp.items()}
         biased = list(attention)[:3] if config["model_type"] == "qwen2" else []
-        biased += [*attention] * bool(config.get("attention_bias")) + [*mlp] * bool(config.get("mlp_bias"))
+        if config.get("attention_bias"):
+            biased += attention
+        if config.get("mlp_bias"):
+            biased += mlp
 
         block: Shapes = {f"{name}.weight": shape for name, shape in layers.items()}
         block |= {f"{name}.bias": shape[1:] for name, shape in layers.items() if name.split(".")[1][:-5] in biased}
@@ -73,7 +77,7 @@ class Decoder:
         return {self.embedding: (config["vocab_size"], width), **blocks, "norm.weight": (width,)}
 
     def frequencies(self) -> np.ndarray:
-        """Of the rotary positions, in radians a token."""
+        """Return the frequencies of the rotary positions (RoPE), in radians for each token."""
         # As in Transformers, rope_scaling replaces rope_parameters as a whole.
         rope = self.config.get("rope_scaling") or self.config.get("rope_parameters") or {}
         if rope.get("partial_rotary_factor", 1) != 1:
@@ -93,7 +97,7 @@ class Decoder:
                 raise ValueError(f"its rotary positions are {other}, not default, linear or llama3")
 
     def hidden_states(self, weights: Weights, ids: jax.Array) -> jax.Array:
-        """Padding has the id -1."""
+        """Return the last layer's state of each token. Padding has the id -1."""
         is_real = ids >= 0
         allowed = jnp.tri(ids.shape[1], dtype=bool) & is_real[:, None]
         return self._through_blocks(weights, ids, jnp.maximum(is_real.cumsum(axis=1) - 1, 0), allowed, None, 0)[0]
@@ -103,7 +107,7 @@ class Decoder:
         return jnp.zeros(shape), jnp.zeros(shape)
 
     def continued(self, weights: Weights, ids: jax.Array, cache: Cache, start: jax.Array) -> tuple[jax.Array, Cache]:
-        """The states of tokens that follow the first `start` in the cache."""
+        """Return the states of tokens that follow the first `start` tokens in the cache, and the new cache."""
         positions = start + jnp.arange(ids.shape[1])[None]
         allowed = jnp.arange(cache[0].shape[3]) <= positions[..., None]
         return self._through_blocks(weights, ids, positions, allowed, cache, start)
@@ -118,26 +122,26 @@ class Decoder:
             squares = jnp.mean(x * x, axis=-1, keepdims=True)
             return x * jax.lax.rsqrt(squares + self.config.get("rms_norm_eps", 1e-6)) * weight
 
-        def project(own: Weights, name: str, x: jax.Array, heads: int) -> jax.Array:
-            x = in_heads(dense(own, f"self_attn.{name}_proj", x), len(ids), self.head_size, heads)
-            return norm(own[gain], x) if (gain := f"self_attn.{name}_norm.weight") in own else x
+        def project(layer: Weights, name: str, x: jax.Array, heads: int) -> jax.Array:
+            x = in_heads(dense(layer, f"self_attn.{name}_proj", x), len(ids), self.head_size, heads)
+            return norm(layer[gain], x) if (gain := f"self_attn.{name}_norm.weight") in layer else x
 
         def rotated(x: jax.Array) -> jax.Array:
             first, second = jnp.split(x, 2, axis=-1)
             return x * cosine + jnp.concatenate([-second, first], axis=-1) * sine
 
-        def block(x: jax.Array, own: Weights, earlier: Cache | None) -> tuple[jax.Array, Cache | None]:
-            normed = norm(own["input_layernorm.weight"], x)
-            query = rotated(project(own, "q", normed, self.heads))
-            key = rotated(project(own, "k", normed, self.key_heads))
-            value = project(own, "v", normed, self.key_heads)
+        def block(x: jax.Array, layer: Weights, earlier: Cache | None) -> tuple[jax.Array, Cache | None]:
+            normed = norm(layer["input_layernorm.weight"], x)
+            query = rotated(project(layer, "q", normed, self.heads))
+            key = rotated(project(layer, "k", normed, self.key_heads))
+            value = project(layer, "v", normed, self.key_heads)
             if earlier:
                 key = jax.lax.dynamic_update_slice_in_dim(earlier[0], key, start, 2)
                 value = jax.lax.dynamic_update_slice_in_dim(earlier[1], value, start, 2)
-            x += dense(own, "self_attn.o_proj", attend(query, key, value, allowed))
-            normed = norm(own["post_attention_layernorm.weight"], x)
-            gated = jax.nn.silu(dense(own, "mlp.gate_proj", normed)) * dense(own, "mlp.up_proj", normed)
-            return x + dense(own, "mlp.down_proj", gated), earlier and (key, value)
+            x += dense(layer, "self_attn.o_proj", attend(query, key, value, allowed))
+            normed = norm(layer["post_attention_layernorm.weight"], x)
+            gated = jax.nn.silu(dense(layer, "mlp.gate_proj", normed)) * dense(layer, "mlp.up_proj", normed)
+            return x + dense(layer, "mlp.down_proj", gated), earlier and (key, value)
 
         x = jnp.take(weights[self.embedding], ids.ravel(), 0, mode="clip").astype(jnp.float32)
         x, cache = over_blocks(block, x, weights, self.rematerialise, cache)

@@ -23,24 +23,25 @@ from fedjax_ssp.models.network import Network
 from fedjax_ssp.models.vit import VisionTransformer
 from fedjax_ssp.models.weights import HEAD, as_published
 
-# The content of each, or the arrays of a safetensors file.
+# By name, the bytes of a file, or the arrays of a safetensors file.
 Files = dict[str, bytes | dict[str, np.ndarray]]
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *TEMPLATE_FILES.values())
 _UNKNOWN = "\N{REPLACEMENT CHARACTER}"
 
 
 def for_peft(network: Network, variables: Variables, encoding: Encoding) -> Files:
-    """The adapters, and the head as a `torch.nn.Linear` would be."""
+    """Return the files of the LoRA adapters, and of a new head as a `torch.nn.Linear`."""
     params = variables.collections()["params"]
     if network.pretrained is None:
         raise InputError("export: the run has no model.pretrained, and so no adapter")
     if "lora" not in params:
         raise InputError("export: the run has no adapter, since model.lora_rank was 0 or model.tuning was full")
     assert network.backbone
-    name, is_language_model = network.pretrained.name, "head" not in params
+    name = network.pretrained.name
+    is_language_model = "head" not in params
     if hub.family(name) in hub.VISION:
         raise InputError("export: releases of transformers name a ViT's layers differently, so export it whole")
-    prefix = "base_model.model." + network.backbone.model.prefix * is_language_model
+    prefix = "base_model.model." + (network.backbone.model.prefix if is_language_model else "")
     rank = next(iter(params["lora"].values()))["a"].shape[1]
     repository, revision = hub.split_revision(name)
     settings = {
@@ -68,15 +69,17 @@ def for_peft(network: Network, variables: Variables, encoding: Encoding) -> File
 
 
 def for_transformers(network: Network, variables: Variables, encoding: Encoding, tokenizer: str | None) -> Files:
-    """The whole model in float32, with any adapters merged in. `tokenizer` is the model or folder that has it."""
+    """Return the whole model's files in float32, with adapters merged. `tokenizer` names a model or a folder."""
     backbone = network.backbone
     is_language_model = bool(backbone and isinstance(backbone.model, Decoder) and backbone.head)
     if not backbone or not (is_language_model or isinstance(backbone.model, VisionTransformer)):
         raise InputError("export: transformers is for a ViT, and for a transformer, Llama or Qwen that predicts tokens")
     weights = _merged(
-        {name: np.asarray(one, np.float32) for name, one in unstacked(backbone.weights(variables)).items()}
+        {name: np.asarray(array, np.float32) for name, array in unstacked(backbone.weights(variables)).items()}
     )
-    arrays = {backbone.model.prefix + name: as_published(name, one) for name, one in weights.items() if name != HEAD}
+    arrays = {
+        backbone.model.prefix + name: as_published(name, array) for name, array in weights.items() if name != HEAD
+    }
     settings = {name: value for name, value in backbone.model.config.items() if name not in ("torch_dtype", "auto_map")}
     settings["dtype"] = "float32"
     if backbone.head:
@@ -84,7 +87,8 @@ def for_transformers(network: Network, variables: Variables, encoding: Encoding,
         if len(head) != settings["vocab_size"]:
             raise InputError("export: the model's labels are not its own tokens, so it is no language model")
         settings["tie_word_embeddings"] = bool(network.pretrained) and HEAD not in weights
-        arrays |= {} if settings["tie_word_embeddings"] else {HEAD: head}
+        if not settings["tie_word_embeddings"]:
+            arrays[HEAD] = head
         files = _tokenizer_files(tokenizer, encoding)
         if not network.pretrained:
             settings |= {"architectures": ["LlamaForCausalLM"], "bos_token_id": None, "eos_token_id": None}
@@ -96,7 +100,10 @@ def for_transformers(network: Network, variables: Variables, encoding: Encoding,
         head_arrays = _linear(variables.collections()["params"]["head"], encoding)
         arrays |= {f"classifier.{name}": array for name, array in head_arrays.items()}
         labels = [str(label) for label in encoding.classes or range(encoding.outputs)]
-        settings |= {"id2label": dict(enumerate(labels)), "label2id": {label: at for at, label in enumerate(labels)}}
+        settings |= {
+            "id2label": dict(enumerate(labels)),
+            "label2id": {label: index for index, label in enumerate(labels)},
+        }
         settings["architectures"] = [f"{'ViT' if settings['model_type'] == 'vit' else 'Dinov2'}ForImageClassification"]
         files = {"preprocessor_config.json": _preprocessor(network, encoding)} | _class_weights(encoding)
     return files | {"model.safetensors": arrays, "config.json": _json(settings)}
@@ -138,6 +145,7 @@ def _write(content: bytes | dict[str, np.ndarray], path: Path) -> None:
 
 
 def _merged(weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Add each LoRA adapter to its layer's weight, and remove the adapter."""
     for layer in [name.removesuffix(".lora_a") for name in weights if name.endswith(".lora_a")]:
         change = weights.pop(f"{layer}.lora_a") @ weights.pop(f"{layer}.lora_b")
         weights[f"{layer}.weight"] = weights[f"{layer}.weight"] + change
@@ -172,6 +180,7 @@ def _generation_settings(model: str, encoding: Encoding) -> dict[str, Any]:
 
 
 def _tokenizer_files(tokenizer: str | None, encoding: Encoding) -> Files:
+    """Return the tokenizer's own files or, for a model of characters, equivalent ones."""
     if tokenizer:
         paths = {name: hub.optional_file(tokenizer, name) for name in _TOKENIZER_FILES}
         return {name: path.read_bytes() for name, path in paths.items() if path}

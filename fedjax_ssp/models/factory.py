@@ -23,10 +23,13 @@ _FROM_SCRATCH = {"transformer": from_scratch.transformer, "vit": from_scratch.vi
 
 
 def build_network(config: Config, encoding: Encoding, module: Any = None) -> Network:
+    """Return the user's module, or else the model that the config names, as a `Network` with its first weights."""
     if config.model.pretrained and module is not None:
         raise InputError("model.pretrained: is the model, so pass no module")
-    if encoding.text.tokenizer and (not (own := HubTokenizer.of(config)) or own.digest() != encoding.text.tokenizer):
-        raise InputError(f"data.tokenizer: {config.data.tokenizer} is not the one that the run began with")
+    if encoding.text.tokenizer:
+        tokenizer = HubTokenizer.of(config)
+        if not tokenizer or tokenizer.digest() != encoding.text.tokenizer:
+            raise InputError(f"data.tokenizer: {config.data.tokenizer} is not the one that the run began with")
     if config.model.pretrained:
         network = pretrained_network(config, encoding)
     elif module is None and config.model.name in _FROM_SCRATCH:
@@ -41,6 +44,8 @@ def build_network(config: Config, encoding: Encoding, module: Any = None) -> Net
 
 
 def _with_stated_precision(apply: Apply) -> Apply:
+    """Wrap `apply`, so that evaluation multiplies in full precision and training in the training precision."""
+
     def with_precision(variables: Variables, x: jax.Array, key: jax.Array | None) -> tuple[jax.Array, Tree]:
         with full_precision() if key is None else training_precision():
             return apply(variables, x, key)
@@ -56,7 +61,8 @@ def require_known_model(config: ModelConfig) -> None:
 
 def _from_module(config: Config, encoding: Encoding, module: Any) -> Network:
     sample = encoding.sample()
-    shape, sequence = jax.tree.map(lambda leaf: leaf.shape[1:], sample), bool(encoding.classes and encoding.label_shape)
+    shape = jax.tree.map(lambda leaf: leaf.shape[1:], sample)
+    sequence = bool(encoding.classes and encoding.label_shape)
     if module is None:
         with blaming(f"model.name: {config.model.name} fails"):
             module = _build_module(config.model, shape, encoding.outputs, encoding.text.tokens, sequence, config.seed)
@@ -67,6 +73,7 @@ def _from_module(config: Config, encoding: Encoding, module: Any) -> Network:
 def _build_module(
     config: ModelConfig, input_shape: tuple[int, ...], outputs: int, tokens: int | None, sequence: bool, seed: int
 ) -> Any:
+    """Return a built-in module, or call the user's factory with the arguments that it asks for."""
     size = {name: value for name in ("depth", "width") if (value := getattr(config, name))}
     match config.name:
         case "linear":

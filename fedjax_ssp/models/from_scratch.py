@@ -17,11 +17,15 @@ from fedjax_ssp.models.network import Apply, Backbone, Network, require_room
 from fedjax_ssp.models.vit import VisionTransformer
 from fedjax_ssp.models.zoo import as_images
 
-_DEPTH, _WIDTH, _HEAD_SIZE, _PATCHES_A_SIDE, _DEVIATION = 4, 128, 32, 7, 0.02
+_DEPTH = 4
+_WIDTH = 128
+_HEAD_SIZE = 32
+_PATCHES_A_SIDE = 7
+_INITIAL_SD = 0.02
 
 
 def transformer(keys: ModelConfig, encoding: Encoding, seed: int) -> Network:
-    """It gives a label for every token or, where an example has one label, for the last."""
+    """Return a Llama-style decoder. It labels every token or, if an example has one label, the last token."""
     if encoding.text.tokens is None or len(encoding.input_shape) != 1:
         raise InputError("model.name: transformer needs text, or rows of whole-number codes")
     settings: dict[str, Any] = _sizes(keys) | {
@@ -29,7 +33,7 @@ def transformer(keys: ModelConfig, encoding: Encoding, seed: int) -> Network:
         "vocab_size": encoding.text.tokens,
         "rms_norm_eps": 1e-5,
     }
-    # Three layers of this width have about the weights of a plain MLP's two, at four times the model's.
+    # The gated MLP's three layers then have about as many weights as two layers at four times the width.
     settings["intermediate_size"] = 32 * math.ceil(settings["hidden_size"] / 12)
     model = Decoder(settings | {"max_position_embeddings": encoding.input_shape[0]}, keys.rematerialise)
     is_sequence = bool(encoding.classes and encoding.label_shape)
@@ -46,6 +50,7 @@ def transformer(keys: ModelConfig, encoding: Encoding, seed: int) -> Network:
 
 
 def vit(keys: ModelConfig, encoding: Encoding, seed: int) -> Network:
+    """Return a vision transformer with about seven patches a side."""
     height, width, channels = jax.eval_shape(as_images, encoding.sample()).shape[1:]
     settings: dict[str, Any] = _sizes(keys) | {"model_type": "vit", "num_channels": channels, "layer_norm_eps": 1e-6}
     settings |= {"image_size": min(height, width), "patch_size": max(1, min(height, width) // _PATCHES_A_SIDE)}
@@ -60,12 +65,12 @@ def vit(keys: ModelConfig, encoding: Encoding, seed: int) -> Network:
 
 
 def random_weights(shapes: Shapes, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    """With a name for each block's. Gains are one, and biases zero."""
+    """Return initial weights, unstacked. Gains are one, and biases are zero."""
 
     def draw(name: str, shape: tuple[int, ...]) -> np.ndarray:
-        if len(shape) == 1 + ("*" in name):
+        if len(shape) == (2 if "*" in name else 1):
             return np.full(shape, not name.endswith("bias"), np.float32)
-        return _DEVIATION * rng.standard_normal(shape, np.float32)
+        return _INITIAL_SD * rng.standard_normal(shape, np.float32)
 
     return unstacked({name: draw(name, shape) for name, shape in shapes.items()})
 

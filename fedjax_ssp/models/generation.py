@@ -1,4 +1,4 @@
-"""Continues a row of tokens."""
+"""Generates tokens, one after another."""
 
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
@@ -15,13 +15,13 @@ from fedjax_ssp.models.network import Network
 
 # the tokens so far, which are one more at each call -> the logits of the next
 Predict = Callable[[list[int]], jax.Array]
-_FEWEST_PLACES = 16
+_MIN_LENGTH = 16
 
 
 def continuation(
     predict: Predict, prompt: list[int], allowed: slice, ends: Collection[int], temperature: float, seed: int
 ) -> Iterator[int]:
-    """Of tokens among the `allowed`. It stops before one of `ends`."""
+    """Yield tokens from the `allowed` range, and stop before any token in `ends`."""
     tokens, rng = list(prompt), np.random.default_rng(seed)
     while True:
         logits = np.asarray(predict(tokens), float)[allowed]
@@ -34,19 +34,20 @@ def continuation(
 
 
 class Predictor:
-    """A decoder keeps the keys and values of the tokens so far. Any other model reads its last `context` anew."""
+    """Predicts the next token. A decoder uses a KV cache; any other model rereads its last `context` tokens."""
 
     def __init__(self, network: Network, variables: Variables, context: int) -> None:
-        self._context, self._backbone = context, network.backbone
+        self._context = context
+        self._backbone = network.backbone
         self._variables = jax.device_put(variables)
-        self._at = jax.jit(lambda variables, ids, last: network.apply(variables, ids, None)[0][0, last])
+        self._logits_at = jax.jit(lambda variables, ids, last: network.apply(variables, ids, None)[0][0, last])
         self._decoder: tuple[Decoder, Weights, jax.Array] | None = None
         if (backbone := network.backbone) and isinstance(backbone.model, Decoder) and backbone.head:
             self._decoder = backbone.model, stacked(backbone.weights(self._variables)), backbone.head(self._variables)
 
     def for_text(self, longest: int) -> Predict:
-        """Of one text, with at most so many tokens."""
-        cache = self._decoder and self._decoder[0].empty_cache(self._room_for(longest))
+        """Return the predicting function for one text of at most `longest` tokens."""
+        cache = self._decoder and self._decoder[0].empty_cache(self._padded_length(longest))
         known = 0
 
         def predict(tokens: list[int]) -> jax.Array:
@@ -54,19 +55,19 @@ class Predictor:
             if self._decoder is None or len(tokens) > self._context:
                 window = tokens[-self._context :]
                 # A module of the user's own may take only the length that it was trained on.
-                length = self._room_for(longest) if self._backbone else self._context
-                return self._at(self._variables, _padded(window, length), len(window) - 1)
+                length = self._padded_length(longest) if self._backbone else self._context
+                return self._logits_at(self._variables, _padded(window, length), len(window) - 1)
             new = tokens[known:]
-            ids = _padded(new, 1 if known else self._room_for(len(new)))
+            ids = _padded(new, 1 if known else self._padded_length(len(new)))
             logits, cache = _continued(*self._decoder, ids, cache, known, len(new) - 1)
             known = len(tokens)
             return logits
 
         return predict
 
-    def _room_for(self, tokens: int) -> int:
-        """A power of two, so that few programs are compiled."""
-        return min(self._context, max(_FEWEST_PLACES, 1 << (tokens - 1).bit_length()))
+    def _padded_length(self, tokens: int) -> int:
+        """Return the length to pad to. It is a power of two, so that few programs are compiled."""
+        return min(self._context, max(_MIN_LENGTH, 1 << (tokens - 1).bit_length()))
 
 
 def _padded(tokens: list[int], length: int) -> np.ndarray:

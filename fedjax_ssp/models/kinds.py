@@ -1,4 +1,4 @@
-"""Sorts a model's arrays by how training treats them, and fills them in whatever their kind."""
+"""Sorts a model's arrays into shared, frozen and personal ones, and loads given values into them."""
 
 import fnmatch
 import functools
@@ -18,13 +18,15 @@ from fedjax_ssp.errors import InputError
 
 
 def by_kind(variables: Variables, keys: ModelConfig, rules: Rules) -> Variables:
+    """Apply `model.frozen`, `model.trainable` and `model.personal` to a new model's variables."""
     variables = _freeze(variables, keys.frozen, keys.trainable, rules)
-    variables = _with_still_statistics(variables) if rules.freezes_statistics else variables
+    if rules.freezes_statistics:
+        variables = _with_frozen_statistics(variables)
     return _with_personal(variables, keys.personal)
 
 
 def with_values(variables: Variables, given: Any, key: str) -> Variables:
-    """Put in the given parameters, or whole collections. Those not given stay as they are."""
+    """Return the variables with the given parameters, or whole collections, put in. `key` is the key to blame."""
     given = nnx.to_pure_dict(given) if isinstance(given, nnx.State) else given
     if not isinstance(given, Mapping):
         raise InputError(f"{key}: expected a nested dict of arrays, but got {type(given).__name__}")
@@ -40,7 +42,7 @@ def with_values(variables: Variables, given: Any, key: str) -> Variables:
             raise InputError(f"{key}: {'/'.join(path)} has shape {np.shape(value)}, not {part[path].shape}")
         if np.iscomplexobj(value) and not np.iscomplexobj(part[path]):
             raise InputError(f"{key}: {'/'.join(path)} is complex, but the model's is {part[path].dtype}")
-        # One that is on the host stays there, since it may be too large for one accelerator.
+        # An array on the host stays there, since it may be too large for one accelerator.
         is_on_host = isinstance(part[path], np.ndarray) and not isinstance(value, jax.Array)
         part[path] = (np if is_on_host else jnp).asarray(value, part[path].dtype)
     params, stats, frozen, still, personal = map(unflatten_dict, parts)
@@ -49,6 +51,7 @@ def with_values(variables: Variables, given: Any, key: str) -> Variables:
 
 
 def _matching(params: Tree, key: str, pattern: str) -> set[tuple[str, ...]]:
+    """Return the paths of the parameters that a pattern names. Refuse a pattern that names none."""
     paths = list(flatten_dict(params))
     matches = {path for path in paths if fnmatch.fnmatchcase("/".join(path) + "/", pattern.rstrip("/") + "/*")}
     if not matches:
@@ -57,10 +60,10 @@ def _matching(params: Tree, key: str, pattern: str) -> set[tuple[str, ...]]:
 
 
 def _with_personal(variables: Variables, patterns: Sequence[str]) -> Variables:
-    """Move the trained parameters that the patterns name."""
+    """Move the parameters that `model.personal` names to `Variables.personal`. They never leave their device."""
     if not patterns:
         return variables
-    paths = set().union(*(_matching(variables.params, "personal", one) for one in patterns))
+    paths = set().union(*(_matching(variables.params, "personal", pattern) for pattern in patterns))
     params, personal = parted(variables.params, unflatten_dict(dict.fromkeys(sorted(paths), 0)))
     if not params:
         raise InputError("model.personal: leaves no weight for the devices to share. See compare --methods alone.")
@@ -68,11 +71,11 @@ def _with_personal(variables: Variables, patterns: Sequence[str]) -> Variables:
 
 
 def _freeze(variables: Variables, frozen: Sequence[str], trainable: Sequence[str], rules: Rules) -> Variables:
-    """Move the parameters that the two lists of patterns leave untrained."""
+    """Move the parameters that are not to be trained to `Variables.frozen`."""
     flat = flatten_dict(variables.params)
     matching = functools.partial(_matching, variables.params)
-    trained = set().union(*(matching("trainable", one) for one in trainable)) if trainable else set(flat)
-    trained = trained.difference(*(matching("frozen", one) for one in frozen))
+    trained = set().union(*(matching("trainable", pattern) for pattern in trainable)) if trainable else set(flat)
+    trained = trained.difference(*(matching("frozen", pattern) for pattern in frozen))
     complex_names = sorted("/".join(path) for path in trained if jnp.iscomplexobj(flat[path]))
     if complex_names and rules.is_current:
         raise InputError(
@@ -82,12 +85,13 @@ def _freeze(variables: Variables, frozen: Sequence[str], trainable: Sequence[str
     trained = {path for path in trained if jnp.issubdtype(flat[path].dtype, jnp.floating)}
     if not trained:
         raise InputError("model.frozen: the model has no parameter left to train")
-    params, rest = ({path: flat[path] for path in flat if (path in trained) == side} for side in (True, False))
+    params = {path: leaf for path, leaf in flat.items() if path in trained}
+    rest = {path: leaf for path, leaf in flat.items() if path not in trained}
     return Variables(unflatten_dict(params), variables.stats, variables.frozen | unflatten_dict(rest))
 
 
-def _with_still_statistics(variables: Variables) -> Variables:
-    """Those of a layer are frozen too, if its parameters are or, where it has none, those of the module around it."""
+def _with_frozen_statistics(variables: Variables) -> Variables:
+    """Freeze the running statistics of frozen layers. A layer without parameters follows the module around it."""
     trained, frozen = list(flatten_dict(variables.params)), list(flatten_dict(variables.without_base().frozen))
 
     def is_frozen(module: tuple[str, ...]) -> bool:

@@ -1,4 +1,4 @@
-"""The loss of a language model, a few tokens at a time. A whole batch's logits would outweigh the model."""
+"""Computes a language model's loss in chunks of tokens, since a whole batch's logits would outweigh the model."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,12 +15,13 @@ from fedjax_ssp.data.labels import IGNORED
 from fedjax_ssp.models.network import Backbone
 from fedjax_ssp.models.objective import Measured, Objective, cross_entropy
 
-_LOGITS_AT_ONCE, _FEWEST_TOKENS = 2**23, 64
+_LOGITS_AT_ONCE = 2**23
+_MIN_CHUNK = 64  # tokens
 
 
 @dataclass(frozen=True, kw_only=True)
 class TokenObjective(Objective):
-    """For the usual loss, on a model whose last layer is known."""
+    """The cross-entropy of a model whose last layer is known."""
 
     backbone: Backbone
 
@@ -30,7 +31,8 @@ class TokenObjective(Objective):
         counted = y != IGNORED
         values = {"loss": losses, "accuracy": guesses == y}
         means = {
-            name: one.sum(axis=1, where=counted) / jnp.maximum(counted.sum(axis=1), 1) for name, one in values.items()
+            name: value.sum(axis=1, where=counted) / jnp.maximum(counted.sum(axis=1), 1)
+            for name, value in values.items()
         }
         return Measured(means, None if self.predicts_tokens else guesses, None)
 
@@ -64,11 +66,13 @@ def _losses(states: jax.Array, head: jax.Array, labels: jax.Array) -> tuple[jax.
 def _by_chunks(
     function: Callable[[jax.Array, jax.Array], tuple[PyTree, PyTree]], states: jax.Array, labels: jax.Array, tokens: int
 ) -> tuple[PyTree, PyTree]:
-    """`function(states, labels)` returns what is summed, and what has a row a token. `tokens` is the vocabulary's size.
+    """Apply `function(states, labels)` in chunks. Sum its first result, and join its second, with a row a token.
 
-    Tokens that count are put first, so that chunks of prompts and padding alone can be skipped.
+    `tokens` is the vocabulary's size. Tokens that count are put first, so that chunks of prompts and padding are
+    skipped.
     """
-    shape, size = labels.shape, max(_FEWEST_TOKENS, 1 << (_LOGITS_AT_ONCE // tokens).bit_length() - 1)
+    shape = labels.shape
+    size = max(_MIN_CHUNK, 1 << (_LOGITS_AT_ONCE // tokens).bit_length() - 1)
     states, labels = states.reshape(labels.size, -1), labels.ravel()
     if len(labels) <= size:
         total, rows = function(states, labels)
@@ -81,13 +85,13 @@ def _by_chunks(
     )
 
     def add(total: PyTree, places: jax.Array) -> tuple[PyTree, PyTree]:
-        own = labels.at[places].get(mode="fill", fill_value=IGNORED)
+        chunk_labels = labels.at[places].get(mode="fill", fill_value=IGNORED)
 
         def compute() -> tuple[PyTree, PyTree]:
-            more, rows = function(jnp.take(states, places, 0, mode="clip"), own)
+            more, rows = function(jnp.take(states, places, 0, mode="clip"), chunk_labels)
             return trees.add(total, more), rows
 
-        return jax.lax.cond(own[0] != IGNORED, compute, lambda: (total, nothing[1]))
+        return jax.lax.cond(chunk_labels[0] != IGNORED, compute, lambda: (total, nothing[1]))
 
     total, rows = jax.lax.scan(add, nothing[0], chunks)
     back = jnp.argsort(order).reshape(shape)
@@ -95,17 +99,17 @@ def _by_chunks(
 
 
 def _each_token(states: jax.Array, head: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Its loss, and the likeliest token in its place."""
+    """Return each token's loss, and the most likely token in its place."""
     return _by_chunks(lambda states, labels: (None, _losses(states, head, labels)), states, labels, len(head))[1]
 
 
 def _mean_loss(losses: Callable[..., Any], states: jax.Array, head: jax.Array, labels: jax.Array) -> jax.Array:
-    """Each chunk's gradient is taken while its logits are at hand, so they are neither kept nor computed again."""
+    """Return the mean loss. A chunk's gradient is taken with its logits, which are neither kept nor recomputed."""
     count, fixed = jnp.maximum((labels != IGNORED).sum(), 1), jax.lax.stop_gradient((states, head))
 
     def chunk(states: jax.Array, labels: jax.Array) -> tuple[PyTree, jax.Array]:
-        value_and_slopes = jax.value_and_grad(lambda *inputs: losses(*inputs, labels)[0].sum() / count, (0, 1))
-        value, (by_states, by_head) = value_and_slopes(states, fixed[1])
+        value_and_grad = jax.value_and_grad(lambda *inputs: losses(*inputs, labels)[0].sum() / count, (0, 1))
+        value, (by_states, by_head) = value_and_grad(states, fixed[1])
         return (value, by_head), by_states
 
     (value, by_head), by_states = _by_chunks(chunk, fixed[0], labels, len(head))
@@ -114,10 +118,11 @@ def _mean_loss(losses: Callable[..., Any], states: jax.Array, head: jax.Array, l
 
 @jax.custom_jvp
 def _with_gradient(value: jax.Array, gradient: PyTree, inputs: PyTree) -> jax.Array:
+    """Return `value`, with a precomputed gradient with respect to `inputs`."""
     return value
 
 
 @_with_gradient.defjvp
 def _along_gradient(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     value, gradient, _ = primals
-    return value, sum((jnp.sum(one * along) for one, along in zip(gradient, tangents[2], strict=True)), jnp.zeros(()))
+    return value, sum((jnp.sum(part * along) for part, along in zip(gradient, tangents[2], strict=True)), jnp.zeros(()))

@@ -1,4 +1,4 @@
-"""One functional form for Flax NNX and Linen modules."""
+"""Gives Flax NNX and Linen modules one functional form."""
 
 import contextlib
 import inspect
@@ -24,7 +24,7 @@ class Pretrained(NamedTuple):
 
 
 class Backbone(NamedTuple):
-    """Of a model whose architecture is ours."""
+    """The parts of a model whose architecture this package implements."""
 
     model: Any  # a `Decoder`, `VisionTransformer` or `Transformer`
     weights: Callable[[Variables], Mapping[str, Any]]  # by their published names
@@ -36,12 +36,14 @@ Apply = Callable[[Variables, jax.Array, jax.Array | None], tuple[jax.Array, Tree
 
 
 class Network(NamedTuple):
+    """A model as a pure function, with its initial variables."""
+
     start: Variables
     apply: Apply
     # variables -> a module of the user's kind that is ready to call
     bind: Callable[[Variables], Any]
     pretrained: Pretrained | None = None
-    sown_losses: Sequence[str] = ()  # the collections of these, which no loss is given
+    sown_losses: Sequence[str] = ()  # collections in which the module sows losses that training would ignore
     backbone: Backbone | None = None
     given_sharding: Given | None = None
 
@@ -55,17 +57,18 @@ def make_network(module: Any, sample: Any, seed: int) -> Network:
 
 
 def require_room(size: int) -> None:
+    """Refuse a model of so many bytes if it would take over a quarter of the memory."""
     if size > psutil.virtual_memory().total / 4:
         raise InputError(f"model: its {size / 2**30:,.0f} GiB are more than a quarter of this machine's memory")
 
 
-class _StillBatchNorm(nnx.BatchNorm):
+class _FrozenBatchNorm(nnx.BatchNorm):
     def __call__(self, x: jax.Array, use_running_average: bool | None = None, **options: Any) -> jax.Array:
         return super().__call__(x, True, **options)
 
 
 def _normalising_as_in_evaluation(layers: set[tuple[str, ...]]) -> Any:
-    """For Linen. A frozen layer must give in training what it will give afterwards."""
+    """Return a context in which these Linen BatchNorm layers use their running statistics, even in training."""
 
     def intercept(call: Callable[..., Any], arguments: Any, options: Any, context: Any) -> Any:
         module = context.module
@@ -78,7 +81,7 @@ def _normalising_as_in_evaluation(layers: set[tuple[str, ...]]) -> Any:
 
 
 def _mode_arguments(module: Any, train: bool) -> dict[str, Any]:
-    """Modules spell their mode in several ways."""
+    """Return the arguments that put the module in training or evaluation mode, however it spells them."""
     spellings = dict.fromkeys(("train", "training", "is_training"), train)
     spellings |= dict.fromkeys(("deterministic", "use_running_average"), not train)
     accepted = inspect.signature(type(module).__call__).parameters
@@ -125,24 +128,27 @@ def _from_nnx(module: nnx.Module) -> Network:
     graphs = {}
     for train in (True, False):
         clone = nnx.clone(module)
-        clone.train() if train else clone.eval()
+        if train:
+            clone.train()
+        else:
+            clone.eval()
         graphs[train] = nnx.graphdef(clone)
     template = list(nnx.to_flat_state(nnx.state(module)))
 
-    def place(path: tuple, variable: Any) -> tuple[str, ...]:
+    def flat_path(path: tuple, variable: Any) -> tuple[str, ...]:
         kind = "params" if isinstance(variable, nnx.Param) else "state"
         return ("batch_stats" if isinstance(variable, nnx.BatchStat) else kind, *map(str, path))
 
     def values(model: nnx.Module) -> Tree:
         entries = nnx.to_flat_state(nnx.state(model, nnx.Not(nnx.RngState)))
         return unflatten_dict(
-            {place(path, leaf): jnp.asarray(leaf[...]) for path, leaf in entries if not _is_sown(leaf)}
+            {flat_path(path, leaf): jnp.asarray(leaf[...]) for path, leaf in entries if not _is_sown(leaf)}
         )
 
     def build(variables: Variables, key: jax.Array | None) -> Any:
         flat, entries = flatten_dict(variables.collections()), []
         for number, (path, leaf) in enumerate(template):
-            value: Any = () if _is_sown(leaf) else flat.get(place(path, leaf), leaf[...])
+            value: Any = () if _is_sown(leaf) else flat.get(flat_path(path, leaf), leaf[...])
             if isinstance(leaf, nnx.RngKey) and key is not None:
                 value = jax.random.split(jax.random.fold_in(key, number), value.shape)
             entries.append((path, leaf.replace(value) if isinstance(leaf, nnx.Variable) else value))
@@ -152,7 +158,7 @@ def _from_nnx(module: nnx.Module) -> Network:
         model, still = build(variables, key), variables.still_layers()
         for path, layer in nnx.iter_modules(model) if still else ():
             if type(layer) is nnx.BatchNorm and tuple(map(str, path)) in still:
-                object.__setattr__(layer, "__class__", _StillBatchNorm)
+                object.__setattr__(layer, "__class__", _FrozenBatchNorm)
         arguments: dict[str, Any] = _mode_arguments(module, key is not None)
         if "rngs" in inspect.signature(type(module).__call__).parameters:
             arguments["rngs"] = nnx.Rngs(0 if key is None else jax.random.fold_in(key, len(template)))

@@ -42,7 +42,7 @@ def squared_error(outputs: jax.Array, labels: jax.Array) -> jax.Array:
 
 
 def each_example(measure: Measure, outputs: PyTree, labels: PyTree, skips_ignored: bool = False) -> jax.Array:
-    """A measure sees batches of one, so that padding can be left out even if it takes a mean."""
+    """Return a loss or metric for each example. It sees batches of one, so it may also take a mean."""
 
     def mean(outputs: PyTree, labels: PyTree) -> jax.Array:
         values = widen(measure(outputs, labels))
@@ -57,12 +57,14 @@ def each_example(measure: Measure, outputs: PyTree, labels: PyTree, skips_ignore
 
 
 def counted_labels(encoding: Encoding, y: Any) -> Any:
-    """How much each example counts in a mean. Works on JAX arrays."""
+    """Return how much each example counts in a mean: its tokens that are not ignored, or 1. Works on JAX arrays."""
     return (y != IGNORED).reshape(len(y), -1).sum(axis=1) if encoding.labels.some_are_ignored else np.ones(len(y), int)
 
 
 @dataclass(frozen=True)
 class Objective:
+    """A model with its loss, metrics and augmentations. Its methods take stored inputs and labels."""
+
     apply: Callable[[Variables, jax.Array, jax.Array | None], tuple[Any, PyTree]]
     encoding: Encoding
     loss: Measure
@@ -81,11 +83,12 @@ class Objective:
 
     @property
     def training_loss_unit(self) -> float:
-        """A single target's training loss, times this, is in the label's own units."""
+        """The factor that brings a single target's training loss to the label's own units."""
         deviation = self.encoding.labels.deviation
         return 1.0 if isinstance(deviation, list) else float(deviation) ** 2
 
     def tuned_for(self, platform: str) -> "Objective":
+        """Return the objective with convolutions as matrix products on a CPU, where those are faster."""
         return replace(self, apply=with_matrix_convolutions(self.apply)) if platform == "cpu" else self
 
     def features(self, x: Any) -> Any:
@@ -95,6 +98,7 @@ class Objective:
         return self.encoding.in_label_units(self.apply(variables, self.encoding.finish(x), None)[0])
 
     def measure(self, variables: Variables, x: jax.Array, y: jax.Array) -> Measured:
+        """Return what an evaluation keeps of each example."""
         outputs, encoding = self.outputs(variables, x), self.encoding
         labels = encoding.finish_labels(y)
         with full_precision():
@@ -126,11 +130,11 @@ class Objective:
         return outputs - encoding.weighted_log_odds
 
     def completed(self, measured: Measured, y: np.ndarray) -> Measured:
-        """On the host, with all the examples' measurements at hand."""
+        """Finish the measurements on the host, for a loss that needs all the examples together."""
         return measured
 
     def weight(self, batch: Batch) -> jax.Array:
-        """How much these examples count in a mean loss."""
+        """Return how much these examples count in a mean loss."""
         return jnp.sum(counted_labels(self.encoding, batch.y) * batch.counts)
 
     def evaluation_loss(self, variables: Variables, batch: Batch) -> jax.Array:
@@ -154,7 +158,7 @@ class Objective:
         return each_example(measure, outputs, labels, self.encoding.labels.some_are_ignored)
 
     def _mean_loss(self, outputs: Any, batch: Batch) -> jax.Array:
-        """In the model's units, so that one learning rate suits targets of any size. The labels are unpacked."""
+        """Return the mean loss in standardised units, so that one learning rate suits targets of any size."""
         encoding = self.encoding
         deviation = np.asarray(encoding.labels.deviation, np.float32)
         if deviation.ndim:  # several targets, under the squared error

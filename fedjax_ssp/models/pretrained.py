@@ -1,4 +1,4 @@
-"""A pretrained model, with adapters or trained whole, and its head."""
+"""Builds a pretrained model, with LoRA adapters or for full fine-tuning, and gives it a head."""
 
 import hashlib
 from collections.abc import Callable, Mapping
@@ -30,7 +30,10 @@ Architecture = Transformer | Decoder | VisionTransformer
 
 
 def pretrained_network(config: Config, encoding: Encoding) -> Network:
-    keys, name, predicts_tokens = config.model, config.model.pretrained or "", config.data.task == "next_token"
+    """Return the model that `model.pretrained` names. Its base weights are frozen unless `model.tuning` is full."""
+    keys = config.model
+    name = keys.pretrained or ""
+    predicts_tokens = config.data.task == "next_token"
     with blaming(f"model.pretrained: the config.json of {name} cannot be used"):
         settings = text_conventions(encoding.rules).model_config(name)
         model = _architecture(settings, keys.rematerialise)
@@ -92,8 +95,9 @@ def _refuse_misfits(config: Config, model: Architecture, encoding: Encoding) -> 
 
 
 def _read(config: Config, model: Architecture, encoding: Encoding) -> tuple[Arrays, str]:
-    """The weights, and a digest of all the files that decide what they mean."""
-    name, is_whole = config.model.pretrained or "", encoding.rules.reads_whole_hub_model
+    """Return the weights, and a digest of all the files that decide what they mean."""
+    name = config.model.pretrained or ""
+    is_whole = encoding.rules.reads_whole_hub_model
     is_tied = hub.model_config(name).get("tie_word_embeddings", isinstance(model, Transformer))
     has_own_head = is_whole and config.data.task == "next_token" and not is_tied
     if isinstance(model, Transformer):
@@ -103,7 +107,8 @@ def _read(config: Config, model: Architecture, encoding: Encoding) -> tuple[Arra
         base = {key: array for key, array in base.items() if key != HEAD or has_own_head}
     else:
         shapes = model.shapes()
-        shapes |= {HEAD: shapes[Decoder.embedding]} if has_own_head else {}
+        if has_own_head:
+            shapes[HEAD] = shapes[Decoder.embedding]
         base, digest = read_stacked(name, model.prefix, shapes, config.local.precision == "bfloat16")
     if not is_whole:
         return base, digest
@@ -119,6 +124,7 @@ def _read(config: Config, model: Architecture, encoding: Encoding) -> tuple[Arra
 
 
 def _weights_of(variables: Variables) -> Weights:
+    """Return the base, trained and adapter weights together, by their published names."""
     params = variables.collections()["params"]
     adapters = {
         f"{layer}.lora_{side}": array for layer, pair in params.get("lora", {}).items() for side, array in pair.items()
@@ -134,7 +140,7 @@ def _states(model: Any, name: str, weights: Weights, x: jax.Array) -> jax.Array:
 
 
 def _features_of(model: Architecture, name: str, encoding: Encoding) -> Callable[[Weights, jax.Array], jax.Array]:
-    """What a new head is given."""
+    """Return the function that computes a new head's inputs."""
 
     def of_text(weights: Weights, x: jax.Array) -> jax.Array:
         states, for_each_token = _states(model, name, weights, x), bool(encoding.classes and encoding.label_shape)
@@ -143,10 +149,8 @@ def _features_of(model: Architecture, name: str, encoding: Encoding) -> Callable
 
     if not isinstance(model, VisionTransformer):
         return of_text
-    how, is_raw = (
-        Preprocessing.of_model(name),
-        (encoding.images.pixels or encoding.images.fractions) and encoding.arrays.mean is None,
-    )
+    how = Preprocessing.of_model(name)
+    is_raw = (encoding.images.pixels or encoding.images.fractions) and encoding.arrays.mean is None
 
     def of_images(weights: Weights, x: jax.Array) -> jax.Array:
         x = as_images(x).astype(jnp.float32)
@@ -158,6 +162,7 @@ def _features_of(model: Architecture, name: str, encoding: Encoding) -> Callable
 
 
 def _adapters(base: Arrays, model: Architecture, keys: ModelConfig, rng: np.random.Generator) -> Tree:
+    """Return a new LoRA pair for each target layer: `a` is random, and `b` is zero."""
     layers = {
         name.removesuffix(".weight"): array.shape
         for name, array in unstacked(base).items()
@@ -165,14 +170,17 @@ def _adapters(base: Arrays, model: Architecture, keys: ModelConfig, rng: np.rand
     }
     targets = keys.lora_targets or model.usual_targets
     known = sorted({layer.rpartition(".")[2] for layer in layers})
-    for target in (one for one in targets if not any(layer.endswith(f".{one}") for layer in layers)):
-        raise InputError(f"model.lora_targets: no layer {target!r} among {', '.join(known)}.{suggest(target, known)}")
+    for target in targets:
+        if not any(layer.endswith(f".{target}") for layer in layers):
+            hint = suggest(target, known)
+            raise InputError(f"model.lora_targets: no layer {target!r} among {', '.join(known)}.{hint}")
 
-    def place(layer: str) -> tuple[int, str]:
+    def block_and_name(layer: str) -> tuple[int, str]:
         return int(IN_BLOCK.findall(layer)[0][1]), layer
 
     adapters = {}
-    for layer in sorted((one for one in layers if one.endswith(tuple(f".{name}" for name in targets))), key=place):
+    endings = tuple(f".{target}" for target in targets)
+    for layer in sorted((layer for layer in layers if layer.endswith(endings)), key=block_and_name):
         inputs, outputs = layers[layer]
         a = rng.uniform(-1, 1, (inputs, keys.lora_rank)) / np.sqrt(inputs)
         adapters[layer] = {"a": a.astype(np.float32), "b": np.zeros((keys.lora_rank, outputs))}

@@ -43,6 +43,8 @@ class Transformer:
 
     @staticmethod
     def from_config(config: Mapping[str, Any]) -> "Transformer":
+        """Read a `config.json`. Raise ValueError for a variant that is not implemented."""
+
         def either(*spellings: str) -> Any:
             return config[next((name for name in spellings if name in config), spellings[0])]
 
@@ -70,7 +72,7 @@ class Transformer:
         return {"gpt2": ("c_attn",), "distilbert": ("q_lin", "v_lin")}.get(self.family, ("query", "value"))
 
     def hidden_states(self, base: Weights, ids: jax.Array) -> jax.Array:
-        """Padding has the id -1."""
+        """Return the last layer's state of each token. Padding has the id -1."""
         dense = partial(blocks.dense, base)
 
         def norm(name: str, x: jax.Array) -> jax.Array:
@@ -113,6 +115,7 @@ class Transformer:
 
 
 def standardised(x: jax.Array, epsilon: float) -> jax.Array:
+    """Return `x` with mean 0 and variance 1 along its last axis, as LayerNorm does before its gain."""
     centred = x - x.mean(axis=-1, keepdims=True)
     deviation = jnp.sqrt(jnp.mean(centred * centred, axis=-1, keepdims=True) + epsilon)
     # XLA keeps the result of a full-sized division. Otherwise each layer's gradient would compute all later ones again.

@@ -33,7 +33,7 @@ class VisionTransformer:
 
     @property
     def prefix(self) -> str:
-        """Of its weights, in a model with a head."""
+        """The prefix of its weights' names, in a model with a head."""
         return f"{self.config['model_type']}."
 
     @property
@@ -49,7 +49,7 @@ class VisionTransformer:
         return self.config.get("num_channels", 3)
 
     def shapes(self) -> Shapes:
-        """Of all but the head."""
+        """Return the shape of each weight, except the head's."""
         config, width, patch = self.config, self.config["hidden_size"], self.config["patch_size"]
         hidden = int(width * config.get("mlp_ratio", 4)) if self._is_dino else config["intermediate_size"]
         first_norm, second_norm, widen, narrow = _NAMES[config["model_type"]]
@@ -70,24 +70,26 @@ class VisionTransformer:
         }
 
     def features(self, weights: Weights, images: jax.Array) -> jax.Array:
-        """What a classifier is given: the class token's last state and, in DINOv2, the patches' mean beside it."""
+        """Return a classifier's inputs: the class token's last state and, in DINOv2, the patches' mean state."""
         config, examples = self.config, len(images)
         first_norm, second_norm, widen, narrow = _NAMES[config["model_type"]]
         heads, width = config["num_attention_heads"], config["hidden_size"]
         activation = ACTIVATIONS[config.get("hidden_act", "gelu")]
 
-        def norm(own: Weights, name: str, x: jax.Array) -> jax.Array:
+        def norm(layer: Weights, name: str, x: jax.Array) -> jax.Array:
             x = standardised(x, config.get("layer_norm_eps", 1e-12))
-            return x * own[f"{name}.weight"] + own[f"{name}.bias"]
+            return x * layer[f"{name}.weight"] + layer[f"{name}.bias"]
 
-        def block(x: jax.Array, own: Weights, _: None) -> tuple[jax.Array, None]:
-            normed = norm(own, first_norm, x)
+        def block(x: jax.Array, layer: Weights, _: None) -> tuple[jax.Array, None]:
+            normed = norm(layer, first_norm, x)
             query, key, value = (
-                in_heads(dense(own, name, normed), examples, width // heads, heads) for name in _PROJECTIONS
+                in_heads(dense(layer, name, normed), examples, width // heads, heads) for name in _PROJECTIONS
             )
-            x += dense(own, "attention.output.dense", attend(query, key, value)) * own.get("layer_scale1.lambda1", 1)
-            hidden = activation(dense(own, widen, norm(own, second_norm, x)))
-            return x + dense(own, narrow, hidden) * own.get("layer_scale2.lambda1", 1), None
+            x += dense(layer, "attention.output.dense", attend(query, key, value)) * layer.get(
+                "layer_scale1.lambda1", 1
+            )
+            hidden = activation(dense(layer, widen, norm(layer, second_norm, x)))
+            return x + dense(layer, narrow, hidden) * layer.get("layer_scale2.lambda1", 1), None
 
         x, _ = over_blocks(block, self._embedded(weights, images).reshape(-1, width), weights, self.rematerialise)
         states = norm(weights, "layernorm", x).reshape(examples, -1, width)
@@ -109,7 +111,7 @@ class VisionTransformer:
 
 
 def _bicubic(old: int, new: int) -> np.ndarray:
-    """The matrix that resizes an axis as PyTorch does. JAX's own cubic has another constant, and other edges."""
+    """Return the matrix that resizes an axis as PyTorch does. JAX's cubic has another constant, and other edges."""
     centres = (np.arange(new) + 0.5) * old / new - 0.5
     taps = np.floor(centres).astype(int)[:, None] + np.arange(-1, 3)
     far = np.abs(taps - centres[:, None])

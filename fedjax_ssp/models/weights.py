@@ -22,23 +22,24 @@ _Files = tuple[tuple[Path, int], ...]
 
 
 def read_encoder(model: str, family: str) -> tuple[Arrays, str]:
-    """Of the BERT and GPT-2 families, without the prefix of the task that they were saved for; and their digest."""
+    """Return a BERT or GPT-2 model's weights, without the prefix of its task, and the files' digest."""
     return _encoder(_files(model), family)
 
 
 def read_stacked(model: str, prefix: str, shapes: Shapes, keeps_bfloat16: bool) -> tuple[Arrays, str]:
-    """Exactly the weights in `shapes`, and the files' digest."""
+    """Return exactly the weights in `shapes`, with the blocks stacked, and the files' digest."""
     return _stacked(_files(model), prefix, tuple(shapes.items()), keeps_bfloat16)
 
 
 def as_ours(name: str, array: np.ndarray) -> np.ndarray:
-    """PyTorch has a layer's outputs first."""
+    """Transpose a weight from PyTorch's layout, which has a layer's outputs first."""
     if array.ndim == 4:
         return array.transpose(2, 3, 1, 0)
     return array.T if IN_BLOCK.fullmatch(name) else array
 
 
 def as_published(name: str, array: np.ndarray) -> np.ndarray:
+    """Undo `as_ours`."""
     return array.transpose(3, 2, 0, 1) if array.ndim == 4 else as_ours(name, array)
 
 

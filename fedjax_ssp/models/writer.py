@@ -1,4 +1,4 @@
-"""From a prompt to the text that a language model adds."""
+"""Generates text from a prompt."""
 
 import itertools
 import math
@@ -20,8 +20,11 @@ _MAX_TOKENS = 10**6
 
 
 class Writer:
+    """Tokenises a prompt, continues it with a trained model, and decodes the result."""
+
     def __init__(self, network: Network, variables: Variables, encoding: Encoding, config: Config) -> None:
-        self._alphabet, self._chats = encoding.text.alphabet, encoding.form == "chat"
+        self._alphabet = encoding.text.alphabet
+        self._is_for_chats = encoding.form == "chat"
         if config.data.task != "next_token" and not (encoding.text.alphabet and encoding.label_shape):
             raise InputError("generate: the model was not trained to predict the next token of a text")
         self._conventions = text_conventions(encoding.rules)
@@ -32,6 +35,7 @@ class Writer:
         self._predictor = Predictor(network, variables, context)
 
     def write(self, prompt: Any, max_tokens: int, temperature: float, seed: int) -> str:
+        """Return the new text alone."""
         if not isinstance(max_tokens, Integral) or not 0 <= max_tokens <= _MAX_TOKENS:
             raise InputError(f"generate: max_tokens must be a whole number from 0 to {_MAX_TOKENS:,}")
         if not isinstance(temperature, Real) or not 0 <= temperature < math.inf:
@@ -47,9 +51,9 @@ class Writer:
         return tokenizer.continued(tokens, new) if tokenizer else "".join(alphabet[code - 1] for code in new)
 
     def _encoded(self, prompt: Any) -> tuple[list[int], list[int]]:
-        """Its tokens, and those that end what follows. An empty text is the start of a new one."""
+        """Return the prompt's tokens, and the tokens that end the continuation. An empty prompt starts a new text."""
         tokenizer = self._tokenizer
-        if isinstance(prompt, str) and not self._chats:
+        if isinstance(prompt, str) and not self._is_for_chats:
             if tokenizer is None:
                 return character_codes(unicodedata.normalize("NFC", prompt) or "\n", self._alphabet or "").tolist(), []
             return tokenizer.encode([prompt], as_whole=True)[0] or tokenizer.ends[:1] or [0], tokenizer.ends

@@ -12,12 +12,12 @@ _UNIFORM = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 
 
 def _flat(x: Any) -> jax.Array:
-    """The arrays of a pytree go side by side."""
+    """Return each example as one row. The arrays of a pytree go side by side."""
     return jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(x)], axis=1)
 
 
 def as_images(x: jax.Array) -> jax.Array:
-    """Accept images without a channel axis, and square ones as flat rows, as LEAF's FEMNIST has them."""
+    """Return (examples, height, width, channels). A flat row is taken for a square, as in LEAF's FEMNIST."""
     side = round(x.shape[-1] ** 0.5)
     if x.ndim == 2 and side * side == x.shape[1]:
         x = x.reshape(len(x), side, side)

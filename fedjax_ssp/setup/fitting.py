@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.data.encoding import Encoding, TableEncoding
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.forwarding import flat
 from fedjax_ssp.data.tables.spelling import is_among, meaning
@@ -22,18 +22,24 @@ T = TypeVar("T")
 # The `run.json` of the run that is being continued, or None.
 Earlier = dict[str, Any] | None
 _MAX_INDEX = 10**6
-_INHERITED = ("classes", "table", "columns", "input_shape", "mean", "deviation", "target_mean", "target_deviation")
+# What a saved model's weights depend on, by stored name.
+_INHERITED = {"classes", "table", "columns", "input_shape", "pixels", "tokens", "alphabet"}
+_INHERITED |= {"mean", "deviation", "target_mean", "target_deviation"}
 
 
 def older_encoding(earlier: Earlier) -> Encoding | None:
-    """That of a continued run which began under other rules than today's."""
+    """Return the encoding of the run that is being continued, if an earlier release began that run."""
     return earlier["encoding"] if earlier and not earlier["encoding"].rules.is_current else None
 
 
 def fitted(
     build: Callable[[dict[str, Any]], tuple[T, FederatedData]], config: Config, own: UserCode, kept: dict[str, Any]
 ) -> tuple[T, FederatedData]:
-    """`build` is given fields that the encoding must have. Those that are `kept` leave nothing to fit."""
+    """Return what `build` makes, with an encoding that fits the model.
+
+    `build` takes the fields that the encoding must have, by their stored names. If some are `kept`, nothing is left to
+    fit.
+    """
     built = build(flat(kept))
     if kept:
         return built
@@ -46,18 +52,21 @@ def fitted(
 
 
 def _inherited(saved: Encoding, new: Encoding) -> dict[str, Any]:
-    """The saved weights mean something only with their own columns, classes and scaling."""
+    """Return the fields that the new encoding takes over, since the saved weights mean something only with them."""
     if problem := _misfit(saved, new):
         raise InputError(f"model.start_from: {problem}. From Python, params= takes its weights all the same.")
-    fields = {name: saved.fields()[name] for name in (*_INHERITED, "pixels", "tokens", "alphabet")}
+    fields = {name: value for name, value in saved.fields().items() if name in _INHERITED}
     if not saved.tabular.columns:  # a convolution takes images of any size
         fields |= {"input_shape": new.input_shape, "table": new.tabular.columns, "columns": new.tabular.names}
     names = saved.tabular.names or range(10**9)
-    still_constant = {(new.tabular.names or names)[at] for at, _ in new.arrays.constants}
-    return fields | {"constants": [(at, value) for at, value in saved.arrays.constants if names[at] in still_constant]}
+    still_constant = {(new.tabular.names or names)[index] for index, _ in new.arrays.constants}
+    return fields | {
+        "constants": [(index, value) for index, value in saved.arrays.constants if names[index] in still_constant]
+    }
 
 
 def _misfit(saved: Encoding, new: Encoding) -> str | None:
+    """Return why the saved model cannot be trained on the new data, or None if it can."""
     if bool(saved.classes) != bool(new.classes):
         return "one of its model and this data has classes, and the other quantities"
     if bool(saved.text.alphabet) != bool(new.text.alphabet):
@@ -65,8 +74,9 @@ def _misfit(saved: Encoding, new: Encoding) -> str | None:
     if strange := sorted({*(new.text.alphabet or "")} - {*(saved.text.alphabet or "")}):
         return f"its model lacks the characters {''.join(strange[:20])!r}. Take them out of the text"
     alike = set(saved.classes or ())  # a vocabulary is too large to look for each class's other spellings
-    for label in (one for one in new.classes or () if one not in alike and not _is_class(one, saved)):
-        return f"its model has no class {label!r}, only {', '.join(map(str, (saved.classes or [])[:12]))}"
+    for label in new.classes or ():
+        if label not in alike and not _is_class(label, saved):
+            return f"its model has no class {label!r}, only {', '.join(map(str, (saved.classes or [])[:12]))}"
     if (
         new.labels.positive
         and (saved.classes or [])[:2] != [0, 1]
@@ -77,20 +87,25 @@ def _misfit(saved: Encoding, new: Encoding) -> str | None:
         return f"its inputs differ from this data's in their {different[0].removeprefix('x_')}"
     if (saved.images.pixels and new.images.fractions) or (saved.images.fractions and new.images.pixels):
         return "one of its model and this data has pixels up to 255, and the other up to 1"
-    if not saved.tabular.columns:
-        is_reordered = saved.tabular.names and new.tabular.names and saved.tabular.names != new.tabular.names
-        return (
-            f"its model takes the columns {', '.join((saved.tabular.names or [])[:12])}, in that order"
-            if is_reordered
-            else None
-        )
-    ours = {column.name: column for column in new.tabular.columns or ()}
-    for column in saved.tabular.columns:
-        if (own := ours.pop(column.name, None)) is None:
+    return _misfit_of_columns(saved.tabular, new.tabular)
+
+
+def _misfit_of_columns(saved: TableEncoding, new: TableEncoding) -> str | None:
+    if not saved.columns:
+        if saved.names and new.names and saved.names != new.names:
+            return f"its model takes the columns {', '.join(saved.names[:12])}, in that order"
+        return None
+    unmatched = {column.name: column for column in new.columns or ()}
+    for column in saved.columns:
+        match = unmatched.pop(column.name, None)
+        if match is None:
             return f"its model needs the column {column.name}, which is no feature of this data"
-        if (own.categories is None) != (column.categories is None) or own.unit not in ("", column.unit or own.unit):
+        has_other_unit = column.unit and match.unit and column.unit != match.unit
+        if (match.categories is None) != (column.categories is None) or has_other_unit:
             return f"its model reads the column {column.name} as another kind, or in another unit. See data.categories"
-    return f"its model has no place for the column {min(ours)}. Put that in data.ignore_columns" if ours else None
+    if unmatched:
+        return f"its model has no place for the column {min(unmatched)}. Put that in data.ignore_columns"
+    return None
 
 
 def _is_class(label: Any, encoding: Encoding) -> bool:
@@ -98,12 +113,12 @@ def _is_class(label: Any, encoding: Encoding) -> bool:
 
 
 def _labels_as_indices(config: Config, encoding: Encoding, own: UserCode) -> dict[str, Any]:
-    """Whole numbers are renumbered only for a module that has no room for them as they are."""
+    """Return the fields that keep whole-number labels as they are, if the user's own module has outputs for them."""
     classes = encoding.classes or []
     if (own.model is None and ":" not in config.model.name) or config.model.pretrained or encoding.labels.positive:
         return {}
     numbers = [meaning(label) for label in classes]
-    if not all(isinstance(one, int | float | Decimal) and one == int(one) for one in numbers):
+    if not all(isinstance(number, int | float | Decimal) and number == int(number) for number in numbers):
         return {}
     if (indices := [*map(int, numbers)]) == [*range(len(classes))]:
         return {}

@@ -1,6 +1,6 @@
 """Finds the keys of `[data]` that a kind of data does not read. Each function maps such keys to the reason."""
 
-from fedjax_ssp.config import Config
+from fedjax_ssp.config import Config, flatten, keys_where
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.sources.registry import IMAGE_FOLDERS, JSON_LINES, TABLES, TOKEN_FILES
 
@@ -33,12 +33,6 @@ _IF_UNUSED = {
 _COLUMN_KEYS = ("label_column", "device_column", "text_column", "missing", "ignore_columns")
 _TOKENIZER_KEYS = ("max_tokens", "tokenizer")
 _SOURCE_OF_FORM = {"text": JSON_LINES, "chat": JSON_LINES, "tokens": TOKEN_FILES, "images": IMAGE_FOLDERS}
-# These take effect while the files are read, and so cannot change what `load_data` has returned.
-_READ_WITH_THE_FILES = (
-    *("test", "label_column", "device_column", "group_column", "time_column", "text_column", "input_feature"),
-    *("missing", "levels", "features", "ignore_columns", "columns", "categories"),
-    *("max_tokens", "max_test_windows", "tokenizer", "token_type", "image_size"),
-)
 
 
 def because(reason: str, *keys: str) -> Reasons:
@@ -91,10 +85,12 @@ def _keys_of_source(data: Dataset) -> tuple[str, ...]:
 
 
 def _too_late(config: Config, data: Dataset) -> Reasons:
+    """Return the keys that take effect while files are read, and have changed since `load_data` read them."""
     if data.files.read_with is None:
         return {}
-    given, read_with = config.data.model_dump(), data.files.read_with.model_dump()
-    changed = [f"data.{key}" for key in _READ_WITH_THE_FILES if given[key] != read_with[key]]
+    read_with = config.model_copy(update={"data": data.files.read_with})
+    now, then = flatten(config), flatten(read_with)
+    changed = [key for key in keys_where(lambda key: key.read_with_files) if now[key] != then[key]]
     return because("load_data has already read the data with another value", *changed)
 
 

@@ -1,4 +1,4 @@
-"""Joins the model with its loss and metrics, and finds out by trial what these are like."""
+"""Joins the model with its loss and metrics, and checks them on trial batches."""
 
 import logging
 from dataclasses import replace
@@ -23,12 +23,14 @@ from fedjax_ssp.setup.user_code import UserCode
 FIXED_COLUMNS = ("time", "updates", "bytes_up", "bytes_down", "loss", "accuracy", "steps")
 # A prime, so that no other axis is likely to be as long.
 _TRIAL_EXAMPLES = 23
-_OUTPUTS_AT_ONCE, _TOKENS_AT_ONCE = 2**24, 2**11
+_OUTPUTS_AT_ONCE = 2**24
+_TOKENS_AT_ONCE = 2**11
 _MAX_RANKED = 10_000
 _log = logging.getLogger(__name__)
 
 
 def make_objective(config: Config, encoding: Encoding, network: Network, own: UserCode) -> Objective:
+    """Return the objective, and refuse a model, loss or metric that does not fit the data."""
     own_loss = own.loss or (plugins.load(config.model.loss, "model.loss") if config.model.loss else None)
     if network.sown_losses and encoding.rules.is_current and not own_loss:
         raise InputError(
@@ -44,9 +46,10 @@ def make_objective(config: Config, encoding: Encoding, network: Network, own: Us
     objective = Objective(network.apply, encoding, loss, metrics, augmentations)
     objective = replace(objective, predicts_tokens=config.data.task == "next_token")
     if encoding.labels.time_column:
-        if own_loss or metrics or config.local.micro_batch:
-            key = "model.loss" if own_loss else "model.metrics" if metrics else "local.micro_batch"
-            raise InputError(f"{key}: is not for survival, whose loss compares the examples of a whole batch")
+        given = {"model.loss": own_loss, "model.metrics": metrics, "local.micro_batch": config.local.micro_batch}
+        for key, value in given.items():
+            if value:
+                raise InputError(f"{key}: is not for survival, whose loss compares the examples of a whole batch")
         if config.local.batch_size == 1:
             raise InputError("local.batch_size: must be 2 or more for survival, whose loss compares examples")
         objective = SurvivalObjective(**vars(objective))
@@ -84,33 +87,41 @@ def make_objective(config: Config, encoding: Encoding, network: Network, own: Us
     batch = int(np.clip(fitting, 1, largest))
     objective = replace(objective, encoding=encoding, metrics=metrics, whole_set=whole_set, evaluation_batch=batch)
     has_perplexity = (objective.predicts_tokens or encoding.text.alphabet) and encoding.classes and not own_loss
-    others = () if objective.predicts_tokens else _possible_scores(encoding, outputs)
-    return replace(objective, can_score=(*others, *["perplexity"] * bool(has_perplexity)))
+    can_score = () if objective.predicts_tokens else _possible_scores(encoding, outputs)
+    if has_perplexity:
+        can_score += ("perplexity",)
+    return replace(objective, can_score=can_score)
 
 
 def _possible_scores(encoding: Encoding, outputs: Any) -> tuple[str, ...]:
+    """Return the built-in scores that suit these labels and outputs."""
     if encoding.are_targets(outputs):
         return ("c_index",) if encoding.labels.time_column else ("r2",)
     if jax.eval_shape(encoding.class_indices, outputs) is None:
         return ()
-    is_too_many = len(encoding.classes or ()) * np.prod(encoding.label_shape) > _MAX_RANKED
-    ranked = ["auc", "pr_auc", "brier"] if len(encoding.classes or ()) == 2 else ["auc"]
-    return ("f1", "precision", "recall", "balanced_accuracy", *ranked * (not is_too_many))
+    classes = len(encoding.classes or ())
+    scores = ("f1", "precision", "recall", "balanced_accuracy")
+    if classes * np.prod(encoding.label_shape) > _MAX_RANKED:
+        return scores
+    return (*scores, "auc", "pr_auc", "brier") if classes == 2 else (*scores, "auc")
 
 
 def with_scores(objective: Objective, config: Config) -> Objective:
-    """Those that the config asks for or stops at. A metric of the user's own wins a clash of names."""
+    """Add the scores that the config asks for or stops at. The user's own metric wins a clash of names."""
     encoding, goals = objective.encoding, [goal.score for goal in config.stop.goals()]
     wanted = {name: f"stop.{name}" for name in goals} | dict.fromkeys(config.eval.scores, "eval.scores")
     for name, key in wanted.items():
         require_score(objective, name, key)
     is_two_class_table = (encoding.tabular.columns or encoding.text.column) and len(encoding.classes or ()) == 2
-    names = [*["auc"] * bool(is_two_class_table), "perplexity", "c_index", *config.eval.scores, *goals]
+    names = ["perplexity", "c_index", *config.eval.scores, *goals]
+    if is_two_class_table:
+        names.insert(0, "auc")
     scores = [name for name in dict.fromkeys(names) if name in objective.can_score and name not in objective.metrics]
     return replace(objective, scores=scores)
 
 
 def require_score(objective: Objective, name: str, key: str) -> None:
+    """Refuse a score that this objective cannot give. `key` is the config key to blame."""
     if name in ("loss", *objective.metrics, *objective.can_score):
         return
     if objective.predicts_tokens:
@@ -140,7 +151,7 @@ def _require_usual_outputs(outputs: Any, encoding: Encoding) -> None:
 
 
 def _trials(outputs: Any, encoding: Encoding) -> list[tuple[Any, jax.Array]]:
-    """Random outputs and labels: once like probabilities, and once like logits."""
+    """Return two batches of random outputs and labels: one like probabilities, and one like logits."""
     rng, shape = np.random.default_rng(0), (_TRIAL_EXAMPLES, *encoding.label_shape)
 
     def trial(low: float, high: float) -> tuple[Any, Any]:
@@ -160,6 +171,7 @@ def _trials(outputs: Any, encoding: Encoding) -> list[tuple[Any, jax.Array]]:
 
 
 def _fitted_to_own_loss(loss: Measure, trials: list[tuple[Any, jax.Array]], encoding: Encoding) -> Encoding:
+    """Check the user's loss, and return the encoding with the cutoff for a single output: a logit or a probability."""
     outputs, labels = trials[0]
     each = jax.jit(lambda outputs, labels: each_example(loss, outputs, labels))
     with blaming("model: the loss does not take the model's outputs and the labels"):
@@ -167,7 +179,7 @@ def _fitted_to_own_loss(loss: Measure, trials: list[tuple[Any, jax.Array]], enco
     if encoding.classes and getattr(outputs, "shape", None) == (*labels.shape, len(encoding.classes)):
         # In a batch of one, a loss that expects one-hot labels would broadcast the class's index without a word.
         examples = len(encoding.classes) + 1
-        batch = (jax.ShapeDtypeStruct((examples, *one.shape[1:]), one.dtype) for one in (outputs, labels))
+        batch = (jax.ShapeDtypeStruct((examples, *array.shape[1:]), array.dtype) for array in (outputs, labels))
         with blaming("model: the loss must take a batch of outputs and class indices, not one-hot labels"):
             jax.eval_shape(loss, *batch)
     if len(encoding.classes or ()) != 2 or getattr(outputs, "size", None) != labels.size:
@@ -182,7 +194,7 @@ def _fitted_to_own_loss(loss: Measure, trials: list[tuple[Any, jax.Array]], enco
 
 
 def _needs_whole_set(name: str, metric: Measure, trials: list[tuple[Any, jax.Array]]) -> bool:
-    """Unless it gives a value for each example, or the mean of such values."""
+    """Return whether a metric needs all examples at once, because it is no mean of values for each example."""
 
     @jax.jit
     def both_ways(outputs: Any, labels: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -22,6 +22,8 @@ _log = logging.getLogger(__name__)
 
 
 class Checkpointer:
+    """Keeps the last two checkpoints of a run. Each has named arrays and a JSON document."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._manager: Any = None
@@ -32,7 +34,7 @@ class Checkpointer:
         self._syncing: Future[None] | None = None
 
     def newest(self, check: Callable[[dict[str, Any]], None]) -> tuple[dict[str, np.ndarray], dict[str, Any]] | None:
-        """Return the arrays and the document. `check` raises if the logs do not reach as far as a document."""
+        """Return the newest usable arrays and document. `check` raises if the logs are too short for a document."""
         steps = sorted((int(path.name) for path in self._path.glob("*") if path.name.isdecimal()), reverse=True)
         for step in steps:
             folder = self._path / str(step)
@@ -70,7 +72,7 @@ class Checkpointer:
             return reader.restore(self._plain / str(step) / item, args=args)
 
     def save(self, arrays: dict[str, Any], document: dict[str, Any]) -> bool:
-        """Start a save, and return whether it did start. By then it no longer needs what it was given."""
+        """Start a save, and return whether it started. The caller may then change the arrays."""
         import orbax.checkpoint as ocp
 
         def start() -> None:
@@ -79,11 +81,11 @@ class Checkpointer:
                 handlers = {"arrays": _writer(), "document": ocp.JsonCheckpointHandler()}
                 self._manager = ocp.CheckpointManager(self._plain, options=options, item_handlers=handlers)
             step = (self._manager.latest_step() or 0) + 1
-            index = self._write_rows(step, {name: one for name, one in arrays.items() if isinstance(one, Rows)})
+            index = self._write_rows(step, {name: rows for name, rows in arrays.items() if isinstance(rows, Rows)})
             whole = {
-                name: one if isinstance(one, jax.Array) else np.array(one)
-                for name, one in arrays.items()
-                if not isinstance(one, Rows)
+                name: array if isinstance(array, jax.Array) else np.array(array)
+                for name, array in arrays.items()
+                if not isinstance(array, Rows)
             }
             listed = document | {"format_version": FORMAT_VERSION, "arrays": list(whole), "rows": index}
             items = ocp.args.Composite(arrays=ocp.args.PyTreeSave(whole), document=ocp.args.JsonSave(listed))
@@ -93,7 +95,7 @@ class Checkpointer:
         return self._reporting_failure(start)
 
     def _write_rows(self, step: int, stores: dict[str, Rows]) -> Any:
-        """All hosts fail together, or the others would wait for the first in Orbax."""
+        """Write the devices' rows. All hosts fail together, or the others would wait in Orbax for the first host."""
         try:
             index = write_rows(self._rows_folder(step), stores)
         except OSError:

@@ -1,4 +1,4 @@
-"""Writes `events.jsonl` and `metrics.csv`, and counts what depends on the values."""
+"""Writes `events.jsonl` and `metrics.csv`, and counts the outcomes of updates."""
 
 import csv
 import io
@@ -22,18 +22,21 @@ KINDS: dict[Any, str] = {
 }
 DURATIONS = frozenset(("time", "receiving", "comparing", "training", "computing"))
 _NAMED_REFUSALS = 10
-_HOPELESS_STREAK, _HOPELESS_DEVICES = 20, 200
+_HOPELESS_STREAK = 20
+_HOPELESS_DEVICES = 200
 _log = logging.getLogger(__name__)
 
 
 class EventLog:
-    """Events wait here until the executor reports on their arrivals. With no folder, nothing is written."""
+    """Holds events until the executor reports on their updates, and then logs them. Without `open`, it only counts."""
 
     def __init__(self, names: Sequence[str | int], columns: Sequence[str], compares_losses: bool) -> None:
         self.rows: list[dict[str, Any]] = []
         self.counts = {"comparisons": 0, "replacements": 0, "refused_updates": 0, "clipped_updates": 0, "arrivals": 0}
         self.waiting: list[ev.Event] = []
-        self._names, self._columns, self._compares_losses = names, columns, compares_losses
+        self._names = names
+        self._columns = columns
+        self._compares_losses = compares_losses
         self._files: dict[str, typing.BinaryIO] = {}
         self._with_extra: set[int] = set()
         self._refused: set[int] = set()  # since the last finite update
@@ -63,7 +66,7 @@ class EventLog:
             file.flush()
 
     def all_refused(self, devices: int) -> bool:
-        """Whether so many of these devices have been refused since the last finite update that there is no hope."""
+        """Return whether so many updates in a row, from so many devices, were refused that the run is hopeless."""
         return self._streak >= _HOPELESS_STREAK and len(self._refused) >= min(devices, _HOPELESS_DEVICES)
 
     @property
@@ -74,8 +77,9 @@ class EventLog:
         return [self._names[device] for device in sorted(self._refused)]
 
     def train_loss(self) -> float | None:
-        """Over the regular updates since the last call or, if none has arrived, as it was then."""
-        (total, shares), self._training = self._training, [0.0, 0.0]
+        """Return the mean training loss of the regular updates since the last call, or the last value if none came."""
+        total, shares = self._training
+        self._training = [0.0, 0.0]
         if shares:
             self._train_loss = total / shares
         elif self._streak:  # the updates since then were all refused, so that loss is out of date
@@ -88,15 +92,19 @@ class EventLog:
 
     def settle(self, reports: Iterable[Report]) -> None:
         """Write the waiting events; there is a report for each arrival among them."""
-        events, self.waiting, unread = self.waiting, [], iter(reports)
+        events = self.waiting
+        self.waiting = []
+        unread = iter(reports)
         for event in events:
             if self._files:
                 details = zip(event._fields[2:], event[2:], strict=True)
-                telling = [(key, value) for key, value in details if value or key not in event._field_defaults]
-                self._write_event(event, KINDS[type(event)], telling)
+                written = [(key, value) for key, value in details if value or key not in event._field_defaults]
+                self._write_event(event, KINDS[type(event)], written)
             match event:
+                case ev.Download() if event.compares:
+                    self._with_extra.add(event.device)
                 case ev.Download():
-                    (self._with_extra.add if event.compares else self._with_extra.discard)(event.device)
+                    self._with_extra.discard(event.device)
                 case ev.Arrival(deferred=False) | ev.Admit():
                     self._arrival(event, next(unread))
                 case ev.OfferArrival():
@@ -113,7 +121,8 @@ class EventLog:
             self.counts["clipped_updates"] += 1
             self._write_event(event, "clipped", [("factor", report.factor)])
         if report.finite > 0:
-            self._refused, self._streak = set(), 0
+            self._refused = set()
+            self._streak = 0
             if math.isfinite(report.train_loss) and not (isinstance(event, ev.Arrival) and event.extra):
                 self._training = [self._training[0] + event.share * report.train_loss, self._training[1] + event.share]
             return
@@ -151,7 +160,7 @@ class EventLog:
             self._files["metrics"].flush()
 
     def state(self) -> dict[str, Any]:
-        """Valid when no event is waiting. The files reach the disk before the checkpoint that counts on them."""
+        """Return what a checkpoint keeps, after syncing the files to the disk. No event may be waiting."""
         for file in self._files.values():
             file.flush()
             os.fsync(file.fileno())
@@ -167,25 +176,28 @@ class EventLog:
 
     def restore(self, state: dict[str, Any]) -> None:
         self.counts |= state["counts"]
-        self._with_extra, self._refused, self._streak = set(state["with_extra"]), set(state["refused"]), state["streak"]
-        self._training, self._train_loss = state["training"], state["train_loss"]
+        self._with_extra = set(state["with_extra"])
+        self._refused = set(state["refused"])
+        self._streak = state["streak"]
+        self._training = state["training"]
+        self._train_loss = state["train_loss"]
 
 
 _encode = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def read_event(line: dict[str, Any], index: dict[str | int, int]) -> ev.Event | None:
-    """Return None for the lines that tell of values, such as a comparison's."""
+    """Return a line's scheduling event, or None for a line about values, such as a comparison."""
     kind = next((kind for kind, name in KINDS.items() if name == line["kind"]), None)
-    line = (
-        (kind._field_defaults if kind else {})
-        | line
-        | {"device": None if line["device"] is None else index[line["device"]]}
-    )
-    return kind and kind(*(ev.nanoseconds(line[key]) if key in DURATIONS else line[key] for key in kind._fields))
+    if kind is None:
+        return None
+    device = None if line["device"] is None else index[line["device"]]
+    line = kind._field_defaults | line | {"device": device}
+    return kind(*(ev.nanoseconds(line[key]) if key in DURATIONS else line[key] for key in kind._fields))
 
 
 def check_lengths(folder: RunFolder, state: dict[str, Any]) -> None:
+    """Raise ValueError if a log is shorter than it was when the checkpoint was saved."""
     for name, length in state["lengths"].items():
         path = getattr(folder, name)
         if path.stat().st_size < length:
@@ -193,10 +205,12 @@ def check_lengths(folder: RunFolder, state: dict[str, Any]) -> None:
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """Return the rows of `metrics.csv`, with None for an empty cell."""
+
     def number(column: str, cell: str) -> float | None:
-        return (
-            None if not cell else int(cell) if column in ("updates", "bytes_up", "bytes_down", "steps") else float(cell)
-        )
+        if not cell:
+            return None
+        return int(cell) if column in ("updates", "bytes_up", "bytes_down", "steps") else float(cell)
 
     with blaming(f"{path}: damaged"):
         text = path.read_text(encoding="utf-8")

@@ -1,4 +1,4 @@
-"""The files of a run folder."""
+"""Names the files of a run folder, and reads and writes them safely."""
 
 import csv
 import json
@@ -40,7 +40,7 @@ class _Manifest(pydantic.BaseModel):
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """A full disk does not say where it is."""
+    """Turn an OSError into an error that names the path, which a full disk's own error does not."""
     try:
         yield
     except OSError as error:
@@ -57,7 +57,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def refuse_links(paths: Iterable[Path]) -> None:
-    """A folder from someone else could point at any file of the user's."""
+    """Refuse symbolic links in or below the paths. In someone else's folder, one could point at any file."""
     for path in paths:
         for found in (path, *(path.rglob("*") if path.is_dir() and not path.is_symlink() else ())):
             if found.is_symlink():
@@ -68,7 +68,7 @@ def refuse_links(paths: Iterable[Path]) -> None:
 
 @contextmanager
 def for_orbax(path: Path) -> Iterator[Path]:
-    """Orbax takes a path such as `study [2]` for a pattern, so it is given the folder under a plain name."""
+    """Yield the path under a plain name, since Orbax takes a name such as `study [2]` for a pattern."""
     if re.fullmatch(r"[\w ./+-]*", str(path.parent)):
         yield path
         return
@@ -78,7 +78,7 @@ def for_orbax(path: Path) -> Iterator[Path]:
 
 
 def write_json(path: Path, document: dict[str, Any]) -> None:
-    """JSON has no NaN, so at the top level it becomes null."""
+    """Write a document atomically. JSON has no NaN, so a NaN at the top level becomes null."""
     plain = {key: finite_or_none(value) for key, value in document.items()}
     if isinstance(plain.get("encoding"), dict):
         plain["encoding"] = flat(plain["encoding"])
@@ -91,16 +91,17 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
 
 
 def read_by_device(folder: "RunFolder") -> list[dict[str, Any]]:
+    """Return the rows of `by_device.csv`, or none if the run has no such file."""
+
+    def value(column: str, cell: str) -> Any:
+        if column == "device":
+            return from_spreadsheet_text(cell)
+        return float(cell) if cell else None
+
     if not folder.by_device.exists():
         return []
     with blaming(f"{folder.by_device}: damaged"), folder.by_device.open(encoding="utf-8", newline="") as file:
-        return [
-            {
-                name: from_spreadsheet_text(cell) if name == "device" else float(cell) if cell else None
-                for name, cell in row.items()
-            }
-            for row in csv.DictReader(file)
-        ]
+        return [{column: value(column, cell) for column, cell in row.items()} for row in csv.DictReader(file)]
 
 
 def finite_or_none(value: Any) -> Any:
@@ -108,6 +109,7 @@ def finite_or_none(value: Any) -> Any:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Return a document that this package wrote, and refuse one of a later format."""
     try:
         document = json.loads(path.read_text(encoding="utf-8"))
     except (OSError, ValueError, RecursionError) as error:
@@ -149,21 +151,32 @@ def locked(folder: Path, name: str = ".lock") -> Iterator[None]:
 
 
 class RunFolder:
+    """The paths in a run folder."""
+
     def __init__(self, path: Path | str) -> None:
         self.path = path = local_path(path, "the run folder")
-        self.manifest, self.config, self.summary = path / "run.json", path / "config.toml", path / "summary.json"
-        self.metrics, self.events, self.report = path / "metrics.csv", path / "events.jsonl", path / "report.html"
-        self.checkpoints, self.model = path / "checkpoints", path / "model"
-        self.by_device, self.curves = path / "by_device.csv", path / "curves.json"
-        self.sites, self.coefficients = path / "sites.json", path / "coefficients.csv"
-        self.personal, self.device_state = path / "personal_weights", path / "device_state"
+        self.manifest = path / "run.json"
+        self.config = path / "config.toml"
+        self.summary = path / "summary.json"
+        self.metrics = path / "metrics.csv"
+        self.events = path / "events.jsonl"
+        self.report = path / "report.html"
+        self.checkpoints = path / "checkpoints"
+        self.model = path / "model"
+        self.by_device = path / "by_device.csv"
+        self.curves = path / "curves.json"
+        self.sites = path / "sites.json"
+        self.coefficients = path / "coefficients.csv"
+        self.personal = path / "personal_weights"
+        self.device_state = path / "device_state"
 
     def or_model_inside(self) -> "RunFolder":
-        """A site's folder of keys holds its model as a run folder."""
+        """Return the run folder in `model/` if this is a site's folder of keys, or else this folder."""
         inside = RunFolder(self.model)
         return inside if inside.manifest.is_file() and not self.manifest.exists() else self
 
     def read_manifest(self) -> dict[str, Any]:
+        """Return the checked `run.json`, converted to today's format."""
         if not self.manifest.is_file():
             raise InputError(f"{self.path}: not a run folder, since it has no {self.manifest.name}")
         manifest = read_json(self.manifest)
@@ -177,10 +190,11 @@ class RunFolder:
             ) from error
 
     def earlier_run(self) -> dict[str, Any] | None:
+        """Return the manifest of the run in this folder, or None if there is no run yet."""
         return self.read_manifest() if self.manifest.exists() else None
 
     def read_config(self, trust_code: bool, keys: Collection[str] | None = None) -> Config:
-        """Unless `trust_code`, refuse it if one of `keys` (by default, any) names code that is not the user's own."""
+        """Return the run's config. Unless `trust_code`, refuse foreign code in `keys`, or by default in any key."""
         config = load_config(None, read_toml(self.config, warn=False))
         if trust_code:
             plugins.search_folder(config.runtime.module_folder)
@@ -201,7 +215,7 @@ class RunFolder:
         refuse_links([self.manifest, self.path / "figures", self.path / "tensorboard", *self._results()])
 
     def refuse_other_files(self) -> None:
-        """Before a first run, so that it overwrites nothing of the user's."""
+        """Refuse a folder in which a first run would overwrite a file of the user's."""
         if taken := [path.name for path in self._results() if path.exists()]:
             raise InputError(f"{self.path}: holds {taken[0]} but is not a run folder; choose another --out")
 

@@ -1,4 +1,4 @@
-"""Refuses, by name, to continue a run whose settings have changed."""
+"""Refuses to continue a run whose settings have changed, and names the changes."""
 
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from fedjax_ssp.storage.folder import RunFolder
 
 
 def refuse_changes(folder: RunFolder, manifest: dict[str, Any]) -> None:
+    """Refuse the folder unless it is new, or holds a run with the same manifest."""
     folder.refuse_links()
     if folder.manifest.exists():
         with blaming(f"{folder.manifest}: damaged"):
@@ -20,6 +21,7 @@ def refuse_changes(folder: RunFolder, manifest: dict[str, Any]) -> None:
 
 
 def refuse_differences(saved: dict[str, Any], manifest: dict[str, Any], path: Path) -> None:
+    """Refuse a manifest whose keys, data, code or devices differ from the saved one's."""
     # A key that a later release added was at its default.
     keys = flatten(Config()) | saved["keys"]
     changes = [
@@ -44,6 +46,7 @@ def refuse_differences(saved: dict[str, Any], manifest: dict[str, Any], path: Pa
 
 
 def _alike(was: list[float] | None, now: list[float] | None, key: str) -> bool:
+    """Return whether the user's code gives the same numbers as before, within rounding."""
     if was is None or now is None:
         return was is now
     # A model may compute in bf16, which other accelerators round differently.

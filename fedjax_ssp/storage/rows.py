@@ -1,4 +1,4 @@
-"""The devices' rows of a checkpoint. They go to the disk one at a time, since a copy would double a run's memory."""
+"""Saves the per-device arrays of a checkpoint. They go to the disk row by row, since a copy would double the memory."""
 
 import os
 import shutil
@@ -18,7 +18,7 @@ Index = list[tuple[str, list[int], str]]
 
 
 def write_rows(folder: Path, stores: Mapping[str, Rows]) -> Index:
-    """Each array is a file of raw values, named by its place in the index. Every host must fetch every row."""
+    """Write each array as a file of raw values, named by its number in the index, and return the index."""
     index: Index = []
     try:
         if is_first_host():
@@ -26,13 +26,13 @@ def write_rows(folder: Path, stores: Mapping[str, Rows]) -> Index:
             folder.mkdir(parents=True)
         for store in stores.values():
             with ExitStack() as stack:
-                paths = [folder / str(len(index) + place) for place in range(len(store.like) * is_first_host())]
-                files = [stack.enter_context(path.open("xb")) for path in paths]
+                paths = [folder / str(len(index) + number) for number in range(len(store.like))]
+                files = [stack.enter_context(path.open("xb")) for path in paths] if is_first_host() else []
                 for row in store.rows:
                     for file, leaf in zip(files, row.values(), strict=False):
                         file.write(leaf.tobytes())
             index += [(name, [store.length, *like.shape], like.dtype.name) for name, like in store.like.items()]
-    finally:
+    finally:  # fetching is collective, so even a host that has failed must finish it
         for store in stores.values():
             for _ in store.rows:
                 pass
@@ -47,6 +47,6 @@ def sync_rows(folder: Path) -> None:
 
 def read_rows(folder: Path, index: Index) -> dict[str, Any]:
     return {
-        name: np.fromfile(folder / str(place), np.uint8).view(jnp.dtype(kind)).reshape(shape)
-        for place, (name, shape, kind) in enumerate(index)
+        name: np.fromfile(folder / str(number), np.uint8).view(jnp.dtype(dtype)).reshape(shape)
+        for number, (name, shape, dtype) in enumerate(index)
     }

@@ -1,4 +1,4 @@
-"""The final model in a run folder."""
+"""Writes and loads the final model of a run folder."""
 
 import shutil
 from pathlib import Path
@@ -21,6 +21,7 @@ from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, for_orbax
 
 
 def write_model(path: Path, variables: dict[str, Any], encoding: Encoding) -> None:
+    """Write the variables with Orbax. The scaling is added, for users who read the model without this package."""
     tree = jax.tree.map(np.asarray, _without_empty_arrays(variables))
     if encoding.arrays.mean is not None:
         tree["inputs"] = {"mean": np.array(encoding.arrays.mean), "deviation": np.array(encoding.arrays.deviation)}
@@ -30,7 +31,7 @@ def write_model(path: Path, variables: dict[str, Any], encoding: Encoding) -> No
 
 
 def lone_manifest(encoding: Encoding, devices: list[str], **more: Any) -> dict[str, Any]:
-    """The `run.json` of a model that comes with no checkpoint."""
+    """Return the `run.json` of a model that comes with no checkpoint, as a regression's or a site's copy."""
     blank: dict[str, Any] = {"own_model": False, "contents": {}, "keys": {}, "behaviour": {}, "step_seconds": []}
     return {
         "format_version": FORMAT_VERSION,
@@ -42,6 +43,7 @@ def lone_manifest(encoding: Encoding, devices: list[str], **more: Any) -> dict[s
 
 
 def write_trained(folder: RunFolder, model: TrainedModel) -> None:
+    """Write the shared model and, under `model.personal`, each device's personal weights."""
     write_model(folder.model, model.variables, model._encoding)
     if model._personal and model._personal.rows:
         _write(folder.personal, {"params": model._personal.rows})
@@ -62,7 +64,9 @@ def try_saving(folder: RunFolder, variables: dict[str, Any], encoding: Encoding)
     trial = folder.path / ".trial"
     try:
         if is_first_host():
-            trial.unlink() if trial.is_symlink() else shutil.rmtree(trial, ignore_errors=True)
+            if trial.is_symlink():
+                trial.unlink()
+            shutil.rmtree(trial, ignore_errors=True)
         highest_of_all_hosts(0)
         write_model(trial, variables, encoding)
         _require_whole(_read(trial), variables, trial)
@@ -74,6 +78,7 @@ def try_saving(folder: RunFolder, variables: dict[str, Any], encoding: Encoding)
 
 
 def read_model(path: Path) -> dict[str, Any]:
+    """Return the variables of a run folder's final model."""
     folder = RunFolder(path).or_model_inside()
     folder.read_manifest()
     if not folder.model.is_dir():
@@ -108,10 +113,12 @@ def load_model(
     if network.pretrained and network.pretrained.digest != manifest["contents"].get("model.pretrained"):
         raise InputError(f"model.pretrained: the files of {network.pretrained.name} are not those of {folder.path}")
     _require_whole(saved, network.start.collections(), folder.model)
-    variables, names = with_values(network.start, saved, str(folder.model)), [*map(str, manifest["devices"])]
-    if variables.personal is None or manifest.get("has_own_personal"):
+    variables = with_values(network.start, saved, str(folder.model))
+    names = [*map(str, manifest["devices"])]
+    if variables.personal is None or manifest.get("has_own_personal"):  # a site's copy has its own personal weights
         whole = TrainedModel(network, variables, manifest["encoding"], config, None, translation)
-        return whole if device is None or (variables.personal and [str(device)] == names) else whole.for_device(device)
+        is_this_device = variables.personal and [str(device)] == names
+        return whole if device is None or is_this_device else whole.for_device(device)
     rows = None
     if folder.personal.exists():
         with blaming(f"{folder.personal}: damaged"):
@@ -130,7 +137,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _without_empty_arrays(variables: dict[str, Any]) -> dict[str, Any]:
-    """Orbax refuses them, and they hold nothing."""
+    """Drop the arrays of size zero, which Orbax refuses."""
     return unflatten_dict({path: leaf for path, leaf in flatten_dict(variables).items() if getattr(leaf, "size", 1)})
 
 

@@ -1,4 +1,4 @@
-"""The metrics for TensorBoard. Each row is written at once, since a queue's points would be lost at a kill."""
+"""Writes the metrics for TensorBoard. Each row is written at once, since a queue would lose points at a kill."""
 
 import importlib.util
 import time
@@ -15,7 +15,7 @@ def require_library() -> None:
 
 class TensorBoardWriter:
     def __init__(self, folder: Path, first_step: int) -> None:
-        """Points from `first_step` on, which a killed run has left, are hidden."""
+        """Start a new event file. It hides the points from `first_step` on that a killed run has left."""
         from tensorboardX.event_file_writer import EventsWriter
         from tensorboardX.proto.event_pb2 import SessionLog
 

@@ -1,4 +1,4 @@
-"""Holds a run's folder for as long as the run goes on."""
+"""Locks a run's folder, restores its newest checkpoint, and saves new ones while the run goes on."""
 
 import logging
 import time
@@ -33,11 +33,12 @@ class Saveable(Protocol):
 
 class RunWriter:
     def __init__(self, run: Saveable, folder: RunFolder) -> None:
-        self._run, self.folder = run, folder
+        self._run = run
+        self.folder = folder
         self._started = time.monotonic()
         self._timer = SaveTimer(run.config.checkpoint.every)
         self._saved_time: int | None = None
-        self._board: tensorboard.TensorBoardWriter | None = None
+        self._tensorboard: tensorboard.TensorBoardWriter | None = None
 
     @contextmanager
     def open(self, manifest: dict[str, Any], config_text: str) -> Iterator[None]:
@@ -63,12 +64,13 @@ class RunWriter:
                 self._run.journal.open(folder, document and document["journal"])
                 if self._run.config.eval.tensorboard:
                     first_new_step = document["ledger"]["updates"] + 1 if document else 0
-                    self._board = tensorboard.TensorBoardWriter(folder.path / "tensorboard", first_new_step)
-                    stack.callback(self._board.close)
+                    self._tensorboard = tensorboard.TensorBoardWriter(folder.path / "tensorboard", first_new_step)
+                    stack.callback(self._tensorboard.close)
             stack.enter_context(self._timer.catching_signals())
             yield
 
     def _lock(self, stack: ExitStack, manifest: dict[str, Any]) -> None:
+        """Let the first host lock the folder. If it cannot, all hosts fail together."""
         refusal = InputError(f"{self.folder.path}: refused by the first host")
         try:
             if is_first_host():
@@ -87,7 +89,8 @@ class RunWriter:
         with blaming(f"{self.folder.checkpoints}: the newest checkpoint does not fit this run"):
             arrays, document = upgrade_checkpoint(*found)
             self._run.restore(arrays, document)
-        self._started, self._saved_time = self._started - document["wall_seconds"], self._run.time
+        self._started -= document["wall_seconds"]
+        self._saved_time = self._run.time
         _log.info("Continuing from %g seconds.", self._run.time / NANOSECONDS)
         return document
 
@@ -95,11 +98,11 @@ class RunWriter:
         return time.monotonic() - self._started
 
     def show(self, row: dict[str, Any]) -> None:
-        if self._board:
-            self._board.show(row)
+        if self._tensorboard:
+            self._tensorboard.show(row)
 
     def save_if_due(self) -> None:
-        """After a signal, save and raise `Interrupted`."""
+        """Start a checkpoint if one is due. After a signal, save and raise `Interrupted`."""
         due, signal_number = self._timer.check()
         if signal_number:
             if not self.save(wait=True):
@@ -114,7 +117,7 @@ class RunWriter:
             raise RunError(f"The run cannot go on without a checkpoint in {self.folder.path}.")
 
     def save(self, wait: bool, again: bool = False) -> bool:
-        """With `again`, even if the run has not moved on since it was restored."""
+        """Save a checkpoint, and return whether that worked. With `again`, save even if no time has passed."""
         if self._saved_time == self._run.time and not again:
             return True
         arrays, document = self._run.state()

@@ -1,23 +1,21 @@
-"""Runs of format 2 under rules that have changed since. `python changed_rules.py ARCHIVE` wrote them, under 846cdc4.
+"""Runs of format 2 under rules that have changed since. Release 846cdc4 wrote them.
+
+With that release installed, `python -m tests.released.changed_rules ARCHIVE` writes them again; see `packing.py`.
 
 The archive gets each run `stopped`, its model's answers then, and the parameters of the same run continued. It also
 gets a served run, with the keys of its coordinator and its sites, and one site's privacy account.
 """
 
-import os
 import shutil
 import subprocess
 import sys
-import tarfile
-import tempfile
-from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from flax.traverse_util import flatten_dict
 
 import fedjax_ssp as fs
+from tests.released.packing import flat_params, pack, write_from_command_line
 
 STOPPED, CONTINUED = 2.77, 5
 KEYS = {"data.devices": 3, "model.name": "linear", "fleet.spread": 4, "fleet.upload_mbps": 0.02, "eval.every": 1}
@@ -41,10 +39,6 @@ def answers(name):
     model, source = fs.load_model(f"stopped/{name}"), RUNS[name]["data.source"]
     x = pd.read_csv(source, sep="\t", dtype=str).assign(dose="100") if name == "as_typed" else np.load(source)["x"]
     return model.probabilities(x) if model.classes else model.predict(x)
-
-
-def flat_params(model):
-    return {path: np.asarray(leaf) for path, leaf in flatten_dict(model.variables, sep="/").items()}
 
 
 def serve(port, out, sites, *flags, invited=False):
@@ -105,14 +99,8 @@ def write_archive(archive):
         np.savez(f"kept/{name}.continued.npz", **flat_params(train(name, CONTINUED).model))
     assert not any(serve(18443, "served", SITES, "--stop.updates", "8"))
     np.savez("kept/served.continued.npz", **flat_params(fs.load_model("served")))
-    for config in Path("kept").rglob("config.toml"):
-        root = os.path.relpath("kept", config.parent)
-        config.write_text(config.read_text().replace(str(Path.cwd()), root))
-    with tarfile.open(archive, "w:xz") as file:
-        file.add("kept", ".")
+    pack("kept", archive)
 
 
 if __name__ == "__main__":
-    target = Path(sys.argv[1]).resolve()
-    with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        write_archive(target)
+    write_from_command_line(write_archive)

@@ -1,4 +1,6 @@
-"""Models of tables, and sites' folders, in format 3. `python tables_and_sites.py ARCHIVE` wrote them, under 74f7adc.
+"""Models of tables, and sites' folders, in format 3. Release 74f7adc wrote them.
+
+With that release installed, `python -m tests.released.tables_and_sites ARCHIVE` writes them again; see `packing.py`.
 
 The archive holds:
 
@@ -11,22 +13,18 @@ All its private keys were made for this archive, and protect nothing.
 """
 
 import json
-import os
 import shutil
 import subprocess
 import sys
-import tarfile
-import tempfile
 import time
-from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pyreadstat
-from flax.traverse_util import flatten_dict
 
 import fedjax_ssp as fs
+from tests.released.packing import flat_params, pack, write_from_command_line
 
 STOPPED, CONTINUED = 4, 8  # updates
 TRAINING = {"model.name": "linear", "method.name": "fedavg"}
@@ -81,10 +79,6 @@ def train(name, updates):
 def predict(folder, table):
     """Return what `predict --probabilities` prints."""
     return pd.read_csv(start("predict", folder, table, "--probabilities", stdout=subprocess.PIPE).stdout)
-
-
-def flat_params(model):
-    return {path: np.asarray(leaf) for path, leaf in flatten_dict(model.variables, sep="/").items()}
 
 
 def patients(rng, rows):
@@ -179,16 +173,8 @@ def write_archive(archive):
         np.savez(f"../kept/expected/{name}.continued.npz", **flat_params(train(name, CONTINUED).model))
     serve(CONTINUED)
     np.savez("../kept/expected/served.continued.npz", **flat_params(fs.load_model("served")))
-    for config in Path("../kept").rglob("config.toml"):
-        root = os.path.relpath("../kept", config.parent)
-        config.write_text(config.read_text().replace(str(Path.cwd()), root))
-    with tarfile.open(archive, "w:xz") as file:
-        file.add("../kept", ".")
+    pack("../kept", archive)
 
 
 if __name__ == "__main__":
-    target = Path(sys.argv[1]).resolve()
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "work").mkdir()
-        with chdir(Path(folder, "work")):
-            write_archive(target)
+    write_from_command_line(write_archive)

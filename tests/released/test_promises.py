@@ -3,7 +3,6 @@
 import csv
 import json
 import socket
-import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +14,7 @@ from fedjax_ssp.core.trees import nbytes
 from fedjax_ssp.schedule.workload import MessageBytes
 from tests.helpers import assert_close, events
 from tests.released import changed_rules, program, runs
+from tests.released.unpacking import unpack
 
 ARCHIVES = sorted(Path(__file__).parent.glob("format_*.tar.xz"))
 FORMAT_1_MODELS = {"gated": 1, "server_judge": 2}
@@ -30,8 +30,7 @@ PROGRAM_FIGURES = [
     ids=lambda path: path.name.partition(".")[0],
 )
 def _unpacked(request, tmp_path, monkeypatch):
-    with tarfile.open(request.param) as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpack(tmp_path, request.param.name)
     monkeypatch.chdir(tmp_path)
 
 
@@ -77,8 +76,7 @@ def test_a_released_run_opens_and_continues_as_in_its_release(name, monkeypatch)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", runs.TRANSFORMS)
 def test_the_states_of_released_transforms_are_migrated(name, tmp_path, monkeypatch):
-    with tarfile.open(Path(__file__).with_name("transforms.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpack(tmp_path, "transforms.tar.xz")
     monkeypatch.chdir(tmp_path)
     assert_continues_as_released(name)
 
@@ -112,8 +110,7 @@ def test_a_released_comparison_continues_as_in_its_release():
 
 @pytest.fixture
 def _changed_rules(tmp_path, monkeypatch):
-    with tarfile.open(Path(__file__).with_name("changed_rules.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpack(tmp_path, "changed_rules.tar.xz")
     monkeypatch.chdir(tmp_path)
 
 

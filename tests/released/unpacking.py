@@ -1,4 +1,4 @@
-"""For the tests of the archive that `tables_and_sites.py` wrote."""
+"""Helps the tests that open the archives."""
 
 import io
 import tarfile
@@ -9,8 +9,8 @@ import pandas as pd
 from fedjax_ssp.cli import main
 
 
-def unpack(folder):
-    with tarfile.open(Path(__file__).with_name("tables_and_sites.tar.xz")) as archive:
+def unpack(folder, name="tables_and_sites.tar.xz"):
+    with tarfile.open(Path(__file__).with_name(name)) as archive:
         archive.extractall(folder, filter="data")
 
 

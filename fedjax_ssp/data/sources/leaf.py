@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.dataset import Dataset, Examples, Reading, TextInfo, checked_inputs, natural_order
+from fedjax_ssp.data.dataset import Dataset, Examples, Reading, TextInfo, natural_order
 from fedjax_ssp.data.encoding import encode_text
+from fedjax_ssp.data.sources.arrays import checked_inputs
 from fedjax_ssp.data.sources.source import Source, path_of_test
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs.paths import suffix_of
@@ -41,13 +42,15 @@ def read(config: Config, how: Reading) -> Dataset:
         if not any(x for _, x, _ in entries):
             raise InputError(f"{entries[0][0]}: device {user!r} has no examples")
     inputs = [example for entries in train.values() for _, x, _ in entries for example in x]
-    alphabet, shape = None, None
+    alphabet = None
+    shape = None
     if all(isinstance(example, str) for example in inputs):
         if all(re.search(r"\.(jpe?g|png)$", example, re.IGNORECASE) for example in inputs):
             raise InputError(f"{path}: x holds names of image files, as in CelebA. Save the pixels in an .npz.")
         if (longest := max(map(len, inputs))) > _MAX_TEXT:
             raise InputError(f"{path}: an x has {longest:,} characters, but the limit is {_MAX_TEXT:,}")
-        alphabet, shape = "".join(sorted(set().union(*inputs))), (max(map(len, inputs)),)
+        alphabet = "".join(sorted(set().union(*inputs)))
+        shape = (longest,)
         if not alphabet:
             raise InputError(f"{path}: every x is empty")
     examples = _examples(train, alphabet, shape)
@@ -57,6 +60,7 @@ def read(config: Config, how: Reading) -> Dataset:
 
 
 def _users(files: list[Path]) -> _Users:
+    """Read the files, and return the entries of each user."""
     users: _Users = defaultdict(list)
     for file in files:
         try:
@@ -86,13 +90,14 @@ def _users(files: list[Path]) -> _Users:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """JSON's own reader keeps only the last of a repeated device."""
+    """Return the pairs as a dict, or raise KeyError for a repeated key. `json` would silently keep the last."""
     if len(table := dict(pairs)) < len(pairs):
         raise KeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
     return table
 
 
 def _examples(users: _Users, alphabet: str | None, shape: tuple[int, ...] | None) -> Examples:
+    """Join the users' entries. Every input must have `shape`, or the first input's shape if that is None."""
     inputs, devices = [], []
     labels: list[Any] = []
     for user in natural_order(users):

@@ -4,11 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedjax_ssp.config import Config, with_absolute_paths
-from fedjax_ssp.data.dataset import Dataset, Examples, Reading, checked
+from fedjax_ssp.data.dataset import Dataset, Examples, Reading
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.packing import unpack
 from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.site_selection import select_examples, select_files
+from fedjax_ssp.data.sources.arrays import checked
 from fedjax_ssp.data.sources.frames import Frames
 from fedjax_ssp.data.sources.npz import read_arrays  # noqa: F401
 from fedjax_ssp.data.sources.registry import find_source, require_source

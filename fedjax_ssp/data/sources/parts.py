@@ -1,4 +1,4 @@
-"""Tells from their names which files or folders are for training, and which to test on."""
+"""Recognises the training, test and validation splits by the names of their files or folders."""
 
 import re
 from collections.abc import Collection
@@ -9,14 +9,18 @@ PLAIN_NAMES = _TRAINING.union(*_HELD_OUT)
 
 
 def training_parts(names: Collection[str]) -> list[str]:
+    """Return the names that contain a word such as `train`."""
     return [name for name in names if _words(name) & _TRAINING]
 
 
 def held_out_parts(names: Collection[str]) -> list[list[str]]:
-    """Those for tests, then those for validation. `val_d_oise` is one only beside a name that says training."""
+    """Return the names of test splits, then those of validation splits. An empty group is left out.
+
+    A longer name such as `val_d_oise` counts only beside a name that says training.
+    """
     training = training_parts(names)
     words = {name: _words(name) if training else {name.lower()} for name in names if name not in training}
-    found = ([name for name, own in words.items() if own & kind] for kind in _HELD_OUT)
+    found = ([name for name in words if words[name] & kind] for kind in _HELD_OUT)
     return [*filter(None, found)]
 
 

@@ -21,16 +21,16 @@ _MAX_BYTES = 64 * 2**30
 
 
 def read(config: Config, how: Reading) -> Dataset:
-    """Several single values make a table, and several arrays a dict of them."""
+    """Read a TFDS set. Several scalar features make a table, and several arrays make a dict."""
     keys, name = config.data, config.data.source.removeprefix("tfds:")
     builder = _builder(name)
     features = _leaves(builder.info.features)
     inputs, others = _chosen(builder.info, features, keys)
-    is_table = bool(keys.text_column) or (len(inputs) > 1 and all(features[one].shape == () for one in inputs))
-    for one in () if is_table else inputs:
-        if np.dtype(features[one].np_dtype).kind in "OSU":
+    is_table = bool(keys.text_column) or (len(inputs) > 1 and all(features[feature].shape == () for feature in inputs))
+    for feature in inputs:
+        if not is_table and np.dtype(features[feature].np_dtype).kind in "OSU":
             advice = "Leave it out of data.input_feature, or make it data.text_column for model.pretrained."
-            raise InputError(f"data.input_feature: {one} of {keys.source} is text. {advice}")
+            raise InputError(f"data.input_feature: {feature} of {keys.source} is text. {advice}")
     builder = builder if builder.is_prepared() else _prepare(name)
     info = builder.info
     if "train" not in info.splits:
@@ -42,24 +42,26 @@ def read(config: Config, how: Reading) -> Dataset:
     if is_table:
         import pandas as pd
 
-        coded = {one: "category" for one in inputs if hasattr(features[one], "num_classes")}
+        coded = {feature: "category" for feature in inputs if hasattr(features[feature], "num_classes")}
         train, *test = (pd.DataFrame(part).astype(coded) for part in parts)
         frames = from_frame(train, *others, test=test[0] if test else None)
         return frames.read(config, how, keys.source)
-    xs: list[Any] = [part[inputs[0]] if len(inputs) == 1 else {one: part[one] for one in inputs} for part in parts]
-    train, *test = (Examples(x, *(part[one] for one in others)) for x, part in zip(xs, parts, strict=True))
+    xs: list[Any] = [
+        part[inputs[0]] if len(inputs) == 1 else {feature: part[feature] for feature in inputs} for part in parts
+    ]
+    train, *test = (Examples(x, *(part[feature] for feature in others)) for x, part in zip(xs, parts, strict=True))
     return Dataset(train, test[0] if test else None, keys.source)
 
 
 def _leaves(features: Any, prefix: str = "") -> dict[str, Any]:
-    """Nested features go by their path, as `origin/page`."""
+    """Return the features by their paths, such as `origin/page`."""
     if type(features).__name__ != "FeaturesDict":
         return {prefix[:-1]: features}
-    return {path: leaf for name, one in features.items() for path, leaf in _leaves(one, f"{prefix}{name}/").items()}
+    return {path: leaf for name, part in features.items() for path, leaf in _leaves(part, f"{prefix}{name}/").items()}
 
 
 def _chosen(info: Any, features: dict[str, Any], keys: DataConfig) -> tuple[list[str], list[str]]:
-    """The names of the inputs, and of the label and the device. They are checked before anything is downloaded."""
+    """Return the names of the inputs, and of the label and the device. Nothing is downloaded before this check."""
 
     def find(key: str, name: Any) -> list[str]:
         found = [path for path in features if f"{path}/".startswith(f"{name}/")]
@@ -73,7 +75,9 @@ def _chosen(info: Any, features: dict[str, Any], keys: DataConfig) -> tuple[list
     label = supervised[1] if keys.label_column == "label" and supervised[1] else keys.label_column
     others = find("label_column", label) + (find("device_column", keys.device_column) if keys.device_column else [])
     named = keys.text_column or keys.input_feature or supervised[0] or list(features)
-    names = named.split(",") if isinstance(named, str) else named.values() if isinstance(named, dict) else named
+    names = named.values() if isinstance(named, dict) else named
+    if isinstance(names, str):
+        names = names.split(",")
     inputs = [path for name in names for path in find("input_feature", str(name).strip()) if path not in others]
     if not inputs:
         raise InputError(f"data.input_feature: {keys.source} has no feature beside the label")
@@ -96,6 +100,7 @@ def _builder(name: str) -> Any:
 
 
 def _prepare(name: str) -> Any:
+    """Download the set, write it as array records, and return its builder."""
     import tensorflow_datasets as tfds
 
     if importlib.util.find_spec("tensorflow") is None:
@@ -120,7 +125,7 @@ def _needs_tensorflow(name: str) -> InputError:
 
 
 def _decoded(builder: Any, split: str, features: list[str]) -> dict[str, np.ndarray]:
-    """Decoding takes many seconds, so the arrays are cached."""
+    """Return one split's features as arrays. Decoding takes many seconds, so they are cached on the disk."""
     folder = Path(builder.data_dir)
     files = sorted((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in folder.iterdir())
     stamp = hashlib.sha256(repr((str(folder), files, split, features)).encode()).hexdigest()[:24]
@@ -136,7 +141,7 @@ def _decoded(builder: Any, split: str, features: list[str]) -> dict[str, np.ndar
             np.savez(partial, *arrays)
         Path(partial.name).replace(cache)
     with np.load(cache, allow_pickle=False) as saved:
-        texts = (np.char.decode(one, "utf-8") if one.dtype.kind == "S" else one for one in saved.values())
+        texts = (np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array for array in saved.values())
         return dict(zip(features, texts, strict=True))
 
 

@@ -21,17 +21,21 @@ from fedjax_ssp.inputs import hub
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 # Pillow would otherwise hand a PostScript file to an interpreter, whatever its name.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
-_BILINEAR, _MAX_SIDE = 2, 4096
-MAX_PIXELS, _MAX_FILE_SIDE = 80_000_000, 65_535
-_MOST_THREADS = 16
+_BILINEAR = 2  # as Pillow numbers its filters
+_MAX_SIDE = 4096  # of a model's input
+MAX_PIXELS = 80_000_000
+_MAX_FILE_SIDE = 65_535
+_MAX_THREADS = 16
 _DARKEST_DEEP = 2**14  # scanners keep 10 to 14 bits in files of 16
 _DEEP_RAW_MODE = re.compile(r";16[BLN]")
 
 
 @dataclass(frozen=True)
 class Preprocessing:
+    """How an image is resized and normalised for a model."""
+
     side: int
-    shortest: int | None = None  # the shorter side is brought to this, and the middle cut out; else both are squeezed
+    shortest: int | None = None  # resize the shorter side to this and crop the centre; if None, resize both sides
     resample: int = _BILINEAR
     mean: Sequence[float] = (0.0,)
     deviation: Sequence[float] = (1.0,)
@@ -40,6 +44,7 @@ class Preprocessing:
 
     @staticmethod
     def of_model(model: str) -> "Preprocessing":
+        """Read a pretrained model's preprocessing from its files."""
         config, path = hub.model_config(model), hub.optional_file(model, Preprocessing.FILE)
         saved = hub.read_settings(path)
 
@@ -98,7 +103,7 @@ def check_images(paths: Sequence[Path], is_strict: bool = True) -> None:
 
 
 def image_threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
 
 
 def _check(path: Path, is_strict: bool) -> int | None:
@@ -119,7 +124,7 @@ def _check(path: Path, is_strict: bool) -> int | None:
 
 
 def _refuse_dark_folders(paths: Sequence[Path], highest_values: Sequence[int | None]) -> None:
-    """Each folder is judged alone, since each site or class may come from another scanner."""
+    """Refuse 16-bit images that use little of the range. Each folder may come from another scanner."""
     by_folder = defaultdict(list)
     for path, highest in zip(paths, highest_values, strict=True):
         if highest is not None:
@@ -172,6 +177,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _in_colour(image: Any) -> Any:
+    """Return the image upright, in 8-bit RGB, on a white background."""
     from PIL import Image, ImageOps
 
     ImageOps.exif_transpose(image, in_place=True)
@@ -183,12 +189,12 @@ def _in_colour(image: Any) -> Any:
 
 
 def image_files(folder: Path) -> list[Path]:
-    """All that lie in or below it, but for hidden ones."""
+    """Return the images in or below the folder, except hidden ones."""
     return sorted(path for path in visible_files(folder) if path.suffix.lower() in SUFFIXES)
 
 
 def visible_files(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
-    """Links are followed, since data sets are often split by linking."""
+    """Return the files in or below the folder. Links are followed, since data sets are often split by linking."""
     if (real := folder.resolve()) in above:
         return []
     entries = [path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX"))]

@@ -1,4 +1,4 @@
-"""A folder with a folder of images for each class. The images are read as they are needed."""
+"""Reads a folder that has a subfolder of images for each class. Images are decoded when a batch needs them."""
 
 import functools
 import hashlib
@@ -33,15 +33,18 @@ _log = logging.getLogger(__name__)
 
 
 class ImageReader:
-    """A place is a file's number. Those decoded last are kept."""
+    """Decodes images, and caches the most recent. A place is a file's number."""
 
     stride, holds_labels = 1, False
 
-    def __init__(self, files: list[Path], digests: list[str], how: Preprocessing) -> None:
+    def __init__(self, files: list[Path], digests: list[str], preprocessing: Preprocessing) -> None:
         self.digest = hashlib.sha256("".join(digests).encode()).hexdigest()
-        self._side, self._threads = how.side, image_threads()
+        self._side = preprocessing.side
+        self._threads = image_threads()
         cache: cachetools.Cache = cachetools.LRUCache(_CACHE_BYTES, getsizeof=lambda image: image.nbytes)
-        self._decoded = cachetools.cached(cache, lock=threading.Lock())(lambda number: how.decode(files[number]))
+        self._decoded = cachetools.cached(cache, lock=threading.Lock())(
+            lambda number: preprocessing.decode(files[number])
+        )
 
     def blank(self) -> np.ndarray:
         return np.zeros((1, self._side, self._side, 3), np.uint8)
@@ -65,13 +68,16 @@ def is_image_folder(path: Path) -> bool:
 
 
 def read(config: Config, reading: Reading) -> Dataset:
+    """Check the images, and return their places with the labels and devices that their folders name."""
     keys, source = config.data, Path(config.data.source)
     if keys.task in ("regression", "next_token") or keys.standardise or keys.pool > 1:
         raise InputError(f"{source}: folders of images are classes, with no data.standardise or data.pool")
     if config.model.pretrained and hub.family(config.model.pretrained) not in hub.VISION:
         raise InputError(f"model.pretrained: {config.model.pretrained} reads text, but {source} holds images")
-    how = Preprocessing.of_model(config.model.pretrained) if config.model.pretrained else Preprocessing(keys.image_size)
-    training, testing = _parts(source, Path(keys.test) if keys.test else None)
+    preprocessing = (
+        Preprocessing.of_model(config.model.pretrained) if config.model.pretrained else Preprocessing(keys.image_size)
+    )
+    training, testing = _split_folders(source, Path(keys.test) if keys.test else None)
     files, test_files = _images(training), _images(testing) if testing else []
     is_current = reading.rules.is_current
     if is_current:
@@ -91,60 +97,68 @@ def read(config: Config, reading: Reading) -> Dataset:
         group, group_column = find_people(train_split, test_split, config, reading.consent)
     else:
         group, group_column = legacy_images.find_groups(train_split, test_split, config), None
-    reader = ImageReader([*files, *test_files], digests, how)
+    reader = ImageReader([*files, *test_files], digests, preprocessing)
     return Dataset(train._replace(group=group), test, str(source), "images", reader, group_column=group_column)
 
 
-def _parts(source: Path, test: Path | None) -> tuple[Path, Path | None]:
+def _split_folders(source: Path, test: Path | None) -> tuple[Path, Path | None]:
+    """Return the folder of the training split, and that of the test split if there is one."""
     if test and not is_image_folder(test):
         raise InputError(f"data.test: {test} must be a folder of class folders of images, as data.source is")
     names = sorted(path.name for path in source.iterdir() if path.is_dir())
     # A class may have any of these names.
     training = [name for name in training_parts(names) if is_image_folder(source / name)]
-    held = [part for part in held_out_parts(names) if training or is_image_folder(source / part[0])]
-    training, held = _plainest(training), [*map(_plainest, held)]
-    if not held and [*map(str.lower, training)] != ["train"]:
+    held_out = [part for part in held_out_parts(names) if training or is_image_folder(source / part[0])]
+    training, held_out = _plainest(training), [*map(_plainest, held_out)]
+    if not held_out and [*map(str.lower, training)] != ["train"]:
         return source, test
     if not training:
-        raise InputError(f"{source}: {held[0][0]} would be trained on. Put the other folders in one called train.")
-    for rivals in (rivals for rivals in (training, *held[:1]) if len(rivals) > 1):
-        raise InputError(f"{source}: {rivals[0]} or {rivals[1]} may be meant. Call the parts train and test.")
-    testing = test or (source / held[0][0] if held else None)
-    for other in (source / name for name in names if source / name not in (source / training[0], testing)):
-        _log.warning("%s is not read.", other)
+        raise InputError(f"{source}: {held_out[0][0]} would be trained on. Put the other folders in one called train.")
+    for rivals in (training, *held_out[:1]):
+        if len(rivals) > 1:
+            raise InputError(f"{source}: {rivals[0]} or {rivals[1]} may be meant. Call the parts train and test.")
+    testing = test or (source / held_out[0][0] if held_out else None)
+    for name in names:
+        if source / name not in (source / training[0], testing):
+            _log.warning("%s is not read.", source / name)
     return source / training[0], testing
 
 
 def _plainest(names: list[str]) -> list[str]:
-    """`train` rather than `train_masks`."""
+    """Return the plain names if there are any: `train` rather than `train_masks`."""
     return [name for name in names if name.lower() in PLAIN_NAMES] or names
 
 
 def _images(folder: Path) -> list[Path]:
+    """Return the folder's images. Refuse an image in a format that cannot be read."""
     files = sorted(visible_files(folder))
-    for file in (file for file in files if suffix_of(file) in _OTHER_IMAGES):
-        raise InputError(f"{file}: cannot be read. Save it as one of {', '.join(SUFFIXES)}, or move it.")
+    for file in files:
+        if suffix_of(file) in _OTHER_IMAGES:
+            raise InputError(f"{file}: cannot be read. Save it as one of {', '.join(SUFFIXES)}, or move it.")
     if others := [file for file in files if file.suffix.lower() not in (*SUFFIXES, ".db", ".ini")]:
-        _log.warning("%s files are no images, and are not read, such as %s.", f"{len(others):,}", others[0])
+        _log.warning("%s files are not images, and are not read, such as %s.", f"{len(others):,}", others[0])
     if not (images := [file for file in files if file.suffix.lower() in SUFFIXES]):
         raise InputError(f"{folder}: holds no images")
     return images
 
 
 def _examples(folder: Path, files: list[Path], first: int) -> Examples:
-    """An image lies in CLASS, or in DEVICE/CLASS."""
+    """Return the files' places, counted from `first`. A file's path is CLASS/NAME or DEVICE/CLASS/NAME."""
     names = [[unicodedata.normalize("NFC", part) for part in file.parent.relative_to(folder).parts] for file in files]
     depth = Counter(map(len, names)).most_common(1)[0][0]
-    for file in (file for file, own in zip(files, names, strict=True) if len(own) != depth or depth not in (1, 2)):
-        raise InputError(f"{file}: every image must lie in {folder}/CLASS, or every one in {folder}/DEVICE/CLASS")
-    pairs = {tuple(own) for own in names}
+    for file, folders in zip(files, names, strict=True):
+        if len(folders) != depth or depth not in (1, 2):
+            raise InputError(f"{file}: every image must lie in {folder}/CLASS, or every one in {folder}/DEVICE/CLASS")
+    pairs = {tuple(folders) for folders in names}
     if depth == 2 and len({pair[1] for pair in pairs}) == len(pairs) > len({pair[0] for pair in pairs}) > 1:
         raise InputError(
             f"{folder}: no two of its folders share a class, so they are no devices. Put each image in CLASS."
         )
     places = first + np.arange(len(files), dtype=np.int32)[:, None]
     has_devices = depth == 2 and len({pair[0] for pair in pairs}) > 1
-    return Examples(places, np.array([own[-1] for own in names]), np.array(names)[:, 0] if has_devices else None)
+    return Examples(
+        places, np.array([folders[-1] for folders in names]), np.array(names)[:, 0] if has_devices else None
+    )
 
 
 def _modified(file: Path) -> int:

@@ -13,7 +13,7 @@ _PERSON = re.compile(
 )
 _SLICE = re.compile(r"(?<![a-z])(slice|frame|tile|patch)[\W_]?\d+")
 _NUMBERED_WORD = re.compile(r"[a-z]+\d+")
-_FEWEST_PEOPLE = 5
+_MIN_PEOPLE = 5
 
 _MASK_WORDS = "masks?|labels?|annotations?|segmentations?|seg|gt|ground[\\W_]?truth"
 _MASK = re.compile(rf"(?<![a-z])({_MASK_WORDS})(?![a-z])")
@@ -34,11 +34,11 @@ def people_in_names(files: Sequence[Path]) -> list[str | None]:
     The person is the id after a word such as `patient`, or else the shortest start of the name that varies as an id.
     """
     people = [stated_person(file) for file in files]
-    if len(set(people) - {None}) < _FEWEST_PEOPLE - 1:  # such as the year in patient_2020_001
+    if len(set(people) - {None}) < _MIN_PEOPLE - 1:  # such as the year in patient_2020_001
         return _by_first_parts(files)
-    others = [place for place, person in enumerate(people) if person is None]
-    for place, person in zip(others, _by_first_parts([files[place] for place in others]), strict=True):
-        people[place] = person
+    others = [index for index, person in enumerate(people) if person is None]
+    for index, person in zip(others, _by_first_parts([files[index] for index in others]), strict=True):
+        people[index] = person
     return people
 
 
@@ -47,18 +47,18 @@ def _by_first_parts(files: Sequence[Path]) -> list[str | None]:
     people: list[str | None] = [None] * len(files)
     for length in range(1, max(map(len, parts), default=0)):
         starts = {
-            place: "_".join(name[:length]) + "_"
-            for place, name in enumerate(parts)
-            if len(name) > length and people[place] is None
+            index: "_".join(name[:length]) + "_"
+            for index, name in enumerate(parts)
+            if len(name) > length and people[index] is None
         }
-        if not _vary_as_ids({files[place]: start for place, start in starts.items()}):
+        if not _vary_as_ids({files[index]: start for index, start in starts.items()}):
             continue
         counts = Counter(starts.values())
-        for place, start in starts.items():
+        for index, start in starts.items():
             # A word that many files share is a prefix, and their ids follow it.
-            is_prefix = parts[place][length - 1].isalpha() and 3 * counts[start] > len(files)
+            is_prefix = parts[index][length - 1].isalpha() and 3 * counts[start] > len(files)
             if not is_prefix:
-                people[place] = start
+                people[index] = start
     return people
 
 
@@ -77,7 +77,7 @@ def _vary_as_ids(starts: dict[Path, str]) -> bool:
     by_folder = defaultdict(set)
     for file, start in starts.items():
         by_folder[file.parent].add(start)
-    return len(set(starts.values())) >= _FEWEST_PEOPLE and statistics.median(map(len, by_folder.values())) > 1
+    return len(set(starts.values())) >= _MIN_PEOPLE and statistics.median(map(len, by_folder.values())) > 1
 
 
 def refuse_masks(root: Path, files: Sequence[Path]) -> None:

@@ -16,12 +16,12 @@ from fedjax_ssp.errors import InputError
 
 FILE_NAMES = "the ids in the file names"  # reported in place of a group column
 _IF_INDEPENDENT = 'set data.group_column = "none" (at a site, --group-column none)'
-_MOST_PEOPLE_WITH_A_COPY = 2
+_MAX_PEOPLE_WITH_A_COPY = 2
 _log = logging.getLogger(__name__)
 
 
 class ImageFiles(NamedTuple):
-    """The training or the test part of a folder of images."""
+    """The training or the test split of a folder of images."""
 
     paths: list[Path]  # CLASS/NAME or DEVICE/CLASS/NAME
     digests: list[str]
@@ -74,7 +74,7 @@ def groups(files: ImageFiles, people: Sequence[str | None] | None) -> np.ndarray
     for digest, owner in zip(files.digests, owners.tolist(), strict=True):
         owners_of_copies[digest].add(owner)
     # An image that many people share, such as a blank slice, does not make them one person.
-    links = [(min(some), max(some)) for some in owners_of_copies.values() if len(some) <= _MOST_PEOPLE_WITH_A_COPY]
+    links = [(min(ids), max(ids)) for ids in owners_of_copies.values() if len(ids) <= _MAX_PEOPLE_WITH_A_COPY]
     starts, ends = np.array(links, int).reshape(-1, 2).T
     _, components = connected_components(coo_array((np.ones(len(links)), (starts, ends)), (len(names),) * 2), False)
     _, firsts = np.unique(components, return_index=True)
@@ -82,7 +82,7 @@ def groups(files: ImageFiles, people: Sequence[str | None] | None) -> np.ndarray
 
 
 def private_groups(files: ImageFiles, reads_names: bool) -> np.ndarray:
-    """Return each file's person under example-level privacy, where it must not depend on any other file."""
+    """Return each file's person under DP-SGD, where it must not depend on any other file."""
     if not reads_names:
         return np.array([str(path) for path in files.paths])
     guessed = _people_by_device([path for path in files.paths if not stated_person(path)])
@@ -130,14 +130,14 @@ def _all_differ(people: Sequence[str | None]) -> bool:
 
 
 def _people_by_device(paths: Sequence[Path]) -> list[str | None]:
-    """Each device's names are read apart from the others', as a site reads its own."""
+    """Return each file's person. Each device's names are read apart from the others', as a site reads its own."""
     by_device = defaultdict(list)
-    for place, path in enumerate(paths):
-        by_device[_device(path)].append(place)
+    for index, path in enumerate(paths):
+        by_device[_device(path)].append(index)
     people: list[str | None] = [None] * len(paths)
-    for device, places in by_device.items():
-        for place, person in zip(places, people_in_names([paths[place] for place in places]), strict=True):
-            people[place] = person and f"{device}/{person}"
+    for device, indices in by_device.items():
+        for index, person in zip(indices, people_in_names([paths[index] for index in indices]), strict=True):
+            people[index] = person and f"{device}/{person}"
     return people
 
 

@@ -56,7 +56,11 @@ def checked_messages(messages: Any) -> list[Message]:
 
 def message_list(messages: Any) -> list[Mapping[str, Any]]:
     """Return the messages as a list. Raise ValueError unless each is an object."""
-    if not isinstance(messages, list | tuple) or not messages or not all(isinstance(one, Mapping) for one in messages):
+    if (
+        not isinstance(messages, list | tuple)
+        or not messages
+        or not all(isinstance(item, Mapping) for item in messages)
+    ):
         raise ValueError("messages must be a list of objects, each with a role and a content")
     return list(messages)
 

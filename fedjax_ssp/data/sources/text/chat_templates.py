@@ -38,7 +38,7 @@ def templates_of(model: str, names: Sequence[str], key: str) -> dict[str, str]:
 
 
 class _Generation(Extension):
-    """Some templates mark the answers with this tag."""
+    """Accepts the `generation` tag, with which some templates mark the answers."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -48,12 +48,12 @@ class _Generation(Extension):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """A template is code from a file."""
+    """Also limits the memory that a template can ask for, since a template is code from a file."""
 
     intercepted_binops = frozenset(("*", "**"))
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        sizes = [abs(one) if isinstance(one, int | float) else len(one) for one in (left, right)]
+        sizes = [abs(value) if isinstance(value, int | float) else len(value) for value in (left, right)]
         if operator == "**" or sizes[0] * sizes[1] > _MAX_REPEATED:
             raise jinja2.exceptions.SecurityError(f"it may take no power, and no product over {_MAX_REPEATED:,}")
         return super().call_binop(context, operator, left, right)
@@ -116,9 +116,9 @@ class _Marks:
     def _in_text(self, text: str, place: str) -> str:
         """Mark the end of each stretch between tags, since templates cut a text at tags such as </think>."""
         pieces = _TAG.split(text)
-        for at in range(0, len(pieces), 2):
-            if words := pieces[at].rstrip():
-                pieces[at] = words + self._new(place) + pieces[at][len(words) :]
+        for index in range(0, len(pieces), 2):
+            if words := pieces[index].rstrip():
+                pieces[index] = words + self._new(place) + pieces[index][len(words) :]
         return "".join(pieces)
 
     def _in_function(self, entry: dict[str, Any], place: str) -> dict[str, Any]:

@@ -48,9 +48,9 @@ class ChatFormat:
     def example(self, chat: Chat) -> tuple[np.ndarray, np.ndarray]:
         """Return the chat's tokens, and their labels: the same tokens where they belong to an answer or end one."""
         answers = [
-            at
-            for at, message in enumerate(chat.messages)
-            if at > 0 and message["role"] == "assistant" and message.get("weight", 1)  # a greeting answers nothing
+            turn
+            for turn, message in enumerate(chat.messages)
+            if turn > 0 and message["role"] == "assistant" and message.get("weight", 1)  # a greeting answers nothing
         ]
         if not answers:
             raise ValueError("the assistant answers nothing, or only with a weight of 0, so there is nothing to learn")
@@ -75,9 +75,9 @@ class ChatFormat:
         """Raise ValueError if the template leaves out a part of the chat, or an answer goes on after an end token."""
         self._template_for(chat).require_whole(chat)
         for end in map(self._tokenizer.compiled.id_to_token, self.ends):
-            for at in answers:
-                if end and end in chat.messages[at]["content"].rstrip().removesuffix(end):
-                    raise ValueError(f"message {at + 1} goes on after {end}, which ends an answer")
+            for turn in answers:
+                if end and end in chat.messages[turn]["content"].rstrip().removesuffix(end):
+                    raise ValueError(f"message {turn + 1} goes on after {end}, which ends an answer")
 
     def _spans(self, chat: Chat, answers: list[int], whole: list[int]) -> Iterator[tuple[int, int]]:
         """Yield where each answer starts and ends among the chat's tokens.
@@ -102,13 +102,13 @@ class ChatFormat:
 
         ends = self._answer_ends()
         start = _start_after(first_prompt, whole)
-        for number, at in enumerate(answers):
+        for number, turn in enumerate(answers):
             if number > 0:
-                start = after(start, slice(answers[number - 1], at), as_prompt=True)
+                start = after(start, slice(answers[number - 1], turn), as_prompt=True)
             end = None
             if self._end_of_answer is not None:
                 end = next((place + 1 for place in range(start, len(whole)) if whole[place] in ends), None)
-            yield start, end or after(start, slice(at, at + 1), as_prompt=False)
+            yield start, end or after(start, slice(turn, turn + 1), as_prompt=False)
 
 
 def _start_after(prompt: list[int], whole: list[int]) -> int:

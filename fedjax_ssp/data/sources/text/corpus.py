@@ -1,4 +1,4 @@
-"""Finds the files of a corpus, and tells when a source is one."""
+"""Recognises a corpus of text or token files, and finds its training and test files."""
 
 import logging
 import unicodedata
@@ -12,7 +12,8 @@ from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs import hub
 from fedjax_ssp.inputs.paths import TABLE_SUFFIXES, suffix_of
 
-TEXT_SUFFIXES, TOKEN_SUFFIX = (".txt", ".jsonl"), ".bin"
+TEXT_SUFFIXES = (".txt", ".jsonl")
+TOKEN_SUFFIX = ".bin"
 _log = logging.getLogger(__name__)
 
 
@@ -27,11 +28,17 @@ def is_language_model(config: Config) -> bool:
 
 
 def with_task(config: Config, has_source: bool = True) -> Config:
-    """Under `auto`, a language model predicts the next token of a corpus. Without a source, the devices have one."""
+    """Return the config with `data.task = next_token`, if it is `auto` and a language model is given a corpus.
+
+    Without `has_source`, the devices have the files, and the model alone decides.
+    """
     keys = config.data
-    if keys.task != "auto" or keys.text_column or (has_source and not (suffixes := _suffixes(keys.source))):
+    if keys.task != "auto" or keys.text_column:
         return config
-    is_corpus = (has_source and suffixes == {TOKEN_SUFFIX}) or is_language_model(config)
+    suffixes = _suffixes(keys.source) if has_source else set()
+    if has_source and not suffixes:
+        return config
+    is_corpus = suffixes == {TOKEN_SUFFIX} or is_language_model(config)
     return with_keys(config, {"data.task": "next_token"}) if is_corpus else config
 
 
@@ -79,6 +86,7 @@ def _training_and_test_files(keys: DataConfig) -> tuple[list[Path], list[Path]]:
 
 
 def _suffixes(source: str) -> set[str]:
+    """Return the suffixes of the source's text and token files. A built-in set has none."""
     return {suffix_of(file) for file in _files(Path(source))} if Path(source).is_absolute() else set()
 
 

@@ -24,7 +24,7 @@ from fedjax_ssp.data.tables.public_schema import refuse_windows
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.inputs import hub
 
-_MOST_WITHOUT_ANSWER = 0.1  # of the chats
+_MAX_SHARE_WITHOUT_ANSWER = 0.1
 _BYTES_A_CHARACTER = 40  # in memory, at the peak
 _log = logging.getLogger(__name__)
 
@@ -67,19 +67,21 @@ def read(config: Config, how: Reading) -> Dataset:
 
 
 def vocabulary_of(config: Config) -> int | None:
+    """Return the number of token ids of the config's model or tokenizer, if it has one."""
     if config.model.pretrained:
         return hub.model_config(config.model.pretrained).get("vocab_size")
     return tokenizer.size if (tokenizer := HubTokenizer.of(config)) else None
 
 
 def refuse_people(config: Config, are_named: bool = False) -> None:
-    """For windows, which cut across whoever wrote the text."""
+    """Refuse keys that need each example to be one person's. A window of packed text can span several authors."""
     refuse_windows(config)
     if are_named or config.data.group_column not in (None, "none"):
         raise InputError("data.group_column: packed text cannot keep a person's documents together. Give data.test.")
 
 
 def _require_room(files: Sequence[Path], keys: DataConfig) -> None:
+    """Refuse text that would not fit in memory."""
     limit = room = psutil.virtual_memory().total // _BYTES_A_CHARACTER
     for file in files:
         room -= _unpacked_size(file, room + 1)
@@ -100,10 +102,12 @@ def _unpacked_size(path: Path, limit: int) -> int:
 
 
 def _require_alike(records: Sequence[Record], test: Callable[[Record], bool], passes: str, fails: str) -> None:
+    """Refuse records of which some pass the test and others fail. `passes` and `fails` describe the two kinds."""
     first = test(records[0])
-    for record in (record for record in records if test(record) != first):
-        ours, theirs = (fails, passes) if first else (passes, fails)
-        raise InputError(f"{record.where}: is {ours}, but {records[0].where} is {theirs}")
+    usual, odd = (passes, fails) if first else (fails, passes)
+    for record in records:
+        if test(record) != first:
+            raise InputError(f"{record.where}: is {odd}, but {records[0].where} is {usual}")
 
 
 def _packed_documents(
@@ -111,18 +115,19 @@ def _packed_documents(
 ) -> Dataset:
     """Join each device's documents, and cut them into windows. Without `tests`, the last windows are the test split."""
     refuse_people(config, are_named=records[0].person is not None)
-    keys, alphabet = config.data, None
+    keys = config.data
+    alphabet = None
     if tokenizer is None:
         alphabet = "".join(sorted(set("\n").union(*(str(record.content) for record in (*records, *tests)))))
     text = TextInfo(alphabet=alphabet, documents=len(records) + len(tests))
 
-    def packed(own: list[Record]) -> Examples:
-        texts = [str(record.content) for record in own]
+    def packed(documents: list[Record]) -> Examples:
+        texts = [str(record.content) for record in documents]
         tokens = tokenizer.stream(texts) if tokenizer else character_codes("\n".join(texts), alphabet or "")
         if len(tokens) < 2:
-            raise InputError(f"{own[0].where}: has under two tokens")
+            raise InputError(f"{documents[0].where}: has under two tokens")
         x, y = windows_of(tokens, keys.max_tokens)
-        return Examples(x, y, None if own[0].device is None else np.full(len(x), own[0].device))
+        return Examples(x, y, None if documents[0].device is None else np.full(len(x), documents[0].device))
 
     by_device = defaultdict(list)
     for record in records:
@@ -155,8 +160,9 @@ def _chat_data(
 
 
 def _chat_examples(records: list[Record], chats: ChatFormat, keys: DataConfig, may_cut: bool) -> Examples:
-    """One row a chat. The inputs are filled up with 0, which no earlier token sees."""
-    x, lengths = np.zeros((len(records), keys.max_tokens), np.int32), np.zeros(len(records), int)
+    """Return a row of tokens for each chat that has an answer. Rows are padded with 0, which no earlier token sees."""
+    lengths = np.zeros(len(records), int)
+    x = np.zeros((len(records), keys.max_tokens), np.int32)
     y = np.full_like(x, IGNORED)
     for row, record in enumerate(records):
         assert not isinstance(record.content, str)
@@ -166,9 +172,10 @@ def _chat_examples(records: list[Record], chats: ChatFormat, keys: DataConfig, m
         length = min(lengths[row], keys.max_tokens)
         x[row, :length], y[row, :length] = tokens[:length], labels[1 : length + 1]
 
-    has_answer, is_cut = (y != IGNORED).any(axis=1), lengths > keys.max_tokens
+    has_answer = (y != IGNORED).any(axis=1)
+    is_cut = lengths > keys.max_tokens
     longest = f"The longest needs {lengths.max():,}"
-    if np.mean(~has_answer) > _MOST_WITHOUT_ANSWER:
+    if np.mean(~has_answer) > _MAX_SHARE_WITHOUT_ANSWER:
         raise InputError(
             f"data.max_tokens: in {np.mean(~has_answer):.0%} of the chats, no answer begins within {keys.max_tokens} "
             f"tokens, as in {records[has_answer.argmin()].where}. {longest}."
@@ -183,9 +190,13 @@ def _chat_examples(records: list[Record], chats: ChatFormat, keys: DataConfig, m
         _log.warning(
             "%s of %s chats are cut at data.max_tokens. %s.", f"{is_cut.sum():,}", f"{len(records):,}", longest
         )
-    devices, people = ([record[at] for record in records] for at in (2, 3))
-    ids = (None if None in own else np.array(own) for own in (devices, people))
-    return Examples(x, y, *ids).take(has_answer)
+    devices = _ids([record.device for record in records])
+    people = _ids([record.person for record in records])
+    return Examples(x, y, devices, people).take(has_answer)
+
+
+def _ids(names: list[str | None]) -> np.ndarray | None:
+    return None if None in names else np.array(names)
 
 
 JSON_LINES = Source(

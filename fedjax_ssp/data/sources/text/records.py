@@ -1,4 +1,4 @@
-"""The documents and chats in files of text."""
+"""Reads the documents and chats in .txt and .jsonl files."""
 
 import json
 import re
@@ -16,14 +16,17 @@ from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs.paths import suffix_of
 from fedjax_ssp.inputs.text import column_name, read_text
 
-_TEXT, _MESSAGES, _DEVICE = "text", "messages", "device"
+_TEXT = "text"
+_MESSAGES = "messages"
+_DEVICE = "device"
 # The fields in which a line may have its content. The first that it has is read.
 _USUAL_FIELDS = (_MESSAGES, _TEXT, "conversations", "prompt")
-_PROBED_LINES, _PROBED_CHARACTERS = 50, 2**18
+_PROBED_LINES = 50
+_PROBED_CHARACTERS = 2**18
 
 
 class Record(NamedTuple):
-    where: str  # for a message
+    where: str  # the file and line, for error messages
     content: str | Chat
     device: str | None = None
     person: str | None = None
@@ -76,6 +79,7 @@ def _lines(path: Path, text: str, keys: DataConfig, consent: Consent | None, rea
 def _record(
     where: str, line: str, wanted: list[str], device: str | None, group: str | None, read_chat: ChatReader
 ) -> Record:
+    """Parse one line of a .jsonl. Its content is in the first of the `wanted` fields that it has."""
     if not isinstance(parsed := json.loads(line), dict):
         raise ValueError("not a JSON object")
     if "\\u" in line:  # an accent is the same letter however it is written
@@ -93,15 +97,18 @@ def _record(
     if lacking := [name for name in (device, group) if name and column_name(name) not in fields]:
         raise ValueError(f"has no {lacking[0]}")
     ids = [fields.get(column_name(name)) for name in (device or _DEVICE, group or "")]
-    owner, person = (None if one is None else str(one).strip() for one in ids)
+    owner, person = (None if value is None else str(value).strip() for value in ids)
     return Record(where, content, owner, person)
 
 
 def _looks_like_a_table(text: str) -> bool:
-    """Whether its first lines have as many fields each. Prose can have that too, but not with a number on most."""
+    """Return whether the first lines have equally many fields. Commas and spaces count only beside numbers."""
     lines = [line.strip() for line in text[:_PROBED_CHARACTERS].split("\n") if line.strip()][:_PROBED_LINES]
     has_numbers = statistics.fmean(bool(re.search(r"\d", line)) for line in lines or [""]) > 0.5
-    for separator in (r"\t", ";", r"\|", *[",", r"\s+"] * has_numbers):
+    separators = [r"\t", ";", r"\|"]
+    if has_numbers:
+        separators += [",", r"\s+"]
+    for separator in separators:
         counts = [len(re.findall(separator, re.sub(r'"[^"]*"', "x", line))) for line in lines]
         if len(counts) > 1 and (usual := statistics.mode(counts)) and counts.count(usual) >= 0.8 * len(counts):
             return True

@@ -1,4 +1,4 @@
-"""Files of token ids, as nanoGPT and llm.c write them. They are read as they are needed."""
+"""Reads files of token ids, as nanoGPT and llm.c write them. The ids stay on the disk until a batch needs them."""
 
 import functools
 import hashlib
@@ -19,8 +19,11 @@ from fedjax_ssp.data.sources.text.windows import evenly_spaced, held_out_counts
 from fedjax_ssp.errors import InputError, RunError, blaming
 from fedjax_ssp.inputs import hub
 
-_MAX_PLACES, _MAX_WINDOWS, _MAX_ID = 2**18, 10**9, 2**22
-_BYTES_AT_ONCE, _PROBED_BYTES = 2**24, 2**20
+_MAX_PLACES = 2**18
+_MAX_WINDOWS = 10**9
+_MAX_ID = 2**22
+_BYTES_AT_ONCE = 2**24
+_PROBED_BYTES = 2**20
 
 
 class _Header(NamedTuple):
@@ -52,7 +55,7 @@ class TokenFile(NamedTuple):
 
 
 class TokenReader(NamedTuple):
-    """A place is a file's number, the last window of its part of that file, and a window's number."""
+    """Reads windows of tokens. A place is a file's number, the last window of its split, and a window's number."""
 
     files: list[TokenFile]
     length: int  # of a window
@@ -70,7 +73,7 @@ class TokenReader(NamedTuple):
         return np.full((1, self.length), max(file.highest for file in self.files), np.int32)
 
     def read(self, places: np.ndarray) -> np.ndarray:
-        """No file is mapped, so the pages that have been read do not stay with this process."""
+        """Return the windows. No file is memory-mapped, so the pages that were read do not stay with this process."""
         rows = np.empty((len(places), self.length + 1), np.int32)
         for row, (number, last, window) in zip(rows, places.tolist(), strict=True):
             file = self.files[number]
@@ -101,41 +104,43 @@ def read(config: Config, how: Reading) -> Dataset:
     if windows.sum() > _MAX_WINDOWS:
         raise InputError(f"{keys.source}: has over {_MAX_WINDOWS:,} windows. Raise data.max_tokens.")
 
-    own, given = windows[: len(corpus.files)], windows[len(corpus.files) :]
-    kept = own if len(given) else own - held_out_counts(own, keys)
+    in_source, in_test = np.split(windows, [len(corpus.files)])
+    in_training = in_source if len(in_test) else in_source - held_out_counts(in_source, keys)
     # One place stands for several windows, so that their list fits in memory. A file's last one wraps around.
-    stride = int(-(-kept.sum() // _MAX_PLACES))
-    training = _places([np.arange(0, count, stride) for count in kept], kept)
-    if len(given):
-        chosen, starts = evenly_spaced(int(given.sum()), keys), np.cumsum(given) - given
+    stride = int(-(-in_training.sum() // _MAX_PLACES))
+    training = _places([np.arange(0, count, stride) for count in in_training], in_training)
+    if len(in_test):
+        chosen, starts = evenly_spaced(int(in_test.sum()), keys), np.cumsum(in_test) - in_test
         of_each = np.split(chosen, np.searchsorted(chosen, starts[1:]))
-        test = _places([part - start for part, start in zip(of_each, starts, strict=True)], given, len(own))
+        test = _places([part - start for part, start in zip(of_each, starts, strict=True)], in_test, len(in_source))
     else:
-        test = _places([np.arange(first, end) for first, end in zip(kept, own, strict=True)], own)
+        test = _places([np.arange(first, end) for first, end in zip(in_training, in_source, strict=True)], in_source)
 
     def examples(places: np.ndarray, has_devices: bool) -> Examples:
         return Examples(places, places, np.array(corpus.devices)[places[:, 0]] if has_devices else None)
 
     return Dataset(
         examples(training, bool(corpus.devices)),
-        examples(test, bool(corpus.devices) and not len(given)),
+        examples(test, bool(corpus.devices) and not len(in_test)),
         keys.source,
         text=TextInfo(vocabulary=vocabulary),
         form="tokens",
         reader=TokenReader(files, keys.max_tokens, stride),
-        test_is_held_out=not len(given),
+        test_is_held_out=not len(in_test),
     )
 
 
 def _places(windows: list[np.ndarray], ends: np.ndarray, first_file: int = 0) -> np.ndarray:
-    numbers = np.repeat(np.arange(len(windows)), [len(own) for own in windows])
+    """Return the places of each file's `windows`. `ends` says where the split ends in each file."""
+    numbers = np.repeat(np.arange(len(windows)), [len(of_file) for of_file in windows])
     return np.stack([first_file + numbers, ends[numbers] - 1, np.concatenate(windows)], axis=1).astype(np.int32)
 
 
 @functools.cache
 def _scanned(path: Path, modified: int, dtype: np.dtype, start: int, vocabulary: int | None) -> TokenFile:
-    """One pass, for the digest and to find a wrong id before any training."""
-    digest, tokens, highest = hashlib.sha256(), 0, 0
+    """Read the file once, to hash it and to find a wrong id before any training."""
+    digest = hashlib.sha256()
+    tokens = highest = 0
     with blaming(f"{path}: cannot be read"), path.open("rb") as file:
         if (path.stat().st_size - start) % dtype.itemsize:
             raise InputError(f"{path}: is no whole number of {dtype.name} ids. Is it cut short? See data.token_type.")
@@ -171,7 +176,7 @@ def _layout(path: Path, config: Config, vocabulary: int | None, rules: Rules) ->
 
 def _check_header(path: Path, opening: bytes, header: _Header, config: Config) -> None:
     """Refuse a file whose llm.c header contradicts the file's length or the config."""
-    version, count = (int.from_bytes(opening[at : at + 4], "little") for at in (4, 8))
+    version, count = (int.from_bytes(opening[offset : offset + 4], "little") for offset in (4, 8))
     if version != header.version:
         raise InputError(f"{path}: its llm.c header has version {version}, and only {header.version} can be read")
     if config.data.token_type not in (None, header.dtype):

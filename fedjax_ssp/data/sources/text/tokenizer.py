@@ -1,4 +1,4 @@
-"""From text to tokens and back: by a model's own tokenizer, or by characters."""
+"""Converts text to tokens and back, by a model's own tokenizer or by characters."""
 
 import functools
 import json
@@ -14,8 +14,9 @@ from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.inputs import hub
 from fedjax_ssp.inputs.paths import file_digest
 
-_PIECE, _PIECES_AT_ONCE = 2**16, 256
-# Tokens seldom reach over such a place, so a long text may be cut there.
+_PIECE = 2**16  # characters
+_PIECES_AT_ONCE = 256
+# A token seldom spans such a line break, so a long text may be cut there.
 _LINE_START = re.compile(r"(?<=\S\n)(?=\S)")
 
 
@@ -75,7 +76,7 @@ class HubTokenizer:
         return file_digest(self.path)
 
     def special(self, role: str) -> str | None:
-        """The text of a token such as `eos_token`."""
+        """Return the text of a special token such as `eos_token`."""
         token = self.settings.get(role)
         return token.get("content") if isinstance(token, dict) else token
 
@@ -105,7 +106,7 @@ class HubTokenizer:
         return self._encoded(texts, as_whole)
 
     def _encoded(self, texts: Sequence[str], as_whole: bool) -> list[list[int]]:
-        return [one.ids for one in self.compiled.encode_batch(list(texts), add_special_tokens=as_whole)]
+        return [encoded.ids for encoded in self.compiled.encode_batch(list(texts), add_special_tokens=as_whole)]
 
     @functools.cached_property
     def _around(self) -> tuple[list[int], list[int]]:
@@ -150,7 +151,7 @@ class HubTokenizer:
         return start, end
 
     def continued(self, prompt: list[int], tokens: list[int]) -> str:
-        """The text that `tokens` add. By themselves, they could lose a leading space."""
+        """Return the text that `tokens` add to the prompt. Decoded alone, they could lose a leading space."""
         return self.compiled.decode(prompt + tokens)[len(self.compiled.decode(prompt)) :]
 
 
@@ -183,7 +184,7 @@ def _cut_at_lines(text: str) -> list[str]:
 
 
 def character_codes(text: str, alphabet: str) -> np.ndarray:
-    """A character's code is its place in the alphabet plus 1, and 0 is any other."""
+    """Return each character's index in the alphabet plus 1, or 0 for a character outside it."""
     codes = np.zeros(0x110000, np.int32)
     codes[[*map(ord, alphabet)]] = np.arange(1, len(alphabet) + 1)
     return codes[np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)]

@@ -1,4 +1,4 @@
-"""Cuts a stream of tokens into windows, of which the last are held out."""
+"""Cuts a stream of tokens into windows, of which the last are the test split."""
 
 import logging
 
@@ -12,14 +12,18 @@ _log = logging.getLogger(__name__)
 
 
 def windows_of(tokens: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """The inputs, and the token that follows each. The last window is filled up."""
+    """Return the inputs, and the token that follows each. The last window is padded."""
     padding = (0, -(len(tokens) - 1) % length)
-    x, y = np.pad(tokens[:-1], padding), np.pad(tokens[1:], padding, constant_values=IGNORED)
+    x = np.pad(tokens[:-1], padding)
+    y = np.pad(tokens[1:], padding, constant_values=IGNORED)
     return x.reshape(-1, length), y.reshape(-1, length)
 
 
 def held_out_counts(windows: np.ndarray, keys: DataConfig) -> np.ndarray:
-    """Of each stream's windows. Its end is taken, since the neighbours of random ones would give them away."""
+    """Return how many windows at the end of each stream are for testing.
+
+    Random windows would not do, since their neighbours in training would leak their content.
+    """
     share = min(keys.test_share, keys.max_test_windows / max(windows.sum(), 1))
     counts = np.diff(np.round(np.cumsum(windows) * share), prepend=0).astype(int)
     counts[windows.argmax()] = max(1, counts[windows.argmax()])
@@ -29,9 +33,9 @@ def held_out_counts(windows: np.ndarray, keys: DataConfig) -> np.ndarray:
 
 
 def evenly_spaced(windows: int, keys: DataConfig) -> np.ndarray:
-    """Those of a given test part that are evaluated."""
+    """Return the indices of the test windows that are evaluated, at most `data.max_test_windows`."""
     if windows > keys.max_test_windows:
-        said = "%s of the %s test windows are evaluated, evenly spaced. See data.max_test_windows."
-        _log.info(said, f"{keys.max_test_windows:,}", f"{windows:,}")
+        message = "%s of the %s test windows are evaluated, evenly spaced. See data.max_test_windows."
+        _log.info(message, f"{keys.max_test_windows:,}", f"{windows:,}")
     count = min(windows, keys.max_test_windows)
     return np.arange(count) * windows // count
