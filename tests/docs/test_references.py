@@ -47,7 +47,8 @@ def test_the_readmes_python_runs_as_it_stands(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("command", ["", *COMMANDS])
 def test_a_help_fits_a_screen_and_begins_with_examples_that_parse(command, capsys, monkeypatch, tmp_path):
-    monkeypatch.setenv("COLUMNS", "100"), monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "100")
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "run.toml").touch()
     with pytest.raises(SystemExit):
         parse([*command.split(), "--help"])

@@ -25,16 +25,17 @@ pytestmark = pytest.mark.slow
 
 
 def connect(hub, site, number, ends=None):
-    """The site reaches 10.0.0.1, and no other site."""
+    """Link a site to the hub, so that it reaches 10.0.0.1 and no other site."""
     far, near = ends or (f"to{number}", "near")
     if not ends:
         ip("-n", hub.name, "link", "add", far, "type", "veth", "peer", "name", near, "netns", site.name)
-    for host, end, own, peer in ((hub, far, 1, 1 + number), (site, near, 1 + number, 1)):
-        ip("-n", host.name, "address", "add", f"10.0.0.{own}", "peer", f"10.0.0.{peer}", "dev", end)
+    for host, end, address, peer in ((hub, far, 1, 1 + number), (site, near, 1 + number, 1)):
+        ip("-n", host.name, "address", "add", f"10.0.0.{address}", "peer", f"10.0.0.{peer}", "dev", end)
         ip("-n", host.name, "link", "set", end, "up")
 
 
 def finished(process):
+    """Wait for a process to succeed, and return its output."""
     output = process.communicate(timeout=400)[0]
     assert process.returncode == 0, output
     return output
@@ -50,7 +51,8 @@ def test_the_four_hospitals_of_the_manual_reach_the_simulators_auc(new_host, fie
     wait_until(lambda: "8443" in hub.run("ss", "-ltn"))
     for number, (invitation, file) in enumerate(zip(sorted(tmp_path.glob("*.invitation")), files, strict=True), 1):
         connect(hub, site := new_host(), number)
-        shutil.move(invitation, site.home), shutil.copy(file, f"{site.home}/patients.data")
+        shutil.move(invitation, site.home)
+        shutil.copy(file, f"{site.home}/patients.data")
         sites.append((site, site.start("bash", "-ec", join, cwd=site.home)))
     wait_until((tmp_path / "heart/events.jsonl").exists, 300)
     assert not any(site.run("ss", "-Hltn") for site, _ in sites)
@@ -84,22 +86,21 @@ def test_the_consortium_of_the_manual_finishes_its_study_and_no_site_starts_twic
             rows, before = rows.rename(columns={"age": "Alter", "sex": "Geschlecht"}), translate
         if name == "virginia":  # which has no route to the coordinator
             ip("-n", proxy.name, "link", "add", "inside", "type", "veth", "peer", "name", "inside", "netns", site.name)
-            for own, host in enumerate((proxy, site), 1):
-                ip("-n", host.name, "address", "add", f"10.0.1.{own}/24", "dev", "inside")
+            for address, host in enumerate((proxy, site), 1):
+                ip("-n", host.name, "address", "add", f"10.0.1.{address}/24", "dev", "inside")
                 ip("-n", host.name, "link", "set", "inside", "up")
             tunnels = proxy.start("python", Path(__file__).with_name("proxy.py"))
-            before, environment = (
-                abstain,
-                {"HTTPS_PROXY": "http://10.0.1.1:3128", "https_proxy": "http://10.0.1.1:3128"},
-            )
-        shutil.move(invitation, site.home), rows.to_csv(f"{site.home}/patients.csv", index=False)
+            before = abstain
+            environment = {"HTTPS_PROXY": "http://10.0.1.1:3128", "https_proxy": "http://10.0.1.1:3128"}
+        shutil.move(invitation, site.home)
+        rows.to_csv(f"{site.home}/patients.csv", index=False)
         standing.append(site.start("bash", "-ec", before + join, cwd=site.home, **environment))
 
     def study(command, *approving):
         asking = hub.start("bash", "-ec", command, cwd=tmp_path)
         for site in map(hosts.get, approving):
             studies = Path(site.home, "keys/studies")
-            wait_until(lambda at=studies: any('"waiting"' in one.read_text() for one in at.glob("*/study.json")), 200)
+            wait_until(lambda at=studies: any('"waiting"' in file.read_text() for file in at.glob("*/study.json")), 200)
             shown = site.run("bash", "-ec", f"{approve.strip()} < /dev/null", cwd=site.home)
             assert "What will leave" in shown
             site.run("bash", "-ec", shown.partition("To approve it: ")[2], cwd=site.home)
@@ -131,8 +132,8 @@ def test_the_consortium_of_the_manual_finishes_its_study_and_no_site_starts_twic
     asked = pd.concat([pd.DataFrame(names["patient"]), fourth[:1]])
     assert names["risk"] == pytest.approx(model.probabilities(asked)[0, 1], abs=1e-5)
     swiss = Path(hosts["switzerland"].home)
-    own = fs.load_model(swiss / "keys").probabilities(pd.read_csv(swiss / "patients.csv"))
-    np.testing.assert_allclose(own, model.probabilities(tables["switzerland"]), atol=1e-5)
+    at_the_site = fs.load_model(swiss / "keys").probabilities(pd.read_csv(swiss / "patients.csv"))
+    np.testing.assert_allclose(at_the_site, model.probabilities(tables["switzerland"]), atol=1e-5)
     log = hosts["virginia"].run("bash", "-ec", audit, cwd=hosts["virginia"].home)
     assert "passes its check" in log and "no study of this kind, newton" in log and "derivatives" not in log
     assert all(site.poll() is None for site in standing) and tunnels.stdout.readline() == "tunnel\n"
@@ -146,7 +147,8 @@ def test_a_run_outlasts_kills_a_partition_and_a_bad_link(new_host, tmp_path):
         pytest.skip("tunnels cannot be made here")
     for number, name in enumerate(TABLES, 1):
         connect(hub, hosts[name], number, ("far", "near") if name == "west" else None)
-        federation.invite(name), federation.joining(name)
+        federation.invite(name)
+        federation.joining(name)
 
     def join(name):
         words = [f"{name}.invitation", "--keys", name, "--data", f"tables/{name}.csv"]
