@@ -14,7 +14,7 @@ from fedjax_ssp.data.dataset import FROM_ARRAYS, FROM_FRAME, Dataset, natural_or
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.federated import FederatedData, federate
 from fedjax_ssp.data.site_selection import select_named
-from fedjax_ssp.data.tables.public_schema import declared_in
+from fedjax_ssp.data.tables.schema.public import declared_in
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.fleet.synthetic import synthetic_fleet
 from fedjax_ssp.schedule.fleet import Fleet
@@ -23,7 +23,7 @@ from fedjax_ssp.setup.idle_data_keys import Reasons, idle_data_keys
 from fedjax_ssp.setup.validation import with_validation
 
 if TYPE_CHECKING:
-    from fedjax_ssp.fleet.tables import Site
+    from fedjax_ssp.fleet.tables import DeviceLocation
 
 DEFAULT_DEVICES = 20
 _PEOPLE_A_DEVICE = 5  # so that each device has one for its test split
@@ -131,7 +131,7 @@ def with_hours(fleet: Fleet, config: Config, names: Sequence[str | int]) -> Flee
     return replace(fleet, switches=read_availability(path, [str(name) for name in names], skips_others))
 
 
-def find_sites(config: Config) -> "dict[str, Site] | None":
+def find_sites(config: Config) -> "dict[str, DeviceLocation] | None":
     """Return where each device runs and keeps its file, or None unless the devices have their own files."""
     runtime = config.runtime
     if config.is_served:
