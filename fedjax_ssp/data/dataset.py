@@ -164,7 +164,6 @@ class Dataset:
     labels: LabelInfo = field(default_factory=LabelInfo)
     files: FileInfo = field(default_factory=FileInfo)
     rules: Rules = field(default_factory=Rules)  # of the run that is continued
-    settled: dict[str, Any] = field(default_factory=dict)
 
     @property
     def reads_literally(self) -> bool:

@@ -17,8 +17,10 @@ from fedjax_ssp.data.labels import IGNORED
 from fedjax_ssp.data.packing import Layout, unpack
 from fedjax_ssp.data.pixels import are_bytes
 from fedjax_ssp.data.rules import Rules
-from fedjax_ssp.data.tables.columns import Agreement, Column, compact_rows, features_of, is_constant
 from fedjax_ssp.data.tables.missing import MissingCodes
+from fedjax_ssp.data.tables.schema.column import Column, is_constant
+from fedjax_ssp.data.tables.schema.feature_rows import compact_rows, features_of
+from fedjax_ssp.data.tables.schema.merging import Agreement
 from fedjax_ssp.data.tables.spelling import is_among, meaning
 from fedjax_ssp.data.threads import in_threads
 

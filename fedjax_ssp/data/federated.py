@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedjax_ssp.config import DataConfig
-from fedjax_ssp.data.checks.differences import differences, remark_on
+from fedjax_ssp.data.checks.differences import blocking_differences, log_differences
 from fedjax_ssp.data.dataset import MAX_SITES, Dataset, Examples, Reader
 from fedjax_ssp.data.encoding import (
     ArrayEncoding,
@@ -30,9 +30,11 @@ from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.sources.text.tokenizer import HubTokenizer, character_codes
 from fedjax_ssp.data.splits import split_rows
 from fedjax_ssp.data.survival import LifeTable, life_table
-from fedjax_ssp.data.tables.columns import TableSummary, recoding, require_room
-from fedjax_ssp.data.tables.public_schema import Declared
-from fedjax_ssp.data.tables.question import COLUMNS, Known, OwnRows
+from fedjax_ssp.data.tables.schema.column import recoding
+from fedjax_ssp.data.tables.schema.feature_rows import require_room
+from fedjax_ssp.data.tables.schema.public import PublicSchema
+from fedjax_ssp.data.tables.schema.question import COLUMNS, KnownColumns, OwnRows
+from fedjax_ssp.data.tables.schema.table_summary import TableSummary
 from fedjax_ssp.disclosure.cells import People
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs.text import column_name
@@ -115,7 +117,7 @@ def federate(
     seed: int,
     own_loss: bool,
     kept: Mapping[str, Any],
-    declared: Declared | None = None,
+    declared: PublicSchema | None = None,
 ) -> FederatedData:
     """Partition, split and encode the data.
 
@@ -237,7 +239,7 @@ def _with_inputs(
     config: DataConfig,
     rows: np.ndarray,
     sizes: np.ndarray,
-    declared: Declared | None,
+    declared: PublicSchema | None,
 ) -> Encoding:
     """Return the encoding with the columns and the scaling that the training rows call for."""
     standardise = bool(config.standardise)
@@ -250,7 +252,7 @@ def _with_inputs(
     if data.is_table:
         # The reader has judged the columns already, on more rows.
         agreed = COLUMNS.combine(
-            _summaries(data, config, encoding, rows, sizes), Known(data.tabular.spellings, config.bins)
+            _summaries(data, config, encoding, rows, sizes), KnownColumns(data.tabular.spellings, config.bins)
         )
         return with_columns(encoding, agreed if standardise else agreed._replace(mean_and_variance=None))
     x = data.train.x
@@ -273,9 +275,9 @@ def _summaries(
     summaries = {name: COLUMNS.ask(Holder(OwnRows(data, part, bins=config.bins)), None) for name, part in sites.items()}
     numbers = data.labels.numbers if encoding.classes else {}
     labels = {name: [numbers[label] for label in np.unique(data.train.y[sites[name]])] for name in sites if numbers}
-    if found := differences(summaries, labels, config):
+    if found := blocking_differences(summaries, labels, config):
         raise InputError("\n".join(f"{data.origin}: the site {site!r} differs: {how}" for site, how in found.items()))
-    remark_on(summaries, config)
+    log_differences(summaries, config)
     return summaries
 
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedjax_ssp.config import Config
+from fedjax_ssp.data.checks.mismatches import mismatch_with
 from fedjax_ssp.data.dataset import Examples
 from fedjax_ssp.data.encoding import Encoding, mean_and_variance, target_mean_and_variance
 from fedjax_ssp.data.federated import encoding_for, in_alphabet, stored
@@ -12,10 +13,10 @@ from fedjax_ssp.data.labels import IGNORED, has_an_order
 from fedjax_ssp.data.sources.load import find_data
 from fedjax_ssp.data.splits import Split, split_rows
 from fedjax_ssp.data.survival import LifeTable, life_table
-from fedjax_ssp.data.tables.columns import TableSummary
 from fedjax_ssp.data.tables.consent import Consent
-from fedjax_ssp.data.tables.question import COLUMNS, OwnRows
-from fedjax_ssp.data.tables.summaries import Summary, event_codes_in, misfit_with
+from fedjax_ssp.data.tables.schema.file_summary import Summary, event_codes_in
+from fedjax_ssp.data.tables.schema.question import COLUMNS, OwnRows
+from fedjax_ssp.data.tables.schema.table_summary import TableSummary
 from fedjax_ssp.data.validation import with_validation_share
 from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.question import Holder
@@ -178,7 +179,7 @@ class OwnFile:
 
     def require_fit(self, agreed: Encoding) -> None:
         """Decline the run if this file does not fit the agreed encoding."""
-        if problem := misfit_with(agreed, self.summary()):
+        if problem := mismatch_with(agreed, self.summary()):
             raise Declined(f"--data: does not fit the run: {problem}")
 
     def encoded(self, agreed: Encoding) -> Encoded:

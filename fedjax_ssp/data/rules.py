@@ -29,5 +29,3 @@ class Rules:
     def is_current(self) -> bool:
         """Whether the run began with this release. An older run is spared the checks that were added since."""
         return self == Rules()
-
-    fails_on_a_moderate_rise = checks_image_folders = is_current  # temporary

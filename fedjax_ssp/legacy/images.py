@@ -4,7 +4,7 @@ import numpy as np
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.sources.images.people import ImageFiles, groups, private_groups, refuse_copies_in_both
-from fedjax_ssp.data.tables.public_schema import declared_in
+from fedjax_ssp.data.tables.schema.public import declared_in
 
 
 def find_groups(train: ImageFiles, test: ImageFiles | None, config: Config) -> np.ndarray | None:

@@ -156,9 +156,10 @@ def _from_nnx(module: nnx.Module) -> Network:
 
     def apply(variables: Variables, x: jax.Array, key: jax.Array | None) -> tuple[jax.Array, Tree]:
         model, still = build(variables, key), variables.still_layers()
-        for path, layer in nnx.iter_modules(model) if still else ():
-            if type(layer) is nnx.BatchNorm and tuple(map(str, path)) in still:
-                object.__setattr__(layer, "__class__", _FrozenBatchNorm)
+        if still:
+            for path, layer in nnx.iter_modules(model):
+                if type(layer) is nnx.BatchNorm and tuple(map(str, path)) in still:
+                    object.__setattr__(layer, "__class__", _FrozenBatchNorm)
         arguments: dict[str, Any] = _mode_arguments(module, key is not None)
         if "rngs" in inspect.signature(type(module).__call__).parameters:
             arguments["rngs"] = nnx.Rngs(0 if key is None else jax.random.fold_in(key, len(template)))

@@ -24,8 +24,5 @@ def fitted_shapes(model: TrainedModel) -> dict[str, Any]:
     logits = encoding.logits(outputs)
     effects = outputs.ravel() if logits is None else logits[:, 1] - logits[:, 0]
     parts = np.split(effects[1:] - effects[0], np.cumsum([len(column.knots or ()) for column in binned.values()]))
-    unit = "Log hazard" if encoding.labels.time_column else "Prediction"
-    if encoding.classes:
-        unit = "Log-odds"
     columns = {column.name: [column.knots, part.tolist()] for column, part in zip(binned.values(), parts, strict=False)}
-    return {"shapes": {"unit": unit, "columns": columns}}
+    return {"shapes": {"unit": model._family.predictor, "columns": columns}}

@@ -20,8 +20,9 @@ from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.federated import PROBE_EXAMPLES, FederatedData
 from fedjax_ssp.data.own_file import OwnFile
 from fedjax_ssp.data.sources.load import device_tables
-from fedjax_ssp.data.tables.public_schema import declared_in
-from fedjax_ssp.data.tables.summaries import agree, read_summary
+from fedjax_ssp.data.tables.schema.agreement import agree
+from fedjax_ssp.data.tables.schema.file_summary import read_summary
+from fedjax_ssp.data.tables.schema.public import declared_in
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs.paths import file_digest
 from fedjax_ssp.schedule.pace import Pace

@@ -16,7 +16,7 @@ from fedjax_ssp.data.sources.registry import find_source, require_source
 from fedjax_ssp.data.sources.tables import TABLES
 from fedjax_ssp.data.sources.text import corpus
 from fedjax_ssp.data.tables.consent import Consent
-from fedjax_ssp.data.tables.public_schema import refuse_histograms
+from fedjax_ssp.data.tables.schema.public import refuse_histograms
 from fedjax_ssp.data.tables.translation import Translation
 from fedjax_ssp.data.tokens import token_rows
 from fedjax_ssp.errors import InputError
@@ -52,9 +52,7 @@ def find_data(
     rules = earlier.rules if earlier else Rules()
     translation = consent.translation if consent else Translation()
     data = read_data(given, config, Reading(consent, rules.reads_literally, translation, model=earlier))
-    if earlier:
-        data = replace(data, rules=rules, settled=earlier.fields() if rules.reads_literally else {})
-    return for_model(data, config)
+    return for_model(replace(data, rules=rules), config)
 
 
 def read_data(given: Dataset | Frames | None, config: Config, how: Reading) -> Dataset:
@@ -87,7 +85,7 @@ def _from_python(given: Dataset | Frames, config: Config, how: Reading) -> Datas
         raise InputError("data.test: is for data.source. From Python, give test= to from_arrays or from_frame.")
     if isinstance(given, Frames):
         return checked(given.read(config, how))
-    if given.tabular.guessed and config.method.name == "newton":
+    if given.tabular.guessed and config.is_exact_fit:
         raise InputError(
             f"data: load_data made a guess about {given.tabular.guessed}, and newton does not guess. "
             "Load it with this config."

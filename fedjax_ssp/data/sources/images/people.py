@@ -11,7 +11,7 @@ import numpy as np
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.sources.images.names import people_in_names, stated_person
 from fedjax_ssp.data.tables.consent import Consent
-from fedjax_ssp.data.tables.public_schema import declared_in
+from fedjax_ssp.data.tables.schema.public import declared_in
 from fedjax_ssp.errors import InputError
 
 FILE_NAMES = "the ids in the file names"  # reported in place of a group column

@@ -20,7 +20,7 @@ from fedjax_ssp.data.sources.text.corpus import corpus_suffixes, find_corpus
 from fedjax_ssp.data.sources.text.records import Record, read_records
 from fedjax_ssp.data.sources.text.tokenizer import HubTokenizer, character_codes
 from fedjax_ssp.data.sources.text.windows import evenly_spaced, held_out_counts, windows_of
-from fedjax_ssp.data.tables.public_schema import refuse_windows
+from fedjax_ssp.data.tables.schema.public import refuse_windows
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.inputs import hub
 
