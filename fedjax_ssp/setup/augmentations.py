@@ -1,4 +1,4 @@
-"""Finds the augmentations that a run names, and refuses those that would part an image from its labels."""
+"""Finds the augmentations that a run names, and refuses those that would move an image but not its labels."""
 
 import inspect
 from collections.abc import Callable
@@ -21,15 +21,15 @@ _ADVICE = "a function of (key, example, label) that returns both the example and
 def make_augmentations(
     names: list[str], given: Callable[..., Any] | None, encoding: Encoding
 ) -> list[PairedAugmentation]:
-    """Return those of `data.augment`, and then the function that was given from Python."""
+    """Return the augmentations of `data.augment`, and then the function that was given from Python."""
     augmentations = []
     for name in names:
         if ":" in name:
-            augmentations.append(_own(plugins.load(name, "data.augment"), f"data.augment: {name}", encoding))
+            augmentations.append(_from_user(plugins.load(name, "data.augment"), f"data.augment: {name}", encoding))
         else:
             augmentations.append(_built_in(name, encoding))
     if given:
-        augmentations.append(_own(given, "augment: the function", encoding))
+        augmentations.append(_from_user(given, "augment: the function", encoding))
     return augmentations
 
 
@@ -56,7 +56,8 @@ def _may_follow_pixels(label_shape: tuple[int, ...], height: int, width: int) ->
     return len(sides) > 1 or (len(sides) == 1 and sides[0] in (height, width, height * width))
 
 
-def _own(function: Callable[..., Any], origin: str, encoding: Encoding) -> PairedAugmentation:
+def _from_user(function: Callable[..., Any], origin: str, encoding: Encoding) -> PairedAugmentation:
+    """Wrap the user's function, which may take the example alone or its label too. `origin` begins any message."""
     if _takes_label(function):
 
         def augment(key: jax.Array, example: Any, label: Any) -> tuple[Any, Any]:

@@ -7,7 +7,6 @@ from fedjax_ssp.core.conflicts import Claim, find_conflict
 from fedjax_ssp.core.local import plain_gradient
 from fedjax_ssp.core.method import Method
 from fedjax_ssp.core.seams import SUM
-from fedjax_ssp.errors import InputError
 from fedjax_ssp.methods import METHODS
 from fedjax_ssp.setup.transforms import TransformInputs, transforms_of
 
@@ -23,11 +22,6 @@ def conflict_in(config: Config, method: Method, name: str, *more: Claim) -> str 
     transforms = [*method.transforms, *transforms_of(config, method.pace, TransformInputs(config.method))]
     claims = [transform.claim() for transform in transforms]
     return find_conflict([*claims, *_claims_of_method(config, method, name), *_claims_of_keys(config), *more])
-
-
-def refuse_conflicts(config: Config, method: Method, name: str, *more: Claim) -> None:
-    if message := conflict_in(config, method, name, *more):
-        raise InputError(message)
 
 
 def _claims_of_method(config: Config, method: Method, name: str) -> Iterator[Claim]:

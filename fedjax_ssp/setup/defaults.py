@@ -23,49 +23,49 @@ _GIVE_WAY_TO = {
 _EXTRA_WORK = ("max_extra_steps", "offer_every")
 
 
-def _is_built_in(config: Config, own: UserCode) -> bool:
-    return own.method is None and config.method.name in METHODS
+def _is_built_in(config: Config, user_code: UserCode) -> bool:
+    return user_code.method is None and config.method.name in METHODS
 
 
-def _recipe(config: Config, own: UserCode) -> BuiltIn | None:
+def _recipe(config: Config, user_code: UserCode) -> BuiltIn | None:
     """Return the built-in method that the config names, or that the user's method is built on."""
-    if _is_built_in(config, own):
+    if _is_built_in(config, user_code):
         return METHODS[config.method.name]
-    own.pace(config)  # refuses a factory that returns no `Method`
-    return METHODS.get(own.method_factory(config)(config.method).built_on or "")
+    user_code.pace(config)  # refuses a factory that returns no `Method`
+    return METHODS.get(user_code.method_factory(config)(config.method).built_on or "")
 
 
-def method_defaults(config: Config, own: UserCode) -> dict[str, Any]:
+def method_defaults(config: Config, user_code: UserCode) -> dict[str, Any]:
     """Return the defaults that the method and the model bring, without those that the given keys rule out."""
-    recipe = _recipe(config, own)
+    recipe = _recipe(config, user_code)
     wanted = dict(recipe.defaults) if recipe else {}
-    of_model = model_defaults(config, own.model)
+    of_model = model_defaults(config, user_code.model)
     if recipe and of_model:
         wanted |= recipe.for_transformers
     if recipe and config.fleet.availability:
         wanted |= recipe.when_devices_come_and_go
     if recipe and uses_dp_sgd(config) and not _asks_for_extra_work(config):
         wanted |= recipe.under_a_budget
-    if not wanted and own.pace(config).rounds:
+    if not wanted and user_code.pace(config).rounds:
         wanted = adaptive_defaults(config.method.server_optimizer)
     taken: dict[str, Any] = {}
-    for key, value in _beside_own_optimizer(wanted | of_model, config, own).items():
-        if not is_ruled_out(config, key, value, beside=taken, own=own):
+    for key, value in _beside_own_optimizer(wanted | of_model, config, user_code).items():
+        if not is_ruled_out(config, key, value, beside=taken, user_code=user_code):
             taken[key] = value
-    if recipe and not _is_built_in(config, own):
+    if recipe and not _is_built_in(config, user_code):
         # An idle key is refused unless it is a default of `method.name`, which names no built-in method here.
         filled = with_keys(config, taken | given_keys(config))
-        idle = idle_transform_keys(filled, own.pace(filled))
+        idle = idle_transform_keys(filled, user_code.pace(filled))
         return {key: value for key, value in taken.items() if key not in idle}
     return taken
 
 
-def _beside_own_optimizer(wanted: dict[str, Any], config: Config, own: UserCode) -> dict[str, Any]:
+def _beside_own_optimizer(wanted: dict[str, Any], config: Config, user_code: UserCode) -> dict[str, Any]:
     """Return the defaults without those that do not suit the optimiser that the user has chosen."""
     unwanted = []
-    if own.optimizer is not None:
+    if user_code.optimizer is not None:
         unwanted.append("local.optimizer")
-        if not callable(own.optimizer):  # it has its rate already
+        if not callable(user_code.optimizer):  # it has its rate already
             unwanted.append("local.learning_rate")
     elif given_keys(config).get("local.optimizer") == "sgd":
         unwanted.append("local.learning_rate")  # a default rate is for AdamW, and plain SGD would stand still
@@ -77,7 +77,7 @@ def _asks_for_extra_work(config: Config) -> bool:
 
 
 def is_ruled_out(
-    config: Config, key: str, value: Any, beside: dict[str, Any] | None = None, own: UserCode | None = None
+    config: Config, key: str, value: Any, beside: dict[str, Any] | None = None, user_code: UserCode | None = None
 ) -> bool:
     """Return whether the config's other keys, and the defaults `beside` it, leave no room for this value."""
     if value == flatten(Config())[key]:
@@ -87,19 +87,19 @@ def is_ruled_out(
         return True
     defaults = {name: default for name, default in (beside or {}).items() if name not in given}
     trial = with_keys(config, defaults | {key: value})
-    method = (own or UserCode()).method_factory(trial)(trial.method)
+    method = (user_code or UserCode()).method_factory(trial)(trial.method)
     return conflict_in(trial, method, trial.method.name) is not None
 
 
-def with_method_defaults(config: Config, own: UserCode, earlier: dict[str, Any] | None) -> Config:
+def with_method_defaults(config: Config, user_code: UserCode, earlier: dict[str, Any] | None) -> Config:
     """Fill in the method's defaults. A resumed run keeps its method, and the values with which it began."""
     given = _keys_with_values(config)
-    if earlier and own.method is None and "method.name" not in given:
+    if earlier and user_code.method is None and "method.name" not in given:
         config = _with_earlier_method(config, earlier["keys"].get("method.name"))
-    defaults = method_defaults(config, own)
-    if earlier and earlier["keys"].get("method.name") == (None if own.method else config.method.name):
+    defaults = method_defaults(config, user_code)
+    if earlier and earlier["keys"].get("method.name") == (None if user_code.method else config.method.name):
         began_with = flatten(Config()) | earlier["keys"]
-        recipe = _recipe(config, own)
+        recipe = _recipe(config, user_code)
         defaults = {key: began_with[key] for key in (*defaults, *(recipe.keys_with_defaults if recipe else ()))}
     if earlier and config.fleet.table:  # an older run may have recorded these beside its table
         defaults |= {key: earlier["keys"][key] for key in SYNTHETIC_FLEET if key in earlier["keys"]}

@@ -45,7 +45,7 @@ class Experiment:
 
     federation: Federation
     data_digest: Callable[[], str | None]  # None if this host has not read it all
-    own: UserCode
+    user_code: UserCode
     network: Network
     task: Task[Objective]
     workload: Workload
@@ -66,12 +66,16 @@ class Experiment:
         return replace(self, federation=replace(self.federation, config=config), task=task)
 
     @property
+    def own(self) -> UserCode:  # until deploy/coordinator.py reads `user_code`
+        return self.user_code
+
+    @property
     def plans(self) -> dict[str, Any]:  # until deploy/pool.py reads `faulty_devices`
         return {"faults": SimpleNamespace(picked=self.faulty_devices)}
 
     def from_python(self) -> list[str]:
         """Return the names of the arguments that were given as Python objects, which `config.toml` cannot hold."""
-        given = [name for name, value in self.own._asdict().items() if value is not None]
+        given = [name for name, value in self.user_code._asdict().items() if value is not None]
         return ["data", *given] if self.federation.from_arrays else given
 
     @property
@@ -84,8 +88,8 @@ class Experiment:
 def prepare(
     config: Config,
     given: Dataset | Frames | None,
-    own: UserCode,
-    reuse: Cache | None = None,
+    user_code: UserCode,
+    cache: Cache | None = None,
     earlier: Earlier = None,
     kept: dict[str, Any] | None = None,
 ) -> Experiment:
@@ -93,7 +97,7 @@ def prepare(
 
     Args:
         given: Data from Python, in place of `data.source`.
-        reuse: What earlier calls have built. They must have had the same data and the same user's code.
+        cache: What earlier calls have built. They must have had the same data and the same user's code.
         earlier: The `run.json` of the run that is being resumed.
         kept: Fields that the encoding must have.
     """
@@ -103,47 +107,47 @@ def prepare(
         config = with_task(config)
     elif isinstance(given, Dataset) and given.form in TOKEN_FORMS:
         config = with_keys(config, {"data.task": "next_token"})
-    config, pace = choose_method(config, own, earlier)
+    config, pace = choose_method(config, user_code, earlier)
     saved = older_encoding(earlier)
-    reuse = reuse or Cache()
+    cache = cache or Cache()
     if given is None and (files := tables_to_share(config, pace)):
-        federation, stand_in = share_out(config, files, pace, own, saved)
-        return assemble(federation, stand_in, own, reuse)
+        federation, stand_in = share_out(config, files, pace, user_code, saved)
+        return assemble(federation, stand_in, user_code, cache)
     dataset = find_data(given, config, saved)
 
     def build(fields: dict[str, Any]) -> tuple[Federation, FederatedData]:
-        federation = make_federation(config, dataset, pace, own.has_loss(config), reuse, fields)
+        federation = make_federation(config, dataset, pace, user_code.has_loss(config), cache, fields)
         return federation, federation.data
 
     if not kept:
         kept = saved.fields() if saved and dataset.reads_literally else {}
     with blaming("data.source: differs from the run's") if dataset.reads_literally else nullcontext():
-        federation, _ = fitted(build, config, own, kept)
-    return assemble(federation, dataset, own, reuse)
+        federation, _ = fitted(build, config, user_code, kept)
+    return assemble(federation, dataset, user_code, cache)
 
 
-def choose_method(config: Config, own: UserCode, earlier: Earlier) -> tuple[Config, Pace]:
+def choose_method(config: Config, user_code: UserCode, earlier: Earlier) -> tuple[Config, Pace]:
     """Return the config with its method's defaults filled in, and the method's pace. Refuses keys that conflict."""
-    own.refuse_wrong_types()
-    config = with_method_defaults(with_revisions(config, earlier), own, earlier)
-    pace = own.pace(config)
-    own.refuse_conflicts(config)
+    user_code.refuse_wrong_types()
+    config = with_method_defaults(with_revisions(config, earlier), user_code, earlier)
+    pace = user_code.pace(config)
+    user_code.refuse_conflicts(config)
     for key in ("family", "ridge", "reference", "missing_values"):
         if getattr(config.model, key):
             raise InputError(f"model.{key}: is for method.name = newton")
-    if own.method:
-        config = with_keys(config, {"method.name": own.method_name()})
+    if user_code.method:
+        config = with_keys(config, {"method.name": user_code.method_name()})
     return config, pace
 
 
-def assemble(federation: Federation, dataset: Dataset, own: UserCode, reuse: Cache) -> Experiment:
+def assemble(federation: Federation, dataset: Dataset, user_code: UserCode, cache: Cache) -> Experiment:
     """Build the model, the method and the timing for data that has been dealt out to the devices."""
     config = federation.config
     data = with_noised_counts(config, federation.data)
     budgets = plan_budgets(config, data)
     faulty_devices = choose_faulty_devices(config, federation.names)
     tables = device_tables(config, budgets, faulty_devices)
-    network, task = make_task(config, data.encoding, own, tables, reuse, data.reader)
+    network, task = make_task(config, data.encoding, user_code, tables, cache, data.reader)
     with blaming("model: a training step fails with this model, loss, optimiser and method"):
         shapes = task.compiled("shapes", None, lambda: find_shapes(task, data.x, data.y))
         sent = task.compiled("bytes", None, lambda: sent_bytes(config, task, shapes))
@@ -161,7 +165,7 @@ def assemble(federation: Federation, dataset: Dataset, own: UserCode, reuse: Cac
         config = with_keys(config, {"method.offer_every": workload.hold.extra_job_steps})
     refuse_endless_logs(config, workload)
     fewest_steps = min(filter(None, workload.steps), default=1)
-    LocalOptimizer(config.local, own.optimizer).refuse_idle(task.start.trained, fewest_steps)
+    LocalOptimizer(config.local, user_code.optimizer).refuse_idle(task.start.trained, fewest_steps)
 
     digest: Callable[[], str | None] = dataset.digest
     if jax.process_count() > 1 and dataset.files.stand_in_for:  # it only stands in for the hosts' files
@@ -175,7 +179,7 @@ def assemble(federation: Federation, dataset: Dataset, own: UserCode, reuse: Cac
     experiment = Experiment(
         federation,
         digest,
-        own,
+        user_code,
         network,
         task,
         workload,

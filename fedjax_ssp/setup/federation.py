@@ -49,7 +49,7 @@ class Federation:
 
 
 def make_federation(
-    config: Config, dataset: Dataset, pace: Pace, own_loss: bool, reuse: Cache, kept: dict[str, Any]
+    config: Config, dataset: Dataset, pace: Pace, own_loss: bool, cache: Cache, kept: dict[str, Any]
 ) -> Federation:
     """Make the fleet, and deal the data out to its devices. `kept` has fields that the encoding must have."""
     default_devices = DEFAULT_DEVICES
@@ -61,7 +61,7 @@ def make_federation(
     declared = declared_in(config)
     speeds = fleet.step_seconds
     key = (config.data.model_dump_json(), config.seed, fleet.speeds_digest(), repr((kept, declared)))
-    data = reuse("data", key, lambda: federate(dataset, config.data, speeds, config.seed, own_loss, kept, declared))
+    data = cache("data", key, lambda: federate(dataset, config.data, speeds, config.seed, own_loss, kept, declared))
     from_arrays = dataset.origin in (FROM_ARRAYS, FROM_FRAME)
     site_refusals = partial(_site_refusals, dataset, config, data.encoding)
     return Federation(config, names, fleet, data, from_arrays, idle_data_keys(config, dataset), site_refusals)

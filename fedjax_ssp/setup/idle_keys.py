@@ -60,21 +60,20 @@ def idle_among(config: Config, reasons: Reasons, earlier: Earlier = None) -> Rea
 
 
 def all_keys_but(taken: Iterable[str], reason: str) -> Reasons:
-    """Return `reason` for every key that is not `taken`. An entry such as `fleet.` stands for its whole section."""
+    """Return `reason` for every key that is not `taken`."""
     taken = set(taken)
-    others = [key for key in KEYS if key not in taken and f"{key.partition('.')[0]}." not in taken]
-    return because(reason, *others)
+    return {key: reason for key in KEYS if key not in taken}
 
 
 def refuse_idle_keys(experiment: Experiment, earlier: Earlier = None) -> None:
     """Refuse the keys that this run would not obey."""
-    reasons = idle_in_training(experiment.config, experiment.own) | experiment.federation.idle_data_keys
+    reasons = idle_in_training(experiment.config, experiment.user_code) | experiment.federation.idle_data_keys
     refuse_keys(experiment.config, reasons, earlier)
 
 
-def idle_in_training(config: Config, own: UserCode) -> Reasons:
+def idle_in_training(config: Config, user_code: UserCode) -> Reasons:
     """Return the keys that training would not obey on any data. `config` must have its method's defaults."""
-    pace = own.pace(config)
+    pace = user_code.pace(config)
     reasons = _model_keys(config) | _fleet_keys(config) | idle_transform_keys(config, pace)
     if not pace.rounds:
         reasons["method.partial_work"] = "it is for the methods that work in rounds"
@@ -82,7 +81,7 @@ def idle_in_training(config: Config, own: UserCode) -> Reasons:
         reasons["local.schedule_options"] = "it is for local.schedule"
     if config.fleet.concurrency in (None, config.data.devices):
         reasons["method.over_selection"] = "every device is at work already; see fleet.concurrency"
-    if own.method is None and (name := config.method.name) in METHODS:
+    if user_code.method is None and (name := config.method.name) in METHODS:
         for key, readers in READERS.items():
             if name not in readers:
                 reasons[f"method.{key}"] = f"it is for {', '.join(readers)}, and the method is {name}"

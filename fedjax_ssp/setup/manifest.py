@@ -18,22 +18,22 @@ from fedjax_ssp.storage.folder import FORMAT_VERSION
 
 def describe(experiment: Experiment) -> dict[str, Any]:
     """Return the content of `run.json`. Files are known by digests of their contents, so they may move."""
-    federation, own = experiment.federation, experiment.own
+    federation, user_code = experiment.federation, experiment.user_code
     start = experiment.task.start.without_base()
     pretrained = experiment.network.pretrained
     shapes = [
         (jax.tree_util.keystr(path), leaf.shape, leaf.dtype.name) for path, leaf in jax.tree.leaves_with_path(start)
     ]
-    given = own.params is not None or experiment.config.model.start_from
+    given = user_code.params is not None or experiment.config.model.start_from
     keys = fixed_values(experiment.config)
     is_served = experiment.config.is_served
     if is_served:  # more sites may be invited
         del keys["data.devices"], keys["fleet.concurrency"]
-    if own.method:  # which `contents` names
+    if user_code.method:  # which `contents` names
         del keys["method.name"]
     return {
         "format_version": FORMAT_VERSION,
-        "own_model": own.model is not None,
+        "own_model": user_code.model is not None,
         "keys": keys,
         "contents": {
             "data.source": experiment.data_digest(),
@@ -43,8 +43,8 @@ def describe(experiment: Experiment) -> dict[str, Any]:
             "model": _digest(repr(shapes).encode()),
             "model.start_from (or params)": _digest(*map(np.asarray, jax.tree.leaves(start))) if given else None,
             "model.metrics": list(experiment.task.objective.metrics),
-            "method": _name(own.method),
-            "augment": _name(own.augment),
+            "method": _name(user_code.method),
+            "augment": _name(user_code.augment),
         },
         "hub_models": hub_models(experiment.config),
         "files": _digest("".join(experiment.file_digests).encode()),
@@ -74,7 +74,7 @@ def _digest(*parts: Any) -> str:
 
 def _behaviour(experiment: Experiment) -> dict[str, list[float] | None]:
     """Return fingerprints of the user's model, loss and optimiser: what each computes from fixed inputs."""
-    task, data, own = experiment.task, experiment.federation.data, experiment.own
+    task, data, user_code = experiment.task, experiment.federation.data, experiment.user_code
     x, y = data.x[:PROBE_EXAMPLES], data.y[:PROBE_EXAMPLES]
     if task.on_disk:
         x, y = jax.device_get(fetched(task.on_disk, x, y))
@@ -106,8 +106,8 @@ def _behaviour(experiment: Experiment) -> dict[str, list[float] | None]:
         return jnp.array(sizes)
 
     probes: dict[str, Any] = {
-        "model": (own.model is not None or ":" in experiment.config.model.name, first_outputs),
-        "loss": (own.loss or experiment.config.model.loss, loss_values),
-        "optimizer": (own.optimizer, step_sizes),
+        "model": (user_code.model is not None or ":" in experiment.config.model.name, first_outputs),
+        "loss": (user_code.loss or experiment.config.model.loss, loss_values),
+        "optimizer": (user_code.optimizer, step_sizes),
     }
     return {key: np.nan_to_num(probe()).tolist() if given else None for key, (given, probe) in probes.items()}

@@ -1,4 +1,4 @@
-"""The local optimiser, from its keys or from the user. One that would not do as optax says is refused."""
+"""Builds the local optimiser from `[local]` or from the user's, and refuses one that would not work as in optax."""
 
 import inspect
 import math
@@ -20,21 +20,35 @@ Optimizer: TypeAlias = optax.GradientTransformation | Callable[[Any], optax.Grad
 
 
 class LocalOptimizer(NamedTuple):
+    """Makes the optax optimiser of each step, with the config's schedule, weight decay and clipping."""
+
     keys: LocalConfig
-    own: Optimizer | None
+    given: Optimizer | None  # from Python, in place of `local.optimizer`
     rules: Rules = Rules()
 
     def local(self, numbers: Numbers, params: PyTree) -> Local:
-        keys, momentum = self.keys, self._momentum(numbers, params)
+        """Check the optimiser, and return the settings of local training."""
+        keys = self.keys
+        if keys.weight_decay and "weight_decay" in keys.optimizer_options:
+            raise InputError("local.weight_decay: is also in local.optimizer_options; give it once")
+        optimizer = self.at(numbers, 0, 0)
+        if self.given is None:
+            momentum = (keys.optimizer_options.get("momentum") or 0.0) if keys.optimizer == "sgd" else 0.0
+        else:
+            self._refuse_ignored_keys(params)
+            self._refuse_mismatch(optimizer, params)
+            momentum = optimizers.momentum_of(optimizer, params)  # by trial
         return Local(self.at, keys.batch_size, keys.epochs is not None, keys.keep_state, momentum, keys.micro_batch)
 
     def at(self, numbers: Numbers, updates: Any, done: Any) -> optax.GradientTransformation:
-        """For a step of a job that is `done` so far. A whole job stands for one update of each device at work."""
-        keys, rate = self.keys, numbers.learning_rate
+        """Return the optimiser for a step, after so many server `updates` and the fraction `done` of the job."""
+        keys = self.keys
+        rate = numbers.learning_rate
         if keys.schedule:
             schedule = optimizers.make_schedule(
                 "local.schedule", keys.schedule, keys.learning_rate, keys.schedule_options
             )
+            # A whole job stands for one update from each device at work.
             rate = schedule(updates + done * numbers.at_work)
         if keys.weight_decay:
             optimizer = self._decaying(rate)
@@ -45,8 +59,8 @@ class LocalOptimizer(NamedTuple):
         return optax.chain(optax.clip_by_global_norm(keys.clip), optimizer) if keys.clip else optimizer
 
     def refuse_idle(self, params: PyTree, steps: int) -> None:
-        """`steps` are those of the shortest job."""
-        if self.own is None or self.keys.keep_state or optimizers.updates_within(self._plain(0.1), params, steps):
+        """Refuse a user's optimiser that makes no update within `steps`, the length of the shortest job."""
+        if self.given is None or self.keys.keep_state or optimizers.updates_within(self._plain(0.1), params, steps):
             return
         raise InputError(
             f"optimizer: makes no update in a job of {steps} steps, as optax.MultiSteps over more does not. "
@@ -60,32 +74,28 @@ class LocalOptimizer(NamedTuple):
         return optax.chain(optax.add_decayed_weights(decay), self._plain(rate))
 
     def _plain(self, rate: Any, **options: Any) -> optax.GradientTransformation:
-        keys, own = self.keys, self.own
-        if own is None:
+        """Return the optimiser at a learning rate, without the config's weight decay and clipping."""
+        keys = self.keys
+        if self.given is None:
             return optimizers.make_optimizer("local.optimizer", keys.optimizer, rate, keys.optimizer_options | options)
-        return own(rate, **options) if callable(own) else own
+        return self.given(rate, **options) if callable(self.given) else self.given
 
     def _takes_decay(self) -> bool:
-        factory = self.own or optimizers.find_optimizer("local.optimizer", self.keys.optimizer)
+        factory = self.given or optimizers.find_optimizer("local.optimizer", self.keys.optimizer)
         return callable(factory) and "weight_decay" in inspect.signature(factory).parameters
 
     def _has_default_decay(self) -> bool:
-        """Whether optax would choose the weight decay, since neither the options nor the user's function does."""
-        if self.own is None:
+        """Return whether optax would choose the weight decay, since neither the options nor the user does."""
+        if self.given is None:
             return self._takes_decay() and "weight_decay" not in self.keys.optimizer_options
-        function, given = (self.own.func, self.own.keywords) if isinstance(self.own, partial) else (self.own, {})
+        function = self.given.func if isinstance(self.given, partial) else self.given
+        options = self.given.keywords if isinstance(self.given, partial) else {}
         is_from_optax = getattr(function, "__module__", "").startswith("optax.")
-        return is_from_optax and self._takes_decay() and "weight_decay" not in given
+        return is_from_optax and self._takes_decay() and "weight_decay" not in options
 
-    def _momentum(self, numbers: Numbers, params: PyTree) -> float:
-        """That of the user's own optimiser is found by trial."""
+    def _refuse_mismatch(self, optimizer: optax.GradientTransformation, params: PyTree) -> None:
+        """Refuse a user's optimiser whose own schedule, rate or weight decay would clash with the keys."""
         keys = self.keys
-        if keys.weight_decay and "weight_decay" in keys.optimizer_options:
-            raise InputError("local.weight_decay: is also in local.optimizer_options; give it once")
-        optimizer = self.at(numbers, 0, 0)
-        if self.own is None:
-            return (keys.optimizer_options.get("momentum") or 0.0) if keys.optimizer == "sgd" else 0.0
-        self._refuse_ignored_keys(params)
         if not keys.keep_state and optimizers.has_schedule(optimizer, params):
             raise InputError(
                 "optimizer: its schedule would start again in every job. For one that follows the run, set "
@@ -98,16 +108,18 @@ class LocalOptimizer(NamedTuple):
             )
         if keys.weight_decay and not self._takes_decay() and optimizers.decays_weights(self._plain(1.0), params):
             raise InputError("local.weight_decay: your optimizer decays the weights itself, so set the decay there")
-        return optimizers.momentum_of(optimizer, params)
 
     def _refuse_ignored_keys(self, params: PyTree) -> None:
-        keys, plain, names = self.keys, LocalConfig(), ["optimizer", "optimizer_options"]
-        if not callable(self.own):
+        """Refuse the keys that the user's optimiser leaves without effect."""
+        keys, defaults = self.keys, LocalConfig()
+        names = ["optimizer", "optimizer_options"]
+        if not callable(self.given):
             names.append("schedule")
-            if keys.learning_rate != plain.learning_rate:
-                own_rate = optimizers.first_step(self._plain(None), params)
-                names += ["learning_rate"] * (not math.isclose(own_rate, keys.learning_rate, rel_tol=0.01))
-        if ignored := [name for name in names if getattr(keys, name) != getattr(plain, name)]:
+            if keys.learning_rate != defaults.learning_rate:
+                its_rate = optimizers.first_step(self._plain(None), params)
+                if not math.isclose(its_rate, keys.learning_rate, rel_tol=0.01):
+                    names.append("learning_rate")
+        if ignored := [name for name in names if getattr(keys, name) != getattr(defaults, name)]:
             raise InputError(
                 f"local.{ignored[0]}: would have no effect beside optimizer=. Leave it out or, for the rate and its "
                 "schedule, pass a function of the rate, such as optimizer=optax.adam."

@@ -36,9 +36,9 @@ from fedjax_ssp.storage.saved_model import read_model
 def make_task(
     config: Config,
     encoding: Encoding,
-    own: UserCode,
+    user_code: UserCode,
     by_device: DeviceTables,
-    reuse: Cache,
+    cache: Cache,
     reader: Reader | None,
 ) -> tuple[Network, Task[Objective]]:
     """Build the model and the task. This needs no examples, so a real device builds the same task for itself."""
@@ -49,14 +49,16 @@ def make_task(
         repr(encoding),
         config.local.precision,
     )
-    network = reuse(
-        "network", key, lambda: _with_initial_weights(build_network(config, encoding, own.model), config, own)
+    network = cache(
+        "network",
+        key,
+        lambda: _with_initial_weights(build_network(config, encoding, user_code.model), config, user_code),
     )
     objective = with_scores(
-        reuse(
+        cache(
             "objective",
             (*key, config.local.micro_batch, *config.eval.scores, config.stop.auc),
-            lambda: make_objective(config, encoding, network, own),
+            lambda: make_objective(config, encoding, network, user_code),
         ),
         config,
     )
@@ -65,26 +67,26 @@ def make_task(
 
     if "faults" in by_device:  # until deploy/worker.py calls `device_tables`
         by_device = {name: table for plan in by_device.values() for name, table in plan.tables.items()}
-    on_disk = reuse("fetcher", None, lambda: Fetcher(reader) if reader else None)  # compiled programs hold it
-    task = replace(task_for(config, objective, network.start, own, by_device), on_disk=on_disk)
+    on_disk = cache("fetcher", None, lambda: Fetcher(reader) if reader else None)  # compiled programs hold it
+    task = replace(task_for(config, objective, network.start, user_code, by_device), on_disk=on_disk)
     if task.has_statistics and config.local.micro_batch:
         raise InputError("local.micro_batch: would change what BatchNorm computes. Use GroupNorm or LayerNorm.")
     if task.has_statistics:
-        own.refuse_conflicts(config, Claim("model", "a model with BatchNorm or the like", ["statistics"]))
+        user_code.refuse_conflicts(config, Claim("model", "a model with BatchNorm or the like", ["statistics"]))
     refuse_unworkable(config, task.pace)
     refuse_coarse_rounding(config, task.pace, task.start.params, encoding.rules)
     if task.takes_extra_steps and config.method.name not in METHODS:
         with blaming("method: its send fails"):
             task = replace(task, sends_extra_work=sends_extra_work(task.method, network.start.params))
-    return network, replace(task, compiled=reuse("compiled", _program_key(config, task), Cache))
+    return network, replace(task, compiled=cache("compiled", _program_key(config, task), Cache))
 
 
 def task_for(
-    config: Config, objective: Objective, start: Variables, own: UserCode, by_device: DeviceTables
+    config: Config, objective: Objective, start: Variables, user_code: UserCode, by_device: DeviceTables
 ) -> Task[Objective]:
     """Join a model that has been built with the config's method, transforms and local optimiser."""
-    factory = own.method_factory(config)
-    pace = own.pace(config)
+    factory = user_code.method_factory(config)
+    pace = user_code.pace(config)
     encoding = objective.encoding
     classes = len(encoding.classes or ())
 
@@ -96,7 +98,7 @@ def task_for(
 
     numbers = numbers_of(config, by_device)
     with blaming("optimizer: expected an optax optimiser, or a function from a learning rate to one"):
-        optimizer = LocalOptimizer(config.local, own.optimizer, encoding.rules)
+        optimizer = LocalOptimizer(config.local, user_code.optimizer, encoding.rules)
         local = optimizer.local(numbers, start.trained)
     return Task(objective, start, make_method, pace, local, config.data.devices or 1, config.seed, numbers)
 
@@ -137,10 +139,10 @@ def _compiled_values(config: Config) -> dict[str, Any]:
     return values
 
 
-def _with_initial_weights(network: Network, config: Config, own: UserCode) -> Network:
+def _with_initial_weights(network: Network, config: Config, user_code: UserCode) -> Network:
     start = network.start
-    if own.params is not None:
-        start = with_values(start, own.params, "params")
+    if user_code.params is not None:
+        start = with_values(start, user_code.params, "params")
     elif config.model.start_from:
         start = with_values(start, read_model(Path(config.model.start_from)), "model.start_from")
     given = Given.of(start.collections()["params"])

@@ -10,7 +10,7 @@ from fedjax_ssp.core.seams import Aggregator, Channel
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.models.objective import Augmentation, Measure
 from fedjax_ssp.schedule.pace import Pace, check_pace
-from fedjax_ssp.setup.conflicts import refuse_conflicts
+from fedjax_ssp.setup.conflicts import conflict_in
 from fedjax_ssp.setup.methods import MethodFactory, find_method, with_final_keys
 from fedjax_ssp.setup.optimizer import Optimizer
 
@@ -33,7 +33,7 @@ class UserCode(NamedTuple):
         return with_final_keys(self.method) if self.method else find_method(config.method.name)
 
     def method_name(self) -> str:
-        """For the record of a run with `method`."""
+        """Return the name under which a run records the user's `method`."""
         function = getattr(self.method, "func", self.method)
         return f"{function.__module__}:{getattr(function, '__name__', type(function).__name__)}"
 
@@ -41,31 +41,31 @@ class UserCode(NamedTuple):
         if self.metrics is not None and not isinstance(self.metrics, Mapping):
             raise InputError(f"metrics: expected a dict of functions by name, but got {type(self.metrics).__name__}")
         functions = {"loss": self.loss, "augment": self.augment, "method": self.method}
-        for name, function in (
-            functions | {f"metrics[{key!r}]": one for key, one in (self.metrics or {}).items()}
-        ).items():
+        functions |= {f"metrics[{name!r}]": metric for name, metric in (self.metrics or {}).items()}
+        for name, function in functions.items():
             if function is not None and not callable(function):
                 raise InputError(f"{name}: expected a function, but got {type(function).__name__}")
         if not all(isinstance(name, str) for name in self.metrics or ()):
             raise InputError("metrics: each must have a name that is text")
 
     def refuse_conflicts(self, config: Config, *more: Claim) -> None:
+        """Refuse a config whose method, transforms and keys conflict with each other, or with `more`."""
         name = "your method" if self.method else config.method.name
-        refuse_conflicts(config, self.method_factory(config)(config.method), name, *more)
+        if message := conflict_in(config, self.method_factory(config)(config.method), name, *more):
+            raise InputError(message)
 
     def pace(self, config: Config) -> Pace:
-        """Of the method, once that has been checked."""
+        """Check the method, and return its pace."""
         name = "method" if self.method else f"method.name: {config.method.name}"
         with blaming(f"{name} fails when it is given config.method"):
             method = self.method_factory(config)(config.method)
         if not isinstance(method, Method):
             raise InputError(f"{name} returns {type(method).__name__}, not a fedjax_ssp.Method")
-        check_pace(pace := method.pace)
+        pace = method.pace
+        check_pace(pace)
         for part, kind in (("upload", Channel), ("download", Channel), ("aggregator", Aggregator)):
-            if (
-                not isinstance(getattr(method, part), kind)
-                and getattr(method, part) is not Method._field_defaults[part]
-            ):
+            value = getattr(method, part)
+            if not isinstance(value, kind) and value is not Method._field_defaults[part]:
                 raise InputError(f"method: {part} must be a fedjax_ssp.{kind.__name__}")
         if method.sends not in ("change", "weighted change", "model"):
             raise InputError(f'method: sends must be "change", "weighted change" or "model", but is {method.sends!r}')

@@ -13,12 +13,12 @@ from fedjax_ssp.studies.entrants import Entrant, bounds
 
 
 def refuse_idle_in_comparison(
-    config: Config, entrants: Sequence[Entrant], own: UserCode, earlier: Mapping[str, Earlier]
+    config: Config, entrants: Sequence[Entrant], user_code: UserCode, earlier: Mapping[str, Earlier]
 ) -> None:
     """Refuse the shared keys, settings and searches that would change no run. `earlier` is by the entrant's label."""
-    idle = {entrant.label: _idle_in_every_trial(entrant, own) for entrant in entrants}
+    idle = {entrant.label: _idle_in_every_trial(entrant, user_code) for entrant in entrants}
     shared = flatten(config)
-    each = []
+    idle_in_each = []
     for entrant in entrants:
         changed = [key for key, value in flatten(entrant.config).items() if value != shared[key]]
         reasons = idle[entrant.label]
@@ -26,28 +26,29 @@ def refuse_idle_in_comparison(
             if not earlier[entrant.label]:
                 raise InputError(f"compare.settings.{entrant.label}.{key}: would have no effect, since {reasons[key]}")
         replaced = [key for key in changed if key.startswith(("method.", "compression.", "local."))]
-        each.append(because("no entrant takes it", *replaced) | reasons)
+        idle_in_each.append(because("no entrant takes it", *replaced) | reasons)
     if "method.name" in given_keys(config) and not config.is_exact_fit:
-        each.append(_idle_under_train(config, own))  # the same file may be given to train
-    reasons = {key: reason for key, reason in each[0].items() if all(key in others for others in each)}
+        idle_in_each.append(_idle_under_train(config, user_code))  # the same file may be given to train
+    reasons = {key: reason for key, reason in idle_in_each[0].items() if all(key in keys for keys in idle_in_each)}
     reasons.pop("method.name", None)
     if not any(entrant.search for entrant in entrants):
         reasons |= because(
             "nothing is tuned without compare.search or --tune", "compare.trials", "compare.tuning_seeds"
         )
-    began = next(filter(None, earlier.values()), None)
-    refuse_keys(config, reasons, began)
-    if not began:
+    resumed = next(filter(None, earlier.values()), None)
+    refuse_keys(config, reasons, resumed)
+    if not resumed:
         _refuse_idle_searches(entrants, idle)
 
 
-def without_idle_keys(config: Config, own: UserCode, earlier: Earlier = None) -> Config:
+def without_idle_keys(config: Config, user_code: UserCode, earlier: Earlier = None) -> Config:
     """Return an entrant's config without the keys that are there for the other entrants."""
-    filled = with_method_defaults(config, own, earlier)
-    return without_keys(config, idle_among(filled, idle_in_training(filled, own), earlier))
+    filled = with_method_defaults(config, user_code, earlier)
+    return without_keys(config, idle_among(filled, idle_in_training(filled, user_code), earlier))
 
 
 def _refuse_idle_searches(entrants: Sequence[Entrant], idle: Mapping[str, Reasons]) -> None:
+    """Refuse a searched key that is idle for every entrant that searches it."""
     searching = [entrant for entrant in entrants if not entrant.starts]  # a built-in space has only keys that count
     for entrant in searching:
         for key in entrant.search:
@@ -55,20 +56,21 @@ def _refuse_idle_searches(entrants: Sequence[Entrant], idle: Mapping[str, Reason
                 raise InputError(f"compare.search: {key} would have no effect, since {idle[entrant.label][key]}")
 
 
-def _idle_in_every_trial(entrant: Entrant, own: UserCode) -> Reasons:
+def _idle_in_every_trial(entrant: Entrant, user_code: UserCode) -> Reasons:
     """Return the keys that stay idle whichever of the searched values is tried."""
-    reasons = _idle_under_train(entrant.config, own)
+    reasons = _idle_under_train(entrant.config, user_code)
     for trial in _single_changes(entrant):
-        obeyed = reasons.keys() - _idle_under_train(trial, own).keys()
+        obeyed = reasons.keys() - _idle_under_train(trial, user_code).keys()
         reasons = {key: reason for key, reason in reasons.items() if key not in obeyed}
     return reasons
 
 
 def _single_changes(entrant: Entrant) -> Iterator[Config]:
+    """Yield the entrant's config with each searched value in turn. A range is tried at its two ends."""
     for key, values in entrant.search.items():
         for value in values if isinstance(values, list) else bounds(entrant, key, values):
             yield entrant.configured({key: value})
 
 
-def _idle_under_train(config: Config, own: UserCode) -> Reasons:
-    return idle_in_training(with_method_defaults(config, own, None), own)
+def _idle_under_train(config: Config, user_code: UserCode) -> Reasons:
+    return idle_in_training(with_method_defaults(config, user_code, None), user_code)

@@ -5,19 +5,20 @@ one key at a time and watching the code that uses it. A new key that keeps the s
 """
 
 import functools
+import hashlib
 
 import pytest
 
 import fedjax_ssp as fs
 from fedjax_ssp.config import flatten
+from fedjax_ssp.data.tables.consent import Consent
 from fedjax_ssp.deploy.device_state import _binding_keys
 from fedjax_ssp.setup.experiment import prepare
 from fedjax_ssp.setup.manifest import fixed_values
 from fedjax_ssp.setup.task import _program_key
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.sites.coordinator.offer import for_sites
-from fedjax_ssp.sites.differential_privacy.accountant import _reading_of
-from fedjax_ssp.sites.site.approvals import study_hash
+from fedjax_ssp.sites.stored_keys import consent_text, count_hash, study_hash
 from tests.helpers import DATA
 from tests.rules.other_values import HERE, OTHER_VALUES, SECOND_VALUES
 
@@ -88,7 +89,7 @@ def test_the_keys_that_an_approval_covers():
 
 def test_the_keys_that_name_a_count_in_the_privacy_account():
     expected = {"seed", *section("data"), *section("privacy")} - {"data.devices", "data.accept_differences"}
-    assert keys_that_change(_reading_of) == expected
+    assert keys_that_change(lambda config: count_hash(config, Consent(), [])) == expected
 
 
 def test_stored_hashes_still_match():
@@ -96,8 +97,12 @@ def test_stored_hashes_still_match():
     private = fs.Config(seed=3, data={"levels": {"a": ["b"]}}, privacy={"level": "example", "epsilon": 2})
     assert study_hash(DEFAULTS, "train") == "75a1983ae5c4e7f0d60284e6515f43de5a9f6758"
     assert study_hash(private, "train") == "5b7ef2a4f920714ff79b43fd832ece5ccef93437"
-    assert _reading_of(DEFAULTS) == "4f3f738ae554db607341d25db69477c2c48a7ab090d4110b2d2d42fd50b30b9c"
-    assert _reading_of(private) == "a9ffb128f01191b9ff6979db1ff556b3f77724aa5cde320f3ba9d0cd25c17078"
+    for config, hash_of_keys in (
+        (DEFAULTS, "4f3f738ae554db607341d25db69477c2c48a7ab090d4110b2d2d42fd50b30b9c"),
+        (private, "a9ffb128f01191b9ff6979db1ff556b3f77724aa5cde320f3ba9d0cd25c17078"),
+    ):
+        text = hash_of_keys + consent_text(Consent())
+        assert count_hash(config, Consent(), []) == hashlib.sha256(text.encode()).hexdigest()
 
 
 def test_the_keys_that_may_change_when_a_run_is_resumed():

@@ -16,7 +16,7 @@ pytest.importorskip("dp_accounting", reason="needs the privacy extra")
 EXAMPLE = {"privacy.level": "example", "privacy.epsilon": 8, "privacy.noise": 3}
 
 
-def test_a_step_draws_people_at_the_told_rate_and_one_row_of_each():
+def test_a_step_draws_people_at_the_disclosed_rate_and_one_row_of_each():
     people = np.array([7, 7, 5, 5, 5, 5, 9, 3, 3])  # the second device has the last seven rows
     sampling = jax.tree.map(jnp.asarray, sampling_of(np.array([2, 7]), np.array([1, 4]), people))
     examples = PrivateExamples(lambda rows: rows, jnp.int32(7), 2, 0.0, seeded_bits).sampled(sampling, 1)
@@ -56,7 +56,7 @@ def test_shares_follow_the_noised_counts():
     assert data.shares() == pytest.approx(data.told_sizes / data.told_sizes.sum())
 
 
-@pytest.mark.parametrize("clip", [1e-6, pytest.param(1.0, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("clip", [1e-6, 1.0])
 @pytest.mark.slow
 def test_a_rounded_update_stays_within_its_clip(clip):
     keys = {"privacy.level": "device", "privacy.epsilon": 8, "privacy.secure_sum": 2, "privacy.clip": clip}

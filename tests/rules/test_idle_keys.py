@@ -42,11 +42,11 @@ def test_a_config_with_its_defaults_written_out_is_accepted_again(keys, tmp_path
 
 def test_the_projects_configs_have_no_idle_keys():
     paths = [path for path in ROOT.glob("configs/**/*.toml") if "pretrained" not in path.read_text()]  # needs the hub
-    configs = [config for config in map(fs.load_config, paths) if config.method.name != "newton"]
+    configs = [config for config in map(fs.load_config, paths) if not config.is_exact_fit]
     assert len([*map(refuse_under_train, configs)]) >= 10
 
 
-def test_a_continued_run_keeps_the_keys_that_it_began_with():
+def test_a_resumed_run_keeps_the_keys_that_it_began_with():
     config = fs.load_config(None, {"data.device_column": "hospital"})
     assert for_real_sites(config, {"keys": {"data.device_column": "hospital"}}).data.device_column == "hospital"
     for earlier in (None, {"keys": {"data.device_column": None}}):

@@ -316,19 +316,19 @@ def offered(study):
 def test_a_coordinator_passes_on_or_refuses_each_key(tmp_path):
     """Sites run the code of the local commands, whose tests above show the effects."""
     federation, model = Federation(tmp_path, *SITES), fs.load_model("earlier_run")
-    venue = analyses.ServerAddress(federation.authority.folder, federation.address)
+    server = analyses.ServerAddress(federation.authority.folder, federation.address)
 
     def served(config):
-        return serve(config, venue.keys, venue.address, federation.out)
+        return serve(config, server.keys, server.address, federation.out)
 
     def evaluated(keys):
         config = settings.for_validation(model, keys)
-        return offered(lambda _: analyses.evaluate(model, config, [], venue, None))({})
+        return offered(lambda _: analyses.evaluate(model, config, [], server, None))({})
 
     studies = {
         "train": (ON_TABLE, offered(served)),
         "newton": (NEWTON, offered(served)),
-        "describe": (TABLE, offered(lambda config: analyses.describe(config, venue, federation.out))),
+        "describe": (TABLE, offered(lambda config: analyses.describe(config, server, federation.out))),
         "evaluate": ({"model.name": "linear", "model.missing_values": "mark"}, evaluated),
     }
     for kind, (keys, observer) in studies.items():

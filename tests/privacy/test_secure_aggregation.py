@@ -43,20 +43,19 @@ PACES = [
 
 @given(st.integers(0, 10**6), st.sampled_from(PACES), st.integers(2, 5), st.booleans(), st.booleans())
 def test_every_group_has_enough_devices_and_few_messages_of_each_and_the_run_never_sticks(
-    seed, paced, fewest, away, capped
+    seed, paced, min_devices, away, capped
 ):
     (pace, every), rng = paced, np.random.default_rng(seed)
-    slots = int(rng.integers(fewest, 6))
-    keys = {"privacy.secure_sum": fewest, "fleet.concurrency": slots, "fleet.turn": 7, "stop.updates": 150}
+    slots = int(rng.integers(min_devices, 6))
+    keys = {"privacy.secure_sum": min_devices, "fleet.concurrency": slots, "fleet.turn": 7, "stop.updates": 150}
     config = fs.load_config(
         None, keys | {"local.steps": 2} | ({"privacy.level": "example", "privacy.epsilon": 1} if capped else {})
     )
     switches = {device: sorted(rng.integers(0, 3 * 10**9, 5).tolist()) for device in range(5)} if away else {}
     fleet = Fleet(10 ** rng.uniform(-3, -1, 5), *np.full((2, 5), np.inf), rng.uniform(0, 0.01, 5), switches)
     hold = HoldTiming(lambda held, step: min(held // step, 9), 0.5, extra_job_steps=every)
-    work = make_workload(config, pace, hold, fleet, [10] * 5, MessageBytes(1, 1, 1))
     caps = rng.integers(0, 90, 5).tolist()
-    object.__setattr__(work, "caps", caps if capped else None)
+    work = make_workload(config, pace, hold, fleet, [10] * 5, MessageBytes(1, 1, 1), caps if capped else None)
     schedule, messages, regular = VirtualClock(work), Counter(), set()
     for moment in schedule.moments(config.stop, None):
         for event in moment.events:
@@ -65,13 +64,13 @@ def test_every_group_has_enough_devices_and_few_messages_of_each_and_the_run_nev
                 messages[event.device] += 1
                 regular |= set() if event.extra else {event.device}
             elif isinstance(event, ev.Commit):
-                assert len(regular) >= fewest and max(messages.values()) <= (1 if pace.rounds else 4)
+                assert len(regular) >= min_devices and max(messages.values()) <= (1 if pace.rounds else 4)
                 messages, regular = Counter(), set()
     assert moment.stop == "updates" or capped
     if capped:
         left = np.subtract(caps, schedule.budget.spent)
         assert left.min() >= 0 and (
-            moment.stop == "updates" or (left > 0).sum() < fewest or slots < 5 or len(regular) < fewest
+            moment.stop == "updates" or (left > 0).sum() < min_devices or slots < 5 or len(regular) < min_devices
         )
 
 

@@ -197,13 +197,8 @@ def test_an_audit_with_a_planted_example_stays_under_epsilon_only_with_the_noise
     "keys",
     [
         {},
-        *(
-            pytest.param(keys, marks=pytest.mark.slow)
-            for keys in (
-                {"method.offer_every": 10, "fleet.jitter": 0.3, "fleet.concurrency": 4, "fleet.turn": 3},
-                {"method.name": "scaffold", "method.over_selection": 0.5, "runtime.block_width": 2},
-            )
-        ),
+        {"method.offer_every": 10, "fleet.jitter": 0.3, "fleet.concurrency": 4, "fleet.turn": 3},
+        {"method.name": "scaffold", "method.over_selection": 0.5, "runtime.block_width": 2},
     ],
 )
 @pytest.mark.usefixtures("any_finite_loss")
