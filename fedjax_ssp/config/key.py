@@ -57,6 +57,8 @@ class Key:
     # Other commands than training.
     accepted_by: tuple[Literal["newton", "describe", "evaluate"], ...] = ()
     """The analyses that obey the key, or pass over it so that one config can serve several commands."""
+    newton_only: bool = False
+    """Training refuses the key."""
     per_method: bool = False
     """The methods in a comparison may each have their own value."""
     federated_only: bool = False

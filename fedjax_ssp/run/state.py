@@ -105,9 +105,9 @@ class Run(Generic[C]):
     def start_evaluation(self) -> None:
         """Start to score the global model. The row of metrics comes back from `scorer.finished`."""
         ledger = self.ledger
-        traffic = {"updates": ledger.updates, "bytes_up": ledger.bytes_up, "bytes_down": ledger.bytes_down}
+        totals = {"updates": ledger.updates, "bytes_up": ledger.bytes_up, "bytes_down": ledger.bytes_down}
         steps = ledger.steps + ledger.extra_steps
-        row = {"time": self.time / NANOSECONDS, **traffic, "loss": None, "accuracy": None, "steps": steps}
+        row = {"time": self.time / NANOSECONDS, **totals, "loss": None, "accuracy": None, "steps": steps}
         train_loss = self.journal.train_loss()
         row["train_loss"] = train_loss and train_loss * self.experiment.task.objective.training_loss_unit
         version = self.clock.scheduler.version, ledger.offers

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from fedjax_ssp.cache import Cache
-from fedjax_ssp.config import Config, with_keys
+from fedjax_ssp.config import KEYS, Config, changed_keys, with_keys
 from fedjax_ssp.core.shapes import Shapes, find_shapes
 from fedjax_ssp.core.task import Task
 from fedjax_ssp.data.dataset import TOKEN_FORMS, Dataset, Examples
@@ -132,9 +132,9 @@ def choose_method(config: Config, user_code: UserCode, earlier: Earlier) -> tupl
     config = with_method_defaults(with_revisions(config, earlier), user_code, earlier)
     pace = user_code.pace(config)
     user_code.refuse_conflicts(config)
-    for key in ("family", "ridge", "reference", "missing_values"):
-        if getattr(config.model, key):
-            raise InputError(f"model.{key}: is for method.name = newton")
+    for key, value in changed_keys(config).items():
+        if value and KEYS[key].newton_only:
+            raise InputError(f"{key}: is for method.name = newton")
     if user_code.method:
         config = with_keys(config, {"method.name": user_code.method_name()})
     return config, pace
@@ -168,7 +168,7 @@ def assemble(federation: Federation, dataset: Dataset, user_code: UserCode, cach
     LocalOptimizer(config.local, user_code.optimizer).refuse_idle(task.start.trained, fewest_steps)
 
     digest: Callable[[], str | None] = dataset.digest
-    if jax.process_count() > 1 and dataset.files.stand_in_for:  # it only stands in for the hosts' files
+    if jax.process_count() > 1 and dataset.files.stand_in_for:  # the data set only stands in for the hosts' files
         digest = _unknown_digest
     elif jax.process_count() > 1:
         # Nothing may keep hold of the whole data set.

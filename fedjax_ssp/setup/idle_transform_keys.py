@@ -29,7 +29,7 @@ def _extra_work_keys(config: Config, pace: Pace) -> Reasons:
         reasons["method.allowance"] = "it is for method.offer_every"
     if not pace.max_extra_steps:
         keys = "method.offer_every", "method.extra_scale", "method.extra_weight", "method.judge"
-        reasons |= because("held devices take no extra steps", *keys)
+        reasons |= because("devices take no extra steps at the gate", *keys)
     if not _judges_extra_work(pace):
         reasons["method.judge_examples"] = "no extra work is judged"
     return reasons

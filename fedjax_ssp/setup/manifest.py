@@ -60,10 +60,6 @@ def fixed_values(config: Config) -> dict[str, Any]:
     return {key: value for key, value in flatten(config).items() if KEYS[key].fixed_on_resume}
 
 
-def is_fixed(key: str) -> bool:  # until analysis/regression.py calls `fixed_values`
-    return KEYS[key].fixed_on_resume
-
-
 def _name(function: Any) -> str | None:
     return function and getattr(function, "__name__", "own")
 

@@ -42,29 +42,7 @@ def make_task(
     reader: Reader | None,
 ) -> tuple[Network, Task[Objective]]:
     """Build the model and the task. This needs no examples, so a real device builds the same task for itself."""
-    key = (
-        config.model.model_dump_json(),
-        config.data.model_dump_json(),
-        config.seed,
-        repr(encoding),
-        config.local.precision,
-    )
-    network = cache(
-        "network",
-        key,
-        lambda: _with_initial_weights(build_network(config, encoding, user_code.model), config, user_code),
-    )
-    objective = with_scores(
-        cache(
-            "objective",
-            (*key, config.local.micro_batch, *config.eval.scores, config.stop.auc),
-            lambda: make_objective(config, encoding, network, user_code),
-        ),
-        config,
-    )
-    objective = replace(objective, encoding=encoding.with_fields(cutoff=objective.encoding.labels.cutoff))
-    objective = replace(objective, trains_in_bfloat16=config.local.precision == "bfloat16")
-
+    network, objective = _network_and_objective(config, encoding, user_code, cache)
     if "faults" in by_device:  # until deploy/worker.py calls `device_tables`
         by_device = {name: table for plan in by_device.values() for name, table in plan.tables.items()}
     on_disk = cache("fetcher", None, lambda: Fetcher(reader) if reader else None)  # compiled programs hold it
@@ -79,6 +57,24 @@ def make_task(
         with blaming("method: its send fails"):
             task = replace(task, sends_extra_work=sends_extra_work(task.method, network.start.params))
     return network, replace(task, compiled=cache("compiled", _program_key(config, task), Cache))
+
+
+def _network_and_objective(
+    config: Config, encoding: Encoding, user_code: UserCode, cache: Cache
+) -> tuple[Network, Objective]:
+    """Build the model with its initial weights, and its losses and scores, or take them from the cache."""
+
+    def build() -> Network:
+        return _with_initial_weights(build_network(config, encoding, user_code.model), config, user_code)
+
+    sections = config.model.model_dump_json(), config.data.model_dump_json()
+    network_key = (*sections, config.seed, repr(encoding), config.local.precision)
+    network = cache("network", network_key, build)
+    objective_key = (*network_key, config.local.micro_batch, *config.eval.scores, config.stop.auc)
+    objective = cache("objective", objective_key, lambda: make_objective(config, encoding, network, user_code))
+    objective = with_scores(objective, config)
+    encoding = encoding.with_fields(cutoff=objective.encoding.labels.cutoff)
+    return network, replace(objective, encoding=encoding, trains_in_bfloat16=config.local.precision == "bfloat16")
 
 
 def task_for(

@@ -53,5 +53,4 @@ def make_workload(
         sum_rule=sum_rule(config, pace, len(sizes)),
         caps=privacy_caps,
         caps_count_steps=uses_dp_sgd(config),
-        out_of_budget="privacy",
     ).with_paced_steps()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from fedjax_ssp.config import Config, flatten, given_keys
+from fedjax_ssp.config import KEYS, Config, flatten, given_keys
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.setup.defaults import with_method_defaults
 from fedjax_ssp.setup.fitting import Earlier
@@ -25,7 +25,7 @@ def refuse_idle_in_comparison(
         for key in idle_among(entrant.config, {key: reasons[key] for key in changed if key in reasons}):
             if not earlier[entrant.label]:
                 raise InputError(f"compare.settings.{entrant.label}.{key}: would have no effect, since {reasons[key]}")
-        replaced = [key for key in changed if key.startswith(("method.", "compression.", "local."))]
+        replaced = [key for key in changed if KEYS[key].per_method]
         idle_in_each.append(because("no entrant takes it", *replaced) | reasons)
     if "method.name" in given_keys(config) and not config.is_exact_fit:
         idle_in_each.append(_idle_under_train(config, user_code))  # the same file may be given to train

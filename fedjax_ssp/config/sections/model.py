@@ -8,7 +8,7 @@ from pydantic import Field
 from fedjax_ssp.config.key import Key, Section
 from fedjax_ssp.config.values import Count, Natural, NonNegative, Options, TextByName, Texts, Widths
 
-_FOR_NEWTON = Key(accepted_by=("newton",))
+_NEWTON_ONLY = Key(accepted_by=("newton",), newton_only=True)
 # The weights are compared by their content, so their folder may move.
 _WEIGHTS = Key(fixed_on_resume=False, binds_device_state=False)
 
@@ -16,7 +16,7 @@ _WEIGHTS = Key(fixed_on_resume=False, binds_device_state=False)
 class ModelConfig(Section):
     """The model and its loss."""
 
-    name: Annotated[str, _FOR_NEWTON, Key(holds="code")] = "mlp"
+    name: Annotated[str, Key(holds="code", accepted_by=("newton",))] = "mlp"
     """The model: linear, mlp, lenet, resnet, transformer, vit, char_transformer, or package.module:factory."""
     hidden: Widths = [200, 200]
     """The widths of the mlp's hidden layers."""
@@ -60,15 +60,15 @@ class ModelConfig(Section):
     """The rank of the LoRA adapters. 0 trains the model's head alone."""
     start_from: Annotated[str | None, _WEIGHTS, Key(holds="path", sent=False)] = None
     """The folder of an earlier run, whose final model gives this run's initial parameters."""
-    family: Annotated[str | None, _FOR_NEWTON, Key(added_later=True)] = None
+    family: Annotated[str | None, _NEWTON_ONLY, Key(added_later=True)] = None
     """Under newton, the kind of regression, such as linear, logistic, cox, or poisson for counts. Default: chosen from
     the label."""
-    ridge: Annotated[NonNegative | None, _FOR_NEWTON] = None
+    ridge: Annotated[NonNegative | None, _NEWTON_ONLY] = None
     """Under newton, the ridge (L2) penalty on the coefficients, which is 1 / C in scikit-learn. Default: 0, or 1 with
     data.bins."""
-    reference: Annotated[TextByName, _FOR_NEWTON, Key(holds="columns")] = {}
+    reference: Annotated[TextByName, _NEWTON_ONLY, Key(holds="columns")] = {}
     """Under newton, the reference level of a category, such as ward=heart. The category's other levels are compared
     with it. Default: the first level."""
-    missing_values: Annotated[Literal["drop", "mark"] | None, _FOR_NEWTON] = None
+    missing_values: Annotated[Literal["drop", "mark"] | None, _NEWTON_ONLY] = None
     """Under newton, drop leaves out each row that has a missing value, and mark gives missing values a term of their
     own. Default: drop, or mark with data.bins."""
