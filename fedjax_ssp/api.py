@@ -1,8 +1,8 @@
-"""`train` (read, build, loop, save), `describe` and `evaluate`."""
+"""The Python functions `train`, `describe` and `evaluate`, and the steps of a training run."""
 
 import time
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,6 +45,8 @@ _PROGRESS_SECONDS = 0.1
 
 
 class Watchers(NamedTuple):
+    """The functions that follow a run while it trains."""
+
     progress: Progress | None = None
     callback: Callback | None = None
 
@@ -91,11 +93,9 @@ def train(
     """
     if callback is not None and not callable(callback):
         raise InputError(f"callback: expected a function, but got {type(callback).__name__}")
-    own, folder = (
-        UserCode(model, loss, optimizer, metrics, params, augment, method),
-        None if out in (None, "") else local_path(out, "out"),
-    )
-    return launch(checked_config(config), data, own, folder, Watchers(callback=callback))
+    user_code = UserCode(model, loss, optimizer, metrics, params, augment, method)
+    folder = None if out in (None, "") else local_path(out, "out")
+    return launch(checked_config(config), data, user_code, folder, Watchers(callback=callback))
 
 
 def describe(
@@ -140,45 +140,51 @@ def evaluate(model: TrainedModel, data: Dataset | Frames, *, out: str | Path | N
 
 
 def checked_config(config: Config | None) -> Config:
+    """Return the user's config, or the default one, with absolute paths."""
     if config is not None and not isinstance(config, Config):
         raise InputError(f"config: expected a fedjax_ssp.Config, but got {type(config).__name__}")
     return Config() if config is None else with_absolute_paths(config)
 
 
 def launch(
-    config: Config, data: Dataset | Frames | None, own: UserCode, out: Path | None, watchers: Watchers
+    config: Config, data: Dataset | Frames | None, user_code: UserCode, out: Path | None, watchers: Watchers
 ) -> Result:
+    """Run what a config asks for: a regression, or training on this machine's data or on the devices' own files."""
     if config.is_exact_fit:
-        from fedjax_ssp.analysis.local import fit  # it imports pandas
-
-        if given := [name for name, value in own._asdict().items() if value is not None]:
-            raise InputError(f"{given[0]}: newton is an exact fit of the built-in linear model, and takes none")
-        if config.is_served:
-            raise InputError(
-                "runtime.engine: sites is for the serve command. To simulate, add --runtime.engine simulator."
-            )
-        return fit(config, data, out)
+        return _fit(config, data, user_code, out)
     if config.runtime.engine == "ray":
         ray_cluster.share_accelerators()
-    earlier, sites = RunFolder(out).earlier_run() if out else None, find_sites(config)
+    earlier = RunFolder(out).earlier_run() if out else None
+    sites = find_sites(config)
     if sites is None:
-        experiment = prepare(config, data, own, earlier=earlier)
+        experiment = prepare(config, data, user_code, earlier=earlier)
         refuse_idle_keys(experiment, earlier)
         log_columns(experiment.task.objective.encoding)
-        if refusals := experiment.federation.refusals:
-            from fedjax_ssp.disclosure.rehearsal import noted
+        if refusals := experiment.federation.site_refusals():
+            from fedjax_ssp.disclosure.rehearsal import log_findings  # it imports pandas
 
-            noted(refusals)
+            log_findings(refusals)
         return run(experiment, out, watchers)
     if data is not None:
         raise InputError("data: the fleet table gives each device a file of its own, so pass no data")
     from fedjax_ssp.deploy.coordinator import with_own_files  # it imports pandas
 
-    with with_own_files(config, sites, own, earlier) as real:
+    with with_own_files(config, sites, user_code, earlier) as real:
         return drive(real, out, watchers)
 
 
+def _fit(config: Config, data: Dataset | Frames | None, user_code: UserCode, out: Path | None) -> Result:
+    from fedjax_ssp.analysis import local  # it imports pandas
+
+    if given := [name for name, value in user_code._asdict().items() if value is not None]:
+        raise InputError(f"{given[0]}: newton is an exact fit of the built-in linear model, and takes none")
+    if config.is_served:
+        raise InputError("runtime.engine: sites is for the serve command. To simulate, add --runtime.engine simulator.")
+    return local.fit(config, data, out)
+
+
 def run(experiment: Experiment, out: Path | None, watchers: Watchers | None = None, report: bool = True) -> Result:
+    """Train a prepared experiment, in the simulator or on real workers that imitate its devices."""
     if experiment.config.runtime.engine == "simulator":
         return drive(Run.simulated(experiment), out, watchers, report)
     from fedjax_ssp.deploy.coordinator import with_imitated_devices
@@ -188,22 +194,24 @@ def run(experiment: Experiment, out: Path | None, watchers: Watchers | None = No
 
 
 def drive(run: Run, out: Path | None, watchers: Watchers | None = None, report: bool = True) -> Result:
-    experiment, started, observe = run.experiment, time.monotonic(), _Observer(run, watchers or Watchers())
+    """Train until the run stops, and save the result. Only then raise any error, so that nothing is lost."""
+    experiment = run.experiment
+    started = time.monotonic()
+    observe = _Observer(run, watchers or Watchers())
     writer = RunWriter(run, RunFolder(out)) if out else None
-    with (
-        naming_failed_programs(),
-        writer.open(manifest.describe(experiment), to_toml(run.config, experiment.from_python()))
-        if writer
-        else nullcontext(),
-    ):
+    with naming_failed_programs(), ExitStack() as stack:
+        if writer:
+            config_text = to_toml(run.config, experiment.from_python())
+            stack.enter_context(writer.open(manifest.describe(experiment), config_text))
         with whitening.on_one_thread() if run.config.method.whiten > 1 else nullcontext():
             stopped_by = train_until_stop(run, writer, observe)
-        saved, rows = writer.save(wait=True) if writer else True, len(run.journal.rows)
+        is_saved = writer.save(wait=True) if writer else True
+        observed_rows = len(run.journal.rows)
         result = run.finish(stopped_by, writer.wall_seconds() if writer else time.monotonic() - started)
         if writer:
             _write_results(run, result, writer.folder, report)
-    observe(result.metrics[rows:])  # a stop between two evaluations has a row too
-    if not saved:
+    observe(result.metrics[observed_rows:])  # a stop between two evaluations has a row too
+    if not is_saved:
         raise RunError(f"The last checkpoint could not be saved in {out}, though the model was.") from observe.error
     if observe.error:
         raise observe.error
@@ -215,12 +223,13 @@ class _Observer:
     """Shows a run's progress, and gives its new rows to the user's callback."""
 
     def __init__(self, run: Run, watchers: Watchers) -> None:
-        self._run, self._watchers = run, watchers
+        self._run = run
+        self._watchers = watchers
         self._shown = 0.0
         self.error: BaseException | None = None  # of the callback, to be raised once the run is saved
 
     def __call__(self, rows: list[dict[str, Any]]) -> bool:
-        """Return whether to stop."""
+        """Give the new rows of metrics to the callback, and return whether to stop."""
         self._show_progress()
         callback = self._watchers.callback
         if not (callback and rows):
@@ -243,7 +252,7 @@ class _Observer:
 
 
 def _is_true(answer: Any) -> bool:
-    """Whether this is the True of Python, NumPy or JAX. A logging call's count or response is not."""
+    """Return whether this is the True of Python, NumPy or JAX. A logging call's count or response is not."""
     if isinstance(answer, np.bool_ | np.ndarray | jax.Array):
         return answer.dtype == bool and answer.size == 1 and bool(answer)
     return answer is True
@@ -264,15 +273,12 @@ def _write_results(run: Run, result: Result, folder: RunFolder, report: bool) ->
 
 
 def _raise_if_stuck(run: Run, summary: dict[str, Any]) -> None:
+    """Raise a `RunError` if the run stopped because it could not go on."""
     stopped_by = summary["stopped_by"]
     when = f"Stopped at {run.time / NANOSECONDS:g} seconds"
     if stopped_by == "deserted":
         raise RunError(f"{when}: no device will ever be online again.")
-    for part in run.parts:
-        part.explain(stopped_by, when)
-    if stopped_by == "too_few":
-        dropped = f"so the open group of {len(run.clock.scheduler.unapplied)} updates is dropped"
-        raise RunError(f"{when}: too few devices are left for method.buffer, {dropped}.")
+    run.explain_stop(stopped_by, when)
     if stopped_by == "diverged":
         raise RunError(f"{when}: {_why_diverged(run, summary)}")
 

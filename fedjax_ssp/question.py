@@ -1,6 +1,7 @@
-"""One-shot questions: each device answers from what it holds, and the answers are combined.
+"""The questions of a training run: each device answers from the examples that it holds, and the answers are combined.
 
-A simulation calls `put`. On the real clock, `deploy/worker.py` calls `ask` and the coordinator `read` and `combine`.
+A simulation calls `put`. On the real clock, a device calls `ask`, and the coordinator calls `read` and `combine`.
+The analyses have their own questions, in `analysis/ask.py`.
 """
 
 from collections.abc import Callable, Mapping
@@ -27,4 +28,5 @@ class Question(NamedTuple):
     read: Callable[[Any, Any], Any] = lambda sent, context: None
 
     def put(self, holders: Mapping[Any, Holder], given: Any, context: Any) -> Any:
+        """Ask every holder, and return the combined answers."""
         return self.combine({name: self.ask(holder, given) for name, holder in holders.items()}, context)

@@ -35,14 +35,14 @@ def _run(ask: Ask[None], config: Config) -> Described:
 
     sites = ask.each(DESCRIPTION)
     about_sites = ask.about_sites()
-    smallest_cell = config.privacy.smallest_cell
+    min_cell_size = config.privacy.smallest_cell
     if not any(sites.values()):
-        raise InputError(f"privacy.smallest_cell: no site has {smallest_cell} people, so nothing can be disclosed")
+        raise InputError(f"privacy.smallest_cell: no site has {min_cell_size} people, so nothing can be disclosed")
     if table_one.ALL in sites and len(sites) > 1:
         raise InputError(f"a site is called {table_one.ALL}, as the whole is in {folders.TABLE_ONE}. Rename it.")
     require_event_codes([description.event_codes for description in sites.values() if description], config.data)
 
-    entries = table_one.entries(sites, smallest_cell)
+    entries = table_one.entries(sites, min_cell_size)
     described = Described(sites, differences_between(sites), table_one.csv_rows(entries))
     curves = _survival_curves(sites)
     if ask.out:
@@ -51,7 +51,7 @@ def _run(ask: Ask[None], config: Config) -> Described:
             write_csv(ask.out / folders.TABLE_ONE, described.rows)
             _write_curves(ask.out / folders.CURVES, curves)
             keys = tomli_w.dumps(config.model_dump(exclude_unset=True, exclude_none=True))
-            write_page(ask.out, description_page(sites, described.findings, entries, curves, smallest_cell, keys))
+            write_page(ask.out, description_page(sites, described.findings, entries, curves, min_cell_size, keys))
     return described
 
 

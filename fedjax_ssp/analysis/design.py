@@ -98,7 +98,7 @@ class Design(NamedTuple):
         is_plain = all(term.kind in ("intercept", "number", "level") for term in self.terms)
         return self.family.reveals_crosstab and len(self.columns) == 1 and is_plain
 
-    def sample(self, rows: OwnRows, smallest_cell: int = 1) -> Sample:
+    def sample(self, rows: OwnRows, min_cell_size: int = 1) -> Sample:
         """Return a site's rows as terms. Only a missing value leaves a row out."""
         data, examples = rows.data, rows.examples
         names = data.tabular.names or []
@@ -124,7 +124,7 @@ class Design(NamedTuple):
             self._values(x, data.origin, is_dense=self.family.is_stratified and ids is not None),
             self._labels(examples.y, data.labels.numbers)[is_used],
             None if data.group_column == COPIES else ids,  # rows that only look alike are nobody's repeated visits
-            People(ids, smallest_cell),
+            People(ids, min_cell_size),
             np.array(in_reference, bool).reshape(len(in_reference), len(x)),
             int(np.sum(~is_used)),
             self.is_crosstab,

@@ -77,7 +77,8 @@ class LocalAsk(Ask[Subject]):
             self._at_real_sites.append(f"The coordinator would refuse. {refusal}")
 
     def about_sites(self) -> dict[str, Any]:
-        return rehearsal.noted(self._at_real_sites)
+        rehearsal.log_findings(self._at_real_sites)
+        return {"at_real_sites": self._at_real_sites} if self._at_real_sites else {}
 
 
 def all_rows_of(data: Dataset) -> OwnRows:
@@ -96,12 +97,12 @@ def describe(config: Config, given: Dataset | Frames | None, out: Path | None) -
         settings.refuse_unread(config, data)
         return all_rows_of(data)
 
-    smallest_cell = config.privacy.smallest_cell
+    min_cell_size = config.privacy.smallest_cell
     if given is None and not config.data.device_column and (files := device_tables(config)):
         sites = {name: read({"data.source": str(path), "runtime.sites": []}) for name, path in files.items()}
     else:
-        sites = _sites_to_describe(read({}), smallest_cell)
-    tables = {name: SiteTable(rows.data, rows.rows, config, smallest_cell) for name, rows in sites.items()}
+        sites = _sites_to_describe(read({}), min_cell_size)
+    tables = {name: SiteTable(rows.data, rows.rows, config, min_cell_size) for name, rows in sites.items()}
     at_real_sites = rehearsal.refusals_to_start({} if ALL in sites else sites, config, None)
     return DESCRIBE.run(LocalAsk(None, out, tables, at_real_sites), config)
 
@@ -122,12 +123,12 @@ def fit(config: Config, given: Dataset | Frames | None, out: Path | None) -> Res
     spread = federate(data, config.data, np.ones(len(names)), config.seed, False, {})
     parts = dict(zip(names, np.split(spread.rows, spread.offsets[1:]), strict=True))
     sites = rehearsal.sites_in(data)
-    smallest_cell = rehearsal.smallest_cell_at_sites(config)
-    tables = {name: SiteTable(data, parts[name], config, smallest_cell) for name in sites}
+    min_cell_size = rehearsal.min_cell_size_at_sites(config)
+    tables = {name: SiteTable(data, parts[name], config, min_cell_size) for name in sites}
     if tables:
         spread = _scaled_as_at_sites(spread, tables, config)
     table = agreed_table(spread, names, data.digest(), config)
-    samples = {name: table.design.sample(OwnRows(data, rows), smallest_cell) for name, rows in parts.items()}
+    samples = {name: table.design.sample(OwnRows(data, rows), min_cell_size) for name, rows in parts.items()}
 
     at_real_sites = None
     if tables:
@@ -147,9 +148,9 @@ def evaluate(model: TrainedModel, config: Config, given: Dataset | Frames | None
     """Score a finished model on labelled rows."""
     folders.require_free(out, folders.VALIDATION)
     data, left_out = new_rows.read_for(model, given, config)
-    smallest_cell = rehearsal.smallest_cell_at_sites(config)
+    min_cell_size = rehearsal.min_cell_size_at_sites(config)
     at_real_sites = findings_on_scores(
-        {site: TestRows(rows, {}, smallest_cell).labelled(model) for site, rows in rehearsal.sites_in(data).items()}
+        {site: TestRows(rows, {}, min_cell_size).labelled(model) for site, rows in rehearsal.sites_in(data).items()}
     )
     test = all_rows_of(data)
     return EVALUATE.run(LocalAsk(model, out, _test_rows_by_site(test), at_real_sites, TestRows(test, left_out)), config)
@@ -185,13 +186,13 @@ def _too_small(samples: dict[str, Sample], design: Design) -> list[str]:
     return findings
 
 
-def _sites_to_describe(table: OwnRows, smallest_cell: int) -> dict[str, OwnRows]:
+def _sites_to_describe(table: OwnRows, min_cell_size: int) -> dict[str, OwnRows]:
     """Return the rows of each site of one table. Sites with too few people are described together."""
     names = _site_names(table)
     if len(names) > _MAX_SITES:
         raise InputError(f"describe: takes up to {_MAX_SITES:,} sites, but {table.data.origin} names {len(names):,}")
     sites = _by_site(table, names) or {ALL: table}
-    small = [name for name, rows in sites.items() if People(rows.ids, 1).total(len(rows.rows)) < smallest_cell]
+    small = [name for name, rows in sites.items() if People(rows.ids, 1).total(len(rows.rows)) < min_cell_size]
     if len(small) > 1:
         sites[_SMALL_SITES] = table._replace(rows=np.concatenate([sites.pop(name).rows for name in small]))
     return sites

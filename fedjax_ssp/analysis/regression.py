@@ -23,7 +23,7 @@ from fedjax_ssp.disclosure.regression import (
     read_term_counts,
     stored_counts,
 )
-from fedjax_ssp.disclosure.rehearsal import smallest_cell_at_sites
+from fedjax_ssp.disclosure.rehearsal import min_cell_size_at_sites
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.inputs.text import column_names
 from fedjax_ssp.models.factory import build_network
@@ -125,10 +125,10 @@ def _checked_terms(ask: Ask[AgreedTable], config: Config) -> _CheckedTerms:
     A term or a reference level that rests on a few people stops a served fit, before any derivative is asked for.
     """
     design = ask.subject.design
-    smallest_cell = smallest_cell_at_sites(config)
+    min_cell_size = min_cell_size_at_sites(config)
     totals = ask.total(TERMS, Request())
     incomplete, counts, crosstab = np.split(totals, [1, len(totals) - crosstab_length(design)])
-    differing, occurs, in_reference = read_term_counts(counts, len(design.terms), len(ask.subject.sites), smallest_cell)
+    differing, occurs, in_reference = read_term_counts(counts, len(design.terms), len(ask.subject.sites), min_cell_size)
 
     references = dict(design.references)
     is_reference = np.zeros(len(design.terms), bool)
@@ -144,9 +144,9 @@ def _checked_terms(ask: Ask[AgreedTable], config: Config) -> _CheckedTerms:
 
     names = [term.name for term in design.terms]
     names += [f"the reference {column}={level}" for column, level in design.references.items()]
-    refusal = rare_terms_refusal(names, np.append(differing, in_reference), smallest_cell)
+    refusal = rare_terms_refusal(names, np.append(differing, in_reference), min_cell_size)
     if design.is_crosstab and not refusal:
-        refusal = crosstab_refusal(design.columns[0].name, crosstab, smallest_cell)
+        refusal = crosstab_refusal(design.columns[0].name, crosstab, min_cell_size)
     if refusal:
         ask.refuse(InputError(refusal))
     return _CheckedTerms(round(incomplete[0]), references, is_reference)

@@ -29,7 +29,7 @@ class TableOne(list[dict[str, Any]]):
 
 
 class Cells(NamedTuple):
-    """The figures of one column at one site, or at all."""
+    """The figures of one column at one site, or at all the sites together."""
 
     given: int
     missing: int
@@ -41,12 +41,15 @@ class Cells(NamedTuple):
 
 
 class Entry(NamedTuple):
+    """One column's part of Table 1."""
+
     column: str
     levels: list[str]  # none for a quantity
     cells: dict[str, Cells | None]  # by site, with `ALL` last; None where a site discloses nothing
 
 
-def entries(sites: Mapping[str, Description | None], smallest_cell: int) -> list[Entry]:
+def entries(sites: Mapping[str, Description | None], min_cell_size: int) -> list[Entry]:
+    """Return each column's figures at each site, and pooled."""
     answers = [description for description in sites.values() if description]
     found = []
     for column in dict.fromkeys(name for description in answers for name in description.table.columns):
@@ -54,11 +57,11 @@ def entries(sites: Mapping[str, Description | None], smallest_cell: int) -> list
         is_text = any(column in description.table.categories for description in answers)
         levels = _levels(column, answers, spelt, is_text)
         cells = {site: _cells(description, column, levels, spelt) for site, description in sites.items()}
-        cells[ALL] = _whole([*cells.values()], levels, is_text)
-        if smallest_cell > 1:  # a site has rounded the mean of a quantity already
-            cells = {
-                site: _with_rounded_mean(own) if own and (levels or site == ALL) else own for site, own in cells.items()
-            }
+        cells[ALL] = _pooled([*cells.values()], levels, is_text)
+        if min_cell_size > 1:  # a site has rounded the mean of a quantity already
+            for site, figures in cells.items():
+                if figures and (levels or site == ALL):
+                    cells[site] = _with_rounded_mean(figures)
         found.append(Entry(column, levels, cells))
     return found
 
@@ -82,11 +85,11 @@ def csv_rows(table: Sequence[Entry]) -> TableOne:
 
 
 def _levels(column: str, answers: Sequence[Description], spelt: Mapping[str, str], is_text: bool) -> list[str]:
-    """Return nothing for a quantity, though it may have few different values at some of the sites."""
-    if not is_text and any(column in one.table.columns and column not in one.levels for one in answers):
+    """Return a column's levels in order. A column that is a quantity at any site has none."""
+    if not is_text and any(column in answer.table.columns and column not in answer.levels for answer in answers):
         return []
     names = set(spelt.values())
-    orders = [[spelt[level] for level in (one.table.orders or {}).get(column, ())] for one in answers]
+    orders = [[spelt[level] for level in (answer.table.orders or {}).get(column, ())] for answer in answers]
     levels = merged_order(column, orders, names) or natural_order(names)
     if not is_text:
         levels.sort(key=number_or_nan)
@@ -94,20 +97,21 @@ def _levels(column: str, answers: Sequence[Description], spelt: Mapping[str, str
 
 
 def _cells(description: Description | None, column: str, levels: list[str], spelt: Mapping[str, str]) -> Cells | None:
+    """Return one site's figures for a column, or None if it discloses none. `spelt` gives each level's spelling."""
     if description is None or column in description.table.left_out:
         return None
     table, counts = description.table, dict.fromkeys(levels, 0)
     if column not in table.columns:
         return Cells(0, table.rows, counts, is_rounded=description.is_rounded)
     place = table.columns.index(column)
-    own_levels = {spelt[level]: rows for level, rows in description.levels.get(column, {}).items()}
+    site_levels = {spelt[level]: rows for level, rows in description.levels.get(column, {}).items()}
     if levels:
-        counts |= own_levels | ({UNNAMED: description.unnamed[column]} if column in description.unnamed else {})
+        counts |= site_levels | ({UNNAMED: description.unnamed[column]} if column in description.unnamed else {})
     cells = Cells(table.given[place], description.missing[place], counts, is_rounded=description.is_rounded)
     if column in table.categories:
         return cells
     if column in description.levels:
-        return _with_mean_of_codes(cells, own_levels)
+        return _with_mean_of_codes(cells, site_levels)
     rows, mean, variance = (table.moments or [])[place]
     if not rows:
         return cells
@@ -115,6 +119,7 @@ def _cells(description: Description | None, column: str, levels: list[str], spel
 
 
 def _with_mean_of_codes(cells: Cells, counts: Mapping[str, int]) -> Cells:
+    """Add the mean and SD of a numeric column with few values, from the counts of its levels."""
     counts = {code: rows for code, rows in counts.items() if code != UNNAMED}
     codes, rows = np.array([*map(number_or_nan, counts)]), np.array([*counts.values()])
     # Where rounding has left one code alone, a mean would pass the column off as a constant.
@@ -125,14 +130,14 @@ def _with_mean_of_codes(cells: Cells, counts: Mapping[str, int]) -> Cells:
     return cells._replace(mean=mean, sd=sd, is_approximate=cells.is_rounded)
 
 
-def _whole(every: Sequence[Cells | None], levels: list[str], is_text: bool) -> Cells:
-    """A site with too few people to describe adds nothing, so the totals are then approximate too."""
-    parts = [cells for cells in every if cells]
+def _pooled(sites: Sequence[Cells | None], levels: list[str], is_text: bool) -> Cells:
+    """Pool the sites' figures. A site with too few people adds nothing, which makes the totals approximate."""
+    parts = [cells for cells in sites if cells]
     whole = Cells(
         sum(cells.given for cells in parts),
         sum(cells.missing for cells in parts),
         {level: sum(cells.levels[level] for cells in parts) for level in levels},
-        is_rounded=len(parts) < len(every) or any(cells.is_rounded for cells in parts),
+        is_rounded=len(parts) < len(sites) or any(cells.is_rounded for cells in parts),
     )
     if levels:
         return whole if is_text else _with_mean_of_codes(whole, whole.levels)
@@ -151,7 +156,7 @@ def _whole(every: Sequence[Cells | None], levels: list[str], is_text: bool) -> C
 
 
 def _with_rounded_mean(cells: Cells) -> Cells:
-    """A mean that is worked out here has no more digits than its number of people would allow at a site."""
+    """Round a mean that was worked out here, as a site with the same number of people would."""
     if cells.mean is None or not cells.sd:
         return cells
     mean, sd = rounded_mean_and_sd(cells.mean, cells.sd, max(cells.given, 1))

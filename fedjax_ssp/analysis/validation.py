@@ -44,14 +44,14 @@ class TestRows(NamedTuple):
 
     rows: OwnRows
     left_out: Mapping[str, int] = {}  # the other rows that were read, by reason
-    smallest_cell: int = 1  # above 1 at a real site
+    min_cell_size: int = 1  # above 1 at a real site
     has_small_cell: bool = False  # whether one of the study's other counts is a small cell
 
     def labelled(self, model: TrainedModel) -> ScoredRows:
         """Return the rows' labels as the model has them, with the people behind them."""
         data, encoding = self.rows.data, model._encoding
         y = encoding.encode_labels(data.train.y[self.rows.rows], data.labels.numbers)
-        return ScoredRows(y, People(self.rows.ids, self.smallest_cell), encoding, model._config.model.family)
+        return ScoredRows(y, People(self.rows.ids, self.min_cell_size), encoding, model._config.model.family)
 
 
 def validate(ask: Ask[Any], model: TrainedModel) -> Validation:
@@ -87,7 +87,7 @@ def _score(test: TestRows, model: TrainedModel) -> Scored | None:
     else:
         scored = _of_quantities(outputs, rows)
     scored = scored._replace(left_out=dict(test.left_out), filled_in=_filled_in(test.rows, x, encoding))
-    return scored if test.smallest_cell == 1 else released_scores(scored, rows, test.has_small_cell)
+    return scored if test.min_cell_size == 1 else released_scores(scored, rows, test.has_small_cell)
 
 
 def _filled_in(rows: OwnRows, x: np.ndarray, encoding: Encoding) -> dict[str, int]:
@@ -104,6 +104,7 @@ def _filled_in(rows: OwnRows, x: np.ndarray, encoding: Encoding) -> dict[str, in
 
 
 def _of_survival(risks: np.ndarray, y: np.ndarray) -> Scored:
+    """Return the C-index and Cox's loss."""
     concordant, pairs = concordant_pairs(risks, y)
     scores = {"c_index": concordant / pairs if pairs else None, "loss": float(cox_losses(risks, y).mean())}
     return Scored(len(y), scores, weights=(pairs,))
@@ -133,6 +134,7 @@ def _squared_error(scores: Mapping[str, Any]) -> Any:
 
 
 def _of_classes(outputs: np.ndarray, rows: ScoredRows, ids: np.ndarray | None) -> Scored:
+    """Return the accuracy and the loss. For two classes, add the AUC, the PR-AUC and the Brier score."""
     encoding, y = rows.encoding, rows.y
     logits = encoding.logits(outputs)
     assert logits is not None

@@ -54,6 +54,7 @@ def evaluate(options: Namespace) -> None:
 
 
 def _server_address(options: Namespace) -> "ServerAddress | None":
+    """Return where the coordinator listens, or None if the command is for local files."""
     if bool(options.keys) != bool(options.listen):
         raise InputError("--keys, --listen: give both, to ask the invited sites")
     if not options.keys:

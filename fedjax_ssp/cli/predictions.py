@@ -9,8 +9,9 @@ import jax
 import numpy as np
 
 from fedjax_ssp.config import DataConfig
-from fedjax_ssp.data.dataset import TOKEN_FORMS, checked_inputs
+from fedjax_ssp.data.dataset import TOKEN_FORMS
 from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.data.sources.arrays import checked_inputs
 from fedjax_ssp.data.sources.images import decoding
 from fedjax_ssp.data.sources.npz import read_arrays
 from fedjax_ssp.data.tables.formats import Table, read_table
@@ -21,17 +22,18 @@ from fedjax_ssp.inputs.text import column_name, csv_line, for_terminal, number_o
 from fedjax_ssp.models.trained import TrainedModel
 
 # A header, and the column's cells.
-Column = tuple[str, Any]
+OutputColumn = tuple[str, Any]
 
 
 def predict_file(
     model: TrainedModel, encoding: Encoding, keys: DataConfig, path: Path, probabilities: bool, keep: Sequence[str]
-) -> list[Column]:
+) -> list[OutputColumn]:
+    """Return the columns of the output: any that are kept from the file, the predictions, and any probabilities."""
     x: Any
     if encoding.form == "images" and (path.is_dir() or path.suffix.lower() in decoding.SUFFIXES):
         if keep or not (x := decoding.image_files(path) if path.is_dir() else [path]):
             raise InputError(f"{path}: holds no images" if not keep else f"--keep: needs a table, and {path} is none")
-        kept: list[Column] = [("file", [*map(str, x)])]
+        kept: list[OutputColumn] = [("file", [*map(str, x)])]
     elif encoding.form in TOKEN_FORMS and path.suffix.lower() != ".npz":
         raise InputError("predict: this is a language model. Use fedjax-ssp generate.")
     elif path.suffix.lower() == ".npz":
@@ -54,18 +56,20 @@ def predict_file(
     except InputError as error:
         raise error if str(error).startswith(str(path)) else InputError(f"{path}: {error}") from None
     cells = np.hstack([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(model._predictions(outputs))]).T
-    columns = kept + [("prediction" if len(cells) == 1 else f"prediction_{at}", one) for at, one in enumerate(cells)]
+    columns = kept + [
+        ("prediction" if len(cells) == 1 else f"prediction_{at}", values) for at, values in enumerate(cells)
+    ]
     if probabilities:
         if (chances := encoding.probabilities(outputs)) is None or chances.ndim != 2:
             raise InputError("--probabilities: needs a model that gives each example one class")
-        columns += [(f"p_{label}", one) for label, one in zip(encoding.classes or (), chances.T, strict=True)]
+        columns += [(f"p_{label}", values) for label, values in zip(encoding.classes or (), chances.T, strict=True)]
     return columns
 
 
 def _read_rows(
     path: Path, encoding: Encoding, keys: DataConfig, keep: Sequence[str], translation: Translation
 ) -> Table:
-    """A file with no header has the columns of the training data, with or without the label."""
+    """Read a table. A file with no header has the columns of the training data, with or without the label."""
     features = encoding.tabular.names or ([encoding.text.column] if encoding.text.column else [])
     header = encoding.tabular.header or []
     headers = [header, [name for name in header if name != column_name(keys.label_column)]] if header else []
@@ -78,6 +82,7 @@ def _read_rows(
 
 
 def _numbers(rows: Table, names: list[str] | None) -> np.ndarray:
+    """Return a table's cells as an array, for a model that was trained on arrays."""
     numbered = rows.columns == [str(place) for place in range(len(rows.columns))]  # as pandas does
     if not names and not numbered and all(map(_is_number, rows.columns)):
         raise InputError(f"{rows.path}: the first line holds numbers; put a header line above it")
@@ -90,7 +95,8 @@ def _is_number(name: str) -> bool:
     return not np.isnan(number_or_nan(name.replace("_", "-").replace(",", ".")))
 
 
-def write_predictions(columns: Sequence[Column], file: TextIO) -> None:
+def write_predictions(columns: Sequence[OutputColumn], file: TextIO) -> None:
+    """Write the columns as CSV."""
     shown = for_terminal if file.isatty() else str
     headers, cells = zip(*columns, strict=True)
     file.writelines(shown(csv_line(row)) for row in itertools.chain([headers], zip(*cells, strict=True)))

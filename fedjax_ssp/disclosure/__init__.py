@@ -1,22 +1,42 @@
-"""Statistical disclosure control: all that decides what may leave a site.
+"""Statistical disclosure control: everything that decides what may leave a site.
 
-Start with `outputs.py`, which declares each thing that can leave and its rule. `gate.py` holds every answer against
-those declarations, and `wording.py` makes the approval text, `--dry-run` and the manual's table from them.
+No row of a site's table is sent. What can leave are counts, means, histograms, sums, scores and model updates, and
+only in a study that the site has approved. K is the minimum cell size, `privacy.smallest_cell`, which is five by
+default. A *small cell* is a group of 1 to K - 1 people. Every rule counts people, not rows.
 
-The rules are in the other files. K is `privacy.smallest_cell`, and every rule counts people, not rows.
+To learn what may leave, read these three files:
+
+    outputs.py        each kind of information that can leave, with its fields and its rule, in plain words
+    studies.py        which kind of study discloses which outputs, and how often each question may be asked
+    gate.py           the one way out: it stops any field that those two do not declare for the running study
+
+These files apply the rules to the figures:
 
     cells.py          small cells, and the rounding of counts
-    means.py          means and standard deviations
+    means.py          means and standard deviations, and the dominance rule
     quantiles.py      histograms
-    survival.py       life tables
-    tables.py         the summary and the description of a table, which use the four above
-    site_file.py      what a site discloses before it trains or fits
-    private_file.py   the same under DP-SGD
-    scores.py         a model's scores, in training and in `evaluate`
-    regression.py     the terms, leverage and rare levels of a regression
-    allowance.py      how often a question may be asked
-    differencing.py   what two studies would reveal together
-    rehearsal.py      what a local run says about these rules
+    survival.py       the counts behind survival curves
+    tables.py         Table 1 and the summary of a table's columns, made with the four files above
+    site_file.py      the summary that a site sends before it trains or fits
+    private_file.py   the same summary under DP-SGD
+    scores.py         a model's scores, during training and in `evaluate`
+    regression.py     a regression's terms, rare levels and leverage
 
-Identifier columns and forbidden columns never get this far: the reader drops them (`data/tables/consent.py`).
+These look at more than one answer:
+
+    allowance.py      counts the questions that a site has answered under one approval
+    differencing.py   finds what two studies would reveal together
+    review.py         checks a study against the site's own table, before it is approved
+
+These explain the rules to people:
+
+    wording.py        the approval text, `--dry-run` and the manual's table, all made from `outputs.py`
+    rehearsal.py      what a run on local files says that real sites would refuse
+
+Three protections are in other packages:
+
+- Identifier columns and forbidden columns never get this far. The reader drops them (`data/tables/consent.py`).
+- DP-SGD adds noise to model updates, and secure aggregation masks updates and sums (`sites/differential_privacy/` and
+  `sites/secure_aggregation/`). Without them, a dishonest coordinator could work out rows from updates or sums.
+- Each regression family says which rows count as having an event (`Family.outcome_cells` in `models/families/`).
 """

@@ -1,4 +1,4 @@
-"""Small cells, which are groups of 1 to K - 1 people, and the rounding that hides their size."""
+"""Small cells, which are groups of 1 to K - 1 people, and the rounding that suppresses their size."""
 
 from typing import Any, NamedTuple
 
@@ -9,10 +9,10 @@ MAX_CODES = 6
 
 
 class People(NamedTuple):
-    """The people behind some rows."""
+    """The people behind some rows, and the minimum cell size that protects them."""
 
     ids: np.ndarray | None  # of each row; None if each row is a different person
-    smallest_cell: int
+    min_cell_size: int
 
     def count(self, among: np.ndarray) -> int:
         """Return the number of people with a row in the mask `among`."""
@@ -39,7 +39,7 @@ class People(NamedTuple):
 
     def is_small(self, people: Any) -> Any:
         """Return whether a number of people, or each of an array, is a small cell."""
-        return (people > 0) & (people < self.smallest_cell)
+        return (people > 0) & (people < self.min_cell_size)
 
     def are_few(self, among: np.ndarray) -> bool:
         """Return whether the rows in the mask `among` are a small cell."""
@@ -48,9 +48,10 @@ class People(NamedTuple):
     def could_be_few(self, rows: int) -> bool:
         """Return whether so many further rows, whose people are not known, could be a small cell."""
         most_rows = 1 if self.ids is None else np.unique(self.ids, return_counts=True)[1].max(initial=1)
-        return bool(0 < rows <= (self.smallest_cell - 1) * most_rows)
+        return bool(0 < rows <= (self.min_cell_size - 1) * most_rows)
 
     def take(self, rows: np.ndarray | slice) -> "People":
+        """Return the people behind some of the rows."""
         return self._replace(ids=None if self.ids is None else self.ids[rows])
 
 
@@ -65,19 +66,19 @@ def rounded_parts(counts: Any, step: int) -> np.ndarray:
     return np.diff(rounded(np.cumsum(counts), step), prepend=0)
 
 
-def rounding_step(has_small_cell: bool, smallest_cell: int) -> int:
+def rounding_step(has_small_cell: bool, min_cell_size: int) -> int:
     """Return the multiple to which all the counts of a study are rounded.
 
     One small cell rounds them all, totals included. Otherwise it would follow from the others by subtraction.
     """
-    return smallest_cell if has_small_cell else 1
+    return min_cell_size if has_small_cell else 1
 
 
 def group_starts(candidates: list[int], rows: int, people: People) -> list[int]:
     """Return 0 and those of the rising `candidates` at which the rows can be cut into groups of K people or more."""
 
     def is_large(start: int, end: int) -> bool:
-        return people.take(slice(start, end)).total(end - start) >= people.smallest_cell
+        return people.take(slice(start, end)).total(end - start) >= people.min_cell_size
 
     starts = [0]
     for place in candidates:

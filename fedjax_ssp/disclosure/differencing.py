@@ -23,12 +23,13 @@ from fedjax_ssp.inputs.text import printable
 from fedjax_ssp.net.trust.certificates import private_folder, write_private
 from fedjax_ssp.storage.folder import writing
 
-_BUCKETS, _MAX_CHOICES = 4096, 20_000
-_ONE = 1 - 1e-6
+_BUCKETS = 4096
+_MAX_CHOICES = 20_000  # of small cells that are tried together
+_ALMOST_ONE = 1 - 1e-6
 
 
 class DamagedHistory(InputError):
-    """Without its history, a site cannot tell what a new study would reveal."""
+    """A site's history cannot be read, so the site cannot tell what a new study would reveal."""
 
 
 class Footprint(NamedTuple):
@@ -67,7 +68,9 @@ def footprint_of(data: Dataset, groups: Sequence[np.ndarray], label: str, secret
     in_group = np.zeros((len(groups), len(rows)), bool)
     for members, places in zip(in_group, groups, strict=True):
         members[places] = True
-    buckets = [np.bincount((scrambled(key, own) % _BUCKETS).astype(int), minlength=_BUCKETS) for own in hashes.values()]
+    buckets = [
+        np.bincount((scrambled(key, cells) % _BUCKETS).astype(int), minlength=_BUCKETS) for cells in hashes.values()
+    ]
     return Footprint(rows, people, in_group, np.array([*hashes]), np.array([*has_value.values()]), np.array(buckets))
 
 
@@ -78,6 +81,7 @@ class History:
         self._folder = folder
 
     def add(self, footprint: Footprint) -> None:
+        """Store a study's footprint, unless an equal one is stored already."""
         if (path := self._path(footprint)).exists():
             return
         content = io.BytesIO()
@@ -86,7 +90,7 @@ class History:
         with writing(path):
             write_private(path, content.getvalue())
 
-    def concerns(self, new: Footprint, smallest_cell: int) -> list[str]:
+    def concerns(self, new: Footprint, min_cell_size: int) -> list[str]:
         """Return a sentence for the officer, if this study and the earlier ones would single out a few people."""
         earlier = [] if self._path(new).exists() else [*map(_read, sorted(self._folder.glob("*.npz")))]
         if not earlier:
@@ -95,18 +99,19 @@ class History:
         exposed = []
         for column in new.columns.tolist():
             with_column = [study for study in earlier if column in study.columns]
-            has_changed = any(_differs_by_a_few(study, new, column, smallest_cell) for study in with_column)
-            if has_changed or (with_column and places.singles_out(with_column, new, column, smallest_cell)):
+            has_changed = any(_differs_by_a_few(study, new, column, min_cell_size) for study in with_column)
+            if has_changed or (with_column and places.singles_out(with_column, new, column, min_cell_size)):
                 exposed.append(column)
         if not exposed:
             return []
         return [
-            f"This study and earlier ones differ by 1 to {smallest_cell - 1} people or rows, for example because the "
+            f"This study and earlier ones differ by 1 to {min_cell_size - 1} people or rows, for example because the "
             "table has changed, or because rows with a missing value are left out. Subtracting one answer from another "
             f"could reveal their values of {printable(', '.join(exposed))}."
         ]
 
     def _path(self, footprint: Footprint) -> Path:
+        """Return the file for a footprint, which is named by its content."""
         digest = hashlib.sha256()
         for array in footprint:
             digest.update(np.ascontiguousarray(array).tobytes())
@@ -123,7 +128,7 @@ class _Rows:
         self._places = {id(study): np.searchsorted(rows, study.rows) for study in studies}
         self._found: dict[bytes, bool] = {}  # most columns have the same sets of rows
 
-    def singles_out(self, earlier: Sequence[Footprint], new: Footprint, column: str, smallest_cell: int) -> bool:
+    def singles_out(self, earlier: Sequence[Footprint], new: Footprint, column: str, min_cell_size: int) -> bool:
         """Return whether the new study's sums of a column let a sum over a few people be worked out."""
         before = self._sets(earlier, column)
         after = before | self._sets([new], column)
@@ -131,8 +136,8 @@ class _Rows:
             return False
         name = b"".join([*before, b"and", *after])
         if name not in self._found:
-            exposed_before = self._exposure([*before.values()], smallest_cell)
-            self._found[name] = self._exposure([*after.values()], smallest_cell) > exposed_before
+            exposed_before = self._exposure([*before.values()], min_cell_size)
+            self._found[name] = self._exposure([*after.values()], min_cell_size) > exposed_before
         return self._found[name]
 
     def _sets(self, studies: Sequence[Footprint], column: str) -> dict[bytes, np.ndarray]:
@@ -145,7 +150,7 @@ class _Rows:
                 sets[hashlib.sha256(mask.data).digest()] = mask
         return sets
 
-    def _exposure(self, sets: list[np.ndarray], smallest_cell: int) -> int:
+    def _exposure(self, sets: list[np.ndarray], min_cell_size: int) -> int:
         """Return how many independent sums over small cells follow from sums over these sets, or 0 if none can.
 
         Rows that are in just the same sets form a cell. If the small cells raise the rank of the table of cells and
@@ -158,7 +163,7 @@ class _Rows:
         _, firsts, cell, rows = np.unique(signatures, return_index=True, return_inverse=True, return_counts=True)
         table = np.column_stack([members[firsts] for members in sets]).astype(float)
         cell_of_pair, person_of_pair = np.divmod(np.unique(cell * len(cell) + self._person), len(cell))
-        is_large = np.bincount(cell_of_pair) >= smallest_cell
+        is_large = np.bincount(cell_of_pair) >= min_cell_size
         rank_of_large = np.linalg.matrix_rank(table[is_large]) if is_large.any() else 0
         if not (exposure := int(np.linalg.matrix_rank(table) - rank_of_large)):
             return 0
@@ -167,34 +172,35 @@ class _Rows:
         inverse = np.linalg.pinv((table.T * rows) @ table, 1e-10, hermitian=True)
         leverages = ((table @ inverse) * table).sum(axis=1) * ~is_large
         of_each_person = np.bincount(self._person, leverages[cell])
-        if np.sort(of_each_person)[::-1][: smallest_cell - 1].sum() < _ONE:  # which bounds that eigenvalue
+        if np.sort(of_each_person)[::-1][: min_cell_size - 1].sum() < _ALMOST_ONE:  # which bounds that eigenvalue
             return 0
         people = {
             small: frozenset(person_of_pair[cell_of_pair == small].tolist())
             for small in np.flatnonzero(~is_large).tolist()
         }
         weighted = table * np.sqrt(rows)[:, None]
-        for tried, cells in enumerate(_choices(list(people.items()), smallest_cell)):
+        for tried, cells in enumerate(_choices(list(people.items()), min_cell_size)):
             block = weighted[cells] @ inverse @ weighted[cells].T
-            if tried >= _MAX_CHOICES or np.linalg.eigvalsh(block)[-1] >= _ONE:  # in doubt, the officer decides
+            if tried >= _MAX_CHOICES or np.linalg.eigvalsh(block)[-1] >= _ALMOST_ONE:  # in doubt, the officer decides
                 return exposure
         return 0
 
 
 def _choices(
-    cells: list[tuple[int, frozenset[int]]], smallest_cell: int, chosen: frozenset[int] = frozenset()
+    cells: list[tuple[int, frozenset[int]]], min_cell_size: int, chosen: frozenset[int] = frozenset()
 ) -> Iterator[list[int]]:
     """Yield each choice of cells that, with the people already `chosen`, has fewer than K people."""
     for place, (cell, people) in enumerate(cells):
-        if len(together := chosen | people) < smallest_cell:
+        if len(together := chosen | people) < min_cell_size:
             yield [cell]
-            yield from ([cell, *more] for more in _choices(cells[place + 1 :], smallest_cell, together))
+            yield from ([cell, *more] for more in _choices(cells[place + 1 :], min_cell_size, together))
 
 
-def _differs_by_a_few(earlier: Footprint, new: Footprint, column: str, smallest_cell: int) -> bool:
+def _differs_by_a_few(earlier: Footprint, new: Footprint, column: str, min_cell_size: int) -> bool:
+    """Return whether 1 to K - 1 of a column's values have been added, removed or changed between two studies."""
     before, after = (study.buckets[study.columns.tolist().index(column)] for study in (earlier, new))
     added, removed = (after - before).clip(min=0).sum(), (before - after).clip(min=0).sum()
-    return bool(0 < max(added, removed) < smallest_cell)
+    return bool(0 < max(added, removed) < min_cell_size)
 
 
 def _read(path: Path) -> Footprint:

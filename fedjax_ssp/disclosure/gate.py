@@ -27,7 +27,7 @@ class NeedsOfficer(InputError):
 
 
 class Gate:
-    """Until a study is approved, only the site's status passes."""
+    """Checks every answer on its way out of a site. Until a study is approved, only the site's status passes."""
 
     def __init__(self) -> None:
         self._declared = _fields_of("", Config())
@@ -42,13 +42,14 @@ class Gate:
             self._optional = {question.name for question in study.questions if question.is_optional}
 
     def let_out(self, order: str, arguments: dict[str, Any], answer_it: Callable[[], Answer]) -> Answer:
-        """Return the answer to an order, if it may leave."""
+        """Compute the answer to an order, and return it if it may leave. Otherwise raise `Declined`."""
         answer = self._within_allowance(order, arguments, answer_it)
         if undeclared := sorted(set(fields_in(order, answer)) - self._declared):
             raise Declined(f"no disclosure rule of this study covers {undeclared[0]}, so it cannot leave this site")
         return answer
 
     def _within_allowance(self, order: str, arguments: dict[str, Any], answer_it: Callable[[], Answer]) -> Answer:
+        """Count the question against the approval's limit, and compute the answer only if it is within that."""
         allowance = self._allowance
         if allowance is None or order not in allowance.limits:
             return answer_it()
@@ -69,7 +70,7 @@ def fields_in(order: str, answer: Answer) -> dict[str, Any]:
 
 
 def parting_words(error: Exception) -> str:
-    """Return what the coordinator is told about an error. Most messages could quote a cell or a path."""
+    """Return the reason that the coordinator gets for an error. Most messages could quote a cell or a path."""
     if isinstance(error, MissingColumn):
         return error.for_coordinator()
     if isinstance(error, UnsettledGuess):
@@ -80,10 +81,12 @@ def parting_words(error: Exception) -> str:
 
 
 def _fields_of(kind: str, config: Config) -> set[str]:
+    """Return the names of all the fields that may leave in a study."""
     return {field for output in outputs_of(kind, config) for field in output.fields}
 
 
 def _fields(record: str, values: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield the name and the value of each field, with nested summaries and tables opened up."""
     for name, value in values.items():
         if name == "summary":
             yield from _fields(name, Summary(*json.loads(value))._asdict())

@@ -1,4 +1,4 @@
-"""Means and standard deviations from which no one person's value follows."""
+"""Means and standard deviations from which no single person's value can be worked out."""
 
 import math
 from typing import NamedTuple
@@ -9,6 +9,8 @@ from fedjax_ssp.disclosure.cells import MAX_CODES, People, rounded
 
 
 class Mean(NamedTuple):
+    """A column's mean and standard deviation, as they may leave a site."""
+
     rows: int  # rounded to a multiple of K, since it serves only as a weight
     mean: float
     sd: float
@@ -17,14 +19,14 @@ class Mean(NamedTuple):
 
 def released_mean(values: np.ndarray, people: People) -> Mean | None:
     """Return the mean and the standard deviation as they may leave, or None if they would be about a few people."""
-    smallest_cell = people.smallest_cell
+    min_cell_size = people.min_cell_size
     headcount = people.total(len(values))
-    if headcount < smallest_cell:
+    if headcount < min_cell_size:
         return None
-    rows = rounded(len(values), smallest_cell)
+    rows = rounded(len(values), min_cell_size)
     if (values == values[0]).all():
         return Mean(rows, float(values[0]), 0.0)
-    if smallest_cell == 1:
+    if min_cell_size == 1:
         return Mean(rows, float(values.mean()), float(values.std(ddof=1)))
     if people.are_few(values != np.median(values)):
         return None
@@ -58,7 +60,7 @@ def decimals_for(sd: float, people: int) -> int:
 
 def capped(values: np.ndarray, people: People) -> np.ndarray:
     """Apply the dominance rule: cap a person who makes up over half of the variance at the next most extreme value."""
-    if people.smallest_cell == 1:
+    if people.min_cell_size == 1:
         return values
     persons = np.arange(len(values)) if people.ids is None else np.unique(people.ids, return_inverse=True)[1]
     while True:  # a high value can hide a low one
@@ -73,12 +75,12 @@ def capped(values: np.ndarray, people: People) -> np.ndarray:
 
 
 def _mean_of_codes(values: np.ndarray, codes: np.ndarray, people: People) -> Mean | None:
-    """Work from the rounded counts of the common codes. An exact mean could be solved for the counts."""
+    """Return a mean from the rounded counts of the common codes. An exact mean could be solved for the counts."""
     places = np.searchsorted(codes, values)
-    is_common = people.count_each(places) >= people.smallest_cell
+    is_common = people.count_each(places) >= people.min_cell_size
     if is_common.sum() < 2:
         return None
-    counts = rounded(np.bincount(places), people.smallest_cell)[is_common]
+    counts = rounded(np.bincount(places), people.min_cell_size)[is_common]
     mean = np.average(codes[is_common], weights=counts)
     variance = np.average((codes[is_common] - mean) ** 2, weights=counts)
     return Mean(int(counts.sum()), float(mean), math.sqrt(variance))

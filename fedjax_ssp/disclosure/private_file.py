@@ -1,4 +1,4 @@
-"""A site's file under example-level privacy."""
+"""The summary that a site sends under DP-SGD (`privacy.level = "example"`), where nothing exact may leave."""
 
 import hmac
 import logging
@@ -26,12 +26,12 @@ from fedjax_ssp.disclosure.site_file import SiteFile
 from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.inputs.text import column_name, number_or_nan
 
-_MOST_UNLISTED = 0.1  # of a site's rows
+_MAX_UNLISTED = 0.1  # of a site's rows
 _log = logging.getLogger(__name__)
 
 
 class PrivateSiteFile(SiteFile):
-    """Under `privacy.level = "example"`. Its summary has the declarations, the columns' names and one noised count."""
+    """A site's file whose summary has only the study's own declarations, the columns' names and one noisy count."""
 
     def __init__(
         self, config: Config, path: str, secret: bytes, consent: Consent, noised: Callable[[int], int]
@@ -54,7 +54,7 @@ class PrivateSiteFile(SiteFile):
         self._people = noised(len(data.train.y) if group is None else len(np.unique(group)))
 
     def _own_encoding(self) -> Encoding:
-        """From the shapes and types alone."""
+        """Return an encoding that depends only on the shapes and types of the data."""
         data, keys = self._data, self._keys
         x = data.inputs[:1]
         pixels = x.dtype == np.uint8 and has_an_images_shape(x.shape[1:]) if keys.pixels is None else keys.pixels
@@ -65,12 +65,13 @@ class PrivateSiteFile(SiteFile):
         )
 
     def _split(self, device: int) -> Split:
+        """Split by a keyed hash of each person, so that adding one person changes nobody else's part."""
         split = split_by_lot(self._data, self._keys, hmac.digest(self._secret, b"held out", "sha256"))
         rows, group = split.training, self._data.train.group
         return split if group is None else split._replace(training=rows[np.argsort(group[rows], kind="stable")])
 
     def _declared_labels(self) -> list[Any] | None:
-        """All of them, whether this site has them or not."""
+        """Return all the labels that the study declares, whether or not this site has them."""
         keys, kind = self._keys, self._data.train.y.dtype.kind
         if keys.task != "classification":
             return OwnFile._labels(self)
@@ -129,12 +130,13 @@ class PrivateSiteFile(SiteFile):
         )
 
     def digest(self) -> str:
+        """Return no hash, since a hash would depend on the rows."""
         return ""
 
     def encoded(self, agreed: Encoding) -> Encoded:
-        """To refuse a table for one row's label would tell of that row."""
+        """Encode the rows, leaving out any with an unlisted label. To refuse the table would disclose such a row."""
         is_known = self._have_known_labels(self._data.train, agreed)
-        if np.mean(~is_known) > _MOST_UNLISTED:
+        if np.mean(~is_known) > _MAX_UNLISTED:
             raise InputError(
                 f"{self._keys.source}: {np.mean(~is_known):.0%} of its rows have labels that privacy.public does not "
                 "list. If they are quantities, the coordinator must set data.task to regression."

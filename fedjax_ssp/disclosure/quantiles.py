@@ -12,7 +12,7 @@ from fedjax_ssp.disclosure.cells import People, group_starts, rounded_parts
 def released_histogram(values: np.ndarray, people: People, cells: int) -> Histogram:
     """Return a histogram whose cumulative counts are rounded to multiples of K."""
     edges, counts = histogram(values, people, cells)
-    return Histogram(edges, rounded_parts(counts, people.smallest_cell).tolist())
+    return Histogram(edges, rounded_parts(counts, people.min_cell_size).tolist())
 
 
 def histogram(values: np.ndarray, people: People, cells: int) -> Histogram:

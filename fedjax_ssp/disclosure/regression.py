@@ -1,6 +1,7 @@
 """The rules that keep a regression from being about a few people.
 
-Two rules concern all the sites together. Each site sends a count for them, and the coordinator refuses the fit.
+A site checks by itself that it is large enough, and whether it has rare levels. The rules on terms, cross-tabulations
+and leverage concern all the sites together: each site sends a count, and the coordinator refuses the fit.
 """
 
 from collections.abc import Sequence
@@ -26,7 +27,7 @@ RARE_CODES_REFUSAL = (
 
 def size_refusal(rows: int, terms: int, people: People) -> str | None:
     """Return why a site is too small for a model. Its derivatives would come close to spelling out its rows."""
-    if rows >= MIN_ROWS_PER_TERM * terms and people.total(rows) >= people.smallest_cell:
+    if rows >= MIN_ROWS_PER_TERM * terms and people.total(rows) >= people.min_cell_size:
         return None
     return (
         f"this site has under {MIN_ROWS_PER_TERM} usable rows for each of the {terms} terms, or too few people. "
@@ -35,6 +36,7 @@ def size_refusal(rows: int, terms: int, people: People) -> str | None:
 
 
 def unnamed_level_refusal(column: str) -> str:
+    """Return why a fit stops at a level that no site may name."""
     line = config_line("data.levels", {column: ["first", "second", "..."]})
     return (
         f"data.levels: the column {column} has a level that is too rare at every site to be named, and no row may be "
@@ -59,24 +61,24 @@ def rare_levels_concern(levels: Sequence[str], config: Config) -> str | None:
 
 
 def term_counts(x: Any, in_reference: np.ndarray, people: People) -> np.ndarray:
-    """Return a site's part of the sums that `rare_terms` needs. No count is above K, which is all that matters.
+    """Return a site's part of the sums that `rare_terms_refusal` needs. No count is above K, which is all that matters.
 
     For each term, these are the people who differ from its commonest value here and, if they are few, that value and
     its square. For each column of categories, the people who have the reference level follow.
     """
-    smallest_cell = people.smallest_cell
+    min_cell_size = people.min_cell_size
     x = x.tocsc() if sparse.issparse(x) else x
     differing, commonest = np.zeros((2, x.shape[1]))
     for term in range(x.shape[1] if x.shape[0] else 0):
         value, others = _commonest_and_others(x, term)
-        differing[term] = min(people.take(others).total(len(others)), smallest_cell)
-        commonest[term] = value if differing[term] < smallest_cell else 0
-    references = [min(people.count(rows), smallest_cell) for rows in in_reference]
+        differing[term] = min(people.take(others).total(len(others)), min_cell_size)
+        commonest[term] = value if differing[term] < min_cell_size else 0
+    references = [min(people.count(rows), min_cell_size) for rows in in_reference]
     return np.concatenate([differing, commonest, commonest**2, references])
 
 
 def read_term_counts(
-    totals: np.ndarray, terms: int, sites: int, smallest_cell: int
+    totals: np.ndarray, terms: int, sites: int, min_cell_size: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return for each term the people who differ from its commonest value, and whether it is ever other than 0.
 
@@ -84,7 +86,7 @@ def read_term_counts(
     """
     differing, commonest, squares, references = np.split(totals, [terms, 2 * terms, 3 * terms])
     varies_between_sites = squares / sites - (commonest / sites) ** 2 > 1e-12 * (1 + squares / sites)
-    differing = np.where(varies_between_sites, smallest_cell, differing.round())
+    differing = np.where(varies_between_sites, min_cell_size, differing.round())
     return differing, (differing > 0) | (squares > 0), references.round()
 
 
@@ -101,40 +103,41 @@ def crosstab_counts(x: Any, outcomes: np.ndarray, people: People) -> np.ndarray:
     elif len(outcomes):
         levels = (terms > 0) @ np.arange(1, x.shape[1])  # a number is centred, so its two values have two signs
         found = people.count_each(np.where(outcomes < 0, -1, 2 * levels + outcomes.astype(int)))
-        counts[: len(found)] = found.clip(max=people.smallest_cell)
+        counts[: len(found)] = found.clip(max=people.min_cell_size)
     return counts
 
 
-def crosstab_refusal(column: str, totals: np.ndarray, smallest_cell: int) -> str | None:
+def crosstab_refusal(column: str, totals: np.ndarray, min_cell_size: int) -> str | None:
+    """Return why a fit on one column is refused, given the sum of the sites' `crosstab_counts`."""
     cells = totals[:-1].round()
-    if totals[-1] > 0.5 or not ((cells > 0) & (cells < smallest_cell)).any():
+    if totals[-1] > 0.5 or not ((cells > 0) & (cells < min_cell_size)).any():
         return None
     return (
         f"privacy.smallest_cell: a regression on {column} alone would spell out its table with the outcome, in which "
-        f"fewer than {smallest_cell} people over all the sites share a cell."
+        f"fewer than {min_cell_size} people over all the sites share a cell."
     )
 
 
-def rare_terms_refusal(names: Sequence[str], people: np.ndarray, smallest_cell: int) -> str | None:
+def rare_terms_refusal(names: Sequence[str], people: np.ndarray, min_cell_size: int) -> str | None:
     """Return why a fit is refused, given the people behind each term and reference level over all the sites."""
-    rare = [name for name, count in zip(names, people, strict=True) if 0 < count < smallest_cell]
+    rare = [name for name, count in zip(names, people, strict=True) if 0 < count < min_cell_size]
     if not rare:
         return None
     return (
-        f"privacy.smallest_cell: over all the sites, fewer than {smallest_cell} people stand behind {first_few(rare)}. "
+        f"privacy.smallest_cell: over all the sites, fewer than {min_cell_size} people stand behind {first_few(rare)}. "
         "The estimates would reveal their values. Leave the column out with data.features, or merge the level with "
         "another at the sites."
     )
 
 
-def stored_counts(exact: dict[str, int], sites_rounding: int, smallest_cell: int) -> tuple[dict[str, int], bool]:
+def stored_counts(exact: dict[str, int], sites_rounding: int, min_cell_size: int) -> tuple[dict[str, int], bool]:
     """Return the pooled counts of a fit as the coordinator may store them, and whether they are rounded.
 
     The derivatives imply exact counts. Beside the other sites' exact ones, these would undo a site's rounding.
     """
     cells = [*exact.values(), exact["rows"] - exact["events"]]
-    has_small_cell = sites_rounding > 1 or any(0 < count < smallest_cell for count in cells)
-    step = rounding_step(has_small_cell, smallest_cell)
+    has_small_cell = sites_rounding > 1 or any(0 < count < min_cell_size for count in cells)
+    step = rounding_step(has_small_cell, min_cell_size)
     return {name: rounded(count, step) for name, count in exact.items()}, step > 1
 
 

@@ -1,7 +1,7 @@
-"""What a run on local files says about the rules that its sites would follow if they were real."""
+"""A rehearsal is a run on local files that name their sites. It reports what those sites would refuse if real."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import numpy as np
 
@@ -30,37 +30,48 @@ def sites_in(data: Dataset) -> dict[str, OwnRows]:
     return {name: OwnRows(data, np.flatnonzero(data.train.device == name)) for name in names}
 
 
-def smallest_cell_at_sites(config: Config) -> int:
+def min_cell_size_at_sites(config: Config) -> int:
+    """Return the minimum cell size that real sites would apply. A config cannot lower it."""
     return max(MIN_CELL_SIZE, config.privacy.smallest_cell)
 
 
 def refusals_to_start(sites: Mapping[str, OwnRows], config: Config, encoding: Encoding | None) -> list[str]:
-    """Return why sites would refuse to say anything about their tables. A description has no `encoding`."""
-    if config.privacy.level == "example":  # nothing is then decided by the rows
+    """Return why sites would refuse to disclose anything about their tables. For `describe`, `encoding` is None."""
+    if not sites or config.privacy.level == "example":  # under DP-SGD, no refusal depends on the rows
         return []
     refusals = []
-    for column in next(iter(sites.values())).data.tabular.unread_ids if sites else ():
+    for column in next(iter(sites.values())).data.tabular.unread_ids:
         outcome = "refuse the fit" if config.is_exact_fit else f"take {column} for its people"
         refusals.append(f"A site would {outcome}, until it joins with --group-column {column} or --group-column none.")
-    smallest_cell = smallest_cell_at_sites(config)
+    min_cell_size = min_cell_size_at_sites(config)
     listed = listed_in(config) if encoding else {}
     names_each_label = encoding and encoding.classes and not config.data.positive
-    for site, own in sites.items():
-        data, people = own.data, People(own.ids, smallest_cell)
-        if encoding and people.total(len(own.rows)) < smallest_cell:
-            refusals.append(f"Site {site!r} would refuse: it has fewer than {smallest_cell} people.")
-        elif names_each_label and unnameable_labels(data.train.y[own.rows], people, config, Consent()):
+    for site, rows in sites.items():
+        people = People(rows.ids, min_cell_size)
+        if encoding and people.total(len(rows.rows)) < min_cell_size:
+            refusals.append(f"Site {site!r} would refuse: it has fewer than {min_cell_size} people.")
+        elif names_each_label and unnameable_labels(rows.data.train.y[rows.rows], people, config, Consent()):
             refusals.append(f"Site {site!r} would refuse: {rare_label_refusal(config)}")
-        if own.ids is not None and data.group_column != COPIES:
-            continue
-        for place, column in enumerate(data.tabular.names or ()):
-            is_checked = column in data.tabular.categories and column not in listed
-            if is_checked and Consent().could_be_ids(column, data.train.x[own.rows, place]):
-                refusals.append(
-                    f"Site {site!r} would refuse: the column {column} has so many values that they could be people's "
-                    f"ids. It would need --allow-column {column}."
-                )
+        for column in _possible_ids(rows, listed):
+            refusals.append(
+                f"Site {site!r} would refuse: the column {column} has so many values that they could be people's "
+                f"ids. It would need --allow-column {column}."
+            )
     return refusals
+
+
+def _possible_ids(rows: OwnRows, listed: Container[str]) -> list[str]:
+    """Return the columns of categories that a site would take for ids, if no column is known to identify people."""
+    data = rows.data
+    if rows.ids is not None and data.group_column != COPIES:
+        return []
+    return [
+        column
+        for place, column in enumerate(data.tabular.names or ())
+        if column in data.tabular.categories
+        and column not in listed
+        and Consent().could_be_ids(column, data.train.x[rows.rows, place])
+    ]
 
 
 def findings_on_levels(tables: Mapping[str, SiteTable], config: Config) -> list[str]:
@@ -79,10 +90,9 @@ def findings_on_levels(tables: Mapping[str, SiteTable], config: Config) -> list[
     return findings
 
 
-def noted(findings: list[str]) -> dict[str, list[str]]:
-    """Log what would be different at real sites, and return it as an entry for a summary."""
+def log_findings(findings: list[str]) -> None:
+    """Warn of what would be different at real sites."""
     for finding in findings[:_MAX_LOGGED]:
         _log.warning("At real sites: %s", finding)
     if len(findings) > _MAX_LOGGED:
         _log.warning("At real sites: %d more such findings are in the summary.", len(findings) - _MAX_LOGGED)
-    return {"at_real_sites": findings} if findings else {}

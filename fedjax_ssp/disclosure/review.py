@@ -13,6 +13,8 @@ from fedjax_ssp.inputs.text import column_name
 
 
 class Review(NamedTuple):
+    """What a site has found out about a study."""
+
     footprint: Footprint | None = None
     differences: tuple[str, ...] = ()  # how this study and earlier ones would single people out
     rare_levels: tuple[str, ...] = ()  # under a regression: of categories, and of numeric codes
@@ -42,5 +44,6 @@ def review_file(file: SiteFile, config: Config, history: History, secret: bytes)
 
 
 def _review(data: Dataset, groups: list[np.ndarray], config: Config, history: History, secret: bytes) -> Review:
+    """Compare the sets of rows that a study sums over with those of the site's earlier studies."""
     footprint = footprint_of(data, groups, column_name(config.data.label_column), secret)
     return Review(footprint, tuple(history.concerns(footprint, config.privacy.smallest_cell)))

@@ -15,7 +15,9 @@ from fedjax_ssp.scoring.ranking import spread_groups
 from fedjax_ssp.scoring.scored import Scored
 from fedjax_ssp.scoring.tally import Tally, log_odds_of, mean_names, ranked_classes, tally_of
 
-_MAX_GROUPS, _MAX_GROUPS_IN_ALL, _FEWEST_GROUPS = 500, 5000, 20
+# Limits on the risk groups of one class, and on those of all the classes together.
+_MIN_GROUPS, _MAX_GROUPS = 20, 500
+_MAX_GROUPS_IN_ALL = 5000
 
 
 class ScoredRows(NamedTuple):
@@ -33,7 +35,7 @@ class ScoredRows(NamedTuple):
     @property
     def are_too_few(self) -> bool:
         """Whether the rows are those of fewer than K people."""
-        return self.people.total(len(self.y)) < self.people.smallest_cell
+        return self.people.total(len(self.y)) < self.people.min_cell_size
 
     @property
     def has_small_class(self) -> bool:
@@ -94,7 +96,7 @@ def released_tally(
 
 
 def released_loss_sum(measured: Measured, rows: ScoredRows, rounding: int) -> LossSum | None:
-    """Return what leaves of a model's loss on the validation rows."""
+    """Return the part of a model's loss on the validation rows that may leave the site."""
     if rows.are_too_few:
         return None
     measured, y = _without_outliers(measured, rows)
@@ -104,13 +106,13 @@ def released_loss_sum(measured: Measured, rows: ScoredRows, rounding: int) -> Lo
 
 
 def released_scores(exact: Scored, rows: ScoredRows, has_small_cell: bool) -> Scored | None:
-    """Return what leaves of a finished model's scores. `has_small_cell` is about the study's other counts."""
+    """Return the part of a finished model's scores that may leave. `has_small_cell` is about the other counts."""
     if rows.are_too_few:
         return None
     people = rows.people
     other_counts = [*exact.left_out.values(), *exact.filled_in.values()]
     has_small_cell = has_small_cell or rows.has_small_class or any(map(people.could_be_few, other_counts))
-    rounding = rounding_step(has_small_cell, people.smallest_cell)
+    rounding = rounding_step(has_small_cell, people.min_cell_size)
 
     scores, weights, groups = dict(exact.scores), exact.weights, np.zeros((0, 4))
     if rows.has_small_class:
@@ -147,7 +149,7 @@ def findings_on_scores(sites: Mapping[str, ScoredRows]) -> list[str]:
 
 
 def risk_groups(
-    log_odds: np.ndarray, is_positive: np.ndarray, people: People, rounding: int, most: int = _MAX_GROUPS
+    log_odds: np.ndarray, is_positive: np.ndarray, people: People, rounding: int, max_groups: int = _MAX_GROUPS
 ) -> np.ndarray:
     """Return a row for each group of one class and of similar risk: its mean log-odds, class, rows and SD."""
     groups = []
@@ -159,7 +161,7 @@ def risk_groups(
         places = (
             np.arange(len(order)) if members.ids is None else 1 + np.flatnonzero(members.ids[1:] != members.ids[:-1])
         )
-        starts = group_starts(places[:: max(1, -(-len(places) // most))].tolist(), len(order), members)
+        starts = group_starts(places[:: max(1, -(-len(places) // max_groups))].tolist(), len(order), members)
         sizes = np.diff([*starts, len(order)])
         means = np.add.reduceat(log_odds[order], starts) / sizes
         sds = np.sqrt(np.add.reduceat((log_odds[order] - np.repeat(means, sizes)) ** 2, starts) / sizes)
@@ -179,7 +181,7 @@ def with_capped_rows(values: np.ndarray, is_outlier: np.ndarray) -> np.ndarray:
 
 
 def _without_outliers(measured: Measured, rows: ScoredRows) -> tuple[Measured, np.ndarray]:
-    """One person's extreme quantity would be most of the loss and of the variance."""
+    """Apply the dominance rule. One person's extreme label would be most of the loss and of the variance."""
     is_outlier = rows.outliers()
     if not is_outlier.any():
         return measured, rows.y
@@ -200,11 +202,12 @@ def _with_rounded_count(objective: Objective, sums: np.ndarray, rounding: int) -
 
 
 def _released_confusion(exact: Tally, measured: Measured, rows: ScoredRows) -> np.ndarray:
+    """Return the confusion matrix, rounded if one of its cells is small."""
     if not len(exact.confusion):
         return exact.confusion
     cells = np.where(rows.y >= 0, rows.y.astype(np.int64) * rows.encoding.outputs + measured.guesses, -1)
     has_small_cell = rows.people.is_small(rows.people.count_each(cells)).any()
-    return _rounded_confusion(exact.confusion, rounding_step(has_small_cell, rows.people.smallest_cell))
+    return _rounded_confusion(exact.confusion, rounding_step(has_small_cell, rows.people.min_cell_size))
 
 
 def _rounded_confusion(confusion: np.ndarray, rounding: int) -> np.ndarray:
@@ -221,8 +224,8 @@ def _groups_of_each_class(measured: Measured, rows: ScoredRows, rounding: int) -
         examples = np.nonzero(is_counted)[0]
         people = people._replace(ids=examples if people.ids is None else people.ids[examples])
     classes = ranked_classes(log_odds.shape[1])
-    most = int(np.clip(_MAX_GROUPS_IN_ALL // len(classes), _FEWEST_GROUPS, _MAX_GROUPS))
-    parts = [risk_groups(log_odds[:, label], labels == label, people, rounding, most) for label in classes]
+    max_groups = int(np.clip(_MAX_GROUPS_IN_ALL // len(classes), _MIN_GROUPS, _MAX_GROUPS))
+    parts = [risk_groups(log_odds[:, label], labels == label, people, rounding, max_groups) for label in classes]
     return np.concatenate([np.insert(part, 4, label, axis=1) for label, part in zip(classes, parts, strict=True)])
 
 
@@ -251,6 +254,7 @@ def _rounded_mean(mean: float, variance: float, rows: ScoredRows) -> float:
 
 
 def _rounded_score(name: str, score: Any, examples: int, rounding: int) -> float | None:
+    """Return a score with too few digits to give away the exact number of rows."""
     if score is None or name in ("loss", "squared_error"):  # neither is a fraction of a count
         return score
     if name == "accuracy":

@@ -30,27 +30,31 @@ _log = logging.getLogger(__name__)
 
 
 class SiteFile(OwnFile):
-    """The file of a device that does not trust the coordinator."""
+    """A site's data. Unlike the `OwnFile` of a trusting device, its summary follows the disclosure rules."""
 
     def __init__(
         self, config: Config, path: str, place: int, secret: bytes, consent: Consent, earlier: Encoding | None = None
     ) -> None:
         self._secret = secret
         self._consent = consent
-        self.smallest_cell = max(MIN_CELL_SIZE, config.privacy.smallest_cell)
-        super().__init__(config, path, place, bool(config.model.loss), earlier, self.smallest_cell, consent)
+        self.min_cell_size = max(MIN_CELL_SIZE, config.privacy.smallest_cell)
+        super().__init__(config, path, place, bool(config.model.loss), earlier, self.min_cell_size, consent)
         # An older run goes on reading by its own rules, but what is disclosed follows today's.
         self._today = SiteFile(config, path, place, secret, consent) if self._data.reads_literally else None
+
+    @property
+    def smallest_cell(self) -> int:  # until sites/ uses the new name
+        return self.min_cell_size
 
     @cached_property
     def table(self) -> SiteTable:
         """The training rows."""
-        return SiteTable(self._data, self._rows, self._config, self.smallest_cell)
+        return SiteTable(self._data, self._rows, self._config, self.min_cell_size)
 
     @cached_property
     def rounding(self) -> int:
         """The multiple to which all the counts of this study are rounded."""
-        return rounding_step(self._has_small_cell(), self.smallest_cell)
+        return rounding_step(self._has_small_cell(), self.min_cell_size)
 
     def groups(self) -> list[np.ndarray]:
         """Return each set of rows over which the study sends sums."""
@@ -72,7 +76,8 @@ class SiteFile(OwnFile):
         return super().encoded(agreed)
 
     def _has_small_cell(self) -> bool:
-        everyone = People(self._data.train.group, self.smallest_cell)
+        """Return whether any count that this study discloses, or that follows from it, is a small cell."""
+        everyone = People(self._data.train.group, self.min_cell_size)
         if any(map(everyone.could_be_few, [self._data.unlabelled, *self._data.text.lines_left_out.values()])):
             return True
         if self.is_table and self.table.has_small_cell():
@@ -93,8 +98,8 @@ class SiteFile(OwnFile):
     def _summarise(self) -> Summary:
         if self._today:
             return self._today.summary()._replace(digest=self.digest())
-        if self.table.people.total(len(self._rows)) < self.smallest_cell:
-            raise Declined(f"this site has fewer than {self.smallest_cell} people to train on")
+        if self.table.people.total(len(self._rows)) < self.min_cell_size:
+            raise Declined(f"this site has fewer than {self.min_cell_size} people to train on")
         summary = super()._summarise()
         rounding = self.rounding
         named = {**(summary.table.categories if summary.table else {})}
@@ -135,7 +140,7 @@ class SiteFile(OwnFile):
         return (means[0], variances[0]) if len(means) == 1 else (means, variances)
 
     def _moments_of_columns(self, columns: np.ndarray) -> list[list[float]]:
-        """Where only a few people differ from the rest, the common value stands for the mean."""
+        """Return the means and the variances. Where a mean may not leave, the commonest value stands for it."""
         means, variances = [], []
         for values in columns.T:
             released = released_mean(values, self.table.people)
@@ -152,13 +157,16 @@ class SiteFile(OwnFile):
             return None
         ordered = np.sort(self._data.train.x, axis=1)
         rows_with = np.bincount(ordered[np.diff(ordered, prepend=-1) > 0], minlength=len(alphabet) + 1)[1:]
-        common = "".join(np.array([*alphabet], object)[rows_with >= self.smallest_cell])
+        common = "".join(np.array([*alphabet], object)[rows_with >= self.min_cell_size])
         if not common:
-            raise InputError(f"{self._keys.source}: too short; no character is in {self.smallest_cell} of its examples")
+            raise InputError(f"{self._keys.source}: too short; no character is in {self.min_cell_size} of its examples")
         return common
 
     def _labels(self) -> list[Any] | None:
-        """No row is dropped for its label, so each must be named, unless `data.positive` makes it a negative one."""
+        """Return the labels that may be named, or refuse the study.
+
+        No row is dropped for its label. So each label must be named, unless `data.positive` makes it a negative one.
+        """
         labels = super()._labels()
         if labels is None or self._keys.task == "next_token":
             return labels
@@ -166,13 +174,14 @@ class SiteFile(OwnFile):
         ids = np.arange(len(y), dtype=np.uint64)
         if (group := self._data.train.group) is not None:
             ids[: len(group)] = group
-        rare = unnameable_labels(y, People(ids, self.smallest_cell), self._config, self._consent)
+        rare = unnameable_labels(y, People(ids, self.min_cell_size), self._config, self._consent)
         if rare and not (self._keys.positive and len(rare) < len(labels)):
-            _log.warning("Fewer than %d people have the label %r.", self.smallest_cell, rare[0])
+            _log.warning("Fewer than %d people have the label %r.", self.min_cell_size, rare[0])
             raise Declined(rare_label_refusal(self._config))
         return [label for label in labels if label not in rare]
 
     def _drop_unknown_labels(self, agreed: Encoding) -> None:
+        """Leave out the rows whose label is not one of the agreed classes."""
         self._rows = self._rows[self._have_known_labels(self._data.train.take(self._rows), agreed)]
         self._evaluated = self._evaluated.take(self._have_known_labels(self._evaluated, agreed))
         if self._validation:
@@ -207,6 +216,7 @@ def unnameable_labels(y: np.ndarray, people: People, config: Config, consent: Co
 
 
 def rare_label_refusal(config: Config) -> str:
+    """Return why a site refuses a study in which one of its labels cannot be named."""
     classes = config_line("privacy.public", {column_name(config.data.label_column): ["0", "1"]})
     return (
         "a label is too rare at this site to be named. Name the positive label in data.positive, or list all the "

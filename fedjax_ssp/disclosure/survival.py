@@ -12,13 +12,13 @@ def released_life_table(y: np.ndarray, people: People, rounding: int) -> LifeTab
     The grid ends where K people are still followed, so it does not show the longest time. `rounding` is the study's,
     for the total.
     """
-    smallest_cell = people.smallest_cell
-    if people.total(len(y)) < smallest_cell:
+    min_cell_size = people.min_cell_size
+    if people.total(len(y)) < min_cell_size:
         return None
     order = np.argsort(-np.abs(y))
     latest = np.abs(y[order])
     if people.ids is not None:  # each person's latest
         latest = latest[np.sort(np.unique(people.ids[order], return_index=True)[1])]
-    table = life_table(y, float(latest[smallest_cell - 1]))
-    events, censored = (rounded(counts, smallest_cell).tolist() for counts in (table.events, table.censored))
-    return LifeTable(rounded(table.rows, rounding), table.step, events, censored, smallest_cell)
+    table = life_table(y, float(latest[min_cell_size - 1]))
+    events, censored = (rounded(counts, min_cell_size).tolist() for counts in (table.events, table.censored))
+    return LifeTable(rounded(table.rows, rounding), table.step, events, censored, min_cell_size)

@@ -38,18 +38,20 @@ class Description(NamedTuple):
 
 
 class Level(NamedTuple):
+    """A category or a numeric code, with its exact counts. These stay at the site."""
+
     name: str
     rows: int
     people: int
 
 
 class SiteTable:
-    """Some rows of a site's table, under the rules for a smallest cell."""
+    """Some rows of a site's table, and the figures about them that may leave."""
 
-    def __init__(self, data: Dataset, rows: np.ndarray, config: Config, smallest_cell: int) -> None:
+    def __init__(self, data: Dataset, rows: np.ndarray, config: Config, min_cell_size: int) -> None:
         self.data = data
         self.columns = data.tabular.names or []
-        self.people = People(None if data.train.group is None else data.train.group[rows], smallest_cell)
+        self.people = People(None if data.train.group is None else data.train.group[rows], min_cell_size)
         self.rows = rows
         self._config = config
         self._time = column_name(config.data.time_column or "")
@@ -76,7 +78,7 @@ class SiteTable:
 
     def named_levels(self, column: str, only_public: bool = True) -> list[str]:
         """Return the levels that may be named: those that K people have, and those that the config lists."""
-        names = [level.name for level in self._levels[column] or () if level.people >= self.people.smallest_cell]
+        names = [level.name for level in self._levels[column] or () if level.people >= self.people.min_cell_size]
         public = listed_in(self._config).get(column)
         if public is not None and only_public:
             names = [name for name in names if is_among(name, public)]
@@ -92,11 +94,11 @@ class SiteTable:
     def description(self) -> Description | None:
         """Return the site's part of Table 1, or None if it has too few people."""
         people = self.people
-        if people.total(len(self.rows)) < people.smallest_cell:
+        if people.total(len(self.rows)) < people.min_cell_size:
             return None
         y = self.data.train.y[self.rows]
         is_followed = y[:, 1] == 1 if self._time else np.ones(len(y), bool)
-        rounding = rounding_step(self.has_small_cell() or people.are_few(~is_followed), people.smallest_cell)
+        rounding = rounding_step(self.has_small_cell() or people.are_few(~is_followed), people.min_cell_size)
 
         levels, unnamed = {}, {}
         for column, counted in self._levels.items():
@@ -107,10 +109,10 @@ class SiteTable:
             elif {level.name for level in counted} <= {*_FLAG}:
                 names = list(_FLAG)
             else:
-                names = [level.name for level in counted if level.people >= people.smallest_cell]
+                names = [level.name for level in counted if level.people >= people.min_cell_size]
             levels[column], others = _split(counted, names, rounding)
             # A level that is not named has under K people, so a count of K for it would mean just K - 1 or K - 2.
-            if sum(level.people for level in others) >= people.smallest_cell:
+            if sum(level.people for level in others) >= people.min_cell_size:
                 unnamed[column] = rounded(sum(level.rows for level in others), rounding)
         means = self._means()
         categories = {name: list(levels[name]) for name in self.data.tabular.categories}
@@ -130,7 +132,7 @@ class SiteTable:
         )
 
     def _count_levels(self, column: str) -> list[Level] | None:
-        """Return None for a quantity."""
+        """Return the levels of a column with categories or few codes, or None for any other column."""
         values, people = self._given(column)
         if column in self.data.tabular.categories:
             names, places = self.data.tabular.spellings[column], values.astype(int)
@@ -142,6 +144,7 @@ class SiteTable:
         return [Level(*level) for level in counts if level[1]]
 
     def _given(self, column: str) -> tuple[np.ndarray, People]:
+        """Return a column's values that are not missing, and the people behind them."""
         values = self.values(column)
         is_given = ~np.isnan(values)
         return values[is_given], self.people.take(is_given)
@@ -154,6 +157,7 @@ class SiteTable:
     def _summary(
         self, rounding: int, bins: int, means: Mapping[str, Mean | None] | None, categories: dict[str, list[str]]
     ) -> TableSummary:
+        """Return the rounded counts, the means and any histograms of all the columns."""
         data = self.data
         given, moments, non_zero, with_missing = [], [], [], []
         units: dict[str, str] = {}
@@ -166,7 +170,7 @@ class SiteTable:
             mean = means and means.get(column)
             moments.append([mean.rows, mean.mean, mean.sd**2] if mean else [0.0, 0.0, 0.0])
             non_zero.append(_non_zero(values, people, mean) if mean else 0)
-            if column in data.tabular.categories or people.total(len(values)) < people.smallest_cell:
+            if column in data.tabular.categories or people.total(len(values)) < people.min_cell_size:
                 continue
             if column in data.tabular.units:
                 units[column] = data.tabular.units[column]
@@ -192,7 +196,7 @@ def _split(counted: list[Level], names: list[str], rounding: int) -> tuple[dict[
     rows = dict.fromkeys(names, 0)
     others = []
     for level in counted:
-        name = level.name if level.name in rows else next((one for one in names if is_among(level.name, [one])), None)
+        name = level.name if level.name in rows else _spelling_among(level.name, names)
         if name is None:
             others.append(level)
         else:
@@ -200,8 +204,12 @@ def _split(counted: list[Level], names: list[str], rounding: int) -> tuple[dict[
     return {name: rounded(count, rounding) for name, count in rows.items()}, others
 
 
+def _spelling_among(level: str, names: list[str]) -> str | None:
+    return next((name for name in names if is_among(level, [name])), None)
+
+
 def _non_zero(values: np.ndarray, people: People, mean: Mean) -> int:
     """Return the values other than zero, rounded as the mean's own count is. A few zeros count as none."""
     is_zero = values == 0
-    zeros = 0 if people.are_few(is_zero) else rounded(is_zero.sum(), people.smallest_cell)
+    zeros = 0 if people.are_few(is_zero) else rounded(is_zero.sum(), people.min_cell_size)
     return max(0, mean.rows - zeros)

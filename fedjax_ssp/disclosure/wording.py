@@ -10,7 +10,8 @@ from fedjax_ssp.disclosure.outputs import Output
 from fedjax_ssp.disclosure.studies import OUTPUTS, STUDIES, outputs_of
 from fedjax_ssp.inputs.text import printable
 
-_WIDTH, _MAX_SHOWN = 100, 600
+_WIDTH = 100
+_MAX_SHOWN = 600  # characters of one line of --dry-run
 _SUMS_RISK = (
     "A dishonest coordinator could still use these sums to work out individual values; secure aggregation prevents "
     "that."
@@ -31,7 +32,7 @@ _OF_THE_TABLE = {
     "summary.label_counts": "rows in each class",
     "summary.group_column": "column that identifies people",
     "table.rows": "rows in the figures below",
-    "table.left_out": "columns that are held back",
+    "table.left_out": "columns that are left out",
     "table.with_missing": "columns with a missing value",
     "describe.is_rounded": "counts are rounded",
     "describe.capped": "columns with a capped value",
@@ -48,7 +49,7 @@ _OF_A_COLUMN: dict[str, Callable[[Any], str]] = {
     "table.moments": lambda moments: f"mean {moments[1]:.6g}, SD {moments[2] ** 0.5:.6g}" if moments[0] else "",
     "table.histograms": lambda histogram: f"a histogram of {len(histogram[1])} bars",
 }
-_SAID_ALREADY = ("table.columns", "summary.columns")
+_COLUMN_NAMES = ("table.columns", "summary.columns")
 
 
 def approval_text(kind: str, config: Config, asker: str, columns: str, rare_levels: Sequence[str] = ()) -> str:
@@ -73,7 +74,7 @@ def dry_run_text(kind: str, config: Config, fields: Mapping[str, Any]) -> str:
     lines = [
         f"{_OF_THE_TABLE.get(name, name.partition('.')[2].replace('_', ' '))}: {_shown(fields[name])}"
         for name in declared
-        if name not in _OF_A_COLUMN and name not in _SAID_ALREADY
+        if name not in _OF_A_COLUMN and name not in _COLUMN_NAMES
     ]
     for place, column in enumerate(fields.get("table.columns", ())):
         facts = []
@@ -85,7 +86,7 @@ def dry_run_text(kind: str, config: Config, fields: Mapping[str, Any]) -> str:
 
 
 def manual_table() -> str:
-    """Return the declarations as a Markdown table, at the default smallest cell."""
+    """Return the declarations as a Markdown table, at the default minimum cell size."""
     blanks = _blanks(Config()) | {"epsilon": "`privacy.epsilon`", "delta": "`privacy.delta`"}
     blanks["iterations"] = f"{allowance.ITERATIONS} ({allowance.RIDGE_ITERATIONS} with a ridge)"
     lines = ["| Output | In | What leaves | Rule | Fields |", "|---|---|---|---|---|"]
@@ -107,6 +108,7 @@ def _text_of(output: Output, config: Config) -> str:
 
 
 def _blanks(config: Config) -> dict[str, Any]:
+    """Return the words for each blank in the texts of `outputs.py`."""
     privacy = config.privacy
     masked = (
         f"Secure aggregation is on: they are masked, so that the coordinator can read only their total over "
@@ -125,6 +127,7 @@ def _blanks(config: Config) -> dict[str, Any]:
 
 
 def _about_rare_levels(levels: Sequence[str], config: Config) -> str:
+    """Return the approval's warning about the levels that few of the site's people have."""
     text = f"Fewer than {config.privacy.smallest_cell} of your people have {'; '.join(levels)}. Their rows are used."
     if config.privacy.secure_sum:
         return (

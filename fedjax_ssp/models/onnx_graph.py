@@ -30,13 +30,18 @@ _NUMBER = r" *[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d\d?)? *"
 
 
 class _Graph:
+    """Collects the nodes and constants of an ONNX graph."""
+
     def __init__(self) -> None:
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
 
     def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> str:
-        """An input is a name or a constant. No column's name has a space."""
-        names = [one if isinstance(one, str) else self._constant(one) for one in inputs]
+        """Add a node, and return the name of its output. An input is a name or a constant.
+
+        The names made here contain a space, so they cannot clash with a column's name.
+        """
+        names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
         self.nodes.append(helper.make_node(operator, names, [output := f"node {len(self.nodes)}"], **attributes))
         return output
 
@@ -104,6 +109,7 @@ def table_model(
 
 
 def _matches(graph: _Graph, cells: str, alternatives: Iterable[str]) -> str:
+    """Return whether each cell matches one of the patterns."""
     return graph("RegexFullMatch", cells, pattern=patterns.whole_cell(alternatives))
 
 
@@ -133,17 +139,19 @@ def _converted(
         for word, number in BOOLEANS.items():
             converted = graph("Where", _has_code(graph, cells, word, str.lower), number, converted)
         converted = graph("Where", _is_missing_text(graph, cells, MISSING, missing), np.nan, converted)
-    for own, theirs in codes.items():
-        is_it = _has_code(graph, cells, own, str.casefold) if is_text else graph("Equal", values, float(own))
-        converted = graph("Where", is_it, BOOLEANS.get(theirs.lower(), number_or_nan(tidied(theirs))), converted)
+    for code, meaning in codes.items():
+        has_code = _has_code(graph, cells, code, str.casefold) if is_text else graph("Equal", values, float(code))
+        converted = graph("Where", has_code, BOOLEANS.get(meaning.lower(), number_or_nan(tidied(meaning))), converted)
     return converted
 
 
 def _is_unreadable(graph: _Graph, values: str) -> str:
+    """Return whether each number is too large for float32."""
     return graph("Greater", graph("Abs", values), float(np.finfo(np.float32).max))
 
 
 def _is_missing(graph: _Graph, values: str, missing: Sequence[str]) -> str:
+    """Return whether each number is NaN, or a code of `data.missing`."""
     is_missing = graph("IsNaN", values)
     for code in filter(np.isfinite, map(number_or_nan, missing)):
         is_missing = graph("Or", is_missing, graph("Equal", values, code))
@@ -151,6 +159,7 @@ def _is_missing(graph: _Graph, values: str, missing: Sequence[str]) -> str:
 
 
 def _is_missing_text(graph: _Graph, cells: str, words: Iterable[str], missing: Sequence[str]) -> str:
+    """Return whether each cell is one of the usual words for a missing value, or a code of `data.missing`."""
     usual = [patterns.category(word, str.lower) for word in sorted(words)]
     return _matches(graph, cells, [*usual, *map(patterns.missing_code, missing)])
 
@@ -171,7 +180,7 @@ def _numbers(
         scaled = graph("Clip", graph.as_features(values), np.float32(0), np.float32(1))
     else:
         scaled = graph.as_features(graph("Div", graph("Sub", values, mean), deviation))
-    return [scaled, *([graph.as_features(is_missing)] if column.has_gaps else [])]
+    return [scaled, graph.as_features(is_missing)] if column.has_gaps else [scaled]
 
 
 def _categories(
@@ -181,7 +190,7 @@ def _categories(
     levels = column.categories or []
     if any(len(level) >= MAX_NAME_LENGTH - 1 for level in levels):
         raise InputError(f"--format onnx: {column.name} has a category of {MAX_NAME_LENGTH - 1} characters or more")
-    told_apart = {level.lower() for level in levels if level != level.lower()}
+    case_sensitive = {level.lower() for level in levels if level != level.lower()}
     is_missing = _is_missing_text(graph, cells, MISSING_IN_TEXT, missing)
     is_given = graph("Not", is_missing)
     features = []
@@ -193,7 +202,7 @@ def _categories(
         if rules.reads_literally:
             pattern = patterns.literal_category(level)
         else:
-            pattern = patterns.category(level, str if level.lower() in told_apart else str.lower)
+            pattern = patterns.category(level, str if level.lower() in case_sensitive else str.lower)
         features.append(graph("And", is_given, _matches(graph, cells, [pattern])))
     if column.has_gaps:
         features.append(is_missing)

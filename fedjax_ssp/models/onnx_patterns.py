@@ -18,7 +18,7 @@ Fold = Callable[[str], str]
 
 _SPACE = r"[\t-\r\x1c-\x1f\x85\p{Z}]"  # as `str.isspace`
 _LONGEST_FOLD = 3  # letters that one character can stand for, as the ligature ffi does
-_MOST_REORDERED = 4  # marks on one letter
+_MAX_REORDERED = 4  # marks on one letter
 _SIGMAS = "\N{GREEK SMALL LETTER SIGMA}\N{GREEK SMALL LETTER FINAL SIGMA}"
 
 
@@ -33,7 +33,7 @@ def category(word: str, fold: Fold) -> str:
 
 
 def literal_category(word: str) -> str:
-    """Return the same for a model under `Rules.reads_literally`, to which `07.50` is `7.5`."""
+    """Return the pattern of a category for a model under `Rules.reads_literally`, to which `07.50` is `7.5`."""
     if number := re.fullmatch(r"(-?)([0-9]+)(?:\.([0-9]+))?", word):
         sign, whole, fraction = number.groups()
         start = "'?-" if sign else r"('?\+)?"
@@ -56,7 +56,7 @@ def whole_cell(patterns: Iterable[str]) -> str:
 
 
 def _quote(word: str) -> str:
-    """Spreadsheets are given an apostrophe before a would-be formula, and tables are read without it."""
+    """Return the pattern of the optional apostrophe that a spreadsheet's cell has before a would-be formula."""
     return "'?" if word.startswith(("=", "+", "@", "-")) else ""
 
 
@@ -66,6 +66,7 @@ def _lower_by_letter(text: str) -> str:
 
 
 def _spelt(word: str, fold: Fold) -> str:
+    """Return the pattern of every spelling of a word without spaces."""
     starts = [place for place, character in enumerate(word) if not place or unicodedata.category(character)[0] != "M"]
     edges = [*starts, len(word)]  # between letters, each of which keeps its marks
 
@@ -96,17 +97,19 @@ def _spellings(text: str, fold: Fold, before: str, after: str, is_one_letter: bo
     candidates = set(_characters().get(_loosely(text), ()))
     if is_one_letter:
         base, *marks = list(_loosely(text))
-        orders = itertools.permutations(marks) if len(marks) <= _MOST_REORDERED else [tuple(marks)]
+        orders = itertools.permutations(marks) if len(marks) <= _MAX_REORDERED else [tuple(marks)]
         candidates |= {text, *(spelling for order in orders for spelling in _composed(base + "".join(order)))}
     wanted = before + text + after
-    return sorted(one for one in candidates if fold(unicodedata.normalize("NFC", before + one + after)) == wanted)
+    return sorted(
+        option for option in candidates if fold(unicodedata.normalize("NFC", before + option + after)) == wanted
+    )
 
 
 def _composed(text: str) -> Iterator[str]:
     """Yield the strings that are the same as decomposed text but for case and composition."""
     if not text:
         yield ""
-    for length in range(1, min(len(text), 1 + _MOST_REORDERED) + 1):
+    for length in range(1, min(len(text), 1 + _MAX_REORDERED) + 1):
         firsts = _characters().get(_loosely(text[:length]), [])
         if length == 1:
             firsts = [text[0], *firsts]
@@ -115,6 +118,7 @@ def _composed(text: str) -> Iterator[str]:
 
 
 def _loosely(text: str) -> str:
+    """Return text without case and with its letters decomposed, which is the same for all its spellings."""
     return unicodedata.normalize("NFD", unicodedata.normalize("NFD", text).casefold())
 
 
@@ -137,4 +141,4 @@ def _any_of(spellings: list[str]) -> str:
 
 
 def _escaped(text: str) -> str:
-    return "".join(one if one.isascii() and one.isalnum() else rf"\x{{{ord(one):x}}}" for one in text)
+    return "".join(char if char.isascii() and char.isalnum() else rf"\x{{{ord(char):x}}}" for char in text)

@@ -14,7 +14,7 @@ from fedjax_ssp.models.objective import Measured, Objective
 
 
 def cox_losses(risks: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Each example's part, with Breslow's ties."""
+    """Return each example's part of the negative log partial likelihood, with Breslow's method for ties."""
     (times, has_event), risks = times_and_events(y), risks.astype(float)
     order = np.argsort(times)
     with np.errstate(invalid="ignore"):
@@ -24,7 +24,7 @@ def cox_losses(risks: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class SurvivalObjective(Objective):
-    """In training, those at risk are the batch's, so no risk set crosses a device."""
+    """Cox's loss for a network. In training, a risk set is the batch's examples, so it never crosses a device."""
 
     def measure(self, variables: Variables, x: jax.Array, y: jax.Array) -> Measured:
         measured = super().measure(variables, x, y)

@@ -1,4 +1,4 @@
-"""A trained model, as users ask it."""
+"""A trained model, which takes raw examples and predicts the user's own labels."""
 
 import logging
 import reprlib
@@ -13,10 +13,11 @@ import numpy as np
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.core.variables import StatesOfAll, Tree, Variables
-from fedjax_ssp.data.dataset import Reader, checked_inputs, in_column_order, packed_like
+from fedjax_ssp.data.dataset import Reader
 from fedjax_ssp.data.encoding import Encoding, encode_text
 from fedjax_ssp.data.packing import is_record
 from fedjax_ssp.data.pixels import are_fractions, are_pixels
+from fedjax_ssp.data.sources.arrays import checked_inputs, in_column_order, packed_like
 from fedjax_ssp.data.sources.images.decoding import Preprocessing, check_images
 from fedjax_ssp.data.tables.translation import Translation
 from fedjax_ssp.data.tokens import token_rows, tokenise
@@ -29,19 +30,23 @@ from fedjax_ssp.models.ties import example_hashes, first_equal_examples, tied
 from fedjax_ssp.models.vit import VisionTransformer
 from fedjax_ssp.models.writer import Writer
 
-_TABLE_BATCH, _PREDICTION_BATCH, _PRETRAINED_BATCH = 4096, 256, 32
+_TABLE_BATCH = 4096
+_PREDICTION_BATCH = 256
+_PRETRAINED_BATCH = 32
 _NEVER_LEFT = "model.personal: these weights have never left the devices. Use the model that each has kept for itself."
 _log = logging.getLogger(__name__)
 
 
 class Personal(NamedTuple):
+    """The personal weights of all the devices, before one device is chosen."""
+
     names: list[str]
     rows: Tree | None  # the weights, with a row for each name; None if they have never left the devices
 
 
 @dataclass(frozen=True, repr=False)
 class TrainedModel:
-    """The global model, with the way from raw features to the user's own labels. `train` and `load_model` make one.
+    """A trained model, which takes raw features and predicts your own labels. `train` and `load_model` return one.
 
     Example:
         >>> model = fs.train(data=fs.from_arrays(x, y), config=config).model
@@ -72,7 +77,7 @@ class TrainedModel:
         return f"<TrainedModel: {', '.join(facts)}>"
 
     def for_device(self, device: str | int) -> "TrainedModel":
-        """The model with this device's personal weights (`model.personal`)."""
+        """Return the model with this device's personal weights (`model.personal`)."""
         if self._personal is None:
             raise InputError("--device: this model has no personal weights to choose among")
         names, rows = self._personal
@@ -80,8 +85,8 @@ class TrainedModel:
             raise InputError(f"--device: the run has no device {name!r}.{suggest(name, names)}")
         if rows is None:
             raise InputError(_NEVER_LEFT)
-        own = self._variables._replace(personal=rows).with_personal_row(names.index(name))
-        return replace(self, _variables=own, _personal=None)
+        variables = self._variables._replace(personal=rows).with_personal_row(names.index(name))
+        return replace(self, _variables=variables, _personal=None)
 
     def _of_devices(self, names: list[str], states: StatesOfAll) -> "TrainedModel":
         """The same, unless each has weights of its own."""
@@ -94,7 +99,7 @@ class TrainedModel:
         return replace(self, _personal=Personal(names, weights))
 
     def _require_whole(self) -> None:
-        """Without a device's personal weights, it would answer with untrained ones."""
+        """Refuse to go on without a device's personal weights, in whose place the model would use untrained ones."""
         if self._personal and self._personal.rows is None:
             raise InputError(_NEVER_LEFT)
         if self._personal:
@@ -110,6 +115,7 @@ class TrainedModel:
 
     @property
     def params(self) -> dict[str, Any]:
+        """The parameters, as a nested dict of arrays."""
         return self.variables["params"]
 
     @cached_property
@@ -129,7 +135,7 @@ class TrainedModel:
         return self._encoding.tabular.names
 
     def outputs(self, x: Any) -> Any:
-        """The model's own outputs, such as logits, for raw examples. A model with several gives them all."""
+        """Return the network's outputs, such as logits, for raw examples. A network with several gives them all."""
         self._require_whole()
         if self._encoding.form == "images" and (paths := _as_paths(x)):
             paths = [local_path(path, "predict") for path in paths]
@@ -141,9 +147,11 @@ class TrainedModel:
         return self._outputs_of(self._encoding.store(raw))
 
     def _outputs_of(self, stored: np.ndarray, reader: Reader | None = None) -> Any:
+        """Return the outputs for examples that are already encoded, or that `reader` loads."""
         return self._in_batches(stored, reader.read if reader else np.asarray)
 
     def _in_batches(self, x: Any, load: Callable[[Any], np.ndarray]) -> Any:
+        """Run the network in batches. Equal examples get equal outputs, in whichever batch they fall."""
         pretrained = self._network.pretrained
         size = (
             _TABLE_BATCH if self._encoding.tabular.columns else _PRETRAINED_BATCH if pretrained else _PREDICTION_BATCH
@@ -165,6 +173,7 @@ class TrainedModel:
         return self._predictions(self.outputs(x))
 
     def _predictions(self, outputs: Any) -> Any:
+        """Return the predictions for the network's outputs."""
         decoded = self._encoding.decode(outputs)
         return decoded if self._encoding.classes else self._family.inverse_link(decoded)
 
@@ -173,7 +182,7 @@ class TrainedModel:
         return family_of(self._encoding, self._config.model.family)
 
     def probabilities(self, x: Any) -> np.ndarray:
-        """For raw examples, the probability of each of `classes`."""
+        """Return the probability of each of `classes`, for raw examples."""
         if (probabilities := self._encoding.probabilities(self.outputs(x))) is None:
             raise InputError("probabilities: the model's outputs do not score classes")
         return probabilities
@@ -193,7 +202,7 @@ class TrainedModel:
         return self._writer.write(prompt, max_tokens, temperature, seed)
 
     def export(self, folder: str | Path, format: Literal["peft", "transformers", "onnx"] | None = None) -> None:
-        """Write adapters for PEFT, a model for `transformers`, or a table's as an ONNX file. Default: what fits."""
+        """Write adapters for PEFT, a model for `transformers`, or a table's model as ONNX. Default: what fits."""
         self._require_whole()
         if format not in (None, "peft", "transformers", "onnx"):
             raise InputError(f"export: the format must be peft, transformers or onnx, but is {format!r}")
@@ -229,12 +238,13 @@ class TrainedModel:
         return partial(forward, jax.device_put(self._variables))
 
     def _decoded(self, paths: list[Any]) -> np.ndarray:
+        """Read image files as the model was trained to see them."""
         pretrained = self._network.pretrained
         how = Preprocessing.of_model(pretrained.name) if pretrained else Preprocessing(self._encoding.input_shape[0])
         return np.stack([how.decode(path) for path in paths])
 
     def _raw(self, x: Any) -> np.ndarray:
-        """The examples as the data's reader would have given them."""
+        """Return the examples as the reader of the training data would have given them."""
         encoding, pretrained = self._encoding, None if self._is_for_images else self._network.pretrained
         if (encoding.tabular.columns or encoding.text.column) and (table := self._as_table(x)):
             from fedjax_ssp.data.tables import literal_cells
@@ -256,7 +266,7 @@ class TrainedModel:
         return packed_like("predict", "x", x, encoding.arrays.layout) if encoding.arrays.layout else self._checked(x)
 
     def _as_table(self, x: Any) -> Any:
-        """Rows with names, or with text or missing values in them. None for any others."""
+        """Return `x` as a table, if it is a data frame or has one cell for each column. Otherwise return None."""
         import pandas as pd
 
         from fedjax_ssp.data.tables.formats.table import Table, Wanted
@@ -277,6 +287,7 @@ class TrainedModel:
         return translated(self._translation, table, self._encoding.tabular.missing)
 
     def _checked(self, x: Any) -> np.ndarray:
+        """Return an array of examples in the model's input shape, or refuse one that does not fit the model."""
         encoding, shape = self._encoding, self._encoding.input_shape
         if encoding.text.alphabet and np.asarray(x).dtype.kind == "U":
             return encode_text(np.ravel(x).tolist(), encoding.text.alphabet, shape[0])
@@ -318,5 +329,6 @@ def _log_missing_values(rows: np.ndarray, columns: list[str]) -> None:
 
 
 def _as_paths(x: Any) -> list[Any]:
+    """Return `x` as a list of paths, or an empty list if it is anything else."""
     several = x if isinstance(x, list | tuple) else [x]
-    return list(several) if all(isinstance(one, str | Path) for one in several) else []
+    return list(several) if all(isinstance(item, str | Path) for item in several) else []

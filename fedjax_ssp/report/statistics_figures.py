@@ -14,7 +14,9 @@ from fedjax_ssp.report.formatting import interval_texts
 
 MAX_LEVELS = 6
 _LEVEL_COLOURS = ("#2166ac", "#f0c808", "#35a77c", "#8e6bbf", "#92c5de", "#b35806")
-_ACROSS, _MAX_SHAPES, _Z = 3, 45, 1.96
+_ACROSS = 3  # panels in a row
+_MAX_SHAPES = 45
+_Z = 1.96
 
 
 class Panel(NamedTuple):
@@ -29,12 +31,14 @@ class Panel(NamedTuple):
 
 
 def _grid(count: int, height: float) -> tuple[Figure, list[Axes]]:
+    """Return a figure with `count` axes, in rows of the given height."""
     figure = Figure(figsize=(WIDTH, height * (down := math.ceil(count / _ACROSS))))
     return figure, [figure.add_subplot(down, _ACROSS, at + 1) for at in range(count)]
 
 
 @styled
 def columns(panels: Sequence[Panel]) -> Figure:
+    """Draw a panel for each column, with a row for each site."""
     figure, grid = _grid(len(panels), 1.2 + 0.2 * len(panels[0].sites))
     for axes, panel in zip(grid, panels, strict=True):
         places, spreads = np.arange(len(panel.sites)), np.array(panel.spreads).T
@@ -64,6 +68,7 @@ def columns(panels: Sequence[Panel]) -> Figure:
 
 @styled
 def missing(sites: list[str], names: list[str], shares: Sequence[Sequence[float]]) -> Figure:
+    """Draw the share of missing values for each site and column, as a heat map."""
     figure = Figure(figsize=(WIDTH, 1.6 + 0.3 * len(sites)))
     axes = figure.subplots()
     image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="none")
@@ -75,6 +80,7 @@ def missing(sites: list[str], names: list[str], shares: Sequence[Sequence[float]
 
 @styled
 def kaplan_meier(curves: Mapping[str, Mapping[str, list[float]]]) -> Figure:
+    """Draw each site's survival curve, and the pooled one in black."""
     figure = Figure(figsize=(WIDTH, 3.9))
     axes, lines = figure.subplots(), []
     for at, (site, curve) in enumerate(curves.items()):
@@ -93,7 +99,7 @@ def kaplan_meier(curves: Mapping[str, Mapping[str, list[float]]]) -> Figure:
 
 @styled
 def forest(rows: Rows, ratio: str | None) -> Figure:
-    """With the name of a `ratio`, the coefficients are its logarithms."""
+    """Draw a forest plot of coefficients. Given the name of a `ratio`, draw their exponentials on a log scale."""
     figure = Figure(figsize=(WIDTH, 0.9 + 0.24 * len(rows)))
     axes, places = figure.subplots(), np.arange(len(rows))
     values = np.array([[row[name] for row in rows] for name in ("estimate", "ci_low", "ci_high")])
@@ -111,13 +117,14 @@ def forest(rows: Rows, ratio: str | None) -> Figure:
     axes.set_yticks(places, [short(row["term"]) for row in rows])
     axes.set(xlabel=f"{ratio or 'Coefficient'}, with its 95% interval", ylim=(len(rows) - 0.4, -0.6))
     axes.secondary_yaxis("right").set_yticks(
-        places, ["{} ({} to {})".format(*interval_texts(one, digits=3)) for one in values.T]
+        places, ["{} ({} to {})".format(*interval_texts(term, digits=3)) for term in values.T]
     )
     return figure
 
 
 @styled
 def shapes(unit: str, columns: Mapping[str, Sequence[Sequence[float]]]) -> Figure:
+    """Draw each column's fitted linear spline."""
     drawn = list(columns.items())[:_MAX_SHAPES]
     figure, grid = _grid(len(drawn), 2.3)
     for axes, (name, (knots, effects)) in zip(grid, drawn, strict=True):
@@ -130,12 +137,12 @@ def shapes(unit: str, columns: Mapping[str, Sequence[Sequence[float]]]) -> Figur
 
 @styled
 def calibration(predicted: list[float], observed: list[float], examples: list[float]) -> Figure:
-    """With Wilson's intervals."""
+    """Draw the observed share against the predicted risk, with Wilson's 95% intervals."""
     figure, share, count = Figure(figsize=(WIDTH, 3.6)), np.array(observed), np.array(examples)
     axes, middle = figure.subplots(), (share * count + _Z**2 / 2) / (count + _Z**2)
-    reach = _Z * np.sqrt(count * share * (1 - share) + _Z**2 / 4) / (count + _Z**2)
-    top = min(1, 1.05 * max(*predicted, *(middle + reach)))
-    axes.vlines(predicted, middle - reach, middle + reach, lw=1, alpha=0.5)
+    half_width = _Z * np.sqrt(count * share * (1 - share) + _Z**2 / 4) / (count + _Z**2)
+    top = min(1, 1.05 * max(*predicted, *(middle + half_width)))
+    axes.vlines(predicted, middle - half_width, middle + half_width, lw=1, alpha=0.5)
     axes.plot(predicted, observed, marker="o", ms=4, lw=1.5, clip_on=False)
     axes.plot([0, 1], [0, 1], color="black", lw=0.7, ls=":")
     axes.set(xlabel="Predicted risk", ylabel="Observed share", xlim=(0, top), ylim=(0, top), aspect="equal", anchor="W")

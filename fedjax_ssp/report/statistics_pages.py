@@ -11,12 +11,14 @@ _MAX_DRAWN_TERMS, _MAX_UNFOLDED_TERMS = 80, 40
 
 
 def survival_section(curves: Mapping[str, Any]) -> Section:
+    """Return the section with the Kaplan-Meier curves."""
     note = "Kaplan\N{EN DASH}Meier estimates at round times. A site rounds its counts of events, so a curve is "
     note += "approximate, and ends where few people are left at risk. A small site has no curve of its own."
     return Section("Survival", note, figure=("kaplan_meier", statistics_figures.kaplan_meier(curves)))
 
 
 def curve_sections(curves: Mapping[str, Any]) -> list[Section]:
+    """Return a section for each curve that `curves.json` holds."""
     sections = []
     if "roc" in curves:
         sections.append(Section("ROC curve", figure=("roc", figures.roc(**curves["roc"]))))
@@ -35,29 +37,28 @@ def curve_sections(curves: Mapping[str, Any]) -> list[Section]:
         sections.append(
             Section("Fitted shapes", note, figure=("shapes", statistics_figures.shapes(**curves["shapes"])))
         )
-    return sections + ([survival_section(curves["kaplan_meier"])] if "kaplan_meier" in curves else [])
+    if "kaplan_meier" in curves:
+        sections.append(survival_section(curves["kaplan_meier"]))
+    return sections
 
 
 def regression_sections(summary: Mapping[str, Any], curves: Mapping[str, Any]) -> list[Section]:
-    rows, ratio = curves["coefficients"], FAMILIES[summary["family"]].ratio
+    """Return a regression's summary, notes, forest plot, table of terms and curves."""
+    rows = curves["coefficients"]
+    ratio = FAMILIES[summary["family"]].ratio
     sections = [Section(table=([], statistics_text.regression_rows(summary)))]
     if summary["notes"]:
         sections.append(Section("To note", text="\n".join(summary["notes"])))
     if findings := summary.get("at_real_sites"):
         sections.append(Section("At real sites", text="\n".join(findings)))
-    references = "; ".join(f"{column}={level}" for column, level in summary["references"].items())
-    note = "A quantity's effect is for one of its own units." + f" Levels are compared with {references}." * bool(
-        references
-    )
     if drawn := [row for row in rows if row["kind"] not in ("intercept", "ramp")]:
-        note += f" These are the first {_MAX_DRAWN_TERMS} terms." * (len(drawn) > _MAX_DRAWN_TERMS)
-        sections.append(
-            Section(
-                f"{ratio or 'Coefficient'}s",
-                note,
-                figure=("forest", statistics_figures.forest(drawn[:_MAX_DRAWN_TERMS], ratio)),
-            )
-        )
+        note = "A numeric column's effect is for one unit of that column."
+        if references := "; ".join(f"{column}={level}" for column, level in summary["references"].items()):
+            note += f" Levels are compared with {references}."
+        if len(drawn) > _MAX_DRAWN_TERMS:
+            note += f" These are the first {_MAX_DRAWN_TERMS} terms."
+        forest = statistics_figures.forest(drawn[:_MAX_DRAWN_TERMS], ratio)
+        sections.append(Section(f"{ratio or 'Coefficient'}s", note, figure=("forest", forest)))
     table = statistics_text.coefficient_table(rows, summary["family"])
     return [
         *sections,
@@ -67,15 +68,16 @@ def regression_sections(summary: Mapping[str, Any], curves: Mapping[str, Any]) -
 
 
 def validation_page(scores: Mapping[str, Any], curves: Mapping[str, Any]) -> Page:
-    everyone = {"all": scores, **scores.get("sites", {})}
+    """Return the page of `evaluate`: the scores of all the sites and of each, and the curves."""
+    by_site = {"all": scores, **scores.get("sites", {})}
     names = [name for name in statistics_text.SCORE_NAMES if name in scores]
     rows = [
-        [site, formatting.number(own["examples"]), *(formatting.score_text(own, name) for name in names)]
-        for site, own in everyone.items()
+        [site, formatting.number(row["examples"]), *(formatting.score_text(row, name) for name in names)]
+        for site, row in by_site.items()
     ]
     note = " ".join([*formatting.score_notes(scores), *scores.get("at_real_sites", ())])
     if trained := scores.get("sites_that_trained"):
-        note += f" The model was trained at {', '.join(trained)}, so the scores there flatter it."
+        note += f" The model was trained at {', '.join(trained)}, so the scores there are too optimistic."
     return Page(
         "Validation",
         [

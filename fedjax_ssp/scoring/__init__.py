@@ -1,1 +1,1 @@
-"""How good the global model is."""
+"""Scores a model on test and validation examples, keeps the best model, and detects divergence."""

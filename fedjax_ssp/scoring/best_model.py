@@ -22,6 +22,8 @@ _MAX_OPEN = 8
 
 
 class Candidate(NamedTuple):
+    """A copy of the model, with its validation losses."""
+
     model: Variables  # on the host, without its frozen weights
     time: int
     updates: int
@@ -29,22 +31,32 @@ class Candidate(NamedTuple):
 
 
 def next_on_grid(updates: int) -> int:
-    """1, 2, ... 20, 22, ... 50, 55, ... 100, 110, and so on: at most a tenth apart, and every round number."""
+    """Return the next number of updates at which the model is a candidate.
+
+    The grid is 1, 2, ... 20, 22, ... 50, 55, ... 100, 110, and so on. Its points are at most a tenth apart, and include
+    every round number.
+    """
     unit = 10 ** max(0, len(str(updates)) - 2)
     step = unit * (1 if updates < 20 * unit else 2 if updates < 50 * unit else 5)
     return (updates // step + 1) * step
 
 
 class BestModel:
+    """Validates candidates during a run, and keeps the one with the lowest loss."""
+
     def __init__(self, executor: Executor, scorer: Scorer, start: Variables) -> None:
-        self._executor, self._scorer, self._start = executor, scorer, start
+        self._executor = executor
+        self._scorer = scorer
+        self._start = start
         self._due = 1
         self._open: deque[tuple[Candidate, Validating]] = deque()
         self._best: Candidate | None = None
 
     def consider(self, time: int, updates: int) -> None:
+        """Start to validate the current model if a candidate is due, and compare any whose losses have arrived."""
         if updates >= self._due and len(self._open) < _MAX_OPEN:
-            self._due, model = next_on_grid(updates), self._executor.model()
+            self._due = next_on_grid(updates)
+            model = self._executor.model()
             copy = jax.tree.map(np.array, model.changing())  # the executor will write over its own
             self._open.append((Candidate(copy, time, updates, {}), self._scorer.validate(model)))
         self._compare(wait=False)
@@ -56,18 +68,19 @@ class BestModel:
                 self._best = candidate
 
     def chosen(self) -> Variables | None:
-        """None if there has been no candidate."""
+        """Return the best model, or None if there has been no candidate."""
         self._compare(wait=True)
         return self._best and self._best.model._replace(frozen=self._start.frozen)
 
     def summary(self) -> dict[str, Any]:
+        """Return the summary's entries on the best model."""
         if not (best := self._best):
             return {}
         loss = VALIDATION_LOSS.combine(best.losses, None)
         return dict(zip(BEST_MODEL_KEYS, (best.time / NANOSECONDS, best.updates, loss), strict=True))
 
     def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Answers that are still on their way from real devices are lost in a restart."""
+        """Return the arrays and the JSON for a checkpoint. Losses that real devices have yet to send are not saved."""
         best = self._best
         document = {"due": self._due, "best": best and [best.time, best.updates, list(best.losses.items())]}
         return name_arrays("best", best and best.model), document
@@ -81,8 +94,8 @@ class BestModel:
 
 
 def _beats(new: dict[int, LossSum], old: dict[int, LossSum]) -> bool:
-    """Sites come and go, so two models are compared on those that scored both. With none, the later one wins."""
+    """Return whether the new model's loss is lower, on the sites that scored both. If none did, the new one wins."""
     if not (both := sorted(new.keys() & old.keys())):
         return True
-    new_loss, old_loss = (VALIDATION_LOSS.combine({at: losses[at] for at in both}, None) for losses in (new, old))
+    new_loss, old_loss = (VALIDATION_LOSS.combine({site: losses[site] for site in both}, None) for losses in (new, old))
     return bool(new_loss < old_loss)

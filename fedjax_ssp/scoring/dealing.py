@@ -1,4 +1,4 @@
-"""Where the model differs by device, a test example needs a device. Those that have none are dealt out."""
+"""With personal weights, each test example needs a device. This assigns one to those that have none."""
 
 import numpy as np
 
@@ -9,7 +9,11 @@ _STREAM = 4
 
 
 def dealt_out(examples: Examples, data: FederatedData, seed: int) -> np.ndarray:
-    """Each goes to the device of a random training example of its class, so a device is tested on its own mix."""
+    """Return each test example's device.
+
+    An example without one gets the device of a random training example of its class. So each device is tested on its
+    own mix of classes.
+    """
     rng, devices = np.random.default_rng([seed, _STREAM]), np.arange(len(data.sizes))
     owners = np.full(len(examples.y), -1) if examples.device is None else examples.device.copy()
     if not len(lacking := np.flatnonzero(owners < 0)):

@@ -1,4 +1,4 @@
-"""Tells whether a run has diverged, and keeps a copy of its last sound model."""
+"""Detects that a run has diverged, and keeps a copy of its last sound model. A model is sound if its loss is."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -38,7 +38,8 @@ class DivergenceWatch:
     """Judges each row of the metrics by its held-out loss or, in a run that has none, by its training loss."""
 
     def __init__(self, experiment: Experiment, executor: Executor) -> None:
-        self._experiment, self._executor = experiment, executor
+        self._experiment = experiment
+        self._executor = executor
         self._start = ModelCopy(experiment.task.start.changing(), 0, 0)
         self._sound = self._start
         self._open: list[ModelCopy] = []  # the models whose evaluations have not come in
@@ -88,6 +89,7 @@ class DivergenceWatch:
         return "loss" if "loss" in self._first else "train_loss"
 
     def _limit(self, column: str) -> float:
+        """Return the highest sound value of `loss` or `train_loss`."""
         if column not in self._first:
             return math.inf
         experiment = self._experiment
@@ -106,15 +108,15 @@ class DivergenceWatch:
         return math.isfinite(loss) and loss <= limit
 
     def is_sound(self, row: Row) -> bool:
-        """Whether the held-out loss of this row, if it has one, is sound."""
+        """Return whether the test loss of this row, if it has one, is sound."""
         return row["loss"] is None or self._is_sound("loss", row["loss"])
 
     def is_hopeless(self, row: Row) -> bool:
-        """Whether a held-out loss that was finite no longer is, so that the run should stop at once."""
+        """Return whether a test loss that was finite no longer is, so that the run should stop at once."""
         return "loss" in self._first and row.get("loss") is not None and not math.isfinite(row["loss"])
 
     def has_overfitted(self, row: Row) -> bool:
-        """Whether overfitting can explain this row's held-out loss, since the training loss has fallen."""
+        """Return whether overfitting can explain this row's test loss, since the training loss has fallen."""
         if "loss" not in self._first or row["loss"] is None:
             return False
         # Under class weights the training loss starts higher than the held-out loss, at that of guessing.
@@ -138,19 +140,19 @@ class DivergenceWatch:
         return f"its {name} rose from {self._first[column]:.4g} to {last:.4g}"
 
     def fallbacks(self) -> list[ModelCopy]:
-        """The models to save in place of a diverged one, in order of preference."""
+        """Return the models to save in place of a diverged one, in order of preference."""
         # Personal weights cannot be taken back, so the start would score no better than the last sound model.
         if self._sound.time == 0 or self._experiment.task.start.differs_by_device:
             return [self._sound]
         return [self._sound, self._start]
 
     def state(self) -> tuple[dict[str, Any], list[int]]:
-        """Named arrays, and the time and the updates of the last sound model."""
+        """Return the last sound model for a checkpoint: its named arrays, and its time and updates."""
         sound = self._sound
         return name_arrays("sound", sound.model if sound.time else None), [sound.time, sound.updates]
 
     def restore(self, arrays: Mapping[str, np.ndarray], saved: list[int] | None, time: int, updates: int) -> None:
-        """A checkpoint that has `saved` no sound model offers its own, which is at `time` and `updates`."""
+        """Restore the last sound model. If an older checkpoint has none, use its own model, at `time` and `updates`."""
         if saved is None and self._may_choose:
             self._sound = self._snapshot(time, updates)
         elif saved and saved[0]:

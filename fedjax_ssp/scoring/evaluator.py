@@ -20,6 +20,8 @@ from fedjax_ssp.simulate.placement import AXIS, EVERYWHERE, SPLIT, Placement, ro
 
 
 class Evaluator:
+    """Call it with a model, to get the loss and the outputs for each of a fixed set of examples."""
+
     def __init__(
         self,
         task: Task,
@@ -28,19 +30,24 @@ class Evaluator:
         owners: np.ndarray | None = None,
         strata: Sequence[np.ndarray] = (),
     ) -> None:
-        """With `owners`, the model has a row for each device, and an example meets its owner's.
+        """Place the examples on the accelerators.
 
-        With `strata`, which are sets of rows, a loss that compares examples does so within each set.
+        With `owners`, each device has personal weights, and an example is scored with those of its owner. With
+        `strata`, which are sets of rows, a loss that compares examples does so within each set.
         """
         placement = Placement(accelerators[:1] if task.sharding else accelerators)
         objective = task.tuned_for(placement.platform).objective
         count, groups = len(examples.x), placement.count if owners is None else len(np.unique(owners))
         batch = min(round_up(-(-count // groups)), objective.evaluation_batch)
         arrays: tuple = examples.x, examples.y
-        self._inputs, self._owners, self._batch = examples.x, owners, batch
+        self._inputs = examples.x
+        self._owners = owners
+        self._batch = batch
         self._ranks_guesses = bool(objective.encoding.labels.time_column)
         self._places: Any = slice(count)
-        self._objective, self._labels, self._strata = objective, examples.y, strata
+        self._objective = objective
+        self._labels = examples.y
+        self._strata = strata
         if owners is not None:
             self._places, sources = _batched_by_owner(owners, batch)
             arrays = tuple(array[sources] for array in (*arrays, owners))
@@ -56,12 +63,13 @@ class Evaluator:
 
         def measure(variables: Variables, arrays: tuple) -> Any:
             batches = jax.tree.map(lambda array: array.reshape(-1, batch, *array.shape[1:]), arrays)
-            measured = jax.lax.map(lambda one: measure_batch(variables, *one), batches)
+            measured = jax.lax.map(lambda parts: measure_batch(variables, *parts), batches)
             if task.sharding:  # all of its accelerators work on each batch
                 return jax.tree.map(lambda leaf: leaf[None], measured)
             return jax.lax.all_gather(measured, AXIS)
 
-        self._arrays, self._on_disk = tuple(map(place, arrays)), task.on_disk
+        self._arrays = tuple(map(place, arrays))
+        self._on_disk = task.on_disk
         self._measure = task.compiled(
             "measure",
             (placement.mesh, batch, tuple(objective.scores)),
@@ -78,6 +86,7 @@ class Evaluator:
         return self._completed(measured)
 
     def _completed(self, measured: Measured) -> Measured:
+        """Add the losses that compare examples with each other, as Cox's does."""
         if not self._strata:
             return self._objective.completed(measured, self._labels)
         parts = [self._objective.completed(rows_of(measured, rows), self._labels[rows]) for rows in self._strata]
@@ -93,11 +102,15 @@ class Evaluator:
 
 
 def rows_of(measured: Measured, rows: np.ndarray) -> Measured:
+    """Return the measurements of some of the examples."""
     return jax.tree.map(lambda leaf: leaf[rows], measured)
 
 
 def _batched_by_owner(owners: np.ndarray, batch: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return each example's place, and the example in each place. A batch begins with one of its only owner's."""
+    """Lay out the examples so that no batch mixes two owners.
+
+    Return each example's place, and the example in each place. A batch's first place is never padding.
+    """
     order = np.argsort(owners, kind="stable")
     counts = np.unique(owners, return_counts=True)[1]
     padding = -counts % batch

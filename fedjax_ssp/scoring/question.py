@@ -1,4 +1,4 @@
-"""The scores and the validation loss, as questions: each device tallies its held-out examples."""
+"""The test scores and the validation loss, as questions that each device answers from its own examples."""
 
 import math
 from collections.abc import Mapping
@@ -16,6 +16,8 @@ _WORST = 1e300  # JSON has no infinity
 
 
 class LossSum(NamedTuple):
+    """A model's loss on one device's validation examples."""
+
     validated: float  # labels
     summed_loss: float
 
@@ -27,12 +29,17 @@ def loss_sum_of(measured: Measured, weights: np.ndarray) -> LossSum:
 
 
 class HeldOut:
+    """Examples that are not trained on, ready to score a model."""
+
     def __init__(
         self, objective: Objective, evaluate: Evaluator, labels: np.ndarray, curves: bool, ids: np.ndarray | None = None
     ) -> None:
-        """`curves` says whether every tally holds what the report draws, which takes a sort. `ids` are the people."""
-        self._objective, self._curves = objective, curves
-        self.evaluate, self.labels, self.ids = evaluate, labels, ids
+        """With `curves`, each tally holds what the report draws, which takes a sort. `ids` are the rows' people."""
+        self._objective = objective
+        self._curves = curves
+        self.evaluate = evaluate
+        self.labels = labels
+        self.ids = ids
         self.measured = Measured({}, None, None)  # at the last call
 
     def tally(self, model: Variables) -> Tally:
@@ -55,6 +62,7 @@ SCORES = Question("evaluate", _ask, _combine, lambda sent, objective: checked_ta
 
 
 def _read_loss(sent: Any, context: None) -> LossSum | None:
+    """Return the `LossSum` that a device has sent, or None if it is malformed."""
     if not isinstance(sent, dict) or sent.keys() != set(LossSum._fields):
         return None
     is_sound = all(type(number) is float and math.isfinite(number) for number in sent.values())
@@ -62,7 +70,7 @@ def _read_loss(sent: Any, context: None) -> LossSum | None:
 
 
 def _mean_loss(sums: Mapping[Any, LossSum], context: None) -> float:
-    return sum(one.summed_loss for one in sums.values()) / sum(one.validated for one in sums.values())
+    return sum(part.summed_loss for part in sums.values()) / sum(part.validated for part in sums.values())
 
 
 VALIDATION_LOSS = Question(

@@ -25,7 +25,7 @@ def spread_groups(groups: np.ndarray) -> np.ndarray:
 
 
 class Ranking(NamedTuple):
-    """Both classes must occur."""
+    """How many negative and positive examples have each predicted log-odds. Both classes must occur."""
 
     log_odds: np.ndarray  # rising
     negatives: np.ndarray
@@ -39,30 +39,33 @@ class Ranking(NamedTuple):
         )
 
     def placements(self) -> tuple[np.ndarray, np.ndarray]:
-        """At each value, the share of the other class that a negative, and a positive, is in the right order with."""
+        """Return DeLong's placements at each log-odds.
+
+        These are the share of positives ranked above a negative, and the share of negatives ranked below a positive.
+        """
         _, negatives, positives = self
-        return 1 - (positives.cumsum() - positives / 2) / positives.sum(), (
-            negatives.cumsum() - negatives / 2
-        ) / negatives.sum()
+        positives_above = 1 - (positives.cumsum() - positives / 2) / positives.sum()
+        negatives_below = (negatives.cumsum() - negatives / 2) / negatives.sum()
+        return positives_above, negatives_below
 
     def auc(self) -> float:
         return float(np.average(self.placements()[1], weights=self.positives))
 
     def auc_variance(self) -> float:
-        """DeLong's, for independent examples."""
+        """Return DeLong's variance of the AUC, for independent examples."""
         auc, sides = self.auc(), zip(self.placements(), self[1:], strict=True)
-        return float(sum(rows @ (own - auc) ** 2 / max(rows.sum() - 1, 1) / rows.sum() for own, rows in sides))
+        return float(sum(rows @ (shares - auc) ** 2 / max(rows.sum() - 1, 1) / rows.sum() for shares, rows in sides))
 
     def auc_interval(self, design_effect: float = 1.0) -> dict[str, float | None]:
-        """At 95%, on the scale of the log-odds, so that it stays below 1."""
+        """Return the AUC's 95% interval. It is computed on the scale of the log-odds, so that it stays below 1."""
         auc, variance = self.auc(), self.auc_variance() * design_effect
         if not (variance > 0 and 0 < auc < 1):
             return {"auc_low": None, "auc_high": None}
-        reach = _Z * np.sqrt(variance) / (auc * (1 - auc))
-        return {"auc_low": float(expit(logit(auc) - reach)), "auc_high": float(expit(logit(auc) + reach))}
+        half_width = _Z * np.sqrt(variance) / (auc * (1 - auc))
+        return {"auc_low": float(expit(logit(auc) - half_width)), "auc_high": float(expit(logit(auc) + half_width))}
 
     def pr_auc(self) -> float:
-        """The average precision."""
+        """Return the average precision."""
         hits, calls = self.positives[::-1].cumsum(), (self.positives + self.negatives)[::-1].cumsum()
         return float(np.average(hits / np.maximum(calls, 1e-9), weights=self.positives[::-1]))
 
@@ -71,6 +74,7 @@ class Ranking(NamedTuple):
         return float((self.negatives @ chances**2 + self.positives @ (1 - chances) ** 2) / np.sum(self[1:]))
 
     def curves(self, positive: Any) -> dict[str, Any]:
+        """Return the ROC curve and the calibration, for the report."""
         above = np.cumsum(np.array(self[1:])[:, (self.negatives + self.positives) > 0][:, ::-1], axis=1)
         points = np.unique(np.linspace(0, above.shape[1] - 1, _CURVE_POINTS).astype(int))
         false, true = ([0.0, *(side[points] / side[-1]).tolist()] for side in above)
@@ -78,12 +82,12 @@ class Ranking(NamedTuple):
         return {"roc": roc, "calibration": self._calibration()}
 
     def _calibration(self) -> dict[str, list[float]]:
-        """In groups of about equal size."""
+        """Return the predicted and the observed risk, in groups of about equal size."""
         rows = self.negatives + self.positives
         count = int(np.clip(rows.sum() // _EXAMPLES_A_BIN, 1, _CALIBRATION_BINS))
         bins = np.minimum((rows.cumsum() - rows / 2) * count // rows.sum(), count - 1).astype(int)
         sizes, expected, observed = (
-            np.bincount(bins, one) for one in (rows, rows * expit(self.log_odds), self.positives)
+            np.bincount(bins, weights) for weights in (rows, rows * expit(self.log_odds), self.positives)
         )
         kept = sizes > 0
         return {

@@ -7,6 +7,8 @@ import numpy as np
 
 
 class Scored(NamedTuple):
+    """One site's scores, with what is needed to pool them with those of other sites."""
+
     examples: int
     scores: dict[str, float | None]
     # For two classes, a row for each group of one class: its mean log-odds, that class, its rows, and the SD of

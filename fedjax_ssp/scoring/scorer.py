@@ -1,4 +1,4 @@
-"""The global model's figures."""
+"""Evaluates the global model during training, and fills in the rows of the metrics."""
 
 import contextlib
 import warnings
@@ -21,33 +21,37 @@ from fedjax_ssp.scoring.tally import Row, Tally, figures, figures_by_device, mer
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.simulate.executor import Executor
 
-OWN_ROWS, REWEIGHTED = "their own held-out examples", "the common test set, reweighted to their mix of labels"
+OWN_ROWS = "their own held-out examples"
+REWEIGHTED = "the common test set, reweighted to their mix of labels"
 _MAX_CALLS_OF_OWN_METRICS = 200
 # (whether to wait) -> the loss of each holder that answered, or None while some still may
 Validating = Callable[[bool], dict[int, LossSum] | None]
 
 
 class Scorer(Protocol):
+    """Evaluates a run's model. `LocalScorer` does so at once, and real devices answer later."""
+
     def start(self, row: Row, version: Any, model: Variables | None = None) -> None:
-        """Evaluate this model, or the one that stands, to fill in `row`. `version` changes whenever the model does."""
+        """Begin to evaluate `model`, or else the current one, to fill in `row`. `version` changes with the model."""
 
     def validate(self, model: Variables) -> Validating:
         """Begin to take the model's loss on the validation examples."""
 
     def finished(self, wait: bool) -> list[Row]:
-        """The rows that have been filled in since the last call, in order."""
+        """Return the rows that have been filled in since the last call, in order."""
 
     def slowest_quarter(self) -> tuple[float | None, str]:
-        """The accuracy for the slowest devices at the last evaluation, and on what."""
+        """Return the last accuracy for the slowest quarter of the devices, and on which examples it was taken."""
 
     def tally(self) -> Tally | None:
-        """Of the last evaluation."""
+        """Return the tally of the last evaluation."""
 
     def by_device(self) -> dict[int, Row]:
-        """The last evaluation's figures for each device that has test rows of its own."""
+        """Return the last evaluation's scores for each device that has test rows of its own."""
 
 
 def slowest_quarter_of(step_seconds: Any) -> np.ndarray:
+    """Return the indices of the slowest quarter of the devices."""
     return np.argsort(step_seconds, kind="stable")[-max(1, len(step_seconds) // 4) :]
 
 
@@ -65,8 +69,10 @@ class LocalScorer:
     """Evaluates at once, on examples that the server holds."""
 
     def __init__(self, experiment: Experiment, executor: Executor) -> None:
-        self._experiment, self._executor = experiment, executor
-        self._objective, self._examples = experiment.task.objective, experiment.evaluated
+        self._experiment = experiment
+        self._executor = executor
+        self._objective = experiment.task.objective
+        self._examples = experiment.evaluated
         self._differs_by_device = experiment.task.start.differs_by_device
         self._strata = _strata(experiment, self._examples)
         data, owners = experiment.federation.data, None
@@ -98,18 +104,19 @@ class LocalScorer:
 
     def start(self, row: Row, version: Any, model: Variables | None = None) -> None:
         if version != self._version or self._differs_by_device or not self._figures:
-            self._version, model = version, model or self._executor.model()
+            self._version = version
+            model = model or self._executor.model()
             if self._differs_by_device:
                 model = model._replace(personal=self._executor.personal_weights())
             # One holder stands for all the devices, so that their examples go through the model together.
             self._figures = SCORES.put({"all": Holder(held_out=self._held_out)}, model, self._objective)
             if self._strata:
                 self._figures |= figures(self._objective, self.tally())
-            self._figures |= self._own_figures(slice(None))
+            self._figures |= self._whole_set_metrics(slice(None))
         self._rows.append(row | self._figures)
 
-    def _own_figures(self, rows: Any) -> Row:
-        """Of the user's metrics that need all the rows at once."""
+    def _whole_set_metrics(self, rows: Any) -> Row:
+        """Return those of the user's metrics that need all the rows at once."""
         objective = self._objective
         if not objective.whole_set:
             return {}
@@ -126,10 +133,12 @@ class LocalScorer:
     def by_device(self) -> dict[int, Row]:
         y, owners = self._examples.y, self._examples.device
         found = {} if owners is None else figures_by_device(self._objective, self._measured, y, owners)
-        for device in list(found)[:_MAX_CALLS_OF_OWN_METRICS] if self._objective.whole_set else ():
+        if not self._objective.whole_set:
+            return found
+        for device in list(found)[:_MAX_CALLS_OF_OWN_METRICS]:
             # A metric that suits the whole set may fail on a few rows, as an AUC does on one class.
             with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-                found[device] |= self._own_figures(owners == device)
+                found[device] |= self._whole_set_metrics(owners == device)
         return found
 
     def finished(self, wait: bool) -> list[Row]:
@@ -143,11 +152,10 @@ class LocalScorer:
         if not classes or accuracy is None or (examples.device is None and examples.y.ndim > 1):
             return None, OWN_ROWS
         if examples.device is not None:
-            weights, basis = (
-                np.isin(examples.device, slowest) * counted_labels(federation.data.encoding, examples.y),
-                OWN_ROWS,
-            )
+            weights = np.isin(examples.device, slowest) * counted_labels(federation.data.encoding, examples.y)
+            basis = OWN_ROWS
         else:
             mix = np.bincount(federation.data.labels_of(slowest), minlength=len(classes))
-            weights, basis = mix[examples.y] / np.bincount(examples.y)[examples.y], REWEIGHTED
+            weights = mix[examples.y] / np.bincount(examples.y)[examples.y]
+            basis = REWEIGHTED
         return float(np.average(accuracy.astype(float), weights=weights)) if weights.any() else None, basis

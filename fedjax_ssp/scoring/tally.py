@@ -19,7 +19,10 @@ _MAX_DRAWN_CLASSES = 100
 
 
 class Tally(NamedTuple):
-    """Tallies are merged by joining their arrays. One that no score needs has no rows."""
+    """What is needed from some examples to compute the scores.
+
+    Tallies are merged by joining their arrays. An array that no score needs has no rows.
+    """
 
     sums: np.ndarray  # the labels that count, then the total of the loss and of each metric
     confusion: np.ndarray  # a class, a guess, and how often they met
@@ -34,6 +37,7 @@ class Tally(NamedTuple):
 
 
 def tally_of(objective: Objective, measured: Measured, y: np.ndarray, curves: bool = False) -> Tally:
+    """Return the tally of some measured examples. With `curves`, it also holds what the report draws."""
     encoding, scores, weights = objective.encoding, set(objective.scores), counted_labels(objective.encoding, y)
     with np.errstate(invalid="ignore"):
         sums = [
@@ -77,7 +81,7 @@ def log_odds_of(encoding: Encoding, outputs: np.ndarray) -> np.ndarray:
 
 
 def checked_tally(objective: Objective, sent: Any) -> Tally | None:
-    """From a device's answer, or None if that is no tally for this objective."""
+    """Return the tally that a device has sent, or None if it is not a possible one for this objective."""
     classes = objective.encoding.outputs
     sums = (1 + len(mean_names(objective)),)
     rows = [sums, (3,), (1 + classes,), (4, classes), (5,), (2,), sums]
@@ -107,13 +111,13 @@ def checked_tally(objective: Objective, sent: Any) -> Tally | None:
 
 
 def merged(tallies: Sequence[Tally]) -> Tally:
-    return Tally(
-        *(np.concatenate([one for one in parts if len(one)] or parts[:1]) for parts in zip(*tallies, strict=True))
-    )
+    """Return the tally of all the parts together."""
+    fields = zip(*tallies, strict=True)
+    return Tally(*(np.concatenate([array for array in arrays if len(array)] or arrays[:1]) for arrays in fields))
 
 
 def figures(objective: Objective, tally: Tally) -> Row:
-    """The loss, the metrics that are means, and the scores. One that is not defined is None."""
+    """Return the loss, the metrics that are means, and the scores. An undefined score is None."""
     sums = tally.sums.sum(axis=0)
     row = _mean_figures(objective, sums.tolist())
     if len(tally.withheld):
@@ -123,33 +127,37 @@ def figures(objective: Objective, tally: Tally) -> Row:
     if row["loss"] is None:
         return row | dict.fromkeys(objective.scores)
     scores = _from_confusion(tally.confusion, objective.encoding.outputs) if len(tally.confusion) else {}
-    scores |= {"auc": _auc(_by_probability(tally))} if "auc" in objective.scores else {}
+    if "auc" in objective.scores:
+        scores["auc"] = _auc(_by_probability(tally))
     if {"pr_auc", "brier"} & {*objective.scores} and (ranking := ranking_of(tally, objective.encoding)):
         scores |= {"pr_auc": ranking.pr_auc(), "brier": ranking.brier()}
-    scores |= {"c_index": float(np.divide(*tally.pairs.sum(axis=0)))} if tally.pairs[:, 1:].any() else {}
+    if tally.pairs[:, 1:].any():
+        scores["c_index"] = float(np.divide(*tally.pairs.sum(axis=0)))
     scores["perplexity"] = math.exp(min(row["loss"], _MAX_EXPONENT))
-    scores |= {"r2": _r2(tally.moments)} if len(tally.moments) else {}
+    if len(tally.moments):
+        scores["r2"] = _r2(tally.moments)
     return row | {name: scores.get(name) for name in objective.scores}
 
 
 def figures_by_device(objective: Objective, measured: Measured, y: np.ndarray, owners: np.ndarray) -> dict[int, Row]:
+    """Return `figures` for the examples of each device."""
     order = np.argsort(owners, kind="stable")
     devices, starts = np.unique(owners[order], return_index=True)
     if not objective.scores:  # means alone are quick to take, even for a million devices
         weights = counted_labels(objective.encoding, y)[order]
         terms = np.column_stack([weights, *(measured.values[name][order] * weights for name in mean_names(objective))])
         sums = zip(devices.tolist(), np.add.reduceat(terms, starts).tolist(), strict=True)
-        return {device: _mean_figures(objective, own) for device, own in sums if device >= 0}
+        return {device: _mean_figures(objective, totals) for device, totals in sums if device >= 0}
 
     def of_rows(rows: np.ndarray) -> Row:
         return figures(objective, tally_of(objective, jax.tree.map(lambda leaf: leaf[rows], measured), y[rows]))
 
-    own_rows = zip(devices.tolist(), np.split(order, starts[1:]), strict=True)
-    return {device: of_rows(rows) for device, rows in own_rows if device >= 0}
+    device_rows = zip(devices.tolist(), np.split(order, starts[1:]), strict=True)
+    return {device: of_rows(rows) for device, rows in device_rows if device >= 0}
 
 
 def ranking_of(tally: Tally, encoding: Encoding) -> Ranking | None:
-    """If there are two classes, and both occur."""
+    """Return the examples ranked by predicted risk, or None unless there are two classes and both occur."""
     if len(encoding.classes or ()) != 2 or _auc(counts := _by_probability(tally)) is None:
         return None
     values = np.unique(spread_groups(tally.groups)[:, 0] if len(tally.groups) else tally.ranked[:, 2])
@@ -157,7 +165,7 @@ def ranking_of(tally: Tally, encoding: Encoding) -> Ranking | None:
 
 
 def closing_scores(tally: Tally, encoding: Encoding) -> Row:
-    """Those that only the saved model gets. The interval takes the rows for independent."""
+    """Return the scores that only the saved model gets. The AUC's interval assumes independent rows."""
     if not (ranking := ranking_of(tally, encoding)):
         return {}
     interval = {} if encoding.tabular.group_column or encoding.label_shape else ranking.auc_interval()
@@ -165,8 +173,9 @@ def closing_scores(tally: Tally, encoding: Encoding) -> Row:
 
 
 def curves(tally: Tally, encoding: Encoding) -> dict[str, Any]:
-    """What the report draws: the confusion matrix and, for two classes, the ROC curve and the calibration."""
-    found, classes = dict[str, Any](), encoding.classes
+    """Return what the report draws: the confusion matrix and, for two classes, the ROC curve and the calibration."""
+    found: dict[str, Any] = {}
+    classes = encoding.classes
     if classes and len(tally.confusion) and len(classes) <= _MAX_DRAWN_CLASSES:
         matrix = np.zeros((len(classes), len(classes)), int)
         np.add.at(matrix, tuple(tally.confusion[:, :2].T), tally.confusion[:, 2])
@@ -177,6 +186,7 @@ def curves(tally: Tally, encoding: Encoding) -> dict[str, Any]:
 
 
 def mean_names(objective: Objective) -> list[str]:
+    """Return the names of the loss and of the metrics that are means over examples, as in `Tally.sums`."""
     return [name for name in ("loss", *objective.metrics) if name not in objective.whole_set]
 
 
@@ -186,7 +196,11 @@ def _mean_figures(objective: Objective, sums: list[float]) -> Row:
 
 
 def _from_confusion(confusion: np.ndarray, classes: int) -> Row:
-    """Of the second of two classes, or else the mean over those that occur as a label or a guess."""
+    """Return the precision, recall, F1 and balanced accuracy.
+
+    With two classes, the first three are the second class's. With more, they are means over the classes that occur as a
+    label or a prediction.
+    """
     labels, guesses, counts = confusion.T
     actual, guessed = (np.bincount(side, counts, classes) for side in (labels, guesses))
     hits = np.bincount(labels, counts * (labels == guesses), classes)
@@ -204,15 +218,16 @@ def _from_confusion(confusion: np.ndarray, classes: int) -> Row:
 
 
 def ranked_classes(classes: int) -> list[int]:
+    """Return the classes that get an AUC: the second of two, or else all."""
     return [1] if classes == 2 else list(range(classes))
 
 
 def _by_probability(tally: Tally) -> list[np.ndarray]:
-    """For each ranked class, the examples of the others and its own at each value of its log-odds, the lowest first."""
+    """Return, for each ranked class, the examples of other classes and of this one at each rising log-odds."""
     if len(tally.groups):
         points = spread_groups(tally.groups)
         of_each = (points[points[:, 4] == label, :3].T for label in np.unique(points[:, 4]))
-        return [np.array(Ranking.of(values, is_own == 1, rows)[1:]) for values, is_own, rows in of_each]
+        return [np.array(Ranking.of(values, is_member == 1, rows)[1:]) for values, is_member, rows in of_each]
     if not len(ranked := tally.ranked) or np.isnan(ranked).any():
         return []
 
@@ -226,12 +241,17 @@ def _by_probability(tally: Tally) -> list[np.ndarray]:
 
 
 def _auc(counts: list[np.ndarray]) -> float | None:
-    """With more than two classes, the mean of each against the rest. A tie counts half."""
-    areas = [Ranking(np.arange(len(own)), rest, own).auc() for rest, own in counts if own.any() and rest.any()]
+    """Return the AUC, in which a tie counts half. With more than two classes, average each against the rest."""
+    areas = [
+        Ranking(np.arange(len(members)), rest, members).auc()
+        for rest, members in counts
+        if members.any() and rest.any()
+    ]
     return float(np.mean(areas)) if areas else None
 
 
 def _r2(moments: np.ndarray) -> float | None:
+    """Return R², averaged over the targets."""
     sizes = moments[:, 0, 0]
     variance, error = pooled(moments[:, 1:3], sizes)[1], np.average(moments[:, 3], 0, sizes)
     explained = 1 - np.divide(error, variance, out=1.0 * (error != 0), where=variance > 0)

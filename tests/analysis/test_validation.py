@@ -4,10 +4,14 @@ import json
 from dataclasses import replace
 
 import numpy as np
+import onnx
+import onnxruntime
 import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from lifelines import CoxPHFitter
+from lifelines.utils import concordance_index
 from sklearn import metrics as sk
 
 import fedjax_ssp as fs
@@ -81,7 +85,7 @@ def test_the_c_index_of_a_stratified_model_compares_people_within_each_site():
     days = np.ceil(100 * rng.exponential(np.exp(2 * site - 0.7 * x)))
     rows = pd.DataFrame({"x": x, "site": site, "days": days, "died": 1 * (rng.random(600) < 0.8)})
     model = newton(rows, "died", "site", data__time_column="days").model
-    expected = pytest.importorskip("lifelines").CoxPHFitter().fit(rows, "days", "died", strata=["site"])
+    expected = CoxPHFitter().fit(rows, "days", "died", strata=["site"])
     assert fs.evaluate(model, fs.from_frame(rows, "died", "site"))["c_index"] == pytest.approx(
         expected.concordance_index_
     )
@@ -114,9 +118,7 @@ def test_the_c_index_is_that_of_lifelines(size):
     rng = np.random.default_rng(size)
     times, risks, events = rng.integers(0, 8, size), rng.integers(0, 5, size), rng.random(size) < 0.7
     concordant, pairs = concordant_pairs(risks, np.copysign(times, events - 0.5))
-    assert concordant / pairs == pytest.approx(
-        pytest.importorskip("lifelines.utils").concordance_index(times, -risks, events)
-    )
+    assert concordant / pairs == pytest.approx(concordance_index(times, -risks, events))
 
 
 @pytest.mark.parametrize(
@@ -134,9 +136,7 @@ def test_a_network_ranks_survival_as_well_as_a_cox_model(keys):
         data=data, config=fs.load_config(None, keys | {"method.name": "newton", "runtime.engine": "simulator"})
     )
     result = fs.train(data=data, config=fs.load_config(None, keys | {"model.hidden": [16], "stop.updates": 100}))
-    index = pytest.importorskip("lifelines.utils").concordance_index(
-        rows.dtime[2000:], -result.model.predict(rows[2000:]), rows.death[2000:]
-    )
+    index = concordance_index(rows.dtime[2000:], -result.model.predict(rows[2000:]), rows.death[2000:])
     assert result.summary["c_index"] == pytest.approx(index, abs=1e-4) and index > cox.summary["c_index"] - 0.02 > 0.6
     assert "kaplan_meier" in result._curves
 
@@ -183,7 +183,6 @@ def test_a_scorecard_comes_near_boosted_trees_on_the_census(field_data):
     ],
 )
 def test_onnxruntime_agrees_with_predict(label, keys, tmp_path):
-    runtime, onnx = pytest.importorskip("onnxruntime"), pytest.importorskip("onnx")
     rng = np.random.default_rng(0)
 
     def widened(rows, wards, grades):
@@ -210,7 +209,7 @@ def test_onnxruntime_agrees_with_predict(label, keys, tmp_path):
     model = trained(old, label, **keys).model
     model.export(path := tmp_path / "model.onnx", "onnx")
     onnx.checker.check_model(path, full_check=True)
-    session = runtime.InferenceSession(path)
+    session = onnxruntime.InferenceSession(path)
     numbered = new.assign(ill=new.ill == "yes")
     inputs = {
         one.name: numbered[one.name].to_numpy(object if "string" in one.type else float) for one in session.get_inputs()
@@ -223,7 +222,7 @@ def test_onnxruntime_agrees_with_predict(label, keys, tmp_path):
 
 
 def test_a_sites_export_takes_its_own_names_codes_and_units(tmp_path):
-    runtime, rng = pytest.importorskip("onnxruntime"), np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     rows = OLD.assign(sex=rng.integers(2, size=300), stage=rng.integers(3, size=300), fever=rng.normal(99, 2, 300))
     model = trained(rows.drop(columns="smokes"), "ill", **{"method.name": "newton", "data.missing": [999]}).model
     codes = {"sex": {"m": "1", "w": "0"}, "stage": {"7": "2", "2": "1"}, "ward": {"Herz": "heart", "x": ""}}
@@ -238,7 +237,7 @@ def test_a_sites_export_takes_its_own_names_codes_and_units(tmp_path):
         }
     )
     model.export(path := tmp_path / "model.onnx")
-    session = runtime.InferenceSession(path)
+    session = onnxruntime.InferenceSession(path)
     inputs = {
         one.name: own[one.name].to_numpy(object if "string" in one.type else float) for one in session.get_inputs()
     }

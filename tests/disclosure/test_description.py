@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from lifelines import KaplanMeierFitter
 
 import fedjax_ssp as fs
 from fedjax_ssp.analysis import local
@@ -153,7 +154,7 @@ def test_a_life_table_has_rounded_counts_and_does_not_show_the_longest_times(siz
 
 
 def lifelines_at(y, times):
-    fitter = pytest.importorskip("lifelines").KaplanMeierFitter().fit(np.abs(y), ~np.signbit(y))
+    fitter = KaplanMeierFitter().fit(np.abs(y), ~np.signbit(y))
     return fitter.survival_function_at_times(np.array(times) * (1 + 1e-9)).to_numpy()
 
 

@@ -14,7 +14,7 @@ from fedjax_ssp.scoring.tally import checked_tally, figures, merged
 def released(logits, y, rounding=1, ids=None, scores=("auc", "f1")):
     """Return the objective, and a site's tally for a model with these logits."""
     logits = np.column_stack([0 * logits, logits]) if logits.ndim == 1 else logits
-    encoding = Encoding(list(range(logits.shape[1])), (1,), (), False)
+    encoding = Encoding(list(range(logits.shape[1])), (1,), ())
     objective = Objective(None, encoding, None, {"accuracy": None}, scores=scores)
     losses = np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(y)), y]
     measured = Measured({"loss": losses, "accuracy": logits.argmax(1) == y}, logits.argmax(1), logits)
@@ -86,7 +86,7 @@ def test_more_classes_with_a_small_one_send_the_loss_and_the_number_correct():
 
 
 def test_one_extreme_quantity_does_not_follow_from_the_scores():
-    encoding = Encoding(None, (1,), (), False)
+    encoding = Encoding(None, (1,), ())
     objective = Objective(None, encoding, None, {}, scores=("r2",))
 
     def sent(extreme):

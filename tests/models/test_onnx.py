@@ -4,6 +4,7 @@ import unicodedata
 
 import jax
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 
@@ -15,9 +16,6 @@ from fedjax_ssp.data.tables.spelling import tidied
 from fedjax_ssp.data.tables.translation import Translation
 from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.models.trained import TrainedModel
-
-runtime = pytest.importorskip("onnxruntime")
-pytest.importorskip("onnx")
 
 WORDS = ["İzmir", "Iğdır", "izmir", "Évry", "ΟΔΟΣ", "οδοσ", "Σάμος", "Straße", "strasse", "ſt", "St", "µg", "μg"]  # noqa: RUF001
 WORDS += ["Việt Nam", "서울", "ǰ", "Ångström", "Kelvin", "ﬁt", "ᾳ", "-x", "a.b", "a,b", "not known", "İptal"]
@@ -36,7 +34,7 @@ def spellings(words):
 
 def model_of(column, translation=None, **fields):
     """Return a linear model with a different weight for each feature, so that its output shows which was read."""
-    encoding = Encoding(None, (1,), (), False, columns=[column.name], table=[column], **fields)
+    encoding = Encoding(None, (1,), ()).with_fields(columns=[column.name], table=[column], **fields)
     config = fs.Config(model={"name": "linear"})
     network = build_network(config, encoding)
     params = jax.tree.map(lambda leaf: 1 + np.arange(leaf.size, dtype="f4").reshape(leaf.shape), network.start.params)
@@ -47,7 +45,7 @@ def model_of(column, translation=None, **fields):
 
 def exported(model, cells, folder):
     model.export(folder / "model.onnx")
-    return runtime.InferenceSession(folder / "model.onnx").run(None, {"x": np.array(cells, object)})[0]
+    return onnxruntime.InferenceSession(folder / "model.onnx").run(None, {"x": np.array(cells, object)})[0]
 
 
 def assert_agrees(model, cells, folder):

@@ -50,9 +50,9 @@ def test_merged_tallies_give_scikit_learns_scores(classes, rows, cut):
         rng.normal(size=(6, classes))[rng.integers(6, size=rows)],
     )  # with ties
     guesses, labels = outputs.argmax(1), list(range(classes))
-    ours, tally = from_parts(Encoding(labels, (1,), (), False), SCORES, outputs, guesses, y, cut)
+    ours, tally = from_parts(Encoding(labels, (1,), ()), SCORES, outputs, guesses, y, cut)
     assert ours == pytest.approx(by_sklearn(y, guesses, softmax(outputs, axis=1)))
-    drawn = curves(tally, Encoding(labels, (1,), (), False))
+    drawn = curves(tally, Encoding(labels, (1,), ()))
     assert drawn["confusion"]["counts"] == sk.confusion_matrix(y, guesses, labels=labels).tolist()
     if classes == 2 and ours["auc"] is not None:
         assert sk.auc(drawn["roc"]["false_positive_rate"], drawn["roc"]["true_positive_rate"]) == pytest.approx(
@@ -63,7 +63,7 @@ def test_merged_tallies_give_scikit_learns_scores(classes, rows, cut):
 @given(st.integers(1, 3), st.integers(2, 40), st.integers(0, 40))
 def test_merged_tallies_give_scikit_learns_r2(targets, rows, cut):
     y, guesses = 1e6 + np.random.default_rng([targets, rows, cut]).normal(size=(2, rows, targets))
-    ours, _ = from_parts(Encoding(None, (1,), (targets,), False), ["r2"], guesses, guesses, y, cut)
+    ours, _ = from_parts(Encoding(None, (1,), (targets,)), ["r2"], guesses, guesses, y, cut)
     assert ours["r2"] == pytest.approx(sk.r2_score(y, guesses))
 
 

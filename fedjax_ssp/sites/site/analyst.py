@@ -162,7 +162,7 @@ class RegressionAnalyst(Analyst):
     def _own_answer(self, question: SiteQuestion, arguments: Arguments) -> Any:
         model = self._fitted_model(arguments)
         file = self._file
-        rows = TestRows(file.held_out_rows(), {}, file.smallest_cell, has_small_cell=file.rounding > 1)
+        rows = TestRows(file.held_out_rows(), {}, file.min_cell_size, has_small_cell=file.rounding > 1)
         return self._scored(question, rows, model)
 
     def _finish(self, arguments: Arguments) -> None:
@@ -188,7 +188,7 @@ class RegressionAnalyst(Analyst):
         if any(len(column.knots or ()) > max_knots for column in encoding.tabular.columns or ()):
             raise Declined("data.bins: the coordinator has sent more spline pieces than its config has")
         design = Design.of(encoding, config)
-        sample = design.sample(self._file.own_rows(), self._file.smallest_cell)
+        sample = design.sample(self._file.own_rows(), self._file.min_cell_size)
         if refusal := size_refusal(len(sample.y), len(design.terms), sample.people):
             raise Declined(refusal)
         return sample
