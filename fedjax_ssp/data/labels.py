@@ -1,27 +1,27 @@
-"""Which labels are classes, which of two is the positive one, and which labels look like slips."""
+"""Decides which labels are classes, in which order, and which of two is the positive one."""
 
 import difflib
 import re
-import unicodedata
 from collections.abc import Mapping, Sequence
-from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
 from fedjax_ssp.config import DataConfig
+from fedjax_ssp.data.checks.label_spelling import find_mistyped
 from fedjax_ssp.data.dataset import Dataset, natural_order
 from fedjax_ssp.data.hashing import distinct
 from fedjax_ssp.data.tables.config_lines import config_line
-from fedjax_ssp.data.tables.spelling import YES_OR_NO, is_among, meaning, slips_of_case, tidied
+from fedjax_ssp.data.tables.spelling import YES_OR_NO, is_among, meaning
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs.text import number_or_nan
 
 # A token with this label counts for nothing, as in PyTorch.
 IGNORED = -100
-_MAX_CLASSES, _MAX_TOKENS = 100_000, 2**22
+_MAX_CLASSES = 100_000
+_MAX_TOKENS = 2**22
 _MAX_UNMAPPED_LABEL = 1000
-_FEW_CLASSES, _COMMON = 20, 10
+_FEW_CLASSES = 20
 
 
 def find_classes(data: Dataset, config: DataConfig, own_loss: bool) -> list[Any] | None:
@@ -62,7 +62,7 @@ def find_classes(data: Dataset, config: DataConfig, own_loss: bool) -> list[Any]
 
 
 def _vocabulary(data: Dataset, y: np.ndarray) -> int:
-    """The tokenizer's or the alphabet's size, or else one more than the highest id."""
+    """Return the tokenizer's or the alphabet's size, or else one more than the highest token id."""
     known = data.text.vocabulary or (data.text.alphabet and len(data.text.alphabet) + 1)
     if data.reader:
         return known or int(data.inputs.max()) + 1
@@ -87,12 +87,12 @@ def has_ignored_labels(y: np.ndarray) -> bool:
 
 
 def has_an_order(labels: list[Any]) -> bool:
-    """Whether these show by themselves which is positive, as numbers do, and yes and no."""
+    """Return whether the labels themselves show which is positive, as numbers do, and yes and no."""
     return all(not isinstance(meaning(label), str) or label.lower() in YES_OR_NO for label in labels)
 
 
 def class_weights(wanted: str | Mapping[str, float], classes: list[Any] | None, counts: np.ndarray) -> list[float]:
-    """`counts` are the training examples of each class."""
+    """Return each class's weight in the loss, given `data.class_weights` and each class's training examples."""
     assert classes
     if isinstance(wanted, str):
         return (counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)).tolist()
@@ -101,55 +101,15 @@ def class_weights(wanted: str | Mapping[str, float], classes: list[Any] | None, 
     return [next((wanted[name] for name in wanted if is_among(label, [name])), 1.0) for label in classes]
 
 
-def find_slip(rows: Mapping[str, int], config: DataConfig) -> tuple[str, str] | None:
-    """Given each label's rows, return one that looks like a slip, and a sentence that says why."""
-    for label, meant in _look_alikes(rows).items():
-        if not config.positive or is_among(label, config.positive) != is_among(meant, config.positive):
-            advice = "Write them alike or, if there are two classes, name each spelling of one in data.positive."
-            return label, f"the labels {label!r} and {meant!r} look alike. {advice}"
-    common = [label for label in rows if rows[label] >= _COMMON]
-    if config.task != "auto" or not 2 <= len(common) <= _FEW_CLASSES or len(rows) > len(common) + 3:
-        return None
-    usual = sum(rows[label] for label in common)
-    for label in (label for label in rows if rows[label] <= min(_COMMON - 1, max(1, usual // 200))):
-        if _is_out_of_place(label, common):
-            advice = "Mend it, or put it in data.missing. If it is a class, set data.task to classification."
-            return label, f"the label {label!r} looks like a slip, beside {', '.join(sorted(common)[:8])}. {advice}"
-    return None
-
-
-def _look_alikes(rows: Mapping[str, int]) -> dict[str, str]:
-    """Each with the commoner label that it resembles."""
-    found, first = slips_of_case(rows), dict[Any, str]()
-    has_words = any(label.lower() in ("yes", "no", "true", "false") for label in rows)
-    are_answers = all(label.lower() in YES_OR_NO or meaning(label) in (0, 1) for label in rows)
-    for label in sorted(rows, key=lambda label: (-rows[label], label)):
-        plain = re.sub(r"[\s_]+|[.,;:!?'\"]+$", "", unicodedata.normalize("NFKC", label)) or label
-        alike = meaning(plain.lower() if len(plain) > 4 else plain)
-        if has_words or are_answers:
-            alike = YES_OR_NO.get(plain.lower(), alike)
-        usual = first.setdefault(alike, label)
-        if tidied(usual) != tidied(label):
-            found[label] = usual
-    return found
-
-
-def _is_out_of_place(label: str, common: list[str]) -> bool:
-    number, numbers = meaning(label), [meaning(one) for one in common]
-    if all(isinstance(one, Decimal) for one in numbers):
-        return not isinstance(number, Decimal) or number > 2 * max(numbers) + 1 or number < min(numbers) - 1
-    words = [one.lower() for one in common if not re.search(r"\d", one + label)]  # `grade 4` is no slip for `grade 3`
-    is_shuffled = any(sorted(label.lower()) == sorted(word) for word in words)
-    return len(label) > 2 and (is_shuffled or bool(difflib.get_close_matches(label.lower(), words, cutoff=0.85)))
-
-
 def _negative_and_positive(labels: list[Any], positive: list[str], origin: str) -> list[Any]:
-    """Two labels keep their names. More become 0 and 1."""
+    """Return the two classes under `data.positive`. Two labels keep their names, and more become 0 and 1."""
     negative = [label for label in labels if not is_among(label, positive)]
     shown = ", ".join(repr(label) for label in labels[:12])
     if len(negative) in (0, len(labels)):
         raise InputError(f"data.positive: must name some labels of {origin} but not all. They are {shown}.")
-    for name in (name for name in positive if not any(is_among(label, [name]) for label in labels)):
+    for name in positive:
+        if any(is_among(label, [name]) for label in labels):
+            continue
         words = [str(label) for label in negative if not re.search(r"\d", f"{label}{name}")]
         if near := difflib.get_close_matches(name, words, cutoff=0.8):
             raise InputError(f"data.positive: {origin} has no label {name!r}. Did you mean {near[0]!r}?")
@@ -175,7 +135,7 @@ def negative_labels(data: Dataset, positive: Sequence[str]) -> list[str]:
 
 
 def _refuse_two_names(data: Dataset) -> None:
-    """One device may write a class as its value label, and another as its code."""
+    """Refuse two labels with one code. One device may write a class as its value label, and another as its code."""
     first: dict[float, str] = {}
     for label, number in data.labels.numbers.items():
         other = first.setdefault(number, label)
@@ -188,8 +148,8 @@ def _refuse_two_names(data: Dataset) -> None:
 
 
 def _text_classes(data: Dataset, rows: Mapping[str, int], config: DataConfig) -> list[Any]:
-    if data.text.alphabet is None and not data.is_read_from_tables and (slip := find_slip(rows, config)):
-        raise InputError(f"{data.origin}: {slip[1]}")
+    if data.text.alphabet is None and not data.is_read_from_tables and (mistyped := find_mistyped(rows, config)):
+        raise InputError(f"{data.origin}: {mistyped[1]}")
     classes = _each_once(natural_order(rows))
     if len(classes) != 2:
         return classes
@@ -221,6 +181,7 @@ def _numeric_classes(data: Dataset, y: np.ndarray, labels: np.ndarray, task: str
 
 
 def _each_once(labels: list[Any]) -> list[Any]:
+    """Return the labels with only the shortest spelling of each number."""
     shortest = {meaning(label): label for label in sorted(labels, key=lambda label: -len(str(label)))}
     return [label for label in labels if shortest[meaning(label)] == label]
 

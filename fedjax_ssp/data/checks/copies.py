@@ -1,32 +1,34 @@
-"""Rows that are there more than once, which would be both trained and tested on."""
+"""Finds rows and files that are there more than once, and so would be both trained and tested on."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from fedjax_ssp.data.checks.findings import Finding, enforce
 from fedjax_ssp.data.hashing import hashes_by_columns
-from fedjax_ssp.errors import InputError
 
 COPIES = "equal rows"  # in place of a group column's name
-_SAMPLE, _FEWEST_ORIGINALS, _MOST_COPIES_EACH = 10_000, 20, 50
+_SAMPLE = 10_000
+_MIN_ORIGINALS = 20
+_MAX_COPIES_EACH = 50
 _MANY = 0.05  # of the rows
-_GLANCE = 5
+_FIRST_COLUMNS = 5
 
 
 def may_have_copies(columns: Mapping[str, np.ndarray], categories: Mapping[str, list[str]]) -> bool:
-    """A quick look at a few columns."""
-    ordered = np.sort(hashes_by_columns(dict(itertools.islice(columns.items(), _GLANCE)), categories))
+    """Return whether many rows are equal in the first few columns. If not, `has_copies` need not be asked."""
+    ordered = np.sort(hashes_by_columns(dict(itertools.islice(columns.items(), _FIRST_COLUMNS)), categories))
     return bool(np.count_nonzero(ordered[1:] == ordered[:-1]) >= _MANY * len(ordered))
 
 
 def has_copies(columns: Iterable[np.ndarray], hashes: np.ndarray) -> bool:
-    """Whether many of a table's rows repeat others, in so many details that it is no chance."""
+    """Return whether many of a table's rows repeat others, in so many details that it is no chance."""
     ordered = np.sort(hashes)
     if np.count_nonzero(ordered[1:] == ordered[:-1]) < _MANY * len(ordered):
         return False
     _, firsts, rows = np.unique(hashes, return_index=True, return_counts=True)
-    if len(firsts) < _FEWEST_ORIGINALS or np.median(rows) > _MOST_COPIES_EACH:
+    if len(firsts) < _MIN_ORIGINALS or np.median(rows) > _MAX_COPIES_EACH:
         return False
     some = firsts[:_SAMPLE]
     shares = (np.unique(column[some], return_counts=True)[1] / len(some) for column in columns)
@@ -34,8 +36,8 @@ def has_copies(columns: Iterable[np.ndarray], hashes: np.ndarray) -> bool:
     return bool(chance_of_a_match * len(firsts) < 0.1)
 
 
-def refuse_copied_files(names: Sequence[object], hashes: Sequence[np.ndarray]) -> None:
-    """`hashes` are those of each file's rows."""
+def copied_files(names: Sequence[object], hashes: Sequence[np.ndarray]) -> Iterator[Finding]:
+    """Find a file whose rows are mostly in another file too. `hashes` are those of each file's rows."""
     files = np.repeat(np.arange(len(names)), [*map(len, hashes)])
     _, firsts, places = np.unique(np.concatenate(hashes), return_index=True, return_inverse=True)
     earliest = files[firsts][places]
@@ -44,11 +46,16 @@ def refuse_copied_files(names: Sequence[object], hashes: Sequence[np.ndarray]) -
         first, later = divmod(pair, len(names))
         if 2 * rows <= min(len(hashes[first]), len(hashes[later])):
             continue
-        for one, other in ((later, first), (first, later)):
+        for copy, other in ((later, first), (first, later)):
             # Where there are few different rows, any two files have them all.
-            are_distinct = all(2 * len(np.unique(hashes[at])) > len(hashes[at]) for at in (one, other))
-            if are_distinct and (share := np.isin(hashes[one], hashes[other]).mean()) > 0.5:
-                raise InputError(
-                    f"{names[one]}: {share:.0%} of its rows are also in {names[other]}. Leave out the copy or, "
-                    'if the rows are equal by chance, set data.group_column to "none".'
+            are_distinct = all(2 * len(np.unique(hashes[at])) > len(hashes[at]) for at in (copy, other))
+            if are_distinct and (share := np.isin(hashes[copy], hashes[other]).mean()) > 0.5:
+                yield Finding(
+                    "copied file",
+                    f"{names[copy]}: {share:.0%} of its rows are also in {names[other]}. Leave out the copy or, "
+                    'if the rows are equal by chance, set data.group_column to "none".',
                 )
+
+
+def refuse_copied_files(names: Sequence[object], hashes: Sequence[np.ndarray]) -> None:
+    enforce(copied_files(names, hashes))

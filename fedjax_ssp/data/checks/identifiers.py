@@ -1,4 +1,8 @@
-"""The columns that could name people. They are no features, and none of their values leaves a site."""
+"""Recognises identifier columns: ids, names, row numbers and dates.
+
+They are no features, and none of their values leaves a site. Each `reason_` function returns why a column is one, or
+None.
+"""
 
 import itertools
 import re
@@ -8,12 +12,14 @@ import numpy as np
 
 from fedjax_ssp.data.tables.formats import Table
 from fedjax_ssp.data.tables.numbers import sample_of
+from fedjax_ssp.data.tables.schema.column import FREE_TEXT
 from fedjax_ssp.inputs.text import number_or_nan
 
 NAMED_LIKE_AN_ID = "it is named like an id or a name"
 NAMED_LIKE_A_ROW_NUMBER = "it is named like a row number"
 DATES = "it holds dates or times"
 MANY_VALUES = "it looks like an id or free text, with over 20 values and none in a twentieth of the rows"
+BY_VALUES = (MANY_VALUES, FREE_TEXT)  # the reasons that rest on a guess from the values alone
 
 _PERSON = "(patient|subject|person|participant|customer|client|user)"
 _SOMEONE = f"({_PERSON}|pat|pt|subj|usubj|member|employee|student|borrower|applicant|respondent|donor|cust)"
@@ -70,7 +76,7 @@ def reason_by_name(name: str) -> str | None:
 
 
 def reason_by_name_and_numbers(tables: Sequence[Table], name: str) -> str | None:
-    """For names such as `phone` and `admitted`, which are features where they hold yes and no or a small count."""
+    """Return why a column such as `phone` or `admitted` is an identifier. With flags or small counts, it is not."""
     words = _words(name)
     is_phone, is_day = _PHONE_NAME.fullmatch(words), _DAY_NAME.fullmatch(words)
     if not (is_phone or is_day):
@@ -92,7 +98,7 @@ def names_a_visit(name: str) -> bool:
 
 
 def holds_dates(tables: Sequence[Table], name: str) -> bool:
-    """A word such as `alive` among them makes no difference."""
+    """Return whether most of a column's cells with digits are dates or times. A word such as `alive` is ignored."""
     numbers = (table.plain_numbers(name) for table in tables)
     if all(values is not None and not (values >= _FIRST_DATE).any() for values in numbers):
         return False
@@ -110,7 +116,7 @@ def _is_date(cell: str, pattern: re.Pattern[str]) -> bool:
 
 
 def has_many_values(codes: np.ndarray) -> bool:
-    """Of text, given each row's place among its values, or NaN for a missing value."""
+    """Return whether a text column has as many values as ids do. `codes` are its rows' levels, or NaN if missing."""
     if np.fmax.reduce(codes, initial=0) < _MAX_VALUES:
         return False
     rows = np.bincount(codes[~np.isnan(codes)].astype(int))

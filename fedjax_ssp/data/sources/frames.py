@@ -24,8 +24,7 @@ class Frames:
     typed_labels: dict[str, Any]
 
     def read(self, config: Config, how: Reading, origin: str = FROM_FRAME) -> Dataset:
-        from fedjax_ssp.data.tables.examples import from_tables
-        from fedjax_ssp.data.tables.features import reason_to_hold_back
+        from fedjax_ssp.data.tables.examples import from_tables, reader_for
 
         keys, text = config.data, config.data.text_column and column_name(config.data.text_column)
         if (self.label is None) != (keys.task == "next_token"):
@@ -37,13 +36,11 @@ class Frames:
             raise InputError(f"data.device_column: {self.train.path} has no column {keys.device_column}")
         own = {"label_column": self.label or "", "device_column": self.device or keys.device_column}
         group = self.group or keys.group_column
-        # A data frame often stores its ids as categories, which is no request to learn from them.
-        plain = replace(self.train, levels={})
-        coded = [name for name in self.categories if how.reads_literally or not reason_to_hold_back([plain], name)]
+        coded = reader_for(how).categorical_columns(self.train, self.categories)
         keys = keys.model_copy(update=own | {"group_column": group, "categories": keys.categories + coded})
         test: dict[str | None, Any] = {None: self.test} if self.test else {}
         data = from_tables(origin, {None: self.train}, test, config.model_copy(update={"data": keys}), how)
-        return replace(data, typed_labels=self.typed_labels)
+        return replace(data, labels=replace(data.labels, typed=self.typed_labels))
 
 
 def from_frame(

@@ -8,9 +8,10 @@ from pathlib import Path
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.dataset import Dataset, Reading, natural_order
 from fedjax_ssp.data.sources.parts import held_out_parts, training_parts
-from fedjax_ssp.data.tables.examples import Tables, from_tables
+from fedjax_ssp.data.tables.examples import from_tables
 from fedjax_ssp.data.tables.formats import read_table
 from fedjax_ssp.data.tables.formats.table import refuse_repeated
+from fedjax_ssp.data.tables.plan import Tables
 from fedjax_ssp.data.tables.translation import require_mapped_columns, translated
 from fedjax_ssp.errors import InputError, MissingColumn
 from fedjax_ssp.inputs.paths import TABLE_SUFFIXES, file_digest, suffix_of
@@ -48,7 +49,9 @@ def read(files: dict[str | None, Path], test_files: dict[str | None, Path], conf
     device = [] if config.is_served else column_names([keys.device_column])
     data = from_tables(keys.source, tables(files, device), tables(test_files, []), config, how)
     digests = [] if None in files else [*map(file_digest, files.values())]
-    return replace(data, header=header or None, file_digests=digests)
+    return replace(
+        data, tabular=replace(data.tabular, header=header or None), files=replace(data.files, digests=digests)
+    )
 
 
 def table_files(path: Path, reads_literally: bool = False) -> dict[str | None, Path]:

@@ -2,10 +2,8 @@
 
 import graphlib
 import itertools
-import logging
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,25 +16,21 @@ from fedjax_ssp.data.tables.config_lines import config_line
 from fedjax_ssp.data.tables.formats import Table
 from fedjax_ssp.data.tables.formats.table import MAX_NAME_LENGTH, TEXT
 from fedjax_ssp.data.tables.formats.text_arrays import as_arrow, has_leading_zero
-from fedjax_ssp.data.tables.missing import codes_for
 from fedjax_ssp.data.tables.numbers import may_hold_numbers, share_of_numbers
-from fedjax_ssp.data.tables.schema.column import MAX_DECLARED_CATEGORIES, UNSEEN, Column, codes_in, refuse_two_kinds
+from fedjax_ssp.data.tables.schema.column import MAX_DECLARED_CATEGORIES, codes_in, refuse_two_kinds
 from fedjax_ssp.data.tables.spelling import MISSING, MISSING_IN_TEXT, category_names, slips_of_case, tidied
-from fedjax_ssp.data.tables.value_labels import Use, use_by_model, with_value_labels
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs.text import number_or_nan
 
 BOOLEANS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-_RULE = "must be a finite number or empty"
+NUMBER_RULE = "must be a finite number or empty"
 _ADVICE = (
     ". If that means a missing value, put it in data.missing. If the column holds categories, put it in "
     "data.categories; if it is no feature, in data.ignore_columns."
 )
 _FEW = 20  # so many different values may be categories
-_UNLIKELY = 1e-3
 _LARGEST = float(np.finfo(np.float32).max)
 _MISSING, _TEXT = -1, -2
-_log = logging.getLogger(__name__)
 
 
 class Read(NamedTuple):
@@ -48,8 +42,13 @@ class Read(NamedTuple):
     unit: str = ""
     levels: list[str] | None = None  # where their order is declared; spelt as `categories` are
 
+    @property
+    def numbers(self) -> np.ndarray | None:
+        """The values, if the column is numeric."""
+        return self.values if self.categories is None else None
 
-class _Numbers(NamedTuple):
+
+class NumericCells(NamedTuple):
     values: np.ndarray
     is_number: np.ndarray  # and not a word such as yes
     is_text: np.ndarray  # neither a number nor a missing value
@@ -64,7 +63,7 @@ def read_column(tables: Sequence[Table], name: str, missing: Sequence[str]) -> R
         return Read(None)
     if not missing and all(_has_no_numbers(table, name) for table in tables):
         return read_categories(tables, name, missing)
-    found = [_numbers(table, name, missing) for table in tables]
+    found = [numeric_cells(table, name, missing) for table in tables]
     has_text, units = any(one.is_text.any() for one in found), {unit for one in found for unit in one.units}
     if len(units) > 1 and not _are_amounts(found):
         found, has_text = [_units_as_text(table, name, one) for table, one in zip(tables, found, strict=True)], True
@@ -75,16 +74,16 @@ def read_column(tables: Sequence[Table], name: str, missing: Sequence[str]) -> R
 
 
 def read_numbers(tables: Sequence[Table], name: str, missing: Sequence[str]) -> Read:
-    found = [_numbers(table, name, missing) for table in tables]
+    found = [numeric_cells(table, name, missing) for table in tables]
     for table, one in zip(tables, found, strict=True):
-        table.require(~one.is_text, name, _RULE)
+        table.require(~one.is_text, name, NUMBER_RULE)
     return Read(joined([one.values for one in found]), unit=_shared_unit(tables, name, found))
 
 
-def read_categories(tables: Sequence[Table], name: str, missing: Sequence[str], mends_case: bool = True) -> Read:
+def read_categories(tables: Sequence[Table], name: str, missing: Sequence[str], corrects_case: bool = True) -> Read:
     if any(_has_too_many(table, name) for table in tables):
         return Read(None)
-    own = [_spellings(table, name, missing, mends_case) for table in tables]
+    own = [typed_categories(table, name, missing, corrects_case) for table in tables]
     levels = declared_levels(tables, name, missing)
     named = category_names([levels, *(spellings for spellings, _ in own)])
     typed = dict(sorted({(named[spelling], spelling) for spellings, _ in own for spelling in spellings}))
@@ -118,37 +117,9 @@ def declared_levels(tables: Sequence[Table], name: str, missing: Sequence[str]) 
         raise InputError(f"{paths}: declare the levels of {name} in different orders. Choose one, as {line}") from None
 
 
-def raw_rows(table: Table, encoding: Encoding) -> np.ndarray:
-    """New rows, read as the training rows were."""
-    columns = encoding.tabular.columns or []
-    if encoding.rules.obeys_declarations:
-        uses = {
-            column.name: use_by_model(encoding, column.name, Use(codes_for(encoding.tabular.missing, column.name)))
-            for column in columns
-            if column.name in table.coded or column.name in encoding.tabular.value_labels
-        }
-        (table,), _ = with_value_labels([table], uses.get, encoding.tabular.value_labels)
-    not_numbers = set(table.columns) - {column.name for column in columns if column.categories is None}
-    expects_commas = table.expects_commas or (encoding.tabular.has_decimal_commas and bool(table.separator))
-    table = replace(table, unmarked=table.unmarked | not_numbers, expects_commas=expects_commas)
-    x = np.empty((len(table.cells), len(columns)), order="F")
-    for at, column in enumerate(columns):
-        table.require_cells(column.name)
-        x[:, at] = _new_values(table, column, codes_for(encoding.tabular.missing, column.name))
-        if np.isnan(x[:, at]).all() and column.gap_share ** len(x) < _UNLIKELY:
-            raise InputError(f"{table.path}: the column {column.name} is empty in every row, but the model needs it")
-    return x
-
-
 def texts_in(table: Table, name: str) -> list[str]:
     table.require_cells(name)
     return table.cells[name].str.strip().str.normalize("NFC").tolist()
-
-
-def warn_of_unseen(table: Table, name: str, codes: np.ndarray) -> None:
-    if (unseen := codes == UNSEEN).any():
-        said = "%s: in %d rows, %s is a category that training did not see, such as %r. It counts as none of them."
-        _log.warning(said, table.path, unseen.sum(), name, table.cell(int(unseen.argmax()), name)[:80])
 
 
 def is_missing(cells: pd.Series, missing: Sequence[str]) -> np.ndarray:
@@ -161,25 +132,11 @@ def is_missing(cells: pd.Series, missing: Sequence[str]) -> np.ndarray:
 
 def in_one_unit(table: Table, name: str, missing: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     """A column's numbers, with NaN for a code of `missing`, and which of its cells hold one."""
-    _shared_unit([table], name, [found := _numbers(table, name, missing)])
+    _shared_unit([table], name, [found := numeric_cells(table, name, missing)])
     return found.values, found.is_number
 
 
-def _new_values(table: Table, column: Column, missing: Sequence[str]) -> np.ndarray:
-    name = column.name
-    if column.categories is not None:
-        codes = codes_in(column.categories, *_spellings(table, name, missing, mends_case=False))
-        codes = codes.take(table.distinct(name)[0])
-        warn_of_unseen(table, name, codes)
-        return codes
-    found = _numbers(table, name, missing)
-    table.require(~found.is_text, name, _RULE)
-    for row in (row for unit, row in found.units.items() if unit not in ("", column.unit)):
-        table.refuse(row, name, f"must be in {column.unit}, as in training" if column.unit else _RULE)
-    return found.values
-
-
-def _numbers(table: Table, name: str, missing: Sequence[str]) -> _Numbers:
+def numeric_cells(table: Table, name: str, missing: Sequence[str]) -> NumericCells:
     values, units, only_numbers_and_gaps = table.parse_numbers(name)
     is_number, is_text = np.isfinite(values), np.zeros(len(values), bool)
     if not only_numbers_and_gaps:
@@ -191,7 +148,7 @@ def _numbers(table: Table, name: str, missing: Sequence[str]) -> _Numbers:
         values = np.where(np.isin(values, [*map(number_or_nan, missing)]), np.nan, values)
         units = {unit: row for unit, row in units.items() if unit or len(units) == 1 or not np.isnan(values[row])}
     is_huge = (values > _LARGEST) | (values < -_LARGEST)
-    return _Numbers(values, is_number & ~is_huge, is_text | is_huge, units)
+    return NumericCells(values, is_number & ~is_huge, is_text | is_huge, units)
 
 
 def _kinds_of_word(cells: pd.Series, missing: Sequence[str]) -> np.ndarray:
@@ -238,7 +195,7 @@ def _holds_codes(tables: Sequence[Table], name: str) -> bool:
     return True
 
 
-def _are_amounts(found: Sequence[_Numbers]) -> bool:
+def _are_amounts(found: Sequence[NumericCells]) -> bool:
     """Numbers in several units, and not categories such as `2a`, `2b` and `3`, or codes such as `1402XK`."""
     values = np.concatenate([one.values[one.is_number] for one in found])
     is_mostly_numbers = len(values) > sum(one.is_text.sum() for one in found)
@@ -247,13 +204,13 @@ def _are_amounts(found: Sequence[_Numbers]) -> bool:
     return differ_by_file or (is_mostly_numbers and has_few_units and len(np.unique(values)) > _FEW)
 
 
-def _units_as_text(table: Table, name: str, found: _Numbers) -> _Numbers:
+def _units_as_text(table: Table, name: str, found: NumericCells) -> NumericCells:
     places, cells = table.distinct(name)
     has_unit = found.is_number & ~cells.str.fullmatch(r"[-+.,\d ]+([eE][-+]?\d+)?").to_numpy(bool)[places]
     return found._replace(is_number=found.is_number & ~has_unit, is_text=found.is_text | has_unit)
 
 
-def _shared_unit(tables: Sequence[Table], name: str, found: Sequence[_Numbers]) -> str:
+def _shared_unit(tables: Sequence[Table], name: str, found: Sequence[NumericCells]) -> str:
     places = [(unit, table, row) for table, one in zip(tables, found, strict=True) for unit, row in one.units.items()]
     usual, first_table, first_row = places[0] if places else ("", tables[0], 0)
     for table, row in ((table, row) for unit, table, row in places if unit != usual):
@@ -262,7 +219,7 @@ def _shared_unit(tables: Sequence[Table], name: str, found: Sequence[_Numbers]) 
     return usual
 
 
-def _refuse_stray_text(tables: Sequence[Table], name: str, found: Sequence[_Numbers]) -> None:
+def _refuse_stray_text(tables: Sequence[Table], name: str, found: Sequence[NumericCells]) -> None:
     """Among numbers, text that is rare is a slip, and text such as `5 or more` in many rows is a category."""
     pure = [(table, one) for table, one in zip(tables, found, strict=True) if one.is_number.any() != one.is_text.any()]
     refuse_two_kinds(name, {str(table.path): bool(one.is_text.any()) for table, one in pure})
@@ -277,16 +234,18 @@ def _refuse_stray_text(tables: Sequence[Table], name: str, found: Sequence[_Numb
         return  # codes, of which some are all digits
     if count > 9 * texts or repeats.min() == 1 or different >= _FEW:
         for table, one in zip(tables, found, strict=True):
-            table.require(~one.is_text, name, _RULE, _ADVICE)
+            table.require(~one.is_text, name, NUMBER_RULE, _ADVICE)
 
 
-def _spellings(table: Table, name: str, missing: Sequence[str], mends_case: bool) -> tuple[list[str], np.ndarray]:
+def typed_categories(
+    table: Table, name: str, missing: Sequence[str], corrects_case: bool
+) -> tuple[list[str], np.ndarray]:
     """Return the spellings, of which some may be there twice, and the place among them of each different cell."""
     places, cells = table.distinct(name)
     typed = cells.tolist()
     is_given = np.array([cell.lower() not in MISSING_IN_TEXT for cell in typed], bool) & ~is_missing(cells, missing)
     spellings = [tidied(cell[:MAX_NAME_LENGTH]) for cell in itertools.compress(typed, is_given)]
-    if mends_case:
+    if corrects_case:
         rows: Counter[str] = Counter()
         for spelling, count in zip(spellings, np.bincount(places)[is_given].tolist(), strict=True):
             rows[spelling] += count
@@ -294,3 +253,9 @@ def _spellings(table: Table, name: str, missing: Sequence[str], mends_case: bool
         slips = {slip: meant for slip, meant in slips_of_case(rows).items() if not {slip, meant} <= declared}
         spellings = [slips.get(spelling, spelling) for spelling in spellings]
     return spellings, np.where(is_given, np.cumsum(is_given) - 1, np.nan)
+
+
+def raw_rows(table: Table, encoding: Encoding) -> np.ndarray:  # former name
+    from fedjax_ssp.data.tables.examples import rows_to_predict
+
+    return rows_to_predict(table, encoding)

@@ -24,14 +24,10 @@ class Unsorted(NamedTuple):
     labels: np.ndarray  # by which to sort in place of `y`
 
 
-def in_one_order(part: Unsorted, names: list[str] | None) -> Examples:
-    return sorted_with_order(part, names)[0]
-
-
-def sorted_with_order(part: Unsorted, names: list[str] | None) -> tuple[Examples, np.ndarray]:
+def sort_examples(part: Unsorted, names: list[str] | None) -> tuple[Examples, np.ndarray]:
     """Return the sorted examples, and the place that each had before.
 
-    Named columns stay each in one piece, since they are read one by one.
+    Named columns are stored column by column, since they are read that way.
     """
     columns = part.columns
     places = sorted(range(len(columns)), key=names.__getitem__ if names else int, reverse=True)
@@ -46,23 +42,28 @@ def sorted_with_order(part: Unsorted, names: list[str] | None) -> tuple[Examples
 
 
 def sorting_order(numbers: Sequence[np.ndarray], others: Sequence[np.ndarray]) -> np.ndarray:
-    """By each of `numbers`, which float64 must hold, and then of `others`. NaN comes last.
+    """Return the order that sorts by each of `numbers`, which float64 must hold, and then of `others`. NaN comes last.
 
     NumPy sorts plain integers twenty times sooner than anything compares rows. So while many rows are equal, each is
     packed into one: its run of equal rows, the leading bits of its next key, and its place.
     """
     rows = len(numbers[0])
-    order, runs, settled = np.arange(rows), np.zeros(rows, np.uint64), 0
-    places, place_bits = order.astype(np.uint64), rows.bit_length()
+    order = np.arange(rows)
+    runs = np.zeros(rows, np.uint64)  # for each place in `order`, the number of its run of rows that are equal so far
+    places = order.astype(np.uint64)
+    place_bits = rows.bit_length()
+    settled = 0
     while settled < len(numbers) and _SHORT_RUN * (int(runs[-1]) + 1) <= rows:
-        bits, run_bits = _rising_bits(numbers[settled].take(order)), int(runs[-1]).bit_length() + 1
+        bits = _rising_bits(numbers[settled].take(order))
+        run_bits = int(runs[-1]).bit_length() + 1
         packed = bits >> run_bits + place_bits
         packed <<= place_bits
         packed |= places
         packed |= np.left_shift(runs, 64 - run_bits, out=runs)
         packed.sort()
         moved = np.bitwise_and(packed, 2**place_bits - 1, out=runs).view(np.int64)
-        order, bits = order.take(moved), bits.take(moved)
+        order = order.take(moved)
+        bits = bits.take(moved)
         packed >>= place_bits
         is_new = packed[1:] != packed[:-1]
         np.cumsum(np.append(False, is_new), out=runs)
@@ -72,15 +73,18 @@ def sorting_order(numbers: Sequence[np.ndarray], others: Sequence[np.ndarray]) -
 
     is_same = runs[1:] == runs[:-1]
     tied = np.flatnonzero(np.append(is_same, False) | np.append(False, is_same))
-    own = order[tied]
-    keys = [runs[tied], *in_threads(lambda key: key.take(own, mode="clip"), [*numbers[settled:], *others], len(own))]
+    tied_rows = order[tied]
+    keys = [
+        runs[tied],
+        *in_threads(lambda key: key.take(tied_rows, mode="clip"), [*numbers[settled:], *others], len(tied_rows)),
+    ]
     table = pa.table({str(number): key for number, key in enumerate(keys)})
-    order[tied] = own[pc.sort_indices(table, [(name, "ascending") for name in table.column_names]).to_numpy()]
+    order[tied] = tied_rows[pc.sort_indices(table, [(name, "ascending") for name in table.column_names]).to_numpy()]
     return order
 
 
 def _rising_bits(values: np.ndarray) -> np.ndarray:
-    """Whole numbers in the order of the values."""
+    """Return unsigned integers that sort as the values do."""
     bits = np.add(values, 0.0, dtype=np.float64).view(np.int64)  # which makes -0 into 0
     bits ^= bits >> 63 | np.iinfo(np.int64).min
     bits[np.isnan(values)] = -1

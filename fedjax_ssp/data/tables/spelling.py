@@ -10,10 +10,10 @@ from typing import Any
 MISSING = frozenset(("", "?", "-", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "."))
 # Among categories, these may well be an answer.
 MISSING_IN_TEXT = MISSING - {"none", "-", "."}
-# These words are no outcome, whichever the positive one is. Runs up to format 3 knew only the first set.
-PLAINLY_UNKNOWN = frozenset(("unknown", "unk", "not known", "not recorded", "missing"))
-UNKNOWN = PLAINLY_UNKNOWN | {"invalid", "inconclusive", "indeterminate", "equivocal", "pending", "refused"}
-UNKNOWN |= {"not done", "not tested", "not applicable", "not asked", "no answer", "don't know"}
+# These words are no outcome, whichever the positive one is.
+UNKNOWN_OUTCOMES = frozenset(("unknown", "unk", "not known", "not recorded", "missing"))
+UNKNOWN_OUTCOMES |= {"invalid", "inconclusive", "indeterminate", "equivocal", "pending", "refused"}
+UNKNOWN_OUTCOMES |= {"not done", "not tested", "not applicable", "not asked", "no answer", "don't know"}
 YES_OR_NO = dict.fromkeys(("yes", "y", "true", "t", "positive", "pos"), 1)
 YES_OR_NO |= dict.fromkeys(("no", "n", "false", "f", "negative", "neg"), 0)
 # With a leading zero, it is a code and no number.

@@ -13,9 +13,11 @@ from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.tables.formats.table import TEXT, Coded, Levels, Table
 from fedjax_ssp.data.tables.missing import codes_for, line_with, says_real
 from fedjax_ssp.data.tables.schema.public import listed_in
-from fedjax_ssp.data.tables.spelling import MISSING_IN_TEXT, UNKNOWN, YES_OR_NO, is_among, meaning, tidied
+from fedjax_ssp.data.tables.spelling import MISSING_IN_TEXT, UNKNOWN_OUTCOMES, YES_OR_NO, is_among, meaning, tidied
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs.text import column_name, column_names, number_or_nan
+
+ValueLabels = dict[str, dict[str, str]]  # by column, the level of each code
 
 
 class Use(NamedTuple):
@@ -62,7 +64,7 @@ def use_by_model(encoding: Encoding, name: str, use: Use) -> Use:
 
 def with_value_labels(
     tables: Sequence[Table], use_of: Callable[[str], Use | None], labelled: Collection[str] = ()
-) -> tuple[list[Table], dict[str, dict[str, str]]]:
+) -> tuple[list[Table], ValueLabels]:
     """Return the tables with each coded column as numbers or as levels, and by column the level of each code.
 
     A table that has no labels for a column takes those of another, so that a code means the same in all.
@@ -70,7 +72,7 @@ def with_value_labels(
     """
     cells: list[dict[str, pd.Series]] = [{} for _ in tables]
     levels = [dict(table.levels) for table in tables]
-    shown: dict[str, dict[str, str]] = {}
+    shown: ValueLabels = {}
     for name in dict.fromkeys([*(name for table in tables for name in table.coded), *labelled]):
         if (use := use_of(name)) is None:
             continue
@@ -103,7 +105,7 @@ def _refuse_unknown(table: Table, name: str, column: Coded, use: Use) -> None:
     """Such a code would count as a quantity, or as a negative outcome."""
     for code, label in column.labels.items():
         is_named = is_among(code, use.named) or is_among(label, use.named)
-        if is_named or label.strip().lower() not in (*UNKNOWN, *MISSING_IN_TEXT):
+        if is_named or label.strip().lower() not in (*UNKNOWN_OUTCOMES, *MISSING_IN_TEXT):
             continue
         if (has_it := (column.cells == code).to_numpy(bool)).any():
             raise table.error(

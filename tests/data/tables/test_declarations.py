@@ -13,8 +13,8 @@ from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.federated import find_encoding
 from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.sources.load import find_data
-from fedjax_ssp.data.tables.cells import raw_rows
 from fedjax_ssp.data.tables.consent import Consent
+from fedjax_ssp.data.tables.examples import rows_to_predict
 from fedjax_ssp.data.tables.formats import read_table
 from fedjax_ssp.data.tables.schema.column import Column
 from fedjax_ssp.data.tables.translation import Translation
@@ -132,10 +132,10 @@ def test_a_model_reads_codes_and_labels_alike_and_an_older_one_as_it_did(tmp_pat
     encoding = replace(encoding_of(labelled), table=table)
     words = saved(tmp_path, columns | {"smoking": ["never", "Former"] * 30}, name="words.csv")
     for path in (labelled, saved(tmp_path, columns, name="codes.csv"), words):
-        assert raw_rows(read_table(path, []), encoding)[:2].tolist() == [[1, 0], [0, 1]]
+        assert rows_to_predict(read_table(path, []), encoding)[:2].tolist() == [[1, 0], [0, 1]]
     on_codes = replace(encoding, table=[Column("smoking", ["1", "2"])], value_labels={})
-    assert raw_rows(read_table(labelled, []), on_codes)[:2].tolist() == [[0], [1]]
-    older = raw_rows(read_table(labelled, []), replace(FORMAT_3, table=table))
+    assert rows_to_predict(read_table(labelled, []), on_codes)[:2].tolist() == [[0], [1]]
+    older = rows_to_predict(read_table(labelled, []), replace(FORMAT_3, table=table))
     np.testing.assert_array_equal(older[:2], [[1, np.nan], [0, 1]])
     assert column(load(labelled, FORMAT_3), "packs")[:2] == [None, 1]
 

@@ -91,8 +91,17 @@ class Table:
     def place(self, row: int) -> str:
         return f"{'line' if self.separator else 'row'} {self.cells.index[row]}"
 
+    def located(self, row: int, message: str) -> str:
+        """Return the message with the file and the row's line before it."""
+        return f"{self.path}, {self.place(row)}: {message}"
+
     def error(self, row: int, message: str) -> InputError:
-        return InputError(f"{self.path}, {self.place(row)}: {message}")
+        return InputError(self.located(row, message))
+
+    def violation(self, row: int, column: str, rule: str, advice: str = "") -> str:
+        """Return the message for a cell that breaks a rule, such as "must be a number"."""
+        cell = self.cell(row, column)
+        return self.located(row, f"{column} {rule}, but is {repr(cell[:80]) if cell else 'empty'}{advice}")
 
     def require_cells(self, column: str) -> None:
         """An empty cell is a missing value, but a row that ends early may have lost any of its cells."""
@@ -105,8 +114,7 @@ class Table:
             self.refuse(int(np.argmin(valid)), column, rule, advice)
 
     def refuse(self, row: int, column: str, rule: str, advice: str = "") -> NoReturn:
-        cell = self.cell(row, column)
-        raise self.error(row, f"{column} {rule}, but is {repr(cell[:80]) if cell else 'empty'}{advice}")
+        raise InputError(self.violation(row, column, rule, advice))
 
     def text(self, column: str) -> np.ndarray:
         """Names, such as labels and ids."""
@@ -274,8 +282,19 @@ def refuse_repeated(names: Sequence[str], where: Path | str) -> None:
         raise InputError(f"{where}: the column {repeated[0]} appears twice")
 
 
+def first_violation(tables: Sequence[Table], valid: np.ndarray, column: str, rule: str, advice: str) -> str | None:
+    """Return the message for the first row that is not `valid`, which has the rows of each table in turn."""
+    for table, part in zip(tables, by_table(tables, valid), strict=True):
+        if not part.all():
+            return table.violation(int(np.argmin(part)), column, rule, advice)
+    return None
+
+
 def require_in_all(tables: Sequence[Table], valid: np.ndarray, column: str, rule: str, advice: str) -> None:
-    """`valid` has the rows of each table in turn."""
-    ends = np.cumsum([len(table.cells) for table in tables])
-    for table, own in zip(tables, np.split(valid, ends[:-1]), strict=True):
-        table.require(own, column, rule, advice)
+    if message := first_violation(tables, valid, column, rule, advice):
+        raise InputError(message)
+
+
+def by_table(tables: Sequence[Table], values: np.ndarray) -> list[np.ndarray]:
+    """Split values, which are those of each table's rows in turn, by table."""
+    return np.split(values, np.cumsum([len(table.cells) for table in tables])[:-1])

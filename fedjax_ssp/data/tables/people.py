@@ -1,4 +1,4 @@
-"""Which rows are one person's."""
+"""Compares columns of ids, to find the one whose equal values are one person."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -8,37 +8,40 @@ import pandas as pd
 
 from fedjax_ssp.data.checks import identifiers
 from fedjax_ssp.data.tables.formats import Table
-from fedjax_ssp.data.tables.formats.table import require_in_all
 from fedjax_ssp.data.tables.spelling import MISSING
 from fedjax_ssp.errors import InputError
 
 NOBODY = 0  # in place of an id's hash, for an empty cell
-_FEWEST_PEOPLE, _MOST_ROWS_EACH = 20, 50
+_MIN_PEOPLE = 20
+_MAX_ROWS_EACH = 50
 _VAGUE = ("id", "pid", "eid")  # these may number rows
 
 
-class Search(NamedTuple):
-    """For the column that names people."""
+class GroupSearch(NamedTuple):
+    """The search among the identifier columns for the group column."""
 
     tables: Sequence[Table]
-    held_back: Mapping[str, str]  # with the reason
+    reasons: Mapping[str, str]  # the identifier columns, with why each is one
     ignored: Collection[str]  # by the user, who need not be asked about these again
     devices: np.ndarray  # each row's, as a number; -1 in a test table
-    advice: str
+    advice: str  # how the user settles a doubt
 
     def by_values(self, proposed: str | None = None) -> str | None:
-        """A `proposed` column is taken only if it joins all the rows that the tables' own choice would."""
+        """Return the column whose repeats look like people, and refuse tables that leave a doubt.
+
+        A `proposed` column is taken only if it joins all the rows that the tables' own choice would.
+        """
         repeated = self._with_repeats()
         fit = [name for name, ids in repeated.items() if name == proposed or _may_be_people(ids)]
         group = max(fit, key=lambda name: self._rank(name, repeated), default=None)
         for name, ids in repeated.items():
             is_flag = len(np.unique(ids[ids != NOBODY])) <= 2  # such as `person`, for a crime against one
             is_settled = name in self.ignored and (is_flag or not identifiers.names_a_person(name))
-            if is_settled or self.held_back[name] == identifiers.NAMED_LIKE_A_ROW_NUMBER:
+            if is_settled or self.reasons[name] == identifiers.NAMED_LIKE_A_ROW_NUMBER:
                 continue
             if group is None:
                 raise self._refusal(
-                    f"the column {name} has repeats, and is no feature since {self.held_back[name]}. "
+                    f"the column {name} has repeats, and is no feature since {self.reasons[name]}. "
                     "It has too few values, or too many rows for each, to be taken for people"
                 )
             if identifiers.names_a_person(name) and name not in fit and _lies_within(repeated[group], ids):
@@ -54,8 +57,8 @@ class Search(NamedTuple):
         return [name for name, ids in self._with_repeats().items() if _may_be_people(ids)]
 
     def by_names(self, proposed: str | None = None) -> str | None:
-        """For where nothing may be read from the values."""
-        ids = [name for name, reason in self.held_back.items() if reason == identifiers.NAMED_LIKE_AN_ID]
+        """Return the column that is named like a person's id, where nothing may be detected from the values."""
+        ids = [name for name, reason in self.reasons.items() if reason == identifiers.NAMED_LIKE_AN_ID]
         people = [name for name in ids if identifiers.names_a_person(name) and name != "id"]
         unsure = people or [name for name in ids if name == "id" or name not in self.ignored]
         if len(people) == 1 or unsure in ([], ["id"]) or unsure == [proposed]:
@@ -63,35 +66,36 @@ class Search(NamedTuple):
         raise self._refusal(f"no value may be looked at, so only names can show whether {unsure[0]} names people")
 
     def _with_repeats(self) -> dict[str, np.ndarray]:
+        """Return the ids in each identifier column that repeats within a device."""
         repeated = {}
-        for name in (name for name, reason in self.held_back.items() if reason != identifiers.DATES):
-            if self._has_no_repeats(name):
+        for name, reason in self.reasons.items():
+            if reason == identifiers.DATES or self._has_no_repeats(name):
                 continue
             ids = person_ids(self.tables, name)
             if has_repeats(ids) and not self._is_constant(ids):
                 repeated[name] = ids
-        named = (name for name in self.held_back if identifiers.names_a_person(name) and name not in _VAGUE)
+        named = (name for name in self.reasons if identifiers.names_a_person(name) and name not in _VAGUE)
         if any(name not in repeated and self._has_no_repeats(name) for name in named):  # each row is someone else's
-            return {name: ids for name, ids in repeated.items() if self.held_back[name] != identifiers.MANY_VALUES}
+            return {name: ids for name, ids in repeated.items() if self.reasons[name] != identifiers.MANY_VALUES}
         return repeated
 
     def _has_no_repeats(self, name: str) -> bool:
-        """Each file may number its own rows."""
+        """Return whether each row has an id of its own. Each file may number its own rows from the start."""
         tables = [table for table in self.tables if name in table.cells]
         if any(table.has_repeats(name) for table in tables):
             return False
-        if len(tables) == 1 or self.held_back[name] == identifiers.NAMED_LIKE_A_ROW_NUMBER:
+        if len(tables) == 1 or self.reasons[name] == identifiers.NAMED_LIKE_A_ROW_NUMBER:
             return True
         numbers = [pd.to_numeric(table.cells[name].str.extract(r"(\d+)\s*$")[0]) for table in tables]
-        return all(one.notna().all() and one.max() - one.min() + 1 == len(one) for one in numbers)
+        return all(part.notna().all() and part.max() - part.min() + 1 == len(part) for part in numbers)
 
     def _is_constant(self, ids: np.ndarray) -> bool:
-        """On each device, as a hospital's id is."""
+        """Return whether the ids are constant on each device, as a hospital's id is."""
         return _lies_within(self.devices + 1, ids)
 
     def _rank(self, name: str, repeated: Mapping[str, np.ndarray]) -> tuple[bool, bool, int, bool, str]:
-        """The finest wins, but a patient's visits do not make several people."""
-        is_row_number = self.held_back[name] == identifiers.NAMED_LIKE_A_ROW_NUMBER
+        """Return a sort key by which the finest grouping wins, though a patient's visits are not several people."""
+        is_row_number = self.reasons[name] == identifiers.NAMED_LIKE_A_ROW_NUMBER
         people = len(pd.unique(repeated[name]))
         return not is_row_number, not identifiers.names_a_visit(name), people, identifiers.names_a_person(name), name
 
@@ -100,7 +104,7 @@ class Search(NamedTuple):
 
 
 def person_ids(tables: Sequence[Table], name: str) -> np.ndarray:
-    """A hash for each row. `P-7` and `p-7` are one person, and so are `7` and `7.0`."""
+    """Return a hash of each row's id. `P-7` and `p-7` are one person, and so are `7` and `7.0`."""
 
     def hashes(table: Table) -> np.ndarray:
         if name not in table.cells:
@@ -123,21 +127,12 @@ def has_repeats(ids: np.ndarray) -> bool:
     return bool(pd.Series(ids[ids != NOBODY]).duplicated().any())
 
 
-def refuse_people_in_both(tables: Sequence[Table], name: str, ids: np.ndarray, training_rows: int) -> None:
-    is_shared = np.isin(ids, ids[:training_rows]) & (ids != NOBODY) & (np.arange(len(ids)) >= training_rows)
-    advice = (
-        ". Keep each person's rows in one of the two. If equal ids are different people there, number them apart, "
-        'or set data.group_column to "none".'
-    )
-    require_in_all(tables, ~is_shared, name, "must name nobody who is in the training data", advice)
-
-
 def _may_be_people(ids: np.ndarray) -> bool:
     rows = pd.Series(ids[ids != NOBODY]).value_counts()
-    return len(rows) >= _FEWEST_PEOPLE and rows.median() <= _MOST_ROWS_EACH
+    return len(rows) >= _MIN_PEOPLE and rows.median() <= _MAX_ROWS_EACH
 
 
 def _lies_within(fine: np.ndarray, coarse: np.ndarray) -> bool:
-    """Whether rows that share a `fine` id always share a `coarse` one."""
+    """Return whether rows that share a `fine` id always share a `coarse` one."""
     given = (fine != NOBODY) & (coarse != NOBODY)
     return not pd.DataFrame({"fine": fine[given], "coarse": coarse[given]}).drop_duplicates().fine.duplicated().any()

@@ -1,0 +1,67 @@
+"""Reads the rows to predict from, in the columns, categories and units that a model was trained on."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.data.tables.cells import NUMBER_RULE, numeric_cells, typed_categories
+from fedjax_ssp.data.tables.formats import Table
+from fedjax_ssp.data.tables.missing import codes_for
+from fedjax_ssp.data.tables.schema.column import UNSEEN, Column, codes_in
+from fedjax_ssp.data.tables.value_labels import Use, use_by_model, with_value_labels
+from fedjax_ssp.errors import InputError
+
+_UNLIKELY = 1e-3  # the chance below which a column that is empty in every row is taken for a mistake
+_log = logging.getLogger(__name__)
+
+
+def with_models_value_labels(table: Table, encoding: Encoding) -> Table:
+    """Return the table with each coded column written as in training, whether this file has value labels or not."""
+    tabular = encoding.tabular
+    uses = {
+        column.name: use_by_model(encoding, column.name, Use(codes_for(tabular.missing, column.name)))
+        for column in tabular.columns or ()
+        if column.name in table.coded or column.name in tabular.value_labels
+    }
+    (decoded,), _ = with_value_labels([table], uses.get, tabular.value_labels)
+    return decoded
+
+
+def raw_rows(table: Table, encoding: Encoding) -> np.ndarray:
+    """Return a row of numbers and category codes for each of the table's rows."""
+    tabular = encoding.tabular
+    columns = tabular.columns or []
+    not_numbers = set(table.columns) - {column.name for column in columns if column.categories is None}
+    expects_commas = table.expects_commas or (tabular.has_decimal_commas and bool(table.separator))
+    table = replace(table, unmarked=table.unmarked | not_numbers, expects_commas=expects_commas)
+    x = np.empty((len(table.cells), len(columns)), order="F")
+    for at, column in enumerate(columns):
+        table.require_cells(column.name)
+        x[:, at] = _new_values(table, column, codes_for(tabular.missing, column.name))
+        if np.isnan(x[:, at]).all() and column.gap_share ** len(x) < _UNLIKELY:
+            raise InputError(f"{table.path}: the column {column.name} is empty in every row, but the model needs it")
+    return x
+
+
+def _new_values(table: Table, column: Column, missing: Sequence[str]) -> np.ndarray:
+    name = column.name
+    if column.categories is not None:
+        codes = codes_in(column.categories, *typed_categories(table, name, missing, corrects_case=False))
+        codes = codes.take(table.distinct(name)[0])
+        warn_of_unseen(table, name, codes)
+        return codes
+    found = numeric_cells(table, name, missing)
+    table.require(~found.is_text, name, NUMBER_RULE)
+    for unit, row in found.units.items():
+        if unit not in ("", column.unit):
+            table.refuse(row, name, f"must be in {column.unit}, as in training" if column.unit else NUMBER_RULE)
+    return found.values
+
+
+def warn_of_unseen(table: Table, name: str, codes: np.ndarray) -> None:
+    if (unseen := codes == UNSEEN).any():
+        message = "%s: in %d rows, %s is a category that training did not see, such as %r. It counts as none of them."
+        _log.warning(message, table.path, unseen.sum(), name, table.cell(int(unseen.argmax()), name)[:80])

@@ -1,0 +1,166 @@
+"""What the config and a site's policy say about each column, before any cell is read."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from fedjax_ssp.config import Config, DataConfig
+from fedjax_ssp.data.dataset import Reading
+from fedjax_ssp.data.tables.consent import Consent
+from fedjax_ssp.data.tables.formats import Table
+from fedjax_ssp.data.tables.levels import listed_levels
+from fedjax_ssp.data.tables.missing import codes_for, columns_named
+from fedjax_ssp.data.tables.schema.public import PublicSchema, declared_in
+from fedjax_ssp.errors import InputError, MissingColumn, suggest
+from fedjax_ssp.inputs.text import column_name, column_names
+
+# Tables by the device that each belongs to. A single table with the rows of all devices is under None.
+Tables = dict[str | None, Table]
+
+
+@dataclass(frozen=True)
+class TableSet:
+    """The training and the test tables. They are read together, so that a category has one code in all."""
+
+    train: Tables
+    test: Tables
+
+    @cached_property
+    def all(self) -> list[Table]:
+        """The tables in the order in which a column's values are joined."""
+        return [*self.train.values(), *self.test.values()]
+
+    @property
+    def rows(self) -> int:
+        return sum(len(table.cells) for table in self.all)
+
+    @property
+    def training_rows(self) -> int:
+        return sum(len(table.cells) for table in self.train.values())
+
+    def replaced(self, tables: Sequence[Table]) -> "TableSet":
+        """Return the set with these tables in the place of `all`."""
+        train = dict(zip(self.train, tables[: len(self.train)], strict=True))
+        return TableSet(train, dict(zip(self.test, tables[len(self.train) :], strict=True)))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The role of each column. Every name is in the form that `column_name` gives."""
+
+    origin: str  # how messages name the data
+    config: Config
+    how: Reading
+    public: PublicSchema | None  # under example-level privacy, where nothing may be detected from the values
+    names: Collection[str]  # all the training tables' columns
+    label: str | None  # None for next-token prediction
+    time: str | None
+    text: str | None
+    device: str  # which need not be there
+    group: str | None  # if a key or a site's flag names one
+    features: Collection[str]  # `data.features`
+    categories: Collection[str]  # the columns that some key makes categorical
+    levels: dict[str, list[str]]  # `data.levels`
+    ignored: Collection[str]  # by `data.ignore_columns`, by `data.features`, or by a site's policy
+
+    @property
+    def keys(self) -> DataConfig:
+        return self.config.data
+
+    @property
+    def consent(self) -> Consent | None:
+        return self.how.consent
+
+    @property
+    def group_setting(self) -> str | None:
+        """The setting that overrules what the table shows about people. At a site, only the site's own does."""
+        return self.consent.group_column if self.consent else self.keys.group_column
+
+    @property
+    def may_guess(self) -> bool:
+        """Whether the values alone may decide that a column names people. For fitting a regression, they may not."""
+        return self.config.method.name != "newton" or self.how.describes or self.how.model is not None
+
+    @property
+    def compares_labels(self) -> bool:
+        """Whether one row's label may change how another's is read. At a site with example-level privacy, none may."""
+        return not (self.public and self.consent)
+
+    @property
+    def has_coordinators_names(self) -> bool:
+        """Whether a site's table is read under the column names that the coordinator gives in `data.columns`."""
+        return bool(self.consent and self.keys.columns and not self.consent.names_columns)
+
+    def missing_codes(self, name: str) -> list[str]:
+        return codes_for(self.keys.missing, name)
+
+    def forbids(self, name: str) -> bool:
+        return bool(self.consent and self.consent.forbids(name))
+
+
+def make_plan(origin: str, train: Tables, config: Config, how: Reading) -> Plan:
+    """Return the role of each column of the training tables."""
+    keys = config.data
+    consent = how.consent
+    public = declared_in(config)
+    names = dict.fromkeys(name for table in train.values() for name in table.columns).keys()
+    label = None if keys.task == "next_token" else column_name(keys.label_column)
+    time = column_name(keys.time_column) if keys.time_column else None
+    text = column_name(keys.text_column) if keys.text_column else None
+    device = column_name(keys.device_column or "device")
+    group_setting = (consent.group_column if consent else None) or keys.group_column
+    group = column_name(group_setting) if group_setting and group_setting != "none" else None
+    features = dict.fromkeys(column_names(keys.features)).keys()
+    levels = listed_levels(keys)
+
+    categories = {*column_names(keys.categories), *levels}
+    if public:
+        categories.update(public.categories)
+    if device in features and not how.model:  # its values are names, unless a model has taken them for numbers
+        categories.add(device)
+    ignored = set(column_names(keys.ignore_columns))
+    for name in names - {label, time, text, device}:
+        if name and ((features and name not in features) or (consent and consent.forbids(name))):
+            ignored.add(name)
+    return Plan(
+        origin, config, how, public, names, label, time, text, device, group, features, categories, levels, ignored
+    )
+
+
+def require_named_columns(plan: Plan) -> None:
+    """Refuse a key, a flag or a policy that names a column which the tables lack, or gives a column two roles."""
+    keys = plan.keys
+    consent = plan.consent
+    group = column_names([keys.group_column]) if keys.group_column != "none" else []
+    by_key = {
+        "data.ignore_columns": keys.ignore_columns,
+        "data.categories": keys.categories,
+        "data.group_column": [] if consent and consent.group_column else group,
+        "data.accept_differences": keys.accept_differences,
+        "data.features": keys.features,
+        "data.time_column": column_names([keys.time_column]),
+        "data.levels": list(plan.levels),
+        "data.missing": [] if plan.how.model else columns_named(keys.missing),
+    }
+    for key, names in by_key.items():
+        for name in column_names(names):
+            if name not in plan.names and not plan.forbids(name):
+                raise MissingColumn(_no_such_column(plan, key, name), name, key)
+    if consent:  # a `MissingColumn` would reach the coordinator, who has no business with a site's own rules
+        by_setting = {"policy.toml": [*consent.forbidden, *consent.only]}
+        if consent.group_column and consent.group_column != "none":
+            by_setting["--group-column"] = [consent.group_column]
+        for setting, names in by_setting.items():
+            for name in column_names(names):
+                if name not in plan.names:
+                    raise InputError(_no_such_column(plan, setting, name))
+    if group == [plan.label]:
+        raise InputError("data.group_column: is the label's column")
+    if plan.time and plan.time == plan.label:
+        raise InputError("data.time_column: is the label's column, which must hold the event")
+    if plan.time in plan.categories:
+        raise InputError("data.time_column: holds times, and cannot be among the categories")
+
+
+def _no_such_column(plan: Plan, key: str, name: str) -> str:
+    return f"{key}: {plan.origin} has no column {name}.{suggest(name, plan.names)}"
