@@ -162,7 +162,7 @@ FINAL_SCORES = Output(
     "the share that it gets right, and the mean and spread of the predicted risk in groups of {K} people or more "
     "who have the same outcome. For a numeric outcome, its mean and variance. The numbers of rows that were "
     "scored, that were left out, and that lack each value.",
-    f"{_SCORE_RULE} {_ROUNDING_RULE}",
+    f"{_SCORE_RULE} In a model of counts, the people with a count above 0 are protected in this way. {_ROUNDING_RULE}",
     (_WITH_TEST_ROWS,),
 )
 UPDATES = Output(

@@ -95,18 +95,18 @@ def _model(config: Config) -> str | None:
     return config.model.pretrained or config.model.name
 
 
+def _purpose_of_regression(config: Config) -> str:
+    regression = f"{config.model.family} regression" if config.model.family else "regression"
+    return f"to fit a {regression} of {_outcome(config)}"
+
+
 def _purpose_of_training(config: Config) -> str:
     training = f"to train the model {_model(config)} with {config.method.name}"
     return training if config.data.task == "next_token" else f"{training}, to predict {_outcome(config)}"
 
 
 DESCRIBE = StudyKind("describe", lambda config: "to describe the table, as Table 1 of a paper does", (), (DESCRIPTION,))
-REGRESSION = StudyKind(
-    "newton",
-    lambda config: f"to fit a regression of {_outcome(config)}",
-    _SUMMARY,
-    (DERIVATIVES, TERMS, LEVERAGE, SCORE),
-)
+REGRESSION = StudyKind("newton", _purpose_of_regression, _SUMMARY, (DERIVATIVES, TERMS, LEVERAGE, SCORE))
 EVALUATE = StudyKind(
     "evaluate",
     lambda config: f"to score a finished model ({_model(config)}) that predicts {_outcome(config)}",

@@ -11,6 +11,7 @@ from fedjax_ssp.analysis.validation import SCORE
 from fedjax_ssp.analysis.validation import TestRows as Rows
 from fedjax_ssp.data.tables.consent import Consent
 from fedjax_ssp.disclosure.site_file import SiteFile
+from fedjax_ssp.disclosure.wording import approval_text
 from tests.analysis.trials import newton, visits
 
 ROWS = visits(303)
@@ -53,3 +54,9 @@ def test_a_rate_that_comes_from_the_counts_of_a_few_people_is_refused(people, is
     rows.loc[rows.ward == "skin"] = with_counts_for(people, rows[rows.ward == "skin"])
     findings = " ".join(newton(rows, "visits", "site", **POISSON).summary.get("at_real_sites", ()))
     assert ("would refuse. privacy.smallest_cell: a regression on ward alone" in findings) == is_refused
+
+
+def test_the_approval_names_the_family_and_the_rule():
+    keys = POISSON | {"method.name": "newton", "data.label_column": "visits", "data.test_share": 0.2}
+    words = " ".join(approval_text("newton", fs.load_config(None, keys), "someone", "age").split())
+    assert "to fit a poisson regression of visits" in words and "people with a count above 0 are protected" in words
