@@ -7,7 +7,7 @@ import functools
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -21,7 +21,6 @@ from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.splits import training_share
 from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.methods import METHODS
-from fedjax_ssp.schedule.lifecycle import Lifecycle
 from fedjax_ssp.transforms.privacy.accounting import (
     Mechanism,
     Spending,
@@ -144,23 +143,24 @@ def own_budget(config: Config, training: Examples, disclosed_size: int, rules: R
     return Budgets([mechanism], sampling=sampling)
 
 
-class PrivacySpent:
-    """Reports the epsilon that the devices of a run have spent."""
+def epsilons_spent(keys: PrivacyConfig, budgets: Budgets, spent: Sequence[int]) -> list[float]:
+    """Return each device's epsilon. `spent` has the steps or updates that the clock has counted for each."""
 
-    def __init__(self, keys: PrivacyConfig, budgets: Budgets, clock: Lifecycle) -> None:
-        self._keys = keys
-        self._budgets = budgets
-        self._clock = clock
+    @functools.cache
+    def cost(mechanism: Mechanism, steps: int) -> float:
+        return epsilon_of({**budgets.spent_at_start, mechanism: steps}, keys.delta)
 
-    def epsilons(self, time: int) -> list[float]:
-        """Return each device's epsilon at a time. The list is empty where sites keep their own accounts."""
+    return list(map(cost, budgets.mechanisms, spent))
 
-        @functools.cache
-        def cost(mechanism: Mechanism, steps: int) -> float:
-            return epsilon_of({**self._budgets.spent_at_start, mechanism: steps}, self._keys.delta)
 
-        return list(map(cost, self._budgets.mechanisms, self._clock.spent_by(time)))
+class ReportedEpsilons(Protocol):
+    """What real sites say that they have spent under DP-SGD. Only their own accounts know that."""
 
-    def summary(self, time: int) -> dict[str, Any]:
-        epsilon = max(self.epsilons(time), default=None)
-        return {"privacy_level": self._keys.level, "epsilon": epsilon, "delta": self._keys.delta}
+    def epsilons(self) -> list[float]:
+        """Return each site's epsilon."""
+
+    def state(self) -> dict[str, Any]:
+        """Return entries for the checkpoint's JSON document."""
+
+    def restore(self, document: dict[str, Any]) -> None:
+        """Continue from the entries that `state` returned."""

@@ -32,6 +32,3 @@ class RunPart:
 
     def restore(self, document: dict[str, Any]) -> None:
         """Continue from the entries that `state` returned."""
-
-    def explain(self, stopped_by: str, when: str) -> None:
-        """Kept until api.py calls `Run.explain_stop`."""

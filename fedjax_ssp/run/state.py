@@ -12,7 +12,7 @@ from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.models.shapes import fitted_shapes
 from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.privacy import secure_aggregation
-from fedjax_ssp.privacy.differential import PrivacySpent
+from fedjax_ssp.privacy.differential import ReportedEpsilons, epsilons_spent
 from fedjax_ssp.run.part import RunPart
 from fedjax_ssp.run.result import Result
 from fedjax_ssp.schedule.events import NANOSECONDS
@@ -72,7 +72,7 @@ class Run(Generic[C]):
         columns = list(dict.fromkeys([*FIXED_COLUMNS, *task.objective.columns, "train_loss"]))
         self.journal = EventLog(experiment.federation.names, columns, task.extra_work.compares_losses)
         self.parts: list[RunPart] = []
-        self._privacy_spent = experiment.budgets and PrivacySpent(self.config.privacy, experiment.budgets, clock)
+        self._site_accounts: ReportedEpsilons | None = None
         self._best = BestModel(executor, scorer, task.start) if self.config.eval.keep == "best" else None
         self.watch = DivergenceWatch(experiment, executor)
         self.divergence: str | None = None  # once it is finished: what went wrong with the loss, if anything did
@@ -91,6 +91,17 @@ class Run(Generic[C]):
             experiment.workload,
         )
         return Run(experiment, VirtualClock(experiment.workload), executor, LocalScorer(experiment, executor))
+
+    def use_site_accounts(self, accounts: ReportedEpsilons) -> None:
+        """Report the epsilons that real sites give, in place of computing them from the clock."""
+        self._site_accounts = accounts
+
+    def _epsilons(self) -> list[float]:
+        """Return the epsilon that each device has spent under differential privacy."""
+        if self._site_accounts:
+            return self._site_accounts.epsilons()
+        assert self.experiment.budgets
+        return epsilons_spent(self.config.privacy, self.experiment.budgets, self.clock.spent_by(self.time))
 
     def move_to(self, time: int) -> None:
         if time > self.time:
@@ -235,10 +246,12 @@ class Run(Generic[C]):
             "wall_seconds": wall_seconds,
             "format_version": FORMAT_VERSION,
         }
-        if secure_sum := self.config.privacy.secure_sum:
-            summary |= {"secure_sum": secure_sum, "values_cut": secure_aggregation.values_cut(self.executor)}
-        if self._privacy_spent:
-            summary |= self._privacy_spent.summary(self.time)
+        privacy = self.config.privacy
+        if privacy.secure_sum:
+            summary |= {"secure_sum": privacy.secure_sum, "values_cut": secure_aggregation.values_cut(self.executor)}
+        if privacy.level:
+            epsilon = max(self._epsilons(), default=None)
+            summary |= {"privacy_level": privacy.level, "epsilon": epsilon, "delta": privacy.delta}
         summary["faulty_devices"] = [experiment.federation.names[device] for device in experiment.faulty_devices]
         for part in self.parts:
             summary |= part.summary(self.time)
@@ -253,7 +266,7 @@ class Run(Generic[C]):
 
     def by_device(self) -> list[Row]:
         rows = device_rows(self.experiment, self.ledger.steps_by_device(), self.scorer.by_device())
-        columns = {"epsilon": self._privacy_spent.epsilons(self.time)} if self._privacy_spent else {}
+        columns = {"epsilon": self._epsilons()} if self.config.privacy.level else {}
         for part in self.parts:
             columns |= part.by_device(self.time)
         return [row | {name: cells[device] for name, cells in columns.items()} for device, row in enumerate(rows)]
@@ -276,6 +289,8 @@ class Run(Generic[C]):
         computed = [array for array in arrays.values() if isinstance(array, jax.Array)]
         require_fetched(self.experiment.task.on_disk, computed)
         document = {key: value for part in self.parts for key, value in part.state().items()}
+        if self._site_accounts:
+            document |= self._site_accounts.state()
         if self._best:
             more_arrays, document["best_model"] = self._best.state()
             arrays |= more_arrays
@@ -307,6 +322,8 @@ class Run(Generic[C]):
         self.journal.restore(document["journal"])
         for part in self.parts:
             part.restore(document)
+        if self._site_accounts:
+            self._site_accounts.restore(document)
         if self._best:
             self._best.restore(arrays, document["best_model"])
         self.watch.restore(arrays, document.get("sound_model"), self.time, self.ledger.updates)

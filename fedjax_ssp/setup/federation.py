@@ -43,10 +43,6 @@ class Federation:
     idle_data_keys: Reasons = field(default_factory=dict)
     site_refusals: Callable[[], list[str]] = list  # finds why the sites that a table names would refuse this run
 
-    @property
-    def refusals(self) -> list[str]:  # until api.py calls `site_refusals`
-        return self.site_refusals()
-
 
 def make_federation(
     config: Config, dataset: Dataset, pace: Pace, own_loss: bool, cache: Cache, kept: dict[str, Any]
