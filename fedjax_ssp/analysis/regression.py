@@ -51,6 +51,8 @@ class AgreedTable(NamedTuple):
 
 
 class _CheckedTerms(NamedTuple):
+    """What the sites' counts of people say about the terms."""
+
     incomplete: int  # the rows that are left out for a missing value
     references: dict[str, str]  # each column's reference level
     is_reference: np.ndarray  # the terms that stand in for a reference level that no row has

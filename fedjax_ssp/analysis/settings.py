@@ -86,8 +86,8 @@ def for_validation(model: TrainedModel, overrides: Mapping[str, Any], source: Pa
         raise InputError("evaluate: this is a language model. A text is scored as the data.test of a run.")
     if (encoding.classes and encoding.label_shape) or encoding.labels.layout:
         raise InputError("evaluate: is for a model that gives each example one class, a quantity or a hazard")
-    task = "survival" if encoding.labels.time_column else "classification" if encoding.classes else "regression"
-    keys = {f"data.{key}": getattr(trained.data, key) for key in READING} | {"data.task": task}
+    keys = {f"data.{key}": getattr(trained.data, key) for key in READING}
+    keys["data.task"] = model._family.task
     keys["data.features"] = [column.name for column in encoding.tabular.columns or ()]
     keys["data.categories"] = [column.name for column in encoding.tabular.columns or () if column.categories]
     keys |= {key: value for key, value in flatten(trained).items() if key.startswith("model.")}

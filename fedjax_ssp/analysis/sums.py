@@ -15,6 +15,8 @@ _SCALARS = 5  # the fields of `Totals` before its gradient
 
 
 class DerivativesRequest(Request):
+    """Asks for a site's part of `Totals` at these coefficients."""
+
     coefficients: np.ndarray
     by_person: bool = False  # whether to send the middle of the sandwich for robust errors, in place of the Hessian
 
@@ -23,6 +25,8 @@ class DerivativesRequest(Request):
 
 
 class LeverageRequest(Request):
+    """Asks whether one of a site's people has too much influence on this fit."""
+
     coefficients: np.ndarray
     inverse: np.ndarray  # of the pooled Hessian
 

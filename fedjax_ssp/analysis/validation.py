@@ -147,8 +147,10 @@ def _of_classes(outputs: np.ndarray, rows: ScoredRows, ids: np.ndarray | None) -
     if logits.shape[1] > 2:
         return Scored(len(y), scores)
 
-    log_odds, is_positive = logits[:, 1] - logits[:, 0], y == 1
-    ranking, design_effect = Ranking.of(log_odds, is_positive), 1.0
+    log_odds = logits[:, 1] - logits[:, 0]
+    is_positive = y == 1
+    ranking = Ranking.of(log_odds, is_positive)
+    design_effect = 1.0  # by how much people with several rows widen the AUC's variance
     if is_positive.any() and not is_positive.all():
         if ids is not None and ranking.auc_variance():
             design_effect = _variance_by_person(ranking, log_odds, is_positive, ids) / ranking.auc_variance()
@@ -159,11 +161,12 @@ def _of_classes(outputs: np.ndarray, rows: ScoredRows, ids: np.ndarray | None) -
 
 def _variance_by_person(ranking: Ranking, log_odds: np.ndarray, is_positive: np.ndarray, ids: np.ndarray) -> float:
     """Return DeLong's variance of the AUC, with each person's rows as one cluster (Obuchowski, Biometrics 1997)."""
-    places, (negatives, positives) = np.searchsorted(ranking.log_odds, log_odds), ranking.placements()
+    places = np.searchsorted(ranking.log_odds, log_odds)
+    negatives, positives = ranking.placements()
     influence = np.where(is_positive, positives[places], negatives[places]) - ranking.auc()
     influence /= np.where(is_positive, is_positive.sum(), (~is_positive).sum())
-    of_each = np.bincount(np.unique(ids, return_inverse=True)[1], influence)
-    return float(of_each @ of_each * len(of_each) / max(len(of_each) - 1, 1))
+    by_person = np.bincount(np.unique(ids, return_inverse=True)[1], influence)
+    return float(by_person @ by_person * len(by_person) / max(len(by_person) - 1, 1))
 
 
 def _read(sent: Any, model: TrainedModel) -> Scored:

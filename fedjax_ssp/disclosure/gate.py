@@ -41,27 +41,27 @@ class Gate:
             self._allowance = Allowance(study_folder, study.limits(config))
             self._optional = {question.name for question in study.questions if question.is_optional}
 
-    def let_out(self, order: str, arguments: dict[str, Any], answer_it: Callable[[], Answer]) -> Answer:
+    def let_out(self, order: str, arguments: dict[str, Any], compute: Callable[[], Answer]) -> Answer:
         """Compute the answer to an order, and return it if it may leave. Otherwise raise `Declined`."""
-        answer = self._within_allowance(order, arguments, answer_it)
+        answer = self._within_allowance(order, arguments, compute)
         if undeclared := sorted(set(fields_in(order, answer)) - self._declared):
             raise Declined(f"no disclosure rule of this study covers {undeclared[0]}, so it cannot leave this site")
         return answer
 
-    def _within_allowance(self, order: str, arguments: dict[str, Any], answer_it: Callable[[], Answer]) -> Answer:
+    def _within_allowance(self, order: str, arguments: dict[str, Any], compute: Callable[[], Answer]) -> Answer:
         """Count the question against the approval's limit, and compute the answer only if it is within that."""
         allowance = self._allowance
         if allowance is None or order not in allowance.limits:
-            return answer_it()
+            return compute()
         is_allowed = allowance.spend(order, hashlib.sha256(wire.encode(arguments)).hexdigest())
         if order in self._optional:
-            return (answer_it() if is_allowed else {"answer": None}) | {"left": allowance.left(order)}
+            return (compute() if is_allowed else {"answer": None}) | {"left": allowance.left(order)}
         if not is_allowed:
             raise Declined(
                 f"this site has answered the {allowance.limits[order]} questions for {order} that its approval covers. "
                 "To allow as many again, its officer must approve the study anew."
             )
-        return answer_it()
+        return compute()
 
 
 def fields_in(order: str, answer: Answer) -> dict[str, Any]:

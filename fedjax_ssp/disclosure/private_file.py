@@ -98,6 +98,7 @@ class PrivateSiteFile(SiteFile):
         return max(1, round(self._people * training_share(self._keys, self._data.test is not None)))
 
     def _summarise(self) -> Summary:
+        """Return a summary in which every count follows from the one noisy number of people."""
         data, encoding, labels = self._data, self._encoding, self._public_labels
         training, columns = self.disclosed_size, data.tabular.names or []
         table = TableSummary(

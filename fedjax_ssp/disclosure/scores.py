@@ -132,7 +132,8 @@ def released_scores(exact: Scored, rows: ScoredRows, has_small_cell: bool) -> Sc
         {reason: rounded(count, rounding) for reason, count in exact.left_out.items() if rounded(count, rounding)},
         {column: rounded(count, rounding) for column, count in exact.filled_in.items() if rounded(count, rounding)},
         is_rounded=rounding > 1,
-        is_capped=exact.is_capped,
+        # In a small cell, the mark would show that just one person has a count.
+        is_capped=exact.is_capped and not rows.has_small_class,
         is_withheld=rows.has_small_class,
     )
 

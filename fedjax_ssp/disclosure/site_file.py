@@ -96,6 +96,7 @@ class SiteFile(OwnFile):
         )
 
     def _summarise(self) -> Summary:
+        """Return the summary with its counts rounded, and with only the names that may leave."""
         if self._today:
             return self._today.summary()._replace(digest=self.digest())
         if self.table.people.total(len(self._rows)) < self.min_cell_size:

@@ -23,6 +23,8 @@ _MAX_OPEN = 4
 
 
 class ModelCopy(NamedTuple):
+    """The model as it stood at one time."""
+
     model: Variables  # on the host, without its frozen weights
     time: int
     updates: int

@@ -35,6 +35,11 @@ def test_a_site_where_few_have_a_count_sends_only_its_loss():
     assert (set(enough.scores), enough.examples) == ({"loss", "squared_error", "r2"}, 303)
 
 
+def test_the_answer_does_not_show_whether_one_person_or_four_have_a_count():
+    one, four = sent_scores(with_counts_for(1)), sent_scores(with_counts_for(4))
+    assert one._replace(scores={}, groups=None) == four._replace(scores={}, groups=None)
+
+
 def test_one_extreme_count_does_not_show_in_the_scores():
     first, second = (sent_scores(ROWS.assign(visits=ROWS.visits.mask(ROWS.index == 0, count))) for count in (612, 874))
     assert first.is_capped and (first.scores, first.weights) == (second.scores, second.weights)
