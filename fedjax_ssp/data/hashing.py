@@ -7,7 +7,8 @@ import numpy as np
 
 from fedjax_ssp.data.threads import in_threads
 
-_SAMPLE, _ROWS_AT_ONCE = 1000, 2**16
+_SAMPLE = 1000
+_ROWS_AT_ONCE = 2**16
 
 
 def scrambled(*parts: int | np.ndarray) -> np.ndarray:
@@ -22,11 +23,11 @@ def scrambled(*parts: int | np.ndarray) -> np.ndarray:
 
 
 def hashes_of(items: Iterable[bytes], key: bytes = b"") -> np.ndarray:
-    return np.frombuffer(b"".join(hashlib.blake2b(one, digest_size=8, key=key).digest() for one in items), "<u8")
+    return np.frombuffer(b"".join(hashlib.blake2b(item, digest_size=8, key=key).digest() for item in items), "<u8")
 
 
 def distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The different values in order, each one's place among them, and their counts. Quick where they are few."""
+    """Return the sorted distinct values, each value's index among them, and their counts. Quick where they are few."""
     if values.dtype.kind == "i" and len(values) and 0 <= values.min() <= values.max() < len(values):
         counts = np.bincount(values)
         different = np.flatnonzero(counts)
@@ -49,19 +50,19 @@ def occurrence_numbers(values: np.ndarray) -> np.ndarray:
 
 def value_hashes(values: np.ndarray) -> np.ndarray:
     different, places, _ = distinct(values)
-    return hashes_of(str(one).encode() for one in different.tolist())[places]
+    return hashes_of(str(value).encode() for value in different.tolist())[places]
 
 
 def row_hashes(x: np.ndarray, columns: Sequence[str] | None, categories: Mapping[str, list[str]]) -> np.ndarray:
-    """Of a table's raw rows or, with no `columns`, of any examples."""
+    """Return a hash of each raw row of a table or, with no `columns`, of any examples."""
     if columns is None:
         return hashes_of(row.tobytes() for row in x)
     return hashes_by_columns(dict(zip(columns, x.T, strict=True)), categories)
 
 
 def hashes_by_columns(columns: Mapping[str, np.ndarray], categories: Mapping[str, list[str]]) -> np.ndarray:
-    """The same, of rows that are not yet in one array."""
-    words = {name: hashes_of(one.lower().encode() for one in (*own, "")) for name, own in categories.items()}
+    """Return a hash of each row of a table whose columns are separate arrays."""
+    words = {name: hashes_of(level.lower().encode() for level in (*levels, "")) for name, levels in categories.items()}
     hashes = np.zeros(len(next(iter(columns.values()))), np.uint64)
 
     def mix(start: int) -> None:

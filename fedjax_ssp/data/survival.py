@@ -24,7 +24,7 @@ class LifeTable(NamedTuple):
         series = (self.events, self.censored)
         if not (0 < len(self.events) == len(self.censored) <= _MAX_INTERVALS and 1e-30 < self.step < 1e39):
             return False
-        rise = all(0 <= one[0] <= one[-1] < 2**40 and one == sorted(one) for one in series)
+        rise = all(0 <= counts[0] <= counts[-1] < 2**40 and counts == sorted(counts) for counts in series)
         return rise and 0 < self.rows < 2**40 and 0 < self.rounding < 2**40
 
 
@@ -74,11 +74,11 @@ def kaplan_meier(tables: Sequence[LifeTable]) -> dict[str, Any]:
     """Return the pooled Kaplan-Meier curve on the coarsest of the tables' grids, as far as its counts carry it."""
     step = max(table.step for table in tables)
     parts = [_on_grid(table, step) for table in tables]
-    at_risk, events, noise = np.zeros((3, max(len(own_events) for _, own_events in parts)))
-    for table, (own_at_risk, own_events) in zip(tables, parts, strict=True):
-        at_risk[: len(own_events)] += own_at_risk
-        events[: len(own_events)] += own_events
-        noise[: len(own_events)] += table.rounding**2 if table.rounding > 1 else 0
+    at_risk, events, noise = np.zeros((3, max(len(site_events) for _, site_events in parts)))
+    for table, (site_at_risk, site_events) in zip(tables, parts, strict=True):
+        at_risk[: len(site_events)] += site_at_risk
+        events[: len(site_events)] += site_events
+        noise[: len(site_events)] += table.rounding**2 if table.rounding > 1 else 0
     is_reliable = np.logical_and.accumulate(at_risk >= np.maximum(1, _ROUNDINGS_AT_RISK * np.sqrt(noise)))
     if _hides_most_events(tables):
         is_reliable[:] = False

@@ -7,11 +7,13 @@ from typing import TypeVar
 
 Part = TypeVar("Part")
 Result = TypeVar("Result")
-_FEWEST_ROWS, _MOST_THREADS = 10_000, 8
+_MIN_ROWS = 10_000
+_MAX_THREADS = 8
 
 
 def in_threads(function: Callable[[Part], Result], parts: Sequence[Part], rows: int) -> list[Result]:
-    if rows < _FEWEST_ROWS:
+    """Return `function` of each part, in threads if the table has enough `rows` to gain from them."""
+    if rows < _MIN_ROWS:
         return [*map(function, parts)]
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
         return list(pool.map(function, parts))

@@ -111,14 +111,17 @@ def _rows(path: Path, table: dict[Any, Any], rows_of: Any) -> list[Any]:
 
 
 def _speeds(entry: dict[str, Any], batch_size: int) -> tuple[float, float, float]:
-    forward_ms, kbps = float(entry["computation"]), float(entry["communication"])
+    forward_ms = float(entry["computation"])
+    kbps = float(entry["communication"])
     if not (0 < forward_ms < math.inf and 0 < kbps < math.inf):
         raise ValueError("computation and communication must be above 0")
     return 3 * batch_size * forward_ms / 1000, kbps * _MBPS_PER_KBPS, kbps * _MBPS_PER_KBPS
 
 
 def _intervals(entry: dict[str, Any], horizon: float) -> Iterator[tuple[float, float]]:
-    period, starts, ends = float(entry["finish_time"]), list(entry["active"]), list(entry["inactive"])
+    period = float(entry["finish_time"])
+    starts = list(entry["active"])
+    ends = list(entry["inactive"])
     if not period > 0 or horizon / period * max(1, len(starts)) > _MAX_INTERVALS:
         raise ValueError(f"finish_time is too short: {period}")
     if len(starts) - len(ends) not in (0, 1):

@@ -12,10 +12,11 @@ from fedjax_ssp.schedule.events import NANOSECONDS
 
 
 class Speeds:
-    """Times are nanoseconds. Until a device has finished a job, its rehearsal stands in."""
+    """Each device's measured times, in nanoseconds. Until it has finished a job, the times of its trial step count."""
 
     def __init__(self, step_time: Sequence[int], latency: Sequence[float]) -> None:
-        self._first_step_time, self._latency = list(step_time), list(latency)
+        self._first_step_time = list(step_time)
+        self._latency = list(latency)
         self._sums = np.zeros((len(step_time), 5))  # steps, computing, jobs, receiving, sending
 
     def expect(self, device: int, step_time: int) -> None:

@@ -20,7 +20,8 @@ from fedjax_ssp.schedule.fleet import Fleet
 _LINK_COLUMNS = ("download_mbps", "upload_mbps", "latency_seconds")
 _KNOWN_COLUMNS = ("device", "step_seconds", "node", "data", *_LINK_COLUMNS)
 _LINK_WORDS = {"up|out": "upload_mbps", "down|dl": "download_mbps", "ping|rtt|delay|lag": "latency_seconds"}
-_MIN_STEP_SECONDS, _MAX_SECONDS = 1e-7, 1e12
+_MIN_STEP_SECONDS = 1e-7
+_MAX_SECONDS = 1e12
 _SUMMARY_ROWS = ("total", "totals", "grand total", "sum", "average")
 _log = logging.getLogger(__name__)
 
@@ -34,7 +35,10 @@ class DeviceLocation(NamedTuple):
 
 
 def read_sites(path: Path, on_cluster: bool) -> dict[str, DeviceLocation] | None:
-    """On a cluster, a path is the node's own business. On this machine it starts from the table's folder."""
+    """Return where each device runs and its data lies, or None if the fleet table has no column `data`.
+
+    On a cluster, a path is left to its node. On this machine, a relative path starts from the table's folder.
+    """
     table = read_table(path, ["device", "node", "data"] if on_cluster else ["device"])
     if "data" not in table.columns:
         return None
@@ -71,7 +75,8 @@ def read_fleet(path: Path, data_names: Sequence[str] | None, skips_others: bool 
     names = list(row_of)
 
     steps = table.numbers("step_seconds")
-    down, up = table.numbers("download_mbps", math.inf), table.numbers("upload_mbps", math.inf)
+    down = table.numbers("download_mbps", math.inf)
+    up = table.numbers("upload_mbps", math.inf)
     latency = table.numbers("latency_seconds", 0.0)
     table.require((steps > 0) & (steps <= _MAX_SECONDS), "step_seconds", "must be above 0 and at most 1e12")
     table.require(steps >= _MIN_STEP_SECONDS, "step_seconds", "must be at least 1e-7")
@@ -91,9 +96,11 @@ def read_fleet(path: Path, data_names: Sequence[str] | None, skips_others: bool 
 
 
 def _name_unknown_columns(table: Table) -> None:
-    """Other columns are the user's own, but a link under another name would silently be instant."""
+    """Warn of columns that are not used. A link under another name would otherwise silently be instant."""
     absent = [link for link in _LINK_COLUMNS if link not in table.columns]
-    for name in (name for name in table.columns if name not in _KNOWN_COLUMNS):
+    for name in table.columns:
+        if name in _KNOWN_COLUMNS:
+            continue
         if near := [link for link in absent if name.startswith(link[:4])]:
             raise InputError(f"{table.path}: unknown column {name}. Did you mean {near[0]}?")
         likely = [link for words, link in _LINK_WORDS.items() if link in absent and re.search(words, name)]
@@ -104,7 +111,8 @@ def _name_unknown_columns(table: Table) -> None:
 def read_availability(path: Path, names: Sequence[str], skips_others: bool = False) -> dict[int, list[int]]:
     """Return the times at which each device joins and leaves. Intervals that touch or overlap are one."""
     table = read_table(path, ["device", "online_from", "online_until"])
-    starts, ends = table.numbers("online_from"), table.numbers("online_until", math.inf)
+    starts = table.numbers("online_from")
+    ends = table.numbers("online_until", math.inf)
     table.require((starts >= 0) & (starts <= _MAX_SECONDS), "online_from", "must be from 0 to 1e12")
     table.require(ends >= starts, "online_until", "must not be before online_from")
     index = {name: device for device, name in enumerate(names)}

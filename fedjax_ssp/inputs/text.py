@@ -23,7 +23,10 @@ def read_text(path: Path) -> str:
 
 
 def read_utf8(path: Path) -> np.ndarray:
-    """The bytes of a file in UTF-8, or in what its byte-order mark says, with plain newlines. A `.gz` is unpacked."""
+    """Return a file's text as UTF-8 bytes with plain newlines.
+
+    The file is in UTF-8, or in the encoding that its byte-order mark names. A `.gz` is unpacked.
+    """
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             if file.seek(MAX_TEXT_BYTES) and file.read(1):
@@ -59,7 +62,7 @@ def as_spreadsheet_text(text: str) -> str:
 
 
 def csv_line(cells: Iterable[object]) -> str:
-    """Text stays text, also in a spreadsheet that splits at semicolons or tabs."""
+    """Return a line of CSV whose text stays text, also in a spreadsheet that splits at semicolons or tabs."""
 
     def written(cell: object) -> str:
         if not isinstance(cell, str):
@@ -71,6 +74,7 @@ def csv_line(cells: Iterable[object]) -> str:
 
 
 def from_spreadsheet_text(cell: str) -> str:
+    """Undo `as_spreadsheet_text`."""
     return cell[1:] if as_spreadsheet_text(cell[1:]) == cell else cell
 
 
@@ -85,7 +89,7 @@ def printable(text: str) -> str:
 
 
 def column_name(header: str) -> str:
-    """`Step Seconds`, `step-seconds` and `step_seconds` are one column."""
+    """Return a header's name as keys spell it. `Step Seconds`, `step-seconds` and `step_seconds` are one column."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", header).strip().lower())
 
 

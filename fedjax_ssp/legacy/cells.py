@@ -6,9 +6,9 @@ from decimal import Decimal, InvalidOperation
 
 import numpy as np
 
-from fedjax_ssp.data.tables.cells import BOOLEANS, Read
+from fedjax_ssp.data.dataset import MAX_NAME_LENGTH
+from fedjax_ssp.data.tables.cells import BOOLEANS, ColumnValues
 from fedjax_ssp.data.tables.formats import Table
-from fedjax_ssp.data.tables.formats.table import MAX_NAME_LENGTH
 from fedjax_ssp.data.tables.new_rows import warn_of_unseen
 from fedjax_ssp.data.tables.numbers import plain_numbers
 from fedjax_ssp.data.tables.schema.column import Column, codes_in, is_free_text
@@ -18,17 +18,17 @@ from fedjax_ssp.inputs.text import number_or_nan
 _SPACE = "[ \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]"
 
 
-def read_column(tables: Sequence[Table], name: str, is_declared: bool) -> Read:
+def read_column(tables: Sequence[Table], name: str, is_declared: bool) -> ColumnValues:
     values, is_text = zip(*(_numbers(table, name) for table in tables), strict=True)
     if not is_declared and not any(marks.any() for marks in is_text):
-        return Read(np.concatenate(values))
+        return ColumnValues(np.concatenate(values))
     by_table = [_categories(table, name) for table in tables]
     categories = sorted({level for known, _ in by_table for level in known})
     codes = np.concatenate([codes_in(categories, known, places) for known, places in by_table])
     given = int(np.isfinite(codes).sum())
     if not is_declared and (is_free_text(len(categories), given) or len(categories) == given >= 10):
-        return Read(None)
-    return Read(codes, categories, categories)
+        return ColumnValues(None)
+    return ColumnValues(codes, categories, categories)
 
 
 def raw_rows(table: Table, columns: Sequence[Column]) -> np.ndarray:

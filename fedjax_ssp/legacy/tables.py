@@ -9,7 +9,7 @@ from fedjax_ssp.data.checks.findings import Check, Finding
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.tables import features, groups
 from fedjax_ssp.data.tables.cells import read_column, texts_in
-from fedjax_ssp.data.tables.features import Candidate
+from fedjax_ssp.data.tables.features import ColumnCandidate
 from fedjax_ssp.data.tables.formats import Table
 from fedjax_ssp.data.tables.label_column import NO_LABELS, Labels
 from fedjax_ssp.data.tables.new_rows import raw_rows
@@ -46,13 +46,13 @@ class Format3Reader(TableReader):
     def candidate_names(self) -> list[str]:
         return [name for name in super().candidate_names() if name != self.plan.device]
 
-    def by_values(self, tables: Sequence[Table], name: str) -> Candidate:
+    def by_values(self, tables: Sequence[Table], name: str) -> ColumnCandidate:
         if self.plan.consent:
             return super().by_values(tables, name)
         missing = self.plan.missing_codes(name)
         candidate = features.detected(tables, name, missing)
         if candidate.left_out and self._is_feature_of_long_numbers(tables, name):
-            return Candidate(read_column(tables, name, missing))
+            return ColumnCandidate(read_column(tables, name, missing))
         return candidate
 
     def _is_feature_of_long_numbers(self, tables: Sequence[Table], name: str) -> bool:
@@ -99,6 +99,6 @@ class Format2Reader(Format3Reader):
             inputs = feature_inputs(plan, {name: self._literal_column(tables.all, name) for name in names}, None)
         return Parsed(tables, inputs, labels, groups.row_devices(plan, tables.train))
 
-    def _literal_column(self, tables: Sequence[Table], name: str) -> Candidate:
+    def _literal_column(self, tables: Sequence[Table], name: str) -> ColumnCandidate:
         read = cells.read_column(tables, name, name in self.plan.categories)
-        return Candidate(read, FREE_TEXT if read.values is None else None)
+        return ColumnCandidate(read, FREE_TEXT if read.values is None else None)

@@ -46,7 +46,7 @@ def find_differences(tables: Summaries, codes: Codes) -> list[Difference]:
     for column, parts in parts_by_column(tables).items():
         for check in (_written_units, _other_scales, _missing_values, _zeros, _other_kinds, _unshared_levels):
             found += check(column, parts)
-        found += [Difference(site, column, "is absent, or held back") for site in tables if site not in parts]
+        found += [Difference(site, column, "is absent, or not disclosed") for site in tables if site not in parts]
     return found
 
 

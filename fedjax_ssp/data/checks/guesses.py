@@ -14,12 +14,12 @@ from fedjax_ssp.data.checks.findings import Finding
 from fedjax_ssp.data.hashing import scrambled, value_hashes
 from fedjax_ssp.data.tables import people
 from fedjax_ssp.data.tables.config_lines import config_line
-from fedjax_ssp.data.tables.plan import Plan, TableSet
+from fedjax_ssp.data.tables.plan import ReadingPlan, TableSet
 
 _INDEPENDENT = config_line("data.group_column", "none")
 
 
-def many_levels(plan: Plan, tables: TableSet, left_out: Mapping[str, str]) -> Iterator[Finding]:
+def many_levels(plan: ReadingPlan, tables: TableSet, left_out: Mapping[str, str]) -> Iterator[Finding]:
     """Find the columns that are left out only because their values look like ids, though they repeat."""
     if plan.may_guess:
         return
@@ -35,7 +35,7 @@ def many_levels(plan: Plan, tables: TableSet, left_out: Mapping[str, str]) -> It
             yield _finding(plan, problem, choices)
 
 
-def guessed_group(plan: Plan, group: str | None) -> Iterator[Finding]:
+def guessed_group(plan: ReadingPlan, group: str | None) -> Iterator[Finding]:
     """Find a group column that neither a setting nor its own name says is one."""
     if plan.may_guess or not group or group == plan.group or identifiers.names_a_person(group):
         return
@@ -49,7 +49,7 @@ def guessed_group(plan: Plan, group: str | None) -> Iterator[Finding]:
 
 
 def copied_rows(
-    plan: Plan, tables: TableSet, inputs: Sequence[np.ndarray], hashes: np.ndarray, y: np.ndarray
+    plan: ReadingPlan, tables: TableSet, inputs: Sequence[np.ndarray], hashes: np.ndarray, y: np.ndarray
 ) -> Iterator[Finding]:
     """Find training rows that repeat others in their label and in their `inputs`, of which `hashes` are the hashes."""
     if plan.may_guess or plan.keys.group_column == "none" or people.each_row_is_a_person(tables.all, plan.names):
@@ -64,7 +64,7 @@ def copied_rows(
         yield _finding(plan, problem, [("If every row is a different person", _INDEPENDENT)])
 
 
-def first_guess(plan: Plan, left_out: Mapping[str, str], group: str | None) -> str | None:
+def first_guess(plan: ReadingPlan, left_out: Mapping[str, str], group: str | None) -> str | None:
     """Return a column that was grouped by or left out on its values alone, so that a regression can refuse it later."""
     if not plan.may_guess:  # the checks above have refused any guess that matters
         return None
@@ -80,17 +80,17 @@ def unread_ids(names: Sequence[str]) -> Iterator[Finding]:
         yield Finding("unread ids", f"The column {name} has repeats, and is not read. If it names people, add {line}.")
 
 
-def _as_predictor(plan: Plan, name: str) -> str:
+def _as_predictor(plan: ReadingPlan, name: str) -> str:
     if plan.consent:
         return f"--allow-column {name}"
     return config_line("data.categories", [*plan.keys.categories, name])
 
 
-def _as_group(plan: Plan, name: str) -> str:
+def _as_group(plan: ReadingPlan, name: str) -> str:
     return f"--group-column {name}" if plan.consent else config_line("data.group_column", name)
 
 
-def _finding(plan: Plan, problem: str, choices: Sequence[tuple[str, str]]) -> Finding:
+def _finding(plan: ReadingPlan, problem: str, choices: Sequence[tuple[str, str]]) -> Finding:
     """Word a guess with the config's lines that settle it, or at a site with the site's flags."""
     where = "a flag to join, or have the coordinator add a key" if plan.consent else "a line to the config"
     lines = "".join(f"\n  {condition}: {remedy}" for condition, remedy in choices)

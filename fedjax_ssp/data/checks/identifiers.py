@@ -78,7 +78,8 @@ def reason_by_name(name: str) -> str | None:
 def reason_by_name_and_numbers(tables: Sequence[Table], name: str) -> str | None:
     """Return why a column such as `phone` or `admitted` is an identifier. With flags or small counts, it is not."""
     words = _words(name)
-    is_phone, is_day = _PHONE_NAME.fullmatch(words), _DAY_NAME.fullmatch(words)
+    is_phone = _PHONE_NAME.fullmatch(words)
+    is_day = _DAY_NAME.fullmatch(words)
     if not (is_phone or is_day):
         return None
     cells = [cell for table in tables if name in table.cells for cell in sample_of(table.bytes_in(name))]

@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 from fedjax_ssp.config import DataConfig
-from fedjax_ssp.data.tables.spelling import YES_OR_NO, is_among, meaning, slips_of_case, tidied
+from fedjax_ssp.data.tables.spelling import YES_OR_NO, case_errors, is_among, meaning, tidied
 
 _FEW_CLASSES = 20
 _COMMON = 10  # rows, from which a label is surely a class
@@ -35,7 +35,7 @@ def find_mistyped(rows: Mapping[str, int], config: DataConfig) -> tuple[str, str
 
 def _look_alikes(rows: Mapping[str, int]) -> dict[str, str]:
     """Return each label that resembles a commoner one, with that label."""
-    found = slips_of_case(rows)
+    found = case_errors(rows)
     first: dict[Any, str] = {}
     has_words = any(label.lower() in ("yes", "no", "true", "false") for label in rows)
     are_answers = all(label.lower() in YES_OR_NO or meaning(label) in (0, 1) for label in rows)

@@ -82,7 +82,7 @@ def mismatch_with(agreed: Encoding, summary: Summary) -> str | None:
     is_literal = agreed.rules.reads_literally
     for column in columns:
         if column.name in left_out and (is_literal or column.categories is None):
-            return f"it holds back the column {column.name}, since {left_out[column.name]}. See --allow-column."
+            return f"it does not disclose the column {column.name}, since {left_out[column.name]}. See --allow-column."
         if column.name not in present:
             return f"it has no usable column {column.name}"
         if not is_literal and is_text.get(column.name) == (column.categories is None):

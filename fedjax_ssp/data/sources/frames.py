@@ -1,7 +1,7 @@
-"""Data frames as data."""
+"""Reads a pandas DataFrame as its CSV file would be read."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,23 +10,27 @@ from fedjax_ssp.data.dataset import FROM_FRAME, Dataset, Reading
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs.text import column_name
 
+if TYPE_CHECKING:  # pandas is slow to import
+    from fedjax_ssp.data.tables.formats import Table
+
 
 @dataclass(frozen=True)
 class Frames:
     """What `from_frame` returns. How its columns are read depends on the config, as for a file."""
 
-    train: Any  # these two are tables
-    test: Any
+    train: "Table"
+    test: "Table | None"
     label: str | None
     device: str | None
     group: str | None
-    categories: list[str]
-    typed_labels: dict[str, Any]
+    categories: list[str]  # the columns that the frame holds as Categoricals
+    typed_labels: dict[str, Any]  # each label as the frame holds it, by its text
 
     def read(self, config: Config, how: Reading, origin: str = FROM_FRAME) -> Dataset:
         from fedjax_ssp.data.tables.examples import from_tables, reader_for
 
-        keys, text = config.data, config.data.text_column and column_name(config.data.text_column)
+        keys = config.data
+        text = keys.text_column and column_name(keys.text_column)
         if (self.label is None) != (keys.task == "next_token"):
             raise InputError(f"{FROM_FRAME}: give label=None if data.task is next_token, and only then")
         for table in filter(None, (self.train, self.test)):
@@ -34,11 +38,11 @@ class Frames:
                 raise InputError(f"data.text_column: {table.path} has no column {text}")
         if not self.device and keys.device_column and column_name(keys.device_column) not in self.train.columns:
             raise InputError(f"data.device_column: {self.train.path} has no column {keys.device_column}")
-        own = {"label_column": self.label or "", "device_column": self.device or keys.device_column}
+        roles = {"label_column": self.label or "", "device_column": self.device or keys.device_column}
         group = self.group or keys.group_column
         coded = reader_for(how).categorical_columns(self.train, self.categories)
-        keys = keys.model_copy(update=own | {"group_column": group, "categories": keys.categories + coded})
-        test: dict[str | None, Any] = {None: self.test} if self.test else {}
+        keys = keys.model_copy(update=roles | {"group_column": group, "categories": keys.categories + coded})
+        test: dict[str | None, Table] = {None: self.test} if self.test else {}
         data = from_tables(origin, {None: self.train}, test, config.model_copy(update={"data": keys}), how)
         return replace(data, labels=replace(data.labels, typed=self.typed_labels))
 
@@ -49,7 +53,7 @@ def from_frame(
     """Make a data set from a pandas DataFrame. It is read as its CSV would be, under the keys for tables.
 
     Args:
-        frame: With a row an example. It may hold text and missing values.
+        frame: One row for each example. It may hold text and missing values.
         label: The label's column.
         device: The column of each row's device. With no such column, `data.partition` decides.
         group: The column whose equal values are one person.
@@ -70,7 +74,8 @@ def from_frame(
         if not isinstance(name, str | int | None):
             raise InputError(f"{FROM_FRAME}: {key} must be a column's name, but is {type(name).__name__}")
     label, device, group = (None if name is None else column_name(str(name)) for name in (label, device, group))
-    tables, typed = list[Any](), dict[str, Any]()
+    tables: list[Table] = []
+    typed: dict[str, Any] = {}
     for origin, given in frames.items():
         if not isinstance(given, pd.DataFrame):
             raise InputError(f"{origin}: expected a pandas DataFrame, but got {type(given).__name__}")
@@ -81,8 +86,8 @@ def from_frame(
             firsts = np.unique(places, return_index=True)[1]
             labels = given.iloc[firsts, [column_name(str(name)) for name in given.columns].index(label)].tolist()
             written = zip(texts.tolist(), labels, strict=True)
-            typed |= {text: float(text) if isinstance(one, float) else one for text, one in written if text}
+            typed |= {text: float(text) if isinstance(value, float) else value for text, value in written if text}
     coded = [column_name(str(name)) for name, kind in frame.dtypes.items() if isinstance(kind, pd.CategoricalDtype)]
-    are_plain = all(isinstance(one, int | float) for one in typed.values())
-    held = None if test is None else tables[1]
-    return Frames(tables[0], held, label, device, group, coded, typed if are_plain else {})
+    are_plain = all(isinstance(value, int | float) for value in typed.values())
+    test_table = None if test is None else tables[1]
+    return Frames(tables[0], test_table, label, device, group, [*filter(None, coded)], typed if are_plain else {})

@@ -23,7 +23,9 @@ _log = logging.getLogger(__name__)
 
 
 def read(files: dict[str | None, Path], test_files: dict[str | None, Path], config: Config, how: Reading) -> Dataset:
-    keys, header = config.data, column_names(config.data.columns)
+    """Return the data set in the training and test files that `table_files` has found."""
+    keys = config.data
+    header = column_names(keys.columns)
     refuse_repeated(header, "data.columns")
     label = [] if keys.task == "next_token" else [column_name(keys.label_column)]
     required = label + column_names([keys.text_column, keys.time_column])
@@ -41,8 +43,9 @@ def read(files: dict[str | None, Path], test_files: dict[str | None, Path], conf
         except MissingColumn as error:
             error.column = translation.in_study(error.column)
             raise
-        for table in found.values() if how.consent else ():
-            require_mapped_columns(translation, table)
+        if how.consent:
+            for table in found.values():
+                require_mapped_columns(translation, table)
         return {name: translated(translation, table, keys.missing) for name, table in found.items()}
 
     # A site's own table need not name its device, though it may.
@@ -55,7 +58,7 @@ def read(files: dict[str | None, Path], test_files: dict[str | None, Path], conf
 
 
 def table_files(path: Path, reads_literally: bool = False) -> dict[str | None, Path]:
-    """A folder's tables by their devices' names."""
+    """Return a folder's tables by their devices' names, or a single file under None."""
     if not path.is_dir():
         return {None: path}
     found: dict[str, Path] = {}

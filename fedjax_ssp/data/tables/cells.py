@@ -11,14 +11,14 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fedjax_ssp.data.dataset import MAX_NAME_LENGTH
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.tables.config_lines import config_line
 from fedjax_ssp.data.tables.formats import Table
-from fedjax_ssp.data.tables.formats.table import MAX_NAME_LENGTH, TEXT
-from fedjax_ssp.data.tables.formats.text_arrays import as_arrow, has_leading_zero
+from fedjax_ssp.data.tables.formats.text_arrays import TEXT, as_arrow, has_leading_zero
 from fedjax_ssp.data.tables.numbers import may_hold_numbers, share_of_numbers
 from fedjax_ssp.data.tables.schema.column import MAX_DECLARED_CATEGORIES, codes_in, refuse_two_kinds
-from fedjax_ssp.data.tables.spelling import MISSING, MISSING_IN_TEXT, category_names, slips_of_case, tidied
+from fedjax_ssp.data.tables.spelling import MISSING, MISSING_IN_TEXT, case_errors, category_names, tidied
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs.text import number_or_nan
 
@@ -30,11 +30,12 @@ _ADVICE = (
 )
 _FEW = 20  # so many different values may be categories
 _LARGEST = float(np.finfo(np.float32).max)
-_MISSING, _TEXT = -1, -2
+_MISSING = -1
+_TEXT = -2
 
 
-class Read(NamedTuple):
-    """Text with more values than any column of categories may have has no `values`."""
+class ColumnValues(NamedTuple):
+    """A column's values in all the tables. Text with more values than categories may have gets no `values`."""
 
     values: np.ndarray | None  # of all the tables: numbers, or places in `categories`; NaN for a missing value
     categories: list[str] | None = None
@@ -55,45 +56,51 @@ class NumericCells(NamedTuple):
     units: dict[str, int]
 
 
-def read_column(tables: Sequence[Table], name: str, missing: Sequence[str]) -> Read:
-    """As what its cells show it to be."""
+def read_column(tables: Sequence[Table], name: str, missing: Sequence[str]) -> ColumnValues:
+    """Read a column as numbers or as categories, whichever its cells show it to be."""
     if any(name in table.levels for table in tables) or _holds_codes(tables, name):
         return read_categories(tables, name, missing)
     if all(_is_long_text(table, name) for table in tables):
-        return Read(None)
+        return ColumnValues(None)
     if not missing and all(_has_no_numbers(table, name) for table in tables):
         return read_categories(tables, name, missing)
     found = [numeric_cells(table, name, missing) for table in tables]
-    has_text, units = any(one.is_text.any() for one in found), {unit for one in found for unit in one.units}
+    has_text = any(part.is_text.any() for part in found)
+    units = {unit for part in found for unit in part.units}
     if len(units) > 1 and not _are_amounts(found):
-        found, has_text = [_units_as_text(table, name, one) for table, one in zip(tables, found, strict=True)], True
+        found = [_units_as_text(table, name, part) for table, part in zip(tables, found, strict=True)]
+        has_text = True
     if has_text:
         _refuse_stray_text(tables, name, found)
         return read_categories(tables, name, missing)
-    return Read(joined([one.values for one in found]), unit=_shared_unit(tables, name, found))
+    return ColumnValues(joined([part.values for part in found]), unit=_shared_unit(tables, name, found))
 
 
-def read_numbers(tables: Sequence[Table], name: str, missing: Sequence[str]) -> Read:
+def read_numbers(tables: Sequence[Table], name: str, missing: Sequence[str]) -> ColumnValues:
+    """Read a column that must be numeric."""
     found = [numeric_cells(table, name, missing) for table in tables]
-    for table, one in zip(tables, found, strict=True):
-        table.require(~one.is_text, name, NUMBER_RULE)
-    return Read(joined([one.values for one in found]), unit=_shared_unit(tables, name, found))
+    for table, part in zip(tables, found, strict=True):
+        table.require(~part.is_text, name, NUMBER_RULE)
+    return ColumnValues(joined([part.values for part in found]), unit=_shared_unit(tables, name, found))
 
 
-def read_categories(tables: Sequence[Table], name: str, missing: Sequence[str], corrects_case: bool = True) -> Read:
+def read_categories(
+    tables: Sequence[Table], name: str, missing: Sequence[str], corrects_case: bool = True
+) -> ColumnValues:
+    """Read a column as categories. If it `corrects_case`, a rare `yES` among `yes` is taken for a typing error."""
     if any(_has_too_many(table, name) for table in tables):
-        return Read(None)
-    own = [typed_categories(table, name, missing, corrects_case) for table in tables]
+        return ColumnValues(None)
+    by_table = [typed_categories(table, name, missing, corrects_case) for table in tables]
     levels = declared_levels(tables, name, missing)
-    named = category_names([levels, *(spellings for spellings, _ in own)])
-    typed = dict(sorted({(named[spelling], spelling) for spellings, _ in own for spelling in spellings}))
+    named = category_names([levels, *(spellings for spellings, _ in by_table)])
+    typed = dict(sorted({(named[spelling], spelling) for spellings, _ in by_table for spelling in spellings}))
     categories = list(typed)
-    values = [codes_in(categories, [named[one] for one in spellings], codes) for spellings, codes in own]
+    values = [codes_in(categories, [named[spelling] for spelling in spellings], codes) for spellings, codes in by_table]
     values = [
         codes.astype(np.float32).take(table.distinct(name)[0]) for table, codes in zip(tables, values, strict=True)
     ]
     in_order = list(dict.fromkeys([*(named[level] for level in levels), *categories])) if levels else None
-    return Read(joined(values), categories, list(typed.values()), levels=in_order)
+    return ColumnValues(joined(values), categories, list(typed.values()), levels=in_order)
 
 
 def declared_levels(tables: Sequence[Table], name: str, missing: Sequence[str]) -> list[str]:
@@ -123,7 +130,7 @@ def texts_in(table: Table, name: str) -> list[str]:
 
 
 def is_missing(cells: pd.Series, missing: Sequence[str]) -> np.ndarray:
-    """Whether each is one of the codes in `data.missing`, as text."""
+    """Return whether each cell is one of the codes in `data.missing`, compared as text."""
     if not missing:
         return np.zeros(len(cells), bool)
     words = cells.str.lower().str.replace(r"^(-?[0-9]+)[.,]0*$", r"\1", regex=True)
@@ -131,15 +138,17 @@ def is_missing(cells: pd.Series, missing: Sequence[str]) -> np.ndarray:
 
 
 def in_one_unit(table: Table, name: str, missing: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    """A column's numbers, with NaN for a code of `missing`, and which of its cells hold one."""
+    """Return a column's numbers, with NaN for a missing value, and which cells hold a number. Refuse mixed units."""
     _shared_unit([table], name, [found := numeric_cells(table, name, missing)])
     return found.values, found.is_number
 
 
 def numeric_cells(table: Table, name: str, missing: Sequence[str]) -> NumericCells:
-    values, units, only_numbers_and_gaps = table.parse_numbers(name)
-    is_number, is_text = np.isfinite(values), np.zeros(len(values), bool)
-    if not only_numbers_and_gaps:
+    """Return each cell's number, with 1 for yes and 0 for no, and which cells hold other text."""
+    values, units, is_plain = table.parse_numbers(name)
+    is_number = np.isfinite(values)
+    is_text = np.zeros(len(values), bool)
+    if not is_plain:
         places, cells = table.distinct(name)
         kinds = _kinds_of_word(cells, missing)[places]
         is_text = ~is_number & (kinds == _TEXT)
@@ -152,7 +161,7 @@ def numeric_cells(table: Table, name: str, missing: Sequence[str]) -> NumericCel
 
 
 def _kinds_of_word(cells: pd.Series, missing: Sequence[str]) -> np.ndarray:
-    """For each cell, the number for which it stands if it is a word such as yes, or else `_MISSING` or `_TEXT`."""
+    """Return for each cell the number of a word such as yes, or else `_MISSING` or `_TEXT`."""
     known = dict.fromkeys(MISSING, _MISSING) | BOOLEANS
     places = pc.index_in(pc.utf8_lower(as_arrow(cells)), pa.array(list(known), pa.large_string())).fill_null(-1)
     return np.where(
@@ -170,7 +179,7 @@ def _is_long_text(table: Table, name: str) -> bool:
 
 
 def _has_no_numbers(table: Table, name: str) -> bool:
-    """Plain words, which need no closer look."""
+    """Return whether a column is plain words, which need no closer look."""
     if table.plain_numbers(name) is not None or share_of_numbers(table.bytes_in(name)):
         return False
     cells = table.distinct(name)[1]
@@ -182,7 +191,7 @@ def joined(parts: list[np.ndarray]) -> np.ndarray:
 
 
 def _holds_codes(tables: Sequence[Table], name: str) -> bool:
-    """Whether it has numbers with leading zeros."""
+    """Return whether a column has numbers with leading zeros, which are codes. Refuse a few among real numbers."""
     marks = [has_leading_zero(table.bytes_in(name)) for table in tables]
     if not (rows := sum(map(np.count_nonzero, marks))):
         return False
@@ -196,11 +205,11 @@ def _holds_codes(tables: Sequence[Table], name: str) -> bool:
 
 
 def _are_amounts(found: Sequence[NumericCells]) -> bool:
-    """Numbers in several units, and not categories such as `2a`, `2b` and `3`, or codes such as `1402XK`."""
-    values = np.concatenate([one.values[one.is_number] for one in found])
-    is_mostly_numbers = len(values) > sum(one.is_text.sum() for one in found)
-    differ_by_file = all(len(one.units) <= 1 for one in found)
-    has_few_units = len({unit for one in found for unit in one.units}) <= 5
+    """Return whether these are numbers in several units, and not categories such as `2a` or codes such as `1402XK`."""
+    values = np.concatenate([part.values[part.is_number] for part in found])
+    is_mostly_numbers = len(values) > sum(part.is_text.sum() for part in found)
+    differ_by_file = all(len(part.units) <= 1 for part in found)
+    has_few_units = len({unit for part in found for unit in part.units}) <= 5
     return differ_by_file or (is_mostly_numbers and has_few_units and len(np.unique(values)) > _FEW)
 
 
@@ -211,36 +220,42 @@ def _units_as_text(table: Table, name: str, found: NumericCells) -> NumericCells
 
 
 def _shared_unit(tables: Sequence[Table], name: str, found: Sequence[NumericCells]) -> str:
-    places = [(unit, table, row) for table, one in zip(tables, found, strict=True) for unit, row in one.units.items()]
+    """Return the unit of all the numbers, and refuse a second one."""
+    places = [(unit, table, row) for table, part in zip(tables, found, strict=True) for unit, row in part.units.items()]
     usual, first_table, first_row = places[0] if places else ("", tables[0], 0)
-    for table, row in ((table, row) for unit, table, row in places if unit != usual):
+    for unit, table, row in places:
+        if unit == usual:
+            continue
         other = f"{first_table.cell(first_row, name)[:80]!r} in {first_table.path}, {first_table.place(first_row)}"
         table.refuse(row, name, f"must have one unit throughout, that of {other}", _ADVICE)
     return usual
 
 
 def _refuse_stray_text(tables: Sequence[Table], name: str, found: Sequence[NumericCells]) -> None:
-    """Among numbers, text that is rare is a slip, and text such as `5 or more` in many rows is a category."""
-    pure = [(table, one) for table, one in zip(tables, found, strict=True) if one.is_number.any() != one.is_text.any()]
-    refuse_two_kinds(name, {str(table.path): bool(one.is_text.any()) for table, one in pure})
-    count, texts = sum(one.is_number.sum() for one in found), sum(one.is_text.sum() for one in found)
-    different = len(np.unique(np.concatenate([one.values[one.is_number] for one in found])))
+    """Refuse rare text among numbers as a data-entry error. Text such as `5 or more` in many rows is a category."""
+    pure = [
+        (table, part) for table, part in zip(tables, found, strict=True) if part.is_number.any() != part.is_text.any()
+    ]
+    refuse_two_kinds(name, {str(table.path): bool(part.is_text.any()) for table, part in pure})
+    count = sum(part.is_number.sum() for part in found)
+    texts = sum(part.is_text.sum() for part in found)
+    different = len(np.unique(np.concatenate([part.values[part.is_number] for part in found])))
     if count < texts and different < _FEW:
         return
     repeats = pd.concat(
-        [table.cells[name][one.is_text] for table, one in zip(tables, found, strict=True) if one.is_text.any()]
+        [table.cells[name][part.is_text] for table, part in zip(tables, found, strict=True) if part.is_text.any()]
     ).value_counts()
     if count < texts and different < len(repeats):
         return  # codes, of which some are all digits
     if count > 9 * texts or repeats.min() == 1 or different >= _FEW:
-        for table, one in zip(tables, found, strict=True):
-            table.require(~one.is_text, name, NUMBER_RULE, _ADVICE)
+        for table, part in zip(tables, found, strict=True):
+            table.require(~part.is_text, name, NUMBER_RULE, _ADVICE)
 
 
 def typed_categories(
     table: Table, name: str, missing: Sequence[str], corrects_case: bool
 ) -> tuple[list[str], np.ndarray]:
-    """Return the spellings, of which some may be there twice, and the place among them of each different cell."""
+    """Return the spellings, perhaps with repeats, and each distinct cell's index among them, or NaN if missing."""
     places, cells = table.distinct(name)
     typed = cells.tolist()
     is_given = np.array([cell.lower() not in MISSING_IN_TEXT for cell in typed], bool) & ~is_missing(cells, missing)
@@ -250,8 +265,8 @@ def typed_categories(
         for spelling, count in zip(spellings, np.bincount(places)[is_given].tolist(), strict=True):
             rows[spelling] += count
         declared = {tidied(level) for level in table.levels[name].names} if name in table.levels else set()
-        slips = {slip: meant for slip, meant in slips_of_case(rows).items() if not {slip, meant} <= declared}
-        spellings = [slips.get(spelling, spelling) for spelling in spellings]
+        corrections = {wrong: meant for wrong, meant in case_errors(rows).items() if not {wrong, meant} <= declared}
+        spellings = [corrections.get(spelling, spelling) for spelling in spellings]
     return spellings, np.where(is_given, np.cumsum(is_given) - 1, np.nan)
 
 

@@ -33,8 +33,8 @@ class Consent(NamedTuple):
         """Refuse an identifier column that the coordinator's `key` asks for. `reason` is why it counts as one."""
         if reason and name not in self.columns:
             raise Declined(
-                f"{key}: the coordinator asks for the column {name}, which this site holds back since {reason}. "
-                f"If its values may leave, add --allow-column {name}."
+                f"{key}: the coordinator asks for the column {name}, which this site does not disclose "
+                f"since {reason}. If its values may leave, add --allow-column {name}."
             )
 
     def could_be_ids(self, name: str, codes: np.ndarray) -> bool:

@@ -16,7 +16,7 @@ from fedjax_ssp.data.tables.groups import row_devices
 from fedjax_ssp.data.tables.label_column import Labels
 from fedjax_ssp.data.tables.ordering import Unsorted, sort_examples
 from fedjax_ssp.data.tables.parsed import Parsed
-from fedjax_ssp.data.tables.plan import Plan, Tables, TableSet, make_plan, require_named_columns
+from fedjax_ssp.data.tables.plan import ReadingPlan, Tables, TableSet, make_plan, require_named_columns
 from fedjax_ssp.data.tables.reader import TableReader
 from fedjax_ssp.data.tables.row_identity import row_identities
 from fedjax_ssp.legacy.tables import Format2Reader, Format3Reader
@@ -52,7 +52,7 @@ def rows_to_predict(table: Table, encoding: Encoding) -> np.ndarray:
     return reader_for(how).read_new_rows(table, encoding)
 
 
-def _read(plan: Plan, tables: TableSet) -> tuple[Dataset, Unsorted, Unsorted | None]:
+def _read(plan: ReadingPlan, tables: TableSet) -> tuple[Dataset, Unsorted, Unsorted | None]:
     """Return a data set that lacks only its examples, the training examples, and the test examples."""
     site_rules.require_own_header(plan, list(tables.train.values()))
     require_named_columns(plan)
@@ -98,7 +98,7 @@ def _number_of_each(labels: Labels) -> dict[str, float]:
     return dict(zip(different.tolist(), labels.numbers[firsts].tolist(), strict=True))
 
 
-def _event_labels(plan: Plan, tables: TableSet) -> list[str]:
+def _event_labels(plan: ReadingPlan, tables: TableSet) -> list[str]:
     if not (plan.time and plan.label):
         return []
     return sorted({cell for table in tables.all for cell in table.distinct(plan.label)[1].tolist()})

@@ -13,7 +13,7 @@ from fedjax_ssp.data.dataset import TableInfo
 from fedjax_ssp.data.hashing import hashes_by_columns, row_hashes, scrambled, value_hashes
 from fedjax_ssp.data.tables.formats.table import by_table, first_violation
 from fedjax_ssp.data.tables.people import NOBODY, GroupSearch, person_ids
-from fedjax_ssp.data.tables.plan import Plan, Tables, TableSet
+from fedjax_ssp.data.tables.plan import ReadingPlan, Tables, TableSet
 from fedjax_ssp.errors import InputError
 
 _ADVICE = (
@@ -40,7 +40,7 @@ class PersonIds(NamedTuple):
     column: str | None = None  # from which they come, or `COPIES`
 
 
-def set_aside_by_user(plan: Plan, reasons: Mapping[str, str]) -> set[str]:
+def set_aside_by_user(plan: ReadingPlan, reasons: Mapping[str, str]) -> set[str]:
     """Return the identifier columns that are ignored, and not named like a person's id. They are not the group."""
     if plan.consent or plan.public:  # the coordinator's keys must not hide a site's people from the site
         return set()
@@ -48,7 +48,7 @@ def set_aside_by_user(plan: Plan, reasons: Mapping[str, str]) -> set[str]:
 
 
 def find_group(
-    plan: Plan, tables: TableSet, devices: np.ndarray | None, reasons: Mapping[str, str], set_aside: set[str]
+    plan: ReadingPlan, tables: TableSet, devices: np.ndarray | None, reasons: Mapping[str, str], set_aside: set[str]
 ) -> Group:
     """Return the group column. `reasons` has the identifier columns, and `devices` each training row's device."""
     consent = plan.consent
@@ -76,7 +76,7 @@ def find_group(
 
 
 def find_people(
-    plan: Plan, tables: TableSet, group: str | None, inputs: Sequence[np.ndarray], info: TableInfo, y: np.ndarray
+    plan: ReadingPlan, tables: TableSet, group: str | None, inputs: Sequence[np.ndarray], info: TableInfo, y: np.ndarray
 ) -> PersonIds:
     """Return each row's person. Without a group column, rows that are copies of each other count as one person."""
     if plan.group_setting == "none" or (plan.public and not group):
@@ -114,7 +114,7 @@ def _people_in_both(tables: TableSet, group: str, ids: np.ndarray) -> Iterator[F
         yield Finding("person in both", message)
 
 
-def row_devices(plan: Plan, tables: Tables) -> np.ndarray | None:
+def row_devices(plan: ReadingPlan, tables: Tables) -> np.ndarray | None:
     """Return each row's device: its file's name, or else its cell in the device's column. None if nothing says."""
     if not tables:
         return None
@@ -125,7 +125,7 @@ def row_devices(plan: Plan, tables: Tables) -> np.ndarray | None:
     return np.concatenate([table.text(plan.device) for table in tables.values()])
 
 
-def require_one_device_a_file(plan: Plan, tables: Tables) -> None:
+def require_one_device_a_file(plan: ReadingPlan, tables: Tables) -> None:
     """Refuse a device's file whose column `device` has several values, which would be lost."""
     column = plan.device
     if not _files_are_devices(plan, tables) or column in plan.ignored:
@@ -138,5 +138,5 @@ def require_one_device_a_file(plan: Plan, tables: Tables) -> None:
             )
 
 
-def _files_are_devices(plan: Plan, tables: Tables) -> bool:
+def _files_are_devices(plan: ReadingPlan, tables: Tables) -> bool:
     return None not in tables and not plan.keys.device_column

@@ -14,7 +14,7 @@ from fedjax_ssp.data.tables.formats import Table
 from fedjax_ssp.data.tables.formats.table import require_in_all
 from fedjax_ssp.data.tables.levels import places_among
 from fedjax_ssp.data.tables.missing import codes_for
-from fedjax_ssp.data.tables.plan import Plan
+from fedjax_ssp.data.tables.plan import ReadingPlan
 from fedjax_ssp.data.tables.spelling import MISSING, MISSING_IN_TEXT, YES_OR_NO, is_among, tidied
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs.text import column_name, number_or_nan
@@ -56,7 +56,7 @@ def _lacks_value(table: Table, column: str, keys: DataConfig) -> np.ndarray:
     return lacks[places]
 
 
-def read_labels(plan: Plan, tables: Sequence[Table], label: str) -> Labels:
+def read_labels(plan: ReadingPlan, tables: Sequence[Table], label: str) -> Labels:
     """Return the classes as they are written, or else a regression's targets."""
     keys = plan.keys
     parsed = [table.parse_numbers(label) for table in tables]

@@ -55,6 +55,7 @@ def places_among(levels: Sequence[str], spellings: Sequence[str]) -> np.ndarray:
 
 
 def refuse_unlisted(table: Table, name: str, levels: Sequence[str], missing: Sequence[str]) -> None:
+    """Refuse a cell that is neither missing nor one of the levels in `data.levels`."""
     places, cells = table.distinct(name)
     is_blank = cells.str.lower().isin(MISSING_IN_TEXT).to_numpy(bool) | is_missing(cells, missing)
     is_allowed = is_blank | (places_among(levels, cells.tolist()) != UNSEEN)

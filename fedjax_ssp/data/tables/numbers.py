@@ -1,4 +1,4 @@
-"""Numbers as people type them: with either decimal mark, with thousands separators, with a currency or a unit."""
+"""Parses numbers as people type them: with either decimal mark, thousands separators, a currency or a unit."""
 
 import re
 from typing import NamedTuple
@@ -16,7 +16,8 @@ _NULL = pa.scalar(None, pa.large_string())
 _SPACES = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
 _GROUP_MARKS = _SPACES + "'\N{RIGHT SINGLE QUOTATION MARK}"
 _SIGN = "[+\N{MINUS SIGN}-]?"
-_MONEY, _LETTERS = "$¢£¥₠-₿", "A-Za-zµÀ-ÖØ-öø-ž\N{GREEK CAPITAL LETTER ALPHA}-\N{GREEK SMALL LETTER OMEGA}"
+_MONEY = "$¢£¥₠-₿"
+_LETTERS = "A-Za-zµÀ-ÖØ-öø-ž\N{GREEK CAPITAL LETTER ALPHA}-\N{GREEK SMALL LETTER OMEGA}"
 _CURRENCY = f"(?:(?:US|[ACR])?[{_MONEY}]|USD|EUR|GBP|CHF)"
 _UNIT = f"[{_LETTERS}{_MONEY}%‰°][{_LETTERS}%/²³.]{{0,11}}"
 _EXPONENT = r"(?:[eE][+-]?\d+)?"
@@ -41,18 +42,18 @@ def _grammar(mark: str) -> str:
 
 
 def _with_decimals(mark: str) -> str:
-    """Numbers in which this mark cannot separate thousands."""
+    """Return a pattern for the numbers in which this mark cannot separate thousands."""
     return rf"\d*[{mark}](?:\d{{1,2}}|\d{{4,}}){_EXPONENT}|(?:0?|\d{{4,}})[{mark}]\d{{3}}"
 
 
 def _with_groups(mark: str) -> str:
-    """Numbers whose groups of thousands show that this is the decimal mark."""
+    """Return a pattern for the numbers whose groups of thousands show that this is the decimal mark."""
     other = "," if mark == "." else "."
     return rf"{_in_groups(mark)}[{mark}]\d+|[1-9]\d{{0,2}}(?:[{other}]\d{{3}}){{2,}}"
 
 
 class Amounts(NamedTuple):
-    """What some cells hold."""
+    """The numbers and units in some cells."""
 
     values: np.ndarray  # NaN where there is no number
     units: pd.Series  # the currency or unit of each number; empty for none
@@ -85,14 +86,14 @@ def plain_numbers(cells: pa.ChunkedArray, mark: str = ".") -> np.ndarray | None:
 
 
 def amounts(cells: pd.Series, mark: str) -> Amounts:
-    """`mark` settles the numbers that read two ways."""
+    """Parse each cell as a number with an optional unit. The decimal `mark` settles those that read two ways."""
     parts = pc.extract_regex(pa.array(cells), _AMOUNT)
 
     def part(name: str) -> pd.Series:
         return pd.Series(pd.array(pc.struct_field(parts, name).fill_null(""), cells.dtype))
 
     text = (part("sign") + part("late_sign")).str.replace("\N{MINUS SIGN}", "-") + part("digits")
-    fits = {one: _matches(text, f"^{_grammar(one)}$") for one in ".,"}
+    fits = {decimal: _matches(text, f"^{_grammar(decimal)}$") for decimal in ".,"}
     two_ways = _matches(text, f"^{_TWO_WAYS}$")
     has_comma = fits[","] & (~fits["."] | (two_ways & (mark == ",")))
     bare = text.str.replace(f"[,{_GROUP_MARKS}]", "", regex=True)
@@ -104,18 +105,19 @@ def amounts(cells: pd.Series, mark: str) -> Amounts:
 
 
 def sample_of(cells: pa.ChunkedArray) -> list[str]:
-    """The different cells among the `sampled` ones, without the usual missing values."""
+    """Return the distinct cells among the `sampled` ones, without the usual missing values."""
     some = sampled(cells).unique().to_pylist()
     return [cell for cell in dict.fromkeys(map(str.strip, some)) if cell not in _USUAL_MISSING]
 
 
 def share_of_numbers(cells: pa.ChunkedArray) -> float:
+    """Return the share of numbers in a sample of the distinct cells, or 1 if all are missing."""
     some = sample_of(cells)
     return float(np.mean([bool(re.match(_AMOUNT, cell)) for cell in some])) if some else 1.0
 
 
 def shows_mark(cells: pa.ChunkedArray, mark: str) -> bool:
-    """Whether some number can only be read with this decimal mark."""
+    """Return whether some number can only be read with this decimal mark."""
     if not (holds(cells, ".") or holds(cells, ",")):
         return False
     pattern = _with_affixes(f"{_with_decimals(mark)}|{_with_groups(mark)}")

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fedjax_ssp.data.dataset import TableInfo
-from fedjax_ssp.data.tables.features import Candidate
+from fedjax_ssp.data.tables.features import ColumnCandidate
 from fedjax_ssp.data.tables.groups import PersonIds
 from fedjax_ssp.data.tables.label_column import Labels
-from fedjax_ssp.data.tables.plan import Plan, TableSet
+from fedjax_ssp.data.tables.plan import ReadingPlan, TableSet
 from fedjax_ssp.data.tables.schema.column import no_features
 from fedjax_ssp.errors import InputError
 
@@ -29,7 +29,7 @@ class Parsed(NamedTuple):
     people: PersonIds = PersonIds()
 
 
-def feature_inputs(plan: Plan, candidates: Mapping[str, Candidate], group: str | None) -> Inputs:
+def feature_inputs(plan: ReadingPlan, candidates: Mapping[str, ColumnCandidate], group: str | None) -> Inputs:
     """Return the candidates that are features. Refuse a table that has none."""
     reads = {name: read for name, (read, reason) in candidates.items() if not reason and name != group}
     left_out = {
@@ -54,7 +54,7 @@ def token_inputs(tokens: np.ndarray) -> Inputs:
     return Inputs(list(tokens.T), TableInfo())
 
 
-def text_model(plan: Plan) -> str:
+def text_model(plan: ReadingPlan) -> str:
     """Return the pretrained model whose tokenizer reads the text column."""
     if not plan.config.model.pretrained:
         raise InputError("data.text_column: in a table, needs model.pretrained. Any other model takes .txt or .jsonl.")

@@ -45,7 +45,7 @@ class TableSet:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ReadingPlan:
     """The role of each column. Every name is in the form that `column_name` gives."""
 
     origin: str  # how messages name the data
@@ -79,7 +79,7 @@ class Plan:
     @property
     def may_guess(self) -> bool:
         """Whether the values alone may decide that a column names people. For fitting a regression, they may not."""
-        return self.config.method.name != "newton" or self.how.describes or self.how.model is not None
+        return not self.config.is_exact_fit or self.how.describes or self.how.model is not None
 
     @property
     def compares_labels(self) -> bool:
@@ -98,7 +98,7 @@ class Plan:
         return bool(self.consent and self.consent.forbids(name))
 
 
-def make_plan(origin: str, train: Tables, config: Config, how: Reading) -> Plan:
+def make_plan(origin: str, train: Tables, config: Config, how: Reading) -> ReadingPlan:
     """Return the role of each column of the training tables."""
     keys = config.data
     consent = how.consent
@@ -122,12 +122,12 @@ def make_plan(origin: str, train: Tables, config: Config, how: Reading) -> Plan:
     for name in names - {label, time, text, device}:
         if name and ((features and name not in features) or (consent and consent.forbids(name))):
             ignored.add(name)
-    return Plan(
+    return ReadingPlan(
         origin, config, how, public, names, label, time, text, device, group, features, categories, levels, ignored
     )
 
 
-def require_named_columns(plan: Plan) -> None:
+def require_named_columns(plan: ReadingPlan) -> None:
     """Refuse a key, a flag or a policy that names a column which the tables lack, or gives a column two roles."""
     keys = plan.keys
     consent = plan.consent
@@ -162,5 +162,5 @@ def require_named_columns(plan: Plan) -> None:
         raise InputError("data.time_column: holds times, and cannot be among the categories")
 
 
-def _no_such_column(plan: Plan, key: str, name: str) -> str:
+def _no_such_column(plan: ReadingPlan, key: str, name: str) -> str:
     return f"{key}: {plan.origin} has no column {name}.{suggest(name, plan.names)}"

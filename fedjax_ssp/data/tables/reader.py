@@ -11,14 +11,14 @@ from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.survival import times_and_events
 from fedjax_ssp.data.tables import features, groups, label_column, site_rules
 from fedjax_ssp.data.tables.cells import joined, texts_in
-from fedjax_ssp.data.tables.features import Candidate
+from fedjax_ssp.data.tables.features import ColumnCandidate
 from fedjax_ssp.data.tables.formats import Table
 from fedjax_ssp.data.tables.formats.table import by_table
 from fedjax_ssp.data.tables.label_column import Labels
 from fedjax_ssp.data.tables.levels import refuse_unlisted, with_listed_levels
 from fedjax_ssp.data.tables.new_rows import raw_rows, with_models_value_labels
 from fedjax_ssp.data.tables.parsed import Inputs, Parsed, feature_inputs, text_model, token_inputs
-from fedjax_ssp.data.tables.plan import Plan, TableSet
+from fedjax_ssp.data.tables.plan import ReadingPlan, TableSet
 from fedjax_ssp.data.tables.spelling import UNKNOWN_OUTCOMES
 from fedjax_ssp.data.tables.value_labels import Use, ValueLabels, use_by_keys, use_by_model, with_value_labels
 from fedjax_ssp.data.tokens import tokenise, with_next_tokens
@@ -29,7 +29,7 @@ class TableReader:
 
     unknown_outcomes: Collection[str] = UNKNOWN_OUTCOMES
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ReadingPlan) -> None:
         self.plan = plan
 
     def read(self, tables: TableSet) -> Parsed:
@@ -100,7 +100,7 @@ class TableReader:
     def candidate_names(self) -> list[str]:
         return features.candidate_names(self.plan)
 
-    def by_values(self, tables: Sequence[Table], name: str) -> Candidate:
+    def by_values(self, tables: Sequence[Table], name: str) -> ColumnCandidate:
         return features.by_values(self.plan, tables, name)
 
     def identifier_reason(self, tables: Sequence[Table], name: str) -> str | None:
@@ -136,7 +136,7 @@ class TableReader:
         table = label_column.labelled_rows(table, plan.label, plan.keys)
         return label_column.labelled_rows(table, plan.time, plan.keys) if plan.time else table
 
-    def _candidates(self, tables: TableSet) -> dict[str, Candidate]:
+    def _candidates(self, tables: TableSet) -> dict[str, ColumnCandidate]:
         """Return the columns that may be features, and the identifiers among the other columns."""
         plan = self.plan
         candidates = features.read_each(tables, self.candidate_names(), lambda name: self._candidate(tables.all, name))
@@ -145,10 +145,10 @@ class TableReader:
             exempt.add(plan.device)
         for name in plan.names:
             if name not in candidates and name not in exempt and (reason := self.identifier_reason(tables.all, name)):
-                candidates[name] = Candidate(left_out=reason)
+                candidates[name] = ColumnCandidate(left_out=reason)
         return candidates
 
-    def _candidate(self, tables: Sequence[Table], name: str) -> Candidate:
+    def _candidate(self, tables: Sequence[Table], name: str) -> ColumnCandidate:
         site_rules.require_released_category(self.plan, tables, name)
         if candidate := features.by_role(self.plan, tables, name):
             return candidate
@@ -157,7 +157,7 @@ class TableReader:
             self.enforce(entry_errors.missing_codes(tables, name, numbers, self.plan.keys.missing))
         return candidate
 
-    def _check_totals(self, tables: Sequence[Table], candidates: Mapping[str, Candidate]) -> None:
+    def _check_totals(self, tables: Sequence[Table], candidates: Mapping[str, ColumnCandidate]) -> None:
         if not self.plan.label or self.plan.public:
             return
         numeric = [by_table(tables, read.numbers) for read, _ in candidates.values() if read.numbers is not None]

@@ -12,12 +12,12 @@ import pandas as pd
 
 from fedjax_ssp.data.checks.identifiers import reason_by_name
 from fedjax_ssp.data.tables.consent import Consent
-from fedjax_ssp.data.tables.features import Candidate, identifier_reason
+from fedjax_ssp.data.tables.features import ColumnCandidate, identifier_reason
 from fedjax_ssp.data.tables.formats import Table
 from fedjax_ssp.data.tables.formats.table import TITLE_LINES
 from fedjax_ssp.data.tables.groups import Group
 from fedjax_ssp.data.tables.numbers import plain_numbers, share_of_numbers
-from fedjax_ssp.data.tables.plan import Plan
+from fedjax_ssp.data.tables.plan import ReadingPlan
 from fedjax_ssp.data.tables.schema.public import listed_in
 from fedjax_ssp.data.tables.spelling import MISSING
 from fedjax_ssp.errors import InputError
@@ -26,7 +26,7 @@ from fedjax_ssp.inputs.text import column_name, column_names, number_or_nan
 _MAX_CELLS_COMPARED = 10_000
 
 
-def require_own_header(plan: Plan, tables: Sequence[Table]) -> None:
+def require_own_header(plan: ReadingPlan, tables: Sequence[Table]) -> None:
     """Refuse column names that the coordinator has chosen, since a site's rules go by those names."""
     if not (consent := plan.consent):
         return
@@ -37,7 +37,7 @@ def require_own_header(plan: Plan, tables: Sequence[Table]) -> None:
             _refuse_row_as_header(table, plan.label, plan.ignored)
 
 
-def require_released_category(plan: Plan, tables: Sequence[Table], name: str) -> None:
+def require_released_category(plan: ReadingPlan, tables: Sequence[Table], name: str) -> None:
     """Refuse an identifier column that a key makes categorical, since its categories would be disclosed."""
     if not (plan.consent and name in plan.categories):
         return
@@ -53,7 +53,7 @@ def require_released_category(plan: Plan, tables: Sequence[Table], name: str) ->
 
 
 def require_released_values(
-    plan: Plan, tables: Sequence[Table], candidates: Mapping[str, Candidate], y: np.ndarray, group: Group
+    plan: ReadingPlan, tables: Sequence[Table], candidates: Mapping[str, ColumnCandidate], y: np.ndarray, group: Group
 ) -> None:
     """Refuse an identifier as the label, the time or the text, and categories that could be people's ids."""
     if not (consent := plan.consent):

@@ -10,7 +10,8 @@ import pandas as pd
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.data.tables.formats.table import TEXT, Coded, Levels, Table
+from fedjax_ssp.data.tables.formats.table import Coded, Levels, Table
+from fedjax_ssp.data.tables.formats.text_arrays import TEXT
 from fedjax_ssp.data.tables.missing import codes_for, line_with, says_real
 from fedjax_ssp.data.tables.schema.public import listed_in
 from fedjax_ssp.data.tables.spelling import MISSING_IN_TEXT, UNKNOWN_OUTCOMES, YES_OR_NO, is_among, meaning, tidied
@@ -102,7 +103,7 @@ def with_value_labels(
 
 
 def _refuse_unknown(table: Table, name: str, column: Coded, use: Use) -> None:
-    """Such a code would count as a quantity, or as a negative outcome."""
+    """Refuse a code whose label says that it is unknown. It would count as a quantity, or as a negative outcome."""
     for code, label in column.labels.items():
         is_named = is_among(code, use.named) or is_among(label, use.named)
         if is_named or label.strip().lower() not in (*UNKNOWN_OUTCOMES, *MISSING_IN_TEXT):
@@ -117,7 +118,7 @@ def _refuse_unknown(table: Table, name: str, column: Coded, use: Use) -> None:
 
 
 def _refuse_reversed_answers(table: Table, name: str, column: Coded) -> None:
-    """In a column of numbers, yes is 1 and no is 0 wherever they are written as words."""
+    """Refuse a numeric column whose codes for yes and no are not 1 and 0, as they are wherever words are read."""
     answers = {code: YES_OR_NO.get(label.lower()) for code, label in column.labels.items()}
     if set(answers.values()) == {0, 1} and any(meaning(code) != answer for code, answer in answers.items()):
         shown = ", ".join(f"{code} is {label}" for code, label in column.labels.items())

@@ -23,7 +23,7 @@ from fedjax_ssp.report.columns import column_rows
 SMOKING = {1: "Never", 2: "Former", 3: "Current", 9: "Refused"}
 ROWS = 60
 CYCLE = np.arange(ROWS)
-FORMAT_3 = Encoding(None, (1,), (), False, rules=Rules(obeys_declarations=False))
+FORMAT_3 = Encoding(None, (1,), (), rules=Rules(obeys_declarations=False))
 
 
 def saved(folder, columns, labels=None, name="rows.sav"):
@@ -234,7 +234,7 @@ def test_a_row_of_units_is_no_patient(units, tmp_path):
         load(tmp_path / "rows.csv", missing=["years", "kg"])
 
 
-def test_phone_numbers_and_serial_dates_are_held_back_but_answers_under_such_names_are_not(tmp_path):
+def test_phone_numbers_and_serial_dates_are_identifiers_but_answers_under_such_names_are_not(tmp_path):
     columns = {"phone": 5551230000 + 7 * CYCLE, "birth_dt": 12000 + 300 * CYCLE, "admitted": 44000 + CYCLE}
     columns |= {"mobile": CYCLE % 2, "discharged": CYCLE % 2, "birth_weight": 3000 + 9 * CYCLE}
     path = saved(tmp_path, columns, name="rows.csv")
@@ -302,3 +302,29 @@ def test_the_line_that_a_refusal_prints_names_a_code_with_all_its_digits():
 def test_an_ignored_flag_is_no_id_whatever_its_name():
     rows = pd.DataFrame({"person": np.arange(100) % 3 == 0, "age": np.arange(100), "label": np.arange(100) % 2})
     assert fs.describe(fs.from_frame(rows), fs.Config(data={"features": ["age"]}))[0]["count"] == 100
+
+
+def test_a_run_of_format_3_keeps_a_feature_of_long_timestamps(tmp_path):
+    path = saved(tmp_path, {"start_time": 1_600_000_000_000 + 7919 * CYCLE}, name="rows.csv")
+    assert load(path).tabular.names == ["at"]
+    assert load(path, FORMAT_3.with_fields(columns=["at", "start_time"])).tabular.names == ["at", "start_time"]
+
+
+@pytest.mark.parametrize(
+    ("columns", "keys", "message"),
+    [
+        ({"age": np.where(CYCLE < 3, 999, 20 + CYCLE)}, {}, "age lies from 23 to 79"),
+        ({"days": 1 + CYCLE, "cens": CYCLE % 2}, {"time_column": "days", "label_column": "cens"}, "censoring flag"),
+        ({"label": np.array(["ill", "well", "pending"])[CYCLE % 3]}, {"positive": ["ill"]}, "a known outcome"),
+    ],
+)
+def test_a_run_of_format_3_is_spared_the_checks_that_came_later(columns, keys, message, tmp_path):
+    path = saved(tmp_path, columns, name="rows.csv")
+    with pytest.raises(fs.InputError, match=message):
+        load(path, **keys)
+    assert len(load(path, FORMAT_3, **keys).train.y) == ROWS
+
+
+def test_a_missing_time_is_matched_as_a_number(tmp_path):
+    path = saved(tmp_path, {"days": ["99.90", *(f"{day}.50" for day in CYCLE[1:])]}, name="rows.csv")
+    assert load(path, time_column="days", missing=["99.9"]).unlabelled == 1

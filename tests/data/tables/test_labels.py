@@ -31,7 +31,7 @@ def table(labels):
         (("benign", "malignant"), "Malignant", {"task": "classification"}),
     ],
 )
-def test_a_slip_is_refused_with_its_line(usual, odd, keys, tmp_path):
+def test_a_data_entry_error_is_refused_with_its_line(usual, odd, keys, tmp_path):
     with pytest.raises(fs.InputError, match=f"line 42: .*'{odd}'"):
         prepared(tmp_path, table([*usual * 20, odd, *usual * 20]), **keys)
 

@@ -1,4 +1,11 @@
-"""The one reader of tables, for data, fleets and availability alike."""
+"""Parses a file into a `Table`, for data, fleets and availability alike.
+
+table.py        `Table`, which every format gives, and `Wanted`, by which its header is recognised
+delimited.py    CSV files; `header.py` finds their header line and separator
+typed.py        Parquet, JSON lines, Excel workbooks and data frames
+statistical.py  Stata, SPSS and SAS files
+text_arrays.py  quick tests on a column of text
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -30,7 +30,7 @@ _NEWLINE = ord("\n")
 _TOO_MANY_CELLS = "more cells than the header has columns"
 
 
-class _Rows(NamedTuple):
+class _ParsedRows(NamedTuple):
     cells: pa.Table
     starts: np.ndarray  # each row's first line, counted from 0 below the header
     widths: np.ndarray  # the number of cells with which each row was written
@@ -58,7 +58,7 @@ def read_delimited(path: Path, wanted: Wanted) -> Table:
     return tidy_table(path, cells, header.names, wanted, header.separator, rows.widths)
 
 
-def _read_rows(path: Path, body: np.ndarray, header: Header) -> _Rows:
+def _read_rows(path: Path, body: np.ndarray, header: Header) -> _ParsedRows:
     width = len(header.names)
     line_starts = _line_starts(body)
     try:
@@ -69,7 +69,7 @@ def _read_rows(path: Path, body: np.ndarray, header: Header) -> _Rows:
 
     is_one_row_a_line = len(cells) == len(line_starts)
     if is_one_row_a_line and not any(_open_quotes(body[line_starts[-1] :], header.separator)):
-        rows = _Rows(cells, np.arange(len(cells)), np.full(len(cells), width))
+        rows = _ParsedRows(cells, np.arange(len(cells)), np.full(len(cells), width))
     else:
         _refuse_open_quote(path, body, header)
         rows = _with_ragged_rows(path, body, header, cells, ragged)
@@ -100,7 +100,7 @@ def _parse(text: np.ndarray | bytes, separator: str, width: int) -> tuple[pa.Tab
 
 def _with_ragged_rows(
     path: Path, body: np.ndarray, header: Header, regular: pa.Table, ragged: Mapping[str, int]
-) -> _Rows:
+) -> _ParsedRows:
     """Return all the rows in the file's order. A short row is filled with empty cells, and a long one is refused."""
     width = len(header.names)
     texts = sorted(ragged, key=ragged.__getitem__)
@@ -129,7 +129,7 @@ def _with_ragged_rows(
         is_filled = pc.not_equal(pc.utf8_trim_whitespace(cells[width]), "").to_numpy()
         if is_filled.any():
             raise InputError(f"{path}, line {line_numbers[is_filled.argmax()]}: {_TOO_MANY_CELLS}")
-    return _Rows(named, starts, widths)
+    return _ParsedRows(named, starts, widths)
 
 
 def _in_file_order(path: Path, lines: list[str], spans: list[int], ragged: list[str]) -> tuple[np.ndarray, np.ndarray]:

@@ -1,4 +1,4 @@
-"""A table's cells, and how they become numbers and names."""
+"""A table's cells as text, with the line of each row, and the ways to read a column as numbers or names."""
 
 import logging
 from collections import Counter
@@ -13,6 +13,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fedjax_ssp.data.dataset import MAX_NAME_LENGTH
 from fedjax_ssp.data.tables.formats.text_arrays import TEXT, as_arrow, end_differently, holds
 from fedjax_ssp.data.tables.numbers import (
     amounts,
@@ -25,13 +26,12 @@ from fedjax_ssp.data.tables.numbers import (
 from fedjax_ssp.errors import InputError, MissingColumn, suggest
 from fedjax_ssp.inputs.text import column_name
 
-MAX_NAME_LENGTH = 1000
-TITLE_LINES = 30
+TITLE_LINES = 30  # at the top of a file, among which the header must be
 MAX_COLUMNS = 100_000
 _log = logging.getLogger(__name__)
 
 
-class Numbers(NamedTuple):
+class ParsedNumbers(NamedTuple):
     values: np.ndarray  # NaN for a cell that holds none
     units: dict[str, int]  # each currency or unit, with the first row that has it; the empty one is none
     is_plain: bool = False  # whether all the other cells are known to be missing values
@@ -55,7 +55,7 @@ class Coded(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    """Cells as written, indexed by their line in the file."""
+    """Cells as they are written, indexed by their line in the file."""
 
     path: Path | str
     cells: pd.DataFrame
@@ -75,7 +75,7 @@ class Table:
         return list(self.cells.columns)
 
     def bytes_in(self, column: str) -> pa.ChunkedArray:
-        """The cells as Arrow holds them, which spares a wide table much of pandas' overhead."""
+        """Return a column as Arrow holds it, which spares a wide table much of pandas' overhead."""
         return self._arrays[column]
 
     @cached_property
@@ -104,7 +104,7 @@ class Table:
         return self.located(row, f"{column} {rule}, but is {repr(cell[:80]) if cell else 'empty'}{advice}")
 
     def require_cells(self, column: str) -> None:
-        """An empty cell is a missing value, but a row that ends early may have lost any of its cells."""
+        """Refuse a row that ends before this column, since it may have lost any of its cells."""
         if line := (self.cut_short or {}).get(column):
             raise InputError(f"{self.path}, line {line}: the row ends before the column {column}. Is it cut short?")
 
@@ -117,7 +117,7 @@ class Table:
         raise InputError(self.violation(row, column, rule, advice))
 
     def text(self, column: str) -> np.ndarray:
-        """Names, such as labels and ids."""
+        """Return a column of names, such as labels or ids. Refuse one that is empty or very long."""
         places, names = self.distinct(column)
         lengths = names.str.len().to_numpy(int)
         self.require((lengths > 0).take(places), column, "must be given")
@@ -147,8 +147,9 @@ class Table:
         if column not in self.cells and empty is not None:
             return np.full(len(self.cells), empty)
         values, units, _ = self.parse_numbers(column)
-        for row in (row for unit, row in units.items() if unit):
-            self.refuse(row, column, "must be a finite number, with no unit")
+        for unit, row in units.items():
+            if unit:
+                self.refuse(row, column, "must be a finite number, with no unit")
         if empty is None:
             self.require(np.isfinite(values), column, "must be a finite number")
             return values
@@ -167,27 +168,31 @@ class Table:
     def _marks_for(self, column: str) -> set[str]:
         return set() if column in self.unmarked else self.decimal_marks
 
-    def parse_numbers(self, column: str) -> Numbers:
+    def parse_numbers(self, column: str) -> ParsedNumbers:
+        """Return the number in each cell as people type it, and refuse one that can be read in two ways."""
         if (values := self.plain_numbers(column)) is not None:
-            return Numbers(values, {"": int(np.argmin(np.isnan(values)))} if np.isfinite(values).any() else {}, True)
+            return ParsedNumbers(
+                values, {"": int(np.argmin(np.isnan(values)))} if np.isfinite(values).any() else {}, True
+            )
 
         places, distinct = self.distinct(column)
         if not may_hold_numbers(cells := as_arrow(distinct)):
-            return Numbers(np.full(len(places), np.nan), {})
-        own_marks = {one for one in ".," if shows_mark(cells, one)}
-        marks = own_marks or self._marks_for(column) or {"."}
+            return ParsedNumbers(np.full(len(places), np.nan), {})
+        marks = {mark for mark in ".," if shows_mark(cells, mark)} or self._marks_for(column) or {"."}
         found = amounts(distinct, "," if marks == {","} else ".")
         # `1.234` reads two ways, unless that is the one decimal mark, or the column has a number like `1.234,5`.
-        doubted = [".", ","] if len(marks) == 2 else [] if shows_groups(cells) else [*{".", ","} - marks]
+        doubted = [".", ","]
+        if len(marks) == 1:
+            doubted = [] if shows_groups(cells) else [*{".", ","} - marks]
         advice = ". Save the numbers without one, or with another count of decimals."
         is_clear = ~np.isin(found.two_ways, doubted)[places]
         self.require(is_clear, column, "must not look as if it had a thousands separator", advice)
         firsts = found.units[np.isfinite(found.values)].drop_duplicates()[:10]
-        return Numbers(found.values[places], {unit: int(np.argmax(places == at)) for at, unit in firsts.items()})
+        return ParsedNumbers(found.values[places], {unit: int(np.argmax(places == at)) for at, unit in firsts.items()})
 
     @cached_property
     def decimal_marks(self) -> set[str]:
-        """Those that the file's numbers show, or else the one to expect. None where there is no sign of commas."""
+        """The decimal marks that the file's numbers show, or else the expected one. Empty with no sign of commas."""
         columns = [cells for name, cells in self._arrays.items() if name not in self.unmarked]
         marked = [cells for cells in columns if holds(cells, ",") and share_of_numbers(cells) > 0.5]
         if not (marked or self.expects_commas):
@@ -198,7 +203,7 @@ class Table:
 
 
 class Wanted(NamedTuple):
-    """How a table's header is known."""
+    """What the caller expects of a table, by which its header is recognised."""
 
     required: Sequence[str]
     hints: Mapping[str, str]  # what to advise if a column is absent
@@ -206,6 +211,7 @@ class Wanted(NamedTuple):
     keeps_empty_rows: bool = False  # where each row is due an answer
 
     def header_in(self, cells: Sequence[str]) -> list[str] | None:
+        """Return the column names if these cells are the header, or else None."""
         names = [column_name(cell) for cell in cells]
         found = set(names) - {""}
         # In a file with no header, a cell may hold its column's name, as `ill` does in a column of ill and well.
@@ -216,7 +222,7 @@ class Wanted(NamedTuple):
         return next((list(header) for header in self.headers if len(header) == width), None)
 
     def not_found(self, path: Path | str, rows: Sequence[Sequence[str]]) -> InputError:
-        """`rows` are the first few, in every reading."""
+        """Return the error for a file with no such header. `rows` are its first few, split in every way tried."""
         if not any(map(any, rows)):
             return InputError(f"{path}: the file is empty")
         read = [[column_name(cell) for cell in row] for row in rows]
@@ -240,7 +246,10 @@ def tidy_table(
     separator: str = "",
     widths: np.ndarray | None = None,
 ) -> Table:
-    """`cells` has numbered columns, and `widths` says how many cells each row was written with."""
+    """Return a `Table` without the blank rows and the unnamed columns.
+
+    `cells` has numbered columns, and `widths` says with how many cells each row was written.
+    """
     blank = np.ones(len(cells), bool)
     for place in cells:
         if not blank.any():
@@ -252,7 +261,9 @@ def tidy_table(
         # An empty line is a row only in a table of one column.
         blank &= False if widths is None else widths < len(names)
     # A column with no name is a spreadsheet's margin or, in the first place, a data frame's index.
-    for place in (place for place, name in enumerate(names) if not name and any(names[:place])):
+    for place, name in enumerate(names):
+        if name or not any(names[:place]):
+            continue
         if (filled := 1 - _is_blank(cells[place][~blank]).mean()) > 0.5:
             raise InputError(f"{path}: column {place + 1} has no name in the header. Name it, or delete it.")
         if filled:

@@ -10,7 +10,6 @@ import pandas as pd
 import pyarrow as pa
 
 from fedjax_ssp.data.tables.formats.table import (
-    TEXT,
     TITLE_LINES,
     Levels,
     Table,
@@ -19,6 +18,7 @@ from fedjax_ssp.data.tables.formats.table import (
     refuse_too_wide,
     tidy_table,
 )
+from fedjax_ssp.data.tables.formats.text_arrays import TEXT
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.inputs.text import MAX_TEXT_BYTES, read_text
 
@@ -49,7 +49,7 @@ def read_json_lines(path: Path, wanted: Wanted) -> Table:
 
 
 def read_excel(path: Path, wanted: Wanted) -> Table:
-    """Of the sheets, exactly one must hold the table."""
+    """Read a workbook, of which exactly one sheet must hold the table."""
     import openpyxl
 
     with blaming(f"{path}: cannot be read as a workbook; is it cut short?"):
@@ -64,24 +64,33 @@ def read_excel(path: Path, wanted: Wanted) -> Table:
     tops = {title: cells[:TITLE_LINES].to_numpy().tolist() for title, cells in sheets.items()}
     found = {}
     for title, rows in tops.items():
-        named = ((number, names) for number, row in enumerate(rows, 1) if (names := wanted.header_in(row)))
-        if (header := next(named, (0, wanted.given_header(len(rows[0])))))[1]:
+        if header := _header_of_sheet(rows, wanted):
             found[title] = header
     if len(found) > 1:
         raise InputError(f"{path}: the sheets {', '.join(found)} each hold such a table. Save each as a file.")
     if not found:
         raise wanted.not_found(path, [row for rows in tops.values() for row in rows])
     ((title, (header_row, names)),) = found.items()
-    refuse_repeated(names or [], f"{path}, row {header_row}")
+    refuse_repeated(names, f"{path}, row {header_row}")
     cells = sheets[title].iloc[header_row:].copy()
     for merged in book[title].merged_cells.ranges:
         if merged.min_row in cells.index and (place := merged.min_col - 1) in cells.columns:
             cells.loc[merged.min_row : merged.max_row, place] = cells.loc[merged.min_row, place]
-    stored = _stored_as_numbers(typed[title].iloc[header_row:], names or [])
-    return replace(tidy_table(path, cells, names or [], wanted), unmarked=stored)
+    stored = _stored_as_numbers(typed[title].iloc[header_row:], names)
+    return replace(tidy_table(path, cells, names, wanted), unmarked=stored)
+
+
+def _header_of_sheet(rows: list[list[str]], wanted: Wanted) -> tuple[int, list[str]] | None:
+    """Return the header's row and names. The row is 0 if the sheet has no header and takes one that `wanted` gives."""
+    for number, row in enumerate(rows, 1):
+        if names := wanted.header_in(row):
+            return number, names
+    given = wanted.given_header(len(rows[0]))
+    return (0, given) if given else None
 
 
 def frame_table(origin: Path | str, frame: pd.DataFrame, wanted: Wanted) -> Table:
+    """Return a data frame as a `Table`."""
     refuse_too_wide(frame.shape[1], origin)
     headers = [str(header) for header in frame.columns]
     if not (names := wanted.header_in(headers) or wanted.given_header(len(headers))):
@@ -106,7 +115,7 @@ def _levels_of(column: pd.Series) -> Levels | None:
 
 
 def _stored_as_numbers(frame: pd.DataFrame, names: list[str]) -> frozenset[str]:
-    """The columns with any cell that was not typed as text. Its decimal mark is ours."""
+    """Return the columns with any cell that is not stored as text. Their decimal mark says nothing of the file."""
 
     def is_text(column: pd.Series) -> bool:
         return pd.api.types.infer_dtype(column, skipna=True) == "string"
@@ -115,7 +124,7 @@ def _stored_as_numbers(frame: pd.DataFrame, names: list[str]) -> frozenset[str]:
 
 
 def cells_as_text(frame: pd.DataFrame) -> pd.DataFrame:
-    """With numbered columns, and empty cells for the missing values."""
+    """Return a frame of text with numbered columns, and with empty cells for the missing values."""
 
     def text(column: pd.Series) -> pd.Series:
         if column.dtype.kind in "iufU":  # Arrow converts numbers and its own text far faster than Python does
@@ -130,5 +139,5 @@ def cells_as_text(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def _written(value: object) -> str:
-    """As Arrow writes it: `3`, and not `3.0`."""
+    """Return a value as Arrow writes it: `3`, and not `3.0`."""
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
