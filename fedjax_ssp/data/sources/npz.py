@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.checks.copies import refuse_copied_files
+from fedjax_ssp.data.checks.copies import copied_files
+from fedjax_ssp.data.checks.findings import enforce
 from fedjax_ssp.data.dataset import Dataset, Examples, Reading
 from fedjax_ssp.data.hashing import row_hashes
 from fedjax_ssp.data.sources.source import Source, path_of_test
@@ -59,7 +60,7 @@ def _read(config: Config, how: Reading) -> Dataset:
     if test_path:
         test = _test_examples(test_path, has_devices="device" in arrays)
         if config.data.group_column != "none" and not how.reads_literally and test.x.ndim and arrays["x"].ndim:
-            refuse_copied_files([path, test_path], [row_hashes(x, None, {}) for x in (arrays["x"], test.x)])
+            enforce(copied_files([path, test_path], [row_hashes(x, None, {}) for x in (arrays["x"], test.x)]))
     return Dataset(Examples(arrays["x"], arrays["y"], arrays.get("device"), arrays.get("group")), test, str(path))
 
 

@@ -1,11 +1,22 @@
-"""Recognises the training, test and validation splits by the names of their files or folders."""
+"""Recognises devices, notes, and the training, test and validation splits by the names of files and folders."""
 
 import re
+import unicodedata
 from collections.abc import Collection
+from pathlib import Path
 
 _TRAINING = {"train", "training"}
 _HELD_OUT = ({"test", "testing"}, {"val", "valid", "validation", "dev", "eval"})
 PLAIN_NAMES = _TRAINING.union(*_HELD_OUT)
+
+
+def name_of(file: Path) -> str:
+    """Return the file's name without its suffix and any `.gz`. This names the file's device."""
+    return unicodedata.normalize("NFC", Path(file.stem).stem if file.suffix.lower() == ".gz" else file.stem)
+
+
+def is_note(file: Path) -> bool:
+    return name_of(file).lower() in ("readme", "license")
 
 
 def training_parts(names: Collection[str]) -> list[str]:

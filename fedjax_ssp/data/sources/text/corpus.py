@@ -1,13 +1,12 @@
 """Recognises a corpus of text or token files, and finds its training and test files."""
 
 import logging
-import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
 from fedjax_ssp.config import Config, DataConfig, with_keys
 from fedjax_ssp.data.dataset import natural_order
-from fedjax_ssp.data.sources.parts import held_out_parts
+from fedjax_ssp.data.sources.parts import held_out_parts, is_note, name_of
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs import hub
 from fedjax_ssp.inputs.paths import TABLE_SUFFIXES, suffix_of
@@ -47,7 +46,7 @@ def corpus_suffixes(config: Config) -> set[str]:
     keys = config.data
     if keys.task != "next_token" or not _suffixes(keys.source):
         return set()
-    tables = {suffix_of(file) for file in _listed(Path(keys.source)) if not _is_note(file)} & {*TABLE_SUFFIXES}
+    tables = {suffix_of(file) for file in _listed(Path(keys.source)) if not is_note(file)} & {*TABLE_SUFFIXES}
     if keys.text_column and tables != {".jsonl"}:  # then the text is a column of a table
         return set()
     files, _ = _training_and_test_files(keys)
@@ -68,7 +67,7 @@ def find_corpus(config: Config) -> Corpus:
         raise InputError(f"data.source: {keys.source} has nothing to train on but its test part")
     if len(kinds := {suffix_of(file) == TOKEN_SUFFIX: file for file in (*test_files, *files)}) > 1:
         raise InputError(f"data.source: {kinds[False]} is text, but {kinds[True]} holds tokens. Move one kind away.")
-    names = [*map(_name, files)]
+    names = [*map(name_of, files)]
     are_devices = len(set(names)) == len(files) > 1 and keys.devices in (None, len(files))
     return Corpus(files, names if are_devices else None, test_files)
 
@@ -78,10 +77,12 @@ def _training_and_test_files(keys: DataConfig) -> tuple[list[Path], list[Path]]:
     files = _files(Path(keys.source))
     test_files = _files(Path(keys.test)) if keys.test else []
     if Path(keys.source).is_dir():
-        held_out = held_out_parts([*map(_name, files)])
+        held_out = held_out_parts([*map(name_of, files)])
         if held_out and not test_files:
-            test_files = [file for file in files if _name(file) in held_out[0]]
-        files = [file for file in files if file not in test_files and not any(_name(file) in part for part in held_out)]
+            test_files = [file for file in files if name_of(file) in held_out[0]]
+        files = [
+            file for file in files if file not in test_files and not any(name_of(file) in part for part in held_out)
+        ]
     return files, test_files
 
 
@@ -98,13 +99,5 @@ def _listed(path: Path) -> list[Path]:
 
 
 def _files(path: Path) -> list[Path]:
-    files = (file for file in _listed(path) if file == path or not _is_note(file))
+    files = (file for file in _listed(path) if file == path or not is_note(file))
     return [file for file in files if suffix_of(file) in (*TEXT_SUFFIXES, TOKEN_SUFFIX) and file.is_file()]
-
-
-def _is_note(file: Path) -> bool:
-    return _name(file).lower() in ("readme", "license")
-
-
-def _name(file: Path) -> str:
-    return unicodedata.normalize("NFC", Path(file.stem).stem if file.suffix.lower() == ".gz" else file.stem)
