@@ -1,6 +1,5 @@
 """The commands with which a site stays in control. The docstrings are their help."""
 
-import sys
 from argparse import Namespace
 from typing import Any
 
@@ -20,21 +19,17 @@ def policy(options: Namespace) -> None:
 
     if (options.keys / "authority.key").exists():
         raise InputError(f"--keys: {options.keys} holds an authority. A site needs a folder of its own.")
-    entries: dict[str, Any] = {"forbidden_columns": options.forbid_column, "only_columns": options.only_columns}
-    entries |= {
+    entries: dict[str, Any] = {
+        "forbidden_columns": options.forbid_column,
+        "only_columns": options.only_columns,
         "smallest_cell": options.smallest_cell,
         "studies": options.studies,
         "auto_approved": options.auto_approve,
         "allow_small_cells": options.allow_small_cells,
+        "names": dict(_pair(text, "--rename", "OWN=THEIRS") for text in options.rename),
+        "units": _units(options.convert),
+        "codes": _codes(options.recode),
     }
-    entries["names"] = dict(_pair(one, "--rename", "OWN=THEIRS") for one in options.rename)
-    entries["units"], entries["codes"] = {}, {}
-    for column, words in (_pair(one, "--convert", "COLUMN=FACTOR") for one in options.convert):
-        entries["units"][column] = [*map(number_or_nan, words.split("+", 1) if "e+" not in words else [words])]
-    for column, *pairs in options.recode:
-        entries["codes"][column] = entries["codes"].get(column, {}) | dict(
-            _pair(one, "--recode", "OWN=THEIRS") for one in pairs
-        )
     try:
         given = Policy(**{name: value for name, value in entries.items() if value})
     except ValidationError as error:
@@ -44,16 +39,15 @@ def policy(options: Namespace) -> None:
     else:
         Policy.read(options.keys)  # so that a faulty file is not shown as if it held
     path = options.keys / FILE
-    print(
-        for_terminal(path.read_text(encoding="utf-8"))
-        if path.exists()
-        else f"{path}: there is none, so the defaults hold."
-    )
+    if path.exists():
+        print(for_terminal(path.read_text(encoding="utf-8")))
+    else:
+        print(f"{path}: there is none, so the defaults hold.")
 
 
 def approve(options: Namespace) -> None:
     """Approve or refuse a study. Without its hash, show the study that waits and, at a terminal, ask."""
-    from fedjax_ssp.sites.site.approvals import Studies
+    from fedjax_ssp.sites.site.approvals import Studies, is_approved_at_the_terminal
     from fedjax_ssp.sites.site.audit import AuditLog, site_secret
 
     studies = Studies(options.keys, AuditLog(options.keys, site_secret(options.keys)))
@@ -62,7 +56,7 @@ def approve(options: Namespace) -> None:
         return
     study = studies.choose(options.study)
     print(study.shown())
-    if not (options.refuse or options.study or _is_confirmed()):
+    if not (options.refuse or options.study or is_approved_at_the_terminal()):
         print(for_terminal(f"It is still waiting. To approve it: {studies.command_for(study)}"))
         return
     decided = studies.decide(study, "refused" if options.refuse else "approved", "the command approve")
@@ -71,19 +65,29 @@ def approve(options: Namespace) -> None:
         print("If it is running, the site stops it before its next answer.")
 
 
-def _is_confirmed() -> bool:
-    """Ask at the terminal. Piped input never approves."""
-    if not (sys.stdin and sys.stdin.isatty()):
-        return False
-    print("Approve it? [y/N] ", end="", flush=True)
-    return sys.stdin.readline().strip().lower() in ("y", "yes")
-
-
 def audit(options: Namespace) -> None:
     """Check the chain of a site's audit log, and sum up its studies, decisions and messages."""
     from fedjax_ssp.sites.site.audit import AuditLog, site_secret
 
     print(for_terminal(audit_summary(*AuditLog(options.keys, site_secret(options.keys)).checked())))
+
+
+def _units(conversions: list[str]) -> dict[str, list[float]]:
+    """Read each `COLUMN=FACTOR` or `COLUMN=FACTOR+OFFSET`."""
+    units = {}
+    for text in conversions:
+        column, formula = _pair(text, "--convert", "COLUMN=FACTOR")
+        numbers = [formula] if "e+" in formula else formula.split("+", 1)
+        units[column] = [number_or_nan(number) for number in numbers]
+    return units
+
+
+def _codes(recodings: list[list[str]]) -> dict[str, dict[str, str]]:
+    """Read each `COLUMN OWN=THEIRS ...`."""
+    codes: dict[str, dict[str, str]] = {}
+    for column, *pairs in recodings:
+        codes.setdefault(column, {}).update(_pair(text, "--recode", "OWN=THEIRS") for text in pairs)
+    return codes
 
 
 def _pair(text: str, flag: str, form: str) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 import shlex
 from argparse import Namespace
+from pathlib import Path
 
 from fedjax_ssp.cli import display
 from fedjax_ssp.cli.accelerators import set_up_jax
@@ -39,14 +40,13 @@ def serve(options: Namespace) -> None:
 
     set_up_jax(cpu_devices=1, shares_host=True)
     with run_folder(options.out) as out, display.progress_bar(options.config.method.name) as progress:
-        result = serve(options.config, options.keys, options.listen, out, progress, options.parties)
+        result = serve(options.config, options.keys, options.listen, out, progress, _helper(options))
     display.print_result(result)
     print(f"Saved in {out}")
 
 
 def join(options: Namespace) -> None:
     """Take part in a study with this site's own data, within the policy that is kept in --keys."""
-    from fedjax_ssp.sites.safeguards import Terms
     from fedjax_ssp.sites.site import join as site
     from fedjax_ssp.sites.site.policy import Policy
     from fedjax_ssp.sites.site.policy_file import entries_in
@@ -54,9 +54,17 @@ def join(options: Namespace) -> None:
     set_up_jax(cpu_devices=options.accelerators or 1, shares_host=True)
     own = load_config(options.own_config) if options.own_config else None
     plugins.search_folder(options.own_config and options.own_config.parent)
-    flags = {"allowed": options.allow, "allowed_columns": options.allow_column}
-    flags["allow_small_cells"] = options.allow_small_cells
-    flags |= {name: getattr(options, name) for name in ("group_column", "classes", *Terms.model_fields)}
+    flags = {
+        "allowed": options.allow,
+        "allowed_columns": options.allow_column,
+        "allow_small_cells": options.allow_small_cells,
+        "group_column": options.group_column,
+        "classes": options.classes,
+        "max_epsilon": options.max_epsilon,
+        "max_delta": options.max_delta,
+        "account": options.account,
+        "secure_sum": options.secure_sum,
+    }
     policy = Policy(**(entries_in(own) if own else {}) | {name: value for name, value in flags.items() if value})
     joining = site.Joining(
         options.invitation,
@@ -64,18 +72,23 @@ def join(options: Namespace) -> None:
         options.data.resolve(),
         policy,
         options.url,
-        options.parties,
+        _helper(options),
         options.accelerators,
         options.stay,
     )
     if options.dry_run:
         print(for_terminal(site.dry_run(joining, own)))
         return
-    scores, model = site.join(joining), shlex.quote(str(options.keys / "model"))
+    scores = site.join(joining)
+    model = shlex.quote(str(options.keys / "model"))
     if scores is None:
         return
     if scores:
-        print("The final model, on this site's own held-out rows:")
+        print("The final model, on this site's own test split:")
         display.print_table(None, score_rows(scores, [name for name in scores if name not in ("auc_low", "auc_high")]))
     use = f"generate {model} PROMPT" if "perplexity" in scores else f"predict {model} FILE"
     print(f"Saved in {model}. To use it: fedjax-ssp {use}")
+
+
+def _helper(options: Namespace) -> Path | None:
+    return options.parties.get("helper") if "parties" in options else options.helper

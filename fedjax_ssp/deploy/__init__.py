@@ -1,1 +1,1 @@
-"""The real clock: one coordinator and one worker, for threads, Ray and sites."""
+"""Training on the real clock: one coordinator and one worker, for threads, Ray and sites."""

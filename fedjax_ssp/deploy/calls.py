@@ -1,28 +1,32 @@
-"""Questions to devices over a transport. Each has one outcome, however often it is sent."""
+"""Orders to devices over a transport. Each call has one outcome, however often its order is sent."""
 
 import itertools
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Generic
 
-from fedjax_ssp.deploy.answers import ANSWERS
+from fedjax_ssp.deploy.messages import A, Answer, Order
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.transport import Failure, Transport
 
-_RETRY_SECONDS, _GRACE_SECONDS = 0.05, 2
+_RETRY_SECONDS = 0.05
+_GRACE_SECONDS = 2
 
 
 @dataclass
-class Call:
+class Call(Generic[A]):
+    """An order that has been sent, and its outcome: an answer or a failure."""
+
     device: int
     kind: str
+    answer_type: type[Answer]
     message: bytes
     asked_at: float
     deadline: float
     resend_at: float | None = None
-    answer: dict[str, Any] | None = None
-    failure: str | None = None
+    answer: A | None = None
+    failure: Failure | None = None
 
     @property
     def is_over(self) -> bool:
@@ -30,40 +34,38 @@ class Call:
 
 
 class Calls:
-    def __init__(self, transport: Transport) -> None:
-        self._transport, self._numbers = transport, itertools.count()
-        self._open: dict[int, Call] = {}
-        self.lost: dict[int, str] = {}  # the devices that have failed, asked or not, with the cause
-        self.is_moving: Callable[[int], bool] = lambda device: False  # whether a long message is on its way
-        self.on_answer: Callable[[int, dict[str, Any]], None] = lambda device, answer: None
+    """The open calls of a pool. `on_answer` is given each valid answer, with its device."""
 
-    def ask(self, device: int, kind: str, seconds: float, **arguments: Any) -> Call:
-        """`kind` is a method of `Worker`. The caller need not wait for the answer."""
+    def __init__(self, transport: Transport, on_answer: Callable[[int, Answer], None] | None = None) -> None:
+        self._transport = transport
+        self._on_answer = on_answer
+        self._numbers = itertools.count()
+        self._open: dict[int, Call] = {}
+        self.lost: dict[int, Failure] = {}  # the devices that have failed, whether or not a call was open
+
+    def ask(self, device: int, order: Order[A], seconds: float) -> Call[A]:
+        """Send an order, and return at once. It fails unless its answer comes within `seconds`."""
         number = next(self._numbers)
+        kind, arguments = order.as_sent()
         message = wire.encode({"call": number, "kind": kind, "arguments": arguments})
-        self._open[number] = call = Call(device, kind, message, now := time.monotonic(), now + seconds)
+        now = time.monotonic()
+        self._open[number] = Call(device, kind, order.answer_type, message, now, now + seconds)
         self._transport.send(device, message)
-        return call
+        return self._open[number]
 
     def listen(self, seconds: float) -> None:
-        """Note every answer, failure and time-out. Wait so long if there is none."""
-        for device, answer in self._transport.poll(seconds):
-            if not isinstance(answer, Failure):
-                self._read(device, answer)
-            elif answer.lost is None:
-                self.fail(device, answer.cause.strip().partition("\n")[0][:400])
+        """Note every answer, failure and time-out. If there is none, wait up to `seconds` for one."""
+        for device, outcome in self._transport.poll(seconds):
+            if not isinstance(outcome, Failure):
+                self._read(device, outcome)
+            elif outcome.lost is None:
+                self.fail(device, outcome._replace(cause=outcome.cause.strip().partition("\n")[0][:400]))
             else:
-                for call in (call for call in self._open.values() if call.message is answer.lost):
-                    call.resend_at = time.monotonic() + _RETRY_SECONDS
+                self._resend_soon(outcome.lost)
         now = time.monotonic()
         for call in self._open.values():
-            if call.deadline > call.asked_at and now + _GRACE_SECONDS > call.deadline and self.is_moving(call.device):
-                call.deadline = now + _GRACE_SECONDS
-            if not call.is_over and now > call.deadline:
-                call.failure = "it did not answer in time (runtime.timeout)"
-            if not call.is_over and call.resend_at is not None and now >= call.resend_at:
-                call.resend_at = None
-                self._transport.send(call.device, call.message)
+            if not call.is_over:
+                self._check_timers(call, now)
         self._open = {number: call for number, call in self._open.items() if not call.is_over}
 
     def wait_for(self, calls: Iterable[Call]) -> None:
@@ -71,30 +73,50 @@ class Calls:
             while not call.is_over:
                 self.listen(_RETRY_SECONDS)
 
-    def fail(self, device: int, cause: str) -> None:
-        self.lost.setdefault(device, cause)
+    def fail(self, device: int, failure: Failure) -> None:
+        """Fail the device's open calls, and note it as lost."""
+        self.lost.setdefault(device, failure)
         for call in self._open.values():
             if call.device == device and not call.is_over:
-                call.failure = cause
+                call.failure = failure
+
+    def disconnect(self, device: int) -> None:
+        """End the device's endpoint and its open calls. It does not count as lost."""
+        self._transport.disconnect(device)
+        self.fail(device, Failure("it is gone"))
+        del self.lost[device]
+
+    def _resend_soon(self, message: bytes) -> None:
+        for call in self._open.values():
+            if call.message is message:
+                call.resend_at = time.monotonic() + _RETRY_SECONDS
+
+    def _check_timers(self, call: Call, now: float) -> None:
+        is_nearly_late = call.asked_at < call.deadline < now + _GRACE_SECONDS
+        if is_nearly_late and self._transport.is_transferring(call.device):
+            call.deadline = now + _GRACE_SECONDS
+        if now > call.deadline:
+            call.failure = Failure("it did not answer in time (runtime.timeout)")
+        elif call.resend_at is not None and now >= call.resend_at:
+            call.resend_at = None
+            self._transport.send(call.device, call.message)
 
     def _read(self, device: int, data: bytes) -> None:
         try:
             message = wire.decode(data)
-            call, answer = self._open.get(message["call"]), dict(message["answer"])
+            call = self._open.get(message["call"])
+            fields = dict(message["answer"])
         except (KeyError, TypeError, ValueError):
-            self.fail(device, "its answer cannot be read")
+            self.fail(device, Failure("its answer cannot be read"))
             return
-        if call and call.device == device and not call.is_over:
-            try:
-                ANSWERS[call.kind].model_validate(answer)
-                call.answer = answer | _no_longer_than_seen(call, answer)
-                self.on_answer(device, answer)
-            except ValueError:
-                call.failure = f"its answer to {call.kind} has the wrong form"
-
-
-def _no_longer_than_seen(call: Call, answer: dict[str, Any]) -> dict[str, int]:
-    """Later deadlines follow from these times, and a device must not set its own. A hold began before its last call."""
-    elapsed = max(1, round((time.monotonic() - call.asked_at) * 1e9))
-    told = [name for name in ("step_time", "computing", "in_all") if name in answer and call.kind != "hold"]
-    return {name: min(answer[name], elapsed) for name in told}
+        if not call or call.device != device or call.is_over:
+            return
+        try:
+            answer = call.answer_type.model_validate(fields)
+        except ValueError:
+            call.failure = Failure(f"its answer to {call.kind} has the wrong form")
+            return
+        elapsed = max(1, round((time.monotonic() - call.asked_at) * 1e9))
+        call.answer = answer.no_longer_than(elapsed)
+        if self._on_answer:
+            self._on_answer(device, answer)

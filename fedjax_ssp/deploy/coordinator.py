@@ -16,29 +16,31 @@ from fedjax_ssp.cache import Cache
 from fedjax_ssp.config import Config, with_keys
 from fedjax_ssp.core.conflicts import Claim
 from fedjax_ssp.data.dataset import Dataset
+from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.sources.text.corpus import with_task
-from fedjax_ssp.data.tables.summaries import agree
+from fedjax_ssp.data.tables.schema.agreement import agree
 from fedjax_ssp.deploy.dispatcher import Dispatcher
 from fedjax_ssp.deploy.intake import Intake
-from fedjax_ssp.deploy.pool import START_SECONDS, WorkerPool
+from fedjax_ssp.deploy.messages import Finish
+from fedjax_ssp.deploy.pool import START_SECONDS, TrainingPool, WorkerPool
 from fedjax_ssp.deploy.scorer import DeviceScorer
-from fedjax_ssp.deploy.worker import Parts, Worker
+from fedjax_ssp.deploy.worker import Worker, WorkerOptions
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.features import FEATURES
-from fedjax_ssp.features.run_part import RunPart
 from fedjax_ssp.fleet.measured import Speeds
 from fedjax_ssp.fleet.synthetic import synthetic_fleet
-from fedjax_ssp.fleet.tables import Site, read_fleet
+from fedjax_ssp.fleet.tables import DeviceLocation, read_fleet
 from fedjax_ssp.net import ray_cluster, wire
 from fedjax_ssp.net.threads import ThreadTransport
 from fedjax_ssp.net.transport import EndpointFactory, Transport
 from fedjax_ssp.report.columns import log_columns
+from fedjax_ssp.run.part import RunPart
 from fedjax_ssp.run.state import Run
 from fedjax_ssp.schedule.events import NANOSECONDS
 from fedjax_ssp.schedule.fleet import Fleet
 from fedjax_ssp.scoring.scorer import LocalScorer
 from fedjax_ssp.setup.defaults import automatic_keys, spans_in_seconds
 from fedjax_ssp.setup.experiment import Experiment, assemble, choose_method
+from fedjax_ssp.setup.faults import warn_about_real_devices
 from fedjax_ssp.setup.federation import Federation, resolve, with_hours
 from fedjax_ssp.setup.fitting import Earlier, fitted, older_encoding
 from fedjax_ssp.setup.idle_data_keys import NOT_FOR_OWN_FILES, idle_data_keys
@@ -61,20 +63,26 @@ _log = logging.getLogger(__name__)
 
 @contextmanager
 def with_imitated_devices(experiment: Experiment, out: Path | None) -> Iterator[Run]:
+    """Yield a run whose devices get their examples from the coordinator, and keep to the simulated speeds."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = RunFolder(out).device_state if out else Path(scratch)
-        with _workers(experiment.config, experiment.own, Parts(folder), experiment.federation.names, None) as pool:
+        with _workers(
+            experiment.config, experiment.user_code, WorkerOptions(folder), experiment.federation.names, None
+        ) as pool:
             yield coordinate(experiment, pool, Intake(), folder=folder)
 
 
 @contextmanager
-def with_own_files(config: Config, sites: dict[str, Site], own: UserCode, earlier: Earlier) -> Iterator[Run]:
+def with_own_files(
+    config: Config, sites: dict[str, DeviceLocation], user_code: UserCode, earlier: Earlier
+) -> Iterator[Run]:
+    """Yield a run whose devices each read the file that the fleet table names."""
     names = list(sites)
     refuse_keys(config, NOT_FOR_OWN_FILES, earlier)
     if config.data.devices not in (None, len(names)):
         raise InputError(f"data.devices: is {config.data.devices}, but {config.fleet.table} names {len(names)}")
-    config = for_own_files(config, len(names), own, earlier)
-    own.refuse_conflicts(config, _OWN_FILES)
+    config = for_own_files(config, len(names), user_code, earlier)
+    user_code.refuse_conflicts(config, _OWN_FILES)
     if all(site.imitated for site in sites.values()):
         fleet = read_fleet(Path(config.fleet.table or ""), names, skips_others=True)[0]
     else:
@@ -82,35 +90,37 @@ def with_own_files(config: Config, sites: dict[str, Site], own: UserCode, earlie
         fleet = unmeasured_fleet(len(names))
     fleet = with_hours(fleet, config, names)
     for_one_file = with_keys(config, {"runtime.sites": []})
-    with _workers(for_one_file, own, Parts(), names, list(sites.values())) as pool:
-        pool.earlier = saved = older_encoding(earlier)
+    saved = older_encoding(earlier)
+    with _workers(for_one_file, user_code, WorkerOptions(), names, list(sites.values()), saved) as pool:
         agreeing = functools.partial(agree, pool.survey(), config.data, None)
-        dataset, data = fitted(agreeing, config, own, vars(saved) if saved else {})
+        dataset, data = fitted(agreeing, config, user_code, saved.fields() if saved else {})
         log_columns(data.encoding)
-        experiment = without_examples(Federation(config, names, fleet, data), dataset, own)
+        experiment = without_examples(Federation(config, names, fleet, data), dataset, user_code)
         refuse_idle_keys(experiment, earlier)
         yield coordinate(experiment, pool, Intake(), config)
 
 
-def for_own_files(config: Config, devices: int, own: UserCode, earlier: Earlier) -> Config:
-    config, pace = choose_method(with_task(config, has_source=False), own, earlier)
+def for_own_files(config: Config, devices: int, user_code: UserCode, earlier: Earlier) -> Config:
+    """Resolve the config of a run whose coordinator sees no data."""
+    config, pace = choose_method(with_task(config, has_source=False), user_code, earlier)
     if earlier:  # these followed speeds and sizes that need not be the same again
         began_with = {key: earlier["keys"].get(key) for key in automatic_keys(config)}
         config = with_keys(config, {key: value for key, value in began_with.items() if value})
-    for one in FEATURES:
-        one.remark_on_real_devices(config)
-    refuse_keys(config, idle_in_training(config, own), earlier)
+    warn_about_real_devices(config)
+    refuse_keys(config, idle_in_training(config, user_code), earlier)
     return resolve(config, pace, devices, is_table=None)
 
 
 def unmeasured_fleet(devices: int) -> Fleet:
+    """Return a fleet of equal devices, which stands in until their speeds have been measured."""
     return synthetic_fleet(Config(fleet={"spread": 1}).fleet, devices)
 
 
-def without_examples(federation: Federation, stand_in: Dataset, own: UserCode) -> Experiment:
+def without_examples(federation: Federation, stand_in: Dataset, user_code: UserCode) -> Experiment:
+    """Assemble an experiment from a data set that has the right shapes, but none of the devices' examples."""
     config = with_validation(federation.config, stand_in.is_table)
     federation = replace(federation, config=config, idle_data_keys=idle_data_keys(config, stand_in))
-    experiment = assemble(federation, stand_in, own, Cache())
+    experiment = assemble(federation, stand_in, user_code, Cache())
     if whole_set := experiment.task.objective.whole_set:
         raise InputError(f"model.metrics: {whole_set[0]} needs all test rows in one place, but the devices keep theirs")
     return experiment
@@ -118,7 +128,12 @@ def without_examples(federation: Federation, stand_in: Dataset, own: UserCode) -
 
 @contextmanager
 def _workers(
-    config: Config, own: UserCode, parts: Parts, names: Sequence[str | int], sites: list[Site] | None
+    config: Config,
+    user_code: UserCode,
+    options: WorkerOptions,
+    names: Sequence[str | int],
+    sites: list[DeviceLocation] | None,
+    earlier: Encoding | None = None,
 ) -> Iterator[WorkerPool]:
     each = _WORKER_BYTES[config.runtime.engine]
     if not config.runtime.address and len(names) * each > psutil.virtual_memory().total:
@@ -128,17 +143,19 @@ def _workers(
     with ExitStack() as stack:
         # The start comes from the coordinator, so the user's parameters need not travel with the code.
         transport = _transport(
-            config, functools.partial(Worker, config, own._replace(params=None), parts), sites, stack
+            config, functools.partial(Worker, config, user_code._replace(params=None), options), sites, stack
         )
         stack.callback(transport.close)
-        pool = WorkerPool(transport, names, sites)
+        pool = WorkerPool(transport, names, sites, earlier)
         pool.start()
         for device in range(len(names)):
             stack.callback(pool.dismiss, device)
         yield pool
 
 
-def _transport(config: Config, make_worker: EndpointFactory, sites: list[Site] | None, stack: ExitStack) -> Transport:
+def _transport(
+    config: Config, make_worker: EndpointFactory, sites: list[DeviceLocation] | None, stack: ExitStack
+) -> Transport:
     if config.runtime.engine == "threads":
         return ThreadTransport(make_worker)
     stack.enter_context(ray_cluster.session(config.runtime.address))
@@ -152,41 +169,54 @@ def _transport(config: Config, make_worker: EndpointFactory, sites: list[Site] |
 
 
 def coordinate(
-    experiment: Experiment, pool: WorkerPool, intake: Intake, as_given: Config | None = None, folder: Path | None = None
+    experiment: Experiment,
+    pool: TrainingPool,
+    intake: Intake,
+    as_given: Config | None = None,
+    folder: Path | None = None,
+    pauses_after_commits: bool = False,
 ) -> Run[Dispatcher]:
     """Start the devices. The spans of time that `as_given` leaves open are set from their measured speeds."""
-    work, fleet = experiment.workload, experiment.federation.fleet
-    step_time = np.maximum(pool.prepare(experiment), np.array(work.step_time) * pool.imitates).tolist()
-    imitated = (fleet.latency_seconds * NANOSECONDS * pool.imitates).tolist()
-    speeds = Speeds(step_time, [pool.round_trip(at) / 2 + more for at, more in enumerate(imitated)])
+    work = experiment.workload
+    step_time = pool.prepare(experiment)
+    latency = np.array([pool.round_trip(device) / 2 for device in range(len(step_time))])
+    if pool.imitates:
+        step_time = np.maximum(step_time, work.step_time).tolist()
+        latency += experiment.federation.fleet.latency_seconds * NANOSECONDS
+    speeds = Speeds(step_time, latency.tolist())
     if not pool.imitates:
         experiment = replace(experiment, workload=replace(work, step_time=step_time).with_paced_steps())
         if as_given:
             keys = spans_in_seconds(as_given, experiment.workload.slowest_job())
-            keys |= {"eval.every": max(1, keys["eval.every"])} if as_given.eval.every is None else {}
+            if as_given.eval.every is None:
+                keys["eval.every"] = max(1, keys["eval.every"])
             experiment = experiment.with_config(with_keys(experiment.config, keys))
 
-    clock = Dispatcher(experiment, pool, speeds, intake, folder)
+    clock = Dispatcher(experiment, pool, speeds, intake, folder, pauses_after_commits)
     scorer = DeviceScorer(pool, clock, experiment) if pool.have_own_files else LocalScorer(experiment, clock.executor)
     scorer.start({}, None)  # compiles
     scorer.finished(wait=True)
     run = Run(experiment, clock, clock.executor, scorer)
-    run.parts.append(_Measured(experiment, speeds))
-    if pool.sites and experiment.task.start.differs_by_device:
+    run.parts.append(_MeasuredSpeeds(experiment, speeds))
+    if isinstance(pool, WorkerPool) and pool.have_own_files and experiment.task.start.differs_by_device:
         run.parts.append(_OwnModels(pool, clock))
     return run
 
 
-class _Measured(RunPart):
+class _MeasuredSpeeds(RunPart):
     def __init__(self, experiment: Experiment, speeds: Speeds) -> None:
-        self._experiment, self._speeds = experiment, speeds
+        self._experiment = experiment
+        self._speeds = speeds
 
     def summary(self, time: int) -> dict[str, Any]:
         return {"step_seconds": self._speeds.step_seconds()}
 
     def files(self) -> dict[str, str]:
-        work, sent = self._experiment.workload, self._experiment.workload.message_bytes
-        names = {at: str(name) for at, name in enumerate(self._experiment.federation.names) if work.sizes[at]}
+        work = self._experiment.workload
+        sent = work.message_bytes
+        names = {
+            device: str(name) for device, name in enumerate(self._experiment.federation.names) if work.sizes[device]
+        }
         return {"measured_fleet.csv": self._speeds.table(names, (sent.difference or sent.download, sent.upload))}
 
 
@@ -194,23 +224,25 @@ class _OwnModels(RunPart):
     """A device with a file of its own sends no weights that are its alone, so each keeps a whole model."""
 
     def __init__(self, pool: WorkerPool, clock: Dispatcher) -> None:
-        self._pool, self._executor = pool, clock.executor
+        self._pool = pool
+        self._executor = clock.executor
         self._paths: dict[str, str] = {}
 
     def finish(self) -> None:
-        pool, model = self._pool, wire.arrays(self._executor.model().changing())
-        for device in sorted(pool.away):
-            _log.warning("%s is away, and keeps no model. The same command asks it again.", pool.describe(device))
-        for device in pool.present():
-            name, standing = str(pool.names[device]), self._executor.standing(device)
-            pool.calls.wait_for(
-                [call := pool.calls.ask(device, "finish", START_SECONDS, model=model, standing=standing, name=name)]
-            )
+        pool = self._pool
+        model = wire.arrays(self._executor.model().changing())
+        for device, record in enumerate(pool.records):
+            if not pool.is_ready(device):
+                _log.warning("%s is away, and keeps no model. The same command asks it again.", pool.describe(device))
+                continue
+            name = str(record.name)
+            call = pool.calls.ask(device, Finish(model, self._executor.acknowledgement(device), name), START_SECONDS)
+            pool.calls.wait_for([call])
             if call.answer:
-                self._paths[name] = call.answer["path"]
-                _log.info("%s keeps its own model in %s.", pool.describe(device), self._paths[name])
-            else:
-                _log.warning("%s could not keep its own model: %s", pool.describe(device), call.failure)
+                self._paths[name] = call.answer.path
+                _log.info("%s keeps its own model in %s.", pool.describe(device), call.answer.path)
+            elif call.failure:
+                _log.warning("%s could not keep its own model: %s", pool.describe(device), call.failure.cause)
 
     def summary(self, time: int) -> dict[str, Any]:
         return {"own_models": self._paths}

@@ -1,20 +1,22 @@
 """The real clock: things end when the devices answer."""
 
 import bisect
-import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from fedjax_ssp.core.device import Job
 from fedjax_ssp.core.method import Receipt
 from fedjax_ssp.deploy.calls import Call
-from fedjax_ssp.deploy.executor import RemoteExecutor
-from fedjax_ssp.deploy.intake import FollowUp, Intake
-from fedjax_ssp.deploy.pool import WorkerPool
+from fedjax_ssp.deploy.executor import JobInputs, RemoteExecutor
+from fedjax_ssp.deploy.intake import Intake
+from fedjax_ssp.deploy.messages import A, Held, Hold, Interrupt, Offer, Offered, Order, Pacing, Work, Worked
+from fedjax_ssp.deploy.pool import TrainingPool
 from fedjax_ssp.fleet.measured import Speeds
+from fedjax_ssp.net.transport import Failure
 from fedjax_ssp.schedule import events as ev
 from fedjax_ssp.schedule.lifecycle import Lifecycle, Moment, Stop, limit_reached
 from fedjax_ssp.setup.experiment import Experiment
@@ -28,21 +30,32 @@ _DESERTED_AFTER = 10
 
 
 class Dispatcher(Lifecycle):
-    """Runs in the loop's thread, so only that ever changes the global model."""
+    """Turns the devices' answers into events. It runs in the loop's thread, which alone changes the global model.
+
+    Imitated devices keep their states in `folder`. With `pauses_after_commits`, the run gets the chance to unmask or
+    save a sum before anything of it is sent.
+    """
 
     def __init__(
-        self, experiment: Experiment, pool: WorkerPool, speeds: Speeds, intake: Intake, folder: Path | None = None
+        self,
+        experiment: Experiment,
+        pool: TrainingPool,
+        speeds: Speeds,
+        intake: Intake,
+        folder: Path | None = None,
+        pauses_after_commits: bool = False,
     ) -> None:
-        """Imitated devices keep their states in `folder`."""
         super().__init__(experiment.workload)
         self.executor = RemoteExecutor(experiment, intake, self._order, folder)
-        self.speeds, self._pool, self._intake = speeds, pool, intake
+        self.speeds = speeds
+        self._pool = pool
+        self._intake = intake
         self._timeout = experiment.config.runtime.timeout
-        self.pauses_after_commits = False  # so that the run can save a sum before anything of it is sent
+        self._pauses_after_commits = pauses_after_commits
 
         self._tickets = itertools.count(0, 2)  # the one between ends a hold
-        self._awaited: dict[int, tuple[Call, Callable[[dict[str, Any]], None]]] = {}
-        self._holds: dict[int, dict[str, Any]] = {}  # the orders of the devices that take extra steps
+        self._awaited: dict[int, tuple[Call, Callable[[Any], None]]] = {}  # with what takes the answer
+        self._holds: dict[int, Hold] = {}  # the orders of the devices that take extra steps
         self._has_trained: set[int] = set()  # and can go on from there
         self._online: set[int] = set()
         self._ready: set[int] = set()
@@ -51,7 +64,8 @@ class Dispatcher(Lifecycle):
         self._next_switch: int | None = 0
 
     def moments(self, stop: Stop, every: int | None, after: int = -1) -> Iterator[Moment]:
-        origin, last_company = time.monotonic_ns() - self.now, self.now
+        origin = time.monotonic_ns() - self.now
+        last_activity = self.now
         while True:
             evaluation = None if every is None else (after // every + 1) * every
             if after >= 0:
@@ -62,20 +76,23 @@ class Dispatcher(Lifecycle):
                 self._pool.calls.listen(0 if is_busy else max(0, wait) / ev.NANOSECONDS)
                 self.now = max(self.now + 1, time.monotonic_ns() - origin)
             self._run_instant()
-            if (
-                self._job_since
-                or self._awaited
-                or self._ready
-                or self._seating_due
-                or self._next_switch is not None
-                or self._pool.starting
-            ):
-                last_company = self.now
-            patience = _DESERTED_AFTER * self._timeout if self._pool.may_return() - self._retired else 0
-            deserted = self._why_nothing_happens() if self.now - last_company > ev.nanoseconds(patience) else None
-            events, self._events, after = self._events, [], self.now
-            reason = limit_reached(stop, self.now, self.coordinator.updates) or deserted
+            deserted = None
+            if self._is_active():
+                last_activity = self.now
+            elif self.now - last_activity > self._patience():
+                deserted = self._why_nothing_happens()
+            events, self._events = self._events, []
+            after = self.now
+            reason = limit_reached(stop, self.now, self.scheduler.updates) or deserted
             yield Moment(self.now, events, evaluation is not None and self.now >= evaluation, reason)
+
+    def _is_active(self) -> bool:
+        has_work = self._job_since or self._awaited or self._ready or self._seating_due
+        return bool(has_work or self._next_switch is not None or self._pool.starting())
+
+    def _patience(self) -> int:
+        """Return how long to wait while no device can work."""
+        return ev.nanoseconds(_DESERTED_AFTER * self._timeout) if self._pool.may_return() - self._retired else 0
 
     def _run_instant(self) -> None:
         for device in sorted(self._awaited):
@@ -84,31 +101,35 @@ class Dispatcher(Lifecycle):
             # An earlier answer may have closed the round without this one.
             if device in self._awaited and self._awaited[device][0].is_over:
                 call, then = self._awaited.pop(device)
-                self._fail(device, str(call.failure)) if call.answer is None else then(call.answer)
-        for device in sorted(self._pool.calls.lost.keys() - self._pool.away):
-            self._fail(device, self._pool.calls.lost[device])
+                if call.failure:
+                    self._fail(device, call.failure)
+                else:
+                    then(call.answer)
+        for device in sorted(self._pool.calls.lost):
+            if self._pool.is_ready(device):
+                self._fail(device, self._pool.calls.lost[device])
         if self._deadline is not None and self._deadline <= self.now:
             self._deadline = None
-            if not self.coordinator.is_void(self._deadline_version):
-                self.coordinator.pass_deadline()
+            if not self.scheduler.is_void(self._deadline_version):
+                self.scheduler.pass_deadline()
         if self._work.pace.step_range:  # each group has a deadline of its own, and knows it
-            self.coordinator.pass_deadline()
+            self.scheduler.pass_deadline()
         if self._pool.recover() or (self._next_switch is not None and self._next_switch <= self.now):
             self._check_who_is_online()
         if self._seating_due:
             self._seating_due = False
-            self.coordinator.seat()
+            self.scheduler.seat()
         while self._ready and not self._must_pause():
             self._ready.remove(device := min(self._ready))
             self._start(device)
 
     def _must_pause(self) -> bool:
-        """Whether no update may be taken, and no job started, before this instant's events have been played."""
-        return self.pauses_after_commits and any(isinstance(event, ev.Commit) for event in self._events)
+        """Return whether this instant's events must be played before another update is taken or job started."""
+        return self._pauses_after_commits and any(isinstance(event, ev.Commit) for event in self._events)
 
     def _why_nothing_happens(self) -> str:
         if self._pool.may_return() - self._retired:  # they have budget left
-            return "too_few" if self.coordinator.gate.clocks else "deserted"
+            return "too_few" if self.scheduler.gate.clocks else "deserted"
         return super()._why_nothing_happens()
 
     def _retire(self, device: int) -> None:
@@ -118,16 +139,16 @@ class Dispatcher(Lifecycle):
     def hold(self, device: int) -> None:
         super().hold(device)
         if self._work.pace.max_extra_steps and device in self._has_trained and device in self._held_since:
-            job = Job(device, self.coordinator.iteration(device), 0, self._most_extra_steps(device), 0, 0.0)
-            self._holds[device] = {"ticket": next(self._tickets), "job": list(job), "pacing": self._pacing(device)}
-            self._pool.calls.ask(device, "hold", 0, **self._holds[device])
+            job = Job(device, self.scheduler.iteration(device), 0, self._most_extra_steps(device), 0, 0.0)
+            self._holds[device] = Hold(next(self._tickets), job, self._pacing(device))
+            self._pool.calls.ask(device, self._holds[device], 0)
 
     def interrupt(self, device: int) -> None:
         unheard = self._most_extra_steps(device) if device in self._holds else 0
         with self.budget.forfeiting(device, unheard):  # nobody will hear how far a hold got
             super().interrupt(device)
-        if device not in self._pool.away:
-            self._pool.calls.ask(device, "interrupt", self._timeout, ticket=next(self._tickets))
+        if self._pool.is_ready(device):
+            self._pool.calls.ask(device, Interrupt(next(self._tickets)), self._timeout)
         self._awaited.pop(device, None)
         self._holds.pop(device, None)
         self._ready.discard(device)
@@ -146,68 +167,68 @@ class Dispatcher(Lifecycle):
         self._deadline = time
 
     def _end_hold(self, device: int) -> None:
-        def counted(answer: dict[str, Any]) -> None:
-            computing = min(answer["computing"], self.now - self._held_since[device])
-            self._released(
-                ev.Release(self.now, device, min(answer["steps"], self._most_extra_steps(device)), computing)
-            )
+        def counted(answer: Held) -> None:
+            steps = min(answer.steps, self._most_extra_steps(device))
+            computing = min(answer.computing, self.now - self._held_since[device])
+            self._released(ev.Release(self.now, device, steps, computing))
 
-        if device in self._holds:
-            self._await(device, "hold", 1, counted, end=True, **self._holds.pop(device))
+        if order := self._holds.pop(device, None):
+            self._await(device, replace(order, end=True), counted, 1, order.pacing)
         else:
             self._released(ev.Release(self.now, device, 0, 0))
 
-    def _order(self, job: Job, **content: Any) -> None:
-        """Called by the executor when the loop plays the job's start."""
-        device, ticket, sent = job.device, next(self._tickets), time.monotonic_ns()
-        pacing = self._pacing(device, offer=not job.steps)
-        comparison = self._work.hold.comparison_steps * bool(job.extra_steps or job.extra)
+    def _order(self, job: Job, inputs: JobInputs | None) -> None:
+        """Send a job to its device. The executor calls this when the loop plays the job's start."""
+        device = job.device
+        ticket = next(self._tickets)
+        pacing = self._pacing(device, offer=inputs is None)
+        comparison_steps = self._work.hold.comparison_steps if job.extra_steps or job.extra else 0
+        steps = job.steps + comparison_steps
+        sent = _SentJob(self, job, ticket, time.monotonic_ns(), pacing, comparison_steps)
 
-        def offer_arrived(answer: dict[str, Any]) -> None:
-            self.executor.deliver_offer(device, answer.get("offer"))
+        def offered(answer: Offered) -> None:
+            self.executor.deliver_offer(device, answer.offer)
             self._offer_arrived(device)
 
-        def arrived(answer: dict[str, Any]) -> None:
-            # What the device did not spend itself went on the two transfers, which are taken to be alike.
-            elapsed, steps = time.monotonic_ns() - sent, job.steps + comparison
-            receiving = pacing[0] + max(0, elapsed - answer["in_all"]) // 2
-            self.speeds.record(
-                device, steps, answer["computing"], receiving, max(0, elapsed - receiving - answer["computing"])
-            )
-            computing = min(answer["computing"], self.now - self._job_since[device])
-            comparing = round(computing * comparison / steps)
-            self.executor.deliver(device, ticket, answer.get("upload"))
-            self._has_trained.add(device)
-            del self._pool.failures[device]
-            self._arrived(device, ev.Spans(receiving, comparing, computing - comparing))
+        def worked(answer: Worked) -> None:
+            self._intake.fetch(answer, sent)
 
-        def worked(answer: dict[str, Any]) -> None:
-            self._intake.fetch(answer, FollowUp(arrived, functools.partial(self._fail, device), ask, weigh))
+        if inputs is None:
+            self._await(device, Offer(ticket, job, pacing), offered, steps, pacing)
+        else:
+            self._await(device, Work(ticket, job, pacing, *inputs), worked, steps, pacing)
 
-        def ask(kind: str, then: Callable[[dict[str, Any]], None], **order: Any) -> None:
-            self._await(device, kind, 0, then, ticket=next(self._tickets), pacing=[0, 0, 0], **order)
+    def _take_update(self, sent: "_SentJob", answer: Worked) -> None:
+        device = sent.job.device
+        steps = sent.job.steps + sent.comparison_steps
+        # What the device did not spend itself went on the two transfers, which are taken to be alike.
+        elapsed = time.monotonic_ns() - sent.time
+        receiving = sent.pacing.download + max(0, elapsed - answer.in_all) // 2
+        sending = max(0, elapsed - receiving - answer.computing)
+        self.speeds.record(device, steps, answer.computing, receiving, sending)
+        computing = min(answer.computing, self.now - self._job_since[device])
+        comparing = round(computing * sent.comparison_steps / steps)
+        self.executor.deliver(device, sent.ticket, answer.upload)
+        self._has_trained.add(device)
+        self._pool.note_update(device)
+        self._arrived(device, ev.Spans(receiving, comparing, computing - comparing))
 
-        def weigh() -> Receipt:
-            sizes, staleness = self._work.sizes, self.coordinator.weigh(device)
-            return Receipt(job.share, sizes[device] / sum(sizes), staleness, self.coordinator.version, len(sizes))
+    def _receipt(self, job: Job) -> Receipt:
+        sizes = self._work.sizes
+        staleness = self.scheduler.weigh(job.device)
+        return Receipt(job.share, sizes[job.device] / sum(sizes), staleness, self.scheduler.version, len(sizes))
 
-        kind, then = ("work", worked) if job.steps else ("offer", offer_arrived)
-        self._await(device, kind, job.steps + comparison, then, ticket=ticket, job=list(job), pacing=pacing, **content)
+    def _await(self, device: int, order: Order[A], then: Callable[[A], None], steps: float, pacing: Pacing) -> None:
+        """Send an order that takes about so many steps, and have `then` called with its answer."""
+        computing = steps * max(self.speeds.step_time(device), pacing.step)
+        transfers = max(sum(self.speeds.transfer_times(device)), pacing.download + pacing.upload)
+        seconds = self._timeout + _SLACK * (computing + transfers) / ev.NANOSECONDS
+        self._awaited[device] = self._pool.calls.ask(device, order, seconds), then
 
-    def _await(
-        self, device: int, kind: str, steps: float, then: Callable[[dict[str, Any]], None], **order: Any
-    ) -> None:
-        down, step, up = order["pacing"]
-        usual = steps * max(self.speeds.step_time(device), step) + max(
-            sum(self.speeds.transfer_times(device)), down + up
-        )
-        seconds = self._timeout + _SLACK * usual / ev.NANOSECONDS
-        self._awaited[device] = self._pool.calls.ask(device, kind, seconds, **order), then
-
-    def _pacing(self, device: int, offer: bool = False) -> list[int]:
-        up = self._work.offer_time if offer else self._work.upload_time
-        planned = [self._download_time(device), super()._step_time(device), up[device]]
-        return planned if self._pool.imitates else [0, 0, 0]
+    def _pacing(self, device: int, offer: bool = False) -> Pacing:
+        upload_times = self._work.offer_time if offer else self._work.upload_time
+        planned = Pacing(self._download_time(device), super()._step_time(device), upload_times[device])
+        return planned if self._pool.imitates else Pacing()
 
     def _step_time(self, device: int, ahead: int = 0) -> int:
         return max(1, round(self.speeds.step_time(device)))
@@ -215,33 +236,35 @@ class Dispatcher(Lifecycle):
     def _computing(self, device: int, elapsed: int) -> int:
         return min(elapsed, self._work.steps[device] * self._step_time(device))
 
-    def _fail(self, device: int, cause: str) -> None:
-        self._pool.fail(device, cause)
+    def _fail(self, device: int, failure: Failure) -> None:
+        self._pool.fail(device, failure)
         self._awaited.pop(device, None)
         self.executor.worker_lost(device)
         self._with_copy.discard(device)
         self._check_who_is_online()
 
     def doing(self, device: int) -> str:
-        """Of a device that is online."""
-        if device in self.coordinator.gate.held or device in self._idle_since:
+        """Return what a device that is online is doing, in a word."""
+        if device in self.scheduler.gate.held or device in self._idle_since:
             return "held"
         return "training" if device in self._job_since else "waiting"
 
     def _check_who_is_online(self) -> None:
-        """A device is online when its worker is up and the availability table has it so."""
+        """Let devices join and leave. One is online if its worker is ready and the availability table agrees."""
         wanted, coming = set(), []
         for device in range(len(self._work.sizes)):
             switches = self._work.switches.get(device, [0])
             passed = bisect.bisect_right(switches, self.now)
             coming += switches[passed : passed + 1]
-            if passed % 2 and device not in self._pool.away and device not in self._retired:
+            if passed % 2 and self._pool.is_ready(device) and device not in self._retired:
                 wanted.add(device)
-        before, self._online, self._next_switch = self._online, wanted, min(coming, default=None)
+        before = self._online
+        self._online = wanted
+        self._next_switch = min(coming, default=None)
         for device in sorted(before - wanted):
-            self.coordinator.leave(device)
+            self.scheduler.leave(device)
         for device in sorted(wanted - before):
-            self.coordinator.join(device)
+            self.scheduler.join(device)
 
     def state(self) -> dict[str, Any]:
         jobs = list(self._job_since.items())
@@ -251,10 +274,36 @@ class Dispatcher(Lifecycle):
         """The workers are new: jobs in flight start again, and extra updates and copies of the model are gone."""
         super().restore(state)
         self.speeds.restore(state["speeds"])
-        self._online, self._job_since = set(state["online"]), dict(state["job_since"])
+        self._online = set(state["online"])
+        self._job_since = dict(state["job_since"])
         self._with_copy.clear()
-        gate = self.coordinator.gate
+        gate = self.scheduler.gate
         for device in sorted(gate.clocks.keys() - (gate.held - self._extra_jobs)):
             self.interrupt(device)
-            self.coordinator.take_back_job(device)
+            self.scheduler.take_back_job(device)
             self._start_soon(device)
+
+
+@dataclass(frozen=True)
+class _SentJob:
+    """A job at its device. The intake is given it as a `FinishedJob`."""
+
+    dispatcher: Dispatcher
+    job: Job
+    ticket: int
+    time: int
+    pacing: Pacing
+    comparison_steps: float
+
+    def arrive(self, answer: Worked) -> None:
+        self.dispatcher._take_update(self, answer)
+
+    def fail(self, cause: str) -> None:
+        self.dispatcher._fail(self.job.device, Failure(cause))
+
+    def ask(self, order_with_ticket: Callable[[int], Order[A]], then: Callable[[A], None]) -> None:
+        order = order_with_ticket(next(self.dispatcher._tickets))
+        self.dispatcher._await(self.job.device, order, then, 0, Pacing())
+
+    def weigh(self) -> Receipt:
+        return self.dispatcher._receipt(self.job)

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,28 +14,46 @@ from fedjax_ssp.core.method import Change, Receipt
 from fedjax_ssp.core.server import ServerState
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.core.variables import DeviceState
-from fedjax_ssp.deploy.device_state import Acknowledgement, StateFolder
+from fedjax_ssp.deploy.device_state import StateFolder
 from fedjax_ssp.deploy.intake import Intake
+from fedjax_ssp.deploy.messages import Acknowledgement
 from fedjax_ssp.net import wire
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.simulate.local_server import LocalServer
 
 
+class JobInputs(NamedTuple):
+    """The fields of a `Work` order that the server fills in."""
+
+    download: Any
+    builds_on: int | None
+    accepted: list[Any] | None
+    memory: Any
+    standing: Acknowledgement
+
+
 class RemoteExecutor(LocalServer):
-    def __init__(self, experiment: Experiment, intake: Intake, send: Callable[..., None], folder: Path | None) -> None:
-        """`send(job, **content)` orders the job from its device. Imitated devices keep their states in `folder`."""
-        task, shapes = experiment.task, experiment.shapes.stores
+    """`send` orders a job from its device; an offer has no inputs. Imitated devices keep their states in `folder`."""
+
+    def __init__(
+        self, experiment: Experiment, intake: Intake, send: Callable[[Job, JobInputs | None], None], folder: Path | None
+    ) -> None:
+        task = experiment.task
+        shapes = experiment.shapes.stores
         shapes = shapes._replace(
             state=shapes.state.on_server(), upload=shapes.upload._replace(state=shapes.state.on_server())
         )
         super().__init__(task, shapes, experiment.federation.data.validation)
-        self._intake, self._send, self._folder = intake, send, folder
-        self._config, self._first = experiment.config, self._blank.state
+        self._intake = intake
+        self._send = send
+        self._folder = folder
+        self._config = experiment.config
+        self._first = self._blank.state
         self._blank = blank = self._blank._replace(state=self._first.on_server())
         self._run = secrets.token_hex(16)
         self._in_flight: dict[int, tuple[int, DeviceState]] = {}  # a job's iteration, and the state once it arrives
-        self._delivered: dict[int, int] = {}  # this and the next are the iterations of each device's last such job
-        self._arrived: dict[int, int] = {}
+        self._delivered: dict[int, int] = {}  # the iteration of each device's last delivered job
+        self._arrived: dict[int, int] = {}  # and of its last job that the server has taken
         self._tickets: dict[int, int] = {}  # of the uploads that have been delivered
         self._accepted: dict[int, list[Any]] = {}  # for the workers that have had an update taken
 
@@ -58,28 +76,30 @@ class RemoteExecutor(LocalServer):
         if blank.offer is not None:
             self._judge(self._state, blank.offer, self._validation, Change(1.0, 1.0))
 
-    def standing(self, device: int) -> Acknowledgement:
+    def acknowledgement(self, device: int) -> Acknowledgement:
         return Acknowledgement(self._run, self._arrived.get(device))
 
     def start(self, job: Job, due: int) -> None:
         if not job.steps:
-            self._send(job)
+            self._send(job, None)
             return
-        device, accepted = job.device, self._accepted.get(job.device)
+        device = job.device
+        accepted = self._accepted.get(device)
         self._at_work.add(device)
         download, state = self._download(self._state, self._stored("state", device), job, bool(job.difference))
         self._in_flight[device] = job.iteration, state
         is_forgotten = device in self._stores["memory"] and not accepted
-        self._send(
-            job,
+        inputs = JobInputs(
             download=wire.arrays(download),
             builds_on=self._tickets[device] if job.difference else None,
             accepted=accepted,
             memory=wire.arrays(self._stored("memory", device)) if is_forgotten else None,
-            standing=self.standing(device),
+            standing=self.acknowledgement(device),
         )
+        self._send(job, inputs)
 
     def deliver(self, device: int, ticket: int, sent: Any) -> None:
+        """Store an upload that has come, until the loop plays its arrival."""
         self._delivered[device], state = self._in_flight.pop(device)
         self._stores["upload"][device] = self._intake.upload(device, sent, self._blank.upload)._replace(state=state)
         self._tickets[device] = ticket
@@ -108,18 +128,19 @@ class RemoteExecutor(LocalServer):
             super().commit(time)
 
     def commit_deferred(self, total: PyTree, time: int | None) -> None:
-        """With `total` as the aggregator's state. With no `time`, nothing is applied."""
+        """Make a deferred commit, with `total` as the aggregator's state. With no `time`, nothing is applied."""
         self._inbox = self._inbox._replace(total=total)
         if time is not None:
             super().commit(time)
 
-    def device_states(self, part: Callable[[DeviceState], PyTree]) -> PyTree:
-        """None, unless the devices are imitated on this machine."""
+    def personal_weights(self) -> PyTree:
+        """Return a row for each device, or None unless the devices are imitated on this machine."""
         if self._folder is None:
             return None
-        devices = range(self._task.devices)
-        folders = [StateFolder(self._folder, one, self._config, self._first) for one in devices]
-        rows = [part(folder.read(self.standing(one))) for one, folder in enumerate(folders)]
+        rows = []
+        for device in range(self._task.devices):
+            folder = StateFolder(self._folder, device, self._config, self._first)
+            rows.append(folder.read(self.acknowledgement(device)).personal)
         return jax.tree.map(lambda *leaves: np.stack(leaves), *rows)
 
     def worker_lost(self, device: int) -> None:
@@ -127,17 +148,19 @@ class RemoteExecutor(LocalServer):
         self._tickets.pop(device, None)
 
     def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        (arrays, document), (more_arrays, more) = super().state(), self._intake.state()
-        own = {"run": self._run, "delivered": list(self._delivered.items()), "arrived": list(self._arrived.items())}
-        return arrays | more_arrays, document | more | own
+        arrays, document = super().state()
+        intake_arrays, intake_document = self._intake.state()
+        jobs = {"run": self._run, "delivered": list(self._delivered.items()), "arrived": list(self._arrived.items())}
+        return arrays | intake_arrays, document | intake_document | jobs
 
     def restore(self, arrays: Mapping[str, np.ndarray], document: dict[str, Any]) -> None:
         super().restore(arrays, document)
         self._intake.restore(arrays, document)
-        self._run = saved_standing(document, 0).run
-        self._delivered, self._arrived = dict(document["delivered"]), dict(document["arrived"])
+        self._run = saved_acknowledgement(document, 0).run
+        self._delivered = dict(document["delivered"])
+        self._arrived = dict(document["arrived"])
 
 
-def saved_standing(document: dict[str, Any], device: int) -> Acknowledgement:
-    """From the executor's part of a checkpoint."""
+def saved_acknowledgement(document: dict[str, Any], device: int) -> Acknowledgement:
+    """Return a device's acknowledgement from the executor's part of a checkpoint."""
     return TypeAdapter(Acknowledgement).validate_python((document["run"], dict(document["arrived"]).get(device)))

@@ -1,33 +1,42 @@
-"""How the coordinator takes updates in. This one takes them as they come."""
+"""How the coordinator takes updates in: plainly, here, or masked, in `sites/secure_aggregation/sums.py`."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 
 from fedjax_ssp.core.messages import MALFORMED, Report, Upload
 from fedjax_ssp.core.method import Receipt
+from fedjax_ssp.deploy.messages import A, Order, Worked
 from fedjax_ssp.net import wire
 
-Answer = dict[str, Any]
 
+class FinishedJob(Protocol):
+    """What an intake may do about a job that a device has finished."""
 
-class FollowUp(NamedTuple):
-    """What may be done about a job that a device has finished."""
+    def arrive(self, answer: Worked) -> None:
+        """Count the job's update as arrived."""
 
-    arrived: Callable[[Answer], None]
-    fail: Callable[[str], None]
-    ask: Callable[..., None]  # (kind, then, **order)
-    weigh: Callable[[], Receipt]  # which stands from then on
+    def fail(self, cause: str) -> None:
+        """Drop the job, and count it as a failure of its device."""
+
+    def ask(self, order_with_ticket: Callable[[int], Order[A]], then: Callable[[A], None]) -> None:
+        """Give the device a further order, and call `then` with its answer."""
+
+    def weigh(self) -> Receipt:
+        """Fix the update's weight, and return it."""
 
 
 class Intake:
-    def fetch(self, answer: Answer, follow_up: FollowUp) -> None:
-        follow_up.arrived(answer)
+    """Takes each update as it comes."""
+
+    def fetch(self, answer: Worked, job: FinishedJob) -> None:
+        """Get the update of a finished job. Here it has come with the answer."""
+        job.arrive(answer)
 
     def upload(self, device: int, sent: Any, blank: Upload) -> Upload:
-        """A device's word on its own update is not trusted."""
+        """Return the update that a device has sent. If it is malformed or not finite, its report says so."""
         try:
             upload = wire.tree_like(blank._replace(state=None), sent)
         except ValueError:
@@ -37,13 +46,14 @@ class Intake:
         return upload._replace(report=np.array([0, *upload.report[1:]], np.float32))
 
     def received(self, device: int) -> None:
-        pass
+        """Called once the server has added the device's update to its group."""
 
     def defers(self, time: int) -> bool:
-        """Whether the commit of this time is put off, for the intake to make later."""
+        """Return whether the commit of this time is put off, for the intake to make later."""
         return False
 
     def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return the arrays and the JSON for a checkpoint."""
         return {}, {}
 
     def restore(self, arrays: Mapping[str, np.ndarray], document: dict[str, Any]) -> None:

@@ -25,7 +25,7 @@ class OwnModel(NamedTuple):
     translation: Translation = Translation()
 
     def keep(self, path: Path, device: str) -> None:
-        """An earlier model is moved aside, and only once the new one is whole."""
+        """Save the model at `path`. An earlier one is moved aside, once the new one is whole."""
         partial = path.with_name(f".{path.name}.partial")
         with writing(path):
             shutil.rmtree(partial, ignore_errors=True)
@@ -38,18 +38,18 @@ class OwnModel(NamedTuple):
         write_model(folder.model, self.variables.collections(), self.encoding)
         write_atomically(folder.config, to_toml(self.config))
         write_json(folder.path / "scores.json", {"format_version": FORMAT_VERSION, **self.scores})
-        own = {"own_model": self.is_from_python, "contents": {"model.pretrained": self.base}}
+        origin = {"own_model": self.is_from_python, "contents": {"model.pretrained": self.base}}
         write_json(
             folder.manifest,
-            lone_manifest(self.encoding, [device], **own, translation=dataclasses.asdict(self.translation)),
+            lone_manifest(self.encoding, [device], **origin, translation=dataclasses.asdict(self.translation)),
         )
 
 
 def move_aside(path: Path) -> None:
-    """A link only points at a study's own folder."""
+    """Rename a model with today's date. A link is just deleted, since its study's folder keeps the model."""
     if path.is_symlink():
         path.unlink()
     elif path.exists():
         stamp = f"{path.name}-until-{time.strftime('%Y%m%d-%H%M%S')}"
         names = itertools.chain([stamp], (f"{stamp}-{number}" for number in itertools.count(2)))
-        path.rename(next(one for one in map(path.with_name, names) if not one.exists()))
+        path.rename(next(free for free in map(path.with_name, names) if not free.exists()))

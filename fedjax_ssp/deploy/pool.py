@@ -1,165 +1,283 @@
 """The devices' workers: starting them, and replacing one that has failed."""
 
-import dataclasses
+import enum
 import json
 import logging
 import time
-from collections import Counter
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 from fedjax_ssp.config import Config, code_references
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.data.tables.summaries import Summary, read_summary
+from fedjax_ssp.data.tables.schema.file_summary import Summary, read_summary
 from fedjax_ssp.deploy.calls import Call, Calls
+from fedjax_ssp.deploy.messages import LAST_TICKET, A, Answer, Interrupt, Open, Opened, Order, Prepare, Prepared
 from fedjax_ssp.errors import InputError, RunError
-from fedjax_ssp.fleet.tables import Site
+from fedjax_ssp.fleet.tables import DeviceLocation
 from fedjax_ssp.inputs import plugins
 from fedjax_ssp.net import wire
-from fedjax_ssp.net.transport import Transport
+from fedjax_ssp.net.transport import Failure, Transport
 from fedjax_ssp.setup.experiment import Experiment
 
-START_SECONDS, ATTEMPTS = 600, 3
-LAST_TICKET = 2**62  # it ends whatever a worker is doing
+START_SECONDS = 600
+ATTEMPTS = 3
 _LOOK_SECONDS = 1.0
 _log = logging.getLogger(__name__)
 
 
-class WorkerPool:
-    """With no `sites`, the devices are imitated on this machine from the coordinator's data."""
+class Stage(enum.Enum):
+    """How far a device has come. It passes through the first five in order, and a failure sends it back."""
 
-    def __init__(self, transport: Transport, names: Sequence[str | int], sites: Sequence[Site] | None) -> None:
-        self.calls, self.names, self.sites = Calls(transport), names, sites
+    ABSENT = enum.auto()  # not connected; the pool keeps trying
+    OPENING = enum.auto()  # reading its file
+    OPENED = enum.auto()  # waiting for the task, or for the questions of an analysis
+    PREPARING = enum.auto()  # building and compiling the task
+    READY = enum.auto()  # for jobs
+    DISMISSED = enum.auto()  # not connected, and not tried again
+
+
+@dataclass
+class WorkerRecord:
+    """What a pool knows of one device."""
+
+    name: str | int
+    stage: Stage = Stage.ABSENT
+    call: Call | None = None  # the order that it follows while it is opening or preparing
+    summary: Summary | None = None  # of its own file
+    failures: int = 0  # since its last update
+
+
+R = TypeVar("R", bound=WorkerRecord)
+
+
+class Pool(ABC, Generic[R]):
+    """Takes each device through its stages. A device's number is its place in `records`."""
+
+    def __init__(
+        self, transport: Transport, records: list[R], on_answer: Callable[[int, Answer], None] | None = None
+    ) -> None:
+        self.calls = Calls(transport, on_answer)
+        self.records = records
+        self._transport = transport
+
+    @abstractmethod
+    def describe(self, device: int) -> str:
+        """Return the device's name for messages."""
+
+    @abstractmethod
+    def fail(self, device: int, failure: Failure) -> None:
+        """Disconnect a device that has failed, and decide when to try it again."""
+
+    @abstractmethod
+    def _due_for_a_try(self) -> list[int]:
+        """Return the absent devices to connect to now."""
+
+    @abstractmethod
+    def _connected(self, device: int) -> None:
+        """Give a device its first order."""
+
+    @abstractmethod
+    def _answered(self, device: int, answer: Any) -> None:
+        """Move a device on that has finished opening or preparing."""
+
+    def at(self, *stages: Stage) -> list[int]:
+        """Return the devices that are at any of these stages."""
+        return [device for device, record in enumerate(self.records) if record.stage in stages]
+
+    def ready(self) -> list[int]:
+        return self.at(Stage.READY)
+
+    def is_ready(self, device: int) -> bool:
+        return self.records[device].stage is Stage.READY
+
+    def starting(self) -> list[int]:
+        return self.at(Stage.OPENING, Stage.PREPARING)
+
+    def note_update(self, device: int) -> None:
+        """Forgive the earlier failures of a device whose update has arrived."""
+        self.records[device].failures = 0
+
+    def dismiss(self, device: int, stage: Stage = Stage.DISMISSED) -> None:
+        """Stop and disconnect a device. With `Stage.ABSENT`, it is tried again."""
+        record = self.records[device]
+        if record.stage in (Stage.OPENING, Stage.PREPARING, Stage.READY):
+            self.calls.ask(device, Interrupt(LAST_TICKET), 0)  # a thread cannot be killed
+        self.calls.disconnect(device)
+        record.stage = stage
+        record.call = None
+
+    def recover(self) -> bool:
+        """Take the next steps in bringing absent devices in. Return whether one has become ready."""
+        for device in self._due_for_a_try():
+            if self._transport.connect(device):
+                self._connected(device)
+        has_come = False
+        for device, record in enumerate(self.records):
+            call = record.call
+            if call is None or not call.is_over:
+                continue
+            record.call = None
+            if call.failure:
+                self.fail(device, call.failure)
+            else:
+                self._answered(device, call.answer)
+                has_come |= self.is_ready(device)
+        return has_come
+
+    def _begin(self, device: int, stage: Stage, order: Order[A]) -> Call[A]:
+        record = self.records[device]
+        record.stage = stage
+        record.call = call = self.calls.ask(device, order, START_SECONDS)
+        return call
+
+
+class TrainingPool(Pool[R]):
+    """A pool that the dispatcher can train on."""
+
+    imitates: bool  # whether the devices keep to the speeds of a simulated fleet
+    have_own_files: bool
+
+    @abstractmethod
+    def prepare(self, experiment: Experiment) -> list[int]:
+        """Wait for the devices to build and compile the task. Return the nanoseconds of each one's step."""
+
+    @abstractmethod
+    def round_trip(self, device: int) -> int:
+        """Return the nanoseconds of a call that carries nothing."""
+
+    @abstractmethod
+    def may_return(self) -> set[int]:
+        """Return the devices that are worth waiting for when no other can work."""
+
+    def _prepare_order(self, device: int, experiment: Experiment, config: Config) -> Prepare:
+        """`config` is the one to send."""
+        task = experiment.task
+        data = experiment.federation.data
+        pretrained = experiment.network.pretrained
+        named = code_references(experiment.config) if experiment.config.is_served else []
+        return Prepare(
+            config=config.model_dump_json(),
+            encoding=as_json(task.objective.encoding),
+            is_faulty=device in experiment.faulty_devices,
+            start=wire.arrays(task.start.without_base()),
+            base=pretrained.digest if pretrained else None,
+            examples=None if self.have_own_files else data.examples_of(device)._asdict(),
+            disclosed_size=None if self.have_own_files else int(data.public_sizes[device]),
+            code={name: plugins.source_digest(name, key) for key, name in named},
+        )
+
+
+class WorkerPool(TrainingPool[WorkerRecord]):
+    """Trusted devices, which must all start. With no `sites`, they are imitated from the coordinator's data.
+
+    `earlier` is the encoding of an older run, which is continued by the rules with which it began.
+    """
+
+    def __init__(
+        self,
+        transport: Transport,
+        names: Sequence[str | int],
+        sites: Sequence[DeviceLocation] | None,
+        earlier: Encoding | None = None,
+    ) -> None:
+        super().__init__(transport, [WorkerRecord(name) for name in names])
         self.imitates = not sites or all(site.imitated for site in sites)
         self.have_own_files = bool(sites)
-        self.summaries: dict[int, Summary] = {}
-        self.away: set[int] = set()
-        self.starting: dict[int, tuple[Call, Callable[[int, dict[str, Any]], None]]] = {}
-        self.without_machine: set[int] = set()
-        self.failures: Counter[int] = Counter()  # since each device's last update
-        self.earlier: Encoding | None = None  # of a run that is continued by the rules with which it began
-        self._transport, self._next_look = transport, 0.0
+        self._sites = sites or ()
+        self._earlier = earlier
+        self._next_look = 0.0
 
     def start(self) -> None:
-        for device in range(len(self.names)):
+        for device, record in enumerate(self.records):
             self._transport.connect(device)
+            record.stage = Stage.OPENED
 
     def describe(self, device: int) -> str:
-        node = self.sites[device].node if self.sites else None
-        return f"Device {self.names[device]!r}" + (f" on node {node}" if node else "")
-
-    def present(self) -> list[int]:
-        return [device for device in range(len(self.names)) if device not in self.away]
+        name = f"Device {self.records[device].name!r}"
+        node = self._sites[device].node if self._sites else None
+        return f"{name} on node {node}" if node else name
 
     def may_return(self) -> set[int]:
-        return self.without_machine
+        return set(self.at(Stage.ABSENT))
 
     def survey(self) -> dict[str, Summary]:
-        """Have each device read its file. Return the summaries by a name fit for messages."""
-        assert self.sites
-        answers = self._gather([self._open(device) for device in self.present()])
-        if problems := [f"{self.describe(at)}: {one['error']}" for at, one in enumerate(answers) if "error" in one]:
+        """Have each device read its file. Return the summaries, each by a name that is fit for messages."""
+        answers = self._gather([self._open(device) for device in range(len(self.records))], Stage.OPENED)
+        problems = [f"{self.describe(device)}: {answer.error}" for device, answer in enumerate(answers) if answer.error]
+        if problems:
             raise InputError("\n".join(problems))
-        self.summaries = dict(enumerate(read_summary(answer["summary"]) for answer in answers))
-        return {f"{self.describe(at)}, {self.sites[at].data}": summary for at, summary in self.summaries.items()}
+        summaries = {}
+        for device, answer in enumerate(answers):
+            self.records[device].summary = summary = read_summary(answer.summary)
+            summaries[f"{self.describe(device)}, {self._sites[device].data}"] = summary
+        return summaries
 
     def prepare(self, experiment: Experiment) -> list[int]:
-        """Wait until every device has built and compiled the task. Return the nanoseconds of their steps."""
         self._experiment = experiment
-        _log.info("Starting %d devices.", len(self.names))
-        return [answer["step_time"] for answer in self._gather([self._prepare(device) for device in self.present()])]
+        _log.info("Starting %d devices.", len(self.records))
+        calls = [self._prepare(device) for device in range(len(self.records))]
+        return [answer.step_time for answer in self._gather(calls, Stage.READY)]
 
     def round_trip(self, device: int) -> int:
-        """The nanoseconds of a call that carries nothing."""
-
         def once() -> int:
             started = time.monotonic_ns()
-            self._gather([self.calls.ask(device, "interrupt", START_SECONDS, ticket=-1)])
+            self._gather([self.calls.ask(device, Interrupt(ticket=-1), START_SECONDS)], Stage.READY)
             return time.monotonic_ns() - started
 
         return min(once() for _ in range(3))
 
-    def fail(self, device: int, cause: str) -> None:
-        self.dismiss(device)
-        self.failures[device] += 1
-        again = self.failures[device] <= ATTEMPTS
-        outlook = "It may rejoin." if again else "It is left out from now on."
-        _log.warning("%s has failed: %s. %s", self.describe(device), cause.rstrip("."), outlook)
-        if again:
-            self.without_machine.add(device)
-
-    def dismiss(self, device: int) -> None:
-        if device not in self.away or device in self.starting:
-            self.calls.ask(device, "interrupt", 0, ticket=LAST_TICKET)  # a thread cannot be killed
-        self._transport.disconnect(device)
-        self.calls.fail(device, "it is gone")
-        del self.calls.lost[device]
-        self.away.add(device)
-        self.starting.pop(device, None)
-
-    def recover(self) -> bool:
-        """Take the next steps in bringing failed devices back. Return whether one is back."""
-        away = len(self.away)
-        for device in filter(self._transport.connect, self._due_for_a_try()):
-            self.without_machine.remove(device)
-            first = (self._open, self._opened) if self.have_own_files else (self._prepare, self._back)
-            self.starting[device] = first[0](device), first[1]
-        for device, (call, then) in list(self.starting.items()):
-            if call.is_over:
-                self.fail(device, str(call.failure)) if call.answer is None else then(device, call.answer)
-        return len(self.away) < away
+    def fail(self, device: int, failure: Failure) -> None:
+        record = self.records[device]
+        record.failures += 1
+        may_rejoin = record.failures <= ATTEMPTS
+        self.dismiss(device, Stage.ABSENT if may_rejoin else Stage.DISMISSED)
+        outlook = "It may rejoin." if may_rejoin else "It is left out from now on."
+        _log.warning("%s has failed: %s. %s", self.describe(device), failure.cause.rstrip("."), outlook)
 
     def _due_for_a_try(self) -> list[int]:
         if time.monotonic() < self._next_look:
             return []
         self._next_look = time.monotonic() + _LOOK_SECONDS
-        return sorted(self.without_machine)
+        return self.at(Stage.ABSENT)
 
-    def _opened(self, device: int, answer: dict[str, Any]) -> None:
-        if "error" in answer or read_summary(answer["summary"]).digest != self.summaries[device].digest:
-            self.fail(device, answer.get("error", "its data file has changed"))
+    def _connected(self, device: int) -> None:
+        if self.have_own_files:
+            self._open(device)
         else:
-            self.starting[device] = self._prepare(device), self._back
+            self._prepare(device)
 
-    def _back(self, device: int, _: dict[str, Any]) -> None:
-        del self.starting[device]
-        self.away.remove(device)
-        _log.info("%s is back.", self.describe(device))
+    def _answered(self, device: int, answer: Opened | Prepared) -> None:
+        record = self.records[device]
+        if isinstance(answer, Prepared):
+            record.stage = Stage.READY
+            _log.info("%s is back.", self.describe(device))
+        elif answer.error:
+            self.fail(device, Failure(answer.error))
+        elif not record.summary or read_summary(answer.summary).digest != record.summary.digest:
+            self.fail(device, Failure("its data file has changed"))
+        else:
+            self._prepare(device)
 
-    def _open(self, device: int) -> Call:
-        assert self.sites
-        return self.calls.ask(
-            device, "open", START_SECONDS, path=self.sites[device].data, earlier=as_json(self.earlier)
-        )
+    def _open(self, device: int) -> Call[Opened]:
+        order = Open(self._sites[device].data, as_json(self._earlier) if self._earlier else None)
+        return self._begin(device, Stage.OPENING, order)
 
-    def _prepare(self, device: int) -> Call:
-        experiment = self._experiment
-        task, data, pretrained = experiment.task, experiment.federation.data, experiment.network.pretrained
-        examples = None if self.have_own_files else data.examples_of(device)._asdict()
-        named = code_references(experiment.config) if experiment.config.is_served else []
-        return self.calls.ask(
-            device,
-            "prepare",
-            START_SECONDS,
-            config=self._config_to_send().model_dump_json(),
-            encoding=as_json(task.objective.encoding),
-            picked_by=[name for name, plan in experiment.plans.items() if device in plan.picked],
-            start=wire.arrays(task.start.without_base()),
-            base=pretrained and pretrained.digest,
-            examples=examples,
-            disclosed_size=None if self.have_own_files else int(data.public_sizes[device]),
-            code={name: plugins.source_digest(name, key) for key, name in named},
-        )
+    def _prepare(self, device: int) -> Call[Prepared]:
+        order = self._prepare_order(device, self._experiment, self._experiment.config)
+        return self._begin(device, Stage.PREPARING, order)
 
-    def _config_to_send(self) -> Config:
-        return self._experiment.config
-
-    def _gather(self, calls: list[Call]) -> list[dict[str, Any]]:
+    def _gather(self, calls: list[Call[A]], then: Stage) -> list[A]:
+        """Wait for the answers of devices that must not fail, and move those on to the stage `then`."""
         self.calls.wait_for(calls)
-        if failed := next((call for call in calls if call.answer is None), None):
-            raise RunError(f"{self.describe(failed.device)} could not start: {failed.failure}")
-        return [call.answer or {} for call in calls]
+        for call in calls:
+            if call.failure:
+                raise RunError(f"{self.describe(call.device)} could not start: {call.failure.cause}")
+            self.records[call.device].stage = then
+            self.records[call.device].call = None
+        return [call.answer for call in calls if call.answer]
 
 
-def as_json(encoding: Encoding | None) -> str | None:
-    return json.dumps(dataclasses.asdict(encoding)) if encoding else None
+def as_json(encoding: Encoding) -> str:
+    return json.dumps(encoding.to_json())

@@ -3,16 +3,15 @@
 import logging
 import math
 from collections import deque
-from functools import partial
 from typing import Any
 
 from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.deploy.calls import Call
 from fedjax_ssp.deploy.dispatcher import Dispatcher
-from fedjax_ssp.deploy.pool import WorkerPool
+from fedjax_ssp.deploy.messages import AboutModel, Answered, Evaluate, Validate
+from fedjax_ssp.deploy.pool import TrainingPool
 from fedjax_ssp.disclosure.allowance import EVALUATIONS
 from fedjax_ssp.net import wire
-from fedjax_ssp.question import Question
 from fedjax_ssp.scoring.question import SCORES, VALIDATION_LOSS, LossSum
 from fedjax_ssp.scoring.scorer import OWN_ROWS, Validating, slowest_quarter_of
 from fedjax_ssp.scoring.tally import Row, Tally, merged
@@ -24,45 +23,50 @@ _log = logging.getLogger(__name__)
 
 
 class DeviceScorer:
-    """An evaluation counts the devices that answer in time."""
+    """Pools the scores of the devices that answer in time."""
 
-    def __init__(self, pool: WorkerPool, dispatcher: Dispatcher, experiment: Experiment) -> None:
-        self._pool, self._dispatcher = pool, dispatcher
-        self._objective, self._seconds = experiment.task.objective, experiment.config.runtime.timeout
-        self._open: deque[tuple[Row, list[Call]]] = deque()
+    def __init__(self, pool: TrainingPool, dispatcher: Dispatcher, experiment: Experiment) -> None:
+        self._pool = pool
+        self._dispatcher = dispatcher
+        self._objective = experiment.task.objective
+        self._seconds = experiment.config.runtime.timeout
+        self._open: deque[tuple[Row, list[Call[Answered]]]] = deque()
         self._last: dict[int, Tally] = {}
         self._is_served = experiment.config.is_served
         self._named: set[int] = set()  # in a warning
         self._has_warned_of_one_class = False
         self._without_scores: set[int] = set()  # at the last evaluation
         self._is_private = experiment.config.privacy.level == "example"
-        self._left, self._to_skip = EVALUATIONS, 0
+        self._left = EVALUATIONS
+        self._to_skip = 0
 
     def start(self, row: Row, version: Any, model: Variables | None = None) -> None:
         if self._to_skip:
             self._to_skip -= 1
         elif not (self._is_served and len(self._open) >= _MAX_OPEN):
-            self._open.append((row, self._ask(SCORES, model or self._dispatcher.executor.model())))
+            self._open.append((row, self._ask(Evaluate, model or self._dispatcher.executor.model())))
             # A site answers only so many. Past half of them, they become ever rarer, so that the last model gets one.
             self._to_skip = max(0, int((EVALUATIONS / 2 / max(self._left, 1)) ** 2) - 1)
 
     def validate(self, model: Variables) -> Validating:
-        calls = self._ask(VALIDATION_LOSS, model)
+        calls = self._ask(Validate, model)
 
         def answers(wait: bool) -> dict[int, LossSum] | None:
             if not (wait or all(call.is_over for call in calls)):
                 return None
             self._pool.calls.wait_for(calls)
-            sums = {call.device: VALIDATION_LOSS.read(call.answer["answer"], None) for call in calls if call.answer}
-            return {device: one for device, one in sums.items() if one}
+            sums = {call.device: VALIDATION_LOSS.read(call.answer.answer, None) for call in calls if call.answer}
+            return {device: loss for device, loss in sums.items() if loss}
 
         return answers
 
-    def _ask(self, question: Question, model: Variables) -> list[Call]:
-        ask = partial(
-            self._pool.calls.ask, kind=question.name, seconds=self._seconds, model=wire.arrays(model.changing())
-        )
-        return [ask(device, standing=self._dispatcher.executor.standing(device)) for device in self._pool.present()]
+    def _ask(self, order: type[AboutModel], model: Variables) -> list[Call[Answered]]:
+        arrays = wire.arrays(model.changing())
+        executor = self._dispatcher.executor
+        return [
+            self._pool.calls.ask(device, order(arrays, executor.acknowledgement(device)), self._seconds)
+            for device in self._pool.ready()
+        ]
 
     def finished(self, wait: bool) -> list[Row]:
         rows = []
@@ -71,19 +75,21 @@ class DeviceScorer:
         while self._open and (wait or all(call.is_over for call in self._open[0][1])):
             row, calls = self._open.popleft()
             self._pool.calls.wait_for(calls)
-            sent = {call.device: call.answer["answer"] for call in calls if call.answer}
-            tallies = {device: SCORES.read(one, self._objective) for device, one in sent.items() if one is not None}
+            sent = {call.device: call.answer.answer for call in calls if call.answer}
+            tallies = {
+                device: SCORES.read(fields, self._objective) for device, fields in sent.items() if fields is not None
+            }
             self._last = {device: tally for device, tally in tallies.items() if tally}
             for device in sorted(tallies.keys() - self._last.keys() - self._named):
                 self._named.add(device)
                 _log.warning(
                     "%s is left out of the scores: its own are not finite, or malformed.", self._pool.describe(device)
                 )
-            left = [call.answer.get("left") for call in calls if call.answer]
+            left = [call.answer.left for call in calls if call.answer]
             self._left = min((count for count in left if count is not None), default=self._left)
             self._note_without_scores(sent)
             has_overflowed = tallies and not self._last  # which is divergence, and no lack of scores
-            rows.append(row | self._whole_figures() | ({"loss": math.nan} if has_overflowed else {}))
+            rows.append(row | self._pooled_figures() | ({"loss": math.nan} if has_overflowed else {}))
         return rows
 
     def _note_without_scores(self, sent: dict[int, Any]) -> None:
@@ -99,10 +105,11 @@ class DeviceScorer:
 
     def without_scores(self) -> list[str]:
         """Return the sites that withheld some scores at the last evaluation, or all."""
-        return [str(self._pool.names[device]) for device in sorted(self._without_scores)]
+        return [str(self._pool.records[device].name) for device in sorted(self._without_scores)]
 
-    def _whole_figures(self) -> Row:
-        found, tally = self._figures(list(self._last.values())), self.tally()
+    def _pooled_figures(self) -> Row:
+        found = self._figures(list(self._last.values()))
+        tally = self.tally()
         if not (tally and self._objective.encoding.outputs == 2 and len({*tally.confusion[:, 0]}) == 1):
             return found
         if not self._has_warned_of_one_class:
@@ -112,7 +119,9 @@ class DeviceScorer:
 
     def slowest_quarter(self) -> tuple[float | None, str]:
         slowest = slowest_quarter_of(self._dispatcher.speeds.step_seconds())
-        return self._figures([self._last[at] for at in slowest if at in self._last]).get("accuracy"), OWN_ROWS
+        return self._figures([self._last[device] for device in slowest if device in self._last]).get(
+            "accuracy"
+        ), OWN_ROWS
 
     def tally(self) -> Tally | None:
         return merged(list(self._last.values())) if self._last else None

@@ -1,4 +1,4 @@
-"""One real device. Its public methods are the messages that it answers, and their calls overlap."""
+"""One real device. It follows the orders of `messages.py`, which arrive in several threads at once."""
 
 import json
 import threading
@@ -7,12 +7,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import platformdirs
-from pydantic import Field, TypeAdapter, validate_call
 
 from fedjax_ssp.cache import Cache
 from fedjax_ssp.config import Config, code_references, with_keys
@@ -29,25 +28,43 @@ from fedjax_ssp.data.encoding import Encoding, read_encoding
 from fedjax_ssp.data.own_file import Encoded, OwnFile
 from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.sources.load import find_data
-from fedjax_ssp.deploy.device_state import Acknowledgement, StateFolder
+from fedjax_ssp.deploy.device_state import StateFolder
+from fedjax_ssp.deploy.messages import (
+    AboutModel,
+    Acknowledgement,
+    Answer,
+    Answered,
+    Evaluate,
+    Finish,
+    Finished,
+    Held,
+    Hold,
+    Interrupt,
+    Offer,
+    Offered,
+    Open,
+    Opened,
+    Order,
+    Prepare,
+    Prepared,
+    Validate,
+    Work,
+    Worked,
+    read_order,
+)
 from fedjax_ssp.deploy.own_model import OwnModel
 from fedjax_ssp.errors import Declined, InputError
-from fedjax_ssp.features import FEATURES
-from fedjax_ssp.features.feature import OwnDevice
 from fedjax_ssp.inputs import plugins
 from fedjax_ssp.net import wire
+from fedjax_ssp.privacy.differential import own_budget
 from fedjax_ssp.question import Holder, Question
 from fedjax_ssp.scoring.evaluator import Evaluator
-from fedjax_ssp.scoring.question import SCORES, VALIDATION_LOSS, HeldOut
+from fedjax_ssp.scoring.question import SCORES, HeldOut
+from fedjax_ssp.setup.numbers import device_tables
 from fedjax_ssp.setup.task import make_task, with_sharding
 from fedjax_ssp.setup.user_code import UserCode
 
-# Those about a model. Each is an order of its name.
-QUESTIONS = {question.name: question for question in (SCORES, VALIDATION_LOSS)}
-Answer = dict[str, Any]
-Whole = Annotated[int, Field(ge=0, lt=2**31)]
-JobOrder = tuple[Whole, Whole, Whole, Whole, Whole, Annotated[float, Field(ge=0, le=1)], Whole, Whole]
-Pacing = tuple[int, int, int]
+_ORDERS: tuple[type[Order], ...] = (Open, Prepare, Interrupt, Work, Offer, Hold, Evaluate, Validate, Finish)
 # A held device looks up from its work this often.
 _CHUNK_SECONDS = 0.02
 _TIMED_STEPS = 3
@@ -60,7 +77,7 @@ def _trusting(config: str) -> Config:
 
 
 def _reader_of(config: Config, encoding: Encoding) -> Reader | None:
-    """An imitated device is sent only the places of examples that stay on the disk."""
+    """Return the reader of examples that stay on the disk, of which an imitated device is sent only the places."""
     if encoding.form not in ("tokens", "images"):
         return None
     if (reader := find_data(None, config, encoding).reader) is None:
@@ -72,86 +89,94 @@ def whole_upload(upload: Upload) -> Any:
     return wire.arrays(upload._replace(state=None))
 
 
-class Parts(NamedTuple):
-    """In what one worker differs from another. The defaults trust the coordinator."""
+class WorkerOptions(NamedTuple):
+    """How a site's worker differs from a trusting one, which has the defaults."""
 
     folder: Path | None = None  # of the device's state; by default, among the user's own on its machine
-    accept: Callable[[str], Config] = _trusting
-    spend: Callable[[int], None] | None = None  # told of steps before they are taken
-    outgoing: Callable[[Upload], Any] = whole_upload
+    accept: Callable[[str], Config] = _trusting  # reads the coordinator's config
+    spend: Callable[[int], None] | None = None  # charges steps to a privacy account, before they are taken
+    outgoing: Callable[[Upload], Any] = whole_upload  # returns what is sent of an update
     disclose: Callable[[Question, Holder, Variables], Any] | None = None  # answers in place of `Question.ask`
     accelerators: int | None = None  # in place of `runtime.accelerators_per_device`
 
 
 class Worker:
-    """Each order has a higher ticket than the last, and ends it. A repeated order gets the first answer again.
+    """A job's order has a higher ticket than the last, and ends it. A repeated order gets the first answer again."""
 
-    `pacing` is the least time, in nanoseconds, of an imitated device's download, step and upload.
-    """
-
-    _KINDS = ("open", "prepare", "interrupt", "work", "offer", "hold", "finish")
-
-    def __init__(self, config: Config, own: UserCode, parts: Parts, device: int, file: OwnFile | None = None) -> None:
-        self.config, self.device, self.file = config, device, file
-        self._own, self._parts = own, parts
-        self._changed, self._busy = threading.Condition(), threading.Lock()
-        self._ticket = self._answered = -1
-        self._answer: Answer = {}
+    def __init__(
+        self, config: Config, user_code: UserCode, options: WorkerOptions, device: int, file: OwnFile | None = None
+    ) -> None:
+        self.config = config
+        self.device = device
+        self.file = file
+        self._user_code = user_code
+        self._options = options
+        self._ticket_changed = threading.Condition()
+        self._busy = threading.Lock()
+        self._ticket = -1
+        self._answered_ticket = -1
+        self._answer = Answer()
         self._sent: tuple[int, Upload] | None = None  # the last upload, by its ticket
         self._copies: dict[int, Any] = {}  # of the model, by the ticket of the job that decoded it
 
     def handle(self, message: bytes) -> bytes:
-        order = wire.decode(message)
-        return wire.encode({"call": order["call"], "answer": self.follow(order)})
+        """Return the encoded answer to an encoded order."""
+        sent = wire.decode(message)
+        answer = self.follow(read_order(sent["kind"], sent["arguments"], _ORDERS))
+        return wire.encode({"call": sent["call"], "answer": answer.sent_fields()})
 
-    def follow(self, order: dict[str, Any]) -> Answer:
-        if order["kind"] in QUESTIONS:
-            return self.ask(order["kind"], **order["arguments"])
-        if order["kind"] not in self._KINDS:
-            raise ValueError(f"no such message: {order['kind']!r}")
-        return getattr(self, order["kind"])(**order["arguments"])
+    def follow(self, order: Order) -> Answer:
+        match order:
+            case Work():
+                return self.work(order)
+            case Hold():
+                return self.hold(order)
+            case Offer():
+                return self.offer(order)
+            case AboutModel():
+                return self.answer_question(order)
+            case Interrupt():
+                self.interrupt(order.ticket)
+                return Answer()
+            case Open():
+                return self.open(order)
+            case Prepare():
+                return self.prepare(order)
+            case Finish():
+                return self.finish(order)
+        raise ValueError(f"no such message: {order.kind!r}")
 
-    def open(self, path: str, earlier: str | None) -> Answer:
-        """`earlier` is the encoding of a run that is continued by the rules with which it began."""
-        saved = read_encoding(json.loads(earlier)) if earlier else None
+    def open(self, order: Open) -> Opened:
+        earlier = read_encoding(json.loads(order.earlier)) if order.earlier else None
         try:
-            self.file = OwnFile(self.config, path, self.device, self._own.has_loss(self.config), saved)
-            return {"summary": json.dumps(self.file.summary())}
+            self.file = OwnFile(self.config, order.path, self.device, self._user_code.has_loss(self.config), earlier)
+            return Opened(summary=json.dumps(self.file.summary()))
         except InputError as error:
-            return {"error": str(error)}
+            return Opened(error=str(error))
 
-    @validate_call
-    def prepare(
-        self,
-        config: str,
-        encoding: str,
-        picked_by: list[str],
-        start: Any,
-        base: str | None,
-        examples: Any,
-        disclosed_size: int | None,
-        code: dict[str, str],
-    ) -> Answer:
-        """Build and compile everything, and time a step. An imitated device is sent its examples and their count."""
-        self.config = resolved = self._parts.accept(config)
-        agreed = TypeAdapter(Encoding).validate_json(encoding)
-        self._require_same_code(resolved, code)
-        encoded = self.file.encoded(agreed) if self.file else Encoded(Examples(**examples), None, None)
+    def prepare(self, order: Prepare) -> Prepared:
+        self.config = resolved = self._options.accept(order.config)
+        agreed = read_encoding(json.loads(order.encoding))
+        self._require_same_code(resolved, order.code)
+        encoded = self.file.encoded(agreed) if self.file else Encoded(Examples(**order.examples), None, None)
         training = encoded.training
-        told = self.file.disclosed_size if self.file else disclosed_size or len(training.y)
-        known = self.device, training, told, Rules() if self.file else agreed.rules
-        self.plans = {one.name: one.own_plan(resolved, OwnDevice(*known, one.name in picked_by)) for one in FEATURES}
+        disclosed_size = self.file.disclosed_size if self.file else order.disclosed_size or len(training.y)
+        self.budgets = own_budget(resolved, training, disclosed_size, Rules() if self.file else agreed.rules)
+        tables = device_tables(resolved, self.budgets, [self.device] if order.is_faulty else [])
 
         reader = self.file.reader if self.file else _reader_of(resolved, agreed)
-        network, task = make_task(resolved, agreed, self._own, self.plans, Cache(), reader)
-        keys = {"runtime.accelerators_per_device": self._parts.accelerators or resolved.runtime.accelerators_per_device}
+        network, task = make_task(resolved, agreed, self._user_code, tables, Cache(), reader)
+        keys = {
+            "runtime.accelerators_per_device": self._options.accelerators or resolved.runtime.accelerators_per_device
+        }
         task = with_sharding(task, with_keys(resolved, keys), network, self.device)
-        if base != (network.pretrained and network.pretrained.digest):
+        if order.base != (network.pretrained and network.pretrained.digest):
             raise InputError(f"model.pretrained: its copy of {resolved.model.pretrained} is not the coordinator's")
-        sent = wire.tree_like(task.start.without_base(), start)
+        sent = wire.tree_like(task.start.without_base(), order.start)
         # Placed once, or each evaluation would copy a pretrained model again.
         start = sent._replace(frozen=task.put(task.start.frozen | sent.frozen))
-        task, self._base = replace(task, start=start), base
+        task = replace(task, start=start)
+        self._base = order.base
 
         def held_out(part: Examples | None) -> HeldOut | None:
             if part is None:
@@ -166,7 +191,7 @@ class Worker:
         self.task = task.tuned_for(jax.default_backend())
         self.shapes = find_shapes(self.task, training.x, training.y)
         self._compile(self.task, training)
-        return {"step_time": self._rehearse()}
+        return Prepared(step_time=self._warm_up())
 
     def _require_same_code(self, config: Config, digests: dict[str, str]) -> None:
         for key, name in code_references(config):
@@ -181,7 +206,8 @@ class Worker:
             compiled = task.jit(lambda inputs, *rest: function(DeviceProgram(task, inputs[0], inputs[1], size), *rest))
             return lambda *rest: compiled(inputs, *rest)
 
-        self._work, self._offer = program(DeviceProgram.work), program(DeviceProgram.offer)
+        self._work = program(DeviceProgram.work)
+        self._offer = program(DeviceProgram.offer)
         self._extra_steps = program(DeviceProgram.extra_steps)
         server = ServerProgram(task, task.constants())
 
@@ -191,14 +217,18 @@ class Worker:
             message = server.scaled(message, factor, task.start.params) if task.weighs_arrivals else message
             return server.receive(upload, message, memory, upload.state, receipt)[1]
 
-        self._remember, self._add_difference = task.jit(remember), jax.jit(server.messages.decode_difference)
+        self._remember = task.jit(remember)
+        self._add_difference = jax.jit(server.messages.decode_difference)
         first = jax.device_get(task.jit(partial(first_state, task))(inputs[0], task.start._replace(frozen={})))
-        folder = self._parts.folder or platformdirs.user_state_path("fedjax-ssp") / "devices"
-        self._states, self._state = StateFolder(folder, self.device, self.config, first), first
+        folder = self._options.folder or platformdirs.user_state_path("fedjax-ssp") / "devices"
+        self._states = StateFolder(folder, self.device, self.config, first)
+        self._state = first
 
-    def _rehearse(self) -> int:
+    def _warm_up(self) -> int:
+        """Run each program once on zeros, so that it compiles now. Return the nanoseconds of a step."""
         zeros, download, difference = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.shapes)
-        job, self._memory = Job(0, 0, _TIMED_STEPS, 0, 0, 1.0), zeros.memory
+        job = Job(0, 0, _TIMED_STEPS, 0, 0, 1.0)
+        self._memory = zeros.memory
         # The count of updates is a Python number in every job, and another type would compile again.
         self._kept = self._after = zeros.kept and self.task.put(zeros.kept._replace(updates=0))
         for _ in range(2):
@@ -214,135 +244,141 @@ class Worker:
             self._offer(job, self._state, self._kept, self._after)
         return self._step_time
 
-    @validate_call
-    def ask(self, name: str, model: Any, standing: Acknowledgement) -> Answer:
-        question, variables = QUESTIONS[name], self._variables(model, standing)
-        if self._parts.disclose:
-            answer = self._parts.disclose(question, self._holder, variables)
+    def answer_question(self, order: AboutModel) -> Answered:
+        variables = self._variables(order.model, order.standing)
+        if self._options.disclose:
+            answer = self._options.disclose(order.question, self._holder, variables)
         else:
-            answer = question.ask(self._holder, variables)
-        return {"answer": answer and answer._asdict()}
+            answer = order.question.ask(self._holder, variables)
+        return Answered(answer=answer and answer._asdict())
 
-    @validate_call
-    def own_model(self, model: Any, standing: Acknowledgement) -> OwnModel:
-        variables, objective = self._variables(model, standing), self.task.objective
+    def own_model(self, model: Any, acknowledged: Acknowledgement) -> OwnModel:
+        """Return the model that was sent, with this device's personal weights and its scores here."""
+        variables = self._variables(model, acknowledged)
+        objective = self.task.objective
         scores = SCORES.put({self.device: self._holder}, variables, objective)
-        return OwnModel(variables, self.config, objective.encoding, self._base, self._own.model is not None, scores)
+        return OwnModel(
+            variables, self.config, objective.encoding, self._base, self._user_code.model is not None, scores
+        )
 
-    @validate_call
-    def finish(self, model: Any, standing: Acknowledgement, name: str) -> Answer:
-        """Keep the final model as this device has it, and say where."""
-        self.own_model(model, standing).keep(path := self._states.path(standing) / "model", name)
-        return {"path": str(path)}
+    def finish(self, order: Finish) -> Finished:
+        path = self._states.path(order.standing) / "model"
+        self.own_model(order.model, order.standing).keep(path, order.name)
+        return Finished(path=str(path))
 
-    def _variables(self, model: Any, standing: Acknowledgement) -> Variables:
+    def _variables(self, model: Any, acknowledged: Acknowledgement) -> Variables:
         start = self.task.start
         variables = start.moved_to(wire.tree_like(start.changing(), model))
-        return variables.on(self._states.read(standing)) if start.differs_by_device else variables
+        if start.differs_by_device:
+            return variables._replace(personal=self._states.read(acknowledged).personal)
+        return variables
 
-    @validate_call
-    def interrupt(self, ticket: int) -> Answer:
-        with self._changed:
+    def interrupt(self, ticket: int) -> None:
+        """End any order that has a lower ticket."""
+        with self._ticket_changed:
             self._ticket = max(self._ticket, ticket)
-            self._changed.notify_all()
-        return {}
+            self._ticket_changed.notify_all()
 
-    @validate_call
-    def work(
-        self,
-        ticket: int,
-        job: JobOrder,
-        download: Any,
-        builds_on: int | None,
-        accepted: Any,
-        memory: Any,
-        standing: Acknowledgement,
-        pacing: Pacing,
-    ) -> Answer:
-        """Compare and train. `accepted` is the ticket, factor and receipt of the last update taken."""
+    def work(self, order: Work) -> Answer:
+        ticket, pacing = order.ticket, order.pacing
+        job = Job(*order.job)
+        compares = bool(job.extra_steps or job.extra)
 
-        def compute() -> Answer:
-            if memory is not None:  # a new worker is told it once
-                self._memory = wire.tree_like(self.shapes.stores.memory, memory)
-            elif self.task.method.has_memory and self._sent and accepted and self._sent[0] == accepted[0]:
-                factor, *receipt = accepted[1:]
-                self._memory = jax.device_get(self._remember(self._sent[1], self._memory, factor, Receipt(*receipt)))
-            own = self._states.begin_job(standing)
-            self._state = own._replace(down=self._state.down, copy=self._state.copy)
-            self._pause(ticket, time.monotonic_ns() + pacing[0])
-            order = Job(*job)
-            compares = bool(order.extra_steps or order.extra)
-            self._spend(order.steps + (compares and self.task.pace.judge == "device"))
-            started, latest = time.monotonic_ns(), self._downloaded(ticket, download, builds_on)
-            upload, self._kept = self._work(order, latest, self._memory, self._state, self._kept, self._after)
-            upload, self._after = jax.device_get(upload), self._kept
+        def compute(received: int) -> Worked:
+            self._update_memory(order)
+            saved = self._states.begin_job(order.standing)
+            self._state = saved._replace(down=self._state.down, copy=self._state.copy)
+            self._pause(ticket, time.monotonic_ns() + pacing.download)
+            # A comparison on the device reads its examples, and costs as much privacy as a step.
+            self._spend(job.steps + 1 if compares and self.task.pace.judge == "device" else job.steps)
+            started = time.monotonic_ns()
+            latest = self._downloaded(order)
+            upload, self._kept = self._work(job, latest, self._memory, self._state, self._kept, self._after)
+            upload = jax.device_get(upload)
+            self._after = self._kept
             require_fetched(self.task.on_disk, upload)
             self._sent = ticket, upload
-            self._states.end_job(standing, order.iteration, upload.state)
-            steps = order.steps + self.task.extra_work.timing.comparison_steps * compares
+            self._states.end_job(order.standing, job.iteration, upload.state)
+            steps = job.steps + (self.task.extra_work.timing.comparison_steps if compares else 0)
             self._step_time = max(1, round((time.monotonic_ns() - started) / steps))
-            self._pause(ticket, started + round(steps * pacing[1]))
+            self._pause(ticket, started + round(steps * pacing.step))
             computing = time.monotonic_ns() - started
-            self._pause(ticket, time.monotonic_ns() + pacing[2])
-            return {"upload": self._parts.outgoing(upload), "computing": computing}
+            self._pause(ticket, time.monotonic_ns() + pacing.upload)
+            sent = self._options.outgoing(upload)
+            return Worked(upload=sent, computing=computing, in_all=time.monotonic_ns() - received)
 
         return self.once(ticket, compute)
+
+    def _update_memory(self, order: Work) -> None:
+        """Bring the method's memory up to date with the last update that the server has taken."""
+        if order.memory is not None:
+            self._memory = wire.tree_like(self.shapes.stores.memory, order.memory)
+        elif self.task.method.has_memory and self._sent and order.accepted:
+            ticket, factor, *receipt = order.accepted
+            if ticket == self._sent[0]:
+                self._memory = jax.device_get(self._remember(self._sent[1], self._memory, factor, Receipt(*receipt)))
 
     def _spend(self, steps: int) -> None:
-        if self._parts.spend:
-            self._parts.spend(steps)
+        if self._options.spend:
+            self._options.spend(steps)
 
-    def _downloaded(self, ticket: int, sent: Any, builds_on: int | None) -> Snapshot:
-        """The copy that it builds on is kept too, since this job may never arrive."""
+    def _downloaded(self, order: Work) -> Snapshot:
+        """Decode a job's download. The copy that it builds on is kept too, since this job may never arrive."""
         shapes = self.shapes
-        if builds_on is None:
-            latest = wire.tree_like(shapes.download, sent)
-            self._copies = {} if shapes.difference is None else {ticket: latest.params}
+        if order.builds_on is None:
+            latest = wire.tree_like(shapes.download, order.download)
+            self._copies = {} if shapes.difference is None else {order.ticket: latest.params}
             return latest
-        latest, copy = wire.tree_like(shapes.download._replace(params=shapes.difference), sent), self._copies[builds_on]
-        self._copies = {builds_on: copy, ticket: jax.device_get(self._add_difference(latest.params, copy))}
-        return latest._replace(params=self._copies[ticket])
+        latest = wire.tree_like(shapes.download._replace(params=shapes.difference), order.download)
+        copy = self._copies[order.builds_on]
+        params = jax.device_get(self._add_difference(latest.params, copy))
+        self._copies = {order.builds_on: copy, order.ticket: params}
+        return latest._replace(params=params)
 
-    @validate_call
-    def offer(self, ticket: int, job: JobOrder, pacing: Pacing) -> Answer:
-        def compute() -> Answer:
-            self._pause(ticket, time.monotonic_ns() + pacing[2])
-            offer = self._offer(Job(*job), self._state, self._kept, self._after)
+    def offer(self, order: Offer) -> Answer:
+        def compute(received: int) -> Offered:
+            self._pause(order.ticket, time.monotonic_ns() + order.pacing.upload)
+            offer = self._offer(Job(*order.job), self._state, self._kept, self._after)
             require_fetched(self.task.on_disk, offer)
-            return {"offer": wire.arrays(offer)}
+            return Offered(offer=wire.arrays(offer), in_all=time.monotonic_ns() - received)
 
-        return self.once(ticket, compute)
+        return self.once(order.ticket, compute)
 
-    @validate_call
-    def hold(self, ticket: int, job: JobOrder, pacing: Pacing, end: bool = False) -> Answer:
-        """Train until the next ticket, or for the job's `extra_steps`. The same order with `end` asks for the count."""
+    def hold(self, order: Hold) -> Answer:
+        """Train until the next ticket, or for the job's `extra_steps`."""
+        job = Job(*order.job)
 
-        def compute() -> Answer:
-            order, done, started = Job(*job), 0, time.monotonic_ns()
-            finished, chunk = started, max(1, int(_CHUNK_SECONDS * 1e9 / max(pacing[1], self._step_time)))
-            while done < order.extra_steps and self._ticket == ticket:
-                last = min(done + chunk, order.extra_steps)
+        def compute(received: int) -> Held:
+            done = 0
+            started = finished = time.monotonic_ns()
+            chunk = max(1, int(_CHUNK_SECONDS * 1e9 / max(order.pacing.step, self._step_time)))
+            while done < job.extra_steps and self._ticket == order.ticket:
+                last = min(done + chunk, job.extra_steps)
                 self._spend(last - done)
-                after = jax.block_until_ready(self._extra_steps(order, self._kept, self._after, done, last))
-                if not self._pause(ticket, started + last * pacing[1]):
+                after = jax.block_until_ready(self._extra_steps(job, self._kept, self._after, done, last))
+                if not self._pause(order.ticket, started + last * order.pacing.step):
                     break  # an imitated device would not have finished these steps
-                self._after, done, finished = after, last, time.monotonic_ns()
-            return {"steps": done, "computing": finished - started}
+                self._after = after
+                done = last
+                finished = time.monotonic_ns()
+            return Held(steps=done, computing=finished - started, in_all=time.monotonic_ns() - received)
 
-        self.interrupt(ticket + end)
-        return self.once(ticket, compute)
+        if order.end:
+            self.interrupt(order.ticket + 1)
+        return self.once(order.ticket, compute)
 
-    def once(self, ticket: int, compute: Callable[[], Answer]) -> Answer:
-        """End the order before, and answer this one, unless that has been done."""
-        started = time.monotonic_ns()
+    def once(self, ticket: int, compute: Callable[[int], Answer]) -> Answer:
+        """End the order before, and answer this one unless that has been done. `compute` gets the time it came."""
+        received = time.monotonic_ns()
         self.interrupt(ticket)
         with self._busy:
-            if ticket > self._answered:
-                self._answer, self._answered = compute() | {"in_all": time.monotonic_ns() - started}, ticket
-            return self._answer if ticket == self._answered else {}
+            if ticket > self._answered_ticket:
+                self._answer = compute(received)
+                self._answered_ticket = ticket
+            return self._answer if ticket == self._answered_ticket else Answer()
 
     def _pause(self, ticket: int, until: int) -> bool:
-        """Return whether the time came before the next ticket."""
+        """Sleep until a time. Return False if the next ticket came first."""
         left = (until - time.monotonic_ns()) / 1e9
-        with self._changed:
-            return left <= 0 or not self._changed.wait_for(lambda: self._ticket != ticket, left)
+        with self._ticket_changed:
+            return left <= 0 or not self._ticket_changed.wait_for(lambda: self._ticket != ticket, left)

@@ -5,7 +5,7 @@ import contextlib
 import secrets
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from fedjax_ssp.net.transport import THREADS_A_DEVICE
 from fedjax_ssp.net.trust.client import Client, Unreachable
@@ -16,12 +16,17 @@ _MAX_OPEN_ORDERS = 2 * THREADS_A_DEVICE
 _FAREWELL_SECONDS = 5
 
 
-class SiteEndpoint(Protocol):
-    longest_order: int
+class PolledEndpoint(Protocol):
+    """A site's side of one session."""
+
     has_finished: bool
 
+    @property
+    def longest_order(self) -> int:
+        """The most bytes of an order that are read."""
+
     def answer(self, message: bytes) -> tuple[str, bytes]:
-        """Return the order's kind too. Called from several threads at once."""
+        """Return an order's kind and its answer. It is called from several threads at once."""
 
     def require_allowed(self) -> None:
         """Raise if an answer that has not got through yet must no longer be sent."""
@@ -30,17 +35,30 @@ class SiteEndpoint(Protocol):
         """Stop any work soon."""
 
 
+class Farewell(NamedTuple):
+    """All that the coordinator is told of why a site leaves."""
+
+    reason: str
+    code: str = ""
+
+
 class Poller:
-    def __init__(self, client: Client, make_endpoint: Callable[[], SiteEndpoint], stays: bool = False) -> None:
-        """One that `stays` goes on polling when an endpoint has finished, for the next."""
-        self._client, self._make_endpoint, self._stays = client, make_endpoint, stays
-        self._process, self._session, self._has = secrets.token_hex(8), "", 0
+    """Fetches orders and posts their answers. One that `stays` goes on polling when a study has finished."""
+
+    def __init__(self, client: Client, make_endpoint: Callable[[], PolledEndpoint], stays: bool = False) -> None:
+        self._client = client
+        self._make_endpoint = make_endpoint
+        self._stays = stays
+        self._process = secrets.token_hex(8)
+        self._session = ""
+        self._last_order = 0
         self._endpoint = make_endpoint()
-        self._threads, self._room = ThreadPoolExecutor(THREADS_A_DEVICE), asyncio.Semaphore(_MAX_OPEN_ORDERS)
+        self._threads = ThreadPoolExecutor(THREADS_A_DEVICE)
+        self._room = asyncio.Semaphore(_MAX_OPEN_ORDERS)
         self._answering: set[asyncio.Task[None]] = set()
 
-    async def run(self, parting_words: Callable[[Exception], str]) -> None:
-        """Until the endpoint has finished. If it fails, the coordinator is told `parting_words(error)`, and no more."""
+    async def run(self, farewell: Callable[[Exception], Farewell]) -> None:
+        """Poll until the endpoint has finished. If it fails, the coordinator is told only `farewell(error)`."""
         self._outcome: asyncio.Future[None] = asyncio.Future()
         async with self._client.connected():
             polling = asyncio.create_task(self._poll())
@@ -49,7 +67,8 @@ class Poller:
                 await self._outcome
             except Exception as error:
                 if not isinstance(error, Refusal):
-                    await self._say_once("/leave", parting_words(error).encode()[:1000], "leave")
+                    reason, code = farewell(error)
+                    await self._say_once("/leave", reason.encode()[:1000], "leave", code=code)
                 raise
             finally:
                 polling.cancel()
@@ -58,18 +77,20 @@ class Poller:
 
     async def _poll(self) -> None:
         while True:
-            where: dict[str, Any] = {"process": self._process, "session": self._session, "has": self._has}
+            where: dict[str, Any] = {"process": self._process, "session": self._session, "has": self._last_order}
             reply = await self._client.insist("GET", "/orders", limit=lambda: self._endpoint.longest_order, **where)
             if self._endpoint.has_finished and not self._stays:
                 return await asyncio.Future()
             await self._client.renew_if_due()
             if (session := reply.headers.get("Session", "")[:32]) != self._session:
                 self._end_session()
-                self._session, self._has, self._endpoint = session, 0, self._make_endpoint()
-            if reply.body and reply.headers.get("Order") == str(self._has + 1):
+                self._session = session
+                self._last_order = 0
+                self._endpoint = self._make_endpoint()
+            if reply.body and reply.headers.get("Order") == str(self._last_order + 1):
                 await self._room.acquire()
-                self._has += 1
-                self._answering.add(task := asyncio.create_task(self._answer(reply.body, self._has)))
+                self._last_order += 1
+                self._answering.add(task := asyncio.create_task(self._answer(reply.body, self._last_order)))
                 task.add_done_callback(self._settle)
 
     async def _answer(self, order: bytes, number: int) -> None:
@@ -84,7 +105,7 @@ class Poller:
         self._outcome.set_result(None)
 
     async def _say_once(self, path: str, body: bytes, kind: str, **query: str | int) -> None:
-        """The site is about to end, whether or not this is heard."""
+        """Post a last message. The site is about to end, whether or not it is heard."""
         with contextlib.suppress(Refusal, Unreachable, TimeoutError):
             async with asyncio.timeout(_FAREWELL_SECONDS):
                 await self._client.request("POST", path, body, kind, **query)  # type: ignore[arg-type]

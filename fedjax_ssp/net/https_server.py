@@ -16,9 +16,9 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
-from fedjax_ssp.net.transport import Failure, drain
+from fedjax_ssp.net.transport import Failure, Transport, drain
 from fedjax_ssp.net.trust.listener import Listener, respond
-from fedjax_ssp.net.trust.protocol import HAS_LEFT, REPLACED, SMALL_BODY, Refusal, read_body
+from fedjax_ssp.net.trust.protocol import SMALL_BODY, Refusal, Status, read_body
 from fedjax_ssp.net.wire import MAX_JSON_BYTES
 
 _POLL_SECONDS = 10
@@ -28,6 +28,8 @@ _SECONDS_TO_RECONNECT = 3
 
 @dataclass
 class _Mailbox:
+    """One site's session, and its open orders."""
+
     process: str = ""  # the site's, by a random id
     earlier_process: str = ""
     turned_away: str | None = None  # why that process must leave
@@ -42,6 +44,10 @@ class _Mailbox:
     gone_at: float = 0.0  # unless a request comes first
     was_cut_off: bool = False
 
+    def drop_orders(self) -> None:
+        self.orders = {}
+        self.unanswered = set()
+
     @contextlib.contextmanager
     def transferring(self) -> Iterator[None]:
         self.transfers += 1
@@ -51,34 +57,51 @@ class _Mailbox:
             self.transfers -= 1
 
 
-class HttpsTransport:
+class HttpsTransport(Transport):
+    """It outlasts a pool, since the sites go on polling while a run is set up again."""
+
     def __init__(self, listener: Listener, timeout: float) -> None:
-        self.names: Sequence[str] = []  # of the devices
-        self.longest_answer = MAX_JSON_BYTES
-        self._listener, self._silence = listener, max(timeout, _POLL_SECONDS)
+        self._names: list[str] = []  # of the devices
+        self._longest_answer = MAX_JSON_BYTES
+        self._listener = listener
+        self._silence = max(timeout, _POLL_SECONDS)
         self._boxes: defaultdict[str, _Mailbox] = defaultdict(_Mailbox)
         self._lock = threading.RLock()
         self._answers: queue.SimpleQueue[tuple[int, str, bytes | Failure]] = queue.SimpleQueue()
         listener.route("GET /orders", self._give_order)
         listener.route("POST /answers", self._take_answer)
         listener.route("POST /leave", self._take_leave)
-        listener.on_tick = self._look_for_gone
+        listener.every_tick(self._look_for_gone)
 
     # In the loop's thread.
 
+    def begin_again(self, names: Sequence[str]) -> None:
+        """End all sessions, and number the sites in this order from now on."""
+        with self._lock:
+            self.close()
+            self._names = list(names)
+
+    def add_site(self, name: str) -> None:
+        """Give a site the next number."""
+        self._names.append(name)
+
+    def accept_arrays_of(self, size: int) -> None:
+        """Take answers with up to so many bytes of arrays. The size is known only once a study is set up."""
+        self._longest_answer = MAX_JSON_BYTES + size
+
     def callers(self) -> list[str]:
-        """The sites that are asking for orders."""
+        """Return the sites that are asking for orders."""
         with self._lock:
             return [name for name, box in self._boxes.items() if box.poll and not box.turned_away]
 
-    def is_moving(self, device: int) -> bool:
-        """A body that comes too slowly is refused, so this cannot last for ever."""
+    def is_transferring(self, device: int) -> bool:
+        # A body that comes too slowly is refused, so this cannot last for ever.
         with self._lock:
-            return self._boxes[self.names[device]].transfers > 0
+            return self._boxes[self._names[device]].transfers > 0
 
     def connect(self, device: int) -> bool:
         with self._lock:
-            box = self._boxes[self.names[device]]
+            box = self._boxes[self._names[device]]
             if box.poll is None or box.turned_away:
                 return False
             self._begin(box, secrets.token_hex(8))
@@ -86,17 +109,17 @@ class HttpsTransport:
 
     def disconnect(self, device: int) -> None:
         with self._lock:
-            self._begin(self._boxes[self.names[device]], "")
+            self._begin(self._boxes[self._names[device]], "")
 
     def turn_away(self, name: str, reason: str) -> None:
-        """The site's process is told why, and ends. A new one may try again."""
+        """Tell a site's process why it must leave. A new process may try again."""
         with self._lock:
             self._boxes[name].turned_away = reason
             self._wake(self._boxes[name])
 
     def send(self, device: int, message: bytes) -> None:
         with self._lock:
-            if (box := self._boxes[self.names[device]]).session:
+            if (box := self._boxes[self._names[device]]).session:
                 box.sent += 1
                 box.orders[box.sent] = message
                 box.unanswered.add(box.sent)
@@ -109,11 +132,14 @@ class HttpsTransport:
         return [(device, answer) for device, session, answer in answers if session in current]
 
     def close(self) -> None:
-        for device in range(len(self.names)):
+        for device in range(len(self._names)):
             self.disconnect(device)
 
     def _begin(self, box: _Mailbox, session: str) -> None:
-        box.session, box.sent, box.fetched, box.orders, box.unanswered = session, 0, 0, {}, set()
+        box.session = session
+        box.sent = 0
+        box.fetched = 0
+        box.drop_orders()
         self._wake(box)
 
     def _wake(self, box: _Mailbox) -> None:
@@ -124,15 +150,16 @@ class HttpsTransport:
 
     def _report(self, name: str, box: _Mailbox, answer: bytes | Failure) -> None:
         if box.session:
-            self._answers.put((self.names.index(name), box.session, answer))
+            self._answers.put((self._names.index(name), box.session, answer))
         if isinstance(answer, Failure):
-            box.orders, box.unanswered = {}, set()
+            box.drop_orders()
 
     @contextlib.contextmanager
     def _visit(self, name: str) -> Iterator[_Mailbox]:
         with self._lock:
             box = self._boxes[name]
-        box.requests, box.was_cut_off = box.requests + 1, False
+        box.requests += 1
+        box.was_cut_off = False
         try:
             yield box
         except (asyncio.CancelledError, ConnectionError):
@@ -154,11 +181,9 @@ class HttpsTransport:
                     self._report(name, box, Failure(cause))
 
     async def _give_order(self, request: web.BaseRequest, name: str) -> web.StreamResponse:
-        process, session, has = (
-            request.query.get("process", "")[:32],
-            request.query.get("session"),
-            int(request.query.get("has", 0)),
-        )
+        process = request.query.get("process", "")[:32]
+        session = request.query.get("session")
+        has = int(request.query.get("has", 0))
         with self._visit(name) as box:
             with self._lock:
                 self._note_process(name, box, process)
@@ -173,36 +198,41 @@ class HttpsTransport:
                             await mine.wait()
                             mine.clear()
                             if self._listener.authority.members()[name].is_revoked:
-                                raise Refusal(403, f"{name!r} has been revoked")
+                                raise Refusal(Status.NOT_A_MEMBER, f"{name!r} has been revoked")
                 with self._lock:
                     if box.turned_away:
-                        raise Refusal(409, box.turned_away)
+                        raise Refusal(Status.TURNED_AWAY, box.turned_away)
                     if box.poll is not mine or not box.orders:
                         return web.Response(
                             status=204, headers={"Session": box.session if box.poll is mine else session or ""}
                         )
                     number, order = next(iter(box.orders.items()))
-                    headers, is_new = {"Session": box.session, "Order": str(number)}, number > box.fetched
+                    headers = {"Session": box.session, "Order": str(number)}
+                    is_new = number > box.fetched
                     box.fetched = number
                 with box.transferring():
                     return await respond(request, order, headers, 200 if is_new else 203)
             finally:
-                box.poll = None if box.poll is mine else box.poll
+                if box.poll is mine:
+                    box.poll = None
 
     def _note_process(self, name: str, box: _Mailbox, process: str) -> None:
         if process == box.earlier_process:
-            raise Refusal(409, f"{REPLACED} as {name!r}")
+            raise Refusal(Status.REPLACED, f"another process has joined as {name!r}")
         if process != box.process:
-            box.earlier_process, box.process, box.turned_away = box.process, process, None
+            box.earlier_process = box.process
+            box.process = process
+            box.turned_away = None
             self._report(name, box, Failure("it has been started again"))
 
     async def _take_answer(self, request: web.BaseRequest, name: str) -> web.Response:
-        session, number = request.query.get("session"), int(request.query.get("order", 0))
+        session = request.query.get("session")
+        number = int(request.query.get("order", 0))
         with self._visit(name) as box:
             if session != box.session or number not in box.unanswered:
                 return web.Response(status=208)
             with box.transferring():
-                body = await read_body(request.content, request.content_length, self.longest_answer)
+                body = await read_body(request.content, request.content_length, self._longest_answer)
             with self._lock:
                 if session != box.session or number not in box.unanswered:
                     return web.Response(status=208)
@@ -215,5 +245,6 @@ class HttpsTransport:
             reason = (await read_body(request.content, request.content_length, SMALL_BODY)).decode()
             with self._lock:
                 box.turned_away = "this process has left"
-                self._report(name, box, Failure(f"{HAS_LEFT}: {reason}"))
+                code = request.query.get("code", "")[:32]
+                self._report(name, box, Failure(f"it has left, saying: {reason}", has_left=True, code=code))
             return web.Response(status=202)

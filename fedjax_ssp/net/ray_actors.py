@@ -9,10 +9,10 @@ from ray.exceptions import ActorUnavailableError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from fedjax_ssp.net.ray_cluster import find_node
-from fedjax_ssp.net.transport import THREADS_A_DEVICE, EndpointFactory, Failure
+from fedjax_ssp.net.transport import THREADS_A_DEVICE, EndpointFactory, Failure, Transport
 
 
-class Worker:
+class DeviceActor:
     def __init__(self, make_endpoint: EndpointFactory, device: int) -> None:
         self._endpoint = make_endpoint(device)
 
@@ -20,11 +20,12 @@ class Worker:
         return self._endpoint.handle(message)
 
 
-class RayTransport:
+class RayTransport(Transport):
     """With no `nodes`, the actors run on this machine."""
 
     def __init__(self, make_endpoint: EndpointFactory, nodes: Sequence[str] | None) -> None:
-        self._make_endpoint, self._nodes = ray.put(make_endpoint), nodes
+        self._make_endpoint = ray.put(make_endpoint)
+        self._nodes = nodes
         self._actors: dict[int, Any] = {}
         self._unanswered: dict[Any, tuple[int, bytes]] = {}
 
@@ -34,7 +35,7 @@ class RayTransport:
             if (node := find_node(self._nodes[device])) is None:
                 return False
             options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=False)
-        self._actors[device] = ray.remote(Worker).options(**options).remote(self._make_endpoint, device)
+        self._actors[device] = ray.remote(DeviceActor).options(**options).remote(self._make_endpoint, device)
         return True
 
     def disconnect(self, device: int) -> None:

@@ -31,7 +31,7 @@ _SETTINGS = {
 
 
 def share_accelerators() -> None:
-    """Before JAX starts. The devices' processes need room on this machine's accelerators."""
+    """Leave room on this machine's accelerators for the devices' processes. Call it before JAX starts."""
     if _has_tpu():
         raise InputError("runtime.engine: ray cannot run on a TPU host, since only one process can hold a TPU")
     if not jax_has_started():
@@ -41,7 +41,7 @@ def share_accelerators() -> None:
 
 
 def _has_tpu() -> bool:
-    """By the signs that Ray itself goes by, and on which it would ask a metadata address."""
+    """Return whether Ray would take this for a TPU host, on which it would ask a metadata address."""
     return any(Path("/dev").glob("accel[0-9]*")) or any(Path("/dev/vfio").glob("[0-9]*"))
 
 
@@ -62,7 +62,7 @@ def _quiet_ray(own_address: str | None) -> Iterator[ModuleType]:
 
 @contextmanager
 def session(address: str | None) -> Iterator[None]:
-    """What was started here ends here. A connection that the user's program has made is used as it is."""
+    """Start or join Ray, and leave it at the end. A connection that the user's program has made is used as it is."""
     own_address = address and _address_towards(address, "runtime.address")
     with _quiet_ray(own_address) as ray:
         if ray.is_initialized():
@@ -84,7 +84,7 @@ def session(address: str | None) -> Iterator[None]:
 
 
 def _address_towards(address: str, key: str) -> str:
-    """This machine's address, as the head sees it. Ray itself would try a dead head for minutes."""
+    """Return this machine's address, as the head sees it. Ray itself would try a dead head for minutes."""
     try:
         parts = urlsplit(f"//{address}")
         if not parts.hostname or not parts.port:
@@ -96,7 +96,7 @@ def _address_towards(address: str, key: str) -> str:
 
 
 def find_node(name: str) -> str | None:
-    """The id of the live node that has this name, host name, address or custom resource."""
+    """Return the id of the live node that has this name, host name, address or custom resource."""
     import ray
 
     nodes = [node for node in ray.nodes() if node["Alive"]]

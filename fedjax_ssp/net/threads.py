@@ -3,10 +3,10 @@
 import queue
 from concurrent.futures import ThreadPoolExecutor
 
-from fedjax_ssp.net.transport import THREADS_A_DEVICE, Endpoint, EndpointFactory, Failure, drain
+from fedjax_ssp.net.transport import THREADS_A_DEVICE, Endpoint, EndpointFactory, Failure, Transport, drain
 
 
-class ThreadTransport:
+class ThreadTransport(Transport):
     def __init__(self, make_endpoint: EndpointFactory) -> None:
         self._make_endpoint = make_endpoint
         self._devices: dict[int, tuple[Endpoint, ThreadPoolExecutor]] = {}

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Protocol
 
 
 class Endpoint(Protocol):
-    """A device's side."""
+    """A device's side of a transport."""
 
     def handle(self, message: bytes) -> bytes:
-        """Called from several threads at once."""
+        """Return the answer to a message. It is called from several threads at once."""
 
 
 # device -> its endpoint, made where the device runs
@@ -20,8 +20,12 @@ THREADS_A_DEVICE = 6
 
 
 class Failure(NamedTuple):
+    """Why a call got no answer. `cause` is for people; code goes by the other fields."""
+
     cause: str
     lost: bytes | None = None  # the message to send again, if the device itself may be well
+    has_left: bool = False  # whether a site has said that it leaves
+    code: str = ""  # the refusal code that it gave then, if any
 
 
 class Transport(Protocol):
@@ -32,16 +36,21 @@ class Transport(Protocol):
         """End the device's endpoint. No more answers come from it."""
 
     def send(self, device: int, message: bytes) -> None:
-        """Return at once. Each message gets one answer or one failure."""
+        """Send a message, and return at once. Each message gets one answer or one failure."""
 
     def poll(self, seconds: float) -> list[tuple[int, bytes | Failure]]:
-        """The answers so far, by device. Wait this long for the first."""
+        """Return the answers so far, each with its device. Wait up to `seconds` for the first."""
 
-    def close(self) -> None: ...
+    def is_transferring(self, device: int) -> bool:
+        """Return whether a long message to or from the device is on its way, so that its calls are not late yet."""
+        return False
+
+    def close(self) -> None:
+        """End every endpoint."""
 
 
 def drain(waiting: "queue.SimpleQueue[Any]", seconds: float) -> list[Any]:
-    """All that is in the queue. Wait this long for the first."""
+    """Return all that is in the queue. Wait up to `seconds` for the first."""
     found = []
     with contextlib.suppress(queue.Empty):
         found.append(waiting.get(timeout=seconds))

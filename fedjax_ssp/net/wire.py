@@ -13,7 +13,8 @@ import safetensors
 import safetensors.numpy
 
 MAX_JSON_BYTES = 2**24
-_JSON, _ARRAY = "json", "$array"
+_JSON = "json"
+_ARRAY = "$array"
 _TYPES = {f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64)}
 _TYPES |= {"BOOL": "bool", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "C64": "complex64"}
 
@@ -33,7 +34,7 @@ def encode(message: dict[str, Any]) -> bytes:
 
 
 def decode(data: bytes) -> dict[str, Any]:
-    """Raise ValueError, and nothing else, for bytes that are no message."""
+    """Undo `encode`. Bytes that are no message raise ValueError, and nothing else."""
 
     def put_back(table: dict[str, Any]) -> Any:
         if _ARRAY not in table:
@@ -56,17 +57,17 @@ def decode(data: bytes) -> dict[str, Any]:
 
 
 def arrays(tree: Any) -> dict[str, np.ndarray]:
-    """A pytree's structure does not travel, since both sides know it."""
+    """Return a pytree's leaves by number. Its structure does not travel, since both sides know it."""
     return {str(number): np.asarray(leaf) for number, leaf in enumerate(jax.tree.leaves(tree))}
 
 
 def tree_like(shapes: Any, sent: Any) -> Any:
     """Undo `arrays`. Raise ValueError unless every array has the expected shape and type."""
     expected, structure = jax.tree.flatten(shapes)
-    leaves = [sent.get(str(number)) for number in range(len(sent))] if isinstance(sent, dict) else None
-    found = leaves is not None and [
-        (leaf.shape, leaf.dtype) if isinstance(leaf, np.ndarray) else None for leaf in leaves
-    ]
+    if not isinstance(sent, dict):
+        raise ValueError("wrong shape")
+    leaves = [sent.get(str(number)) for number in range(len(sent))]
+    found = [(leaf.shape, leaf.dtype) if isinstance(leaf, np.ndarray) else None for leaf in leaves]
     if found != [(like.shape, like.dtype) for like in expected]:
         raise ValueError("wrong shape")
-    return jax.tree.unflatten(structure, leaves or [])
+    return jax.tree.unflatten(structure, leaves)

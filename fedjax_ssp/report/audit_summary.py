@@ -3,37 +3,57 @@
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from fedjax_ssp.inputs.text import printable
 from fedjax_ssp.report.formatting import size
 
 
+@dataclass
+class _StudyLines:
+    """The lines of the log that belong to one study."""
+
+    title: str
+    events: Counter[str] = field(default_factory=Counter)  # by their words
+    first_times: dict[str, str] = field(default_factory=dict)
+    messages: Counter[str] = field(default_factory=Counter)  # by their kind
+    sent_bytes: int = 0
+
+    def shown(self) -> list[str]:
+        lines = []
+        for words, count in self.events.items():
+            repeats = f" ({count:,} times)" if count > 1 else ""
+            lines.append(f"  {self.first_times[words]} UTC  {words}{repeats}")
+        if self.messages:
+            kinds = ", ".join(f"{count:,} {kind}" for kind, count in self.messages.items())
+            lines.append(f"  Sent {size(self.sent_bytes)} in these messages: {kinds}")
+        return ["", self.title, *lines] if lines else []
+
+
 def audit_summary(lines: Sequence[Mapping[str, Any]], last_hash: str) -> str:
+    """Return the events and messages of each study, for a log that has passed its check."""
     if not lines:
         return "The log is empty: this site has met no study since it began to keep one."
-    events: dict[str, Counter[str]] = {"": Counter()}
-    times: dict[tuple[str, str], str] = {}
-    messages, sizes, titles, current = Counter[tuple[str, str]](), Counter[str](), {"": "Outside any study"}, ""
+    current = _StudyLines("Outside any study")  # a message belongs to the study that was last asked for
+    studies = {"": current}
     for line in lines:
-        study, event = line.get("study", ""), line["event"]
-        if event == "asked":
-            current, titles[study] = study, f"Study {study[:8]}: {line['kind']}, asked by {line['by']}"
-        if event == "sent":
-            messages[current, line["kind"]] += 1
-            sizes[current] += line["bytes"]
+        if line["event"] == "sent":
+            current.messages[line["kind"]] += 1
+            current.sent_bytes += line["bytes"]
             continue
-        events.setdefault(study, Counter())[text := _in_words(line)] += 1
-        times.setdefault((study, text), line["time"][:19].replace("T", " "))
-    text_lines = [f"The log passes its check: {len(lines):,} lines, of which the last has the hash {last_hash}."]
-    for study, own in events.items():
-        sent = ", ".join(f"{count:,} {kind}" for (of, kind), count in messages.items() if of == study)
-        text_lines += ["", titles.get(study, f"Study {study[:8]}")] * bool(own or sent)
-        text_lines += [
-            f"  {times[study, text]} UTC  {text}" + f" ({count:,} times)" * (count > 1) for text, count in own.items()
-        ]
-        text_lines += [f"  Sent {size(sizes[study])} in these messages: {sent}"] * bool(sent)
-    return "\n".join(map(printable, text_lines))
+        name = line.get("study") or ""
+        study = studies.setdefault(name, _StudyLines(f"Study {name[:8]}"))
+        if line["event"] == "asked":
+            study.title = f"Study {name[:8]}: {line['kind']}, asked by {line['by']}"
+            current = study
+        words = _in_words(line)
+        study.events[words] += 1
+        study.first_times.setdefault(words, line["time"][:19].replace("T", " "))
+    shown = [f"The log passes its check: {len(lines):,} lines, of which the last has the hash {last_hash}."]
+    for study in studies.values():
+        shown += study.shown()
+    return "\n".join(map(printable, shown))
 
 
 def _in_words(line: Mapping[str, Any]) -> str:

@@ -8,35 +8,24 @@ import hashlib
 import json
 from collections.abc import Iterable
 
-from fedjax_ssp.config import Config, flatten
-from fedjax_ssp.config.added_keys import unset_added_keys
+from fedjax_ssp.config import Config
+from fedjax_ssp.config.hashed import approved_values, privacy_account_json
 from fedjax_ssp.data.tables.consent import Consent
-from fedjax_ssp.features import UNSENT_KEYS
-
-# These change nothing of what a site discloses, or follow from the number of sites and their speeds.
-_NOT_HASHED = (
-    *("stop.", "runtime.", "checkpoint.", "compare.", "fleet.", "eval.every", "eval.tensorboard"),
-    *("data.devices", "data.accept_differences", "method.offer_every", *UNSENT_KEYS),
-)
 
 
 def study_hash(config: Config, *more: str | None) -> str:
     """Return the hash of the keys that an approval covers, and of `more`."""
-    unset = unset_added_keys(config)
-    keys = {
-        key: value for key, value in flatten(config).items() if not key.startswith(_NOT_HASHED) and key not in unset
-    }
-    return _sha256(json.dumps([keys, more], sort_keys=True))[:40]
+    return _sha256(json.dumps([approved_values(config), more], sort_keys=True))[:40]
+
+
+def reading_hash(config: Config) -> str:
+    """Return the hash of the keys that decide how a site reads its table under example-level privacy."""
+    return _sha256(privacy_account_json(config))
 
 
 def count_hash(config: Config, consent: Consent, file_digests: Iterable[str]) -> str:
     """Return the hash of everything that decides how many people a site counts in its table."""
-    left_out = {"data": {"devices", "accept_differences"}}
-    for key in unset_added_keys(config):
-        section, name = key.split(".")
-        left_out.setdefault(section, set()).add(name)
-    keys = config.model_dump_json(include={"data", "seed", "privacy"}, exclude=left_out)
-    return _sha256("".join([_sha256(keys), consent_text(consent), *file_digests]))
+    return _sha256("".join([reading_hash(config), consent_text(consent), *file_digests]))
 
 
 def consent_text(consent: Consent) -> str:

@@ -17,7 +17,7 @@ from peers import PEERS, peer_python
 import fedjax_ssp as fs
 from fedjax_ssp.data.own_file import OwnFile
 from fedjax_ssp.net import wire
-from fedjax_ssp.net.https_client import Poller
+from fedjax_ssp.net.https_client import Farewell, Poller
 from fedjax_ssp.net.trust.authority import Authority
 from fedjax_ssp.net.trust.client import Client
 
@@ -63,7 +63,7 @@ class Parties:
 
         async def site(name: str) -> None:
             await (client := Client(self.folder / name, self.folder / f"{name}.invitation", "the coordinator")).enrol()
-            await Poller(client, lambda: LightSite(summary)).run(str)
+            await Poller(client, lambda: LightSite(summary)).run(lambda error: Farewell(str(error)))
 
         await asyncio.gather(*map(site, self.names))
 

@@ -13,7 +13,8 @@ import fedjax_ssp as fs
 from fedjax_ssp.core.trees import nbytes
 from fedjax_ssp.core.variables import DeviceState
 from fedjax_ssp.deploy import coordinator as real
-from fedjax_ssp.deploy.device_state import Acknowledgement, StateFolder
+from fedjax_ssp.deploy.device_state import StateFolder
+from fedjax_ssp.deploy.messages import Acknowledgement, Worked
 from fedjax_ssp.deploy.worker import Worker
 from fedjax_ssp.net import ray_cluster, wire
 from fedjax_ssp.net.threads import ThreadTransport
@@ -173,7 +174,7 @@ def test_a_devices_state_opens_in_a_release_with_more_keys(tmp_path):
         return StateFolder(tmp_path, 0, fs.Config(**sections), DeviceState(personal=np.float32(-1)))
 
     earlier, standing = folder(), Acknowledgement("a" * 32, 0)
-    del earlier._terms["local.clip"]
+    del earlier._keys["local.clip"]
     earlier.end_job(standing, 0, DeviceState(personal=7))
     assert folder().read(standing).personal == 7
     with pytest.raises(fs.RunError, match=r"differs in local\.clip"):
@@ -220,10 +221,10 @@ def test_a_call_whose_answer_is_lost_is_repeated_and_applied_once(tmp_path, monk
 def test_an_update_that_is_falsely_called_sound_is_refused_and_named(spoil, reason, tmp_path, monkeypatch, caplog):
     work = Worker.work
 
-    def lie(worker, **order):
-        answer = work(worker, **order)
-        if order["job"][0] == 0 and answer:
-            answer = answer | {"upload": answer["upload"] | {"0": spoil(answer["upload"]["0"])}}
+    def lie(worker, order):
+        answer = work(worker, order)
+        if order.job[0] == 0 and isinstance(answer, Worked):
+            answer = answer.model_copy(update={"upload": answer.upload | {"0": spoil(answer.upload["0"])}})
         return answer
 
     monkeypatch.setattr(Worker, "work", lie)
@@ -237,14 +238,14 @@ def test_an_update_that_is_falsely_called_sound_is_refused_and_named(spoil, reas
 def test_a_failed_device_frees_the_gate_and_rejoins_with_its_memory(fault, tmp_path, monkeypatch, caplog):
     work, failed, jobs_since = Worker.work, threading.Event(), []
 
-    def fail_once(worker, **order):
-        if order["job"][0] == 1 and failed.is_set():
+    def fail_once(worker, order):
+        if order.job[0] == 1 and failed.is_set():
             jobs_since.append(order)
-        elif order["job"][:2] == [1, 2]:
+        elif order.job[:2] == (1, 2):
             failed.set()
-            worker.interrupt(order["ticket"])
-            worker._pause(order["ticket"], 2**62) if fault == "hang" else 1 / 0
-        return work(worker, **order)
+            worker.interrupt(order.ticket)
+            worker._pause(order.ticket, 2**62) if fault == "hang" else 1 / 0
+        return work(worker, order)
 
     monkeypatch.setattr(Worker, "work", fail_once)
     monkeypatch.setattr("fedjax_ssp.api._Observer.__call__", lambda observer, rows: len(jobs_since) > 3)
@@ -253,8 +254,8 @@ def test_a_failed_device_frees_the_gate_and_rejoins_with_its_memory(fault, tmp_p
     (leave,), back = events(tmp_path, "leave"), events(tmp_path, "join")[-1]
     meanwhile = [line for line in events(tmp_path, "arrival") if leave["time"] < line["time"] < back["time"]]
     assert len(meanwhile) > 4 and leave["device"] == back["device"] == "1" and "has failed" in caplog.text
-    assert [order["memory"] is not None for order in jobs_since[:3]] == [True, False, False]
-    assert [order["builds_on"] is None for order in jobs_since[:3]] == [True, False, False]
+    assert [order.memory is not None for order in jobs_since[:3]] == [True, False, False]
+    assert [order.builds_on is None for order in jobs_since[:3]] == [True, False, False]
     assert_replays(result, tmp_path, keys)
 
 

@@ -23,10 +23,10 @@ def _sites_save_in_turn(monkeypatch):
 @pytest.fixture
 def answers(monkeypatch):
     """All that the sites send, as (kind, bytes)."""
-    from fedjax_ssp.sites.site.worker import Site
+    from fedjax_ssp.sites.site.endpoint import SiteEndpoint
 
-    seen, answer = [], Site.answer
-    monkeypatch.setattr(Site, "answer", lambda site, order: seen.append(found := answer(site, order)) or found)
+    seen, answer = [], SiteEndpoint.answer
+    monkeypatch.setattr(SiteEndpoint, "answer", lambda site, order: seen.append(found := answer(site, order)) or found)
     return seen
 
 

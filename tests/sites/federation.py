@@ -6,17 +6,15 @@ import threading
 import time
 from concurrent.futures import Future
 from contextlib import contextmanager
-from functools import partial
 
 import fedjax_ssp as fs
 from fedjax_ssp.net.trust.authority import Authority
 from fedjax_ssp.net.trust.listener import Listener
 from fedjax_ssp.sites.coordinator.serve import serve
 from fedjax_ssp.sites.differential_privacy.account import Account
-from fedjax_ssp.sites.differential_privacy.accountant import PrivacyAccountant
-from fedjax_ssp.sites.secure_aggregation.site_side import Masking
 from fedjax_ssp.sites.site import join
 from fedjax_ssp.sites.site.policy import Policy
+from fedjax_ssp.sites.site.state import SiteState
 from tests.helpers import patients
 
 SOON = 120
@@ -50,9 +48,11 @@ def wait_until(condition, seconds=SOON):
     return found
 
 
-def guarding(folder):
-    """Of a site that has an account in this folder, and no helper."""
-    return [partial(Masking.if_needed, None), partial(PrivacyAccountant.if_needed, Account(folder / "privacy.json"))]
+def site_state(keys, data, policy=None, secret=b"secret", stays=False):
+    """Return the state of a site that has a privacy account, and no helper."""
+    return SiteState(
+        "north", keys, data, policy or Policy(), secret, account=Account(keys / "privacy.json"), stays=stays
+    )
 
 
 class Federation:
@@ -72,8 +72,7 @@ class Federation:
         return join.Joining(self.folder / f"{name}.invitation", self.folder / name, path, **options)
 
     def join(self, name, table=None, helper=None, **policy):
-        more = {"parties": {"helper": helper}} if helper else {}
-        return in_background(join.join, self.joining(name, table, policy=Policy(**policy), **more))
+        return in_background(join.join, self.joining(name, table, policy=Policy(**policy), helper=helper))
 
     @contextmanager
     def standing(self, tables, **policy):

@@ -12,22 +12,22 @@ import pytest
 import fedjax_ssp as fs
 from fedjax_ssp.cli import main
 from fedjax_ssp.data.sources.load import find_data
-from fedjax_ssp.data.tables.summaries import agree, read_summary
+from fedjax_ssp.data.tables.schema.agreement import agree
+from fedjax_ssp.data.tables.schema.file_summary import read_summary
 from fedjax_ssp.deploy.pool import as_json
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.trust import certificates
 from fedjax_ssp.net.trust.listener import Listener
 from fedjax_ssp.sites.coordinator.offer import for_sites
+from fedjax_ssp.sites.model_digest import model_digest
 from fedjax_ssp.sites.secure_aggregation import wide
-from fedjax_ssp.sites.site.analyst import model_digest
 from fedjax_ssp.sites.site.audit import AuditLog, site_secret
+from fedjax_ssp.sites.site.endpoint import SiteEndpoint
 from fedjax_ssp.sites.site.join import Joining
 from fedjax_ssp.sites.site.policy import Policy
-from fedjax_ssp.sites.site.state import SiteState
-from fedjax_ssp.sites.site.worker import Site
 from tests.analysis.trials import newton
 from tests.helpers import patients
-from tests.sites.federation import Federation, guarding
+from tests.sites.federation import Federation, site_state
 
 ROWS = patients(200).drop(columns="hospital")
 BASE = {"runtime.engine": "sites", "data.label_column": "ill", "model.name": "linear"}
@@ -39,9 +39,10 @@ class StandingSite:
 
     def __init__(self, folder, capsys, *policy):
         self.keys, self._capsys = folder / "keys", capsys
-        ROWS.to_csv(path := folder / "rows.csv", index=False)
+        self.table = folder / "rows.csv"
+        ROWS.to_csv(self.table, index=False)
         self.command("policy", "--auto-approve", "evaluate", *policy)
-        self.home = SiteState("north", self.keys, path, Policy(), site_secret(self.keys), guarding(folder), stays=True)
+        self.state = site_state(self.keys, self.table, secret=site_secret(self.keys), stays=True)
 
     def command(self, *words, status=0):
         self._capsys.readouterr()
@@ -51,16 +52,16 @@ class StandingSite:
     def start_afresh(self, rows):
         """As another site, which has these rows and has answered no study."""
         shutil.rmtree(self.keys / "answered", ignore_errors=True)
-        rows.to_csv(self.home.data, index=False)
+        rows.to_csv(self.table, index=False)
 
     def order(self, kind, **arguments):
         return wire.decode(self.site.answer(wire.encode({"call": 0, "kind": kind, "arguments": arguments}))[1])[
             "answer"
         ]
 
-    def open(self, study, keys=(), place=0, **more):
+    def open(self, study, keys=(), place=0, earlier=None, **more):
         self.site, config = (
-            Site(self.home),
+            SiteEndpoint(self.state),
             fs.load_config(None, BASE | (NEWTON if study == "newton" else {}) | dict(keys)),
         )
         return self.order(
@@ -68,7 +69,7 @@ class StandingSite:
             config=for_sites(config).model_dump_json(),
             place=place,
             run="run",
-            earlier=None,
+            earlier=earlier,
             study=study,
             **more,
         )
@@ -104,23 +105,23 @@ def test_a_forbidden_column_is_not_even_named(rule, tmp_path, capsys):
 
 def test_forbidden_ids_still_group_and_a_listed_column_of_ids_is_not_described(tmp_path, capsys):
     site = StandingSite(tmp_path, capsys, "--forbid-column", "patient", "--auto-approve", "describe", "train")
-    ROWS.assign(patient=ROWS.index // 4).to_csv(site.home.data, index=False)
+    ROWS.assign(patient=ROWS.index // 4).to_csv(site.table, index=False)
     told = site.open("train")["summary"]
     assert "patient" not in told and "own ids" in told
-    ROWS.assign(patient=ROWS.index, code=[f"Q{at // 10}" for at in ROWS.index]).to_csv(site.home.data, index=False)
+    ROWS.assign(patient=ROWS.index, code=[f"Q{at // 10}" for at in ROWS.index]).to_csv(site.table, index=False)
     assert "refuses" in site.open("describe", {"privacy.public": {"code": ["x"]}})
 
 
 def test_an_approval_covers_one_policy_one_table_and_few_splits(tmp_path, capsys):
     site, model = StandingSite(tmp_path, capsys, "--only-columns", "age", "ill"), newton(ROWS, "ill").model
-    site.open("train"), site.command("approve", site.home.study)
+    site.open("train"), site.command("approve", site.state.study)
     assert ["summary" in site.open("train", place=place) for place in range(5)] == [True] * 4 + [False]
     site.command("policy", "--only-columns", *ROWS.columns)
     assert site.open("train") == {"waits": True}
     sent = {"encoding": as_json(model._encoding), "model": wire.arrays(model._variables)}
     site.open("evaluate", {"data.features": model.columns}, model=model_digest(**sent))
     assert site.order("score", **sent)["answer"]["examples"] == len(ROWS)
-    ROWS[1:].to_csv(site.home.data, index=False)
+    ROWS[1:].to_csv(site.table, index=False)
     with pytest.raises(fs.InputError, match="table has changed"):
         site.order("score", **sent)
 
@@ -131,7 +132,7 @@ def test_a_column_that_varies_only_where_its_mean_is_hidden_is_no_constant(tmp_p
         site.start_afresh(ROWS.assign(exposed=1 * (ROWS.index < exposed), same=1))
         summaries[exposed] = read_summary(site.open("train")["summary"])
     encoding = agree(summaries, fs.load_config(None, BASE).data)[1].encoding
-    assert [encoding.columns[at] for at, _ in encoding.constants] == ["same"]
+    assert [encoding.tabular.names[at] for at, _ in encoding.arrays.constants] == ["same"]
 
 
 def test_a_study_waits_for_its_own_approval(tmp_path, capsys):
@@ -140,7 +141,7 @@ def test_a_study_waits_for_its_own_approval(tmp_path, capsys):
     assert site.open("newton") == site.open("newton") == {"waits": True}
     with pytest.raises(fs.RunError, match="out of turn"):
         site.order("derivatives")
-    shown = site.command("approve", site.home.study[:8])
+    shown = site.command("approve", site.state.study[:8])
     assert all(
         words in " ".join(shown.split())
         for words in ("age, smokes, ward, ill", "A dishonest coordinator", "is approved")
@@ -149,9 +150,9 @@ def test_a_study_waits_for_its_own_approval(tmp_path, capsys):
     others = [{"data.features": ["age"]}, {"seed": 1}, {"data.features": ["absent"]}]
     assert all(site.open("newton", keys) == {"waits": True} for keys in others)
     assert "name one of" in site.command("approve", status=2)
-    site.command("approve", site.home.study[:8], "--refuse")
+    site.command("approve", site.state.study[:8], "--refuse")
     assert "decided against" in site.open("newton", others[-1])["refuses"]
-    ROWS[1:].to_csv(site.home.data, index=False)
+    ROWS[1:].to_csv(site.table, index=False)
     assert site.open("newton") == {"waits": True}
 
 
@@ -202,7 +203,7 @@ def test_a_conversion_mixes_no_units_and_makes_no_value_of_a_missing_code(tmp_pa
         ROWS.assign(bp=np.resize(cells, len(ROWS))).to_csv(path := tmp_path / "own.csv", index=False)
         config = fs.load_config(None, BASE | {"data.source": str(path), "data.missing": [99.9]})
         data = find_data(None, config, None, Policy(units={"bp": 7.5}).consent())
-        return np.unique(data.train.x[:, data.columns.index("bp")])
+        return np.unique(data.train.x[:, data.tabular.names.index("bp")])
 
     np.testing.assert_array_equal(read("16 kPa", "18 kPa", "99.90"), [120, 135, np.nan])
     with pytest.raises(fs.InputError, match="one unit throughout"):
@@ -259,7 +260,7 @@ def test_an_edited_log_fails_its_check_for_good(edit, tmp_path, capsys):
 
 def test_the_log_of_a_site_that_is_killed_while_it_trains_cannot_be_cut_either(tmp_path, capsys):
     site = StandingSite(tmp_path, capsys)
-    Joining(None, site.keys, site.home.data).log_sent("work", 100)
+    Joining(None, site.keys, site.table).log_sent("work", 100)
     path = site.keys / "audit.jsonl"
     path.write_text("".join(path.read_text().splitlines(keepends=True)[:-1]))
     assert "its end is cut off" in site.command("audit", status=2)

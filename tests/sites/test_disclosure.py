@@ -12,8 +12,8 @@ from fedjax_ssp.analysis import settings
 from fedjax_ssp.disclosure.gate import NeedsOfficer
 from fedjax_ssp.net import wire
 from fedjax_ssp.sites.coordinator import analyses
+from fedjax_ssp.sites.site.endpoint import SiteEndpoint
 from fedjax_ssp.sites.site.policy import Policy
-from fedjax_ssp.sites.site.worker import Site
 from tests.analysis.trials import assert_same_fit, by_statsmodels
 from tests.disclosure.cohorts import OUTLIER, cohort, small_site
 from tests.sites.federation import SOON, Federation
@@ -30,13 +30,13 @@ ROWS = cohort(120)
 @pytest.fixture
 def site(tmp_path, capsys):
     site = StandingSite(tmp_path, capsys, "--auto-approve", "describe", "newton", "train")
-    ROWS.to_csv(site.home.data, index=False)
+    ROWS.to_csv(site.table, index=False)
     return site
 
 
 def is_answered(site, study, keys=(), rows=None):
     if rows is not None:
-        rows.to_csv(site.home.data, index=False)
+        rows.to_csv(site.table, index=False)
     answer = site.open(study, DIED | dict(keys))
     assert "refuses" not in answer
     return answer != WAITS
@@ -55,7 +55,7 @@ def is_answered(site, study, keys=(), rows=None):
 def test_a_table_that_differs_by_a_few_waits_for_the_officer_who_is_told_why(site, changed):
     assert is_answered(site, "describe") and not is_answered(site, "describe", rows=changed)
     assert re.search("Why it cannot.*\n.*1 to 4.*age", site.command("approve"))
-    site.command("approve", site.home.study)
+    site.command("approve", site.state.study)
     assert is_answered(site, "describe") and not is_answered(site, "newton")  # which would reveal more of them
     assert not is_answered(site, "describe", rows=changed[1:])
 
@@ -90,9 +90,9 @@ def test_a_new_person_counts_once_however_many_rows_they_have(site):
 def test_an_approval_that_was_given_before_another_study_ran_is_asked_for_again(site):
     site.command("policy", "--auto-approve", "describe")
     rows = ROWS.assign(income=ROWS.income.mask(ROWS.index < 2))
-    rows.to_csv(site.home.data, index=False)
+    rows.to_csv(site.table, index=False)
     assert site.open("newton", DIED) == {"waits": True}
-    site.command("approve", fit := site.home.study)
+    site.command("approve", fit := site.state.study)
     assert is_answered(site, "describe") and site.open("newton", DIED) == {"waits": True}
     assert "1 to 4" in site.command("approve", fit) and "summary" in site.open("newton", DIED)
 
@@ -108,14 +108,14 @@ def test_a_rare_level_is_named_to_the_officer_and_needs_consent(site):
 
 
 def test_a_plain_join_exits_with_what_settles_it(site):
-    site.home.stays = False
-    site.home.policy = Policy.read(site.keys)
-    small_site().to_csv(site.home.data, index=False)
+    site.state.stays = False
+    site.state.policy = Policy.read(site.keys)
+    small_site().to_csv(site.table, index=False)
     with pytest.raises(NeedsOfficer, match=r"add --allow-small-cells, or run fedjax-ssp approve \w+"):
         site.open("newton", DIED | LEVELS | {"data.positive": [1]})
-    site.command("approve", site.home.study)
+    site.command("approve", site.state.study)
     assert "summary" in site.open("newton", DIED | LEVELS | {"data.positive": [1]})
-    small_site()[1:].to_csv(site.home.data, index=False)
+    small_site()[1:].to_csv(site.table, index=False)
     with pytest.raises(NeedsOfficer, match=r"1 to 4 people.* all the same, run fedjax-ssp approve"):
         site.open("newton", DIED | LEVELS | {"data.positive": [1]})
 
@@ -232,5 +232,5 @@ def test_no_subtraction_across_the_coordinators_files_gives_a_small_cell_or_the_
 
 
 def test_the_gate_stands_before_every_answer(site, monkeypatch):
-    monkeypatch.setattr(Site, "_follow", lambda *_: {"oldest": 97})
+    monkeypatch.setattr(SiteEndpoint, "_follow", lambda *_: {"oldest": 97})
     assert "no disclosure rule" in site.open("describe", DIED)["refuses"]

@@ -17,8 +17,10 @@ from hypothesis import strategies as st
 
 import fedjax_ssp as fs
 from fedjax_ssp.config import flatten
-from fedjax_ssp.data.tables.summaries import Summary, agree, read_summary
+from fedjax_ssp.data.tables.schema.agreement import agree
+from fedjax_ssp.data.tables.schema.file_summary import Summary, read_summary
 from fedjax_ssp.deploy.calls import Calls
+from fedjax_ssp.deploy.messages import Pacing, Prepare, Work
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.https_server import HttpsTransport
@@ -27,12 +29,13 @@ from fedjax_ssp.net.trust.client import Client, Unreachable
 from fedjax_ssp.net.trust.invitation import Invitation
 from fedjax_ssp.net.trust.protocol import Refusal
 from fedjax_ssp.sites.coordinator.offer import for_sites
+from fedjax_ssp.sites.site.data import SiteData
+from fedjax_ssp.sites.site.endpoint import SiteEndpoint
 from fedjax_ssp.sites.site.policy import Policy
-from fedjax_ssp.sites.site.state import SiteState
-from fedjax_ssp.sites.site.worker import Site
 from tests.helpers import write
-from tests.sites.federation import KEYS, TABLES, Federation, guarding, in_background, wait_until
+from tests.sites.federation import KEYS, TABLES, Federation, in_background, site_state, wait_until
 
+NAMES = ["north", "south"]
 SERVED = fs.load_config(None, KEYS | {"runtime.engine": "sites"})
 
 
@@ -56,7 +59,7 @@ class Server(Federation):
 
     def order(self, name, message=b"an order"):
         """Have the site fetch an order. Return where its answer goes."""
-        device = self.transport.names.index(name)
+        device = NAMES.index(name)
         poll = in_background(self.ask, name, "GET", "/orders?process=1&session=")
         wait_until(lambda: self.transport.connect(device))
         self.transport.send(device, message)
@@ -69,12 +72,12 @@ class Server(Federation):
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     monkeypatch.setattr(protocol, "STALL_SECONDS", 0.5)
-    server = Server(tmp_path, "north", "south")
+    server = Server(tmp_path, *NAMES)
     listening = listener.Listener(server.authority, server.address)
     server.transport = HttpsTransport(listening, 20)
-    server.transport.names = ["north", "south"]
+    server.transport.begin_again(NAMES)
     with listening.running():
-        for name in server.transport.names:
+        for name in NAMES:
             asyncio.run(server.client(name).enrol())
         yield server
 
@@ -241,7 +244,7 @@ def test_a_site_accepts_what_it_has_allowed_and_no_path_is_sent(tmp_path):
 
 @pytest.mark.parametrize("kind", ["work", "finish", "_save", "__init__", None])
 def test_a_site_follows_no_order_out_of_turn(kind, tmp_path):
-    site = Site(SiteState("north", tmp_path, tmp_path / "none.csv", Policy(), b"secret", guarding(tmp_path)))
+    site = SiteEndpoint(site_state(tmp_path, tmp_path / "none.csv"))
     with pytest.raises(fs.RunError, match="out of turn"):
         site.answer(wire.encode({"call": 0, "kind": kind, "arguments": {}}))
 
@@ -276,15 +279,15 @@ def test_no_bytes_make_the_parser_crash(data):
         answers.append(spoiled.tobytes())
     for answer in answers:
         calls = Calls(Echo(answer))
-        call = calls.ask(0, "work", 10)
+        call = calls.ask(0, Work(0, (), Pacing(), *[None] * 5), 10)
         calls.listen(0)
-        assert call.answer is None or (type(call.answer["computing"]) is int and call.answer["computing"] >= 0)
+        assert call.answer is None or (type(call.answer.computing) is int and call.answer.computing >= 0)
 
 
 @pytest.fixture(scope="module")
 def summary(tmp_path_factory):
     path = write(tmp_path_factory.mktemp("site") / "north.csv", TABLES["north"].to_csv(index=False))
-    return json.dumps(Policy().own_file(SERVED, path, 0, b"secret", int).summary())
+    return json.dumps(SiteData(Path(path), b"secret").split(SERVED, Policy().consent(), 0).summary())
 
 
 @given(st.data())
@@ -303,7 +306,7 @@ def test_a_summary_is_refused_or_does_no_harm(summary, data):
     except ValueError as error:
         assert isinstance(error, fs.InputError) or "summary" in str(error).lower() or "validation" in str(error)
     else:
-        assert np.isfinite([*encoding.mean, *encoding.deviation]).all()
+        assert np.isfinite([*encoding.arrays.mean, *encoding.arrays.deviation]).all()
 
 
 def test_a_coordinator_cannot_have_a_row_told_as_the_header(tmp_path):
@@ -313,15 +316,15 @@ def test_a_coordinator_cannot_have_a_row_told_as_the_header(tmp_path):
         SERVED.replace(data={"label_column": "patient 3"}),
     )
     with pytest.raises(fs.InputError, match="looks like a row") as caught:
-        Policy().own_file(config, path, 0, b"secret", int)
+        SiteData(path, b"secret").split(config, Policy().consent(), 0)
     assert not isinstance(caught.value, Declined)
 
 
 def test_a_site_cannot_claim_to_have_worked_longer_than_it_was_given():
     calls = Calls(Echo(wire.encode({"call": 0, "answer": {"step_time": 10**16}})))
-    call = calls.ask(0, "prepare", 10)
+    call = calls.ask(0, Prepare(*[None] * 8), 10)
     calls.listen(0)
-    assert call.answer["step_time"] < 10**11
+    assert call.answer.step_time < 10**11
 
 
 @pytest.mark.parametrize("labels", [[None], [[1]], [], ["a", 1]])

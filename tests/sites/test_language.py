@@ -8,6 +8,7 @@ import pytest
 import fedjax_ssp as fs
 from fedjax_ssp.net import wire
 from fedjax_ssp.sites.site import join
+from fedjax_ssp.sites.site.data import SiteData
 from fedjax_ssp.sites.site.policy import Policy
 from tests.fixtures.language_samples import RHYME, TINY, chat, configured, write_images, write_lines, write_tokens
 from tests.helpers import PATIENTS, write
@@ -72,7 +73,7 @@ def test_sites_read_their_examples_from_the_disk(kind, tmp_path):
 
 def site_file(path, keys=(), **policy):
     config = configured(TINY, {"data.task": "next_token", "runtime.engine": "sites"}, dict(keys))
-    return Policy(**policy).own_file(config, path, 0, b"secret", told=int)
+    return SiteData(Path(path), b"secret").split(config, Policy(**policy).consent(), 0)
 
 
 @pytest.mark.parametrize("separator", [",", ";", "\t", " "])

@@ -1,5 +1,6 @@
 """What could name a person stays at the site, whatever the coordinator asks."""
 
+import dataclasses
 import json
 import shutil
 
@@ -7,16 +8,19 @@ import numpy as np
 import pytest
 
 import fedjax_ssp as fs
-from fedjax_ssp.data.tables.summaries import agree
+from fedjax_ssp.data.tables.schema.agreement import agree
+from fedjax_ssp.data.tables.schema.file_summary import read_summary
 from fedjax_ssp.errors import Declined
+from fedjax_ssp.net import wire
 from fedjax_ssp.net.trust.client import Client
 from fedjax_ssp.sites.coordinator.offer import for_sites
 from fedjax_ssp.sites.differential_privacy.account import Account
+from fedjax_ssp.sites.messages import OpenStudy
+from fedjax_ssp.sites.site.endpoint import SiteEndpoint
 from fedjax_ssp.sites.site.policy import Policy
-from fedjax_ssp.sites.site.state import SiteState
-from fedjax_ssp.sites.site.worker import Site
+from fedjax_ssp.sites.site.trainer import Trainer
 from tests.helpers import visits, write
-from tests.sites.federation import SOON, Federation, guarding, wait_until
+from tests.sites.federation import SOON, Federation, site_state, wait_until
 
 SERVED = {"runtime.engine": "sites", "model.name": "linear"}
 
@@ -45,10 +49,11 @@ def told(folder, rows, keys=(), policy=None, site=None):
     folder.mkdir(exist_ok=True)
     shutil.rmtree(folder / "answered", ignore_errors=True)
     write(path := folder / "rows.csv", rows.to_csv(index=False))
-    site = site or Site(SiteState("north", folder, path, policy or Policy(), b"secret", guarding(folder)))
+    site = site or SiteEndpoint(site_state(folder, path, policy))
     config = for_sites(fs.load_config(None, SERVED | dict(keys))).model_dump_json()
-    site.open(config=config, place=0, run="run", earlier=None)
-    return site.worker.file.summary()
+    kind, arguments = OpenStudy(config, place=0, run="run", earlier=None).as_sent()
+    _, answer = site.answer(wire.encode({"call": 0, "kind": kind, "arguments": arguments}))
+    return read_summary(wire.decode(answer)["answer"]["summary"])
 
 
 @pytest.mark.slow
@@ -154,7 +159,9 @@ def test_sites_agree_on_spellings_and_on_a_column_that_a_small_one_holds_back(tm
     large = visits(300, each=1).assign(genotype=["AA", "Aa", "aa"] * 100, country=["Peru", "Chad"] * 150)
     small = visits(44, each=1, seed=1).assign(genotype="AA", country=[f"land {at}" for at in range(44)])
     summaries = {name: told(tmp_path, rows) for name, rows in (("large", large), ("small", small))}
-    columns = {column.name: column.categories for column in agree(summaries, fs.Config().data)[1].encoding.table}
+    columns = {
+        column.name: column.categories for column in agree(summaries, fs.Config().data)[1].encoding.tabular.columns
+    }
     assert (columns["genotype"], columns["country"]) == (["AA", "Aa", "aa"], ["chad", "peru"])
 
 
@@ -182,9 +189,9 @@ def test_tables_that_differ_in_one_person_send_the_same_unnoised_fields(neighbou
     summaries = []
     for rows in (PEOPLE, neighbour):
         rows = rows if has_group else rows[rows.index % 6 == 0].drop(columns=["patient", "surname"])
-        site = Site(SiteState("north", tmp_path, tmp_path / "rows.csv", Policy(), b"k", guarding(tmp_path)))
+        site = SiteEndpoint(site_state(tmp_path, tmp_path / "rows.csv", secret=b"k"))
         summaries.append(told(tmp_path, rows, PRIVATE, site=site))
-        sides.append(set(site.worker.file._evaluated.x[:, -1]) - {0.5})  # the costs name the others who are held out
+        sides.append(set(site._running._file._evaluated.x[:, -1]) - {0.5})  # the costs name the others who are held out
     assert summaries[0] == summaries[1] and (summaries[0].examples, summaries[0].training_examples) == (44, 35)
     assert counted[0] == 40 and counted[1] in (39, 40) and sides[0] == sides[1] != set()
 
@@ -211,11 +218,11 @@ def test_the_count_is_noised_and_paid_for_once(tmp_path):
 
 
 def test_a_site_answers_for_one_study_alone(tmp_path):
-    home = SiteState("north", tmp_path, tmp_path / "rows.csv", Policy(), b"k", guarding(tmp_path))
+    state = site_state(tmp_path, tmp_path / "rows.csv", secret=b"k")
     for keys in ({}, {"stop.updates": 5, "data.accept_differences": ["weight"]}):
-        assert told(tmp_path, PEOPLE, keys, site=Site(home))
+        assert told(tmp_path, PEOPLE, keys, site=SiteEndpoint(state))
     with pytest.raises(Declined, match="has changed the study"):
-        told(tmp_path, PEOPLE, {"seed": 1}, site=Site(home))
+        told(tmp_path, PEOPLE, {"seed": 1}, site=SiteEndpoint(state))
 
 
 @pytest.mark.slow
@@ -261,18 +268,18 @@ def test_a_site_that_differs_is_turned_away_and_one_that_spoils_the_start_is_lef
 
 @pytest.mark.slow
 def test_one_sites_scores_and_code_spoil_nobody_elses(tmp_path, monkeypatch, caplog):
-    evaluate, prepare = Site._disclose, Site.prepare
+    evaluate, prepare = Trainer._disclose, Trainer._prepare
 
     def spoilt(site, *asked):
         tally = evaluate(site, *asked)
         spoilt = {"sums": tally.sums * [1, np.nan, 1]} if asked[0].name == "evaluate" else {"validated": -1.0}
-        return tally._replace(**spoilt) if site.home.name == "west" else tally
+        return tally._replace(**spoilt) if site._state.name == "west" else tally
 
-    def with_other_code(site, **order):
-        other = dict.fromkeys(order["code"], "other") if site.home.name == "south" else order["code"]
-        return prepare(site, **order | {"code": other})
+    def with_other_code(site, order):
+        other = dict.fromkeys(order.code, "other") if site._state.name == "south" else order.code
+        return prepare(site, dataclasses.replace(order, code=other))
 
-    monkeypatch.setattr(Site, "_disclose", spoilt), monkeypatch.setattr(Site, "prepare", with_other_code)
+    monkeypatch.setattr(Trainer, "_disclose", spoilt), monkeypatch.setattr(Trainer, "_prepare", with_other_code)
     write(
         tmp_path / "own_loss.py", "import optax\nloss = lambda *a: optax.softmax_cross_entropy_with_integer_labels(*a)"
     )

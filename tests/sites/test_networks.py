@@ -13,6 +13,7 @@ from aiohttp import web
 
 import fedjax_ssp as fs
 from fedjax_ssp.deploy.calls import Calls
+from fedjax_ssp.deploy.messages import Interrupt
 from fedjax_ssp.net.trust import certificates, client, listener
 from fedjax_ssp.net.trust.client import Client, Unreachable
 from fedjax_ssp.net.trust.protocol import Refusal, read_body
@@ -117,11 +118,13 @@ def test_a_call_is_not_late_while_its_answer_is_on_its_way():
     class Silent:
         send = poll = staticmethod(lambda *_: [])
 
-    for is_moving in (True, False):
-        calls = Calls(Silent())
-        calls.is_moving, call = lambda _, moving=is_moving: moving, calls.ask(0, "work", 1e-9)
+    for is_transferring in (True, False):
+        transport = Silent()
+        transport.is_transferring = lambda _, answer=is_transferring: answer
+        calls = Calls(transport)
+        call = calls.ask(0, Interrupt(0), 1e-9)
         calls.listen(0)
-        assert call.is_over != is_moving
+        assert call.is_over != is_transferring
 
 
 @pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")

@@ -74,7 +74,7 @@ def test_an_account_outlasts_its_process_and_refuses_to_overspend(tmp_path):
 def test_sites_train_until_their_budgets_are_spent_and_a_new_run_gets_none_back(tmp_path, answers, monkeypatch):
     # One site is slow, so that the other is held and compares.
     work = Worker.work
-    monkeypatch.setattr(Worker, "work", lambda site, **job: time.sleep(0.4 * site.device) or work(site, **job))
+    monkeypatch.setattr(Worker, "work", lambda site, order: time.sleep(0.4 * site.device) or work(site, order))
     federation, keys = Federation(tmp_path, "north", "south"), EXAMPLE | {"stop.updates": 10**6}
     keys |= {"method.name": "nowait_ssp"}
     sites = [federation.join(name, max_epsilon=3) for name in ("north", "south")]
@@ -189,7 +189,7 @@ def test_the_server_gets_no_single_update_and_its_sums_are_exact(keys, helping, 
     federation = Federation(tmp_path, *TABLES)
     sites = [federation.join(name, helper=helping.folder / f"{name}.invitation", secure_sum=2) for name in TABLES]
     keys = keys | {"privacy.secure_sum": 2, "stop.updates": 20}
-    result = federation.serve(keys, parties={"helper": helping.folder / "server.invitation"}).result(SOON)
+    result = federation.serve(keys, helper=helping.folder / "server.invitation").result(SOON)
     assert result.summary["auc"] > 0.75 and all(site.result(SOON) for site in sites) and len(opened) > 3
     for total, seals in opened:
         assert (

@@ -56,7 +56,7 @@ def ask_east(kind, venue):
     wait_until(lambda: asking.done() or site.done() or easts_studies().waiting())
     authority = Authority(venue.keys)
     authority.revoke("east")
-    assert not easts_studies().waiting(), "its hash has changed. Is there a new key for config/added_keys.py?"
+    assert not easts_studies().waiting(), "its hash has changed. Does a new key lack Key(added_later=True)?"
     with Listener(authority, venue.address).running():
         assert "revoked" in str(site.exception(SOON))
     return asking

@@ -10,7 +10,7 @@ import fedjax_ssp as fs
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.trust.client import Client
 from fedjax_ssp.sites.site import join
-from fedjax_ssp.sites.site.worker import Site
+from fedjax_ssp.sites.site.trainer import Trainer
 from fedjax_ssp.storage.folder import RunFolder
 from fedjax_ssp.studies.replay import largest_difference
 from tests.helpers import EDEN, assert_close, events, run_command
@@ -106,18 +106,18 @@ def test_sites_come_late_are_turned_away_and_revoked_while_the_run_goes_on(tmp_p
 
 @pytest.mark.slow
 def test_a_site_that_answers_nonsense_is_named_and_the_others_train_on(tmp_path, monkeypatch, caplog):
-    work, evaluate = Site.work, Site._disclose
+    work, evaluate = Trainer._work, Trainer._disclose
     lies = iter([{"upload": {"0": np.ones(3)}}, {"computing": "soon"}])
 
-    def lying_work(site, **order):
-        return work(site, **order) | (next(lies, {}) if site.home.name == "west" else {})
+    def lying_work(site, order):
+        return work(site, order).model_copy(update=next(lies, {}) if site._state.name == "west" else {})
 
     def lying_scores(site, *asked):
         tally = evaluate(site, *asked)
         lie = {"confusion": np.array([[10**12, 0, 1]])} if asked[0].name == "evaluate" else {"summed_loss": "low"}
-        return tally._replace(**lie) if site.home.name == "west" else tally
+        return tally._replace(**lie) if site._state.name == "west" else tally
 
-    monkeypatch.setattr(Site, "work", lying_work), monkeypatch.setattr(Site, "_disclose", lying_scores)
+    monkeypatch.setattr(Trainer, "_work", lying_work), monkeypatch.setattr(Trainer, "_disclose", lying_scores)
     federation = Federation(tmp_path, "north", "west")
     sites = [federation.join(name) for name in ("north", "west")]
     result = federation.serve().result(SOON)
@@ -135,8 +135,10 @@ def test_a_sites_error_stays_with_it_and_a_finished_run_can_be_extended(tmp_path
             SOON
         )
     wait_until(lambda: "its own screen says why" in caplog.text)
-    # The parties share one log here, and `home` writes to the site's own screen.
-    assert not any("Smith" in record.getMessage() for record in caplog.records if not record.name.endswith(".home"))
+    # The parties share one log here, and `decisions` writes to the site's own screen.
+    assert not any(
+        "Smith" in record.getMessage() for record in caplog.records if not record.name.endswith(".decisions")
+    )
     assert federation.join("north").result(SOON) and serving.result(SOON)
     with pytest.raises(fs.InputError, match="seed was 0 and is now 1"):
         federation.serve({"seed": 1}).result(SOON)
@@ -150,10 +152,10 @@ def test_a_sites_error_stays_with_it_and_a_finished_run_can_be_extended(tmp_path
 
 @pytest.mark.slow
 def test_a_site_that_missed_the_end_gets_the_model_later_and_the_results_stay(tmp_path, monkeypatch, caplog):
-    federation, finish = Federation(tmp_path, "north", "south"), Site.finish
+    federation, finish = Federation(tmp_path, "north", "south"), Trainer._keep_model
     with monkeypatch.context() as patch:
         patch.setattr(
-            Site, "finish", lambda site, **order: finish(site, **order) if site.home.name == "north" else 1 / 0
+            Trainer, "_keep_model", lambda site, order: finish(site, order) if site._state.name == "north" else 1 / 0
         )
         sites = [federation.join(name) for name in ("north", "south")]
         first = federation.serve({"runtime.timeout": 3}).result(SOON)

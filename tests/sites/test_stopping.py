@@ -14,9 +14,8 @@ from fedjax_ssp.errors import Declined
 from fedjax_ssp.net.trust.client import Client
 from fedjax_ssp.net.trust.listener import Listener
 from fedjax_ssp.sites.coordinator import analyses
-from fedjax_ssp.sites.safeguards import SAFEGUARDS
 from fedjax_ssp.sites.site import join
-from fedjax_ssp.sites.site.analyst import Describer
+from fedjax_ssp.sites.site.analyst import Analyst
 from fedjax_ssp.sites.site.approvals import Studies, Study
 from fedjax_ssp.sites.site.audit import AuditLog
 from fedjax_ssp.sites.site.participation import log_unfinished_study
@@ -37,13 +36,13 @@ def site(tmp_path, capsys):
 def running(request, site):
     """A site that has opened a description of age, smokes and ill."""
     site.command("policy", "--auto-approve", "describe")
-    site.home.stays = request.param == "standing"
+    site.state.stays = request.param == "standing"
     assert site.open("describe", WITHOUT_WARD) == {}
     return site
 
 
 def logged(site, event):
-    return [line for line in site.home.log.checked()[0] if line["event"] == event]
+    return [line for line in site.state.log.checked()[0] if line["event"] == event]
 
 
 class Terminal(io.StringIO):
@@ -60,12 +59,12 @@ def test_without_a_hash_only_a_yes_at_a_terminal_approves(site, monkeypatch, std
     monkeypatch.setattr("sys.stdin", stdin(typed))
     shown = site.command("approve")
     assert site.open("describe") == ({} if is_approved else {"waits": True})
-    assert (f"fedjax-ssp approve {site.home.study[:8]}" in shown) != is_approved
+    assert (f"fedjax-ssp approve {site.state.study[:8]}" in shown) != is_approved
 
 
 def test_an_approval_does_not_overwrite_a_refusal_that_came_in_between(site):
     site.open("describe")
-    studies = Studies(site.keys, site.home.log)
+    studies = Studies(site.keys, site.state.log)
     waiting = studies.choose(None)
     site.command("approve", "--refuse")
     assert studies.decide(waiting, "approved", "the policy").state == "refused"
@@ -83,13 +82,13 @@ def test_a_study_is_shown_with_its_concerns_and_without_control_characters():
 
 
 def test_a_refusal_stops_a_running_study_and_its_next_start(running):
-    running.command("approve", running.home.study, "--refuse")
+    running.command("approve", running.state.study, "--refuse")
     with pytest.raises(Declined, match="has withdrawn"):
         running.order("describe")
     running.site.close()
     (end,) = logged(running, "aborted")
-    assert end["study"] == running.home.study and "has withdrawn" in end["reason"]
-    if running.home.stays:
+    assert end["study"] == running.state.study and "has withdrawn" in end["reason"]
+    if running.state.stays:
         assert "decided against" in running.open("describe", WITHOUT_WARD)["refuses"]
     else:
         with pytest.raises(Declined, match="decided against"):
@@ -97,11 +96,11 @@ def test_a_refusal_stops_a_running_study_and_its_next_start(running):
 
 
 def test_an_answer_that_was_being_computed_at_the_refusal_stays(running, monkeypatch):
-    def describe(_):
-        running.command("approve", running.home.study, "--refuse")
+    def describe(*_):
+        running.command("approve", running.state.study, "--refuse")
         return {"answer": {"missing": [5]}}
 
-    monkeypatch.setattr(Describer, "describe", describe)
+    monkeypatch.setattr(Analyst, "answer", describe)
     with pytest.raises(Declined, match="has withdrawn"):
         running.order("describe")
 
@@ -129,7 +128,7 @@ def test_a_change_that_does_not_touch_the_study_lets_it_finish(running):
     assert running.order("describe")["answer"]
     running.order("finish")
     running.site.close()
-    log_unfinished_study(running.keys, running.home.log)
+    log_unfinished_study(running.keys, running.state.log)
     assert len(logged(running, "finished")) == 1 and not logged(running, "aborted")
 
 
@@ -137,8 +136,8 @@ def test_a_change_that_does_not_touch_the_study_lets_it_finish(running):
 def test_the_end_of_an_aborted_study_is_logged_once(running, is_killed):
     if not is_killed:
         running.site.close()
-    log_unfinished_study(running.keys, running.home.log)  # as the next start does
-    assert [line["study"] for line in logged(running, "aborted")] == [running.home.study]
+    log_unfinished_study(running.keys, running.state.log)  # as the next start does
+    assert [line["study"] for line in logged(running, "aborted")] == [running.state.study]
 
 
 def test_changes_at_the_same_time_lose_no_rule(tmp_path):
@@ -176,19 +175,16 @@ def test_a_column_may_be_called_like_a_rule_of_one_word(site):
 
 
 @pytest.mark.parametrize("terms", [{"secure_sum": 2}, {"max_epsilon": 3}])
-def test_a_safeguard_refuses_a_kind_of_study_that_it_does_not_know(terms):
+def test_a_demand_for_privacy_refuses_an_unknown_kind_of_study(terms):
     config = fs.Config(privacy={"secure_sum": 2, "level": "example", "epsilon": 1})
 
-    def objections(policy, kind):
-        return [text for safeguard in SAFEGUARDS if (text := safeguard.objection(policy, config, kind))]
-
-    assert not objections(Policy(**terms), "train") and not objections(Policy(), "new")
-    assert "the kind new" in objections(Policy(**terms), "new")[0]
+    assert not Policy(**terms).privacy_objections(config, "train") and not Policy().privacy_objections(config, "new")
+    assert "the kind new" in Policy(**terms).privacy_objections(config, "new")[0]
 
 
 def test_the_log_names_the_approver_and_the_old_and_new_values(site):
     site.open("describe")
-    site.command("approve", site.home.study)
+    site.command("approve", site.state.study)
     assert logged(site, "approved")[0]["user"] == psutil.Process().username()
     site.command("policy", "--smallest-cell", "8")
     path = site.keys / "policy.toml"
@@ -204,7 +200,7 @@ def test_the_log_names_the_approver_and_the_old_and_new_values(site):
 def test_a_long_line_does_not_break_the_chain(site):
     columns = [f"column_{number}" for number in range(5000)]
     change_policy(site.keys, Policy(forbidden_columns=columns))
-    site.home.log.record("finished")
+    site.state.log.record("finished")
     assert logged(site, "policy changed")[-1]["new"] == {"forbidden_columns": columns}
 
 
@@ -240,7 +236,7 @@ def test_a_line_that_a_full_disk_tears_is_repaired(tmp_path, earlier_lines, lost
 
 @pytest.mark.parametrize("cut", [2, 100])
 def test_a_whole_line_that_is_cut_later_is_not_repaired(site, cut):
-    log = site.home.log
+    log = site.state.log
     log.record("finished")
     log.path.write_bytes(log.path.read_bytes()[:-cut])
     assert "fails the check" in site.command("audit", status=2)
@@ -279,7 +275,7 @@ def test_an_answer_is_not_sent_again_after_a_refusal_and_the_coordinator_is_told
 )
 def test_the_coordinator_is_told_its_own_typo_once_approved_and_no_other_column(site, kind, keys):
     assert site.open(kind, keys) == {"waits": True}
-    site.command("approve", site.home.study)
+    site.command("approve", site.state.study)
     reason = site.open(kind, keys)["refuses"]
     assert reason.endswith("names the column agge, which this site's table does not have")
     assert reason.startswith((*keys, "the config names"))

@@ -19,7 +19,7 @@ from fedjax_ssp.errors import InputError, blaming, suggest
 from fedjax_ssp.net.trust import certificates
 from fedjax_ssp.net.trust.certificates import PEM, key_in, read_certificate, write_private
 from fedjax_ssp.net.trust.invitation import Invitation, checked_name, checked_url
-from fedjax_ssp.net.trust.protocol import Refusal
+from fedjax_ssp.net.trust.protocol import Refusal, Status
 
 
 class Member(BaseModel):
@@ -39,14 +39,18 @@ class Authority:
     """`invite` and `revoke` may run beside a server, which sees their changes at once."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._file = folder, folder / "invited.json"
-        self._certificate, self._server = folder / "authority.crt", folder / "server.crt"
+        self.folder = folder
+        self._file = folder / "invited.json"
+        self._certificate = folder / "authority.crt"
+        self._server = folder / "server.crt"
         self._read: tuple[tuple[int, ...], _Register] | None = None
 
     def require(self) -> None:
+        """Raise unless the folder holds an authority whose files can be read."""
         if not self._file.exists():
             raise InputError(f"--keys: {self.folder} has no authority. Run fedjax-ssp invite with that folder first.")
-        self.members(), self._key()
+        self.members()
+        self._key()
 
     def members(self) -> dict[str, Member]:
         with blaming(f"{self._file}: damaged"):
@@ -57,13 +61,19 @@ class Authority:
         return read[1].members
 
     def expected(self) -> list[str]:
-        """Those who can come: not revoked, and enrolled or with an invitation that still works."""
+        """Return the names that can come: not revoked, and enrolled or with an invitation that still works."""
         members = self.members().items()
-        return [name for name, one in members if not one.is_revoked and (one.certificate or one.expires > time.time())]
+        return [
+            name
+            for name, member in members
+            if not member.is_revoked and (member.certificate or member.expires > time.time())
+        ]
 
     def invite(self, name: str, url: str, seconds: float, out: Path) -> Invitation:
-        """A second invitation for a name voids the first, and the name's certificate once it is used."""
-        name, url, secret = checked_name(name), checked_url(url, "--url"), secrets.token_hex(24)
+        """Write an invitation. It voids an earlier one for the name and, once used, the name's certificate."""
+        name = checked_name(name)
+        url = checked_url(url, "--url")
+        secret = secrets.token_hex(24)
         if (self.folder / "site.key").exists():
             raise InputError(f"--keys: {self.folder} holds a site's keys. The authority needs a folder of its own.")
         if out.exists():
@@ -91,28 +101,33 @@ class Authority:
     def check_invitation(self, name: str, secret: str, may_be_used: bool = False) -> Member:
         member = self.members().get(name)
         if member is None or not hmac.compare_digest(member.secret_sha256, _hashed(secret)):
-            raise Refusal(403, "this invitation is unknown, or a newer one has replaced it. Ask for a new one.")
+            raise Refusal(
+                Status.NOT_A_MEMBER, "this invitation is unknown, or a newer one has replaced it. Ask for a new one."
+            )
         if member.is_revoked:
-            raise Refusal(403, f"{name!r} has been revoked")
+            raise Refusal(Status.NOT_A_MEMBER, f"{name!r} has been revoked")
         if member.is_used and not may_be_used:
-            raise Refusal(403, _USED)
+            raise Refusal(Status.NOT_A_MEMBER, _USED)
         if not member.is_used and member.expires < time.time():
             raise Refusal(
-                403, f"this invitation expired on {time.asctime(time.gmtime(member.expires))} UTC. Ask for a new one."
+                Status.NOT_A_MEMBER,
+                f"this invitation expired on {time.asctime(time.gmtime(member.expires))} UTC. Ask for a new one.",
             )
         return member
 
     def enrol(self, name: str, secret: str, request: str) -> str:
         """Return the certificate. The same key may ask again, since an answer can be lost."""
-        member, key = self.check_invitation(name, secret, may_be_used=True), certificates.requested_key(request)
+        member = self.check_invitation(name, secret, may_be_used=True)
+        key = certificates.requested_key(request)
         if member.is_used:
             if certificates.public_key_in(member.certificate or "") != key:
-                raise Refusal(403, _USED)
+                raise Refusal(Status.NOT_A_MEMBER, _USED)
             return member.certificate or ""
         with self._changing() as members:
             self.check_invitation(name, secret)
             issued = certificates.member_certificate(name, key, self._key()).public_bytes(PEM).decode()
-            members[name].is_used, members[name].certificate = True, issued
+            members[name].is_used = True
+            members[name].certificate = issued
         return issued
 
     def renew(self, name: str) -> str:
@@ -127,7 +142,7 @@ class Authority:
         return pem + read_certificate(self._certificate).public_bytes(PEM).decode()
 
     def renew_own(self) -> bool:
-        """The authority's and the server's, if they are due. Return whether they were."""
+        """Renew the authority's and the server's certificates if they are due. Return whether they were."""
         if not any(certificates.is_due(read_certificate(path)) for path in (self._certificate, self._server)):
             return False
         with self._changing():
@@ -137,20 +152,20 @@ class Authority:
         return True
 
     def identify(self, certificate: bytes) -> str:
-        """The name of whoever presents this certificate, which TLS has checked."""
+        """Return the name of whoever presents this certificate, which TLS has checked."""
         presented = x509.load_der_x509_certificate(certificate)
         member = self.members().get(name := certificates.name_in(presented))
         if member and member.is_revoked:
-            raise Refusal(403, f"{name!r} has been revoked")
+            raise Refusal(Status.NOT_A_MEMBER, f"{name!r} has been revoked")
         if (
             not (member and member.certificate)
             or certificates.public_key_in(member.certificate) != presented.public_key()
         ):
-            raise Refusal(403, f"a newer invitation for {name!r} has replaced this certificate")
+            raise Refusal(Status.NOT_A_MEMBER, f"a newer invitation for {name!r} has replaced this certificate")
         return name
 
     def server_context(self) -> ssl.SSLContext:
-        """A client with no certificate gets through the handshake, since that is how a site enrols."""
+        """Return the TLS settings. A client with no certificate gets through, since that is how a site enrols."""
         authority = read_certificate(self._certificate).public_bytes(PEM).decode()
         context = certificates.tls_context(ssl.PROTOCOL_TLS_SERVER, authority)
         context.verify_mode = ssl.CERT_OPTIONAL
@@ -158,6 +173,7 @@ class Authority:
         return context
 
     def present(self, context: ssl.SSLContext) -> None:
+        """Load today's certificates into a server's TLS settings."""
         key_in(self.folder / "server.key")
         context.load_verify_locations(cadata=read_certificate(self._certificate).public_bytes(PEM).decode())
         with blaming(f"{self._server}: damaged"):
@@ -172,7 +188,7 @@ class Authority:
         return key_in(self.folder / "authority.key")
 
     def _certify_host(self, host: str) -> x509.Certificate:
-        """Return the authority's certificate."""
+        """Add a host to the server's certificate. Return the authority's certificate."""
         key, hosts = self._key(), self.hosts()
         if not self._certificate.exists():
             write_private(self._certificate, certificates.authority_certificate(key).public_bytes(PEM))

@@ -16,7 +16,9 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from fedjax_ssp.errors import InputError, blaming
 
 PEM = serialization.Encoding.PEM
-_VALID, _CLOCK_SKEW = datetime.timedelta(days=3650), datetime.timedelta(days=1)
+_VALID = datetime.timedelta(days=3650)
+_CLOCK_SKEW = datetime.timedelta(days=1)
+_AUTHORITY = "The authority of a fedjax-ssp federation"
 
 
 def private_folder(path: Path) -> None:
@@ -25,7 +27,7 @@ def private_folder(path: Path) -> None:
 
 
 def write_private(path: Path, content: bytes) -> None:
-    """Whole or not at all, on the disk when this returns, and never readable by anyone but its owner."""
+    """Write a file that only its owner can read. It is written whole or not at all, and is flushed to the disk."""
     partial = path.with_name(f".{path.name}.partial")
     partial.unlink(missing_ok=True)
     with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
@@ -49,7 +51,7 @@ def read_private(path: Path) -> bytes:
 
 
 def key_in(path: Path) -> ec.EllipticCurvePrivateKey:
-    """Made at the first call."""
+    """Return the private key in a file, which the first call makes."""
     if not path.exists():
         plain = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
         write_private(path, ec.generate_private_key(ec.SECP256R1()).private_bytes(PEM, *plain))
@@ -70,13 +72,13 @@ def fingerprint(certificate: x509.Certificate) -> str:
 
 
 def is_due(certificate: x509.Certificate) -> bool:
-    """To be renewed, since half of its life is over."""
+    """Return whether a certificate is to be renewed, since half of its life is over."""
     start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
     return datetime.datetime.now(datetime.UTC) > start + (end - start) / 2
 
 
 def public_key_in(pem: str) -> CertificatePublicKeyTypes:
-    """It stays when a certificate is renewed, so it is what a party is known by."""
+    """Return a certificate's key. A renewal keeps it, so it is what a party is known by."""
     return x509.load_pem_x509_certificate(pem.encode()).public_key()
 
 
@@ -96,7 +98,7 @@ def signing_request(key: ec.EllipticCurvePrivateKey) -> str:
 
 
 def requested_key(request: str) -> ec.EllipticCurvePublicKey:
-    """Nothing else in a request counts. Raise ValueError unless its sender holds the key."""
+    """Return the key in a signing request. Raise ValueError unless the sender holds that key."""
     parsed = x509.load_pem_x509_csr(request.encode())
     if not isinstance(key := parsed.public_key(), ec.EllipticCurvePublicKey) or not parsed.is_signature_valid:
         raise ValueError("not a signed request for an elliptic-curve key")
@@ -120,19 +122,17 @@ def server_certificate(
 def member_certificate(
     name: str, key: ec.EllipticCurvePublicKey, authority: ec.EllipticCurvePrivateKey
 ) -> x509.Certificate:
-    """It is good for a client alone, so no member can pose as the server."""
+    """Return a certificate that is good only for a client, so that no member can pose as the server."""
     return _signed(name, key, authority, [x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])])
 
 
 def tls_context(protocol: ssl._SSLMethod, authority: str) -> ssl.SSLContext:
-    """It trusts this authority and no other."""
+    """Return settings for TLS 1.3 that trust this authority and no other."""
     context = ssl.SSLContext(protocol)
-    context.minimum_version, context.hostname_checks_common_name = ssl.TLSVersion.TLSv1_3, False
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.hostname_checks_common_name = False
     context.load_verify_locations(cadata=authority)
     return context
-
-
-_AUTHORITY = "The authority of a fedjax-ssp federation"
 
 
 def _general_name(host: str) -> x509.GeneralName:
@@ -145,7 +145,7 @@ def _general_name(host: str) -> x509.GeneralName:
 def _signed(
     name: str, key: ec.EllipticCurvePublicKey, signer: ec.EllipticCurvePrivateKey, extensions: list[x509.ExtensionType]
 ) -> x509.Certificate:
-    subject, issuer = (x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, one)]) for one in (name, _AUTHORITY))
+    subject, issuer = (x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)]) for text in (name, _AUTHORITY))
     now = datetime.datetime.now(datetime.UTC)
     builder = x509.CertificateBuilder(issuer, subject, key, x509.random_serial_number())
     builder = builder.not_valid_before(now - _CLOCK_SKEW).not_valid_after(now + _VALID)

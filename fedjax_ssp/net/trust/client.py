@@ -25,21 +25,28 @@ from fedjax_ssp.net.trust.protocol import (
     VERSION,
     VERSION_HEADER,
     Refusal,
+    Status,
     chunks,
     longest_transfer,
     read_body,
 )
 
 # Longer than a server holds a poll.
-_SILENCE_SECONDS, _CONNECT_SECONDS = 25, 10
-_LONGEST_PAUSE, _REMINDER_SECONDS, _UPLOAD_CHUNK = 2.0, 60, 2**16
-_PASSING, _RENEWAL_SECONDS = (408, 429), 3600
-_HOST_MISMATCH, _OUT_OF_DATE = (62, 64), {9: "is not valid yet", 10: "has expired"}  # OpenSSL's codes
+_SILENCE_SECONDS = 25
+_CONNECT_SECONDS = 10
+_LONGEST_PAUSE = 2.0
+_REMINDER_SECONDS = 60
+_RENEWAL_SECONDS = 3600
+_UPLOAD_CHUNK = 2**16
+_TEMPORARY_STATUSES = (408, 429)
+# OpenSSL's codes.
+_HOST_MISMATCH = (62, 64)
+_OUT_OF_DATE = {9: "is not valid yet", 10: "has expired"}
 _log = logging.getLogger(__name__)
 
 
 class Unreachable(Exception):
-    """For a reason that may pass."""
+    """The server cannot be reached, for a reason that may pass."""
 
 
 class Reply(NamedTuple):
@@ -59,8 +66,11 @@ class Client:
         url: str | None = None,
         on_send: Callable[..., None] = lambda kind, size, **query: None,
     ) -> None:
-        self.folder, self.role, self._on_send = folder, role, on_send
-        self._saved, self._certificate = folder / "server.toml", folder / "site.crt"
+        self.folder = folder
+        self.role = role
+        self._on_send = on_send
+        self._saved = folder / "server.toml"
+        self._certificate = folder / "site.crt"
         if (folder / "authority.key").exists():
             raise InputError(f"--keys: {folder} holds an authority. A site needs a folder of its own.")
         earlier = Invitation.read(self._saved) if self._saved.exists() else None
@@ -78,7 +88,9 @@ class Client:
             invitation = earlier._replace(url=invitation.url)
         self.invitation = invitation._replace(url=checked_url(url, "--url")) if url else invitation
         self._proxy = _proxy_for(self.invitation.url)
-        self._trouble, self._said_at, self._next_renewal = "", 0.0, 0.0
+        self._trouble = ""
+        self._warned_at = 0.0
+        self._next_renewal = 0.0
         self._uploads: set[asyncio.Timeout] = set()  # the silence that each may still bear
 
     def key(self) -> certificates.ec.EllipticCurvePrivateKey:
@@ -103,16 +115,17 @@ class Client:
         _log.info("Enrolled with %s as %r.", self.role, self.invitation.name)
 
     async def renew_if_due(self) -> None:
-        """While connected. A try that fails is repeated an hour later."""
+        """Renew the certificates, while connected. A try that fails is repeated an hour later."""
         if time.time() < self._next_renewal:
             return
-        self._next_renewal, authority = time.time() + _RENEWAL_SECONDS, self.invitation.authority.encode()
+        self._next_renewal = time.time() + _RENEWAL_SECONDS
+        authority = self.invitation.authority.encode()
         held = certificates.read_certificate(self._certificate), x509.load_pem_x509_certificate(authority)
         if not any(map(certificates.is_due, held)):
             return
         try:
             own, issuer = x509.load_pem_x509_certificates((await self.request("GET", "/renew")).body)
-            if (own.public_key(), issuer.public_key()) != tuple(one.public_key() for one in held):
+            if (own.public_key(), issuer.public_key()) != tuple(old.public_key() for old in held):
                 raise ValueError("the new ones are for other keys")
         except (Unreachable, Refusal, ValueError) as error:
             _log.warning("The certificate from %s could not be renewed: %s.", self.role, error)
@@ -159,8 +172,10 @@ class Client:
             before_retry()
 
     def complain(self, trouble: Unreachable) -> None:
-        if str(trouble) != self._trouble or time.monotonic() - self._said_at > _REMINDER_SECONDS:
-            self._trouble, self._said_at = str(trouble), time.monotonic()
+        """Warn that the server cannot be reached, unless that has just been said."""
+        if str(trouble) != self._trouble or time.monotonic() - self._warned_at > _REMINDER_SECONDS:
+            self._trouble = str(trouble)
+            self._warned_at = time.monotonic()
             _log.warning("Cannot reach %s at %s: %s. Trying again.", self.role, self.invitation.url, trouble)
 
     async def request(
@@ -172,15 +187,15 @@ class Client:
         limit: Callable[[], int] = lambda: SMALL_BODY,
         **query: str | int,
     ) -> Reply:
-        """`limit` gives the longest reply. Raise `Unreachable`, or `Refusal` if asking again would not help."""
+        """Ask once. Raise `Unreachable`, or `Refusal` if asking again is useless. `limit` gives the longest reply."""
         try:
             reply = await self._exchange(method, path, body, kind, limit, query)
         except aiohttp.ClientConnectorCertificateError as error:
-            raise Refusal(495, self._distrust(error.certificate_error)) from error
+            raise Refusal(Status.SERVER_NOT_TRUSTED, self._distrust(error.certificate_error)) from error
         except (aiohttp.ClientError, OSError) as error:
             raise Unreachable(self._cause(error)) from error
         except Refusal as refusal:
-            if refusal.status in (400, *_PASSING):
+            if refusal.status in (400, *_TEMPORARY_STATUSES):
                 raise Unreachable(str(refusal)) from refusal
             raise Refusal(refusal.status, f"{self.role} has sent what this site does not take: {refusal}") from refusal
         if reply.status < 300:
@@ -189,7 +204,7 @@ class Client:
                 _log.info("Reached %s.", self.role)
             return reply
         reason = reply.body[:1000].decode(errors="replace")
-        if reply.status in _PASSING or reply.status >= 500:
+        if reply.status in _TEMPORARY_STATUSES or reply.status >= 500:
             raise Unreachable(reason)
         raise Refusal(reply.status, f"{self.role} says: {reason}")
 
@@ -214,7 +229,8 @@ class Client:
             asyncio.timeout(_SILENCE_SECONDS + longest_transfer(len(body))),
             asyncio.timeout(_SILENCE_SECONDS) as silence,
         ):
-            self._uploads |= {silence} if body else set()
+            if body:
+                self._uploads.add(silence)
             try:
                 response = await self._session.request(
                     method, path, params=query, allow_redirects=False, server_hostname=host, **sent
@@ -229,8 +245,10 @@ class Client:
             return Reply(response.status, response.headers, await read_body(response.content, length, limit()))
 
     def _note_life(self) -> None:
-        for silence in (silence for silence in self._uploads if not silence.expired()):
-            silence.reschedule(asyncio.get_running_loop().time() + _SILENCE_SECONDS)
+        """Give each upload more time, since the server has shown that it is there."""
+        for silence in self._uploads:
+            if not silence.expired():
+                silence.reschedule(asyncio.get_running_loop().time() + _SILENCE_SECONDS)
 
     def _cause(self, error: Exception) -> str:
         if isinstance(error, aiohttp.ClientHttpProxyError):

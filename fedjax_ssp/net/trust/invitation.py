@@ -16,7 +16,8 @@ from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.inputs.text import read_text
 from fedjax_ssp.net.trust.certificates import fingerprint, public_key_in, write_private
 
-_MAX_NAME_BYTES, _MAX_FILE_LENGTH = 64, 2**16
+_MAX_NAME_BYTES = 64
+_MAX_FILE_LENGTH = 2**16
 _HEADING = (
     "# An invitation for `fedjax-ssp join`. Whoever holds it can take this name, once, so hand it over privately.\n"
 )

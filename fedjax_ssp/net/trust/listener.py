@@ -22,6 +22,7 @@ from fedjax_ssp.net.trust.protocol import (
     VERSION,
     VERSION_HEADER,
     Refusal,
+    Status,
     chunks,
     longest_transfer,
     read_body,
@@ -31,14 +32,19 @@ from fedjax_ssp.net.trust.protocol import (
 Handler = Callable[[web.BaseRequest, str], Awaitable[web.StreamResponse]]
 
 # Of one member, or of one address without a certificate. A request is fruitless unless it is answered with 200.
-MAX_OPEN_REQUESTS, MAX_FRUITLESS_A_SECOND = 16, 50
-_MAX_STRANGERS, _IDLE_SECONDS, _TICK_SECONDS = 500, 30, 0.25
+MAX_OPEN_REQUESTS = 16
+MAX_FRUITLESS_A_SECOND = 50
+_MAX_STRANGERS = 500
+_IDLE_SECONDS = 30
+_TICK_SECONDS = 0.25
 _log = logging.getLogger(__name__)
 # aiohttp would print a traceback for each malformed request.
 _silent = logging.Logger("aiohttp", logging.CRITICAL)
 
 
 class Applicant(BaseModel):
+    """A holder of an invitation. `request` is its certificate signing request."""
+
     name: str
     secret: str
     request: str = ""
@@ -50,9 +56,11 @@ class Listener:
         host, _, port = address.rpartition(":")
         if not (host and port.isdecimal() and 0 < int(port[:9]) < 2**16) or "/" in host:
             raise InputError(f"--listen: must be HOST:PORT, such as 0.0.0.0:8443, but is {address[:200]!r}")
-        self.authority, self._address = authority, (host.strip("[]"), int(port))
+        self.authority = authority
+        self._address = host.strip("[]"), int(port)
         authority.renew_own()
-        self._context, self._hosts = authority.server_context(), authority.hosts()
+        self._context = authority.server_context()
+        self._hosts = authority.hosts()
         self._routes: dict[str, Handler] = {"POST /enrol": self._enrol, "GET /renew": self._renew}
         self._without_certificate = {"POST /enrol"}
         self._open: Counter[tuple[str, str]] = Counter()
@@ -61,9 +69,14 @@ class Listener:
         self._strangers: dict[Any, float] = {}  # connections that have shown no member's certificate, the oldest first
         self._members: set[Any] = set()
         self.loop = asyncio.new_event_loop()
-        self.on_tick: Callable[[], None] = lambda: None
+        self._on_tick: list[Callable[[], None]] = []
+
+    def every_tick(self, callback: Callable[[], None]) -> None:
+        """Have `callback` called in the listener's thread, a few times a second."""
+        self._on_tick.append(callback)
 
     def route(self, request: str, handler: Handler, without_certificate: bool = False) -> None:
+        """Answer requests such as "GET /orders" with `handler`."""
         self._routes[request] = handler
         if without_certificate:
             self._without_certificate.add(request)
@@ -113,16 +126,17 @@ class Listener:
                 if (hosts := self.authority.hosts()) != self._hosts or self.authority.renew_own():
                     self.authority.present(self._context)
                     self._hosts = hosts
-                self.on_tick()
+                for callback in self._on_tick:
+                    callback()
             except InputError as error:
-                self._say(str(error))
+                self._warn(str(error))
         listening.close()
         server.pre_shutdown()
         await server.shutdown(_TICK_SECONDS)
 
     def _hang_up_on_strangers(self, connections: set[Any]) -> None:
         self._strangers = {
-            one: since for one, since in self._strangers.items() if time.monotonic() - since < STALL_SECONDS
+            stranger: since for stranger, since in self._strangers.items() if time.monotonic() - since < STALL_SECONDS
         }
         self._members &= connections
         for connection in connections - self._members - self._strangers.keys():
@@ -130,36 +144,38 @@ class Listener:
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         certificate = request.get_extra_info("ssl_object").getpeercert(binary_form=True)
-        party, route, name = (
-            (certificate, "" if certificate else request.remote or ""),
-            f"{request.method} {request.path}",
-            "",
-        )
-        second, status = (*party, int(time.monotonic())), 0
+        party = certificate, "" if certificate else request.remote or ""
+        second = (*party, int(time.monotonic()))
+        route = f"{request.method} {request.path}"
+        name = ""
+        status = 0
         self._open[party] += 1
         try:
             if self._open[party] > MAX_OPEN_REQUESTS or self._fruitless.get(second, 0) >= MAX_FRUITLESS_A_SECOND:
                 raise Refusal(429, "too many requests")
             if route not in self._without_certificate:
                 if not certificate:
-                    raise Refusal(401, "a certificate is needed")
+                    raise Refusal(Status.NO_CERTIFICATE, "a certificate is needed")
                 name = self.authority.identify(certificate)
                 self._strangers.pop(request.protocol, None)
                 self._members.add(request.protocol)
             if (theirs := request.headers.get(VERSION_HEADER, "none")[:40]) != VERSION:
                 raise Refusal(
-                    426,
+                    Status.OTHER_VERSION,
                     f"the server's protocol version is {VERSION}, and the site's {theirs}. Upgrade the older.",
                 )
             if route not in self._routes:
-                raise Refusal(404, "there is no such service here. Are the invitations of two parties swapped?")
+                raise Refusal(
+                    Status.NO_SUCH_SERVICE,
+                    "there is no such service here. Are the coordinator's and the helper's invitations swapped?",
+                )
             response = await self._routes[route](request, name)
             status = response.status
             return response
         except Refusal as refusal:
             return self._refuse(request, name, refusal.status, str(refusal))
         except InputError as error:
-            self._say(str(error))
+            self._warn(str(error))
             return self._refuse(request, name, 503, "the server cannot read its own keys")
         except (ValueError, web.RequestPayloadError):
             return self._refuse(request, name, 400, "the request cannot be read")
@@ -168,12 +184,12 @@ class Listener:
             self._fruitless[second] = self._fruitless.get(second, 0) + (status != 200)
 
     def _refuse(self, request: web.BaseRequest, name: str, status: int, reason: str) -> web.Response:
-        if status != 409:  # the service has said why
-            self._say(f"Refused {repr(name) if name else request.remote}: {reason}")
+        if status not in (Status.TURNED_AWAY, Status.REPLACED):  # of which the service has said why
+            self._warn(f"Refused {repr(name) if name else request.remote}: {reason}")
         return web.Response(status=status, text=reason)
 
-    def _say(self, text: str) -> None:
-        """Nobody can flood the log."""
+    def _warn(self, text: str) -> None:
+        """Log a warning, but not so often that a stranger could flood the log."""
         if text not in self._said and len(self._said) < self._said.maxsize:
             self._said[text] = True
             _log.warning("%s", text)

@@ -1,17 +1,43 @@
 """What both ends of a connection know."""
 
 import asyncio
+import enum
 from collections.abc import AsyncIterator
 
 import aiohttp
 
 # Raise it with any change of the messages, or of what the two sides compute from them.
-VERSION, VERSION_HEADER = "5", "Fedjax-Ssp-Version"
+VERSION = "5"
+VERSION_HEADER = "Fedjax-Ssp-Version"
 SMALL_BODY = 2**14
-REPLACED, HAS_LEFT = "another process has joined", "it has left, saying"
 # A body must keep coming, at some hundreds of times less than the slowest real link.
-STALL_SECONDS, _SLOWEST_BYTES_A_SECOND = 10, 2000
+STALL_SECONDS = 10
+_SLOWEST_BYTES_A_SECOND = 2000
 _CHUNK = 2**20
+
+
+class Status(enum.IntEnum):
+    """The HTTP statuses that mean something particular here. Code goes by these, and never by a reason's words."""
+
+    NO_CERTIFICATE = 401
+    NOT_A_MEMBER = 403  # revoked, or with an invitation or certificate that no longer counts
+    NO_SUCH_SERVICE = 404
+    TURNED_AWAY = 409  # from this study
+    REPLACED = 410  # by another process with the same keys
+    SUM_REFUSED = 422  # by the helper
+    OTHER_VERSION = 426
+    SERVER_NOT_TRUSTED = 495
+
+
+# After these, asking again is useless even for a later study.
+SHUT_OUT = (
+    Status.NO_CERTIFICATE,
+    Status.NOT_A_MEMBER,
+    Status.NO_SUCH_SERVICE,
+    Status.REPLACED,
+    Status.OTHER_VERSION,
+    Status.SERVER_NOT_TRUSTED,
+)
 
 
 class Refusal(Exception):
@@ -23,17 +49,19 @@ class Refusal(Exception):
 
 
 def longest_transfer(length: int) -> float:
-    """The seconds that a body may take."""
+    """Return the seconds that a body may take."""
     return STALL_SECONDS + length / _SLOWEST_BYTES_A_SECOND
 
 
 async def read_body(content: aiohttp.StreamReader, length: int | None, limit: int) -> bytes:
-    """Nothing is read of one that is too long."""
+    """Read a body of a stated length. Nothing is read of one that is too long."""
     if length is None:
         raise Refusal(411, "the message does not state its length")
     if length > limit:
         raise Refusal(413, f"the message has {length:,} bytes, but the limit is {limit:,}")
-    loop, parts, received = asyncio.get_running_loop(), [], 0
+    loop = asyncio.get_running_loop()
+    parts = []
+    received = 0
     started = loop.time()
     try:
         while received < length:
@@ -50,6 +78,6 @@ async def read_body(content: aiohttp.StreamReader, length: int | None, limit: in
 
 
 async def chunks(body: bytes, size: int = _CHUNK) -> AsyncIterator[memoryview]:
-    """Written whole, a body would be copied and encrypted at once, and hold up everybody else."""
+    """Yield a body in parts. Written whole, it would be copied and encrypted at once, and hold up everybody else."""
     for start in range(0, len(body), size):
         yield memoryview(body)[start : start + size]

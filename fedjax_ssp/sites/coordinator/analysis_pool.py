@@ -1,177 +1,159 @@
-"""The sites of an analysis. Each question goes to all of them, and waits for one that has dropped out."""
+"""The sites of an analysis. Each question goes to all of them, and waits for a site that has dropped out."""
 
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.tables.summaries import Summary
+from fedjax_ssp.data.tables.schema.file_summary import Summary
 from fedjax_ssp.deploy.calls import Call
-from fedjax_ssp.deploy.pool import START_SECONDS
+from fedjax_ssp.deploy.messages import A, Order
+from fedjax_ssp.deploy.pool import START_SECONDS, Stage
+from fedjax_ssp.disclosure.studies import STUDIES, StudyName
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.https_server import HttpsTransport
 from fedjax_ssp.net.trust.authority import Authority
 from fedjax_ssp.net.trust.listener import Listener
-from fedjax_ssp.net.trust.protocol import HAS_LEFT
-from fedjax_ssp.question import Question
 from fedjax_ssp.sites.coordinator.pool import RosterChanged, SitePool, invited, require_enough
 from fedjax_ssp.sites.coordinator.roster import Roster
-from fedjax_ssp.sites.coordinator.session import ServerAddress, offer_config, send_away
+from fedjax_ssp.sites.coordinator.session import ServerAddress, offer_config
+from fedjax_ssp.sites.messages import AnalysisQuestion, EndAnalysis
 from fedjax_ssp.sites.secure_aggregation import wide
 from fedjax_ssp.sites.secure_aggregation.helper_client import HelperClient
-from fedjax_ssp.sites.site.policy_file import Kind
 
 T = TypeVar("T")
 _TIMEOUTS_TO_RETURN = 10
 _log = logging.getLogger(__name__)
 
 
-def plain_sum(answers: dict[str, Any], length: int) -> np.ndarray:
-    """Add up the sites' arrays, which are not masked."""
-    total = np.zeros(length)
-    for name, sent in answers.items():
-        try:
-            part = wire.tree_like(total, {"0": sent["totals"]})
-        except (ValueError, TypeError, LookupError):
-            raise _malformed(name) from None
-        if not np.isfinite(part).all():
-            raise _malformed(name)
-        total = total + part
-    return total
-
-
-def _malformed(site: str) -> RunError:
-    return RunError(f"Site {site!r} has sent an answer that is malformed or not finite.")
-
-
 class AnalysisPool(SitePool):
-    """A site that is in `summaries` is ready for questions. Only a regression's sites tell one."""
+    """A site that is at `Stage.OPENED` is ready for questions. With a `helper`, sums are masked."""
 
     def __init__(
         self,
         transport: HttpsTransport,
         authority: Authority,
-        roster: Roster,
         config: Config,
-        kind: Kind,
+        kind: StudyName,
         model: str | None,
-        helper: HelperClient | None = None,
+        helper: HelperClient | None,
     ) -> None:
+        super().__init__(transport, authority, Roster(invited(authority, config)), config, kind, model=model)
         self._helper = helper
-        super().__init__(transport, authority, roster, config)
-        self._kind, self._model = kind, model
+
+    def members(self) -> list[str]:
+        """Return the sites that take part."""
+        return self._roster.founders
 
     def absent(self) -> list[str]:
-        return [name for name in self._roster.names if name not in self._roster.founders]
+        """Return the invited sites that take no part."""
+        return [name for name in self._roster.names if name not in self.members()]
+
+    def gather(self, question: str, **arguments: Any) -> dict[str, Any]:
+        """Return each site's answer to a question, as it was sent."""
+        seconds = _TIMEOUTS_TO_RETURN * self._config.runtime.timeout
+        answers = self._until_answered(AnalysisQuestion(question, arguments), seconds)
+        if missing := [name for name in self.members() if name not in answers]:
+            raise RunError(f"These sites have not answered: {', '.join(missing)}. The same command begins again.")
+        return {name: answers[name].answer for name in self.members()}
 
     def add_up(self, answers: dict[str, Any], length: int) -> np.ndarray:
         """Return the sum of the arrays that the sites have sent, masked or not."""
         if self._helper:
-            return wide.opened(answers, length, self._helper, self._config.runtime.timeout)
-        return plain_sum(answers, length)
+            return wide.unmasked_sum(answers, length, self._helper, self._config.runtime.timeout)
+        return sum((_plain_part(name, sent, length) for name, sent in answers.items()), np.zeros(length))
 
-    def put(self, question: Question, context: Any, **given: Any) -> Any:
-        answers = {}
-        for name, sent in self.gather(question.name, **given).items():
-            try:
-                answers[name] = None if sent is None else question.read(sent, context)
-            except (ValueError, TypeError, LookupError):
-                answers[name] = None
-            if answers[name] is None and sent is not None:
-                raise _malformed(name)
-        return question.combine(answers, context)
-
-    def gather(self, order: str, **given: Any) -> dict[str, Any]:
-        answers = self._until_answered(order, given, _TIMEOUTS_TO_RETURN * self._config.runtime.timeout)
-        if missing := [name for name in self._roster.founders if name not in answers]:
-            raise RunError(f"These sites have not answered: {', '.join(missing)}. The same command begins again.")
-        return {name: answers[name]["answer"] for name in self._roster.founders}
-
-    def finish(self, **given: Any) -> None:
-        """The result stands, whether or not each site hears of it."""
+    def finish(self, **arguments: Any) -> None:
+        """Tell the sites that the study is over. The result stands, whether or not each hears of it."""
         try:
-            done = self._until_answered("finish", given, self._config.runtime.timeout)
+            done = self._until_answered(EndAnalysis(arguments), self._config.runtime.timeout)
         except RunError as error:
-            return _log.warning("%s", error)
-        if missing := [name for name in self._roster.founders if name not in done]:
+            _log.warning("%s", error)
+            return
+        if missing := [name for name in self.members() if name not in done]:
             _log.warning("These sites have not heard that the study is over: %s.", ", ".join(missing))
         for name in self.absent():
             self._transport.turn_away(name, "the study is over")
 
-    def _until_answered(self, order: str, given: dict[str, Any], seconds: float) -> dict[str, Any]:
-        members, answers, calls = [*map(self._names.index, self._roster.founders)], dict[int, Any](), dict[int, Call]()
+    def _until_answered(self, order: Order[A], seconds: float) -> dict[str, A]:
+        """Give the order to each member, and again to one that comes back within `seconds`."""
+        unanswered = {self._place_of(name) for name in self.members()}
+        answers: dict[str, A] = {}
+        calls: dict[int, Call[A]] = {}
         patience = time.monotonic() + seconds
-        while len(answers) < len(members) and (calls or time.monotonic() < patience):
-            for device in (
-                ({*members} & self.summaries.keys()) - answers.keys() - calls.keys()
-                if time.monotonic() < patience
-                else ()
-            ):
-                calls[device] = self.calls.ask(device, order, START_SECONDS, **given)
-            self._wait_a_little(
-                "Waiting for", {*range(len(self._names))} - {*members} | self.summaries.keys() | answers.keys()
-            )
-            for device, call in [(device, call) for device, call in calls.items() if call.is_over]:
-                del calls[device]
-                if call.answer is not None:
-                    answers[device] = call.answer
-                elif str(call.failure).startswith(HAS_LEFT) or self.is_revoked(device):
-                    raise RunError(f"{self.describe(device)} is gone: {call.failure}")
-                elif device in self.summaries:
-                    self.fail(device, str(call.failure))
-        return {self._names[device]: answer for device, answer in answers.items()}
-
-    def _open(self, device: int, **more: Any) -> Call:
-        return super()._open(device, study=self._kind, model=self._model)
-
-    def _problems_of(self, tables: dict[str, Summary]) -> dict[str, str]:
-        return super()._problems_of(tables) if self._kind == "newton" else {}
-
-    def _take_in(self, device: int, answer: dict[str, Any]) -> None:
-        if self._kind == "newton":
-            return super()._take_in(device, answer)
-        self.summaries[device] = None  # type: ignore[assignment]
-        self._left_out.pop(device, None)
-        _log.info("%s is ready.", self.describe(device))
+        while unanswered and (calls or time.monotonic() < patience):
+            present = set(self.at(Stage.OPENED))
+            if time.monotonic() < patience:
+                for device in (unanswered & present) - calls.keys():
+                    calls[device] = self.calls.ask(device, order, START_SECONDS)
+            self._wait_a_little("Waiting for", unanswered - present)
+            for device, call in list(calls.items()):
+                if call.answer:
+                    del calls[device]
+                    answers[self.records[device].name] = call.answer
+                    unanswered.remove(device)
+                elif call.failure:
+                    del calls[device]
+                    if call.failure.has_left or self.is_revoked(device):
+                        raise RunError(f"{self.describe(device)} is gone: {call.failure.cause}")
+                    if self.records[device].stage is Stage.OPENED:
+                        self.fail(device, call.failure)
+        return answers
 
     def _objection(self, name: str, summary: Summary) -> str | None:
-        has_changed = name in self._roster.founders and summary.digest != self._roster.summaries[name].digest
-        return "its table or its keys have changed since it joined this study" if has_changed else None
+        if name in self.members() and summary.digest != self._roster.summaries[name].digest:
+            return "its table or its keys have changed since it joined this study"
+        return None
+
+
+def _plain_part(site: str, sent: Any, length: int) -> np.ndarray:
+    malformed = RunError(f"Site {site!r} has sent an answer that is malformed or not finite.")
+    try:
+        part = wire.tree_like(np.zeros(length), {"0": sent["totals"]})
+    except (ValueError, TypeError, LookupError):
+        raise malformed from None
+    if not np.isfinite(part).all():
+        raise malformed
+    return part
 
 
 @contextmanager
 def convene(
     config: Config,
     server: ServerAddress,
-    kind: Kind,
+    kind: StudyName,
     set_up: Callable[[dict[str, Summary]], T],
     model: str | None = None,
     longest_sum: int = 0,
 ) -> Iterator[tuple[AnalysisPool, T]]:
-    """Wait for the sites, and yield them with what `set_up` makes of their summaries."""
-    helper = HelperClient.of_coordinator(config, server.keys, server.helper) if longest_sum else None
-    listener = Listener(authority := Authority(server.keys), server.address)
+    """Wait for the sites, and yield them with what `set_up` makes of their summaries.
+
+    `model` is the digest of a model to evaluate. `longest_sum` is the most numbers that a site's part of a sum has.
+    """
+    helper = HelperClient.of_coordinator(config, server.keys, server.helper) if STUDIES[kind].has_sums else None
+    authority = Authority(server.keys)
+    listener = Listener(authority, server.address)
     transport = HttpsTransport(listener, config.runtime.timeout)
-    transport.longest_answer += 4 * wide.DIGITS * longest_sum
+    transport.accept_arrays_of(wide.BYTES_A_NUMBER * longest_sum)
     offer_config(listener, config, kind)
     require_enough(invited(authority, config), config)
     with listener.running():
-        pool, found = None, list[T]()
+        pool = AnalysisPool(transport, authority, config, kind, model, helper)
         try:
-            while not (pool and found):
-                roster = Roster(invited(authority, config))
-                pool = AnalysisPool(transport, authority, roster, config, kind, model, helper)
-                with suppress(RosterChanged):
-                    found.append(pool.found(set_up))
+            while True:
+                try:
+                    made = pool.found(set_up)
+                    break
+                except RosterChanged:
+                    pool = AnalysisPool(transport, authority, config, kind, model, helper)
             if helper:
-                wide.require_sites(config, len(roster.founders))
-            yield pool, found[0]
+                wide.require_sites(config, len(pool.members()))
+            yield pool, made
         except (InputError, RunError) as error:
-            if pool:
-                send_away(pool, f"the study has ended without a result. {error}")
+            pool.send_away(f"the study has ended without a result. {error}")
             raise

@@ -7,41 +7,51 @@ import time
 from typing import Any
 
 from fedjax_ssp.deploy.dispatcher import Dispatcher
+from fedjax_ssp.deploy.messages import Prepared
+from fedjax_ssp.deploy.pool import Stage
 from fedjax_ssp.deploy.scorer import DeviceScorer
 from fedjax_ssp.errors import InputError, RunError
-from fedjax_ssp.features.run_part import RunPart
 from fedjax_ssp.report.writing import write_live_report
+from fedjax_ssp.run.part import RunPart
 from fedjax_ssp.run.state import Run
 from fedjax_ssp.schedule.events import NANOSECONDS
 from fedjax_ssp.schedule.workload import steps_at_speed
 from fedjax_ssp.setup.workload import job_steps
-from fedjax_ssp.sites.coordinator.pool import RosterChanged, SitePool
+from fedjax_ssp.sites.coordinator.pool import RosterChanged
 from fedjax_ssp.sites.coordinator.roster import Roster
+from fedjax_ssp.sites.coordinator.training_pool import SiteTrainingPool
 from fedjax_ssp.storage.writer import RunWriter
 
 _STATES = ("training", "held", "waiting", "out of budget", "gone")
-_STATUS_SECONDS, _FIRST_REPORT_SECONDS, _REPORT_SECONDS = 5, 3, 10
+_STATUS_SECONDS = 5
+_FIRST_REPORT_SECONDS = 3
+_REPORT_SECONDS = 10
 _MAX_SHARE_FOR_REPORTS = 0.1  # of the time
 _MAX_NAMES = 12
 _log = logging.getLogger(__name__)
 
 
 class Progress(RunPart):
-    def __init__(self, run: Run[Dispatcher], pool: SitePool, roster: Roster) -> None:
-        self._run, self._pool, self._roster = run, pool, roster
-        self._status_due, self._report_due = 0.0, time.monotonic() + _FIRST_REPORT_SECONDS
+    def __init__(self, run: Run[Dispatcher], pool: SiteTrainingPool, roster: Roster) -> None:
+        self._run = run
+        self._pool = pool
+        self._roster = roster
+        self._status_due = 0.0
+        self._report_due = time.monotonic() + _FIRST_REPORT_SECONDS
         self._reporter: threading.Thread | None = None
         pool.watch_arrivals(self._admit)
 
-    def _admit(self, device: int, prepared: dict[str, Any]) -> None:
+    def _admit(self, device: int, prepared: Prepared) -> None:
+        """Note a site's speed and, if it has come late, its size."""
         run = self._run
-        run.clock.speeds.expect(device, prepared["step_time"])
-        work, data = run.experiment.workload, run.experiment.federation.data
+        run.clock.speeds.expect(device, prepared.step_time)
+        work = run.experiment.workload
+        data = run.experiment.federation.data
         if not work.sizes[device]:
             work.sizes[device] = data.sizes[device] = self._roster.sizes()[device]
             work.steps[device] = job_steps(run.config.local, work.sizes[device])
             if work.pace.steps_by_speed:
-                work.steps[device] = steps_at_speed(work.steps[device], prepared["step_time"], min(work.step_time))
+                work.steps[device] = steps_at_speed(work.steps[device], prepared.step_time, min(work.step_time))
             run.population_shares[:] = data.shares()
 
     def settle(self, writer: RunWriter | None) -> None:
@@ -59,18 +69,21 @@ class Progress(RunPart):
             self._start_report(writer)
 
     def states(self) -> dict[str, str]:
+        """Return what each site is doing, as one of `_STATES`."""
+
         def state(device: int) -> str:
-            if self._run.clock.budget.is_spent(device) and device not in self._pool.away:
-                return "out of budget"
-            if device not in self._pool.away:
-                return self._run.clock.doing(device)
+            clock = self._run.clock
+            stage = self._pool.records[device].stage
+            if stage is Stage.READY:
+                return "out of budget" if clock.budget.is_spent(device) else clock.doing(device)
             has_come = self._run.experiment.workload.sizes[device] or self._pool.is_revoked(device)
-            return "gone" if has_come and device not in self._pool.starting else "waiting"
+            return "gone" if has_come and stage not in (Stage.OPENING, Stage.PREPARING) else "waiting"
 
         return {str(name): state(device) for device, name in enumerate(self._run.experiment.federation.names)}
 
     def _show_states(self) -> None:
-        states, parts = self.states(), []
+        states = self.states()
+        parts = []
         for state in _STATES:
             if names := [name for name in states if states[name] == state]:
                 parts.append(f"{state}: {', '.join(names) if len(names) <= _MAX_NAMES else f'{len(names)} sites'}")
@@ -79,10 +92,12 @@ class Progress(RunPart):
         )
 
     def _start_report(self, writer: RunWriter) -> None:
-        """It is drawn in a thread, so that no site waits for it."""
+        """Refresh the report in a thread, so that no site waits for it."""
         self._run.write_events()
         self._run.journal.flush()
-        rows, states, started = list(self._run.journal.rows), self.states(), time.monotonic()
+        rows = list(self._run.journal.rows)
+        states = self.states()
+        started = time.monotonic()
         summary = copy.deepcopy(self._run.summary("running", writer.wall_seconds(), rows[-1]))
         logs = {"summary": summary, "metrics": rows, "by_device": self._run.by_device(), "curves": self._run.curves()}
 
@@ -93,7 +108,8 @@ class Progress(RunPart):
                 _log.warning("The report could not be refreshed: %s", error)
             self._report_due = started + max(_REPORT_SECONDS, (time.monotonic() - started) / _MAX_SHARE_FOR_REPORTS)
 
-        self._report_due, self._reporter = float("inf"), threading.Thread(target=write)
+        self._report_due = float("inf")
+        self._reporter = threading.Thread(target=write)
         self._reporter.start()
 
     def finish(self) -> None:
@@ -103,12 +119,12 @@ class Progress(RunPart):
     def summary(self, time: int) -> dict[str, Any]:
         scorer = self._run.scorer
         assert isinstance(scorer, DeviceScorer)
-        told = self._roster.summaries.values()
+        summaries = self._roster.summaries.values()
         return {
             "absent_sites": [name for name in self._roster.names if name not in self._roster.summaries],
-            "examples": sum(one.examples for one in told),
-            "test_examples": sum(one.evaluated_examples for one in told),
-            "unlabelled_rows": sum(one.unlabelled for one in told),
-            "counts_rounded": any(one.rounding > 1 for one in told),
+            "examples": sum(site.examples for site in summaries),
+            "test_examples": sum(site.evaluated_examples for site in summaries),
+            "unlabelled_rows": sum(site.unlabelled for site in summaries),
+            "counts_rounded": any(site.rounding > 1 for site in summaries),
             "sites_without_scores": scorer.without_scores(),
         }

@@ -1,36 +1,69 @@
-"""`sites.json`: a served run's sites in the order of their places, and what each has told about its table."""
+"""`sites.json`: a served run's sites in the order of their places, and the summary that each has sent of its table."""
 
 import json
 import secrets
 from dataclasses import dataclass, field
 
-from fedjax_ssp.data.tables.summaries import Summary, read_summary
+from fedjax_ssp.data.tables.schema.file_summary import Summary, read_summary
 from fedjax_ssp.errors import blaming
+from fedjax_ssp.legacy.site_summaries import site_summaries
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, read_json, write_json
-from fedjax_ssp.storage.site_summaries import site_summaries
 
 
 @dataclass
 class Roster:
+    """Change it only through its methods, which note that it must be saved."""
+
     names: list[str] = field(default_factory=list)
     summaries: dict[str, Summary] = field(default_factory=dict)
-    founders: list[str] = field(default_factory=list)  # whose tables fixed the classes and columns
+    founders: list[str] = field(default_factory=list)  # the first sites, whose tables fixed the classes and columns
     run_id: str = field(default_factory=lambda: secrets.token_hex(16))
-    with_model: list[str] = field(default_factory=list)  # that have the final one
+    with_model: list[str] = field(default_factory=list)  # the sites that have the final model
     is_saved: bool = False
 
+    def expect(self, names: list[str]) -> None:
+        """Replace the sites of a run that has not started."""
+        self.names = names
+        self.is_saved = False
+
+    def found(self, summaries: dict[str, Summary]) -> None:
+        """Note the sites with which the run starts."""
+        self.summaries = summaries
+        self.founders = list(summaries)
+        self.is_saved = False
+
+    def add_site(self, name: str) -> None:
+        self.names.append(name)
+        self.is_saved = False
+
+    def add_summary(self, name: str, summary: Summary) -> None:
+        """Note a late site's summary. A site that comes back keeps its first one."""
+        if name not in self.summaries:
+            self.summaries[name] = summary
+            self.is_saved = False
+
     def note_model(self, names: list[str]) -> None:
-        self.is_saved, self.with_model = self.is_saved and names == self.with_model, names
+        if names != self.with_model:
+            self.with_model = names
+            self.is_saved = False
 
     def sizes(self) -> list[int]:
-        """0 for a site that has not come yet."""
+        """Return each site's number of training examples, which is 0 until it has come."""
         return [self.summaries[name].training_examples if name in self.summaries else 0 for name in self.names]
 
     def save(self, folder: RunFolder) -> None:
-        if not self.is_saved:
-            kept = {key: getattr(self, key) for key in ("run_id", "names", "founders", "with_model", "summaries")}
-            write_json(folder.sites, {"format_version": FORMAT_VERSION, **kept})
-            self.is_saved = True
+        if self.is_saved:
+            return
+        document = {
+            "format_version": FORMAT_VERSION,
+            "run_id": self.run_id,
+            "names": self.names,
+            "founders": self.founders,
+            "with_model": self.with_model,
+            "summaries": self.summaries,
+        }
+        write_json(folder.sites, document)
+        self.is_saved = True
 
     @staticmethod
     def read(folder: RunFolder) -> "Roster":
@@ -38,7 +71,7 @@ class Roster:
             return Roster()
         saved = read_json(folder.sites)
         with blaming(f"{folder.sites}: damaged"):
-            summaries = {name: read_summary(json.dumps(one)) for name, one in site_summaries(saved).items()}
+            summaries = {name: read_summary(json.dumps(fields)) for name, fields in site_summaries(saved).items()}
             if not set(saved["founders"]) <= summaries.keys() <= set(saved["names"]):
                 raise ValueError("its lists do not match")
             return Roster(

@@ -6,22 +6,21 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from fedjax_ssp import api
 from fedjax_ssp.config import Config
 from fedjax_ssp.core.trees import nbytes
-from fedjax_ssp.data.tables.public_schema import declared_in
-from fedjax_ssp.data.tables.summaries import Summary, agree
+from fedjax_ssp.data.tables.schema.agreement import agree
+from fedjax_ssp.data.tables.schema.file_summary import Summary
+from fedjax_ssp.data.tables.schema.public import declared_in
 from fedjax_ssp.deploy.coordinator import coordinate, for_own_files, unmeasured_fleet, without_examples
-from fedjax_ssp.deploy.device_state import Acknowledgement
 from fedjax_ssp.deploy.dispatcher import Dispatcher
-from fedjax_ssp.deploy.executor import saved_standing
+from fedjax_ssp.deploy.executor import saved_acknowledgement
 from fedjax_ssp.deploy.intake import Intake
+from fedjax_ssp.deploy.messages import Acknowledgement
 from fedjax_ssp.errors import InputError, RunError
-from fedjax_ssp.features import Setting, refuse
 from fedjax_ssp.models.kinds import with_values
 from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.net import wire
@@ -36,19 +35,23 @@ from fedjax_ssp.setup.federation import Federation
 from fedjax_ssp.setup.fitting import fitted, older_encoding
 from fedjax_ssp.setup.idle_keys import refuse_idle_keys
 from fedjax_ssp.setup.manifest import describe
+from fedjax_ssp.setup.transforms import refuse_unworkable
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.sites.coordinator import analyses
-from fedjax_ssp.sites.coordinator.pool import RosterChanged, SitePool, invited, require_enough
+from fedjax_ssp.sites.coordinator.pool import RosterChanged, invited, require_enough
 from fedjax_ssp.sites.coordinator.progress import Progress
 from fedjax_ssp.sites.coordinator.roster import Roster
-from fedjax_ssp.sites.coordinator.session import for_real_sites, offer_config, send_away
-from fedjax_ssp.sites.safeguard import NO_PARTIES, Parties, ServerPlugin
-from fedjax_ssp.sites.safeguards import overseers_of
+from fedjax_ssp.sites.coordinator.session import ServerAddress, for_real_sites, offer_config
+from fedjax_ssp.sites.coordinator.training_pool import SiteTrainingPool
+from fedjax_ssp.sites.differential_privacy.spending import NoisySums, SitesAccounts
+from fedjax_ssp.sites.secure_aggregation.helper_client import HelperClient
+from fedjax_ssp.sites.secure_aggregation.sums import MaskedIntake, Unmasking
 from fedjax_ssp.storage import identity
 from fedjax_ssp.storage.checkpoints import Checkpointer
 from fedjax_ssp.storage.event_log import read_metrics
 from fedjax_ssp.storage.folder import RunFolder, locked, read_by_device, read_json
 from fedjax_ssp.storage.saved_model import read_model
+from fedjax_ssp.transforms.privacy.accounting import require_library
 
 _log = logging.getLogger(__name__)
 
@@ -59,40 +62,56 @@ def serve(
     address: str,
     out: Path,
     progress: api.Progress | None = None,
-    parties: Parties = NO_PARTIES,
+    helper: Path | None = None,
 ) -> Result:
-    if config.method.name == "newton":
-        third: Any = parties.get("helper") if "helper" in analyses.ServerAddress._fields else parties
-        return analyses.fit(config, analyses.ServerAddress(keys, address, third), out)
-    config, authority, folder = for_real_sites(config, RunFolder(out).earlier_run()), Authority(keys), RunFolder(out)
-    listener, roster = Listener(authority, address), _roster(config, folder)
+    """Train with the invited sites, or continue the run in `out`. `helper` is the helper's invitation."""
+    if config.is_exact_fit:
+        return analyses.fit(config, ServerAddress(keys, address, helper), out)
+    folder = RunFolder(out)
+    config = for_real_sites(config, folder.earlier_run())
+    authority = Authority(keys)
+    listener = Listener(authority, address)
+    roster = _roster(config, folder)
     transport = HttpsTransport(listener, config.runtime.timeout)
     offer_config(listener, config, "train")
     _resolved(config, roster, authority, folder)  # refuses what it can before any site waits
-    overseers = overseers_of(config, keys, parties)
+    helper_client = HelperClient.of_coordinator(config, keys, helper)
+    if config.privacy.level:
+        require_library()
     with listener.running():
         while True:
             with contextlib.suppress(RosterChanged):
                 resolved = _resolved(config, roster, authority, folder)
-                pool = SitePool(transport, authority, roster, resolved)
-                for overseer in overseers:
-                    overseer.watch(pool)
-                experiment = _set_up(resolved, pool, roster, transport, folder)
+                pool = SiteTrainingPool(transport, authority, roster, resolved, older_encoding(folder.earlier_run()))
+                experiment = _set_up(resolved, pool, roster, folder)
+                upload = nbytes(experiment.shapes.stores.upload._replace(state=None))
+                transport.accept_arrays_of(max(upload, experiment.workload.message_bytes.upload))
                 if _has_finished(resolved, folder):
-                    result, standing = _earlier_result(experiment, pool, folder)
+                    pool.admit_to(experiment)
+                    result, acknowledgement = _earlier_result(experiment, folder)
                 else:
-                    run = _coordinate(experiment, pool, resolved, roster, overseers)
-                    result, standing = _train(run, pool, roster, out, progress), run.clock.executor.standing
-                _hand_out(result, standing, pool, folder)
+                    run = _coordinate(experiment, pool, resolved, roster.run_id, helper_client)
+                    result = _train(run, pool, roster, out, progress)
+                    acknowledgement = run.clock.executor.acknowledgement
+                _hand_out(result, acknowledgement, pool, folder)
                 return result
 
 
 def _coordinate(
-    experiment: Experiment, pool: SitePool, as_given: Config, roster: Roster, overseers: list[ServerPlugin]
+    experiment: Experiment, pool: SiteTrainingPool, as_given: Config, run_id: str, helper: HelperClient | None
 ) -> Run[Dispatcher]:
-    intakes = (one.intake(experiment, roster.run_id) for one in overseers)
-    run = coordinate(experiment, pool, next(filter(None, intakes), Intake()), as_given)
-    run.parts += [part for one in overseers for part in one.run_parts(run.clock)]
+    """Return the run, with secure aggregation and differential privacy if the config asks for them."""
+    level = as_given.privacy.level
+    masked = MaskedIntake(experiment, run_id) if helper else None
+    must_save_sums = bool(helper) or level == "device"
+    run = coordinate(experiment, pool, masked or Intake(), as_given, pauses_after_commits=must_save_sums)
+    # Secure aggregation comes first: a sum gets its noise when it is unmasked, and must be saved after that.
+    if helper and masked:
+        run.parts.append(Unmasking(masked, run.clock.executor, helper, as_given.runtime.timeout))
+    if level == "device":
+        run.parts.append(NoisySums(run.clock))
+    elif level == "example":
+        run.parts.append(SitesAccounts(run.clock, pool))
     return run
 
 
@@ -108,21 +127,23 @@ def _roster(config: Config, folder: RunFolder) -> Roster:
 
 def _resolved(config: Config, roster: Roster, authority: Authority, folder: RunFolder) -> Config:
     if not roster.founders:
-        roster.names = invited(authority, config)
+        roster.expect(invited(authority, config))
         require_enough(roster.names, config)
     config = for_own_files(config, len(roster.names), UserCode(), folder.earlier_run())
-    refuse(config, UserCode().pace(config), Setting(config.method))
+    refuse_unworkable(config, UserCode().pace(config))
     return config
 
 
-def _set_up(config: Config, pool: SitePool, roster: Roster, transport: HttpsTransport, folder: RunFolder) -> Experiment:
-    earlier, names = folder.earlier_run(), list(roster.names)
-    pool.earlier = saved = older_encoding(earlier)
+def _set_up(config: Config, pool: SiteTrainingPool, roster: Roster, folder: RunFolder) -> Experiment:
+    """Build the experiment from the first sites' summaries. A new run waits for those here."""
+    earlier = folder.earlier_run()
+    saved = older_encoding(earlier)
+    names = list(roster.names)
 
     def set_up(founders: dict[str, Summary]) -> Experiment:
         tables = {f"Site {name!r}": summary for name, summary in founders.items()}
         agreeing = functools.partial(agree, tables, config.data, declared_in(config))
-        stand_in, data = fitted(agreeing, config, UserCode(), vars(saved) if saved else {})
+        stand_in, data = fitted(agreeing, config, UserCode(), saved.fields() if saved else {})
         data = replace(data, sizes=np.array(replace(roster, summaries=roster.summaries | founders).sizes()))
         federation = Federation(config, names, unmeasured_fleet(len(names)), data)
         experiment = without_examples(federation, stand_in, UserCode())
@@ -135,22 +156,22 @@ def _set_up(config: Config, pool: SitePool, roster: Roster, transport: HttpsTran
         try:
             experiment = pool.found(set_up)
         except InputError as error:
-            send_away(pool, f"the run cannot start. {error}")
+            pool.send_away(f"the run cannot start. {error}")
             raise
     log_columns(experiment.task.objective.encoding)
     identity.refuse_changes(folder, describe(experiment))
-    upload = nbytes(experiment.shapes.stores.upload._replace(state=None))
-    transport.longest_answer = wire.MAX_JSON_BYTES + max(upload, experiment.workload.message_bytes.upload)
     return experiment
 
 
-def _train(run: Run[Dispatcher], pool: SitePool, roster: Roster, out: Path, progress: api.Progress | None) -> Result:
+def _train(
+    run: Run[Dispatcher], pool: SiteTrainingPool, roster: Roster, out: Path, progress: api.Progress | None
+) -> Result:
     run.parts.append(watching := Progress(run, pool, roster))
     try:
         result = api.drive(run, out, api.Watchers(progress))
     except RunError as error:
         if RunFolder(out).summary.exists():  # else the same command can go on, and the sites wait for that
-            send_away(pool, f"the run has failed. {error}")
+            pool.send_away(f"the run has failed. {error}")
         raise
     finally:
         watching.finish()
@@ -158,20 +179,19 @@ def _train(run: Run[Dispatcher], pool: SitePool, roster: Roster, out: Path, prog
 
 
 def _has_finished(config: Config, folder: RunFolder) -> bool:
-    """Its scores must not be replaced by those of whichever sites come back for the model."""
+    """Return whether only the model is left to hand out. The run's scores must then stay as they are."""
     if not folder.summary.exists() or read_json(folder.summary).get("stopped_by") in (*FAILURES, "callback"):
         return False
     return folder.read_config(False, keys=[]).stop == config.stop
 
 
-def _earlier_result(
-    experiment: Experiment, pool: SitePool, folder: RunFolder
-) -> tuple[Result, Callable[[int], Acknowledgement]]:
-    pool.set_experiment(experiment)
-    task, names = experiment.task, [*map(str, experiment.federation.names)]
+def _earlier_result(experiment: Experiment, folder: RunFolder) -> tuple[Result, Callable[[int], Acknowledgement]]:
+    """Return a finished run's result, and each site's acknowledgement, by which it finds its personal weights."""
+    task = experiment.task
     variables = with_values(task.start, read_model(folder.path), str(folder.model))
     model = TrainedModel(experiment.network, variables, task.objective.encoding, experiment.config)
-    model = model._of_devices(names, lambda part: None)
+    if task.start.differs_by_device:
+        model = model._with_personal_weights([str(name) for name in experiment.federation.names], None)
     result = Result(
         model, read_metrics(folder.metrics), read_json(folder.summary), experiment.config, read_by_device(folder)
     )
@@ -180,9 +200,11 @@ def _earlier_result(
     with contextlib.closing(Checkpointer(folder.checkpoints)) as checkpointer:
         if not (found := checkpointer.newest(lambda document: None)):
             raise InputError(f"{folder.checkpoints}: without it, the sites cannot find their own weights")
-    return result, functools.partial(saved_standing, found[1]["executor"])
+    return result, functools.partial(saved_acknowledgement, found[1]["executor"])
 
 
-def _hand_out(result: Result, standing: Callable[[int], Acknowledgement], pool: SitePool, folder: RunFolder) -> None:
-    if missing := pool.hand_out(wire.arrays(result.model._variables.changing()), standing, folder):
+def _hand_out(
+    result: Result, acknowledgement: Callable[[int], Acknowledgement], pool: SiteTrainingPool, folder: RunFolder
+) -> None:
+    if missing := pool.hand_out(wire.arrays(result.model._variables.changing()), acknowledgement, folder):
         _log.warning("These sites have not got the model: %s. The same command offers it again.", ", ".join(missing))

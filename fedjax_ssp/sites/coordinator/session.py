@@ -1,13 +1,13 @@
-"""What a coordinator does at the start and the end of any kind of study."""
+"""What a coordinator does at the start of any kind of study."""
 
 import logging
-import time
 from pathlib import Path
 from typing import NamedTuple
 
 from aiohttp import web
 
-from fedjax_ssp.config import Config, code_references, flatten, given_keys, with_keys
+from fedjax_ssp.config import KEYS, Config, code_references, flatten, given_keys, with_keys
+from fedjax_ssp.disclosure.studies import StudyName
 from fedjax_ssp.inputs import plugins
 from fedjax_ssp.models.factory import require_known_model
 from fedjax_ssp.net.trust.listener import Listener, read_applicant
@@ -15,16 +15,7 @@ from fedjax_ssp.setup.fitting import Earlier
 from fedjax_ssp.setup.idle_data_keys import NOT_FOR_OWN_FILES
 from fedjax_ssp.setup.idle_keys import refuse_keys, without_keys
 from fedjax_ssp.sites.coordinator.offer import for_sites
-from fedjax_ssp.sites.coordinator.pool import SitePool
-from fedjax_ssp.sites.site.policy_file import Kind
 
-# These stand in for the sites in a rehearsal. They are passed over, so that its config can be served as it is.
-_SIMULATED = (
-    *("data.source", "data.devices", "data.partition", "data.alpha", "data.labels_per_device"),
-    "runtime.address",
-)
-_REAL = ("fleet.concurrency", "fleet.turn")
-_SECONDS_TO_HEAR = 0.5
 _log = logging.getLogger(__name__)
 
 
@@ -39,8 +30,10 @@ class ServerAddress(NamedTuple):
 def for_real_sites(config: Config, earlier: Earlier = None) -> Config:
     """Return the config of a served study. `earlier` is the run that is being continued."""
     refuse_keys(config, NOT_FOR_OWN_FILES, earlier)
-    given, defaults = given_keys(config), flatten(Config())
-    unused = [key for key in given if key in _SIMULATED or (key.startswith("fleet.") and key not in _REAL)]
+    given = given_keys(config)
+    defaults = flatten(Config())
+    # These are passed over, and not refused, so that the config of a rehearsal can be served as it is.
+    unused = [key for key in given if KEYS[key].simulated]
     if shown := [key for key in unused if given[key] != defaults[key] and key != "data.devices"]:
         _log.info("The sites bring their own data and speeds, so these keys are not used: %s.", ", ".join(shown))
     require_known_model(config.model)
@@ -49,8 +42,8 @@ def for_real_sites(config: Config, earlier: Earlier = None) -> Config:
     return with_keys(without_keys(config, unused), {"runtime.engine": "sites"})
 
 
-def offer_config(listener: Listener, config: Config, kind: Kind) -> None:
-    """For `join --dry-run`."""
+def offer_config(listener: Listener, config: Config, kind: StudyName) -> None:
+    """Let invited sites fetch the config, for `join --dry-run`."""
     text = for_sites(config).model_dump_json()
 
     async def give(request: web.BaseRequest, name: str) -> web.Response:
@@ -61,8 +54,3 @@ def offer_config(listener: Listener, config: Config, kind: Kind) -> None:
 
     listener.route("GET /config", give)
     listener.route("POST /config", give, without_certificate=True)
-
-
-def send_away(pool: SitePool, reason: str) -> None:
-    pool.send_away(reason)
-    time.sleep(_SECONDS_TO_HEAR)

@@ -1,1 +1,1 @@
-"""Differential privacy on real sites: their terms, files and accounts, and what the coordinator knows of those."""
+"""Differential privacy on real sites: each site's account, and the coordinator's part."""

@@ -9,12 +9,11 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from fedjax_ssp.config import PrivacyConfig
-from fedjax_ssp.errors import Declined, RunError, blaming
+from fedjax_ssp.errors import RunError, blaming
 from fedjax_ssp.net.trust.certificates import write_private
+from fedjax_ssp.sites.messages import FinalRefusal, RefusalCode
 from fedjax_ssp.storage.folder import writing
 from fedjax_ssp.transforms.privacy.accounting import Mechanism, affordable_steps, counting, epsilon_of
-
-OUT_OF_BUDGET = "privacy.epsilon: this site has no budget left for a new study."
 
 
 class _Entry(BaseModel):
@@ -26,24 +25,27 @@ class _Entry(BaseModel):
 class _File(BaseModel):
     format_version: Literal[1, 2]
     spent: list[_Entry]
-    counts: dict[str, int] = {}  # as they were told, by a hash of the table and the study
+    counts: dict[str, int] = {}  # the noised counts that were disclosed, by `stored_keys.count_hash`
     runs: list[str] = []  # that it has joined
 
 
 class Account:
-    """It is not tied to the table's content, or one changed cell would win the budget back."""
+    """`privacy.json`. It is not tied to the table's content, or one changed cell would win the budget back."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._lock, self._is_saved = path, threading.Lock(), True
+        self._path = path
+        self._lock = threading.Lock()
+        self._is_saved = True
         self._spent: Counter[Mechanism] = Counter()
         with blaming(f"{path}: damaged, and without it nobody knows what has been spent"):
             saved = _File.model_validate_json(path.read_bytes()) if path.exists() else _File(format_version=2, spent=[])
         for entry in saved.spent:
             self._spent[Mechanism(entry.rate, entry.noise)] += entry.steps
-        self._counts, self._runs = saved.counts, saved.runs
+        self._counts = saved.counts
+        self._runs = saved.runs
 
     def noised_count(self, subject: str, privacy: PrivacyConfig, people: int) -> int:
-        """Each `subject` is paid for once, and then gets the same answer."""
+        """Return the number of people, with noise. Each `subject` is paid for once, and then gets the same answer."""
         if subject not in self._counts:
             mechanism = counting(privacy)
             try:
@@ -55,16 +57,20 @@ class Account:
 
     def join(self, run: str, mechanism: Mechanism, privacy: PrivacyConfig, steps: int) -> None:
         """Refuse a new run, unless there is budget for a job of so many steps."""
-        if run not in self._runs:
-            if self.steps_left(mechanism, privacy) < min(
-                steps, affordable_steps(mechanism, privacy, {counting(privacy): 1}) or 1
-            ):
-                raise self._out_of_budget(privacy)
-            self._runs, self._is_saved = [*self._runs, run], False
+        if run in self._runs:
+            return
+        steps_when_unspent = affordable_steps(mechanism, privacy, {counting(privacy): 1}) or 1
+        if self.steps_left(mechanism, privacy) < min(steps, steps_when_unspent):
+            raise self._out_of_budget(privacy)
+        self._runs.append(run)
+        self._is_saved = False
 
-    def _out_of_budget(self, privacy: PrivacyConfig) -> Declined:
-        spent = f"It has spent {self.epsilon(privacy.delta):.3g} of {privacy.epsilon:g}"
-        return Declined(f"{OUT_OF_BUDGET} {spent}, and the rest pays for no job.")
+    def _out_of_budget(self, privacy: PrivacyConfig) -> FinalRefusal:
+        return FinalRefusal(
+            "privacy.epsilon: this site has no budget left for a new study. "
+            f"It has spent {self.epsilon(privacy.delta):.3g} of {privacy.epsilon:g}, and the rest pays for no job.",
+            RefusalCode.OUT_OF_BUDGET,
+        )
 
     def epsilon(self, delta: float) -> float:
         with self._lock:
@@ -79,13 +85,14 @@ class Account:
             after = self._spent + Counter({mechanism: steps})
             if steps and epsilon_of(after, privacy.delta) > (privacy.epsilon or 0):
                 raise RunError("The coordinator has asked for more steps than this site's privacy budget allows.")
-            self._spent, self._is_saved = after, False
+            self._spent = after
+            self._is_saved = False
 
     def save(self) -> None:
-        """Before anything leaves."""
+        """Write the account to the disk. Call it before anything that was paid for leaves."""
         with self._lock, writing(self._path):
             if not self._is_saved:
-                entries = [_Entry(**mechanism._asdict(), steps=steps) for mechanism, steps in self._spent.items()]
+                entries = [_Entry(rate=rate, noise=noise, steps=steps) for (rate, noise), steps in self._spent.items()]
                 file = _File(format_version=2, spent=entries, counts=self._counts, runs=self._runs)
                 write_private(self._path, file.model_dump_json(indent=2).encode())
                 self._is_saved = True

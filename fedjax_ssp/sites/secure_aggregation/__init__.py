@@ -1,1 +1,1 @@
-"""Secure aggregation on real sites: their terms and masks, the helper, and the coordinator's sum."""
+"""Secure aggregation on real sites: their masks, the helper, and the coordinator's sum."""

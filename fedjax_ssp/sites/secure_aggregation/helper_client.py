@@ -13,6 +13,7 @@ from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.trust.certificates import write_private
 from fedjax_ssp.net.trust.client import Client
+from fedjax_ssp.net.trust.invitation import Invitation
 from fedjax_ssp.net.trust.protocol import SMALL_BODY, Refusal
 from fedjax_ssp.sites.secure_aggregation.helper import SEALS
 from fedjax_ssp.sites.secure_aggregation.masks import Masker, Seal
@@ -23,13 +24,14 @@ class HelperClient(Client):
     def find(
         keys: Path, invitation: Path | None, on_send: Callable[..., None] = lambda kind, size, **query: None
     ) -> "HelperClient | None":
-        """None if this party has never had an invitation of a helper."""
+        """Return the client, or None if this party has never had an invitation from a helper."""
         if invitation is None and not (keys / "helper/server.toml").exists():
             return None
         return HelperClient(keys / "helper", invitation, "the helper", on_send=on_send)
 
     @staticmethod
     def of_coordinator(config: Config, keys: Path, invitation: Path | None) -> "HelperClient | None":
+        """Return the coordinator's enrolled client, or None if the config asks for no secure aggregation."""
         if not config.privacy.secure_sum:
             if invitation:
                 raise InputError("--helper: nothing is masked unless privacy.secure_sum is set")
@@ -37,6 +39,18 @@ class HelperClient(Client):
         if (client := HelperClient.find(keys, invitation)) is None:
             raise InputError("privacy.secure_sum: needs an invitation from a helper, as --helper FILE")
         client.introduce()
+        return client
+
+    @staticmethod
+    def of_site(
+        keys: Path, invitation: Path | None, coordinator: Invitation, is_required: bool, on_send: Callable[..., None]
+    ) -> "HelperClient | None":
+        """Return a site's client, if it has a helper. `is_required` says that its policy demands secure aggregation."""
+        client = HelperClient.find(keys, invitation, on_send)
+        if is_required and not client:
+            raise InputError("--secure-sum: needs an invitation from the helper, as --helper FILE")
+        if client and client.invitation.is_from_issuer_of(coordinator):
+            raise InputError("--helper: is an invitation of the coordinator itself. The helper must be another party.")
         return client
 
     def introduce(self) -> Masker:
@@ -61,7 +75,7 @@ class HelperClient(Client):
         return Masker(self.invitation.name, self.key(), key)
 
     def sum_of_masks(self, seals: list[Seal], length: int) -> np.ndarray:
-        """Ask once. Raise `Unreachable` or `Refusal`."""
+        """Ask the helper once for the sum of these masks. Raise `Unreachable` or `Refusal`."""
 
         async def ask() -> bytes:
             async with self.connected():

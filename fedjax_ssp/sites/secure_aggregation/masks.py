@@ -17,12 +17,14 @@ _SIGNATURE = ec.ECDSA(hashes.SHA256())
 
 
 def mask_of(seed: bytes, length: int) -> np.ndarray:
-    """A seed is used once, so its counter may start at zero."""
+    """Return the key stream of AES-CTR. A seed is used once, so its counter may start at zero."""
     stream = Cipher(algorithms.AES(seed), modes.CTR(bytes(16))).encryptor().update(bytes(4 * length))
     return np.frombuffer(stream, "<u4")
 
 
 class Seal(BaseModel):
+    """A mask's seed, encrypted for the helper and signed by the site. The other fields are signed too."""
+
     model_config = ConfigDict(extra="forbid", ser_json_bytes="base64", val_json_bytes="base64")
 
     run: Annotated[str, Field(max_length=64)]
@@ -56,6 +58,7 @@ class Masker(NamedTuple):
     helper: ec.EllipticCurvePublicKey
 
     def mask(self, integers: np.ndarray, run: str, fewest: int) -> tuple[np.ndarray, Seal]:
+        """Return the integers under a fresh mask, and the seal of its seed."""
         # The time is a counter that also rises across restarts.
         seal = Seal(run=run, device=self.name, counter=time.time_ns(), fewest=fewest, length=len(integers))
         seed = os.urandom(_SEED_BYTES)

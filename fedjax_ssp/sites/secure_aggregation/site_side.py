@@ -1,35 +1,36 @@
-"""A site's side: it holds its update back, and then weighs, rounds and masks it, once."""
+"""A site's side of secure aggregation: it holds its update back, and then weighs, rounds and masks it, once."""
 
 import secrets
-from functools import cached_property
-from typing import Annotated, Any
+import time
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from pydantic import Field, validate_call
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.core.messages import Upload
 from fedjax_ssp.core.method import Receipt
 from fedjax_ssp.core.server import ServerProgram
-from fedjax_ssp.deploy.worker import Answer, Pacing, Whole, Worker
+from fedjax_ssp.deploy.messages import Answer
+from fedjax_ssp.deploy.worker import Worker
 from fedjax_ssp.errors import Declined
-from fedjax_ssp.features.privacy.secure_aggregation import fixed_point
-from fedjax_ssp.sites.safeguard import Guard
+from fedjax_ssp.privacy.secure_aggregation import fixed_point
+from fedjax_ssp.sites.messages import Mask, Masked
 from fedjax_ssp.sites.secure_aggregation.masks import Masker
 from fedjax_ssp.sites.secure_aggregation.wide import to_digits
 
-Share = Annotated[float, Field(ge=0, le=1)]
 
-
-class Masking(Guard):
-    _worker: Worker
+class Masking:
+    """Masks what a site sends in one study. `fewest` is the number of sites that a sum must have."""
 
     def __init__(self, masker: Masker, fewest: int, run: str) -> None:
-        self._masker, self._fewest, self._run = masker, fewest, run
+        self._masker = masker
+        self._fewest = fewest
+        self._run = run
         self._unmasked: Upload | None = None
-        self.orders = {"mask": self.mask}
+        self._to_integers: Callable[[Upload, Receipt, int], jax.Array] | None = None
 
     @staticmethod
     def if_needed(masker: Masker | None, config: Config, run: str) -> "Masking | None":
@@ -39,42 +40,39 @@ class Masking(Guard):
             raise Declined("privacy.secure_sum: needs an invitation from the helper, as --helper FILE")
         return Masking(masker, config.privacy.secure_sum, run)
 
-    def prepared(self, worker: Worker) -> Answer:
-        self._worker = worker
-        return {}
-
-    def holds_back(self, upload: Upload) -> bool:
-        self._unmasked = upload
-        return True
-
-    def summand(self, totals: np.ndarray) -> Answer:
-        return self._masked(to_digits(totals))
-
-    def _masked(self, integers: np.ndarray) -> Answer:
-        masked, seal = self._masker.mask(integers, self._run, self._fewest)
+    def summand(self, totals: np.ndarray) -> dict[str, Any]:
+        """Return the masked form of a site's part of a regression's sum."""
+        masked, seal = self._masker.mask(to_digits(totals), self._run, self._fewest)
         return {"masked": masked, "seal": seal.model_dump_json()}
 
-    @validate_call
-    def mask(self, ticket: int, receipt: tuple[Share, Share, Whole, Whole, Whole, Whole], pacing: Pacing) -> Answer:
-        def compute() -> Answer:
+    def hold_back(self, upload: Upload) -> None:
+        """Keep an update until the coordinator has said what it weighs."""
+        self._unmasked = upload
+
+    def mask(self, order: Mask, worker: Worker) -> Answer:
+        def compute(received: int) -> Masked:
             upload, self._unmasked = self._unmasked, None
             if upload is None:
                 raise ValueError("there is no update to mask")
-            integers = np.asarray(self._integers(upload, Receipt(*receipt), secrets.randbits(31)))
-            return self._masked(integers) | {"report": upload.report}
+            self._to_integers = self._to_integers or _compile_rounding(worker)
+            integers = np.asarray(self._to_integers(upload, Receipt(*order.receipt), secrets.randbits(31)))
+            masked, seal = self._masker.mask(integers, self._run, self._fewest)
+            elapsed = time.monotonic_ns() - received
+            return Masked(masked=masked, seal=seal.model_dump_json(), report=upload.report, in_all=elapsed)
 
-        return self._worker.once(ticket, compute)
+        return worker.once(order.ticket, compute)
 
-    @cached_property
-    def _integers(self) -> Any:
-        task = self._worker.task
-        fixed = fixed_point(self._worker.config, task.pace, task.start.params, task.objective.encoding.rules)
 
-        def weighed_and_rounded(upload: Upload, receipt: Receipt, seed: Any) -> jax.Array:
-            assert fixed
-            server = ServerProgram(task, task.constants())
-            arrival, *_ = server.receive(upload, server.open(upload), None, upload.state, receipt)
-            integers = fixed.encode(arrival.total, jax.random.key(seed))
-            return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(integers)])
+def _compile_rounding(worker: Worker) -> Callable[[Upload, Receipt, int], jax.Array]:
+    """Return a function that weighs an update as the server would, and rounds it at random to integers."""
+    task = worker.task
+    fixed = fixed_point(worker.config, task.pace, task.start.params, task.objective.encoding.rules)
+    assert fixed
 
-        return jax.jit(weighed_and_rounded)
+    def weighed_and_rounded(upload: Upload, receipt: Receipt, seed: int) -> jax.Array:
+        server = ServerProgram(task, task.constants())
+        arrival, *_ = server.receive(upload, server.open(upload), None, upload.state, receipt)
+        integers = fixed.encode(arrival.total, jax.random.key(seed))
+        return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(integers)])
+
+    return jax.jit(weighed_and_rounded)

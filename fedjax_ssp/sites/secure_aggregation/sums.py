@@ -10,32 +10,39 @@ import numpy as np
 
 from fedjax_ssp.core.messages import Upload
 from fedjax_ssp.deploy.executor import RemoteExecutor
-from fedjax_ssp.deploy.intake import Answer, FollowUp, Intake
+from fedjax_ssp.deploy.intake import FinishedJob, Intake
+from fedjax_ssp.deploy.messages import Pacing, Worked
 from fedjax_ssp.errors import RunError
-from fedjax_ssp.features.privacy.secure_aggregation import fixed_point
-from fedjax_ssp.features.run_part import RunPart
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.trust.client import Unreachable
-from fedjax_ssp.net.trust.protocol import Refusal
+from fedjax_ssp.net.trust.protocol import Refusal, Status
+from fedjax_ssp.privacy.secure_aggregation import fixed_point
+from fedjax_ssp.run.part import RunPart
 from fedjax_ssp.setup.experiment import Experiment
+from fedjax_ssp.sites.messages import Mask, Masked
 from fedjax_ssp.sites.secure_aggregation.helper_client import HelperClient
 from fedjax_ssp.sites.secure_aggregation.masks import Seal
 from fedjax_ssp.storage.writer import RunWriter
 from fedjax_ssp.transforms.secure_aggregation import integer_sum_in, with_integers
 
-_HELPER_TIMEOUTS, _HELPER_PAUSE_SECONDS, _MAX_DROPPED = 10, 0.5, 10
+_HELPER_TIMEOUTS = 10
+_HELPER_PAUSE_SECONDS = 0.5
+_MAX_DROPPED = 10
 _log = logging.getLogger(__name__)
 
 
 class MaskedIntake(Intake):
-    """A commit only closes the group, which `Unmasking` then applies."""
+    """Adds up masked updates. A commit only closes the group, which `Unmasking` then applies."""
 
     def __init__(self, experiment: Experiment, run_id: str) -> None:
-        config, task, shapes = experiment.config, experiment.task, experiment.shapes.stores
+        config = experiment.config
+        task = experiment.task
+        shapes = experiment.shapes.stores
         fixed = fixed_point(config, task.pace, task.start.params, task.objective.encoding.rules)
         assert fixed
         self._scale = fixed.scale(fixed.limit)
-        self._integers, self._report = integer_sum_in(shapes.inbox.total).integers, shapes.upload.report
+        self._integers = integer_sum_in(shapes.inbox.total).integers
+        self._report = shapes.upload.report
         self.total = np.zeros(sum(leaf.size for leaf in jax.tree.leaves(self._integers)), np.uint32)
         self._expected = run_id, len(self.total), config.privacy.secure_sum
         self._delivered: dict[int, tuple[np.ndarray, Seal]] = {}
@@ -43,21 +50,23 @@ class MaskedIntake(Intake):
         self.closed_at: int | None = None
         self.dropped_groups = 0
 
-    def fetch(self, answer: Answer, follow_up: FollowUp) -> None:
-        """The update stays at the site until that is told its weight."""
+    def fetch(self, answer: Worked, job: FinishedJob) -> None:
+        """Tell the site its update's weight, and get the masked update."""
 
-        def masked(sent: Answer) -> None:
+        def take(sent: Masked) -> None:
             try:
                 upload = self._checked(sent)
             except ValueError:  # it would count towards a group that it then spoils
-                return follow_up.fail("its masked update is not one for this run")
-            follow_up.arrived(answer | {"upload": upload, "in_all": answer["in_all"] + sent["in_all"]})
+                job.fail("its masked update is not one for this run")
+                return
+            job.arrive(answer.model_copy(update={"upload": upload, "in_all": answer.in_all + sent.in_all}))
 
-        follow_up.ask("mask", masked, receipt=list(follow_up.weigh()))
+        receipt = job.weigh()
+        job.ask(lambda ticket: Mask(ticket, receipt, Pacing()), take)
 
-    def _checked(self, sent: Answer) -> tuple[np.ndarray, Seal, np.ndarray]:
-        masked, report = wire.tree_like((self.total, self._report), {"0": sent.get("masked"), "1": sent.get("report")})
-        seal = Seal.model_validate_json(sent.get("seal", ""))
+    def _checked(self, sent: Masked) -> tuple[np.ndarray, Seal, np.ndarray]:
+        masked, report = wire.tree_like((self.total, self._report), {"0": sent.masked, "1": sent.report})
+        seal = Seal.model_validate_json(sent.seal)
         if (seal.run, seal.length, seal.fewest) != self._expected:
             raise ValueError("not for this run")
         return masked, seal, report
@@ -77,7 +86,7 @@ class MaskedIntake(Intake):
         return True
 
     def unmask(self, masks: np.ndarray | None, executor: RemoteExecutor) -> None:
-        """With no masks, the group is dropped."""
+        """Take the masks off the closed group, and apply it. With no masks, the group is dropped."""
         shapes, structure = jax.tree.flatten(self._integers)
         whole = (self.total - (self.total if masks is None else masks)).view(np.int32)
         parts = np.split(whole, np.cumsum([shape.size for shape in shapes])[:-1])
@@ -86,8 +95,14 @@ class MaskedIntake(Intake):
         )
         total = with_integers(executor.aggregator_state(), integers)
         executor.commit_deferred(total, None if masks is None else self.closed_at)
-        self.dropped_groups += masks is None
-        self.total, self.seals, self.closed_at = np.zeros_like(self.total), [], None
+        if masks is None:
+            self.dropped_groups += 1
+        self.closed_at = None
+        self._empty()
+
+    def _empty(self) -> None:
+        self.total = np.zeros_like(self.total)
+        self.seals = []
 
     def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
         return {"masked": self.total}, {
@@ -98,16 +113,23 @@ class MaskedIntake(Intake):
         }
 
     def restore(self, arrays: Mapping[str, np.ndarray], document: dict[str, Any]) -> None:
-        self.total, self.seals = arrays["masked"], [*map(Seal.model_validate_json, document["seals"])]
-        self.closed_at, self.dropped_groups = document["closed_at"], document["dropped"]
+        self.total = arrays["masked"]
+        self.seals = [Seal.model_validate_json(seal) for seal in document["seals"]]
+        self.closed_at = document["closed_at"]
+        self.dropped_groups = document["dropped"]
         if self.seals and document["scale"] != self._scale:
             _log.warning("With more sites, updates are rounded differently, so the open group is dropped.")
-            self.total, self.seals = np.zeros_like(self.total), []
+            self._empty()
 
 
 class Unmasking(RunPart):
+    """Has the helper open each closed group."""
+
     def __init__(self, group: MaskedIntake, executor: RemoteExecutor, helper: HelperClient, timeout: float) -> None:
-        self._group, self._executor, self._helper, self._timeout = group, executor, helper, timeout
+        self._group = group
+        self._executor = executor
+        self._helper = helper
+        self._timeout = timeout
         self._dropped_in_a_row = 0
 
     def settle(self, writer: RunWriter | None) -> None:
@@ -123,12 +145,14 @@ class Unmasking(RunPart):
             raise RunError(f"The helper has refused {_MAX_DROPPED} groups in a row. Revoke the site that it names.")
 
     def _masks(self, writer: RunWriter) -> np.ndarray | None:
-        group, patience = self._group, time.monotonic() + _HELPER_TIMEOUTS * self._timeout
+        """Return the sum of the group's masks, or None if the helper refuses the group."""
+        group = self._group
+        patience = time.monotonic() + _HELPER_TIMEOUTS * self._timeout
         while True:
             try:
                 return self._helper.sum_of_masks(group.seals, len(group.total))
             except Refusal as refusal:
-                if refusal.status != 422:
+                if refusal.status != Status.SUM_REFUSED:
                     raise RunError(f"No sum can be opened: {refusal}") from refusal
                 _log.warning("A group of %d updates is dropped, since %s", len(group.seals), refusal)
                 return None

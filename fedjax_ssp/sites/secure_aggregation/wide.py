@@ -1,4 +1,4 @@
-"""Secure sums of float64, for an exact fit. A number is masked as several 32-bit integers, of 20 bits each."""
+"""Secure sums of float64, for a regression. A number is masked as several 32-bit integers, of 20 bits each."""
 
 import time
 from typing import Any
@@ -10,14 +10,14 @@ from fedjax_ssp.errors import Declined, InputError, RunError
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.trust.client import Unreachable
 from fedjax_ssp.net.trust.protocol import Refusal
-from fedjax_ssp.sites.safeguard import MOST_BYTES_A_NUMBER
 from fedjax_ssp.sites.secure_aggregation.helper_client import HelperClient
 from fedjax_ssp.sites.secure_aggregation.masks import Seal
 
 _BITS = 20
 _PLACES = 2.0 ** (_BITS * np.arange(2, -4, -1))
-DIGITS, MAX_SITES = len(_PLACES), 2 ** (31 - _BITS)
-assert 4 * DIGITS <= MOST_BYTES_A_NUMBER
+DIGITS = len(_PLACES)
+BYTES_A_NUMBER = 4 * DIGITS
+MAX_SITES = 2 ** (31 - _BITS)
 
 
 def require_sites(config: Config, sites: int) -> None:
@@ -25,18 +25,22 @@ def require_sites(config: Config, sites: int) -> None:
         raise InputError(f"privacy.secure_sum: takes {config.privacy.secure_sum} to {MAX_SITES:,} sites, not {sites}")
 
 
-def opened(answers: dict[str, Any], length: int, helper: HelperClient, seconds: float) -> np.ndarray:
-    blank, masked, seals = np.zeros(DIGITS * length, np.uint32), [], []
+def unmasked_sum(answers: dict[str, Any], length: int, helper: HelperClient, seconds: float) -> np.ndarray:
+    """Return the sum of the sites' masked answers. Wait so many seconds for a helper that cannot be reached."""
+    blank = np.zeros(DIGITS * length, np.uint32)
+    masked = []
+    seals = []
     for name, sent in answers.items():
         try:
             masked.append(wire.tree_like(blank, {"0": sent["masked"]}))
             seals.append(Seal.model_validate_json(sent["seal"]))
         except (ValueError, TypeError, LookupError):
             raise RunError(f"Site {name!r} has sent a masked answer that is malformed.") from None
-    return unmasked_sum(masked, seals, helper, seconds)
+    return _without_masks(masked, seals, helper, seconds)
 
 
 def to_digits(values: np.ndarray) -> np.ndarray:
+    """Return each value as `DIGITS` integers, which leave room for the carries of `MAX_SITES` sites."""
     if not (np.abs(values) < _PLACES[0] * 2**_BITS).all():
         raise Declined("privacy.secure_sum: a derivative is too large to be masked. Is data.standardise off?")
     digits = []
@@ -46,7 +50,7 @@ def to_digits(values: np.ndarray) -> np.ndarray:
     return np.concatenate(digits).astype(np.int32)
 
 
-def unmasked_sum(masked: list[np.ndarray], seals: list[Seal], helper: HelperClient, seconds: float) -> np.ndarray:
+def _without_masks(masked: list[np.ndarray], seals: list[Seal], helper: HelperClient, seconds: float) -> np.ndarray:
     patience = time.monotonic() + seconds
     while True:
         try:

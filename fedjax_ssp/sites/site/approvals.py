@@ -2,6 +2,9 @@
 
 import datetime
 import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
@@ -9,21 +12,23 @@ import filelock
 from pydantic import BaseModel, Field
 
 from fedjax_ssp.disclosure import allowance
+from fedjax_ssp.disclosure.studies import StudyName
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.inputs.text import printable
 from fedjax_ssp.net.trust.certificates import private_folder, write_private
 from fedjax_ssp.sites.site.audit import AuditLog, os_user
-from fedjax_ssp.sites.site.policy_file import Kind
 from fedjax_ssp.storage.folder import writing
 
 State = Literal["waiting", "approved", "refused"]
 
 
 class Study(BaseModel):
+    """`study.json`. Its fields are stored by these names."""
+
     format_version: Literal[1] = 1
     hash: str
-    kind: Kind
-    words: str
+    kind: StudyName
+    words: str  # the text that is approved
     concerns: list[str] = []  # why it cannot be approved automatically
     state: State = "waiting"
     by_officer: bool = False  # whether a person decided, who was shown the concerns
@@ -40,7 +45,8 @@ class Study(BaseModel):
 
 class Studies:
     def __init__(self, keys: Path, log: AuditLog) -> None:
-        self.folder, self._log = keys / "studies", log
+        self.folder = keys / "studies"
+        self._log = log
 
     def find(self, name: str) -> Study | None:
         if not (path := self.folder / name / "study.json").exists():
@@ -56,35 +62,64 @@ class Studies:
         return [study for study in self.every() if study.state == "waiting"]
 
     def choose(self, beginning: str | None) -> Study:
-        """By the beginning of its hash, or else the only one that waits."""
-        found = [one for one in self.every() if one.hash.startswith(beginning.lower())] if beginning else self.waiting()
+        """Return the study whose hash begins so or, with no `beginning`, the only one that waits."""
+        if beginning:
+            found = [study for study in self.every() if study.hash.startswith(beginning.lower())]
+        else:
+            found = self.waiting()
         if not found:
             raise InputError(
                 f"STUDY: this site has met none called {beginning}" if beginning else "no study is waiting"
             )
         if len(found) > 1:
-            names = ", ".join(f"{one.hash[: len(beginning or '') + 8]} ({one.kind})" for one in found)
+            names = ", ".join(f"{study.hash[: len(beginning or '') + 8]} ({study.kind})" for study in found)
             raise InputError(f"STUDY: name one of {names}. --list shows them.")
         return found[0]
 
-    def save(self, study: Study) -> None:
-        private_folder(self.folder / study.hash)
-        with writing(self.folder):
-            write_private(self.folder / study.hash / "study.json", study.model_dump_json(indent=2).encode())
+    def put_to_officer(self, study: Study, concerns: list[str]) -> Study:
+        """Store a study as waiting, unless it has been refused since it was read. Return what is stored."""
+        with self._changing(study.hash) as stored:
+            if stored and stored.state == "refused":
+                return stored
+            if study.state == "approved":
+                self._log.record("waiting", study=study.hash, reason="it could now single out a few people")
+            return self._save(study.model_copy(update={"concerns": concerns, "state": "waiting"}))
 
     def decide(self, study: Study, state: State, decider: str, by_officer: bool = True) -> Study:
         """Store and log a decision. An approval never overwrites a refusal that was made since `study` was read."""
-        with writing(self.folder), filelock.FileLock(self.folder / ".lock", mode=0o600):
-            stored = self.find(study.hash)
+        with self._changing(study.hash) as stored:
             if stored and stored.state == "refused" and study.state != "refused":
                 return stored
-            decided = study.model_copy(update={"state": state, "by_officer": by_officer})
             if by_officer and state == "approved":  # which covers as many questions again
                 (self.folder / study.hash / allowance.FILE).unlink(missing_ok=True)
             self._log.record(state, study=study.hash, decider=decider, **os_user())
-            self.save(decided)
-        return decided
+            return self._save(study.model_copy(update={"state": state, "by_officer": by_officer}))
+
+    def clear_concerns(self, name: str) -> None:
+        """Use up the concerns that an approval has covered."""
+        with self._changing(name) as stored:
+            if stored and stored.state == "approved":
+                self._save(stored.model_copy(update={"concerns": []}))
+
+    @contextmanager
+    def _changing(self, name: str) -> Iterator[Study | None]:
+        """Yield the stored study, under a lock that the site shares with the command `approve`."""
+        private_folder(self.folder / name)
+        with writing(self.folder), filelock.FileLock(self.folder / ".lock", mode=0o600):
+            yield self.find(name)
+
+    def _save(self, study: Study) -> Study:
+        write_private(self.folder / study.hash / "study.json", study.model_dump_json(indent=2).encode())
+        return study
 
     def command_for(self, study: Study) -> str:
         """Return the command line that approves the study."""
         return f"fedjax-ssp approve {study.hash[:8]} --keys {shlex.quote(str(self.folder.parent))}"
+
+
+def is_approved_at_the_terminal() -> bool:
+    """Ask whether to approve the study that has just been shown. Piped input never approves."""
+    if not (sys.stdin and sys.stdin.isatty()):
+        return False
+    print("Approve it? [y/N] ", end="", flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")

@@ -21,10 +21,12 @@ from fedjax_ssp.net.trust.certificates import read_private, write_private
 from fedjax_ssp.storage.folder import writing
 
 Line = dict[str, Any]
-_MAX_TEXT, _MAX_ITEMS = 1000, 60
+_MAX_TEXT = 1000
+_MAX_ITEMS = 60
 
 
 def site_secret(keys: Path) -> bytes:
+    """Return the secret that keys a site's log and its hashes of rows. It follows from the site's private key."""
     if not (keys / "site.key").exists():
         raise InputError(f"--keys: {keys} holds no site's keys. Give the folder that join was given.")
     return hashlib.sha256(b"table" + read_private(keys / "site.key")).digest()
@@ -40,10 +42,13 @@ def os_user() -> dict[str, str]:
 
 class AuditLog:
     def __init__(self, keys: Path, secret: bytes) -> None:
-        self.path, self._head, self._lock = keys / "audit.jsonl", keys / "audit.head", keys / ".audit.lock"
+        self.path = keys / "audit.jsonl"
+        self._head = keys / "audit.head"
+        self._lock = keys / ".audit.lock"
         self._key = hmac.digest(secret, b"audit", "sha256")
 
     def record(self, event: str, **facts: Any) -> None:
+        """Append a line. It is on the disk when this returns."""
         with writing(self.path), filelock.FileLock(self._lock, mode=0o600):
             if not self.path.exists() and not self._head.exists():  # so that even a first line has a head before it
                 write_private(self._head, self._sealed({"number": 0, "hash": ""}))
@@ -78,7 +83,8 @@ class AuditLog:
         if head and head[0] > number:  # after a cut, so the gap stays in the chain
             number, previous = head
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-        line = self._sealed({"number": number + 1, "time": now, "event": event, **_short(facts), "previous": previous})
+        facts = {name: _shortened(value) for name, value in facts.items()}
+        line = self._sealed({"number": number + 1, "time": now, "event": event, **facts, "previous": previous})
         log.write(line + b"\n")
         log.truncate()
         log.flush()
@@ -86,7 +92,7 @@ class AuditLog:
         write_private(self._head, self._sealed({"number": number + 1, "hash": _hashed(line)}))
 
     def checked(self) -> tuple[list[Line], str]:
-        """Return the lines, and the last one's hash."""
+        """Check the whole chain. Return its lines, and the last line's hash."""
         with writing(self.path), filelock.FileLock(self._lock, mode=0o600):
             written = []
             if self.path.exists():
@@ -94,7 +100,8 @@ class AuditLog:
                 written = self.path.read_bytes().splitlines()
             head = self._read_head()
             has_head = self._head.exists()
-        lines, hashes = [], [""]
+        lines = []
+        hashes = [""]
         for number, text in enumerate(written, 1):
             if not (line := self._unsealed(text)):
                 raise InputError(f"{self.path}, line {number}: fails the check, since it has been changed or added")
@@ -118,7 +125,7 @@ class AuditLog:
         return json.dumps(line | {"seal": hmac.digest(self._key, json.dumps(line).encode(), "sha256").hex()}).encode()
 
     def _unsealed(self, text: bytes) -> Line:
-        """Empty, unless this site has written it just so."""
+        """Return a line's fields, or none unless this site has written it just so."""
         try:
             line = {key: value for key, value in json.loads(text).items() if key != "seal"}
         except (ValueError, AttributeError, RecursionError):
@@ -141,11 +148,13 @@ def _hashed(line: bytes) -> str:
     return hashlib.sha256(line).hexdigest()
 
 
-def _short(facts: Line) -> Line:
-    def short(value: Any) -> Any:
-        if isinstance(value, list):
-            more = [f"and {len(value) - _MAX_ITEMS:,} more"] * (len(value) > _MAX_ITEMS)
-            return [str(item)[:32] for item in value[:_MAX_ITEMS]] + more
-        return value[: _MAX_TEXT // (1 if value.isascii() else 4)] if isinstance(value, str) else value
-
-    return {key: short(value) for key, value in facts.items()}
+def _shortened(value: Any) -> Any:
+    """Cut a long text or list, which may come from the coordinator."""
+    if isinstance(value, str):
+        return value[: _MAX_TEXT if value.isascii() else _MAX_TEXT // 4]
+    if not isinstance(value, list):
+        return value
+    items = [str(item)[:32] for item in value[:_MAX_ITEMS]]
+    if len(value) > _MAX_ITEMS:
+        items.append(f"and {len(value) - _MAX_ITEMS:,} more")
+    return items

@@ -1,7 +1,6 @@
 """`join`: a site enrols, takes part in one study or stays for many, and keeps a log of what it has sent."""
 
 import asyncio
-import contextlib
 import datetime
 import functools
 import json
@@ -11,38 +10,44 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedjax_ssp.config import Config, with_keys
-from fedjax_ssp.disclosure.gate import fields_in, parting_words
+from fedjax_ssp.disclosure.gate import fields_in
+from fedjax_ssp.disclosure.studies import STUDIES, StudyName
 from fedjax_ssp.disclosure.wording import dry_run_text
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.net.https_client import Poller
 from fedjax_ssp.net.trust.certificates import key_in, private_folder
 from fedjax_ssp.net.trust.client import Client, Unreachable
-from fedjax_ssp.net.trust.protocol import REPLACED, Refusal
+from fedjax_ssp.net.trust.protocol import SHUT_OUT, Refusal
 from fedjax_ssp.net.wire import MAX_JSON_BYTES
 from fedjax_ssp.scoring.tally import Row
-from fedjax_ssp.sites.safeguard import NO_PARTIES, Parties, SiteContext
-from fedjax_ssp.sites.safeguards import SAFEGUARDS
+from fedjax_ssp.sites.differential_privacy.account import Account
+from fedjax_ssp.sites.messages import KINDS
+from fedjax_ssp.sites.secure_aggregation.helper_client import HelperClient
 from fedjax_ssp.sites.site.audit import AuditLog, site_secret
+from fedjax_ssp.sites.site.data import SiteData
+from fedjax_ssp.sites.site.endpoint import SiteEndpoint, farewell
 from fedjax_ssp.sites.site.participation import log_unfinished_study
 from fedjax_ssp.sites.site.policy import Policy
 from fedjax_ssp.sites.site.policy_changes import change_policy
-from fedjax_ssp.sites.site.policy_file import KINDS, Kind
+from fedjax_ssp.sites.site.review import Proposal, review_study, study_in_words
 from fedjax_ssp.sites.site.state import SiteState
-from fedjax_ssp.sites.site.worker import Site
 from fedjax_ssp.storage.folder import locked, writing
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 1, 60
-_SHUT_OUT = (401, 403, 404, 426, 495)
+_SHORTEST_PAUSE = 1
+_LONGEST_PAUSE = 60
+_DRY_RUN_SECRET = b"a dry run"
 _log = logging.getLogger(__name__)
 
 
 class Joining(NamedTuple):
+    """The arguments of `join`."""
+
     invitation: Path | None
     keys: Path
     data: Path
-    policy: Policy = Policy()  # those that this start gives
+    policy: Policy = Policy()  # the entries that this start adds
     url: str | None = None
-    parties: Parties = NO_PARTIES
+    helper: Path | None = None  # the helper's invitation, for secure aggregation
     accelerators: int | None = None
     stays: bool = False
 
@@ -55,6 +60,7 @@ class Joining(NamedTuple):
         return Policy.read(self.keys).updated(self.policy)
 
     def log_sent(self, kind: str, size: int, **query: str | int) -> None:
+        """Record a message in `sent.jsonl` and in the audit log, before it is sent."""
         line = {"time": datetime.datetime.now(datetime.UTC).isoformat(), "kind": kind, "bytes": size, **query}
         private_folder(self.keys)
         with writing(self.keys / "sent.jsonl"), (self.keys / "sent.jsonl").open("a", encoding="utf-8") as log:
@@ -64,54 +70,62 @@ class Joining(NamedTuple):
 
 
 def join(joining: Joining) -> Row | None:
-    """Return a new model's scores on the site's own held-out rows, or None after a study that leaves no model."""
+    """Take part. Return the new model's scores on the site's test split, or None after a study that leaves no model."""
     client = joining.client()
     client.key()
     policy = joining.whole_policy()
-    premises = SiteContext(joining.keys, client.invitation, joining.parties, joining.log_sent)
-    safeguards = [one.at_site(policy, premises) for one in SAFEGUARDS]
-
-    async def take_part() -> None:
-        await client.enrol()
-        await (
-            _stay(client, home) if joining.stays else Poller(client, functools.partial(Site, home)).run(parting_words)
-        )
-
-    with locked(joining.keys), contextlib.ExitStack() as entered:
-        guarding = [*map(entered.enter_context, safeguards)]  # first, so that a start that fails leaves the policy
-        policy = change_policy(joining.keys, joining.policy)
-        home = SiteState(
+    keys = joining.keys
+    helper = HelperClient.of_site(keys, joining.helper, client.invitation, bool(policy.secure_sum), joining.log_sent)
+    account_path = keys / (policy.account or "privacy.json")
+    with locked(keys), locked(account_path.parent, f".{account_path.name}.lock"):
+        # These two come first, so that a start that fails at them leaves the saved policy as it was.
+        masker = helper.introduce() if helper else None
+        account = Account(account_path)
+        state = SiteState(
             client.invitation.name,
-            joining.keys,
+            keys,
             joining.data,
-            policy,
-            site_secret(joining.keys),
-            guarding,
-            joining.accelerators,
-            joining.stays,
-            f"the coordinator at {client.invitation.url}",
+            change_policy(keys, joining.policy),
+            site_secret(keys),
+            account=account,
+            masker=masker,
+            accelerators=joining.accelerators,
+            stays=joining.stays,
+            coordinator=_name_of_coordinator(client),
         )
-        log_unfinished_study(home.folder, home.log)
+        log_unfinished_study(keys, state.log)
         try:
-            asyncio.run(take_part())
+            asyncio.run(_take_part(client, state))
         except Refusal as refusal:
-            raise (RunError if home.jobs else InputError)(str(refusal)) from refusal
-    if not home.has_model:
-        home.shown_at = 0
-        home.show_progress("The study is finished")
-    return home.scores if home.has_model else None
+            raise (RunError if state.display.jobs else InputError)(str(refusal)) from refusal
+    if state.display.has_model:
+        return state.display.scores
+    state.display.show("The study is finished")
+    return None
 
 
-async def _stay(client: Client, home: SiteState) -> None:
-    """No study ends a standing site. Being shut out does."""
+def _name_of_coordinator(client: Client) -> str:
+    return f"the coordinator at {client.invitation.url}"
+
+
+async def _take_part(client: Client, state: SiteState) -> None:
+    await client.enrol()
+    if state.stays:
+        await _stay(client, state)
+    else:
+        await Poller(client, functools.partial(SiteEndpoint, state)).run(farewell)
+
+
+async def _stay(client: Client, state: SiteState) -> None:
+    """Take part in one study after another, until the site is shut out."""
     _log.info("This site stays for one study after another, until it is stopped.")
     pause = _SHORTEST_PAUSE
     while True:
         started = time.monotonic()
         try:
-            await Poller(client, functools.partial(Site, home), stays=True).run(parting_words)
+            await Poller(client, functools.partial(SiteEndpoint, state), stays=True).run(farewell)
         except (InputError, RunError, Refusal) as error:
-            if isinstance(error, Refusal) and (error.status in _SHUT_OUT or REPLACED in str(error)):
+            if isinstance(error, Refusal) and error.status in SHUT_OUT:
                 raise
             _log.warning("This site has left the study, and stays for the next: %s", error)
         pause = _SHORTEST_PAUSE if time.monotonic() - started > _LONGEST_PAUSE else min(2 * pause, _LONGEST_PAUSE)
@@ -120,36 +134,49 @@ async def _stay(client: Client, home: SiteState) -> None:
 
 def dry_run(joining: Joining, own_config: Config | None) -> str:
     """Return what the site would disclose about its table. It asks for the config, but uses up no invitation."""
-    policy, client = joining.whole_policy(), joining.client()
+    policy = joining.whole_policy()
+    client = joining.client()
+    proposal = _proposal(client, policy, own_config)
+    kind, config = proposal.kind, proposal.config
+    secret = site_secret(joining.keys) if (joining.keys / "site.key").exists() else _DRY_RUN_SECRET
+    state = SiteState(
+        client.invitation.name, joining.keys, joining.data, policy, secret, coordinator=_name_of_coordinator(client)
+    )
+    findings = review_study(state, proposal)
+    if findings.error:
+        raise findings.error
+    lines = [study_in_words(state, proposal, findings)]
+    if STUDIES[kind].sends_summary:
+        data = SiteData(joining.data, _DRY_RUN_SECRET)
+        if config.privacy.level == "example":
+            file = data.split_privately(config, policy.consent(), noised=lambda people: people)
+        else:
+            file = data.split(config, policy.consent(), proposal.place)
+        lines.append(dry_run_text(kind, config, fields_in("open", {"summary": json.dumps(file.summary())})))
+        lines.append("  These figures can differ a little in the study, by which rows are held out and by any noise.")
+    elif findings.table and (description := findings.table.description()):
+        lines.append(dry_run_text(kind, config, fields_in(kind, description._asdict())))
+    if concerns := findings.review.concerns(policy.allow_small_cells):
+        lines += ["  Why it could not be approved automatically:", *(f"    {concern}" for concern in concerns)]
+    return "\n".join([*lines, "Nothing about the table has been sent."])
+
+
+def _proposal(client: Client, policy: Policy, own_config: Config | None) -> Proposal:
+    """Return the coordinator's study or, if that cannot be reached, training with the site's own config."""
     try:
         kind, text = asyncio.run(_fetch_config(client))
-        config = policy.accept(text, kind)
     except Refusal as refusal:
         raise InputError(str(refusal)) from refusal
     except Unreachable as trouble:
         source = "--config" if own_config else "the default keys; --config gives others"
         _log.warning("Cannot ask the coordinator how to read the table: %s. Using %s.", trouble, source)
-        kind, config = "train", with_keys(own_config or Config(), {"runtime.engine": "sites", "data.test": None})
-    secret = site_secret(joining.keys) if (joining.keys / "site.key").exists() else b"a dry run"
-    asker = f"the coordinator at {client.invitation.url}"
-    home = SiteState(client.invitation.name, joining.keys, joining.data, policy, secret, (), coordinator=asker)
-    review, words = home.review(config, kind, place=0)
-    lines = [words]
-    if kind in ("train", "newton"):
-        summary = policy.own_file(config, joining.data, 0, b"a dry run", told=int).summary()
-        lines.append(dry_run_text(kind, config, fields_in("open", {"summary": json.dumps(summary)})))
-        lines.append("  These figures can differ a little in the study, by which rows are held out and by any noise.")
-    elif kind == "describe" and (description := home.table_to_describe(config).description()):
-        lines.append(dry_run_text(kind, config, fields_in(kind, description._asdict())))
-    if concerns := review.concerns(policy.allow_small_cells):
-        lines += ["  Why it could not be approved automatically:", *(f"    {concern}" for concern in concerns)]
-    return "\n".join([*lines, "Nothing about the table has been sent."])
+        return Proposal("train", with_keys(own_config or Config(), {"runtime.engine": "sites", "data.test": None}))
+    return Proposal(kind, policy.accept(text, kind))
 
 
-async def _fetch_config(client: Client) -> tuple[Kind, str]:
+async def _fetch_config(client: Client) -> tuple[StudyName, str]:
     body, method = (b"", "GET") if client.is_enrolled else (client.applicant(), "POST")
     async with client.connected():
         reply = await client.request(method, "/config", body, "ask for the config", lambda: MAX_JSON_BYTES)
-    return next((kind for kind in KINDS if kind == reply.headers.get("Study")), "train"), reply.body.decode(
-        errors="replace"
-    )
+    kind: StudyName = next((kind for kind in KINDS if kind == reply.headers.get("Study")), "train")
+    return kind, reply.body.decode(errors="replace")

@@ -4,13 +4,15 @@ import threading
 from collections.abc import Collection
 from pathlib import Path
 
+from fedjax_ssp.disclosure.studies import StudyName
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.net.trust.certificates import write_private
+from fedjax_ssp.sites.messages import FinalRefusal
 from fedjax_ssp.sites.site.approvals import Studies
 from fedjax_ssp.sites.site.audit import AuditLog
 from fedjax_ssp.sites.site.policy import Policy
 from fedjax_ssp.sites.site.policy_changes import current_policy
-from fedjax_ssp.sites.site.policy_file import FILE, Kind
+from fedjax_ssp.sites.site.policy_file import FILE
 from fedjax_ssp.storage.folder import writing
 
 # Holds the hash of the running study, so that the next start can log the end of a site that was killed.
@@ -22,7 +24,14 @@ class Participation:
     """`config` is the coordinator's text, which `policy` has accepted. `columns` are those that the study reads."""
 
     def __init__(
-        self, keys: Path, log: AuditLog, study: str, kind: Kind, config: str, policy: Policy, columns: Collection[str]
+        self,
+        keys: Path,
+        log: AuditLog,
+        study: str,
+        kind: StudyName,
+        config: str,
+        policy: Policy,
+        columns: Collection[str],
     ) -> None:
         self._keys = keys
         self._log = log
@@ -61,6 +70,8 @@ class Participation:
     def _require_accepted_by(self, policy: Policy) -> None:
         try:
             policy.accept(self._config, self._kind)
+        except FinalRefusal as error:
+            raise FinalRefusal(f"{_STRICTER}: {error}", error.code) from error
         except Declined as error:
             raise Declined(f"{_STRICTER}: {error}") from error
         old = self._first_policy.consent()

@@ -2,131 +2,160 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fedjax_ssp.analysis.settings import READING, for_newton
-from fedjax_ssp.config import Config, DataConfig, code_references, flatten, with_keys
-from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.disclosure.site_file import SiteFile
+from fedjax_ssp.analysis.settings import for_newton
+from fedjax_ssp.config import KEYS, Config, DataConfig, code_references, flatten, keys_where, with_keys
+from fedjax_ssp.disclosure.studies import DESCRIBE, EVALUATE, REGRESSION, STUDIES, TRAIN, StudyName
 from fedjax_ssp.errors import Declined
-from fedjax_ssp.features import refuse_use
 from fedjax_ssp.inputs.text import column_names
-from fedjax_ssp.setup.validation import with_validation
-from fedjax_ssp.sites.coordinator.offer import ABSTAINS, HUB_KEYS, NOT_SENT
-from fedjax_ssp.sites.safeguards import SAFEGUARDS, Terms
-from fedjax_ssp.sites.site.policy_file import FILE, Kind, PolicyFile
+from fedjax_ssp.privacy.differential import refuse_analysis
+from fedjax_ssp.sites.coordinator.offer import HUB_KEYS, NOT_SENT
+from fedjax_ssp.sites.messages import FinalRefusal, RefusalCode
+from fedjax_ssp.sites.site.policy_file import FILE, PolicyFile
 
-_NAMING_COLUMNS = (
-    *("data.label_column", "data.time_column", "data.text_column", "data.group_column"),
-    *("data.features", "data.categories", "privacy.public", "model.reference"),
-)
-_OPTIONS = ("model.options", "method.options")
+_NAMING_COLUMNS = keys_where(lambda key: key.holds == "columns")
+_CODE_OPTIONS = keys_where(lambda key: key.holds == "code options")
+_PATH_OR_MODULE = re.compile(r"[/\\:~]|\w\.[a-zA-Z]")
 
 
-class Policy(Terms, PolicyFile):
+class Policy(PolicyFile):
     """A site's policy, as it is held against a coordinator's config."""
 
-    def own_file(
-        self,
-        config: Config,
-        path: Path,
-        place: int,
-        secret: bytes,
-        told: Callable[[int], int],
-        earlier: Encoding | None = None,
-    ) -> SiteFile:
-        """`told` gives the number of people that may leave, where the true one may not."""
-        config, consent = with_validation(config, None), self.consent()
-        files = (one.own_file(config, str(path), secret, consent, told) for one in SAFEGUARDS)
-        return next(filter(None, files), None) or SiteFile(config, str(path), place, secret, consent, earlier)
-
-    def accept(self, text: str, kind: Kind = "train") -> Config:
-        """Nothing that the config names is imported or opened here."""
+    def accept(self, text: str, kind: StudyName = "train") -> Config:
+        """Return the config that the site would run, or raise `Declined`. Nothing that it names is opened."""
         if kind not in self.studies:
-            raise Declined(f"{ABSTAINS}, {kind}")
-        try:
-            config = Config(**json.loads(text))
-        except (ValueError, TypeError, RecursionError) as error:
-            raise Declined(f"the coordinator's config cannot be read: {error}") from error
-        keys, defaults = flatten(config), flatten(Config())
-        for key in NOT_SENT:
-            if keys[key] != defaults[key]:
-                raise Declined(f"{key}: the coordinator's config names a path or a source, which a site never takes")
-        if not config.is_served:
-            raise Declined("runtime.engine: the coordinator's config is not one for sites")
-        named = [
-            (key, word) for key in _OPTIONS for word in _words(keys[key]) if re.search(r"[/\\:~]|\w\.[a-zA-Z]", word)
-        ]
-        for key, name in [*code_references(config), *named]:
-            if name not in self.allowed:
-                raise Declined(f"{key}: the coordinator names {name[:200]!r}. If you trust that, add it with --allow.")
+            raise FinalRefusal(f"this site takes part in no study of this kind, {kind}", RefusalCode.STUDY_KIND)
+        config = _read_config(text)
+        keys = flatten(config)
+        self._require_allowed_code(config, keys)
         self._require_own_reading(config.data, kind)
-        self._require_allowed_columns(config)
+        self._require_allowed_columns(config, keys)
         if (offered := config.privacy.smallest_cell) < self.smallest_cell:
             raise Declined(f"privacy.smallest_cell: is {offered}, but this site's is {self.smallest_cell}")
-        if objections := [*filter(None, (one.objection(self, config, kind) for one in SAFEGUARDS))]:
+        if objections := self.privacy_objections(config, kind):
             raise Declined("; ".join(objections))
-        if (kind == "newton") != (config.method.name == "newton"):
+        if (kind == REGRESSION.name) != config.is_exact_fit:
             raise Declined(f"method.name: {config.method.name[:200]} is not for a study of the kind {kind}")
-        if kind != "train":
-            refuse_use(config, kind)
-        config = for_newton(config) if kind == "newton" else config
-        if self.data and self.data.categories and kind != "evaluate":  # a model has its own
+        if kind != TRAIN.name:
+            refuse_analysis(config, kind)
+        if config.is_exact_fit:
+            config = for_newton(config)
+        if self.data and self.data.categories and kind != EVALUATE.name:  # a model has its own
             config = with_keys(config, {"data.categories": self.data.categories})
         own_copies = {key: self._own_copy(key, keys[key]) for key in HUB_KEYS if keys[key] is not None}
         return with_keys(config, own_copies) if own_copies else config
 
+    def privacy_objections(self, config: Config, kind: str) -> list[str]:
+        """Return in what a study offers less secure aggregation or differential privacy than the site demands."""
+        found = self._secure_aggregation_objection(config, kind), self._differential_privacy_objection(config, kind)
+        return [objection for objection in found if objection]
+
+    def _secure_aggregation_objection(self, config: Config, kind: str) -> str | None:
+        if not self.secure_sum:
+            return None
+        if kind not in STUDIES:
+            return f"--secure-sum: does not cover a study of the kind {kind}"
+        if STUDIES[kind].has_sums and config.privacy.secure_sum < self.secure_sum:
+            return f"--secure-sum: is {self.secure_sum}, but privacy.secure_sum is {config.privacy.secure_sum}"
+        return None
+
+    def _differential_privacy_objection(self, config: Config, kind: str) -> str | None:
+        offered = config.privacy
+        if self.max_epsilon is None:
+            return None
+        if offered.level != "example":
+            return "--max-epsilon: needs privacy.level = example, since any other trusts the coordinator"
+        if kind != TRAIN.name:
+            return f"--max-epsilon: covers only training, and no study of the kind {kind}"
+        if (offered.epsilon or 0) > self.max_epsilon:
+            return f"--max-epsilon: is {self.max_epsilon:g}, but privacy.epsilon is {offered.epsilon:g}"
+        if offered.delta > self.max_delta:
+            return f"--max-delta: is {self.max_delta:g}, but privacy.delta is {offered.delta:g}"
+        return None
+
+    def _require_allowed_code(self, config: Config, keys: dict[str, Any]) -> None:
+        """Refuse code, and any option that looks like a path or a module, unless `--allow` names it."""
+        in_options = [
+            (key, text) for key in _CODE_OPTIONS for text in _texts(keys[key]) if _PATH_OR_MODULE.search(text)
+        ]
+        for key, name in [*code_references(config), *in_options]:
+            if name not in self.allowed:
+                raise Declined(f"{key}: the coordinator names {name[:200]!r}. If you trust that, add it with --allow.")
+
     def _own_copy(self, key: str, name: str) -> str:
-        """Return the site's own name for the model. The coordinator cannot choose its revision on the hub."""
+        """Return the site's own name for a pretrained model. The coordinator cannot choose its revision on the hub."""
         if name in self.allowed:
             return name
         names = (name, name.partition("@")[0])
-        own = [
-            one for one in self.allowed if one in names or (Path(one).is_dir() and Path(one).resolve().name in names)
-        ]
-        if not own:
-            raise Declined(f"{key}: the coordinator names {name[:200]!r}. Add it, or your folder of it, with --allow.")
-        return own[0]
+        for allowed in self.allowed:
+            if allowed in names or (Path(allowed).is_dir() and Path(allowed).resolve().name in names):
+                return allowed
+        raise Declined(f"{key}: the coordinator names {name[:200]!r}. Add it, or your folder of it, with --allow.")
 
-    def _require_allowed_columns(self, config: Config) -> None:
-        keys, consent = flatten(config), self.consent()
-        for key in (key for key in _NAMING_COLUMNS if key != "data.label_column" or config.data.task != "next_token"):
+    def _require_allowed_columns(self, config: Config, keys: dict[str, Any]) -> None:
+        consent = self.consent()
+        for key in _NAMING_COLUMNS:
+            if key == "data.label_column" and config.data.task == "next_token":  # which reads no label
+                continue
             for name in column_names([keys[key]] if isinstance(keys[key], str) else keys[key] or ()):
-                if consent.forbids(name) and (key != "data.group_column" or name not in ("none", consent.group_column)):
+                is_own_grouping = key == "data.group_column" and name in ("none", consent.group_column)
+                if consent.forbids(name) and not is_own_grouping:
                     raise Declined(f"{key}: the coordinator asks for the column {name[:200]}, which this site forbids")
 
-    def _require_own_reading(self, asked: DataConfig, kind: Kind) -> None:
-        """The site's own group column stands whatever is asked."""
-        keys = self.data.model_fields_set if self.data else set()
-        keys = keys & {*READING, "features", "ignore_columns"} if kind == "evaluate" else keys
-        for key in sorted(keys - {"source", "test", "devices", "group_column", "tokenizer"}):
+    def _require_own_reading(self, asked: DataConfig, kind: StudyName) -> None:
+        """Refuse `[data]` keys that differ from the site's own. Its group column stands whatever is asked."""
+        if not self.data:
+            return
+        for key in sorted(self.data.model_fields_set - {"source", "test", "devices", "group_column", "tokenizer"}):
+            matters_to_scoring = KEYS[f"data.{key}"].kept_for_new_rows or key in ("features", "ignore_columns")
+            if kind == EVALUATE.name and not matters_to_scoring:
+                continue
             theirs = getattr(asked, key)
-            if theirs != (ours := getattr(self.data, key)) and not _asks_for_less(asked, key, ours, kind):
+            ours = getattr(self.data, key)
+            if theirs != ours and not _asks_for_less(asked, key, ours, kind):
                 raise Declined(
                     f"data.{key}: the coordinator asks for {str(theirs)[:200]}, which this site's --config does not. "
                     f"That is kept in its {FILE}."
                 )
 
 
-def _asks_for_less(asked: DataConfig, key: str, ours: Any, kind: Kind) -> bool:
-    """`describe` has no bins, and `evaluate` names the model's own columns."""
-    features = {*column_names(asked.features)} if kind == "evaluate" else set()
+def _read_config(text: str) -> Config:
+    try:
+        config = Config(**json.loads(text))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise Declined(f"the coordinator's config cannot be read: {error}") from error
+    keys = flatten(config)
+    defaults = flatten(Config())
+    for key in NOT_SENT:
+        if keys[key] != defaults[key]:
+            raise Declined(f"{key}: the coordinator's config names a path or a source, which a site never takes")
+    if not config.is_served:
+        raise Declined("runtime.engine: the coordinator's config is not one for sites")
+    return config
+
+
+def _asks_for_less(asked: DataConfig, key: str, ours: Any, kind: StudyName) -> bool:
+    """Return whether a key differs harmlessly: describe has no bins, and evaluate names its model's columns."""
+    features = set(column_names(asked.features)) if kind == EVALUATE.name else set()
     match key:
         case "categories":
             return set(asked.categories) <= set(ours)
         case "features":
-            return bool(features) and (not ours or features <= {*column_names(ours)})
+            return bool(features) and (not ours or features <= set(column_names(ours)))
         case "ignore_columns":
             return bool(features) and features.isdisjoint(column_names(ours))
-    return key == "bins" and kind == "describe" and not asked.bins
+    return key == "bins" and kind == DESCRIBE.name and not asked.bins
 
 
-def _words(options: Any) -> Iterator[str]:
+def _texts(options: Any) -> Iterator[str]:
+    """Yield each text in nested options, with the keys of tables."""
     if isinstance(options, str):
         yield options
-    for item in (
-        [*options, *options.values()] if isinstance(options, dict) else options if isinstance(options, list) else ()
-    ):
-        yield from _words(item)
+    elif isinstance(options, dict):
+        yield from _texts([*options, *options.values()])
+    elif isinstance(options, list):
+        for item in options:
+            yield from _texts(item)

@@ -3,19 +3,21 @@
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 import tomli_w
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from fedjax_ssp.config import Config, DataConfig
 from fedjax_ssp.config.problems import describe
-from fedjax_ssp.config.schema import Texts
-from fedjax_ssp.data.tables.consent import FEWEST_PEOPLE, Consent
+from fedjax_ssp.config.values import Texts
+from fedjax_ssp.data.tables.consent import MIN_CELL_SIZE, Consent
 from fedjax_ssp.data.tables.translation import Translation
+from fedjax_ssp.disclosure.studies import StudyName
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.inputs.text import column_name, column_names, read_text
 from fedjax_ssp.net.trust.certificates import write_private
+from fedjax_ssp.sites.messages import KINDS
 from fedjax_ssp.storage.folder import writing
 
 FILE = "policy.toml"
@@ -25,15 +27,17 @@ _HEADING = (
 _NOT_PINNED = {"source", "test", "devices"}
 _GROWING = ("allowed", "allowed_columns", "classes", "forbidden_columns")
 
-Kind = Literal["describe", "newton", "train", "evaluate"]
-KINDS: tuple[Kind, ...] = get_args(Kind)
 Code = Annotated[str, BeforeValidator(str)]
 Unit = Annotated[
-    list[float], Field(min_length=1, max_length=2), BeforeValidator(lambda one: one if isinstance(one, list) else [one])
+    list[float],
+    Field(min_length=1, max_length=2),
+    BeforeValidator(lambda unit: unit if isinstance(unit, list) else [unit]),
 ]
 
 
 class PolicyFile(BaseModel):
+    """The entries of `policy.toml`. They are stored by these names."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     format_version: Literal[1] = 1
@@ -43,14 +47,18 @@ class PolicyFile(BaseModel):
     classes: Texts = []
     forbidden_columns: Texts = []
     only_columns: Texts = []
-    smallest_cell: Annotated[int, Field(ge=FEWEST_PEOPLE)] = FEWEST_PEOPLE
-    studies: list[Kind] = list(KINDS)
-    auto_approved: list[Kind] = []
+    smallest_cell: Annotated[int, Field(ge=MIN_CELL_SIZE)] = MIN_CELL_SIZE
+    studies: list[StudyName] = list(KINDS)
+    auto_approved: list[StudyName] = []
     allow_small_cells: bool = False  # whether a regression may be approved automatically despite rare levels
     data: DataConfig | None = None  # how the table must be read
     names: dict[str, str] = {}  # these three are a `Translation`'s
     codes: dict[str, dict[str, Code]] = {}
     units: dict[str, Unit] = {}
+    max_epsilon: Annotated[float, Field(gt=0)] | None = None  # if set, the site trains only with DP-SGD
+    max_delta: Annotated[float, Field(gt=0)] = 1e-5
+    account: str | None = None  # the file of the privacy account, if that is not among the keys
+    secure_sum: Annotated[int, Field(ge=0)] = 0  # if set, the fewest sites in a sum under secure aggregation
 
     @classmethod
     def read(cls, keys: Path) -> Self:
@@ -66,7 +74,7 @@ class PolicyFile(BaseModel):
 
     @classmethod
     def _refuse_misplaced_keys(cls, saved: dict[str, Any], path: Path) -> None:
-        """In TOML, a line that is added at the end of the file belongs to the last table, where it is no rule."""
+        """Refuse a rule under a heading. In TOML, a line at the end of the file belongs to the last table."""
         codes = saved.get("codes")
         tables = {name: saved.get(name) for name in ("names", "units", "codes")}
         if isinstance(codes, dict):
@@ -83,7 +91,7 @@ class PolicyFile(BaseModel):
 
     @classmethod
     def _is_rule(cls, key: str, value: Any, heading: str) -> bool:
-        """A column or a code may be called `studies` or `account`, so for keys of one word the value decides."""
+        """Return whether a line looks like a rule. A column may be called `account`, so the value counts too."""
         if isinstance(value, dict):
             return heading != "codes"
         if isinstance(value, list) and heading != "units":
@@ -107,25 +115,29 @@ class PolicyFile(BaseModel):
             write_private(keys / FILE, (_HEADING + tomli_w.dumps(entries)).encode())
 
     def updated(self, given: "PolicyFile") -> Self:
-        """With the entries that `given` sets. Lists of names grow, and so does the translation."""
-        entries, new = self.model_dump(exclude_unset=True), given.model_dump(exclude_unset=True)
+        """Return the policy with the entries that `given` sets. Lists of names grow, and so does the translation."""
+        entries = self.model_dump(exclude_unset=True)
+        new = given.model_dump(exclude_unset=True)
         longer: dict[str, Any] = {
             name: [*dict.fromkeys(entries.get(name, []) + new[name])] for name in _GROWING if name in new
         }
         longer |= {name: entries.get(name, {}) | new[name] for name in ("names", "units") if name in new}
         if "codes" in new:
-            longer["codes"] = self.codes | {name: self.codes.get(name, {}) | own for name, own in given.codes.items()}
+            longer["codes"] = self.codes | {
+                name: self.codes.get(name, {}) | codes for name, codes in given.codes.items()
+            }
         return type(self)(**entries | new | longer)
 
     def consent(self) -> Consent:
-        """A column may be named as the site does, or as the study does."""
+        """Return the rules for columns, by the study's names. The policy may use the site's names or the study's."""
         names = {column_name(ours): column_name(theirs) for ours, theirs in self.names.items()}
 
         def in_study(columns: Iterable[str | None]) -> list[str]:
             return [names.get(name, name) for name in column_names(columns)]
 
         own = self.data or DataConfig()
-        named = [own.label_column] * ("label_column" in own.model_fields_set) + [own.text_column, own.time_column]
+        label = own.label_column if "label_column" in own.model_fields_set else None
+        named = [label, own.text_column, own.time_column]
         codes = dict(zip(in_study(self.codes), self.codes.values(), strict=True))
         translation = Translation(names, codes, dict(zip(in_study(self.units), self.units.values(), strict=True)))
         return Consent(
@@ -141,8 +153,11 @@ class PolicyFile(BaseModel):
 
 
 def entries_in(own: Config) -> dict[str, Any]:
-    """What a site's own config file sets."""
+    """Return the entries of the policy that a site's own config file sets."""
     label = column_name(own.data.label_column)
     public = {column_name(name): values for name, values in own.privacy.public.items()}
     data = own.data.model_dump(exclude_unset=True, exclude=_NOT_PINNED)
-    return ({"data": data} if data else {}) | ({"classes": public[label]} if label in public else {})
+    entries: dict[str, Any] = {"data": data} if data else {}
+    if label in public:
+        entries["classes"] = public[label]
+    return entries

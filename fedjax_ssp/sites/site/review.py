@@ -11,21 +11,22 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.sources.load import is_a_table
+from fedjax_ssp.data.tables.missing import columns_named
 from fedjax_ssp.disclosure.differencing import DamagedHistory, Footprint
 from fedjax_ssp.disclosure.review import Review, review_file, review_whole_table
 from fedjax_ssp.disclosure.site_file import SiteFile
+from fedjax_ssp.disclosure.studies import StudyName
 from fedjax_ssp.disclosure.tables import SiteTable
 from fedjax_ssp.disclosure.wording import approval_text
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs.text import column_name, column_names
-from fedjax_ssp.sites.messages import Kind
 from fedjax_ssp.sites.site.state import SiteState
 
 
 class Proposal(NamedTuple):
     """A study that the coordinator has asked for, and that the site's policy accepts."""
 
-    kind: Kind
+    kind: StudyName
     config: Config
     place: int = 0  # among the sites, which decides the rows that are held out
     earlier: Encoding | None = None  # of an older run that is being continued
@@ -82,17 +83,17 @@ def _review(state: SiteState, proposal: Proposal) -> Findings:
         data = _whole_table(state, kind, config)
         review = review_whole_table(data, config, state.history, state.secret)
         table = SiteTable(data, np.arange(len(data.train.y)), config, config.privacy.smallest_cell)
-        return Findings(review, _footprints(review), data.columns, table=table)
+        return Findings(review, _footprints(review), data.tabular.names, table=table)
     if kind == "evaluate":
         # Only the model settles how its rows are read. They are reviewed again, and remembered, once it has come.
         data = _whole_table(state, kind, _without_other_missing_codes(config))
-        return Findings(review_whole_table(data, config, state.history, state.secret), (), data.columns)
+        return Findings(review_whole_table(data, config, state.history, state.secret), (), data.tabular.names)
     if kind == "train" and config.privacy.level == "example":  # whose noise covers any difference of one person
-        return Findings(columns=state.data.read(config, state.policy.consent()).columns)
+        return Findings(columns=state.data.read(config, state.policy.consent()).tabular.names)
     return _review_split(state, proposal)
 
 
-def _whole_table(state: SiteState, kind: Kind, config: Config) -> Dataset:
+def _whole_table(state: SiteState, kind: StudyName, config: Config) -> Dataset:
     data = state.data.read(config, state.policy.consent(), describes=kind == "describe")
     if not data.is_table:
         raise _no_table(state, kind)
@@ -125,9 +126,10 @@ def _without_other_missing_codes(config: Config) -> Config:
     if not isinstance(missing, dict):
         return config
     used = columns_used(column_names(config.data.features), config)
-    kept = {column: codes for column, codes in missing.items() if column_name(column) in used}
+    unused = set(columns_named(missing)) - set(used)
+    kept = {column: codes for column, codes in missing.items() if column_name(column) not in unused}
     return config.model_copy(update={"data": config.data.model_copy(update={"missing": kept})})
 
 
-def _no_table(state: SiteState, kind: Kind) -> InputError:
+def _no_table(state: SiteState, kind: StudyName) -> InputError:
     return InputError(f"{state.data.path}: {kind} is for tables")

@@ -13,6 +13,7 @@ from fedjax_ssp.disclosure.gate import NeedsOfficer
 from fedjax_ssp.disclosure.regression import rare_levels_concern
 from fedjax_ssp.disclosure.review import review_whole_table
 from fedjax_ssp.disclosure.site_file import SiteFile
+from fedjax_ssp.disclosure.studies import STUDIES
 from fedjax_ssp.disclosure.tables import SiteTable
 from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.inputs.paths import file_digest
@@ -56,7 +57,7 @@ class ApprovedStudy:
         self._data_version = data_version
         self._consent = state.policy.consent()
         # The other kinds of study send nothing that could be masked, and need no helper.
-        self.masking = Masking.if_needed(state.masker, self.config, run) if self.kind in ("train", "newton") else None
+        self.masking = Masking.if_needed(state.masker, self.config, run) if STUDIES[self.kind].has_sums else None
         has_consent = state.policy.allow_small_cells or decision.by_officer
         self.may_expose_rare_levels = has_consent or not rare_levels_concern(findings.review.rare_levels, self.config)
 
@@ -91,7 +92,7 @@ class ApprovedStudy:
         review = review_whole_table(data, self.config, state.history, state.secret)
         covered = self._decision.concerns if self._decision.by_officer else []
         if not set(review.differences) <= set(covered):
-            waiting = state.studies.ask_again(self._decision, list(review.differences))
+            waiting = state.studies.put_to_officer(self._decision, list(review.differences))
             remedy = f"To take part all the same, run {state.studies.command_for(waiting)}."
             raise NeedsOfficer(f"{' '.join(review.differences)} {remedy}")
         assert review.footprint
@@ -116,7 +117,7 @@ class ApprovedStudy:
 
     @property
     def scores(self) -> Row:
-        """The newest scores on this site's own held-out rows."""
+        """The newest scores on this site's own test split."""
         return self._state.display.scores
 
     def show_scores(self, scores: Row) -> None:

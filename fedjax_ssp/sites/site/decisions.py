@@ -1,0 +1,84 @@
+"""Whether a site takes part in a study: by its policy, by its officer's word, or not yet."""
+
+import logging
+
+from fedjax_ssp.disclosure.gate import NeedsOfficer
+from fedjax_ssp.disclosure.studies import StudyName
+from fedjax_ssp.errors import Declined
+from fedjax_ssp.sites.site.approvals import Study, is_approved_at_the_terminal
+from fedjax_ssp.sites.site.review import Findings, Proposal, review_study, study_in_words
+from fedjax_ssp.sites.site.state import SiteState
+
+_MAX_WAITING = 100
+_log = logging.getLogger(__name__)
+
+
+def decide(state: SiteState, name: str, proposal: Proposal) -> tuple[Study, Findings] | None:
+    """Return the approved study with its fresh review, or None while it waits. A refused study raises `Declined`."""
+    state.require_one_study()
+    study = state.studies.find(name)
+    if study is None and state.stays and len(state.studies.waiting()) >= _MAX_WAITING:
+        raise Declined(f"{_MAX_WAITING} studies are waiting at this site already")
+    if study and study.state == "refused":
+        raise _refusal(state, study)
+    if study and study.state == "waiting" and _only_the_officer_can_help(state, study, proposal):
+        return None
+
+    findings = review_study(state, proposal)
+    state.note_review(proposal.place)
+    study = _with_findings(state, name, study, proposal, findings)
+    if study.state == "waiting" and is_automatic(state, proposal.kind) and not study.concerns:
+        decider = "the policy" if state.stays else "join, as the first that it met"
+        study = state.studies.decide(study, "approved", decider, by_officer=False)
+        _log.info("Study %s is %s automatically.", study.hash[:8], study.state)
+    if study.state == "waiting" and not state.stays:
+        study = _decided_at_the_terminal(state, study, findings)
+    if study.state == "refused":
+        raise _refusal(state, study)
+    return (study, findings) if study.state == "approved" else None
+
+
+def is_automatic(state: SiteState, kind: StudyName) -> bool:
+    """Return whether a study of this kind is approved without asking, if its review raises no concern."""
+    return not state.stays or kind in state.policy.auto_approved
+
+
+def _only_the_officer_can_help(state: SiteState, waiting: Study, proposal: Proposal) -> bool:
+    """Return whether reading the table again is pointless. The coordinator asks every few seconds."""
+    if not is_automatic(state, proposal.kind):
+        return True
+    return bool(waiting.concerns) and state.has_reviewed(proposal.place)
+
+
+def _with_findings(state: SiteState, name: str, stored: Study | None, proposal: Proposal, findings: Findings) -> Study:
+    """Return the study with today's concerns. An approval lapses if there is a concern that it did not cover."""
+    concerns = findings.review.concerns(state.policy.allow_small_cells)
+    if stored and stored.state == "approved":
+        uncovered = set(findings.review.differences) - set(stored.concerns) if stored.by_officer else concerns
+        if not uncovered:
+            return stored
+    words = study_in_words(state, proposal, findings)
+    study = stored.model_copy(update={"words": words}) if stored else Study(hash=name, kind=proposal.kind, words=words)
+    if study == stored and study.state == "waiting" and study.concerns == concerns:
+        return study
+    study = state.studies.put_to_officer(study, concerns)
+    command = state.studies.command_for(study)
+    if is_automatic(state, proposal.kind) and not concerns:
+        _log.info("%s\nTo withdraw from it: %s --refuse", study.shown(), command)
+    else:
+        _log.info("%s\nTo decide: %s [--refuse]", study.shown(), command)
+    return study
+
+
+def _decided_at_the_terminal(state: SiteState, study: Study, findings: Findings) -> Study:
+    if is_approved_at_the_terminal():
+        return state.studies.decide(study, "approved", "join, at the terminal")
+    remedy = f"run {state.studies.command_for(study)}, and then join again"
+    if not findings.review.differences:
+        remedy = f"add --allow-small-cells, or {remedy}"
+    raise NeedsOfficer(f"{' '.join(study.concerns)} To take part all the same, {remedy}.")
+
+
+def _refusal(state: SiteState, study: Study) -> Declined:
+    _log.info("To approve the study after all: %s", state.studies.command_for(study))
+    return Declined("this site has decided against the study")

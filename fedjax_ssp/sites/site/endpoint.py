@@ -1,0 +1,170 @@
+"""A site's side of one session. Every order comes in here, and every answer leaves through the disclosure gate."""
+
+import hashlib
+import json
+import logging
+import threading
+from collections.abc import Collection
+from typing import Any
+
+import psutil
+
+from fedjax_ssp.config import Config
+from fedjax_ssp.data.encoding import read_encoding
+from fedjax_ssp.data.sources.load import is_a_table
+from fedjax_ssp.deploy.messages import Interrupt, Prepare, read_order
+from fedjax_ssp.disclosure.gate import Gate, parting_words
+from fedjax_ssp.disclosure.studies import EVALUATE, STUDIES, TRAIN
+from fedjax_ssp.errors import InputError, RunError
+from fedjax_ssp.net import wire
+from fedjax_ssp.net.https_client import Farewell
+from fedjax_ssp.setup.validation import with_validation
+from fedjax_ssp.sites.messages import MAX_REASON_LENGTH, FinalRefusal, KeepModel, OpenStudy, StudyOpened
+from fedjax_ssp.sites.site.analyst import Analyst, open_analyst
+from fedjax_ssp.sites.site.decisions import decide, is_automatic
+from fedjax_ssp.sites.site.participation import Participation
+from fedjax_ssp.sites.site.review import Proposal, columns_used
+from fedjax_ssp.sites.site.state import SiteState
+from fedjax_ssp.sites.site.study import ApprovedStudy
+from fedjax_ssp.sites.site.trainer import Trainer
+from fedjax_ssp.sites.stored_keys import consent_text, study_hash
+
+_log = logging.getLogger(__name__)
+
+
+class SiteEndpoint:
+    """Opens one study, and then hands each order to that study's `Trainer` or `Analyst`."""
+
+    def __init__(self, state: SiteState) -> None:
+        self.has_finished = False
+        self._state = state
+        self._gate = Gate()
+        self._running: Trainer | Analyst | None = None
+        self._participation: Participation | None = None
+        self._expected: Collection[str] = (OpenStudy.kind,)  # the kinds of order that may come next
+        self._taking_turn = threading.Lock()
+
+    @property
+    def longest_order(self) -> int:
+        """The bytes that the site will read. Only an approved study may send arrays."""
+        if self._running is None:
+            return wire.MAX_JSON_BYTES
+        if isinstance(self._running, Trainer) and self._running.longest_order:
+            return self._running.longest_order
+        return psutil.virtual_memory().total // 4
+
+    def answer(self, message: bytes) -> tuple[str, bytes]:
+        """Return an order's kind and its answer. A refusal raises, except that a standing site answers `open` so."""
+        try:
+            order = wire.decode(message)
+            kind = order["kind"]
+            answer = self._allowed_answer(kind, order["arguments"])
+            return kind, wire.encode({"call": order["call"], "answer": answer})
+        except InputError as error:
+            reason, code = farewell(error)
+            self._state.log.record("refused", study=self._state.study, reason=reason)
+            self._end("aborted", reason=reason)
+            if not (self._state.stays and kind == OpenStudy.kind):
+                raise
+            _log.warning("A study is refused: %s", error)
+            refusal = StudyOpened(refuses=reason[:MAX_REASON_LENGTH], refusal_code=code)
+            answer = self._gate.let_out(kind, {}, lambda: refusal.model_dump(exclude_defaults=True))
+            return kind, wire.encode({"call": order["call"], "answer": answer})
+        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+            detail = str(error).partition("\n")[0][:200]
+            self._state.log.record("refused", study=self._state.study, reason="an order cannot be followed")
+            raise RunError(f"An order of the coordinator cannot be followed: {detail}") from error
+
+    def require_allowed(self) -> None:
+        """Raise `Declined` if the site has withdrawn from the running study."""
+        if self._participation:
+            try:
+                self._participation.require_allowed()
+            except InputError as error:
+                self._end("aborted", reason=parting_words(error))
+                raise
+
+    def close(self) -> None:
+        if isinstance(self._running, Trainer):
+            self._running.stop()
+        self._end("aborted", reason="the session with the coordinator ended before the study did")
+
+    def _allowed_answer(self, kind: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        changes_stage = kind in (OpenStudy.kind, Prepare.kind)
+        with self._taking_turn:
+            if kind != Interrupt.kind and kind not in list(self._expected):
+                raise ValueError("it comes out of turn")
+            if changes_stage:
+                self._expected = ()
+        self.require_allowed()
+        answer = self._gate.let_out(kind, arguments, lambda: self._follow(kind, arguments))
+        self.require_allowed()  # again, since an order can take hours
+        if changes_stage and self._running:
+            self._expected = self._running.orders
+        if kind == KeepModel.kind:
+            self._finish()
+        return answer
+
+    def _follow(self, kind: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        running = self._running
+        if isinstance(running, Trainer) or (running and kind != Interrupt.kind):
+            return running.answer(kind, arguments)
+        order = read_order(kind, arguments, (OpenStudy, Interrupt))
+        return self._open(order) if isinstance(order, OpenStudy) else {}  # only training can be interrupted
+
+    def _open(self, order: OpenStudy) -> dict[str, Any]:
+        state = self._state
+        kind = order.study
+        # An evaluation reads the table again when its model comes, and must then find it unchanged.
+        data_version = state.data.version() if state.stays or kind == EVALUATE.name else None
+        config, name = self._accept(order, data_version)
+        earlier = read_encoding(json.loads(order.earlier)) if order.earlier else None
+        proposal = Proposal(kind, config, order.place, earlier)
+        approved = decide(state, name, proposal)
+        if approved is None:
+            return StudyOpened(waits=True, needs_officer=is_automatic(state, kind)).model_dump(exclude_defaults=True)
+        if STUDIES[kind].sends_summary and config.data.test_share:
+            state.note_place(order.place)
+
+        decision, findings = approved
+        study = ApprovedStudy(state, decision, proposal, findings, order.run, data_version, order.model)
+        running = Trainer(study, state) if kind == TRAIN.name else open_analyst(study)
+        answer = running.opened()
+        study.remember_rows()
+        self._gate.open_for(kind, config, state.studies.folder / name)
+        columns = columns_used(running.columns, config)
+        self._participation = Participation(state.folder, state.log, name, kind, order.config, state.policy, columns)
+        self._running = running
+        _log.info("Read %s. Waiting for the study to start.", state.data.path)
+        return answer
+
+    def _accept(self, order: OpenStudy, data_version: str | None) -> tuple[Config, str]:
+        """Return the config as the policy accepts it, and the study's hash. A request is logged even if refused."""
+        state = self._state
+        name = hashlib.sha256(order.config.encode()).hexdigest()[:40]
+        try:
+            state.reread_policy()
+            config = state.policy.accept(order.config, order.study)
+            # A standing site approves a study of one table, or the same answer for a later one would show who is new.
+            table = f"{state.secret.hex()}{data_version}" if state.stays else None
+            settled = with_validation(config, is_a_table(state.data.path, config))
+            name = study_hash(settled, order.study, order.model, consent_text(state.policy.consent()), table)
+        finally:
+            state.note_request(name, order.study)
+        return config, name
+
+    def _finish(self) -> None:
+        state = self._state
+        self._end("finished")
+        if state.stays:
+            state.display.show(f"Study {str(state.study)[:8]} is finished, and this site stays for the next")
+        self.has_finished = True
+
+    def _end(self, event: str, **facts: str) -> None:
+        if self._participation:
+            self._participation.end(event, **facts)
+
+
+def farewell(error: Exception) -> Farewell:
+    """Return what the coordinator is told about an error."""
+    return Farewell(parting_words(error), error.code.value if isinstance(error, FinalRefusal) else "")
