@@ -111,7 +111,7 @@ def _coordinate(
     if level == "device":
         run.parts.append(NoisySums(run.clock))
     elif level == "example":
-        run.parts.append(SitesAccounts(run.clock, pool))
+        run.use_site_accounts(SitesAccounts(run.clock, pool))
     return run
 
 

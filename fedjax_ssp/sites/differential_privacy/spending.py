@@ -25,7 +25,7 @@ class NoisySums(RunPart):
             self._saved_version = self._scheduler.version
 
 
-class SitesAccounts(RunPart):
+class SitesAccounts:
     """Under example-level privacy, notes what each site has spent, and orders no more steps than it has left."""
 
     def __init__(self, clock: Dispatcher, pool: SiteTrainingPool) -> None:
@@ -37,18 +37,12 @@ class SitesAccounts(RunPart):
     def _admit(self, device: int, prepared: Prepared) -> None:
         self._budget.caps[device] = self._budget.spent[device] + prepared.steps_left
 
-    def _epsilons(self) -> list[float]:
+    def epsilons(self) -> list[float]:
         records = self._pool.records[: len(self._budget.caps)]
         return [max(record.epsilon, self._earlier_epsilons.get(device, 0.0)) for device, record in enumerate(records)]
 
-    def by_device(self, time: int) -> dict[str, list[Any]]:
-        return {"epsilon": self._epsilons()}
-
-    def summary(self, time: int) -> dict[str, Any]:
-        return {"epsilon": max(self._epsilons())}
-
     def state(self) -> dict[str, Any]:
-        return {"epsilons": list(enumerate(self._epsilons()))}
+        return {"epsilons": list(enumerate(self.epsilons()))}
 
     def restore(self, document: dict[str, Any]) -> None:
         self._earlier_epsilons = dict(document["epsilons"])

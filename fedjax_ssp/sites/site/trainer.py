@@ -157,7 +157,7 @@ class Trainer:
             self._state.display.show_progress()
         if self._accountant:  # scores have no noise
             return None
-        rows = ScoredRows(split.labels, People(split.ids, self._file.smallest_cell), objective.encoding)
+        rows = ScoredRows(split.labels, People(split.ids, self._file.min_cell_size), objective.encoding)
         if question is SCORES:
             return released_tally(objective, measured, rows, self._file.rounding, exact)
         return released_loss_sum(measured, rows, self._file.rounding)
