@@ -16,9 +16,6 @@ class KeyHelp(NamedTuple):
     help: str
 
 
-Key = KeyHelp  # until scripts/write_references.py uses the new name
-
-
 @functools.cache
 def sections() -> dict[str, tuple[str, list[KeyHelp]]]:
     """Return each section's description and the help of its keys, by the section's name."""

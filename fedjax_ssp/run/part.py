@@ -18,17 +18,6 @@ class RunPart:
         """Return entries for `summary.json`. They replace the run's own entries of the same names."""
         return {}
 
-    def by_device(self, time: int) -> dict[str, list[Any]]:
-        """Return columns for `by_device.csv`."""
-        return {}
-
     def files(self) -> dict[str, str]:
         """Return the texts of further files for the run's folder, by name."""
         return {}
-
-    def state(self) -> dict[str, Any]:
-        """Return entries for the checkpoint's JSON document."""
-        return {}
-
-    def restore(self, document: dict[str, Any]) -> None:
-        """Continue from the entries that `state` returned."""

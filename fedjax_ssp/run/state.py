@@ -250,7 +250,7 @@ class Run(Generic[C]):
         if privacy.secure_sum:
             summary |= {"secure_sum": privacy.secure_sum, "values_cut": secure_aggregation.values_cut(self.executor)}
         if privacy.level:
-            epsilon = max(self._epsilons(), default=None)
+            epsilon = max(self._epsilons())
             summary |= {"privacy_level": privacy.level, "epsilon": epsilon, "delta": privacy.delta}
         summary["faulty_devices"] = [experiment.federation.names[device] for device in experiment.faulty_devices]
         for part in self.parts:
@@ -266,10 +266,9 @@ class Run(Generic[C]):
 
     def by_device(self) -> list[Row]:
         rows = device_rows(self.experiment, self.ledger.steps_by_device(), self.scorer.by_device())
-        columns = {"epsilon": self._epsilons()} if self.config.privacy.level else {}
-        for part in self.parts:
-            columns |= part.by_device(self.time)
-        return [row | {name: cells[device] for name, cells in columns.items()} for device, row in enumerate(rows)]
+        if not self.config.privacy.level:
+            return rows
+        return [row | {"epsilon": epsilon} for row, epsilon in zip(rows, self._epsilons(), strict=True)]
 
     def curves(self) -> dict[str, Any]:
         """Return the curves of the last evaluation, such as the ROC curve, for `curves.json`."""
@@ -288,9 +287,7 @@ class Run(Generic[C]):
         arrays, executor = self.executor.state()
         computed = [array for array in arrays.values() if isinstance(array, jax.Array)]
         require_fetched(self.experiment.task.on_disk, computed)
-        document = {key: value for part in self.parts for key, value in part.state().items()}
-        if self._site_accounts:
-            document |= self._site_accounts.state()
+        document = self._site_accounts.state() if self._site_accounts else {}
         if self._best:
             more_arrays, document["best_model"] = self._best.state()
             arrays |= more_arrays
@@ -320,8 +317,6 @@ class Run(Generic[C]):
         self.clock.restore(document["schedule"])
         self.ledger.restore(document["ledger"])
         self.journal.restore(document["journal"])
-        for part in self.parts:
-            part.restore(document)
         if self._site_accounts:
             self._site_accounts.restore(document)
         if self._best:

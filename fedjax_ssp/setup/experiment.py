@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -64,14 +63,6 @@ class Experiment:
         """Return the experiment under another config, which may differ only in keys that compile nothing anew."""
         task = replace(self.task, numbers=numbers_of(config, self.task.numbers.by_device))
         return replace(self, federation=replace(self.federation, config=config), task=task)
-
-    @property
-    def own(self) -> UserCode:  # until deploy/coordinator.py reads `user_code`
-        return self.user_code
-
-    @property
-    def plans(self) -> dict[str, Any]:  # until deploy/pool.py reads `faulty_devices`
-        return {"faults": SimpleNamespace(picked=self.faulty_devices)}
 
     def from_python(self) -> list[str]:
         """Return the names of the arguments that were given as Python objects, which `config.toml` cannot hold."""

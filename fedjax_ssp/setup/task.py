@@ -43,8 +43,6 @@ def make_task(
 ) -> tuple[Network, Task[Objective]]:
     """Build the model and the task. This needs no examples, so a real device builds the same task for itself."""
     network, objective = _network_and_objective(config, encoding, user_code, cache)
-    if "faults" in by_device:  # until deploy/worker.py calls `device_tables`
-        by_device = {name: table for plan in by_device.values() for name, table in plan.tables.items()}
     on_disk = cache("fetcher", None, lambda: Fetcher(reader) if reader else None)  # compiled programs hold it
     task = replace(task_for(config, objective, network.start, user_code, by_device), on_disk=on_disk)
     if task.has_statistics and config.local.micro_batch:
