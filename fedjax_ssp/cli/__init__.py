@@ -14,7 +14,7 @@ from fedjax_ssp.errors import InputError, Interrupted, RunError, naming_failed_p
 
 
 def command(arguments: Sequence[str] | None = None) -> int:
-    """`main`, in a process of its own.
+    """Run `main` as the entry point of its own process, with the garbage collector tuned.
 
     The libraries make a million objects that live to the end. Searching them for garbage took a quarter of a short run.
     """
@@ -38,7 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a user's text may not fit the terminal's encoding
     log = logging.getLogger("fedjax_ssp")
-    log.handlers, log.propagate = [LogHandler()], False
+    log.handlers = [LogHandler()]
+    log.propagate = False
     log.setLevel(logging.INFO)
     logging.getLogger("urllib3").setLevel(logging.ERROR)  # it would announce each retry of a download
     try:

@@ -11,10 +11,14 @@ from fedjax_ssp.patching import jax_has_started
 def set_up_jax(
     distributed: bool = False, cpu_devices: int | None = None, shares_host: bool = False, fewest: int = 1
 ) -> None:
-    """By default, each core is an accelerator."""
+    """Configure JAX's CPU devices, compilation cache and other hosts, unless JAX has started.
+
+    By default each CPU core is one accelerator, and there are at least `fewest`. `shares_host` says that other
+    processes may use this machine's GPUs too.
+    """
     if jax_has_started():
         return
-    if shares_host:  # or the first party would take most of a GPU's memory
+    if shares_host:  # or the first process would take most of a GPU's memory
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if "JAX_NUM_CPU_DEVICES" not in os.environ and "device_count" not in os.environ.get("XLA_FLAGS", ""):
         jax.config.update("jax_num_cpu_devices", max(fewest, cpu_devices or _cores()))
@@ -29,7 +33,7 @@ def _cores() -> int:
 
 
 def _join_other_hosts(detect: bool) -> None:
-    """JAX's own detection asks a cloud's metadata server, so it runs only on request."""
+    """Connect to the run's other hosts. JAX's own detection asks a cloud's metadata server, so it needs `detect`."""
     environment = os.environ
     if "JAX_COORDINATOR_ADDRESS" in environment and "JAX_NUM_PROCESSES" in environment:
         address = environment["JAX_COORDINATOR_ADDRESS"]

@@ -1,4 +1,4 @@
-"""The commands' arguments. Every config key is a flag, made by pydantic-settings."""
+"""Parses the command line. Every config key is also a flag, which pydantic-settings makes."""
 
 import argparse
 import re
@@ -20,16 +20,18 @@ from fedjax_ssp.inputs import plugins
 from fedjax_ssp.inputs.paths import local_path
 from fedjax_ssp.storage.folder import RunFolder
 
+_AddCommand = Callable[..., argparse.ArgumentParser]
+
 
 class _Flags(BaseSettings, Config):  # type: ignore[misc]
     pass
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
-    """The result has the `command` to call and, where that takes one, its `config`."""
+    """Return the options. They include the `command` to call and, if the command takes one, its `config`."""
     parser = Parser(
         "fedjax-ssp",
-        description="Federated learning on devices of unequal speed.",
+        description="Federated learning on devices (clients) of unequal speed.",
         examples=FIRST_EXAMPLES,
         add_help=False,
     )
@@ -38,16 +40,18 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND [ARGUMENTS]")
     parser.usage = "%(prog)s [--version] COMMAND ..."
 
-    def add(name: str, command: Callable[[argparse.Namespace], None], configured: bool) -> argparse.ArgumentParser:
+    def add(name: str, command: Callable[[argparse.Namespace], None], takes_config: bool) -> argparse.ArgumentParser:
         about, examples = COMMANDS[name]
         sub = subparsers.add_parser(
             name, help=about, description=command.__doc__, examples=examples, allow_abbrev=False
         )
         sub.set_defaults(command=command, flags=None)
-        if configured or name in ("predict", "generate", "export", "replay", "evaluate"):
+        if takes_config or name in ("predict", "generate", "export", "replay", "evaluate"):
             sub.add_argument("--trust-code", action="store_true", help="run any code that a run's config.toml names")
-        if configured:
-            sub.add_argument("config_file", nargs="?", type=Path, metavar="CONFIG.toml", help="flags win over it")
+        if takes_config:
+            sub.add_argument(
+                "config_file", nargs="?", type=Path, metavar="CONFIG.toml", help="flags override this file"
+            )
             sub.usage = "%(prog)s [CONFIG.toml] [options] [--SECTION.KEY VALUE ...]"
             about = "list the config's keys, each of which is a flag"
             sub.add_argument(
@@ -57,92 +61,15 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
                 sub.set_defaults(flags=_add_config_flags(sub))
         return sub
 
-    train = add("train", commands.train, configured=True)
-    train.add_argument("--out", type=Path, metavar="DIR", help="the run folder; default: a new one under runs/")
-    train.add_argument("--distributed", action="store_true", help="let JAX find the other hosts, as on a TPU pod")
-
-    compare = add("compare", commands.compare, configured=True)
-    compare.add_argument(
-        "--methods", nargs="+", metavar="NAME", help="methods, pooled, alone, or names from [compare.settings]"
-    )
-    compare.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], metavar="N", help="default: 0 1 2")
-    compare.add_argument(
-        "--tune", type=_positive(int), metavar="N", help="trials for each method, in a built-in space if it has none"
-    )
-    compare.add_argument("--out", type=Path, metavar="DIR", help="default: a new folder under runs/")
-
-    describe = add("describe", analysis_commands.describe, configured=True)
-    describe.add_argument("--out", type=Path, metavar="DIR", help="default: a new folder under runs/")
-
-    evaluate = add("evaluate", analysis_commands.evaluate, configured=False)
-    evaluate.usage = "%(prog)s DIR [FILE] [options] [--data.KEY VALUE ...]"
-    evaluate.add_argument("folder", type=Path, metavar="DIR")
-    evaluate.add_argument(
-        "file", nargs="?", type=Path, metavar="FILE", help="a table or a folder of them, an .npz or images"
-    )
-    evaluate.add_argument("--out", type=Path, metavar="DIR", help="for the scores and a page of plots")
-    if "evaluate" in arguments[:1] and not {"-h", "--help"} & set(arguments):
-        evaluate.set_defaults(flags=_add_config_flags(evaluate))
-    for sub in (describe, evaluate):
-        sub.add_argument("--keys", type=Path, metavar="DIR", help="the coordinator's, to ask the invited sites")
-        sub.add_argument("--listen", metavar="HOST:PORT", help="the address to bind for that")
-
-    report = add("report", commands.report, configured=False)
-    report.add_argument("folder", type=Path, metavar="DIR")
-
-    plan = add("plan", commands.plan, configured=True)
-    plan.add_argument("--thresholds", nargs="+", type=int, metavar="N", help="default: 1 2 3 4 8 and the config's")
-
-    predict = add("predict", commands.predict, configured=False)
-    predict.add_argument("folder", type=Path, metavar="DIR")
-    predict.add_argument("file", type=Path, metavar="FILE", help="a table, an .npz, an image or a folder of them")
-    predict.add_argument("--probabilities", action="store_true", help="add a column p_LABEL for each class")
-    predict.add_argument("--keep", action="extend", nargs="+", default=[], metavar="COLUMN", help="copy these columns")
-
-    generate = add("generate", commands.generate, configured=False)
-    generate.add_argument("folder", type=Path, metavar="DIR")
-    generate.add_argument("prompt", metavar="PROMPT")
-    generate.add_argument("--max-tokens", type=int, default=100, metavar="N", help="default: 100")
-    generate.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
-    generate.add_argument("--seed", type=int, default=0, metavar="N", help="of the draws")
-    generate.add_argument("--chat", action="store_true", help="answer, though the model was tuned on plain text")
-    generate.add_argument("--system", metavar="TEXT", help="a system message to put before the prompt")
-
-    export = add("export", commands.export, configured=False)
-    export.add_argument("folder", type=Path, metavar="DIR")
-    export.add_argument(
-        "--out", type=Path, required=True, metavar="PATH", help="the folder to write, or the file for onnx"
-    )
-    export.add_argument(
-        "--format", choices=("peft", "transformers", "onnx"), help="default: peft for adapters, onnx for a table"
-    )
-
-    for sub in (predict, generate, export, evaluate):
-        sub.add_argument("--device", metavar="NAME", help="whose personal weights to use, under model.personal")
-
-    add("measure", commands.measure, configured=True)
-
-    fedscale = add("fedscale", commands.fedscale, configured=False)
-    fedscale.add_argument("capacity", type=Path, help="the client_device_capacity file")
-    fedscale.add_argument("trace", type=Path, nargs="?", help="the client_behave_trace file")
-    fedscale.add_argument("--out", type=Path, required=True, metavar="DIR", help="for devices.csv and online.csv")
-    fedscale.add_argument("--batch-size", type=_positive(int), default=32, help="examples in a step; default: 32")
-    fedscale.add_argument("--days", type=_positive(float), default=7, help="how long the traces repeat; default: 7")
-    fedscale.add_argument("--devices", type=_positive(int), help="keep only the first so many")
-
-    node = add("node", commands.node, configured=False)
-    node.add_argument("name", help="as in the fleet table's node column")
-    role = node.add_mutually_exclusive_group(required=True)
-    role.add_argument("--head", metavar="HOST:PORT", help="start a cluster at this machine's own address")
-    role.add_argument("--join", metavar="HOST:PORT", help="join the cluster whose head is there")
-
-    replay = add("replay", commands.replay, configured=False)
-    replay.add_argument("folder", type=Path, metavar="DIR")
-    replay.add_argument("--data", metavar="FILE", help="every device's rows, if they kept files of their own")
-
+    _add_training_commands(add)
+    evaluate = _add_analysis_commands(add)
+    _add_model_commands(add)
+    node = _add_fleet_commands(add)
     _add_site_commands(add)
     _add_policy_commands(add)
 
+    if "evaluate" in arguments[:1] and not {"-h", "--help"} & set(arguments):
+        evaluate.set_defaults(flags=_add_config_flags(evaluate))
     if arguments[:1] == ["node"]:
         end = arguments.index("--") if "--" in arguments else len(arguments)
         node.set_defaults(ray_options=arguments[end + 1 :])
@@ -159,42 +86,140 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
             local_path(path, f"--{name}" if name in ("out", "keys", "data") else name.replace("_", " "))
             setattr(options, name, path.expanduser())
     if options.command is analysis_commands.evaluate:
-        options.given = _given(options)
+        options.given = _keys_from_flags(options)
     elif options.flags:
-        options.config = _config(options.config_file, _given(options), options.trust_code)
+        options.config = _load_config(options.config_file, _keys_from_flags(options), options.trust_code)
     return options
 
 
-def _add_site_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
+def _add_training_commands(add: _AddCommand) -> None:
+    train = add("train", commands.train, takes_config=True)
+    train.add_argument("--out", type=Path, metavar="DIR", help="the run folder; default: a new one under runs/")
+    train.add_argument("--distributed", action="store_true", help="let JAX find the other hosts, as on a TPU pod")
+
+    compare = add("compare", commands.compare, takes_config=True)
+    compare.add_argument(
+        "--methods", nargs="+", metavar="NAME", help="methods, pooled, alone, or names from [compare.settings]"
+    )
+    compare.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], metavar="N", help="default: 0 1 2")
+    compare.add_argument(
+        "--tune",
+        type=_positive(int),
+        metavar="N",
+        help="tune each method with N trials; the search space has a default",
+    )
+    compare.add_argument("--out", type=Path, metavar="DIR", help="default: a new folder under runs/")
+
+    report = add("report", commands.report, takes_config=False)
+    report.add_argument("folder", type=Path, metavar="DIR")
+
+    plan = add("plan", commands.plan, takes_config=True)
+    plan.add_argument("--thresholds", nargs="+", type=int, metavar="N", help="default: 1 2 3 4 8 and the config's")
+
+    replay = add("replay", commands.replay, takes_config=False)
+    replay.add_argument("folder", type=Path, metavar="DIR")
+    replay.add_argument("--data", metavar="FILE", help="all devices' rows, if each device had its own file")
+
+
+def _add_analysis_commands(add: _AddCommand) -> argparse.ArgumentParser:
+    """Add `describe` and `evaluate`, and return the parser of `evaluate`."""
+    describe = add("describe", analysis_commands.describe, takes_config=True)
+    describe.add_argument("--out", type=Path, metavar="DIR", help="default: a new folder under runs/")
+
+    evaluate = add("evaluate", analysis_commands.evaluate, takes_config=False)
+    evaluate.usage = "%(prog)s DIR [FILE] [options] [--data.KEY VALUE ...]"
+    evaluate.add_argument("folder", type=Path, metavar="DIR")
+    evaluate.add_argument(
+        "file", nargs="?", type=Path, metavar="FILE", help="a table or a folder of them, an .npz or images"
+    )
+    evaluate.add_argument("--out", type=Path, metavar="DIR", help="for the scores and a page of plots")
+    for sub in (describe, evaluate):
+        sub.add_argument("--keys", type=Path, metavar="DIR", help="the coordinator's keys folder, to run at sites")
+        sub.add_argument("--listen", metavar="HOST:PORT", help="the address to listen on for the sites")
+
+    _add_personal_weights_flag(evaluate)
+    return evaluate
+
+
+def _add_model_commands(add: _AddCommand) -> None:
+    predict = add("predict", commands.predict, takes_config=False)
+    predict.add_argument("folder", type=Path, metavar="DIR")
+    predict.add_argument("file", type=Path, metavar="FILE", help="a table, an .npz, an image or a folder of them")
+    predict.add_argument("--probabilities", action="store_true", help="add a column p_LABEL for each class")
+    predict.add_argument("--keep", action="extend", nargs="+", default=[], metavar="COLUMN", help="copy these columns")
+
+    generate = add("generate", commands.generate, takes_config=False)
+    generate.add_argument("folder", type=Path, metavar="DIR")
+    generate.add_argument("prompt", metavar="PROMPT")
+    generate.add_argument("--max-tokens", type=int, default=100, metavar="N", help="default: 100")
+    generate.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
+    generate.add_argument("--seed", type=int, default=0, metavar="N", help="the seed for sampling; default: 0")
+    generate.add_argument("--chat", action="store_true", help="use the chat template, even if tuned on plain text")
+    generate.add_argument("--system", metavar="TEXT", help="a system message to put before the prompt")
+
+    export = add("export", commands.export, takes_config=False)
+    export.add_argument("folder", type=Path, metavar="DIR")
+    export.add_argument(
+        "--out", type=Path, required=True, metavar="PATH", help="the folder to write, or the file for onnx"
+    )
+    export.add_argument(
+        "--format", choices=("peft", "transformers", "onnx"), help="default: peft for adapters, onnx for a table"
+    )
+
+    for sub in (predict, generate, export):
+        _add_personal_weights_flag(sub)
+
+
+def _add_personal_weights_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", metavar="NAME", help="use this device's personal weights (model.personal)")
+
+
+def _add_fleet_commands(add: _AddCommand) -> argparse.ArgumentParser:
+    """Add `measure`, `fedscale` and `node`, and return the parser of `node`."""
+    add("measure", commands.measure, takes_config=True)
+
+    fedscale = add("fedscale", commands.fedscale, takes_config=False)
+    fedscale.add_argument("capacity", type=Path, help="the client_device_capacity file")
+    fedscale.add_argument("trace", type=Path, nargs="?", help="the client_behave_trace file")
+    fedscale.add_argument("--out", type=Path, required=True, metavar="DIR", help="for devices.csv and online.csv")
+    fedscale.add_argument("--batch-size", type=_positive(int), default=32, help="examples in a step; default: 32")
+    fedscale.add_argument("--days", type=_positive(float), default=7, help="how long the traces repeat; default: 7")
+    fedscale.add_argument("--devices", type=_positive(int), help="keep only this many, from the first")
+
+    node = add("node", commands.node, takes_config=False)
+    node.add_argument("name", help="as in the fleet table's node column")
+    role = node.add_mutually_exclusive_group(required=True)
+    role.add_argument("--head", metavar="HOST:PORT", help="start a cluster at this machine's own address")
+    role.add_argument("--join", metavar="HOST:PORT", help="join the cluster whose head has this address")
+
+    return node
+
+
+def _add_site_commands(add: _AddCommand) -> None:
     invite, revoke = (add(command.__name__, command, False) for command in (site_commands.invite, site_commands.revoke))
     serve, join = add("serve", site_commands.serve, True), add("join", site_commands.join, False)
     helper = add("helper", helper_command.helper, False)
     for sub in (invite, revoke):
-        sub.add_argument("name", metavar="NAME", help="the site's")
+        sub.add_argument("name", metavar="NAME", help="the site's name")
     for sub in (invite, revoke, serve, join, helper):
-        sub.add_argument("--keys", type=Path, required=True, metavar="DIR", help="the folder of this party's own keys")
+        sub.add_argument("--keys", type=Path, required=True, metavar="DIR", help="this party's keys folder")
     invite.add_argument("--url", required=True, metavar="https://HOST:PORT", help="where the site reaches the server")
-    invite.add_argument("--out", type=Path, required=True, metavar="FILE", help="the invitation")
-    invite.add_argument("--days", type=_positive(float), default=7, help="until it expires; default: 7")
+    invite.add_argument("--out", type=Path, required=True, metavar="FILE", help="the invitation file to write")
+    invite.add_argument("--days", type=_positive(float), default=7, help="days until it expires; default: 7")
     for sub in (serve, helper):
-        sub.add_argument("--listen", required=True, metavar="HOST:PORT", help="the address to bind, as 0.0.0.0:8443")
+        sub.add_argument("--listen", required=True, metavar="HOST:PORT", help="the address, such as 0.0.0.0:8443")
     for sub in (serve, join):
-        sub.add_argument(
-            "--helper",
-            dest="parties",
-            type=lambda path: {"helper": Path(path)},
-            default={},
-            metavar="FILE",
-            help="the helper's invitation, for secure aggregation",
-        )
+        sub.add_argument("--helper", type=Path, metavar="FILE", help="the helper's invitation, for secure aggregation")
     serve.add_argument("--out", type=Path, metavar="DIR", help="the run folder; default: a new one under runs/")
     join.usage = "%(prog)s [FILE] --keys DIR --data PATH [options]"
-    join.add_argument("invitation", nargs="?", type=Path, metavar="FILE", help="the invitation; later starts need none")
+    join.add_argument(
+        "invitation", nargs="?", type=Path, metavar="FILE", help="the invitation; needed only the first time"
+    )
     join.add_argument(
         "--data", type=Path, required=True, metavar="PATH", help="this site's table, .npz, text or images"
     )
-    join.add_argument("--stay", action="store_true", help="for one study after another, each once it is approved")
-    join.add_argument("--dry-run", action="store_true", help="show what would be told about the table, and stop")
+    join.add_argument("--stay", action="store_true", help="keep running, and serve each study once it is approved")
+    join.add_argument("--dry-run", action="store_true", help="show what the site would disclose, and send nothing")
     join.add_argument(
         "--allow",
         action="append",
@@ -207,26 +232,30 @@ def _add_site_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
         dest="own_config",
         type=Path,
         metavar="CONFIG.toml",
-        help="leave unless the table is read by these [data] keys",
+        help="refuse a study whose [data] keys differ from this file's",
     )
     join.add_argument(
-        "--allow-column", action="append", metavar="NAME", help="its values may leave, though they could name people"
+        "--allow-column", action="append", metavar="NAME", help="allow a column that looks like an identifier"
     )
-    join.add_argument("--group-column", metavar="NAME", help="whose equal values are one person, or none")
-    join.add_argument("--classes", nargs="+", metavar="LABEL", help="these may be told, however rare")
+    join.add_argument("--group-column", metavar="NAME", help="the column that identifies a person, or none")
+    join.add_argument("--classes", nargs="+", metavar="LABEL", help="labels that may be disclosed, however rare")
     join.add_argument(
-        "--max-epsilon", type=_positive(float), metavar="E", help="leave unless each person is protected so"
+        "--max-epsilon", type=_positive(float), metavar="E", help="require DP-SGD, with at most this epsilon"
     )
-    join.add_argument("--max-delta", type=_positive(float), metavar="D", help="with it; default: 1e-5")
-    join.add_argument("--secure-sum", type=_positive(int), metavar="K", help="leave unless sums hide K sites")
+    join.add_argument(
+        "--max-delta", type=_positive(float), metavar="D", help="the delta for --max-epsilon; default: 1e-5"
+    )
+    join.add_argument(
+        "--secure-sum", type=_positive(int), metavar="K", help="require secure aggregation over K or more sites"
+    )
     join.add_argument(
         "--account",
         type=lambda path: str(Path(path).resolve()),
         metavar="FILE",
-        help="of privacy spent; default: privacy.json in --keys",
+        help="the privacy account; default: privacy.json in --keys",
     )
-    join.add_argument("--accelerators", type=_positive(int), metavar="N", help="shard the model over so many")
-    join.add_argument("--url", metavar="https://HOST:PORT", help="in place of the invitation's")
+    join.add_argument("--accelerators", type=_positive(int), metavar="N", help="shard the model over N accelerators")
+    join.add_argument("--url", metavar="https://HOST:PORT", help="override the invitation's address")
     _add_allow_small_cells(join)
 
 
@@ -236,39 +265,40 @@ def _add_allow_small_cells(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_policy_commands(add: Callable[..., argparse.ArgumentParser]) -> None:
+def _add_policy_commands(add: _AddCommand) -> None:
     policy, approve, audit = (
-        add(one.__name__, one, False)
-        for one in (policy_commands.policy, policy_commands.approve, policy_commands.audit)
+        add(command.__name__, command, False)
+        for command in (policy_commands.policy, policy_commands.approve, policy_commands.audit)
     )
     for sub in (policy, approve, audit):
-        sub.add_argument("--keys", type=Path, required=True, metavar="DIR", help="the site's folder of keys")
-    approve.add_argument("study", nargs="?", metavar="STUDY", help="its hash, which approves it without asking")
-    approve.add_argument("--refuse", action="store_true", help="decide against it, and stop it if it is running")
+        sub.add_argument("--keys", type=Path, required=True, metavar="DIR", help="the site's keys folder")
+    approve.add_argument("study", nargs="?", metavar="STUDY", help="the study's hash; approves it without asking")
+    approve.add_argument("--refuse", action="store_true", help="refuse the study, and stop it if it is running")
     approve.add_argument("--list", action="store_true", help="show every study, and decide nothing")
     policy.usage = "%(prog)s --keys DIR [options]"
     several: dict[str, Any] = {"action": "extend", "nargs": "+", "default": []}
-    policy.add_argument("--forbid-column", **several, metavar="NAME", help="no study may use these")
-    policy.add_argument("--only-columns", **several, metavar="NAME", help="no study may use any other")
-    policy.add_argument("--smallest-cell", type=int, metavar="K", help="refuse a study with a smaller one; default: 5")
+    policy.add_argument("--forbid-column", **several, metavar="NAME", help="no study may use these columns")
+    policy.add_argument("--only-columns", **several, metavar="NAME", help="no study may use any other column")
+    policy.add_argument("--smallest-cell", type=int, metavar="K", help="the minimum cell size of any study; default: 5")
     policy.add_argument(
-        "--studies", **several, metavar="KIND", help="only these, of describe, newton, train and evaluate"
+        "--studies", **several, metavar="KIND", help="allow only these: describe, newton, train, evaluate"
     )
-    policy.add_argument("--auto-approve", **several, metavar="KIND", help="these kinds need no approval")
+    policy.add_argument("--auto-approve", **several, metavar="KIND", help="approve these kinds automatically")
     _add_allow_small_cells(policy)
-    policy.add_argument("--rename", **several, metavar="OWN=THEIRS", help="a column's name in studies")
+    policy.add_argument("--rename", **several, metavar="OWN=THEIRS", help="rename a column to the studies' name")
     policy.add_argument(
         "--recode",
         action="append",
         nargs="+",
         default=[],
         metavar=("COLUMN", "OWN=THEIRS"),
-        help="its codes in studies",
+        help="map a column's values to the studies' codes",
     )
-    policy.add_argument("--convert", **several, metavar="COLUMN=FACTOR", help="to the studies' unit; or as 1.8+32")
+    policy.add_argument("--convert", **several, metavar="COLUMN=FACTOR", help="convert a unit; with an offset: 1.8+32")
 
 
-def _config(file: Path | None, given: dict[str, Any], trust_code: bool) -> Config:
+def _load_config(file: Path | None, given: dict[str, Any], trust_code: bool) -> Config:
+    """Return the config from the file and the flags. A run folder's config may run code only if it is trusted."""
     config = load_config(file, given)
     if file and (folder := RunFolder(file.parent)).manifest.exists() and file.name == folder.config.name:
         folder.read_config(trust_code, keys=[key for key in flatten(config) if key not in given])
@@ -283,13 +313,15 @@ def _config(file: Path | None, given: dict[str, Any], trust_code: bool) -> Confi
 
 
 def _with_module_folder(config: Config, file: Path | None) -> Config:
-    """The run's `config.toml` lies elsewhere, and must still find the user's own code."""
+    """Record where the user's modules are, so that the copy of the config in the run folder finds them."""
     if config.runtime.module_folder or not code_references(config):
         return config
     return with_keys(config, {"runtime.module_folder": str(file.parent if file else Path())})
 
 
 def _positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:
+    """Return an argparse type that accepts positive numbers of this kind."""
+
     def positive_number(text: str) -> Any:
         if not 0 < kind(text) < 10**12:
             raise ValueError
@@ -299,6 +331,7 @@ def _positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:
 
 
 def _add_config_flags(parser: argparse.ArgumentParser) -> CliSettingsSource:
+    """Add a flag for every config key, and return the source that converts their values."""
     keys = flatten(Config())
 
     def add_argument(target: Any, flag: str, **options: Any) -> None:
@@ -314,8 +347,10 @@ def _add_config_flags(parser: argparse.ArgumentParser) -> CliSettingsSource:
     return CliSettingsSource(_Flags, root_parser=parser, add_argument_method=add_argument, cli_hide_none_type=True)
 
 
-def _given(options: argparse.Namespace) -> dict[str, Any]:
-    keys, given = flatten(Config()), dict[str, Any]()
+def _keys_from_flags(options: argparse.Namespace) -> dict[str, Any]:
+    """Return the config keys that the flags set, with their values."""
+    keys = flatten(Config())
+    given: dict[str, Any] = {}
     for key, text in vars(options).items():
         if key == "faults.devices" and len(text) == 1 and text[0].isdecimal():
             given[key] = int(text[0][:100])  # a count; the id 2 is written [2]
@@ -330,10 +365,10 @@ def _given(options: argparse.Namespace) -> dict[str, Any]:
                 hint = "; give JSON, or NAME=VALUE for a single value" if isinstance(keys[key], dict) else ""
                 raise InputError(f"--{key}: cannot read {str(text)[:200]}{hint}") from error
     # The values in a table have no declared type, so `momentum=0.9` is read as in TOML.
-    return {key: _typed(value) if isinstance(value, dict) else value for key, value in given.items()}
+    return {key: _parse_table_values(value) if isinstance(value, dict) else value for key, value in given.items()}
 
 
-def _typed(table: dict[str, Any]) -> dict[str, Any]:
+def _parse_table_values(table: dict[str, Any]) -> dict[str, Any]:
     def typed(value: Any) -> Any:
         try:
             return tomllib.loads(f"value = {value}")["value"] if isinstance(value, str) else value

@@ -1,4 +1,4 @@
-"""What each command does. The docstrings are their help."""
+"""The commands for training and simulation. Each function's docstring is the command's help."""
 
 import io
 import itertools
@@ -59,8 +59,9 @@ def compare(options: Namespace) -> None:
     print(standings.caption())
     display.print_table(*standings.table())
     if sites := standings.site_table():
+        header, rows = sites
         print(standings.site_caption())
-        display.print_table(sites[0], sites[1][:_MAX_SITES_SHOWN])
+        display.print_table(header, rows[:_MAX_SITES_SHOWN])
     for line in verdict(standings):
         print(for_terminal(line))
     if (best := out / comparison.BEST).exists():
@@ -69,7 +70,7 @@ def compare(options: Namespace) -> None:
 
 
 def report(options: Namespace) -> None:
-    """Write the report.html of a run or a comparison again."""
+    """Rebuild the report.html of a run or a comparison."""
     from fedjax_ssp.studies import page, standings
 
     if (options.folder / standings.MANIFEST).is_file():
@@ -81,12 +82,12 @@ def report(options: Namespace) -> None:
 
 
 def plan(options: Namespace) -> None:
-    """Show utilisation, waiting and traffic for each threshold, without training."""
+    """Show utilisation, waiting and traffic for each staleness threshold, without training."""
     set_up_jax(fewest=options.config.runtime.accelerators_per_device)
     experiment = prepare(options.config, None, UserCode())
     refuse_idle_keys(experiment)
-    for forecast in planning.forecasts(experiment):
-        display.print_forecast(forecast)
+    if budgets := planning.budget_rows(experiment):
+        display.print_budgets(budgets, experiment.config.privacy)
     display.print_plan(planning.plan(experiment, options.thresholds))
 
 
@@ -98,20 +99,22 @@ def predict(options: Namespace) -> None:
         sys.stdout.reconfigure(encoding="utf-8")  # like every table that we read, whatever the locale
     folder = RunFolder(options.folder).or_model_inside()
     model = load_model(folder.path, trust_code=options.trust_code, device=options.device)
-    encoding, keys = folder.read_manifest()["encoding"], folder.read_config(False, keys=[]).data
+    encoding = folder.read_manifest()["encoding"]
+    keys = folder.read_config(False, keys=[]).data
     write_predictions(
         predict_file(model, encoding, keys, options.file, options.probabilities, options.keep), sys.stdout
     )
 
 
 def generate(options: Namespace) -> None:
-    """Continue a text or, with a model that was trained on chats, answer one. It prints the new text alone."""
+    """Continue a text, or answer it with a model that was trained on chats. Only the new text is printed."""
     set_up_jax(cpu_devices=1)
     model = load_model(options.folder, trust_code=options.trust_code, device=options.device)
     prompt = options.prompt
     if options.chat or options.system:
-        prompt = [{"role": "system", "content": options.system}] * bool(options.system)
-        prompt.append({"role": "user", "content": options.prompt})
+        prompt = [{"role": "user", "content": options.prompt}]
+        if options.system:
+            prompt.insert(0, {"role": "system", "content": options.system})
     print(for_terminal(model.generate(prompt, options.max_tokens, options.temperature, options.seed)))
 
 
@@ -141,26 +144,30 @@ def fedscale(options: Namespace) -> None:
 
 
 def replay(options: Namespace) -> None:
-    """Compute a run again in the simulator from its events.jsonl, and compare the result with its model."""
+    """Recompute a run in the simulator from its events.jsonl, and compare the result with its saved model."""
     set_up_jax()
     print(f"largest_difference = {largest_difference(RunFolder(options.folder), options.data, options.trust_code):.3g}")
 
 
 def node(options: Namespace) -> None:
-    """Be a node of a Ray cluster until interrupted. Arguments after -- go to `ray start`."""
+    """Run a node of a Ray cluster until interrupted. Arguments after -- go to `ray start`."""
     ray_cluster.serve_node(options.name, options.head or options.join, bool(options.head), options.ray_options)
 
 
 @contextmanager
 def run_folder(given: Path | None) -> Iterator[Path]:
-    """A new one is made at once, so that no run which begins in the same second takes it too."""
+    """Yield the given folder, or a new one under `runs/`.
+
+    The new folder is made at once, so that another run that starts in the same second cannot take it too.
+    """
     if given:
         yield given
         return
     stamp = time.strftime("%Y%m%d-%H%M%S")
     for name in itertools.chain([stamp], (f"{stamp}-{number}" for number in itertools.count(2))):
+        path = Path("runs") / name
         with blaming("--out: no folder can be made under runs/"), suppress(FileExistsError):
-            (path := Path("runs") / name).mkdir(parents=True)
+            path.mkdir(parents=True)
             break
     try:
         yield path

@@ -1,4 +1,4 @@
-"""What the commands show. Users' text is never read as markup."""
+"""What the commands print. Text from users is never read as Rich markup."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,12 +10,14 @@ from rich.console import Console
 from rich.table import Table
 
 from fedjax_ssp.api import Progress
-from fedjax_ssp.features.feature import Forecast
+from fedjax_ssp.config import PrivacyConfig
 from fedjax_ssp.inputs.text import for_terminal
-from fedjax_ssp.report.formatting import coefficient_table, number, percent, size, summary_rows
+from fedjax_ssp.report.formatting import number, percent, size, summary_rows
+from fedjax_ssp.report.statistics_text import coefficient_table, regression_rows
 from fedjax_ssp.run.state import Result
 
-_MAX_DEVICES, _MAX_TERMS = 100, 60
+_MAX_DEVICES = 100
+_MAX_TERMS = 60
 _messages = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 
@@ -28,6 +30,7 @@ class LogHandler(logging.Handler):
 
 @contextmanager
 def progress_bar(title: str, shown: bool = True) -> Iterator[Progress]:
+    """Yield a function that updates a progress bar with the fraction done and the latest row of metrics."""
     text = progress.TextColumn("{task.description}", markup=False)
     columns = (text, progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeElapsedColumn())
     bar = progress.Progress(*columns, console=_messages, disable=not shown, refresh_per_second=4)
@@ -53,8 +56,8 @@ def progress_bar(title: str, shown: bool = True) -> Iterator[Progress]:
 
 def print_table(header: Sequence[str] | None, rows: Sequence[Sequence[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_header=header is not None, pad_edge=False)
-    for place, title in enumerate(header or [""] * len(rows[0])):
-        table.add_column(title, justify="right" if place else "left", overflow="fold")
+    for column, title in enumerate(header or [""] * len(rows[0])):
+        table.add_column(title, justify="right" if column else "left", overflow="fold")
     for row in rows:
         table.add_row(*map(for_terminal, row))
     console = Console(markup=False, highlight=False, emoji=False)
@@ -64,7 +67,7 @@ def print_table(header: Sequence[str] | None, rows: Sequence[Sequence[str]]) -> 
 
 
 def print_result(result: Result) -> None:
-    print_table(None, summary_rows(result.summary))
+    print_table(None, regression_rows(result.summary) if result.coefficients else summary_rows(result.summary))
     if 0 < len(result.coefficients) <= _MAX_TERMS:
         print_table(*coefficient_table(result.coefficients, result.summary["family"]))
 
@@ -79,13 +82,14 @@ def print_plan(rows: Sequence[Mapping[str, Any]]) -> None:
     print_table(header, [cells(row) for row in rows])
 
 
-def print_forecast(forecast: Forecast) -> None:
-    """Of very many devices, an even sample."""
-    _, title, headings, rows = forecast
+def print_budgets(rows: Sequence[Mapping[str, Any]], privacy: PrivacyConfig) -> None:
+    """Print what each device's privacy budget pays for. Of a large fleet, print an even sample."""
+    title = f"What each device can afford at epsilon {privacy.epsilon:g} and delta {privacy.delta:g}"
     if len(rows) > _MAX_DEVICES:
         title += f", for {_MAX_DEVICES} of the {len(rows):,}"
-        ordered = sorted(rows, key=lambda row: [row[column] for column in list(headings)[::-1]])
-        rows = [ordered[place * (len(ordered) - 1) // (_MAX_DEVICES - 1)] for place in range(_MAX_DEVICES)]
+        ordered = sorted(rows, key=lambda row: (row["steps"], row["noise"], row["examples"]))
+        rows = [ordered[index * (len(ordered) - 1) // (_MAX_DEVICES - 1)] for index in range(_MAX_DEVICES)]
     print(f"{title}:")
-    cells = [[str(row["device"]), *(number(row[column]) for column in headings)] for row in rows]
-    print_table(["Device", *headings.values()], cells)
+    header = ["Device", "Examples", "Noise", "Steps" if privacy.level == "example" else "Updates"]
+    cells = [[str(row["device"]), number(row["examples"]), number(row["noise"]), number(row["steps"])] for row in rows]
+    print_table(header, cells)

@@ -1,4 +1,4 @@
-"""Ctrl-C where Python cannot act on it: inside an import, and inside a compiled program."""
+"""Makes Ctrl-C work where Python cannot act on it: inside an import, and inside a compiled program."""
 
 import os
 import signal
@@ -12,7 +12,7 @@ _STATUS = 128 + signal.SIGINT
 
 @contextmanager
 def ending_at_once() -> Iterator[None]:
-    """An interrupted import can fail in any way, and there is nothing to save yet."""
+    """Exit at the first Ctrl-C. An interrupted import can fail in any way, and there is nothing to save yet."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -25,7 +25,7 @@ def ending_at_once() -> Iterator[None]:
 
 @contextmanager
 def ending_at_second_interrupt() -> Iterator[None]:
-    """Python's handlers wait for the main thread, so another thread counts the signals."""
+    """Exit at the second Ctrl-C. Python's handlers wait for the main thread, so another thread counts the signals."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -35,7 +35,8 @@ def ending_at_second_interrupt() -> Iterator[None]:
         count = 0
         with reader:
             while numbers := reader.recv(64):
-                if (count := count + numbers.count(signal.SIGINT)) > 1:
+                count += numbers.count(signal.SIGINT)
+                if count > 1:
                     os._exit(_STATUS)
 
     threading.Thread(target=watch, daemon=True).start()

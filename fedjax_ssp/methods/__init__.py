@@ -47,9 +47,6 @@ class BuiltIn(NamedTuple):
         return [*self.defaults, *self.for_transformers, *self.when_devices_come_and_go, *self.under_a_budget]
 
 
-# The keys of `[method]` that are arguments of the compiled programs, and the values that leave an update as it is.
-RATES = ("server_learning_rate", "mixing", "proximal", "buffer", "server_momentum")
-PLAIN = {"method.server_learning_rate": 1.0, "method.server_momentum": None}
 _NO_WAIT = BuiltIn(nowait_ssp.nowait_ssp, transforms=(momentum, correcting_drift))
 METHODS = {
     "nowait_plus": _NO_WAIT._replace(

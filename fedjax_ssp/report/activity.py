@@ -1,4 +1,4 @@
-"""What each device did and when, from `events.jsonl`."""
+"""What each device did and when, read from `events.jsonl`."""
 
 import itertools
 import json
@@ -11,8 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_ssp.features import FEATURES
-
 STATES = ("training", "extra steps", "comparing", "sending", "waiting", "no slot", "offline")
 TRAINING, EXTRA, COMPARING, SENDING, WAITING, NO_SLOT, OFFLINE = range(len(STATES))
 _MAX_LANES = 40
@@ -22,10 +20,11 @@ Name = str | int
 
 
 class Lane:
-    """One device's states, each lasting until the next begins."""
+    """One device's row of the timeline: a list of states, each lasting until the next begins."""
 
     def __init__(self) -> None:
-        self.starts, self.states = array("d", [-1.0]), array("b", [OFFLINE])
+        self.starts = array("d", [-1.0])
+        self.states = array("b", [OFFLINE])
 
     def begin(self, time: float, state: int) -> None:
         self.starts.append(max(time, self.starts[-1]))
@@ -37,6 +36,8 @@ class Lane:
 
 @dataclass
 class Activity:
+    """The counts and timelines that a report draws."""
+
     end: float
     step_seconds: dict[Name, float]  # of every device, the fastest first
     lanes: dict[Name, Lane]  # of a few devices, evenly spread by speed
@@ -45,28 +46,30 @@ class Activity:
     kept: Counter[Name] = field(default_factory=Counter)
     rejected: Counter[Name] = field(default_factory=Counter)
     refused: Counter[Name] = field(default_factory=Counter)
-    scaled: Counter[Name] = field(default_factory=Counter)  # messages that a transform has shortened
-    cut_off: defaultdict[Name, float] = field(default_factory=lambda: defaultdict(float))  # sums of the shares lost
+    clipped: Counter[Name] = field(default_factory=Counter)  # updates that the server scaled down
+    shares_clipped: defaultdict[Name, float] = field(default_factory=lambda: defaultdict(float))  # sums of 1 - factor
     extra_jobs: Counter[Name] = field(default_factory=Counter)
-    marks: dict[Name, str] = field(default_factory=dict)  # a word for each device that is set apart
+    faulty: set[Name] = field(default_factory=set)  # the devices that `[faults]` made misbehave
     slowest_job: float = 0.0
 
-    def share_cut_off(self, device: Name) -> float:
-        """How much of its length a message of the device lost, on average."""
-        return self.cut_off[device] / max(1, self.updates[device] + self.extra_jobs[device])
+    def mean_share_clipped(self, device: Name) -> float:
+        """Return the mean share of its norm that clipping took from an update of the device."""
+        return self.shares_clipped[device] / max(1, self.updates[device] + self.extra_jobs[device])
 
     def leads_by_round(self) -> np.ndarray:
-        """`highest_leads` in parts that each span the slowest job, so that the rhythm of the rounds does not show."""
+        """Return `highest_leads` in bins as long as the slowest job, so that the rhythm of the rounds does not show."""
         width = int(min(_LEAD_BINS, self.slowest_job / self.end * _LEAD_BINS + 1))
         return np.fmax.reduceat(self.highest_leads, np.arange(0, _LEAD_BINS - width + 1, width))
 
     def lead_varies(self) -> bool:
-        """Behind a gate, it is at the threshold from the first rounds on."""
+        """Return whether the lead is worth a figure. Behind a gate it soon stays at the threshold."""
         leads = self.leads_by_round()[1:]
         return len(np.unique(leads[~np.isnan(leads)])) > 1
 
     def record(self, event: dict[str, Any]) -> None:
-        time, device, kind = event["time"], event["device"], event["kind"]
+        time = event["time"]
+        device = event["device"]
+        kind = event["kind"]
         if kind == "arrival" and event.get("extra"):
             self.extra_jobs[device] += 1
         elif kind == "arrival":
@@ -76,19 +79,21 @@ class Activity:
             if not self.highest_leads[part] >= event["lead"]:
                 self.highest_leads[part] = event["lead"]
         elif kind in ("comparison", "replacement"):
-            (self.kept if event["replaced"] else self.rejected)[device] += 1
+            counts = self.kept if event["replaced"] else self.rejected
+            counts[device] += 1
         elif kind == "refused":
             self.refused[device] += 1
-        elif "factor" in event:
-            self.scaled[device] += 1
-            self.cut_off[device] += 1 - event["factor"]
+        elif kind == "clipped":
+            self.clipped[device] += 1
+            self.shares_clipped[device] += 1 - event["factor"]
         if device in self.lanes:
-            _mark(self.lanes[device], event)
+            _update_lane(self.lanes[device], event)
 
 
-def _mark(lane: Lane, event: dict[str, Any]) -> None:
-    """How a job or a hold was spent is told by the event that ends it."""
-    time, since = event["time"], lane.starts[-1]
+def _update_lane(lane: Lane, event: dict[str, Any]) -> None:
+    """Add an event to a lane. The event that ends a job or a hold says how its time was spent."""
+    time = event["time"]
+    since = lane.starts[-1]
     match event["kind"]:
         case "join" | "end_turn":
             lane.begin(time, NO_SLOT)
@@ -116,12 +121,14 @@ def _mark(lane: Lane, event: dict[str, Any]) -> None:
 
 
 def read_activity(events: Path, manifest: Mapping[str, Any], summary: Mapping[str, Any]) -> Activity:
-    end, speeds = summary["time"], summary.get("step_seconds", manifest["step_seconds"])  # a real run measures them
+    """Return the activity in an event log, up to the time of the summary."""
+    end = summary["time"]
+    speeds = summary.get("step_seconds", manifest["step_seconds"])  # a real run measures them
     by_speed = dict(sorted(zip(manifest["devices"], speeds, strict=True), key=lambda pair: pair[1]))
     names = list(by_speed)
     shown = np.unique(np.linspace(0, len(names) - 1, _MAX_LANES).round().astype(int))
-    activity = Activity(end or 1.0, by_speed, {names[at]: Lane() for at in shown}, np.full(_LEAD_BINS, np.nan))
-    activity.marks = {name: word for one in FEATURES for name, word in one.marked_devices(summary).items()}
+    activity = Activity(end or 1.0, by_speed, {names[index]: Lane() for index in shown}, np.full(_LEAD_BINS, np.nan))
+    activity.faulty = set(summary.get("faulty_devices", ()))
     with events.open(encoding="utf-8", newline="\n") as lines:
         # A run that goes on may be in the middle of a line.
         for event in map(json.loads, itertools.takewhile(lambda line: line.endswith("\n"), lines)):

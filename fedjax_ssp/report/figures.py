@@ -1,4 +1,4 @@
-"""The figures."""
+"""The Matplotlib figures of runs and comparisons."""
 
 import functools
 import io
@@ -42,6 +42,8 @@ _STYLE: dict[Any, Any] = {
 
 
 def styled(draw: Callable[P, Figure]) -> Callable[P, Figure]:
+    """Decorate a function so that it draws in the reports' style."""
+
     @functools.wraps(draw)
     def in_style(*arguments: P.args, **options: P.kwargs) -> Figure:
         with matplotlib.rc_context(_STYLE):
@@ -59,13 +61,14 @@ def as_svg(figure: Figure) -> str:
 
 
 def short(name: Any) -> str:
+    """Return a name as one printable line of at most 32 characters."""
     text = "".join(letter if letter.isprintable() else " " for letter in str(name))
     return text if len(text) <= 32 else text[:31] + "\N{HORIZONTAL ELLIPSIS}"
 
 
 @styled
 def progress(runs: Mapping[str, Sequence[Rows]], score: str, target: float | None, kept: float | None = None) -> Figure:
-    """A score against time and against bytes. The first run of a method is drawn boldest."""
+    """Plot a score against time and against traffic. Each method's first seed is drawn boldest."""
     figure = Figure(figsize=(WIDTH, 3.9))
     by_time, by_bytes = figure.subplots(1, 2, sharey=True)
     handles = []
@@ -78,7 +81,8 @@ def progress(runs: Mapping[str, Sequence[Rows]], score: str, target: float | Non
             (line,) = by_time.plot([row["time"] for row in rows], values, **look)
             if rows[-1]["bytes_down"]:  # nothing travels for a site alone, or for pooled data
                 by_bytes.plot([(row["bytes_up"] + row["bytes_down"]) / 1e6 for row in rows], values, **look)
-            handles += [] if number else [line]
+            if number == 0:
+                handles.append(line)
     by_time.set(xlabel="Time (s)", ylabel=score_title(score))
     by_bytes.set(xlabel="Traffic, up and down (MB)")
     if kept is not None:
@@ -99,10 +103,12 @@ def progress(runs: Mapping[str, Sequence[Rows]], score: str, target: float | Non
 
 @styled
 def losses(rows: Rows, kept: float | None) -> Figure:
-    """Where the two part, the model overfits."""
-    figure, rows = Figure(figsize=(WIDTH, 3.2)), _thinned(rows)
-    axes, times = figure.subplots(), [row["time"] for row in rows]
-    for column, label, colour in (("loss", "held out", "C0"), ("train_loss", "training", "C1")):
+    """Plot the test loss and the training loss against time. `kept` is the time of the saved model."""
+    figure = Figure(figsize=(WIDTH, 3.2))
+    rows = _thinned(rows)
+    axes = figure.subplots()
+    times = [row["time"] for row in rows]
+    for column, label, colour in (("loss", "held-out data", "C0"), ("train_loss", "training data", "C1")):
         values = np.array([row.get(column) for row in rows], float)
         if np.isfinite(values).any():
             axes.plot(times, values, color=colour, lw=1.5, label=label)
@@ -119,12 +125,12 @@ def _thinned(rows: Rows) -> Rows:
 
 
 def _mark_kept(axes: Axes, time: float) -> Line2D:
-    return axes.axvline(time, color="black", lw=1, ls="--", label="the model that was kept")
+    return axes.axvline(time, color="black", lw=1, ls="--", label="the saved model")
 
 
 @styled
 def timelines(activities: Mapping[str, Activity], end: float) -> Figure:
-    """A lane a device, the fastest on top, showing its state at evenly spread instants up to `end`."""
+    """Plot what each device was doing up to the time `end`, one lane a device, with the fastest on top."""
     lanes = max(len(activity.lanes) for activity in activities.values())
     figure = Figure(figsize=(WIDTH, 0.5 + len(activities) * (0.7 + 0.135 * lanes)))
     panels = figure.subplots(len(activities), sharex=True, squeeze=False)[:, 0]
@@ -147,12 +153,15 @@ def timelines(activities: Mapping[str, Activity], end: float) -> Figure:
 
 @styled
 def leads(activities: Mapping[str, Activity]) -> Figure:
+    """Plot the highest lead over the slowest device against time."""
     figure = Figure(figsize=(WIDTH, 2.2 if len(activities) == 1 else 3.9))
-    axes, handles = figure.subplots(), []
+    axes = figure.subplots()
+    handles = []
     styles = itertools.cycle(itertools.product(("-", "--", ":"), _LINE_COLOURS))
     for activity, (dashes, colour) in zip(activities.values(), styles, strict=False):
         highest = activity.leads_by_round()
-        times, known = (np.arange(len(highest)) + 0.5) * activity.end / len(highest), ~np.isnan(highest)
+        times = (np.arange(len(highest)) + 0.5) * activity.end / len(highest)
+        known = ~np.isnan(highest)
         handles += axes.plot(times[known], highest[known], color=colour, ls=dashes, lw=1, drawstyle="steps-mid")
     axes.set(xlabel="Time (s)", ylabel="Highest lead at an arrival")
     if len(activities) > 1:
@@ -168,24 +177,26 @@ def leads(activities: Mapping[str, Activity]) -> Figure:
 
 @styled
 def replacements(activity: Activity) -> Figure:
-    figure, axes, names = bar_a_device(activity)
+    """Plot how many of each device's extra updates the loss comparison kept and rejected."""
+    figure, axes, names = device_bar_chart(activity)
     kept, rejected = ([counts[name] for name in names] for counts in (activity.kept, activity.rejected))
     axes.bar(range(len(names)), kept, color=_STATE_COLOURS[1], label="kept")
     axes.bar(range(len(names)), rejected, bottom=kept, color=RED, label="rejected")
-    axes.set(ylabel="Replacements")
+    axes.set(ylabel="Extra updates")
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     figure.legend(loc="outside right upper")
     return figure
 
 
-def bar_a_device(activity: Activity) -> tuple[Figure, Axes, list[Name]]:
+def device_bar_chart(activity: Activity) -> tuple[Figure, Axes, list[Name]]:
+    """Return an empty chart with a tick for each device in the timeline, and those devices' names."""
     names = list(activity.lanes)
     labels = [short(name) for name in names]
     longest = max(map(len, labels))
     upright = longest > 3 and longest * len(labels) > 90  # too many letters for one line
-    figure = Figure(figsize=(WIDTH, 2.8 + 0.075 * longest * upright))
+    figure = Figure(figsize=(WIDTH, 2.8 + 0.075 * longest if upright else 2.8))
     axes = figure.subplots()
-    axes.set_xticks(range(len(names)), labels, rotation=90 * upright)
+    axes.set_xticks(range(len(names)), labels, rotation=90 if upright else 0)
     axes.set(xlabel="Device, the fastest first")
     return figure, axes, names
 
@@ -203,16 +214,21 @@ def roc(positive: Any, auc: float, false_positive_rate: list[float], true_positi
 
 @styled
 def confusion(classes: list[Any], counts: list[list[int]]) -> Figure:
-    """Shaded by the share of each true class, so that a rare one shows."""
-    matrix, names, few = np.array(counts), [short(name) for name in classes], len(classes) <= 20
+    """Plot a confusion matrix, shaded by the share of each true class, so that a rare class shows."""
+    matrix = np.array(counts)
+    names = [short(name) for name in classes]
+    few = len(classes) <= 20
     figure = Figure(figsize=(WIDTH, min(WIDTH, 1.8 + 0.3 * len(names))))
-    axes, shares = figure.subplots(), matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
+    axes = figure.subplots()
+    shares = matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="none")
-    size, is_long = 9 if few else 5, max(map(len, names)) > 3
-    axes.set_xticks(range(len(names)), names, rotation=90 * is_long, fontsize=size)
+    size = 9 if few else 5
+    is_long = max(map(len, names)) > 3
+    axes.set_xticks(range(len(names)), names, rotation=90 if is_long else 0, fontsize=size)
     axes.set_yticks(range(len(names)), names, fontsize=size)
     axes.set(xlabel="Predicted", ylabel="True", anchor="W")
-    for row, column in np.argwhere(matrix) if few else ():
-        colour = "white" if shares[row, column] > 0.5 else "black"
-        axes.text(column, row, f"{matrix[row, column]:,}", ha="center", va="center", color=colour, fontsize=8)
+    if few:
+        for row, column in np.argwhere(matrix):
+            colour = "white" if shares[row, column] > 0.5 else "black"
+            axes.text(column, row, f"{matrix[row, column]:,}", ha="center", va="center", color=colour, fontsize=8)
     return figure

@@ -1,4 +1,4 @@
-"""A page is one file that loads nothing."""
+"""A report page: one HTML file that loads nothing else."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from fedjax_ssp.config import Goal
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.features import FEATURES
 from fedjax_ssp.report import clipping, figures, formatting
 from fedjax_ssp.report.activity import Activity
 from fedjax_ssp.report.columns import column_rows
@@ -14,9 +13,16 @@ from fedjax_ssp.report.page import Page, Section
 from fedjax_ssp.report.statistics_pages import curve_sections, regression_sections
 
 _OPENING_JOBS = 8
-_MAX_DEVICE_ROWS, _MAX_UNFOLDED_ROWS = 1000, 12
-_TIMELINE_NOTE = "The fastest device is on top; of more than 40, an even sample is shown. Sending includes receiving."
-_OWN_COLUMNS = {name: title for one in FEATURES for name, title in one.device_columns.items()}
+_MAX_DEVICE_ROWS = 1000
+_MAX_UNFOLDED_ROWS = 12
+_TIMELINE_NOTE = (
+    "What each device (client) was doing, with the fastest on top. Sending includes receiving. "
+    "A fleet of more than 40 devices is sampled evenly."
+)
+_LEAD_NOTE = "A device's lead is how many updates it is ahead of the slowest device."
+_REPLACEMENTS_NOTE = (
+    "A device that is too far ahead does extra work. Its extra update is kept only if it lowers the loss."
+)
 _LOSS_NOTE = "Where the loss on held-out examples rises while the training loss falls, the model overfits."
 
 
@@ -29,15 +35,15 @@ class RunLogs(NamedTuple):
 
 
 def progress_sections(summary: Mapping[str, Any], metrics: figures.Rows) -> list[Section]:
+    """Return the plots of a run's main score and of its losses."""
     drawable = [
         name
         for name in (summary["stopped_by"], *summary.get("scores", ()), "accuracy")
         if name not in ("time", "updates")
     ]
     score = next((name for name in drawable if metrics[-1].get(name) is not None), "loss")
-    reason = next(filter(None, (one.why_no_scores(summary) for one in FEATURES)), None)
-    if reason and all(row["loss"] is None for row in metrics):
-        return [Section("Progress", reason)]
+    if "epsilon" in summary and all(row["loss"] is None for row in metrics):
+        return [Section("Progress", "The sites keep their scores, since those would cost privacy.")]
     kept = summary.get("kept_time")
     sections = [
         Section("Progress", figure=("progress", figures.progress({summary["method"]: [metrics]}, score, None, kept)))
@@ -52,51 +58,61 @@ def regression_page(
 ) -> Page:
     sections = [
         *regression_sections(summary, curves),
-        *_columns(encoding),
+        *_column_sections(encoding),
         Section("Configuration", text=config, folded=True),
     ]
     return Page(f"Regression {name}", sections)
 
 
-def _columns(encoding: Encoding) -> list[Section]:
-    columns = column_rows(encoding) + [(name, f"left out: {why}") for name, why in encoding.left_out.items()]
-    return [Section("How the columns were read", text="\n".join(map(": ".join, columns)))] * bool(columns)
+def _column_sections(encoding: Encoding) -> list[Section]:
+    columns = column_rows(encoding) + [(name, f"left out: {why}") for name, why in encoding.tabular.left_out.items()]
+    if not columns:
+        return []
+    return [Section("How the columns were read", text="\n".join(map(": ".join, columns)))]
 
 
 def run_page(name: str, logs: RunLogs, encoding: Encoding, config: str) -> Page:
-    summary, activity = logs.summary, logs.activity
-    alone, opening = {summary["method"]: activity}, _opening([activity])
+    summary = logs.summary
+    activity = logs.activity
+    activities = {summary["method"]: activity}
+    opening = _opening_seconds([activity])
     sections = [
         Section(table=([], formatting.summary_rows(summary))),
         *progress_sections(summary, logs.metrics),
-        *_sites(logs.by_device),
+        *_device_score_sections(logs.by_device),
         *curve_sections(logs.curves),
-        Section("Timeline", _TIMELINE_NOTE, figure=("timeline", figures.timelines(alone, opening))),
+        Section("Timeline", _TIMELINE_NOTE, figure=("timeline", figures.timelines(activities, opening))),
     ]
     if opening < activity.end:
-        sections.append(Section("The whole run", figure=("timeline_whole", figures.timelines(alone, activity.end))))
+        sections.append(
+            Section("The whole run", figure=("timeline_whole", figures.timelines(activities, activity.end)))
+        )
     if activity.lead_varies():
-        sections.append(Section("Lead", figure=("lead", figures.leads(alone))))
+        sections.append(Section("Lead", _LEAD_NOTE, figure=("lead", figures.leads(activities))))
     if activity.kept or activity.rejected:
-        sections.append(Section("Replacements", figure=("replacements", figures.replacements(activity))))
+        sections.append(
+            Section("Replacements", _REPLACEMENTS_NOTE, figure=("replacements", figures.replacements(activity)))
+        )
     sections += [
         *clipping.sections(activity),
-        *_columns(encoding),
-        _devices("Each device", activity),
+        *_column_sections(encoding),
+        _device_counts_section("Each device", activity),
         Section("Configuration", text=config, folded=True),
     ]
     return Page(f"Run {name}", sections)
 
 
 def live_page(page: Page, sites: Mapping[str, str]) -> Page:
+    """Return a run's page with the sites' states added. The browser reloads it while the run goes on."""
     first, *rest = page.sections
     return Page(
         page.title, [first, Section("Sites", table=(["Site", "State"], list(sites.items()))), *rest], reloads=True
     )
 
 
-def _sites(by_device: figures.Rows) -> list[Section]:
-    if all(row["loss"] is None and _OWN_COLUMNS.keys().isdisjoint(row) for row in by_device):
+def _device_score_sections(by_device: figures.Rows) -> list[Section]:
+    """Return the table of each device's scores and privacy spent, if there are any."""
+    if all(row["loss"] is None and "epsilon" not in row for row in by_device):
         return []
     scores = [name for name in list(by_device[0])[3:] if any(row[name] is not None for row in by_device)]
     rows = [
@@ -106,8 +122,8 @@ def _sites(by_device: figures.Rows) -> list[Section]:
     ]
     table = ["Device", "Examples", "Steps", *map(formatting.score_title, scores)], rows
     note = "The saved model on each device's own test rows, as in by_device.csv. A few rows give a rough score."
-    if by_device[0]["loss"] is None and len(scores) == 1 and scores[0] in _OWN_COLUMNS:
-        return [Section(_OWN_COLUMNS[scores[0]], table=table, folded=len(rows) > _MAX_UNFOLDED_ROWS)]
+    if by_device[0]["loss"] is None and scores == ["epsilon"]:
+        return [Section("Privacy spent on each device", table=table, folded=len(rows) > _MAX_UNFOLDED_ROWS)]
     return [Section("Scores on each device", note, table, folded=len(rows) > _MAX_UNFOLDED_ROWS)]
 
 
@@ -118,37 +134,41 @@ def comparison_page(
     goal: Goal | None,
     activities: Mapping[str, Activity],
 ) -> Page:
-    methods, first = manifest["methods"], f"Seed {manifest['seeds'][0]}."
+    methods = manifest["methods"]
+    first = f"Seed {manifest['seeds'][0]}."
     progress = figures.progress(curves, *goal) if goal else figures.progress(curves, "loss", None)
     sections = [*tables, Section("Progress", "Thin lines are the other seeds.", figure=("progress", progress))]
     if tuned := [method for method in methods if method["tuned"]]:
-        keys = sorted({key for one in tuned for key in one["tuned"]})
-        rows = [(key, *(one["tuned"].get(key, "") for one in tuned)) for key in keys]
+        keys = sorted({key for method in tuned for key in method["tuned"]})
+        rows = [(key, *(method["tuned"].get(key, "") for method in tuned)) for key in keys]
         warnings = "\n".join(warning for method in tuned for warning in method["warnings"])
-        sections.append(Section("Tuned values", table=(["Key", *(one["label"] for one in tuned)], rows), text=warnings))
+        sections.append(
+            Section("Tuned values", table=(["Key", *(method["label"] for method in tuned)], rows), text=warnings)
+        )
     if not activities:
         return Page("Comparison", sections)
-    timelines = figures.timelines(activities, _opening(list(activities.values())))
+    timelines = figures.timelines(activities, _opening_seconds(list(activities.values())))
     sections += [
         Section("Timelines", f"{first} {_TIMELINE_NOTE}", figure=("timeline", timelines)),
-        Section("Lead", first, figure=("lead", figures.leads(activities))),
+        Section("Lead", f"{first} {_LEAD_NOTE}", figure=("lead", figures.leads(activities))),
     ]
     for label, activity in activities.items():
-        if activity.kept or activity.rejected or activity.scaled or activity.refused:
-            sections.append(_devices(f"Each device under {label}", activity))
+        if activity.kept or activity.rejected or activity.clipped or activity.refused:
+            sections.append(_device_counts_section(f"Each device under {label}", activity))
     return Page("Comparison", sections)
 
 
-def _opening(activities: Sequence[Activity]) -> float:
+def _opening_seconds(activities: Sequence[Activity]) -> float:
+    """Return how much of the start a timeline shows: enough for a few of the slowest jobs."""
     end = max(activity.end for activity in activities)
     return min(end, _OPENING_JOBS * max(activity.slowest_job for activity in activities) or end)
 
 
-def _devices(title: str, activity: Activity) -> Section:
+def _device_counts_section(title: str, activity: Activity) -> Section:
     counts = (activity.updates, activity.kept, activity.rejected, activity.refused)
     rows = [
         (
-            f"{name} ({activity.marks[name]})" if name in activity.marks else name,
+            f"{name} (faulty)" if name in activity.faulty else name,
             formatting.number(seconds),
             *(f"{count[name]:,}" for count in counts),
             *clipping.cells(activity, name),

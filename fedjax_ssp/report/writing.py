@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedjax_ssp.config import EXACT_FIT
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.report.activity import read_activity
 from fedjax_ssp.storage.event_log import read_metrics
@@ -17,6 +18,7 @@ def write_run_report(folder: RunFolder) -> None:
 
 
 def read_run_page(folder: RunFolder) -> "Page":
+    """Return the page of a finished run or regression, from the files in its folder."""
     from fedjax_ssp.report.pages import RunLogs, regression_page, run_page  # Matplotlib is slow to import
 
     manifest = folder.read_manifest()
@@ -24,7 +26,7 @@ def read_run_page(folder: RunFolder) -> "Page":
         raise InputError(f"{folder.path}: the run has not reached its stop; run its train command again")
     summary = read_json(folder.summary)
     folder.refuse_links()
-    if summary.get("method") == "newton":
+    if summary.get("method") == EXACT_FIT:
         with blaming(f"{folder.path}: its logs are damaged"):
             return regression_page(
                 folder.path.name,
@@ -34,7 +36,8 @@ def read_run_page(folder: RunFolder) -> "Page":
                 folder.config.read_text("utf-8"),
             )
     with blaming(f"{folder.events}: damaged, or its summary.json is"):
-        activity, metrics = read_activity(folder.events, manifest, summary), read_finished_metrics(folder, summary)
+        activity = read_activity(folder.events, manifest, summary)
+        metrics = read_finished_metrics(folder, summary)
     curves = read_json(folder.curves) if folder.curves.exists() else {}
     with blaming(f"{folder.path}: its logs are damaged"):
         logs = RunLogs(summary, metrics, activity, read_by_device(folder), curves)
@@ -42,6 +45,7 @@ def read_run_page(folder: RunFolder) -> "Page":
 
 
 def read_finished_metrics(folder: RunFolder, summary: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the rows of `metrics.csv`. Raise `InputError` if they end before the run's stop."""
     rows = read_metrics(folder.metrics)
     if not rows or rows[-1].get("time") != summary["time"]:
         raise InputError(f"{folder.metrics}: cut short, since it ends before the run's stop")
@@ -49,14 +53,14 @@ def read_finished_metrics(folder: RunFolder, summary: dict[str, Any]) -> list[di
 
 
 def write_live_report(folder: RunFolder, logs: dict[str, Any], sites: dict[str, str]) -> None:
-    """Of a run that goes on. `logs` are the `RunLogs` that are not yet in its folder."""
+    """Write the page of a run that is in progress. `logs` has the fields of `RunLogs` that are not yet on the disk."""
     from fedjax_ssp.report.pages import RunLogs, live_page, run_page
 
     manifest = folder.read_manifest()
-    whole = RunLogs(**logs, activity=read_activity(folder.events, manifest, logs["summary"]))
+    run_logs = RunLogs(**logs, activity=read_activity(folder.events, manifest, logs["summary"]))
     write_page(
         folder.path,
-        live_page(run_page(folder.path.name, whole, manifest["encoding"], folder.config.read_text("utf-8")), sites),
+        live_page(run_page(folder.path.name, run_logs, manifest["encoding"], folder.config.read_text("utf-8")), sites),
     )
 
 

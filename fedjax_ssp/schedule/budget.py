@@ -40,13 +40,17 @@ class Budget:
             return _NO_LIMIT
         return max(0, self.caps[device] - self.spent[device] - self._comparison_cost * compares)
 
+    def allow(self, device: int, steps: int) -> None:
+        """Set the device's cap so that it has this many steps left."""
+        self.caps[device] = self.spent[device] + steps
+
     @contextmanager
     def forfeiting(self, device: int, steps: int) -> Iterator[None]:
         """Leave the device exactly `steps` fewer steps than it had, whatever is recorded within the context."""
         left = self.steps_left(device, compares=False)
         yield
         if steps and self.caps and self._counts_steps:
-            self.caps[device] = self.spent[device] + left - steps
+            self.allow(device, left - steps)
 
     def state(self) -> dict[str, Any]:
         return {"spent": list(self.spent)} if self.caps else {}

@@ -53,7 +53,6 @@ class Workload:
     sum_rule: SumRule | None = None  # under secure aggregation
     caps: Sequence[int] | None = None  # each device's privacy budget
     caps_count_steps: bool = False  # the caps count steps (DP-SGD), or else updates
-    out_of_budget: str = "privacy"  # the reason to stop once the budgets are spent
 
     @property
     def usual_download_time(self) -> Sequence[int]:

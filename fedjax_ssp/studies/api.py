@@ -45,17 +45,18 @@ def compare(
     params: Any = None,
     augment: Augmentation | None = None,
 ) -> "pd.DataFrame":
-    """Run several methods on equal terms, and return a row for each method and seed.
+    """Train several methods on the same data, fleet and seeds, and return a row for each method and seed.
 
-    A target that was not reached costs infinity. In the table's `attrs`, `verdict` names the winner, `best` is its
-    config, and `by_device` has a record for each device in each run.
+    The time, bytes and steps to a target that was not reached are infinite. The table's `attrs` has three entries:
+    `verdict` is a text that names the winner, `best` is the winner's config, and `by_device` has a record for each
+    device in each run.
 
     Args:
         model, data, config, loss, optimizer, metrics, params, augment: As in `train`.
-        methods: Also `pooled`, `alone` and entries of `compare.settings`. Default: `compare.methods`.
-        seeds: Each method is run with each.
-        tune: Trials for each method, in a built-in space if it has none.
-        out: A folder to write, or to continue.
+        methods: Names of methods, `pooled`, `alone`, or entries of `compare.settings`. Default: `compare.methods`.
+        seeds: Each method is run once with each seed.
+        tune: The number of tuning trials for each method. A method with no search space gets a built-in one.
+        out: A folder to write. If it holds an unfinished comparison, that is continued.
 
     Example:
         >>> fs.compare(config=config, methods=["ssp", "fedavg"], seeds=[0])["method"].tolist()
@@ -65,13 +66,14 @@ def compare(
 
     from fedjax_ssp.studies import comparison
 
-    own = UserCode(model, loss, optimizer, metrics, params, augment)
+    user_code = UserCode(model, loss, optimizer, metrics, params, augment)
     labels = None if methods is None else _list_of(str, [methods] if isinstance(methods, str) else methods, "methods")
     with tempfile.TemporaryDirectory() as scratch:
         folder = local_path(scratch if out is None else out, "out")
         config = comparison.with_tuning(checked_config(config), tune)
-        standings = comparison.compare(config, data, own, labels, _list_of(int, seeds, "seeds"), folder)
-        best = load_config(None, read_toml(path, warn=False)) if (path := folder / comparison.BEST).exists() else None
+        standings = comparison.compare(config, data, user_code, labels, _list_of(int, seeds, "seeds"), folder)
+        best_file = folder / comparison.BEST
+        best = load_config(None, read_toml(best_file, warn=False)) if best_file.exists() else None
     table = pd.DataFrame(standings.rows())
     table.attrs = {
         "verdict": "\n".join(verdict(standings)),
@@ -88,7 +90,7 @@ def _list_of(kind: type, given: Any, name: str) -> list[Any]:
 
 class _Records(list):
     def __deepcopy__(self, _: Any) -> "_Records":
-        """pandas copies `attrs` in every operation, and there may be a million devices."""
+        """Return the list itself. pandas copies `attrs` in every operation, and there may be a million devices."""
         return self
 
 
@@ -103,11 +105,11 @@ def plan(
 ) -> "pd.DataFrame":
     """Return the utilisation, waiting and traffic for each threshold, without training.
 
-    Where the devices have budgets, the table's `attrs["budgets"]` lists the steps that each device can afford.
+    Under differential privacy, the table's `attrs["budgets"]` lists the steps that each device can afford.
 
     Args:
         model, data, config, loss, method: As in `train`.
-        thresholds: Default: 1, 2, 3, 4, 8 and the config's.
+        thresholds: The staleness thresholds to try. Default: 1, 2, 3, 4, 8 and the config's.
 
     Example:
         >>> fs.plan(config=config, thresholds=[2])["method"].tolist()
@@ -120,7 +122,8 @@ def plan(
     table = pd.DataFrame(
         planning.plan(experiment, None if thresholds is None else _list_of(int, thresholds, "thresholds"))
     )
-    table.attrs.update({one.name: one.rows for one in planning.forecasts(experiment)})
+    if budgets := planning.budget_rows(experiment):
+        table.attrs["budgets"] = budgets
     return table
 
 

@@ -1,4 +1,4 @@
-"""Computes a run again from its event log."""
+"""Recomputes a run from its event log, to check its saved model."""
 
 import json
 import math
@@ -14,9 +14,10 @@ from fedjax_ssp.config import with_keys
 from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.sources.load import find_data
-from fedjax_ssp.data.tables.summaries import Summary
+from fedjax_ssp.data.tables.schema.file_summary import Summary
 from fedjax_ssp.errors import InputError, blaming
-from fedjax_ssp.features import refuse_use
+from fedjax_ssp.legacy.site_summaries import site_summaries
+from fedjax_ssp.privacy.differential import refuse_replay
 from fedjax_ssp.run.loop import play
 from fedjax_ssp.setup.experiment import Experiment, assemble, prepare
 from fedjax_ssp.setup.federation import find_sites
@@ -25,31 +26,35 @@ from fedjax_ssp.simulate.serial import SerialExecutor
 from fedjax_ssp.storage.event_log import read_event
 from fedjax_ssp.storage.folder import RunFolder, read_json
 from fedjax_ssp.storage.saved_model import read_model
-from fedjax_ssp.storage.site_summaries import site_summaries
 
 _READ_REPORTS_EVERY = 4096
 
 
 def largest_difference(folder: RunFolder, source: str | None, trust_code: bool = False) -> float:
-    """Between the saved model and the replayed one. `source` holds all devices' rows, if they kept their own files."""
+    """Return the largest difference between a weight of the saved model and that of the replayed model.
+
+    `source` must hold all devices' rows, if each device had its own file.
+    """
     saved = read_model(folder.path)
     if folder.read_manifest()["own_model"]:
         raise InputError(f"{folder.path}: its module came from Python, so the command cannot build it")
     keys: dict[str, Any] = {"runtime.accelerators_per_device": 1}
     keys |= {"runtime.engine": "simulator", "fleet.table": None, "fleet.availability": None}
     config = folder.read_config(trust_code)
-    refuse_use(config, "replay")
+    refuse_replay(config)
     if not config.is_served and find_sites(config) is None:
         keys["fleet.table"] = config.fleet.table
     elif source is None:
         raise InputError("--data: the devices kept their own files; give one file with all their rows and device ids")
-    is_served, manifest = config.is_served, folder.read_manifest()
+    is_served = config.is_served
+    manifest = folder.read_manifest()
     if is_served or set(config.runtime.sites) != set(manifest["devices"]):
         keys["runtime.sites"] = []  # a site that was asked need not have come, and older runs ignored the key
     config = with_keys(config, keys | {"data.source": source or config.data.source})
-    # Real devices keep back what is rare, and some come late, so the encoding is taken as they agreed it.
-    encoding, data = manifest["encoding"], find_data(None, config, manifest["encoding"])
-    kept = vars(encoding) if encoding.table or is_served else {}
+    # Sites suppress rare values, and some join late, so the encoding cannot be derived again. Use the saved one.
+    encoding = manifest["encoding"]
+    data = find_data(None, config, encoding)
+    kept = encoding.fields() if encoding.tabular.columns or is_served else {}
     if is_served:
         if unknown := set(data.device_names() or ["a table of all"]) - set(manifest["devices"]):
             raise InputError(f"--data: needs a table for each site, named after it, but has {min(unknown)}")
@@ -65,21 +70,23 @@ def largest_difference(folder: RunFolder, source: str | None, trust_code: bool =
 
 
 def _with_disclosed_sizes(experiment: Experiment, data: Dataset, folder: RunFolder) -> Experiment:
-    """The coordinator weighed each site by the number of examples that it disclosed, which may be rounded."""
-    summaries, federation = site_summaries(read_json(folder.sites)), experiment.federation
+    """Return the experiment with each site weighted by the size that it disclosed, which may be rounded."""
+    summaries = site_summaries(read_json(folder.sites))
+    federation = experiment.federation
     sizes = [Summary(*summaries[str(name)]).training_examples if name in summaries else 0 for name in federation.names]
     federation = replace(federation, data=replace(federation.data, told_sizes=np.array(sizes)))
     return assemble(federation, data, UserCode(), Cache())
 
 
 def replay(experiment: Experiment, folder: RunFolder) -> Variables:
-    """Return the saved model that the folder's events lead to."""
+    """Return the model that the folder's events lead to, at the time of the saved model."""
     federation = experiment.federation
     names = folder.read_manifest()["devices"]
     if list(map(str, names)) != list(map(str, federation.names)):
         raise InputError(f"{folder.path}: its devices are not those of the data")
     executor = SerialExecutor(experiment.task, federation.data, experiment.shapes.stores)
-    shares, index = federation.data.shares(), {name: at for at, name in enumerate(names)}
+    shares = federation.data.shares()
+    index = {name: number for number, name in enumerate(names)}
     kept_time = read_json(folder.summary).get("kept_time", math.inf) if folder.summary.exists() else math.inf
     with folder.events.open(encoding="utf-8", newline="\n") as lines:
         for number, text in enumerate(lines, 1):

@@ -35,12 +35,12 @@ _ADD_ONS_ON = {
 }
 
 
-class Search(NamedTuple):
+class SearchSpace(NamedTuple):
     space: Space
     starts: list[dict[str, Any]]  # the first trials
 
 
-def built_in_search(config: Config, fixed: set[str], is_federated: bool) -> Search:
+def built_in_search(config: Config, fixed: set[str], is_federated: bool) -> SearchSpace:
     """The rates and the job's length are searched around the config's, unless `fixed`. Other keys that it sets stay."""
     given = {key for key, value in given_keys(config).items() if value is not None}
     given |= {_ROUND_MOMENTUM} if "method.server_optimizer_options" in given else set()
@@ -66,7 +66,7 @@ def built_in_search(config: Config, fixed: set[str], is_federated: bool) -> Sear
     }
     bolder = {key: 2 * value for key, value in as_it_is.items() if key == "local.learning_rate"}
     starts = [as_it_is, with_add_ons, with_add_ons | bolder]
-    return Search(space, [start for place, start in enumerate(starts) if start not in starts[:place]])
+    return SearchSpace(space, [start for place, start in enumerate(starts) if start not in starts[:place]])
 
 
 def _choices(config: Config) -> Space:

@@ -58,8 +58,8 @@ def test_the_report_shows_whose_updates_were_clipped(tmp_path):
         None, DATA, configure({"method.name": "asp", "method.clip": 1, "faults.devices": ["1"]}), out=tmp_path
     )
     activity = read_activity(tmp_path / "events.jsonl", RunFolder(tmp_path).read_manifest(), result.summary)
-    assert max(activity.step_seconds, key=activity.share_cut_off) == "1"
-    assert activity.scaled.total() == result.summary["clipped_updates"] > 0
+    assert max(activity.step_seconds, key=activity.mean_share_clipped) == "1"
+    assert activity.clipped.total() == result.summary["clipped_updates"] > 0
     assert "1 (faulty)" in (tmp_path / "report.html").read_text() and "clipping" in fs.figures(tmp_path)
 
 
