@@ -4,11 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from fedjax_ssp.config import EXACT_FIT
-
 _MAX_NAMES = 10
-RATIOS = {"logistic": "Odds ratio", "cox": "Hazard ratio"}
-VALIDATION_SCORES = ("accuracy", "auc", "pr_auc", "brier", "c_index", "r2", "loss")
 # The reasons to stop that leave no sound result, and all that are no key of `[stop]`, in words.
 FAILURES = {
     "diverged": "divergence",
@@ -115,52 +111,8 @@ def site_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     return rows
 
 
-def coefficient_table(rows: Iterable[Mapping[str, Any]], family: str) -> tuple[list[str], list[list[str]]]:
-    def cells(row: Mapping[str, Any]) -> list[str]:
-        ends = [row[name] for name in ("estimate", "ci_low", "ci_high")]
-        ends = [math.exp(min(one, 700)) for one in ends] if family in RATIOS else ends
-        p_value = "-" if row["p_value"] is None else "< 0.0001" if row["p_value"] < 1e-4 else f"{row['p_value']:.2g}"
-        middle, low, high = interval_texts(ends)
-        interval = [middle, f"{low} to {high}"] if family in RATIOS else [f"{low} to {high}"]
-        return [row["term"], f"{row['estimate']:.4g}", f"{row['std_error']:.4g}", *interval, p_value]
-
-    return ["Term", "Estimate", "Std. error", *filter(None, [RATIOS.get(family)]), "95% interval", "p"], [
-        *map(cells, rows)
-    ]
-
-
-def _regression_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
-    family = {"cox": "Cox, stratified by site, with Efron's ties"}.get(summary["family"], summary["family"])
-    errors = "robust, over people" if summary["standard_errors"] == "robust" else "from the model"
-    counts = {
-        "Sites": "devices",
-        "Exchanges": "exchanges",
-        "Rows read": "rows_read",
-        "Rows that were fitted": "examples",
-        "Events": "events",
-    }
-    counts |= {"Rows left out for a missing value": "incomplete_rows", "Rows with no label": "unlabelled_rows"}
-    counts |= {"People": "people"} if summary["standard_errors"] == "robust" else {}
-    rows = [
-        ("Regression", family),
-        *((title, f"{summary[key]:,}") for title, key in counts.items() if summary.get(key)),
-    ]
-    rows.append(("Standard errors", errors + f", under a ridge of {summary['ridge']:g}" * bool(summary["ridge"])))
-    if summary["positive_class"] is not None:
-        rows.append(("Positive class", str(summary["positive_class"])))
-    rows += site_rows(summary)
-    if "secure_sum" in summary:
-        rows.append(("Secure aggregation", "one sum over all sites"))
-    rows.append(
-        ("Test examples", f"{summary['test_examples']:,}" if summary["test_examples"] else "none, so no scores")
-    )
-    return rows + score_rows(summary, [name for name in VALIDATION_SCORES if name in summary])
-
-
 def summary_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """Return a run's summary as pairs of a title and a text."""
-    if summary["method"] == EXACT_FIT:
-        return _regression_rows(summary)
+    """Return a training run's summary as pairs of a title and a text."""
     rows = [("Method", summary["method"]), ("Stopped by", stop_reason(summary["stopped_by"]))]
     if "kept_updates" in summary:
         when = f"after {summary['kept_updates']:,} updates, at {number(summary['kept_time'])} s"

@@ -7,7 +7,6 @@ from typing import Any
 
 from fedjax_ssp.config import StopConfig, with_keys
 from fedjax_ssp.core.shapes import find_shapes
-from fedjax_ssp.features.feature import Forecast
 from fedjax_ssp.schedule.traffic import TrafficCounters
 from fedjax_ssp.schedule.virtual_clock import VirtualClock
 from fedjax_ssp.schedule.workload import Workload
@@ -39,15 +38,6 @@ def budget_rows(experiment: Experiment) -> list[dict[str, Any]]:
         {"device": name, "examples": size, "noise": mechanism.noise, "steps": cap}
         for name, size, mechanism, cap in zip(names, sizes, budgets.mechanisms, budgets.caps or (), strict=False)
     ]
-
-
-def forecasts(experiment: Experiment) -> list[Forecast]:  # until its callers use `budget_rows`
-    keys, rows = experiment.config.privacy, budget_rows(experiment)
-    if not rows:
-        return []
-    title = f"What each device can afford at epsilon {keys.epsilon:g} and delta {keys.delta:g}"
-    headings = {"examples": "Examples", "noise": "Noise", "steps": "Steps" if keys.level == "example" else "Updates"}
-    return [Forecast("budgets", title, headings, rows)]
 
 
 def _rows(experiment: Experiment, thresholds: Sequence[int] | None) -> list[dict[str, Any]]:

@@ -1,1 +1,0 @@
-"""`[privacy]`: differential privacy and secure aggregation, which must know of each other."""
