@@ -13,7 +13,18 @@ from fedjax_ssp.core.method import Receipt
 from fedjax_ssp.deploy.calls import Call
 from fedjax_ssp.deploy.executor import JobInputs, RemoteExecutor
 from fedjax_ssp.deploy.intake import Intake
-from fedjax_ssp.deploy.messages import A, Held, Hold, Interrupt, Offer, Offered, Order, Pacing, Work, Worked
+from fedjax_ssp.deploy.messages import (
+    A,
+    Held,
+    Interrupt,
+    Offered,
+    Order,
+    Pacing,
+    RunJob,
+    SendOffer,
+    TakeExtraSteps,
+    Worked,
+)
 from fedjax_ssp.deploy.pool import TrainingPool
 from fedjax_ssp.fleet.measured import Speeds
 from fedjax_ssp.net.transport import Failure
@@ -55,7 +66,7 @@ class Dispatcher(Lifecycle):
 
         self._tickets = itertools.count(0, 2)  # the one between ends a hold
         self._awaited: dict[int, tuple[Call, Callable[[Any], None]]] = {}  # with what takes the answer
-        self._holds: dict[int, Hold] = {}  # the orders of the devices that take extra steps
+        self._holds: dict[int, TakeExtraSteps] = {}  # the orders of the devices that take extra steps
         self._has_trained: set[int] = set()  # and can go on from there
         self._online: set[int] = set()
         self._ready: set[int] = set()
@@ -140,7 +151,7 @@ class Dispatcher(Lifecycle):
         super().hold(device)
         if self._work.pace.max_extra_steps and device in self._has_trained and device in self._held_since:
             job = Job(device, self.scheduler.iteration(device), 0, self._most_extra_steps(device), 0, 0.0)
-            self._holds[device] = Hold(next(self._tickets), job, self._pacing(device))
+            self._holds[device] = TakeExtraSteps(next(self._tickets), job, self._pacing(device))
             self._pool.calls.ask(device, self._holds[device], 0)
 
     def interrupt(self, device: int) -> None:
@@ -194,9 +205,9 @@ class Dispatcher(Lifecycle):
             self._intake.fetch(answer, sent)
 
         if inputs is None:
-            self._await(device, Offer(ticket, job, pacing), offered, steps, pacing)
+            self._await(device, SendOffer(ticket, job, pacing), offered, steps, pacing)
         else:
-            self._await(device, Work(ticket, job, pacing, *inputs), worked, steps, pacing)
+            self._await(device, RunJob(ticket, job, pacing, *inputs), worked, steps, pacing)
 
     def _take_update(self, sent: "_SentJob", answer: Worked) -> None:
         device = sent.job.device
@@ -251,7 +262,8 @@ class Dispatcher(Lifecycle):
 
     def _check_who_is_online(self) -> None:
         """Let devices join and leave. One is online if its worker is ready and the availability table agrees."""
-        wanted, coming = set(), []
+        wanted = set()
+        coming = []
         for device in range(len(self._work.sizes)):
             switches = self._work.switches.get(device, [0])
             passed = bisect.bisect_right(switches, self.now)

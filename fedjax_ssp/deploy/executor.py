@@ -23,7 +23,7 @@ from fedjax_ssp.simulate.local_server import LocalServer
 
 
 class JobInputs(NamedTuple):
-    """The fields of a `Work` order that the server fills in."""
+    """The fields of a `RunJob` order that the server fills in."""
 
     download: Any
     builds_on: int | None
@@ -58,7 +58,8 @@ class RemoteExecutor(LocalServer):
         self._accepted: dict[int, list[Any]] = {}  # for the workers that have had an update taken
 
         def download(central: ServerState, state: DeviceState, job: Job, as_difference: bool) -> Any:
-            messages, key = self._server.messages, job.key(task.seed, DOWNLOAD)
+            messages = self._server.messages
+            key = job.key(task.seed, DOWNLOAD)
             sent, down = messages.encode_download(self._server.snapshot(central), state.down, key)
             copy = None if state.copy is None else messages.decode_download(sent).params
             if as_difference:
@@ -70,7 +71,8 @@ class RemoteExecutor(LocalServer):
         # Compile now, and not while the clock runs.
         for as_difference in {False, self._server.messages.downloads_differences}:
             self._download(self._state, blank.state, Job(0, 0, 1, 0, 0, 1.0), as_difference)
-        known, receipt = (blank.memory, blank.state), Receipt(1.0, 1.0, 0, self._state.version, 1)
+        known = blank.memory, blank.state
+        receipt = Receipt(1.0, 1.0, 0, self._state.version, 1)
         self._receive(self._state, self._inbox, self._arriving(0), blank.upload, known, receipt)
         self._commit(self._state, self._inbox, Change(1.0, 1.0))
         if blank.offer is not None:

@@ -155,7 +155,7 @@ class Interrupt(Order[Answer]):
 
 
 @dataclass(frozen=True)
-class Work(Order[Worked]):
+class RunJob(Order[Worked]):
     """Compare, train and upload."""
 
     kind = "work"
@@ -171,7 +171,7 @@ class Work(Order[Worked]):
 
 
 @dataclass(frozen=True)
-class Offer(Order[Offered]):
+class SendOffer(Order[Offered]):
     """Upload your extra update, for the server to judge."""
 
     kind = "offer"
@@ -182,7 +182,7 @@ class Offer(Order[Offered]):
 
 
 @dataclass(frozen=True)
-class Hold(Order[Held]):
+class TakeExtraSteps(Order[Held]):
     """Take extra steps at the gate until the next ticket. The same order with `end` asks how many they were."""
 
     kind = "hold"

@@ -152,7 +152,7 @@ class TrainingPool(Pool[R]):
         """Return the devices that are worth waiting for when no other can work."""
 
     def _prepare_order(self, device: int, experiment: Experiment, config: Config) -> Prepare:
-        """`config` is the one to send."""
+        """Return the order with which a device builds the task. `config` is the experiment's, as the device gets it."""
         task = experiment.task
         data = experiment.federation.data
         pretrained = experiment.network.pretrained

@@ -1,4 +1,4 @@
-"""Evaluation by the devices, each on its own held-out examples, while the training goes on."""
+"""Evaluation by the devices, each on its own test split, while the training goes on."""
 
 import logging
 import math
@@ -98,10 +98,12 @@ class DeviceScorer:
         for device in sorted(self._without_scores - self._named):
             self._named.add(device)
             if device in silent:
-                said = "sends no score, since it holds out too few people or has answered all that it approved"
+                problem = "sends no score, since its test split is too small or it has sent all that it approved"
             else:
-                said = "is in the loss but not in every score, since too few of its held-out people have some outcome"
-            _log.warning("%s %s.", self._pool.describe(device), said)
+                problem = (
+                    "is in the loss but not in every score, since too few people in its test split have some outcome"
+                )
+            _log.warning("%s %s.", self._pool.describe(device), problem)
 
     def without_scores(self) -> list[str]:
         """Return the sites that withheld some scores at the last evaluation, or all."""
@@ -114,7 +116,7 @@ class DeviceScorer:
             return found
         if not self._has_warned_of_one_class:
             self._has_warned_of_one_class = True
-            _log.warning("The held-out rows have one class alone, so there is no score but the loss.")
+            _log.warning("The test splits have only one class, so there is no score but the loss.")
         return dict.fromkeys(found) | {"loss": found["loss"]}
 
     def slowest_quarter(self) -> tuple[float | None, str]:

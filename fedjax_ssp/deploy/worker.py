@@ -38,17 +38,17 @@ from fedjax_ssp.deploy.messages import (
     Finish,
     Finished,
     Held,
-    Hold,
     Interrupt,
-    Offer,
     Offered,
     Open,
     Opened,
     Order,
     Prepare,
     Prepared,
+    RunJob,
+    SendOffer,
+    TakeExtraSteps,
     Validate,
-    Work,
     Worked,
     read_order,
 )
@@ -64,7 +64,17 @@ from fedjax_ssp.setup.numbers import device_tables
 from fedjax_ssp.setup.task import make_task, with_sharding
 from fedjax_ssp.setup.user_code import UserCode
 
-_ORDERS: tuple[type[Order], ...] = (Open, Prepare, Interrupt, Work, Offer, Hold, Evaluate, Validate, Finish)
+_ORDERS: tuple[type[Order], ...] = (
+    Open,
+    Prepare,
+    Interrupt,
+    RunJob,
+    SendOffer,
+    TakeExtraSteps,
+    Evaluate,
+    Validate,
+    Finish,
+)
 # A held device looks up from its work this often.
 _CHUNK_SECONDS = 0.02
 _TIMED_STEPS = 3
@@ -127,11 +137,11 @@ class Worker:
 
     def follow(self, order: Order) -> Answer:
         match order:
-            case Work():
+            case RunJob():
                 return self.work(order)
-            case Hold():
+            case TakeExtraSteps():
                 return self.hold(order)
-            case Offer():
+            case SendOffer():
                 return self.offer(order)
             case AboutModel():
                 return self.answer_question(order)
@@ -212,7 +222,7 @@ class Worker:
         server = ServerProgram(task, task.constants())
 
         def remember(upload: Upload, memory: Any, factor: float, receipt: Receipt) -> Any:
-            """The device works out its own memory as the server does, so that it need not travel."""
+            """Return the device's new memory. It is worked out here as on the server, so that it need not travel."""
             message = server.open(upload)
             message = server.scaled(message, factor, task.start.params) if task.weighs_arrivals else message
             return server.receive(upload, message, memory, upload.state, receipt)[1]
@@ -279,8 +289,9 @@ class Worker:
             self._ticket = max(self._ticket, ticket)
             self._ticket_changed.notify_all()
 
-    def work(self, order: Work) -> Answer:
-        ticket, pacing = order.ticket, order.pacing
+    def work(self, order: RunJob) -> Answer:
+        ticket = order.ticket
+        pacing = order.pacing
         job = Job(*order.job)
         compares = bool(job.extra_steps or job.extra)
 
@@ -309,7 +320,7 @@ class Worker:
 
         return self.once(ticket, compute)
 
-    def _update_memory(self, order: Work) -> None:
+    def _update_memory(self, order: RunJob) -> None:
         """Bring the method's memory up to date with the last update that the server has taken."""
         if order.memory is not None:
             self._memory = wire.tree_like(self.shapes.stores.memory, order.memory)
@@ -322,7 +333,7 @@ class Worker:
         if self._options.spend:
             self._options.spend(steps)
 
-    def _downloaded(self, order: Work) -> Snapshot:
+    def _downloaded(self, order: RunJob) -> Snapshot:
         """Decode a job's download. The copy that it builds on is kept too, since this job may never arrive."""
         shapes = self.shapes
         if order.builds_on is None:
@@ -335,7 +346,7 @@ class Worker:
         self._copies = {order.builds_on: copy, order.ticket: params}
         return latest._replace(params=params)
 
-    def offer(self, order: Offer) -> Answer:
+    def offer(self, order: SendOffer) -> Answer:
         def compute(received: int) -> Offered:
             self._pause(order.ticket, time.monotonic_ns() + order.pacing.upload)
             offer = self._offer(Job(*order.job), self._state, self._kept, self._after)
@@ -344,7 +355,7 @@ class Worker:
 
         return self.once(order.ticket, compute)
 
-    def hold(self, order: Hold) -> Answer:
+    def hold(self, order: TakeExtraSteps) -> Answer:
         """Train until the next ticket, or for the job's `extra_steps`."""
         job = Job(*order.job)
 

@@ -94,7 +94,8 @@ class Poller:
                 task.add_done_callback(self._settle)
 
     async def _answer(self, order: bytes, number: int) -> None:
-        endpoint, session = self._endpoint, self._session
+        endpoint = self._endpoint
+        session = self._session
         kind, answer = await asyncio.get_running_loop().run_in_executor(self._threads, endpoint.answer, order)
         if kind != "finish" or self._stays:
             await self._client.insist(

@@ -18,14 +18,9 @@ def study_hash(config: Config, *more: str | None) -> str:
     return _sha256(json.dumps([approved_values(config), more], sort_keys=True))[:40]
 
 
-def reading_hash(config: Config) -> str:
-    """Return the hash of the keys that decide how a site reads its table under example-level privacy."""
-    return _sha256(privacy_account_json(config))
-
-
 def count_hash(config: Config, consent: Consent, file_digests: Iterable[str]) -> str:
     """Return the hash of everything that decides how many people a site counts in its table."""
-    return _sha256("".join([reading_hash(config), consent_text(consent), *file_digests]))
+    return _sha256("".join([_sha256(privacy_account_json(config)), consent_text(consent), *file_digests]))
 
 
 def consent_text(consent: Consent) -> str:

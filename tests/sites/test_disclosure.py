@@ -195,14 +195,14 @@ def test_no_subtraction_across_the_coordinators_files_gives_a_small_cell_or_the_
     """With two sites, the large one's figures are exact, so any exact total would give the small one's."""
     large, small, federation = cohort(403), small_site(), Federation(tmp_path, "large", "small")
     tables = {"large": large, "small": small.assign(age=small.age.fillna(60))}
-    venue, out = analyses.ServerAddress(federation.authority.folder, federation.address), tmp_path / "out"
+    server, out = analyses.ServerAddress(federation.authority.folder, federation.address), tmp_path / "out"
     keys = DIED | LEVELS | {"data.positive": [1]}
 
     with federation.standing(tables, allow_small_cells=True):
-        analyses.describe(fs.load_config(None, keys), venue, out / "table")
+        analyses.describe(fs.load_config(None, keys), server, out / "table")
         federation.out = out / "fit"
         fit = federation.serve(keys | NEWTON | {"data.features": ["age", "therapy"]}).result(SOON)
-        scores = analyses.evaluate(fit.model, settings.for_validation(fit.model, {}), [], venue, out / "scores")
+        scores = analyses.evaluate(fit.model, settings.for_validation(fit.model, {}), [], server, out / "scores")
         federation.out = out / "network"
         run = federation.serve(keys | {"stop.updates": 12, "method.name": "fedavg"}).result(SOON)
 

@@ -260,9 +260,9 @@ def test_an_answer_is_not_sent_again_after_a_refusal_and_the_coordinator_is_told
 
     monkeypatch.setattr(Client, "_exchange", losing_the_description)
     site = in_background(join.join, joining)
-    venue = analyses.ServerAddress(federation.authority.folder, federation.address)
+    server = analyses.ServerAddress(federation.authority.folder, federation.address)
     with pytest.raises(fs.RunError, match=r"'north' is gone: .* has withdrawn"):
-        in_background(analyses.describe, fs.load_config(None, KEYS), venue, tmp_path / "table").result(SOON)
+        in_background(analyses.describe, fs.load_config(None, KEYS), server, tmp_path / "table").result(SOON)
     assert len(tries) == 1
     federation.authority.revoke("north")
     with Listener(federation.authority, federation.address).running():
@@ -284,3 +284,24 @@ def test_the_coordinator_is_told_its_own_typo_once_approved_and_no_other_column(
 def test_a_typo_in_the_sites_own_policy_is_not_told(site):
     site.command("policy", "--forbid-column", "smoke", "--auto-approve", "describe")
     assert site.open("describe") == {"refuses": "it cannot go on, and its own screen says why"}
+
+
+def test_only_a_final_refusal_has_a_code(site):
+    assert "refusal_code" not in site.open("describe", {"privacy.smallest_cell": 2})
+    site.command("policy", "--studies", "train")
+    assert site.open("describe")["refusal_code"] == "study_kind"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stays", [False, True])
+def test_a_study_starts_without_a_site_that_takes_part_in_none_of_its_kind(tmp_path, stays):
+    federation = Federation(tmp_path, "north", "south")
+    south = in_background(join.join, federation.joining("south", policy=Policy(studies=["train"]), stays=stays))
+    north = federation.join("north")
+    server = analyses.ServerAddress(federation.authority.folder, federation.address)
+    _, rows = in_background(analyses.describe, fs.load_config(None, KEYS), server, tmp_path / "table").result(SOON)
+    assert "north" in {row["site"] for row in rows} and "south" not in {row["site"] for row in rows}
+    north.result(SOON)
+    federation.authority.revoke("south")
+    with Listener(federation.authority, federation.address).running():
+        assert south.exception(SOON)

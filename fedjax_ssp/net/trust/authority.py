@@ -54,7 +54,8 @@ class Authority:
 
     def members(self) -> dict[str, Member]:
         with blaming(f"{self._file}: damaged"):
-            status, read = self._file.stat(), self._read  # another thread may drop it
+            status = self._file.stat()
+            read = self._read  # another thread may drop it
             version = status.st_mtime_ns, status.st_ino, status.st_size
             if not read or read[0] != version:
                 self._read = read = version, _Register.model_validate_json(self._file.read_bytes())
@@ -146,7 +147,8 @@ class Authority:
         if not any(certificates.is_due(read_certificate(path)) for path in (self._certificate, self._server)):
             return False
         with self._changing():
-            key, server = self._key(), key_in(self.folder / "server.key").public_key()
+            key = self._key()
+            server = key_in(self.folder / "server.key").public_key()
             write_private(self._certificate, certificates.authority_certificate(key).public_bytes(PEM))
             write_private(self._server, certificates.server_certificate(server, self.hosts(), key).public_bytes(PEM))
         return True
@@ -189,7 +191,8 @@ class Authority:
 
     def _certify_host(self, host: str) -> x509.Certificate:
         """Add a host to the server's certificate. Return the authority's certificate."""
-        key, hosts = self._key(), self.hosts()
+        key = self._key()
+        hosts = self.hosts()
         if not self._certificate.exists():
             write_private(self._certificate, certificates.authority_certificate(key).public_bytes(PEM))
         if host not in hosts:

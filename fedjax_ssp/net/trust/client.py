@@ -265,7 +265,8 @@ class Client:
         return _cause(error)
 
     def _distrust(self, error: Exception) -> str:
-        url, code = self.invitation.url, getattr(error, "verify_code", None)
+        url = self.invitation.url
+        code = getattr(error, "verify_code", None)
         if code in _HOST_MISMATCH:
             return (
                 f"the certificate of {self.role} does not name the host in {url}. Use the invitation's own address, "

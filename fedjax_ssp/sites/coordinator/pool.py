@@ -209,7 +209,7 @@ class SitePool(Pool[SiteRecord]):
             self._reminded_at = time.monotonic()
             _log.info("%s", reminder)
         self.calls.listen(_LISTEN_SECONDS)
-        for device, failure in sorted(self.calls.lost.items()):
+        for device, failure in sorted(self.calls.lost.items()):  # no dispatcher is running to do so
             self.fail(device, failure)
         self.recover()
 

@@ -70,7 +70,7 @@ class SiteEndpoint:
             refusal = StudyOpened(refuses=reason[:MAX_REASON_LENGTH], refusal_code=code)
             answer = self._gate.let_out(kind, {}, lambda: refusal.model_dump(exclude_defaults=True))
             return kind, wire.encode({"call": order["call"], "answer": answer})
-        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
             detail = str(error).partition("\n")[0][:200]
             self._state.log.record("refused", study=self._state.study, reason="an order cannot be followed")
             raise RunError(f"An order of the coordinator cannot be followed: {detail}") from error

@@ -8,17 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.sources.load import is_a_table
 from fedjax_ssp.data.tables.missing import columns_named
 from fedjax_ssp.disclosure.differencing import DamagedHistory, Footprint
 from fedjax_ssp.disclosure.review import Review, review_file, review_whole_table
 from fedjax_ssp.disclosure.site_file import SiteFile
-from fedjax_ssp.disclosure.studies import StudyName
+from fedjax_ssp.disclosure.studies import DESCRIBE, EVALUATE, TRAIN, StudyName
 from fedjax_ssp.disclosure.tables import SiteTable
 from fedjax_ssp.disclosure.wording import approval_text
-from fedjax_ssp.errors import InputError
+from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.inputs.text import column_name, column_names
 from fedjax_ssp.sites.site.state import SiteState
 
@@ -46,7 +45,8 @@ class Findings(NamedTuple):
 def review_study(state: SiteState, proposal: Proposal) -> Findings:
     """Read and review the table. An error is returned, since the coordinator must not learn it before the approval."""
     try:
-        return _review(state, proposal)
+        with blaming(f"{state.data.path}: cannot be read for this study"):
+            return _review(state, proposal)
     except DamagedHistory:
         raise
     except InputError as error:
@@ -76,40 +76,37 @@ def columns_used(features: list[str] | None, config: Config) -> list[str]:
 def _review(state: SiteState, proposal: Proposal) -> Findings:
     kind, config = proposal.kind, proposal.config
     if not is_a_table(state.data.path, config):
-        if kind == "train":
-            return Findings()
-        raise _no_table(state, kind)
-    if kind == "describe":
-        data = _whole_table(state, kind, config)
-        review = review_whole_table(data, config, state.history, state.secret)
-        table = SiteTable(data, np.arange(len(data.train.y)), config, config.privacy.smallest_cell)
-        return Findings(review, _footprints(review), data.tabular.names, table=table)
-    if kind == "evaluate":
-        # Only the model settles how its rows are read. They are reviewed again, and remembered, once it has come.
-        data = _whole_table(state, kind, _without_other_missing_codes(config))
-        return Findings(review_whole_table(data, config, state.history, state.secret), (), data.tabular.names)
-    if kind == "train" and config.privacy.level == "example":  # whose noise covers any difference of one person
+        return _without_a_table(state, kind)
+    if kind == TRAIN.name and config.privacy.level == "example":  # whose noise covers any difference of one person
         return Findings(columns=state.data.read(config, state.policy.consent()).tabular.names)
+    if kind in (DESCRIBE.name, EVALUATE.name):
+        return _review_all_rows(state, kind, config)
     return _review_split(state, proposal)
 
 
-def _whole_table(state: SiteState, kind: StudyName, config: Config) -> Dataset:
-    data = state.data.read(config, state.policy.consent(), describes=kind == "describe")
+def _review_all_rows(state: SiteState, kind: StudyName, config: Config) -> Findings:
+    describes = kind == DESCRIBE.name
+    data = state.data.read(
+        config if describes else _without_other_missing_codes(config), state.policy.consent(), describes
+    )
     if not data.is_table:
-        raise _no_table(state, kind)
-    return data
+        return _without_a_table(state, kind)
+    review = review_whole_table(data, config, state.history, state.secret)
+    if not describes:
+        # Only the model settles how its rows are read. They are reviewed again, and remembered, once it has come.
+        return Findings(review, (), data.tabular.names)
+    table = SiteTable(data, np.arange(len(data.train.y)), config, config.privacy.smallest_cell)
+    return Findings(review, _footprints(review), data.tabular.names, table=table)
 
 
 def _review_split(state: SiteState, proposal: Proposal) -> Findings:
     kind, config, place, earlier = proposal
     consent = state.policy.consent()
     files = [state.data.split(config, consent, place)]
-    if earlier and kind == "train":  # an older run trains by its own rules, but its summary may follow today's
+    if earlier and kind == TRAIN.name:  # an older run trains by its own rules, but its summary may follow today's
         files.append(state.data.split(config, consent, place, earlier))
     if not all(file.is_table for file in files):
-        if kind == "train":
-            return Findings()
-        raise _no_table(state, kind)
+        return _without_a_table(state, kind)
     reviews = [review_file(file, config, state.history, state.secret) for file in files]
     differences = tuple(dict.fromkeys(sentence for review in reviews for sentence in review.differences))
     review = reviews[0]._replace(differences=differences)
@@ -131,5 +128,8 @@ def _without_other_missing_codes(config: Config) -> Config:
     return config.model_copy(update={"data": config.data.model_copy(update={"missing": kept})})
 
 
-def _no_table(state: SiteState, kind: StudyName) -> InputError:
-    return InputError(f"{state.data.path}: {kind} is for tables")
+def _without_a_table(state: SiteState, kind: StudyName) -> Findings:
+    """Only training takes other data, such as images or texts. The rules against differencing are about tables."""
+    if kind != TRAIN.name:
+        raise InputError(f"{state.data.path}: {kind} is for tables")
+    return Findings()

@@ -21,20 +21,7 @@ _MAX_PLACES = 4
 
 
 class SiteState:
-    """A site's settings, the records in its folder of keys, and what the coordinator has asked so far.
-
-    Args:
-        name: The site's name in its invitation.
-        folder: The folder of its keys.
-        data: Its table, or other data.
-        policy: Its policy at the start.
-        secret: The key of its audit log and of its hashes of rows.
-        account: Its privacy account. A dry run has none.
-        masker: Its keys for secure aggregation, if it has a helper.
-        accelerators: How many to shard over, whatever the coordinator says.
-        stays: Whether it is a standing site, which takes part in one study after another.
-        coordinator: What approvals and the log call the coordinator.
-    """
+    """A site's settings, the records in its folder of keys, and what the coordinator has asked so far."""
 
     def __init__(
         self,
@@ -42,12 +29,12 @@ class SiteState:
         folder: Path,
         data: Path,
         policy: Policy,
-        secret: bytes,
+        secret: bytes,  # keys the audit log and the hashes of rows
         *,
-        account: Account | None = None,
-        masker: Masker | None = None,
-        accelerators: int | None = None,
-        stays: bool = False,
+        account: Account | None = None,  # a dry run has none
+        masker: Masker | None = None,  # if the site has a helper
+        accelerators: int | None = None,  # to shard over, whatever the coordinator says
+        stays: bool = False,  # for one study after another
         coordinator: str = "the coordinator",
     ) -> None:
         self.name = name

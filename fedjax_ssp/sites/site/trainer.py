@@ -10,13 +10,13 @@ from fedjax_ssp.deploy.messages import (
     LAST_TICKET,
     Answer,
     Evaluate,
-    Hold,
     Interrupt,
     Order,
     Prepare,
     Prepared,
+    RunJob,
+    TakeExtraSteps,
     Validate,
-    Work,
     read_order,
 )
 from fedjax_ssp.deploy.worker import Worker, WorkerOptions, whole_upload
@@ -36,8 +36,8 @@ from fedjax_ssp.sites.site.state import SiteState
 from fedjax_ssp.sites.site.study import ApprovedStudy
 from fedjax_ssp.sites.stored_keys import study_hash
 
-# No `Offer`: only a judging server asks for one, and it would be neither masked nor charged to the privacy account.
-_ONCE_PREPARED: tuple[type[Order], ...] = (Work, Hold, Evaluate, Validate, KeepModel)
+# No `SendOffer`: only a judging server asks for one, and it would be neither masked nor charged to the privacy account.
+_ONCE_PREPARED: tuple[type[Order], ...] = (RunJob, TakeExtraSteps, Evaluate, Validate, KeepModel)
 
 
 class Trainer:
@@ -96,7 +96,7 @@ class Trainer:
         match order:
             case Prepare():
                 return self._prepare(order)
-            case Work():
+            case RunJob():
                 return self._work(order)
             case Mask() if self._masking:
                 return self._masking.mask(order, self._worker)
@@ -115,7 +115,7 @@ class Trainer:
         self._order_types = (*_ONCE_PREPARED, Mask) if self._masking else _ONCE_PREPARED
         return answer
 
-    def _work(self, order: Work) -> Answer:
+    def _work(self, order: RunJob) -> Answer:
         answer = self._worker.work(order)
         self._state.display.note_job()
         self._state.display.show_progress()
