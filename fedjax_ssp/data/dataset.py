@@ -79,10 +79,6 @@ class Reading(NamedTuple):
     def rules(self) -> Rules:
         return self.model.rules if self.model else Rules()
 
-    @property
-    def obeys_declarations(self) -> bool:
-        return self.rules.obeys_declarations and not self.reads_literally
-
 
 @dataclass(frozen=True)
 class ArrayInfo:

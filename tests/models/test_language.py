@@ -60,7 +60,7 @@ def test_generating_with_a_cache_gives_the_tokens_of_transformers_without_one(pu
 @pytest.mark.parametrize("tuning", [pytest.param("full", marks=pytest.mark.slow), "lora"])
 @pytest.mark.slow
 def test_the_loss_in_chunks_is_the_plain_one_with_its_gradient(tuning, published, monkeypatch):
-    monkeypatch.setattr(language, "_FEWEST_TOKENS", 4)
+    monkeypatch.setattr(language, "_MIN_CHUNK", 4)
     monkeypatch.setattr(language, "_LOGITS_AT_ONCE", 4 * 36)
     keys = {"model.pretrained": "qwen2", "model.tuning": tuning, "model.rematerialise": True, "data.max_tokens": 7}
     task = prepared(SHORT, keys, {"data.source": write(Path("text.txt"), RHYME)}).task
