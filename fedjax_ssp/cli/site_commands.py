@@ -2,7 +2,6 @@
 
 import shlex
 from argparse import Namespace
-from pathlib import Path
 
 from fedjax_ssp.cli import display
 from fedjax_ssp.cli.accelerators import set_up_jax
@@ -40,7 +39,7 @@ def serve(options: Namespace) -> None:
 
     set_up_jax(cpu_devices=1, shares_host=True)
     with run_folder(options.out) as out, display.progress_bar(options.config.method.name) as progress:
-        result = serve(options.config, options.keys, options.listen, out, progress, _helper(options))
+        result = serve(options.config, options.keys, options.listen, out, progress, options.helper)
     display.print_result(result)
     print(f"Saved in {out}")
 
@@ -72,7 +71,7 @@ def join(options: Namespace) -> None:
         options.data.resolve(),
         policy,
         options.url,
-        _helper(options),
+        options.helper,
         options.accelerators,
         options.stay,
     )
@@ -88,7 +87,3 @@ def join(options: Namespace) -> None:
         display.print_table(None, score_rows(scores, [name for name in scores if name not in ("auc_low", "auc_high")]))
     use = f"generate {model} PROMPT" if "perplexity" in scores else f"predict {model} FILE"
     print(f"Saved in {model}. To use it: fedjax-ssp {use}")
-
-
-def _helper(options: Namespace) -> Path | None:
-    return options.parties.get("helper") if "parties" in options else options.helper

@@ -35,7 +35,7 @@ class SitesAccounts:
         pool.watch_arrivals(self._admit)
 
     def _admit(self, device: int, prepared: Prepared) -> None:
-        self._budget.caps[device] = self._budget.spent[device] + prepared.steps_left
+        self._budget.allow(device, prepared.steps_left)
 
     def epsilons(self) -> list[float]:
         records = self._pool.records[: len(self._budget.caps)]
