@@ -13,7 +13,7 @@ from fedjax_ssp.data.tables.features import ColumnCandidate
 from fedjax_ssp.data.tables.formats import Table
 from fedjax_ssp.data.tables.label_column import NO_LABELS, Labels
 from fedjax_ssp.data.tables.new_rows import raw_rows
-from fedjax_ssp.data.tables.parsed import Parsed, feature_inputs, text_model, token_inputs
+from fedjax_ssp.data.tables.parsed import Inputs, Parsed, feature_inputs, text_model
 from fedjax_ssp.data.tables.plan import TableSet
 from fedjax_ssp.data.tables.reader import TableReader
 from fedjax_ssp.data.tables.schema.column import FREE_TEXT
@@ -92,7 +92,7 @@ class Format2Reader(Format3Reader):
         if plan.text:
             texts = [text for table in tables.all for text in texts_in(table, plan.text)]
             tokens = tokenise(text_model(plan), texts, plan.keys.max_tokens, plan.how.rules)
-            inputs = token_inputs(tokens)
+            inputs = Inputs(list(tokens.T))
             if not plan.label:
                 labels = labels._replace(y=next_tokens(tokens))
         else:

@@ -29,18 +29,6 @@ class ColumnCandidate(NamedTuple):
         return self.left_out not in (None, FREE_TEXT)
 
 
-def candidate_names(plan: ReadingPlan) -> list[str]:
-    """Return the columns that have no other role. The device's column is among them only if `data.features` has it."""
-    if plan.text:
-        return []
-    others = {plan.group, *plan.ignored}
-    if not plan.how.describes:
-        others |= {plan.label, plan.time}
-    if plan.device not in plan.features or plan.forbids(plan.device):
-        others.add(plan.device)
-    return [name for name in plan.names if name not in others]
-
-
 def require_in_every_table(tables: Sequence[Table], names: Sequence[str], optional: Collection[str] = ()) -> None:
     """Refuse a table that lacks one of these columns, unless it is `optional`, and a row that ends before one."""
     needed = [name for name in names if name not in optional]

@@ -40,13 +40,6 @@ class PersonIds(NamedTuple):
     column: str | None = None  # from which they come, or `COPIES`
 
 
-def set_aside_by_user(plan: ReadingPlan, reasons: Mapping[str, str]) -> set[str]:
-    """Return the identifier columns that are ignored, and not named like a person's id. They are not the group."""
-    if plan.consent or plan.public:  # the coordinator's keys must not hide a site's people from the site
-        return set()
-    return {name for name in reasons if name in plan.ignored and not identifiers.names_a_person(name)}
-
-
 def find_group(
     plan: ReadingPlan, tables: TableSet, devices: np.ndarray | None, reasons: Mapping[str, str], set_aside: set[str]
 ) -> Group:

@@ -16,7 +16,7 @@ from fedjax_ssp.errors import InputError
 
 class Inputs(NamedTuple):
     columns: list[np.ndarray]  # of `x`
-    info: TableInfo
+    info: TableInfo = TableInfo()  # empty for tokens
 
 
 class Parsed(NamedTuple):
@@ -48,10 +48,6 @@ def feature_inputs(plan: ReadingPlan, candidates: Mapping[str, ColumnCandidate],
         left_out=left_out,
     )
     return Inputs([read.values for read in reads.values() if read.values is not None], info)
-
-
-def token_inputs(tokens: np.ndarray) -> Inputs:
-    return Inputs(list(tokens.T), TableInfo())
 
 
 def text_model(plan: ReadingPlan) -> str:

@@ -17,7 +17,7 @@ from fedjax_ssp.data.tables.formats.table import by_table
 from fedjax_ssp.data.tables.label_column import Labels
 from fedjax_ssp.data.tables.levels import refuse_unlisted, with_listed_levels
 from fedjax_ssp.data.tables.new_rows import raw_rows, with_models_value_labels
-from fedjax_ssp.data.tables.parsed import Inputs, Parsed, feature_inputs, text_model, token_inputs
+from fedjax_ssp.data.tables.parsed import Inputs, Parsed, feature_inputs, text_model
 from fedjax_ssp.data.tables.plan import ReadingPlan, TableSet
 from fedjax_ssp.data.tables.spelling import UNKNOWN_OUTCOMES
 from fedjax_ssp.data.tables.value_labels import Use, ValueLabels, use_by_keys, use_by_model, with_value_labels
@@ -98,7 +98,16 @@ class TableReader:
         return tables.replaced(decoded), value_labels
 
     def candidate_names(self) -> list[str]:
-        return features.candidate_names(self.plan)
+        """Return the columns that have no other role. The device's column is one only if `data.features` has it."""
+        plan = self.plan
+        if plan.text:
+            return []
+        others = {plan.group, *plan.ignored}
+        if not plan.how.describes:
+            others |= {plan.label, plan.time}
+        if plan.device not in plan.features or plan.forbids(plan.device):
+            others.add(plan.device)
+        return [name for name in plan.names if name not in others]
 
     def by_values(self, tables: Sequence[Table], name: str) -> ColumnCandidate:
         return features.by_values(self.plan, tables, name)
@@ -107,7 +116,10 @@ class TableReader:
         return features.identifier_reason(self.plan, tables, name)
 
     def set_aside(self, reasons: Mapping[str, str]) -> set[str]:
-        return groups.set_aside_by_user(self.plan, reasons)
+        """Return the identifier columns that cannot be the group: those that are ignored, and not named like people."""
+        if self.plan.consent or self.plan.public:  # the coordinator's keys must not hide a site's people from the site
+            return set()
+        return {name for name in reasons if name in self.plan.ignored and not identifiers.names_a_person(name)}
 
     def _declared(self, table: Table, value_labels: ValueLabels) -> Table:
         """Return the table with the levels that the config lists, and with its columns of text marked as such."""
@@ -192,6 +204,6 @@ class TableReader:
         model = text_model(plan)
         texts = [text for table in tables for text in texts_in(table, plan.text or "")]
         if plan.label:
-            return token_inputs(tokenise(model, texts, plan.keys.max_tokens, plan.how.rules)), labels
+            return Inputs(list(tokenise(model, texts, plan.keys.max_tokens, plan.how.rules).T)), labels
         tokens, following = with_next_tokens(model, texts, plan.keys.max_tokens, plan.how.rules)
-        return token_inputs(tokens), labels._replace(y=following)
+        return Inputs(list(tokens.T)), labels._replace(y=following)

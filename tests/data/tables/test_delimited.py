@@ -61,6 +61,8 @@ def test_the_cells_and_their_lines_are_those_of_pythons_reader(tmp_path):
     @example([["1", "1"], ['5"', '"a']], "", "\n", "", "utf-8")
     @example([["1", '"a'], ["1", '5"'], ["1", "1"]], "", "\n", "\n", "utf-8")
     @example([["1"], ['"a\n\n1\n"', "1"], ["1"], [], ["1", "1", ""]], "", "\n", "\n", "utf-8")
+    @example([["1", "1", ""], ["1", "1", "a"]], "", "\n", "\n", "utf-8")
+    @example([["1", "1", ""], ["1", "1", ""], ["1"]], "", "\n", "\n", "utf-8")
     @given(
         ROWS,
         st.sampled_from(["", "Ward 3\n\n", '"Ward 3\n']),

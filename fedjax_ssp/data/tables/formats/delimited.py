@@ -26,12 +26,13 @@ from fedjax_ssp.inputs.text import read_utf8
 _BLOCK_BYTES = 2**22  # that a thread parses at once; no row may be much longer
 _BLOCK_BYTES_PER_COLUMN = 2**13
 _SCAN_BYTES = 2**18
+_FIRST_LINES = 10
 _NEWLINE = ord("\n")
 _TOO_MANY_CELLS = "more cells than the header has columns"
 
 
 class _ParsedRows(NamedTuple):
-    cells: pa.Table
+    cells: pa.Table  # with the header's columns, and perhaps one more
     starts: np.ndarray  # each row's first line, counted from 0 below the header
     widths: np.ndarray  # the number of cells with which each row was written
 
@@ -55,12 +56,16 @@ def read_delimited(path: Path, wanted: Wanted) -> Table:
     rows = _read_rows(path, body, header)
     columns = {place: pd.array(_without_indent(column), TEXT) for place, column in enumerate(rows.cells.columns)}
     cells = pd.DataFrame(columns, index=header.lines + 1 + rows.starts, copy=False)
+    if len(header.names) in cells:  # some programs end each row with a separator
+        is_filled = cells.pop(len(header.names)).str.strip() != ""
+        if is_filled.any():
+            raise InputError(f"{path}, line {is_filled.idxmax()}: {_TOO_MANY_CELLS}")
     return tidy_table(path, cells, header.names, wanted, header.separator, rows.widths)
 
 
 def _read_rows(path: Path, body: np.ndarray, header: Header) -> _ParsedRows:
-    width = len(header.names)
     line_starts = _line_starts(body)
+    width = _usual_width(body, line_starts, header)
     try:
         cells, ragged = _parse(body, header.separator, width)
     except pa.ArrowInvalid as error:
@@ -75,6 +80,16 @@ def _read_rows(path: Path, body: np.ndarray, header: Header) -> _ParsedRows:
         rows = _with_ragged_rows(path, body, header, cells, ragged)
     rows.widths[body[line_starts[rows.starts]] == _NEWLINE] = 1  # Arrow gives an empty line a whole row of cells
     return rows
+
+
+def _usual_width(body: np.ndarray, line_starts: np.ndarray, header: Header) -> int:
+    """Return the header's width, or one more if the first rows end in a separator. It only makes few rows ragged."""
+    lines = body[: line_starts[:_FIRST_LINES][-1]].tobytes().decode().splitlines()
+    width = len(header.names)
+    has_more = lines and all(
+        line.endswith(header.separator) and line.count(header.separator) >= width for line in lines
+    )
+    return width + 1 if has_more else width
 
 
 def _parse(text: np.ndarray | bytes, separator: str, width: int) -> tuple[pa.Table, dict[str, int]]:
@@ -106,7 +121,7 @@ def _with_ragged_rows(
     texts = sorted(ragged, key=ragged.__getitem__)
     lines = body.tobytes().decode().removeprefix("\ufeff").split("\n")
     order, starts = _in_file_order(path, lines, _line_spans(regular), texts)
-    widths = np.array([width] * len(regular) + [ragged[text] for text in texts])[order]
+    widths = np.array([regular.num_columns] * len(regular) + [ragged[text] for text in texts])[order]
     line_numbers = header.lines + 1 + starts
     if (too_long := widths > width + 1).any():
         raise InputError(f"{path}, line {line_numbers[too_long.argmax()]}: {_TOO_MANY_CELLS}")
@@ -117,19 +132,14 @@ def _with_ragged_rows(
     joined = pa.concat_tables(parts, promote_options="default").take(order)
     cells = pa.table([column.fill_null("") for column in joined.columns], joined.column_names)
 
-    named = cells.select(range(width))
     if (spans := np.diff(starts, append=len(lines))).max() > 1:
-        frame = named.to_pandas(types_mapper=lambda _: TEXT)
+        frame = cells.select(range(width)).to_pandas(types_mapper=lambda _: TEXT)
         if (row := _first_swallowing_row(frame, lines, starts, spans, header.separator)) is not None:
             raise InputError(
                 f"{path}, line {line_numbers[row]}: a quote opens a cell that swallows the rows below it. "
                 'Delete the quote, or put the whole cell in quotes and write the one inside as "".'
             )
-    if cells.num_columns > width:  # some programs end each row with a separator
-        is_filled = pc.not_equal(pc.utf8_trim_whitespace(cells[width]), "").to_numpy()
-        if is_filled.any():
-            raise InputError(f"{path}, line {line_numbers[is_filled.argmax()]}: {_TOO_MANY_CELLS}")
-    return _ParsedRows(named, starts, widths)
+    return _ParsedRows(cells, starts, widths)
 
 
 def _in_file_order(path: Path, lines: list[str], spans: list[int], ragged: list[str]) -> tuple[np.ndarray, np.ndarray]:
