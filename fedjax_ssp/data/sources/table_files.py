@@ -1,13 +1,12 @@
 """Finds and opens the tables that a source names: one, or a folder with one for each device."""
 
 import logging
-import unicodedata
 from dataclasses import replace
 from pathlib import Path
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.dataset import Dataset, Reading, natural_order
-from fedjax_ssp.data.sources.parts import held_out_parts, training_parts
+from fedjax_ssp.data.sources.parts import held_out_parts, is_note, name_of, training_parts
 from fedjax_ssp.data.tables.examples import from_tables
 from fedjax_ssp.data.tables.formats import read_table
 from fedjax_ssp.data.tables.formats.table import refuse_repeated
@@ -65,10 +64,10 @@ def table_files(path: Path, reads_literally: bool = False) -> dict[str | None, P
     others = []
     suffixes = ", ".join(TABLE_SUFFIXES)
     for file in sorted(file for file in path.iterdir() if not file.name.startswith((".", "~$"))):
-        name = unicodedata.normalize("NFC", Path(file.stem).stem if file.suffix.lower() == ".gz" else file.stem)
+        name = name_of(file)
         if suffix_of(file) in _OTHER_DATA:
             raise InputError(f"{file}: cannot be read as a device's table. Save it as one of {suffixes}, or move it.")
-        if suffix_of(file) not in TABLE_SUFFIXES or file.is_dir() or name.lower() in ("readme", "license"):
+        if suffix_of(file) not in TABLE_SUFFIXES or file.is_dir() or is_note(file):
             others.append(file)
         elif (other := found.setdefault(name, file)) != file:
             raise InputError(f"{file}: its device already has the table {other.name}")

@@ -1,7 +1,5 @@
 """What a table's file or the config declares: value labels, the order of levels, the event, and missing codes."""
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 import pyreadstat
@@ -129,13 +127,13 @@ def test_a_model_reads_codes_and_labels_alike_and_an_older_one_as_it_did(tmp_pat
     columns = {"smoking": 1 + CYCLE % 2, "packs": CYCLE % 2}
     labelled = saved(tmp_path, columns, {"smoking": SMOKING, "packs": {0: "None"}})
     table = [Column("smoking", ["former", "never"]), Column("packs")]
-    encoding = replace(encoding_of(labelled), table=table)
+    encoding = encoding_of(labelled).with_fields(table=table)
     words = saved(tmp_path, columns | {"smoking": ["never", "Former"] * 30}, name="words.csv")
     for path in (labelled, saved(tmp_path, columns, name="codes.csv"), words):
         assert rows_to_predict(read_table(path, []), encoding)[:2].tolist() == [[1, 0], [0, 1]]
-    on_codes = replace(encoding, table=[Column("smoking", ["1", "2"])], value_labels={})
+    on_codes = encoding.with_fields(table=[Column("smoking", ["1", "2"])], value_labels={})
     assert rows_to_predict(read_table(labelled, []), on_codes)[:2].tolist() == [[0], [1]]
-    older = rows_to_predict(read_table(labelled, []), replace(FORMAT_3, table=table))
+    older = rows_to_predict(read_table(labelled, []), FORMAT_3.with_fields(table=table))
     np.testing.assert_array_equal(older[:2], [[1, np.nan], [0, 1]])
     assert column(load(labelled, FORMAT_3), "packs")[:2] == [None, 1]
 
@@ -170,7 +168,7 @@ def test_a_positive_code_that_no_row_has_is_refused(keys, tmp_path):
 
 
 def test_the_labels_on_both_sides_are_printed():
-    encoding = Encoding([0, 1], (1,), (), False, table=[Column("x")], positive=["ill"], negative=["mild", "well"])
+    encoding = Encoding([0, 1], (1,), ()).with_fields(table=[Column("x")], positive=["ill"], negative=["mild", "well"])
     assert column_rows(encoding)[-1] == ("the label", "positive if ill; negative if mild, well")
 
 
