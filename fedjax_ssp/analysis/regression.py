@@ -199,8 +199,6 @@ def _model(design: Design, coefficients: np.ndarray, config: Config) -> TrainedM
 def _curves(table: AgreedTable, model: TrainedModel, coefficients: list[dict[str, Any]]) -> dict[str, Any]:
     """Return what the report draws of the fit itself."""
     curves = fitted_shapes(model)
-    if curves:
-        curves["shapes"]["unit"] = table.design.family.predictor
     kinds = {term.name: term.kind for term in table.design.terms}
     curves["coefficients"] = [row | {"kind": kinds[row["term"]]} for row in coefficients]
     if table.data.life_tables:

@@ -14,9 +14,6 @@ from fedjax_ssp.privacy.differential import refuse_analysis
 from fedjax_ssp.setup.idle_data_keys import because, idle_data_keys, unread_keys
 from fedjax_ssp.setup.idle_keys import all_keys_but, refuse, refuse_keys
 
-# The `[data]` keys with which `evaluate` reads new rows as the model's own were read.
-READING = tuple(key.removeprefix("data.") for key in keys_where(lambda key: key.kept_for_new_rows))
-
 
 def _accepted_by(analysis: str) -> list[str]:
     """Return the keys that an analysis obeys, or passes over so that one config can serve several commands."""
@@ -86,11 +83,12 @@ def for_validation(model: TrainedModel, overrides: Mapping[str, Any], source: Pa
         raise InputError("evaluate: this is a language model. A text is scored as the data.test of a run.")
     if (encoding.classes and encoding.label_shape) or encoding.labels.layout:
         raise InputError("evaluate: is for a model that gives each example one class, a quantity or a hazard")
-    keys = {f"data.{key}": getattr(trained.data, key) for key in READING}
+    trained_with = flatten(trained)
+    keys = {key: trained_with[key] for key in keys_where(lambda key: key.kept_for_new_rows)}
     keys["data.task"] = model._family.task
     keys["data.features"] = [column.name for column in encoding.tabular.columns or ()]
     keys["data.categories"] = [column.name for column in encoding.tabular.columns or () if column.categories]
-    keys |= {key: value for key, value in flatten(trained).items() if key.startswith("model.")}
+    keys |= {key: value for key, value in trained_with.items() if key.startswith("model.")}
     keys |= {"privacy.public": trained.privacy.public, "privacy.smallest_cell": trained.privacy.smallest_cell}
     keys |= {"model.start_from": None, "model.loss": None, "model.metrics": [], "model.reference": {}}
     as_trained = flatten(load_config(None, keys))

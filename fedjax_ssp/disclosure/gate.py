@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.data.checks.grouping import UnsettledGuess
+from fedjax_ssp.data.checks.findings import UnsettledGuess
 from fedjax_ssp.data.tables.schema.file_summary import Summary
 from fedjax_ssp.data.tables.schema.table_summary import TableSummary
 from fedjax_ssp.disclosure.allowance import Allowance

@@ -42,10 +42,6 @@ class SiteFile(OwnFile):
         # An older run goes on reading by its own rules, but what is disclosed follows today's.
         self._today = SiteFile(config, path, place, secret, consent) if self._data.reads_literally else None
 
-    @property
-    def smallest_cell(self) -> int:  # until sites/ uses the new name
-        return self.min_cell_size
-
     @cached_property
     def table(self) -> SiteTable:
         """The training rows."""

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.core.variables import StatesOfAll, Tree, Variables
+from fedjax_ssp.core.variables import Tree, Variables
 from fedjax_ssp.data.dataset import Reader
 from fedjax_ssp.data.encoding import Encoding, encode_text
 from fedjax_ssp.data.packing import is_record
@@ -87,12 +87,6 @@ class TrainedModel:
             raise InputError(_NEVER_LEFT)
         variables = self._variables._replace(personal=rows).with_personal_row(names.index(name))
         return replace(self, _variables=variables, _personal=None)
-
-    def _of_devices(self, names: list[str], states: StatesOfAll) -> "TrainedModel":
-        """The same, unless each has weights of its own."""
-        if not self._variables.differs_by_device:
-            return self
-        return replace(self, _personal=Personal(names, self._variables.on_all(states).personal))
 
     def _with_personal_weights(self, names: list[str], weights: Tree | None) -> "TrainedModel":
         """Return the model with a row of personal weights for each device, or None if they never left the devices."""
@@ -247,15 +241,11 @@ class TrainedModel:
         """Return the examples as the reader of the training data would have given them."""
         encoding, pretrained = self._encoding, None if self._is_for_images else self._network.pretrained
         if (encoding.tabular.columns or encoding.text.column) and (table := self._as_table(x)):
-            from fedjax_ssp.data.tables import literal_cells
-            from fedjax_ssp.data.tables.cells import raw_rows, texts_in
+            from fedjax_ssp.data.tables.cells import texts_in
+            from fedjax_ssp.data.tables.examples import rows_to_predict
 
             if encoding.tabular.columns:
-                return (
-                    literal_cells.raw_rows(table, encoding.tabular.columns)
-                    if encoding.rules.reads_literally
-                    else raw_rows(table, encoding)
-                )
+                return rows_to_predict(table, encoding)
             x = texts_in(table, encoding.text.column or "")
         if pretrained and not is_record(x) and np.asarray(x, object).ndim <= 1:
             texts = [x] if isinstance(x, str) else list(x)

@@ -33,24 +33,30 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_accelerator")]
 NEWTON = {"method.name": "newton"}
 
 
+def fit_under_secure_sums(folder, rows, keys):
+    """Serve a fit to the three sites that `rows.site` names. Return its result, and the sites' futures."""
+    federation = Federation(folder, *TABLES)
+    helper = Federation(folder / "helper", "server", *TABLES)
+    stop = threading.Event()
+    helping = in_background(run_helper, helper.authority.folder, helper.address, stop)
+    sites = [
+        federation.join(name, table.drop(columns="site"), helper.folder / f"{name}.invitation", secure_sum=3)
+        for name, table in rows.groupby("site")
+    ]
+    try:
+        serving = federation.serve(
+            NEWTON | {"privacy.secure_sum": 3} | keys, helper=helper.folder / "server.invitation"
+        )
+        return serving.result(SOON), sites
+    finally:
+        stop.set()
+        helping.result(SOON)
+
+
 def test_a_cox_model_under_secure_sums_is_the_pooled_one(tmp_path, answers):
     rows = trial("rotterdam").drop(columns="size")
     rows = rows.assign(site=(rows.pop("year") % 3).map(dict(enumerate(TABLES))))
-    federation, helper, stop = (
-        Federation(tmp_path, *TABLES),
-        Federation(tmp_path / "helper", "server", *TABLES),
-        threading.Event(),
-    )
-    helping = in_background(run_helper, helper.authority.folder, helper.address, stop)
-    sites = [
-        federation.join(name, own.drop(columns="site"), helper.folder / f"{name}.invitation", secure_sum=3)
-        for name, own in rows.groupby("site")
-    ]
-    keys = NEWTON | {"data.label_column": "death", "data.time_column": "dtime", "privacy.secure_sum": 3}
-    try:
-        result = federation.serve(keys, parties={"helper": helper.folder / "server.invitation"}).result(SOON)
-    finally:
-        stop.set(), helping.result(SOON)
+    result, sites = fit_under_secure_sums(tmp_path, rows, {"data.label_column": "death", "data.time_column": "dtime"})
     assert_same_fit(result, by_lifelines(rows, "dtime", "death", strata="site"))
     sent = [wire.decode(body)["answer"]["answer"] for kind, body in answers if kind == "derivatives"]
     assert len(sent) == 3 * result.summary["exchanges"] <= 36 and all(one.keys() == {"masked", "seal"} for one in sent)
@@ -62,19 +68,7 @@ def test_a_cox_model_under_secure_sums_is_the_pooled_one(tmp_path, answers):
 def test_a_poisson_regression_under_secure_sums_is_the_pooled_one(tmp_path):
     rows = trial("azpro")
     rows = rows.assign(site=(rows.pop("hospital").rank(method="dense") % 3).map(dict(enumerate(TABLES))))
-    federation = Federation(tmp_path, *TABLES)
-    helper = Federation(tmp_path / "helper", "server", *TABLES)
-    stop = threading.Event()
-    helping = in_background(run_helper, helper.authority.folder, helper.address, stop)
-    sites = [
-        federation.join(name, table.drop(columns="site"), helper.folder / f"{name}.invitation", secure_sum=3)
-        for name, table in rows.groupby("site")
-    ]
-    keys = NEWTON | {"model.family": "poisson", "data.label_column": "los", "privacy.secure_sum": 3}
-    try:
-        result = federation.serve(keys, parties={"helper": helper.folder / "server.invitation"}).result(SOON)
-    finally:
-        stop.set(), helping.result(SOON)
+    result, sites = fit_under_secure_sums(tmp_path, rows, {"model.family": "poisson", "data.label_column": "los"})
     expected = poisson_glm("los ~ procedure + sex + age75 + admit", rows)
     assert_same_fit(result, estimates_of(expected))
     assert result.summary["dispersion"] == pytest.approx(expected.pearson_chi2 / expected.df_resid)

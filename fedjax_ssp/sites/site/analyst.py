@@ -17,11 +17,10 @@ from fedjax_ssp.analysis.local import all_rows_of
 from fedjax_ssp.analysis.regression import REGRESSION
 from fedjax_ssp.analysis.sums import DERIVATIVES
 from fedjax_ssp.analysis.validation import TestRows
-from fedjax_ssp.config import Config
 from fedjax_ssp.data.encoding import read_encoding
 from fedjax_ssp.deploy.own_model import OwnModel
 from fedjax_ssp.disclosure.regression import RARE_CODES_REFUSAL, size_refusal
-from fedjax_ssp.errors import Declined, InputError
+from fedjax_ssp.errors import Declined
 from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.net import wire
@@ -141,8 +140,6 @@ class RegressionAnalyst(Analyst):
     def __init__(self, study: ApprovedStudy) -> None:
         super().__init__(study)
         self._file = study.own_file()
-        if not self._file.is_table:
-            raise InputError(f"{study.path}: newton is for tables")
         self.columns = self._file.own_rows().data.tabular.names
         self._agreed = ""  # the encoding that came with the first question
 
@@ -202,44 +199,3 @@ _ANALYSTS: dict[str, type[Analyst]] = {
 def open_analyst(study: ApprovedStudy) -> Analyst:
     """Return what answers an approved study of any kind but training."""
     return _ANALYSTS[study.kind](study)
-
-
-# What follows serves worker.py until it calls `open_analyst`.
-def _old(kind: str, home: Any, config: Config, place: int = 0, run: str = "", digest: Any = None) -> Any:
-    from functools import partial
-    from types import SimpleNamespace
-
-    from fedjax_ssp.analysis import new_rows
-
-    approved, is_fit = home.study, kind == "newton"
-    guards = home.guards(config, run) if is_fit else []
-
-    def rows_to_score(model: TrainedModel) -> Any:
-        if home.hash_of(config, "evaluate", digest) != approved:
-            raise Declined("this site's table has changed since the study was approved")
-        own = config.model_copy(update={"data": config.data.model_copy(update={"source": str(home.data)})})
-        return new_rows.read_for(model, None, own, home.policy.consent())
-
-    study: Any = SimpleNamespace(kind=kind, config=config, model_digest=digest, path=home.data, scores={})
-    study.table_to_describe = lambda: home.table_to_describe(config)
-    study.own_file = lambda: home.policy.own_file(config, home.data, place, home.secret, int)
-    study.rows_to_score, study.keep = rows_to_score, home.keep
-    study.summand = lambda totals: next(filter(None, (guard.summand(totals) for guard in guards)), {"totals": totals})
-    study.show_scores = lambda scores: [vars(holder).update(scores=scores) for holder in (home, study)]
-    analyst = open_analyst(study)
-    study.may_expose_rare_levels = is_fit and home.may_expose_rare_levels(config)
-    for name in analyst.orders:
-        setattr(analyst, name, partial(lambda name, **arguments: analyst.answer(name, arguments), name))
-    return analyst
-
-
-def Describer(home: Any, config: Config) -> Any:
-    return _old("describe", home, config)
-
-
-def Validator(home: Any, config: Config, digest: Any) -> Any:
-    return _old("evaluate", home, config, digest=digest)
-
-
-def Fitter(home: Any, config: Config, place: int, run: str) -> Any:
-    return _old("newton", home, config, place, run)
