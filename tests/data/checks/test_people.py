@@ -199,7 +199,9 @@ def test_real_tables_keep_their_columns(field_data, tmp_path):
         return fs.load_data(fs.Config(data={"source": str(path), "label_column": label}))
 
     census = load(field_data / "adult/adult.data.gz", "target")
-    assert len(census.categories["native_country"]) == 41 and not (census.left_out or census.group_column)
-    assert list(load(field_data / "heart/all.csv", "heart_disease_status").left_out) == ["id"]
+    assert len(census.tabular.categories["native_country"]) == 41 and not (
+        census.tabular.left_out or census.group_column
+    )
+    assert list(load(field_data / "heart/all.csv", "heart_disease_status").tabular.left_out) == ["id"]
     questions = pd.read_csv(field_data / "banking77/train.csv").assign(length=lambda rows: rows.text.str.len())
     assert len(set(load(write(tmp_path / "a.csv", questions.to_csv(index=False)), "category").train.y)) == 77

@@ -72,7 +72,7 @@ def test_a_missing_code_is_named_by_its_code_or_its_label(missing, tmp_path):
 @pytest.mark.parametrize("levels", [[3, 1, 2], ["current", "NEVER", 2]])
 def test_listed_levels_win_over_the_files_and_are_named_by_code_or_label(levels, tmp_path):
     path = saved(tmp_path, {"smoking": 1 + CYCLE % 3}, {"smoking": SMOKING})
-    assert load(path, levels={"smoking": levels}).levels == {"smoking": ["current", "never", "former"]}
+    assert load(path, levels={"smoking": levels}).tabular.levels == {"smoking": ["current", "never", "former"]}
     with pytest.raises(fs.InputError, match=r"row 2: smoking must be one of its levels .* but is 'Former'"):
         load(path, levels={"smoking": levels[:2]})
 
@@ -148,8 +148,8 @@ def test_a_categorical_declares_its_order_also_in_parquet(tmp_path):
     levels = ["never", "former", "current", "pipe"]
     frame = pd.DataFrame({"smoking": pd.Categorical.from_codes(CYCLE % 3, levels), "label": CYCLE % 2})
     frame.to_parquet(tmp_path / "rows.parquet", row_group_size=25)
-    assert load(tmp_path / "rows.parquet").levels == {"smoking": levels}
-    assert find_data(fs.from_frame(frame), fs.Config()).levels == {"smoking": levels}
+    assert load(tmp_path / "rows.parquet").tabular.levels == {"smoking": levels}
+    assert find_data(fs.from_frame(frame), fs.Config()).tabular.levels == {"smoking": levels}
 
 
 def test_files_that_order_the_levels_differently_are_refused(tmp_path):
@@ -157,7 +157,7 @@ def test_files_that_order_the_levels_differently_are_refused(tmp_path):
         saved(tmp_path, {"dose": CYCLE % 2, "at": CYCLE + 100 * ord(name[0])}, {"dose": labels}, name)
     with pytest.raises(fs.InputError, match="declare the levels of dose in different orders"):
         load(tmp_path)
-    assert load(tmp_path, levels={"dose": ["low", "high"]}).levels == {"dose": ["low", "high"]}
+    assert load(tmp_path, levels={"dose": ["low", "high"]}).tabular.levels == {"dose": ["low", "high"]}
 
 
 @pytest.mark.parametrize("keys", [{}, {"time_column": "at"}])
@@ -236,12 +236,12 @@ def test_phone_numbers_and_serial_dates_are_identifiers_but_answers_under_such_n
     columns = {"phone": 5551230000 + 7 * CYCLE, "birth_dt": 12000 + 300 * CYCLE, "admitted": 44000 + CYCLE}
     columns |= {"mobile": CYCLE % 2, "discharged": CYCLE % 2, "birth_weight": 3000 + 9 * CYCLE}
     path = saved(tmp_path, columns, name="rows.csv")
-    assert list(load(path).left_out) == ["phone", "birth_dt", "admitted"]
-    assert not load(path, FORMAT_3).left_out
-    assert load(path, features=["admitted"]).columns == ["admitted"]
+    assert list(load(path).tabular.left_out) == ["phone", "birth_dt", "admitted"]
+    assert not load(path, FORMAT_3).tabular.left_out
+    assert load(path, features=["admitted"]).tabular.names == ["admitted"]
     with pytest.raises(fs.InputError, match="add --allow-column admitted"):
         load(path, consent=Consent(), features=["admitted"])
-    assert "admitted" not in load(path, consent=Consent(columns=["admitted"]), features=["admitted"]).categories
+    assert "admitted" not in load(path, consent=Consent(columns=["admitted"]), features=["admitted"]).tabular.categories
 
 
 def test_a_column_in_data_features_is_used_or_refused(tmp_path):
@@ -264,7 +264,7 @@ def test_a_table_valued_flag_takes_several_entries():
 def test_a_transport_file_in_windows_1252_is_read(tmp_path):
     pyreadstat.write_xport(pd.DataFrame({"town": ["cafX", "b"], "label": [0.0, 1.0]}), path := tmp_path / "rows.xpt")
     path.write_bytes(path.read_bytes().replace(b"cafX", "café".encode("cp1252")))
-    assert load(path).categories == {"town": ["b", "café"]}
+    assert load(path).tabular.categories == {"town": ["b", "café"]}
 
 
 @pytest.mark.parametrize(

@@ -119,7 +119,9 @@ def test_rows_that_are_due_a_prediction_may_be_empty(text, lines, tmp_path):
 def test_dates_that_are_written_as_numbers_are_no_feature(cell, tmp_path):
     rows = "".join(f"{cell.format(day)},{day},{day % 2}\n" for day in range(1, 29))
     (path := tmp_path / "rows.csv").write_text("start_time,dose,label\n" + rows)
-    assert fs.load_data(fs.Config(data={"source": str(path)})).left_out == {"start_time": "it holds dates or times"}
+    assert fs.load_data(fs.Config(data={"source": str(path)})).tabular.left_out == {
+        "start_time": "it holds dates or times"
+    }
 
 
 @settings(max_examples=300)

@@ -109,7 +109,7 @@ def test_one_table_written_in_many_ways_gives_one_result(tmp_path):
 @pytest.mark.parametrize(("late", "kinds"), [("0389", {"a": ["0389", "1", "2"]}), ("1.5", {}), ("n/a", {})])
 def test_a_cell_far_below_the_top_counts_as_one_at_the_top_does(late, kinds, tmp_path):
     (tmp_path / "a.csv").write_text("a,label\n" + "1,x\n2,y\n" * 20_000 + f"{late},x\n")
-    assert fs.load_data(fs.Config(data={"source": str(tmp_path / "a.csv")})).categories == kinds
+    assert fs.load_data(fs.Config(data={"source": str(tmp_path / "a.csv")})).tabular.categories == kinds
 
 
 @pytest.mark.parametrize("suffix", ["csv.gz", "jsonl", "dta", "sav", "sas7bdat", "xpt"])

@@ -92,7 +92,7 @@ def test_ids_free_text_and_empty_columns_are_left_out_unless_declared(tmp_path):
 
 def test_a_word_that_many_rows_share_makes_numbers_categories(tmp_path):
     path = write(tmp_path / "a.csv", "doors,label\n" + "2,a\n3,b\n4,a\n5more,b\n" * 5)
-    assert load(path).categories == {"doors": ["2", "3", "4", "5more"]}
+    assert load(path).tabular.categories == {"doors": ["2", "3", "4", "5more"]}
 
 
 @pytest.mark.parametrize(
