@@ -19,12 +19,14 @@ from fedjax_ssp.schedule.events import NANOSECONDS
 from fedjax_ssp.schedule.lifecycle import Lifecycle, limit_reached
 from fedjax_ssp.schedule.traffic import TrafficCounters
 from fedjax_ssp.schedule.virtual_clock import VirtualClock
+from fedjax_ssp.schedule.workload import steps_at_speed
 from fedjax_ssp.scoring.best_model import BestModel
 from fedjax_ssp.scoring.divergence import DivergenceWatch
 from fedjax_ssp.scoring.scorer import LocalScorer, Scorer
 from fedjax_ssp.scoring.tally import Row, closing_scores, curves
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.objective import FIXED_COLUMNS
+from fedjax_ssp.setup.workload import job_steps
 from fedjax_ssp.simulate.choice import make_executor
 from fedjax_ssp.simulate.executor import Executor
 from fedjax_ssp.storage.event_log import EventLog
@@ -102,6 +104,17 @@ class Run(Generic[C]):
             return self._site_accounts.epsilons()
         assert self.experiment.budgets
         return epsilons_spent(self.config.privacy, self.experiment.budgets, self.clock.spent_by(self.time))
+
+    def admit_late(self, device: int, examples: int, step_time: int) -> None:
+        """Give a site that has joined after the start its size, its share and the steps of its jobs."""
+        work = self.experiment.workload
+        data = self.experiment.federation.data
+        work.sizes[device] = examples
+        data.sizes[device] = examples
+        work.steps[device] = job_steps(self.config.local, examples)
+        if work.pace.steps_by_speed:
+            work.steps[device] = steps_at_speed(work.steps[device], step_time, min(work.step_time))
+        self.population_shares[:] = data.shares()
 
     def move_to(self, time: int) -> None:
         if time > self.time:
