@@ -1,4 +1,7 @@
-"""Runs a comparison: checks everything, tunes each method, then trains it on each reported seed."""
+"""Runs a comparison: checks the settings, tunes each method, then trains it with each reported seed.
+
+An *entrant* is one method with its settings, and its *label* is its name in the results.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -43,15 +46,16 @@ _log = logging.getLogger(__name__)
 def compare(
     config: Config,
     data: Dataset | Frames | None,
-    own: UserCode,
+    user_code: UserCode,
     labels: Sequence[str] | None,
     seeds: Sequence[int],
     out: Path,
     progress: Progress | None = None,
 ) -> Standings:
+    """Run the comparison in the folder `out`, or continue it, and return its results."""
     if config.runtime.engine == "ray":
         ray_cluster.share_accelerators()
-    return _Comparison(config, data, own, labels or _default_labels(config, out), seeds, out).run(progress)
+    return _Comparison(config, data, user_code, labels or _default_labels(config, out), seeds, out).run(progress)
 
 
 def _default_labels(config: Config, out: Path) -> Sequence[str]:
@@ -59,28 +63,38 @@ def _default_labels(config: Config, out: Path) -> Sequence[str]:
         return config.compare.methods
     if config.compare.built_in_search:
         return spaces.ENTRANTS
-    began_with_plain = (out / "nowait_ssp").is_dir() and not (out / "nowait_plus").is_dir()  # and keeps its method
-    return ["nowait_ssp" if began_with_plain and one == "nowait_plus" else one for one in config.compare.methods]
+    # A comparison that began when `nowait_ssp` was the default continues with that method.
+    if (out / "nowait_ssp").is_dir() and not (out / "nowait_plus").is_dir():
+        return ["nowait_ssp" if label == "nowait_plus" else label for label in config.compare.methods]
+    return config.compare.methods
 
 
 def with_tuning(config: Config, trials: int | None) -> Config:
+    """Return the config with the keys that `--tune` sets."""
     return config if trials is None else with_keys(config, {"compare.trials": trials, "compare.built_in_search": True})
 
 
 class _Comparison:
+    """One comparison. The constructor makes every check, so that a refusal comes before any training."""
+
     def __init__(
-        self, config: Config, data: Any, own: UserCode, labels: Sequence[str], seeds: Sequence[int], out: Path
+        self, config: Config, data: Any, user_code: UserCode, labels: Sequence[str], seeds: Sequence[int], out: Path
     ) -> None:
-        self._compare, self._own, self._seeds, self._out = config.compare, own, seeds, out
-        self._score, self._goal = race_score(config), race_goal(config)
+        self._settings = config.compare
+        self._user_code = user_code
+        self._seeds = seeds
+        self._out = out
+        self._score = race_score(config)
+        self._goal = race_goal(config)
         entrants = find_entrants(config, labels)
         _check(config, entrants, seeds, out)
         self._first_run = first = _first_run(out)
-        self._dataset, self._reuse = find_data(data, config, first["encoding"] if first else None), Cache()
+        self._dataset = find_data(data, config, first["encoding"] if first else None)
+        self._cache = Cache()
         self._entrants = find_entrants(self._on_equal_terms(config, entrants), labels)
-        earlier = {entrant.label: self._earlier(entrant, seeds[0]) for entrant in entrants}
-        refuse_idle_in_comparison(config, entrants, own, earlier)
-        if own.optimizer is not None and not callable(own.optimizer):  # it has its own rate
+        earlier = {entrant.label: self._earlier_manifest(entrant, seeds[0]) for entrant in entrants}
+        refuse_idle_in_comparison(config, entrants, user_code, earlier)
+        if user_code.optimizer is not None and not callable(user_code.optimizer):  # it has its own rate
             self._entrants = [entrant.without_built_in("local.learning_rate") for entrant in self._entrants]
         self._tuners = {
             entrant.label: Tuner(
@@ -91,7 +105,8 @@ class _Comparison:
         }
         for entrant in self._entrants:
             self._refuse_changes(entrant)
-        self._done, self._total = 0, len(self._tuners) * config.compare.trials + len(entrants) * len(seeds)
+        self._done = 0
+        self._total = len(self._tuners) * config.compare.trials + len(entrants) * len(seeds)
 
     def run(self, progress: Progress | None) -> Standings:
         self._progress = progress
@@ -112,37 +127,43 @@ class _Comparison:
         return standings
 
     def _write_best(self, standings: Standings) -> None:
-        """It repeats the winner's first run. A span that is "auto" stays so, to suit another fleet too."""
+        """Write the config of the winner's first run. Keys that are "auto" stay so, to suit another fleet too."""
         (self._out / BEST).unlink(missing_ok=True)
-        for label in ranking(standings)[:1]:
-            place = standings.labels.index(label)
-            config = self._entrants[place].configured(standings.manifest["methods"][place]["tuned"])
-            config = with_method_defaults(config, self._own, self._earlier(self._entrants[place], self._seeds[0]))
-            write_atomically(self._out / BEST, to_toml(without_idle_keys(config, self._own), self._from_python))
+        ranked = ranking(standings)
+        if not ranked:
+            return
+        index = standings.labels.index(ranked[0])
+        winner = self._entrants[index]
+        config = winner.configured(standings.manifest["methods"][index]["tuned"])
+        config = with_method_defaults(config, self._user_code, self._earlier_manifest(winner, self._seeds[0]))
+        write_atomically(self._out / BEST, to_toml(without_idle_keys(config, self._user_code), self._from_python))
 
     def _prepare(self, config: Config, earlier: Earlier = None) -> Experiment:
-        return prepare(config, self._dataset, self._own, self._reuse, earlier)
+        return prepare(config, self._dataset, self._user_code, self._cache, earlier)
 
     def _prepare_seed(self, entrant: Entrant, tuned: dict[str, Any], seed: int) -> Experiment:
-        config, earlier = with_keys(entrant.configured(tuned), {"seed": seed}), self._earlier(entrant, seed)
-        if not entrant.reference:  # so that train takes the run's config.toml
-            config = without_idle_keys(config, self._own, earlier)
+        config = with_keys(entrant.configured(tuned), {"seed": seed})
+        earlier = self._earlier_manifest(entrant, seed)
+        if not entrant.reference:  # `train` must accept the run's config.toml, and it refuses keys that have no effect
+            config = without_idle_keys(config, self._user_code, earlier)
         return self._prepare(config, earlier)
 
-    def _earlier(self, entrant: Entrant, seed: int) -> Earlier:
-        """A new seed of an entrant that began under another format is run on that entrant's terms."""
+    def _earlier_manifest(self, entrant: Entrant, seed: int) -> Earlier:
+        """Return the manifest of this seed's run, or else of another seed's, so that all follow the same rules."""
         runs = [self._folder(entrant, seed), *sorted((self._out / entrant.folder_name).glob("seed-*"))]
         return next(filter(None, (RunFolder(folder).earlier_run() for folder in runs)), None)
 
     def _on_equal_terms(self, config: Config, entrants: Sequence[Entrant]) -> Config:
-        """One validation set, one grid and one stop for all, where the defaults would depend on the method."""
+        """Return the config with one validation split, evaluation interval and stop for all methods."""
         keys: dict[str, Any] = {"seed": self._seeds[0]}
-        is_needed = any(one.search or UserCode().pace(one.config).needs_validation_set for one in entrants)
-        if is_needed and config.data.validation_share == 0:
+        needs_validation = any(
+            entrant.search or UserCode().pace(entrant.config).needs_validation_set for entrant in entrants
+        )
+        if needs_validation and config.data.validation_share == 0:
             raise InputError("data.validation_share: must be above 0 to tune, or to judge on the server")
-        keeping = with_keys(config, {"eval.keep": self._keep(config, entrants)})
-        held_out = with_validation(keeping, self._dataset.is_table, is_needed)
-        keys |= {"eval.keep": held_out.eval.keep, "data.validation_share": held_out.data.validation_share}
+        keeping = with_keys(config, {"eval.keep": self._eval_keep(config, entrants)})
+        validated = with_validation(keeping, self._dataset.is_table, needs_validation)
+        keys |= {"eval.keep": validated.eval.keep, "data.validation_share": validated.data.validation_share}
         plain = self._prepare(with_keys(config, keys | any_method(config)))
         refuse_keys(config, plain.federation.idle_data_keys, self._first_run)
         self._from_python = plain.from_python()
@@ -158,20 +179,22 @@ class _Comparison:
             keys["stop.time"] = jobs * plain.workload.slowest_job() / NANOSECONDS
         return with_keys(config, keys)
 
-    def _keep(self, config: Config, entrants: Sequence[Entrant]) -> str:
-        """If one entrant saves its best model, all do."""
+    def _eval_keep(self, config: Config, entrants: Sequence[Entrant]) -> str:
+        """Return `eval.keep` for all entrants. If any would save its best model, all do."""
         if "eval.keep" in given_keys(config):
             return config.eval.keep
         if self._first_run:
             return self._first_run["keys"].get("eval.keep", "last")
-        wanted = (with_method_defaults(entrant.config, self._own, None).eval.keep for entrant in entrants)
+        wanted = (with_method_defaults(entrant.config, self._user_code, None).eval.keep for entrant in entrants)
         return "auto" if "auto" in wanted else "last"
 
     def _folder(self, entrant: Entrant, seed: int) -> Path:
         return self._out / entrant.folder_name / f"seed-{seed}"
 
     def _refuse_changes(self, entrant: Entrant) -> None:
-        tuner, folders = self._tuners.get(entrant.label), (self._out / entrant.folder_name).glob("seed-*")
+        """Raise `InputError` if the entrant's runs in the folder were made with other settings."""
+        tuner = self._tuners.get(entrant.label)
+        folders = (self._out / entrant.folder_name).glob("seed-*")
         if tuner and not tuner.finished:
             if any(folders):
                 raise InputError(f"compare.trials: {entrant.label} has its runs in {self._out}. Choose another --out.")
@@ -187,18 +210,21 @@ class _Comparison:
                     identity.refuse_changes(folder, describe(experiment))
 
     def _run_entrant(self, entrant: Entrant) -> dict[str, Any]:
-        tuned, warnings = {}, []
+        """Tune the entrant, train it with each seed, and return its entry in the comparison's manifest."""
+        tuned = {}
+        warnings = []
         if tuner := self._tuners.get(entrant.label):
             self._done += len(tuner.trials)
-            while len(tuner.trials) < self._compare.trials:
-                self._announce(f"{entrant.label}, trial {len(tuner.trials) + 1}")
+            while len(tuner.trials) < self._settings.trials:
+                self._report_progress(f"{entrant.label}, trial {len(tuner.trials) + 1}")
                 tuner.try_next()
             tuned, warnings = tuner.best(), tuner.warnings()
         for warning in warnings:
             _log.warning("%s", warning)
         for seed in self._seeds:
-            self._announce(f"{entrant.label}, seed {seed}")
-            experiment, folder = self._prepare_seed(entrant, tuned, seed), self._folder(entrant, seed)
+            self._report_progress(f"{entrant.label}, seed {seed}")
+            experiment = self._prepare_seed(entrant, tuned, seed)
+            folder = self._folder(entrant, seed)
             try:
                 if entrant.reference:
                     references.train_and_save(entrant.reference, experiment, RunFolder(folder))
@@ -212,7 +238,7 @@ class _Comparison:
         names = {"label": entrant.label, "folder": entrant.folder_name, "reference": entrant.reference}
         return names | {"tuned": tuned, "warnings": warnings}
 
-    def _announce(self, activity: str) -> None:
+    def _report_progress(self, activity: str) -> None:
         if self._progress:
             self._progress(self._done / self._total, {"activity": activity})
         self._done += 1
@@ -243,5 +269,5 @@ def _check(config: Config, entrants: Sequence[Entrant], seeds: Sequence[int], ou
 
 
 def _first_run(out: Path) -> Earlier:
-    """Of a comparison that is being continued, so that all its runs read and split the data alike."""
+    """Return the first run's manifest, if there is one, so that a continued comparison splits the data alike."""
     return next(filter(None, (RunFolder(folder).earlier_run() for folder in sorted(out.glob("*/seed-*")))), None)

@@ -17,14 +17,15 @@ _REPEATS = 5
 
 
 def measure_step_seconds(experiment: Experiment) -> float:
-    """The median over long jobs on the accelerators of one device, after compilation."""
+    """Return the seconds of one local step: the median over long jobs on one device's accelerators, once compiled."""
     data = experiment.federation.data
-    runtime = experiment.config.runtime.model_copy(update={"block_width": 1})  # as a device is
-    task, stores, work = experiment.task, experiment.shapes.stores, experiment.workload
+    runtime = experiment.config.runtime.model_copy(update={"block_width": 1})  # a real device runs one job at a time
+    task = experiment.task
+    stores = experiment.shapes.stores
     executor: Executor = (
         SerialExecutor(task, data, stores)
         if task.sharding
-        else mesh_executor(runtime, task, data, stores, work, jax.local_devices()[:1])
+        else mesh_executor(runtime, task, data, stores, experiment.workload, jax.local_devices()[:1])
     )
     device = int(data.sizes.argmax())
 

@@ -30,5 +30,6 @@ def comparison_page(standings: Standings) -> "Page":
     }
     curves = {label: [run.metrics for run in standings.outcomes if run.method == label] for label in standings.labels}
     tables = [pages.Section(note=standings.caption(), table=standings.table(), text="\n".join(verdict(standings)))]
-    tables += [pages.Section("Each site", standings.site_caption(), sites)] if (sites := standings.site_table()) else []
+    if sites := standings.site_table():
+        tables.append(pages.Section("Each site", standings.site_caption(), sites))
     return pages.comparison_page(tables, standings.manifest, curves, standings.goal, activities)

@@ -1,4 +1,4 @@
-"""What joining is measured against: training on all the data in one place, and each site on its own."""
+"""The two baselines of a comparison: `pooled` trains on all the data in one place, and `alone` on each site's own."""
 
 import bisect
 import statistics
@@ -27,12 +27,14 @@ _IDENTITY = "reference.json"
 
 
 class Reference(NamedTuple):
+    """A baseline's results, in the form of a run's."""
+
     metrics: list[Row]
     summary: Row
     by_device: list[Row]
 
 
-class _Solo(NamedTuple):
+class _SingleDeviceRun(NamedTuple):
     """A run of one device."""
 
     rows: list[Row]
@@ -43,6 +45,7 @@ class _Solo(NamedTuple):
 
 
 def check(kind: str, experiment: Experiment, folder: RunFolder) -> None:
+    """Raise `InputError` if the baseline cannot be trained, or the folder holds one with other settings."""
     if kind == "alone" and len(experiment.federation.names) > _MAX_SITES_ALONE:
         raise InputError(f"--methods: alone trains a model for each device, and takes at most {_MAX_SITES_ALONE}")
     if (saved := folder.path / _IDENTITY).exists():
@@ -53,8 +56,9 @@ def check(kind: str, experiment: Experiment, folder: RunFolder) -> None:
 
 
 def train_and_save(kind: str, experiment: Experiment, folder: RunFolder) -> None:
-    """One that has its results under this very config is not trained again."""
-    saved, config = folder.path / _IDENTITY, to_toml(experiment.config)
+    """Train the baseline and write its results, unless the folder already has them for this same config."""
+    saved = folder.path / _IDENTITY
+    config = to_toml(experiment.config)
     if saved.exists() and folder.summary.exists() and read_json(saved).get("config") == config:
         return
     reference = train(kind, experiment)
@@ -67,35 +71,43 @@ def train_and_save(kind: str, experiment: Experiment, folder: RunFolder) -> None
 
 
 def train(kind: str, experiment: Experiment) -> Reference:
-    """`experiment` is the federated one, under a method that adds each update to the model."""
+    """Train a baseline. `experiment` is the federated one, with a method that just adds each update to the model."""
     reference = _pooled(experiment) if kind == "pooled" else _alone(experiment)
-    devices, data = len(experiment.federation.names), experiment.federation.data
-    own = {"method": kind, "devices": devices, "slowest_quarter_accuracy": None, "test_examples": data.test_examples}
-    return reference._replace(summary=reference.summary | own | {"format_version": FORMAT_VERSION})
+    devices = len(experiment.federation.names)
+    data = experiment.federation.data
+    fields = {"method": kind, "devices": devices, "slowest_quarter_accuracy": None, "test_examples": data.test_examples}
+    return reference._replace(summary=reference.summary | fields | {"format_version": FORMAT_VERSION})
 
 
 def _pooled(experiment: Experiment) -> Reference:
-    """On one device whose speed is the mean of the fleet's, weighted by their data."""
-    data, step_seconds = experiment.federation.data, experiment.federation.fleet.step_seconds
+    """Train on all the data, on one device whose speed is the mean of the fleet's, weighted by their data."""
+    data = experiment.federation.data
+    step_seconds = experiment.federation.fleet.step_seconds
     speed = np.average(1 / step_seconds, weights=data.sizes)
-    everyone, stop = np.arange(len(data.sizes)), experiment.config.stop
-    solo = _solo(experiment, everyone, 1 / speed, experiment.evaluated, stop, keep_tallies=False)
-    return Reference(solo.rows, solo.summary, device_rows(experiment, [None] * len(data.sizes), solo.by_device))
+    everyone = np.arange(len(data.sizes))
+    stop = experiment.config.stop
+    run = _train_single_device(experiment, everyone, 1 / speed, experiment.evaluated, stop, keep_tallies=False)
+    return Reference(run.rows, run.summary, device_rows(experiment, [None] * len(data.sizes), run.by_device))
 
 
 def _alone(experiment: Experiment) -> Reference:
-    """Each site's model is scored on its own test rows or, where the sites have none, on the common ones."""
-    federation, objective, stop = experiment.federation, experiment.task.objective, experiment.config.stop
-    solos = _each_alone(experiment)
-    times = {device: [row["time"] for row in solo.rows] for device, solo in solos.items()}
+    """Train a model at each site, and combine their scores.
 
-    def place(device: int, time: float) -> int:
-        """A site that has stopped stays as it was."""
+    Each model is scored on its site's test rows, or on the common test set if the sites have none.
+    """
+    federation = experiment.federation
+    objective = experiment.task.objective
+    stop = experiment.config.stop
+    runs = _train_each_site(experiment)
+    times = {device: [row["time"] for row in run.rows] for device, run in runs.items()}
+
+    def row_index(device: int, time: float) -> int:
+        """Return the index of the site's last row of metrics by this time."""
         return max(0, bisect.bisect(times[device], time) - 1)
 
-    def together(time: float) -> Row:
-        latest = [(solo, place(device, time)) for device, solo in solos.items()]
-        rows = [solo.rows[at] for solo, at in latest]
+    def combined_row(time: float) -> Row:
+        latest = [(run, row_index(device, time)) for device, run in runs.items()]
+        rows = [run.rows[index] for run, index in latest]
         totals = {name: sum(row[name] for row in rows) for name in ("updates", "steps")}
         means = {name: statistics.fmean(row[name] for row in rows) for name in objective.whole_set}
         losses = [row["train_loss"] for row in rows if row["train_loss"] is not None]
@@ -105,64 +117,73 @@ def _alone(experiment: Experiment) -> Reference:
             | {"time": time}
             | totals
             | means
-            | figures(objective, merged([one.tallies[at] for one, at in latest]))
+            | figures(objective, merged([run.tallies[index] for run, index in latest]))
         )
 
-    metrics, summary = [], max(solos.values(), key=lambda solo: solo.summary["time"]).summary
+    metrics = []
+    summary = max(runs.values(), key=lambda run: run.summary["time"]).summary
     for time in sorted(set().union(*times.values())):
-        metrics.append(together(time))
+        metrics.append(combined_row(time))
         if met := [goal.score for goal in stop.goals() if goal.is_met(metrics[-1])]:
             summary = summary | {"stopped_by": met[0]}
             break
-    last = {device: solo.rows[place(device, metrics[-1]["time"])] for device, solo in solos.items()}
+    last = {device: run.rows[row_index(device, metrics[-1]["time"])] for device, run in runs.items()}
     steps = [last[device]["steps"] if device in last else 0 for device in range(len(federation.names))]
     summary = {key: value for key, value in summary.items() if key not in BEST_MODEL_KEYS} | metrics[-1]
     if experiment.config.eval.keep == "best":
-        last = {device: solo.summary for device, solo in solos.items()}
+        last = {device: run.summary for device, run in runs.items()}
         summary |= {name: statistics.fmean(row[name] for row in last.values()) for name in objective.whole_set}
-        summary |= figures(objective, merged([solo.saved for solo in solos.values()]))
+        summary |= figures(objective, merged([run.saved for run in runs.values()]))
     finals = {device: {name: row[name] for name in objective.columns} for device, row in last.items()}
     return Reference(metrics, summary, device_rows(experiment, steps, finals))
 
 
-def _each_alone(experiment: Experiment) -> dict[int, _Solo]:
-    """A target is for all the sites together, so one that meets it early trains on for as long as the last one."""
-    examples, stop, speeds = experiment.evaluated, experiment.config.stop, experiment.federation.fleet.step_seconds
+def _train_each_site(experiment: Experiment) -> dict[int, _SingleDeviceRun]:
+    """Return each site's run. A site that meets the target early trains on, since the target is for all together."""
+    examples = experiment.evaluated
+    stop = experiment.config.stop
+    speeds = experiment.federation.fleet.step_seconds
 
     def own_rows(device: int) -> Examples:
         owners = examples.device
         return examples if owners is None or owners.max() < 0 else examples.take(np.flatnonzero(owners == device))
 
-    def solo(device: int, stop: StopConfig) -> _Solo:
-        return _solo(experiment, np.array([device]), speeds[device], own_rows(device), stop, keep_tallies=True)
+    def train_site(device: int, stop: StopConfig) -> _SingleDeviceRun:
+        return _train_single_device(
+            experiment, np.array([device]), speeds[device], own_rows(device), stop, keep_tallies=True
+        )
 
-    solos = {device: solo(device, stop) for device in range(len(speeds)) if len(own_rows(device).y)}
-    end = max(one.summary["time"] for one in solos.values())
-    for device, one in solos.items():
-        if one.summary["time"] < end and any(goal.is_met(row) for goal in stop.goals() for row in one.rows):
-            solos[device] = solo(device, StopConfig(time=end, updates=stop.updates))
-    return solos
+    runs = {device: train_site(device, stop) for device in range(len(speeds)) if len(own_rows(device).y)}
+    end = max(run.summary["time"] for run in runs.values())
+    for device, run in runs.items():
+        if run.summary["time"] < end and any(goal.is_met(row) for goal in stop.goals() for row in run.rows):
+            runs[device] = train_site(device, StopConfig(time=end, updates=stop.updates))
+    return runs
 
 
-def _solo(
+def _train_single_device(
     experiment: Experiment,
     devices: np.ndarray,
     step_seconds: float,
     evaluated: Examples,
     stop: StopConfig,
     keep_tallies: bool,
-) -> _Solo:
+) -> _SingleDeviceRun:
     """Train on these devices' rows in one place, where nothing travels."""
-    data, task, config = experiment.federation.data, experiment.task, experiment.config
+    data = experiment.federation.data
+    task = experiment.task
+    config = experiment.config
     rows = data.rows_of(devices)
     validation = data.validation
     if validation and len(devices) == 1:
         validation = validation.take(np.flatnonzero(validation.device == devices[0]))
     if not (validation and len(validation.y)):
-        config, validation = with_keys(config, {"eval.keep": "last"}), None
+        config = with_keys(config, {"eval.keep": "last"})
+        validation = None
     data = replace(data, rows=rows, sizes=np.array([len(rows)]), told_sizes=None, test=evaluated, validation=validation)
     keys = FleetConfig(slowest_step_seconds=step_seconds, spread=1, concurrency=1, turn=1)
-    config, fleet = config.model_copy(update={"fleet": keys, "stop": stop}), synthetic_fleet(keys, 1)
+    config = config.model_copy(update={"fleet": keys, "stop": stop})
+    fleet = synthetic_fleet(keys, 1)
     run = Run.simulated(
         replace(
             experiment.with_config(config),
@@ -177,7 +198,8 @@ def _solo(
     tallies: list[Any] = []
 
     def observe(new_rows: list[Row]) -> bool:
-        tallies.extend(run.scorer.tally() for _ in new_rows if keep_tallies)
+        if keep_tallies:
+            tallies.extend(run.scorer.tally() for _ in new_rows)
         return False
 
     stopped_by = train_until_stop(run, None, observe)
@@ -185,4 +207,4 @@ def _solo(
     observe(run.journal.rows[len(tallies) :])
     result = run.finish(stopped_by, wall_seconds=0.0)
     summary = {key: value for key, value in result.summary.items() if key != "wall_seconds"}
-    return _Solo(result.metrics, tallies, summary, run.scorer.by_device(), run.scorer.tally())
+    return _SingleDeviceRun(result.metrics, tallies, summary, run.scorer.by_device(), run.scorer.tally())

@@ -1,4 +1,4 @@
-"""The built-in search spaces of `compare --tune`. Every method gets the add-ons that it can use."""
+"""The built-in search spaces of `compare --tune`. Every method may try each transform that works with it."""
 
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ ENTRANTS = ["nowait_plus", "fedavg", "asp", "fedbuff", "ca2fl", "fedcompass"]
 
 _MOMENTA = [0.0, 0.5, 0.8, 0.9]
 _ROUND_MOMENTUM = "method.server_optimizer_options.momentum"
-_OWN_KEYS: Space = {
+_METHOD_KEYS: Space = {
     "threshold": [2, 4, 8],
     "extra_scale": [1.0, 2.0, 4.0],
     "server_momentum": _MOMENTA,
@@ -24,10 +24,15 @@ _OWN_KEYS: Space = {
     "mixing": [0.05, 0.1, 0.3, 0.6, 1.0],
     "proximal": [0.001, 0.01, 0.1, 1.0],
 }
-# The keys that others can rule out, each with a value to try that by.
-_RULED = {"method.clip": 1.0, "method.aggregator": "median", "method.offer_every": 10, "compression.upload": "eden"}
+# The keys that other keys can rule out, each with a value by which to test that.
+_PROBE_VALUES = {
+    "method.clip": 1.0,
+    "method.aggregator": "median",
+    "method.offer_every": 10,
+    "compression.upload": "eden",
+}
 # The second trial gives a method all that `nowait_plus` has by default, and compression.
-_ADD_ONS_ON = {
+_WITH_TRANSFORMS = {
     **nowait_plus.DEFAULTS,
     _ROUND_MOMENTUM: nowait_plus.DEFAULTS["method.server_momentum"],
     "compression.upload": "eden",
@@ -41,38 +46,49 @@ class SearchSpace(NamedTuple):
 
 
 def built_in_search(config: Config, fixed: set[str], is_federated: bool) -> SearchSpace:
-    """The rates and the job's length are searched around the config's, unless `fixed`. Other keys that it sets stay."""
-    given = {key for key, value in given_keys(config).items() if value is not None}
-    given |= {_ROUND_MOMENTUM} if "method.server_optimizer_options" in given else set()
-    config = with_method_defaults(config, UserCode(), None)
-    now = flatten(config) | {"local.steps": config.local.steps or DEFAULT_STEPS, _ROUND_MOMENTUM: 0.0}
-    now["method.server_momentum"] = config.method.server_momentum or 0.0
+    """Return the search space for a config's method, and the first trials.
 
-    length, rate = "local.epochs" if config.local.epochs else "local.steps", config.method.server_learning_rate
+    The learning rates and the job's length are searched around the config's values, unless they are in `fixed`. Any
+    other key that the config sets keeps its value.
+    """
+    given = {key for key, value in given_keys(config).items() if value is not None}
+    if "method.server_optimizer_options" in given:
+        given.add(_ROUND_MOMENTUM)
+    config = with_method_defaults(config, UserCode(), None)
+    current = flatten(config) | {"local.steps": config.local.steps or DEFAULT_STEPS, _ROUND_MOMENTUM: 0.0}
+    current["method.server_momentum"] = config.method.server_momentum or 0.0
+
+    length = "local.epochs" if config.local.epochs else "local.steps"
+    rate = config.method.server_learning_rate
     space: Space = {
         "local.learning_rate": Range(low=config.local.learning_rate / 4, high=config.local.learning_rate * 8),
-        length: sorted({min(10**6, max(1, round(now[length] * factor))) for factor in (0.4, 1, 2, 4, 8)}),
+        length: sorted({min(10**6, max(1, round(current[length] * factor))) for factor in (0.4, 1, 2, 4, 8)}),
     }
     if is_federated:
         if rate and config.method.name != "fedasync":  # whose rate is `mixing`
             space["method.server_learning_rate"] = Range(low=rate / 4, high=rate * 4)
         space |= {key: values for key, values in _choices(config).items() if key not in given}
-    space = {key: _holding(values, now[key]) for key, values in space.items() if key not in fixed}
+    space = {key: _including(values, current[key]) for key, values in space.items() if key not in fixed}
 
-    as_it_is = {key: now[key] for key in space}
+    as_configured = {key: current[key] for key in space}
     plain = flatten(Config())
-    with_add_ons = as_it_is | {
-        key: value for key, value in _ADD_ONS_ON.items() if key in space and now[key] in (0, "none", plain.get(key))
+    with_transforms = as_configured | {
+        key: value
+        for key, value in _WITH_TRANSFORMS.items()
+        if key in space and current[key] in (0, "none", plain.get(key))
     }
-    bolder = {key: 2 * value for key, value in as_it_is.items() if key == "local.learning_rate"}
-    starts = [as_it_is, with_add_ons, with_add_ons | bolder]
-    return SearchSpace(space, [start for place, start in enumerate(starts) if start not in starts[:place]])
+    doubled_rate = {key: 2 * value for key, value in as_configured.items() if key == "local.learning_rate"}
+    starts = [as_configured, with_transforms, with_transforms | doubled_rate]
+    return SearchSpace(space, [start for index, start in enumerate(starts) if start not in starts[:index]])
 
 
 def _choices(config: Config) -> Space:
-    method, fleet, keys = find_method(config.method.name)(config.method), config.fleet, config.method
+    """Return the values to try for the method's own keys and for the transforms that work with it."""
+    keys = config.method
+    fleet = config.fleet
+    method = find_method(keys.name)(keys)
     pace = method.pace
-    space: Space = {f"method.{key}": values for key, values in _OWN_KEYS.items() if keys.name in READERS[key]}
+    space: Space = {f"method.{key}": values for key, values in _METHOD_KEYS.items() if keys.name in READERS[key]}
     space |= {"method.clip": [0.0, 1.0, 2.0], "method.average": [0.0, "auto"]}
     space |= {"method.orthogonalise": [0.0, 1.0, 1.5, 2.5], "method.whiten": [1.0, 2.0, 4.0, 8.0]}
     if fleet.availability:  # devices come and go with the hours of the day
@@ -87,13 +103,15 @@ def _choices(config: Config) -> Space:
     if fleet.table or fleet.server_mbps or fleet.upload_mbps or fleet.download_mbps:
         space |= {f"compression.{way}": ["none", "eden"] for way in ("upload", "download") if not getattr(method, way)}
     return {
-        key: values for key, values in space.items() if key not in _RULED or not is_ruled_out(config, key, _RULED[key])
+        key: values
+        for key, values in space.items()
+        if key not in _PROBE_VALUES or not is_ruled_out(config, key, _PROBE_VALUES[key])
     }
 
 
-def _holding(values: Range | list[Any], value: Any) -> Range | list[Any]:
-    return values if isinstance(values, Range) or value in values else _in_order([*values, value])
-
-
-def _in_order(values: list[Any]) -> list[Any]:
-    return values if any(isinstance(value, str) for value in values) else sorted(values)
+def _including(values: Range | list[Any], value: Any) -> Range | list[Any]:
+    """Return the choices with `value` among them. Numbers stay sorted."""
+    if isinstance(values, Range) or value in values:
+        return values
+    choices = [*values, value]
+    return choices if any(isinstance(choice, str) for choice in choices) else sorted(choices)

@@ -1,4 +1,4 @@
-"""A finished comparison, read back from its folder: the table, `comparison.csv` and the page."""
+"""The results of a finished comparison, read back from its folder, and their tables."""
 
 import math
 import statistics
@@ -23,6 +23,8 @@ _FINAL = ("accuracy", "slowest_quarter_accuracy", "loss", "time", "updates", "by
 
 
 class Outcome(NamedTuple):
+    """The results of one method with one seed."""
+
     method: str
     seed: int
     metrics: list[dict[str, Any]]
@@ -34,31 +36,37 @@ class Outcome(NamedTuple):
         return self.summary["stopped_by"] == "diverged"
 
     def figures(self, goal: Goal | None) -> dict[str, Any]:
-        """What it took to reach the target is infinite if it was not reached, or if the run diverged."""
-        row = next(filter(goal.is_met, self.metrics), None) if goal and not self.has_diverged else None
-        costs = (
-            (row["time"], row["bytes_up"] + row["bytes_down"], row["steps"])
-            if row
-            else (math.inf if goal else None,) * 3
-        )
-        finals = (*_FINAL, "stopped_by", *self.summary.get("scores", ()), *([goal.score] if goal else []))
-        return dict(zip(_TO_TARGET, costs, strict=True)) | {key: self.summary[key] for key in finals}
+        """Return the costs of reaching the target, and the final scores.
+
+        The costs are infinite if the run missed the target or diverged, and None if there is no target.
+        """
+        costs: dict[str, Any] = dict.fromkeys(_TO_TARGET, math.inf if goal else None)
+        finals = [*_FINAL, "stopped_by", *self.summary.get("scores", ())]
+        if goal:
+            finals.append(goal.score)
+            if not self.has_diverged and (row := next(filter(goal.is_met, self.metrics), None)):
+                traffic = row["bytes_up"] + row["bytes_down"]
+                costs = dict(zip(_TO_TARGET, (row["time"], traffic, row["steps"]), strict=True))
+        return costs | {key: self.summary[key] for key in finals}
 
     def on_site(self, device: int, score: str) -> float | None:
-        """On the site's own test rows or, where no site has any, on the common ones."""
+        """Return a score on the site's own test rows, or on the common test set if no site has any."""
         has_own = any(row["loss"] is not None for row in self.by_device)
         return (self.by_device[device] if has_own else self.summary).get(score)
 
 
 @dataclass(frozen=True)
 class Standings:
+    """The outcomes of all runs in a comparison."""
+
     path: Path
     manifest: dict[str, Any]
     outcomes: list[Outcome]
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        manifest, outcomes = read_json(path / MANIFEST), []
+        manifest = read_json(path / MANIFEST)
+        outcomes = []
         with blaming(f"{path / MANIFEST}: damaged, or a summary.json is"):
             for method in manifest["methods"]:
                 for seed in manifest["seeds"]:
@@ -78,18 +86,20 @@ class Standings:
 
     @property
     def references(self) -> dict[str, str]:
-        """The kind of each entrant that is pooled or alone, by its label."""
-        return {one["label"]: one["reference"] for one in self.manifest["methods"] if one.get("reference")}
+        """For each entrant that is a baseline, by its label: "pooled" or "alone"."""
+        return {method["label"]: method["reference"] for method in self.manifest["methods"] if method.get("reference")}
 
     @cached_property
     def goal(self) -> Goal | None:
-        score, target = self.manifest["score"], self.manifest["target"]
+        """The target that was given, or else the best score that every federated run reached without diverging."""
+        score = self.manifest["score"]
+        target = self.manifest["target"]
         if target is not None:
             return Goal(score, target)
         federated = [outcome for outcome in self.outcomes if outcome.method not in self.references] or self.outcomes
-        sound = [outcome for outcome in federated if not outcome.has_diverged] or federated
+        undiverged = [outcome for outcome in federated if not outcome.has_diverged] or federated
         best, worst = (min, max) if score == "loss" else (max, min)
-        reached = [[row[score] for row in outcome.metrics if _is_known(row[score])] for outcome in sound]
+        reached = [[row[score] for row in outcome.metrics if _is_known(row[score])] for outcome in undiverged]
         return Goal(score, worst(map(best, reached))) if all(reached) else None
 
     @property
@@ -97,6 +107,7 @@ class Standings:
         return self.goal and self.goal.value
 
     def values(self, label: str, figure: str) -> list[Any]:
+        """Return one of `Outcome.figures` for each seed of an entrant."""
         return [outcome.figures(self.goal)[figure] for outcome in self.outcomes if outcome.method == label]
 
     def caption(self) -> str:
@@ -109,24 +120,26 @@ class Standings:
         if self.outcomes[0].summary.get("slowest_quarter_data") == REWEIGHTED:
             seeds += f" The slowest quarter is scored on {REWEIGHTED}, and not on their own data."
         score, target = self.goal
-        chosen = (
-            ""
-            if self.manifest["target"]
-            else f", the {'lowest' if score == 'loss' else 'highest'} that every run reached"
-        )
-        chosen = chosen.replace("every run", "every federated run") if self.references else chosen
+        chosen = ""
+        if not self.manifest["target"]:
+            run = "federated run" if self.references else "run"
+            chosen = f", the {'lowest' if score == 'loss' else 'highest'} that every {run} reached"
         return f"Target: {formatting.shown(score)(target)} {formatting.score_name(score)}{chosen}. {seeds}"
 
     def table(self) -> tuple[list[str], list[list[str]]]:
+        """Return the header and the rows of the main table, with a row for each entrant."""
         columns: dict[str, tuple[str, Callable[[float], str]]] = {}
-        summary, finals = self.outcomes[0].summary, ["loss"]
+        summary = self.outcomes[0].summary
+        finals = ["loss"]
         if self.goal:
             columns = {
                 "Seconds to target": ("time_to_target", formatting.number),
                 "MB to target": ("bytes_to_target", lambda count: formatting.number(count / 1e6)),
                 "Steps to target": ("steps_to_target", lambda count: f"{count:,.0f}"),
             }
-            finals = [self.goal.score, *["accuracy"] * (summary["accuracy"] is not None)]
+            finals = [self.goal.score]
+            if summary["accuracy"] is not None:
+                finals.append("accuracy")
         for score in (*finals, *summary.get("scores", ())):
             columns[f"Final {formatting.score_name(score)}"] = score, formatting.shown(score)
         if "accuracy" in finals:
@@ -139,7 +152,7 @@ class Standings:
 
     @property
     def _site_score(self) -> str:
-        """Unless the race is on a score of the user's choice, the AUC where there is one."""
+        """The score in the table of sites: the user's choice, or else the AUC if there is one."""
         is_default = self.manifest["score"] == "accuracy" and self.manifest["target"] is None
         if is_default and "auc" in self.outcomes[0].summary.get("scores", ()):
             return "auc"
@@ -152,7 +165,7 @@ class Standings:
         return f"Is it worth joining? Each site's final {formatting.score_name(self._site_score)} on {rows}."
 
     def site_table(self) -> tuple[list[str], list[list[str]]] | None:
-        """With pooled or alone: what each site gets by itself, from each method, and from pooling."""
+        """Return each site's score alone, under each method, and pooled; or None if there is no baseline."""
         if not self.references:
             return None
         order = {"alone": -1, "pooled": 1}
@@ -170,14 +183,14 @@ class Standings:
         return ["Site", "Examples", *labels], rows
 
     def rows(self) -> list[dict[str, Any]]:
-        """A row a run."""
+        """Return a row for each run."""
         return [
             {"method": outcome.method, "seed": outcome.seed, "target": self.target, **outcome.figures(self.goal)}
             for outcome in self.outcomes
         ]
 
     def device_rows(self) -> list[dict[str, Any]]:
-        """A row for each device in each run."""
+        """Return a row for each device in each run."""
         counts = ("examples", "steps")
         return [
             {"method": outcome.method, "seed": outcome.seed}
@@ -198,7 +211,7 @@ def _is_known(value: float | None) -> bool:
 
 
 def median_and_range(values: Sequence[float | None], show: Callable[[float], str]) -> str:
-    """Runs that missed the target count, as infinitely late."""
+    """Return a text such as "3 (2 to 5)". A run that missed the target counts as infinitely late."""
     known = sorted(value for value in values if value is not None and _is_known(value))
     if not known:
         return "-"
@@ -206,6 +219,7 @@ def median_and_range(values: Sequence[float | None], show: Callable[[float], str
     def cell(value: float) -> str:
         return NOT_REACHED if value == math.inf else show(value)
 
-    median, lacking = cell(statistics.median(known)), len(values) - len(known)
+    median = cell(statistics.median(known))
+    lacking = len(values) - len(known)
     spread = "" if known[0] == known[-1] else f" ({cell(known[0])} to {cell(known[-1])})"
     return median + spread + (f", none in {lacking}" if lacking else "")

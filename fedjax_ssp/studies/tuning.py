@@ -1,4 +1,4 @@
-"""Tunes one method with Optuna, on validation data and on seeds that are not reported."""
+"""Tunes one method with Optuna, on the validation split and with seeds that the comparison does not report."""
 
 import logging
 import math
@@ -24,19 +24,19 @@ from fedjax_ssp.storage.identity import refuse_differences
 from fedjax_ssp.studies import references
 from fedjax_ssp.studies.entrants import Entrant, bounds
 
-# Scores are seconds to the target. A trial that misses it scores this much and more.
+# A trial's score is its seconds to the target. A trial that misses the target scores at least this.
 _MISSED = 1e15
 # A trial is cut off when it has taken this many times as long as the best one.
 _PATIENCE = 2
-_EDGE = 0.05
-_KEYS_A_TRIAL = 3
-# A setting that only touches the target may never reach it on other data. So the best few race again, to a higher one.
+_EDGE = 0.05  # a best value within this share of its range's end gets a warning
+_KEYS_PER_TRIAL = 3  # in a built-in space, a trial changes this many keys of the best trial
+# A setting that barely reaches the target may miss it on other data. So the best few run again, to a harder target.
 _FINALISTS = 4
 _FINAL_MARGIN = 0.01
 
 
 class Tuner:
-    """Each trial is written down when it ends, and depends only on those before it, so tuning can continue."""
+    """Tunes one entrant. Each trial is saved when it ends and depends only on earlier ones, so tuning can continue."""
 
     def __init__(
         self,
@@ -46,7 +46,10 @@ class Tuner:
         prepare: Callable[[Config, Earlier], Experiment],
         path: Path,
     ) -> None:
-        self._entrant, self._compare, self._prepare, self._path = entrant, compare, prepare, path
+        self._entrant = entrant
+        self._compare = compare
+        self._prepare = prepare
+        self._path = path
         self._target = goal
         self._space = {key: self._distribution(key, values) for key, values in entrant.search.items()}
         saved = read_json(path) if path.exists() else None
@@ -64,11 +67,13 @@ class Tuner:
         if saved:
             with blaming(f"{path}: damaged"):
                 refuse_differences(saved["identity"], self._identity, path.parent)
-                self.trials, self._winner = saved["trials"], saved["winner"]
+                self.trials = saved["trials"]
+                self._winner = saved["winner"]
         if len(self.trials) > compare.trials:
             raise InputError(f"compare.trials: {path.parent} has had {len(self.trials)} already. Choose another --out.")
 
     def try_next(self) -> None:
+        """Run the next trial, and save it."""
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         starts = self._entrant.starts
         point = self._point(starts[len(self.trials)]) if len(self.trials) < len(starts) else self._suggested()
@@ -82,10 +87,10 @@ class Tuner:
         self._save()
 
     def _suggested(self) -> dict[str, Any]:
-        """A built-in space has too many keys to change all at once, so there a trial stays near the best one."""
-        at_random = 0 if self._entrant.starts else max(4, self._compare.trials // 3)
+        """Return Optuna's next point. A built-in space has many keys, so there the point stays near the best one."""
+        random_trials = 0 if self._entrant.starts else max(4, self._compare.trials // 3)
         study = optuna.create_study(
-            sampler=optuna.samplers.TPESampler(seed=len(self.trials), n_startup_trials=at_random)
+            sampler=optuna.samplers.TPESampler(seed=len(self.trials), n_startup_trials=random_trials)
         )
         for past in self.trials:
             study.add_trial(optuna.create_trial(params=past["point"], distributions=self._space, value=past["score"]))
@@ -93,23 +98,26 @@ class Tuner:
         if not self._entrant.starts:
             return point
         best = study.best_params
-        changes = [(key, at) for key, at in point.items() if at != best[key]]
-        return best | dict(random.Random(len(self.trials)).sample(changes, min(_KEYS_A_TRIAL, len(changes))))
+        changes = [(key, value) for key, value in point.items() if value != best[key]]
+        return best | dict(random.Random(len(self.trials)).sample(changes, min(_KEYS_PER_TRIAL, len(changes))))
 
     @property
     def finished(self) -> bool:
         return len(self.trials) == self._compare.trials and self._winner is not None
 
     def best(self) -> dict[str, Any]:
+        """Return the winning values of the keys."""
         if self._winner is None:
             self._winner = self._run_final()
             self._save()
         return self._winner
 
     def _run_final(self) -> dict[str, Any]:
+        """Run the best trials again to a slightly harder target, and return the values of the fastest."""
         ranked = sorted(self.trials, key=lambda trial: trial["score"])
         reached = {repr(trial["values"]): trial["values"] for trial in ranked if trial["score"] < _MISSED}
-        finalists, scores = list(reached.values())[:_FINALISTS], list[float]()
+        finalists = list(reached.values())[:_FINALISTS]
+        scores: list[float] = []
         if self._target is None or len(finalists) < 2:
             return ranked[0]["values"]
         score, value = self._target
@@ -126,7 +134,8 @@ class Tuner:
         write_json(self._path, {"format_version": FORMAT_VERSION, "identity": self._identity, **found})
 
     def warnings(self) -> list[str]:
-        label, found = self._entrant.label, []
+        label = self._entrant.label
+        found = []
         if min(trial["score"] for trial in self.trials) >= _MISSED:
             found.append(f"{label}: no tuning trial reached the target; the nearest was taken.")
         for key, value in self.best().items():
@@ -137,10 +146,11 @@ class Tuner:
         return found
 
     def _is_at_edge(self, key: str, value: Any) -> bool:
+        """Return whether the value is at an end of its range, beyond which the config would allow more."""
         values = self._entrant.search[key]
         if isinstance(values, Range):
-            place = math.log(value / values.low) / math.log(values.high / values.low)
-            low, high = place <= _EDGE, place >= 1 - _EDGE
+            position = math.log(value / values.low) / math.log(values.high / values.low)
+            low, high = position <= _EDGE, position >= 1 - _EDGE
         elif _is_ordered(values) and (not self._entrant.starts or key.startswith("local.")):
             low, high = value == min(values), value == max(values)
         else:
@@ -148,7 +158,7 @@ class Tuner:
         return (low and value > 0 and self._allows(key, value, -1)) or (high and self._allows(key, value, 1))
 
     def _allows(self, key: str, value: float, direction: int) -> bool:
-        """One step, for example, is as few as there can be."""
+        """Return whether the config accepts a value beyond this one. For example, a job cannot have under one step."""
         try:
             self._entrant.configured({key: value + direction if isinstance(value, int) else value * 1.1**direction})
         except InputError:
@@ -175,19 +185,19 @@ class Tuner:
         return {key: value(self._entrant.search[key], at) for key, at in point.items()}
 
     def _score(self, values: dict[str, Any], target: Goal | None, time_limit: float) -> float:
-        """The mean time to the target or, with no target, the mean final loss."""
-        seeds, scores = self._compare.tuning_seeds, list[float]()
+        """Return the mean time to the target over the tuning seeds or, without a target, the mean final loss."""
+        seeds = self._compare.tuning_seeds
+        scores: list[float] = []
         config = self._entrant.configured(values)
         keys: dict[str, Any] = {"eval.split": "validation", "eval.tensorboard": False}
         if target is not None:
-            keys |= {f"stop.{goal.score}": None for goal in config.stop.goals()} | {
-                f"stop.{target.score}": target.value
-            }
+            keys |= {f"stop.{goal.score}": None for goal in config.stop.goals()}
+            keys[f"stop.{target.score}"] = target.value
             if time_limit < _MISSED:
                 keys["stop.time"] = min(max(time_limit, 1e-9), config.stop.time or math.inf)
         for seed in seeds:
             try:
-                with _no_word_of_refusals():
+                with _silencing_discarded_updates():
                     experiment = self._prepare(with_keys(config, keys | {"seed": seed}), self._earlier)
                     kind = self._entrant.reference
                     result = references.train(kind, experiment) if kind else run(experiment, None)
@@ -207,14 +217,15 @@ class Tuner:
 
 
 @contextmanager
-def _no_word_of_refusals() -> Iterator[None]:
-    """Some trials are bound to diverge."""
+def _silencing_discarded_updates() -> Iterator[None]:
+    """Hide the warnings about non-finite updates, since some trials are bound to diverge."""
     log = logging.getLogger(event_log.__name__)
-    was, log.disabled = log.disabled, True
+    was_disabled = log.disabled
+    log.disabled = True
     try:
         yield
     finally:
-        log.disabled = was
+        log.disabled = was_disabled
 
 
 def _is_ordered(values: list[Any]) -> bool:

@@ -1,4 +1,4 @@
-"""Answers "what should I run?" from a finished comparison, and says how sure that is."""
+"""Names the winner of a comparison, and says how certain that result is."""
 
 import math
 import statistics
@@ -12,24 +12,27 @@ _ASYNCHRONOUS = {"asp", "fedasync", "fedbuff", "ca2fl", "fadas", "fedcompass", "
 
 
 def ranking(standings: Standings) -> list[str]:
-    """The federated entrants by their median time to the target, then their traffic, then how near they ended.
+    """Return the federated entrants, ordered by median time to the target, then traffic, then final score.
 
-    An entrant that diverged on every seed has no place.
+    An entrant that diverged with every seed is left out.
     """
 
-    def place(label: str) -> tuple[float, float, float]:
+    def sort_key(label: str) -> tuple[float, float, float]:
         time, traffic = (_median(standings, label, figure) for figure in ("time_to_target", "bytes_to_target"))
         return time, traffic, statistics.median(_shortfalls(standings, label))
 
-    sound = {outcome.method for outcome in standings.outcomes if not outcome.has_diverged}
-    return sorted((label for label in standings.labels if label in sound - standings.references.keys()), key=place)
+    undiverged = {outcome.method for outcome in standings.outcomes if not outcome.has_diverged}
+    return sorted(
+        (label for label in standings.labels if label in undiverged - standings.references.keys()), key=sort_key
+    )
 
 
 def verdict(standings: Standings) -> list[str]:
+    """Return the sentences that are printed below the table."""
     if not (ranked := ranking(standings)):
         return _divergences(standings)
     tuned = {method["label"]: method["tuned"] for method in standings.manifest["methods"]}
-    lines = [_why(standings, ranked), *_doubts(standings, ranked)] if len(ranked) > 1 else []
+    lines = [_winner_sentence(standings, ranked), *_caveats(standings, ranked)] if len(ranked) > 1 else []
     lines += _divergences(standings)
     if values := tuned[ranked[0]]:
         lines.append(f"Tuned for {ranked[0]}: " + ", ".join(f"{key} = {value}" for key, value in values.items()) + ".")
@@ -54,7 +57,7 @@ def _divergences(standings: Standings) -> list[str]:
     return lines
 
 
-def _why(standings: Standings, ranked: list[str]) -> str:
+def _winner_sentence(standings: Standings, ranked: list[str]) -> str:
     winner, second = ranked[:2]
     time, second_time = (_median(standings, label, "time_to_target") for label in (winner, second))
     if time == math.inf:
@@ -69,21 +72,25 @@ def _why(standings: Standings, ranked: list[str]) -> str:
     return f"{reached} with {traffic[0]}. Next is {second}, in {number(second_time)} s with {traffic[1]}."
 
 
-def _doubts(standings: Standings, ranked: list[str]) -> list[str]:
+def _caveats(standings: Standings, ranked: list[str]) -> list[str]:
+    """Return the reasons for which the winner's lead may be chance."""
     winner, *others = ranked
-    time, doubts = _median(standings, winner, "time_to_target"), []
+    time = _median(standings, winner, "time_to_target")
+    caveats = []
     results = {
         label: _shortfalls(standings, label) if time == math.inf else standings.values(label, "time_to_target")
         for label in ranked
     }
     if len(results[winner]) == 1:
-        doubts.append("One seed cannot show how much of that is luck.")
+        caveats.append("One seed cannot show how much of that is luck.")
     elif near := [label for label in others if math.inf > min(results[label]) <= max(results[winner])]:
-        doubts.append(f"Its lead over {', '.join(near)} is within the seeds' spread.")
+        caveats.append(f"Its lead over {', '.join(near)} is within the seeds' spread.")
     every = max(outcome.metrics[:2][-1]["time"] - outcome.metrics[0]["time"] for outcome in standings.outcomes)
     if near := [label for label in others if _median(standings, label, "time_to_target") - time <= every * 1.001]:
-        doubts.append(f"Its lead over {', '.join(near)} is within one evaluation, {number(every)} s; lower eval.every.")
-    return doubts
+        caveats.append(
+            f"Its lead over {', '.join(near)} is within one evaluation, {number(every)} s; lower eval.every."
+        )
+    return caveats
 
 
 def _median(standings: Standings, label: str, figure: str) -> float:
@@ -91,6 +98,7 @@ def _median(standings: Standings, label: str, figure: str) -> float:
 
 
 def _shortfalls(standings: Standings, label: str) -> list[float]:
+    """Return, for each seed, by how much the entrant's final score missed the target."""
     goal = standings.goal or Goal("loss", 0)
     outcomes = [outcome for outcome in standings.outcomes if outcome.method == label]
     return [math.inf if outcome.has_diverged else goal.shortfall(outcome.summary) for outcome in outcomes]

@@ -28,9 +28,10 @@ def quick_for_ours(variants):
     return [name if name == "nowait_ssp" else pytest.param(name, marks=pytest.mark.slow) for name in variants]
 
 
-def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
+@pytest.mark.parametrize("method", ["nowait_plus", pytest.param("nowait_ssp", marks=pytest.mark.slow)])
+def test_a_resumed_run_equals_an_unbroken_one(method, tmp_path):
     """For every variant, and in a new process, it is in `test_processes.py`."""
-    keys = BUSY
+    keys = BUSY | {"method.name": method}
     train(keys, tmp_path / "whole")
     for stop in (2.77, 8):
         train(keys | {"stop.time": stop}, tmp_path / "parts")

@@ -136,3 +136,10 @@ def test_stateful_seams_resume_exactly_and_agree_on_every_executor(tmp_path):
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
     for other in ({"runtime.executor": "serial"}, {"runtime.block_width": 2}):
         assert_close(train(keys | other, method=method).params, whole.params)
+
+
+def test_the_repr_of_a_method_is_short_and_names_what_it_sets():
+    signs = fs.Transform("signs", on_send=lambda update, state, sending: (update, state))
+    method = fs.chain(fs.Method(fs.Pace(threshold=3), needs_gradient=True), signs)
+    assert repr(method) == "Method(pace=Pace(threshold=3), needs_gradient=True, transforms=['signs'])"
+    assert repr(signs) == "Transform(name='signs', on_send=<function <lambda>>)"

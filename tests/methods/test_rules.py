@@ -42,6 +42,8 @@ CASES = {
     "fedavgm": {"method.name": "fedavg", "method.server_optimizer_options": {"momentum": 0.6}},
     "fednova": {"method.name": "fednova", "method.fill_round": True, "local.learning_rate": 0.05} | MOMENTUM,
 } | {name: {"method.name": name} for name in ("asp", "fedavg", "fedprox", "scaffold", "fedasync", "fedbuff", "ca2fl")}
+# Each differs in one key from a case that stays quick, and compiles programs of its own.
+SLOW_CASES = ("momentum", "no_judge", "literal", "fedavgm", "fedprox")
 GUARDED = {"method.clip": 1.2, "method.average": 1.5}
 FLIPPED = {"faults.devices": ["2"]}
 ADD_ONS = {
@@ -71,10 +73,10 @@ WITH_STATE = {
 pytestmark = pytest.mark.usefixtures("any_finite_loss")
 
 
-def compare_with_reference(keys, folder, hours):
+def compare_with_reference(keys, folder, hours, base=EXACT):
     rows = "".join(f"{device},{','.join(row)}\n" for device, row in enumerate(FLEET))
     header = "device,step_seconds,download_mbps,upload_mbps,latency_seconds\n"
-    keys = EXACT | keys | {"fleet.table": write(folder / "fleet.csv", header + rows)}
+    keys = base | keys | {"fleet.table": write(folder / "fleet.csv", header + rows)}
     if hours:
         spans = [
             (device, *[*times, ""][at : at + 2]) for device, times in hours.items() for at in range(0, len(times), 2)
@@ -119,11 +121,22 @@ def compare_with_reference(keys, folder, hours):
     return expected
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(name, marks=pytest.mark.slow) if name in SLOW_CASES else name for name in CASES]
+)
 def test_a_whole_run_follows_the_rules(case, tmp_path):
     expected = compare_with_reference(CASES[case], tmp_path, {})
     if case in ("nowait_ssp", "server_judge", "literal", "drift"):
         assert set(expected.verdicts) == {True, False}
+
+
+def test_the_default_method_follows_the_rules_with_all_its_defaults(tmp_path):
+    base = {key: value for key, value in EXACT.items() if not key.startswith("method.")}
+    expected = compare_with_reference(FLIPPED | {"method.name": "nowait_plus"}, tmp_path, {}, base)
+    method = expected.method
+    assert method.offer_every and method.server_momentum and method.orthogonalise and method.whiten > 1
+    assert method.average and expected.verdicts
+    assert 0 in expected.clipped and any(expected.clipped)  # the allowance dropped updates, and others were clipped
 
 
 @pytest.mark.slow
@@ -133,7 +146,7 @@ def test_the_rules_hold_as_devices_leave_and_return(case, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "case", [name if name in ("plus", "offers") else pytest.param(name, marks=pytest.mark.slow) for name in ADD_ONS]
+    "case", [name if name == "offers" else pytest.param(name, marks=pytest.mark.slow) for name in ADD_ONS]
 )
 def test_the_add_ons_follow_the_rules(case, tmp_path):
     expected = compare_with_reference(ADD_ONS[case], tmp_path, {} if case == "trimmed" else HOURS)
@@ -160,7 +173,7 @@ def test_a_devices_state_lasts_by_the_rules_as_jobs_are_lost_and_extra_work_reje
         ({"fleet.spread": 1}, {"method.name": "ssp", "fleet.spread": 1}),
         ({"method.name": "ssp", "method.threshold": 10**6}, {"method.name": "asp"}),
         ({"method.name": "fedprox", "method.proximal": 0}, {"method.name": "fedavg"}),
-        ({"method.name": "fednova"}, {"method.name": "fedavg"}),
+        pytest.param({"method.name": "fednova"}, {"method.name": "fedavg"}, marks=pytest.mark.slow),
     ],
 )
 def test_methods_coincide(one, other):
