@@ -5,6 +5,7 @@ import resource
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import pandas as pd
 import psutil
 import pytest
 
@@ -299,8 +300,9 @@ def test_a_study_starts_without_a_site_that_takes_part_in_none_of_its_kind(tmp_p
     south = in_background(join.join, federation.joining("south", policy=Policy(studies=["train"]), stays=stays))
     north = federation.join("north")
     server = analyses.ServerAddress(federation.authority.folder, federation.address)
-    _, rows = in_background(analyses.describe, fs.load_config(None, KEYS), server, tmp_path / "table").result(SOON)
-    assert "north" in {row["site"] for row in rows} and "south" not in {row["site"] for row in rows}
+    in_background(analyses.describe, fs.load_config(None, KEYS), server, tmp_path / "table").result(SOON)
+    described = set(pd.read_csv(tmp_path / "table/table1.csv").site)
+    assert "north" in described and "south" not in described
     north.result(SOON)
     federation.authority.revoke("south")
     with Listener(federation.authority, federation.address).running():
