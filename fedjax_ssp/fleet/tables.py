@@ -135,7 +135,3 @@ def _switches(intervals: list[tuple[int, float]]) -> list[int]:
         elif end > start:
             times += [start, end]
     return [int(time) for time in times if np.isfinite(float(time))]
-
-
-# Former names
-Site = DeviceLocation

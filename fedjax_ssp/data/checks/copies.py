@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from fedjax_ssp.data.checks.findings import Finding, enforce
+from fedjax_ssp.data.checks.findings import Finding
 from fedjax_ssp.data.hashing import hashes_by_columns
 
 COPIES = "equal rows"  # in place of a group column's name
@@ -55,7 +55,3 @@ def copied_files(names: Sequence[object], hashes: Sequence[np.ndarray]) -> Itera
                     f"{names[copy]}: {share:.0%} of its rows are also in {names[other]}. Leave out the copy or, "
                     'if the rows are equal by chance, set data.group_column to "none".',
                 )
-
-
-def refuse_copied_files(names: Sequence[object], hashes: Sequence[np.ndarray]) -> None:
-    enforce(copied_files(names, hashes))

@@ -193,10 +193,3 @@ def _scales(parts: Mapping[str, ColumnPart]) -> dict[str, _Scale]:
 def _are_far_apart(first: _Scale, second: _Scale) -> bool:
     smaller, larger = sorted((first, second), key=lambda scale: scale.sd)
     return abs(larger.mean) > _UNIT_FACTOR * abs(smaller.mean) and larger.sd > _UNIT_FACTOR * smaller.sd
-
-
-# Former names
-Finding = Difference
-findings = find_differences
-differences = blocking_differences
-remark_on = log_differences

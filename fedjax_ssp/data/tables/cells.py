@@ -12,7 +12,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedjax_ssp.data.dataset import MAX_NAME_LENGTH
-from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.tables.config_lines import config_line
 from fedjax_ssp.data.tables.formats import Table
 from fedjax_ssp.data.tables.formats.text_arrays import TEXT, as_arrow, has_leading_zero
@@ -268,9 +267,3 @@ def typed_categories(
         corrections = {wrong: meant for wrong, meant in case_errors(rows).items() if not {wrong, meant} <= declared}
         spellings = [corrections.get(spelling, spelling) for spelling in spellings]
     return spellings, np.where(is_given, np.cumsum(is_given) - 1, np.nan)
-
-
-def raw_rows(table: Table, encoding: Encoding) -> np.ndarray:  # former name
-    from fedjax_ssp.data.tables.examples import rows_to_predict
-
-    return rows_to_predict(table, encoding)

@@ -52,7 +52,3 @@ class Consent(NamedTuple):
                 f"are, add --group-column {name}. If they may leave this site, add --allow-column {name}, or have the "
                 "coordinator list them in privacy.public. Nothing about the table has been sent."
             )
-
-
-# Former names
-FEWEST_PEOPLE = MIN_CELL_SIZE

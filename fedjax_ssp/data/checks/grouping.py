@@ -1,5 +1,0 @@
-"""Former names."""
-
-from fedjax_ssp.data.checks.findings import UnsettledGuess
-
-__all__ = ["UnsettledGuess"]

@@ -1,5 +1,0 @@
-"""Former names."""
-
-from fedjax_ssp.legacy.cells import raw_rows
-
-__all__ = ["raw_rows"]
