@@ -1,6 +1,5 @@
 """The records that hold a batch, a model's arrays, and a device's state."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -45,19 +44,8 @@ class Variables(NamedTuple):
         """Return these variables with the shared parameters and running statistics of `model`."""
         return self._replace(params=model.params, stats=model.stats)
 
-    def on(self, device: "DeviceState") -> "Variables":
-        return self._replace(personal=device.personal)
-
-    def on_all(self, states: "StatesOfAll") -> "Variables":
-        """What differs by device gets a row for each."""
-        return self._replace(personal=states(lambda state: state.personal))
-
     def with_personal_row(self, device: Any) -> "Variables":
         """Return the model of one device, where `personal` has a row for every device."""
-        return self._replace(personal=jax.tree.map(lambda leaf: leaf[device], self.personal))
-
-    def row(self, device: Any) -> "Variables":
-        """Undo `on_all`."""
         return self._replace(personal=jax.tree.map(lambda leaf: leaf[device], self.personal))
 
     def without_base(self) -> "Variables":
@@ -107,10 +95,6 @@ class DeviceState(NamedTuple):
     def on_server(self) -> "DeviceState":
         """Return the part that the server keeps."""
         return DeviceState(down=self.down, copy=self.copy)
-
-
-# Given which part of a device's state, that part with a row for each device. None if they keep it to themselves.
-StatesOfAll = Callable[[Callable[[DeviceState], PyTree]], PyTree]
 
 
 def joined(tree: Tree, more: Tree | None) -> Tree:

@@ -66,10 +66,6 @@ class Lifecycle(ABC):
         self._deadline_version = -1  # the version for which the last deadline was set
         self._round_ends = 0
 
-    @property
-    def coordinator(self) -> Scheduler:
-        return self.scheduler
-
     # What the scheduler calls: the `Clock` protocol.
 
     def emit(self, event: ev.Event) -> None:

@@ -154,7 +154,7 @@ class Scheduler:
             self.unapplied.append(device)
             if self.pace.rounds:
                 self._reported.add(device)
-            elif self._buffer_is_full():
+            elif self._is_full():
                 self._commit()
         held = self.gate.must_hold(device)
         if held:
@@ -174,7 +174,7 @@ class Scheduler:
         if self._applies_at_once:
             self.version += 1
 
-    def _buffer_is_full(self) -> bool:
+    def _is_full(self) -> bool:
         return len(self.unapplied) == self.pace.buffer
 
     def is_void(self, deadline_version: int) -> bool:

@@ -52,11 +52,11 @@ class SecureSumScheduler(Scheduler):
         self._extra[device] += 1
         super().arrive_extra(device, spans)
 
-    def _buffer_is_full(self) -> bool:
+    def _is_full(self) -> bool:
         return len(self._regular) >= self._rule.devices and len(self.unapplied) >= (self.pace.buffer or 0)
 
     def _round_is_over(self) -> bool:
-        return self._buffer_is_full() and (super()._round_is_over() or len(self.unapplied) >= self._rule.largest)
+        return self._is_full() and (super()._round_is_over() or len(self.unapplied) >= self._rule.largest)
 
     def _stragglers(self) -> list[int]:
         return sorted(self.gate.clocks.keys() - self.gate.held)

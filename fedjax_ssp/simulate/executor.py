@@ -1,7 +1,7 @@
 """The `Executor` interface that the host loop calls, and what all executors share."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
@@ -11,7 +11,7 @@ from fedjax_ssp.core.device import Job
 from fedjax_ssp.core.messages import Report
 from fedjax_ssp.core.method import Change, Receipt
 from fedjax_ssp.core.trees import PyTree
-from fedjax_ssp.core.variables import DeviceState, Variables
+from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.schedule.events import NANOSECONDS
 
@@ -64,9 +64,6 @@ class Executor(Protocol):
 
     def personal_weights(self) -> PyTree:
         """Return the personal weights (`model.personal`) with a row for each device, or None if they stay remote."""
-
-    def device_states(self, part: Callable[[DeviceState], PyTree]) -> PyTree:
-        """That part of them, with a row for each device."""
 
     def aggregator_state(self) -> PyTree:
         """Return the state of an aggregator other than the plain sum. Arrays may have a leading axis of copies."""

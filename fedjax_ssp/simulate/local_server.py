@@ -1,7 +1,7 @@
 """A server that runs one compiled call for each arrival. The serial executor and real runs are built on it."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from fedjax_ssp.core.server import Inbox, ServerProgram, ServerState, evaluated_
 from fedjax_ssp.core.shapes import Stores
 from fedjax_ssp.core.task import Task
 from fedjax_ssp.core.trees import PyTree
-from fedjax_ssp.core.variables import Batch, DeviceState, Variables
+from fedjax_ssp.core.variables import Batch, Variables
 from fedjax_ssp.data.dataset import Examples
 from fedjax_ssp.simulate.executor import ChangeTimer, find_arrays, name_arrays, padded
 
@@ -104,10 +104,7 @@ class LocalServer:
         return evaluated_model(self._task, self._state, self._constants.frozen)
 
     def personal_weights(self) -> PyTree:
-        return self.device_states(lambda state: state.personal)
-
-    def device_states(self, part: Callable[[DeviceState], PyTree]) -> PyTree:
-        rows = [part(self._stored("state", device)) for device in range(self._task.devices)]
+        rows = [self._stored("state", device).personal for device in range(self._task.devices)]
         return jax.tree.map(lambda *leaves: np.stack(leaves), *rows)
 
     def aggregator_state(self) -> PyTree:

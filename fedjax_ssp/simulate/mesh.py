@@ -17,7 +17,7 @@ the host only keeps track of the rows. One update goes like this:
 
 import operator
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -30,7 +30,7 @@ from fedjax_ssp.core.server import evaluated_model
 from fedjax_ssp.core.shapes import Stores
 from fedjax_ssp.core.task import Task
 from fedjax_ssp.core.trees import PyTree, nbytes
-from fedjax_ssp.core.variables import Batch, DeviceState, Variables
+from fedjax_ssp.core.variables import Batch, Variables
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.schedule.workload import Workload
 from fedjax_ssp.simulate.executor import Accelerator, ChangeTimer, Rows, find_arrays, name_arrays, padded
@@ -185,11 +185,8 @@ class MeshExecutor:
         return evaluated_model(self._task, self._stores.server, self._constants.frozen)
 
     def personal_weights(self) -> PyTree:
-        return self.device_states(lambda state: state.personal)
-
-    def device_states(self, part: Callable[[DeviceState], PyTree]) -> PyTree:
         self._flush_server()
-        whole = jax.device_get(self._programs.whole(part(self._stores.state)))
+        whole = jax.device_get(self._programs.whole(self._stores.state.personal))
         return jax.tree.map(lambda leaf: leaf[self._layout.owner, self._layout.row], whole)
 
     def aggregator_state(self) -> Any:

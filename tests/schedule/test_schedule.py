@@ -109,7 +109,7 @@ def test_time_never_goes_back_and_the_lead_never_passes_the_threshold(world):
 @given(worlds(with_hours=False))
 def test_nobody_starves(world):
     world["pace"] = world["pace"]._replace(over_selection=0, deadline=None)
-    late = {device for time, device in arrivals(play(schedule(**world), 500)) if time > 100}
+    late = {device for time, device in arrivals(play(schedule(**world), 300)) if time > 100}
     assert late == set(range(len(world["step_seconds"])))
 
 
