@@ -15,8 +15,6 @@ from fedjax_ssp.report.writing import write_live_report
 from fedjax_ssp.run.part import RunPart
 from fedjax_ssp.run.state import Run
 from fedjax_ssp.schedule.events import NANOSECONDS
-from fedjax_ssp.schedule.workload import steps_at_speed
-from fedjax_ssp.setup.workload import job_steps
 from fedjax_ssp.sites.coordinator.pool import RosterChanged
 from fedjax_ssp.sites.coordinator.roster import Roster
 from fedjax_ssp.sites.coordinator.training_pool import SiteTrainingPool
@@ -45,14 +43,8 @@ class Progress(RunPart):
         """Note a site's speed and, if it has come late, its size."""
         run = self._run
         run.clock.speeds.expect(device, prepared.step_time)
-        work = run.experiment.workload
-        data = run.experiment.federation.data
-        if not work.sizes[device]:
-            work.sizes[device] = data.sizes[device] = self._roster.sizes()[device]
-            work.steps[device] = job_steps(run.config.local, work.sizes[device])
-            if work.pace.steps_by_speed:
-                work.steps[device] = steps_at_speed(work.steps[device], prepared.step_time, min(work.step_time))
-            run.population_shares[:] = data.shares()
+        if not run.experiment.workload.sizes[device]:
+            run.admit_late(device, self._roster.sizes()[device], prepared.step_time)
 
     def settle(self, writer: RunWriter | None) -> None:
         assert writer

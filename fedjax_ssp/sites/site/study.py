@@ -49,7 +49,6 @@ class ApprovedStudy:
         self.place = proposal.place
         self.run = run
         self.model_digest = model_digest
-        self.path = state.data.path
         self._state = state
         self._decision = decision
         self._earlier = proposal.earlier
@@ -75,7 +74,7 @@ class ApprovedStudy:
             return self._state.data.split_privately(self.config, self._consent, self._noised_count)
         file = self._state.data.split(self.config, self._consent, self.place, self._earlier)
         if file.is_table:
-            raise InputError(f"{self.path}: is read as a table, but was not reviewed as one. Check its name.")
+            raise InputError(f"{self._state.data.path}: holds a table, but is not named like one, as in .csv")
         return file
 
     def _noised_count(self, people: int) -> int:
