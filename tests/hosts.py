@@ -65,7 +65,7 @@ class Host:
         return found
 
     def devices(self):
-        return [process for process, title in self.processes() if title.startswith("ray::Worker")]
+        return [process for process, title in self.processes() if title.startswith("ray::DeviceActor")]
 
     def assert_empty(self, seconds=30):
         deadline = time.monotonic() + seconds
