@@ -125,7 +125,7 @@ def _thinned(rows: Rows) -> Rows:
 
 
 def _mark_kept(axes: Axes, time: float) -> Line2D:
-    return axes.axvline(time, color="black", lw=1, ls="--", label="the saved model")
+    return axes.axvline(time, color="black", lw=1, ls="--", label="the model that was kept")
 
 
 @styled
