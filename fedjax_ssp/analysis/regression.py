@@ -19,6 +19,7 @@ from fedjax_ssp.disclosure import studies
 from fedjax_ssp.disclosure.regression import (
     LEVERAGE_REFUSAL,
     crosstab_refusal,
+    rare_outcome_refusal,
     rare_terms_refusal,
     read_term_counts,
     stored_counts,
@@ -124,12 +125,12 @@ def _run(ask: Ask[AgreedTable], config: Config) -> Result:
 def _checked_terms(ask: Ask[AgreedTable], config: Config) -> _CheckedTerms:
     """Ask how many people stand behind each term, and settle the reference levels.
 
-    A term or a reference level that rests on a few people stops a served fit, before any derivative is asked for.
+    A term, reference level or outcome that rests on a few people stops a served fit, before any derivative is sent.
     """
     design = ask.subject.design
     min_cell_size = min_cell_size_at_sites(config)
     totals = ask.total(TERMS, Request())
-    incomplete, counts, crosstab = np.split(totals, [1, len(totals) - crosstab_length(design)])
+    incomplete, outcomes, counts, crosstab = np.split(totals, [1, 3, len(totals) - crosstab_length(design)])
     differing, occurs, in_reference = read_term_counts(counts, len(design.terms), len(ask.subject.sites), min_cell_size)
 
     references = dict(design.references)
@@ -147,6 +148,7 @@ def _checked_terms(ask: Ask[AgreedTable], config: Config) -> _CheckedTerms:
     names = [term.name for term in design.terms]
     names += [f"the reference {column}={level}" for column, level in design.references.items()]
     refusal = rare_terms_refusal(names, np.append(differing, in_reference), min_cell_size)
+    refusal = refusal or rare_outcome_refusal(outcomes, min_cell_size)
     if design.is_crosstab and not refusal:
         refusal = crosstab_refusal(design.columns[0].name, crosstab, min_cell_size)
     if refusal:

@@ -8,7 +8,7 @@ from scipy import sparse
 from fedjax_ssp.analysis.ask import Request, SumQuestion
 from fedjax_ssp.analysis.design import Design, Sample
 from fedjax_ssp.disclosure import studies
-from fedjax_ssp.disclosure.regression import crosstab_counts, has_high_leverage, term_counts
+from fedjax_ssp.disclosure.regression import crosstab_counts, has_high_leverage, outcome_counts, term_counts
 from fedjax_ssp.models.families.family import dense
 
 _SCALARS = 5  # the fields of `Totals` before its gradient
@@ -68,7 +68,7 @@ def crosstab_length(design: Design) -> int:
 
 
 def _terms_length(design: Design) -> int:
-    return 1 + 3 * len(design.terms) + len(design.references) + crosstab_length(design)
+    return 3 + 3 * len(design.terms) + len(design.references) + crosstab_length(design)
 
 
 def _derivatives(sample: Sample, request: DerivativesRequest) -> np.ndarray:
@@ -89,8 +89,12 @@ def _derivatives(sample: Sample, request: DerivativesRequest) -> np.ndarray:
 
 
 def _terms(sample: Sample, request: Request) -> np.ndarray:
-    """Return the number of rows that lack a value, then `term_counts`, then any `crosstab_counts`."""
-    parts = [np.array([sample.incomplete]), term_counts(sample.x, sample.in_reference, sample.people)]
+    """Return the number of rows that lack a value, then `outcome_counts`, `term_counts` and any `crosstab_counts`."""
+    parts = [
+        np.array([sample.incomplete]),
+        outcome_counts(sample.family, sample.y, sample.people),
+        term_counts(sample.x, sample.in_reference, sample.people),
+    ]
     if sample.is_crosstab and sample.family.outcome_cells:
         parts.append(crosstab_counts(sample.x, sample.family.outcome_cells(sample.y), sample.people))
     return np.concatenate(parts)

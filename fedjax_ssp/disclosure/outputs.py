@@ -148,11 +148,13 @@ FITTING_SUMS = Output(
 MODEL_CHECKS = Output(
     "Checks on the model",
     (*_fields("terms", "totals masked seal"), *_fields("leverage", "totals masked seal")),
-    "The number of rows that are left out for a missing value. For each term, how many people differ from its "
-    "usual value, counted up to {K}, and that value if fewer differ. For a model of one column, how many people "
-    "have each level and outcome, counted up to {K}. Whether one person has too much influence on the fit.",
-    "The coordinator's program stops the fit if a term rests on fewer than {K} people over all the sites, or if "
-    f"the fit for one person would mostly repeat that person's own outcome (a leverage over {MAX_LEVERAGE}).",
+    "The number of rows that are left out for a missing value. How many people have the event and how many do not, "
+    "counted up to {K}. For each term, how many people differ from its usual value, counted up to {K}, and that "
+    "value if fewer differ. For a model of one column, how many people have each level and outcome, counted up to "
+    "{K}. Whether one person has too much influence on the fit.",
+    "The coordinator's program stops the fit if a term or an outcome rests on fewer than {K} people over all the "
+    "sites, or if the fit for one person would mostly repeat that person's own outcome "
+    f"(a leverage over {MAX_LEVERAGE}).",
     (_WITHOUT_DP_SGD,),
 )
 FINAL_SCORES = Output(

@@ -1,6 +1,6 @@
 """The rules that keep a regression from being about a few people.
 
-A site checks by itself that it is large enough, and whether it has rare levels. The rules on terms, cross-tabulations
+A site checks by itself that it is large enough, and whether it has rare levels. The rules on terms, outcomes
 and leverage concern all the sites together: each site sends a count, and the coordinator refuses the fit.
 """
 
@@ -15,6 +15,7 @@ from fedjax_ssp.data.tables.config_lines import config_line
 from fedjax_ssp.disclosure.cells import People, rounded, rounding_step
 from fedjax_ssp.disclosure.tables import SiteTable
 from fedjax_ssp.inputs.text import printable
+from fedjax_ssp.models.families import Family
 
 MIN_ROWS_PER_TERM = 3
 MAX_LEVERAGE = 0.5
@@ -88,6 +89,29 @@ def read_term_counts(
     varies_between_sites = squares / sites - (commonest / sites) ** 2 > 1e-12 * (1 + squares / sites)
     differing = np.where(varies_between_sites, min_cell_size, differing.round())
     return differing, (differing > 0) | (squares > 0), references.round()
+
+
+def outcome_counts(family: Family, y: np.ndarray, people: People) -> np.ndarray:
+    """Return the people with an event and, for two classes, those without one. No count is above K."""
+    if not family.outcome_cells:
+        return np.zeros(2)
+    cells = family.outcome_cells(y)
+    without_event = people.count(cells == 0) if family.task == "classification" else 0
+    return np.minimum([people.count(cells == 1), without_event], people.min_cell_size)
+
+
+def rare_outcome_refusal(totals: np.ndarray, min_cell_size: int) -> str | None:
+    """Return why a fit is refused, given the sum of the sites' `outcome_counts`.
+
+    Each coefficient measures how the people with the outcome differ from the rest, so it describes those few.
+    """
+    people = totals.round()
+    if not ((people > 0) & (people < min_cell_size)).any():
+        return None
+    return (
+        f"privacy.smallest_cell: over all the sites, fewer than {min_cell_size} people have the rarer outcome. "
+        "The estimates would reveal their values. Use a commoner outcome, or more sites."
+    )
 
 
 def crosstab_counts(x: Any, outcomes: np.ndarray, people: People) -> np.ndarray:

@@ -8,13 +8,14 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from fedjax_ssp.config import Config
+from fedjax_ssp.config import Config, read_toml
 from fedjax_ssp.data.encoding import Encoding, TableEncoding
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.forwarding import flat
 from fedjax_ssp.data.tables.spelling import is_among, meaning
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.models.factory import build_network
+from fedjax_ssp.models.families import family_of
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.storage.folder import RunFolder
 
@@ -45,10 +46,18 @@ def fitted(
         return built
     encoding = built[1].encoding
     if config.model.start_from and own.params is None:
-        saved = RunFolder(Path(config.model.start_from)).or_model_inside().read_manifest()["encoding"]
+        folder = RunFolder(Path(config.model.start_from)).or_model_inside()
+        saved = folder.read_manifest()["encoding"]
+        _refuse_other_family(saved, read_toml(folder.config, warn=False).get("model.family"))
         return build(_inherited(saved, encoding))
     fields = _labels_as_indices(config, encoding, own)
     return build(fields) if fields else built
+
+
+def _refuse_other_family(saved: Encoding, name: str | None) -> None:
+    """Refuse a regression whose weights are on another scale than training takes for its kind of label."""
+    if family_of(saved, name) != family_of(saved, None):
+        raise InputError(f"model.start_from: it is a {name} regression, and training has no such loss")
 
 
 def _inherited(saved: Encoding, new: Encoding) -> dict[str, Any]:

@@ -144,6 +144,13 @@ def test_a_saved_model_predicts_is_scored_and_is_exported(tmp_path, capsys):
     np.testing.assert_allclose(exported, expected, rtol=1e-5)
 
 
+def test_training_does_not_take_log_rates_for_counts(tmp_path):
+    poisson(ROWS, out=tmp_path / "fit")
+    config = fs.Config(model={"name": "linear", "start_from": str(tmp_path / "fit")}, data={"task": "regression"})
+    with pytest.raises(fs.InputError, match=r"model\.start_from: it is a poisson regression"):
+        fs.train(data=fs.from_frame(ROWS, "visits", "site"), config=config)
+
+
 def test_the_manuals_example():
     ((_, program),) = code_blocks("docs/how-to/statistics-counts.md")
     names = {}

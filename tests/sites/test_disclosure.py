@@ -161,6 +161,30 @@ def test_a_crude_odds_ratio_does_not_spell_out_a_small_cell(levels, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("keys", "outcome"),
+    [({}, 1), ({}, 0), ({"model.family": "poisson"}, 1), ({"data.time_column": "days"}, 1)],
+    ids=["few cases", "few controls", "poisson", "cox"],
+)
+def test_a_fit_on_a_few_events_is_refused_before_any_derivative(keys, outcome, tmp_path, answers):
+    def tables(*events):
+        rng = np.random.default_rng(0)
+        found = {}
+        for site, count in zip(("north", "south"), events, strict=True):
+            rows = pd.DataFrame(rng.uniform(20, 80, (100, 3)).round(1), columns=["age", "weight", "days"])
+            found[site] = rows.assign(died=np.where(np.arange(100) < count, outcome, 1 - outcome))
+        return found
+
+    keys = NEWTON | {"data.features": ["age", "weight"]} | keys
+    if "model.family" not in keys:
+        keys["privacy.public"] = {"died": [0, 1]}  # no site may name so rare a label
+    with pytest.raises(fs.InputError, match="fewer than 5 people have the rarer outcome"):
+        serve_once(tmp_path / "four", tables(2, 2), keys, allow_small_cells=True)
+    assert "derivatives" not in dict(answers)
+    assert serve_once(tmp_path / "twelve", tables(8, 4), keys, allow_small_cells=True).coefficients
+
+
+@pytest.mark.slow
 def test_a_fit_that_rests_on_one_person_is_not_published(tmp_path):
     tables = {"north": small_site(rare=0), "south": cohort(200, 2)}
     keys = {"method.name": "newton", "data.label_column": "age", "data.features": ["income"]}
