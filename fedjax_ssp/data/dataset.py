@@ -10,7 +10,6 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from fedjax_ssp.config import DataConfig
-from fedjax_ssp.data.forwarding import forward
 from fedjax_ssp.data.hashing import distinct
 from fedjax_ssp.data.packing import Layout
 from fedjax_ssp.data.rules import Rules
@@ -216,17 +215,6 @@ class Dataset:
         return digest.hexdigest()
 
 
-forward(
-    Dataset,
-    {name: f"arrays.{name}" for name in ("x_layout", "y_layout")}
-    | {name: f"tabular.{name}" for name in vars(TableInfo()) if name != "names"}
-    | {name: f"text.{name}" for name in vars(TextInfo()) if name != "column"}
-    | {"columns": "tabular.names", "text_column": "text.column", "label_numbers": "labels.numbers"}
-    | {"typed_labels": "labels.typed", "event_labels": "labels.events", "label_rows": "labels.rows"}
-    | {"digests": "files.stand_in_for", "file_digests": "files.digests", "read_with": "files.read_with"},
-)
-
-
 def natural_order(names: Iterable[str]) -> list[str]:
     """Return the names sorted so that `2` comes before `10`."""
 
@@ -235,11 +223,3 @@ def natural_order(names: Iterable[str]) -> list[str]:
         return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
 
     return sorted(names, key=key)
-
-
-def __getattr__(name: str) -> Any:  # temporary
-    if name not in ("from_arrays", "checked_inputs", "in_column_order", "packed_like"):
-        raise AttributeError(name)
-    from fedjax_ssp.data.sources import arrays
-
-    return getattr(arrays, name)

@@ -11,7 +11,6 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from fedjax_ssp.data.dataset import TOKEN_FORMS, Form
-from fedjax_ssp.data.forwarding import flat, forward
 from fedjax_ssp.data.hashing import distinct
 from fedjax_ssp.data.labels import IGNORED
 from fedjax_ssp.data.packing import Layout, unpack
@@ -358,9 +357,6 @@ class Encoding:
         return outputs.reshape(len(outputs), *self.label_shape) if self.are_targets(outputs) else outputs
 
 
-forward(Encoding, STORED_NAMES)
-
-
 def in_parts(x: np.ndarray, rows: int = _ROWS_AT_ONCE) -> list[np.ndarray]:
     return [x[start : start + rows] for start in range(0, len(x), rows)]
 
@@ -434,7 +430,7 @@ def _deviation(mean: Any, variance: Any) -> np.ndarray:
 def read_encoding(document: Mapping[str, Any]) -> Encoding:
     """Check and read what `Encoding.to_json` wrote. Raise ValueError if it is damaged."""
     fields = TypeAdapter(dict[str, Any]).validate_python(document)
-    known = {name: value for name, value in flat(fields).items() if name in STORED_NAMES}
+    known = {name: value for name, value in fields.items() if name in STORED_NAMES}
     return TypeAdapter(Encoding).validate_python(_nested(known))
 
 

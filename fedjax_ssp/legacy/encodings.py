@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from fedjax_ssp.data.forwarding import flat
-
 Document = dict[str, Any]
 
 _RULES_UP_TO_2 = {
@@ -37,7 +35,6 @@ def encoding_as_in_format_3(encoding: Document) -> Document:
 
     A later field stays if it has a value that no old model has. So different encodings still have different digests.
     """
-    encoding = flat(encoding)
     old = _without_empty(encoding, _ADDED_TO_ENCODING)
     old["rules"] = _rules_as_in_format_3(encoding["rules"])
     if encoding["table"]:

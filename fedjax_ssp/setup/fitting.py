@@ -11,7 +11,6 @@ import numpy as np
 from fedjax_ssp.config import Config, read_toml
 from fedjax_ssp.data.encoding import Encoding, TableEncoding
 from fedjax_ssp.data.federated import FederatedData
-from fedjax_ssp.data.forwarding import flat
 from fedjax_ssp.data.tables.spelling import is_among, meaning
 from fedjax_ssp.errors import InputError, blaming
 from fedjax_ssp.models.factory import build_network
@@ -41,7 +40,7 @@ def fitted(
     `build` takes the fields that the encoding must have, by their stored names. If some are `kept`, nothing is left to
     fit.
     """
-    built = build(flat(kept))
+    built = build(kept)
     if kept:
         return built
     encoding = built[1].encoding

@@ -16,7 +16,6 @@ import pydantic
 
 from fedjax_ssp.config import Config, code_references, flatten, load_config, read_toml
 from fedjax_ssp.data.encoding import read_encoding
-from fedjax_ssp.data.forwarding import flat
 from fedjax_ssp.errors import InputError, RunError, blaming
 from fedjax_ssp.inputs import plugins
 from fedjax_ssp.inputs.paths import local_path
@@ -80,8 +79,6 @@ def for_orbax(path: Path) -> Iterator[Path]:
 def write_json(path: Path, document: dict[str, Any]) -> None:
     """Write a document atomically. JSON has no NaN, so a NaN at the top level becomes null."""
     plain = {key: finite_or_none(value) for key, value in document.items()}
-    if isinstance(plain.get("encoding"), dict):
-        plain["encoding"] = flat(plain["encoding"])
     write_atomically(path, json.dumps(plain, indent=2, ensure_ascii=False) + "\n")
 
 

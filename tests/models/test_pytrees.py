@@ -39,9 +39,9 @@ def test_a_pytree_comes_out_as_it_went_in():
 
 
 def test_a_list_of_examples_is_still_one_array():
-    assert fs.from_arrays(list(IDS), list(IDS[:, 0])).x_layout is None
-    assert fs.from_arrays([IDS, MASK], IDS[:, 0]).x_layout["kind"] == "list"
-    assert fs.from_arrays((IDS, MASK), (IDS, IDS)).y_layout["kind"] == "tuple"
+    assert fs.from_arrays(list(IDS), list(IDS[:, 0])).arrays.x_layout is None
+    assert fs.from_arrays([IDS, MASK], IDS[:, 0]).arrays.x_layout["kind"] == "list"
+    assert fs.from_arrays((IDS, MASK), (IDS, IDS)).arrays.y_layout["kind"] == "tuple"
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.site_selection import select_examples, select_files
 from fedjax_ssp.data.sources.arrays import checked
 from fedjax_ssp.data.sources.frames import Frames
-from fedjax_ssp.data.sources.npz import read_arrays  # noqa: F401
 from fedjax_ssp.data.sources.registry import find_source, require_source
 from fedjax_ssp.data.sources.tables import TABLES
 from fedjax_ssp.data.sources.text import corpus

@@ -78,7 +78,7 @@ def test_bad_arrays_are_refused(change, message, tmp_path):
 
 def test_an_ignored_column_is_no_feature(tmp_path):
     path = write(tmp_path / "a.csv", "Remarks,b,a,label\nchecked,1,4,x\n,2,3,y\n")
-    assert load(path).columns == ["remarks", "b", "a"]
+    assert load(path).tabular.names == ["remarks", "b", "a"]
     data = fs.load_data(fs.Config(data={"source": path, "ignore_columns": ["Remarks"]}))
     assert data.tabular.names == ["b", "a"] and data.train.x.tolist() == [[1, 4], [2, 3]]
 
