@@ -13,7 +13,7 @@ import numpy as np
 from fedjax_ssp.config import Config, to_toml, with_absolute_paths
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.sources.frames import Frames
-from fedjax_ssp.errors import InputError, RunError, naming_failed_programs
+from fedjax_ssp.errors import InputError, RunError, explaining_out_of_memory
 from fedjax_ssp.inputs.paths import local_path
 from fedjax_ssp.models.objective import Augmentation, Measure
 from fedjax_ssp.models.trained import TrainedModel
@@ -199,14 +199,14 @@ def drive(run: Run, out: Path | None, watchers: Watchers | None = None, report: 
     started = time.monotonic()
     observe = _Observer(run, watchers or Watchers())
     writer = RunWriter(run, RunFolder(out)) if out else None
-    with naming_failed_programs(), ExitStack() as stack:
+    with explaining_out_of_memory(), ExitStack() as stack:
         if writer:
             config_text = to_toml(run.config, experiment.from_python())
             stack.enter_context(writer.open(manifest.describe(experiment), config_text))
         with whitening.on_one_thread() if run.config.method.whiten > 1 else nullcontext():
             stopped_by = train_until_stop(run, writer, observe)
         is_saved = writer.save(wait=True) if writer else True
-        observed_rows = len(run.journal.rows)
+        observed_rows = len(run.event_log.rows)
         result = run.finish(stopped_by, writer.wall_seconds() if writer else time.monotonic() - started)
         if writer:
             _write_results(run, result, writer.folder, report)
@@ -246,9 +246,9 @@ class _Observer:
         run, stop, progress = self._run, self._run.config.stop, self._watchers.progress
         if progress and time.monotonic() - self._shown > _PROGRESS_SECONDS:
             self._shown = time.monotonic()
-            pairs = (run.time / NANOSECONDS, stop.time), (run.ledger.updates, stop.updates)
+            pairs = (run.time / NANOSECONDS, stop.time), (run.traffic.updates, stop.updates)
             done = max((so_far / limit for so_far, limit in pairs if limit), default=None)
-            progress(done, run.journal.rows[-1] if run.journal.rows else {})
+            progress(done, run.event_log.rows[-1] if run.event_log.rows else {})
 
 
 def _is_true(answer: Any) -> bool:
@@ -259,7 +259,7 @@ def _is_true(answer: Any) -> bool:
 
 
 def _write_results(run: Run, result: Result, folder: RunFolder, report: bool) -> None:
-    run.journal.close()
+    run.event_log.close()
     write_trained(folder, result.model)
     if is_first_host():
         for part in run.parts:
@@ -285,10 +285,10 @@ def _raise_if_stuck(run: Run, summary: dict[str, Any]) -> None:
 
 def _why_diverged(run: Run, summary: dict[str, Any]) -> str:
     advice = "Try a lower local.learning_rate."
-    if not run.divergence or run.journal.refused_every_update:
-        names = ", ".join(map(repr, run.journal.refused_names()[:5]))
+    if not run.divergence or run.event_log.refused_every_update:
+        names = ", ".join(map(repr, run.event_log.refused_names()[:5]))
         return f"every update is non-finite or malformed (devices {names}, ...). {advice}"
-    if run.watch.has_overfitted(run.journal.rows[-1]) and run.config.eval.keep == "last" and summary["train_loss"]:
+    if run.watch.has_overfitted(run.event_log.rows[-1]) and run.config.eval.keep == "last" and summary["train_loss"]:
         advice += ' Or it may have overfitted: then stop sooner, or set eval.keep to "best".'
     kept = "The model that it started from"
     if summary["kept_updates"]:

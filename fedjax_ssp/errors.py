@@ -53,7 +53,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 @contextmanager
-def blaming(cause: str) -> Iterator[None]:
+def as_input_error(cause: str) -> Iterator[None]:
     """Turn any exception from the user's code or file into an `InputError` that starts with `cause`."""
     try:
         yield
@@ -65,7 +65,7 @@ def blaming(cause: str) -> Iterator[None]:
 
 
 @contextmanager
-def naming_failed_programs() -> Iterator[None]:
+def explaining_out_of_memory() -> Iterator[None]:
     """Turn XLA's out-of-memory error into a `RunError` that names the keys to lower."""
     try:
         yield

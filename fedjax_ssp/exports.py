@@ -4,9 +4,9 @@ from fedjax_ssp.api import describe, evaluate, train
 from fedjax_ssp.config import Config, load_config
 from fedjax_ssp.core.aggregation import aggregate
 from fedjax_ssp.core.comparison import replace_if_better
+from fedjax_ssp.core.interfaces import Aggregator, Channel
 from fedjax_ssp.core.local import local_steps
 from fedjax_ssp.core.method import Method, Transform, chain
-from fedjax_ssp.core.seams import Aggregator, Channel
 from fedjax_ssp.data.sources.arrays import from_arrays
 from fedjax_ssp.data.sources.frames import from_frame
 from fedjax_ssp.data.sources.load import load_data

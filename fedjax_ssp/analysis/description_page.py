@@ -11,7 +11,7 @@ from fedjax_ssp.data.checks.differences import Difference
 from fedjax_ssp.disclosure.tables import Description
 from fedjax_ssp.report import statistics_figures as figures
 from fedjax_ssp.report.formatting import number
-from fedjax_ssp.report.page import Page, Section
+from fedjax_ssp.report.page import Page, PageSection
 from fedjax_ssp.report.statistics_pages import survival_section
 
 _MAX_SITES = 20
@@ -43,9 +43,9 @@ def description_page(
         "rounded. table1.csv has every site and level."
     )
     sections = [
-        Section("Where the sites differ", text="\n".join(differences) or "Nothing stands out."),
-        Section("Table 1", about, table=_table(list(shown), sites, entries)),
-        Section(
+        PageSection("Where the sites differ", text="\n".join(differences) or "Nothing stands out."),
+        PageSection("Table 1", about, table=_table(list(shown), sites, entries)),
+        PageSection(
             "Each column",
             "A numeric column shows its mean, its middle half and its middle 80%, from coarse histograms. "
             "Levels beyond the six commonest are grey. A site that differs is red.",
@@ -55,13 +55,13 @@ def description_page(
     if incomplete := [entry for entry in drawn if _share_missing(entry.cells[ALL]) > 0]:
         shares = [[_share_missing(entry.cells[site]) for entry in incomplete] for site in shown]
         figure = figures.missing(list(shown), [entry.column for entry in incomplete], shares)
-        sections.append(Section("Missing values", figure=("missing", figure)))
+        sections.append(PageSection("Missing values", figure=("missing", figure)))
     if curves:
         sections.append(survival_section({site: curves[site] for site in (*shown, ALL) if site in curves}))
     tables = [description.table for description in sites.values() if description]
     if left_out := dict.fromkeys(f"{column}: {why}" for table in tables for column, why in table.left_out.items()):
-        sections.append(Section("Columns that are left out", text="\n".join(left_out)))
-    return Page("Description", [*sections, Section("Configuration", text=config, folded=True)])
+        sections.append(PageSection("Columns that are left out", text="\n".join(left_out)))
+    return Page("Description", [*sections, PageSection("Configuration", text=config, folded=True)])
 
 
 def _table(shown: list[str], sites: Descriptions, entries: Sequence[Entry]) -> tuple[list[str], list[list[str]]]:

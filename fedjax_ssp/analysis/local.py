@@ -32,7 +32,7 @@ from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.privacy.secure_aggregation import require_enough_devices
 from fedjax_ssp.question import Holder
 from fedjax_ssp.run.state import Result
-from fedjax_ssp.setup.fitting import older_encoding
+from fedjax_ssp.setup.fitting import legacy_encoding
 from fedjax_ssp.storage.folder import RunFolder
 
 _SMALL_SITES = "small sites together"
@@ -110,7 +110,7 @@ def describe(config: Config, given: Dataset | Frames | None, out: Path | None) -
 def fit(config: Config, given: Dataset | Frames | None, out: Path | None) -> Result:
     """Fit a regression. If the data names its sites, the summary says where real sites would refuse."""
     config = settings.for_newton(config)
-    earlier = older_encoding(RunFolder(out).earlier_run()) if out else None
+    earlier = legacy_encoding(RunFolder(out).earlier_run()) if out else None
     data = find_data(given, config, earlier)
     if not data.is_table:
         raise InputError("method.name: newton names its terms by a table's columns. Give a table, or from_frame.")

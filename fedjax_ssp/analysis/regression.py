@@ -37,7 +37,7 @@ from fedjax_ssp.run.state import Result
 from fedjax_ssp.setup.manifest import fixed_values
 from fedjax_ssp.storage import identity
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, locked, write_atomically, write_csv, write_json
-from fedjax_ssp.storage.saved_model import lone_manifest, write_model
+from fedjax_ssp.storage.saved_model import model_only_manifest, write_model
 
 _log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ def agreed_table(data: FederatedData, sites: list[str], digest: str, config: Con
 def _run(ask: Ask[AgreedTable], config: Config) -> Result:
     """Fit the regression, check that it may be published, score it, and write its folder."""
     data, design, sites, digest = ask.subject
-    manifest = lone_manifest(design.encoding, sites, keys=fixed_values(config), contents={"data.source": digest})
+    manifest = model_only_manifest(design.encoding, sites, keys=fixed_values(config), contents={"data.source": digest})
     if ask.out:
         identity.refuse_changes(RunFolder(ask.out), manifest)
 

@@ -138,7 +138,7 @@ def _of_classes(outputs: np.ndarray, rows: ScoredRows, ids: np.ndarray | None) -
     encoding, y = rows.encoding, rows.y
     logits = encoding.logits(outputs)
     assert logits is not None
-    if class_weights := encoding.weights_to_take_out:
+    if class_weights := encoding.class_weight_correction:
         logits = logits - np.log(class_weights)
     scores: Row = {
         "accuracy": float(np.mean(encoding.class_indices(outputs) == y)),

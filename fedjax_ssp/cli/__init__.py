@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedjax_ssp.cli.interrupts import ending_at_once, ending_at_second_interrupt
-from fedjax_ssp.errors import InputError, Interrupted, RunError, naming_failed_programs
+from fedjax_ssp.errors import InputError, Interrupted, RunError, explaining_out_of_memory
 
 
 def command(arguments: Sequence[str] | None = None) -> int:
@@ -43,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log.setLevel(logging.INFO)
     logging.getLogger("urllib3").setLevel(logging.ERROR)  # it would announce each retry of a download
     try:
-        with ending_at_second_interrupt(), naming_failed_programs():
+        with ending_at_second_interrupt(), explaining_out_of_memory():
             plugins.search_folder(Path.cwd())
             options = parse(sys.argv[1:] if arguments is None else arguments)
             options.command(options)

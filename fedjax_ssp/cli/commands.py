@@ -15,7 +15,7 @@ import jax
 from fedjax_ssp import api
 from fedjax_ssp.cli import display
 from fedjax_ssp.cli.accelerators import set_up_jax
-from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.inputs.text import for_terminal
 from fedjax_ssp.net import ray_cluster
 from fedjax_ssp.report.writing import write_run_report
@@ -74,7 +74,7 @@ def report(options: Namespace) -> None:
     from fedjax_ssp.studies import page, standings
 
     if (options.folder / standings.MANIFEST).is_file():
-        with blaming(f"{options.folder}: its logs are damaged"):
+        with as_input_error(f"{options.folder}: its logs are damaged"):
             page.write_report(standings.Standings.read(options.folder))
     else:
         write_run_report(RunFolder(options.folder))
@@ -166,7 +166,7 @@ def run_folder(given: Path | None) -> Iterator[Path]:
     stamp = time.strftime("%Y%m%d-%H%M%S")
     for name in itertools.chain([stamp], (f"{stamp}-{number}" for number in itertools.count(2))):
         path = Path("runs") / name
-        with blaming("--out: no folder can be made under runs/"), suppress(FileExistsError):
+        with as_input_error("--out: no folder can be made under runs/"), suppress(FileExistsError):
             path.mkdir(parents=True)
             break
     try:

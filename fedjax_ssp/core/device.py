@@ -19,14 +19,14 @@ import optax
 from fedjax_ssp.core import trees
 from fedjax_ssp.core.accumulation import MicroBatches
 from fedjax_ssp.core.fetching import fetched
+from fedjax_ssp.core.interfaces import DeviceExamples, Verdict
 from fedjax_ssp.core.local import local_steps
 from fedjax_ssp.core.messages import MessageCodec, Report, Snapshot, Upload, cast_like
 from fedjax_ssp.core.method import Sending, Work
 from fedjax_ssp.core.sampling import mix, shuffling_sampler
-from fedjax_ssp.core.seams import DeviceExamples, Verdict
 from fedjax_ssp.core.task import Constants, Task
 from fedjax_ssp.core.trees import PyTree
-from fedjax_ssp.core.variables import Batch, DeviceState, TrainState, Variables, joined, parted
+from fedjax_ssp.core.variables import Batch, DeviceState, TrainState, Variables, joined, split_off
 
 # A job has an independent stream of random numbers for each of these purposes.
 REGULAR, EXTRA, JUDGING, DOWNLOAD, UPLOAD, SENDING, OFFER = range(7)
@@ -269,13 +269,13 @@ class DeviceProgram:
         def corrected_update(grads: PyTree, state: Any, weights: PyTree = None) -> tuple[PyTree, Any]:
             """Add the method's correction and penalty to the shared gradient, then call the local optimiser."""
             opt_state, sums, step = state
-            shared, personal = parted(grads, start.personal)
+            shared, personal = split_off(grads, start.personal)
             if sums is not None:
                 sums = trees.add(sums, (shared, trees.dot(shared, shared)))
             if start.correction is not None:
                 shared = trees.add(shared, start.correction)
             if method.penalty is not None:
-                params, _ = parted(weights, start.personal)
+                params, _ = split_off(weights, start.personal)
                 shared = trees.add(shared, jax.grad(method.penalty)(params, anchor))
             # The learning-rate schedule advances during a regular job, and stands still during extra work.
             progress = jnp.where(job.extra, 0, step / last) if purpose == REGULAR else 1
@@ -297,7 +297,7 @@ class DeviceProgram:
             gradient=gradient,
         )
         opt_state, sums, _ = local.opt_state
-        params, personal = parted(local.params, start.personal)
+        params, personal = split_off(local.params, start.personal)
         end = start._replace(params=params, stats=stats, opt_state=opt_state, personal=personal)
         return _Trained(end, loss_sum, sums)
 

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_ssp.core import trees
+from fedjax_ssp.core.interfaces import Channel, DeltaChannel
 from fedjax_ssp.core.method import Method, Work
-from fedjax_ssp.core.seams import Channel, DeltaChannel
 from fedjax_ssp.core.task import Task
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.core.variables import DeviceState

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from fedjax_ssp.core import trees
 from fedjax_ssp.core.aggregation import aggregate
 from fedjax_ssp.core.conflicts import NEEDS, Claim
+from fedjax_ssp.core.interfaces import SUM, Aggregator, Channel, ExtraWorkRules, Gradient, Sampler
 from fedjax_ssp.core.local import plain_gradient
-from fedjax_ssp.core.seams import SUM, Aggregator, Channel, ExtraWorkRules, Gradient, Sampler
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.errors import InputError, suggest
 from fedjax_ssp.schedule.pace import Pace

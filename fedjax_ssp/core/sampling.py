@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_ssp.core.accumulation import MicroBatches
-from fedjax_ssp.core.seams import DeviceExamples, Gradient, Sampler
+from fedjax_ssp.core.interfaces import DeviceExamples, Gradient, Sampler
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.core.variables import Batch
 

@@ -19,14 +19,14 @@ _SHORTEST_SPLIT_VECTOR = 1024
 _LAUNCHING = threading.Lock()
 
 
-class Given(NamedTuple):
+class GivenSharding(NamedTuple):
     """The sharding with which the user's weights came."""
 
     mesh: Mesh
     specs: Mapping[tuple[str, ...], tuple[tuple[int, ...], PartitionSpec]]  # path -> (shape, spec)
 
     @staticmethod
-    def of(params: Any) -> "Given | None":
+    def of(params: Any) -> "GivenSharding | None":
         """Return the sharding of `params`, or None if no weight is sharded."""
         sharded = {
             path: leaf
@@ -36,7 +36,7 @@ class Given(NamedTuple):
         if len(meshes := {leaf.sharding.mesh for leaf in sharded.values()}) > 1:
             raise InputError("model: its weights are sharded over several meshes. Put them on one.")
         specs = {path: (leaf.shape, leaf.sharding.spec) for path, leaf in sharded.items()}
-        return Given(meshes.pop(), specs) if meshes else None
+        return GivenSharding(meshes.pop(), specs) if meshes else None
 
 
 class Sharding(NamedTuple):
@@ -47,10 +47,10 @@ class Sharding(NamedTuple):
     """
 
     mesh: Mesh
-    given: Given | None = None
+    given: GivenSharding | None = None
 
     @staticmethod
-    def groups(size: int, given: Given | None = None) -> list["Sharding"]:
+    def groups(size: int, given: GivenSharding | None = None) -> list["Sharding"]:
         """Divide this machine's accelerators into groups of `size`. The user's own mesh comes first."""
         accelerators = jax.local_devices()
         if size > len(accelerators) or jax.process_count() > 1:

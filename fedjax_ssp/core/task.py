@@ -11,8 +11,8 @@ import optax
 
 from fedjax_ssp.cache import Cache
 from fedjax_ssp.core.fetching import Fetcher
+from fedjax_ssp.core.interfaces import ExtraWorkRules
 from fedjax_ssp.core.method import Method
-from fedjax_ssp.core.seams import ExtraWorkRules
 from fedjax_ssp.core.sharding import Sharding
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.core.variables import Batch, Variables
@@ -48,7 +48,7 @@ class Constants(NamedTuple):
     numbers: PyTree  # the traced hyperparameters of the method and the optimiser
 
 
-class Local(NamedTuple):
+class LocalTraining(NamedTuple):
     """The settings of local training."""
 
     # (numbers, the server's updates at the download, the fraction of the job that is done) -> one step's optimiser
@@ -75,7 +75,7 @@ class Task(Generic[L]):
     start: Variables  # the initial model
     make_method: Callable[[Constants], Method]  # with all its transforms
     pace: Pace
-    local: Local
+    local: LocalTraining
     devices: int
     seed: int
     numbers: Any

@@ -9,9 +9,9 @@ from fedjax_ssp.core.trees import PyTree
 
 Tree = dict[str, Any]
 # Two special keys of `Variables.frozen`. A pretrained model's weights, which are never saved or sent:
-BASE = "<pretrained>"
+PRETRAINED = "<pretrained>"
 # The running statistics of frozen layers, by collection:
-STILL = "<statistics>"
+FROZEN_STATISTICS = "<statistics>"
 
 
 class Batch(NamedTuple):
@@ -36,11 +36,11 @@ class Variables(NamedTuple):
         return joined(self.params, self.personal)
 
     @property
-    def differs_by_device(self) -> bool:
+    def has_personal_weights(self) -> bool:
         """Whether the model has personal weights."""
         return self.personal is not None
 
-    def moved_to(self, model: "Variables") -> "Variables":
+    def with_shared_part(self, model: "Variables") -> "Variables":
         """Return these variables with the shared parameters and running statistics of `model`."""
         return self._replace(params=model.params, stats=model.stats)
 
@@ -48,23 +48,23 @@ class Variables(NamedTuple):
         """Return the model of one device, where `personal` has a row for every device."""
         return self._replace(personal=jax.tree.map(lambda leaf: leaf[device], self.personal))
 
-    def without_base(self) -> "Variables":
+    def without_pretrained(self) -> "Variables":
         """Return the variables without a pretrained model's frozen weights."""
-        return self._replace(frozen={name: part for name, part in self.frozen.items() if name != BASE})
+        return self._replace(frozen={name: part for name, part in self.frozen.items() if name != PRETRAINED})
 
-    def changing(self) -> "Variables":
+    def shared_part(self) -> "Variables":
         """Return the part that the server's training changes: the shared parameters and the running statistics."""
         return Variables(self.params, self.stats, {})
 
     def collections(self) -> Tree:
         """Return the arrays in the usual Flax layout, `{"params": ..., "batch_stats": ...}`."""
-        frozen = {name: part for name, part in self.frozen.items() if name not in (BASE, STILL)}
+        frozen = {name: part for name, part in self.frozen.items() if name not in (PRETRAINED, FROZEN_STATISTICS)}
         params = joined(self.trained, frozen)
-        return {"params": params, **joined(self.stats, self.frozen.get(STILL))}
+        return {"params": params, **joined(self.stats, self.frozen.get(FROZEN_STATISTICS))}
 
-    def still_layers(self) -> set[tuple[str, ...]]:
+    def frozen_layers(self) -> set[tuple[str, ...]]:
         """Return the paths of the layers whose running statistics are frozen."""
-        return {path[1:-1] for path in flatten_dict(self.frozen.get(STILL, {}))}
+        return {path[1:-1] for path in flatten_dict(self.frozen.get(FROZEN_STATISTICS, {}))}
 
 
 class TrainState(NamedTuple):
@@ -102,7 +102,7 @@ def joined(tree: Tree, more: Tree | None) -> Tree:
     return tree if more is None else unflatten_dict(flatten_dict(tree) | flatten_dict(more))
 
 
-def parted(whole: Tree, like: Tree | None) -> tuple[Tree, Tree | None]:
+def split_off(whole: Tree, like: Tree | None) -> tuple[Tree, Tree | None]:
     """Undo `joined`: return the leaves whose paths are not in `like`, and those whose paths are."""
     if like is None:
         return whole, None

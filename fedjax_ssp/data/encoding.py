@@ -329,20 +329,20 @@ class Encoding:
         """Return each class's probability. Class weights have multiplied the odds, so they are divided out."""
         if (logits := self.logits(outputs)) is None:
             return None
-        if weights := self.weights_to_take_out:
+        if weights := self.class_weight_correction:
             logits = logits - np.log(weights)
         odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
         return odds / odds.sum(axis=-1, keepdims=True)
 
     @property
-    def weights_to_take_out(self) -> list[float] | None:
+    def class_weight_correction(self) -> list[float] | None:
         """The class weights that reported probabilities are corrected for."""
         return self.labels.class_weights if self.rules.corrects_for_class_weights else None
 
     @property
     def weighted_log_odds(self) -> float:
         """What the weights of two classes have added to the second's log-odds."""
-        weights = self.weights_to_take_out
+        weights = self.class_weight_correction
         return float(np.log(weights[1] / weights[0])) if weights else 0.0
 
     def are_targets(self, outputs: Any) -> bool:

@@ -66,7 +66,7 @@ class FederatedData:
     all_labels: np.ndarray | None = None  # in the order of `rows`, if `y` holds only some devices'
     people: np.ndarray | None = None  # under DP-SGD, a hash of each example's person, in the order of `rows`
     headcounts: np.ndarray | None = None  # under DP-SGD, the number of people on each device, in all splits
-    told_sizes: np.ndarray | None = None  # the noised or rounded sizes that devices disclose in place of `sizes`
+    disclosed_sizes: np.ndarray | None = None  # the noised or rounded sizes that devices disclose in place of `sizes`
     unlabelled: int = 0
     reader: Reader | None = None  # if `x` holds only the examples' places on the disk
     life_tables: Sequence[LifeTable] = ()  # of the training rows, for survival
@@ -80,8 +80,8 @@ class FederatedData:
     @property
     def public_sizes(self) -> np.ndarray:
         """The devices' sizes as the server knows them. They weight the updates."""
-        if self.told_sizes is not None:
-            return self.told_sizes
+        if self.disclosed_sizes is not None:
+            return self.disclosed_sizes
         return self.sizes * self.reader.stride if self.reader else self.sizes
 
     def shares(self) -> list[float]:

@@ -44,7 +44,7 @@ def split_rows(
     return Split(rows, *held_out)
 
 
-def split_by_lot(data: Dataset, config: DataConfig, secret: bytes) -> Split:
+def split_independently(data: Dataset, config: DataConfig, secret: bytes) -> Split:
     """Return a split for DP-SGD, in which a keyed hash assigns each person independently.
 
     A stratified split looks at the other people, so adding one person could move many.

@@ -42,7 +42,7 @@ from fedjax_ssp.setup.defaults import automatic_keys, spans_in_seconds
 from fedjax_ssp.setup.experiment import Experiment, assemble, choose_method
 from fedjax_ssp.setup.faults import warn_about_real_devices
 from fedjax_ssp.setup.federation import Federation, resolve, with_hours
-from fedjax_ssp.setup.fitting import Earlier, fitted, older_encoding
+from fedjax_ssp.setup.fitting import Earlier, fitted, legacy_encoding
 from fedjax_ssp.setup.idle_data_keys import NOT_FOR_OWN_FILES, idle_data_keys
 from fedjax_ssp.setup.idle_keys import idle_in_training, refuse_idle_keys, refuse_keys
 from fedjax_ssp.setup.user_code import UserCode
@@ -90,7 +90,7 @@ def with_own_files(
         fleet = unmeasured_fleet(len(names))
     fleet = with_hours(fleet, config, names)
     for_one_file = with_keys(config, {"runtime.sites": []})
-    saved = older_encoding(earlier)
+    saved = legacy_encoding(earlier)
     with _workers(for_one_file, user_code, WorkerOptions(), names, list(sites.values()), saved) as pool:
         agreeing = functools.partial(agree, pool.survey(), config.data, None)
         dataset, data = fitted(agreeing, config, user_code, saved.fields() if saved else {})
@@ -198,7 +198,7 @@ def coordinate(
     scorer.finished(wait=True)
     run = Run(experiment, clock, clock.executor, scorer)
     run.parts.append(_MeasuredSpeeds(experiment, speeds))
-    if isinstance(pool, WorkerPool) and pool.have_own_files and experiment.task.start.differs_by_device:
+    if isinstance(pool, WorkerPool) and pool.have_own_files and experiment.task.start.has_personal_weights:
         run.parts.append(_OwnModels(pool, clock))
     return run
 
@@ -230,7 +230,7 @@ class _OwnModels(RunPart):
 
     def finish(self) -> None:
         pool = self._pool
-        model = wire.arrays(self._executor.model().changing())
+        model = wire.arrays(self._executor.model().shared_part())
         for device, record in enumerate(pool.records):
             if not pool.is_ready(device):
                 _log.warning("%s is away, and keeps no model. The same command asks it again.", pool.describe(device))

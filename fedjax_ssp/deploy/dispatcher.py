@@ -129,7 +129,7 @@ class Dispatcher(Lifecycle):
             self._check_who_is_online()
         if self._seating_due:
             self._seating_due = False
-            self.scheduler.seat()
+            self.scheduler.fill_slots()
         while self._ready and not self._must_pause():
             self._ready.remove(device := min(self._ready))
             self._start(device)
@@ -168,7 +168,7 @@ class Dispatcher(Lifecycle):
     def more_arrivals_now(self) -> bool:
         return False
 
-    def need_seating(self) -> None:
+    def request_slot_filling(self) -> None:
         self._seating_due = True
 
     def _start_soon(self, device: int) -> None:

@@ -12,7 +12,7 @@ from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.tables.translation import Translation
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, write_atomically, write_json, writing
-from fedjax_ssp.storage.saved_model import lone_manifest, write_model
+from fedjax_ssp.storage.saved_model import model_only_manifest, write_model
 
 
 class OwnModel(NamedTuple):
@@ -41,7 +41,7 @@ class OwnModel(NamedTuple):
         origin = {"own_model": self.is_from_python, "contents": {"model.pretrained": self.base}}
         write_json(
             folder.manifest,
-            lone_manifest(self.encoding, [device], **origin, translation=dataclasses.asdict(self.translation)),
+            model_only_manifest(self.encoding, [device], **origin, translation=dataclasses.asdict(self.translation)),
         )
 
 

@@ -61,7 +61,7 @@ class DeviceScorer:
         return answers
 
     def _ask(self, order: type[AboutModel], model: Variables) -> list[Call[Answered]]:
-        arrays = wire.arrays(model.changing())
+        arrays = wire.arrays(model.shared_part())
         executor = self._dispatcher.executor
         return [
             self._pool.calls.ask(device, order(arrays, executor.acknowledgement(device)), self._seconds)

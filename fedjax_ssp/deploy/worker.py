@@ -24,8 +24,8 @@ from fedjax_ssp.core.shapes import find_shapes
 from fedjax_ssp.core.task import Task
 from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.data.dataset import Examples, Reader
+from fedjax_ssp.data.device_file import DeviceFile, EncodedSplits
 from fedjax_ssp.data.encoding import Encoding, read_encoding
-from fedjax_ssp.data.own_file import Encoded, OwnFile
 from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.sources.load import find_data
 from fedjax_ssp.deploy.device_state import StateFolder
@@ -114,7 +114,7 @@ class Worker:
     """A job's order has a higher ticket than the last, and ends it. A repeated order gets the first answer again."""
 
     def __init__(
-        self, config: Config, user_code: UserCode, options: WorkerOptions, device: int, file: OwnFile | None = None
+        self, config: Config, user_code: UserCode, options: WorkerOptions, device: int, file: DeviceFile | None = None
     ) -> None:
         self.config = config
         self.device = device
@@ -159,7 +159,7 @@ class Worker:
     def open(self, order: Open) -> Opened:
         earlier = read_encoding(json.loads(order.earlier)) if order.earlier else None
         try:
-            self.file = OwnFile(self.config, order.path, self.device, self._user_code.has_loss(self.config), earlier)
+            self.file = DeviceFile(self.config, order.path, self.device, self._user_code.has_loss(self.config), earlier)
             return Opened(summary=json.dumps(self.file.summary()))
         except InputError as error:
             return Opened(error=str(error))
@@ -168,7 +168,7 @@ class Worker:
         self.config = resolved = self._options.accept(order.config)
         agreed = read_encoding(json.loads(order.encoding))
         self._require_same_code(resolved, order.code)
-        encoded = self.file.encoded(agreed) if self.file else Encoded(Examples(**order.examples), None, None)
+        encoded = self.file.encoded(agreed) if self.file else EncodedSplits(Examples(**order.examples), None, None)
         training = encoded.training
         disclosed_size = self.file.disclosed_size if self.file else order.disclosed_size or len(training.y)
         self.budgets = own_budget(resolved, training, disclosed_size, Rules() if self.file else agreed.rules)
@@ -182,7 +182,7 @@ class Worker:
         task = with_sharding(task, with_keys(resolved, keys), network, self.device)
         if order.base != (network.pretrained and network.pretrained.digest):
             raise InputError(f"model.pretrained: its copy of {resolved.model.pretrained} is not the coordinator's")
-        sent = wire.tree_like(task.start.without_base(), order.start)
+        sent = wire.tree_like(task.start.without_pretrained(), order.start)
         # Placed once, or each evaluation would copy a pretrained model again.
         start = sent._replace(frozen=task.put(task.start.frozen | sent.frozen))
         task = replace(task, start=start)
@@ -278,8 +278,8 @@ class Worker:
 
     def _variables(self, model: Any, acknowledged: Acknowledgement) -> Variables:
         start = self.task.start
-        variables = start.moved_to(wire.tree_like(start.changing(), model))
-        if start.differs_by_device:
+        variables = start.with_shared_part(wire.tree_like(start.shared_part(), model))
+        if start.has_personal_weights:
             return variables._replace(personal=self._states.read(acknowledged).personal)
         return variables
 

@@ -26,7 +26,7 @@ class NeedsOfficer(InputError):
     """A study cannot be approved automatically. The message says why, and so stays at the site."""
 
 
-class Gate:
+class DisclosureGate:
     """Checks every answer on its way out of a site. Until a study is approved, only the site's status passes."""
 
     def __init__(self) -> None:
@@ -41,7 +41,7 @@ class Gate:
             self._allowance = Allowance(study_folder, study.limits(config))
             self._optional = {question.name for question in study.questions if question.is_optional}
 
-    def let_out(self, order: str, arguments: dict[str, Any], compute: Callable[[], Answer]) -> Answer:
+    def release(self, order: str, arguments: dict[str, Any], compute: Callable[[], Answer]) -> Answer:
         """Compute the answer to an order, and return it if it may leave. Otherwise raise `Declined`."""
         answer = self._within_allowance(order, arguments, compute)
         if undeclared := sorted(set(fields_in(order, answer)) - self._declared):
@@ -69,7 +69,7 @@ def fields_in(order: str, answer: Answer) -> dict[str, Any]:
     return {name: value for name, value in _fields(order, answer) if not _is_empty(value)}
 
 
-def parting_words(error: Exception) -> str:
+def reason_for_coordinator(error: Exception) -> str:
     """Return the reason that the coordinator gets for an error. Most messages could quote a cell or a path."""
     if isinstance(error, MissingColumn):
         return error.for_coordinator()

@@ -12,11 +12,11 @@ import numpy as np
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.dataset import Examples
+from fedjax_ssp.data.device_file import DeviceFile, EncodedSplits
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.federated import find_encoding
-from fedjax_ssp.data.own_file import Encoded, OwnFile
 from fedjax_ssp.data.pixels import has_an_images_shape
-from fedjax_ssp.data.splits import Split, split_by_lot, training_share
+from fedjax_ssp.data.splits import Split, split_independently, training_share
 from fedjax_ssp.data.tables.consent import Consent
 from fedjax_ssp.data.tables.schema.file_summary import Summary
 from fedjax_ssp.data.tables.schema.public import declared_in
@@ -66,7 +66,7 @@ class PrivateSiteFile(SiteFile):
 
     def _split(self, device: int) -> Split:
         """Split by a keyed hash of each person, so that adding one person changes nobody else's part."""
-        split = split_by_lot(self._data, self._keys, hmac.digest(self._secret, b"held out", "sha256"))
+        split = split_independently(self._data, self._keys, hmac.digest(self._secret, b"held out", "sha256"))
         rows, group = split.training, self._data.train.group
         return split if group is None else split._replace(training=rows[np.argsort(group[rows], kind="stable")])
 
@@ -74,7 +74,7 @@ class PrivateSiteFile(SiteFile):
         """Return all the labels that the study declares, whether or not this site has them."""
         keys, kind = self._keys, self._data.train.y.dtype.kind
         if keys.task != "classification":
-            return OwnFile._labels(self)
+            return DeviceFile._labels(self)
         listed = [tidied(str(label)) for label in self._declared.labels or self._consent.classes]
         if not listed and keys.positive:
             are_numbers = all(number_or_nan(label) > 0 for label in keys.positive)
@@ -134,7 +134,7 @@ class PrivateSiteFile(SiteFile):
         """Return no hash, since a hash would depend on the rows."""
         return ""
 
-    def encoded(self, agreed: Encoding) -> Encoded:
+    def encoded(self, agreed: Encoding) -> EncodedSplits:
         """Encode the rows, leaving out any with an unlisted label. To refuse the table would disclose such a row."""
         is_known = self._have_known_labels(self._data.train, agreed)
         if np.mean(~is_known) > _MAX_UNLISTED:

@@ -9,8 +9,8 @@ import numpy as np
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.dataset import Examples
+from fedjax_ssp.data.device_file import DeviceFile, EncodedSplits
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.data.own_file import Encoded, OwnFile
 from fedjax_ssp.data.survival import LifeTable
 from fedjax_ssp.data.tables.config_lines import config_line
 from fedjax_ssp.data.tables.consent import MIN_CELL_SIZE, Consent
@@ -29,8 +29,8 @@ from fedjax_ssp.models.families import family_of
 _log = logging.getLogger(__name__)
 
 
-class SiteFile(OwnFile):
-    """A site's data. Unlike the `OwnFile` of a trusting device, its summary follows the disclosure rules."""
+class SiteFile(DeviceFile):
+    """A site's data. Unlike the `DeviceFile` of a trusting device, its summary follows the disclosure rules."""
 
     def __init__(
         self, config: Config, path: str, place: int, secret: bytes, consent: Consent, earlier: Encoding | None = None
@@ -66,7 +66,7 @@ class SiteFile(OwnFile):
         """Return a keyed hash. A plain one would let a guess at the table be checked."""
         return hmac.new(self._secret, super().digest().encode(), "sha256").hexdigest()
 
-    def encoded(self, agreed: Encoding) -> Encoded:
+    def encoded(self, agreed: Encoding) -> EncodedSplits:
         if self._today:  # whose rows with an undisclosed label have never trained
             self._drop_unknown_labels(agreed)
         return super().encoded(agreed)

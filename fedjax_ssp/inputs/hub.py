@@ -7,7 +7,7 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from fedjax_ssp.errors import InputError, blaming, missing_extra
+from fedjax_ssp.errors import InputError, as_input_error, missing_extra
 
 DECODERS, VISION = ("llama", "qwen2", "qwen3"), ("vit", "dinov2")
 FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta", "gpt2", *DECODERS, *VISION)
@@ -74,7 +74,7 @@ def _downloaded(model: str, name: str, key: str) -> Path | None:
     """Download a file, or return None if the hub does not have it. A failure is not cached."""
     client = extra_module("huggingface_hub", key)
     repository, revision = split_revision(model)
-    with blaming(f"{key}: {model} is no folder, and its {name} cannot be fetched from the hub"):
+    with as_input_error(f"{key}: {model} is no folder, and its {name} cannot be fetched from the hub"):
         try:
             return Path(client.hf_hub_download(repository, name, revision=revision))
         except Exception as error:
@@ -94,14 +94,14 @@ def _says_not_found(error: BaseException) -> bool:
 
 def read_settings(path: Path | None) -> dict[str, Any]:
     """Return the object in a JSON file, or an empty dict for None."""
-    with blaming(f"{path}: damaged"):
+    with as_input_error(f"{path}: damaged"):
         return {**json.loads(path.read_text(encoding="utf-8"))} if path else {}
 
 
 def model_config(model: str) -> dict[str, Any]:
     """Return the model's `config.json`. Refuse an unknown family and a quantised model."""
     config = read_settings(path := model_file(model, "config.json"))
-    with blaming(f"{path}: damaged"):
+    with as_input_error(f"{path}: damaged"):
         if config["model_type"] not in FAMILIES:
             raise InputError(f"{_KEY}: {model} is a {config['model_type']}, not {', '.join(FAMILIES)}")
         if config.get("quantization_config"):
@@ -117,7 +117,7 @@ def weight_files(model: str) -> list[Path]:
     """Return the model's `model.safetensors`, or the shards that its index names."""
     if optional_file(model, "model.safetensors") or not (index := optional_file(model, "model.safetensors.index.json")):
         return [model_file(model, "model.safetensors")]
-    with blaming(f"{index}: damaged"):
+    with as_input_error(f"{index}: damaged"):
         names = sorted(set(read_settings(index)["weight_map"].values()))
         if outside := [name for name in names if Path(name).name != name]:
             raise ValueError(f"{outside[0]!r} is no file beside it")

@@ -57,5 +57,5 @@ def _with_device_state(arrays: Arrays, document: Document) -> tuple[Arrays, Docu
     if "rows" in executor:
         executor["rows"] = with_new_names(executor["rows"])
     executor |= {"run": secrets.token_hex(16), "delivered": [], "arrived": []}
-    journal = document["journal"] | {"training": [0.0, 0.0], "train_loss": None}
-    return arrays, document | {"executor": executor, "journal": journal}
+    event_log = document["journal"] | {"training": [0.0, 0.0], "train_loss": None}
+    return arrays, document | {"executor": executor, "journal": event_log}

@@ -24,8 +24,8 @@ import jax
 
 from fedjax_ssp.core import trees
 from fedjax_ssp.core.comparison import Comparison, is_lower, replace_if_better
+from fedjax_ssp.core.interfaces import ExtraWorkRules, Verdict
 from fedjax_ssp.core.method import Method, Transform, Work
-from fedjax_ssp.core.seams import ExtraWorkRules, Verdict
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.methods.ssp import ssp
 from fedjax_ssp.schedule.pace import HoldTiming

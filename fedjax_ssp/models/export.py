@@ -156,14 +156,14 @@ def _linear(head: Tree, encoding: Encoding) -> dict[str, np.ndarray]:
     """Return the head as a `torch.nn.Linear` that gives the label's own units, or the logits of `probabilities`."""
     kernel = np.asarray(head["kernel"]) * np.asarray(encoding.labels.deviation, np.float32)
     bias = encoding.in_label_units(np.asarray(head["bias"]))
-    if weights := encoding.weights_to_take_out:
+    if weights := encoding.class_weight_correction:
         bias = bias - np.log(weights, dtype=np.float32)
     return {"weight": kernel.T, "bias": bias}
 
 
 def _class_weights(encoding: Encoding) -> Files:
     """Return the file with which to get the class that `predict` gives: the largest of probability times weight."""
-    weights = encoding.weights_to_take_out
+    weights = encoding.class_weight_correction
     return {"class_weights.json": _json(weights)} if weights else {}
 
 

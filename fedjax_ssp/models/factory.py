@@ -11,7 +11,7 @@ from fedjax_ssp.core.precision import full_precision, training_precision
 from fedjax_ssp.core.variables import Tree, Variables
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.sources.text.tokenizer import HubTokenizer
-from fedjax_ssp.errors import InputError, blaming, suggest
+from fedjax_ssp.errors import InputError, as_input_error, suggest
 from fedjax_ssp.inputs import plugins
 from fedjax_ssp.models import from_scratch, zoo
 from fedjax_ssp.models.kinds import by_kind
@@ -33,7 +33,7 @@ def build_network(config: Config, encoding: Encoding, module: Any = None) -> Net
     if config.model.pretrained:
         network = pretrained_network(config, encoding)
     elif module is None and config.model.name in _FROM_SCRATCH:
-        with blaming(f"model.name: {config.model.name} does not take examples of shape {encoding.input_shape}"):
+        with as_input_error(f"model.name: {config.model.name} does not take examples of shape {encoding.input_shape}"):
             network = _FROM_SCRATCH[config.model.name](config.model, encoding, config.seed)
     else:
         network = _from_module(config, encoding, module)
@@ -64,9 +64,9 @@ def _from_module(config: Config, encoding: Encoding, module: Any) -> Network:
     shape = jax.tree.map(lambda leaf: leaf.shape[1:], sample)
     sequence = bool(encoding.classes and encoding.label_shape)
     if module is None:
-        with blaming(f"model.name: {config.model.name} fails"):
+        with as_input_error(f"model.name: {config.model.name} fails"):
             module = _build_module(config.model, shape, encoding.outputs, encoding.text.tokens, sequence, config.seed)
-    with blaming(f"model: {type(module).__name__} does not take examples of shape {shape}"):
+    with as_input_error(f"model: {type(module).__name__} does not take examples of shape {shape}"):
         return make_network(module, sample, config.seed)
 
 

@@ -12,7 +12,7 @@ from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from fedjax_ssp.config import ModelConfig
-from fedjax_ssp.core.variables import STILL, Tree, Variables, parted
+from fedjax_ssp.core.variables import FROZEN_STATISTICS, Tree, Variables, split_off
 from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.errors import InputError
 
@@ -30,8 +30,8 @@ def with_values(variables: Variables, given: Any, key: str) -> Variables:
     given = nnx.to_pure_dict(given) if isinstance(given, nnx.State) else given
     if not isinstance(given, Mapping):
         raise InputError(f"{key}: expected a nested dict of arrays, but got {type(given).__name__}")
-    frozen = {"params": {name: part for name, part in variables.frozen.items() if name != STILL}}
-    kinds = {"params": variables.params}, variables.stats, frozen, variables.frozen.get(STILL, {})
+    frozen = {"params": {name: part for name, part in variables.frozen.items() if name != FROZEN_STATISTICS}}
+    kinds = {"params": variables.params}, variables.stats, frozen, variables.frozen.get(FROZEN_STATISTICS, {})
     parts = [flatten_dict(part) for part in (*kinds, {"params": variables.personal or {}})]
     for path, value in flatten_dict(given if "params" in given else {"params": given}).items():
         path = tuple(map(str, path))
@@ -46,7 +46,7 @@ def with_values(variables: Variables, given: Any, key: str) -> Variables:
         is_on_host = isinstance(part[path], np.ndarray) and not isinstance(value, jax.Array)
         part[path] = (np if is_on_host else jnp).asarray(value, part[path].dtype)
     params, stats, frozen, still, personal = map(unflatten_dict, parts)
-    frozen = frozen.get("params", {}) | ({STILL: still} if still else {})
+    frozen = frozen.get("params", {}) | ({FROZEN_STATISTICS: still} if still else {})
     return Variables(params["params"], stats, frozen, personal.get("params"))
 
 
@@ -64,7 +64,7 @@ def _with_personal(variables: Variables, patterns: Sequence[str]) -> Variables:
     if not patterns:
         return variables
     paths = set().union(*(_matching(variables.params, "personal", pattern) for pattern in patterns))
-    params, personal = parted(variables.params, unflatten_dict(dict.fromkeys(sorted(paths), 0)))
+    params, personal = split_off(variables.params, unflatten_dict(dict.fromkeys(sorted(paths), 0)))
     if not params:
         raise InputError("model.personal: leaves no weight for the devices to share. See compare --methods alone.")
     return variables._replace(params=params, personal=personal)
@@ -92,7 +92,7 @@ def _freeze(variables: Variables, frozen: Sequence[str], trainable: Sequence[str
 
 def _with_frozen_statistics(variables: Variables) -> Variables:
     """Freeze the running statistics of frozen layers. A layer without parameters follows the module around it."""
-    trained, frozen = list(flatten_dict(variables.params)), list(flatten_dict(variables.without_base().frozen))
+    trained, frozen = list(flatten_dict(variables.params)), list(flatten_dict(variables.without_pretrained().frozen))
 
     def is_frozen(module: tuple[str, ...]) -> bool:
         if any(path[: len(module)] == module for path in trained):
@@ -104,4 +104,4 @@ def _with_frozen_statistics(variables: Variables) -> Variables:
     if not still:
         return variables
     stats = unflatten_dict({path: leaf for path, leaf in flat.items() if path not in still})
-    return Variables(variables.params, stats, variables.frozen | {STILL: unflatten_dict(still)})
+    return Variables(variables.params, stats, variables.frozen | {FROZEN_STATISTICS: unflatten_dict(still)})

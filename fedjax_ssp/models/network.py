@@ -13,8 +13,8 @@ from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from fedjax_ssp.core import trees
-from fedjax_ssp.core.sharding import Given
-from fedjax_ssp.core.variables import STILL, Tree, Variables
+from fedjax_ssp.core.sharding import GivenSharding
+from fedjax_ssp.core.variables import FROZEN_STATISTICS, Tree, Variables
 from fedjax_ssp.errors import InputError
 
 
@@ -45,7 +45,7 @@ class Network(NamedTuple):
     pretrained: Pretrained | None = None
     sown_losses: Sequence[str] = ()  # collections in which the module sows losses that training would ignore
     backbone: Backbone | None = None
-    given_sharding: Given | None = None
+    given_sharding: GivenSharding | None = None
 
 
 def make_network(module: Any, sample: Any, seed: int) -> Network:
@@ -102,9 +102,9 @@ def _from_linen(module: nn.Module, sample: jax.Array, seed: int) -> Network:
         # Flax derives every stream that is not named, such as "dropout", from "params".
         rngs = {"params": jax.random.key(0) if key is None else key}
         mode = _mode_arguments(module, key is not None)
-        with _normalising_as_in_evaluation(variables.still_layers()):
+        with _normalising_as_in_evaluation(variables.frozen_layers()):
             outputs, changed = module.apply(variables.collections(), x, rngs=rngs, mutable=list(stats), **mode)
-        still = flatten_dict(variables.frozen.get(STILL, {}))
+        still = flatten_dict(variables.frozen.get(FROZEN_STATISTICS, {}))
         if still:
             changed = unflatten_dict({path: leaf for path, leaf in flatten_dict(changed).items() if path not in still})
         return outputs, dict(changed)
@@ -155,7 +155,7 @@ def _from_nnx(module: nnx.Module) -> Network:
         return nnx.merge(graphs[key is not None], nnx.from_flat_state(entries), copy=True)
 
     def apply(variables: Variables, x: jax.Array, key: jax.Array | None) -> tuple[jax.Array, Tree]:
-        model, still = build(variables, key), variables.still_layers()
+        model, still = build(variables, key), variables.frozen_layers()
         if still:
             for path, layer in nnx.iter_modules(model):
                 if type(layer) is nnx.BatchNorm and tuple(map(str, path)) in still:

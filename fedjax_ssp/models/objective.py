@@ -120,7 +120,7 @@ class Objective:
         classes = len(encoding.classes)
         if self.loss is cross_entropy:
             outputs = outputs[:, :classes]  # a model may have more outputs than the data has classes
-        if not (weights := encoding.weights_to_take_out):
+        if not (weights := encoding.class_weight_correction):
             return outputs
         outputs = widen(outputs)
         if outputs.size > len(outputs):

@@ -91,7 +91,7 @@ def table_model(
     for is_unreadable in unreadable:  # `predict` refuses such a row, which a graph cannot do
         x = graph("Where", is_unreadable, np.float32("nan"), x)
     if encoding.classes:
-        weights = encoding.weights_to_take_out
+        weights = encoding.class_weight_correction
         x = graph("Sub", x, np.log(weights or [1.0]).astype(np.float32))
     else:
         x = graph("Mul", graph("Reshape", x, [-1]), np.asarray(encoding.labels.deviation, np.float32))

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_ssp.config import Config, ModelConfig
-from fedjax_ssp.core.variables import BASE, Tree, Variables
+from fedjax_ssp.core.variables import PRETRAINED, Tree, Variables
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.sources.images.decoding import Preprocessing
 from fedjax_ssp.data.sources.text.chat_templates import templates_of
 from fedjax_ssp.data.sources.text.conventions import text_conventions
-from fedjax_ssp.errors import InputError, blaming, suggest
+from fedjax_ssp.errors import InputError, as_input_error, suggest
 from fedjax_ssp.inputs import hub
 from fedjax_ssp.inputs.paths import file_digest
 from fedjax_ssp.models.blocks import IN_BLOCK, Weights, unstacked
@@ -34,7 +34,7 @@ def pretrained_network(config: Config, encoding: Encoding) -> Network:
     keys = config.model
     name = keys.pretrained or ""
     predicts_tokens = config.data.task == "next_token"
-    with blaming(f"model.pretrained: the config.json of {name} cannot be used"):
+    with as_input_error(f"model.pretrained: the config.json of {name} cannot be used"):
         settings = text_conventions(encoding.rules).model_config(name)
         model = _architecture(settings, keys.rematerialise)
     _refuse_misfits(config, model, encoding)
@@ -54,12 +54,12 @@ def pretrained_network(config: Config, encoding: Encoding) -> Network:
         return weights[HEAD if HEAD in weights else model.embedding].astype(jnp.float32)
 
     params: Tree = unstacked(base) if keys.tuning == "full" else {}
-    frozen: Tree = {} if params else {BASE: base}
+    frozen: Tree = {} if params else {PRETRAINED: base}
     if keys.lora_rank and keys.tuning != "full":
         params["lora"] = _adapters(base, model, keys, np.random.default_rng(config.seed))
         if keys.tuning == "lora" and encoding.rules.freezes_lora_inputs:
             frozen["lora"] = {layer: {"a": pair.pop("a")} for layer, pair in params["lora"].items()}
-    with blaming(f"model.pretrained: the weights of {name} do not fit its config.json, or its inputs the data"):
+    with as_input_error(f"model.pretrained: the weights of {name} do not fit its config.json, or its inputs the data"):
         width = jax.eval_shape(features, base, encoding.sample()).shape[-1]
     if not predicts_tokens:
         params["head"] = {"kernel": np.zeros((width, encoding.outputs)), "bias": np.zeros(encoding.outputs)}
@@ -130,7 +130,7 @@ def _weights_of(variables: Variables) -> Weights:
         f"{layer}.lora_{side}": array for layer, pair in params.get("lora", {}).items() for side, array in pair.items()
     }
     trained = {name: array for name, array in params.items() if name not in ("lora", "head")}
-    return variables.frozen.get(BASE, {}) | trained | adapters
+    return variables.frozen.get(PRETRAINED, {}) | trained | adapters
 
 
 def _states(model: Any, name: str, weights: Weights, x: jax.Array) -> jax.Array:

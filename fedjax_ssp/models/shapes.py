@@ -14,7 +14,7 @@ def fitted_shapes(model: TrainedModel) -> dict[str, Any]:
     """
     encoding = model._encoding
     binned = {index: column for index, column in enumerate(encoding.tabular.columns or ()) if column.knots}
-    if not binned or len(encoding.classes or ()) > 2 or model._variables.differs_by_device:
+    if not binned or len(encoding.classes or ()) > 2 or model._variables.has_personal_weights:
         return {}
     usual = np.array([mean for mean, _ in encoding.scaling_of_columns], float)
     rows = [usual]

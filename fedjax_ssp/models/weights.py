@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.inputs import hub
 from fedjax_ssp.inputs.paths import file_digest
 from fedjax_ssp.models.blocks import IN_BLOCK, Shapes
@@ -54,7 +54,7 @@ def _digest(files: _Files) -> str:
 
 def _tensors(files: _Files) -> Iterator[tuple[str, np.ndarray]]:
     for path, _ in files:
-        with blaming(f"{path}: damaged; is it cut short?"), safetensors.safe_open(path, "numpy") as file:
+        with as_input_error(f"{path}: damaged; is it cut short?"), safetensors.safe_open(path, "numpy") as file:
             for name in file.keys():  # noqa: SIM118
                 yield name, file.get_tensor(name)
 

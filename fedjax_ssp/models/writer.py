@@ -12,7 +12,7 @@ from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.sources.text.chat_layouts import checked_messages
 from fedjax_ssp.data.sources.text.conventions import text_conventions
 from fedjax_ssp.data.sources.text.tokenizer import character_codes
-from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.models.generation import Predictor, continuation
 from fedjax_ssp.models.network import Network
 
@@ -42,7 +42,7 @@ class Writer:
             raise InputError("generate: the temperature must be a number from 0")
         if not isinstance(seed, Integral) or seed < 0:
             raise InputError("generate: the seed must be a whole number from 0")
-        with blaming("generate: the prompt cannot be used"):
+        with as_input_error("generate: the prompt cannot be used"):
             tokens, ends = self._encoded(prompt)
         tokenizer, alphabet = self._tokenizer, self._alphabet or ""
         allowed = slice(0, tokenizer.size) if tokenizer else slice(1, len(alphabet) + 1)

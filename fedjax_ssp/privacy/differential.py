@@ -89,7 +89,7 @@ def with_noised_counts(config: Config, data: FederatedData) -> FederatedData:
     totals = np.maximum(1, np.round(data.headcounts + counting(config.privacy).noise * noise)).astype(int)
     sizes = np.maximum(1, np.round(totals * training_share(config.data, not data.test_is_held_out))).astype(int)
     test_examples = int((totals - sizes).sum()) if data.test_is_held_out else data.test_examples
-    return replace(data, told_sizes=sizes, examples=int(sizes.sum()) + test_examples, test_examples=test_examples)
+    return replace(data, disclosed_sizes=sizes, examples=int(sizes.sum()) + test_examples, test_examples=test_examples)
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ def plan_budgets(config: Config, data: FederatedData) -> Budgets | None:
         )
     if poor := caps.count(0):
         _log.warning("%d devices cannot afford one step at privacy.noise %g, and take no part.", poor, privacy.noise)
-    sampling = None if data.told_sizes is None else sampling_of(data.sizes, data.told_sizes, data.people)
+    sampling = None if data.disclosed_sizes is None else sampling_of(data.sizes, data.disclosed_sizes, data.people)
     return Budgets(mechanisms, caps, spent, sampling)
 
 

@@ -6,14 +6,14 @@ from matplotlib.ticker import PercentFormatter
 
 from fedjax_ssp.report import figures, formatting
 from fedjax_ssp.report.activity import Activity, Name
-from fedjax_ssp.report.page import Section
+from fedjax_ssp.report.page import PageSection
 
 HEADINGS = "Clipped", "Mean norm cut off"
 _NOTE = "A device whose updates lose much of their norm is faulty, has unusual data, or is far faster than most."
 
 
-def sections(activity: Activity) -> list[Section]:
-    return [Section("Clipping", _NOTE, figure=("clipping", _figure(activity)))] if activity.clipped else []
+def sections(activity: Activity) -> list[PageSection]:
+    return [PageSection("Clipping", _NOTE, figure=("clipping", _figure(activity)))] if activity.clipped else []
 
 
 def cells(activity: Activity, device: Name) -> tuple[str, str]:

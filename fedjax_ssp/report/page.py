@@ -11,7 +11,7 @@ from fedjax_ssp.report import figures
 Table = tuple[Sequence[str], Sequence[Sequence[Any]]]
 
 
-class Section(NamedTuple):
+class PageSection(NamedTuple):
     title: str = ""
     note: str = ""
     table: Table | None = None
@@ -22,7 +22,7 @@ class Section(NamedTuple):
 
 class Page(NamedTuple):
     title: str
-    sections: Sequence[Section]
+    sections: Sequence[PageSection]
     reloads: bool = False
 
     @property

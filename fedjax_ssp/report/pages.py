@@ -9,7 +9,7 @@ from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.report import clipping, figures, formatting
 from fedjax_ssp.report.activity import Activity
 from fedjax_ssp.report.columns import column_rows
-from fedjax_ssp.report.page import Page, Section
+from fedjax_ssp.report.page import Page, PageSection
 from fedjax_ssp.report.statistics_pages import curve_sections, regression_sections
 
 _OPENING_JOBS = 8
@@ -34,7 +34,7 @@ class RunLogs(NamedTuple):
     curves: Mapping[str, Any]
 
 
-def progress_sections(summary: Mapping[str, Any], metrics: figures.Rows) -> list[Section]:
+def progress_sections(summary: Mapping[str, Any], metrics: figures.Rows) -> list[PageSection]:
     """Return the plots of a run's main score and of its losses."""
     drawable = [
         name
@@ -43,13 +43,15 @@ def progress_sections(summary: Mapping[str, Any], metrics: figures.Rows) -> list
     ]
     score = next((name for name in drawable if metrics[-1].get(name) is not None), "loss")
     if "epsilon" in summary and all(row["loss"] is None for row in metrics):
-        return [Section("Progress", "The sites keep their scores, since those would cost privacy.")]
+        return [PageSection("Progress", "The sites keep their scores, since those would cost privacy.")]
     kept = summary.get("kept_time")
     sections = [
-        Section("Progress", figure=("progress", figures.progress({summary["method"]: [metrics]}, score, None, kept)))
+        PageSection(
+            "Progress", figure=("progress", figures.progress({summary["method"]: [metrics]}, score, None, kept))
+        )
     ]
     if any(row.get("train_loss") is not None for row in metrics):
-        sections.append(Section("Loss", _LOSS_NOTE, figure=("loss", figures.losses(metrics, kept))))
+        sections.append(PageSection("Loss", _LOSS_NOTE, figure=("loss", figures.losses(metrics, kept))))
     return sections
 
 
@@ -59,16 +61,16 @@ def regression_page(
     sections = [
         *regression_sections(summary, curves),
         *_column_sections(encoding),
-        Section("Configuration", text=config, folded=True),
+        PageSection("Configuration", text=config, folded=True),
     ]
     return Page(f"Regression {name}", sections)
 
 
-def _column_sections(encoding: Encoding) -> list[Section]:
+def _column_sections(encoding: Encoding) -> list[PageSection]:
     columns = column_rows(encoding) + [(name, f"left out: {why}") for name, why in encoding.tabular.left_out.items()]
     if not columns:
         return []
-    return [Section("How the columns were read", text="\n".join(map(": ".join, columns)))]
+    return [PageSection("How the columns were read", text="\n".join(map(": ".join, columns)))]
 
 
 def run_page(name: str, logs: RunLogs, encoding: Encoding, config: str) -> Page:
@@ -77,27 +79,27 @@ def run_page(name: str, logs: RunLogs, encoding: Encoding, config: str) -> Page:
     activities = {summary["method"]: activity}
     opening = _opening_seconds([activity])
     sections = [
-        Section(table=([], formatting.summary_rows(summary))),
+        PageSection(table=([], formatting.summary_rows(summary))),
         *progress_sections(summary, logs.metrics),
         *_device_score_sections(logs.by_device),
         *curve_sections(logs.curves),
-        Section("Timeline", _TIMELINE_NOTE, figure=("timeline", figures.timelines(activities, opening))),
+        PageSection("Timeline", _TIMELINE_NOTE, figure=("timeline", figures.timelines(activities, opening))),
     ]
     if opening < activity.end:
         sections.append(
-            Section("The whole run", figure=("timeline_whole", figures.timelines(activities, activity.end)))
+            PageSection("The whole run", figure=("timeline_whole", figures.timelines(activities, activity.end)))
         )
     if activity.lead_varies():
-        sections.append(Section("Lead", _LEAD_NOTE, figure=("lead", figures.leads(activities))))
+        sections.append(PageSection("Lead", _LEAD_NOTE, figure=("lead", figures.leads(activities))))
     if activity.kept or activity.rejected:
         sections.append(
-            Section("Replacements", _REPLACEMENTS_NOTE, figure=("replacements", figures.replacements(activity)))
+            PageSection("Replacements", _REPLACEMENTS_NOTE, figure=("replacements", figures.replacements(activity)))
         )
     sections += [
         *clipping.sections(activity),
         *_column_sections(encoding),
         _device_counts_section("Each device", activity),
-        Section("Configuration", text=config, folded=True),
+        PageSection("Configuration", text=config, folded=True),
     ]
     return Page(f"Run {name}", sections)
 
@@ -106,11 +108,11 @@ def live_page(page: Page, sites: Mapping[str, str]) -> Page:
     """Return a run's page with the sites' states added. The browser reloads it while the run goes on."""
     first, *rest = page.sections
     return Page(
-        page.title, [first, Section("Sites", table=(["Site", "State"], list(sites.items()))), *rest], reloads=True
+        page.title, [first, PageSection("Sites", table=(["Site", "State"], list(sites.items()))), *rest], reloads=True
     )
 
 
-def _device_score_sections(by_device: figures.Rows) -> list[Section]:
+def _device_score_sections(by_device: figures.Rows) -> list[PageSection]:
     """Return the table of each device's scores and privacy spent, if there are any."""
     if all(row["loss"] is None and "epsilon" not in row for row in by_device):
         return []
@@ -123,12 +125,12 @@ def _device_score_sections(by_device: figures.Rows) -> list[Section]:
     table = ["Device", "Examples", "Steps", *map(formatting.score_title, scores)], rows
     note = "The saved model on each device's own test rows, as in by_device.csv. A few rows give a rough score."
     if by_device[0]["loss"] is None and scores == ["epsilon"]:
-        return [Section("Privacy spent on each device", table=table, folded=len(rows) > _MAX_UNFOLDED_ROWS)]
-    return [Section("Scores on each device", note, table, folded=len(rows) > _MAX_UNFOLDED_ROWS)]
+        return [PageSection("Privacy spent on each device", table=table, folded=len(rows) > _MAX_UNFOLDED_ROWS)]
+    return [PageSection("Scores on each device", note, table, folded=len(rows) > _MAX_UNFOLDED_ROWS)]
 
 
 def comparison_page(
-    tables: Sequence[Section],
+    tables: Sequence[PageSection],
     manifest: Mapping[str, Any],
     curves: Mapping[str, Sequence[figures.Rows]],
     goal: Goal | None,
@@ -137,20 +139,20 @@ def comparison_page(
     methods = manifest["methods"]
     first = f"Seed {manifest['seeds'][0]}."
     progress = figures.progress(curves, *goal) if goal else figures.progress(curves, "loss", None)
-    sections = [*tables, Section("Progress", "Thin lines are the other seeds.", figure=("progress", progress))]
+    sections = [*tables, PageSection("Progress", "Thin lines are the other seeds.", figure=("progress", progress))]
     if tuned := [method for method in methods if method["tuned"]]:
         keys = sorted({key for method in tuned for key in method["tuned"]})
         rows = [(key, *(method["tuned"].get(key, "") for method in tuned)) for key in keys]
         warnings = "\n".join(warning for method in tuned for warning in method["warnings"])
         sections.append(
-            Section("Tuned values", table=(["Key", *(method["label"] for method in tuned)], rows), text=warnings)
+            PageSection("Tuned values", table=(["Key", *(method["label"] for method in tuned)], rows), text=warnings)
         )
     if not activities:
         return Page("Comparison", sections)
     timelines = figures.timelines(activities, _opening_seconds(list(activities.values())))
     sections += [
-        Section("Timelines", f"{first} {_TIMELINE_NOTE}", figure=("timeline", timelines)),
-        Section("Lead", f"{first} {_LEAD_NOTE}", figure=("lead", figures.leads(activities))),
+        PageSection("Timelines", f"{first} {_TIMELINE_NOTE}", figure=("timeline", timelines)),
+        PageSection("Lead", f"{first} {_LEAD_NOTE}", figure=("lead", figures.leads(activities))),
     ]
     for label, activity in activities.items():
         if activity.kept or activity.rejected or activity.clipped or activity.refused:
@@ -164,7 +166,7 @@ def _opening_seconds(activities: Sequence[Activity]) -> float:
     return min(end, _OPENING_JOBS * max(activity.slowest_job for activity in activities) or end)
 
 
-def _device_counts_section(title: str, activity: Activity) -> Section:
+def _device_counts_section(title: str, activity: Activity) -> PageSection:
     counts = (activity.updates, activity.kept, activity.rejected, activity.refused)
     rows = [
         (
@@ -177,4 +179,4 @@ def _device_counts_section(title: str, activity: Activity) -> Section:
     ]
     note = f"The fastest {_MAX_DEVICE_ROWS:,} devices." if len(activity.step_seconds) > _MAX_DEVICE_ROWS else ""
     header = ["Device", "Step (s)", "Updates", "Kept", "Rejected", "Refused", *clipping.HEADINGS]
-    return Section(title, note, table=(header, rows), folded=True)
+    return PageSection(title, note, table=(header, rows), folded=True)

@@ -5,52 +5,52 @@ from typing import Any
 
 from fedjax_ssp.models.families import FAMILIES
 from fedjax_ssp.report import figures, formatting, statistics_figures, statistics_text
-from fedjax_ssp.report.page import Page, Section
+from fedjax_ssp.report.page import Page, PageSection
 
 _MAX_DRAWN_TERMS, _MAX_UNFOLDED_TERMS = 80, 40
 
 
-def survival_section(curves: Mapping[str, Any]) -> Section:
+def survival_section(curves: Mapping[str, Any]) -> PageSection:
     """Return the section with the Kaplan-Meier curves."""
     note = "Kaplan\N{EN DASH}Meier estimates at round times. A site rounds its counts of events, so a curve is "
     note += "approximate, and ends where few people are left at risk. A small site has no curve of its own."
-    return Section("Survival", note, figure=("kaplan_meier", statistics_figures.kaplan_meier(curves)))
+    return PageSection("Survival", note, figure=("kaplan_meier", statistics_figures.kaplan_meier(curves)))
 
 
-def curve_sections(curves: Mapping[str, Any]) -> list[Section]:
+def curve_sections(curves: Mapping[str, Any]) -> list[PageSection]:
     """Return a section for each curve that `curves.json` holds."""
     sections = []
     if "roc" in curves:
-        sections.append(Section("ROC curve", figure=("roc", figures.roc(**curves["roc"]))))
+        sections.append(PageSection("ROC curve", figure=("roc", figures.roc(**curves["roc"]))))
     if "calibration" in curves:
         note = "Groups of about equal size, by predicted risk. The risks of a calibrated model lie on the diagonal."
         sections.append(
-            Section(
+            PageSection(
                 "Calibration", note, figure=("calibration", statistics_figures.calibration(**curves["calibration"]))
             )
         )
     if "confusion" in curves:
-        sections.append(Section("Confusion matrix", figure=("confusion", figures.confusion(**curves["confusion"]))))
+        sections.append(PageSection("Confusion matrix", figure=("confusion", figures.confusion(**curves["confusion"]))))
     if "shapes" in curves:
         note = "Against the column's mean, with the other columns at their means and first categories. "
         note += "Beyond its ends, a shape is flat."
         sections.append(
-            Section("Fitted shapes", note, figure=("shapes", statistics_figures.shapes(**curves["shapes"])))
+            PageSection("Fitted shapes", note, figure=("shapes", statistics_figures.shapes(**curves["shapes"])))
         )
     if "kaplan_meier" in curves:
         sections.append(survival_section(curves["kaplan_meier"]))
     return sections
 
 
-def regression_sections(summary: Mapping[str, Any], curves: Mapping[str, Any]) -> list[Section]:
+def regression_sections(summary: Mapping[str, Any], curves: Mapping[str, Any]) -> list[PageSection]:
     """Return a regression's summary, notes, forest plot, table of terms and curves."""
     rows = curves["coefficients"]
     ratio = FAMILIES[summary["family"]].ratio
-    sections = [Section(table=([], statistics_text.regression_rows(summary)))]
+    sections = [PageSection(table=([], statistics_text.regression_rows(summary)))]
     if summary["notes"]:
-        sections.append(Section("To note", text="\n".join(summary["notes"])))
+        sections.append(PageSection("To note", text="\n".join(summary["notes"])))
     if findings := summary.get("at_real_sites"):
-        sections.append(Section("At real sites", text="\n".join(findings)))
+        sections.append(PageSection("At real sites", text="\n".join(findings)))
     if drawn := [row for row in rows if row["kind"] not in ("intercept", "ramp")]:
         note = "A numeric column's effect is for one unit of that column."
         if references := "; ".join(f"{column}={level}" for column, level in summary["references"].items()):
@@ -58,11 +58,11 @@ def regression_sections(summary: Mapping[str, Any], curves: Mapping[str, Any]) -
         if len(drawn) > _MAX_DRAWN_TERMS:
             note += f" These are the first {_MAX_DRAWN_TERMS} terms."
         forest = statistics_figures.forest(drawn[:_MAX_DRAWN_TERMS], ratio)
-        sections.append(Section(f"{ratio or 'Coefficient'}s", note, figure=("forest", forest)))
+        sections.append(PageSection(f"{ratio or 'Coefficient'}s", note, figure=("forest", forest)))
     table = statistics_text.coefficient_table(rows, summary["family"])
     return [
         *sections,
-        Section("All terms", table=table, folded=len(rows) > _MAX_UNFOLDED_TERMS),
+        PageSection("All terms", table=table, folded=len(rows) > _MAX_UNFOLDED_TERMS),
         *curve_sections(curves),
     ]
 
@@ -81,7 +81,7 @@ def validation_page(scores: Mapping[str, Any], curves: Mapping[str, Any]) -> Pag
     return Page(
         "Validation",
         [
-            Section("Scores", note, (["Site", "Examples", *map(formatting.score_title, names)], rows)),
+            PageSection("Scores", note, (["Site", "Examples", *map(formatting.score_title, names)], rows)),
             *curve_sections(curves),
         ],
     )

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedjax_ssp.config import EXACT_FIT
-from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.report.activity import read_activity
 from fedjax_ssp.storage.event_log import read_metrics
 from fedjax_ssp.storage.folder import RunFolder, read_by_device, read_json, refuse_links, write_atomically, writing
@@ -27,7 +27,7 @@ def read_run_page(folder: RunFolder) -> "Page":
     summary = read_json(folder.summary)
     folder.refuse_links()
     if summary.get("method") == EXACT_FIT:
-        with blaming(f"{folder.path}: its logs are damaged"):
+        with as_input_error(f"{folder.path}: its logs are damaged"):
             return regression_page(
                 folder.path.name,
                 summary,
@@ -35,11 +35,11 @@ def read_run_page(folder: RunFolder) -> "Page":
                 manifest["encoding"],
                 folder.config.read_text("utf-8"),
             )
-    with blaming(f"{folder.events}: damaged, or its summary.json is"):
+    with as_input_error(f"{folder.events}: damaged, or its summary.json is"):
         activity = read_activity(folder.events, manifest, summary)
         metrics = read_finished_metrics(folder, summary)
     curves = read_json(folder.curves) if folder.curves.exists() else {}
-    with blaming(f"{folder.path}: its logs are damaged"):
+    with as_input_error(f"{folder.path}: its logs are damaged"):
         logs = RunLogs(summary, metrics, activity, read_by_device(folder), curves)
         return run_page(folder.path.name, logs, manifest["encoding"], folder.config.read_text(encoding="utf-8"))
 
@@ -68,7 +68,7 @@ def write_page(folder: Path, page: "Page") -> None:
     refuse_links([folder / "figures"])
     with writing(folder):
         (folder / "figures").mkdir(exist_ok=True)
-    with blaming(f"{folder}: its logs are damaged"):
+    with as_input_error(f"{folder}: its logs are damaged"):
         html, drawings = page.render()
     for name, svg in drawings.items():
         write_atomically(folder / "figures" / f"{name}.svg", svg)

@@ -23,19 +23,19 @@ def train_until_stop(run: Run, writer: RunWriter | None, observe: Callable[[list
     """Train, and return why the run stopped. `observe` gets each moment's new metrics, and returns True to stop."""
     stop = run.config.stop
     every = ev.nanoseconds(run.config.eval.every or 1)
-    run.watch.continue_after(run.journal.rows)
+    run.watch.continue_after(run.event_log.rows)
     run.settle(writer)
     if run.time >= 0 and (
-        reason := _stop_shown_by_evaluation(run) or limit_reached(stop, run.time, run.ledger.updates)
+        reason := _stop_shown_by_evaluation(run) or limit_reached(stop, run.time, run.traffic.updates)
     ):
         return reason  # a resumed run that is at its stop already
 
     for moment in run.clock.moments(stop, every, after=run.time):
         run.move_to(moment.time)
         play(moment.events, run.executor, run.population_shares, run.clock.due)
-        run.ledger.record(moment.events)
-        run.journal.waiting += moment.events
-        if moment.evaluate or len(run.journal.waiting) > _MAX_UNWRITTEN_EVENTS:
+        run.traffic.record(moment.events)
+        run.event_log.waiting += moment.events
+        if moment.evaluate or len(run.event_log.waiting) > _MAX_UNWRITTEN_EVENTS:
             run.write_events()
         run.settle(writer)
 
@@ -99,4 +99,4 @@ def _stop_shown_by_evaluation(run: Run) -> str | None:
     for goal in run.config.stop.goals():
         if any(map(goal.is_met, run.newest_rows)):
             return goal.score
-    return "diverged" if run.journal.all_refused(run.experiment.workload.remaining(run.time)) else None
+    return "diverged" if run.event_log.all_refused(run.experiment.workload.remaining(run.time)) else None

@@ -70,9 +70,9 @@ class Run(Generic[C]):
         self.scorer = scorer
         work, task = experiment.workload, experiment.task
         self.population_shares = experiment.federation.data.shares()
-        self.ledger = TrafficCounters(len(work.sizes), work.message_bytes)
+        self.traffic = TrafficCounters(len(work.sizes), work.message_bytes)
         columns = list(dict.fromkeys([*FIXED_COLUMNS, *task.objective.columns, "train_loss"]))
-        self.journal = EventLog(experiment.federation.names, columns, task.extra_work.compares_losses)
+        self.event_log = EventLog(experiment.federation.names, columns, task.extra_work.compares_losses)
         self.parts: list[RunPart] = []
         self._site_accounts: ReportedEpsilons | None = None
         self._best = BestModel(executor, scorer, task.start) if self.config.eval.keep == "best" else None
@@ -119,28 +119,28 @@ class Run(Generic[C]):
     def move_to(self, time: int) -> None:
         if time > self.time:
             self.time = time
-            self._updates_before = self.ledger.updates
+            self._updates_before = self.traffic.updates
             self.newest_rows = []
 
     def write_events(self) -> None:
         """Complete the waiting events with the executor's reports, and log them."""
-        self.journal.settle(self.executor.reports())
+        self.event_log.settle(self.executor.reports())
 
     def start_evaluation(self) -> None:
         """Start to score the global model. The row of metrics comes back from `scorer.finished`."""
-        ledger = self.ledger
-        totals = {"updates": ledger.updates, "bytes_up": ledger.bytes_up, "bytes_down": ledger.bytes_down}
-        steps = ledger.steps + ledger.extra_steps
+        traffic = self.traffic
+        totals = {"updates": traffic.updates, "bytes_up": traffic.bytes_up, "bytes_down": traffic.bytes_down}
+        steps = traffic.steps + traffic.extra_steps
         row = {"time": self.time / NANOSECONDS, **totals, "loss": None, "accuracy": None, "steps": steps}
-        train_loss = self.journal.train_loss()
+        train_loss = self.event_log.train_loss()
         row["train_loss"] = train_loss and train_loss * self.experiment.task.objective.training_loss_unit
-        version = self.clock.scheduler.version, ledger.offers
+        version = self.clock.scheduler.version, traffic.offers
         self.scorer.start(row, version)
-        self.watch.evaluating(self.time, ledger.updates, version)
+        self.watch.evaluating(self.time, traffic.updates, version)
 
     def add_row(self, row: Row) -> None:
         self.watch.evaluated(row)
-        self.journal.add_row(row)
+        self.event_log.add_row(row)
         self.newest_rows.append(row)
 
     def settle(self, writer: RunWriter | None) -> None:
@@ -148,7 +148,7 @@ class Run(Generic[C]):
         for part in self.parts:
             part.settle(writer)
         if self._best:
-            self._best.consider(self.time, self.ledger.updates)
+            self._best.consider(self.time, self.traffic.updates)
 
     def failure(self) -> str | None:
         """Return "secure_range" if secure aggregation has clipped values by accident, which spoils the model."""
@@ -177,19 +177,19 @@ class Run(Generic[C]):
         self.scorer.finished(wait=True)
         self.start_evaluation()
         last = self.scorer.finished(wait=True)[-1]
-        if not self.journal.rows or self.journal.rows[-1]["time"] != last["time"]:
-            self.journal.add_row(last)
+        if not self.event_log.rows or self.event_log.rows[-1]["time"] != last["time"]:
+            self.event_log.add_row(last)
         return last
 
     def finish(self, stopped_by: str, wall_seconds: float) -> Result:
         """Choose the model to save, and return it with the run's figures."""
-        experiment, journal, objective = self.experiment, self.journal, self.experiment.task.objective
+        experiment, event_log, objective = self.experiment, self.event_log, self.experiment.task.objective
         for part in self.parts:
             part.finish()
         saved = self._choose_model(self.evaluate_last())
-        if self.divergence or journal.refused_every_update:
+        if self.divergence or event_log.refused_every_update:
             stopped_by = "diverged"
-        final = jax.device_get(experiment.task.start.moved_to(saved.model or self.executor.model()))
+        final = jax.device_get(experiment.task.start.with_shared_part(saved.model or self.executor.model()))
         if experiment.task.sharding and experiment.network.given_sharding:
             final = experiment.task.put(final)
         model = TrainedModel(experiment.network, final, objective.encoding, self.config)
@@ -200,7 +200,7 @@ class Run(Generic[C]):
         if "auc" in objective.scores and (tally := self.scorer.tally()):
             summary = closing_scores(tally, objective.encoding) | summary
         return Result(
-            model, journal.rows, summary, self.config, self.by_device(), _curves=self.curves() | fitted_shapes(model)
+            model, event_log.rows, summary, self.config, self.by_device(), _curves=self.curves() | fitted_shapes(model)
         )
 
     def _choose_model(self, last: Row) -> _Saved:
@@ -208,20 +208,20 @@ class Run(Generic[C]):
         watch = self.watch
         watch.evaluated(last)
         hopeless = [row for row in self.newest_rows if watch.is_hopeless(row)]
-        self.divergence = watch.problem(hopeless or [*self.journal.rows, last])
+        self.divergence = watch.problem(hopeless or [*self.event_log.rows, last])
         saved = _Saved(None, last, {})
         if self._best and (best := self._best.chosen()):
             saved = _Saved(best, self._scores_of(best, last, "best"), self._best.summary())
             if watch.is_sound(saved.row):
                 # Overfitting is no failure here: keeping the best model is the remedy for it.
-                if watch.has_overfitted(last) and not (hopeless or self.journal.refused_names()):
+                if watch.has_overfitted(last) and not (hopeless or self.event_log.refused_names()):
                     self.divergence = None
                 return saved
             self.divergence = self.divergence or watch.problem([saved.row])
         if not self.divergence:
             return saved
         for model, time, updates in watch.fallbacks():
-            model = self.experiment.task.start.moved_to(model)
+            model = self.experiment.task.start.with_shared_part(model)
             when = {"kept_time": time / NANOSECONDS, "kept_updates": updates}
             saved = _Saved(model, self._scores_of(model, last, time), when)
             if watch.is_sound(saved.row):
@@ -234,7 +234,7 @@ class Run(Generic[C]):
 
     def summary(self, stopped_by: str, wall_seconds: float, last: Row) -> dict[str, Any]:
         """Return the content of `summary.json`. `last` is the newest row of metrics, with the saved model's scores."""
-        experiment, counts, data = self.experiment, self.journal.counts, self.experiment.federation.data
+        experiment, counts, data = self.experiment, self.event_log.counts, self.experiment.federation.data
         slowest_quarter, slowest_quarter_data = self.scorer.slowest_quarter()
         trained = jax.tree.leaves(experiment.task.start.trained)
         given = "given" if experiment.task.start.personal is None else "given, and dealt out to the devices"
@@ -246,7 +246,7 @@ class Run(Generic[C]):
             **last,
             "slowest_quarter_accuracy": slowest_quarter,
             "slowest_quarter_data": slowest_quarter_data,
-            **self.ledger.totals(self.time, self.clock.unfinished(self.time)),
+            **self.traffic.totals(self.time, self.clock.unfinished(self.time)),
             **{key: count for key, count in counts.items() if key != "arrivals"},
             "devices": len(data.sizes),
             "examples": data.examples,
@@ -278,7 +278,7 @@ class Run(Generic[C]):
         return summary
 
     def by_device(self) -> list[Row]:
-        rows = device_rows(self.experiment, self.ledger.steps_by_device(), self.scorer.by_device())
+        rows = device_rows(self.experiment, self.traffic.steps_by_device(), self.scorer.by_device())
         if not self.config.privacy.level:
             return rows
         return [row | {"epsilon": epsilon} for row, epsilon in zip(rows, self._epsilons(), strict=True)]
@@ -312,8 +312,8 @@ class Run(Generic[C]):
             "newest_rows": list(self.newest_rows),
             "executor": executor,
             "schedule": self.clock.state(),
-            "ledger": self.ledger.state(),
-            "journal": self.journal.state(),
+            "ledger": self.traffic.state(),
+            "journal": self.event_log.state(),
         }
 
     def restore(self, arrays: dict[str, Any], document: dict[str, Any]) -> None:
@@ -328,10 +328,10 @@ class Run(Generic[C]):
             )
         self.executor.restore(arrays, document["executor"])
         self.clock.restore(document["schedule"])
-        self.ledger.restore(document["ledger"])
-        self.journal.restore(document["journal"])
+        self.traffic.restore(document["ledger"])
+        self.event_log.restore(document["journal"])
         if self._site_accounts:
             self._site_accounts.restore(document)
         if self._best:
             self._best.restore(arrays, document["best_model"])
-        self.watch.restore(arrays, document.get("sound_model"), self.time, self.ledger.updates)
+        self.watch.restore(arrays, document.get("sound_model"), self.time, self.traffic.updates)

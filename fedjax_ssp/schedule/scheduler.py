@@ -36,8 +36,8 @@ class Clock(Protocol):
     def more_arrivals_now(self) -> bool:
         """Return whether another upload ends in this same instant."""
 
-    def need_seating(self) -> None:
-        """Call `seat` once this instant's departures and joins are over."""
+    def request_slot_filling(self) -> None:
+        """Call `fill_slots` once this instant's departures and joins are over."""
 
 
 class Scheduler:
@@ -83,7 +83,7 @@ class Scheduler:
     def join(self, device: int) -> None:
         self._clock.emit(ev.Join(self._clock.now, device))
         self._waiting.add(device)
-        self._clock.need_seating()
+        self._clock.request_slot_filling()
 
     def leave(self, device: int) -> None:
         self._waiting.discard(device)
@@ -96,7 +96,7 @@ class Scheduler:
         if at_work:
             self._check_gate()
 
-    def seat(self) -> None:
+    def fill_slots(self) -> None:
         """Give the free slots to waiting devices, at random."""
         chosen = self._waiting.swap(self._giving_up_slot)
         self._giving_up_slot = []
@@ -256,7 +256,7 @@ class Scheduler:
         self._examples_at_work -= self._sizes[device]
         del self._turn_ends[device]
         self._clock.emit(ev.EndTurn(self._clock.now, device))
-        self._clock.need_seating()
+        self._clock.request_slot_filling()
 
     def state(self) -> dict[str, Any]:
         return {

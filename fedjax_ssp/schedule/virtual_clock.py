@@ -86,7 +86,7 @@ class VirtualClock(Lifecycle):
                     self._offer_arrived(device)
             elif kind == _FILL_SLOTS:
                 self._slot_filling_queued = False
-                self.scheduler.seat()
+                self.scheduler.fill_slots()
             elif kind == _DEADLINE:
                 self.scheduler.pass_deadline()
             elif kind == _JOIN:
@@ -110,7 +110,7 @@ class VirtualClock(Lifecycle):
     def more_arrivals_now(self) -> bool:
         return self._next_time() == self.now and self._queue[0][1] == _ARRIVAL
 
-    def need_seating(self) -> None:
+    def request_slot_filling(self) -> None:
         if not self._slot_filling_queued:
             self._slot_filling_queued = True
             heapq.heappush(self._queue, (self.now, _FILL_SLOTS, _SERVER, 0))

@@ -57,7 +57,7 @@ class BestModel:
         if updates >= self._due and len(self._open) < _MAX_OPEN:
             self._due = next_on_grid(updates)
             model = self._executor.model()
-            copy = jax.tree.map(np.array, model.changing())  # the executor will write over its own
+            copy = jax.tree.map(np.array, model.shared_part())  # the executor will write over its own
             self._open.append((Candidate(copy, time, updates, {}), self._scorer.validate(model)))
         self._compare(wait=False)
 
@@ -89,7 +89,7 @@ class BestModel:
         self._due = document["due"]
         if document["best"]:
             time, updates, losses = document["best"]
-            model = find_arrays("best", self._start.changing(), arrays)
+            model = find_arrays("best", self._start.shared_part(), arrays)
             self._best = Candidate(model, time, updates, {holder: LossSum(*loss) for holder, loss in losses})
 
 

@@ -42,7 +42,7 @@ class DivergenceWatch:
     def __init__(self, experiment: Experiment, executor: Executor) -> None:
         self._experiment = experiment
         self._executor = executor
-        self._start = ModelCopy(experiment.task.start.changing(), 0, 0)
+        self._start = ModelCopy(experiment.task.start.shared_part(), 0, 0)
         self._sound = self._start
         self._open: list[ModelCopy] = []  # the models whose evaluations have not come in
         self._newest: tuple[Any, ModelCopy] | None = None  # with its version
@@ -61,7 +61,7 @@ class DivergenceWatch:
 
     def _snapshot(self, time: int, updates: int) -> ModelCopy:
         # A copy, since the executor will write over its own arrays.
-        return ModelCopy(jax.tree.map(np.array, self._executor.model().changing()), time, updates)
+        return ModelCopy(jax.tree.map(np.array, self._executor.model().shared_part()), time, updates)
 
     def evaluated(self, row: Row) -> None:
         """Keep this row's model if it is sound."""
@@ -144,7 +144,7 @@ class DivergenceWatch:
     def fallbacks(self) -> list[ModelCopy]:
         """Return the models to save in place of a diverged one, in order of preference."""
         # Personal weights cannot be taken back, so the start would score no better than the last sound model.
-        if self._sound.time == 0 or self._experiment.task.start.differs_by_device:
+        if self._sound.time == 0 or self._experiment.task.start.has_personal_weights:
             return [self._sound]
         return [self._sound, self._start]
 

@@ -73,10 +73,10 @@ class LocalScorer:
         self._executor = executor
         self._objective = experiment.task.objective
         self._examples = experiment.evaluated
-        self._differs_by_device = experiment.task.start.differs_by_device
+        self._has_personal_weights = experiment.task.start.has_personal_weights
         self._strata = _strata(experiment, self._examples)
         data, owners = experiment.federation.data, None
-        if self._differs_by_device:
+        if self._has_personal_weights:
             owners = dealt_out(self._examples, data, experiment.config.seed)
             self._examples = self._examples._replace(device=owners)
             owners = np.minimum(owners, len(data.sizes) - 1)  # a pooled run has one device for all
@@ -103,10 +103,10 @@ class LocalScorer:
         return lambda wait: {0: loss} if loss.validated else {}
 
     def start(self, row: Row, version: Any, model: Variables | None = None) -> None:
-        if version != self._version or self._differs_by_device or not self._figures:
+        if version != self._version or self._has_personal_weights or not self._figures:
             self._version = version
             model = model or self._executor.model()
-            if self._differs_by_device:
+            if self._has_personal_weights:
                 model = model._replace(personal=self._executor.personal_weights())
             # One holder stands for all the devices, so that their examples go through the model together.
             self._figures = SCORES.put({"all": Holder(held_out=self._held_out)}, model, self._objective)

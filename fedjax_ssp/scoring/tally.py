@@ -71,7 +71,7 @@ def log_odds_of(encoding: Encoding, outputs: np.ndarray) -> np.ndarray:
     """Return the log-odds of each class against the rest. They rank as probabilities do, but never saturate."""
     logits = encoding.logits(outputs)
     assert logits is not None
-    if class_weights := encoding.weights_to_take_out:
+    if class_weights := encoding.class_weight_correction:
         logits = logits - np.log(class_weights)
     edge = np.full((*logits.shape[:-1], 1), -np.inf)
     with np.errstate(invalid="ignore"):

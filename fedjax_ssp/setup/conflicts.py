@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.core.conflicts import Claim, find_conflict
+from fedjax_ssp.core.interfaces import SUM
 from fedjax_ssp.core.local import plain_gradient
 from fedjax_ssp.core.method import Method
-from fedjax_ssp.core.seams import SUM
 from fedjax_ssp.methods import METHODS
 from fedjax_ssp.setup.transforms import TransformInputs, transforms_of
 

@@ -17,7 +17,7 @@ from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.sources.frames import Frames
 from fedjax_ssp.data.sources.load import find_data
 from fedjax_ssp.data.sources.text.corpus import with_task
-from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.models.network import Network
 from fedjax_ssp.models.objective import Objective
 from fedjax_ssp.privacy.differential import Budgets, plan_budgets, with_noised_counts
@@ -26,7 +26,7 @@ from fedjax_ssp.schedule.workload import Workload
 from fedjax_ssp.setup.defaults import spans_in_seconds, with_method_defaults
 from fedjax_ssp.setup.faults import choose_faulty_devices
 from fedjax_ssp.setup.federation import Federation, find_sites, make_federation
-from fedjax_ssp.setup.fitting import Earlier, fitted, older_encoding
+from fedjax_ssp.setup.fitting import Earlier, fitted, legacy_encoding
 from fedjax_ssp.setup.limits import refuse_endless_logs
 from fedjax_ssp.setup.numbers import device_tables, numbers_of
 from fedjax_ssp.setup.optimizer import LocalOptimizer
@@ -99,7 +99,7 @@ def prepare(
     elif isinstance(given, Dataset) and given.form in TOKEN_FORMS:
         config = with_keys(config, {"data.task": "next_token"})
     config, pace = choose_method(config, user_code, earlier)
-    saved = older_encoding(earlier)
+    saved = legacy_encoding(earlier)
     cache = cache or Cache()
     if given is None and (files := tables_to_share(config, pace)):
         federation, stand_in = share_out(config, files, pace, user_code, saved)
@@ -112,7 +112,7 @@ def prepare(
 
     if not kept:
         kept = saved.fields() if saved and dataset.reads_literally else {}
-    with blaming("data.source: differs from the run's") if dataset.reads_literally else nullcontext():
+    with as_input_error("data.source: differs from the run's") if dataset.reads_literally else nullcontext():
         federation, _ = fitted(build, config, user_code, kept)
     return assemble(federation, dataset, user_code, cache)
 
@@ -139,7 +139,7 @@ def assemble(federation: Federation, dataset: Dataset, user_code: UserCode, cach
     faulty_devices = choose_faulty_devices(config, federation.names)
     tables = device_tables(config, budgets, faulty_devices)
     network, task = make_task(config, data.encoding, user_code, tables, cache, data.reader)
-    with blaming("model: a training step fails with this model, loss, optimiser and method"):
+    with as_input_error("model: a training step fails with this model, loss, optimiser and method"):
         shapes = task.compiled("shapes", None, lambda: find_shapes(task, data.x, data.y))
         sent = task.compiled("bytes", None, lambda: sent_bytes(config, task, shapes))
 

@@ -12,7 +12,7 @@ from fedjax_ssp.config import Config, read_toml
 from fedjax_ssp.data.encoding import Encoding, TableEncoding
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.tables.spelling import is_among, meaning
-from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.models.families import family_of
 from fedjax_ssp.setup.user_code import UserCode
@@ -27,7 +27,7 @@ _INHERITED = {"classes", "table", "columns", "input_shape", "pixels", "tokens", 
 _INHERITED |= {"mean", "deviation", "target_mean", "target_deviation"}
 
 
-def older_encoding(earlier: Earlier) -> Encoding | None:
+def legacy_encoding(earlier: Earlier) -> Encoding | None:
     """Return the encoding of the run that is being continued, if an earlier release began that run."""
     return earlier["encoding"] if earlier and not earlier["encoding"].rules.is_current else None
 
@@ -132,7 +132,7 @@ def _labels_as_indices(config: Config, encoding: Encoding, own: UserCode) -> dic
         return {}
 
     network, x = build_network(config, encoding, own.model), np.zeros((1, *encoding.input_shape), np.uint8)
-    with blaming(f"model: does not take examples of shape {encoding.input_shape}"):
+    with as_input_error(f"model: does not take examples of shape {encoding.input_shape}"):
         outputs = jax.eval_shape(lambda: network.apply(network.start, encoding.finish(encoding.store(x)), None)[0])
     scores_classes = jax.eval_shape(encoding.class_indices, outputs) is not None
     are_indices = 0 <= min(indices) <= max(indices) < _MAX_INDEX

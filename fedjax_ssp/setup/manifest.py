@@ -19,7 +19,7 @@ from fedjax_ssp.storage.folder import FORMAT_VERSION
 def describe(experiment: Experiment) -> dict[str, Any]:
     """Return the content of `run.json`. Files are known by digests of their contents, so they may move."""
     federation, user_code = experiment.federation, experiment.user_code
-    start = experiment.task.start.without_base()
+    start = experiment.task.start.without_pretrained()
     pretrained = experiment.network.pretrained
     shapes = [
         (jax.tree_util.keystr(path), leaf.shape, leaf.dtype.name) for path, leaf in jax.tree.leaves_with_path(start)

@@ -11,7 +11,7 @@ import numpy as np
 from fedjax_ssp.config import Config
 from fedjax_ssp.core import trees
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.inputs import plugins
 from fedjax_ssp.models.language import TokenObjective
 from fedjax_ssp.models.network import Network
@@ -56,7 +56,7 @@ def make_objective(config: Config, encoding: Encoding, network: Network, own: Us
     is_usual = not (own_loss or metrics or augmentations)
 
     x = encoding.store(np.zeros((_TRIAL_EXAMPLES, *encoding.input_shape), np.uint8))
-    with blaming(f"model: does not take examples of shape {objective.features(x).shape[1:]}"):
+    with as_input_error(f"model: does not take examples of shape {objective.features(x).shape[1:]}"):
         outputs = jax.eval_shape(objective.outputs, network.start, x)
     trials = _trials(outputs, encoding) if own_loss or metrics else []
     if own_loss:
@@ -174,13 +174,13 @@ def _fitted_to_own_loss(loss: Measure, trials: list[tuple[Any, jax.Array]], enco
     """Check the user's loss, and return the encoding with the cutoff for a single output: a logit or a probability."""
     outputs, labels = trials[0]
     each = jax.jit(lambda outputs, labels: each_example(loss, outputs, labels))
-    with blaming("model: the loss does not take the model's outputs and the labels"):
+    with as_input_error("model: the loss does not take the model's outputs and the labels"):
         each(outputs, labels)
     if encoding.classes and getattr(outputs, "shape", None) == (*labels.shape, len(encoding.classes)):
         # In a batch of one, a loss that expects one-hot labels would broadcast the class's index without a word.
         examples = len(encoding.classes) + 1
         batch = (jax.ShapeDtypeStruct((examples, *array.shape[1:]), array.dtype) for array in (outputs, labels))
-        with blaming("model: the loss must take a batch of outputs and class indices, not one-hot labels"):
+        with as_input_error("model: the loss must take a batch of outputs and class indices, not one-hot labels"):
             jax.eval_shape(loss, *batch)
     if len(encoding.classes or ()) != 2 or getattr(outputs, "size", None) != labels.size:
         return encoding
@@ -204,7 +204,7 @@ def _needs_whole_set(name: str, metric: Measure, trials: list[tuple[Any, jax.Arr
         together = [jnp.mean(metric(outputs, given)) for given in (labels, aligned)]
         return each_example(metric, outputs, labels).mean(), jnp.array(together)
 
-    with blaming(f"model.metrics: {name} does not take the model's outputs and the labels"):
+    with as_input_error(f"model.metrics: {name} does not take the model's outputs and the labels"):
         shape = np.shape(metric(*trials[0]))
     if shape and _TRIAL_EXAMPLES not in shape and np.prod(shape) % _TRIAL_EXAMPLES:
         raise InputError(

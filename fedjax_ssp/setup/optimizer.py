@@ -10,7 +10,7 @@ import optax
 
 from fedjax_ssp.config import LocalConfig
 from fedjax_ssp.core import optimizers
-from fedjax_ssp.core.task import Local
+from fedjax_ssp.core.task import LocalTraining
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.errors import InputError
@@ -26,7 +26,7 @@ class LocalOptimizer(NamedTuple):
     given: Optimizer | None  # from Python, in place of `local.optimizer`
     rules: Rules = Rules()
 
-    def local(self, numbers: Numbers, params: PyTree) -> Local:
+    def local(self, numbers: Numbers, params: PyTree) -> LocalTraining:
         """Check the optimiser, and return the settings of local training."""
         keys = self.keys
         if keys.weight_decay and "weight_decay" in keys.optimizer_options:
@@ -38,7 +38,9 @@ class LocalOptimizer(NamedTuple):
             self._refuse_ignored_keys(params)
             self._refuse_mismatch(optimizer, params)
             momentum = optimizers.momentum_of(optimizer, params)  # by trial
-        return Local(self.at, keys.batch_size, keys.epochs is not None, keys.keep_state, momentum, keys.micro_batch)
+        return LocalTraining(
+            self.at, keys.batch_size, keys.epochs is not None, keys.keep_state, momentum, keys.micro_batch
+        )
 
     def at(self, numbers: Numbers, updates: Any, done: Any) -> optax.GradientTransformation:
         """Return the optimiser for a step, after so many server `updates` and the fraction `done` of the job."""

@@ -16,9 +16,9 @@ from flax import serialization
 
 from fedjax_ssp.config import Config, with_keys
 from fedjax_ssp.data.dataset import Dataset, Examples
+from fedjax_ssp.data.device_file import DeviceFile
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.federated import PROBE_EXAMPLES, FederatedData
-from fedjax_ssp.data.own_file import OwnFile
 from fedjax_ssp.data.sources.load import device_tables
 from fedjax_ssp.data.tables.schema.agreement import agree
 from fedjax_ssp.data.tables.schema.file_summary import read_summary
@@ -49,12 +49,12 @@ def share_out(
     fleet, _ = make_fleet(config, names, config.data.source)
     config = resolve(config, pace, len(names), is_table=True)
     for_one_file = with_keys(config, {"runtime.sites": []})
-    own: dict[int, OwnFile] = {}
+    own: dict[int, DeviceFile] = {}
     disclosed: dict[str, Any] = {}
     for device in sorted(devices_of_this_host(fleet.step_times()).tolist()):
         try:
             path = str(files[names[device]])
-            own[device] = OwnFile(for_one_file, path, device, code.has_loss(config), saved, fewest=1)
+            own[device] = DeviceFile(for_one_file, path, device, code.has_loss(config), saved, fewest=1)
             disclosed[names[device]] = json.dumps(
                 own[device].summary()._replace(digest=file_digest(files[names[device]]))
             )
@@ -72,7 +72,9 @@ def share_out(
     return federation, replace(stand_in, files=replace(stand_in.files, digests=stand_in.files.stand_in_for))
 
 
-def _with_examples(blank: FederatedData, own: dict[int, OwnFile], names: list[str], validates: bool) -> FederatedData:
+def _with_examples(
+    blank: FederatedData, own: dict[int, DeviceFile], names: list[str], validates: bool
+) -> FederatedData:
     """Fill the blank data with this host's training rows, and with every host's test and validation rows."""
     parts = {device: file.encoded(blank.encoding) for device, file in own.items()}
     by_use = {"test": {names[device]: part.evaluated for device, part in parts.items()}}

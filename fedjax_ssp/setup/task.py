@@ -12,12 +12,12 @@ from fedjax_ssp.core.conflicts import Claim
 from fedjax_ssp.core.fetching import Fetcher
 from fedjax_ssp.core.method import Method, chain, sends_extra_work
 from fedjax_ssp.core.shapes import Shapes, message_bytes
-from fedjax_ssp.core.sharding import Given, Sharding
+from fedjax_ssp.core.sharding import GivenSharding, Sharding
 from fedjax_ssp.core.task import Constants, Task
 from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.data.dataset import Reader
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.methods import METHODS
 from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.models.kinds import with_values
@@ -52,7 +52,7 @@ def make_task(
     refuse_unworkable(config, task.pace)
     refuse_coarse_rounding(config, task.pace, task.start.params, encoding.rules)
     if task.takes_extra_steps and config.method.name not in METHODS:
-        with blaming("method: its send fails"):
+        with as_input_error("method: its send fails"):
             task = replace(task, sends_extra_work=sends_extra_work(task.method, network.start.params))
     return network, replace(task, compiled=cache("compiled", _program_key(config, task), Cache))
 
@@ -91,7 +91,7 @@ def task_for(
         return chain(factory(keys), *transforms_of(config, pace, inputs))
 
     numbers = numbers_of(config, by_device)
-    with blaming("optimizer: expected an optax optimiser, or a function from a learning rate to one"):
+    with as_input_error("optimizer: expected an optax optimiser, or a function from a learning rate to one"):
         optimizer = LocalOptimizer(config.local, user_code.optimizer, encoding.rules)
         local = optimizer.local(numbers, start.trained)
     return Task(objective, start, make_method, pace, local, config.data.devices or 1, config.seed, numbers)
@@ -139,7 +139,7 @@ def _with_initial_weights(network: Network, config: Config, user_code: UserCode)
         start = with_values(start, user_code.params, "params")
     elif config.model.start_from:
         start = with_values(start, read_model(Path(config.model.start_from)), "model.start_from")
-    given = Given.of(start.collections()["params"])
+    given = GivenSharding.of(start.collections()["params"])
     # Each group of accelerators takes its copy from the host.
     return network._replace(start=jax.device_get(start) if given else start, given_sharding=given)
 

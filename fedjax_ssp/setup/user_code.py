@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.core.conflicts import Claim
+from fedjax_ssp.core.interfaces import Aggregator, Channel
 from fedjax_ssp.core.method import Method
-from fedjax_ssp.core.seams import Aggregator, Channel
-from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.models.objective import Augmentation, Measure
 from fedjax_ssp.schedule.pace import Pace, check_pace
 from fedjax_ssp.setup.conflicts import conflict_in
@@ -57,7 +57,7 @@ class UserCode(NamedTuple):
     def pace(self, config: Config) -> Pace:
         """Check the method, and return its pace."""
         name = "method" if self.method else f"method.name: {config.method.name}"
-        with blaming(f"{name} fails when it is given config.method"):
+        with as_input_error(f"{name} fails when it is given config.method"):
             method = self.method_factory(config)(config.method)
         if not isinstance(method, Method):
             raise InputError(f"{name} returns {type(method).__name__}, not a fedjax_ssp.Method")

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from fedjax_ssp.core.messages import MALFORMED, Report
-from fedjax_ssp.errors import blaming
+from fedjax_ssp.errors import as_input_error
 from fedjax_ssp.schedule import events as ev
 from fedjax_ssp.storage.folder import RunFolder, finite_or_none
 
@@ -212,7 +212,7 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
             return None
         return int(cell) if column in ("updates", "bytes_up", "bytes_down", "steps") else float(cell)
 
-    with blaming(f"{path}: damaged"):
+    with as_input_error(f"{path}: damaged"):
         text = path.read_text(encoding="utf-8")
         if not text.endswith("\n"):
             raise ValueError("it is empty or cut short")

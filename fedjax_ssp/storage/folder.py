@@ -16,7 +16,7 @@ import pydantic
 
 from fedjax_ssp.config import Config, code_references, flatten, load_config, read_toml
 from fedjax_ssp.data.encoding import read_encoding
-from fedjax_ssp.errors import InputError, RunError, blaming
+from fedjax_ssp.errors import InputError, RunError, as_input_error
 from fedjax_ssp.inputs import plugins
 from fedjax_ssp.inputs.paths import local_path
 from fedjax_ssp.inputs.text import csv_line, from_spreadsheet_text
@@ -97,7 +97,7 @@ def read_by_device(folder: "RunFolder") -> list[dict[str, Any]]:
 
     if not folder.by_device.exists():
         return []
-    with blaming(f"{folder.by_device}: damaged"), folder.by_device.open(encoding="utf-8", newline="") as file:
+    with as_input_error(f"{folder.by_device}: damaged"), folder.by_device.open(encoding="utf-8", newline="") as file:
         return [{column: value(column, cell) for column, cell in row.items()} for row in csv.DictReader(file)]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedjax_ssp.config import Config, flatten
-from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.storage.folder import RunFolder
 
 
@@ -14,7 +14,7 @@ def refuse_changes(folder: RunFolder, manifest: dict[str, Any]) -> None:
     """Refuse the folder unless it is new, or holds a run with the same manifest."""
     folder.refuse_links()
     if folder.manifest.exists():
-        with blaming(f"{folder.manifest}: damaged"):
+        with as_input_error(f"{folder.manifest}: damaged"):
             refuse_differences(folder.read_manifest(), manifest, folder.path)
     else:
         folder.refuse_other_files()

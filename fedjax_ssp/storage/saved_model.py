@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from fedjax_ssp.core.trees import require_shapes
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.tables.translation import Translation
-from fedjax_ssp.errors import InputError, RunError, blaming
+from fedjax_ssp.errors import InputError, RunError, as_input_error
 from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.models.kinds import with_values
 from fedjax_ssp.models.trained import Personal, TrainedModel
@@ -30,7 +30,7 @@ def write_model(path: Path, variables: dict[str, Any], encoding: Encoding) -> No
     _write(path, tree)
 
 
-def lone_manifest(encoding: Encoding, devices: list[str], **more: Any) -> dict[str, Any]:
+def model_only_manifest(encoding: Encoding, devices: list[str], **more: Any) -> dict[str, Any]:
     """Return the `run.json` of a model that comes with no checkpoint, as a regression's or a site's copy."""
     blank: dict[str, Any] = {"own_model": False, "contents": {}, "keys": {}, "behaviour": {}, "step_seconds": []}
     return {
@@ -107,7 +107,7 @@ def load_model(
     if manifest["own_model"] and model is None:
         raise InputError(f"{folder.path}: its module came from Python; use fedjax_ssp.load_model(folder, module)")
     config = folder.read_config(trust_code, keys=["model.name"] if model is None else [])
-    with blaming(f"{folder.manifest}: damaged"):
+    with as_input_error(f"{folder.manifest}: damaged"):
         network, saved = build_network(config, manifest["encoding"], model), read_model(folder.path)
         translation = TypeAdapter(Translation).validate_python(manifest.get("translation", {}))
     if network.pretrained and network.pretrained.digest != manifest["contents"].get("model.pretrained"):
@@ -121,7 +121,7 @@ def load_model(
         return whole if device is None or is_this_device else whole.for_device(device)
     rows = None
     if folder.personal.exists():
-        with blaming(f"{folder.personal}: damaged"):
+        with as_input_error(f"{folder.personal}: damaged"):
             rows = _read(folder.personal)["params"]
             require_shapes(f"{folder.personal}: each array", rows, variables.personal, leading=(len(names),))
     shared = TrainedModel(network, variables, manifest["encoding"], config, Personal(names, rows))
@@ -131,7 +131,7 @@ def load_model(
 def _read(path: Path) -> dict[str, Any]:
     import orbax.checkpoint as ocp
 
-    damaged = blaming(f"{path}: damaged; run the train command again to rewrite it")
+    damaged = as_input_error(f"{path}: damaged; run the train command again to rewrite it")
     with damaged, for_orbax(path) as plain, ocp.PyTreeCheckpointer() as checkpointer:
         return {name: part for name, part in checkpointer.restore(plain).items() if name not in ("inputs", "targets")}
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.errors import InputError, Interrupted, RunError, blaming
+from fedjax_ssp.errors import InputError, Interrupted, RunError, as_input_error
 from fedjax_ssp.legacy.checkpoints import upgrade_checkpoint
 from fedjax_ssp.schedule.events import NANOSECONDS
 from fedjax_ssp.simulate.hosts import SaveTimer, highest_of_all_hosts, is_first_host
@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 class Saveable(Protocol):
     config: Config
-    journal: EventLog
+    event_log: EventLog
     time: int
 
     def state(self) -> tuple[dict[str, Any], dict[str, Any]]: ...
@@ -60,8 +60,8 @@ class RunWriter:
                 write_atomically(folder.config, config_text)
                 folder.summary.unlink(missing_ok=True)
                 folder.report.unlink(missing_ok=True)
-                stack.callback(self._run.journal.close)
-                self._run.journal.open(folder, document and document["journal"])
+                stack.callback(self._run.event_log.close)
+                self._run.event_log.open(folder, document and document["journal"])
                 if self._run.config.eval.tensorboard:
                     first_new_step = document["ledger"]["updates"] + 1 if document else 0
                     self._tensorboard = tensorboard.TensorBoardWriter(folder.path / "tensorboard", first_new_step)
@@ -86,7 +86,7 @@ class RunWriter:
         found = self._checkpointer.newest(lambda document: check_lengths(self.folder, document["journal"]))
         if found is None:
             return None
-        with blaming(f"{self.folder.checkpoints}: the newest checkpoint does not fit this run"):
+        with as_input_error(f"{self.folder.checkpoints}: the newest checkpoint does not fit this run"):
             arrays, document = upgrade_checkpoint(*found)
             self._run.restore(arrays, document)
         self._started -= document["wall_seconds"]

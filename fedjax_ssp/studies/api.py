@@ -9,7 +9,7 @@ from fedjax_ssp.api import checked_config
 from fedjax_ssp.config import Config, load_config, read_toml
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.sources.frames import Frames
-from fedjax_ssp.errors import blaming
+from fedjax_ssp.errors import as_input_error
 from fedjax_ssp.inputs.paths import local_path
 from fedjax_ssp.models.objective import Augmentation, Measure
 from fedjax_ssp.report.writing import read_run_page
@@ -84,7 +84,7 @@ def compare(
 
 
 def _list_of(kind: type, given: Any, name: str) -> list[Any]:
-    with blaming(f"{name}: expected a list of {kind.__name__}"):
+    with as_input_error(f"{name}: expected a list of {kind.__name__}"):
         return [*map(kind, given)]
 
 

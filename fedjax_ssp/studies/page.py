@@ -29,7 +29,7 @@ def comparison_page(standings: Standings) -> "Page":
         for label, folder in first_runs.items()
     }
     curves = {label: [run.metrics for run in standings.outcomes if run.method == label] for label in standings.labels}
-    tables = [pages.Section(note=standings.caption(), table=standings.table(), text="\n".join(verdict(standings)))]
+    tables = [pages.PageSection(note=standings.caption(), table=standings.table(), text="\n".join(verdict(standings)))]
     if sites := standings.site_table():
-        tables.append(pages.Section("Each site", standings.site_caption(), sites))
+        tables.append(pages.PageSection("Each site", standings.site_caption(), sites))
     return pages.comparison_page(tables, standings.manifest, curves, standings.goal, activities)

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedjax_ssp.config import FleetConfig, StopConfig, to_toml, with_keys
 from fedjax_ssp.data.dataset import Examples
-from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.fleet.synthetic import synthetic_fleet
 from fedjax_ssp.run.loop import train_until_stop
 from fedjax_ssp.run.state import Run, device_rows
@@ -49,7 +49,7 @@ def check(kind: str, experiment: Experiment, folder: RunFolder) -> None:
     if kind == "alone" and len(experiment.federation.names) > _MAX_SITES_ALONE:
         raise InputError(f"--methods: alone trains a model for each device, and takes at most {_MAX_SITES_ALONE}")
     if (saved := folder.path / _IDENTITY).exists():
-        with blaming(f"{saved}: damaged"):
+        with as_input_error(f"{saved}: damaged"):
             refuse_differences(read_json(saved), describe(experiment), folder.path)
     else:
         folder.refuse_other_files()
@@ -180,7 +180,9 @@ def _train_single_device(
     if not (validation and len(validation.y)):
         config = with_keys(config, {"eval.keep": "last"})
         validation = None
-    data = replace(data, rows=rows, sizes=np.array([len(rows)]), told_sizes=None, test=evaluated, validation=validation)
+    data = replace(
+        data, rows=rows, sizes=np.array([len(rows)]), disclosed_sizes=None, test=evaluated, validation=validation
+    )
     keys = FleetConfig(slowest_step_seconds=step_seconds, spread=1, concurrency=1, turn=1)
     config = config.model_copy(update={"fleet": keys, "stop": stop})
     fleet = synthetic_fleet(keys, 1)
@@ -204,7 +206,7 @@ def _train_single_device(
 
     stopped_by = train_until_stop(run, None, observe)
     run.evaluate_last()
-    observe(run.journal.rows[len(tallies) :])
+    observe(run.event_log.rows[len(tallies) :])
     result = run.finish(stopped_by, wall_seconds=0.0)
     summary = {key: value for key, value in result.summary.items() if key != "wall_seconds"}
     return _SingleDeviceRun(result.metrics, tallies, summary, run.scorer.by_device(), run.scorer.tally())

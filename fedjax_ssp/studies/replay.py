@@ -15,7 +15,7 @@ from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.sources.load import find_data
 from fedjax_ssp.data.tables.schema.file_summary import Summary
-from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.legacy.site_summaries import site_summaries
 from fedjax_ssp.privacy.differential import refuse_replay
 from fedjax_ssp.run.loop import play
@@ -59,7 +59,7 @@ def largest_difference(folder: RunFolder, source: str | None, trust_code: bool =
         if unknown := set(data.device_names() or ["a table of all"]) - set(manifest["devices"]):
             raise InputError(f"--data: needs a table for each site, named after it, but has {min(unknown)}")
         data = replace(data, roster=manifest["devices"])
-    with blaming("--data: is not what the devices trained on"):
+    with as_input_error("--data: is not what the devices trained on"):
         experiment = prepare(config, data, UserCode(), earlier=manifest, kept=kept)
     if is_served:
         experiment = _with_disclosed_sizes(experiment, data, folder)
@@ -74,7 +74,7 @@ def _with_disclosed_sizes(experiment: Experiment, data: Dataset, folder: RunFold
     summaries = site_summaries(read_json(folder.sites))
     federation = experiment.federation
     sizes = [Summary(*summaries[str(name)]).training_examples if name in summaries else 0 for name in federation.names]
-    federation = replace(federation, data=replace(federation.data, told_sizes=np.array(sizes)))
+    federation = replace(federation, data=replace(federation.data, disclosed_sizes=np.array(sizes)))
     return assemble(federation, data, UserCode(), Cache())
 
 
@@ -102,4 +102,4 @@ def replay(experiment: Experiment, folder: RunFolder) -> Variables:
                 raise InputError(f"{folder.events}, line {number}: a malformed update cannot be computed again")
             if number % _READ_REPORTS_EVERY == 0:
                 executor.reports()
-    return jax.device_get(experiment.task.start.moved_to(executor.model()))
+    return jax.device_get(experiment.task.start.with_shared_part(executor.model()))

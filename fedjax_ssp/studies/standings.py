@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from fedjax_ssp.config import Goal
-from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.report import formatting
 from fedjax_ssp.report.writing import read_finished_metrics
 from fedjax_ssp.scoring.scorer import REWEIGHTED
@@ -67,7 +67,7 @@ class Standings:
     def read(cls, path: Path) -> Self:
         manifest = read_json(path / MANIFEST)
         outcomes = []
-        with blaming(f"{path / MANIFEST}: damaged, or a summary.json is"):
+        with as_input_error(f"{path / MANIFEST}: damaged, or a summary.json is"):
             for method in manifest["methods"]:
                 for seed in manifest["seeds"]:
                     folder = RunFolder(path / method["folder"] / f"seed-{seed}")

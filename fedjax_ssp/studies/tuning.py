@@ -14,7 +14,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 
 from fedjax_ssp.api import run
 from fedjax_ssp.config import CompareConfig, Config, Goal, Range, with_keys
-from fedjax_ssp.errors import InputError, RunError, blaming
+from fedjax_ssp.errors import InputError, RunError, as_input_error
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.fitting import Earlier
 from fedjax_ssp.setup.manifest import describe
@@ -53,7 +53,7 @@ class Tuner:
         self._target = goal
         self._space = {key: self._distribution(key, values) for key, values in entrant.search.items()}
         saved = read_json(path) if path.exists() else None
-        with blaming(f"{path}: damaged"):
+        with as_input_error(f"{path}: damaged"):
             self._earlier = saved and read_identity(saved["identity"])
         self._identity = describe(prepare(with_keys(entrant.config, {"seed": compare.tuning_seeds[0]}), self._earlier))
         self._identity["keys"] |= {
@@ -65,7 +65,7 @@ class Tuner:
         self.trials: list[dict[str, Any]] = []
         self._winner: dict[str, Any] | None = None
         if saved:
-            with blaming(f"{path}: damaged"):
+            with as_input_error(f"{path}: damaged"):
                 refuse_differences(saved["identity"], self._identity, path.parent)
                 self.trials = saved["trials"]
                 self._winner = saved["winner"]

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from fedjax_ssp.core import trees
+from fedjax_ssp.core.interfaces import Channel, DeltaChannel
 from fedjax_ssp.core.method import Transform
-from fedjax_ssp.core.seams import Channel, DeltaChannel
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.transforms import eden
 

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_ssp.core import trees
+from fedjax_ssp.core.interfaces import Aggregator
 from fedjax_ssp.core.method import Method, Transform
-from fedjax_ssp.core.seams import Aggregator
 from fedjax_ssp.core.trees import PyTree
 
 

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_ssp.core import trees
+from fedjax_ssp.core.interfaces import Aggregator
 from fedjax_ssp.core.method import Transform
 from fedjax_ssp.core.randomness import seeded_bits, uniform
-from fedjax_ssp.core.seams import Aggregator
 from fedjax_ssp.core.trees import PyTree
 
 _ROUNDING_STREAM = 2**31 - 1  # folded into the seed; no device has this number

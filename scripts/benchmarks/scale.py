@@ -31,10 +31,10 @@ def timing_alone(devices: int) -> list[str]:
     assert rules
     hold, fleet = rules.timing, synthetic_fleet(config.fleet, devices)
     work = make_workload(config, method.pace, hold, fleet, [32] * devices, MessageBytes(1000, 1000, 0))
-    schedule, ledger, events = VirtualClock(work), TrafficCounters(devices, work.message_bytes), 0
+    schedule, traffic, events = VirtualClock(work), TrafficCounters(devices, work.message_bytes), 0
     started = time.perf_counter()
     for moment in schedule.moments(config.stop, every=None):
-        ledger.record(moment.events)
+        traffic.record(moment.events)
         if (events := events + len(moment.events)) >= EVENTS:
             break
     return [f"{devices:,}", f"{(time.perf_counter() - started) * EVENTS / events:.1f}"]

@@ -15,7 +15,7 @@ import numpy as np
 from peers import PEERS, peer_python
 
 import fedjax_ssp as fs
-from fedjax_ssp.data.own_file import OwnFile
+from fedjax_ssp.data.device_file import DeviceFile
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.https_client import Farewell, Poller
 from fedjax_ssp.net.trust.authority import Authority
@@ -59,7 +59,7 @@ class Parties:
 
     async def _light_sites(self) -> None:
         logging.disable(logging.WARNING)  # each would say that it waits for the coordinator
-        summary = json.dumps(OwnFile(fs.Config(), str(self.folder / "0.npz"), 0, False).summary())
+        summary = json.dumps(DeviceFile(fs.Config(), str(self.folder / "0.npz"), 0, False).summary())
 
         async def site(name: str) -> None:
             await (client := Client(self.folder / name, self.folder / f"{name}.invitation", "the coordinator")).enrol()

@@ -7,7 +7,7 @@ import fedjax_ssp as fs
 from fedjax_ssp.core.messages import Upload
 from fedjax_ssp.data.tables.schema.file_summary import Summary
 from fedjax_ssp.data.tables.schema.table_summary import TableSummary
-from fedjax_ssp.disclosure.gate import Gate
+from fedjax_ssp.disclosure.gate import DisclosureGate
 from fedjax_ssp.disclosure.studies import OUTPUTS
 from fedjax_ssp.disclosure.tables import Description
 from fedjax_ssp.disclosure.wording import approval_text
@@ -20,7 +20,7 @@ PRIVATE = {"privacy.level": "example", "privacy.epsilon": 3}
 
 
 def gate_for(kind, folder, keys=()):
-    gate = Gate()
+    gate = DisclosureGate()
     gate.open_for(kind, fs.load_config(None, dict(keys)), folder)
     return gate
 
@@ -48,19 +48,19 @@ def test_the_declarations_name_just_the_fields_that_there_are():
 )
 def test_an_answer_with_no_rule_cannot_leave(kind, keys, order, answer, tmp_path):
     with pytest.raises(Declined, match="no disclosure rule"):
-        gate_for(kind, tmp_path, keys).let_out(order, {}, lambda: answer)
+        gate_for(kind, tmp_path, keys).release(order, {}, lambda: answer)
 
 
 def test_before_an_approval_only_the_status_leaves():
-    assert Gate().let_out("open", {}, lambda: {"waits": True}) == {"waits": True}
+    assert DisclosureGate().release("open", {}, lambda: {"waits": True}) == {"waits": True}
     with pytest.raises(Declined, match="no disclosure rule"):
-        Gate().let_out("describe", {}, lambda: {"answer": {"missing": [3]}})
+        DisclosureGate().release("describe", {}, lambda: {"answer": {"missing": [3]}})
 
 
 def test_a_site_stops_at_the_number_in_its_approval_though_it_is_restarted(tmp_path):
     def ask(number):
         gate = gate_for("newton", tmp_path, {"method.name": "newton"})
-        return gate.let_out("derivatives", {"coefficients": np.array([number])}, lambda: {"answer": {"totals": 1}})
+        return gate.release("derivatives", {"coefficients": np.array([number])}, lambda: {"answer": {"totals": 1}})
 
     words = approval_text("newton", fs.Config(method={"name": "newton"}), "someone", "age")
     assert "at most 60 times" in " ".join(words.split())
@@ -71,7 +71,7 @@ def test_a_site_stops_at_the_number_in_its_approval_though_it_is_restarted(tmp_p
 
 def test_training_goes_on_without_scores_once_they_are_used_up(tmp_path):
     gate = gate_for("train", tmp_path)
-    answers = [gate.let_out("evaluate", {"model": at}, lambda: {"answer": {"sums": 1}}) for at in range(1001)]
+    answers = [gate.release("evaluate", {"model": at}, lambda: {"answer": {"sums": 1}}) for at in range(1001)]
     assert answers[-2:] == [{"answer": {"sums": 1}, "left": 0}, {"answer": None, "left": 0}]
 
 

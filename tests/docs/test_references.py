@@ -12,7 +12,7 @@ from fedjax_ssp.cli.arguments import parse
 from fedjax_ssp.cli.help import COMMANDS
 from fedjax_ssp.config import flatten
 from scripts import write_references
-from tests.helpers import code_blocks
+from tests.helpers import ROOT, code_blocks
 
 
 @pytest.mark.parametrize("page", write_references.PAGES)
@@ -65,3 +65,10 @@ def test_every_key_is_a_flag_away(capsys):
             parse(["train", "--help-keys", *words])
         listed = re.findall(r"^  --(\S+)", capsys.readouterr().out, re.MULTILINE)
         assert listed == [key for key in flatten(fs.Config()) if key.startswith(start)]
+
+
+def test_the_architecture_names_files_that_exist():
+    text = (ROOT / "docs/explanation/architecture.md").read_text(encoding="utf-8")
+    paths = re.findall(r"`(\w+/[\w/.]*)`", text)
+    assert paths
+    assert [path for path in paths if not (ROOT / "fedjax_ssp" / path).exists() and not (ROOT / path).exists()] == []

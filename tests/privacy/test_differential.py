@@ -265,8 +265,10 @@ def test_a_tables_encoding_comes_from_what_is_declared_alone():
         ).task.objective.encoding
         for frame in (PATIENTS, PATIENTS.dropna().iloc[::2])
     ]
-    assert encodings[0] == encodings[1] and encodings[0].table[2].categories == ["eye", "heart", "lung"]
-    assert encodings[0].mean[:2] == [50, 0.5] and encodings[0].deviation[0] == pytest.approx(60 / np.sqrt(12))
+    assert encodings[0] == encodings[1] and encodings[0].tabular.columns[2].categories == ["eye", "heart", "lung"]
+    assert encodings[0].arrays.mean[:2] == [50, 0.5] and encodings[0].arrays.deviation[0] == pytest.approx(
+        60 / np.sqrt(12)
+    )
     with pytest.raises(fs.InputError, match="categories of ward would have to be read from the rows"):
         experiment(WARDS | EXAMPLE, fs.from_frame(PATIENTS, label="ill", device="hospital"))
 

@@ -53,7 +53,7 @@ def test_a_person_with_many_rows_moves_a_step_by_one_clip(keys):
 def test_shares_follow_the_noised_counts():
     data = experiment(EXAMPLE).federation.data
     assert data.public_sizes.tolist() != data.sizes.tolist()
-    assert data.shares() == pytest.approx(data.told_sizes / data.told_sizes.sum())
+    assert data.shares() == pytest.approx(data.disclosed_sizes / data.disclosed_sizes.sum())
 
 
 @pytest.mark.parametrize("clip", [1e-6, 1.0])

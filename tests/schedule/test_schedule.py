@@ -133,11 +133,11 @@ def test_ties_run_in_the_order_of_the_devices(pace):
 
 def test_extra_steps_fill_the_hold_and_the_comparison_is_charged():
     running = schedule(Pace(threshold=1, max_extra_steps=200, judge="device"), [0.3, 1])
-    events, ledger = play(running, 2), TrafficCounters(2, MessageBytes(100, 100, 100))
-    ledger.record(events)
+    events, traffic = play(running, 2), TrafficCounters(2, MessageBytes(100, 100, 100))
+    traffic.record(events)
     # Two extra steps fit in 0.7 s. Comparing 48 examples costs one step, and then one more fits.
     assert arrivals(events) == [(0.3, 0), (1, 1), (1.6, 0), (2, 1)]
-    totals = ledger.totals(2 * SECOND, running.unfinished(2 * SECOND))
+    totals = traffic.totals(2 * SECOND, running.unfinished(2 * SECOND))
     assert (totals["extra_steps"], totals["bytes_up"], totals["bytes_down"]) == (3, 400, 600)
     assert totals["utilisation"] == pytest.approx((1.8 / 2 + 1) / 2)
 

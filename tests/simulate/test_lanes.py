@@ -103,7 +103,7 @@ def test_three_quarters_of_the_lanes_are_in_use_and_the_host_waits_once_a_block(
     monkeypatch.setattr(jax, "device_get", lambda values, get=jax.device_get: calls.append("read") or get(values))
     train_until_stop(simulation, None, lambda _: False)
     print(f"{method}: {executor.steps_taken / executor.steps_offered:.0%} of the lanes")
-    assert executor.steps_taken >= max(simulation.ledger.steps, 0.75 * executor.steps_offered)
+    assert executor.steps_taken >= max(simulation.traffic.steps, 0.75 * executor.steps_offered)
     assert 20 < calls.count("wait") <= calls.count("block") and calls.count("read") < 5
 
 

@@ -97,7 +97,7 @@ def test_a_checkpoint_holds_only_the_models_that_a_resume_needs(method, each):
     keys = {"method.name": method, "method.buffer": 10, "fleet.spread": 20, "stop.time": None, "stop.updates": 300}
     simulation, models = Run.simulated(experiment(keys, as_data(blobs([6] * 20)))), []
     for updates in range(100, 300, 23):
-        train_until_stop(simulation, None, lambda _, at=updates: simulation.ledger.updates >= at)
+        train_until_stop(simulation, None, lambda _, at=updates: simulation.traffic.updates >= at)
         whole = simulation.state()[0]
         rows = [row for store in whole.values() if isinstance(store, Rows) for row in store.rows]
         saved = [array for arrays in (whole, *rows) for name, array in arrays.items() if "kernel" in name]
@@ -121,7 +121,7 @@ def test_memory_and_compilation_level_off_with_devices_of_many_sizes(caplog):
     simulation = Run.simulated(experiment(keys, as_data(blobs(np.arange(1, 61)))))
 
     def live_bytes(updates):
-        train_until_stop(simulation, None, lambda _: simulation.ledger.updates >= updates)
+        train_until_stop(simulation, None, lambda _: simulation.traffic.updates >= updates)
         simulation.write_events()
         gc.collect()
         return sum(array.nbytes for array in jax.live_arrays())

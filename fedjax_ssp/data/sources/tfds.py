@@ -14,7 +14,7 @@ from fedjax_ssp.config import Config, DataConfig
 from fedjax_ssp.data.dataset import Dataset, Examples, Reading
 from fedjax_ssp.data.sources.frames import from_frame
 from fedjax_ssp.data.sources.source import Source
-from fedjax_ssp.errors import InputError, blaming, suggest
+from fedjax_ssp.errors import InputError, as_input_error, suggest
 from fedjax_ssp.patching import keep_tfds_from_google_storage, with_few_tfds_retries
 
 _MAX_BYTES = 64 * 2**30
@@ -135,7 +135,7 @@ def _decoded(builder: Any, split: str, features: list[str]) -> dict[str, np.ndar
         rows = ([functools.reduce(dict.__getitem__, path, row) for path in paths] for row in _rows(builder, split))
         arrays = []
         for name, column in zip(features, zip(*rows, strict=True), strict=True):
-            with blaming(f"tfds:{builder.name}: the examples of {name} differ in shape"):
+            with as_input_error(f"tfds:{builder.name}: the examples of {name} differ in shape"):
                 arrays.append(np.array(column))
         with tempfile.NamedTemporaryFile(dir=cache.parent, delete=False) as partial:
             np.savez(partial, *arrays)

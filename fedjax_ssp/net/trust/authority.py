@@ -15,7 +15,7 @@ from cryptography import x509
 from pydantic import BaseModel
 from yarl import URL
 
-from fedjax_ssp.errors import InputError, blaming, suggest
+from fedjax_ssp.errors import InputError, as_input_error, suggest
 from fedjax_ssp.net.trust import certificates
 from fedjax_ssp.net.trust.certificates import PEM, key_in, read_certificate, write_private
 from fedjax_ssp.net.trust.invitation import Invitation, checked_name, checked_url
@@ -53,7 +53,7 @@ class Authority:
         self._key()
 
     def members(self) -> dict[str, Member]:
-        with blaming(f"{self._file}: damaged"):
+        with as_input_error(f"{self._file}: damaged"):
             status = self._file.stat()
             read = self._read  # another thread may drop it
             version = status.st_mtime_ns, status.st_ino, status.st_size
@@ -178,7 +178,7 @@ class Authority:
         """Load today's certificates into a server's TLS settings."""
         key_in(self.folder / "server.key")
         context.load_verify_locations(cadata=read_certificate(self._certificate).public_bytes(PEM).decode())
-        with blaming(f"{self._server}: damaged"):
+        with as_input_error(f"{self._server}: damaged"):
             context.load_cert_chain(self._server, self.folder / "server.key")
 
     def hosts(self) -> list[str]:

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.errors import InputError, as_input_error
 
 PEM = serialization.Encoding.PEM
 _VALID = datetime.timedelta(days=3650)
@@ -22,7 +22,7 @@ _AUTHORITY = "The authority of a fedjax-ssp federation"
 
 
 def private_folder(path: Path) -> None:
-    with blaming(f"--keys: {path} cannot be made"):
+    with as_input_error(f"--keys: {path} cannot be made"):
         path.mkdir(0o700, parents=True, exist_ok=True)
 
 
@@ -44,7 +44,7 @@ def write_private(path: Path, content: bytes) -> None:
 
 
 def read_private(path: Path) -> bytes:
-    with blaming(f"{path}: cannot be read"):
+    with as_input_error(f"{path}: cannot be read"):
         if os.name == "posix" and path.stat().st_mode & 0o077:
             raise InputError(f"{path}: other users of this machine can read it. Run chmod 600 on it.")
         return path.read_bytes()
@@ -55,7 +55,7 @@ def key_in(path: Path) -> ec.EllipticCurvePrivateKey:
     if not path.exists():
         plain = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
         write_private(path, ec.generate_private_key(ec.SECP256R1()).private_bytes(PEM, *plain))
-    with blaming(f"{path}: damaged"):
+    with as_input_error(f"{path}: damaged"):
         key = serialization.load_pem_private_key(read_private(path), None)
         if not isinstance(key, ec.EllipticCurvePrivateKey):
             raise ValueError("not an elliptic-curve key")
@@ -63,7 +63,7 @@ def key_in(path: Path) -> ec.EllipticCurvePrivateKey:
 
 
 def read_certificate(path: Path) -> x509.Certificate:
-    with blaming(f"{path}: damaged"):
+    with as_input_error(f"{path}: damaged"):
         return x509.load_pem_x509_certificate(path.read_bytes())
 
 

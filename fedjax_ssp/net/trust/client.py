@@ -17,7 +17,7 @@ import aiohttp
 from cryptography import x509
 from yarl import URL
 
-from fedjax_ssp.errors import InputError, RunError, blaming
+from fedjax_ssp.errors import InputError, RunError, as_input_error
 from fedjax_ssp.net.trust import certificates
 from fedjax_ssp.net.trust.invitation import Invitation, checked_url
 from fedjax_ssp.net.trust.protocol import (
@@ -106,7 +106,7 @@ class Client:
         body = self.applicant(request=certificates.signing_request(self.key()))
         async with self.connected():
             reply = await self.insist("POST", "/enrol", body, kind="enrol")
-        with blaming(f"{self.role} has sent no certificate for this site's key"):
+        with as_input_error(f"{self.role} has sent no certificate for this site's key"):
             if x509.load_pem_x509_certificate(reply.body).public_key() != self.key().public_key():
                 raise ValueError("it is for another")
         certificates.write_private(self._certificate, reply.body)
@@ -146,7 +146,7 @@ class Client:
         self._context = context = certificates.tls_context(ssl.PROTOCOL_TLS_CLIENT, self.invitation.authority)
         if self.is_enrolled:
             self.key()
-            with blaming(f"{self._certificate}: damaged, or not for site.key"):
+            with as_input_error(f"{self._certificate}: damaged, or not for site.key"):
                 context.load_cert_chain(self._certificate, self.folder / "site.key")
         async with aiohttp.ClientSession(
             self.invitation.url,

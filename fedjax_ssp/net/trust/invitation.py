@@ -12,7 +12,7 @@ from cryptography import x509
 from pydantic import TypeAdapter
 from yarl import URL
 
-from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.inputs.text import read_text
 from fedjax_ssp.net.trust.certificates import fingerprint, public_key_in, write_private
 
@@ -34,13 +34,13 @@ class Invitation(NamedTuple):
         return public_key_in(self.authority) == public_key_in(other.authority)
 
     def write(self, path: Path) -> None:
-        with blaming(f"{path}: cannot be written"):
+        with as_input_error(f"{path}: cannot be written"):
             write_private(path, (_HEADING + tomli_w.dumps(self._asdict(), multiline_strings=True)).encode())
 
     @staticmethod
     def read(path: Path) -> "Invitation":
         text = read_text(path)[:_MAX_FILE_LENGTH]
-        with blaming(f"{path}: not a whole invitation; ask for the file again"):
+        with as_input_error(f"{path}: not a whole invitation; ask for the file again"):
             keys = tomllib.loads(text)
             found = TypeAdapter(Invitation).validate_python([keys[name] for name in Invitation._fields])
             if fingerprint(x509.load_pem_x509_certificate(found.authority.encode())) != found.fingerprint:
@@ -57,7 +57,7 @@ def checked_name(name: str) -> str:
 
 def checked_url(text: str, key: str) -> str:
     expected = f"{key}: must be https://HOST:PORT, as the sites reach it, but is {text[:200]!r}"
-    with blaming(expected):
+    with as_input_error(expected):
         url = URL(text.strip())
         host = url.raw_host or ""
         if url.scheme != "https" or not url.port or url.path_qs != "/" or url.user:

@@ -57,7 +57,7 @@ class Progress(RunPart):
         if self._run.time >= 0 and time.monotonic() >= self._status_due:
             self._status_due = time.monotonic() + _STATUS_SECONDS
             self._show_states()
-        if self._run.journal.rows and time.monotonic() >= self._report_due:
+        if self._run.event_log.rows and time.monotonic() >= self._report_due:
             self._start_report(writer)
 
     def states(self) -> dict[str, str]:
@@ -80,14 +80,14 @@ class Progress(RunPart):
             if names := [name for name in states if states[name] == state]:
                 parts.append(f"{state}: {', '.join(names) if len(names) <= _MAX_NAMES else f'{len(names)} sites'}")
         _log.info(
-            "%.0f s, %s updates; %s", self._run.time / NANOSECONDS, f"{self._run.ledger.updates:,}", "; ".join(parts)
+            "%.0f s, %s updates; %s", self._run.time / NANOSECONDS, f"{self._run.traffic.updates:,}", "; ".join(parts)
         )
 
     def _start_report(self, writer: RunWriter) -> None:
         """Refresh the report in a thread, so that no site waits for it."""
         self._run.write_events()
-        self._run.journal.flush()
-        rows = list(self._run.journal.rows)
+        self._run.event_log.flush()
+        rows = list(self._run.event_log.rows)
         states = self.states()
         started = time.monotonic()
         summary = copy.deepcopy(self._run.summary("running", writer.wall_seconds(), rows[-1]))

@@ -5,7 +5,7 @@ import secrets
 from dataclasses import dataclass, field
 
 from fedjax_ssp.data.tables.schema.file_summary import Summary, read_summary
-from fedjax_ssp.errors import blaming
+from fedjax_ssp.errors import as_input_error
 from fedjax_ssp.legacy.site_summaries import site_summaries
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, read_json, write_json
 
@@ -70,7 +70,7 @@ class Roster:
         if not folder.sites.exists():
             return Roster()
         saved = read_json(folder.sites)
-        with blaming(f"{folder.sites}: damaged"):
+        with as_input_error(f"{folder.sites}: damaged"):
             summaries = {name: read_summary(json.dumps(fields)) for name, fields in site_summaries(saved).items()}
             if not set(saved["founders"]) <= summaries.keys() <= set(saved["names"]):
                 raise ValueError("its lists do not match")

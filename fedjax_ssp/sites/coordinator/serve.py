@@ -32,7 +32,7 @@ from fedjax_ssp.report.formatting import FAILURES
 from fedjax_ssp.run.state import Result, Run
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.federation import Federation
-from fedjax_ssp.setup.fitting import fitted, older_encoding
+from fedjax_ssp.setup.fitting import fitted, legacy_encoding
 from fedjax_ssp.setup.idle_keys import refuse_idle_keys
 from fedjax_ssp.setup.manifest import describe
 from fedjax_ssp.setup.transforms import refuse_unworkable
@@ -82,7 +82,7 @@ def serve(
         while True:
             with contextlib.suppress(RosterChanged):
                 resolved = _resolved(config, roster, authority, folder)
-                pool = SiteTrainingPool(transport, authority, roster, resolved, older_encoding(folder.earlier_run()))
+                pool = SiteTrainingPool(transport, authority, roster, resolved, legacy_encoding(folder.earlier_run()))
                 experiment = _set_up(resolved, pool, roster, folder)
                 upload = nbytes(experiment.shapes.stores.upload._replace(state=None))
                 transport.accept_arrays_of(max(upload, experiment.workload.message_bytes.upload))
@@ -137,7 +137,7 @@ def _resolved(config: Config, roster: Roster, authority: Authority, folder: RunF
 def _set_up(config: Config, pool: SiteTrainingPool, roster: Roster, folder: RunFolder) -> Experiment:
     """Build the experiment from the first sites' summaries. A new run waits for those here."""
     earlier = folder.earlier_run()
-    saved = older_encoding(earlier)
+    saved = legacy_encoding(earlier)
     names = list(roster.names)
 
     def set_up(founders: dict[str, Summary]) -> Experiment:
@@ -190,12 +190,12 @@ def _earlier_result(experiment: Experiment, folder: RunFolder) -> tuple[Result, 
     task = experiment.task
     variables = with_values(task.start, read_model(folder.path), str(folder.model))
     model = TrainedModel(experiment.network, variables, task.objective.encoding, experiment.config)
-    if task.start.differs_by_device:
+    if task.start.has_personal_weights:
         model = model._with_personal_weights([str(name) for name in experiment.federation.names], None)
     result = Result(
         model, read_metrics(folder.metrics), read_json(folder.summary), experiment.config, read_by_device(folder)
     )
-    if not task.start.differs_by_device:
+    if not task.start.has_personal_weights:
         return result, lambda device: Acknowledgement("0" * 32, None)
     with contextlib.closing(Checkpointer(folder.checkpoints)) as checkpointer:
         if not (found := checkpointer.newest(lambda document: None)):
@@ -206,5 +206,5 @@ def _earlier_result(experiment: Experiment, folder: RunFolder) -> tuple[Result, 
 def _hand_out(
     result: Result, acknowledgement: Callable[[int], Acknowledgement], pool: SiteTrainingPool, folder: RunFolder
 ) -> None:
-    if missing := pool.hand_out(wire.arrays(result.model._variables.changing()), acknowledgement, folder):
+    if missing := pool.hand_out(wire.arrays(result.model._variables.shared_part()), acknowledgement, folder):
         _log.warning("These sites have not got the model: %s. The same command offers it again.", ", ".join(missing))

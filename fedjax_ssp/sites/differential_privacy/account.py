@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from fedjax_ssp.config import PrivacyConfig
-from fedjax_ssp.errors import RunError, blaming
+from fedjax_ssp.errors import RunError, as_input_error
 from fedjax_ssp.net.trust.certificates import write_private
 from fedjax_ssp.sites.messages import FinalRefusal, RefusalCode
 from fedjax_ssp.storage.folder import writing
@@ -37,7 +37,7 @@ class Account:
         self._lock = threading.Lock()
         self._is_saved = True
         self._spent: Counter[Mechanism] = Counter()
-        with blaming(f"{path}: damaged, and without it nobody knows what has been spent"):
+        with as_input_error(f"{path}: damaged, and without it nobody knows what has been spent"):
             saved = _File.model_validate_json(path.read_bytes()) if path.exists() else _File(format_version=2, spent=[])
         for entry in saved.spent:
             self._spent[Mechanism(entry.rate, entry.noise)] += entry.steps

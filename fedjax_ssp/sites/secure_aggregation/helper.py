@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from pydantic import TypeAdapter
 
-from fedjax_ssp.errors import blaming
+from fedjax_ssp.errors import as_input_error
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.trust.authority import Authority
 from fedjax_ssp.net.trust.certificates import PEM, key_in
@@ -34,7 +34,7 @@ class Helper:
         self._key = key_in(authority.folder / "seals.key")
         self._seeds = authority.folder / "seeds.sqlite"
         self._seeds.touch(0o600)
-        with blaming(f"{self._seeds}: damaged"), closing(sqlite3.connect(self._seeds)) as used:
+        with as_input_error(f"{self._seeds}: damaged"), closing(sqlite3.connect(self._seeds)) as used:
             used.execute("create table if not exists used (seed blob primary key, sum blob) without rowid")
 
     def public_key(self) -> bytes:

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.trust.certificates import write_private
 from fedjax_ssp.net.trust.client import Client
@@ -69,7 +69,7 @@ class HelperClient(Client):
             asyncio.run(fetch())
         except Refusal as refusal:
             raise InputError(f"--helper: {refusal}") from refusal
-        with blaming(f"{saved}: damaged"):
+        with as_input_error(f"{saved}: damaged"):
             if not isinstance(key := serialization.load_pem_public_key(saved.read_bytes()), ec.EllipticCurvePublicKey):
                 raise ValueError("not an elliptic-curve key")
         return Masker(self.invitation.name, self.key(), key)

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 
 from fedjax_ssp.disclosure import allowance
 from fedjax_ssp.disclosure.studies import StudyName
-from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.inputs.text import printable
 from fedjax_ssp.net.trust.certificates import private_folder, write_private
 from fedjax_ssp.sites.site.audit import AuditLog, os_user
@@ -51,7 +51,7 @@ class Studies:
     def find(self, name: str) -> Study | None:
         if not (path := self.folder / name / "study.json").exists():
             return None
-        with blaming(f"{path}: damaged"):
+        with as_input_error(f"{path}: damaged"):
             return Study.model_validate_json(path.read_bytes())
 
     def every(self) -> list[Study]:

@@ -13,7 +13,7 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.data.encoding import read_encoding
 from fedjax_ssp.data.sources.load import is_a_table
 from fedjax_ssp.deploy.messages import Interrupt, Prepare, read_order
-from fedjax_ssp.disclosure.gate import Gate, parting_words
+from fedjax_ssp.disclosure.gate import DisclosureGate, reason_for_coordinator
 from fedjax_ssp.disclosure.studies import EVALUATE, STUDIES, TRAIN
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.net import wire
@@ -38,7 +38,7 @@ class SiteEndpoint:
     def __init__(self, state: SiteState) -> None:
         self.has_finished = False
         self._state = state
-        self._gate = Gate()
+        self._gate = DisclosureGate()
         self._running: Trainer | Analyst | None = None
         self._participation: Participation | None = None
         self._expected: Collection[str] = (OpenStudy.kind,)  # the kinds of order that may come next
@@ -68,7 +68,7 @@ class SiteEndpoint:
                 raise
             _log.warning("A study is refused: %s", error)
             refusal = StudyOpened(refuses=reason[:MAX_REASON_LENGTH], refusal_code=code)
-            answer = self._gate.let_out(kind, {}, lambda: refusal.model_dump(exclude_defaults=True))
+            answer = self._gate.release(kind, {}, lambda: refusal.model_dump(exclude_defaults=True))
             return kind, wire.encode({"call": order["call"], "answer": answer})
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
             detail = str(error).partition("\n")[0][:200]
@@ -81,7 +81,7 @@ class SiteEndpoint:
             try:
                 self._participation.require_allowed()
             except InputError as error:
-                self._end("aborted", reason=parting_words(error))
+                self._end("aborted", reason=reason_for_coordinator(error))
                 raise
 
     def close(self) -> None:
@@ -97,7 +97,7 @@ class SiteEndpoint:
             if changes_stage:
                 self._expected = ()
         self.require_allowed()
-        answer = self._gate.let_out(kind, arguments, lambda: self._follow(kind, arguments))
+        answer = self._gate.release(kind, arguments, lambda: self._follow(kind, arguments))
         self.require_allowed()  # again, since an order can take hours
         if changes_stage and self._running:
             self._expected = self._running.orders
@@ -167,4 +167,4 @@ class SiteEndpoint:
 
 def farewell(error: Exception) -> Farewell:
     """Return what the coordinator is told about an error."""
-    return Farewell(parting_words(error), error.code.value if isinstance(error, FinalRefusal) else "")
+    return Farewell(reason_for_coordinator(error), error.code.value if isinstance(error, FinalRefusal) else "")

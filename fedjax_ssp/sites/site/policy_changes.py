@@ -7,7 +7,7 @@ from pathlib import Path
 
 import filelock
 
-from fedjax_ssp.errors import blaming
+from fedjax_ssp.errors import as_input_error
 from fedjax_ssp.net.trust.certificates import key_in, private_folder, write_private
 from fedjax_ssp.sites.site.audit import AuditLog, os_user, site_secret
 from fedjax_ssp.sites.site.policy import Policy
@@ -52,7 +52,7 @@ def _read_and_log_edits(keys: Path, log: AuditLog) -> Policy:
     if not path.exists():
         _remember(keys, policy)
         return policy
-    with blaming(f"{path}: damaged"):
+    with as_input_error(f"{path}: damaged"):
         logged = Policy(**json.loads(path.read_bytes()))
     if logged.entries() != policy.entries():
         _record(log, logged, policy, decider=f"an edit of {FILE}")

@@ -14,7 +14,7 @@ from fedjax_ssp.config.values import Texts
 from fedjax_ssp.data.tables.consent import MIN_CELL_SIZE, Consent
 from fedjax_ssp.data.tables.translation import Translation
 from fedjax_ssp.disclosure.studies import StudyName
-from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.inputs.text import column_name, column_names, read_text
 from fedjax_ssp.net.trust.certificates import write_private
 from fedjax_ssp.sites.messages import KINDS
@@ -64,7 +64,7 @@ class PolicyFile(BaseModel):
     def read(cls, keys: Path) -> Self:
         if not (path := keys / FILE).exists():
             return cls()
-        with blaming(f"{path}: not valid TOML"):
+        with as_input_error(f"{path}: not valid TOML"):
             saved = tomllib.loads(read_text(path))
         cls._refuse_misplaced_keys(saved, path)
         try:

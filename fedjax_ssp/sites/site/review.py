@@ -17,7 +17,7 @@ from fedjax_ssp.disclosure.site_file import SiteFile
 from fedjax_ssp.disclosure.studies import DESCRIBE, EVALUATE, TRAIN, StudyName
 from fedjax_ssp.disclosure.tables import SiteTable
 from fedjax_ssp.disclosure.wording import approval_text
-from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.inputs.text import column_name, column_names
 from fedjax_ssp.sites.site.state import SiteState
 
@@ -45,7 +45,7 @@ class Findings(NamedTuple):
 def review_study(state: SiteState, proposal: Proposal) -> Findings:
     """Read and review the table. An error is returned, since the coordinator must not learn it before the approval."""
     try:
-        with blaming(f"{state.data.path}: cannot be read for this study"):
+        with as_input_error(f"{state.data.path}: cannot be read for this study"):
             return _review(state, proposal)
     except DamagedHistory:
         raise

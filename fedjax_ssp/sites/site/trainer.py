@@ -108,7 +108,7 @@ class Trainer:
         worker = self._worker
         answer = worker.prepare(order)
         log_columns(worker.task.objective.encoding)
-        largest = (worker.shapes.download, worker.shapes.stores.memory, worker.task.start.changing())
+        largest = (worker.shapes.download, worker.shapes.stores.memory, worker.task.start.shared_part())
         self.longest_order = wire.MAX_JSON_BYTES + nbytes(largest)
         if self._accountant:
             answer = Prepared(step_time=answer.step_time, steps_left=self._accountant.begin(worker))

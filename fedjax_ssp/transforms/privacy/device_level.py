@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_ssp.core import trees
+from fedjax_ssp.core.interfaces import Aggregator
 from fedjax_ssp.core.method import Method, Receipt, Transform
 from fedjax_ssp.core.randomness import Bits, normal_like
-from fedjax_ssp.core.seams import Aggregator
 from fedjax_ssp.core.trees import PyTree
 
 _NOISE_STREAM = 2**31 - 2  # folded into the seed; no device has this number

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_ssp.core import trees
+from fedjax_ssp.core.interfaces import DeviceExamples, Sampler
 from fedjax_ssp.core.method import Transform
 from fedjax_ssp.core.randomness import Bits, normal_like, uniform
 from fedjax_ssp.core.sampling import step_keys
-from fedjax_ssp.core.seams import DeviceExamples, Sampler
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.transforms.privacy.clipped_gradients import ClippedGradients
 

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import fedjax_ssp as fs
-from fedjax_ssp.data.own_file import OwnFile
+from fedjax_ssp.data.device_file import DeviceFile
 from fedjax_ssp.data.tables.schema.agreement import agree
 from tests.helpers import BLOBS, configure, experiment, train
 
@@ -37,7 +37,7 @@ def test_devices_with_own_files_agree_on_the_scale_of_their_targets(tmp_path):
     config, summaries, files = configure(), {}, []
     for number, (name, rows) in enumerate(HOUSES.assign(label=PRICES).groupby("device")):
         rows.drop(columns="device").to_csv(tmp_path / f"{name}.csv", index=False)
-        own = OwnFile(config, str(tmp_path / f"{name}.csv"), number, own_loss=False)
+        own = DeviceFile(config, str(tmp_path / f"{name}.csv"), number, own_loss=False)
         summaries[name] = own.summary()
         files.append(own)
     encoding = agree(summaries, config.data)[1].encoding
@@ -49,7 +49,7 @@ def test_a_device_whose_targets_are_whole_numbers_counts_in_their_scale(tmp_path
     config, summaries = configure(), {}
     for number, first in enumerate((1.5, 1000)):
         pd.DataFrame({"a": range(20), "label": first + np.arange(20) % 10}).to_csv(tmp_path / "a.csv", index=False)
-        summaries[str(number)] = OwnFile(config, str(tmp_path / "a.csv"), number, own_loss=False).summary()
+        summaries[str(number)] = DeviceFile(config, str(tmp_path / "a.csv"), number, own_loss=False).summary()
     encoding = agree(summaries, config.data)[1].encoding
     assert (encoding.labels.mean, encoding.labels.deviation) == pytest.approx((505, 499), rel=0.01)
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.inputs import hub
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
@@ -51,7 +51,7 @@ class Preprocessing:
         def side(size: Any) -> int:
             return int(size if isinstance(size, int) else size.get("shortest_edge") or size["height"])
 
-        with blaming(f"{path}: damaged"):
+        with as_input_error(f"{path}: damaged"):
             size, is_cropped = side(saved.get("size", config["image_size"])), saved.get("do_center_crop")
             final = side(saved["crop_size"]) if is_cropped else size
             if not 0 < final <= size <= _MAX_SIDE:
@@ -164,7 +164,7 @@ _BUDGET = _PixelBudget(MAX_PIXELS)
 def _opened(path: Path) -> Iterator[Any]:
     from PIL import Image
 
-    with blaming(f"{path}: cannot be read as an image"), closing(Image.open(path, formats=_FORMATS)) as file:
+    with as_input_error(f"{path}: cannot be read as an image"), closing(Image.open(path, formats=_FORMATS)) as file:
         if file.mode in ("I", "F"):
             raise InputError(f"{path}: has 32-bit pixels, whose range is unknown. Save it with 8 or 16 bits.")
         if file.width * file.height > MAX_PIXELS or max(file.size) > _MAX_FILE_SIDE:

@@ -10,7 +10,7 @@ from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from fedjax_ssp.data.sources.text.chat_layouts import Chat
-from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.inputs import hub
 
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
@@ -25,7 +25,7 @@ _MARK = re.compile(_MARK_START + r"\d{8}")
 def templates_of(model: str, names: Sequence[str], key: str) -> dict[str, str]:
     """Return the source of each of the named templates that the model has. It must have `default`."""
     saved = hub.read_settings(hub.optional_file(model, "tokenizer_config.json", key)).get("chat_template")
-    with blaming(f"{key}: the chat template of {model} is damaged"):
+    with as_input_error(f"{key}: the chat template of {model} is damaged"):
         paths = {name: hub.optional_file(model, TEMPLATE_FILES[name], key) for name in names}
         found: dict[str, Any] = {name: path.read_text(encoding="utf-8") for name, path in paths.items() if path}
         if not found and isinstance(saved, list):

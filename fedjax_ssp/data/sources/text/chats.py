@@ -9,7 +9,7 @@ from fedjax_ssp.data.labels import IGNORED
 from fedjax_ssp.data.sources.text.chat_layouts import Chat, Message
 from fedjax_ssp.data.sources.text.chat_templates import TEMPLATE_FILES, ChatTemplate, templates_of
 from fedjax_ssp.data.sources.text.tokenizer import HubTokenizer
-from fedjax_ssp.errors import blaming
+from fedjax_ssp.errors import as_input_error
 
 _SPECIAL = ("bos_token", "eos_token", "pad_token", "unk_token")
 # Tokens at the end of a prompt that the chat itself need not have, as a cue to think.
@@ -25,7 +25,7 @@ class ChatFormat:
         self._tokenizer = tokenizer
         special = {role: text for role in _SPECIAL if (text := tokenizer.special(role))}
         probe = Chat([{"role": "user", "content": "?"}, {"role": "assistant", "content": "Yes."}])
-        with blaming(f"{tokenizer.key}: the chat template of {tokenizer.name} cannot be used"):
+        with as_input_error(f"{tokenizer.key}: the chat template of {tokenizer.name} cannot be used"):
             sources = templates_of(tokenizer.name, self.TEMPLATES, tokenizer.key)
             self._templates = {name: ChatTemplate(source, special) for name, source in sources.items()}
             after = tokenizer.encode([self._templates["default"].render(probe).rpartition("Yes.")[2]], False)[0]

@@ -21,7 +21,7 @@ from fedjax_ssp.data.sources.text.records import Record, read_records
 from fedjax_ssp.data.sources.text.tokenizer import HubTokenizer, character_codes
 from fedjax_ssp.data.sources.text.windows import evenly_spaced, held_out_counts, windows_of
 from fedjax_ssp.data.tables.schema.public import refuse_windows
-from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.inputs import hub
 
 _MAX_SHARE_WITHOUT_ANSWER = 0.1
@@ -94,7 +94,7 @@ def _require_room(files: Sequence[Path], keys: DataConfig) -> None:
 
 def _unpacked_size(path: Path, limit: int) -> int:
     """Return the bytes of text in a file. A .gz is unpacked piece by piece, and no further than `limit`."""
-    with blaming(f"{path}: cannot be read"):
+    with as_input_error(f"{path}: cannot be read"):
         if path.suffix.lower() != ".gz":
             return path.stat().st_size
         with gzip.open(path) as file:
@@ -166,7 +166,7 @@ def _chat_examples(records: list[Record], chats: ChatFormat, keys: DataConfig, m
     y = np.full_like(x, IGNORED)
     for row, record in enumerate(records):
         assert not isinstance(record.content, str)
-        with blaming(record.where):
+        with as_input_error(record.where):
             tokens, labels = chats.example(record.content)
         lengths[row] = np.flatnonzero(labels != IGNORED).max(initial=0)
         length = min(lengths[row], keys.max_tokens)

@@ -16,7 +16,7 @@ from fedjax_ssp.data.sources.text.corpus import TOKEN_SUFFIX, corpus_suffixes, f
 from fedjax_ssp.data.sources.text.documents import refuse_people, vocabulary_of
 from fedjax_ssp.data.sources.text.tokenizer import HubTokenizer
 from fedjax_ssp.data.sources.text.windows import evenly_spaced, held_out_counts
-from fedjax_ssp.errors import InputError, RunError, blaming
+from fedjax_ssp.errors import InputError, RunError, as_input_error
 from fedjax_ssp.inputs import hub
 
 _MAX_PLACES = 2**18
@@ -141,7 +141,7 @@ def _scanned(path: Path, modified: int, dtype: np.dtype, start: int, vocabulary:
     """Read the file once, to hash it and to find a wrong id before any training."""
     digest = hashlib.sha256()
     tokens = highest = 0
-    with blaming(f"{path}: cannot be read"), path.open("rb") as file:
+    with as_input_error(f"{path}: cannot be read"), path.open("rb") as file:
         if (path.stat().st_size - start) % dtype.itemsize:
             raise InputError(f"{path}: is no whole number of {dtype.name} ids. Is it cut short? See data.token_type.")
         file.seek(start)
@@ -159,7 +159,7 @@ def _scanned(path: Path, modified: int, dtype: np.dtype, start: int, vocabulary:
 
 def _layout(path: Path, config: Config, vocabulary: int | None, rules: Rules) -> tuple[np.dtype, int]:
     """Return the type of the file's ids, and the byte at which they begin."""
-    with blaming(f"{path}: cannot be read"), path.open("rb") as file:
+    with as_input_error(f"{path}: cannot be read"), path.open("rb") as file:
         opening = file.read(_PROBED_BYTES)
     if opening.startswith((b"PK\x03\x04", b"\x93NUMPY", b"\x1f\x8b\x08")):
         raise InputError(f"{path}: is an archive, and not bare ids. Write them with NumPy's tofile.")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.inputs import hub
 from fedjax_ssp.inputs.paths import file_digest
 
@@ -170,7 +170,7 @@ def _compiled(path: Path, modified: int, prepend_scheme: str | None, max_tokens:
         }
     if max_tokens:
         saved["truncation"] = {"direction": "Right", "max_length": max_tokens, "strategy": "LongestFirst", "stride": 0}
-    with blaming(f"{path}: damaged"):
+    with as_input_error(f"{path}: damaged"):
         tokenizer = hub.extra_module("tokenizers").Tokenizer.from_str(json.dumps(saved))
         # From version 1.0 a tokenizer must be compiled. Transformers still installs 0.23.
         return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer

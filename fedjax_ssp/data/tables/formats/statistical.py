@@ -11,7 +11,7 @@ import pyreadstat
 
 from fedjax_ssp.data.tables.formats.table import Coded, Table, Wanted
 from fedjax_ssp.data.tables.formats.typed import cells_as_text, frame_table
-from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.errors import InputError, as_input_error
 
 _READERS: dict[str, Callable[..., Any]] = {
     ".dta": pyreadstat.read_dta,
@@ -23,7 +23,7 @@ _READERS: dict[str, Callable[..., Any]] = {
 
 
 def read_statistical(path: Path, wanted: Wanted) -> Table:
-    with blaming(f"{path}: cannot be read as a {path.suffix.lower()} file; is it cut short?"):
+    with as_input_error(f"{path}: cannot be read as a {path.suffix.lower()} file; is it cut short?"):
         try:
             stored, meta = _read(path, None)
         except UnicodeDecodeError as error:

@@ -19,7 +19,7 @@ from fedjax_ssp.data.tables.formats.table import (
     tidy_table,
 )
 from fedjax_ssp.data.tables.formats.text_arrays import TEXT
-from fedjax_ssp.errors import InputError, blaming
+from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.inputs.text import MAX_TEXT_BYTES, read_text
 
 _MAX_PARQUET_CELLS = 2 * 10**9
@@ -28,7 +28,7 @@ _MAX_PARQUET_CELLS = 2 * 10**9
 def read_parquet(path: Path, wanted: Wanted) -> Table:
     import pyarrow.parquet as pq
 
-    with blaming(f"{path}: cannot be read as Parquet; is it cut short?"), pq.ParquetFile(path) as file:
+    with as_input_error(f"{path}: cannot be read as Parquet; is it cut short?"), pq.ParquetFile(path) as file:
         refuse_too_wide(file.metadata.num_columns, path)
         if file.metadata.num_rows * file.metadata.num_columns > _MAX_PARQUET_CELLS:
             raise InputError(f"{path}: has more cells than the limit of {_MAX_PARQUET_CELLS:,}")
@@ -52,7 +52,7 @@ def read_excel(path: Path, wanted: Wanted) -> Table:
     """Read a workbook, of which exactly one sheet must hold the table."""
     import openpyxl
 
-    with blaming(f"{path}: cannot be read as a workbook; is it cut short?"):
+    with as_input_error(f"{path}: cannot be read as a workbook; is it cut short?"):
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_TEXT_BYTES:
                 raise InputError(f"{path}: unpacks to more than the limit of {MAX_TEXT_BYTES // 2**30} GiB")

@@ -25,7 +25,7 @@ from fedjax_ssp.question import Holder
 FEWEST_TO_SUMMARISE = 4
 
 
-class Encoded(NamedTuple):
+class EncodedSplits(NamedTuple):
     """A device's splits. `evaluated` is the split that `eval.split` names."""
 
     training: Examples
@@ -33,7 +33,7 @@ class Encoded(NamedTuple):
     validation: Examples | None
 
 
-class OwnFile:
+class DeviceFile:
     """The file of a device that trusts the coordinator. `disclosure/` has the stricter subclasses for sites.
 
     `earlier` is the encoding of an older release's run that is being continued. A summary needs at least `fewest`
@@ -182,10 +182,10 @@ class OwnFile:
         if problem := mismatch_with(agreed, self.summary()):
             raise Declined(f"--data: does not fit the run: {problem}")
 
-    def encoded(self, agreed: Encoding) -> Encoded:
+    def encoded(self, agreed: Encoding) -> EncodedSplits:
         """Return the file's splits in the agreed encoding."""
         self.require_fit(agreed)
-        return Encoded(
+        return EncodedSplits(
             self._encode(self._data.train.take(self._rows), agreed),
             self._encode(self._evaluated, agreed),
             self._validation and self._encode(self._validation, agreed),
