@@ -16,7 +16,7 @@ class InputError(ValueError):
 
 
 class Declined(InputError):
-    """A site will not take part. The message holds nothing from its data, so it may be sent to the coordinator."""
+    """A site will not take part. The message is sent to the coordinator, so it must quote no cell and no path."""
 
 
 class MissingColumn(InputError):

@@ -27,6 +27,6 @@ class Question(NamedTuple):
     # (the fields that a real device sent, context) -> answer, or None if it is none
     read: Callable[[Any, Any], Any] = lambda sent, context: None
 
-    def put(self, holders: Mapping[Any, Holder], given: Any, context: Any) -> Any:
+    def ask_all(self, holders: Mapping[Any, Holder], given: Any, context: Any) -> Any:
         """Ask every holder, and return the combined answers."""
         return self.combine({name: self.ask(holder, given) for name, holder in holders.items()}, context)

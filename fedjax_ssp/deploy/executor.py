@@ -29,7 +29,7 @@ class JobInputs(NamedTuple):
     builds_on: int | None
     accepted: list[Any] | None
     memory: Any
-    standing: Acknowledgement
+    acknowledgement: Acknowledgement
 
 
 class RemoteExecutor(LocalServer):
@@ -96,7 +96,7 @@ class RemoteExecutor(LocalServer):
             builds_on=self._tickets[device] if job.difference else None,
             accepted=accepted,
             memory=wire.arrays(self._stored("memory", device)) if is_forgotten else None,
-            standing=self.acknowledgement(device),
+            acknowledgement=self.acknowledgement(device),
         )
         self._send(job, inputs)
 

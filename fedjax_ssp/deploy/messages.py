@@ -167,7 +167,7 @@ class RunJob(Order[Worked]):
     builds_on: int | None  # the ticket of the model that `download` is a difference from
     accepted: list[Any] | None  # the ticket, factor and receipt of the device's last update that was taken
     memory: Any  # sent only to a worker that has lost it
-    standing: Acknowledgement
+    acknowledgement: Acknowledgement
 
 
 @dataclass(frozen=True)
@@ -198,7 +198,7 @@ class AboutModel(Order[Answered]):
     answer_type = Answered
     question: ClassVar[Question]
     model: Any
-    standing: Acknowledgement
+    acknowledgement: Acknowledgement
 
 
 class Evaluate(AboutModel):
@@ -222,7 +222,7 @@ class Finish(Order[Finished]):
     kind = "finish"
     answer_type = Finished
     model: Any
-    standing: Acknowledgement
+    acknowledgement: Acknowledgement
     name: str
 
 

@@ -10,7 +10,7 @@ from fedjax_ssp.deploy.calls import Call
 from fedjax_ssp.deploy.dispatcher import Dispatcher
 from fedjax_ssp.deploy.messages import AboutModel, Answered, Evaluate, Validate
 from fedjax_ssp.deploy.pool import TrainingPool
-from fedjax_ssp.disclosure.allowance import EVALUATIONS
+from fedjax_ssp.disclosure.limits import EVALUATIONS
 from fedjax_ssp.net import wire
 from fedjax_ssp.scoring.question import SCORES, VALIDATION_LOSS, LossSum
 from fedjax_ssp.scoring.scorer import OWN_ROWS, Validating, slowest_quarter_of

@@ -255,7 +255,7 @@ class Worker:
         return self._step_time
 
     def answer_question(self, order: AboutModel) -> Answered:
-        variables = self._variables(order.model, order.standing)
+        variables = self._variables(order.model, order.acknowledgement)
         if self._options.disclose:
             answer = self._options.disclose(order.question, self._holder, variables)
         else:
@@ -266,14 +266,14 @@ class Worker:
         """Return the model that was sent, with this device's personal weights and its scores here."""
         variables = self._variables(model, acknowledged)
         objective = self.task.objective
-        scores = SCORES.put({self.device: self._holder}, variables, objective)
+        scores = SCORES.ask_all({self.device: self._holder}, variables, objective)
         return OwnModel(
             variables, self.config, objective.encoding, self._base, self._user_code.model is not None, scores
         )
 
     def finish(self, order: Finish) -> Finished:
-        path = self._states.path(order.standing) / "model"
-        self.own_model(order.model, order.standing).keep(path, order.name)
+        path = self._states.path(order.acknowledgement) / "model"
+        self.own_model(order.model, order.acknowledgement).keep(path, order.name)
         return Finished(path=str(path))
 
     def _variables(self, model: Any, acknowledged: Acknowledgement) -> Variables:
@@ -297,7 +297,7 @@ class Worker:
 
         def compute(received: int) -> Worked:
             self._update_memory(order)
-            saved = self._states.begin_job(order.standing)
+            saved = self._states.begin_job(order.acknowledgement)
             self._state = saved._replace(down=self._state.down, copy=self._state.copy)
             self._pause(ticket, time.monotonic_ns() + pacing.download)
             # A comparison on the device reads its examples, and costs as much privacy as a step.
@@ -309,7 +309,7 @@ class Worker:
             self._after = self._kept
             require_fetched(self.task.on_disk, upload)
             self._sent = ticket, upload
-            self._states.end_job(order.standing, job.iteration, upload.state)
+            self._states.end_job(order.acknowledgement, job.iteration, upload.state)
             steps = job.steps + (self.task.extra_work.timing.comparison_steps if compares else 0)
             self._step_time = max(1, round((time.monotonic_ns() - started) / steps))
             self._pause(ticket, started + round(steps * pacing.step))

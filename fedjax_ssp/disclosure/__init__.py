@@ -8,7 +8,11 @@ To learn what may leave, read these three files:
 
     outputs.py        each kind of information that can leave, with its fields and its rule, in plain words
     studies.py        which kind of study discloses which outputs, and how often each question may be asked
-    gate.py           the one way out: it stops any field that those two do not declare for the running study
+    gate.py           every answer passes it, and it stops any field that those two do not declare for the running study
+
+A site that refuses or leaves a study also sends a reason, which `gate.reason_for_coordinator` chooses. The message of a
+`Declined` error, from any package, is sent as written. It quotes no cell, but may state a fact about the table, such as
+that it is too small. Any other error's message stays at the site.
 
 These files apply the rules to the figures:
 
@@ -24,7 +28,7 @@ These files apply the rules to the figures:
 
 These look at more than one answer:
 
-    allowance.py      counts the questions that a site has answered under one approval
+    limits.py         counts the questions that a site has answered under one approval
     differencing.py   finds what two studies would reveal together
     review.py         checks a study against the site's own table, before it is approved
 

@@ -1,4 +1,4 @@
-"""The one way out of a site. An answer passes only if each of its fields is declared for the running study."""
+"""The way out of a site, for answers and for refusals. An answer passes only if each of its fields is declared."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.data.checks.findings import UnsettledGuess
 from fedjax_ssp.data.tables.schema.file_summary import Summary
 from fedjax_ssp.data.tables.schema.table_summary import TableSummary
-from fedjax_ssp.disclosure.allowance import Allowance
+from fedjax_ssp.disclosure.limits import QuestionCounter
 from fedjax_ssp.disclosure.studies import STUDIES, outputs_of
 from fedjax_ssp.errors import Declined, InputError, MissingColumn
 from fedjax_ssp.net import wire
@@ -31,34 +31,34 @@ class DisclosureGate:
 
     def __init__(self) -> None:
         self._declared = _fields_of("", Config())
-        self._allowance: Allowance | None = None
+        self._counter: QuestionCounter | None = None
         self._optional: set[str] = set()
 
     def open_for(self, kind: str, config: Config, study_folder: Path) -> None:
         """Let the outputs of an approved study pass."""
         self._declared = _fields_of(kind, config)
         if study := STUDIES.get(kind):
-            self._allowance = Allowance(study_folder, study.limits(config))
+            self._counter = QuestionCounter(study_folder, study.limits(config))
             self._optional = {question.name for question in study.questions if question.is_optional}
 
     def release(self, order: str, arguments: dict[str, Any], compute: Callable[[], Answer]) -> Answer:
         """Compute the answer to an order, and return it if it may leave. Otherwise raise `Declined`."""
-        answer = self._within_allowance(order, arguments, compute)
+        answer = self._within_limit(order, arguments, compute)
         if undeclared := sorted(set(fields_in(order, answer)) - self._declared):
             raise Declined(f"no disclosure rule of this study covers {undeclared[0]}, so it cannot leave this site")
         return answer
 
-    def _within_allowance(self, order: str, arguments: dict[str, Any], compute: Callable[[], Answer]) -> Answer:
+    def _within_limit(self, order: str, arguments: dict[str, Any], compute: Callable[[], Answer]) -> Answer:
         """Count the question against the approval's limit, and compute the answer only if it is within that."""
-        allowance = self._allowance
-        if allowance is None or order not in allowance.limits:
+        counter = self._counter
+        if counter is None or order not in counter.limits:
             return compute()
-        is_allowed = allowance.spend(order, hashlib.sha256(wire.encode(arguments)).hexdigest())
+        is_allowed = counter.spend(order, hashlib.sha256(wire.encode(arguments)).hexdigest())
         if order in self._optional:
-            return (compute() if is_allowed else {"answer": None}) | {"left": allowance.left(order)}
+            return (compute() if is_allowed else {"answer": None}) | {"left": counter.left(order)}
         if not is_allowed:
             raise Declined(
-                f"this site has answered the {allowance.limits[order]} questions for {order} that its approval covers. "
+                f"this site has answered the {counter.limits[order]} questions for {order} that its approval covers. "
                 "To allow as many again, its officer must approve the study anew."
             )
         return compute()

@@ -37,6 +37,13 @@ def released_mean(values: np.ndarray, people: People) -> Mean | None:
     return Mean(rows, mean, sd, bool((limited != values).any()))
 
 
+def shared_value(values: np.ndarray, people: People) -> float:
+    """Return the value that most people have if K people or more have it, and otherwise 0."""
+    distinct, places = np.unique(values, return_inverse=True)
+    holders = people.count_each(places)
+    return float(distinct[holders.argmax()]) if holders.max() >= people.min_cell_size else 0.0
+
+
 def codes_of(values: np.ndarray) -> np.ndarray | None:
     """Return the different values, if they are so few that the column is treated as categories."""
     if len(np.unique(values[:: max(1, len(values) // 1000)])) > MAX_CODES:  # spares most columns a sort

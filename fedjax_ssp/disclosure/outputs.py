@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.disclosure import allowance
+from fedjax_ssp.disclosure import limits
 from fedjax_ssp.disclosure.regression import MAX_LEVERAGE, MIN_ROWS_PER_TERM
 
 
@@ -47,7 +47,7 @@ _SCORE_RULE = (
     "other value of these people could work out outcomes from the loss."
 )
 _ROUNDING_RULE = (
-    "If any count is from 1 to {K_less_1} people, all the counts of this study are rounded to a multiple of {K}, "
+    "If any count is from 1 to {K_less_1} people, all of these counts are rounded to a multiple of {K}, "
     "and marked as rounded."
 )
 
@@ -60,7 +60,8 @@ STATUS = Output(
     "Status",
     (*_fields("open", "waits needs_officer refuses refusal_code"), "left"),
     "Whether this site is waiting for a decision, and why it refuses or leaves a study.",
-    "A reason never quotes a value from your table.",
+    "A reason never quotes a value from your table. It may name a column, or say that this site is too small or has "
+    "a rare value.",
 )
 COLUMN_NAMES = Output(
     "Names of columns",
@@ -114,8 +115,9 @@ MEANS = Output(
     "Means and standard deviations",
     ("table.moments", "describe.capped", *_fields("summary", "mean_and_variance target_mean_and_variance")),
     "The mean and the standard deviation of each numeric column.",
-    "Both are rounded, so that one person's value cannot be worked out. One extreme value is first replaced by "
-    "the next most extreme. Nothing is sent if only 1 to {K_less_1} people have a value, or differ from the rest.",
+    "Both are rounded, so that one person's value cannot be worked out. If one person's value is far from all the "
+    "others, it is first replaced by the next most extreme. No mean is sent if only 1 to {K_less_1} people have a "
+    "value, or differ from the rest. The value that the rest share may be sent in its place.",
     (_WITHOUT_DP_SGD,),
 )
 HISTOGRAMS = Output(
@@ -129,29 +131,31 @@ HISTOGRAMS_FOR_BINS = HISTOGRAMS._replace(conditions=(_WITH_BINS,))
 SURVIVAL_COUNTS = Output(
     "Survival counts",
     (*_fields("summary", "life_table event_codes"), *_fields("describe", "life_table event_codes")),
-    "How many people had had the event, and how many had left follow-up, at each of up to 250 round times. "
-    "Which of the study's codes for the event occur here.",
+    "How many people had had the event, such as death, and how many had left follow-up, at each of up to 250 round "
+    "times. Which of the study's codes for the event occur here.",
     "Each count is rounded to a multiple of {K}. The times end while {K} people are still followed.",
     (_WITH_TIMES, _WITHOUT_DP_SGD),
 )
 FITTING_SUMS = Output(
     "Sums that fit the model",
+    # `totals` is one array of numbers. Secure aggregation sends it as `masked`, and the mask's seed for the helper as
+    # `seal`, which the coordinator cannot open.
     _fields("derivatives", "totals masked seal"),
-    "Sums over your people that are needed to fit the model, at most {iterations} times. No row is sent. The sums "
-    "include the exact numbers of rows, people and events. The coordinator's files keep only rounded numbers if "
-    "yours are rounded, but the exact ones could be worked out from the sums or from the fitted model. "
-    "{sums_risk}",
-    f"This site refuses a model for which it has fewer than {MIN_ROWS_PER_TERM} rows a term. A term is a number "
-    "that the model estimates, such as the effect of age.",
+    "Sums over your people that are needed to fit the model, at most {iterations} times. No row is sent. {sums_risk} "
+    "The sums include the exact numbers of rows, of people, and of rows with the outcome, such as the illness. The "
+    "coordinator's files keep only rounded numbers if yours are rounded, but the exact ones could be worked out from "
+    "the sums or from the fitted model.",
+    f"This site refuses a model for which it has fewer than {MIN_ROWS_PER_TERM} rows for each term. A term is a "
+    "number that the model estimates, such as the effect of age.",
     (_WITHOUT_DP_SGD,),
 )
 MODEL_CHECKS = Output(
     "Checks on the model",
     (*_fields("terms", "totals masked seal"), *_fields("leverage", "totals masked seal")),
-    "The number of rows that are left out for a missing value. How many people have the event and how many do not, "
-    "counted up to {K}. For each term, how many people differ from its usual value, counted up to {K}, and that "
-    "value if fewer differ. For a model of one column, how many people have each level and outcome, counted up to "
-    "{K}. Whether one person has too much influence on the fit.",
+    "The exact number of rows that are left out for a missing value, even if it is 1. Whether one person has too much "
+    "influence on the fit. Some counts of people, which are exact up to {K_less_1} and are otherwise sent as {K}: "
+    "those with and without the outcome; for each term, those who differ from its usual value; and for a model of one "
+    "column, those with each category and outcome. If fewer than {K} differ from a usual value, that value is sent.",
     "The coordinator's program stops the fit if a term or an outcome rests on fewer than {K} people over all the "
     "sites, or if the fit for one person would mostly repeat that person's own outcome "
     f"(a leverage over {MAX_LEVERAGE}).",
@@ -160,7 +164,7 @@ MODEL_CHECKS = Output(
 FINAL_SCORES = Output(
     "Scores of the finished model",
     _fields("score", "examples scores groups weights left_out filled_in is_rounded is_capped is_withheld"),
-    f"How well the model predicts, at most {allowance.SCORINGS} times: its total error (the loss), scores such as "
+    f"How well the model predicts, at most {limits.SCORINGS} times: its total error (the loss), scores such as "
     "the share that it gets right, and the mean and spread of the predicted risk in groups of {K} people or more "
     "who have the same outcome. For a numeric outcome, its mean and variance. The numbers of rows that were "
     "scored, that were left out, and that lack each value.",
@@ -169,9 +173,11 @@ FINAL_SCORES = Output(
 )
 UPDATES = Output(
     "Model updates",
+    # An `upload` is the update with its `report`, which has the losses and the comparison's verdict.
     ("work.upload", *_fields("mask", "masked seal report")),
-    "After each job, the change in the model's weights and running statistics, and the model's loss on your "
-    "training rows. {updates_risk}",
+    "After each job, the change in the model's weights and running statistics. {updates_risk} This site also "
+    "sends the model's error (the loss) on your training rows, with and without any extra work, and whether that work "
+    "was kept. The losses are never masked. The number of jobs is not limited.",
     conditions=(_WITHOUT_DP_SGD,),
 )
 TRAINING_SCORES = Output(
@@ -180,7 +186,7 @@ TRAINING_SCORES = Output(
         *_fields("evaluate", "sums confusion moments groups pairs withheld"),
         *_fields("validate", "validated summed_loss"),
     ),
-    f"How well the model predicts your test rows, at most {allowance.EVALUATIONS:,} times: its total error (the "
+    f"How well the model predicts your test rows, at most {limits.EVALUATIONS:,} times: its total error (the "
     "loss), the numbers right and wrong, and the mean and spread of the predicted risk in groups of {K} people "
     "or more who have the same outcome. For a numeric outcome, its mean and variance. As often, the total loss "
     "on your validation rows.",

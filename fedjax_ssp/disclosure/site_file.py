@@ -19,7 +19,7 @@ from fedjax_ssp.data.tables.schema.public import listed_in
 from fedjax_ssp.data.tables.schema.table_summary import TableSummary
 from fedjax_ssp.data.tables.spelling import is_among
 from fedjax_ssp.disclosure.cells import People, rounded, rounding_step
-from fedjax_ssp.disclosure.means import released_mean, rounded_mean_and_sd
+from fedjax_ssp.disclosure.means import released_mean, rounded_mean_and_sd, shared_value
 from fedjax_ssp.disclosure.survival import released_life_table
 from fedjax_ssp.disclosure.tables import SiteTable
 from fedjax_ssp.errors import Declined, InputError
@@ -137,12 +137,11 @@ class SiteFile(DeviceFile):
         return (means[0], variances[0]) if len(means) == 1 else (means, variances)
 
     def _moments_of_columns(self, columns: np.ndarray) -> list[list[float]]:
-        """Return the means and the variances. Where a mean may not leave, the commonest value stands for it."""
+        """Return the means and the variances. A value that K people share, or else 0, replaces a withheld mean."""
         means, variances = [], []
         for values in columns.T:
             released = released_mean(values, self.table.people)
-            common, rows = np.unique(values, return_counts=True)
-            means.append(released.mean if released else float(common[rows.argmax()]))
+            means.append(released.mean if released else shared_value(values, self.table.people))
             # A variance of 0 would make the column a constant, which has no effect.
             variances.append(released.sd**2 if released else 1.0)
         return [means, variances]

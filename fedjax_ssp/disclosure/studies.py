@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.disclosure import allowance, outputs
+from fedjax_ssp.disclosure import limits, outputs
 from fedjax_ssp.disclosure.outputs import Output
 
 # A site stores these names in its policy, approvals and audit log.
@@ -62,16 +62,14 @@ DESCRIPTION = QuestionRule(  # It has no arguments, so asking again discloses no
         outputs.SURVIVAL_COUNTS,
     ),
 )
-DERIVATIVES = QuestionRule("derivatives", (outputs.FITTING_SUMS,), allowance.iterations, is_sum=True)
-TERMS = QuestionRule("terms", (outputs.MODEL_CHECKS,), lambda config: allowance.CHECKS, is_sum=True)
-LEVERAGE = QuestionRule("leverage", (outputs.MODEL_CHECKS,), lambda config: allowance.CHECKS, is_sum=True)
-SCORE = QuestionRule("score", (outputs.FINAL_SCORES,), lambda config: allowance.SCORINGS)
+DERIVATIVES = QuestionRule("derivatives", (outputs.FITTING_SUMS,), limits.iterations, is_sum=True)
+TERMS = QuestionRule("terms", (outputs.MODEL_CHECKS,), lambda config: limits.CHECKS, is_sum=True)
+LEVERAGE = QuestionRule("leverage", (outputs.MODEL_CHECKS,), lambda config: limits.CHECKS, is_sum=True)
+SCORE = QuestionRule("score", (outputs.FINAL_SCORES,), lambda config: limits.SCORINGS)
 
 # The questions of training.
 WORK = QuestionRule("work", (outputs.UPDATES, outputs.NOISY_UPDATES, outputs.TIMINGS), is_sum=True)
-TEST_SCORES = QuestionRule(
-    "evaluate", (outputs.TRAINING_SCORES,), lambda config: allowance.EVALUATIONS, is_optional=True
-)
+TEST_SCORES = QuestionRule("evaluate", (outputs.TRAINING_SCORES,), lambda config: limits.EVALUATIONS, is_optional=True)
 VALIDATION_LOSS = TEST_SCORES._replace(name="validate")
 
 _SUMMARY = (

@@ -5,20 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fedjax_ssp.config import Config, code_references
-from fedjax_ssp.disclosure import allowance
+from fedjax_ssp.disclosure import limits
 from fedjax_ssp.disclosure.outputs import Output
 from fedjax_ssp.disclosure.studies import OUTPUTS, STUDIES, outputs_of
 from fedjax_ssp.inputs.text import printable
 
 _WIDTH = 100
 _MAX_SHOWN = 600  # characters of one line of --dry-run
-_SUMS_RISK = (
-    "A dishonest coordinator could still use these sums to work out individual values; secure aggregation prevents "
-    "that."
-)
+_SUMS_RISK = "Secure aggregation is off, so a dishonest coordinator could use these sums to work out individual values."
 _UPDATES_RISK = (
-    "A dishonest coordinator could use the updates to reconstruct individual rows. Only DP-SGD or secure aggregation "
-    "prevents that."
+    "DP-SGD and secure aggregation are off, so a dishonest coordinator could use the updates to reconstruct individual "
+    "rows."
 )
 # For --dry-run. A field that is in none of these three is shown by its own name.
 _OF_THE_TABLE = {
@@ -88,7 +85,10 @@ def dry_run_text(kind: str, config: Config, fields: Mapping[str, Any]) -> str:
 def manual_table() -> str:
     """Return the declarations as a Markdown table, at the default minimum cell size."""
     blanks = _blanks(Config()) | {"epsilon": "`privacy.epsilon`", "delta": "`privacy.delta`"}
-    blanks["iterations"] = f"{allowance.ITERATIONS} ({allowance.RIDGE_ITERATIONS} with a ridge)"
+    blanks["iterations"] = f"{limits.ITERATIONS} ({limits.RIDGE_ITERATIONS} with a ridge)"
+    masks = "Without secure aggregation, a dishonest coordinator could"
+    blanks["sums_risk"] = f"{masks} use these sums to work out individual values."
+    blanks["updates_risk"] = f"{masks} use the updates to reconstruct individual rows."
     lines = ["| Output | In | What leaves | Rule | Fields |", "|---|---|---|---|---|"]
     for output in OUTPUTS:
         fields = ", ".join(dict.fromkeys(f"`{name.rpartition('.')[2]}`" for name in output.fields))
@@ -118,7 +118,7 @@ def _blanks(config: Config) -> dict[str, Any]:
     return {
         "K": privacy.smallest_cell,
         "K_less_1": privacy.smallest_cell - 1,
-        "iterations": allowance.iterations(config),
+        "iterations": limits.iterations(config),
         "sums_risk": masked if privacy.secure_sum else _SUMS_RISK,
         "updates_risk": masked.replace("they are", "the changes are") if privacy.secure_sum else _UPDATES_RISK,
         "epsilon": f"{privacy.epsilon or 0:g}",

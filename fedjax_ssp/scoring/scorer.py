@@ -109,7 +109,7 @@ class LocalScorer:
             if self._has_personal_weights:
                 model = model._replace(personal=self._executor.personal_weights())
             # One holder stands for all the devices, so that their examples go through the model together.
-            self._figures = SCORES.put({"all": Holder(held_out=self._held_out)}, model, self._objective)
+            self._figures = SCORES.ask_all({"all": Holder(held_out=self._held_out)}, model, self._objective)
             if self._strata:
                 self._figures |= figures(self._objective, self.tally())
             self._figures |= self._whole_set_metrics(slice(None))

@@ -27,10 +27,10 @@ from fedjax_ssp.setup.defaults import spans_in_seconds, with_method_defaults
 from fedjax_ssp.setup.faults import choose_faulty_devices
 from fedjax_ssp.setup.federation import Federation, find_sites, make_federation
 from fedjax_ssp.setup.fitting import Earlier, fitted, legacy_encoding
+from fedjax_ssp.setup.host_tables import share_out, tables_to_share
 from fedjax_ssp.setup.limits import refuse_endless_logs
 from fedjax_ssp.setup.numbers import device_tables, numbers_of
 from fedjax_ssp.setup.optimizer import LocalOptimizer
-from fedjax_ssp.setup.own_share import share_out, tables_to_share
 from fedjax_ssp.setup.revisions import with_revisions
 from fedjax_ssp.setup.task import make_task, sent_bytes, with_sharding
 from fedjax_ssp.setup.user_code import UserCode

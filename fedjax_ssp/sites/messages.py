@@ -83,7 +83,7 @@ class KeepModel(Order[Answer]):
     kind = "finish"
     answer_type = Answer
     model: Any
-    standing: Acknowledgement
+    acknowledgement: Acknowledgement
 
 
 @dataclass(frozen=True)

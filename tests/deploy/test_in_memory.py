@@ -152,9 +152,9 @@ def test_a_devices_state_counts_only_once_its_update_has_arrived(tmp_path):
         return StateFolder(tmp_path, 0, fs.Config(**sections), DeviceState(personal=np.float32(-1)))
 
     def job(iteration, arrived):
-        standing = Acknowledgement("a" * 32, arrived)
-        found = restarted().begin_job(standing).personal
-        restarted().end_job(standing, iteration, DeviceState(personal=iteration))
+        acknowledgement = Acknowledgement("a" * 32, arrived)
+        found = restarted().begin_job(acknowledgement).personal
+        restarted().end_job(acknowledgement, iteration, DeviceState(personal=iteration))
         return found
 
     # Jobs 0 and 2 are lost. At last the coordinator goes back to a checkpoint from before job 3.
@@ -173,12 +173,12 @@ def test_a_devices_state_opens_in_a_release_with_more_keys(tmp_path):
     def folder(**sections):
         return StateFolder(tmp_path, 0, fs.Config(**sections), DeviceState(personal=np.float32(-1)))
 
-    earlier, standing = folder(), Acknowledgement("a" * 32, 0)
+    earlier, acknowledgement = folder(), Acknowledgement("a" * 32, 0)
     del earlier._keys["local.clip"]
-    earlier.end_job(standing, 0, DeviceState(personal=7))
-    assert folder().read(standing).personal == 7
+    earlier.end_job(acknowledgement, 0, DeviceState(personal=7))
+    assert folder().read(acknowledgement).personal == 7
     with pytest.raises(fs.RunError, match=r"differs in local\.clip"):
-        folder(local={"clip": 1}).read(standing)
+        folder(local={"clip": 1}).read(acknowledgement)
 
 
 @pytest.mark.slow

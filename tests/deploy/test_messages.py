@@ -83,8 +83,8 @@ def test_an_order_arrives_as_it_was_given():
         ("hold", HOLD | {"job": [0, 1, 0, 5, 0, 1.5, 0, 0]}),
         ("hold", {"ticket": 2}),
         ("hold", [2]),
-        ("evaluate", {"model": {}, "standing": ["../elsewhere", 0]}),
-        ("evaluate", {"model": {}, "standing": ["a" * 32, 0], "question": "other"}),
+        ("evaluate", {"model": {}, "acknowledgement": ["../elsewhere", 0]}),
+        ("evaluate", {"model": {}, "acknowledgement": ["a" * 32, 0], "question": "other"}),
     ],
 )
 def test_a_malformed_order_is_refused(kind, arguments):

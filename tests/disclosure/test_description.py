@@ -11,12 +11,14 @@ from hypothesis import strategies as st
 from lifelines import KaplanMeierFitter
 
 import fedjax_ssp as fs
-from fedjax_ssp.analysis import local
+from fedjax_ssp.analysis import local, settings
 from fedjax_ssp.data.survival import kaplan_meier, life_table
+from fedjax_ssp.data.tables.consent import Consent
 from fedjax_ssp.data.tables.schema.histograms import knots
 from fedjax_ssp.disclosure.cells import People
 from fedjax_ssp.disclosure.means import released_mean
 from fedjax_ssp.disclosure.quantiles import released_histogram
+from fedjax_ssp.disclosure.site_file import SiteFile
 from fedjax_ssp.disclosure.survival import released_life_table
 from tests.analysis.trials import trial
 from tests.disclosure.cohorts import OUTLIER, cohort, small_site
@@ -235,3 +237,15 @@ def test_the_curve_of_a_real_trial(tmp_path):
     curve = pd.read_csv(tmp_path / "kaplan_meier.csv").query("site == 'all' and at_risk >= 100")
     exact = lifelines_at(np.copysign(rows.dtime, rows.death - 0.5), curve.time)
     assert len(curve) > 80 and np.abs(curve.survival - exact).max() < 0.02
+
+
+@pytest.mark.parametrize(
+    ("costs", "sent"),
+    [([1137.25, 1200.5, 1333.5, 1400.25, 1555.75, 1600.5], 0.0), ([1137.25, *[1200.5] * 5], 1200.5)],
+    ids=["nobody's value", "the value of five"],
+)
+def test_what_stands_in_for_a_withheld_mean(costs, sent, tmp_path):
+    pd.DataFrame({"age": [50, 61, 47, 72, 58, 66], "cost": costs}).to_csv(tmp_path / "site.csv", index=False)
+    config = fs.load_config(None, {"method.name": "newton", "data.label_column": "cost", "data.task": "regression"})
+    file = SiteFile(settings.for_newton(config), str(tmp_path / "site.csv"), 0, b"secret", Consent())
+    assert file.summary().target_mean_and_variance[0] == sent

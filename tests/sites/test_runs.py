@@ -71,7 +71,7 @@ def test_sites_come_late_are_turned_away_and_revoked_while_the_run_goes_on(tmp_p
     monkeypatch.setattr("fedjax_ssp.api._Observer.__call__", lambda observer, rows: bool(stop))
     keys = {"runtime.min_sites": 2, "stop.updates": 10**8, "method.name": "nowait_plus", "local.steps": 2000}
     serving, north = federation.serve(keys | {"method.offer_every": 2000}), federation.join("north")
-    wait_until(lambda: "'north' is waiting" in caplog.text)
+    wait_until(lambda: "'north' is ready" in caplog.text)
     with pytest.raises(fs.InputError, match="no column age"):
         federation.join("west", TABLES["west"].drop(columns="age")).result(SOON)
     west = federation.join("west")

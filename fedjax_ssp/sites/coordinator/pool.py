@@ -322,4 +322,4 @@ class SitePool(Pool[SiteRecord]):
             _log.info("%s is ready.", self.describe(device))
             return
         examples = f"about {summary.examples:,}" if summary.rounding > 1 else f"{summary.examples:,}"
-        _log.info("%s is waiting, with %s examples.", self.describe(device), examples)
+        _log.info("%s is ready, with %s examples.", self.describe(device), examples)

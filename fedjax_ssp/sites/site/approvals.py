@@ -11,7 +11,7 @@ from typing import Literal
 import filelock
 from pydantic import BaseModel, Field
 
-from fedjax_ssp.disclosure import allowance
+from fedjax_ssp.disclosure import limits
 from fedjax_ssp.disclosure.studies import StudyName
 from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.inputs.text import printable
@@ -91,7 +91,7 @@ class Studies:
             if stored and stored.state == "refused" and study.state != "refused":
                 return stored
             if by_officer and state == "approved":  # which covers as many questions again
-                (self.folder / study.hash / allowance.FILE).unlink(missing_ok=True)
+                (self.folder / study.hash / limits.FILE).unlink(missing_ok=True)
             self._log.record(state, study=study.hash, decider=decider, **os_user())
             return self._save(study.model_copy(update={"state": state, "by_officer": by_officer}))
 

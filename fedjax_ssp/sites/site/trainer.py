@@ -123,7 +123,7 @@ class Trainer:
 
     def _keep_model(self, order: KeepModel) -> Answer:
         self.stop()
-        model = self._worker.own_model(order.model, order.standing)
+        model = self._worker.own_model(order.model, order.acknowledgement)
         scores = model.scores | self._settle_account()
         self._study.show_scores(scores)
         self._study.keep(model._replace(scores=scores))

@@ -21,7 +21,7 @@ def iterations(config: Config) -> int:
     return RIDGE_ITERATIONS if config.model.ridge else ITERATIONS
 
 
-class Allowance:
+class QuestionCounter:
     """Counts the questions that a site has answered in a study. The count is on disk, so it survives a restart."""
 
     def __init__(self, study_folder: Path, limits: Mapping[str, int]) -> None:
