@@ -12,7 +12,7 @@ import pytest
 
 import fedjax_ssp as fs
 from fedjax_ssp.cli import main
-from fedjax_ssp.core.variables import BASE
+from fedjax_ssp.core.variables import PRETRAINED
 from fedjax_ssp.data.tokens import tokenise
 from fedjax_ssp.inputs import hub
 from fedjax_ssp.models.transformers import Transformer, mean_of_tokens
@@ -165,7 +165,7 @@ def test_minilm_gives_its_published_embedding():
     assert ids.tolist() == [[101, 2023, 2003, 2019, 2742, 6251, 102, -1, -1]]
     config = fs.load_config(None, KEYS | {"model.pretrained": MINILM})
     start = prepare(config, fs.from_frame(TEXTS), UserCode()).task.start
-    states = Transformer.from_config(hub.model_config(MINILM)).hidden_states(start.frozen[BASE], ids)
+    states = Transformer.from_config(hub.model_config(MINILM)).hidden_states(start.frozen[PRETRAINED], ids)
     embedding = mean_of_tokens(states, ids)[0]
     assert_close((embedding / np.linalg.norm(embedding))[:4], np.array([0.067657, 0.063496, 0.048713, 0.079305]))
     assert sum(leaf.size for leaf in jax.tree.leaves(start.collections()["params"]["lora"])) == 36_864

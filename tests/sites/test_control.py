@@ -144,7 +144,7 @@ def test_a_study_waits_for_its_own_approval(tmp_path, capsys):
     shown = site.command("approve", site.state.study[:8])
     assert all(
         words in " ".join(shown.split())
-        for words in ("age, smokes, ward, ill", "A dishonest coordinator", "is approved")
+        for words in ("age, smokes, ward, ill", "a dishonest coordinator", "is approved")
     )
     assert "summary" in site.open("newton", {"stop.time": 5})
     others = [{"data.features": ["age"]}, {"seed": 1}, {"data.features": ["absent"]}]
@@ -193,7 +193,7 @@ def test_a_sites_own_names_codes_and_units_become_the_studys(separator, tmp_path
 
     ours, theirs = read("own.csv", Policy.read(tmp_path)), read("plain.csv", Policy())
     np.testing.assert_allclose(ours.train.x, theirs.train.x)
-    assert ours.columns == theirs.columns and (ours.train.y == theirs.train.y).all()
+    assert ours.tabular.names == theirs.tabular.names and (ours.train.y == theirs.train.y).all()
     with pytest.raises(fs.InputError, match="maps the column fevers"):
         read("plain.csv", Policy(units={"fevers": 2}))
 
