@@ -5,6 +5,7 @@ import os
 import jax
 import platformdirs
 
+from fedjax_ssp.cli import slurm
 from fedjax_ssp.patching import jax_has_started
 
 
@@ -45,6 +46,10 @@ def _join_other_hosts(detect: bool) -> None:
             coordinator_bind_address=address,
         )
     elif int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        jax.distributed.initialize(cluster_detection_method="slurm")
+        jax.distributed.initialize(
+            cluster_detection_method="slurm", local_device_ids=slurm.gpus_of_this_task(environment)
+        )
     elif detect:
-        jax.distributed.initialize()
+        jax.distributed.initialize(local_device_ids=slurm.gpus_of_this_task(environment))
+    else:
+        slurm.warn_of_idle_hosts(environment)
