@@ -218,7 +218,9 @@ class DeviceProgram:
             judged = verdict, self._keep_local_state(local, end, verdict.comparison.replaced)
             return optax.tree.cast_like(judged, skipped)
 
-        if self._max_steps is None:
+        if has_extra_work is False:  # known when the program is compiled
+            verdict, local = skipped
+        elif self._max_steps is None:
             verdict, local = jax.lax.cond(has_extra_work, judge, lambda: skipped)
         else:  # under `vmap`, a `cond` would give each lane a copy of all the examples
             verdict, local = trees.where(has_extra_work, judge(), skipped)

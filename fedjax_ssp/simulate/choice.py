@@ -19,8 +19,6 @@ from fedjax_ssp.simulate.lanes import LaneExecutor
 from fedjax_ssp.simulate.mesh import MeshExecutor
 from fedjax_ssp.simulate.serial import SerialExecutor
 
-_DEFAULT_LANES = 16
-_MODELS_PER_LANE = 20  # a lane's activations are unknown here, so it is given the memory of this many models
 _log = logging.getLogger(__name__)
 
 
@@ -58,8 +56,6 @@ def mesh_executor(
     width = runtime.block_width
     if accelerators[0].platform == "cpu" and (width or 1) == 1:
         return MeshExecutor(task, data, shapes, work, accelerators, runtime.data_memory_mb)
-    lanes_that_fit = _available_bytes() // len(accelerators) // (_MODELS_PER_LANE * nbytes(task.start))
-    width = width or max(1, min(_DEFAULT_LANES, lanes_that_fit))
     return LaneExecutor(task, data, shapes, work, accelerators, runtime.data_memory_mb, width)
 
 

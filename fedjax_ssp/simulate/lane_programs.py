@@ -31,14 +31,19 @@ class LanePrograms(MeshPrograms):
         self.holds = functools.cache(self._holds_program)
         self.step = functools.cache(self._step_program)
 
-    def _jobs_program(self, regular: bool, batch_size: int, max_steps: int) -> Any:
-        """Return the program that computes one job in each lane, or one offer unless `regular`."""
+    def _jobs_program(self, regular: bool, batch_size: int, max_steps: int, has_extra_work: bool) -> Any:
+        """Return the program that computes one job in each lane, or one offer unless `regular`.
+
+        A lane cannot skip the loss comparison, so jobs without extra work get a program that has none.
+        """
 
         def jobs(
             stores: Stores, holds: Any, constants: Constants, examples: Any, lines: jax.Array
         ) -> tuple[Stores, Any]:
             def lane(line: jax.Array) -> Any:
                 address, job, device = self._read_line(line, constants, examples, batch_size, max_steps)
+                if not has_extra_work:
+                    job = job._replace(extra=0, extra_steps=0)
                 return self._run_job(device, job, address, stores, regular, read(holds, address.slot))
 
             outputs = write(outputs_in(stores, regular), lines[:, 0], jax.vmap(lane)(lines))

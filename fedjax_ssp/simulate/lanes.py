@@ -5,6 +5,7 @@ programs have fixed lengths and the host does the looping. The host cuts a hold'
 lanes with the work that is due next, so that few lanes are idle.
 """
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from fedjax_ssp.core.device import Job
 from fedjax_ssp.core.shapes import Stores
 from fedjax_ssp.core.task import Task
 from fedjax_ssp.data.federated import FederatedData
+from fedjax_ssp.errors import InputError
 from fedjax_ssp.schedule.workload import Workload
 from fedjax_ssp.simulate.executor import Accelerator
 from fedjax_ssp.simulate.lane_programs import CHUNK, LanePrograms
@@ -25,6 +27,9 @@ from fedjax_ssp.simulate.server_steps import StepQueue, as_tables
 
 # If jobs have at most this many different numbers of steps, each number gets a program of its own.
 _MAX_LENGTHS = 4
+_DEFAULT_LANES = 16
+_USABLE_MEMORY = 0.8  # the rest is for scoring, the server's step and checkpoints
+_log = logging.getLogger(__name__)
 
 
 class LaneExecutor(MeshExecutor):
@@ -40,16 +45,47 @@ class LaneExecutor(MeshExecutor):
         work: Workload,
         accelerators: Sequence[Accelerator],
         data_memory_mb: float | None,
-        width: int,
+        width: int | None,
     ) -> None:
+        """Without a `width`, use as many lanes as fit in an accelerator's memory, up to 16."""
         super().__init__(task, data, shapes, work, accelerators, data_memory_mb)
-        self._width = min(self._slots, width)
+        self.width = min(self._slots, width or _DEFAULT_LANES)
         lengths = {*work.steps, work.hold.extra_job_steps}
         self._lengths = lengths if len(lengths) <= _MAX_LENGTHS else {work.hold.extra_job_steps}
         # The holds in progress are not checkpointed, since their steps can be computed again from the job.
         self._holds = jax.tree.map(jnp.zeros_like, self._stores.kept)
         self._extra_steps_done: dict[int, int] = {}
         self.steps_taken = self.steps_offered = 0  # summed over the lanes, to measure how full they are
+        if width is None and (limit := self._placement.memory_limit()):
+            self._fit_lanes(max(*work.steps, 1), limit)
+
+    def _fit_lanes(self, steps: int, limit: int) -> None:
+        """Lower `width` until the largest program fits, by XLA's account of it."""
+        task, most = self._task, self.width
+        batch_size = task.batch_size(max(self._feed.sizes))
+        length = self._program_length(task.extra_work.timing.extra_job_steps or steps)
+        program = self._programs.jobs(True, batch_size, length, task.takes_extra_steps)
+
+        def memory(width: int) -> Any:
+            self.width = width
+            return program.lower(*self._inputs([[] for _ in self.accelerators])).compile().memory_analysis()
+
+        # One lane comes first: compiling for a GPU tries kernels out, and so needs memory itself.
+        one = memory(1)
+        stored = one.argument_size_in_bytes
+        if stored + one.temp_size_in_bytes > limit:
+            raise InputError(
+                f"One job needs {one.temp_size_in_bytes / 2**30:.1f} GiB of working memory beside "
+                f"{stored / 2**30:.1f} GiB of weights, state and examples, but an accelerator has {limit / 2**30:.1f} "
+                "GiB. Lower local.micro_batch or fleet.concurrency, or raise runtime.accelerators_per_device."
+            )
+        room = int(_USABLE_MEMORY * limit) - stored
+        width = min(most, room // max(one.temp_size_in_bytes, 1))
+        while width > 1 and (needed := memory(width).temp_size_in_bytes) > room:
+            width = width * room // needed
+        self.width = max(width, 1)
+        if self.width < most:
+            _log.info("An accelerator has the memory for %d of %d lanes (runtime.block_width).", self.width, most)
 
     def cancel(self, device: int) -> None:
         super().cancel(device)
@@ -96,10 +132,13 @@ class LaneExecutor(MeshExecutor):
         for job in (entry.job for lane_jobs in chunks for entry in lane_jobs):
             done[job.device] = min(job.steps + CHUNK, job.extra_steps)
             self.steps_taken += done[job.device] - job.steps
-        self.steps_offered += CHUNK * self._width * len(lanes)
+        self.steps_offered += CHUNK * self.width * len(lanes)
 
     def _finish(self, queues: list[list[PendingJob]], needed: PendingJob, batch_size: int) -> None:
-        """Compute the needed job, and others whose extra steps are done. Shorter jobs fill the lanes that are left."""
+        """Compute the needed job, and others whose extra steps are done. Shorter jobs fill the lanes that are left.
+
+        Jobs with and without extra work never share a block, so a job's rounding does not depend on its neighbours.
+        """
         length = self._program_length(needed.job.steps)
         regular = needed.job.steps > 0
 
@@ -107,18 +146,21 @@ class LaneExecutor(MeshExecutor):
             ready = [
                 entry
                 for entry in queue
-                if regular <= entry.job.steps <= length and not self._has_extra_steps_left(entry)
+                if regular <= entry.job.steps <= length
+                and entry.has_extra_work == needed.has_extra_work
+                and not self._has_extra_steps_left(entry)
             ]
             return sorted(ready, key=lambda entry: self._program_length(entry.job.steps) < length)
 
         lanes = self._fill_lanes([*map(fitting, queues)])
         self._flush_server()
-        self._stores, done = self._programs.jobs(regular, batch_size, length)(*self._inputs(lanes))
+        program = self._programs.jobs(regular, batch_size, length, needed.has_extra_work)
+        self._stores, done = program(*self._inputs(lanes))
         self._running.append(done)
         for entry in (entry for lane_jobs in lanes for entry in lane_jobs):
             self._mark_computed(entry.job.device)
             self.steps_taken += entry.job.steps
-        self.steps_offered += length * self._width * len(lanes)
+        self.steps_offered += length * self.width * len(lanes)
 
     def _program_length(self, steps: int) -> int:
         """Return the length of the program for a job: `steps`, or the next of 1, 2, 3, 4, 6, 8, 12 and so on."""
@@ -127,15 +169,15 @@ class LaneExecutor(MeshExecutor):
 
     def _fill_lanes(self, queues: list[list[PendingJob]]) -> list[list[PendingJob]]:
         """Return the first jobs of each accelerator's queue: as many as it has lanes, and room for their examples."""
-        return [queue[: self._feed.fitting([entry.job.device for entry in queue[: self._width]])] for queue in queues]
+        return [queue[: self._feed.fitting([entry.job.device for entry in queue[: self.width]])] for queue in queues]
 
     def _inputs(self, lanes: list[list[PendingJob]]) -> tuple[Any, ...]:
         """Return a program's arguments. Lanes without a job get an empty one, which writes to the spare slot."""
         examples, lines = self._job_lines(lanes)
         idle = (*JobAddress(slot=self._slots, memory_row=0, snapshot_row=0, offset=0, size=1), *Job(0, 0, 0, 0, 0, 0.0))
         tables = as_tables(
-            [lane_jobs + [idle] * (self._width - len(lane_jobs)) for lane_jobs in lines],
-            (self._width, JOB_COLUMNS),
+            [lane_jobs + [idle] * (self.width - len(lane_jobs)) for lane_jobs in lines],
+            (self.width, JOB_COLUMNS),
             JOB_FLOATS,
         )
         return (
@@ -143,7 +185,7 @@ class LaneExecutor(MeshExecutor):
             self._holds,
             self._constants,
             examples,
-            self._placement.split(self._width, tables[0], tables.__getitem__),
+            self._placement.split(self.width, tables[0], tables.__getitem__),
         )
 
     def _run_server_steps(self, queued: StepQueue, at_work: np.ndarray | None) -> None:

@@ -70,4 +70,4 @@ class DataFeed:
 def _limit_bytes(placement: Placement, limit_mb: float | None) -> int:
     if limit_mb is not None:
         return int(limit_mb * 1e6)
-    return (placement.mesh.local_devices[0].memory_stats() or {}).get("bytes_limit", 2**62) // 2
+    return (placement.memory_limit() or 2**62) // 2

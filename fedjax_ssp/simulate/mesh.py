@@ -57,6 +57,10 @@ class PendingJob(NamedTuple):
     def cost(self) -> int:
         return self.job.steps + self.job.extra_steps
 
+    @property
+    def has_extra_work(self) -> bool:
+        return bool(self.job.extra or self.job.extra_steps)
+
 
 class MeshExecutor:
     """An `Executor` that computes jobs in blocks, and the server's steps in batches."""

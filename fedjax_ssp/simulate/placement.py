@@ -9,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.simulate.executor import Accelerator
+from fedjax_ssp.simulate.hosts import highest_of_all_hosts
 
 AXIS = "accelerators"
 SPLIT, EVERYWHERE = PartitionSpec(AXIS), PartitionSpec()
@@ -24,6 +25,13 @@ class Placement:
 
     def sharding(self, spec: PartitionSpec) -> NamedSharding:
         return NamedSharding(self.mesh, spec)
+
+    def memory_limit(self) -> int | None:
+        """Return the bytes that one accelerator can hold. A CPU has no such limit."""
+        limit = (self.mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
+        if limit and self.mesh.is_multi_process:  # the hosts must choose the same shapes, so all take the lowest
+            return -highest_of_all_hosts(-(limit >> 20))[0] << 20
+        return limit
 
     def everywhere(self, tree: PyTree) -> PyTree:
         """Return the arrays with a copy on every accelerator."""

@@ -143,6 +143,29 @@ def test_lanes_need_no_room_that_grows_with_the_data(programs):
     assert 0 < temporaries(20_000) < 1.1 * temporaries(100)
 
 
+def test_only_blocks_with_extra_work_compute_a_comparison(programs):
+    train(LANES | {"method.name": "nowait_plus", "method.offer_every": 3}, accelerators=1)
+    texts = [one.lower(*inputs).as_text() for (one, _), inputs in programs.items() if one.__name__ == "jobs"]
+    # A comparison takes 64 examples, where a step takes 4.
+    assert sorted("tensor<2x64x" in text for text in texts) == [False, True]
+
+
+def test_the_default_number_of_lanes_follows_the_activations(monkeypatch):
+    def lanes(batch_size, limit):
+        monkeypatch.setattr(Placement, "memory_limit", lambda _: limit)
+        keys = {"model.name": "mlp", "model.hidden": [256], "local.batch_size": batch_size, "method.name": "fedavg"}
+        ready = experiment(keys, as_data(blobs([6] * 20)))
+        return LaneExecutor(
+            ready.task, ready.federation.data, ready.shapes.stores, ready.workload, jax.devices()[:1], None, None
+        )
+
+    hidden_layer = 4096 * 256 * 4  # bytes for a batch, which a lane needs two to four times over
+    assert lanes(4, 20 * hidden_layer).width == 16
+    assert 4 <= lanes(4096, 20 * hidden_layer).width <= 8
+    with pytest.raises(fs.InputError, match=r"One job needs .* Lower local\.micro_batch"):
+        lanes(4096, hidden_layer)
+
+
 def test_mixed_precision_is_near_float32_and_keeps_the_weights_type():
     keys = {"model.name": "mlp", "model.hidden": [8], "method.name": "fedavg"}
     mixed, plain = (jax.tree.leaves(train(keys | {"local.precision": name}).params) for name in ("bfloat16", "float32"))
