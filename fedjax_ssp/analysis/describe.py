@@ -8,7 +8,7 @@ import tomli_w
 
 from fedjax_ssp.analysis import folders, table_one
 from fedjax_ssp.analysis.ask import Analysis, Ask
-from fedjax_ssp.analysis.description import DESCRIPTION, Descriptions, differences_between
+from fedjax_ssp.analysis.description import DESCRIPTION, Descriptions, differences_between, with_agreed_numbers
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.checks.differences import Difference
 from fedjax_ssp.data.survival import kaplan_meier
@@ -33,7 +33,7 @@ def _run(ask: Ask[None], config: Config) -> Described:
     """Ask each site for its description, and make Table 1 of them."""
     from fedjax_ssp.analysis.description_page import description_page  # Matplotlib is slow to import
 
-    sites = ask.each(DESCRIPTION)
+    sites = with_agreed_numbers(ask.each(DESCRIPTION))
     about_sites = ask.about_sites()
     min_cell_size = config.privacy.smallest_cell
     if not any(sites.values()):

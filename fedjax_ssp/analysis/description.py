@@ -17,6 +17,25 @@ from fedjax_ssp.inputs.text import number_or_nan
 Descriptions = Mapping[str, Description | None]
 
 
+def with_agreed_numbers(sites: Descriptions) -> Descriptions:
+    """Return the descriptions with a site's classes as numeric codes, if they are numbers and other sites say so.
+
+    A site takes a label with few values for classes. Another site may have more values of the same count.
+    """
+    tables = [description.table for description in sites.values() if description]
+    numeric = {name for table in tables for name in table.columns if name not in table.categories}
+
+    def agreed(description: Description) -> Description:
+        categories = {
+            name: levels
+            for name, levels in description.table.categories.items()
+            if not (name in numeric and levels and np.isfinite([*map(number_or_nan, levels)]).all())
+        }
+        return description._replace(table=description.table._replace(categories=categories))
+
+    return {site: description and agreed(description) for site, description in sites.items()}
+
+
 def differences_between(sites: Descriptions) -> list[Difference]:
     """Return the columns in which one site differs from the others, as by a unit or a code."""
     described = {site: description for site, description in sites.items() if description}

@@ -8,6 +8,7 @@ from scipy import sparse
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.checks.copies import COPIES
+from fedjax_ssp.data.dataset import LabelInfo
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.tables.schema.column import UNSEEN, Column, recoding
 from fedjax_ssp.data.tables.schema.feature_rows import compact_rows, require_room
@@ -17,7 +18,7 @@ from fedjax_ssp.disclosure.cells import People
 from fedjax_ssp.disclosure.regression import unnamed_level_refusal
 from fedjax_ssp.errors import Declined, suggest
 from fedjax_ssp.inputs.text import column_name
-from fedjax_ssp.models.families import family_of
+from fedjax_ssp.models.families import FAMILIES, family_of
 from fedjax_ssp.models.families.family import Family, dense
 
 MAX_TERMS = 2000
@@ -64,9 +65,11 @@ class Design(NamedTuple):
         """Return the design for the columns that the sites have agreed."""
         family = family_of(encoding, config.model.family)
         if (classes := len(encoding.classes or ())) > 2:
+            subject = f"model.family: {family.name}" if config.model.family else "method.name: newton"
+            for_numbers = " or ".join(name for name, other in FAMILIES.items() if other.task == "regression")
             raise Declined(
-                f"method.name: newton takes two classes, but the label has {classes}. Name the positive ones in "
-                "data.positive. If the labels are numbers, set data.task to regression, or choose a model.family."
+                f"{subject} takes two classes, but the label has {classes}. Name the positive ones in data.positive. "
+                f"If the labels are numbers, set model.family to {for_numbers}."
             )
         if not family.is_least_squares:
             encoding = encoding.with_fields(target_mean=0.0, target_deviation=1.0)
@@ -122,7 +125,7 @@ class Design(NamedTuple):
             self.family,
             # A stratified model's gradients for robust errors are dense anyway.
             self._values(x, data.origin, is_dense=self.family.is_stratified and ids is not None),
-            self._labels(examples.y, data.labels.numbers)[is_used],
+            self._labels(examples.y, data.labels)[is_used],
             None if data.group_column == COPIES else ids,  # rows that only look alike are nobody's repeated visits
             People(ids, min_cell_size),
             np.array(in_reference, bool).reshape(len(in_reference), len(x)),
@@ -130,12 +133,12 @@ class Design(NamedTuple):
             self.is_crosstab,
         )
 
-    def _labels(self, y: np.ndarray, numbers: dict[str, float]) -> np.ndarray:
+    def _labels(self, y: np.ndarray, info: LabelInfo) -> np.ndarray:
         """Return the labels as the likelihood takes them, in float64."""
         if self.encoding.classes:
             return self.encoding.encode_labels(y, {}).astype(float)
-        y = np.array([numbers[label] for label in y] if y.dtype.kind == "U" else y, float)
-        self.family.require_valid(y)
+        y = np.array([info.numbers[label] for label in y] if y.dtype.kind == "U" else y, float)
+        self.family.require_valid(y, info.extremes)
         return (y - self.encoding.labels.mean) / self.encoding.labels.deviation
 
     def _values(self, x: np.ndarray, origin: str, is_dense: bool) -> Any:

@@ -105,7 +105,7 @@ def fit(design: Design, ridge: float, ask: Ask[Any], is_reference: np.ndarray) -
         parts = np.abs(end.separation) * scales
         report(
             "Separation: the outcome of some rows follows with certainty from "
-            f"{_named(design, parts > 0.05 * parts.max())}, so that an estimate is infinite."
+            f"{_separating(design, end.separation, parts > 0.05 * parts.max())}, so that an estimate is infinite."
         )
     elif not end.has_converged:
         report(f"The fit did not converge in {MAX_ITERATIONS} iterations.")
@@ -238,6 +238,19 @@ def _small_sample_factor(design: Design, totals: Totals, terms: int) -> float:
         return 1.0
     factor = totals.people / max(totals.people - 1, 1)
     return factor if design.family.is_stratified else factor * (totals.rows - 1) / max(totals.rows - terms, 1)
+
+
+def _separating(design: Design, direction: np.ndarray, among: np.ndarray) -> str:
+    """Name the terms that cause a separation. Where a column's levels all move together, its reference level does."""
+    names = {place: design.terms[place].name for place in np.flatnonzero(among).tolist()}
+    for column, reference in design.references.items():
+        places = [place for place, term in enumerate(design.terms) if term.column == column]
+        # The intercept moves the other way, so that only the reference level's rows change.
+        moves = direction[places] if design.family.is_stratified else np.append(direction[places], -direction[0])
+        if len(moves) > 1 and among[places].all() and np.allclose(moves, moves[0], rtol=0.05, atol=0):
+            names = {place: name for place, name in names.items() if place not in places}
+            names[places[0]] = f"{column}={reference} (the reference level)"
+    return first_few(list(names.values()))
 
 
 def _named(design: Design, among: np.ndarray) -> str:

@@ -72,6 +72,8 @@ def for_description(config: Config) -> Config:
         raise InputError("data.task: describe is for the columns of a table, and not for texts")
     for_texts_and_images = [key for key in flatten(config) if key.startswith("data.") and key not in accepted]
     refuse_keys(config, because("describe is for the columns of a table", *for_texts_and_images))
+    if config.model.family and family_named(config.model.family).task == "regression":
+        keys.setdefault("data.task", "regression")  # a few whole numbers are then counts, and have a mean
     return load_config(None, keys | {"data.test": None, "data.bins": 0})
 
 

@@ -86,7 +86,7 @@ def csv_rows(table: Sequence[Entry]) -> TableOne:
 
 def _levels(column: str, answers: Sequence[Description], spelt: Mapping[str, str], is_text: bool) -> list[str]:
     """Return a column's levels in order. A column that is a quantity at any site has none."""
-    if not is_text and any(column in answer.table.columns and column not in answer.levels for answer in answers):
+    if any(column in answer.table.columns and column not in answer.levels for answer in answers):
         return []
     names = set(spelt.values())
     orders = [[spelt[level] for level in (answer.table.orders or {}).get(column, ())] for answer in answers]

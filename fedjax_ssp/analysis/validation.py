@@ -85,6 +85,7 @@ def _score(test: TestRows, model: TrainedModel) -> Scored | None:
     elif encoding.classes:
         scored = _of_classes(outputs, rows, None if data.group_column == COPIES else test.rows.ids)
     else:
+        rows.family.require_valid(rows.y, data.labels.extremes)
         scored = _of_quantities(outputs, rows)
     scored = scored._replace(left_out=dict(test.left_out), filled_in=_filled_in(test.rows, x, encoding))
     return scored if test.min_cell_size == 1 else released_scores(scored, rows, test.has_small_cell)
@@ -114,7 +115,6 @@ def _of_quantities(outputs: np.ndarray, rows: ScoredRows) -> Scored:
     """Return the family's scores and R². The dominance rule caps an extreme label and its errors."""
     family = rows.family
     targets = rows.y.reshape(len(rows.y), -1).astype(float)
-    family.require_valid(targets)
     predictions = family.inverse_link(outputs.reshape(len(rows.y), -1).astype(float))
     is_outlier = rows.outliers()
     means = {

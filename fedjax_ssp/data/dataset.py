@@ -118,12 +118,14 @@ class TextInfo:
 
 @dataclass(frozen=True)
 class LabelInfo:
-    """What is known about labels that `y` holds as text."""
+    """What is known about the labels beyond `y`."""
 
     numbers: dict[str, float] = field(default_factory=dict)  # each label's value, if all are numbers
     typed: dict[str, Any] = field(default_factory=dict)  # each label as a data frame held it
     events: list[str] = field(default_factory=list)  # for survival, the distinct cells of the event column
     rows: dict[str, int] = field(default_factory=dict)  # in a stand-in, the devices' rows with each label
+    # For `model.family` to point at: the file and line of the lowest number, the highest, and the first fraction.
+    extremes: dict[float, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

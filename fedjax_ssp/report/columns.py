@@ -27,7 +27,7 @@ def column_rows(encoding: Encoding) -> list[tuple[str, str]]:
         constants = [columns[index].name for index, _ in encoding.arrays.constants]
         rows.append((_first_few(constants), "constant in the training data, so it has no effect"))
     if tabular.group_column == COPIES:
-        rows.append((COPIES, "they stay in one split, since they may be copies of one person's row"))
+        rows.append(("equal inputs", "such rows stay in one split, since they may be copies of one person's row"))
     elif tabular.group_column:
         rows.append((tabular.group_column, "the group column: it identifies a person, whose rows stay in one split"))
     if binned := [column.name for column in columns if column.knots]:

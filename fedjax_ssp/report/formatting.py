@@ -75,9 +75,11 @@ def score_notes(scores: Mapping[str, Any]) -> list[str]:
     if filled_in := scores.get("values_filled_in"):
         notes.append(f"Values that the model read as the mean, or as none of its categories: {_counted(filled_in)}.")
     if sites := scores.get("sites_without_scores"):
+        rows = scores["scored_examples"]
+        others = f"The other scores are of {rows:,} rows at the other sites." if rows else "There are no other scores."
         notes.append(
             f"Too few people, or too few with one outcome, at {', '.join(sites[:_MAX_NAMES])}. Only the loss can "
-            f"include them, and the other scores are of {scores['scored_examples']:,} rows at the other sites."
+            f"include them, and it may be approximate. {others}"
         )
     if scores.get("counts_rounded"):
         notes.append("A site has a count of a few people, so its counts are rounded.")

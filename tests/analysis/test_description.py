@@ -38,6 +38,34 @@ def test_it_equals_pandas_and_covers_rows_with_no_label(tmp_path):
     assert main([*command, "--out", str(tmp_path)]) == 2 and (tmp_path / "report.html").read_text() == "mine"
 
 
+def described_files(rows, folder, **keys):
+    config = {"data.source": write_sites(folder, rows), "data.label_column": "ill", "privacy.smallest_cell": 1}
+    table = pd.DataFrame(fs.describe(config=fs.load_config(None, config | keys)))
+    return table[table.column == "ill"].set_index("site")
+
+
+@pytest.mark.parametrize("highest", [0, 8])
+@pytest.mark.parametrize("keys", [{}, {"data.task": "regression"}], ids=["auto", "regression"])
+def test_a_count_with_few_values_at_one_site_is_a_quantity_at_all(highest, keys, tmp_path):
+    counts = ROWS.index.to_numpy() % 23
+    rows = ROWS.assign(ill=np.where(ROWS.hospital == "north", counts % (highest + 1), counts))
+    table = described_files(rows, tmp_path / "sites", **keys)
+    for site, own in [*rows.groupby("hospital"), ("all", rows)]:
+        assert [*table.loc[site, ["count", "mean", "sd"]]] == pytest.approx([len(own), own.ill.mean(), own.ill.std()])
+
+
+def test_a_low_count_has_a_mean_under_its_family(tmp_path):
+    rows = ROWS.assign(ill=ROWS.index % 9)
+    table = described_files(rows, tmp_path / "sites", **{"method.name": "newton", "model.family": "poisson"})
+    assert table.loc["all", "mean"] == pytest.approx(4)
+
+
+def test_a_site_with_a_quantity_gets_no_counts_for_another_sites_words(tmp_path):
+    rows = ROWS.assign(ill=np.where(ROWS.hospital == "north", ROWS.ill, (ROWS.index % 23).astype(str)))
+    table = described_files(rows, tmp_path / "sites")
+    assert table.level.isna().all() and table.loc["all", "count"] == len(rows) and table.loc["all", "approximate"]
+
+
 def test_a_code_for_the_event_that_no_site_has_is_refused():
     with pytest.raises(fs.InputError, match=r"data\.positive: no row of any site has the label 'yse'"):
         table_of(ROWS, data={"time_column": "age", "positive": ["yes", "yse"]})

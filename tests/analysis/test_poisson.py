@@ -1,5 +1,7 @@
 """Poisson regression, against statsmodels and scikit-learn on the pooled rows."""
 
+import re
+
 import numpy as np
 import onnxruntime
 import pandas as pd
@@ -78,6 +80,13 @@ def test_a_level_with_only_zeros_is_separation():
         poisson(ROWS.assign(visits=0))
 
 
+@pytest.mark.parametrize(("column", "level"), [("ward", "skin"), ("diet", "mixed")])
+def test_a_separation_by_the_reference_level_names_that_level(column, level):
+    rows = ROWS.assign(diet=np.where(ROWS.index % 3, "mixed", "vegan"))
+    with pytest.raises(fs.RunError, match=rf"from {column}={level} \(the reference level\), so"):
+        poisson(rows.assign(visits=rows.visits.mask(rows[column] == level, 0)), model__reference={column: level})
+
+
 def test_a_ridge_is_that_of_scikit_learn():
     rows = ROWS[["site", "age", "visits"]]
     ours = as_table(poisson(rows, model__ridge=5000, data__standardise=False)).estimate
@@ -96,12 +105,13 @@ def test_bins_give_a_linear_spline_of_the_log_rate():
 
 
 @pytest.mark.parametrize("label", [-1, 2.5])
-def test_a_label_that_is_no_count_is_refused(label):
+def test_a_label_that_is_no_count_is_refused(label, caplog):
     rows = ROWS.assign(visits=ROWS.visits.astype(float).mask(ROWS.index == 7, label))
     with pytest.raises(fs.InputError, match=r"model\.family: poisson needs a count"):
         poisson(rows, data__missing=[])
     with pytest.raises(fs.InputError, match=r"model\.family: poisson needs a count"):
         fs.evaluate(poisson(ROWS, data__missing=[]).model, fs.from_frame(rows, "visits"))
+    assert len(re.findall(rf"row \d+: visits must fit model.family, but is '{label}", caplog.text)) == 2
 
 
 @pytest.mark.parametrize(
@@ -113,6 +123,7 @@ def test_a_label_that_is_no_count_is_refused(label):
         ({"data.time_column": "age"}, "data.time_column is set"),
         ({"model.family": "cox"}, "data.time_column is not set"),
         ({"model.family": "logistic", "label": "age"}, "logistic needs classes"),
+        ({"model.family": "logistic"}, "logistic takes two classes.* linear or poisson"),
     ],
 )
 def test_a_family_that_does_not_fit_is_refused_by_name(keys, reason):

@@ -15,6 +15,7 @@ from fedjax_ssp.data.sources.load import find_data
 from fedjax_ssp.data.tables.schema.agreement import agree
 from fedjax_ssp.data.tables.schema.file_summary import read_summary
 from fedjax_ssp.deploy.pool import as_json
+from fedjax_ssp.errors import Declined
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.trust import certificates
 from fedjax_ssp.net.trust.listener import Listener
@@ -300,3 +301,10 @@ def test_masked_digits_add_up_to_the_sum_of_the_floats():
     digits = np.sum([wide.to_digits(part).view(np.uint32) for part in parts], axis=0, dtype=np.uint32)
     total = wide._PLACES @ digits.view(np.int32).reshape(wide.DIGITS, -1)
     np.testing.assert_allclose(total, parts.sum(axis=0), 1e-11, 1e-16)
+
+
+def test_a_count_that_is_read_as_classes_is_put_down_to_the_config(tmp_path):
+    ROWS.assign(ill=ROWS.index % 12).to_csv(tmp_path / "own.csv", index=False)
+    config = fs.load_config(None, BASE | {"data.source": str(tmp_path / "own.csv")})
+    with pytest.raises(Declined, match=r"ill is read as classes.* set data\.task to regression"):
+        find_data(None, config, None, Policy().consent())

@@ -98,15 +98,25 @@ def missing_codes(
     """Find values that look like codes for a missing value, as 999 does among ages."""
     if says_real(missing, name):
         return
-    check: Check = "huge code"
-    codes = _huge_codes(values)
-    if not codes:
-        check = "outlying code"
-        codes = _outlying_codes(values)
-    if not codes and 1 < len(tables) <= MAX_SITES:  # as each table would, if it were a site
-        codes = sorted({code for part in by_table(tables, values) for code in _outlying_codes(part)})
-    if not codes:
-        return
+    if codes := _huge_codes(values):
+        yield from _first_code("huge code", tables, name, values, codes, missing)
+    elif codes := _outlying_codes(values):
+        yield from _first_code("outlying code", tables, name, values, codes, missing)
+    elif 1 < len(tables) <= MAX_SITES:  # as each table would, if it were a site
+        for table, part in zip(tables, by_table(tables, values), strict=True):
+            if codes := _outlying_codes(part):
+                yield from _first_code("outlying code", [table], name, part, codes, missing)
+
+
+def _first_code(
+    check: Check,
+    tables: Sequence[Table],
+    name: str,
+    values: np.ndarray,
+    codes: list[float],
+    missing: MissingCodes | None,
+) -> Iterator[Finding]:
+    """Find the first row with one of the codes, and say how to declare them."""
     is_code = np.isin(values, codes)
     others = values[~is_code]
     written = [repr(code).removesuffix(".0") for code in codes]

@@ -12,6 +12,7 @@ from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.site_selection import select_rows
 from fedjax_ssp.data.tables import site_rules
 from fedjax_ssp.data.tables.formats import Table
+from fedjax_ssp.data.tables.formats.table import first_violation
 from fedjax_ssp.data.tables.groups import row_devices
 from fedjax_ssp.data.tables.label_column import Labels
 from fedjax_ssp.data.tables.ordering import Unsorted, sort_examples
@@ -69,7 +70,11 @@ def _read(plan: ReadingPlan, tables: TableSet) -> tuple[Dataset, Unsorted, Unsor
         unlabelled=tables.rows - parsed.tables.rows,
         tabular=info,
         text=TextInfo(column=plan.text),
-        labels=LabelInfo(numbers=_number_of_each(parsed.labels), events=_event_labels(plan, parsed.tables)),
+        labels=LabelInfo(
+            numbers=_number_of_each(parsed.labels),
+            events=_event_labels(plan, parsed.tables),
+            extremes=_extreme_labels(plan, parsed),
+        ),
     )
     split = parsed.tables.training_rows
     test = _part(parsed, slice(split, None), row_devices(plan, parsed.tables.test)) if tables.test else None
@@ -96,6 +101,16 @@ def _number_of_each(labels: Labels) -> dict[str, float]:
         return {}
     different, firsts = np.unique(labels.y, return_index=True)
     return dict(zip(different.tolist(), labels.numbers[firsts].tolist(), strict=True))
+
+
+def _extreme_labels(plan: ReadingPlan, parsed: Parsed) -> dict[float, str]:
+    tables, y = parsed.tables.all, parsed.labels.y
+    if not (plan.config.model.family and plan.label and plan.keys.task == "regression" and y.dtype.kind == "f"):
+        return {}
+    values = [y.min(), y.max(), *y[y != np.round(y)][:1]]
+    return {
+        value: first_violation(tables, y != value, plan.label, "must fit model.family", ".") or "" for value in values
+    }
 
 
 def _event_labels(plan: ReadingPlan, tables: TableSet) -> list[str]:

@@ -66,6 +66,8 @@ def by_role(plan: ReadingPlan, tables: Sequence[Table], name: str) -> ColumnCand
         return _as_public_numbers(tables, name, missing)
     if name == plan.time:
         return ColumnCandidate(read_column(tables, name, missing))
+    if name == plan.label and plan.keys.task == "regression":
+        return detected(tables, name, missing)
     if name == plan.label:
         return _as_label(tables, name, missing)
     return None

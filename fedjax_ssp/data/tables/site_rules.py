@@ -20,7 +20,7 @@ from fedjax_ssp.data.tables.numbers import plain_numbers, share_of_numbers
 from fedjax_ssp.data.tables.plan import ReadingPlan
 from fedjax_ssp.data.tables.schema.public import listed_in
 from fedjax_ssp.data.tables.spelling import MISSING
-from fedjax_ssp.errors import InputError
+from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.inputs.text import column_name, column_names, number_or_nan
 
 _MAX_CELLS_COMPARED = 10_000
@@ -71,7 +71,19 @@ def require_released_values(
         if read.values is not None and read.categories is not None and name not in listed:
             consent.require_few_values(plan.origin, name, read.values)
     if y.dtype.kind == "U" and plan.label and plan.label not in (*released, *listed) and not consent.classes:
-        consent.require_few_values(plan.origin, plan.label, pd.factorize(y)[0].astype(float))
+        _require_few_classes(plan.origin, consent, plan.label, y)
+
+
+def _require_few_classes(origin: str, consent: Consent, label: str, y: np.ndarray) -> None:
+    """Refuse classes that could be people's ids. For numbers, the likelier cause is the coordinator's config."""
+    codes, classes = pd.factorize(y)
+    if consent.could_be_ids(label, codes.astype(float)) and np.isfinite([*map(number_or_nan, classes)]).all():
+        raise Declined(
+            f"data.label_column: {label} is read as classes, but has so many values that they could be people's ids. "
+            "If it is a count or a measurement, set data.task to regression, or choose a model.family for numbers. "
+            f"If it has classes, list them in privacy.public, or have the site add --allow-column {label}."
+        )
+    consent.require_few_values(origin, label, codes.astype(float))
 
 
 def _refuse_row_as_header(table: Table, label: str, ignored: Collection[str]) -> None:

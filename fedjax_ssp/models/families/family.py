@@ -1,5 +1,6 @@
 """The record of a regression family, and the base class of its likelihood."""
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -10,6 +11,7 @@ from scipy import sparse
 from fedjax_ssp.errors import Declined
 
 _BLOCK_CELLS = 2**22
+_log = logging.getLogger(__name__)
 
 
 class Likelihood:
@@ -97,9 +99,15 @@ class Family:
     events_title: str = "Events"  # what reports call the rows in cell 1
     reveals_crosstab: bool = False  # a fit on one column of categories gives away its table with those cells
 
-    def require_valid(self, y: np.ndarray) -> None:
-        """Refuse labels outside the family's domain. A coordinator may see the message, so it quotes no value."""
+    def require_valid(self, y: np.ndarray, extremes: Mapping[float, str]) -> None:
+        """Refuse labels outside the family's domain. `extremes` is that of `LabelInfo`.
+
+        A coordinator may see the refusal, so the row and its value go only to this machine's log.
+        """
         if not self.is_valid(y).all():
+            for value, place in extremes.items():
+                if not self.is_valid(np.array(value)):
+                    _log.warning("%s", place)
             raise Declined(
                 f"model.family: {self.name} needs {self.outcome} as the label, but a row has another value. "
                 "Correct it or, if it is a code for a missing value, list it in data.missing."
