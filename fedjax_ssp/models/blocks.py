@@ -14,7 +14,6 @@ import jax.numpy as jnp
 Weights = Mapping[str, Any]
 Shapes = dict[str, tuple[int, ...]]
 IN_BLOCK = re.compile(r"(.*?)\.(\d+|\*)\.(.*)")
-_MASKED = -1e30
 
 
 def stacked(weights: Weights) -> dict[str, Any]:
@@ -67,14 +66,3 @@ def dense(weights: Weights, name: str, x: jax.Array) -> jax.Array:
 def in_heads(x: jax.Array, examples: int, size: int, heads: int) -> jax.Array:
     """Reshape a row for each token to (examples, heads, tokens, size)."""
     return x.reshape(examples, -1, heads, size).swapaxes(1, 2)
-
-
-def attend(query: jax.Array, key: jax.Array, value: jax.Array, allowed: jax.Array | None = None) -> jax.Array:
-    """Return grouped-query attention, with a row for each token. `allowed` is (examples, queries, keys)."""
-    examples, heads, tokens, size = query.shape
-    grouped = query.reshape(examples, key.shape[1], -1, size) * size**-0.5
-    scores = jnp.einsum("ehqs,ehks->ehqk", grouped, key)
-    if allowed is not None:
-        scores += jnp.tile(jnp.where(allowed, 0, _MASKED), (1, heads // key.shape[1], 1))[:, None]
-    attended = jnp.einsum("ehqk,ehks->ehqs", jax.nn.softmax(scores), value)
-    return attended.reshape(query.shape).swapaxes(1, 2).reshape(examples * tokens, -1)

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_ssp.models.blocks import Shapes, Weights, attend, dense, in_heads, over_blocks
+from fedjax_ssp.models.attention import Mask, attend
+from fedjax_ssp.models.blocks import Shapes, Weights, dense, in_heads, over_blocks
 
 # The keys and the values of the tokens so far, each (layers, examples, heads, tokens, head size).
 Cache = tuple[jax.Array, jax.Array]
@@ -99,8 +100,8 @@ class Decoder:
     def hidden_states(self, weights: Weights, ids: jax.Array) -> jax.Array:
         """Return the last layer's state of each token. Padding has the id -1."""
         is_real = ids >= 0
-        allowed = jnp.tri(ids.shape[1], dtype=bool) & is_real[:, None]
-        return self._through_blocks(weights, ids, jnp.maximum(is_real.cumsum(axis=1) - 1, 0), allowed, None, 0)[0]
+        positions = jnp.maximum(is_real.cumsum(axis=1) - 1, 0)
+        return self._through_blocks(weights, ids, positions, Mask(is_real, causal=True), None)[0]
 
     def empty_cache(self, tokens: int) -> Cache:
         shape = (self.config["num_hidden_layers"], 1, self.key_heads, tokens, self.head_size)
@@ -109,11 +110,10 @@ class Decoder:
     def continued(self, weights: Weights, ids: jax.Array, cache: Cache, start: jax.Array) -> tuple[jax.Array, Cache]:
         """Return the states of tokens that follow the first `start` tokens in the cache, and the new cache."""
         positions = start + jnp.arange(ids.shape[1])[None]
-        allowed = jnp.arange(cache[0].shape[3]) <= positions[..., None]
-        return self._through_blocks(weights, ids, positions, allowed, cache, start)
+        return self._through_blocks(weights, ids, positions, Mask(causal=True, start=start), cache)
 
     def _through_blocks(
-        self, weights: Weights, ids: jax.Array, positions: jax.Array, allowed: jax.Array, cache: Any, start: Any
+        self, weights: Weights, ids: jax.Array, positions: jax.Array, mask: Mask, cache: Any
     ) -> tuple[jax.Array, Any]:
         angles = positions[:, None, :, None] * self.frequencies().astype(np.float32)
         cosine, sine = jnp.tile(jnp.cos(angles), 2), jnp.tile(jnp.sin(angles), 2)
@@ -136,9 +136,9 @@ class Decoder:
             key = rotated(project(layer, "k", normed, self.key_heads))
             value = project(layer, "v", normed, self.key_heads)
             if earlier:
-                key = jax.lax.dynamic_update_slice_in_dim(earlier[0], key, start, 2)
-                value = jax.lax.dynamic_update_slice_in_dim(earlier[1], value, start, 2)
-            x += dense(layer, "self_attn.o_proj", attend(query, key, value, allowed))
+                key = jax.lax.dynamic_update_slice_in_dim(earlier[0], key, mask.start, 2)
+                value = jax.lax.dynamic_update_slice_in_dim(earlier[1], value, mask.start, 2)
+            x += dense(layer, "self_attn.o_proj", attend(query, key, value, mask))
             normed = norm(layer["post_attention_layernorm.weight"], x)
             gated = jax.nn.silu(dense(layer, "mlp.gate_proj", normed)) * dense(layer, "mlp.up_proj", normed)
             return x + dense(layer, "mlp.down_proj", gated), earlier and (key, value)

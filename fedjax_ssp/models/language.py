@@ -8,15 +8,18 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_ssp.core import trees
+from fedjax_ssp.core.accumulation import MicroBatches
 from fedjax_ssp.core.precision import full_precision, training_precision, with_bfloat16_products
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.core.variables import Batch, Variables
 from fedjax_ssp.data.labels import IGNORED
+from fedjax_ssp.models.attention import LONGEST_PLAIN
 from fedjax_ssp.models.network import Backbone
 from fedjax_ssp.models.objective import Measured, Objective, cross_entropy
 
 _LOGITS_AT_ONCE = 2**23
 _MIN_CHUNK = 64  # tokens
+_COMPARED_AT_ONCE = 2**15  # tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,10 +40,17 @@ class TokenObjective(Objective):
         return Measured(means, None if self.predicts_tokens else guesses, None)
 
     def evaluation_loss(self, variables: Variables, batch: Batch) -> jax.Array:
-        labels = _counted(batch)
-        with full_precision():
-            losses, _ = _each_token(*self._states_and_head(variables, batch.x), labels)
-        return losses.sum() / jnp.maximum((labels != IGNORED).sum(), 1)
+        def mean(batch: Batch, _: None) -> jax.Array:
+            labels = _counted(batch)
+            with full_precision():
+                losses, _guesses = _each_token(*self._states_and_head(variables, batch.x), labels)
+            return losses.sum() / jnp.maximum((labels != IGNORED).sum(), 1)
+
+        # A comparison has a fixed number of examples, so long ones would need more memory than a training step.
+        context = batch.x.shape[1]
+        examples = max(1, _COMPARED_AT_ONCE // context) if context > LONGEST_PLAIN else None
+        pieces = MicroBatches(examples, lambda part: (_counted(part) != IGNORED).sum())
+        return pieces.mean(mean, jax.tree.map(jnp.asarray, batch))
 
     def training_loss(self, variables: Variables, batch: Batch, key: jax.Array) -> tuple[jax.Array, PyTree]:
         narrowed = with_bfloat16_products if self.trains_in_bfloat16 else lambda function: function

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fedjax_ssp.models import blocks
+from fedjax_ssp.models import attention, blocks
 from fedjax_ssp.models.blocks import Weights
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -110,7 +110,11 @@ class Transformer:
 
     def _attend(self, qkv: list[jax.Array], is_real: jax.Array, causal: bool) -> jax.Array:
         query, key, value = (part.reshape(*part.shape[:2], self.heads, -1) for part in qkv)
-        attended = jax.nn.dot_product_attention(query, key, value, mask=is_real[:, None, None], is_causal=causal)
+        if query.shape[1] <= attention.LONGEST_PLAIN:  # JAX's plain form takes the heads as they lie here
+            attended = jax.nn.dot_product_attention(query, key, value, mask=is_real[:, None, None], is_causal=causal)
+        else:
+            query, key, value = (part.swapaxes(1, 2) for part in (query, key, value))
+            attended = attention.attend(query, key, value, attention.Mask(is_real, causal))
         return attended.reshape(qkv[0].shape)
 
 

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_ssp.models.blocks import Shapes, Weights, attend, dense, in_heads, over_blocks
+from fedjax_ssp.models.attention import attend
+from fedjax_ssp.models.blocks import Shapes, Weights, dense, in_heads, over_blocks
 from fedjax_ssp.models.transformers import ACTIVATIONS, standardised
 
 _PATCHES, _POSITIONS = "embeddings.patch_embeddings.projection", "embeddings.position_embeddings"

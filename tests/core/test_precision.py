@@ -10,7 +10,7 @@ import pytest
 
 from fedjax_ssp.core.precision import with_bfloat16_products
 from fedjax_ssp.core.variables import Batch
-from fedjax_ssp.models.blocks import attend
+from fedjax_ssp.models.attention import attend
 from fedjax_ssp.models.trained import TrainedModel
 from tests.fixtures.language_samples import RHYME, SHORT, TINY, prepared
 from tests.helpers import experiment, write

@@ -1,0 +1,41 @@
+"""The memory of a language model's training job, from XLA's `memory_analysis()`. It compiles, and trains nothing."""
+
+import argparse
+from typing import Any
+
+import numpy as np
+
+import fedjax_ssp as fs
+from fedjax_ssp.core.device import Job
+from fedjax_ssp.run.state import Run
+from fedjax_ssp.setup.experiment import Experiment, prepare
+from fedjax_ssp.setup.user_code import UserCode
+
+_TOKENS_A_STEP = 8192
+
+
+def experiment(keys: dict[str, Any], examples: int, context: int, vocabulary: int) -> Experiment:
+    ids = np.linspace(0, vocabulary - 1, 4 * examples * context).astype(np.int32).reshape(-1, context)
+    usual = {"model.name": "transformer", "data.task": "next_token", "data.devices": 2, "local.batch_size": examples}
+    config = fs.load_config(None, usual | {"runtime.executor": "serial"} | keys)
+    return prepare(config, fs.from_arrays(ids, ids), UserCode())
+
+
+def mebibytes(lowered: Any) -> float:
+    found = lowered.compile().memory_analysis()
+    return (found.argument_size_in_bytes + found.output_size_in_bytes + found.temp_size_in_bytes) / 2**20
+
+
+def contexts() -> None:
+    """Print a job's memory at each context, with equal tokens a step."""
+    for rematerialise in (False, True):
+        for context in (512, 1024, 4096, 8192):
+            ready = experiment({"model.rematerialise": rematerialise}, _TOKENS_A_STEP // context, context, 256)
+            executor: Any = Run.simulated(ready).executor
+            job = executor.groups[0].compute.lower(*executor.arguments_of(Job(0, 0, 2, 0, 0, 0.5)))
+            print(f"{rematerialise=}, a context of {context}: {mebibytes(job):,.0f} MiB", flush=True)
+
+
+if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    contexts()
