@@ -1,8 +1,9 @@
 """Computes a language model's loss in chunks of tokens, since a whole batch's logits would outweigh the model."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +18,28 @@ from fedjax_ssp.models.attention import LONGEST_PLAIN
 from fedjax_ssp.models.network import Backbone
 from fedjax_ssp.models.objective import Measured, Objective, cross_entropy
 
-_LOGITS_AT_ONCE = 2**23
-_MIN_CHUNK = 64  # tokens
 _COMPARED_AT_ONCE = 2**15  # tokens
+
+
+class _Chunking(NamedTuple):
+    """How the tokens are cut into chunks on one kind of hardware."""
+
+    logits: int  # in a chunk, unless that leaves fewer tokens than `min_tokens`
+    min_tokens: int
+    skips: bool  # whether a chunk in which no token counts is skipped
+
+    def size(self, tokens: int, vocabulary: int) -> int:
+        """Return the number of tokens in a chunk."""
+        most = max(self.min_tokens, 1 << max(1, self.logits // vocabulary).bit_length() - 1)
+        if self.skips or tokens <= most:
+            return most
+        # Even chunks need the least padding. Matrix units work on tiles of up to 128 rows.
+        return min(most, 128 * math.ceil(tokens / math.ceil(tokens / most) / 128))
+
+
+_ON_CPU = _Chunking(2**23, 64, skips=True)
+# A GPU would spend a short chunk's time on reading the head, and at a branch it makes the host wait.
+_ON_ACCELERATOR = _Chunking(2**26, 1024, skips=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,10 +47,18 @@ class TokenObjective(Objective):
     """The cross-entropy of a model whose last layer is known."""
 
     backbone: Backbone
+    platform: str | None = None  # by default, that of JAX's default back end
+
+    def tuned_for(self, platform: str) -> "TokenObjective":
+        return replace(self, apply=super().tuned_for(platform).apply, platform=platform)
+
+    @property
+    def _chunking(self) -> _Chunking:
+        return _ON_CPU if (self.platform or jax.default_backend()) == "cpu" else _ON_ACCELERATOR
 
     def measure(self, variables: Variables, x: jax.Array, y: jax.Array) -> Measured:
         with full_precision():
-            losses, guesses = _each_token(*self._states_and_head(variables, x), y)
+            losses, guesses = _each_token(*self._states_and_head(variables, x), y, self._chunking)
         counted = y != IGNORED
         values = {"loss": losses, "accuracy": guesses == y}
         means = {
@@ -43,7 +71,7 @@ class TokenObjective(Objective):
         def mean(batch: Batch, _: None) -> jax.Array:
             labels = _counted(batch)
             with full_precision():
-                losses, _guesses = _each_token(*self._states_and_head(variables, batch.x), labels)
+                losses = _each_token(*self._states_and_head(variables, batch.x), labels, self._chunking)[0]
             return losses.sum() / jnp.maximum((labels != IGNORED).sum(), 1)
 
         # A comparison has a fixed number of examples, so long ones would need more memory than a training step.
@@ -56,7 +84,7 @@ class TokenObjective(Objective):
         narrowed = with_bfloat16_products if self.trains_in_bfloat16 else lambda function: function
         with training_precision():
             states, head = narrowed(self._states_and_head)(variables, batch.x)
-            return _mean_loss(narrowed(_losses), states, head, _counted(batch)), {}
+            return _mean_loss(narrowed(_losses), states, head, _counted(batch), self._chunking), {}
 
     def _states_and_head(self, variables: Variables, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         model, weights, head = self.backbone
@@ -74,21 +102,24 @@ def _losses(states: jax.Array, head: jax.Array, labels: jax.Array) -> tuple[jax.
 
 
 def _by_chunks(
-    function: Callable[[jax.Array, jax.Array], tuple[PyTree, PyTree]], states: jax.Array, labels: jax.Array, tokens: int
+    function: Callable[[jax.Array, jax.Array], tuple[PyTree, PyTree]],
+    states: jax.Array,
+    labels: jax.Array,
+    vocabulary: int,
+    chunking: _Chunking,
 ) -> tuple[PyTree, PyTree]:
     """Apply `function(states, labels)` in chunks. Sum its first result, and join its second, with a row a token.
 
-    `tokens` is the vocabulary's size. Tokens that count are put first, so that chunks of prompts and padding are
-    skipped.
+    If chunks are skipped, the tokens that count are put first, so that prompts and padding fill whole chunks.
     """
     shape = labels.shape
-    size = max(_MIN_CHUNK, 1 << (_LOGITS_AT_ONCE // tokens).bit_length() - 1)
+    size = chunking.size(labels.size, vocabulary)
     states, labels = states.reshape(labels.size, -1), labels.ravel()
     if len(labels) <= size:
         total, rows = function(states, labels)
         return total, jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), rows)
 
-    order = jnp.argsort(labels == IGNORED, stable=True)
+    order = jnp.argsort(labels == IGNORED, stable=True) if chunking.skips else jnp.arange(len(labels))
     chunks = jnp.pad(order, (0, -len(order) % size), constant_values=len(order)).reshape(-1, size)
     nothing = jax.tree.map(
         lambda like: jnp.zeros(like.shape, like.dtype), jax.eval_shape(function, states[:size], labels[:size])
@@ -96,24 +127,51 @@ def _by_chunks(
 
     def add(total: PyTree, places: jax.Array) -> tuple[PyTree, PyTree]:
         chunk_labels = labels.at[places].get(mode="fill", fill_value=IGNORED)
+        counted = chunk_labels != IGNORED
 
         def compute() -> tuple[PyTree, PyTree]:
-            more, rows = function(jnp.take(states, places, 0, mode="clip"), chunk_labels)
+            # With zeros for the tokens that do not count, computing a chunk of them is the same as skipping it.
+            chunk_states = jnp.where(counted[:, None], jnp.take(states, places, 0, mode="clip"), 0)
+            more, rows = function(chunk_states, chunk_labels)
             return trees.add(total, more), rows
 
-        return jax.lax.cond(chunk_labels[0] != IGNORED, compute, lambda: (total, nothing[1]))
+        if not chunking.skips:
+            return compute()
+        return jax.lax.cond(_in_any_lane(counted[0]), compute, lambda: (total, nothing[1]))
 
     total, rows = jax.lax.scan(add, nothing[0], chunks)
-    back = jnp.argsort(order).reshape(shape)
+    back = (jnp.argsort(order) if chunking.skips else order).reshape(shape)
     return total, jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[back], rows)
 
 
-def _each_token(states: jax.Array, head: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+@jax.custom_batching.custom_vmap
+def _in_any_lane(condition: jax.Array) -> jax.Array:
+    """Return `condition`, or under `vmap` whether it holds in any lane.
+
+    A `cond` whose condition differs between lanes runs both branches, on a copy of the weights for each lane.
+    """
+    return condition
+
+
+@_in_any_lane.def_vmap
+def _over_lanes(lanes: int, is_batched: list[bool], condition: jax.Array) -> tuple[jax.Array, bool]:
+    return _in_any_lane(condition.any()), False
+
+
+def _each_token(
+    states: jax.Array, head: jax.Array, labels: jax.Array, chunking: _Chunking
+) -> tuple[jax.Array, jax.Array]:
     """Return each token's loss, and the most likely token in its place."""
-    return _by_chunks(lambda states, labels: (None, _losses(states, head, labels)), states, labels, len(head))[1]
+
+    def chunk(states: jax.Array, labels: jax.Array) -> tuple[None, PyTree]:
+        return None, _losses(states, head, labels)
+
+    return _by_chunks(chunk, states, labels, len(head), chunking)[1]
 
 
-def _mean_loss(losses: Callable[..., Any], states: jax.Array, head: jax.Array, labels: jax.Array) -> jax.Array:
+def _mean_loss(
+    losses: Callable[..., Any], states: jax.Array, head: jax.Array, labels: jax.Array, chunking: _Chunking
+) -> jax.Array:
     """Return the mean loss. A chunk's gradient is taken with its logits, which are neither kept nor recomputed."""
     count, fixed = jnp.maximum((labels != IGNORED).sum(), 1), jax.lax.stop_gradient((states, head))
 
@@ -122,7 +180,7 @@ def _mean_loss(losses: Callable[..., Any], states: jax.Array, head: jax.Array, l
         value, (by_states, by_head) = value_and_grad(states, fixed[1])
         return (value, by_head), by_states
 
-    (value, by_head), by_states = _by_chunks(chunk, fixed[0], labels, len(head))
+    (value, by_head), by_states = _by_chunks(chunk, fixed[0], labels, len(head), chunking)
     return _with_gradient(value, (by_states, by_head), (states, head))
 
 

@@ -3,15 +3,18 @@
 import argparse
 from typing import Any
 
+import jax
 import numpy as np
 
 import fedjax_ssp as fs
 from fedjax_ssp.core.device import Job
+from fedjax_ssp.core.variables import Batch
 from fedjax_ssp.run.state import Run
 from fedjax_ssp.setup.experiment import Experiment, prepare
 from fedjax_ssp.setup.user_code import UserCode
 
 _TOKENS_A_STEP = 8192
+_LANES = 8
 
 
 def experiment(keys: dict[str, Any], examples: int, context: int, vocabulary: int) -> Experiment:
@@ -36,6 +39,24 @@ def contexts() -> None:
             print(f"{rematerialise=}, a context of {context}: {mebibytes(job):,.0f} MiB", flush=True)
 
 
+def lanes() -> None:
+    """Print the memory of a gradient in several lanes, which share a frozen embedding and head of SmolLM2's size."""
+    keys = {"model.width": 576, "model.depth": 1, "model.frozen": ["head/*", "embed_tokens.weight"]}
+    task = experiment(keys, 4, 128, 49152).task
+    batch = Batch(*np.zeros((2, _LANES, 4, 128), np.int32), np.ones((_LANES, 4), bool))
+    params = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((_LANES, *leaf.shape), leaf.dtype), task.start.params)
+    for platform in ("cpu", "gpu"):
+
+        def loss(params: Any, frozen: Any, batch: Batch, objective: Any = task.objective.tuned_for(platform)) -> Any:
+            return objective.training_loss(task.start._replace(params=params, frozen=frozen), batch, None)[0]
+
+        step = jax.jit(jax.vmap(jax.grad(loss), (0, None, 0))).lower(params, task.start.frozen, batch)
+        print(f"{_LANES} lanes, in the chunks of a {platform}: {mebibytes(step):,.0f} MiB", flush=True)
+
+
 if __name__ == "__main__":
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    contexts()
+    parts = {"contexts": contexts, "lanes": lanes}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    for name in parser.parse_args().parts:
+        parts[name]()

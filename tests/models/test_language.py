@@ -1,11 +1,14 @@
 """The decoder and the ViT, against what `transformers` gave for the same weights."""
 
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -13,10 +16,11 @@ import safetensors.numpy
 
 import fedjax_ssp as fs
 from fedjax_ssp.cli import main
-from fedjax_ssp.core.variables import Batch
+from fedjax_ssp.core.variables import Batch, Variables
 from fedjax_ssp.data.sources.text.tokenizer import HubTokenizer
 from fedjax_ssp.models import language
 from fedjax_ssp.models.kinds import with_values
+from fedjax_ssp.models.network import Backbone
 from fedjax_ssp.models.trained import TrainedModel
 from tests.fixtures.language_samples import RHYME, SHORT, TINY, chat, configured, prepared, write_images, write_lines
 from tests.helpers import assert_close, flags, write
@@ -60,8 +64,7 @@ def test_generating_with_a_cache_gives_the_tokens_of_transformers_without_one(pu
 @pytest.mark.parametrize("tuning", [pytest.param("full", marks=pytest.mark.slow), "lora"])
 @pytest.mark.slow
 def test_the_loss_in_chunks_is_the_plain_one_with_its_gradient(tuning, published, monkeypatch):
-    monkeypatch.setattr(language, "_MIN_CHUNK", 4)
-    monkeypatch.setattr(language, "_LOGITS_AT_ONCE", 4 * 36)
+    monkeypatch.setattr(language, "_ON_CPU", language._ON_CPU._replace(logits=4 * 36, min_tokens=4))
     keys = {"model.pretrained": "qwen2", "model.tuning": tuning, "model.rematerialise": True, "data.max_tokens": 7}
     task = prepared(SHORT, keys, {"data.source": write(Path("text.txt"), RHYME)}).task
     rng = np.random.default_rng(0)
@@ -97,6 +100,50 @@ def test_a_batch_s_logits_are_never_held_at_once():
     ids = np.arange(640).reshape(10, 64) * 78
     task = prepared(SHORT, TINY, {"data.task": "next_token"}, data=fs.from_arrays(ids, ids)).task
     assert working_memory(task, 64, 64) < 64 * 64 * ids.max() * 4 / 4
+
+
+def adapting(vocabulary, platform):
+    """Return the loss and gradient of an adapter between two frozen matrices, as a function, and the matrices."""
+    table, head = np.random.default_rng(0).normal(size=(2, vocabulary, 24)).astype("f4")
+    model = SimpleNamespace(hidden_states=lambda weights, ids: weights.frozen["table"][ids] @ weights.params)
+    backbone = Backbone(model, lambda variables: variables, lambda variables: variables.frozen["head"])
+    objective = language.TokenObjective(None, None, None, {}, backbone=backbone).tuned_for(platform)
+
+    def loss(adapter, frozen, batch):
+        return objective.training_loss(Variables(adapter, {}, frozen), batch, None)[0]
+
+    return jax.value_and_grad(loss), {"table": table, "head": head}
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_lanes_whose_counted_tokens_differ_get_their_own_loss_and_gradient(platform, monkeypatch):
+    for name in ("_ON_CPU", "_ON_ACCELERATOR"):
+        monkeypatch.setattr(language, name, getattr(language, name)._replace(logits=1, min_tokens=4))
+    step, frozen = adapting(9, platform)
+    rng = np.random.default_rng(1)
+    adapters, (x, y) = rng.normal(size=(2, 2, 24, 24)).astype("f4") / 24, rng.integers(9, size=(2, 2, 2, 3, 7))
+    counted = rng.random(y.shape) < np.array([[0, 0.2], [0.4, 0.7]])[..., None, None]
+
+    def plain(adapter, x, y, counted):
+        logits = jnp.asarray(frozen["table"])[x] @ adapter @ frozen["head"].T
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, y)
+        return losses.sum(where=counted) / jnp.maximum(counted.sum(), 1)
+
+    # DP-SGD in lanes is a `vmap` in a `vmap`.
+    lanes = jax.jit(jax.vmap(jax.vmap(step, (0, None, 0)), (0, None, 0)))
+    found = lanes(adapters, frozen, Batch(x, np.where(counted, y, -100), np.ones((2, 2, 3), bool)))
+    assert_close(found, jax.jit(jax.vmap(jax.vmap(jax.value_and_grad(plain))))(adapters, x, y, counted))
+
+
+@pytest.mark.parametrize(("platform", "chunk"), [("cpu", 128), ("cuda", 896), ("tpu", 896)])
+def test_lanes_share_the_frozen_head_and_only_a_cpu_has_short_chunks_and_skips_some(platform, chunk):
+    step, frozen = adapting(50_000, platform)
+    batch = Batch(*np.zeros((2, 3, 5, 500), np.int32), np.ones((3, 5), bool))
+    traced = jax.jit(jax.vmap(step, (0, None, 0))).trace(np.zeros((3, 24, 24), "f4"), frozen, batch)
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert set(re.findall(r"tensor<3x(\d+)x50000xf32>", text)) == {str(chunk)}  # the logits
+    assert "tensor<50000x24xf32>" in text and not re.search(r"3x50000x24|50000x3x24|3x24x50000", text)
+    assert ("stablehlo.case" in text) == (platform == "cpu")
 
 
 @slow
