@@ -33,8 +33,8 @@ class Losses(Protocol):
     def features(self, x: jax.Array) -> jax.Array:
         """Return stored inputs with their category codes expanded. The losses accept both forms."""
 
-    def tuned_for(self, platform: str) -> Self:
-        """Return the same losses in the form that is fastest on this platform."""
+    def tuned_for(self, platform: str, is_sharded: bool = False) -> Self:
+        """Return the same losses in the form that is fastest on this platform, for a device that may be sharded."""
 
 
 L = TypeVar("L", bound=Losses)
@@ -132,4 +132,4 @@ class Task(Generic[L]):
         return self.sharding.put(tree) if self.sharding else jax.device_put(tree)
 
     def tuned_for(self, platform: str) -> "Task[L]":
-        return replace(self, objective=self.objective.tuned_for(platform))
+        return replace(self, objective=self.objective.tuned_for(platform, self.sharding is not None))

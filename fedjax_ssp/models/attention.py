@@ -6,6 +6,7 @@ under `vmap` copies its operands.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,6 +18,11 @@ _BLOCK = 128  # queries
 _CAUSAL_SPANS = 4  # each is compiled separately; four compute 5/8 of the scores, and no number less than 1/2
 _MASKED = -1e30
 
+# (query, key, value, which tokens are real) -> causal attention, in the query's shape
+Kernel = Callable[..., jax.Array]
+# (query, key) -> a fused kernel for these shapes, if there is one
+KernelFinder = Callable[[jax.Array, jax.Array], Kernel | None]
+
 
 class Mask(NamedTuple):
     """Which keys each query may read. The result is finite but meaningless for a query that may read none."""
@@ -26,12 +32,21 @@ class Mask(NamedTuple):
     start: Any = 0  # the first query's place among the keys, which is after those in a cache. It may be traced.
 
 
-def attend(query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask | None = None) -> jax.Array:
-    """Return attention, with a row for each token. The inputs are (examples, heads, tokens, head size)."""
+def attend(
+    query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask | None = None, fused: KernelFinder | None = None
+) -> jax.Array:
+    """Return attention, with a row for each token. The inputs are (examples, heads, tokens, head size).
+
+    `fused` may stand in for the blocks, if the mask is causal with padding and there is no cache. The results for
+    padding tokens are then meaningless.
+    """
     examples, _, tokens, _ = query.shape
     mask = mask or Mask()
+    is_fusable = mask.causal and mask.is_real is not None and key.shape[2] == tokens
     if tokens <= LONGEST_PLAIN:
         attended = _plain(query, key, value, mask)
+    elif fused and is_fusable and (kernel := fused(query, key)):
+        attended = kernel(query, key, value, mask.is_real)
     else:
         # Without this checkpoint, each span would keep its own copy of the keys and values for the gradient.
         attended = jax.checkpoint(partial(_in_spans, mask=mask))(query, key, value)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_ssp.models.attention import Mask, attend
+from fedjax_ssp.models.attention import KernelFinder, Mask, attend
 from fedjax_ssp.models.blocks import Shapes, Weights, dense, in_heads, over_blocks
 
 # The keys and the values of the tokens so far, each (layers, examples, heads, tokens, head size).
@@ -97,11 +97,11 @@ class Decoder:
             case other:
                 raise ValueError(f"its rotary positions are {other}, not default, linear or llama3")
 
-    def hidden_states(self, weights: Weights, ids: jax.Array) -> jax.Array:
+    def hidden_states(self, weights: Weights, ids: jax.Array, fused: KernelFinder | None = None) -> jax.Array:
         """Return the last layer's state of each token. Padding has the id -1."""
         is_real = ids >= 0
         positions = jnp.maximum(is_real.cumsum(axis=1) - 1, 0)
-        return self._through_blocks(weights, ids, positions, Mask(is_real, causal=True), None)[0]
+        return self._through_blocks(weights, ids, positions, Mask(is_real, causal=True), None, fused)[0]
 
     def empty_cache(self, tokens: int) -> Cache:
         shape = (self.config["num_hidden_layers"], 1, self.key_heads, tokens, self.head_size)
@@ -110,10 +110,10 @@ class Decoder:
     def continued(self, weights: Weights, ids: jax.Array, cache: Cache, start: jax.Array) -> tuple[jax.Array, Cache]:
         """Return the states of tokens that follow the first `start` tokens in the cache, and the new cache."""
         positions = start + jnp.arange(ids.shape[1])[None]
-        return self._through_blocks(weights, ids, positions, Mask(causal=True, start=start), cache)
+        return self._through_blocks(weights, ids, positions, Mask(causal=True, start=start), cache, None)
 
     def _through_blocks(
-        self, weights: Weights, ids: jax.Array, positions: jax.Array, mask: Mask, cache: Any
+        self, weights: Weights, ids: jax.Array, positions: jax.Array, mask: Mask, cache: Any, fused: KernelFinder | None
     ) -> tuple[jax.Array, Any]:
         angles = positions[:, None, :, None] * self.frequencies().astype(np.float32)
         cosine, sine = jnp.tile(jnp.cos(angles), 2), jnp.tile(jnp.sin(angles), 2)
@@ -138,7 +138,7 @@ class Decoder:
             if earlier:
                 key = jax.lax.dynamic_update_slice_in_dim(earlier[0], key, mask.start, 2)
                 value = jax.lax.dynamic_update_slice_in_dim(earlier[1], value, mask.start, 2)
-            x += dense(layer, "self_attn.o_proj", attend(query, key, value, mask))
+            x += dense(layer, "self_attn.o_proj", attend(query, key, value, mask, fused))
             normed = norm(layer["post_attention_layernorm.weight"], x)
             gated = jax.nn.silu(dense(layer, "mlp.gate_proj", normed)) * dense(layer, "mlp.up_proj", normed)
             return x + dense(layer, "mlp.down_proj", gated), earlier and (key, value)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,8 @@ from fedjax_ssp.core.precision import full_precision, training_precision, with_b
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.core.variables import Batch, Variables
 from fedjax_ssp.data.labels import IGNORED
-from fedjax_ssp.models.attention import LONGEST_PLAIN
+from fedjax_ssp.models.attention import LONGEST_PLAIN, KernelFinder
+from fedjax_ssp.models.fused_attention import checked_kernel
 from fedjax_ssp.models.network import Backbone
 from fedjax_ssp.models.objective import Measured, Objective, cross_entropy
 
@@ -48,9 +50,12 @@ class TokenObjective(Objective):
 
     backbone: Backbone
     platform: str | None = None  # by default, that of JAX's default back end
+    fused: KernelFinder | None = None  # for training steps
 
-    def tuned_for(self, platform: str) -> "TokenObjective":
-        return replace(self, apply=super().tuned_for(platform).apply, platform=platform)
+    def tuned_for(self, platform: str, is_sharded: bool = False) -> "TokenObjective":
+        # The kernels take bfloat16, and the compiler cannot split one over several accelerators.
+        fused = partial(checked_kernel, platform) if self.trains_in_bfloat16 and not is_sharded else None
+        return replace(self, apply=super().tuned_for(platform).apply, platform=platform, fused=fused)
 
     @property
     def _chunking(self) -> _Chunking:
@@ -83,13 +88,15 @@ class TokenObjective(Objective):
     def training_loss(self, variables: Variables, batch: Batch, key: jax.Array) -> tuple[jax.Array, PyTree]:
         narrowed = with_bfloat16_products if self.trains_in_bfloat16 else lambda function: function
         with training_precision():
-            states, head = narrowed(self._states_and_head)(variables, batch.x)
+            states, head = narrowed(partial(self._states_and_head, fused=self.fused))(variables, batch.x)
             return _mean_loss(narrowed(_losses), states, head, _counted(batch), self._chunking), {}
 
-    def _states_and_head(self, variables: Variables, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _states_and_head(
+        self, variables: Variables, x: jax.Array, fused: KernelFinder | None = None
+    ) -> tuple[jax.Array, jax.Array]:
         model, weights, head = self.backbone
         assert head
-        return model.hidden_states(weights(variables), x.astype(jnp.int32)), head(variables)
+        return model.hidden_states(weights(variables), x.astype(jnp.int32), fused), head(variables)
 
 
 def _counted(batch: Batch) -> jax.Array:

@@ -87,7 +87,7 @@ class Objective:
         deviation = self.encoding.labels.deviation
         return 1.0 if isinstance(deviation, list) else float(deviation) ** 2
 
-    def tuned_for(self, platform: str) -> "Objective":
+    def tuned_for(self, platform: str, is_sharded: bool = False) -> "Objective":
         """Return the objective with convolutions as matrix products on a CPU, where those are faster."""
         return replace(self, apply=with_matrix_convolutions(self.apply)) if platform == "cpu" else self
 

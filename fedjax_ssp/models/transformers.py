@@ -71,7 +71,7 @@ class Transformer:
         """The layers that PEFT adapts by default."""
         return {"gpt2": ("c_attn",), "distilbert": ("q_lin", "v_lin")}.get(self.family, ("query", "value"))
 
-    def hidden_states(self, base: Weights, ids: jax.Array) -> jax.Array:
+    def hidden_states(self, base: Weights, ids: jax.Array, fused: attention.KernelFinder | None = None) -> jax.Array:
         """Return the last layer's state of each token. Padding has the id -1."""
         dense = partial(blocks.dense, base)
 
@@ -88,7 +88,7 @@ class Transformer:
             x = jnp.take(base["wte.weight"], ids, 0) + jnp.take(base["wpe.weight"], positions, 0)
             for block in (f"h.{number}" for number in range(self.layers)):
                 qkv = jnp.split(dense(f"{block}.attn.c_attn", norm(f"{block}.ln_1", x)), 3, axis=-1)
-                x += dense(f"{block}.attn.c_proj", self._attend(qkv, is_real, causal=True))
+                x += dense(f"{block}.attn.c_proj", self._attend(qkv, is_real, causal=True, fused=fused))
                 x += dense(f"{block}.mlp.c_proj", activation(dense(f"{block}.mlp.c_fc", norm(f"{block}.ln_2", x))))
             return norm("ln_f", x)
 
@@ -108,13 +108,15 @@ class Transformer:
             return [f"transformer.layer.{number}.{name}" for name in _DISTILBERT_BLOCK]
         return [f"encoder.layer.{number}.{name}" for name in _BERT_BLOCK]
 
-    def _attend(self, qkv: list[jax.Array], is_real: jax.Array, causal: bool) -> jax.Array:
+    def _attend(
+        self, qkv: list[jax.Array], is_real: jax.Array, causal: bool, fused: attention.KernelFinder | None = None
+    ) -> jax.Array:
         query, key, value = (part.reshape(*part.shape[:2], self.heads, -1) for part in qkv)
         if query.shape[1] <= attention.LONGEST_PLAIN:  # JAX's plain form takes the heads as they lie here
             attended = jax.nn.dot_product_attention(query, key, value, mask=is_real[:, None, None], is_causal=causal)
         else:
             query, key, value = (part.swapaxes(1, 2) for part in (query, key, value))
-            attended = attention.attend(query, key, value, attention.Mask(is_real, causal))
+            attended = attention.attend(query, key, value, attention.Mask(is_real, causal), fused)
         return attended.reshape(qkv[0].shape)
 
 

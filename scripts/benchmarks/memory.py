@@ -1,6 +1,7 @@
 """The memory of a language model's training job, from XLA's `memory_analysis()`. It compiles, and trains nothing."""
 
 import argparse
+from functools import partial
 from typing import Any
 
 import jax
@@ -45,12 +46,13 @@ def lanes() -> None:
     task = experiment(keys, 4, 128, 49152).task
     batch = Batch(*np.zeros((2, _LANES, 4, 128), np.int32), np.ones((_LANES, 4), bool))
     params = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((_LANES, *leaf.shape), leaf.dtype), task.start.params)
+
+    def loss(objective: Any, params: Any, frozen: Any, batch: Batch) -> jax.Array:
+        return objective.training_loss(task.start._replace(params=params, frozen=frozen), batch, None)[0]
+
     for platform in ("cpu", "gpu"):
-
-        def loss(params: Any, frozen: Any, batch: Batch, objective: Any = task.objective.tuned_for(platform)) -> Any:
-            return objective.training_loss(task.start._replace(params=params, frozen=frozen), batch, None)[0]
-
-        step = jax.jit(jax.vmap(jax.grad(loss), (0, None, 0))).lower(params, task.start.frozen, batch)
+        gradient = jax.grad(partial(loss, task.objective.tuned_for(platform)))
+        step = jax.jit(jax.vmap(gradient, (0, None, 0))).lower(params, task.start.frozen, batch)
         print(f"{_LANES} lanes, in the chunks of a {platform}: {mebibytes(step):,.0f} MiB", flush=True)
 
 

@@ -105,7 +105,7 @@ def test_a_batch_s_logits_are_never_held_at_once():
 def adapting(vocabulary, platform):
     """Return the loss and gradient of an adapter between two frozen matrices, as a function, and the matrices."""
     table, head = np.random.default_rng(0).normal(size=(2, vocabulary, 24)).astype("f4")
-    model = SimpleNamespace(hidden_states=lambda weights, ids: weights.frozen["table"][ids] @ weights.params)
+    model = SimpleNamespace(hidden_states=lambda weights, ids, _: weights.frozen["table"][ids] @ weights.params)
     backbone = Backbone(model, lambda variables: variables, lambda variables: variables.frozen["head"])
     objective = language.TokenObjective(None, None, None, {}, backbone=backbone).tuned_for(platform)
 
