@@ -44,7 +44,8 @@ def lanes() -> None:
     """Print the memory of a gradient in several lanes, which share a frozen embedding and head of SmolLM2's size."""
     keys = {"model.width": 576, "model.depth": 1, "model.frozen": ["head/*", "embed_tokens.weight"]}
     task = experiment(keys, 4, 128, 49152).task
-    batch = Batch(*np.zeros((2, _LANES, 4, 128), np.int32), np.ones((_LANES, 4), bool))
+    ids: Any = np.zeros((_LANES, 4, 128), np.int32)
+    batch = Batch(ids, ids, np.ones((_LANES, 4), bool))
     params = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((_LANES, *leaf.shape), leaf.dtype), task.start.params)
 
     def loss(objective: Any, params: Any, frozen: Any, batch: Batch) -> jax.Array:
