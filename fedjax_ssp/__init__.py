@@ -9,17 +9,45 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fedjax_ssp.exports import *  # noqa: F403
 
+# The module of each public name. JAX takes seconds to import, so a name loads only its own module, when it is used.
+_MODULES = {
+    "Aggregator": "core.interfaces",
+    "Channel": "core.interfaces",
+    "Config": "config",
+    "InputError": "errors",
+    "Method": "core.method",
+    "Pace": "schedule.pace",
+    "Result": "run.state",
+    "RunError": "errors",
+    "TrainedModel": "models.trained",
+    "Transform": "core.method",
+    "aggregate": "core.aggregation",
+    "chain": "core.method",
+    "compare": "studies.api",
+    "describe": "analysis.api",
+    "evaluate": "api",
+    "figures": "studies.api",
+    "from_arrays": "data.sources.arrays",
+    "from_frame": "data.sources.frames",
+    "get_method": "setup.methods",
+    "load_config": "config",
+    "load_data": "data.sources.load",
+    "load_model": "storage.saved_model",
+    "local_steps": "core.local",
+    "plan": "studies.api",
+    "replace_if_better": "core.comparison",
+    "train": "api",
+}
+if not TYPE_CHECKING:  # a type checker cannot read a computed list, and would find no names
+    __all__ = list(_MODULES)
+
 
 def __getattr__(name: str) -> Any:
-    """JAX takes seconds to import, and the command must be able to catch a Ctrl-C by then."""
-    if name in ("cli", "exports") or (name.startswith("_") and name != "__all__"):
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    exports = importlib.import_module("fedjax_ssp.exports")
-    globals().update({key: getattr(exports, key) for key in ("__all__", *exports.__all__)})
-    if name not in globals():
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
     return globals()[name]
 
 
 def __dir__() -> list[str]:
-    return __getattr__("__all__")
+    return list(_MODULES)

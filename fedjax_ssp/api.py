@@ -1,4 +1,4 @@
-"""The Python functions `train`, `describe` and `evaluate`, and the steps of a training run."""
+"""The Python functions `train` and `evaluate`, and the steps of a training run."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fedjax_ssp.config import Config, to_toml, with_absolute_paths
+from fedjax_ssp.config import Config, checked_config, to_toml
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.sources.frames import Frames
 from fedjax_ssp.errors import InputError, RunError, explaining_out_of_memory
@@ -98,26 +98,6 @@ def train(
     return launch(checked_config(config), data, user_code, folder, Watchers(callback=callback))
 
 
-def describe(
-    data: Frames | None = None, config: Config | None = None, *, out: str | Path | None = None
-) -> list[dict[str, Any]]:
-    """Return Table 1, as the rows of `table1.csv`: each column at each site and at all, with small counts rounded.
-
-    Args:
-        data: From `from_frame`. Default: what `config.data.source` names.
-        config: Default: `Config()`.
-        out: A folder for `table1.csv` and a page of plots.
-
-    Example:
-        >>> frame = pd.DataFrame(x, columns=["age", "dose", "weight"]).assign(ill=y)
-        >>> [row["level"] for row in fs.describe(fs.from_frame(frame, label="ill")) if row["column"] == "ill"]
-        [None, 'no', 'yes']
-    """
-    from fedjax_ssp.analysis import local
-
-    return local.describe(checked_config(config), data, local_path(out, "out") if out else None).rows
-
-
 def evaluate(model: TrainedModel, data: Dataset | Frames, *, out: str | Path | None = None) -> dict[str, Any]:
     """Return a trained model's scores on labelled examples, and those of each device that they name.
 
@@ -137,13 +117,6 @@ def evaluate(model: TrainedModel, data: Dataset | Frames, *, out: str | Path | N
         raise InputError("evaluate: takes a trained model, and what from_arrays or from_frame returns")
     config = settings.for_validation(model, {"data.group_column": None} if isinstance(data, Dataset) else {})
     return local.evaluate(model, config, data, local_path(out, "out") if out else None)
-
-
-def checked_config(config: Config | None) -> Config:
-    """Return the user's config, or the default one, with absolute paths."""
-    if config is not None and not isinstance(config, Config):
-        raise InputError(f"config: expected a fedjax_ssp.Config, but got {type(config).__name__}")
-    return Config() if config is None else with_absolute_paths(config)
 
 
 def launch(

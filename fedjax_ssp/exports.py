@@ -1,6 +1,10 @@
-"""Every name that `import fedjax_ssp` gives. One that is released stays for good."""
+"""Every name that `import fedjax_ssp` gives. One that is released stays for good.
 
-from fedjax_ssp.api import describe, evaluate, train
+Type checkers and editors read this file. At run time, the table in `__init__.py` loads each name when it is first used.
+"""
+
+from fedjax_ssp.analysis.api import describe
+from fedjax_ssp.api import evaluate, train
 from fedjax_ssp.config import Config, load_config
 from fedjax_ssp.core.aggregation import aggregate
 from fedjax_ssp.core.comparison import replace_if_better

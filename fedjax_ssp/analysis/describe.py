@@ -31,8 +31,6 @@ class Described(NamedTuple):
 
 def _run(ask: Ask[None], config: Config) -> Described:
     """Ask each site for its description, and make Table 1 of them."""
-    from fedjax_ssp.analysis.description_page import description_page  # Matplotlib is slow to import
-
     sites = with_agreed_numbers(ask.each(DESCRIPTION))
     about_sites = ask.about_sites()
     min_cell_size = config.privacy.smallest_cell
@@ -46,6 +44,8 @@ def _run(ask: Ask[None], config: Config) -> Described:
     described = Described(sites, differences_between(sites), table_one.csv_rows(entries))
     curves = _survival_curves(sites)
     if ask.out:
+        from fedjax_ssp.analysis.description_page import description_page  # Matplotlib is slow to import
+
         with locked(ask.out):
             write_json(ask.out / folders.DESCRIPTION, _summary(sites, described.findings) | about_sites)
             write_csv(ask.out / folders.TABLE_ONE, described.rows)

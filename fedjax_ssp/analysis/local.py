@@ -1,29 +1,24 @@
-"""Runs the analyses on data that this machine holds. Each site's rows answer for themselves, as a real site would."""
+"""Fits a regression, or scores a model, on data that this machine holds."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from fedjax_ssp.analysis import folders, new_rows, settings
-from fedjax_ssp.analysis.ask import Ask, Request, SiteQuestion, Subject, SumQuestion
-from fedjax_ssp.analysis.describe import DESCRIBE, Described
 from fedjax_ssp.analysis.design import Design, Sample
 from fedjax_ssp.analysis.evaluate import EVALUATE, Evaluation
+from fedjax_ssp.analysis.local_ask import MAX_SITES, LocalAsk, all_rows_of, by_site, site_names
 from fedjax_ssp.analysis.regression import REGRESSION, agreed_table
-from fedjax_ssp.analysis.table_one import ALL
 from fedjax_ssp.analysis.validation import TestRows
-from fedjax_ssp.config import Config, with_keys
-from fedjax_ssp.data.dataset import Dataset, Reading, natural_order
+from fedjax_ssp.config import Config
+from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.encoding import with_columns
 from fedjax_ssp.data.federated import FederatedData, federate
 from fedjax_ssp.data.sources.frames import Frames
-from fedjax_ssp.data.sources.load import device_tables, find_data, read_data
+from fedjax_ssp.data.sources.load import find_data
 from fedjax_ssp.data.tables.schema.question import COLUMNS, KnownColumns, OwnRows
 from fedjax_ssp.disclosure import rehearsal
-from fedjax_ssp.disclosure.cells import People
 from fedjax_ssp.disclosure.regression import size_refusal
 from fedjax_ssp.disclosure.scores import findings_on_scores
 from fedjax_ssp.disclosure.tables import SiteTable
@@ -34,77 +29,6 @@ from fedjax_ssp.question import Holder
 from fedjax_ssp.run.state import Result
 from fedjax_ssp.setup.fitting import legacy_encoding
 from fedjax_ssp.storage.folder import RunFolder
-
-_SMALL_SITES = "small sites together"
-_MAX_SITES = 1000
-
-
-class LocalAsk(Ask[Subject]):
-    """Answers an analysis's questions from rows on this machine.
-
-    `sites` has the rows with which each site answers a `SiteQuestion`, and `all_rows` has them together. `samples` has
-    the rows that a regression fits. `at_real_sites` says where real sites would act differently; it is None if the data
-    names no sites.
-    """
-
-    def __init__(
-        self,
-        subject: Subject,
-        out: Path | None,
-        sites: Mapping[str, SiteTable] | Mapping[str, TestRows],
-        at_real_sites: list[str] | None,
-        all_rows: TestRows | None = None,
-        samples: Mapping[str, Sample] | None = None,
-    ) -> None:
-        super().__init__(subject, out)
-        self.checks_disclosure = at_real_sites is not None
-        self._sites = sites
-        self._at_real_sites = at_real_sites or []
-        self._all_rows = all_rows
-        self._samples = samples or {}
-
-    def total(self, question: SumQuestion, request: Request) -> np.ndarray:
-        return np.sum([question.answer(sample, request) for sample in self._samples.values()], axis=0)
-
-    def each(self, question: SiteQuestion, model: Any = None) -> dict[str, Any]:
-        return {site: question.answer(rows, model) for site, rows in self._sites.items()}
-
-    def pooled(self, question: SiteQuestion, model: Any = None) -> dict[str, Any] | None:
-        return None if self._all_rows is None else {ALL: question.answer(self._all_rows, model)}
-
-    def refuse(self, refusal: Exception) -> None:
-        if self.checks_disclosure:
-            self._at_real_sites.append(f"The coordinator would refuse. {refusal}")
-
-    def about_sites(self) -> dict[str, Any]:
-        rehearsal.log_findings(self._at_real_sites)
-        return {"at_real_sites": self._at_real_sites} if self._at_real_sites else {}
-
-
-def all_rows_of(data: Dataset) -> OwnRows:
-    return OwnRows(data, np.arange(len(data.train.y)))
-
-
-def describe(config: Config, given: Dataset | Frames | None, out: Path | None) -> Described:
-    """Make Table 1. Each file of a folder is read by itself, so that a file that differs is described, not refused."""
-    config = settings.for_description(config)
-    folders.require_free(out, folders.DESCRIPTION)
-
-    def read(keys: dict[str, Any]) -> OwnRows:
-        data = read_data(given, with_keys(config, keys), Reading(describes=True))
-        if not data.is_table or isinstance(given, Dataset):
-            raise InputError("describe: is for tables, and for what from_frame returns")
-        settings.refuse_unread(config, data)
-        return all_rows_of(data)
-
-    min_cell_size = config.privacy.smallest_cell
-    if given is None and not config.data.device_column and (files := device_tables(config)):
-        sites = {name: read({"data.source": str(path), "runtime.sites": []}) for name, path in files.items()}
-    else:
-        sites = _sites_to_describe(read({}), min_cell_size)
-    tables = {name: SiteTable(rows.data, rows.rows, config, min_cell_size) for name, rows in sites.items()}
-    at_real_sites = rehearsal.refusals_to_start({} if ALL in sites else sites, config, None)
-    return DESCRIBE.run(LocalAsk(None, out, tables, at_real_sites), config)
 
 
 def fit(config: Config, given: Dataset | Frames | None, out: Path | None) -> Result:
@@ -186,33 +110,9 @@ def _too_small(samples: dict[str, Sample], design: Design) -> list[str]:
     return findings
 
 
-def _sites_to_describe(table: OwnRows, min_cell_size: int) -> dict[str, OwnRows]:
-    """Return the rows of each site of one table. Sites with too few people are described together."""
-    names = _site_names(table)
-    if len(names) > _MAX_SITES:
-        raise InputError(f"describe: takes up to {_MAX_SITES:,} sites, but {table.data.origin} names {len(names):,}")
-    sites = _by_site(table, names) or {ALL: table}
-    small = [name for name, rows in sites.items() if People(rows.ids, 1).total(len(rows.rows)) < min_cell_size]
-    if len(small) > 1:
-        sites[_SMALL_SITES] = table._replace(rows=np.concatenate([sites.pop(name).rows for name in small]))
-    return sites
-
-
 def _test_rows_by_site(test: OwnRows) -> dict[str, TestRows]:
     """Return the test rows of each site, or nothing if there are too many sites to list."""
-    names = _site_names(test)
-    if len(names) > _MAX_SITES:
+    names = site_names(test)
+    if len(names) > MAX_SITES:
         return {}
-    return {name: TestRows(rows) for name, rows in _by_site(test, names).items()}
-
-
-def _site_names(table: OwnRows) -> list[str]:
-    devices = table.data.train.device
-    return [] if devices is None else natural_order(np.unique(devices[table.rows]).tolist())
-
-
-def _by_site(table: OwnRows, names: list[str]) -> dict[str, OwnRows]:
-    if table.data.train.device is None:
-        return {}
-    devices = table.data.train.device[table.rows]
-    return {name: table._replace(rows=table.rows[devices == name]) for name in names}
+    return {name: TestRows(rows) for name, rows in by_site(test, names).items()}

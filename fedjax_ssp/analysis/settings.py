@@ -2,17 +2,24 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedjax_ssp.config import Config, flatten, given_keys, keys_where, load_config, with_keys
 from fedjax_ssp.data.dataset import TOKEN_FORMS, Dataset
 from fedjax_ssp.disclosure.studies import DESCRIBE, EVALUATE, REGRESSION
 from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.models.families import family_named
-from fedjax_ssp.models.trained import TrainedModel
-from fedjax_ssp.privacy.differential import refuse_analysis
 from fedjax_ssp.setup.idle_data_keys import because, idle_data_keys, unread_keys
-from fedjax_ssp.setup.idle_keys import all_keys_but, refuse, refuse_keys
+from fedjax_ssp.setup.refusals import all_keys_but, changed_among, refuse
+
+if TYPE_CHECKING:  # `describe` needs no JAX
+    from fedjax_ssp.models.trained import TrainedModel
+
+
+def refuse_analysis(config: Config, analysis: str) -> None:
+    """Refuse to describe, fit exactly or evaluate under differential privacy, which covers training alone."""
+    if config.privacy.level:
+        raise Declined(f"privacy.level: {analysis} has no noise and no account, so it is refused under a level")
 
 
 def _accepted_by(analysis: str) -> list[str]:
@@ -28,7 +35,7 @@ def for_newton(config: Config) -> Config:
         taken.append("data.validation_share")
     if config.eval.keep == "auto":
         taken.append("eval.keep")
-    refuse_keys(config, all_keys_but(taken, "newton is an exact fit of a linear model"))
+    refuse(changed_among(config, all_keys_but(taken, "newton is an exact fit of a linear model")))
     given = given_keys(config)
     if given.get("model.name", "linear") != "linear":
         raise Declined(f"model.name: newton fits a linear model, and no {config.model.name}")
@@ -60,7 +67,8 @@ def _task_for_family(config: Config) -> dict[str, str]:
 
 def refuse_unread(config: Config, data: Dataset) -> None:
     """Refuse the keys that would have no effect on this table. Only a regression partitions it or has a test split."""
-    refuse_keys(config, idle_data_keys(config, data) if config.is_exact_fit else unread_keys(config, data))
+    reasons = idle_data_keys(config, data) if config.is_exact_fit else unread_keys(config, data)
+    refuse(changed_among(config, reasons))
 
 
 def for_description(config: Config) -> Config:
@@ -71,13 +79,13 @@ def for_description(config: Config) -> Config:
     if config.data.task == "next_token":
         raise InputError("data.task: describe is for the columns of a table, and not for texts")
     for_texts_and_images = [key for key in flatten(config) if key.startswith("data.") and key not in accepted]
-    refuse_keys(config, because("describe is for the columns of a table", *for_texts_and_images))
+    refuse(changed_among(config, because("describe is for the columns of a table", *for_texts_and_images)))
     if config.model.family and family_named(config.model.family).task == "regression":
         keys.setdefault("data.task", "regression")  # a few whole numbers are then counts, and have a mean
     return load_config(None, keys | {"data.test": None, "data.bins": 0})
 
 
-def for_validation(model: TrainedModel, overrides: Mapping[str, Any], source: Path | None = None) -> Config:
+def for_validation(model: "TrainedModel", overrides: Mapping[str, Any], source: Path | None = None) -> Config:
     """Return the config that reads new rows with the model's own columns. `source` is a local file with the rows."""
     model._require_whole()
     encoding, trained = model._encoding, model._config
@@ -102,7 +110,7 @@ def for_validation(model: TrainedModel, overrides: Mapping[str, Any], source: Pa
     return with_keys(config, {"data.source": str(source)}) if source else config
 
 
-def _taken_by_evaluate(model: TrainedModel) -> list[str]:
+def _taken_by_evaluate(model: "TrainedModel") -> list[str]:
     """Return the keys that may say how the new rows differ from the training data."""
     encoding = model._encoding
     taken = [*_accepted_by(EVALUATE.name), "data.group_column"]

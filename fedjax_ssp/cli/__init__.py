@@ -14,25 +14,24 @@ from fedjax_ssp.errors import InputError, Interrupted, RunError, explaining_out_
 
 
 def command(arguments: Sequence[str] | None = None) -> int:
-    """Run `main` as the entry point of its own process, with the garbage collector tuned.
+    """Run a command as the entry point of its own process, with the garbage collector tuned.
 
     The libraries make a million objects that live to the end. Searching them for garbage took a quarter of a short run.
     """
     gc.disable()
-    with ending_at_once():
-        import fedjax_ssp.cli.arguments  # noqa: F401
-    gc.freeze()
-    gc.set_threshold(5000, 10, 5)
-    gc.enable()
     atexit.register(gc.freeze)
-    return main(arguments)
+    return _run(arguments, owns_process=True)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
+    return _run(arguments, owns_process=False)
+
+
+def _run(arguments: Sequence[str] | None, owns_process: bool) -> int:
     with ending_at_once():
         from fedjax_ssp.cli.arguments import parse
-        from fedjax_ssp.cli.display import LogHandler
+        from fedjax_ssp.cli.log_handler import LogHandler
         from fedjax_ssp.inputs import plugins
 
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -45,7 +44,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with ending_at_second_interrupt(), explaining_out_of_memory():
             plugins.search_folder(Path.cwd())
-            options = parse(sys.argv[1:] if arguments is None else arguments)
+            with ending_at_once():  # it imports the command's module
+                options = parse(sys.argv[1:] if arguments is None else arguments)
+            if owns_process:
+                gc.freeze()
+                gc.set_threshold(5000, 10, 5)
+                gc.enable()
             options.command(options)
         return 0
     except InputError as error:

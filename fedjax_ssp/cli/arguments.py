@@ -1,6 +1,7 @@
 """Parses the command line. Every config key is also a flag, which pydantic-settings makes."""
 
 import argparse
+import importlib
 import re
 import tomllib
 from collections.abc import Callable, Sequence
@@ -10,8 +11,8 @@ from typing import Any
 
 from pydantic_settings import BaseSettings, CliSettingsSource, SettingsError
 
-from fedjax_ssp.cli import analysis_commands, commands, helper_command, policy_commands, site_commands
-from fedjax_ssp.cli.help import COMMANDS, FIRST_EXAMPLES, KeysHelp, Parser
+from fedjax_ssp.cli.help import FIRST_EXAMPLES, KeysHelp, Parser
+from fedjax_ssp.cli.registry import COMMANDS
 from fedjax_ssp.config import Config, code_references, flatten, load_config, with_keys
 from fedjax_ssp.config.problems import nearest_key
 from fedjax_ssp.config.reference import sections
@@ -40,12 +41,12 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND [ARGUMENTS]")
     parser.usage = "%(prog)s [--version] COMMAND ..."
 
-    def add(name: str, command: Callable[[argparse.Namespace], None], takes_config: bool) -> argparse.ArgumentParser:
-        about, examples = COMMANDS[name]
+    def add(name: str, takes_config: bool) -> argparse.ArgumentParser:
+        command = COMMANDS[name]
         sub = subparsers.add_parser(
-            name, help=about, description=command.__doc__, examples=examples, allow_abbrev=False
+            name, help=command.summary, description=command.description, examples=command.examples, allow_abbrev=False
         )
-        sub.set_defaults(command=command, flags=None)
+        sub.set_defaults(command_name=name, flags=None)
         if takes_config or name in ("predict", "generate", "export", "replay", "evaluate"):
             sub.add_argument("--trust-code", action="store_true", help="run any code that a run's config.toml names")
         if takes_config:
@@ -79,13 +80,16 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         word = unknown[0].partition("=")[0]
         advice = nearest_key(word.lstrip("-"), flatten(Config())).replace("mean ", "mean --")
         raise InputError(f"{word}: unknown argument.{advice}")
-    if options.command is commands.compare and "seed" in options:
+    if options.command_name == "compare" and "seed" in options:
         raise InputError("--seed: compare runs each of --seeds")
     for name, path in vars(options).items():
         if isinstance(path, Path):
             local_path(path, f"--{name}" if name in ("out", "keys", "data") else name.replace("_", " "))
             setattr(options, name, path.expanduser())
-    if options.command is analysis_commands.evaluate:
+    # Before the config is read, since that may put the user's folders on the path that libraries import from.
+    module = importlib.import_module(f"fedjax_ssp.cli.{COMMANDS[options.command_name].module}")
+    options.command = getattr(module, options.command_name)
+    if options.command_name == "evaluate":
         options.given = _keys_from_flags(options)
     elif options.flags:
         options.config = _load_config(options.config_file, _keys_from_flags(options), options.trust_code)
@@ -93,11 +97,11 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def _add_training_commands(add: _AddCommand) -> None:
-    train = add("train", commands.train, takes_config=True)
+    train = add("train", takes_config=True)
     train.add_argument("--out", type=Path, metavar="DIR", help="the run folder; default: a new one under runs/")
     train.add_argument("--distributed", action="store_true", help="let JAX find the other hosts, as on a TPU pod")
 
-    compare = add("compare", commands.compare, takes_config=True)
+    compare = add("compare", takes_config=True)
     compare.add_argument(
         "--methods", nargs="+", metavar="NAME", help="methods, pooled, alone, or names from [compare.settings]"
     )
@@ -110,23 +114,23 @@ def _add_training_commands(add: _AddCommand) -> None:
     )
     compare.add_argument("--out", type=Path, metavar="DIR", help="default: a new folder under runs/")
 
-    report = add("report", commands.report, takes_config=False)
+    report = add("report", takes_config=False)
     report.add_argument("folder", type=Path, metavar="DIR")
 
-    plan = add("plan", commands.plan, takes_config=True)
+    plan = add("plan", takes_config=True)
     plan.add_argument("--thresholds", nargs="+", type=int, metavar="N", help="default: 1 2 3 4 8 and the config's")
 
-    replay = add("replay", commands.replay, takes_config=False)
+    replay = add("replay", takes_config=False)
     replay.add_argument("folder", type=Path, metavar="DIR")
     replay.add_argument("--data", metavar="FILE", help="all devices' rows, if each device had its own file")
 
 
 def _add_analysis_commands(add: _AddCommand) -> argparse.ArgumentParser:
     """Add `describe` and `evaluate`, and return the parser of `evaluate`."""
-    describe = add("describe", analysis_commands.describe, takes_config=True)
+    describe = add("describe", takes_config=True)
     describe.add_argument("--out", type=Path, metavar="DIR", help="default: a new folder under runs/")
 
-    evaluate = add("evaluate", analysis_commands.evaluate, takes_config=False)
+    evaluate = add("evaluate", takes_config=False)
     evaluate.usage = "%(prog)s DIR [FILE] [options] [--data.KEY VALUE ...]"
     evaluate.add_argument("folder", type=Path, metavar="DIR")
     evaluate.add_argument(
@@ -142,13 +146,13 @@ def _add_analysis_commands(add: _AddCommand) -> argparse.ArgumentParser:
 
 
 def _add_model_commands(add: _AddCommand) -> None:
-    predict = add("predict", commands.predict, takes_config=False)
+    predict = add("predict", takes_config=False)
     predict.add_argument("folder", type=Path, metavar="DIR")
     predict.add_argument("file", type=Path, metavar="FILE", help="a table, an .npz, an image or a folder of them")
     predict.add_argument("--probabilities", action="store_true", help="add a column p_LABEL for each class")
     predict.add_argument("--keep", action="extend", nargs="+", default=[], metavar="COLUMN", help="copy these columns")
 
-    generate = add("generate", commands.generate, takes_config=False)
+    generate = add("generate", takes_config=False)
     generate.add_argument("folder", type=Path, metavar="DIR")
     generate.add_argument("prompt", metavar="PROMPT")
     generate.add_argument("--max-tokens", type=int, default=100, metavar="N", help="default: 100")
@@ -157,7 +161,7 @@ def _add_model_commands(add: _AddCommand) -> None:
     generate.add_argument("--chat", action="store_true", help="use the chat template, even if tuned on plain text")
     generate.add_argument("--system", metavar="TEXT", help="a system message to put before the prompt")
 
-    export = add("export", commands.export, takes_config=False)
+    export = add("export", takes_config=False)
     export.add_argument("folder", type=Path, metavar="DIR")
     export.add_argument(
         "--out", type=Path, required=True, metavar="PATH", help="the folder to write, or the file for onnx"
@@ -176,9 +180,9 @@ def _add_personal_weights_flag(parser: argparse.ArgumentParser) -> None:
 
 def _add_fleet_commands(add: _AddCommand) -> argparse.ArgumentParser:
     """Add `measure`, `fedscale` and `node`, and return the parser of `node`."""
-    add("measure", commands.measure, takes_config=True)
+    add("measure", takes_config=True)
 
-    fedscale = add("fedscale", commands.fedscale, takes_config=False)
+    fedscale = add("fedscale", takes_config=False)
     fedscale.add_argument("capacity", type=Path, help="the client_device_capacity file")
     fedscale.add_argument("trace", type=Path, nargs="?", help="the client_behave_trace file")
     fedscale.add_argument("--out", type=Path, required=True, metavar="DIR", help="for devices.csv and online.csv")
@@ -186,7 +190,7 @@ def _add_fleet_commands(add: _AddCommand) -> argparse.ArgumentParser:
     fedscale.add_argument("--days", type=_positive(float), default=7, help="how long the traces repeat; default: 7")
     fedscale.add_argument("--devices", type=_positive(int), help="keep only this many, from the first")
 
-    node = add("node", commands.node, takes_config=False)
+    node = add("node", takes_config=False)
     node.add_argument("name", help="as in the fleet table's node column")
     role = node.add_mutually_exclusive_group(required=True)
     role.add_argument("--head", metavar="HOST:PORT", help="start a cluster at this machine's own address")
@@ -196,9 +200,9 @@ def _add_fleet_commands(add: _AddCommand) -> argparse.ArgumentParser:
 
 
 def _add_site_commands(add: _AddCommand) -> None:
-    invite, revoke = (add(command.__name__, command, False) for command in (site_commands.invite, site_commands.revoke))
-    serve, join = add("serve", site_commands.serve, True), add("join", site_commands.join, False)
-    helper = add("helper", helper_command.helper, False)
+    invite, revoke = (add(name, takes_config=False) for name in ("invite", "revoke"))
+    serve, join = add("serve", takes_config=True), add("join", takes_config=False)
+    helper = add("helper", takes_config=False)
     for sub in (invite, revoke):
         sub.add_argument("name", metavar="NAME", help="the site's name")
     for sub in (invite, revoke, serve, join, helper):
@@ -266,10 +270,7 @@ def _add_allow_small_cells(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_policy_commands(add: _AddCommand) -> None:
-    policy, approve, audit = (
-        add(command.__name__, command, False)
-        for command in (policy_commands.policy, policy_commands.approve, policy_commands.audit)
-    )
+    policy, approve, audit = (add(name, takes_config=False) for name in ("policy", "approve", "audit"))
     for sub in (policy, approve, audit):
         sub.add_argument("--keys", type=Path, required=True, metavar="DIR", help="the site's keys folder")
     approve.add_argument("study", nargs="?", metavar="STUDY", help="the study's hash; approves it without asking")

@@ -1,24 +1,19 @@
-"""The commands for training and simulation. Each function's docstring is the command's help."""
+"""The commands for training and simulation."""
 
 import io
-import itertools
 import shlex
 import sys
-import time
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import jax
 
 from fedjax_ssp import api
 from fedjax_ssp.cli import display
 from fedjax_ssp.cli.accelerators import set_up_jax
-from fedjax_ssp.errors import InputError, as_input_error
+from fedjax_ssp.cli.out_folder import run_folder
+from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs.text import for_terminal
 from fedjax_ssp.net import ray_cluster
-from fedjax_ssp.report.writing import write_run_report
 from fedjax_ssp.setup.experiment import prepare
 from fedjax_ssp.setup.idle_keys import refuse_idle_keys
 from fedjax_ssp.setup.user_code import UserCode
@@ -34,7 +29,6 @@ _MAX_SITES_SHOWN = 40
 
 
 def train(options: Namespace) -> None:
-    """Train one model, or continue the run in --out."""
     set_up_jax(options.distributed, fewest=options.config.runtime.accelerators_per_device)
     if options.out is None and jax.process_count() > 1:
         raise InputError("--out: several hosts need the name of a folder that they share")
@@ -49,7 +43,6 @@ def train(options: Namespace) -> None:
 
 
 def compare(options: Namespace) -> None:
-    """Run several methods on the same fleet, data and seeds, after tuning them if there is a search space."""
     from fedjax_ssp.studies import comparison
 
     set_up_jax(fewest=options.config.runtime.accelerators_per_device)
@@ -69,20 +62,7 @@ def compare(options: Namespace) -> None:
     print(f"Saved in {out}")
 
 
-def report(options: Namespace) -> None:
-    """Rebuild the report.html of a run or a comparison."""
-    from fedjax_ssp.studies import page, standings
-
-    if (options.folder / standings.MANIFEST).is_file():
-        with as_input_error(f"{options.folder}: its logs are damaged"):
-            page.write_report(standings.Standings.read(options.folder))
-    else:
-        write_run_report(RunFolder(options.folder))
-    print(f"Wrote {options.folder / 'report.html'}")
-
-
 def plan(options: Namespace) -> None:
-    """Show utilisation, waiting and traffic for each staleness threshold, without training."""
     set_up_jax(fewest=options.config.runtime.accelerators_per_device)
     experiment = prepare(options.config, None, UserCode())
     refuse_idle_keys(experiment)
@@ -92,7 +72,6 @@ def plan(options: Namespace) -> None:
 
 
 def predict(options: Namespace) -> None:
-    """Print a trained model's predictions for a file, as CSV."""
     from fedjax_ssp.cli.predictions import predict_file, write_predictions
 
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -107,7 +86,6 @@ def predict(options: Namespace) -> None:
 
 
 def generate(options: Namespace) -> None:
-    """Continue a text, or answer it with a model that was trained on chats. Only the new text is printed."""
     set_up_jax(cpu_devices=1)
     model = load_model(options.folder, trust_code=options.trust_code, device=options.device)
     prompt = options.prompt
@@ -119,13 +97,11 @@ def generate(options: Namespace) -> None:
 
 
 def export(options: Namespace) -> None:
-    """Write a run's adapters for PEFT, its whole model for transformers, or a table's model as ONNX."""
     load_model(options.folder, trust_code=options.trust_code, device=options.device).export(options.out, options.format)
     print(f"Wrote {options.out}")
 
 
 def measure(options: Namespace) -> None:
-    """Measure the real time of a local step on this machine."""
     set_up_jax(fewest=options.config.runtime.accelerators_per_device)
     experiment = prepare(options.config, None, UserCode())
     refuse_idle_keys(experiment)
@@ -135,43 +111,10 @@ def measure(options: Namespace) -> None:
     print(f"# --fleet.slowest_step_seconds {seconds * options.config.fleet.spread:.4g}")
 
 
-def fedscale(options: Namespace) -> None:
-    """Turn FedScale's device tables into a fleet table and an availability table."""
-    from fedjax_ssp.fleet.fedscale import convert
-
-    devices = convert(options.capacity, options.trace, options.out, options.batch_size, options.days, options.devices)
-    print(f"Wrote the tables of {devices:,} devices in {options.out}")
-
-
 def replay(options: Namespace) -> None:
-    """Recompute a run in the simulator from its events.jsonl, and compare the result with its saved model."""
     set_up_jax()
     print(f"largest_difference = {largest_difference(RunFolder(options.folder), options.data, options.trust_code):.3g}")
 
 
 def node(options: Namespace) -> None:
-    """Run a node of a Ray cluster until interrupted. Arguments after -- go to `ray start`."""
     ray_cluster.serve_node(options.name, options.head or options.join, bool(options.head), options.ray_options)
-
-
-@contextmanager
-def run_folder(given: Path | None) -> Iterator[Path]:
-    """Yield the given folder, or a new one under `runs/`.
-
-    The new folder is made at once, so that another run that starts in the same second cannot take it too.
-    """
-    if given:
-        yield given
-        return
-    stamp = time.strftime("%Y%m%d-%H%M%S")
-    for name in itertools.chain([stamp], (f"{stamp}-{number}" for number in itertools.count(2))):
-        path = Path("runs") / name
-        with as_input_error("--out: no folder can be made under runs/"), suppress(FileExistsError):
-            path.mkdir(parents=True)
-            break
-    try:
-        yield path
-    finally:
-        with suppress(OSError):  # a refused run leaves nothing
-            path.rmdir()
-            path.parent.rmdir()

@@ -1,6 +1,5 @@
 """What the commands print. Text from users is never read as Rich markup."""
 
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from fedjax_ssp.api import Progress
+from fedjax_ssp.cli import log_handler
 from fedjax_ssp.config import PrivacyConfig
 from fedjax_ssp.inputs.text import for_terminal
 from fedjax_ssp.report.formatting import number, percent, size, summary_rows
@@ -18,14 +18,6 @@ from fedjax_ssp.run.state import Result
 
 _MAX_DEVICES = 100
 _MAX_TERMS = 60
-_messages = Console(stderr=True, markup=False, highlight=False, emoji=False)
-
-
-class LogHandler(logging.Handler):
-    """Prints above the progress bar."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        _messages.print(for_terminal(record.getMessage()), soft_wrap=True)
 
 
 @contextmanager
@@ -33,7 +25,7 @@ def progress_bar(title: str, shown: bool = True) -> Iterator[Progress]:
     """Yield a function that updates a progress bar with the fraction done and the latest row of metrics."""
     text = progress.TextColumn("{task.description}", markup=False)
     columns = (text, progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeElapsedColumn())
-    bar = progress.Progress(*columns, console=_messages, disable=not shown, refresh_per_second=4)
+    bar = progress.Progress(*columns, console=log_handler.console, disable=not shown, refresh_per_second=4)
     task = bar.add_task(title, total=None)
 
     def update(fraction: float | None, row: dict[str, Any]) -> None:

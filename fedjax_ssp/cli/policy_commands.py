@@ -1,4 +1,4 @@
-"""The commands with which a site stays in control. The docstrings are their help."""
+"""The commands with which a site stays in control."""
 
 from argparse import Namespace
 from typing import Any
@@ -9,14 +9,13 @@ from fedjax_ssp.config.problems import describe
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs.text import for_terminal, number_or_nan
 from fedjax_ssp.report.audit_summary import audit_summary
+from fedjax_ssp.sites.site.approvals import Studies, is_approved_at_the_terminal
+from fedjax_ssp.sites.site.audit import AuditLog, site_secret
+from fedjax_ssp.sites.site.policy_changes import change_policy
+from fedjax_ssp.sites.site.policy_file import FILE, PolicyFile
 
 
 def policy(options: Namespace) -> None:
-    """Change a site's policy, and show it. A running study that the new policy does not allow is stopped."""
-    from fedjax_ssp.sites.site.policy import Policy
-    from fedjax_ssp.sites.site.policy_changes import change_policy
-    from fedjax_ssp.sites.site.policy_file import FILE
-
     if (options.keys / "authority.key").exists():
         raise InputError(f"--keys: {options.keys} holds an authority. A site needs a folder of its own.")
     entries: dict[str, Any] = {
@@ -31,13 +30,13 @@ def policy(options: Namespace) -> None:
         "codes": _codes(options.recode),
     }
     try:
-        given = Policy(**{name: value for name, value in entries.items() if value})
+        given = PolicyFile(**{name: value for name, value in entries.items() if value})
     except ValidationError as error:
-        raise InputError(describe(error.errors()[0], Policy.model_fields)) from None
+        raise InputError(describe(error.errors()[0], PolicyFile.model_fields)) from None
     if given.model_fields_set:
         change_policy(options.keys, given)
     else:
-        Policy.read(options.keys)  # so that a faulty file is not shown as if it held
+        PolicyFile.read(options.keys)  # so that a faulty file is not shown as if it held
     path = options.keys / FILE
     if path.exists():
         print(for_terminal(path.read_text(encoding="utf-8")))
@@ -46,10 +45,6 @@ def policy(options: Namespace) -> None:
 
 
 def approve(options: Namespace) -> None:
-    """Approve or refuse a study. Without its hash, show the study that waits and, at a terminal, ask."""
-    from fedjax_ssp.sites.site.approvals import Studies, is_approved_at_the_terminal
-    from fedjax_ssp.sites.site.audit import AuditLog, site_secret
-
     studies = Studies(options.keys, AuditLog(options.keys, site_secret(options.keys)))
     if options.list:
         print("\n\n".join(study.shown() for study in studies.every()) or "This site has met no study.")
@@ -66,9 +61,6 @@ def approve(options: Namespace) -> None:
 
 
 def audit(options: Namespace) -> None:
-    """Check the chain of a site's audit log, and sum up its studies, decisions and messages."""
-    from fedjax_ssp.sites.site.audit import AuditLog, site_secret
-
     print(for_terminal(audit_summary(*AuditLog(options.keys, site_secret(options.keys)).checked())))
 
 

@@ -1,55 +1,30 @@
-"""The commands for parties that do not trust each other. The docstrings are their help."""
+"""`serve` and `join`: the two sides of a study among parties that do not trust each other."""
 
 import shlex
 from argparse import Namespace
 
 from fedjax_ssp.cli import display
 from fedjax_ssp.cli.accelerators import set_up_jax
-from fedjax_ssp.cli.commands import run_folder
+from fedjax_ssp.cli.out_folder import run_folder
 from fedjax_ssp.config import load_config
 from fedjax_ssp.inputs import plugins
 from fedjax_ssp.inputs.text import for_terminal
 from fedjax_ssp.report.formatting import score_rows
-
-
-def invite(options: Namespace) -> None:
-    """Write a single-use invitation for a site. The first call makes the authority in --keys."""
-    from fedjax_ssp.net.trust.authority import Authority
-
-    invitation = Authority(options.keys).invite(options.name, options.url, 86400 * options.days, options.out)
-    print(
-        for_terminal(
-            f"Wrote {options.out}. Hand it to {invitation.name} privately; it works once, for {options.days:g} days."
-        )
-    )
-    print(f"The authority's fingerprint is {invitation.fingerprint}")
-
-
-def revoke(options: Namespace) -> None:
-    """Shut a site out, also of a run that is going on."""
-    from fedjax_ssp.net.trust.authority import Authority
-
-    Authority(options.keys).revoke(options.name)
-    print(for_terminal(f"Revoked {options.name}."))
+from fedjax_ssp.sites.coordinator import serve as coordinator
+from fedjax_ssp.sites.site import join as site
+from fedjax_ssp.sites.site.policy import Policy
+from fedjax_ssp.sites.site.policy_file import entries_in
 
 
 def serve(options: Namespace) -> None:
-    """Coordinate the invited sites, or continue the run in --out. It needs no data."""
-    from fedjax_ssp.sites.coordinator.serve import serve
-
     set_up_jax(cpu_devices=1, shares_host=True)
     with run_folder(options.out) as out, display.progress_bar(options.config.method.name) as progress:
-        result = serve(options.config, options.keys, options.listen, out, progress, options.helper)
+        result = coordinator.serve(options.config, options.keys, options.listen, out, progress, options.helper)
     display.print_result(result)
     print(f"Saved in {out}")
 
 
 def join(options: Namespace) -> None:
-    """Take part in a study with this site's own data, within the policy that is kept in --keys."""
-    from fedjax_ssp.sites.site import join as site
-    from fedjax_ssp.sites.site.policy import Policy
-    from fedjax_ssp.sites.site.policy_file import entries_in
-
     set_up_jax(cpu_devices=options.accelerators or 1, shares_host=True)
     own = load_config(options.own_config) if options.own_config else None
     plugins.search_folder(options.own_config and options.own_config.parent)

@@ -168,6 +168,13 @@ def with_absolute_paths(config: Config) -> Config:
     return with_keys(config, {})
 
 
+def checked_config(config: Config | None) -> Config:
+    """Return the user's config, or the default one, with absolute paths."""
+    if config is not None and not isinstance(config, Config):
+        raise InputError(f"config: expected a fedjax_ssp.Config, but got {type(config).__name__}")
+    return Config() if config is None else with_absolute_paths(config)
+
+
 def merge(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Lay `overrides` over flat `values`. Two tables are joined, and a key that an override replaces is dropped."""
     changes = anchor_paths(flatten(overrides), Path())

@@ -37,6 +37,8 @@ These explain the rules to people:
     wording.py        the approval text, `--dry-run` and the manual's table, all made from `outputs.py`
     rehearsal.py      what a run on local files says that real sites would refuse
 
+`study_names.py` has only the names of the kinds of study, for the commands that read no table.
+
 Three protections are in other packages:
 
 - Identifier columns and forbidden columns never get this far. The reader drops them (`data/tables/consent.py`).

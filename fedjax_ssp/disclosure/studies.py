@@ -1,14 +1,12 @@
 """The kinds of study: what a site discloses when it joins each, and which questions it then answers."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.disclosure import limits, outputs
 from fedjax_ssp.disclosure.outputs import Output
-
-# A site stores these names in its policy, approvals and audit log.
-StudyName = Literal["describe", "newton", "evaluate", "train"]
+from fedjax_ssp.disclosure.study_names import StudyName
 
 
 class QuestionRule(NamedTuple):

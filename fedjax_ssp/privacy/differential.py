@@ -19,7 +19,7 @@ from fedjax_ssp.data.dataset import Examples
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.splits import training_share
-from fedjax_ssp.errors import Declined, InputError
+from fedjax_ssp.errors import InputError
 from fedjax_ssp.methods import METHODS
 from fedjax_ssp.transforms.privacy.accounting import (
     Mechanism,
@@ -43,12 +43,6 @@ _log = logging.getLogger(__name__)
 def uses_dp_sgd(config: Config) -> bool:
     """Return whether devices train with DP-SGD. Then each step costs privacy, and not only each update."""
     return config.privacy.level == "example"
-
-
-def refuse_analysis(config: Config, analysis: str) -> None:
-    """Refuse to describe, fit exactly or evaluate under differential privacy, which covers training alone."""
-    if config.privacy.level:
-        raise Declined(f"privacy.level: {analysis} has no noise and no account, so it is refused under a level")
 
 
 def refuse_replay(config: Config) -> None:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from fedjax_ssp.config import EXACT_FIT
 from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.report.activity import read_activity
-from fedjax_ssp.storage.event_log import read_metrics
 from fedjax_ssp.storage.folder import RunFolder, read_by_device, read_json, refuse_links, write_atomically, writing
+from fedjax_ssp.storage.metrics import read_metrics
 
 if TYPE_CHECKING:
     from fedjax_ssp.report.page import Page

@@ -14,6 +14,7 @@ from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.data.dataset import Examples
 from fedjax_ssp.models.objective import Measured, counted_labels
 from fedjax_ssp.question import Holder
+from fedjax_ssp.scoring.bases import OWN_ROWS, REWEIGHTED
 from fedjax_ssp.scoring.dealing import dealt_out
 from fedjax_ssp.scoring.evaluator import Evaluator, rows_of
 from fedjax_ssp.scoring.question import SCORES, VALIDATION_LOSS, HeldOut, LossSum
@@ -21,8 +22,6 @@ from fedjax_ssp.scoring.tally import Row, Tally, figures, figures_by_device, mer
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.simulate.executor import Executor
 
-OWN_ROWS = "their own held-out examples"
-REWEIGHTED = "the common test set, reweighted to their mix of labels"
 _MAX_CALLS_OF_OWN_METRICS = 200
 # (whether to wait) -> the loss of each holder that answered, or None while some still may
 Validating = Callable[[bool], dict[int, LossSum] | None]

@@ -7,5 +7,6 @@ Start at `experiment.py`, which calls the rest:
 - `task.py` builds what the programs compute, from `objective.py`, `optimizer.py` and `transforms.py`.
 - `workload.py` says how long everything takes on the virtual clock.
 
-`conflicts.py`, `limits.py` and the `idle_*` files refuse a config that cannot work, or that has a key with no effect.
+`conflicts.py` and `limits.py` refuse a config that cannot work. The `idle_*` files find the keys with no effect, and
+`refusals.py` refuses them.
 """

@@ -1,20 +1,20 @@
 """Refuses idle keys: those that were given another value than their default, and that a command would not obey.
 
-`refuse_keys` is the one check. Each command gives it the keys that it would not obey, with the reasons. This file has
+`refusals.py` has the one check. Each command gives it the keys that it would not obey, with the reasons. This file has
 the reasons for training. `docs/reference/idle-keys.md` lists the keys that a command ignores for the sake of another.
 """
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from fedjax_ssp.config import KEYS, SYNTHETIC_FLEET, Config, flatten, given_keys, load_config
-from fedjax_ssp.errors import Declined
+from fedjax_ssp.config import SYNTHETIC_FLEET, Config, given_keys, load_config
 from fedjax_ssp.methods import METHODS
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.fitting import Earlier
 from fedjax_ssp.setup.idle_data_keys import Reasons, because
 from fedjax_ssp.setup.idle_transform_keys import idle_transform_keys
 from fedjax_ssp.setup.methods import keys_read_by
+from fedjax_ssp.setup.refusals import changed_among, refuse
 from fedjax_ssp.setup.user_code import UserCode
 
 _READ = {name: keys_read_by(recipe) for name, recipe in METHODS.items()}
@@ -35,34 +35,17 @@ def refuse_keys(config: Config, reasons: Reasons, earlier: Earlier = None) -> No
     refuse(idle_among(config, reasons, earlier))
 
 
-def refuse(idle: Reasons) -> None:
-    """Raise an error that names each of these keys with its reason, if there are any."""
-    lines = [f"{key}: would have no effect, since {reason}." for key, reason in idle.items()]
-    if lines:
-        raise Declined("\n".join(lines) + (" Leave it out." if len(lines) == 1 else "\nLeave these keys out."))
-
-
 def idle_among(config: Config, reasons: Reasons, earlier: Earlier = None) -> Reasons:
     """Return the reasons of those keys that have another value than their default.
 
     A key may keep the value with which a resumed run began, because such a run refuses any change to it.
     """
-    accepted: list[Mapping[str, Any]] = [flatten(Config())]
+    accepted: list[Mapping[str, Any]] = []
     if recipe := METHODS.get(config.method.name):
         accepted += [recipe.defaults, recipe.for_transformers, recipe.when_devices_come_and_go, recipe.under_a_budget]
     if earlier:
         accepted.append(earlier["keys"])
-    return {
-        key: reasons[key]
-        for key, value in flatten(config).items()
-        if key in reasons and not any(key in values and values[key] == value for values in accepted)
-    }
-
-
-def all_keys_but(taken: Iterable[str], reason: str) -> Reasons:
-    """Return `reason` for every key that is not `taken`."""
-    taken = set(taken)
-    return {key: reason for key in KEYS if key not in taken}
+    return changed_among(config, reasons, accepted)
 
 
 def refuse_idle_keys(experiment: Experiment, earlier: Earlier = None) -> None:

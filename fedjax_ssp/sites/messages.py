@@ -2,15 +2,14 @@
 
 import enum
 from dataclasses import dataclass
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from fedjax_ssp.deploy.messages import Acknowledgement, Answer, Answered, Count, Order, Pacing, Share, Timed
-from fedjax_ssp.disclosure.studies import StudyName
+from fedjax_ssp.disclosure.study_names import StudyName
 from fedjax_ssp.errors import Declined
 
-KINDS: tuple[StudyName, ...] = get_args(StudyName)
 Digest = Annotated[str, Field(max_length=64)]
 MAX_REASON_LENGTH = 1000
 

@@ -9,13 +9,12 @@ import os
 import re
 import typing
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 from fedjax_ssp.core.messages import MALFORMED, Report
-from fedjax_ssp.errors import as_input_error
 from fedjax_ssp.schedule import events as ev
 from fedjax_ssp.storage.folder import RunFolder, finite_or_none
+from fedjax_ssp.storage.metrics import read_metrics
 
 KINDS: dict[Any, str] = {
     kind: re.sub("(?<=.)([A-Z])", r"_\1", kind.__name__).lower() for kind in typing.get_args(ev.Event)
@@ -202,19 +201,3 @@ def check_lengths(folder: RunFolder, state: dict[str, Any]) -> None:
         path = getattr(folder, name)
         if path.stat().st_size < length:
             raise ValueError(f"{path} is shorter than it was at that save")
-
-
-def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """Return the rows of `metrics.csv`, with None for an empty cell."""
-
-    def number(column: str, cell: str) -> float | None:
-        if not cell:
-            return None
-        return int(cell) if column in ("updates", "bytes_up", "bytes_down", "steps") else float(cell)
-
-    with as_input_error(f"{path}: damaged"):
-        text = path.read_text(encoding="utf-8")
-        if not text.endswith("\n"):
-            raise ValueError("it is empty or cut short")
-        header, *rows = csv.reader(io.StringIO(text))
-        return [{column: number(column, cell) for column, cell in zip(header, row, strict=True)} for row in rows]

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedjax_ssp.api import checked_config
-from fedjax_ssp.config import Config, load_config, read_toml
+from fedjax_ssp.config import Config, checked_config, load_config, read_toml
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.sources.frames import Frames
 from fedjax_ssp.errors import as_input_error

@@ -12,7 +12,7 @@ from fedjax_ssp.config import Goal
 from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.report import formatting
 from fedjax_ssp.report.writing import read_finished_metrics
-from fedjax_ssp.scoring.scorer import REWEIGHTED
+from fedjax_ssp.scoring.bases import REWEIGHTED
 from fedjax_ssp.storage.folder import RunFolder, read_by_device, read_json, write_csv
 
 MANIFEST = "comparison.json"

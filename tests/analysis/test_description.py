@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import fedjax_ssp as fs
-from fedjax_ssp.analysis import local
+from fedjax_ssp.analysis import local_description
 from fedjax_ssp.cli import main
 from tests.helpers import patients, write_sites
 
@@ -79,7 +79,7 @@ def test_times_are_never_levels():
 def test_it_points_out_units_codes_and_missing_values():
     rng = np.random.default_rng(0)
     rows = ROWS.assign(glucose=rng.normal(100, 15, 900), weight=rng.normal(75, 12, 900), sex=rng.integers(2, size=900))
-    assert not local.describe(fs.Config(), fs.from_frame(rows, "ill", "hospital"), None).findings
+    assert not local_description.describe(fs.Config(), fs.from_frame(rows, "ill", "hospital"), None).findings
     west = rows.hospital == "west"
     changes = {
         "glucose": rows.glucose / 18,
@@ -89,7 +89,7 @@ def test_it_points_out_units_codes_and_missing_values():
         "age": rows.age.where(rows.smokes),
     }
     rows = rows.assign(**{name: rows[name].mask(west, values) for name, values in changes.items()})
-    found = local.describe(fs.Config(), fs.from_frame(rows, "ill", "hospital"), None).findings
+    found = local_description.describe(fs.Config(), fs.from_frame(rows, "ill", "hospital"), None).findings
     assert {(one.site, one.column) for one in found} == {("west", name) for name in changes}
     with pytest.raises(fs.InputError, match=r"'west' differs: its column glucose has mean 5\.5"):
         fs.train(data=fs.from_frame(rows, "ill", "hospital"))

@@ -5,7 +5,7 @@ import pytest
 
 import fedjax_ssp as fs
 from fedjax_ssp.analysis import settings
-from fedjax_ssp.analysis.local import all_rows_of
+from fedjax_ssp.analysis.local_ask import all_rows_of
 from fedjax_ssp.analysis.new_rows import read_for
 from fedjax_ssp.analysis.validation import SCORE
 from fedjax_ssp.analysis.validation import TestRows as Rows

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from lifelines import KaplanMeierFitter
 
 import fedjax_ssp as fs
-from fedjax_ssp.analysis import local, settings
+from fedjax_ssp.analysis import local_description, settings
 from fedjax_ssp.data.survival import kaplan_meier, life_table
 from fedjax_ssp.data.tables.consent import Consent
 from fedjax_ssp.data.tables.schema.histograms import knots
@@ -30,7 +30,7 @@ EVERYONE = People(None, 5)
 def described(rows, **sections):
     """Return what each site would send, and Table 1."""
     data = fs.from_frame(rows, "died", "site" if "site" in rows else None)
-    answers = local.describe(fs.Config(**sections), data, None)
+    answers = local_description.describe(fs.Config(**sections), data, None)
     table = answers.rows
     return answers.sites, pd.DataFrame(table).fillna({"level": ""}).set_index(["site", "column", "level"]).sort_index()
 

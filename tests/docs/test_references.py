@@ -9,7 +9,7 @@ import pytest
 
 import fedjax_ssp as fs
 from fedjax_ssp.cli.arguments import parse
-from fedjax_ssp.cli.help import COMMANDS
+from fedjax_ssp.cli.registry import COMMANDS
 from fedjax_ssp.config import flatten
 from scripts import write_references
 from tests.helpers import ROOT, code_blocks

@@ -9,7 +9,8 @@ import pytest
 from flax import nnx
 
 import fedjax_ssp as fs
-from fedjax_ssp.cli import commands, main
+from fedjax_ssp.cli import main
+from fedjax_ssp.cli.out_folder import run_folder
 from fedjax_ssp.transforms import eden
 from tests.helpers import BLOBS, DATA, assert_close, configure, experiment, run_command, train
 
@@ -135,7 +136,7 @@ def test_a_lack_of_memory_gets_a_short_message(monkeypatch, tmp_path, capsys):
 def test_runs_that_begin_in_one_second_get_a_folder_each(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("time.strftime", lambda _: "now")
-    with commands.run_folder(None) as first, commands.run_folder(None) as second:
+    with run_folder(None) as first, run_folder(None) as second:
         assert (first.name, second.name) == ("now", "now-2")
     assert not list(tmp_path.iterdir())
 

@@ -13,7 +13,7 @@ from fedjax_ssp.scoring.best_model import _beats, next_on_grid
 from fedjax_ssp.scoring.question import VALIDATION_LOSS, LossSum
 from fedjax_ssp.setup.experiment import prepare
 from fedjax_ssp.setup.user_code import UserCode
-from fedjax_ssp.storage.event_log import read_metrics
+from fedjax_ssp.storage.metrics import read_metrics
 from tests.helpers import PATIENTS, assert_close, assert_same_run, patients, visits, write, write_sites
 
 TEST = patients(90, seed=1)

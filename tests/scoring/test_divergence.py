@@ -11,7 +11,7 @@ import fedjax_ssp as fs
 from fedjax_ssp.cli import main
 from fedjax_ssp.scoring.divergence import DivergenceWatch, loss_limit
 from fedjax_ssp.scoring.scorer import LocalScorer
-from fedjax_ssp.storage.event_log import read_metrics
+from fedjax_ssp.storage.metrics import read_metrics
 from tests.helpers import assert_same_run, experiment, flags
 
 X = np.tile([[-1.0], [1.0]], (50, 1))

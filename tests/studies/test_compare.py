@@ -9,7 +9,7 @@ import pytest
 
 import fedjax_ssp as fs
 from fedjax_ssp.cli import main
-from fedjax_ssp.storage.event_log import read_metrics
+from fedjax_ssp.storage.metrics import read_metrics
 from fedjax_ssp.studies import tuning
 from fedjax_ssp.studies.entrants import find_entrants
 from fedjax_ssp.studies.standings import Outcome, Standings, median_and_range

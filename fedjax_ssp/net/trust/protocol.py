@@ -3,8 +3,10 @@
 import asyncio
 import enum
 from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
 
-import aiohttp
+if TYPE_CHECKING:  # `invite` needs no HTTP
+    import aiohttp
 
 # Raise it with any change of the messages, or of what the two sides compute from them.
 VERSION = "5"
@@ -53,7 +55,7 @@ def longest_transfer(length: int) -> float:
     return STALL_SECONDS + length / _SLOWEST_BYTES_A_SECOND
 
 
-async def read_body(content: aiohttp.StreamReader, length: int | None, limit: int) -> bytes:
+async def read_body(content: "aiohttp.StreamReader", length: int | None, limit: int) -> bytes:
     """Read a body of a stated length. Nothing is read of one that is too long."""
     if length is None:
         raise Refusal(411, "the message does not state its length")

@@ -13,7 +13,8 @@ from fedjax_ssp.data.tables.schema.file_summary import Summary
 from fedjax_ssp.deploy.calls import Call
 from fedjax_ssp.deploy.messages import A, Order
 from fedjax_ssp.deploy.pool import START_SECONDS, Stage
-from fedjax_ssp.disclosure.studies import STUDIES, StudyName
+from fedjax_ssp.disclosure.studies import STUDIES
+from fedjax_ssp.disclosure.study_names import StudyName
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.https_server import HttpsTransport

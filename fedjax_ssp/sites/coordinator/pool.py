@@ -13,7 +13,8 @@ from fedjax_ssp.data.dataset import natural_order
 from fedjax_ssp.data.tables.schema.file_summary import Summary, read_summary
 from fedjax_ssp.deploy.messages import Answer, Prepared
 from fedjax_ssp.deploy.pool import ATTEMPTS, Pool, Stage, WorkerRecord
-from fedjax_ssp.disclosure.studies import STUDIES, StudyName
+from fedjax_ssp.disclosure.studies import STUDIES
+from fedjax_ssp.disclosure.study_names import StudyName
 from fedjax_ssp.errors import InputError, suggest
 from fedjax_ssp.net.https_server import HttpsTransport
 from fedjax_ssp.net.transport import Failure

@@ -48,8 +48,8 @@ from fedjax_ssp.sites.secure_aggregation.helper_client import HelperClient
 from fedjax_ssp.sites.secure_aggregation.sums import MaskedIntake, Unmasking
 from fedjax_ssp.storage import identity
 from fedjax_ssp.storage.checkpoints import Checkpointer
-from fedjax_ssp.storage.event_log import read_metrics
 from fedjax_ssp.storage.folder import RunFolder, locked, read_by_device, read_json
+from fedjax_ssp.storage.metrics import read_metrics
 from fedjax_ssp.storage.saved_model import read_model
 from fedjax_ssp.transforms.privacy.accounting import require_library
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from aiohttp import web
 
 from fedjax_ssp.config import KEYS, Config, code_references, flatten, given_keys, with_keys
-from fedjax_ssp.disclosure.studies import StudyName
+from fedjax_ssp.disclosure.study_names import StudyName
 from fedjax_ssp.inputs import plugins
 from fedjax_ssp.models.factory import require_known_model
 from fedjax_ssp.net.trust.listener import Listener, read_applicant

@@ -13,7 +13,7 @@ from fedjax_ssp.analysis.ask import Analysis, Request, SiteQuestion, SumQuestion
 from fedjax_ssp.analysis.describe import DESCRIBE
 from fedjax_ssp.analysis.design import Design, Sample
 from fedjax_ssp.analysis.evaluate import EVALUATE
-from fedjax_ssp.analysis.local import all_rows_of
+from fedjax_ssp.analysis.local_ask import all_rows_of
 from fedjax_ssp.analysis.regression import REGRESSION
 from fedjax_ssp.analysis.sums import DERIVATIVES
 from fedjax_ssp.analysis.validation import TestRows

@@ -12,7 +12,7 @@ import filelock
 from pydantic import BaseModel, Field
 
 from fedjax_ssp.disclosure import limits
-from fedjax_ssp.disclosure.studies import StudyName
+from fedjax_ssp.disclosure.study_names import StudyName
 from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.inputs.text import printable
 from fedjax_ssp.net.trust.certificates import private_folder, write_private

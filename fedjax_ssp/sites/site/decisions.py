@@ -3,7 +3,7 @@
 import logging
 
 from fedjax_ssp.disclosure.gate import NeedsOfficer
-from fedjax_ssp.disclosure.studies import StudyName
+from fedjax_ssp.disclosure.study_names import StudyName
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.sites.site.approvals import Study, is_approved_at_the_terminal
 from fedjax_ssp.sites.site.review import Findings, Proposal, review_study, study_in_words

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from fedjax_ssp.config import Config, with_keys
 from fedjax_ssp.disclosure.gate import fields_in
-from fedjax_ssp.disclosure.studies import STUDIES, StudyName
+from fedjax_ssp.disclosure.studies import STUDIES
+from fedjax_ssp.disclosure.study_names import KINDS, StudyName
 from fedjax_ssp.disclosure.wording import dry_run_text
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.net.https_client import Poller
@@ -21,7 +22,6 @@ from fedjax_ssp.net.trust.protocol import SHUT_OUT, Refusal
 from fedjax_ssp.net.wire import MAX_JSON_BYTES
 from fedjax_ssp.scoring.tally import Row
 from fedjax_ssp.sites.differential_privacy.account import Account
-from fedjax_ssp.sites.messages import KINDS
 from fedjax_ssp.sites.secure_aggregation.helper_client import HelperClient
 from fedjax_ssp.sites.site.audit import AuditLog, site_secret
 from fedjax_ssp.sites.site.data import SiteData

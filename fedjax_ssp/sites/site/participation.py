@@ -4,7 +4,7 @@ import threading
 from collections.abc import Collection
 from pathlib import Path
 
-from fedjax_ssp.disclosure.studies import StudyName
+from fedjax_ssp.disclosure.study_names import StudyName
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.net.trust.certificates import write_private
 from fedjax_ssp.sites.messages import FinalRefusal
@@ -54,7 +54,7 @@ class Participation:
         if study is None or study.state != "approved":
             raise Declined("this site has decided against the study, and has withdrawn from it")
         if (self._keys / FILE).exists() and Policy.read(self._keys).entries() != self._checked_entries:
-            policy = current_policy(self._keys, self._log)
+            policy = current_policy(Policy, self._keys, self._log)
             self._require_accepted_by(policy)
             self._checked_entries = policy.entries()
 

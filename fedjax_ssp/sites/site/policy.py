@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fedjax_ssp.analysis.settings import for_newton
+from fedjax_ssp.analysis.settings import for_newton, refuse_analysis
 from fedjax_ssp.config import KEYS, Config, DataConfig, code_references, flatten, keys_where, with_keys
-from fedjax_ssp.disclosure.studies import DESCRIBE, EVALUATE, REGRESSION, STUDIES, TRAIN, StudyName
+from fedjax_ssp.disclosure.studies import DESCRIBE, EVALUATE, REGRESSION, STUDIES, TRAIN
+from fedjax_ssp.disclosure.study_names import StudyName
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.inputs.text import column_names
-from fedjax_ssp.privacy.differential import refuse_analysis
 from fedjax_ssp.sites.coordinator.offer import HUB_KEYS, NOT_SENT
 from fedjax_ssp.sites.messages import FinalRefusal, RefusalCode
 from fedjax_ssp.sites.site.policy_file import FILE, PolicyFile

@@ -13,11 +13,10 @@ from fedjax_ssp.config.problems import describe
 from fedjax_ssp.config.values import Texts
 from fedjax_ssp.data.tables.consent import MIN_CELL_SIZE, Consent
 from fedjax_ssp.data.tables.translation import Translation
-from fedjax_ssp.disclosure.studies import StudyName
+from fedjax_ssp.disclosure.study_names import KINDS, StudyName
 from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.inputs.text import column_name, column_names, read_text
 from fedjax_ssp.net.trust.certificates import write_private
-from fedjax_ssp.sites.messages import KINDS
 from fedjax_ssp.storage.folder import writing
 
 FILE = "policy.toml"

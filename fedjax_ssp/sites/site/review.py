@@ -14,7 +14,8 @@ from fedjax_ssp.data.tables.missing import columns_named
 from fedjax_ssp.disclosure.differencing import DamagedHistory, Footprint
 from fedjax_ssp.disclosure.review import Review, review_file, review_whole_table
 from fedjax_ssp.disclosure.site_file import SiteFile
-from fedjax_ssp.disclosure.studies import DESCRIBE, EVALUATE, TRAIN, StudyName
+from fedjax_ssp.disclosure.studies import DESCRIBE, EVALUATE, TRAIN
+from fedjax_ssp.disclosure.study_names import StudyName
 from fedjax_ssp.disclosure.tables import SiteTable
 from fedjax_ssp.disclosure.wording import approval_text
 from fedjax_ssp.errors import InputError, as_input_error

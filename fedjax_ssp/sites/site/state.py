@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fedjax_ssp.disclosure.differencing import History
-from fedjax_ssp.disclosure.studies import StudyName
+from fedjax_ssp.disclosure.study_names import StudyName
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.sites.differential_privacy.account import Account
 from fedjax_ssp.sites.secure_aggregation.masks import Masker
@@ -58,7 +58,7 @@ class SiteState:
 
     def reread_policy(self) -> None:
         if self.stays or (self.folder / FILE).exists():
-            self.policy = current_policy(self.folder, self.log)
+            self.policy = current_policy(Policy, self.folder, self.log)
 
     def note_request(self, study: str, kind: StudyName) -> None:
         """Log that the coordinator has asked for a study, unless it was the last one too."""

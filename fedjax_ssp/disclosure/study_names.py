@@ -1,0 +1,6 @@
+"""The names of the kinds of study. A site stores them in its policy, approvals and audit log."""
+
+from typing import Literal, get_args
+
+StudyName = Literal["describe", "newton", "evaluate", "train"]
+KINDS: tuple[StudyName, ...] = get_args(StudyName)
