@@ -22,7 +22,7 @@ from fedjax_ssp.models.survival import cox_losses
 from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.report.statistics_text import SCORE_NAMES
 from fedjax_ssp.scoring.concordance import concordant_pairs
-from fedjax_ssp.scoring.ranking import Ranking, spread_groups
+from fedjax_ssp.scoring.ranking import Ranking
 from fedjax_ssp.scoring.scored import Scored
 from fedjax_ssp.scoring.tally import Row
 
@@ -211,11 +211,15 @@ def _combined(answers: Mapping[str, Scored | None], encoding: Encoding) -> Valid
         if (variance := float(pooled(np.array([scored.weights for scored in complete]), sizes)[1])) > 0:
             scores["r2"] = 1 - _squared_error(scores) / variance
     elif complete:
-        log_odds, labels, rows, _ = spread_groups(np.concatenate([scored.groups for scored in complete])).T
-        if {*labels} == {0, 1}:
-            ranking = Ranking.of(log_odds, labels == 1, rows)
+        groups = np.concatenate([scored.groups for scored in complete])
+        if {*groups[:, 1]} == {0, 1}:
+            ranking = Ranking.of_groups(groups)
+            auc, pr_auc = ranking.auc(), ranking.pr_auc()
+            if len(complete) > 1 and (groups[:, 2] > 1).any():
+                auc, pr_auc = np.clip([auc, pr_auc] - _grouping_errors(complete), 0, 1).tolist()
+                scores["auc_estimated"] = True
             design_effect = np.average([scored.weights[0] for scored in complete], weights=sizes)
-            scores |= {"auc": ranking.auc(), **ranking.auc_interval(float(design_effect)), "pr_auc": ranking.pr_auc()}
+            scores |= {"auc": auc, **ranking.auc_interval(float(design_effect), auc), "pr_auc": pr_auc}
             curves = ranking.curves(encoding.positive_class)
     if len(complete) == 1:  # that site's own scores are exact
         scores |= {name: score for name, score in complete[0].scores.items() if name not in ("accuracy", "loss")}
@@ -226,6 +230,21 @@ def _combined(answers: Mapping[str, Scored | None], encoding: Encoding) -> Valid
         scores["sites_without_scores"] = lacks_scores
         scores["scored_examples"] = sum(scored.examples for scored in answered if not _lacks_scores(scored))
     return Validation(scores, sites, curves)
+
+
+def _grouping_errors(sites: list[Scored]) -> np.ndarray:
+    """Return by how much the risk groups overstate the AUC and the PR-AUC, on average over the positive rows.
+
+    Each site sends its true scores beside its groups. The groups of all the sites together err in much the same way.
+    """
+    errors, positives = [], []
+    for scored in sites:
+        auc, pr_auc = scored.scores.get("auc"), scored.scores.get("pr_auc")
+        if auc is not None and pr_auc is not None and {*scored.groups[:, 1]} == {0, 1}:
+            ranking = Ranking.of_groups(scored.groups)
+            errors.append([ranking.auc() - auc, ranking.pr_auc() - pr_auc])
+            positives.append(ranking.positives.sum())
+    return np.average(errors, axis=0, weights=positives) if errors else np.zeros(2)
 
 
 def _lacks_scores(scored: Scored) -> bool:

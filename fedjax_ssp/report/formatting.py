@@ -83,6 +83,8 @@ def score_notes(scores: Mapping[str, Any]) -> list[str]:
         )
     if scores.get("counts_rounded"):
         notes.append("A site has a count of a few people, so its counts are rounded.")
+    if scores.get("auc_estimated"):
+        notes.append("The pooled AUC, PR-AUC and curves are estimates, since the sites send their risks in groups.")
     if scores.get("outlier_capped"):
         notes.append("A site has capped one person's extreme outcome and its error, so the scores are approximate.")
     return notes

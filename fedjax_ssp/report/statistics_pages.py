@@ -77,7 +77,7 @@ def validation_page(scores: Mapping[str, Any], curves: Mapping[str, Any]) -> Pag
     ]
     note = " ".join([*formatting.score_notes(scores), *scores.get("at_real_sites", ())])
     if trained := scores.get("sites_that_trained"):
-        note += f" The model was trained at {', '.join(trained)}, so the scores there are too optimistic."
+        note += f" The model was trained at {', '.join(trained)}. Scores on its training rows are too optimistic."
     return Page(
         "Validation",
         [

@@ -38,6 +38,11 @@ class Ranking(NamedTuple):
             values, *(np.bincount(places, side * weights, len(values)) for side in (~is_positive, is_positive))
         )
 
+    @staticmethod
+    def of_groups(groups: np.ndarray) -> "Ranking":
+        log_odds, labels, rows, _ = spread_groups(groups).T
+        return Ranking.of(log_odds, labels == 1, rows)
+
     def placements(self) -> tuple[np.ndarray, np.ndarray]:
         """Return DeLong's placements at each log-odds.
 
@@ -56,9 +61,13 @@ class Ranking(NamedTuple):
         auc, sides = self.auc(), zip(self.placements(), self[1:], strict=True)
         return float(sum(rows @ (shares - auc) ** 2 / max(rows.sum() - 1, 1) / rows.sum() for shares, rows in sides))
 
-    def auc_interval(self, design_effect: float = 1.0) -> dict[str, float | None]:
-        """Return the AUC's 95% interval. It is computed on the scale of the log-odds, so that it stays below 1."""
-        auc, variance = self.auc(), self.auc_variance() * design_effect
+    def auc_interval(self, design_effect: float = 1.0, auc: float | None = None) -> dict[str, float | None]:
+        """Return the 95% interval around `auc`, by default this ranking's own.
+
+        It is computed on the scale of the log-odds, so that it stays below 1.
+        """
+        auc = self.auc() if auc is None else auc
+        variance = self.auc_variance() * design_effect
         if not (variance > 0 and 0 < auc < 1):
             return {"auc_low": None, "auc_high": None}
         half_width = _Z * np.sqrt(variance) / (auc * (1 - auc))

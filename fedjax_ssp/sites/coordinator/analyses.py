@@ -120,7 +120,9 @@ def evaluate(
     with convene(config, server, EVALUATE.name, list, model_digest(**_as_sent(model))) as (pool, sites):
         about_sites = {}
         if seen := [site for site in sites if site in trained_at]:
-            _log.warning("The model was trained at %s, so the scores there are too optimistic.", ", ".join(seen))
+            _log.warning(
+                "The model was trained at %s. Scores on its training rows are too optimistic.", ", ".join(seen)
+            )
             about_sites["sites_that_trained"] = seen
         scores = EVALUATE.run(ServedAsk(model, out, pool, about_sites), config)
         pool.finish()
