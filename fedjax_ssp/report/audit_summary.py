@@ -70,6 +70,8 @@ def _in_words(line: Mapping[str, Any]) -> str:
         parts.append(f"as the user {line['user']}")
     if "sudo_user" in line:
         parts.append(f"through sudo from {line['sudo_user']}")
+    if "despite" in line:
+        parts.append("despite this warning: " + " ".join(line["despite"]))
     if line.get("columns"):
         parts.append("with the columns " + ", ".join(line["columns"]))
     return ", ".join(parts)

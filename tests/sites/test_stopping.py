@@ -82,6 +82,15 @@ def test_a_study_is_shown_with_its_concerns_and_without_control_characters():
     ]
 
 
+def test_the_audit_log_keeps_the_warning_that_an_officer_overrode(site):
+    site.open("describe")
+    studies = Studies(site.keys, site.state.log)
+    study = studies.put_to_officer(studies.choose(None), ["Two tables differ by one person."])
+    site.command("approve", study.hash)
+    studies.clear_concerns(study.hash)
+    assert "despite this warning: Two tables differ by one person." in site.command("audit")
+
+
 def test_a_refusal_stops_a_running_study_and_its_next_start(running):
     running.command("approve", running.state.study, "--refuse")
     with pytest.raises(Declined, match="has withdrawn"):
