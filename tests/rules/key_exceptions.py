@@ -33,7 +33,7 @@ _DESCRIBE = {
     "data.test data.*_share data.devices data.partition data.alpha data.labels_per_device": (
         "They split the rows for that model. Table 1 covers every row of data.source."
     ),
-    "data.task data.positive": "They tell that model how to read the label. Table 1 shows each label as it is written.",
+    "data.positive": "It tells that model which labels are the event. Table 1 shows each label as it is written.",
     "privacy.public": "It lists the categories that real sites may disclose.",
     **_COMPUTING,
 }
@@ -46,6 +46,9 @@ EXCEPTIONS = {
     "serve": _STAND_INS | {"runtime.address runtime.engine": "serve is the engine."},
     "compare": {"seed method.name": "They are for train. A comparison reports its own --seeds and --methods."},
 }
+
+# These match a pattern above, but the command obeys them.
+NO_EXCEPTIONS = {"describe": ["model.family"]}
 
 # These are obeyed, but act only on some data. A run that lists one as obeyed has such data.
 ONLY_ON_SOME_DATA = {

@@ -22,7 +22,7 @@ from fedjax_ssp.sites.coordinator.serve import serve
 from fedjax_ssp.sites.coordinator.session import for_real_sites
 from tests.helpers import ROOT
 from tests.rules import key_effects as effects
-from tests.rules.key_exceptions import EXCEPTIONS, OBEYED_IN_OTHER_TESTS, ONLY_ON_SOME_DATA
+from tests.rules.key_exceptions import EXCEPTIONS, NO_EXCEPTIONS, OBEYED_IN_OTHER_TESTS, ONLY_ON_SOME_DATA
 from tests.rules.other_values import (
     ON_TABLE,
     OTHER_VALUES,
@@ -64,8 +64,8 @@ def matching(patterns, keys=KEYS):
     return [key for key in keys if any(fnmatch(key, pattern) for pattern in patterns.split())]
 
 
-def excepted(*commands):
-    return matching(" ".join(patterns for command in commands for patterns in EXCEPTIONS[command]))
+def excepted(command):
+    return [key for key in matching(" ".join(EXCEPTIONS[command])) if key not in NO_EXCEPTIONS.get(command, ())]
 
 
 def other_value(key, keys):
@@ -120,7 +120,7 @@ def configured(observer):
 
 
 def all_but(*commands):
-    return [key for key in KEYS if key not in excepted(*commands)]
+    return [key for key in KEYS if not any(key in excepted(command) for command in commands)]
 
 
 def with_exceptions(keys, command):
@@ -141,8 +141,9 @@ def test_the_manual_lists_each_commands_exceptions():
     page = (ROOT / "docs/reference/idle-keys.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| `(\w+)` \| (.*?) \|", page.partition("## One config")[2], re.MULTILINE)
     for command in EXCEPTIONS:
-        listed = " ".join(" ".join(re.findall("`(.*?)`", keys)) for name, keys in rows if name == command)
-        assert matching(listed) == excepted(command), command
+        cells = " ".join(keys for name, keys in rows if name == command)
+        listed, obeyed = " ".join(re.findall("`(.*?)`", cells)), re.findall("except `(.*?)`", cells)
+        assert [key for key in matching(listed) if key not in obeyed] == excepted(command), command
 
 
 def test_a_key_that_is_dropped_or_refused_for_another_cause_is_found():
@@ -206,7 +207,9 @@ def test_newton():
 @pytest.mark.slow
 @among_inputs
 def test_describe():
-    must_obey = matching("runtime.sites data.levels data.features data.device_column privacy.smallest_cell")
+    must_obey = matching(
+        "runtime.sites data.levels data.features data.device_column data.task model.family privacy.smallest_cell"
+    )
     keys = TABLE | {"privacy.smallest_cell": 20}  # so that it matters how the people in a cell are counted
     assert faults_in(verdicts(keys, all_but("describe"), described), must_obey) == {}
     assert described(with_exceptions(TABLE, "describe")) == described(TABLE)
