@@ -71,7 +71,7 @@ def _in_words(line: Mapping[str, Any]) -> str:
     if "sudo_user" in line:
         parts.append(f"through sudo from {line['sudo_user']}")
     if "despite" in line:
-        parts.append("despite this warning: " + " ".join(line["despite"]))
+        parts.append(f"despite this warning: {line['despite']}")
     if line.get("columns"):
         parts.append("with the columns " + ", ".join(line["columns"]))
     return ", ".join(parts)

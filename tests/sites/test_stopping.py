@@ -85,10 +85,11 @@ def test_a_study_is_shown_with_its_concerns_and_without_control_characters():
 def test_the_audit_log_keeps_the_warning_that_an_officer_overrode(site):
     site.open("describe")
     studies = Studies(site.keys, site.state.log)
-    study = studies.put_to_officer(studies.choose(None), ["Two tables differ by one person."])
+    concerns = ["This study and earlier ones differ by one person. " * 5 + "That is one.", "A level is rare. " * 15]
+    study = studies.put_to_officer(studies.choose(None), concerns)
     site.command("approve", study.hash)
     studies.clear_concerns(study.hash)
-    assert "despite this warning: Two tables differ by one person." in site.command("audit")
+    assert f"despite this warning: {' '.join(concerns)}".strip() in site.command("audit")
 
 
 def test_a_refusal_stops_a_running_study_and_its_next_start(running):

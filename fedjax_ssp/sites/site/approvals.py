@@ -92,7 +92,7 @@ class Studies:
                 return stored
             if by_officer and state == "approved":  # which covers as many questions again
                 (self.folder / study.hash / limits.FILE).unlink(missing_ok=True)
-            despite = {"despite": study.concerns} if state == "approved" and study.concerns else {}
+            despite = {"despite": " ".join(study.concerns)} if state == "approved" and study.concerns else {}
             self._log.record(state, study=study.hash, decider=decider, **os_user(), **despite)
             return self._save(study.model_copy(update={"state": state, "by_officer": by_officer}))
 
