@@ -210,17 +210,10 @@ def _combined(answers: Mapping[str, Scored | None], encoding: Encoding) -> Valid
     elif complete and not encoding.classes:
         if (variance := float(pooled(np.array([scored.weights for scored in complete]), sizes)[1])) > 0:
             scores["r2"] = 1 - _squared_error(scores) / variance
-    elif complete:
-        groups = np.concatenate([scored.groups for scored in complete])
-        if {*groups[:, 1]} == {0, 1}:
-            ranking = Ranking.of_groups(groups)
-            auc, pr_auc = ranking.auc(), ranking.pr_auc()
-            if len(complete) > 1 and (groups[:, 2] > 1).any():
-                auc, pr_auc = np.clip([auc, pr_auc] - _grouping_errors(complete), 0, 1).tolist()
-                scores["auc_estimated"] = True
-            design_effect = np.average([scored.weights[0] for scored in complete], weights=sizes)
-            scores |= {"auc": auc, **ranking.auc_interval(float(design_effect), auc), "pr_auc": pr_auc}
-            curves = ranking.curves(encoding.positive_class)
+    elif complete and _has_both_classes(groups := np.concatenate([scored.groups for scored in complete])):
+        ranking = Ranking.of_groups(groups)
+        scores |= _pooled_aucs(ranking, complete)
+        curves = ranking.curves(encoding.positive_class)
     if len(complete) == 1:  # that site's own scores are exact
         scores |= {name: score for name, score in complete[0].scores.items() if name not in ("accuracy", "loss")}
     if curves:
@@ -232,6 +225,21 @@ def _combined(answers: Mapping[str, Scored | None], encoding: Encoding) -> Valid
     return Validation(scores, sites, curves)
 
 
+def _has_both_classes(groups: np.ndarray) -> bool:
+    return {*groups[:, 1]} == {0, 1}
+
+
+def _pooled_aucs(ranking: Ranking, sites: list[Scored]) -> Row:
+    """Return the AUC, its interval and the PR-AUC of several sites. `ranking` is that of all their risk groups."""
+    scores: Row = {}
+    auc, pr_auc = ranking.auc(), ranking.pr_auc()
+    if len(sites) > 1 and any((scored.groups[:, 2] > 1).any() for scored in sites):
+        auc, pr_auc = np.clip([auc, pr_auc] - _grouping_errors(sites), 0, 1).tolist()
+        scores["auc_estimated"] = True
+    design_effect = np.average([scored.weights[0] for scored in sites], weights=[scored.examples for scored in sites])
+    return scores | {"auc": auc, **ranking.auc_interval(float(design_effect), auc), "pr_auc": pr_auc}
+
+
 def _grouping_errors(sites: list[Scored]) -> np.ndarray:
     """Return by how much the risk groups overstate the AUC and the PR-AUC, on average over the positive rows.
 
@@ -240,7 +248,7 @@ def _grouping_errors(sites: list[Scored]) -> np.ndarray:
     errors, positives = [], []
     for scored in sites:
         auc, pr_auc = scored.scores.get("auc"), scored.scores.get("pr_auc")
-        if auc is not None and pr_auc is not None and {*scored.groups[:, 1]} == {0, 1}:
+        if auc is not None and pr_auc is not None and _has_both_classes(scored.groups):
             ranking = Ranking.of_groups(scored.groups)
             errors.append([ranking.auc() - auc, ranking.pr_auc() - pr_auc])
             positives.append(ranking.positives.sum())

@@ -40,7 +40,8 @@ class Ranking(NamedTuple):
 
     @staticmethod
     def of_groups(groups: np.ndarray) -> "Ranking":
-        log_odds, labels, rows, _ = spread_groups(groups).T
+        """Return the ranking of risk groups, whose rows are as `spread_groups` takes them."""
+        log_odds, labels, rows = spread_groups(groups)[:, :3].T
         return Ranking.of(log_odds, labels == 1, rows)
 
     def placements(self) -> tuple[np.ndarray, np.ndarray]:

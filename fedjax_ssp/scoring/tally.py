@@ -225,9 +225,8 @@ def ranked_classes(classes: int) -> list[int]:
 def _by_probability(tally: Tally) -> list[np.ndarray]:
     """Return, for each ranked class, the examples of other classes and of this one at each rising log-odds."""
     if len(tally.groups):
-        points = spread_groups(tally.groups)
-        of_each = (points[points[:, 4] == label, :3].T for label in np.unique(points[:, 4]))
-        return [np.array(Ranking.of(values, is_member == 1, rows)[1:]) for values, is_member, rows in of_each]
+        labels = tally.groups[:, 4]
+        return [np.array(Ranking.of_groups(tally.groups[labels == label])[1:]) for label in np.unique(labels)]
     if not len(ranked := tally.ranked) or np.isnan(ranked).any():
         return []
 
