@@ -64,7 +64,7 @@ def regression_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     test_examples = summary["test_examples"]
     rows.append(("Test examples", f"{test_examples:,}" if test_examples else "none, so no scores"))
     if "scored_examples" in summary:
-        rows.append(("Behind the scores other than the loss", f"{summary['scored_examples']:,}"))
+        rows.append(("Test examples at sites that sent scores", f"{summary['scored_examples']:,}"))
     rows += score_rows(summary, [name for name in SCORE_NAMES if name in summary])
     if summary.get("auc_estimated"):
         rows.append(("AUC and PR-AUC", "estimated from the sites' risk groups"))

@@ -48,7 +48,7 @@ EXCEPTIONS = {
 }
 
 # These match a pattern above, but the command obeys them.
-NO_EXCEPTIONS = {"describe": ["model.family"]}
+OBEYED_DESPITE_A_PATTERN = {"describe": ["model.family"]}
 
 # These are obeyed, but act only on some data. A run that lists one as obeyed has such data.
 ONLY_ON_SOME_DATA = {

@@ -22,7 +22,7 @@ from fedjax_ssp.sites.coordinator.serve import serve
 from fedjax_ssp.sites.coordinator.session import for_real_sites
 from tests.helpers import ROOT
 from tests.rules import key_effects as effects
-from tests.rules.key_exceptions import EXCEPTIONS, NO_EXCEPTIONS, OBEYED_IN_OTHER_TESTS, ONLY_ON_SOME_DATA
+from tests.rules.key_exceptions import EXCEPTIONS, OBEYED_DESPITE_A_PATTERN, OBEYED_IN_OTHER_TESTS, ONLY_ON_SOME_DATA
 from tests.rules.other_values import (
     ON_TABLE,
     OTHER_VALUES,
@@ -65,7 +65,9 @@ def matching(patterns, keys=KEYS):
 
 
 def excepted(command):
-    return [key for key in matching(" ".join(EXCEPTIONS[command])) if key not in NO_EXCEPTIONS.get(command, ())]
+    return [
+        key for key in matching(" ".join(EXCEPTIONS[command])) if key not in OBEYED_DESPITE_A_PATTERN.get(command, ())
+    ]
 
 
 def other_value(key, keys):

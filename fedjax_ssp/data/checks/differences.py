@@ -139,7 +139,7 @@ def _unshared_levels(column: str, parts: Mapping[str, ColumnPart]) -> Iterator[D
     sites_with = Counter(level for levels in by_site.values() for level in levels)
     for site, levels in by_site.items():
         unshared = sorted(level for level in levels if sites_with[level] == 1)
-        # The other sites may be unable to name the rare side of a yes-or-no column.
+        # The other sites may be unable to name the rarer of a column's two levels.
         is_second_level = len(levels) == len(sites_with) == 2 and len(unshared) == 1
         if 2 * len(unshared) >= len(levels) > 0 and not is_second_level:
             shown = ", ".join(level[:40] for level in unshared[:6])
