@@ -18,7 +18,7 @@ import optax
 
 from fedjax_ssp.core import trees
 from fedjax_ssp.core.accumulation import MicroBatches
-from fedjax_ssp.core.fetching import fetched
+from fedjax_ssp.core.fetching import Fetcher
 from fedjax_ssp.core.interfaces import DeviceExamples, Verdict
 from fedjax_ssp.core.local import local_steps
 from fedjax_ssp.core.messages import MessageCodec, Report, Snapshot, Upload, cast_like
@@ -51,14 +51,37 @@ class Job(NamedTuple):
             key = jax.random.fold_in(key, number)
         return key
 
+    def seed(self, seed: Any, purpose: int, xp: Any = jnp) -> Any:
+        """Return the seed by which the job shuffles its examples for one purpose."""
+        return mix(seed, self.device, self.iteration, purpose, xp=xp)
+
 
 class Shard(NamedTuple):
-    """A device's examples: `size` rows of `x` and `y`, starting at `offset`."""
+    """A device's examples: `size` rows of `x` and `y`, starting at `offset`.
+
+    For examples on the disk, `x` holds their places. Or, if the host has read ahead (`read_ahead.py`), `x` and `y` hold
+    only the rows that are needed, and `numbers` says which those are.
+    """
 
     x: Any
     y: Any
     offset: Any
     size: Any
+    numbers: Any = None
+
+    def take(self, rows: jax.Array, on_disk: Fetcher | None) -> tuple[Any, Any]:
+        """Return the inputs and labels of these rows of the device."""
+
+        def at(indices: jax.Array) -> Any:
+            return jax.tree.map(lambda array: jnp.take(array, indices, 0, mode="clip"), (self.x, self.y))
+
+        if on_disk is None:
+            return at(self.offset + rows)
+        if self.numbers is None:
+            places, y = at(self.offset + rows // on_disk.stride)
+            return on_disk.fetched(places, y, rows % on_disk.stride)
+        wanted = self.offset * on_disk.stride + rows
+        return on_disk.split(*at(jnp.searchsorted(self.numbers, wanted, method="scan_unrolled")))
 
 
 class _Trained(NamedTuple):
@@ -313,17 +336,14 @@ class DeviceProgram:
         stride = on_disk.stride if on_disk else 1
 
         def take(rows: jax.Array, mask: jax.Array) -> Batch:
-            x, y = jax.tree.map(
-                lambda array: jnp.take(array, shard.offset + rows // stride, 0, mode="clip"), (shard.x, shard.y)
-            )
-            x, y = fetched(on_disk, x, y, rows % stride)
+            x, y = shard.take(rows, on_disk)
             for transform in self._method.transforms:
                 if transform.on_example:  # one example at a time, so that under DP-SGD none can affect another
                     x, y = jax.vmap(transform.on_example, (0, 0, None))(self._task.objective.features(x), y, job.device)
             batch = Batch(x, y, mask)
             return self._task.sharding.split_examples(batch) if self._task.sharding else batch
 
-        seed = mix(self._constants.seed, job.device, job.iteration, purpose)
+        seed = job.seed(self._constants.seed, purpose)
         return DeviceExamples(take, shard.size * stride, self._batch_size, job.device, seed, self._key(job, purpose))
 
     def _key(self, job: Job, purpose: int) -> jax.Array:

@@ -1,8 +1,10 @@
-"""Reads batches from the disk inside compiled programs, for data sets that do not fit in memory.
+"""Reads examples that stay on the disk, for data sets that do not fit in memory.
 
-The program holds only each example's position on the disk, and calls back to the host for each batch.
+The host usually reads them before a program starts (`read_ahead.py`). Where it cannot, the program holds each example's
+place on the disk, and calls back to the host for each batch.
 """
 
+import math
 from typing import Any, Protocol
 
 import jax
@@ -40,17 +42,31 @@ class Fetcher:
         blank = source.blank()
         self.shape = (blank.shape[1] + 1,) if source.holds_labels else blank.shape[1:]
         self.dtype = blank.dtype
+        self.example_bytes = math.prod(self.shape) * self.dtype.itemsize
         self.failure: str | None = None
 
     def read(self, positions: Any) -> np.ndarray:
         positions = np.asarray(positions)
+        shape = (*positions.shape[:-1], *self.shape)
         try:
-            return self._source.read(positions.reshape(-1, positions.shape[-1])).reshape(
-                *positions.shape[:-1], *self.shape
-            )
+            if positions.size:
+                return self._source.read(positions.reshape(-1, positions.shape[-1])).reshape(shape)
         except RunError as error:
             self.failure = self.failure or str(error)
-            return np.zeros((*positions.shape[:-1], *self.shape), self.dtype)
+        return np.zeros(shape, self.dtype)
+
+    def split(self, rows: Any, y: Any) -> tuple[Any, Any]:
+        """Return the inputs and the labels, from what `read` returned and the stored labels."""
+        return (rows[:, :-1], rows[:, 1:]) if self.holds_labels else (rows, y)
+
+    def fetched(self, places: Any, y: Any, within: Any) -> tuple[Any, Any]:
+        """Return the inputs and labels at these places, from inside a compiled program.
+
+        One place stands for `stride` examples, and `within` chooses among them.
+        """
+        shape = jax.ShapeDtypeStruct((len(places), *self.shape), self.dtype)
+        places = jnp.asarray(places).at[:, -1].add(within)
+        return self.split(jax.pure_callback(self.read, shape, places, vmap_method="expand_dims"), y)
 
 
 def require_fetched(source: Fetcher | None, results: Any) -> None:
@@ -61,13 +77,6 @@ def require_fetched(source: Fetcher | None, results: Any) -> None:
             raise RunError(source.failure)
 
 
-def fetched(source: Fetcher | None, x: Any, y: Any, within: Any = 0) -> tuple[Any, Any]:
-    """Return the examples and labels at the positions `x`, or `x` and `y` themselves if the data is in memory.
-
-    One position stands for `stride` examples, and `within` chooses among them.
-    """
-    if source is None:
-        return x, y
-    shape = jax.ShapeDtypeStruct((len(x), *source.shape), source.dtype)
-    rows = jax.pure_callback(source.read, shape, jnp.asarray(x).at[:, -1].add(within), vmap_method="expand_dims")
-    return (rows[:, :-1], rows[:, 1:]) if source.holds_labels else (rows, y)
+def in_memory(source: Fetcher | None, x: Any, y: Any) -> tuple[Any, Any]:
+    """Return stored examples as inputs and labels. If they stay on the disk, the host reads them now."""
+    return (x, y) if source is None else source.split(source.read(x), y)

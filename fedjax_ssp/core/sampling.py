@@ -1,6 +1,10 @@
-"""Draws batches without replacement from a device's examples, whose number is known only at run time."""
+"""Draws batches without replacement from a device's examples, whose number is known only at run time.
+
+The functions that take `xp` give the same rows with NumPy as with `jax.numpy`, so that the host can read them ahead.
+"""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import jax
@@ -15,42 +19,44 @@ _SHUFFLE_ROUNDS = 12
 _GRADIENT_STREAM = 2**30
 
 
-def mix(*words: jax.Array | int) -> jax.Array:
+def mix(*words: Any, xp: Any = jnp) -> Any:
     """Hash 32-bit words into one. Unlike `jax.random`, this fuses into the code around it."""
-    state = jnp.uint32(0x9E3779B9)
-    for word in words:
-        state = (state ^ jnp.asarray(word).astype(jnp.uint32)) * jnp.uint32(0x7FEB352D)
-        state = (state ^ (state >> 15)) * jnp.uint32(0x846CA68B)
+    state = xp.uint32(0x9E3779B9)
+    for word in words:  # `multiply`, since NumPy's `*` warns when a scalar wraps around
+        state = xp.multiply(state ^ xp.asarray(word).astype(xp.uint32), xp.uint32(0x7FEB352D))
+        state = xp.multiply(state ^ (state >> 15), xp.uint32(0x846CA68B))
         state = state ^ (state >> 16)
     return state
 
 
-def shuffled(seed: jax.Array, positions: jax.Array, size: jax.Array) -> jax.Array:
+def shuffled(seed: Any, positions: Any, size: Any, xp: Any = jnp) -> Any:
     """Return the entries at `positions` of a random permutation of `range(size)`, without building it.
 
     This is the swap-or-not shuffle of Hoang, Morris and Rogaway (2012).
     """
 
-    def swap_or_not(round_: jax.Array, positions: jax.Array) -> jax.Array:
-        round_seed = mix(seed, round_)
-        pivot = (round_seed % size.astype(jnp.uint32)).astype(jnp.int32)
-        partner = jnp.where(positions > pivot, pivot + size, pivot) - positions
-        return jnp.where(mix(round_seed, jnp.maximum(positions, partner)) >> 31, partner, positions)
+    def swap_or_not(round_: Any, positions: Any) -> Any:
+        round_seed = mix(seed, round_, xp=xp)
+        pivot = (round_seed % size.astype(xp.uint32)).astype(xp.int32)
+        partner = xp.where(positions > pivot, pivot + size, pivot) - positions
+        return xp.where(mix(round_seed, xp.maximum(positions, partner), xp=xp) >> 31, partner, positions)
 
-    return jax.lax.fori_loop(0, _SHUFFLE_ROUNDS, swap_or_not, positions)
+    if xp is jnp:
+        return jax.lax.fori_loop(0, _SHUFFLE_ROUNDS, swap_or_not, positions)
+    return reduce(lambda positions, round_: swap_or_not(round_, positions), range(_SHUFFLE_ROUNDS), positions)
 
 
 def batch_rows(
-    seed: jax.Array, step: jax.Array | int, size: jax.Array, batch_size: int, whole_passes: bool = False
-) -> tuple[jax.Array, jax.Array]:
+    seed: Any, step: Any, size: Any, batch_size: int, whole_passes: bool = False, xp: Any = jnp
+) -> tuple[Any, Any]:
     """Return the row numbers of a step's batch, and a mask that is false for padding.
 
     Each epoch has a new shuffle, and skips a short last batch unless `whole_passes` is set. Padding repeats real
     examples, and is false in the mask.
     """
-    batches = (size + batch_size - 1) // batch_size if whole_passes else jnp.maximum(size // batch_size, 1)
-    positions = step % batches * batch_size + jnp.arange(batch_size, dtype=jnp.int32)
-    return shuffled(mix(seed, step // batches), positions % size, size), positions < size
+    batches = (size + batch_size - 1) // batch_size if whole_passes else xp.maximum(size // batch_size, 1)
+    positions = step % batches * batch_size + xp.arange(batch_size, dtype=xp.int32)
+    return shuffled(mix(seed, step // batches, xp=xp), positions % size, size, xp), positions < size
 
 
 def step_keys(examples: DeviceExamples, step: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -17,7 +17,6 @@ import jax.numpy as jnp
 
 from fedjax_ssp.core import trees
 from fedjax_ssp.core.aggregation import merge_statistics
-from fedjax_ssp.core.fetching import fetched
 from fedjax_ssp.core.messages import MessageCodec, Report, Snapshot, Upload, cast_like, zeros_of
 from fedjax_ssp.core.method import Arriving, Change, Receipt
 from fedjax_ssp.core.task import Constants, Task
@@ -162,7 +161,6 @@ class ServerProgram:
 
         assert self._method.extra_work
         extra = self.messages.decode_offer(offer)
-        validation = Batch(*fetched(self._task.on_disk, *validation[:2]), validation.counts)
         verdict = self._method.extra_work.on_server(loss, validation, state.params, extra, None)
         report = jnp.array(Report(True, *verdict.comparison), jnp.float32)
         return self._notify_transforms(state._replace(params=verdict.model), change), report

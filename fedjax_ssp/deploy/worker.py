@@ -15,7 +15,7 @@ import platformdirs
 
 from fedjax_ssp.cache import Cache
 from fedjax_ssp.config import Config, code_references, with_keys
-from fedjax_ssp.core.device import DeviceProgram, Job, Shard, first_state
+from fedjax_ssp.core.device import Job, first_state
 from fedjax_ssp.core.fetching import require_fetched
 from fedjax_ssp.core.messages import Snapshot, Upload
 from fedjax_ssp.core.method import Receipt
@@ -53,6 +53,7 @@ from fedjax_ssp.deploy.messages import (
     read_order,
 )
 from fedjax_ssp.deploy.own_model import OwnModel
+from fedjax_ssp.deploy.own_programs import OwnPrograms
 from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.inputs import plugins
 from fedjax_ssp.net import wire
@@ -209,16 +210,9 @@ class Worker:
                 raise Declined(f"{key}: this machine's code for {name} is not the coordinator's")
 
     def _compile(self, task: Task, examples: Examples) -> None:
-        inputs = task.put((task.constants(), Shard(examples.x, examples.y, 0, len(examples.y))))
-
-        def program(function: Callable[..., Any]) -> Callable[..., Any]:
-            size = task.batch_size(len(examples.y))
-            compiled = task.jit(lambda inputs, *rest: function(DeviceProgram(task, inputs[0], inputs[1], size), *rest))
-            return lambda *rest: compiled(inputs, *rest)
-
-        self._work = program(DeviceProgram.work)
-        self._offer = program(DeviceProgram.offer)
-        self._extra_steps = program(DeviceProgram.extra_steps)
+        constants = task.put(task.constants())
+        programs = OwnPrograms(task, constants, examples, self.config)
+        self._work, self._offer, self._extra_steps = programs.work, programs.offer, programs.extra_steps
         server = ServerProgram(task, task.constants())
 
         def remember(upload: Upload, memory: Any, factor: float, receipt: Receipt) -> Any:
@@ -229,7 +223,7 @@ class Worker:
 
         self._remember = task.jit(remember)
         self._add_difference = jax.jit(server.messages.decode_difference)
-        first = jax.device_get(task.jit(partial(first_state, task))(inputs[0], task.start._replace(frozen={})))
+        first = jax.device_get(task.jit(partial(first_state, task))(constants, task.start._replace(frozen={})))
         folder = self._options.folder or platformdirs.user_state_path("fedjax-ssp") / "devices"
         self._states = StateFolder(folder, self.device, self.config, first)
         self._state = first

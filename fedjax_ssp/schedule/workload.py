@@ -71,6 +71,15 @@ class Workload:
         server = self.server_time or MessageBytes(0, 0, 0)
         return self.slots * max(server.difference or server.download, server.upload)
 
+    def usual_steps(self) -> int:
+        """Return the steps of the longest regular job or extra job, as a rule."""
+        return max(*self.steps, self.hold.extra_job_steps, 1)
+
+    def most_steps(self) -> int:
+        """Return the most steps that any job can have, with the extra steps that were saved up for it."""
+        saved_up = 0 if self.hold.extra_job_steps else self.pace.max_extra_steps
+        return int(self.usual_steps() * (self.pace.step_range or 1)) + saved_up
+
     def with_fitted_extra_jobs(self) -> "Workload":
         """Return the workload with the length of extra jobs chosen, for `method.offer_every = "auto"`.
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedjax_ssp.core.fetching import fetched, require_fetched
+from fedjax_ssp.core.fetching import Fetcher, require_fetched
 from fedjax_ssp.core.task import Task
 from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.data.dataset import Examples
@@ -53,13 +53,10 @@ class Evaluator:
             arrays = tuple(array[sources] for array in (*arrays, owners))
         rows = -(-round_up(-(-len(arrays[0]) // placement.count)) // batch) * batch
 
-        def place(array: np.ndarray) -> jax.Array:
-            return placement.split(rows, array, lambda number: array[number * rows : (number + 1) * rows])
-
         def measure_batch(variables: Variables, x: jax.Array, y: jax.Array, owner: Any = None) -> Measured:
             if owner is not None:
                 variables = variables.with_personal_row(owner[0])
-            return objective.measure(variables, *fetched(task.on_disk, x, y))
+            return objective.measure(variables, *(task.on_disk.split(x, y) if task.on_disk else (x, y)))
 
         def measure(variables: Variables, arrays: tuple) -> Any:
             batches = jax.tree.map(lambda array: array.reshape(-1, batch, *array.shape[1:]), arrays)
@@ -68,8 +65,11 @@ class Evaluator:
                 return jax.tree.map(lambda leaf: leaf[None], measured)
             return jax.lax.all_gather(measured, AXIS)
 
-        self._arrays = tuple(map(place, arrays))
+        self._placement = placement
+        self._arrays = arrays
+        self._rows = rows  # on each accelerator
         self._on_disk = task.on_disk
+        self._resident = None if task.on_disk else self._placed(0, rows)
         self._measure = task.compiled(
             "measure",
             (placement.mesh, batch, tuple(objective.scores)),
@@ -77,13 +77,37 @@ class Evaluator:
         )
 
     def __call__(self, variables: Variables) -> Measured:
-        measured = jax.device_get(self._measure(variables, self._arrays))
+        if self._resident:
+            measured = jax.device_get(self._measure(variables, self._resident))
+        else:
+            measured = self._measured_from_disk(variables)
         require_fetched(self._on_disk, measured)
         measured = jax.tree.map(lambda array: array.reshape(-1, *array.shape[3:])[self._places], measured)
         if measured.outputs is not None or self._ranks_guesses:
             guesses, outputs = tied((measured.guesses, measured.outputs), self._first_equal)
             measured = measured._replace(guesses=guesses, outputs=outputs)
         return self._completed(measured)
+
+    def _placed(self, first: int, count: int) -> tuple[jax.Array, ...]:
+        """Return `count` of each accelerator's rows of the arrays, from its row `first` on."""
+
+        def place(array: np.ndarray, on_disk: Fetcher | None = None) -> jax.Array:
+            def part(number: int) -> np.ndarray:
+                rows = array[number * self._rows + first :][:count]
+                return on_disk.read(rows) if on_disk else rows
+
+            return self._placement.split(count, on_disk.read(array[:0]) if on_disk else array, part)
+
+        return place(self._arrays[0], self._on_disk), *map(place, self._arrays[1:])
+
+    def _measured_from_disk(self, variables: Variables) -> Measured:
+        """Measure a batch on each accelerator at a time, and read the next ones meanwhile."""
+        parts: list[Measured] = []
+        for first in range(0, self._rows, self._batch):
+            parts.append(self._measure(variables, self._placed(first, self._batch)))
+            if len(parts) > 1:
+                parts[-2] = jax.device_get(parts[-2])
+        return jax.tree.map(lambda *leaves: np.concatenate(leaves, axis=1), *parts)
 
     def _completed(self, measured: Measured) -> Measured:
         """Add the losses that compare examples with each other, as Cox's does."""

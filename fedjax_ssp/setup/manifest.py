@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_ssp.config import KEYS, Config, flatten
-from fedjax_ssp.core.fetching import fetched
+from fedjax_ssp.core.fetching import in_memory
 from fedjax_ssp.data.federated import PROBE_EXAMPLES
 from fedjax_ssp.models.objective import each_example
 from fedjax_ssp.setup.experiment import Experiment
@@ -71,9 +71,7 @@ def _digest(*parts: Any) -> str:
 def _behaviour(experiment: Experiment) -> dict[str, list[float] | None]:
     """Return fingerprints of the user's model, loss and optimiser: what each computes from fixed inputs."""
     task, data, user_code = experiment.task, experiment.federation.data, experiment.user_code
-    x, y = data.x[:PROBE_EXAMPLES], data.y[:PROBE_EXAMPLES]
-    if task.on_disk:
-        x, y = jax.device_get(fetched(task.on_disk, x, y))
+    x, y = in_memory(task.on_disk, data.x[:PROBE_EXAMPLES], data.y[:PROBE_EXAMPLES])
 
     def wave(like: Any) -> jax.Array:
         return jnp.cos(jnp.arange(like.size) % 7).reshape(like.shape).astype(like.dtype)

@@ -8,10 +8,13 @@ import jax
 import numpy as np
 
 from fedjax_ssp.core.device import Job
+from fedjax_ssp.core.fetching import in_memory
 from fedjax_ssp.core.messages import Report
 from fedjax_ssp.core.method import Change, Receipt
+from fedjax_ssp.core.task import Task
 from fedjax_ssp.core.trees import PyTree
-from fedjax_ssp.core.variables import Variables
+from fedjax_ssp.core.variables import Batch, Variables
+from fedjax_ssp.data.dataset import Examples
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.schedule.events import NANOSECONDS
 
@@ -88,6 +91,11 @@ class ChangeTimer:
         since_last = time - self.last
         self.last = time
         return Change(time / NANOSECONDS, since_last / NANOSECONDS)
+
+
+def validation_batch(task: Task, examples: Examples) -> Batch:
+    """Return the examples on which a server judges offers."""
+    return Batch(*in_memory(task.on_disk, examples.x, examples.y), np.ones(len(examples.x), bool))
 
 
 def padded(devices: Collection[int], length: int) -> np.ndarray:

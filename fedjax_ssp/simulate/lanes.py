@@ -6,7 +6,7 @@ lanes with the work that is due next, so that few lanes are idle.
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_ssp.core.device import Job
+from fedjax_ssp.core.read_ahead import Draw
 from fedjax_ssp.core.shapes import Stores
 from fedjax_ssp.core.task import Task
 from fedjax_ssp.data.federated import FederatedData
@@ -62,7 +63,7 @@ class LaneExecutor(MeshExecutor):
     def _fit_lanes(self, steps: int, limit: int) -> None:
         """Lower `width` until the largest program fits, by XLA's account of it."""
         task, most = self._task, self.width
-        batch_size = task.batch_size(max(self._feed.sizes))
+        batch_size = task.batch_size(max(self._sizes))
         length = self._program_length(task.extra_work.timing.extra_job_steps or steps)
         program = self._programs.jobs(True, batch_size, length, task.takes_extra_steps)
 
@@ -115,7 +116,7 @@ class LaneExecutor(MeshExecutor):
         self._finish(queues, needed, size)
 
     def _batch_size(self, entry: PendingJob) -> int:
-        return self._task.batch_size(self._feed.sizes[entry.job.device])
+        return self._task.batch_size(self._sizes[entry.job.device])
 
     def _has_extra_steps_left(self, entry: PendingJob) -> bool:
         return self._extra_steps_done.get(entry.job.device, 0) < entry.job.extra_steps
@@ -123,16 +124,19 @@ class LaneExecutor(MeshExecutor):
     def _take_extra_steps(self, queues: list[list[PendingJob]], batch_size: int) -> None:
         """Advance the first unfinished holds in each queue by one chunk."""
         done = self._extra_steps_done
-        lanes = self._fill_lanes([[*filter(self._has_extra_steps_left, queue)] for queue in queues])
-        chunks = [
-            [entry._replace(job=entry.job._replace(steps=done.get(entry.job.device, 0))) for entry in lane_jobs]
-            for lane_jobs in lanes
-        ]
-        self._holds = self._programs.holds(batch_size)(*self._inputs(chunks))
+
+        def chunk(entry: PendingJob) -> PendingJob:
+            return entry._replace(job=entry.job._replace(steps=done.get(entry.job.device, 0)))
+
+        def draw(job: Job) -> Draw:
+            return Draw(job._replace(steps=0), range(job.steps, min(job.steps + CHUNK, job.extra_steps)))
+
+        chunks = self._fill_lanes([[*map(chunk, filter(self._has_extra_steps_left, queue))] for queue in queues], draw)
+        self._holds = self._programs.holds(batch_size)(*self._inputs(chunks, draw))
         for job in (entry.job for lane_jobs in chunks for entry in lane_jobs):
             done[job.device] = min(job.steps + CHUNK, job.extra_steps)
             self.steps_taken += done[job.device] - job.steps
-        self.steps_offered += CHUNK * self.width * len(lanes)
+        self.steps_offered += CHUNK * self.width * len(chunks)
 
     def _finish(self, queues: list[list[PendingJob]], needed: PendingJob, batch_size: int) -> None:
         """Compute the needed job, and others whose extra steps are done. Shorter jobs fill the lanes that are left.
@@ -167,13 +171,14 @@ class LaneExecutor(MeshExecutor):
         unit = 1 << max(0, steps.bit_length() - 2)
         return steps if steps in self._lengths else -(-steps // unit) * unit
 
-    def _fill_lanes(self, queues: list[list[PendingJob]]) -> list[list[PendingJob]]:
+    def _fill_lanes(self, queues: list[list[PendingJob]], draw: Callable[[Job], Draw] = Draw) -> list[list[PendingJob]]:
         """Return the first jobs of each accelerator's queue: as many as it has lanes, and room for their examples."""
-        return [queue[: self._feed.fitting([entry.job.device for entry in queue[: self.width]])] for queue in queues]
+        return [queue[: self._feed.fitting([draw(entry.job) for entry in queue[: self.width]])] for queue in queues]
 
-    def _inputs(self, lanes: list[list[PendingJob]]) -> tuple[Any, ...]:
+    def _inputs(self, lanes: list[list[PendingJob]], draw: Callable[[Job], Draw] = Draw) -> tuple[Any, ...]:
         """Return a program's arguments. Lanes without a job get an empty one, which writes to the spare slot."""
-        examples, lines = self._job_lines(lanes)
+        examples, offsets = self._feed.for_block([[draw(entry.job) for entry in lane_jobs] for lane_jobs in lanes])
+        lines = self._job_lines(lanes, offsets)
         idle = (*JobAddress(slot=self._slots, memory_row=0, snapshot_row=0, offset=0, size=1), *Job(0, 0, 0, 0, 0, 0.0))
         tables = as_tables(
             [lane_jobs + [idle] * (self.width - len(lane_jobs)) for lane_jobs in lines],

@@ -15,9 +15,9 @@ from fedjax_ssp.core.server import Inbox, ServerProgram, ServerState, evaluated_
 from fedjax_ssp.core.shapes import Stores
 from fedjax_ssp.core.task import Task
 from fedjax_ssp.core.trees import PyTree
-from fedjax_ssp.core.variables import Batch, Variables
+from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.data.dataset import Examples
-from fedjax_ssp.simulate.executor import ChangeTimer, find_arrays, name_arrays, padded
+from fedjax_ssp.simulate.executor import ChangeTimer, find_arrays, name_arrays, padded, validation_batch
 
 _BY_DEVICE = ("memory", "state", "upload", "kept", "offer")
 
@@ -33,7 +33,7 @@ class LocalServer:
         self.accelerators = jax.local_devices()[:1]
         self._task = task
         self._shapes = shapes
-        self._validation = validation and Batch(validation.x, validation.y, np.ones(len(validation.x), bool))
+        self._validation = validation_batch(task, validation) if validation and shapes.offer is not None else None
         self._constants = task.put(task.constants())
         self._server = server = ServerProgram(task, self._constants)
         self._state, self._inbox = task.jit(server.init)(task.start.params, task.start.stats)

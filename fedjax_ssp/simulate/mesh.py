@@ -26,15 +26,25 @@ import numpy as np
 from fedjax_ssp.core.device import Job
 from fedjax_ssp.core.messages import Report
 from fedjax_ssp.core.method import Receipt
+from fedjax_ssp.core.read_ahead import Draw
 from fedjax_ssp.core.server import evaluated_model
 from fedjax_ssp.core.shapes import Stores
 from fedjax_ssp.core.task import Task
 from fedjax_ssp.core.trees import PyTree, nbytes
-from fedjax_ssp.core.variables import Batch, Variables
+from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.schedule.workload import Workload
-from fedjax_ssp.simulate.executor import Accelerator, ChangeTimer, Rows, find_arrays, name_arrays, padded
-from fedjax_ssp.simulate.layout import DataFeed, Layout
+from fedjax_ssp.simulate.executor import (
+    Accelerator,
+    ChangeTimer,
+    Rows,
+    find_arrays,
+    name_arrays,
+    padded,
+    validation_batch,
+)
+from fedjax_ssp.simulate.feed import DiskFeed, MemoryFeed, reading_ahead, room_for_data
+from fedjax_ssp.simulate.layout import Layout
 from fedjax_ssp.simulate.placement import Placement
 from fedjax_ssp.simulate.programs import JOB_COLUMNS, JOB_FLOATS, MeshPrograms
 from fedjax_ssp.simulate.server_steps import StepQueue, as_tables
@@ -42,6 +52,7 @@ from fedjax_ssp.simulate.server_steps import StepQueue, as_tables
 _BY_DEVICE = ("memory", "state")
 _MAX_SNAPSHOTS = 32
 _BLOCKS_AHEAD = 2
+_JOBS_READ_TOGETHER = 16
 # A store with rows of this size is checkpointed a row at a time. Many small rows are quicker to copy at once.
 _LARGE_ROW_BYTES = 2**18
 
@@ -83,8 +94,9 @@ class MeshExecutor:
         self._shapes = shapes
         self._step_time = work.step_time
         self._layout = Layout(work.step_time, placement.count)
-        self._feed = DataFeed(data, self._layout, placement, data_memory_mb)
+        self._sizes = data.sizes.tolist()
         self._slots = min(work.slots, self._layout.rows)  # on each accelerator
+        self._feed = self._make_feed(data, work, room_for_data(data_memory_mb, placement.memory_limit()))
         self._programs = task.compiled(
             self._program_class.__name__,
             placement.mesh,
@@ -92,8 +104,7 @@ class MeshExecutor:
         )
         self._constants = placement.everywhere(task.constants())
         if shapes.offer is not None and data.validation:
-            x, y = data.validation.x, data.validation.y
-            self._validation = placement.everywhere(Batch(x, y, np.ones(len(x), bool)))
+            self._validation = placement.everywhere(validation_batch(task, data.validation))
 
         slots = self._slots + self._spare_slots
         self._snapshots = 1 if task.pace.rounds else min(work.slots, _MAX_SNAPSHOTS)
@@ -122,6 +133,13 @@ class MeshExecutor:
         self._server_queue = StepQueue(placement.count, spare_row=self._snapshots)
         self._unread_reports: list[tuple[jax.Array, int]] = []  # tables, each with the number of its rows in use
         self._running: deque[jax.Array] = deque()  # a token for each block that may still be running
+
+    def _make_feed(self, data: FederatedData, work: Workload, room: int | None) -> MemoryFeed | DiskFeed:
+        reader = reading_ahead(self._task, data, room)
+        if reader and reader.serves(work.most_steps()):
+            reader.reserve(work.usual_steps(), min(self._slots, _JOBS_READ_TOGETHER))
+            return DiskFeed(reader, self._sizes, self._placement)
+        return MemoryFeed(data, self._layout, self._placement, room)
 
     # The calls of the host loop.
 
@@ -245,12 +263,12 @@ class MeshExecutor:
         by_program: defaultdict[tuple[bool, int], list[list[PendingJob]]] = defaultdict(lambda: [[] for _ in block])
         for owner, entries in enumerate(block):
             for entry in entries:
-                batch_size = self._task.batch_size(self._feed.sizes[entry.job.device])
+                batch_size = self._task.batch_size(self._sizes[entry.job.device])
                 by_program[entry.job.steps > 0, batch_size][owner].append(entry)
                 self._mark_computed(entry.job.device)
         for (regular, batch_size), queues in by_program.items():
             while any(queues):  # more than once only if the jobs' examples do not fit on the accelerators together
-                counts = [self._feed.fitting([entry.job.device for entry in queue]) for queue in queues]
+                counts = [self._feed.fitting([Draw.whole(entry.job) for entry in queue]) for queue in queues]
                 fitting = [queue[:count] for queue, count in zip(queues, counts, strict=True)]
                 self._dispatch(self._programs.work(regular, batch_size), fitting)
                 queues = [queue[count:] for queue, count in zip(queues, counts, strict=True)]
@@ -261,23 +279,23 @@ class MeshExecutor:
 
     def _dispatch(self, program: Any, queues: list[list[PendingJob]]) -> None:
         """Start a program on each accelerator's jobs, without waiting for it to finish."""
-        examples, lines = self._job_lines(queues)
+        examples, offsets = self._feed.for_block([[Draw.whole(entry.job) for entry in queue] for queue in queues])
+        lines = self._job_lines(queues, offsets)
         tables = as_tables(lines, (self._slots, JOB_COLUMNS), JOB_FLOATS)
         counts = np.array([len(queue) for queue in queues], np.int32)
         self._limit_run_ahead()
         self._stores, token = program(self._stores, self._constants, examples, tables, counts)
         self._running.append(token)
 
-    def _job_lines(self, queues: list[list[PendingJob]]) -> tuple[Any, list[list[tuple]]]:
-        """Return the jobs' examples, and a table line for each job: its `JobAddress`, then its `Job`."""
-        examples, offsets = self._feed.for_block([[entry.job.device for entry in queue] for queue in queues])
+    def _job_lines(self, queues: list[list[PendingJob]], offsets: dict[int, int]) -> list[list[tuple]]:
+        """Return a table line for each job: its `JobAddress`, then its `Job`. `offsets` are those of its examples."""
 
         def line(entry: PendingJob) -> tuple:
             device = entry.job.device
             address = self._slot_of[device], self._layout.row[device], entry.snapshot_row
-            return *address, offsets[device], self._feed.sizes[device], *entry.job
+            return *address, offsets[device], self._sizes[device], *entry.job
 
-        return examples, [[*map(line, queue)] for queue in queues]
+        return [[*map(line, queue)] for queue in queues]
 
     def _limit_run_ahead(self) -> None:
         """Wait for the oldest block if the host is too far ahead, so that an interruption takes effect soon."""

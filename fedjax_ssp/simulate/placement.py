@@ -22,6 +22,7 @@ class Placement:
         self.mesh = Mesh(np.array(accelerators), (AXIS,))
         self.count = len(accelerators)
         self.platform = accelerators[0].platform
+        self.local_numbers = [number for number, each in enumerate(accelerators) if each in self.mesh.local_devices]
 
     def sharding(self, spec: PartitionSpec) -> NamedSharding:
         return NamedSharding(self.mesh, spec)
@@ -48,7 +49,8 @@ class Placement:
 
         def padded(index: Any) -> np.ndarray:
             values = part((index[0].start or 0) // rows)
-            return np.pad(values, [(0, rows - len(values))] + [(0, 0)] * (values.ndim - 1))
+            missing = rows - len(values)
+            return np.pad(values, [(0, missing)] + [(0, 0)] * (values.ndim - 1)) if missing else values
 
         return jax.make_array_from_callback((self.count * rows, *like.shape[1:]), self.sharding(SPLIT), padded)
 

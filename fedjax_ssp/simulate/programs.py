@@ -254,8 +254,8 @@ class MeshPrograms:
         floats_start = JOB_COLUMNS - JOB_FLOATS
         address = JobAddress(*line[:job_start])
         job = Job._make([*line[job_start:floats_start], *_floats(line[floats_start:])])
-        x, y = examples
-        shard = Shard(x, y, address.offset, address.size)
+        x, y, numbers = examples
+        shard = Shard(x, y, address.offset, address.size, numbers)
         return address, job, DeviceProgram(self._task, constants, shard, batch_size, max_steps)
 
     def _run_job(

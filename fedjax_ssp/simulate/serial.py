@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 from fedjax_ssp.core.device import DeviceProgram, Job, Shard
 from fedjax_ssp.core.method import Receipt
+from fedjax_ssp.core.read_ahead import Draw
 from fedjax_ssp.core.shapes import Stores
 from fedjax_ssp.core.sharding import Sharding
 from fedjax_ssp.core.task import Constants, Task
 from fedjax_ssp.data.federated import FederatedData
+from fedjax_ssp.simulate.feed import reading_ahead
 from fedjax_ssp.simulate.local_server import LocalServer
 
 
@@ -28,6 +30,7 @@ class SerialExecutor(LocalServer):
         super().__init__(task, shapes, data.validation)
         self._offsets = data.offsets.tolist()
         self._sizes = data.sizes.tolist()
+        self._reader = reading_ahead(task, data, None)
         examples = data.x[data.rows], data.y[data.rows]
         others = [replace(task, sharding=sharding) for sharding in shardings[1 : len(self._sizes)]]
         self.groups = [_group(task, self._constants, examples)]
@@ -49,7 +52,8 @@ class SerialExecutor(LocalServer):
         """Return the arguments of `AcceleratorGroup.compute` for a job: a method of `DeviceProgram`, and its inputs."""
         device = job.device
         group = self._group_of(device)
-        shard = Shard(group.examples[0], group.examples[1], self._offsets[device], self._sizes[device])
+        read_ahead = self._reader and self._reader.shard(Draw.whole(job))
+        shard = read_ahead or Shard(group.examples[0], group.examples[1], self._offsets[device], self._sizes[device])
         inputs = self._task.batch_size(shard.size), group.constants, shard, job
         state_and_kept = self._stored("state", device), self._stored("kept", device)
         if not job.steps:

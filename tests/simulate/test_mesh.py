@@ -9,7 +9,8 @@ from fedjax_ssp import InputError
 from fedjax_ssp.run.loop import train_until_stop
 from fedjax_ssp.run.state import Run
 from fedjax_ssp.simulate.executor import Rows
-from fedjax_ssp.simulate.layout import DataFeed, Layout
+from fedjax_ssp.simulate.feed import MemoryFeed
+from fedjax_ssp.simulate.layout import Layout
 from fedjax_ssp.simulate.placement import Placement
 from tests.helpers import (
     CLASSES,
@@ -111,7 +112,7 @@ def test_a_checkpoint_holds_only_the_models_that_a_resume_needs(method, each):
 def test_one_large_device_does_not_pad_the_others():
     data = experiment(data=as_data(blobs([600] + [4] * 100))).federation.data
     placement = Placement(jax.devices()[:1])
-    (x, _), _ = DataFeed(data, Layout([1] * 101, 1), placement, None).for_block([])
+    (x, *_), _ = MemoryFeed(data, Layout([1] * 101, 1), placement, None).for_block([])
     assert 1000 <= len(x) <= 1125
 
 
