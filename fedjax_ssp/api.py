@@ -14,7 +14,7 @@ from fedjax_ssp.config import Config, checked_config, to_toml
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.sources.frames import Frames
 from fedjax_ssp.errors import InputError, RunError, explaining_out_of_memory
-from fedjax_ssp.inputs.paths import local_path
+from fedjax_ssp.inputs.paths import Url, path_or_url
 from fedjax_ssp.models.objective import Augmentation, Measure
 from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.net import ray_cluster
@@ -32,6 +32,7 @@ from fedjax_ssp.setup.optimizer import Optimizer
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.simulate.hosts import highest_of_all_hosts, is_first_host
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, write_atomically, write_csv, write_json
+from fedjax_ssp.storage.in_buckets import optional_output_folder, output_folder
 from fedjax_ssp.storage.saved_model import write_trained
 from fedjax_ssp.storage.writer import RunWriter
 from fedjax_ssp.transforms import whitening
@@ -71,7 +72,7 @@ def train(
         model: A Flax NNX or Linen module, which is left unchanged. Default: what `config.model` names.
         data: From `from_arrays`, `from_frame` or `load_data`. Default: what `config.data.source` names.
         config: Default: `Config()`.
-        out: A run folder to write, or to continue. Without it, nothing is written.
+        out: A run folder to write or to continue, or its `gs://` or `s3://` URL. Without it, nothing is written.
         loss: `loss(outputs, labels)`, for each example or as their mean.
         optimizer: An optax optimiser, or a function from the scheduled learning rate to one.
         metrics: More functions like `loss`, by name.
@@ -94,7 +95,7 @@ def train(
     if callback is not None and not callable(callback):
         raise InputError(f"callback: expected a function, but got {type(callback).__name__}")
     user_code = UserCode(model, loss, optimizer, metrics, params, augment, method)
-    folder = None if out in (None, "") else local_path(out, "out")
+    folder = None if out in (None, "") else path_or_url(out, "out")
     return launch(checked_config(config), data, user_code, folder, Watchers(callback=callback))
 
 
@@ -116,13 +117,25 @@ def evaluate(model: TrainedModel, data: Dataset | Frames, *, out: str | Path | N
     if not isinstance(model, TrainedModel) or not isinstance(data, Dataset | Frames):
         raise InputError("evaluate: takes a trained model, and what from_arrays or from_frame returns")
     config = settings.for_validation(model, {"data.group_column": None} if isinstance(data, Dataset) else {})
-    return local.evaluate(model, config, data, local_path(out, "out") if out else None)
+    with optional_output_folder(out) as folder:
+        return local.evaluate(model, config, data, folder)
 
 
 def launch(
-    config: Config, data: Dataset | Frames | None, user_code: UserCode, out: Path | None, watchers: Watchers
+    config: Config, data: Dataset | Frames | None, user_code: UserCode, out: Path | Url | None, watchers: Watchers
 ) -> Result:
     """Run what a config asks for: a regression, or training on this machine's data or on the devices' own files."""
+    if not isinstance(out, Url):
+        return _launch(config, data, user_code, out, watchers)
+    if jax.process_count() > 1:
+        raise InputError(f"--out: several hosts need a folder that they share, and {out} is a bucket")
+    with output_folder(out, config) as folder:
+        return replace(_launch(config, data, user_code, folder, watchers), _folder=out)
+
+
+def _launch(
+    config: Config, data: Dataset | Frames | None, user_code: UserCode, out: Path | None, watchers: Watchers
+) -> Result:
     if config.is_exact_fit:
         return _fit(config, data, user_code, out)
     if config.runtime.engine == "ray":

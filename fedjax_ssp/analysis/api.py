@@ -5,7 +5,7 @@ from typing import Any
 
 from fedjax_ssp.config import Config, checked_config
 from fedjax_ssp.data.sources.frames import Frames
-from fedjax_ssp.inputs.paths import local_path
+from fedjax_ssp.storage.in_buckets import optional_output_folder
 
 
 def describe(
@@ -25,4 +25,6 @@ def describe(
     """
     from fedjax_ssp.analysis import local_description  # it imports pandas
 
-    return local_description.describe(checked_config(config), data, local_path(out, "out") if out else None).rows
+    config = checked_config(config)
+    with optional_output_folder(out) as folder:
+        return local_description.describe(config, data, folder).rows

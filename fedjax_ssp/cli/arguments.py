@@ -18,10 +18,11 @@ from fedjax_ssp.config.problems import nearest_key
 from fedjax_ssp.config.reference import sections
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs import plugins
-from fedjax_ssp.inputs.paths import local_path
+from fedjax_ssp.inputs.paths import as_url, local_path
 from fedjax_ssp.storage.folder import RunFolder
 
 _AddCommand = Callable[..., argparse.ArgumentParser]
+_FLAGS = {"out": "--out", "keys": "--keys", "data": "--data", "helper": "--helper", "own_config": "--config"}
 
 
 class _Flags(BaseSettings, Config):  # type: ignore[misc]
@@ -82,10 +83,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         raise InputError(f"{word}: unknown argument.{advice}")
     if options.command_name == "compare" and "seed" in options:
         raise InputError("--seed: compare runs each of --seeds")
-    for name, path in vars(options).items():
-        if isinstance(path, Path):
-            local_path(path, f"--{name}" if name in ("out", "keys", "data") else name.replace("_", " "))
-            setattr(options, name, path.expanduser())
+    _check_paths(options)
     # Before the config is read, since that may put the user's folders on the path that libraries import from.
     module = importlib.import_module(f"fedjax_ssp.cli.{COMMANDS[options.command_name].module}")
     options.command = getattr(module, options.command_name)
@@ -96,9 +94,22 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     return options
 
 
+def _check_paths(options: argparse.Namespace) -> None:
+    """Refuse the paths that cannot be used, and turn the URLs that the command takes into `Url`s."""
+    # A coordinator's folder records what the sites have been asked, so it must never lag behind them.
+    writes_to_disk = options.command_name == "fedscale" or getattr(options, "keys", None)
+    for name, path in vars(options).items():
+        if isinstance(path, Path):
+            flag = _FLAGS.get(name, name.replace("_", " "))
+            may_be_url = name == "folder" or (name == "out" and not writes_to_disk)
+            if not (url := may_be_url and as_url(path, flag)):
+                local_path(path, flag)
+            setattr(options, name, url or path.expanduser())
+
+
 def _add_training_commands(add: _AddCommand) -> None:
     train = add("train", takes_config=True)
-    train.add_argument("--out", type=Path, metavar="DIR", help="the run folder; default: a new one under runs/")
+    train.add_argument("--out", type=Path, metavar="DIR", help="the run folder or its URL; default: new in runs/")
     train.add_argument("--distributed", action="store_true", help="let JAX find the other hosts, as on a TPU pod")
 
     compare = add("compare", takes_config=True)
@@ -254,7 +265,7 @@ def _add_site_commands(add: _AddCommand) -> None:
     )
     join.add_argument(
         "--account",
-        type=lambda path: str(Path(path).resolve()),
+        type=Path,
         metavar="FILE",
         help="the privacy account; default: privacy.json in --keys",
     )

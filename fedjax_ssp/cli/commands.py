@@ -12,14 +12,15 @@ from fedjax_ssp.cli import display
 from fedjax_ssp.cli.accelerators import set_up_jax
 from fedjax_ssp.cli.out_folder import run_folder
 from fedjax_ssp.errors import InputError
+from fedjax_ssp.inputs.paths import Url
 from fedjax_ssp.inputs.text import for_terminal
 from fedjax_ssp.net import ray_cluster
 from fedjax_ssp.setup.experiment import prepare
 from fedjax_ssp.setup.idle_keys import refuse_idle_keys
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.simulate.hosts import is_first_host
-from fedjax_ssp.storage.folder import RunFolder
-from fedjax_ssp.storage.saved_model import load_model
+from fedjax_ssp.storage.in_buckets import model_folder, output_folder, results_folder
+from fedjax_ssp.storage.saved_model import load_from, load_model
 from fedjax_ssp.studies import planning
 from fedjax_ssp.studies.measuring import measure_step_seconds
 from fedjax_ssp.studies.replay import largest_difference
@@ -47,8 +48,13 @@ def compare(options: Namespace) -> None:
 
     set_up_jax(fewest=options.config.runtime.accelerators_per_device)
     config = comparison.with_tuning(options.config, options.tune)
-    with run_folder(options.out) as out, display.progress_bar("compare") as progress:
-        standings = comparison.compare(config, None, UserCode(), options.methods, options.seeds, out, progress)
+    with (
+        run_folder(options.out) as out,
+        output_folder(out, config) as folder,
+        display.progress_bar("compare") as progress,
+    ):
+        standings = comparison.compare(config, None, UserCode(), options.methods, options.seeds, folder, progress)
+        has_winner = (folder / comparison.BEST).exists()
     print(standings.caption())
     display.print_table(*standings.table())
     if sites := standings.site_table():
@@ -57,7 +63,10 @@ def compare(options: Namespace) -> None:
         display.print_table(header, rows[:_MAX_SITES_SHOWN])
     for line in verdict(standings):
         print(for_terminal(line))
-    if (best := out / comparison.BEST).exists():
+    best = out / comparison.BEST
+    if has_winner and isinstance(best, Url):
+        print(f"To run the winner, download {best}, and then: fedjax-ssp train {comparison.BEST}")
+    elif has_winner:
         print(f"To run the winner: fedjax-ssp train {shlex.quote(str(best))}")
     print(f"Saved in {out}")
 
@@ -76,10 +85,10 @@ def predict(options: Namespace) -> None:
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # like every table that we read, whatever the locale
-    folder = RunFolder(options.folder).or_model_inside()
-    model = load_model(folder.path, trust_code=options.trust_code, device=options.device)
-    encoding = folder.read_manifest()["encoding"]
-    keys = folder.read_config(False, keys=[]).data
+    with model_folder(options.folder) as folder:
+        model = load_from(folder, None, options.trust_code, options.device)
+        encoding = folder.read_manifest()["encoding"]
+        keys = folder.read_config(False, keys=[]).data
     write_predictions(
         predict_file(model, encoding, keys, options.file, options.probabilities, options.keep), sys.stdout
     )
@@ -113,7 +122,8 @@ def measure(options: Namespace) -> None:
 
 def replay(options: Namespace) -> None:
     set_up_jax()
-    print(f"largest_difference = {largest_difference(RunFolder(options.folder), options.data, options.trust_code):.3g}")
+    with results_folder(options.folder, with_model=True) as folder:
+        print(f"largest_difference = {largest_difference(folder, options.data, options.trust_code):.3g}")
 
 
 def node(options: Namespace) -> None:

@@ -7,22 +7,22 @@ from fedjax_ssp.analysis import local, settings
 from fedjax_ssp.cli.accelerators import set_up_jax
 from fedjax_ssp.cli.server_address import server_address
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.storage.folder import RunFolder, finite_or_none
-from fedjax_ssp.storage.saved_model import load_model
+from fedjax_ssp.storage.folder import finite_or_none
+from fedjax_ssp.storage.in_buckets import model_folder, optional_output_folder
+from fedjax_ssp.storage.saved_model import load_from
 
 
 def evaluate(options: Namespace) -> None:
     if (options.file is None) == ((server := server_address(options)) is None):
         raise InputError("evaluate: give either FILE, or --keys and --listen")
     set_up_jax(cpu_devices=1, shares_host=True)
-    model = load_model(options.folder, trust_code=options.trust_code, device=options.device)
-    config = settings.for_validation(model, options.given, None if server else options.file.resolve())
-    if server:
-        from fedjax_ssp.sites.coordinator import analyses
+    with model_folder(options.folder) as folder, optional_output_folder(options.out) as out:
+        model = load_from(folder, None, options.trust_code, options.device)
+        config = settings.for_validation(model, options.given, None if server else options.file.resolve())
+        if server:
+            from fedjax_ssp.sites.coordinator import analyses
 
-        scores = analyses.evaluate(
-            model, config, analyses.trained_at(RunFolder(options.folder).or_model_inside()), server, options.out
-        )
-    else:
-        scores = local.evaluate(model, config, None, options.out)
+            scores = analyses.evaluate(model, config, analyses.trained_at(folder), server, out)
+        else:
+            scores = local.evaluate(model, config, None, out)
     print(json.dumps({key: finite_or_none(value) for key, value in scores.items()}, indent=2))

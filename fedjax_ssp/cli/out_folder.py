@@ -5,12 +5,16 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from fedjax_ssp.errors import as_input_error
+from fedjax_ssp.inputs.paths import Url
+
+Place = TypeVar("Place", bound=Path | Url)
 
 
 @contextmanager
-def run_folder(given: Path | None) -> Iterator[Path]:
+def run_folder(given: Place | None) -> Iterator[Place | Path]:
     """Yield the given folder, or a new one under `runs/`.
 
     The new folder is made at once, so that another run that starts in the same second cannot take it too.

@@ -36,7 +36,7 @@ def join(options: Namespace) -> None:
         "classes": options.classes,
         "max_epsilon": options.max_epsilon,
         "max_delta": options.max_delta,
-        "account": options.account,
+        "account": options.account and str(options.account.resolve()),
         "secure_sum": options.secure_sum,
     }
     policy = Policy(**(entries_in(own) if own else {}) | {name: value for name, value in flags.items() if value})

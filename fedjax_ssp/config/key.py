@@ -39,6 +39,8 @@ class Key:
     A "hub model" is a name on the Hugging Face hub, or a folder. "code" is `package.module:name` or a built-in name,
     and "code options" are passed to such code. "columns" are those whose values a study would use.
     """
+    may_be_url: bool = False
+    """The path may be a `gs://` or `s3://` URL."""
     replaced_by: str | None = None
     """If that other key is given later, as a flag is after a file, this key is dropped."""
 

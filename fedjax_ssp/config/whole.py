@@ -18,7 +18,7 @@ from fedjax_ssp.config.sections.running import CheckpointConfig, EvalConfig, Run
 from fedjax_ssp.config.sections.training import EXACT_FIT, CompressionConfig, LocalConfig, MethodConfig
 from fedjax_ssp.config.values import Natural
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.inputs.paths import local_path
+from fedjax_ssp.inputs.paths import local_path, path_or_url
 
 _NAMED_SOURCES = ("digits", "fashion_mnist", "shakespeare")
 _MAX_NESTING = 20
@@ -198,7 +198,10 @@ def anchor_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
             return False
         return KEYS[key].holds == "path"
 
-    return {key: str(local_path(value, key, folder)) if is_path(key, value) else value for key, value in values.items()}
+    def anchored(key: str, value: str) -> str:
+        return str((path_or_url if KEYS[key].may_be_url else local_path)(value, key, folder))
+
+    return {key: anchored(key, value) if is_path(key, value) else value for key, value in values.items()}
 
 
 def validate(values: Mapping[str, Any]) -> Config:

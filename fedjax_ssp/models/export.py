@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from fedjax_ssp.buckets.mirror import Layout, mirror_of, mirrored
 from fedjax_ssp.core.variables import Tree, Variables
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.sources.images.decoding import Preprocessing
@@ -17,6 +18,7 @@ from fedjax_ssp.data.sources.text.chat_templates import TEMPLATE_FILES
 from fedjax_ssp.data.sources.text.conventions import text_conventions
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.inputs import hub
+from fedjax_ssp.inputs.paths import Url
 from fedjax_ssp.models.blocks import IN_BLOCK, unstacked
 from fedjax_ssp.models.decoder import Decoder
 from fedjax_ssp.models.network import Network
@@ -109,8 +111,14 @@ def for_transformers(network: Network, variables: Variables, encoding: Encoding,
     return files | {"model.safetensors": arrays, "config.json": _json(settings)}
 
 
-def write_files(files: Files, folder: Path) -> None:
-    """Write the files under a hidden name, then move them into the folder. No file of the user's is replaced."""
+def write_files(files: Files, place: Path | Url) -> None:
+    """Write the files into a folder or a bucket. No file of the user's is replaced."""
+    with mirrored(place, Layout(), only=files) as folder:
+        _write_files(files, folder)
+
+
+def _write_files(files: Files, folder: Path) -> None:
+    """Write the files under a hidden name, then move them into the folder."""
     if folder.is_file():
         raise InputError(f"{folder}: is a file; choose another --out")
     present = [name for name in files if os.path.lexists(folder / name)]
@@ -123,6 +131,8 @@ def write_files(files: Files, folder: Path) -> None:
         for name, content in files.items():
             _write(content, staging / name)
         for name in present:
+            if mirror := mirror_of(folder):
+                mirror.fetch(folder / name)
             # An equal file was moved there by this same export, before it was interrupted.
             if not (folder / name).is_file() or not filecmp.cmp(folder / name, staging / name, shallow=False):
                 raise InputError(f"{folder}: holds {name} already; choose another --out")

@@ -22,7 +22,7 @@ from fedjax_ssp.data.sources.images.decoding import Preprocessing, check_images
 from fedjax_ssp.data.tables.translation import Translation
 from fedjax_ssp.data.tokens import token_rows, tokenise
 from fedjax_ssp.errors import InputError, suggest
-from fedjax_ssp.inputs.paths import local_path
+from fedjax_ssp.inputs.paths import local_path, path_or_url
 from fedjax_ssp.models import export
 from fedjax_ssp.models.families import Family, family_of
 from fedjax_ssp.models.network import Network
@@ -203,7 +203,7 @@ class TrainedModel:
         if format == "onnx" or (format is None and self._encoding.tabular.columns):
             from fedjax_ssp.models.onnx_graph import table_model
 
-            path, module = local_path(folder, "export"), self._network.bind(self._variables)
+            path, module = path_or_url(folder, "export"), self._network.bind(self._variables)
             graph = table_model(module, self.params, self._encoding, self._family, self._translation)
             return export.write_files({path.name: graph}, path.parent)
         parts = self._network, jax.device_get(self._variables), self._encoding
@@ -211,7 +211,7 @@ class TrainedModel:
             files = export.for_peft(*parts)
         else:
             files = export.for_transformers(*parts, self._config.model.pretrained or self._config.data.tokenizer)
-        export.write_files(files, local_path(folder, "export"))
+        export.write_files(files, path_or_url(folder, "export"))
 
     def export_adapter(self, folder: str | Path) -> None:
         """Write a pretrained model's adapters for PEFT, and its head."""

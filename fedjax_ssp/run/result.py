@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fedjax_ssp.config import Config
+from fedjax_ssp.inputs.paths import Url
 from fedjax_ssp.models.trained import TrainedModel
 
 
@@ -33,7 +34,7 @@ class Result:
     by_device: list[dict[str, Any]] = field(default_factory=list)
     coefficients: list[dict[str, Any]] = field(default_factory=list)
     _curves: dict[str, Any] = field(default_factory=dict)  # for `figures`, as is the folder
-    _folder: Path | None = None
+    _folder: Path | Url | None = None
 
     @property
     def params(self) -> dict[str, Any]:

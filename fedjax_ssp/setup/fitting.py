@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from decimal import Decimal
-from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -16,7 +15,7 @@ from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.models.families import family_of
 from fedjax_ssp.setup.user_code import UserCode
-from fedjax_ssp.storage.folder import RunFolder
+from fedjax_ssp.storage.in_buckets import model_folder
 
 T = TypeVar("T")
 # The `run.json` of the run that is being continued, or None.
@@ -45,9 +44,9 @@ def fitted(
         return built
     encoding = built[1].encoding
     if config.model.start_from and own.params is None:
-        folder = RunFolder(Path(config.model.start_from)).or_model_inside()
-        saved = folder.read_manifest()["encoding"]
-        _refuse_other_family(saved, read_toml(folder.config, warn=False).get("model.family"))
+        with model_folder(config.model.start_from, with_weights=False) as folder:
+            saved = folder.read_manifest()["encoding"]
+            _refuse_other_family(saved, read_toml(folder.config, warn=False).get("model.family"))
         return build(_inherited(saved, encoding))
     fields = _labels_as_indices(config, encoding, own)
     return build(fields) if fields else built

@@ -1,7 +1,6 @@
 """From a config to a task: the model, its losses, the method with its transforms, and the local optimiser."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -138,7 +137,7 @@ def _with_initial_weights(network: Network, config: Config, user_code: UserCode)
     if user_code.params is not None:
         start = with_values(start, user_code.params, "params")
     elif config.model.start_from:
-        start = with_values(start, read_model(Path(config.model.start_from)), "model.start_from")
+        start = with_values(start, read_model(config.model.start_from), "model.start_from")
     given = GivenSharding.of(start.collections()["params"])
     # Each group of accelerators takes its copy from the host.
     return network._replace(start=jax.device_get(start) if given else start, given_sharding=given)

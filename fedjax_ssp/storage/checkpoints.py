@@ -11,6 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from fedjax_ssp.buckets.copies import with_urls
+from fedjax_ssp.buckets.mirror import mirror_of
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.legacy.checkpoints import orbax_items
 from fedjax_ssp.simulate.executor import Rows
@@ -38,6 +40,9 @@ class Checkpointer:
         steps = sorted((int(path.name) for path in self._path.glob("*") if path.name.isdecimal()), reverse=True)
         for step in steps:
             folder = self._path / str(step)
+            if mirror := mirror_of(folder):
+                mirror.fetch(folder)
+                mirror.fetch(self._rows_folder(step))
             try:
                 check(document := self._read_document(step))
                 parts = [self._read_arrays(step, item, document[item]) for item in orbax_items(document)]
@@ -46,7 +51,7 @@ class Checkpointer:
             except InputError:
                 raise
             except Exception as error:  # Orbax and TensorStore raise many kinds
-                _log.warning("Checkpoint %s cannot be used: %s", folder, str(error)[:200])
+                _log.warning("Checkpoint %s cannot be used: %.200s", with_urls(folder), with_urls(error))
         if steps:
             raise InputError(f"{self._path}: no checkpoint can be used; delete this folder to start the run again")
         return None
@@ -133,7 +138,8 @@ class Checkpointer:
         try:
             action()
         except Exception as error:  # a failed save should not end the training
-            _log.warning("A checkpoint in %s could not be saved; the last whole one stands: %.400s", self._path, error)
+            where = with_urls(self._path)
+            _log.warning("A checkpoint in %s could not be saved; the last whole one stands: %.400s", where, error)
             self._manager = None
             return False
         return True

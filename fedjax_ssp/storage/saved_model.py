@@ -18,6 +18,7 @@ from fedjax_ssp.models.kinds import with_values
 from fedjax_ssp.models.trained import Personal, TrainedModel
 from fedjax_ssp.simulate.hosts import highest_of_all_hosts, is_first_host
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, for_orbax
+from fedjax_ssp.storage.in_buckets import model_folder
 
 
 def write_model(path: Path, variables: dict[str, Any], encoding: Encoding) -> None:
@@ -77,13 +78,13 @@ def try_saving(folder: RunFolder, variables: dict[str, Any], encoding: Encoding)
         shutil.rmtree(trial, ignore_errors=True)
 
 
-def read_model(path: Path) -> dict[str, Any]:
+def read_model(path: str | Path) -> dict[str, Any]:
     """Return the variables of a run folder's final model."""
-    folder = RunFolder(path).or_model_inside()
-    folder.read_manifest()
-    if not folder.model.is_dir():
-        raise InputError(f"{folder.path}: the run has no model yet; run its train command again to finish it")
-    return _read(folder.model)
+    with model_folder(path) as folder:
+        folder.read_manifest()
+        if not folder.model.is_dir():
+            raise InputError(f"{folder.path}: the run has no model yet; run its train command again to finish it")
+        return _read(folder.model)
 
 
 def load_model(
@@ -92,7 +93,7 @@ def load_model(
     """Load the final model of a run folder, or of a site's folder of keys.
 
     Args:
-        path: The folder.
+        path: The folder, or its `gs://` or `s3://` URL.
         model: The module that was given to `train`, if one was.
         trust_code: The run may name a factory of your own, or of Flax. Any other code runs only with this.
         device: Whose personal weights to use, if the run has `model.personal`.
@@ -102,7 +103,12 @@ def load_model(
         >>> fs.load_model("kept").classes
         ['no', 'yes']
     """
-    folder = RunFolder(path).or_model_inside()
+    with model_folder(path) as folder:
+        return load_from(folder, model, trust_code, device)
+
+
+def load_from(folder: RunFolder, model: Any, trust_code: bool, device: str | int | None) -> TrainedModel:
+    """Load the final model of a folder on this machine."""
     manifest = folder.read_manifest()
     if manifest["own_model"] and model is None:
         raise InputError(f"{folder.path}: its module came from Python; use fedjax_ssp.load_model(folder, module)")

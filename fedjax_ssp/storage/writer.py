@@ -3,9 +3,11 @@
 import logging
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
+from fedjax_ssp.buckets.mirror import mirror_of
 from fedjax_ssp.config import Config
 from fedjax_ssp.errors import InputError, Interrupted, RunError, as_input_error
 from fedjax_ssp.legacy.checkpoints import upgrade_checkpoint
@@ -15,6 +17,7 @@ from fedjax_ssp.storage import identity, tensorboard
 from fedjax_ssp.storage.checkpoints import Checkpointer
 from fedjax_ssp.storage.event_log import EventLog, check_lengths
 from fedjax_ssp.storage.folder import RunFolder, locked, write_atomically, write_json, writing
+from fedjax_ssp.storage.in_buckets import discard_unsealed, publish_or_warn
 
 _log = logging.getLogger(__name__)
 
@@ -39,6 +42,8 @@ class RunWriter:
         self._timer = SaveTimer(run.config.checkpoint.every)
         self._saved_time: int | None = None
         self._tensorboard: tensorboard.TensorBoardWriter | None = None
+        self._mirror = mirror_of(folder.path)
+        self._upload: Future[bool] | None = None
 
     @contextmanager
     def open(self, manifest: dict[str, Any], config_text: str) -> Iterator[None]:
@@ -51,6 +56,9 @@ class RunWriter:
             self._lock(stack, manifest)
             self._checkpointer = Checkpointer(folder.checkpoints)
             stack.callback(self._checkpointer.close)
+            if self._mirror:
+                self._uploader = stack.enter_context(ThreadPoolExecutor(1))
+                discard_unsealed(folder.checkpoints)
             if (document := self._restore()) is None:
                 self._run.try_saving(folder)
             highest_of_all_hosts(0)  # every host has read the folder before the first one writes
@@ -66,6 +74,9 @@ class RunWriter:
                     first_new_step = document["ledger"]["updates"] + 1 if document else 0
                     self._tensorboard = tensorboard.TensorBoardWriter(folder.path / "tensorboard", first_new_step)
                     stack.callback(self._tensorboard.close)
+                if self._mirror:  # before any checkpoint, so that none mixes with the remains of one of its number
+                    self._run.event_log.flush()
+                    self._mirror.publish()
             stack.enter_context(self._timer.catching_signals())
             yield
 
@@ -108,7 +119,9 @@ class RunWriter:
             if not self.save(wait=True):
                 raise RunError(f"Interrupted, and the checkpoint could not be saved in {self.folder.path}.")
             raise Interrupted(signal_number)
-        if due:
+        if self._mirror and self._mirror.is_lost:
+            raise RunError(f"{self.folder.path}: another process has taken it over")
+        if due and (self._upload is None or self._upload.done()):  # training never waits for a slow upload
             self.save(wait=False)
             self._timer.saved()
 
@@ -122,4 +135,14 @@ class RunWriter:
             return True
         arrays, document = self._run.state()
         document["wall_seconds"] = self.wall_seconds()
-        return self._checkpointer.save(arrays, document) and (not wait or self._checkpointer.wait())
+        if self._upload:  # a save deletes older files, which may be on their way
+            self._upload.result()
+        if not self._checkpointer.save(arrays, document):
+            return False
+        if self._mirror and not wait:
+            self._upload = self._uploader.submit(self._publish_once_saved)
+        # After a save that is waited for, the run ends, and `output_folder` publishes it or raises.
+        return not wait or self._checkpointer.wait()
+
+    def _publish_once_saved(self) -> bool:
+        return self._checkpointer.wait() and publish_or_warn(self.folder.path)

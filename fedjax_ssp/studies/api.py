@@ -9,7 +9,7 @@ from fedjax_ssp.config import Config, checked_config, load_config, read_toml
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.sources.frames import Frames
 from fedjax_ssp.errors import as_input_error
-from fedjax_ssp.inputs.paths import local_path
+from fedjax_ssp.inputs.paths import path_or_url
 from fedjax_ssp.models.objective import Augmentation, Measure
 from fedjax_ssp.report.writing import read_run_page
 from fedjax_ssp.run.state import Result
@@ -18,7 +18,7 @@ from fedjax_ssp.setup.idle_keys import refuse_idle_keys
 from fedjax_ssp.setup.methods import MethodFactory
 from fedjax_ssp.setup.optimizer import Optimizer
 from fedjax_ssp.setup.user_code import UserCode
-from fedjax_ssp.storage.folder import RunFolder
+from fedjax_ssp.storage.in_buckets import output_folder, results_folder
 from fedjax_ssp.studies import planning
 from fedjax_ssp.studies.page import comparison_page
 from fedjax_ssp.studies.standings import MANIFEST, Standings
@@ -55,7 +55,7 @@ def compare(
         methods: Names of methods, `pooled`, `alone`, or entries of `compare.settings`. Default: `compare.methods`.
         seeds: Each method is run once with each seed.
         tune: The number of tuning trials for each method. A method with no search space gets a built-in one.
-        out: A folder to write. If it holds an unfinished comparison, that is continued.
+        out: A folder to write, or its URL. If it holds an unfinished comparison, that is continued.
 
     Example:
         >>> fs.compare(config=config, methods=["ssp", "fedavg"], seeds=[0])["method"].tolist()
@@ -67,9 +67,11 @@ def compare(
 
     user_code = UserCode(model, loss, optimizer, metrics, params, augment)
     labels = None if methods is None else _list_of(str, [methods] if isinstance(methods, str) else methods, "methods")
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = local_path(scratch if out is None else out, "out")
-        config = comparison.with_tuning(checked_config(config), tune)
+    config = comparison.with_tuning(checked_config(config), tune)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        output_folder(path_or_url(scratch if out is None else out, "out"), config) as folder,
+    ):
         standings = comparison.compare(config, data, user_code, labels, _list_of(int, seeds, "seeds"), folder)
         best_file = folder / comparison.BEST
         best = load_config(None, read_toml(best_file, warn=False)) if best_file.exists() else None
@@ -143,6 +145,6 @@ def figures(run: Result | str | Path) -> dict[str, "Figure"]:
             return pages.Page("", pages.regression_sections(run.summary, run._curves)).figures
         sections = [*pages.progress_sections(run.summary, run.metrics), *pages.curve_sections(run._curves)]
         return pages.Page("", sections).figures
-    folder = RunFolder(str(run._folder) if isinstance(run, Result) else run)
-    is_comparison = (folder.path / MANIFEST).is_file()
-    return (comparison_page(Standings.read(folder.path)) if is_comparison else read_run_page(folder)).figures
+    with results_folder(str(run._folder) if isinstance(run, Result) else run) as folder:
+        is_comparison = (folder.path / MANIFEST).is_file()
+        return (comparison_page(Standings.read(folder.path)) if is_comparison else read_run_page(folder)).figures

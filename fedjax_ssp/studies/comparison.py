@@ -30,6 +30,7 @@ from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.setup.validation import with_validation
 from fedjax_ssp.storage import identity
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, locked, refuse_links, write_atomically, write_json
+from fedjax_ssp.storage.in_buckets import publish_or_warn
 from fedjax_ssp.studies import references, spaces
 from fedjax_ssp.studies.entrants import Entrant, any_method, find_entrants, race_goal, race_score
 from fedjax_ssp.studies.idle_keys import refuse_idle_in_comparison, without_idle_keys
@@ -218,6 +219,7 @@ class _Comparison:
             while len(tuner.trials) < self._settings.trials:
                 self._report_progress(f"{entrant.label}, trial {len(tuner.trials) + 1}")
                 tuner.try_next()
+                publish_or_warn(self._out)
             tuned, warnings = tuner.best(), tuner.warnings()
         for warning in warnings:
             _log.warning("%s", warning)
@@ -235,6 +237,7 @@ class _Comparison:
                 if not RunFolder(folder).summary.exists():
                     raise
                 _log.warning("%s, seed %d: %s", entrant.label, seed, error)
+            publish_or_warn(self._out)
         names = {"label": entrant.label, "folder": entrant.folder_name, "reference": entrant.reference}
         return names | {"tuned": tuned, "warnings": warnings}
 

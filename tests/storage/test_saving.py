@@ -23,12 +23,12 @@ def test_a_run_under_any_legal_name_continues_and_moves(tmp_path):
     assert_same_run(shutil.move(odd, tmp_path / "moved"), shutil.move(tmp_path / "plain", odd))
 
 
-def test_a_url_is_refused_with_the_advice_to_mount_it(tmp_path, monkeypatch, capsys):
+def test_a_url_is_refused_if_it_is_not_of_a_bucket(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for command in ("train", "compare"):
-        assert main([command, "--out", "gs://bucket/run"]) == 2 and "Mount the bucket" in capsys.readouterr().err
-    with pytest.raises(fs.InputError, match="Mount the bucket"):
-        fs.train(None, DATA, configure(), out="s3://bucket/run")
+        assert main([command, "--out", "az://bucket/run"]) == 2 and "is a URL" in capsys.readouterr().err
+    with pytest.raises(fs.InputError, match="is a URL"):
+        fs.train(None, DATA, configure(), out="https://bucket/run")
     assert not list(tmp_path.iterdir())
 
 

@@ -23,7 +23,7 @@ from fedjax_ssp.config.values import (
 )
 
 _FOR_TABLES = Key(accepted_by=("newton", "describe"))
-_FILE = Key(holds="path", sent=False, fixed_on_resume=False)
+_FILE = Key(holds="path", may_be_url=True, sent=False, fixed_on_resume=False)
 _READING = Key(read_with_files=True)
 _READING_NEW_ROWS_TOO = Key(read_with_files=True, kept_for_new_rows=True)
 

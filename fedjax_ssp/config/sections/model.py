@@ -58,8 +58,8 @@ class ModelConfig(Section):
     projections."""
     lora_rank: Annotated[Natural, Field(le=1024)] = 4
     """The rank of the LoRA adapters. 0 trains the model's head alone."""
-    start_from: Annotated[str | None, _WEIGHTS, Key(holds="path", sent=False)] = None
-    """The folder of an earlier run, whose final model gives this run's initial parameters."""
+    start_from: Annotated[str | None, _WEIGHTS, Key(holds="path", may_be_url=True, sent=False)] = None
+    """The folder or URL of an earlier run, whose final model gives this run's initial parameters."""
     family: Annotated[str | None, _NEWTON_ONLY, Key(added_later=True)] = None
     """Under newton, the kind of regression, such as linear, logistic, cox, or poisson for counts. Default: chosen from
     the label."""

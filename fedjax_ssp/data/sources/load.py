@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from fedjax_ssp.buckets.copies import naming_urls, with_urls
 from fedjax_ssp.config import Config, with_absolute_paths
 from fedjax_ssp.data.dataset import Dataset, Examples, Reading
 from fedjax_ssp.data.encoding import Encoding
@@ -11,6 +12,7 @@ from fedjax_ssp.data.rules import Rules
 from fedjax_ssp.data.site_selection import select_examples, select_files
 from fedjax_ssp.data.sources.arrays import checked
 from fedjax_ssp.data.sources.frames import Frames
+from fedjax_ssp.data.sources.in_buckets import with_local_files
 from fedjax_ssp.data.sources.registry import find_source, require_source
 from fedjax_ssp.data.sources.tables import TABLES
 from fedjax_ssp.data.sources.text import corpus
@@ -70,10 +72,12 @@ def read_data(given: Dataset | Frames | None, config: Config, how: Reading) -> D
 
 
 def _from_source(config: Config, how: Reading) -> Dataset:
-    resolved = corpus.with_task(config)
-    source = require_source(resolved)
-    data = checked(source.read(resolved, how))
-    return replace(data, files=replace(data.files, read_with=config.data, source_keys=source.keys))
+    resolved = corpus.with_task(with_local_files(config))
+    with naming_urls():
+        source = require_source(resolved)
+        data = checked(source.read(resolved, how))
+    files = replace(data.files, read_with=config.data, source_keys=source.keys)
+    return replace(data, origin=with_urls(data.origin), files=files)
 
 
 def _from_python(given: Dataset | Frames, config: Config, how: Reading) -> Dataset:
@@ -104,6 +108,7 @@ def is_a_table(path: Path, config: Config) -> bool:
 
 def device_tables(config: Config) -> dict[str, Path]:
     """Return each device's table by the device's name, if the source is a folder of tables. Otherwise return none."""
+    config = with_local_files(config)
     folder = Path(config.data.source)
     if find_source(config) is not TABLES or not folder.is_dir():
         return {}

@@ -4,8 +4,10 @@ import logging
 from pathlib import Path
 from typing import NamedTuple
 
+from fedjax_ssp.buckets.copies import with_urls
 from fedjax_ssp.config import Config, DataConfig, with_keys
 from fedjax_ssp.data.dataset import natural_order
+from fedjax_ssp.data.sources.in_buckets import with_local_files
 from fedjax_ssp.data.sources.parts import held_out_parts, is_note, name_of
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs import hub
@@ -34,7 +36,7 @@ def with_task(config: Config, has_source: bool = True) -> Config:
     keys = config.data
     if keys.task != "auto" or keys.text_column:
         return config
-    suffixes = _suffixes(keys.source) if has_source else set()
+    suffixes = _suffixes(with_local_files(config).data.source) if has_source else set()
     if has_source and not suffixes:
         return config
     is_corpus = suffixes == {TOKEN_SUFFIX} or is_language_model(config)
@@ -62,7 +64,7 @@ def find_corpus(config: Config) -> Corpus:
         )
     files, test_files = _training_and_test_files(keys)
     for other in sorted({*_listed(Path(keys.source))} - {*files, *test_files}):
-        _log.warning("%s is not read.", other)
+        _log.warning("%s is not read.", with_urls(other))
     if not files or {*files} & {*test_files}:
         raise InputError(f"data.source: {keys.source} has nothing to train on but its test part")
     if len(kinds := {suffix_of(file) == TOKEN_SUFFIX: file for file in (*test_files, *files)}) > 1:
