@@ -17,7 +17,7 @@ from fedjax_ssp.errors import InputError
 
 CELLS = st.sampled_from(
     ["1", "007", "", "NA", "é", "a b", "a ", '"a"', '" a"', '"a""b"', '"a"b', '5"', '""'] * 2
-    + ['"a', " a", '"a,b"', ' "a,b"', '"a, ""b"""', '"a\nb"', '"a\n\n1\n"']
+    + ['"a', " a", '"a,b"', ' "a,b"', '"a, ""b"""', '"a\nb"', '"a\n\n1\n"', '"a "', '"a, "', '  "a  "']
 )
 ROWS = st.lists(st.lists(CELLS, min_size=2, max_size=2) | st.lists(CELLS, max_size=3), min_size=1, max_size=5)
 
@@ -91,6 +91,15 @@ def test_an_odd_cell_is_read_alike_wherever_a_block_ends(tmp_path, monkeypatch, 
         body = "\n".join(map(",".join, rows))
         (path := tmp_path / "table.csv").write_text("a,b\n" + body, "utf-8")
         assert_same(by_us(path), by_python(body, 2))
+
+
+@pytest.mark.parametrize("cell", ['"a "', '"a   "', ' "a,b"', '     "a,b"', '"a, "', '" "'])
+@pytest.mark.parametrize("scanned", [1, 2, 3, 7, 100])
+def test_spaces_before_a_quote_are_read_alike_wherever_a_scan_ends(tmp_path, monkeypatch, cell, scanned):
+    monkeypatch.setattr(delimited, "_SCAN_BYTES", scanned)
+    for body in (f"1,2\n3,{cell}", f"1,2\n{cell},4", f"{cell},2"):
+        (path := tmp_path / "table.csv").write_text("a,b\n" + body)
+        assert by_us(path) == by_python(body, 2)
 
 
 def test_a_row_that_is_longer_than_the_parser_takes_is_refused(tmp_path, monkeypatch):

@@ -28,6 +28,7 @@ _BLOCK_BYTES_PER_COLUMN = 2**13
 _SCAN_BYTES = 2**18
 _FIRST_LINES = 10
 _NEWLINE = ord("\n")
+_AFTER_A_QUOTE = '[^"]*(?:""[^"]*)*(?P<closing>"?)'  # the rest of a quoted cell
 _TOO_MANY_CELLS = "more cells than the header has columns"
 
 
@@ -182,8 +183,8 @@ def _line_spans(cells: pa.Table) -> list[int]:
 
 
 def _quoted_cell(separator: str) -> bytes:
-    """Return a pattern for a cell that starts with a quote. Group 1 is the cell, and group 2 its closing quote."""
-    return rf'(?<![^{re.escape(separator)}\n]) *("[^"]*(?:""[^"]*)*("?))'.encode()
+    """Return a pattern for a cell that starts with a quote. Group 1 is the cell, without its padding."""
+    return rf'(?<![^{re.escape(separator)}\n]) *("{_AFTER_A_QUOTE})'.encode()
 
 
 def _without_padding(body: np.ndarray, separator: str) -> np.ndarray:
@@ -192,9 +193,19 @@ def _without_padding(body: np.ndarray, separator: str) -> np.ndarray:
         pattern = _quoted_cell(separator) + rb"| +(?![^\n])|(?<![^ \n]) +"
         return np.frombuffer(re.sub(pattern, rb"\1", body.tobytes().replace(b"\t", b" ")), np.uint8)
     pieces = (body[at : at + _SCAN_BYTES + 1] for at in range(0, len(body), _SCAN_BYTES))
-    if any(((piece[:-1] == ord(" ")) & (piece[1:] == ord('"'))).any() for piece in pieces):
+    if any(_may_pad_a_quote(piece, separator) for piece in pieces):
         return np.frombuffer(re.sub(_quoted_cell(separator), rb"\1", body.tobytes()), np.uint8)
     return body
+
+
+def _may_pad_a_quote(text: np.ndarray, separator: str) -> bool:
+    """Return whether only spaces lie between some quote and a cell's start. A quoted cell may also end in spaces."""
+    spaces = np.flatnonzero((text[:-1] == ord(" ")) & (text[1:] == ord('"')))
+    if not len(spaces):
+        return False
+    others = np.flatnonzero(text != ord(" "))
+    before = np.searchsorted(others, spaces) - 1
+    return bool(before[0] < 0 or np.isin(text[others[before]], [ord(separator), _NEWLINE]).any())
 
 
 def _without_indent(column: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -207,7 +218,10 @@ def _line_starts(text: np.ndarray) -> np.ndarray:
 
 
 def _open_quotes(text: np.ndarray, separator: str) -> Iterator[re.Match[bytes]]:
-    return (cell for cell in re.finditer(_quoted_cell(separator), text.data) if not cell[2])
+    """Yield the cells, in text without padding, whose quote is never closed."""
+    # A pattern that starts with a plain character is found far sooner than one that first looks behind.
+    pattern = rf'"(?<![^{re.escape(separator)}\n]"){_AFTER_A_QUOTE}'.encode()
+    return (cell for cell in re.finditer(pattern, text.data) if not cell["closing"])
 
 
 def _refuse_open_quote(path: Path, body: np.ndarray, header: Header) -> None:
@@ -221,6 +235,14 @@ def _first_swallowing_row(
     cells: pd.DataFrame, lines: list[str], starts: np.ndarray, spans: np.ndarray, separator: str
 ) -> int | None:
     """Return the first row of which two lines each look like a whole row, as when stray quotes have joined them."""
+    separators = len(cells.columns) - 1
+    lines_like_rows = {
+        row: [line for line in lines[starts[row] : starts[row] + spans[row]] if line.count(separator) == separators]
+        for row in np.flatnonzero(spans > 1).tolist()
+    }
+    if not (suspects := {row: found for row, found in lines_like_rows.items() if len(found) > 1}):
+        return None
+
     numeric = []
     repeated_values = {}
     for place, (_, column) in enumerate(cells.items()):
@@ -228,19 +250,14 @@ def _first_swallowing_row(
         given = given[given != ""]
         if len(given) and given[:1000].map(is_number_or_empty).mean() > 0.9:
             numeric.append(place)
-        if 0 < 2 * given.nunique() <= len(given):
-            repeated_values[place] = set(given)
+        if 0 < 2 * len(distinct := given.unique()) <= len(given):
+            repeated_values[place] = set(distinct.tolist())
 
     def is_row(line: str) -> bool:
         parts = [part.strip().strip('"') for part in line.split(separator)]
-        if len(parts) != len(cells.columns):
-            return False
         if numeric:
             fitting = [parts[place] for place in numeric if is_number_or_empty(parts[place])]
             return 2 * len(fitting) >= len(numeric) and any(fitting)
         return not repeated_values or any(parts[place] in values for place, values in repeated_values.items())
 
-    for row in np.flatnonzero(spans > 1).tolist():
-        if sum(map(is_row, lines[starts[row] : starts[row] + spans[row]])) > 1:
-            return row
-    return None
+    return next((row for row, found in suspects.items() if sum(map(is_row, found)) > 1), None)
