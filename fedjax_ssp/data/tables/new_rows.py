@@ -12,6 +12,7 @@ from fedjax_ssp.data.tables.formats import Table
 from fedjax_ssp.data.tables.missing import codes_for
 from fedjax_ssp.data.tables.schema.column import UNSEEN, Column, codes_in
 from fedjax_ssp.data.tables.value_labels import Use, use_by_model, with_value_labels
+from fedjax_ssp.data.threads import in_threads
 from fedjax_ssp.errors import InputError
 
 _UNLIKELY = 1e-3  # the chance below which a column that is empty in every row is taken for a mistake
@@ -37,6 +38,8 @@ def raw_rows(table: Table, encoding: Encoding) -> np.ndarray:
     not_numbers = set(table.columns) - {column.name for column in columns if column.categories is None}
     expects_commas = table.expects_commas or (tabular.has_decimal_commas and bool(table.separator))
     table = replace(table, unmarked=table.unmarked | not_numbers, expects_commas=expects_commas)
+    # The table keeps what is parsed here. The checks below stay in one thread, so their warnings keep their order.
+    in_threads(table.plain_numbers, [name for name in table.columns if name not in not_numbers], len(table.cells))
     x = np.empty((len(table.cells), len(columns)), order="F")
     for at, column in enumerate(columns):
         table.require_cells(column.name)

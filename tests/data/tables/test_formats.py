@@ -127,3 +127,18 @@ def test_a_large_table_of_numbers_trains_and_predicts(tmp_path, capsys):
     capsys.readouterr()
     assert main(["predict", str(tmp_path / "run"), str(path)]) == 0
     assert np.mean(np.array(capsys.readouterr().out.split()[1:], int) == (x[:, 0] > 0)) > 0.95
+
+
+@pytest.mark.parametrize(
+    ("column", "cells"),
+    [
+        *((pd.Series(["é ", None, "1.0"], dtype=kind), ["é ", "", "1.0"]) for kind in (None, object, "string[python]")),
+        (pd.Series(["a", 1.0, True], dtype=object), ["a", "1", "True"]),
+        (pd.array([True, None, False]), ["True", "", "False"]),
+        (pd.Categorical([3.0, None, 1.5]), ["3", "", "1.5"]),
+        (pd.to_datetime(["2020-01-02", None, "2020-01-02"]), ["2020-01-02 00:00:00", "", "2020-01-02 00:00:00"]),
+    ],
+)
+def test_a_frames_column_is_written_as_text_whatever_its_type(column, cells):
+    frame = pd.DataFrame({"x": column, "label": [0, 1, 0]}).set_axis([5, 5, 2])
+    assert fs.from_frame(frame).train.cells["x"].tolist() == cells

@@ -2,9 +2,10 @@
 
 import json
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
@@ -19,10 +20,12 @@ from fedjax_ssp.data.tables.formats.table import (
     tidy_table,
 )
 from fedjax_ssp.data.tables.formats.text_arrays import TEXT
+from fedjax_ssp.data.threads import in_threads
 from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.inputs.text import MAX_TEXT_BYTES, read_text
 
 _MAX_PARQUET_CELLS = 2 * 10**9
+_EMPTY = pa.scalar("", pa.large_string())
 
 
 def read_parquet(path: Path, wanted: Wanted) -> Table:
@@ -76,7 +79,7 @@ def read_excel(path: Path, wanted: Wanted) -> Table:
     for merged in book[title].merged_cells.ranges:
         if merged.min_row in cells.index and (place := merged.min_col - 1) in cells.columns:
             cells.loc[merged.min_row : merged.max_row, place] = cells.loc[merged.min_row, place]
-    stored = _stored_as_numbers(typed[title].iloc[header_row:], names)
+    stored = _stored_as_numbers(zip(names, _columns_of(typed[title].iloc[header_row:]), strict=True))
     return replace(tidy_table(path, cells, names, wanted), unmarked=stored)
 
 
@@ -98,10 +101,13 @@ def frame_table(origin: Path | str, frame: pd.DataFrame, wanted: Wanted) -> Tabl
     refuse_repeated(names, origin)
     if frame.empty:
         raise InputError(f"{origin}: has no rows")
-    named = {place: name for place, name in enumerate(names) if name}
-    levels = {name: found for place, name in named.items() if (found := _levels_of(frame.iloc[:, place]))}
-    cells = cells_as_text(frame)[list(named)].rename(columns=named)
-    return Table(origin, cells, unmarked=_stored_as_numbers(frame, names), levels=levels)
+    named = {name: column for name, column in zip(names, _columns_of(frame), strict=True) if name}
+    levels = {name: found for name, column in named.items() if (found := _levels_of(column))}
+    return Table(origin, _text_frame(named, frame.index), unmarked=_stored_as_numbers(named.items()), levels=levels)
+
+
+def _columns_of(frame: pd.DataFrame) -> list[pd.Series]:
+    return [column for _, column in frame.items()]
 
 
 def _levels_of(column: pd.Series) -> Levels | None:
@@ -114,28 +120,34 @@ def _levels_of(column: pd.Series) -> Levels | None:
     return Levels([_written(level) for level in kind.categories], bool(kind.ordered))
 
 
-def _stored_as_numbers(frame: pd.DataFrame, names: list[str]) -> frozenset[str]:
+def _stored_as_numbers(columns: Iterable[tuple[str, pd.Series]]) -> frozenset[str]:
     """Return the columns with any cell that is not stored as text. Their decimal mark says nothing of the file."""
+    return frozenset(name for name, column in columns if not _is_text(column))
 
-    def is_text(column: pd.Series) -> bool:
-        return pd.api.types.infer_dtype(column, skipna=True) == "string"
 
-    return frozenset(name for name, (_, column) in zip(names, frame.items(), strict=True) if not is_text(column))
+def _is_text(column: pd.Series) -> bool:
+    return pd.api.types.infer_dtype(column, skipna=True) == "string"
 
 
 def cells_as_text(frame: pd.DataFrame) -> pd.DataFrame:
     """Return a frame of text with numbered columns, and with empty cells for the missing values."""
+    return _text_frame(dict(enumerate(_columns_of(frame))), frame.index)
 
-    def text(column: pd.Series) -> pd.Series:
-        if column.dtype.kind in "iufU":  # Arrow converts numbers and its own text far faster than Python does
-            column = pd.Series(pd.array(pa.array(column, from_pandas=True).cast(pa.string()), TEXT))
-        elif column.dtype != TEXT:
-            column = column.astype(object).map(_written, na_action="ignore").astype(TEXT)
-        return column.fillna("").reset_index(drop=True)
 
-    with ThreadPoolExecutor(pa.cpu_count()) as pool:
-        columns = pool.map(text, [column for _, column in frame.items()])
-    return pd.DataFrame(dict(enumerate(columns))).set_axis(frame.index)
+def _text_frame(columns: Mapping[Any, pd.Series], index: pd.Index) -> pd.DataFrame:
+    texts = in_threads(_as_text, list(columns.values()), len(index))
+    arrays = [pd.arrays.ArrowStringArray(text.fill_null(_EMPTY)) for text in texts]
+    return pd.DataFrame(dict(zip(columns, arrays, strict=True)), index, copy=False)
+
+
+def _as_text(column: pd.Series) -> pa.Array | pa.ChunkedArray:
+    """Return a column as text, with nulls. Arrow converts numbers and text far faster than Python does."""
+    if column.dtype.kind in "iufU" or _is_text(column):
+        return pa.array(column, from_pandas=True).cast(pa.large_string())
+    if column.dtype.kind in "bM" or isinstance(column.dtype, pd.CategoricalDtype):  # these have few values
+        places, values = column.factorize()
+        return pa.array(map(_written, values.astype(object)), pa.large_string()).take(pa.array(places, mask=places < 0))
+    return pa.array(column.astype(object).map(_written, na_action="ignore").astype(TEXT))
 
 
 def _written(value: object) -> str:
