@@ -1,12 +1,16 @@
 """The figures of a table's description, of a regression, and of a model's validation."""
 
+import itertools
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.textpath import text_to_path
 from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter
 
 from fedjax_ssp.report.figures import RED, WIDTH, Rows, short, styled
@@ -15,6 +19,9 @@ from fedjax_ssp.report.formatting import interval_texts
 MAX_LEVELS = 6
 _LEVEL_COLOURS = ("#2166ac", "#f0c808", "#35a77c", "#8e6bbf", "#92c5de", "#b35806")
 _ACROSS = 3  # panels in a row
+_CELL = WIDTH / _ACROSS  # in inches, as are the next three
+_ABOVE, _RIGHT = 0.3, 0.25  # a panel's margins
+_TEXT_WIDTH = 2.6  # of a long title or legend
 _MAX_SHAPES = 45
 _Z = 1.96
 
@@ -30,16 +37,37 @@ class Panel(NamedTuple):
     spreads: Sequence[Sequence[float]]
 
 
-def _grid(count: int, height: float) -> tuple[Figure, list[Axes]]:
-    """Return a figure with `count` axes, in rows of the given height."""
-    figure = Figure(figsize=(WIDTH, height * (down := math.ceil(count / _ACROSS))))
-    return figure, [figure.add_subplot(down, _ACROSS, at + 1) for at in range(count)]
+def _grid(count: int, height: float, left: float, below: float) -> tuple[Figure, list[Axes]]:
+    """Return a figure with `count` axes. Each has the given height and margins, in inches, and room for a title.
+
+    Matplotlib's own layout would take three times as long as drawing so many panels does.
+    """
+    down, row_height = math.ceil(count / _ACROSS), _ABOVE + height + below
+    figure = Figure(figsize=(WIDTH, row_height * down), layout="none")
+    grid = []
+    for row, column in itertools.islice(np.ndindex(down, _ACROSS), count):
+        corner = column * _CELL + left, (down - 1 - row) * row_height + below
+        size = _CELL - left - _RIGHT, height
+        grid.append(figure.add_axes(tuple(np.divide([corner, size], figure.get_size_inches()).flat)))
+    return figure, grid
+
+
+def _inches(names: Sequence[str]) -> float:
+    """Return the width of the widest name, as a flagged site's label."""
+    font = FontProperties(size=8, weight="bold")
+    with warnings.catch_warnings(action="ignore"):  # of glyphs that only the browser's fonts have
+        return max(text_to_path.get_text_width_height_descent(name, font, False)[0] for name in names) / 72
 
 
 @styled
 def columns(panels: Sequence[Panel]) -> Figure:
     """Draw a panel for each column, with a row for each site."""
-    figure, grid = _grid(len(panels), 1.2 + 0.2 * len(panels[0].sites))
+    sites = [*map(short, panels[0].sites)]
+    margin = min(_inches(sites) + 0.15, _CELL - 1)
+    legend_rows = math.ceil(max(len(panel.shares or ()) for panel in panels) / 2)
+    figure, grid = _grid(len(panels), 0.4 + 0.2 * len(sites), margin, max(0.4, 0.15 + 0.15 * legend_rows))
+    # Beside long names the axes are narrow, so a title and a legend start to their left.
+    start = min(0, 1 - _TEXT_WIDTH / (_CELL - margin - _RIGHT))
     for axes, panel in zip(grid, panels, strict=True):
         places, spreads = np.arange(len(panel.sites)), np.array(panel.spreads).T
         colours = [RED if is_flagged else _LEVEL_COLOURS[0] for is_flagged in panel.is_flagged]
@@ -47,6 +75,7 @@ def columns(panels: Sequence[Panel]) -> Figure:
             axes.hlines(places, spreads[1], spreads[4], colours, lw=1)
             axes.hlines(places, spreads[2], spreads[3], colours, lw=6, alpha=0.45)
             axes.scatter(spreads[0], places, 16, colours, zorder=3)
+            axes.locator_params(axis="x", nbins=1 if margin > _CELL / 2 else 4)
         else:
             axes.barh(places, spreads[0], color="#e4e4e4")
             left, bars = np.zeros(len(places)), []
@@ -56,13 +85,13 @@ def columns(panels: Sequence[Panel]) -> Figure:
             axes.set(xlim=(0, 1), xticks=[])
             look: dict[str, Any] = {"ncols": 2, "fontsize": 7, "handlelength": 1, "columnspacing": 1, "borderpad": 0}
             if bars:
-                axes.legend(
-                    bars, [short(level)[:18] for level in panel.shares], loc="upper left", bbox_to_anchor=(0, 0), **look
-                )
-        axes.set_yticks(places, [*map(short, panel.sites)], fontsize=8)
+                levels = [short(level)[:18] for level in panel.shares]
+                axes.legend(bars, levels, loc="upper left", bbox_to_anchor=(start, 0), **look)
+        axes.set_yticks(places, sites, fontsize=8)
         for text, is_flagged in zip(axes.get_yticklabels(), panel.is_flagged, strict=True):
             text.set(color=RED if is_flagged else "black", fontweight="bold" if is_flagged else "normal")
-        axes.set(title=short(panel.title), ylim=(len(places) - 0.4, -0.6))
+        axes.set_title(short(panel.title), x=start, y=1)
+        axes.set(ylim=(len(places) - 0.4, -0.6))
     return figure
 
 
@@ -126,12 +155,13 @@ def forest(rows: Rows, ratio: str | None) -> Figure:
 def shapes(unit: str, columns: Mapping[str, Sequence[Sequence[float]]]) -> Figure:
     """Draw each column's fitted linear spline."""
     drawn = list(columns.items())[:_MAX_SHAPES]
-    figure, grid = _grid(len(drawn), 2.3)
+    figure, grid = _grid(len(drawn), 1.6, left=0.9, below=0.4)
     for axes, (name, (knots, effects)) in zip(grid, drawn, strict=True):
         axes.plot(knots, effects, marker=".", ms=3, lw=1.2)
         axes.axhline(0, color="black", lw=0.7, ls=":")
         axes.locator_params(axis="x", nbins=4)
-        axes.set(title=short(name), ylabel=unit)
+        axes.set_title(short(name), x=-0.15)
+        axes.set(ylabel=unit)
     return figure
 
 
