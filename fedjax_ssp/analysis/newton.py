@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import linalg, stats
+from scipy import linalg, special  # scipy.stats takes half a second to import
 
 from fedjax_ssp.analysis.ask import Ask
 from fedjax_ssp.analysis.design import Design
@@ -135,13 +135,13 @@ def coefficient_rows(design: Design, fitted: Fit, ridge: float) -> list[dict[str
     estimates = matrix @ fitted.coefficients + shift
     errors = np.sqrt(((matrix @ fitted.covariance) * matrix).sum(axis=1).clip(min=0))
     has_estimated_variance = design.family.is_least_squares and not fitted.is_robust
-    distribution = stats.t(fitted.degrees_of_freedom) if has_estimated_variance else stats.norm()
-    quantile = float(distribution.ppf(0.975))
+    freedom = fitted.degrees_of_freedom if has_estimated_variance else math.inf  # at which Student's t is normal
+    quantile = float(special.stdtrit(freedom, 0.975))
     rows = []
     for place in np.flatnonzero(fitted.is_estimated):
         estimate, error = float(estimates[place]), float(errors[place])
         # A ridge shrinks the estimates, so a test against zero would not hold its level.
-        p_value = None if ridge or not error else float(2 * distribution.sf(abs(estimate / error)))
+        p_value = None if ridge or not error else float(2 * special.stdtr(freedom, -abs(estimate / error)))
         rows.append(
             {
                 "term": design.terms[place].name,
@@ -157,7 +157,7 @@ def coefficient_rows(design: Design, fitted: Fit, ridge: float) -> list[dict[str
 
 def overdispersion_note(fitted: Fit) -> str | None:
     """Return a warning if the outcome varies more than the standard errors assume. Robust errors allow for that."""
-    p_value = stats.chi2.sf(fitted.totals.pearson, fitted.degrees_of_freedom)
+    p_value = special.chdtrc(fitted.degrees_of_freedom, fitted.totals.pearson)
     if fitted.is_robust or fitted.dispersion <= _HIGH_DISPERSION or p_value >= _SIGNIFICANT:
         return None
     return (

@@ -8,11 +8,11 @@ from fedjax_ssp.config import Config, flatten, given_keys, keys_where, load_conf
 from fedjax_ssp.data.dataset import TOKEN_FORMS, Dataset
 from fedjax_ssp.disclosure.studies import DESCRIBE, EVALUATE, REGRESSION
 from fedjax_ssp.errors import Declined, InputError
-from fedjax_ssp.models.families import family_named
 from fedjax_ssp.setup.idle_data_keys import because, idle_data_keys, unread_keys
 from fedjax_ssp.setup.refusals import all_keys_but, changed_among, refuse
 
-if TYPE_CHECKING:  # `describe` needs no JAX
+if TYPE_CHECKING:  # `describe` needs neither JAX nor SciPy
+    from fedjax_ssp.models.families import Family
     from fedjax_ssp.models.trained import TrainedModel
 
 
@@ -48,11 +48,17 @@ def for_newton(config: Config) -> Config:
     return with_keys(config, defaults | _task_for_family(config) | {"eval.keep": "last"})
 
 
+def _family_named(name: str) -> "Family":
+    from fedjax_ssp.models.families import family_named
+
+    return family_named(name)
+
+
 def _task_for_family(config: Config) -> dict[str, str]:
     """Return the `data.task` that `model.family` implies, and refuse the keys that contradict the family."""
     if config.model.family is None:
         return {}
-    family, keys = family_named(config.model.family), config.data
+    family, keys = _family_named(config.model.family), config.data
     needs = f"model.family: {family.name} needs {family.outcome}"
     if bool(keys.time_column) != (family.task == "survival"):
         raise Declined(f"{needs}, but data.time_column is {'set' if keys.time_column else 'not set'}")
@@ -80,7 +86,7 @@ def for_description(config: Config) -> Config:
         raise InputError("data.task: describe is for the columns of a table, and not for texts")
     for_texts_and_images = [key for key in flatten(config) if key.startswith("data.") and key not in accepted]
     refuse(changed_among(config, because("describe is for the columns of a table", *for_texts_and_images)))
-    if config.model.family and family_named(config.model.family).task == "regression":
+    if config.model.family and _family_named(config.model.family).task == "regression":
         keys.setdefault("data.task", "regression")  # a few whole numbers are then counts, and have a mean
     return load_config(None, keys | {"data.test": None, "data.bins": 0})
 

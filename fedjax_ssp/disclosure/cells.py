@@ -6,6 +6,7 @@ import numpy as np
 
 # A numeric column with no more different values than this is treated as categories.
 MAX_CODES = 6
+_MAX_GAP = 16  # between people's numbers, on average
 
 
 class People(NamedTuple):
@@ -18,11 +19,11 @@ class People(NamedTuple):
         """Return the number of people with a row in the mask `among`."""
         if self.ids is None:
             return int(np.count_nonzero(among))
-        return len(np.unique(self.ids[among]))
+        return len(_distinct(self.ids[among]))
 
     def total(self, rows: int) -> int:
         """Return the number of people behind all the rows, of which there are `rows`."""
-        return rows if self.ids is None else len(np.unique(self.ids))
+        return rows if self.ids is None else len(_distinct(self.ids))
 
     def count_each(self, codes: np.ndarray) -> np.ndarray:
         """Return the number of people with each code. A row may have several codes, along further axes."""
@@ -34,8 +35,9 @@ class People(NamedTuple):
         codes = codes[codes >= 0].astype(np.int64)
         if ids is None or not len(codes):
             return np.bincount(codes)
-        pairs = np.unique(codes * len(codes) + np.unique(ids, return_inverse=True)[1])
-        return np.bincount(pairs // len(codes))
+        numbers = person_numbers(ids)
+        span = int(numbers.max()) + 1
+        return np.bincount(_distinct(codes * span + numbers) // span)
 
     def is_small(self, people: Any) -> Any:
         """Return whether a number of people, or each of an array, is a small cell."""
@@ -53,6 +55,19 @@ class People(NamedTuple):
     def take(self, rows: np.ndarray | slice) -> "People":
         """Return the people behind some of the rows."""
         return self._replace(ids=None if self.ids is None else self.ids[rows])
+
+
+def person_numbers(ids: np.ndarray) -> np.ndarray:
+    """Return ids as small whole numbers in the same order, perhaps with gaps. Such numbers are returned as they are."""
+    if ids.dtype.kind == "i" and len(ids) and ids.min() >= 0 and ids.max() < _MAX_GAP * len(ids):
+        return ids
+    return np.unique(ids, return_inverse=True)[1]
+
+
+def _distinct(ids: np.ndarray) -> np.ndarray:
+    """Return `np.unique(ids)`, which hashes whole numbers, and so takes up to ten times as long as a sort."""
+    ordered = np.sort(ids)
+    return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
 
 
 def rounded(counts: Any, step: int) -> Any:

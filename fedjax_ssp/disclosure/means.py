@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedjax_ssp.disclosure.cells import MAX_CODES, People, rounded
+from fedjax_ssp.disclosure.cells import MAX_CODES, People, person_numbers, rounded
 
 
 class Mean(NamedTuple):
@@ -69,12 +69,11 @@ def capped(values: np.ndarray, people: People) -> np.ndarray:
     """Apply the dominance rule: cap a person who makes up over half of the variance at the next most extreme value."""
     if people.min_cell_size == 1:
         return values
-    persons = np.arange(len(values)) if people.ids is None else np.unique(people.ids, return_inverse=True)[1]
+    persons = np.arange(len(values)) if people.ids is None else person_numbers(people.ids)
     while True:  # a high value can hide a low one
         squares = np.bincount(persons, (values - values.mean()) ** 2)
-        if len(squares) < 2 or not squares.max() > squares.sum() / 2:
+        if not squares.max(initial=0) > squares.sum() / 2 or not len(others := values[persons != squares.argmax()]):
             return values
-        others = values[persons != squares.argmax()]
         limited = values.clip(others.min(), others.max())
         if (limited == values).all():
             return values

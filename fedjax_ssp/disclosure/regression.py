@@ -5,17 +5,19 @@ and leverage concern all the sites together: each site sends a count, and the co
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy import sparse
+import scipy  # it loads `sparse` on first use, so `describe` does not wait for it
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.tables.config_lines import config_line
 from fedjax_ssp.disclosure.cells import People, rounded, rounding_step
 from fedjax_ssp.disclosure.tables import SiteTable
 from fedjax_ssp.inputs.text import printable
-from fedjax_ssp.models.families import Family
+
+if TYPE_CHECKING:
+    from fedjax_ssp.models.families import Family
 
 MIN_ROWS_PER_TERM = 3
 MAX_LEVERAGE = 0.5
@@ -68,7 +70,7 @@ def term_counts(x: Any, in_reference: np.ndarray, people: People) -> np.ndarray:
     its square. For each column of categories, the people who have the reference level follow.
     """
     min_cell_size = people.min_cell_size
-    x = x.tocsc() if sparse.issparse(x) else x
+    x = x.tocsc() if scipy.sparse.issparse(x) else x
     differing, commonest = np.zeros((2, x.shape[1]))
     for term in range(x.shape[1] if x.shape[0] else 0):
         value, others = _commonest_and_others(x, term)
@@ -91,7 +93,7 @@ def read_term_counts(
     return differing, (differing > 0) | (squares > 0), references.round()
 
 
-def outcome_counts(family: Family, y: np.ndarray, people: People) -> np.ndarray:
+def outcome_counts(family: "Family", y: np.ndarray, people: People) -> np.ndarray:
     """Return the people with an event and, for two classes, those without one. No count is above K."""
     if not family.outcome_cells:
         return np.zeros(2)
@@ -120,7 +122,7 @@ def crosstab_counts(x: Any, outcomes: np.ndarray, people: People) -> np.ndarray:
     The estimates and standard errors of such a model give that table away. `outcomes` are the family's
     `outcome_cells`. No count is above K. The last number is 1 if the column is a quantity, which makes no such table.
     """
-    terms = x[:, 1:].toarray() if sparse.issparse(x) else x[:, 1:]
+    terms = x[:, 1:].toarray() if scipy.sparse.issparse(x) else x[:, 1:]
     counts = np.zeros(2 * x.shape[1] + 1)
     if terms.shape[1] == 1 and len(np.unique(terms)) > 2:
         counts[-1] = 1
@@ -189,12 +191,12 @@ LEVERAGE_REFUSAL = (
 
 def _commonest_and_others(x: Any, term: int) -> tuple[float, np.ndarray]:
     """Return the value that most rows have, if there is one, and the places of the other rows."""
-    if sparse.issparse(x):
+    if scipy.sparse.issparse(x):
         stored = slice(x.indptr[term], x.indptr[term + 1])
         non_zero = x.indices[stored][x.data[stored] != 0]
         if 2 * len(non_zero) < x.shape[0]:
             return 0.0, non_zero
-    values = x[:, [term]].toarray().ravel() if sparse.issparse(x) else x[:, term]
+    values = x[:, [term]].toarray().ravel() if scipy.sparse.issparse(x) else x[:, term]
     middle = float(np.partition(values, len(values) // 2)[len(values) // 2])
     return middle, np.flatnonzero(values != middle)
 

@@ -24,7 +24,6 @@ from fedjax_ssp.disclosure.survival import released_life_table
 from fedjax_ssp.disclosure.tables import SiteTable
 from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.inputs.text import column_name
-from fedjax_ssp.models.families import family_of
 
 _log = logging.getLogger(__name__)
 
@@ -192,6 +191,8 @@ class SiteFile(DeviceFile):
 def _outcome_cells(y: np.ndarray, encoding: Encoding, config: Config) -> np.ndarray | None:
     """Return each row's cell of the outcome: its class, or whether it has an event. None if there are no cells."""
     if not encoding.classes:
+        from fedjax_ssp.models.families import family_of  # it imports SciPy, which `describe` does not need
+
         cells_of = family_of(encoding, config.model.family).outcome_cells
         return cells_of(y) if cells_of else None
     if encoding.label_shape:

@@ -14,7 +14,7 @@ from fedjax_ssp.data.tables.schema.histograms import FINER, Histogram
 from fedjax_ssp.data.tables.schema.public import listed_in
 from fedjax_ssp.data.tables.schema.table_summary import TableSummary, declared_orders
 from fedjax_ssp.data.tables.spelling import is_among
-from fedjax_ssp.disclosure.cells import People, rounded, rounding_step
+from fedjax_ssp.disclosure.cells import People, person_numbers, rounded, rounding_step
 from fedjax_ssp.disclosure.means import Mean, codes_of, released_mean
 from fedjax_ssp.disclosure.quantiles import released_histogram
 from fedjax_ssp.disclosure.survival import released_life_table
@@ -51,7 +51,9 @@ class SiteTable:
     def __init__(self, data: Dataset, rows: np.ndarray, config: Config, min_cell_size: int) -> None:
         self.data = data
         self.columns = data.tabular.names or []
-        self.people = People(None if data.train.group is None else data.train.group[rows], min_cell_size)
+        self.people = People(
+            None if data.train.group is None else person_numbers(data.train.group[rows]), min_cell_size
+        )
         self.rows = rows
         self._config = config
         self._time = column_name(config.data.time_column or "")

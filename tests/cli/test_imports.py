@@ -31,11 +31,11 @@ def _table(tmp_path, monkeypatch):
 
 
 def imported_by(program):
-    """Return the packages that a program imports in a fresh process."""
+    """Return the modules that a program imports in a fresh process."""
     program += "\nimport json, sys; print(json.dumps(list(sys.modules)))"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return {name.partition(".")[0] for name in json.loads(done.stdout.splitlines()[-1])}
+    return set(json.loads(done.stdout.splitlines()[-1]))
 
 
 def test_the_help_and_the_commands_on_keys_import_neither_jax_nor_pandas():
@@ -57,7 +57,7 @@ config = fs.load_config(None, {"data.source": "rows.csv", "data.label_column": "
 fs.load_data(config)
 assert fs.describe(config=config) and fs.describe(fs.from_frame(pd.read_csv("rows.csv"), "ill"))
 """
-    assert not imported_by(program) & {*JAX, "matplotlib"}
+    assert not imported_by(program) & {*JAX, "matplotlib", "scipy.special", "scipy.sparse"}
 
 
 def test_the_collector_is_off_while_a_command_imports_jax_and_on_afterwards():

@@ -16,7 +16,7 @@ from fedjax_ssp.data.survival import kaplan_meier, life_table
 from fedjax_ssp.data.tables.consent import Consent
 from fedjax_ssp.data.tables.schema.histograms import knots
 from fedjax_ssp.disclosure.cells import People
-from fedjax_ssp.disclosure.means import released_mean
+from fedjax_ssp.disclosure.means import capped, released_mean
 from fedjax_ssp.disclosure.quantiles import released_histogram
 from fedjax_ssp.disclosure.site_file import SiteFile
 from fedjax_ssp.disclosure.survival import released_life_table
@@ -249,3 +249,19 @@ def test_what_stands_in_for_a_withheld_mean(costs, sent, tmp_path):
     config = fs.load_config(None, {"method.name": "newton", "data.label_column": "cost", "data.task": "regression"})
     file = SiteFile(settings.for_newton(config), str(tmp_path / "site.csv"), 0, b"secret", Consent())
     assert file.summary().target_mean_and_variance[0] == sent
+
+
+@given(st.lists(st.tuples(st.sampled_from([0, 3, 7, 40, -2, 2**62]), st.integers(-1, 2)), min_size=1, max_size=12))
+def test_people_are_counted_whatever_their_ids_are(rows):
+    ids, codes = np.array(rows).T
+    by_code = [len({person for person, own in rows if own == code}) for code in range(codes.max() + 1)]
+    for people in (People(ids, 5), People(ids.astype(np.uint64), 5)):
+        assert people.total(len(rows)) == len(set(ids))
+        assert people.count(codes == 2) == len(set(ids[codes == 2]))
+        assert people.count_each(codes).tolist() == by_code
+
+
+def test_capping_passes_over_the_gaps_between_peoples_numbers():
+    values = np.array([1.0, 3, 1, 3, 90])
+    assert capped(values, People(np.array([1, 4, 6, 4, 9]), 5)).tolist() == [1, 3, 1, 3, 3]
+    assert capped(values, People(np.full(5, 7), 5)).tolist() == [1, 3, 1, 3, 90]
