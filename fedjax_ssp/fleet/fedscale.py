@@ -99,8 +99,9 @@ def convert(capacity: Path, trace: Path | None, out: Path, batch_size: int, days
 def _rows(path: Path, table: dict[Any, Any], rows_of: Any) -> list[Any]:
     rows: list[Any] = []
     for device, entry in table.items():
+        name = as_spreadsheet_text(str(device))
         try:
-            rows += [(as_spreadsheet_text(str(device)), *row) for row in rows_of(entry)]
+            rows += [(name, *row) for row in rows_of(entry)]
         except KeyError as error:
             raise InputError(f"{path}: device {device!r} has no {error}") from error
         except (TypeError, ValueError, OverflowError) as error:
