@@ -116,7 +116,7 @@ COMMANDS = {
     "plan": Case(f"plan {FLEET}", READ_AND_JAX),
     "measure": Case(f"measure {LOANS}", READ_AND_JAX),
     "train": Case(f"train {FLEET} --out out/run", READ_AND_JAX),
-    "train: logistic": Case(f"train {LOANS} {NEWTON} --out out/fit", STATSMODELS),
+    "train: logistic": Case(f"train {LOANS} {NEWTON} --data.group_column none --out out/fit", STATSMODELS),
     "train: cox": Case(
         "train --data.source deaths.csv --data.label_column death --data.time_column futime --method.name newton"
         " --out out/fit",
@@ -171,16 +171,24 @@ def against_jax(ours: str, by_hand: str) -> Case:
     return Case(jitted(ours), Yardstick("plain JAX", jitted(by_hand)))
 
 
+def against_pandas(path: str, reading: str) -> Case:
+    setup = f"import pandas as pd; path = {path!r}\n"  # which we import too, but only when we meet a table
+    return Case(
+        setup + "fs.load_data(fs.Config(data={'source': path, 'label_column': 'initial_listing_status'}))",
+        Yardstick("pandas", f"{setup}pd.{reading}"),
+    )
+
+
 FUNCTIONS = {
     "fs.Config, config.replace": Case("fs.Config(stop={'updates': $updates}).replace(seed=1)", PYTHON),
     "fs.load_config": Case("fs.load_config('run/config.toml')", PYTHON, "run"),
     "fs.get_method, fs.chain": Case(
         "fs.chain(fs.get_method('nowait_plus', fs.Config().method), fs.Transform('none'))", JAX
     ),
-    "fs.load_data": Case(
-        CONFIG + "fs.load_data(config)", Yardstick("pandas", "import pandas as pd\npd.read_csv('loans.csv')")
-    ),
-    "fs.from_frame": Case(FRAME, Yardstick("pandas", READ, is_floor=True)),
+    "fs.load_data": against_pandas("loans.csv", "read_csv(path)"),
+    "fs.load_data: spreadsheet": against_pandas("sheet.csv", "read_csv(path, sep=';', decimal=',')"),
+    "fs.load_data: Parquet": against_pandas("loans.parquet", "read_parquet(path)"),
+    "fs.from_frame": Case(FRAME.strip(), Yardstick("pandas", READ, is_floor=True)),
     "fs.from_arrays": Case(
         ARRAYS + "fs.from_arrays(x, y, device=np.arange($rows) % $devices)", Yardstick("NumPy", ARRAYS, is_floor=True)
     ),

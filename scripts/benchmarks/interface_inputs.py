@@ -19,6 +19,10 @@ def resampled(package: str, name: str, rows: int, noisy: str) -> pd.DataFrame:
 def main(rows: int) -> None:
     loans = resampled("openintro", "loans_full_schema", rows, "installment")
     loans.to_csv("loans.csv", index=False)
+    loans.to_parquet("loans.parquet")
+    # As a German spreadsheet saves it, with a note that has a line break in one row of a thousand.
+    noted = loans.assign(note=np.where(np.arange(rows) % 1000 == 5, "Rückruf\nkeine Antwort", ""))
+    noted.to_csv("sheet.csv", index=False, sep=";", decimal=",", lineterminator="\r\n", encoding="utf-8-sig")
     Path("sites").mkdir(exist_ok=True)
     loans[0::2].to_csv("sites/north.csv", index=False)
     loans[1::2].to_csv("sites/south.csv", index=False)

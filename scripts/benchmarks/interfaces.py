@@ -18,6 +18,7 @@ from interface_cases import CASES, COMMANDS, PREPARATIONS, SIZES, UNTIMED, Case
 
 HERE = Path(__file__).resolve().parent
 TIMED_CALL = "{setup}\nimport time; started = time.perf_counter()\n{call}\nprint(time.perf_counter() - started)"
+CACHE_SETTINGS = ("JAX_COMPILATION_CACHE_DIR", "PYTHONDONTWRITEBYTECODE")
 HEADINGS = ["Case", "Size", "Process (s)", "Call (s)", "MiB", "Yardstick", "Compared", "Its MiB", "Its (s)", "Ratio"]
 FORMS = ["<31", "<5", ">11", ">8", ">5", "<12", "<9", ">7", ">7", ">6", ">9", ">6"]
 
@@ -53,7 +54,7 @@ class Bench:
         for line in case.before:
             self._commands(line)
         if self.is_cold:
-            shutil.rmtree(self.folder / "compiled", ignore_errors=True)
+            shutil.rmtree(self.folder / "cache/fedjax-ssp/compiled", ignore_errors=True)
         if name in COMMANDS:
             return self._commands(case.code)
         # A public name loads its module on first use. That is start-up, and no part of the call.
@@ -70,10 +71,10 @@ class Bench:
 
     def _run(self, programs: list[list[str]]) -> Figures:
         """Run Python with each list of arguments, side by side, until all but a helper have ended."""
-        # As for a user, both Python's and JAX's compiled programs are cached.
-        environment = os.environ | {"PYTHONPATH": str(self.checkout), "ORT_DISABLE_TELEMETRY": "1"}
-        environment["JAX_COMPILATION_CACHE_DIR"] = str(self.folder / "compiled")
-        environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        # The caches are a user's default ones: a command keeps its compiled programs, and a function does not.
+        environment = {name: value for name, value in os.environ.items() if name not in CACHE_SETTINGS}
+        environment |= {"PYTHONPATH": str(self.checkout), "XDG_CACHE_HOME": str(self.folder / "cache")}
+        environment["ORT_DISABLE_TELEMETRY"] = "1"
         running, peak, started = {}, 0, time.perf_counter()
         with (self.folder / "printed").open("w") as printed, (self.folder / "log").open("w") as log:
             for program in programs:
