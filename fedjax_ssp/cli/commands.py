@@ -73,11 +73,13 @@ def compare(options: Namespace) -> None:
 
 def plan(options: Namespace) -> None:
     set_up_jax(fewest=options.config.runtime.accelerators_per_device)
-    experiment = prepare(options.config, None, UserCode())
+    experiment = prepare(options.config, None, UserCode(), weightless=True)
     refuse_idle_keys(experiment)
     if budgets := planning.budget_rows(experiment):
         display.print_budgets(budgets, experiment.config.privacy)
     display.print_plan(planning.plan(experiment, options.thresholds))
+    if experiment.config.runtime.engine == "simulator":
+        display.print_memory(planning.memory(experiment))
 
 
 def predict(options: Namespace) -> None:

@@ -74,6 +74,24 @@ def print_plan(rows: Sequence[Mapping[str, Any]]) -> None:
     print_table(header, [cells(row) for row in rows])
 
 
+def print_memory(memory: Mapping[str, Any]) -> None:
+    lanes, micro_batch = memory["lanes"], memory["micro_batch"]
+    parts = {
+        "frozen": "Frozen weights",
+        "server": "The global model and the server's state",
+        "devices": "The devices' states and updates",
+        "examples": "Examples",
+        "job": "Working memory of " + (f"{lanes} jobs side by side" if lanes > 1 else "a job"),
+        "server_step": "Working memory of the server's step",
+        "total": "In all, with the larger working memory",
+        "limit": "The accelerator has",
+        "on_host": "Waiting on the host",
+    }
+    how = f"the {memory['executor']} executor" + (f" and micro-batches of {micro_batch}" if micro_batch else "")
+    print(f"The memory of each accelerator ({memory['accelerators']} of kind {memory['kind']}), with {how}:")
+    print_table(None, [[title, size(memory[name])] for name, title in parts.items() if memory[name]])
+
+
 def print_budgets(rows: Sequence[Mapping[str, Any]], privacy: PrivacyConfig) -> None:
     """Print what each device's privacy budget pays for. Of a large fleet, print an even sample."""
     title = f"What each device can afford at epsilon {privacy.epsilon:g} and delta {privacy.delta:g}"

@@ -68,6 +68,15 @@ class Sharding(NamedTuple):
     def put(self, tree: PyTree) -> PyTree:
         return self._map_with_sharding(jax.device_put, tree)
 
+    def shapes(self, tree: PyTree) -> PyTree:
+        """Return the shapes of what `put` would return."""
+
+        def shape(leaf: Any, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
+            kind = jax.typeof(leaf)
+            return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=sharding, weak_type=kind.weak_type)
+
+        return self._map_with_sharding(shape, tree)
+
     def constrain(self, tree: PyTree) -> PyTree:
         return self._map_with_sharding(jax.lax.with_sharding_constraint, tree)
 
@@ -81,14 +90,14 @@ class Sharding(NamedTuple):
         """Return `jax.jit(function)` with every argument and result sharded. The static arguments must come first."""
         jitted = jax.jit(lambda *inputs: self.constrain(function(*inputs)), static_argnums=static_argnums)
 
-        def placed(inputs: tuple) -> tuple:
-            return *inputs[: len(static_argnums)], *self.put(inputs[len(static_argnums) :])
+        def placed(inputs: tuple, put: Callable[[PyTree], PyTree]) -> tuple:
+            return *inputs[: len(static_argnums)], *put(inputs[len(static_argnums) :])
 
         def call(*inputs: Any) -> Any:
             with _LAUNCHING:
-                return jitted(*placed(inputs))
+                return jitted(*placed(inputs, self.put))
 
-        call.lower = lambda *inputs: jitted.lower(*placed(inputs))  # type: ignore[attr-defined]
+        call.trace = lambda *inputs: jitted.trace(*placed(inputs, self.shapes))  # type: ignore[attr-defined]
         return call
 
     def _map_with_sharding(self, place: Callable[[Any, NamedSharding], Any], tree: PyTree) -> PyTree:

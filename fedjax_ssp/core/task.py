@@ -132,4 +132,5 @@ class Task(Generic[L]):
         return self.sharding.put(tree) if self.sharding else jax.device_put(tree)
 
     def tuned_for(self, platform: str) -> "Task[L]":
-        return replace(self, objective=self.objective.tuned_for(platform, self.sharding is not None))
+        is_sharded = self.sharding is not None and self.sharding.mesh.size > 1
+        return replace(self, objective=self.objective.tuned_for(platform, is_sharded))

@@ -22,8 +22,11 @@ _NAMES = ("linear", "mlp", "lenet", "resnet", "transformer", "vit", "char_transf
 _FROM_SCRATCH = {"transformer": from_scratch.transformer, "vit": from_scratch.vit}
 
 
-def build_network(config: Config, encoding: Encoding, module: Any = None) -> Network:
-    """Return the user's module, or else the model that the config names, as a `Network` with its first weights."""
+def build_network(config: Config, encoding: Encoding, module: Any = None, weightless: bool = False) -> Network:
+    """Return the user's module, or else the model that the config names, as a `Network` with its first weights.
+
+    If `weightless`, stand-ins take the place of those weights whose shapes are known without making or reading them.
+    """
     if config.model.pretrained and module is not None:
         raise InputError("model.pretrained: is the model, so pass no module")
     if encoding.text.tokenizer:
@@ -31,12 +34,12 @@ def build_network(config: Config, encoding: Encoding, module: Any = None) -> Net
         if not tokenizer or tokenizer.digest() != encoding.text.tokenizer:
             raise InputError(f"data.tokenizer: {config.data.tokenizer} is not the one that the run began with")
     if config.model.pretrained:
-        network = pretrained_network(config, encoding)
+        network = pretrained_network(config, encoding, weightless)
     elif module is None and config.model.name in _FROM_SCRATCH:
         with as_input_error(f"model.name: {config.model.name} does not take examples of shape {encoding.input_shape}"):
-            network = _FROM_SCRATCH[config.model.name](config.model, encoding, config.seed)
+            network = _FROM_SCRATCH[config.model.name](config.model, encoding, None if weightless else config.seed)
     else:
-        network = _from_module(config, encoding, module)
+        network = _from_module(config, encoding, module, weightless)
     if config.model.rematerialise and not hasattr(network.backbone and network.backbone.model, "rematerialise"):
         raise InputError("model.rematerialise: is for the decoders and the ViTs. In your own module, use Flax's remat.")
     start = by_kind(network.start, config.model, encoding.rules)
@@ -59,7 +62,7 @@ def require_known_model(config: ModelConfig) -> None:
         raise InputError(f"model.name: {config.name!r} is not {', '.join(_NAMES)} or package.module:factory.{hint}")
 
 
-def _from_module(config: Config, encoding: Encoding, module: Any) -> Network:
+def _from_module(config: Config, encoding: Encoding, module: Any, weightless: bool) -> Network:
     sample = encoding.sample()
     shape = jax.tree.map(lambda leaf: leaf.shape[1:], sample)
     sequence = bool(encoding.classes and encoding.label_shape)
@@ -67,7 +70,7 @@ def _from_module(config: Config, encoding: Encoding, module: Any) -> Network:
         with as_input_error(f"model.name: {config.model.name} fails"):
             module = _build_module(config.model, shape, encoding.outputs, encoding.text.tokens, sequence, config.seed)
     with as_input_error(f"model: {type(module).__name__} does not take examples of shape {shape}"):
-        return make_network(module, sample, config.seed)
+        return make_network(module, sample, config.seed, weightless)
 
 
 def _build_module(

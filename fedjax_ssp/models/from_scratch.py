@@ -1,4 +1,4 @@
-"""The decoder and the ViT as built-in models, with random weights."""
+"""The decoder and the ViT as built-in models, with random weights. Without a seed, they have stand-ins."""
 
 import math
 from typing import Any
@@ -13,7 +13,7 @@ from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.models.blocks import Shapes, Weights, unstacked
 from fedjax_ssp.models.decoder import Decoder
-from fedjax_ssp.models.network import Apply, Backbone, Network, require_room
+from fedjax_ssp.models.network import Apply, Backbone, Network, require_room, stand_in
 from fedjax_ssp.models.vit import VisionTransformer
 from fedjax_ssp.models.zoo import as_images
 
@@ -24,7 +24,7 @@ _PATCHES_A_SIDE = 7
 _INITIAL_SD = 0.02
 
 
-def transformer(keys: ModelConfig, encoding: Encoding, seed: int) -> Network:
+def transformer(keys: ModelConfig, encoding: Encoding, seed: int | None) -> Network:
     """Return a Llama-style decoder. It labels every token or, if an example has one label, the last token."""
     if encoding.text.tokens is None or len(encoding.input_shape) != 1:
         raise InputError("model.name: transformer needs text, or rows of whole-number codes")
@@ -49,7 +49,7 @@ def transformer(keys: ModelConfig, encoding: Encoding, seed: int) -> Network:
     return _network(apply, Backbone(model, _weights_of, token_head if is_sequence else None), head, seed)
 
 
-def vit(keys: ModelConfig, encoding: Encoding, seed: int) -> Network:
+def vit(keys: ModelConfig, encoding: Encoding, seed: int | None) -> Network:
     """Return a vision transformer with about seven patches a side."""
     height, width, channels = jax.eval_shape(as_images, encoding.sample()).shape[1:]
     settings: dict[str, Any] = _sizes(keys) | {"model_type": "vit", "num_channels": channels, "layer_norm_eps": 1e-6}
@@ -83,10 +83,17 @@ def _sizes(keys: ModelConfig) -> dict[str, Any]:
     return {"num_hidden_layers": keys.depth or _DEPTH, "hidden_size": width, "num_attention_heads": heads}
 
 
-def _network(apply: Apply, backbone: Backbone, head: Shapes, seed: int) -> Network:
+def _network(apply: Apply, backbone: Backbone, head: Shapes, seed: int | None) -> Network:
     shapes, rng = backbone.model.shapes(), np.random.default_rng(seed)
-    require_room(4 * sum(map(math.prod, [*shapes.values(), *head.values()])))
-    params = random_weights(shapes, rng) | {"head": random_weights(head, rng)}
+
+    def weights(shapes: Shapes) -> Tree:
+        if seed is None:
+            return unstacked({name: stand_in(shape) for name, shape in shapes.items()})
+        return random_weights(shapes, rng)
+
+    if seed is not None:
+        require_room(4 * sum(map(math.prod, [*shapes.values(), *head.values()])))
+    params = weights(shapes) | {"head": weights(head)}
     return Network(
         Variables(params, {}, {}), apply, lambda variables: lambda x: apply(variables, x, None)[0], backbone=backbone
     )

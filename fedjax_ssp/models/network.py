@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import psutil
 from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
@@ -48,12 +49,17 @@ class Network(NamedTuple):
     given_sharding: GivenSharding | None = None
 
 
-def make_network(module: Any, sample: Any, seed: int) -> Network:
+def make_network(module: Any, sample: Any, seed: int, weightless: bool = False) -> Network:
     if isinstance(module, nnx.Module):
         return _from_nnx(module)
     if isinstance(module, nn.Module):
-        return _from_linen(module, sample, seed)
+        return _from_linen(module, sample, seed, weightless)
     raise InputError(f"model: expected a Flax NNX or Linen module, but got {type(module).__name__}")
+
+
+def stand_in(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
+    """Return zeros that take no memory, for a model of which only the shapes are needed."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
 
 
 def require_room(size: int) -> None:
@@ -88,13 +94,17 @@ def _mode_arguments(module: Any, train: bool) -> dict[str, Any]:
     return {name: value for name, value in spellings.items() if name in accepted}
 
 
-def _from_linen(module: nn.Module, sample: jax.Array, seed: int) -> Network:
+def _from_linen(module: nn.Module, sample: jax.Array, seed: int, weightless: bool) -> Network:
     @jax.jit
     def init(key: jax.Array, x: jax.Array) -> Tree:
         return dict(nn.unbox(module.init(key, x, **_mode_arguments(module, False))))
 
-    require_room(trees.nbytes(init.eval_shape(jax.random.key(seed), sample)))
-    stats = init(jax.random.key(seed), sample)
+    shapes = init.eval_shape(jax.random.key(seed), sample)
+    if weightless:
+        stats = jax.tree.map(lambda leaf: stand_in(leaf.shape, leaf.dtype), shapes)
+    else:
+        require_room(trees.nbytes(shapes))
+        stats = init(jax.random.key(seed), sample)
     params = stats.pop("params", {})
     stats.pop("intermediates", None)
 

@@ -19,7 +19,7 @@ from fedjax_ssp.inputs import hub
 from fedjax_ssp.inputs.paths import file_digest
 from fedjax_ssp.models.blocks import IN_BLOCK, Weights, unstacked
 from fedjax_ssp.models.decoder import Decoder
-from fedjax_ssp.models.network import Backbone, Network, Pretrained
+from fedjax_ssp.models.network import Backbone, Network, Pretrained, stand_in
 from fedjax_ssp.models.transformers import Transformer, mean_of_tokens, standardised
 from fedjax_ssp.models.vit import VisionTransformer
 from fedjax_ssp.models.weights import HEAD, Arrays, read_encoder, read_stacked
@@ -29,7 +29,7 @@ _HEAD_EPSILON = 1e-5
 Architecture = Transformer | Decoder | VisionTransformer
 
 
-def pretrained_network(config: Config, encoding: Encoding) -> Network:
+def pretrained_network(config: Config, encoding: Encoding, weightless: bool = False) -> Network:
     """Return the model that `model.pretrained` names. Its base weights are frozen unless `model.tuning` is full."""
     keys = config.model
     name = keys.pretrained or ""
@@ -38,7 +38,7 @@ def pretrained_network(config: Config, encoding: Encoding) -> Network:
         settings = text_conventions(encoding.rules).model_config(name)
         model = _architecture(settings, keys.rematerialise)
     _refuse_misfits(config, model, encoding)
-    base, digest = _read(config, model, encoding)
+    base, digest = _read(config, model, encoding, weightless)
     features = _features_of(model, name, encoding)
 
     def apply(variables: Variables, x: jax.Array, key: jax.Array | None) -> tuple[jax.Array, Tree]:
@@ -94,7 +94,7 @@ def _refuse_misfits(config: Config, model: Architecture, encoding: Encoding) -> 
         raise InputError(f"data.max_tokens: {name} takes {model.max_tokens} tokens, not {encoding.input_shape[0]}")
 
 
-def _read(config: Config, model: Architecture, encoding: Encoding) -> tuple[Arrays, str]:
+def _read(config: Config, model: Architecture, encoding: Encoding, weightless: bool) -> tuple[Arrays, str]:
     """Return the weights, and a digest of all the files that decide what they mean."""
     name = config.model.pretrained or ""
     is_whole = encoding.rules.reads_whole_hub_model
@@ -109,7 +109,14 @@ def _read(config: Config, model: Architecture, encoding: Encoding) -> tuple[Arra
         shapes = model.shapes()
         if has_own_head:
             shapes[HEAD] = shapes[Decoder.embedding]
-        base, digest = read_stacked(name, model.prefix, shapes, config.local.precision == "bfloat16")
+        keeps_bfloat16 = config.local.precision == "bfloat16"
+        if weightless:
+            settings = hub.model_config(name)
+            is_narrow = keeps_bfloat16 and settings.get("dtype", settings.get("torch_dtype")) == "bfloat16"
+            return {
+                key: stand_in(shape, jnp.bfloat16 if is_narrow else np.float32) for key, shape in shapes.items()
+            }, ""
+        base, digest = read_stacked(name, model.prefix, shapes, keeps_bfloat16)
     if not is_whole:
         return base, digest
     parts = [digest, file_digest(hub.model_file(name, "config.json"))]

@@ -27,7 +27,6 @@ from fedjax_ssp.scoring.tally import Row, closing_scores, curves
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.objective import FIXED_COLUMNS
 from fedjax_ssp.setup.workload import job_steps
-from fedjax_ssp.simulate.choice import make_executor
 from fedjax_ssp.simulate.executor import Executor
 from fedjax_ssp.storage.event_log import EventLog
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder
@@ -85,13 +84,7 @@ class Run(Generic[C]):
     @staticmethod
     def simulated(experiment: Experiment) -> "Run":
         """Return a run of the experiment on the virtual clock."""
-        executor = make_executor(
-            experiment.config,
-            experiment.task,
-            experiment.federation.data,
-            experiment.shapes.stores,
-            experiment.workload,
-        )
+        executor = experiment.simulation().executor()
         return Run(experiment, VirtualClock(experiment.workload), executor, LocalScorer(experiment, executor))
 
     def use_site_accounts(self, accounts: ReportedEpsilons) -> None:

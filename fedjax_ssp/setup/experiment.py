@@ -29,12 +29,14 @@ from fedjax_ssp.setup.federation import Federation, find_sites, make_federation
 from fedjax_ssp.setup.fitting import Earlier, fitted, legacy_encoding
 from fedjax_ssp.setup.host_tables import share_out, tables_to_share
 from fedjax_ssp.setup.limits import refuse_endless_logs
+from fedjax_ssp.setup.memory import fitted_to_memory, log_choices, require_fit, with_earlier_choices
 from fedjax_ssp.setup.numbers import device_tables, numbers_of
 from fedjax_ssp.setup.optimizer import LocalOptimizer
 from fedjax_ssp.setup.revisions import with_revisions
 from fedjax_ssp.setup.task import make_task, sent_bytes, with_sharding
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.setup.workload import make_workload
+from fedjax_ssp.simulate.choice import Simulation
 from fedjax_ssp.simulate.layout import devices_of_this_host
 
 
@@ -64,6 +66,9 @@ class Experiment:
         task = replace(self.task, numbers=numbers_of(config, self.task.numbers.by_device))
         return replace(self, federation=replace(self.federation, config=config), task=task)
 
+    def simulation(self) -> Simulation:
+        return Simulation(self.config, self.task, self.federation.data, self.shapes.stores, self.workload)
+
     def from_python(self) -> list[str]:
         """Return the names of the arguments that were given as Python objects, which `config.toml` cannot hold."""
         given = [name for name, value in self.user_code._asdict().items() if value is not None]
@@ -83,6 +88,7 @@ def prepare(
     cache: Cache | None = None,
     earlier: Earlier = None,
     kept: dict[str, Any] | None = None,
+    weightless: bool = False,
 ) -> Experiment:
     """Read the data and build the experiment.
 
@@ -91,6 +97,7 @@ def prepare(
         cache: What earlier calls have built. They must have had the same data and the same user's code.
         earlier: The `run.json` of the run that is being resumed.
         kept: Fields that the encoding must have.
+        weightless: Whether the model needs only its shapes, since nothing will be trained.
     """
     if find_sites(config):
         raise InputError("runtime.engine: only train reaches the devices' own files; simulate from measured_fleet.csv")
@@ -98,12 +105,16 @@ def prepare(
         config = with_task(config)
     elif isinstance(given, Dataset) and given.form in TOKEN_FORMS:
         config = with_keys(config, {"data.task": "next_token"})
-    config, pace = choose_method(config, user_code, earlier)
+    config, pace = choose_method(with_earlier_choices(config, earlier), user_code, earlier)
     saved = legacy_encoding(earlier)
     cache = cache or Cache()
+
+    def finished(federation: Federation, dataset: Dataset) -> Experiment:
+        experiment = assemble(federation, dataset, user_code, cache, weightless)
+        return experiment if weightless or config.runtime.engine != "simulator" else _in_memory(experiment, earlier)
+
     if given is None and (files := tables_to_share(config, pace)):
-        federation, stand_in = share_out(config, files, pace, user_code, saved)
-        return assemble(federation, stand_in, user_code, cache)
+        return finished(*share_out(config, files, pace, user_code, saved))
     dataset = find_data(given, config, saved)
 
     def build(fields: dict[str, Any]) -> tuple[Federation, FederatedData]:
@@ -114,7 +125,16 @@ def prepare(
         kept = saved.fields() if saved and dataset.reads_literally else {}
     with as_input_error("data.source: differs from the run's") if dataset.reads_literally else nullcontext():
         federation, _ = fitted(build, config, user_code, kept)
-    return assemble(federation, dataset, user_code, cache)
+    return finished(federation, dataset)
+
+
+def _in_memory(experiment: Experiment, earlier: Earlier) -> Experiment:
+    """Return the experiment fitted into the accelerators' memory. A resumed run stays as it began."""
+    asked = experiment.simulation()
+    chosen = asked if earlier else fitted_to_memory(asked, experiment.network)
+    require_fit(chosen)
+    log_choices(asked.config, chosen.config)
+    return replace(experiment, federation=replace(experiment.federation, config=chosen.config), task=chosen.task)
 
 
 def choose_method(config: Config, user_code: UserCode, earlier: Earlier) -> tuple[Config, Pace]:
@@ -131,14 +151,16 @@ def choose_method(config: Config, user_code: UserCode, earlier: Earlier) -> tupl
     return config, pace
 
 
-def assemble(federation: Federation, dataset: Dataset, user_code: UserCode, cache: Cache) -> Experiment:
+def assemble(
+    federation: Federation, dataset: Dataset, user_code: UserCode, cache: Cache, weightless: bool = False
+) -> Experiment:
     """Build the model, the method and the timing for data that has been dealt out to the devices."""
     config = federation.config
     data = with_noised_counts(config, federation.data)
     budgets = plan_budgets(config, data)
     faulty_devices = choose_faulty_devices(config, federation.names)
     tables = device_tables(config, budgets, faulty_devices)
-    network, task = make_task(config, data.encoding, user_code, tables, cache, data.reader)
+    network, task = make_task(config, data.encoding, user_code, tables, cache, data.reader, weightless)
     with as_input_error("model: a training step fails with this model, loss, optimiser and method"):
         shapes = task.compiled("shapes", None, lambda: find_shapes(task, data.x, data.y))
         sent = task.compiled("bytes", None, lambda: sent_bytes(config, task, shapes))

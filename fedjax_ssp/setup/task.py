@@ -39,9 +39,10 @@ def make_task(
     by_device: DeviceTables,
     cache: Cache,
     reader: Reader | None,
+    weightless: bool = False,
 ) -> tuple[Network, Task[Objective]]:
     """Build the model and the task. This needs no examples, so a real device builds the same task for itself."""
-    network, objective = _network_and_objective(config, encoding, user_code, cache)
+    network, objective = _network_and_objective(config, encoding, user_code, cache, weightless)
     on_disk = cache("fetcher", None, lambda: Fetcher(reader) if reader else None)  # compiled programs hold it
     task = replace(task_for(config, objective, network.start, user_code, by_device), on_disk=on_disk)
     if task.has_statistics and config.local.micro_batch:
@@ -57,15 +58,16 @@ def make_task(
 
 
 def _network_and_objective(
-    config: Config, encoding: Encoding, user_code: UserCode, cache: Cache
+    config: Config, encoding: Encoding, user_code: UserCode, cache: Cache, weightless: bool
 ) -> tuple[Network, Objective]:
     """Build the model with its initial weights, and its losses and scores, or take them from the cache."""
 
     def build() -> Network:
-        return _with_initial_weights(build_network(config, encoding, user_code.model), config, user_code)
+        network = build_network(config, encoding, user_code.model, weightless)
+        return _with_initial_weights(network, config, user_code, weightless)
 
     sections = config.model.model_dump_json(), config.data.model_dump_json()
-    network_key = (*sections, config.seed, repr(encoding), config.local.precision)
+    network_key = (*sections, config.seed, repr(encoding), config.local.precision, weightless)
     network = cache("network", network_key, build)
     objective_key = (*network_key, config.local.micro_batch, *config.eval.scores, config.stop.auc)
     objective = cache("objective", objective_key, lambda: make_objective(config, encoding, network, user_code))
@@ -132,11 +134,11 @@ def _compiled_values(config: Config) -> dict[str, Any]:
     return values
 
 
-def _with_initial_weights(network: Network, config: Config, user_code: UserCode) -> Network:
+def _with_initial_weights(network: Network, config: Config, user_code: UserCode, weightless: bool) -> Network:
     start = network.start
     if user_code.params is not None:
         start = with_values(start, user_code.params, "params")
-    elif config.model.start_from:
+    elif config.model.start_from and not weightless:
         start = with_values(start, read_model(config.model.start_from), "model.start_from")
     given = GivenSharding.of(start.collections()["params"])
     # Each group of accelerators takes its copy from the host.
@@ -145,7 +147,10 @@ def _with_initial_weights(network: Network, config: Config, user_code: UserCode)
 
 def with_sharding(task: Task[Objective], config: Config, network: Network, device: int = 0) -> Task[Objective]:
     """Return the task with the group of accelerators over which a device on this machine is sharded."""
-    if (size := config.runtime.accelerators_per_device) == 1:
+    offloads = config.runtime.executor == "offload" and config.runtime.engine == "simulator"
+    if offloads and jax.process_count() > 1:
+        raise InputError("runtime.executor: offload runs in one process only")
+    if (size := config.runtime.accelerators_per_device) == 1 and not offloads:
         return task
     groups = Sharding.groups(size, network.given_sharding)
     return replace(task, sharding=groups[device % len(groups)])

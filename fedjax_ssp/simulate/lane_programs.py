@@ -30,6 +30,7 @@ class LanePrograms(MeshPrograms):
         self.jobs = functools.cache(self._jobs_program)
         self.holds = functools.cache(self._holds_program)
         self.step = functools.cache(self._step_program)
+        self.zeros_like = placement.program(lambda store: jax.tree.map(jnp.zeros_like, store), SPLIT, SPLIT)
 
     def _jobs_program(self, regular: bool, batch_size: int, max_steps: int, has_extra_work: bool) -> Any:
         """Return the program that computes one job in each lane, or one offer unless `regular`.

@@ -5,32 +5,27 @@ programs have fixed lengths and the host does the looping. The host cuts a hold'
 lanes with the work that is due next, so that few lanes are idle.
 """
 
-import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from fedjax_ssp.core.device import Job
+from fedjax_ssp.core.method import Change, Receipt
 from fedjax_ssp.core.read_ahead import Draw
 from fedjax_ssp.core.shapes import Stores
 from fedjax_ssp.core.task import Task
 from fedjax_ssp.data.federated import FederatedData
-from fedjax_ssp.errors import InputError
 from fedjax_ssp.schedule.workload import Workload
-from fedjax_ssp.simulate.executor import Accelerator
 from fedjax_ssp.simulate.lane_programs import CHUNK, LanePrograms
 from fedjax_ssp.simulate.mesh import MeshExecutor, PendingJob
+from fedjax_ssp.simulate.placement import SPLIT, Placement
 from fedjax_ssp.simulate.programs import JOB_COLUMNS, JOB_FLOATS, JobAddress
 from fedjax_ssp.simulate.server_steps import StepQueue, as_tables
+from fedjax_ssp.simulate.sketch import Sketch, bytes_on_each
 
 # If jobs have at most this many different numbers of steps, each number gets a program of its own.
 _MAX_LENGTHS = 4
-_DEFAULT_LANES = 16
-_USABLE_MEMORY = 0.8  # the rest is for scoring, the server's step and checkpoints
-_log = logging.getLogger(__name__)
 
 
 class LaneExecutor(MeshExecutor):
@@ -44,49 +39,35 @@ class LaneExecutor(MeshExecutor):
         data: FederatedData,
         shapes: Stores,
         work: Workload,
-        accelerators: Sequence[Accelerator],
-        data_memory_mb: float | None,
-        width: int | None,
+        placement: Placement,
+        room_for_data: int | None,
+        width: int,
     ) -> None:
-        """Without a `width`, use as many lanes as fit in an accelerator's memory, up to 16."""
-        super().__init__(task, data, shapes, work, accelerators, data_memory_mb)
-        self.width = min(self._slots, width or _DEFAULT_LANES)
+        super().__init__(task, data, shapes, work, placement, room_for_data)
+        self.width = min(self._slots, width)
+        self._longest = work.usual_steps()
         lengths = {*work.steps, work.hold.extra_job_steps}
         self._lengths = lengths if len(lengths) <= _MAX_LENGTHS else {work.hold.extra_job_steps}
         # The holds in progress are not checkpointed, since their steps can be computed again from the job.
-        self._holds = jax.tree.map(jnp.zeros_like, self._stores.kept)
+        self._holds = placement.made(SPLIT, self._programs.zeros_like, self._stores.kept)
         self._extra_steps_done: dict[int, int] = {}
         self.steps_taken = self.steps_offered = 0  # summed over the lanes, to measure how full they are
-        if width is None and (limit := self._placement.memory_limit()):
-            self._fit_lanes(max(*work.steps, 1), limit)
 
-    def _fit_lanes(self, steps: int, limit: int) -> None:
-        """Lower `width` until the largest program fits, by XLA's account of it."""
-        task, most = self._task, self.width
-        batch_size = task.batch_size(max(self._sizes))
-        length = self._program_length(task.extra_work.timing.extra_job_steps or steps)
-        program = self._programs.jobs(True, batch_size, length, task.takes_extra_steps)
+    def sketch(self) -> Sketch:
+        found = super().sketch()
+        return found._replace(stored=found.stored._replace(devices=found.stored.devices + bytes_on_each(self._holds)))
 
-        def memory(width: int) -> Any:
-            self.width = width
-            return program.lower(*self._inputs([[] for _ in self.accelerators])).compile().memory_analysis()
+    def _trace_largest_job(self) -> Any:
+        batch_size, length = self._task.batch_size(max(self._sizes)), self._program_length(self._longest)
+        program = self._programs.jobs(True, batch_size, length, self._task.takes_extra_steps)
+        return program.trace(*self._inputs([[] for _ in self.accelerators]))
 
-        # One lane comes first: compiling for a GPU tries kernels out, and so needs memory itself.
-        one = memory(1)
-        stored = one.argument_size_in_bytes
-        if stored + one.temp_size_in_bytes > limit:
-            raise InputError(
-                f"One job needs {one.temp_size_in_bytes / 2**30:.1f} GiB of working memory beside "
-                f"{stored / 2**30:.1f} GiB of weights, state and examples, but an accelerator has {limit / 2**30:.1f} "
-                "GiB. Lower local.micro_batch or fleet.concurrency, or raise runtime.accelerators_per_device."
-            )
-        room = int(_USABLE_MEMORY * limit) - stored
-        width = min(most, room // max(one.temp_size_in_bytes, 1))
-        while width > 1 and (needed := memory(width).temp_size_in_bytes) > room:
-            width = width * room // needed
-        self.width = max(width, 1)
-        if self.width < most:
-            _log.info("An accelerator has the memory for %d of %d lanes (runtime.block_width).", self.width, most)
+    def _trace_server_step(self) -> Any:
+        queued = StepQueue(self._placement.count, spare_row=0)
+        queued.receive(0, 0, 0, 0, Receipt(0, 0, 0, 0, 0), for_all=True)
+        queued.commit(Change(0, 0))
+        inputs = self._step_inputs(*next(queued.pieces()), self._at_work())
+        return self._programs.step(True).trace(*inputs)
 
     def cancel(self, device: int) -> None:
         super().cancel(device)
@@ -195,6 +176,10 @@ class LaneExecutor(MeshExecutor):
 
     def _run_server_steps(self, queued: StepQueue, at_work: np.ndarray | None) -> None:
         for arrivals, change, row in queued.pieces():
-            inputs = arrivals, np.zeros(2, np.float32) if change is None else change, np.int32(row), at_work
-            self._stores, reports = self._programs.step(change is not None)(self._stores, self._constants, *inputs)
+            inputs = self._step_inputs(arrivals, change, row, at_work)
+            self._stores, reports = self._programs.step(change is not None)(*inputs)
             self._unread_reports.append((reports, len(arrivals)))
+
+    def _step_inputs(self, arrivals: np.ndarray, change: np.ndarray | None, row: int, at_work: Any) -> tuple[Any, ...]:
+        change = np.zeros(2, np.float32) if change is None else change
+        return self._stores, self._constants, arrivals, change, np.int32(row), at_work

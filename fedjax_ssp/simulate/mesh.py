@@ -17,7 +17,7 @@ the host only keeps track of the rows. One update goes like this:
 
 import operator
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -35,7 +35,6 @@ from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.schedule.workload import Workload
 from fedjax_ssp.simulate.executor import (
-    Accelerator,
     ChangeTimer,
     Rows,
     find_arrays,
@@ -43,11 +42,12 @@ from fedjax_ssp.simulate.executor import (
     padded,
     validation_batch,
 )
-from fedjax_ssp.simulate.feed import DiskFeed, MemoryFeed, reading_ahead, room_for_data
+from fedjax_ssp.simulate.feed import DiskFeed, MemoryFeed, reading_ahead
 from fedjax_ssp.simulate.layout import Layout
 from fedjax_ssp.simulate.placement import Placement
-from fedjax_ssp.simulate.programs import JOB_COLUMNS, JOB_FLOATS, MeshPrograms
+from fedjax_ssp.simulate.programs import JOB_COLUMNS, JOB_FLOATS, SPECS, MeshPrograms
 from fedjax_ssp.simulate.server_steps import StepQueue, as_tables
+from fedjax_ssp.simulate.sketch import Sketch, Stored, bytes_on_each
 
 _BY_DEVICE = ("memory", "state")
 _MAX_SNAPSHOTS = 32
@@ -85,18 +85,19 @@ class MeshExecutor:
         data: FederatedData,
         shapes: Stores,
         work: Workload,
-        accelerators: Sequence[Accelerator],
-        data_memory_mb: float | None,
+        placement: Placement,
+        room_for_data: int | None,
     ) -> None:
-        self.accelerators = list(accelerators)
-        self._placement = placement = Placement(accelerators)
+        """`room_for_data` is the bytes of examples that an accelerator may hold, or None for any number."""
+        self.accelerators = accelerators = placement.accelerators
+        self._placement = placement
         self._task = task
         self._shapes = shapes
         self._step_time = work.step_time
         self._layout = Layout(work.step_time, placement.count)
         self._sizes = data.sizes.tolist()
         self._slots = min(work.slots, self._layout.rows)  # on each accelerator
-        self._feed = self._make_feed(data, work, room_for_data(data_memory_mb, placement.memory_limit()))
+        self._feed = self._make_feed(data, work, room_for_data)
         self._programs = task.compiled(
             self._program_class.__name__,
             placement.mesh,
@@ -119,7 +120,7 @@ class MeshExecutor:
             offer=slots,
         )
         start = placement.everywhere(task.start._replace(frozen={}))
-        self._stores = self._programs.allocate(shapes, self._rows)(self._constants, start)
+        self._stores = placement.made(SPECS, self._programs.allocate(shapes, self._rows), self._constants, start)
 
         self._changes = ChangeTimer()
         self._max_at_work = work.slots
@@ -223,8 +224,10 @@ class MeshExecutor:
             return
         queued = self._server_queue
         self._server_queue = StepQueue(self._placement.count, spare_row=self._snapshots)
-        at_work = padded(self._slot_of, self._max_at_work) if self._weighs_arrivals else None
-        self._run_server_steps(queued, at_work)
+        self._run_server_steps(queued, self._at_work())
+
+    def _at_work(self) -> np.ndarray | None:
+        return padded(self._slot_of, self._max_at_work) if self._weighs_arrivals else None
 
     def _flush_before_turnover(self) -> None:
         """Run the queued arrivals before the devices at work change, if a transform weighs them by those devices."""
@@ -279,13 +282,15 @@ class MeshExecutor:
 
     def _dispatch(self, program: Any, queues: list[list[PendingJob]]) -> None:
         """Start a program on each accelerator's jobs, without waiting for it to finish."""
-        examples, offsets = self._feed.for_block([[Draw.whole(entry.job) for entry in queue] for queue in queues])
-        lines = self._job_lines(queues, offsets)
-        tables = as_tables(lines, (self._slots, JOB_COLUMNS), JOB_FLOATS)
-        counts = np.array([len(queue) for queue in queues], np.int32)
+        inputs = self._block_inputs(queues)
         self._limit_run_ahead()
-        self._stores, token = program(self._stores, self._constants, examples, tables, counts)
+        self._stores, token = program(*inputs)
         self._running.append(token)
+
+    def _block_inputs(self, queues: list[list[PendingJob]]) -> tuple[Any, ...]:
+        examples, offsets = self._feed.for_block([[Draw.whole(entry.job) for entry in queue] for queue in queues])
+        tables = as_tables(self._job_lines(queues, offsets), (self._slots, JOB_COLUMNS), JOB_FLOATS)
+        return self._stores, self._constants, examples, tables, np.array([*map(len, queues)], np.int32)
 
     def _job_lines(self, queues: list[list[PendingJob]], offsets: dict[int, int]) -> list[list[tuple]]:
         """Return a table line for each job: its `JobAddress`, then its `Job`. `offsets` are those of its examples."""
@@ -301,6 +306,21 @@ class MeshExecutor:
         """Wait for the oldest block if the host is too far ahead, so that an interruption takes effect soon."""
         if len(self._running) == _BLOCKS_AHEAD:
             self._running.popleft().block_until_ready()
+
+    # Planning.
+
+    def sketch(self) -> Sketch:
+        stores = self._stores
+        examples, _ = self._feed.for_block([[] for _ in self.accelerators])
+        parts = self._constants.frozen, stores[:2], stores[2:], examples
+        return Sketch(Stored(*map(bytes_on_each, parts)), self._trace_largest_job, self._trace_server_step)
+
+    def _trace_largest_job(self) -> Any:
+        program = self._programs.work(True, self._task.batch_size(max(self._sizes)))
+        return program.trace(*self._block_inputs([[] for _ in self.accelerators]))
+
+    def _trace_server_step(self) -> Any:
+        return self._programs.serve.trace(self._stores, self._constants, self._server_queue.tables(self._at_work()))
 
     # Checkpoints.
 

@@ -19,6 +19,7 @@ class Placement:
     """A one-dimensional mesh of accelerators. An array is either `SPLIT` on its first axis or copied `EVERYWHERE`."""
 
     def __init__(self, accelerators: Sequence[Accelerator]) -> None:
+        self.accelerators = list(accelerators)
         self.mesh = Mesh(np.array(accelerators), (AXIS,))
         self.count = len(accelerators)
         self.platform = accelerators[0].platform
@@ -53,6 +54,10 @@ class Placement:
             return np.pad(values, [(0, missing)] + [(0, 0)] * (values.ndim - 1)) if missing else values
 
         return jax.make_array_from_callback((self.count * rows, *like.shape[1:]), self.sharding(SPLIT), padded)
+
+    def made(self, specs: Any, program: Any, *arguments: Any) -> PyTree:
+        """Return the new arrays that a program makes, which lie as `specs` say."""
+        return program(*arguments)
 
     def program(self, function: Callable[..., Any], inputs: Any, outputs: Any, donate: Sequence[int] = ()) -> Any:
         """Return `function` compiled to run once on each accelerator. It may overwrite the arguments in `donate`."""

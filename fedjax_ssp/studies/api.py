@@ -103,6 +103,7 @@ def plan(
     thresholds: Sequence[int] | None = None,
     loss: Measure | None = None,
     method: MethodFactory | None = None,
+    memory: bool = False,
 ) -> "pd.DataFrame":
     """Return the utilisation, waiting and traffic for each threshold, without training.
 
@@ -111,6 +112,8 @@ def plan(
     Args:
         model, data, config, loss, method: As in `train`.
         thresholds: The staleness thresholds to try. Default: 1, 2, 3, 4, 8 and the config's.
+        memory: Whether to compile the run's programs, and put the bytes that each accelerator needs in
+            `attrs["memory"]`.
 
     Example:
         >>> fs.plan(config=config, thresholds=[2])["method"].tolist()
@@ -118,13 +121,15 @@ def plan(
     """
     import pandas as pd
 
-    experiment = prepare(checked_config(config), data, UserCode(model, loss, method=method))
+    experiment = prepare(checked_config(config), data, UserCode(model, loss, method=method), weightless=True)
     refuse_idle_keys(experiment)
     table = pd.DataFrame(
         planning.plan(experiment, None if thresholds is None else _list_of(int, thresholds, "thresholds"))
     )
     if budgets := planning.budget_rows(experiment):
         table.attrs["budgets"] = budgets
+    if memory:
+        table.attrs["memory"] = planning.memory(experiment)
     return table
 
 

@@ -2,14 +2,14 @@
 
 import statistics
 import time
+from dataclasses import replace
 
 import jax
 
+from fedjax_ssp.config import with_keys
 from fedjax_ssp.core.device import Job
 from fedjax_ssp.core.method import Receipt
 from fedjax_ssp.setup.experiment import Experiment
-from fedjax_ssp.simulate.choice import mesh_executor
-from fedjax_ssp.simulate.executor import Executor
 from fedjax_ssp.simulate.serial import SerialExecutor
 
 _SHORTEST_JOB_SECONDS = 0.3
@@ -19,14 +19,10 @@ _REPEATS = 5
 def measure_step_seconds(experiment: Experiment) -> float:
     """Return the seconds of one local step: the median over long jobs on one device's accelerators, once compiled."""
     data = experiment.federation.data
-    runtime = experiment.config.runtime.model_copy(update={"block_width": 1})  # a real device runs one job at a time
+    config = with_keys(experiment.config, {"runtime.block_width": 1, "runtime.executor": "mesh"})  # one job at a time
+    simulation = replace(experiment.simulation(), config=config, accelerators=jax.local_devices()[:1])
     task = experiment.task
-    stores = experiment.shapes.stores
-    executor: Executor = (
-        SerialExecutor(task, data, stores)
-        if task.sharding
-        else mesh_executor(runtime, task, data, stores, experiment.workload, jax.local_devices()[:1])
-    )
+    executor = SerialExecutor(task, data, experiment.shapes.stores) if task.sharding else simulation.executor()
     device = int(data.sizes.argmax())
 
     def seconds(steps: int) -> float:

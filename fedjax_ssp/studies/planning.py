@@ -1,4 +1,4 @@
-"""Timing alone: what a fleet would do under each threshold, with no training."""
+"""What a fleet would do under each threshold, and the memory that simulating it would need, with no training."""
 
 import logging
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from fedjax_ssp.schedule.virtual_clock import VirtualClock
 from fedjax_ssp.schedule.workload import Workload
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.federation import DEFAULT_UPDATES, resolve
+from fedjax_ssp.setup.memory import fitted_to_memory, too_large
 from fedjax_ssp.setup.task import sent_bytes, task_for
 from fedjax_ssp.setup.workload import make_workload
 
@@ -27,6 +28,18 @@ def plan(experiment: Experiment, thresholds: Sequence[int] | None = None) -> lis
     if deserted := sum(row["stopped_by"] == "deserted" for row in rows):
         _log.warning("%d of the %d rows end early, when the last device leaves for good.", deserted, len(rows))
     return rows
+
+
+def memory(experiment: Experiment) -> dict[str, Any]:
+    """Return the bytes that a simulation needs on its fullest accelerator, and the choices by which it would fit."""
+    simulation = fitted_to_memory(experiment.simulation(), experiment.network)
+    config, found, limit = simulation.config, simulation.footprint(), simulation.memory_limit()
+    if limit and found.total > limit:
+        _log.warning("%s", too_large(simulation, found, limit))
+    sizes = found.stored._asdict() | {"job": found.job, "server_step": found.server_step, "total": found.total}
+    choices = {"executor": config.runtime.executor, "lanes": found.lanes, "micro_batch": config.local.micro_batch}
+    machine = {"accelerators": len(simulation.accelerators), "kind": simulation.accelerators[0].device_kind}
+    return sizes | {"limit": limit, "on_host": found.on_host} | choices | machine
 
 
 def budget_rows(experiment: Experiment) -> list[dict[str, Any]]:

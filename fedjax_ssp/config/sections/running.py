@@ -109,14 +109,18 @@ class RuntimeConfig(Section):
     """A real device that is overdue by this many seconds counts as gone."""
     module_folder: Annotated[str | None, _FREE_PLACEMENT, Key(holds="path", sent=False)] = None
     """A further folder in which to look for your own package.module. Default: the config file's folder."""
-    executor: Annotated[Literal["mesh", "serial"], _FIXED_PLACEMENT] = "mesh"
-    """How the simulator computes jobs. mesh uses every accelerator. serial is the plain reference implementation."""
+    executor: Annotated[Literal["mesh", "offload", "serial"], _FIXED_PLACEMENT] = "mesh"
+    """How the simulator computes jobs. mesh keeps all devices on the accelerators. offload keeps them on the host
+    between their jobs, and is chosen for you if mesh would not fit. serial is the plain reference implementation."""
     accelerators_per_device: Annotated[Count, Field(le=4096), _FIXED_PLACEMENT] = 1
     """Shard each device's weights and optimiser state over this many accelerators. If you pass weights that are already
     sharded, they set it."""
     block_width: Annotated[Annotated[Count, Field(le=4096)] | None, _FREE_PLACEMENT] = None
     """The number of jobs that one accelerator computes side by side. Default: 1 on a CPU, and elsewhere 16 if they fit
     in memory."""
+    memory_mb: Annotated[Annotated[Positive, Field(le=1e12)] | None, _FREE_PLACEMENT, Key(added_later=True)] = None
+    """The megabytes of one accelerator into which a simulation is fitted. Default: all that JAX may use, and no limit
+    on a CPU."""
     data_memory_mb: Annotated[Annotated[Positive, Field(le=1e12)] | None, _FREE_PLACEMENT] = None
     """The megabytes of training data to keep on one accelerator. Larger data is fed from the host. Default: half the
     accelerator's memory."""

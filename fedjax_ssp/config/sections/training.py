@@ -41,7 +41,7 @@ class LocalConfig(Section):
     """The examples in one step. A device that has fewer uses all its examples."""
     micro_batch: Count | None = None
     """Gradient accumulation: a step passes its batch through the model this many examples at a time. Default: the whole
-    batch at once."""
+    batch at once, or in a simulation as many as fit in the accelerator's memory."""
     optimizer: str = "sgd"
     """The name of any optax optimiser."""
     optimizer_options: Options = {}

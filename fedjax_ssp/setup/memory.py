@@ -1,0 +1,101 @@
+"""Fits a simulation into the accelerators' memory, by choosing its executor and its micro-batch."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from fedjax_ssp.cache import Cache
+from fedjax_ssp.config import Config, given_keys, with_keys
+from fedjax_ssp.errors import InputError
+from fedjax_ssp.models.network import Network
+from fedjax_ssp.privacy.differential import uses_dp_sgd
+from fedjax_ssp.setup.task import with_sharding
+from fedjax_ssp.simulate.choice import Simulation
+from fedjax_ssp.simulate.memory import Footprint, usable
+
+_CHOSEN = ("runtime.executor", "local.micro_batch")
+_log = logging.getLogger(__name__)
+
+
+def with_earlier_choices(config: Config, earlier: dict[str, Any] | None) -> Config:
+    """Return the config with what was chosen when the run began, since a checkpoint and the results depend on it."""
+    began_with, given = earlier["keys"] if earlier else {}, given_keys(config)
+    unusual = {key: began_with[key] for key in _CHOSEN if began_with.get(key) not in (None, "mesh", "serial")}
+    return with_keys(config, {key: value for key, value in unusual.items() if key not in given})
+
+
+def fitted_to_memory(simulation: Simulation, network: Network) -> Simulation:
+    """Return the simulation with the keys that the config leaves open chosen so that it fits, or comes nearest."""
+    if not (limit := simulation.memory_limit()):
+        return simulation
+    if "runtime.executor" in given_keys(simulation.config) or jax.process_count() > 1:
+        return _with_micro_batches(simulation, limit)
+    if simulation.sketch().stored.devices <= usable(limit) // 2:
+        resident = _with_micro_batches(simulation, limit)
+        if _least(resident).total <= usable(limit):
+            return resident
+    config = with_keys(simulation.config, {"runtime.executor": "offload"})
+    offloaded = replace(simulation, config=config, task=with_sharding(simulation.task, config, network))
+    return _with_micro_batches(offloaded, limit)
+
+
+def require_fit(simulation: Simulation) -> None:
+    """Refuse a simulation that is too large for the accelerators."""
+    if (limit := simulation.memory_limit()) and (found := _least(simulation)).total > limit:
+        raise InputError(too_large(simulation, found, limit))
+
+
+def too_large(simulation: Simulation, found: Footprint, limit: int) -> str:
+    """Return what the run needs, and the keys that would lower it."""
+    config = simulation.config
+    advice = ["raise runtime.accelerators_per_device"] if jax.process_count() == 1 else []
+    if found.lanes > 1:
+        advice.append("lower runtime.block_width")
+    if found.job > found.server_step and _examples_at_once(config) > 1:
+        advice.append("lower local.micro_batch" if config.local.micro_batch else "lower local.batch_size")
+    if config.runtime.executor != "offload":
+        advice.append("lower fleet.concurrency" if jax.process_count() > 1 else 'set runtime.executor to "offload"')
+    stored, working = sum(found.stored), found.total - sum(found.stored)
+    return (
+        f"The run needs {found.total / 1e6:,.1f} MB on an accelerator that has {limit / 1e6:,.1f}: "
+        f"{stored / 1e6:,.1f} of weights, state and examples, and {working / 1e6:,.1f} to work in. "
+        f"Train fewer weights, or {', or '.join(advice)}."
+    )
+
+
+def log_choices(asked: Config, chosen: Config) -> None:
+    if chosen.runtime.executor != asked.runtime.executor:
+        _log.info("To fit in memory, the devices' arrays wait on the host (runtime.executor = offload).")
+    if chosen.local.micro_batch != asked.local.micro_batch:
+        _log.info("To fit in memory, a step takes %d examples at a time (local.micro_batch).", chosen.local.micro_batch)
+
+
+def _least(simulation: Simulation) -> Footprint:
+    """Return the footprint with the fewest lanes that the config allows."""
+    return simulation.footprint() if simulation.config.runtime.block_width else Footprint.of(simulation.sketch())
+
+
+def _examples_at_once(config: Config) -> int:
+    return min(config.local.micro_batch or config.local.batch_size, config.local.batch_size)
+
+
+def _with_micro_batches(simulation: Simulation, limit: int) -> Simulation:
+    """Return the simulation with a micro-batch that fits, unless one is given or it would change what is computed."""
+    config, task = simulation.config, simulation.task
+    needs_whole_batch = task.has_statistics or task.objective.encoding.labels.time_column
+    if config.local.micro_batch or needs_whole_batch or uses_dp_sgd(config):
+        return simulation
+    size = config.local.batch_size
+    while size > 1 and (found := _least(simulation)).job > (room := found.room_for_jobs(limit)):
+        size = max(1, min(size // 2, 1 << (size * max(room, 0) // found.job).bit_length() >> 1))
+        objective = replace(task.objective, evaluation_batch=min(task.objective.evaluation_batch, size))
+        split = replace(
+            task,
+            local=task.local._replace(micro_batch=size),
+            objective=objective,
+            compiled=task.compiled("micro-batches", size, Cache),
+        )
+        simulation = replace(simulation, config=with_keys(config, {"local.micro_batch": size}), task=split)
+    return simulation
