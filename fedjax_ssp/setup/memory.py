@@ -16,6 +16,7 @@ from fedjax_ssp.simulate.choice import Simulation
 from fedjax_ssp.simulate.memory import Footprint, usable
 
 _CHOSEN = ("runtime.executor", "local.micro_batch")
+_WORTH_OFFLOADING = 0.1  # the devices' part of the memory
 _log = logging.getLogger(__name__)
 
 
@@ -34,7 +35,8 @@ def fitted_to_memory(simulation: Simulation, network: Network) -> Simulation:
         return _with_micro_batches(simulation, limit)
     if simulation.sketch().stored.devices <= usable(limit) // 2:
         resident = _with_micro_batches(simulation, limit)
-        if _least(resident).total <= usable(limit):
+        found = _least(resident)
+        if found.total <= usable(limit) or found.stored.devices < _WORTH_OFFLOADING * limit:
             return resident
     config = with_keys(simulation.config, {"runtime.executor": "offload"})
     offloaded = replace(simulation, config=config, task=with_sharding(simulation.task, config, network))

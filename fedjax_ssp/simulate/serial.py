@@ -96,7 +96,8 @@ class SerialExecutor(LocalServer):
         stored = Stored(
             on_each(task.start.frozen), on_each((shapes.server, shapes.inbox)), of_devices, on_each(shard[:2])
         )
-        commit = task.jit(ServerProgram(task, task.constants()).commit)
+        mesh = task.sharding and task.sharding.mesh
+        commit = task.compiled("sketched commit", mesh, lambda: task.jit(ServerProgram(task, task.constants()).commit))
         return Sketch(
             stored,
             lambda: cls._program(task).trace(*inputs),

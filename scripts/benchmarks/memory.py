@@ -8,9 +8,7 @@ import jax
 import numpy as np
 
 import fedjax_ssp as fs
-from fedjax_ssp.core.device import Job
 from fedjax_ssp.core.variables import Batch
-from fedjax_ssp.run.state import Run
 from fedjax_ssp.setup.experiment import Experiment, prepare
 from fedjax_ssp.setup.user_code import UserCode
 
@@ -35,8 +33,7 @@ def contexts() -> None:
     for rematerialise in (False, True):
         for context in (512, 1024, 4096, 8192):
             ready = experiment({"model.rematerialise": rematerialise}, _TOKENS_A_STEP // context, context, 256)
-            executor: Any = Run.simulated(ready).executor
-            job = executor.groups[0].compute.lower(*executor.arguments_of(Job(0, 0, 2, 0, 0, 0.5)))
+            job = ready.simulation().sketch().job().lower()
             print(f"{rematerialise=}, a context of {context}: {mebibytes(job):,.0f} MiB", flush=True)
 
 

@@ -35,7 +35,7 @@ STOP = """stop.time stop.updates stop.accuracy stop.auc stop.pr_auc stop.f1 stop
     stop.balanced_accuracy stop.r2 stop.c_index stop.loss"""
 EVAL = "eval.every eval.split eval.keep eval.scores eval.tensorboard"
 RUNTIME = """runtime.engine runtime.min_sites runtime.sites runtime.address runtime.timeout runtime.module_folder
-    runtime.executor runtime.accelerators_per_device runtime.block_width runtime.data_memory_mb"""
+    runtime.executor runtime.accelerators_per_device runtime.block_width runtime.memory_mb runtime.data_memory_mb"""
 COMPARE = """compare.methods compare.score compare.target compare.trials compare.built_in_search compare.tuning_seeds
     compare.settings compare.search"""
 
@@ -43,7 +43,8 @@ NOT_IN_APPROVALS = f"""{FLEET} {STOP} {RUNTIME} {COMPARE} checkpoint.every data.
     method.average method.offer_every eval.every eval.tensorboard"""
 FREE_ON_RESUME = f"""{STOP} {COMPARE} checkpoint.every data.source data.test data.accept_differences data.tokenizer
     model.pretrained model.start_from fleet.table fleet.availability eval.every eval.tensorboard runtime.min_sites
-    runtime.sites runtime.address runtime.timeout runtime.module_folder runtime.block_width runtime.data_memory_mb"""
+    runtime.sites runtime.address runtime.timeout runtime.module_folder runtime.block_width runtime.data_memory_mb
+    runtime.memory_mb"""
 # Beside all of [data].
 FREE_FOR_A_DEVICES_STATE = f"""{FLEET} {STOP} {EVAL} {RUNTIME} {COMPARE} checkpoint.every model.pretrained
     model.start_from method.average"""

@@ -10,7 +10,6 @@ import pytest
 from jax.sharding import Mesh, PartitionSpec
 
 import fedjax_ssp as fs
-from fedjax_ssp.core.device import Job
 from fedjax_ssp.core.precision import with_bfloat16_products
 from fedjax_ssp.core.variables import Batch
 from fedjax_ssp.models import attention, language
@@ -18,7 +17,6 @@ from fedjax_ssp.models.attention import Mask, attend
 from fedjax_ssp.models.decoder import Decoder
 from fedjax_ssp.models.from_scratch import random_weights
 from fedjax_ssp.models.transformers import Transformer
-from fedjax_ssp.run.state import Run
 from fedjax_ssp.transforms.privacy.clipped_gradients import ClippedGradients
 from tests.fixtures.language_samples import prepared
 from tests.helpers import assert_close
@@ -166,8 +164,7 @@ def test_a_job_with_eight_times_the_context_and_equal_tokens_needs_little_more_m
     def memory(context):
         # Rematerialising is the harder case: the short context then keeps the scores of one layer only.
         keys = {"runtime.executor": "serial", "model.rematerialise": True}
-        executor = Run.simulated(for_tokens(8192 // context, context, keys)).executor
-        job = executor.groups[0].compute.lower(*executor.arguments_of(Job(0, 0, 2, 0, 0, 0.5)))
+        job = for_tokens(8192 // context, context, keys).simulation().sketch().job().lower()
         return job.compile().memory_analysis().temp_size_in_bytes
 
     assert memory(4096) < 1.3 * memory(512)

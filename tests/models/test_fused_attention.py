@@ -77,7 +77,7 @@ def test_a_step_in_lanes_lowers_with_the_kernel(platform, task, monkeypatch):
 def test_only_a_step_in_bfloat16_on_one_accelerator_has_a_kernel(task, monkeypatch):
     monkeypatch.setattr(fused_attention, "_passes_check", lambda *_: True)
     in_float32 = replace(task, objective=replace(task.objective, trains_in_bfloat16=False))
-    sharded = replace(task, sharding=Sharding.groups(1)[0])
+    sharded = replace(task, sharding=Sharding.groups(2)[0])
     for other in (in_float32.tuned_for("tpu"), sharded.tuned_for("tpu"), task.tuned_for("cpu")):
         assert not has_kernel(other.objective.training_loss, task.start, BATCH, None)
     objective = task.tuned_for("tpu").objective

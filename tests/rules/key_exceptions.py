@@ -6,7 +6,8 @@ docs/reference/idle-keys.md lists the same patterns for users.
 _COMPARE = {"compare.*": "They are for compare."}
 _COMPUTING = {
     """runtime.address runtime.timeout runtime.module_folder runtime.executor runtime.accelerators_per_device
-    runtime.block_width runtime.data_memory_mb""": "They say where and how work is computed, and not what is computed."
+    runtime.block_width runtime.memory_mb
+    runtime.data_memory_mb""": "They say where and how work is computed, and not what is computed."
 }
 _REHEARSAL = {
     "runtime.min_sites privacy.smallest_cell privacy.public": "They govern real sites, whose refusals are foretold."

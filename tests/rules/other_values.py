@@ -172,6 +172,7 @@ OTHER_VALUES = {
     "runtime.executor": "serial",
     "runtime.accelerators_per_device": 2,
     "runtime.block_width": 2,
+    "runtime.memory_mb": 1000.0,
     "runtime.data_memory_mb": 0.001,
     "checkpoint.every": 1e-9,
     "compare.methods": ["asp"],

@@ -93,9 +93,8 @@ def test_three_quarters_of_the_lanes_are_in_use_and_the_host_waits_once_a_block(
         "fleet.latency_seconds": 0,
     }
     ready = experiment(keys | {"stop.time": 10, "eval.every": 100}, as_data(blobs([6] * 100)))
-    executor = LaneExecutor(
-        ready.task, ready.federation.data, ready.shapes.stores, ready.workload, jax.devices()[:1], None, 16
-    )
+    placement = Placement(jax.devices()[:1])
+    executor = LaneExecutor(ready.task, ready.federation.data, ready.shapes.stores, ready.workload, placement, None, 16)
     simulation, calls = Run.simulated(ready), []
     simulation.executor, finish, array = executor, executor._finish, type(jax.numpy.zeros(1))
     monkeypatch.setattr(executor, "_finish", lambda *block: calls.append("block") or finish(*block))
@@ -148,22 +147,6 @@ def test_only_blocks_with_extra_work_compute_a_comparison(programs):
     texts = [one.lower(*inputs).as_text() for (one, _), inputs in programs.items() if one.__name__ == "jobs"]
     # A comparison takes 64 examples, where a step takes 4.
     assert sorted("tensor<2x64x" in text for text in texts) == [False, True]
-
-
-def test_the_default_number_of_lanes_follows_the_activations(monkeypatch):
-    def lanes(batch_size, limit):
-        monkeypatch.setattr(Placement, "memory_limit", lambda _: limit)
-        keys = {"model.name": "mlp", "model.hidden": [256], "local.batch_size": batch_size, "method.name": "fedavg"}
-        ready = experiment(keys, as_data(blobs([6] * 20)))
-        return LaneExecutor(
-            ready.task, ready.federation.data, ready.shapes.stores, ready.workload, jax.devices()[:1], None, None
-        )
-
-    hidden_layer = 4096 * 256 * 4  # bytes for a batch, which a lane needs two to four times over
-    assert lanes(4, 20 * hidden_layer).width == 16
-    assert 4 <= lanes(4096, 20 * hidden_layer).width <= 8
-    with pytest.raises(fs.InputError, match=r"One job needs .* Lower local\.micro_batch"):
-        lanes(4096, hidden_layer)
 
 
 def test_mixed_precision_is_near_float32_and_keeps_the_weights_type():

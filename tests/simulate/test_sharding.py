@@ -7,9 +7,7 @@ from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
 import fedjax_ssp as fs
-from fedjax_ssp.core.device import Job
 from fedjax_ssp.core.trees import nbytes
-from fedjax_ssp.run.state import Run
 from tests.fixtures.language_samples import RHYME, SHORT, TINY, prepared
 from tests.helpers import BUSY, DATA, EDEN, LASTING, VARIANTS, assert_close, assert_same_run, configure, train, write
 
@@ -52,9 +50,7 @@ def test_each_accelerator_holds_its_share(tmp_path):
 
     def memory(size):
         experiment = prepared(keys, {"runtime.accelerators_per_device": size, "runtime.executor": "serial"})
-        executor = Run.simulated(experiment).executor
-        job = executor.groups[0].compute.lower(*executor.arguments_of(Job(0, 0, 2, 0, 0, 0.5)))
-        found = job.compile().memory_analysis()
+        found = experiment.simulation().sketch().job().lower().compile().memory_analysis()
         sizes = found.argument_size_in_bytes, found.output_size_in_bytes, found.temp_size_in_bytes
         return np.array(sizes) / nbytes(experiment.task.start.params)
 
