@@ -228,7 +228,7 @@ class DeviceProgram:
 
         def loss(params: PyTree, batch: Batch) -> jax.Array:
             variables = Variables(params, latest.stats, self._constants.frozen, state.personal)
-            return self._task.objective.evaluation_loss(variables, batch)
+            return self._task.comparison_loss(variables, batch)
 
         local = DeviceState(optimizer=state.optimizer, personal=state.personal)
         skipped = Verdict.unchanged(latest.params), local

@@ -14,7 +14,7 @@ from fedjax_ssp.core.rewriting import rewritten, sums_nothing
 
 
 def full_precision() -> Any:
-    """Return a context in which products keep every digit of float32. It is for predictions, scores and comparisons."""
+    """Return a context in which products keep every digit of float32. It is for predictions and scores."""
     return jax.default_matmul_precision("highest")
 
 
@@ -29,6 +29,34 @@ def training_precision() -> Any:
 def with_bfloat16_products(function: Callable[..., Any]) -> Callable[..., Any]:
     """Return `function` with products that take bfloat16 and return float32, in its gradient too."""
     return rewritten(function, _differentiable_bfloat16_form)
+
+
+def for_comparing(function: Callable[..., Any], platform: str) -> Callable[..., Any]:
+    """Return `function` with products that are exact to about five digits, and still use an accelerator's matrix units.
+
+    Each float32 product becomes three of bfloat16. A CPU keeps float32, and so does a user who has asked for "highest".
+    """
+    if platform == "cpu" or jax.config.values["jax_default_matmul_precision"] in ("highest", "float32"):
+        return function
+    return rewritten(function, _three_pass_form)
+
+
+def _three_pass_form(equation: Any) -> Callable[..., jax.Array] | None:
+    narrow_product = _bfloat16_form(equation)
+    if narrow_product is None:
+        return None
+
+    def halves(factor: jax.Array) -> tuple[jax.Array, jax.Array]:
+        # A compiler may drop a cast to bfloat16 and back, but never this.
+        high = jax.lax.reduce_precision(factor, exponent_bits=8, mantissa_bits=7)
+        return high, factor - high
+
+    def product(left: jax.Array, right: jax.Array) -> jax.Array:
+        (left_high, left_low), (right_high, right_low) = halves(left), halves(right)
+        corrections = narrow_product(left_low, right_high) + narrow_product(left_high, right_low)
+        return narrow_product(left_high, right_high) + corrections
+
+    return product
 
 
 def _bfloat16_form(equation: Any) -> Callable[..., jax.Array] | None:

@@ -157,7 +157,7 @@ class ServerProgram:
         """
 
         def loss(params: PyTree, batch: Batch) -> jax.Array:
-            return self._task.objective.evaluation_loss(Variables(params, state.stats, self._constants.frozen), batch)
+            return self._task.comparison_loss(Variables(params, state.stats, self._constants.frozen), batch)
 
         assert self._method.extra_work
         extra = self.messages.decode_offer(offer)

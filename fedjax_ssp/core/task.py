@@ -13,6 +13,7 @@ from fedjax_ssp.cache import Cache
 from fedjax_ssp.core.fetching import Fetcher
 from fedjax_ssp.core.interfaces import ExtraWorkRules
 from fedjax_ssp.core.method import Method
+from fedjax_ssp.core.precision import for_comparing
 from fedjax_ssp.core.sharding import Sharding
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.core.variables import Batch, Variables
@@ -82,6 +83,7 @@ class Task(Generic[L]):
     sends_extra_work: bool = True  # whether the method's own `send` includes an accepted extra update
     on_disk: Fetcher | None = None  # reads the examples, if they stay on the disk
     sharding: Sharding | None = None  # over the accelerators of one device, if it has several
+    platform: str | None = None  # for which it is tuned; by default, that of JAX's default back end
     compiled: Cache = field(default_factory=Cache)  # shared by the tasks that compile to the same programs
 
     def constants(self) -> Constants:
@@ -123,6 +125,10 @@ class Task(Generic[L]):
         """
         return min(examples, self.local.batch_size) if self.has_statistics else self.local.batch_size
 
+    def comparison_loss(self, variables: Variables, batch: Batch) -> jax.Array:
+        """Return the loss by which extra work is judged."""
+        return for_comparing(self.objective.evaluation_loss, self.platform or jax.default_backend())(variables, batch)
+
     def jit(self, function: Callable[..., Any], static_argnums: tuple[int, ...] = ()) -> Any:
         """Return `jax.jit(function)`, sharded if a device has several accelerators."""
         return (self.sharding.jit if self.sharding else jax.jit)(function, static_argnums=static_argnums)
@@ -133,4 +139,4 @@ class Task(Generic[L]):
 
     def tuned_for(self, platform: str) -> "Task[L]":
         is_sharded = self.sharding is not None and self.sharding.mesh.size > 1
-        return replace(self, objective=self.objective.tuned_for(platform, is_sharded))
+        return replace(self, objective=self.objective.tuned_for(platform, is_sharded), platform=platform)

@@ -18,6 +18,7 @@ from fedjax_ssp.core.messages import Report, zeros_of
 from fedjax_ssp.core.method import Arriving, Change, Receipt
 from fedjax_ssp.core.server import Inbox, ServerProgram, ServerState
 from fedjax_ssp.core.shapes import Stores
+from fedjax_ssp.core.spreading import alike_over
 from fedjax_ssp.core.task import Constants, Task
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.core.variables import Batch, Variables
@@ -198,7 +199,8 @@ class MeshPrograms:
     ) -> tuple[ServerState, ServeCarry]:
         """Add up the accelerators' inboxes, and apply them to the global model."""
         inbox = jax.lax.psum(carry.inbox, AXIS) if self.sums_in_parts else carry.inbox
-        state, inbox = server.commit(state._replace(transforms=state.transforms | carry.weighing), inbox, change)
+        with alike_over(AXIS):
+            state, inbox = server.commit(state._replace(transforms=state.transforms | carry.weighing), inbox, change)
         return state, carry._replace(weighing=server.weighing_states(state), inbox=inbox)
 
     def _write_back(

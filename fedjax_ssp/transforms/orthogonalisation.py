@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from fedjax_ssp.core import trees
 from fedjax_ssp.core.method import Method, Receipt, Transform
+from fedjax_ssp.core.spreading import spread
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.transforms import whitening
 
@@ -76,15 +77,17 @@ def orthogonalise(gain: Any, quorum: Any, boost: Any = None) -> Transform:
         params: PyTree, state: OrthogonalisationState, change: PyTree
     ) -> tuple[PyTree, OrthogonalisationState]:
         leaves, structure = jax.tree.flatten(change)
-        covariances = []
-        for (shape, indices), old in zip(_matrices_by_shape(change).items(), state.covariances, strict=True):
-            stacked = jnp.stack([leaves[index].reshape(shape) for index in indices])
-            with jax.default_matmul_precision("highest"):
-                steps, new = _matrix_steps(stacked, old, boost)
-            covariances.append(new)
+        by_shape = _matrices_by_shape(change)
+        stacks = [jnp.stack([leaves[index].reshape(shape) for index in indices]) for shape, indices in by_shape.items()]
+        with jax.default_matmul_precision("highest"):
+            results = spread(
+                lambda pair: _matrix_steps(pair[0], pair[1], boost), [*zip(stacks, state.covariances, strict=True)]
+            )
+        for indices, (steps, _) in zip(by_shape.values(), results, strict=True):
             for index, step in zip(indices, steps, strict=True):
                 leaves[index] = gain * step.reshape(leaves[index].shape)
-        return trees.add(params, jax.tree.unflatten(structure, leaves)), state._replace(covariances=covariances)
+        state = state._replace(covariances=[covariances for _, covariances in results])
+        return trees.add(params, jax.tree.unflatten(structure, leaves)), state
 
     return Transform("orthogonalisation", wrap, key="method.orthogonalise")
 

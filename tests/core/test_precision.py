@@ -68,3 +68,28 @@ def test_only_training_under_bfloat16_uses_less_than_float32_on_a_tpu(kind, tmp_
         training = products_on_a_tpu(gradient, start.params)
     assert all("[HIGHEST, HIGHEST]" in product for product in exact)
     assert all("[HIGH, HIGH]" in product for product in training)
+
+
+def test_a_comparison_on_an_accelerator_has_only_bfloat16_factors_and_resolves_a_small_margin():
+    rng = np.random.default_rng(0)
+    task = experiment({"model.name": "mlp", "model.hidden": [64]}).task
+    x, y = rng.normal(size=(64, 4)).astype("f4"), rng.integers(3, size=64)
+    batch, start = Batch(x, y, np.ones(64, bool)), jax.device_get(task.start)
+    moved = jax.tree.map(lambda leaf: leaf + 1e-4 * rng.standard_normal(leaf.shape, "f4"), start)
+
+    def in_float64(variables):
+        first, second = (jax.tree.map(np.float64, layer) for layer in variables.params.values())
+        logits = np.maximum(x @ first["kernel"] + first["bias"], 0) @ second["kernel"] + second["bias"]
+        return np.mean(np.log(np.exp(logits).sum(axis=1)) - logits[np.arange(64), y])
+
+    def error(loss):
+        compiled = jax.jit(loss)
+        return abs(compiled(moved, batch) - compiled(start, batch) - (in_float64(moved) - in_float64(start)))
+
+    on_a_gpu = task.tuned_for("gpu").comparison_loss
+    with jax.default_matmul_precision(None):
+        products = products_on_a_tpu(on_a_gpu, start, batch)
+        assert error(on_a_gpu) < 1e-6 < 1e-5 < error(with_bfloat16_products(task.objective.evaluation_loss))
+    assert all(re.search(r"\(tensor<\S*bf16>, tensor<\S*bf16>\) -> tensor<\S*f32>", product) for product in products)
+    with jax.default_matmul_precision("highest"):
+        assert all("[HIGHEST, HIGHEST]" in product for product in products_on_a_tpu(on_a_gpu, start, batch))
