@@ -139,6 +139,6 @@ def test_a_method_says_what_its_state_needs_before_it_starts(caplog, monkeypatch
     caplog.set_level("INFO", "fedjax_ssp")
     Run.simulated(experiment({"method.name": "scaffold"}))
     assert "scaffold keeps" in caplog.text
-    monkeypatch.setattr("fedjax_ssp.simulate.choice._available_bytes", lambda: 200)
+    monkeypatch.setattr("fedjax_ssp.simulate.choice._available_bytes", lambda on_host: 200)
     with pytest.raises(InputError, match="scaffold needs"):
         Run.simulated(experiment({"method.name": "scaffold"}))
