@@ -11,8 +11,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fedjax_ssp.models.attention import LONGEST_PLAIN
+
 Weights = Mapping[str, Any]
 Shapes = dict[str, tuple[int, ...]]
+# A scan copies each block's weights and activations in and out. So few blocks also compile faster without it.
+_MOST_UNROLLED = 4
 IN_BLOCK = re.compile(r"(.*?)\.(\d+|\*)\.(.*)")
 
 
@@ -41,16 +45,21 @@ def over_blocks(
     block: Callable[[jax.Array, Weights, Any], tuple[jax.Array, Any]],
     x: jax.Array,
     weights: Weights,
+    context: int,
     rematerialise: bool,
     caches: Any = None,
 ) -> tuple[jax.Array, Any]:
-    """Apply the blocks in a scan, so that only one is compiled. `block(x, weights, cache)` returns `x` and a cache."""
+    """Apply the blocks in turn. `block(x, weights, cache)` returns `x` and a cache."""
     of_blocks = {name.partition(".*.")[2]: array for name, array in stacked(weights).items() if "*" in name}
 
     def step(x: jax.Array, inputs: tuple[Weights, Any]) -> tuple[jax.Array, Any]:
         return block(x, *inputs)
 
-    return jax.lax.scan(jax.checkpoint(step, prevent_cse=False) if rematerialise else step, x, (of_blocks, caches))
+    if rematerialise:
+        return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), x, (of_blocks, caches))
+    depth = len(next(iter(of_blocks.values())))
+    # Attention over a long context is slow to compile, and outweighs the copies.
+    return jax.lax.scan(step, x, (of_blocks, caches), unroll=depth <= _MOST_UNROLLED and context <= LONGEST_PLAIN)
 
 
 def dense(weights: Weights, name: str, x: jax.Array) -> jax.Array:

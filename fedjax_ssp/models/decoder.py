@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fedjax_ssp.core.fusion import computed_once, recomputed
 from fedjax_ssp.models.attention import KernelFinder, Mask, attend
 from fedjax_ssp.models.blocks import Shapes, Weights, dense, in_heads, over_blocks
 
@@ -116,8 +117,9 @@ class Decoder:
         self, weights: Weights, ids: jax.Array, positions: jax.Array, mask: Mask, cache: Any, fused: KernelFinder | None
     ) -> tuple[jax.Array, Any]:
         angles = positions[:, None, :, None] * self.frequencies().astype(np.float32)
-        cosine, sine = jnp.tile(jnp.cos(angles), 2), jnp.tile(jnp.sin(angles), 2)
+        cosine, sine = (jnp.tile(computed_once(wave(angles)), 2) for wave in (jnp.cos, jnp.sin))
 
+        @recomputed
         def norm(weight: jax.Array, x: jax.Array) -> jax.Array:
             squares = jnp.mean(x * x, axis=-1, keepdims=True)
             return x * jax.lax.rsqrt(squares + self.config.get("rms_norm_eps", 1e-6)) * weight
@@ -140,9 +142,14 @@ class Decoder:
                 value = jax.lax.dynamic_update_slice_in_dim(earlier[1], value, mask.start, 2)
             x += dense(layer, "self_attn.o_proj", attend(query, key, value, mask, fused))
             normed = norm(layer["post_attention_layernorm.weight"], x)
-            gated = jax.nn.silu(dense(layer, "mlp.gate_proj", normed)) * dense(layer, "mlp.up_proj", normed)
+            gated = _gated(dense(layer, "mlp.gate_proj", normed), dense(layer, "mlp.up_proj", normed))
             return x + dense(layer, "mlp.down_proj", gated), earlier and (key, value)
 
         x = jnp.take(weights[self.embedding], ids.ravel(), 0, mode="clip").astype(jnp.float32)
-        x, cache = over_blocks(block, x, weights, self.rematerialise, cache)
+        x, cache = over_blocks(block, x, weights, ids.shape[1], self.rematerialise, cache)
         return norm(weights["norm.weight"], x).reshape(*ids.shape, -1), cache
+
+
+@recomputed
+def _gated(gate: jax.Array, x: jax.Array) -> jax.Array:
+    return jax.nn.silu(gate) * x

@@ -83,16 +83,18 @@ class Transformer:
         standardise = jax.checkpoint(partial(standardised, epsilon=self.epsilon))
 
         is_real = ids >= 0
-        ids, positions = jnp.maximum(ids, 0), jnp.maximum(is_real.cumsum(axis=1) - 1, 0) + self.first_position
+        # With a row for each token, the products of the gradient need no transposed copies.
+        tokens = jnp.maximum(ids, 0).ravel()
+        positions = jnp.maximum(is_real.cumsum(axis=1) - 1, 0).ravel() + self.first_position
         if self.family == "gpt2":
-            x = jnp.take(base["wte.weight"], ids, 0) + jnp.take(base["wpe.weight"], positions, 0)
+            x = jnp.take(base["wte.weight"], tokens, 0) + jnp.take(base["wpe.weight"], positions, 0)
             for block in (f"h.{number}" for number in range(self.layers)):
                 qkv = jnp.split(dense(f"{block}.attn.c_attn", norm(f"{block}.ln_1", x)), 3, axis=-1)
                 x += dense(f"{block}.attn.c_proj", self._attend(qkv, is_real, causal=True, fused=fused))
                 x += dense(f"{block}.mlp.c_proj", activation(dense(f"{block}.mlp.c_fc", norm(f"{block}.ln_2", x))))
-            return norm("ln_f", x)
+            return norm("ln_f", x).reshape(*ids.shape, -1)
 
-        x = jnp.take(base["embeddings.word_embeddings.weight"], ids, 0)
+        x = jnp.take(base["embeddings.word_embeddings.weight"], tokens, 0)
         x += jnp.take(base["embeddings.position_embeddings.weight"], positions, 0)
         if self.family != "distilbert":
             x += base["embeddings.token_type_embeddings.weight"][0]
@@ -101,7 +103,7 @@ class Transformer:
             attended = self._attend([dense(name, x) for name in projections], is_real, causal=False)
             x = norm(first_norm, x + dense(mix, attended))
             x = norm(second_norm, x + dense(narrow, activation(dense(widen, x))))
-        return x
+        return x.reshape(*ids.shape, -1)
 
     def _block(self, number: int) -> list[str]:
         if self.family == "distilbert":
@@ -111,13 +113,9 @@ class Transformer:
     def _attend(
         self, qkv: list[jax.Array], is_real: jax.Array, causal: bool, fused: attention.KernelFinder | None = None
     ) -> jax.Array:
-        query, key, value = (part.reshape(*part.shape[:2], self.heads, -1) for part in qkv)
-        if query.shape[1] <= attention.LONGEST_PLAIN:  # JAX's plain form takes the heads as they lie here
-            attended = jax.nn.dot_product_attention(query, key, value, mask=is_real[:, None, None], is_causal=causal)
-        else:
-            query, key, value = (part.swapaxes(1, 2) for part in (query, key, value))
-            attended = attention.attend(query, key, value, attention.Mask(is_real, causal), fused)
-        return attended.reshape(qkv[0].shape)
+        size = qkv[0].shape[-1] // self.heads
+        query, key, value = (blocks.in_heads(part, len(is_real), size, self.heads) for part in qkv)
+        return attention.attend(query, key, value, attention.Mask(is_real, causal), fused)
 
 
 def standardised(x: jax.Array, epsilon: float) -> jax.Array:

@@ -92,7 +92,8 @@ class VisionTransformer:
             hidden = activation(dense(layer, widen, norm(layer, second_norm, x)))
             return x + dense(layer, narrow, hidden) * layer.get("layer_scale2.lambda1", 1), None
 
-        x, _ = over_blocks(block, self._embedded(weights, images).reshape(-1, width), weights, self.rematerialise)
+        x = self._embedded(weights, images)
+        x, _ = over_blocks(block, x.reshape(-1, width), weights, x.shape[1], self.rematerialise)
         states = norm(weights, "layernorm", x).reshape(examples, -1, width)
         return jnp.concatenate([states[:, 0], states[:, 1:].mean(axis=1)], axis=1) if self._is_dino else states[:, 0]
 
