@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 from fedjax_ssp.core import trees
 from fedjax_ssp.core.accumulation import MicroBatches
@@ -89,7 +90,9 @@ class TokenObjective(Objective):
         narrowed = with_bfloat16_products if self.trains_in_bfloat16 else lambda function: function
         with training_precision():
             states, head = narrowed(partial(self._states_and_head, fused=self.fused))(variables, batch.x)
-            return _mean_loss(narrowed(_losses), states, head, _counted(batch), self._chunking), {}
+            labels = _counted(batch)
+            total = _total_loss(narrowed(_losses), self._chunking, states, head, labels)
+        return total / jnp.maximum((labels != IGNORED).sum(), 1), {}
 
     def _states_and_head(
         self, variables: Variables, x: jax.Array, fused: KernelFinder | None = None
@@ -176,28 +179,32 @@ def _each_token(
     return _by_chunks(chunk, states, labels, len(head), chunking)[1]
 
 
-def _mean_loss(
-    losses: Callable[..., Any], states: jax.Array, head: jax.Array, labels: jax.Array, chunking: _Chunking
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _total_loss(
+    losses: Callable[..., Any], chunking: _Chunking, states: jax.Array, head: jax.Array, labels: jax.Array
 ) -> jax.Array:
-    """Return the mean loss. A chunk's gradient is taken with its logits, which are neither kept nor recomputed."""
-    count, fixed = jnp.maximum((labels != IGNORED).sum(), 1), jax.lax.stop_gradient((states, head))
+    """Return the sum of the tokens' losses."""
+
+    def chunk(states: jax.Array, labels: jax.Array) -> tuple[jax.Array, None]:
+        return losses(states, head, labels)[0].sum(), None
+
+    return _by_chunks(chunk, states, labels, len(head), chunking)[0]
+
+
+@partial(_total_loss.defjvp, symbolic_zeros=True)
+def _along_gradient(
+    losses: Callable[..., Any], chunking: _Chunking, primals: tuple, tangents: tuple
+) -> tuple[jax.Array, jax.Array]:
+    """Take a chunk's gradient with its logits, which are then neither kept nor recomputed."""
+    states, head, labels = primals
 
     def chunk(states: jax.Array, labels: jax.Array) -> tuple[PyTree, jax.Array]:
-        value_and_grad = jax.value_and_grad(lambda *inputs: losses(*inputs, labels)[0].sum() / count, (0, 1))
-        value, (by_states, by_head) = value_and_grad(states, fixed[1])
-        return (value, by_head), by_states
+        value_and_grad = jax.value_and_grad(lambda *inputs: losses(*inputs, labels)[0].sum(), (0, 1))
+        value, (by_states, by_head) = value_and_grad(states, head)
+        # XLA would not drop a frozen head's gradient from the loop, though nothing reads it.
+        return (value, None if isinstance(tangents[1], SymbolicZero) else by_head), by_states
 
-    (value, by_head), by_states = _by_chunks(chunk, fixed[0], labels, len(head), chunking)
-    return _with_gradient(value, (by_states, by_head), (states, head))
-
-
-@jax.custom_jvp
-def _with_gradient(value: jax.Array, gradient: PyTree, inputs: PyTree) -> jax.Array:
-    """Return `value`, with a precomputed gradient with respect to `inputs`."""
-    return value
-
-
-@_with_gradient.defjvp
-def _along_gradient(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    value, gradient, _ = primals
-    return value, sum((jnp.sum(part * along) for part, along in zip(gradient, tangents[2], strict=True)), jnp.zeros(()))
+    (value, by_head), by_states = _by_chunks(chunk, states, labels, len(head), chunking)
+    pairs = (by_states, tangents[0]), (by_head, tangents[1])
+    changes = (jnp.sum(gradient * along) for gradient, along in pairs if not isinstance(along, SymbolicZero))
+    return value, sum(changes, jnp.zeros(()))

@@ -115,6 +115,14 @@ def adapting(vocabulary, platform):
     return jax.value_and_grad(loss), {"table": table, "head": head}
 
 
+def test_a_frozen_head_gets_no_gradient(monkeypatch):
+    monkeypatch.setattr(language, "_ON_CPU", language._ON_CPU._replace(logits=1, min_tokens=4))
+    step, frozen = adapting(5000, "cpu")
+    batch = Batch(*np.zeros((2, 3, 7), np.int32), np.ones(3, bool))
+    compiled = jax.jit(step).lower(np.eye(24, dtype="f4"), frozen, batch).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < frozen["head"].nbytes
+
+
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_lanes_whose_counted_tokens_differ_get_their_own_loss_and_gradient(platform, monkeypatch):
     for name in ("_ON_CPU", "_ON_ACCELERATOR"):
