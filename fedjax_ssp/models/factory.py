@@ -70,7 +70,8 @@ def _from_module(config: Config, encoding: Encoding, module: Any, weightless: bo
         with as_input_error(f"model.name: {config.model.name} fails"):
             module = _build_module(config.model, shape, encoding.outputs, encoding.text.tokens, sequence, config.seed)
     with as_input_error(f"model: {type(module).__name__} does not take examples of shape {shape}"):
-        return make_network(module, sample, config.seed, weightless)
+        network = make_network(module, sample, config.seed, weightless)
+    return network._replace(is_piecewise=type(module) is zoo.ResNet and module.norm == "group")
 
 
 def _build_module(

@@ -47,6 +47,7 @@ class Network(NamedTuple):
     sown_losses: Sequence[str] = ()  # collections in which the module sows losses that training would ignore
     backbone: Backbone | None = None
     given_sharding: GivenSharding | None = None
+    is_piecewise: bool = False  # whether it suits a `PiecewiseObjective`
 
 
 def make_network(module: Any, sample: Any, seed: int, weightless: bool = False) -> Network:

@@ -149,10 +149,13 @@ class Objective:
         for number, augment in enumerate(self.augmentations):
             keys = jax.random.split(jax.random.fold_in(key, number + 1), len(batch.x))
             x, labels = jax.vmap(augment)(keys, x, labels)
+        return self._loss_of_augmented(variables, batch._replace(x=x, y=labels), key)
+
+    def _loss_of_augmented(self, variables: Variables, batch: Batch, key: jax.Array) -> tuple[jax.Array, PyTree]:
         apply = with_bfloat16_products(self.apply) if self.trains_in_bfloat16 else self.apply
-        outputs, stats = apply(variables, x, jax.random.fold_in(key, 0))
+        outputs, stats = apply(variables, batch.x, jax.random.fold_in(key, 0))
         stats = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), stats, variables.stats)
-        return self._mean_loss(self.encoding.in_label_units(outputs), batch._replace(y=labels)), stats
+        return self._mean_loss(self.encoding.in_label_units(outputs), batch), stats
 
     def _each(self, measure: Measure, outputs: Any, labels: PyTree) -> jax.Array:
         return each_example(measure, outputs, labels, self.encoding.labels.some_are_ignored)

@@ -7,6 +7,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from fedjax_ssp.core.fusion import computed_once
+from fedjax_ssp.models.attention import Mask, attend
+
 # Uniform in +-1/sqrt(fan_in), as in PyTorch, on which most published federated results rest.
 _UNIFORM = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 
@@ -61,6 +64,26 @@ class LeNet(nn.Module):
         return MLP(self.outputs, (120, 84))(x)
 
 
+class GroupNorm(nn.Module):
+    """Flax's layer of the same name, for images. It sums over the pixels first, which is several times faster."""
+
+    groups: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        examples, channels = len(x), x.shape[-1]
+
+        def group_mean(x: jax.Array) -> jax.Array:
+            means = x.mean(axis=(1, 2)).reshape(examples, self.groups, -1).mean(axis=2)
+            return jnp.repeat(means, channels // self.groups, axis=1)[:, None, None]
+
+        mean = group_mean(x)
+        variance = jnp.maximum(group_mean(x * x) - mean * mean, 0)
+        gain = jax.lax.rsqrt(variance + 1e-6) * self.param("scale", nn.initializers.ones, (channels,))
+        bias = self.param("bias", nn.initializers.zeros, (channels,))
+        return x * computed_once(gain) + computed_once(bias - mean * gain)
+
+
 class ResNet(nn.Module):
     """The CIFAR network of He et al. (2016), with projections where the shape changes."""
 
@@ -76,7 +99,7 @@ class ResNet(nn.Module):
             x = nn.Conv(channels, (side, side), stride, use_bias=False, kernel_init=nn.initializers.he_normal())(x)
             if self.norm == "batch":
                 return nn.BatchNorm(use_running_average=not train, momentum=0.9)(x)
-            return nn.GroupNorm(num_groups=2 - channels % 2)(x)
+            return GroupNorm(2 - channels % 2)(x)
 
         x = nn.relu(convolve(as_images(x), self.width, 3))
         for stage in range(self.stages):
@@ -86,6 +109,13 @@ class ResNet(nn.Module):
                 residual = convolve(nn.relu(convolve(x, channels, 3, stride)), channels, 3)
                 x = nn.relu(residual + (convolve(x, channels, 1, stride) if stride == 2 else x))
         return nn.Dense(self.outputs)(x.mean(axis=(1, 2)))
+
+
+def _causal_attention(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+    """Return `attend` for arrays as Flax lays them out: (examples, tokens, heads, head size)."""
+    return attend(query.swapaxes(1, 2), key.swapaxes(1, 2), value.swapaxes(1, 2), Mask(causal=True)).reshape(
+        query.shape
+    )
 
 
 class CharTransformer(nn.Module):
@@ -101,9 +131,8 @@ class CharTransformer(nn.Module):
     def __call__(self, codes: jax.Array) -> jax.Array:
         positions = jnp.arange(codes.shape[1])
         x = nn.Embed(self.tokens, self.width)(codes) + nn.Embed(len(positions), self.width)(positions)
-        mask = positions[:, None] >= positions
         heads = self.width // 32 if self.width % 32 == 0 else 1
         for _ in range(self.depth):
-            x += nn.MultiHeadAttention(heads)(nn.LayerNorm()(x), mask=mask)
+            x += nn.MultiHeadAttention(heads, attention_fn=_causal_attention)(nn.LayerNorm()(x))
             x += nn.Dense(self.width)(nn.relu(nn.Dense(4 * self.width)(nn.LayerNorm()(x))))
         return nn.Dense(self.outputs)(nn.LayerNorm()(x if self.every_position else x[:, -1]))

@@ -16,6 +16,7 @@ from fedjax_ssp.inputs import plugins
 from fedjax_ssp.models.language import TokenObjective
 from fedjax_ssp.models.network import Network
 from fedjax_ssp.models.objective import Measure, Objective, cross_entropy, each_example, squared_error
+from fedjax_ssp.models.pieces import PiecewiseObjective
 from fedjax_ssp.models.survival import SurvivalObjective
 from fedjax_ssp.setup.augmentations import make_augmentations
 from fedjax_ssp.setup.user_code import UserCode
@@ -53,6 +54,8 @@ def make_objective(config: Config, encoding: Encoding, network: Network, own: Us
         if config.local.batch_size == 1:
             raise InputError("local.batch_size: must be 2 or more for survival, whose loss compares examples")
         objective = SurvivalObjective(**vars(objective))
+    elif network.is_piecewise and not own_loss:
+        objective = PiecewiseObjective(**vars(objective))
     is_usual = not (own_loss or metrics or augmentations)
 
     x = encoding.store(np.zeros((_TRIAL_EXAMPLES, *encoding.input_shape), np.uint8))

@@ -3,6 +3,7 @@
 import re
 from functools import partial
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +13,7 @@ from jax.sharding import Mesh, PartitionSpec
 import fedjax_ssp as fs
 from fedjax_ssp.core.precision import with_bfloat16_products
 from fedjax_ssp.core.variables import Batch
-from fedjax_ssp.models import attention, language
+from fedjax_ssp.models import attention, language, zoo
 from fedjax_ssp.models.attention import Mask, attend
 from fedjax_ssp.models.decoder import Decoder
 from fedjax_ssp.models.from_scratch import random_weights
@@ -99,12 +100,23 @@ def test_blocks_work_under_shard_map(monkeypatch):
 @pytest.mark.parametrize("causal", [False, True])
 def test_bert_and_gpt2_attend_in_blocks_as_they_do_plainly(causal, monkeypatch):
     model = Transformer("bert", 1, 2, 1e-12, jax.nn.relu, 0, 11)
-    qkv, is_real = list(np.random.default_rng(0).normal(size=(3, 2, 11, 8))), np.arange(11) < np.array([[11], [5]])
+    qkv, is_real = list(np.random.default_rng(0).normal(size=(3, 22, 8))), np.arange(11) < np.array([[11], [5]])
     plain = jax.jit(lambda: model._attend(qkv, is_real, causal))()
     use_tiny_blocks(monkeypatch)
     in_blocks = jax.jit(lambda: model._attend(qkv, is_real, causal))
     assert "scan" in str(in_blocks.trace().jaxpr)
     assert_close(in_blocks(), plain)
+
+
+def test_the_char_transformer_attends_in_blocks_as_flax_does_with_a_causal_mask(monkeypatch):
+    model, codes = zoo.CharTransformer(5, 22, True, depth=1), np.arange(22).reshape(2, 11)
+    params = jax.jit(model.init)(jax.random.key(0), codes)
+    use_tiny_blocks(monkeypatch)
+    in_blocks = jax.jit(lambda: model.apply(params, codes))
+    assert "scan" in str(in_blocks.trace().jaxpr)
+    found = in_blocks()
+    monkeypatch.setattr(zoo, "_causal_attention", lambda *qkv: nn.dot_product_attention(*qkv, mask=np.tri(11)))
+    assert_close(found, jax.jit(lambda: model.apply(params, codes))())
 
 
 @slow
