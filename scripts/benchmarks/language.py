@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from peers import PEERS, peer_python
 from safetensors.numpy import save_file
-from task import peak_mib
+from task import describe_cpu, matrix_multiply_gflops, peak_mib, torch_loops
 
 from fedjax_ssp.cli.accelerators import set_up_jax
 from fedjax_ssp.cli.display import print_table
@@ -27,6 +27,15 @@ class Work(NamedTuple):
     tokens: int  # of an example
     batch_size: int
     steps: int  # that are timed, on each device
+    products: int  # that a step computes with each matrix: 3 if it is trained, and 2 if it is frozen
+
+    def token_gflop(self) -> float:
+        """Return the arithmetic of the matrix products for one token. It leaves out adapters and a ViT's ends."""
+        sizes, width = self.settings, self.settings["hidden_size"]
+        keys = width * sizes.get("num_key_value_heads", sizes["num_attention_heads"]) // sizes["num_attention_heads"]
+        mlp = (2 if sizes["model_type"] == "vit" else 3) * sizes["intermediate_size"]
+        block = self.products * width * (2 * width + 2 * keys + mlp) + 3 * 2 * width * self.tokens
+        return 2 * (sizes["num_hidden_layers"] * block + self.products * width * sizes.get("vocab_size", 0)) / 1e9
 
 
 def _llama(width: int, hidden: int, depth: int, heads: int, key_heads: int, tokens: int) -> dict[str, Any]:
@@ -36,10 +45,12 @@ def _llama(width: int, hidden: int, depth: int, heads: int, key_heads: int, toke
 
 
 _VIT = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
+# On equal devices, none is blocked, so the default method takes no extra steps and compares no losses.
+METHODS: dict[str, dict[str, Any]] = {"fedavg": {"method.name": "fedavg"}, "default_even": {"fleet.spread": 1}}
 WORKS = {
-    "transformer": Work(_llama(128, 352, 4, 4, 4, 66), 64, 12, 100),
-    "smollm2": Work(_llama(576, 1536, 30, 9, 3, 49152), 128, 4, 3),
-    "vit": Work(_VIT | {"model_type": "vit", "image_size": 224, "patch_size": 16}, 197, 4, 2),
+    "transformer": Work(_llama(128, 352, 4, 4, 4, 66), 64, 12, 100, 3),
+    "smollm2": Work(_llama(576, 1536, 30, 9, 3, 49152), 128, 4, 3, 2),
+    "vit": Work(_VIT | {"model_type": "vit", "image_size": 224, "patch_size": 16}, 197, 4, 2, 2),
 }
 
 
@@ -92,10 +103,9 @@ def ours(order: dict[str, Any]) -> None:
         if order["name"] == "transformer"
         else {"pretrained": order["model"], "lora_rank": RANK},
         "local": {"steps": order["steps"], "batch_size": order["batch_size"], "learning_rate": RATE},
-        "method.name": "fedavg",
         "eval.every": 1e9,
     }
-    config = fs.load_config(None, keys)
+    config = fs.load_config(None, keys | METHODS[order["method"]])
     timer = Timer(config, fs.load_data(config))
     result = timer.run(devices, to_folder=False)[1]
     short, long = (timer.run(rounds * devices, to_folder=False)[0] for rounds in (1, 2))
@@ -103,12 +113,12 @@ def ours(order: dict[str, Any]) -> None:
     print(json.dumps({"rate": rate, "loss": result.summary["loss"], "mib": peak_mib()}))
 
 
-def contest(words: list[str], order: dict[str, Any], processes: int, environment: dict[str, str]) -> dict[str, float]:
+def contest(words: list[str], environment: dict[str, str], order: dict[str, Any]) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as meeting:
-        given = json.dumps(order | {"processes": processes, "meeting": meeting})
+        given = json.dumps(order | {"meeting": meeting})
         running = [
             subprocess.Popen([*words, given], stdout=subprocess.PIPE, env=environment, text=True)
-            for _ in range(processes)
+            for _ in range(order.get("processes", 1))
         ]
         outputs = [process.communicate()[0] for process in running]
     if any(process.returncode for process in running):
@@ -130,9 +140,13 @@ def main() -> None:
 
     peer = [options.peer_python or peer_python("peft", PEERS), str(Path(__file__).with_name("peer_language.py"))]
     apart = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    entries = {"fedjax-ssp": ([sys.executable, __file__, "--ours"], 1, dict(os.environ)), "PyTorch": (peer, 1, apart)}
-    if not options.gpu:
-        entries["PyTorch, a process a core"] = peer, len(os.sched_getaffinity(0)), apart
+    entries = {
+        f"fedjax-ssp {method}": ([sys.executable, __file__, "--ours"], dict(os.environ), {"method": method})
+        for method in (["default_even"] if options.gpu else METHODS)
+    }
+    entries |= {f"PyTorch{form}": (peer, apart, fields) for form, fields in torch_loops(options.gpu).items()}
+    gflops = matrix_multiply_gflops()
+    print(describe_cpu(gflops))
     table = []
     for name in options.works:
         work = WORKS[name]
@@ -142,19 +156,22 @@ def main() -> None:
             order["model"] = write_work(name, Path(folder), options.gpu)
             # They take turns, so that a change in the machine's load hits all.
             turns = [
-                {who: contest(one[0], order, *one[1:]) for who, one in entries.items()} for _ in range(options.repeats)
+                {who: contest(*one[:2], order | one[2]) for who, one in entries.items()} for _ in range(options.repeats)
             ]
         medians = {
             who: {key: statistics.median(turn[who][key] for turn in turns) for key in turns[0][who]} for who in entries
         }
         for who, one in medians.items():
-            tokens, ratio = one["rate"] * work.batch_size * work.tokens, medians["fedjax-ssp"]["rate"] / one["rate"]
-            table.append(
-                [f"{name}, {who}", f"{tokens:,.0f}", f"{ratio:.2f}", f"{one['mib']:,.0f}", f"{one['loss']:.3f}"]
+            tokens, ratio = (
+                one["rate"] * work.batch_size * work.tokens,
+                medians[next(iter(entries))]["rate"] / one["rate"],
             )
+            share = "-" if options.gpu else f"{tokens * work.token_gflop() / gflops:.0%}"
+            figures = f"{tokens:,.0f}", f"{ratio:.2f}", share, f"{one['mib']:,.0f}", f"{one['loss']:.3f}"
+            table.append([f"{name}, {who}", *figures])
         if not all(math.isfinite(one["loss"]) for one in medians.values()):
             sys.exit(f"{name}: a loss is not finite")
-    print_table(["", "Tokens/s", "Ours / this", "Peak MiB", "Loss"], table)
+    print_table(["", "Tokens/s", "Ours / this", "Of the limit", "Peak MiB", "Loss"], table)
 
 
 if __name__ == "__main__":

@@ -21,9 +21,11 @@ from fedjax_ssp.setup.user_code import UserCode
 METHODS: dict[str, dict[str, Any]] = {
     "fedavg": {"method.name": "fedavg"},
     **{f"fedavg_width_{n}": {"method.name": "fedavg", "runtime.block_width": n} for n in (4, 100)},
-    "fedbuff_even": {"method.name": "fedbuff", "fleet.spread": 1, "fleet.concurrency": BUFFER},
-    "fedbuff": {"method.name": "fedbuff"},
+    "fedbuff_even": {"method.name": "fedbuff", "method.buffer": BUFFER, "fleet.spread": 1, "fleet.concurrency": BUFFER},
+    "fedbuff": {"method.name": "fedbuff", "method.buffer": BUFFER},
     "nowait_ssp": {"method.name": "nowait_ssp"},
+    "default_even": {"fleet.spread": 1},
+    "default": {},
 }
 
 
@@ -56,7 +58,6 @@ def main(task: Task) -> None:
         "data": {"source": task.data, "devices": task.devices},
         "model": encoder if task.model == "minilm" else {} if module else {"name": task.model},
         "local": {"steps": STEPS, "batch_size": BATCH_SIZE, "learning_rate": task.learning_rate},
-        "method.buffer": BUFFER,
         "eval.every": 1e9,
     }
     config = fs.load_config(None, keys | METHODS[task.method])
@@ -68,7 +69,8 @@ def main(task: Task) -> None:
     timer.run(task.devices, to_folder=False)
     warmed_up = time.time()
     # A short run of an asynchronous method has computed jobs that have not arrived, and so has a long one.
-    rate, result = timer.rate(task.devices if task.method.startswith("fedavg") else task.updates // 4, task.updates)
+    is_in_step = task.method.startswith(("fedavg", "default_even"))
+    rate, result = timer.rate(task.devices if is_in_step else task.updates // 4, task.updates)
     task.report(rate, warmed_up, result.summary["loss"])
 
 

@@ -45,16 +45,26 @@ def main(order: dict[str, Any]) -> None:
         logits = model(x.permute(0, 3, 1, 2) / 127.5 - 1 if x.ndim == 4 else x).logits
         return torch.nn.functional.cross_entropy(logits.flatten(0, -2), y.flatten())
 
-    loss(x[: order["batch_size"]], y[: order["batch_size"]]).backward()
+    # A deep model takes minutes to compile whole, so it is compiled block by block.
+    is_deep = order["settings"]["num_hidden_layers"] > 12
+    batch_loss = torch.compile(loss) if order["compiles"] and not is_deep else loss
+    for block in model.get_base_model().model.layers if order["compiles"] and is_deep else ():
+        block.compile()
+
+    def step() -> torch.Tensor:
+        rows = torch.randint(len(x), (order["batch_size"],))
+        optimizer.zero_grad()
+        (value := batch_loss(x[rows], y[rows])).backward()
+        optimizer.step()
+        return value
+
+    step().item()
     Path(order["meeting"], str(os.getpid())).touch()
     while len([*Path(order["meeting"]).iterdir()]) < order["processes"]:
         time.sleep(0.01)
     started = time.perf_counter()
     for _ in range(order["steps"]):
-        rows = torch.randint(len(x), (order["batch_size"],))
-        optimizer.zero_grad()
-        (last := loss(x[rows], y[rows])).backward()
-        optimizer.step()
+        last = step()
     last.item()  # waits for the accelerator
     rate = order["steps"] / (time.perf_counter() - started)
     with torch.no_grad():

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import platformdirs
 import race_data
-from task import BATCH_SIZE, DEVICES, STEPS, Task, matrix_multiply_gflops
+from task import BATCH_SIZE, DEVICES, STEPS, Task, describe_cpu, matrix_multiply_gflops, torch_loops
 
 from fedjax_ssp.cli.display import print_table
 
@@ -27,8 +27,13 @@ REQUIREMENTS = {
     "opacus": ["torch==2.13.0", "opacus"],
 }
 PEERS = platformdirs.user_cache_path("fedjax-ssp") / "peers"
-# Multiply-adds of one example's forward pass: in the first layer, whose input needs no gradient, and in the rest.
-MULTIPLY_ADDS = {"mlp": (156_800, 42_000), "lenet": (86_400, 195_240), "resnet": (112_896, 30_909_056)}
+# Multiply-adds of one example's forward pass: in products with a gradient for one factor, and for both.
+MULTIPLY_ADDS = {
+    "mlp": (156_800, 42_000),
+    "lenet": (86_400, 195_240),
+    "resnet": (112_896, 30_909_056),
+    "minilm": (332_660_736, 5_898_240),
+}
 LOSS_TOLERANCE = 0.03
 
 
@@ -41,10 +46,10 @@ class Race(NamedTuple):
 
 
 CPU_RACES = {
-    "mlp": Race("mlp", 5000, ("fedavg",), ("fedjax", "torch")),
-    "lenet": Race("lenet", 600, ("fedavg",), ("fedjax", "torch")),
-    "resnet": Race("resnet", 40, ("fedavg",), ("torch",), devices=8),
-    "minilm": Race("minilm", 10, ("fedavg",), ("peft",), devices=2),
+    "mlp": Race("mlp", 3000, ("fedavg", "default_even", "default"), ("fedjax", "torch")),
+    "lenet": Race("lenet", 600, ("fedavg", "default_even", "default"), ("fedjax", "torch")),
+    "resnet": Race("resnet", 40, ("fedavg", "default_even"), ("torch",), devices=8),
+    "minilm": Race("minilm", 8, ("fedavg", "default_even"), ("peft",), devices=2),
     "fedbuff": Race("mlp", 2000, ("fedbuff_even",), ("flgo",)),
     "methods": Race("mlp", 2000, ("fedavg", "fedbuff_even", "fedbuff", "nowait_ssp")),
 }
@@ -72,6 +77,7 @@ def contest(python: str, script: str, task: Task) -> dict[str, float]:
     words = [python, str(Path(__file__).with_name(script)), json.dumps(task._asdict() | {"launched": time.time()})]
     # What has been put on the path for us may clash with a peer's own packages.
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH" or script == "ours.py"}
+    environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a forked process cannot start a pool of compilers
     done = subprocess.run(words, capture_output=True, text=True, env=environment)
     if done.returncode:
         sys.exit(f"{script} failed:\n{done.stderr[-3000:]}")
@@ -80,13 +86,18 @@ def contest(python: str, script: str, task: Task) -> dict[str, float]:
 
 def run_race(race: Race, data: str, options: argparse.Namespace) -> dict[str, dict[str, float]]:
     """Return each contestant's medians. They take turns, so that a change in the machine's load hits all."""
-    entries = {f"fedjax-ssp {method}": (sys.executable, "ours.py", method) for method in race.ours}
+    task = Task(race.model, race.ours[0], race.updates, data, 0, race.devices)
+    entries = {f"fedjax-ssp {one}": (sys.executable, "ours.py", task._replace(method=one)) for one in race.ours}
     for name in race.peers:
-        entries[name] = options.peer_python or peer_python(name, options.peers), f"peer_{name}.py", race.ours[0]
+        python = options.peer_python or peer_python(name, options.peers)
+        for form, fields in (
+            torch_loops(race in GPU_RACES.values()) if name in ("torch", "peft") else {"": {}}
+        ).items():
+            entries[name + form] = python, f"peer_{name}.py", task._replace(**fields)
     results: dict[str, list[Any]] = {name: [] for name in entries}
     for _ in range(options.repeats):
-        for name, (python, script, method) in entries.items():
-            results[name].append(contest(python, script, Task(race.model, method, race.updates, data, 0, race.devices)))
+        for name, entry in entries.items():
+            results[name].append(contest(*entry))
     return {
         name: {key: statistics.median(one[key] for one in runs) for key in runs[0]} for name, runs in results.items()
     }
@@ -117,14 +128,14 @@ def main() -> None:
     parser.add_argument("--peer-python", help="one that has the peers already; default: install each")
     options = parser.parse_args()
     gflops = matrix_multiply_gflops()
-    print(f"The CPU's matrix-multiply limit: {gflops:.0f} GFLOP/s")
+    print(describe_cpu(gflops))
     table, disagreeing = [], []
     with tempfile.TemporaryDirectory() as folder:
         for name in options.races:
             data = race_data.write(races[name].model, Path(folder), generated=name in GPU_RACES)
             medians = run_race(races[name], data, options)
             table += rows(races[name], medians, None if name in GPU_RACES else gflops)
-            losses = [one["loss"] for one in medians.values()]
+            losses = [one["loss"] for who, one in medians.items() if "default" not in who]
             if races[name].peers and max(losses) > (1 + LOSS_TOLERANCE) * min(losses):
                 disagreeing.append(name)
     print_table(["", "Jobs/s", "Ours / this", "Of the limit", "Peak MiB", "First round (s)", "Loss"], table)
