@@ -32,6 +32,7 @@ from fedjax_ssp.setup.optimizer import Optimizer
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.simulate.hosts import highest_of_all_hosts, is_first_host
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, write_atomically, write_csv, write_json
+from fedjax_ssp.storage.hosts import refusing_together
 from fedjax_ssp.storage.in_buckets import optional_output_folder, output_folder
 from fedjax_ssp.storage.saved_model import write_trained
 from fedjax_ssp.storage.writer import RunWriter
@@ -127,9 +128,13 @@ def launch(
     """Run what a config asks for: a regression, or training on this machine's data or on the devices' own files."""
     if not isinstance(out, Url):
         return _launch(config, data, user_code, out, watchers)
-    if jax.process_count() > 1:
-        raise InputError(f"--out: several hosts need a folder that they share, and {out} is a bucket")
-    with output_folder(out, config) as folder:
+    with ExitStack() as stack:
+        highest_of_all_hosts(0)  # connecting has a short time limit, so it comes before any wait for a lease
+        # The first host keeps other writers out, and only then do the others look at the bucket.
+        for is_turn in (is_first_host(), not is_first_host()):
+            with refusing_together(f"{out}: refused by another host"):
+                if is_turn:
+                    folder = stack.enter_context(output_folder(out, config, reads_only=not is_first_host()))
         return replace(_launch(config, data, user_code, folder, watchers), _folder=out)
 
 
@@ -196,6 +201,7 @@ def drive(run: Run, out: Path | None, watchers: Watchers | None = None, report: 
         result = run.finish(stopped_by, writer.wall_seconds() if writer else time.monotonic() - started)
         if writer:
             _write_results(run, result, writer.folder, report)
+            writer.upload()
     observe(result.metrics[observed_rows:])  # a stop between two evaluations has a row too
     if not is_saved:
         raise RunError(f"The last checkpoint could not be saved in {out}, though the model was.") from observe.error

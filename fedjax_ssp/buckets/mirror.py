@@ -136,17 +136,18 @@ class Mirror:
 
 
 @contextmanager
-def mirrored(place: Path | Url, layout: Layout, only: Collection[str] = ()) -> Iterator[Path]:
+def mirrored(place: Path | Url, layout: Layout, only: Collection[str] = (), reads_only: bool = False) -> Iterator[Path]:
     """Yield a local folder to work in. For a URL, all that is written there is published, even after an error.
 
-    Other writers are kept out of the whole prefix, unless `only` names the files that will be written.
+    Other writers are kept out of the whole prefix, unless `only` names the files that will be written. With
+    `reads_only`, nobody is kept out and nothing is published.
     """
     if isinstance(place, Path):
         yield place
         return
     prefix = Prefix(place)
     with ExitStack() as stack:
-        lease = None if only else stack.enter_context(Lease(prefix))
+        lease = None if only or reads_only else stack.enter_context(Lease(prefix))
         objects = (
             {name: stored for wanted in only for name, stored in prefix.one(wanted).items()}
             if only
@@ -155,7 +156,8 @@ def mirrored(place: Path | Url, layout: Layout, only: Collection[str] = ()) -> I
         mirror = Mirror(prefix, stack.enter_context(private_copy(place)), layout, lease, objects)
         _open.append(mirror)
         stack.callback(_open.remove, mirror)
-        stack.callback(mirror.finish)
+        if not reads_only:
+            stack.callback(mirror.finish)
         yield mirror.folder
 
 

@@ -32,7 +32,7 @@ _MAX_SITES_SHOWN = 40
 def train(options: Namespace) -> None:
     set_up_jax(options.distributed, fewest=options.config.runtime.accelerators_per_device)
     if options.out is None and jax.process_count() > 1:
-        raise InputError("--out: several hosts need the name of a folder that they share")
+        raise InputError("--out: several hosts need a folder that they share, or a bucket's URL")
     with (
         run_folder(options.out) as out,
         display.progress_bar(options.config.method.name, shown=is_first_host()) as progress,

@@ -18,6 +18,7 @@ from fedjax_ssp.legacy.checkpoints import orbax_items
 from fedjax_ssp.simulate.executor import Rows
 from fedjax_ssp.simulate.hosts import highest_of_all_hosts, is_first_host
 from fedjax_ssp.storage.folder import FORMAT_VERSION, check_format, for_orbax
+from fedjax_ssp.storage.hosts import on_this_host, orbax_hosts
 from fedjax_ssp.storage.rows import read_rows, sync_rows, write_rows
 
 _log = logging.getLogger(__name__)
@@ -29,6 +30,8 @@ class Checkpointer:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._manager: Any = None
+        # With a bucket, each host has a folder of its own, so the first one saves alone.
+        self._is_alone = jax.process_count() > 1 and mirror_of(path) is not None
         self._stack = ExitStack()
         self._plain = self._stack.enter_context(for_orbax(path))
         self._has_read_back = False
@@ -37,7 +40,7 @@ class Checkpointer:
 
     def newest(self, check: Callable[[dict[str, Any]], None]) -> tuple[dict[str, np.ndarray], dict[str, Any]] | None:
         """Return the newest usable arrays and document. `check` raises if the logs are too short for a document."""
-        steps = sorted((int(path.name) for path in self._path.glob("*") if path.name.isdecimal()), reverse=True)
+        steps = sorted(self._steps(), reverse=True)
         for step in steps:
             folder = self._path / str(step)
             if mirror := mirror_of(folder):
@@ -56,13 +59,18 @@ class Checkpointer:
             raise InputError(f"{self._path}: no checkpoint can be used; delete this folder to start the run again")
         return None
 
+    def _steps(self) -> list[int]:
+        return [int(path.name) for path in self._path.glob("*") if path.name.isdecimal()]
+
     def _rows_folder(self, step: int) -> Path:
         return self._path / "rows" / str(step)
 
     def _read_document(self, step: int) -> dict[str, Any]:
         import orbax.checkpoint as ocp
 
-        with ocp.Checkpointer(ocp.JsonCheckpointHandler()) as reader:
+        with ocp.Checkpointer(
+            ocp.JsonCheckpointHandler(), multiprocessing_options=orbax_hosts(self._is_alone)
+        ) as reader:
             document = reader.restore(self._plain / str(step) / "document")
         check_format(document, self._path / str(step))
         return document
@@ -72,7 +80,7 @@ class Checkpointer:
 
         # As NumPy arrays, since they may have been saved from other accelerators.
         wanted = dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))
-        with ocp.PyTreeCheckpointer() as reader:
+        with ocp.Checkpointer(_handler(self._is_alone), multiprocessing_options=orbax_hosts(self._is_alone)) as reader:
             args = ocp.args.PyTreeRestore(dict.fromkeys(names, 0), restore_args=wanted, partial_restore=True)
             return reader.restore(self._plain / str(step) / item, args=args)
 
@@ -81,23 +89,33 @@ class Checkpointer:
         import orbax.checkpoint as ocp
 
         def start() -> None:
-            if self._manager is None:
-                options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
-                handlers = {"arrays": _writer(), "document": ocp.JsonCheckpointHandler()}
-                self._manager = ocp.CheckpointManager(self._plain, options=options, item_handlers=handlers)
-            step = (self._manager.latest_step() or 0) + 1
+            step = (max(self._steps(), default=0) if self._is_alone else self._opened().latest_step() or 0) + 1
             index = self._write_rows(step, {name: rows for name, rows in arrays.items() if isinstance(rows, Rows)})
             whole = {
-                name: array if isinstance(array, jax.Array) else np.array(array)
+                name: array if isinstance(array, jax.Array) and not self._is_alone else on_this_host(array)
                 for name, array in arrays.items()
                 if not isinstance(array, Rows)
             }
             listed = document | {"format_version": FORMAT_VERSION, "arrays": list(whole), "rows": index}
             items = ocp.args.Composite(arrays=ocp.args.PyTreeSave(whole), document=ocp.args.JsonSave(listed))
-            self._manager.save(step, args=items)
+            if is_first_host() or not self._is_alone:
+                self._opened().save(step, args=items)
 
         self.wait()
         return self._reporting_failure(start)
+
+    def _opened(self) -> Any:
+        """Return Orbax's manager, which is made anew after a failure."""
+        import orbax.checkpoint as ocp
+
+        if self._manager is None:
+            hosts = orbax_hosts(self._is_alone)
+            options = ocp.CheckpointManagerOptions(
+                max_to_keep=2, cleanup_tmp_directories=True, multiprocessing_options=hosts, create=not self._is_alone
+            )
+            handlers = {"arrays": _handler(self._is_alone), "document": ocp.JsonCheckpointHandler()}
+            self._manager = ocp.CheckpointManager(self._plain, options=options, item_handlers=handlers)
+        return self._manager
 
     def _write_rows(self, step: int, stores: dict[str, Rows]) -> Any:
         """Write the devices' rows. All hosts fail together, or the others would wait in Orbax for the first host."""
@@ -145,10 +163,10 @@ class Checkpointer:
         return True
 
 
-def _writer() -> Any:
+def _handler(alone: bool) -> Any:
     import orbax.checkpoint as ocp
 
     kinds = ocp.type_handlers
     handlers = (np.ndarray, kinds.NumpyHandler(deepcopy_host_arrays=False)), (jax.Array, kinds.ArrayHandler())
     registry = kinds.create_type_handler_registry(*handlers)
-    return ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
+    return ocp.PyTreeCheckpointHandler(type_handler_registry=registry, multiprocessing_options=orbax_hosts(alone))

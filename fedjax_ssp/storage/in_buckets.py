@@ -48,14 +48,16 @@ def results_folder(given: str | Path | Url, with_model: bool = False) -> Iterato
         yield RunFolder(path)
 
 
-def output_folder(place: Path | Url, config: Config | None = None) -> AbstractContextManager[Path]:
+def output_folder(
+    place: Path | Url, config: Config | None = None, reads_only: bool = False
+) -> AbstractContextManager[Path]:
     """Yield a local folder to write a run, a comparison or an analysis in. `config` is that of any training."""
     if isinstance(place, Url) and config and config.runtime.engine != "simulator":
         raise InputError(
             f"runtime.engine: {config.runtime.engine} needs a folder on a disk, and {place} is a bucket. "
             "Its devices keep state that no checkpoint holds."
         )
-    return mirrored(place, _LAYOUT)
+    return mirrored(place, _LAYOUT, reads_only=reads_only)
 
 
 def optional_output_folder(out: str | Path | Url | None) -> AbstractContextManager[Path | None]:

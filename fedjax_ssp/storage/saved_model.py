@@ -9,6 +9,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from pydantic import TypeAdapter
 
+from fedjax_ssp.buckets.mirror import mirror_of
 from fedjax_ssp.core.trees import require_shapes
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.tables.translation import Translation
@@ -18,6 +19,7 @@ from fedjax_ssp.models.kinds import with_values
 from fedjax_ssp.models.trained import Personal, TrainedModel
 from fedjax_ssp.simulate.hosts import highest_of_all_hosts, is_first_host
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, for_orbax
+from fedjax_ssp.storage.hosts import orbax_hosts, refusing_together
 from fedjax_ssp.storage.in_buckets import model_folder
 
 
@@ -50,11 +52,19 @@ def write_trained(folder: RunFolder, model: TrainedModel) -> None:
         _write(folder.personal, {"params": model._personal.rows})
 
 
+def _takes_part(path: Path) -> bool:
+    """Return whether this host helps to write a model. For a bucket, the first host writes it alone."""
+    return is_first_host() or mirror_of(path) is None
+
+
 def _write(path: Path, tree: dict[str, Any]) -> None:
     import orbax.checkpoint as ocp
 
+    if not _takes_part(path):
+        return
+    hosts = orbax_hosts(alone=mirror_of(path) is not None)
     try:
-        with for_orbax(path) as plain, ocp.StandardCheckpointer() as checkpointer:
+        with for_orbax(path) as plain, ocp.StandardCheckpointer(multiprocessing_options=hosts) as checkpointer:
             checkpointer.save(plain, tree, force=True)
     except Exception as error:  # Orbax and TensorStore raise many kinds
         raise RunError(f"{path}: cannot be written: {str(error)[:300]}") from error
@@ -69,11 +79,14 @@ def try_saving(folder: RunFolder, variables: dict[str, Any], encoding: Encoding)
                 trial.unlink()
             shutil.rmtree(trial, ignore_errors=True)
         highest_of_all_hosts(0)
-        write_model(trial, variables, encoding)
-        _require_whole(_read(trial), variables, trial)
-        highest_of_all_hosts(0)
-    except (InputError, RunError) as error:
-        raise InputError(f"{folder.path}: this model cannot be saved here and read again. {error}") from error
+        refusal = f"{folder.path}: this model cannot be saved here and read again."
+        with refusing_together(f"{refusal} Another host says why."):
+            try:
+                write_model(trial, variables, encoding)
+                if _takes_part(trial):
+                    _require_whole(_read(trial), variables, trial)
+            except (InputError, RunError) as error:
+                raise InputError(f"{refusal} {error}") from error
     finally:
         shutil.rmtree(trial, ignore_errors=True)
 
@@ -138,7 +151,9 @@ def _read(path: Path) -> dict[str, Any]:
     import orbax.checkpoint as ocp
 
     damaged = as_input_error(f"{path}: damaged; run the train command again to rewrite it")
-    with damaged, for_orbax(path) as plain, ocp.PyTreeCheckpointer() as checkpointer:
+    hosts = orbax_hosts(alone=mirror_of(path) is not None)
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=hosts)
+    with damaged, for_orbax(path) as plain, ocp.Checkpointer(handler, multiprocessing_options=hosts) as checkpointer:
         return {name: part for name, part in checkpointer.restore(plain).items() if name not in ("inputs", "targets")}
 
 

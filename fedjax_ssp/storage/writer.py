@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from fedjax_ssp.buckets.mirror import mirror_of
 from fedjax_ssp.config import Config
-from fedjax_ssp.errors import InputError, Interrupted, RunError, as_input_error
+from fedjax_ssp.errors import Interrupted, RunError, as_input_error
 from fedjax_ssp.legacy.checkpoints import upgrade_checkpoint
 from fedjax_ssp.schedule.events import NANOSECONDS
 from fedjax_ssp.simulate.hosts import SaveTimer, highest_of_all_hosts, is_first_host
@@ -17,6 +17,7 @@ from fedjax_ssp.storage import identity, tensorboard
 from fedjax_ssp.storage.checkpoints import Checkpointer
 from fedjax_ssp.storage.event_log import EventLog, check_lengths
 from fedjax_ssp.storage.folder import RunFolder, locked, write_atomically, write_json, writing
+from fedjax_ssp.storage.hosts import refusing_together
 from fedjax_ssp.storage.in_buckets import discard_unsealed, publish_or_warn
 
 _log = logging.getLogger(__name__)
@@ -82,19 +83,14 @@ class RunWriter:
 
     def _lock(self, stack: ExitStack, manifest: dict[str, Any]) -> None:
         """Let the first host lock the folder. If it cannot, all hosts fail together."""
-        refusal = InputError(f"{self.folder.path}: refused by the first host")
-        try:
+        with refusing_together(f"{self.folder.path}: refused by the first host"):
             if is_first_host():
                 stack.enter_context(locked(self.folder.path))
                 identity.refuse_changes(self.folder, manifest)
-            refused = False
-        except InputError as error:
-            refusal, refused = error, True
-        if highest_of_all_hosts(refused)[0]:
-            raise refusal
 
     def _restore(self) -> dict[str, Any] | None:
-        found = self._checkpointer.newest(lambda document: check_lengths(self.folder, document["journal"]))
+        with refusing_together(f"{self.folder.checkpoints}: cannot be read by another host"):
+            found = self._checkpointer.newest(lambda document: check_lengths(self.folder, document["journal"]))
         if found is None:
             return None
         with as_input_error(f"{self.folder.checkpoints}: the newest checkpoint does not fit this run"):
@@ -116,14 +112,33 @@ class RunWriter:
         """Start a checkpoint if one is due. After a signal, save and raise `Interrupted`."""
         due, signal_number = self._timer.check()
         if signal_number:
-            if not self.save(wait=True):
+            is_saved = self.save(wait=True)
+            self.upload()
+            if not is_saved:
                 raise RunError(f"Interrupted, and the checkpoint could not be saved in {self.folder.path}.")
             raise Interrupted(signal_number)
-        if self._mirror and self._mirror.is_lost:
-            raise RunError(f"{self.folder.path}: another process has taken it over")
-        if due and (self._upload is None or self._upload.done()):  # training never waits for a slow upload
+        if due and not self._is_uploading():  # training never waits for a slow upload
             self.save(wait=False)
             self._timer.saved()
+
+    def _is_uploading(self) -> bool:
+        """Return whether a checkpoint is on its way to the bucket. Raise if the bucket is now another writer's."""
+        if not self._mirror:
+            return False
+        is_busy, is_lost = highest_of_all_hosts(bool(self._upload and not self._upload.done()), self._mirror.is_lost)
+        if is_lost:
+            raise RunError(f"{self.folder.path}: another process has taken it over")
+        return bool(is_busy)
+
+    def upload(self) -> None:
+        """Publish a run that is in a bucket, while the other hosts wait. One that left could end the whole job.
+
+        If that fails, the first host tries once more when it closes the folder, and raises then.
+        """
+        if self._mirror:
+            has_failed = is_first_host() and not publish_or_warn(self.folder.path)
+            if highest_of_all_hosts(has_failed)[0] and not has_failed:
+                raise RunError(f"{self.folder.path}: the first host could not upload the run")
 
     def save_or_stop(self) -> None:
         if not self.save(wait=True, again=True):
@@ -139,9 +154,8 @@ class RunWriter:
             self._upload.result()
         if not self._checkpointer.save(arrays, document):
             return False
-        if self._mirror and not wait:
+        if self._mirror and is_first_host() and not wait:
             self._upload = self._uploader.submit(self._publish_once_saved)
-        # After a save that is waited for, the run ends, and `output_folder` publishes it or raises.
         return not wait or self._checkpointer.wait()
 
     def _publish_once_saved(self) -> bool:

@@ -48,6 +48,7 @@ def _emulators():
             "STORAGE_EMULATOR_HOST": f"http://127.0.0.1:{_GCS}",  # with this, Google's client seeks no credentials
         }.items():
             patch.setenv(name, value)
+        patch.setattr("socketserver.TCPServer.request_queue_size", 64)  # or parallel requests wait a second each
         _enter(inside)
         try:
             assert [name for _, name in socket.if_nameindex() if name == "lo" or name.startswith("e")] == ["lo"]

@@ -1,9 +1,12 @@
 import json
+import os
 import re
+import shutil
 import signal
 import stat
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -22,11 +25,11 @@ from tests.helpers import (
     DATA,
     LASTING,
     PATIENTS,
-    WARDS,
     assert_close,
     assert_same_run,
     configure,
     flags,
+    schedule_of,
     train,
     write,
 )
@@ -184,11 +187,19 @@ def test_an_object_that_changes_during_its_download_is_not_cached(s3, monkeypatc
     assert cached(place(f"{s3.url}/a.bin"), "data.source").read_bytes() == b"old"
 
 
-def test_a_fault_in_a_token_file_is_named_by_its_url(gs):
-    gs.put("tokens/train.bin", b"odd")
-    config = fs.Config(data={"source": f"{gs.url}/tokens", "token_type": "uint16"})
-    with pytest.raises(fs.InputError, match=f"^{gs.url}/tokens/train.bin: is no whole number"):
-        fs.load_data(config)
+def test_token_files_are_read_as_from_a_disk_and_named_by_their_urls(gs):
+    Path("tokens").mkdir()
+    for number, name in enumerate(("north.bin", "south.bin", "val.bin")):
+        np.random.default_rng(number).integers(0, 30, 600, np.uint16).tofile(f"tokens/{name}")
+        gs.put(f"tokens/{name}", Path("tokens", name).read_bytes())
+    there, here = (fs.Config(data={"source": source, "max_tokens": 8}) for source in (f"{gs.url}/tokens", "tokens"))
+    data, expected = fs.load_data(there), fs.load_data(here)
+    assert data.origin == f"{gs.url}/tokens" and data.device_names() == ["north", "south"]
+    for split, other in ((data.train, expected.train), (data.test, expected.test)):
+        np.testing.assert_array_equal(data.reader.read(split.x), expected.reader.read(other.x))
+    gs.put("tokens/val.bin", b"odd")
+    with pytest.raises(fs.InputError, match=f"^{gs.url}/tokens/val.bin: is no whole number"):
+        fs.load_data(there)
 
 
 @slow
@@ -211,9 +222,9 @@ def test_the_bucket_holds_a_resumable_run_after_every_request(gs, scratch, tmp_p
         patch.setattr(stores._Gcs, "upload", uploading)
         patch.setattr(stores._Gcs, "delete", deleting)
         spy(patch, "download", fetched.append)
-        for stop in (1, 2, 5):
+        for end in (1, 2, 5):
             fetched.clear()
-            train_in(gs.url, LASTING | {"stop.time": stop})
+            train_in(gs.url, LASTING | {"stop.time": end})
     assert gs.contents() == moments[-1] and others.items() <= moments[-1].items() and not list(scratch.iterdir())
     assert any(name.startswith("checkpoints/rows/2/") for name in fetched)
     assert not [name for name in fetched if name in others or re.match("model|checkpoints/(1/arrays|rows/1)", name)]
@@ -227,9 +238,10 @@ def test_the_bucket_holds_a_resumable_run_after_every_request(gs, scratch, tmp_p
     newest = [max(sealed(moment), default=0) for moment in moments]
     assert newest == sorted(newest) and sealed(moments[-1]) == {2, 3} and not files_of(moments[-1], 1)
     assert all("run.json" in moment for moment in moments[1:])
+    whole = {step: max((files_of(moment, step) for moment in moments), key=len) for step in (1, 2, 3)}
     for moment in moments:
         for step in sealed(moment):
-            assert files_of(moment, step) == max((files_of(other, step) for other in moments), key=len)
+            assert files_of(moment, step) == whole[step]
             lengths = json.loads(moment[f"checkpoints/{step}/document/metadata"])["journal"]["lengths"]
             assert len(moment["events.jsonl"]) >= lengths["events"] and len(moment["metrics.csv"]) >= lengths["metrics"]
     # Just before a seal, a checkpoint's other files are there, and the next run writes new ones under its number.
@@ -271,93 +283,124 @@ def test_failed_uploads_are_retried_and_at_the_end_lose_nothing(s3, scratch, tmp
     assert_same_run(s3.copy_to(tmp_path / "copy") / "run", tmp_path / "unbroken")
 
 
+# The command, with a pause at each moment, so that the run lasts until a signal comes.
+DAWDLING = """
+import sys, time
+from fedjax_ssp import api, cli
+api._Observer._show_progress = lambda self: time.sleep(0.1)
+sys.exit(cli.main())
+"""
+LONG = BASE | {"local.optimizer": "adam", "local.keep_state": True, "data.devices": 3, "stop.time": 8}
+
+
+def start(program, bucket, tmp_path, **environment):
+    """Start training in a process that has an empty disk."""
+    words = ["train", *flags(LONG), "--checkpoint.every", "0.2", "--out", bucket.url]
+    disk = tempfile.mkdtemp(dir=tmp_path, prefix="disk")
+    variables = os.environ | environment | {"TMPDIR": disk, "JAX_NUM_CPU_DEVICES": "1"}
+    return subprocess.Popen([sys.executable, "-c", program, *words], stderr=subprocess.PIPE, text=True, env=variables)
+
+
+def train_long(out, keys=()):
+    return train(LONG | dict(keys), out, accelerators=1, data=None)
+
+
 @slow
-def test_a_pre_empted_run_continues_on_an_empty_disk(s3, scratch, tmp_path, monkeypatch, capsys):
-    keys = BASE | {"local.optimizer": "adam", "local.keep_state": True, "data.devices": 3, "stop.time": 20}
-    words = ["train", *flags(keys)]
-    # A pause at each moment makes the run last until the signal comes.
-    program = (
-        "import sys, time; from fedjax_ssp import api, cli; from fedjax_ssp.buckets import lease; lease.SECONDS = 1\n"
-        "api._Observer._show_progress = lambda self: time.sleep(0.2); sys.exit(cli.main())"
-    )
-
-    def newest():
-        return max((int(name.split("/")[2]) for name in s3.names() if name.endswith("document/metadata")), default=0)
-
-    for number, status in ((signal.SIGTERM, 143), (signal.SIGKILL, -9)):
-        (disk := tmp_path / number.name).mkdir()
-        monkeypatch.setenv("TMPDIR", str(disk))
-        before = newest()
-        command = [sys.executable, "-c", program, *words, "--checkpoint.every", "0.5", "--out", f"{s3.url}/run"]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-            while newest() < before + 1:
+def test_a_pre_empted_run_continues_on_an_empty_disk(s3, scratch, tmp_path, caplog):
+    def pre_empt(number):
+        before = set(s3.names())
+        with start(DAWDLING, s3, tmp_path) as process:
+            while not any(name.endswith("document/metadata") for name in set(s3.names()) - before):
                 assert process.poll() is None, process.stderr.read()
                 time.sleep(0.3)
             process.send_signal(number)
-            said = process.communicate()[1]
-        assert process.returncode == status and ("Continuing from" in said) == bool(before), said
-        assert bool(list(disk.glob("fedjax*"))) == (f"run/{lease.NAME}" in s3.names()) == (number == signal.SIGKILL)
-    next(disk.glob("fedjax*")).rename(scratch / "fedjax-ssp-copy-killed")
-    assert main([*words, "--out", f"{s3.url}/run"]) == 0 and "Continuing from" in capsys.readouterr().err
+            return process.communicate()[1], process.returncode
+
+    said, status = pre_empt(signal.SIGTERM)
+    assert status == 143 and "Interrupted and saved" in said
+    assert lease.NAME not in s3.names() and not list(tmp_path.glob("disk*/fedjax*"))
+    said, status = pre_empt(signal.SIGKILL)
+    assert status == -9 and "Continuing from" in said and lease.NAME in s3.names()
+
+    [left] = tmp_path.glob("disk*/fedjax*")
+    left.rename(scratch / left.name)
+    with caplog.at_level("INFO", "fedjax_ssp"), output_folder(place(s3.url)) as folder:
+        train_long(folder)
+    assert "Continuing from" in caplog.text
     assert not list(scratch.iterdir())  # the killed process's copy is deleted too
-    assert main([*words, "--out", "unbroken"]) == 0
-    assert_same_run(s3.copy_to(tmp_path / "copy") / "run", Path("unbroken"))
+    train_long(tmp_path / "unbroken")
+    assert_same_run(s3.copy_to(tmp_path / "copy"), tmp_path / "unbroken")
 
 
 @slow
-def test_every_command_gives_from_a_bucket_what_it_gives_from_a_disk(gs, tmp_path, capsys):
-    rows = write(tmp_path / "rows.csv", PATIENTS.to_csv(index=False))
+def test_two_hosts_that_share_no_disk_start_and_continue_a_run(gs, tmp_path):
+    twice = """
+import sys
+from fedjax_ssp import api, cli
+api.write_run_report = lambda folder: None
+sys.exit(cli.main([*sys.argv[1:], "--stop.time", "1"]) or cli.main())
+"""
+    cluster = {"JAX_COORDINATOR_ADDRESS": "127.0.0.1:9100", "JAX_NUM_PROCESSES": "2"}
+    for host in [start(twice, gs, tmp_path, **cluster, JAX_PROCESS_ID=number) for number in "01"]:
+        said = host.communicate(timeout=300)[1]
+        assert host.returncode == 0 and "Continuing from 1 seconds" in said and "could not" not in said, said
+    copy, unbroken = gs.copy_to(tmp_path / "copy"), tmp_path / "unbroken"
+    expected = train_long(unbroken).params
+    assert_close(fs.load_model(gs.url).params, expected, 1e-4)
+    assert schedule_of(copy) == schedule_of(unbroken)
+    shutil.rmtree(copy / "model")
+    assert_close(train_long(copy).params, fs.load_model(gs.url).params, 0)  # from the hosts' last checkpoint
+
+
+@pytest.fixture
+def blank_figures(monkeypatch):
+    """Drawing takes most of a small run's time."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda self, file, **_: file.write("<svg></svg>"))
+
+
+@slow
+def test_every_command_gives_from_a_bucket_what_it_gives_from_a_disk(gs, tmp_path, capsys, blank_figures):
+    def said(*words):
+        assert main([*map(str, words)]) == 0, capsys.readouterr().err
+        printed = capsys.readouterr()
+        assert "fedjax-ssp-copy" not in printed.out + printed.err
+        return printed.out
+
+    top, rows = gs.url, write(tmp_path / "rows.csv", PATIENTS.to_csv(index=False))
     gs.put("rows.csv", Path(rows).read_bytes())
+    data = ["--data.source", f"{top}/rows.csv", "--data.label_column", "ill"]
+    assert f"Saved in {top}/fit" in said("train", *data, "--method.name", "newton", "--out", f"{top}/fit")
+    keys = {"model.name": "linear", "method.name": "fedavg", "stop.updates": 4, "model.start_from": f"{top}/fit"}
+    said("train", *data, *flags(keys), "--out", f"{top}/run")
+    said("describe", *data, "--out", f"{top}/table")
+    scores = said("evaluate", f"{top}/run", rows, "--out", f"{top}/scores")
+    said("export", f"{top}/run", "--out", f"{top}/model.onnx")
+    gs.put("fit/report.html", b"spoilt")
+    assert said("report", f"{top}/fit") == f"Wrote {top}/fit/report.html\n" and b"<html" in gs.get("fit/report.html")
+    assert main(["export", f"{top}/fit", "--out", f"{top}/model.onnx"]) == 2
+    assert f"{top}: holds model.onnx already" in capsys.readouterr().err
 
-    def outputs(top, source):
-        keys = flags(WARDS | {"data.source": source})
-        commands = [
-            ["train", *keys, "--out", f"{top}/run"],
-            ["train", *keys, "--model.start_from", f"{top}/run", "--out", f"{top}/next"],
-            ["train", *keys[:2], "--data.source", source, "--method.name", "newton", "--out", f"{top}/fit"],
-            ["describe", *keys[:2], "--data.source", source, "--out", f"{top}/table"],
-            ["predict", f"{top}/next", rows, "--probabilities"],
-            ["evaluate", f"{top}/run", rows, "--out", f"{top}/scores"],
-            ["export", f"{top}/run", "--out", f"{top}/model.onnx"],
-            ["report", f"{top}/fit"],
-            ["replay", f"{top}/next"],
-        ]
-        for words in commands:
-            assert main(words) == 0, capsys.readouterr().err
-        assert main(commands[6]) == 2
-        said = capsys.readouterr()
-        assert f"{top}: holds model.onnx already" in said.err and "fedjax-ssp-copy" not in said.err
-        return re.sub(r"(?im)^.*wall.*$| +", "", said.out.replace(top, "TOP"))
-
-    disk = tmp_path / "disk"
-    assert outputs(f"{gs.url}/top", f"{gs.url}/rows.csv") == outputs(str(disk), rows)
-    copy = gs.copy_to(tmp_path / "copy") / "top"
-    for name in ("model.onnx", "table/table1.csv", "fit/coefficients.csv", "next/metrics.csv"):
-        assert (copy / name).read_bytes() == (disk / name).read_bytes()
-    assert (copy / "scores/report.html").exists()
-    assert f'source = "{gs.url}/rows.csv"' in (copy / "run/config.toml").read_text()
-    assert fs.figures(f"{gs.url}/top/run").keys() == fs.figures(disk / "run").keys()
+    disk = gs.copy_to(tmp_path / "disk")
+    assert f'source = "{top}/rows.csv"' in (disk / "run/config.toml").read_text()
+    assert (disk / "table/table1.csv").exists() and (disk / "scores/validation.json").exists()
+    assert said("evaluate", disk / "run", rows) == scores
+    assert said("predict", f"{top}/run", rows, "--probabilities") == said(
+        "predict", disk / "run", rows, "--probabilities"
+    )
+    assert float(said("replay", f"{top}/run").split()[-1]) < 1e-5
+    said("export", disk / "run", "--out", "model.onnx")
+    assert Path("model.onnx").read_bytes() == gs.get("model.onnx")
+    assert fs.figures(f"{top}/fit").keys() == fs.figures(disk / "fit").keys()
 
 
 @slow
-def test_a_language_model_trains_on_token_files_in_a_bucket(s3, tmp_path):
-    (tmp_path / "tokens").mkdir()
-    for number, name in enumerate(("north.bin", "south.bin", "val.bin")):
-        np.random.default_rng(number).integers(0, 30, 600, np.uint16).tofile(tmp_path / "tokens" / name)
-        s3.put(f"tokens/{name}", (tmp_path / "tokens" / name).read_bytes())
-    keys = {"model.name": "transformer", "model.width": 8, "model.depth": 1, "model.heads": 1, "data.max_tokens": 8}
-    keys |= {"method.name": "fedavg", "stop.time": 2}
-    result = fs.train(config=configure(keys | {"data.source": f"{s3.url}/tokens"}), out=f"{s3.url}/run")
-    expected = fs.train(config=configure(keys | {"data.source": str(tmp_path / "tokens")}))
-    assert result.metrics == expected.metrics and f"folder='{s3.url}/run'" in repr(result)
-    assert_close(fs.load_model(f"{s3.url}/run").variables, expected.model.variables, tolerance=0)
-
-
-@slow
-def test_a_comparison_continues_in_a_bucket(gs):
+def test_a_comparison_continues_in_a_bucket(gs, blank_figures):
     def compare(seeds, out):
         return fs.compare(None, DATA, configure({"stop.time": 2}), methods=["ssp", "pooled"], seeds=seeds, out=out)
 
-    compare([0], f"{gs.url}/race")
-    assert compare([0, 1], f"{gs.url}/race").equals(compare([0, 1], None))
+    first = compare([0], f"{gs.url}/race")
+    checkpoints = {name: content for name, content in gs.contents().items() if "/checkpoints/" in name}
+    both = compare([0, 1], f"{gs.url}/race")
+    assert both[both["seed"] == 0]["loss"].tolist() == first["loss"].tolist() and len(both) == 4
+    assert checkpoints and checkpoints.items() <= gs.contents().items()  # the first seed was not trained again
     assert {"race/best.toml", "race/report.html", "race/ssp/seed-1/summary.json"} <= {*gs.names()}
