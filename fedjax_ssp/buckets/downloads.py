@@ -58,7 +58,7 @@ def cached(url: Url, key: str) -> Path:
         root.mkdir(0o700, parents=True, exist_ok=True)
         (shelf := root / "objects").mkdir(exist_ok=True)
         if absent := {name: stored for name, stored in objects.items() if not (shelf / versions[name]).exists()}:
-            _log.info("Downloading %s: %s MB.", url, f"{sum(stored.size for stored in absent.values()) / 1e6:,.0f}")
+            _log.info("Downloading %s: %s MB.", url, f"{sum(stored.size for stored in absent.values()) / 1e6:,.1f}")
             _shelve(prefix, absent, shelf, versions, lambda: _require_unchanged(url, objects, listing))
         for name, version in versions.items():
             path = folder if is_file else folder / name

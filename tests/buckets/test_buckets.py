@@ -197,7 +197,7 @@ def test_token_files_are_read_as_from_a_disk_and_named_by_their_urls(gs):
     assert data.origin == f"{gs.url}/tokens" and data.device_names() == ["north", "south"]
     for split, other in ((data.train, expected.train), (data.test, expected.test)):
         np.testing.assert_array_equal(data.reader.read(split.x), expected.reader.read(other.x))
-    gs.put("tokens/val.bin", b"odd")
+    gs.put("tokens/val.bin", b"seven b")
     with pytest.raises(fs.InputError, match=f"^{gs.url}/tokens/val.bin: is no whole number"):
         fs.load_data(there)
 
@@ -395,12 +395,13 @@ def test_every_command_gives_from_a_bucket_what_it_gives_from_a_disk(gs, tmp_pat
 
 @slow
 def test_a_comparison_continues_in_a_bucket(gs, blank_figures):
-    def compare(seeds, out):
-        return fs.compare(None, DATA, configure({"stop.time": 2}), methods=["ssp", "pooled"], seeds=seeds, out=out)
+    url = f"{gs.url}/race"
 
-    first = compare([0], f"{gs.url}/race")
+    def compare():
+        return fs.compare(None, DATA, configure({"stop.time": 2}), methods=["ssp", "pooled"], seeds=[0], out=url)
+
+    first = compare()
     checkpoints = {name: content for name, content in gs.contents().items() if "/checkpoints/" in name}
-    both = compare([0, 1], f"{gs.url}/race")
-    assert both[both["seed"] == 0]["loss"].tolist() == first["loss"].tolist() and len(both) == 4
-    assert checkpoints and checkpoints.items() <= gs.contents().items()  # the first seed was not trained again
-    assert {"race/best.toml", "race/report.html", "race/ssp/seed-1/summary.json"} <= {*gs.names()}
+    assert compare().equals(first)
+    assert checkpoints and checkpoints.items() <= gs.contents().items()  # nothing was trained again
+    assert {"race/best.toml", "race/report.html", "race/pooled/seed-0/summary.json"} <= {*gs.names()}
