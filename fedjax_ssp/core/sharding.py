@@ -86,9 +86,14 @@ class Sharding(NamedTuple):
 
         return jax.tree.map(split, batch)
 
-    def jit(self, function: Callable[..., Any], static_argnums: Sequence[int] = ()) -> Any:
-        """Return `jax.jit(function)` with every argument and result sharded. The static arguments must come first."""
-        jitted = jax.jit(lambda *inputs: self.constrain(function(*inputs)), static_argnums=static_argnums)
+    def jit(self, function: Callable[..., Any], static_argnums: Sequence[int] = (), donate: Sequence[int] = ()) -> Any:
+        """Return `jax.jit(function)` with every argument and result sharded. The static arguments must come first.
+
+        The program may overwrite the arguments in `donate`.
+        """
+        jitted = jax.jit(
+            lambda *inputs: self.constrain(function(*inputs)), static_argnums=static_argnums, donate_argnums=donate
+        )
 
         def placed(inputs: tuple, put: Callable[[PyTree], PyTree]) -> tuple:
             return *inputs[: len(static_argnums)], *put(inputs[len(static_argnums) :])

@@ -19,8 +19,9 @@ class Footprint(NamedTuple):
 
     @staticmethod
     def of(sketch: Sketch, lanes: int = 1) -> "Footprint":
-        working = working_bytes(sketch.job()), working_bytes(sketch.server_step())
-        return Footprint(sketch.stored, *working, sketch.on_host, lanes)
+        job = working_bytes(sketch.job()) + sketch.loaded[0]
+        server_step = working_bytes(sketch.server_step()) + sketch.loaded[1]
+        return Footprint(sketch.stored, job, server_step, sketch.on_host, lanes)
 
     @property
     def total(self) -> int:

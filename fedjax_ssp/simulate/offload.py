@@ -13,7 +13,9 @@ from fedjax_ssp.core.shapes import Stores
 from fedjax_ssp.core.sharding import Sharding
 from fedjax_ssp.core.task import Task
 from fedjax_ssp.data.federated import FederatedData
-from fedjax_ssp.simulate.serial import SerialExecutor
+from fedjax_ssp.simulate.serial import AcceleratorGroup, SerialExecutor, calling
+
+_STATE_AND_KEPT = (7, 8)  # among the arguments of a job; an offer has fewer
 
 
 class OffloadingExecutor(SerialExecutor):
@@ -39,6 +41,19 @@ class OffloadingExecutor(SerialExecutor):
             rows //= 16
         padded = (np.pad(array, [(0, rows - len(array))] + [(0, 0)] * (array.ndim - 1)) for array in (x, y))
         return Shard(next(padded), next(padded), 0, len(x))
+
+    @classmethod
+    def _program(cls, task: Task) -> Any:
+        """Return a program that writes a job's results over the device's arrays, which halves what they need."""
+        sharding = task.sharding
+        assert sharding
+        compute = calling(task.tuned_for(jax.default_backend()))
+        return task.compiled("offload", sharding.mesh, lambda: sharding.jit(compute, (0, 1), _STATE_AND_KEPT))
+
+    def _own_arrays(self, group: AcceleratorGroup, device: int) -> tuple[Any, Any]:
+        """Return the arrays on the host, so that the job overwrites only its own copy. A CPU would make none."""
+        on_host = jax.device_get(super()._own_arrays(group, device))
+        return jax.tree.map(np.array, on_host) if jax.default_backend() == "cpu" else on_host
 
     def start(self, job: Job, due: int) -> None:
         group = job.device % len(self.groups)

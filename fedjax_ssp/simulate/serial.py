@@ -1,10 +1,8 @@
 """The reference executor, which computes each job when it starts. It also runs devices of several accelerators."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
-
-import jax
 
 from fedjax_ssp.core.device import DeviceProgram, Job, Shard
 from fedjax_ssp.core.method import Change, Receipt
@@ -28,6 +26,13 @@ class AcceleratorGroup(NamedTuple):
     compute: Any
     constants: Constants
     examples: Any
+
+
+def calling(task: Task) -> Callable[..., Any]:
+    def compute(method: Any, batch_size: int, constants: Constants, shard: Shard, *arguments: Any) -> Any:
+        return method(DeviceProgram(task, constants, shard, batch_size), *arguments)
+
+    return compute
 
 
 class SerialExecutor(LocalServer):
@@ -57,13 +62,17 @@ class SerialExecutor(LocalServer):
         read_ahead = self._reader and self._reader.shard(Draw.whole(job))
         shard = read_ahead or self._shard(self._data, group.examples, device)
         inputs = self._task.batch_size(shard.size), group.constants, shard, job
-        state_and_kept = self._stored("state", device), self._stored("kept", device)
+        state, kept = self._own_arrays(group, device)
         if job.steps:
-            known = self._snapshot(self._state), self._stored("memory", device), *state_and_kept
+            known = self._snapshot(self._state), self._stored("memory", device), state, kept
             result = group.compute(DeviceProgram.simulate, *inputs, *known)
             self._stores["upload"][device], self._stores["kept"][device] = result
         else:
-            self._stores["offer"][device] = group.compute(DeviceProgram.offer, *inputs, *state_and_kept)
+            self._stores["offer"][device] = group.compute(DeviceProgram.offer, *inputs, state, kept)
+
+    def _own_arrays(self, group: AcceleratorGroup, device: int) -> tuple[Any, Any]:
+        """Return the device's state, and where its last job ended."""
+        return self._stored("state", device), self._stored("kept", device)
 
     def receive(self, device: int, receipt: Receipt) -> None:
         super().receive(device, receipt)
@@ -86,16 +95,16 @@ class SerialExecutor(LocalServer):
 
         lasting, at_work = (shapes.memory, shapes.state), (shapes.upload, shapes.kept, shapes.offer)
         devices = len(work.sizes)
-        if cls.offloads:  # the server also needs an upload, which is no larger than a job's inputs
-            of_devices, on_host = on_each(known), devices * nbytes(lasting) + work.slots * nbytes(at_work)
+        stored = Stored(on_each(task.start.frozen), on_each((shapes.server, shapes.inbox)), 0, on_each(shard[:2]))
+        on_host, loaded = 0, (0, 0)
+        if cls.offloads:
+            on_host = devices * nbytes(lasting) + work.slots * nbytes(at_work)
+            loaded = on_each(known), on_each(lasting)
         else:
             in_group = -(-devices // groups)
             of_devices = on_each((shapes.snapshot, shapes.state)) + devices * on_each(shapes.memory)
             of_devices += in_group * on_each(shapes.state) + min(in_group, work.slots) * on_each(at_work)
-            on_host = 0
-        stored = Stored(
-            on_each(task.start.frozen), on_each((shapes.server, shapes.inbox)), of_devices, on_each(shard[:2])
-        )
+            stored = stored._replace(devices=of_devices)
         mesh = task.sharding and task.sharding.mesh
         commit = task.compiled("sketched commit", mesh, lambda: task.jit(ServerProgram(task, task.constants()).commit))
         return Sketch(
@@ -103,6 +112,7 @@ class SerialExecutor(LocalServer):
             lambda: cls._program(task).trace(*inputs),
             lambda: commit.trace(shapes.server, shapes.inbox, Change(0.0, 0.0)),
             on_host,
+            loaded,
         )
 
     @staticmethod
@@ -116,12 +126,7 @@ class SerialExecutor(LocalServer):
     @classmethod
     def _program(cls, task: Task) -> Any:
         """Return the program that calls a method of `DeviceProgram`. As the reference, it is tuned for no platform."""
-        tuned = task.tuned_for(jax.default_backend()) if cls.offloads else task
-
-        def compute(method: Any, batch_size: int, constants: Constants, shard: Shard, *arguments: Any) -> Any:
-            return method(DeviceProgram(tuned, constants, shard, batch_size), *arguments)
-
-        return task.compiled(cls.__name__, task.sharding and task.sharding.mesh, lambda: task.jit(compute, (0, 1)))
+        return task.compiled("serial", task.sharding and task.sharding.mesh, lambda: task.jit(calling(task), (0, 1)))
 
     def _group_of(self, device: int) -> AcceleratorGroup:
         return self.groups[device % len(self.groups)]

@@ -26,6 +26,7 @@ class Sketch(NamedTuple):
     job: Callable[[], Any]  # traces the largest program of the devices
     server_step: Callable[[], Any]
     on_host: int = 0  # the bytes of the devices' arrays that wait in the host's memory
+    loaded: tuple[int, int] = (0, 0)  # those of them that are on the accelerator during a job, and a server's step
 
 
 class SketchedPlacement(Placement):

@@ -140,9 +140,8 @@ def test_a_plan_counts_the_weights_by_hand_and_makes_none():
     memory = fs.plan(None, TWENTY, configure(keys), memory=True).attrs["memory"]
     weights = 4 * (5 * 10**5 + (10**5 + 1) * 10**5 + (10**5 + 1) * 3)
     assert memory["server"] == pytest.approx(2 * weights, abs=100)  # the model and the inbox
-    assert memory["devices"] == pytest.approx(3 * weights, abs=100)  # one job's model and moments
     assert memory["on_host"] == pytest.approx((20 * 2 + 2 * 3) * weights, abs=1000)
-    assert memory["total"] > memory["server"] + memory["devices"] + 3 * weights  # with the job's results
+    assert memory["devices"] == 0 and 4 * weights < memory["job"] < 9 * weights  # the model, its moments and its change
 
 
 @slow
