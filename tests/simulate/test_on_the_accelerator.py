@@ -66,7 +66,7 @@ def test_eight_times_the_context_needs_little_more_memory(keys):
 @pytest.mark.parametrize(
     ("more", "section", "chosen"),
     [
-        ({"data.max_tokens": 256, "local.batch_size": 512, "stop.updates": 3}, "local", "micro_batch"),
+        ({"data.max_tokens": 256, "local.batch_size": 1024, "stop.updates": 3}, "local", "micro_batch"),
         ({"data.max_tokens": 16, "model.width": 512, "data.devices": 40, "stop.updates": 40}, "runtime", "executor"),
     ],
     ids=["micro-batches", "offload"],
