@@ -34,7 +34,7 @@ check() {
     results+=("$name: $outcome, at $SECONDS s")
 }
 
-tests=(tests/simulate/test_lanes.py tests/methods/test_diloco.py)
+tests=(tests/simulate/test_on_the_accelerator.py tests/simulate/test_lanes.py tests/methods/test_diloco.py)
 tests+=(tests/models/test_language.py tests/models/test_attention.py tests/models/test_fused_attention.py)
 [ "$count" -lt 4 ] || tests+=(tests/simulate/test_sharding.py)
 # Compiling takes most of their time, so they run side by side. Bit-exact resume needs deterministic kernels.
