@@ -61,7 +61,7 @@ def too_large(simulation: Simulation, found: Footprint, limit: int) -> str:
         advice.append("lower fleet.concurrency" if jax.process_count() > 1 else 'set runtime.executor to "offload"')
     stored, working = sum(found.stored), found.total - sum(found.stored)
     return (
-        f"The run needs {found.total / 1e6:,.1f} MB on an accelerator that has {limit / 1e6:,.1f}: "
+        f"The run needs at least {found.total / 1e6:,.1f} MB on an accelerator that has {limit / 1e6:,.1f}: "
         f"{stored / 1e6:,.1f} of weights, state and examples, and {working / 1e6:,.1f} to work in. "
         f"Train fewer weights, or {', or '.join(advice)}."
     )
@@ -76,7 +76,9 @@ def log_choices(asked: Config, chosen: Config) -> None:
 
 def _least(simulation: Simulation) -> Footprint:
     """Return the footprint with the fewest lanes that the config allows."""
-    return simulation.footprint() if simulation.config.runtime.block_width else Footprint.of(simulation.sketch())
+    if simulation.config.runtime.block_width:
+        return simulation.footprint()
+    return Footprint.of(simulation.sketch(), simulation.memory_limit())
 
 
 def _examples_at_once(config: Config) -> int:

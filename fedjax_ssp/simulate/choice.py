@@ -62,7 +62,7 @@ class Simulation:
         lanes, limit = self._most_lanes(), self.memory_limit()
         if limit and not self.config.runtime.block_width:
             return with_most_lanes(self.sketch, lanes, limit)
-        return Footprint.of(self.sketch(lanes), lanes)
+        return Footprint.of(self.sketch(lanes), limit, lanes)
 
     def memory_limit(self) -> int | None:
         """Return the bytes that one accelerator can hold. A CPU has no such limit, unless the config gives one."""

@@ -56,9 +56,3 @@ def bytes_on_each(tree: PyTree) -> int:
         return math.prod(sharding.shard_shape(leaf.shape) if sharding else leaf.shape) * leaf.dtype.itemsize
 
     return sum(map(part, jax.tree.leaves(tree)))
-
-
-def working_bytes(traced: Any) -> int:
-    """Compile a program, and return the bytes that it needs on each accelerator beside its arguments."""
-    found = traced.lower().compile().memory_analysis()
-    return found.temp_size_in_bytes + found.output_size_in_bytes - found.alias_size_in_bytes

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from unittest import mock
 
 import jax
 import numpy as np
@@ -11,6 +12,8 @@ import fedjax_ssp as fs
 from fedjax_ssp.run.loop import train_until_stop
 from fedjax_ssp.run.state import Run
 from fedjax_ssp.simulate.choice import Simulation
+from fedjax_ssp.simulate.memory import with_most_lanes
+from fedjax_ssp.simulate.sketch import Sketch, Stored
 from tests.helpers import (
     BUSY,
     EDEN,
@@ -89,6 +92,21 @@ def test_a_batch_that_does_not_fit_is_split_and_a_resumed_run_keeps_the_split(tm
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
 
+def test_a_program_that_the_compiler_refuses_as_too_large_gets_fewer_lanes():
+    def sketch(lanes):
+        program = mock.Mock()
+        compiled = program.lower().compile
+        compiled().memory_analysis.return_value = mock.Mock(
+            temp_size_in_bytes=10 * lanes**2, output_size_in_bytes=0, alias_size_in_bytes=0
+        )
+        if 10 * lanes**2 > 1000:
+            compiled.side_effect = jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in hbm")
+        return Sketch(Stored(0, 0, 0, 0), lambda: program, lambda: program)
+
+    found = with_most_lanes(sketch, most=16, limit=1000)
+    assert 6 <= found.lanes <= 8 and found.job == 10 * found.lanes**2
+
+
 @slow
 @pytest.mark.parametrize(
     ("keys", "advice"),
@@ -99,7 +117,7 @@ def test_a_batch_that_may_not_be_split_is_refused_with_the_figures(keys, advice)
     keys = WIDE | {"local.batch_size": 4096, "runtime.memory_mb": 1, "data.devices": 2} | keys
     if keys["model.name"] == "resnet":
         keys |= {"model.hidden": None, "model.norm": "batch", "model.depth": 8}
-    with pytest.raises(fs.InputError, match=rf"needs [\d.]+ MB on an accelerator that has 1.0: .*{advice}"):
+    with pytest.raises(fs.InputError, match=rf"needs at least [\d.]+ MB on an accelerator that has 1.0: .*{advice}"):
         experiment({key: value for key, value in keys.items() if value}, images)
 
 
