@@ -33,6 +33,6 @@ def measure_step_seconds(experiment: Experiment) -> float:
         return time.perf_counter() - started
 
     steps = 1
-    while min(seconds(steps), seconds(steps)) < _SHORTEST_JOB_SECONDS:  # the first may compile
+    while any(seconds(steps) < _SHORTEST_JOB_SECONDS for _ in range(2)):  # the first may compile
         steps *= 2
     return statistics.median(seconds(steps) for _ in range(_REPEATS)) / steps

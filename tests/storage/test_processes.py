@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 import fedjax_ssp as fs
+from tests.fixtures.language_samples import write_images
 from tests.helpers import (
     BASE,
     BLOBS,
@@ -163,6 +164,19 @@ def test_each_of_two_hosts_reads_only_its_own_devices_tables(tmp_path):
     (whole / "north.csv").write_text((whole / "north.csv").read_text().replace("heart", "lung", 1))
     with pytest.raises(fs.InputError, match=r"data\.source differs"):
         fs.train(config=config, out=tmp_path / "hosts")
+
+
+def test_two_hosts_plan_read_ahead_and_share_the_default_methods_server_step(tmp_path):
+    keys = {"data.source": write_images(tmp_path / "images", 20), "data.image_size": 4, "data.devices": 4}
+    keys |= {"model.hidden": [2], "local.batch_size": 4, "stop.updates": 12, "runtime.memory_mb": 100}
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        cluster = {"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{free.getsockname()[1]}", "JAX_NUM_PROCESSES": "2"}
+    cluster |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
+    for host in [start(*flags(keys), "--out", tmp_path / "hosts", **cluster, JAX_PROCESS_ID=at) for at in "01"]:
+        messages = host.communicate(timeout=300)[1]
+        assert host.returncode == 0, messages
+    alone = fs.train(config=fs.load_config(None, keys | {"runtime.executor": "serial"}))
+    assert_close(fs.load_model(tmp_path / "hosts").params, alone.params, 1e-4)
 
 
 def test_a_second_start_compiles_nothing(source, tmp_path):
