@@ -46,10 +46,10 @@ class Race(NamedTuple):
 
 
 CPU_RACES = {
-    "mlp": Race("mlp", 3000, ("fedavg", "default_even", "default"), ("fedjax", "torch")),
-    "lenet": Race("lenet", 600, ("fedavg", "default_even", "default"), ("fedjax", "torch")),
-    "resnet": Race("resnet", 40, ("fedavg", "default_even"), ("torch",), devices=8),
-    "minilm": Race("minilm", 8, ("fedavg", "default_even"), ("peft",), devices=2),
+    "mlp": Race("mlp", 2000, ("fedavg", "default_even", "default"), ("fedjax", "torch")),
+    "lenet": Race("lenet", 400, ("fedavg", "default_even", "default"), ("fedjax", "torch")),
+    "resnet": Race("resnet", 24, ("fedavg", "default_even"), ("torch",), devices=8),
+    "minilm": Race("minilm", 6, ("fedavg", "default_even"), ("peft",), devices=2),
     "fedbuff": Race("mlp", 2000, ("fedbuff_even",), ("flgo",)),
     "methods": Race("mlp", 2000, ("fedavg", "fedbuff_even", "fedbuff", "nowait_ssp")),
 }
@@ -98,6 +98,7 @@ def run_race(race: Race, data: str, options: argparse.Namespace) -> dict[str, di
     for _ in range(options.repeats):
         for name, entry in entries.items():
             results[name].append(contest(*entry))
+            print(f"{race.model}, {name}: {results[name][-1]}", file=sys.stderr)
     return {
         name: {key: statistics.median(one[key] for one in runs) for key in runs[0]} for name, runs in results.items()
     }
