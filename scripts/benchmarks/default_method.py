@@ -13,19 +13,20 @@ from fedjax_ssp.data.sources.load import find_data
 from fedjax_ssp.setup.experiment import prepare
 from fedjax_ssp.setup.user_code import UserCode
 
-IMAGES = {"data.source": "fashion_mnist", "eval.every": 10**6, "eval.keep": "last"}
-# Each with the updates to time.
+STEPS_A_JOB = 5
+IMAGES = {"data.source": "fashion_mnist", "local.steps": STEPS_A_JOB, "eval.every": 10**6, "eval.keep": "last"}
+# Each with the default method's updates to time.
 MODELS: dict[str, tuple[dict[str, Any], int]] = {
-    "small": ({"data.pool": 2, "model.hidden": [48]}, 2000),
-    "large": ({}, 400),
-    "lenet": ({"model.name": "lenet"}, 100),
+    "small": ({"data.pool": 2, "model.hidden": [48]}, 1000),
+    "large": ({}, 200),
+    "lenet": ({"model.name": "lenet"}, 40),
 }
 METHODS = {
-    "fedavg": {"name": "fedavg"},
     "default": {},
     "whiten = 1": {"whiten": 1},
     "orthogonalise = 0": {"orthogonalise": 0},
     "quorum = 1": {"quorum": 1},
+    "fedavg": {"name": "fedavg"},
 }
 TURNS = 3
 
@@ -34,13 +35,15 @@ def measure(config: fs.Config) -> dict[str, tuple[float, float]]:
     """Return each method's median seconds for a step, and its accuracy. They take turns, and the first compiles."""
     data, reuse = find_data(None, config), Cache(len(METHODS))
     times: dict[str, list[float]] = {name: [] for name in METHODS}
-    accuracy = {}
+    accuracy, steps = {}, 0
     for name in [*METHODS] * (1 + TURNS):
-        experiment = prepare(config.replace(method=METHODS[name]), data, UserCode(), reuse)
+        # fedavg takes no extra steps, so it gets more updates. Scoring then weighs equally on all.
+        stop = {"updates": steps // STEPS_A_JOB} if name == "fedavg" else {}
+        experiment = prepare(config.replace(method=METHODS[name], stop=stop), data, UserCode(), reuse)
         started = time.perf_counter()
         last = run(experiment, None).metrics[-1]
         times[name].append((time.perf_counter() - started) / last["steps"])
-        accuracy[name] = last["accuracy"]
+        accuracy[name], steps = last["accuracy"], last["steps"]
     return {name: (statistics.median(each[1:]), accuracy[name]) for name, each in times.items()}
 
 
