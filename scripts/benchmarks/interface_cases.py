@@ -107,6 +107,10 @@ COMMANDS = {
         Yardstick("pandas", "import pandas as pd; pd.read_pickle('capacity'), pd.read_pickle('trace')", True),
     ),
     "describe": Case(f"describe {LOANS} --out out/table", PANDAS),
+    "describe: narrow": Case(
+        "describe --data.source deaths.csv --data.label_column death --out out/table",
+        Yardstick("pandas", "import pandas as pd; frame = pd.read_csv('deaths.csv')\n" + DESCRIBE),
+    ),
     "describe: wide": Case(
         "describe --data.source trial.csv --data.label_column Group --data.device_column Clinic --out out/table",
         Yardstick(

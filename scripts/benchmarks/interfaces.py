@@ -121,7 +121,7 @@ def main() -> None:
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--turns", type=int, default=3, help="the median passes over the first, which fills the caches")
     parser.add_argument("--cold", action="store_true", help="empty JAX's cache of compiled programs before each turn")
-    parser.add_argument("--folder", type=Path, help="keep the inputs and the caches here, for the next time")
+    parser.add_argument("--folder", type=Path, help="keep the inputs and caches here, for the same checkouts")
     options = parser.parse_args()
     if not (names := list(filter(re.compile(options.cases).search, CASES))):
         parser.error(f"--cases matches none of: {'; '.join(CASES)}")

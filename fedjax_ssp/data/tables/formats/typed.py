@@ -135,8 +135,8 @@ def cells_as_text(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def _text_frame(columns: Mapping[Any, pd.Series], index: pd.Index) -> pd.DataFrame:
-    texts = in_threads(_as_text, list(columns.values()), len(index))
-    arrays = [pd.arrays.ArrowStringArray(text.fill_null(_EMPTY)) for text in texts]
+    texts = in_threads(lambda column: _as_text(column).fill_null(_EMPTY), list(columns.values()), len(index))
+    arrays = map(pd.arrays.ArrowStringArray, texts)
     return pd.DataFrame(dict(zip(columns, arrays, strict=True)), index, copy=False)
 
 
