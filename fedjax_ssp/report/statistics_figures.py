@@ -43,8 +43,7 @@ def _grid(count: int, height: float, left: float, below: float) -> tuple[Figure,
     Matplotlib's own layout would take three times as long as drawing so many panels does.
     """
     down, row_height = math.ceil(count / _ACROSS), _ABOVE + height + below
-    figure = Figure(figsize=(WIDTH, row_height * down))
-    figure.set_layout_engine("none")
+    figure = Figure(figsize=(WIDTH, row_height * down), layout="none")  # type: ignore[arg-type]
     grid = []
     for row, column in itertools.islice(np.ndindex(down, _ACROSS), count):
         corner = column * _CELL + left, (down - 1 - row) * row_height + below
