@@ -36,7 +36,7 @@ from fedjax_ssp.setup.revisions import with_revisions
 from fedjax_ssp.setup.task import make_task, sent_bytes, with_sharding
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.setup.workload import make_workload
-from fedjax_ssp.simulate.choice import Simulation
+from fedjax_ssp.simulate.choice import Simulation, memory_limit
 from fedjax_ssp.simulate.layout import devices_of_this_host
 
 
@@ -130,9 +130,11 @@ def prepare(
 
 def _in_memory(experiment: Experiment, earlier: Earlier) -> Experiment:
     """Return the experiment fitted into the accelerators' memory. A resumed run stays as it began."""
+    if not memory_limit(experiment.config, jax.devices()):
+        return experiment
     asked = experiment.simulation()
     chosen = asked if earlier else fitted_to_memory(asked, experiment.network)
-    require_fit(chosen)
+    require_fit(chosen, is_resumed=bool(earlier))
     log_choices(asked.config, chosen.config)
     return replace(experiment, federation=replace(experiment.federation, config=chosen.config), task=chosen.task)
 

@@ -43,35 +43,48 @@ def fitted_to_memory(simulation: Simulation, network: Network) -> Simulation:
     return _with_micro_batches(offloaded, limit)
 
 
-def require_fit(simulation: Simulation) -> None:
-    """Refuse a simulation that is too large for the accelerators."""
-    if (limit := simulation.memory_limit()) and (found := _least(simulation)).total > limit:
-        raise InputError(too_large(simulation, found, limit))
+def require_fit(simulation: Simulation, is_resumed: bool) -> None:
+    """Refuse a simulation that is too large for the accelerators, and warn of one that leaves little margin."""
+    limit, found = simulation.memory_limit(), _least(simulation)
+    assert limit
+    if found.total > limit:
+        raise InputError(too_large(simulation, found, limit, is_resumed))
+    if found.total > usable(limit):
+        _log.warning("The run fills %.0f%% of an accelerator's memory, and may run out.", 100 * found.total / limit)
 
 
-def too_large(simulation: Simulation, found: Footprint, limit: int) -> str:
-    """Return what the run needs, and the keys that would lower it."""
-    config = simulation.config
-    advice = ["raise runtime.accelerators_per_device"] if jax.process_count() == 1 else []
-    if found.lanes > 1:
-        advice.append("lower runtime.block_width")
+def too_large(simulation: Simulation, found: Footprint, limit: int, is_resumed: bool = False) -> str:
+    """Return what the run needs, and what would lower that."""
+    stored, working = sum(found.stored), found.total - sum(found.stored)
+    needs = (
+        f"The run needs at least {found.total / 1e6:,.1f} MB on an accelerator that has {limit / 1e6:,.1f}: "
+        f"{stored / 1e6:,.1f} of weights, state and examples, and {working / 1e6:,.1f} to work in."
+    )
+    if is_resumed:
+        return (
+            f"{needs} It keeps the executor and the micro-batch with which it began. Continue it with more memory, or "
+            "lower runtime.data_memory_mb or runtime.block_width if they are high."
+        )
+    return f"{needs} Try to {', or '.join(_advice(simulation.config, found))}."
+
+
+def _advice(config: Config, found: Footprint) -> list[str]:
+    has_one_host = jax.process_count() == 1
+    advice = ["lower runtime.block_width"] if found.lanes > 1 else []
     if found.job > found.server_step and _examples_at_once(config) > 1:
         advice.append("lower local.micro_batch" if config.local.micro_batch else "lower local.batch_size")
     if config.runtime.executor != "offload":
-        advice.append("lower fleet.concurrency" if jax.process_count() > 1 else 'set runtime.executor to "offload"')
-    stored, working = sum(found.stored), found.total - sum(found.stored)
-    return (
-        f"The run needs at least {found.total / 1e6:,.1f} MB on an accelerator that has {limit / 1e6:,.1f}: "
-        f"{stored / 1e6:,.1f} of weights, state and examples, and {working / 1e6:,.1f} to work in. "
-        f"Train fewer weights, or {', or '.join(advice)}."
-    )
+        advice.append('set runtime.executor to "offload"' if has_one_host else "lower fleet.concurrency")
+    if has_one_host:
+        advice.append("raise runtime.accelerators_per_device")
+    return [*advice, "train fewer weights (model.tuning, model.trainable)"]
 
 
 def log_choices(asked: Config, chosen: Config) -> None:
     if chosen.runtime.executor != asked.runtime.executor:
         _log.info("To fit in memory, the devices' arrays wait on the host (runtime.executor = offload).")
     if chosen.local.micro_batch != asked.local.micro_batch:
-        _log.info("To fit in memory, a step takes %d examples at a time (local.micro_batch).", chosen.local.micro_batch)
+        _log.info("To fit in memory, each batch is split (local.micro_batch = %d).", chosen.local.micro_batch)
 
 
 def _least(simulation: Simulation) -> Footprint:

@@ -65,9 +65,7 @@ class Simulation:
         return Footprint.of(self.sketch(lanes), limit, lanes)
 
     def memory_limit(self) -> int | None:
-        """Return the bytes that one accelerator can hold. A CPU has no such limit, unless the config gives one."""
-        given = self.config.runtime.memory_mb
-        return int(given * 1e6) if given else Placement(self.accelerators).memory_limit()
+        return memory_limit(self.config, self.accelerators)
 
     @property
     def _is_serial(self) -> bool:
@@ -112,6 +110,12 @@ class Simulation:
                 f"{slots / 2**30:.1f} GiB for those at work (fleet.concurrency), but there are "
                 f"{available / 2**30:.1f} GiB"
             )
+
+
+def memory_limit(config: Config, accelerators: Sequence[Accelerator]) -> int | None:
+    """Return the bytes that one accelerator can hold. A CPU has no such limit, unless the config gives one."""
+    given = config.runtime.memory_mb
+    return int(given * 1e6) if given else Placement(accelerators).memory_limit()
 
 
 def _available_bytes(on_host: bool) -> int:

@@ -114,9 +114,12 @@ class LocalServer:
         arrays = name_arrays("server", self._state) | name_arrays("inbox", self._inbox)
         for name, store in self._stores.items():
             if store:
-                arrays |= name_arrays(name, jax.tree.map(lambda *rows: np.stack(rows), *store.values()))
+                arrays |= self._to_save(name, list(store.values()))
         rest = {"at_work": sorted(self._at_work), "last_change": self._changes.last}
         return arrays, {name: list(store) for name, store in self._stores.items()} | rest
+
+    def _to_save(self, name: str, rows: list[PyTree]) -> dict[str, Any]:
+        return name_arrays(name, jax.tree.map(lambda *leaves: np.stack(leaves), *rows))
 
     def restore(self, arrays: Mapping[str, np.ndarray], document: dict[str, Any]) -> None:
         def grown(name: str) -> PyTree:

@@ -13,6 +13,7 @@ from fedjax_ssp.core.shapes import Stores
 from fedjax_ssp.core.sharding import Sharding
 from fedjax_ssp.core.task import Task
 from fedjax_ssp.data.federated import FederatedData
+from fedjax_ssp.simulate.executor import Rows, name_arrays
 from fedjax_ssp.simulate.serial import AcceleratorGroup, SerialExecutor, calling
 
 _STATE_AND_KEPT = (7, 8)  # among the arguments of a job; an offer has fewer
@@ -65,6 +66,11 @@ class OffloadingExecutor(SerialExecutor):
         self._move_to_host(0)  # the first group is also the server
         super().receive(device, receipt)
         self._to_move[0] += [("memory", device), ("state", device)]
+
+    def _to_save(self, name: str, rows: list[Any]) -> dict[str, Any]:
+        """Return the store a row at a time, since one array of them all would double the host's memory."""
+        like = name_arrays(name, getattr(self._shapes, name))
+        return {name: Rows(like, len(rows), (name_arrays(name, jax.device_get(row)) for row in rows if like))}
 
     def _move_to_host(self, group: int) -> None:
         for name, device in self._to_move.pop(group, ()):

@@ -32,6 +32,7 @@ def plan(experiment: Experiment, thresholds: Sequence[int] | None = None) -> lis
 
 def memory(experiment: Experiment) -> dict[str, Any]:
     """Return the bytes that a simulation needs on its fullest accelerator, and the choices by which it would fit."""
+    _log.info("Compiling the run's programs, to find their memory. For a large model, that takes minutes.")
     simulation = fitted_to_memory(experiment.simulation(), experiment.network)
     config, found, limit = simulation.config, simulation.footprint(), simulation.memory_limit()
     if limit and found.total > limit:

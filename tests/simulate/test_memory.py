@@ -88,6 +88,8 @@ def test_a_batch_that_does_not_fit_is_split_and_a_resumed_run_keeps_the_split(tm
     assert 128 <= split.config.local.micro_batch <= 1024
     assert_close(split.params, fs.train(None, data, configure(keys)).params)
     fs.train(None, data, configure(keys | small | {"stop.time": 0.5}), out=tmp_path / "parts")
+    with pytest.raises(fs.InputError, match="Continue it with more memory"):
+        fs.train(None, data, configure(keys | {"runtime.memory_mb": 0.5}), out=tmp_path / "parts")
     fs.train(None, data, configure(keys), out=tmp_path / "parts")  # on a larger machine
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
