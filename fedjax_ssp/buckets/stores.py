@@ -146,10 +146,12 @@ class _Gcs:
             return None
 
     def swap(self, name: str, content: bytes, version: str | None) -> bool:
-        from google.api_core.exceptions import PreconditionFailed
+        from google.api_core.exceptions import NotFound, PreconditionFailed
 
         try:
             self._bucket.blob(name).upload_from_string(content, if_generation_match=int(version or 0), **self._briefly)
         except PreconditionFailed:
             return False
+        except NotFound as error:
+            raise BucketError("the bucket does not exist (404)") from error
         return True

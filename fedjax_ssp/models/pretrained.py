@@ -113,7 +113,7 @@ def _read(config: Config, model: Architecture, encoding: Encoding, weightless: b
         if weightless:
             settings = hub.model_config(name)
             is_narrow = keeps_bfloat16 and settings.get("dtype", settings.get("torch_dtype")) == "bfloat16"
-            dtype = jnp.bfloat16 if is_narrow else np.float32
+            dtype = jnp.bfloat16 if is_narrow and config.model.tuning != "full" else np.float32  # a cast would allocate
             return {key: stand_in(shape, dtype) for key, shape in shapes.items()}, ""
         base, digest = read_stacked(name, model.prefix, shapes, keeps_bfloat16)
     if not is_whole:

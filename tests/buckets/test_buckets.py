@@ -112,7 +112,9 @@ def test_a_writer_that_was_taken_over_publishes_nothing_more(s3, scratch, monkey
 def test_a_missing_bucket_is_named(bucket, capsys):
     for words in (["train", "--out"], ["train", "--data.source"], ["report"], ["replay"]):
         assert main([*words, f"{bucket.url}-absent/run"]) == 2
-        assert re.match(f"error: {bucket.url}-absent.*: cannot be used: .*(404|NoSuchBucket)", capsys.readouterr().err)
+        said = capsys.readouterr().err
+        assert re.match(f"error: {bucket.url}-absent.*: cannot be used: .*(404|NoSuchBucket)", said)
+        assert "--out" not in words or "bucket does not exist" in said
 
 
 def test_credentials_that_the_bucket_rejects_are_named(s3, monkeypatch):

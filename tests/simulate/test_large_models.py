@@ -40,6 +40,7 @@ def planned(size, keys, folder):
     experiment = prepare(configured(usual, keys), None, UserCode(), weightless=True)
     assert experiment.config.method.name == "nowait_plus"
     assert sum(leaf.size for leaf in jax.tree.leaves(experiment.task.start)) > {"1B": 1.2e9, "7B": 6.7e9}[size]
+    assert not any(any(leaf.strides) for leaf in jax.tree.leaves(experiment.task.start) if leaf.size > 10**6)
     return experiment
 
 

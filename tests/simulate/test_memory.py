@@ -169,4 +169,4 @@ def test_the_command_shows_the_memory_and_says_what_does_not_fit(tmp_path):
     np.savez(tmp_path / "rows.npz", x=np.zeros((40, 4), "f4"), y=np.arange(40) % 2)
     keys = {"data.source": tmp_path / "rows.npz", "data.devices": 2, "method.name": "fedavg", "runtime.memory_mb": 0.1}
     done = run_command("plan", *flags(keys))
-    assert "The devices' states and updates" in done.stdout and "on an accelerator that has 0.1" in done.stderr
+    assert "Waiting on the host" in done.stdout and "on an accelerator that has 0.1" in done.stderr
