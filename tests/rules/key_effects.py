@@ -67,7 +67,7 @@ def forget():
 
 @contextmanager
 def without_tracing():
-    """Skip the slow parts of setting up a run: doing the same again, and tracing to find its messages' sizes."""
+    """Skip the slow parts of setting up a run: doing the same again, and tracing to find sizes and memory."""
     with (
         mock.patch("fedjax_ssp.setup.experiment.find_data", _find_data_once),
         mock.patch("fedjax_ssp.studies.comparison.find_data", _find_data_once),
@@ -75,6 +75,7 @@ def without_tracing():
         mock.patch("fedjax_ssp.studies.api.prepare", _prepare_once),
         mock.patch("fedjax_ssp.cli.commands.prepare", _prepare_once),
         mock.patch("fedjax_ssp.setup.experiment.find_shapes", lambda *_: None),
+        mock.patch("fedjax_ssp.setup.experiment._in_memory", lambda experiment, _: experiment),
         mock.patch("fedjax_ssp.setup.experiment.sent_bytes", lambda *_: MessageBytes(100, 100, 100)),
     ):
         yield
