@@ -44,25 +44,25 @@ def planned(size, keys, folder):
     return experiment
 
 
-def lowered(experiment, platform, monkeypatch, lanes=1):
+def lowered(experiment, platform, monkeypatch, lanes=1, also=()):
     """The sketch, and the texts of its job and its server's step, with all that is tuned for the platform."""
     monkeypatch.setattr(fused_attention, "_passes_check", lambda *_: True)
     task = experiment.task.tuned_for(platform.replace("cuda", "gpu"))
     with monkeypatch.context() as patch:
         patch.setattr(Task, "tuned_for", lambda task, _: task)
         sketch = replace(experiment.simulation(), task=task).sketch(lanes)
-        texts = [trace().lower(lowering_platforms=(platform,)).as_text() for trace in (sketch.job, sketch.server_step)]
+        texts = [
+            trace().lower(lowering_platforms=(platform, *also)).as_text() for trace in (sketch.job, sketch.server_step)
+        ]
     assert not any(re.search(r"callback|infeed|outfeed|stablehlo\.(send|recv)", text) for text in texts)
     return sketch, *texts
 
 
-@pytest.mark.parametrize("platform", KERNELS)
 @pytest.mark.parametrize("size", LLAMAS)
-def test_a_sharded_llama_lowers_with_no_callback_and_each_accelerator_holds_a_quarter(
-    size, platform, tmp_path, monkeypatch
-):
+def test_a_sharded_llama_lowers_with_no_callback_and_each_accelerator_holds_a_quarter(size, tmp_path, monkeypatch):
     experiment = planned(size, {"runtime.accelerators_per_device": 4, "runtime.executor": "offload"}, tmp_path)
-    sketch, job, _ = lowered(experiment, platform, monkeypatch)
+    # A sharded job has no fused kernel, so one program serves both platforms.
+    sketch, job, _ = lowered(experiment, "cuda", monkeypatch, also=["tpu"])
     assert "mhlo.num_partitions = 4" in job
     assert sketch.stored.frozen == pytest.approx(nbytes(experiment.task.start.frozen) / 4, rel=0.001)
     # The model, its momentum, the steps that wait for a quorum, and the inbox.
