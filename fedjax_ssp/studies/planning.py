@@ -7,6 +7,7 @@ from typing import Any
 
 from fedjax_ssp.config import StopConfig, with_keys
 from fedjax_ssp.core.shapes import find_shapes
+from fedjax_ssp.core.trees import nbytes
 from fedjax_ssp.schedule.traffic import TrafficCounters
 from fedjax_ssp.schedule.virtual_clock import VirtualClock
 from fedjax_ssp.schedule.workload import Workload
@@ -17,6 +18,7 @@ from fedjax_ssp.setup.task import sent_bytes, task_for
 from fedjax_ssp.setup.workload import make_workload
 
 _USUAL_THRESHOLDS = (1, 2, 3, 4, 8)
+_LARGE_MODEL = 10**7  # bytes
 _log = logging.getLogger(__name__)
 
 
@@ -32,7 +34,8 @@ def plan(experiment: Experiment, thresholds: Sequence[int] | None = None) -> lis
 
 def memory(experiment: Experiment) -> dict[str, Any]:
     """Return the bytes that a simulation needs on its fullest accelerator, and the choices by which it would fit."""
-    _log.info("Compiling the run's programs, to find their memory. For a large model, that takes minutes.")
+    if nbytes(experiment.task.start) > _LARGE_MODEL:
+        _log.info("Compiling the run's programs, to find their memory. That can take minutes.")
     simulation = fitted_to_memory(experiment.simulation(), experiment.network)
     config, found, limit = simulation.config, simulation.footprint(), simulation.memory_limit()
     if limit and found.total > limit:
