@@ -50,8 +50,8 @@ class Placement:
 
         def padded(index: Any) -> np.ndarray:
             values = part((index[0].start or 0) // rows)
-            missing = rows - len(values)
-            return np.pad(values, [(0, missing)] + [(0, 0)] * (values.ndim - 1)) if missing else values
+            # This copies even a full part, as `everywhere` does, since a program may write to it.
+            return np.pad(values, [(0, rows - len(values))] + [(0, 0)] * (values.ndim - 1))
 
         return jax.make_array_from_callback((self.count * rows, *like.shape[1:]), self.sharding(SPLIT), padded)
 
