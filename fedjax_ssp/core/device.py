@@ -350,6 +350,15 @@ class DeviceProgram:
         return job.key(self._constants.seed, purpose)
 
 
+def calling(task: Task) -> Callable[..., Any]:
+    """Return a function that calls a method of `DeviceProgram`. To compile it, make its first two arguments static."""
+
+    def compute(method: Any, batch_size: int, constants: Constants, shard: Shard, *arguments: Any) -> Any:
+        return method(DeviceProgram(task, constants, shard, batch_size), *arguments)
+
+    return compute
+
+
 def _floats_are_finite(opt_state: PyTree) -> jax.Array:
     return trees.all_finite([*filter(trees.is_float, jax.tree.leaves(opt_state))])
 

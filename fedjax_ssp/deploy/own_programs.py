@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.core.device import DeviceProgram, Job, Shard
+from fedjax_ssp.core.device import DeviceProgram, Job, Shard, calling
 from fedjax_ssp.core.read_ahead import Draw, ReadAhead
 from fedjax_ssp.core.task import Constants, Task
 from fedjax_ssp.core.variables import TrainState
@@ -24,11 +24,8 @@ class OwnPrograms:
             self._reader = ReadAhead(task, [size] * task.devices, lambda _: examples[:2], examples.y, None)
             if self._reader.serves(steps := job_steps(config.local, size * task.on_disk.stride)):
                 self._reader.reserve(steps)
-
-        def compute(program: Callable[..., Any], constants: Constants, shard: Shard, *arguments: Any) -> Any:
-            return program(DeviceProgram(task, constants, shard, task.batch_size(size)), *arguments)
-
-        self._compute = task.jit(compute, (0,))
+        self._batch_size = task.batch_size(size)
+        self._compute = task.jit(calling(task), (0, 1))
 
     def work(self, job: Job, *arguments: Any) -> Any:
         return self._run(DeviceProgram.work, Draw(job), job, *arguments)
@@ -42,4 +39,4 @@ class OwnPrograms:
 
     def _run(self, program: Callable[..., Any], draw: Draw, *arguments: Any) -> Any:
         read_ahead = self._reader and self._reader.shard(draw)
-        return self._compute(program, self._constants, read_ahead or self._shard, *arguments)
+        return self._compute(program, self._batch_size, self._constants, read_ahead or self._shard, *arguments)

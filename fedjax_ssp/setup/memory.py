@@ -106,7 +106,9 @@ def _with_micro_batches(simulation: Simulation, limit: int) -> Simulation:
         return simulation
     size = config.local.batch_size
     while size > 1 and (found := _least(simulation)).job > (room := found.room_for_jobs(limit)):
-        size = max(1, min(size // 2, 1 << (size * max(room, 0) // found.job).bit_length() >> 1))
+        fitting = size * max(room, 0) // found.job  # if the memory were in proportion to the size
+        power_of_two = (1 << fitting.bit_length()) // 2  # the largest that is no more
+        size = max(1, min(size // 2, power_of_two))
         objective = replace(task.objective, evaluation_batch=min(task.objective.evaluation_batch, size))
         split = replace(
             task,

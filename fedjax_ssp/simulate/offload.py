@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedjax_ssp.core.device import Job, Shard
+from fedjax_ssp.core.device import Job, Shard, calling
 from fedjax_ssp.core.method import Receipt
 from fedjax_ssp.core.shapes import Stores
 from fedjax_ssp.core.sharding import Sharding
 from fedjax_ssp.core.task import Task
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.simulate.executor import Rows, name_arrays
-from fedjax_ssp.simulate.serial import AcceleratorGroup, SerialExecutor, calling
+from fedjax_ssp.simulate.serial import SerialExecutor
 
 _STATE_AND_KEPT = (7, 8)  # among the arguments of a job; an offer has fewer
 
@@ -34,7 +34,7 @@ class OffloadingExecutor(SerialExecutor):
         return None
 
     @staticmethod
-    def _shard(data: FederatedData, resident: Any, device: int) -> Shard:
+    def _shard(data: FederatedData, resident: Any, device: int, offset: int) -> Shard:
         """Return the device's examples from the host, padded so that devices of like size share a program."""
         x, y = data.examples_of(device)[:2]
         rows = int(data.sizes.max())
@@ -45,15 +45,15 @@ class OffloadingExecutor(SerialExecutor):
 
     @classmethod
     def _program(cls, task: Task) -> Any:
-        """Return a program that writes a job's results over the device's arrays, which halves what they need."""
+        """Return a program that writes a job's results over the device's arrays, to save memory."""
         sharding = task.sharding
         assert sharding
         compute = calling(task.tuned_for(jax.default_backend()))
         return task.compiled("offload", sharding.mesh, lambda: sharding.jit(compute, (0, 1), _STATE_AND_KEPT))
 
-    def _own_arrays(self, group: AcceleratorGroup, device: int) -> tuple[Any, Any]:
+    def _own_arrays(self, device: int) -> tuple[Any, Any]:
         """Return the arrays on the host, so that the job overwrites only its own copy. A CPU would make none."""
-        on_host = jax.device_get(super()._own_arrays(group, device))
+        on_host = jax.device_get(super()._own_arrays(device))
         return jax.tree.map(np.array, on_host) if jax.default_backend() == "cpu" else on_host
 
     def start(self, job: Job, due: int) -> None:

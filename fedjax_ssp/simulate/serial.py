@@ -1,10 +1,10 @@
 """The reference executor, which computes each job when it starts. It also runs devices of several accelerators."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from fedjax_ssp.core.device import DeviceProgram, Job, Shard
+from fedjax_ssp.core.device import DeviceProgram, Job, Shard, calling
 from fedjax_ssp.core.method import Change, Receipt
 from fedjax_ssp.core.read_ahead import Draw
 from fedjax_ssp.core.server import ServerProgram
@@ -28,13 +28,6 @@ class AcceleratorGroup(NamedTuple):
     examples: Any
 
 
-def calling(task: Task) -> Callable[..., Any]:
-    def compute(method: Any, batch_size: int, constants: Constants, shard: Shard, *arguments: Any) -> Any:
-        return method(DeviceProgram(task, constants, shard, batch_size), *arguments)
-
-    return compute
-
-
 class SerialExecutor(LocalServer):
     offloads = False
 
@@ -42,6 +35,7 @@ class SerialExecutor(LocalServer):
         """Deal the devices out to the `shardings`. The first is the task's own, and also holds the server."""
         super().__init__(task, shapes, data.validation)
         self._data = data
+        self._offsets = data.offsets.tolist()
         self._reader = reading_ahead(task, data, None)
         examples = self._resident_examples(data)
 
@@ -60,9 +54,9 @@ class SerialExecutor(LocalServer):
         self._at_work.add(device)
         group = self._group_of(device)
         read_ahead = self._reader and self._reader.shard(Draw.whole(job))
-        shard = read_ahead or self._shard(self._data, group.examples, device)
+        shard = read_ahead or self._shard(self._data, group.examples, device, self._offsets[device])
         inputs = self._task.batch_size(shard.size), group.constants, shard, job
-        state, kept = self._own_arrays(group, device)
+        state, kept = self._own_arrays(device)
         if job.steps:
             known = self._snapshot(self._state), self._stored("memory", device), state, kept
             result = group.compute(DeviceProgram.simulate, *inputs, *known)
@@ -70,7 +64,7 @@ class SerialExecutor(LocalServer):
         else:
             self._stores["offer"][device] = group.compute(DeviceProgram.offer, *inputs, state, kept)
 
-    def _own_arrays(self, group: AcceleratorGroup, device: int) -> tuple[Any, Any]:
+    def _own_arrays(self, device: int) -> tuple[Any, Any]:
         """Return the device's state, and where its last job ended."""
         return self._stored("state", device), self._stored("kept", device)
 
@@ -89,7 +83,7 @@ class SerialExecutor(LocalServer):
         device = int(data.sizes.argmax())
         job = Job(device, 0, work.usual_steps(), 0, 0, 1.0)
         resident, reader = cls._resident_examples(data), reading_ahead(task, data, None)
-        shard = (reader and reader.shard(Draw(job))) or cls._shard(data, resident, device)
+        shard = (reader and reader.shard(Draw(job))) or cls._shard(data, resident, device, offset=0)
         known = shapes.snapshot, shapes.memory, shapes.state, shapes.kept
         inputs = DeviceProgram.simulate, task.batch_size(shard.size), task.constants(), shard, job, *known
 
@@ -120,8 +114,8 @@ class SerialExecutor(LocalServer):
         return data.x[data.rows], data.y[data.rows]
 
     @staticmethod
-    def _shard(data: FederatedData, resident: Any, device: int) -> Shard:
-        return Shard(resident[0], resident[1], int(data.sizes[:device].sum()), int(data.sizes[device]))
+    def _shard(data: FederatedData, resident: Any, device: int, offset: int) -> Shard:
+        return Shard(resident[0], resident[1], offset, int(data.sizes[device]))
 
     @classmethod
     def _program(cls, task: Task) -> Any:
