@@ -4,10 +4,18 @@ import os
 import shutil
 import tarfile
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 import hypothesis
 import pytest
+
+# Otherwise a CPU skips roundings to bfloat16 that an accelerator makes.
+_XLA_FLAGS = "--xla_allow_excess_precision=false"
+if version("jaxlib").startswith("0.10."):
+    # XLA's older code generator compiles in a third of the time, and later releases refuse its flag. Without the
+    # second flag it rounds otherwise than the default one, which `test_install.py` runs.
+    _XLA_FLAGS += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 
 # Set before JAX starts, and inherited by the commands that tests run. Workers share the first process's folder.
 _OWNS_SCRATCH = "FEDJAX_SSP_TEST_SCRATCH" not in os.environ
@@ -16,8 +24,7 @@ os.environ |= {
     "JAX_NUM_CPU_DEVICES": "4",
     "JAX_COMPILATION_CACHE_DIR": f"{_SCRATCH}/compiled",
     "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    # Otherwise a CPU skips roundings to bfloat16 that an accelerator makes.
-    "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_allow_excess_precision=false",
+    "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} {_XLA_FLAGS}",
     "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # the models are tiny, so compiling takes most of the time
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     "XDG_CACHE_HOME": f"{_SCRATCH}/cache",

@@ -30,7 +30,8 @@ def find_python(version):
 )
 def test_a_fresh_install_trains_continues_and_compares(version, source, resolution, tmp_path):
     def run(*words, status=0):
-        environment = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "XDG_CACHE_HOME")}
+        ours = ("PYTHONPATH", "XDG_CACHE_HOME", "XLA_FLAGS")
+        environment = {key: value for key, value in os.environ.items() if key not in ours}
         environment |= {"UV_COMPILE_BYTECODE": "0", "JAX_NUM_CPU_DEVICES": "2"}
         done = subprocess.run(words, cwd=tmp_path, env=environment, capture_output=True, text=True)
         assert done.returncode == status, done.stderr
