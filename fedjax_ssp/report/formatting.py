@@ -14,6 +14,7 @@ FAILURES = {
 }
 _STOPS = FAILURES | {
     "callback": "the callback",
+    "patience": "the validation loss no longer improving",
     "running": "nothing yet: it is running",
     "privacy": "the privacy budget",
 }

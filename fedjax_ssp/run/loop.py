@@ -26,7 +26,7 @@ def train_until_stop(run: Run, writer: RunWriter | None, observe: Callable[[list
     run.watch.continue_after(run.event_log.rows)
     run.settle(writer)
     if run.time >= 0 and (
-        reason := _stop_shown_by_evaluation(run) or limit_reached(stop, run.time, run.traffic.updates)
+        reason := _stop_shown_by_evaluation(run) or limit_reached(stop, run.time, run.traffic.updates) or _plateau(run)
     ):
         return reason  # a resumed run that is at its stop already
 
@@ -41,14 +41,15 @@ def train_until_stop(run: Run, writer: RunWriter | None, observe: Callable[[list
 
         if moment.evaluate:
             run.start_evaluation()
-        rows = run.scorer.finished(wait=moment.stop is not None)
+        limit = moment.stop or _plateau(run)
+        rows = run.scorer.finished(wait=limit is not None)
         for row in rows:
             run.add_row(row)
             if writer:
                 writer.show(row)
 
         asked_to_stop = observe(rows)
-        if reason := _stop_shown_by_evaluation(run) or moment.stop or ("callback" if asked_to_stop else None):
+        if reason := _stop_shown_by_evaluation(run) or limit or ("callback" if asked_to_stop else None):
             return reason
         if writer:
             writer.save_if_due()
@@ -86,6 +87,12 @@ def play(
                 executor.cancel(event.device)
             case ev.EndTurn():
                 executor.forget(event.device)
+
+
+def _plateau(run: Run) -> str | None:
+    """Return "patience" if the validation losses that have come in show that the model no longer improves."""
+    patience = run.config.stop.patience
+    return "patience" if patience and run.best and run.best.has_stopped_improving(patience) else None
 
 
 def _stop_shown_by_evaluation(run: Run) -> str | None:

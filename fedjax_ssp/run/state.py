@@ -74,7 +74,7 @@ class Run(Generic[C]):
         self.event_log = EventLog(experiment.federation.names, columns, task.extra_work.compares_losses)
         self.parts: list[RunPart] = []
         self._site_accounts: ReportedEpsilons | None = None
-        self._best = BestModel(executor, scorer, task.start) if self.config.eval.keep == "best" else None
+        self.best = BestModel(executor, scorer, task.start) if self.config.eval.keep == "best" else None
         self.watch = DivergenceWatch(experiment, executor)
         self.divergence: str | None = None  # once it is finished: what went wrong with the loss, if anything did
         self.time = -1
@@ -140,8 +140,8 @@ class Run(Generic[C]):
         """Do what is due at the start of the run, and after the events of each moment have been played."""
         for part in self.parts:
             part.settle(writer)
-        if self._best:
-            self._best.consider(self.time, self.traffic.updates)
+        if self.best:
+            self.best.consider(self.time, self.traffic.updates)
 
     def failure(self) -> str | None:
         """Return "secure_range" if secure aggregation has clipped values by accident, which spoils the model."""
@@ -203,8 +203,8 @@ class Run(Generic[C]):
         hopeless = [row for row in self.newest_rows if watch.is_hopeless(row)]
         self.divergence = watch.problem(hopeless or [*self.event_log.rows, last])
         saved = _Saved(None, last, {})
-        if self._best and (best := self._best.chosen()):
-            saved = _Saved(best, self._scores_of(best, last, "best"), self._best.summary())
+        if self.best and (best := self.best.chosen()):
+            saved = _Saved(best, self._scores_of(best, last, "best"), self.best.summary())
             if watch.is_sound(saved.row):
                 # Overfitting is no failure here: keeping the best model is the remedy for it.
                 if watch.has_overfitted(last) and not (hopeless or self.event_log.refused_names()):
@@ -294,8 +294,8 @@ class Run(Generic[C]):
         computed = [array for array in arrays.values() if isinstance(array, jax.Array)]
         require_fetched(self.experiment.task.on_disk, computed)
         document = self._site_accounts.state() if self._site_accounts else {}
-        if self._best:
-            more_arrays, document["best_model"] = self._best.state()
+        if self.best:
+            more_arrays, document["best_model"] = self.best.state()
             arrays |= more_arrays
         more_arrays, document["sound_model"] = self.watch.state()
         arrays |= more_arrays
@@ -325,6 +325,6 @@ class Run(Generic[C]):
         self.event_log.restore(document["journal"])
         if self._site_accounts:
             self._site_accounts.restore(document)
-        if self._best:
-            self._best.restore(arrays, document["best_model"])
+        if self.best:
+            self.best.restore(arrays, document["best_model"])
         self.watch.restore(arrays, document.get("sound_model"), self.time, self.traffic.updates)

@@ -33,6 +33,7 @@ from fedjax_ssp.setup.memory import fitted_to_memory, log_choices, require_fit, 
 from fedjax_ssp.setup.numbers import device_tables, numbers_of
 from fedjax_ssp.setup.optimizer import LocalOptimizer
 from fedjax_ssp.setup.revisions import with_revisions
+from fedjax_ssp.setup.stop import with_earlier_stop
 from fedjax_ssp.setup.task import make_task, sent_bytes, with_sharding
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.setup.workload import make_workload
@@ -143,6 +144,7 @@ def choose_method(config: Config, user_code: UserCode, earlier: Earlier) -> tupl
     """Return the config with its method's defaults filled in, and the method's pace. Refuses keys that conflict."""
     user_code.refuse_wrong_types()
     config = with_method_defaults(with_revisions(config, earlier), user_code, earlier)
+    config = with_earlier_stop(config, earlier)
     pace = user_code.pace(config)
     user_code.refuse_conflicts(config)
     for key, value in changed_keys(config).items():

@@ -20,6 +20,7 @@ from fedjax_ssp.fleet.synthetic import synthetic_fleet
 from fedjax_ssp.schedule.fleet import Fleet
 from fedjax_ssp.schedule.pace import Pace
 from fedjax_ssp.setup.idle_data_keys import Reasons, idle_data_keys
+from fedjax_ssp.setup.stop import with_default_stop
 from fedjax_ssp.setup.validation import with_validation
 
 if TYPE_CHECKING:
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
 DEFAULT_DEVICES = 20
 _PEOPLE_A_DEVICE = 5  # so that each device has one for its test split
 DEFAULT_STEPS = 5
-DEFAULT_UPDATES = 1000
 
 
 @dataclass(frozen=True)
@@ -84,8 +84,6 @@ def resolve(config: Config, pace: Pace, devices: int, is_table: bool | None) -> 
     }
     if config.local.epochs is None:
         defaults["local.steps"] = DEFAULT_STEPS
-    if not config.stop.model_dump(exclude_none=True):
-        defaults["stop.updates"] = DEFAULT_UPDATES
     given = flatten(config)
     config = with_keys(config, {key: value for key, value in defaults.items() if given[key] is None})
 
@@ -95,7 +93,7 @@ def resolve(config: Config, pace: Pace, devices: int, is_table: bool | None) -> 
         raise InputError(f"fleet.concurrency: {concurrency} slots, but only {devices} devices")
     if concurrency < devices and pace.threshold is not None and turn <= pace.threshold:
         raise InputError(f"fleet.turn: a turn of {turn} would never meet the gate at method.threshold {pace.threshold}")
-    return config
+    return with_default_stop(config, is_table)
 
 
 def make_fleet(

@@ -33,6 +33,7 @@ def describe(experiment: Experiment) -> dict[str, Any]:
         del keys["method.name"]
     return {
         "format_version": FORMAT_VERSION,
+        "knows_patience": True,  # without this, the run began when the default stop was a number of updates alone
         "own_model": user_code.model is not None,
         "keys": keys,
         "contents": {

@@ -12,8 +12,9 @@ from fedjax_ssp.schedule.traffic import TrafficCounters
 from fedjax_ssp.schedule.virtual_clock import VirtualClock
 from fedjax_ssp.schedule.workload import Workload
 from fedjax_ssp.setup.experiment import Experiment
-from fedjax_ssp.setup.federation import DEFAULT_UPDATES, resolve
+from fedjax_ssp.setup.federation import resolve
 from fedjax_ssp.setup.memory import fitted_to_memory, too_large
+from fedjax_ssp.setup.stop import DEFAULT_UPDATES
 from fedjax_ssp.setup.task import sent_bytes, task_for
 from fedjax_ssp.setup.workload import make_workload
 
@@ -27,6 +28,8 @@ def plan(experiment: Experiment, thresholds: Sequence[int] | None = None) -> lis
     rows = _rows(experiment, thresholds)
     for goal in experiment.config.stop.goals():
         _log.warning("Nothing is trained, so these figures ignore stop.%s.", goal.score)
+    if experiment.config.stop.patience:
+        _log.warning("Nothing is trained, so these figures ignore stop.patience, which may end the run far sooner.")
     if deserted := sum(row["stopped_by"] == "deserted" for row in rows):
         _log.warning("%d of the %d rows end early, when the last device leaves for good.", deserted, len(rows))
     return rows

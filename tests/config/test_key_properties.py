@@ -31,7 +31,7 @@ KEYS = set(flatten(DEFAULTS))
 FLEET = """fleet.table fleet.availability fleet.distribution fleet.spread fleet.slowest_step_seconds fleet.slow_share
     fleet.download_mbps fleet.upload_mbps fleet.latency_seconds fleet.server_mbps fleet.jitter fleet.concurrency
     fleet.turn"""
-STOP = """stop.time stop.updates stop.accuracy stop.auc stop.pr_auc stop.f1 stop.precision stop.recall
+STOP = """stop.time stop.updates stop.patience stop.accuracy stop.auc stop.pr_auc stop.f1 stop.precision stop.recall
     stop.balanced_accuracy stop.r2 stop.c_index stop.loss"""
 EVAL = "eval.every eval.split eval.keep eval.scores eval.tensorboard"
 RUNTIME = """runtime.engine runtime.min_sites runtime.sites runtime.address runtime.timeout runtime.module_folder

@@ -22,7 +22,7 @@ _NEWTON = {
     **_COMPARE,
     **_COMPUTING,
     "runtime.min_sites privacy.public": "They govern real sites.",
-    "fleet.* stop.time stop.updates eval.every checkpoint.every": (
+    "fleet.* stop.time stop.updates stop.patience eval.every checkpoint.every": (
         "They time a training run. An exact fit has no clock, and always goes on until it has converged."
     ),
     "privacy.secure_sum": "It masks what real sites send. The sums are the same.",

@@ -155,6 +155,7 @@ OTHER_VALUES = {
     "privacy.smallest_cell": 30,
     "stop.time": 0.2,
     "stop.updates": 5,
+    "stop.patience": 1,
     **dict.fromkeys(("stop.accuracy", "stop.auc", "stop.pr_auc", "stop.f1", "stop.precision", "stop.recall"), 0.01),
     **dict.fromkeys(("stop.balanced_accuracy", "stop.r2", "stop.c_index"), 0.01),
     "stop.loss": 100.0,

@@ -8,7 +8,17 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field
 
 from fedjax_ssp.config.key import Key, Section
-from fedjax_ssp.config.values import NOT_BOOLEAN, Count, Devices, ExtraScores, Positive, Seconds, Texts, UpToOne
+from fedjax_ssp.config.values import (
+    NOT_BOOLEAN,
+    Count,
+    Devices,
+    ExtraScores,
+    Natural,
+    Positive,
+    Seconds,
+    Texts,
+    UpToOne,
+)
 
 # For keys that change neither what a device computes nor what it discloses.
 BOOKKEEPING = Key(in_approval=False, fixed_on_resume=False, binds_device_state=False, compiled="never")
@@ -37,7 +47,8 @@ class Goal(NamedTuple):
 
 
 class StopConfig(Section):
-    """When to stop. The first limit that is reached ends the run. If none is given, a run has 1,000 updates."""
+    """When to stop. The first limit that is reached ends the run. If none is given, a run on a table stops when its
+    validation loss no longer improves, and any other run has 1,000 updates."""
 
     every_key = BOOKKEEPING
 
@@ -45,6 +56,10 @@ class StopConfig(Section):
     """Stop after this many seconds. In the simulator, these are virtual seconds."""
     updates: Annotated[Count | None, _FOR_NEWTON] = None
     """Stop when the server has applied this many regular updates."""
+    patience: Annotated[Natural | None, Key(added_later=True, accepted_by=("newton",))] = None
+    """Stop when the validation loss has not improved for this many updates, nor in the second half of the run. It needs
+    the best model to be kept; see eval.keep. 0 is off. Default for a table with no other limit: 20 for each device at
+    work, and at least 100."""
     accuracy: UpToOne | None = None
     """Stop when an evaluation reaches this accuracy, from 0 to 1."""
     auc: UpToOne | None = None
@@ -68,7 +83,7 @@ class StopConfig(Section):
 
     def goals(self) -> list[Goal]:
         """Return the limits that are scores."""
-        scores = self.model_dump(exclude={"time", "updates"}, exclude_none=True)
+        scores = self.model_dump(exclude={"time", "updates", "patience"}, exclude_none=True)
         return [Goal(score, value) for score, value in scores.items()]
 
 

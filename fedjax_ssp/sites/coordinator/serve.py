@@ -86,7 +86,7 @@ def serve(
                 experiment = _set_up(resolved, pool, roster, folder)
                 upload = nbytes(experiment.shapes.stores.upload._replace(state=None))
                 transport.accept_arrays_of(max(upload, experiment.workload.message_bytes.upload))
-                if _has_finished(resolved, folder):
+                if _has_finished(experiment.config, folder):
                     pool.admit_to(experiment)
                     result, acknowledgement = _earlier_result(experiment, folder)
                 else:
