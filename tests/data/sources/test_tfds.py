@@ -65,7 +65,8 @@ def train(folder, preamble, *arguments, prefix=()):
 @pytest.mark.slow
 @pytest.mark.usefixtures("one_accelerator")
 def test_a_set_is_prepared_and_then_read_without_tensorflow(tmp_path):
-    keys = ["--data.source", "tfds:stripes", "--data.device_column", "writer", "--stop.updates", "30"]
+    stripes = ["--data.source", "tfds:stripes", "--method.name", "fedavg"]  # which compiles least
+    keys = [*stripes, "--data.device_column", "writer", "--stop.updates", "30"]
     done = train(tmp_path, BUILDER, *keys, "--out", "first")
     assert done.returncode == 0, done.stderr
     shutil.rmtree(tmp_path / "cache")
@@ -76,13 +77,12 @@ def test_a_set_is_prepared_and_then_read_without_tensorflow(tmp_path):
     assert (tmp_path / "first/metrics.csv").read_text() == (tmp_path / "second/metrics.csv").read_text()
 
     for features, read in (("origin,writer", "origin/ink: 2 categories: 0, 2"), ("image,origin/ink", "")):
-        several = ["--data.source", "tfds:stripes", "--data.input_feature", features, "--data.devices", "2"]
+        several = [*stripes, "--data.input_feature", features, "--data.devices", "2"]
         done = train(tmp_path, NO_TENSORFLOW, *several, "--model.name", "linear", "--stop.updates", "30")
         assert done.returncode == 0 and read in done.stderr and "100.0%" in done.stdout, done.stderr
 
-    cifar = [str(ROOT / "configs/cifar10.toml"), "--data.source", "tfds:stripes", "--model.depth", "8"]
+    cifar = [str(ROOT / "configs/cifar10.toml"), *stripes, "--model.depth", "8"]
     small = ["--data.devices", "3", "--fleet.concurrency", "3", "--stop.time", "3", "--local.steps", "1"]
-    small += ["--method.name", "fedavg"]
     done = train(tmp_path, NO_TENSORFLOW, *cifar, *small)
     assert done.returncode == 0, done.stderr
 
