@@ -13,7 +13,7 @@ import pytest
 # Otherwise a CPU skips roundings to bfloat16 that an accelerator makes.
 _XLA_FLAGS = "--xla_allow_excess_precision=false"
 if version("jaxlib").startswith("0.10."):
-    # XLA's older code generator compiles in a third of the time, and later releases refuse its flag. Without the
+    # XLA's older code generator compiles in a third of the time, and is gone by JAX 0.12. Without the
     # second flag it rounds otherwise than the default one, which `test_install.py` runs.
     _XLA_FLAGS += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 
