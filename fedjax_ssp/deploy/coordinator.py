@@ -47,7 +47,7 @@ from fedjax_ssp.setup.idle_data_keys import NOT_FOR_OWN_FILES, idle_data_keys
 from fedjax_ssp.setup.idle_keys import idle_in_training, refuse_idle_keys, refuse_keys
 from fedjax_ssp.setup.stop import with_default_stop
 from fedjax_ssp.setup.user_code import UserCode
-from fedjax_ssp.setup.validation import with_validation
+from fedjax_ssp.setup.validation import for_kind_of_data
 from fedjax_ssp.storage.folder import RunFolder
 
 _WORKER_BYTES = {"ray": 400e6, "threads": 50e6}
@@ -119,7 +119,7 @@ def unmeasured_fleet(devices: int) -> Fleet:
 
 def without_examples(federation: Federation, stand_in: Dataset, user_code: UserCode) -> Experiment:
     """Assemble an experiment from a data set that has the right shapes, but none of the devices' examples."""
-    config = with_default_stop(with_validation(federation.config, stand_in.is_table), stand_in.is_table)
+    config = with_default_stop(for_kind_of_data(federation.config, stand_in.is_table), stand_in.is_table)
     federation = replace(federation, config=config, idle_data_keys=idle_data_keys(config, stand_in))
     experiment = assemble(federation, stand_in, user_code, Cache())
     if whole_set := experiment.task.objective.whole_set:

@@ -18,7 +18,7 @@ from fedjax_ssp.models.kinds import by_kind
 from fedjax_ssp.models.network import Apply, Network, make_network
 from fedjax_ssp.models.pretrained import pretrained_network
 
-_NAMES = ("linear", "mlp", "lenet", "resnet", "transformer", "vit", "char_transformer")
+_NAMES = ("auto", "linear", "mlp", "table", "lenet", "resnet", "transformer", "vit", "char_transformer")
 _FROM_SCRATCH = {"transformer": from_scratch.transformer, "vit": from_scratch.vit}
 
 
@@ -84,6 +84,8 @@ def _build_module(
             return zoo.Linear(outputs)
         case "mlp":
             return zoo.MLP(outputs, tuple(config.hidden))
+        case "table":
+            return zoo.TableModel(outputs)
         case "lenet":
             return zoo.LeNet(outputs)
         case "resnet":

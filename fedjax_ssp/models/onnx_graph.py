@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from fedjax_ssp.data.encoding import Encoding
@@ -53,12 +54,25 @@ class _Graph:
         return self("Cast", values, to=TensorProto.FLOAT)
 
 
+def _outputs(graph: _Graph, features: str, module: Any, params: dict[str, Any]) -> str:
+    """Add the module's layers, and return the name of their output."""
+    x = features
+    for number in range(sum(name.startswith("Dense_") for name in params)):
+        layer = params[f"Dense_{number}"]
+        weights = [layer[name] for name in ("kernel", "bias") if name in layer]
+        x = graph("Gemm", graph("Relu", x) if number else x, *weights)
+    if not isinstance(module, zoo.TableModel):
+        return x
+    weighted = graph("Gemm", features, params[module.LINEAR]["kernel"], x)
+    return graph("Add", graph("Div", weighted, np.float32(module.SCALE)), module.SCALE * params["bias"])
+
+
 def table_model(
     module: Any, params: dict[str, Any], encoding: Encoding, family: Family, translation: Translation
 ) -> bytes:
-    """Return the ONNX file of a linear model or an MLP on a table. It has one input for each column."""
-    if not encoding.tabular.columns or not isinstance(module, zoo.Linear | zoo.MLP):
-        raise InputError("--format onnx: is for a linear model or an mlp that was trained on a table")
+    """Return the ONNX file of a built-in model of a table. It has one input for each column."""
+    if not encoding.tabular.columns or not isinstance(module, zoo.Linear | zoo.MLP | zoo.TableModel):
+        raise InputError("--format onnx: is for a linear, mlp or table model that was trained on a table")
     output = "probabilities" if encoding.classes else "prediction"
     names = translation.at_site(column.name for column in encoding.tabular.columns)
     if output in names:
@@ -85,9 +99,7 @@ def table_model(
             unreadable.append(_is_unreadable(graph, values))
             features += _numbers(graph, values, column, missing, scaling, constants.get(at))
     x = graph("Concat", *features, axis=1)
-    for number in range(len(params)):
-        layer = {name: np.asarray(values, np.float32) for name, values in params[f"Dense_{number}"].items()}
-        x = graph("Gemm", graph("Relu", x) if number else x, layer["kernel"], layer["bias"])
+    x = _outputs(graph, x, module, jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), params))
     for is_unreadable in unreadable:  # `predict` refuses such a row, which a graph cannot do
         x = graph("Where", is_unreadable, np.float32("nan"), x)
     if encoding.classes:

@@ -1,7 +1,8 @@
 """The built-in models."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
@@ -47,6 +48,27 @@ class MLP(nn.Module):
         for width in self.hidden:
             x = nn.relu(nn.Dense(width, kernel_init=_UNIFORM)(x))
         return nn.Dense(self.outputs, kernel_init=_UNIFORM)(x)
+
+
+class TableModel(nn.Module):
+    """A linear model plus a small MLP. Both start at zero, and the linear model learns first.
+
+    A part that is multiplied by `c` learns `c**2` times as fast. The bias is fast, so that it reaches the log-odds of a
+    rare outcome before the weights have fitted noise.
+    """
+
+    outputs: int
+    LINEAR: ClassVar[str] = "linear"
+    SCALE: ClassVar[int] = 2  # saved weights depend on it
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = hidden = _flat(x)
+        for width in (64, 64):
+            hidden = nn.relu(nn.Dense(width, kernel_init=_UNIFORM)(hidden))
+        from_zero = partial(nn.Dense, self.outputs, use_bias=False, kernel_init=nn.initializers.zeros)
+        weighted = from_zero(name=self.LINEAR)(x) + from_zero()(hidden)
+        return weighted / self.SCALE + self.SCALE * self.param("bias", nn.initializers.zeros, (self.outputs,))
 
 
 class LeNet(nn.Module):

@@ -23,6 +23,7 @@ from fedjax_ssp.models.objective import Objective
 from fedjax_ssp.privacy.differential import Budgets, plan_budgets, with_noised_counts
 from fedjax_ssp.schedule.pace import Pace
 from fedjax_ssp.schedule.workload import Workload
+from fedjax_ssp.setup.default_model import with_default_allowance, with_default_model
 from fedjax_ssp.setup.defaults import spans_in_seconds, with_method_defaults
 from fedjax_ssp.setup.faults import choose_faulty_devices
 from fedjax_ssp.setup.federation import Federation, find_sites, make_federation
@@ -143,8 +144,8 @@ def _in_memory(experiment: Experiment, earlier: Earlier) -> Experiment:
 def choose_method(config: Config, user_code: UserCode, earlier: Earlier) -> tuple[Config, Pace]:
     """Return the config with its method's defaults filled in, and the method's pace. Refuses keys that conflict."""
     user_code.refuse_wrong_types()
-    config = with_method_defaults(with_revisions(config, earlier), user_code, earlier)
-    config = with_earlier_stop(config, earlier)
+    config = with_default_model(with_earlier_stop(with_revisions(config, earlier), earlier), user_code, earlier)
+    config = with_default_allowance(with_method_defaults(config, user_code, earlier), config, earlier)
     pace = user_code.pace(config)
     user_code.refuse_conflicts(config)
     for key, value in changed_keys(config).items():

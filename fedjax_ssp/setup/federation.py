@@ -21,7 +21,7 @@ from fedjax_ssp.schedule.fleet import Fleet
 from fedjax_ssp.schedule.pace import Pace
 from fedjax_ssp.setup.idle_data_keys import Reasons, idle_data_keys
 from fedjax_ssp.setup.stop import with_default_stop
-from fedjax_ssp.setup.validation import with_validation
+from fedjax_ssp.setup.validation import for_kind_of_data
 
 if TYPE_CHECKING:
     from fedjax_ssp.fleet.tables import DeviceLocation
@@ -75,7 +75,7 @@ def resolve(config: Config, pace: Pace, devices: int, is_table: bool | None) -> 
     """Fill in the defaults that depend on the data and the fleet. `is_table` is None until devices read their files."""
     if not config.data.test_share:
         raise InputError("data.test_share: must be above 0, except under newton")
-    config = with_validation(config, is_table, pace.needs_validation_set)
+    config = for_kind_of_data(config, is_table, pace.needs_validation_set)
     defaults: dict[str, Any] = {
         "data.devices": devices,
         "data.standardise": is_table,

@@ -1,7 +1,13 @@
-"""Decides which model a run keeps, and whether it needs a validation split to choose that model."""
+"""Settles the keys that depend on whether the data is a table: the model, which state of it is kept, and its split."""
 
 from fedjax_ssp.config import Config, with_keys
 from fedjax_ssp.data.validation import with_validation_share
+from fedjax_ssp.setup.default_model import with_model_for_data
+
+
+def for_kind_of_data(config: Config, is_table: bool | None, needs_validation: bool = False) -> Config:
+    """Settle the model and the validation split. A site and its coordinator must come to the same config."""
+    return with_validation(with_model_for_data(config, is_table), is_table, needs_validation)
 
 
 def with_validation(config: Config, is_table: bool | None, is_needed: bool = False) -> Config:

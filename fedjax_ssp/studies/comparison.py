@@ -20,6 +20,7 @@ from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.net import ray_cluster
 from fedjax_ssp.report.columns import log_columns
 from fedjax_ssp.schedule.events import NANOSECONDS
+from fedjax_ssp.setup.default_model import with_default_model, with_model_for_data
 from fedjax_ssp.setup.defaults import with_method_defaults
 from fedjax_ssp.setup.experiment import Experiment, prepare
 from fedjax_ssp.setup.fitting import Earlier
@@ -155,8 +156,11 @@ class _Comparison:
         return next(filter(None, (RunFolder(folder).earlier_run() for folder in runs)), None)
 
     def _on_equal_terms(self, config: Config, entrants: Sequence[Entrant]) -> Config:
-        """Return the config with one validation split, evaluation interval and stop for all methods."""
+        """Return the config with one model, validation split, evaluation interval and stop for all methods."""
         keys: dict[str, Any] = {"seed": self._seeds[0]}
+        configs = (with_default_model(entrant.config, self._user_code, self._first_run) for entrant in entrants)
+        if any(with_model_for_data(one, self._dataset.is_table).model.name == "table" for one in configs):
+            keys["model.name"] = "table"
         needs_validation = any(
             entrant.search or UserCode().pace(entrant.config).needs_validation_set for entrant in entrants
         )

@@ -217,7 +217,9 @@ def test_an_answer_that_is_sent_again_is_logged_again_as_the_same_job(tmp_path, 
 def test_a_served_run_stops_by_the_sites_losses_and_is_then_finished(tmp_path):
     federation = Federation(tmp_path, *TABLES)
     sites = [federation.join(name) for name in TABLES]
-    summary = federation.serve({"stop.updates": None, "runtime.timeout": 3}).result(SOON).summary
+    keys = {"model.name": "auto", "stop.updates": None, "runtime.timeout": 3}
+    summary = federation.serve(keys).result(SOON).summary
+    assert fs.load_model(tmp_path / "north/model").params.keys() >= {"linear", "Dense_2"}
     assert [site.exception(SOON) for site in sites] == [None] * 3
     assert summary["stopped_by"] == "patience" and summary["updates"] < 1000
-    assert federation.serve({"stop.updates": None, "runtime.timeout": 3}).result(SOON).summary == summary
+    assert federation.serve(keys).result(SOON).summary == summary

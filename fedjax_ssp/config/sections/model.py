@@ -17,7 +17,8 @@ class ModelConfig(Section):
     """The model and its loss."""
 
     name: Annotated[str, Key(holds="code", accepted_by=("newton",))] = "mlp"
-    """The model: linear, mlp, lenet, resnet, transformer, vit, char_transformer, or package.module:factory."""
+    """The model: linear, mlp, table, lenet, resnet, transformer, vit, char_transformer, or package.module:factory. auto
+    means table for a table, and otherwise mlp. It is the default of nowait_plus, if no other key shapes the model."""
     hidden: Widths = [200, 200]
     """The widths of the mlp's hidden layers."""
     depth: Annotated[Count, Field(le=2000)] | None = None

@@ -90,9 +90,9 @@ class MethodConfig(Section):
     clip: Annotated[NonNegative, _TRACED_SWITCH, _FEDERATED] = 0.0
     """The server scales each update down to at most this multiple of the median norm of the devices' updates. 0 is
     off."""
-    allowance: Annotated[NonNegative, _TRACED_SWITCH] = 0.0
+    allowance: Annotated[NonNegative | Literal["auto"], _TRACED_SWITCH] = 0.0
     """A bound on extra work. Between two regular updates, the norms of a device's extra updates may add up to this
-    multiple of the median device's total. 0 is off."""
+    multiple of the median device's total. auto is 1 for the table model, and otherwise 3. 0 is off."""
     orthogonalise: Annotated[NonNegative, _TRACED_SWITCH, _FEDERATED] = 0.0
     """The server evens out the singular values of each matrix that it adds to the model, and scales the result by this
     factor. 0 is off."""

@@ -30,6 +30,7 @@ from fedjax_ssp.net.trust.listener import Listener
 from fedjax_ssp.report.columns import log_columns
 from fedjax_ssp.report.formatting import FAILURES
 from fedjax_ssp.run.state import Result, Run
+from fedjax_ssp.setup.default_model import with_default_model
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.federation import Federation
 from fedjax_ssp.setup.fitting import fitted, legacy_encoding
@@ -73,7 +74,7 @@ def serve(
     listener = Listener(authority, address)
     roster = _roster(config, folder)
     transport = HttpsTransport(listener, config.runtime.timeout)
-    offer_config(listener, config, "train")
+    offer_config(listener, with_default_model(config, UserCode(), folder.earlier_run()), "train")
     _resolved(config, roster, authority, folder)  # refuses what it can before any site waits
     helper_client = HelperClient.of_coordinator(config, keys, helper)
     if config.privacy.level:

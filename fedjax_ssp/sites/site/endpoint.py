@@ -18,7 +18,7 @@ from fedjax_ssp.disclosure.studies import EVALUATE, STUDIES, TRAIN
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.https_client import Farewell
-from fedjax_ssp.setup.validation import with_validation
+from fedjax_ssp.setup.validation import for_kind_of_data
 from fedjax_ssp.sites.messages import MAX_REASON_LENGTH, FinalRefusal, KeepModel, OpenStudy, StudyOpened
 from fedjax_ssp.sites.site.analyst import Analyst, open_analyst
 from fedjax_ssp.sites.site.decisions import decide, is_automatic
@@ -147,7 +147,7 @@ class SiteEndpoint:
             config = state.policy.accept(order.config, order.study)
             # A standing site approves a study of one table, or the same answer for a later one would show who is new.
             table = f"{state.secret.hex()}{data_version}" if state.stays else None
-            settled = with_validation(config, is_a_table(state.data.path, config))
+            settled = for_kind_of_data(config, is_a_table(state.data.path, config))
             name = study_hash(settled, order.study, order.model, consent_text(state.policy.consent()), table)
         finally:
             state.note_request(name, order.study)

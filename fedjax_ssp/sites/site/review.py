@@ -20,6 +20,7 @@ from fedjax_ssp.disclosure.tables import SiteTable
 from fedjax_ssp.disclosure.wording import approval_text
 from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.inputs.text import column_name, column_names
+from fedjax_ssp.setup.default_model import with_model_for_data
 from fedjax_ssp.sites.site.state import SiteState
 
 
@@ -56,7 +57,7 @@ def review_study(state: SiteState, proposal: Proposal) -> Findings:
 
 def study_in_words(state: SiteState, proposal: Proposal, findings: Findings) -> str:
     """Return the text that the officer approves."""
-    config = proposal.config
+    config = with_model_for_data(proposal.config, None if findings.error else findings.columns is not None)
     if findings.error:
         used = f"none yet, since the table cannot be read for it. {' '.join(str(findings.error).split())}"
     elif findings.columns is not None:

@@ -29,7 +29,7 @@ from fedjax_ssp.report.columns import log_columns
 from fedjax_ssp.scoring.question import SCORES
 from fedjax_ssp.scoring.tally import figures, tally_of
 from fedjax_ssp.setup.user_code import UserCode
-from fedjax_ssp.setup.validation import with_validation
+from fedjax_ssp.setup.validation import for_kind_of_data
 from fedjax_ssp.sites.differential_privacy.accountant import PrivacyAccountant
 from fedjax_ssp.sites.messages import KeepModel, Mask
 from fedjax_ssp.sites.site.state import SiteState
@@ -56,8 +56,8 @@ class Trainer:
         self.longest_order: int | None = None  # known once the task is built
         self._order_types: tuple[type[Order], ...] = (Prepare,)
 
-        config = with_validation(study.config, None)
-        self._opened_config = with_validation(config, self._file.is_table)
+        config = for_kind_of_data(study.config, None)
+        self._opened_config = for_kind_of_data(config, self._file.is_table)
         self._masking = study.masking
         self._accountant = None
         if config.privacy.level == "example":
