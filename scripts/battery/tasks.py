@@ -51,13 +51,14 @@ _ADAM = {"local.optimizer": "adam"}
 _TRANSFORMER = {"model.name": "transformer", "model.depth": 1, "model.width": 32}  # its default is AdamW
 _LORA = {"data.task": "next_token", "model.lora_targets": ["q_proj", "v_proj", "up_proj", "down_proj"]}
 _RESNET = ResNet(10, depth=4, width=8, norm="batch", stages=1)  # one block, since each layer is slow to compile
+_TABLE = {"model.name": "auto"}  # the default method's own choice, for the rivals too
 _TWO_LABELS = {"data.partition": "labels", "data.labels_per_device": 2}
 
 TUNING = [
     Task("skewed_images", "accuracy", 256, 0.3, _fleet(50, 3, 16) | _mlp(32) | _dirichlet(0.1), data.garments),
     Task("regression", "loss", 400, 0.01, _fleet(2, 10, 16) | _mlp(64, 64) | _MOMENTUM, data.smooth_function),
     Task("code_transformer", "loss", 240, 0.003, _fleet(5, 4, 4) | _TRANSFORMER, data.python_sources),
-    Task("credit_table", "auc", 160, 0.1, _fleet(5, 10, 32) | _mlp(64, 64), data.credit),
+    Task("credit_table", "auc", 160, 0.1, _fleet(5, 10, 32) | _TABLE, data.credit),
     Task("unet", "loss", 320, 0.03, _fleet(2, 4, 4) | _MOMENTUM, data.garment_masks, module=models.UNet(3)),
     Task(
         "autoencoder",
@@ -74,7 +75,7 @@ HELD_OUT = [
     Task("resnet", "accuracy", 320, 0.03, _fleet(5, 2, 8) | _MOMENTUM | _dirichlet(0.5), data.garments, module=_RESNET),
     Task("raw_regression", "loss", 480, 0.003, _fleet(5, 4, 32) | _mlp(32, 32) | _ADAM, data.impedance),
     Task("plays_transformer", "loss", 240, 0.003, _fleet(5, 4, 4) | _TRANSFORMER, data.plays, "tinyshakespeare.txt"),
-    Task("census_table", "auc", 96, 0.3, _fleet(50, 3, 32) | _mlp(32, 32), data.rare_incomes, "adult/adult.data.gz"),
+    Task("census_table", "auc", 96, 0.3, _fleet(50, 3, 32) | _TABLE, data.rare_incomes, "adult/adult.data.gz"),
     Task(
         "recommender",
         "loss",
