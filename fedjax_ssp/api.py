@@ -277,6 +277,8 @@ def _raise_if_stuck(run: Run, summary: dict[str, Any]) -> None:
 
 def _why_diverged(run: Run, summary: dict[str, Any]) -> str:
     advice = "Try a lower local.learning_rate."
+    if run.event_log.refused_every_update and not summary["refused_updates"]:
+        return f"every job has overshot, so nothing was learnt. Let the run go on for longer. {advice}"
     if not run.divergence or run.event_log.refused_every_update:
         names = ", ".join(map(repr, run.event_log.refused_names()[:5]))
         return f"every update is non-finite or malformed (devices {names}, ...). {advice}"

@@ -45,6 +45,7 @@ WITH_ADD_ONS = {
     "device_state": LASTING | {"method.clip": 1},
     # Two hidden units, so that no change has a singular value of zero, whose rounding the iteration would amplify.
     "whitened": WHITENED | {"method.name": "ca2fl", "model.name": "mlp", "model.hidden": [2], "method.balance": True},
+    "steered": {"method.name": "scaffold", "method.steer": True, "local.learning_rate": 9},
     "partial_work": {"method.name": "fedprox", "method.deadline": 0.4, "method.partial_work": True},
 }
 
@@ -154,7 +155,7 @@ def assert_same_run(folder, other, module=None):
 
 def schedule_of(folder):
     """The events without what depends on the values."""
-    return [line for line in events(folder) if line["kind"] not in ("comparison", "clipped")]
+    return [line for line in events(folder) if line["kind"] not in ("comparison", "clipped", "overshot")]
 
 
 def patients(rows=120, seed=0):

@@ -66,6 +66,57 @@ class Device:
     unsent: np.ndarray | float = 0
     state: tuple = (0, 0)  # the momentum and the personal weights, which last
     state_after_hold: tuple = (0, 0)
+    ceiling: float = np.inf  # on its steered rate
+    lie: float | None = None  # what it claims of every job, in place of `Steering.cut`
+
+
+class Steering:
+    """docs/explanation/steering.md. The kernel is the only matrix, and starts at zero."""
+
+    def __init__(self, classes, searches, steps):
+        self.steps = steps
+        self.least, self.highest = 0.5 * np.sqrt(classes), 100 if searches else 1
+        self.rate, self.growth, self.rounds, self.shares, self.votes = 1, 2, 0, 0, {}
+        self.cuts, self.falls, self.capped, self.sent_rate = [], 0, 0, 1
+
+    def norm(self, w):
+        return max(np.linalg.norm(w[:-1]), self.least)
+
+    def stretch(self, steps):
+        return np.clip(np.sqrt(steps / 5), 1, 3)
+
+    def cut(self, start, end, steps, losses):
+        """Return by what a job's rate is cut for its device, or 0 if the job is sound."""
+        size = np.linalg.norm((end - start)[:-1]) / self.norm(start) / self.stretch(steps)
+        before, after, mean = losses or (1, 1, 1)
+        if size <= 1 and after - before <= 0.25 * max(before, mean):
+            return 0
+        return 1 / 8 if size > 4 or after > 11 * before else 1 / 2
+
+    def vote(self, index, ceiling, voters):
+        self.votes.setdefault(index, ceiling if ceiling < self.rate else None)
+        lower = [vote for vote in self.votes.values() if vote is not None]
+        if len(lower) > voters / 2:
+            self.rate, self.growth, self.votes = min(self.rate, max(*lower, self.rate / 8)), 1.1, {}
+            self.falls += 1
+        elif len(self.votes) - len(lower) >= voters / 2:
+            self.votes = {}
+
+    def limit(self, before, after, shares):
+        self.shares += shares
+        step = (after - before)[:-1]
+        if not (length := np.linalg.norm(step)):
+            return after
+        shares, self.shares, self.rounds = self.shares, 0, self.rounds + self.shares
+        if shares:
+            size = length / min(self.norm(before), 2 * self.least) / shares
+            change = np.clip(
+                np.sqrt(0.8 * self.stretch(self.steps) / np.sqrt(1 + self.rounds) / size), 1 / 4, self.growth
+            )
+            self.rate = min(self.highest, self.rate * change ** min(shares, 1))
+        longest = 0.6 * self.stretch(self.steps) * shares * self.norm(before)
+        self.capped += length > longest
+        return np.vstack([before[:-1] + step * min(1, longest / length), after[-1]])
 
 
 class Reference:
@@ -81,6 +132,8 @@ class Reference:
         self.shared[-1] = not personal_bias
         self.gathered, self.shares, self.covariance, self.rounds = 0, 0, 0, 0
         self.reports = {}  # each device's last applied job
+        self.steering = method.steer and Steering(classes, local.learning_rate == "auto", local.steps)
+        self.first_rate = 0.1 if local.learning_rate == "auto" else local.learning_rate
 
     def run(self, until):
         now = Fraction(0)
@@ -117,7 +170,7 @@ class Reference:
         strength = max(0, 1 - 2 * self.population_mean("variance") / self.population_mean("distance"))
         return strength * (mean - self.reports[index]["gradient"])
 
-    def descend(self, device, w, steps, tilt, state):
+    def descend(self, device, w, steps, tilt, state, rate):
         """Return the shared weights, the state, the gradients and the mean loss."""
         momentum, personal = state
         w, gradients, losses = w + personal, [], []
@@ -128,7 +181,7 @@ class Reference:
             slope = gradients[-1] + (tilt + pull) * self.shared
             slope = slope * min(1, (self.local.clip or np.inf) / np.linalg.norm(slope))
             momentum = self.local.optimizer_options.get("momentum", 0) * momentum + slope
-            w = w - self.local.learning_rate * momentum
+            w = w - rate * self.first_rate * momentum
         return w * self.shared, (momentum, w * (1 - self.shared)), np.array(gradients) * self.shared, np.mean(losses)
 
     def at_start(self, state):
@@ -149,15 +202,24 @@ class Reference:
         latest, e, comparing, tilt, verdict = self.w, 0, 0, self.tilt(index), None
         state = device.state
 
+        rate = min(self.steering.sent_rate, device.ceiling) if self.steering else 1
+        checking = Fraction(method.steer is True, 3)
+
         def own_loss(w):
             return loss(w + device.state[1], device.x, device.y)
 
+        def steered(start, end, steps, mean):
+            losses = (own_loss(start), own_loss(end) + np.sum(tilt * (end - start)), mean) if checking else None
+            cut = self.steering and self.steering.cut(start, end, steps, losses)
+            return {"rate": rate, "cut": cut if device.lie is None else device.lie}
+
         if device.held_since is not None:
-            after, moved, *_ = self.descend(device, latest, method.offer_every, tilt, self.at_start(state))
+            after, moved, _, mean = self.descend(device, latest, method.offer_every, tilt, self.at_start(state), rate)
             e = method.extra_scale * share * (after - latest)
             verdict = own_loss(latest + e) < own_loss(latest)
             steps = method.offer_every + Fraction(2 * method.judge_examples, 3 * local.batch_size)
-            device.flight = {"due": now + device.down + steps * device.step + device.up, "extra": True}
+            device.flight = {"due": now + device.down + (steps + checking) * device.step + device.up, "extra": True}
+            device.flight |= steered(latest, after, method.offer_every, mean)
             device.flight |= {"index": index, "share": share, "e": e * verdict, "delta": 0 * e, "verdict": verdict}
             device.flight["state"] = moved if verdict else state
             return
@@ -175,9 +237,9 @@ class Reference:
         if method.fill_round:
             slowest = max(other.down + steps * other.step + other.up for other in self.devices)
             steps = (slowest - device.down - device.up) // device.step
-        end, state, gradients, mean = self.descend(device, latest + e, steps, tilt, self.at_start(state))
-        device.flight = {
-            "due": now + device.down + comparing + steps * device.step + device.up,
+        end, state, gradients, mean = self.descend(device, latest + e, steps, tilt, self.at_start(state), rate)
+        device.flight = steered(latest + e, end, steps, mean) | {
+            "due": now + device.down + comparing + (steps + checking) * device.step + device.up,
             **{"index": index, "share": share, "version": self.version, "steps": steps, "verdict": verdict},
             **{"e": e, "delta": end - latest - e, "end": end, "state": state, "loss": mean, "tilt": tilt},
             **{"gradient": gradients.mean(axis=0), "variance": gradients.var(axis=0, ddof=1).sum() / steps},
@@ -190,18 +252,24 @@ class Reference:
             self.w, device.ready = self.w + self.verdicts[-1] * job["offer"], True
             self.move_average(now)
             return
+        clipped = len(self.clipped)
+        if self.steering:
+            self.steer(index, device, job)
         self.verdicts += [] if job["verdict"] is None else [job["verdict"]]
         self.arrivals.append((float(now), str(index)))
         self.take_in(device, job)
+        if job.get("trust", 1) < 1:
+            self.clipped[clipped:] = [job["trust"] * np.prod(self.clipped[clipped:])]
         device.state = job["state"]
         if "extra" in job:
             before = self.w
             self.add(job["e"], job["share"])
             self.gather(before, job["share"])
+            self.limit(before, [job])
             self.move_average(now)
             return
         device.updates, self.rounds = device.updates + 1, self.rounds + self.share(device)
-        self.train_losses.append((float(now), job["share"], job["loss"]))
+        self.train_losses += [] if job["cut"] else [(float(now), job["share"], job["loss"])]
         job["damping"] = (1 + self.version - job["version"]) ** -0.5
         self.buffer.append(job)
         if method.name not in ROUNDS and len(self.buffer) == (
@@ -210,6 +278,27 @@ class Reference:
             self.apply(now)
         device.clock, device.held_since, device.last = device.clock + 1, now, job
         self.check_gate(now)
+
+    def steer(self, index, device, job):
+        device.ceiling = job["cut"] * job["rate"] if job["cut"] else 1.1 * device.ceiling
+        self.steering.vote(index, device.ceiling, sum(other.online for other in self.devices))
+        if job["cut"]:
+            self.steering.cuts.append((str(index), job["cut"]))
+            if "end" in job:  # any extra steps go on from the job's start
+                job["end"] = job["end"] - job["delta"]
+            job |= {"e": 0 * job["e"], "delta": 0 * job["delta"], "state": device.state}
+            job["verdict"] = None if job["verdict"] is None else False
+        by_device = self.method.server_learning_rate if "nowait" in self.method.name else 1
+        change = job["e"] / job["share"] + by_device * job["delta"]
+        steps = job.get("steps", self.method.offer_every)
+        size = np.linalg.norm(device.factor * change[:-1]) / self.steering.norm(self.w) / self.steering.stretch(steps)
+        job["trust"] = (4 / size) ** 2 if size > 4 else 1
+        job["e"], job["delta"] = job["trust"] * job["e"], job["trust"] * job["delta"]
+
+    def limit(self, before, jobs):
+        if self.steering:
+            self.w = self.steering.limit(before, self.w, sum(job["share"] for job in jobs if not job["cut"]))
+            self.steering.sent_rate = self.steering.rate
 
     def take_in(self, device, job):
         """A fault, top-k on the device, and clipping on the server."""
@@ -293,6 +382,7 @@ class Reference:
             self.velocity = method.server_optimizer_options.get("momentum", 0) * self.velocity + step
             self.w = self.w + job["e"] + method.server_learning_rate * self.velocity
         self.gather(before, job["share"])
+        self.limit(before, jobs)
         self.move_average(now)
         self.reports |= {job["index"]: job for job in jobs}
         self.version, self.updates, self.buffer = self.version + 1, self.updates + len(jobs), []
@@ -308,7 +398,7 @@ class Reference:
                 if steps and "nowait" in self.method.name and not self.method.offer_every:
                     job = device.last
                     after, device.state_after_hold, *_ = self.descend(
-                        device, job["end"], steps, job["tilt"], job["state"]
+                        device, job["end"], steps, job["tilt"], job["state"], job["rate"]
                     )
                     device.extra = after - job["end"]
                 device.held_since, device.ready = None, True

@@ -15,6 +15,7 @@ NEEDS = {
     "influence": "one device to affect the others' terms, or later sums",
     "server examples": "examples on the server",
     "exact counts": "exact counts of the examples",
+    "exact losses": "to compare losses without noise",
     "scores": "the devices' scores",
     "choice": "to choose a model by its loss on the devices' examples",
     "statistics": "running statistics to travel as they are",

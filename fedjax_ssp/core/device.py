@@ -19,7 +19,7 @@ import optax
 from fedjax_ssp.core import trees
 from fedjax_ssp.core.accumulation import MicroBatches
 from fedjax_ssp.core.fetching import Fetcher
-from fedjax_ssp.core.interfaces import DeviceExamples, Verdict
+from fedjax_ssp.core.interfaces import DeviceExamples, JobLosses, Verdict
 from fedjax_ssp.core.local import local_steps
 from fedjax_ssp.core.messages import MessageCodec, Report, Snapshot, Upload, cast_like
 from fedjax_ssp.core.method import Sending, Work
@@ -87,6 +87,7 @@ class Shard(NamedTuple):
 class _Trained(NamedTuple):
     end: TrainState
     loss_sum: jax.Array
+    first_loss: jax.Array
     gradient_sums: tuple[PyTree, jax.Array] | None  # of the gradients and of their squared norms
 
 
@@ -132,11 +133,11 @@ class DeviceProgram:
         """Encode the download as the server would, then `work`. The simulator runs both sides in one program."""
         messages = self._messages
         key = self._key(job, DOWNLOAD)
-        wire, down = messages.encode_download(latest, state.down, key)
+        wire, state = messages.encode_download(latest, state, job.steps, key)
         if messages.downloads_differences:
             decoded = messages.decode_difference(messages.encode_difference(latest.params, state.copy, key), state.copy)
             wire = wire._replace(params=trees.where(job.difference, decoded, wire.params))
-        return self.work(job, wire, memory, state._replace(down=down), kept, after)
+        return self.work(job, wire, memory, state, kept, after)
 
     def work(
         self, job: Job, download: Snapshot, memory: PyTree, state: DeviceState, kept: Any, after: Any = None
@@ -162,8 +163,9 @@ class DeviceProgram:
         opt_state = state.optimizer
         if not task.local.keeps_optimizer:
             opt_state = self._optimizer(job.updates, 0).init(joined(verdict.model, state.personal))
-        start = TrainState(verdict.model, latest.stats, opt_state, correction, job.updates, state.personal)
-        end, loss_sum, gradient_sums = self._train(job, REGULAR, start, start.params, 0, job.steps)
+        start = TrainState(verdict.model, latest.stats, opt_state, correction, job.updates, state.personal, latest.rate)
+        end, loss_sum, first_loss, gradient_sums = self._train(job, REGULAR, start, start.params, 0, job.steps)
+        overshoot = self._overshoot(job, start, end, first_loss, loss_sum / job.steps)
         params = end.params
         delta = trees.subtract(end.params, start.params)
         stats = end.stats
@@ -193,6 +195,10 @@ class DeviceProgram:
         finite &= trees.all_finite((stats, state.personal)) & (
             _floats_are_finite(state.optimizer) | ~optimizer_was_finite
         )
+        if overshoot is not None:  # nothing of such a job is sent or kept
+            finite = jnp.where(overshoot, overshoot, finite)
+            wire = trees.zero_unless(overshoot == 0, wire)
+            stats, end = trees.where(overshoot, (latest.stats, start), (stats, end))
         report = Report(finite, *verdict.comparison, train_loss=loss_sum / job.steps)
         upload = Upload(wire, stats, report.as_sent(), state._replace(up=up))
         return upload, end if task.saves_up_extra_work else None
@@ -210,6 +216,26 @@ class DeviceProgram:
     def _after_hold(self, job: Job, kept: TrainState, after: TrainState | None) -> TrainState:
         """Return where the hold's extra steps ended, and take them now if that has not been done."""
         return after or self.extra_steps(job, kept, kept, 0, job.extra_steps)
+
+    def _overshoot(self, job: Job, start: TrainState, end: TrainState, before: jax.Array, mean: jax.Array) -> Any:
+        """Return the code of a job that has overshot, or 0. Return None if the rate is not steered.
+
+        The first step has given the loss `before`. One more pass of its batch, with the same dropout, gives the other.
+        """
+        steering = self._method.steering
+        if not (steering and steering.compares_losses):
+            return steering and steering.outcome(job, start, end, None)
+
+        def loss(weights: PyTree, batch: Batch, key: jax.Array) -> Any:
+            variables = Variables(weights, start.stats, self._constants.frozen)
+            return self._task.objective.training_loss(variables, batch, key)
+
+        assert self._sampler.loss
+        weights = joined(end.params, end.personal)
+        after = self._sampler.loss(self._examples(job, REGULAR), loss, weights, jnp.zeros((), jnp.int32))
+        if start.correction is not None:
+            after += trees.dot(start.correction, trees.subtract(end.params, start.params))
+        return steering.outcome(job, start, end, JobLosses(before, after, mean))
 
     def _judge(
         self,
@@ -277,10 +303,10 @@ class DeviceProgram:
         examples = self._examples(job, purpose)
 
         def loss(weights: PyTree, batch_and_key: tuple[Batch, jax.Array], carry: PyTree) -> tuple[jax.Array, PyTree]:
-            stats, loss_sum = carry
+            stats, loss_sum, first_loss = carry
             variables = Variables(weights, stats, self._constants.frozen)
             value, stats = self._task.objective.training_loss(variables, *batch_and_key)
-            return value, (stats, loss_sum + jnp.asarray(value, loss_sum.dtype))
+            return value, (stats, loss_sum + jnp.asarray(value, loss_sum.dtype), first_loss)
 
         def gradient(loss: Any, weights: PyTree, step: jax.Array) -> Any:
             """Return a step's gradient. `local_steps` passes the step's number, and the sampler draws its batch."""
@@ -288,8 +314,9 @@ class DeviceProgram:
                 examples, lambda weights, batch, key: loss(weights, (batch, key)), weights, step
             )
             if carry is None:  # DP-SGD discloses no loss
-                carry = start.stats, jnp.full((), jnp.nan)
-            return (jnp.zeros(()), carry), grads
+                carry = start.stats, jnp.full((), jnp.nan), jnp.zeros(())
+            stats, loss_sum, first_loss = carry
+            return (jnp.zeros(()), (stats, loss_sum, jnp.where(step == first, loss_sum, first_loss))), grads
 
         def corrected_update(grads: PyTree, state: Any, weights: PyTree = None) -> tuple[PyTree, Any]:
             """Add the method's correction and penalty to the shared gradient, then call the local optimiser."""
@@ -304,13 +331,13 @@ class DeviceProgram:
                 shared = trees.add(shared, jax.grad(method.penalty)(params, anchor))
             # The learning-rate schedule advances during a regular job, and stands still during extra work.
             progress = jnp.where(job.extra, 0, step / last) if purpose == REGULAR else 1
-            optimizer = self._optimizer(start.updates, progress)
+            optimizer = self._optimizer(start.updates, progress, start.rate)
             updates, opt_state = optimizer.update(joined(shared, personal), opt_state, weights)
             result = updates, (opt_state, sums, step + 1)
             return self._task.sharding.constrain(result) if self._task.sharding else result
 
         sums = (trees.zeros(start.params), jnp.zeros(())) if method.needs_gradient and purpose == REGULAR else None
-        local, (stats, loss_sum) = local_steps(
+        local, (stats, loss_sum, first_loss) = local_steps(
             loss,
             optax.GradientTransformation(optax.init_empty_state, corrected_update),
             joined(start.params, start.personal),
@@ -318,16 +345,16 @@ class DeviceProgram:
             opt_state=(start.opt_state, sums, jnp.zeros(())),
             steps=last - first,
             at_most=self._max_steps,
-            state=(start.stats, jnp.zeros(())),
+            state=(start.stats, jnp.zeros(()), jnp.zeros(())),
             gradient=gradient,
         )
         opt_state, sums, _ = local.opt_state
         params, personal = split_off(local.params, start.personal)
         end = start._replace(params=params, stats=stats, opt_state=opt_state, personal=personal)
-        return _Trained(end, loss_sum, sums)
+        return _Trained(end, loss_sum, first_loss, sums)
 
-    def _optimizer(self, updates: Any, progress: Any) -> optax.GradientTransformation:
-        return self._task.local.optimizer(self._constants.numbers, updates, progress)
+    def _optimizer(self, updates: Any, progress: Any, rate: Any = None) -> optax.GradientTransformation:
+        return self._task.local.optimizer(self._constants.numbers, updates, progress, rate)
 
     def _examples(self, job: Job, purpose: int) -> DeviceExamples:
         """Return access to the device's examples, with the random numbers of one part of the job."""

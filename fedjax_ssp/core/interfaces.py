@@ -9,7 +9,7 @@ from fedjax_ssp.core import trees
 from fedjax_ssp.core.aggregation import aggregate
 from fedjax_ssp.core.comparison import Comparison
 from fedjax_ssp.core.trees import PyTree
-from fedjax_ssp.core.variables import Batch
+from fedjax_ssp.core.variables import Batch, DeviceRate, TrainState
 from fedjax_ssp.schedule.pace import HoldTiming
 
 # (loss, params, batch, key) -> ((value, aux), gradient), where `loss(params, batch)` returns `value, aux`
@@ -101,6 +101,8 @@ class Sampler(NamedTuple):
     gradient: Callable[[DeviceExamples, Callable[..., Any], PyTree, jax.Array], tuple[Any, PyTree]]
     # (examples, loss(params, batch), latest) -> (the loss and the batch on which to compare a copy with `latest`)
     comparison: Callable[[DeviceExamples, Callable[..., Any], PyTree], tuple[Callable[..., Any], Any]]
+    # Like `gradient`, but it returns the loss's value on that step's batch. None if losses are secret.
+    loss: Callable[[DeviceExamples, Callable[..., Any], PyTree, jax.Array], jax.Array] | None = None
 
 
 class Verdict(NamedTuple):
@@ -129,3 +131,30 @@ class ExtraWorkRules(NamedTuple):
     examples: int  # the batch size of a device's comparison
     timing: HoldTiming
     compares_losses: bool = True
+
+
+STEERING = "steering"  # the name of the transform, and of its state on the server
+
+
+class JobLosses(NamedTuple):
+    """The losses by which a job is judged."""
+
+    before: jax.Array  # on its first batch
+    after: jax.Array
+    mean: jax.Array  # over its steps
+
+
+class SteeringRules(NamedTuple):
+    """How the local learning rate is steered. `transforms/steering.py` defines the rules, and their `state`."""
+
+    rate: Callable[[PyTree], jax.Array]  # state -> the fleet's rate
+    compares_losses: bool
+    # On the device: (the `Job`, its start, its end, its losses) -> the code of an overshoot, or 0
+    outcome: Callable[[Any, TrainState, TrainState, JobLosses | None], jax.Array]
+    # On the server: (the sender's rate, the parameters, the change that its update asks for) -> a factor for the update
+    trust: Callable[[DeviceRate, PyTree, PyTree], jax.Array]
+    after_job: Callable[[DeviceRate, jax.Array], DeviceRate]  # (the sender's rate, the code that it reported)
+    # (state, what `after_job` returned, the `Arriving`, the sender's share) -> state
+    on_arrival: Callable[[PyTree, DeviceRate, Any, Any], PyTree]
+    # (state, the parameters before a commit, those after it, the shares in it) -> (state, the parameters to keep)
+    limit: Callable[[PyTree, PyTree, PyTree, jax.Array], tuple[PyTree, PyTree]]

@@ -15,7 +15,7 @@ from fedjax_ssp.core.interfaces import Channel, DeltaChannel
 from fedjax_ssp.core.method import Method, Work
 from fedjax_ssp.core.task import Task
 from fedjax_ssp.core.trees import PyTree
-from fedjax_ssp.core.variables import DeviceState
+from fedjax_ssp.core.variables import DeviceRate, DeviceState
 from fedjax_ssp.errors import InputError
 
 
@@ -25,12 +25,13 @@ class Snapshot(NamedTuple):
     params: PyTree
     stats: PyTree
     shared: PyTree  # from `Method.broadcast`
+    rate: Any = None  # the steered learning rate, as a multiple of the run's first
 
 
 class Report(NamedTuple):
     """What the event log records about an update."""
 
-    finite: Any  # 1, 0 or MALFORMED
+    finite: Any  # 1, 0, or one of the codes below
     loss_latest: Any = 0.0
     loss_copy: Any = 0.0
     replaced: Any = 0.0
@@ -43,6 +44,7 @@ class Report(NamedTuple):
 
 
 MALFORMED = -1
+OVERSHOT, EXPLODED = -2, -3  # under `method.steer`: the job raised its loss, or raised it manyfold
 
 
 class Upload(NamedTuple):
@@ -55,7 +57,7 @@ class Upload(NamedTuple):
 
     @property
     def is_finite(self) -> Any:
-        """Whether the update is well formed and free of NaN and infinity. If not, the server discards it."""
+        """Whether the update is well formed, finite, and has not overshot. If not, the server discards it."""
         return self.report[0] > 0
 
 
@@ -106,25 +108,34 @@ class MessageCodec:
         return self._difference_channel is not None
 
     def first_state(self) -> DeviceState:
-        """Return a `DeviceState` that holds the channels' initial states."""
+        """Return a `DeviceState` that holds the channels' initial states, and the device's first rate."""
         model = zeros_of(self._params)
         copy = model if self._difference_channel or self._uploads_model_as_delta else None
+        rate = DeviceRate(*jnp.array([1, 0, jnp.inf])) if self._method.steering else None
         return DeviceState(
-            up=self._upload_channel.init(self.zeros()), down=self._download_channel.init(model), copy=copy
+            up=self._upload_channel.init(self.zeros()), down=self._download_channel.init(model), copy=copy, rate=rate
         )
 
     def zeros(self) -> PyTree:
         """Return a message of zeros."""
         return zeros_of(self._message)
 
-    def encode_download(self, latest: Snapshot, state: PyTree, key: jax.Array) -> tuple[Snapshot, PyTree]:
-        """Return the wire of a whole download, and the download channel's next state."""
-        wire, state = self._download_channel.encode(latest.params, state, key)
-        return Snapshot(wire, latest.stats, self._to_model_dtypes(latest.shared)), state
+    def encode_download(
+        self, latest: Snapshot, state: DeviceState, steps: Any, key: jax.Array
+    ) -> tuple[Snapshot, DeviceState]:
+        """Return the wire of a whole download for a job of so many steps, and the device's state once it is sent."""
+        params, down = self._download_channel.encode(latest.params, state.down, key)
+        wire = Snapshot(params, latest.stats, self._to_model_dtypes(latest.shared))
+        if state.rate is None:
+            return wire, state._replace(down=down)
+        rate = jnp.minimum(latest.rate, state.rate.ceiling)
+        return wire._replace(rate=rate), state._replace(
+            down=down, rate=state.rate._replace(job=rate, steps=jnp.asarray(steps, rate.dtype))
+        )
 
     def decode_download(self, wire: Snapshot) -> Snapshot:
         params = _cast(self._download_channel.decode(wire.params, zeros_of(self._params)), self._params)
-        return Snapshot(params, wire.stats, _cast(wire.shared, self._shared))
+        return wire._replace(params=params, shared=_cast(wire.shared, self._shared))
 
     def encode_difference(self, params: PyTree, copy: PyTree, key: jax.Array) -> PyTree:
         """Return the wire of `params - copy`, where `copy` is the model that the device last decoded."""

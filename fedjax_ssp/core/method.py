@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from fedjax_ssp.core import trees
 from fedjax_ssp.core.aggregation import aggregate
 from fedjax_ssp.core.conflicts import NEEDS, Claim
-from fedjax_ssp.core.interfaces import SUM, Aggregator, Channel, ExtraWorkRules, Gradient, Sampler
+from fedjax_ssp.core.interfaces import SUM, Aggregator, Channel, ExtraWorkRules, Gradient, Sampler, SteeringRules
 from fedjax_ssp.core.local import plain_gradient
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.errors import InputError, suggest
@@ -133,6 +133,7 @@ class Method(NamedTuple):
     transforms: tuple["Transform", ...] = ()
     # The library sets the rest.
     extra_work: ExtraWorkRules | None = None
+    steering: SteeringRules | None = None
     sampler: Sampler | None = None  # DP-SGD's, in place of shuffled batches
     weighs_refused: bool = False  # for device-level privacy: the aggregator gets a discarded update's share, and not 0
     built_on: str | None = None  # the name that `get_method` was given; a run takes that method's defaults

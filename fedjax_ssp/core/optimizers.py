@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any
@@ -93,6 +94,19 @@ def momentum_of(optimizer: optax.GradientTransformation, params: Any) -> float:
     first, second, third = first_steps().tolist()
     ratio = (third - second) / (second - first) if second > 1.001 * first else 0.0
     return ratio if 0 < ratio < 0.9995 else 0.0
+
+
+def is_adaptive(optimizer: optax.GradientTransformation, params: Any) -> bool:
+    """Return whether the size of the optimiser's first step hardly depends on that of the gradient, as with Adam."""
+
+    @jax.jit
+    def first_step_of(gradient: jax.Array) -> jax.Array:
+        zeros = optax.tree.zeros_like(params, jnp.float32)
+        gradients = jax.tree.map(lambda leaf: leaf + gradient, zeros)
+        return optax.tree.norm(optimizer.update(gradients, optimizer.init(zeros), zeros)[0])
+
+    small = 0.01 / math.sqrt(optax.tree.size(params))  # too small for a clipping of the norm to look adaptive
+    return bool(first_step_of(10 * small) <= 5 * first_step_of(small))
 
 
 def has_schedule(optimizer: optax.GradientTransformation, params: Any) -> bool:

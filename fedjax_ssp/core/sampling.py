@@ -78,17 +78,24 @@ def shuffling_sampler(
     any others, as a model with BatchNorm needs.
     """
 
+    def batch_of(examples: DeviceExamples, step: jax.Array) -> Batch:
+        rows, counts = batch_rows(examples.seed, step, examples.size, examples.batch_size, whole_passes)
+        return examples.take(rows, jnp.ones_like(counts) if counts_padding else counts)
+
     def gradient(
         examples: DeviceExamples, loss: Callable[..., Any], params: PyTree, step: jax.Array
     ) -> tuple[Any, PyTree]:
-        rows, counts = batch_rows(examples.seed, step, examples.size, examples.batch_size, whole_passes)
-        batch = examples.take(rows, jnp.ones_like(counts) if counts_padding else counts)
-
         def micro_batch_gradient(part: Batch, keys: tuple[jax.Array, jax.Array]) -> tuple[Any, PyTree]:
             return differentiate(lambda params, batch: loss(params, batch, keys[0]), params, part, keys[1])
 
-        (_, aux), grads = micro_batches.mean(micro_batch_gradient, batch, step_keys(examples, step))
+        (_, aux), grads = micro_batches.mean(micro_batch_gradient, batch_of(examples, step), step_keys(examples, step))
         return aux, grads
+
+    def step_loss(examples: DeviceExamples, loss: Callable[..., Any], params: PyTree, step: jax.Array) -> jax.Array:
+        def micro_batch_loss(part: Batch, keys: tuple[jax.Array, jax.Array]) -> jax.Array:
+            return loss(params, part, keys[0])[0]
+
+        return micro_batches.mean(micro_batch_loss, batch_of(examples, step), step_keys(examples, step))
 
     def comparison(
         examples: DeviceExamples, loss: Callable[..., Any], latest: PyTree
@@ -98,4 +105,4 @@ def shuffling_sampler(
 
         return accumulated_loss, examples.take(*batch_rows(examples.seed, 0, examples.size, comparison_examples))
 
-    return Sampler(gradient, comparison)
+    return Sampler(gradient, comparison, step_loss)

@@ -3,7 +3,7 @@
 An update goes through the methods of `ServerProgram` in this order:
 
 1. `open` decodes the upload.
-2. `weigh` lets transforms such as clipping scale it.
+2. `weigh` lets transforms such as clipping scale it, and counts its sender's vote on the steered rate.
 3. `receive` turns it into the method's summand.
 4. `add` puts the summand into the inbox.
 5. `commit` applies the inbox to the global model, after each arrival, full buffer or round.
@@ -17,6 +17,7 @@ import jax.numpy as jnp
 
 from fedjax_ssp.core import trees
 from fedjax_ssp.core.aggregation import merge_statistics
+from fedjax_ssp.core.interfaces import STEERING
 from fedjax_ssp.core.messages import MessageCodec, Report, Snapshot, Upload, cast_like, zeros_of
 from fedjax_ssp.core.method import Arriving, Change, Receipt
 from fedjax_ssp.core.task import Constants, Task
@@ -64,17 +65,18 @@ class ServerProgram:
 
     def snapshot(self, state: ServerState) -> Snapshot:
         """Return what a device would download now."""
-        return Snapshot(state.params, state.stats, self._method.broadcast(state.method))
+        return Snapshot(
+            state.params, state.stats, self._method.broadcast(state.method), steered_rate(self._task, state)
+        )
 
     def open(self, upload: Upload) -> PyTree:
         """Return the decoded message, or zeros if the update is discarded."""
         return trees.zero_unless(upload.is_finite, self.messages.decode_upload(upload.message, upload.state.copy))
 
     def weighing_states(self, state: ServerState) -> dict[str, PyTree]:
-        """Return the states of the transforms that have a `weigh`. They change at each arrival, before any commit."""
-        return {
-            transform.name: state.transforms[transform.name] for transform in self._method.transforms if transform.weigh
-        }
+        """Return the states of the transforms that change at each arrival, before any commit."""
+        names = [transform.name for transform in self._method.transforms if transform.weigh]
+        return {name: state.transforms[name] for name in names + [STEERING] * bool(self._method.steering)}
 
     def weigh(
         self,
@@ -94,10 +96,20 @@ class ServerProgram:
         states = dict(states)
         total_factor = jnp.ones(())
         arriving = arriving._replace(extra=receipt.extra)
+
+        def change_in(message: PyTree) -> PyTree:
+            return trees.zero_unless(upload.is_finite, self._unweighted_change(message, params, receipt))
+
+        if steering := self._method.steering:
+            own = steering.after_job(upload.state.rate, upload.report[0])
+            own, total_factor = broadcast((own, steering.trust(own, params, change_in(message))))
+            steered = steering.on_arrival(states[STEERING], own, arriving, receipt.share)
+            states[STEERING] = cast_like(steered, states[STEERING])
+            message = self.scaled(message, total_factor, params)
         for transform in self._method.transforms:
             if transform.weigh:
-                change = trees.zero_unless(upload.is_finite, self._unweighted_change(message, params, receipt))
-                factor, state = transform.weigh(states[transform.name], broadcast(transform.measure(change)), arriving)
+                numbers = broadcast(transform.measure(change_in(message)))
+                factor, state = transform.weigh(states[transform.name], numbers, arriving)
                 states[transform.name] = cast_like(state, states[transform.name])
                 message = self.scaled(message, factor, params)
                 total_factor *= factor
@@ -124,7 +136,7 @@ class ServerProgram:
         """Return the arrival to `add` to the inbox, and the sender's new memory and state.
 
         A discarded update leaves the memory and the state as they were, except for the copy of the model that the
-        device did download.
+        device did download, and its steered rate.
         """
         finite = upload.is_finite
         stats, memory_or_zeros = trees.zero_unless(finite, (upload.stats, memory))
@@ -132,6 +144,8 @@ class ServerProgram:
         mass = jnp.where(finite | self._method.weighs_refused, receipt.share, 0.0)
         before = memory, state._replace(copy=upload.state.copy)
         memory, state = cast_like(trees.where(finite, (new_memory, upload.state), before), before)
+        if steering := self._method.steering:
+            state = state._replace(rate=steering.after_job(upload.state.rate, upload.report[0]))
         return Inbox(summand, trees.scale(receipt.share, stats), mass), memory, state
 
     def add(self, inbox: Inbox, arrival: Inbox, sender: jax.Array) -> Inbox:
@@ -145,6 +159,9 @@ class ServerProgram:
         params, method_state = self._method.apply(state.params, state.method, total)
         stats = merge_statistics(state.stats, inbox.stats, inbox.mass)
         new = state._replace(params=params, stats=stats, method=method_state, version=state.version + 1)
+        if steering := self._method.steering:
+            steered, params = steering.limit(state.transforms[STEERING], state.params, params, inbox.mass)
+            new = new._replace(params=params, transforms=state.transforms | {STEERING: steered})
         new, inbox = cast_like((new, Inbox(next_total, *zeros_of(inbox[1:]))), (state, inbox))
         return self._notify_transforms(new, change), inbox
 
@@ -175,6 +192,11 @@ class ServerProgram:
                     transform.on_change(states[transform.name], model, change), states[transform.name]
                 )
         return state._replace(transforms=states)
+
+
+def steered_rate(task: Task, state: ServerState) -> jax.Array | None:
+    """Return the fleet's learning rate as a multiple of the run's first, or None if it is not steered."""
+    return task.method.steering.rate(state.transforms[STEERING]) if task.method.steering else None
 
 
 def evaluated_model(task: Task, state: ServerState, frozen: PyTree) -> Variables:

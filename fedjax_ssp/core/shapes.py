@@ -52,14 +52,14 @@ def find_shapes(task: Task, x: Any, y: Any) -> Shapes:
         snapshot = server.snapshot(server_state)
         memory = method.init_memory(start.params)
         state = first_state(task, constants, start)
-        download, _ = server.messages.encode_download(snapshot, state.down, key)
+        download, _ = server.messages.encode_download(snapshot, state, one, key)
         difference = None
         if server.messages.downloads_differences:
             difference = server.messages.encode_difference(server_state.params, state.copy, key)
 
         opt_state = task.local.optimizer(constants.numbers, 0, 0).init(start.trained)
         trained = TrainState(
-            start.params, start.stats, opt_state, correction=None, updates=one, personal=start.personal
+            start.params, start.stats, opt_state, None, updates=one, personal=start.personal, rate=download.rate
         )
         upload, kept = device.work(job, download, memory, state, trained, trained)
         sends_offers = task.takes_extra_steps and task.extra_work.timing.sends_offer

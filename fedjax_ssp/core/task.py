@@ -52,13 +52,16 @@ class Constants(NamedTuple):
 class LocalTraining(NamedTuple):
     """The settings of local training."""
 
-    # (numbers, the server's updates at the download, the fraction of the job that is done) -> one step's optimiser
-    optimizer: Callable[[PyTree, Any, Any], optax.GradientTransformation]
+    # (numbers, the server's updates at the download, the fraction of the job that is done, the steered rate or None)
+    # -> one step's optimiser
+    optimizer: Callable[..., optax.GradientTransformation]
+    rate: Callable[[PyTree, Any], Any]  # (numbers, the server's updates) -> the learning rate before steering
     batch_size: int
     whole_passes: bool = False  # an epoch includes its short last batch
     keeps_optimizer: bool = False  # the optimiser's state lasts from job to job
     momentum: float = 0.0
     micro_batch: int | None = None
+    highest_rate: float = 1.0  # to which steering may go, as a multiple of the first
 
     def effective_steps(self, steps: Any) -> Any:
         """Return the number of plain SGD steps that would go as far as `steps` do with momentum."""
@@ -101,8 +104,8 @@ class Task(Generic[L]):
 
     @property
     def weighs_arrivals(self) -> bool:
-        """Whether a transform, such as clipping, scales each update as it arrives."""
-        return any(transform.weigh for transform in self.method.transforms)
+        """Whether a transform, such as clipping, acts on each update as it arrives."""
+        return bool(self.method.steering) or any(transform.weigh for transform in self.method.transforms)
 
     @property
     def has_statistics(self) -> bool:

@@ -76,6 +76,15 @@ class TrainState(NamedTuple):
     correction: PyTree  # from `Method.tilt`; added to every gradient
     updates: Any  # the server's count at the download, which the learning-rate schedule follows
     personal: PyTree = None
+    rate: Any = None  # the job's steered learning rate, as a multiple of the run's first
+
+
+class DeviceRate(NamedTuple):
+    """What the server knows of a device's steered learning rate. Rates are multiples of the run's first."""
+
+    job: Any  # the rate of its last job
+    steps: Any  # of that job
+    ceiling: Any  # infinite until it overshoots
 
 
 class DeviceState(NamedTuple):
@@ -87,14 +96,19 @@ class DeviceState(NamedTuple):
     transforms: PyTree = None  # each transform's state, by its name
     down: PyTree = None  # the download channel's state, which the server keeps
     copy: PyTree = None  # the model as the device last decoded it, if compression needs it; both sides keep it
+    rate: DeviceRate | None = None  # under `method.steer`; the server keeps it
 
     def on_device(self) -> "DeviceState":
         """Return the part that only the device knows."""
-        return self._replace(down=None, copy=None)
+        return self._replace(down=None, copy=None, rate=None)
 
     def on_server(self) -> "DeviceState":
         """Return the part that the server keeps."""
-        return DeviceState(down=self.down, copy=self.copy)
+        return DeviceState(down=self.down, copy=self.copy, rate=self.rate)
+
+    def with_server_part(self, other: "DeviceState") -> "DeviceState":
+        """Return this state with the part of `other` that the server keeps."""
+        return self._replace(down=other.down, copy=other.copy, rate=other.rate)
 
 
 def joined(tree: Tree, more: Tree | None) -> Tree:

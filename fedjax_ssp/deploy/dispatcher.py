@@ -193,7 +193,7 @@ class Dispatcher(Lifecycle):
         device = job.device
         ticket = next(self._tickets)
         pacing = self._pacing(device, offer=inputs is None)
-        comparison_steps = self._work.hold.comparison_steps if job.extra_steps or job.extra else 0
+        comparison_steps = self._work.hold.comparing(bool(job.extra_steps or job.extra))
         steps = job.steps + comparison_steps
         sent = _SentJob(self, job, ticket, time.monotonic_ns(), pacing, comparison_steps)
 

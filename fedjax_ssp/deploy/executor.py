@@ -60,12 +60,12 @@ class RemoteExecutor(LocalServer):
         def download(central: ServerState, state: DeviceState, job: Job, as_difference: bool) -> Any:
             messages = self._server.messages
             key = job.key(task.seed, DOWNLOAD)
-            sent, down = messages.encode_download(self._server.snapshot(central), state.down, key)
+            sent, state = messages.encode_download(self._server.snapshot(central), state, job.steps, key)
             copy = None if state.copy is None else messages.decode_download(sent).params
             if as_difference:
                 sent = sent._replace(params=messages.encode_difference(central.params, state.copy, key))
                 copy = messages.decode_difference(sent.params, state.copy)
-            return sent, state._replace(down=down, copy=copy)
+            return sent, state._replace(copy=copy)
 
         self._download = jax.jit(download, static_argnums=3)
         # Compile now, and not while the clock runs.

@@ -292,7 +292,7 @@ class Worker:
         def compute(received: int) -> Worked:
             self._update_memory(order)
             saved = self._states.begin_job(order.acknowledgement)
-            self._state = saved._replace(down=self._state.down, copy=self._state.copy)
+            self._state = saved.with_server_part(self._state)
             self._pause(ticket, time.monotonic_ns() + pacing.download)
             # A comparison on the device reads its examples, and costs as much privacy as a step.
             self._spend(job.steps + 1 if compares and self.task.pace.judge == "device" else job.steps)
@@ -304,7 +304,7 @@ class Worker:
             require_fetched(self.task.on_disk, upload)
             self._sent = ticket, upload
             self._states.end_job(order.acknowledgement, job.iteration, upload.state)
-            steps = job.steps + (self.task.extra_work.timing.comparison_steps if compares else 0)
+            steps = job.steps + self.task.extra_work.timing.comparing(compares)
             self._step_time = max(1, round((time.monotonic_ns() - started) / steps))
             self._pause(ticket, started + round(steps * pacing.step))
             computing = time.monotonic_ns() - started

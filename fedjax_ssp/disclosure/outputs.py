@@ -176,8 +176,9 @@ UPDATES = Output(
     # An `upload` is the update with its `report`, which has the losses and the comparison's verdict.
     ("work.upload", *_fields("mask", "masked seal report")),
     "After each job, the change in the model's weights and running statistics. {updates_risk} This site also "
-    "sends the model's error (the loss) on your training rows, with and without any extra work, and whether that work "
-    "was kept. The losses are never masked. The number of jobs is not limited.",
+    "sends the model's error (the loss) on your training rows, with and without any extra work, whether that work "
+    "was kept, and whether the job made the error much worse. The losses are never masked. The number of jobs is "
+    "not limited.",
     conditions=(_WITHOUT_DP_SGD,),
 )
 TRAINING_SCORES = Output(

@@ -8,7 +8,8 @@ Each default turns on one part, and an update meets the parts in this order:
 4. `server_momentum`: Nesterov momentum (`transforms/momentum.py`).
 5. `orthogonalise`, `whiten`: the server collects the steps until their shares reach `quorum`, then orthogonalises and
    whitens their sum and adds it to the model (`transforms/orthogonalisation.py`).
-6. `average`: a moving average of the model is evaluated and saved (`transforms/averaging.py`).
+6. `steer`: the server caps that step, and steers the local learning rate (`transforms/steering.py`).
+7. `average`: a moving average of the model is evaluated and saved (`transforms/averaging.py`).
 
 docs/explanation/method.md gives the reason for each.
 """
@@ -20,18 +21,14 @@ DEFAULTS = {
     "method.whiten": 4.0,
     "method.clip": 2.0,
     "method.allowance": 3.0,
+    "method.steer": True,
     "method.average": "auto",
     "eval.keep": "auto",
 }
-WHEN_DEVICES_COME_AND_GO = {
-    "method.balance": True,
-    "method.orthogonalise": 0.0,
-    "method.whiten": 1.0,
-    "method.average": 21_600.0,
-}
+WHEN_DEVICES_COME_AND_GO = {"method.balance": True}
 # Under DP-SGD, extra steps and loss comparisons would spend the privacy budget.
 UNDER_A_BUDGET = {"method.offer_every": 0, "method.max_extra_steps": 0}
-# Under AdamW, a transformer loses more by stale updates and by whitening than it gains.
+# A transformer loses by whitening and, on slow links, by stale updates and the average too.
 FOR_TRANSFORMERS = {
     "method.threshold": 1,
     "method.offer_every": 0,

@@ -46,6 +46,7 @@ class Activity:
     kept: Counter[Name] = field(default_factory=Counter)
     rejected: Counter[Name] = field(default_factory=Counter)
     refused: Counter[Name] = field(default_factory=Counter)
+    overshot: Counter[Name] = field(default_factory=Counter)
     clipped: Counter[Name] = field(default_factory=Counter)  # updates that the server scaled down
     shares_clipped: defaultdict[Name, float] = field(default_factory=lambda: defaultdict(float))  # sums of 1 - factor
     extra_jobs: Counter[Name] = field(default_factory=Counter)
@@ -83,6 +84,8 @@ class Activity:
             counts[device] += 1
         elif kind == "refused":
             self.refused[device] += 1
+        elif kind == "overshot":
+            self.overshot[device] += 1
         elif kind == "clipped":
             self.clipped[device] += 1
             self.shares_clipped[device] += 1 - event["factor"]

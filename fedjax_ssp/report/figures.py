@@ -120,6 +120,18 @@ def losses(rows: Rows, kept: float | None) -> Figure:
     return figure
 
 
+@styled
+def learning_rates(rows: Rows) -> Figure:
+    """Plot the steered learning rate against time."""
+    figure = Figure(figsize=(WIDTH, 2.4))
+    rows = [row for row in _thinned(rows) if row["learning_rate"]]  # a warm-up starts at zero
+    axes = figure.subplots()
+    axes.plot([row["time"] for row in rows], [row["learning_rate"] for row in rows], lw=1.5)
+    axes.set(xlabel="Time (s)", ylabel="Learning rate", yscale="log")
+    axes.grid(alpha=0.25)
+    return figure
+
+
 def _thinned(rows: Rows) -> Rows:
     return [*rows[: -1 : len(rows) // _MAX_POINTS + 1], rows[-1]]
 

@@ -137,7 +137,15 @@ def _quality_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     rows.append(("Loss", number(summary["loss"])))
     if summary.get("train_loss") is not None:
         rows.append(("Training loss", number(summary["train_loss"])))
+    if summary.get("learning_rate") is not None:
+        rows.append(("Learning rate", _steered_rate(summary)))
     return rows
+
+
+def _steered_rate(summary: Mapping[str, Any]) -> str:
+    text = f"{summary['learning_rate']:.3g} at the end, steered"
+    overshot = summary.get("overshot_updates")
+    return f"{text}; jobs that overshot: {overshot:,}" if overshot else text
 
 
 def _work_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:

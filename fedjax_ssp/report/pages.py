@@ -25,6 +25,8 @@ _REPLACEMENTS_NOTE = (
 )
 _LOSS_NOTE = "Where the loss on held-out examples rises while the training loss falls, the model overfits."
 
+_RATE_NOTE = "The rate that method.steer gave the fleet. A device whose own jobs overshoot trains at a lower one."
+
 
 class RunLogs(NamedTuple):
     summary: Mapping[str, Any]
@@ -52,6 +54,8 @@ def progress_sections(summary: Mapping[str, Any], metrics: figures.Rows) -> list
     ]
     if any(row.get("train_loss") is not None for row in metrics):
         sections.append(PageSection("Loss", _LOSS_NOTE, figure=("loss", figures.losses(metrics, kept))))
+    if any(row.get("learning_rate") for row in metrics):
+        sections.append(PageSection("Learning rate", _RATE_NOTE, figure=("rate", figures.learning_rates(metrics))))
     return sections
 
 
@@ -155,7 +159,7 @@ def comparison_page(
         PageSection("Lead", f"{first} {_LEAD_NOTE}", figure=("lead", figures.leads(activities))),
     ]
     for label, activity in activities.items():
-        if activity.kept or activity.rejected or activity.clipped or activity.refused:
+        if activity.kept or activity.rejected or activity.clipped or activity.refused or activity.overshot:
             sections.append(_device_counts_section(f"Each device under {label}", activity))
     return Page("Comparison", sections)
 
@@ -167,7 +171,7 @@ def _opening_seconds(activities: Sequence[Activity]) -> float:
 
 
 def _device_counts_section(title: str, activity: Activity) -> PageSection:
-    counts = (activity.updates, activity.kept, activity.rejected, activity.refused)
+    counts = (activity.updates, activity.kept, activity.rejected, activity.refused, activity.overshot)
     rows = [
         (
             f"{name} (faulty)" if name in activity.faulty else name,
@@ -178,5 +182,5 @@ def _device_counts_section(title: str, activity: Activity) -> PageSection:
         for name, seconds in itertools.islice(activity.step_seconds.items(), _MAX_DEVICE_ROWS)
     ]
     note = f"The fastest {_MAX_DEVICE_ROWS:,} devices." if len(activity.step_seconds) > _MAX_DEVICE_ROWS else ""
-    header = ["Device", "Step (s)", "Updates", "Kept", "Rejected", "Refused", *clipping.HEADINGS]
+    header = ["Device", "Step (s)", "Updates", "Kept", "Rejected", "Refused", "Overshot", *clipping.HEADINGS]
     return PageSection(title, note, table=(header, rows), folded=True)

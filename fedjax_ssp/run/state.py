@@ -15,6 +15,7 @@ from fedjax_ssp.privacy import secure_aggregation
 from fedjax_ssp.privacy.differential import ReportedEpsilons, epsilons_spent
 from fedjax_ssp.run.part import RunPart
 from fedjax_ssp.run.result import Result
+from fedjax_ssp.run.steered_rate import SteeredRate
 from fedjax_ssp.schedule.events import NANOSECONDS
 from fedjax_ssp.schedule.lifecycle import Lifecycle, limit_reached
 from fedjax_ssp.schedule.traffic import TrafficCounters
@@ -71,6 +72,8 @@ class Run(Generic[C]):
         self.population_shares = experiment.federation.data.shares()
         self.traffic = TrafficCounters(len(work.sizes), work.message_bytes)
         columns = list(dict.fromkeys([*FIXED_COLUMNS, *task.objective.columns, "train_loss"]))
+        self._rate = SteeredRate(experiment, executor) if task.method.steering else None
+        columns += ["learning_rate"] * bool(self._rate)
         self.event_log = EventLog(experiment.federation.names, columns, task.extra_work.compares_losses)
         self.parts: list[RunPart] = []
         self._site_accounts: ReportedEpsilons | None = None
@@ -127,6 +130,8 @@ class Run(Generic[C]):
         row = {"time": self.time / NANOSECONDS, **totals, "loss": None, "accuracy": None, "steps": steps}
         train_loss = self.event_log.train_loss()
         row["train_loss"] = train_loss and train_loss * self.experiment.task.objective.training_loss_unit
+        if self._rate:
+            row["learning_rate"] = self._rate.read(traffic.updates)
         version = self.clock.scheduler.version, traffic.offers
         self.scorer.start(row, version)
         self.watch.evaluating(self.time, traffic.updates, version)

@@ -165,7 +165,8 @@ class Lifecycle(ABC):
         if not work.partial_work:
             return steps
         left = self._round_ends - self.now - self._download_time(device) - work.upload_time[device]
-        return max(1, min(steps, left // self._step_time(device, ahead=1)))
+        step_time = self._step_time(device, ahead=1)
+        return max(1, min(steps, (left - work.steering_time(step_time)) // step_time))
 
     def _download_time(self, device: int) -> int:
         return (self._work.difference_time if device in self._with_copy else self._work.download_time)[device]

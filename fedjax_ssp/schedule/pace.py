@@ -58,12 +58,17 @@ class Pace(NamedTuple):
 
 
 class HoldTiming(NamedTuple):
-    """How extra work fits into the schedule."""
+    """How extra work and comparisons of losses fit into the schedule."""
 
     extra_steps: Callable[[int, int], int]  # (the time held, the time of a step) -> the steps taken
     comparison_steps: float = 0.0  # the duration of a loss comparison, in steps
     sends_offer: bool = False  # the extra update goes to the server by itself, before the next download
     extra_job_steps: int = 0  # the steps of an extra job; 0 if extra work is saved up instead
+    steering_steps: float = 0.0  # the duration of the comparison by which every job steers the rate
+
+    def comparing(self, has_extra_work: bool) -> float:
+        """Return the time that a job spends on comparing losses, in steps."""
+        return has_extra_work * self.comparison_steps + self.steering_steps
 
 
 def check_pace(pace: Any) -> None:

@@ -125,7 +125,7 @@ class VirtualClock(Lifecycle):
         work = self._work
         device = download.device
         step_time = self._step_time(device)
-        comparing = round(step_time * work.hold.comparison_steps) if download.compares else 0
+        comparing = round(step_time * work.hold.comparing(download.compares))
         spans = ev.Spans(self._download_time(device), comparing, download.steps * step_time)
         self._jobs[device] = _Job(self.now, spans, self.now + sum(spans) + work.upload_time[device])
         if server := work.server_time:

@@ -61,7 +61,10 @@ class Workload:
     def job_times(self) -> list[int]:
         """Return the duration of each device's regular job, with its download and upload."""
         jobs = zip(self.usual_download_time, self.steps, self.step_time, self.upload_time, strict=True)
-        return [down + steps * step + up for down, steps, step, up in jobs]
+        return [down + steps * step + self.steering_time(step) + up for down, steps, step, up in jobs]
+
+    def steering_time(self, step_time: int) -> int:
+        return round(step_time * self.hold.steering_steps)
 
     def slowest_job(self) -> int:
         """Return the longest job's duration, or the server link's time for one job a slot if that is longer."""
@@ -107,7 +110,8 @@ class Workload:
             return self
         slowest = max(self.job_times())
         times = zip(self.usual_download_time, self.step_time, self.upload_time, strict=True)
-        return replace(self, steps=[(slowest - down - up) // step for down, step, up in times])
+        steps = [(slowest - down - self.steering_time(step) - up) // step for down, step, up in times]
+        return replace(self, steps=steps)
 
 
 def steps_at_speed(steps: int, step_time: int, fastest: int) -> int:

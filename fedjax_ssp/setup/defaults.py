@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fedjax_ssp.config import SYNTHETIC_FLEET, Config, flatten, given_keys, with_keys
+from fedjax_ssp.config import SYNTHETIC_FLEET, Config, LocalConfig, flatten, given_keys, with_keys
 from fedjax_ssp.methods import METHODS, BuiltIn
 from fedjax_ssp.methods.fedavg import adaptive_defaults
 from fedjax_ssp.models.defaults import model_defaults
@@ -13,6 +13,7 @@ from fedjax_ssp.setup.idle_transform_keys import idle_transform_keys
 from fedjax_ssp.setup.user_code import UserCode
 
 _JOBS_IN_AVERAGE = 4
+_RATE = "local.learning_rate"
 # A method's default for each of these keys is dropped if the user gives the other key.
 _GIVE_WAY_TO = {
     "method.offer_every": "method.max_extra_steps",  # which is for extra work that is saved up
@@ -97,13 +98,31 @@ def with_method_defaults(config: Config, user_code: UserCode, earlier: dict[str,
     if earlier and user_code.method is None and "method.name" not in given:
         config = _with_earlier_method(config, earlier["keys"].get("method.name"))
     defaults = method_defaults(config, user_code)
+    usual_rate = defaults.pop(_RATE, None)
     if earlier and earlier["keys"].get("method.name") == (None if user_code.method else config.method.name):
         began_with = flatten(Config()) | earlier["keys"]
         recipe = _recipe(config, user_code)
-        defaults = {key: began_with[key] for key in (*defaults, *(recipe.keys_with_defaults if recipe else ()))}
+        kept = *defaults, *(recipe.keys_with_defaults if recipe else ()), *[_RATE] * bool(usual_rate)
+        defaults = {key: began_with[key] for key in kept}
     if earlier and config.fleet.table:  # an older run may have recorded these beside its table
         defaults |= {key: earlier["keys"][key] for key in SYNTHETIC_FLEET if key in earlier["keys"]}
-    return with_keys(config, {key: value for key, value in defaults.items() if key not in given})
+    config = with_keys(config, {key: value for key, value in defaults.items() if key not in given})
+    if config.local.learning_rate != "auto" and (_RATE in given or _RATE in defaults):
+        return config
+    if _searches_for_rate(config, user_code):
+        return with_keys(config, {_RATE: "auto"})
+    if usual_rate or config.local.learning_rate == "auto":
+        return with_keys(config, {_RATE: usual_rate or LocalConfig().learning_rate})
+    return config
+
+
+def _searches_for_rate(config: Config, user_code: UserCode) -> bool:
+    """Return whether steering may raise the rate. It would undo a schedule, and large steps spoil trained weights."""
+    model = config.model
+    trains_given_weights = user_code.params is not None or model.start_from
+    trains_pretrained = model.pretrained and (model.tuning == "full" or model.lora_rank)
+    has_own_rate = config.local.schedule or not (user_code.optimizer is None or callable(user_code.optimizer))
+    return bool(config.method.steer and not (trains_given_weights or trains_pretrained or has_own_rate))
 
 
 def _keys_with_values(config: Config) -> list[str]:

@@ -4,6 +4,7 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.privacy.differential import uses_dp_sgd
 from fedjax_ssp.schedule.pace import Pace
 from fedjax_ssp.setup.idle_data_keys import Reasons, because
+from fedjax_ssp.transforms.faults import LIES
 
 
 def idle_transform_keys(config: Config, pace: Pace) -> Reasons:
@@ -14,6 +15,8 @@ def idle_transform_keys(config: Config, pace: Pace) -> Reasons:
         reasons["method.trim"] = "it is for method.aggregator = trimmed_mean"
     if not config.faults.devices:
         reasons["faults.kind"] = "faults.devices names no device"
+    elif config.faults.kind in LIES and not keys.steer:
+        reasons["faults.kind"] = "that lie is for method.steer"
     if not keys.orthogonalise:
         reasons |= because("it is for method.orthogonalise", "method.whiten", "method.quorum")
     if pace.rounds or pace.buffer:

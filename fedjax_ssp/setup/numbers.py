@@ -34,7 +34,8 @@ def numbers_of(config: Config, by_device: DeviceTables) -> Numbers:
     """Return the config's values of the programs' arguments. One that is still "auto" is NaN."""
     rates = [np.nan if rate == "auto" else rate for rate in _rates_of(config.method).values()]
     at_work = config.fleet.concurrency or config.data.devices or 1
-    return Numbers(np.float32(config.local.learning_rate), np.float32(at_work), np.array(rates, np.float32), by_device)
+    learning_rate = np.nan if config.local.learning_rate == "auto" else config.local.learning_rate
+    return Numbers(np.float32(learning_rate), np.float32(at_work), np.array(rates, np.float32), by_device)
 
 
 def traced_keys(keys: MethodConfig, numbers: Numbers) -> MethodConfig:

@@ -40,7 +40,7 @@ def make_objective(config: Config, encoding: Encoding, network: Network, own: Us
         )
     metrics = {name.rpartition(":")[2]: plugins.load(name, "model.metrics") for name in config.model.metrics}
     metrics |= own.metrics or {}
-    if taken := set(metrics) & {*FIXED_COLUMNS, "train_loss"} - {"accuracy"}:
+    if taken := set(metrics) & {*FIXED_COLUMNS, "train_loss", "learning_rate"} - {"accuracy"}:
         raise InputError(f"model.metrics: the name {taken.pop()} is taken")
     augmentations = make_augmentations(config.data.augment, own.augment, encoding)
     loss = own_loss or (cross_entropy if encoding.classes else squared_error)

@@ -18,6 +18,20 @@ from fedjax_ssp.setup.numbers import Numbers
 
 Optimizer: TypeAlias = optax.GradientTransformation | Callable[[Any], optax.GradientTransformation]
 
+# Where the search for a rate starts, and the multiple at which it stops. The best rate of SGD follows the scale of the
+# gradients. That of Adam and its like does not, and a normalised network gives no sign when it is passed.
+_SEARCH, _ADAPTIVE_SEARCH = (0.1, 100.0), (1e-3, 4.0)
+
+
+def _scaled(optimizer: optax.GradientTransformation, factor: Any) -> optax.GradientTransformation:
+    """Return the optimiser with its updates scaled. Unlike a chain, this has the same state."""
+
+    def update(*arguments: Any) -> tuple[PyTree, PyTree]:
+        updates, state = optimizer.update(*arguments)
+        return optax.tree.scale(factor, updates), state
+
+    return optax.GradientTransformation(optimizer.init, update)
+
 
 class LocalOptimizer(NamedTuple):
     """Makes the optax optimiser of each step, with the config's schedule, weight decay and clipping."""
@@ -25,6 +39,8 @@ class LocalOptimizer(NamedTuple):
     keys: LocalConfig
     given: Optimizer | None  # from Python, in place of `local.optimizer`
     rules: Rules = Rules()
+    first_rate: float = 1.0  # for `local.learning_rate = "auto"`
+    holds_its_rate: bool = False  # so a steered rate must scale its updates
 
     def local(self, numbers: Numbers, params: PyTree) -> LocalTraining:
         """Check the optimiser, and return the settings of local training."""
@@ -32,26 +48,50 @@ class LocalOptimizer(NamedTuple):
         if keys.weight_decay and "weight_decay" in keys.optimizer_options:
             raise InputError("local.weight_decay: is also in local.optimizer_options; give it once")
         optimizer = self.at(numbers, 0, 0)
+        is_sgd = self.given is None and keys.optimizer == "sgd"
+        fitted, highest = self, 1.0
         if self.given is None:
-            momentum = (keys.optimizer_options.get("momentum") or 0.0) if keys.optimizer == "sgd" else 0.0
+            momentum = (keys.optimizer_options.get("momentum") or 0.0) if is_sgd else 0.0
         else:
             self._refuse_ignored_keys(params)
             self._refuse_mismatch(optimizer, params)
             momentum = optimizers.momentum_of(optimizer, params)  # by trial
+            holds_its_rate = not callable(self.given) or optimizers.holds_its_rate(self._plain(1.0), params)
+            fitted = fitted._replace(holds_its_rate=holds_its_rate)
+        if keys.learning_rate == "auto":
+            is_adaptive = not is_sgd and optimizers.is_adaptive(self._plain(1.0), params)
+            first, highest = _ADAPTIVE_SEARCH if is_adaptive else _SEARCH
+            fitted = fitted._replace(first_rate=first if is_adaptive else first * (1 - momentum))
+        whole_passes = keys.epochs is not None
         return LocalTraining(
-            self.at, keys.batch_size, keys.epochs is not None, keys.keep_state, momentum, keys.micro_batch
+            fitted.at, fitted.rate, keys.batch_size, whole_passes, keys.keep_state, momentum, keys.micro_batch, highest
         )
 
-    def at(self, numbers: Numbers, updates: Any, done: Any) -> optax.GradientTransformation:
-        """Return the optimiser for a step, after so many server `updates` and the fraction `done` of the job."""
+    def rate(self, numbers: Numbers, updates: Any) -> Any:
+        """Return the learning rate after so many server updates, before steering. 1 stands for an optimiser's own."""
         keys = self.keys
-        rate = numbers.learning_rate
+        if self.given is not None and not callable(self.given):
+            return 1.0
         if keys.schedule:
             schedule = optimizers.make_schedule(
                 "local.schedule", keys.schedule, keys.learning_rate, keys.schedule_options
             )
-            # A whole job stands for one update from each device at work.
-            rate = schedule(updates + done * numbers.at_work)
+            return schedule(updates)
+        return self.first_rate if keys.learning_rate == "auto" else numbers.learning_rate
+
+    def at(self, numbers: Numbers, updates: Any, done: Any, steered: Any = None) -> optax.GradientTransformation:
+        """Return the optimiser for a step, after so many server `updates` and the fraction `done` of the job.
+
+        `steered` is the multiple of the rate that steering asks for.
+        """
+        # A whole job stands for one update from each device at work.
+        rate = self.rate(numbers, updates + done * numbers.at_work)
+        if steered is None:
+            return self._whole(rate)
+        return _scaled(self._whole(rate), steered) if self.holds_its_rate else self._whole(rate * steered)
+
+    def _whole(self, rate: Any) -> optax.GradientTransformation:
+        keys = self.keys
         if keys.weight_decay:
             optimizer = self._decaying(rate)
         elif self.rules.obeys_zero_weight_decay and self._has_default_decay():
@@ -117,7 +157,7 @@ class LocalOptimizer(NamedTuple):
         names = ["optimizer", "optimizer_options"]
         if not callable(self.given):
             names.append("schedule")
-            if keys.learning_rate != defaults.learning_rate:
+            if keys.learning_rate not in (defaults.learning_rate, "auto"):
                 its_rate = optimizers.first_step(self._plain(None), params)
                 if not math.isclose(its_rate, keys.learning_rate, rel_tol=0.01):
                     names.append("learning_rate")

@@ -84,17 +84,19 @@ def task_for(
     pace = user_code.pace(config)
     encoding = objective.encoding
     classes = len(encoding.classes or ())
-
-    def make_method(constants: Constants) -> Method:
-        keys = traced_keys(config.method, constants.numbers)
-        tables = constants.numbers.by_device
-        inputs = TransformInputs(keys, start.params, constants.seed, tables, classes, encoding.rules)
-        return chain(factory(keys), *transforms_of(config, pace, inputs))
-
     numbers = numbers_of(config, by_device)
     with as_input_error("optimizer: expected an optax optimiser, or a function from a learning rate to one"):
         optimizer = LocalOptimizer(config.local, user_code.optimizer, encoding.rules)
         local = optimizer.local(numbers, start.trained)
+
+    def make_method(constants: Constants) -> Method:
+        keys = traced_keys(config.method, constants.numbers)
+        tables = constants.numbers.by_device
+        inputs = TransformInputs(
+            keys, start.params, constants.seed, tables, classes, encoding.rules, local.highest_rate
+        )
+        return chain(factory(keys), *transforms_of(config, pace, inputs))
+
     return Task(objective, start, make_method, pace, local, config.data.devices or 1, config.seed, numbers)
 
 
@@ -128,7 +130,7 @@ def _compiled_values(config: Config) -> dict[str, Any]:
         elif key.is_switch:
             values[name] = "on" if name in changed else "off"
     if not config.local.schedule:  # only a schedule holds the rate, which is otherwise an argument
-        del values["local.learning_rate"]
+        values["local.learning_rate"] = config.local.learning_rate == "auto"
     if ":" not in config.model.name:  # only the user's own model may hold the seed
         del values["seed"]
     return values

@@ -16,10 +16,11 @@ from fedjax_ssp.transforms.allowance import extra_allowance
 from fedjax_ssp.transforms.averaging import moving_average
 from fedjax_ssp.transforms.clipping import clip_to_median
 from fedjax_ssp.transforms.compression import compressed_downloads, compressed_uploads, eden_channel, top_k
-from fedjax_ssp.transforms.faults import byzantine
+from fedjax_ssp.transforms.faults import LIES, byzantine, lying
 from fedjax_ssp.transforms.orthogonalisation import orthogonalise
 from fedjax_ssp.transforms.robust import robust_mean
 from fedjax_ssp.transforms.secure_aggregation import secure_aggregation
+from fedjax_ssp.transforms.steering import steering
 
 _MIN_UPDATES_FOR_A_MEDIAN = 3
 
@@ -33,6 +34,7 @@ class TransformInputs(NamedTuple):
     by_device: Mapping[str, Any] = {}  # as `numbers.device_tables` returns them
     classes: int = 0
     rules: Rules = Rules()
+    highest_rate: float = 1.0  # as in `LocalTraining`
 
 
 def transforms_of(config: Config, pace: Pace, inputs: TransformInputs) -> Iterator[Transform]:
@@ -61,7 +63,7 @@ def transforms_of(config: Config, pace: Pace, inputs: TransformInputs) -> Iterat
         yield dp_fedavg_transform(config, tables.get("noise"), model, inputs.seed, fixed)
 
     # A faulty device spoils its update before the server's defences see it.
-    if "faulty" in tables:
+    if "faulty" in tables and config.faults.kind not in LIES:
         yield byzantine(config.faults.kind, tables["faulty"], inputs.classes)
 
     # The allowance must count each update at the norm with which it arrived, so it comes before clipping.
@@ -73,6 +75,10 @@ def transforms_of(config: Config, pace: Pace, inputs: TransformInputs) -> Iterat
     # These act on the server's whole step, and on the model that results from it.
     if keys.orthogonalise:
         yield orthogonalise(traced.orthogonalise, traced.quorum, traced.whiten if keys.whiten > 1 else None)
+    if keys.steer:
+        yield steering(inputs.highest_rate, compares_losses=keys.steer is True)
+    if "faulty" in tables and config.faults.kind in LIES:
+        yield lying(config.faults.kind, tables["faulty"])
     if keys.average:
         yield moving_average(traced.average)
 

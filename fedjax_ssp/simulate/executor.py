@@ -65,6 +65,9 @@ class Executor(Protocol):
     def model(self) -> Variables:
         """Return the model to score and save. Its arrays are valid until the next call."""
 
+    def steered_rate(self) -> Any:
+        """Return the fleet's learning rate as a multiple of the run's first, or None if it is not steered."""
+
     def personal_weights(self) -> PyTree:
         """Return the personal weights (`model.personal`) with a row for each device, or None if they stay remote."""
 

@@ -27,7 +27,7 @@ from fedjax_ssp.core.device import Job
 from fedjax_ssp.core.messages import Report
 from fedjax_ssp.core.method import Receipt
 from fedjax_ssp.core.read_ahead import Draw
-from fedjax_ssp.core.server import evaluated_model
+from fedjax_ssp.core.server import evaluated_model, steered_rate
 from fedjax_ssp.core.shapes import Stores
 from fedjax_ssp.core.task import Task
 from fedjax_ssp.core.trees import PyTree, nbytes
@@ -206,6 +206,10 @@ class MeshExecutor:
     def model(self) -> Variables:
         self._flush_server()
         return evaluated_model(self._task, self._stores.server, self._constants.frozen)
+
+    def steered_rate(self) -> Any:
+        self._flush_server()
+        return steered_rate(self._task, self._stores.server)
 
     def personal_weights(self) -> PyTree:
         self._flush_server()

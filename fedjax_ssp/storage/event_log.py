@@ -11,7 +11,7 @@ import typing
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fedjax_ssp.core.messages import MALFORMED, Report
+from fedjax_ssp.core.messages import EXPLODED, MALFORMED, OVERSHOT, Report
 from fedjax_ssp.schedule import events as ev
 from fedjax_ssp.storage.folder import RunFolder, finite_or_none
 from fedjax_ssp.storage.metrics import read_metrics
@@ -20,6 +20,7 @@ KINDS: dict[Any, str] = {
     kind: re.sub("(?<=.)([A-Z])", r"_\1", kind.__name__).lower() for kind in typing.get_args(ev.Event)
 }
 DURATIONS = frozenset(("time", "receiving", "comparing", "training", "computing"))
+_COUNTS = ("comparisons", "replacements", "refused_updates", "overshot_updates", "clipped_updates", "arrivals")
 _NAMED_REFUSALS = 10
 _HOPELESS_STREAK = 20
 _HOPELESS_DEVICES = 200
@@ -31,7 +32,7 @@ class EventLog:
 
     def __init__(self, names: Sequence[str | int], columns: Sequence[str], compares_losses: bool) -> None:
         self.rows: list[dict[str, Any]] = []
-        self.counts = {"comparisons": 0, "replacements": 0, "refused_updates": 0, "clipped_updates": 0, "arrivals": 0}
+        self.counts = dict.fromkeys(_COUNTS, 0)
         self.waiting: list[ev.Event] = []
         self._names = names
         self._columns = columns
@@ -70,7 +71,7 @@ class EventLog:
 
     @property
     def refused_every_update(self) -> bool:
-        return self.counts["refused_updates"] == self.counts["arrivals"] > 0
+        return self.counts["refused_updates"] + self.counts["overshot_updates"] == self.counts["arrivals"] > 0
 
     def refused_names(self) -> list[str | int]:
         return [self._names[device] for device in sorted(self._refused)]
@@ -124,6 +125,10 @@ class EventLog:
             self._streak = 0
             if math.isfinite(report.train_loss) and not (isinstance(event, ev.Arrival) and event.extra):
                 self._training = [self._training[0] + event.share * report.train_loss, self._training[1] + event.share]
+            return
+        if report.finite in (OVERSHOT, EXPLODED):  # steering will mend that, so it is no sign of a hopeless run
+            self.counts["overshot_updates"] += 1
+            self._write_event(event, "overshot", [("exploded", report.finite == EXPLODED)])
             return
         self.counts["refused_updates"] += 1
         self._refused.add(event.device)

@@ -1,8 +1,10 @@
-"""The built-in search spaces of `compare --tune`. Every method may try each transform that works with it."""
+"""The built-in search spaces of `compare --tune`. Every method may try each transform that works with it,
+except steering, whose work the search for a rate does.
+"""
 
 from typing import Any, NamedTuple
 
-from fedjax_ssp.config import Config, Range, flatten, given_keys
+from fedjax_ssp.config import Config, Range, flatten, given_keys, with_keys
 from fedjax_ssp.methods import nowait_plus
 from fedjax_ssp.setup.defaults import is_ruled_out, with_method_defaults
 from fedjax_ssp.setup.federation import DEFAULT_STEPS
@@ -54,6 +56,8 @@ def built_in_search(config: Config, fixed: set[str], is_federated: bool) -> Sear
     given = {key for key, value in given_keys(config).items() if value is not None}
     if "method.server_optimizer_options" in given:
         given.add(_ROUND_MOMENTUM)
+    unsteered = with_method_defaults(with_keys(config, {"method.steer": False}), UserCode(), None)
+    usual_rate = float(unsteered.local.learning_rate)
     config = with_method_defaults(config, UserCode(), None)
     current = flatten(config) | {"local.steps": config.local.steps or DEFAULT_STEPS, _ROUND_MOMENTUM: 0.0}
     current["method.server_momentum"] = config.method.server_momentum or 0.0
@@ -61,7 +65,7 @@ def built_in_search(config: Config, fixed: set[str], is_federated: bool) -> Sear
     length = "local.epochs" if config.local.epochs else "local.steps"
     rate = config.method.server_learning_rate
     space: Space = {
-        "local.learning_rate": Range(low=config.local.learning_rate / 4, high=config.local.learning_rate * 8),
+        "local.learning_rate": Range(low=usual_rate / 4, high=usual_rate * 8),
         length: sorted({min(10**6, max(1, round(current[length] * factor))) for factor in (0.4, 1, 2, 4, 8)}),
     }
     if is_federated:
@@ -71,13 +75,15 @@ def built_in_search(config: Config, fixed: set[str], is_federated: bool) -> Sear
     space = {key: _including(values, current[key]) for key, values in space.items() if key not in fixed}
 
     as_configured = {key: current[key] for key in space}
+    if as_configured.get("local.learning_rate") == "auto":  # no point of its range, so these trials leave it unset
+        del as_configured["local.learning_rate"]
     plain = flatten(Config())
     with_transforms = as_configured | {
         key: value
         for key, value in _WITH_TRANSFORMS.items()
         if key in space and current[key] in (0, "none", plain.get(key))
     }
-    doubled_rate = {key: 2 * value for key, value in as_configured.items() if key == "local.learning_rate"}
+    doubled_rate = {"local.learning_rate": 2 * usual_rate} if "local.learning_rate" in space else {}
     starts = [as_configured, with_transforms, with_transforms | doubled_rate]
     return SearchSpace(space, [start for index, start in enumerate(starts) if start not in starts[:index]])
 

@@ -93,12 +93,13 @@ class Tuner:
             sampler=optuna.samplers.TPESampler(seed=len(self.trials), n_startup_trials=random_trials)
         )
         for past in self.trials:
-            study.add_trial(optuna.create_trial(params=past["point"], distributions=self._space, value=past["score"]))
+            space = {key: self._space[key] for key in past["point"]}
+            study.add_trial(optuna.create_trial(params=past["point"], distributions=space, value=past["score"]))
         point = study.ask(self._space).params
         if not self._entrant.starts:
             return point
         best = study.best_params
-        changes = [(key, value) for key, value in point.items() if value != best[key]]
+        changes = [(key, value) for key, value in point.items() if value != best.get(key)]
         return best | dict(random.Random(len(self.trials)).sample(changes, min(_KEYS_PER_TRIAL, len(changes))))
 
     @property

@@ -7,12 +7,29 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from fedjax_ssp.core import trees
-from fedjax_ssp.core.method import Sending, Transform
+from fedjax_ssp.core.messages import EXPLODED
+from fedjax_ssp.core.method import Method, Sending, Transform
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.errors import InputError
 
 FLIP = -4
 NOISE = 10
+LIES = {"alarm": EXPLODED, "calm": 0}  # what a device reports of every job under `method.steer`
+
+
+def lying(kind: str, is_faulty: jax.Array) -> Transform:
+    """Return a transform under which the devices marked in `is_faulty` lie about whether their jobs overshot."""
+
+    def wrap(method: Method) -> Method:
+        if not (honest := method.steering):
+            return method
+
+        def outcome(job: Any, *rest: Any) -> jax.Array:
+            return jnp.where(is_faulty[job.device], LIES[kind], honest.outcome(job, *rest))
+
+        return method._replace(steering=honest._replace(outcome=outcome))
+
+    return Transform("faults", wrap, key="faults.kind")
 
 
 def byzantine(kind: str, is_faulty: jax.Array, classes: int) -> Transform:

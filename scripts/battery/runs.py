@@ -49,15 +49,13 @@ class Runs:
     def outcome(self, keys: dict[str, Any], seed: int, again: bool = False) -> Outcome:
         """Return the result under the task's keys and these. A key that is None gets the method's default."""
         keys = {key: value for key, value in (self.task.all_keys() | keys).items() if value is not None}
-        # Today's nowait_plus has no steering, so its results stay valid once the key exists.
-        named = {key: value for key, value in keys.items() if (key, value) != ("method.steer", False)}
-        digest = hashlib.sha256(json.dumps(named, sort_keys=True).encode()).hexdigest()[:10]
+        digest = hashlib.sha256(json.dumps(keys, sort_keys=True).encode()).hexdigest()[:10]
         file = self._out / self.task.name / f"{keys['method.name']}_{digest}_{seed}.json"
         if again or not file.exists():
             if not self._may_train:
                 raise NotRunError
             started = time.monotonic()
-            outcome = self._train((keys if "method.steer" in fs.config.KEYS else named) | {"seed": seed})
+            outcome = self._train(keys | {"seed": seed})
             about = {"keys": keys, "wall_seconds": round(time.monotonic() - started, 1)}
             file.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(file, json.dumps(about | {"outcome": outcome._asdict()}))

@@ -128,7 +128,10 @@ def test_the_keys_that_sites_are_not_sent():
     ("keys", "expected"),
     [
         ({"method.name": "nowait_ssp"}, keys_in(NEVER_COMPILED, NOT_COMPILED_INTO_BUILT_IN_PARTS)),
-        ({"method.name": "nowait_plus"}, keys_in(NEVER_COMPILED, NOT_COMPILED_INTO_BUILT_IN_PARTS, SWITCHED_ON)),
+        (
+            {"method.name": "nowait_plus", "local.learning_rate": 0.1},
+            keys_in(NEVER_COMPILED, NOT_COMPILED_INTO_BUILT_IN_PARTS, SWITCHED_ON),
+        ),
         (
             {"method.name": f"{HERE}:own_method", "model.name": f"{HERE}:OwnModel", "local.schedule": "constant"},
             keys_in(NEVER_COMPILED),

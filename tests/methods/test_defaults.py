@@ -40,7 +40,7 @@ def test_defaults_follow_the_setting(keys, expected):
 def test_a_fleet_that_comes_and_goes_is_balanced_unless_it_takes_turns(tmp_path):
     keys = {"fleet.availability": write(tmp_path / "online.csv", "device,online_from,online_until\n0,0,3\n")}
     found = resolved(keys)
-    assert found["method.balance"] and not found["method.orthogonalise"]
+    assert found["method.balance"] and found["method.orthogonalise"]
     assert not resolved(keys | {"fleet.concurrency": 3})["method.balance"]
 
 

@@ -70,6 +70,16 @@ WITH_STATE = {
     "fednova": CASES["fednova"] | {"local.keep_state": True},
     "scaffold": LASTING | {"method.name": "scaffold", "local.keep_state": False},
 }
+TOO_HIGH = {"method.steer": True, "local.learning_rate": 9}
+STEERED = {
+    "too_high": TOO_HIGH | {"method.name": "fedavg"},
+    "auto": {"method.name": "asp", "method.steer": True, "local.learning_rate": "auto"},
+    "long_jobs": TOO_HIGH | {"method.name": "asp", "local.steps": 12},
+    "sizes": TOO_HIGH | {"method.name": "fedbuff", "method.steer": "sizes"},
+    "saved_up": TOO_HIGH,
+    "alarm": TOO_HIGH | FLIPPED | {"method.offer_every": 4, "faults.kind": "alarm"},
+    "calm": TOO_HIGH | FLIPPED | {"method.name": "ssp", "faults.kind": "calm", "method.clip": 2},
+}
 pytestmark = pytest.mark.usefixtures("any_finite_loss")
 
 
@@ -99,6 +109,7 @@ def compare_with_reference(keys, folder, hours, base=EXACT):
         devices.append(
             reference.Device(BLOBS["x"][own], labels, step, *links, times, factor=-4 if fault == "flip" else 1)
         )
+        devices[-1].lie = {"alarm": 1 / 8, "calm": 0}.get(fault)
     validation = data.validation and data.validation[:2]
     expected = reference.Reference(devices, CLASSES, result.config.local, method, validation, keep, is_personal).run(14)
 
@@ -118,6 +129,10 @@ def compare_with_reference(keys, folder, hours, base=EXACT):
         mean = np.average(losses[since], weights=shares[since]) if since.any() else before["train_loss"]
         assert row["train_loss"] == (mean and pytest.approx(mean, rel=1e-3))
     assert result.summary["updates"] == expected.updates
+    if steering := expected.steering:
+        cuts = [(line["device"], 1 / 8 if line["exploded"] else 1 / 2) for line in events(folder / "run", "overshot")]
+        assert cuts == steering.cuts and result.summary["overshot_updates"] == len(cuts)
+        assert result.metrics[-1]["learning_rate"] == pytest.approx(expected.first_rate * steering.sent_rate, rel=1e-3)
     return expected
 
 
@@ -137,6 +152,15 @@ def test_the_default_method_follows_the_rules_with_all_its_defaults(tmp_path):
     assert method.offer_every and method.server_momentum and method.orthogonalise and method.whiten > 1
     assert method.average and expected.verdicts
     assert 0 in expected.clipped and any(expected.clipped)  # the allowance dropped updates, and others were clipped
+
+
+@pytest.mark.parametrize(
+    "case", [name if name == "too_high" else pytest.param(name, marks=pytest.mark.slow) for name in STEERED]
+)
+def test_steering_follows_the_rules(case, tmp_path):
+    steering = compare_with_reference(STEERED[case], tmp_path, HOURS).steering
+    assert steering.rate != 1 and (steering.capped or case not in ("too_high", "calm"))
+    assert case == "auto" or (steering.falls and {cut for _, cut in steering.cuts} == {1 / 2, 1 / 8})
 
 
 @pytest.mark.slow

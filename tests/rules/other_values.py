@@ -108,6 +108,7 @@ OTHER_VALUES = {
     "method.threshold": 3,
     "method.server_learning_rate": 0.6,
     "method.server_momentum": 0.3,
+    "method.steer": True,
     "method.clip": 1.5,
     "method.allowance": 1.5,
     "method.orthogonalise": 1.2,
@@ -190,6 +191,7 @@ OTHER_VALUES = {
 SECOND_VALUES = {
     "model.name": "mlp",
     "method.name": "ssp",
+    "method.steer": False,
     "data.standardise": True,
     "data.devices": 2,
     "model.missing_values": "drop",
@@ -266,7 +268,8 @@ RUNS = {
         ON_TABLE | {"method.name": "nowait_plus"},
         "method.*",
         """method.name method.threshold method.clip method.allowance method.orthogonalise method.quorum method.whiten
-        method.balance method.average method.offer_every method.*extra* method.judge* method.drift_correction""",
+        method.balance method.average method.offer_every method.*extra* method.judge* method.drift_correction
+        method.steer""",
     ),
     "own_method": Run(ON_TABLE | {"method.name": f"{HERE}:own_method"}, "method.options", "*"),
     "all_at_work": Run(ON_TABLE | {"method.name": "fedavg", "fleet.concurrency": None}, "method.over_selection"),

@@ -18,6 +18,7 @@ from tests.helpers import PATIENTS, assert_close, assert_same_run, patients, vis
 
 TEST = patients(90, seed=1)
 KEYS = {"model.hidden": [16], "local.learning_rate": 0.3, "fleet.spread": 3, "stop.updates": 60}
+KEYS |= {"method.steer": False}  # so that the rate stays high, and the model overfits
 
 
 def train(keys=(), out=None, test=TEST):

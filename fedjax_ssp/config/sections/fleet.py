@@ -51,6 +51,7 @@ class FaultsConfig(Section):
 
     devices: Annotated[CountOrIds, Key(compiled="never", federated_only=True)] = 0
     """The faulty devices: a number of them to draw with the seed, or a list of their ids, such as [0,3]."""
-    kind: Literal["labels", "flip", "noise"] = "flip"
+    kind: Literal["labels", "flip", "noise", "alarm", "calm"] = "flip"
     """What a faulty device does. labels changes each label to the next class. flip sends -4 times its update. noise
-    sends noise with 10 times its update's norm."""
+    sends noise with 10 times its update's norm. Under method.steer, alarm says that every job has overshot, and calm
+    that none has."""

@@ -46,8 +46,10 @@ class LocalConfig(Section):
     """The name of any optax optimiser."""
     optimizer_options: Options = {}
     """Keyword arguments for local.optimizer, such as momentum."""
-    learning_rate: Positive = 0.1
-    """The optimiser's learning rate. With local.schedule, the schedule's first or peak value."""
+    learning_rate: Positive | Literal["auto"] = 0.1
+    """The optimiser's learning rate. With local.schedule, the schedule's first or peak value. Under method.steer, the
+    default is auto, which finds a rate, and a number is the first and the highest rate. Elsewhere auto is the default
+    number."""
     weight_decay: NonNegative = 0.0
     """Weight decay. An optimiser that has its own, such as adamw, is given this value. For any other, this multiple of
     the weights is added to each gradient."""
@@ -87,6 +89,9 @@ class MethodConfig(Section):
     server_momentum: Annotated[Share | None, _TRACED_SWITCH, _FEDERATED] = None
     """Momentum on the server, over about one round. It is for the no-wait methods, ssp, asp, fedcompass and the two
     DiLoCo methods."""
+    steer: Annotated[bool | Literal["sizes"], Key(added_later=True)] = False
+    """Steer local.learning_rate: lower it when jobs overshoot, and fit it to the sizes of the server's steps. sizes
+    steers by those alone, with no comparison of losses."""
     clip: Annotated[NonNegative, _TRACED_SWITCH, _FEDERATED] = 0.0
     """The server scales each update down to at most this multiple of the median norm of the devices' updates. 0 is
     off."""

@@ -85,6 +85,7 @@ def dp_sgd(clip: float, loss_clip: float, noise: Any, sampling: Sampling | None,
         rules_out={
             "server examples": f"{reason}, none may leave its device",
             "exact counts": f"{reason}, they are secret. Give the weights",
+            "exact losses": f"{reason}, that would spend the budget",
             "scores": f"{reason}, the sites send none",
             "statistics": f"{reason}, they would leave a device unprotected. Use GroupNorm or LayerNorm",
         },
