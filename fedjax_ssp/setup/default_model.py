@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fedjax_ssp.config import Config, LocalConfig, given_keys, with_keys
+from fedjax_ssp.config import Config, given_keys, with_keys
 from fedjax_ssp.methods import nowait_plus
 from fedjax_ssp.models.zoo import TableModel
 from fedjax_ssp.setup.user_code import UserCode
@@ -47,7 +47,7 @@ def with_default_allowance(config: Config, as_given: Config, earlier: dict[str, 
 
 
 def with_model_for_data(config: Config, is_table: bool | None) -> Config:
-    """Settle a `model.name` of auto, and the keys that follow it. They stay open while `is_table` is unknown."""
+    """Settle a `model.name` of auto, and the allowance with it. They stay open while `is_table` is unknown."""
     name = config.model.name
     if name == "auto":
         if is_table is None:
@@ -57,7 +57,4 @@ def with_model_for_data(config: Config, is_table: bool | None) -> Config:
     if config.method.allowance == "auto":
         # A table is short of rows, and not of steps. So a fast device's rows must not count for more than others.
         keys[_ALLOWANCE] = 1.0 if name == "table" else nowait_plus.DEFAULTS[_ALLOWANCE]
-    if name == "table" and config.local.learning_rate == "auto":
-        # The model's scales suit the usual rate. A search would raise it, and fit the noise of a rare outcome.
-        keys["local.learning_rate"] = LocalConfig().learning_rate
     return with_keys(config, keys) if keys else config

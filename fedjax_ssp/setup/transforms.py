@@ -76,7 +76,9 @@ def transforms_of(config: Config, pace: Pace, inputs: TransformInputs) -> Iterat
     if keys.orthogonalise:
         yield orthogonalise(traced.orthogonalise, traced.quorum, traced.whiten if keys.whiten > 1 else None)
     if keys.steer:
-        yield steering(inputs.highest_rate, compares_losses=keys.steer is True)
+        # The table model's scales suit the first rate. A higher one would fit the noise of a rare outcome.
+        highest = 1.0 if config.model.name == "table" else inputs.highest_rate
+        yield steering(highest, compares_losses=keys.steer is True)
     if "faulty" in tables and config.faults.kind in LIES:
         yield lying(config.faults.kind, tables["faulty"])
     if keys.average:

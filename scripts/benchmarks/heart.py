@@ -25,15 +25,15 @@ def aucs(hospitals: Path, seed: int, model: str) -> list[float]:
 
     ours, rounds = experiment("nowait_plus"), experiment("fedavg")
     data = rounds.federation.data
-    pooled = LogisticRegression(max_iter=1000).fit(data.x[data.rows], data.y[data.rows])
+    pooled = LogisticRegression(max_iter=1000).fit(data.encoding.finish(data.x[data.rows]), data.y[data.rows])
     federated = [api.run(one, None).summary["auc"] for one in (ours, rounds)]
-    return [*federated, roc_auc_score(data.test.y, pooled.decision_function(data.test.x))]
+    return [*federated, roc_auc_score(data.test.y, pooled.decision_function(data.encoding.finish(data.test.x)))]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("hospitals", type=Path, help="the folder with the four processed.*.data files")
-    parser.add_argument("--model", default="linear", choices=("linear", "mlp"))
+    parser.add_argument("--model", default="linear", choices=("linear", "mlp", "table"))
     options = parser.parse_args()
     found = {str(seed): aucs(options.hospitals, seed, options.model) for seed in range(5)}
     found["Mean"] = np.mean(list(found.values()), axis=0).tolist()

@@ -86,6 +86,12 @@ def test_it_learns_what_a_linear_model_cannot():
 
 
 @pytest.mark.slow
+def test_its_rate_is_automatic_but_never_rises(whole):
+    assert whole[0].config.local.learning_rate == "auto"
+    assert max(row["learning_rate"] for row in whole[0].metrics) == 0.1
+
+
+@pytest.mark.slow
 def test_the_saved_and_the_exported_model_compute_the_stated_formula(whole, tmp_path):
     model, rows = fs.load_model(whole[1]), pd.DataFrame({"age": [30.0, 80.0], "dose": [1.0, -2.0]})
     params, encoding = whole[0].params, model._encoding
