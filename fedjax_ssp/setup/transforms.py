@@ -76,9 +76,7 @@ def transforms_of(config: Config, pace: Pace, inputs: TransformInputs) -> Iterat
     if keys.orthogonalise:
         yield orthogonalise(traced.orthogonalise, traced.quorum, traced.whiten if keys.whiten > 1 else None)
     if keys.steer:
-        # The table model's scales suit the first rate. A higher one would fit the noise of a rare outcome.
-        highest = 1.0 if config.model.name == "table" else inputs.highest_rate
-        yield steering(highest, compares_losses=keys.steer is True)
+        yield _steering(config, inputs.highest_rate)
     if "faulty" in tables and config.faults.kind in LIES:
         yield lying(config.faults.kind, tables["faulty"])
     if keys.average:
@@ -91,6 +89,15 @@ def _extra_work(config: Config, traced: MethodConfig) -> Transform:
     judge_examples = batch_size if uses_dp_sgd(config) else keys.judge_examples
     steps = 1 if keys.offer_every == "auto" else keys.offer_every  # the programs only ask whether there are any
     return extra_work(traced.extra_scale, keys.extra_weight, judge_examples, steps, batch_size)
+
+
+def _steering(config: Config, highest_rate: float) -> Transform:
+    model, care = config.model, 1.0
+    if model.name == "table":  # long steps would fit the noise of a rare outcome
+        highest_rate, care = 1.0, 4.0
+    elif model.pretrained and model.tuning == "full":  # or undo what the weights have learnt
+        care = 10.0
+    return steering(highest_rate, compares_losses=config.method.steer is True, care=care)
 
 
 def _compression(config: Config, inputs: TransformInputs) -> Iterator[Transform]:

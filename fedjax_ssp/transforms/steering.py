@@ -14,6 +14,7 @@ docs/explanation/steering.md gives the reasons.
 """
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -62,16 +63,16 @@ class SteeringState(NamedTuple):
     shares: Any = 0.0  # of the updates that the server has taken since its last step
 
 
-def steering(highest: float, compares_losses: bool) -> Transform:
-    """Return the transform. The rate never rises above `highest`."""
+def steering(highest: float, compares_losses: bool, care: float = 1.0) -> Transform:
+    """Return the transform. The rate never rises above `highest`, and every size counts `care` times."""
 
     def init_server(model: PyTree, devices: int) -> SteeringState:
-        first = SteeringState(_norms(model[0]), jnp.zeros(devices, jnp.int32))
+        first = SteeringState(_norms(model[0]) / care, jnp.zeros(devices, jnp.int32))
         return jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), first)
 
     def limit(state: SteeringState, before: PyTree, after: PyTree, shares: jax.Array) -> tuple[SteeringState, PyTree]:
         shares = state.shares + shares
-        steps, norms = _step_norms(before, after), _norms(before)
+        steps, norms = _step_norms(before, after), _norms(before) / care
         size = jnp.max(steps / jnp.minimum(norms, _MOST_GROWTH * state.first_norms), initial=0)
         rounds, stretch = state.rounds + shares, _stretch(state.steps)
         aim = shares * stretch * _AIM / jnp.sqrt(1 + rounds)
@@ -85,7 +86,13 @@ def steering(highest: float, compares_losses: bool) -> Transform:
 
     def wrap(method: Method) -> Method:
         rules = SteeringRules(
-            lambda state: state.sent_rate, compares_losses, _outcome, _trust, _after_job, _on_arrival, limit
+            lambda state: state.sent_rate,
+            compares_losses,
+            partial(_outcome, care),
+            partial(_trust, care),
+            _after_job,
+            _on_arrival,
+            limit,
         )
         assert method.extra_work
         timing = method.extra_work.timing._replace(steering_steps=compares_losses * _FORWARD_PASS)
@@ -95,9 +102,9 @@ def steering(highest: float, compares_losses: bool) -> Transform:
     return Transform(STEERING, wrap, init_server=init_server, needs=needs, key="method.steer")
 
 
-def _outcome(job: Any, start: TrainState, end: TrainState, losses: JobLosses | None) -> jax.Array:
+def _outcome(care: float, job: Any, start: TrainState, end: TrainState, losses: JobLosses | None) -> jax.Array:
     """Return `OVERSHOT`, `EXPLODED`, or 0 for a job that is sound or that no lower rate would mend."""
-    size = jnp.max(_step_norms(start.params, end.params) / _norms(start.params), initial=0) / _stretch(job.steps)
+    size = care * jnp.max(_step_norms(start.params, end.params) / _norms(start.params), initial=0) / _stretch(job.steps)
     overshot, exploded = (~(size <= most) for most in _JOB_SIZES)  # written so that NaN is too large
     if losses:
         rise = losses.after - losses.before
@@ -109,9 +116,9 @@ def _outcome(job: Any, start: TrainState, end: TrainState, losses: JobLosses | N
     return jnp.where(overshot & (start.rate > _LOWEST), jnp.where(exploded, EXPLODED, OVERSHOT), 0)
 
 
-def _trust(own: DeviceRate, params: PyTree, change: PyTree) -> jax.Array:
+def _trust(care: float, own: DeviceRate, params: PyTree, change: PyTree) -> jax.Array:
     """Return 1, or less for an update of a size that its device should have reported as an explosion."""
-    size = jnp.max(_plain_norms(change) / _norms(params), initial=0) / _stretch(own.steps)
+    size = care * jnp.max(_plain_norms(change) / _norms(params), initial=0) / _stretch(own.steps)
     return jnp.minimum(_JOB_SIZES[1] / size, 1) ** 2
 
 

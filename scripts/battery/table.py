@@ -59,7 +59,7 @@ def _cell(score: str, found: Entered | None) -> str:
     if found is None:
         return "not run"
     early, end, diverged = found.standing
-    notes = [f"rate {found.rate:g}"] * bool(found.rate) + [f"{diverged} diverged"] * bool(diverged)
+    notes = ([f"rate {found.rate:g}"] if found.rate else []) + [f"{diverged} diverged"] * bool(diverged)
     return f"{shown(score, early)} → {shown(score, end)}" + (f" ({'; '.join(notes)})" if notes else "")
 
 
