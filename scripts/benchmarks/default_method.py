@@ -25,6 +25,7 @@ METHODS = {
     "default": {},
     "whiten = 1": {"whiten": 1},
     "orthogonalise = 0": {"orthogonalise": 0},
+    "steer = false": {"steer": False},
     "quorum = 1": {"quorum": 1},
     "fedavg": {"name": "fedavg"},
 }
