@@ -1,5 +1,6 @@
 """The Python functions `train` and `evaluate`, and the steps of a training run."""
 
+import logging
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
@@ -20,6 +21,7 @@ from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.net import ray_cluster
 from fedjax_ssp.report.columns import log_columns
 from fedjax_ssp.report.writing import write_run_report
+from fedjax_ssp.run.advice import advice
 from fedjax_ssp.run.loop import train_until_stop
 from fedjax_ssp.run.state import Result, Run
 from fedjax_ssp.schedule.events import NANOSECONDS
@@ -44,6 +46,7 @@ Progress = Callable[[float | None, dict[str, Any]], None]
 Callback = Callable[[dict[str, Any]], Any]
 
 _PROGRESS_SECONDS = 0.1
+_log = logging.getLogger(__name__)
 
 
 class Watchers(NamedTuple):
@@ -208,6 +211,8 @@ def drive(run: Run, out: Path | None, watchers: Watchers | None = None, report: 
     if observe.error:
         raise observe.error
     _raise_if_stuck(run, result.summary)
+    for warning in advice(run.config, result.summary, run.event_log.counts["arrivals"]):
+        _log.warning("%s", warning)
     return replace(result, _folder=out)
 
 

@@ -49,9 +49,14 @@ def make_optimizer(key: str, name: str, rate: Any, options: Mapping[str, Any]) -
 
 def first_step(optimizer: optax.GradientTransformation, params: Any) -> float:
     """Return the size of the first step under a gradient of ones. For SGD and Adam, that is the learning rate."""
-    zeros = optax.tree.zeros_like(params)
-    updates, _ = optimizer.update(optax.tree.ones_like(params), optimizer.init(zeros), zeros)
-    return float(optax.tree.norm(updates, ord="inf"))
+
+    @jax.jit
+    def size() -> jax.Array:
+        zeros = optax.tree.zeros_like(params)
+        updates, _ = optimizer.update(optax.tree.ones_like(params), optimizer.init(zeros), zeros)
+        return optax.tree.norm(updates, ord="inf")
+
+    return float(size())
 
 
 def updates_within(optimizer: optax.GradientTransformation, params: Any, steps: int) -> bool:

@@ -139,11 +139,17 @@ def _quality_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         rows.append(("Training loss", number(summary["train_loss"])))
     if summary.get("learning_rate") is not None:
         rows.append(("Learning rate", _steered_rate(summary)))
+    elif summary["method"] == "nowait_plus" and (key := _steering_gives_way_to(summary)):
+        rows.append(("Learning rate", f"fixed, since method.steer gives way to {key}"))
     return rows
 
 
+def _steering_gives_way_to(summary: Mapping[str, Any]) -> str | None:
+    return "privacy.level" if "epsilon" in summary else "privacy.secure_sum" if "secure_sum" in summary else None
+
+
 def _steered_rate(summary: Mapping[str, Any]) -> str:
-    text = f"{summary['learning_rate']:.3g} at the end, steered"
+    text = f"{summary['learning_rate']:.3g} at the end"
     overshot = summary.get("overshot_updates")
     return f"{text}; jobs that overshot: {overshot:,}" if overshot else text
 

@@ -1,6 +1,7 @@
 """Reads the steered learning rate for the metrics, and says when a rate that the user gave has been lowered."""
 
 import logging
+import math
 
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.simulate.executor import Executor
@@ -15,16 +16,16 @@ class SteeredRate:
         self._executor = executor
         self._says_below = 0.0 if experiment.config.local.learning_rate == "auto" else _WORTH_SAYING
 
-    def read(self, updates: int) -> float:
-        """Return the fleet's rate, with its schedule, when the server has applied so many updates."""
+    def read(self, updates: int) -> float | None:
+        """Return the fleet's rate, with its schedule, when the server has applied so many updates, if it is known."""
         multiple = float(self._executor.steered_rate())
         if multiple < self._says_below:
             self._says_below = multiple / 10
             _log.warning(
                 "After %s updates, method.steer has lowered the learning rate to %.2g times the configured one, "
-                "whose steps were too long. Set method.steer = false to keep that rate.",
+                "whose steps were too long.",
                 f"{updates:,}",
                 multiple,
             )
         rate = float(self._task.local.rate(self._task.numbers, updates)) * multiple
-        return float(f"{rate:.6g}")  # it is a float32
+        return None if math.isnan(rate) else float(f"{rate:.6g}")  # it is a float32

@@ -39,7 +39,7 @@ class LocalOptimizer(NamedTuple):
     keys: LocalConfig
     given: Optimizer | None  # from Python, in place of `local.optimizer`
     rules: Rules = Rules()
-    first_rate: float = 1.0  # for `local.learning_rate = "auto"`
+    first_rate: float = 1.0  # for `local.learning_rate = "auto"`, or an optimiser that has its own
     holds_its_rate: bool = False  # so a steered rate must scale its updates
 
     def local(self, numbers: Numbers, params: PyTree) -> LocalTraining:
@@ -58,6 +58,8 @@ class LocalOptimizer(NamedTuple):
             momentum = optimizers.momentum_of(optimizer, params)  # by trial
             holds_its_rate = not callable(self.given) or optimizers.holds_its_rate(self._plain(1.0), params)
             fitted = fitted._replace(holds_its_rate=holds_its_rate)
+        if self.given is not None and not callable(self.given):  # only the metrics need it; a warm-up hides it
+            fitted = fitted._replace(first_rate=float(f"{optimizers.first_step(self.given, params):.3g}") or math.nan)
         if keys.learning_rate == "auto":
             is_adaptive = not is_sgd and optimizers.is_adaptive(self._plain(1.0), params)
             first, highest = _ADAPTIVE_SEARCH if is_adaptive else _SEARCH
@@ -68,10 +70,10 @@ class LocalOptimizer(NamedTuple):
         )
 
     def rate(self, numbers: Numbers, updates: Any) -> Any:
-        """Return the learning rate after so many server updates, before steering. 1 stands for an optimiser's own."""
+        """Return the learning rate after so many server updates, before steering."""
         keys = self.keys
         if self.given is not None and not callable(self.given):
-            return 1.0
+            return self.first_rate
         if keys.schedule:
             schedule = optimizers.make_schedule(
                 "local.schedule", keys.schedule, keys.learning_rate, keys.schedule_options

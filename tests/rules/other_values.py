@@ -108,7 +108,7 @@ OTHER_VALUES = {
     "method.threshold": 3,
     "method.server_learning_rate": 0.6,
     "method.server_momentum": 0.3,
-    "method.steer": True,
+    "method.steer": "sizes",
     "method.clip": 1.5,
     "method.allowance": 1.5,
     "method.orthogonalise": 1.2,
@@ -191,7 +191,6 @@ OTHER_VALUES = {
 SECOND_VALUES = {
     "model.name": "mlp",
     "method.name": "ssp",
-    "method.steer": False,
     "data.standardise": True,
     "data.devices": 2,
     "model.missing_values": "drop",

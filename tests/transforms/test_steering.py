@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import fedjax_ssp as fs
+from fedjax_ssp.run.advice import advice
 from fedjax_ssp.setup.experiment import prepare
 from fedjax_ssp.setup.user_code import UserCode
 from tests.helpers import DATA, assert_close, assert_same_run, configure, events, experiment, train
@@ -125,13 +126,30 @@ def test_a_network_with_momentum_on_two_devices_converges():
         fs.train(data=data, config=config.replace(method={"steer": False}))
 
 
+@pytest.mark.parametrize(
+    ("keys", "summary", "expected"),
+    [
+        ({}, {"overshot_updates": 21}, ["21 of 100 jobs overshot"]),
+        ({}, {"overshot_updates": 20}, []),
+        ({"data.standardise": True}, {"overshot_updates": 21}, []),
+        ({"stop.patience": 5}, {"kept_updates": 45}, ["still falling at the limit of 50"]),
+        ({"stop.patience": 5}, {"kept_updates": 44}, []),
+        ({}, {"kept_updates": 50}, []),  # the user chose that limit
+    ],
+)
+def test_the_advice_after_a_run(keys, summary, expected):
+    summary = {"overshot_updates": 0, "stopped_by": "updates", "updates": 50} | summary
+    found = list(advice(fs.load_config(None, keys), summary, arrivals=100))
+    assert all(part in text for part, text in zip(expected, found, strict=True))
+
+
 def test_a_rate_that_is_lowered_is_announced_and_reported(tmp_path, caplog):
     config = fs.Config(model={"name": "linear"}, local={"learning_rate": 30}, stop={"time": 8})
     result = fs.train(data=DATA, config=config, out=tmp_path)
     rates = [row["learning_rate"] for row in result.metrics]
     assert rates[0] == 30 and rates[-1] < 3
     assert "method.steer has lowered the learning rate" in caplog.text
-    assert f"{rates[-1]:.3g} at the end, steered" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert f"{rates[-1]:.3g} at the end" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.slow
@@ -150,7 +168,7 @@ def test_a_rate_that_suits_is_left_alone_and_follows_its_schedule(caplog):
 def test_an_optimiser_that_holds_its_rate_is_steered_like_any_other(optimizer):
     keys = STEERED | {"method.name": "fedavg", "local.learning_rate": 9, "local.keep_state": True}
     result = train(keys, optimizer=optimizer)
-    assert result.summary["overshot_updates"]
+    assert result.summary["overshot_updates"] and result.metrics[0]["learning_rate"] == 9
     assert_close(result.params, train(keys).params, 1e-4)
 
 

@@ -1,0 +1,25 @@
+"""What to tell the user after a run that succeeded, but whose model may be far from the best."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fedjax_ssp.config import Config
+
+_MANY_OVERSHOOTS = 0.2, 20  # a share of the arrivals, and a count above what a wrong first rate causes in few devices
+_LATE = 0.9  # of the run's updates
+
+
+def advice(config: Config, summary: Mapping[str, Any], arrivals: int) -> Iterator[str]:
+    """Yield the warnings for a finished run. `arrivals` counts its regular and extra updates."""
+    overshot = summary["overshot_updates"]
+    if overshot > max(_MANY_OVERSHOOTS[0] * arrivals, _MANY_OVERSHOOTS[1]) and not config.data.standardise:
+        yield (
+            f"{overshot:,} of {arrivals:,} jobs overshot and were discarded. If the inputs are large, or differ much "
+            "in scale, the model may have learnt little: set data.standardise = true."
+        )
+    has_hit_limit = config.stop.patience and summary["stopped_by"] == "updates"
+    if has_hit_limit and summary.get("kept_updates", 0) >= _LATE * summary["updates"]:
+        yield (
+            f"The validation loss was still falling at the limit of {summary['updates']:,} updates. Continue with a "
+            "higher stop.updates or, if you gave a learning rate, try a higher one."
+        )
