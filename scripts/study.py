@@ -25,11 +25,12 @@ TUNED = ("nowait_plus", "asp", "ca2fl", "fedcompass")
 # `nowait_plus`, each without one of its parts. The server's rates are then those that did best without it.
 WITHOUT: dict[str, dict[str, Any]] = {
     "no_comparison": {"judge": "none"},
+    "no_steering": {"steer": False},
+    "sizes_alone": {"steer": "sizes"},
     "no_extra_work": {"max_extra_steps": 0},
     "no_whitening": {"orthogonalise": 2.5, "whiten": 1, "server_momentum": 0.7},
     "no_orthogonalising": {"orthogonalise": 0, "server_momentum": 0.8},
     "no_allowance": {"allowance": 0},
-    "no_balance": {"balance": False},
 }
 
 
@@ -54,10 +55,11 @@ def image(partition: str, seconds: float, keys: dict[str, Any] | None = None, **
     return Scenario("study/image.toml", keys, **rest)
 
 
-PARTS = ("nowait_ssp", *RIVALS, "no_comparison", "no_extra_work", "no_whitening", "no_orthogonalising")
+PARTS = ("nowait_ssp", *RIVALS, *(label for label in WITHOUT if label != "no_allowance"))
 ONE_SLOW = {"fleet.distribution": "two_tier", "fleet.slow_share": 0.05, "data.alpha": 0.5}
 PHONE_LINKS = {"fleet.download_mbps": 30, "fleet.upload_mbps": 10, "fleet.latency_seconds": 0.03}
 NO_TARGET = {"stop.accuracy": None, "eval.every": 20}
+LYING = NO_TARGET | {"faults.devices": [0, 1, 2, 3]}
 BANKING = {"stop.accuracy": 0.9281, "stop.time": 60, "eval.every": 4}
 DIGITS = {"data.devices": 15, "stop.time": 60, "eval.every": 20}
 LEAF = (("data.source", "phones", "leaf/synthetic_1_1.json"), ("fleet.table", "phones", "phones.csv"))
@@ -67,9 +69,14 @@ SCENARIOS = {
     "by_speed": image("by_speed", 200, {"eval.every": 2}, rivals=("fedavg", "asp", "ca2fl")),
     "one_slow": image("dirichlet", 60, ONE_SLOW | PHONE_LINKS, rivals=("fedavg", "asp", "ca2fl")),
     "lenet": Scenario("study/lenet.toml", {}, rivals=(), pooled_seconds=800),
-    "high_rate": image("iid", 40, NO_TARGET | {"local.learning_rate": 0.8}, rivals=("no_comparison", "fedavg")),
+    "high_rate": image("iid", 40, NO_TARGET | {"local.learning_rate": 0.8}, rivals=("no_steering", "fedavg")),
     "clean": image("iid", 60, NO_TARGET, rivals=("fedavg",)),
     "flipped": image("iid", 60, NO_TARGET | {"faults.devices": [0, 1, 2, 3]}, rivals=("no_allowance", "fedavg")),
+    **{
+        f"{kind}_{rate}": image("iid", 60, LYING | {"faults.kind": kind, "local.learning_rate": rate}, rivals=())
+        for kind in ("alarm", "calm")
+        for rate in ("auto", 3)
+    },
     "digits": Scenario("", DIGITS, rivals=()),
     "digits_flipped": Scenario("", DIGITS | {"faults.devices": [0, 1, 2]}, rivals=("no_allowance",)),
     "banking": Scenario(
@@ -82,7 +89,8 @@ SCENARIOS = {
     "phones": Scenario(
         "study/phones.toml",
         {},
-        rivals=("no_balance", "fedavg"),
+        rivals=("fedavg",),
+        seeds=(0, 1, 2, 3, 4),
         pooled_seconds=518_400,
         files=(*LEAF, ("fleet.availability", "phones", "phones_online.csv")),
     ),
@@ -97,6 +105,8 @@ def run_stage(scenario: Scenario, stage: str, paths: dict[str, Any], out: Path) 
         config = config.replace(compare={"score": race_score(config)})
         config = config.replace(stop=no_target | {"time": seconds}, eval={"every": seconds / 4})
         config = config.replace(method={"average": seconds / 20}, local={"steps": 50})
+    if stage == "tuned":  # tuning chooses the rates
+        config = config.replace(method={"steer": False})
     settings = {label: {"method": {"name": "nowait_plus"} | keys} for label, keys in WITHOUT.items()}
     config = config.replace(compare={"built_in_search": stage == "tuned", "settings": settings})
     with progress_bar(f"{out.parent.name}, {stage}") as progress:
@@ -120,9 +130,9 @@ def megabytes(standings: Standings, label: str) -> str:
 
 
 def late_score(standings: Standings, label: str) -> str:
-    """The last score of each run or, where devices come and go, its mean over the second half."""
+    """The last score of each run or, where devices come and go, its mean over the run."""
     score, runs = standings.manifest["score"], [run.metrics for run in standings.outcomes if run.method == label]
-    late = [rows[len(rows) // 2 :] if standings.path.parent.name == "phones" else rows[-1:] for rows in runs]
+    late = [rows[1:] if standings.path.parent.name == "phones" else rows[-1:] for rows in runs]
     return median_and_range([statistics.fmean(row[score] for row in rows) for rows in late], shown(score))
 
 

@@ -33,7 +33,7 @@ LADDERS: dict[str, list[Any]] = {
     "local.steps": [3, 6, 12, 25, 50, 100, 200],
     "method.server_learning_rate": [0.35, 0.5, 0.7, 1.0, 1.4, 2.0],
 }
-COMMON = {"local.learning_rate": 0.0025, "local.steps": 25}
+COMMON = {"local.learning_rate": 0.0025, "local.steps": 25, "method.steer": False}  # the search chooses the rate
 NESTEROV = {"method.server_momentum": 0.7, "method.server_learning_rate": 1.0}
 EDEN = {"compression.upload": "eden", "compression.download": "eden"}
 ENTRANTS: dict[str, Keys] = {

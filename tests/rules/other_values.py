@@ -102,7 +102,7 @@ OTHER_VALUES = {
     "local.clip": 0.5,
     "local.keep_state": True,
     "local.precision": "bfloat16",
-    "local.schedule": "constant",
+    "local.schedule": "linear_onecycle",
     "local.schedule_options": {"decay_steps": 7},
     "method.name": "asp",
     "method.threshold": 3,
@@ -250,7 +250,7 @@ RUNS = {
         model.metrics model.frozen model.trainable model.personal model.start_from fleet.availability
         fleet.distribution fleet.spread fleet.slowest_step_seconds fleet.*_mbps fleet.latency_seconds fleet.jitter
         fleet.concurrency fleet.turn local.steps local.epochs local.*batch* local.optimizer* local.learning_rate
-        local.weight_decay local.clip local.keep_state local.precision local.schedule compression.*load faults.devices
+        local.weight_decay local.clip local.keep_state local.precision compression.*load faults.devices
         privacy.secure_sum stop.time stop.updates stop.*accuracy stop.*auc stop.f1 stop.precision stop.recall
         stop.loss eval.* runtime.engine runtime.sites checkpoint.every""",
     ),
@@ -280,6 +280,11 @@ RUNS = {
     ),
     "add_ons": Run(
         ON_TABLE | _ADD_ONS, "compression.bits compression.keep faults.kind *.slow_share *.schedule_options", "*"
+    ),
+    "schedule": Run(
+        ON_TABLE | {"local.schedule": "cosine_onecycle", "local.schedule_options": {"transition_steps": 20}},
+        "local.schedule",
+        "*",
     ),
     "fleet": Run(TABLE | {"model.name": "linear", "stop.time": 1.0}, "fleet.table", "*"),
     "fleet_table": Run(
