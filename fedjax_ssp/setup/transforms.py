@@ -92,11 +92,10 @@ def _extra_work(config: Config, traced: MethodConfig) -> Transform:
 
 
 def _steering(config: Config, highest_rate: float) -> Transform:
-    model, care = config.model, 1.0
-    if model.name == "table":  # long steps would fit the noise of a rare outcome
-        highest_rate, care = 1.0, 4.0
-    elif model.pretrained and model.tuning == "full":  # or undo what the weights have learnt
-        care = 10.0
+    model = config.model
+    if model.name == "table":  # its scales suit the first rate, and a higher one would fit the noise of a rare outcome
+        highest_rate = 1.0
+    care = 10.0 if model.pretrained and model.tuning == "full" else 1.0  # long steps undo what the weights have learnt
     return steering(highest_rate, compares_losses=config.method.steer is True, care=care)
 
 

@@ -84,7 +84,7 @@ def _rows(experiment: Experiment, thresholds: Sequence[int] | None) -> list[dict
 def _workload_of_ssp(experiment: Experiment) -> Workload:
     """Return the experiment's workload under plain SSP, in which a device waits at the gate."""
     config, federation, task, work = experiment.config, experiment.federation, experiment.task, experiment.workload
-    ssp_config = with_keys(config, {"method.name": "ssp", "method.offer_every": 0})
+    ssp_config = with_keys(config, {"method.name": "ssp", "method.offer_every": 0, "method.steer": False})
     user_code = experiment.user_code._replace(method=None)
     ssp = task_for(ssp_config, task.objective, task.start, user_code, task.numbers.by_device)
     sent = sent_bytes(ssp_config, ssp, find_shapes(ssp, federation.data.x, federation.data.y))
