@@ -14,8 +14,8 @@ def advice(config: Config, summary: Mapping[str, Any], arrivals: int) -> Iterato
     overshot = summary["overshot_updates"]
     if overshot > max(_MANY_OVERSHOOTS[0] * arrivals, _MANY_OVERSHOOTS[1]) and not config.data.standardise:
         yield (
-            f"{overshot:,} of {arrivals:,} jobs overshot and were discarded. If the inputs are large, or differ much "
-            "in scale, the model may have learnt little: set data.standardise = true."
+            f"{overshot:,} of {arrivals:,} jobs overshot and were discarded. The first rate may have been far too "
+            "high. Or the inputs are large, or differ much in scale: then set data.standardise = true."
         )
     has_hit_limit = config.stop.patience and summary["stopped_by"] == "updates"
     if has_hit_limit and summary.get("kept_updates", 0) >= _LATE * summary["updates"]:
