@@ -286,6 +286,7 @@ RUNS = {
         "local.schedule",
         "*",
     ),
+    "patience": Run(ON_TABLE | {"eval.keep": "best"}, "stop.patience", "*"),
     "fleet": Run(TABLE | {"model.name": "linear", "stop.time": 1.0}, "fleet.table", "*"),
     "fleet_table": Run(
         TABLE
