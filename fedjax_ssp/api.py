@@ -21,7 +21,7 @@ from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.net import ray_cluster
 from fedjax_ssp.report.columns import log_columns
 from fedjax_ssp.report.writing import write_run_report
-from fedjax_ssp.run.advice import advice
+from fedjax_ssp.run.advice import warnings_after
 from fedjax_ssp.run.loop import train_until_stop
 from fedjax_ssp.run.state import Result, Run
 from fedjax_ssp.schedule.events import NANOSECONDS
@@ -211,7 +211,7 @@ def drive(run: Run, out: Path | None, watchers: Watchers | None = None, report: 
     if observe.error:
         raise observe.error
     _raise_if_stuck(run, result.summary)
-    for warning in advice(run.config, result.summary, run.event_log.counts["arrivals"]):
+    for warning in warnings_after(run.config, result.summary, run.event_log.counts["arrivals"]):
         _log.warning("%s", warning)
     return replace(result, _folder=out)
 

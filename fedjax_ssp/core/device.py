@@ -223,8 +223,10 @@ class DeviceProgram:
         The first step has given the loss `before`. One more pass of its batch, with the same dropout, gives the other.
         """
         steering = self._method.steering
-        if not (steering and steering.compares_losses):
-            return steering and steering.outcome(job, start, end, None)
+        if steering is None:
+            return None
+        if not steering.compares_losses:
+            return steering.outcome(job, start, end, None)
 
         def loss(weights: PyTree, batch: Batch, key: jax.Array) -> Any:
             variables = Variables(weights, start.stats, self._constants.frozen)

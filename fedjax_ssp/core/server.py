@@ -76,7 +76,9 @@ class ServerProgram:
     def weighing_states(self, state: ServerState) -> dict[str, PyTree]:
         """Return the states of the transforms that change at each arrival, before any commit."""
         names = [transform.name for transform in self._method.transforms if transform.weigh]
-        return {name: state.transforms[name] for name in names + [STEERING] * bool(self._method.steering)}
+        if self._method.steering:
+            names.append(STEERING)
+        return {name: state.transforms[name] for name in names}
 
     def weigh(
         self,

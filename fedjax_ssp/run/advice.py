@@ -5,14 +5,15 @@ from typing import Any
 
 from fedjax_ssp.config import Config
 
-_MANY_OVERSHOOTS = 0.2, 20  # a share of the arrivals, and a count above what a wrong first rate causes in few devices
+_MANY_OVERSHOOTS = 0.2  # of the arrivals
+_FEW_OVERSHOOTS = 20  # as a wrong first rate causes in a small fleet
 _LATE = 0.9  # of the run's updates
 
 
-def advice(config: Config, summary: Mapping[str, Any], arrivals: int) -> Iterator[str]:
+def warnings_after(config: Config, summary: Mapping[str, Any], arrivals: int) -> Iterator[str]:
     """Yield the warnings for a finished run. `arrivals` counts its regular and extra updates."""
     overshot = summary["overshot_updates"]
-    if overshot > max(_MANY_OVERSHOOTS[0] * arrivals, _MANY_OVERSHOOTS[1]) and not config.data.standardise:
+    if overshot > max(_MANY_OVERSHOOTS * arrivals, _FEW_OVERSHOOTS) and not config.data.standardise:
         yield (
             f"{overshot:,} of {arrivals:,} jobs overshot and were discarded. The first rate may have been far too "
             "high. Or the inputs are large, or differ much in scale: then set data.standardise = true."

@@ -73,7 +73,8 @@ class Run(Generic[C]):
         self.traffic = TrafficCounters(len(work.sizes), work.message_bytes)
         columns = list(dict.fromkeys([*FIXED_COLUMNS, *task.objective.columns, "train_loss"]))
         self._rate = SteeredRate(experiment, executor) if task.method.steering else None
-        columns += ["learning_rate"] * bool(self._rate)
+        if self._rate:
+            columns.append("learning_rate")
         self.event_log = EventLog(experiment.federation.names, columns, task.extra_work.compares_losses)
         self.parts: list[RunPart] = []
         self._site_accounts: ReportedEpsilons | None = None

@@ -48,31 +48,41 @@ class LocalOptimizer(NamedTuple):
         if keys.weight_decay and "weight_decay" in keys.optimizer_options:
             raise InputError("local.weight_decay: is also in local.optimizer_options; give it once")
         optimizer = self.at(numbers, 0, 0)
-        is_sgd = self.given is None and keys.optimizer == "sgd"
-        fitted, highest = self, 1.0
         if self.given is None:
-            momentum = (keys.optimizer_options.get("momentum") or 0.0) if is_sgd else 0.0
+            momentum = (keys.optimizer_options.get("momentum") or 0.0) if keys.optimizer == "sgd" else 0.0
+            holds_its_rate = False
         else:
             self._refuse_ignored_keys(params)
             self._refuse_mismatch(optimizer, params)
             momentum = optimizers.momentum_of(optimizer, params)  # by trial
-            holds_its_rate = not callable(self.given) or optimizers.holds_its_rate(self._plain(1.0), params)
-            fitted = fitted._replace(holds_its_rate=holds_its_rate)
-        if self.given is not None and not callable(self.given):  # only the metrics need it; a warm-up hides it
-            fitted = fitted._replace(first_rate=float(f"{optimizers.first_step(self.given, params):.3g}") or math.nan)
-        if keys.learning_rate == "auto":
-            is_adaptive = not is_sgd and optimizers.is_adaptive(self._plain(1.0), params)
-            first, highest = _ADAPTIVE_SEARCH if is_adaptive else _SEARCH
-            fitted = fitted._replace(first_rate=first if is_adaptive else first * (1 - momentum))
+            holds_its_rate = self._has_own_rate or optimizers.holds_its_rate(self._plain(1.0), params)
+        first, highest = self._first_and_highest_rate(params, momentum)
+        fitted = self._replace(first_rate=first, holds_its_rate=holds_its_rate)
         whole_passes = keys.epochs is not None
         return LocalTraining(
             fitted.at, fitted.rate, keys.batch_size, whole_passes, keys.keep_state, momentum, keys.micro_batch, highest
         )
 
+    @property
+    def _has_own_rate(self) -> bool:
+        return self.given is not None and not callable(self.given)
+
+    def _first_and_highest_rate(self, params: PyTree, momentum: float) -> tuple[float, float]:
+        """Return `first_rate`, and the multiple of the run's first rate to which steering may go."""
+        if self.keys.learning_rate == "auto":
+            is_sgd = self.given is None and self.keys.optimizer == "sgd"
+            if not is_sgd and optimizers.is_adaptive(self._plain(1.0), params):
+                return _ADAPTIVE_SEARCH
+            first, highest = _SEARCH
+            return first * (1 - momentum), highest
+        if self._has_own_rate:  # only the metrics need it, and a warm-up hides it
+            return float(f"{optimizers.first_step(self._plain(None), params):.3g}") or math.nan, 1.0
+        return 1.0, 1.0
+
     def rate(self, numbers: Numbers, updates: Any) -> Any:
         """Return the learning rate after so many server updates, before steering."""
         keys = self.keys
-        if self.given is not None and not callable(self.given):
+        if self._has_own_rate:
             return self.first_rate
         if keys.schedule:
             schedule = optimizers.make_schedule(

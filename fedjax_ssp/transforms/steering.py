@@ -7,7 +7,7 @@ norm by which it moves a weight matrix.
    is over 1, the job has *overshot*, and its update is discarded.
 2. The server then gives that device a *ceiling* below the job's rate. A job runs at the fleet's rate, or at its
    device's ceiling if that is lower. So a device that lies about its comparison changes only its own rate.
-3. If most of the devices at work have a ceiling below the fleet's rate, that rate falls to their median.
+3. If most of the devices at work have a ceiling below the fleet's rate, that rate falls to the highest of those.
 4. The server caps the size of its own step, and moves the fleet's rate so that this size meets a falling aim.
 
 docs/explanation/steering.md gives the reasons.
@@ -72,8 +72,8 @@ def steering(highest: float, compares_losses: bool, care: float = 1.0) -> Transf
 
     def limit(state: SteeringState, before: PyTree, after: PyTree, shares: jax.Array) -> tuple[SteeringState, PyTree]:
         shares = state.shares + shares
-        steps, norms = _step_norms(before, after), _norms(before) / care
-        size = jnp.max(steps / jnp.minimum(norms, _MOST_GROWTH * state.first_norms), initial=0)
+        lengths, norms = _step_norms(before, after), _norms(before) / care
+        size = jnp.max(lengths / jnp.minimum(norms, _MOST_GROWTH * state.first_norms), initial=0)
         rounds, stretch = state.rounds + shares, _stretch(state.steps)
         aim = shares * stretch * _AIM / jnp.sqrt(1 + rounds)
         # Half of the way, since momentum and staleness delay what a new rate does.
@@ -82,7 +82,8 @@ def steering(highest: float, compares_losses: bool, care: float = 1.0) -> Transf
         stepped = state._replace(rate=rate, rounds=rounds, shares=0 * shares)
         is_gathering = size == 0  # as the server does until its quorum
         state = trees.where(is_gathering | (shares == 0), state._replace(shares=shares), stepped)
-        return state._replace(sent_rate=state.rate), _shortened(before, after, steps, shares * stretch * _CAP * norms)
+        longest = shares * stretch * _CAP * norms
+        return state._replace(sent_rate=state.rate), _shortened(before, after, lengths, longest)
 
     def wrap(method: Method) -> Method:
         rules = SteeringRules(
@@ -104,7 +105,7 @@ def steering(highest: float, compares_losses: bool, care: float = 1.0) -> Transf
 
 def _outcome(care: float, job: Any, start: TrainState, end: TrainState, losses: JobLosses | None) -> jax.Array:
     """Return `OVERSHOT`, `EXPLODED`, or 0 for a job that is sound or that no lower rate would mend."""
-    size = care * jnp.max(_step_norms(start.params, end.params) / _norms(start.params), initial=0) / _stretch(job.steps)
+    size = _job_size(care, _step_norms(start.params, end.params), start.params, job.steps)
     overshot, exploded = (~(size <= most) for most in _JOB_SIZES)  # written so that NaN is too large
     if losses:
         rise = losses.after - losses.before
@@ -118,7 +119,7 @@ def _outcome(care: float, job: Any, start: TrainState, end: TrainState, losses: 
 
 def _trust(care: float, own: DeviceRate, params: PyTree, change: PyTree) -> jax.Array:
     """Return 1, or less for an update of a size that its device should have reported as an explosion."""
-    size = care * jnp.max(_plain_norms(change) / _norms(params), initial=0) / _stretch(own.steps)
+    size = _job_size(care, _plain_norms(change), params, own.steps)
     return jnp.minimum(_JOB_SIZES[1] / size, 1) ** 2
 
 
@@ -151,6 +152,11 @@ def _vote(state: SteeringState, ceiling: jax.Array, sender: jax.Array, at_work: 
     )
 
 
+def _job_size(care: float, lengths: jax.Array, params: PyTree, steps: Any) -> jax.Array:
+    """Return the size of a job whose steps moved the matrices by `lengths`, as that of a job of the usual length."""
+    return care * jnp.max(lengths / _norms(params), initial=0) / _stretch(steps)
+
+
 def _stretch(steps: Any) -> jax.Array:
     return jnp.clip(jnp.sqrt(steps / _USUAL_STEPS), 1, _MOST_STRETCH)
 
@@ -176,9 +182,9 @@ def _step_norms(before: PyTree, after: PyTree) -> jax.Array:
     return _plain_norms(trees.subtract(_matrices(after), _matrices(before)))
 
 
-def _shortened(before: PyTree, after: PyTree, steps: jax.Array, longest: jax.Array) -> PyTree:
+def _shortened(before: PyTree, after: PyTree, lengths: jax.Array, longest: jax.Array) -> PyTree:
     """Return `after`, with each matrix at most its `longest` step away from `before`."""
-    limits = zip(steps > longest, longest / steps, strict=True)
+    limits = zip(lengths > longest, longest / lengths, strict=True)
 
     def shortened(old: jax.Array, new: jax.Array) -> jax.Array:
         if not _is_matrix(old):

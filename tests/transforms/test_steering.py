@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import fedjax_ssp as fs
-from fedjax_ssp.run.advice import advice
+from fedjax_ssp.run.advice import warnings_after
 from fedjax_ssp.setup.experiment import prepare
 from fedjax_ssp.setup.user_code import UserCode
 from tests.helpers import DATA, assert_close, assert_same_run, configure, events, experiment, train
@@ -139,7 +139,7 @@ def test_a_network_with_momentum_on_two_devices_converges():
 )
 def test_the_advice_after_a_run(keys, summary, expected):
     summary = {"overshot_updates": 0, "stopped_by": "updates", "updates": 50} | summary
-    found = list(advice(fs.load_config(None, keys), summary, arrivals=100))
+    found = list(warnings_after(fs.load_config(None, keys), summary, arrivals=100))
     assert all(part in text for part, text in zip(expected, found, strict=True))
 
 
