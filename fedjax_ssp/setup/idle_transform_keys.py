@@ -16,7 +16,7 @@ def idle_transform_keys(config: Config, pace: Pace) -> Reasons:
     if not config.faults.devices:
         reasons["faults.kind"] = "faults.devices names no device"
     elif config.faults.kind in LIES and not keys.steer:
-        reasons["faults.kind"] = "that lie is for method.steer"
+        reasons["faults.kind"] = "alarm and calm are lies to method.steer, which is off"
     if not keys.orthogonalise:
         reasons |= because("it is for method.orthogonalise", "method.whiten", "method.quorum")
     if pace.rounds or pace.buffer:
