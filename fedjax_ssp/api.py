@@ -123,16 +123,16 @@ def evaluate(
         >>> fs.evaluate(model, fs.from_arrays(x[:20], y[:20]))["examples"]
         20
     """
-    from fedjax_ssp.analysis import local, settings
+    from fedjax_ssp.analysis import local_evaluation, settings
 
     if not isinstance(model, TrainedModel) or not isinstance(data, Dataset | Frames | str | Path):
         raise InputError("evaluate: takes a trained model, and what from_arrays or from_frame returns, or a path")
     keys = given_keys(load_config(None, overrides))
     with optional_output_folder(out) as folder:
         if isinstance(data, str | Path):
-            return local.evaluate_file(model, local_path(data, "evaluate").resolve(), keys, folder)
+            return local_evaluation.evaluate_file(model, local_path(data, "evaluate").resolve(), keys, folder)
         ungrouped = {"data.group_column": None} if isinstance(data, Dataset) else {}
-        return local.evaluate(model, settings.for_validation(model, ungrouped | keys), data, folder)
+        return local_evaluation.evaluate(model, settings.for_validation(model, ungrouped | keys), data, folder)
 
 
 def launch(

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from fedjax_ssp.config import Config
-from fedjax_ssp.disclosure.studies import QuestionRule
+from fedjax_ssp.disclosure.studies.declarations import QuestionRule
 from fedjax_ssp.disclosure.study_names import StudyName
 
 Subject = TypeVar("Subject")

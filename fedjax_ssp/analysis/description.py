@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from fedjax_ssp.analysis.ask import SiteQuestion
 from fedjax_ssp.data.checks.differences import Difference, find_differences
 from fedjax_ssp.data.tables.schema.table_summary import is_sound
-from fedjax_ssp.disclosure import studies
+from fedjax_ssp.disclosure.studies import describe as rules
 from fedjax_ssp.disclosure.tables import Description, SiteTable
 from fedjax_ssp.inputs.text import number_or_nan
 
@@ -69,4 +69,4 @@ def _read(sent: Any, model: None) -> Description:
     return description
 
 
-DESCRIPTION = SiteQuestion(studies.DESCRIPTION, _describe, _read)
+DESCRIPTION = SiteQuestion(rules.DESCRIPTION, _describe, _read)

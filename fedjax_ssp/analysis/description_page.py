@@ -12,7 +12,7 @@ from fedjax_ssp.disclosure.tables import Description
 from fedjax_ssp.report import statistics_figures as figures
 from fedjax_ssp.report.formatting import number
 from fedjax_ssp.report.page import Page, PageSection
-from fedjax_ssp.report.statistics_pages import survival_section
+from fedjax_ssp.report.survival_section import survival_section
 
 _MAX_SITES = 20
 _MAX_COLUMNS = 45

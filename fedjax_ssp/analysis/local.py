@@ -1,16 +1,14 @@
-"""Fits a regression, or scores a model, on data that this machine holds."""
+"""Fits a regression on data that this machine holds."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from fedjax_ssp.analysis import folders, language, new_rows, settings
+from fedjax_ssp.analysis import settings
 from fedjax_ssp.analysis.design import Design, Sample
-from fedjax_ssp.analysis.evaluate import EVALUATE, Evaluation
-from fedjax_ssp.analysis.local_ask import MAX_SITES, LocalAsk, all_rows_of, by_site, site_names
+from fedjax_ssp.analysis.local_ask import LocalAsk, all_rows_of
+from fedjax_ssp.analysis.local_evaluation import by_test_site
 from fedjax_ssp.analysis.regression import REGRESSION, agreed_table
 from fedjax_ssp.analysis.validation import TestRows
 from fedjax_ssp.config import Config
@@ -22,10 +20,8 @@ from fedjax_ssp.data.sources.load import find_data
 from fedjax_ssp.data.tables.schema.question import COLUMNS, KnownColumns, OwnRows
 from fedjax_ssp.disclosure import rehearsal
 from fedjax_ssp.disclosure.regression import size_refusal
-from fedjax_ssp.disclosure.scores import findings_on_scores
 from fedjax_ssp.disclosure.tables import SiteTable
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.privacy.secure_aggregation import require_enough_devices
 from fedjax_ssp.question import Holder
 from fedjax_ssp.run.state import Result
@@ -65,28 +61,7 @@ def fit(config: Config, given: Dataset | Frames | None, out: Path | None) -> Res
         test = all_rows_of(replace(data, train=data.test))
     else:
         test = OwnRows(data, np.setdiff1d(np.arange(len(data.train.y)), spread.rows))
-    return REGRESSION.run(
-        LocalAsk(table, out, _test_rows_by_site(test), at_real_sites, TestRows(test), samples), config
-    )
-
-
-def evaluate_file(model: TrainedModel, path: Path, overrides: Mapping[str, Any], out: Path | None) -> Evaluation:
-    """Score a finished model on a file or a folder. `overrides` are the keys that say how to read it."""
-    if model._is_language_model:
-        return language.evaluate(model, path, overrides, out)
-    return evaluate(model, settings.for_validation(model, overrides, path), None, out)
-
-
-def evaluate(model: TrainedModel, config: Config, given: Dataset | Frames | None, out: Path | None) -> Evaluation:
-    """Score a finished model on labelled rows."""
-    folders.require_free(out, folders.VALIDATION)
-    data, left_out = new_rows.read_for(model, given, config)
-    min_cell_size = rehearsal.min_cell_size_at_sites(config)
-    at_real_sites = findings_on_scores(
-        {site: TestRows(rows, {}, min_cell_size).labelled(model) for site, rows in rehearsal.sites_in(data).items()}
-    )
-    test = all_rows_of(data)
-    return EVALUATE.run(LocalAsk(model, out, _test_rows_by_site(test), at_real_sites, TestRows(test, left_out)), config)
+    return REGRESSION.run(LocalAsk(table, out, by_test_site(test), at_real_sites, TestRows(test), samples), config)
 
 
 def _scaled_as_at_sites(spread: FederatedData, tables: dict[str, SiteTable], config: Config) -> FederatedData:
@@ -117,11 +92,3 @@ def _too_small(samples: dict[str, Sample], design: Design) -> list[str]:
         if refusal := size_refusal(len(sample.y), len(design.terms), sample.people):
             findings.append(f"Site {site!r} would refuse: {refusal}")
     return findings
-
-
-def _test_rows_by_site(test: OwnRows) -> dict[str, TestRows]:
-    """Return the test rows of each site, or nothing if there are too many sites to list."""
-    names = site_names(test)
-    if len(names) > MAX_SITES:
-        return {}
-    return {name: TestRows(rows) for name, rows in by_site(test, names).items()}

@@ -7,8 +7,8 @@ from scipy import sparse
 
 from fedjax_ssp.analysis.ask import Request, SumQuestion
 from fedjax_ssp.analysis.design import Design, Sample
-from fedjax_ssp.disclosure import studies
 from fedjax_ssp.disclosure.regression import crosstab_counts, has_high_leverage, outcome_counts, term_counts
+from fedjax_ssp.disclosure.studies import regression as rules
 from fedjax_ssp.models.families.family import dense
 
 _SCALARS = 5  # the fields of `Totals` before its gradient
@@ -108,7 +108,7 @@ def _leverage(sample: Sample, request: LeverageRequest) -> np.ndarray:
 
 
 DERIVATIVES = SumQuestion(
-    studies.DERIVATIVES, DerivativesRequest, _derivatives, lambda table: derivatives_length(len(table.design.terms))
+    rules.DERIVATIVES, DerivativesRequest, _derivatives, lambda table: derivatives_length(len(table.design.terms))
 )
-TERMS = SumQuestion(studies.TERMS, Request, _terms, lambda table: _terms_length(table.design))
-LEVERAGE = SumQuestion(studies.LEVERAGE, LeverageRequest, _leverage, lambda table: 1)
+TERMS = SumQuestion(rules.TERMS, Request, _terms, lambda table: _terms_length(table.design))
+LEVERAGE = SumQuestion(rules.LEVERAGE, LeverageRequest, _leverage, lambda table: 1)

@@ -14,9 +14,9 @@ from fedjax_ssp.data.encoding import Encoding, pooled
 from fedjax_ssp.data.federated import stored
 from fedjax_ssp.data.tables.schema.column import UNSEEN, recoding
 from fedjax_ssp.data.tables.schema.question import OwnRows
-from fedjax_ssp.disclosure import studies
 from fedjax_ssp.disclosure.cells import People
 from fedjax_ssp.disclosure.scores import ScoredRows, released_scores, with_capped_rows
+from fedjax_ssp.disclosure.studies import evaluate as rules
 from fedjax_ssp.models.families import FAMILIES
 from fedjax_ssp.models.survival import cox_losses
 from fedjax_ssp.models.trained import TrainedModel
@@ -282,4 +282,4 @@ def _mean(name: str, parts: list[Scored], weights: list[Any]) -> Row:
     return {name: float(np.average(known[:, 0], weights=known[:, 1]))} if len(known) else {}
 
 
-SCORE = SiteQuestion(studies.SCORE, _score, _read)
+SCORE = SiteQuestion(rules.SCORE, _score, _read)

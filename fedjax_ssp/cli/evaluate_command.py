@@ -3,7 +3,7 @@
 import json
 from argparse import Namespace
 
-from fedjax_ssp.analysis import local, settings
+from fedjax_ssp.analysis import local_evaluation, settings
 from fedjax_ssp.cli.accelerators import set_up_jax
 from fedjax_ssp.cli.server_address import server_address
 from fedjax_ssp.errors import InputError
@@ -24,5 +24,5 @@ def evaluate(options: Namespace) -> None:
             config = settings.for_validation(model, options.given)
             scores = analyses.evaluate(model, config, analyses.trained_at(folder), server, out)
         else:
-            scores = local.evaluate_file(model, options.file.resolve(), options.given, out)
+            scores = local_evaluation.evaluate_file(model, options.file.resolve(), options.given, out)
     print(json.dumps({key: finite_or_none(value) for key, value in scores.items()}, indent=2))

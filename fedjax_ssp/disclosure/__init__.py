@@ -4,11 +4,10 @@ No row of a site's table is sent. What can leave are counts, means, histograms, 
 only in a study that the site has approved. K is the minimum cell size, `privacy.smallest_cell`, which is five by
 default. A *small cell* is a group of 1 to K - 1 people. Every rule counts people, not rows.
 
-To learn what may leave, read these three files:
+To learn what may leave, read these:
 
-    outputs.py        each kind of information that can leave, with its fields and its rule, in plain words
-    studies.py        which kind of study discloses which outputs, and how often each question may be asked
-    gate.py           every answer passes it, and it stops any field that those two do not declare for the running study
+    studies/          for each kind of study, what can leave, with its fields and its rule, in plain words
+    gate.py           every answer passes it, and it stops any field that is not declared there for the running study
 
 A site that refuses or leaves a study also sends a reason, which `gate.reason_for_coordinator` chooses. The message of a
 `Declined` error, from any package, is sent as written. It quotes no cell, but may state a fact about the table, such as
@@ -34,7 +33,7 @@ These look at more than one answer:
 
 These explain the rules to people:
 
-    wording.py        the approval text, `--dry-run` and the manual's table, all made from `outputs.py`
+    wording.py        the approval text, `--dry-run` and the manual's table, all made from `studies/`
     rehearsal.py      what a run on local files says that real sites would refuse
 
 `study_names.py` has only the names of the kinds of study, for the commands that read no table.

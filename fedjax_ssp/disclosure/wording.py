@@ -1,4 +1,4 @@
-"""The approval text, `--dry-run` and the manual's table, all made from the declarations in `outputs.py`."""
+"""The approval text, `--dry-run` and the manual's table, all made from the declarations in `studies/`."""
 
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
@@ -6,8 +6,8 @@ from typing import Any
 
 from fedjax_ssp.config import Config, code_references
 from fedjax_ssp.disclosure import limits
-from fedjax_ssp.disclosure.outputs import Output
 from fedjax_ssp.disclosure.studies import OUTPUTS, STUDIES, outputs_of
+from fedjax_ssp.disclosure.studies.declarations import Output
 from fedjax_ssp.inputs.text import printable
 
 _WIDTH = 100
@@ -108,7 +108,7 @@ def _text_of(output: Output, config: Config) -> str:
 
 
 def _blanks(config: Config) -> dict[str, Any]:
-    """Return the words for each blank in the texts of `outputs.py`."""
+    """Return the words for each blank in the texts of `studies/`."""
     privacy = config.privacy
     masked = (
         f"Secure aggregation is on: they are masked, so that the coordinator can read only their total over "

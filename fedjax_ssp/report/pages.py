@@ -10,7 +10,8 @@ from fedjax_ssp.report import clipping, figures, formatting
 from fedjax_ssp.report.activity import Activity
 from fedjax_ssp.report.columns import column_rows
 from fedjax_ssp.report.page import Page, PageSection
-from fedjax_ssp.report.statistics_pages import curve_sections, regression_sections
+from fedjax_ssp.report.regression_page import regression_sections
+from fedjax_ssp.report.statistics_pages import curve_sections
 
 _OPENING_JOBS = 8
 _MAX_DEVICE_ROWS = 1000

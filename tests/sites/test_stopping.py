@@ -16,7 +16,7 @@ from fedjax_ssp.net.trust.client import Client
 from fedjax_ssp.net.trust.listener import Listener
 from fedjax_ssp.sites.coordinator import analyses
 from fedjax_ssp.sites.site import join
-from fedjax_ssp.sites.site.analyst import Analyst
+from fedjax_ssp.sites.site.analysts import Analyst
 from fedjax_ssp.sites.site.approvals import Studies, Study
 from fedjax_ssp.sites.site.audit import AuditLog
 from fedjax_ssp.sites.site.participation import log_unfinished_study

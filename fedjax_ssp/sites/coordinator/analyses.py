@@ -4,10 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fedjax_ssp.analysis import folders, settings
-from fedjax_ssp.analysis.ask import Ask, Request, SiteQuestion, Subject, SumQuestion
 from fedjax_ssp.analysis.describe import DESCRIBE, Described
 from fedjax_ssp.analysis.design import MAX_TERMS
 from fedjax_ssp.analysis.evaluate import EVALUATE, Evaluation
@@ -18,58 +15,19 @@ from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.tables.schema.agreement import agree
 from fedjax_ssp.data.tables.schema.file_summary import Summary
 from fedjax_ssp.deploy.pool import as_json
-from fedjax_ssp.errors import InputError, RunError
+from fedjax_ssp.errors import InputError
 from fedjax_ssp.models.trained import TrainedModel
-from fedjax_ssp.net import wire
 from fedjax_ssp.net.trust.authority import Authority
 from fedjax_ssp.run.state import Result
-from fedjax_ssp.sites.coordinator.analysis_pool import AnalysisPool, convene
+from fedjax_ssp.sites.coordinator.analysis_pool import convene
 from fedjax_ssp.sites.coordinator.pool import invited
 from fedjax_ssp.sites.coordinator.roster import Roster
+from fedjax_ssp.sites.coordinator.served_ask import ServedAsk, as_sent
 from fedjax_ssp.sites.coordinator.session import ServerAddress, for_real_sites
 from fedjax_ssp.sites.model_digest import model_digest
 from fedjax_ssp.storage.folder import RunFolder
 
 _log = logging.getLogger(__name__)
-
-
-class ServedAsk(Ask[Subject]):
-    """Puts an analysis's questions to real sites. `encoding` goes with each sum, and defines a regression's terms."""
-
-    checks_disclosure = True
-
-    def __init__(
-        self,
-        subject: Subject,
-        out: Path | None,
-        pool: AnalysisPool,
-        about_sites: dict[str, Any],
-        encoding: str | None = None,
-    ) -> None:
-        super().__init__(subject, out)
-        self._pool = pool
-        self._about_sites = about_sites
-        self._encoding = encoding
-
-    def total(self, question: SumQuestion, request: Request) -> np.ndarray:
-        answers = self._pool.gather(question.rule.name, encoding=self._encoding, **dict(request))
-        return self._pool.add_up(answers, question.length(self.subject))
-
-    def each(self, question: SiteQuestion, model: Any = None) -> dict[str, Any]:
-        arguments = {} if model is None else _as_sent(model)
-        answers = {}
-        for site, sent in self._pool.gather(question.rule.name, **arguments).items():
-            try:
-                answers[site] = None if sent is None else question.read(sent, model)
-            except (ValueError, TypeError, LookupError):
-                raise RunError(f"Site {site!r} has sent an answer that is malformed or not finite.") from None
-        return answers
-
-    def refuse(self, refusal: Exception) -> None:
-        raise refusal
-
-    def about_sites(self) -> dict[str, Any]:
-        return self._about_sites
 
 
 def describe(config: Config, server: ServerAddress, out: Path) -> Described:
@@ -100,7 +58,7 @@ def fit(config: Config, server: ServerAddress, out: Path) -> Result:
         if config.privacy.secure_sum:
             about_sites["secure_sum"] = config.privacy.secure_sum
         result = REGRESSION.run(ServedAsk(table, out, pool, about_sites, as_json(table.design.encoding)), config)
-        pool.finish(**_as_sent(result.model))
+        pool.finish(**as_sent(result.model))
     return result
 
 
@@ -117,7 +75,7 @@ def evaluate(
     if not config.runtime.sites:
         others = [site for site in invited(authority, config) if site not in trained_at]
         config = with_keys(config, {"runtime.sites": others})
-    with convene(config, server, EVALUATE.name, list, model_digest(**_as_sent(model))) as (pool, sites):
+    with convene(config, server, EVALUATE.name, list, model_digest(**as_sent(model))) as (pool, sites):
         about_sites = {}
         if seen := [site for site in sites if site in trained_at]:
             _log.warning(
@@ -132,8 +90,3 @@ def evaluate(
 def trained_at(folder: RunFolder) -> list[str]:
     """Return the sites that trained the model in a run folder."""
     return list(Roster.read(folder).summaries) or [str(device) for device in folder.read_manifest()["devices"]]
-
-
-def _as_sent(model: TrainedModel) -> dict[str, Any]:
-    """Return the fields of `analyst.SentModel`."""
-    return {"encoding": as_json(model._encoding), "model": wire.arrays(model._variables)}

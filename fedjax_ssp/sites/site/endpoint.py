@@ -20,7 +20,7 @@ from fedjax_ssp.net import wire
 from fedjax_ssp.net.https_client import Farewell
 from fedjax_ssp.setup.validation import for_kind_of_data
 from fedjax_ssp.sites.messages import MAX_REASON_LENGTH, FinalRefusal, KeepModel, OpenStudy, StudyOpened
-from fedjax_ssp.sites.site.analyst import Analyst, open_analyst
+from fedjax_ssp.sites.site.analysts import Analyst, open_analyst
 from fedjax_ssp.sites.site.decisions import decide, is_automatic
 from fedjax_ssp.sites.site.participation import Participation
 from fedjax_ssp.sites.site.review import Proposal, columns_used

@@ -4,7 +4,7 @@ from typing import Any
 
 from fedjax_ssp.config import Config, flatten
 from fedjax_ssp.config.hashed import approved_values
-from fedjax_ssp.disclosure.outputs import ON_SLOW_LINKS
+from fedjax_ssp.disclosure.studies.train import ON_SLOW_LINKS
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.methods import LINK_KEYS, METHODS
 
