@@ -33,11 +33,12 @@ class Key:
     """The default leaves a feature out of the compiled programs, so switching it on or off compiles them anew."""
 
     # What the value means.
-    holds: Literal["value", "path", "hub model", "code", "code options", "columns"] = "value"
+    holds: Literal["value", "path", "hub model", "code", "code options", "columns", "expressions"] = "value"
     """What the value may name. A site checks each kind against its policy, and relative paths are resolved.
 
     A "hub model" is a name on the Hugging Face hub, or a folder. "code" is `package.module:name` or a built-in name,
     and "code options" are passed to such code. "columns" are those whose values a study would use.
+    "expressions" are shown in an approval, and `config.expressions` has them parsed.
     """
     may_be_url: bool = False
     """The path may be a `gs://` or `s3://` URL."""

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter
 from pydantic_core import to_jsonable_python
 
 MAX_DEVICES = 1_000_000
+MAX_EXPRESSIONS = 200  # in one key
 
 
 def _refuse_boolean(value: Any) -> Any:
@@ -58,8 +59,8 @@ def _as_count_or_ids(given: Any) -> Any:
     return _refuse_boolean(given) if isinstance(given, Integral) else _as_texts(given)
 
 
-def _as_widths(given: Any) -> Any:
-    return [given] if isinstance(given, int) else given
+def _as_list(given: Any) -> Any:
+    return [given] if isinstance(given, int | float) else given
 
 
 def _joined_with_commas(names: Any) -> Any:
@@ -89,9 +90,12 @@ ExtraScores = Annotated[list[Literal[Score, "brier"]], BeforeValidator(_as_texts
 Texts = Annotated[list[str], BeforeValidator(_as_texts)]
 TextsByName = Annotated[dict[str, list[str]], BeforeValidator(_as_texts_by_name)]
 TextByName = Annotated[dict[str, str], BeforeValidator(_as_text_by_name)]
+Conditions = Annotated[list[str], Field(max_length=MAX_EXPRESSIONS), BeforeValidator(_as_texts)]
+Definitions = Annotated[dict[str, str], Field(max_length=MAX_EXPRESSIONS)]
 CommaSeparated = Annotated[str | None, BeforeValidator(_joined_with_commas)]
 Options = Annotated[dict[str, Any], BeforeValidator(_as_in_a_file)]
-Widths = Annotated[list[Count], Field(max_length=1000), BeforeValidator(_as_widths)]
+Widths = Annotated[list[Count], Field(max_length=1000), BeforeValidator(_as_list)]
+Times = Annotated[list[Positive], Field(max_length=10), BeforeValidator(_as_list)]
 MissingCodes = Annotated[list[str] | dict[str, list[str]] | None, BeforeValidator(_as_missing_codes)]
 ClassWeights = Annotated[Literal["balanced"] | dict[str, Positive] | None, BeforeValidator(_with_text_keys)]
 CountOrIds = Annotated[Natural | list[str], BeforeValidator(_as_count_or_ids)]

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import ValidationError
 
+from fedjax_ssp.config.expressions import Expressions, parse_expressions
 from fedjax_ssp.config.key import Key, Section
 from fedjax_ssp.config.problems import describe, unknown_key
 from fedjax_ssp.config.sections.compare import CompareConfig
@@ -63,6 +64,12 @@ class Config(Section):
         except ValidationError as error:
             known = [*SECTIONS, *KEYS]
             raise InputError("\n".join(describe(problem, known) for problem in error.errors())) from None
+        _ = self.expressions  # a mistake in one is refused here, before any file is read or any site is asked
+
+    @property
+    def expressions(self) -> Expressions:
+        """The filters, derived variables and formulas, parsed."""
+        return parse_expressions(self.data, self.model)
 
     @property
     def is_served(self) -> bool:

@@ -38,6 +38,10 @@ OTHER_VALUES = {
     "data.columns": [*COLUMNS[1::-1], *COLUMNS[2:]],
     "data.categories": ["grade"],
     "data.levels": {"ward": ["skin", "lung", "heart"], "grade": [3, 2, 1]},
+    "data.derive": {"ratio": "dose / grade"},
+    "data.where": ["dose > 3.5"],
+    "data.test_where": "grade == 3",
+    "data.by": "ward",
     "data.bins": 3,
     "data.time_column": "days",
     "data.text_column": "note",
@@ -75,6 +79,12 @@ OTHER_VALUES = {
     "model.lora_rank": 2,
     "model.start_from": "earlier_run",
     "model.family": "poisson",
+    "model.formula": "ill ~ age * ward + dose + grade",
+    "model.offset": "dose / 10",
+    "model.weights": "grade",
+    "model.propensity": "died ~ age + dose",
+    "model.site_estimates": ["age"],
+    "model.risk_at": [200.0],
     "model.ridge": 3.0,
     "model.reference": {"ward": "lung"},
     "model.missing_values": "mark",
@@ -168,6 +178,8 @@ OTHER_VALUES = {
     "eval.split": "validation",
     "eval.keep": "best",
     "eval.scores": ["f1"],
+    "eval.threshold": 0.3,
+    "eval.leave_site_out": True,
     "eval.tensorboard": True,
     "runtime.engine": "threads",
     "runtime.min_sites": 2,
@@ -251,6 +263,7 @@ RUNS = {
         "*",
         """seed data.source data.test data.label_column data.device_column data.group_column data.missing
         data.features data.ignore_columns data.categories data.levels data.bins data.time_column data.task
+        data.where data.test_where
         data.positive data.class_weights data.test_share data.validation_share data.standardise model.name model.loss
         model.metrics model.frozen model.trainable model.personal model.start_from fleet.availability
         fleet.distribution fleet.spread fleet.slowest_step_seconds fleet.*_mbps fleet.latency_seconds fleet.jitter

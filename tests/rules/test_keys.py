@@ -14,7 +14,7 @@ from unittest import mock
 import pytest
 
 import fedjax_ssp as fs
-from fedjax_ssp.analysis import local, settings
+from fedjax_ssp.analysis import local_evaluation, settings
 from fedjax_ssp.cli import commands
 from fedjax_ssp.config import flatten
 from fedjax_ssp.sites.coordinator import analyses
@@ -37,6 +37,9 @@ from tests.rules.other_values import (
 from tests.sites.federation import SOON, Federation
 
 KEYS = list(flatten(fs.Config()))
+OF_NEWTON = """model.family model.ridge model.reference model.missing_values model.formula model.offset model.weights
+    eval.leave_site_out"""
+OF_OTHER_ANALYSES = "data.by data.derive model.propensity model.site_estimates model.risk_at eval.threshold"
 NEWTON = TABLE | {"method.name": "newton", "model.name": "linear", "data.test_share": 0.25}
 OBEYED, REFUSED, IGNORED = "obeyed", "refused", "ignored"
 # Another value of these keys makes the files unfit, and the refusal names what the files then lack.
@@ -135,7 +138,7 @@ def test_every_key_has_another_value_and_a_run_that_must_obey_it():
     assert sorted(OTHER_VALUES) == sorted(KEYS)
     assert not [key for key in KEYS if OTHER_VALUES[key] == defaults[key]]
     obeyed = {key for run in RUNS.values() for key in matching(run.obeyed, matching(run.changed))}
-    of_newton = matching("model.family model.ridge model.reference model.missing_values")
+    of_newton = matching(f"{OF_NEWTON} {OF_OTHER_ANALYSES}")
     assert not set(KEYS) - {*obeyed, *of_newton, *excepted("train"), *OBEYED_IN_OTHER_TESTS}
 
 
@@ -195,9 +198,7 @@ def described(keys):
 @among_inputs
 def test_newton():
     keys = NEWTON | {"model.ridge": 1.0}  # under which the scale of the columns matters
-    must_obey = matching(
-        "model.family model.ridge model.reference model.missing_values runtime.sites data.levels data.features"
-    )
+    must_obey = matching(f"{OF_NEWTON} runtime.sites data.levels data.features data.where data.test_where")
     assert faults_in(verdicts(keys, all_but("newton"), fitted), must_obey) == {}
     unnamed = keys | {"data.source": "held_out.csv", "data.devices": 4, "data.time_column": "days"}
     assert (
@@ -223,7 +224,9 @@ def test_evaluate():
     model = fs.load_model("earlier_run")
 
     def scores(keys):
-        return local.evaluate(model, settings.for_validation(model, keys, Path("other_sites").resolve()), None, None)
+        return local_evaluation.evaluate(
+            model, settings.for_validation(model, keys, Path("other_sites").resolve()), None, None
+        )
 
     must_obey = matching("runtime.sites data.label_column data.device_column data.group_column data.missing")
     as_trained = {"model.name": "linear", "model.missing_values": "mark"}

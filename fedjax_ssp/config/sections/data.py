@@ -12,7 +12,9 @@ from fedjax_ssp.config.key import Key, Section
 from fedjax_ssp.config.values import (
     ClassWeights,
     CommaSeparated,
+    Conditions,
     Count,
+    Definitions,
     Devices,
     MissingCodes,
     Natural,
@@ -26,6 +28,7 @@ _FOR_TABLES = Key(accepted_by=("newton", "describe"))
 _FILE = Key(holds="path", may_be_url=True, sent=False, fixed_on_resume=False)
 _READING = Key(read_with_files=True)
 _READING_NEW_ROWS_TOO = Key(read_with_files=True, kept_for_new_rows=True)
+_EXPRESSIONS = Key(holds="expressions", added_later=True)
 
 
 class DataConfig(Section):
@@ -71,6 +74,14 @@ class DataConfig(Section):
     """Columns to treat as categories, even though they hold numbers or look like identifiers."""
     levels: Annotated[TextsByName, _FOR_TABLES, _READING_NEW_ROWS_TOO, Key(added_later=True)] = {}
     """The levels of a category in order, such as smoking=never,former,current. The first is the reference level."""
+    derive: Annotated[Definitions, _FOR_TABLES, _READING_NEW_ROWS_TOO, _EXPRESSIONS] = {}
+    """New columns of a table, each with the expression that computes it, such as bmi=weight/height**2."""
+    where: Annotated[Conditions, _FOR_TABLES, _READING_NEW_ROWS_TOO, _EXPRESSIONS] = []
+    """Eligibility criteria, such as age>=18, applied in order. flow.csv counts the rows that each excludes."""
+    test_where: Annotated[str | None, _FOR_TABLES, _READING, _EXPRESSIONS] = None
+    """The condition that the rows of the test split meet, such as year>=2024."""
+    by: Annotated[str | None, _FOR_TABLES, _READING, Key(holds="columns", added_later=True)] = None
+    """describe and evaluate give their figures for each value of this column too."""
     bins: Annotated[Natural, Field(le=256), _FOR_TABLES] = 0
     """Turn each numeric column into a linear spline with up to this many pieces between its quantiles, so that its
     effect need not be a straight line. 0 is off."""

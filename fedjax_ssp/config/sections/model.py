@@ -6,9 +6,10 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from fedjax_ssp.config.key import Key, Section
-from fedjax_ssp.config.values import Count, Natural, NonNegative, Options, TextByName, Texts, Widths
+from fedjax_ssp.config.values import Count, Natural, NonNegative, Options, TextByName, Texts, Times, Widths
 
 _NEWTON_ONLY = Key(accepted_by=("newton",), newton_only=True)
+_EXPRESSION = Key(holds="expressions", added_later=True)
 # The weights are compared by their content, so their folder may move.
 _WEIGHTS = Key(fixed_on_resume=False, binds_device_state=False)
 
@@ -64,6 +65,19 @@ class ModelConfig(Section):
     family: Annotated[str | None, _NEWTON_ONLY, Key(added_later=True)] = None
     """Under newton, the kind of regression, such as linear, logistic, cox, or poisson for counts. Default: chosen from
     the label."""
+    formula: Annotated[str | None, _NEWTON_ONLY, _EXPRESSION] = None
+    """Under newton, the outcome and the terms, such as died ~ treated * sex + log(crp) + spline(age, 40, 60, 80)."""
+    offset: Annotated[str | None, _NEWTON_ONLY, _EXPRESSION] = None
+    """Under newton, a column or an expression that is added to the linear predictor, such as log(days)."""
+    weights: Annotated[str | None, _NEWTON_ONLY, _EXPRESSION] = None
+    """Under newton, a column or an expression with each row's sampling weight. The errors are then robust."""
+    propensity: Annotated[str | None, _NEWTON_ONLY, _EXPRESSION] = None
+    """Under newton, the formula of a treatment, such as treated ~ age + sex. It is fitted first, and each row is
+    weighted by the inverse of the probability of its own treatment, stabilised."""
+    site_estimates: Annotated[Texts, _NEWTON_ONLY, Key(added_later=True)] = []
+    """Under newton, the terms that each site also estimates by itself, for I² and a random-effects mean."""
+    risk_at: Annotated[Times, _NEWTON_ONLY, Key(added_later=True)] = []
+    """For Cox's model under newton, the times by which the saved model predicts the absolute risk of the event."""
     ridge: Annotated[NonNegative | None, _NEWTON_ONLY] = None
     """Under newton, the ridge (L2) penalty on the coefficients, which is 1 / C in scikit-learn. Default: 0, or 1 with
     data.bins."""

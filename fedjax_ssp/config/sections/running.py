@@ -16,6 +16,7 @@ from fedjax_ssp.config.values import (
     Natural,
     Positive,
     Seconds,
+    Share,
     Texts,
     UpToOne,
 )
@@ -23,6 +24,7 @@ from fedjax_ssp.config.values import (
 # For keys that change neither what a device computes nor what it discloses.
 BOOKKEEPING = Key(in_approval=False, fixed_on_resume=False, binds_device_state=False, compiled="never")
 _FOR_NEWTON = Key(accepted_by=("newton",))
+_FOR_VALIDATION = Key(accepted_by=("newton", "evaluate"), newton_only=True, added_later=True)
 _FOR_ANY_ANALYSIS = Key(accepted_by=("newton", "describe", "evaluate"))
 # For keys of `[runtime]`. Each says where work is done, and only the first kind can change a run's results.
 _FIXED_PLACEMENT = Key(in_approval=False)
@@ -101,6 +103,10 @@ class EvalConfig(Section):
     if the other keys allow it, and otherwise last."""
     scores: ExtraScores = []
     """More scores for metrics.csv, each computed over the whole test split. A table with two classes always has auc."""
+    threshold: Annotated[Share | None, _FOR_VALIDATION] = None
+    """In evaluate and under newton, the risk from which a row counts as positive, for sensitivity and specificity."""
+    leave_site_out: Annotated[bool, Key(accepted_by=("newton",), newton_only=True, added_later=True)] = False
+    """Under newton, also fit the model without each site in turn, and score it on that site."""
     tensorboard: Annotated[bool, BOOKKEEPING] = False
     """Also write the metrics for TensorBoard."""
 
