@@ -18,8 +18,11 @@ from fedjax_ssp.disclosure.cells import People
 from fedjax_ssp.disclosure.regression import unnamed_level_refusal
 from fedjax_ssp.errors import Declined, suggest
 from fedjax_ssp.inputs.text import column_name
+from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.models.families import FAMILIES, family_of
 from fedjax_ssp.models.families.family import Family, dense
+from fedjax_ssp.models.kinds import with_values
+from fedjax_ssp.models.trained import TrainedModel
 
 MAX_TERMS = 2000
 # With so many terms for each stored number, nearly all are levels, and the rows are kept as a sparse matrix.
@@ -31,11 +34,14 @@ class Term(NamedTuple):
 
     name: str
     # As stored in `curves.json`. A "ramp" is a piece of a linear spline, and a "gap" marks a missing value.
-    kind: Literal["intercept", "number", "ramp", "level", "gap"]
+    # A "spline" is a piece of a natural cubic spline, and a "product" is of an interaction.
+    kind: Literal["intercept", "number", "ramp", "level", "gap", "spline", "product"]
     feature: int = -1  # its index among the model's features
     centre: float = 0.0
     unit: float = 1.0  # the feature is `(value - centre) / unit`
     column: str = ""  # of a level
+    group: str = ""  # the column or the formula's term that it is part of, for joint tests; the intercept has none
+    levels: tuple[tuple[str, str], ...] = ()  # the columns and levels in it that are compared with their reference
 
 
 class Sample(NamedTuple):
@@ -46,9 +52,12 @@ class Sample(NamedTuple):
     y: np.ndarray
     clusters: np.ndarray | None  # each row's person, for robust errors
     people: People = People(None, 1)  # for disclosure control, which may also take equal rows for one person
-    in_reference: np.ndarray = np.zeros((0, 0), bool)  # for each column of categories, the rows with its reference
+    in_reference: np.ndarray = np.zeros((0, 0), bool)  # the rows in each of `Design.reference_cells`
     incomplete: int = 0  # the rows that are left out for a missing value
     is_crosstab: bool = False  # as in `Design`
+    offset: np.ndarray | None = None  # the linear predictor is `x @ coefficients + offset`
+    weights: np.ndarray | None = None  # those of `model.weights`, all above 0
+    propensity: "Sample | None" = None  # the same rows, with the treatment as their label
 
 
 class Design(NamedTuple):
@@ -59,6 +68,7 @@ class Design(NamedTuple):
     terms: list[Term]
     references: dict[str, str]  # the reference level of each column of categories
     drops_rows: bool  # whether a row that lacks a value is left out
+    propensity: "Design | None" = None  # of the treatment, which is fitted first
 
     @staticmethod
     def of(encoding: Encoding, config: Config) -> "Design":
@@ -84,7 +94,7 @@ class Design(NamedTuple):
             terms += _terms_of(column, start, scaling, references.get(column.name))
             start += column.width
             if column.has_gaps and not drops_rows:
-                terms.append(Term(f"{column.name} is missing", "gap", start - 1))
+                terms.append(Term(f"{column.name} is missing", "gap", start - 1, group=column.name))
         if not 0 < len(terms) <= MAX_TERMS:
             raise Declined(
                 f"method.name: newton takes 1 to {MAX_TERMS:,} terms, not {len(terms):,}. See data.features."
@@ -94,6 +104,11 @@ class Design(NamedTuple):
     @property
     def columns(self) -> list[Column]:
         return self.encoding.tabular.columns or []
+
+    @property
+    def reference_cells(self) -> list[str]:
+        """The groups that have no term of their own: first the `references`, then any cells of interactions."""
+        return [f"the reference {column}={level}" for column, level in self.references.items()]
 
     @property
     def is_crosstab(self) -> bool:
@@ -175,21 +190,31 @@ class Design(NamedTuple):
             shift[0] = self.encoding.labels.mean
         return matrix * self.encoding.labels.deviation, shift
 
+    def model(self, coefficients: np.ndarray, config: Config) -> TrainedModel:
+        """Return the model with these fitted coefficients. Of two classes, the first has the logit 0."""
+        encoding = self.encoding
+        weights = np.zeros((sum(column.width for column in self.columns) + 1, encoding.outputs), np.float32)
+        weights[[term.feature for term in self.terms], -1] = coefficients
+        network = build_network(config, encoding)
+        values = with_values(network.start, {"Dense_0": {"kernel": weights[:-1], "bias": weights[-1]}}, "newton")
+        return TrainedModel(network, values, encoding, config)
+
 
 def _terms_of(column: Column, start: int, scaling: tuple[float, float], reference: str | None) -> list[Term]:
     """Return the terms for the values of one column, whose features begin at the index `start`."""
+    name = column.name
     if column.categories:
         return [
-            Term(f"{column.name}={level}", "level", start + column.categories.index(level), column=column.name)
+            Term(f"{name}={level}", "level", start + column.categories.index(level), 0, 1, name, name, ((name, level),))
             for level in column.levels
             if level != reference
         ]
     if column.knots:
         return [
-            Term(f"{column.name} from {low:.12g} to {high:.12g}", "ramp", feature, 0, high - low)
+            Term(f"{name} from {low:.12g} to {high:.12g}", "ramp", feature, 0, high - low, group=name)
             for feature, (low, high) in enumerate(itertools.pairwise(column.knots), start)
         ]
-    return [Term(column.name, "number", start, *scaling)]
+    return [Term(name, "number", start, *scaling, group=name)]
 
 
 def _references(encoding: Encoding, wanted: dict[str, str]) -> dict[str, str]:
