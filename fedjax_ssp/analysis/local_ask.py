@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fedjax_ssp.analysis.ask import Ask, Request, SiteQuestion, Subject, SumQuestion
+from fedjax_ssp.analysis.ask import Ask, Request, SampleQuestion, SiteQuestion, Subject, SumQuestion
 from fedjax_ssp.analysis.table_one import ALL
 from fedjax_ssp.data.dataset import Dataset, natural_order
 from fedjax_ssp.data.tables.schema.question import OwnRows
@@ -45,13 +45,24 @@ class LocalAsk(Ask[Subject]):
         self._samples = samples or {}
 
     def total(self, question: SumQuestion, request: Request) -> np.ndarray:
-        return np.sum([question.answer(sample, request) for sample in self._samples.values()], axis=0)
+        return np.sum([question.answer(sample, request) for sample in self._asked(self._samples).values()], axis=0)
 
-    def each(self, question: SiteQuestion, model: Any = None) -> dict[str, Any]:
-        return {site: question.answer(rows, model) for site, rows in self._sites.items()}
+    def each(self, question: SiteQuestion, model: Any = None, request: Request | None = None) -> dict[str, Any]:
+        arguments = (model,) if request is None else (model, request)
+        return {site: question.answer(rows, *arguments) for site, rows in self._asked(self._sites).items()}
+
+    def each_sample(self, question: SampleQuestion, request: Request) -> dict[str, Any]:
+        subject: Any = self.subject
+        samples = self._asked(self._samples)
+        return {site: question.answer(sample, subject.design, request) for site, sample in samples.items()}
+
+    def _asked(self, by_site: Mapping[str, Any]) -> Mapping[str, Any]:
+        return by_site if self._only is None else {site: by_site[site] for site in self._only if site in by_site}
 
     def pooled(self, question: SiteQuestion, model: Any = None) -> dict[str, Any] | None:
-        return None if self._all_rows is None else {ALL: question.answer(self._all_rows, model)}
+        if self._all_rows is None or self._only is not None:
+            return None
+        return {ALL: question.answer(self._all_rows, model)}
 
     def refuse(self, refusal: Exception) -> None:
         if self.checks_disclosure:

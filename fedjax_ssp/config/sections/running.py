@@ -107,6 +107,9 @@ class EvalConfig(Section):
     """In evaluate and under newton, the risk from which a row counts as positive, for sensitivity and specificity."""
     leave_site_out: Annotated[bool, Key(accepted_by=("newton",), newton_only=True, added_later=True)] = False
     """Under newton, also fit the model without each site in turn, and score it on that site."""
+    max_folds: Annotated[Devices | None, Key(accepted_by=("newton",), newton_only=True, added_later=True)] = None
+    """The most sites that eval.leave_site_out may leave out in turn. An approval's limits on questions grow with it.
+    Default: the number of sites."""
     tensorboard: Annotated[bool, BOOKKEEPING] = False
     """Also write the metrics for TensorBoard."""
 

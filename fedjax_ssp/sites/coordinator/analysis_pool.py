@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -55,13 +55,14 @@ class AnalysisPool(SitePool):
         """Return the invited sites that take no part."""
         return [name for name in self._roster.names if name not in self.members()]
 
-    def gather(self, question: str, **arguments: Any) -> dict[str, Any]:
-        """Return each site's answer to a question, as it was sent."""
+    def gather(self, question: str, sites: Sequence[str] | None = None, /, **arguments: Any) -> dict[str, Any]:
+        """Return each site's answer to a question, as it was sent. By default, all the members are asked."""
+        sites = self.members() if sites is None else sites
         seconds = _TIMEOUTS_TO_RETURN * self._config.runtime.timeout
-        answers = self._until_answered(AnalysisQuestion(question, arguments), seconds)
-        if missing := [name for name in self.members() if name not in answers]:
+        answers = self._until_answered(AnalysisQuestion(question, arguments), sites, seconds)
+        if missing := [name for name in sites if name not in answers]:
             raise RunError(f"These sites have not answered: {', '.join(missing)}. The same command begins again.")
-        return {name: answers[name].answer for name in self.members()}
+        return {name: answers[name].answer for name in sites}
 
     def add_up(self, answers: dict[str, Any], length: int) -> np.ndarray:
         """Return the sum of the arrays that the sites have sent, masked or not."""
@@ -72,7 +73,7 @@ class AnalysisPool(SitePool):
     def finish(self, **arguments: Any) -> None:
         """Tell the sites that the study is over. The result stands, whether or not each hears of it."""
         try:
-            done = self._until_answered(EndAnalysis(arguments), self._config.runtime.timeout)
+            done = self._until_answered(EndAnalysis(arguments), self.members(), self._config.runtime.timeout)
         except RunError as error:
             _log.warning("%s", error)
             return
@@ -81,9 +82,9 @@ class AnalysisPool(SitePool):
         for name in self.absent():
             self._transport.turn_away(name, "the study is over")
 
-    def _until_answered(self, order: Order[A], seconds: float) -> dict[str, A]:
-        """Give the order to each member, and again to one that comes back within `seconds`."""
-        unanswered = {self._place_of(name) for name in self.members()}
+    def _until_answered(self, order: Order[A], sites: Sequence[str], seconds: float) -> dict[str, A]:
+        """Give the order to each of the sites, and again to one that comes back within `seconds`."""
+        unanswered = {self._place_of(name) for name in sites}
         answers: dict[str, A] = {}
         calls: dict[int, Call[A]] = {}
         patience = time.monotonic() + seconds

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from fedjax_ssp.analysis.ask import Analysis, Request, SiteQuestion, SumQuestion
+from fedjax_ssp.analysis.ask import Analysis, Request, SampleQuestion, SiteQuestion, SumQuestion
 from fedjax_ssp.analysis.validation import TestRows
 from fedjax_ssp.data.encoding import read_encoding
 from fedjax_ssp.models.factory import build_network
@@ -27,10 +27,11 @@ class SentModel(BaseModel):
 
     encoding: str  # as JSON
     model: Any  # the weights, whose shapes are checked against the model's
+    request: dict[str, Any] | None = None  # the fields of the question's `Request`, if it has one
 
 
 class SentSum(BaseModel):
-    """The arguments of a regression's `SumQuestion`. Its other fields are those of the question's `Request`."""
+    """The arguments of a `SumQuestion` or a `SampleQuestion`. Its other fields are those of the `Request`."""
 
     model_config = ConfigDict(extra="allow", strict=True)
 
@@ -60,7 +61,10 @@ class Analyst(ABC):
         question = self._questions[name]
         if isinstance(question, SumQuestion):
             return {"answer": self._study.summand(self._part_of_sum(question, arguments))}
-        answer = self._own_answer(question, arguments)
+        if isinstance(question, SampleQuestion):
+            answer = self._about_sample(question, arguments)
+        else:
+            answer = self._own_answer(question, arguments)
         return {"answer": answer and answer._asdict()}
 
     @abstractmethod
@@ -69,6 +73,9 @@ class Analyst(ABC):
 
     def _part_of_sum(self, question: SumQuestion, arguments: Arguments) -> np.ndarray:
         raise NotImplementedError(f"{self.analysis.name} asks for no sum")
+
+    def _about_sample(self, question: SampleQuestion, arguments: Arguments) -> Any:
+        raise NotImplementedError(f"{self.analysis.name} fits no rows")
 
     def _finish(self, arguments: Arguments) -> None:
         Request.model_validate(arguments)
@@ -81,7 +88,12 @@ class Analyst(ABC):
         network = build_network(config, encoding)
         return TrainedModel(network, wire.tree_like(network.start, sent.model), encoding, config)
 
-    def _scored(self, question: SiteQuestion, rows: TestRows, model: TrainedModel) -> Any:
+    def _scored(self, question: SiteQuestion, rows: TestRows, model: TrainedModel, request: Any = None) -> Any:
+        """Answer a question about a model. `request` is that of `SentModel`."""
+        if question.request:
+            return question.answer(rows, model, question.request.model_validate(request))
+        if request is not None:
+            raise ValueError("this question takes no request")
         scored = question.answer(rows, model)
         self._study.show_scores(dict(scored.scores) if scored else {})
         return scored
