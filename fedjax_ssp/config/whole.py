@@ -65,6 +65,8 @@ class Config(Section):
             known = [*SECTIONS, *KEYS]
             raise InputError("\n".join(describe(problem, known) for problem in error.errors())) from None
         _ = self.expressions  # a mistake in one is refused here, before any file is read or any site is asked
+        if self.model.formula and "name" not in self.method.model_fields_set:
+            super().__init__(**sections | {"method": self.method.model_dump(exclude_unset=True) | {"name": EXACT_FIT}})
 
     @property
     def expressions(self) -> Expressions:

@@ -4,7 +4,7 @@ import functools
 import itertools
 from typing import NamedTuple
 
-from fedjax_ssp.expressions.expression import Expression, checked
+from fedjax_ssp.expressions.expression import Expression, checked, parse
 from fedjax_ssp.expressions.syntax import Node, Source, read, ungrouped
 
 MAX_TERMS = 500  # as written; a factor's levels and a spline's pieces count as one
@@ -19,6 +19,11 @@ class Factor(NamedTuple):
     expression: Expression  # its values, before any spline
     knots: tuple[float, ...] = ()  # of a natural cubic spline, with the two boundary knots
     is_categorical: bool = False  # by `C(…)`; a column may also be so by its cells
+
+    @property
+    def column(self) -> str:
+        """The name of the table's column with its values."""
+        return self.expression.name
 
 
 # The factors that are multiplied. A main effect has one.
@@ -37,9 +42,19 @@ class Formula(NamedTuple):
         return list({_identity(factor): factor for term in self.terms for factor in term}.values())
 
     @property
+    def columns(self) -> list[str]:
+        """The names of the table's columns that its terms take."""
+        return list(dict.fromkeys(expression.name for expression in self._inputs))
+
+    @property
     def expressions(self) -> list[Expression]:
-        """Those of the outcome, of any time, and of the factors."""
-        return [self.outcome, *([self.time] if self.time else []), *(factor.expression for factor in self.factors)]
+        """Those of the outcome, of any time, and of the terms."""
+        return [self.outcome, *([self.time] if self.time else []), *self._inputs]
+
+    @property
+    def _inputs(self) -> list[Expression]:
+        # A model needs a column, so y ~ 1 gets a constant one.
+        return [factor.expression for factor in self.factors] or [parse(self.outcome.source.key, "(1)")]
 
 
 @functools.lru_cache(maxsize=64)
@@ -59,7 +74,7 @@ def parse_formula(key: str, text: str) -> Formula:
         tuple(spellings.setdefault(_identity(factor), factor) for factor in term) for term in _terms(source, right)
     ]
     for factor in spellings.values():
-        if factor.expression.name == outcome.name:
+        if factor.column in (outcome.name, time and time.name):
             raise source.mistake(factor.expression.root.start, "the outcome cannot be a term too.")
     return Formula(outcome, time, tuple(sorted(terms, key=len)))
 

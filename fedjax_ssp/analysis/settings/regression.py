@@ -2,8 +2,10 @@
 
 from fedjax_ssp.analysis.settings.common import accepted_by, family_named, refuse_analysis
 from fedjax_ssp.config import Config, given_keys, with_keys
+from fedjax_ssp.config.formula import SITE, factors_in, model_columns, with_formula
 from fedjax_ssp.disclosure.studies import REGRESSION
 from fedjax_ssp.errors import Declined
+from fedjax_ssp.inputs.text import column_names
 from fedjax_ssp.setup.refusals import all_keys_but, changed_among, refuse
 
 
@@ -16,6 +18,7 @@ def for_newton(config: Config) -> Config:
     if config.eval.keep == "auto":
         taken.append("eval.keep")
     refuse(changed_among(config, all_keys_but(taken, "newton is an exact fit of a linear model")))
+    config = with_formula(config)
     given = given_keys(config)
     if given.get("model.name", "linear") != "linear":
         raise Declined(f"model.name: newton fits a linear model, and no {config.model.name}")
@@ -25,7 +28,47 @@ def for_newton(config: Config) -> Config:
     wanted = {"model.name": "linear", "data.test_share": 0.0, "data.standardise": True, "data.validation_share": 0.0}
     wanted |= {"model.ridge": float(has_bins), "model.missing_values": "mark" if has_bins else "drop"}
     defaults = {key: value for key, value in wanted.items() if given.get(key) is None}
-    return with_keys(config, defaults | _task_for_family(config) | {"eval.keep": "last"})
+    config = with_keys(config, defaults | _task_for_family(config) | {"eval.keep": "last"})
+    _require_readable_columns(config)
+    _require_fitting_formulas(config)
+    return config
+
+
+def _require_readable_columns(config: Config) -> None:
+    """Refuse a column of the model that another key, or another term, reads otherwise."""
+    keys = config.data
+    taken = dict.fromkeys(column_names(keys.ignore_columns), "data.ignore_columns leaves it out")
+    taken |= dict.fromkeys(column_names([keys.label_column, keys.time_column]), "that is the outcome")
+    for name, key in model_columns(config).items():
+        if name in taken:
+            raise Declined(f"{key}: has the column {name}, but {taken[name]}")
+    as_categories = {factor.column for factor in factors_in(config) if factor.is_categorical} - {SITE}
+    for factor in factors_in(config):
+        if factor.column in as_categories and not factor.is_categorical:
+            problem = f"{factor.column} is in C() elsewhere, and a column is read in one way."
+            raise factor.expression.source.mistake(factor.expression.root.start, problem)
+
+
+def _require_fitting_formulas(config: Config) -> None:
+    """Refuse the keys that cannot go with a formula, and the terms that the model cannot have."""
+    formula, propensity = config.expressions.formula, config.expressions.propensity
+    key = "model.formula" if formula else "model.propensity"
+    if (formula or propensity) and config.data.bins:
+        raise Declined(f"data.bins: cannot go with {key}. For a curve, write a term such as spline(age, 40, 60, 80).")
+    if (formula or propensity) and config.model.missing_values == "mark":
+        raise Declined(
+            f"model.missing_values: mark cannot go with {key}. To keep the rows that lack bmi, "
+            "write the terms coalesce(bmi, 0) + missing(bmi)."
+        )
+    if propensity and propensity.time:
+        raise Declined("model.propensity: its outcome is a treatment with two values, and no Surv()")
+    has_site = formula and any([factor.column for factor in term] == [SITE] for term in formula.terms)
+    if has_site and config.data.time_column:
+        raise Declined(
+            "model.formula: Cox's model gives each site its own baseline, so site cannot be a term by itself. For "
+            "effects by site, write treated + treated:site. If the column means something else, give it another name "
+            "in data.derive."
+        )
 
 
 def _task_for_family(config: Config) -> dict[str, str]:
