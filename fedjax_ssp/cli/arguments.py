@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import json
 import re
 import tomllib
 from collections.abc import Callable, Sequence
@@ -13,10 +14,10 @@ from pydantic_settings import BaseSettings, CliSettingsSource, SettingsError
 
 from fedjax_ssp.cli.help import FIRST_EXAMPLES, KeysHelp, Parser
 from fedjax_ssp.cli.registry import COMMANDS
-from fedjax_ssp.config import Config, code_references, flatten, load_config, with_keys
+from fedjax_ssp.config import KEYS, Config, code_references, flatten, load_config, with_keys
 from fedjax_ssp.config.problems import nearest_key
 from fedjax_ssp.config.reference import sections
-from fedjax_ssp.errors import InputError
+from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.inputs import plugins
 from fedjax_ssp.inputs.paths import as_url, local_path
 from fedjax_ssp.storage.folder import RunFolder
@@ -165,6 +166,9 @@ def _add_model_commands(add: _AddCommand) -> None:
     predict.add_argument("folder", type=Path, metavar="DIR")
     predict.add_argument("file", type=Path, metavar="FILE", help="a table, an .npz, an image or a folder of them")
     predict.add_argument("--probabilities", action="store_true", help="add a column p_LABEL for each class")
+    predict.add_argument(
+        "--explain", action="store_true", help="add each row's largest contributions, for a linear model or a scorecard"
+    )
     predict.add_argument("--keep", action="extend", nargs="+", default=[], metavar="COLUMN", help="copy these columns")
 
     generate = add("generate", takes_config=False)
@@ -367,6 +371,7 @@ def _keys_from_flags(options: argparse.Namespace) -> dict[str, Any]:
     """Return the config keys that the flags set, with their values."""
     keys = flatten(Config())
     given: dict[str, Any] = {}
+    expressions: dict[str, Any] = {}
     for key, text in vars(options).items():
         if key == "faults.devices" and len(text) == 1 and text[0].isdecimal():
             given[key] = int(text[0][:100])  # a count; the id 2 is written [2]
@@ -374,6 +379,8 @@ def _keys_from_flags(options: argparse.Namespace) -> dict[str, Any]:
             # NAME=A,B,C. With nothing after the sign, the list is empty.
             pairs = (word.partition("=") for word in text)
             given[key] = {name: [item for item in items.strip("[]").split(",") if item] for name, _, items in pairs}
+        elif key in keys and KEYS[key].holds == "expressions":
+            expressions[key] = _expressions(key, text, keys[key])
         elif key in keys:
             try:
                 given |= flatten(options.flags(parsed_args={key: text})())
@@ -381,7 +388,29 @@ def _keys_from_flags(options: argparse.Namespace) -> dict[str, Any]:
                 hint = "; give JSON, or NAME=VALUE for a single value" if isinstance(keys[key], dict) else ""
                 raise InputError(f"--{key}: cannot read {str(text)[:200]}{hint}") from error
     # The values in a table have no declared type, so `momentum=0.9` is read as in TOML.
-    return {key: _parse_table_values(value) if isinstance(value, dict) else value for key, value in given.items()}
+    typed = {key: _parse_table_values(value) if isinstance(value, dict) else value for key, value in given.items()}
+    return typed | expressions
+
+
+def _expressions(key: str, words: Any, default: Any) -> Any:
+    """Return the value of a key of expressions, whose commas, quotes and brackets are their own.
+
+    JSON is read too, since no expression begins with a square or a curly bracket.
+    """
+    if default is None:
+        return None if words in ("null", "None") else words
+    if len(words) == 1 and words[0].lstrip().startswith(("[", "{")):
+        with as_input_error(f"--{key}: cannot read {words[0][:200]} as JSON"):
+            return json.loads(words[0])
+    if isinstance(default, list):
+        return words
+    definitions = {}
+    for word in words:
+        name, sign, expression = word.partition("=")
+        if not sign or expression.startswith("=") or name.endswith(("<", ">", "!")):
+            raise InputError(f"--{key}: expected NAME=EXPRESSION, in quotes if it has spaces, but got {word[:200]!r}")
+        definitions[name.strip()] = expression.strip()
+    return definitions
 
 
 def _parse_table_values(table: dict[str, Any]) -> dict[str, Any]:

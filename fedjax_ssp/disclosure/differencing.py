@@ -15,11 +15,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedjax_ssp.config import Config
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.hashing import hashes_of, occurrence_numbers, scrambled, value_hashes
 from fedjax_ssp.data.tables.row_identity import number_bits
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.inputs.text import printable
+from fedjax_ssp.inputs.text import column_name, printable
 from fedjax_ssp.net.trust.certificates import private_folder, write_private
 from fedjax_ssp.storage.folder import writing
 
@@ -43,9 +44,24 @@ class Footprint(NamedTuple):
     # For each column, how many of its values fall into each bucket of a keyed hash. This shows a few changed values
     # even where no row can be recognised, as when a column has been added to the table.
     buckets: np.ndarray
+    # The same for each value hashed with its row. This shows a column that is another one but for a few people.
+    row_buckets: np.ndarray = np.zeros((0, _BUCKETS), int)
+    derived: np.ndarray = np.array([], str)  # the columns that an expression has computed
+    is_filtered: np.ndarray = np.array(False)
+
+    @property
+    def name(self) -> str:
+        """A hash of the content. Later fields count only with expressions, so that stored names still match."""
+        has_expressions = self.is_filtered or len(self.derived)
+        return _digest(self if has_expressions else self[: self._fields.index("row_buckets")])
+
+    @property
+    def name_of_rows(self) -> str:
+        """A hash of the sets of rows alone."""
+        return _digest([self.rows, self.groups])
 
 
-def footprint_of(data: Dataset, groups: Sequence[np.ndarray], label: str, secret: bytes) -> Footprint:
+def footprint_of(data: Dataset, groups: Sequence[np.ndarray], config: Config, secret: bytes) -> Footprint:
     """Return the footprint of a study that sums each column over each of the `groups`, which are places of rows."""
     assert data.tabular.row_identities is not None
     key = int.from_bytes(hmac.digest(secret, b"differencing", "sha256")[:8])
@@ -60,7 +76,7 @@ def footprint_of(data: Dataset, groups: Sequence[np.ndarray], label: str, secret
             hashes[name] = hashes_of(level.encode() for level in data.tabular.categories[name])[given.astype(int)]
         else:
             hashes[name] = number_bits(given)
-    if label not in hashes:
+    if (label := column_name(config.data.label_column)) not in hashes:
         y = data.train.y
         has_value[label] = np.ones(len(y), bool)
         hashes[label] = value_hashes(y) if y.dtype.kind == "U" else number_bits(y.astype(float))
@@ -68,10 +84,47 @@ def footprint_of(data: Dataset, groups: Sequence[np.ndarray], label: str, secret
     in_group = np.zeros((len(groups), len(rows)), bool)
     for members, places in zip(in_group, groups, strict=True):
         members[places] = True
-    buckets = [
-        np.bincount((scrambled(key, cells) % _BUCKETS).astype(int), minlength=_BUCKETS) for cells in hashes.values()
-    ]
-    return Footprint(rows, people, in_group, np.array([*hashes]), np.array([*has_value.values()]), np.array(buckets))
+    return Footprint(
+        rows,
+        people,
+        in_group,
+        columns=np.array([*hashes]),
+        has_value=np.array([*has_value.values()]),
+        buckets=np.array([_bucket_counts(scrambled(key, cells)) for cells in hashes.values()]),
+        row_buckets=np.array([_bucket_counts(scrambled(rows[has_value[name]], hashes[name])) for name in hashes]),
+        derived=np.array([name for name in config.expressions.variables if name in hashes], str),
+        is_filtered=np.array(bool(config.data.where or config.data.test_where)),
+    )
+
+
+def differences(
+    new: Footprint, earlier: Sequence[Footprint], min_cell_size: int, studies: str = "This study and earlier ones"
+) -> list[str]:
+    """Return sentences for the officer, if a new study and the earlier ones would single out a few people."""
+    if any(study.name == new.name for study in earlier):
+        return []
+    few = f"1 to {min_cell_size - 1} people or rows"
+    sentences = []
+    if earlier:
+        places = _Rows([*earlier, new])
+        exposed = [
+            column for column in new.columns.tolist() if _is_exposed(column, new, earlier, places, min_cell_size)
+        ]
+        has_filter = any(study.is_filtered for study in (*earlier, new))
+        causes = "a filter leaves them out, or the table has changed" if has_filter else "the table has changed"
+        causes += ", or because rows with a missing value are left out"
+        why = f"{studies} differ by {few}, for example because {causes}."
+        if exposed:
+            revealed = printable(", ".join(exposed))
+            sentences.append(f"{why} Subtracting one answer from another could reveal their values of {revealed}.")
+        elif has_filter and places.singles_out(earlier, new, None, min_cell_size):
+            sentences.append(f"{why} Subtracting one count from another could reveal that they meet the filter.")
+    for column, other in _near_copies(new, earlier, min_cell_size):
+        sentences.append(
+            f"The variables {printable(column)} and {printable(other)} are the same but for {few}. Subtracting one "
+            "answer from another could reveal their values."
+        )
+    return sentences
 
 
 class History:
@@ -91,31 +144,17 @@ class History:
             write_private(path, content.getvalue())
 
     def concerns(self, new: Footprint, min_cell_size: int) -> list[str]:
-        """Return a sentence for the officer, if this study and the earlier ones would single out a few people."""
-        earlier = [] if self._path(new).exists() else [*map(_read, sorted(self._folder.glob("*.npz")))]
-        if not earlier:
-            return []
-        places = _Rows([*earlier, new])
-        exposed = []
-        for column in new.columns.tolist():
-            with_column = [study for study in earlier if column in study.columns]
-            has_changed = any(_differs_by_a_few(study, new, column, min_cell_size) for study in with_column)
-            if has_changed or (with_column and places.singles_out(with_column, new, column, min_cell_size)):
-                exposed.append(column)
-        if not exposed:
-            return []
-        return [
-            f"This study and earlier ones differ by 1 to {min_cell_size - 1} people or rows, for example because the "
-            "table has changed, or because rows with a missing value are left out. Subtracting one answer from another "
-            f"could reveal their values of {printable(', '.join(exposed))}."
-        ]
+        """Return sentences for the officer, if this study and the earlier ones would single out a few people."""
+        return [] if self._path(new).exists() else differences(new, self.footprints(), min_cell_size)
+
+    def names(self) -> list[str]:
+        return sorted(path.stem for path in self._folder.glob("*.npz"))
+
+    def footprints(self) -> list[Footprint]:
+        return [_read(self._folder / f"{name}.npz") for name in self.names()]
 
     def _path(self, footprint: Footprint) -> Path:
-        """Return the file for a footprint, which is named by its content."""
-        digest = hashlib.sha256()
-        for array in footprint:
-            digest.update(np.ascontiguousarray(array).tobytes())
-        return self._folder / f"{digest.hexdigest()[:32]}.npz"
+        return self._folder / f"{footprint.name}.npz"
 
 
 class _Rows:
@@ -128,8 +167,8 @@ class _Rows:
         self._places = {id(study): np.searchsorted(rows, study.rows) for study in studies}
         self._found: dict[bytes, bool] = {}  # most columns have the same sets of rows
 
-    def singles_out(self, earlier: Sequence[Footprint], new: Footprint, column: str, min_cell_size: int) -> bool:
-        """Return whether the new study's sums of a column let a sum over a few people be worked out."""
+    def singles_out(self, earlier: Sequence[Footprint], new: Footprint, column: str | None, min_cell_size: int) -> bool:
+        """Return whether the new study's sums of a column, or else its counts, give a sum over a few people."""
         before = self._sets(earlier, column)
         after = before | self._sets([new], column)
         if len(after) == len(before):
@@ -140,11 +179,12 @@ class _Rows:
             self._found[name] = self._exposure([*after.values()], min_cell_size) > exposed_before
         return self._found[name]
 
-    def _sets(self, studies: Sequence[Footprint], column: str) -> dict[bytes, np.ndarray]:
+    def _sets(self, studies: Sequence[Footprint], column: str | None) -> dict[bytes, np.ndarray]:
         """Return the different sets of rows over which the studies sum a column."""
         sets = {}
         for study in studies:
-            for members in study.groups & study.has_value[study.columns.tolist().index(column)]:
+            has_value = True if column is None else study.has_value[study.columns.tolist().index(column)]
+            for members in study.groups & has_value:
                 mask = np.zeros(len(self._person), bool)
                 mask[self._places[id(study)]] = members
                 sets[hashlib.sha256(mask.data).digest()] = mask
@@ -196,11 +236,45 @@ def _choices(
             yield from ([cell, *more] for more in _choices(cells[place + 1 :], min_cell_size, together))
 
 
-def _differs_by_a_few(earlier: Footprint, new: Footprint, column: str, min_cell_size: int) -> bool:
-    """Return whether 1 to K - 1 of a column's values have been added, removed or changed between two studies."""
-    before, after = (study.buckets[study.columns.tolist().index(column)] for study in (earlier, new))
-    added, removed = (after - before).clip(min=0).sum(), (before - after).clip(min=0).sum()
-    return bool(0 < max(added, removed) < min_cell_size)
+def _is_exposed(column: str, new: Footprint, earlier: Sequence[Footprint], places: _Rows, min_cell_size: int) -> bool:
+    """Return whether a few people's values of a column follow from the studies that sum it."""
+    with_column = [study for study in earlier if column in study.columns]
+    for study in with_column:
+        before, after = (each.buckets[each.columns.tolist().index(column)] for each in (study, new))
+        if _differ_by_a_few(before, after, min_cell_size):
+            return True
+    return bool(with_column) and places.singles_out(with_column, new, column, min_cell_size)
+
+
+def _near_copies(new: Footprint, earlier: Sequence[Footprint], min_cell_size: int) -> list[tuple[str, str]]:
+    """Return the pairs of columns, at least one of them derived, that differ in the values of 1 to K - 1 rows."""
+    pairs: dict[frozenset[str], tuple[str, str]] = {}
+    for study in (*earlier, new):
+        others = study.columns[: len(study.row_buckets)]  # which the footprints of earlier releases lack
+        is_derived = np.isin(others, study.derived)
+        for column, counts in zip(new.columns.tolist(), new.row_buckets, strict=True):
+            compared = (others != column) & (is_derived | (column in new.derived))
+            is_near = _differ_by_a_few(study.row_buckets[compared], counts, min_cell_size)
+            for other in others[compared][is_near].tolist():
+                pairs.setdefault(frozenset([column, other]), (column, other))
+    return list(pairs.values())
+
+
+def _differ_by_a_few(before: np.ndarray, after: np.ndarray, min_cell_size: int) -> np.ndarray:
+    """Return whether 1 to K - 1 values have been added, removed or changed between counts by bucket."""
+    changed = np.maximum((after - before).clip(min=0).sum(axis=-1), (before - after).clip(min=0).sum(axis=-1))
+    return (changed > 0) & (changed < min_cell_size)
+
+
+def _bucket_counts(hashes: np.ndarray) -> np.ndarray:
+    return np.bincount((hashes % _BUCKETS).astype(int), minlength=_BUCKETS)
+
+
+def _digest(arrays: Sequence[np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array).tobytes())
+    return digest.hexdigest()[:32]
 
 
 def _read(path: Path) -> Footprint:

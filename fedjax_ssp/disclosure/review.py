@@ -9,7 +9,6 @@ from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.disclosure.differencing import Footprint, History, footprint_of
 from fedjax_ssp.disclosure.regression import rare_levels, rare_levels_concern
 from fedjax_ssp.disclosure.site_file import SiteFile
-from fedjax_ssp.inputs.text import column_name
 
 
 class Review(NamedTuple):
@@ -45,5 +44,5 @@ def review_file(file: SiteFile, config: Config, history: History, secret: bytes)
 
 def _review(data: Dataset, groups: list[np.ndarray], config: Config, history: History, secret: bytes) -> Review:
     """Compare the sets of rows that a study sums over with those of the site's earlier studies."""
-    footprint = footprint_of(data, groups, column_name(config.data.label_column), secret)
+    footprint = footprint_of(data, groups, config, secret)
     return Review(footprint, tuple(history.concerns(footprint, config.privacy.smallest_cell)))

@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedjax_ssp.config import Config, code_references
 from fedjax_ssp.disclosure import limits
@@ -49,10 +49,22 @@ _OF_A_COLUMN: dict[str, Callable[[Any], str]] = {
 _COLUMN_NAMES = ("table.columns", "summary.columns")
 
 
+class ShownStudy(NamedTuple):
+    """What an approval says of one study."""
+
+    kind: str
+    config: Config
+    columns: str
+    rare_levels: Sequence[str] = ()
+
+
 def approval_text(kind: str, config: Config, asker: str, columns: str, rare_levels: Sequence[str] = ()) -> str:
     """Return a study in words, for the person who decides on it."""
     lines = [f"  Who asks: {printable(asker)}", f"  What for: {printable(STUDIES[kind].purpose(config))}"]
     lines.append(f"  Columns: {printable(columns)}")
+    if expressions := config.expressions.shown:
+        lines.append("  Filters, derived variables and formulas:")
+        lines += [f"    {printable(expression)}" for expression in expressions]
     if rare_levels:
         lines.append("  Rare at this site:")
         lines += _paragraph(_about_rare_levels(rare_levels, config))

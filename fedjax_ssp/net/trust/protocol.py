@@ -11,7 +11,7 @@ if TYPE_CHECKING:  # `invite` needs no HTTP
     from fedjax_ssp.net.encoded import Bytes
 
 # Raise it with any change of the messages, or of what the two sides compute from them.
-VERSION = "6"
+VERSION = "7"
 VERSION_HEADER = "Fedjax-Ssp-Version"
 SMALL_BODY = 2**14
 # A longer message travels in pieces, so that a broken connection costs only one of them.

@@ -31,8 +31,8 @@ _SECONDS_TO_HEAR = 0.5  # for the sites to learn why they are sent away
 _LONGEST_BAN_SECONDS = 600
 _LONGEST_WAIT_SECONDS = 15  # between two questions to a site that has yet to approve
 _WHY_IT_WAITS = (
-    " It is not approved automatically, since it could expose a few people: by a rare level, or together with an "
-    "earlier study. The site's officer is shown why."
+    " It is not approved automatically, since it could expose a few people: by an expression, by a rare level, or "
+    "together with an earlier study. The site's officer is shown why."
 )
 _log = logging.getLogger(__name__)
 

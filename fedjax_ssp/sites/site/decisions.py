@@ -6,7 +6,14 @@ from fedjax_ssp.disclosure.gate import NeedsOfficer
 from fedjax_ssp.disclosure.study_names import StudyName
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.sites.site.approvals import Study, is_approved_at_the_terminal
-from fedjax_ssp.sites.site.review import Findings, Proposal, review_study, study_in_words
+from fedjax_ssp.sites.site.review import (
+    UNSEEN_EXPRESSIONS,
+    Findings,
+    Proposal,
+    concerns_about,
+    review_study,
+    study_in_words,
+)
 from fedjax_ssp.sites.site.state import SiteState
 
 _MAX_WAITING = 100
@@ -52,7 +59,7 @@ def _only_the_officer_can_help(state: SiteState, waiting: Study, proposal: Propo
 
 def _with_findings(state: SiteState, name: str, stored: Study | None, proposal: Proposal, findings: Findings) -> Study:
     """Return the study with today's concerns. An approval lapses if there is a concern that it did not cover."""
-    concerns = findings.review.concerns(state.policy.allow_small_cells)
+    concerns = concerns_about(state, proposal, findings)
     if stored and stored.state == "approved":
         uncovered = set(findings.review.differences) - set(stored.concerns) if stored.by_officer else concerns
         if not uncovered:
@@ -74,7 +81,7 @@ def _decided_at_the_terminal(state: SiteState, study: Study, findings: Findings)
     if is_approved_at_the_terminal():
         return state.studies.decide(study, "approved", "join, at the terminal")
     remedy = f"run {state.studies.command_for(study)}, and then join again"
-    if not findings.review.differences:
+    if not findings.review.differences and UNSEEN_EXPRESSIONS not in study.concerns:
         remedy = f"add --allow-small-cells, or {remedy}"
     raise NeedsOfficer(f"{' '.join(study.concerns)} To take part all the same, {remedy}.")
 

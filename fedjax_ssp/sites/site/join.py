@@ -29,7 +29,7 @@ from fedjax_ssp.sites.site.endpoint import SiteEndpoint, farewell
 from fedjax_ssp.sites.site.participation import log_unfinished_study
 from fedjax_ssp.sites.site.policy import Policy
 from fedjax_ssp.sites.site.policy_changes import change_policy
-from fedjax_ssp.sites.site.review import Proposal, review_study, study_in_words
+from fedjax_ssp.sites.site.review import Proposal, concerns_about, review_study, study_in_words
 from fedjax_ssp.sites.site.state import SiteState
 from fedjax_ssp.storage.folder import locked, writing
 
@@ -156,7 +156,7 @@ def dry_run(joining: Joining, own_config: Config | None) -> str:
         lines.append("  These figures can differ a little in the study, by which rows are held out and by any noise.")
     elif findings.table and (description := findings.table.description()):
         lines.append(dry_run_text(kind, config, fields_in(kind, description._asdict())))
-    if concerns := findings.review.concerns(policy.allow_small_cells):
+    if concerns := concerns_about(state, proposal, findings):
         lines += ["  Why it could not be approved automatically:", *(f"    {concern}" for concern in concerns)]
     return "\n".join([*lines, "Nothing about the table has been sent."])
 

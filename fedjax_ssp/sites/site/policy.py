@@ -48,6 +48,10 @@ class Policy(PolicyFile):
         own_copies = {key: self._own_copy(key, keys[key]) for key in HUB_KEYS if keys[key] is not None}
         return with_keys(config, own_copies) if own_copies else config
 
+    def unseen_expressions(self, config: Config) -> list[str]:
+        """Return a study's filters, derived variables and formulas that the site's own config does not have."""
+        return [expression for expression in config.expressions.shown if expression not in self.expressions]
+
     def privacy_objections(self, config: Config, kind: str) -> list[str]:
         """Return in what a study offers less secure aggregation or differential privacy than the site demands."""
         found = self._secure_aggregation_objection(config, kind), self._differential_privacy_objection(config, kind)
@@ -58,6 +62,8 @@ class Policy(PolicyFile):
             return None
         if kind not in STUDIES:
             return f"--secure-sum: does not cover a study of the kind {kind}"
+        if kind == DESCRIBE.name and config.data.by and config.data.time_column:
+            return "--secure-sum: describe cannot mask the log-rank sums that data.by and data.time_column ask for"
         if STUDIES[kind].has_sums and config.privacy.secure_sum < self.secure_sum:
             return f"--secure-sum: is {self.secure_sum}, but privacy.secure_sum is {config.privacy.secure_sum}"
         return None
@@ -97,10 +103,18 @@ class Policy(PolicyFile):
 
     def _require_allowed_columns(self, config: Config, keys: dict[str, Any]) -> None:
         consent = self.consent()
+        expressions = config.expressions
+        unseen = self.unseen_expressions(config)
+        for expression in expressions.all:
+            for name in expressions.variables.raw_columns(expression.columns):
+                if consent.forbids(name) or (unseen and name in consent.ignored):
+                    key = expression.source.key
+                    raise Declined(f"{key}: the coordinator asks for the column {name[:200]}, which this site forbids")
         for key in _NAMING_COLUMNS:
             if key == "data.label_column" and config.data.task == "next_token":  # which reads no label
                 continue
-            for name in column_names([keys[key]] if isinstance(keys[key], str) else keys[key] or ()):
+            named = column_names([keys[key]] if isinstance(keys[key], str) else keys[key] or ())
+            for name in expressions.variables.raw_columns(named):
                 is_own_grouping = key == "data.group_column" and name in ("none", consent.group_column)
                 if consent.forbids(name) and not is_own_grouping:
                     raise Declined(f"{key}: the coordinator asks for the column {name[:200]}, which this site forbids")

@@ -51,6 +51,7 @@ class PolicyFile(BaseModel):
     auto_approved: list[StudyName] = []
     allow_small_cells: bool = False  # whether a regression may be approved automatically despite rare levels
     data: DataConfig | None = None  # how the table must be read
+    expressions: Texts = []  # of the site's own config, as `Expressions.shown`; any other needs the officer
     names: dict[str, str] = {}  # these three are a `Translation`'s
     codes: dict[str, dict[str, Code]] = {}
     units: dict[str, Unit] = {}
@@ -110,6 +111,8 @@ class PolicyFile(BaseModel):
 
     def write(self, keys: Path) -> None:
         entries = self.model_dump(exclude_unset=True, exclude_none=True) | {"format_version": self.format_version}
+        if not self.expressions:
+            entries.pop("expressions", None)
         with writing(keys / FILE):
             write_private(keys / FILE, (_HEADING + tomli_w.dumps(entries)).encode())
 
@@ -157,6 +160,7 @@ def entries_in(own: Config) -> dict[str, Any]:
     public = {column_name(name): values for name, values in own.privacy.public.items()}
     data = own.data.model_dump(exclude_unset=True, exclude=_NOT_PINNED)
     entries: dict[str, Any] = {"data": data} if data else {}
+    entries["expressions"] = own.expressions.shown
     if label in public:
         entries["classes"] = public[label]
     return entries

@@ -17,11 +17,16 @@ from fedjax_ssp.disclosure.site_file import SiteFile
 from fedjax_ssp.disclosure.studies import DESCRIBE, EVALUATE, TRAIN
 from fedjax_ssp.disclosure.study_names import StudyName
 from fedjax_ssp.disclosure.tables import SiteTable
-from fedjax_ssp.disclosure.wording import approval_text
+from fedjax_ssp.disclosure.wording import ShownStudy, approval_text
 from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.inputs.text import column_name, column_names
 from fedjax_ssp.setup.default_model import with_model_for_data
 from fedjax_ssp.sites.site.state import SiteState
+
+UNSEEN_EXPRESSIONS = (
+    "The study has filters, derived variables or formulas that this site's --config does not have. They are listed "
+    "below. Check that none picks out a few people, as bmi * (age != 77) would."
+)
 
 
 class Proposal(NamedTuple):
@@ -55,8 +60,20 @@ def review_study(state: SiteState, proposal: Proposal) -> Findings:
         return Findings(error=error)
 
 
+def concerns_about(state: SiteState, proposal: Proposal, findings: Findings) -> list[str]:
+    """Return why a study cannot be approved automatically."""
+    concerns = findings.review.concerns(state.policy.allow_small_cells)
+    return [*concerns, UNSEEN_EXPRESSIONS] if state.policy.unseen_expressions(proposal.config) else concerns
+
+
 def study_in_words(state: SiteState, proposal: Proposal, findings: Findings) -> str:
     """Return the text that the officer approves."""
+    kind, config, columns, rare_levels = as_shown(state, proposal, findings)
+    return approval_text(kind, config, state.coordinator, columns, rare_levels)
+
+
+def as_shown(state: SiteState, proposal: Proposal, findings: Findings) -> ShownStudy:
+    """Return what an approval says of one study."""
     config = with_model_for_data(proposal.config, None if findings.error else findings.columns is not None)
     if findings.error:
         used = f"none yet, since the table cannot be read for it. {' '.join(str(findings.error).split())}"
@@ -66,13 +83,16 @@ def study_in_words(state: SiteState, proposal: Proposal, findings: Findings) -> 
         used = f"the examples in {state.data.path}, with the texts in {config.data.text_column}"
     else:
         used = f"the examples in {state.data.path}"
-    return approval_text(proposal.kind, config, state.coordinator, used, findings.review.rare_levels)
+    return ShownStudy(proposal.kind, config, used, findings.review.rare_levels)
 
 
 def columns_used(features: list[str] | None, config: Config) -> list[str]:
-    """Return the features and the outcomes of a study of a table."""
-    outcomes = column_names([config.data.label_column, config.data.time_column])
-    return list(dict.fromkeys([*features, *outcomes])) if features else []
+    """Return the columns of the site's own table that a study reads, with those behind its expressions."""
+    if not features:
+        return []
+    expressions = config.expressions
+    named = [*features, *column_names([config.data.label_column, config.data.time_column, config.data.by])]
+    return expressions.variables.raw_columns([*named, *expressions.raw_columns])
 
 
 def _review(state: SiteState, proposal: Proposal) -> Findings:

@@ -92,4 +92,4 @@ class SiteState:
 
     def _what_a_review_depends_on(self, place: int) -> tuple[Any, ...]:
         # A standing site's hash of a study covers the config, the table and the rules for its columns.
-        return self.study, place, self.policy.allow_small_cells, sorted(self.folder.glob("answered/*"))
+        return self.study, place, self.policy.allow_small_cells, self.policy.expressions, self.history.names()
