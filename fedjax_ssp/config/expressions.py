@@ -32,8 +32,12 @@ class Expressions(NamedTuple):
         return [*in_formulas, *filter(None, [self.offset, self.weights])]
 
     @property
+    def conditions(self) -> list[Expression]:
+        return [*self.where, *filter(None, [self.test_where])]
+
+    @property
     def all(self) -> list[Expression]:
-        return [*self.variables.values(), *self.where, *filter(None, [self.test_where]), *self.of_model]
+        return [*self.variables.values(), *self.conditions, *self.of_model]
 
     @property
     def raw_columns(self) -> list[str]:
@@ -63,7 +67,7 @@ def parse_expressions(data: DataConfig, model: ModelConfig) -> Expressions:
     if taken := sorted(unnamed.keys() & derived.keys()):
         raise InputError(f"{derived[taken[0]].source.key}: its name is an expression that the model has too")
     variables = Variables(derived | unnamed)
-    conditions = [*found.where, *filter(None, [found.test_where])]
+    conditions = found.conditions
     for condition in conditions:
         variables.check(condition, as_number=True)
     # An interaction or a spline can single out a person too, so a formula is shown even if it has only columns.

@@ -32,6 +32,8 @@ class Examples(NamedTuple):
     y: np.ndarray
     device: np.ndarray | None = None
     group: np.ndarray | None = None  # a hash of each example's person
+    by: np.ndarray | None = None  # its place in `Subgroups.categories`, or -1 if `data.by` is missing
+    is_test: np.ndarray | None = None  # whether it meets `data.test_where`
 
     def take(self, rows: np.ndarray) -> "Examples":
         """Return the examples that an array of indices or a mask selects."""
@@ -73,6 +75,7 @@ class Reading(NamedTuple):
     # For `describe`: the label and the time are columns like the others, and no row is left out for lacking them.
     describes: bool = False
     model: Any = None  # the `Encoding` of the model that is evaluated, or of an older run that is continued
+    is_one_site: bool = False  # of several, whose files are each read alone
 
     @property
     def rules(self) -> Rules:
@@ -85,6 +88,15 @@ class ArrayInfo:
 
     x_layout: Layout | None = None
     y_layout: Layout | None = None
+
+
+class Subgroups(NamedTuple):
+    """The values of the column `data.by`, in the form that `TableInfo` has for a feature."""
+
+    column: str
+    categories: list[str]
+    spellings: list[str]
+    levels: list[str] | None  # if their order is declared
 
 
 @dataclass(frozen=True)
@@ -102,6 +114,8 @@ class TableInfo:
     has_decimal_commas: bool = False
     guessed: str | None = None  # a column that was grouped by or left out on its values alone, or `COPIES`
     unread_ids: list[str] = field(default_factory=list)  # ignored columns that a site would take for person ids
+    subgroups: Subgroups | None = None
+    absent_values: list[str] = field(default_factory=list)  # a message for each text in an expression that no row has
     row_identities: np.ndarray | None = None  # at a site, a hash of all the cells of each training row
 
 

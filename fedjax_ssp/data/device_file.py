@@ -56,7 +56,9 @@ class DeviceFile:
         self._fewest = fewest
         self._earlier = earlier
         keys = config.data.model_copy(update={"source": path, "devices": 1})
-        self._data = data = find_data(None, config.model_copy(update={"data": keys}), earlier, consent)
+        self._data = data = find_data(
+            None, config.model_copy(update={"data": keys}), earlier, consent, is_one_site=True
+        )
         self.is_table = data.is_table
         self.reader = data.reader
         self._config = config = with_validation_share(config, data.is_table)

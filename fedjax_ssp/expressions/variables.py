@@ -4,7 +4,7 @@ import graphlib
 from collections.abc import Iterable, Iterator, Mapping
 
 from fedjax_ssp.errors import InputError, suggest
-from fedjax_ssp.expressions.expression import Expression, column_and_constant
+from fedjax_ssp.expressions.expression import Expression, column_and_constant, nodes_of
 from fedjax_ssp.expressions.syntax import Node, ungrouped
 
 
@@ -57,6 +57,13 @@ class Variables(Mapping[str, Expression]):
         names = list(names)
         read = (column for expression in self.used_by(names).values() for column in expression.columns)
         return [name for name in dict.fromkeys([*names, *read]) if name not in self]
+
+    def raw_tests(self, expressions: Iterable[Expression]) -> Iterator[tuple[Expression, str, Node]]:
+        """Yield each test whether a column of the file has some value: its expression, the column and the constant."""
+        for expression in expressions:
+            for column, constant in (test for node in nodes_of(expression.root) for test in _tests_in(node)):
+                if (name := self.original(column.value)) not in self:
+                    yield expression, name, constant
 
     def check(self, expression: Expression, as_number: bool = False) -> None:
         """Refuse a variable of texts in the place of a number, and a comparison with a value that it never has."""

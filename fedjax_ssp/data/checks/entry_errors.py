@@ -61,7 +61,7 @@ def units_row(table: Table) -> Iterator[Finding]:
     if len(table.cells) < 2:
         return
     firsts = {}
-    for name in table.columns:
+    for name in table.raw_columns:
         cell = table.cell(0, name)
         if np.isfinite(number_or_nan(cell.replace(",", "."))):
             return
@@ -87,7 +87,7 @@ def repeated_header(table: Table, label: str) -> Iterator[Finding]:
     if not (named := [at for at, cell in likely.items() if column_name(cell) == label]):
         return
     for row in np.flatnonzero(np.isin(places, named))[:9]:
-        if [column_name(table.cell(row, name)) for name in table.columns] == table.columns:
+        if [column_name(table.cell(row, name)) for name in table.raw_columns] == table.raw_columns:
             problem = "repeats the header. Delete it, or give each table a file of its own."
             yield Finding("repeated header", table.located(row, problem))
 
@@ -96,7 +96,7 @@ def missing_codes(
     tables: Sequence[Table], name: str, values: np.ndarray, missing: MissingCodes | None
 ) -> Iterator[Finding]:
     """Find values that look like codes for a missing value, as 999 does among ages."""
-    if says_real(missing, name):
+    if says_real(missing, name) or name in tables[0].computed:
         return
     if codes := _huge_codes(values):
         yield from _first_code("huge code", tables, name, values, codes, missing)

@@ -12,7 +12,7 @@ from fedjax_ssp.data.checks.label_spelling import find_mistyped
 from fedjax_ssp.data.tables.cells import is_missing
 from fedjax_ssp.data.tables.config_lines import config_line
 from fedjax_ssp.data.tables.formats import Table
-from fedjax_ssp.data.tables.missing import codes_for, line_with, says_real
+from fedjax_ssp.data.tables.missing import line_with, says_real
 from fedjax_ssp.data.tables.spelling import is_among
 
 _CENSORING = re.compile(r".*censor.*|(.*_)?(cens|cnsr)(_.*|\d+)?")
@@ -35,7 +35,7 @@ def unknown_outcomes(table: Table, label: str, keys: DataConfig, words: Collecti
         return
     places, cells = table.distinct(label)
     is_negative = np.array([not is_among(cell, keys.positive) for cell in cells.tolist()])
-    is_left_out = is_missing(cells, codes_for(keys.missing, label))
+    is_left_out = is_missing(cells, table.missing_codes(keys.missing, label))
     is_unknown = is_negative & cells.str.lower().isin(words).to_numpy(bool) & ~is_left_out
     if is_unknown.any() and (is_negative & ~is_unknown).any():
         advice = (

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.dataset import FROM_FRAME, Dataset, Reading
-from fedjax_ssp.errors import InputError
+from fedjax_ssp.errors import InputError, suggest
 from fedjax_ssp.inputs.text import column_name
 
 if TYPE_CHECKING:  # pandas is slow to import
@@ -31,20 +31,39 @@ class Frames:
 
         keys = config.data
         text = keys.text_column and column_name(keys.text_column)
-        if (self.label is None) != (keys.task == "next_token"):
-            raise InputError(f"{FROM_FRAME}: give label=None if data.task is next_token, and only then")
+        label = self._label_under(config)
         for table in filter(None, (self.train, self.test)):
             if text and text not in table.columns:
                 raise InputError(f"data.text_column: {table.path} has no column {text}")
         if not self.device and keys.device_column and column_name(keys.device_column) not in self.train.columns:
             raise InputError(f"data.device_column: {self.train.path} has no column {keys.device_column}")
-        roles = {"label_column": self.label or "", "device_column": self.device or keys.device_column}
+        roles = {"label_column": label or "", "device_column": self.device or keys.device_column}
         group = self.group or keys.group_column
         coded = reader_for(how).categorical_columns(self.train, self.categories)
         keys = keys.model_copy(update=roles | {"group_column": group, "categories": keys.categories + coded})
         test: dict[str | None, Table] = {None: self.test} if self.test else {}
         data = from_tables(origin, {None: self.train}, test, config.model_copy(update={"data": keys}), how)
-        return replace(data, labels=replace(data.labels, typed=self.typed_labels))
+        return replace(data, labels=replace(data.labels, typed=self.typed_labels if label == self.label else {}))
+
+    def _label_under(self, config: Config) -> str | None:
+        """Return the label's column. A formula's outcome or a derived label needs no `label` from `from_frame`."""
+        named = column_name(config.data.label_column)
+        if named in config.expressions.variables:
+            return named
+        if config.model.formula and self.label != named:
+            if self.label:
+                raise InputError(f"{FROM_FRAME}: label is {self.label}, but the outcome in model.formula is {named}")
+            if named not in self.train.columns:
+                raise InputError(
+                    f"model.formula: {FROM_FRAME} has no column {named}.{suggest(named, self.train.columns)}"
+                )
+            return named
+        if (self.label is None) != (config.data.task == "next_token"):
+            raise InputError(
+                f"{FROM_FRAME}: give label=None if data.task is next_token, or if the config derives the label or "
+                "has a formula, and only then"
+            )
+        return self.label
 
 
 def from_frame(
@@ -54,7 +73,7 @@ def from_frame(
 
     Args:
         frame: One row for each example. It may hold text and missing values.
-        label: The label's column.
+        label: The label's column. None leaves it to `model.formula`, or to a `data.label_column` that is derived.
         device: The column of each row's device. With no such column, `data.partition` decides.
         group: The column whose equal values are one person.
         test: A frame of test rows.

@@ -24,7 +24,8 @@ from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs import hub
 from fedjax_ssp.inputs.paths import TABLE_SUFFIXES, suffix_of
 
-_TABLE_KEYS = ("features", "bins", "time_column", "levels")
+_TABLE_KEYS = ("features", "bins", "time_column", "levels", "by")
+_ROW_KEYS = ("derive", "where", "test_where")  # also for a table that holds text
 
 
 def load_data(config: Config) -> Dataset:
@@ -44,7 +45,11 @@ def load_data(config: Config) -> Dataset:
 
 
 def find_data(
-    given: Dataset | Frames | None, config: Config, earlier: Encoding | None = None, consent: Consent | None = None
+    given: Dataset | Frames | None,
+    config: Config,
+    earlier: Encoding | None = None,
+    consent: Consent | None = None,
+    is_one_site: bool = False,
 ) -> Dataset:
     """Return the data to train on: `given` from Python, or else what the config names.
 
@@ -52,7 +57,8 @@ def find_data(
     """
     rules = earlier.rules if earlier else Rules()
     translation = consent.translation if consent else Translation()
-    data = read_data(given, config, Reading(consent, rules.reads_literally, translation, model=earlier))
+    how = Reading(consent, rules.reads_literally, translation, model=earlier, is_one_site=is_one_site)
+    data = read_data(given, config, how)
     return for_model(replace(data, rules=rules), config)
 
 
@@ -66,6 +72,9 @@ def read_data(given: Dataset | Frames | None, config: Config, how: Reading) -> D
     for key in _TABLE_KEYS:
         if getattr(config.data, key) and not data.is_table:
             raise InputError(f"data.{key}: is for the columns of a table or a data frame")
+    for key in _ROW_KEYS:
+        if getattr(config.data, key) and not data.is_read_from_tables:
+            raise InputError(f"data.{key}: is for the rows of a table or a data frame")
     if how.consent and (how.consent.forbidden or how.consent.only or how.translation) and not data.is_read_from_tables:
         raise InputError("policy.toml: has rules for columns, but --data is no table")
     return data

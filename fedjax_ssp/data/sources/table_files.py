@@ -27,8 +27,11 @@ def read(files: dict[str | None, Path], test_files: dict[str | None, Path], conf
     header = column_names(keys.columns)
     refuse_repeated(header, "data.columns")
     label = [] if keys.task == "next_token" else [column_name(keys.label_column)]
-    required = label + column_names([keys.text_column, keys.time_column])
+    variables = config.expressions.variables
+    required = variables.raw_columns(label + column_names([keys.text_column, keys.time_column]))
     hints = dict.fromkeys(label, " data.label_column names the label's column, and data.columns all, if no line does.")
+    for expression in variables.used_by(label + column_names([keys.time_column])).values():
+        hints |= dict.fromkeys(expression.columns, f" {expression.source.key} reads it.")
     if header and (absent := [name for name in required if name not in header]):
         raise InputError(f"data.columns: has no {absent[0]}. data.label_column names the label's column.")
 

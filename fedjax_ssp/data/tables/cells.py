@@ -72,7 +72,7 @@ def read_column(tables: Sequence[Table], name: str, missing: Sequence[str]) -> C
     if has_text:
         _refuse_stray_text(tables, name, found)
         return read_categories(tables, name, missing)
-    return ColumnValues(joined([part.values for part in found]), unit=_shared_unit(tables, name, found))
+    return ColumnValues(joined([part.values for part in found]), unit=in_shared_unit(tables, name, found))
 
 
 def read_numbers(tables: Sequence[Table], name: str, missing: Sequence[str]) -> ColumnValues:
@@ -80,7 +80,7 @@ def read_numbers(tables: Sequence[Table], name: str, missing: Sequence[str]) -> 
     found = [numeric_cells(table, name, missing) for table in tables]
     for table, part in zip(tables, found, strict=True):
         table.require(~part.is_text, name, NUMBER_RULE)
-    return ColumnValues(joined([part.values for part in found]), unit=_shared_unit(tables, name, found))
+    return ColumnValues(joined([part.values for part in found]), unit=in_shared_unit(tables, name, found))
 
 
 def read_categories(
@@ -138,7 +138,7 @@ def is_missing(cells: pd.Series, missing: Sequence[str]) -> np.ndarray:
 
 def in_one_unit(table: Table, name: str, missing: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     """Return a column's numbers, with NaN for a missing value, and which cells hold a number. Refuse mixed units."""
-    _shared_unit([table], name, [found := numeric_cells(table, name, missing)])
+    in_shared_unit([table], name, [found := numeric_cells(table, name, missing)])
     return found.values, found.is_number
 
 
@@ -218,7 +218,7 @@ def _units_as_text(table: Table, name: str, found: NumericCells) -> NumericCells
     return found._replace(is_number=found.is_number & ~has_unit, is_text=found.is_text | has_unit)
 
 
-def _shared_unit(tables: Sequence[Table], name: str, found: Sequence[NumericCells]) -> str:
+def in_shared_unit(tables: Sequence[Table], name: str, found: Sequence[NumericCells]) -> str:
     """Return the unit of all the numbers, and refuse a second one."""
     places = [(unit, table, row) for table, part in zip(tables, found, strict=True) for unit, row in part.units.items()]
     usual, first_table, first_row = places[0] if places else ("", tables[0], 0)

@@ -10,7 +10,7 @@ from fedjax_ssp.data.checks.copies import COPIES
 from fedjax_ssp.data.dataset import Dataset, Examples, LabelInfo, Reading, TextInfo
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.site_selection import select_rows
-from fedjax_ssp.data.tables import site_rules
+from fedjax_ssp.data.tables import cohort, expression_checks, site_rules
 from fedjax_ssp.data.tables.formats import Table
 from fedjax_ssp.data.tables.formats.table import first_violation
 from fedjax_ssp.data.tables.groups import row_devices
@@ -56,10 +56,13 @@ def rows_to_predict(table: Table, encoding: Encoding) -> np.ndarray:
 def _read(plan: ReadingPlan, tables: TableSet) -> tuple[Dataset, Unsorted, Unsorted | None]:
     """Return a data set that lacks only its examples, the training examples, and the test examples."""
     site_rules.require_own_header(plan, list(tables.train.values()))
+    expression_checks.require_columns(plan, tables.all)
     require_named_columns(plan)
-    parsed = reader_for(plan.how)(plan).read(tables)
+    eligible = cohort.select(plan, tables)
+    parsed = reader_for(plan.how)(plan).read(eligible.tables)
+    cohort.check_used_rows(plan, eligible, parsed.tables.all)
 
-    info = parsed.inputs.info
+    info = replace(parsed.inputs.info, absent_values=list(eligible.absent_values))
     if plan.consent:
         info = replace(info, row_identities=_row_identities(tables.train, parsed.tables.train))
     group = parsed.people.column
@@ -67,7 +70,7 @@ def _read(plan: ReadingPlan, tables: TableSet) -> tuple[Dataset, Unsorted, Unsor
         _NO_EXAMPLES,
         origin=plan.origin,
         group_column=_UNNAMED if group and group != COPIES and plan.forbids(group) else group,
-        unlabelled=tables.rows - parsed.tables.rows,
+        unlabelled=eligible.tables.rows - parsed.tables.rows,
         tabular=info,
         text=TextInfo(column=plan.text),
         labels=LabelInfo(
@@ -85,7 +88,8 @@ def _part(parsed: Parsed, rows: slice, devices: np.ndarray | None) -> Unsorted:
     y, numbers = parsed.labels
     sort_labels = numbers if np.isfinite(numbers).all() else y
     people = None if parsed.people.ids is None else parsed.people.ids[rows]
-    return Unsorted([column[rows] for column in parsed.inputs.columns], y[rows], devices, people, sort_labels[rows])
+    by = None if parsed.by is None else parsed.by[rows]
+    return Unsorted([column[rows] for column in parsed.inputs.columns], y[rows], devices, people, sort_labels[rows], by)
 
 
 def _row_identities(as_written: Tables, used: Tables) -> np.ndarray:

@@ -62,6 +62,8 @@ def by_role(plan: ReadingPlan, tables: Sequence[Table], name: str) -> ColumnCand
         raise InputError(f"data.categories: some tables have no column {name}")
     if is_categorical:
         return as_categories(tables, name, missing, corrects_case=not plan.public)
+    if plan.is_computed(name) and name != plan.label:
+        return ColumnCandidate(read_numbers(tables, name, ()))
     if plan.public:
         return _as_public_numbers(tables, name, missing)
     if name == plan.time:
@@ -93,6 +95,8 @@ def by_values(plan: ReadingPlan, tables: Sequence[Table], name: str) -> ColumnCa
 
 def identifier_reason(plan: ReadingPlan, tables: Sequence[Table], name: str) -> str | None:
     """Return why a column that is not read as a feature is an identifier, or None if it is not one."""
+    if plan.is_computed(name):
+        return None
     if plan.public:
         return identifiers.reason_by_name(name)
     return identifiers.reason_by_name_and_numbers(tables, name) or detected_identifier(tables, name)
@@ -124,6 +128,8 @@ def require_listed_features(plan: ReadingPlan, candidates: Mapping[str, ColumnCa
 
 def detected(tables: Sequence[Table], name: str, missing: Sequence[str]) -> ColumnCandidate:
     """Read a column as numbers or categories, unless its name or its values show an identifier or free text."""
+    if tables and name in tables[0].computed:
+        return ColumnCandidate(read_column(tables, name, ()))
     if reason := identifiers.reason_by_name(name):
         for table in tables:
             if name in table.cells and reason != identifiers.DATES:

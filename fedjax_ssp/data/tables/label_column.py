@@ -13,7 +13,6 @@ from fedjax_ssp.data.tables.config_lines import config_line
 from fedjax_ssp.data.tables.formats import Table
 from fedjax_ssp.data.tables.formats.table import require_in_all
 from fedjax_ssp.data.tables.levels import places_among
-from fedjax_ssp.data.tables.missing import codes_for
 from fedjax_ssp.data.tables.plan import ReadingPlan
 from fedjax_ssp.data.tables.spelling import MISSING, MISSING_IN_TEXT, YES_OR_NO, is_among, tidied
 from fedjax_ssp.errors import InputError
@@ -43,7 +42,7 @@ def _lacks_value(table: Table, column: str, keys: DataConfig) -> np.ndarray:
     table.require_cells(column)
     places, cells = table.distinct(column)
     words = cells.str.lower()
-    codes = codes_for(keys.missing, column)
+    codes = table.missing_codes(keys.missing, column)
     lacks = words.isin(MISSING_IN_TEXT).to_numpy(bool) | is_missing(cells, codes)
     if codes and column == column_name(keys.time_column or ""):  # a time of 99.90 is the code 99.9
         lacks |= np.isin([*map(number_or_nan, cells.tolist())], [*map(number_or_nan, codes)])
@@ -77,14 +76,14 @@ def read_labels(plan: ReadingPlan, tables: Sequence[Table], label: str) -> Label
     y = joined([table.text(label) for table in tables])
     if declared and all(levels.is_ordered for levels in declared) and not keys.positive:
         return _ranked(tables, label, keys, y)
-    if plan.compares_labels and not has_classes:
+    if plan.compares_labels and not has_classes and label not in tables[0].computed:
         enforce(outcomes.mistyped_label(tables, label, keys))
     return Labels(y, np.full(len(y), np.nan) if has_units else numbers)
 
 
 def _ranked(tables: Sequence[Table], label: str, keys: DataConfig, y: np.ndarray) -> Labels:
     """Return labels whose order is declared, and the code of each or else its place in that order."""
-    levels = declared_levels(tables, label, codes_for(keys.missing, label))
+    levels = declared_levels(tables, label, tables[0].missing_codes(keys.missing, label))
     first = next(table.levels[label] for table in tables if label in table.levels)
     ranks = np.arange(len(levels), dtype=float)
     if first.codes and not first.is_listed and first.names == levels and np.isfinite(first.codes).all():
@@ -109,7 +108,7 @@ def _refuse_yes_before_no(table: Table, label: str, levels: Sequence[str]) -> No
 
 def read_times(table: Table, label: str, time: str, keys: DataConfig) -> tuple[np.ndarray, np.ndarray]:
     """Return the times, and the labels that `data/survival.py` describes. A row that lacks its event has NaN there."""
-    times = read_numbers([table], time, codes_for(keys.missing, time)).values
+    times = read_numbers([table], time, table.missing_codes(keys.missing, time)).values
     assert times is not None
     is_known = ~_lacks_value(table, label, keys)
     table.require(~(times < 0), time, "must not be negative")
@@ -141,6 +140,8 @@ def _are_quantities(tables: Sequence[Table], label: str, numbers: np.ndarray, ha
     if has_units:
         return len(np.unique(numbers)) > _FEW
     is_fraction = is_number & (numbers != np.round(numbers))
+    if label in tables[0].computed:
+        return bool(is_fraction.any())
     is_rare = 0 < is_fraction.sum() <= max(1, len(numbers) // 50) and len(numbers) >= _FEW
     if is_rare and len(np.unique(numbers[~is_fraction])) <= min(_FEW, len(numbers) / 4):
         advice = ". Correct it, or set data.task to regression or classification."

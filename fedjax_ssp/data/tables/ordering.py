@@ -22,6 +22,8 @@ class Unsorted(NamedTuple):
     device: np.ndarray | None
     group: np.ndarray | None
     labels: np.ndarray  # by which to sort in place of `y`
+    by: np.ndarray | None = None
+    is_test: np.ndarray | None = None
 
 
 def sort_examples(part: Unsorted, names: list[str] | None) -> tuple[Examples, np.ndarray]:
@@ -33,12 +35,13 @@ def sort_examples(part: Unsorted, names: list[str] | None) -> tuple[Examples, np
     places = sorted(range(len(columns)), key=names.__getitem__ if names else int, reverse=True)
     devices = [] if part.device is None else [distinct(part.device)[1]]
     last = [key for key in (part.labels if part.labels.ndim == 1 else None, part.group) if key is not None]
+    last += [key for key in (part.by, part.is_test) if key is not None]
     order = sorting_order([*devices, *(columns[at] for at in places)], last)
     shape = len(order), len(columns)
     x = np.empty(shape, order="F") if names else np.empty(shape, columns[0].dtype)
     in_threads(lambda at: np.copyto(x[:, at], columns[at].take(order, mode="clip")), places, len(order))
-    device, group = (None if ids is None else ids[order] for ids in (part.device, part.group))
-    return Examples(x, part.y.take(order, axis=0), device, group), order
+    others = (None if ids is None else ids[order] for ids in (part.device, part.group, part.by, part.is_test))
+    return Examples(x, part.y.take(order, axis=0), *others), order
 
 
 def sorting_order(numbers: Sequence[np.ndarray], others: Sequence[np.ndarray]) -> np.ndarray:

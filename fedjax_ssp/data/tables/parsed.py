@@ -27,6 +27,7 @@ class Parsed(NamedTuple):
     labels: Labels
     devices: np.ndarray | None  # of the training rows alone
     people: PersonIds = PersonIds()
+    by: np.ndarray | None = None  # see `Examples.by`
 
 
 def feature_inputs(plan: ReadingPlan, candidates: Mapping[str, ColumnCandidate], group: str | None) -> Inputs:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fedjax_ssp.config import Config, DataConfig
+from fedjax_ssp.data.checks.identifiers import reason_by_name
 from fedjax_ssp.data.dataset import Reading
 from fedjax_ssp.data.tables.consent import Consent
 from fedjax_ssp.data.tables.formats import Table
@@ -12,6 +13,8 @@ from fedjax_ssp.data.tables.levels import listed_levels
 from fedjax_ssp.data.tables.missing import codes_for, columns_named
 from fedjax_ssp.data.tables.schema.public import PublicSchema, declared_in
 from fedjax_ssp.errors import InputError, MissingColumn, suggest
+from fedjax_ssp.expressions.expression import Expression
+from fedjax_ssp.expressions.variables import Variables
 from fedjax_ssp.inputs.text import column_name, column_names
 
 # Tables by the device that each belongs to. A single table with the rows of all devices is under None.
@@ -52,7 +55,7 @@ class ReadingPlan:
     config: Config
     how: Reading
     public: PublicSchema | None  # under example-level privacy, where nothing may be detected from the values
-    names: Collection[str]  # all the training tables' columns
+    names: Collection[str]  # all the training tables' columns, and then `derived`
     label: str | None  # None for next-token prediction
     time: str | None
     text: str | None
@@ -62,6 +65,9 @@ class ReadingPlan:
     categories: Collection[str]  # the columns that some key makes categorical
     levels: dict[str, list[str]]  # `data.levels`
     ignored: Collection[str]  # by `data.ignore_columns`, by `data.features`, or by a site's policy
+    by: str | None  # `data.by`, where it is obeyed
+    derived: Sequence[str]  # the variables that become columns
+    expressions: Sequence[Expression]  # all that must fit the tables
 
     @property
     def keys(self) -> DataConfig:
@@ -91,11 +97,27 @@ class ReadingPlan:
         """Whether a site's table is read under the column names that the coordinator gives in `data.columns`."""
         return bool(self.consent and self.keys.columns and not self.consent.names_columns)
 
+    @property
+    def variables(self) -> Variables:
+        return self.config.expressions.variables
+
+    @property
+    def no_numbers(self) -> set[str]:
+        """The columns that say nothing of a file's decimal mark."""
+        if self.text:
+            return {name for name in self.names if name != self.label}
+        return {*self.ignored, *self.categories, self.device, *filter(reason_by_name, self.names)}
+
+    def is_computed(self, name: str) -> bool:
+        """Return whether this is a derived variable, and more than another name for a column of the file."""
+        return self.variables.original(name) in self.variables
+
     def missing_codes(self, name: str) -> list[str]:
-        return codes_for(self.keys.missing, name)
+        return [] if self.is_computed(name) else codes_for(self.keys.missing, name)
 
     def forbids(self, name: str) -> bool:
-        return bool(self.consent and self.consent.forbids(name))
+        """Return whether a site's policy forbids a column. A variable is judged by the columns that it reads."""
+        return bool(self.consent and name not in self.variables and self.consent.forbids(name))
 
 
 def make_plan(origin: str, train: Tables, config: Config, how: Reading) -> ReadingPlan:
@@ -103,7 +125,6 @@ def make_plan(origin: str, train: Tables, config: Config, how: Reading) -> Readi
     keys = config.data
     consent = how.consent
     public = declared_in(config)
-    names = dict.fromkeys(name for table in train.values() for name in table.columns).keys()
     label = None if keys.task == "next_token" else column_name(keys.label_column)
     time = column_name(keys.time_column) if keys.time_column else None
     text = column_name(keys.text_column) if keys.text_column else None
@@ -113,17 +134,33 @@ def make_plan(origin: str, train: Tables, config: Config, how: Reading) -> Readi
     features = dict.fromkeys(column_names(keys.features)).keys()
     levels = listed_levels(keys)
 
-    categories = {*column_names(keys.categories), *levels}
+    by = column_name(keys.by) if keys.by and (how.describes or how.model) else None
+    variables, conditions = config.expressions.variables, config.expressions.conditions
+
+    # A model needs only its own variables, and new rows need not have the columns behind the others.
+    wanted = (how.model.tabular.names or ()) if how.model else features or column_names(keys.derive)
+    used = {*wanted, *features, *filter(None, [label, time, by])}
+    derived = [name for name in variables if name in used]
+    read = [*derived, *(name for condition in conditions for name in condition.columns)]
+    expressions = [*(variables.used_by(read) if how.model else variables).values(), *conditions]
+    names = dict.fromkeys([*(name for table in train.values() for name in table.columns), *derived]).keys()
+
+    categories = {*column_names(keys.categories), *levels, *filter(variables.levels, derived)}
     if public:
         categories.update(public.categories)
     if device in features and not how.model:  # its values are names, unless a model has taken them for numbers
         categories.add(device)
     ignored = set(column_names(keys.ignore_columns))
+    if not (features or how.describes or how.model):  # what a derived outcome is made of would give it away
+        outcomes = variables.used_by(filter(None, [label, time]))
+        ignored.update(name for outcome in outcomes.values() for name in outcome.columns)
     for name in names - {label, time, text, device}:
-        if name and ((features and name not in features) or (consent and consent.forbids(name))):
+        is_forbidden = consent and name not in variables and consent.forbids(name)
+        if name and ((features and name not in features) or is_forbidden):
             ignored.add(name)
     return ReadingPlan(
-        origin, config, how, public, names, label, time, text, device, group, features, categories, levels, ignored
+        *(origin, config, how, public, names, label, time, text, device, group),
+        *(features, categories, levels, ignored, by, derived, expressions),
     )
 
 
@@ -139,12 +176,13 @@ def require_named_columns(plan: ReadingPlan) -> None:
         "data.accept_differences": keys.accept_differences,
         "data.features": keys.features,
         "data.time_column": column_names([keys.time_column]),
+        "data.by": column_names([plan.by]),
         "data.levels": list(plan.levels),
         "data.missing": [] if plan.how.model else columns_named(keys.missing),
     }
     for key, names in by_key.items():
         for name in column_names(names):
-            if name not in plan.names and not plan.forbids(name):
+            if name not in plan.names and name not in plan.variables and not plan.forbids(name):
                 raise MissingColumn(_no_such_column(plan, key, name), name, key)
     if consent:  # a `MissingColumn` would reach the coordinator, who has no business with a site's own rules
         by_setting = {"policy.toml": [*consent.forbidden, *consent.only]}
@@ -152,7 +190,7 @@ def require_named_columns(plan: ReadingPlan) -> None:
             by_setting["--group-column"] = [consent.group_column]
         for setting, names in by_setting.items():
             for name in column_names(names):
-                if name not in plan.names:
+                if name not in plan.names or name in plan.variables:
                     raise InputError(_no_such_column(plan, setting, name))
     if group == [plan.label]:
         raise InputError("data.group_column: is the label's column")

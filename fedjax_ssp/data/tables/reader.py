@@ -20,6 +20,7 @@ from fedjax_ssp.data.tables.new_rows import raw_rows, with_models_value_labels
 from fedjax_ssp.data.tables.parsed import Inputs, Parsed, feature_inputs, text_model
 from fedjax_ssp.data.tables.plan import ReadingPlan, TableSet
 from fedjax_ssp.data.tables.spelling import UNKNOWN_OUTCOMES
+from fedjax_ssp.data.tables.subgroups import read_subgroups
 from fedjax_ssp.data.tables.value_labels import Use, ValueLabels, use_by_keys, use_by_model, with_value_labels
 from fedjax_ssp.data.tokens import tokenise, with_next_tokens
 
@@ -59,15 +60,18 @@ class TableReader:
             inputs = feature_inputs(plan, candidates, group.column)
         people = groups.find_people(plan, tables, group.column, inputs.columns, inputs.info, labels.y)
 
+        subgroups, by = read_subgroups(plan, tables.all, group.is_trusted) if plan.by else (None, None)
+
         used = (plan.label, *inputs.info.categories)
         info = replace(
             inputs.info,
             value_labels={name: levels for name, levels in value_labels.items() if name in used},
             guessed=guesses.first_guess(plan, inputs.info.left_out, people.column),
+            subgroups=subgroups,
             unread_ids=list(group.unread_ids),
             has_decimal_commas=not plan.public and any(table.decimal_marks == {","} for table in tables.all),
         )
-        return Parsed(tables, Inputs(inputs.columns, info), labels, devices, people)
+        return Parsed(tables, Inputs(inputs.columns, info), labels, devices, people, by)
 
     @staticmethod
     def read_new_rows(table: Table, encoding: Encoding) -> np.ndarray:
@@ -130,11 +134,7 @@ class TableReader:
         for name in plan.levels:
             if name in table.cells and name not in plan.ignored:
                 refuse_unlisted(table, name, table.levels[name].names, plan.missing_codes(name))
-        if plan.text:
-            no_numbers = {name for name in table.columns if name != plan.label}
-        else:
-            no_numbers = {*plan.ignored, *plan.categories, plan.device, *filter(identifiers.reason_by_name, plan.names)}
-        return replace(table, unmarked=table.unmarked | no_numbers)
+        return replace(table, unmarked=table.unmarked | plan.no_numbers)
 
     def _labelled_rows(self, table: Table) -> Table:
         """Return the rows that have a label and, for survival, a time. A description keeps every row."""

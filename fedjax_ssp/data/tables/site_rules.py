@@ -24,6 +24,7 @@ from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.inputs.text import column_name, column_names, number_or_nan
 
 _MAX_CELLS_COMPARED = 10_000
+_NAMES_PEOPLE = "it names the site's people"
 
 
 def require_own_header(plan: ReadingPlan, tables: Sequence[Table]) -> None:
@@ -33,8 +34,31 @@ def require_own_header(plan: ReadingPlan, tables: Sequence[Table]) -> None:
     for table in tables:
         if plan.has_coordinators_names:
             _refuse_renaming(table, consent)
-        elif plan.label and plan.label not in ("label", *consent.columns) and not plan.keys.columns:
+        elif plan.label and not plan.keys.columns and not _is_sites_own_label(plan, consent):
             _refuse_row_as_header(table, plan.label, plan.ignored)
+
+
+def _is_sites_own_label(plan: ReadingPlan, consent: Consent) -> bool:
+    return plan.label in ("label", *consent.columns) and plan.label not in plan.variables
+
+
+def require_not_forbidden(plan: ReadingPlan, name: str, key: str) -> None:
+    """Refuse a column that an expression or `data.by` reads, in the same words whether or not the table has it."""
+    if plan.forbids(name):
+        raise Declined(f"{key}: reads the column {name}, which this site's policy does not allow")
+
+
+def require_no_identifier(plan: ReadingPlan, tables: Sequence[Table], name: str, key: str) -> None:
+    """Refuse an identifier that an expression or `data.by` reads. All the rows decide, before any is filtered out."""
+    if plan.consent and name not in plan.consent.columns:
+        reason = _NAMES_PEOPLE if name == plan.group else identifier_reason(plan, tables, name)
+        plan.consent.require_released(name, key, reason)
+
+
+def require_few_values(plan: ReadingPlan, name: str, codes: np.ndarray) -> None:
+    """Refuse categories that could be people's ids. The texts of a derived variable are the coordinator's own."""
+    if plan.consent and not plan.variables.levels(name):
+        plan.consent.require_few_values(plan.origin, name, codes)
 
 
 def require_released_category(plan: ReadingPlan, tables: Sequence[Table], name: str) -> None:
@@ -58,18 +82,18 @@ def require_released_values(
     """Refuse an identifier as the label, the time or the text, and categories that could be people's ids."""
     if not (consent := plan.consent):
         return
-    released = [] if plan.has_coordinators_names else ["label"]  # the site itself has called the column so
+    released = [] if plan.has_coordinators_names or "label" in plan.variables else ["label"]  # by the site's own name
     roles = {"data.label_column": plan.label, "data.time_column": plan.time, "data.text_column": plan.text}
     for key, name in roles.items():
         if name and name not in released:
-            reason = "it names the site's people" if name == group.column else identifier_reason(plan, tables, name)
+            reason = _NAMES_PEOPLE if name == group.column else identifier_reason(plan, tables, name)
             consent.require_released(name, key, reason)
     if plan.public or group.is_trusted:
         return
     listed = {} if plan.how.describes else listed_in(plan.config)  # a description discloses unlisted levels too
     for name, (read, _) in candidates.items():
         if read.values is not None and read.categories is not None and name not in listed:
-            consent.require_few_values(plan.origin, name, read.values)
+            require_few_values(plan, name, read.values)
     if y.dtype.kind == "U" and plan.label and plan.label not in (*released, *listed) and not consent.classes:
         _require_few_classes(plan.origin, consent, plan.label, y)
 

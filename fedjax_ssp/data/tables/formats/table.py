@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from fedjax_ssp.data.dataset import MAX_NAME_LENGTH
 from fedjax_ssp.data.tables.formats.text_arrays import TEXT, as_arrow, end_differently, holds
+from fedjax_ssp.data.tables.missing import MissingCodes, codes_for
 from fedjax_ssp.data.tables.numbers import (
     amounts,
     may_hold_numbers,
@@ -66,6 +67,7 @@ class Table:
     expects_commas: bool = False  # as the decimal mark, so that `1.234` needs some proof
     levels: Mapping[str, Levels] = field(default_factory=dict)
     coded: Mapping[str, Coded] = field(default_factory=dict)  # of the columns whose `cells` differ from what is stored
+    computed: frozenset[str] = frozenset()  # derived columns, in which there is nothing to guess
     _distinct: dict[str, tuple[np.ndarray, pd.Series]] = field(default_factory=dict, init=False, repr=False)
     _plain: dict[str, np.ndarray | None] = field(default_factory=dict, init=False, repr=False)
     _repeats: dict[str, bool] = field(default_factory=dict, init=False, repr=False)
@@ -73,6 +75,10 @@ class Table:
     @property
     def columns(self) -> list[str]:
         return list(self.cells.columns)
+
+    @property
+    def raw_columns(self) -> list[str]:
+        return [name for name in self.columns if name not in self.computed]
 
     def bytes_in(self, column: str) -> pa.ChunkedArray:
         """Return a column as Arrow holds it, which spares a wide table much of pandas' overhead."""
@@ -83,7 +89,12 @@ class Table:
         return {str(name): as_arrow(cells) for name, cells in self.cells.items()}
 
     def take(self, rows: np.ndarray) -> "Table":
-        return replace(self, cells=self.cells[rows])
+        coded = {name: column._replace(cells=column.cells[rows]) for name, column in self.coded.items()}
+        return replace(self, cells=self.cells[rows], coded=coded)
+
+    def missing_codes(self, missing: MissingCodes | None, column: str) -> list[str]:
+        """Return the codes of `data.missing` for a column. A number that was computed is never a code."""
+        return [] if column in self.computed else codes_for(missing, column)
 
     def cell(self, row: int, column: str) -> str:
         return self.bytes_in(column)[row].as_py().strip()

@@ -1,0 +1,116 @@
+"""Chooses the eligible rows by `data.where`, and gives them their derived variables, before any other step."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from fedjax_ssp.data.checks import entry_errors
+from fedjax_ssp.data.checks.findings import enforce
+from fedjax_ssp.data.tables.cells import in_shared_unit, joined
+from fedjax_ssp.data.tables.derived import Computation, Undefined
+from fedjax_ssp.data.tables.expression_cells import CellRules, TableCells
+from fedjax_ssp.data.tables.expression_checks import absent_values
+from fedjax_ssp.data.tables.formats import Table
+from fedjax_ssp.data.tables.plan import ReadingPlan, TableSet
+from fedjax_ssp.errors import Declined, InputError
+
+ELIGIBLE = -1
+_log = logging.getLogger(__name__)
+
+
+class Cohort(NamedTuple):
+    """The eligible rows. Each list has an entry for each table."""
+
+    tables: TableSet  # with the derived columns
+    steps: list[np.ndarray]  # of each row that was read: `ELIGIBLE`, or its place in `flow.criteria_steps`
+    computations: Sequence[Computation] = ()
+    absent_values: Sequence[str] = ()
+    quantities: Sequence[str] = ()  # the raw columns that some expression has read as numbers
+
+
+def select(plan: ReadingPlan, tables: TableSet) -> Cohort:
+    """Apply each criterion to the rows that have met those before it, and then derive the variables."""
+    if not plan.expressions:
+        return Cohort(tables, [np.full(len(table.cells), ELIGIBLE, np.int16) for table in tables.all])
+    rules = cell_rules(plan, tables.all)
+    raw = plan.variables.raw_columns(name for expression in plan.expressions for name in expression.columns)
+    marked = [replace(table, unmarked=table.unmarked | (plan.no_numbers - {*raw})) for table in tables.all]
+    absent = absent_values(plan, [TableCells(table, rules) for table in marked])
+    chosen, steps, computations = [], [], []
+    quantities: set[str] = set()
+    for table in marked:
+        eligible, step = _eligible(plan, table, rules, quantities)
+        computation = Computation(eligible, plan.variables, rules)
+        chosen.append(computation.with_variables(plan.derived))
+        # An undefined outcome would pass for a missing one. Other values matter only in a row that has an outcome.
+        outcomes = [plan.variables.get(plan.variables.original(name or "")) for name in (plan.label, plan.time)]
+        refuse_undefined(plan, [found for found in computation.undefined if found.expression in outcomes])
+        quantities.update(computation.cells.numeric)
+        steps.append(step)
+        computations.append(computation)
+    return Cohort(tables.replaced(chosen), steps, computations, absent, sorted(quantities))
+
+
+def check_used_rows(plan: ReadingPlan, cohort: Cohort, used: Sequence[Table]) -> None:
+    """Refuse an undefined value in a row that is used, and look at the columns behind the expressions as at others."""
+    if not cohort.computations:
+        return
+    for computation, table in zip(cohort.computations, used, strict=True):
+        refuse_undefined(plan, [found.among(table) for found in computation.undefined])
+    if plan.public:
+        return
+    cells = [computation.cells for computation in cohort.computations]
+    tables = [part.table for part in cells]
+    for name in cohort.quantities:
+        values = joined([part.numbers(name) for part in cells])
+        in_shared_unit(tables, name, [part.numeric[name] for part in cells])
+        enforce(entry_errors.missing_codes(tables, name, np.where(np.isinf(values), np.nan, values), plan.keys.missing))
+
+
+def cell_rules(plan: ReadingPlan, tables: Sequence[Table]) -> CellRules:
+    model = plan.how.model
+    labels = {name: coded.labels for table in reversed(tables) for name, coded in table.coded.items()}
+    categories = {name: plan.levels.get(name, []) for name in plan.categories}
+    return CellRules(
+        plan.keys.missing, categories, (model.tabular.value_labels if model else {}) | labels, not plan.public
+    )
+
+
+def refuse_undefined(plan: ReadingPlan, undefined: Iterable[Undefined]) -> None:
+    """Refuse the first. Under example-level privacy they count as missing, since a refusal would disclose one row."""
+    for found in undefined:
+        if not found.rows.any():
+            continue
+        if plan.public:
+            _log.warning("%s\nUnder privacy.level = example, such a value counts as missing.", found.error())
+        elif plan.consent:
+            _log.warning("%s", found.error())
+            raise Declined(found.without_cells)
+        else:
+            raise found.error()
+
+
+def _eligible(plan: ReadingPlan, table: Table, rules: CellRules, quantities: set[str]) -> tuple[Table, np.ndarray]:
+    """Return the eligible rows, and the step of each row. Add the columns that are read as numbers to `quantities`."""
+    steps = np.full(len(table.cells), ELIGIBLE, np.int16)
+    rows = np.arange(len(steps))
+    for at, criterion in enumerate(plan.config.expressions.where):
+        computation = Computation(table, plan.variables, rules)
+        truth = computation.truth(criterion)
+        refuse_undefined(plan, computation.undefined)
+        quantities.update(computation.cells.numeric)
+        steps[rows[truth == 0]] = 2 * at
+        steps[rows[np.isnan(truth)]] = 2 * at + 1
+        if not (meets := truth == 1).any():
+            if plan.consent:
+                raise Declined(f"data.where: leaves this site too few people, after {criterion.text}")
+            raise InputError(
+                f"data.where: no row of {table.path} is left after {criterion.text}. Change the criterion or, if "
+                "that is one site's table, name the other sites in runtime.sites."
+            )
+        if not meets.all():
+            table, rows = table.take(meets), rows[meets]
+    return table, steps

@@ -1,0 +1,96 @@
+"""Checks the config's expressions against the tables' columns and a site's policy, before any is computed."""
+
+import logging
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from fedjax_ssp.data.tables import site_rules
+from fedjax_ssp.data.tables.expression_cells import TableCells
+from fedjax_ssp.data.tables.formats import Table
+from fedjax_ssp.data.tables.missing import columns_named
+from fedjax_ssp.data.tables.plan import ReadingPlan
+from fedjax_ssp.data.tables.spelling import MISSING_IN_TEXT, is_among, tidied
+from fedjax_ssp.errors import Declined, InputError, MissingColumn, suggest
+from fedjax_ssp.expressions.expression import nodes_of
+from fedjax_ssp.inputs.text import column_names
+
+_log = logging.getLogger(__name__)
+
+
+def require_columns(plan: ReadingPlan, tables: Sequence[Table]) -> None:
+    """Refuse an expression that reads a column which is absent or not released, and a variable with a taken name."""
+    _require_own_names(plan, tables)
+    checked = set(plan.variables)
+    for expression in plan.expressions:
+        for node in nodes_of(expression.root):
+            if node.kind != "column" or (name := node.value) in checked:
+                continue
+            key = expression.source.key
+            site_rules.require_not_forbidden(plan, name, key)
+            if lacking := next((table for table in tables if name not in table.cells), None):
+                hint = suggest(name, [*lacking.columns, *plan.variables])
+                error = expression.source.mistake(node.start, f"{lacking.path} has no column {name}.{hint}")
+                raise MissingColumn(str(error), name, key)
+            site_rules.require_no_identifier(plan, tables, name, key)
+            checked.add(name)
+    if plan.by and plan.by not in checked:
+        site_rules.require_not_forbidden(plan, plan.by, "data.by")
+        if all(plan.by in table.cells for table in tables):
+            site_rules.require_no_identifier(plan, tables, plan.by, "data.by")
+
+
+def _require_own_names(plan: ReadingPlan, tables: Sequence[Table]) -> None:
+    keys = plan.keys
+    raw_only = {
+        "data.device_column": [plan.device],
+        "data.group_column": column_names([plan.group, keys.group_column]),
+        "data.text_column": [plan.text],
+        "data.missing": columns_named(keys.missing),
+    }
+    for name, expression in plan.variables.items():
+        key = expression.source.key
+        if taken := next((table for table in tables if name in table.cells), None):
+            problem = f"has a column {name} already. Give the derived variable another name."
+            if plan.consent and not plan.consent.forbids(name):
+                raise Declined(f"{key}: this site's table {problem}")
+            raise InputError(f"{key}: {taken.path} {problem}")
+        for other, names in raw_only.items():
+            if name in names:
+                raise InputError(f"{other}: is for a column of the file, but {name} is derived, by {key}")
+        if blank := [level for level in expression.levels if tidied(level).lower() in MISSING_IN_TEXT]:
+            raise InputError(
+                f"{key}: the text {blank[0]!r} is read as a missing value. Write blank(), or another text."
+            )
+
+
+def absent_values(plan: ReadingPlan, tables: Sequence[TableCells]) -> list[str]:
+    """Return a message for each text that a column is compared with and never has, which is likely a typing error.
+
+    They are refused if these tables are all the study's data. One site's table, or new rows, may truly lack a level.
+    """
+    found = list(dict.fromkeys(_absent_values(plan, tables)))
+    is_whole = not (plan.consent or plan.how.model or plan.how.is_one_site)
+    for message, hint in found:
+        if is_whole:
+            raise InputError(f"{message}\n{hint}")
+        if plan.consent or not plan.how.describes:
+            _log.warning("%s: %s\n%s", plan.origin, message, hint)
+    return [message for message, _ in found]
+
+
+def _absent_values(plan: ReadingPlan, tables: Sequence[TableCells]) -> Iterator[tuple[str, str]]:
+    for expression, name, constant in plan.variables.raw_tests(plan.expressions):
+        value = constant.value
+        if isinstance(value, str):
+            known = [text for cells in tables for text in cells.known_values(name)]
+            is_absent = not any(np.any(cells.equals(name, value) == 1) for cells in tables)
+            is_absent = is_absent and not is_among(tidied(value), map(tidied, known))
+        else:
+            is_absent = all(cells.is_of_another_kind(name, value) for cells in tables)
+            known = tables[0].known_values(name) if is_absent else []
+        if is_absent:
+            some = ", ".join(text[:40] for text in [*dict.fromkeys(filter(None, known))][:8])
+            hint = suggest(str(value), known[:1000]).strip() or f"It has {some or 'no values'}."
+            message = str(expression.source.mistake(constant.start, f"{name} never has this value."))
+            yield message, f"{hint} If the value is right, list it in data.levels."
