@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from fedjax_ssp.config import DataConfig
+from fedjax_ssp.data.flow import Excluded
 from fedjax_ssp.data.hashing import distinct
 from fedjax_ssp.data.packing import Layout
 from fedjax_ssp.data.rules import Rules
@@ -104,6 +105,7 @@ class TableInfo:
     """What was found in a table's columns. In `x`, a category is an index, and a missing value is NaN."""
 
     names: list[str] | None = None  # of the features; `from_arrays` also takes them from a data frame
+    headers: dict[str, str] = field(default_factory=dict)  # by column, its name as the file spells it
     categories: dict[str, list[str]] = field(default_factory=dict)  # by column, the levels that `x` indexes
     spellings: dict[str, list[str]] = field(default_factory=dict)  # the same levels, as they were typed
     levels: dict[str, list[str]] = field(default_factory=dict)  # a declared order, with levels that no row has
@@ -168,6 +170,7 @@ class Dataset:
     test_is_held_out: bool = False  # the source made the test split, and not the user
     group_column: str | None = None  # what identifies the people in `Examples.group`
     unlabelled: int = 0  # examples that were left out for lack of a label
+    excluded: dict[str, Excluded] = field(default_factory=dict)  # of a table, by site: those and the ineligible rows
     roster: list[str] | None = None  # the devices in a served run's order, of which some may have no examples
     arrays: ArrayInfo = field(default_factory=ArrayInfo)
     tabular: TableInfo = field(default_factory=TableInfo)

@@ -33,6 +33,12 @@ def split_rows(
     held_out: list[np.ndarray | None] = []
     shares = {"test": config.test_share if data.test is None else 0, "validation": config.validation_share}
     for stream, (use, share) in enumerate(shares.items()):
+        if use == "test" and (is_test := data.train.is_test) is not None:
+            held_out.append(rows[is_test[rows]])
+            rows = rows[~is_test[rows]]
+            if len(np.unique(owner[rows])) < len(np.unique(owner)):
+                raise InputError("data.test_where: leaves a device no row to train on. Use fewer devices.")
+            continue
         if not share:
             held_out.append(None)
             continue

@@ -136,8 +136,9 @@ class TrainedModel:
 
     @property
     def columns(self) -> list[str] | None:
-        """The features' names in order, if it was trained on a table."""
-        return self._encoding.tabular.names
+        """The columns that it takes, in order, if it was trained on a table. It derives its other features itself."""
+        names = self._encoding.tabular.names
+        return names and self._config.expressions.variables.raw_columns(names)
 
     def outputs(self, x: Any) -> Any:
         """Return the network's outputs, such as logits, for raw examples. A network with several gives them all."""
@@ -258,9 +259,10 @@ class TrainedModel:
         if (encoding.tabular.columns or encoding.text.column) and (table := self._as_table(x)):
             from fedjax_ssp.data.tables.cells import texts_in
             from fedjax_ssp.data.tables.examples import rows_to_predict
+            from fedjax_ssp.data.tables.new_rows import with_models_variables
 
             if encoding.tabular.columns:
-                return rows_to_predict(table, encoding)
+                return rows_to_predict(with_models_variables(table, encoding, self._config), encoding)
             x = texts_in(table, encoding.text.column or "")
         if pretrained and not is_record(x) and np.asarray(x, object).ndim <= 1:
             texts = [x] if isinstance(x, str) else list(x)
@@ -278,7 +280,7 @@ class TrainedModel:
         from fedjax_ssp.data.tables.formats.typed import frame_table
         from fedjax_ssp.data.tables.translation import translated
 
-        names = self._encoding.tabular.names or [self._encoding.text.column or ""]
+        names = [self._encoding.text.column or ""] if self.columns is None else self.columns
         if isinstance(x, Table):
             return x
         if not isinstance(x, pd.DataFrame):
@@ -298,6 +300,8 @@ class TrainedModel:
             return encode_text(np.ravel(x).tolist(), encoding.text.alphabet, shape[0])
         if self._network.backbone and self._network.backbone.head:  # a decoder takes rows of any length
             return token_rows("predict", x, encoding.text.tokens or 0)
+        if self.columns != encoding.tabular.names:
+            raise InputError(f"predict: give a data frame, or rows with a cell for each of {self.columns}")
         given = x = in_column_order("predict", x, encoding.tabular.names)
         x = checked_inputs("predict", "x", x)
         if x[0].size != np.prod(shape) or (x.ndim > 2 and len(shape) > 1 and x.shape[1:3] != shape[:2]):
@@ -305,7 +309,7 @@ class TrainedModel:
                 f"predict: the model takes rows of examples of shape {shape}, but x has shape {np.shape(given)}"
             )
         if any(column.categories for column in encoding.tabular.columns or ()):
-            raise InputError(f"predict: give a data frame, or rows with a cell for each of {encoding.tabular.names}")
+            raise InputError(f"predict: give a data frame, or rows with a cell for each of {self.columns}")
         if encoding.images.pixels and are_fractions(x):
             raise InputError("predict: the model was trained on pixels from 0 to 255; give it those, unscaled")
         if encoding.images.fractions and are_pixels(x):

@@ -73,7 +73,7 @@ def _site_refusals(dataset: Dataset, config: Config, encoding: Encoding) -> list
 
 def resolve(config: Config, pace: Pace, devices: int, is_table: bool | None) -> Config:
     """Fill in the defaults that depend on the data and the fleet. `is_table` is None until devices read their files."""
-    if not config.data.test_share:
+    if not config.data.holds_out:
         raise InputError("data.test_share: must be above 0, except under newton")
     config = for_kind_of_data(config, is_table, pace.needs_validation_set)
     defaults: dict[str, Any] = {

@@ -129,12 +129,21 @@ class DataConfig(Section):
     augment: Annotated[list[str], Key(holds="code")] = []
     """Augmentations to apply, in order, to each training image and its mask: crop, flip, or package.module:function."""
 
+    @property
+    def holds_out(self) -> bool:
+        """Whether some rows are held out for testing, if the data has no test part of its own."""
+        return bool(self.test_share or self.test_where)
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.task == "survival" and not self.time_column:
             raise ValueError("survival needs the times, in data.time_column")
         if self.time_column and self.task not in ("auto", "survival"):
             raise ValueError(f"data.time_column is for survival, but data.task is {self.task}")
+        if self.test_where and (self.test or self.test_share not in (0, type(self).model_fields["test_share"].default)):
+            raise ValueError(
+                f"data.test_where chooses the test rows, so leave out data.test{'_share' * (not self.test)}"
+            )
         if self.bins == 1:
             raise ValueError("data.bins must be 2 or more, or 0 for none")
         return self

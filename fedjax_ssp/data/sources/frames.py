@@ -48,7 +48,10 @@ class Frames:
     def _label_under(self, config: Config) -> str | None:
         """Return the label's column. A formula's outcome or a derived label needs no `label` from `from_frame`."""
         named = column_name(config.data.label_column)
-        if named in config.expressions.variables:
+        variables = config.expressions.variables
+        if named in variables:
+            if self.label not in (None, *variables.raw_columns([named])):
+                raise InputError(f"{FROM_FRAME}: label is {self.label}, but the config derives the label {named}")
             return named
         if config.model.formula and self.label != named:
             if self.label:

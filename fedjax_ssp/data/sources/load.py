@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fedjax_ssp.buckets.copies import naming_urls, with_urls
 from fedjax_ssp.config import Config, with_absolute_paths
+from fedjax_ssp.config.formula import with_formula
 from fedjax_ssp.data.dataset import Dataset, Examples, Reading
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.packing import unpack
@@ -17,7 +18,7 @@ from fedjax_ssp.data.sources.registry import find_source, require_source
 from fedjax_ssp.data.sources.tables import TABLES
 from fedjax_ssp.data.sources.text import corpus
 from fedjax_ssp.data.tables.consent import Consent
-from fedjax_ssp.data.tables.schema.public import refuse_histograms
+from fedjax_ssp.data.tables.schema.public import refuse_chosen_test_rows, refuse_histograms
 from fedjax_ssp.data.tables.translation import Translation
 from fedjax_ssp.data.tokens import token_rows
 from fedjax_ssp.errors import InputError
@@ -41,7 +42,7 @@ def load_data(config: Config) -> Dataset:
     """
     if not isinstance(config, Config):
         raise InputError(f"load_data: expected a fedjax_ssp.Config, but got {type(config).__name__}")
-    return find_data(None, with_absolute_paths(config))
+    return find_data(None, with_absolute_paths(with_formula(config)))
 
 
 def find_data(
@@ -65,6 +66,7 @@ def find_data(
 def read_data(given: Dataset | Frames | None, config: Config, how: Reading) -> Dataset:
     """Return the checked examples of the selected sites, and refuse keys and site rules that do not fit them."""
     refuse_histograms(config)
+    refuse_chosen_test_rows(config)
     data = _from_source(config, how) if given is None else _from_python(given, config, how)
     data = select_examples(data, config)
     if config.data.group_column not in (None, "none") and not data.is_read_from_tables and data.train.group is None:

@@ -29,6 +29,7 @@ class Cohort(NamedTuple):
     computations: Sequence[Computation] = ()
     absent_values: Sequence[str] = ()
     quantities: Sequence[str] = ()  # the raw columns that some expression has read as numbers
+    meets_test: Sequence[np.ndarray] = ()  # the truth of `plan.test_where` in each eligible row
 
 
 def select(plan: ReadingPlan, tables: TableSet) -> Cohort:
@@ -39,7 +40,7 @@ def select(plan: ReadingPlan, tables: TableSet) -> Cohort:
     raw = plan.variables.raw_columns(name for expression in plan.expressions for name in expression.columns)
     marked = [replace(table, unmarked=table.unmarked | (plan.no_numbers - {*raw})) for table in tables.all]
     absent = absent_values(plan, [TableCells(table, rules) for table in marked])
-    chosen, steps, computations = [], [], []
+    chosen, steps, computations, meets_test = [], [], [], []
     quantities: set[str] = set()
     for table in marked:
         eligible, step = _eligible(plan, table, rules, quantities)
@@ -48,10 +49,12 @@ def select(plan: ReadingPlan, tables: TableSet) -> Cohort:
         # An undefined outcome would pass for a missing one. Other values matter only in a row that has an outcome.
         outcomes = [plan.variables.get(plan.variables.original(name or "")) for name in (plan.label, plan.time)]
         refuse_undefined(plan, [found for found in computation.undefined if found.expression in outcomes])
+        if plan.test_where:
+            meets_test.append(computation.truth(plan.test_where))
         quantities.update(computation.cells.numeric)
         steps.append(step)
         computations.append(computation)
-    return Cohort(tables.replaced(chosen), steps, computations, absent, sorted(quantities))
+    return Cohort(tables.replaced(chosen), steps, computations, absent, sorted(quantities), meets_test)
 
 
 def check_used_rows(plan: ReadingPlan, cohort: Cohort, used: Sequence[Table]) -> None:

@@ -25,6 +25,7 @@ class Consent(NamedTuple):
     forbidden: Collection[str] = ()
     only: Collection[str] = ()  # if any, all other columns are forbidden
     translation: Translation = Translation()
+    site: str = ""  # its name in the study
 
     def forbids(self, name: str) -> bool:
         return name in self.forbidden or bool(self.only and name not in self.only)

@@ -11,15 +11,19 @@ from fedjax_ssp.data.dataset import Dataset, Examples, LabelInfo, Reading, TextI
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.site_selection import select_rows
 from fedjax_ssp.data.tables import cohort, expression_checks, site_rules
+from fedjax_ssp.data.tables.exclusions import count_excluded
 from fedjax_ssp.data.tables.formats import Table
 from fedjax_ssp.data.tables.formats.table import first_violation
 from fedjax_ssp.data.tables.groups import row_devices
+from fedjax_ssp.data.tables.held_out import held_out_rows
 from fedjax_ssp.data.tables.label_column import Labels
 from fedjax_ssp.data.tables.ordering import Unsorted, sort_examples
 from fedjax_ssp.data.tables.parsed import Parsed
 from fedjax_ssp.data.tables.plan import ReadingPlan, Tables, TableSet, make_plan, require_named_columns
 from fedjax_ssp.data.tables.reader import TableReader
 from fedjax_ssp.data.tables.row_identity import row_identities
+from fedjax_ssp.data.tables.site_column import with_site_column
+from fedjax_ssp.inputs.text import column_name
 from fedjax_ssp.legacy.tables import Format2Reader, Format3Reader
 
 _NO_EXAMPLES = Examples(np.zeros((0, 0)), np.zeros(0))
@@ -56,13 +60,16 @@ def rows_to_predict(table: Table, encoding: Encoding) -> np.ndarray:
 def _read(plan: ReadingPlan, tables: TableSet) -> tuple[Dataset, Unsorted, Unsorted | None]:
     """Return a data set that lacks only its examples, the training examples, and the test examples."""
     site_rules.require_own_header(plan, list(tables.train.values()))
-    expression_checks.require_columns(plan, tables.all)
+    with_site = with_site_column(plan, tables)
+    expression_checks.require_columns(plan, with_site.all)
     require_named_columns(plan)
-    eligible = cohort.select(plan, tables)
+    eligible = cohort.select(plan, with_site)
     parsed = reader_for(plan.how)(plan).read(eligible.tables)
     cohort.check_used_rows(plan, eligible, parsed.tables.all)
+    is_test = held_out_rows(plan, eligible, parsed)
 
-    info = replace(parsed.inputs.info, absent_values=list(eligible.absent_values))
+    headers = {**tables.all[0].headers, **_written_names(plan)}
+    info = replace(parsed.inputs.info, headers=headers, absent_values=list(eligible.absent_values))
     if plan.consent:
         info = replace(info, row_identities=_row_identities(tables.train, parsed.tables.train))
     group = parsed.people.column
@@ -70,6 +77,7 @@ def _read(plan: ReadingPlan, tables: TableSet) -> tuple[Dataset, Unsorted, Unsor
         _NO_EXAMPLES,
         origin=plan.origin,
         group_column=_UNNAMED if group and group != COPIES and plan.forbids(group) else group,
+        excluded=count_excluded(plan, tables, eligible, parsed),
         unlabelled=eligible.tables.rows - parsed.tables.rows,
         tabular=info,
         text=TextInfo(column=plan.text),
@@ -81,7 +89,11 @@ def _read(plan: ReadingPlan, tables: TableSet) -> tuple[Dataset, Unsorted, Unsor
     )
     split = parsed.tables.training_rows
     test = _part(parsed, slice(split, None), row_devices(plan, parsed.tables.test)) if tables.test else None
-    return data, _part(parsed, slice(split), parsed.devices), test
+    return data, _part(parsed, slice(split), parsed.devices)._replace(is_test=is_test), test
+
+
+def _written_names(plan: ReadingPlan) -> dict[str, str]:
+    return {column_name(written): written for written in plan.keys.derive}
 
 
 def _part(parsed: Parsed, rows: slice, devices: np.ndarray | None) -> Unsorted:

@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedjax_ssp.config import Config
+from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.tables.cells import BOOLEANS, NumericCells, in_shared_unit, numeric_cells, typed_categories
 from fedjax_ssp.data.tables.formats import Table
-from fedjax_ssp.data.tables.levels import places_among
+from fedjax_ssp.data.tables.levels import listed_levels, places_among
 from fedjax_ssp.data.tables.missing import MissingCodes, codes_for, says_real
 from fedjax_ssp.data.tables.spelling import MISSING, is_among, meaning, tidied
 from fedjax_ssp.data.tables.value_labels import Use, with_value_labels
+from fedjax_ssp.inputs.text import column_names
 
 
 class CellRules(NamedTuple):
@@ -21,6 +24,13 @@ class CellRules(NamedTuple):
     categories: Mapping[str, Sequence[str]] = {}  # the columns that are declared so, with any levels that are listed
     value_labels: Mapping[str, Mapping[str, str]] = {}  # by column and code, for a table that has none of its own
     compares_rows: bool = True  # whether one row may change how another is read
+
+
+def rules_of_model(encoding: Encoding, config: Config) -> CellRules:
+    """Return the rules by which a saved model's expressions read new rows."""
+    known = {column.name: column.categories for column in encoding.tabular.columns or () if column.categories}
+    categories = {name: [] for name in column_names(config.data.categories)} | known | listed_levels(config.data)
+    return CellRules(encoding.tabular.missing, categories, encoding.tabular.value_labels)
 
 
 class TableCells:

@@ -6,8 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from fedjax_ssp.config import Config
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.tables.cells import NUMBER_RULE, numeric_cells, typed_categories
+from fedjax_ssp.data.tables.derived import Computation
+from fedjax_ssp.data.tables.expression_cells import rules_of_model
 from fedjax_ssp.data.tables.formats import Table
 from fedjax_ssp.data.tables.missing import codes_for
 from fedjax_ssp.data.tables.schema.column import UNSEEN, Column, codes_in
@@ -17,6 +20,34 @@ from fedjax_ssp.errors import InputError
 
 _UNLIKELY = 1e-3  # the chance below which a column that is empty in every row is taken for a mistake
 _log = logging.getLogger(__name__)
+
+
+def with_models_variables(table: Table, encoding: Encoding, config: Config) -> Table:
+    """Return the table with the derived columns that a model needs, in place of any that it has by their names."""
+    names = encoding.tabular.names or []
+    variables = config.expressions.variables.used_by(names)
+    if not variables:
+        return table
+    table = replace(table, cells=table.cells.drop(columns=list(variables), errors="ignore"))
+    raw = variables.raw_columns(names)
+    table = _expecting(table, encoding, set(table.columns) - set(raw))
+    computation = Computation(table, variables, rules_of_model(encoding, config))
+    for expression, name, constant in variables.raw_tests(variables.values()):
+        if name not in computation.cells.rules.categories and computation.cells.is_of_another_kind(
+            name, constant.value
+        ):
+            problem = f"{name} holds nothing like this in {table.path}. Write its values as in training."
+            raise expression.source.mistake(constant.start, problem)
+    derived = computation.with_variables(name for name in names if name in variables)
+    if computation.undefined:
+        raise computation.undefined[0].error()
+    return derived
+
+
+def _expecting(table: Table, encoding: Encoding, not_numbers: set[str]) -> Table:
+    """Return the table with what training has shown about the decimal mark."""
+    expects_commas = table.expects_commas or (encoding.tabular.has_decimal_commas and bool(table.separator))
+    return replace(table, unmarked=table.unmarked | not_numbers, expects_commas=expects_commas)
 
 
 def with_models_value_labels(table: Table, encoding: Encoding) -> Table:
@@ -36,14 +67,13 @@ def raw_rows(table: Table, encoding: Encoding) -> np.ndarray:
     tabular = encoding.tabular
     columns = tabular.columns or []
     not_numbers = set(table.columns) - {column.name for column in columns if column.categories is None}
-    expects_commas = table.expects_commas or (tabular.has_decimal_commas and bool(table.separator))
-    table = replace(table, unmarked=table.unmarked | not_numbers, expects_commas=expects_commas)
+    table = _expecting(table, encoding, not_numbers)
     # The table keeps what is parsed here. The checks below stay in one thread, so their warnings keep their order.
     in_threads(table.plain_numbers, [name for name in table.columns if name not in not_numbers], len(table.cells))
     x = np.empty((len(table.cells), len(columns)), order="F")
     for at, column in enumerate(columns):
         table.require_cells(column.name)
-        x[:, at] = _new_values(table, column, codes_for(tabular.missing, column.name))
+        x[:, at] = _new_values(table, column, table.missing_codes(tabular.missing, column.name))
         if np.isnan(x[:, at]).all() and column.gap_share ** len(x) < _UNLIKELY:
             raise InputError(f"{table.path}: the column {column.name} is empty in every row, but the model needs it")
     return x

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fedjax_ssp.config import Config, DataConfig
+from fedjax_ssp.config.formula import SITE, model_categories, model_columns
 from fedjax_ssp.data.checks.identifiers import reason_by_name
 from fedjax_ssp.data.dataset import Reading
 from fedjax_ssp.data.tables.consent import Consent
@@ -68,6 +69,7 @@ class ReadingPlan:
     by: str | None  # `data.by`, where it is obeyed
     derived: Sequence[str]  # the variables that become columns
     expressions: Sequence[Expression]  # all that must fit the tables
+    adds_site: bool  # whether the column `site` is read, and the training tables lack it
 
     @property
     def keys(self) -> DataConfig:
@@ -102,6 +104,11 @@ class ReadingPlan:
         return self.config.expressions.variables
 
     @property
+    def test_where(self) -> Expression | None:
+        """The condition of the test rows. A description has no test split, and passes over it as over a share."""
+        return None if self.how.describes else self.config.expressions.test_where
+
+    @property
     def no_numbers(self) -> set[str]:
         """The columns that say nothing of a file's decimal mark."""
         if self.text:
@@ -117,7 +124,8 @@ class ReadingPlan:
 
     def forbids(self, name: str) -> bool:
         """Return whether a site's policy forbids a column. A variable is judged by the columns that it reads."""
-        return bool(self.consent and name not in self.variables and self.consent.forbids(name))
+        is_added = name in self.variables or (name == SITE and self.adds_site)
+        return bool(self.consent and not is_added and self.consent.forbids(name))
 
 
 def make_plan(origin: str, train: Tables, config: Config, how: Reading) -> ReadingPlan:
@@ -131,7 +139,8 @@ def make_plan(origin: str, train: Tables, config: Config, how: Reading) -> Readi
     device = column_name(keys.device_column or "device")
     group_setting = (consent.group_column if consent else None) or keys.group_column
     group = column_name(group_setting) if group_setting and group_setting != "none" else None
-    features = dict.fromkeys(column_names(keys.features)).keys()
+    of_fit = {} if how.model else model_columns(config)  # a fitted model needs neither weights nor a propensity
+    features = dict.fromkeys([*column_names(keys.features), *of_fit] if keys.features else ()).keys()
     levels = listed_levels(keys)
 
     by = column_name(keys.by) if keys.by and (how.describes or how.model) else None
@@ -139,13 +148,17 @@ def make_plan(origin: str, train: Tables, config: Config, how: Reading) -> Readi
 
     # A model needs only its own variables, and new rows need not have the columns behind the others.
     wanted = (how.model.tabular.names or ()) if how.model else features or column_names(keys.derive)
-    used = {*wanted, *features, *filter(None, [label, time, by])}
+    used = {*wanted, *features, *of_fit, *filter(None, [label, time, by])}
     derived = [name for name in variables if name in used]
     read = [*derived, *(name for condition in conditions for name in condition.columns)]
     expressions = [*(variables.used_by(read) if how.model else variables).values(), *conditions]
-    names = dict.fromkeys([*(name for table in train.values() for name in table.columns), *derived]).keys()
+    in_files = [name for table in train.values() for name in table.columns]
+    adds_site = SITE not in in_files and SITE in variables.raw_columns([*used, *read])
+    names = dict.fromkeys([*in_files, *[SITE] * adds_site, *derived]).keys()
 
     categories = {*column_names(keys.categories), *levels, *filter(variables.levels, derived)}
+    categories.update(name for name in model_categories(config) if name in of_fit)
+    categories.update([SITE] * adds_site, [by] if by and how.describes else [])
     if public:
         categories.update(public.categories)
     if device in features and not how.model:  # its values are names, unless a model has taken them for numbers
@@ -153,14 +166,18 @@ def make_plan(origin: str, train: Tables, config: Config, how: Reading) -> Readi
     ignored = set(column_names(keys.ignore_columns))
     if not (features or how.describes or how.model):  # what a derived outcome is made of would give it away
         outcomes = variables.used_by(filter(None, [label, time]))
-        ignored.update(name for outcome in outcomes.values() for name in outcome.columns)
+        ignored.update(name for outcome in outcomes.values() for name in outcome.columns if name not in of_fit)
+    if adds_site and SITE not in used:
+        ignored.add(SITE)
     for name in names - {label, time, text, device}:
-        is_forbidden = consent and name not in variables and consent.forbids(name)
+        is_forbidden = consent and name in in_files and consent.forbids(name)
         if name and ((features and name not in features) or is_forbidden):
             ignored.add(name)
+    if by and how.describes:
+        ignored.discard(by)
     return ReadingPlan(
         *(origin, config, how, public, names, label, time, text, device, group),
-        *(features, categories, levels, ignored, by, derived, expressions),
+        *(features, categories, levels, ignored, by, derived, expressions, adds_site),
     )
 
 
@@ -180,6 +197,9 @@ def require_named_columns(plan: ReadingPlan) -> None:
         "data.levels": list(plan.levels),
         "data.missing": [] if plan.how.model else columns_named(keys.missing),
     }
+    for name, key in () if plan.how.model else model_columns(plan.config).items():
+        if name not in plan.names and not plan.forbids(name):
+            raise MissingColumn(_no_such_column(plan, key, name), name, key)
     for key, names in by_key.items():
         for name in column_names(names):
             if name not in plan.names and name not in plan.variables and not plan.forbids(name):

@@ -109,7 +109,7 @@ class TableReader:
         others = {plan.group, *plan.ignored}
         if not plan.how.describes:
             others |= {plan.label, plan.time}
-        if plan.device not in plan.features or plan.forbids(plan.device):
+        if plan.device not in (*plan.features, plan.how.describes and plan.by) or plan.forbids(plan.device):
             others.add(plan.device)
         return [name for name in plan.names if name not in others]
 

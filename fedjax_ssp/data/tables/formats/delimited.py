@@ -61,7 +61,7 @@ def read_delimited(path: Path, wanted: Wanted) -> Table:
         is_filled = cells.pop(len(header.names)).str.strip() != ""
         if is_filled.any():
             raise InputError(f"{path}, line {is_filled.idxmax()}: {_TOO_MANY_CELLS}")
-    return tidy_table(path, cells, header.names, wanted, header.separator, rows.widths)
+    return tidy_table(path, cells, header.written, wanted, header.separator, rows.widths)
 
 
 def _read_rows(path: Path, body: np.ndarray, header: Header) -> _ParsedRows:

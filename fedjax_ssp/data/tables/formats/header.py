@@ -8,7 +8,7 @@ import numpy as np
 
 from fedjax_ssp.data.tables.formats.table import Wanted, refuse_too_wide
 from fedjax_ssp.errors import InputError
-from fedjax_ssp.inputs.text import number_or_nan
+from fedjax_ssp.inputs.text import column_name, number_or_nan
 
 _SEPARATORS = (",", ";", "\t", "|")
 SPACES = " "  # any run of spaces and tabs, as between the cells of many files that have no header
@@ -17,7 +17,11 @@ SPACES = " "  # any run of spaces and tabs, as between the cells of many files t
 class Header(NamedTuple):
     lines: int  # above the first row
     separator: str
-    names: list[str]
+    written: list[str]
+
+    @property
+    def names(self) -> list[str]:
+        return [*map(column_name, self.written)]
 
 
 class _Split(NamedTuple):

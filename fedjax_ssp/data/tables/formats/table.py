@@ -68,6 +68,7 @@ class Table:
     levels: Mapping[str, Levels] = field(default_factory=dict)
     coded: Mapping[str, Coded] = field(default_factory=dict)  # of the columns whose `cells` differ from what is stored
     computed: frozenset[str] = frozenset()  # derived columns, in which there is nothing to guess
+    headers: Mapping[str, str] = field(default_factory=dict)  # each column's name as the file spells it
     _distinct: dict[str, tuple[np.ndarray, pd.Series]] = field(default_factory=dict, init=False, repr=False)
     _plain: dict[str, np.ndarray | None] = field(default_factory=dict, init=False, repr=False)
     _repeats: dict[str, bool] = field(default_factory=dict, init=False, repr=False)
@@ -222,12 +223,11 @@ class Wanted(NamedTuple):
     keeps_empty_rows: bool = False  # where each row is due an answer
 
     def header_in(self, cells: Sequence[str]) -> list[str] | None:
-        """Return the column names if these cells are the header, or else None."""
-        names = [column_name(cell) for cell in cells]
-        found = set(names) - {""}
+        """Return these cells if they are the header, or else None."""
+        found = set(map(column_name, cells)) - {""}
         # In a file with no header, a cell may hold its column's name, as `ill` does in a column of ill and well.
         is_data = bool(self.headers) and len(found & set(self.headers[0])) < min(3, len(found))
-        return names if found and set(self.required) <= found and not is_data else None
+        return list(cells) if found and set(self.required) <= found and not is_data else None
 
     def given_header(self, width: int) -> list[str] | None:
         return next((list(header) for header in self.headers if len(header) == width), None)
@@ -252,7 +252,7 @@ class Wanted(NamedTuple):
 def tidy_table(
     path: Path | str,
     cells: pd.DataFrame,
-    names: Sequence[str],
+    header: Sequence[str],
     wanted: Wanted,
     separator: str = "",
     widths: np.ndarray | None = None,
@@ -261,6 +261,7 @@ def tidy_table(
 
     `cells` has numbered columns, and `widths` says with how many cells each row was written.
     """
+    names = [*map(column_name, header)]
     blank = np.ones(len(cells), bool)
     for place in cells:
         if not blank.any():
@@ -285,9 +286,9 @@ def tidy_table(
     cut_short = {name: cells.index[(widths <= at).argmax()] for at, name in named.items() if at >= narrowest}
     cells = cells[~blank] if blank.any() else cells
     cells = cells if len(named) == cells.shape[1] else cells[list(named)]
-    return Table(
-        path, cells.set_axis(list(named.values()), axis=1), separator, cut_short, expects_commas=separator == ";"
-    )
+    cells = cells.set_axis(list(named.values()), axis=1)
+    headers = dict(zip(names, header, strict=True))
+    return Table(path, cells, separator, cut_short, expects_commas=separator == ";", headers=headers)
 
 
 def _is_blank(cells: pd.Series) -> np.ndarray:

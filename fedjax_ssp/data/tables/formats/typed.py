@@ -22,7 +22,7 @@ from fedjax_ssp.data.tables.formats.table import (
 from fedjax_ssp.data.tables.formats.text_arrays import TEXT
 from fedjax_ssp.data.threads import in_threads
 from fedjax_ssp.errors import InputError, as_input_error
-from fedjax_ssp.inputs.text import MAX_TEXT_BYTES, read_text
+from fedjax_ssp.inputs.text import MAX_TEXT_BYTES, column_name, read_text
 
 _MAX_PARQUET_CELLS = 2 * 10**9
 _EMPTY = pa.scalar("", pa.large_string())
@@ -73,14 +73,15 @@ def read_excel(path: Path, wanted: Wanted) -> Table:
         raise InputError(f"{path}: the sheets {', '.join(found)} each hold such a table. Save each as a file.")
     if not found:
         raise wanted.not_found(path, [row for rows in tops.values() for row in rows])
-    ((title, (header_row, names)),) = found.items()
+    ((title, (header_row, written)),) = found.items()
+    names = [*map(column_name, written)]
     refuse_repeated(names, f"{path}, row {header_row}")
     cells = sheets[title].iloc[header_row:].copy()
     for merged in book[title].merged_cells.ranges:
         if merged.min_row in cells.index and (place := merged.min_col - 1) in cells.columns:
             cells.loc[merged.min_row : merged.max_row, place] = cells.loc[merged.min_row, place]
     stored = _stored_as_numbers(zip(names, _columns_of(typed[title].iloc[header_row:]), strict=True))
-    return replace(tidy_table(path, cells, names, wanted), unmarked=stored)
+    return replace(tidy_table(path, cells, written, wanted), unmarked=stored)
 
 
 def _header_of_sheet(rows: list[list[str]], wanted: Wanted) -> tuple[int, list[str]] | None:
@@ -96,14 +97,16 @@ def frame_table(origin: Path | str, frame: pd.DataFrame, wanted: Wanted) -> Tabl
     """Return a data frame as a `Table`."""
     refuse_too_wide(frame.shape[1], origin)
     headers = [str(header) for header in frame.columns]
-    if not (names := wanted.header_in(headers) or wanted.given_header(len(headers))):
+    if not (written := wanted.header_in(headers) or wanted.given_header(len(headers))):
         raise wanted.not_found(origin, [headers])
+    names = [*map(column_name, written)]
     refuse_repeated(names, origin)
     if frame.empty:
         raise InputError(f"{origin}: has no rows")
     named = {name: column for name, column in zip(names, _columns_of(frame), strict=True) if name}
     levels = {name: found for name, column in named.items() if (found := _levels_of(column))}
-    return Table(origin, _text_frame(named, frame.index), unmarked=_stored_as_numbers(named.items()), levels=levels)
+    table = Table(origin, _text_frame(named, frame.index), unmarked=_stored_as_numbers(named.items()), levels=levels)
+    return replace(table, headers=dict(zip(names, written, strict=True)))
 
 
 def _columns_of(frame: pd.DataFrame) -> list[pd.Series]:

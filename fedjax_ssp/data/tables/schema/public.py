@@ -86,6 +86,14 @@ def refuse_histograms(config: Config) -> None:
             raise Declined(f"data.{key}: needs histograms that are not noised, so privacy.level refuses it")
 
 
+def refuse_chosen_test_rows(config: Config) -> None:
+    if config.data.test_where and config.privacy.level == "example":
+        raise Declined(
+            "data.test_where: the size of its split is not noised, so privacy.level = example refuses it. "
+            "Use data.test_share."
+        )
+
+
 def refuse_windows(config: Config) -> None:
     if config.privacy.level == "example":
         raise Declined(
