@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg, special  # scipy.stats takes half a second to import
 
-from fedjax_ssp.analysis.ask import Ask
 from fedjax_ssp.analysis.design import Design
-from fedjax_ssp.analysis.sums import DERIVATIVES, DerivativesRequest, Totals
+from fedjax_ssp.analysis.sums import Totals
 from fedjax_ssp.disclosure.regression import first_few
 from fedjax_ssp.errors import RunError
 
@@ -24,7 +23,7 @@ _LONG_STEP = 1e-2
 _COLLINEAR = 1e-11  # an eigenvalue of the terms' correlations
 # Overdispersion is noted if the dispersion is above the first number, and the chi-squared test's p below the second.
 _HIGH_DISPERSION, _SIGNIFICANT = 1.1, 0.01
-_ADVICE = "Leave a column out with data.features or data.ignore_columns, or go on with model.ridge."
+ADVICE = "Leave a column out with data.features or data.ignore_columns, or go on with model.ridge."
 
 
 class Fit(NamedTuple):
@@ -35,6 +34,7 @@ class Fit(NamedTuple):
     inverse: np.ndarray  # of the Hessian, with any ridge
     is_estimated: np.ndarray
     totals: Totals  # at the optimum
+    at_zero: Totals
     is_robust: bool  # whether the covariance is the sandwich over people
     notes: list[str]
     losses: list[float]  # the mean loss at each iteration
@@ -42,6 +42,11 @@ class Fit(NamedTuple):
     @property
     def degrees_of_freedom(self) -> float:
         return max(self.totals.rows - int(self.is_estimated.sum()), 1)
+
+    @property
+    def inverse_for_sites(self) -> np.ndarray:
+        """The inverse of the Hessian under the sites' own weights, whose mean need not be 1."""
+        return self.inverse / self.totals.mean_weight
 
     @property
     def dispersion(self) -> float:
@@ -58,17 +63,24 @@ class _Point(NamedTuple):
     separation: np.ndarray | None = None  # a direction in which the loss falls for ever
 
 
-def fit(design: Design, ridge: float, ask: Ask[Any], is_reference: np.ndarray) -> Fit:
+def fit(
+    design: Design,
+    derivatives: Callable[[np.ndarray, bool], np.ndarray],
+    is_reference: np.ndarray,
+    is_weighted: bool,
+    ridge: float = 0.0,
+    advice: str = ADVICE,
+) -> Fit:
     """Fit the terms. Those marked in `is_reference` stand in for a reference level that no row has, and stay at 0.
 
+    `derivatives(coefficients, by_person)` gives the summed answers to `DERIVATIVES`. `advice` ends an error message.
     A fit with a ridge comes after one without, which shows whether the data alone determine the estimates.
     """
     family = design.family
     losses: list[float] = []
 
     def totals_at(coefficients: np.ndarray, by_person: bool = False) -> Totals:
-        request = DerivativesRequest(coefficients=coefficients, by_person=by_person)
-        totals = Totals.of(ask.total(DERIVATIVES, request), len(coefficients))
+        totals = Totals.of(derivatives(coefficients, by_person), len(coefficients)).at_mean_weight_one(by_person)
         losses.append(totals.loss / max(totals.rows, 1))
         return totals
 
@@ -86,7 +98,7 @@ def fit(design: Design, ridge: float, ask: Ask[Any], is_reference: np.ndarray) -
 
     def report(problem: str) -> None:
         if not ridge:
-            raise RunError(f"{problem} {_ADVICE}")
+            raise RunError(f"{problem} {advice}")
         notes.append(f"{problem} The ridge alone settles that.")
 
     is_slope = np.array([term.kind != "intercept" for term in design.terms])
@@ -99,8 +111,10 @@ def fit(design: Design, ridge: float, ask: Ask[Any], is_reference: np.ndarray) -
         report(f"These terms are collinear, so that one follows from the others: {_named(design, involved)}.")
 
     start = _start(design, at_zero, totals_at)
+    # It measures a step by how far the linear predictors move. An offset can scale the Hessian at zero by any factor.
+    metric = at_zero.matrix * (at_zero.rows / information[0] if family.has_log_link else 1)
     flat = _NEARLY_FLAT if ridge else _FLAT
-    end = _minimise(design, totals_at, start, at_zero, basis @ directions[:, ~is_null], np.zeros(len(varies)), flat)
+    end = _minimise(design, totals_at, start, metric, basis @ directions[:, ~is_null], np.zeros(len(varies)), flat)
     if end.separation is not None:
         parts = np.abs(end.separation) * scales
         report(
@@ -112,13 +126,13 @@ def fit(design: Design, ridge: float, ask: Ask[Any], is_reference: np.ndarray) -
 
     penalty = ridge * is_slope
     if ridge:
-        end = _minimise(design, totals_at, start, at_zero, basis, penalty)
+        end = _minimise(design, totals_at, start, metric, basis, penalty)
         if not end.has_converged:
             raise RunError(f"The fit did not converge in {MAX_ITERATIONS} iterations. Raise model.ridge.")
 
     totals = end.totals
     inverse = basis @ np.linalg.inv(basis.T @ (totals.matrix + np.diag(penalty)) @ basis) @ basis.T
-    is_robust = totals.people < totals.rows
+    is_robust = is_weighted or totals.people < totals.rows
     if is_robust:
         covariance = inverse @ totals_at(end.coefficients, by_person=True).matrix @ inverse
         covariance *= _small_sample_factor(design, totals, varies.sum())
@@ -126,33 +140,7 @@ def fit(design: Design, ridge: float, ask: Ask[Any], is_reference: np.ndarray) -
         covariance = inverse * 2 * totals.loss / max(totals.rows - varies.sum(), 1)
     else:
         covariance = inverse
-    return Fit(end.coefficients, covariance, inverse, varies, totals, is_robust, notes, losses)
-
-
-def coefficient_rows(design: Design, fitted: Fit, ridge: float) -> list[dict[str, Any]]:
-    """Return the rows of `coefficients.csv`, in the columns' own units and with 95% intervals."""
-    matrix, shift = design.to_own_units()
-    estimates = matrix @ fitted.coefficients + shift
-    errors = np.sqrt(((matrix @ fitted.covariance) * matrix).sum(axis=1).clip(min=0))
-    has_estimated_variance = design.family.is_least_squares and not fitted.is_robust
-    freedom = fitted.degrees_of_freedom if has_estimated_variance else math.inf  # at which Student's t is normal
-    quantile = float(special.stdtrit(freedom, 0.975))
-    rows = []
-    for place in np.flatnonzero(fitted.is_estimated):
-        estimate, error = float(estimates[place]), float(errors[place])
-        # A ridge shrinks the estimates, so a test against zero would not hold its level.
-        p_value = None if ridge or not error else float(2 * special.stdtr(freedom, -abs(estimate / error)))
-        rows.append(
-            {
-                "term": design.terms[place].name,
-                "estimate": estimate,
-                "std_error": error,
-                "ci_low": estimate - quantile * error,
-                "ci_high": estimate + quantile * error,
-                "p_value": p_value,
-            }
-        )
-    return rows
+    return Fit(end.coefficients, covariance, inverse, varies, totals, at_zero, is_robust, notes, losses)
 
 
 def overdispersion_note(fitted: Fit) -> str | None:
@@ -182,13 +170,11 @@ def _require_enough(design: Design, totals: Totals, ridge: float) -> None:
 
 def _start(design: Design, at_zero: Totals, totals_at: Callable[[np.ndarray], Totals]) -> _Point:
     """Return the point at which the minimisation starts: zero, but for any intercept that the family gives."""
-    family = design.family
     coefficients = np.zeros(len(design.terms))
-    if family.start is None:
+    if not design.family.has_log_link:
         return _Point(coefficients, at_zero)
-    # The intercept's gradient is the sum of the predictions less the sum of the labels.
-    mean_label = family.inverse_link(0.0) - at_zero.gradient[0] / at_zero.rows
-    coefficients[0] = family.start(mean_label)
+    # For the intercept, the Hessian is the sum of the predictions, and the gradient is that less the sum of the labels.
+    coefficients[0] = np.log(max(1 - at_zero.gradient[0] / at_zero.matrix[0, 0], 1e-16))
     return _Point(coefficients, totals_at(coefficients))
 
 
@@ -196,7 +182,7 @@ def _minimise(
     design: Design,
     totals_at: Callable[[np.ndarray], Totals],
     start: _Point,
-    at_zero: Totals,
+    metric: np.ndarray,
     basis: np.ndarray,
     penalty: np.ndarray,
     flat: float = 0,
@@ -213,7 +199,7 @@ def _minimise(
             except linalg.LinAlgError:  # every row is predicted with certainty
                 return _Point(coefficients, totals, separation=coefficients)
             decrement = -gradient @ step
-            is_long = step @ at_zero.matrix @ step > _LONG_STEP
+            is_long = step @ metric @ step > _LONG_STEP
             if design.family.is_least_squares:
                 if iteration:  # the first step is exact, and the second removes its rounding error
                     return _Point(coefficients + step, totals, has_converged=True)

@@ -1,34 +1,29 @@
-"""The regression (`method.name = "newton"`): checks the terms, fits them, and makes a model and a run folder."""
+"""The regression (`method.name = "newton"`): fits it, gathers what is reported of it, and writes its run folder."""
 
 import logging
 from dataclasses import replace
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from fedjax_ssp.analysis import newton
-from fedjax_ssp.analysis.ask import Analysis, Ask, Request
+from fedjax_ssp.analysis import absolute_risk, estimates, propensity, proportional_hazards, site_estimates
+from fedjax_ssp.analysis.ask import Analysis, Ask
 from fedjax_ssp.analysis.design import Design
-from fedjax_ssp.analysis.sums import DERIVATIVES, LEVERAGE, TERMS, LeverageRequest, Totals, crosstab_length
+from fedjax_ssp.analysis.estimates import Tables
+from fedjax_ssp.analysis.settings.inference import refuse_for_inference
+from fedjax_ssp.analysis.stages import AgreedTable, Fitted, fit_stages
+from fedjax_ssp.analysis.sums import OF_OUTCOME, OF_TREATMENT, Totals
 from fedjax_ssp.analysis.validation import ROW_COUNTS, SCORE, Validation, validate, without
 from fedjax_ssp.config import Config, to_toml
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.survival import kaplan_meier
 from fedjax_ssp.data.tables.schema.column import TOO_RARE
 from fedjax_ssp.disclosure import studies
-from fedjax_ssp.disclosure.regression import (
-    LEVERAGE_REFUSAL,
-    crosstab_refusal,
-    rare_outcome_refusal,
-    rare_terms_refusal,
-    read_term_counts,
-    stored_counts,
-)
-from fedjax_ssp.disclosure.rehearsal import min_cell_size_at_sites
-from fedjax_ssp.errors import InputError, RunError
+from fedjax_ssp.disclosure.cells import rounded
+from fedjax_ssp.disclosure.regression import stored_counts
+from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs.text import column_names
-from fedjax_ssp.models.factory import build_network
-from fedjax_ssp.models.kinds import with_values
 from fedjax_ssp.models.shapes import fitted_shapes
 from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.report.columns import log_columns
@@ -39,24 +34,8 @@ from fedjax_ssp.storage import identity
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, locked, write_atomically, write_csv, write_json
 from fedjax_ssp.storage.saved_model import model_only_manifest, write_model
 
+_TABLES = ("covariance", "tests", "propensity", "balance", "site_estimates", "baseline_hazard")
 _log = logging.getLogger(__name__)
-
-
-class AgreedTable(NamedTuple):
-    """What is settled before a regression's first question."""
-
-    data: FederatedData  # for its counts of rows and its life tables
-    design: Design
-    sites: list[str]
-    digest: str  # of the sites' data
-
-
-class _CheckedTerms(NamedTuple):
-    """What the sites' counts of people say about the terms."""
-
-    incomplete: int  # the rows that are left out for a missing value
-    references: dict[str, str]  # each column's reference level
-    is_reference: np.ndarray  # the terms that stand in for a reference level that no row has
 
 
 def agreed_table(data: FederatedData, sites: list[str], digest: str, config: Config) -> AgreedTable:
@@ -81,19 +60,23 @@ def _run(ask: Ask[AgreedTable], config: Config) -> Result:
     manifest = model_only_manifest(design.encoding, sites, keys=fixed_values(config), contents={"data.source": digest})
     if ask.out:
         identity.refuse_changes(RunFolder(ask.out), manifest)
+        _refuse_other_tables(ask.out)
+    refuse_for_inference(config)
+    compared = site_estimates.compared_terms(design, config)
+    site_estimates.require_sites(sites, config)
 
     ridge = config.model.ridge or 0.0
-    terms = _checked_terms(ask, config)
-    fitted = newton.fit(design, ridge, ask, terms.is_reference)
-    if ask.checks_disclosure:
-        request = LeverageRequest(coefficients=fitted.coefficients, inverse=fitted.inverse)
-        if ask.total(LEVERAGE, request)[0] > 0.5:  # the number of sites that have such a person
-            ask.refuse(RunError(LEVERAGE_REFUSAL))
-    notes = _notes(design, fitted, terms.references)
+    stages = fit_stages(ask, config)
+    fitted, terms, notes = stages.outcome, stages.terms, list(stages.notes)
+    tables = _tables(ask, stages, compared, config, notes)
+    model = design.model(fitted.coefficients, config)
+    if config.model.risk_at:
+        baseline = absolute_risk.baseline(ask, stages, config, notes)
+        tables["baseline_hazard"] = baseline.rows()
+        model = replace(model, _baseline=baseline)
     for note in notes:
         _log.warning("%s", note)
 
-    model = _model(design, fitted.coefficients, config)
     validation = validate(ask, model) if data.test_examples else Validation({"examples": 0}, {}, {})
     loss_unit = design.family.loss_factor * float(np.square(design.encoding.labels.deviation))
     metrics = [{"exchange": number, "train_loss": loss * loss_unit} for number, loss in enumerate(fitted.losses, 1)]
@@ -108,6 +91,7 @@ def _run(ask: Ask[AgreedTable], config: Config) -> Result:
         "positive_class": design.encoding.positive_class,
         "standard_errors": "robust" if fitted.is_robust else "model",
         **({"dispersion": fitted.dispersion} if design.family.reports_dispersion else {}),
+        **_about_weights(fitted.totals, config),
         "ridge": ridge,
         "references": terms.references,
         "notes": notes,
@@ -116,55 +100,41 @@ def _run(ask: Ask[AgreedTable], config: Config) -> Result:
         **ask.about_sites(),
         "format_version": FORMAT_VERSION,
     }
-    coefficients = newton.coefficient_rows(design, fitted, ridge)
+    coefficients = estimates.coefficient_rows(design, fitted, ridge)
     curves = validation.curves | _curves(ask.subject, model, coefficients)
-    result = Result(model, metrics, summary, config, _by_device(validation), coefficients, curves)
+    curves["tables"] = without(tables, "covariance")  # for the page
+    result = Result(model, metrics, summary, config, _by_device(validation), coefficients, curves, tables=tables)
     return _written(result, RunFolder(ask.out), manifest) if ask.out else result
 
 
-def _checked_terms(ask: Ask[AgreedTable], config: Config) -> _CheckedTerms:
-    """Ask how many people stand behind each term, and settle the reference levels.
-
-    A term, reference level or outcome that rests on a few people stops a served fit, before any derivative is sent.
-    """
-    design = ask.subject.design
-    min_cell_size = min_cell_size_at_sites(config)
-    totals = ask.total(TERMS, Request())
-    incomplete, outcomes, counts, crosstab = np.split(totals, [1, 3, len(totals) - crosstab_length(design)])
-    differing, occurs, in_reference = read_term_counts(counts, len(design.terms), len(ask.subject.sites), min_cell_size)
-
-    references = dict(design.references)
-    is_reference = np.zeros(len(design.terms), bool)
-    for column, people in zip(design.references, in_reference, strict=True):
-        if people:
-            continue
-        if column in column_names(config.model.reference):
-            raise InputError(f"model.reference: no row that is used has {column}={references[column]}")
-        others = [place for place, term in enumerate(design.terms) if term.column == column and occurs[place]]
-        if others:
-            is_reference[others[0]] = True
-            references[column] = design.terms[others[0]].name.removeprefix(f"{column}=")
-
-    names = [term.name for term in design.terms]
-    names += [f"the reference {column}={level}" for column, level in design.references.items()]
-    refusal = rare_terms_refusal(names, np.append(differing, in_reference), min_cell_size)
-    refusal = refusal or rare_outcome_refusal(outcomes, min_cell_size)
-    if design.is_crosstab and not refusal:
-        refusal = crosstab_refusal(design.columns[0].name, crosstab, min_cell_size)
-    if refusal:
-        ask.refuse(InputError(refusal))
-    return _CheckedTerms(round(incomplete[0]), references, is_reference)
+def _tables(ask: Ask[AgreedTable], stages: Fitted, compared: list[int], config: Config, notes: list[str]) -> Tables:
+    """Return the tables beside the coefficients that have any rows. Add to `notes` what their reader must know."""
+    design, fitted = ask.subject.design, stages.outcome
+    tables: Tables = {"covariance": estimates.covariance_rows(design, fitted), "tests": []}
+    if not config.model.ridge:  # it shrinks the estimates, so no test would hold its level
+        tables["tests"] += estimates.joint_tests(design, fitted)
+        if design.family.task == "survival":
+            tables["tests"] += proportional_hazards.trend_tests(ask, stages, notes)
+    if design.propensity and stages.treatment:
+        tables["propensity"] = estimates.coefficient_rows(design.propensity, stages.treatment)
+        tables["balance"] = propensity.balance_rows(ask, stages.treatment, stages.weighting, notes)
+    if compared and len(ask.subject.sites) > 1:
+        tables["site_estimates"], tests = site_estimates.rows_and_tests(ask, stages.weighting, compared, notes)
+        tables["tests"] += tests
+    return {name: rows for name, rows in tables.items() if rows}
 
 
-def _notes(design: Design, fitted: newton.Fit, references: dict[str, str]) -> list[str]:
-    """Return what a reader of the coefficients must know."""
-    notes = list(fitted.notes)
-    for column, level in references.items():
-        if level != (usual := design.references[column]):
-            notes.append(f"No row that is used has {column}={usual}, so the reference is {column}={level}.")
-    if design.family.reports_dispersion and (note := newton.overdispersion_note(fitted)):
-        notes.append(note)
-    return notes
+def _about_weights(totals: Totals, config: Config) -> dict[str, Any]:
+    """Return the summary's entries on any offset and weights. The effective sample size is Kish's."""
+    keys = config.model
+    given = {"offset": keys.offset, "weights": keys.weights, "propensity": keys.propensity}
+    entries: dict[str, Any] = {name: text for name, text in given.items() if text is not None}
+    if keys.weights or keys.propensity:
+        entries["mean_weight"] = totals.mean_weight
+        # With equal weights it is the number of rows, which a site may have rounded.
+        step = config.privacy.smallest_cell if config.is_served else 1
+        entries["effective_sample_size"] = rounded(totals.weight**2 / totals.squared_weight, step)
+    return entries
 
 
 def _row_counts(table: AgreedTable, totals: Totals, incomplete: int, config: Config) -> dict[str, Any]:
@@ -188,16 +158,6 @@ def _row_counts(table: AgreedTable, totals: Totals, incomplete: int, config: Con
     }
 
 
-def _model(design: Design, coefficients: np.ndarray, config: Config) -> TrainedModel:
-    """Return the built-in linear model with these coefficients. Of two classes, the first has the logit 0."""
-    encoding = design.encoding
-    weights = np.zeros((sum(column.width for column in design.columns) + 1, encoding.outputs), np.float32)
-    weights[[term.feature for term in design.terms], -1] = coefficients
-    network = build_network(config, encoding)
-    layer = {"kernel": weights[:-1], "bias": weights[-1]}
-    return TrainedModel(network, with_values(network.start, {"Dense_0": layer}, config.method.name), encoding, config)
-
-
 def _curves(table: AgreedTable, model: TrainedModel, coefficients: list[dict[str, Any]]) -> dict[str, Any]:
     """Return what the report draws of the fit itself."""
     curves = fitted_shapes(model)
@@ -215,6 +175,13 @@ def _by_device(validation: Validation) -> list[dict[str, Any]]:
     return [{"device": site} | blank | row for site, row in sites.items()]
 
 
+def _refuse_other_tables(out: Path) -> None:
+    """Refuse a folder in which a first fit would overwrite a table of the user's."""
+    taken = [f"{name}.csv" for name in _TABLES if (out / f"{name}.csv").exists()]
+    if taken and not RunFolder(out).manifest.exists():
+        raise InputError(f"{out}: holds {taken[0]} but is not a run folder; choose another --out")
+
+
 def _written(result: Result, folder: RunFolder, manifest: dict[str, Any]) -> Result:
     """Write the run folder, and return the result that knows it."""
     with locked(folder.path):
@@ -223,6 +190,8 @@ def _written(result: Result, folder: RunFolder, manifest: dict[str, Any]) -> Res
         write_atomically(folder.config, to_toml(result.config))
         write_model(folder.model, result.model.variables, result.model._encoding)
         write_csv(folder.coefficients, result.coefficients)
+        for name, rows in result.tables.items():
+            write_csv(folder.path / f"{name}.csv", rows)
         write_csv(folder.metrics, result.metrics)
         if result.by_device:
             write_csv(folder.by_device, result.by_device)
@@ -232,4 +201,15 @@ def _written(result: Result, folder: RunFolder, manifest: dict[str, Any]) -> Res
     return replace(result, _folder=folder.path)
 
 
-REGRESSION = Analysis(studies.REGRESSION.name, (DERIVATIVES, TERMS, LEVERAGE, SCORE), _run)
+_QUESTIONS = (
+    *OF_OUTCOME,
+    *OF_TREATMENT,
+    propensity.OVERLAP,
+    propensity.BALANCE,
+    site_estimates.SITE_ESTIMATES,
+    proportional_hazards.TRENDS,
+    absolute_risk.POOLED_BASELINE,
+    absolute_risk.SITE_BASELINE,
+    SCORE,
+)
+REGRESSION = Analysis(studies.REGRESSION.name, _QUESTIONS, _run)

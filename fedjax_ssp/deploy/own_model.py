@@ -11,6 +11,8 @@ from fedjax_ssp.config import Config, to_toml
 from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.tables.translation import Translation
+from fedjax_ssp.models.baseline import Baseline
+from fedjax_ssp.storage.baseline import write_baseline
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, write_atomically, write_json, writing
 from fedjax_ssp.storage.saved_model import model_only_manifest, write_model
 
@@ -23,6 +25,7 @@ class OwnModel(NamedTuple):
     is_from_python: bool
     scores: dict[str, Any]
     translation: Translation = Translation()
+    baseline: Baseline | None = None  # of Cox's model, at this site
 
     def keep(self, path: Path, device: str) -> None:
         """Save the model at `path`. An earlier one is moved aside, once the new one is whole."""
@@ -36,6 +39,7 @@ class OwnModel(NamedTuple):
     def _save(self, folder: RunFolder, device: str) -> None:
         folder.path.mkdir(parents=True)
         write_model(folder.model, self.variables.collections(), self.encoding)
+        write_baseline(folder, self.baseline)
         write_atomically(folder.config, to_toml(self.config))
         write_json(folder.path / "scores.json", {"format_version": FORMAT_VERSION, **self.scores})
         origin = {"own_model": self.is_from_python, "contents": {"model.pretrained": self.base}}

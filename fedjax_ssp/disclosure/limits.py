@@ -10,15 +10,25 @@ from fedjax_ssp.storage.folder import writing
 
 ITERATIONS = 60  # of a regression
 RIDGE_ITERATIONS = 120  # a fit with a ridge follows one without
-CHECKS = 5  # of a regression's terms, and of its leverage
+CHECKS = 5  # of a regression's terms, of its leverage, and of each further question about the fit
 SCORINGS = 5  # of a finished model
 EVALUATIONS = 1000  # during training
 FILE = "answered.txt"
 
 
+def fits(config: Config) -> int:
+    """Return in how many fits a site takes part: the whole one, and those that leave out each other site."""
+    return (config.eval.max_folds or 1) if config.eval.leave_site_out else 1
+
+
 def iterations(config: Config) -> int:
     """Return how often a regression may ask a site for derivatives."""
-    return RIDGE_ITERATIONS if config.model.ridge else ITERATIONS
+    return fits(config) * (RIDGE_ITERATIONS if config.model.ridge else ITERATIONS)
+
+
+def checks(config: Config) -> int:
+    """Return how often a regression may ask a site for each check of a fit."""
+    return fits(config) * CHECKS
 
 
 class QuestionCounter:

@@ -156,6 +156,36 @@ def rare_terms_refusal(names: Sequence[str], people: np.ndarray, min_cell_size: 
     )
 
 
+def terms_refusal(
+    names: Sequence[str],
+    people: np.ndarray,
+    outcomes: np.ndarray,
+    crosstab: tuple[str, np.ndarray] | None,
+    min_cell_size: int,
+) -> str | None:
+    """Return the first reason to refuse a fit: its terms, its outcome, or any one column's table with the outcome."""
+    refusal = rare_terms_refusal(names, people, min_cell_size) or rare_outcome_refusal(outcomes, min_cell_size)
+    return refusal or (crosstab_refusal(*crosstab, min_cell_size) if crosstab else None)
+
+
+def may_publish_own_fit(
+    family: "Family", x: Any, y: np.ndarray, in_cells: np.ndarray, people: People, is_one_column: bool
+) -> bool:
+    """Return whether one site's rows pass by themselves the rules on size, terms and outcomes. Leverage comes after.
+
+    `x` has only the terms that vary at the site, and `in_cells` has the rows of each group that has no term.
+    """
+    terms, min_cell_size = x.shape[1], people.min_cell_size
+    if size_refusal(len(y), terms, people):
+        return False
+    differing, _, in_each_cell = read_term_counts(term_counts(x, in_cells, people), terms, 1, min_cell_size)
+    counts = np.append(differing, in_each_cell)
+    crosstab = None
+    if is_one_column and family.reveals_crosstab and family.outcome_cells:
+        crosstab = ("", crosstab_counts(x, family.outcome_cells(y), people))
+    return not terms_refusal([""] * len(counts), counts, outcome_counts(family, y, people), crosstab, min_cell_size)
+
+
 def stored_counts(exact: dict[str, int], sites_rounding: int, min_cell_size: int) -> tuple[dict[str, int], bool]:
     """Return the pooled counts of a fit as the coordinator may store them, and whether they are rounded.
 

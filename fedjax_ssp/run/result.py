@@ -20,6 +20,7 @@ class Result:
         config: The run's config, with every default filled in.
         by_device: The rows of `by_device.csv`.
         coefficients: Under `newton`, the rows of `coefficients.csv`.
+        tables: The rows of the run's further tables, by name. A regression's `tables["tests"]` is its `tests.csv`.
 
     Example:
         >>> result = fs.train(config=config)
@@ -33,6 +34,7 @@ class Result:
     config: Config
     by_device: list[dict[str, Any]] = field(default_factory=list)
     coefficients: list[dict[str, Any]] = field(default_factory=list)
+    tables: dict[str, list[dict[str, Any]]] = field(default_factory=dict, kw_only=True)
     _curves: dict[str, Any] = field(default_factory=dict)  # for `figures`, as is the folder
     _folder: Path | Url | None = None
 

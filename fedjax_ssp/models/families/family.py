@@ -1,9 +1,10 @@
 """The record of a regression family, and the base class of its likelihood."""
 
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -12,6 +13,15 @@ from fedjax_ssp.errors import Declined
 
 _BLOCK_CELLS = 2**22
 _log = logging.getLogger(__name__)
+
+
+class RowParts(NamedTuple):
+    """Each row's part in the attributes of a `Likelihood`."""
+
+    losses: np.ndarray
+    residuals: np.ndarray
+    weights: np.ndarray
+    pearson: np.ndarray | float = 0.0
 
 
 class Likelihood:
@@ -23,7 +33,7 @@ class Likelihood:
 
     loss: float  # the negative log-likelihood, up to a constant
     residuals: np.ndarray  # the first derivative of each row's loss by its linear predictor
-    weights: np.ndarray  # the second derivative
+    weights: np.ndarray  # the second derivative; both include any weight of the row
     pearson: float = 0.0  # the sum of the squared Pearson residuals, if the family reports its dispersion
 
     def __init__(self, x: Any) -> None:
@@ -59,6 +69,35 @@ class Likelihood:
         return np.zeros(self._x.shape[1])
 
 
+class IndependentRows(Likelihood, ABC):
+    """A likelihood that is a sum over the rows. A row of weight 2 counts as two."""
+
+    def __init__(
+        self,
+        x: Any,
+        y: np.ndarray,
+        coefficients: np.ndarray,
+        offset: np.ndarray | None = None,
+        row_weights: np.ndarray | None = None,
+    ) -> None:
+        super().__init__(x)
+        parts = self._of_rows(y, linear_predictors(x, coefficients, offset))
+        if row_weights is not None:
+            parts = RowParts(*(part * row_weights for part in parts))
+        self.loss = parts.losses.sum()
+        self.residuals = parts.residuals
+        self.weights = parts.weights
+        self.pearson = float(np.sum(parts.pearson))
+
+    @abstractmethod
+    def _of_rows(self, y: np.ndarray, predictors: np.ndarray) -> RowParts:
+        """Return each row's loss and its derivatives, before any weighting."""
+
+
+def linear_predictors(x: Any, coefficients: np.ndarray, offset: np.ndarray | None) -> np.ndarray:
+    return x @ coefficients if offset is None else x @ coefficients + offset
+
+
 def squared_errors(y: np.ndarray, predictions: np.ndarray) -> np.ndarray:
     return (predictions - y) ** 2
 
@@ -76,8 +115,8 @@ class Family:
     is_valid: Callable[[np.ndarray], np.ndarray] = np.isfinite  # which labels are in the family's domain
 
     # The fit.
-    likelihood: Callable[[Any, np.ndarray, np.ndarray], Likelihood]  # (x, y, coefficients) -> the derivatives
-    start: Callable[[float], float] | None = None  # the mean label -> the first intercept; without it, that is 0
+    likelihood: Callable[..., Likelihood]  # (x, y, coefficients, any offset, any row weights) -> the derivatives
+    has_log_link: bool = False  # so the fit starts at the intercept that makes the predictions add up to the labels
     # The label is standardised, one step finds the fit, and the residuals' variance scales the standard errors.
     is_least_squares: bool = False
     is_stratified: bool = False  # each site has its own baseline, in place of an intercept

@@ -1,20 +1,16 @@
 """Linear regression, by least squares."""
 
-from typing import Any
-
 import numpy as np
 
-from fedjax_ssp.models.families.family import Family, Likelihood, squared_errors
+from fedjax_ssp.models.families.family import Family, IndependentRows, RowParts, squared_errors
 
 
-class LinearLikelihood(Likelihood):
+class LinearLikelihood(IndependentRows):
     """The loss is half the sum of the squared errors."""
 
-    def __init__(self, x: Any, y: np.ndarray, coefficients: np.ndarray) -> None:
-        super().__init__(x)
-        self.residuals = x @ coefficients - y
-        self.loss = self.residuals @ self.residuals / 2
-        self.weights = np.ones(len(y))
+    def _of_rows(self, y: np.ndarray, predictors: np.ndarray) -> RowParts:
+        residuals = predictors - y
+        return RowParts(residuals**2 / 2, residuals, np.ones(len(y)))
 
 
 LINEAR = Family(

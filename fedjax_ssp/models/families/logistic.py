@@ -1,22 +1,18 @@
 """Logistic regression, for two classes."""
 
-from typing import Any
-
 import numpy as np
 from scipy.special import expit
 
-from fedjax_ssp.models.families.family import Family, Likelihood
+from fedjax_ssp.models.families.family import Family, IndependentRows, RowParts
 
 
-class LogisticLikelihood(Likelihood):
+class LogisticLikelihood(IndependentRows):
     """The loss is the negative log-likelihood of labels that are 0 or 1."""
 
-    def __init__(self, x: Any, y: np.ndarray, coefficients: np.ndarray) -> None:
-        super().__init__(x)
-        against = (1 - 2 * y) * (x @ coefficients)  # the log-odds of the class that a row does not have
-        self.residuals = (1 - 2 * y) * expit(against)
-        self.loss = np.logaddexp(0, against).sum()
-        self.weights = expit(against) * expit(-against)
+    def _of_rows(self, y: np.ndarray, predictors: np.ndarray) -> RowParts:
+        against = (1 - 2 * y) * predictors  # the log-odds of the class that a row does not have
+        wrong = expit(against)
+        return RowParts(np.logaddexp(0, against), (1 - 2 * y) * wrong, wrong * expit(-against))
 
 
 LOGISTIC = Family(

@@ -1,11 +1,9 @@
 """Poisson regression with a log link, for counts."""
 
-from typing import Any
-
 import numpy as np
 from scipy.special import xlogy
 
-from fedjax_ssp.models.families.family import Family, Likelihood, squared_errors
+from fedjax_ssp.models.families.family import Family, IndependentRows, RowParts, squared_errors
 
 _MAX_COUNT = 10**9
 # A Newton step that overshoots must give finite sums, small enough for secure aggregation to mask. So above this log
@@ -13,22 +11,20 @@ _MAX_COUNT = 10**9
 _MAX_LOG_MEAN = 28.0
 
 
-class PoissonLikelihood(Likelihood):
+class PoissonLikelihood(IndependentRows):
     """The loss is half the deviance."""
 
-    def __init__(self, x: Any, y: np.ndarray, coefficients: np.ndarray) -> None:
-        super().__init__(x)
-        predictors = x @ coefficients
+    def _of_rows(self, y: np.ndarray, predictors: np.ndarray) -> RowParts:
         log_means = np.minimum(predictors, _MAX_LOG_MEAN)
         means = np.exp(log_means)
-        self.residuals = means - y
-        self.weights = means
+        residuals = means - y
         # This form of y log(y / mean) - (y - mean) keeps its digits where a large count is close to its mean.
         log_ratios = log_means - np.log(np.maximum(y, 1))
         losses = np.where(y > 0, y * (np.expm1(log_ratios) - log_ratios), means)
-        self.loss = losses.sum() + self.residuals @ (predictors - log_means)
+        losses += residuals * (predictors - log_means)
         # The floor keeps the sum finite where a step has given a row with a count a mean of almost 0.
-        self.pearson = np.sum(self.residuals**2 / np.maximum(means, y**2 * np.exp(-_MAX_LOG_MEAN)).clip(min=1e-300))
+        pearson = residuals**2 / np.maximum(means, y**2 * np.exp(-_MAX_LOG_MEAN)).clip(min=1e-300)
+        return RowParts(losses, residuals, means, pearson)
 
 
 def _are_counts(y: np.ndarray) -> np.ndarray:
@@ -46,7 +42,7 @@ POISSON = Family(
     outcome=f"a count (a whole number from 0 to {_MAX_COUNT:,})",
     is_valid=_are_counts,
     likelihood=PoissonLikelihood,
-    start=np.log,
+    has_log_link=True,
     reports_dispersion=True,
     loss_factor=2,
     predictor="Log rate",

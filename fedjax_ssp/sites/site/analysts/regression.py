@@ -6,18 +6,28 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_ssp.analysis.ask import SiteQuestion, SumQuestion
+from fedjax_ssp.analysis.absolute_risk import POOLED_BASELINE, BaselineRequest, own_baseline, risk_times
+from fedjax_ssp.analysis.ask import SampleQuestion, SiteQuestion, SumQuestion
 from fedjax_ssp.analysis.design import Design, Sample
+from fedjax_ssp.analysis.propensity import OVERLAP, rests_on_few
 from fedjax_ssp.analysis.regression import REGRESSION
-from fedjax_ssp.analysis.sums import DERIVATIVES
+from fedjax_ssp.analysis.site_estimates import EstimatesRequest, compared_terms
+from fedjax_ssp.analysis.stages import most_terms
+from fedjax_ssp.analysis.sums import OF_OUTCOME, OF_TREATMENT, Weighting
 from fedjax_ssp.analysis.validation import TestRows
 from fedjax_ssp.data.encoding import read_encoding
 from fedjax_ssp.deploy.own_model import OwnModel
 from fedjax_ssp.disclosure.regression import RARE_CODES_REFUSAL, size_refusal
+from fedjax_ssp.disclosure.studies import outputs_of
+from fedjax_ssp.disclosure.weights import CONCENTRATION_REFUSAL
 from fedjax_ssp.errors import Declined
+from fedjax_ssp.models.baseline import Baseline
 from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.sites.site.analysts.analyst import Analyst, Arguments, SentModel, SentSum
 from fedjax_ssp.sites.site.study import ApprovedStudy
+
+# The questions whose answers could not expose the people with a rare level.
+_ONLY_COUNTS = (OF_OUTCOME.terms, OF_OUTCOME.leverage, OF_TREATMENT.terms, OF_TREATMENT.leverage)
 
 
 class RegressionAnalyst(Analyst):
@@ -30,29 +40,55 @@ class RegressionAnalyst(Analyst):
         self._file = study.own_file()
         self.columns = self._file.own_rows().data.tabular.names
         self._agreed = ""  # the encoding that came with the first question
+        self._baseline: Baseline | None = None  # for this site's copy of the model
 
     def opened(self) -> dict[str, Any]:
         return {"summary": json.dumps(self._file.summary())}
 
     def _part_of_sum(self, question: SumQuestion, arguments: Arguments) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            request = self._checked_request(question, arguments)
+            if question is POOLED_BASELINE:
+                self._baseline = own_baseline(self._sample, request)
+            return question.answer(self._sample, request)
+
+    def _about_sample(self, question: SampleQuestion, arguments: Arguments) -> Any:
+        with np.errstate(all="ignore"):
+            request = self._checked_request(question, arguments)
+            return question.answer(self._sample, self._design, request)
+
+    def _checked_request(self, question: SumQuestion | SampleQuestion, arguments: Arguments) -> Any:
+        """Return a request about the fitted rows, if it is sound and within what was approved."""
+        config = self._study.config
+        if not set(question.rule.discloses) & set(outputs_of(REGRESSION.name, config)):
+            raise Declined(f"the approved study does not ask for {question.rule.name}")
         sent = SentSum.model_validate(arguments)
         request = question.request.model_validate(sent.model_extra)
         self._require_agreed(sent.encoding)
-        request.require_terms(self._sample.x.shape[1])
-        if question is DERIVATIVES and not self._study.may_expose_rare_levels:
+        sample = self._sample
+        if sample.propensity and question in OF_TREATMENT:
+            sample = sample.propensity
+        request.require_terms(sample.x.shape[1])
+        if question not in _ONLY_COUNTS and not self._study.may_expose_rare_levels:
             raise Declined(RARE_CODES_REFUSAL)
-        with np.errstate(all="ignore"):
-            return question.answer(self._sample, request)
+        if isinstance(request, EstimatesRequest) and request.terms != compared_terms(self._design, config):
+            raise Declined("the coordinator has asked for other terms than those of model.site_estimates")
+        if isinstance(request, BaselineRequest) and request.times != risk_times(config):
+            raise Declined("the coordinator has asked for other times than those of model.risk_at")
+        if question is not OVERLAP and isinstance(request, Weighting) and rests_on_few(sample, request):
+            raise Declined(CONCENTRATION_REFUSAL)
+        return request
 
     def _own_answer(self, question: SiteQuestion, arguments: Arguments) -> Any:
         model = self._fitted_model(arguments)
         file = self._file
         rows = TestRows(file.held_out_rows(), {}, file.min_cell_size, has_small_cell=file.rounding > 1)
-        return self._scored(question, rows, model)
+        return self._scored(question, rows, model, arguments.get("request"))
 
     def _finish(self, arguments: Arguments) -> None:
         model, study = self._fitted_model(arguments), self._study
-        study.keep(OwnModel(model._variables, study.config, model._encoding, None, False, study.scores))
+        own = OwnModel(model._variables, study.config, model._encoding, None, False, study.scores)
+        study.keep(own._replace(baseline=self._baseline))
 
     def _fitted_model(self, arguments: Arguments) -> TrainedModel:
         sent = SentModel.model_validate(arguments)
@@ -65,15 +101,19 @@ class RegressionAnalyst(Analyst):
         self._agreed = encoding
 
     @cached_property
-    def _sample(self) -> Sample:
-        """The site's rows as the agreed terms, if the site is large enough for them."""
+    def _design(self) -> Design:
+        """The agreed terms."""
         encoding, config = read_encoding(json.loads(self._agreed)), self._study.config
         self._file.require_fit(encoding)
         max_knots = config.data.bins + 1 if config.data.bins else 0
         if any(len(column.knots or ()) > max_knots for column in encoding.tabular.columns or ()):
             raise Declined("data.bins: the coordinator has sent more spline pieces than its config has")
-        design = Design.of(encoding, config)
-        sample = design.sample(self._file.own_rows(), self._file.min_cell_size)
-        if refusal := size_refusal(len(sample.y), len(design.terms), sample.people):
+        return Design.of(encoding, config)
+
+    @cached_property
+    def _sample(self) -> Sample:
+        """The site's rows as the agreed terms, if the site is large enough for them."""
+        sample = self._design.sample(self._file.own_rows(), self._file.min_cell_size)
+        if refusal := size_refusal(len(sample.y), most_terms(self._design), sample.people):
             raise Declined(refusal)
         return sample
