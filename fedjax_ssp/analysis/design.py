@@ -1,47 +1,39 @@
-"""A regression's terms, and their values in a site's rows (the design matrix)."""
+"""A regression's design: its columns and terms, their values in a site's rows, and the model that they make."""
 
-import itertools
-from typing import Any, Literal, NamedTuple
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
 
+from fedjax_ssp.analysis.formula_terms import FormulaTerms
+from fedjax_ssp.analysis.terms import MAX_TERMS, Term, Values, column_matrix, column_terms
 from fedjax_ssp.config import Config
+from fedjax_ssp.config.formula import model_columns
 from fedjax_ssp.data.checks.copies import COPIES
 from fedjax_ssp.data.dataset import LabelInfo
 from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.data.tables.config_lines import config_line
 from fedjax_ssp.data.tables.schema.column import UNSEEN, Column, recoding
-from fedjax_ssp.data.tables.schema.feature_rows import compact_rows, require_room
 from fedjax_ssp.data.tables.schema.question import OwnRows
-from fedjax_ssp.data.tables.spelling import tidied
 from fedjax_ssp.disclosure.cells import People
+from fedjax_ssp.disclosure.interactions import Cells
 from fedjax_ssp.disclosure.regression import unnamed_level_refusal
-from fedjax_ssp.errors import Declined, suggest
-from fedjax_ssp.inputs.text import column_name
+from fedjax_ssp.errors import Declined
+from fedjax_ssp.expressions.expression import Expression
+from fedjax_ssp.expressions.formula import Formula
+from fedjax_ssp.inputs.text import column_names
 from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.models.families import FAMILIES, family_of
-from fedjax_ssp.models.families.family import Family, dense
+from fedjax_ssp.models.families.family import Family
+from fedjax_ssp.models.formula import LAYER, Products
 from fedjax_ssp.models.kinds import with_values
+from fedjax_ssp.models.references import reference_levels
 from fedjax_ssp.models.trained import TrainedModel
 
-MAX_TERMS = 2000
-# With so many terms for each stored number, nearly all are levels, and the rows are kept as a sparse matrix.
-_SPARSE_FROM = 8
+__all__ = ["MAX_TERMS", "Design", "Sample", "Term"]
 
-
-class Term(NamedTuple):
-    """One column of the design matrix, which gets one coefficient."""
-
-    name: str
-    # As stored in `curves.json`. A "ramp" is a piece of a linear spline, and a "gap" marks a missing value.
-    # A "spline" is a piece of a natural cubic spline, and a "product" is of an interaction.
-    kind: Literal["intercept", "number", "ramp", "level", "gap", "spline", "product"]
-    feature: int = -1  # its index among the model's features
-    centre: float = 0.0
-    unit: float = 1.0  # the feature is `(value - centre) / unit`
-    column: str = ""  # of a level
-    group: str = ""  # the column or the formula's term that it is part of, for joint tests; the intercept has none
-    levels: tuple[tuple[str, str], ...] = ()  # the columns and levels in it that are compared with their reference
+_MAX_PROPENSITY_TERMS = MAX_TERMS // 2  # the balance takes two matrices in one sum
 
 
 class Sample(NamedTuple):
@@ -58,16 +50,24 @@ class Sample(NamedTuple):
     offset: np.ndarray | None = None  # the linear predictor is `x @ coefficients + offset`
     weights: np.ndarray | None = None  # those of `model.weights`, all above 0
     propensity: "Sample | None" = None  # the same rows, with the treatment as their label
+    has_rare_cell: bool = False  # whether a formula sets apart a few of this site's people
 
 
 class Design(NamedTuple):
     """A regression's family and terms, which are the same at every site."""
 
     family: Family
-    encoding: Encoding
+    encoding: Encoding  # of all the columns that the sites have agreed
+    model_encoding: Encoding  # of those that the saved model takes
+    columns: list[Column]  # those that have terms
     terms: list[Term]
     references: dict[str, str]  # the reference level of each column of categories
     drops_rows: bool  # whether a row that lacks a value is left out
+    formula: FormulaTerms | None = None
+    cells: Cells = Cells()
+    offset: Expression | None = None
+    weights: Expression | None = None
+    treatment: str | None = None  # the column that `propensity` predicts
     propensity: "Design | None" = None  # of the treatment, which is fitted first
 
     @staticmethod
@@ -83,32 +83,25 @@ class Design(NamedTuple):
             )
         if not family.is_least_squares:
             encoding = encoding.with_fields(target_mean=0.0, target_deviation=1.0)
-        drops_rows = config.model.missing_values == "drop"
-        references = _references(encoding, config.model.reference)
-        terms = []
-        if not family.is_stratified:
-            is_taken = "intercept" in (encoding.tabular.names or ())
-            terms.append(Term("(intercept)" if is_taken else "intercept", "intercept"))
-        start = 0
-        for column, scaling in zip(encoding.tabular.columns or (), encoding.scaling_of_columns, strict=True):
-            terms += _terms_of(column, start, scaling, references.get(column.name))
-            start += column.width
-            if column.has_gaps and not drops_rows:
-                terms.append(Term(f"{column.name} is missing", "gap", start - 1, group=column.name))
-        if not 0 < len(terms) <= MAX_TERMS:
-            raise Declined(
-                f"method.name: newton takes 1 to {MAX_TERMS:,} terms, not {len(terms):,}. See data.features."
-            )
-        return Design(family, encoding, terms, references, drops_rows)
-
-    @property
-    def columns(self) -> list[Column]:
-        return self.encoding.tabular.columns or []
+        _require_columns(encoding, config)
+        found = config.expressions
+        design = _design(family, encoding, found.formula, found.offset, config)._replace(weights=found.weights)
+        if not found.propensity:
+            return design
+        treatment = found.propensity.outcome.name
+        of_treatment = encoding.with_fields(
+            classes=_arms(encoding, treatment, config),
+            **{"positive": None, "negative": [], "time_column": None, "target_mean": 0.0, "target_deviation": 1.0},
+        )
+        propensity = _design(FAMILIES["logistic"], of_treatment, found.propensity, None, config)
+        if len(propensity.terms) > _MAX_PROPENSITY_TERMS:
+            raise Declined(f"model.propensity: takes {_MAX_PROPENSITY_TERMS:,} terms, not {len(propensity.terms):,}")
+        return design._replace(treatment=treatment, propensity=propensity)
 
     @property
     def reference_cells(self) -> list[str]:
-        """The groups that have no term of their own: first the `references`, then any cells of interactions."""
-        return [f"the reference {column}={level}" for column, level in self.references.items()]
+        """The groups that have no term of their own: first the `references`, then any cells of a formula."""
+        return [*(f"the reference {column}={level}" for column, level in self.references.items()), *self.cells.names]
 
     @property
     def is_crosstab(self) -> bool:
@@ -117,36 +110,65 @@ class Design(NamedTuple):
         return self.family.reveals_crosstab and len(self.columns) == 1 and is_plain
 
     def sample(self, rows: OwnRows, min_cell_size: int = 1) -> Sample:
-        """Return a site's rows as terms. Only a missing value leaves a row out."""
+        """Return a site's rows as terms. Only a missing value leaves a row out, and then of both stages."""
         data, examples = rows.data, rows.examples
-        names = data.tabular.names or []
-        x = recoding(names, data.tabular.spellings, self.columns)(examples.x)
-        for column, values in zip(self.columns, x.T, strict=True):
-            if column.name not in names:
+        needed = self._recoded(rows, examples.x)
+        is_used = np.ones(len(examples.y), bool)
+        for column in self.encoding.tabular.columns or ():
+            if column.name in needed and (self.drops_rows or not column.has_gaps):
+                is_used &= ~np.isnan(needed[column.name])
+        values = needed if is_used.all() else {name: column[is_used] for name, column in needed.items()}
+        people = People(None if examples.group is None else examples.group[is_used], min_cell_size)
+        sample = self._sample(values, self._labels(examples.y, data.labels)[is_used], people, data.origin)._replace(
+            # Rows that only look alike are nobody's repeated visits.
+            clusters=None if data.group_column == COPIES else people.ids,
+            incomplete=int(np.sum(~is_used)),
+            offset=self.offset and _given(self.offset, values) / self.encoding.labels.deviation,
+            weights=self.weights and _positive(self.weights, values),
+        )
+        if not self.propensity:
+            return sample
+        first = self.propensity._sample(values, self._is_treated(values), people, data.origin)
+        first = first._replace(clusters=sample.clusters, incomplete=sample.incomplete, weights=sample.weights)
+        return sample._replace(propensity=first, has_rare_cell=sample.has_rare_cell or first.has_rare_cell)
+
+    def _recoded(self, rows: OwnRows, x: np.ndarray) -> Values:
+        """Return the values of each column that the fit needs, with the agreed codes."""
+        tabular, agreed = rows.data.tabular, self.encoding.tabular.columns or []
+        x = recoding(tabular.names or [], tabular.spellings, agreed)(x)
+        exact = {expression.name for expression in (self.offset, self.weights) if expression}
+        needed = {*exact, self.treatment, *(self.model_encoding.tabular.names or ())}
+        needed.update(column.name for column in (self.propensity.columns if self.propensity else ()))
+        constants = dict(self.encoding.arrays.constants)
+        found = {}
+        for place, (column, values) in enumerate(zip(agreed, x.T, strict=True)):
+            if column.name not in needed:
+                continue
+            if column.name not in (tabular.names or ()):
                 raise Declined(f"this site holds back the column {column.name}. See --allow-column and data.features.")
             if column.categories and (values == UNSEEN).any():
                 raise Declined(unnamed_level_refusal(column.name))
-        x = np.where(np.isnan(x), np.nan, self.encoding.with_constants(x))
-        is_marked = np.array([column.has_gaps and not self.drops_rows for column in self.columns])
-        is_used = ~(np.isnan(x) & ~is_marked).any(axis=1)
-        x = x[is_used]
-        in_reference = [
-            values == column.categories.index(self.references[column.name])
-            for column, values in zip(self.columns, x.T, strict=True)
-            if column.categories
-        ]
-        ids = None if examples.group is None else examples.group[is_used]
-        return Sample(
-            self.family,
-            # A stratified model's gradients for robust errors are dense anyway.
-            self._values(x, data.origin, is_dense=self.family.is_stratified and ids is not None),
-            self._labels(examples.y, data.labels)[is_used],
-            None if data.group_column == COPIES else ids,  # rows that only look alike are nobody's repeated visits
-            People(ids, min_cell_size),
-            np.array(in_reference, bool).reshape(len(in_reference), len(x)),
-            int(np.sum(~is_used)),
-            self.is_crosstab,
-        )
+            if place in constants and column.name not in exact:
+                values = np.where(np.isnan(values), np.nan, constants[place])
+            found[column.name] = np.ascontiguousarray(values, float)
+        return found
+
+    def _sample(self, values: Values, y: np.ndarray, people: People, origin: str) -> Sample:
+        """Return the design matrix of the rows that are used, and the groups that disclosure control counts."""
+        # A stratified model's gradients for robust errors are dense anyway.
+        is_dense = self.family.is_stratified and people.ids is not None
+        if self.formula:
+            x = self.formula.matrix(self.terms, values, origin, is_dense)
+        else:
+            x = column_matrix(self.terms, self.model_encoding, values, origin, is_dense)
+        categories = {column.name: column.categories or [] for column in self.columns}
+        groups = [values[name] == categories[name].index(level) for name, level in self.references.items()]
+        groups += (cells := list(self.cells.rows(values)))
+        if self.family.outcome_cells:
+            groups += self.cells.outcome_rows(values, self.family.outcome_cells(y))
+        in_reference = np.array(groups, bool).reshape(len(groups), len(y))
+        has_rare_cell = any(map(people.are_few, cells))
+        return Sample(self.family, x, y, None, people, in_reference, 0, self.is_crosstab, has_rare_cell=has_rare_cell)
 
     def _labels(self, y: np.ndarray, info: LabelInfo) -> np.ndarray:
         """Return the labels as the likelihood takes them, in float64."""
@@ -156,34 +178,24 @@ class Design(NamedTuple):
         self.family.require_valid(y, info.extremes)
         return (y - self.encoding.labels.mean) / self.encoding.labels.deviation
 
-    def _values(self, x: np.ndarray, origin: str, is_dense: bool) -> Any:
-        """Return the design matrix: each term's value in each of the recoded rows."""
-        columns = self.columns
-        stored_width = sum(column.stored_width for column in columns)
-        is_dense = is_dense or len(self.terms) < _SPARSE_FROM * stored_width
-        widths = {column.name: column.width if is_dense else column.stored_width for column in columns}
-        require_room(origin, len(x), widths)
-        stored = compact_rows(columns, x, self.encoding.scaling_of_columns, np.float64)
-
-        features: list[Any] = []
-        start = 0
-        for column in columns:
-            block = stored[:, start : start + column.stored_width]
-            start += column.stored_width
-            if column.is_coded:
-                has_code = np.flatnonzero(block[:, 0] < column.width)
-                places = (has_code, block[has_code, 0].astype(int))
-                block = sparse.csc_array((np.ones(len(has_code)), places), (len(x), column.width))
-            features.append(block)
-        features.append(np.ones((len(x), 1)))  # the intercept's, whose index is -1
-        chosen = [term.feature for term in self.terms]
-        if is_dense:
-            return np.hstack([dense(block) for block in features])[:, chosen]
-        return sparse.csr_array(sparse.hstack([sparse.csc_array(block) for block in features], "csc")[:, chosen])
+    def _is_treated(self, values: Values) -> np.ndarray:
+        assert self.treatment and self.propensity and self.propensity.encoding.classes
+        codes = values[self.treatment]
+        if categories := _column(self.encoding, self.treatment).categories:
+            return (codes == categories.index(self.propensity.encoding.classes[1])).astype(float)
+        if not np.isin(codes, (0, 1)).all():
+            raise Declined(
+                f"model.propensity: the treatment {self.treatment} must be 0 or 1, or have two categories. "
+                f"For other codes, write a condition such as ({self.treatment} == 2) before the ~."
+            )
+        return codes
 
     def to_own_units(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the matrix and the shift that turn fitted coefficients into those of the unstandardised columns."""
-        matrix = np.diag([1 / term.unit for term in self.terms])
+        if self.formula:
+            matrix = self.formula.to_own_units(self.terms)
+        else:
+            matrix = np.diag([1 / term.unit for term in self.terms])
         shift = np.zeros(len(self.terms))
         if not self.family.is_stratified:
             matrix[0] -= [term.centre / term.unit for term in self.terms]
@@ -192,45 +204,129 @@ class Design(NamedTuple):
 
     def model(self, coefficients: np.ndarray, config: Config) -> TrainedModel:
         """Return the model with these fitted coefficients. Of two classes, the first has the logit 0."""
-        encoding = self.encoding
-        weights = np.zeros((sum(column.width for column in self.columns) + 1, encoding.outputs), np.float32)
-        weights[[term.feature for term in self.terms], -1] = coefficients
+        encoding = self.model_encoding
+        columns = encoding.tabular.columns or []
+        has_intercept = not self.family.is_stratified
+        bias, slopes = coefficients[:has_intercept].sum(), coefficients[has_intercept:]
+        if self.formula:
+            layer, kernel = LAYER, self.formula.kernel(slopes, Products.of(config, encoding))
+        else:
+            layer, kernel = "Dense_0", np.zeros(sum(column.width for column in columns))
+            kernel[[term.feature for term in self.terms[has_intercept:]]] = slopes
+        if self.offset:  # a feature whose coefficient is 1 in its own unit
+            place = (encoding.tabular.names or []).index(self.offset.name)
+            mean, unit = np.divide(encoding.scaling_of_columns[place], encoding.labels.deviation)
+            kernel[-1 if self.formula else sum(column.width for column in columns[:place])] += unit
+            bias += mean
+        weights = np.zeros((len(kernel) + 1, encoding.outputs), np.float32)
+        weights[:, -1] = [*kernel, bias]
         network = build_network(config, encoding)
-        values = with_values(network.start, {"Dense_0": {"kernel": weights[:-1], "bias": weights[-1]}}, "newton")
+        values = with_values(network.start, {layer: {"kernel": weights[:-1], "bias": weights[-1]}}, "newton")
         return TrainedModel(network, values, encoding, config)
 
 
-def _terms_of(column: Column, start: int, scaling: tuple[float, float], reference: str | None) -> list[Term]:
-    """Return the terms for the values of one column, whose features begin at the index `start`."""
-    name = column.name
-    if column.categories:
-        return [
-            Term(f"{name}={level}", "level", start + column.categories.index(level), 0, 1, name, name, ((name, level),))
-            for level in column.levels
-            if level != reference
-        ]
-    if column.knots:
-        return [
-            Term(f"{name} from {low:.12g} to {high:.12g}", "ramp", feature, 0, high - low, group=name)
-            for feature, (low, high) in enumerate(itertools.pairwise(column.knots), start)
-        ]
-    return [Term(name, "number", start, *scaling, group=name)]
+def _design(
+    family: Family, encoding: Encoding, formula: Formula | None, offset: Expression | None, config: Config
+) -> Design:
+    """Return the design of one stage: the outcome's or the treatment's."""
+    names = [factor.column for factor in formula.factors] if formula else _columns_with_terms(encoding, config)
+    if offset and offset.name in names and _column(encoding, offset.name).knots:
+        raise Declined(f"model.offset: with data.bins, {offset.name} cannot be among data.features too")
+    needed = [*names, *([offset.name] if offset else [])] or (formula.columns if formula else [])
+    model_encoding = _narrowed(encoding, needed, offset and offset.name)
+    references = reference_levels(encoding, config.model.reference)
+    drops_rows = config.model.missing_values == "drop"
+    terms = []
+    if not family.is_stratified:
+        terms.append(Term("(intercept)" if "intercept" in names else "intercept", "intercept"))
+    coded = FormulaTerms(formula, encoding, references, config) if formula else None
+    terms += coded.terms if coded else column_terms(model_encoding, names, references, not drops_rows)
+    if not (needed and 0 < len(terms) <= MAX_TERMS):
+        key = "model.formula" if formula else "data.features"
+        raise Declined(
+            f"method.name: newton takes 1 to {MAX_TERMS:,} terms, not {len(terms) * bool(needed):,}. See {key}."
+        )
+    columns = [column for column in encoding.tabular.columns or () if column.name in names]
+    references = {name: level for name, level in references.items() if name in names}
+    cells = Cells.of(coded.axes, family.reveals_crosstab) if coded else Cells()
+    return Design(family, encoding, model_encoding, columns, terms, references, drops_rows, coded, cells, offset)
 
 
-def _references(encoding: Encoding, wanted: dict[str, str]) -> dict[str, str]:
-    """Return each column's reference level: the one that `model.reference` names, or else its first."""
-    levels = {column.name: column.levels for column in encoding.tabular.columns or () if column.categories}
-    references = {name: column_levels[0] for name, column_levels in levels.items()}
-    for written_name, written_level in wanted.items():
-        name, level = column_name(written_name), tidied(written_level)
-        if name not in levels:
-            raise Declined(
-                f"model.reference: {name} is no column of categories.{suggest(name, levels)} See data.categories."
-            )
-        labelled = encoding.tabular.value_labels.get(name, {}).get(level, level)
-        spellings = (level, level.lower(), labelled, labelled.lower())
-        matches = [spelling for spelling in spellings if spelling in levels[name]]
-        if not matches:
-            raise Declined(f"model.reference: {name} has no level {level!r} among {', '.join(levels[name][:12])}")
-        references[name] = matches[0]
-    return references
+def _columns_with_terms(encoding: Encoding, config: Config) -> list[str]:
+    """Return the features of a fit without a formula. By default, the offset and the weights are none of them."""
+    names, found = encoding.tabular.names or [], config.expressions
+    if listed := column_names(config.data.features):
+        return [name for name in names if name in listed]
+    others = {expression.name for expression in found.of_model if expression.type != "column"}
+    for expression in filter(None, (found.offset, found.weights)):
+        others.update(expression.columns, found.variables.raw_columns(expression.columns))
+    return [name for name in names if name not in others]
+
+
+def _require_columns(encoding: Encoding, config: Config) -> None:
+    """Refuse a column of the model that the sites have not agreed on, and categories in the place of numbers."""
+    for name, key in model_columns(config).items():
+        if name not in (encoding.tabular.names or ()):
+            reason = encoding.tabular.left_out.get(name, "it is no feature")
+            raise Declined(f"{key}: the column {name} cannot be used, since {reason}")
+    for expression in filter(None, (config.expressions.offset, config.expressions.weights)):
+        if _column(encoding, expression.name).categories:
+            raise Declined(f"{expression.source.key}: needs numbers, but {expression.name} holds categories")
+
+
+def _column(encoding: Encoding, name: str) -> Column:
+    return next(column for column in encoding.tabular.columns or () if column.name == name)
+
+
+def _arms(encoding: Encoding, treatment: str, config: Config) -> list[Any]:
+    """Return the two values of the treatment, of which the first is its reference."""
+    if not (levels := _column(encoding, treatment).levels):
+        return [0, 1]
+    if len(levels) != 2:
+        raise Declined(
+            f"model.propensity: the treatment {treatment} must have two levels, but has {len(levels)}. "
+            f"Write a condition such as ({treatment} == '{levels[-1]}') before the ~."
+        )
+    reference = reference_levels(encoding, config.model.reference)[treatment]
+    return sorted(levels, key=lambda level: level != reference)
+
+
+def _narrowed(encoding: Encoding, names: Collection[str], offset: str | None) -> Encoding:
+    """Return the encoding of some of the columns. An offset is taken as it is, without bins and never as a constant."""
+    agreed = encoding.tabular.columns or []
+    places = [place for place, column in enumerate(agreed) if column.name in names]
+    if len(places) == len(agreed) and not offset:
+        return encoding
+    columns = [replace(agreed[at], knots=None) if agreed[at].name == offset else agreed[at] for at in places]
+    means, deviations = [], []
+    for place, column in zip(places, columns, strict=True):
+        mean, deviation = encoding.scaling_of_columns[place]
+        means += [float(mean)] + [0.0] * (column.width - 1)
+        deviations += [float(deviation)] + [1.0] * (column.width - 1)
+    constants = [(at, value) for at, value in encoding.arrays.constants if at in places and agreed[at].name != offset]
+    return encoding.with_fields(
+        table=columns,
+        columns=[column.name for column in columns],
+        input_shape=(len(columns),),
+        constants=[(places.index(at), value) for at, value in constants],
+        **({"mean": means, "deviation": deviations} if encoding.arrays.mean else {}),
+    )
+
+
+def _given(expression: Expression, values: Values) -> np.ndarray:
+    """Return an offset or the weights, which no term can stand in for where they are missing."""
+    if np.isnan(values[expression.name]).any():
+        line = config_line("data.where", [f"not missing({expression.text})"])
+        raise Declined(f"{expression.source.key}: a row lacks its value, which cannot be marked. Leave it out: {line}")
+    return values[expression.name]
+
+
+def _positive(weights: Expression, values: Values) -> np.ndarray:
+    """Return the weights. A row with the weight 0 would count among the people behind a fit in which it has no part."""
+    if ((given := _given(weights, values)) <= 0).any():
+        line = config_line("data.where", [f"{weights.text} > 0"])
+        raise Declined(
+            f"model.weights: must be above 0, but a row has 0 or less. If that is a code for a missing value, list it "
+            f"in data.missing. To leave such rows out, set {line}"
+        )
+    return given

@@ -10,6 +10,7 @@ from fedjax_ssp.analysis.design import Design, Sample
 from fedjax_ssp.analysis.local_ask import LocalAsk, all_rows_of
 from fedjax_ssp.analysis.local_evaluation import by_test_site
 from fedjax_ssp.analysis.regression import REGRESSION, agreed_table
+from fedjax_ssp.analysis.stages import most_terms
 from fedjax_ssp.analysis.validation import TestRows
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.dataset import Dataset
@@ -56,6 +57,12 @@ def fit(config: Config, given: Dataset | Frames | None, out: Path | None) -> Res
     if tables:
         at_real_sites = rehearsal.refusals_to_start(sites, config, spread.encoding)
         at_real_sites += _too_small(samples, table.design)
+        at_real_sites += [
+            f"Site {site!r} would need its officer's approval, or --allow-small-cells, since few of its people are in "
+            "a cell of an interaction or a spline."
+            for site, sample in samples.items()
+            if sample.has_rare_cell
+        ]
         at_real_sites += rehearsal.findings_on_levels(tables, config)
     if data.test:
         test = all_rows_of(replace(data, train=data.test))
@@ -89,6 +96,6 @@ def _too_small(samples: dict[str, Sample], design: Design) -> list[str]:
     """Return which sites would refuse the model for having too few rows."""
     findings = []
     for site, sample in samples.items():
-        if refusal := size_refusal(len(sample.y), len(design.terms), sample.people):
+        if refusal := size_refusal(len(sample.y), most_terms(design), sample.people):
             findings.append(f"Site {site!r} would refuse: {refusal}")
     return findings

@@ -92,7 +92,8 @@ def predict(options: Namespace) -> None:
         encoding = folder.read_manifest()["encoding"]
         keys = folder.read_config(False, keys=[]).data
     write_predictions(
-        predict_file(model, encoding, keys, options.file, options.probabilities, options.keep), sys.stdout
+        predict_file(model, encoding, keys, options.file, options.probabilities, options.keep, options.explain),
+        sys.stdout,
     )
 
 

@@ -15,20 +15,31 @@ from fedjax_ssp.data.sources.arrays import checked_inputs
 from fedjax_ssp.data.sources.images import decoding
 from fedjax_ssp.data.sources.npz import read_arrays
 from fedjax_ssp.data.tables.formats import Table, read_table
-from fedjax_ssp.data.tables.translation import Translation, translated
+from fedjax_ssp.data.tables.translation import translated
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs.paths import TABLE_SUFFIXES, suffix_of
 from fedjax_ssp.inputs.text import column_name, csv_line, for_terminal, number_or_nan
+from fedjax_ssp.models.explanation import Contributions, contributions, require_explainable
 from fedjax_ssp.models.trained import TrainedModel
+
+_REASONS = 4
 
 # A header, and the column's cells.
 OutputColumn = tuple[str, Any]
 
 
 def predict_file(
-    model: TrainedModel, encoding: Encoding, keys: DataConfig, path: Path, probabilities: bool, keep: Sequence[str]
+    model: TrainedModel,
+    encoding: Encoding,
+    keys: DataConfig,
+    path: Path,
+    probabilities: bool,
+    keep: Sequence[str],
+    explain: bool = False,
 ) -> list[OutputColumn]:
-    """Return the columns of the output: any that are kept from the file, the predictions, and any probabilities."""
+    """Return the columns of the output: any that are kept from the file, the predictions, and what was asked for."""
+    if explain:
+        require_explainable(model)
     x: Any
     if encoding.form == "images" and (path.is_dir() or path.suffix.lower() in decoding.SUFFIXES):
         if keep or not (x := decoding.image_files(path) if path.is_dir() else [path]):
@@ -42,7 +53,7 @@ def predict_file(
         x, kept = read_arrays(path, ["x"])["x"], []
         x = x if x.dtype.kind == "U" or encoding.tabular.columns else checked_inputs(str(path), "x", x)
     elif suffix_of(path) in (*TABLE_SUFFIXES, ".test"):
-        rows = _read_rows(path, encoding, keys, keep, model._translation)
+        rows = _read_rows(path, model, keys, keep)
         x = (
             translated(model._translation, rows, encoding.tabular.missing)
             if encoding.tabular.columns or encoding.text.column
@@ -63,14 +74,24 @@ def predict_file(
         if (chances := encoding.probabilities(outputs)) is None or chances.ndim != 2:
             raise InputError("--probabilities: needs a model that gives each example one class")
         columns += [(f"p_{label}", values) for label, values in zip(encoding.classes or (), chances.T, strict=True)]
-    return columns
+    return columns + _reasons(contributions(model, x)) if explain else columns
 
 
-def _read_rows(
-    path: Path, encoding: Encoding, keys: DataConfig, keep: Sequence[str], translation: Translation
-) -> Table:
+def _reasons(found: Contributions) -> list[OutputColumn]:
+    """Return each row's largest contributions with their names, and the sum of the others. One of 0 is no reason."""
+    order = np.argsort(-np.abs(found.values), axis=1, kind="stable")
+    ranked = np.take_along_axis(found.values, order, axis=1)
+    columns: list[OutputColumn] = []
+    for rank in range(min(_REASONS, len(found.names))):
+        names = np.where(ranked[:, rank] == 0, "", np.array(found.names, object)[order[:, rank]])
+        columns += [(f"reason_{rank + 1}", names), (f"contribution_{rank + 1}", ranked[:, rank].astype(np.float32))]
+    return [*columns, ("other_contributions", ranked[:, _REASONS:].sum(axis=1).astype(np.float32))]
+
+
+def _read_rows(path: Path, model: TrainedModel, keys: DataConfig, keep: Sequence[str]) -> Table:
     """Read a table. A file with no header has the columns of the training data, with or without the label."""
-    features = encoding.tabular.names or ([encoding.text.column] if encoding.text.column else [])
+    encoding, translation = model._encoding, model._translation
+    features = model.columns or ([encoding.text.column] if encoding.text.column else [])
     header = encoding.tabular.header or []
     headers = [header, [name for name in header if name != column_name(keys.label_column)]] if header else []
     rows = read_table(

@@ -14,6 +14,7 @@ from fedjax_ssp.data.sources.text.tokenizer import HubTokenizer
 from fedjax_ssp.errors import InputError, as_input_error, suggest
 from fedjax_ssp.inputs import plugins
 from fedjax_ssp.models import from_scratch, zoo
+from fedjax_ssp.models.formula import FormulaModel, Products
 from fedjax_ssp.models.kinds import by_kind
 from fedjax_ssp.models.network import Apply, Network, make_network
 from fedjax_ssp.models.pretrained import pretrained_network
@@ -66,6 +67,8 @@ def _from_module(config: Config, encoding: Encoding, module: Any, weightless: bo
     sample = encoding.sample()
     shape = jax.tree.map(lambda leaf: leaf.shape[1:], sample)
     sequence = bool(encoding.classes and encoding.label_shape)
+    if module is None and config.model.formula:
+        module = FormulaModel(encoding.outputs, Products.of(config, encoding))
     if module is None:
         with as_input_error(f"model.name: {config.model.name} fails"):
             module = _build_module(config.model, shape, encoding.outputs, encoding.text.tokens, sequence, config.seed)

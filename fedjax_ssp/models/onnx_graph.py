@@ -20,6 +20,7 @@ from fedjax_ssp.inputs.text import number_or_nan
 from fedjax_ssp.models import onnx_patterns as patterns
 from fedjax_ssp.models import zoo
 from fedjax_ssp.models.families import Family
+from fedjax_ssp.models.formula import LAYER, FormulaModel
 
 try:
     from onnx import TensorProto, helper, numpy_helper
@@ -56,6 +57,8 @@ class _Graph:
 
 def _outputs(graph: _Graph, features: str, module: Any, params: dict[str, Any]) -> str:
     """Add the module's layers, and return the name of their output."""
+    if isinstance(module, FormulaModel):
+        return graph("Gemm", module.products.values(graph, features), params[LAYER]["kernel"], params[LAYER]["bias"])
     x = features
     for number in range(sum(name.startswith("Dense_") for name in params)):
         layer = params[f"Dense_{number}"]
@@ -71,7 +74,7 @@ def table_model(
     module: Any, params: dict[str, Any], encoding: Encoding, family: Family, translation: Translation
 ) -> bytes:
     """Return the ONNX file of a built-in model of a table. It has one input for each column."""
-    if not encoding.tabular.columns or not isinstance(module, zoo.Linear | zoo.MLP | zoo.TableModel):
+    if not encoding.tabular.columns or not isinstance(module, zoo.Linear | zoo.MLP | zoo.TableModel | FormulaModel):
         raise InputError("--format onnx: is for a linear, mlp or table model that was trained on a table")
     output = "probabilities" if encoding.classes else "prediction"
     names = translation.at_site(column.name for column in encoding.tabular.columns)

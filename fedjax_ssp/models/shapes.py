@@ -1,28 +1,32 @@
-"""Computes how a table model's output changes along each column that has a linear spline."""
+"""Computes how a table model's output changes along each column that has a spline."""
 
 from typing import Any
 
 import numpy as np
 
+from fedjax_ssp.models.references import average_row
 from fedjax_ssp.models.trained import TrainedModel
+
+_CURVE_POINTS = 41
 
 
 def fitted_shapes(model: TrainedModel) -> dict[str, Any]:
-    """Return the effect at each knot, relative to the column's mean.
+    """Return the effect at each knot of a linear spline, and along a cubic one, relative to the column's mean.
 
-    The other columns stay at their means and their first categories.
+    The other columns stay at their means and their reference levels.
     """
-    encoding = model._encoding
-    binned = {index: column for index, column in enumerate(encoding.tabular.columns or ()) if column.knots}
-    if not binned or len(encoding.classes or ()) > 2 or model._variables.has_personal_weights:
+    encoding, formula = model._encoding, model._config.expressions.formula
+    points = {column.name: column.knots for column in encoding.tabular.columns or () if column.knots}
+    for factor in formula.factors if formula else ():
+        if factor.knots:
+            points[factor.column] = np.linspace(factor.knots[0], factor.knots[-1], _CURVE_POINTS).tolist()
+    if not points or len(encoding.classes or ()) > 2 or model._variables.has_personal_weights:
         return {}
-    usual = np.array([mean for mean, _ in encoding.scaling_of_columns], float)
-    rows = [usual]
-    for index, column in binned.items():
-        rows += [np.where(np.arange(len(usual)) == index, knot, usual) for knot in column.knots or ()]
+    usual, names = average_row(encoding, model._config.model.reference), np.array(encoding.tabular.names)
+    rows = [usual, *(np.where(names == name, value, usual) for name, values in points.items() for value in values)]
     outputs = np.asarray(model._forward(encoding.store(np.array(rows))))
     logits = encoding.logits(outputs)
     effects = outputs.ravel() if logits is None else logits[:, 1] - logits[:, 0]
-    parts = np.split(effects[1:] - effects[0], np.cumsum([len(column.knots or ()) for column in binned.values()]))
-    columns = {column.name: [column.knots, part.tolist()] for column, part in zip(binned.values(), parts, strict=False)}
+    parts = np.split(effects[1:] - effects[0], np.cumsum([len(values) for values in points.values()]))
+    columns = {name: [values, part.tolist()] for (name, values), part in zip(points.items(), parts, strict=False)}
     return {"shapes": {"unit": model._family.predictor, "columns": columns}}

@@ -1,6 +1,7 @@
 """The config of a regression."""
 
 from fedjax_ssp.analysis.settings.common import accepted_by, family_named, refuse_analysis
+from fedjax_ssp.analysis.settings.inference import refuse_for_inference
 from fedjax_ssp.config import Config, given_keys, with_keys
 from fedjax_ssp.config.formula import SITE, factors_in, model_columns, with_formula
 from fedjax_ssp.disclosure.studies import REGRESSION
@@ -31,6 +32,7 @@ def for_newton(config: Config) -> Config:
     config = with_keys(config, defaults | _task_for_family(config) | {"eval.keep": "last"})
     _require_readable_columns(config)
     _require_fitting_formulas(config)
+    refuse_for_inference(config)
     return config
 
 
@@ -60,6 +62,10 @@ def _require_fitting_formulas(config: Config) -> None:
             f"model.missing_values: mark cannot go with {key}. To keep the rows that lack bmi, "
             "write the terms coalesce(bmi, 0) + missing(bmi)."
         )
+    for term in [term for part in (formula, propensity) if part for term in part.terms]:
+        if len({factor.column for factor in term}) < len(term):
+            problem = "this multiplies a column by its own spline."
+            raise term[-1].expression.source.mistake(term[-1].expression.root.start, problem)
     if propensity and propensity.time:
         raise Declined("model.propensity: its outcome is a treatment with two values, and no Surv()")
     has_site = formula and any([factor.column for factor in term] == [SITE] for term in formula.terms)
