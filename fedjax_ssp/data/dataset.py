@@ -117,7 +117,8 @@ class TableInfo:
     guessed: str | None = None  # a column that was grouped by or left out on its values alone, or `COPIES`
     unread_ids: list[str] = field(default_factory=list)  # ignored columns that a site would take for person ids
     subgroups: Subgroups | None = None
-    absent_values: list[str] = field(default_factory=list)  # a message for each text in an expression that no row has
+    absent_values: dict[str, str] = field(default_factory=dict)  # see `expression_checks.absent_values`
+    answers: dict[str, list[str]] = field(default_factory=dict)  # for describe, the words that were read as 0 and 1
     row_identities: np.ndarray | None = None  # at a site, a hash of all the cells of each training row
 
 

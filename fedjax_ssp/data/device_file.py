@@ -9,6 +9,7 @@ from fedjax_ssp.data.checks.mismatches import mismatch_with
 from fedjax_ssp.data.dataset import Examples
 from fedjax_ssp.data.encoding import Encoding, mean_and_variance, target_mean_and_variance
 from fedjax_ssp.data.federated import encoding_for, in_alphabet, stored
+from fedjax_ssp.data.flow import total_ineligible
 from fedjax_ssp.data.labels import IGNORED, has_an_order
 from fedjax_ssp.data.sources.load import find_data
 from fedjax_ssp.data.splits import Split, split_rows
@@ -138,6 +139,8 @@ class DeviceFile:
             lines_left_out=data.text.lines_left_out,
             value_labels=data.tabular.value_labels,
             event_codes=event_codes_in(data, self._keys),
+            ineligible=total_ineligible(data.excluded),
+            validation_examples=len(self._validation_rows) if data.is_read_from_tables and self._validation else None,
         )
 
     def digest(self) -> str:

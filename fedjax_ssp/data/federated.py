@@ -1,7 +1,7 @@
 """Partitions a data set among the devices, splits it, and encodes it for the model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.checks.differences import blocking_differences, log_differences
 from fedjax_ssp.data.dataset import MAX_SITES, Dataset, Examples, Reader
+from fedjax_ssp.data.device_flows import flows_in
 from fedjax_ssp.data.encoding import (
     ArrayEncoding,
     Encoding,
@@ -23,6 +24,7 @@ from fedjax_ssp.data.encoding import (
     with_scaling,
     with_target_scaling,
 )
+from fedjax_ssp.data.flow import Flow
 from fedjax_ssp.data.labels import IGNORED, class_weights, find_classes, has_ignored_labels, negative_labels
 from fedjax_ssp.data.partition import partition
 from fedjax_ssp.data.pixels import are_bytes, are_fractions, are_pixels
@@ -71,6 +73,7 @@ class FederatedData:
     reader: Reader | None = None  # if `x` holds only the examples' places on the disk
     life_tables: Sequence[LifeTable] = ()  # of the training rows, for survival
     rounding: int = 1  # the multiple to which sites have rounded their counts
+    flows: Mapping[str, Flow] = field(default_factory=dict)  # of a table's rows, by site
 
     @property
     def offsets(self) -> np.ndarray:
@@ -133,7 +136,7 @@ def federate(
     group = data.train.group
     if owner is None:
         owner = _partitioned(config, y, group, step_seconds, seed)
-    rows, test_rows, validation_rows = split_rows(owner, data, config, seed, bool(encoding.classes))
+    rows, test_rows, validation_rows = split = split_rows(owner, data, config, seed, bool(encoding.classes))
     if declared and group is not None:  # DP-SGD needs a person's rows side by side
         rows = rows[np.lexsort((group[rows], owner[rows]))]
     sizes = np.bincount(owner[rows], minlength=len(index))
@@ -175,6 +178,7 @@ def federate(
         unlabelled=data.unlabelled,
         reader=data.reader,
         life_tables=[life_table(y[rows])] if encoding.labels.time_column else (),
+        flows=flows_in(data, owner, split, config, encoding.lack_of_label),
     )
 
 

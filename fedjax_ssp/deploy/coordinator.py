@@ -94,6 +94,7 @@ def with_own_files(
     with _workers(for_one_file, user_code, WorkerOptions(), names, list(sites.values()), saved) as pool:
         agreeing = functools.partial(agree, pool.survey(), config.data, None)
         dataset, data = fitted(agreeing, config, user_code, saved.fields() if saved else {})
+        data = replace(data, flows=dict(zip(names, data.flows.values(), strict=False)))  # by name, and not by file
         log_columns(data.encoding)
         experiment = without_examples(Federation(config, names, fleet, data), dataset, user_code)
         refuse_idle_keys(experiment, earlier)

@@ -19,6 +19,7 @@ from fedjax_ssp.data.tables.schema.public import listed_in
 from fedjax_ssp.data.tables.schema.table_summary import TableSummary
 from fedjax_ssp.data.tables.spelling import is_among
 from fedjax_ssp.disclosure.cells import People, rounded, rounding_step
+from fedjax_ssp.disclosure.exclusions import excludes_few, released_ineligible
 from fedjax_ssp.disclosure.means import released_mean, rounded_mean_and_sd, shared_value
 from fedjax_ssp.disclosure.survival import released_life_table
 from fedjax_ssp.disclosure.tables import SiteTable
@@ -51,9 +52,13 @@ class SiteFile(DeviceFile):
         """The multiple to which all the counts of this study are rounded."""
         return rounding_step(self._has_small_cell(), self.min_cell_size)
 
+    @property
+    def _drops_incomplete_rows(self) -> bool:
+        return self._config.is_exact_fit and self._config.model.missing_values == "drop"
+
     def groups(self) -> list[np.ndarray]:
         """Return each set of rows over which the study sends sums."""
-        if self._config.is_exact_fit and self._config.model.missing_values == "drop":
+        if self._drops_incomplete_rows:
             return [self._rows, self._rows[self.table.is_complete()], self._held]
         return [self._rows, self._held, self._validation_rows]
 
@@ -75,7 +80,7 @@ class SiteFile(DeviceFile):
         everyone = People(self._data.train.group, self.min_cell_size)
         if any(map(everyone.could_be_few, [self._data.unlabelled, *self._data.text.lines_left_out.values()])):
             return True
-        if self.is_table and self.table.has_small_cell():
+        if excludes_few(self._data, self.min_cell_size) or (self.is_table and self.table.has_small_cell()):
             return True
         outcomes = _outcome_cells(self._data.train.y, self._encoding, self._config)
         parts = self.groups()
@@ -111,6 +116,9 @@ class SiteFile(DeviceFile):
             label_counts=summary.label_counts and rounded(summary.label_counts, rounding).tolist(),
             unlabelled=rounded(summary.unlabelled, rounding),
             lines_left_out={reason: lines for reason, lines in left_out.items() if lines},
+            ineligible=released_ineligible(self._data, rounding),
+            validation_examples=summary.validation_examples and rounded(summary.validation_examples, rounding),
+            incomplete=rounded((~self.table.is_complete()).sum(), rounding) if self._drops_incomplete_rows else None,
             rounding=rounding,
             value_labels={column: levels for column, levels in value_labels.items() if levels},
         )

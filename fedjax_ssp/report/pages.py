@@ -9,6 +9,7 @@ from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.report import clipping, figures, formatting
 from fedjax_ssp.report.activity import Activity
 from fedjax_ssp.report.columns import column_rows
+from fedjax_ssp.report.flow_section import flow_sections
 from fedjax_ssp.report.page import Page, PageSection
 from fedjax_ssp.report.regression_page import regression_sections
 from fedjax_ssp.report.statistics_pages import curve_sections
@@ -65,6 +66,7 @@ def regression_page(
 ) -> Page:
     sections = [
         *regression_sections(summary, curves),
+        *flow_sections(curves.get("flow")),
         *_column_sections(encoding),
         PageSection("Configuration", text=config, folded=True),
     ]
@@ -102,6 +104,7 @@ def run_page(name: str, logs: RunLogs, encoding: Encoding, config: str) -> Page:
         )
     sections += [
         *clipping.sections(activity),
+        *flow_sections(logs.curves.get("flow")),
         *_column_sections(encoding),
         _device_counts_section("Each device", activity),
         PageSection("Configuration", text=config, folded=True),

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedjax_ssp.core.fetching import require_fetched
 from fedjax_ssp.core.variables import Variables
+from fedjax_ssp.data.flow import flow_rows, ineligible_rows
 from fedjax_ssp.data.survival import kaplan_meier
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.models.shapes import fitted_shapes
@@ -289,7 +290,8 @@ class Run(Generic[C]):
         for part in self.parts:
             summary |= part.summary(self.time)
         # After the parts, since a served run also counts the rows of the sites that came late.
-        left_out = {data.encoding.lack_of_label: summary["unlabelled_rows"]} | experiment.lines_left_out
+        left_out = ineligible_rows(data.flows, self.config.data.where)
+        left_out |= {data.encoding.lack_of_label: summary["unlabelled_rows"]} | experiment.lines_left_out
         used = summary["examples"]
         if experiment.documents is not None:  # the examples are windows, which cut across the lines of a file
             summary["documents"] = used = experiment.documents
@@ -307,6 +309,9 @@ class Run(Generic[C]):
         """Return the curves of the last evaluation, such as the ROC curve, for `curves.json`."""
         tally, tables = self.scorer.tally(), self.experiment.federation.data.life_tables
         found = curves(tally, self.experiment.task.objective.encoding) if tally else {}
+        flows = self.experiment.federation.data.flows
+        if flows and self.config.privacy.level != "example":  # where only a noised count of people is known
+            found["flow"] = flow_rows(flows)
         return found | ({"kaplan_meier": {"all": kaplan_meier(tables)}} if tables else {})
 
     def try_saving(self, folder: RunFolder) -> None:

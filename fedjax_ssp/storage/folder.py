@@ -162,6 +162,7 @@ class RunFolder:
         self.model = path / "model"
         self.by_device = path / "by_device.csv"
         self.curves = path / "curves.json"
+        self.flow = path / "flow.csv"
         self.sites = path / "sites.json"
         self.coefficients = path / "coefficients.csv"
         self.personal = path / "personal_weights"
@@ -218,4 +219,13 @@ class RunFolder:
 
     def _results(self) -> list[Path]:
         logs = [self.summary, self.metrics, self.events, self.by_device, self.curves, self.sites, self.coefficients]
-        return [self.config, *logs, self.report, self.checkpoints, self.model, self.personal, self.device_state]
+        return [
+            self.config,
+            *logs,
+            self.flow,
+            self.report,
+            self.checkpoints,
+            self.model,
+            self.personal,
+            self.device_state,
+        ]

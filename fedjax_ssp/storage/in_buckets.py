@@ -16,7 +16,9 @@ from fedjax_ssp.storage.folder import RunFolder
 _RUN = r"([^/]+/seed-\d+/)?"  # the folder itself, or a run of a comparison
 _SETTINGS = r"run\.json|config\.toml"
 _MODEL = rf"{_SETTINGS}|sites\.json|(model|personal_weights)/.+"
-_RECORDS = rf"{_RUN}((run|summary|curves|sites|reference)\.json|config\.toml|events\.jsonl|(metrics|by_device)\.csv)"
+_RECORDS = (
+    rf"{_RUN}((run|summary|curves|sites|reference)\.json|config\.toml|events\.jsonl|(metrics|by_device|flow)\.csv)"
+)
 _RESULTS = rf"{_RECORDS}|comparison\.json"
 _SEAL = "document/metadata"  # of a checkpoint; without this file, it is never read
 _LAYOUT = Layout(

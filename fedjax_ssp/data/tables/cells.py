@@ -159,6 +159,18 @@ def numeric_cells(table: Table, name: str, missing: Sequence[str]) -> NumericCel
     return NumericCells(values, is_number & ~is_huge, is_text | is_huge, units)
 
 
+def words_for_no_and_yes(table: Table, name: str, values: np.ndarray) -> list[str] | None:
+    """Return the words that were read as 0 and 1, in the style of the commonest, so that a rare one says nothing."""
+    if name not in table.cells or not ((values == 0) | (values == 1) | np.isnan(values)).all():
+        return None
+    places, cells = table.distinct(name)
+    for word in cells.iloc[np.argsort(-np.bincount(places, minlength=len(cells)), kind="stable")]:
+        if word.lower() in BOOLEANS:
+            style = str.upper if word.isupper() else str.lower if word.islower() else str.capitalize
+            return [*map(style, ("no", "yes") if word.lower() in ("no", "yes") else ("false", "true"))]
+    return None
+
+
 def _kinds_of_word(cells: pd.Series, missing: Sequence[str]) -> np.ndarray:
     """Return for each cell the number of a word such as yes, or else `_MISSING` or `_TEXT`."""
     known = dict.fromkeys(MISSING, _MISSING) | BOOLEANS

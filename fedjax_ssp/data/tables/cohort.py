@@ -1,7 +1,7 @@
 """Chooses the eligible rows by `data.where`, and gives them their derived variables, before any other step."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -25,9 +25,9 @@ class Cohort(NamedTuple):
     """The eligible rows. Each list has an entry for each table."""
 
     tables: TableSet  # with the derived columns
-    steps: list[np.ndarray]  # of each row that was read: `ELIGIBLE`, or its place in `flow.criteria_steps`
+    steps: list[np.ndarray]  # of each row that was read: `ELIGIBLE`, or its place in `Excluded.ineligible`
     computations: Sequence[Computation] = ()
-    absent_values: Sequence[str] = ()
+    absent_values: Mapping[str, str] = {}
     quantities: Sequence[str] = ()  # the raw columns that some expression has read as numbers
     meets_test: Sequence[np.ndarray] = ()  # the truth of `plan.test_where` in each eligible row
 

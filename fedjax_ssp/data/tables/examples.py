@@ -11,6 +11,7 @@ from fedjax_ssp.data.dataset import Dataset, Examples, LabelInfo, Reading, TextI
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.site_selection import select_rows
 from fedjax_ssp.data.tables import cohort, expression_checks, site_rules
+from fedjax_ssp.data.tables.cells import words_for_no_and_yes
 from fedjax_ssp.data.tables.exclusions import count_excluded
 from fedjax_ssp.data.tables.formats import Table
 from fedjax_ssp.data.tables.formats.table import first_violation
@@ -69,7 +70,9 @@ def _read(plan: ReadingPlan, tables: TableSet) -> tuple[Dataset, Unsorted, Unsor
     is_test = held_out_rows(plan, eligible, parsed)
 
     headers = {**tables.all[0].headers, **_written_names(plan)}
-    info = replace(parsed.inputs.info, headers=headers, absent_values=list(eligible.absent_values))
+    info = replace(parsed.inputs.info, headers=headers, absent_values=dict(eligible.absent_values))
+    if plan.how.describes:
+        info = replace(info, answers=_answers(parsed))
     if plan.consent:
         info = replace(info, row_identities=_row_identities(tables.train, parsed.tables.train))
     group = parsed.people.column
@@ -94,6 +97,12 @@ def _read(plan: ReadingPlan, tables: TableSet) -> tuple[Dataset, Unsorted, Unsor
 
 def _written_names(plan: ReadingPlan) -> dict[str, str]:
     return {column_name(written): written for written in plan.keys.derive}
+
+
+def _answers(parsed: Parsed) -> dict[str, list[str]]:
+    (columns, info), table = parsed.inputs, parsed.tables.all[0]
+    numeric = [pair for pair in zip(info.names or (), columns, strict=False) if pair[0] not in info.categories]
+    return {name: words for name, values in numeric if (words := words_for_no_and_yes(table, name, values))}
 
 
 def _part(parsed: Parsed, rows: slice, devices: np.ndarray | None) -> Unsorted:

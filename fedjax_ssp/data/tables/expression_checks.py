@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.tables import site_rules
 from fedjax_ssp.data.tables.expression_cells import TableCells
 from fedjax_ssp.data.tables.formats import Table
@@ -64,19 +65,26 @@ def _require_own_names(plan: ReadingPlan, tables: Sequence[Table]) -> None:
             )
 
 
-def absent_values(plan: ReadingPlan, tables: Sequence[TableCells]) -> list[str]:
-    """Return a message for each text that a column is compared with and never has, which is likely a typing error.
+def absent_values(plan: ReadingPlan, tables: Sequence[TableCells]) -> dict[str, str]:
+    """Return a message and a hint for each text that a column is compared with and never has: likely a typing error.
 
     They are refused if these tables are all the study's data. One site's table, or new rows, may truly lack a level.
     """
-    found = list(dict.fromkeys(_absent_values(plan, tables)))
+    found = dict(_absent_values(plan, tables))
     is_whole = not (plan.consent or plan.how.model or plan.how.is_one_site)
-    for message, hint in found:
+    for message, hint in found.items():
         if is_whole:
             raise InputError(f"{message}\n{hint}")
         if plan.consent or not plan.how.describes:
             _log.warning("%s: %s\n%s", plan.origin, message, hint)
-    return [message for message, _ in found]
+    return found
+
+
+def require_values_somewhere(parts: Sequence[Dataset]) -> None:
+    """Refuse a text that no site's file has, given the files that were each read alone."""
+    for message in parts[0].tabular.absent_values:
+        if all(message in part.tabular.absent_values for part in parts):
+            raise InputError(f"{message}\n{parts[0].tabular.absent_values[message]}")
 
 
 def _absent_values(plan: ReadingPlan, tables: Sequence[TableCells]) -> Iterator[tuple[str, str]]:

@@ -41,14 +41,22 @@ SUMMARY_COUNTS = Output(
     "Counts",
     (
         *fields_of("summary", "examples training_examples evaluated_examples unlabelled lines_left_out"),
-        *fields_of("summary", "label_counts rounding"),
+        *fields_of("summary", "validation_examples incomplete label_counts rounding"),
         *fields_of("table", "rows given non_zero with_missing"),
     ),
-    "The numbers of rows: in all, for training, for testing, and left out. For each column, the number of "
+    "The numbers of rows: in all, for training, for validation, for testing, and left out. For each column, the number of "
     "values, the number that are not zero, and whether any is missing. Where it is needed, the number in each "
     "class of the outcome.",
     ROUNDING_RULE,
     (WITHOUT_DP_SGD,),
+)
+EXCLUSIONS = Output(
+    "Excluded rows",
+    ("summary.ineligible", "describe.ineligible"),
+    "For each eligibility criterion, the number of rows that do not meet it, and the number that lack a value which "
+    "it needs. Nothing else about those rows is sent.",
+    "If one of them is from 1 to {K_less_1} people, all the study's counts are rounded to a multiple of {K}.",
+    (Condition("with `data.where`", lambda config: bool(config.data.where)), WITHOUT_DP_SGD),
 )
 CATEGORY_NAMES = Output(
     "Names of categories",
@@ -93,6 +101,7 @@ SUMMARY = (
     DATA_FORM,
     FINGERPRINT,
     SUMMARY_COUNTS,
+    EXCLUSIONS,
     CATEGORY_NAMES,
     MEANS,
     HISTOGRAMS_FOR_BINS,

@@ -13,6 +13,7 @@ import numpy as np
 from fedjax_ssp import api
 from fedjax_ssp.config import Config, flatten, with_keys
 from fedjax_ssp.core.trees import nbytes
+from fedjax_ssp.data.device_flows import SummaryFlows
 from fedjax_ssp.data.tables.schema.agreement import agree
 from fedjax_ssp.data.tables.schema.file_summary import Summary
 from fedjax_ssp.data.tables.schema.public import declared_in
@@ -165,6 +166,7 @@ def _set_up(config: Config, pool: SiteTrainingPool, roster: Roster, folder: RunF
         agreeing = functools.partial(agree, tables, config.data, declared_in(config))
         stand_in, data = fitted(agreeing, config, UserCode(), saved.fields() if saved else {})
         data = replace(data, sizes=np.array(replace(roster, summaries=roster.summaries | founders).sizes()))
+        data = replace(data, flows=SummaryFlows(lambda: roster.summaries, config.data, data.encoding.lack_of_label))
         federation = Federation(config, names, unmeasured_fleet(len(names)), data)
         experiment = without_examples(federation, stand_in, UserCode())
         refuse_idle_keys(experiment, earlier)

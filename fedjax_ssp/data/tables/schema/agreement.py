@@ -11,6 +11,7 @@ from fedjax_ssp.config import DataConfig
 from fedjax_ssp.data.checks.differences import log_differences
 from fedjax_ssp.data.checks.mismatches import kind_mismatches, layout_mismatches, value_mismatches
 from fedjax_ssp.data.dataset import Dataset, Examples, FileInfo, LabelInfo, TableInfo, TextInfo
+from fedjax_ssp.data.device_flows import SummaryFlows
 from fedjax_ssp.data.encoding import Encoding, pooled, with_columns, with_scaling, with_target_scaling
 from fedjax_ssp.data.federated import FederatedData, find_encoding
 from fedjax_ssp.data.labels import class_weights, has_an_order
@@ -61,6 +62,7 @@ def agree(
         data,
         life_tables=[file.life_table for file in files if file.life_table],
         unlabelled=sum(file.unlabelled for file in files),
+        flows=SummaryFlows(lambda: summaries, config, encoding.lack_of_label),
         rounding=max(file.rounding for file in files),
     )
 

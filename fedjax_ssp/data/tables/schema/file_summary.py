@@ -46,6 +46,9 @@ class Summary(NamedTuple):
     value_labels: dict[str, dict[str, str]] | None = None
     event_codes: list[str] | None = None  # for survival, those of `data.positive` that some row has
     lines_left_out: dict[str, int] | None = None  # of a file of text, by the reason
+    ineligible: list[int] | None = None  # see `Excluded`; `examples` does not count these rows either
+    validation_examples: int | None = None  # of a table
+    incomplete: int | None = None  # the training rows that a regression leaves out for a missing value
 
 
 def read_summary(text: str) -> Summary:
@@ -80,6 +83,9 @@ def read_summary(text: str) -> Summary:
         (table and table.columns) == summary.columns,
         all(len(why) < 100 and 0 <= lines <= _MAX_EXAMPLES for why, lines in (summary.lines_left_out or {}).items()),
         0 <= summary.unlabelled <= _MAX_EXAMPLES and 1 <= summary.rounding <= _MAX_EXAMPLES,
+        all(0 <= rows <= _MAX_EXAMPLES for rows in summary.ineligible or ()),
+        0 <= (summary.validation_examples or 0) <= summary.examples,
+        0 <= (summary.incomplete or 0) <= summary.training_examples,
         summary.life_table is None or summary.life_table.is_sound(),
         table is None
         or (
