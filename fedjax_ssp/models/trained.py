@@ -24,6 +24,7 @@ from fedjax_ssp.data.tokens import token_rows, tokenise
 from fedjax_ssp.errors import InputError, suggest
 from fedjax_ssp.inputs.paths import local_path, path_or_url
 from fedjax_ssp.models import export
+from fedjax_ssp.models.baseline import ONNX_NOTE, Baseline
 from fedjax_ssp.models.families import Family, family_of
 from fedjax_ssp.models.network import Network
 from fedjax_ssp.models.ties import example_hashes, first_equal_examples, tied
@@ -61,6 +62,7 @@ class TrainedModel:
     _personal: Personal | None = None  # until a device is chosen
     _translation: Translation = field(default_factory=Translation)  # of a site's own copy, which takes its table
     _unfinished_after: int | None = None  # the updates so far, if its run had not finished
+    _baseline: Baseline | None = None  # of Cox's model with `model.risk_at`
 
     def __repr__(self) -> str:
         parameters = sum(np.size(leaf) for leaf in jax.tree.leaves(self.params))
@@ -88,7 +90,9 @@ class TrainedModel:
         return replace(self, _unfinished_after=updates)
 
     def for_device(self, device: str | int) -> "TrainedModel":
-        """Return the model with this device's personal weights (`model.personal`)."""
+        """Return the model with this device's personal weights (`model.personal`), or this site's baseline hazard."""
+        if self._baseline:
+            return replace(self, _baseline=self._baseline.at_site(str(device)))
         if self._personal is None:
             raise InputError("--device: this model has no personal weights to choose among")
         names, rows = self._personal
@@ -193,6 +197,12 @@ class TrainedModel:
             raise InputError("probabilities: the model's outputs do not score classes")
         return probabilities
 
+    def risks(self, x: Any) -> np.ndarray:
+        """Return each raw example's risk of the event by each time in `model.risk_at`, the earliest first."""
+        if self._baseline is None:
+            raise InputError("risks: this needs Cox's model, fitted with model.risk_at")
+        return self._baseline.risks(self.predict(x))
+
     def generate(
         self, prompt: str | Sequence[Mapping[str, Any]], max_tokens: int = 100, temperature: float = 0.0, seed: int = 0
     ) -> str:
@@ -215,6 +225,8 @@ class TrainedModel:
         if format == "onnx" or (format is None and self._encoding.tabular.columns):
             from fedjax_ssp.models.onnx_graph import table_model
 
+            if self._baseline:
+                _log.warning("%s", ONNX_NOTE)
             path, module = path_or_url(folder, "export"), self._network.bind(self._variables)
             graph = table_model(module, self.params, self._encoding, self._family, self._translation)
             return export.write_files({path.name: graph}, path.parent)

@@ -23,7 +23,7 @@ _ROUNDED = " Counts marked \N{ALMOST EQUAL TO} are rounded, since a site has a g
 
 
 def flow_sections(rows: Rows | None) -> list[PageSection]:
-    """Return the chart and the table for the rows of `flow.csv`, or nothing if there is no criterion or loss to show."""
+    """Return the chart and the table for the rows of `flow.csv`, or nothing if they show only a split."""
     by_site = {site: list(steps) for site, steps in itertools.groupby(rows or (), lambda row: row["site"])}
     whole = by_site.get(ALL, [])
     if all(row["step"] in (READ, USED, *SPLITS) for row in whole):

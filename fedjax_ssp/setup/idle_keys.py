@@ -58,6 +58,7 @@ def idle_in_training(config: Config, user_code: UserCode) -> Reasons:
     """Return the keys that training would not obey on any data. `config` must have its method's defaults."""
     pace = user_code.pace(config)
     reasons = _model_keys(config) | _fleet_keys(config) | idle_transform_keys(config, pace)
+    reasons["data.by"] = "it is for describe and evaluate"
     if not pace.rounds:
         reasons["method.partial_work"] = "it is for the methods that work in rounds"
     if not config.local.schedule:

@@ -20,6 +20,7 @@ from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.models.kinds import with_values
 from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.simulate.hosts import highest_of_all_hosts, is_first_host
+from fedjax_ssp.storage.baseline import read_baseline
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, for_orbax
 from fedjax_ssp.storage.hosts import orbax_hosts, refusing_together
 from fedjax_ssp.storage.in_buckets import model_folder
@@ -143,7 +144,9 @@ def load_from(folder: RunFolder, model: Any, trust_code: bool, device: str | int
     saved = unfinished.variables if unfinished else read_model(folder.path)
     _require_whole(saved, network.start.collections(), folder.model)
     variables = with_values(network.start, saved, str(folder.checkpoints if unfinished else folder.model))
-    loaded = TrainedModel(network, variables, manifest["encoding"], config, None, translation)
+    loaded = TrainedModel(
+        network, variables, manifest["encoding"], config, None, translation, _baseline=read_baseline(folder)
+    )
     if unfinished:
         loaded = loaded._of_unfinished_run(unfinished.updates)
         _log.warning(

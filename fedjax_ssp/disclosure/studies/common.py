@@ -44,15 +44,15 @@ SUMMARY_COUNTS = Output(
         *fields_of("summary", "validation_examples incomplete label_counts rounding"),
         *fields_of("table", "rows given non_zero with_missing"),
     ),
-    "The numbers of rows: in all, for training, for validation, for testing, and left out. For each column, the number of "
-    "values, the number that are not zero, and whether any is missing. Where it is needed, the number in each "
-    "class of the outcome.",
+    "The numbers of rows: in all, for training, for validation, for testing, and left out. For each column, the "
+    "number of values, the number that are not zero, and whether any is missing. Where it is needed, the number in "
+    "each class of the outcome.",
     ROUNDING_RULE,
     (WITHOUT_DP_SGD,),
 )
 EXCLUSIONS = Output(
     "Excluded rows",
-    ("summary.ineligible", "describe.ineligible"),
+    ("summary.ineligible",),
     "For each eligibility criterion, the number of rows that do not meet it, and the number that lack a value which "
     "it needs. Nothing else about those rows is sent.",
     "If one of them is from 1 to {K_less_1} people, all the study's counts are rounded to a multiple of {K}.",
