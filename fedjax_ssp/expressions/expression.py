@@ -81,8 +81,12 @@ def results_of(node: Node) -> Iterator[Node]:
     if node.kind == "call" and node.value in ("if_else", "coalesce"):
         for part in node.parts[node.value == "if_else" :]:
             yield from results_of(part)
-    elif not (node.kind == "call" and node.value == "blank"):
+    elif not _is_blank(node):
         yield node
+
+
+def _is_blank(node: Node) -> bool:
+    return node.kind == "call" and node.value == "blank" and not node.parts
 
 
 def levels_of(node: Node) -> list[str]:
@@ -147,7 +151,8 @@ def _type_of_call(source: Source, node: Node) -> Type:
         return "number"
     if name == "if_else":
         _require_condition(source, arguments[0])
-    types = {_type_of(source, argument) for argument in arguments[name == "if_else" :]}
+    given = [part for part in map(ungrouped, arguments[name == "if_else" :]) if not _is_blank(part)]
+    types = {_type_of(source, argument) for argument in given}
     if "text" not in types:
         return "condition" if "condition" in types and types <= {"condition", "column"} else "number"
     for result in results_of(node):

@@ -8,6 +8,9 @@
 2. Give each column its role, from the config alone.
        examples.py      the entry point; it chooses today's reader or one of `legacy/tables.py`
        plan.py          label, time, text, device, group, categorical or ignored
+       site_column.py   the column `site`, where the config reads it and the table lacks it
+       expression_checks.py   whether the expressions fit the columns and a site's policy
+       cohort.py        the eligible rows; `derived.py` adds the variables, from `expression_cells.py`
 3. Read the cells. `data/checks/` looks at what is read.
        reader.py        the order of the steps below
        value_labels.py  the codes and labels of Stata, SPSS and SAS files
@@ -16,8 +19,11 @@
        features.py      which of the other columns are features
        cells.py         whether one column is numbers or categories, and its values
        groups.py        each row's person and device; `people.py` compares the columns of ids
+       subgroups.py     the column `data.by`
        parsed.py        the result
 4. Sort the rows into a `Dataset`.
+       held_out.py      the rows of `data.test_where`
+       exclusions.py    the counts of the rows that are left out
        ordering.py      one order, whatever the file's
 5. Agree with the other devices on how the columns become features.
        schema/          from each device's summary to the `Encoding`

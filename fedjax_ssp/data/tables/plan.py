@@ -154,11 +154,12 @@ def make_plan(origin: str, train: Tables, config: Config, how: Reading) -> Readi
     expressions = [*(variables.used_by(read) if how.model else variables).values(), *conditions]
     in_files = [name for table in train.values() for name in table.columns]
     adds_site = SITE not in in_files and SITE in variables.raw_columns([*used, *read])
-    names = dict.fromkeys([*in_files, *[SITE] * adds_site, *derived]).keys()
+    added = [SITE] if adds_site else []
+    names = dict.fromkeys([*in_files, *added, *derived]).keys()
 
     categories = {*column_names(keys.categories), *levels, *filter(variables.levels, derived)}
     categories.update(name for name in model_categories(config) if name in of_fit)
-    categories.update([SITE] * adds_site, [by] if by and how.describes else [])
+    categories.update(added, [by] if by and how.describes else [])
     if public:
         categories.update(public.categories)
     if device in features and not how.model:  # its values are names, unless a model has taken them for numbers
@@ -197,9 +198,10 @@ def require_named_columns(plan: ReadingPlan) -> None:
         "data.levels": list(plan.levels),
         "data.missing": [] if plan.how.model else columns_named(keys.missing),
     }
-    for name, key in () if plan.how.model else model_columns(plan.config).items():
-        if name not in plan.names and not plan.forbids(name):
-            raise MissingColumn(_no_such_column(plan, key, name), name, key)
+    if not plan.how.model:
+        for name, key in model_columns(plan.config).items():
+            if name not in plan.names and not plan.forbids(name):
+                raise MissingColumn(_no_such_column(plan, key, name), name, key)
     for key, names in by_key.items():
         for name in column_names(names):
             if name not in plan.names and name not in plan.variables and not plan.forbids(name):

@@ -9,7 +9,7 @@ from fedjax_ssp.data.tables import site_rules
 from fedjax_ssp.data.tables.cells import read_categories
 from fedjax_ssp.data.tables.features import require_in_every_table
 from fedjax_ssp.data.tables.formats import Table
-from fedjax_ssp.data.tables.levels import refuse_unlisted
+from fedjax_ssp.data.tables.levels import refuse_unlisted, with_listed_levels
 from fedjax_ssp.data.tables.plan import ReadingPlan
 from fedjax_ssp.data.tables.value_labels import use_by_keys, with_value_labels
 from fedjax_ssp.errors import Declined
@@ -24,9 +24,11 @@ def read_subgroups(plan: ReadingPlan, tables: Sequence[Table], is_trusted: bool)
     require_in_every_table(tables, [name])
     if name in plan.ignored:  # the other steps have passed it over
         use = use_by_keys(plan.config, name, [name])
-        tables, _ = with_value_labels(tables, {name: use}.get)
-        for table in tables if name in plan.levels else ():
-            refuse_unlisted(table, name, table.levels[name].names, plan.missing_codes(name))
+        tables, value_labels = with_value_labels(tables, {name: use}.get)
+        if name in plan.levels:
+            tables = [with_listed_levels(table, {name: plan.levels[name]}, value_labels) for table in tables]
+            for table in tables:
+                refuse_unlisted(table, name, table.levels[name].names, plan.missing_codes(name))
     read = read_categories(tables, name, plan.missing_codes(name))
     if read.values is None or len(categories := read.categories or []) > MAX_SUBGROUPS:
         raise Declined(
