@@ -77,23 +77,21 @@ class FormulaTerms:
             for within in itertools.product(*({number, (number[0], ())} for number in numbers)):  # a spline has a line
                 spanned.update((frozenset(within), frozenset(subset)) for subset in subsets)
             for coding in _merged([dict.fromkeys(subset, False) for subset in new]):
-                choices = [self._choices(factor, coding) for factor in factors]
-                choices = [choice for choice in choices if choice is not None]
+                used = [factor for factor in factors if factor.column in coding or not self._levels(factor)]
+                choices = [self._choices(factor, coding) for factor in used]
                 if (count := count + math.prod(map(len, choices))) > MAX_TERMS:
                     raise Declined(f"{key}: makes over {MAX_TERMS:,} terms, which is the most that newton takes")
                 for backwards in itertools.product(*reversed(choices)):  # the first factor varies fastest, as in R
                     yield self._term(factors, dict(reversed(backwards)), coding)
 
-    def _choices(self, factor: Factor, coding: _Coding) -> list[tuple[Part, str]] | None:
-        """Return the parts that a factor gives to products, with their names. None if the coding leaves it out."""
+    def _choices(self, factor: Factor, coding: _Coding) -> list[tuple[Part, str]]:
+        """Return the parts that a factor gives to products, with their names."""
         name, column = self._names[factor.written], factor.column
         if factor.knots:
             curved = [Part(column, None, factor.knots, piece) for piece in range(len(factor.knots) - 2)]
             return [(part, f"{name}[{number}]") for number, part in enumerate([Part(column), *curved], 1)]
         if not self._levels(factor):
             return [(Part(column), name)]
-        if column not in coding:
-            return None
         levels = [level for level in self._levels(factor) if coding[column] or level != self._references[column]]
         return [(Part(column, level), f"{name}={level}") for level in levels]
 

@@ -70,6 +70,8 @@ def predict_file(
     columns = kept + [
         ("prediction" if len(cells) == 1 else f"prediction_{at}", values) for at, values in enumerate(cells)
     ]
+    if model._baseline:
+        columns += model._baseline.columns(cells[0])
     if probabilities:
         if (chances := encoding.probabilities(outputs)) is None or chances.ndim != 2:
             raise InputError("--probabilities: needs a model that gives each example one class")
