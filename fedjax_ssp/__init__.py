@@ -40,6 +40,7 @@ _MODULES = {
     "local_steps": "core.local",
     "orthogonalise": "transforms.matrices",
     "plan": "studies.api",
+    "protocol": "protocols.api",
     "replace_if_better": "core.comparison",
     "sparse": "transforms.compressors",
     "top_k": "transforms.compressors",

@@ -16,6 +16,7 @@ from fedjax_ssp.data.sources.frames import from_frame
 from fedjax_ssp.data.sources.load import load_data
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.models.trained import TrainedModel
+from fedjax_ssp.protocols.api import protocol
 from fedjax_ssp.run.state import Result
 from fedjax_ssp.schedule import events
 from fedjax_ssp.schedule.pace import Pace
@@ -57,6 +58,7 @@ __all__ = [
     "local_steps",
     "orthogonalise",
     "plan",
+    "protocol",
     "replace_if_better",
     "sparse",
     "top_k",

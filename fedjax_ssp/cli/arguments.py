@@ -98,7 +98,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 def _check_paths(options: argparse.Namespace) -> None:
     """Refuse the paths that cannot be used, and turn the URLs that the command takes into `Url`s."""
     # A coordinator's folder records what the sites have been asked, so it must never lag behind them.
-    writes_to_disk = options.command_name == "fedscale" or getattr(options, "keys", None)
+    writes_to_disk = options.command_name in ("fedscale", "protocol") or getattr(options, "keys", None)
     for name, path in vars(options).items():
         if isinstance(path, Path):
             flag = _FLAGS.get(name, name.replace("_", " "))
@@ -138,7 +138,7 @@ def _add_training_commands(add: _AddCommand) -> None:
 
 
 def _add_analysis_commands(add: _AddCommand) -> argparse.ArgumentParser:
-    """Add `describe` and `evaluate`, and return the parser of `evaluate`."""
+    """Add `describe`, `evaluate` and `protocol`, and return the parser of `evaluate`."""
     describe = add("describe", takes_config=True)
     describe.add_argument("--out", type=Path, metavar="DIR", help="default: a new folder under runs/")
 
@@ -153,7 +153,11 @@ def _add_analysis_commands(add: _AddCommand) -> argparse.ArgumentParser:
         help="a table, text or token file, a folder of them, an .npz or images",
     )
     evaluate.add_argument("--out", type=Path, metavar="DIR", help="for the scores and a page of plots")
-    for sub in (describe, evaluate):
+    protocol = add("protocol", takes_config=False)
+    protocol.add_argument("plan", type=Path, metavar="PLAN.toml")
+    protocol.add_argument("--out", type=Path, metavar="DIR", help="to write or continue; default: new under runs/")
+    protocol.add_argument("--helper", type=Path, metavar="FILE", help="the helper's invitation, for secure aggregation")
+    for sub in (describe, evaluate, protocol):
         sub.add_argument("--keys", type=Path, metavar="DIR", help="the coordinator's keys folder, to run at sites")
         sub.add_argument("--listen", metavar="HOST:PORT", help="the address to listen on for the sites")
 
@@ -295,6 +299,8 @@ def _add_policy_commands(add: _AddCommand) -> None:
     approve.add_argument("study", nargs="?", metavar="STUDY", help="the study's hash; approves it without asking")
     approve.add_argument("--refuse", action="store_true", help="refuse the study, and stop it if it is running")
     approve.add_argument("--list", action="store_true", help="show every study, and decide nothing")
+    audit.add_argument("study", nargs="?", metavar="STUDY", help="the hash of the only study or protocol to show")
+    audit.add_argument("--sent", action="store_true", help="show every value that this site has sent in it")
     policy.usage = "%(prog)s --keys DIR [options]"
     several: dict[str, Any] = {"action": "extend", "nargs": "+", "default": []}
     policy.add_argument("--forbid-column", **several, metavar="NAME", help="no study may use these columns")

@@ -13,6 +13,7 @@ from fedjax_ssp.sites.site.approvals import Studies, is_approved_at_the_terminal
 from fedjax_ssp.sites.site.audit import AuditLog, site_secret
 from fedjax_ssp.sites.site.policy_changes import change_policy
 from fedjax_ssp.sites.site.policy_file import FILE, PolicyFile
+from fedjax_ssp.sites.site.sent import sent_in_words
 
 
 def policy(options: Namespace) -> None:
@@ -61,7 +62,16 @@ def approve(options: Namespace) -> None:
 
 
 def audit(options: Namespace) -> None:
-    print(for_terminal(audit_summary(*AuditLog(options.keys, site_secret(options.keys)).checked())))
+    log = AuditLog(options.keys, site_secret(options.keys))
+    studies = Studies(options.keys, log)
+    if options.sent and not options.study:
+        raise InputError("--sent: name the study by its hash. audit without it lists them.")
+    lines, last_hash = log.checked()
+    name = studies.choose(options.study).hash if options.study else None
+    if name and options.sent:
+        print(for_terminal(sent_in_words(studies.folder / name, lines)))
+    else:
+        print(for_terminal(audit_summary(lines, last_hash, name)))
 
 
 def _units(conversions: list[str]) -> dict[str, list[float]]:

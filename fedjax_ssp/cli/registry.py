@@ -38,6 +38,13 @@ COMMANDS = {
         "With --keys and --listen, ask the invited sites.",
         ["run rows.csv", "run other.txt", "run --keys keys --listen 0.0.0.0:8443 --out scores"],
     ),
+    "protocol": Command(
+        "protocol_command",
+        "run a plan of analyses under one approval",
+        "Run the analyses of a plan into one report, or continue them in --out. "
+        "With --keys and --listen, ask the invited sites, which approve the plan once.",
+        ["plan.toml --out rehearsal", "plan.toml --keys keys --listen 0.0.0.0:8443 --out study"],
+    ),
     "compare": Command(
         "commands",
         "compare methods on the same fleet, data and seeds",
@@ -47,7 +54,7 @@ COMMANDS = {
     "report": Command(
         "report_command",
         "rebuild a report.html",
-        "Rebuild the report.html of a run or a comparison.",
+        "Rebuild the report.html of a run, a comparison or a protocol.",
         ["run"],
     ),
     "plan": Command(
@@ -138,7 +145,7 @@ COMMANDS = {
         "policy_commands",
         "verify and summarise a site's audit log",
         "Check the chain of a site's audit log, and sum up its studies, decisions and messages.",
-        ["--keys keys"],
+        ["--keys keys", "3f2a91c0 --keys keys --sent"],
     ),
     "helper": Command(
         "helper_command",

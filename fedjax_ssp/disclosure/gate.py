@@ -29,13 +29,13 @@ class DisclosureGate:
     """Checks every answer on its way out of a site. Until a study is approved, only the site's status passes."""
 
     def __init__(self) -> None:
-        self._declared = _fields_of("", Config())
+        self._declared = _titles_by_field("", Config())
         self._counter: QuestionCounter | None = None
         self._optional: set[str] = set()
 
     def open_for(self, kind: str, config: Config, study_folder: Path) -> None:
         """Let the outputs of an approved study pass."""
-        self._declared = _fields_of(kind, config)
+        self._declared = _titles_by_field(kind, config)
         if study := STUDIES.get(kind):
             self._counter = QuestionCounter(study_folder, study.limits(config))
             self._optional = {question.name for question in study.questions if question.is_optional}
@@ -43,9 +43,17 @@ class DisclosureGate:
     def release(self, order: str, arguments: dict[str, Any], compute: Callable[[], Answer]) -> Answer:
         """Compute the answer to an order, and return it if it may leave. Otherwise raise `Declined`."""
         answer = self._within_limit(order, arguments, compute)
-        if undeclared := sorted(set(fields_in(order, answer)) - self._declared):
+        if undeclared := sorted(set(fields_in(order, answer)) - self._declared.keys()):
             raise Declined(f"no disclosure rule of this study covers {undeclared[0]}, so it cannot leave this site")
         return answer
+
+    def by_output(self, order: str, answer: Answer) -> dict[str, dict[str, Any]]:
+        """Return the fields of a released answer, under the titles of the outputs that declare them."""
+        outputs: dict[str, dict[str, Any]] = {}
+        for name, value in _fields(order, answer):
+            if name in self._declared and value is not None:  # any other field is empty
+                outputs.setdefault(self._declared[name], {})[name] = value
+        return outputs
 
     def _within_limit(self, order: str, arguments: dict[str, Any], compute: Callable[[], Answer]) -> Answer:
         """Count the question against the approval's limit, and compute the answer only if it is within that."""
@@ -79,9 +87,9 @@ def reason_for_coordinator(error: Exception) -> str:
     return str(error) if isinstance(error, Declined) else "it cannot go on, and its own screen says why"
 
 
-def _fields_of(kind: str, config: Config) -> set[str]:
-    """Return the names of all the fields that may leave in a study."""
-    return {field for output in outputs_of(kind, config) for field in output.fields}
+def _titles_by_field(kind: str, config: Config) -> dict[str, str]:
+    """Return the names of all the fields that may leave in a study, each with the title of its output."""
+    return {field: output.title for output in outputs_of(kind, config) for field in output.fields}
 
 
 def _fields(record: str, values: dict[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -1,13 +1,14 @@
 """The approval text, `--dry-run` and the manual's table, all made from the declarations in `studies/`."""
 
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fedjax_ssp.config import Config, code_references
 from fedjax_ssp.disclosure import limits
 from fedjax_ssp.disclosure.studies import OUTPUTS, STUDIES, outputs_of
 from fedjax_ssp.disclosure.studies.declarations import Output
+from fedjax_ssp.disclosure.study_names import PROTOCOL
 from fedjax_ssp.inputs.text import printable
 
 _WIDTH = 100
@@ -56,6 +57,7 @@ class ShownStudy(NamedTuple):
     config: Config
     columns: str
     rare_levels: Sequence[str] = ()
+    model_of: str | None = None  # the earlier analysis of a protocol whose model it scores
 
 
 def approval_text(kind: str, config: Config, asker: str, columns: str, rare_levels: Sequence[str] = ()) -> str:
@@ -65,6 +67,7 @@ def approval_text(kind: str, config: Config, asker: str, columns: str, rare_leve
     if expressions := config.expressions.shown:
         lines.append("  Filters, derived variables and formulas:")
         lines += [f"    {printable(expression)}" for expression in expressions]
+        lines += _about_products([config])
     if rare_levels:
         lines.append("  Rare at this site:")
         lines += _paragraph(_about_rare_levels(rare_levels, config))
@@ -75,6 +78,55 @@ def approval_text(kind: str, config: Config, asker: str, columns: str, rare_leve
         lines.append("  Code that this site will run, which can put anything into the updates and scores:")
         lines += [f"    {printable(name)}, for {key}" for key, name in code]
     return "\n".join(lines)
+
+
+def protocol_text(heading: Mapping[str, str], analyses: Mapping[str, ShownStudy], asker: str) -> str:
+    """Return a protocol in words. What its analyses have in common is said once."""
+    lines = [
+        f"  Protocol: {heading['title']}",
+        f"  Who asks: {heading['investigator']}, through {asker}",
+        f"  What for: {' '.join(heading['purpose'].split())}",
+        f"  Until: the end of {heading['expires']}, by this site's clock",
+    ]
+    expressions = {name: study.config.expressions.shown for name, study in analyses.items()}
+    shared = [text for text, names in _analyses_by_text(expressions).items() if len(names) == len(analyses)]
+    if shared:
+        lines += ["  Filters, derived variables and formulas of every analysis:", *(f"    {text}" for text in shared)]
+    lines.append("  The analyses:")
+    for number, (name, study) in enumerate(analyses.items(), 1):
+        purpose = f"to score the model of {study.model_of}" if study.model_of else None
+        lines.append(f"    {number}. {name}: {purpose or STUDIES[study.kind].purpose(study.config)}")
+        lines += [f"       {text}" for text in expressions[name] if text not in shared]
+        lines.append(f"       Columns: {study.columns}")
+    lines = [*map(printable, lines), *_about_products(study.config for study in analyses.values())]
+
+    def paragraphs(texts: Mapping[str, Sequence[str]]) -> list[str]:
+        said = [
+            text if len(names) == len(analyses) else f"{text} (In {', '.join(names)}.)"
+            for text, names in _analyses_by_text(texts).items()
+        ]
+        return [line for text in said for line in _paragraph(text)]
+
+    rare = {name: [_about_rare_levels(s.rare_levels, s.config)] for name, s in analyses.items() if s.rare_levels}
+    if rare:
+        lines += ["  Rare at this site:", *paragraphs(rare)]
+    leaving = {
+        name: [
+            f"{output.title}. {_text_of(output, study.config)}"
+            for output in (*outputs_of(PROTOCOL, study.config), *outputs_of(study.kind, study.config))
+        ]
+        for name, study in analyses.items()
+    }
+    return "\n".join([*lines, "  What will leave this site. Each limit holds for each analysis:", *paragraphs(leaving)])
+
+
+def _analyses_by_text(texts: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+    """Return the analyses that have each text, given the texts of each analysis."""
+    analyses: dict[str, list[str]] = {}
+    for name, own in texts.items():
+        for text in dict.fromkeys(own):
+            analyses.setdefault(text, []).append(name)
+    return analyses
 
 
 def dry_run_text(kind: str, config: Config, fields: Mapping[str, Any]) -> str:
@@ -111,7 +163,7 @@ def manual_table() -> str:
 
 def _when(output: Output) -> str:
     """Return the kinds of study that disclose an output, and under which conditions."""
-    kinds = ", ".join(f"`{study.name}`" for study in STUDIES.values() if output in study.outputs)
+    kinds = ", ".join(f"`{study.name}`" for study in STUDIES.values() if output in study.outputs) or f"`{PROTOCOL}`"
     return "; ".join([kinds, *(condition.words for condition in output.conditions)])
 
 
@@ -136,6 +188,19 @@ def _blanks(config: Config) -> dict[str, Any]:
         "epsilon": f"{privacy.epsilon or 0:g}",
         "delta": f"{privacy.delta:g}",
     }
+
+
+def _about_products(configs: Iterable[Config]) -> list[str]:
+    """Return the warning about a formula's interactions and splines, if an unmasked regression has any."""
+    for config in configs:
+        formulas = filter(None, [config.expressions.formula, config.expressions.propensity])
+        has_cells = any(len(term) > 1 or term[0].knots for formula in formulas for term in formula.terms)
+        if has_cells and config.is_exact_fit and not config.privacy.secure_sum:
+            return [
+                "  An interaction (a * b) or a piece of a spline can rest on a few of your people, even if each column",
+                "  is common. The sums that fit the model could then expose them.",
+            ]
+    return []
 
 
 def _about_rare_levels(levels: Sequence[str], config: Config) -> str:

@@ -18,6 +18,7 @@ from fedjax_ssp.net.trust.protocol import Refusal
 # More orders than any run has open at once. The next ones wait at the coordinator.
 _MAX_OPEN_ORDERS = 2 * THREADS_A_DEVICE
 _FAREWELL_SECONDS = 5
+_LAST_ORDERS = ("finish", "close")  # of a study, and of a protocol
 
 
 class PolledEndpoint(Protocol):
@@ -118,7 +119,7 @@ class Poller:
         session = self._session
         kind, answer = await asyncio.get_running_loop().run_in_executor(self._threads, endpoint.answer, order)
         del order  # which may hold a model
-        if kind != "finish" or self._stays:
+        if self._stays or kind not in _LAST_ORDERS or not endpoint.has_finished:
             await self._post(answer, kind, endpoint, session=session, order=number)
             return
         await self._say_once("/answers", answer[:], kind, session=session, order=number)

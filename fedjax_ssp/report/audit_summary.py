@@ -31,8 +31,8 @@ class _StudyLines:
         return ["", self.title, *lines] if lines else []
 
 
-def audit_summary(lines: Sequence[Mapping[str, Any]], last_hash: str) -> str:
-    """Return the events and messages of each study, for a log that has passed its check."""
+def audit_summary(lines: Sequence[Mapping[str, Any]], last_hash: str, only: str | None = None) -> str:
+    """Return the events and messages of each study, or `only` of that one, for a log that has passed its check."""
     if not lines:
         return "The log is empty: this site has met no study since it began to keep one."
     current = _StudyLines("Outside any study")  # a message belongs to the study that was last asked for
@@ -41,6 +41,8 @@ def audit_summary(lines: Sequence[Mapping[str, Any]], last_hash: str) -> str:
         if line["event"] == "sent":
             current.messages[line["kind"]] += 1
             current.sent_bytes += line["bytes"]
+            continue
+        if line["event"] == "answered":  # which `audit --sent` shows
             continue
         name = line.get("study") or ""
         study = studies.setdefault(name, _StudyLines(f"Study {name[:8]}"))
@@ -51,13 +53,14 @@ def audit_summary(lines: Sequence[Mapping[str, Any]], last_hash: str) -> str:
         study.events[words] += 1
         study.first_times.setdefault(words, line["time"][:19].replace("T", " "))
     shown = [f"The log passes its check: {len(lines):,} lines, of which the last has the hash {last_hash}."]
-    for study in studies.values():
-        shown += study.shown()
+    for name, study in studies.items():
+        if only in (None, name):
+            shown += study.shown()
     return "\n".join(map(printable, shown))
 
 
 def _in_words(line: Mapping[str, Any]) -> str:
-    parts = [line["event"]]
+    parts = [f"{line['event']} the analysis {line['analysis']}" if "analysis" in line else line["event"]]
     if "old" in line:
         for name, old in line["old"].items():
             before, after = (json.dumps(value, ensure_ascii=False) for value in (old, line["new"][name]))

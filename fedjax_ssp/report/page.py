@@ -18,6 +18,7 @@ class PageSection(NamedTuple):
     figure: tuple[str, Figure] | None = None  # with the name of its file
     text: str = ""
     folded: bool = False
+    is_chapter: bool = False  # its title heads the sections that follow
 
 
 class Page(NamedTuple):

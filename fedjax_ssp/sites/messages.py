@@ -42,6 +42,7 @@ class StudyOpened(Answer):
     needs_officer: bool = False  # though its policy approves studies of this kind
     refuses: Annotated[str, Field(max_length=MAX_REASON_LENGTH)] = ""  # why, in words
     refusal_code: Annotated[str, Field(max_length=32)] = ""
+    fingerprint: Digest = ""  # a keyed hash of its table, once it has approved a protocol
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,26 @@ class OpenStudy(Order[StudyOpened]):
     earlier: str | None  # the encoding of an older run, which is continued by the rules with which it began
     study: StudyName = "train"
     model: Digest | None = None  # of the model to evaluate
+    protocol: str | None = None  # the `Offer`, as JSON, under whose approval the study runs
+    analysis: str | None = None  # its name in that protocol
+
+
+@dataclass(frozen=True)
+class OfferProtocol(Order[StudyOpened]):
+    """Decide on a protocol. Its analyses are then opened one by one, each in a session of its own."""
+
+    kind = "offer"
+    answer_type = StudyOpened
+    protocol: str  # an `Offer`, as JSON
+    places: dict[str, Count]  # among the sites of each analysis in which this site takes part
+
+
+@dataclass(frozen=True)
+class CloseProtocol(Order[StudyOpened]):
+    """The last analysis of the protocol is over."""
+
+    kind = "close"
+    answer_type = StudyOpened
 
 
 class Masked(Timed):

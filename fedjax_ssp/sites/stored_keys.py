@@ -6,16 +6,25 @@ that is hashed is spelt out here, and follows no name in the code.
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.config.hashed import approved_values, privacy_account_json
+from fedjax_ssp.config.protocol import Offer
 from fedjax_ssp.data.tables.consent import Consent
 
 
 def study_hash(config: Config, *more: str | None) -> str:
     """Return the hash of the keys that an approval covers, and of `more`."""
     return _sha256(json.dumps([approved_values(config), more], sort_keys=True))[:40]
+
+
+def protocol_hash(offer: Offer, configs: Mapping[str, Config], *more: str) -> str:
+    """Return the hash of a protocol's heading, of each analysis with its accepted config, and of `more`."""
+    heading = offer.heading
+    about = [heading.title, heading.purpose, heading.investigator, heading.expires.isoformat()]
+    analyses = [study_hash(configs[each.name], each.name, each.kind, each.of, each.model) for each in offer.analyses]
+    return _sha256(json.dumps([about, analyses, more]))[:40]
 
 
 def count_hash(config: Config, consent: Consent, file_digests: Iterable[str]) -> str:

@@ -117,6 +117,7 @@ COMMANDS = {
             "pandas", "import pandas as pd\nfor _, frame in pd.read_csv('trial.csv').groupby('Clinic'): " + DESCRIBE
         ),
     ),
+    "protocol": Case("protocol plan.toml --out out/protocol", STATSMODELS),
     "plan": Case(f"plan {FLEET}", READ_AND_JAX),
     "measure": Case(f"measure {LOANS}", READ_AND_JAX),
     "train": Case(f"train {FLEET} --out out/run", READ_AND_JAX),
@@ -201,6 +202,7 @@ FUNCTIONS = {
         ARRAYS + "fs.from_arrays(x, y, device=np.arange($rows) % $devices)", Yardstick("NumPy", ARRAYS, is_floor=True)
     ),
     "fs.describe": Case(FRAME + "fs.describe(data)", PANDAS),
+    "fs.protocol": Case("fs.protocol('plan.toml', out='out/protocol')", STATSMODELS),
     "fs.plan": Case(CONFIG + "fs.plan(config=config)", READ_AND_JAX),
     "fs.train": Case(CONFIG + "fs.train(config=config)", READ_AND_JAX),
     "fs.train: arrays": Case(

@@ -83,10 +83,14 @@ class Federation:
         try:
             yield self
         finally:
-            with Listener(self.authority, self.address).running():
-                for name in tables:
-                    self.authority.revoke(name)
-                wait_until(lambda: all(site.done() for site in sites))
+            self.dismiss(dict(zip(tables, sites, strict=True)))
+
+    def dismiss(self, sites):
+        """Revoke standing sites, and wait until they have left."""
+        with Listener(self.authority, self.address).running():
+            for name in sites:
+                self.authority.revoke(name)
+            wait_until(lambda: all(site.done() for site in sites.values()))
 
     def serve(self, keys=(), **options):
         config = fs.load_config(None, KEYS | dict(keys))

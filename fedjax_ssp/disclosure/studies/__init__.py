@@ -9,14 +9,17 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.disclosure.studies.declarations import STATUS, Output, StudyKind
 from fedjax_ssp.disclosure.studies.describe import DESCRIBE
 from fedjax_ssp.disclosure.studies.evaluate import EVALUATE
+from fedjax_ssp.disclosure.studies.protocol import OF_PROTOCOL
 from fedjax_ssp.disclosure.studies.regression import REGRESSION
 from fedjax_ssp.disclosure.studies.train import TRAIN
+from fedjax_ssp.disclosure.study_names import PROTOCOL
 
 STUDIES: dict[str, StudyKind] = {study.name: study for study in (DESCRIBE, REGRESSION, EVALUATE, TRAIN)}
-OUTPUTS = tuple(dict.fromkeys(output for study in STUDIES.values() for output in study.outputs))
+_OUTPUTS_BY_KIND = {name: study.outputs for name, study in STUDIES.items()} | {PROTOCOL: list(OF_PROTOCOL)}
+OUTPUTS = tuple(dict.fromkeys(output for outputs in _OUTPUTS_BY_KIND.values() for output in outputs))
 
 
 def outputs_of(kind: str, config: Config) -> list[Output]:
     """Return all that may leave a site in a study. For an unknown kind of study, that is only the site's status."""
-    possible = STUDIES[kind].outputs if kind in STUDIES else [STATUS]
+    possible = _OUTPUTS_BY_KIND.get(kind, [STATUS])
     return [output for output in possible if all(condition.holds(config) for condition in output.conditions)]

@@ -70,9 +70,10 @@ def fields_of(record: str, names: str) -> tuple[str, ...]:
     return tuple(f"{record}.{name}" for name in names.split())
 
 
+_UNDECIDED = "waits needs_officer refuses refusal_code"
 STATUS = Output(
     "Status",
-    (*fields_of("open", "waits needs_officer refuses refusal_code"), "left"),
+    (*fields_of("open", _UNDECIDED), *fields_of("offer", _UNDECIDED), "left"),
     "Whether this site is waiting for a decision, and why it refuses or leaves a study.",
     "A reason never quotes a value from your table. It may name a column, or say that this site is too small or has "
     "a rare value.",

@@ -1,6 +1,8 @@
 """The coordinator's side of the analyses: it convenes the sites, and runs an analysis with their answers."""
 
 import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ from fedjax_ssp.errors import InputError
 from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.net.trust.authority import Authority
 from fedjax_ssp.run.state import Result
-from fedjax_ssp.sites.coordinator.analysis_pool import convene
+from fedjax_ssp.sites.coordinator import analysis_pool
 from fedjax_ssp.sites.coordinator.pool import invited
 from fedjax_ssp.sites.coordinator.roster import Roster
 from fedjax_ssp.sites.coordinator.served_ask import ServedAsk, as_sent
@@ -27,10 +29,12 @@ from fedjax_ssp.sites.coordinator.session import ServerAddress, for_real_sites
 from fedjax_ssp.sites.model_digest import model_digest
 from fedjax_ssp.storage.folder import RunFolder
 
+# What waits for the sites of one analysis. In a protocol, it is `ProtocolSession.convene`.
+Convene = Callable[..., AbstractContextManager[tuple[analysis_pool.AnalysisPool, Any]]]
 _log = logging.getLogger(__name__)
 
 
-def describe(config: Config, server: ServerAddress, out: Path) -> Described:
+def describe(config: Config, server: ServerAddress, out: Path, convene: Convene = analysis_pool.convene) -> Described:
     """Make Table 1 of the invited sites."""
     config = for_real_sites(settings.for_description(config))
     folders.require_free(out, folders.DESCRIPTION)
@@ -40,7 +44,7 @@ def describe(config: Config, server: ServerAddress, out: Path) -> Described:
     return described
 
 
-def fit(config: Config, server: ServerAddress, out: Path) -> Result:
+def fit(config: Config, server: ServerAddress, out: Path, convene: Convene = analysis_pool.convene) -> Result:
     """Fit a regression over the invited sites. Each site keeps a copy of the model."""
     config = settings.for_newton(for_real_sites(config))
     if RunFolder(out).earlier_run() is None:
@@ -63,7 +67,12 @@ def fit(config: Config, server: ServerAddress, out: Path) -> Result:
 
 
 def evaluate(
-    model: TrainedModel, config: Config, trained_at: list[str], server: ServerAddress, out: Path | None
+    model: TrainedModel,
+    config: Config,
+    trained_at: list[str],
+    server: ServerAddress,
+    out: Path | None,
+    convene: Convene = analysis_pool.convene,
 ) -> Evaluation:
     """Score a model at the sites in `runtime.sites`, or else at the invited sites that did not train it."""
     if not model._encoding.tabular.columns:

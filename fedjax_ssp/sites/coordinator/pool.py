@@ -27,7 +27,7 @@ from fedjax_ssp.sites.messages import OpenStudy, StudyOpened, is_final
 T = TypeVar("T")
 _LISTEN_SECONDS = 0.05
 _REMINDER_SECONDS = 60
-_SECONDS_TO_HEAR = 0.5  # for the sites to learn why they are sent away
+SECONDS_TO_HEAR = 0.5  # for the sites to learn why they are sent away
 _LONGEST_BAN_SECONDS = 600
 _LONGEST_WAIT_SECONDS = 15  # between two questions to a site that has yet to approve
 _WHY_IT_WAITS = (
@@ -242,7 +242,7 @@ class SitePool(Pool[SiteRecord]):
         """Tell every site that is polling why the study is over."""
         for name in self._callers():
             self._transport.turn_away(name, reason)
-        time.sleep(_SECONDS_TO_HEAR)
+        time.sleep(SECONDS_TO_HEAR)
 
     def _callers(self) -> list[str]:
         wanted = [checked_name(name) for name in self._config.runtime.sites]

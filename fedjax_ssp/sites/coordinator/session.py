@@ -7,7 +7,7 @@ from typing import NamedTuple
 from aiohttp import web
 
 from fedjax_ssp.config import KEYS, Config, code_references, flatten, given_keys, with_keys
-from fedjax_ssp.disclosure.study_names import StudyName
+from fedjax_ssp.disclosure.study_names import ApprovalKind, StudyName
 from fedjax_ssp.inputs import plugins
 from fedjax_ssp.models.factory import require_known_model
 from fedjax_ssp.net.trust.listener import Listener, read_applicant
@@ -44,7 +44,11 @@ def for_real_sites(config: Config, earlier: Earlier = None) -> Config:
 
 def offer_config(listener: Listener, config: Config, kind: StudyName) -> None:
     """Let invited sites fetch the config, for `join --dry-run`."""
-    text = for_sites(config).model_dump_json()
+    offer_text(listener, for_sites(config).model_dump_json(), kind)
+
+
+def offer_text(listener: Listener, text: str, kind: ApprovalKind) -> None:
+    """Let invited sites fetch a config or a protocol."""
 
     async def give(request: web.BaseRequest, name: str) -> web.Response:
         if not name:

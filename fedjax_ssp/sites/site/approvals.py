@@ -12,7 +12,7 @@ import filelock
 from pydantic import BaseModel, Field
 
 from fedjax_ssp.disclosure import limits
-from fedjax_ssp.disclosure.study_names import StudyName
+from fedjax_ssp.disclosure.study_names import ApprovalKind
 from fedjax_ssp.errors import InputError, as_input_error
 from fedjax_ssp.inputs.text import printable
 from fedjax_ssp.net.trust.certificates import private_folder, write_private
@@ -27,12 +27,15 @@ class Study(BaseModel):
 
     format_version: Literal[1] = 1
     hash: str
-    kind: StudyName
+    kind: ApprovalKind
     words: str  # the text that is approved
     concerns: list[str] = []  # why it cannot be approved automatically
     state: State = "waiting"
     by_officer: bool = False  # whether a person decided, who was shown the concerns
     met: datetime.datetime = Field(default_factory=lambda: datetime.datetime.now(datetime.UTC))
+    # Of a protocol: the footprints in the history and the rows of each analysis, whose differences are the concerns.
+    covered: list[str] = []
+    columns: dict[str, list[str]] = {}  # of a protocol: those that each analysis reads
 
     def shown(self) -> str:
         """Return the study as it is shown to whoever decides on it, with no control characters."""
@@ -53,6 +56,12 @@ class Studies:
             return None
         with as_input_error(f"{path}: damaged"):
             return Study.model_validate_json(path.read_bytes())
+
+    def folder_of(self, name: str, analysis: str | None = None) -> Path:
+        """Return the folder for the counts and the model of a study, or of one analysis of a protocol."""
+        folder = self.folder / name / "analyses" / analysis if analysis else self.folder / name
+        private_folder(folder)
+        return folder
 
     def every(self) -> list[Study]:
         found = (self.find(path.parent.name) for path in self.folder.glob("*/study.json"))
@@ -91,7 +100,8 @@ class Studies:
             if stored and stored.state == "refused" and study.state != "refused":
                 return stored
             if by_officer and state == "approved":  # which covers as many questions again
-                (self.folder / study.hash / limits.FILE).unlink(missing_ok=True)
+                for counts in list((self.folder / study.hash).rglob(limits.FILE)):
+                    counts.unlink()
             despite = {"despite": " ".join(study.concerns)} if state == "approved" and study.concerns else {}
             self._log.record(state, study=study.hash, decider=decider, **os_user(), **despite)
             return self._save(study.model_copy(update={"state": state, "by_officer": by_officer}))
@@ -101,6 +111,12 @@ class Studies:
         with self._changing(name) as stored:
             if stored and stored.state == "approved":
                 self._save(stored.model_copy(update={"concerns": []}))
+
+    def cover(self, name: str, footprint: str) -> None:
+        """Note that a footprint is that of one of a protocol's own analyses."""
+        with self._changing(name) as stored:
+            if stored and footprint not in stored.covered:
+                self._save(stored.model_copy(update={"covered": [*stored.covered, footprint]}))
 
     @contextmanager
     def _changing(self, name: str) -> Iterator[Study | None]:

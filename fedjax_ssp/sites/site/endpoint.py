@@ -1,6 +1,8 @@
 """A site's side of one session. Every order comes in here, and every answer leaves through the disclosure gate."""
 
+import datetime
 import hashlib
+import hmac
 import json
 import logging
 import threading
@@ -15,20 +17,34 @@ from fedjax_ssp.data.sources.load import is_a_table
 from fedjax_ssp.deploy.messages import Interrupt, Prepare, read_order
 from fedjax_ssp.disclosure.gate import DisclosureGate, reason_for_coordinator
 from fedjax_ssp.disclosure.studies import EVALUATE, STUDIES, TRAIN
+from fedjax_ssp.disclosure.study_names import PROTOCOL
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.net import wire
 from fedjax_ssp.net.https_client import Farewell
 from fedjax_ssp.setup.validation import for_kind_of_data
-from fedjax_ssp.sites.messages import MAX_REASON_LENGTH, FinalRefusal, KeepModel, OpenStudy, StudyOpened
+from fedjax_ssp.sites.messages import (
+    MAX_REASON_LENGTH,
+    CloseProtocol,
+    FinalRefusal,
+    KeepModel,
+    OfferProtocol,
+    OpenStudy,
+    StudyOpened,
+)
+from fedjax_ssp.sites.site import protocols
 from fedjax_ssp.sites.site.analysts import Analyst, open_analyst
+from fedjax_ssp.sites.site.approvals import Study
 from fedjax_ssp.sites.site.decisions import decide, is_automatic
 from fedjax_ssp.sites.site.participation import Participation
-from fedjax_ssp.sites.site.review import Proposal, columns_used
+from fedjax_ssp.sites.site.review import Findings, Proposal, columns_used
+from fedjax_ssp.sites.site.sent import keep_answer
 from fedjax_ssp.sites.site.state import SiteState
 from fedjax_ssp.sites.site.study import ApprovedStudy
 from fedjax_ssp.sites.site.trainer import Trainer
 from fedjax_ssp.sites.stored_keys import consent_text, study_hash
 
+_PROPOSALS = (OpenStudy.kind, OfferProtocol.kind)
+_FIRST_ORDERS = (*_PROPOSALS, CloseProtocol.kind)
 _log = logging.getLogger(__name__)
 
 
@@ -41,7 +57,9 @@ class SiteEndpoint:
         self._gate = DisclosureGate()
         self._running: Trainer | Analyst | None = None
         self._participation: Participation | None = None
-        self._expected: Collection[str] = (OpenStudy.kind,)  # the kinds of order that may come next
+        self._expected: Collection[str] = _FIRST_ORDERS  # the kinds of order that may come next
+        self._analysis: str | None = None  # the running study's name in its protocol
+        self._keeps_answers = False
         self._taking_turn = threading.Lock()
 
     @property
@@ -64,7 +82,7 @@ class SiteEndpoint:
             reason, code = farewell(error)
             self._state.log.record("refused", study=self._state.study, reason=reason)
             self._end("aborted", reason=reason)
-            if not (self._state.stays and kind == OpenStudy.kind):
+            if not (self._state.stays and kind in _PROPOSALS):
                 raise
             _log.warning("A study is refused: %s", error)
             refusal = StudyOpened(refuses=reason[:MAX_REASON_LENGTH], refusal_code=code)
@@ -90,7 +108,7 @@ class SiteEndpoint:
         self._end("aborted", reason="the session with the coordinator ended before the study did")
 
     def _allowed_answer(self, kind: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        changes_stage = kind in (OpenStudy.kind, Prepare.kind)
+        changes_stage = kind in (*_FIRST_ORDERS, Prepare.kind)
         with self._taking_turn:
             if kind != Interrupt.kind and kind not in list(self._expected):
                 raise ValueError("it comes out of turn")
@@ -101,7 +119,13 @@ class SiteEndpoint:
         self.require_allowed()  # again, since an order can take hours
         if changes_stage and self._running:
             self._expected = self._running.orders
-        if kind == KeepModel.kind:
+        if self._keeps_answers and (outputs := self._gate.by_output(kind, answer)):
+            state = self._state
+            keep_answer(state.studies.folder_of(str(state.study)), state.log, self._analysis, kind, outputs)
+        if kind == KeepModel.kind and self._analysis:  # the site stays for the protocol's next analysis
+            self._end("finished")
+            self._expected = ()
+        elif kind in (KeepModel.kind, CloseProtocol.kind):
             self._finish()
         return answer
 
@@ -109,12 +133,18 @@ class SiteEndpoint:
         running = self._running
         if isinstance(running, Trainer) or (running and kind != Interrupt.kind):
             return running.answer(kind, arguments)
-        order = read_order(kind, arguments, (OpenStudy, Interrupt))
-        return self._open(order) if isinstance(order, OpenStudy) else {}  # only training can be interrupted
+        order = read_order(kind, arguments, (OpenStudy, OfferProtocol, CloseProtocol, Interrupt))
+        if isinstance(order, OpenStudy):
+            return self._open_in_protocol(order, order.protocol) if order.protocol else self._open(order)
+        if isinstance(order, OfferProtocol):
+            return self._consider(order)
+        return {}  # only training can be interrupted
 
     def _open(self, order: OpenStudy) -> dict[str, Any]:
         state = self._state
         kind = order.study
+        if order.analysis:
+            raise ValueError("it names an analysis, but no protocol")
         # An evaluation reads the table again when its model comes, and must then find it unchanged.
         data_version = state.data.version() if state.stays or kind == EVALUATE.name else None
         config, name = self._accept(order, data_version)
@@ -122,20 +152,55 @@ class SiteEndpoint:
         proposal = Proposal(kind, config, order.place, earlier)
         approved = decide(state, name, proposal)
         if approved is None:
-            return StudyOpened(waits=True, needs_officer=is_automatic(state, kind)).model_dump(exclude_defaults=True)
-        if STUDIES[kind].sends_summary and config.data.test_share:
-            state.note_place(order.place)
+            return _waiting(needs_officer=is_automatic(state, kind))
+        return self._start(order, proposal, *approved, data_version)
 
-        decision, findings = approved
-        study = ApprovedStudy(state, decision, proposal, findings, order.run, data_version, order.model)
+    def _consider(self, order: OfferProtocol) -> dict[str, Any]:
+        state = self._state
+        data_version = state.data.version()
+        protocol = protocols.accept(state, order.protocol, data_version)
+        if not protocols.decide_on_protocol(state, protocol, order.places):
+            return _waiting(needs_officer=protocol.is_automatic(state))
+        self._gate.open_for(PROTOCOL, Config(), state.studies.folder_of(protocol.hash))
+        self._keeps_answers = True
+        return {"fingerprint": hmac.digest(state.secret, f"version {data_version}".encode(), "sha256").hex()}
+
+    def _open_in_protocol(self, order: OpenStudy, offer: str) -> dict[str, Any]:
+        data_version = self._state.data.version()
+        protocol = protocols.accept(self._state, offer, data_version)
+        approved = protocols.decide_on_analysis(self._state, protocol, order)
+        if approved is None:
+            return _waiting(needs_officer=True)
+        return self._start(order, *approved, data_version, protocol.expires)
+
+    def _start(
+        self,
+        order: OpenStudy,
+        proposal: Proposal,
+        decision: Study,
+        findings: Findings,
+        data_version: str | None,
+        expires: datetime.date | None = None,
+    ) -> dict[str, Any]:
+        """Begin an approved study, and return what the site discloses on joining it."""
+        state = self._state
+        kind, config = proposal.kind, proposal.config
+        if STUDIES[kind].sends_summary and config.data.holds_out:
+            state.note_place(order.place, order.analysis)
+        study = ApprovedStudy(state, decision, proposal, findings, order.run, data_version, order.model, order.analysis)
         running = Trainer(study, state) if kind == TRAIN.name else open_analyst(study)
         answer = running.opened()
         study.remember_rows()
-        self._gate.open_for(kind, config, state.studies.folder / name)
+        self._gate.open_for(kind, config, study.folder)
         columns = columns_used(running.columns, config)
-        self._participation = Participation(state.folder, state.log, name, kind, order.config, state.policy, columns)
+        self._participation = Participation(
+            state.folder, state.log, decision.hash, kind, order.config, state.policy, columns, order.analysis, expires
+        )
         self._running = running
-        _log.info("Read %s. Waiting for the study to start.", state.data.path)
+        self._analysis = order.analysis
+        self._keeps_answers = kind != TRAIN.name  # whose updates would fill the disk
+        waits_for = f"the analysis {order.analysis}" if order.analysis else "the study"
+        _log.info("Read %s. Waiting for %s to start.", state.data.path, waits_for)
         return answer
 
     def _accept(self, order: OpenStudy, data_version: str | None) -> tuple[Config, str]:
@@ -156,13 +221,17 @@ class SiteEndpoint:
     def _finish(self) -> None:
         state = self._state
         self._end("finished")
-        if state.stays:
-            state.display.show(f"Study {str(state.study)[:8]} is finished, and this site stays for the next")
+        if state.stays and state.study:
+            state.display.show(f"Study {state.study[:8]} is finished, and this site stays for the next")
         self.has_finished = True
 
     def _end(self, event: str, **facts: str) -> None:
         if self._participation:
             self._participation.end(event, **facts)
+
+
+def _waiting(needs_officer: bool) -> dict[str, Any]:
+    return StudyOpened(waits=True, needs_officer=needs_officer).model_dump(exclude_defaults=True)
 
 
 def farewell(error: Exception) -> Farewell:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from fedjax_ssp.config import Config, with_keys
 from fedjax_ssp.disclosure.gate import fields_in
 from fedjax_ssp.disclosure.studies import STUDIES
-from fedjax_ssp.disclosure.study_names import KINDS, StudyName
+from fedjax_ssp.disclosure.study_names import KINDS, PROTOCOL, ApprovalKind
 from fedjax_ssp.disclosure.wording import dry_run_text
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.net.https_client import Poller
@@ -23,6 +23,7 @@ from fedjax_ssp.net.wire import MAX_JSON_BYTES
 from fedjax_ssp.scoring.tally import Row
 from fedjax_ssp.sites.differential_privacy.account import Account
 from fedjax_ssp.sites.secure_aggregation.helper_client import HelperClient
+from fedjax_ssp.sites.site import protocols
 from fedjax_ssp.sites.site.audit import AuditLog, site_secret
 from fedjax_ssp.sites.site.data import SiteData
 from fedjax_ssp.sites.site.endpoint import SiteEndpoint, farewell
@@ -137,31 +138,43 @@ def dry_run(joining: Joining, own_config: Config | None) -> str:
     policy = joining.whole_policy()
     client = joining.client()
     proposal = _proposal(client, policy, own_config)
-    kind, config = proposal.kind, proposal.config
     secret = site_secret(joining.keys) if (joining.keys / "site.key").exists() else _DRY_RUN_SECRET
     state = SiteState(
         client.invitation.name, joining.keys, joining.data, policy, secret, coordinator=_name_of_coordinator(client)
     )
+    if isinstance(proposal, Proposal):
+        lines, concerns = _study_in_advance(state, proposal)
+    else:
+        review = protocols.review_protocol(state, proposal, {})
+        for analysis, error in review.errors.items():
+            raise InputError(f"analysis {analysis}: {error}") from error
+        lines, concerns = [review.study.words], review.study.concerns
+    if concerns:
+        lines += ["  Why it could not be approved automatically:", *(f"    {concern}" for concern in concerns)]
+    return "\n".join([*lines, "Nothing about the table has been sent."])
+
+
+def _study_in_advance(state: SiteState, proposal: Proposal) -> tuple[list[str], list[str]]:
+    """Return the lines of a dry run of one study, and why it could not be approved automatically."""
+    kind, config = proposal.kind, proposal.config
     findings = review_study(state, proposal)
     if findings.error:
         raise findings.error
     lines = [study_in_words(state, proposal, findings)]
     if STUDIES[kind].sends_summary:
-        data = SiteData(joining.data, _DRY_RUN_SECRET)
+        data = SiteData(state.data.path, _DRY_RUN_SECRET)
         if config.privacy.level == "example":
-            file = data.split_privately(config, policy.consent(), noised=lambda people: people)
+            file = data.split_privately(config, state.consent(), noised=lambda people: people)
         else:
-            file = data.split(config, policy.consent(), proposal.place)
+            file = data.split(config, state.consent(), proposal.place)
         lines.append(dry_run_text(kind, config, fields_in("open", {"summary": json.dumps(file.summary())})))
         lines.append("  These figures can differ a little in the study, by which rows are held out and by any noise.")
     elif findings.table and (description := findings.table.description()):
         lines.append(dry_run_text(kind, config, fields_in(kind, description._asdict())))
-    if concerns := concerns_about(state, proposal, findings):
-        lines += ["  Why it could not be approved automatically:", *(f"    {concern}" for concern in concerns)]
-    return "\n".join([*lines, "Nothing about the table has been sent."])
+    return lines, concerns_about(state, proposal, findings)
 
 
-def _proposal(client: Client, policy: Policy, own_config: Config | None) -> Proposal:
+def _proposal(client: Client, policy: Policy, own_config: Config | None) -> Proposal | protocols.Accepted:
     """Return the coordinator's study or, if that cannot be reached, training with the site's own config."""
     try:
         kind, text = asyncio.run(_fetch_config(client))
@@ -171,12 +184,13 @@ def _proposal(client: Client, policy: Policy, own_config: Config | None) -> Prop
         source = "--config" if own_config else "the default keys; --config gives others"
         _log.warning("Cannot ask the coordinator how to read the table: %s. Using %s.", trouble, source)
         return Proposal("train", with_keys(own_config or Config(), {"runtime.engine": "sites", "data.test": None}))
-    return Proposal(kind, policy.accept(text, kind))
+    return protocols.accepted_by(policy, text) if kind == PROTOCOL else Proposal(kind, policy.accept(text, kind))
 
 
-async def _fetch_config(client: Client) -> tuple[StudyName, str]:
+async def _fetch_config(client: Client) -> tuple[ApprovalKind, str]:
     body, method = (b"", "GET") if client.is_enrolled else (client.applicant(), "POST")
     async with client.connected():
         reply = await client.request(method, "/config", body, "ask for the config", lambda: MAX_JSON_BYTES)
-    kind: StudyName = next((kind for kind in KINDS if kind == reply.headers.get("Study")), "train")
+    kinds: tuple[ApprovalKind, ...] = (*KINDS, PROTOCOL)
+    kind: ApprovalKind = next((kind for kind in kinds if kind == reply.headers.get("Study")), "train")
     return kind, reply.body.decode(errors="replace")

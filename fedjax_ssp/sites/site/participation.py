@@ -1,5 +1,6 @@
 """A site's part in one study, from its approval to its end. The site can withdraw at any time in between."""
 
+import datetime
 import threading
 from collections.abc import Collection
 from pathlib import Path
@@ -21,7 +22,10 @@ _STRICTER = "this site's policy has changed, and no longer allows the study"
 
 
 class Participation:
-    """`config` is the coordinator's text, which `policy` has accepted. `columns` are those that the study reads."""
+    """`config` is the coordinator's text, which `policy` has accepted. `columns` are those that the study reads.
+
+    In a protocol, `analysis` is the study's name there, and `expires` the protocol's last day.
+    """
 
     def __init__(
         self,
@@ -32,6 +36,8 @@ class Participation:
         config: str,
         policy: Policy,
         columns: Collection[str],
+        analysis: str | None = None,
+        expires: datetime.date | None = None,
     ) -> None:
         self._keys = keys
         self._log = log
@@ -39,12 +45,14 @@ class Participation:
         self._kind = kind
         self._config = config
         self._columns = columns
+        self._in_analysis = {"analysis": analysis} if analysis else {}
+        self._expires = expires
         self._first_policy = policy
         self._checked_entries = policy.entries()
         self._has_ended = False
         self._ending = threading.Lock()
         log_unfinished_study(keys, log)
-        log.record("opened", study=study, columns=list(columns))
+        log.record("opened", study=study, **self._in_analysis, columns=list(columns))
         with writing(keys / _RUNNING):
             write_private(keys / _RUNNING, study.encode())
 
@@ -53,6 +61,8 @@ class Participation:
         study = Studies(self._keys, self._log).find(self._study)
         if study is None or study.state != "approved":
             raise Declined("this site has decided against the study, and has withdrawn from it")
+        if self._expires:
+            require_current(self._expires)
         if (self._keys / FILE).exists() and Policy.read(self._keys).entries() != self._checked_entries:
             policy = current_policy(Policy, self._keys, self._log)
             self._require_accepted_by(policy)
@@ -64,7 +74,7 @@ class Participation:
             if self._has_ended:
                 return
             self._has_ended = True
-            self._log.record(event, study=self._study, **facts)
+            self._log.record(event, study=self._study, **self._in_analysis, **facts)
             (self._keys / _RUNNING).unlink(missing_ok=True)
 
     def _require_accepted_by(self, policy: Policy) -> None:
@@ -85,6 +95,12 @@ class Participation:
         # The rules above go by the columns' names in the study, so they cannot be compared across a renaming.
         if new.group_column != old.group_column or new.translation.names != old.translation.names:
             raise Declined(f"{_STRICTER}: it names the columns, or the column of people, differently")
+
+
+def require_current(expires: datetime.date) -> None:
+    """Refuse a protocol whose last day is past, by this site's clock."""
+    if datetime.date.today() > expires:
+        raise Declined(f"the protocol has expired, on {expires}")
 
 
 def log_unfinished_study(keys: Path, log: AuditLog) -> None:

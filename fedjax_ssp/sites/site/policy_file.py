@@ -9,6 +9,7 @@ import tomli_w
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from fedjax_ssp.config import Config, DataConfig
+from fedjax_ssp.config.formula import with_formula
 from fedjax_ssp.config.problems import describe
 from fedjax_ssp.config.values import Texts
 from fedjax_ssp.data.tables.consent import MIN_CELL_SIZE, Consent
@@ -158,7 +159,8 @@ def entries_in(own: Config) -> dict[str, Any]:
     """Return the entries of the policy that a site's own config file sets."""
     label = column_name(own.data.label_column)
     public = {column_name(name): values for name, values in own.privacy.public.items()}
-    data = own.data.model_dump(exclude_unset=True, exclude=_NOT_PINNED)
+    # A study's config comes with its label and features spelt as in its formula.
+    data = with_formula(own).data.model_dump(include=own.data.model_fields_set - _NOT_PINNED)
     entries: dict[str, Any] = {"data": data} if data else {}
     entries["expressions"] = own.expressions.shown
     if label in public:

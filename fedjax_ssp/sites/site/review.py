@@ -68,8 +68,8 @@ def concerns_about(state: SiteState, proposal: Proposal, findings: Findings) -> 
 
 def study_in_words(state: SiteState, proposal: Proposal, findings: Findings) -> str:
     """Return the text that the officer approves."""
-    kind, config, columns, rare_levels = as_shown(state, proposal, findings)
-    return approval_text(kind, config, state.coordinator, columns, rare_levels)
+    study = as_shown(state, proposal, findings)
+    return approval_text(study.kind, study.config, state.coordinator, study.columns, study.rare_levels)
 
 
 def as_shown(state: SiteState, proposal: Proposal, findings: Findings) -> ShownStudy:
@@ -100,7 +100,7 @@ def _review(state: SiteState, proposal: Proposal) -> Findings:
     if not is_a_table(state.data.path, config):
         return _without_a_table(state, kind)
     if kind == TRAIN.name and config.privacy.level == "example":  # whose noise covers any difference of one person
-        return Findings(columns=state.data.read(config, state.policy.consent()).tabular.names)
+        return Findings(columns=state.data.read(config, state.consent()).tabular.names)
     if kind in (DESCRIBE.name, EVALUATE.name):
         return _review_all_rows(state, kind, config)
     return _review_split(state, proposal)
@@ -108,9 +108,7 @@ def _review(state: SiteState, proposal: Proposal) -> Findings:
 
 def _review_all_rows(state: SiteState, kind: StudyName, config: Config) -> Findings:
     describes = kind == DESCRIBE.name
-    data = state.data.read(
-        config if describes else _without_other_missing_codes(config), state.policy.consent(), describes
-    )
+    data = state.data.read(config if describes else _without_other_missing_codes(config), state.consent(), describes)
     if not data.is_table:
         return _without_a_table(state, kind)
     review = review_whole_table(data, config, state.history, state.secret)
@@ -123,7 +121,7 @@ def _review_all_rows(state: SiteState, kind: StudyName, config: Config) -> Findi
 
 def _review_split(state: SiteState, proposal: Proposal) -> Findings:
     kind, config, place, earlier = proposal
-    consent = state.policy.consent()
+    consent = state.consent()
     files = [state.data.split(config, consent, place)]
     if earlier and kind == TRAIN.name:  # an older run trains by its own rules, but its summary may follow today's
         files.append(state.data.split(config, consent, place, earlier))

@@ -1,11 +1,13 @@
 """What a site's process keeps from one session with the coordinator to the next."""
 
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from fedjax_ssp.data.tables.consent import Consent
 from fedjax_ssp.disclosure.differencing import History
-from fedjax_ssp.disclosure.study_names import StudyName
+from fedjax_ssp.disclosure.study_names import ApprovalKind
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.sites.differential_privacy.account import Account
 from fedjax_ssp.sites.secure_aggregation.masks import Masker
@@ -17,6 +19,7 @@ from fedjax_ssp.sites.site.policy import Policy
 from fedjax_ssp.sites.site.policy_changes import current_policy
 from fedjax_ssp.sites.site.policy_file import FILE
 
+T = TypeVar("T")
 _MAX_PLACES = 4
 
 
@@ -53,14 +56,19 @@ class SiteState:
         self.display = Display()
         self.study: str | None = None  # the hash of the last that was asked for
         self._only_study: str | None = None  # of a site that does not stay
-        self._places: defaultdict[str | None, set[int]] = defaultdict(set)  # by study
+        self._places: defaultdict[tuple[str | None, ...], set[int]] = defaultdict(set)  # by study and analysis
         self._last_review: tuple[Any, ...] = ()
+        self._cached_review: tuple[tuple[Any, ...], Any] = (), None
+
+    def consent(self) -> Consent:
+        """Return the rules by which the site's table is read."""
+        return self.policy.consent()._replace(site=self.name)
 
     def reread_policy(self) -> None:
         if self.stays or (self.folder / FILE).exists():
             self.policy = current_policy(Policy, self.folder, self.log)
 
-    def note_request(self, study: str, kind: StudyName) -> None:
+    def note_request(self, study: str, kind: ApprovalKind) -> None:
         """Log that the coordinator has asked for a study, unless it was the last one too."""
         if study != self.study:
             self.study = study
@@ -76,9 +84,9 @@ class SiteState:
             )
         self._only_study = self.study
 
-    def note_place(self, place: int) -> None:
+    def note_place(self, place: int, analysis: str | None) -> None:
         """Refuse too many places in one study. Each holds out other rows, and their summaries could be subtracted."""
-        places = self._places[self.study]
+        places = self._places[self.study, analysis]
         places.add(place)
         if len(places) > _MAX_PLACES:
             raise Declined(f"the coordinator has given this site more than {_MAX_PLACES} places in one study")
@@ -90,6 +98,12 @@ class SiteState:
         """Return whether reviewing a standing site's study again would find what the last review did."""
         return self.stays and self._last_review == self._what_a_review_depends_on(place)
 
-    def _what_a_review_depends_on(self, place: int) -> tuple[Any, ...]:
+    def cached_review(self, places: Mapping[str, int], review: Callable[[], T]) -> T:
+        """Return the review of a protocol, without reading the table again each time that the coordinator asks."""
+        if self._cached_review[0] != (key := self._what_a_review_depends_on(places)):
+            self._cached_review = key, review()
+        return self._cached_review[1]
+
+    def _what_a_review_depends_on(self, place: int | Mapping[str, int]) -> tuple[Any, ...]:
         # A standing site's hash of a study covers the config, the table and the rules for its columns.
         return self.study, place, self.policy.allow_small_cells, self.policy.expressions, self.history.names()

@@ -11,7 +11,7 @@ from fedjax_ssp.deploy.own_model import OwnModel, move_aside
 from fedjax_ssp.disclosure.differencing import Footprint
 from fedjax_ssp.disclosure.gate import NeedsOfficer
 from fedjax_ssp.disclosure.regression import rare_levels_concern
-from fedjax_ssp.disclosure.review import review_whole_table
+from fedjax_ssp.disclosure.review import Review, review_whole_table
 from fedjax_ssp.disclosure.site_file import SiteFile
 from fedjax_ssp.disclosure.studies import STUDIES
 from fedjax_ssp.disclosure.tables import SiteTable
@@ -20,6 +20,7 @@ from fedjax_ssp.inputs.paths import file_digest
 from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.scoring.tally import Row
 from fedjax_ssp.sites.secure_aggregation.site_side import Masking
+from fedjax_ssp.sites.site import protocols
 from fedjax_ssp.sites.site.approvals import Study
 from fedjax_ssp.sites.site.review import Findings, Proposal
 from fedjax_ssp.sites.site.state import SiteState
@@ -30,7 +31,10 @@ _log = logging.getLogger(__name__)
 
 
 class ApprovedStudy:
-    """`data_version` is from before the review. `model_digest` names the model of an evaluation."""
+    """`data_version` is from before the review. `model_digest` names the model of an evaluation.
+
+    `analysis` is the study's name in a protocol, whose approval `decision` then is.
+    """
 
     def __init__(
         self,
@@ -41,6 +45,7 @@ class ApprovedStudy:
         run: str,
         data_version: str | None,
         model_digest: str | None,
+        analysis: str | None = None,
     ) -> None:
         if findings.error:  # nothing is known of what the answers would reveal
             raise findings.error
@@ -50,16 +55,20 @@ class ApprovedStudy:
         self.run = run
         self.words = decision.words  # that were approved
         self.model_digest = model_digest
+        self.analysis = analysis
+        self.folder = state.studies.folder_of(decision.hash, analysis)
         self._state = state
         self._decision = decision
         self._earlier = proposal.earlier
         self._findings = findings
         self._data_version = data_version
-        self._consent = state.policy.consent()
+        self._consent = state.consent()
         # The other kinds of study send nothing that could be masked, and need no helper.
         self.masking = Masking.if_needed(state.masker, self.config, run) if STUDIES[self.kind].has_sums else None
-        has_consent = state.policy.allow_small_cells or decision.by_officer
-        self.may_expose_rare_levels = has_consent or not rare_levels_concern(findings.review.rare_levels, self.config)
+        self.demands_masks = bool(self.config.privacy.secure_sum or state.policy.secure_sum)
+        self.allows_small_cells = state.policy.allow_small_cells or decision.by_officer
+        has_rare_levels = rare_levels_concern(findings.review.rare_levels, self.config)
+        self.may_expose_rare_levels = self.allows_small_cells or not has_rare_levels
 
     # The rows.
 
@@ -90,14 +99,24 @@ class ApprovedStudy:
         if state.data.version() != self._data_version:
             raise Declined("this site's table has changed since the study was approved")
         review = review_whole_table(data, self.config, state.history, state.secret)
-        covered = self._decision.concerns if self._decision.by_officer else []
-        if not set(review.differences) <= set(covered):
-            waiting = state.studies.put_to_officer(self._decision, list(review.differences))
+        if waiting := self._put_to_officer_if_uncovered(review):
             remedy = f"To take part all the same, run {state.studies.command_for(waiting)}."
             raise NeedsOfficer(f"{' '.join(review.differences)} {remedy}")
         assert review.footprint
         self._remember(review.footprint)
         return data, left_out
+
+    def _put_to_officer_if_uncovered(self, review: Review) -> Study | None:
+        """Return the study as it now waits, if the approval does not cover these rows' differences."""
+        state = self._state
+        if self.analysis:
+            protocol = state.studies.find(self._decision.hash) or self._decision
+            uncovered = protocols.uncovered_differences(state, protocol, self.analysis, review)
+            return protocols.ask_again(state, protocol, self.analysis, review, uncovered) if uncovered else None
+        covered = self._decision.concerns if self._decision.by_officer else []
+        if set(review.differences) <= set(covered):
+            return None
+        return state.studies.put_to_officer(self._decision, list(review.differences))
 
     def remember_rows(self) -> None:
         """Add the reviewed rows to the site's history. Call it before anything about them leaves."""
@@ -105,8 +124,10 @@ class ApprovedStudy:
             self._remember(footprint)
 
     def _remember(self, footprint: Footprint) -> None:
+        if self.analysis:
+            self._state.studies.cover(self._decision.hash, footprint.name)
         self._state.history.add(footprint)
-        if self._decision.concerns:  # the approval has covered these, and covers no later change of the table
+        if self._decision.concerns and not self.analysis:  # the approval covers no later change of the table
             self._state.studies.clear_concerns(self._decision.hash)
 
     # The results.
@@ -125,12 +146,12 @@ class ApprovedStudy:
         self._state.display.note_scores(scores)
 
     def keep(self, model: OwnModel) -> None:
-        """Save the final model as `model` among the keys. At a standing site, that links to the study's folder."""
+        """Save the final model as `model` among the keys. If more may follow, that links to the study's folder."""
         state = self._state
         newest = state.folder / "model"
-        path = state.studies.folder / self._decision.hash / "model" if state.stays else newest
+        path = self.folder / "model" if state.stays or self.analysis else newest
         model._replace(translation=self._consent.translation).keep(path, state.name)
-        if state.stays:
+        if path != newest:
             with writing(newest):
                 move_aside(newest)
                 newest.symlink_to(path.relative_to(state.folder))
