@@ -34,6 +34,7 @@ from fedjax_ssp.setup.methods import MethodFactory
 from fedjax_ssp.setup.optimizer import Optimizer
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.simulate.hosts import highest_of_all_hosts, is_first_host
+from fedjax_ssp.storage.flow import write_flow
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, write_atomically, write_csv, write_json
 from fedjax_ssp.storage.hosts import refusing_together
 from fedjax_ssp.storage.in_buckets import optional_output_folder, output_folder
@@ -278,6 +279,7 @@ def _write_results(run: Run, result: Result, folder: RunFolder, report: bool) ->
             for name, text in part.files().items():
                 write_atomically(folder.path / name, text)
         write_csv(folder.by_device, result.by_device)
+        write_flow(folder.path, result._curves.get("flow"))
         write_json(folder.curves, {"format_version": FORMAT_VERSION, **result._curves})
         write_json(folder.summary, result.summary)
         if report:

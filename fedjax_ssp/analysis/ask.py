@@ -51,6 +51,10 @@ class SampleQuestion(NamedTuple):
     request: type[Request]
     answer: Callable[[Any, Any, Any], Any]  # (a site's `Sample`, the `Design`, the request) -> as in `SiteQuestion`
     read: Callable[[Any, Any], Any]  # (the fields that a real site sent, the analysis's subject) -> the same
+    # Where a real site answers otherwise: `answer`, with a fourth argument: whether the site rounds its counts.
+    at_real_site: Callable[[Any, Any, Any, bool], Any] | None = None
+    # (a site, its `Sample`, the `Design`) -> what a local run says of that difference
+    findings: Callable[[str, Any, Any], list[str]] | None = None
 
 
 Question = SumQuestion | SiteQuestion | SampleQuestion

@@ -54,6 +54,9 @@ class LocalAsk(Ask[Subject]):
     def each_sample(self, question: SampleQuestion, request: Request) -> dict[str, Any]:
         subject: Any = self.subject
         samples = self._asked(self._samples)
+        if question.findings and self.checks_disclosure:
+            for site, sample in samples.items():
+                self._at_real_sites += question.findings(site, sample, subject.design)
         return {site: question.answer(sample, subject.design, request) for site, sample in samples.items()}
 
     def _asked(self, by_site: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -66,7 +69,9 @@ class LocalAsk(Ask[Subject]):
 
     def refuse(self, refusal: Exception) -> None:
         if self.checks_disclosure:
-            self._at_real_sites.append(f"The coordinator would refuse. {refusal}")
+            left_out = ", ".join(site for site in self._samples if site not in self._asked(self._samples))
+            which = f" the fit without {left_out}" if left_out else ""
+            self._at_real_sites.append(f"The coordinator would refuse{which}. {refusal}")
 
     def about_sites(self) -> dict[str, Any]:
         rehearsal.log_findings(self._at_real_sites)

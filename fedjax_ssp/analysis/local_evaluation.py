@@ -6,6 +6,7 @@ from typing import Any
 
 from fedjax_ssp.analysis import folders, language, new_rows, settings
 from fedjax_ssp.analysis.evaluate import EVALUATE, Evaluation
+from fedjax_ssp.analysis.flows import left_out_at
 from fedjax_ssp.analysis.local_ask import MAX_SITES, LocalAsk, all_rows_of, by_site, site_names
 from fedjax_ssp.analysis.validation import TestRows
 from fedjax_ssp.config import Config
@@ -14,6 +15,7 @@ from fedjax_ssp.data.sources.frames import Frames
 from fedjax_ssp.data.tables.schema.question import OwnRows
 from fedjax_ssp.disclosure import rehearsal
 from fedjax_ssp.disclosure.scores import findings_on_scores
+from fedjax_ssp.disclosure.subgroups import findings_on_subgroups
 from fedjax_ssp.models.trained import TrainedModel
 
 
@@ -29,11 +31,16 @@ def evaluate(model: TrainedModel, config: Config, given: Dataset | Frames | None
     folders.require_free(out, folders.VALIDATION)
     data, left_out = new_rows.read_for(model, given, config)
     min_cell_size = rehearsal.min_cell_size_at_sites(config)
-    at_real_sites = findings_on_scores(
-        {site: TestRows(rows, {}, min_cell_size).labelled(model) for site, rows in rehearsal.sites_in(data).items()}
-    )
+    sites = {site: TestRows(rows, {}, min_cell_size) for site, rows in rehearsal.sites_in(data).items()}
+    labelled = {site: rows.labelled(model) for site, rows in sites.items()}
+    at_real_sites = findings_on_scores(labelled)
+    at_real_sites += findings_on_subgroups({site: rows.subgroups(labelled[site]) for site, rows in sites.items()})
     test = all_rows_of(data)
-    return EVALUATE.run(LocalAsk(model, out, by_test_site(test), at_real_sites, TestRows(test, left_out)), config)
+    by_name = {
+        site: rows._replace(left_out=left_out_at(site, data, model._encoding, config))
+        for site, rows in by_test_site(test).items()
+    }
+    return EVALUATE.run(LocalAsk(model, out, by_name, at_real_sites, TestRows(test, left_out)), config)
 
 
 def by_test_site(test: OwnRows) -> dict[str, TestRows]:

@@ -9,6 +9,7 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.data.checks.differences import is_in_another_unit
 from fedjax_ssp.data.dataset import Dataset, Reading
 from fedjax_ssp.data.encoding import Encoding
+from fedjax_ssp.data.flow import by_criterion, total_ineligible
 from fedjax_ssp.data.sources.frames import Frames
 from fedjax_ssp.data.sources.load import for_model, read_data
 from fedjax_ssp.data.tables.config_lines import config_line
@@ -29,7 +30,7 @@ def read_for(
     translation = consent.translation if consent else model._translation
     how = Reading(consent, encoding.rules.reads_literally and not consent, translation, model=encoding)
     data = for_model(read_data(given, config, how), config)
-    left_out = {
+    left_out = by_criterion(config.data.where, total_ineligible(data.excluded)) | {
         encoding.lack_of_label: data.unlabelled,
         "not in the test part": 0 if data.test is None else len(data.train.y),
     }

@@ -1,6 +1,6 @@
 """A model's scores on a site's rows. They come from groups of K people or more, in training as in `evaluate`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from fedjax_ssp.disclosure.cells import People, group_starts, rounded, rounded_p
 from fedjax_ssp.disclosure.means import capped, decimals_for, rounded_mean_and_sd
 from fedjax_ssp.models.families import Family, family_of
 from fedjax_ssp.models.objective import Measured, Objective, counted_labels
+from fedjax_ssp.scoring.calibration import INTERCEPT
 from fedjax_ssp.scoring.question import LossSum, loss_sum_of
 from fedjax_ssp.scoring.ranking import spread_groups
 from fedjax_ssp.scoring.scored import Scored
@@ -18,6 +19,8 @@ from fedjax_ssp.scoring.tally import Tally, log_odds_of, mean_names, ranked_clas
 # Limits on the risk groups of one class, and on those of all the classes together.
 _MIN_GROUPS, _MAX_GROUPS = 20, 500
 _MAX_GROUPS_IN_ALL = 5000
+# Of a calibration line: its slope times the SD of the linear predictors. A steeper one would be a threshold.
+_MAX_STEEPNESS = 8
 
 
 class ScoredRows(NamedTuple):
@@ -47,6 +50,9 @@ class ScoredRows(NamedTuple):
     def has_two_sides(self) -> bool:
         """Whether the outcome is an event or one of two classes."""
         return self.family.outcome_cells is not None and len(self.encoding.classes or ()) in (0, 2)
+
+    def take(self, rows: np.ndarray) -> "ScoredRows":
+        return self._replace(y=self.y[rows], people=self.people.take(rows))
 
     def outliers(self) -> np.ndarray:
         """Return the rows whose quantity the dominance rule caps."""
@@ -110,18 +116,23 @@ def released_scores(exact: Scored, rows: ScoredRows, has_small_cell: bool) -> Sc
     if rows.are_too_few:
         return None
     people = rows.people
-    other_counts = [*exact.left_out.values(), *exact.filled_in.values()]
-    has_small_cell = has_small_cell or rows.has_small_class or any(map(people.could_be_few, other_counts))
-    rounding = rounding_step(has_small_cell, people.min_cell_size)
+    rounding = _rounding_of_scores(rows, [*exact.left_out.values(), *exact.filled_in.values()], has_small_cell)
 
     scores, weights, groups = dict(exact.scores), exact.weights, np.zeros((0, 4))
+    predictions: tuple[float, ...] = ()
     if rows.has_small_class:
         kept = ("loss",) if rows.has_two_sides else ("loss", "accuracy")
         scores, weights = {name: scores[name] for name in kept if name in scores}, ()
     elif len(exact.groups):
         groups = risk_groups(exact.groups[:, 0], exact.groups[:, 1] == 1, people, rounding)
+        if rounding == 1:
+            predictions = exact.predictions
+        else:  # beside the groups, calibration-in-the-large would give the exact number of cases
+            scores = {name: score for name, score in scores.items() if not name.startswith(INTERCEPT)}
     elif not (rows.encoding.classes or rows.encoding.labels.time_column):
         weights = (_rounded_mean(weights[0], weights[1], rows), weights[1])
+        if exact.predictions:
+            predictions = (_rounded_mean(*exact.predictions[:2], rows), *exact.predictions[1:])
     if rounding > 1:  # all the digits of a fraction would give its denominator away
         scores = {name: _rounded_score(name, score, exact.examples, rounding) for name, score in scores.items()}
     return Scored(
@@ -135,7 +146,22 @@ def released_scores(exact: Scored, rows: ScoredRows, has_small_cell: bool) -> Sc
         # In a small cell, the mark would show that just one person has a count.
         is_capped=exact.is_capped and not rows.has_small_class,
         is_withheld=rows.has_small_class,
+        predictions=predictions,
+        design_effects={} if rows.has_small_class else {name: round(x, 2) for name, x in exact.design_effects.items()},
     )
+
+
+def may_send_line_sums(
+    rows: ScoredRows, other_counts: Iterable[int], has_small_cell: bool, predictors: np.ndarray, slope: float
+) -> bool:
+    """Return whether the sums for a calibration line may leave. They imply the exact numbers of rows and of cases."""
+    is_gentle = abs(slope) <= 1 or abs(slope) * predictors.std() <= _MAX_STEEPNESS
+    return is_gentle and not rows.are_too_few and _rounding_of_scores(rows, other_counts, has_small_cell) == 1
+
+
+def _rounding_of_scores(rows: ScoredRows, other_counts: Iterable[int], has_small_cell: bool) -> int:
+    has_small_cell = has_small_cell or rows.has_small_class or any(map(rows.people.could_be_few, other_counts))
+    return rounding_step(has_small_cell, rows.people.min_cell_size)
 
 
 def findings_on_scores(sites: Mapping[str, ScoredRows]) -> list[str]:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 _MAX_NAMES = 10
+CALIBRATION_SCORES = ("calibration_slope", "calibration_intercept", "oe_ratio")
+THRESHOLD_SCORES = ("sensitivity", "specificity", "ppv", "npv")
 # The reasons to stop that leave no sound result, and all that are no key of `[stop]`, in words.
 FAILURES = {
     "diverged": "divergence",
@@ -32,6 +34,7 @@ def percent(share: float | None) -> str:
 
 def score_name(score: str) -> str:
     names = {"auc": "AUC", "pr_auc": "PR-AUC", "brier": "Brier score", "c_index": "C-index", "f1": "F1"}
+    names |= {"calibration_intercept": "calibration-in-the-large", "oe_ratio": "O/E", "ppv": "PPV", "npv": "NPV"}
     return (names | {"r2": "R\N{SUPERSCRIPT TWO}"}).get(score, score.replace("_", " "))
 
 
@@ -41,9 +44,11 @@ def score_title(score: str) -> str:
 
 def shown(score: str) -> Callable[[float | None], str]:
     """Return the function that formats a score's values."""
-    if score in ("auc", "pr_auc", "brier", "c_index", "f1", "r2"):
+    if score in ("auc", "pr_auc", "brier", "c_index", "f1", "r2", "calibration_slope", "oe_ratio"):
         return lambda value: "-" if value is None else f"{value:.3f}"
-    return percent if score in ("accuracy", "balanced_accuracy", "precision", "recall") else number
+    if score == "calibration_intercept":  # in log-odds, or in the unit of a quantity
+        return lambda value: "-" if value is None else number(value) if abs(value) >= 10 else f"{value:z.3f}"
+    return percent if score in ("accuracy", "balanced_accuracy", "precision", "recall", *THRESHOLD_SCORES) else number
 
 
 def size(count: float) -> str:
@@ -59,9 +64,9 @@ def stop_reason(stopped_by: str) -> str:
 
 
 def score_text(scores: Mapping[str, Any], name: str) -> str:
-    has_interval = name == "auc" and scores.get("auc_low") is not None
-    interval = f" (95%: {scores['auc_low']:.3f} to {scores['auc_high']:.3f})" if has_interval else ""
-    return shown(name)(scores.get(name)) + interval
+    value, low, high = (shown(name)(scores.get(name + end)) for end in ("", "_low", "_high"))
+    has_interval = name in ("auc", *CALIBRATION_SCORES, *THRESHOLD_SCORES) and scores.get(f"{name}_low") is not None
+    return f"{value} (95%: {low} to {high})" if has_interval else value
 
 
 def score_rows(scores: Mapping[str, Any], names: Iterable[str]) -> list[tuple[str, str]]:
@@ -86,6 +91,10 @@ def score_notes(scores: Mapping[str, Any]) -> list[str]:
         notes.append("A site has a count of a few people, so its counts are rounded.")
     if scores.get("auc_estimated"):
         notes.append("The pooled AUC, PR-AUC and curves are estimates, since the sites send their risks in groups.")
+    if scores.get("calibration_estimated"):
+        notes.append("The pooled calibration is an estimate, since not every site has sent exact sums for it.")
+    if scores.get("threshold_estimated"):
+        notes.append("The scores at the threshold are estimates, from the sites' groups of risks.")
     if scores.get("outlier_capped"):
         notes.append("A site has capped one person's extreme outcome and its error, so the scores are approximate.")
     return notes

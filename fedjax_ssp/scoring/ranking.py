@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import expit, logit
 
+from fedjax_ssp.scoring.intervals import Z
+
 _CURVE_POINTS, _CALIBRATION_BINS, _EXAMPLES_A_BIN = 200, 10, 20
 _POINTS_A_GROUP = 8
-_Z = 1.959963984540054
 
 
 def spread_groups(groups: np.ndarray) -> np.ndarray:
@@ -71,7 +72,7 @@ class Ranking(NamedTuple):
         variance = self.auc_variance() * design_effect
         if not (variance > 0 and 0 < auc < 1):
             return {"auc_low": None, "auc_high": None}
-        half_width = _Z * np.sqrt(variance) / (auc * (1 - auc))
+        half_width = Z * np.sqrt(variance) / (auc * (1 - auc))
         return {"auc_low": float(expit(logit(auc) - half_width)), "auc_high": float(expit(logit(auc) + half_width))}
 
     def pr_auc(self) -> float:

@@ -22,3 +22,8 @@ class Scored(NamedTuple):
     is_rounded: bool = False
     is_capped: bool = False  # whether one person's extreme quantity was capped
     is_withheld: bool = False  # whether the other scores are, since a class has too few people
+    # For two classes, the mean risk. For one quantity, the predictions' mean, their variance, and their covariance with
+    # the target.
+    predictions: tuple[float, ...] = ()
+    design_effects: Mapping[str, float] = {}  # by how much repeated rows widen the variances of the calibration
+    subgroups: tuple[tuple[str, "Scored"], ...] = ()  # each value of `data.by` that is disclosed, with its scores

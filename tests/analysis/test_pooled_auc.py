@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from sklearn import metrics as sk
 
-from fedjax_ssp.analysis.validation import _combined
+from fedjax_ssp.analysis.pooled_scores import Pooling
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.disclosure.cells import People
 from fedjax_ssp.disclosure.scores import ScoredRows, released_scores
+from fedjax_ssp.models.families.logistic import LOGISTIC
 from fedjax_ssp.report.formatting import score_notes
 from fedjax_ssp.scoring.scored import Scored
 
@@ -36,7 +37,7 @@ def pooled(sites, in_groups=True):
         groups = np.column_stack([risks, y, np.ones(len(y)), np.zeros(len(y))])
         exact = Scored(len(y), reference(risks, y), groups, (1.0,))
         answers[name] = released_scores(exact, ScoredRows(y, People(None, 5), ENCODING), True) if in_groups else exact
-    return _combined(answers, ENCODING).scores
+    return Pooling(ENCODING, LOGISTIC).of_all(answers)
 
 
 @pytest.mark.parametrize(("people", "bounds"), [(200, [0.03, 0.05]), (700, [0.005, 0.015])])

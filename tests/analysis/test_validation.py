@@ -48,7 +48,7 @@ def test_evaluate_prints_scikit_learns_scores(tmp_path, capsys):
         assert {name: own[name] for name in expected} == pytest.approx(expected)
     assert fs.evaluate(model, fs.from_frame(NEW[NEW.ill == "no"], "ill")).keys() == {
         *("examples", "rows_read", "rows_left_out", "values_filled_in"),
-        *("accuracy", "loss", "brier"),
+        *("accuracy", "loss", "brier", "oe_ratio", "oe_ratio_low", "oe_ratio_high"),
     }
     assert scores["values_filled_in"] == {"age": NEW.age.isna().sum(), "ward": NEW.ward.isna().sum()}
     for rows, cause in [

@@ -91,7 +91,8 @@ class Analyst(ABC):
     def _scored(self, question: SiteQuestion, rows: TestRows, model: TrainedModel, request: Any = None) -> Any:
         """Answer a question about a model. `request` is that of `SentModel`."""
         if question.request:
-            return question.answer(rows, model, question.request.model_validate(request))
+            checked = question.request.model_validate(request)
+            return question.answer(rows, model, checked)
         if request is not None:
             raise ValueError("this question takes no request")
         scored = question.answer(rows, model)
