@@ -16,12 +16,12 @@ from fedjax_ssp.disclosure.studies import regression as rules
 from fedjax_ssp.disclosure.weights import CONCENTRATION_REFUSAL, is_concentrated
 from fedjax_ssp.errors import RunError
 from fedjax_ssp.models.families.family import dense
+from fedjax_ssp.report.statistics_text import BALANCED
 
 OVERLAP_ADVICE = (
     "Weights can only compare people who could have had either treatment. Leave the others out with data.where, or "
     "change the terms of model.propensity."
 )
-BALANCED = 0.1  # the usual limit on a standardised difference
 # A treatment is almost certain if its odds are so many times the cohort's. Overlap is lacking if this share of rows is.
 _CERTAIN_ODDS, _MAX_CERTAIN_SHARE = 100, 0.1
 

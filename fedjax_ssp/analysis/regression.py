@@ -91,7 +91,7 @@ def _run(ask: Ask[AgreedTable], config: Config) -> Result:
         "positive_class": design.encoding.positive_class,
         "standard_errors": "robust" if fitted.is_robust else "model",
         **({"dispersion": fitted.dispersion} if design.family.reports_dispersion else {}),
-        **_about_weights(fitted.totals, config),
+        **_about_model(fitted.totals, config),
         "ridge": ridge,
         "references": terms.references,
         "notes": notes,
@@ -124,10 +124,10 @@ def _tables(ask: Ask[AgreedTable], stages: Fitted, compared: list[int], config: 
     return {name: rows for name, rows in tables.items() if rows}
 
 
-def _about_weights(totals: Totals, config: Config) -> dict[str, Any]:
-    """Return the summary's entries on any offset and weights. The effective sample size is Kish's."""
+def _about_model(totals: Totals, config: Config) -> dict[str, Any]:
+    """Return the summary's entries on any formulas, offset and weights. The effective sample size is Kish's."""
     keys = config.model
-    given = {"offset": keys.offset, "weights": keys.weights, "propensity": keys.propensity}
+    given = {"formula": keys.formula, "offset": keys.offset, "weights": keys.weights, "propensity": keys.propensity}
     entries: dict[str, Any] = {name: text for name, text in given.items() if text is not None}
     if keys.weights or keys.propensity:
         entries["mean_weight"] = totals.mean_weight

@@ -13,7 +13,7 @@ from fedjax_ssp.cli import log_handler
 from fedjax_ssp.config import PrivacyConfig
 from fedjax_ssp.inputs.text import for_terminal
 from fedjax_ssp.report.formatting import number, percent, size, summary_rows
-from fedjax_ssp.report.statistics_text import coefficient_table, regression_rows
+from fedjax_ssp.report.statistics_text import coefficient_table, further_tables, regression_rows
 from fedjax_ssp.run.state import Result
 
 _MAX_DEVICES = 100
@@ -62,6 +62,9 @@ def print_result(result: Result) -> None:
     print_table(None, regression_rows(result.summary) if result.coefficients else summary_rows(result.summary))
     if 0 < len(result.coefficients) <= _MAX_TERMS:
         print_table(*coefficient_table(result.coefficients, result.summary["family"]))
+        for header, rows in further_tables(result.tables, result.summary["family"]):
+            if len(rows) <= _MAX_TERMS:
+                print_table(header, rows)
 
 
 def print_plan(rows: Sequence[Mapping[str, Any]]) -> None:
