@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from fedjax_ssp.analysis.design import Design, Term
+from fedjax_ssp.analysis.design import Design
 from fedjax_ssp.analysis.newton import Fit
 
 Row = dict[str, Any]
@@ -65,7 +65,7 @@ def joint_tests(design: Design, fitted: Fit) -> list[Row]:
         term = design.terms[place]
         if term.kind not in ("intercept", "number", "gap"):
             groups.setdefault(f"joint: {term.group}", []).append(place)
-        if _is_curved(term, design):
+        if any(part.knots for part in term.parts):  # a spline's first piece is the variable itself, and has none
             groups.setdefault(f"non-linearity: {term.group}", []).append(place)
     freedom = _freedom(design, fitted)
     return [
@@ -95,11 +95,6 @@ def chi_squared_row(name: str, statistic: float | None, df: int, freedom: float 
     else:
         p_value = float(special.fdtrc(df, freedom, statistic / df))
     return {"test": name, "statistic": statistic, "df": df, "p_value": p_value}
-
-
-def _is_curved(term: Term, design: Design) -> bool:
-    """Return whether a term is a spline's piece other than its first, which is the variable itself."""
-    return term.kind == "spline" and term is not next(other for other in design.terms if other.group == term.group)
 
 
 def _freedom(design: Design, fitted: Fit) -> float:

@@ -23,7 +23,7 @@ _LONG_STEP = 1e-2
 _COLLINEAR = 1e-11  # an eigenvalue of the terms' correlations
 # Overdispersion is noted if the dispersion is above the first number, and the chi-squared test's p below the second.
 _HIGH_DISPERSION, _SIGNIFICANT = 1.1, 0.01
-ADVICE = "Leave a column out with data.features or data.ignore_columns, or go on with model.ridge."
+ADVICE = "Leave a term out of model.formula or a column out of data.features, or go on with model.ridge."
 
 
 class Fit(NamedTuple):

@@ -11,12 +11,13 @@ from fedjax_ssp.analysis import absolute_risk, estimates, propensity, proportion
 from fedjax_ssp.analysis.ask import Analysis, Ask
 from fedjax_ssp.analysis.design import Design
 from fedjax_ssp.analysis.estimates import Tables
-from fedjax_ssp.analysis.settings.inference import refuse_for_inference
+from fedjax_ssp.analysis.flows import regression_flow
 from fedjax_ssp.analysis.stages import AgreedTable, Fitted, fit_stages
 from fedjax_ssp.analysis.sums import OF_OUTCOME, OF_TREATMENT, Totals
 from fedjax_ssp.analysis.validation import ROW_COUNTS, SCORE, Validation, validate, without
 from fedjax_ssp.config import Config, to_toml
 from fedjax_ssp.data.federated import FederatedData
+from fedjax_ssp.data.flow import ineligible_rows
 from fedjax_ssp.data.survival import kaplan_meier
 from fedjax_ssp.data.tables.schema.column import TOO_RARE
 from fedjax_ssp.disclosure import studies
@@ -31,6 +32,8 @@ from fedjax_ssp.report.writing import write_run_report
 from fedjax_ssp.run.state import Result
 from fedjax_ssp.setup.manifest import fixed_values
 from fedjax_ssp.storage import identity
+from fedjax_ssp.storage.baseline import write_baseline
+from fedjax_ssp.storage.flow import write_flow
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, locked, write_atomically, write_csv, write_json
 from fedjax_ssp.storage.saved_model import model_only_manifest, write_model
 
@@ -57,11 +60,11 @@ def agreed_table(data: FederatedData, sites: list[str], digest: str, config: Con
 def _run(ask: Ask[AgreedTable], config: Config) -> Result:
     """Fit the regression, check that it may be published, score it, and write its folder."""
     data, design, sites, digest = ask.subject
-    manifest = model_only_manifest(design.encoding, sites, keys=fixed_values(config), contents={"data.source": digest})
+    contents = {"data.source": digest}
+    manifest = model_only_manifest(design.model_encoding, sites, keys=fixed_values(config), contents=contents)
     if ask.out:
         identity.refuse_changes(RunFolder(ask.out), manifest)
         _refuse_other_tables(ask.out)
-    refuse_for_inference(config)
     compared = site_estimates.compared_terms(design, config)
     site_estimates.require_sites(sites, config)
 
@@ -102,6 +105,7 @@ def _run(ask: Ask[AgreedTable], config: Config) -> Result:
     }
     coefficients = estimates.coefficient_rows(design, fitted, ridge)
     curves = validation.curves | _curves(ask.subject, model, coefficients)
+    curves["flow"] = regression_flow(data, sites, summary, config)
     curves["tables"] = without(tables, "covariance")  # for the page
     result = Result(model, metrics, summary, config, _by_device(validation), coefficients, curves, tables=tables)
     return _written(result, RunFolder(ask.out), manifest) if ask.out else result
@@ -145,7 +149,8 @@ def _row_counts(table: AgreedTable, totals: Totals, incomplete: int, config: Con
     is_rounded = False
     if config.is_served:
         counts, is_rounded = stored_counts(counts, data.rounding, config.privacy.smallest_cell)
-    left_out = {data.encoding.lack_of_label: data.unlabelled, "missing value": counts["incomplete"]}
+    left_out = ineligible_rows(data.flows, config.data.where)
+    left_out |= {data.encoding.lack_of_label: data.unlabelled, "missing value": counts["incomplete"]}
     return {
         "rows_read": counts["rows"] + data.test_examples + sum(left_out.values()),
         "rows_left_out": {reason: count for reason, count in left_out.items() if count},
@@ -189,6 +194,8 @@ def _written(result: Result, folder: RunFolder, manifest: dict[str, Any]) -> Res
         write_json(folder.manifest, manifest)
         write_atomically(folder.config, to_toml(result.config))
         write_model(folder.model, result.model.variables, result.model._encoding)
+        write_baseline(folder, result.model._baseline)
+        write_flow(folder.path, result._curves["flow"])
         write_csv(folder.coefficients, result.coefficients)
         for name, rows in result.tables.items():
             write_csv(folder.path / f"{name}.csv", rows)

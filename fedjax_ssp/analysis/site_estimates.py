@@ -49,9 +49,8 @@ def compared_terms(design: Design, config: Config) -> list[int]:
     if not rules.compares_sites(config):
         return []
     if not config.model.site_estimates:
-        assert config.expressions.propensity
-        treatment = config.expressions.propensity.outcome
-        return sorted({*_named(design, treatment.name), *_named(design, treatment.text)})
+        columns = [[part.column for part in term.parts] or [term.group] for term in design.terms]
+        return [place for place, of_term in enumerate(columns) if of_term == [design.treatment]]
     places: set[int] = set()
     for name in config.model.site_estimates:
         if not (found := _named(design, name)):

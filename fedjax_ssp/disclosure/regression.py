@@ -151,8 +151,8 @@ def rare_terms_refusal(names: Sequence[str], people: np.ndarray, min_cell_size: 
         return None
     return (
         f"privacy.smallest_cell: over all the sites, fewer than {min_cell_size} people stand behind {first_few(rare)}. "
-        "The estimates would reveal their values. Leave the column out with data.features, or merge the level with "
-        "another at the sites."
+        "The estimates would reveal their values. Leave the term out, or merge the level with another in "
+        "data.derive."
     )
 
 

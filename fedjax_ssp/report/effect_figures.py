@@ -27,7 +27,7 @@ def love_plot(rows: Rows) -> Figure:
 
 @styled
 def site_forest(rows: Rows, ratio: str | None) -> Figure:
-    """Draw one term's estimate at each site. A square's area shows its weight, and a diamond the random-effects mean."""
+    """Draw one term's estimate at each site. A square's area shows its weight, and a diamond is the mean."""
     has_mean = rows[-1]["q"] is not None
     names = [row["site"] if row["q"] is None else MEAN_OF_SITES for row in rows]
     figure = forest([{**row, "term": name} for row, name in zip(rows, names, strict=True)], ratio)

@@ -32,7 +32,9 @@ def test_weights_and_an_offset(tmp_path):
 
     tied = untied.assign(dtime=untied.dtime // 365 + 1)  # lifelines' sandwich does not allow for ties
     expected = by_lifelines(tied.assign(w=tied.w / tied.w.mean()), "dtime", "death", **options).estimate
-    assert as_table(fit(tied, FORMULA, tmp_path, model__weights="w")).estimate.to_dict() == pytest.approx(expected.to_dict())
+    assert as_table(fit(tied, FORMULA, tmp_path, model__weights="w")).estimate.to_dict() == pytest.approx(
+        expected.to_dict()
+    )
 
     tied = tied.assign(meno=CANCER.meno)
     expected = PHReg(tied.dtime, tied[TERMS], tied.death, strata=tied.site, offset=tied.meno / 2, ties="efron").fit()
@@ -49,7 +51,9 @@ def test_with_ties_a_row_s_gradient_is_the_derivative_by_its_weight(time_unit):
     def at(beta, weights):
         return CoxLikelihood(x, y, beta, x[:, 0] ** 2, weights, time_unit)
 
-    by_weight = [at(beta, weights * (1 + h)).gradient() - at(beta, weights * (1 - h)).gradient() for h in 1e-6 * np.eye(30)]
+    by_weight = [
+        at(beta, weights * (1 + h)).gradient() - at(beta, weights * (1 - h)).gradient() for h in 1e-6 * np.eye(30)
+    ]
     by_beta = [at(beta + h, weights).gradient() - at(beta - h, weights).gradient() for h in 1e-6 * np.eye(2)]
     np.testing.assert_allclose(at(beta, weights).row_gradients(), np.array(by_weight) / 2e-6, atol=1e-7)
     np.testing.assert_allclose(at(beta, weights).hessian(), np.array(by_beta) / 2e-6, atol=1e-7)
@@ -75,11 +79,11 @@ def test_the_robust_test_of_proportional_hazards_is_not_fooled_by_repeated_rows(
     plain = table(fit(rows, FORMULA, tmp_path), "tests", "test").statistic
     once = table(fit(rows, FORMULA, tmp_path, model__weights="w"), "tests", "test").statistic
     thrice = table(fit(pd.concat([rows] * 3), FORMULA, tmp_path, data__group_column="id"), "tests", "test").statistic
-    np.testing.assert_allclose(thrice, once, rtol=0.03, atol=0.02)
+    np.testing.assert_allclose(thrice, once, rtol=0.1)  # the copies are ties, which Efron's method tells apart
     assert once["proportional hazards"] == pytest.approx(plain["proportional hazards"], rel=0.35)
 
 
-@pytest.mark.parametrize(("sites", "bound"), [([], 1e-5), (["site"], 0.01)])
+@pytest.mark.parametrize(("sites", "bound"), [([], 1e-5), (["site"], 0.025)])
 def test_absolute_risk_is_that_of_lifelines(sites, bound, tmp_path):
     rows, times = CANCER[[*sites, "dtime", "death", *TERMS]], [1826, 3652]
     model = fit(rows, FORMULA, tmp_path, model__risk_at=times[::-1]).model
@@ -88,7 +92,7 @@ def test_absolute_risk_is_that_of_lifelines(sites, bound, tmp_path):
         # Between two of its times lifelines interpolates, so its curve is read as the steps that it is.
         expected = 1 - fitter.predict_survival_function(own[:40]).asof(times).T.loc[own.index[:40]]
         risks = (model.for_device(site) if site else model).risks(own[:40])
-        assert np.abs(risks - expected).mean(axis=None) < bound
+        assert np.abs(risks - expected).max(axis=None) < bound
 
 
 def test_a_time_that_no_site_reaches_is_refused(tmp_path):

@@ -10,8 +10,8 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 import fedjax_ssp as fs
-from fedjax_ssp.analysis import design
 from fedjax_ssp.analysis import newton as solver
+from fedjax_ssp.analysis import terms
 from fedjax_ssp.analysis.design import Sample
 from fedjax_ssp.analysis.sums import DERIVATIVES, DerivativesRequest
 from fedjax_ssp.cli import main
@@ -278,6 +278,6 @@ def test_an_unknown_outcome_is_not_passed_off_as_negative():
 def test_categories_whose_features_do_not_fit_in_memory_are_refused(monkeypatch):
     rows = pd.DataFrame({"zip": np.arange(2000) % 100, "site": "north", "ill": np.arange(2000) % 3 == 0})
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=10**6))
-    monkeypatch.setattr(design, "_SPARSE_FROM", 1000)
+    monkeypatch.setattr(terms, "SPARSE_FROM", 1000)
     with pytest.raises(fs.InputError, match="zip alone makes 100"):
         newton(rows, "ill", "site", data__categories=["zip"], data__group_column="none")

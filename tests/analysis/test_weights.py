@@ -46,8 +46,8 @@ def test_weighted_errors_are_clustered_where_people_repeat(tmp_path):
 
 def test_a_heavy_weight_counts_as_leverage(tmp_path):
     light, heavy = (STAYS.assign(w=np.where(STAYS.index == 7, weight, 1)) for weight in (5, 50_000))
-    assert "at_real_sites" not in fit(light, "los ~ sex + admit", tmp_path, model__weights="w").summary
-    assert "leverage" in fit(heavy, "los ~ sex + admit", tmp_path, model__weights="w").summary["at_real_sites"][0]
+    assert "at_real_sites" not in fit(light, "admit ~ sex + age75", tmp_path, model__weights="w").summary
+    assert "leverage" in fit(heavy, "admit ~ sex + age75", tmp_path, model__weights="w").summary["at_real_sites"][0]
 
 
 def test_joint_tests_of_a_factor_a_spline_and_an_interaction(tmp_path):
@@ -55,7 +55,9 @@ def test_joint_tests_of_a_factor_a_spline_and_an_interaction(tmp_path):
         return (CANCER.age - knot).clip(lower=0) ** 3
 
     # Any basis of the natural splines with these knots gives the same tests.
-    curved = {f"c{knot}": cubic(knot) - cubic(60) * (75 - knot) / 15 + cubic(75) * (60 - knot) / 15 for knot in (35, 50)}
+    curved = {
+        f"c{knot}": cubic(knot) - cubic(60) * (75 - knot) / 15 + cubic(75) * (60 - knot) / 15 for knot in (35, 50)
+    }
     rows = CANCER.assign(**{name: values / 1000 for name, values in curved.items()})
     expected = glm("logistic", "death ~ age + c35 + c50 + site * nodes", rows)
     formula = "death ~ spline(age, 35, 50, 60, 75) + site * nodes"
@@ -106,12 +108,16 @@ def test_propensity_weights_with_their_balance_and_each_site_s_estimate(tmp_path
     assert set(sites.term) == {"hormon"}
     for site, own in rows.groupby("site"):
         expected = glm("logistic", "death ~ hormon + age", own, own.weight, cov_type="HC0")
-        assert [sites.estimate[site], sites.std_error[site]] == pytest.approx([expected.params.hormon, expected.bse.hormon])
+        assert [sites.estimate[site], sites.std_error[site]] == pytest.approx(
+            [expected.params.hormon, expected.bse.hormon]
+        )
 
 
 def test_the_sites_estimates_are_combined_as_by_statsmodels(tmp_path):
     rows = trial("azpro").assign(site=lambda rows: "h" + rows.hospital.astype(str)).drop(columns="hospital")
-    result = fit(rows, "los ~ procedure + admit + site", tmp_path, model__family="poisson", model__site_estimates="admit")
+    result = fit(
+        rows, "los ~ procedure + admit + site", tmp_path, model__family="poisson", model__site_estimates="admit"
+    )
     sites = table(result, "site_estimates", "site")
     own, mean = sites.drop("all"), sites.loc["all"]
     assert len(own) > 10
@@ -121,7 +127,9 @@ def test_the_sites_estimates_are_combined_as_by_statsmodels(tmp_path):
     expected = combine_effects(own.estimate.to_numpy(), own.std_error.to_numpy() ** 2, method_re="dl")
     theirs = [expected.mean_effect_re, expected.sd_eff_w_re, expected.q, expected.i2, expected.tau2]
     assert [*mean[["estimate", "std_error", "q", "i2", "tau2"]]] == pytest.approx(theirs)
-    assert table(result, "tests", "test").p_value["heterogeneity: admit"] == pytest.approx(expected.test_homogeneity().pvalue)
+    assert table(result, "tests", "test").p_value["heterogeneity: admit"] == pytest.approx(
+        expected.test_homogeneity().pvalue
+    )
 
 
 def test_a_site_sends_no_estimate_that_rests_on_a_few_people_or_means_something_else(tmp_path):
@@ -140,10 +148,10 @@ def test_a_site_sends_no_estimate_that_rests_on_a_few_people_or_means_something_
             site("tiny", 11),
             site("few_ill", ill=1 * three),
             site("rare_level", ward=np.where(three, "c", np.resize([*"ab"], 200))),
-            site("outlier", x=np.append(rng.normal(size=199) / 100, 0.5)),
+            site("outlier", x=np.append(rng.normal(size=199), 60)),
         ]
     )
-    result = fit(rows, "ill ~ x + ward", tmp_path, model__site_estimates=["X", "ward"])
+    result = fit(rows, "ill ~ x + ward", tmp_path, model__site_estimates=["X", "ward"], data__accept_differences=["x", "ward", "ill"])
     sent = pd.DataFrame(result.tables["site_estimates"]).groupby("term").site.agg(set).to_dict()
     of_levels = {"plain", "constant", "all"}
     assert sent == {"x": {"plain", "no_reference", "all"}, "ward=b": of_levels, "ward=c": of_levels}

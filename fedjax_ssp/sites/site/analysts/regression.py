@@ -17,6 +17,7 @@ from fedjax_ssp.analysis.sums import OF_OUTCOME, OF_TREATMENT, Weighting
 from fedjax_ssp.analysis.validation import TestRows
 from fedjax_ssp.data.encoding import read_encoding
 from fedjax_ssp.deploy.own_model import OwnModel
+from fedjax_ssp.disclosure.interactions import RARE_CELL_REFUSAL
 from fedjax_ssp.disclosure.regression import RARE_CODES_REFUSAL, size_refusal
 from fedjax_ssp.disclosure.studies import outputs_of
 from fedjax_ssp.disclosure.weights import CONCENTRATION_REFUSAL
@@ -71,6 +72,8 @@ class RegressionAnalyst(Analyst):
         request.require_terms(sample.x.shape[1])
         if question not in _ONLY_COUNTS and not self._study.may_expose_rare_levels:
             raise Declined(RARE_CODES_REFUSAL)
+        if question not in _ONLY_COUNTS and self._sample.has_rare_cell and not self._study.allows_small_cells:
+            raise Declined(RARE_CELL_REFUSAL)
         if isinstance(request, EstimatesRequest) and request.terms != compared_terms(self._design, config):
             raise Declined("the coordinator has asked for other terms than those of model.site_estimates")
         if isinstance(request, BaselineRequest) and request.times != risk_times(config):
@@ -92,7 +95,10 @@ class RegressionAnalyst(Analyst):
 
     def _fitted_model(self, arguments: Arguments) -> TrainedModel:
         sent = SentModel.model_validate(arguments)
-        self._require_agreed(sent.encoding)
+        # The model lacks the columns that only the weights or the propensity need.
+        is_other = self._agreed not in ("", sent.encoding)
+        if not (is_other and read_encoding(json.loads(sent.encoding)) == self._design.model_encoding):
+            self._require_agreed(sent.encoding)
         return self._model(sent)
 
     def _require_agreed(self, encoding: str) -> None:
