@@ -45,9 +45,10 @@ def test_weighted_errors_are_clustered_where_people_repeat(tmp_path):
 
 
 def test_a_heavy_weight_counts_as_leverage(tmp_path):
-    light, heavy = (STAYS.assign(w=np.where(STAYS.index == 7, weight, 1)) for weight in (5, 50_000))
-    assert "at_real_sites" not in fit(light, "admit ~ sex + age75", tmp_path, model__weights="w").summary
-    assert "leverage" in fit(heavy, "admit ~ sex + age75", tmp_path, model__weights="w").summary["at_real_sites"][0]
+    for weight in (5, 50_000):
+        rows = STAYS.assign(w=np.where(STAYS.index == 7, weight, 1 + STAYS.index % 9))
+        findings = fit(rows, "admit ~ sex + age75", tmp_path, model__weights="w").summary.get("at_real_sites", [])
+        assert any("leverage" in finding for finding in findings) == (weight > 5)
 
 
 def test_joint_tests_of_a_factor_a_spline_and_an_interaction(tmp_path):
@@ -151,7 +152,13 @@ def test_a_site_sends_no_estimate_that_rests_on_a_few_people_or_means_something_
             site("outlier", x=np.append(rng.normal(size=199), 60)),
         ]
     )
-    result = fit(rows, "ill ~ x + ward", tmp_path, model__site_estimates=["X", "ward"], data__accept_differences=["x", "ward", "ill"])
+    result = fit(
+        rows,
+        "ill ~ x + ward",
+        tmp_path,
+        model__site_estimates=["X", "ward"],
+        data__accept_differences=["x", "ward", "ill"],
+    )
     sent = pd.DataFrame(result.tables["site_estimates"]).groupby("term").site.agg(set).to_dict()
     of_levels = {"plain", "constant", "all"}
     assert sent == {"x": {"plain", "no_reference", "all"}, "ward=b": of_levels, "ward=c": of_levels}

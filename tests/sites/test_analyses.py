@@ -33,14 +33,14 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_accelerator")]
 NEWTON = {"method.name": "newton"}
 
 
-def fit_under_secure_sums(folder, rows, keys):
+def fit_under_secure_sums(folder, rows, keys, **policy):
     """Serve a fit to the three sites that `rows.site` names. Return its result, and the sites' futures."""
     federation = Federation(folder, *TABLES)
     helper = Federation(folder / "helper", "server", *TABLES)
     stop = threading.Event()
     helping = in_background(run_helper, helper.authority.folder, helper.address, stop)
     sites = [
-        federation.join(name, table.drop(columns="site"), helper.folder / f"{name}.invitation", secure_sum=3)
+        federation.join(name, table.drop(columns="site"), helper.folder / f"{name}.invitation", secure_sum=3, **policy)
         for name, table in rows.groupby("site")
     ]
     try:

@@ -1,5 +1,7 @@
 """Treatment effects and absolute risk at served sites: they equal the local ones, and a site keeps to its approval."""
 
+import io
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,8 +10,9 @@ import fedjax_ssp as fs
 from fedjax_ssp.cli import main
 from fedjax_ssp.deploy.pool import as_json
 from fedjax_ssp.disclosure import limits
+from fedjax_ssp.sites.site.policy import Policy
 from tests.analysis.effects import OF_HORMONES, SITES, breast_cancer, fit
-from tests.sites.federation import SOON, TABLES, Federation
+from tests.sites.federation import SOON, TABLES, Federation, site_state
 from tests.sites.test_analyses import fit_under_secure_sums
 from tests.sites.test_control import StandingSite
 
@@ -17,6 +20,7 @@ ROWS = breast_cancer().assign(site=lambda rows: rows.site.map(dict(zip(SITES, TA
 FORMULA = "Surv(dtime, death) ~ hormon + age"
 KEYS = {"model.propensity": OF_HORMONES, "model.weights": "w", "model.risk_at": [1826, 3652]}
 SERVED = KEYS | {"method.name": "newton", "model.formula": FORMULA, "data.label_column": "death"}
+OWN = {"expressions": fs.load_config(None, SERVED).expressions.shown}
 
 
 def assert_same_tables(served, local, names):
@@ -41,8 +45,9 @@ def test_a_weighted_cox_model_is_the_same_served_and_predicts_risks(tmp_path, ca
 
     at_north = local.model.for_device("north").risks(ROWS)
     np.testing.assert_allclose(fs.load_model(tmp_path / "north").risks(ROWS), at_north, rtol=1e-5)
-    assert main(["predict", str(federation.out), str(tmp_path / "rows.csv"), "--out", str(tmp_path / "risks.csv")]) == 0
-    risks = pd.read_csv(tmp_path / "risks.csv")[["risk_at_1826", "risk_at_3652"]]
+    capsys.readouterr()
+    assert main(["predict", str(federation.out), str(tmp_path / "rows.csv")]) == 0
+    risks = pd.read_csv(io.StringIO(capsys.readouterr().out))[["risk_at_1826", "risk_at_3652"]]
     np.testing.assert_allclose(risks, local.model.risks(ROWS), rtol=1e-5)
 
 
@@ -58,8 +63,36 @@ def test_under_secure_sums_nothing_is_of_one_site(tmp_path, answers):
 
 
 def test_a_site_answers_only_what_was_approved(tmp_path, capsys):
-    rows = ROWS.drop(columns="site")
-    agreed = as_json(fit(rows, "death ~ hormon + age + meno + nodes", tmp_path).model._encoding)
-    site = StandingSite(tmp_path, capsys, "--auto-approve", "newton")
+    rows = ROWS.drop(columns="site")[::3]
+    keys = {"data.label_column": "death", "data.time_column": "dtime", "data.features": ["hormon", "age"]}
+    keys |= {"model.propensity": "hormon ~ age", "model.risk_at": [1826], "data.group_column": "none"}
+    config = fs.load_config(None, keys | {"method.name": "newton", "data.source": str(tmp_path / "rows.csv")})
+    site = StandingSite(tmp_path, capsys)
     site.start_afresh(rows)
-    site.open("newton", {"data.label_column": "death", "model.propensity": OF_HORMONES})
+    policy = Policy(auto_approved=["newton"], expressions=config.expressions.shown)
+    site.state = site_state(site.keys, site.table, policy)
+    agreed = as_json(fs.train(config=config).model._encoding)
+    site.open("newton", keys)
+
+    def ask(question, slope=0.5, **arguments):
+        weighting = {"propensity": np.array([-2, slope]), "treated_share": 0.1}
+        return site.order(question, encoding=agreed, **weighting, **arguments)["answer"]
+
+    at_zero = {"coefficients": np.zeros(2)}
+    assert ask("derivatives", **at_zero)["totals"][0] == len(rows) and ask("site_estimates", terms=[0])["estimates"]
+    assert ask("overlap", slope=9.0)["totals"][0] == 1
+    refused = [
+        ("derivatives", {"slope": 9.0, **at_zero}, "nearly all the weight"),
+        ("balance", {"slope": 9.0}, "nearly all the weight"),
+        ("site_estimates", {"slope": 9.0, "terms": [0]}, "nearly all the weight"),
+        ("site_estimates", {"terms": [1]}, "other terms"),
+        ("site_baseline", {"times": [1827.0], **at_zero}, "other times"),
+    ]
+    for question, arguments, cause in refused:
+        with pytest.raises(fs.InputError, match=cause):
+            ask(question, **arguments)
+        site.open("newton", keys)
+    for number in range(limits.ITERATIONS):
+        site.order("propensity_derivatives", encoding=agreed, coefficients=np.full(2, number / 100))
+    with pytest.raises(fs.InputError, match="answered the 60 questions for propensity_derivatives"):
+        site.order("propensity_derivatives", encoding=agreed, coefficients=np.ones(2))
