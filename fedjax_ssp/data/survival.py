@@ -9,6 +9,7 @@ import numpy as np
 _MAX_INTERVALS = 250
 # A curve from rounded counts ends where fewer people are at risk than so many times the rounding of one site.
 _ROUNDINGS_AT_RISK = 4
+_Z = 1.959963984540054  # for a 95% interval
 
 
 class LifeTable(NamedTuple):
@@ -26,6 +27,21 @@ class LifeTable(NamedTuple):
             return False
         rise = all(0 <= counts[0] <= counts[-1] < 2**40 and counts == sorted(counts) for counts in series)
         return rise and 0 < self.rows < 2**40 and 0 < self.rounding < 2**40
+
+
+class LogRankSums(NamedTuple):
+    """One site's part of the log-rank test, which is stratified by site."""
+
+    groups: list[str]  # none if the site adds nothing
+    excess: list[float]  # each group's observed events, less those expected if all had the same hazard
+    covariance: list[list[float]]  # of those
+    is_complete: bool  # False if rows that belong in the test may have been left out
+
+    def is_sound(self) -> bool:
+        size = len(set(self.groups))
+        rows = [self.excess, *self.covariance]
+        has_its_shape = size == len(self.groups) == len(self.covariance) and all(len(row) == size for row in rows)
+        return has_its_shape and all(abs(value) < 2**40 for row in rows for value in row)
 
 
 def times_and_events(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -83,11 +99,49 @@ def kaplan_meier(tables: Sequence[LifeTable]) -> dict[str, Any]:
     if _hides_most_events(tables):
         is_reliable[:] = False
     at_risk, events = at_risk[is_reliable], events[is_reliable]
+    times = [float(f"{step * number:.12g}") for number in range(1, len(events) + 1)]
+    return _curve(sum(table.rows for table in tables), times, at_risk, events)
+
+
+def exact_kaplan_meier(y: np.ndarray) -> dict[str, Any]:
+    """Return the Kaplan-Meier curve at each of the rows' own times."""
+    times = np.unique(np.abs(y))
+    curve = _curve(len(y), times.tolist(), *_at_risk_and_events(y, times))
+    return {name: values[1:] for name, values in curve.items()} if 0 in times[:1] else curve
+
+
+def _curve(rows: int, times: list[float], at_risk: np.ndarray, events: np.ndarray) -> dict[str, Any]:
+    """Return a curve from time 0, with 95% intervals from Greenwood's variance on the log-log scale."""
+    survival = np.cumprod(1 - events / at_risk)
+    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+        spread = np.exp(-_Z * np.sqrt(np.cumsum(events / (at_risk * (at_risk - events)))) / np.log(survival))
+        low, high = np.where((survival > 0) & (survival < 1), survival ** np.array([spread, 1 / spread]), survival)
     return {
-        "time": [float(f"{step * number:.12g}") for number in range(len(events) + 1)],
-        "survival": [1.0, *np.cumprod(1 - events / at_risk).tolist()],
-        "at_risk": [sum(table.rows for table in tables), *np.round(at_risk).astype(int).tolist()],
+        "time": [0.0, *times],
+        "survival": [1.0, *survival.tolist()],
+        "at_risk": [rows, *np.round(at_risk).astype(int).tolist()],
+        "ci_low": [1.0, *low.tolist()],
+        "ci_high": [1.0, *high.tolist()],
     }
+
+
+def log_rank_sums(groups: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Return each group's observed less expected events, and their hypergeometric covariance."""
+    times, has_event = times_and_events(np.concatenate(groups))
+    event_times = np.unique(times[has_event])
+    at_risk, events = np.stack([_at_risk_and_events(y, event_times) for y in groups], axis=1)
+    all_at_risk, all_events = at_risk.sum(axis=0), events.sum(axis=0)
+    shares = at_risk / all_at_risk
+    weights = all_events * (all_at_risk - all_events) / np.maximum(all_at_risk - 1, 1)
+    return events.sum(axis=1) - shares @ all_events, np.diag(shares @ weights) - (shares * weights) @ shares.T
+
+
+def _at_risk_and_events(y: np.ndarray, at: np.ndarray) -> np.ndarray:
+    """Return two rows: how many are at risk at each of the times, and how many have the event just then."""
+    times, has_event = times_and_events(y)
+    event_times = np.sort(times[has_event])
+    events = np.searchsorted(event_times, at, "right") - np.searchsorted(event_times, at)
+    return np.array([len(y) - np.searchsorted(np.sort(times), at), events], float)
 
 
 def _on_grid(table: LifeTable, step: float) -> tuple[np.ndarray, np.ndarray]:

@@ -19,22 +19,30 @@ class Mean(NamedTuple):
 
 def released_mean(values: np.ndarray, people: People) -> Mean | None:
     """Return the mean and the standard deviation as they may leave, or None if they would be about a few people."""
-    min_cell_size = people.min_cell_size
-    headcount = people.total(len(values))
-    if headcount < min_cell_size:
+    if people.min_cell_size > 1 and (codes := codes_of(values)) is not None and len(codes) > 1:
+        return _mean_of_codes(values, codes, people) if has_a_mean(values, people) else None
+    return mean_of_quantity(values, people)
+
+
+def mean_of_quantity(values: np.ndarray, people: People) -> Mean | None:
+    """Return the same for values that are no codes, such as one group's part of a column with many values."""
+    if not has_a_mean(values, people):
         return None
-    rows = rounded(len(values), min_cell_size)
+    rows = rounded(len(values), people.min_cell_size)
     if (values == values[0]).all():
         return Mean(rows, float(values[0]), 0.0)
-    if min_cell_size == 1:
+    if people.min_cell_size == 1:
         return Mean(rows, float(values.mean()), float(values.std(ddof=1)))
-    if people.are_few(values != np.median(values)):
-        return None
-    if (codes := codes_of(values)) is not None:
-        return _mean_of_codes(values, codes, people)
     limited = capped(values, people)
-    mean, sd = rounded_mean_and_sd(limited.mean(), limited.std(ddof=1), headcount)
+    mean, sd = rounded_mean_and_sd(limited.mean(), limited.std(ddof=1), people.total(len(values)))
     return Mean(rows, mean, sd, bool((limited != values).any()))
+
+
+def has_a_mean(values: np.ndarray, people: People) -> bool:
+    """Return whether K people have a value, and it is not just a few who differ from the rest."""
+    if people.total(len(values)) < people.min_cell_size:
+        return False
+    return people.min_cell_size == 1 or not people.are_few(values != np.median(values))
 
 
 def shared_value(values: np.ndarray, people: People) -> float:

@@ -1,8 +1,10 @@
-"""The counts behind a survival curve."""
+"""The counts behind a survival curve, and the sums behind the log-rank test."""
+
+from collections.abc import Mapping
 
 import numpy as np
 
-from fedjax_ssp.data.survival import LifeTable, life_table
+from fedjax_ssp.data.survival import LifeTable, LogRankSums, life_table, log_rank_sums, times_and_events
 from fedjax_ssp.disclosure.cells import People, rounded
 
 
@@ -22,3 +24,30 @@ def released_life_table(y: np.ndarray, people: People, rounding: int) -> LifeTab
     table = life_table(y, float(latest[min_cell_size - 1]))
     events, censored = (rounded(counts, min_cell_size).tolist() for counts in (table.events, table.censored))
     return LifeTable(rounded(table.rows, rounding), table.step, events, censored, min_cell_size)
+
+
+def released_log_rank(
+    groups: Mapping[str, tuple[np.ndarray, People]], has_rare_group: bool, rounding: int
+) -> LogRankSums:
+    """Return a site's sums over its groups of K people or more, if K people in them have had the event.
+
+    The rule looks at the events of all those groups together. To pick sites by one group's events would bias the test.
+    """
+    compared = {
+        name: (y, people) for name, (y, people) in groups.items() if people.total(len(y)) >= people.min_cell_size
+    }
+    # Where nothing is rounded there is no small cell, so a site that sends no sums has only zeros to add.
+    withheld = LogRankSums([], [], [], is_complete=rounding == 1)
+    if len(compared) < 2:
+        return withheld
+    times = [y for y, _ in compared.values()]
+    ids = [people.ids for _, people in compared.values() if people.ids is not None]
+    everyone = next(iter(compared.values()))[1]._replace(ids=np.concatenate(ids) if ids else None)
+    has_event = times_and_events(np.concatenate(times))[1]
+    if everyone.total(len(has_event)) < len(has_event):  # the test takes each row for another person
+        return withheld._replace(is_complete=False)
+    if everyone.count(has_event) < everyone.min_cell_size:
+        return withheld._replace(is_complete=rounding == 1 and not has_event.any())
+    excess, covariance = log_rank_sums(times)
+    leaves_out = has_rare_group or any(len(y) for name, (y, _) in groups.items() if name not in compared)
+    return LogRankSums(list(compared), excess.tolist(), covariance.tolist(), not leaves_out)

@@ -1,40 +1,22 @@
-"""What a site discloses about the columns of its table: a summary to agree on features, or a description."""
+"""The rows of a site's table, their small cells, and the summary from which the sites agree on features."""
 
+import copy
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.dataset import Dataset
-from fedjax_ssp.data.survival import LifeTable
 from fedjax_ssp.data.tables.levels import listed_levels
-from fedjax_ssp.data.tables.schema.file_summary import event_codes_in
 from fedjax_ssp.data.tables.schema.histograms import FINER, Histogram
 from fedjax_ssp.data.tables.schema.public import listed_in
 from fedjax_ssp.data.tables.schema.table_summary import TableSummary, declared_orders
 from fedjax_ssp.data.tables.spelling import is_among
-from fedjax_ssp.disclosure.cells import People, person_numbers, rounded, rounding_step
+from fedjax_ssp.disclosure.cells import People, person_numbers, rounded
 from fedjax_ssp.disclosure.means import Mean, codes_of, released_mean
 from fedjax_ssp.disclosure.quantiles import released_histogram
-from fedjax_ssp.disclosure.survival import released_life_table
 from fedjax_ssp.inputs.text import column_name
-
-_DESCRIBED_BINS = 5
-_FLAG = ("0", "1")  # or no and yes. Both are always named, since that says nothing about anybody.
-
-
-class Description(NamedTuple):
-    """A site's part of Table 1."""
-
-    table: TableSummary
-    missing: list[int]  # for each column
-    levels: dict[str, dict[str, int]]  # the rows with each category or code that may be named
-    unnamed: dict[str, int]  # the rows with any other, where K people or more have one
-    capped: list[str]  # the columns in which one person's extreme value was capped
-    is_rounded: bool
-    life_table: LifeTable | None
-    event_codes: list[str] | None  # those of `data.positive` that some row has
 
 
 class Level(NamedTuple):
@@ -55,12 +37,38 @@ class SiteTable:
             None if data.train.group is None else person_numbers(data.train.group[rows]), min_cell_size
         )
         self.rows = rows
-        self._config = config
-        self._time = column_name(config.data.time_column or "")
-        self._levels = {name: self._count_levels(name) for name in self.columns}
+        self.config = config
+        self.time = column_name(config.data.time_column or "")
+        self.by = column_name(config.data.by or "")
+        self.levels = {name: self._count_levels(name) for name in self.columns}  # None for a quantity
+
+    def part(self, places: np.ndarray) -> "SiteTable":
+        """Return some of the rows. A quantity stays a quantity, however few values it has among them."""
+        part = copy.copy(self)
+        part.rows = self.rows[places]
+        part.people = self.people.take(places)
+        part.levels = {name: levels and part._count_levels(name) for name, levels in self.levels.items()}
+        return part
 
     def values(self, column: str) -> np.ndarray:
         return self.data.train.x[:, self.columns.index(column)].take(self.rows)
+
+    def given(self, values: np.ndarray) -> tuple[np.ndarray, People]:
+        """Return those of a column's values that are not missing, and the people behind them."""
+        is_given = ~np.isnan(values)
+        return values[is_given], self.people.take(is_given)
+
+    def followed(self) -> tuple[np.ndarray, People]:
+        """Return the signed times of a description's rows that have a time and an outcome, and their people."""
+        y = self.data.train.y[self.rows]
+        return self.given(np.where(y[:, 1] == 1, y[:, 0], np.nan))
+
+    def has_few_followed(self) -> bool:
+        """Return whether a description's rows that have a time and an outcome, or those that lack one, are few."""
+        if not self.time:
+            return False
+        is_followed = self.data.train.y[self.rows, 1] == 1
+        return self.people.are_few(is_followed) or self.people.are_few(~is_followed)
 
     def has_small_cell(self) -> bool:
         """Return whether a level, the missing values or the given values of any column are a small cell."""
@@ -76,69 +84,34 @@ class SiteTable:
 
     def rare_levels(self, column: str) -> list[str]:
         """Return the categories or codes that 1 to K - 1 people have."""
-        return [level.name for level in self._levels[column] or () if self.people.is_small(level.people)]
+        return [level.name for level in self.levels[column] or () if self.people.is_small(level.people)]
 
     def named_levels(self, column: str, only_public: bool = True) -> list[str]:
         """Return the levels that may be named: those that K people have, and those that the config lists."""
-        names = [level.name for level in self._levels[column] or () if level.people >= self.people.min_cell_size]
-        public = listed_in(self._config).get(column)
+        names = [level.name for level in self.levels[column] or () if level.people >= self.people.min_cell_size]
+        public = listed_in(self.config).get(column)
         if public is not None and only_public:
             names = [name for name in names if is_among(name, public)]
         # A listed level is named whether or not this site has it, so its name says nothing about the site.
-        listed = [*listed_levels(self._config.data).get(column, ()), *(public or ())]
+        listed = [*listed_levels(self.config.data).get(column, ()), *(public or ())]
         return names + [name for name in dict.fromkeys(listed) if not is_among(name, names)]
 
     def summary(self, rounding: int, bins: int, with_means: bool = True) -> TableSummary:
         """Return the summary from which the sites agree on features. `rounding` is the study's."""
         categories = {name: self.named_levels(name) for name in self.data.tabular.categories}
-        return self._summary(rounding, bins, self._means() if with_means else None, categories)
+        return self.summary_with(rounding, bins, self._means() if with_means else None, categories)
 
-    def description(self) -> Description | None:
-        """Return the site's part of Table 1, or None if it has too few people."""
-        people = self.people
-        if people.total(len(self.rows)) < people.min_cell_size:
-            return None
-        y = self.data.train.y[self.rows]
-        is_followed = y[:, 1] == 1 if self._time else np.ones(len(y), bool)
-        rounding = rounding_step(self.has_small_cell() or people.are_few(~is_followed), people.min_cell_size)
+    def description(self) -> Any:
+        from fedjax_ssp.disclosure.description import released_description
 
-        levels, unnamed = {}, {}
-        for column, counted in self._levels.items():
-            if counted is None:
-                continue
-            if column in self.data.tabular.categories:
-                names = self.named_levels(column, only_public=False)
-            elif {level.name for level in counted} <= {*_FLAG}:
-                names = list(_FLAG)
-            else:
-                names = [level.name for level in counted if level.people >= people.min_cell_size]
-            levels[column], others = _split(counted, names, rounding)
-            # A level that is not named has under K people, so a count of K for it would mean just K - 1 or K - 2.
-            if sum(level.people for level in others) >= people.min_cell_size:
-                unnamed[column] = rounded(sum(level.rows for level in others), rounding)
-        means = self._means()
-        categories = {name: list(levels[name]) for name in self.data.tabular.categories}
-        table = self._summary(rounding, _DESCRIBED_BINS, means, categories)
-        # The cells of these histograms would cross those of the levels, or of the life table.
-        for column in (*levels, self._time):
-            (table.histograms or {}).pop(column, None)
-        return Description(
-            table,
-            [rounded(np.isnan(self.values(column)).sum(), rounding) for column in self.columns],
-            levels,
-            unnamed,
-            [column for column, mean in means.items() if mean and mean.is_capped],
-            rounding > 1,
-            released_life_table(y[is_followed, 0], people.take(is_followed), rounding) if self._time else None,
-            event_codes_in(self.data, self._config.data),
-        )
+        return released_description(self)
 
     def _count_levels(self, column: str) -> list[Level] | None:
         """Return the levels of a column with categories or few codes, or None for any other column."""
         values, people = self._given(column)
         if column in self.data.tabular.categories:
             names, places = self.data.tabular.spellings[column], values.astype(int)
-        elif column != self._time and (codes := codes_of(values)) is not None:
+        elif column != self.time and (codes := codes_of(values)) is not None:
             names, places = [f"{code:.12g}" for code in codes], np.searchsorted(codes, values)
         else:
             return None
@@ -146,17 +119,14 @@ class SiteTable:
         return [Level(*level) for level in counts if level[1]]
 
     def _given(self, column: str) -> tuple[np.ndarray, People]:
-        """Return a column's values that are not missing, and the people behind them."""
-        values = self.values(column)
-        is_given = ~np.isnan(values)
-        return values[is_given], self.people.take(is_given)
+        return self.given(self.values(column))
 
     def _means(self) -> dict[str, Mean | None]:
         return {
             name: released_mean(*self._given(name)) for name in self.columns if name not in self.data.tabular.categories
         }
 
-    def _summary(
+    def summary_with(
         self, rounding: int, bins: int, means: Mapping[str, Mean | None] | None, categories: dict[str, list[str]]
     ) -> TableSummary:
         """Return the rounded counts, the means and any histograms of all the columns."""
@@ -191,23 +161,6 @@ class SiteTable:
             declared_orders(categories, data.tabular.levels),
             with_missing,
         )
-
-
-def _split(counted: list[Level], names: list[str], rounding: int) -> tuple[dict[str, int], list[Level]]:
-    """Return the rounded rows of each level that may be named, and all the other levels."""
-    rows = dict.fromkeys(names, 0)
-    others = []
-    for level in counted:
-        name = level.name if level.name in rows else _spelling_among(level.name, names)
-        if name is None:
-            others.append(level)
-        else:
-            rows[name] += level.rows
-    return {name: rounded(count, rounding) for name, count in rows.items()}, others
-
-
-def _spelling_among(level: str, names: list[str]) -> str | None:
-    return next((name for name in names if is_among(level, [name])), None)
 
 
 def _non_zero(values: np.ndarray, people: People, mean: Mean) -> int:

@@ -6,9 +6,13 @@ from typing import Any
 from fedjax_ssp.report import statistics_figures
 from fedjax_ssp.report.page import PageSection
 
+APPROXIMATE_CURVES = (
+    "A site rounds its counts of events, and sends them for round times. So a curve and its numbers at risk are "
+    "approximate, and end where few people are left at risk."
+)
+
 
 def survival_section(curves: Mapping[str, Any]) -> PageSection:
-    """Return the section with the Kaplan-Meier curves."""
-    note = "Kaplan\N{EN DASH}Meier estimates at round times. A site rounds its counts of events, so a curve is "
-    note += "approximate, and ends where few people are left at risk. A small site has no curve of its own."
+    """Return the section of a run's page with the Kaplan-Meier curves."""
+    note = f"Kaplan\N{EN DASH}Meier estimates. {APPROXIMATE_CURVES}"
     return PageSection("Survival", note, figure=("kaplan_meier", statistics_figures.kaplan_meier(curves)))

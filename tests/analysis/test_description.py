@@ -32,7 +32,8 @@ def test_it_equals_pandas_and_covers_rows_with_no_label(tmp_path):
     command = ["describe", "--data.source", write_sites(tmp_path / "sites", rows), "--data.label_column", "ill"]
     assert main([*command, "--out", str(tmp_path / "table")]) == 0
     from_files = pd.read_csv(tmp_path / "table/table1.csv").fillna({"level": ""}).set_index(table.index.names)
-    pd.testing.assert_frame_equal(from_files.sort_index().fillna(-1), table.fillna(-1), check_dtype=False)
+    from_files, table = (part.sort_index().astype(object).fillna(-1) for part in (from_files, table))
+    pd.testing.assert_frame_equal(from_files, table, check_exact=False)
     assert (tmp_path / "table/report.html").read_text().count("<svg") == 2
     (tmp_path / "report.html").write_text("mine")
     assert main([*command, "--out", str(tmp_path)]) == 2 and (tmp_path / "report.html").read_text() == "mine"

@@ -7,9 +7,9 @@ import fedjax_ssp as fs
 from fedjax_ssp.core.messages import Upload
 from fedjax_ssp.data.tables.schema.file_summary import Summary
 from fedjax_ssp.data.tables.schema.table_summary import TableSummary
+from fedjax_ssp.disclosure.description import Description
 from fedjax_ssp.disclosure.gate import DisclosureGate
 from fedjax_ssp.disclosure.studies import OUTPUTS
-from fedjax_ssp.disclosure.tables import Description
 from fedjax_ssp.disclosure.wording import approval_text
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.scoring.question import LossSum
