@@ -1,6 +1,6 @@
 """A protocol's one report, from the files in its folder."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,11 @@ from fedjax_ssp.disclosure.studies import DESCRIBE, EVALUATE, REGRESSION
 from fedjax_ssp.errors import as_input_error
 from fedjax_ssp.protocols.methods import methods, outcome
 from fedjax_ssp.protocols.record import AnalysisRecord, Record
+from fedjax_ssp.report.flow_section import flow_sections
 from fedjax_ssp.report.page import Page, PageSection
+from fedjax_ssp.report.statistics_pages import read_validation_page
 from fedjax_ssp.report.writing import read_run_page, write_page
+from fedjax_ssp.storage.flow import read_flow
 from fedjax_ssp.storage.folder import RunFolder, read_json
 
 _KINDS = {DESCRIBE.name: "description", REGRESSION.name: "regression", EVALUATE.name: "validation"}
@@ -38,11 +41,17 @@ def _page(record: Record, folder: Path) -> Page:
         PageSection(note=about_methods[1]),
         PageSection("Analyses", table=_contents(record, summaries)),
     ]
+    # The first analysis's flow is the study's. Another analysis shows its own only if that differs.
+    flows = {analysis.name: read_flow(folder / analysis.name) for analysis in finished}
+    first = next(iter(flows), None)
+    if first and (chart := flow_sections(flows[first])):
+        sections += [chart[0]._replace(note=f"These are the rows of {first}. {chart[0].note}"), *chart[1:]]
     for number, analysis in enumerate(record.analyses, 1):
         note = "" if analysis.is_finished else "This analysis is not finished."
         sections.append(PageSection(f"{number}. {analysis.name}", note, is_chapter=True))
         if analysis.is_finished:
-            sections += [_numbered(section, number) for section in _sections(analysis, folder / analysis.name)]
+            own = _sections(analysis, folder / analysis.name)
+            sections += _as_chapter(own, number, has_own_flow=flows[analysis.name] != flows[str(first)])
     return Page(heading.title, sections)
 
 
@@ -83,9 +92,16 @@ def _summary(analysis: AnalysisRecord, folder: Path) -> dict[str, Any]:
 def _sections(analysis: AnalysisRecord, folder: Path) -> list[PageSection]:
     if analysis.kind == REGRESSION.name:
         return list(read_run_page(RunFolder(folder)).sections)
+    if analysis.kind == EVALUATE.name:
+        return list(read_validation_page(folder).sections)
     return [PageSection(note=f"Its tables and figures are in {analysis.name}/report.html.")]
 
 
-def _numbered(section: PageSection, number: int) -> PageSection:
-    """Return the section with a name for its figure that no other analysis has."""
-    return section._replace(figure=(f"{number}-{section.figure[0]}", section.figure[1])) if section.figure else section
+def _as_chapter(sections: list[PageSection], number: int, has_own_flow: bool) -> Iterator[PageSection]:
+    """Yield an analysis's sections, with names for its figures that no other analysis has."""
+    for section in sections:
+        is_flow = section.title.startswith("Flow of rows")
+        if is_flow and not has_own_flow:
+            continue
+        figure = section.figure and (f"{number}-{section.figure[0]}", section.figure[1])
+        yield section._replace(figure=figure, folded=section.folded or is_flow)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fedjax_ssp.analysis import settings
-from fedjax_ssp.analysis.settings import validation
 from fedjax_ssp.analysis.settings.common import accepted_by
 from fedjax_ssp.config import EXACT_FIT, KEYS, Config, flatten, given_keys, read_toml
 from fedjax_ssp.config.problems import describe
@@ -200,7 +199,7 @@ def _planned_evaluation(
         keys = {key: value for key, value in keys.items() if key in taken}
         keys = {key: value for key, value in keys.items() if key in own or not KEYS[key].kept_for_new_rows}
         keys = merge({key: value for key, value in fitted.keys.items() if key in keys}, keys)
-        config = validation.for_planned_validation(fitted.config, keys)
+        config = settings.for_planned_validation(fitted.config, keys)
     return PlannedAnalysis(
         entry.name, EVALUATE.name, keys, _placed(config, is_served), of=entry.of, run=run, model=model
     )

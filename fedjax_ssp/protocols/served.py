@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fedjax_ssp.analysis.settings import validation
+from fedjax_ssp.analysis import settings
 from fedjax_ssp.config import Config, flatten, with_keys
 from fedjax_ssp.config.protocol import SETTLED_BY_MODEL, Offer, OfferedAnalysis
 from fedjax_ssp.data.dataset import natural_order
@@ -67,7 +67,7 @@ def _with_sites(analysis: PlannedAnalysis, record: Record, authority: Authority,
         names = [name for name in record.invited if name in (names if config.runtime.sites else record.invited)]
     require_enough(names, config)
     if analysis.kind == REGRESSION.name:
-        config = validation.with_folds(config, len(names))
+        config = settings.with_folds(config, len(names))
         if HelperClient.of_coordinator(config, server.keys, server.helper if config.privacy.secure_sum else None):
             wide.require_sites(config, len(names))
     return with_keys(config, {"runtime.sites": names})
@@ -93,7 +93,7 @@ def _ask_sites(
         analyses.fit(config, server, folder, convene)
     else:
         assert analysis.model
-        of_model = flatten(validation.for_validation(analysis.model, analysis.keys))
+        of_model = flatten(settings.for_validation(analysis.model, analysis.keys))
         config = with_keys(config, {key: of_model[key] for key in SETTLED_BY_MODEL})
         trained_at = analyses.trained_at(RunFolder(analysis.run or out / str(analysis.of)))
         analyses.evaluate(analysis.model, config, trained_at, server, folder, convene)

@@ -47,6 +47,8 @@ def describe(config: Config, server: ServerAddress, out: Path, convene: Convene 
 def fit(config: Config, server: ServerAddress, out: Path, convene: Convene = analysis_pool.convene) -> Result:
     """Fit a regression over the invited sites. Each site keeps a copy of the model."""
     config = settings.for_newton(for_real_sites(config))
+    if config.eval.leave_site_out:
+        config = settings.with_folds(config, len(invited(Authority(server.keys), config)))
     if RunFolder(out).earlier_run() is None:
         RunFolder(out).refuse_other_files()
 

@@ -125,6 +125,8 @@ class SiteEndpoint:
         if kind == KeepModel.kind and self._analysis:  # the site stays for the protocol's next analysis
             self._end("finished")
             self._expected = ()
+            self._state.display.show(f"The analysis {self._analysis} is finished")
+            self._state.display.note_scores({})
         elif kind in (KeepModel.kind, CloseProtocol.kind):
             self._finish()
         return answer

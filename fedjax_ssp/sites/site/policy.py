@@ -8,6 +8,7 @@ from typing import Any
 
 from fedjax_ssp.analysis.settings import for_newton, refuse_analysis
 from fedjax_ssp.config import KEYS, Config, DataConfig, code_references, flatten, keys_where, with_keys
+from fedjax_ssp.config.formula import SITE, model_categories
 from fedjax_ssp.disclosure.studies import DESCRIBE, EVALUATE, REGRESSION, STUDIES, TRAIN
 from fedjax_ssp.disclosure.study_names import StudyName
 from fedjax_ssp.errors import Declined
@@ -105,6 +106,8 @@ class Policy(PolicyFile):
         consent = self.consent()
         expressions = config.expressions
         unseen = self.unseen_expressions(config)
+        if consent.only and SITE in model_categories(config):  # the reader judges a real column of that name
+            consent = consent._replace(only=[*consent.only, SITE])
         for expression in expressions.all:
             for name in expressions.variables.raw_columns(expression.columns):
                 if consent.forbids(name) or (unseen and name in consent.ignored):

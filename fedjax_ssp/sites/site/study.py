@@ -156,4 +156,5 @@ class ApprovedStudy:
                 move_aside(newest)
                 newest.symlink_to(path.relative_to(state.folder))
             _log.info("Its model is in %s, and until the next in %s.", path, newest)
-        state.display.note_model()
+        if not self.analysis:  # a protocol has no one final model
+            state.display.note_model()
