@@ -228,7 +228,7 @@ class TrainedModel:
             if self._baseline:
                 _log.warning("%s", ONNX_NOTE)
             path, module = path_or_url(folder, "export"), self._network.bind(self._variables)
-            graph = table_model(module, self.params, self._encoding, self._family, self._translation)
+            graph = table_model(module, self.params, self._encoding, self._family, self._translation, self._config)
             return export.write_files({path.name: graph}, path.parent)
         parts = self._network, jax.device_get(self._variables), self._encoding
         if format == "peft" or (format is None and "lora" in self.params and not self._is_for_images):

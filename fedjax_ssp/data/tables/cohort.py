@@ -54,7 +54,8 @@ def select(plan: ReadingPlan, tables: TableSet) -> Cohort:
         quantities.update(computation.cells.numeric)
         steps.append(step)
         computations.append(computation)
-    return Cohort(tables.replaced(chosen), steps, computations, absent, sorted(quantities), meets_test)
+    selected = replace(tables.replaced(chosen), unfiltered=tables if plan.keys.where else None)
+    return Cohort(selected, steps, computations, absent, sorted(quantities), meets_test)
 
 
 def check_used_rows(plan: ReadingPlan, cohort: Cohort, used: Sequence[Table]) -> None:

@@ -61,6 +61,7 @@ def rows_to_predict(table: Table, encoding: Encoding) -> np.ndarray:
 def _read(plan: ReadingPlan, tables: TableSet) -> tuple[Dataset, Unsorted, Unsorted | None]:
     """Return a data set that lacks only its examples, the training examples, and the test examples."""
     site_rules.require_own_header(plan, list(tables.train.values()))
+    plan = site_rules.with_identifiers(plan, tables.all)
     with_site = with_site_column(plan, tables)
     expression_checks.require_columns(plan, with_site.all)
     require_named_columns(plan)

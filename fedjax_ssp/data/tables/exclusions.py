@@ -6,7 +6,7 @@ import pandas as pd
 from fedjax_ssp.data.checks.copies import COPIES
 from fedjax_ssp.data.flow import Excluded
 from fedjax_ssp.data.tables.cohort import ELIGIBLE, Cohort
-from fedjax_ssp.data.tables.formats import Table
+from fedjax_ssp.data.tables.groups import devices_named
 from fedjax_ssp.data.tables.parsed import Parsed
 from fedjax_ssp.data.tables.people import NOBODY, person_ids
 from fedjax_ssp.data.tables.plan import ReadingPlan, TableSet
@@ -23,7 +23,7 @@ def count_excluded(plan: ReadingPlan, read: TableSet, cohort: Cohort, parsed: Pa
     for (device, table), steps, used in zip(named, cohort.steps, parsed.tables.all, strict=True):
         is_lost = ~table.cells.index.isin(used.cells.index)
         part = {
-            "site": _sites(plan, device, table, is_lost),
+            "site": "" if plan.consent or plan.how.is_one_site else devices_named(plan, device, table)[is_lost],
             "step": np.where(steps == ELIGIBLE, unlabelled, steps)[is_lost],
         }
         ids = person_ids([table], group)[is_lost] if group and group != COPIES else None
@@ -36,17 +36,3 @@ def count_excluded(plan: ReadingPlan, read: TableSet, cohort: Cohort, parsed: Pa
         str(site): Excluded(rows[:-1], rows[-1], people)
         for site, rows, people in zip(counts.index, counts.to_numpy().tolist(), fewest.tolist(), strict=True)
     }
-
-
-def _sites(
-    plan: ReadingPlan, device: str | None, table: Table, rows: np.ndarray
-) -> str | pd.api.extensions.ExtensionArray:
-    """Return the site of some rows. Unlike a row that is used, such a row need not name one."""
-    if plan.consent or plan.how.is_one_site:
-        return ""
-    if device is not None and not plan.keys.device_column:
-        return device
-    if plan.device not in table.cells:
-        return ""
-    places, names = table.distinct(plan.device)
-    return names.array.take(places[rows])

@@ -79,7 +79,7 @@ def by_values(plan: ReadingPlan, tables: Sequence[Table], name: str) -> ColumnCa
     """Read a column as what it looks like. `data.features`, or a site's `--allow-column`, overrules some guesses."""
     missing = plan.missing_codes(name)
     is_wanted = name in (plan.consent.columns if plan.consent else plan.features)
-    if not is_wanted and (reason := identifiers.reason_by_name_and_numbers(tables, name)):
+    if not is_wanted and (reason := plan.identifiers.get(name) or identifiers.reason_by_name_and_numbers(tables, name)):
         return ColumnCandidate(left_out=reason)
     candidate = detected(tables, name, missing)
     if not (is_wanted and candidate.left_out):
@@ -97,6 +97,8 @@ def identifier_reason(plan: ReadingPlan, tables: Sequence[Table], name: str) -> 
     """Return why a column that is not read as a feature is an identifier, or None if it is not one."""
     if plan.is_computed(name):
         return None
+    if name in plan.identifiers:
+        return plan.identifiers[name]
     if plan.public:
         return identifiers.reason_by_name(name)
     return identifiers.reason_by_name_and_numbers(tables, name) or detected_identifier(tables, name)

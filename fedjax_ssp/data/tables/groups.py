@@ -11,7 +11,7 @@ from fedjax_ssp.data.checks.copies import COPIES, copied_files, has_copies, may_
 from fedjax_ssp.data.checks.findings import Finding, enforce
 from fedjax_ssp.data.dataset import TableInfo
 from fedjax_ssp.data.hashing import hashes_by_columns, row_hashes, scrambled, value_hashes
-from fedjax_ssp.data.tables.formats.table import by_table, first_violation
+from fedjax_ssp.data.tables.formats.table import Table, by_table, first_violation
 from fedjax_ssp.data.tables.people import NOBODY, GroupSearch, person_ids
 from fedjax_ssp.data.tables.plan import ReadingPlan, Tables, TableSet
 from fedjax_ssp.errors import InputError
@@ -47,6 +47,9 @@ def find_group(
     consent = plan.consent
     if plan.group_setting is not None:
         return Group(plan.group, is_trusted=bool(consent and plan.group))
+    if tables.unfiltered:  # among the eligible rows alone, one person's visits could pass for several people
+        tables = tables.unfiltered
+        devices = np.concatenate([devices_named(plan, name, table) for name, table in tables.train.items()])
     device_numbers = np.zeros(tables.rows, int)
     device_numbers[tables.training_rows :] = -1
     if devices is not None and not consent:
@@ -116,6 +119,16 @@ def row_devices(plan: ReadingPlan, tables: Tables) -> np.ndarray | None:
     if any(plan.device not in table.cells for table in tables.values()):
         return None
     return np.concatenate([table.text(plan.device) for table in tables.values()])
+
+
+def devices_named(plan: ReadingPlan, file: str | None, table: Table) -> np.ndarray:
+    """Return each row's device, or the empty name. Unlike a row that is used, one that is left out need name none."""
+    if file is not None and not plan.keys.device_column:
+        return np.full(len(table.cells), file, object)
+    if plan.device not in table.cells:
+        return np.full(len(table.cells), "", object)
+    places, names = table.distinct(plan.device)
+    return names.to_numpy(object).take(places)
 
 
 def require_one_device_a_file(plan: ReadingPlan, tables: Tables) -> None:

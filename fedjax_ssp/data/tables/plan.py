@@ -1,7 +1,7 @@
 """What the config and a site's policy say about each column, before any cell is read."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from fedjax_ssp.config import Config, DataConfig
@@ -28,6 +28,7 @@ class TableSet:
 
     train: Tables
     test: Tables
+    unfiltered: "TableSet | None" = None  # with the rows that `data.where` has excluded
 
     @cached_property
     def all(self) -> list[Table]:
@@ -45,7 +46,7 @@ class TableSet:
     def replaced(self, tables: Sequence[Table]) -> "TableSet":
         """Return the set with these tables in the place of `all`."""
         train = dict(zip(self.train, tables[: len(self.train)], strict=True))
-        return TableSet(train, dict(zip(self.test, tables[len(self.train) :], strict=True)))
+        return TableSet(train, dict(zip(self.test, tables[len(self.train) :], strict=True)), self.unfiltered)
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ class ReadingPlan:
     derived: Sequence[str]  # the variables that become columns
     expressions: Sequence[Expression]  # all that must fit the tables
     adds_site: bool  # whether the column `site` is read, and the training tables lack it
+    # At a site, the identifier columns of the whole table. A filter must not make one look harmless.
+    identifiers: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def keys(self) -> DataConfig:
@@ -99,7 +102,7 @@ class ReadingPlan:
         """Whether a site's table is read under the column names that the coordinator gives in `data.columns`."""
         return bool(self.consent and self.keys.columns and not self.consent.names_columns)
 
-    @property
+    @cached_property
     def variables(self) -> Variables:
         return self.config.expressions.variables
 

@@ -6,6 +6,7 @@ Away from a site, each of the public functions does nothing.
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -53,6 +54,14 @@ def require_no_identifier(plan: ReadingPlan, tables: Sequence[Table], name: str,
     if plan.consent and name not in plan.consent.columns:
         reason = _NAMES_PEOPLE if name == plan.group else identifier_reason(plan, tables, name)
         plan.consent.require_released(name, key, reason)
+
+
+def with_identifiers(plan: ReadingPlan, tables: Sequence[Table]) -> ReadingPlan:
+    """Return the plan with the identifier columns that a site's rows show before `data.where` leaves only some."""
+    if not (plan.consent and plan.keys.where):
+        return plan
+    reasons = {name: identifier_reason(plan, tables, name) for name in tables[0].columns}
+    return replace(plan, identifiers={name: reason for name, reason in reasons.items() if reason})
 
 
 def require_few_values(plan: ReadingPlan, name: str, codes: np.ndarray) -> None:

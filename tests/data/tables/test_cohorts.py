@@ -190,6 +190,13 @@ def test_a_site_judges_a_variable_by_its_sources(read, caplog):
     assert "sex never has this value" in caplog.text
 
 
+@pytest.mark.parametrize("name", ["patient_id", "token"])
+def test_a_filter_cannot_pass_one_persons_visits_off_as_people(read, name):
+    visits = pd.concat([ROWS[:40].assign(year=2000 + visit) for visit in range(8)])
+    data = read(visits.rename(columns={"patient_id": name}), Reading(Consent()), where=["age <= 11"])
+    assert data.group_column == name and len(set(data.train.group)) == 2 and name not in data.tabular.names
+
+
 def test_a_site_tells_the_coordinator_no_cell(read, caplog):
     with pytest.raises(Declined) as refusal:
         read(how=Reading(Consent()), derive={"x": "weight / (age - 11)"})

@@ -1,6 +1,7 @@
 """Under example-level privacy, a table's encoding comes from `privacy.public`, and not from its rows."""
 
 import logging
+from collections.abc import Collection
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -23,13 +24,16 @@ class PublicSchema(NamedTuple):
     ranges: dict[str, tuple[float, float]]
     categories: dict[str, list[str]]
     labels: list[Any]  # the classes, or the target's range
+    derived: Collection[str] = ()  # which need not be features
 
     def require_for(self, data: Dataset, standardise: bool) -> None:
         """Refuse data that does not have the declared columns, or whose scaling would need secret means."""
         if standardise and not data.is_table:
             raise Declined("data.standardise: under privacy.level = example, the examples' means are secret")
         columns, left_out = (data.tabular.names or []) if data.is_table else [], data.tabular.left_out
-        if unknown := [name for name in (*self.ranges, *self.categories) if name not in [*columns, *left_out]]:
+        if unknown := [
+            name for name in (*self.ranges, *self.categories) if name not in [*columns, *left_out, *self.derived]
+        ]:
             raise Declined(f"privacy.public: there is no feature column {unknown[0]}.{suggest(unknown[0], columns)}")
 
     @property
@@ -52,10 +56,14 @@ class PublicSchema(NamedTuple):
 
 
 def listed_in(config: Config) -> dict[str, list[str]]:
-    """Return the categories and classes in `privacy.public`, at any privacy level. Two numbers are a range instead."""
+    """Return the categories and classes in `privacy.public`, at any privacy level. Two numbers are a range instead.
+
+    The texts of a derived variable are as public, since the config spells them out.
+    """
     keys = config.data
     coded = column_names([*keys.categories, None if keys.task == "regression" else keys.label_column])
-    listed = {}
+    variables = config.expressions.variables
+    listed = {name: [*map(tidied, variables.levels(name))] for name in variables if variables.levels(name)}
     for name, values in _public(config).items():
         if any(isinstance(value, list | dict) or not str(value).strip() for value in values):
             raise InputError(f"privacy.public: each category of {name} must be a number or some text")
@@ -77,7 +85,7 @@ def declared_in(config: Config) -> PublicSchema | None:
     categories = {
         name: sorted({*category_names([values]).values()}) for name, values in listed.items() if name != label
     }
-    return PublicSchema(ranges, categories, public.get(label, []))
+    return PublicSchema(ranges, categories, public.get(label, listed.get(label, [])), listed.keys() - public.keys())
 
 
 def refuse_histograms(config: Config) -> None:
