@@ -65,7 +65,7 @@ def trend_tests(ask: Ask[Any], stages: Fitted, notes: list[str]) -> list[Row]:
         )
         for at, place in enumerate(places)
     ]
-    return [*rows, chi_squared_row("proportional hazards", wald(values, covariance), len(places))]
+    return [*rows, chi_squared_row("proportional hazards (global)", wald(values, covariance), len(places))]
 
 
 def _scaled_schoenfeld(scores: np.ndarray, spread: float, fitted: Fit) -> tuple[np.ndarray, np.ndarray]:

@@ -12,9 +12,11 @@ from fedjax_ssp.analysis.ask import Analysis, Ask
 from fedjax_ssp.analysis.design import Design
 from fedjax_ssp.analysis.estimates import Tables
 from fedjax_ssp.analysis.flows import regression_flow
+from fedjax_ssp.analysis.leave_site_out import OF_SCORING, leave_site_out, refuse_idle_keys
+from fedjax_ssp.analysis.pooled_scores import ROW_COUNTS, without
 from fedjax_ssp.analysis.stages import AgreedTable, Fitted, fit_stages
 from fedjax_ssp.analysis.sums import OF_OUTCOME, OF_TREATMENT, Totals
-from fedjax_ssp.analysis.validation import ROW_COUNTS, SCORE, Validation, validate, without
+from fedjax_ssp.analysis.validation import Validation, table_of, validate
 from fedjax_ssp.config import Config, to_toml
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.flow import ineligible_rows
@@ -37,7 +39,8 @@ from fedjax_ssp.storage.flow import write_flow
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, locked, write_atomically, write_csv, write_json
 from fedjax_ssp.storage.saved_model import model_only_manifest, write_model
 
-_TABLES = ("covariance", "tests", "propensity", "balance", "site_estimates", "baseline_hazard")
+_TABLES: tuple[str, ...] = ("covariance", "tests", "propensity", "balance", "site_estimates", "baseline_hazard")
+_TABLES += ("leave_site_out", "decision_curve")
 _log = logging.getLogger(__name__)
 
 
@@ -65,18 +68,20 @@ def _run(ask: Ask[AgreedTable], config: Config) -> Result:
     if ask.out:
         identity.refuse_changes(RunFolder(ask.out), manifest)
         _refuse_other_tables(ask.out)
+    refuse_idle_keys(ask, config)
     compared = site_estimates.compared_terms(design, config)
     site_estimates.require_sites(sites, config)
 
-    ridge = config.model.ridge or 0.0
     stages = fit_stages(ask, config)
-    fitted, terms, notes = stages.outcome, stages.terms, list(stages.notes)
+    fitted = stages.outcome
+    notes = list(stages.notes)
     tables = _tables(ask, stages, compared, config, notes)
     model = design.model(fitted.coefficients, config)
     if config.model.risk_at:
         baseline = absolute_risk.baseline(ask, stages, config, notes)
         tables["baseline_hazard"] = baseline.rows()
         model = replace(model, _baseline=baseline)
+    folds = {"leave_site_out": leave_site_out(ask, config, notes)} if config.eval.leave_site_out else {}
     for note in notes:
         _log.warning("%s", note)
 
@@ -84,31 +89,43 @@ def _run(ask: Ask[AgreedTable], config: Config) -> Result:
     loss_unit = design.family.loss_factor * float(np.square(design.encoding.labels.deviation))
     metrics = [{"exchange": number, "train_loss": loss * loss_unit} for number, loss in enumerate(fitted.losses, 1)]
     summary = {
-        "method": config.method.name,
-        "family": design.family.name,
-        "stopped_by": "converged",
-        "exchanges": len(metrics),
-        "train_loss": metrics[-1]["train_loss"],
-        "devices": len(sites),
-        **_row_counts(ask.subject, fitted.totals, terms.incomplete, config),
-        "positive_class": design.encoding.positive_class,
-        "standard_errors": "robust" if fitted.is_robust else "model",
-        **({"dispersion": fitted.dispersion} if design.family.reports_dispersion else {}),
-        **_about_model(fitted.totals, config),
-        "ridge": ridge,
-        "references": terms.references,
+        **_about_fit(ask.subject, stages, metrics, config),
         "notes": notes,
         "test_examples": validation.scores["examples"],
         **without(validation.scores, "examples", *ROW_COUNTS),
         **ask.about_sites(),
         "format_version": FORMAT_VERSION,
     }
-    coefficients = estimates.coefficient_rows(design, fitted, ridge)
+    coefficients = estimates.coefficient_rows(design, fitted, config.model.ridge or 0.0)
     curves = validation.curves | _curves(ask.subject, model, coefficients)
     curves["flow"] = regression_flow(data, sites, summary, config)
     curves["tables"] = without(tables, "covariance")  # for the page
-    result = Result(model, metrics, summary, config, _by_device(validation), coefficients, curves, tables=tables)
+    curves |= folds
+    tables |= folds | validation.tables
+    result = Result(
+        model, metrics, summary, config, table_of("device", validation.sites), coefficients, curves, tables=tables
+    )
     return _written(result, RunFolder(ask.out), manifest) if ask.out else result
+
+
+def _about_fit(table: AgreedTable, stages: Fitted, metrics: list[dict[str, Any]], config: Config) -> dict[str, Any]:
+    """Return the summary's entries on the fit itself."""
+    design, fitted = table.design, stages.outcome
+    return {
+        "method": config.method.name,
+        "family": design.family.name,
+        "stopped_by": "converged",
+        "exchanges": len(metrics),
+        "train_loss": metrics[-1]["train_loss"],
+        "devices": len(table.sites),
+        **_row_counts(table, fitted.totals, stages.terms.incomplete, config),
+        "positive_class": design.encoding.positive_class,
+        "standard_errors": "robust" if fitted.is_robust else "model",
+        **({"dispersion": fitted.dispersion} if design.family.reports_dispersion else {}),
+        **_about_model(fitted.totals, config),
+        "ridge": config.model.ridge or 0.0,
+        "references": stages.terms.references,
+    }
 
 
 def _tables(ask: Ask[AgreedTable], stages: Fitted, compared: list[int], config: Config, notes: list[str]) -> Tables:
@@ -173,13 +190,6 @@ def _curves(table: AgreedTable, model: TrainedModel, coefficients: list[dict[str
     return curves
 
 
-def _by_device(validation: Validation) -> list[dict[str, Any]]:
-    """Return the rows of `by_device.csv`, which all have the same columns."""
-    sites = {site: without(row, *ROW_COUNTS, "values_filled_in") for site, row in validation.sites.items()}
-    blank = dict.fromkeys(name for row in sites.values() for name in row)
-    return [{"device": site} | blank | row for site, row in sites.items()]
-
-
 def _refuse_other_tables(out: Path) -> None:
     """Refuse a folder in which a first fit would overwrite a table of the user's."""
     taken = [f"{name}.csv" for name in _TABLES if (out / f"{name}.csv").exists()]
@@ -217,6 +227,6 @@ _QUESTIONS = (
     proportional_hazards.TRENDS,
     absolute_risk.POOLED_BASELINE,
     absolute_risk.SITE_BASELINE,
-    SCORE,
+    *OF_SCORING,
 )
 REGRESSION = Analysis(studies.REGRESSION.name, _QUESTIONS, _run)

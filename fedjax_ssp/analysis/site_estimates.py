@@ -22,10 +22,11 @@ from fedjax_ssp.analysis.sums import (
     weighted,
 )
 from fedjax_ssp.config import Config
-from fedjax_ssp.disclosure.regression import first_few, may_publish_own_fit
+from fedjax_ssp.disclosure.regression import first_few, has_small_outcome_cell, may_publish_own_fit
 from fedjax_ssp.disclosure.studies import regression as rules
 from fedjax_ssp.errors import Declined, InputError, RunError, suggest
 from fedjax_ssp.inputs.text import column_name, printable
+from fedjax_ssp.models.families.family import dense
 
 _DEPENDENT = 1e-9  # the share of a term's variation that the earlier terms leave unexplained
 _OF_THE_MEAN = ("q", "i2", "tau2")
@@ -130,7 +131,12 @@ def _own_estimates(sample: Sample, design: Design, request: EstimatesRequest) ->
         return None
     estimates, covariance = in_own_units(design, fitted)
     is_estimable = _estimable(design.to_own_units()[0], information, is_kept) & (np.diag(covariance) > 0)
-    names = {place: design.terms[place].name for place in request.terms if is_estimable[place]}
+    names = {
+        place: design.terms[place].name
+        for place in request.terms
+        if is_estimable[place]
+        and not has_small_outcome_cell(sample.family, dense(sample.x[:, [place]]).ravel(), sample.y, sample.people)
+    }
     return OwnEstimates(
         {name: float(estimates[place]) for place, name in names.items()},
         {name: float(np.sqrt(covariance[place, place])) for place, name in names.items()},

@@ -186,6 +186,19 @@ def may_publish_own_fit(
     return not terms_refusal([""] * len(counts), counts, outcome_counts(family, y, people), crosstab, min_cell_size)
 
 
+def has_small_outcome_cell(family: "Family", values: np.ndarray, y: np.ndarray, people: People) -> bool:
+    """Return whether a term with two values has a small cell in its table with the outcome.
+
+    The term's estimate and standard error would come close to giving that table away.
+    """
+    different = np.unique(values)
+    if not family.outcome_cells or len(different) != 2:
+        return False
+    cells = family.outcome_cells(y)
+    protected = (0, 1) if family.task == "classification" else (1,)
+    return any(people.are_few((values == value) & (cells == cell)) for value in different for cell in protected)
+
+
 def stored_counts(exact: dict[str, int], sites_rounding: int, min_cell_size: int) -> tuple[dict[str, int], bool]:
     """Return the pooled counts of a fit as the coordinator may store them, and whether they are rounded.
 

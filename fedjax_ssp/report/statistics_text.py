@@ -5,7 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fedjax_ssp.models.families import FAMILIES
-from fedjax_ssp.report.formatting import interval_texts, percent, score_rows, site_rows
+from fedjax_ssp.report.formatting import (
+    CALIBRATION_SCORES,
+    THRESHOLD_SCORES,
+    interval_texts,
+    percent,
+    score_rows,
+    site_rows,
+)
 
 Rows = Sequence[Mapping[str, Any]]
 Table = tuple[list[str], list[list[str]]]  # a header, and the rows' cells
@@ -136,9 +143,15 @@ def regression_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     rows.append(("Test examples", f"{test_examples:,}" if test_examples else "none, so no scores"))
     if "scored_examples" in summary:
         rows.append(("Test examples at sites that sent scores", f"{summary['scored_examples']:,}"))
-    rows += score_rows(summary, [name for name in SCORE_NAMES if name in summary])
+    rows += score_rows(summary, [name for name in (*SCORE_NAMES, *CALIBRATION_SCORES) if name in summary])
+    if "threshold" in summary:
+        rows += [("Threshold", f"{summary['threshold']:g}"), *score_rows(summary, THRESHOLD_SCORES)]
     if summary.get("auc_estimated"):
         rows.append(("AUC and PR-AUC", "estimated from the sites' risk groups"))
+    if summary.get("calibration_estimated"):
+        rows.append(("Calibration", "estimated, since not every site has sent exact sums"))
+    if summary.get("threshold_estimated"):
+        rows.append(("Scores at the threshold", "estimated from the sites' risk groups"))
     return rows
 
 

@@ -71,7 +71,7 @@ def test_proportional_hazards_are_tested_as_by_lifelines(tmp_path):
     times = rows.dtime[residuals.index] - rows.dtime[residuals.index].mean()
     slopes = times @ residuals
     statistic = slopes @ np.linalg.solve(fitter.variance_matrix_, slopes) / (len(times) * times @ times)
-    assert [*tests.loc["proportional hazards", ["statistic", "df"]]] == pytest.approx([statistic, 3])
+    assert [*tests.loc["proportional hazards (global)", ["statistic", "df"]]] == pytest.approx([statistic, 3])
 
 
 def test_the_robust_test_of_proportional_hazards_is_not_fooled_by_repeated_rows(tmp_path):
@@ -80,7 +80,7 @@ def test_the_robust_test_of_proportional_hazards_is_not_fooled_by_repeated_rows(
     once = table(fit(rows, FORMULA, tmp_path, model__weights="w"), "tests", "test").statistic
     thrice = table(fit(pd.concat([rows] * 3), FORMULA, tmp_path, data__group_column="id"), "tests", "test").statistic
     np.testing.assert_allclose(thrice, once, rtol=0.1)  # the copies are ties, which Efron's method tells apart
-    assert once["proportional hazards"] == pytest.approx(plain["proportional hazards"], rel=0.35)
+    assert once.iloc[-1] == pytest.approx(plain.iloc[-1], rel=0.35)
 
 
 @pytest.mark.parametrize(("sites", "bound"), [([], 1e-5), (["site"], 0.025)])

@@ -259,7 +259,7 @@ def test_the_folder_of_a_fit(tmp_path, capsys):
     assert (
         json.loads((out / "summary.json").read_text())["auc"] > 0.8 and "<b>" not in (out / "report.html").read_text()
     )
-    assert {"forest", "roc", "calibration", "shapes"} == {*fs.figures(out)}
+    assert {"forest", "roc", "calibration", "decision_curve", "shapes"} == {*fs.figures(out)}
     assert main([*command, "--model.ridge", "2"]) == 2 and "model.ridge was 1.0" in capsys.readouterr().err
 
 

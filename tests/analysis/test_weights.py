@@ -11,6 +11,7 @@ from statsmodels.stats.meta_analysis import combine_effects
 import fedjax_ssp as fs
 from tests.analysis.effects import OF_HORMONES, breast_cancer, fit, stabilised_weights, stays, table
 from tests.analysis.trials import as_table, assert_same_fit, estimates_of, newton, trial
+from tests.helpers import code_blocks
 
 pytestmark = pytest.mark.filterwarnings("ignore:cov_type not fully supported")
 CANCER, STAYS = breast_cancer(), stays()
@@ -47,7 +48,8 @@ def test_weighted_errors_are_clustered_where_people_repeat(tmp_path):
 def test_a_heavy_weight_counts_as_leverage(tmp_path):
     for weight in (5, 50_000):
         rows = STAYS.assign(w=np.where(STAYS.index == 7, weight, 1 + STAYS.index % 9))
-        findings = fit(rows, "admit ~ sex + age75", tmp_path, model__weights="w").summary.get("at_real_sites", [])
+        result = fit(rows, "admit ~ sex + age75", tmp_path, model__weights="w", data__accept_differences=["w"])
+        findings = result.summary.get("at_real_sites", [])
         assert any("leverage" in finding for finding in findings) == (weight > 5)
 
 
@@ -149,6 +151,7 @@ def test_a_site_sends_no_estimate_that_rests_on_a_few_people_or_means_something_
             site("tiny", 11),
             site("few_ill", ill=1 * three),
             site("rare_level", ward=np.where(three, "c", np.resize([*"ab"], 200))),
+            site("few_ill_in_b", ill=np.where(np.arange(200) % 3 == 1, np.arange(200) < 6, np.arange(200) % 2)),
             site("outlier", x=np.append(rng.normal(size=199), 60)),
         ]
     )
@@ -161,7 +164,11 @@ def test_a_site_sends_no_estimate_that_rests_on_a_few_people_or_means_something_
     )
     sent = pd.DataFrame(result.tables["site_estimates"]).groupby("term").site.agg(set).to_dict()
     of_levels = {"plain", "constant", "all"}
-    assert sent == {"x": {"plain", "no_reference", "all"}, "ward=b": of_levels, "ward=c": of_levels}
+    assert sent == {
+        "x": {"plain", "no_reference", "few_ill_in_b", "all"},
+        "ward=b": of_levels,
+        "ward=c": of_levels | {"few_ill_in_b"},
+    }
     assert any("No estimate of x from" in note and "few_ill" in note for note in result.summary["notes"])
 
 
@@ -180,3 +187,12 @@ def test_a_site_sends_no_estimate_that_rests_on_a_few_people_or_means_something_
 def test_what_cannot_be_estimated_is_refused_with_its_cause(rows, keys, cause, tmp_path):
     with pytest.raises((fs.InputError, fs.RunError), match=cause):
         fit(rows, "death ~ hormon", tmp_path, model__propensity=OF_HORMONES, **keys)
+
+
+def test_the_example_of_the_manual(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (program,) = (text for language, text in code_blocks("docs/how-to/treatment-effects.md") if language == "python")
+    names = {}
+    exec(program, names)
+    assert [round(names["effect"][name], 1) for name in ("estimate", "ci_low", "ci_high")] == [3.4, 2.4, 4.5]
+    assert max(abs(row["smd_after"]) for row in names["result"].tables["balance"]) < 0.1

@@ -10,9 +10,8 @@ import fedjax_ssp as fs
 from fedjax_ssp.cli import main
 from fedjax_ssp.deploy.pool import as_json
 from fedjax_ssp.disclosure import limits
-from fedjax_ssp.sites.site.policy import Policy
 from tests.analysis.effects import OF_HORMONES, SITES, breast_cancer, fit
-from tests.sites.federation import SOON, TABLES, Federation, site_state
+from tests.sites.federation import SOON, TABLES, Federation
 from tests.sites.test_analyses import fit_under_secure_sums
 from tests.sites.test_control import StandingSite
 
@@ -63,15 +62,15 @@ def test_under_secure_sums_nothing_is_of_one_site(tmp_path, answers):
 
 
 def test_a_site_answers_only_what_was_approved(tmp_path, capsys):
-    rows = ROWS.drop(columns="site")[::3]
+    rows = ROWS.drop(columns="site")[::2]
     keys = {"data.label_column": "death", "data.time_column": "dtime", "data.features": ["hormon", "age"]}
     keys |= {"model.propensity": "hormon ~ age", "model.risk_at": [1826], "data.group_column": "none"}
     config = fs.load_config(None, keys | {"method.name": "newton", "data.source": str(tmp_path / "rows.csv")})
     site = StandingSite(tmp_path, capsys)
     site.start_afresh(rows)
-    policy = Policy(auto_approved=["newton"], expressions=config.expressions.shown)
-    site.state = site_state(site.keys, site.table, policy)
     agreed = as_json(fs.train(config=config).model._encoding)
+    assert site.open("newton", keys)["waits"]
+    site.command("approve", site.state.study)
     site.open("newton", keys)
 
     def ask(question, slope=0.5, **arguments):
@@ -79,13 +78,13 @@ def test_a_site_answers_only_what_was_approved(tmp_path, capsys):
         return site.order(question, encoding=agreed, **weighting, **arguments)["answer"]
 
     at_zero = {"coefficients": np.zeros(2)}
-    assert ask("derivatives", **at_zero)["totals"][0] == len(rows) and ask("site_estimates", terms=[0])["estimates"]
+    assert ask("derivatives", **at_zero)["totals"][0] == len(rows) and ask("site_estimates", terms=[1])["estimates"]
     assert ask("overlap", slope=9.0)["totals"][0] == 1
     refused = [
         ("derivatives", {"slope": 9.0, **at_zero}, "nearly all the weight"),
         ("balance", {"slope": 9.0}, "nearly all the weight"),
-        ("site_estimates", {"slope": 9.0, "terms": [0]}, "nearly all the weight"),
-        ("site_estimates", {"terms": [1]}, "other terms"),
+        ("site_estimates", {"slope": 9.0, "terms": [1]}, "nearly all the weight"),
+        ("site_estimates", {"terms": [0]}, "other terms"),
         ("site_baseline", {"times": [1827.0], **at_zero}, "other times"),
     ]
     for question, arguments, cause in refused:

@@ -79,7 +79,8 @@ OWN_ESTIMATES = Output(
     f"At most {limits.CHECKS} times, the estimate and standard error of the treatment, or of the terms that "
     "model.site_estimates names, from the model fitted to your people alone. They carry this site's name.",
     "Nothing is sent if a term or an outcome rests on fewer than {K} of your people, if one person's leverage is over "
-    f"{MAX_LEVERAGE}, or if this site has fewer than {MIN_ROWS_PER_TERM} rows for each term.",
+    f"{MAX_LEVERAGE}, or if this site has fewer than {MIN_ROWS_PER_TERM} rows for each term. A term with two values "
+    "is left out if 1 to {K_less_1} people share one of its values and an outcome.",
     (WITHOUT_DP_SGD, _WITH_SITE_ESTIMATES),
 )
 HAZARD_TRENDS = Output(

@@ -56,6 +56,8 @@ class RegressionAnalyst(Analyst):
     def _about_sample(self, question: SampleQuestion, arguments: Arguments) -> Any:
         with np.errstate(all="ignore"):
             request = self._checked_request(question, arguments)
+            if question.at_real_site:
+                return question.at_real_site(self._sample, self._design, request, self._file.rounding > 1)
             return question.answer(self._sample, self._design, request)
 
     def _checked_request(self, question: SumQuestion | SampleQuestion, arguments: Arguments) -> Any:
