@@ -45,20 +45,17 @@ def _outputs(graph: Graph, features: str, module: Any, params: dict[str, Any]) -
 
 
 def table_model(
-    module: Any,
-    params: dict[str, Any],
-    encoding: Encoding,
-    family: Family,
-    translation: Translation,
-    config: Config | None = None,
+    module: Any, params: dict[str, Any], encoding: Encoding, family: Family, translation: Translation, config: Config
 ) -> bytes:
     """Return the ONNX file of a built-in model of a table. It has one input for each raw column."""
     if not encoding.tabular.columns or not isinstance(module, zoo.Linear | zoo.MLP | zoo.TableModel | FormulaModel):
         raise InputError("--format onnx: is for a linear, mlp or table model that was trained on a table")
     output = "probabilities" if encoding.classes else "prediction"
     graph, constants = Graph(), dict(encoding.arrays.constants)
-    cells = GraphCells(graph, encoding, config or Config(), translation)
+    cells = GraphCells(graph, encoding, config, translation)
     inputs = cells.inputs
+    if not inputs:
+        raise InputError("--format onnx: this model takes no column, and predicts the same for every row")
     if any(column.name == output for column in inputs):
         raise InputError(f"--format onnx: the column {output} has the name of the graph's output")
     features, unreadable = [], []

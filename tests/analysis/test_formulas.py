@@ -13,6 +13,7 @@ from scipy import sparse
 import fedjax_ssp as fs
 from fedjax_ssp.analysis import formula_terms, local, settings
 from tests.analysis.trials import as_table, by_lifelines, trial
+from tests.helpers import code_blocks
 
 
 def people(count=900):
@@ -231,3 +232,10 @@ def test_a_saturated_model_would_spell_out_its_table_with_the_outcome():
     rows = with_few(ROWS, (ROWS.sex == "m") & (ROWS.treated == 1) & (ROWS.died == 1))
     assert "(sex=m and higher or unusual treated) with the outcome" in refusal_of("died ~ sex * treated", rows)
     assert refusal_of("died ~ sex * treated + age", rows) == ""
+
+
+def test_the_manuals_example():
+    (_, program), _ = code_blocks("docs/how-to/formulas.md")
+    names = {}
+    exec(program, names)
+    assert round(names["grams"]["group=t:black"]) == 132 and len(names["predicted"]) == 823
