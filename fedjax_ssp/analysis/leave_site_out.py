@@ -10,8 +10,8 @@ from fedjax_ssp.analysis.ask import Ask, Request, SampleQuestion
 from fedjax_ssp.analysis.design import Design, Sample
 from fedjax_ssp.analysis.meta_analysis import dersimonian_laird
 from fedjax_ssp.analysis.pooled_scores import Pooling
-from fedjax_ssp.analysis.settings.validation import refuse_threshold, require_folds
-from fedjax_ssp.analysis.site_scores import SCORE, exact_scores, read_scores
+from fedjax_ssp.analysis.settings.validation import refuse_threshold, require_folds, site_as_term
+from fedjax_ssp.analysis.site_scores import CALIBRATION, SCORE, exact_scores, read_scores
 from fedjax_ssp.analysis.stages import AgreedTable, fit_stages
 from fedjax_ssp.analysis.sums import FitRequest
 from fedjax_ssp.analysis.validation import table_of
@@ -58,6 +58,9 @@ def refuse_idle_keys(ask: Ask[AgreedTable], config: Config) -> None:
             f"eval.leave_site_out: needs a table that names up to {MAX_SITES} sites, in data.device_column"
         )
     require_folds(config, len(table.sites))
+    for column in table.design.columns if keys.leave_site_out else ():
+        if {level.lower() for level in column.categories or ()} == {site.lower() for site in table.sites}:
+            raise site_as_term(column.name)
 
 
 def leave_site_out(ask: Ask[AgreedTable], config: Config, notes: list[str]) -> list[Row]:
@@ -109,6 +112,7 @@ def _labelled(sample: Sample, design: Design) -> ScoredRows:
 def _scores(sample: Sample, rows: ScoredRows, coefficients: np.ndarray) -> Scored:
     labels = rows.encoding.labels
     predictors = sample.x @ coefficients + (0 if sample.offset is None else sample.offset)
+    predictors = predictors.round(10)  # equal rows must tie, wherever they fall in the matrix product
     if rows.encoding.classes:
         values, guesses = np.column_stack([0 * predictors, predictors]), 1 * (predictors > 0)
     else:
@@ -140,4 +144,4 @@ HELD_OUT = SampleQuestion(
     at_real_site=_released,
     findings=_findings,
 )
-OF_SCORING = (SCORE,)  # the questions of a regression about how well it predicts
+OF_SCORING = (SCORE, CALIBRATION, HELD_OUT)  # the questions of a regression about how well it predicts

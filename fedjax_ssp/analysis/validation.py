@@ -49,9 +49,7 @@ def validate(ask: Ask[Any], model: TrainedModel, config: Config | None = None) -
     sites = pooling.of_each(answers)
     all_rows = ask.pooled(SCORE, model)
     answers = all_rows or answers
-    scores = pooling.of_all(
-        answers, None if all_rows or config.privacy.secure_sum or config.is_exact_fit else exact_sums
-    )
+    scores = pooling.of_all(answers, None if all_rows or config.privacy.secure_sum else exact_sums)
     if sum(row.get("rows_read", 0) for row in sites.values()) != scores["rows_read"]:
         # Some of the rows that were left out are known only for all the sites together.
         sites = {site: without(row, *ROW_COUNTS) for site, row in sites.items()}

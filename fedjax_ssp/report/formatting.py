@@ -95,6 +95,8 @@ def score_notes(scores: Mapping[str, Any]) -> list[str]:
         notes.append("The pooled calibration is an estimate, since not every site has sent exact sums for it.")
     if scores.get("threshold_estimated"):
         notes.append("The scores at the threshold are estimates, from the sites' groups of risks.")
+    if rows := scores.get("rows_in_no_subgroup"):
+        notes.append(f"About {rows:,} rows are in no subgroup, since their sites protect a few people or outcomes.")
     if scores.get("outlier_capped"):
         notes.append("A site has capped one person's extreme outcome and its error, so the scores are approximate.")
     return notes

@@ -59,7 +59,7 @@ def subgroup_sections(scores: Mapping[str, Any]) -> list[PageSection]:
     title, subgroups = f"By {scores['by']}", scores["subgroups"]
     note = "Each subgroup is pooled over the sites."
     if rows := scores["rows_in_no_subgroup"]:
-        note += f" About {rows:,} rows are in none, since their sites withhold subgroups of a few people or outcomes."
+        note += f" Sites have withheld about {rows:,} rows."
     if not subgroups:
         return [PageSection(title, note)]
     return _compared(title, note, "subgroups", "Subgroup", list(subgroups), list(subgroups.values()), None)

@@ -19,7 +19,7 @@ from fedjax_ssp.report.statistics_pages import read_validation_page
 from tests.analysis.trials import by_lifelines, newton, trial
 
 pytestmark = pytest.mark.usefixtures("one_accelerator")
-STAYS = trial("azpro").assign(long=lambda rows: 1 * (rows.los > 9))
+STAYS = trial("azpro").assign(long=lambda rows: 1 * (rows.los > 9), hospital=lambda rows: rows.hospital.round(1))
 OLD, NEW = STAYS[STAYS.hospital < 4], STAYS[STAYS.hospital >= 5]
 FEATURES = ["procedure", "sex", "age75", "admit"]
 LINE = ("calibration_slope", "calibration_intercept", "oe_ratio")

@@ -119,11 +119,15 @@ def require_folds(config: Config, sites: int) -> None:
         )
     terms = config.expressions.variables.raw_columns([*model_columns(config), *column_names(config.data.features)])
     for name in {SITE, column_name(config.data.device_column or "device")} & {*terms}:
-        raise Declined(
-            f"eval.leave_site_out: the model uses the column {name}, so it cannot predict for a site that it has not "
-            "seen. Leave that term out."
-        )
+        raise site_as_term(name)
     if sites < _MIN_FOLDS:
         raise Declined(f"eval.leave_site_out: needs {_MIN_FOLDS} sites or more, not {sites}")
     if sites > (keys.max_folds or sites):
         raise Declined(f"eval.max_folds: is {keys.max_folds}, but there are {sites} sites to leave out")
+
+
+def site_as_term(column: str) -> Declined:
+    return Declined(
+        f"eval.leave_site_out: the model uses the column {column}, so it cannot predict for a site that it has not "
+        "seen. Leave that term out."
+    )

@@ -63,7 +63,7 @@ CALIBRATION = QuestionRule("calibration", (CALIBRATION_SUMS,), lambda config: CA
 HELD_OUT = QuestionRule("held_out", (HELD_OUT_SCORES,), lambda config: limits.SCORINGS)
 
 _OF_ANY_MODEL = (SCORE, CALIBRATION)
-OF_SCORING = (SCORE,)  # what a regression asks about its fit
+OF_SCORING = (*_OF_ANY_MODEL, HELD_OUT)  # what a regression asks about its fit
 EVALUATE = StudyKind(
     "evaluate",
     lambda config: f"to score a finished model ({model_of(config)}) that predicts {outcome_of(config)}",
