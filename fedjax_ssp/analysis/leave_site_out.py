@@ -35,6 +35,7 @@ _SCALES: dict[str, tuple[Any, Any]] = {
     INTERCEPT: (float, float),
     OE_RATIO: (np.log, np.exp),
 }
+_POOLED = ("examples", "loss", "c_index", "r2", "counts_rounded")
 _log = logging.getLogger(__name__)
 
 
@@ -82,7 +83,7 @@ def leave_site_out(ask: Ask[AgreedTable], config: Config, notes: list[str]) -> l
     pooling = Pooling(table.design.encoding, table.design.family, config.eval.threshold)
     sites = pooling.of_each(answers)
     pooled = pooling._replace(threshold=None).of_all(answers)
-    summary = {name: pooled[name] for name in ("examples", "loss", "c_index", "r2", "counts_rounded") if name in pooled}
+    summary: Row = {name: pooled[name] for name in _POOLED if name in pooled}
     for name, (scale, back) in _SCALES.items():
         if any(name in row for row in sites.values()):
             summary |= _random_effects_mean(list(sites.values()), name, scale, back)

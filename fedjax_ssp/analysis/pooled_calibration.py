@@ -44,7 +44,8 @@ def _line_figures(
     exact_sums: ExactSums | None,
 ) -> Row:
     """Fit each figure to stand-ins for the sites' sums, and go on from there with the exact sums of those that can."""
-    parts, row = list(sites.values()), {}
+    parts = list(sites.values())
+    row: Row = {}
     for figure in figures:
         if len(parts) == 1 and figure.name in parts[0].scores:
             row |= {name: parts[0].scores.get(name) for name in interval_names(figure.name)}

@@ -132,7 +132,8 @@ def released_scores(exact: Scored, rows: ScoredRows, has_small_cell: bool) -> Sc
     elif not (rows.encoding.classes or rows.encoding.labels.time_column):
         weights = (_rounded_mean(weights[0], weights[1], rows), weights[1])
         if exact.predictions:
-            predictions = (_rounded_mean(*exact.predictions[:2], rows), *exact.predictions[1:])
+            mean, variance, covariance = exact.predictions
+            predictions = (_rounded_mean(mean, variance, rows), variance, covariance)
     if rounding > 1:  # all the digits of a fraction would give its denominator away
         scores = {name: _rounded_score(name, score, exact.examples, rounding) for name, score in scores.items()}
     return Scored(

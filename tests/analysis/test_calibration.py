@@ -17,6 +17,7 @@ from fedjax_ssp.analysis.new_rows import read_for
 from fedjax_ssp.analysis.validation import validate
 from fedjax_ssp.report.statistics_pages import read_validation_page
 from tests.analysis.trials import by_lifelines, newton, trial
+from tests.helpers import code_blocks
 
 pytestmark = pytest.mark.usefixtures("one_accelerator")
 STAYS = trial("azpro").assign(long=lambda rows: 1 * (rows.los > 9), hospital=lambda rows: rows.hospital.round(1))
@@ -153,3 +154,21 @@ def test_a_formulas_model_keeps_its_variables_and_needs_no_weights():
     assert [row["examples"] for row in scores["subgroups"].values()] == list(NEW.sex.value_counts().sort_index())
     with pytest.raises(fs.InputError, match=r"data\.derive\.old: the model defines it otherwise"):
         fs.evaluate(model, new, overrides={"data.derive": {"old": "age75 == 0"}})
+
+
+@pytest.mark.slow
+def test_a_network_is_calibrated_from_sites_too():
+    keys = {"stop.updates": 30, "method.name": "fedavg", "model.hidden": [8], "data.features": FEATURES}
+    model = fs.train(data=fs.from_frame(OLD, "long", "hospital"), config=fs.load_config(None, keys)).model
+    expected = logistic_calibration(NEW.long, model.probabilities(NEW)[:, 1])
+    assert calibration_in(as_at_sites(model, NEW, "long", "hospital").scores) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_the_manuals_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for _, program in code_blocks("docs/how-to/validation.md"):
+        exec(program, names)
+    assert names["scores"]["calibration_slope_low"] < 1 < names["scores"]["calibration_slope_high"]
+    assert all((tmp_path / file).exists() for file in ("scores/subgroups.csv", "fit/leave_site_out.csv"))

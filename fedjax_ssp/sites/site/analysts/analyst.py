@@ -92,7 +92,8 @@ class Analyst(ABC):
         """Answer a question about a model. `request` is that of `SentModel`."""
         if question.request:
             checked = question.request.model_validate(request)
-            return question.answer(rows, model, checked)
+            # Such sums are not masked. Without them, the coordinator makes do with the risk groups.
+            return None if self._study.demands_masks else question.answer(rows, model, checked)
         if request is not None:
             raise ValueError("this question takes no request")
         scored = question.answer(rows, model)
