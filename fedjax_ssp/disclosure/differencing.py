@@ -57,8 +57,8 @@ class Footprint(NamedTuple):
 
     @property
     def name_of_rows(self) -> str:
-        """A hash of the sets of rows alone."""
-        return _digest([self.rows, self.groups])
+        """A hash of the first set of rows, in any order. With the config, it settles the other sets."""
+        return _digest([np.sort(self.rows[self.groups[0]])])
 
 
 def footprint_of(data: Dataset, groups: Sequence[np.ndarray], config: Config, secret: bytes) -> Footprint:

@@ -1,5 +1,6 @@
 """What a site finds out about a study from its own table, before it answers anything."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -7,8 +8,10 @@ import numpy as np
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.disclosure.differencing import Footprint, History, footprint_of
+from fedjax_ssp.disclosure.groups import summed_rows
 from fedjax_ssp.disclosure.regression import rare_levels, rare_levels_concern
 from fedjax_ssp.disclosure.site_file import SiteFile
+from fedjax_ssp.disclosure.tables import SiteTable
 
 
 class Review(NamedTuple):
@@ -26,14 +29,25 @@ class Review(NamedTuple):
         return list(self.differences)
 
 
-def review_whole_table(data: Dataset, config: Config, history: History, secret: bytes) -> Review:
-    """Review a description or an evaluation, which covers every row that it reads."""
-    return _review(data, [np.arange(len(data.train.y))], config, history, secret)
+def review_description(table: SiteTable, config: Config, history: History, secret: bytes) -> Review:
+    """Review a description, which sums over all the rows and over each group of `data.by`."""
+    groups, is_summed = summed_rows(table)
+    footprint = footprint_of(table.data, groups, config, secret)
+    footprint.has_value[: len(is_summed)] &= is_summed
+    return _review(footprint, config, history)
+
+
+def review_evaluation(
+    data: Dataset, subgroups: Iterable[np.ndarray], config: Config, history: History, secret: bytes
+) -> Review:
+    """Review an evaluation, which sums over all the rows and over each subgroup."""
+    return _review(footprint_of(data, [np.arange(len(data.train.y)), *subgroups], config, secret), config, history)
 
 
 def review_file(file: SiteFile, config: Config, history: History, secret: bytes) -> Review:
     """Review a regression or a training run."""
-    review = _review(file.table.data, file.groups(), config, history, secret)
+    groups = [*file.groups(), *_by_treatment(file.table, config)]
+    review = _review(footprint_of(file.table.data, groups, config, secret), config, history)
     if not config.is_exact_fit:
         return review
     # A rare numeric code is mostly rare at all the sites, and the fit is then refused before any derivative is asked
@@ -42,7 +56,15 @@ def review_file(file: SiteFile, config: Config, history: History, secret: bytes)
     return review._replace(rare_levels=tuple(rare_levels(file.table)), rare_categories=of_categories)
 
 
-def _review(data: Dataset, groups: list[np.ndarray], config: Config, history: History, secret: bytes) -> Review:
+def _by_treatment(table: SiteTable, config: Config) -> list[np.ndarray]:
+    """Return the fitted rows with each treatment, over which the balance of a propensity model is summed."""
+    if not (propensity := config.expressions.propensity) or propensity.outcome.name not in table.columns:
+        return []
+    treatment = table.values(propensity.outcome.name)
+    is_fitted = table.is_complete() if config.model.missing_values == "drop" else ~np.isnan(treatment)
+    return [table.rows[is_fitted & (treatment == value)] for value in np.unique(treatment[is_fitted])[:2]]
+
+
+def _review(footprint: Footprint, config: Config, history: History) -> Review:
     """Compare the sets of rows that a study sums over with those of the site's earlier studies."""
-    footprint = footprint_of(data, groups, config, secret)
     return Review(footprint, tuple(history.concerns(footprint, config.privacy.smallest_cell)))

@@ -33,7 +33,10 @@ _OF_THE_TABLE = {
     "table.left_out": "columns that are left out",
     "table.with_missing": "columns with a missing value",
     "describe.is_rounded": "counts are rounded",
-    "describe.capped": "columns with a capped value",
+    "describe.capped": "columns with a value that is capped or left out",
+    "describe.groups": "figures of each group",
+    "describe.log_rank": "log-rank sums",
+    "describe.ineligible": "rows excluded by each criterion",
 }
 _OF_A_COLUMN: dict[str, Callable[[Any], str]] = {
     "table.given": lambda count: f"{count:,} values",
@@ -41,6 +44,9 @@ _OF_A_COLUMN: dict[str, Callable[[Any], str]] = {
     "describe.missing": lambda count: f"{count:,} missing",
     "describe.levels": lambda rows: "rows by level: " + ", ".join(f"{level} {count}" for level, count in rows.items()),
     "describe.unnamed": lambda count: f"{count:,} in rare levels",
+    "describe.headers": lambda header: f"spelt {header}",
+    "describe.answers": lambda words: f"the words {_shown(words)}",
+    "describe.bars": lambda bars: f"{len(bars[1])} bars for its quartiles",
     "table.categories": lambda names: f"the categories {_shown(names)}",
     "table.orders": lambda names: f"in the order {_shown(names)}",
     "table.units": lambda unit: f"the unit {unit}",

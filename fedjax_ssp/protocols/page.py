@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fedjax_ssp.analysis import folders
+from fedjax_ssp.analysis.description_page import description_sections
 from fedjax_ssp.analysis.table_one import ALL
 from fedjax_ssp.data.dataset import natural_order
 from fedjax_ssp.disclosure.studies import DESCRIBE, EVALUATE, REGRESSION
@@ -13,8 +14,9 @@ from fedjax_ssp.protocols.methods import methods, outcome
 from fedjax_ssp.protocols.record import AnalysisRecord, Record
 from fedjax_ssp.report.flow_section import flow_sections
 from fedjax_ssp.report.page import Page, PageSection
+from fedjax_ssp.report.regression_page import sections_of_folder
 from fedjax_ssp.report.statistics_pages import read_validation_page
-from fedjax_ssp.report.writing import read_run_page, write_page
+from fedjax_ssp.report.writing import write_page
 from fedjax_ssp.storage.flow import read_flow
 from fedjax_ssp.storage.folder import RunFolder, read_json
 
@@ -91,10 +93,10 @@ def _summary(analysis: AnalysisRecord, folder: Path) -> dict[str, Any]:
 
 def _sections(analysis: AnalysisRecord, folder: Path) -> list[PageSection]:
     if analysis.kind == REGRESSION.name:
-        return list(read_run_page(RunFolder(folder)).sections)
+        return [*flow_sections(read_flow(folder)), *sections_of_folder(RunFolder(folder))]
     if analysis.kind == EVALUATE.name:
         return list(read_validation_page(folder).sections)
-    return [PageSection(note=f"Its tables and figures are in {analysis.name}/report.html.")]
+    return description_sections(folder)
 
 
 def _as_chapter(sections: list[PageSection], number: int, has_own_flow: bool) -> Iterator[PageSection]:

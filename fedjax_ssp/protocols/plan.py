@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fedjax_ssp.analysis import settings
 from fedjax_ssp.analysis.settings.common import accepted_by
-from fedjax_ssp.config import EXACT_FIT, KEYS, Config, flatten, given_keys, read_toml
+from fedjax_ssp.config import EXACT_FIT, KEYS, Config, flatten, given_keys, read_toml, with_keys
 from fedjax_ssp.config.problems import describe
 from fedjax_ssp.config.protocol import MAX_ANALYSES, AnalysisName, Heading
 from fedjax_ssp.config.whole import anchor_paths, merge, validate
@@ -199,7 +199,8 @@ def _planned_evaluation(
         keys = {key: value for key, value in keys.items() if key in taken}
         keys = {key: value for key, value in keys.items() if key in own or not KEYS[key].kept_for_new_rows}
         keys = merge({key: value for key, value in fitted.keys.items() if key in keys}, keys)
-        config = settings.for_planned_validation(fitted.config, keys)
+        columns = {key: flatten(fitted.config)[key] for key in ("data.features", "data.categories")}
+        config = with_keys(settings.for_planned_validation(fitted.config, keys), columns)
     return PlannedAnalysis(
         entry.name, EVALUATE.name, keys, _placed(config, is_served), of=entry.of, run=run, model=model
     )

@@ -71,6 +71,11 @@ def test_a_derived_name_is_judged_by_its_sources(site):
             "could reveal that they meet the filter",
         ),
         (
+            {"data.by": "old", "data.derive": {"old": "age >= 65"}},
+            {"data.where": ["age >= 65 and age != 99"], "data.derive": {"young": "age < 80"}},
+            "could reveal their values of age",
+        ),
+        (
             {"data.features": ["weight"]},
             {"data.derive": {"w": "weight * (age != 99)"}, "data.features": ["w"]},
             "The variables w and weight are the same but for 1 to 4",

@@ -54,7 +54,8 @@ def test_a_study_whose_review_fails_is_refused_though_the_table_can_be_read(site
     def fail(*_):
         raise fs.InputError("rows.csv: cannot be reviewed")
 
-    monkeypatch.setattr(review, "review_whole_table", fail)
+    monkeypatch.setattr(review, "review_description", fail)
+    monkeypatch.setattr(review, "review_evaluation", fail)
     monkeypatch.setattr(review, "review_file", fail)
     assert site.open(kind) == {"refuses": "it cannot go on, and its own screen says why"}
 
@@ -111,12 +112,12 @@ def test_a_waiting_study_does_not_read_the_table_at_each_poll(site, monkeypatch)
 
 def test_a_refusal_during_a_review_stands(site, monkeypatch):
     site.open("describe")
-    review_whole_table = review.review_whole_table
+    review_description = review.review_description
 
     def refused_meanwhile(*arguments):
         site.command("approve", site.state.study, "--refuse")
-        return review_whole_table(*arguments)._replace(differences=("A new concern.",))
+        return review_description(*arguments)._replace(differences=("A new concern.",))
 
-    monkeypatch.setattr(review, "review_whole_table", refused_meanwhile)
+    monkeypatch.setattr(review, "review_description", refused_meanwhile)
     assert "decided against" in site.open("describe")["refuses"]
     assert site.state.studies.find(site.state.study).state == "refused"

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedjax_ssp.config import Config, with_keys
+from fedjax_ssp.disclosure.description import released_description
 from fedjax_ssp.disclosure.gate import fields_in
 from fedjax_ssp.disclosure.studies import STUDIES
 from fedjax_ssp.disclosure.study_names import KINDS, PROTOCOL, ApprovalKind
@@ -169,7 +170,7 @@ def _study_in_advance(state: SiteState, proposal: Proposal) -> tuple[list[str], 
             file = data.split(config, state.consent(), proposal.place)
         lines.append(dry_run_text(kind, config, fields_in("open", {"summary": json.dumps(file.summary())})))
         lines.append("  These figures can differ a little in the study, by which rows are held out and by any noise.")
-    elif findings.table and (description := findings.table.description()):
+    elif findings.table and (description := released_description(findings.table)):
         lines.append(dry_run_text(kind, config, fields_in(kind, description._asdict())))
     return lines, concerns_about(state, proposal, findings)
 

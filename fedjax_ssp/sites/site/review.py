@@ -8,11 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from fedjax_ssp.config import Config
+from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.sources.load import is_a_table
 from fedjax_ssp.data.tables.missing import columns_named
 from fedjax_ssp.disclosure.differencing import DamagedHistory, Footprint
-from fedjax_ssp.disclosure.review import Review, review_file, review_whole_table
+from fedjax_ssp.disclosure.groups import groups_in
+from fedjax_ssp.disclosure.review import Review, review_description, review_evaluation, review_file
 from fedjax_ssp.disclosure.site_file import SiteFile
 from fedjax_ssp.disclosure.studies import DESCRIBE, EVALUATE, TRAIN
 from fedjax_ssp.disclosure.study_names import StudyName
@@ -101,22 +103,42 @@ def _review(state: SiteState, proposal: Proposal) -> Findings:
         return _without_a_table(state, kind)
     if kind == TRAIN.name and config.privacy.level == "example":  # whose noise covers any difference of one person
         return Findings(columns=state.data.read(config, state.consent()).tabular.names)
-    if kind in (DESCRIBE.name, EVALUATE.name):
-        return _review_all_rows(state, kind, config)
+    if kind == DESCRIBE.name:
+        return _review_description(state, config)
+    if kind == EVALUATE.name:
+        return _review_evaluation(state, config)
     return _review_split(state, proposal)
 
 
-def _review_all_rows(state: SiteState, kind: StudyName, config: Config) -> Findings:
-    describes = kind == DESCRIBE.name
-    data = state.data.read(config if describes else _without_other_missing_codes(config), state.consent(), describes)
+def _review_description(state: SiteState, config: Config) -> Findings:
+    table = _as_described(state, config)
+    review = review_description(table, config, state.history, state.secret)
+    return Findings(review, _footprints(review), table.data.tabular.names, table=table)
+
+
+def _as_described(state: SiteState, config: Config) -> SiteTable:
+    data = _table(state, DESCRIBE.name, config)
+    return SiteTable(data, np.arange(len(data.train.y)), config, config.privacy.smallest_cell)
+
+
+def _review_evaluation(state: SiteState, config: Config) -> Findings:
+    """Only the model settles how the rows are read. They are reviewed again, and remembered, once it has come."""
+    config = _without_other_missing_codes(config)
+    data = _table(state, EVALUATE.name, config)
+    subgroups = []
+    if config.data.by:  # without a model, only a description reads that column
+        table = _as_described(state, config)
+        scored, described = data.tabular.row_identities, table.data.tabular.row_identities
+        assert scored is not None and described is not None
+        subgroups = [np.flatnonzero(np.isin(scored, described[rows])) for rows in groups_in(table).values()]
+    return Findings(review_evaluation(data, subgroups, config, state.history, state.secret), (), data.tabular.names)
+
+
+def _table(state: SiteState, kind: StudyName, config: Config) -> Dataset:
+    data = state.data.read(config, state.consent(), describes=kind == DESCRIBE.name)
     if not data.is_table:
-        return _without_a_table(state, kind)
-    review = review_whole_table(data, config, state.history, state.secret)
-    if not describes:
-        # Only the model settles how its rows are read. They are reviewed again, and remembered, once it has come.
-        return Findings(review, (), data.tabular.names)
-    table = SiteTable(data, np.arange(len(data.train.y)), config, config.privacy.smallest_cell)
-    return Findings(review, _footprints(review), data.tabular.names, table=table)
+        raise _only_for_tables(state, kind)
+    return data
 
 
 def _review_split(state: SiteState, proposal: Proposal) -> Findings:
@@ -151,5 +173,9 @@ def _without_other_missing_codes(config: Config) -> Config:
 def _without_a_table(state: SiteState, kind: StudyName) -> Findings:
     """Only training takes other data, such as images or texts. The rules against differencing are about tables."""
     if kind != TRAIN.name:
-        raise InputError(f"{state.data.path}: {kind} is for tables")
+        raise _only_for_tables(state, kind)
     return Findings()
+
+
+def _only_for_tables(state: SiteState, kind: StudyName) -> InputError:
+    return InputError(f"{state.data.path}: {kind} is for tables")

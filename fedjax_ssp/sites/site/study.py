@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from fedjax_ssp.analysis import new_rows
+from fedjax_ssp.analysis.local_ask import all_rows_of
+from fedjax_ssp.analysis.site_scores import TestRows
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.deploy.own_model import OwnModel, move_aside
 from fedjax_ssp.disclosure.differencing import Footprint
 from fedjax_ssp.disclosure.gate import NeedsOfficer
 from fedjax_ssp.disclosure.regression import rare_levels_concern
-from fedjax_ssp.disclosure.review import Review, review_whole_table
+from fedjax_ssp.disclosure.review import Review, review_evaluation
 from fedjax_ssp.disclosure.site_file import SiteFile
 from fedjax_ssp.disclosure.studies import STUDIES
 from fedjax_ssp.disclosure.tables import SiteTable
@@ -98,7 +100,9 @@ class ApprovedStudy:
         data, left_out = new_rows.read_for(model, None, state.data.as_source(self.config), self._consent)
         if state.data.version() != self._data_version:
             raise Declined("this site's table has changed since the study was approved")
-        review = review_whole_table(data, self.config, state.history, state.secret)
+        rows = TestRows(all_rows_of(data), left_out, self.config.privacy.smallest_cell)
+        subgroups = rows.subgroups(rows.labelled(model)).rows.values() if self.config.data.by else ()
+        review = review_evaluation(data, subgroups, self.config, state.history, state.secret)
         if waiting := self._put_to_officer_if_uncovered(review):
             remedy = f"To take part all the same, run {state.studies.command_for(waiting)}."
             raise NeedsOfficer(f"{' '.join(review.differences)} {remedy}")
