@@ -170,5 +170,7 @@ def test_the_manuals_example(tmp_path, monkeypatch):
     names = {}
     for _, program in code_blocks("docs/how-to/validation.md"):
         exec(program, names)
-    assert names["scores"]["calibration_slope_low"] < 1 < names["scores"]["calibration_slope_high"]
+    rows = names["rows"][names["is_new"]].query("age >= 40")
+    expected = logistic_calibration(1 * rows.died, names["fit"].model.probabilities(rows)[:, 1])
+    assert calibration_in(names["scores"]) == pytest.approx(expected, abs=1e-5)
     assert all((tmp_path / file).exists() for file in ("scores/subgroups.csv", "fit/leave_site_out.csv"))

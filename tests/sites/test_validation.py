@@ -10,10 +10,9 @@ from fedjax_ssp.disclosure.studies.evaluate import CALIBRATION_ROUNDS
 from fedjax_ssp.sites.coordinator import analyses
 from fedjax_ssp.sites.coordinator.served_ask import as_sent
 from fedjax_ssp.sites.model_digest import model_digest
-from fedjax_ssp.sites.site.policy import Policy
 from tests.analysis.test_calibration import FEATURES, STAYS, calibration_in
 from tests.analysis.trials import newton
-from tests.sites.federation import SOON, TABLES, Federation, site_state
+from tests.sites.federation import SOON, TABLES, Federation
 from tests.sites.test_control import StandingSite
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_accelerator")]
@@ -62,7 +61,7 @@ def test_a_site_counts_its_sums_for_the_calibration_and_sends_none_if_it_demands
     rows = STAYS[["long", *FEATURES]].assign(patient=range(len(STAYS)))
     model = newton(rows, "long", data__label_column="long", data__features=FEATURES).model
     site, sent = StandingSite(tmp_path, capsys), as_sent(model)
-    site.state = site_state(site.keys, site.table, Policy(secure_sum=secure_sum), site.state.secret, stays=True)
+    (site.keys / "policy.toml").write_text(f'auto_approved = ["evaluate"]\nsecure_sum = {secure_sum}\n')
     site.start_afresh(rows)
     site.open("evaluate", given_keys(settings.for_validation(model, {})), model=model_digest(**sent))
     lines = [{"intercept": step / 100, "slope": 1.0} for step in range(CALIBRATION_ROUNDS + 2)]
