@@ -122,7 +122,7 @@ def test_standing_sites_serve_every_kind_of_study_and_no_planted_value_leaves(tm
     tables = {"north": planted(100, 90), "south": planted(500, 90)}
     for rows in tables.values():
         rows["days"] = np.repeat(rng.exponential(400, 90).round(7), 6)
-        rows.loc[:5, "cost"] = 424_242.5  # one person's, and the maximum
+        rows.loc[:5, "cost"] = 418_397.5  # one person's, and the maximum
     policy = Policy(auto_approved=["describe", "newton", "train", "evaluate"], allow_small_cells=True)
     sites = [
         in_background(join.join, federation.joining(name, rows, policy=policy, stays=True))

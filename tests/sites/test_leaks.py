@@ -31,11 +31,11 @@ def planted(first, people=40):
     person = rows.patient.factorize()[0]
     rows = rows.assign(surname=[f"Quixote{first + at}x" for at in person], mrn=73_519_000 + first + person)
     rows = rows.assign(ward=np.where(person == 0, f"zanzibar{first}", np.where(person % 2, "heart", "lung")))
-    return rows.assign(dose=np.where(person == 1, 424_242.5, np.nan), cost=person + 0.5)
+    return rows.assign(dose=np.where(person == 1, 418_397.5, np.nan), cost=person + 0.5)
 
 
 def secrets_of(rows):
-    words = [*rows.patient, *rows.surname, *rows.admitted.str[:10], *rows.mrn.astype(str), rows.ward[0], "424242"]
+    words = [*rows.patient, *rows.surname, *rows.admitted.str[:10], *rows.mrn.astype(str), rows.ward[0], "418397"]
     return {word.lower().encode() for word in words}
 
 
