@@ -65,8 +65,8 @@ def _box(axes: Axes, edges: tuple[float, float], top: float, lines: list[str], i
     """Draw a box of text, and return its lower edge. Heights are in lines."""
     left, right = edges
     bottom = top + len(lines) + 0.8
-    colours = {"facecolor": "#e8f0f8", "edgecolor": BLUE} if is_main else {"facecolor": "white", "edgecolor": "#777777"}
-    axes.fill([left, right, right, left], [top, top, bottom, bottom], linewidth=0.9, **colours)
+    face, edge = ("#e8f0f8", BLUE) if is_main else ("white", "#777777")
+    axes.fill([left, right, right, left], [top, top, bottom, bottom], linewidth=0.9, facecolor=face, edgecolor=edge)
     for place, line in enumerate(lines):
         x, align = ((left + right) / 2, "center") if is_main else (left + 0.012, "left")
         axes.text(x, top + 0.9 + place, line, ha=align, va="center", fontsize=10)

@@ -154,7 +154,7 @@ def test_a_served_fit_equals_its_rehearsal(fit, tmp_path):
 
 @pytest.mark.slow
 def test_a_derived_text_needs_no_declaration_under_example_level_privacy(folder, tmp_path):
-    keys = {key: value for key, value in KEYS.items() if key != "data.test_where"}
+    keys = {key: value for key, value in KEYS.items() if not key.endswith("where")}
     keys |= {"data.source": str(folder / "sites"), "model.name": "linear", "stop.updates": 2, "privacy.epsilon": 3}
     keys |= {"privacy.level": "example", "privacy.public": {"ill": [0, 1], "bmi": [10, 50], "woman": [0, 1]}}
     result = fs.train(config=fs.load_config(None, keys), out=tmp_path / "run")

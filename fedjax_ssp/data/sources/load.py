@@ -18,7 +18,7 @@ from fedjax_ssp.data.sources.registry import find_source, require_source
 from fedjax_ssp.data.sources.tables import TABLES
 from fedjax_ssp.data.sources.text import corpus
 from fedjax_ssp.data.tables.consent import Consent
-from fedjax_ssp.data.tables.schema.public import refuse_chosen_test_rows, refuse_histograms
+from fedjax_ssp.data.tables.schema.public import refuse_chosen_rows, refuse_histograms
 from fedjax_ssp.data.tables.translation import Translation
 from fedjax_ssp.data.tokens import token_rows
 from fedjax_ssp.errors import InputError
@@ -66,7 +66,7 @@ def find_data(
 def read_data(given: Dataset | Frames | None, config: Config, how: Reading) -> Dataset:
     """Return the checked examples of the selected sites, and refuse keys and site rules that do not fit them."""
     refuse_histograms(config)
-    refuse_chosen_test_rows(config)
+    refuse_chosen_rows(config)
     data = _from_source(config, how) if given is None else _from_python(given, config, how)
     data = select_examples(data, config)
     if config.data.group_column not in (None, "none") and not data.is_read_from_tables and data.train.group is None:

@@ -28,7 +28,7 @@ _ADVICE = (
     "data.categories; if it is no feature, in data.ignore_columns."
 )
 _FEW = 20  # so many different values may be categories
-_LARGEST = float(np.finfo(np.float32).max)
+LARGEST = float(np.finfo(np.float32).max)
 _MISSING = -1
 _TEXT = -2
 
@@ -155,7 +155,7 @@ def numeric_cells(table: Table, name: str, missing: Sequence[str]) -> NumericCel
     if missing:
         values = np.where(np.isin(values, [*map(number_or_nan, missing)]), np.nan, values)
         units = {unit: row for unit, row in units.items() if unit or len(units) == 1 or not np.isnan(values[row])}
-    is_huge = (values > _LARGEST) | (values < -_LARGEST)
+    is_huge = (values > LARGEST) | (values < -LARGEST)
     return NumericCells(values, is_number & ~is_huge, is_text | is_huge, units)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from fedjax_ssp.data.tables.cells import NUMBER_RULE
+from fedjax_ssp.data.tables.cells import LARGEST, NUMBER_RULE
 from fedjax_ssp.data.tables.expression_cells import CellRules, TableCells
 from fedjax_ssp.data.tables.formats.table import Coded, Levels, Table
 from fedjax_ssp.data.tables.formats.text_arrays import TEXT
@@ -100,7 +100,7 @@ class Computation:
 
     def _defined(self, expression: Expression, values: np.ndarray | float) -> np.ndarray:
         values = np.broadcast_to(np.asarray(values, float), len(self.cells.table.cells))
-        if not (rows := np.isinf(values)).any():
+        if not (rows := np.abs(values) > LARGEST).any():
             return values
         columns = self._variables.raw_columns(expression.columns)
         self.undefined.append(Undefined(expression, columns, self.cells, rows))

@@ -29,7 +29,8 @@ class CellRules(NamedTuple):
 def rules_of_model(encoding: Encoding, config: Config) -> CellRules:
     """Return the rules by which a saved model's expressions read new rows."""
     known = {column.name: column.categories for column in encoding.tabular.columns or () if column.categories}
-    categories = {name: [] for name in column_names(config.data.categories)} | known | listed_levels(config.data)
+    categories: dict[str, list[str]] = {name: [] for name in column_names(config.data.categories)}
+    categories |= known | listed_levels(config.data)
     return CellRules(encoding.tabular.missing, categories, encoding.tabular.value_labels)
 
 

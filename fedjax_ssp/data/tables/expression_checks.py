@@ -1,7 +1,7 @@
 """Checks the config's expressions against the tables' columns and a site's policy, before any is computed."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -13,7 +13,8 @@ from fedjax_ssp.data.tables.missing import columns_named
 from fedjax_ssp.data.tables.plan import ReadingPlan
 from fedjax_ssp.data.tables.spelling import MISSING_IN_TEXT, is_among, tidied
 from fedjax_ssp.errors import Declined, InputError, MissingColumn, suggest
-from fedjax_ssp.expressions.expression import nodes_of
+from fedjax_ssp.expressions.expression import Expression, nodes_of
+from fedjax_ssp.expressions.variables import Variables
 from fedjax_ssp.inputs.text import column_names
 
 _log = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ def require_columns(plan: ReadingPlan, tables: Sequence[Table]) -> None:
 
 def _require_own_names(plan: ReadingPlan, tables: Sequence[Table]) -> None:
     keys = plan.keys
-    raw_only = {
+    raw_only: dict[str, Sequence[str | None]] = {
         "data.device_column": [plan.device],
         "data.group_column": column_names([plan.group, keys.group_column]),
         "data.text_column": [plan.text],
@@ -77,7 +78,23 @@ def absent_values(plan: ReadingPlan, tables: Sequence[TableCells]) -> dict[str, 
             raise InputError(f"{message}\n{hint}")
         if plan.consent or not plan.how.describes:
             _log.warning("%s: %s\n%s", plan.origin, message, hint)
+    if not plan.public:
+        for cells in tables:
+            require_same_coding(cells, plan.variables, plan.expressions, "this site's table" if plan.consent else None)
     return found
+
+
+def require_same_coding(
+    cells: TableCells, variables: Variables, expressions: Iterable[Expression], table: str | None = None
+) -> None:
+    """Refuse a table that has bare codes where an expression expects words, or the reverse. No row would match."""
+    for expression, name, constant in variables.raw_tests(expressions):
+        if name not in cells.rules.categories and cells.is_of_another_kind(name, constant.value):
+            problem = (
+                f"{name} holds nothing like this in {table or cells.table.path}. Write its values as the study does "
+                "or, if they are right, list the column in data.categories."
+            )
+            raise Declined(str(expression.source.mistake(constant.start, problem)))
 
 
 def require_values_somewhere(parts: Sequence[Dataset]) -> None:

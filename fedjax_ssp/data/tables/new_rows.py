@@ -11,6 +11,7 @@ from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.tables.cells import NUMBER_RULE, numeric_cells, typed_categories
 from fedjax_ssp.data.tables.derived import Computation
 from fedjax_ssp.data.tables.expression_cells import rules_of_model
+from fedjax_ssp.data.tables.expression_checks import require_same_coding
 from fedjax_ssp.data.tables.formats import Table
 from fedjax_ssp.data.tables.missing import codes_for
 from fedjax_ssp.data.tables.schema.column import UNSEEN, Column, codes_in
@@ -32,12 +33,7 @@ def with_models_variables(table: Table, encoding: Encoding, config: Config) -> T
     raw = variables.raw_columns(names)
     table = _expecting(table, encoding, set(table.columns) - set(raw))
     computation = Computation(table, variables, rules_of_model(encoding, config))
-    for expression, name, constant in variables.raw_tests(variables.values()):
-        if name not in computation.cells.rules.categories and computation.cells.is_of_another_kind(
-            name, constant.value
-        ):
-            problem = f"{name} holds nothing like this in {table.path}. Write its values as in training."
-            raise expression.source.mistake(constant.start, problem)
+    require_same_coding(computation.cells, variables, variables.values())
     derived = computation.with_variables(name for name in names if name in variables)
     if computation.undefined:
         raise computation.undefined[0].error()

@@ -16,7 +16,7 @@ from fedjax_ssp.core.trees import nbytes
 from fedjax_ssp.data.device_flows import SummaryFlows
 from fedjax_ssp.data.tables.schema.agreement import agree
 from fedjax_ssp.data.tables.schema.file_summary import Summary
-from fedjax_ssp.data.tables.schema.public import declared_in
+from fedjax_ssp.data.tables.schema.public import declared_in, refuse_chosen_rows
 from fedjax_ssp.deploy.coordinator import coordinate, for_own_files, unmeasured_fleet, without_examples
 from fedjax_ssp.deploy.dispatcher import Dispatcher
 from fedjax_ssp.deploy.executor import saved_acknowledgement
@@ -151,6 +151,7 @@ def _resolved(config: Config, roster: Roster, authority: Authority, folder: RunF
         roster.expect(invited(authority, config))
         require_enough(roster.names, config)
     config = for_own_files(config, len(roster.names), UserCode(), folder.earlier_run())
+    refuse_chosen_rows(config)
     refuse_unworkable(config, UserCode().pace(config))
     return config
 

@@ -1,5 +1,7 @@
 """Eligibility criteria, derived variables and a chosen test split, as a table's reader obeys them."""
 
+import tomllib
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,6 +14,7 @@ from fedjax_ssp.data.tables.consent import Consent
 from fedjax_ssp.data.tables.translation import Translation
 from fedjax_ssp.disclosure.site_file import SiteFile
 from fedjax_ssp.errors import Declined, MissingColumn
+from tests.helpers import code_blocks
 
 _RANDOM = np.random.default_rng(0)
 ROWS = pd.DataFrame(
@@ -214,8 +217,16 @@ def test_a_row_keeps_its_identity_under_any_cohort(read):
 
 
 def test_under_example_level_privacy_no_row_can_stop_the_study(read):
-    data = read(sections={"privacy": PRIVATE}, where=["1 / (age - 20) < 9"], derive={"x": "log(age - 10)"})
-    assert len(data.train.y) == 118 and np.isnan(column(data, "x")).sum() == 2
+    data = read(sections={"privacy": PRIVATE}, derive={"x": "log(age - 10)", "y": "exp(age + 20)", "z": "sex + 1"})
+    assert [np.isnan(column(data, name)).sum() for name in "xyz"] == [2, 2, 120]
+    for keys in ({"where": ["age > 1"]}, {"derive": {"y": "age > 40"}, "label_column": "y"}):
+        with pytest.raises(Declined, match="example refuses it"):
+            read(sections={"privacy": PRIVATE}, **keys)
+
+
+def test_a_site_that_codes_a_column_otherwise_declines(read):
+    with pytest.raises(Declined, match="sex holds nothing like this in this site's table"):
+        read(ROWS.assign(sex=[1, 2] * 60), Reading(Consent()), derive={"woman": "sex == 'f'"})
 
 
 @pytest.mark.parametrize(("people", "ineligible", "rounding"), [(4, [35, 0], 5), (6, [36, 0], 1)])
@@ -229,3 +240,9 @@ def test_an_exclusion_of_a_few_people_rounds_all_counts(tmp_path, people, inelig
         rounding,
         111 // rounding * rounding,
     )
+
+
+def test_the_manuals_config_is_valid():
+    ((_, text),) = code_blocks("docs/how-to/cohorts.md")
+    expressions = fs.Config(**tomllib.loads(text)).expressions
+    assert sorted(expressions.variables.raw_columns(["bmi", "band", "sex"])) == ["age", "height", "sex", "weight"]

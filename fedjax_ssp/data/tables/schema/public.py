@@ -85,7 +85,7 @@ def declared_in(config: Config) -> PublicSchema | None:
     categories = {
         name: sorted({*category_names([values]).values()}) for name, values in listed.items() if name != label
     }
-    return PublicSchema(ranges, categories, public.get(label, listed.get(label, [])), listed.keys() - public.keys())
+    return PublicSchema(ranges, categories, public.get(label, []), listed.keys() - public.keys())
 
 
 def refuse_histograms(config: Config) -> None:
@@ -94,12 +94,23 @@ def refuse_histograms(config: Config) -> None:
             raise Declined(f"data.{key}: needs histograms that are not noised, so privacy.level refuses it")
 
 
-def refuse_chosen_test_rows(config: Config) -> None:
-    if config.data.test_where and config.privacy.level == "example":
-        raise Declined(
-            "data.test_where: the size of its split is not noised, so privacy.level = example refuses it. "
-            "Use data.test_share."
-        )
+def refuse_chosen_rows(config: Config) -> None:
+    """Refuse the expressions that choose rows. Whether a study can start on those rows is not noised."""
+    if config.privacy.level != "example":
+        return
+    keys = config.data
+    chooses_rows = {
+        "data.where": keys.where,
+        "data.test_where": keys.test_where,
+        "data.label_column": column_name(keys.label_column) in config.expressions.variables,
+    }
+    for key, is_given in chooses_rows.items():
+        if is_given:
+            raise Declined(
+                f"{key}: an expression that chooses rows or gives the label could single out a person, and a site's "
+                "refusal is not noised. So privacy.level = example refuses it; only features may be derived. Have "
+                "each site prepare its table."
+            )
 
 
 def refuse_windows(config: Config) -> None:
