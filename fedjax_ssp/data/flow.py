@@ -13,6 +13,7 @@ USED = "rows used"
 # The rows that these steps take are set aside for scoring, and so are not left out.
 SPLITS = (TEST, VALIDATION)
 _NOT_MET = "not met: "
+_UNKNOWN = "unknown: "
 
 Rows = list[dict[str, Any]]
 
@@ -41,7 +42,7 @@ class Flow(NamedTuple):
 def by_criterion(criteria: Iterable[str], ineligible: Sequence[int] | None = None) -> dict[str, int]:
     """Name the counts of `Excluded.ineligible`, given `data.where`."""
     texts = [" ".join(criterion.split()) for criterion in criteria]
-    steps = [step for text in texts for step in (f"{_NOT_MET}{text}", f"unknown: {text}")]
+    steps = [step for text in texts for step in (f"{_NOT_MET}{text}", f"{_UNKNOWN}{text}")]
     named = dict.fromkeys(steps, 0)
     for step, count in zip(steps, ineligible or (), strict=False):
         named[step] += count
@@ -67,6 +68,11 @@ def ineligible_rows(flows: Mapping[str, Flow], criteria: Iterable[str]) -> dict[
     """Return the entries that `data.where` adds to a summary's `rows_left_out`."""
     steps = combined(flows.values()).steps
     return {step: steps[step] for step in by_criterion(criteria) if steps.get(step)}
+
+
+def count_ineligible(left_out: Mapping[str, int]) -> int:
+    """Return how many of a summary's `rows_left_out` are due to `data.where`."""
+    return sum(rows for step, rows in left_out.items() if step.startswith((_NOT_MET, _UNKNOWN)))
 
 
 def flow_of(summary: Mapping[str, Any], criteria: Iterable[str], is_rounded: bool) -> Flow:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from fedjax_ssp.data.flow import count_ineligible
 from fedjax_ssp.models.families import FAMILIES
 from fedjax_ssp.report.formatting import (
     CALIBRATION_SCORES,
@@ -114,6 +115,7 @@ def regression_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         "Sites": summary["devices"],
         "Iterations": summary["exchanges"],
         "Rows read": summary.get("rows_read"),
+        "Rows that are not eligible": count_ineligible(summary.get("rows_left_out", {})),
         "Rows that were fitted": summary["examples"],
         family.events_title: summary.get("events"),
         "Rows left out for a missing value": summary.get("incomplete_rows"),

@@ -10,6 +10,7 @@ import statsmodels.api as sm
 
 import fedjax_ssp as fs
 from fedjax_ssp.cli import main
+from fedjax_ssp.report.statistics_text import regression_rows
 from fedjax_ssp.storage.flow import read_flow
 from tests.sites.federation import SOON, Federation
 
@@ -87,6 +88,8 @@ def test_the_fit_is_that_of_the_cohort_made_with_pandas(fit, folder):
     found = {row["term"]: row["estimate"] for row in fit.coefficients}
     np.testing.assert_allclose([found[term] for term in x.columns[1:]], expected[1:], atol=1e-7)
     whole = assert_accounts_for_every_row(folder / "fit", fit.summary)
+    eligible = ((POOLED.age >= 18) & (POOLED.ward != "c")).sum()
+    assert ("Rows that are not eligible", str(len(POOLED) - eligible)) in regression_rows(fit.summary)
     assert list(whole.index) == [*STEPS, "test split", "missing value", "rows used"]
     assert whole.remaining["rows used"] == len(USED) and whole.excluded["unknown: age >= 18"] == POOLED.age.isna().sum()
     assert fit.summary["test_examples"] == (LABELLED.year == 2024).sum()
