@@ -65,7 +65,7 @@ def _run(ask: Ask[LocalRows | None], config: Config) -> Described:
 
     entries = table_one.entries(everyone, groups, config)
     over_time = _survival(everyone, groups, labels, config)
-    for_paper = paper_table(entries, sites, groups, by, min_cell_size)
+    for_paper = paper_table(entries, sites, groups, config)
     described = Described(sites, differences_between(sites), table_one.csv_rows(entries), for_paper, over_time.notes)
     if ask.out:
         from fedjax_ssp.analysis.description_page import description_page  # Matplotlib is slow to import

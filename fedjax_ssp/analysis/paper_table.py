@@ -7,7 +7,8 @@ from typing import NamedTuple
 from fedjax_ssp.analysis.description import Descriptions
 from fedjax_ssp.analysis.description_groups import Cohort
 from fedjax_ssp.analysis.table_one import ALL, UNNAMED, Cells, Entry
-from fedjax_ssp.inputs.text import csv_line
+from fedjax_ssp.config import Config
+from fedjax_ssp.inputs.text import column_name, column_names, csv_line
 
 ABOUT = "\N{ALMOST EQUAL TO}"
 NO_FIGURE = "\N{EN DASH}"
@@ -26,9 +27,12 @@ class PaperTable(NamedTuple):
 
 
 def paper_table(
-    entries: Sequence[Entry], sites: Descriptions, groups: Mapping[str, Cohort], by: str, min_cell_size: int
+    entries: Sequence[Entry], sites: Descriptions, groups: Mapping[str, Cohort], config: Config
 ) -> PaperTable:
-    """Return the figures of all the sites together."""
+    """Return the figures of all the sites together, in the order of `data.features`."""
+    by = column_name(config.data.by or "")
+    min_cell_size = config.privacy.smallest_cell
+    places = {name: place for place, name in enumerate(column_names(config.data.features))}
     grouping = next((entry for entry in entries if entry.column == by), None)
     titles = [f"{grouping.label if grouping else by}: {name}" for name in groups]
     cohorts = [sites, *(group.sites for group in groups.values())]
@@ -36,7 +40,7 @@ def paper_table(
     header = ["Characteristic", "Statistic"]
     header += [f"{title} (n {_size(cohort)})" for title, cohort in zip(["Overall", *titles], cohorts, strict=True)]
     rows = []
-    for entry in entries:
+    for entry in sorted(entries, key=lambda entry: places.get(entry.column, len(entries))):
         if entry is grouping and groups:
             continue
         cells = [entry.cells[ALL], *(by_site[ALL] for by_site in entry.groups.values())]
@@ -130,8 +134,11 @@ def _group_notes(grouping: Entry, groups: Mapping[str, Cohort], min_cell_size: i
     if whole.missing:
         rows = _marked(f"{whole.missing:,}", whole.is_rounded)
         notes.append(f"{rows} rows have no value of {grouping.label}, and are only in Overall.")
-    described = sum(answer.table.rows for group in groups.values() for answer in group.sites.values() if answer)
-    if (in_small_groups := sum(whole.levels.values()) - described) > 0 or UNNAMED in whole.levels:
+    parts = [answer for group in groups.values() for answer in group.sites.values() if answer]
+    in_small_groups = whole.given - sum(part.table.rows for part in parts)
+    # Unless some site lacks a group, that difference may be only the rounding.
+    lacks_a_group = UNNAMED in whole.levels or any(part.is_rounded and not part.table.rows for part in parts)
+    if lacks_a_group and in_small_groups > 0:
         notes.append(
             f"{ABOUT}{in_small_groups:,} rows are in a group with fewer than {min_cell_size} people at their site, "
             "and are only in Overall."
@@ -153,9 +160,9 @@ def _rounding_notes(sites: Descriptions, min_cell_size: int) -> list[str]:
         who = "the table had" if len(sites) == 1 else f"{rounding} of {len(sites)} sites had"
         notes.append(
             f"{ABOUT} before a count: {who} a count of 1 to {min_cell_size - 1} people, and so "
-            f"rounded all counts to multiples of {min_cell_size}. A count may be off by up to "
-            f"{rounding * (min_cell_size // 2)}, and counts may not add up to n. That matters most to "
-            "the percentage and the SMD of a rare level."
+            f"rounded all counts to multiples of {min_cell_size}. That moves a count by up to "
+            f"{rounding * (min_cell_size // 2)}, so counts may not add up to n. A level that so few people have at a "
+            "site may not be counted there. Both matter most to the percentage and the SMD of a rare level."
         )
     if small := [site for site, description in sites.items() if not description]:
         notes.append(f"Left out for having fewer than {min_cell_size} people: {', '.join(small)}.")

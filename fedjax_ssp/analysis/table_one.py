@@ -228,7 +228,8 @@ def _pooled(sites: Sequence[Cells | None], levels: list[str], is_text: bool) -> 
     rows, means, sds = np.array([(cells.given, cells.mean, cells.sd) for cells in with_mean]).T
     mean = float(means[0] + np.average(means - means[0], weights=rows))
     squares = (rows - 1) @ sds**2 + rows @ (means - mean) ** 2
-    lacks_some = rows.sum() < whole.given
+    # A count that is rounded to 0 may stand for a few rows.
+    lacks_some = rows.sum() < whole.given or any(cells.is_rounded and not cells.given for cells in parts)
     return whole._replace(
         mean=mean,
         sd=math.sqrt(squares / max(rows.sum() - 1, 1)),
