@@ -66,7 +66,8 @@ def lines_of(entry: Entry, cells: Sequence[Cells | None]) -> list[list[str]]:
         decimals = _decimals(whole)
         lines.append(line("mean (SD)", lambda figures: _mean(figures, decimals)))
         if whole.quartiles[1] is not None:
-            lines.append(line("median [Q1, Q3]", lambda figures: _median(figures, decimals)))
+            are_whole = not any(value and value % 1 for figures in cells if figures for value in figures.quartiles)
+            lines.append(line("median [Q1, Q3]", lambda figures: _median(figures, 0 if are_whole else decimals)))
     for level, label in entry.levels.items():
         # With these words after it, no spreadsheet takes a level such as 8-12 for a date.
         lines.append(line(f"{label}, n (%)", lambda figures, level=level: _count(figures, level)))  # type: ignore[misc]
@@ -105,8 +106,6 @@ def _mean(cells: Cells, decimals: int) -> str:
 def _median(cells: Cells, decimals: int) -> str:
     if cells.quartiles[1] is None:
         return NO_FIGURE
-    if all(value is None or value % 1 == 0 for value in cells.quartiles):
-        decimals = 0
     q1, median, q3 = (NO_FIGURE if value is None else f"{value:z,.{decimals}f}" for value in cells.quartiles)
     return f"{median} [{q1}, {q3}]"
 
@@ -161,8 +160,8 @@ def _rounding_notes(sites: Descriptions, min_cell_size: int) -> list[str]:
         notes.append(
             f"{ABOUT} before a count: {who} a count of 1 to {min_cell_size - 1} people, and so "
             f"rounded all counts to multiples of {min_cell_size}. That moves a count by up to "
-            f"{rounding * (min_cell_size // 2)}, so counts may not add up to n. A level that so few people have at a "
-            "site may not be counted there. Both matter most to the percentage and the SMD of a rare level."
+            f"{rounding * (min_cell_size - 1)}, so the counts below the heading may not add up. It matters most to the "
+            "percentage and the SMD of a rare level."
         )
     if small := [site for site, description in sites.items() if not description]:
         notes.append(f"Left out for having fewer than {min_cell_size} people: {', '.join(small)}.")

@@ -37,6 +37,8 @@ def of_bars(bars: Bars, mean: float, sd: float) -> Distribution:
         below = 2 * counts[0] * np.ptp(edges[:3]) / max(counts[1:-1][:2].sum(), 1)
         above = 2 * counts[-1] * np.ptp(edges[-3:]) / max(counts[1:-1][-2:].sum(), 1)
     first, last = edges[[0, -1]] if len(edges) else (mean, mean)
+    if first > 0:  # a skewed amount has many values in its lowest bar, and none below 0
+        below = min(below, first + bars.unit / 2)
     ends = np.array([first - below, *edges, last + above])
     shared = np.array(bars.shared, float)
     is_spread = np.isnan(shared)

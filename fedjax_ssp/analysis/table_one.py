@@ -16,7 +16,7 @@ from fedjax_ssp.inputs.text import column_name, number_or_nan
 
 ALL = "all"
 UNNAMED = "(rare levels)"
-_ROWS_IN_REPR = 8
+_ROWS_IN_REPR = 5
 
 
 class TableOne(list[dict[str, Any]]):

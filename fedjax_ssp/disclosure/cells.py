@@ -1,5 +1,6 @@
 """Small cells, which are groups of 1 to K - 1 people, and the rounding that suppresses their size."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,6 +80,19 @@ def rounded(counts: Any, step: int) -> Any:
 def rounded_parts(counts: Any, step: int) -> np.ndarray:
     """Return the counts of ordered groups, rounded so that each cumulative count is the nearest multiple of `step`."""
     return np.diff(rounded(np.cumsum(counts), step), prepend=0)
+
+
+def rounded_shares(shares: Sequence[int], total: int, step: int) -> list[int]:
+    """Round some groups' sizes up or down, so that they and the rest add up to the rounded total.
+
+    The largest remainders go up. A rest that would round to 0 never does, since that would show that it is there.
+    """
+    rest = total - sum(shares)
+    counts = np.array([*shares, rest if rounded(rest, step) else 0])
+    remainders = counts % step
+    counts -= remainders
+    counts[np.argsort(-remainders, kind="stable")[: (rounded(total, step) - counts.sum()) // step]] += step
+    return counts[:-1].tolist()
 
 
 def rounding_step(has_small_cell: bool, min_cell_size: int) -> int:

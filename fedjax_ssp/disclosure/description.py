@@ -9,7 +9,7 @@ from fedjax_ssp.data.survival import LifeTable, LogRankSums
 from fedjax_ssp.data.tables.schema.file_summary import event_codes_in
 from fedjax_ssp.data.tables.schema.table_summary import TableSummary
 from fedjax_ssp.data.tables.spelling import is_among
-from fedjax_ssp.disclosure.cells import rounded, rounding_step
+from fedjax_ssp.disclosure.cells import rounded, rounded_shares, rounding_step
 from fedjax_ssp.disclosure.exclusions import excludes_few, released_ineligible
 from fedjax_ssp.disclosure.groups import groups_in, other_rows, safe_values, values_to_sum
 from fedjax_ssp.disclosure.means import Mean, mean_of_quantity, released_mean
@@ -80,6 +80,8 @@ class _Describer:
         table, info = self._table, self._table.data.tabular
         means = {column: self._mean_of_all(column) for column in table.columns if column not in info.categories}
         whole = self._figures(self._everyone, means)
+        groups = {name: self._group(places) for name, places in self._groups.items()}
+        whole, groups = _with_rounded_counts(whole, groups, table.by, self._rounding)
         categories = {column: self._names[column] for column in info.categories}
         summary = table.summary_with(self._rounding, 0, means, categories)
         histograms = {
@@ -99,7 +101,7 @@ class _Describer:
             # The header of a column that the site's policy has renamed stays here.
             {name: header for name, header in info.headers.items() if column_name(header) == name in table.columns},
             info.answers,
-            {name: self._group(places) for name, places in self._groups.items()},
+            groups,
             self._log_rank(),
             released_ineligible(table.data, self._rounding),
         )
@@ -141,15 +143,15 @@ class _Describer:
         return self._figures(places, means)
 
     def _figures(self, places: np.ndarray, means: Mapping[str, Mean | None]) -> Group:
-        """Return the figures of some of the rows, given the means that they may have."""
-        table, rounding = self._table, self._rounding
+        """Return the figures of some of the rows, given the means that they may have. The counts are still exact."""
+        table = self._table
         part = table if places is self._everyone else table.part(places)
         given, missing, moments, capped, bars = [], [], [], [], {}
         for column in table.columns:
             values = part.values(column)
             is_given = ~np.isnan(values)
-            given.append(rounded(is_given.sum(), rounding))
-            missing.append(rounded((~is_given).sum(), rounding))
+            given.append(int(is_given.sum()))
+            missing.append(int((~is_given).sum()))
             mean = means.get(column)
             moments.append([mean.rows, mean.mean, mean.sd**2] if mean else [0.0, 0.0, 0.0])
             if not mean or column not in self._quantities:
@@ -162,13 +164,12 @@ class _Describer:
 
         levels, unnamed = {}, {}
         for column, names in self._names.items():
-            levels[column], others = _split(part.levels[column] or [], names, rounding)
+            levels[column], others = _split(part.levels[column] or [], names)
             # A level that is not named has under K people, so a count of K for it would mean just K - 1 or K - 2.
             if sum(level.people for level in others) >= table.people.min_cell_size:
-                unnamed[column] = rounded(sum(level.rows for level in others), rounding)
-        life_table = released_life_table(*part.followed(), rounding) if table.time else None
-        rows = rounded(len(places), rounding)
-        return Group(rows, given, missing, levels, unnamed, moments, capped, bars, life_table)
+                unnamed[column] = sum(level.rows for level in others)
+        life_table = released_life_table(*part.followed(), 1) if table.time else None
+        return Group(len(places), given, missing, levels, unnamed, moments, capped, bars, life_table)
 
     def _log_rank(self) -> LogRankSums | None:
         table = self._table
@@ -178,8 +179,38 @@ class _Describer:
         return released_log_rank(groups, bool(table.rare_levels(table.by)), self._rounding)
 
 
-def _split(counted: list[Level], names: list[str], rounding: int) -> tuple[dict[str, int], list[Level]]:
-    """Return the rounded rows of each level that may be named, and all the other levels."""
+def _with_rounded_counts(whole: Group, groups: dict[str, Group], by: str, step: int) -> tuple[Group, dict[str, Group]]:
+    """Round the counts, with the groups' sizes adding up to the whole's.
+
+    The other counts go to the nearest multiple. To make them add up too would double the variance of a difference.
+    """
+    sizes = rounded_shares([group.rows for group in groups.values()], whole.rows, step)
+    whole = _rounded(whole, rounded(whole.rows, step), step)
+    released = {}
+    for (name, group), size in zip(groups.items(), sizes, strict=True):
+        released[name] = _rounded(group, size, step)
+        whole.levels[by][name] = released[name].levels[by][name] = size
+    return whole, released
+
+
+def _rounded(group: Group, size: int, step: int) -> Group:
+    """Return a group with this rounded size, and with each other count rounded to no more than that."""
+
+    def near(count: int) -> int:
+        return min(rounded(count, step), size)
+
+    return group._replace(
+        rows=size,
+        given=[*map(near, group.given)],
+        missing=[*map(near, group.missing)],
+        levels={column: {name: near(rows) for name, rows in levels.items()} for column, levels in group.levels.items()},
+        unnamed={column: near(rows) for column, rows in group.unnamed.items()},
+        life_table=group.life_table and group.life_table._replace(rows=near(group.life_table.rows)),
+    )
+
+
+def _split(counted: list[Level], names: list[str]) -> tuple[dict[str, int], list[Level]]:
+    """Return the rows of each level that may be named, and all the other levels."""
     rows = dict.fromkeys(names, 0)
     others = []
     for level in counted:
@@ -188,7 +219,7 @@ def _split(counted: list[Level], names: list[str], rounding: int) -> tuple[dict[
             others.append(level)
         else:
             rows[name] += level.rows
-    return {name: rounded(count, rounding) for name, count in rows.items()}, others
+    return rows, others
 
 
 def _spelling_among(level: str, names: list[str]) -> str | None:

@@ -14,7 +14,7 @@ import fedjax_ssp as fs
 from fedjax_ssp.analysis import description_page, local_description, settings, standardised_differences
 from fedjax_ssp.cli import main
 from fedjax_ssp.report.page import Page
-from tests.helpers import code_blocks
+from tests.helpers import ROOT, code_blocks
 
 NUMBERS = ["Age", "BMI", "BL.PD.avg", "Birthweight", "N.prev.preg"]
 CATEGORIES = ["Education", "Black", "Hisp"]
@@ -75,6 +75,8 @@ def test_the_rounded_table_of_a_trial_is_close_and_adds_up(opt):
     pooled = table.loc["all"]
     assert pooled.rounded.all() and (table["count"] % 5 == 0).all()
     assert table.drop("all")["count"].groupby(level=[1, 2, 3]).sum().eq(pooled["count"]).all()
+    sizes = pooled.loc["", "Group"]["count"]
+    assert sizes["C"] + sizes["T"] == sizes[""] and sizes["T"] == pooled.loc["T", "Group", "T"]["count"]
     for group, part in opt.groupby("Group"):
         ages = np.quantile(part.Age, [0.25, 0.5, 0.75])
         assert pooled.loc[group, "Age", ""][QUARTILES].tolist() == pytest.approx(ages, abs=0.5)
@@ -204,5 +206,5 @@ def test_the_manuals_examples(tmp_path, monkeypatch):
                 Path(text.splitlines()[0].removeprefix("# ")).write_text(text)
             elif language == "bash":
                 assert all(main(shlex.split(line)[1:]) == 0 for line in text.splitlines())
-    assert pd.read_csv("table/table1_paper.csv").columns[3] == "Group: C (n \N{ALMOST EQUAL TO} 410)"
+    assert pd.read_csv("table/table1_paper.csv").columns[3] in (ROOT / "docs/how-to/table-one.md").read_text()
     assert pd.read_csv("curves/tests.csv").df.tolist() == [2]

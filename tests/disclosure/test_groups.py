@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import fedjax_ssp as fs
 from fedjax_ssp.analysis import local_description
 from fedjax_ssp.analysis.description import DESCRIPTION
-from fedjax_ssp.disclosure.cells import People
+from fedjax_ssp.disclosure.cells import People, rounded, rounded_shares
 from fedjax_ssp.disclosure.groups import other_rows, values_to_sum
 from fedjax_ssp.disclosure.means import capped, has_a_mean
 from fedjax_ssp.disclosure.quantiles import released_bars
@@ -106,6 +106,12 @@ def test_the_bars_for_quartiles_have_rounded_counts_and_no_value_of_a_few(size, 
     assert bars.is_sound() and not any(count % 5 for count in bars.counts)
     assert all(min((personal <= edge + 1e-4).sum(), (personal > edge).sum()) >= 5 for edge in bars.edges)
     assert all((personal == value).sum() >= 5 for value in bars.shared if value is not None)
+
+
+@given(st.lists(st.integers(0, 30), min_size=1, max_size=6), st.integers(0, 2))
+def test_rounded_shares_add_up_and_do_not_show_a_rest_of_one_or_two(shares, rest):
+    found = np.array(rounded_shares(shares, sum(shares) + rest, 5))
+    assert found.sum() == rounded(sum(shares) + rest, 5) and not (found % 5).any() and (abs(found - shares) < 5).all()
 
 
 def test_the_log_rank_sums_need_five_events_and_five_people_in_a_group():
