@@ -116,8 +116,9 @@ def evaluate(
         model: From `train` or `load_model`.
         data: From `from_arrays` or `from_frame`, or the path of a file or a folder. If it has a test part, that is
             scored. A language model takes the path of text, chats or token files, and is scored on all of them.
-        out: A folder for the scores and a page with the ROC curve and the calibration.
+        out: A folder for the scores and a page with the ROC curve, the calibration and the decision curve.
         overrides: The keys that say how to read the data, where they differ from the run's, such as `data.max_tokens`.
+            For a table, also `data.where`, `data.by` for subgroups, and `eval.threshold`.
 
     Example:
         >>> model = fs.train(data=fs.from_arrays(x[20:], y[20:]), config=config).model

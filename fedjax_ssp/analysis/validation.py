@@ -14,7 +14,7 @@ from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.scoring.calibration import LineSums
 from fedjax_ssp.scoring.tally import Row
 
-__all__ = ["ROW_COUNTS", "SCORE", "TestRows", "Validation", "table_of", "validate", "without"]
+__all__ = ["SCORE", "TestRows", "Validation", "table_of", "validate"]
 
 
 class Validation(NamedTuple):

@@ -32,7 +32,7 @@ def decision_curve(ranking: Ranking) -> list[dict[str, float]]:
     harm, rows = _THRESHOLDS / (1 - _THRESHOLDS), negatives + positives
     columns = [_THRESHOLDS, (true - harm * false) / rows, (positives - harm * negatives) / rows, 0 * harm]
     names = ("threshold", "net_benefit", "treat_all", "treat_none")
-    return [dict(zip(names, row, strict=True)) for row in np.transpose(columns).tolist()]
+    return [dict(zip(names, row, strict=True)) for row in np.transpose(columns).round(5).tolist()]
 
 
 def _called_positive(ranking: Ranking, thresholds: float | np.ndarray) -> list[np.ndarray]:

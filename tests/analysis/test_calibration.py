@@ -132,7 +132,7 @@ def test_a_threshold_a_decision_curve_and_subgroups_are_exact_locally_and_close_
 
     curve = pd.read_csv(tmp_path / "decision_curve.csv").set_index("threshold")
     worth = np.where(rows.long, 1, -0.3 / 0.7)
-    assert list(curve.loc[0.3]) == pytest.approx([np.mean(worth * (rows.risk >= 0.3)), worth.mean(), 0])
+    assert list(curve.loc[0.3]) == pytest.approx([np.mean(worth * (rows.risk >= 0.3)), worth.mean(), 0], abs=1e-5)
     assert list(pd.read_csv(tmp_path / "subgroups.csv").group) == ["<i>Female", "'=Male"]
     assert pd.read_csv(tmp_path / "flow.csv").remaining.iloc[-1] == len(rows)
     assert json.loads((tmp_path / "validation.json").read_text())["subgroups"] == scores["subgroups"]
