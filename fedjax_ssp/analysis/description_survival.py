@@ -77,6 +77,8 @@ def log_rank_in_words(result: LogRank, is_stratified: bool, min_cell_size: int) 
         f"needs two groups of {min_cell_size} people or more at a site, {min_cell_size} events among them, "
         "and one row a person"
     )
+    if min_cell_size == 1:
+        needs = "needs two groups at a site, an event among them, and one row a person"
     if not (test := result.test):
         return [f"There is no log-rank test. It {needs}."]
     name = "Log-rank test, stratified by site" if is_stratified else "Log-rank test"

@@ -100,6 +100,8 @@ def _decimals(whole: Cells) -> int:
 def _mean(cells: Cells, decimals: int) -> str:
     if cells.mean is None:
         return NO_FIGURE
+    while decimals and all(value == round(value or 0, decimals - 1) for value in (cells.mean, cells.sd)):
+        decimals -= 1  # a zero at the end would claim a digit that the rounding has taken
     return _marked(f"{cells.mean:z,.{decimals}f} ({cells.sd:,.{decimals}f})", cells.is_approximate)
 
 
@@ -160,8 +162,9 @@ def _rounding_notes(sites: Descriptions, min_cell_size: int) -> list[str]:
         notes.append(
             f"{ABOUT} before a count: {who} a count of 1 to {min_cell_size - 1} people, and so "
             f"rounded all counts to multiples of {min_cell_size}. That moves a count by up to "
-            f"{rounding * (min_cell_size - 1)}, so the counts below the heading may not add up. It matters most to the "
-            "percentage and the SMD of a rare level."
+            f"{rounding * (min_cell_size - 1)}, so the counts below the heading may not add up. A level that so few "
+            "people have at a site may not be counted there. Both matter most to the percentage and the SMD of a "
+            "rare level."
         )
     if small := [site for site, description in sites.items() if not description]:
         notes.append(f"Left out for having fewer than {min_cell_size} people: {', '.join(small)}.")

@@ -37,18 +37,21 @@ def of_bars(bars: Bars, mean: float, sd: float) -> Distribution:
         below = 2 * counts[0] * np.ptp(edges[:3]) / max(counts[1:-1][:2].sum(), 1)
         above = 2 * counts[-1] * np.ptp(edges[-3:]) / max(counts[1:-1][-2:].sum(), 1)
     first, last = edges[[0, -1]] if len(edges) else (mean, mean)
-    if first > 0:  # a skewed amount has many values in its lowest bar, and none below 0
-        below = min(below, first + bars.unit / 2)
+    # A skewed amount has many values in the bar next to 0, and none beyond 0.
+    below = min(below, first) if first > bars.unit else below
+    above = min(above, -last) if last < 0 else above
     ends = np.array([first - below, *edges, last + above])
     shared = np.array(bars.shared, float)
     is_spread = np.isnan(shared)
     lows, highs = np.where(is_spread, [ends[:-1], ends[1:]], shared)
     known = np.array([*bars.edges, *(edges + bars.unit / 2), *shared[~is_spread]])
+    if len(edges) > 1:  # the inner bars then say enough about the near end of an open one
+        known = np.append(known, [first - below / 4, last + above / 4])
     return Distribution(lows, highs, counts, known, bars.unit)
 
 
 def quartiles(sites: Sequence[Distribution]) -> Quartiles:
-    """Return the first quartile, the median and the third, as NumPy defines them. One in an open bar is None."""
+    """Return the first quartile, the median and the third, as NumPy does. One far out in an open bar is None."""
     rows = sum(site.counts.sum() for site in sites)
     known = np.concatenate([site.known for site in sites]) if rows else np.zeros(0)
     if not len(known):

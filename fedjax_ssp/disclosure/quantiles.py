@@ -43,7 +43,12 @@ def released_bars(values: np.ndarray, people: People) -> Bars:
     marks = np.unique(cells[np.linspace(0, len(cells) - 1, _MAX_BARS + 1).astype(int)])
     firsts, ends = np.searchsorted(cells, marks), np.searchsorted(cells, marks, "right")
     cuts = np.union1d(ends, firsts[ends - firsts >= people.min_cell_size])
-    starts = group_starts(cuts.tolist(), len(values), people)
+    # The top bar is cut first, to keep it small. It is open, so nothing can be interpolated within it.
+    from_top = group_starts((len(values) - cuts[::-1]).tolist(), len(values), people.take(slice(None, None, -1)))
+    starts = [0]
+    if len(from_top) > 1:
+        top = len(values) - from_top[1]
+        starts = [*group_starts(cuts.tolist(), top, people), top]
     edges = [(cells[start - 1] + cells[start] - 1) // 2 * step for start in starts[1:]]  # midway between two bars
     bars = [slice(start, end) for start, end in itertools.pairwise([*starts, len(values)])]
     return Bars(

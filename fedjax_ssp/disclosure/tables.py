@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -100,11 +100,6 @@ class SiteTable:
         """Return the summary from which the sites agree on features. `rounding` is the study's."""
         categories = {name: self.named_levels(name) for name in self.data.tabular.categories}
         return self.summary_with(rounding, bins, self._means() if with_means else None, categories)
-
-    def description(self) -> Any:
-        from fedjax_ssp.disclosure.description import released_description
-
-        return released_description(self)
 
     def _count_levels(self, column: str) -> list[Level] | None:
         """Return the levels of a column with categories or few codes, or None for any other column."""

@@ -57,5 +57,5 @@ def test_a_model_and_the_results_of_many_sites_and_columns_fit_a_screen():
     )
     for shown in map(repr, (result, table, scores)):
         assert len(shown) <= SCREEN and shown.count("\n") < 24
-    assert f"{len(table) - 8} more rows" in repr(table) and "19 more sites" in repr(scores)
+    assert f"{len(table) - 5} more rows" in repr(table) and "19 more sites" in repr(scores)
     assert json.loads(json.dumps([table, scores])) == [table, scores] and len(scores["sites"]) == 20

@@ -117,7 +117,7 @@ def test_quartiles_are_within_the_manuals_bound_of_numpy(name):
         assert not ((found < low - 1e-9) | (found > high + 1e-9)).any(), (column, group, found, exact)
         errors += [*np.abs(found - exact) / (exact[2] - exact[0])]
     smds = [abs(table.loc["all", "", column, ""].smd - smd_of(rows, column, by)) for column in columns]
-    assert name == "cancer" or not np.isnan(errors).any()  # most of whose sites have under ten men or women
+    assert name == "cancer" or not np.isnan(errors).any()  # many of whose sites have under ten men or women
     print(name, len(rows), sites, np.nanquantile(errors, [0.5, 1]).round(3), np.isnan(errors).sum(), f"{max(smds):.3f}")
 
 

@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 import fedjax_ssp as fs
 from fedjax_ssp.analysis import local_description
 from fedjax_ssp.analysis.description import DESCRIPTION
+from fedjax_ssp.data.dataset import Reading
 from fedjax_ssp.disclosure.cells import People, rounded, rounded_shares
-from fedjax_ssp.disclosure.groups import other_rows, values_to_sum
+from fedjax_ssp.disclosure.groups import other_rows, summed_rows, values_to_sum
 from fedjax_ssp.disclosure.means import capped, has_a_mean
 from fedjax_ssp.disclosure.quantiles import released_bars
+from fedjax_ssp.disclosure.tables import SiteTable
 from tests.disclosure.cohorts import cohort
 
 ROWS = cohort(203).assign(arm=np.resize(["drug", "placebo"], 203))
@@ -141,3 +143,13 @@ def test_the_coordinator_refuses_figures_that_no_table_has(change):
     change(fields)
     with pytest.raises(ValueError, match="no table has"):
         DESCRIPTION.read(fields, None)
+
+
+def test_a_value_that_is_capped_in_its_group_counts_as_left_out_for_differencing():
+    rows = with_first(ROWS.assign(income=np.where(ROWS.arm == "drug", ROWS.income / 100, ROWS.income)), 1, income=3e4)
+    config = fs.load_config(None, {"data.by": "arm"})
+    data = fs.from_frame(rows, "died").read(config, Reading(describes=True))
+    table = SiteTable(data, np.arange(len(rows)), config, 5)
+    groups, is_summed = summed_rows(table)
+    assert [*map(len, groups)] == [203, 102, 101] and (~is_summed).sum() == 1
+    assert table.values("income")[~is_summed[table.columns.index("income")]].tolist() == [3e4]
