@@ -25,13 +25,14 @@ _NEWTON = {
     "fleet.* stop.time stop.updates stop.patience eval.every checkpoint.every": (
         "They time a training run. An exact fit has no clock, and always goes on until it has converged."
     ),
+    "data.by": "It is for describe and evaluate.",
     "privacy.secure_sum": "It masks what real sites send. The sums are the same.",
 }
 _DESCRIBE = {
     """seed model.* local.* method.* compression.* faults.* fleet.* stop.* eval.* checkpoint.* compare.* runtime.engine
     runtime.min_sites data.class_weights data.standardise data.bins privacy.delta privacy.clip privacy.loss_clip
     privacy.secure_*""": "They are for the model that is fitted next. Table 1 describes the columns as they are.",
-    "data.test data.*_share data.devices data.partition data.alpha data.labels_per_device": (
+    "data.test data.test_where data.*_share data.devices data.partition data.alpha data.labels_per_device": (
         "They split the rows for that model. Table 1 covers every row of data.source."
     ),
     "data.positive": "It tells that model which labels are the event. Table 1 shows each label as it is written.",
@@ -54,6 +55,7 @@ OBEYED_DESPITE_A_PATTERN = {"describe": ["model.family"]}
 # These are obeyed, but act only on some data. A run that lists one as obeyed has such data.
 ONLY_ON_SOME_DATA = {
     "data.accept_differences": "It lifts a refusal, if a site differs widely in that column.",
+    "data.derive": "It adds a column, which data.features or another key must not leave out.",
     "data.columns": "It names the columns of the files that have no header.",
 }
 # Their effect takes too long to show here.

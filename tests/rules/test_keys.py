@@ -39,7 +39,7 @@ from tests.sites.federation import SOON, Federation
 KEYS = list(flatten(fs.Config()))
 OF_NEWTON = """model.family model.ridge model.reference model.missing_values model.formula model.offset model.weights
     eval.leave_site_out"""
-OF_OTHER_ANALYSES = "data.by data.derive model.propensity model.site_estimates model.risk_at eval.threshold"
+OF_OTHER_ANALYSES = "data.by model.propensity model.site_estimates model.risk_at eval.threshold eval.max_folds"
 NEWTON = TABLE | {"method.name": "newton", "model.name": "linear", "data.test_share": 0.25}
 OBEYED, REFUSED, IGNORED = "obeyed", "refused", "ignored"
 # Another value of these keys makes the files unfit, and the refusal names what the files then lack.
