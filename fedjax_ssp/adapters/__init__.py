@@ -1,0 +1,1 @@
+"""Trainers for code that is written for other libraries: `pytorch.py` and `flower.py`."""
