@@ -93,7 +93,7 @@ def _summary(analysis: AnalysisRecord, folder: Path) -> dict[str, Any]:
 
 def _sections(analysis: AnalysisRecord, folder: Path) -> list[PageSection]:
     if analysis.kind == REGRESSION.name:
-        return [*flow_sections(read_flow(folder)), *sections_of_folder(RunFolder(folder))]
+        return [*sections_of_folder(RunFolder(folder)), *flow_sections(read_flow(folder))]
     if analysis.kind == EVALUATE.name:
         return list(read_validation_page(folder).sections)
     return description_sections(folder)

@@ -37,6 +37,8 @@ def at_sites(
     for analysis in plan.analyses:
         with naming(f"analysis {analysis.name}"):
             configs[analysis.name] = _with_sites(analysis, record, authority, server)
+    if server.helper and not any(config.privacy.secure_sum for config in configs.values()):
+        raise InputError("--helper: nothing is masked unless privacy.secure_sum is set")
     offered = [
         OfferedAnalysis(
             name=analysis.name,

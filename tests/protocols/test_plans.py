@@ -8,6 +8,7 @@ import pytest
 
 import fedjax_ssp as fs
 from fedjax_ssp.cli import main
+from tests.helpers import code_blocks
 from tests.protocols.plans import PLAN, ROWS, write_plan
 
 pytestmark = pytest.mark.usefixtures("one_accelerator")
@@ -48,6 +49,17 @@ def test_an_expired_plan_asks_no_site(tmp_path):
     pytest.importorskip("aiohttp", reason="needs the sites extra")
     with pytest.raises(fs.InputError, match="has expired, on 2001-01-01"):
         fs.protocol(write_plan(tmp_path, expires="2001-01-01"), out=tmp_path / "out", keys=tmp_path, listen="unused")
+
+
+@pytest.mark.slow
+def test_the_manuals_plan_is_rehearsed_and_a_failure_keeps_the_earlier_analyses(tmp_path):
+    plan, out = write_plan(tmp_path), tmp_path / "out"
+    example = next(text for language, text in code_blocks("docs/how-to/protocols.md") if language == "toml")
+    plan.write_text(example + LAST + 'kind = "describe"\ndata.features = ["absent"]')
+    with pytest.raises(fs.InputError, match=r"analysis last: .*absent"):
+        fs.protocol(plan, out=out)
+    report = (out / "report.html").read_text()
+    assert (report.count("<td>finished</td>"), report.count("<td>not finished</td>")) == (3, 1)
 
 
 @pytest.mark.slow

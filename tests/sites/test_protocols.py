@@ -142,6 +142,25 @@ def test_an_analysis_that_cannot_be_read_stops_the_protocol_before_the_first(sit
     assert "analysis last: data.features names the column absent" in site.offer(text)["refuses"]
 
 
+def test_an_earlier_analysis_lends_its_approval_to_one_model_of_its_own_columns(site):
+    scoring = {
+        "name": "scores",
+        "kind": "evaluate",
+        "config": config_text({"data.features": ["age"]}),
+        "of": "adjusted",
+    }
+    offer = json.loads(offer_of())
+    offer["analyses"].append(scoring)
+    site.offer(json.dumps(offer)), site.command("approve", site.state.study)
+
+    def begin(model, *features):
+        return site.begin("scores", study="evaluate", model=model, config=config_text({"data.features": features}))
+
+    assert "other columns" in begin("a", "age", "ward")["refuses"]
+    assert begin("a", "age") == begin("a", "age") == {}
+    assert "another model" in begin("b", "age")["refuses"]
+
+
 def test_the_officer_reads_the_values_that_were_sent(approved):
     approved.begin("baseline")
     sent = approved.order("describe")["answer"]

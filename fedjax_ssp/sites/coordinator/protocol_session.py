@@ -143,6 +143,7 @@ class _ProtocolPool(AnalysisPool):
             config = with_keys(config, {"runtime.min_sites": len(self._awaited)})
         super().__init__(transport, authority, config, kind, None, helper)
         self._first_order = first_order
+        self._reminded_at = time.monotonic()  # the sites need a moment between two analyses
         self.fingerprints: dict[str, str] = {}
         for record in self.records:
             if members and record.name not in members:
