@@ -40,7 +40,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     parser.add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)
     parser.add_argument("--version", action="version", version=version("fedjax-ssp"), help=argparse.SUPPRESS)
-    subparsers = parser.add_subparsers(required=True, metavar="COMMAND [ARGUMENTS]")
+    subparsers = parser.add_subparsers(title=argparse.SUPPRESS, required=True, metavar="COMMAND [ARGUMENTS]")
     parser.usage = "%(prog)s [--version] COMMAND ..."
 
     def add(name: str, takes_config: bool) -> argparse.ArgumentParser:

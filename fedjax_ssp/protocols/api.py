@@ -4,7 +4,6 @@ from pathlib import Path
 
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs.paths import local_path
-from fedjax_ssp.protocols.running import run_protocol
 
 
 def protocol(
@@ -41,6 +40,8 @@ def protocol(
         >>> list(fs.protocol("plan.toml", out="doses"))
         ['baseline']
     """
+    from fedjax_ssp.protocols.running import run_protocol  # it imports pandas
+
     if bool(keys) != bool(listen) or (helper and not keys):
         raise InputError("keys, listen: give both, to ask the invited sites")
     server = None

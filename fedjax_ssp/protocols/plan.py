@@ -149,6 +149,8 @@ def _planned(
         config = settings.for_description(validate(keys))
         keys = {key: value for key, value in keys.items() if key in accepted_by(kind)}
         return PlannedAnalysis(entry.name, kind, keys, _placed(config, is_served), source)
+    if "data.by" in own:
+        raise InputError("data.by: a regression does not obey it. Choose a subgroup with data.where.")
     if keys.setdefault("method.name", EXACT_FIT) != EXACT_FIT:
         raise InputError(f"method.name: a protocol's regression is fitted exactly, by {EXACT_FIT}")
     config = settings.for_newton(_placed(validate(keys), is_served))
@@ -165,6 +167,9 @@ def _placed(config: Config, is_served: bool) -> Config:
 
 def _joined(shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     """Lay an analysis's keys over the shared ones. Its own criteria narrow the shared cohort."""
+    if "model.formula" in own:  # which names its own terms and outcome; shared classes belong to the shared label
+        replaced = ["data.features"] if "data.positive" in shared else ["data.features", "data.label_column"]
+        shared = {key: value for key, value in shared.items() if key not in replaced}
     keys = given_keys(validate(merge(shared, own)))
     if "data.where" in own:
         keys["data.where"] = list(dict.fromkeys([*shared.get("data.where", []), *keys["data.where"]]))

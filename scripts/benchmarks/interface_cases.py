@@ -32,6 +32,7 @@ LABEL = "--data.label_column initial_listing_status"
 LOANS = f"--data.source loans.csv {LABEL}"
 FLEET = f"{LOANS} --data.devices $devices --model.hidden 32 --stop.updates $updates"
 NEWTON = f"--method.name newton --data.features {TERMS}"
+DEATHS = "--data.source deaths.csv --data.label_column death --data.time_column futime --method.name newton"
 TEXT = "--data.source titles.txt --data.task next_token --model.name transformer --data.max_tokens 1024"
 ADDRESS = "127.0.0.1:$port"
 
@@ -123,8 +124,7 @@ COMMANDS = {
     "train": Case(f"train {FLEET} --out out/run", READ_AND_JAX),
     "train: logistic": Case(f"train {LOANS} {NEWTON} --data.group_column none --out out/fit", STATSMODELS),
     "train: cox": Case(
-        "train --data.source deaths.csv --data.label_column death --data.time_column futime --method.name newton"
-        " --out out/fit",
+        f"train {DEATHS} --out out/fit",
         Yardstick("lifelines", COX),
     ),
     "compare": Case(f"compare {FLEET} --methods fedavg ssp --seeds 0 --out out/all", READ_AND_JAX),
@@ -221,6 +221,11 @@ FUNCTIONS = {
         MODEL + "frame = frame[:1]; model.predict(frame)\nfor _ in range(100): model.predict(frame)",
         Yardstick("onnxruntime", READ + ONNX + "frame = frame[:1]; chances()\nfor _ in range(100): chances()"),
         "run",
+    ),
+    "model.risks": Case(
+        "import pandas as pd; frame = pd.read_csv('deaths.csv'); model = fs.load_model('out/cox')\nmodel.risks(frame)",
+        Yardstick("pandas, JAX", "import pandas as pd; pd.read_csv('deaths.csv')\n" + JAX.code, is_floor=True),
+        before=(f"train {DEATHS} --model.risk_at 1000 --out out/cox",),
     ),
     "model.for_device": Case("model = fs.load_model('personal')\nmodel.for_device(1)", JAX, "personal"),
     "model.export": Case("model = fs.load_model('writer')\nmodel.export('out/model')", JAX, "writer"),

@@ -8,6 +8,7 @@ import pytest
 
 import fedjax_ssp as fs
 from fedjax_ssp.cli import main
+from fedjax_ssp.protocols.plan import read_plan
 from tests.helpers import code_blocks
 from tests.protocols.plans import PLAN, ROWS, write_plan
 
@@ -22,6 +23,7 @@ LAST = '\n[[analysis]]\nname = "last"\n'
         (LAST + 'kind = "regression"\nmodel.fromula = "ill ~ age"', "analysis last: model.fromula: unknown key"),
         (LAST + 'kind = "regression"\nlocal.steps = 3', "analysis last: local.steps: would have no effect"),
         (LAST + 'kind = "describe"\nmodel.formula = "ill ~ age"', "model.formula: describe does not obey it"),
+        (LAST + 'kind = "regression"\ndata.by = "ward"', "data.by: a regression does not obey it"),
         (LAST + 'kind = "train"', "analysis last: kind: a protocol does not train"),
         (LAST + 'kind = "descibe"', "Did you mean describe"),
         (LAST + 'kind = "evaluate"', "analysis last: name its model"),
@@ -43,6 +45,12 @@ def test_a_mistake_in_the_last_analysis_is_refused_before_the_first(more, messag
 def test_a_plan_needs_its_heading(heading, tmp_path):
     with pytest.raises(fs.InputError, match=f"plan.toml: {next(iter(heading))}: "):
         fs.protocol(write_plan(tmp_path, **heading), out=tmp_path / "out")
+
+
+def test_an_analysis_narrows_the_shared_cohort_and_its_formula_replaces_the_shared_label(tmp_path):
+    more = 'kind = "regression"\nmodel.formula = "weight ~ old"\ndata = { where = ["ill"], derive = { a = "age" } }'
+    keys = read_plan(write_plan(tmp_path, PLAN + LAST + more), is_served=False).analyses[-1].config.data
+    assert (keys.label_column, keys.where, list(keys.derive)) == ("weight", ["age >= 25", "ill"], ["old", "a"])
 
 
 def test_an_expired_plan_asks_no_site(tmp_path):

@@ -209,9 +209,9 @@ def test_a_served_protocol_resumes_under_its_one_approval_and_matches_its_rehear
     south = in_background(join.join, joinings["south"])
     assert isinstance(killed.exception(SOON), Killed) and not south.done()
     counts = study.parent / "analyses" / "adjusted" / "answered.txt"
-    counted, first = counts.read_text(), len(answers)
+    counted = counts.read_text()
 
-    monkeypatch.undo()
+    monkeypatch.setattr(served, "_ask_sites", ask_sites)
     fs.protocol(plan, **where)
     south.result(SOON)
     assert counts.read_text() == counted and not north.done()
@@ -220,7 +220,7 @@ def test_a_served_protocol_resumes_under_its_one_approval_and_matches_its_rehear
         assert sum(line["event"] == "approved" for line in lines) == 1
         assert [line["analysis"] for line in lines if line["event"] == "opened"].count("Table 1") == 1
     shown = run("audit", "south", study.parent.name, "--sent") + run("audit", "north", north_hash(tmp_path), "--sent")
-    sums = [wire.decode(body)["answer"]["answer"]["totals"] for kind, body in answers[:first] if kind == "derivatives"]
+    sums = [wire.decode(body)["answer"]["answer"]["totals"] for kind, body in answers if kind == "derivatives"]
     assert sums and all(json.dumps(totals.tolist()) in shown for totals in sums)
 
     rehearsal = fs.protocol(plan, out=tmp_path / "rehearsal")

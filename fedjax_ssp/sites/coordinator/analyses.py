@@ -59,7 +59,8 @@ def fit(config: Config, server: ServerAddress, out: Path, convene: Convene = ana
 
     longest_sum = derivatives_length(MAX_TERMS)
     with convene(config, server, REGRESSION.name, agree_on_columns, longest_sum=longest_sum) as (pool, agreed):
-        table = agreed_table(*agreed, config)
+        data, sites, digest = agreed
+        table = agreed_table(data, sites, digest, config)
         about_sites: dict[str, Any] = {"absent_sites": pool.absent()}
         if config.privacy.secure_sum:
             about_sites["secure_sum"] = config.privacy.secure_sum
