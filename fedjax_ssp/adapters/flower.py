@@ -22,7 +22,7 @@ class FlowerTrainer:
         rate_key: The key of `fit_config` that holds the learning rate. With it, the rate can be steered.
         parameters: The first weights, for a client that has no `get_parameters`.
         names: The arrays' names, such as `model.state_dict()`. Default: `"0"`, `"1"` and so on.
-        buffers: The names of the arrays that are running statistics, in place of those that are recognised.
+        statistics: The names of the arrays that are running statistics, in place of those that are recognised.
         examples: The number of training examples. Default: what a first, discarded `fit` reports.
 
     Example:
@@ -34,6 +34,7 @@ class FlowerTrainer:
         (30, 0.5, [2.0, 2.0])
     """
 
+    copies_weights = True
     steps_per_job = 1
 
     def __init__(
@@ -45,7 +46,7 @@ class FlowerTrainer:
         rate_key: str | None = None,
         parameters: Sequence[np.ndarray] | None = None,
         names: Iterable[str] | None = None,
-        buffers: Iterable[str] | None = None,
+        statistics: Iterable[str] | None = None,
         examples: int | None = None,
     ) -> None:
         self._client = client = getattr(client, "numpy_client", client)  # undoes `to_client()`
@@ -57,9 +58,9 @@ class FlowerTrainer:
                 raise InputError("parameters: give the first weights, since the client has no get_parameters")
             parameters = client.get_parameters({})
         self._weights = dict(zip(_checked_names(names, len(parameters)), map(np.array, parameters), strict=True))
-        self.buffers = _running_statistics(self._weights) if buffers is None else set(buffers)
-        if unknown := self.buffers - self._weights.keys():
-            raise InputError(f"buffers: no array is named {min(unknown, key=str)!r}")
+        self.statistics = _running_statistics(self._weights) if statistics is None else set(statistics)
+        if unknown := self.statistics - self._weights.keys():
+            raise InputError(f"statistics: no array is named {min(unknown, key=str)!r}")
         self.output_axes = _output_axes(self._weights)
         if rate_key is not None and not isinstance(self._fit_config.get(rate_key), Real):
             raise InputError(f"rate_key: fit_config has no number under {rate_key!r}")
@@ -73,7 +74,7 @@ class FlowerTrainer:
         return {name: array.copy() for name, array in self._weights.items()}
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
-        self._weights |= {name: np.array(array, self._weights[name].dtype) for name, array in weights.items()}
+        self._weights = {name: np.array(array, self._weights[name].dtype) for name, array in weights.items()}
 
     def train(self, steps: int) -> float | None:
         """Return the mean of the losses that `fit` reports, or None if it reports none."""
@@ -114,9 +115,9 @@ def _checked_names(names: Iterable[str] | None, count: int) -> list[str]:
 
 
 def _running_statistics(weights: Mapping[str, np.ndarray]) -> set[str]:
-    """Return the names of the vectors that may be BatchNorm's mean and variance.
+    """Return the names of the vectors that may be BatchNorm's mean and variance, and of its counters.
 
-    PyTorch lists them before an integer counter, and Keras as the last two of four vectors of one length. A parameter
+    PyTorch lists the two before the counter, and Keras as the last two of four vectors of one length. A parameter
     that is mistaken for one is averaged, as it is in Flower. The opposite mistake could make a variance negative.
     """
     found = set()
@@ -124,6 +125,7 @@ def _running_statistics(weights: Mapping[str, np.ndarray]) -> set[str]:
     for index, counter in enumerate(arrays):
         if counter.ndim == 0 and counter.dtype.kind == "i":
             found.update(name for name in names[max(index - 2, 0) : index] if weights[name].ndim == 1)
+            found.add(names[index])
     if not found:
         for shape, group in itertools.groupby(names, lambda name: weights[name].shape):
             if len(shape) == 1 and len(run := list(group)) >= 4:
@@ -135,4 +137,4 @@ def _output_axes(weights: Mapping[str, np.ndarray]) -> dict[str, int]:
     """Return each kernel's axis of outputs. A bias follows its kernel, and most say whether that is first or last."""
     pairs = [(kernel, bias) for kernel, bias in itertools.pairwise(weights.values()) if kernel.ndim > 1 == bias.ndim]
     first, last = (sum(kernel.shape[axis] == len(bias) for kernel, bias in pairs) for axis in (0, -1))
-    return {name: 0 for name, array in weights.items() if array.ndim > 1} if first >= last else {}
+    return {name: 0 if first >= last else -1 for name, array in weights.items() if array.ndim > 1}

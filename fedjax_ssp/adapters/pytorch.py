@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 from fedjax_ssp.errors import InputError
 
@@ -48,6 +49,8 @@ class TorchTrainer:
         (8, ['bias', 'weight'])
     """
 
+    copies_weights = True
+
     def __init__(
         self,
         model: torch.nn.Module,
@@ -75,7 +78,6 @@ class TorchTrainer:
         self._scheduler, self._schedule_by = scheduler, schedule_by
         self._keys, self._forward, self._autocast = keys, forward or self._plain_forward, autocast
         self._describe_weights()
-        self._rounding: dict[str, torch.Tensor] = {}
         self._factor = 1.0
         self._first_state = {parameter: copy.deepcopy(state) for parameter, state in optimizer.state.items()}
 
@@ -97,20 +99,15 @@ class TorchTrainer:
         self.evaluate = None if test_loader is None else self._evaluate
 
     def get_weights(self) -> dict[str, np.ndarray]:
-        weights = {}
-        for name, tensor in self._tensors().items():
-            host = tensor.detach().to("cpu", torch.float32 if _is_narrow(tensor) else tensor.dtype, copy=True)
-            weights[name] = (host + self._rounding[name] if name in self._rounding else host).numpy()
-        return weights
+        """Return the weights. On a CPU they are views of the model's own, as those of `state_dict` are."""
+        return {name: _as_numpy(tensor) for name, tensor in self._tensors().items()}
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
-        tensors = self._tensors()
-        for name, array in weights.items():
-            given = torch.from_dlpack(np.require(array, requirements="CW"))
-            tensors[name].detach().copy_(given)
-            if _is_narrow(tensors[name]) and name not in self.frozen:
-                # Without it, each update would undo the server's steps that are below bfloat16's resolution.
-                self._rounding[name] = given - given.to(tensors[name].dtype).float()
+        for name, tensor in self._tensors().items():
+            host = tensor.detach() if tensor.is_cpu else torch.empty_like(tensor, device="cpu")
+            np.copyto(_as_numpy(host), weights[name])
+            if not tensor.is_cpu:
+                tensor.detach().copy_(host)
 
     def train(self, steps: int) -> float:
         self._model.train()
@@ -165,7 +162,7 @@ class TorchTrainer:
         axes = {id(layer.weight): 1 for layer in self._model.modules() if isinstance(layer, inputs_first)}
         self.tied: dict[str, str] = {}
         self.frozen: set[str] = set()
-        self.buffers: set[str] = set()
+        self.statistics: set[str] = set()
         self.output_axes: dict[str, int] = {}
         first_names: dict[int, str] = {}
         for name, tensor in self._tensors().items():
@@ -177,10 +174,10 @@ class TorchTrainer:
                 self._device = tensor.device
                 if tensor.ndim > 1:
                     self.output_axes[name] = axes.get(id(tensor), 0)
-            elif isinstance(tensor, torch.nn.Parameter) or not tensor.isfinite().all():  # such as an attention mask
+            elif isinstance(tensor, torch.nn.Parameter) or _is_constant(tensor):
                 self.frozen.add(name)
             else:
-                self.buffers.add(name)
+                self.statistics.add(name)
         if not trained or trained - first_names.keys():
             raise InputError("optimizer: should train parameters of the model, and no others")
 
@@ -292,5 +289,11 @@ class TorchTrainer:
             torch.get_device_module(self._device).set_rng_state(state, self._device)
 
 
-def _is_narrow(tensor: torch.Tensor) -> bool:
-    return tensor.dtype in (torch.bfloat16, torch.float16)
+def _as_numpy(tensor: torch.Tensor) -> np.ndarray:
+    tensor = tensor.detach().cpu()
+    return tensor.view(torch.int16).numpy().view(bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
+
+
+def _is_constant(buffer: torch.Tensor) -> bool:
+    """Return whether a buffer is a mask or a table of indices, of which a mean would make no sense."""
+    return not buffer.isfinite().all() if buffer.is_floating_point() else buffer.ndim > 0

@@ -51,22 +51,26 @@ def test_what_only_flowers_base_class_has_is_absent():
 
 
 @pytest.mark.parametrize(
-    ("shapes", "buffers", "outputs_first"),
+    ("shapes", "statistics", "axes"),
     [
-        ([(8, 3, 3, 3), 8, 8, 8, 8, 8, (), (2, 8), 2], "45", "07"),  # PyTorch: convolution, BatchNorm, linear
-        ([(3, 3, 3, 8), 8, 8, 8, 8, 8, (8, 2), 2], "45", ""),  # the same in Keras
-        ([(8, 4), 8, 8, 8, (2, 8), 2], "", "04"),  # LayerNorm has no statistics
-        ([(10, 64), 10], "", "0"),  # scikit-learn's logistic regression
+        (
+            [(8, 3, 3, 3), 8, 8, 8, 8, 8, (), (2, 8), 2],
+            "456",
+            {"0": 0, "7": 0},
+        ),  # PyTorch: convolution, BatchNorm, linear
+        ([(3, 3, 3, 8), 8, 8, 8, 8, 8, (8, 2), 2], "45", {"0": -1, "6": -1}),  # the same in Keras
+        ([(8, 4), 8, 8, 8, (2, 8), 2], "", {"0": 0, "4": 0}),  # LayerNorm has no statistics
+        ([(10, 64), 10], "", {"0": 0}),  # scikit-learn's logistic regression
     ],
 )
-def test_layouts_and_statistics_are_recognised(shapes, buffers, outputs_first):
+def test_layouts_and_statistics_are_recognised(shapes, statistics, axes):
     parameters = [np.zeros(shape, np.int64 if shape == () else np.float32) for shape in shapes]
     trainer = FlowerTrainer(Stepping(), parameters=parameters)
-    assert trainer.buffers == set(buffers)
-    assert trainer.output_axes == dict.fromkeys(outputs_first, 0)
+    assert trainer.statistics == set(statistics)
+    assert trainer.output_axes == axes
 
 
-@pytest.mark.parametrize("options", [{"client": Base()}, {"names": "ab"}, {"buffers": ["mean"]}, {"rate_key": "lr"}])
+@pytest.mark.parametrize("options", [{"client": Base()}, {"names": "ab"}, {"statistics": ["mean"]}, {"rate_key": "lr"}])
 def test_a_wrong_argument_is_named(options):
     with pytest.raises(InputError, match=f"^{next(iter(options))}: "):
         FlowerTrainer(**{"client": Scoring()} | options)

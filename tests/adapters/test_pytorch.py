@@ -62,22 +62,21 @@ def test_each_kind_of_weight_is_declared():
     model[4].weight = model[0].weight
     model[1].bias.requires_grad = False
     model.register_buffer("mask", torch.tensor([0, -torch.inf]))
+    model.register_buffer("positions", torch.arange(5))
     optimizer = torch.optim.SGD([one for name, one in model.named_parameters() if name != "3.bias"])
     trainer = TorchTrainer(model, optimizer, images(), CROSS_ENTROPY)
     assert trainer.tied == {"4.weight": "0.weight"}
-    assert trainer.frozen == {"1.bias", "3.bias", "mask"}
-    assert trainer.buffers == {"2.running_mean", "2.running_var", "2.num_batches_tracked"}
+    assert trainer.frozen == {"1.bias", "3.bias", "mask", "positions"}
+    assert trainer.statistics == {"2.running_mean", "2.running_var", "2.num_batches_tracked"}
     assert trainer.output_axes == {"0.weight": 1, "1.weight": 1, "3.weight": 0}
     assert_same(trainer.get_weights(), model)
 
 
-def test_bfloat16_weights_keep_what_rounding_would_lose():
+def test_bfloat16_weights_travel_as_they_are():
     model = convolutional().bfloat16()
     trainer = with_adam(model, autocast=True)
-    given = trainer.get_weights() | {"5.bias": np.float32([1.0001, 2.0001, 3.0001])}
-    trainer.set_weights(given)
-    assert model[5].bias.tolist() == [1, 2, 3]
-    np.testing.assert_equal(trainer.get_weights(), given)
+    trainer.set_weights(trainer.get_weights() | {"5.bias": np.array([0.5, -2, 3], "bfloat16")})
+    assert model[5].bias.tolist() == trainer.get_weights()["5.bias"].tolist() == [0.5, -2, 3]
     assert trainer.train(4) > trainer.train(40)
 
 
@@ -85,8 +84,8 @@ def test_bfloat16_weights_keep_what_rounding_would_lose():
 def test_a_job_that_ends_in_nan_does_not_spoil_the_next(optimizer):
     model = convolutional()
     trainer = TorchTrainer(model, optimizer(model.parameters()), images(), CROSS_ENTROPY)
-    sound = trainer.get_weights()
-    trainer.set_weights({"5.bias": np.full(3, np.nan, np.float32)})
+    sound = copy.deepcopy(trainer.get_weights())
+    trainer.set_weights(sound | {"5.bias": np.full(3, np.nan, np.float32)})
     assert np.isnan(trainer.train(1))
     trainer.set_weights(sound)
     assert np.isfinite(trainer.train(3))
