@@ -31,7 +31,7 @@ def protocol(
         >>> pd.DataFrame(x, columns=["age", "dose", "weight"]).assign(ill=y).to_csv("trial.csv", index=False)
         >>> plan = '''title = "Doses"
         ... purpose = "To learn whether the dose matters"
-        ... investigator = "A. Okafor"
+        ... investigator = "The statistics unit"
         ... expires = 2099-12-31
         ... data = { source = "trial.csv", label_column = "ill" }
         ... analysis = [{ name = "baseline", kind = "describe" }]'''

@@ -145,6 +145,55 @@ def test_a_study_across_sites():
     assert not any(re.search(rb"(north|south)-\d", file.read_bytes()) for file in received)
 
 
+def test_the_protocol_of_a_trial():
+    from statsmodels.duration.survfunc import survdiff
+    from statsmodels.formula.api import logit, ols, wls
+
+    from tests.sites.federation import free_port, wait_until
+
+    port = str(free_port())
+    make, invite, join, serve, approve, read, audit = (
+        block.replace("8443", port) for block in blocks("protocol-of-a-trial", "bash")
+    )
+    waiting, question, results, sent = blocks("protocol-of-a-trial", "text")
+    Path("make_clinics.py").write_text(*blocks("protocol-of-a-trial", "python"))
+    Path("plan.toml").write_text(*blocks("protocol-of-a-trial", "toml"))
+
+    run(make)
+    run(invite)
+    with ExitStack() as terminals:
+        start(join, "clinics.log", terminals)
+        coordinator = start(serve, "coordinator.log", terminals)
+        wait_until(lambda: Path("coordinator.log").read_text().count("has yet to approve") == 4, PATIENCE)
+        assert waiting in Path("coordinator.log").read_text()
+        assert_shown(question, run_at_a_terminal(approve, answer="y\n" * 4))
+        assert coordinator.wait(PATIENCE) == 0, Path("coordinator.log").read_text()
+    assert_shown(results, run(read))
+    assert_shown(sent, run(audit))
+    assert all(len(list(Path(clinic, "studies").iterdir())) == 1 for clinic in ("KY", "MN", "MS", "NY"))
+
+    women = pd.concat(map(pd.read_csv, Path("clinics").iterdir())).rename(columns=lambda name: name.replace(".", "_"))
+    women = women[women.Birth_outcome.str.contains("birth")].assign(treated=lambda rows: 1 * (rows.Group == "T"))
+    assert len(women) == 812
+    seen = women.dropna(subset="V5_PD_avg").reset_index()
+    spline = "cr(Age, knots=[25], lower_bound=20, upper_bound=35, constraints='center')"
+    adjusted = ols(f"V5_PD_avg ~ treated + BL_PD_avg + {spline} + Clinic", seen).fit()
+    chance = logit("treated ~ BL_PD_avg + Age + Black + Clinic", seen).fit(disp=0).predict()
+    weighted = wls("V5_PD_avg ~ treated", seen, 1 / np.where(seen.treated, chance, 1 - chance)).fit(cov_type="HC0")
+    for name, expected in (("Adjusted", adjusted), ("Weighted", weighted)):
+        row = pd.read_csv(f"study/{name}/coefficients.csv", index_col="term").loc["treated"]
+        np.testing.assert_allclose(row[:2], [expected.params.treated, expected.bse.treated], rtol=1e-5)
+    days = women.GA_at_outcome.to_numpy()
+    log_rank = survdiff(days.clip(max=259), days < 259, women.treated.to_numpy(), strata=women.Clinic.to_numpy(str))
+    np.testing.assert_allclose(pd.read_csv("study/Time to birth/tests.csv").statistic, log_rank[0], rtol=1e-5)
+
+    report = Path("study/report.html").read_text(encoding="utf-8")
+    assert all(f">{title}<" in report for title in ("Flow of rows", "Table 1", "Balance", "Survival"))
+    run("fedjax-ssp protocol plan.toml --out rehearsal")
+    for table in ("Baseline/table1.csv", "Time to birth/kaplan_meier.csv", "Weighted/site_estimates.csv"):
+        pd.testing.assert_frame_equal(pd.read_csv(f"study/{table}"), pd.read_csv(f"rehearsal/{table}"))
+
+
 def start(command, log, terminals):
     """Start a block that keeps running. It is killed when `terminals` closes."""
     with Path(log).open("w") as output:

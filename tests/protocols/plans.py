@@ -9,7 +9,7 @@ import tomli_w
 HEADING = {
     "title": "Weight <b>and</b> illness",
     "purpose": "To learn whether weight matters.",
-    "investigator": "A. Okafor",
+    "investigator": "The statistics unit",
     "expires": datetime.date(2099, 12, 31),
 }
 PLAN = """

@@ -82,7 +82,13 @@ def test_a_rehearsal_ends_in_one_report_and_is_continued_only_with_its_own_plan(
     assert scores["examples"] == ((ROWS.age >= 25) & (ROWS.ward == "heart")).sum()
 
     report = (out / "report.html").read_text()
-    for words in ("Weight &lt;b&gt;and", "A. Okafor", "<td>ill</td>", "north, south", "a logistic regression with the"):
+    for words in (
+        "Weight &lt;b&gt;and",
+        "The statistics unit",
+        "<td>ill</td>",
+        "north, south",
+        "a logistic regression with the",
+    ):
         assert words in report
     (out / "report.html").unlink()
     assert main(["report", str(out)]) == 0 and (out / "report.html").read_text() == report

@@ -187,7 +187,7 @@ def test_the_exceptions_of_train_are_accepted_and_change_nothing(observer):
 
 def fitted(keys):
     result = fs.train(config=fs.load_config(None, keys))
-    return result.coefficients, result.summary
+    return result.coefficients, result.summary, result.tables
 
 
 def described(keys):
@@ -198,8 +198,10 @@ def described(keys):
 @among_inputs
 def test_newton():
     keys = NEWTON | {"model.ridge": 1.0}  # under which the scale of the columns matters
-    must_obey = matching(f"{OF_NEWTON} runtime.sites data.levels data.features data.where data.test_where")
+    must_obey = matching(f"{OF_NEWTON} runtime.sites data.levels data.features data.where")
     assert faults_in(verdicts(keys, all_but("newton"), fitted), must_obey) == {}
+    no_test_split = keys | {"data.test_share": 0.0}
+    assert faults_in(verdicts(no_test_split, ["data.test_where"], fitted), ["data.test_where"]) == {}
     unnamed = keys | {"data.source": "held_out.csv", "data.devices": 4, "data.time_column": "days"}
     assert (
         faults_in(verdicts(unnamed, matching("data.devices data.partition data.alpha"), fitted), ["data.devices"]) == {}
@@ -215,7 +217,9 @@ def test_describe():
     )
     keys = TABLE | {"privacy.smallest_cell": 20}  # so that it matters how the people in a cell are counted
     assert faults_in(verdicts(keys, all_but("describe"), described), must_obey) == {}
-    assert described(with_exceptions(TABLE, "describe")) == described(TABLE)
+    exceptions = with_exceptions(TABLE, "describe")
+    by_condition = {"data.test_where": exceptions.pop("data.test_where")}  # which rules out data.test
+    assert described(exceptions) == described(TABLE | by_condition) == described(TABLE)
 
 
 @pytest.mark.slow

@@ -72,7 +72,14 @@ def test_the_officer_reads_one_text_and_approves_once(site):
     assert site.offer(offer_of(title="Doses\n  Until: never")) == WAITS and site.begin("baseline")["waits"]
     shown = site.command("approve", site.state.study)
     words = " ".join(shown.split())
-    for once in ("Doses\\n Until: never", "A. Okafor", "2099-12-31", "age >= 21", "log(weight)", "Means and standard"):
+    for once in (
+        "Doses\\n Until: never",
+        "The statistics unit",
+        "2099-12-31",
+        "age >= 21",
+        "log(weight)",
+        "Means and standard",
+    ):
         assert words.count(once) == 1
     assert "In all but one: This analysis and those before it differ by 1 to 4 people" in words
     assert list(site.offer(site.text)) == ["fingerprint"]
