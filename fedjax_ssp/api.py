@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -40,6 +40,7 @@ from fedjax_ssp.storage.hosts import refusing_together
 from fedjax_ssp.storage.in_buckets import optional_output_folder, output_folder
 from fedjax_ssp.storage.saved_model import write_trained
 from fedjax_ssp.storage.writer import RunWriter
+from fedjax_ssp.trainers.protocol import Trainer
 from fedjax_ssp.transforms import whitening
 
 # (how much of the way to the stop is done, or None if that is unknown; the newest row of metrics)
@@ -69,6 +70,7 @@ def train(
     augment: Augmentation | None = None,
     method: MethodFactory | None = None,
     callback: Callback | None = None,
+    trainers: Sequence[Trainer] | Callable[..., Trainer] | None = None,
 ) -> Result:
     """Train a model over a fleet of devices, virtual or real.
 
@@ -87,6 +89,8 @@ def train(
         callback: `callback(row)` is given each new row of the metrics, and `callback(row, model)` also the
             `TrainedModel` that the row scores. If it returns True, the run stops and is saved. If it raises, the run
             is saved, and then its exception is raised.
+        trainers: Your own training code, in place of `model` and `data`: a `Trainer` for each device, or a function
+            that makes the one of a `device`. `result.weights` has the final weights.
 
     Raises:
         InputError: Before any training, if the config, the data and the model are wrong or do not fit.
@@ -98,7 +102,7 @@ def train(
         ('updates', 20)
     """
     takes_model(callback)  # refuses a wrong one before the data is read
-    user_code = UserCode(model, loss, optimizer, metrics, params, augment, method)
+    user_code = UserCode(model, loss, optimizer, metrics, params, augment, method, trainers)
     folder = None if out in (None, "") else path_or_url(out, "out")
     return launch(checked_config(config), data, user_code, folder, Watchers(callback=callback))
 
@@ -129,6 +133,8 @@ def evaluate(
 
     if not isinstance(model, TrainedModel) or not isinstance(data, Dataset | Frames | str | Path):
         raise InputError("evaluate: takes a trained model, and what from_arrays or from_frame returns, or a path")
+    if model._network.of_trainer:
+        model._require_whole()
     keys = given_keys(load_config(None, overrides))
     with optional_output_folder(out) as folder:
         if isinstance(data, str | Path):
@@ -158,10 +164,11 @@ def _launch(
 ) -> Result:
     if config.is_exact_fit:
         return _fit(config, data, user_code, out)
-    if config.runtime.engine == "ray":
+    has_trainers = config.model.trainer or user_code.trainers is not None
+    if config.runtime.engine == "ray" and not has_trainers:
         ray_cluster.share_accelerators()
     earlier = RunFolder(out).earlier_run() if out else None
-    sites = find_sites(config)
+    sites = None if has_trainers else find_sites(config)
     if sites is None:
         experiment = prepare(config, data, user_code, earlier=earlier)
         refuse_idle_keys(experiment, earlier)
@@ -300,13 +307,16 @@ def _raise_if_stuck(run: Run, summary: dict[str, Any]) -> None:
 
 def _why_diverged(run: Run, summary: dict[str, Any]) -> str:
     advice = "Try a lower local.learning_rate."
+    if run.experiment.trainers:
+        advice = "Mend what the warnings say of your trainer, or try a lower learning rate in it."
     if run.event_log.refused_every_update and not summary["refused_updates"]:
         return f"every job has overshot, so nothing was learnt. Let the run go on for longer. {advice}"
     if not run.divergence or run.event_log.refused_every_update:
         names = ", ".join(map(repr, run.event_log.refused_names()[:5]))
         return f"every update is non-finite or malformed (devices {names}, ...). {advice}"
     if run.watch.has_overfitted(run.event_log.rows[-1]) and run.config.eval.keep == "last" and summary["train_loss"]:
-        advice += ' Or it may have overfitted: then stop sooner, or set eval.keep to "best".'
+        remedy = "" if run.experiment.trainers else ', or set eval.keep to "best"'
+        advice += f" Or it may have overfitted: then stop sooner{remedy}."
     kept = "The model that it started from"
     if summary["kept_updates"]:
         kept = f"The model after {summary['kept_updates']:,} updates"

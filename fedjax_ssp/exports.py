@@ -3,6 +3,8 @@
 Type checkers and editors read this file. At run time, the table in `__init__.py` loads each name when it is first used.
 """
 
+from fedjax_ssp.adapters.flower import FlowerTrainer
+from fedjax_ssp.adapters.pytorch import TorchTrainer
 from fedjax_ssp.analysis.api import describe
 from fedjax_ssp.api import evaluate, train
 from fedjax_ssp.config import Config, load_config
@@ -24,6 +26,7 @@ from fedjax_ssp.schedule.public_clock import Clock
 from fedjax_ssp.setup.methods import get_method
 from fedjax_ssp.storage.saved_model import load_model
 from fedjax_ssp.studies.api import compare, figures, plan
+from fedjax_ssp.trainers.protocol import Trainer
 from fedjax_ssp.transforms.clipping import clip
 from fedjax_ssp.transforms.compressors import eden, sparse, top_k
 from fedjax_ssp.transforms.matrices import orthogonalise
@@ -33,12 +36,15 @@ __all__ = [
     "Channel",
     "Clock",
     "Config",
+    "FlowerTrainer",
     "InputError",
     "Method",
     "Pace",
     "Result",
     "RunError",
+    "TorchTrainer",
     "TrainedModel",
+    "Trainer",
     "Transform",
     "aggregate",
     "chain",

@@ -78,7 +78,7 @@ def plan(options: Namespace) -> None:
     if budgets := planning.budget_rows(experiment):
         display.print_budgets(budgets, experiment.config.privacy)
     display.print_plan(planning.plan(experiment, options.thresholds))
-    if experiment.config.runtime.engine == "simulator":
+    if experiment.config.runtime.engine == "simulator" and not experiment.trainers:
         display.print_memory(planning.memory(experiment))
 
 
@@ -114,6 +114,8 @@ def export(options: Namespace) -> None:
 
 
 def measure(options: Namespace) -> None:
+    if options.config.model.trainer:
+        raise InputError("model.trainer: measure times the step of a Flax model. Time your own trainer's train.")
     set_up_jax(fewest=options.config.runtime.accelerators_per_device)
     experiment = prepare(options.config, None, UserCode())
     refuse_idle_keys(experiment)

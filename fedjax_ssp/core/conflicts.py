@@ -35,6 +35,8 @@ NEEDS = {
     "accounts": "devices that keep an account and masks",
     "aggregator": "to be the aggregator",
     "gradient": "to take the gradients",
+    "local gradients": "the gradient of each local step",
+    "examples": "to change the examples",
     "upload": "to be the upload's channel",
     "download": "to be the download's channel",
 }

@@ -46,6 +46,7 @@ class Report(NamedTuple):
 
 MALFORMED = -1
 OVERSHOT, EXPLODED = -2, -3  # under `method.steer`: the job raised its loss, or raised it manyfold
+FAILED = -4  # the user's own trainer raised, or did not return
 
 
 class Upload(NamedTuple):

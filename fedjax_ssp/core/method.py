@@ -166,6 +166,10 @@ class Method(NamedTuple):
     def has_memory(self) -> bool:
         return self.init_memory is not _nothing
 
+    @property
+    def has_tilt(self) -> bool:
+        return self.tilt is not _nothing
+
 
 def given(function: Callable[..., Any], **offered: Any) -> Callable[..., Any]:
     """Return the function with those of the offered arguments that it names."""
@@ -257,7 +261,8 @@ class Transform(NamedTuple):
     def claim(self) -> Claim:
         """Return what the transform needs and rules out, including what its `weigh` implies."""
         implied = ("single updates", "influence", "scaling") if self.weigh else ()
-        return Claim(self.key, self.name, (*self.needs, *implied), self.rules_out)
+        on_examples = ("examples",) if self.on_example else ()
+        return Claim(self.key, self.name, (*self.needs, *implied, *on_examples), self.rules_out)
 
 
 def _summary(record: Any, **texts: str) -> str:

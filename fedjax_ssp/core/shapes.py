@@ -1,13 +1,15 @@
 """The shapes and dtypes of all that a run stores and sends, found by tracing and without computing."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from fedjax_ssp.core import trees
-from fedjax_ssp.core.device import DeviceProgram, Shard, first_state, keeping
+from fedjax_ssp.core.device import DeviceProgram, Shard
 from fedjax_ssp.core.job import DOWNLOAD, Job
+from fedjax_ssp.core.job_program import JobProgram, first_state, keeping
 from fedjax_ssp.core.messages import MessageCodec
 from fedjax_ssp.core.method import Arriving, Change, Receipt
 from fedjax_ssp.core.server import ServerProgram, evaluated_model
@@ -37,15 +39,16 @@ class Shapes(NamedTuple):
     difference: Any  # of the compressed difference that replaces `download.params`, or None
 
 
-def find_shapes(task: Task, x: Any, y: Any) -> Shapes:
-    """Return the shapes, by tracing one whole iteration on the examples `x` and `y`."""
+def find_shapes(task: Task, x: Any, y: Any, program: Callable[[Task, Constants], JobProgram] | None = None) -> Shapes:
+    """Return the shapes, by tracing one whole iteration on the examples `x` and `y`, or else with `program`."""
 
     def trace(constants: Constants, start: Variables, x: Any, y: Any) -> Shapes:
         one = jnp.ones((), jnp.int32)
         share = jnp.ones(())
         server = ServerProgram(task, constants)
         method = task.make_method(constants)
-        device = DeviceProgram(task, constants, Shard(x, y, 0, one), task.local.batch_size)
+        shard = Shard(x, y, 0, one)
+        device = program(task, constants) if program else DeviceProgram(task, constants, shard, task.local.batch_size)
         job = Job(one, one, one, one, one, share)
         key = jax.random.key(DOWNLOAD)
 

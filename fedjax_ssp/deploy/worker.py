@@ -15,9 +15,9 @@ import platformdirs
 
 from fedjax_ssp.cache import Cache
 from fedjax_ssp.config import Config, code_references, with_keys
-from fedjax_ssp.core.device import first_state
 from fedjax_ssp.core.fetching import require_fetched
 from fedjax_ssp.core.job import Job
+from fedjax_ssp.core.job_program import first_state
 from fedjax_ssp.core.messages import Snapshot, Upload
 from fedjax_ssp.core.method import Receipt
 from fedjax_ssp.core.server import ServerProgram

@@ -15,7 +15,7 @@ There are two variants:
   takes `k` steps, forms `e` and compares as above, and uploads `e` alone.
 
 `nowait_ssp` below is the gate and step 5. `extra_work` gives steps 1 to 4 to any method whose pace has extra steps, and
-`core/device.py` runs them.
+`core/job_program.py` runs them.
 """
 
 from typing import Any, Literal

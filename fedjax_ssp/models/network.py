@@ -17,6 +17,7 @@ from fedjax_ssp.core import trees
 from fedjax_ssp.core.sharding import GivenSharding
 from fedjax_ssp.core.variables import FROZEN_STATISTICS, Tree, Variables
 from fedjax_ssp.errors import InputError
+from fedjax_ssp.trainers.weights import TrainerModel
 
 
 class Pretrained(NamedTuple):
@@ -48,6 +49,7 @@ class Network(NamedTuple):
     backbone: Backbone | None = None
     given_sharding: GivenSharding | None = None
     is_piecewise: bool = False  # whether it suits a `PiecewiseObjective`
+    of_trainer: TrainerModel | None = None  # if the model is the user's own trainer's, and so cannot be applied
 
 
 def make_network(module: Any, sample: Any, seed: int, weightless: bool = False) -> Network:

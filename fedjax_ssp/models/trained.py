@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
+from flax.traverse_util import flatten_dict
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.core.variables import Tree, Variables
@@ -69,7 +70,9 @@ class TrainedModel:
         facts = [f"{parameters:,} parameters"]
         if self._config.is_exact_fit:
             facts.insert(0, f"{self._family.name} regression")
-        if self.columns:
+        if self._network.of_trainer:
+            facts.append("of your own trainer")
+        elif self.columns:
             facts.append(f"columns {reprlib.repr(self.columns)}")
         else:
             facts.append(f"input shape {self._encoding.input_shape}")
@@ -109,6 +112,8 @@ class TrainedModel:
 
     def _require_whole(self) -> None:
         """Refuse to go on without a device's personal weights, in whose place the model would use untrained ones."""
+        if self._network.of_trainer:
+            raise InputError("model.trainer: only your own code can run this model. Give it the model's weights.")
         if self._personal and self._personal.rows is None:
             raise InputError(_NEVER_LEFT)
         if self._personal:
@@ -126,6 +131,13 @@ class TrainedModel:
     def params(self) -> dict[str, Any]:
         """The parameters, as a nested dict of arrays."""
         return self.variables["params"]
+
+    @cached_property
+    def weights(self) -> dict[str, np.ndarray]:
+        """Every array by its name: as your own trainer has it, or else by its path in `variables`."""
+        if own := self._network.of_trainer:
+            return own.arrays(self._variables, copy=True)
+        return {name: np.asarray(array) for name, array in flatten_dict(self.variables, sep="/").items()}
 
     @cached_property
     def module(self) -> Any:

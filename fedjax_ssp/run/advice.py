@@ -14,9 +14,10 @@ def warnings_after(config: Config, summary: Mapping[str, Any], arrivals: int) ->
     """Yield the warnings for a finished run. `arrivals` counts its regular and extra updates."""
     overshot = summary["overshot_updates"]
     if overshot > max(_MANY_OVERSHOOTS * arrivals, _FEW_OVERSHOOTS) and not config.data.standardise:
+        remedy = "standardise them" if config.model.trainer else "set data.standardise = true"
         yield (
             f"{overshot:,} of {arrivals:,} jobs overshot and were discarded. The first rate may have been far too "
-            "high. Or the inputs are large, or differ much in scale: then set data.standardise = true."
+            f"high. Or the inputs are large, or differ much in scale: then {remedy}."
         )
     has_hit_limit = config.stop.patience and summary["stopped_by"] == "updates"
     if has_hit_limit and summary.get("kept_updates", 0) >= _LATE * summary["updates"]:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fedjax_ssp.config import Config
 from fedjax_ssp.inputs.paths import Url
 from fedjax_ssp.models.trained import TrainedModel
@@ -42,6 +44,11 @@ class Result:
     def params(self) -> dict[str, Any]:
         """The saved model's parameters, as a nested dict of arrays."""
         return self.model.params
+
+    @property
+    def weights(self) -> dict[str, np.ndarray]:
+        """The saved model's arrays by name. With your own trainers, this is what their `set_weights` takes."""
+        return self.model.weights
 
     def __repr__(self) -> str:
         about = ("family", "devices", "examples") if self.config.is_exact_fit else ("stopped_by", "updates", "time")

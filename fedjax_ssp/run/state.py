@@ -27,10 +27,12 @@ from fedjax_ssp.scoring.best_model import BestModel
 from fedjax_ssp.scoring.divergence import DivergenceWatch
 from fedjax_ssp.scoring.scorer import LocalScorer, Scorer
 from fedjax_ssp.scoring.tally import Row, closing_scores, curves
+from fedjax_ssp.scoring.trainer_scorer import TrainerScorer
 from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.setup.objective import FIXED_COLUMNS
 from fedjax_ssp.setup.workload import job_steps
 from fedjax_ssp.simulate.executor import Executor
+from fedjax_ssp.simulate.trainer_executor import TrainerExecutor
 from fedjax_ssp.storage import unfinished_model
 from fedjax_ssp.storage.event_log import EventLog
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder
@@ -94,6 +96,9 @@ class Run(Generic[C]):
     @staticmethod
     def simulated(experiment: Experiment) -> "Run":
         """Return a run of the experiment on the virtual clock."""
+        if trainers := experiment.trainers:
+            own = TrainerExecutor(experiment.task, experiment.shapes.stores, trainers.simulated(experiment.config))
+            return Run(experiment, VirtualClock(experiment.workload), own, TrainerScorer(experiment, own))
         executor = experiment.simulation().executor()
         return Run(experiment, VirtualClock(experiment.workload), executor, LocalScorer(experiment, executor))
 
@@ -317,7 +322,8 @@ class Run(Generic[C]):
     def try_saving(self, folder: RunFolder) -> None:
         """Check that the model can be saved, before any time is spent on training it."""
         task = self.experiment.task
-        try_saving(folder, task.start.collections(), task.objective.encoding)
+        if not self.experiment.trainers:  # whose model is one plain file
+            try_saving(folder, task.start.collections(), task.objective.encoding)
 
     def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return what a checkpoint holds: named arrays, and a JSON document."""

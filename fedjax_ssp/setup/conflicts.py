@@ -15,6 +15,12 @@ _NO_CHOICE = {
     "example": "under privacy.level = example, that loss would cost privacy",
     "device": "privacy.level = device forbids that",
 }
+_BESIDE_A_TRAINER = {
+    "local gradients": "your own trainer (model.trainer) takes its steps itself",
+    "examples": "your own trainer (model.trainer) keeps them to itself",
+    "server examples": "your own trainer (model.trainer) keeps them to itself",
+    "choice": "your own trainer (model.trainer) has no validation split",
+}
 
 
 def conflict_in(config: Config, method: Method, name: str, *more: Claim) -> str | None:
@@ -50,6 +56,10 @@ def _claims_of_method(config: Config, method: Method, name: str) -> Iterator[Cla
     }
     reasons = {need: reason for need, (holds, reason) in rules_out.items() if holds}
     yield Claim("method.name", name, [need for need, holds in needs.items() if holds], reasons)
+    own_gradient = method.gradient is not plain_gradient or method.sampler
+    if method.has_tilt or method.penalty or method.needs_gradient or own_gradient:
+        key = "method.drift_correction" if config.method.drift_correction else "method.name"
+        yield Claim(key, "drift correction" if config.method.drift_correction else name, ["local gradients"])
     if pace.drops_stale_jobs:
         yield Claim("method", "Pace.cancel" if pace.cancel else "Pace.discard", ["dropped jobs"])
     if pace.judge == "server":
@@ -65,7 +75,7 @@ def _claims_of_keys(config: Config) -> Iterator[Claim]:
         )
     if config.is_served:
         yield Claim("runtime.engine", engine, (), {"server examples": "the sites keep their own files"})
-        yield from (Claim(f"stop.{goal.score}", "this stop", ["scores"]) for goal in config.stop.goals())
+        yield from (Claim(config.stop.key_of(goal.score), "this stop", ["scores"]) for goal in config.stop.goals())
     if config.is_served and config.runtime.min_sites:
         yield Claim("runtime.min_sites", "a site that joins late", ["late joins"])
     if config.fleet.server_mbps:
@@ -77,7 +87,9 @@ def _claims_of_keys(config: Config) -> Iterator[Claim]:
     if level := config.privacy.level:
         yield Claim("privacy.level", "differential privacy", rules_out={"choice": _NO_CHOICE[level]})
     if config.privacy.level == "example":
-        yield Claim("privacy.level", "DP-SGD", rules_out={"free steps": "privacy.level = example charges every step"})
+        yield Claim(
+            "privacy.level", "DP-SGD", ["local gradients"], {"free steps": "privacy.level = example charges every step"}
+        )
     if config.privacy.secure_sum:
         no_drops = {"dropped jobs": "privacy.secure_sum fixes an update's staleness before its upload"}
         yield Claim("privacy.secure_sum", "secure aggregation", rules_out=no_drops)
@@ -86,5 +98,7 @@ def _claims_of_keys(config: Config) -> Iterator[Claim]:
     if config.model.personal:
         no_choice = {"choice": "the devices keep only the last of their model.personal weights"}
         yield Claim("model.personal", "a model with personal weights", ["device judge"], no_choice)
+    if config.model.trainer:
+        yield Claim("model.trainer", "your own trainer", rules_out=_BESIDE_A_TRAINER)
     if config.eval.keep == "best":
         yield Claim("eval.keep", "best", ["choice"])

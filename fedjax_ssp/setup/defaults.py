@@ -71,7 +71,9 @@ def method_defaults(config: Config, user_code: UserCode) -> dict[str, Any]:
 def _beside_own_optimizer(wanted: dict[str, Any], config: Config, user_code: UserCode) -> dict[str, Any]:
     """Return the defaults without those that do not suit the optimiser that the user has chosen."""
     unwanted = []
-    if user_code.optimizer is not None:
+    if config.model.trainer:
+        unwanted += [key for key in wanted if key.startswith("local.") and key != "local.steps"]
+    elif user_code.optimizer is not None:
         unwanted.append("local.optimizer")
         if not callable(user_code.optimizer):  # it has its rate already
             unwanted.append("local.learning_rate")
@@ -129,7 +131,9 @@ def _searches_for_rate(config: Config, user_code: UserCode) -> bool:
     trains_given_weights = user_code.params is not None or model.start_from
     trains_pretrained = model.pretrained and (model.tuning == "full" or model.lora_rank)
     has_own_rate = config.local.schedule or not (user_code.optimizer is None or callable(user_code.optimizer))
-    return bool(config.method.steer and not (trains_given_weights or trains_pretrained or has_own_rate))
+    return bool(
+        config.method.steer and not (trains_given_weights or trains_pretrained or has_own_rate or model.trainer)
+    )
 
 
 def keys_with_values(config: Config) -> list[str]:

@@ -26,7 +26,7 @@ from fedjax_ssp.schedule.workload import Workload
 from fedjax_ssp.setup.default_model import with_default_allowance, with_default_model, with_model_for_data
 from fedjax_ssp.setup.defaults import spans_in_seconds, with_method_defaults
 from fedjax_ssp.setup.faults import choose_faulty_devices
-from fedjax_ssp.setup.federation import Federation, find_sites, make_federation
+from fedjax_ssp.setup.federation import Federation, find_sites, make_federation, resolve
 from fedjax_ssp.setup.fitting import Earlier, fitted, legacy_encoding
 from fedjax_ssp.setup.host_tables import share_out, tables_to_share
 from fedjax_ssp.setup.limits import refuse_endless_logs
@@ -37,10 +37,13 @@ from fedjax_ssp.setup.optimizer import LocalOptimizer
 from fedjax_ssp.setup.revisions import with_revisions
 from fedjax_ssp.setup.stop import with_earlier_stop
 from fedjax_ssp.setup.task import make_task, sent_bytes, with_sharding
+from fedjax_ssp.setup.trainer_keys import for_simulated_trainers, keys_for_trainers, refuse_keys_beside_trainers
+from fedjax_ssp.setup.trainers import Trainers, require_metric, simulated_trainers, trainer_task
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.setup.workload import make_workload
 from fedjax_ssp.simulate.choice import Simulation, memory_limit
 from fedjax_ssp.simulate.layout import devices_of_this_host
+from fedjax_ssp.trainers.jobs import TrainerProgram
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class Experiment:
     faulty_devices: list[int]
     lines_left_out: dict[str, int]  # as in `Dataset`
     documents: int | None
+    trainers: Trainers | None = None  # the user's own, in place of a model and its examples
 
     @property
     def config(self) -> Config:
@@ -70,6 +74,8 @@ class Experiment:
         return replace(self, federation=replace(self.federation, config=config), task=task)
 
     def simulation(self) -> Simulation:
+        if self.trainers:
+            raise InputError("model.trainer: the memory that your own trainers need is not known")
         return Simulation(self.config, self.task, self.federation.data, self.shapes.stores, self.workload)
 
     def from_python(self) -> list[str]:
@@ -102,6 +108,8 @@ def prepare(
         kept: Fields that the encoding must have.
         weightless: Whether the model needs only its shapes, since nothing will be trained.
     """
+    if config.model.trainer or user_code.trainers is not None:
+        return _with_trainers(config, given, user_code, earlier)
     if find_sites(config):
         raise InputError("runtime.engine: only train reaches the devices' own files; simulate from measured_fleet.csv")
     if given is None:
@@ -132,6 +140,21 @@ def prepare(
     with as_input_error("data.source: differs from the run's") if dataset.reads_literally else nullcontext():
         federation, _ = fitted(build, config, user_code, kept)
     return finished(federation, dataset)
+
+
+def _with_trainers(config: Config, given: Dataset | Frames | None, user_code: UserCode, earlier: Earlier) -> Experiment:
+    """Make the user's own trainers, and build the experiment that simulates them."""
+    as_given = for_simulated_trainers(config, given, user_code)
+    config, _ = choose_method(as_given, user_code, earlier)
+    refuse_keys_beside_trainers(config)
+    fleet, names, trainers = simulated_trainers(config, user_code)
+    as_given = with_keys(as_given, keys_for_trainers(as_given, config, user_code, trainers.described))
+    config, pace = choose_method(as_given, user_code, earlier)
+    federation = Federation(resolve(config, pace, len(names), is_table=False), names, fleet, trainers.data())
+    experiment = assemble(federation, trainers.dataset(), user_code, Cache(), trainers=trainers)
+    if not earlier and (refitted := fitted_to_links(as_given, federation.config, experiment)):
+        return assemble(replace(federation, config=refitted), trainers.dataset(), user_code, Cache(), trainers=trainers)
+    return experiment
 
 
 def fitted_to_links(as_given: Config, config: Config, experiment: Experiment) -> Config | None:
@@ -175,7 +198,12 @@ def choose_method(config: Config, user_code: UserCode, earlier: Earlier) -> tupl
 
 
 def assemble(
-    federation: Federation, dataset: Dataset, user_code: UserCode, cache: Cache, weightless: bool = False
+    federation: Federation,
+    dataset: Dataset,
+    user_code: UserCode,
+    cache: Cache,
+    weightless: bool = False,
+    trainers: Trainers | None = None,
 ) -> Experiment:
     """Build the model, the method and the timing for data that has been dealt out to the devices."""
     config = federation.config
@@ -183,9 +211,15 @@ def assemble(
     budgets = plan_budgets(config, data)
     faulty_devices = choose_faulty_devices(config, federation.names)
     tables = device_tables(config, budgets, faulty_devices)
-    network, task = make_task(config, data.encoding, user_code, tables, cache, data.reader, weightless)
+    if trainers:
+        for goal in config.stop.goals():
+            require_metric(goal.score, trainers.metrics, config.stop.key_of(goal.score))
+        network, task = trainer_task(config, trainers.model, trainers.metrics, user_code, tables)
+    else:
+        network, task = make_task(config, data.encoding, user_code, tables, cache, data.reader, weightless)
+    program = TrainerProgram if trainers else None
     with as_input_error("model: a training step fails with this model, loss, optimiser and method"):
-        shapes = task.compiled("shapes", None, lambda: find_shapes(task, data.x, data.y))
+        shapes = task.compiled("shapes", None, lambda: find_shapes(task, data.x, data.y, program))
         sent = task.compiled("bytes", None, lambda: sent_bytes(config, task, shapes))
 
     if network.given_sharding and "accelerators_per_device" not in config.runtime.model_fields_set:
@@ -225,6 +259,7 @@ def assemble(
         faulty_devices,
         dataset.text.lines_left_out,
         dataset.text.documents,
+        trainers,
     )
     return experiment.with_config(with_keys(config, spans_in_seconds(config, workload.slowest_job())))
 

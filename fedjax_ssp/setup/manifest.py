@@ -21,10 +21,13 @@ def describe(experiment: Experiment) -> dict[str, Any]:
     federation, user_code = experiment.federation, experiment.user_code
     start = experiment.task.start.without_pretrained()
     pretrained = experiment.network.pretrained
-    shapes = [
+    shapes: list[Any] = [
         (jax.tree_util.keystr(path), leaf.shape, leaf.dtype.name) for path, leaf in jax.tree.leaves_with_path(start)
     ]
     given = user_code.params is not None or experiment.config.model.start_from
+    given_weights = _digest(*map(np.asarray, jax.tree.leaves(start))) if given else None
+    if experiment.trainers:  # a checkpoint holds the other weights, so their first values may differ
+        shapes, given_weights = [*sorted(experiment.trainers.model.weights)], experiment.trainers.frozen_digest()
     keys = fixed_values(experiment.config)
     is_served = experiment.config.is_served
     if is_served:  # more sites may be invited
@@ -42,7 +45,7 @@ def describe(experiment: Experiment) -> dict[str, Any]:
             "fleet.availability": federation.fleet.hours_digest(),
             "model.pretrained": pretrained and pretrained.digest,
             "model": _digest(repr(shapes).encode()),
-            "model.start_from (or params)": _digest(*map(np.asarray, jax.tree.leaves(start))) if given else None,
+            "model.start_from (or params)": given_weights,
             "model.metrics": list(experiment.task.objective.metrics),
             "method": _name(user_code.method),
             "augment": _name(user_code.augment),

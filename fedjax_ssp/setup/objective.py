@@ -11,7 +11,7 @@ import numpy as np
 from fedjax_ssp.config import Config
 from fedjax_ssp.core import trees
 from fedjax_ssp.data.encoding import Encoding
-from fedjax_ssp.errors import InputError, as_input_error
+from fedjax_ssp.errors import InputError, as_input_error, suggest
 from fedjax_ssp.inputs import plugins
 from fedjax_ssp.models.language import TokenObjective
 from fedjax_ssp.models.network import Network
@@ -112,7 +112,10 @@ def _possible_scores(encoding: Encoding, outputs: Any) -> tuple[str, ...]:
 def with_scores(objective: Objective, config: Config) -> Objective:
     """Add the scores that the config asks for or stops at. The user's own metric wins a clash of names."""
     encoding, goals = objective.encoding, [goal.score for goal in config.stop.goals()]
-    wanted = {name: f"stop.{name}" for name in goals} | dict.fromkeys(config.eval.scores, "eval.scores")
+    wanted = {name: config.stop.key_of(name) for name in goals} | dict.fromkeys(config.eval.scores, "eval.scores")
+    for name in config.stop.metrics:
+        if name not in objective.metrics:
+            raise InputError(f"stop.metrics: the run has no metric {name!r}.{suggest(name, objective.metrics)}")
     for name, key in wanted.items():
         require_score(objective, name, key)
     is_two_class_table = (encoding.tabular.columns or encoding.text.column) and len(encoding.classes or ()) == 2

@@ -31,6 +31,6 @@ def with_default_stop(config: Config, is_table: bool | None) -> Config:
 
 def with_earlier_stop(config: Config, earlier: dict[str, Any] | None) -> Config:
     """Give a continued run the default stop of the release that began it."""
-    if earlier and not earlier.get("knows_patience") and not config.stop.model_dump(exclude_none=True):
+    if earlier and not earlier.get("knows_patience") and not config.stop.model_dump(exclude_defaults=True):
         return with_keys(config, {"stop.updates": DEFAULT_UPDATES})
     return config

@@ -45,6 +45,11 @@ def make_task(
     network, objective = _network_and_objective(config, encoding, user_code, cache, weightless)
     on_disk = cache("fetcher", None, lambda: Fetcher(reader) if reader else None)  # compiled programs hold it
     task = replace(task_for(config, objective, network.start, user_code, by_device), on_disk=on_disk)
+    return network, checked_task(config, task, user_code, cache)
+
+
+def checked_task(config: Config, task: Task[Objective], user_code: UserCode, cache: Cache) -> Task[Objective]:
+    """Refuse the keys that cannot work with this model, and return the task with its compiled programs."""
     if task.has_statistics and config.local.micro_batch:
         raise InputError("local.micro_batch: would change what BatchNorm computes. Use GroupNorm or LayerNorm.")
     if task.has_statistics:
@@ -52,13 +57,11 @@ def make_task(
     if config.method.fragments > (weights := sum(leaf.size for leaf in jax.tree.leaves(task.start.params))):
         raise InputError(f"method.fragments: is {config.method.fragments}, but the model shares only {weights} weights")
     refuse_unworkable(config, task.pace)
-    refuse_coarse_rounding(config, task.pace, task.start.params, encoding.rules)
+    refuse_coarse_rounding(config, task.pace, task.start.params, task.objective.encoding.rules)
     if task.takes_extra_steps and config.method.name not in METHODS:
         with as_input_error("method: its send fails"):
-            task = replace(
-                task, sends_extra_work=sends_extra_work(task.method, network.start.params, network.start.personal)
-            )
-    return network, replace(task, compiled=cache("compiled", _program_key(config, task), Cache))
+            task = replace(task, sends_extra_work=sends_extra_work(task.method, task.start.params, task.start.personal))
+    return replace(task, compiled=cache("compiled", _program_key(config, task), Cache))
 
 
 def _network_and_objective(
@@ -81,7 +84,12 @@ def _network_and_objective(
 
 
 def task_for(
-    config: Config, objective: Objective, start: Variables, user_code: UserCode, by_device: DeviceTables
+    config: Config,
+    objective: Objective,
+    start: Variables,
+    user_code: UserCode,
+    by_device: DeviceTables,
+    output_axes: Any = None,
 ) -> Task[Objective]:
     """Join a model that has been built with the config's method, transforms and local optimiser."""
     factory = user_code.method_factory(config)
@@ -97,7 +105,7 @@ def task_for(
         keys = traced_keys(config.method, constants.numbers)
         tables = constants.numbers.by_device
         inputs = TransformInputs(
-            keys, start.params, constants.seed, tables, classes, encoding.rules, local.highest_rate
+            keys, start.params, constants.seed, tables, classes, encoding.rules, local.highest_rate, output_axes
         )
         return chain(factory(keys), *transforms_of(config, pace, inputs))
 

@@ -46,6 +46,7 @@ class TransformInputs(NamedTuple):
     classes: int = 0
     rules: Rules = Rules()
     highest_rate: float = 1.0  # as in `LocalTraining`
+    output_axes: PyTree = None  # of the matrices of the user's own trainer
 
 
 def transforms_of(config: Config, pace: Pace, inputs: TransformInputs) -> Iterator[Transform]:
@@ -89,9 +90,10 @@ def transforms_of(config: Config, pace: Pace, inputs: TransformInputs) -> Iterat
 
     # These act on the server's whole step, and on the model that results from it.
     if keys.orthogonalise:
-        yield orthogonalise(traced.orthogonalise, traced.quorum, traced.whiten if keys.whiten > 1 else None)
+        boost = traced.whiten if keys.whiten > 1 else None
+        yield orthogonalise(traced.orthogonalise, traced.quorum, boost, inputs.output_axes)
     if keys.steer:
-        yield _steering(config, inputs.highest_rate)
+        yield _steering(config, inputs)
     if "faulty" in tables and config.faults.kind in LIES:
         yield lying(config.faults.kind, tables["faulty"])
     if keys.average:
@@ -106,14 +108,14 @@ def _extra_work(config: Config, traced: MethodConfig) -> Transform:
     return extra_work(traced.extra_scale, keys.extra_weight, judge_examples, steps, batch_size)
 
 
-def _steering(config: Config, highest_rate: float) -> Transform:
-    model = config.model
+def _steering(config: Config, inputs: TransformInputs) -> Transform:
+    model, highest_rate = config.model, inputs.highest_rate
     if model.name == "table":  # its scales suit the first rate, and a higher one would fit the noise of a rare outcome
         highest_rate = 1.0
     if model.name == "transformer" and config.local.optimizer != "sgd":  # Adam's best rate falls as the width grows
         highest_rate = min(highest_rate, max(1.0, _WIDTH_FOR_THE_FIRST_RATE / (model.width or DEFAULT_WIDTH)))
     care = 10.0 if model.pretrained and model.tuning == "full" else 1.0  # long steps undo what the weights have learnt
-    return steering(highest_rate, compares_losses=config.method.steer is True, care=care)
+    return steering(highest_rate, config.method.steer is True, care, inputs.output_axes)
 
 
 def _compression(config: Config, inputs: TransformInputs) -> Iterator[Transform]:

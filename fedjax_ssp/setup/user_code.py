@@ -1,6 +1,6 @@
 """The parts of a run that the user gives as code."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fedjax_ssp.config import Config
@@ -13,6 +13,7 @@ from fedjax_ssp.schedule.pace import Pace, check_pace
 from fedjax_ssp.setup.conflicts import conflict_in
 from fedjax_ssp.setup.methods import MethodFactory, find_method, with_final_keys
 from fedjax_ssp.setup.optimizer import Optimizer
+from fedjax_ssp.trainers.protocol import Trainer
 
 
 class UserCode(NamedTuple):
@@ -25,6 +26,7 @@ class UserCode(NamedTuple):
     params: Any = None
     augment: Augmentation | None = None
     method: MethodFactory | None = None
+    trainers: Sequence[Trainer] | Callable[..., Trainer] | None = None
 
     def has_loss(self, config: Config) -> bool:
         return bool(self.loss or config.model.loss)

@@ -20,6 +20,7 @@ def with_validation(config: Config, is_table: bool | None, is_needed: bool = Fal
 def _can_keep_best(config: Config) -> bool:
     return not (
         config.privacy.level  # choosing by the devices' losses would cost privacy
+        or config.model.trainer  # which has no validation split
         or config.model.personal  # devices keep only their last personal weights
         or config.data.validation_share == 0
         or config.stop.goals()  # the run saves the model that met the goal

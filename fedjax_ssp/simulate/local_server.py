@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_ssp.core.device import first_state
+from fedjax_ssp.core.job_program import first_state
 from fedjax_ssp.core.messages import Report, Upload
 from fedjax_ssp.core.method import Arriving, Receipt
 from fedjax_ssp.core.server import Inbox, ServerProgram, ServerState, evaluated_model

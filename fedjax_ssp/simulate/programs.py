@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_ssp.core import trees
-from fedjax_ssp.core.device import DeviceProgram, Shard, first_state
+from fedjax_ssp.core.device import DeviceProgram, Shard
 from fedjax_ssp.core.interfaces import SUM
 from fedjax_ssp.core.job import Job
+from fedjax_ssp.core.job_program import first_state
 from fedjax_ssp.core.messages import Report, zeros_of
 from fedjax_ssp.core.method import Arriving, Change, Receipt
 from fedjax_ssp.core.server import Inbox, ServerProgram, ServerState

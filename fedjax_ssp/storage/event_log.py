@@ -11,7 +11,7 @@ import typing
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fedjax_ssp.core.messages import EXPLODED, MALFORMED, OVERSHOT, Report
+from fedjax_ssp.core.messages import EXPLODED, FAILED, MALFORMED, OVERSHOT, Report
 from fedjax_ssp.schedule import events as ev
 from fedjax_ssp.storage.folder import RunFolder, finite_or_none
 from fedjax_ssp.storage.metrics import read_metrics
@@ -133,7 +133,7 @@ class EventLog:
         self.counts["refused_updates"] += 1
         self._refused.add(event.device)
         self._streak += 1
-        reason = "wrong shape" if report.finite == MALFORMED else "non-finite"
+        reason = {MALFORMED: "wrong shape", FAILED: "its trainer failed"}.get(report.finite, "non-finite")
         self._write_event(event, "refused", [("reason", reason)])
         if event.device not in self._warned and len(self._warned) < _NAMED_REFUSALS:
             self._warned.add(event.device)

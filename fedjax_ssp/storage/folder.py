@@ -160,6 +160,8 @@ class RunFolder:
         self.report = path / "report.html"
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
+        self.weights = path / "model.safetensors"  # in place of `model`, with the user's own trainer
+        self.first_weights = path / "first_weights.safetensors"  # which a site's trainer has sent
         self.by_device = path / "by_device.csv"
         self.curves = path / "curves.json"
         self.flow = path / "flow.csv"
@@ -186,6 +188,13 @@ class RunFolder:
             raise InputError(
                 f"{self.manifest}: damaged at {'.'.join(map(str, problem['loc']))}: {problem['msg']}"
             ) from error
+
+    def refuse_own_trainer(self) -> None:
+        """Refuse the run of the user's own trainer, whose model and data this package does not have."""
+        if self.read_manifest()["keys"].get("model.trainer"):
+            raise InputError(
+                f"model.trainer: only your own code can run the model of {self.path}. Give it {self.weights.name}."
+            )
 
     def earlier_run(self) -> dict[str, Any] | None:
         """Return the manifest of the run in this folder, or None if there is no run yet."""
@@ -226,6 +235,8 @@ class RunFolder:
             self.report,
             self.checkpoints,
             self.model,
+            self.weights,
+            self.first_weights,
             self.personal,
             self.device_state,
         ]

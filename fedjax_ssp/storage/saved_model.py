@@ -25,6 +25,7 @@ from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder, for_orbax
 from fedjax_ssp.storage.hosts import orbax_hosts, refusing_together
 from fedjax_ssp.storage.in_buckets import model_folder
 from fedjax_ssp.storage.unfinished_model import read_unfinished
+from fedjax_ssp.storage.weights import write_weights
 
 _log = logging.getLogger(__name__)
 
@@ -53,6 +54,9 @@ def model_only_manifest(encoding: Encoding, devices: list[str], **more: Any) -> 
 
 def write_trained(folder: RunFolder, model: TrainedModel) -> None:
     """Write the shared model and, under `model.personal`, each device's personal weights."""
+    if own := model._network.of_trainer:
+        write_weights(folder.weights, own.arrays(model._variables))
+        return
     write_model(folder.model, model.variables, model._encoding)
     if model._personal and model._personal.rows:
         _write(folder.personal, {"params": model._personal.rows})
@@ -100,7 +104,7 @@ def try_saving(folder: RunFolder, variables: dict[str, Any], encoding: Encoding)
 def read_model(path: str | Path) -> dict[str, Any]:
     """Return the variables of a run folder's final model."""
     with model_folder(path) as folder:
-        folder.read_manifest()
+        folder.refuse_own_trainer()
         if not folder.model.is_dir():
             raise InputError(f"{folder.path}: the run has no model yet; run its train command again to finish it")
         return _read(folder.model)
@@ -130,6 +134,7 @@ def load_model(
 
 def load_from(folder: RunFolder, model: Any, trust_code: bool, device: str | int | None) -> TrainedModel:
     """Load the model of a folder on this machine."""
+    folder.refuse_own_trainer()
     manifest = folder.read_manifest()
     if manifest["own_model"] and model is None:
         raise InputError(f"{folder.path}: its module came from Python; use fedjax_ssp.load_model(folder, module)")

@@ -1,7 +1,7 @@
 """`compare`, `plan` and `figures` for Python programs."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +24,7 @@ from fedjax_ssp.studies import planning
 from fedjax_ssp.studies.page import comparison_page
 from fedjax_ssp.studies.python_methods import labels_and_definitions
 from fedjax_ssp.studies.standings import MANIFEST, Standings
+from fedjax_ssp.trainers.protocol import Trainer
 
 if TYPE_CHECKING:  # these are slow to import
     import pandas as pd
@@ -45,6 +46,7 @@ def compare(
     params: Any = None,
     augment: Augmentation | None = None,
     callback: Callback | None = None,
+    trainers: Callable[..., Trainer] | None = None,
 ) -> "pd.DataFrame":
     """Train several methods on the same data, fleet and seeds, and return a row for each method and seed.
 
@@ -60,6 +62,7 @@ def compare(
         tune: The number of tuning trials for each method. A method with no search space gets a built-in one.
         out: A folder to write, or its URL. If it holds an unfinished comparison, that is continued.
         callback: As in `train`, for each reported run. Its rows also have `method` and `seed`.
+        trainers: A function that makes your own `Trainer` for a `device`, in place of `model` and `data`.
 
     Example:
         >>> fs.compare(config=config, methods=["ssp", "fedavg"], seeds=[0])["method"].tolist()
@@ -68,7 +71,7 @@ def compare(
     from fedjax_ssp.studies import comparison
     from fedjax_ssp.studies.table import table_of
 
-    user_code = UserCode(model, loss, optimizer, metrics, params, augment)
+    user_code = UserCode(model, loss, optimizer, metrics, params, augment, trainers=trainers)
     labels, definitions = (None, {}) if methods is None else labels_and_definitions(methods)
     config = comparison.with_tuning(checked_config(config), tune)
     with (

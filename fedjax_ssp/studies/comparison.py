@@ -29,6 +29,8 @@ from fedjax_ssp.setup.fitting import Earlier
 from fedjax_ssp.setup.idle_keys import refuse_keys
 from fedjax_ssp.setup.manifest import describe
 from fedjax_ssp.setup.objective import require_score
+from fedjax_ssp.setup.trainer_keys import for_simulated_trainers
+from fedjax_ssp.setup.trainers import require_metric
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.setup.validation import with_validation
 from fedjax_ssp.storage import identity
@@ -60,6 +62,8 @@ def compare(
     definitions: Definitions | None = None,
 ) -> Standings:
     """Run the comparison in the folder `out`, or continue it, and return its results."""
+    if config.model.trainer or user_code.trainers is not None:
+        config = for_simulated_trainers(config, data, user_code)
     if config.runtime.engine == "ray":
         ray_cluster.share_accelerators()
     entrants_of = partial(find_entrants, labels=labels or _default_labels(config, out), definitions=definitions)
@@ -105,8 +109,11 @@ class _Comparison:
         entrants = entrants_of(config)
         _check(config, entrants, seeds, out)
         _check_callback(watchers.callback, entrants)
+        if config.model.trainer:
+            _check_for_trainers(entrants, user_code)
         self._first_run = first = _first_run(out)
-        self._dataset = find_data(data, config, first["encoding"] if first else None)
+        self._dataset = None if config.model.trainer else find_data(data, config, first["encoding"] if first else None)
+        self._is_table = bool(self._dataset and self._dataset.is_table)
         self._cache = Cache()
         self._entrants = entrants_of(self._on_equal_terms(config, entrants))
         earlier = {entrant.label: self._earlier_manifest(entrant, seeds[0]) for entrant in entrants}
@@ -181,7 +188,7 @@ class _Comparison:
         configs = (
             with_default_model(entrant.config, entrant.code(self._user_code), self._first_run) for entrant in entrants
         )
-        if any(with_model_for_data(one, self._dataset.is_table).model.name == "table" for one in configs):
+        if any(with_model_for_data(one, self._is_table).model.name == "table" for one in configs):
             keys["model.name"] = "table"
         needs_validation = any(
             entrant.search or entrant.code(self._user_code).pace(entrant.config).needs_validation_set
@@ -190,14 +197,17 @@ class _Comparison:
         if needs_validation and config.data.validation_share == 0:
             raise InputError("data.validation_share: must be above 0 to tune, or to judge on the server")
         keeping = with_keys(config, {"eval.keep": self._eval_keep(config, entrants)})
-        validated = with_validation(keeping, self._dataset.is_table, needs_validation)
+        validated = with_validation(keeping, self._is_table, needs_validation)
         keys |= {"eval.keep": validated.eval.keep, "data.validation_share": validated.data.validation_share}
         plain = prepare(with_keys(config, keys | any_method(config)), self._dataset, self._user_code, self._cache)
         refuse_keys(config, plain.federation.idle_data_keys, self._first_run)
         self._from_python = plain.from_python()
         objective = plain.task.objective
         log_columns(objective.encoding)
-        if config.compare.target or config.compare.score:
+        if plain.trainers and (config.compare.target or config.compare.score):
+            key = "compare.score" if config.compare.score else "compare.target"
+            require_metric(self._score, plain.trainers.metrics, key)
+        elif config.compare.target or config.compare.score:
             require_score(objective, self._score, "compare.score" if config.compare.score else "compare.target")
             if self._score not in objective.columns:
                 keys["eval.scores"] = [*config.eval.scores, self._score]
@@ -299,6 +309,16 @@ def _check(config: Config, entrants: Sequence[Entrant], seeds: Sequence[int], ou
     for name in ("comparison.csv", "by_device.csv", "report.html", BEST):
         if (out / name).exists() and not (out / MANIFEST).exists():
             raise InputError(f"{out}: holds {name} but is not a comparison; choose another --out")
+
+
+def _check_for_trainers(entrants: Sequence[Entrant], user_code: UserCode) -> None:
+    if isinstance(user_code.trainers, Sequence):
+        raise InputError("trainers: each run needs new ones, so give compare a function that makes a device's trainer")
+    for entrant in entrants:
+        if entrant.reference:
+            raise InputError(f"compare.methods: {entrant.label} needs the examples, which your own trainers keep")
+        if entrant.search:
+            raise InputError("compare.search: tuning needs a validation split, which your own trainers do not have")
 
 
 def _check_callback(callback: Callback | None, entrants: Sequence[Entrant]) -> None:

@@ -137,7 +137,7 @@ def race_score(config: Config) -> str:
 def race_goal(config: Config) -> Goal | None:
     """Return the value of that score that the methods race to reach, if the config gives one."""
     score = race_score(config)
-    value = config.compare.target or getattr(config.stop, score)
+    value = config.compare.target or dict(config.stop.goals()).get(score)
     return None if value is None else Goal(score, value)
 
 

@@ -55,6 +55,15 @@ def orthogonalise_and_whiten(
     return jax.tree.unflatten(structure, leaves), [covariances for _, covariances in results]
 
 
+def with_outputs_last(tree: PyTree, output_axes: PyTree, undo: bool = False) -> PyTree:
+    """Return the leaves in Flax's layout. `output_axes` has the axis of each leaf's outputs, or is None for Flax's."""
+
+    def moved(leaf: jax.Array, axis: int) -> jax.Array:
+        return jnp.moveaxis(leaf, *((-1, axis) if undo else (axis, -1))) if leaf.ndim > 1 else leaf
+
+    return tree if output_axes is None else jax.tree.map(moved, tree, output_axes)
+
+
 def matrices_by_shape(tree: PyTree) -> dict[tuple[int, int], list[int]]:
     """Return the indices of the leaves that are matrices, grouped by shape.
 

@@ -9,7 +9,7 @@ from fedjax_ssp.core import trees
 from fedjax_ssp.core.method import Method, Receipt, Transform
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.transforms import whitening
-from fedjax_ssp.transforms.matrices import matrices_by_shape, orthogonalise_and_whiten
+from fedjax_ssp.transforms.matrices import matrices_by_shape, orthogonalise_and_whiten, with_outputs_last
 
 _ROUNDING = 1e-5  # of a sum of shares in float32
 
@@ -21,12 +21,12 @@ class OrthogonalisationState(NamedTuple):
     shares: Any = None  # the sum of their senders' shares
 
 
-def orthogonalise(gain: Any, quorum: Any, boost: Any = None) -> Transform:
+def orthogonalise(gain: Any, quorum: Any, boost: Any = None, output_axes: PyTree = None) -> Transform:
     """Return a transform that evens out the singular values of the server's step for each weight matrix.
 
     The server sums the method's steps over a round or a buffer, or else until their shares reach `quorum`. It then
     orthogonalises the sum (`matrices.py`), and adds it to the model. With a `boost`, the matrices are also whitened
-    (`whitening.py`).
+    (`whitening.py`). `output_axes` is for matrices in another layout than Flax's.
 
     Muon does this to each gradient. Here it is done to a sum over devices, so that no single device's skew is
     amplified.
@@ -38,7 +38,7 @@ def orthogonalise(gain: Any, quorum: Any, boost: Any = None) -> Transform:
         def init_server(params: PyTree) -> OrthogonalisationState:
             covariances = [
                 jnp.zeros((len(indices), rows, rows)) if boost is not None and rows <= whitening.MAX_INPUTS else None
-                for (rows, _), indices in matrices_by_shape(params).items()
+                for (rows, _), indices in matrices_by_shape(with_outputs_last(params, output_axes)).items()
             ]
             state = OrthogonalisationState(method.init_server(params), covariances)
             return state if applies_in_groups else state._replace(change=trees.zeros(params), shares=jnp.zeros(()))
@@ -72,7 +72,9 @@ def orthogonalise(gain: Any, quorum: Any, boost: Any = None) -> Transform:
     def add_to_model(
         params: PyTree, state: OrthogonalisationState, change: PyTree
     ) -> tuple[PyTree, OrthogonalisationState]:
+        change = with_outputs_last(change, output_axes)
         step, covariances = orthogonalise_and_whiten(change, gain, state.covariances, boost)
+        step = with_outputs_last(step, output_axes, undo=True)
         return trees.add(params, step), state._replace(covariances=covariances)
 
     return Transform("orthogonalisation", wrap, key="method.orthogonalise")

@@ -14,6 +14,7 @@ docs/explanation/steering.md gives the reasons.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from fedjax_ssp.core.messages import EXPLODED, OVERSHOT
 from fedjax_ssp.core.method import Arriving, Method, Transform
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.core.variables import DeviceRate, TrainState
+from fedjax_ssp.transforms.matrices import with_outputs_last
 
 # Where a job has overshot, and where it has exploded.
 _RISES = 0.25, 10.0  # of the loss, as multiples of it
@@ -63,16 +65,20 @@ class SteeringState(NamedTuple):
     shares: Any = 0.0  # of the updates that the server has taken since its last step
 
 
-def steering(highest: float, compares_losses: bool, care: float = 1.0) -> Transform:
-    """Return the transform. The rate never rises above `highest`, and every size counts `care` times."""
+def steering(highest: float, compares_losses: bool, care: float = 1.0, output_axes: PyTree = None) -> Transform:
+    """Return the transform. The rate never rises above `highest`, and every size counts `care` times.
+
+    `output_axes` is for matrices in another layout than Flax's.
+    """
+    job_size = partial(_job_size, care, output_axes)
 
     def init_server(model: PyTree, devices: int) -> SteeringState:
-        first = SteeringState(_norms(model[0]) / care, jnp.zeros(devices, jnp.int32))
+        first = SteeringState(_norms(model[0], output_axes) / care, jnp.zeros(devices, jnp.int32))
         return jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), first)
 
     def limit(state: SteeringState, before: PyTree, after: PyTree, shares: jax.Array) -> tuple[SteeringState, PyTree]:
         shares = state.shares + shares
-        lengths, norms = _step_norms(before, after), _norms(before) / care
+        lengths, norms = _step_norms(before, after), _norms(before, output_axes) / care
         size = jnp.max(lengths / jnp.minimum(norms, _MOST_GROWTH * state.first_norms), initial=0)
         rounds, stretch = state.rounds + shares, _stretch(state.steps)
         aim = shares * stretch * _AIM / jnp.sqrt(1 + rounds)
@@ -89,8 +95,8 @@ def steering(highest: float, compares_losses: bool, care: float = 1.0) -> Transf
         rules = SteeringRules(
             lambda state: state.sent_rate,
             compares_losses,
-            partial(_outcome, care),
-            partial(_trust, care),
+            partial(_outcome, job_size),
+            partial(_trust, job_size),
             _after_job,
             _on_arrival,
             limit,
@@ -106,9 +112,11 @@ def steering(highest: float, compares_losses: bool, care: float = 1.0) -> Transf
     return Transform(STEERING, wrap, init_server=init_server, needs=needs, key="method.steer", metrics=metrics)
 
 
-def _outcome(care: float, job: Any, start: TrainState, end: TrainState, losses: JobLosses | None) -> jax.Array:
+def _outcome(
+    job_size: Callable[..., jax.Array], job: Any, start: TrainState, end: TrainState, losses: JobLosses | None
+) -> jax.Array:
     """Return `OVERSHOT`, `EXPLODED`, or 0 for a job that is sound or that no lower rate would mend."""
-    size = _job_size(care, _step_norms(start.params, end.params), start.params, job.steps)
+    size = job_size(_step_norms(start.params, end.params), start.params, job.steps)
     overshot, exploded = (~(size <= most) for most in _JOB_SIZES)  # written so that NaN is too large
     if losses:
         rise = losses.after - losses.before
@@ -120,9 +128,9 @@ def _outcome(care: float, job: Any, start: TrainState, end: TrainState, losses: 
     return jnp.where(overshot & (start.rate > _LOWEST), jnp.where(exploded, EXPLODED, OVERSHOT), 0)
 
 
-def _trust(care: float, own: DeviceRate, params: PyTree, change: PyTree) -> jax.Array:
+def _trust(job_size: Callable[..., jax.Array], own: DeviceRate, params: PyTree, change: PyTree) -> jax.Array:
     """Return 1, or less for an update of a size that its device should have reported as an explosion."""
-    size = _job_size(care, _plain_norms(change), params, own.steps)
+    size = job_size(_plain_norms(change), params, own.steps)
     return jnp.minimum(_JOB_SIZES[1] / size, 1) ** 2
 
 
@@ -155,9 +163,9 @@ def _vote(state: SteeringState, ceiling: jax.Array, sender: jax.Array, at_work: 
     )
 
 
-def _job_size(care: float, lengths: jax.Array, params: PyTree, steps: Any) -> jax.Array:
+def _job_size(care: float, output_axes: PyTree, lengths: jax.Array, params: PyTree, steps: Any) -> jax.Array:
     """Return the size of a job whose steps moved the matrices by `lengths`, as that of a job of the usual length."""
-    return care * jnp.max(lengths / _norms(params), initial=0) / _stretch(steps)
+    return care * jnp.max(lengths / _norms(params, output_axes), initial=0) / _stretch(steps)
 
 
 def _stretch(steps: Any) -> jax.Array:
@@ -176,8 +184,10 @@ def _plain_norms(tree: PyTree) -> jax.Array:
     return jnp.array([*map(trees.norm, _matrices(tree))])
 
 
-def _norms(params: PyTree) -> jax.Array:
-    least = [_SMALLEST_NORM * math.sqrt(matrix.shape[-1]) for matrix in _matrices(params)]
+def _norms(params: PyTree, output_axes: PyTree) -> jax.Array:
+    least = [
+        _SMALLEST_NORM * math.sqrt(kernel.shape[-1]) for kernel in _matrices(with_outputs_last(params, output_axes))
+    ]
     return jnp.maximum(_plain_norms(params), jnp.array(least))
 
 

@@ -10,8 +10,9 @@ import pytest
 from scipy import stats
 
 import fedjax_ssp as fs
-from fedjax_ssp.core.device import DeviceProgram, Shard, first_state
+from fedjax_ssp.core.device import DeviceProgram, Shard
 from fedjax_ssp.core.job import Job
+from fedjax_ssp.core.job_program import first_state
 from fedjax_ssp.core.randomness import secret_bits, seeded_bits
 from fedjax_ssp.core.server import ServerProgram
 from fedjax_ssp.transforms.privacy.accounting import Mechanism, affordable_steps, counting, epsilon_of, mechanisms_for

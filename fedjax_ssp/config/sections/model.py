@@ -8,6 +8,8 @@ from pydantic import Field
 from fedjax_ssp.config.key import Key, Section
 from fedjax_ssp.config.values import Count, Natural, NonNegative, Options, TextByName, Texts, Times, Widths
 
+OWN_TRAINER = "own"  # the `model.trainer` that names no code
+
 _NEWTON_ONLY = Key(accepted_by=("newton",), newton_only=True)
 _EXPRESSION = Key(holds="expressions", added_later=True)
 # The weights are compared by their content, so their folder may move.
@@ -20,6 +22,9 @@ class ModelConfig(Section):
     name: Annotated[str, Key(holds="code", accepted_by=("newton",))] = "mlp"
     """The model: linear, mlp, table, lenet, resnet, transformer, vit, char_transformer, or package.module:factory. auto
     means table for a table, and otherwise mlp. It is the default of nowait_plus, if no other key shapes the model."""
+    trainer: Annotated[str | None, Key(holds="code", added_later=True)] = None
+    """Your own training code, in place of a Flax model and its data: a package.module:factory that makes one device's
+    trainer. own stands for trainers that come from Python, or that the sites bring."""
     hidden: Widths = [200, 200]
     """The widths of the mlp's hidden layers."""
     depth: Annotated[Count, Field(le=2000)] | None = None

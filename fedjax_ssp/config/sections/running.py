@@ -82,10 +82,16 @@ class StopConfig(Section):
     """For survival analysis, stop at this concordance index (Harrell's C)."""
     loss: Annotated[float, NOT_BOOLEAN] | None = None
     """Stop when the loss is this low."""
+    metrics: Annotated[dict[str, Annotated[float, NOT_BOOLEAN]], Key(added_later=True)] = {}
+    """Stop when one of your own metrics is at least this high, such as {dice = 0.85}."""
+
+    def key_of(self, score: str) -> str:
+        """Return the key that sets this goal."""
+        return "stop.metrics" if score in self.metrics else f"stop.{score}"
 
     def goals(self) -> list[Goal]:
         """Return the limits that are scores."""
-        scores = self.model_dump(exclude={"time", "updates", "patience"}, exclude_none=True)
+        scores = self.model_dump(exclude={"time", "updates", "patience", "metrics"}, exclude_none=True) | self.metrics
         return [Goal(score, value) for score, value in scores.items()]
 
 
