@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import fedjax_ssp as fs
 from fedjax_ssp.adapters.flower import FlowerTrainer
 from fedjax_ssp.errors import InputError
 
@@ -30,7 +31,7 @@ class Scoring(Stepping):
         return [np.zeros(2, np.float32)]
 
     def evaluate(self, parameters, config):
-        return parameters[0].sum(), 5, {"accuracy": np.float32(config["answer"]), "site": "north"}
+        return 10 - parameters[0].sum(), 5, {"accuracy": np.float32(config["answer"]), "site": "north"}
 
 
 def test_a_step_is_a_fit_at_the_steered_rate():
@@ -40,7 +41,7 @@ def test_a_step_is_a_fit_at_the_steered_rate():
         trainer.scale_learning_rate(factor)
         assert trainer.train(2) is None
     assert trainer.examples == 12 and before["bias"].tolist() == [0, 0]
-    assert trainer.evaluate() == {"examples": 5, "loss": 6, "accuracy": 0.5}
+    assert trainer.evaluate() == {"examples": 5, "loss": 4, "accuracy": 0.5}
 
 
 def test_what_only_flowers_base_class_has_is_absent():
@@ -74,3 +75,20 @@ def test_layouts_and_statistics_are_recognised(shapes, statistics, axes):
 def test_a_wrong_argument_is_named(options):
     with pytest.raises(InputError, match=f"^{next(iter(options))}: "):
         FlowerTrainer(**{"client": Scoring()} | options)
+
+
+def test_fedavg_gives_flowers_weighted_mean():
+    class Halving(Scoring):
+        def __init__(self, aim, examples):
+            self.aim, self.examples = aim, examples
+
+        def fit(self, parameters, config):
+            return [(parameters[0] + self.aim) / 2], self.examples, {}
+
+    clients = [Halving(1, 10), Halving(5, 30)]
+    expected = np.zeros(2)
+    for _ in range(3):
+        expected = np.average([client.fit([expected], {})[0][0] for client in clients], 0, [10, 30])
+    trainers = [FlowerTrainer(client, evaluate_config={"answer": 1}) for client in clients]
+    result = fs.train(trainers=trainers, config=fs.Config(method={"name": "fedavg"}, stop={"updates": 6}))
+    np.testing.assert_allclose(result.weights["0"], expected, rtol=1e-6)
