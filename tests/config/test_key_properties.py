@@ -32,7 +32,7 @@ FLEET = """fleet.table fleet.availability fleet.distribution fleet.spread fleet.
     fleet.download_mbps fleet.upload_mbps fleet.latency_seconds fleet.server_mbps fleet.jitter fleet.concurrency
     fleet.turn"""
 STOP = """stop.time stop.updates stop.patience stop.accuracy stop.auc stop.pr_auc stop.f1 stop.precision stop.recall
-    stop.balanced_accuracy stop.r2 stop.c_index stop.loss"""
+    stop.balanced_accuracy stop.r2 stop.c_index stop.loss stop.metrics"""
 EVAL = "eval.every eval.split eval.keep eval.scores eval.threshold eval.leave_site_out eval.max_folds eval.tensorboard"
 RUNTIME = """runtime.engine runtime.min_sites runtime.sites runtime.address runtime.timeout runtime.module_folder
     runtime.executor runtime.accelerators_per_device runtime.block_width runtime.memory_mb runtime.data_memory_mb"""

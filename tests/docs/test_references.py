@@ -1,6 +1,7 @@
 """The generated references, the docstrings behind them, and the help."""
 
 import doctest
+import importlib.util
 import inspect
 import re
 import shlex
@@ -32,6 +33,8 @@ def test_every_public_names_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(write_references.PRELUDE, given := {})
     for name in fs.__all__:
+        if name == "TorchTrainer" and not importlib.util.find_spec("torch"):
+            continue
         example = doctest.DocTestParser().get_doctest(getattr(fs, name).__doc__, dict(given), name, None, 0)
         failed, tried = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example)
         assert tried and not failed, name

@@ -119,6 +119,7 @@ class Mirror:
     require_allowed = close = staticmethod(lambda: None)
 
     def answer(self, message):
+        self.has_finished |= message == b"end"
         return ("finish", b"bye") if message == b"end" else ("work", bytes(message[::-1]))
 
 

@@ -59,4 +59,7 @@ ONLY_ON_SOME_DATA = {
     "data.columns": "It names the columns of the files that have no header.",
 }
 # Their effect takes too long to show here.
-OBEYED_IN_OTHER_TESTS = {"data.input_feature": "tests/data/sources/test_tfds.py, which needs TensorFlow"}
+OBEYED_IN_OTHER_TESTS = {
+    "model.trainer": "tests/trainers/",
+    "data.input_feature": "tests/data/sources/test_tfds.py, which needs TensorFlow",
+}
