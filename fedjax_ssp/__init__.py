@@ -37,6 +37,7 @@ _MODULES = {
     "from_arrays": "data.sources.arrays",
     "from_frame": "data.sources.frames",
     "get_method": "setup.methods",
+    "join": "sites.api",
     "load_config": "config",
     "load_data": "data.sources.load",
     "load_model": "storage.saved_model",

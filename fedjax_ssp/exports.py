@@ -24,6 +24,7 @@ from fedjax_ssp.schedule import events
 from fedjax_ssp.schedule.pace import Pace
 from fedjax_ssp.schedule.public_clock import Clock
 from fedjax_ssp.setup.methods import get_method
+from fedjax_ssp.sites.api import join
 from fedjax_ssp.storage.saved_model import load_model
 from fedjax_ssp.studies.api import compare, figures, plan
 from fedjax_ssp.trainers.protocol import Trainer
@@ -58,6 +59,7 @@ __all__ = [
     "from_arrays",
     "from_frame",
     "get_method",
+    "join",
     "load_config",
     "load_data",
     "load_model",

@@ -238,13 +238,12 @@ def _add_site_commands(add: _AddCommand) -> None:
     for sub in (serve, join):
         sub.add_argument("--helper", type=Path, metavar="FILE", help="the helper's invitation, for secure aggregation")
     serve.add_argument("--out", type=Path, metavar="DIR", help="the run folder; default: a new one under runs/")
-    join.usage = "%(prog)s [FILE] --keys DIR --data PATH [options]"
+    join.usage = "%(prog)s [FILE] --keys DIR (--data PATH | --trainer NAME) [options]"
     join.add_argument(
         "invitation", nargs="?", type=Path, metavar="FILE", help="the invitation; needed only the first time"
     )
-    join.add_argument(
-        "--data", type=Path, required=True, metavar="PATH", help="this site's table, .npz, text or images"
-    )
+    join.add_argument("--data", type=Path, metavar="PATH", help="this site's table, .npz, text or images")
+    join.add_argument("--trainer", metavar="NAME", help="this site's own training code: package.module:factory")
     join.add_argument("--stay", action="store_true", help="keep running, and serve each study once it is approved")
     join.add_argument("--dry-run", action="store_true", help="show what the site would disclose, and send nothing")
     join.add_argument(
@@ -252,7 +251,7 @@ def _add_site_commands(add: _AddCommand) -> None:
         action="append",
         default=[],
         metavar="NAME",
-        help="a package.module:factory, pretrained model or tokenizer that the coordinator may name",
+        help="code, a pretrained model or a tokenizer that the coordinator may name",
     )
     join.add_argument(
         "--config",

@@ -23,7 +23,7 @@ from fedjax_ssp.deploy.intake import Intake
 from fedjax_ssp.deploy.measuring import Measured, measure
 from fedjax_ssp.deploy.messages import Finish
 from fedjax_ssp.deploy.pool import START_SECONDS, TrainingPool, WorkerPool
-from fedjax_ssp.deploy.scorer import DeviceScorer
+from fedjax_ssp.deploy.scorer import DeviceScorer, SiteTrainerScorer
 from fedjax_ssp.deploy.worker import Worker, WorkerOptions
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.fleet.measured import Speeds
@@ -45,6 +45,8 @@ from fedjax_ssp.setup.fitting import Earlier, fitted, legacy_encoding
 from fedjax_ssp.setup.idle_data_keys import NOT_FOR_OWN_FILES, idle_data_keys
 from fedjax_ssp.setup.idle_keys import idle_in_training, refuse_idle_keys, refuse_keys
 from fedjax_ssp.setup.stop import with_default_stop
+from fedjax_ssp.setup.trainer_keys import refuse_keys_beside_trainers
+from fedjax_ssp.setup.trainers import Trainers
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.setup.validation import for_kind_of_data
 from fedjax_ssp.storage.folder import RunFolder
@@ -112,6 +114,8 @@ def for_own_files(config: Config, devices: int, user_code: UserCode, earlier: Ea
         began_with = {key: earlier["keys"].get(key) for key in automatic_keys(config)}
         config = with_keys(config, {key: value for key, value in began_with.items() if value})
     warn_about_real_devices(config)
+    if config.model.trainer:
+        refuse_keys_beside_trainers(config)
     refuse_keys(config, idle_in_training(config, user_code), earlier)
     return resolve(config, pace, devices, is_table=None)
 
@@ -121,11 +125,13 @@ def unmeasured_fleet(devices: int) -> Fleet:
     return synthetic_fleet(Config(fleet={"spread": 1}).fleet, devices)
 
 
-def without_examples(federation: Federation, stand_in: Dataset, user_code: UserCode) -> Experiment:
+def without_examples(
+    federation: Federation, stand_in: Dataset, user_code: UserCode, trainers: Trainers | None = None
+) -> Experiment:
     """Assemble an experiment from a data set that has the right shapes, but none of the devices' examples."""
     config = with_default_stop(for_kind_of_data(federation.config, stand_in.is_table), stand_in.is_table)
     federation = replace(federation, config=config, idle_data_keys=idle_data_keys(config, stand_in))
-    experiment = assemble(federation, stand_in, user_code, Cache())
+    experiment = assemble(federation, stand_in, user_code, Cache(), trainers=trainers)
     if whole_set := experiment.task.objective.whole_set:
         raise InputError(f"model.metrics: {whole_set[0]} needs all test rows in one place, but the devices keep theirs")
     return experiment
@@ -183,7 +189,8 @@ def coordinate(
     """Return the run of devices that are ready."""
     experiment, speeds, _ = measured
     clock = Dispatcher(experiment, pool, speeds, intake, folder, pauses_after_commits)
-    scorer = DeviceScorer(pool, clock, experiment) if pool.have_own_files else LocalScorer(experiment, clock.executor)
+    on_devices = SiteTrainerScorer if experiment.trainers else DeviceScorer
+    scorer = on_devices(pool, clock, experiment) if pool.have_own_files else LocalScorer(experiment, clock.executor)
     scorer.start({}, None)  # compiles
     scorer.finished(wait=True)
     run = Run(experiment, clock, clock.executor, scorer)

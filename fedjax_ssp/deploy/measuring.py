@@ -17,6 +17,7 @@ from fedjax_ssp.setup.experiment import Experiment, fitted_to_links
 from fedjax_ssp.setup.workload import make_workload
 
 _LINK_SHARE_OF_EVALUATIONS = 0.05
+_TRAINERS_SHARE_OF_EVALUATIONS = 0.1  # of its time, since a trainer cannot train meanwhile
 
 
 class Measured(NamedTuple):
@@ -64,7 +65,9 @@ def _with_open_keys(experiment: Experiment, resolved: Config, has_slow_links: bo
     keys: dict[str, Any] = spans_in_seconds(resolved, work.slowest_job())
     if resolved.eval.every is None:  # each evaluation sends the whole model
         for_links = max(work.download_time) / NANOSECONDS / _LINK_SHARE_OF_EVALUATIONS
-        keys["eval.every"] = max(1, keys["eval.every"], for_links)
+        described = experiment.trainers.described.values() if experiment.trainers else ()
+        for_trainers = [trainer.evaluation_seconds / _TRAINERS_SHARE_OF_EVALUATIONS for trainer in described]
+        keys["eval.every"] = max(1, keys["eval.every"], for_links, *for_trainers)
     if has_slow_links and resolved.method.offer_every == "auto":
         work = work.with_fitted_extra_jobs()
         keys["method.offer_every"] = work.hold.extra_job_steps

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import shutil
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,16 +29,9 @@ class OwnModel(NamedTuple):
     baseline: Baseline | None = None  # of Cox's model, at this site
 
     def keep(self, path: Path, device: str) -> None:
-        """Save the model at `path`. An earlier one is moved aside, once the new one is whole."""
-        partial = path.with_name(f".{path.name}.partial")
-        with writing(path):
-            shutil.rmtree(partial, ignore_errors=True)
-            self._save(RunFolder(partial), device)
-            move_aside(path)
-            partial.rename(path)
+        keep_folder(path, lambda folder: self._save(folder, device))
 
     def _save(self, folder: RunFolder, device: str) -> None:
-        folder.path.mkdir(parents=True)
         write_model(folder.model, self.variables.collections(), self.encoding)
         write_baseline(folder, self.baseline)
         write_atomically(folder.config, to_toml(self.config))
@@ -47,6 +41,17 @@ class OwnModel(NamedTuple):
             folder.manifest,
             model_only_manifest(self.encoding, [device], **origin, translation=dataclasses.asdict(self.translation)),
         )
+
+
+def keep_folder(path: Path, save: Callable[[RunFolder], None]) -> None:
+    """Have `save` fill a model's folder at `path`. An earlier one is moved aside, once the new one is whole."""
+    partial = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        save(RunFolder(partial))
+        move_aside(path)
+        partial.rename(path)
 
 
 def move_aside(path: Path) -> None:

@@ -157,7 +157,9 @@ class TrainingPool(Pool[R]):
             config=config.model_dump_json(),
             encoding=as_json(task.objective.encoding),
             is_faulty=device in experiment.faulty_devices,
-            start=wire.arrays(task.start.without_pretrained()),
+            start=wire.arrays(
+                experiment.trainers.model.first if experiment.trainers else task.start.without_pretrained()
+            ),
             base=pretrained.digest if pretrained else None,
             examples=None if self.have_own_files else data.examples_of(device)._asdict(),
             disclosed_size=None if self.have_own_files else int(data.public_sizes[device]),

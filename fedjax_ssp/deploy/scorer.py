@@ -12,13 +12,17 @@ from fedjax_ssp.deploy.messages import AboutModel, Answered, Evaluate, Validate
 from fedjax_ssp.deploy.pool import TrainingPool
 from fedjax_ssp.disclosure.limits import EVALUATIONS
 from fedjax_ssp.net import wire
+from fedjax_ssp.schedule.events import NANOSECONDS
 from fedjax_ssp.scoring.question import SCORES, VALIDATION_LOSS, LossSum
 from fedjax_ssp.scoring.scorer import OWN_ROWS, Validating, slowest_quarter_of
 from fedjax_ssp.scoring.tally import Row, Tally, merged
+from fedjax_ssp.scoring.trainer_scorer import TrainerScores
 from fedjax_ssp.setup.experiment import Experiment
+from fedjax_ssp.trainers.description import read_scores
 
 # Models must not pile up for a site that is cut off, or slow to evaluate. Further evaluations are left out.
 _MAX_OPEN = 2
+_SLACK = 3  # times the usual length of what a trainer must do before it answers
 _log = logging.getLogger(__name__)
 
 
@@ -76,21 +80,28 @@ class DeviceScorer:
             row, calls = self._open.popleft()
             self._pool.calls.wait_for(calls)
             sent = {call.device: call.answer.answer for call in calls if call.answer}
-            tallies = {
-                device: SCORES.read(fields, self._objective) for device, fields in sent.items() if fields is not None
-            }
-            self._last = {device: tally for device, tally in tallies.items() if tally}
-            for device in sorted(tallies.keys() - self._last.keys() - self._named):
-                self._named.add(device)
-                _log.warning(
-                    "%s is left out of the scores: its own are not finite, or malformed.", self._pool.describe(device)
-                )
             left = [call.answer.left for call in calls if call.answer]
             self._left = min((count for count in left if count is not None), default=self._left)
-            self._note_without_scores(sent)
-            has_overflowed = tallies and not self._last  # which is divergence, and no lack of scores
-            rows.append(row | self._pooled_figures() | ({"loss": math.nan} if has_overflowed else {}))
+            rows.append(row | self._pooled(sent))
         return rows
+
+    def _pooled(self, sent: dict[int, Any]) -> Row:
+        """Keep the devices' answers to one evaluation, and return their pooled figures."""
+        tallies = {
+            device: SCORES.read(fields, self._objective) for device, fields in sent.items() if fields is not None
+        }
+        self._last = {device: tally for device, tally in tallies.items() if tally}
+        self._note_malformed(tallies.keys() - self._last.keys())
+        self._note_without_scores(sent)
+        has_overflowed = tallies and not self._last  # which is divergence, and no lack of scores
+        return self._pooled_figures() | ({"loss": math.nan} if has_overflowed else {})
+
+    def _note_malformed(self, devices: set[int]) -> None:
+        for device in sorted(devices - self._named):
+            self._named.add(device)
+            _log.warning(
+                "%s is left out of the scores: its own are not finite, or malformed.", self._pool.describe(device)
+            )
 
     def _note_without_scores(self, sent: dict[int, Any]) -> None:
         silent = {device for device, answer in sent.items() if answer is None and not self._is_private}
@@ -98,12 +109,15 @@ class DeviceScorer:
         for device in sorted(self._without_scores - self._named):
             self._named.add(device)
             if device in silent:
-                problem = "sends no score, since its test split is too small or it has sent all that it approved"
+                problem = f"sends no score, since {self._why_silent()}"
             else:
                 problem = (
                     "is in the loss but not in every score, since too few people in its test split have some outcome"
                 )
             _log.warning("%s %s.", self._pool.describe(device), problem)
+
+    def _why_silent(self) -> str:
+        return "its test split is too small or it has sent all that it approved"
 
     def without_scores(self) -> list[str]:
         """Return the sites that withheld some scores at the last evaluation, or all."""
@@ -133,3 +147,35 @@ class DeviceScorer:
 
     def _figures(self, tallies: list[Tally]) -> Row:
         return SCORES.combine(dict(enumerate(tallies)), self._objective)
+
+
+class SiteTrainerScorer(DeviceScorer):
+    """Pools the metrics of the sites' own trainers."""
+
+    def __init__(self, pool: TrainingPool, dispatcher: Dispatcher, experiment: Experiment) -> None:
+        super().__init__(pool, dispatcher, experiment)
+        assert experiment.trainers
+        self._scores = TrainerScores(experiment, pool.describe)
+        self._has_metrics = bool(experiment.trainers.metrics)
+        # A trainer finishes its job before it evaluates.
+        evaluating = max(trainer.evaluation_seconds for trainer in experiment.trainers.described.values())
+        self._seconds += _SLACK * (evaluating + experiment.workload.slowest_job() / NANOSECONDS)
+
+    def _ask(self, order: type[AboutModel], model: Variables) -> list[Call[Answered]]:
+        return super()._ask(order, model) if self._has_metrics else []
+
+    def _pooled(self, sent: dict[int, Any]) -> Row:
+        read = {device: read_scores(fields) for device, fields in sent.items() if fields is not None}
+        scores = {device: found for device, found in read.items() if found}
+        self._note_malformed(read.keys() - scores.keys())
+        self._note_without_scores(sent)
+        return self._scores.note(scores)
+
+    def _why_silent(self) -> str:
+        return "its trainer gives none, has too few test examples, or has sent all that the site approved"
+
+    def slowest_quarter(self) -> tuple[float | None, str]:
+        return self._scores.slowest_quarter(self._dispatcher.speeds.step_seconds())
+
+    def by_device(self) -> dict[int, Row]:
+        return self._scores.by_device()

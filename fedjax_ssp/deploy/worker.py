@@ -22,7 +22,7 @@ from fedjax_ssp.core.messages import Snapshot, Upload
 from fedjax_ssp.core.method import Receipt
 from fedjax_ssp.core.server import ServerProgram
 from fedjax_ssp.core.shapes import find_shapes
-from fedjax_ssp.core.task import Task
+from fedjax_ssp.core.task import Constants, Task
 from fedjax_ssp.core.variables import Variables
 from fedjax_ssp.data.dataset import Examples, Reader
 from fedjax_ssp.data.device_file import DeviceFile, EncodedSplits
@@ -223,7 +223,13 @@ class Worker:
     def _compile(self, task: Task, examples: Examples) -> None:
         constants = task.put(task.constants())
         programs = OwnPrograms(task, constants, examples, self.config)
-        self._work, self._offer, self._extra_steps = programs.work, programs.offer, programs.extra_steps
+        self._work: Callable[..., Any] = programs.work
+        self._extra_steps: Callable[..., Any] = programs.extra_steps
+        self._offer = programs.offer
+        self._compile_bookkeeping(task, constants)
+
+    def _compile_bookkeeping(self, task: Task, constants: Constants) -> None:
+        """Set up what the device keeps from job to job, whatever takes its steps."""
         server = ServerProgram(task, task.constants())
 
         def remember(upload: Upload, memory: Any, factor: float, receipt: Receipt) -> Any:
@@ -259,8 +265,11 @@ class Worker:
             self._extra_steps(job, kept, kept, 0, 0)
         if zeros.offer is not None:
             self._offer(job, self._state, kept, kept)
-        self._between = self._steps_after(job, kept, StepTime(step_time))
+        self._await_first_job(job, kept, step_time)
         return step_time
+
+    def _await_first_job(self, job: Job, kept: Any, step_time: int) -> None:
+        self._between = self._steps_after(job, kept, StepTime(step_time))
 
     def answer_question(self, order: AboutModel) -> Answered:
         variables = self._variables(order.model, order.acknowledgement)

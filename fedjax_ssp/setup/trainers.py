@@ -31,7 +31,7 @@ from fedjax_ssp.trainers.weights import FLOATS, TrainerModel, difference
 
 # The engine never sees a trainer's examples. These stand in where it keeps their form.
 _ENCODING = Encoding(None, (1,), ())
-_BLANK = Examples(np.zeros((1, 1), np.float32), np.zeros(1, np.float32))
+BLANK = Examples(np.zeros((1, 1), np.float32), np.zeros(1, np.float32))
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Trainers:
     def dataset(self) -> Dataset:
         """Return a stand-in, whose digest follows the numbers of examples."""
         sizes = [f"{description.examples} " for description in self.described.values()]
-        return Dataset(_BLANK, origin="the trainers", files=FileInfo(stand_in_for=sizes))
+        return Dataset(BLANK, origin="the trainers", files=FileInfo(stand_in_for=sizes))
 
     def data(self, sizes: Sequence[int] | None = None) -> FederatedData:
         """Return a stand-in. `sizes` is for a run with places for sites that have yet to come."""
@@ -59,7 +59,7 @@ class Trainers:
         tested = sum(description.test_examples for description in described)
         rows = np.zeros(0, int)
         return FederatedData(
-            *_BLANK[:2], rows, np.array(sizes), _BLANK, None, _ENCODING, False, sum(sizes) + tested, tested
+            *BLANK[:2], rows, np.array(sizes), BLANK, None, _ENCODING, False, sum(sizes) + tested, tested
         )
 
     def frozen_digest(self) -> str:

@@ -21,6 +21,11 @@ class RefusalCode(enum.StrEnum):
     OUT_OF_BUDGET = "out_of_budget"  # its privacy budget is spent
 
 
+# Two codes that are not final. The site is asked again soon.
+BRINGS_TRAINER = "brings_trainer"  # but the study is of a built-in model
+TRAINER_IS_BUSY = "trainer_is_busy"
+
+
 class FinalRefusal(Declined):
     """A refusal with a code."""
 
@@ -38,6 +43,7 @@ class StudyOpened(Answer):
     """A site takes part, unless it `waits` or `refuses`. Only a standing site answers either."""
 
     summary: str = ""  # a `Summary` of its table as JSON, for a regression or a training run
+    trainer: str = ""  # in its place, the `Description` of the site's own trainer as JSON
     waits: bool = False  # for its approval
     needs_officer: bool = False  # though its policy approves studies of this kind
     refuses: Annotated[str, Field(max_length=MAX_REASON_LENGTH)] = ""  # why, in words
@@ -77,6 +83,18 @@ class CloseProtocol(Order[StudyOpened]):
 
     kind = "close"
     answer_type = StudyOpened
+
+
+class FirstWeights(Answer):
+    weights: Any = None
+
+
+@dataclass(frozen=True)
+class SendWeights(Order[FirstWeights]):
+    """Send the weights that your trainer had at its start, from which the run will begin."""
+
+    kind = "weights"
+    answer_type = FirstWeights
 
 
 class Masked(Timed):

@@ -31,7 +31,7 @@ def make_trainer(factory: Callable[..., Any], key: str, device: str | int, **off
     with as_input_error(f"{key}: fails to make the trainer of {device!r}"):
         first = next(iter(inspect.signature(factory).parameters.values()), None)
         is_required = first and first.default is first.empty and first.kind is not first.VAR_KEYWORD
-        if first and is_required and first.name not in ("device", *offered):
+        if first and is_required and first.name not in ("device", "data", *offered):
             return given(factory, **offered)(device)
         return given(factory, device=device, **offered)()
 

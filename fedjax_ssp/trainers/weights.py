@@ -95,6 +95,11 @@ def difference(weights: Sequence[Weight], expected: Sequence[Weight]) -> str | N
     return "; ".join(found[:_MAX_DIFFERENCES]) + more if found else None
 
 
+def shapes_of(weights: Sequence[Weight]) -> dict[str, Any]:
+    """Return the shapes and dtypes of the arrays that are not tied."""
+    return {w.name: np.broadcast_to(np.zeros((), jnp.dtype(w.dtype)), w.shape) for w in weights if w.role != "tied"}
+
+
 class TrainerModel:
     """A model that is known only by its arrays. `first` has those from which the run starts, apart from tied ones."""
 

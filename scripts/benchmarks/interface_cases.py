@@ -9,6 +9,7 @@ SIZES = {
 }
 # Classes that only hold values, and a module of such classes.
 RECORDS = ["Aggregator", "Channel", "InputError", "Method", "Pace", "Result", "RunError", "Transform", "events"]
+RECORDS += ["Trainer", "TorchTrainer"]  # a protocol, and a class that needs PyTorch: trainer_overhead.py times it
 UNTIMED = {"node": "it only starts Ray, and runs until it is stopped"}
 
 
@@ -164,6 +165,17 @@ WEIGHTS = """import jax, jax.numpy as jnp, optax
 w, stack = jnp.eye($width), jax.random.normal(jax.random.key(0), (16, $width, $width))
 loss, sgd = lambda w, x: jnp.mean(jnp.tanh(x[:32] @ w) ** 2), optax.sgd(0.1)
 """
+TRAINER = """import numpy as np
+class Decay:
+    examples, weights = 100, {'weight': np.ones(($width, $width), np.float32)}
+    def get_weights(self): return self.weights
+    def set_weights(self, weights): self.weights = weights
+    def train(self, steps): self.weights['weight'] *= 0.99 ** steps
+"""
+COORDINATOR = f"""import subprocess, sys
+serve = 'serve --keys out/server --listen {ADDRESS} --method.name fedavg --stop.updates $updates --out out/study'
+subprocess.Popen([sys.executable, '-m', 'fedjax_ssp', *serve.split()])
+"""
 
 
 def jitted(expression: str) -> str:
@@ -209,6 +221,20 @@ FUNCTIONS = {
         ARRAYS + "config = fs.Config(data={'devices': $devices}, model={'hidden': [32]}, stop={'updates': $updates})\n"
         "fs.train(data=fs.from_arrays(x, y), config=config)",
         Yardstick("NumPy, JAX", ARRAYS + JAX.code, is_floor=True),
+    ),
+    "fs.train: trainers": Case(
+        TRAINER + "fs.train(trainers=[Decay(), Decay()], config=fs.Config(stop={'updates': $updates}))",
+        JAX,
+    ),
+    "fs.join": Case(
+        TRAINER + COORDINATOR + "fs.join('out/north.inv', Decay(), keys='out/north')",
+        JAX,
+        before=invitations("out")[:1],
+    ),
+    "fs.FlowerTrainer": Case(
+        "import numpy as np\nclass Client:\n    def fit(self, parameters, config): return parameters, 1, {}\n"
+        "fs.FlowerTrainer(Client(), parameters=[np.zeros(($width, $width))]).train($updates)",
+        Yardstick("NumPy", "import numpy", is_floor=True),
     ),
     "fs.compare": Case(CONFIG + "fs.compare(config=config, methods=['fedavg', 'ssp'], seeds=[0])", READ_AND_JAX),
     "fs.figures": Case("fs.figures('run')", MATPLOTLIB, "run"),

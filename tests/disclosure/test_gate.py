@@ -15,6 +15,7 @@ from fedjax_ssp.errors import Declined
 from fedjax_ssp.scoring.question import LossSum
 from fedjax_ssp.scoring.scored import Scored
 from fedjax_ssp.scoring.tally import Tally
+from fedjax_ssp.trainers.description import Scores
 
 PRIVATE = {"privacy.level": "example", "privacy.epsilon": 3}
 
@@ -29,6 +30,7 @@ def test_the_declarations_name_just_the_fields_that_there_are():
     records = {"summary": Summary, "table": TableSummary, "describe": Description, "score": Scored}
     records |= {"evaluate": Tally, "validate": LossSum}
     fields = {f"{name}.{field}" for name, record in records.items() for field in record._fields}
+    fields |= {f"evaluate.{field}" for field in Scores._fields}  # of a site's own trainer
     declared = {field for output in OUTPUTS for field in output.fields if field.partition(".")[0] in records}
     assert fields - declared == {"summary.table", "describe.table", "evaluate.ranked"} and declared <= fields
     assert Upload._fields == ("message", "stats", "report", "state")  # the words for `work.upload` cover these

@@ -11,7 +11,7 @@ from fedjax_ssp.disclosure.studies.describe import DESCRIBE
 from fedjax_ssp.disclosure.studies.evaluate import EVALUATE
 from fedjax_ssp.disclosure.studies.protocol import OF_PROTOCOL
 from fedjax_ssp.disclosure.studies.regression import REGRESSION
-from fedjax_ssp.disclosure.studies.train import TRAIN
+from fedjax_ssp.disclosure.studies.train import NOT_WITH_TRAINER, TRAIN
 from fedjax_ssp.disclosure.study_names import PROTOCOL
 
 STUDIES: dict[str, StudyKind] = {study.name: study for study in (DESCRIBE, REGRESSION, EVALUATE, TRAIN)}
@@ -22,4 +22,6 @@ OUTPUTS = tuple(dict.fromkeys(output for outputs in _OUTPUTS_BY_KIND.values() fo
 def outputs_of(kind: str, config: Config) -> list[Output]:
     """Return all that may leave a site in a study. For an unknown kind of study, that is only the site's status."""
     possible = _OUTPUTS_BY_KIND.get(kind, [STATUS])
+    if kind == TRAIN.name and config.model.trainer:
+        possible = [output for output in possible if output not in NOT_WITH_TRAINER]
     return [output for output in possible if all(condition.holds(config) for condition in output.conditions)]

@@ -10,6 +10,8 @@ _WITH_DP_SGD = Condition("with DP-SGD", lambda config: config.privacy.level == "
 _WITH_OVERLAP = Condition("with `method.overlap`", lambda config: config.method.overlap > 0)
 _FOLLOWS_LINKS = Condition("with `nowait_plus`", lambda config: config.method.name == "nowait_plus")
 
+_WITH_TRAINER = Condition("with a site's own trainer", lambda config: bool(config.model.trainer))
+
 UPDATES = Output(
     "Model updates",
     # An `upload` is the update with its `report`, which has the losses and the comparison's verdict.
@@ -77,19 +79,60 @@ ON_SLOW_LINKS = Output(
     "This site accepts no other change of the study, and logs this one.",
     (_FOLLOWS_LINKS,),
 )
+ABOUT_TRAINER = Output(
+    "About your trainer",
+    ("open.trainer",),
+    "Its numbers of training and test examples. The names, shapes and types of its weights, the names of its metrics, "
+    "which optional parts it has, the steps in its job, and how long it takes to evaluate.",
+    "With fewer than {K} training examples, this site takes no part. The examples are counted as your trainer counts "
+    "them, so they may be of fewer people.",
+    (_WITH_TRAINER,),
+)
+FIRST_WEIGHTS = Output(
+    "First weights",
+    ("weights.weights",),
+    "If the run starts from this site's model, all the weights that your trainer had when it was started. They are "
+    "never masked, and every other site gets them.",
+    "We cannot vouch for what your trainer has put into them.",
+    (_WITH_TRAINER,),
+)
+TRAINER_UPDATES = UPDATES._replace(
+    title="Updates of your trainer",
+    rule="We cannot vouch for what your trainer puts into its weights or its losses.",
+    conditions=(_WITH_TRAINER,),
+)
+TRAINER_METRICS = Output(
+    "Metrics of your trainer",
+    fields_of("evaluate", "examples metrics"),
+    f"Whatever numbers your trainer's evaluate returns for a model, at most {limits.EVALUATIONS:,} times, with the "
+    "number of examples behind them. They are neither masked nor rounded.",
+    "We cannot vouch for what your trainer puts into its metrics. Fewer than {K} examples give none.",
+    (_WITH_TRAINER,),
+)
+# A site with its own trainer reads no table, and sends none of these.
+NOT_WITH_TRAINER = (*SUMMARY, UPDATES, TRAINING_SCORES)
 
 WORK = QuestionRule(
     "work",
-    (UPDATES, NOISY_UPDATES, TIMINGS, OVERLAP, ON_SLOW_LINKS),
+    (UPDATES, NOISY_UPDATES, TRAINER_UPDATES, TIMINGS, OVERLAP, ON_SLOW_LINKS),
     is_sum=True,
 )
-TEST_SCORES = QuestionRule("evaluate", (TRAINING_SCORES,), lambda config: limits.EVALUATIONS, is_optional=True)
-VALIDATION_LOSS = TEST_SCORES._replace(name="validate")
+TEST_SCORES = QuestionRule(
+    "evaluate", (TRAINING_SCORES, TRAINER_METRICS), lambda config: limits.EVALUATIONS, is_optional=True
+)
+VALIDATION_LOSS = TEST_SCORES._replace(name="validate", discloses=(TRAINING_SCORES,))
 
 
 def _purpose_of_training(config: Config) -> str:
+    if config.model.trainer:
+        return f"to train the model of this site's own trainer with {config.method.name}"
     training = f"to train the model {model_of(config)} with {config.method.name}"
     return training if config.data.task == "next_token" else f"{training}, to predict {outcome_of(config)}"
 
 
-TRAIN = StudyKind("train", _purpose_of_training, (*SUMMARY, NOISY_COUNT), (WORK, TEST_SCORES, VALIDATION_LOSS))
+TRAIN = StudyKind(
+    "train",
+    _purpose_of_training,
+    (*SUMMARY, NOISY_COUNT, ABOUT_TRAINER),
+    (QuestionRule("weights", (FIRST_WEIGHTS,)), WORK, TEST_SCORES, VALIDATION_LOSS),
+)

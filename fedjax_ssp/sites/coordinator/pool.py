@@ -22,13 +22,14 @@ from fedjax_ssp.net.trust.authority import Authority
 from fedjax_ssp.net.trust.invitation import checked_name
 from fedjax_ssp.sites.coordinator.offer import for_sites
 from fedjax_ssp.sites.coordinator.roster import Roster
-from fedjax_ssp.sites.messages import OpenStudy, StudyOpened, is_final
+from fedjax_ssp.sites.messages import BRINGS_TRAINER, TRAINER_IS_BUSY, OpenStudy, StudyOpened, is_final
 
 T = TypeVar("T")
 _LISTEN_SECONDS = 0.05
 _REMINDER_SECONDS = 60
 SECONDS_TO_HEAR = 0.5  # for the sites to learn why they are sent away
 _LONGEST_BAN_SECONDS = 600
+_SECONDS_FOR_TRAINER = 1
 _LONGEST_WAIT_SECONDS = 15  # between two questions to a site that has yet to approve
 _WHY_IT_WAITS = (
     " It is not approved automatically, since it could expose a few people: by an expression, by a rare level, or "
@@ -277,7 +278,7 @@ class SitePool(Pool[SiteRecord]):
         if answer.waits or answer.refuses:
             self._put_off(device, answer)
         elif STUDIES[self._kind].sends_summary:
-            self._check_table(device, answer.summary)
+            self._check_table(device, answer)
         else:
             self._take_in(device, None)
 
@@ -286,6 +287,9 @@ class SitePool(Pool[SiteRecord]):
         record = self.records[device]
         self.dismiss(device, Stage.ABSENT)
         now = time.monotonic()
+        if answer.refusal_code in (BRINGS_TRAINER, TRAINER_IS_BUSY):
+            record.retry_at = now + _SECONDS_FOR_TRAINER
+            return
         if record.waiting_since is None:
             record.waiting_since = now
             if not answer.refuses:
@@ -299,9 +303,9 @@ class SitePool(Pool[SiteRecord]):
             _log.warning("%s refuses: %s", self.describe(device), answer.refuses)
             record.absence = Absence(answer.refuses, is_final(answer.refusal_code))
 
-    def _check_table(self, device: int, sent: str) -> None:
+    def _check_table(self, device: int, answer: StudyOpened) -> None:
         try:
-            summary = read_summary(sent)
+            summary = read_summary(answer.summary)
         except ValueError:
             self._turn_away(device, "the summary of its table cannot be read")
             return

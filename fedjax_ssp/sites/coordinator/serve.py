@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 
 from fedjax_ssp import api
 from fedjax_ssp.config import Config, flatten, with_keys
+from fedjax_ssp.config.sections.model import OWN_TRAINER
 from fedjax_ssp.core.trees import nbytes
 from fedjax_ssp.data.device_flows import SummaryFlows
 from fedjax_ssp.data.tables.schema.agreement import agree
@@ -47,7 +48,8 @@ from fedjax_ssp.sites.coordinator.pool import RosterChanged, invited, require_en
 from fedjax_ssp.sites.coordinator.progress import Progress
 from fedjax_ssp.sites.coordinator.roster import Roster
 from fedjax_ssp.sites.coordinator.session import ServerAddress, for_real_sites, offer_config
-from fedjax_ssp.sites.coordinator.training_pool import SiteTrainingPool
+from fedjax_ssp.sites.coordinator.trainer_pool import TrainerPool
+from fedjax_ssp.sites.coordinator.training_pool import SitesBringTrainers, SiteTrainingPool
 from fedjax_ssp.sites.differential_privacy.spending import NoisySums, SitesAccounts
 from fedjax_ssp.sites.secure_aggregation.helper_client import HelperClient
 from fedjax_ssp.sites.secure_aggregation.sums import MaskedIntake, Unmasking
@@ -56,6 +58,7 @@ from fedjax_ssp.storage.checkpoints import Checkpointer
 from fedjax_ssp.storage.folder import RunFolder, locked, read_by_device, read_json
 from fedjax_ssp.storage.metrics import read_metrics
 from fedjax_ssp.storage.saved_model import read_model
+from fedjax_ssp.storage.weights import read_weights
 from fedjax_ssp.transforms.privacy.accounting import require_library
 
 _log = logging.getLogger(__name__)
@@ -86,12 +89,13 @@ def serve(
     for_links: dict[str, Any] = {}
     with listener.running():
         while True:
-            with contextlib.suppress(RosterChanged):
+            try:
                 earlier = folder.earlier_run()
                 resolved = with_keys(_resolved(config, roster, authority, folder), for_links)
                 approved = with_keys(resolved, roster.before_links)
-                pool = SiteTrainingPool(transport, authority, roster, approved, legacy_encoding(earlier))
-                experiment = _set_up(resolved, pool, roster, folder)
+                kind_of_pool = TrainerPool if config.model.trainer else SiteTrainingPool
+                pool = kind_of_pool(transport, authority, roster, approved, legacy_encoding(earlier))
+                experiment = _set_up(config, resolved, pool, roster, folder)
                 upload = nbytes(experiment.shapes.stores.upload._replace(state=None))
                 transport.accept_arrays_of(max(upload, experiment.workload.message_bytes.upload))
                 if _has_finished(experiment.config, folder):
@@ -107,6 +111,22 @@ def serve(
                     acknowledgement = run.clock.executor.acknowledgement
                 _hand_out(result, acknowledgement, pool, folder)
                 return result
+            except SitesBringTrainers:
+                _log.info("The sites bring their own trainers.")
+                config = with_keys(config, {"model.trainer": OWN_TRAINER})
+                with _sending_away_on_error(pool):
+                    _resolved(config, roster, authority, folder)
+            except RosterChanged:
+                continue
+
+
+@contextlib.contextmanager
+def _sending_away_on_error(pool: SiteTrainingPool) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        pool.send_away(f"the run cannot start. {error}")
+        raise
 
 
 def _keys_for_links(as_given: Config, resolved: Config, measured: Measured) -> dict[str, Any]:
@@ -156,13 +176,17 @@ def _resolved(config: Config, roster: Roster, authority: Authority, folder: RunF
     return config
 
 
-def _set_up(config: Config, pool: SiteTrainingPool, roster: Roster, folder: RunFolder) -> Experiment:
+def _set_up(as_given: Config, config: Config, pool: SiteTrainingPool, roster: Roster, folder: RunFolder) -> Experiment:
     """Build the experiment from the first sites' summaries. A new run waits for those here."""
     earlier = folder.earlier_run()
     saved = legacy_encoding(earlier)
     names = list(roster.names)
 
     def set_up(founders: dict[str, Summary]) -> Experiment:
+        if isinstance(pool, TrainerPool):
+            experiment = pool.experiment(as_given, config, founders, is_new=not earlier)
+            refuse_idle_keys(experiment, earlier)
+            return experiment
         tables = {f"Site {name!r}": summary for name, summary in founders.items()}
         agreeing = functools.partial(agree, tables, config.data, declared_in(config))
         stand_in, data = fitted(agreeing, config, UserCode(), saved.fields() if saved else {})
@@ -176,11 +200,8 @@ def _set_up(config: Config, pool: SiteTrainingPool, roster: Roster, folder: RunF
     if roster.founders:
         experiment = set_up({name: roster.summaries[name] for name in roster.founders})
     else:
-        try:
+        with _sending_away_on_error(pool):
             experiment = pool.found(set_up)
-        except InputError as error:
-            pool.send_away(f"the run cannot start. {error}")
-            raise
     log_columns(experiment.task.objective.encoding)
     identity.refuse_changes(folder, describe(experiment))
     return experiment
@@ -211,7 +232,10 @@ def _has_finished(config: Config, folder: RunFolder) -> bool:
 def _earlier_result(experiment: Experiment, folder: RunFolder) -> tuple[Result, Callable[[int], Acknowledgement]]:
     """Return a finished run's result, and each site's acknowledgement, by which it finds its personal weights."""
     task = experiment.task
-    variables = with_values(task.start, read_model(folder.path), str(folder.model))
+    if own := experiment.network.of_trainer:
+        variables = own.variables(read_weights(folder.weights, own.weights))
+    else:
+        variables = with_values(task.start, read_model(folder.path), str(folder.model))
     model = TrainedModel(experiment.network, variables, task.objective.encoding, experiment.config)
     if task.start.has_personal_weights:
         model = model._with_personal_weights([str(name) for name in experiment.federation.names], None)

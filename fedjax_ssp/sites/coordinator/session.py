@@ -7,6 +7,7 @@ from typing import NamedTuple
 from aiohttp import web
 
 from fedjax_ssp.config import KEYS, Config, code_references, flatten, given_keys, with_keys
+from fedjax_ssp.config.sections.model import OWN_TRAINER
 from fedjax_ssp.disclosure.study_names import ApprovalKind, StudyName
 from fedjax_ssp.inputs import plugins
 from fedjax_ssp.models.factory import require_known_model
@@ -30,6 +31,8 @@ class ServerAddress(NamedTuple):
 def for_real_sites(config: Config, earlier: Earlier = None) -> Config:
     """Return the config of a served study. `earlier` is the run that is being continued."""
     refuse_keys(config, NOT_FOR_OWN_FILES, earlier)
+    if config.model.trainer or (earlier and earlier["keys"].get("model.trainer")):
+        config = with_keys(config, {"model.trainer": OWN_TRAINER})  # a site's code is never the coordinator's to name
     given = given_keys(config)
     defaults = flatten(Config())
     # These are passed over, and not refused, so that the config of a rehearsal can be served as it is.

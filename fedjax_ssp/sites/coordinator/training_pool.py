@@ -18,10 +18,14 @@ from fedjax_ssp.setup.experiment import Experiment
 from fedjax_ssp.sites.coordinator.offer import for_sites
 from fedjax_ssp.sites.coordinator.pool import RosterChanged, SitePool, SiteRecord
 from fedjax_ssp.sites.coordinator.roster import Roster
-from fedjax_ssp.sites.messages import KeepModel, StudyOpened
+from fedjax_ssp.sites.messages import BRINGS_TRAINER, KeepModel, StudyOpened
 from fedjax_ssp.storage.folder import RunFolder
 
 _log = logging.getLogger(__name__)
+
+
+class SitesBringTrainers(RosterChanged):
+    """The config has no `model.trainer`, but the run must be set up again as if it had."""
 
 
 class SiteTrainingPool(SitePool, TrainingPool[SiteRecord]):
@@ -37,6 +41,7 @@ class SiteTrainingPool(SitePool, TrainingPool[SiteRecord]):
         self._experiment: Experiment | None = None  # once the first sites have fixed the columns and classes
         self._watchers: list[Callable[[int, Prepared], None]] = []
         self._is_over = False
+        self._with_trainers: set[int] = set()
 
     def admit_to(self, experiment: Experiment) -> None:
         """From now on, have each site whose table fits this experiment prepare for it."""
@@ -93,12 +98,17 @@ class SiteTrainingPool(SitePool, TrainingPool[SiteRecord]):
             if self._config.privacy.level != "example" and summary.digest != roster.summaries[name].digest:
                 return "its table or its keys have changed since it joined this run"
             return None
-        if self._is_over and name not in roster.names:
-            return "the run is over"
-        if self._experiment.task.method.has_memory:
-            return f"{self._config.method.name} weighs each site by its share of all examples, so none can join late"
+        if too_late := self._why_too_late(name):
+            return too_late
         problem = self._misfit(name, summary, self._experiment.federation.data.encoding)
         return problem and f"its table does not fit the run, whose columns and classes are fixed: {problem}"
+
+    def _why_too_late(self, name: str) -> str | None:
+        if self._is_over and name not in self._roster.names:
+            return "the run is over"
+        if self._experiment and self._experiment.task.method.has_memory:
+            return f"{self._config.method.name} weighs each site by its share of all examples, so none can join late"
+        return None
 
     def _misfit(self, name: str, summary: Summary, encoding: Encoding) -> str | None:
         founders = {founder: self._roster.summaries[founder] for founder in self._roster.founders}
@@ -129,6 +139,8 @@ class SiteTrainingPool(SitePool, TrainingPool[SiteRecord]):
     def _answered(self, device: int, answer: StudyOpened | Prepared) -> None:
         if isinstance(answer, StudyOpened):
             super()._answered(device, answer)
+            if answer.refusal_code == BRINGS_TRAINER:
+                self._note_trainer(device)
             return
         record = self.records[device]
         record.stage = Stage.READY
@@ -136,6 +148,17 @@ class SiteTrainingPool(SitePool, TrainingPool[SiteRecord]):
         for watcher in self._watchers:
             watcher(device, answer)
         _log.info("%s is ready.", self.describe(device))
+
+    def _note_trainer(self, device: int) -> None:
+        """Raise `SitesBringTrainers` once all the awaited sites have said so. One site alone cannot change a study."""
+        if self._experiment or self._config.model.trainer or self.at(Stage.OPENED):
+            self._turn_away(
+                device, "it brings its own trainer, but the other sites train the run's model on their data"
+            )
+            return
+        self._with_trainers.add(device)
+        if len(self._with_trainers) >= (self._config.runtime.min_sites or len(self.records)):
+            raise SitesBringTrainers
 
     def hand_out(self, model: Any, acknowledgement: Callable[[int], Acknowledgement], folder: RunFolder) -> list[str]:
         """Stay until each site has the model, or has been away for `runtime.timeout`. Return those that have not."""

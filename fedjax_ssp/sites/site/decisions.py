@@ -7,6 +7,7 @@ from fedjax_ssp.disclosure.study_names import StudyName
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.sites.site.approvals import Study, is_approved_at_the_terminal
 from fedjax_ssp.sites.site.review import (
+    UNCHECKED_COLUMNS,
     UNSEEN_EXPRESSIONS,
     Findings,
     Proposal,
@@ -29,7 +30,9 @@ def decide(state: SiteState, name: str, proposal: Proposal) -> tuple[Study, Find
     findings = review_study(state, proposal)
     state.note_review(proposal.place)
     study = _with_findings(state, name, study, proposal, findings)
-    only_small_cells = not findings.review.differences and UNSEEN_EXPRESSIONS not in study.concerns
+    only_small_cells = not findings.review.differences and not {UNSEEN_EXPRESSIONS, UNCHECKED_COLUMNS} & {
+        *study.concerns
+    }
     approved = settled(state, study, is_automatic(state, proposal.kind), only_small_cells)
     return (approved, findings) if approved else None
 

@@ -29,12 +29,14 @@ from fedjax_ssp.sites.messages import (
     KeepModel,
     OfferProtocol,
     OpenStudy,
+    RefusalCode,
     StudyOpened,
 )
 from fedjax_ssp.sites.site import protocols
 from fedjax_ssp.sites.site.analysts import Analyst, open_analyst
 from fedjax_ssp.sites.site.approvals import Study
 from fedjax_ssp.sites.site.decisions import decide, is_automatic
+from fedjax_ssp.sites.site.own_trainer import WithOwnTrainer, why_not_yet
 from fedjax_ssp.sites.site.participation import Participation
 from fedjax_ssp.sites.site.review import Findings, Proposal, columns_used
 from fedjax_ssp.sites.site.sent import keep_answer
@@ -136,6 +138,9 @@ class SiteEndpoint:
         if isinstance(running, Trainer) or (running and kind != Interrupt.kind):
             return running.answer(kind, arguments)
         order = read_order(kind, arguments, (OpenStudy, OfferProtocol, CloseProtocol, Interrupt))
+        is_training = isinstance(order, OpenStudy) and order.study == TRAIN.name and not order.protocol
+        if self._state.trainer and order.kind in _PROPOSALS and not is_training:
+            raise FinalRefusal("this site has joined with its own trainer, which only trains", RefusalCode.STUDY_KIND)
         if isinstance(order, OpenStudy):
             return self._open_in_protocol(order, order.protocol) if order.protocol else self._open(order)
         if isinstance(order, OfferProtocol):
@@ -150,6 +155,8 @@ class SiteEndpoint:
         # An evaluation reads the table again when its model comes, and must then find it unchanged.
         data_version = state.data.version() if state.stays or kind == EVALUATE.name else None
         config, name = self._accept(order, data_version)
+        if not_yet := why_not_yet(state.trainer, config):
+            return not_yet.model_dump(exclude_defaults=True)
         earlier = read_encoding(json.loads(order.earlier)) if order.earlier else None
         proposal = Proposal(kind, config, order.place, earlier)
         approved = decide(state, name, proposal)
@@ -190,7 +197,8 @@ class SiteEndpoint:
         if STUDIES[kind].sends_summary and config.data.holds_out:
             state.note_place(order.place, order.analysis)
         study = ApprovedStudy(state, decision, proposal, findings, order.run, data_version, order.model, order.analysis)
-        running = Trainer(study, state) if kind == TRAIN.name else open_analyst(study)
+        training = WithOwnTrainer if state.trainer else Trainer
+        running = training(study, state) if kind == TRAIN.name else open_analyst(study)
         answer = running.opened()
         study.remember_rows()
         self._gate.open_for(kind, config, study.folder)
@@ -202,7 +210,8 @@ class SiteEndpoint:
         self._analysis = order.analysis
         self._keeps_answers = kind != TRAIN.name  # whose updates would fill the disk
         waits_for = f"the analysis {order.analysis}" if order.analysis else "the study"
-        _log.info("Read %s. Waiting for %s to start.", state.data.path, waits_for)
+        read = "The trainer is ready" if state.trainer else f"Read {state.data.path}"
+        _log.info("%s. Waiting for %s to start.", read, waits_for)
         return answer
 
     def _accept(self, order: OpenStudy, data_version: str | None) -> tuple[Config, str]:

@@ -5,11 +5,16 @@ import datetime
 import functools
 import json
 import logging
+import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from fedjax_ssp.config import Config, with_keys
+from fedjax_ssp.config.sections.model import OWN_TRAINER
+from fedjax_ssp.deploy.trainer_worker import OwnTrainer
+from fedjax_ssp.disclosure import own_trainer
 from fedjax_ssp.disclosure.description import released_description
 from fedjax_ssp.disclosure.gate import fields_in
 from fedjax_ssp.disclosure.studies import STUDIES
@@ -28,13 +33,15 @@ from fedjax_ssp.sites.site import protocols
 from fedjax_ssp.sites.site.audit import AuditLog, site_secret
 from fedjax_ssp.sites.site.data import SiteData
 from fedjax_ssp.sites.site.endpoint import SiteEndpoint, farewell
+from fedjax_ssp.sites.site.own_trainer import why_not_yet
 from fedjax_ssp.sites.site.participation import log_unfinished_study
 from fedjax_ssp.sites.site.policy import Policy
 from fedjax_ssp.sites.site.policy_changes import change_policy
-from fedjax_ssp.sites.site.review import Proposal, concerns_about, review_study, study_in_words
+from fedjax_ssp.sites.site.review import Findings, Proposal, concerns_about, review_study, study_in_words
 from fedjax_ssp.sites.site.state import SiteState
 from fedjax_ssp.storage.folder import locked, writing
 
+NO_DATA = Path(os.devnull)
 _SHORTEST_PAUSE = 1
 _LONGEST_PAUSE = 60
 _DRY_RUN_SECRET = b"a dry run"
@@ -52,9 +59,10 @@ class Joining(NamedTuple):
     helper: Path | None = None  # the helper's invitation, for secure aggregation
     accelerators: int | None = None
     stays: bool = False
+    trainer: Callable[[str], OwnTrainer] | None = None  # makes it, given the site's name; `data` is then `NO_DATA`
 
     def client(self) -> Client:
-        if not self.data.exists():
+        if not (self.trainer or self.data.exists()):
             raise InputError(f"--data: {self.data} does not exist")
         return Client(self.keys, self.invitation, "the coordinator", self.url, self.log_sent)
 
@@ -74,8 +82,13 @@ class Joining(NamedTuple):
 def join(joining: Joining) -> Row | None:
     """Take part. Return the new model's scores on the site's test split, or None after a study that leaves no model."""
     client = joining.client()
+    trainer = joining.trainer(client.invitation.name) if joining.trainer else None
     client.key()
     policy = joining.whole_policy()
+    if trainer and policy.max_epsilon:
+        raise InputError(
+            "--max-epsilon: needs DP-SGD (privacy.level = example), which cannot reach into your own trainer"
+        )
     keys = joining.keys
     helper = HelperClient.of_site(keys, joining.helper, client.invitation, bool(policy.secure_sum), joining.log_sent)
     account_path = keys / (policy.account or "privacy.json")
@@ -94,6 +107,7 @@ def join(joining: Joining) -> Row | None:
             accelerators=joining.accelerators,
             stays=joining.stays,
             coordinator=_name_of_coordinator(client),
+            trainer=trainer,
         )
         log_unfinished_study(keys, state.log)
         try:
@@ -140,10 +154,14 @@ def dry_run(joining: Joining, own_config: Config | None) -> str:
     client = joining.client()
     proposal = _proposal(client, policy, own_config)
     secret = site_secret(joining.keys) if (joining.keys / "site.key").exists() else _DRY_RUN_SECRET
+    trainer = joining.trainer(client.invitation.name) if joining.trainer else None
+    asker = _name_of_coordinator(client)
     state = SiteState(
-        client.invitation.name, joining.keys, joining.data, policy, secret, coordinator=_name_of_coordinator(client)
+        client.invitation.name, joining.keys, joining.data, policy, secret, coordinator=asker, trainer=trainer
     )
-    if isinstance(proposal, Proposal):
+    if trainer or (isinstance(proposal, Proposal) and proposal.config.model.trainer):
+        lines, concerns = _trainer_in_advance(state, proposal)
+    elif isinstance(proposal, Proposal):
         lines, concerns = _study_in_advance(state, proposal)
     else:
         review = protocols.review_protocol(state, proposal, {})
@@ -153,6 +171,20 @@ def dry_run(joining: Joining, own_config: Config | None) -> str:
     if concerns:
         lines += ["  Why it could not be approved automatically:", *(f"    {concern}" for concern in concerns)]
     return "\n".join([*lines, "Nothing about the table has been sent."])
+
+
+def _trainer_in_advance(state: SiteState, proposal: Proposal | protocols.Accepted) -> tuple[list[str], list[str]]:
+    """Like `_study_in_advance`, for a run in which the sites bring their own trainers."""
+    if not (isinstance(proposal, Proposal) and proposal.kind == "train"):
+        raise InputError("--trainer: the coordinator's study is no training run")
+    proposal = proposal._replace(config=with_keys(proposal.config, {"model.trainer": OWN_TRAINER}))
+    why_not_yet(state.trainer, proposal.config)
+    assert state.trainer
+    sent = own_trainer.released_description(state.trainer.description, proposal.config.privacy.smallest_cell)
+    values = sent._asdict() | {"weights": [(weight.name, list(weight.shape), weight.dtype) for weight in sent.weights]}
+    lines = [study_in_words(state, proposal, Findings())]
+    lines.append(dry_run_text("train", proposal.config, {"open.trainer": values}))
+    return lines, concerns_about(state, proposal, Findings())
 
 
 def _study_in_advance(state: SiteState, proposal: Proposal) -> tuple[list[str], list[str]]:

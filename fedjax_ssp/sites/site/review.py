@@ -29,6 +29,9 @@ UNSEEN_EXPRESSIONS = (
     "The study has filters, derived variables or formulas that this site's --config does not have. They are listed "
     "below. Check that none picks out a few people, as bmi * (age != 77) would."
 )
+UNCHECKED_COLUMNS = (
+    "This site's policy forbids some columns, but nothing can keep its own trainer from reading them. Check its code."
+)
 
 
 class Proposal(NamedTuple):
@@ -65,6 +68,8 @@ def review_study(state: SiteState, proposal: Proposal) -> Findings:
 def concerns_about(state: SiteState, proposal: Proposal, findings: Findings) -> list[str]:
     """Return why a study cannot be approved automatically."""
     concerns = findings.review.concerns(state.policy.allow_small_cells)
+    if state.trainer and (state.policy.forbidden_columns or state.policy.only_columns):
+        return [*concerns, UNCHECKED_COLUMNS]
     return [*concerns, UNSEEN_EXPRESSIONS] if state.policy.unseen_expressions(proposal.config) else concerns
 
 
@@ -79,6 +84,8 @@ def as_shown(state: SiteState, proposal: Proposal, findings: Findings) -> ShownS
     config = with_model_for_data(proposal.config, None if findings.error else findings.columns is not None)
     if findings.error:
         used = f"none yet, since the table cannot be read for it. {' '.join(str(findings.error).split())}"
+    elif config.model.trainer:
+        used = "whatever this site's own trainer reads"
     elif findings.columns is not None:
         used = ", ".join(columns_used(findings.columns, config))
     elif config.data.text_column:

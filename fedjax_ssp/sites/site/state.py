@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fedjax_ssp.data.tables.consent import Consent
+from fedjax_ssp.deploy.trainer_worker import OwnTrainer
 from fedjax_ssp.disclosure.differencing import History
 from fedjax_ssp.disclosure.study_names import ApprovalKind
 from fedjax_ssp.errors import Declined
@@ -39,6 +40,7 @@ class SiteState:
         accelerators: int | None = None,  # to shard over, whatever the coordinator says
         stays: bool = False,  # for one study after another
         coordinator: str = "the coordinator",
+        trainer: OwnTrainer | None = None,  # which reads its own data
     ) -> None:
         self.name = name
         self.folder = folder
@@ -50,6 +52,7 @@ class SiteState:
         self.accelerators = accelerators
         self.stays = stays
         self.coordinator = coordinator
+        self.trainer = trainer
         self.log = AuditLog(folder, secret)
         self.studies = Studies(folder, self.log)
         self.history = History(folder / "answered")

@@ -1,6 +1,8 @@
 """An approved study at a site. Whatever answers it gets its rows here, so that they are the ones that were reviewed."""
 
 import logging
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -150,11 +152,15 @@ class ApprovedStudy:
         self._state.display.note_scores(scores)
 
     def keep(self, model: OwnModel) -> None:
+        own = model._replace(translation=self._consent.translation)
+        self.keep_with(lambda path: own.keep(path, self._state.name))
+
+    def keep_with(self, save: Callable[[Path], None]) -> None:
         """Save the final model as `model` among the keys. If more may follow, that links to the study's folder."""
         state = self._state
         newest = state.folder / "model"
         path = self.folder / "model" if state.stays or self.analysis else newest
-        model._replace(translation=self._consent.translation).keep(path, state.name)
+        save(path)
         if path != newest:
             with writing(newest):
                 move_aside(newest)

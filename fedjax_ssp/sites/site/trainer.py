@@ -37,8 +37,6 @@ from fedjax_ssp.sites.site.link_keys import keys_set_for_links
 from fedjax_ssp.sites.site.state import SiteState
 from fedjax_ssp.sites.site.study import ApprovedStudy
 
-# No `SendOffer`: only a judging server asks for one, and it would be neither masked nor charged to the privacy account.
-_ONCE_PREPARED: tuple[type[Order], ...] = (Probe, RunJob, TakeExtraSteps, Evaluate, Validate, KeepModel)
 _log = logging.getLogger(__name__)
 
 
@@ -50,16 +48,20 @@ class Trainer:
     3. The account is written to the disk before any answer leaves, so that a crash wins no budget back.
     """
 
+    _first_orders: tuple[type[Order], ...] = (Prepare,)
+    # No `SendOffer`: only a judging server asks for one, and it would be neither masked nor charged to the account.
+    _later_orders: tuple[type[Order], ...] = (Probe, RunJob, TakeExtraSteps, Evaluate, Validate, KeepModel)
+
     def __init__(self, study: ApprovedStudy, state: SiteState) -> None:
         self._study = study
         self._state = state
-        self._file = study.own_file()
-        self.columns = self._file.own_rows().data.tabular.names
+        self.columns: list[str] | None = None
+        is_table = self._open_data()
         self.longest_order: int | None = None  # known once the task is built
-        self._order_types: tuple[type[Order], ...] = (Prepare,)
+        self._order_types = self._first_orders
 
         config = for_kind_of_data(study.config, None)
-        self._opened_config = for_kind_of_data(config, self._file.is_table)
+        self._opened_config = for_kind_of_data(config, is_table)
         self._masking = study.masking
         self._accountant = None
         if config.privacy.level == "example":
@@ -73,7 +75,16 @@ class Trainer:
             disclose=self._disclose,
             accelerators=state.accelerators,
         )
-        self._worker = Worker(config, UserCode(), options, study.place, self._file)
+        self._worker = self._make_worker(config, options)
+
+    def _open_data(self) -> bool:
+        """Read the site's data, and return whether it is a table."""
+        self._file = self._study.own_file()
+        self.columns = self._file.own_rows().data.tabular.names
+        return self._file.is_table
+
+    def _make_worker(self, config: Config, options: WorkerOptions) -> Worker:
+        return Worker(config, UserCode(), options, self._study.place, self._file)
 
     @property
     def orders(self) -> list[str]:
@@ -114,7 +125,7 @@ class Trainer:
         self.longest_order = wire.MAX_JSON_BYTES + nbytes(largest)
         if self._accountant:
             answer = Prepared(step_time=answer.step_time, steps_left=self._accountant.begin(worker))
-        self._order_types = (*_ONCE_PREPARED, Mask) if self._masking else _ONCE_PREPARED
+        self._order_types = (*self._later_orders, Mask) if self._masking else self._later_orders
         return answer
 
     def _work(self, order: RunJob) -> Answer:
