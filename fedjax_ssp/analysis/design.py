@@ -19,7 +19,7 @@ from fedjax_ssp.data.tables.schema.question import OwnRows
 from fedjax_ssp.disclosure.cells import People
 from fedjax_ssp.disclosure.interactions import Cells
 from fedjax_ssp.disclosure.regression import unnamed_level_refusal
-from fedjax_ssp.errors import Declined
+from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.expressions.expression import Expression
 from fedjax_ssp.expressions.formula import Formula
 from fedjax_ssp.inputs.text import column_names
@@ -51,6 +51,7 @@ class Sample(NamedTuple):
     weights: np.ndarray | None = None  # those of `model.weights`, all above 0
     propensity: "Sample | None" = None  # the same rows, with the treatment as their label
     has_rare_cell: bool = False  # whether a formula sets apart a few of this site's people
+    is_used: np.ndarray = np.zeros(0, bool)  # of the rows that it was made from
 
 
 class Design(NamedTuple):
@@ -123,6 +124,7 @@ class Design(NamedTuple):
             # Rows that only look alike are nobody's repeated visits.
             clusters=None if data.group_column == COPIES else people.ids,
             incomplete=int(np.sum(~is_used)),
+            is_used=is_used,
             offset=self.offset and _given(self.offset, values) / self.encoding.labels.deviation,
             weights=self.weights and _positive(self.weights, values),
         )
@@ -317,7 +319,9 @@ def _given(expression: Expression, values: Values) -> np.ndarray:
     """Return an offset or the weights, which no term can stand in for where they are missing."""
     if np.isnan(values[expression.name]).any():
         line = config_line("data.where", [f"not missing({expression.text})"])
-        raise Declined(f"{expression.source.key}: a row lacks its value, which cannot be marked. Leave it out: {line}")
+        raise InputError(
+            f"{expression.source.key}: a row lacks its value, which cannot be marked. Leave it out: {line}"
+        )
     return values[expression.name]
 
 
@@ -325,7 +329,7 @@ def _positive(weights: Expression, values: Values) -> np.ndarray:
     """Return the weights. A row with the weight 0 would count among the people behind a fit in which it has no part."""
     if ((given := _given(weights, values)) <= 0).any():
         line = config_line("data.where", [f"{weights.text} > 0"])
-        raise Declined(
+        raise InputError(
             f"model.weights: must be above 0, but a row has 0 or less. If that is a code for a missing value, list it "
             f"in data.missing. To leave such rows out, set {line}"
         )

@@ -112,11 +112,7 @@ def require_folds(config: Config, sites: int) -> None:
     if not keys.leave_site_out:
         refuse({} if keys.max_folds is None else {"eval.max_folds": "eval.leave_site_out is off"})
         return
-    if config.privacy.secure_sum:
-        raise Declined(
-            "eval.leave_site_out: cannot go with privacy.secure_sum, since the sums with and without a site would "
-            "give that site's own"
-        )
+    refuse_masked_folds(config)
     terms = config.expressions.variables.raw_columns([*model_columns(config), *column_names(config.data.features)])
     for name in {SITE, column_name(config.data.device_column or "device")} & {*terms}:
         raise site_as_term(name)
@@ -124,6 +120,14 @@ def require_folds(config: Config, sites: int) -> None:
         raise Declined(f"eval.leave_site_out: needs {_MIN_FOLDS} sites or more, not {sites}")
     if sites > (keys.max_folds or sites):
         raise Declined(f"eval.max_folds: is {keys.max_folds}, but there are {sites} sites to leave out")
+
+
+def refuse_masked_folds(config: Config) -> None:
+    if config.eval.leave_site_out and config.privacy.secure_sum:
+        raise Declined(
+            "eval.leave_site_out: cannot go with privacy.secure_sum, since the sums with and without a site would "
+            "give that site's own"
+        )
 
 
 def site_as_term(column: str) -> Declined:

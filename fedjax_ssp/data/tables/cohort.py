@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from fedjax_ssp.data.checks import entry_errors
 from fedjax_ssp.data.checks.findings import enforce
@@ -18,6 +19,8 @@ from fedjax_ssp.data.tables.plan import ReadingPlan, TableSet
 from fedjax_ssp.errors import Declined, InputError
 
 ELIGIBLE = -1
+# A site says the same of nobody as of a few people, and names no criterion.
+TOO_FEW_ELIGIBLE = "data.where: leaves this site too few people"
 _log = logging.getLogger(__name__)
 
 
@@ -58,6 +61,14 @@ def select(plan: ReadingPlan, tables: TableSet) -> Cohort:
     return Cohort(selected, steps, computations, absent, sorted(quantities), meets_test)
 
 
+def require_enough_people(plan: ReadingPlan, ids: np.ndarray | None, rows: int) -> None:
+    """Refuse a filter that leaves a site only a few people, given the person of each row that is used."""
+    if not (plan.consent and plan.keys.where):
+        return
+    if (rows if ids is None else len(pd.unique(ids))) < plan.config.privacy.smallest_cell:
+        raise Declined(TOO_FEW_ELIGIBLE)
+
+
 def check_used_rows(plan: ReadingPlan, cohort: Cohort, used: Sequence[Table]) -> None:
     """Refuse an undefined value in a row that is used, and look at the columns behind the expressions as at others."""
     if not cohort.computations:
@@ -90,9 +101,6 @@ def refuse_undefined(plan: ReadingPlan, undefined: Iterable[Undefined]) -> None:
             continue
         if plan.public:
             _log.warning("%s\nUnder privacy.level = example, such a value counts as missing.", found.error())
-        elif plan.consent:
-            _log.warning("%s", found.error())
-            raise Declined(found.without_cells)
         else:
             raise found.error()
 
@@ -108,9 +116,10 @@ def _eligible(plan: ReadingPlan, table: Table, rules: CellRules, quantities: set
         quantities.update(computation.cells.numeric)
         steps[rows[truth == 0]] = 2 * at
         steps[rows[np.isnan(truth)]] = 2 * at + 1
-        if not (meets := truth == 1).any():
-            if plan.consent:
-                raise Declined(f"data.where: leaves this site too few people, after {criterion.text}")
+        meets = truth == 1
+        if plan.consent and meets.sum() < plan.config.privacy.smallest_cell:
+            raise Declined(TOO_FEW_ELIGIBLE)
+        if not meets.any():
             raise InputError(
                 f"data.where: no row of {table.path} is left after {criterion.text}. Change the criterion or, if "
                 "that is one site's table, name the other sites in runtime.sites."

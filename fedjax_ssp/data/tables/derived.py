@@ -30,11 +30,6 @@ class Undefined(NamedTuple):
     cells: TableCells
     rows: np.ndarray  # a mask
 
-    @property
-    def without_cells(self) -> str:
-        """The refusal as a site's coordinator may see it."""
-        return f"{self.expression.source.key}: {self.expression.text} is undefined in some row at this site. {_REMEDY}"
-
     def error(self) -> InputError:
         """Return the refusal of the first of the rows."""
         table, row = self.cells.table, int(self.rows.argmax())

@@ -67,6 +67,7 @@ def _read(plan: ReadingPlan, tables: TableSet) -> tuple[Dataset, Unsorted, Unsor
     require_named_columns(plan)
     eligible = cohort.select(plan, with_site)
     parsed = reader_for(plan.how)(plan).read(eligible.tables)
+    cohort.require_enough_people(plan, parsed.people.ids, parsed.tables.rows)
     cohort.check_used_rows(plan, eligible, parsed.tables.all)
     is_test = held_out_rows(plan, eligible, parsed)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from fedjax_ssp.config.formula import model_columns
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.tables import site_rules
 from fedjax_ssp.data.tables.expression_cells import TableCells
@@ -36,6 +37,8 @@ def require_columns(plan: ReadingPlan, tables: Sequence[Table]) -> None:
                 raise MissingColumn(str(error), name, key)
             site_rules.require_no_identifier(plan, tables, name, key)
             checked.add(name)
+    for name, key in ({} if plan.how.model else model_columns(plan.config)).items():
+        site_rules.require_not_forbidden(plan, name, key)
     if plan.by and plan.by not in checked:
         site_rules.require_not_forbidden(plan, plan.by, "data.by")
         if all(plan.by in table.cells for table in tables):

@@ -1,6 +1,5 @@
 """Finds the rows that `data.test_where` holds out for testing."""
 
-import logging
 from typing import NoReturn
 
 import numpy as np
@@ -13,7 +12,6 @@ from fedjax_ssp.data.tables.plan import ReadingPlan
 from fedjax_ssp.errors import Declined, InputError
 
 _KEY = "data.test_where"
-_log = logging.getLogger(__name__)
 
 
 def held_out_rows(plan: ReadingPlan, cohort: Cohort, parsed: Parsed) -> np.ndarray | None:
@@ -26,7 +24,7 @@ def held_out_rows(plan: ReadingPlan, cohort: Cohort, parsed: Parsed) -> np.ndarr
     truth = joined([meets[eligible.cells.index.isin(used.cells.index)] for meets, eligible, used in pairs])
     if (is_unknown := np.isnan(truth)).any():
         remedy = "Exclude such rows with data.where, or decide them with missing(...)."
-        _refuse(plan, parsed, is_unknown, f"is neither true nor false, since a value is missing. {remedy}")
+        _refuse(parsed, is_unknown, f"is neither true nor false, since a value is missing. {remedy}")
     is_test = truth == 1
     if not is_test.any() and not (plan.consent or plan.how.is_one_site):
         raise InputError(f"{_KEY}: no row of {plan.origin} meets it")
@@ -35,7 +33,6 @@ def held_out_rows(plan: ReadingPlan, cohort: Cohort, parsed: Parsed) -> np.ndarr
         who = "a copy of a training row" if parsed.people.column == COPIES else "a row of someone who is trained on"
         flag = "the site's --group-column none" if plan.consent else 'data.group_column = "none"'
         _refuse(
-            plan,
             parsed,
             is_shared,
             f"holds out {who}, which would flatter the scores. Split by something that is the same in all of a "
@@ -46,7 +43,9 @@ def held_out_rows(plan: ReadingPlan, cohort: Cohort, parsed: Parsed) -> np.ndarr
 
 def _require_training_rows(plan: ReadingPlan, parsed: Parsed, is_test: np.ndarray) -> None:
     advice = "To test on a whole site, leave it out with runtime.sites, and evaluate the model there."
-    if is_test.all():
+    ids = parsed.people.ids
+    people = np.count_nonzero(~is_test) if ids is None else len(np.unique(ids[~is_test]))
+    if people < (plan.config.privacy.smallest_cell if plan.consent else 1):  # a site says the same of 0 as of a few
         where = "this site too few people" if plan.consent else f"no row of {plan.origin}"
         raise Declined(f"{_KEY}: leaves {where} to train on. {advice}")
     if parsed.devices is not None and not plan.consent:
@@ -54,14 +53,11 @@ def _require_training_rows(plan: ReadingPlan, parsed: Parsed, is_test: np.ndarra
             raise InputError(f"{_KEY}: leaves the site {site!r} no row to train on. {advice}")
 
 
-def _refuse(plan: ReadingPlan, parsed: Parsed, rows: np.ndarray, problem: str) -> NoReturn:
-    """Refuse the first of some rows. A site's coordinator learns the problem, and not the row."""
+def _refuse(parsed: Parsed, rows: np.ndarray, problem: str) -> NoReturn:
+    """Refuse the first of some rows."""
     row = int(rows.argmax())
     for table in parsed.tables.all:
         if row < len(table.cells):
             break
         row -= len(table.cells)
-    if plan.consent:
-        _log.warning("%s", table.located(row, f"{_KEY}: {problem}"))
-        raise Declined(f"{_KEY}: in some row at this site, it {problem}")
     raise table.error(row, f"{_KEY}: {problem}")

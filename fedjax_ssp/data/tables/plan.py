@@ -169,8 +169,10 @@ def make_plan(origin: str, train: Tables, config: Config, how: Reading) -> Readi
         categories.add(device)
     ignored = set(column_names(keys.ignore_columns))
     if not (features or how.describes or how.model):  # what a derived outcome is made of would give it away
-        outcomes = variables.used_by(filter(None, [label, time]))
-        ignored.update(name for outcome in outcomes.values() for name in outcome.columns if name not in of_fit)
+        # Nor is what an offset or a weight is made of a term, so its missing values must leave no row out.
+        no_terms = [part.name for part in (config.expressions.offset, config.expressions.weights) if part]
+        behind = variables.used_by(filter(None, [label, time, *no_terms]))
+        ignored.update(name for variable in behind.values() for name in variable.columns if name not in of_fit)
     if adds_site and SITE not in used:
         ignored.add(SITE)
     for name in names - {label, time, text, device}:

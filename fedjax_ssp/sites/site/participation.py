@@ -84,10 +84,13 @@ class Participation:
             raise FinalRefusal(f"{_STRICTER}: {error}", error.code) from error
         except Declined as error:
             raise Declined(f"{_STRICTER}: {error}") from error
+        if policy.secure_sum and not self._first_policy.secure_sum and self._kind == "evaluate":
+            raise Declined(f"{_STRICTER}: it demands secure aggregation, and the sums for a calibration are not masked")
         old = self._first_policy.consent()
         new = policy.consent()
         newly_ignored = set(new.ignored) - set(old.ignored)
-        if any(new.forbids(column) or column in newly_ignored for column in self._columns):
+        # The term site is used even where only_columns lacks it, so only a change counts.
+        if any((new.forbids(name) and not old.forbids(name)) or name in newly_ignored for name in self._columns):
             raise Declined(f"{_STRICTER}: it forbids a column that the study uses")
         no_longer_released = set(old.columns) - set(new.columns)
         if no_longer_released.intersection(self._columns) or set(old.classes) - set(new.classes):

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from fedjax_ssp.analysis.settings import for_newton, refuse_analysis
+from fedjax_ssp.analysis.settings.validation import refuse_masked_folds
 from fedjax_ssp.config import KEYS, Config, DataConfig, code_references, flatten, keys_where, with_keys
 from fedjax_ssp.config.formula import SITE, model_categories
 from fedjax_ssp.disclosure.studies import DESCRIBE, EVALUATE, REGRESSION, STUDIES, TRAIN
 from fedjax_ssp.disclosure.study_names import StudyName
 from fedjax_ssp.errors import Declined
-from fedjax_ssp.inputs.text import column_names
+from fedjax_ssp.inputs.text import column_name, column_names
 from fedjax_ssp.sites.coordinator.offer import HUB_KEYS, NOT_SENT
 from fedjax_ssp.sites.messages import FinalRefusal, RefusalCode
 from fedjax_ssp.sites.site.policy_file import FILE, PolicyFile
@@ -44,6 +45,7 @@ class Policy(PolicyFile):
             refuse_analysis(config, kind)
         if config.is_exact_fit:
             config = for_newton(config)
+            refuse_masked_folds(config)
         if self.data and self.data.categories and kind != EVALUATE.name:  # a model has its own
             config = with_keys(config, {"data.categories": self.data.categories})
         own_copies = {key: self._own_copy(key, keys[key]) for key in HUB_KEYS if keys[key] is not None}
@@ -126,6 +128,11 @@ class Policy(PolicyFile):
         """Refuse `[data]` keys that differ from the site's own. Its group column stands whatever is asked."""
         if not self.data:
             return
+        own = self.data
+        if by := column_name(asked.by or ""):  # a derived one is an expression, which the officer is shown
+            named = column_names([*own.features, asked.label_column, own.by, *asked.derive])
+            if by in column_names(own.ignore_columns) or (own.features and by not in named):
+                raise Declined(f"data.by: the coordinator asks for {by[:200]}, which this site's --config leaves out")
         for key in sorted(self.data.model_fields_set - {"source", "test", "devices", "group_column", "tokenizer"}):
             matters_to_scoring = KEYS[f"data.{key}"].kept_for_new_rows or key in ("features", "ignore_columns")
             if kind == EVALUATE.name and not matters_to_scoring:

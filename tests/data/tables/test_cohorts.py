@@ -196,15 +196,17 @@ def test_a_site_judges_a_variable_by_its_sources(read, caplog):
 @pytest.mark.parametrize("name", ["patient_id", "token"])
 def test_a_filter_cannot_pass_one_persons_visits_off_as_people(read, name):
     visits = pd.concat([ROWS[:40].assign(year=2000 + visit) for visit in range(8)])
-    data = read(visits.rename(columns={"patient_id": name}), Reading(Consent()), where=["age <= 11"])
-    assert data.group_column == name and len(set(data.train.group)) == 2 and name not in data.tabular.names
+    visits = visits.rename(columns={"patient_id": name})
+    data = read(visits, Reading(Consent()), where=["age <= 14"])
+    assert data.group_column == name and len(set(data.train.group)) == 5 and name not in data.tabular.names
+    with pytest.raises(Declined, match="too few people"):
+        read(visits, Reading(Consent()), where=["age <= 11"])
 
 
-def test_a_site_tells_the_coordinator_no_cell(read, caplog):
-    with pytest.raises(Declined) as refusal:
+def test_a_site_tells_the_coordinator_no_cell(read):
+    with pytest.raises(fs.InputError, match=f"weight is {ROWS.weight[1]}") as refusal:
         read(how=Reading(Consent()), derive={"x": "weight / (age - 11)"})
-    assert "line" not in str(refusal.value) and str(ROWS.weight[1]) not in str(refusal.value)
-    assert f"weight is {ROWS.weight[1]}" in caplog.text
+    assert not isinstance(refusal.value, Declined)  # whose message the coordinator would get
     with pytest.raises(MissingColumn) as absent:
         read(how=Reading(Consent()), where=["wieght > 1"])
     assert "weight" not in absent.value.for_coordinator()

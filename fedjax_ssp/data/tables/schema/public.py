@@ -111,6 +111,20 @@ def refuse_chosen_rows(config: Config) -> None:
                 "refusal is not noised. So privacy.level = example refuses it; only features may be derived. Have "
                 "each site prepare its table."
             )
+    _refuse_derived_categories(config)
+
+
+def _refuse_derived_categories(config: Config) -> None:
+    """Refuse the keys by which one row's derived value could stop a site: an unlisted level, or one level too many."""
+    variables = config.expressions.variables
+    categories = {*column_names(config.data.categories), *listed_in(config)}
+    for name in variables:
+        is_number = variables.original(name) in variables and not variables.levels(name)
+        if name in column_names(config.data.levels) or (is_number and name in categories):
+            raise Declined(
+                f"data.derive.{name}: a site's refusal of one row's category is not noised. So under privacy.level = "
+                "example, derive categories as texts, with if_else, and leave them out of data.levels."
+            )
 
 
 def refuse_windows(config: Config) -> None:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict
 from fedjax_ssp.analysis.ask import Analysis, Request, SampleQuestion, SiteQuestion, SumQuestion
 from fedjax_ssp.analysis.validation import TestRows
 from fedjax_ssp.data.encoding import read_encoding
+from fedjax_ssp.errors import Declined
 from fedjax_ssp.models.factory import build_network
 from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.net import wire
@@ -62,6 +63,8 @@ class Analyst(ABC):
         if isinstance(question, SumQuestion):
             return {"answer": self._study.summand(self._part_of_sum(question, arguments))}
         if isinstance(question, SampleQuestion):
+            if self._study.demands_masks:
+                raise Declined(f"privacy.secure_sum: the answer to {name} is about one site, and cannot be masked")
             answer = self._about_sample(question, arguments)
         else:
             answer = self._own_answer(question, arguments)
