@@ -49,6 +49,7 @@ def describe(config: Config, given: Dataset | Frames | None, out: Path | None) -
         emptied = _emptied_sites(table.data, sites, config)
     tables = {name: SiteTable(rows.data, rows.rows, config, min_cell_size) for name, rows in sites.items()}
     at_real_sites = rehearsal.refusals_to_start({} if ALL in sites else sites, config, None)
+    at_real_sites += rehearsal.findings_on_log_rank({} if ALL in sites else tables, config)
     local = LocalRows(tables if min_cell_size == 1 else {}, emptied)
     return DESCRIBE.run(LocalAsk(local, out, tables, at_real_sites), config)
 

@@ -16,31 +16,41 @@ that it is too small. Any other error's message stays at the site.
 These files apply the rules to the figures:
 
     cells.py          small cells, and the rounding of counts
+    exclusions.py     the numbers of rows that a filter leaves out
     means.py          means and standard deviations, and the dominance rule
-    quantiles.py      histograms
-    survival.py       the counts behind survival curves
-    tables.py         Table 1 and the summary of a table's columns, made with the four files above
+    quantiles.py      histograms, and the finer ones for quartiles
+    survival.py       the counts behind survival curves, and the log-rank sums
+    tables.py         a table's levels and small cells, and the summary of its columns
+    groups.py         the groups of `data.by`, and the rows that are in none
+    description.py    a site's part of Table 1, made with the files above
     site_file.py      the summary that a site sends before it trains or fits
     private_file.py   the same summary under DP-SGD
-    scores.py         a model's scores, during training and in `evaluate`
-    regression.py     a regression's terms, rare levels and leverage
+    scores.py         a model's scores, during training and in `evaluate`, and the sums for its calibration
+    subgroups.py      the same scores by `data.by`
+    regression.py     a regression's terms, rare levels and leverage, and a site's own estimates
+    interactions.py   the cells that a formula's interactions and splines set apart
+    weights.py        propensity weights that rest on a few people
+    hazards.py        the baseline hazard of Cox's model
+    own_trainer.py    the counts of a site's own trainer, whose weights and metrics cannot be checked
 
 These look at more than one answer:
 
     limits.py         counts the questions that a site has answered under one approval
     differencing.py   finds what two studies would reveal together
-    review.py         checks a study against the site's own table, before it is approved
+    review.py         checks a study against the site's own table, and says whether a protocol's analyses all round
 
 These explain the rules to people:
 
-    wording.py        the approval text, `--dry-run` and the manual's table, all made from `studies/`
+    wording.py        the approval text, `--dry-run` and the manual's table, all made from `studies/`. An approval
+                      stores a hash of each output's words and fields, and covers no other.
     rehearsal.py      what a run on local files says that real sites would refuse
 
 `study_names.py` has only the names of the kinds of study, for the commands that read no table.
 
 Three protections are in other packages:
 
-- Identifier columns and forbidden columns never get this far. The reader drops them (`data/tables/consent.py`).
+- Identifier columns and forbidden columns never get this far. The reader drops them, and refuses an expression
+  that reads one (`consent.py`, `site_rules.py` and `expression_checks.py` in `data/tables/`).
 - DP-SGD adds noise to model updates, and secure aggregation masks updates and sums (`sites/differential_privacy/` and
   `sites/secure_aggregation/`). Without them, a dishonest coordinator could work out rows from updates or sums.
 - Each regression family says which rows count as having an event (`Family.outcome_cells` in `models/families/`).

@@ -10,8 +10,8 @@ from fedjax_ssp.data.tables.schema.file_summary import event_codes_in
 from fedjax_ssp.data.tables.schema.table_summary import TableSummary
 from fedjax_ssp.data.tables.spelling import is_among
 from fedjax_ssp.disclosure.cells import rounded, rounded_shares, rounding_step
-from fedjax_ssp.disclosure.exclusions import excludes_few, released_ineligible
-from fedjax_ssp.disclosure.groups import groups_in, other_rows, safe_values, values_to_sum
+from fedjax_ssp.disclosure.exclusions import released_ineligible
+from fedjax_ssp.disclosure.groups import followed_in, groups_in, has_small_count, safe_values, values_to_sum
 from fedjax_ssp.disclosure.means import Mean, mean_of_quantity, released_mean
 from fedjax_ssp.disclosure.quantiles import Bars, released_bars, released_histogram
 from fedjax_ssp.disclosure.survival import released_life_table, released_log_rank
@@ -55,21 +55,21 @@ class Description(NamedTuple):
     ineligible: list[int] | None  # the rows that `data.where` has left out
 
 
-def released_description(table: SiteTable) -> Description | None:
-    """Return the site's part of Table 1, or None if it has too few people."""
+def released_description(table: SiteTable, must_round: bool = False) -> Description | None:
+    """Return the site's part of Table 1, or None if it has too few people. A protocol may set `must_round`."""
     if table.people.total(len(table.rows)) < table.people.min_cell_size:
         return None
-    return _Describer(table).description()
+    return _Describer(table, must_round).description()
 
 
 class _Describer:
     """Settles the rounding, the names and the caps once for a site, so that all its figures share them."""
 
-    def __init__(self, table: SiteTable) -> None:
+    def __init__(self, table: SiteTable, must_round: bool) -> None:
         self._table = table
         self._groups = groups_in(table)
         self._everyone = np.arange(len(table.rows))
-        self._rounding = rounding_step(self._has_small_cell(), table.people.min_cell_size)
+        self._rounding = rounding_step(must_round or has_small_count(table), table.people.min_cell_size)
         self._names = {column: self._named(column) for column in table.columns if table.levels[column] is not None}
         self._quantities = {column: table.values(column) for column in table.columns if column not in self._names}
         if table.by:
@@ -105,17 +105,6 @@ class _Describer:
             self._log_rank(),
             released_ineligible(table.data, self._rounding),
         )
-
-    def _has_small_cell(self) -> bool:
-        """Return whether any count is a small cell: in the whole, in a group, in no group, or of excluded rows."""
-        table = self._table
-        if excludes_few(table.data, table.people.min_cell_size):
-            return True
-        parts = [table]
-        if table.by:
-            others = other_rows(len(table.rows), self._groups.values())
-            parts += [table.part(places) for places in (*self._groups.values(), others) if len(places)]
-        return any(part.has_small_cell() or part.has_few_followed() for part in parts)
 
     def _named(self, column: str) -> list[str]:
         """Return the categories or codes that may be named. Every group is counted under the same names."""
@@ -175,8 +164,7 @@ class _Describer:
         table = self._table
         if not (table.by and table.time):
             return None
-        groups = {name: table.part(places).followed() for name, places in self._groups.items()}
-        return released_log_rank(groups, bool(table.rare_levels(table.by)), self._rounding)
+        return released_log_rank(followed_in(table), bool(table.rare_levels(table.by)), self._rounding)
 
 
 def _with_rounded_counts(whole: Group, groups: dict[str, Group], by: str, step: int) -> tuple[Group, dict[str, Group]]:

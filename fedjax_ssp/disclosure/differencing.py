@@ -27,6 +27,7 @@ from fedjax_ssp.storage.folder import writing
 _BUCKETS = 4096
 _MAX_CHOICES = 20_000  # of small cells that are tried together
 _ALMOST_ONE = 1 - 1e-6
+_Sets = dict[bytes, np.ndarray]  # masks of rows, by their hashes
 
 
 class DamagedHistory(InputError):
@@ -48,6 +49,7 @@ class Footprint(NamedTuple):
     row_buckets: np.ndarray = np.zeros((0, _BUCKETS), int)
     derived: np.ndarray = np.array([], str)  # the columns that an expression has computed
     is_filtered: np.ndarray = np.array(False)
+    drops_rows: np.ndarray = np.array(False)  # whether the first set is only summarised, and the second is fitted
 
     @property
     def name(self) -> str:
@@ -169,8 +171,14 @@ class _Rows:
 
     def singles_out(self, earlier: Sequence[Footprint], new: Footprint, column: str | None, min_cell_size: int) -> bool:
         """Return whether the new study's sums of a column, or else its counts, give a sum over a few people."""
-        before = self._sets(earlier, column)
-        after = before | self._sets([new], column)
+        # A fit's summary has rounded means of the rows that it drops too. That must not excuse exact sums over them.
+        return any(
+            self._adds_exposure(self._sets(earlier, column, skip), self._sets([new], column, skip), min_cell_size)
+            for skip in (False, True)
+        )
+
+    def _adds_exposure(self, before: _Sets, new: _Sets, min_cell_size: int) -> bool:
+        after = before | new
         if len(after) == len(before):
             return False
         name = b"".join([*before, b"and", *after])
@@ -179,12 +187,12 @@ class _Rows:
             self._found[name] = self._exposure([*after.values()], min_cell_size) > exposed_before
         return self._found[name]
 
-    def _sets(self, studies: Sequence[Footprint], column: str | None) -> dict[bytes, np.ndarray]:
+    def _sets(self, studies: Sequence[Footprint], column: str | None, skips_summaries: bool) -> _Sets:
         """Return the different sets of rows over which the studies sum a column."""
         sets = {}
         for study in studies:
             has_value = True if column is None else study.has_value[study.columns.tolist().index(column)]
-            for members in study.groups & has_value:
+            for members in study.groups[int(skips_summaries and study.drops_rows) :] & has_value:
                 mask = np.zeros(len(self._person), bool)
                 mask[self._places[id(study)]] = members
                 sets[hashlib.sha256(mask.data).digest()] = mask

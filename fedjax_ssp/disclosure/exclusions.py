@@ -1,5 +1,7 @@
 """What may leave a site about the rows that `data.where` excludes: only their numbers, by the rule for counts."""
 
+from itertools import accumulate
+
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.flow import total_ineligible
 from fedjax_ssp.disclosure.cells import rounded
@@ -8,6 +10,12 @@ from fedjax_ssp.disclosure.cells import rounded
 def excludes_few(data: Dataset, min_cell_size: int) -> bool:
     """Return whether some step leaves out the rows of 1 to K - 1 people. All the study's counts are then rounded."""
     return any(0 < site.fewest_people < min_cell_size for site in data.excluded.values())
+
+
+def remaining_rows(data: Dataset) -> list[int]:
+    """Return the number of rows that are read, and the number that remain after each step of the reader."""
+    steps = [*(total_ineligible(data.excluded) or ()), data.unlabelled]
+    return list(accumulate(reversed(steps), initial=len(data.train.y)))[::-1]
 
 
 def released_ineligible(data: Dataset, rounding: int) -> list[int] | None:

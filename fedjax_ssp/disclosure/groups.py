@@ -9,6 +9,7 @@ from collections.abc import Collection
 import numpy as np
 
 from fedjax_ssp.disclosure.cells import People
+from fedjax_ssp.disclosure.exclusions import excludes_few
 from fedjax_ssp.disclosure.means import capped, has_a_mean
 from fedjax_ssp.disclosure.tables import SiteTable
 
@@ -24,6 +25,22 @@ def groups_in(table: SiteTable) -> dict[str, np.ndarray]:
         for level in table.levels[table.by] or ()
         if level.people >= table.people.min_cell_size
     }
+
+
+def followed_in(table: SiteTable) -> dict[str, tuple[np.ndarray, People]]:
+    """Return the signed times and the people of each group, for the log-rank test."""
+    return {name: table.part(places).followed() for name, places in groups_in(table).items()} if table.time else {}
+
+
+def has_small_count(table: SiteTable) -> bool:
+    """Return whether a description has a small cell: in the whole, in a group, in no group, or of excluded rows."""
+    if excludes_few(table.data, table.people.min_cell_size):
+        return True
+    parts = [table]
+    if table.by:
+        groups = groups_in(table).values()
+        parts += [table.part(places) for places in (*groups, other_rows(len(table.rows), groups)) if len(places)]
+    return any(part.has_small_cell() or part.has_few_followed() for part in parts)
 
 
 def other_rows(rows: int, groups: Collection[np.ndarray]) -> np.ndarray:
@@ -74,4 +91,7 @@ def summed_rows(table: SiteTable) -> tuple[list[np.ndarray], np.ndarray]:
         if table.by and table.levels[column] is None:
             values = table.values(column)
             is_summed[place] = values_to_sum(values, table.people, groups) == values
-    return [table.rows, *(table.rows[places] for places in groups)], is_summed
+    sets = [table.rows[places] for places in groups]
+    if table.time:  # the log-rank sums are over the rows that have both a time and an outcome
+        sets += [rows[table.data.train.y[rows, 1] == 1] for rows in sets]
+    return [table.rows, *sets], is_summed

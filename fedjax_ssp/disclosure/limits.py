@@ -13,12 +13,20 @@ RIDGE_ITERATIONS = 120  # a fit with a ridge follows one without
 CHECKS = 5  # of a regression's terms, of its leverage, and of each further question about the fit
 SCORINGS = 5  # of a finished model
 EVALUATIONS = 1000  # during training
+UNSEEN_FOLDS = 20  # the most fits that an automatic approval covers
 FILE = "answered.txt"
 
 
 def fits(config: Config) -> int:
     """Return in how many fits a site takes part: the whole one, and those that leave out each other site."""
     return (config.eval.max_folds or 1) if config.eval.leave_site_out else 1
+
+
+def folds_concern(config: Config) -> str | None:
+    """Return why so many fits need a person's approval. The coordinator chooses their number, and so the limits."""
+    if fits(config) <= UNSEEN_FOLDS:
+        return None
+    return f"The study may fit its model {fits(config):,} times. Check that it has so many sites to leave out in turn."
 
 
 def iterations(config: Config) -> int:

@@ -48,9 +48,13 @@ def unnamed_level_refusal(column: str) -> str:
 
 
 def rare_levels(table: SiteTable, only_text: bool = False) -> list[str]:
-    """Return the levels that 1 to K - 1 of a site's people have, as `column = level`."""
+    """Return the levels that 1 to K - 1 people have, in a site's table or in the rows that a fit keeps."""
+    parts = [table]
+    if table.config.model.missing_values == "drop" and not (is_complete := table.is_complete()).all():
+        parts.append(table.part(np.flatnonzero(is_complete)))
     columns = table.data.tabular.categories if only_text else table.columns
-    return [printable(f"{column} = {level}") for column in columns for level in table.rare_levels(column)]
+    rare = (f"{column} = {level}" for column in columns for part in parts for level in part.rare_levels(column))
+    return [*map(printable, dict.fromkeys(rare))]
 
 
 def rare_levels_concern(levels: Sequence[str], config: Config) -> str | None:

@@ -14,8 +14,10 @@ from fedjax_ssp.data.tables.schema.public import listed_in
 from fedjax_ssp.data.tables.schema.question import OwnRows
 from fedjax_ssp.data.tables.spelling import is_among
 from fedjax_ssp.disclosure.cells import People
+from fedjax_ssp.disclosure.groups import followed_in
 from fedjax_ssp.disclosure.regression import rare_levels, unnamed_level_refusal
 from fedjax_ssp.disclosure.site_file import rare_label_refusal, unnameable_labels
+from fedjax_ssp.disclosure.survival import log_rank_concern
 from fedjax_ssp.disclosure.tables import SiteTable
 
 _MAX_LOGGED = 10
@@ -48,7 +50,7 @@ def refusals_to_start(sites: Mapping[str, OwnRows], config: Config, encoding: En
     names_each_label = encoding and encoding.classes and not config.data.positive
     for site, rows in sites.items():
         people = People(rows.ids, min_cell_size)
-        if encoding and people.total(len(rows.rows)) < min_cell_size:
+        if (encoding or config.data.where) and people.total(len(rows.rows)) < min_cell_size:
             refusals.append(f"Site {site!r} would refuse: it has fewer than {min_cell_size} people.")
         elif names_each_label and unnameable_labels(rows.data.train.y[rows.rows], people, config, Consent()):
             refusals.append(f"Site {site!r} would refuse: {rare_label_refusal(config)}")
@@ -88,6 +90,16 @@ def findings_on_levels(tables: Mapping[str, SiteTable], config: Config) -> list[
                 f"have {'; '.join(rare[:_MAX_LOGGED])}."
             )
     return findings
+
+
+def findings_on_log_rank(tables: Mapping[str, SiteTable], config: Config) -> list[str]:
+    """Return which sites would not send their log-rank sums automatically."""
+    return [
+        f"Site {site!r} would need its officer's approval, or --allow-small-cells, since few people are behind its "
+        "log-rank sums."
+        for site, table in tables.items()
+        if log_rank_concern(followed_in(table), min_cell_size_at_sites(config))
+    ]
 
 
 def log_findings(findings: list[str]) -> None:

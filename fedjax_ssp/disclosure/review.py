@@ -1,6 +1,6 @@
 """What a site finds out about a study from its own table, before it answers anything."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,9 +8,11 @@ import numpy as np
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.disclosure.differencing import Footprint, History, footprint_of
-from fedjax_ssp.disclosure.groups import summed_rows
+from fedjax_ssp.disclosure.exclusions import excludes_few, remaining_rows
+from fedjax_ssp.disclosure.groups import followed_in, has_small_count, summed_rows
 from fedjax_ssp.disclosure.regression import rare_levels, rare_levels_concern
 from fedjax_ssp.disclosure.site_file import SiteFile
+from fedjax_ssp.disclosure.survival import log_rank_concern
 from fedjax_ssp.disclosure.tables import SiteTable
 
 
@@ -20,12 +22,14 @@ class Review(NamedTuple):
     footprint: Footprint | None = None
     differences: tuple[str, ...] = ()  # how this study and earlier ones would single people out
     rare_levels: tuple[str, ...] = ()  # under a regression: of categories, and of numeric codes
-    rare_categories: str | None = None  # why those of categories keep it from being approved automatically
+    small_cells: str | None = None  # how its exact sums could expose a few people
+    row_counts: tuple[int, ...] = ()  # after each step from the rows that are read to those that are used
+    rounds_counts: Callable[[], bool] = bool  # only a protocol asks, and finding out takes a pass over the table
 
     def concerns(self, allow_small_cells: bool) -> list[str]:
         """Return why the study cannot be approved automatically."""
-        if self.rare_categories and not allow_small_cells:
-            return [*self.differences, f"{self.rare_categories} --allow-small-cells lets such studies through."]
+        if self.small_cells and not allow_small_cells:
+            return [*self.differences, f"{self.small_cells} --allow-small-cells lets such studies through."]
         return list(self.differences)
 
 
@@ -34,37 +38,64 @@ def review_description(table: SiteTable, config: Config, history: History, secre
     groups, is_summed = summed_rows(table)
     footprint = footprint_of(table.data, groups, config, secret)
     footprint.has_value[: len(is_summed)] &= is_summed
-    return _review(footprint, config, history)
+    small_cells = log_rank_concern(followed_in(table), table.people.min_cell_size)
+    review = _review(table.data, footprint, config, history)
+    return review._replace(small_cells=small_cells, rounds_counts=lambda: has_small_count(table))
 
 
 def review_evaluation(
     data: Dataset, subgroups: Iterable[np.ndarray], config: Config, history: History, secret: bytes
 ) -> Review:
     """Review an evaluation, which sums over all the rows and over each subgroup."""
-    return _review(footprint_of(data, [np.arange(len(data.train.y)), *subgroups], config, secret), config, history)
+    footprint = footprint_of(data, [np.arange(len(data.train.y)), *subgroups], config, secret)
+    review = _review(data, footprint, config, history)
+    return review._replace(rounds_counts=lambda: excludes_few(data, config.privacy.smallest_cell))
 
 
 def review_file(file: SiteFile, config: Config, history: History, secret: bytes) -> Review:
     """Review a regression or a training run."""
-    groups = [*file.groups(), *_by_treatment(file.table, config)]
-    review = _review(footprint_of(file.table.data, groups, config, secret), config, history)
+    data = file.table.data
+    groups = [*file.groups(), *_by_treatment(data, file.fitted_rows, config)]
+    footprint = footprint_of(data, groups, config, secret)._replace(drops_rows=np.array(file.drops_rows))
+    review = _review(data, footprint, config, history)._replace(rounds_counts=lambda: file.rounding > 1)
     if not config.is_exact_fit:
         return review
     # A rare numeric code is mostly rare at all the sites, and the fit is then refused before any derivative is asked
     # for. So it stops only the derivatives, and nobody waits for an approval that would lead nowhere.
     of_categories = rare_levels_concern(rare_levels(file.table, only_text=True), config)
-    return review._replace(rare_levels=tuple(rare_levels(file.table)), rare_categories=of_categories)
+    return review._replace(
+        rare_levels=tuple(rare_levels(file.table)),
+        small_cells=of_categories,
+        row_counts=(*review.row_counts, len(file.table.rows), len(file.fitted_rows)),
+    )
 
 
-def _by_treatment(table: SiteTable, config: Config) -> list[np.ndarray]:
+def review_fit(data: Dataset, rows: np.ndarray, config: Config, history: History, secret: bytes) -> Review:
+    """Review the rows that a regression uses, where the agreed terms make them others than were expected."""
+    groups = [rows, *_by_treatment(data, rows, config)]
+    return _review(data, footprint_of(data, groups, config, secret), config, history)
+
+
+def must_all_round(reviews: Sequence[Review], min_cell_size: int) -> bool:
+    """Return whether all the analyses of a protocol must round their counts.
+
+    One's exact counts would undo another's rounding, and two exact counts that are close would give a small cell.
+    """
+    counts = np.unique([count for review in reviews for count in review.row_counts])
+    are_close = bool((np.diff(counts) < min_cell_size).any())
+    return len(reviews) > 1 and (are_close or any(review.differences or review.rounds_counts() for review in reviews))
+
+
+def _by_treatment(data: Dataset, rows: np.ndarray, config: Config) -> list[np.ndarray]:
     """Return the fitted rows with each treatment, over which the balance of a propensity model is summed."""
-    if not (propensity := config.expressions.propensity) or propensity.outcome.name not in table.columns:
+    columns = data.tabular.names or []
+    if not (propensity := config.expressions.propensity) or propensity.outcome.name not in columns:
         return []
-    treatment = table.values(propensity.outcome.name)
-    is_fitted = table.is_complete() if config.model.missing_values == "drop" else ~np.isnan(treatment)
-    return [table.rows[is_fitted & (treatment == value)] for value in np.unique(treatment[is_fitted])[:2]]
+    treatment = data.train.x[rows, columns.index(propensity.outcome.name)]
+    return [rows[treatment == value] for value in np.unique(treatment)[:2]]
 
 
-def _review(footprint: Footprint, config: Config, history: History) -> Review:
+def _review(data: Dataset, footprint: Footprint, config: Config, history: History) -> Review:
     """Compare the sets of rows that a study sums over with those of the site's earlier studies."""
-    return Review(footprint, tuple(history.concerns(footprint, config.privacy.smallest_cell)))
+    differences = tuple(history.concerns(footprint, config.privacy.smallest_cell))
+    return Review(footprint, differences, row_counts=tuple(remaining_rows(data)))

@@ -52,14 +52,24 @@ class SiteFile(DeviceFile):
         """The multiple to which all the counts of this study are rounded."""
         return rounding_step(self._has_small_cell(), self.min_cell_size)
 
+    def round_counts(self) -> None:
+        """Round even without a small cell, as a protocol may demand. Call it before the summary is made."""
+        self.rounding = self.min_cell_size
+
     @property
-    def _drops_incomplete_rows(self) -> bool:
+    def drops_rows(self) -> bool:
+        """Whether the study is a fit that leaves out the rows with a missing value."""
         return self._config.is_exact_fit and self._config.model.missing_values == "drop"
+
+    @property
+    def fitted_rows(self) -> np.ndarray:
+        """The rows that a regression is expected to use."""
+        return self._rows[self.table.is_complete()] if self.drops_rows else self._rows
 
     def groups(self) -> list[np.ndarray]:
         """Return each set of rows over which the study sends sums."""
-        if self._drops_incomplete_rows:
-            return [self._rows, self._rows[self.table.is_complete()], self._held]
+        if self.drops_rows:
+            return [self._rows, self.fitted_rows, self._held]
         return [self._rows, self._held, self._validation_rows]
 
     @property
@@ -118,7 +128,7 @@ class SiteFile(DeviceFile):
             lines_left_out={reason: lines for reason, lines in left_out.items() if lines},
             ineligible=released_ineligible(self._data, rounding),
             validation_examples=summary.validation_examples and rounded(summary.validation_examples, rounding),
-            incomplete=rounded((~self.table.is_complete()).sum(), rounding) if self._drops_incomplete_rows else None,
+            incomplete=rounded((~self.table.is_complete()).sum(), rounding) if self.drops_rows else None,
             rounding=rounding,
             value_labels={column: levels for column, levels in value_labels.items() if levels},
         )

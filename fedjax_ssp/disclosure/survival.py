@@ -7,6 +7,8 @@ import numpy as np
 from fedjax_ssp.data.survival import LifeTable, LogRankSums, life_table, log_rank_sums, times_and_events
 from fedjax_ssp.disclosure.cells import People, rounded
 
+_TINY_SITE = 10  # times K people. Below that, the log-rank sums can be searched for the order of the events.
+
 
 def released_life_table(y: np.ndarray, people: People, rounding: int) -> LifeTable | None:
     """Return cumulative events and censorings at round times, each rounded to a multiple of K.
@@ -24,6 +26,23 @@ def released_life_table(y: np.ndarray, people: People, rounding: int) -> LifeTab
     table = life_table(y, float(latest[min_cell_size - 1]))
     events, censored = (rounded(counts, min_cell_size).tolist() for counts in (table.events, table.censored))
     return LifeTable(rounded(table.rows, rounding), table.step, events, censored, min_cell_size)
+
+
+def log_rank_concern(groups: Mapping[str, tuple[np.ndarray, People]], min_cell_size: int) -> str | None:
+    """Return why a site's log-rank sums need a person's approval, or `--allow-small-cells`. They are not rounded."""
+    compared = [groups[name] for name in released_log_rank(groups, False, 1).groups]
+    events = [(times_and_events(y)[1], people) for y, people in compared]
+    if any(people.are_few(has_event) or people.are_few(~has_event) for has_event, people in events):
+        return (
+            f"In one of the groups, fewer than {min_cell_size} of your people have had the event, or have not had it. "
+            "The log-rank sums could show the coordinator their number."
+        )
+    if 0 < sum(len(y) for y, _ in compared) < _TINY_SITE * min_cell_size:
+        return (
+            f"The groups have fewer than {_TINY_SITE * min_cell_size} of your people. The log-rank sums could show the "
+            "coordinator the order of their events."
+        )
+    return None
 
 
 def released_log_rank(

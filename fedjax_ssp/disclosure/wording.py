@@ -1,5 +1,7 @@
 """The approval text, `--dry-run` and the manual's table, all made from the declarations in `studies/`."""
 
+import hashlib
+import json
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +19,14 @@ _SUMS_RISK = "Secure aggregation is off, so a dishonest coordinator could use th
 _UPDATES_RISK = (
     "DP-SGD and secure aggregation are off, so a dishonest coordinator could use the updates to reconstruct individual "
     "rows."
+)
+_ALL_ROUND = (
+    "Some count at this site, or the difference between two, is only a few people. So every analysis rounds its "
+    "counts. The exact numbers of rows in a regression can still be worked out, even from its published files."
+)
+_EACH_ROUNDS = (
+    "No small count has been found so far. If scoring a model brings one up, only that analysis rounds its counts, "
+    "and the exact counts of the others can narrow it down."
 )
 # For --dry-run. A field that is in none of these three is shown by its own name.
 _OF_THE_TABLE = {
@@ -86,8 +96,8 @@ def approval_text(kind: str, config: Config, asker: str, columns: str, rare_leve
     return "\n".join(lines)
 
 
-def protocol_text(heading: Mapping[str, str], analyses: Mapping[str, ShownStudy], asker: str) -> str:
-    """Return a protocol in words. What its analyses have in common is said once."""
+def protocol_text(heading: Mapping[str, str], analyses: Mapping[str, ShownStudy], asker: str, rounds: bool) -> str:
+    """Return a protocol in words, with what its analyses have in common said once. `rounds` if they all round."""
     lines = [
         f"  Protocol: {heading['title']}",
         f"  Who asks: {heading['investigator']}, through {asker}",
@@ -116,6 +126,8 @@ def protocol_text(heading: Mapping[str, str], analyses: Mapping[str, ShownStudy]
     rare = {name: [_about_rare_levels(s.rare_levels, s.config)] for name, s in analyses.items() if s.rare_levels}
     if rare:
         lines += ["  Rare at this site:", *paragraphs(rare)]
+    if len(analyses) > 1:
+        lines += ["  Counts:", *_paragraph(_ALL_ROUND if rounds else _EACH_ROUNDS)]
     leaving = {
         name: [
             f"{output.title}. {_text_of(output, study.config)}"
@@ -124,6 +136,12 @@ def protocol_text(heading: Mapping[str, str], analyses: Mapping[str, ShownStudy]
         for name, study in analyses.items()
     }
     return "\n".join([*lines, "  What will leave this site. Each limit holds for each analysis:", *paragraphs(leaving)])
+
+
+def output_hashes(kind: str, config: Config, analysis: str = "") -> list[str]:
+    """Return a hash of the words and the fields of each output. An approval covers only those that it has stored."""
+    described = ([analysis, each.title, _text_of(each, config), each.fields] for each in outputs_of(kind, config))
+    return [hashlib.sha256(json.dumps(output).encode()).hexdigest()[:16] for output in described]
 
 
 def _analyses_by_text(texts: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:

@@ -59,7 +59,8 @@ LOG_RANK = Output(
     "these differences. Whether any rows were left out of them.",
     "They cover the groups of {K} people or more, and are sent only if {K} people or more in those groups have had "
     "the event. They are not rounded, so the coordinator could work out counts of events that are rounded elsewhere, "
-    "and at a very small site the order of the events. It stores only the test over all sites.",
+    "and at a very small site the order of the events. It stores only the test over all sites. Where a count of events "
+    "is small, or the site is, automatic approval needs --allow-small-cells.",
     (_WITH_GROUPS, Condition("with `data.time_column`", lambda config: bool(config.data.time_column))),
 )
 

@@ -3,7 +3,7 @@
 import datetime
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
@@ -20,6 +20,7 @@ from fedjax_ssp.sites.site.audit import AuditLog, os_user
 from fedjax_ssp.storage.folder import writing
 
 State = Literal["waiting", "approved", "refused"]
+_UNLISTED = "its approval does not list all that would now leave this site"
 
 
 class Study(BaseModel):
@@ -29,6 +30,7 @@ class Study(BaseModel):
     hash: str
     kind: ApprovalKind
     words: str  # the text that is approved
+    outputs: list[str] = []  # the hash of each that the text lists
     concerns: list[str] = []  # why it cannot be approved automatically
     state: State = "waiting"
     by_officer: bool = False  # whether a person decided, who was shown the concerns
@@ -36,6 +38,11 @@ class Study(BaseModel):
     # Of a protocol: the footprints in the history and the rows of each analysis, whose differences are the concerns.
     covered: list[str] = []
     columns: dict[str, list[str]] = {}  # of a protocol: those that each analysis reads
+    rounds_counts: bool = False  # of a protocol: whether all its analyses do
+
+    def lists(self, outputs: Iterable[str]) -> bool:
+        """Return whether the text lists these outputs. One from an earlier release may not."""
+        return set(outputs) <= set(self.outputs)
 
     def shown(self) -> str:
         """Return the study as it is shown to whoever decides on it, with no control characters."""
@@ -91,7 +98,9 @@ class Studies:
             if stored and stored.state == "refused":
                 return stored
             if study.state == "approved":
-                self._log.record("waiting", study=study.hash, reason="it could now single out a few people")
+                is_listed = stored is None or stored.lists(study.outputs)
+                reason = "it could now single out a few people" if is_listed else _UNLISTED
+                self._log.record("waiting", study=study.hash, reason=reason)
             return self._save(study.model_copy(update={"concerns": concerns, "state": "waiting"}))
 
     def decide(self, study: Study, state: State, decider: str, by_officer: bool = True) -> Study:

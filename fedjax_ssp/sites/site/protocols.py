@@ -13,9 +13,9 @@ from fedjax_ssp.config.hashed import approved_values
 from fedjax_ssp.config.protocol import SETTLED_BY_MODEL, Offer, OfferedAnalysis
 from fedjax_ssp.disclosure.differencing import differences
 from fedjax_ssp.disclosure.gate import reason_for_coordinator
-from fedjax_ssp.disclosure.review import Review
+from fedjax_ssp.disclosure.review import Review, must_all_round
 from fedjax_ssp.disclosure.study_names import PROTOCOL
-from fedjax_ssp.disclosure.wording import protocol_text
+from fedjax_ssp.disclosure.wording import output_hashes, protocol_text
 from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.net.trust.certificates import write_private
 from fedjax_ssp.sites.messages import FinalRefusal, OpenStudy
@@ -50,6 +50,12 @@ class Accepted(NamedTuple):
     @property
     def expires(self) -> datetime.date:
         return self.offer.heading.expires
+
+    @property
+    def outputs(self) -> list[str]:
+        """The hashes of all that may leave."""
+        of_each = (output_hashes(each.kind, self.configs[each.name], each.name) for each in self.offer.analyses)
+        return [*output_hashes(PROTOCOL, Config()), *(output for outputs in of_each for output in outputs)]
 
     def is_automatic(self, state: SiteState) -> bool:
         return all(decisions.is_automatic(state, analysis.kind) for analysis in self.offer.analyses)
@@ -93,7 +99,7 @@ def review_protocol(state: SiteState, protocol: Accepted, places: Mapping[str, i
     footprints = state.history.footprints()
     earlier = "earlier analyses or studies" if footprints else "those before it"
     covered = state.history.names()
-    shown, columns, errors = {}, {}, {}
+    shown, columns, errors, reviews = {}, {}, {}, []
     analyses_by_concern = defaultdict(list)
     for analysis in protocol.offer.analyses:
         config = protocol.configs[analysis.name]
@@ -104,6 +110,7 @@ def review_protocol(state: SiteState, protocol: Accepted, places: Mapping[str, i
             findings = findings._replace(review=findings.review._replace(differences=tuple(found)))
             footprints.append(footprint)
             covered.append(_rows_of(analysis.name, findings.review))
+        reviews.append(findings.review)
         if findings.error:
             errors[analysis.name] = findings.error
         for concern in concerns_about(state, proposal, findings):
@@ -114,8 +121,17 @@ def review_protocol(state: SiteState, protocol: Accepted, places: Mapping[str, i
         concern if concern == UNSEEN_EXPRESSIONS else f"In {', '.join(names)}: {concern}"
         for concern, names in analyses_by_concern.items()
     ]
-    words = protocol_text(protocol.offer.heading.model_dump(mode="json"), shown, state.coordinator)
-    study = Study(hash=protocol.hash, kind=PROTOCOL, words=words, concerns=concerns, covered=covered, columns=columns)
+    rounds = must_all_round(reviews, max(config.privacy.smallest_cell for config in protocol.configs.values()))
+    study = Study(
+        hash=protocol.hash,
+        kind=PROTOCOL,
+        words=protocol_text(protocol.offer.heading.model_dump(mode="json"), shown, state.coordinator, rounds),
+        outputs=protocol.outputs,
+        concerns=concerns,
+        covered=covered,
+        columns=columns,
+        rounds_counts=rounds,
+    )
     return ProtocolReview(study, errors)
 
 
@@ -123,8 +139,8 @@ def decide_on_protocol(state: SiteState, protocol: Accepted, places: Mapping[str
     """Return whether the protocol is approved. Raise `Declined` if it is refused, or the table does not suit it."""
     study = decisions.stored_study(state, protocol.hash)
     review = state.cached_review(places, lambda: review_protocol(state, protocol, places))
-    if study is None or study.state == "waiting":
-        fresh = review.study.model_copy(update={"met": study.met}) if study else review.study
+    if study is None or study.state == "waiting" or not study.lists(protocol.outputs):
+        fresh = review.study.model_copy(update={"met": study.met, "state": study.state}) if study else review.study
         if fresh != study:
             study = decisions.put_to_officer(state, fresh, fresh.concerns, protocol.is_automatic(state))
     assert study
@@ -143,8 +159,10 @@ def decide_on_analysis(
 ) -> tuple[Proposal, Study, Findings] | None:
     """Return one analysis of an approved protocol with its fresh review, or None while the protocol waits."""
     study = state.studies.find(protocol.hash)
-    if study is None:
-        raise Declined("this site has not approved the protocol, or its table or its policy has changed since")
+    if study is None or not study.lists(protocol.outputs):
+        raise Declined(
+            "this site has not approved the protocol, or its table or its policy has changed since, or its software"
+        )
     study = decisions.settled(state, decisions.stored_study(state, protocol.hash) or study, is_automatic=False)
     if study is None:
         return None
