@@ -15,7 +15,7 @@ from fedjax_ssp.disclosure.groups import followed_in, groups_in, has_small_count
 from fedjax_ssp.disclosure.means import Mean, mean_of_quantity, released_mean
 from fedjax_ssp.disclosure.quantiles import Bars, released_bars, released_histogram
 from fedjax_ssp.disclosure.survival import released_life_table, released_log_rank
-from fedjax_ssp.disclosure.tables import Level, SiteTable
+from fedjax_ssp.disclosure.tables import Level, SiteTable, released_value_labels
 from fedjax_ssp.inputs.text import column_name
 
 _HISTOGRAM_CELLS = 20
@@ -53,6 +53,7 @@ class Description(NamedTuple):
     groups: dict[str, Group]
     log_rank: LogRankSums | None
     ineligible: list[int] | None  # the rows that `data.where` has left out
+    value_labels: Mapping[str, dict[str, str]] = {}  # by column, the level of each code, if that level is named
 
 
 def released_description(table: SiteTable, must_round: bool = False) -> Description | None:
@@ -104,6 +105,7 @@ class _Describer:
             groups,
             self._log_rank(),
             released_ineligible(table.data, self._rounding),
+            released_value_labels(info.value_labels, categories),
         )
 
     def _named(self, column: str) -> list[str]:

@@ -22,9 +22,9 @@ from fedjax_ssp.disclosure.cells import People, rounded, rounding_step
 from fedjax_ssp.disclosure.exclusions import excludes_few, released_ineligible
 from fedjax_ssp.disclosure.means import released_mean, rounded_mean_and_sd, shared_value
 from fedjax_ssp.disclosure.survival import released_life_table
-from fedjax_ssp.disclosure.tables import SiteTable
+from fedjax_ssp.disclosure.tables import SiteTable, released_value_labels
 from fedjax_ssp.errors import Declined, InputError
-from fedjax_ssp.inputs.text import column_name
+from fedjax_ssp.inputs.text import column_name, number_or_nan
 
 _log = logging.getLogger(__name__)
 
@@ -115,10 +115,6 @@ class SiteFile(DeviceFile):
         rounding = self.rounding
         named = {**(summary.table.categories if summary.table else {})}
         named[column_name(self._keys.label_column)] = [*map(str, summary.labels or ())]
-        value_labels = {
-            column: {code: level for code, level in levels.items() if is_among(level, named.get(column, ()))}
-            for column, levels in (summary.value_labels or {}).items()
-        }
         left_out = {reason: rounded(lines, rounding) for reason, lines in self._data.text.lines_left_out.items()}
         return summary._replace(
             examples=rounded(summary.examples, rounding),
@@ -130,7 +126,7 @@ class SiteFile(DeviceFile):
             validation_examples=summary.validation_examples and rounded(summary.validation_examples, rounding),
             incomplete=rounded((~self.table.is_complete()).sum(), rounding) if self.drops_rows else None,
             rounding=rounding,
-            value_labels={column: levels for column, levels in value_labels.items() if levels},
+            value_labels=released_value_labels(summary.value_labels or {}, named),
         )
 
     def _table(self) -> TableSummary:
@@ -217,7 +213,16 @@ def _outcome_cells(y: np.ndarray, encoding: Encoding, config: Config) -> np.ndar
         return None
     positive = config.data.positive
     labels, places = np.unique(y.ravel(), return_inverse=True)
-    return np.array([is_among(label, positive) for label in labels.tolist()], int)[places] if positive else places
+    is_positive = np.array([is_among(label, positive) for label in labels.tolist()], int)
+    # `data.positive` may name another site's value label, for which this site has a bare code, so far unknown.
+    return is_positive[places] if positive and not _are_bare(labels, positive) else places
+
+
+def _are_bare(labels: np.ndarray, positive: list[str]) -> bool:
+    """Return whether some label is a number, while some positive label is a word."""
+    return any(np.isnan(number_or_nan(name)) for name in positive) and any(
+        np.isfinite(number_or_nan(str(label))) for label in labels.tolist()
+    )
 
 
 def unnameable_labels(y: np.ndarray, people: People, config: Config, consent: Consent) -> list[Any]:

@@ -127,7 +127,7 @@ class SiteTable:
         """Return the rounded counts, the means and any histograms of all the columns."""
         data = self.data
         given, moments, non_zero, with_missing = [], [], [], []
-        units: dict[str, str] = {}
+        units = {column: unit for column, unit in data.tabular.units.items() if column not in self.columns}
         histograms: dict[str, Histogram] = {}
         for column in self.columns:
             values, people = self._given(column)
@@ -156,6 +156,17 @@ class SiteTable:
             declared_orders(categories, data.tabular.levels),
             with_missing,
         )
+
+
+def released_value_labels(
+    value_labels: Mapping[str, Mapping[str, str]], named: Mapping[str, list[str]]
+) -> dict[str, dict[str, str]]:
+    """Return by column the level of each code, for the levels that are `named` anyway."""
+    released = {
+        column: {code: level for code, level in levels.items() if is_among(level, named.get(column, ()))}
+        for column, levels in value_labels.items()
+    }
+    return {column: levels for column, levels in released.items() if levels}
 
 
 def _non_zero(values: np.ndarray, people: People, mean: Mean) -> int:

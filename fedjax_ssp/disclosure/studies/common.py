@@ -64,8 +64,8 @@ CATEGORY_NAMES = Output(
         *fields_of("table", "categories orders units"),
         *fields_of("summary", "labels label_numbers value_labels alphabet"),
     ),
-    "The names, codes and order of each column's categories and of the outcome's classes. A unit, such as %. "
-    "For text, the characters that occur.",
+    "The names, codes and order of each column's categories and of the outcome's classes. The unit, such as %, of a "
+    "column that is used or that an expression reads. For text, the characters that occur.",
     "A name is sent only if {K} people or more have it, if the study or your policy lists it, or if it is a 0 or a 1.",
     (WITHOUT_DP_SGD,),
 )

@@ -71,7 +71,7 @@ DESCRIPTION = QuestionRule(  # It has no arguments, so asking again discloses no
         SPELLING,
         TABLE_ONE_COUNTS,
         EXCLUSIONS._replace(fields=("describe.ineligible",)),
-        CATEGORY_NAMES,
+        CATEGORY_NAMES._replace(fields=(*CATEGORY_NAMES.fields, "describe.value_labels")),
         MEANS,
         HISTOGRAMS,
         QUARTILES,

@@ -28,8 +28,8 @@ FINAL_SCORES = Output(
 )
 SUBGROUP_SCORES = Output(
     "Scores of subgroups",
-    ("score.subgroups",),
-    "The same scores for each value of the column that the study groups by, with the name of that value.",
+    fields_of("score", "subgroups value_labels"),
+    "The same scores for each value of the column that the study groups by, with the name and code of that value.",
     "A value is left out if it has fewer than {K} people, if 1 to {K_less_1} of them have an outcome or lack it, or if "
     "one person's numeric outcome is far from the others'. Further values are then left out, until the same rule "
     "protects all those people together, and all counts are rounded.",

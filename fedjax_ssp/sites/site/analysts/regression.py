@@ -87,6 +87,7 @@ class RegressionAnalyst(Analyst):
     def _own_answer(self, question: SiteQuestion, arguments: Arguments) -> Any:
         model = self._fitted_model(arguments)
         file = self._file
+        file.require_fit(model._encoding)  # after a break, this may be the first question
         rows = TestRows(file.held_out_rows(), {}, file.min_cell_size, has_small_cell=file.rounding > 1)
         return self._scored(question, rows, model, arguments.get("request"))
 
