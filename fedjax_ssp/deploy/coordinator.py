@@ -45,7 +45,6 @@ from fedjax_ssp.setup.fitting import Earlier, fitted, legacy_encoding
 from fedjax_ssp.setup.idle_data_keys import NOT_FOR_OWN_FILES, idle_data_keys
 from fedjax_ssp.setup.idle_keys import idle_in_training, refuse_idle_keys, refuse_keys
 from fedjax_ssp.setup.stop import with_default_stop
-from fedjax_ssp.setup.trainer_keys import refuse_keys_beside_trainers
 from fedjax_ssp.setup.trainers import Trainers
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.setup.validation import for_kind_of_data
@@ -114,8 +113,6 @@ def for_own_files(config: Config, devices: int, user_code: UserCode, earlier: Ea
         began_with = {key: earlier["keys"].get(key) for key in automatic_keys(config)}
         config = with_keys(config, {key: value for key, value in began_with.items() if value})
     warn_about_real_devices(config)
-    if config.model.trainer:
-        refuse_keys_beside_trainers(config)
     refuse_keys(config, idle_in_training(config, user_code), earlier)
     return resolve(config, pace, devices, is_table=None)
 

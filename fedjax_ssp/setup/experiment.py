@@ -37,7 +37,7 @@ from fedjax_ssp.setup.optimizer import LocalOptimizer
 from fedjax_ssp.setup.revisions import with_revisions
 from fedjax_ssp.setup.stop import with_earlier_stop
 from fedjax_ssp.setup.task import make_task, sent_bytes, with_sharding
-from fedjax_ssp.setup.trainer_keys import for_simulated_trainers, keys_for_trainers, refuse_keys_beside_trainers
+from fedjax_ssp.setup.trainer_keys import for_simulated_trainers, keys_for_trainers
 from fedjax_ssp.setup.trainers import Trainers, require_metric, simulated_trainers, trainer_task
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.setup.workload import make_workload
@@ -146,7 +146,6 @@ def _with_trainers(config: Config, given: Dataset | Frames | None, user_code: Us
     """Make the user's own trainers, and build the experiment that simulates them."""
     as_given = for_simulated_trainers(config, given, user_code)
     config, _ = choose_method(as_given, user_code, earlier)
-    refuse_keys_beside_trainers(config)
     fleet, names, trainers = simulated_trainers(config, user_code)
     as_given = with_keys(as_given, keys_for_trainers(as_given, config, user_code, trainers.described))
     config, pace = choose_method(as_given, user_code, earlier)

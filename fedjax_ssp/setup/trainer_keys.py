@@ -54,6 +54,7 @@ def for_simulated_trainers(config: Config, data: Any, user_code: UserCode) -> Co
         raise InputError("model.trainer: name a package.module:factory, or pass trainers= from Python")
     if user_code.trainers is not None and config.model.trainer not in (None, OWN_TRAINER):
         raise InputError("model.trainer: would have no effect beside trainers=")
+    refuse_keys_beside_trainers(config)
     return with_keys(config, {"model.trainer": config.model.trainer or OWN_TRAINER, "runtime.executor": "serial"})
 
 

@@ -77,10 +77,11 @@ class Trainers:
 
 def simulated_trainers(config: Config, user_code: UserCode) -> tuple[Fleet, list[str] | list[int], Trainers]:
     """Return the fleet, its devices' names and their checked trainers. The first device gives the first weights."""
-    given, key = user_code.trainers, "trainers"
+    given: Any = user_code.trainers
+    key = "trainers"
     if given is None:
         given, key = plugins.load(config.model.trainer or "", "model.trainer"), "model.trainer"
-    is_list = isinstance(given, Sequence) and not isinstance(given, str) and key == "trainers"
+    is_list: bool = isinstance(given, Sequence) and not isinstance(given, str) and key == "trainers"
     is_factory = isinstance(given, type) or (callable(given) and not hasattr(given, "get_weights"))
     if not (is_factory or (is_list and given)):
         raise InputError(f"{key}: expected a trainer for each device, or a function that makes one")

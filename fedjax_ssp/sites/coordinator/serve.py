@@ -113,8 +113,8 @@ def serve(
                 return result
             except SitesBringTrainers:
                 _log.info("The sites bring their own trainers.")
-                config = with_keys(config, {"model.trainer": OWN_TRAINER})
                 with _sending_away_on_error(pool):
+                    config = for_real_sites(with_keys(config, {"model.trainer": OWN_TRAINER}))
                     _resolved(config, roster, authority, folder)
             except RosterChanged:
                 continue

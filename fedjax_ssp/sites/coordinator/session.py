@@ -15,6 +15,7 @@ from fedjax_ssp.net.trust.listener import Listener, read_applicant
 from fedjax_ssp.setup.fitting import Earlier
 from fedjax_ssp.setup.idle_data_keys import NOT_FOR_OWN_FILES
 from fedjax_ssp.setup.idle_keys import refuse_keys, without_keys
+from fedjax_ssp.setup.trainer_keys import refuse_keys_beside_trainers
 from fedjax_ssp.sites.coordinator.offer import for_sites
 
 _log = logging.getLogger(__name__)
@@ -42,7 +43,10 @@ def for_real_sites(config: Config, earlier: Earlier = None) -> Config:
     require_known_model(config.model)
     for key, reference in code_references(config):
         plugins.load(reference, key)
-    return with_keys(without_keys(config, unused), {"runtime.engine": "sites"})
+    config = without_keys(config, unused)
+    if config.model.trainer:
+        refuse_keys_beside_trainers(config)
+    return with_keys(config, {"runtime.engine": "sites"})
 
 
 def offer_config(listener: Listener, config: Config, kind: StudyName) -> None:

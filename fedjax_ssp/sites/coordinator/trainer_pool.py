@@ -110,6 +110,7 @@ class TrainerPool(SiteTrainingPool):
 
 def _counts_of(description: Description) -> Summary:
     trained, tested = description.examples, description.test_examples
-    return Summary(
-        "", trained + tested, trained, tested, False, None, None, (1,), (), False, None, None, {}, *[None] * 6
-    )
+    counts = {"examples": trained + tested, "training_examples": trained, "evaluated_examples": tested}
+    form = {"digest": "", "test_is_held_out": False, "input_shape": (1,), "label_shape": (), "pixels": False}
+    empty = dict.fromkeys(Summary._fields) | Summary._field_defaults | {"label_numbers": {}}
+    return Summary(**empty | form | counts)

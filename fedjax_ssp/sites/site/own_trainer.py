@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 def why_not_yet(own: OwnTrainer | None, config: Config) -> StudyOpened | None:
     """Return why a site cannot open a training run now. Raise `Declined` if it never can."""
     if not config.model.trainer:
-        return own and StudyOpened(refuses="this site brings its own trainer", refusal_code=BRINGS_TRAINER)
+        return StudyOpened(refuses="this site brings its own trainer", refusal_code=BRINGS_TRAINER) if own else None
     if own is None or config.model.trainer != OWN_TRAINER:
         raise Declined("model.trainer: each site must bring its own, by join --trainer. No coordinator can name it.")
     refuse_keys_beside_trainers(config)
