@@ -4,17 +4,10 @@ import logging
 
 from fedjax_ssp.disclosure.gate import NeedsOfficer
 from fedjax_ssp.disclosure.study_names import StudyName
+from fedjax_ssp.disclosure.wording import output_hashes
 from fedjax_ssp.errors import Declined
 from fedjax_ssp.sites.site.approvals import Study, is_approved_at_the_terminal
-from fedjax_ssp.sites.site.review import (
-    UNCHECKED_COLUMNS,
-    UNSEEN_EXPRESSIONS,
-    Findings,
-    Proposal,
-    concerns_about,
-    review_study,
-    study_in_words,
-)
+from fedjax_ssp.sites.site.review import Findings, Proposal, concerns_about, review_study, study_in_words
 from fedjax_ssp.sites.site.state import SiteState
 
 _MAX_WAITING = 100
@@ -30,9 +23,7 @@ def decide(state: SiteState, name: str, proposal: Proposal) -> tuple[Study, Find
     findings = review_study(state, proposal)
     state.note_review(proposal.place)
     study = _with_findings(state, name, study, proposal, findings)
-    only_small_cells = not findings.review.differences and not {UNSEEN_EXPRESSIONS, UNCHECKED_COLUMNS} & {
-        *study.concerns
-    }
+    only_small_cells = bool(findings.review.small_cells) and len(study.concerns) == 1
     approved = settled(state, study, is_automatic(state, proposal.kind), only_small_cells)
     return (approved, findings) if approved else None
 
@@ -68,20 +59,24 @@ def is_automatic(state: SiteState, kind: StudyName) -> bool:
 
 def _only_the_officer_can_help(state: SiteState, waiting: Study, proposal: Proposal) -> bool:
     """Return whether reading the table again is pointless. The coordinator asks every few seconds."""
+    if not waiting.lists(output_hashes(proposal.kind, proposal.config)):
+        return False
     if not is_automatic(state, proposal.kind):
         return True
     return bool(waiting.concerns) and state.has_reviewed(proposal.place)
 
 
 def _with_findings(state: SiteState, name: str, stored: Study | None, proposal: Proposal, findings: Findings) -> Study:
-    """Return the study with today's concerns. An approval lapses if there is a concern that it did not cover."""
+    """Return the study with today's concerns. An approval lapses if it does not cover a concern or an output."""
     concerns = concerns_about(state, proposal, findings)
-    if stored and stored.state == "approved":
+    outputs = output_hashes(proposal.kind, proposal.config)
+    if stored and stored.state == "approved" and stored.lists(outputs):
         uncovered = set(findings.review.differences) - set(stored.concerns) if stored.by_officer else concerns
         if not uncovered:
             return stored
     words = study_in_words(state, proposal, findings)
-    study = stored.model_copy(update={"words": words}) if stored else Study(hash=name, kind=proposal.kind, words=words)
+    study = stored or Study(hash=name, kind=proposal.kind, words=words)
+    study = study.model_copy(update={"words": words, "outputs": outputs})
     if study == stored and study.state == "waiting" and study.concerns == concerns:
         return study
     return put_to_officer(state, study, concerns, is_automatic(state, proposal.kind))

@@ -14,6 +14,7 @@ from fedjax_ssp.data.sources.load import is_a_table
 from fedjax_ssp.data.tables.missing import columns_named
 from fedjax_ssp.disclosure.differencing import DamagedHistory, Footprint
 from fedjax_ssp.disclosure.groups import groups_in
+from fedjax_ssp.disclosure.limits import folds_concern
 from fedjax_ssp.disclosure.review import Review, review_description, review_evaluation, review_file
 from fedjax_ssp.disclosure.site_file import SiteFile
 from fedjax_ssp.disclosure.studies import DESCRIBE, EVALUATE, TRAIN
@@ -68,6 +69,7 @@ def review_study(state: SiteState, proposal: Proposal) -> Findings:
 def concerns_about(state: SiteState, proposal: Proposal, findings: Findings) -> list[str]:
     """Return why a study cannot be approved automatically."""
     concerns = findings.review.concerns(state.policy.allow_small_cells)
+    concerns += filter(None, [folds_concern(proposal.config)])
     if state.trainer and (state.policy.forbidden_columns or state.policy.only_columns):
         return [*concerns, UNCHECKED_COLUMNS]
     return [*concerns, UNSEEN_EXPRESSIONS] if state.policy.unseen_expressions(proposal.config) else concerns

@@ -15,7 +15,7 @@ from fedjax_ssp.deploy.own_model import OwnModel, move_aside
 from fedjax_ssp.disclosure.differencing import Footprint
 from fedjax_ssp.disclosure.gate import NeedsOfficer
 from fedjax_ssp.disclosure.regression import rare_levels_concern
-from fedjax_ssp.disclosure.review import Review, review_evaluation
+from fedjax_ssp.disclosure.review import Review, review_evaluation, review_fit
 from fedjax_ssp.disclosure.site_file import SiteFile
 from fedjax_ssp.disclosure.studies import STUDIES
 from fedjax_ssp.disclosure.tables import SiteTable
@@ -70,6 +70,9 @@ class ApprovedStudy:
         # The other kinds of study send nothing that could be masked, and need no helper.
         self.masking = Masking.if_needed(state.masker, self.config, run) if STUDIES[self.kind].has_sums else None
         self.demands_masks = bool(self.config.privacy.secure_sum or state.policy.secure_sum)
+        self.must_round = decision.rounds_counts
+        if self.must_round and findings.file:
+            findings.file.round_counts()
         self.allows_small_cells = state.policy.allow_small_cells or decision.by_officer
         has_rare_levels = rare_levels_concern(findings.review.rare_levels, self.config)
         self.may_expose_rare_levels = self.allows_small_cells or not has_rare_levels
@@ -104,13 +107,22 @@ class ApprovedStudy:
             raise Declined("this site's table has changed since the study was approved")
         rows = TestRows(all_rows_of(data), left_out, self.config.privacy.smallest_cell)
         subgroups = rows.subgroups(rows.labelled(model)).rows.values() if self.config.data.by else ()
-        review = review_evaluation(data, subgroups, self.config, state.history, state.secret)
+        self._require_covered(review_evaluation(data, subgroups, self.config, state.history, state.secret))
+        return data, left_out
+
+    def require_reviewed(self, fitted_rows: np.ndarray) -> None:
+        """Review the rows of a regression again, if the coordinator's terms use others than the review expected."""
+        file, state = self.own_file(), self._state
+        if not np.array_equal(fitted_rows, file.fitted_rows):
+            self._require_covered(review_fit(file.table.data, fitted_rows, self.config, state.history, state.secret))
+
+    def _require_covered(self, review: Review) -> None:
+        """Remember rows that are reviewed after the approval, or raise `NeedsOfficer` if it does not cover them."""
         if waiting := self._put_to_officer_if_uncovered(review):
-            remedy = f"To take part all the same, run {state.studies.command_for(waiting)}."
+            remedy = f"To take part all the same, run {self._state.studies.command_for(waiting)}."
             raise NeedsOfficer(f"{' '.join(review.differences)} {remedy}")
         assert review.footprint
         self._remember(review.footprint)
-        return data, left_out
 
     def _put_to_officer_if_uncovered(self, review: Review) -> Study | None:
         """Return the study as it now waits, if the approval does not cover these rows' differences."""
