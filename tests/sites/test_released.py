@@ -54,9 +54,12 @@ def ask_east(kind, venue):
         asking = in_background(serve, config, venue.keys, venue.address, out)
     site = start_site("east", venue, stays=True)
     wait_until(lambda: asking.done() or site.done() or easts_studies().waiting())
+    for study in easts_studies().waiting():  # the release's approvals do not record the outputs that they list
+        assert main(["approve", study.hash, "--keys", "east"]) == 0
+        wait_until(lambda: asking.done() or site.done())
     authority = Authority(venue.keys)
     authority.revoke("east")
-    assert not easts_studies().waiting(), "its hash has changed. Does a new key lack Key(added_later=True)?"
+    assert len(easts_studies().every()) == len(released.STUDIES), "a new hash. Does a key lack Key(added_later=True)?"
     with Listener(authority, venue.address).running():
         assert "revoked" in str(site.exception(SOON))
     return asking
@@ -107,8 +110,10 @@ def test_a_released_refusal_still_holds(venue, kind):
 
 
 @pytest.mark.slow
-def test_a_released_approval_still_holds(venue):
+def test_a_released_approval_is_asked_for_once_more_in_todays_words(venue):
     ask_east("describe", venue).result()
+    assert Path("east/audit.jsonl").read_text().count("does not list all that would now leave") == 1
+    assert any("Counts for quartiles" in study.words for study in easts_studies().every())
     assert "smoking" in Path("again/table1.csv").read_text()
 
 

@@ -20,4 +20,4 @@ class DescribeAnalyst(Analyst):
 
     def _own_answer(self, question: SiteQuestion, arguments: Arguments) -> Any:
         Request.model_validate(arguments)
-        return question.answer(self._table, None)
+        return question.answer(self._table, None, self._study.must_round)

@@ -34,5 +34,6 @@ class EvaluateAnalyst(Analyst):
             raise Declined("the coordinator has sent another model than the one that it named")
         data, left_out = self._study.rows_to_score(model)
         min_cell_size = self._study.config.privacy.smallest_cell
-        self._scoring = TestRows(all_rows_of(data), left_out, min_cell_size, excludes_few(data, min_cell_size)), model
+        must_round = self._study.must_round or excludes_few(data, min_cell_size)
+        self._scoring = TestRows(all_rows_of(data), left_out, min_cell_size, must_round), model
         return self._scored(question, *self._scoring, sent.request)

@@ -122,7 +122,9 @@ class RegressionAnalyst(Analyst):
     @cached_property
     def _sample(self) -> Sample:
         """The site's rows as the agreed terms, if the site is large enough for them."""
-        sample = self._design.sample(self._file.own_rows(), self._file.min_cell_size)
+        rows = self._file.own_rows()
+        sample = self._design.sample(rows, self._file.min_cell_size)
         if refusal := size_refusal(len(sample.y), most_terms(self._design), sample.people):
             raise Declined(refusal)
+        self._study.require_reviewed(rows.rows[sample.is_used])
         return sample
