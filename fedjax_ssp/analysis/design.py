@@ -80,7 +80,8 @@ class Design(NamedTuple):
             for_numbers = " or ".join(name for name, other in FAMILIES.items() if other.task == "regression")
             raise Declined(
                 f"{subject} takes two classes, but the label has {classes}. Name the positive ones in data.positive. "
-                f"If the labels are numbers, set model.family to {for_numbers}."
+                f"If the labels are numbers, set model.family to {for_numbers}: for a measurement, add the line "
+                'model.family = "linear".'
             )
         if not family.is_least_squares:
             encoding = encoding.with_fields(target_mean=0.0, target_deviation=1.0)

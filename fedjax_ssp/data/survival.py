@@ -20,10 +20,13 @@ class LifeTable(NamedTuple):
     events: list[int]  # up to each time
     censored: list[int]  # before the events of the interval that ends at each time
     rounding: int = 1  # the multiple to which those two are rounded
+    ended: Sequence[int] = ()  # the rows whose follow-up ended before each time, with the event or without
 
     def is_sound(self) -> bool:
-        series = (self.events, self.censored)
-        if not (0 < len(self.events) == len(self.censored) <= _MAX_INTERVALS and 1e-30 < self.step < 1e39):
+        series = (self.events, self.censored, list(self.ended))
+        if not all(0 < len(counts) == len(self.events) <= _MAX_INTERVALS for counts in series):
+            return False
+        if not 1e-30 < self.step < 1e39:
             return False
         rise = all(0 <= counts[0] <= counts[-1] < 2**40 and counts == sorted(counts) for counts in series)
         return rise and 0 < self.rows < 2**40 and 0 < self.rounding < 2**40
@@ -68,7 +71,15 @@ def life_table(y: np.ndarray, end: float | None = None) -> LifeTable:
         interval + 1, 1 - left_before, intervals + 3
     )
     censored = np.round(leaving.cumsum()).astype(int)
-    return LifeTable(len(y), step, events_so_far[1 : intervals + 1].tolist(), censored[1 : intervals + 1].tolist())
+    table = LifeTable(len(y), step, events_so_far[1 : intervals + 1].tolist(), censored[1 : intervals + 1].tolist())
+    return table._replace(ended=ended_before(y, table).sum(axis=0).tolist())
+
+
+def ended_before(y: np.ndarray, table: LifeTable) -> np.ndarray:
+    """Return two rows: the events and the censorings that come before each time of a table's grid."""
+    times, has_event = times_and_events(y.astype(float))
+    grid = table.step * np.arange(1, len(table.events) + 1) * (1 - 2e-7)  # in float32, 0.7 is a little less
+    return np.array([np.searchsorted(np.sort(times[rows]), grid) for rows in (has_event, ~has_event)])
 
 
 def _step_for(end: float) -> float:
@@ -90,17 +101,23 @@ def kaplan_meier(tables: Sequence[LifeTable]) -> dict[str, Any]:
     """Return the pooled Kaplan-Meier curve on the coarsest of the tables' grids, as far as its counts carry it."""
     step = max(table.step for table in tables)
     parts = [_on_grid(table, step) for table in tables]
-    at_risk, events, noise = np.zeros((3, max(len(site_events) for _, site_events in parts)))
+    at_risk, events, noise, followed = np.zeros((4, max(len(site_events) for _, site_events in parts)))
     for table, (site_at_risk, site_events) in zip(tables, parts, strict=True):
         at_risk[: len(site_events)] += site_at_risk
         events[: len(site_events)] += site_events
         noise[: len(site_events)] += table.rounding**2 if table.rounding > 1 else 0
+        every = round(step / table.step)
+        ended = np.array(table.ended[every - 1 :: every])
+        followed[: len(ended)] += np.maximum(table.rows - ended, 0)
     is_reliable = np.logical_and.accumulate(at_risk >= np.maximum(1, _ROUNDINGS_AT_RISK * np.sqrt(noise)))
     if _hides_most_events(tables):
         is_reliable[:] = False
     at_risk, events = at_risk[is_reliable], events[is_reliable]
     times = [float(f"{step * number:.12g}") for number in range(1, len(events) + 1)]
-    return _curve(sum(table.rows for table in tables), times, at_risk, events)
+    curve = _curve(sum(table.rows for table in tables), times, at_risk, events)
+    # The estimate needs those at risk within each interval. A reader expects those at risk at its end.
+    curve["at_risk"][1:] = followed[is_reliable].astype(int).tolist()
+    return curve
 
 
 def exact_kaplan_meier(y: np.ndarray) -> dict[str, Any]:

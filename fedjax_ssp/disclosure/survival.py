@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fedjax_ssp.data.survival import LifeTable, LogRankSums, life_table, log_rank_sums, times_and_events
+from fedjax_ssp.data.survival import LifeTable, LogRankSums, ended_before, life_table, log_rank_sums, times_and_events
 from fedjax_ssp.disclosure.cells import People, rounded
 
 _TINY_SITE = 10  # times K people. Below that, the log-rank sums can be searched for the order of the events.
@@ -25,7 +25,9 @@ def released_life_table(y: np.ndarray, people: People, rounding: int) -> LifeTab
         latest = latest[np.sort(np.unique(people.ids[order], return_index=True)[1])]
     table = life_table(y, float(latest[min_cell_size - 1]))
     events, censored = (rounded(counts, min_cell_size).tolist() for counts in (table.events, table.censored))
-    return LifeTable(rounded(table.rows, rounding), table.step, events, censored, min_cell_size)
+    # Each kind is rounded by itself, so this series steps at the same people as those two, and splits no group of K.
+    ended = rounded(ended_before(y, table), min_cell_size).sum(axis=0).tolist()
+    return LifeTable(rounded(table.rows, rounding), table.step, events, censored, min_cell_size, ended)
 
 
 def log_rank_concern(groups: Mapping[str, tuple[np.ndarray, People]], min_cell_size: int) -> str | None:

@@ -30,7 +30,13 @@ class Undefined(NamedTuple):
     cells: TableCells
     rows: np.ndarray  # a mask
 
-    def error(self) -> InputError:
+    @property
+    def by_text(self) -> "Undefined":
+        """Those of the rows in which a word is read as a number."""
+        texts = [self.cells.numeric[name].is_text for name in self.columns if name in self.cells.numeric]
+        return self._replace(rows=self.rows & np.any(texts, axis=0))
+
+    def error(self, remedy: str = _REMEDY) -> InputError:
         """Return the refusal of the first of the rows."""
         table, row = self.cells.table, int(self.rows.argmax())
         key = self.expression.source.key
@@ -40,7 +46,7 @@ class Undefined(NamedTuple):
         cells = ", ".join(f"{name} is {table.cell(row, name)[:40] or 'empty'}" for name in self.columns[:6])
         problem = f"{key}: {self.expression.text} is undefined{f', where {cells}' if cells else ''}"
         causes = "as by log(0), a division by 0, or a condition that is neither 0 nor 1"
-        return table.error(row, f"{problem} ({causes}). {_REMEDY}")
+        return table.error(row, f"{problem} ({causes}). {remedy}")
 
     def among(self, kept: Table) -> "Undefined":
         return self._replace(rows=self.rows & self.cells.table.cells.index.isin(kept.cells.index))

@@ -15,6 +15,7 @@ from fedjax_ssp.data.tables.plan import ReadingPlan
 from fedjax_ssp.data.tables.spelling import MISSING_IN_TEXT, is_among, tidied
 from fedjax_ssp.errors import Declined, InputError, MissingColumn, suggest
 from fedjax_ssp.expressions.expression import Expression, nodes_of
+from fedjax_ssp.expressions.syntax import Node
 from fedjax_ssp.expressions.variables import Variables
 from fedjax_ssp.inputs.text import column_names
 
@@ -32,7 +33,7 @@ def require_columns(plan: ReadingPlan, tables: Sequence[Table]) -> None:
             key = expression.source.key
             site_rules.require_not_forbidden(plan, name, key)
             if lacking := next((table for table in tables if name not in table.cells), None):
-                hint = suggest(name, [*lacking.columns, *plan.variables])
+                hint = _meant_by(node, expression, [*lacking.columns, *plan.variables])
                 error = expression.source.mistake(node.start, f"{lacking.path} has no column {name}.{hint}")
                 raise MissingColumn(str(error), name, key)
             site_rules.require_no_identifier(plan, tables, name, key)
@@ -43,6 +44,16 @@ def require_columns(plan: ReadingPlan, tables: Sequence[Table]) -> None:
         site_rules.require_not_forbidden(plan, plan.by, "data.by")
         if all(plan.by in table.cells for table in tables):
             site_rules.require_no_identifier(plan, tables, plan.by, "data.by")
+
+
+def _meant_by(node: Node, expression: Expression, columns: Sequence[str]) -> str:
+    """Return a hint on what a name that is no column may stand for."""
+    if node.value in ("na", "nan", "null", "none"):
+        return " To test for a missing value, write missing(x) or not missing(x). To make one, write blank()."
+    hint = suggest(node.value, columns)
+    if expression.source.text[: node.start].rstrip().endswith(("==", "!=")):
+        hint += f" If it is a value, put it in quotes, as in '{expression.source.written(node)}'."
+    return hint
 
 
 def _require_own_names(plan: ReadingPlan, tables: Sequence[Table]) -> None:

@@ -228,4 +228,4 @@ def require_named_columns(plan: ReadingPlan) -> None:
 
 
 def _no_such_column(plan: ReadingPlan, key: str, name: str) -> str:
-    return f"{key}: {plan.origin} has no column {name}.{suggest(name, plan.names)}"
+    return f"{key}: {plan.origin} has no column {name}.{suggest(name, [*plan.names, *plan.variables])}"

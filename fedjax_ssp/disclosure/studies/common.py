@@ -90,7 +90,7 @@ SURVIVAL_COUNTS = Output(
     "Survival counts",
     (*fields_of("summary", "life_table event_codes"), *fields_of("describe", "life_table event_codes")),
     "How many people had had the event, such as death, and how many had left follow-up, at each of up to 250 round "
-    "times. Which of the study's codes for the event occur here.",
+    "times, and just before each. Which of the study's codes for the event occur here.",
     "Each count is rounded to a multiple of {K}. The times end while {K} people are still followed.",
     (_WITH_TIMES, WITHOUT_DP_SGD),
 )

@@ -70,6 +70,10 @@ class Analyst(ABC):
             answer = self._own_answer(question, arguments)
         return {"answer": answer and answer._asdict()}
 
+    def names_in(self, order: str) -> dict[str, list[str]]:
+        """Return the names that an officer needs to read the answer that was just given to an order."""
+        return {"criteria": list(self._study.config.data.where)}
+
     @abstractmethod
     def _own_answer(self, question: SiteQuestion, arguments: Arguments) -> Any:
         """Return the answer to a question that the site answers by itself."""
