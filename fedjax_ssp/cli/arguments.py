@@ -80,6 +80,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     options, unknown = parser.parse_known_args(arguments)
     if unknown:
         word = unknown[0].partition("=")[0]
+        if word.startswith("--") and word[2:] in flatten(Config()):
+            raise InputError(f"{word}: is a config key, and {options.command_name} takes none as a flag")
         advice = nearest_key(word.lstrip("-"), flatten(Config())).replace("mean ", "mean --")
         raise InputError(f"{word}: unknown argument.{advice}")
     if options.command_name == "compare" and "seed" in options:

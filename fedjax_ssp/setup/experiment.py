@@ -190,7 +190,8 @@ def choose_method(config: Config, user_code: UserCode, earlier: Earlier) -> tupl
     user_code.refuse_conflicts(config)
     for key, value in changed_keys(config).items():
         if value and KEYS[key].newton_only:
-            raise InputError(f"{key}: is for method.name = newton")
+            remedy = ". Train without it, and then give it to evaluate." if key == "eval.threshold" else ""
+            raise InputError(f"{key}: is for method.name = newton{remedy}")
     if user_code.method:
         config = with_keys(config, {"method.name": user_code.method_name()})
     return config, pace

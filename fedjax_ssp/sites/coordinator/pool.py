@@ -110,6 +110,7 @@ class SitePool(Pool[SiteRecord]):
         self._next_look = 0.0
         self._reminder = ""
         self._reminded_at = 0.0
+        self._patience = 1  # seconds before a new reminder
 
     @abstractmethod
     def _objection(self, name: str, summary: Summary) -> str | None:
@@ -205,7 +206,7 @@ class SitePool(Pool[SiteRecord]):
         """Listen for a moment, and now and then say which sites are awaited."""
         missing = [self.records[device].name for device in sorted(awaited) if not self.is_revoked(device)]
         reminder = f"{words}: {', '.join(missing)}."
-        pause = _REMINDER_SECONDS if reminder == self._reminder else 1
+        pause = _REMINDER_SECONDS if reminder == self._reminder else self._patience
         if missing and not self.starting() and time.monotonic() - self._reminded_at > pause:
             self._reminder = reminder
             self._reminded_at = time.monotonic()
