@@ -8,7 +8,6 @@ import pytest
 
 import fedjax_ssp as fs
 from tests.disclosure.cohorts import cohort
-from tests.sites.conftest import _sites_save_in_turn  # noqa: F401
 from tests.sites.federation import SOON, Federation
 
 pytestmark = pytest.mark.usefixtures("one_accelerator")

@@ -1,23 +1,7 @@
-import threading
-
 import pytest
 
 pytest.importorskip("aiohttp", reason="needs the sites extra")
 pytest.importorskip("cryptography", reason="needs the sites extra")
-
-
-@pytest.fixture(autouse=True)
-def _sites_save_in_turn(monkeypatch):
-    """Here they share a process, in which Orbax can save only one thing at a time."""
-    from fedjax_ssp.deploy import own_model
-
-    write_model, turn = own_model.write_model, threading.Lock()
-
-    def in_turn(*arguments):
-        with turn:
-            write_model(*arguments)
-
-    monkeypatch.setattr(own_model, "write_model", in_turn)
 
 
 @pytest.fixture

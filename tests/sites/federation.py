@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 
 import fedjax_ssp as fs
+from fedjax_ssp.deploy import own_model
 from fedjax_ssp.net.trust.authority import Authority
 from fedjax_ssp.net.trust.listener import Listener
 from fedjax_ssp.sites.coordinator.serve import serve
@@ -20,6 +21,17 @@ from tests.helpers import patients
 SOON = 120
 KEYS = {"data.label_column": "ill", "model.name": "linear", "stop.updates": 40, "runtime.timeout": 20}
 TABLES = {name: rows.drop(columns="hospital") for name, rows in patients(360).groupby("hospital")}
+
+_write_model, _turn = own_model.write_model, threading.Lock()
+
+
+def _write_in_turn(*arguments):
+    with _turn:
+        _write_model(*arguments)
+
+
+# The sites share this process, in which Orbax can save only one thing at a time.
+own_model.write_model = _write_in_turn
 
 
 def free_port():
