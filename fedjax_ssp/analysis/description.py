@@ -57,8 +57,8 @@ def as_description(group: Group, whole: Description) -> Description:
     return whole._replace(table=table, **fields, groups={}, log_rank=None)
 
 
-def _describe(table: SiteTable, model: None, must_round: bool = False) -> Description | None:
-    return released_description(table, must_round)
+def _describe(table: SiteTable, model: None) -> Description | None:
+    return released_description(table)
 
 
 def _read(sent: Any, model: None) -> Description:

@@ -1,5 +1,7 @@
 """Runs `describe` on data that this machine holds. It has no model, so it imports no JAX."""
 
+from collections.abc import Container, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,10 +28,39 @@ from fedjax_ssp.errors import InputError
 _SMALL_SITES = "small sites together"
 
 
-def describe(config: Config, given: Dataset | Frames | None, out: Path | None) -> Described:
-    """Make Table 1. Each file of a folder is read by itself, so that a file that differs is described, not refused."""
+def describe(
+    config: Config, given: Dataset | Frames | None, out: Path | None, must_round: Container[str] = ()
+) -> Described:
+    """Make Table 1. `must_round` has the sites whose counts a protocol rounds."""
     config = settings.for_description(config)
     folders.require_free(out, folders.DESCRIPTION)
+    sites, emptied = _read_sites(config, given)
+    tables = _tables(sites, config)
+    for name, table in tables.items():
+        table.must_round = name in must_round
+    at_real_sites = rehearsal.refusals_to_start({} if ALL in sites else sites, config, None)
+    at_real_sites += rehearsal.findings_on_log_rank({} if ALL in sites else tables, config)
+    local = LocalRows(tables if config.privacy.smallest_cell == 1 else {}, emptied)
+    return DESCRIBE.run(LocalAsk(local, out, tables, at_real_sites), config)
+
+
+def sites_that_round(configs: Sequence[Config]) -> set[str]:
+    """Return the sites that would round all their counts in a protocol with these descriptions."""
+    if len(configs) < 2:
+        return set()
+    descriptions = []
+    for config in map(settings.for_description, configs):
+        with suppress(InputError):  # it is reported when that analysis has its turn
+            descriptions.append(_tables(_read_sites(config, None)[0], config))
+    return rehearsal.sites_that_round(descriptions, max(config.privacy.smallest_cell for config in configs))
+
+
+def _tables(sites: dict[str, OwnRows], config: Config) -> dict[str, SiteTable]:
+    return {name: SiteTable(rows.data, rows.rows, config, config.privacy.smallest_cell) for name, rows in sites.items()}
+
+
+def _read_sites(config: Config, given: Dataset | Frames | None) -> tuple[dict[str, OwnRows], dict[str, Flow]]:
+    """Return each site's rows, and the flows of sites with none. Each file is read by itself, so that it may differ."""
 
     def read(keys: dict[str, Any], is_one_site: bool = False) -> OwnRows:
         data = read_data(given, with_keys(config, keys), Reading(describes=True, is_one_site=is_one_site))
@@ -38,20 +69,13 @@ def describe(config: Config, given: Dataset | Frames | None, out: Path | None) -
         settings.refuse_unread(config, data)
         return all_rows_of(data)
 
-    min_cell_size = config.privacy.smallest_cell
     if given is None and not config.data.device_column and (files := device_tables(config)):
         sites = {name: read({"data.source": str(path), "runtime.sites": []}, True) for name, path in files.items()}
         require_values_somewhere([rows.data for rows in sites.values()])
-        emptied = {}
-    else:
-        table = read({})
-        sites = _sites_to_describe(table, min_cell_size)
-        emptied = _emptied_sites(table.data, sites, config)
-    tables = {name: SiteTable(rows.data, rows.rows, config, min_cell_size) for name, rows in sites.items()}
-    at_real_sites = rehearsal.refusals_to_start({} if ALL in sites else sites, config, None)
-    at_real_sites += rehearsal.findings_on_log_rank({} if ALL in sites else tables, config)
-    local = LocalRows(tables if min_cell_size == 1 else {}, emptied)
-    return DESCRIBE.run(LocalAsk(local, out, tables, at_real_sites), config)
+        return sites, {}
+    table = read({})
+    sites = _sites_to_describe(table, config.privacy.smallest_cell)
+    return sites, _emptied_sites(table.data, sites, config)
 
 
 def _sites_to_describe(table: OwnRows, min_cell_size: int) -> dict[str, OwnRows]:

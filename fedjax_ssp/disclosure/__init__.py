@@ -37,7 +37,8 @@ These look at more than one answer:
 
     limits.py         counts the questions that a site has answered under one approval
     differencing.py   finds what two studies would reveal together
-    review.py         checks a study against the site's own table, and says whether a protocol's analyses all round
+    protocols.py      makes the analyses of one protocol round their counts together
+    review.py         checks a study against the site's own table, before it is approved
 
 These explain the rules to people:
 

@@ -56,21 +56,21 @@ class Description(NamedTuple):
     value_labels: Mapping[str, dict[str, str]] = {}  # by column, the level of each code, if that level is named
 
 
-def released_description(table: SiteTable, must_round: bool = False) -> Description | None:
-    """Return the site's part of Table 1, or None if it has too few people. A protocol may set `must_round`."""
+def released_description(table: SiteTable) -> Description | None:
+    """Return the site's part of Table 1, or None if it has too few people."""
     if table.people.total(len(table.rows)) < table.people.min_cell_size:
         return None
-    return _Describer(table, must_round).description()
+    return _Describer(table).description()
 
 
 class _Describer:
     """Settles the rounding, the names and the caps once for a site, so that all its figures share them."""
 
-    def __init__(self, table: SiteTable, must_round: bool) -> None:
+    def __init__(self, table: SiteTable) -> None:
         self._table = table
         self._groups = groups_in(table)
         self._everyone = np.arange(len(table.rows))
-        self._rounding = rounding_step(must_round or has_small_count(table), table.people.min_cell_size)
+        self._rounding = rounding_step(table.must_round or has_small_count(table), table.people.min_cell_size)
         self._names = {column: self._named(column) for column in table.columns if table.levels[column] is not None}
         self._quantities = {column: table.values(column) for column in table.columns if column not in self._names}
         if table.by:

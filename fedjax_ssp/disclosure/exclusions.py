@@ -12,10 +12,10 @@ def excludes_few(data: Dataset, min_cell_size: int) -> bool:
     return any(0 < site.fewest_people < min_cell_size for site in data.excluded.values())
 
 
-def remaining_rows(data: Dataset) -> list[int]:
+def remaining_rows(data: Dataset, used: int) -> tuple[int, ...]:
     """Return the number of rows that are read, and the number that remain after each step of the reader."""
     steps = [*(total_ineligible(data.excluded) or ()), data.unlabelled]
-    return list(accumulate(reversed(steps), initial=len(data.train.y)))[::-1]
+    return tuple(accumulate(reversed(steps), initial=used))[::-1]
 
 
 def released_ineligible(data: Dataset, rounding: int) -> list[int] | None:

@@ -1,7 +1,7 @@
 """A rehearsal is a run on local files that name their sites. It reports what those sites would refuse if real."""
 
 import logging
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 
@@ -14,7 +14,9 @@ from fedjax_ssp.data.tables.schema.public import listed_in
 from fedjax_ssp.data.tables.schema.question import OwnRows
 from fedjax_ssp.data.tables.spelling import is_among
 from fedjax_ssp.disclosure.cells import People
-from fedjax_ssp.disclosure.groups import followed_in
+from fedjax_ssp.disclosure.exclusions import remaining_rows
+from fedjax_ssp.disclosure.groups import followed_in, has_small_count
+from fedjax_ssp.disclosure.protocols import must_all_round
 from fedjax_ssp.disclosure.regression import rare_levels, unnamed_level_refusal
 from fedjax_ssp.disclosure.site_file import rare_label_refusal, unnameable_labels
 from fedjax_ssp.disclosure.survival import log_rank_concern
@@ -100,6 +102,17 @@ def findings_on_log_rank(tables: Mapping[str, SiteTable], config: Config) -> lis
         for site, table in tables.items()
         if log_rank_concern(followed_in(table), min_cell_size_at_sites(config))
     ]
+
+
+def sites_that_round(descriptions: Sequence[Mapping[str, SiteTable]], min_cell_size: int) -> set[str]:
+    """Return the sites that would round all of a protocol's counts, as far as its descriptions show."""
+    rounding = set()
+    for site in {site for tables in descriptions for site in tables}:
+        own = [tables[site] for tables in descriptions if site in tables]
+        row_counts = [remaining_rows(table.data, len(table.rows)) for table in own]
+        if must_all_round(row_counts, map(has_small_count, own), min_cell_size):
+            rounding.add(site)
+    return rounding
 
 
 def log_findings(findings: list[str]) -> None:

@@ -1,6 +1,6 @@
 """What a site finds out about a study from its own table, before it answers anything."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -76,16 +76,6 @@ def review_fit(data: Dataset, rows: np.ndarray, config: Config, history: History
     return _review(data, footprint_of(data, groups, config, secret), config, history)
 
 
-def must_all_round(reviews: Sequence[Review], min_cell_size: int) -> bool:
-    """Return whether all the analyses of a protocol must round their counts.
-
-    One's exact counts would undo another's rounding, and two exact counts that are close would give a small cell.
-    """
-    counts = np.unique([count for review in reviews for count in review.row_counts])
-    are_close = bool((np.diff(counts) < min_cell_size).any())
-    return len(reviews) > 1 and (are_close or any(review.differences or review.rounds_counts() for review in reviews))
-
-
 def _by_treatment(data: Dataset, rows: np.ndarray, config: Config) -> list[np.ndarray]:
     """Return the fitted rows with each treatment, over which the balance of a propensity model is summed."""
     columns = data.tabular.names or []
@@ -98,4 +88,4 @@ def _by_treatment(data: Dataset, rows: np.ndarray, config: Config) -> list[np.nd
 def _review(data: Dataset, footprint: Footprint, config: Config, history: History) -> Review:
     """Compare the sets of rows that a study sums over with those of the site's earlier studies."""
     differences = tuple(history.concerns(footprint, config.privacy.smallest_cell))
-    return Review(footprint, differences, row_counts=tuple(remaining_rows(data)))
+    return Review(footprint, differences, row_counts=remaining_rows(data, len(data.train.y)))

@@ -38,6 +38,7 @@ class SiteTable:
         )
         self.rows = rows
         self.config = config
+        self.must_round = False  # even without a small cell, as a protocol may demand
         self.time = column_name(config.data.time_column or "")
         self.by = column_name(config.data.by or "")
         self.levels = {name: self._count_levels(name) for name in self.columns}  # None for a quantity

@@ -39,7 +39,9 @@ def run_protocol(path: Path, out: Path, server: "ServerAddress | None") -> dict[
         record.write(out)
         try:
             if server is None:
-                _run_each(plan, record, out, lambda analysis: _rehearse(analysis, out))
+                descriptions = [analysis.config for analysis in plan.analyses if analysis.kind == DESCRIBE.name]
+                must_round = local_description.sites_that_round(descriptions)
+                _run_each(plan, record, out, lambda analysis: _rehearse(analysis, out, must_round))
             elif not record.is_closed:
                 from fedjax_ssp.protocols.served import at_sites
 
@@ -76,10 +78,10 @@ def _run_each(plan: Plan, record: Record, out: Path, run: Callable[[PlannedAnaly
         record.write(out)
 
 
-def _rehearse(analysis: PlannedAnalysis, out: Path) -> None:
+def _rehearse(analysis: PlannedAnalysis, out: Path, must_round: set[str]) -> None:
     folder = out / analysis.name
     if analysis.kind == DESCRIBE.name:
-        local_description.describe(analysis.config, None, folder)
+        local_description.describe(analysis.config, None, folder, must_round)
     elif analysis.kind == REGRESSION.name:
         local.fit(analysis.config, None, folder)
     else:

@@ -1,6 +1,7 @@
 """An approval covers the outputs that it lists, the rows that were reviewed, and a counted number of questions."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import fedjax_ssp as fs
@@ -17,7 +18,7 @@ from fedjax_ssp.errors import Declined
 from fedjax_ssp.sites.coordinator.served_ask import as_sent
 from fedjax_ssp.sites.model_digest import model_digest
 from tests.analysis.trials import newton
-from tests.protocols.plans import ROWS
+from tests.protocols.plans import ROWS, write_plan
 from tests.sites.test_control import StandingSite
 from tests.sites.test_expressions import WAITS, join_with_own_config
 from tests.sites.test_protocols import ProtocolSite, config_text, offer_of
@@ -195,6 +196,16 @@ def test_the_analyses_of_a_protocol_round_together(site, other, is_rounded):
     assert site.order("describe")["answer"]["is_rounded"] == is_rounded
     summary = read_summary(site.begin("adjusted", config=config_text(fit))["summary"])
     assert summary.rounding == (5 if is_rounded else 1)
+
+
+def test_a_rehearsed_protocols_descriptions_round_together(tmp_path):
+    analyses = {"all": "age > 0", "most": "age != 50 or site == 'south'"}
+    assert 0 < len(ROWS.query("age == 50 and hospital == 'north'")) < 5
+    plan = '[data]\nsource = "hospitals"\nlabel_column = "ill"\n'
+    for name, text in analyses.items():
+        plan += f'[[analysis]]\nname = "{name}"\nkind = "describe"\ndata.where = ["{text}"]\n'
+    flow = pd.read_csv(fs.protocol(write_plan(tmp_path, plan), out=tmp_path / "out")["all"] / "flow.csv")
+    assert dict(zip(flow.site, flow.rounded, strict=True)) == {"north": True, "south": False, "all": True}
 
 
 def test_every_question_about_a_model_has_a_limit():

@@ -13,7 +13,8 @@ from fedjax_ssp.config.hashed import approved_values
 from fedjax_ssp.config.protocol import SETTLED_BY_MODEL, Offer, OfferedAnalysis
 from fedjax_ssp.disclosure.differencing import differences
 from fedjax_ssp.disclosure.gate import reason_for_coordinator
-from fedjax_ssp.disclosure.review import Review, must_all_round
+from fedjax_ssp.disclosure.protocols import must_all_round
+from fedjax_ssp.disclosure.review import Review
 from fedjax_ssp.disclosure.study_names import PROTOCOL
 from fedjax_ssp.disclosure.wording import output_hashes, protocol_text
 from fedjax_ssp.errors import Declined, InputError
@@ -121,7 +122,11 @@ def review_protocol(state: SiteState, protocol: Accepted, places: Mapping[str, i
         concern if concern == UNSEEN_EXPRESSIONS else f"In {', '.join(names)}: {concern}"
         for concern, names in analyses_by_concern.items()
     ]
-    rounds = must_all_round(reviews, max(config.privacy.smallest_cell for config in protocol.configs.values()))
+    rounds = must_all_round(
+        [review.row_counts for review in reviews],
+        (bool(review.differences) or review.rounds_counts() for review in reviews),
+        max(config.privacy.smallest_cell for config in protocol.configs.values()),
+    )
     study = Study(
         hash=protocol.hash,
         kind=PROTOCOL,

@@ -16,8 +16,9 @@ class DescribeAnalyst(Analyst):
     def __init__(self, study: ApprovedStudy) -> None:
         super().__init__(study)
         self._table = study.table_to_describe()
+        self._table.must_round = study.must_round
         self.columns = self._table.columns
 
     def _own_answer(self, question: SiteQuestion, arguments: Arguments) -> Any:
         Request.model_validate(arguments)
-        return question.answer(self._table, None, self._study.must_round)
+        return question.answer(self._table, None)
