@@ -19,7 +19,7 @@ from fedjax_ssp.models.baseline import Baseline
 from fedjax_ssp.models.families.cox import breslow
 from fedjax_ssp.models.families.family import linear_predictors
 
-_MAX_TIMES = 10  # of `model.risk_at`
+MAX_TIMES = 10  # of `model.risk_at`
 _LEAST_MASKED = 1e-12  # a masked sum has 18 decimal places
 
 
@@ -93,7 +93,7 @@ def _part_of_pooled(sample: Sample, request: BaselineRequest) -> np.ndarray:
     """Return a site's weight times the rise in its hazard up to each time, and then its weight at each time."""
     sample = weighted(sample, request)
     hazards = _hazards(sample, request)
-    part = np.zeros((2, _MAX_TIMES))
+    part = np.zeros((2, MAX_TIMES))
     part[:, : len(hazards)] = np.diff(hazards, prepend=0), np.ones(len(hazards))
     return part.ravel() * row_weights(sample).sum()
 
@@ -105,7 +105,7 @@ def _own_hazards(sample: Sample, design: Design | None, request: BaselineRequest
     return OwnHazards(hazards.tolist()) if len(hazards) else None
 
 
-POOLED_BASELINE = SumQuestion(rules.POOLED_BASELINE, BaselineRequest, _part_of_pooled, lambda table: 2 * _MAX_TIMES)
+POOLED_BASELINE = SumQuestion(rules.POOLED_BASELINE, BaselineRequest, _part_of_pooled, lambda table: 2 * MAX_TIMES)
 SITE_BASELINE = SampleQuestion(
     rules.SITE_BASELINE,
     BaselineRequest,

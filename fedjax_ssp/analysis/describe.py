@@ -23,6 +23,7 @@ from fedjax_ssp.report.writing import write_page
 from fedjax_ssp.storage.flow import write_flow
 from fedjax_ssp.storage.folder import FORMAT_VERSION, locked, write_atomically, write_csv, write_json
 
+NO_CURVE = "There is no survival curve, since the sites have too few people or events."
 _log = logging.getLogger(__name__)
 
 
@@ -116,7 +117,8 @@ def _survival(everyone: Cohort, groups: dict[str, Cohort], labels: dict[str, str
             survival.log_rank_in_words(result.log_rank, len(everyone.sites) > 1, config.privacy.smallest_cell)
         )
     if table_one.ALL not in result.curves[None]:
-        _log.warning("There is no survival curve, since the sites have too few people or events.")
+        result.notes.append(NO_CURVE)
+        _log.warning(NO_CURVE)
     if lacking := [name for name in groups if table_one.ALL not in result.curves[name]]:
         result.notes.append(f"Too few people or events for a curve: {', '.join(lacking)}.")
     return result
@@ -144,6 +146,9 @@ def _summary(
         "counts_rounded": any(description.is_rounded for description in answers),
         "sites_too_small": [site for site, description in described.sites.items() if not description],
         "differences": [finding._asdict() for finding in described.findings],
+        "columns_left_out": list(
+            dict.fromkeys(f"{column}: {why}" for answer in answers for column, why in answer.table.left_out.items())
+        ),
         "smallest_cell": config.privacy.smallest_cell,
         "by": labels.get(column_name(config.data.by or "")),
         "time_column": labels.get(column_name(config.data.time_column or "")),

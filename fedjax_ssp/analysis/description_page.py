@@ -42,9 +42,21 @@ def description_sections(folder: Path) -> list[PageSection]:
         return [
             PageSection("Table 1", table=(table.header, table.rows)),
             PageSection(note=" ".join(table.notes)),
+            *_note_sections(summary),
             *flow_sections(read_flow(folder)),
             *_survival_sections(summary, _read_curves(folder)),
         ]
+
+
+def _note_sections(summary: dict[str, Any]) -> list[PageSection]:
+    found = summary["differences"][:_MAX_FINDINGS]
+    differences = [f"{finding['site']}: {finding['column']} {finding['how']}." for finding in found]
+    notes = {
+        "Where the sites differ": differences or ["Nothing stands out."] * (len(summary["sites"]) > 1),
+        "Columns that are left out": summary.get("columns_left_out"),
+        "At real sites": summary.get("at_real_sites"),
+    }
+    return [PageSection(title, text="\n".join(lines)) for title, lines in notes.items() if lines]
 
 
 def description_page(
@@ -55,10 +67,8 @@ def description_page(
     flagged = {(finding.site, finding.column) for finding in findings}
     flagged_columns = {finding.column for finding in findings}
     drawn = sorted(entries, key=lambda entry: entry.column not in flagged_columns)[:_MAX_COLUMNS]
-    differences = [f"{finding.site}: {finding.column} {finding.how}." for finding in findings[:_MAX_FINDINGS]]
     sections = description_sections(folder)
     if len(sites) > 1:
-        sections.append(PageSection("Where the sites differ", text="\n".join(differences) or "Nothing stands out."))
         sections.append(PageSection("Table 1 by site", table=_table_by_site(shown, entries), folded=True))
     note = (
         "A numeric column shows its mean, its middle half and its middle 80%, from coarse histograms. "
@@ -76,9 +86,6 @@ def description_page(
         sections.append(
             PageSection("Survival by site", "A small site has no curve.", figure=("sites_survival", figure))
         )
-    tables = [description.table for description in sites.values() if description]
-    if left_out := dict.fromkeys(f"{column}: {why}" for table in tables for column, why in table.left_out.items()):
-        sections.append(PageSection("Columns that are left out", text="\n".join(left_out)))
     return Page("Description", [*sections, PageSection("Configuration", text=config, folded=True)])
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg, special  # scipy.stats takes half a second to import
+from scipy import linalg  # scipy.stats takes half a second to import
 
 from fedjax_ssp.analysis.design import Design
 from fedjax_ssp.analysis.sums import Totals
@@ -21,8 +21,6 @@ _NEARLY_FLAT = 1e-3  # is enough where the fit goes on under a ridge anyway
 # A step that moves the linear predictors by this sum of squares, while the loss is flat, leads to infinity.
 _LONG_STEP = 1e-2
 _COLLINEAR = 1e-11  # an eigenvalue of the terms' correlations
-# Overdispersion is noted if the dispersion is above the first number, and the chi-squared test's p below the second.
-_HIGH_DISPERSION, _SIGNIFICANT = 1.1, 0.01
 ADVICE = "Leave a term out of model.formula or a column out of data.features, or go on with model.ridge."
 
 
@@ -141,18 +139,6 @@ def fit(
     else:
         covariance = inverse
     return Fit(end.coefficients, covariance, inverse, varies, totals, at_zero, is_robust, notes, losses)
-
-
-def overdispersion_note(fitted: Fit) -> str | None:
-    """Return a warning if the outcome varies more than the standard errors assume. Robust errors allow for that."""
-    p_value = special.chdtrc(fitted.degrees_of_freedom, fitted.totals.pearson)
-    if fitted.is_robust or fitted.dispersion <= _HIGH_DISPERSION or p_value >= _SIGNIFICANT:
-        return None
-    return (
-        f"Overdispersion: the Pearson dispersion is {fitted.dispersion:.3g}, and the model assumes 1. So the standard "
-        "errors, intervals and p-values are too small. For quasi-likelihood standard errors, multiply them by "
-        f"{math.sqrt(fitted.dispersion):.3g}."
-    )
 
 
 def _require_enough(design: Design, totals: Totals, ridge: float) -> None:

@@ -10,9 +10,11 @@ import numpy as np
 from fedjax_ssp.analysis import absolute_risk, estimates, propensity, proportional_hazards, site_estimates
 from fedjax_ssp.analysis.ask import Analysis, Ask
 from fedjax_ssp.analysis.design import Design
+from fedjax_ssp.analysis.dispersion import overdispersion_notes
 from fedjax_ssp.analysis.estimates import Tables
 from fedjax_ssp.analysis.flows import regression_flow
 from fedjax_ssp.analysis.leave_site_out import OF_SCORING, leave_site_out, refuse_idle_keys
+from fedjax_ssp.analysis.newton import Fit
 from fedjax_ssp.analysis.pooled_scores import ROW_COUNTS, without
 from fedjax_ssp.analysis.stages import AgreedTable, Fitted, fit_stages
 from fedjax_ssp.analysis.sums import OF_OUTCOME, OF_TREATMENT, Totals
@@ -46,7 +48,7 @@ _log = logging.getLogger(__name__)
 
 def agreed_table(data: FederatedData, sites: list[str], digest: str, config: Config) -> AgreedTable:
     """Return the regression's terms on the columns that the sites have agreed. Refuse a column that would have none."""
-    log_columns(data.encoding)
+    log_columns(data.encoding, config.expressions.written)
     left_out = data.encoding.tabular.left_out
     for name, reason in left_out.items():
         if reason == TOO_RARE:
@@ -62,7 +64,7 @@ def agreed_table(data: FederatedData, sites: list[str], digest: str, config: Con
 
 def _run(ask: Ask[AgreedTable], config: Config) -> Result:
     """Fit the regression, check that it may be published, score it, and write its folder."""
-    data, design, sites, digest = ask.subject
+    data, design, sites, digest, differences = ask.subject
     contents = {"data.source": digest}
     manifest = model_only_manifest(design.model_encoding, sites, keys=fixed_values(config), contents=contents)
     if ask.out:
@@ -74,7 +76,7 @@ def _run(ask: Ask[AgreedTable], config: Config) -> Result:
 
     stages = fit_stages(ask, config)
     fitted = stages.outcome
-    notes = list(stages.notes)
+    notes = stages.notes + overdispersion_notes(ask, stages)
     tables = _tables(ask, stages, compared, config, notes)
     model = design.model(fitted.coefficients, config)
     if config.model.risk_at:
@@ -97,8 +99,10 @@ def _run(ask: Ask[AgreedTable], config: Config) -> Result:
         "format_version": FORMAT_VERSION,
     }
     coefficients = estimates.coefficient_rows(design, fitted, config.model.ridge or 0.0)
-    curves = validation.curves | _curves(ask.subject, model, coefficients)
+    curves = validation.curves | _curves(ask.subject, model, fitted, coefficients)
     curves["flow"] = regression_flow(data, sites, summary, config)
+    left_out = [f"The column {name} is left out: {why}." for name, why in data.encoding.tabular.left_out.items()]
+    curves["column_notes"] = [*differences, *left_out]
     curves["tables"] = without(tables, "covariance")  # for the page
     curves |= folds
     tables |= folds | validation.tables
@@ -180,9 +184,19 @@ def _row_counts(table: AgreedTable, totals: Totals, incomplete: int, config: Con
     }
 
 
-def _curves(table: AgreedTable, model: TrainedModel, coefficients: list[dict[str, Any]]) -> dict[str, Any]:
+def _curves(table: AgreedTable, model: TrainedModel, fitted: Fit, coefficients: list[dict[str, Any]]) -> dict[str, Any]:
     """Return what the report draws of the fit itself."""
-    curves = fitted_shapes(model)
+    design = table.design
+
+    def std_errors(rows: np.ndarray) -> np.ndarray:
+        assert design.formula
+        values = dict(zip(design.model_encoding.tabular.names or (), rows.T, strict=True))
+        x = design.formula.matrix(design.terms, values, "the fitted shapes", True)
+        contrasts = (x[1:] - x[0]) * design.encoding.labels.deviation
+        return np.sqrt(np.sum(contrasts @ fitted.covariance * contrasts, axis=1).clip(min=0))
+
+    curves = fitted_shapes(model, std_errors if design.formula else None)
+    curves["written"] = model._config.expressions.written
     kinds = {term.name: term.kind for term in table.design.terms}
     curves["coefficients"] = [row | {"kind": kinds[row["term"]]} for row in coefficients]
     if table.data.life_tables:

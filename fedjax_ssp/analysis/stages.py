@@ -1,5 +1,6 @@
 """Fits a regression in stages: any model of the treatment, then that of the outcome. Each stage is checked alike."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +35,7 @@ class AgreedTable(NamedTuple):
     design: Design
     sites: list[str]
     digest: str  # of the sites' data
+    differences: Sequence[str] = ()  # between the sites' columns, in words
 
 
 def most_terms(design: Design) -> int:
@@ -147,6 +149,4 @@ def _notes(stage: _Stage, fitted: newton.Fit, terms: Terms) -> list[str]:
     for column, level in terms.references.items():
         if level != (usual := design.references[column]):
             notes.append(f"No row that is used has {column}={usual}, so the reference is {column}={level}.")
-    if design.family.reports_dispersion and (note := newton.overdispersion_note(fitted)):
-        notes.append(note)
     return [stage.prefix + note for note in notes]

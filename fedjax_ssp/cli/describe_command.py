@@ -5,6 +5,7 @@ from argparse import Namespace
 from rich.cells import cell_len, set_cell_size
 
 from fedjax_ssp.analysis import folders, local_description
+from fedjax_ssp.analysis.describe import NO_CURVE
 from fedjax_ssp.analysis.paper_table import PaperTable
 from fedjax_ssp.cli.out_folder import run_folder
 from fedjax_ssp.cli.server_address import server_address
@@ -26,7 +27,8 @@ def describe(options: Namespace) -> None:
             described = local_description.describe(options.config, None, folder)
     _print_table_one(described.for_paper)
     for note in described.survival_notes:
-        print(printable(note))
+        if note != NO_CURVE:  # which was logged
+            print(printable(note))
     for finding in described.findings[:_MAX_FINDINGS]:
         print(for_terminal(f"{finding.site}: {finding.column} {finding.how}."))
     print(f"Wrote {out / folders.TABLE_ONE}, {out / folders.PAPER_TABLE} and {out / 'report.html'}")

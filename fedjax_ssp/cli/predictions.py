@@ -15,6 +15,7 @@ from fedjax_ssp.data.sources.arrays import checked_inputs
 from fedjax_ssp.data.sources.images import decoding
 from fedjax_ssp.data.sources.npz import read_arrays
 from fedjax_ssp.data.tables.formats import Table, read_table
+from fedjax_ssp.data.tables.new_rows import predictable_rows
 from fedjax_ssp.data.tables.translation import translated
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs.paths import TABLE_SUFFIXES, suffix_of
@@ -41,6 +42,7 @@ def predict_file(
     if explain:
         require_explainable(model)
     x: Any
+    is_predicted = np.ones(0, bool)
     if encoding.form == "images" and (path.is_dir() or path.suffix.lower() in decoding.SUFFIXES):
         if keep or not (x := decoding.image_files(path) if path.is_dir() else [path]):
             raise InputError(f"{path}: holds no images" if not keep else f"--keep: needs a table, and {path} is none")
@@ -60,6 +62,9 @@ def predict_file(
             else _numbers(rows, encoding.tabular.names)
         )
         kept = [(name, rows.cells[column_name(name)].tolist()) for name in keep]
+        if encoding.tabular.columns:
+            is_predicted = predictable_rows(x, model._encoding, model._config)
+            x = x if is_predicted.all() else x.take(is_predicted)
     else:
         raise InputError(f"{path}: expected a table ({', '.join(TABLE_SUFFIXES)}) or an .npz")
     try:
@@ -67,7 +72,7 @@ def predict_file(
     except InputError as error:
         raise error if str(error).startswith(str(path)) else InputError(f"{path}: {error}") from None
     cells = np.hstack([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(model._predictions(outputs))]).T
-    columns = kept + [
+    columns: list[OutputColumn] = [
         ("prediction" if len(cells) == 1 else f"prediction_{at}", values) for at, values in enumerate(cells)
     ]
     if model._baseline:
@@ -76,7 +81,15 @@ def predict_file(
         if (chances := encoding.probabilities(outputs)) is None or chances.ndim != 2:
             raise InputError("--probabilities: needs a model that gives each example one class")
         columns += [(f"p_{label}", values) for label, values in zip(encoding.classes or (), chances.T, strict=True)]
-    return columns + _reasons(contributions(model, x)) if explain else columns
+    if explain:
+        columns += _reasons(contributions(model, x))
+    return kept + (columns if is_predicted.all() else [(name, _spread(cells, is_predicted)) for name, cells in columns])
+
+
+def _spread(cells: Any, is_predicted: np.ndarray) -> list[Any]:
+    """Return the cells of the rows that have a prediction, with empty ones for the others."""
+    values = iter(cells)
+    return [next(values) if has_one else "" for has_one in is_predicted]
 
 
 def _reasons(found: Contributions) -> list[OutputColumn]:

@@ -32,6 +32,11 @@ class Expressions(NamedTuple):
         return [*in_formulas, *filter(None, [self.offset, self.weights])]
 
     @property
+    def written(self) -> dict[str, str]:
+        """The text of each of the model's expressions that makes a column, by that column's name."""
+        return {expression.name: expression.text for expression in self.of_model if expression.type != "column"}
+
+    @property
     def conditions(self) -> list[Expression]:
         return [*self.where, *filter(None, [self.test_where])]
 

@@ -87,14 +87,22 @@ def _terms(source: Source, node: Node) -> list[Term]:
     if inner.kind not in ("sum", "product", "interaction"):
         if node.kind in ("either", "both", "denial", "comparison", "membership"):
             raise source.mistake(node.start, "put a condition in brackets, as in sex + (age >= 65).")
+        if inner.kind == "power" and ungrouped(inner.parts[0]).kind == "sum":
+            advice = "for the terms and all their pairs, write a * b + a * c + b * c."
+            raise source.mistake(node.start, f"{advice} Only for the square of a sum, write I((a + b) ** 2).")
         if inner.kind in ("power", "signed"):
             raise source.mistake(node.start, "put arithmetic inside I(), as in I(age ** 2).")
         return [(_factor(source, node),)]
     terms = _terms(source, inner.parts[0])
     for operator, part in zip(inner.value or ":" * len(inner.parts), inner.parts[1:], strict=False):
-        others = _terms(source, part)
+        number = ungrouped(part)
+        if number.kind == "number" and number.value not in (0, 1) and inner.kind != "interaction":
+            example = f"I(age {operator} {source.written(number)})"
+            raise source.mistake(part.start, f"put arithmetic inside I(), as in {example}.")
         if operator == "/":
-            raise source.mistake(part.start, "put a ratio inside I(), as in I(weight / height).")
+            ratio = "put a ratio inside I(), as in I(weight / height)."
+            raise source.mistake(part.start, f"{ratio} For b nested in a, write a + a:b.")
+        others = _terms(source, part)
         if operator != "+" and not others:
             raise source.mistake(part.start, "the intercept always stays, and 1 can only be added.")
         if operator == "-":

@@ -50,13 +50,19 @@ _HINTS = {
     r"=": "To compare, write ==.",
     r"&": "Write and.",
     r"\|": "Write or.",
+    r"! ?is\.na": "Write not missing(x).",
     r"!": "Write not.",
+    r"\.( |$)": "Name each column. For all the other columns, leave the formula out and set data.label_column.",
     r"%in%|c\(": "Write x in ['a', 'b'].",
     r"[\u2018\u2019\u201c\u201d]": "Use straight quotation marks.",
     r"[\u2264\u2265\u2260\u2212\u2013\u00d7]": "Use <=, >=, !=, - or *.",
     r"['\"`]": "A quotation mark may lack its partner.",
     r"\w": "Put a column's name between `backticks` if it has spaces or signs, or starts with a digit.",
 }
+_RANDOM_EFFECTS = (
+    "There are no random effects. For an intercept at each site, add the term site. For a random-effects mean of the "
+    "sites' own estimates, set model.site_estimates. Between two conditions, write or."
+)
 _TRUTHS = {"true": 1.0, "false": 0.0}
 
 
@@ -122,6 +128,9 @@ def _unreadable(source: Source, error: Any, rule: str) -> InputError:
         return source.mistake(len(text), "a bracket is not closed." if is_open else "it ends too soon.")
     rest = text[error.pos_in_stream :]
     hint = next((hint for pattern, hint in _HINTS.items() if re.match(pattern, rest)), "")
+    is_in_term = re.search(r"[~+] ?\([\w. +]*$", text[: error.pos_in_stream])
+    if rule == "formula" and is_in_term and re.match(r"\|\|? ?[\w.:/]+ ?\)", rest):
+        hint = _RANDOM_EFFECTS
     return source.mistake(error.pos_in_stream, f"{rest.split()[0][:20]} is not expected here. {hint}".strip())
 
 

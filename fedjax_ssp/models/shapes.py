@@ -1,5 +1,6 @@
 """Computes how a table model's output changes along each column that has a spline."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,11 @@ from fedjax_ssp.models.trained import TrainedModel
 _CURVE_POINTS = 41
 
 
-def fitted_shapes(model: TrainedModel) -> dict[str, Any]:
+def fitted_shapes(model: TrainedModel, std_errors: Callable[[np.ndarray], np.ndarray] | None = None) -> dict[str, Any]:
     """Return the effect at each knot of a linear spline, and along a cubic one, relative to the column's mean.
 
-    The other columns stay at their means and their reference levels.
+    The other columns stay at their means and their reference levels. `std_errors` takes raw rows, and returns the
+    standard error of each later row's difference from the first.
     """
     encoding, formula = model._encoding, model._config.expressions.formula
     points = {column.name: column.knots for column in encoding.tabular.columns or () if column.knots}
@@ -27,6 +29,11 @@ def fitted_shapes(model: TrainedModel) -> dict[str, Any]:
     outputs = np.asarray(model._forward(encoding.store(np.array(rows))))
     logits = encoding.logits(outputs)
     effects = outputs.ravel() if logits is None else logits[:, 1] - logits[:, 0]
-    parts = np.split(effects[1:] - effects[0], np.cumsum([len(values) for values in points.values()]))
-    columns = {name: [values, part.tolist()] for (name, values), part in zip(points.items(), parts, strict=False)}
+    series = [effects[1:] - effects[0], *([std_errors(np.array(rows, float))] if std_errors else [])]
+    parts = np.split(np.array(series), np.cumsum([len(values) for values in points.values()]), axis=1)
+    written = model._config.expressions.written
+    columns = {
+        written.get(name, name): [values, *part.tolist()]
+        for (name, values), part in zip(points.items(), parts, strict=False)
+    }
     return {"shapes": {"unit": model._family.predictor, "columns": columns}}

@@ -5,6 +5,7 @@ from typing import Any
 
 from fedjax_ssp.config import Config
 from fedjax_ssp.disclosure.studies import DESCRIBE, REGRESSION
+from fedjax_ssp.inputs.text import column_name
 from fedjax_ssp.protocols.record import AnalysisRecord, Record
 
 _MODELS = {
@@ -21,6 +22,8 @@ def outcome(config: Config) -> str | None:
         event, time = formula.outcome.text, formula.time and formula.time.text
     elif "label_column" in config.data.model_fields_set:
         event, time = config.data.label_column, config.data.time_column
+        if not time and column_name(event) == column_name(config.data.by or ""):  # it only stands in for a label
+            return None
     else:
         return None
     if config.data.positive:

@@ -20,6 +20,7 @@ from fedjax_ssp.errors import InputError, RunError, suggest
 from fedjax_ssp.inputs.paths import local_path
 from fedjax_ssp.inputs.text import printable
 from fedjax_ssp.models.trained import TrainedModel
+from fedjax_ssp.protocols.variables import without_unused_variables
 from fedjax_ssp.storage.saved_model import load_model
 
 _KINDS: dict[str, StudyName] = {
@@ -84,7 +85,7 @@ def read_plan(path: Path, is_served: bool) -> Plan:
     obeyed = {key for analysis in analyses.values() for key in (*analysis.keys, *accepted_by(analysis.kind))}
     if idle := [key for key in shared if key not in obeyed and not KEYS[key].simulated]:
         raise InputError(f"{path}: {idle[0]}: no analysis of this plan obeys it")
-    return Plan(heading, list(analyses.values()), is_served)
+    return Plan(heading, without_unused_variables(list(analyses.values()), shared), is_served)
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from fedjax_ssp.inputs.paths import file_digest, local_path
 from fedjax_ssp.net import wire
 from fedjax_ssp.protocols.page import write_protocol_report
 from fedjax_ssp.protocols.plan import Plan, PlannedAnalysis, naming, read_plan
+from fedjax_ssp.protocols.preflight import require_columns_and_terms
 from fedjax_ssp.protocols.record import AnalysisRecord, Record
 from fedjax_ssp.storage.folder import locked, refuse_links
 from fedjax_ssp.storage.saved_model import load_model
@@ -36,6 +37,9 @@ def run_protocol(path: Path, out: Path, server: "ServerAddress | None") -> dict[
         refuse_links([out / analysis.name for analysis in plan.analyses])
         record = new.continuing(out)
         _require_current(plan, record)
+        if server is None:
+            pairs = zip(plan.analyses, record.analyses, strict=True)
+            require_columns_and_terms([analysis for analysis, progress in pairs if not progress.is_finished])
         record.write(out)
         try:
             if server is None:

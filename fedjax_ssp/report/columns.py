@@ -2,6 +2,8 @@
 
 import logging
 import re
+from collections.abc import Mapping
+from dataclasses import replace
 
 from fedjax_ssp.data.checks.copies import COPIES
 from fedjax_ssp.data.encoding import Encoding
@@ -11,10 +13,10 @@ _MAX_NAMED = 60
 _log = logging.getLogger(__name__)
 
 
-def column_rows(encoding: Encoding) -> list[tuple[str, str]]:
-    """Return pairs of column names and how those columns were read."""
+def column_rows(encoding: Encoding, written: Mapping[str, str] = {}) -> list[tuple[str, str]]:
+    """Return pairs of column names and how those columns were read. `written` has the text of each expression."""
     tabular = encoding.tabular
-    columns = tabular.columns or []
+    columns = [replace(column, name=written.get(column.name, column.name)) for column in tabular.columns or ()]
     rows = [(encoding.text.column, "text")] if encoding.text.column else []
     for has_missing, how in ((False, "numbers"), (True, "numbers, with missing values")):
         if names := [column.name for column in columns if not column.categories and column.has_gaps == has_missing]:
@@ -35,18 +37,19 @@ def column_rows(encoding: Encoding) -> list[tuple[str, str]]:
     for name, labels in tabular.value_labels.items():
         if shown := [f"{code} is {label}" for code, label in labels.items() if code != label]:
             rows.append((name, f"has value labels: {_first_few(shown)}"))
-    if (rows or encoding.labels.time_column) and (label := _label_text(encoding)):
+    if (rows or encoding.labels.time_column) and (label := _label_text(encoding, written)):
         rows.append(("the label", label))
     return rows
 
 
-def _label_text(encoding: Encoding) -> str | None:
+def _label_text(encoding: Encoding, written: Mapping[str, str]) -> str | None:
     labels = encoding.labels
     negative = _first_few(labels.negative, _MAX_NAMED) if labels.negative else "anything else"
     if labels.time_column:
         event = _first_few(labels.positive) if labels.positive else "1"
         censored = negative if labels.positive else "0"
-        return f"an event if {event}, at the time in {labels.time_column}; censored if {censored}"
+        time = written.get(labels.time_column, labels.time_column)
+        return f"an event if {event}, at the time in {time}; censored if {censored}"
     if labels.positive:
         return f"positive if {_first_few(labels.positive)}; negative if {negative}"
     if not encoding.classes:
@@ -57,9 +60,9 @@ def _label_text(encoding: Encoding) -> str | None:
     return f"{len(encoding.classes)} classes: {_first_few(encoding.classes)}{positive}"
 
 
-def log_columns(encoding: Encoding) -> None:
+def log_columns(encoding: Encoding, written: Mapping[str, str] = {}) -> None:
     """Log how the columns were read, and warn of each column that was left out."""
-    if rows := column_rows(encoding):
+    if rows := column_rows(encoding, written):
         _log.info("How the columns were read:\n%s", "\n".join(f"  {names}: {how}" for names, how in rows))
     for name, reason in encoding.tabular.left_out.items():
         if name != encoding.tabular.group_column:

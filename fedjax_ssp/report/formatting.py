@@ -112,7 +112,7 @@ def interval_texts(figures: Iterable[float], digits: int = 4) -> list[str]:
     width = high - low
     if 0 < width < abs(estimate) < math.inf:
         digits = min(max(digits, math.ceil(math.log10(abs(estimate) / width)) + 2), 15)
-    return [f"{value:.{digits}g}" for value in (estimate, low, high)]
+    return [f"{value:#.{digits}g}".removesuffix(".") for value in (estimate, low, high)]
 
 
 def site_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:

@@ -67,14 +67,15 @@ def regression_page(
     sections = [
         *regression_sections(summary, curves),
         *flow_sections(curves.get("flow")),
-        *_column_sections(encoding),
+        *_column_sections(encoding, curves.get("written", {})),
         PageSection("Configuration", text=config, folded=True),
     ]
     return Page(f"Regression {name}", sections)
 
 
-def _column_sections(encoding: Encoding) -> list[PageSection]:
-    columns = column_rows(encoding) + [(name, f"left out: {why}") for name, why in encoding.tabular.left_out.items()]
+def _column_sections(encoding: Encoding, written: Mapping[str, str] = {}) -> list[PageSection]:
+    columns = column_rows(encoding, written)
+    columns += [(name, f"left out: {why}") for name, why in encoding.tabular.left_out.items()]
     if not columns:
         return []
     return [PageSection("How the columns were read", text="\n".join(map(": ".join, columns)))]

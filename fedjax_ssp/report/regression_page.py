@@ -32,11 +32,11 @@ def sections_of_folder(folder: RunFolder) -> list[PageSection]:
 def regression_sections(summary: Mapping[str, Any], curves: Mapping[str, Any]) -> list[PageSection]:
     """Return a regression's summary, notes, forest plot, tables and curves."""
     rows, tables, family = curves["coefficients"], curves.get("tables", {}), summary["family"]
-    sections = [PageSection(table=([], statistics_text.regression_rows(summary)))]
+    sections = [PageSection("Summary", table=([], statistics_text.regression_rows(summary)))]
     if formulas := statistics_text.formula_rows(summary):
         sections.append(PageSection("Model", text="\n".join(map(": ".join, formulas))))
-    if summary["notes"]:
-        sections.append(PageSection("To note", text="\n".join(summary["notes"])))
+    if notes := [*summary["notes"], *curves.get("column_notes", ())]:
+        sections.append(PageSection("To note", text="\n".join(notes)))
     if findings := summary.get("at_real_sites"):
         sections.append(PageSection("At real sites", text="\n".join(findings)))
     table = statistics_text.coefficient_table(rows, family)

@@ -153,14 +153,25 @@ def forest(rows: Rows, ratio: str | None) -> Figure:
 
 @styled
 def shapes(unit: str, columns: Mapping[str, Sequence[Sequence[float]]]) -> Figure:
-    """Draw each column's fitted linear spline."""
+    """Draw each column's fitted spline, with a 95% band if it has standard errors."""
     drawn = list(columns.items())[:_MAX_SHAPES]
-    figure, grid = _grid(len(drawn), 1.6, left=0.9, below=0.4)
-    for axes, (name, (knots, effects)) in zip(grid, drawn, strict=True):
-        axes.plot(knots, effects, marker=".", ms=3, lw=1.2)
+    is_large = len(drawn) < _ACROSS
+    if is_large:
+        figure = Figure(figsize=(WIDTH, 3.6))
+        grid = list(figure.subplots(1, len(drawn), squeeze=False).flat)
+    else:
+        figure, grid = _grid(len(drawn), 1.6, left=0.9, below=0.4)
+    for axes, (name, (knots, effects, *errors)) in zip(grid, drawn, strict=True):
+        axes.plot(knots, effects, marker="" if errors else ".", ms=3, lw=1.2)
+        if errors:
+            half_width = _Z * np.array(errors[0])
+            axes.fill_between(knots, effects - half_width, effects + half_width, alpha=0.15, lw=0)
         axes.axhline(0, color="black", lw=0.7, ls=":")
-        axes.locator_params(axis="x", nbins=4)
-        axes.set_title(short(name), x=-0.15)
+        if is_large:
+            axes.set(xlabel=short(name))
+        else:
+            axes.locator_params(axis="x", nbins=4)
+            axes.set_title(short(name), x=-0.15)
         axes.set(ylabel=unit)
     return figure
 

@@ -37,6 +37,8 @@ def curve_sections(curves: Mapping[str, Any]) -> list[PageSection]:
     if "shapes" in curves:
         note = "Against the column's mean, with the other columns at their means and reference levels. "
         note += "Beyond its ends, a scorecard's shape is flat, and a formula's spline goes on in a straight line."
+        if any(len(series) > 2 for series in curves["shapes"]["columns"].values()):
+            note += " The band is the 95% interval at each point."
         sections.append(
             PageSection("Fitted shapes", note, figure=("shapes", statistics_figures.shapes(**curves["shapes"])))
         )

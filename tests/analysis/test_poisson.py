@@ -33,7 +33,8 @@ def test_lengths_of_stay_at_seventeen_hospitals():
     summary = result.summary
     assert summary["dispersion"] == pytest.approx(expected.pearson_chi2 / expected.df_resid)
     assert summary["train_loss"] == pytest.approx(expected.deviance / len(rows))
-    assert f"multiply them by {summary['dispersion'] ** 0.5:.3g}" in summary["notes"][0]
+    factors = expected.model.fit(cov_type="HC0").bse / expected.bse
+    assert f"are {factors.min():.2f} to {factors.max():.2f} times as large" in summary["notes"][0]
     header, cells = coefficient_table(result.coefficients, summary["family"])
     ratios = [float(row[header.index("Rate ratio")]) for row in cells]
     assert ratios == pytest.approx(np.exp(expected.params).tolist(), rel=1e-3)

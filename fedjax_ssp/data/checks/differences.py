@@ -63,12 +63,22 @@ def blocking_differences(
     }
 
 
+def difference_notes(tables: Summaries, config: DataConfig, written: Mapping[str, str] = {}) -> list[str]:
+    """Return a sentence on each difference that the config has not accepted. `written` respells columns."""
+    accepted = column_names(config.accept_differences)
+    found = find_differences(tables, {})
+    return [
+        f"{site}: its column {written.get(column, column)} {how}."
+        for site, column, how, _ in found
+        if column not in accepted
+    ]
+
+
 def log_differences(tables: Summaries, config: DataConfig) -> None:
     """Log the first few differences that do not stop a run, since they may well be real."""
-    accepted = column_names(config.accept_differences)
-    found = [difference for difference in find_differences(tables, {}) if difference.column not in accepted]
-    for site, column, how, _ in found[:_MAX_LOGGED]:
-        _log.info("%s: its column %s %s.", site, column, how)
+    found = difference_notes(tables, config)
+    for note in found[:_MAX_LOGGED]:
+        _log.info("%s", note)
     if len(found) > _MAX_LOGGED:
         _log.info("fedjax-ssp describe shows all %d differences between the sites.", len(found))
 

@@ -9,7 +9,7 @@ import numpy as np
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.tables.cells import NUMBER_RULE, numeric_cells, typed_categories
-from fedjax_ssp.data.tables.derived import Computation
+from fedjax_ssp.data.tables.derived import Computation, Undefined
 from fedjax_ssp.data.tables.expression_cells import rules_of_model
 from fedjax_ssp.data.tables.expression_checks import require_same_coding
 from fedjax_ssp.data.tables.formats import Table
@@ -25,19 +25,40 @@ _log = logging.getLogger(__name__)
 
 def with_models_variables(table: Table, encoding: Encoding, config: Config) -> Table:
     """Return the table with the derived columns that a model needs, in place of any that it has by their names."""
+    derived, undefined = _derived(table, encoding, config)
+    if undefined:
+        raise undefined[0].error("Leave such rows out, or use the command predict, which leaves their cells empty.")
+    return derived
+
+
+def predictable_rows(table: Table, encoding: Encoding, config: Config) -> np.ndarray:
+    """Return which rows have all of a model's variables defined, and warn of the others."""
+    is_defined = np.ones(len(table.cells), bool)
+    undefined = _derived(table, encoding, config)[1]
+    for found in undefined:
+        if found.by_text.rows.any():  # a mistake in the file
+            raise found.by_text.error()
+    for found in undefined:
+        if (rows := found.rows & is_defined).any():
+            is_defined &= ~rows
+            if not is_defined.any():
+                raise found.error("So no row can have a prediction.")
+            count = f"Rows with no prediction for this reason: {rows.sum():,} of {len(rows):,}. Their cells are empty."
+            _log.warning("%s", found._replace(rows=rows).error(count))
+    return is_defined
+
+
+def _derived(table: Table, encoding: Encoding, config: Config) -> tuple[Table, list[Undefined]]:
     names = encoding.tabular.names or []
     variables = config.expressions.variables.used_by(names)
     if not variables:
-        return table
+        return table, []
     table = replace(table, cells=table.cells.drop(columns=list(variables), errors="ignore"))
     raw = variables.raw_columns(names)
     table = _expecting(table, encoding, set(table.columns) - set(raw))
     computation = Computation(table, variables, rules_of_model(encoding, config))
     require_same_coding(computation.cells, variables, variables.values())
-    derived = computation.with_variables(name for name in names if name in variables)
-    if computation.undefined:
-        raise computation.undefined[0].error()
-    return derived
+    return computation.with_variables(name for name in names if name in variables), computation.undefined
 
 
 def _expecting(table: Table, encoding: Encoding, not_numbers: set[str]) -> Table:

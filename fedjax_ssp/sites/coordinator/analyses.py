@@ -13,6 +13,7 @@ from fedjax_ssp.analysis.evaluate import EVALUATE, Evaluation
 from fedjax_ssp.analysis.regression import REGRESSION, agreed_table
 from fedjax_ssp.analysis.sums import derivatives_length
 from fedjax_ssp.config import Config, with_keys
+from fedjax_ssp.data.checks.differences import difference_notes
 from fedjax_ssp.data.federated import FederatedData
 from fedjax_ssp.data.tables.schema.agreement import agree
 from fedjax_ssp.data.tables.schema.file_summary import Summary
@@ -52,15 +53,21 @@ def fit(config: Config, server: ServerAddress, out: Path, convene: Convene = ana
     if RunFolder(out).earlier_run() is None:
         RunFolder(out).refuse_other_files()
 
-    def agree_on_columns(summaries: dict[str, Summary]) -> tuple[FederatedData, list[str], str]:
+    def agree_on_columns(summaries: dict[str, Summary]) -> tuple[FederatedData, list[str], str, list[str]]:
         named = {f"Site {site!r}": summary for site, summary in summaries.items()}
         stand_in, data = agree(named, config.data, needs_means=False)
-        return data, list(summaries), stand_in.digest()
+        tables = {site: summary.table for site, summary in summaries.items() if summary.table}
+        return (
+            data,
+            list(summaries),
+            stand_in.digest(),
+            difference_notes(tables, config.data, config.expressions.written),
+        )
 
     longest_sum = derivatives_length(MAX_TERMS)
     with convene(config, server, REGRESSION.name, agree_on_columns, longest_sum=longest_sum) as (pool, agreed):
-        data, sites, digest = agreed
-        table = agreed_table(data, sites, digest, config)
+        data, sites, digest, differences = agreed
+        table = agreed_table(data, sites, digest, config)._replace(differences=differences)
         about_sites: dict[str, Any] = {"absent_sites": pool.absent()}
         if config.privacy.secure_sum:
             about_sites["secure_sum"] = config.privacy.secure_sum

@@ -143,7 +143,9 @@ class _ProtocolPool(AnalysisPool):
             config = with_keys(config, {"runtime.min_sites": len(self._awaited)})
         super().__init__(transport, authority, config, kind, None, helper)
         self._first_order = first_order
-        self._reminded_at = time.monotonic()  # the sites need a moment between two analyses
+        self._reminded_at = time.monotonic()
+        if members:  # they are here, and need a moment to read their tables for the next analysis
+            self._patience = 30
         self.fingerprints: dict[str, str] = {}
         for record in self.records:
             if members and record.name not in members:

@@ -10,16 +10,23 @@ from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs.text import printable
 from fedjax_ssp.net.trust.certificates import private_folder, write_private
 from fedjax_ssp.sites.site.audit import AuditLog, Line
+from fedjax_ssp.sites.site.sent_labels import labelled
 from fedjax_ssp.storage.folder import writing
 
 ANSWERED = "answered"
+_NAMES = "Names for the numbers, which were not sent"
 
 
 def keep_answer(
-    study_folder: Path, log: AuditLog, analysis: str | None, question: str, outputs: Mapping[str, Mapping[str, Any]]
+    study_folder: Path,
+    log: AuditLog,
+    analysis: str | None,
+    question: str,
+    outputs: Mapping[str, Mapping[str, Any]],
+    names: Mapping[str, Sequence[str]] = {},
 ) -> None:
     """Store an answer before it leaves. `outputs` has its fields, under the titles by which the approval knows them."""
-    content = json.dumps(outputs, default=lambda array: array.tolist()).encode()
+    content = json.dumps({**outputs, _NAMES: names}, default=lambda array: array.tolist()).encode()
     digest = hashlib.sha256(content).hexdigest()
     path = _path(study_folder, digest)
     private_folder(path.parent)
@@ -54,10 +61,24 @@ def _answer_in_words(path: Path, line: Line) -> Iterator[str]:
             f"{path}: fails the check against line {line['number']} of the log, since it is gone or changed"
         )
     yield f"  {line['time'][:19].replace('T', ' ')} UTC  the answer to {line['question']}"
-    for title, fields in json.loads(content).items():
+    stored = json.loads(content)
+    names = stored.pop(_NAMES, {})
+    answer = {name.rpartition(".")[2]: value for fields in stored.values() for name, value in fields.items()}
+    for title, fields in stored.items():
         yield f"    {title}"
         for name, value in fields.items():
-            yield f"      {name.rpartition('.')[2]}: {json.dumps(value, ensure_ascii=False)}"
+            field = name.rpartition(".")[2]
+            yield from _lines(field, labelled(line["question"], field, value, answer, names), " " * 6)
+
+
+def _lines(name: str, value: Any, indent: str) -> Iterator[str]:
+    """Yield a value on one line, or a table of tables with a line for each."""
+    if isinstance(value, dict) and any(isinstance(part, dict) for part in value.values()):
+        yield f"{indent}{name}:"
+        for key, part in value.items():
+            yield from _lines(key, part, indent + "  ")
+    else:
+        yield f"{indent}{name}: {json.dumps(value, ensure_ascii=False)}"
 
 
 def _path(study_folder: Path, digest: str) -> Path:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_ssp.analysis.absolute_risk import POOLED_BASELINE, BaselineRequest, own_baseline, risk_times
+from fedjax_ssp.analysis.absolute_risk import MAX_TIMES, POOLED_BASELINE, BaselineRequest, own_baseline, risk_times
 from fedjax_ssp.analysis.ask import SampleQuestion, SiteQuestion, SumQuestion
 from fedjax_ssp.analysis.design import Design, Sample
-from fedjax_ssp.analysis.propensity import OVERLAP, rests_on_few
+from fedjax_ssp.analysis.propensity import BALANCE, OVERLAP, rests_on_few
 from fedjax_ssp.analysis.regression import REGRESSION
 from fedjax_ssp.analysis.site_estimates import EstimatesRequest, compared_terms
 from fedjax_ssp.analysis.stages import most_terms
@@ -45,6 +45,17 @@ class RegressionAnalyst(Analyst):
 
     def opened(self) -> dict[str, Any]:
         return {"summary": json.dumps(self._file.summary())}
+
+    def names_in(self, order: str) -> dict[str, list[str]]:
+        question = self._questions.get(order)
+        if not isinstance(question, SumQuestion | SampleQuestion):
+            return super().names_in(order)
+        design = self._design
+        if design.propensity and question in (*OF_TREATMENT, BALANCE):
+            design = design.propensity
+        times = [f"by {time:.12g}" for time in risk_times(self._study.config)]
+        times += [f"unused {place + 1}" for place in range(len(times), MAX_TIMES if times else 0)]
+        return {"terms": [term.name for term in design.terms], "cells": design.reference_cells, "times": times}
 
     def _part_of_sum(self, question: SumQuestion, arguments: Arguments) -> np.ndarray:
         with np.errstate(all="ignore"):
