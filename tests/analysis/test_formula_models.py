@@ -67,7 +67,7 @@ def test_evaluate_takes_the_site_from_the_files_names(run, expected, capsys):
 
 
 def test_the_report_draws_the_splines_curve(run, expected):
-    ages, effects = json.loads((run / "fit" / "curves.json").read_text())["shapes"]["columns"]["age"]
+    ages, effects, _ = json.loads((run / "fit" / "curves.json").read_text())["shapes"]["columns"]["age"]
     curve = harrell(ages, 40, 55, 65, 75) @ expected.params.filter(like="harrell")
     assert (ages[0], ages[-1]) == (40, 75) and np.ptp(curve - effects) < 1e-5
 

@@ -129,7 +129,7 @@ def test_an_odds_ratio_near_one_is_printed_with_the_digits_that_tell_it_from_its
         "ci_high": -2.3e-5,
         "p_value": 0,
     }
-    assert coefficient_table([row], "logistic")[1][0][3:5] == ["0.999967", "0.999957 to 0.999977"]
+    assert coefficient_table([row], "logistic")[1][0][3:5] == ["0.9999670", "0.9999570 to 0.9999770"]
 
 
 def test_with_ties_each_persons_score_is_the_derivative_of_efrons_weighted_likelihood():
