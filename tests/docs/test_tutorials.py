@@ -170,7 +170,7 @@ def test_the_protocol_of_a_trial():
         assert coordinator.wait(PATIENCE) == 0, Path("coordinator.log").read_text()
     assert_shown(results, run(read))
     assert_shown(sent, run(audit))
-    assert all(len(list(Path(clinic, "studies").iterdir())) == 1 for clinic in ("KY", "MN", "MS", "NY"))
+    assert all(len(list(Path(clinic, "studies").glob("*/study.json"))) == 1 for clinic in ("KY", "MN", "MS", "NY"))
 
     women = pd.concat(map(pd.read_csv, Path("clinics").iterdir())).rename(columns=lambda name: name.replace(".", "_"))
     women = women[women.Birth_outcome.str.contains("birth")].assign(treated=lambda rows: 1 * (rows.Group == "T"))
@@ -179,7 +179,9 @@ def test_the_protocol_of_a_trial():
     spline = "cr(Age, knots=[25], lower_bound=20, upper_bound=35, constraints='center')"
     adjusted = ols(f"V5_PD_avg ~ treated + BL_PD_avg + {spline} + Clinic", seen).fit()
     chance = logit("treated ~ BL_PD_avg + Age + Black + Clinic", seen).fit(disp=0).predict()
-    weighted = wls("V5_PD_avg ~ treated", seen, 1 / np.where(seen.treated, chance, 1 - chance)).fit(cov_type="HC0")
+    weighted = wls("V5_PD_avg ~ treated", seen, weights=1 / np.where(seen.treated, chance, 1 - chance)).fit(
+        cov_type="HC0"
+    )
     for name, expected in (("Adjusted", adjusted), ("Weighted", weighted)):
         row = pd.read_csv(f"study/{name}/coefficients.csv", index_col="term").loc["treated"]
         np.testing.assert_allclose(row[:2], [expected.params.treated, expected.bse.treated], rtol=1e-5)

@@ -63,8 +63,8 @@ def test_an_expired_plan_asks_no_site(tmp_path):
 def test_the_manuals_plan_is_rehearsed_and_a_failure_keeps_the_earlier_analyses(tmp_path):
     plan, out = write_plan(tmp_path), tmp_path / "out"
     example = next(text for language, text in code_blocks("docs/how-to/protocols.md") if language == "toml")
-    plan.write_text(example + LAST + 'kind = "describe"\ndata.features = ["absent"]')
-    with pytest.raises(fs.InputError, match=r"analysis last: .*absent"):
+    plan.write_text(example + LAST + 'kind = "regression"\nmodel.formula = "ill ~ age + weight + I(2 * age)"')
+    with pytest.raises(fs.RunError, match=r"analysis last: .*collinear"):
         fs.protocol(plan, out=out)
     report = (out / "report.html").read_text()
     assert (report.count("<td>finished</td>"), report.count("<td>not finished</td>")) == (3, 1)

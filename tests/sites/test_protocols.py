@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 import types
 
 import numpy as np
@@ -172,7 +173,8 @@ def test_the_officer_reads_the_values_that_were_sent(approved):
     approved.begin("baseline")
     sent = approved.order("describe")["answer"]
     shown = approved.command("audit", approved.state.study[:8], "--sent")
-    assert "Analysis baseline" in shown and f"missing: {json.dumps(sent['missing'])}" in shown
+    missing = dict(zip(sent["table"][0], sent["missing"], strict=True))
+    assert "Analysis baseline" in shown and f"missing: {json.dumps(missing)}" in shown
     (kept,) = approved.keys.glob("studies/*/sent/*")
     kept.write_text(kept.read_text().replace("age", "ago"))
     assert "fails the check" in approved.command("audit", approved.state.study[:8], "--sent", status=2)
@@ -228,7 +230,9 @@ def test_a_served_protocol_resumes_under_its_one_approval_and_matches_its_rehear
         assert [line["analysis"] for line in lines if line["event"] == "opened"].count("Table 1") == 1
     shown = run("audit", "south", study.parent.name, "--sent") + run("audit", "north", north_hash(tmp_path), "--sent")
     sums = [wire.decode(body)["answer"]["answer"]["totals"] for kind, body in answers if kind == "derivatives"]
-    assert sums and all(json.dumps(totals.tolist()) in shown for totals in sums)
+    assert sums and all(f": {total}" in shown for totals in sums for total in totals.tolist())
+    assert all(f'gradient of the loss, by standardised term: {{"intercept": {totals[7]}' in shown for totals in sums)
+    assert not re.search(r'\[-?\d.*,|"value \d|other values', shown)  # no number is without a name
 
     rehearsal = fs.protocol(plan, out=tmp_path / "rehearsal")
     here, there = (
