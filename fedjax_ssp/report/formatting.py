@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from fedjax_ssp.config.sections.running import StopConfig
+
 _MAX_NAMES = 10
 CALIBRATION_SCORES = ("calibration_slope", "calibration_intercept", "oe_ratio")
 THRESHOLD_SCORES = ("sensitivity", "specificity", "ppv", "npv")
@@ -60,7 +62,8 @@ def size(count: float) -> str:
 
 
 def stop_reason(stopped_by: str) -> str:
-    return _STOPS.get(stopped_by, f"stop.{stopped_by}")
+    is_key = stopped_by in StopConfig.model_fields
+    return _STOPS.get(stopped_by, f"stop.{stopped_by}" if is_key else f"{stopped_by}, in stop.metrics")
 
 
 def score_text(scores: Mapping[str, Any], name: str) -> str:

@@ -177,7 +177,10 @@ def _trainer_in_advance(state: SiteState, proposal: Proposal | protocols.Accepte
     """Like `_study_in_advance`, for a run in which the sites bring their own trainers."""
     if not (isinstance(proposal, Proposal) and proposal.kind == "train"):
         raise InputError("--trainer: the coordinator's study is no training run")
-    proposal = proposal._replace(config=with_keys(proposal.config, {"model.trainer": OWN_TRAINER}))
+    keys = {"model.trainer": OWN_TRAINER}
+    if proposal.config.model.name == "auto":  # the coordinator has yet to learn that the sites bring trainers
+        keys["model.name"] = Config().model.name
+    proposal = proposal._replace(config=with_keys(proposal.config, keys))
     why_not_yet(state.trainer, proposal.config)
     assert state.trainer
     sent = own_trainer.released_description(state.trainer.description, proposal.config.privacy.smallest_cell)
