@@ -30,7 +30,8 @@ _MAX_SITES_SHOWN = 40
 
 
 def train(options: Namespace) -> None:
-    set_up_jax(options.distributed, fewest=options.config.runtime.accelerators_per_device)
+    fewest = options.config.runtime.accelerators_per_device
+    set_up_jax(options.distributed, shares_host=bool(options.config.model.trainer), fewest=fewest)
     if options.out is None and jax.process_count() > 1:
         raise InputError("--out: several hosts need a folder that they share, or a bucket's URL")
     with (
@@ -46,7 +47,7 @@ def train(options: Namespace) -> None:
 def compare(options: Namespace) -> None:
     from fedjax_ssp.studies import comparison
 
-    set_up_jax(fewest=options.config.runtime.accelerators_per_device)
+    set_up_jax(shares_host=bool(options.config.model.trainer), fewest=options.config.runtime.accelerators_per_device)
     config = comparison.with_tuning(options.config, options.tune)
     with (
         run_folder(options.out) as out,

@@ -128,6 +128,9 @@ def learning_rates(rows: Rows) -> Figure:
     axes = figure.subplots()
     axes.plot([row["time"] for row in rows], [row["learning_rate"] for row in rows], lw=1.5)
     axes.set(xlabel="Time (s)", ylabel="Learning rate", yscale="log")
+    axes.yaxis.set_major_formatter("{x:g}")  # the usual labels are TeX, which the report's style does not parse
+    rates = [row["learning_rate"] for row in rows]
+    axes.yaxis.set_minor_formatter("{x:g}" if max(rates) < 5 * min(rates) else "")
     axes.grid(alpha=0.25)
     return figure
 

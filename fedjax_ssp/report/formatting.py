@@ -163,7 +163,8 @@ def _steering_gives_way_to(summary: Mapping[str, Any]) -> str | None:
 
 
 def _steered_rate(summary: Mapping[str, Any]) -> str:
-    text = f"{summary['learning_rate']:.3g} at the end"
+    unit = " times the trainer's own" if summary.get("own_trainers") else ""
+    text = f"{summary['learning_rate']:.3g}{unit} at the end"
     overshot = summary.get("overshot_updates")
     return f"{text}; jobs that overshot: {overshot:,}" if overshot else text
 

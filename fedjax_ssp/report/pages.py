@@ -49,15 +49,16 @@ def progress_sections(summary: Mapping[str, Any], metrics: figures.Rows) -> list
     if "epsilon" in summary and all(row["loss"] is None for row in metrics):
         return [PageSection("Progress", "The sites keep their scores, since those would cost privacy.")]
     kept = summary.get("kept_time")
-    sections = [
-        PageSection(
-            "Progress", figure=("progress", figures.progress({summary["method"]: [metrics]}, score, None, kept))
-        )
-    ]
+    if summary.get("own_trainers") and all(row[score] is None for row in metrics):
+        sections = [PageSection("Progress", "The trainers have given no scores.")]
+    else:
+        progress = figures.progress({summary["method"]: [metrics]}, score, None, kept)
+        sections = [PageSection("Progress", figure=("progress", progress))]
     if any(row.get("train_loss") is not None for row in metrics):
         sections.append(PageSection("Loss", _LOSS_NOTE, figure=("loss", figures.losses(metrics, kept))))
     if any(row.get("learning_rate") for row in metrics):
-        sections.append(PageSection("Learning rate", _RATE_NOTE, figure=("rate", figures.learning_rates(metrics))))
+        note = _RATE_NOTE + " It is shown as a multiple of each trainer's own." * bool(summary.get("own_trainers"))
+        sections.append(PageSection("Learning rate", note, figure=("rate", figures.learning_rates(metrics))))
     return sections
 
 
@@ -123,9 +124,9 @@ def live_page(page: Page, sites: Mapping[str, str]) -> Page:
 
 def _device_score_sections(by_device: figures.Rows) -> list[PageSection]:
     """Return the table of each device's scores and privacy spent, if there are any."""
-    if all(row["loss"] is None and "epsilon" not in row for row in by_device):
+    columns = list(by_device[0])[3:] if by_device else []
+    if not (scores := [name for name in columns if any(row[name] is not None for row in by_device)]):
         return []
-    scores = [name for name in list(by_device[0])[3:] if any(row[name] is not None for row in by_device)]
     rows = [
         [row["device"], *(formatting.number(row[name]) for name in ("examples", "steps"))]
         + [formatting.shown(name)(row[name]) for name in scores]

@@ -285,6 +285,8 @@ class Run(Generic[C]):
             "wall_seconds": wall_seconds,
             "format_version": FORMAT_VERSION,
         }
+        if experiment.trainers:
+            summary["own_trainers"] = True
         privacy = self.config.privacy
         if privacy.secure_sum:
             summary |= {"secure_sum": privacy.secure_sum, "values_cut": secure_aggregation.values_cut(self.executor)}

@@ -14,7 +14,7 @@ _SLOW = 0.25  # transfers, as a multiple of a job's computing
 _SHORT_ENOUGH = 0.25  # the same, once compressed at four bits
 _OVERLAP = 0.5
 _FEWEST_BYTES = 4000  # a smaller message fits into a few packets anyway
-_FEW_DEVICES, _LONG_JOB = 4, 25  # at work, and in steps
+_FEW_DEVICES, LONG_JOB = 4, 25  # at work, and in steps
 _log = logging.getLogger(__name__)
 
 
@@ -38,7 +38,7 @@ def keys_for_links(
         if work.slots == len(work.sizes):  # or the server would keep a copy of the model for every waiting device
             wanted["compression.download"] = "eden"
         wanted["compression.bits"] = 4 if for_bytes / 8 <= _SHORT_ENOUGH else 2
-        if work.slots <= _FEW_DEVICES and max(work.steps) >= _LONG_JOB and config.method.whiten > 1:
+        if work.slots <= _FEW_DEVICES and max(work.steps) >= LONG_JOB and config.method.whiten > 1:
             wanted |= recipe.for_few_long_jobs
     if in_all >= _SLOW:
         wanted["method.overlap"] = _OVERLAP

@@ -9,6 +9,8 @@ import jax
 from fedjax_ssp.config import KEYS, Config, given_keys, with_keys
 from fedjax_ssp.config.sections.model import OWN_TRAINER
 from fedjax_ssp.errors import InputError
+from fedjax_ssp.setup.defaults import recipe_of
+from fedjax_ssp.setup.links import LONG_JOB
 from fedjax_ssp.setup.refusals import changed_among, refuse
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.trainers.description import Description, Part
@@ -100,7 +102,12 @@ def keys_for_trainers(
             _log.warning("%s, so %s.", why, outcome)
     steps = {description.steps_per_job for description in described.values()}
     if len(steps) == 1 and None not in steps and not (as_given.local.steps or as_given.local.epochs):
-        keys["local.steps"] = steps.pop()
+        keys["local.steps"] = max(filter(None, steps))
+    # A trainer that sets its own length of a job takes long steps, such as whole epochs.
+    is_long = config.local.epochs or (config.local.steps or 0) >= LONG_JOB
+    is_steered = keys.get("method.steer", config.method.steer)
+    if (any(steps) or (is_long and not is_steered)) and (recipe := recipe_of(as_given, user_code)):
+        keys |= {key: value for key, value in recipe.for_few_long_jobs.items() if key not in given_keys(as_given)}
     return keys
 
 

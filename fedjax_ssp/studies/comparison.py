@@ -29,7 +29,7 @@ from fedjax_ssp.setup.fitting import Earlier
 from fedjax_ssp.setup.idle_keys import refuse_keys
 from fedjax_ssp.setup.manifest import describe
 from fedjax_ssp.setup.objective import require_score
-from fedjax_ssp.setup.trainer_keys import for_simulated_trainers
+from fedjax_ssp.setup.trainer_keys import for_simulated_trainers, keys_for_trainers
 from fedjax_ssp.setup.trainers import require_metric
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.setup.validation import with_validation
@@ -163,7 +163,12 @@ class _Comparison:
         winner = self._entrants[index]
         config = winner.configured(standings.manifest["methods"][index]["tuned"])
         user_code = winner.code(self._user_code)
-        config = with_method_defaults(config, user_code, self._earlier_manifest(winner, self._seeds[0]))
+        as_given, config = (
+            config,
+            with_method_defaults(config, user_code, self._earlier_manifest(winner, self._seeds[0])),
+        )
+        if self._described:
+            config = with_keys(config, keys_for_trainers(as_given, config, user_code, self._described))
         from_python = [*self._from_python, "method"] if winner.method else self._from_python
         write_atomically(self._out / BEST, to_toml(without_idle_keys(config, user_code), from_python))
 
@@ -202,6 +207,7 @@ class _Comparison:
         plain = prepare(with_keys(config, keys | any_method(config)), self._dataset, self._user_code, self._cache)
         refuse_keys(config, plain.federation.idle_data_keys, self._first_run)
         self._from_python = plain.from_python()
+        self._described = plain.trainers.described if plain.trainers else None
         objective = plain.task.objective
         log_columns(objective.encoding)
         if plain.trainers and (config.compare.target or config.compare.score):

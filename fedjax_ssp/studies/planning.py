@@ -17,6 +17,7 @@ from fedjax_ssp.setup.memory import fitted_to_memory, too_large
 from fedjax_ssp.setup.stop import DEFAULT_UPDATES
 from fedjax_ssp.setup.task import sent_bytes, task_for
 from fedjax_ssp.setup.workload import make_workload
+from fedjax_ssp.trainers.jobs import TrainerProgram
 
 _USUAL_THRESHOLDS = (1, 2, 3, 4, 8)
 _LARGE_MODEL = 10**7  # bytes
@@ -87,7 +88,8 @@ def _workload_of_ssp(experiment: Experiment) -> Workload:
     ssp_config = with_keys(config, {"method.name": "ssp", "method.offer_every": 0, "method.steer": False})
     user_code = experiment.user_code._replace(method=None)
     ssp = task_for(ssp_config, task.objective, task.start, user_code, task.numbers.by_device)
-    sent = sent_bytes(ssp_config, ssp, find_shapes(ssp, federation.data.x, federation.data.y))
+    program = TrainerProgram if experiment.trainers else None
+    sent = sent_bytes(ssp_config, ssp, find_shapes(ssp, federation.data.x, federation.data.y, program))
     return make_workload(config, ssp.pace, ssp.extra_work.timing, federation.fleet, work.sizes, sent, work.caps)
 
 

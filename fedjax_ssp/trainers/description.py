@@ -19,7 +19,8 @@ _TAKEN = re.compile(
     r"time|updates|steps|bytes_(up|down)|train_loss|learning_rate|devices?|method|seed|scores|epsilon|delta|patience|"
     r"stopped_by|callback|diverged|deserted|too_few|running|privacy(_level)?|secure_(sum|range)|kept_(time|updates)|"
     r"validation_loss|(step|wall)_seconds|(test_)?examples|utilisation|comparisons|replacements|trainable_parameters|"
-    r"rows_(read|left_out)|absent_sites|sites_without_scores|counts_rounded|documents|format_version|accelerators"
+    r"rows_(read|left_out)|absent_sites|sites_without_scores|counts_rounded|documents|format_version|accelerators|"
+    r"own_trainers"
 )
 
 

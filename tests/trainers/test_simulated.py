@@ -17,7 +17,7 @@ from fedjax_ssp.config import KEYS, flatten
 from fedjax_ssp.methods import METHODS
 from fedjax_ssp.setup.experiment import prepare
 from fedjax_ssp.setup.user_code import UserCode
-from tests.helpers import events, flags
+from tests.helpers import flags
 from tests.rules.other_values import OTHER_VALUES
 from tests.trainers.linear import FIRST, OUTPUTS, Bare, Linear, make, rows
 
@@ -168,6 +168,33 @@ def test_a_faulty_job_costs_only_itself(caplog):
     assert "MemoryError: no room" in caplog.text and "Trainer 3: one job is lost, since it has not" in caplog.text
 
 
+@pytest.mark.slow
+def test_a_trainer_need_give_no_loss_at_all(tmp_path):
+    class Silent(Bare):
+        def train(self, steps):
+            super().train(steps)
+
+        def evaluate(self):
+            return {"examples": 10, "near": Linear.evaluate(self)["near"]}
+
+    result = train([Silent(0), Silent(1)], {"method.name": "nowait_plus"}, out=tmp_path)
+    assert result.summary["near"] > result.metrics[0]["near"] and not result.summary["refused_updates"]
+    assert "Scores on each device" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_whole_fits_get_one_step_and_no_momentum_and_so_does_the_winner_of_a_comparison():
+    class WholeFit(Bare):
+        steps_per_job = 1
+        evaluate = Linear.evaluate
+
+    config = fs.Config(data={"devices": 2}, fleet={"spread": 2}, stop={"updates": 4})
+    best = fs.compare(trainers=WholeFit, config=config, methods=["nowait_plus"], seeds=[0]).attrs["best"]
+    for as_given in (config, best):
+        run = prepare(as_given, None, UserCode(trainers=WholeFit)).config
+        assert (run.local.steps, run.method.server_momentum, run.method.judge) == (1, 0, "none")
+
+
 def test_a_missing_part_is_named_and_done_without_unless_a_key_asks_for_it(caplog):
     def config_for(**keys):
         return prepare(fs.Config(method=keys), None, UserCode(trainers=[Linear(), Bare()])).config
@@ -240,7 +267,7 @@ def test_a_factory_serves_the_command_line_and_compare(tmp_path):
         summary["loss"]
         == train(make, {"method.name": "asp", "data.devices": 2, "stop.updates": 6, "eval.every": 1}).summary["loss"]
     )
-    assert events(tmp_path / "asp/seed-0", "arrival")
+    assert fs.plan(config=fs.load_config(None, keys), thresholds=[2])["method"].tolist() == ["nowait_plus", "ssp"]
     for methods, trainers, words in [
         (["pooled"], make, "pooled needs the examples"),
         (["asp"], [Linear()], "new ones"),

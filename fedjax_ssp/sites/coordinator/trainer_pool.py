@@ -4,6 +4,7 @@ import json
 import logging
 import time
 from collections.abc import Mapping
+from typing import Any
 
 from fedjax_ssp.config import Config, flatten, with_keys
 from fedjax_ssp.core.trees import nbytes
@@ -110,7 +111,13 @@ class TrainerPool(SiteTrainingPool):
 
 def _counts_of(description: Description) -> Summary:
     trained, tested = description.examples, description.test_examples
-    counts = {"examples": trained + tested, "training_examples": trained, "evaluated_examples": tested}
-    form = {"digest": "", "test_is_held_out": False, "input_shape": (1,), "label_shape": (), "pixels": False}
-    empty = dict.fromkeys(Summary._fields) | Summary._field_defaults | {"label_numbers": {}}
-    return Summary(**empty | form | counts)
+    counts: dict[str, Any] = {"examples": trained + tested, "training_examples": trained, "evaluated_examples": tested}
+    form: dict[str, Any] = {
+        "digest": "",
+        "test_is_held_out": False,
+        "input_shape": (1,),
+        "label_shape": (),
+        "pixels": False,
+    }
+    empty: dict[str, Any] = dict.fromkeys(Summary._fields) | Summary._field_defaults | {"label_numbers": {}}
+    return Summary(**empty)._replace(**form, **counts)

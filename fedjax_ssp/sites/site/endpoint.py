@@ -123,7 +123,9 @@ class SiteEndpoint:
             self._expected = self._running.orders
         if self._keeps_answers and (outputs := self._gate.by_output(kind, answer)):
             state = self._state
-            keep_answer(state.studies.folder_of(str(state.study)), state.log, self._analysis, kind, outputs)
+            running = self._running
+            names = running.names_in(kind) if running and not isinstance(running, Trainer) else {}
+            keep_answer(state.studies.folder_of(str(state.study)), state.log, self._analysis, kind, outputs, names)
         if kind == KeepModel.kind and self._analysis:  # the site stays for the protocol's next analysis
             self._end("finished")
             self._expected = ()

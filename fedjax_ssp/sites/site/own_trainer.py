@@ -79,6 +79,7 @@ class WithOwnTrainer(Trainer):
         allowed = {
             "method.steer": (False, "sizes") if approved.method.steer else (),
             "method.judge": ("none",),
+            "method.server_momentum": (0.0,),  # which only the server uses
             "local.steps": () if approved.local.epochs else [*filter(None, [self._own.description.steps_per_job])],
         }
         self._opened_config = with_keys(approved, {key: asked[key] for key in allowed if asked[key] in allowed[key]})
