@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedjax_ssp.analysis.description import Descriptions, as_description
+from fedjax_ssp.data.checks.codings import are_codes, in_order_of_codes, level_of, shared_labels
 from fedjax_ssp.data.dataset import natural_order
 from fedjax_ssp.data.tables.schema.merging import merged_order
 from fedjax_ssp.data.tables.spelling import category_names
@@ -35,17 +36,27 @@ class Levels(NamedTuple):
 
 def levels_of(column: str, sites: Descriptions) -> Levels:
     answers = [description for description in sites.values() if description]
-    of_spelling = category_names([answer.levels.get(column, ()) for answer in answers])
-    names = set(of_spelling.values())
-    orders = [[of_spelling[level] for level in (answer.table.orders or {}).get(column, ())] for answer in answers]
+    shared = shared_labels(answer.value_labels.get(column, {}) for answer in answers)
+    meant = {spelling: level_of(spelling, shared) for answer in answers for spelling in answer.levels.get(column, ())}
+    categories = category_names([[meant[level] for level in answer.levels.get(column, ())] for answer in answers])
+    of_spelling = {spelling: categories[level] for spelling, level in meant.items()}
+    names = set(categories.values())
+    orders = [[of_spelling[level] for level in _order_of(column, answer, bool(shared))] for answer in answers]
     levels = merged_order(column, orders, names) or natural_order(names)
-    labels = {level: spelling for spelling, level in reversed(of_spelling.items())}
+    labels = {level: spelling for spelling, level in reversed(categories.items())}
     if not any(column in answer.table.categories for answer in answers):
         levels.sort(key=number_or_nan)
         words = next((answer.answers[column] for answer in answers if column in answer.answers), None)
         if words and levels == ["0", "1"]:
             labels = dict(zip(levels, words, strict=True))
     return Levels({level: labels[level] for level in levels}, of_spelling)
+
+
+def _order_of(column: str, answer: Description, has_labels: bool) -> list[str]:
+    """Return the order that a site declares or, where some site has value labels, that of its bare codes."""
+    written = answer.levels.get(column, {})
+    by_code = in_order_of_codes(written) if has_labels and are_codes(written) else []
+    return (answer.table.orders or {}).get(column) or by_code
 
 
 def group_labels(by: str, sites: Descriptions) -> dict[str, str]:

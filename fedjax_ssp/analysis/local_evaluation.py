@@ -13,7 +13,7 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.data.dataset import Dataset
 from fedjax_ssp.data.sources.frames import Frames
 from fedjax_ssp.data.tables.schema.question import OwnRows
-from fedjax_ssp.disclosure import rehearsal
+from fedjax_ssp.disclosure import lone_files, rehearsal
 from fedjax_ssp.disclosure.scores import findings_on_scores
 from fedjax_ssp.disclosure.subgroups import findings_on_subgroups
 from fedjax_ssp.models.trained import TrainedModel
@@ -35,6 +35,7 @@ def evaluate(model: TrainedModel, config: Config, given: Dataset | Frames | None
     labelled = {site: rows.labelled(model) for site, rows in sites.items()}
     at_real_sites = findings_on_scores(labelled)
     at_real_sites += findings_on_subgroups({site: rows.subgroups(labelled[site]) for site, rows in sites.items()})
+    at_real_sites += lone_files.read_alone(data, config, lambda *site: new_rows.read_for(model, None, *site))[1]
     test = all_rows_of(data)
     by_name = {
         site: rows._replace(left_out=left_out_at(site, data, model._encoding, config))

@@ -6,14 +6,16 @@ from dataclasses import replace
 import numpy as np
 
 from fedjax_ssp.config import Config
+from fedjax_ssp.data.checks.codings import are_of_two_kinds
 from fedjax_ssp.data.checks.differences import is_in_another_unit
-from fedjax_ssp.data.dataset import Dataset, Reading
+from fedjax_ssp.data.dataset import Dataset, Reading, TableInfo
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.flow import by_criterion, total_ineligible
 from fedjax_ssp.data.sources.frames import Frames
 from fedjax_ssp.data.sources.load import for_model, read_data
 from fedjax_ssp.data.tables.config_lines import config_line
 from fedjax_ssp.data.tables.consent import Consent
+from fedjax_ssp.data.tables.schema.column import Column
 from fedjax_ssp.data.tables.spelling import is_among
 from fedjax_ssp.errors import Declined, InputError
 from fedjax_ssp.inputs.text import column_names
@@ -55,6 +57,9 @@ def _require_columns(data: Dataset, encoding: Encoding) -> None:
     """Refuse a table that lacks one of the model's columns, or that has it in another form."""
     table = data.tabular
     places = {name: place for place, name in enumerate(table.names or ())}
+    for name, unit in encoding.tabular.raw_units.items():
+        if table.units.get(name, unit) != unit:
+            raise InputError(f"{data.origin}: the column {name} is in {table.units[name]}, but in training in {unit}")
     for column in encoding.tabular.columns or ():
         name = column.name
         if name not in places:
@@ -68,11 +73,24 @@ def _require_columns(data: Dataset, encoding: Encoding) -> None:
             )
         if np.isnan(data.train.x[:, places[name]]).all():
             _log.warning("%s: the column %s is empty in every row.", data.origin, name)
+        _require_known_coding(column, table, encoding)
         known = {level.lower() for level in column.categories or ()}
         if unseen := [level for level in table.categories.get(name, ()) if level.lower() not in known]:
             _log.warning(
                 "%s: %s has categories that training did not see, such as %r.", data.origin, name, unseen[0][:80]
             )
+
+
+def _require_known_coding(column: Column, table: TableInfo, encoding: Encoding) -> None:
+    """Refuse a column that is coded in a way that the model cannot match. Every row would count as no category."""
+    name, trained, levels = column.name, column.categories or [], table.categories.get(column.name, [])
+    if not (trained and levels) or any(is_among(level, trained) for level in levels):
+        return
+    if len(levels) > 1 and (are_of_two_kinds(levels, trained) or name in encoding.tabular.value_labels):
+        raise Declined(  # the coordinator sees this message, so it quotes no value
+            f"the column {name} has none of the model's categories ({', '.join(column.levels[:6])}), and no value "
+            f"label says which is which. Write it as in training, at a site with fedjax-ssp policy --recode {name}."
+        )
 
 
 def _require_same_units(data: Dataset, encoding: Encoding, accepted: list[str]) -> None:

@@ -34,6 +34,7 @@ _SCORED_FIELDS = {
     **dict.fromkeys(["left_out", "filled_in"], dict[str, NonNegativeInt]),
     **dict.fromkeys(["is_rounded", "is_capped", "is_withheld"], bool),
     "design_effects": dict[str, FiniteFloat],
+    "value_labels": dict[str, str],
 }
 
 
@@ -103,7 +104,10 @@ def _score(test: TestRows, model: TrainedModel) -> Scored | None:
     has_small_cell = test.has_small_cell or subgroups.withholds_some
     if not of_each:
         return released_scores(scored, rows, has_small_cell)
-    return released_with_subgroups(scored, rows, subgroups, has_small_cell)
+    released = released_with_subgroups(scored, rows, subgroups, has_small_cell)
+    labels = column.value_labels if (column := test.rows.data.tabular.subgroups) else {}
+    named = {code: level for code, level in labels.items() if level in subgroups.rows}
+    return released and released._replace(value_labels=named)
 
 
 def _line_sums(test: TestRows, model: TrainedModel, request: LineRequest) -> LineSums | None:

@@ -189,7 +189,7 @@ def _cells(description: Description | None, column: str, levels: list[str], spel
     if levels:
         counts |= site_levels | ({UNNAMED: description.unnamed[column]} if column in description.unnamed else {})
     cells = Cells(table.given[place], description.missing[place], counts, is_rounded=description.is_rounded)
-    if column in table.categories:
+    if column in table.categories or not all(np.isfinite(number_or_nan(level)) for level in site_levels):
         return cells
     if column in description.levels:
         return _with_mean_of_codes(cells, site_levels)

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedjax_ssp.analysis.ask import Ask
-from fedjax_ssp.analysis.pooled_scores import ROW_COUNTS, Pooling, without
-from fedjax_ssp.analysis.site_scores import CALIBRATION, SCORE, LineRequest, TestRows
+from fedjax_ssp.analysis.pooled_scores import ROW_COUNTS, Answers, Pooling, without
+from fedjax_ssp.analysis.site_scores import CALIBRATION, NO_VALUE, SCORE, LineRequest, TestRows
 from fedjax_ssp.config import Config
+from fedjax_ssp.data.checks.codings import Coding, level_of, require_one_coding, shared_labels
 from fedjax_ssp.data.tables.levels import listed_levels
 from fedjax_ssp.inputs.text import column_name
 from fedjax_ssp.models.trained import TrainedModel
@@ -56,10 +57,27 @@ def validate(ask: Ask[Any], model: TrainedModel, config: Config | None = None) -
     if config.eval.threshold is not None:
         scores["threshold"] = config.eval.threshold
     if config.data.by and not config.is_exact_fit:
-        subgroups = pooling.of_subgroups(answers, listed_levels(config.data).get(column_name(config.data.by), []))
+        subgroups = pooling.of_subgroups(
+            _in_shared_labels(answers, config), listed_levels(config.data).get(column_name(config.data.by), [])
+        )
         in_none = scores["examples"] - sum(row["examples"] for row in subgroups.values())
         scores |= {"by": config.data.by, "subgroups": subgroups, "rows_in_no_subgroup": max(in_none, 0)}
     return Validation(scores, sites, pooling.curves(answers, scores) | {"scores": scores, "site_scores": sites})
+
+
+def _in_shared_labels(answers: Answers, config: Config) -> Answers:
+    """Return the answers with each bare code of `data.by` as another site's value label, or refuse a mismatch."""
+    scored = {site: answer for site, answer in answers.items() if answer}
+    codings = {
+        f"site {site!r}": Coding([value for value, _ in answer.subgroups if value != NO_VALUE], answer.value_labels)
+        for site, answer in scored.items()
+    }
+    require_one_coding(column_name(config.data.by or ""), codings, config.data)
+    labels = shared_labels(answer.value_labels for answer in scored.values())
+    return {
+        site: answer._replace(subgroups=tuple((level_of(value, labels), part) for value, part in answer.subgroups))
+        for site, answer in scored.items()
+    }
 
 
 def table_of(title: str, rows: dict[str, Row]) -> list[Row]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol
@@ -98,6 +98,7 @@ class Subgroups(NamedTuple):
     categories: list[str]
     spellings: list[str]
     levels: list[str] | None  # if their order is declared
+    value_labels: Mapping[str, str] = {}  # the level of each code
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,8 @@ class TableInfo:
     spellings: dict[str, list[str]] = field(default_factory=dict)  # the same levels, as they were typed
     levels: dict[str, list[str]] = field(default_factory=dict)  # a declared order, with levels that no row has
     value_labels: dict[str, dict[str, str]] = field(default_factory=dict)  # by column, the level of each code
-    units: dict[str, str] = field(default_factory=dict)  # with which a column's numbers were written
+    lends_labels: bool = False  # whether the files' value labels differ, so that one may need another's
+    units: dict[str, str] = field(default_factory=dict)  # of the features, and of the columns that expressions read
     left_out: dict[str, str] = field(default_factory=dict)  # columns that are no features, with the reason
     header: list[str] | None = None  # `data.columns`, for a table without a header line
     has_decimal_commas: bool = False
@@ -120,6 +122,11 @@ class TableInfo:
     absent_values: dict[str, str] = field(default_factory=dict)  # see `expression_checks.absent_values`
     answers: dict[str, list[str]] = field(default_factory=dict)  # for describe, the words that were read as 0 and 1
     row_identities: np.ndarray | None = None  # at a site, a hash of all the cells of each training row
+
+    @property
+    def raw_units(self) -> dict[str, str]:
+        """The units of the columns that only expressions read."""
+        return {name: unit for name, unit in self.units.items() if name not in (self.names or ())}
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from fedjax_ssp.data.survival import LifeTable, life_table
 from fedjax_ssp.data.tables.consent import Consent
 from fedjax_ssp.data.tables.schema.file_summary import Summary, event_codes_in
 from fedjax_ssp.data.tables.schema.question import COLUMNS, OwnRows
+from fedjax_ssp.data.tables.schema.shared_labels import data_in
 from fedjax_ssp.data.tables.schema.table_summary import TableSummary
 from fedjax_ssp.data.validation import with_validation_share
 from fedjax_ssp.errors import Declined, InputError
@@ -183,9 +184,15 @@ class DeviceFile:
         return is_undecided or self._keys.class_weights == "balanced"
 
     def require_fit(self, agreed: Encoding) -> None:
-        """Decline the run if this file does not fit the agreed encoding."""
+        """Decline the run if this file does not fit the agreed encoding. Its bare codes take the agreed labels."""
         if problem := mismatch_with(agreed, self.summary()):
             raise Declined(f"--data: does not fit the run: {problem}")
+        if not (self.is_table and agreed.rules.obeys_declarations):
+            return
+        before, self._data = self._data, data_in(agreed, self._data, self._config, self._rows, self._fewest)
+        if (data := self._data) is not before:
+            self._evaluated = data.test if data.test and self._evaluated is before.test else data.train.take(self._held)
+            self._validation = self._validation and data.train.take(self._validation_rows)
 
     def encoded(self, agreed: Encoding) -> EncodedSplits:
         """Return the file's splits in the agreed encoding."""

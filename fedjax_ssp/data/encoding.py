@@ -66,6 +66,7 @@ class TableEncoding:
     header: list[str] | None = None  # `data.columns`, for tables without a header line
     missing: MissingCodes = field(default_factory=list)  # `codes_for` gives those of one column
     value_labels: dict[str, dict[str, str]] = field(default_factory=dict)  # by column, the level of each code
+    raw_units: dict[str, str] = field(default_factory=dict)  # of the columns that only expressions read
     has_decimal_commas: bool = False
     group_column: str | None = None
 
@@ -116,6 +117,7 @@ STORED_NAMES = {
     "fractions": "images.fractions",
     "missing": "tabular.missing",
     "value_labels": "tabular.value_labels",
+    "raw_units": "tabular.raw_units",
     "has_decimal_commas": "tabular.has_decimal_commas",
     "group_column": "tabular.group_column",
     "time_column": "labels.time_column",
@@ -162,7 +164,9 @@ class Encoding:
     def to_json(self) -> dict[str, Any]:
         """Return the document that is saved and sent. `read_encoding` reads it."""
         plain = asdict(self)
-        return {name: reduce(getitem, path.split("."), plain) for name, path in STORED_NAMES.items()}
+        document = {name: reduce(getitem, path.split("."), plain) for name, path in STORED_NAMES.items()}
+        # A model that was saved without this field keeps its digest.
+        return {name: value for name, value in document.items() if value or name != "raw_units"}
 
     @property
     def outputs(self) -> int:

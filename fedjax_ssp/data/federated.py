@@ -347,6 +347,7 @@ def find_encoding(data: Dataset, config: DataConfig, own_loss: bool) -> Encoding
             header=data.tabular.header,
             missing=config.missing or [],
             value_labels=data.tabular.value_labels,
+            raw_units=data.tabular.raw_units,
             has_decimal_commas=data.tabular.has_decimal_commas,
             group_column=data.group_column,
         ),

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from fedjax_ssp.data.checks.codings import ValueLabels
 from fedjax_ssp.data.checks.findings import Check, Finding
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.tables import features, groups
@@ -17,7 +18,6 @@ from fedjax_ssp.data.tables.parsed import Inputs, Parsed, feature_inputs, text_m
 from fedjax_ssp.data.tables.plan import TableSet
 from fedjax_ssp.data.tables.reader import TableReader
 from fedjax_ssp.data.tables.schema.column import FREE_TEXT
-from fedjax_ssp.data.tables.value_labels import ValueLabels
 from fedjax_ssp.data.tokens import next_tokens, tokenise
 from fedjax_ssp.legacy import cells
 

@@ -27,3 +27,4 @@ class Scored(NamedTuple):
     predictions: tuple[float, ...] = ()
     design_effects: Mapping[str, float] = {}  # by how much repeated rows widen the variances of the calibration
     subgroups: tuple[tuple[str, "Scored"], ...] = ()  # each value of `data.by` that is disclosed, with its scores
+    value_labels: Mapping[str, str] = {}  # by its code, each of those values that is a value label

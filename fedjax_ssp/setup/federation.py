@@ -66,9 +66,12 @@ def make_federation(
 def _site_refusals(dataset: Dataset, config: Config, encoding: Encoding) -> list[str]:
     if not dataset.is_table or dataset.train.device is None:
         return []
-    from fedjax_ssp.disclosure import rehearsal  # it imports pandas
+    from fedjax_ssp.disclosure import lone_files, rehearsal  # they import pandas
 
-    return rehearsal.refusals_to_start(rehearsal.sites_in(dataset), config, encoding)
+    sites = rehearsal.sites_in(dataset)
+    return rehearsal.refusals_to_start(sites, config, encoding) + (
+        lone_files.refusals_to_fit(dataset, config) if sites else []
+    )
 
 
 def resolve(config: Config, pace: Pace, devices: int, is_table: bool | None) -> Config:

@@ -10,13 +10,16 @@ from typing import Any
 import numpy as np
 
 from fedjax_ssp.config import DataConfig
+from fedjax_ssp.data.checks.codings import are_of_two_kinds, are_words
 from fedjax_ssp.data.checks.differences import blocking_differences
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.tables.schema.file_summary import Summary
+from fedjax_ssp.data.tables.schema.shared_labels import in_shared_labels, summary_in
 
 
 def layout_mismatches(summaries: Mapping[str, Summary]) -> dict[str, str]:
     """Return the files whose columns, shapes or kind of data differ from those of most files, or of the first."""
+    summaries = in_shared_labels(summaries)
     # A column that is a feature nowhere, such as an id, need not be in every file.
     features = {name for summary in summaries.values() if summary.table for name in summary.table.columns}
     layouts = {name: _layout(summary, features) for name, summary in summaries.items()}
@@ -53,7 +56,7 @@ def _layout(summary: Summary, features: set[str]) -> dict[str, Any]:
 
 def kind_mismatches(summaries: Mapping[str, Summary]) -> dict[str, str]:
     """Return the tables that have text where most have numbers, or the other way round."""
-    kinds = {name: _is_text(summary) for name, summary in summaries.items()}
+    kinds = {name: _is_text(summary) for name, summary in in_shared_labels(summaries).items()}
     problems: dict[str, str] = {}
     for column in dict.fromkeys(column for columns in kinds.values() for column in columns):
         is_text = {name: columns[column] for name, columns in kinds.items() if column in columns}
@@ -69,12 +72,14 @@ def kind_mismatches(summaries: Mapping[str, Summary]) -> dict[str, str]:
 
 def value_mismatches(summaries: Mapping[str, Summary], config: DataConfig) -> dict[str, str]:
     """Return the tables that record a column in another unit than most, or that code the label otherwise."""
+    summaries = in_shared_labels(summaries)
     tables = {name: file.table for name, file in summaries.items() if file.table}
     return blocking_differences(tables, {name: summaries[name].label_numbers.values() for name in tables}, config)
 
 
 def mismatch_with(agreed: Encoding, summary: Summary) -> str | None:
     """Return why one file cannot be read in an encoding that is already fixed, or None if it can."""
+    summary = summary_in(agreed.tabular.value_labels, summary)
     is_text = _is_text(summary)
     left_out = summary.table.left_out if summary.table else {}
     present = {*(summary.columns or ()), *left_out}
@@ -87,6 +92,10 @@ def mismatch_with(agreed: Encoding, summary: Summary) -> str | None:
             return f"it has no usable column {column.name}"
         if not is_literal and is_text.get(column.name) == (column.categories is None):
             return _other_kind(column.name, is_text[column.name])
+        if summary.table and column.name not in (summary.value_labels or ()) and not is_literal:
+            levels, known = summary.table.categories.get(column.name, []), column.categories or []
+            if len(levels) > 1 and are_of_two_kinds(levels, known):
+                return _other_kind(column.name, are_words(levels))
     if bool(columns) != bool(summary.table) or not (columns or agreed.input_shape == summary.input_shape):
         return f"its examples have shape {summary.input_shape}, but the run's have {agreed.input_shape}"
     has_other_characters = set(summary.alphabet or "") - set(agreed.text.alphabet or "")
@@ -114,4 +123,5 @@ def _is_text(summary: Summary) -> dict[str, bool]:
 
 def _other_kind(column: str, is_text: bool) -> str:
     here, elsewhere = ("text", "numbers") if is_text else ("numbers", "text")
-    return f"its column {column} holds {here}, but in other tables it holds {elsewhere}. Code it alike."
+    recode = f"as a site can with fedjax-ssp policy --recode {column} OWN=THEIRS"
+    return f"its column {column} holds {here}, but in other tables it holds {elsewhere}. Code it alike, {recode}."

@@ -9,8 +9,10 @@ import numpy as np
 import pandas as pd
 
 from fedjax_ssp.data.checks import entry_errors
+from fedjax_ssp.data.checks.codings import shared_value_labels
 from fedjax_ssp.data.checks.findings import enforce
 from fedjax_ssp.data.tables.cells import in_shared_unit, joined
+from fedjax_ssp.data.tables.consent import MIN_CELL_SIZE
 from fedjax_ssp.data.tables.derived import Computation, Undefined
 from fedjax_ssp.data.tables.expression_cells import CellRules, TableCells
 from fedjax_ssp.data.tables.expression_checks import absent_values
@@ -85,9 +87,20 @@ def check_used_rows(plan: ReadingPlan, cohort: Cohort, used: Sequence[Table]) ->
         enforce(entry_errors.missing_codes(tables, name, np.where(np.isinf(values), np.nan, values), plan.keys.missing))
 
 
+def written_units(plan: ReadingPlan, cohort: Cohort) -> dict[str, str]:
+    """Return the unit of each column that an expression has read as numbers. A site's must be that of enough rows."""
+    units = {}
+    for name in () if plan.public else cohort.quantities:
+        for computation in cohort.computations:
+            has_number = np.isfinite(computation.cells.numbers(name))
+            if has_number.sum() >= (MIN_CELL_SIZE if plan.consent else 1):
+                units[name] = next(iter(computation.cells.numeric[name].units), "")
+    return {name: unit for name, unit in units.items() if unit}
+
+
 def cell_rules(plan: ReadingPlan, tables: Sequence[Table]) -> CellRules:
     model = plan.how.model
-    labels = {name: coded.labels for table in reversed(tables) for name, coded in table.coded.items()}
+    labels = shared_value_labels([{name: coded.labels for name, coded in table.coded.items()} for table in tables])
     categories = {name: plan.levels.get(name, []) for name in plan.categories}
     return CellRules(
         plan.keys.missing, categories, (model.tabular.value_labels if model else {}) | labels, not plan.public

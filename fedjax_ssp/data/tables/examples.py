@@ -73,6 +73,7 @@ def _read(plan: ReadingPlan, tables: TableSet) -> tuple[Dataset, Unsorted, Unsor
 
     headers = {**tables.all[0].headers, **_written_names(plan)}
     info = replace(parsed.inputs.info, headers=headers, absent_values=dict(eligible.absent_values))
+    info = replace(info, units=cohort.written_units(plan, eligible) | info.units, lends_labels=_lends_labels(tables))
     if plan.how.describes:
         info = replace(info, answers=_answers(parsed))
     if plan.consent:
@@ -95,6 +96,11 @@ def _read(plan: ReadingPlan, tables: TableSet) -> tuple[Dataset, Unsorted, Unsor
     split = parsed.tables.training_rows
     test = _part(parsed, slice(split, None), row_devices(plan, parsed.tables.test)) if tables.test else None
     return data, _part(parsed, slice(split), parsed.devices)._replace(is_test=is_test), test
+
+
+def _lends_labels(tables: TableSet) -> bool:
+    labels = [{name: coded.labels for name, coded in table.coded.items()} for table in tables.train.values()]
+    return any(of_table != labels[0] for of_table in labels)
 
 
 def _written_names(plan: ReadingPlan) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """Checks the config's expressions against the tables' columns and a site's policy, before any is computed."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -94,19 +94,34 @@ def absent_values(plan: ReadingPlan, tables: Sequence[TableCells]) -> dict[str, 
             _log.warning("%s: %s\n%s", plan.origin, message, hint)
     if not plan.public:
         for cells in tables:
-            require_same_coding(cells, plan.variables, plan.expressions, "this site's table" if plan.consent else None)
+            _require_same_coding_at_site(plan, cells)
     return found
 
 
+def _require_same_coding_at_site(plan: ReadingPlan, cells: TableCells) -> None:
+    """A column may be among the categories for a formula or for `data.by`, which says nothing about its coding."""
+    present = {name: cells.table.distinct(name)[1].tolist() for name in plan.levels if name in cells.table.cells}
+    listed = [name for name, found in present.items() if any(is_among(cell, plan.levels[name]) for cell in found)]
+    table = "this site's table" if plan.consent else None
+    require_same_coding(cells, plan.variables, plan.expressions, table, {*listed, *cells.table.computed, plan.device})
+
+
 def require_same_coding(
-    cells: TableCells, variables: Variables, expressions: Iterable[Expression], table: str | None = None
+    cells: TableCells,
+    variables: Variables,
+    expressions: Iterable[Expression],
+    table: str | None = None,
+    exempt: Container[str] | None = None,
 ) -> None:
     """Refuse a table that has bare codes where an expression expects words, or the reverse. No row would match."""
+    exempt = cells.rules.categories if exempt is None else exempt
     for expression, name, constant in variables.raw_tests(expressions):
-        if name not in cells.rules.categories and cells.is_of_another_kind(name, constant.value):
+        if name not in exempt and cells.is_of_another_kind(name, constant.value):
+            own = f"codes, as in {name} == 1" if isinstance(constant.value, str) else f"words, as in {name} == 'yes'"
             problem = (
-                f"{name} holds nothing like this in {table or cells.table.path}. Write its values as the study does "
-                "or, if they are right, list the column in data.categories."
+                f"{name} holds nothing like this in {table or cells.table.path}, which has no value labels for it. "
+                f"Compare it with its {own}, or write its values as the study does, at a site with fedjax-ssp policy "
+                f"--recode {name}. If it only lacks this value, list all the levels in data.levels."
             )
             raise Declined(str(expression.source.mistake(constant.start, problem)))
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from fedjax_ssp.data.checks import entry_errors, guesses, identifiers, outcomes
+from fedjax_ssp.data.checks.codings import ValueLabels
 from fedjax_ssp.data.checks.findings import Finding, enforce
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.survival import times_and_events
@@ -16,12 +17,13 @@ from fedjax_ssp.data.tables.formats import Table
 from fedjax_ssp.data.tables.formats.table import by_table
 from fedjax_ssp.data.tables.label_column import Labels
 from fedjax_ssp.data.tables.levels import refuse_unlisted, with_listed_levels
+from fedjax_ssp.data.tables.mixed_codings import require_event_as_named, require_matching_files
 from fedjax_ssp.data.tables.new_rows import raw_rows, with_models_value_labels
 from fedjax_ssp.data.tables.parsed import Inputs, Parsed, feature_inputs, text_model
 from fedjax_ssp.data.tables.plan import ReadingPlan, TableSet
 from fedjax_ssp.data.tables.spelling import UNKNOWN_OUTCOMES
 from fedjax_ssp.data.tables.subgroups import read_subgroups
-from fedjax_ssp.data.tables.value_labels import Use, ValueLabels, use_by_keys, use_by_model, with_value_labels
+from fedjax_ssp.data.tables.value_labels import Use, use_by_keys, use_by_model, with_value_labels
 from fedjax_ssp.data.tokens import tokenise, with_next_tokens
 
 
@@ -60,7 +62,7 @@ class TableReader:
             inputs = feature_inputs(plan, candidates, group.column)
         people = groups.find_people(plan, tables, group.column, inputs.columns, inputs.info, labels.y)
 
-        subgroups, by = read_subgroups(plan, tables.all, group.is_trusted) if plan.by else (None, None)
+        subgroups, by = read_subgroups(plan, tables.all, value_labels, group.is_trusted) if plan.by else (None, None)
 
         used = (plan.label, *inputs.info.categories)
         info = replace(
@@ -98,6 +100,7 @@ class TableReader:
             use = use_by_keys(plan.config, name, plan.categories)
             return use_by_model(model, name, use) if model else use
 
+        require_matching_files(plan, tables.all, use_of)
         decoded, value_labels = with_value_labels(tables.all, use_of, model.tabular.value_labels if model else ())
         return tables.replaced(decoded), value_labels
 
@@ -182,6 +185,8 @@ class TableReader:
         if not plan.label:
             return label_column.NO_LABELS
         if plan.time:
+            for table in tables.all if plan.consent or plan.how.is_one_site or len(tables.all) > 1 else ():
+                require_event_as_named(plan, table, plan.label)
             y = joined([self._times(table, plan.label, plan.time) for table in tables.all])
             # A description keeps the rows that lack a time or an event, and marks the others in a second column.
             return Labels(np.column_stack([np.nan_to_num(y), np.isfinite(y)]) if plan.how.describes else y, y)

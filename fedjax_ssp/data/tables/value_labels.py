@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fedjax_ssp.config import Config
+from fedjax_ssp.data.checks.codings import ValueLabels, in_order_of_codes, shared_labels
 from fedjax_ssp.data.encoding import Encoding
 from fedjax_ssp.data.tables.formats.table import Coded, Levels, Table
 from fedjax_ssp.data.tables.formats.text_arrays import TEXT
@@ -17,8 +18,6 @@ from fedjax_ssp.data.tables.schema.public import listed_in
 from fedjax_ssp.data.tables.spelling import MISSING_IN_TEXT, UNKNOWN_OUTCOMES, YES_OR_NO, is_among, meaning, tidied
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs.text import column_name, column_names, number_or_nan
-
-ValueLabels = dict[str, dict[str, str]]  # by column, the level of each code
 
 
 class Use(NamedTuple):
@@ -77,13 +76,14 @@ def with_value_labels(
     for name in dict.fromkeys([*(name for table in tables for name in table.coded), *labelled]):
         if (use := use_of(name)) is None:
             continue
-        shared = next((table.coded[name].labels for table in tables if name in table.coded), use.labels)
+        shared = shared_labels(table.coded[name].labels for table in tables if name in table.coded) | dict(use.labels)
         columns = {
             at: _without_missing(table.coded.get(name) or _as_codes(table, name, shared), use.missing)
             for at, table in enumerate(tables)
             if name in table.coded or (shared and name in table.cells)
         }
         is_category = _is_category(list(columns.values()), use)
+        written = []
         for at, column in columns.items():
             cells[at][name] = column.cells
             if use.refuses_unknown and (not is_category or (use.is_outcome and use.named)):
@@ -94,12 +94,21 @@ def with_value_labels(
                 spelt = _spellings(column, use.named)
                 cells[at][name] = column.cells.replace(spelt)
                 levels[at][name] = Levels(list(spelt.values()), codes=[*map(number_or_nan, spelt)])
-                shown[name] = shown.get(name, {}) | {code: spelt[code] for code in column.labels}
+                written.append({code: spelt[code] for code in column.labels})
+        if written:
+            shown[name] = shared_labels(written)
     decoded = [
-        replace(table, cells=_with_columns(table.cells, new), levels=declared, coded={}) if new else table
+        replace(table, cells=_with_columns(table.cells, new), levels=declared, coded=_others(table, new))
+        if new
+        else table
         for table, new, declared in zip(tables, cells, levels, strict=True)
     ]
     return decoded, shown
+
+
+def _others(table: Table, decoded: Collection[str]) -> dict[str, Coded]:
+    """Return the columns that keep their codes. `data.by` may read one of them later."""
+    return {name: coded for name, coded in table.coded.items() if name not in decoded}
 
 
 def _refuse_unknown(table: Table, name: str, column: Coded, use: Use) -> None:
@@ -175,7 +184,7 @@ def _spellings(column: Coded, named: Collection[str]) -> dict[str, str]:
     by_label = {code for code, label in labels.items() if meaning(label.casefold()) in names}
     by_code = {code for code in labels if meaning(code.casefold()) in names} - by_label
     spelt = {}
-    for code in sorted(codes, key=lambda code: (np.nan_to_num(number_or_nan(code), nan=np.inf), code)):
+    for code in in_order_of_codes(codes):
         is_by_code = code in by_code or (code not in by_label and len(by_code) > len(by_label))
         spelt[code] = code if is_by_code else labels.get(code, code)
     return spelt

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedjax_ssp.config import DataConfig
+from fedjax_ssp.data.checks.codings import shared_value_labels
 from fedjax_ssp.data.checks.differences import log_differences
 from fedjax_ssp.data.checks.mismatches import kind_mismatches, layout_mismatches, value_mismatches
 from fedjax_ssp.data.dataset import Dataset, Examples, FileInfo, LabelInfo, TableInfo, TextInfo
@@ -21,6 +22,7 @@ from fedjax_ssp.data.tables.schema.column import is_constant
 from fedjax_ssp.data.tables.schema.file_summary import Summary
 from fedjax_ssp.data.tables.schema.public import PublicSchema
 from fedjax_ssp.data.tables.schema.question import COLUMNS, KnownColumns
+from fedjax_ssp.data.tables.schema.shared_labels import in_shared_labels, require_matching_levels
 from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs.text import column_names
 
@@ -37,6 +39,9 @@ def agree(
     `summaries` is keyed by how messages name each file, and `kept` are fields that the encoding must have.
     """
     kept = kept or {}
+    if kept.get("rules", Rules()).obeys_declarations:
+        require_matching_levels(summaries, config)
+        summaries = in_shared_labels(summaries)
     files = list(summaries.values())
     stand_in = _stand_in(files, config, kept.get("rules", Rules()))
     if stand_in.rules.obeys_declarations:
@@ -98,7 +103,10 @@ def _stand_in(files: list[Summary], config: DataConfig, rules: Rules) -> Dataset
         form=first.form,
         group_column=", ".join(sorted({file.group_column for file in files if file.group_column})) or None,
         tabular=TableInfo(
-            names=first.columns, header=column_names(config.columns) or None, value_labels=_merged_value_labels(files)
+            names=first.columns,
+            header=column_names(config.columns) or None,
+            value_labels=shared_value_labels([file.value_labels or {} for file in files]),
+            units={name: unit for file in files if file.table for name, unit in (file.table.units or {}).items()},
         ),
         text=TextInfo(
             column=first.text_column,
@@ -120,14 +128,6 @@ def _blank_input(files: list[Summary]) -> np.generic:
     if all(tokens) or files[0].alphabet:
         return np.int32(max(*tokens, 1) - 1)
     return np.float32(0)
-
-
-def _merged_value_labels(files: list[Summary]) -> dict[str, dict[str, str]]:
-    merged: dict[str, dict[str, str]] = {}
-    for summary in files:
-        for column, levels in (summary.value_labels or {}).items():
-            merged[column] = levels | merged.get(column, {})
-    return merged
 
 
 def _refuse_undecided_positive(files: list[Summary], stand_in: Dataset) -> None:

@@ -103,7 +103,7 @@ def summarise(data: Dataset, rows: np.ndarray, min_people: int | None, bins: int
         moments=None if min_people is None else [[*map(float, column.moments)] for column in columns.values()],
         left_out=info.left_out,
         non_zero=None if min_people is None else [column.non_zero for column in columns.values()],
-        units={name: column.unit for name, column in columns.items() if column.unit},
+        units=info.raw_units | {name: column.unit for name, column in columns.items() if column.unit},
         histograms={name: column.histogram for name, column in columns.items() if column.histogram} if bins else None,
     )
 
