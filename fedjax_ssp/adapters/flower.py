@@ -120,7 +120,7 @@ def _running_statistics(weights: Mapping[str, np.ndarray]) -> set[str]:
     PyTorch lists the two before the counter, and Keras as the last two of four vectors of one length. A parameter
     that is mistaken for one is averaged, as it is in Flower. The opposite mistake could make a variance negative.
     """
-    found = set()
+    found: set[str] = set()
     names, arrays = list(weights), list(weights.values())
     for index, counter in enumerate(arrays):
         if counter.ndim == 0 and counter.dtype.kind == "i":
