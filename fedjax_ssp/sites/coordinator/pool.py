@@ -11,6 +11,7 @@ from fedjax_ssp.config import Config
 from fedjax_ssp.data.checks.mismatches import kind_mismatches, layout_mismatches, value_mismatches
 from fedjax_ssp.data.dataset import natural_order
 from fedjax_ssp.data.tables.schema.file_summary import Summary, read_summary
+from fedjax_ssp.data.tables.schema.shared_labels import require_matching_levels
 from fedjax_ssp.deploy.messages import Answer, Prepared
 from fedjax_ssp.deploy.pool import ATTEMPTS, Pool, Stage, WorkerRecord
 from fedjax_ssp.disclosure.studies import STUDIES
@@ -178,6 +179,8 @@ class SitePool(Pool[SiteRecord]):
         """Return whether any site's table does not fit the others."""
         if not STUDIES[self._kind].sends_summary:
             return False
+        # No one site is to blame for levels that do not match, so that ends the study.
+        require_matching_levels({f"site {name!r}": summary for name, summary in tables.items()}, self._config.data)
         problems = layout_mismatches(tables) or kind_mismatches(tables) or value_mismatches(tables, self._config.data)
         for name, problem in problems.items():
             self._turn_away(self._place_of(name), f"its table does not fit the others: {problem}")
