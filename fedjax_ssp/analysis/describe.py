@@ -11,6 +11,7 @@ from fedjax_ssp.analysis import folders, table_one
 from fedjax_ssp.analysis.ask import Analysis, Ask
 from fedjax_ssp.analysis.description import DESCRIPTION, Descriptions, differences_between, with_agreed_numbers
 from fedjax_ssp.analysis.description_groups import Cohort, ExactRows, group_labels, groups_of
+from fedjax_ssp.analysis.description_levels import with_lent_labels, with_matching_levels
 from fedjax_ssp.analysis.paper_table import PaperTable, paper_table
 from fedjax_ssp.config import Config
 from fedjax_ssp.data.checks.differences import Difference
@@ -52,7 +53,7 @@ class _Survival(NamedTuple):
 
 def _run(ask: Ask[LocalRows | None], config: Config) -> Described:
     """Ask each site for its description, and make Table 1 of them."""
-    sites = with_agreed_numbers(ask.each(DESCRIPTION))
+    sites = with_agreed_numbers(with_matching_levels(ask.each(DESCRIPTION), config))
     about_sites = ask.about_sites()
     _require_a_table(sites, config)
     min_cell_size = config.privacy.smallest_cell
@@ -67,7 +68,8 @@ def _run(ask: Ask[LocalRows | None], config: Config) -> Described:
     entries = table_one.entries(everyone, groups, config)
     over_time = _survival(everyone, groups, labels, config)
     for_paper = paper_table(entries, sites, groups, config)
-    described = Described(sites, differences_between(sites), table_one.csv_rows(entries), for_paper, over_time.notes)
+    findings = differences_between(with_lent_labels(sites))
+    described = Described(sites, findings, table_one.csv_rows(entries), for_paper, over_time.notes)
     if ask.out:
         from fedjax_ssp.analysis.description_page import description_page  # Matplotlib is slow to import
 

@@ -21,7 +21,7 @@ from fedjax_ssp.data.sources.frames import Frames
 from fedjax_ssp.data.sources.load import find_data
 from fedjax_ssp.data.tables.schema.question import COLUMNS, KnownColumns, OwnRows
 from fedjax_ssp.data.tables.schema.table_summary import TableSummary
-from fedjax_ssp.disclosure import rehearsal
+from fedjax_ssp.disclosure import lone_files, rehearsal
 from fedjax_ssp.disclosure.regression import size_refusal
 from fedjax_ssp.disclosure.tables import SiteTable
 from fedjax_ssp.errors import InputError
@@ -55,6 +55,7 @@ def fit(config: Config, given: Dataset | Frames | None, out: Path | None) -> Res
     at_real_sites = None
     if tables:
         at_real_sites = rehearsal.refusals_to_start(sites, config, spread.encoding)
+        at_real_sites += lone_files.refusals_to_fit(data, config)
         at_real_sites += _too_small(samples, table.design)
         at_real_sites += [
             f"Site {site!r} would need its officer's approval, or --allow-small-cells, since few of its people are in "

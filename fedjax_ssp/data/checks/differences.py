@@ -43,8 +43,9 @@ class _Scale(NamedTuple):
 def find_differences(tables: Summaries, codes: Codes) -> list[Difference]:
     """Return every way in which a site's column stands out from the other sites'."""
     found = [difference for column, by_site in codes.items() for difference in _shifted_codes(column, by_site)]
+    found += written_units(tables)
     for column, parts in parts_by_column(tables).items():
-        for check in (_written_units, _other_scales, _missing_values, _zeros, _other_kinds, _unshared_levels):
+        for check in (_other_scales, _missing_values, _zeros, _other_kinds, _unshared_levels):
             found += check(column, parts)
         found += [Difference(site, column, "is absent, or not disclosed") for site in tables if site not in parts]
     return found
@@ -91,12 +92,14 @@ def is_in_another_unit(values: np.ndarray, mean: float, deviation: float) -> boo
     return _are_far_apart(_Scale(values.mean(), values.std(), len(values)), _Scale(mean, deviation, 0))
 
 
-def _written_units(column: str, parts: Mapping[str, ColumnPart]) -> Iterator[Difference]:
-    units = {site: table.units[column] for site, (table, _) in parts.items() if table.units and column in table.units}
-    usual = statistics.mode(units.values()) if units else ""
-    for site, unit in units.items():
-        if unit != usual:
-            yield Difference(site, column, f"has another unit than {usual}, which other sites write", stops=True)
+def written_units(tables: Summaries) -> Iterator[Difference]:
+    """Yield the sites whose numbers end in another unit than most, in a feature or in a column behind an expression."""
+    for column in dict.fromkeys(column for table in tables.values() for column in table.units or ()):
+        units = {site: table.units[column] for site, table in tables.items() if table.units and column in table.units}
+        usual = statistics.mode(units.values())
+        for site, unit in units.items():
+            if unit != usual:
+                yield Difference(site, column, f"has another unit than {usual}, which other sites write", stops=True)
 
 
 def _other_scales(column: str, parts: Mapping[str, ColumnPart]) -> Iterator[Difference]:

@@ -58,7 +58,13 @@ def _derived(table: Table, encoding: Encoding, config: Config) -> tuple[Table, l
     table = _expecting(table, encoding, set(table.columns) - set(raw))
     computation = Computation(table, variables, rules_of_model(encoding, config))
     require_same_coding(computation.cells, variables, variables.values())
-    return computation.with_variables(name for name in names if name in variables), computation.undefined
+    derived = computation.with_variables(name for name in names if name in variables)
+    for name, found in computation.cells.numeric.items():
+        trained = encoding.tabular.raw_units.get(name)
+        for unit, row in found.units.items():
+            if trained and unit not in ("", trained):
+                table.refuse(row, name, f"must be in {trained}, as in training")
+    return derived, computation.undefined
 
 
 def _expecting(table: Table, encoding: Encoding, not_numbers: set[str]) -> Table:

@@ -133,8 +133,9 @@ class RegressionAnalyst(Analyst):
     @cached_property
     def _sample(self) -> Sample:
         """The site's rows as the agreed terms, if the site is large enough for them."""
+        design = self._design  # first, since the rows then have the agreed value labels
         rows = self._file.own_rows()
-        sample = self._design.sample(rows, self._file.min_cell_size)
+        sample = design.sample(rows, self._file.min_cell_size)
         if refusal := size_refusal(len(sample.y), most_terms(self._design), sample.people):
             raise Declined(refusal)
         self._study.require_reviewed(rows.rows[sample.is_used])
