@@ -190,3 +190,12 @@ def test_a_column_behind_an_expression_has_one_unit(tmp_path):
         model.predict(pd.read_csv(files["lb"]))
     with pytest.raises(fs.InputError, match="weight is in lb, but in training in kg"):
         fs.evaluate(model, files["lb"])
+
+
+@pytest.mark.parametrize("typed", ["Female.", "\uff26emale"])
+def test_a_cell_that_is_nearly_the_compared_text_is_refused(tmp_path, typed):
+    rows = rows_of("words").replace(LABELS)
+    rows.loc[3, "sex"] = typed
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    with pytest.raises(fs.InputError, match="line 5: sex must not be nearly 'Female'"):
+        fs.train(config=config(NEWTON | {"model.formula": "death ~ I(sex == 'Female')"}, tmp_path / "rows.csv"))

@@ -95,6 +95,7 @@ def absent_values(plan: ReadingPlan, tables: Sequence[TableCells]) -> dict[str, 
     if not plan.public:
         for cells in tables:
             _require_same_coding_at_site(plan, cells)
+            _refuse_near_misses(plan, cells)
     return found
 
 
@@ -104,6 +105,20 @@ def _require_same_coding_at_site(plan: ReadingPlan, cells: TableCells) -> None:
     listed = [name for name, found in present.items() if any(is_among(cell, plan.levels[name]) for cell in found)]
     table = "this site's table" if plan.consent else None
     require_same_coding(cells, plan.variables, plan.expressions, table, {*listed, *cells.table.computed, plan.device})
+
+
+def _refuse_near_misses(plan: ReadingPlan, cells: TableCells) -> None:
+    """Refuse a cell that is a compared text but for a full stop or wide letters. It would count as another value."""
+    for _, name, constant in plan.variables.raw_tests(plan.expressions):
+        if not isinstance(text := constant.value, str) or name in cells.table.computed:
+            continue
+        places, written = cells.table.distinct(name)
+        plain = written.str.normalize("NFKC").str.rstrip(".")
+        is_near = ((plain != written.str.normalize("NFC")) & (plain.str.lower() == text.lower())).to_numpy(bool).copy()
+        for at in np.flatnonzero(is_near):
+            is_near[at] = not is_among(written.iloc[at], [*plan.levels.get(name, ()), *plan.missing_codes(name)])
+        advice = ". Correct it or, if it is another value, list all the levels in data.levels."
+        cells.table.require(~is_near[places], name, f"must not be nearly {text!r}, with which it is compared", advice)
 
 
 def require_same_coding(

@@ -128,7 +128,7 @@ def data_in(agreed: Encoding, data: Dataset, config: Config, training: np.ndarra
         if name in data.tabular.categories:
             data = _respelt(data, name, labels, column.categories)
     label = column_name(config.data.label_column)
-    labels = agreed.tabular.value_labels.get(label)
+    labels = agreed.tabular.value_labels.get(label, {})
     if labels and agreed.classes and data.train.y.dtype.kind == "U" and label not in data.tabular.value_labels:
         data = _relabelled(data, labels)
     return data
