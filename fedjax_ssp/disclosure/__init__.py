@@ -45,6 +45,7 @@ These explain the rules to people:
     wording.py        the approval text, `--dry-run` and the manual's table, all made from `studies/`. An approval
                       stores a hash of each output's words and fields, and covers no other.
     rehearsal.py      what a run on local files says that real sites would refuse
+    lone_files.py     rereads each file of such a run alone, as its site would
 
 `study_names.py` has only the names of the kinds of study, for the commands that read no table.
 

@@ -14,6 +14,7 @@
 3. Read the cells. `data/checks/` looks at what is read.
        reader.py        the order of the steps below
        value_labels.py  the codes and labels of Stata, SPSS and SAS files
+       mixed_codings.py   whether the files of one folder write their categories alike
        levels.py        the declared order of a column's levels
        label_column.py  classes, targets or times; rows without one are left out
        features.py      which of the other columns are features
