@@ -104,7 +104,7 @@ class FlowerTrainer:
 def _implements(client: Any, name: str) -> bool:
     """Return whether the client has this method of its own. Those of Flower's base class return nothing useful."""
     method = getattr(client, name, None)
-    return callable(method) and not getattr(method, "__module__", "").startswith("flwr.")
+    return callable(method) and not str(getattr(method, "__module__", "")).startswith("flwr.")
 
 
 def _checked_names(names: Iterable[str] | None, count: int) -> list[str]:
