@@ -239,3 +239,14 @@ def test_the_manuals_example():
     names = {}
     exec(program, names)
     assert round(names["grams"]["group=t:black"]) == 132 and len(names["predicted"]) == 823
+
+
+@pytest.mark.parametrize(("formula", "rows"), [("ill ~ age + I(age ** 2) + log(age)", 400), ("ill ~ age", 120)])
+def test_people_of_one_age_are_no_copies_of_each_other(formula, rows, tmp_path):
+    rng = np.random.default_rng(3)
+    table = pd.DataFrame({"age": rng.integers(30, 80, 2 * rows), "ill": rng.integers(2, size=2 * rows)})
+    table[:rows].to_csv(tmp_path / "north.csv", index=False)
+    table[rows:].to_csv(tmp_path / "south.csv", index=False)
+    result = fs.train(config=fs.Config(data={"source": str(tmp_path)}, model={"formula": formula}))
+    expected = smf.logit(formula.replace("log", "np.log"), table).fit(disp=0)
+    np.testing.assert_allclose([row["std_error"] for row in result.coefficients], expected.bse, rtol=1e-5)

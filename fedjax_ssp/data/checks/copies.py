@@ -49,9 +49,16 @@ def copied_files(names: Sequence[object], hashes: Sequence[np.ndarray]) -> Itera
         for copy, other in ((later, first), (first, later)):
             # Where there are few different rows, any two files have them all.
             are_distinct = all(2 * len(np.unique(hashes[at])) > len(hashes[at]) for at in (copy, other))
-            if are_distinct and (share := np.isin(hashes[copy], hashes[other]).mean()) > 0.5:
+            share = np.isin(hashes[copy], hashes[other]).mean()
+            if are_distinct and share > (1 + _share_by_chance(hashes[other])) / 2:
                 yield Finding(
                     "copied file",
                     f"{names[copy]}: {share:.0%} of its rows are also in {names[other]}. Leave out the copy or, "
                     'if the rows are equal by chance, set data.group_column to "none".',
                 )
+
+
+def _share_by_chance(hashes: np.ndarray) -> float:
+    """Return how often another person's row would be in a file: as often as one of its own rows is there again."""
+    counts = np.unique(hashes, return_counts=True)[1]
+    return float(counts[counts > 1].sum() / len(hashes))

@@ -88,10 +88,26 @@ def find_people(
         ids = person_ids(tables.all, group)
         enforce(_people_in_both(tables, group, ids))
         return PersonIds(np.where(ids == NOBODY, hashes, ids), group)
-    if named and has_copies(inputs, hashes[: tables.training_rows]):
-        enforce(guesses.copied_rows(plan, tables, inputs, hashes, y))
+    details = _separate_details(plan, named, info.categories)
+    if details and has_copies(details, hashes[: tables.training_rows]):
+        enforce(guesses.copied_rows(plan, tables, details, hashes, y))
         return PersonIds(hashes, COPIES)
     return PersonIds()
+
+
+def _separate_details(
+    plan: ReadingPlan, features: Mapping[str, np.ndarray], categories: Mapping[str, list[str]]
+) -> list[np.ndarray]:
+    """Return the features, with those that come from one column as one. Equal ages have equal squares too."""
+    variables = plan.config.expressions.variables
+    if not variables:
+        return list(features.values())
+    related: dict[frozenset[str], list[str]] = {}  # the features' names, by the columns behind them
+    for name in features:
+        columns = frozenset(variables.raw_columns([name]))
+        shared = [others for others in related if others & columns]
+        related[columns.union(*shared)] = [name, *(other for others in shared for other in related.pop(others))]
+    return [hashes_by_columns({name: features[name] for name in names}, categories) for names in related.values()]
 
 
 def _people_in_both(tables: TableSet, group: str, ids: np.ndarray) -> Iterator[Finding]:
