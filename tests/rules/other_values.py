@@ -273,7 +273,8 @@ RUNS = {
         fleet.concurrency fleet.turn local.steps local.epochs local.*batch* local.optimizer* local.learning_rate
         local.weight_decay local.clip local.keep_state local.precision compression.*load faults.devices
         privacy.secure_sum stop.time stop.updates stop.*accuracy stop.*auc stop.f1 stop.precision stop.recall
-        stop.loss eval.* runtime.engine runtime.sites checkpoint.every""",
+        stop.loss eval.every eval.split eval.keep eval.scores eval.tensorboard runtime.engine runtime.sites
+        checkpoint.every""",
     ),
     **{
         name: Run(

@@ -267,7 +267,11 @@ def test_plan_and_measure_work_on_the_run_that_train_would_make():
     with mock.patch.object(commands, "set_up_jax"):
         for key in KEYS:
             keys = WITH_MOMENTUM | {key: other_value(key, WITH_MOMENTUM)}
-            assert outcome(plan, keys) == outcome(measure, keys) == outcome(train, keys), key
+            assert outcome(plan, keys) == outcome(train, keys), key
+            if key == "model.trainer":
+                assert outcome(measure, keys).startswith("model.trainer: measure times the step of a Flax model")
+            else:
+                assert outcome(measure, keys) == outcome(train, keys), key
 
 
 def compared(keys):
@@ -357,13 +361,15 @@ def test_sites_obey_the_keys_that_say_how_to_read_their_files(tmp_path):
     def served(keys):
         settings.for_newton(for_real_sites(fs.load_config(None, keys)))  # so that no site waits for a refused study
         federation = Federation(next(folders), "east")
-        site = federation.join("east", site_table(0, rows=200))
+        site = federation.join(
+            "east", site_table(0, rows=200), expressions=fs.load_config(None, keys).expressions.shown
+        )
         with mock.patch("fedjax_ssp.analysis.regression.write_run_report"):
             result = serve(fs.load_config(None, keys), federation.authority.folder, federation.address, federation.out)
         site.result(SOON)
         return result.coefficients
 
-    changed = [key for key in matching("data.*") if key not in excepted("serve") and key not in ONLY_ON_SOME_DATA]
-    must_obey = matching("data.*_column data.features data.missing data.levels", changed)
+    changed = [key for key in matching("data.*") if key in all_but("serve", "newton") and key not in ONLY_ON_SOME_DATA]
+    must_obey = matching("data.*_column data.features data.missing data.levels data.where", changed)
     found = verdicts(NEWTON | {"model.ridge": 1.0}, changed, served)
     assert faults_in(found, [key for key in must_obey if key not in ("data.device_column", "data.text_column")]) == {}
