@@ -17,6 +17,7 @@ from fedjax_ssp.inputs.text import for_terminal
 from fedjax_ssp.report.formatting import score_rows
 from fedjax_ssp.sites.coordinator import serve as coordinator
 from fedjax_ssp.sites.site import join as site
+from fedjax_ssp.sites.site.data import SiteData
 from fedjax_ssp.sites.site.policy import Policy
 from fedjax_ssp.sites.site.policy_file import entries_in
 from fedjax_ssp.storage.folder import RunFolder
@@ -92,4 +93,6 @@ def _trainer_maker(options: Namespace) -> Callable[[str], OwnTrainer]:
     if options.data and "data" not in inspect.signature(factory).parameters:
         raise InputError("--data: would have no effect, since the factory of --trainer has no parameter called data")
     offered = {"data": options.data.resolve()} if options.data else {}
-    return lambda name: OwnTrainer(lambda: make_trainer(factory, "--trainer", name, **offered))
+    origin = f"{options.trainer} on {offered['data']}" if options.data else options.trainer
+    version = SiteData(offered["data"], b"").version() if options.data else ""
+    return lambda name: OwnTrainer(lambda: make_trainer(factory, "--trainer", name, **offered), origin, version)

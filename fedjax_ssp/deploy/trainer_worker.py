@@ -37,9 +37,14 @@ _log = logging.getLogger(__name__)
 
 
 class OwnTrainer:
-    """A machine's one trainer, which outlasts its sessions with a coordinator. `make` is called on its thread."""
+    """A machine's one trainer, which outlasts its sessions with a coordinator. `make` is called on its thread.
 
-    def __init__(self, make: Callable[[], Any]) -> None:
+    An approval holds for one `origin`, which names the code and any data, and for one `data_version`.
+    """
+
+    def __init__(self, make: Callable[[], Any], origin: str, data_version: str = "") -> None:
+        self.origin = origin
+        self.data_version = data_version
         self.thread = TrainerThread()
         self.driver = Driver(self.thread.call(make), "The trainer")
         self.description = self.thread.call(self.driver.describe)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -57,7 +58,7 @@ def join(
 
     if type(secure_sum) is not int or secure_sum < 0:
         raise InputError(f"secure_sum: expected a number of sites, but got {secure_sum!r}")
-    own = OwnTrainer(lambda: trainer)
+    own = OwnTrainer(lambda: trainer, f"{type(trainer).__qualname__} in {Path(sys.argv[0]).name}")
     joining = site.Joining(
         None if invitation is None else local_path(invitation, "invitation"),
         local_path(keys, "keys"),

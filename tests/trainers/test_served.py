@@ -104,9 +104,9 @@ def test_a_misfit_is_turned_away_and_a_faulty_trainer_costs_only_its_jobs(tmp_pa
 class Site:
     """A site that is handed its orders directly."""
 
-    def __init__(self, folder, trainer, **policy):
-        own = trainer and OwnTrainer(lambda: trainer)
-        self.state = SiteState("north", folder, NO_DATA, Policy(**policy), b"secret", trainer=own)
+    def __init__(self, folder, trainer, origin=("lab:make", "one"), stays=False, **policy):
+        own = trainer and OwnTrainer(lambda: trainer, *origin)
+        self.state = SiteState("north", folder, NO_DATA, Policy(**policy), b"secret", stays=stays, trainer=own)
         self.endpoint = SiteEndpoint(self.state)
 
     def order(self, kind, **arguments):
@@ -117,6 +117,19 @@ class Site:
     def open(self, keys=(), **more):
         config = fs.load_config(None, {"runtime.engine": "sites", "model.trainer": "own"} | dict(keys))
         return self.order("open", config=config.model_dump_json(), place=0, run="a", earlier=None, **more)
+
+
+def test_an_approval_is_of_one_trainer_on_one_version_of_its_data(tmp_path):
+    def waits(*origin):
+        return Site(tmp_path, Linear(), origin, stays=True).open().get("waits", False)
+
+    assert waits("lab:make", "one")
+    studies = Site(tmp_path, Linear()).state.studies
+    (study,) = studies.waiting()
+    assert "lab:make" in study.words
+    studies.decide(study, "approved", "the officer")
+    assert not waits("lab:make", "one")
+    assert waits("lab:other", "one") and waits("lab:make", "two")
 
 
 def test_the_approval_says_what_nobody_can_vouch_for_and_few_examples_stay_hidden(tmp_path):

@@ -226,10 +226,17 @@ class SiteEndpoint:
             # A standing site approves a study of one table, or the same answer for a later one would show who is new.
             table = f"{state.secret.hex()}{data_version}" if state.stays else None
             settled = for_kind_of_data(config, is_a_table(state.data.path, config))
-            name = study_hash(settled, order.study, order.model, consent_text(state.policy.consent()), table)
+            consent = consent_text(state.policy.consent())
+            name = study_hash(settled, order.study, order.model, consent, table, *self._about_trainer())
         finally:
             state.note_request(name, order.study)
         return config, name
+
+    def _about_trainer(self) -> list[str]:
+        """Return what an approval covers of the site's own trainer. Its data counts as a table does."""
+        if (own := self._state.trainer) is None:
+            return []
+        return [own.origin, own.data_version, str(own.description.examples)] if self._state.stays else [own.origin]
 
     def _finish(self) -> None:
         state = self._state

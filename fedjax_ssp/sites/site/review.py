@@ -87,7 +87,7 @@ def as_shown(state: SiteState, proposal: Proposal, findings: Findings) -> ShownS
     if findings.error:
         used = f"none yet, since the table cannot be read for it. {' '.join(str(findings.error).split())}"
     elif config.model.trainer:
-        used = "whatever this site's own trainer reads"
+        used = f"whatever this site's own trainer reads{f' ({state.trainer.origin})' if state.trainer else ''}"
     elif findings.columns is not None:
         used = ", ".join(columns_used(findings.columns, config))
     elif config.data.text_column:
