@@ -21,7 +21,7 @@ from fedjax_ssp.models.trained import TrainedModel
 from fedjax_ssp.net import ray_cluster
 from fedjax_ssp.report.columns import log_columns
 from fedjax_ssp.report.writing import write_run_report
-from fedjax_ssp.run.advice import warnings_after
+from fedjax_ssp.run.advice import warnings_about_trainers, warnings_after
 from fedjax_ssp.run.callback import Callback, takes_model
 from fedjax_ssp.run.loop import train_until_stop
 from fedjax_ssp.run.state import Result, Run
@@ -40,6 +40,7 @@ from fedjax_ssp.storage.hosts import refusing_together
 from fedjax_ssp.storage.in_buckets import optional_output_folder, output_folder
 from fedjax_ssp.storage.saved_model import write_trained
 from fedjax_ssp.storage.writer import RunWriter
+from fedjax_ssp.trainers.messages import progress_lines, showing_messages
 from fedjax_ssp.trainers.protocol import Trainer
 from fedjax_ssp.transforms import whitening
 
@@ -104,7 +105,11 @@ def train(
     takes_model(callback)  # refuses a wrong one before the data is read
     user_code = UserCode(model, loss, optimizer, metrics, params, augment, method, trainers)
     folder = None if out in (None, "") else path_or_url(out, "out")
-    return launch(checked_config(config), data, user_code, folder, Watchers(callback=callback))
+    config = checked_config(config)
+    if trainers is None and not config.model.trainer:
+        return launch(config, data, user_code, folder, Watchers(callback=callback))
+    with showing_messages():
+        return launch(config, data, user_code, folder, Watchers(progress_lines(), callback))
 
 
 def evaluate(
@@ -231,6 +236,8 @@ def drive(run: Run, out: Path | None, watchers: Watchers | None = None, report: 
         raise observe.error
     _raise_if_stuck(run, result.summary)
     for warning in warnings_after(run.config, result.summary, run.event_log.counts["arrivals"]):
+        _log.warning("%s", warning)
+    for warning in warnings_about_trainers(result.summary, result.metrics) if experiment.trainers else ():
         _log.warning("%s", warning)
     return replace(result, _folder=out)
 

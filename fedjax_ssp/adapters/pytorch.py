@@ -13,6 +13,8 @@ from typing import Any, Literal
 import numpy as np
 from ml_dtypes import bfloat16
 
+from fedjax_ssp.adapters.pytorch_schedule import Schedule
+from fedjax_ssp.adapters.pytorch_scores import Scoring
 from fedjax_ssp.errors import InputError
 
 with suppress(ModuleNotFoundError):  # whoever has a module to train has PyTorch, and the others may list this class
@@ -32,7 +34,8 @@ class TorchTrainer:
         loader: A `DataLoader` of `(inputs, targets)`, or of dicts.
         loss: A function of the model's outputs and the targets, which returns the batch's mean loss.
         test_loader: The held-out batches, on which the loss and `metrics` are reported.
-        metrics: Functions like `loss`, by name. Each returns the batch's mean, or its examples' scores.
+        metrics: Functions like `loss`, by name. Each is given the whole test set, and returns its score or each
+            example's. Outputs that are too large for that, or of unequal shapes, are given a scan at a time.
         scheduler: A learning-rate scheduler. A steered rate multiplies the scheduled one.
         schedule_by: Whether `scheduler` steps after each `"epoch"` or each `"batch"`.
         keys: Where a dict batch has the inputs and the targets. The default is MONAI's.
@@ -74,9 +77,10 @@ class TorchTrainer:
         if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
             raise InputError("scheduler: ReduceLROnPlateau needs a score at each step, and a trainer has none to give")
         self._model, self._optimizer, self._loader, self._loss = model, optimizer, loader, loss
-        self._test_loader, self._metrics = test_loader, {"loss": loss, **(metrics or {})}
+        self._test_loader, self._scoring = test_loader, Scoring({"loss": loss, **(metrics or {})})
         self._scheduler, self._schedule_by = scheduler, schedule_by
         self._keys, self._forward, self._autocast = keys, forward or self._plain_forward, autocast
+        self._plain_model = getattr(model, "_orig_mod", model)  # as before `torch.compile`
         self._describe_weights()
         self._factor = 1.0
         self._first_state = {parameter: copy.deepcopy(state) for parameter, state in optimizer.state.items()}
@@ -85,6 +89,7 @@ class TorchTrainer:
         if examples is None and not hasattr(sampler, "__len__"):
             raise InputError("examples: give the number of training examples, since the loader does not know it")
         self.examples = len(loader.sampler) if examples is None else examples
+        self._schedule = scheduler and Schedule(scheduler, optimizer, self.examples)
         generators = (getattr(owner, "generator", None) for owner in (loader, sampler))
         self._generators = [torch.default_generator, *filter(None, generators)]
         self._random = self._epoch_random = self._get_random()
@@ -110,9 +115,8 @@ class TorchTrainer:
                 tensor.detach().copy_(host)
 
     def train(self, steps: int) -> float:
-        self._model.train()
         losses = []
-        with self._drawing_from(self._random):
+        with self._in_mode(training=True), self._drawing_from(self._random):
             for _ in range(steps):
                 batch = self._next_batch()
                 self._optimizer.zero_grad()
@@ -152,7 +156,7 @@ class TorchTrainer:
                 self._next_batch()
 
     def _tensors(self) -> dict[str, torch.Tensor]:
-        return getattr(self._model, "_orig_mod", self._model).state_dict(keep_vars=True)  # as before `torch.compile`
+        return self._plain_model.state_dict(keep_vars=True)
 
     def _describe_weights(self) -> None:
         """Tell the engine which weights are tied, frozen or running statistics, and how the kernels are laid out."""
@@ -191,8 +195,8 @@ class TorchTrainer:
         finally:  # most schedulers compute the next rate from this one
             for group, rate in zip(groups, rates, strict=True):
                 group["lr"] = rate
-        if self._scheduler and self._schedule_by == "batch":
-            self._scheduler.step()
+        if self._schedule and self._schedule_by == "batch":
+            self._schedule.step()
 
     def _mend_optimizer(self) -> None:
         """Start the optimiser afresh if its state is not finite, or one bad job would spoil all later ones."""
@@ -204,8 +208,8 @@ class TorchTrainer:
     def _next_batch(self) -> Any:
         batch = None if self._epoch is None else next(self._epoch, None)
         if batch is None:
-            if self._position and self._scheduler and self._schedule_by == "epoch":
-                self._scheduler.step()
+            if self._position and self._schedule and self._schedule_by == "epoch":
+                self._schedule.step()
             self._epoch_random = self._get_random()
             self._position = 0
             self._epoch = iter(self._loader)
@@ -217,8 +221,7 @@ class TorchTrainer:
     def _loss_on_sample(self, seed: int) -> float:
         """Return the training loss of one batch. The seed fixes the batch and the dropout, and nothing is changed."""
         statistics = [(buffer, buffer.clone()) for buffer in self._model.buffers()]
-        self._model.train()
-        with self._drawing_from(self._random), torch.no_grad(), self._precision():
+        with self._in_mode(training=True), self._drawing_from(self._random), torch.no_grad(), self._precision():
             if self._sample is None or self._sample[0] != seed:  # kept, since augmentations may ignore the seed
                 self._seed(seed)
                 rows = self._compared[np.random.default_rng(seed).integers(len(self._compared))]
@@ -230,18 +233,8 @@ class TorchTrainer:
         return loss
 
     def _evaluate(self) -> dict[str, float]:
-        self._model.eval()
-        sizes, scores = [], []
-        with self._drawing_from(self._random), torch.no_grad(), self._precision():
-            for batch in self._test_loader:
-                outputs, targets = self._forward(self._model, self._placed(batch))
-                sizes.append(len(targets))
-                values = (torch.as_tensor(metric(outputs, targets)) for metric in self._metrics.values())
-                scores.append([value.float().nanmean().item() for value in values])
-        if not sizes:
-            raise InputError("test_loader: it gives no batch")
-        means = np.average(scores, axis=0, weights=sizes).tolist()
-        return {"examples": sum(sizes), **dict(zip(self._metrics, means, strict=True))}
+        with self._in_mode(training=False), self._drawing_from(self._random), torch.no_grad(), self._precision():
+            return self._scoring(tuple(self._forward(self._model, self._placed(batch))) for batch in self._test_loader)
 
     def _plain_forward(self, model: torch.nn.Module, batch: Any) -> tuple[Any, Any]:
         if isinstance(batch, Mapping) and batch.keys() >= set(self._keys):
@@ -259,6 +252,20 @@ class TorchTrainer:
 
     def _precision(self) -> torch.autocast:
         return torch.autocast(self._device.type, torch.bfloat16, enabled=self._autocast)
+
+    @contextmanager
+    def _in_mode(self, training: bool) -> Iterator[None]:
+        """Train or evaluate for a while. A part that the user has put in `eval()` stays so, unless the whole is."""
+        modes = [(module, module.training) for module in self._model.modules()]
+        kept = [module for module, was_training in modes if self._plain_model.training and not was_training]
+        self._model.train(training)
+        for module in kept:
+            module.training = False
+        try:
+            yield
+        finally:
+            for module, was_training in modes:
+                module.training = was_training
 
     @contextmanager
     def _drawing_from(self, random: list[torch.Tensor]) -> Iterator[None]:

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from fedjax_ssp.core import trees
 from fedjax_ssp.core.aggregation import merge_statistics
 from fedjax_ssp.core.interfaces import STEERING
+from fedjax_ssp.core.lost_shares import LOST_SHARES, after_arrival, working_share
 from fedjax_ssp.core.messages import MessageCodec, Report, Snapshot, Upload, cast_like, zeros_of
 from fedjax_ssp.core.method import Arriving, Change, Receipt
 from fedjax_ssp.core.task import Constants, Task
@@ -78,6 +79,8 @@ class ServerProgram:
         names = [transform.name for transform in self._method.transforms if transform.weigh]
         if self._method.steering:
             names.append(STEERING)
+        if LOST_SHARES in state.transforms:
+            names.append(LOST_SHARES)
         return {name: state.transforms[name] for name in names}
 
     def weigh(
@@ -102,6 +105,8 @@ class ServerProgram:
         def change_in(message: PyTree) -> PyTree:
             return trees.zero_unless(upload.is_finite, self._unweighted_change(message, params, receipt))
 
+        if LOST_SHARES in states:
+            states[LOST_SHARES] = after_arrival(states[LOST_SHARES], arriving.sender, upload.is_finite, receipt)
         if steering := self._method.steering:
             own = steering.after_job(upload.state.rate, upload.report[0])
             own, total_factor = broadcast((own, steering.trust(own, params, change_in(message))))
@@ -159,7 +164,10 @@ class ServerProgram:
         """Apply the inbox to the global model, and return the new state and an empty inbox."""
         total, next_total = self._method.aggregator.finish(inbox.total)
         params, method_state = self._method.apply(state.params, state.method, total)
-        stats = merge_statistics(state.stats, inbox.stats, inbox.mass)
+        arrived = inbox.stats, inbox.mass
+        if LOST_SHARES in state.transforms:
+            arrived = trees.scale(1 / working_share(state.transforms[LOST_SHARES]), arrived)
+        stats = merge_statistics(state.stats, *arrived)
         new = state._replace(params=params, stats=stats, method=method_state, version=state.version + 1)
         if steering := self._method.steering:
             steered, params = steering.limit(state.transforms[STEERING], state.params, params, inbox.mass)

@@ -133,6 +133,8 @@ def site_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
 def summary_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Return a training run's summary as pairs of a title and a text."""
     rows = [("Method", summary["method"]), ("Stopped by", stop_reason(summary["stopped_by"]))]
+    if summary.get("failing_devices"):
+        rows.append(("Trainers that keep failing", failing_trainers(summary)))
     if "kept_updates" in summary:
         when = f"after {summary['kept_updates']:,} updates, at {number(summary['kept_time'])} s"
         which = "the best on validation data" if "validation_loss" in summary else "the last before it diverged"
@@ -142,6 +144,16 @@ def summary_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         if summary.get(key) is not None:
             rows.append((title, str(summary[key])))
     return rows + site_rows(summary) + _left_out_rows(summary)
+
+
+def failing_trainers(summary: Mapping[str, Any]) -> str:
+    failing = summary["failing_devices"]
+    return f"{_first_names(failing)}, with {summary['failing_share']:.0%} of the training examples"
+
+
+def _first_names(names: list[Any]) -> str:
+    more = f" and {len(names) - _MAX_NAMES:,} more" if len(names) > _MAX_NAMES else ""
+    return ", ".join(map(str, names[:_MAX_NAMES])) + more
 
 
 def _quality_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
@@ -192,8 +204,7 @@ def _protection_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         spent = f"{summary['epsilon']:.4g} at delta {summary['delta']:g}, for each {summary['privacy_level']}"
         rows.append(("Epsilon spent", spent))
     if faulty := summary.get("faulty_devices"):
-        more = f" and {len(faulty) - _MAX_NAMES:,} more" if len(faulty) > _MAX_NAMES else ""
-        rows.append(("Faulty devices", ", ".join(map(str, faulty[:_MAX_NAMES])) + more))
+        rows.append(("Faulty devices", _first_names(faulty)))
     if clipped := summary.get("clipped_updates"):
         rows.append(("Clipped updates", f"{clipped:,}"))
     return rows
@@ -204,4 +215,5 @@ def _left_out_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     left_out = summary.get("rows_left_out", {"no label": summary.get("unlabelled_rows")})
     counts |= {f"Rows left out: {reason}": count for reason, count in left_out.items()}
     counts["Refused updates"] = summary["refused_updates"]
+    counts["Steps in lost jobs"] = summary.get("lost_steps")
     return [(title, f"{count:,}") for title, count in counts.items() if count]

@@ -36,6 +36,7 @@ from fedjax_ssp.simulate.trainer_executor import TrainerExecutor
 from fedjax_ssp.storage import unfinished_model
 from fedjax_ssp.storage.event_log import EventLog
 from fedjax_ssp.storage.folder import FORMAT_VERSION, RunFolder
+from fedjax_ssp.storage.lost_jobs import LostJobs
 from fedjax_ssp.storage.saved_model import try_saving
 from fedjax_ssp.storage.writer import RunWriter
 
@@ -82,6 +83,8 @@ class Run(Generic[C]):
         self._method_metrics = MethodMetrics(experiment, executor, taken=columns)
         columns += self._method_metrics.columns
         self.event_log = EventLog(experiment.federation.names, columns, task.extra_work.compares_losses)
+        if experiment.trainers:
+            self.event_log.lost = LostJobs(experiment.federation.names)
         self.parts: list[RunPart] = []
         self._site_accounts: ReportedEpsilons | None = None
         self.best = BestModel(executor, scorer, task.start) if self.config.eval.keep == "best" else None
@@ -287,6 +290,8 @@ class Run(Generic[C]):
         }
         if experiment.trainers:
             summary["own_trainers"] = True
+        if self.event_log.lost:
+            summary |= self.event_log.lost.summary(self.population_shares)
         privacy = self.config.privacy
         if privacy.secure_sum:
             summary |= {"secure_sum": privacy.secure_sum, "values_cut": secure_aggregation.values_cut(self.executor)}
@@ -307,7 +312,10 @@ class Run(Generic[C]):
         return summary
 
     def by_device(self) -> list[Row]:
-        rows = device_rows(self.experiment, self.traffic.steps_by_device(), self.scorer.by_device())
+        steps = self.traffic.steps_by_device()
+        if lost := self.event_log.lost:
+            steps = [taken and taken - lost.steps(device) for device, taken in enumerate(steps)]
+        rows = device_rows(self.experiment, steps, self.scorer.by_device())
         if not self.config.privacy.level:
             return rows
         return [row | {"epsilon": epsilon} for row, epsilon in zip(rows, self._epsilons(), strict=True)]

@@ -12,6 +12,7 @@ from fedjax_ssp.errors import InputError
 from fedjax_ssp.setup.defaults import recipe_of
 from fedjax_ssp.setup.links import LONG_JOB
 from fedjax_ssp.setup.refusals import changed_among, refuse
+from fedjax_ssp.setup.stop import DEFAULT_UPDATES
 from fedjax_ssp.setup.user_code import UserCode
 from fedjax_ssp.trainers.description import Description, Part
 
@@ -100,15 +101,24 @@ def keys_for_trainers(
     for part, outcome in _NOTES.items():
         if why := lacking(part):
             _log.warning("%s, so %s.", why, outcome)
+    if not (as_given.stop.time or as_given.stop.updates or as_given.stop.goals()):
+        _log.warning(
+            "No stop is given, so the run takes %s updates and saves its last model. On few examples that overfits: "
+            "set stop.updates.",
+            f"{DEFAULT_UPDATES:,}",
+        )
     steps = {description.steps_per_job for description in described.values()}
     if len(steps) == 1 and None not in steps and not (as_given.local.steps or as_given.local.epochs):
         keys["local.steps"] = max(filter(None, steps))
     # A trainer that sets its own length of a job takes long steps, such as whole epochs.
     is_long = config.local.epochs or (config.local.steps or 0) >= LONG_JOB
     is_steered = keys.get("method.steer", config.method.steer)
+    safer: dict[str, Any] = {}
     if (any(steps) or (is_long and not is_steered)) and (recipe := recipe_of(as_given, user_code)):
-        keys |= {key: value for key, value in recipe.for_few_long_jobs.items() if key not in given_keys(as_given)}
-    return keys
+        safer |= recipe.for_few_long_jobs
+    if not is_steered and config.method.whiten > 1:  # whitened steps diverge unless steering holds them back
+        safer["method.whiten"] = 1.0
+    return keys | {key: value for key, value in safer.items() if key not in given_keys(as_given)}
 
 
 def needed_parts(config: Config, user_code: UserCode) -> list[Part]:

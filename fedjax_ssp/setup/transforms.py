@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from fedjax_ssp.config import Config, MethodConfig
 from fedjax_ssp.core.fragments import Fragments
+from fedjax_ssp.core.lost_shares import lost_shares
 from fedjax_ssp.core.method import Transform
 from fedjax_ssp.core.trees import PyTree
 from fedjax_ssp.data.rules import Rules
@@ -77,6 +78,9 @@ def transforms_of(config: Config, pace: Pace, inputs: TransformInputs) -> Iterat
         yield dp_sgd_transform(config, tables.get("noise"), tables.get("sampling"))
     elif config.privacy.level:
         yield dp_fedavg_transform(config, tables.get("noise"), model, inputs.seed, fixed)
+
+    if config.model.trainer and not config.privacy.level:
+        yield lost_shares()
 
     # A faulty device spoils its update before the server's defences see it.
     if "faulty" in tables and config.faults.kind not in LIES:

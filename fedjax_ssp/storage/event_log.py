@@ -14,6 +14,7 @@ from typing import Any
 from fedjax_ssp.core.messages import EXPLODED, FAILED, MALFORMED, OVERSHOT, Report
 from fedjax_ssp.schedule import events as ev
 from fedjax_ssp.storage.folder import RunFolder, finite_or_none
+from fedjax_ssp.storage.lost_jobs import LostJobs
 from fedjax_ssp.storage.metrics import read_metrics
 
 KINDS: dict[Any, str] = {
@@ -34,6 +35,7 @@ class EventLog:
         self.rows: list[dict[str, Any]] = []
         self.counts = dict.fromkeys(_COUNTS, 0)
         self.waiting: list[ev.Event] = []
+        self.lost: LostJobs | None = None  # in a run of the user's own trainers
         self._names = names
         self._columns = columns
         self._compares_losses = compares_losses
@@ -100,6 +102,8 @@ class EventLog:
                 details = zip(event._fields[2:], event[2:], strict=True)
                 written = [(key, value) for key, value in details if value or key not in event._field_defaults]
                 self._write_event(event, KINDS[type(event)], written)
+            if self.lost:
+                self.lost.note_event(event)
             match event:
                 case ev.Download() if event.compares:
                     self._with_extra.add(event.device)
@@ -114,7 +118,10 @@ class EventLog:
         if event.device in self._with_extra:
             self._with_extra.discard(event.device)
             self._comparison(event, report)
-        if isinstance(event, ev.Arrival) and event.extra and report.finite > 0 and not report.replaced:
+        is_rejected = isinstance(event, ev.Arrival) and event.extra and report.finite > 0 and not report.replaced
+        if self.lost:
+            self.lost.note_outcome(event.device, None if is_rejected else not report.finite > 0)
+        if is_rejected:
             return  # these zeros are no sign of a sound run, since non-finite work loses its comparison too
         self.counts["arrivals"] += 1
         if report.factor < 1:
@@ -176,7 +183,7 @@ class EventLog:
             "streak": self._streak,
             "training": self._training,
             "train_loss": self._train_loss,
-        }
+        } | ({"lost": self.lost.state()} if self.lost else {})
 
     def restore(self, state: dict[str, Any]) -> None:
         self.counts |= state["counts"]
@@ -185,6 +192,8 @@ class EventLog:
         self._streak = state["streak"]
         self._training = state["training"]
         self._train_loss = state["train_loss"]
+        if self.lost:
+            self.lost.restore(state.get("lost", []))
 
 
 _encode = json.JSONEncoder(ensure_ascii=False).encode

@@ -41,6 +41,7 @@ class Driver:
 
     def __init__(self, trainer: Any, title: str) -> None:
         self.title = title
+        self.lost_jobs = 0  # whose updates the server discards
         self._trainer = trainer
         self._rate: float | None = 1.0  # the last factor that it was given, if that is known
         self._failures = 0

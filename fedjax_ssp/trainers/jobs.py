@@ -36,6 +36,7 @@ class Answers(NamedTuple):
 
 
 _NONE_YET = Answers()
+_NOT_FINITE = "its loss or its weights are not finite"
 
 
 class TrainerProgram(JobProgram):
@@ -109,8 +110,12 @@ class TrainerJobs:
             answers = self._answers(job, known)
             upload, kept = jax.block_until_ready(self._run("result", job, known, answers))
             if upload.report[0] <= 0:
+                self._driver.lost_jobs += 1
+                if not (math.isfinite(answers.loss_before) and _is_finite(answers.end)):
+                    self._driver.log_failure("job", _NOT_FINITE)
                 self._driver.mend_state()
         except TrainerFailed as error:
+            self._driver.lost_jobs += 1
             self._driver.log_failure("job", error)
             return self.failed(job, *known)
         return upload, kept
@@ -201,10 +206,14 @@ class TrainerJobs:
         self._driver.load(self._model, variables)
         loss = self._driver.train(steps, rate)
         end = jax.tree.map(np.array, self._driver.read(self._model, variables))
-        if not (math.isfinite(loss or 0) and all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(end))):
+        if not (math.isfinite(loss or 0) and _is_finite(end)):
             self._driver.mend_state()
-            raise TrainerFailed("its loss or its weights are not finite")
+            raise TrainerFailed(_NOT_FINITE)
         return start._replace(params=end.params, stats=end.stats)
+
+
+def _is_finite(weights: PyTree) -> bool:
+    return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(weights))
 
 
 def _spoilt(params: PyTree) -> PyTree:

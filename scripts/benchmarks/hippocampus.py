@@ -25,7 +25,7 @@ FASTEST_STEP = 0.012  # seconds, for the simulator
 ENTRANTS: dict[str, dict[str, Any]] = {
     "fedavg": {"method.name": "fedavg"},
     "default": {},
-    "unsteered": {"method.steer": False},
+    "unsteered": {"method.steer": False, "method.whiten": 4.0},
 }
 # The best settings that were found on the validation scans.
 BEST: dict[str, dict[str, Any]] = {

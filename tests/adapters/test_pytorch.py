@@ -5,12 +5,14 @@ import copy
 import numpy as np
 import pytest
 
+from fedjax_ssp.adapters import pytorch_scores
 from fedjax_ssp.adapters.pytorch import TorchTrainer
 from fedjax_ssp.errors import InputError
 from tests.adapters.torch_parts import assert_same, convolutional, images, nn, plain_loop, torch
 
 pytestmark = pytest.mark.slow
 CROSS_ENTROPY = nn.functional.cross_entropy
+SCHEDULERS = torch.optim.lr_scheduler
 
 
 def with_adam(model, loader=None, schedule=None, **options):
@@ -100,6 +102,85 @@ def test_metrics_of_dict_batches_are_means_over_the_examples():
     outputs = model.eval()(x)
     accuracy = (outputs.argmax(1) == y).float().mean().item()
     assert scores == pytest.approx({"examples": 30, "loss": CROSS_ENTROPY(outputs, y).item(), "accuracy": accuracy})
+
+
+def scores_of(rows, batch, loss, **metrics):
+    """Score a model whose outputs are its inputs."""
+    model, loader = nn.PReLU(init=1), torch.utils.data.DataLoader(rows, batch)
+    return TorchTrainer(model, torch.optim.SGD(model.parameters()), loader, loss, loader, metrics).evaluate()
+
+
+def sensitivity(outputs, labels):
+    return (outputs.argmax(1)[labels == 1] == 1).float().mean()
+
+
+@pytest.mark.parametrize("batch", [1, 7, 30])
+def test_scores_are_those_of_the_whole_test_set_even_if_it_is_sorted(batch, monkeypatch):
+    x, y = torch.randn(30, 2, generator=torch.Generator().manual_seed(0)), (torch.arange(30) > 20).long()
+    loss, rows = nn.CrossEntropyLoss(torch.tensor([1.0, 5.0])), list(zip(x, y, strict=True))
+
+    def auc(outputs, labels):
+        return (outputs[labels == 1, 1][:, None] > outputs[labels == 0, 1]).float().mean().item()
+
+    whole = {"examples": 30, "loss": loss(x, y).item(), "sens": sensitivity(x, y).item()}
+    assert scores_of(rows, batch, loss, sens=sensitivity, auc=auc) == pytest.approx(whole | {"auc": auc(x, y)})
+
+    monkeypatch.setattr(pytorch_scores, "MOST_BYTES", 200)
+    by_example = scores_of(rows, batch, loss, sens=lambda out, y: torch.where(y == 1, out.argmax(1), torch.nan))
+    assert by_example == pytest.approx(whole)
+    with pytest.raises(InputError, match="'auc' must return a score for each example"):
+        scores_of(rows, 7, loss, auc=auc)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_scans_of_unequal_shapes_are_scored_one_at_a_time(batch, caplog):
+    torch.manual_seed(0)
+    scans = [(torch.randn(2, side, 3, 3), torch.randint(2, (side, 3, 3))) for side in (2, 2, 5, 5)]
+    scans[0][1].zero_()  # so it has no sensitivity
+    loss = nn.CrossEntropyLoss(torch.tensor([1.0, 5.0]))
+    voxels = torch.cat([x.flatten(1).T for x, _ in scans]), torch.cat([y.flatten() for _, y in scans])
+    each = np.mean([sensitivity(x[None], y[None]).item() for x, y in scans[1:]])
+    expected = {"examples": 4, "loss": loss(*voxels).item(), "sens": each}
+    assert scores_of(scans, batch, loss, sens=sensitivity) == pytest.approx(expected)
+    assert "'sens' is the mean of each example's own" in caplog.text
+
+
+@pytest.mark.parametrize("part", [True, False], ids=["a part", "the whole"])
+def test_a_part_that_is_in_eval_stays_so(part):
+    model = convolutional()
+    trainer = with_adam(model, test_loader=images())
+    (model[1] if part else model).eval()
+    modes = [module.training for module in model.modules()]
+    trainer.evaluate()
+    trainer.loss(0)
+    trainer.train(2)
+    assert (model[1].running_var == 1).all() == part
+    assert [module.training for module in model.modules()] == modes
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda one: SCHEDULERS.OneCycleLR(one, 0.01, total_steps=10),
+        lambda one: SCHEDULERS.CosineAnnealingLR(one, 10),
+        lambda one: SCHEDULERS.LambdaLR(one, lambda step: (1 - step / 10) ** 0.9),
+        lambda one: SCHEDULERS.SequentialLR(
+            one, [SCHEDULERS.LinearLR(one, 0.001), SCHEDULERS.CosineAnnealingLR(one, 5)], [5]
+        ),
+        halving,
+    ],
+    ids=["one cycle", "cosine", "power", "sequence", "halving"],
+)
+def test_a_spent_schedule_neither_fails_nor_climbs_and_is_named_once(schedule, caplog):
+    model = convolutional()
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    trainer = TorchTrainer(
+        model, optimizer, images(), CROSS_ENTROPY, scheduler=schedule(optimizer), schedule_by="batch"
+    )
+    trainer.train(3)
+    assert not caplog.text
+    assert np.isfinite(trainer.train(13)) and 0 <= optimizer.param_groups[0]["lr"] < 1e-6
+    assert caplog.text.count("its jobs now add little") == 1
 
 
 def test_rows_that_the_sampler_leaves_out_are_neither_counted_nor_compared():

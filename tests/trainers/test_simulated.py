@@ -193,6 +193,7 @@ def test_whole_fits_get_one_step_and_no_momentum_and_so_does_the_winner_of_a_com
     for as_given in (config, best):
         run = prepare(as_given, None, UserCode(trainers=WholeFit)).config
         assert (run.local.steps, run.method.server_momentum, run.method.judge) == (1, 0, "none")
+        assert run.method.whiten == 1
 
 
 def test_a_missing_part_is_named_and_done_without_unless_a_key_asks_for_it(caplog):

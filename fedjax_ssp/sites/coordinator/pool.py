@@ -330,5 +330,7 @@ class SitePool(Pool[SiteRecord]):
         if summary is None:
             _log.info("%s is ready.", self.describe(device))
             return
-        examples = f"about {summary.examples:,}" if summary.rounding > 1 else f"{summary.examples:,}"
-        _log.info("%s is ready, with %s examples.", self.describe(device), examples)
+        _log.info("%s is ready, with %s.", self.describe(device), self._size_of(summary))
+
+    def _size_of(self, summary: Summary) -> str:
+        return f"about {summary.examples:,} examples" if summary.rounding > 1 else f"{summary.examples:,} examples"

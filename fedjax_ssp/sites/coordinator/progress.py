@@ -20,7 +20,7 @@ from fedjax_ssp.sites.coordinator.roster import Roster
 from fedjax_ssp.sites.coordinator.training_pool import SiteTrainingPool
 from fedjax_ssp.storage.writer import RunWriter
 
-_STATES = ("training", "held", "waiting", "out of budget", "gone")
+_STATES = ("training", "held", "waiting", "failing", "out of budget", "gone")
 _STATUS_SECONDS = 5
 _FIRST_REPORT_SECONDS = 3
 _REPORT_SECONDS = 10
@@ -66,6 +66,8 @@ class Progress(RunPart):
         def state(device: int) -> str:
             clock = self._run.clock
             stage = self._pool.records[device].stage
+            if stage is Stage.READY and (lost := self._run.event_log.lost) and lost.is_failing(device):
+                return "failing"
             if stage is Stage.READY:
                 return "out of budget" if clock.budget.is_spent(device) else clock.doing(device)
             has_come = self._run.experiment.workload.sizes[device] or self._pool.is_revoked(device)

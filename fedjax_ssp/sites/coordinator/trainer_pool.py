@@ -84,12 +84,15 @@ class TrainerPool(SiteTrainingPool):
         self._roster.note_trainer(name, description)
         self._take_in(device, _counts_of(description))
 
+    def _size_of(self, summary: Summary) -> str:
+        return f"{summary.training_examples:,} training examples"
+
     def _trainer_objection(self, name: str, description: Description) -> str | None:
         """Return why a site with this trainer cannot join a run that has started."""
         if not (self._experiment and self._experiment.trainers):
             return None
         if how := difference(description.weights, self._experiment.trainers.model.weights):
-            return f"its weights differ from the run's: {how}"
+            return f"this site's weights differ from the run's: {how}"
         needed = needed_parts(self._experiment.config, UserCode())
         if lacking := [part for part in needed if part not in description.parts]:
             return f"its trainer has no {lacking[0]}, which the run has used from its start"
@@ -105,7 +108,7 @@ class TrainerPool(SiteTrainingPool):
         usual = max(weights, key=lambda name: layouts.count(weights[name]))
         misfits = {name: how for name, own in weights.items() if (how := difference(own, weights[usual]))}
         for name, how in misfits.items():
-            self._turn_away(self._place_of(name), f"its weights differ from those of site {usual!r}: {how}")
+            self._turn_away(self._place_of(name), f"this site's weights differ from those of site {usual!r}: {how}")
         return bool(misfits)
 
 

@@ -12,13 +12,14 @@ _log = logging.getLogger(__name__)
 
 class Display:
     def __init__(self) -> None:
-        self.jobs = 0
+        self.jobs = self.lost_jobs = 0
         self.scores: Row = {}  # exact, on the site's own test split
         self.has_model = False
         self._next_progress = 0.0
 
-    def note_job(self) -> None:
+    def note_job(self, is_lost: bool = False) -> None:
         self.jobs += 1
+        self.lost_jobs += is_lost
 
     def note_scores(self, scores: Row) -> None:
         self.scores = scores
@@ -36,6 +37,8 @@ class Display:
         sentences = [f"{status}."]
         if self.jobs:
             sentences.append(f"Jobs done: {self.jobs}.")
+        if self.lost_jobs:
+            sentences.append(f"Of those, lost: {self.lost_jobs}.")
         if self.scores:
             scores = ", ".join(f"{score_name(name)} {shown(name)(value)}" for name, value in self.scores.items())
             sentences.append(f"On this site's test split: {scores}.")

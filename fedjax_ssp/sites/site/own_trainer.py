@@ -54,6 +54,7 @@ class WithOwnTrainer(Trainer):
     def _open_data(self) -> bool:
         assert self._state.trainer
         self._own = self._state.trainer
+        self._lost_before = self._own.driver.lost_jobs  # in earlier studies
         self._smallest_cell = self._study.config.privacy.smallest_cell
         return False
 
@@ -72,6 +73,13 @@ class WithOwnTrainer(Trainer):
             return FirstWeights(weights=wire.arrays(self._own.first.first))
         return super()._follow(order)
 
+    def _work(self, order: RunJob) -> Answer:
+        lost = self._own.driver.lost_jobs
+        answer = self._worker.work(order)
+        self._state.display.note_job(is_lost=self._own.driver.lost_jobs > lost)
+        self._state.display.show_progress()
+        return answer
+
     def _accept(self, text: str) -> Config:
         """Allow the keys that make the site do and send less, and its trainer's own length of a job."""
         asked = flatten(self._state.policy.accept(text))
@@ -80,6 +88,7 @@ class WithOwnTrainer(Trainer):
             "method.steer": (False, "sizes") if approved.method.steer else (),
             "method.judge": ("none",),
             "method.server_momentum": (0.0,),  # which only the server uses
+            "method.whiten": (1.0,),  # likewise
             "local.steps": () if approved.local.epochs else [*filter(None, [self._own.description.steps_per_job])],
         }
         self._opened_config = with_keys(approved, {key: asked[key] for key in allowed if asked[key] in allowed[key]})
@@ -93,7 +102,7 @@ class WithOwnTrainer(Trainer):
         return config
 
     def _release(self, scores: Scores | None) -> Scores | None:
-        if scores:
+        if scores and self._state.display.jobs:  # even a resumed run first has its starting model scored
             self._study.show_scores(dict(scores.metrics))
             self._state.display.show_progress()
         return released_scores(scores, self._own.description, self._smallest_cell)
@@ -101,6 +110,8 @@ class WithOwnTrainer(Trainer):
     def _keep_model(self, order: KeepModel) -> Answer:
         worker = self._worker
         worker.interrupt(LAST_TICKET)
+        if lost := self._own.driver.lost_jobs - self._lost_before:
+            _log.warning("Jobs of this site that were lost, and added nothing to the model: %d.", lost)
         variables = worker.final_model(order.model, order.acknowledgement)
         patience = threading.Timer(worker.config.runtime.timeout, worker.close)  # the weights must be kept even so
         patience.start()
