@@ -14,6 +14,7 @@ import numpy as np
 
 from fedjax_ssp.errors import InputError, RunError
 from fedjax_ssp.inputs.paths import local_path
+from fedjax_ssp.trainers.messages import showing_messages
 from fedjax_ssp.trainers.protocol import Trainer
 
 _SECONDS_TO_LOAD = 60
@@ -68,7 +69,8 @@ def join(
         local_path(helper, "helper") if helper else None,
         trainer=lambda name: own,
     )
-    _outside_event_loop(partial(site.join, joining))
+    with showing_messages():
+        _outside_event_loop(partial(site.join, joining))
     if own.final is None:
         raise RunError("The study has ended without a model.")
     model, variables = own.final

@@ -169,3 +169,13 @@ def test_a_site_with_a_trainer_only_trains_and_asks_its_officer_about_forbidden_
         Site(tmp_path, Linear()).open(study="describe")
     with pytest.raises(fs.InputError, match="nothing can keep its own trainer from reading them"):
         Site(tmp_path, Linear(), forbidden_columns=["hiv"]).open()
+
+
+@pytest.mark.slow
+def test_a_site_whose_rate_cannot_be_steered_accepts_the_defaults_that_follow(tmp_path):
+    federation = Federation(tmp_path, "north")
+    coordinator = served(federation, {"model.trainer": "own", "method.name": "nowait_plus", "stop.updates": 3})
+    site = joined(federation, "north", Bare())
+    result = coordinator.result(SOON)
+    assert_same(site.result(SOON), result.weights)
+    assert (result.config.method.steer, result.config.method.whiten) == (False, 1)
