@@ -21,7 +21,7 @@ class FlowerTrainer:
         fit_config, evaluate_config: The `config` that `fit` and `evaluate` are given.
         rate_key: The key of `fit_config` that holds the learning rate. With it, the rate can be steered.
         parameters: The first weights, for a client that has no `get_parameters`.
-        names: The arrays' names, such as `model.state_dict()`. Default: `"0"`, `"1"` and so on.
+        names: The arrays' names, such as a module's `state_dict()`. Default: `"0"`, `"1"` and so on.
         statistics: The names of the arrays that are running statistics, in place of those that are recognised.
         examples: The number of training examples. Default: what a first, discarded `fit` reports.
 
