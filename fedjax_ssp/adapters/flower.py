@@ -27,8 +27,11 @@ class FlowerTrainer:
 
     Example:
         >>> class Client:
-        ...     def get_parameters(self, config): return [np.zeros(2)]
-        ...     def fit(self, parameters, config): return [parameters[0] + 1], 30, {"loss": 0.5}
+        ...     def get_parameters(self, config):
+        ...         return [np.zeros(2)]
+        ...
+        ...     def fit(self, parameters, config):
+        ...         return [parameters[0] + 1], 30, {"loss": 0.5}
         >>> trainer = fs.FlowerTrainer(Client())
         >>> trainer.examples, trainer.train(2), trainer.get_weights()["0"].tolist()
         (30, 0.5, [2.0, 2.0])

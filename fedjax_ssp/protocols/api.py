@@ -29,14 +29,17 @@ def protocol(
 
     Example:
         >>> pd.DataFrame(x, columns=["age", "dose", "weight"]).assign(ill=y).to_csv("trial.csv", index=False)
-        >>> plan = '''title = "Doses"
-        ... purpose = "To learn whether the dose matters"
-        ... investigator = "The statistics unit"
-        ... expires = 2099-12-31
-        ... data = { source = "trial.csv", label_column = "ill" }
-        ... analysis = [{ name = "baseline", kind = "describe" }]'''
+        >>> plan = [
+        ...     "title = 'Doses'",
+        ...     "purpose = 'To learn whether the dose matters'",
+        ...     "investigator = 'The statistics unit'",
+        ...     "expires = 2099-12-31",
+        ...     "data = { source = 'trial.csv', label_column = 'ill' }",
+        ...     "analysis = [{ name = 'baseline', kind = 'describe' }]",
+        ... ]
         >>> with open("plan.toml", "w") as file:
-        ...     _ = file.write(plan)
+        ...     for line in plan:
+        ...         print(line, file=file)
         >>> list(fs.protocol("plan.toml", out="doses"))
         ['baseline']
     """

@@ -16,10 +16,13 @@ class Trainer(Protocol):
         >>> class Mean:
         ...     def __init__(self, values):
         ...         self.values, self.examples, self.weights = values, len(values), {"mean": np.zeros(())}
+        ...
         ...     def get_weights(self):
         ...         return self.weights
+        ...
         ...     def set_weights(self, weights):
         ...         self.weights = weights
+        ...
         ...     def train(self, steps):
         ...         for _ in range(steps):
         ...             self.weights["mean"] += 0.5 * np.mean(self.values - self.weights["mean"])
