@@ -10,7 +10,6 @@ from fedjax_ssp.errors import InputError
 from fedjax_ssp.inputs.text import printable
 from fedjax_ssp.net.trust.certificates import private_folder, write_private
 from fedjax_ssp.sites.site.audit import AuditLog, Line
-from fedjax_ssp.sites.site.sent_labels import labelled
 from fedjax_ssp.storage.folder import writing
 
 ANSWERED = "answered"
@@ -55,6 +54,8 @@ def sent_in_words(study_folder: Path, lines: Sequence[Line]) -> str:
 
 
 def _answer_in_words(path: Path, line: Line) -> Iterator[str]:
+    from fedjax_ssp.sites.site.sent_labels import labelled  # it imports pandas, and the other commands need none
+
     content = path.read_bytes() if path.exists() else b""
     if hashlib.sha256(content).hexdigest() != line["sha256"]:
         raise InputError(
