@@ -1,8 +1,6 @@
 """Reads each file of a folder alone, as its site would. A rehearsal has lent it the other files' value labels."""
 
-import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from fedjax_ssp.config import Config, with_keys
@@ -12,8 +10,10 @@ from fedjax_ssp.data.tables.consent import Consent
 from fedjax_ssp.data.tables.schema.agreement import agree
 from fedjax_ssp.disclosure.site_file import SiteFile
 from fedjax_ssp.errors import InputError
+from fedjax_ssp.logs import only_errors
 
 T = TypeVar("T")
+_READER = "fedjax_ssp.data"  # whose notes on the columns the first reading has given
 
 
 def refusals_to_fit(data: Dataset, config: Config) -> list[str]:
@@ -21,7 +21,7 @@ def refusals_to_fit(data: Dataset, config: Config) -> list[str]:
     files, refusals = read_alone(data, config, _site_file)
     if refusals or not files:
         return refusals
-    with _quietly():
+    with only_errors(_READER):
         try:
             summaries = {f"site {site!r}": file.summary() for site, file in files.items()}
             _, agreed = agree(summaries, config.data, needs_means=not config.is_exact_fit)
@@ -49,20 +49,8 @@ def read_alone(data: Dataset, config: Config, read: Callable[[Config, Consent], 
     for site, path in device_tables(config).items():
         keys: dict[str, Any] = {"data.source": str(path), "data.test": None, "runtime.sites": []}
         try:
-            with _quietly():
+            with only_errors(_READER):
                 found[site] = read(with_keys(config, keys), Consent(site=site))
         except InputError as error:
             refusals.append(f"Site {site!r} would refuse: {error}")
     return found, refusals
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Hold back the notes on the columns, which the first reading has given."""
-    log = logging.getLogger("fedjax_ssp.data")
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        log.setLevel(level)

@@ -1,6 +1,5 @@
 """Checks a rehearsal's analyses against its tables, before the first of them runs."""
 
-import logging
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -10,13 +9,14 @@ from fedjax_ssp.data.dataset import Reading
 from fedjax_ssp.data.sources.load import device_tables, read_data
 from fedjax_ssp.disclosure.studies import DESCRIBE, REGRESSION
 from fedjax_ssp.errors import InputError, MissingColumn, suggest
+from fedjax_ssp.logs import only_errors
 from fedjax_ssp.protocols.plan import PlannedAnalysis, naming
 
 
 def require_columns_and_terms(analyses: Sequence[PlannedAnalysis]) -> None:
     """Refuse a column that a table lacks, and a term that a model would lack. Nothing is fitted or written."""
     derived = {name for analysis in analyses for name in analysis.config.expressions.variables}
-    with _quiet():
+    with only_errors("fedjax_ssp"):  # each analysis gives its notes in its turn
         for analysis in analyses:
             with naming(f"analysis {analysis.name}"), _suggesting(derived):
                 if analysis.kind == REGRESSION.name:
@@ -51,15 +51,3 @@ def _suggesting(derived: Collection[str]) -> Iterator[None]:
         hint = suggest(error.column, derived)
         first, *others = str(error).split("\n")
         raise InputError("\n".join([first if hint in first else first + hint, *others])) from error
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Hold back the notes on the data, which each analysis gives in its turn."""
-    log = logging.getLogger("fedjax_ssp")
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        log.setLevel(level)
