@@ -11,6 +11,7 @@ from fedjax_ssp.analysis.design import Design, Sample
 from fedjax_ssp.analysis.stages import Fitted
 from fedjax_ssp.analysis.sums import FitRequest, protected_if, row_weights, weighted
 from fedjax_ssp.config import Config
+from fedjax_ssp.config.values import MAX_TIMES
 from fedjax_ssp.disclosure.hazards import has_few_events, released_hazards
 from fedjax_ssp.disclosure.regression import first_few
 from fedjax_ssp.disclosure.studies import regression as rules
@@ -19,7 +20,6 @@ from fedjax_ssp.models.baseline import Baseline
 from fedjax_ssp.models.families.cox import breslow
 from fedjax_ssp.models.families.family import linear_predictors
 
-MAX_TIMES = 10  # of `model.risk_at`
 _LEAST_MASKED = 1e-12  # a masked sum has 18 decimal places
 
 

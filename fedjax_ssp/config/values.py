@@ -10,6 +10,7 @@ from pydantic_core import to_jsonable_python
 
 MAX_DEVICES = 1_000_000
 MAX_EXPRESSIONS = 200  # in one key
+MAX_TIMES = 10  # of `model.risk_at`
 
 
 def _refuse_boolean(value: Any) -> Any:
@@ -95,7 +96,7 @@ Definitions = Annotated[dict[str, str], Field(max_length=MAX_EXPRESSIONS)]
 CommaSeparated = Annotated[str | None, BeforeValidator(_joined_with_commas)]
 Options = Annotated[dict[str, Any], BeforeValidator(_as_in_a_file)]
 Widths = Annotated[list[Count], Field(max_length=1000), BeforeValidator(_as_list)]
-Times = Annotated[list[Positive], Field(max_length=10), BeforeValidator(_as_list)]
+Times = Annotated[list[Positive], Field(max_length=MAX_TIMES), BeforeValidator(_as_list)]
 MissingCodes = Annotated[list[str] | dict[str, list[str]] | None, BeforeValidator(_as_missing_codes)]
 ClassWeights = Annotated[Literal["balanced"] | dict[str, Positive] | None, BeforeValidator(_with_text_keys)]
 CountOrIds = Annotated[Natural | list[str], BeforeValidator(_as_count_or_ids)]

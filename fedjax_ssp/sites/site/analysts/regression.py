@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_ssp.analysis.absolute_risk import MAX_TIMES, POOLED_BASELINE, BaselineRequest, own_baseline, risk_times
+from fedjax_ssp.analysis.absolute_risk import POOLED_BASELINE, BaselineRequest, own_baseline, risk_times
 from fedjax_ssp.analysis.ask import SampleQuestion, SiteQuestion, SumQuestion
 from fedjax_ssp.analysis.design import Design, Sample
 from fedjax_ssp.analysis.propensity import BALANCE, OVERLAP, rests_on_few
@@ -15,6 +15,7 @@ from fedjax_ssp.analysis.site_estimates import EstimatesRequest, compared_terms
 from fedjax_ssp.analysis.stages import most_terms
 from fedjax_ssp.analysis.sums import OF_OUTCOME, OF_TREATMENT, Weighting
 from fedjax_ssp.analysis.validation import TestRows
+from fedjax_ssp.config.values import MAX_TIMES
 from fedjax_ssp.data.encoding import read_encoding
 from fedjax_ssp.deploy.own_model import OwnModel
 from fedjax_ssp.disclosure.interactions import RARE_CELL_REFUSAL
